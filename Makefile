@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+STUBS ?= .
+
+.PHONY: install demo test lint proto
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/warmfleet demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: install
+	PATH="$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iwarmfleet/proto=proto \
+		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) \
+		$(addprefix warmfleet/,$(wildcard proto/*.proto))

@@ -1,0 +1,1 @@
+"""One worker's KV cache bookkeeping: hashes, the block pool, eviction, the host tier."""

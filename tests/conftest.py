@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import checkpoints
+
+# Seeded and quick. No deadline, because a first call may compile.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools" / "bin")
+for name in [name for name in os.environ if name.startswith("WARMFLEET_") or name == "RAY_ADDRESS"]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of SmolLM2-135M-Instruct."""
+    return checkpoints.real_model()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a two-layer Llama with random weights and the real model's tokenizer."""
+    return checkpoints.write_tiny_llama(tmp_path_factory.mktemp("tiny-llama"))

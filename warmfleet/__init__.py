@@ -1,0 +1,1 @@
+"""A language-model serving cluster whose workers act as one prefix cache."""

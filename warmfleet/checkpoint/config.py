@@ -1,0 +1,23 @@
+"""The shape of a model in the Llama family."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    max_positions: int
+    norm_eps: float
+    # Radians a position for each of `head_size / 2` pairs, with any rope scaling applied. Pair `i`
+    # is elements `i` and `i + head_size / 2`.
+    rope_frequencies: tuple[float, ...]
+    tied_embeddings: bool = False
+    qkv_bias: bool = False
+    qk_norm: bool = False  # RMS norm over each query and key head, before the rotation
+    dtype: str = "bfloat16"  # what the checkpoint was saved to compute in

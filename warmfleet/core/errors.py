@@ -1,0 +1,53 @@
+"""The errors that are someone else's to fix. Each message is one sentence that names the cause."""
+
+
+class WarmfleetError(Exception):
+    """Base of every error that warmfleet raises on purpose."""
+
+
+class ConfigError(WarmfleetError, ValueError):
+    """An option, a config file or an input file is wrong."""
+
+
+class ModelError(WarmfleetError):
+    """The model cannot be found, read or run on this machine."""
+
+
+class StartupError(WarmfleetError):
+    """A fleet or a gateway could not start."""
+
+
+class InvalidRequestError(WarmfleetError, ValueError):
+    """A request is wrong and would fail again. The message starts with the field's name."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field = field
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}"
+
+
+class AuthenticationError(WarmfleetError):
+    """A key is missing or wrong."""
+
+
+class OverloadedError(WarmfleetError):
+    """The queue is full. The same request may be sent again after `retry_after_s`."""
+
+    def __init__(self, message: str, retry_after_s: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class UnavailableError(WarmfleetError):
+    """Nothing can serve the request now: the fleet is unreachable, draining or has no worker."""
+
+
+class DeadlineExceededError(WarmfleetError, TimeoutError):
+    """The caller's deadline passed."""
+
+
+class GenerationError(WarmfleetError):
+    """A valid request failed while it ran."""

@@ -1,0 +1,1 @@
+"""The frozen values that gateways, workers and the controller send each other."""

@@ -1,0 +1,43 @@
+"""The seam between the generation path and whatever runs the model: one engine, or a fleet."""
+
+from typing import Protocol
+
+from warmfleet.core.errors import WarmfleetError
+from warmfleet.core.spec import FleetSpec
+from warmfleet.messages.generation import EndReason, Logprobs, Start, Submission
+
+
+class Sink(Protocol):
+    """Hears one request's results, on the event loop. No call may block or raise.
+
+    `on_start` comes once and first, then each choice's tokens and its end. `on_error` may come at
+    any point and is the last call. A sink may cancel from inside any call, and then hears nothing
+    more of what it cancelled.
+    """
+
+    def on_start(self, start: Start) -> None: ...
+
+    def on_token(self, choice: int, token_id: int, logprobs: Logprobs | None) -> None: ...
+
+    def on_end(self, choice: int, reason: EndReason) -> None: ...
+
+    def on_error(self, error: WarmfleetError) -> None: ...
+
+
+class Ticket(Protocol):
+    def cancel(self, choice: int | None = None) -> None:
+        """Stops one choice, or all. Does nothing to one that has ended."""
+
+
+class Backend(Protocol):
+    @property
+    def spec(self) -> FleetSpec: ...
+
+    @property
+    def enable_prefix_caching(self) -> bool: ...
+
+    def submit(self, submission: Submission, sink: Sink) -> Ticket:
+        """Returns at once, before any call to `sink`. Call it on the event loop."""
+
+    async def reset_cache(self) -> None:
+        """Empties every tier of every worker."""

@@ -1,0 +1,56 @@
+"""What a worker tells the controller."""
+
+from dataclasses import dataclass
+
+from warmfleet.cache.events import NO_EVENTS, CacheEvents
+from warmfleet.messages.placement import Member
+
+EVICTION_AGE_BOUNDS_S = (1.0, 4.0, 15.0, 60.0, 240.0, 900.0, 3600.0, 14400.0)
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStats:
+    """A worker's load now, and its totals since it started."""
+
+    num_waiting: int = 0  # sequences
+    num_running: int = 0
+    queued_tokens: int = 0  # prompt tokens still to compute, of waiting and running sequences
+    running_blocks: int = 0  # these three add up to the pool
+    cached_blocks: int = 0
+    free_blocks: int = 0
+    host_cached_blocks: int = 0
+    host_free_blocks: int = 0
+    prefill_tokens_per_s: float = 0.0  # measured rates; 0 until known
+    decode_tokens_per_s: float = 0.0  # over all sequences of a step
+    pull_tokens_per_s: float = 0.0
+    computed_prompt_tokens: int = 0  # that entered the model, recomputation included
+    evictions: int = 0
+    host_evictions: int = 0
+    # Evictions by time since last use: one count for each of EVICTION_AGE_BOUNDS_S, then the rest.
+    eviction_ages: tuple[int, ...] = (0,) * (len(EVICTION_AGE_BOUNDS_S) + 1)
+    eviction_age_sum_s: float = 0.0
+    preemptions: int = 0
+    pulls: int = 0
+    failed_pulls: int = 0
+    pulled_blocks: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class EngineNews:
+    """What changed in an engine since it was last asked, as of one moment between steps."""
+
+    stats: WorkerStats
+    events: CacheEvents = NO_EVENTS
+    is_snapshot: bool = False  # `events` lists every block, and replaces all that came before
+    digest: int | None = None  # `digest_of` all blocks, after `events`
+    accepted: tuple[int, ...] = ()  # keys of submissions that `stats` now counts
+    settled: tuple[int, ...] = ()  # keys whose prompt is written, or that ended without
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerReport:
+    member: Member
+    sequence: int  # rises by one with each report of an epoch
+    news: EngineNews
+    draining: bool = False  # finishes its streams and lends its blocks, but takes no request
+    age_s: float = 0.0  # how long `news` waited to be sent

@@ -1,0 +1,54 @@
+"""The state of a whole fleet, for `warmfleet status` and for metrics."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from warmfleet.messages.placement import WorkerSlot
+from warmfleet.messages.reports import WorkerStats
+
+# `pending` waits for room on the cluster; `restarting` waits out its backoff.
+WorkerState = Literal["pending", "starting", "ready", "draining", "restarting"]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    id: WorkerSlot
+    state: WorkerState
+    epoch: int = 0
+    pid: int | None = None
+    rank_pids: tuple[int, ...] = ()
+    node: str = ""
+    address: str = ""
+    detail: str = ""  # what it waits for, or why it last stopped
+    restarts: int = 0
+    indexed_blocks: int = 0  # its entries in the index, one for each hash and tier
+    stats: WorkerStats | None = None  # None unless it is reporting
+
+
+@dataclass(frozen=True, slots=True)
+class IndexStats:
+    """Totals are since the controller started."""
+
+    entries: int = 0
+    lag_s: float = 0.0  # the oldest news among each worker's latest report, when it was applied
+    events: int = 0
+    gap_repairs: int = 0  # snapshots asked for because a report was missing
+    drift_repairs: int = 0  # and because a digest differed
+
+
+@dataclass(frozen=True, slots=True)
+class ControllerStatus:
+    state: Literal["starting", "ready", "restarting"]
+    pid: int | None = None
+    restarts: int = 0
+    index: IndexStats = field(default_factory=IndexStats)
+
+
+@dataclass(frozen=True, slots=True)
+class FleetStatus:
+    name: str
+    model: str
+    block_size: int
+    wanted_workers: int
+    controller: ControllerStatus
+    workers: tuple[WorkerStatus, ...]

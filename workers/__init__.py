@@ -1,0 +1,1 @@
+"""A worker: scheduler, engine, model runners, and the actor that serves them."""
