@@ -1,1 +1,7 @@
 """Finds a model on the hub or in a folder and reads its description, without torch."""
+
+from warmfleet.checkpoint.config import ModelConfig
+from warmfleet.checkpoint.identity import fingerprint
+from warmfleet.checkpoint.source import Checkpoint, fetch_weights, open_checkpoint
+
+__all__ = ["Checkpoint", "ModelConfig", "fetch_weights", "fingerprint", "open_checkpoint"]

@@ -21,3 +21,7 @@ class ModelConfig:
     qkv_bias: bool = False
     qk_norm: bool = False  # RMS norm over each query and key head, before the rotation
     dtype: str = "bfloat16"  # what the checkpoint was saved to compute in
+    # Set where attention has a window, which we do not implement. Up to the window's length that
+    # makes no difference, so `max_positions` is cut to it.
+    sliding_window: int | None = None
+    fp8_block: tuple[int, int] | None = None  # the rows and columns that share one FP8 scale

@@ -1,0 +1,108 @@
+"""Downloads from the model hub into its shared cache, and turns its errors into sentences."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from warmfleet.core.errors import ModelError
+
+_log = logging.getLogger(__name__)
+
+_PROBE_TIMEOUT_S = 3.0
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+
+
+def fetch_description(model: str, revision: str | None) -> Path:
+    """The snapshot folder, named after its commit, with every file that we read but the weights."""
+    with _hub_call(model, revision):
+        import huggingface_hub as hub
+        from huggingface_hub.utils.tqdm import are_progress_bars_disabled
+
+        config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+        cached = Path(config).parent if isinstance(config, str) else None
+        try:
+            if cached and not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
+                # A download waits without limit for a hub that says nothing.
+                hub.model_info(model, revision=revision, timeout=_PROBE_TIMEOUT_S)
+            with contextlib.ExitStack() as stack:
+                if not are_progress_bars_disabled():
+                    hub.utils.disable_progress_bars()
+                    stack.callback(hub.utils.enable_progress_bars)
+                folder = hub.snapshot_download(
+                    model, revision=revision, allow_patterns=_SMALL_FILES
+                )
+            return Path(folder)
+        except Exception as error:
+            if cached is None:
+                raise
+            _log.info("Using the cached copy of %s (%s).", model, type(error).__name__)
+            return cached
+
+
+def fetch_files(model: str, commit: str, names: Sequence[str]) -> None:
+    """The hub's cache locks each file, so processes that ask at once share one download."""
+    with _hub_call(model, commit):
+        from huggingface_hub import snapshot_download
+
+        _log.info("Downloading the weights of %s.", model)
+        snapshot_download(model, revision=commit, allow_patterns=list(names))
+
+
+@contextlib.contextmanager
+def _hub_call(model: str, revision: str | None) -> Iterator[None]:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import constants
+
+    constants.HF_HUB_DISABLE_TELEMETRY = True  # The variable is read only at the first import.
+    try:
+        yield
+    except Exception as error:
+        raise ModelError(_explain(model, revision, error)) from error
+
+
+def _explain(model: str, revision: str | None, error: Exception) -> str:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.HFValidationError):
+        return f"Model {model} is neither a folder nor a valid name on the hub."
+    if constants.is_offline_mode():
+        return f"Model {model} is not fully in the hub cache, and HF_HUB_OFFLINE is set."
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+    cause = cause or error
+    if isinstance(cause, errors.GatedRepoError):
+        return (
+            f"Model {model} is gated: accept its licence on the hub, "
+            "then set HF_TOKEN to a token that may read it."
+        )
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"Model {model} has no revision {revision!r}."
+    if isinstance(cause, errors.HfHubHTTPError):
+        status = cause.response.status_code
+        if status in (401, 403, 404):
+            return (
+                f"Model {model} is neither a folder nor a model on the hub "
+                "(if it is private, set HF_TOKEN to a token that may read it)."
+            )
+        return f"Model {model} cannot be downloaded: the hub answered with status {status}."
+    if isinstance(cause, OSError) and cause.strerror:
+        return f"Model {model} cannot be saved in {constants.HF_HUB_CACHE}: {cause.strerror}."
+    return (
+        f"Model {model} is not fully in the hub cache, "
+        f"and the hub cannot be reached ({type(cause).__name__})."
+    )

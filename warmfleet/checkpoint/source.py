@@ -1,0 +1,101 @@
+"""Opens a checkpoint from a folder or the hub."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from warmfleet.checkpoint import hub
+from warmfleet.checkpoint.config import ModelConfig
+from warmfleet.checkpoint.families import parse_config
+from warmfleet.checkpoint.tensors import StoredTensor, read_header
+from warmfleet.core.errors import ModelError
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path
+    revision: str | None  # the commit on the hub; None for a folder
+    config: ModelConfig
+    eos_token_ids: tuple[int, ...]
+    # Those of temperature, top_k, top_p, min_p and repetition_penalty that the model suggests.
+    generation_defaults: Mapping[str, float]
+
+
+def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+    """Reads a model's description. From the hub it fetches only config and tokenizer files."""
+    folder = Path(os.path.abspath(os.path.expanduser(model)))
+    commit = None
+    if not os.path.isdir(folder):
+        if os.path.exists(folder):
+            raise ModelError(f"Model {model} is a file; give the folder that has its config.json.")
+        if model.startswith(("/", ".", "~")):
+            raise ModelError(f"The model folder {model} does not exist.")
+        folder = hub.fetch_description(model, revision)
+        commit = folder.name
+    raw = _read_json(model, folder / "config.json")
+    if raw is None:
+        raise ModelError(f"Model {model} has no config.json.")
+    config = parse_config(model, raw)
+    generation = _read_json(model, folder / "generation_config.json") or {}
+    eos = [*_listed(generation.get("eos_token_id")), *_listed(raw.get("eos_token_id"))]
+    eos = [token for token in eos if isinstance(token, int) and 0 <= token < config.vocab_size]
+    defaults = {
+        key: generation[key]
+        for key in _SAMPLING_KEYS
+        if isinstance(generation.get(key), int | float)
+    }
+    return Checkpoint(model, folder, commit, config, tuple(dict.fromkeys(eos)), defaults)
+
+
+def fetch_weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    """Downloads the weight files that this node lacks, checks all, and lists their tensors."""
+    names = _weight_files(checkpoint)
+    missing = [name for name in names if not (checkpoint.folder / name).is_file()]
+    if missing and checkpoint.revision:
+        hub.fetch_files(checkpoint.name, checkpoint.revision, missing)
+    tensors: dict[str, StoredTensor] = {}
+    for name in names:
+        if not (checkpoint.folder / name).is_file():
+            raise ModelError(
+                f"Model {checkpoint.name} lacks its weight file {name} "
+                "(warmfleet reads only safetensors)."
+            )
+        tensors.update(read_header(checkpoint.folder / name))
+    return tensors
+
+
+def _weight_files(checkpoint: Checkpoint) -> list[str]:
+    single = "model.safetensors"
+    index = _read_json(checkpoint.name, checkpoint.folder / f"{single}.index.json")
+    if index is None or (checkpoint.folder / single).is_file():
+        return [single]
+    files = index.get("weight_map")
+    names = sorted(set(map(str, files.values()))) if isinstance(files, dict) else []
+    if not names or any(Path(name).name != name for name in names):
+        raise ModelError(
+            f"The weight_map in {single}.index.json of {checkpoint.name} "
+            "must name files in the model's folder."
+        )
+    return names
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _read_json(model: str, path: Path) -> dict[str, Any] | None:
+    try:
+        value = json.loads(path.read_bytes())  # From bytes, it detects a BOM and UTF-16.
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"The {path.name} of {model} cannot be read: {error}.") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"The {path.name} of {model} is not a JSON object.")
+    return value

@@ -1,0 +1,73 @@
+"""Finds tensors in safetensors files.
+
+The safetensors library needs torch for bfloat16 and FP8, and a CPU worker starts without torch.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.core.errors import ModelError
+
+# NumPy has neither bfloat16 nor FP8, so those are held as their bits.
+NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1"}
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    path: Path
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    offset: int
+    num_bytes: int
+
+    def mapped(self) -> NDArray[Any]:
+        """A read-only view of the file. Only the pages that are touched are read."""
+        flat = np.memmap(
+            self.path, NUMPY_TYPES[self.dtype], "r", self.offset, (math.prod(self.shape),)
+        )
+        return np.asarray(flat).reshape(self.shape)
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > min(size, _MAX_HEADER_BYTES):
+                raise ValueError("no header")
+            header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        tensors = {name: _stored(path, 8 + length, entry) for name, entry in header.items()}
+    except OSError as error:
+        raise ModelError(f"The weight file {path} cannot be read: {error.strerror}.") from None
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ModelError(
+            f"The weight file {path} is damaged, or is a Git LFS pointer; download it again."
+        ) from None
+    needed = max((tensor.offset + tensor.num_bytes for tensor in tensors.values()), default=0)
+    if size < needed:
+        raise ModelError(
+            f"The weight file {path} is truncated ({size:,} of {needed:,} bytes); "
+            "delete it and download it again."
+        )
+    return tensors
+
+
+def _stored(path: Path, data_offset: int, entry: dict[str, Any]) -> StoredTensor:
+    start, stop = map(int, entry["data_offsets"])
+    dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
+    if not 0 <= start <= stop:
+        raise ValueError("offsets out of order")
+    if dtype in NUMPY_TYPES:
+        expected = math.prod(shape) * np.dtype(NUMPY_TYPES[dtype]).itemsize
+        if stop - start != expected:
+            raise ValueError("size and shape disagree")
+    return StoredTensor(path, dtype, shape, data_offset + start, stop - start)

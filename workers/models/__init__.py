@@ -1,0 +1,1 @@
+"""The Llama family: its weights, their split over ranks, and the model in torch."""
