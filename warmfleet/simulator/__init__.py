@@ -1,0 +1,1 @@
+"""Replays traces through the real pool, index and placement on a simulated clock."""
