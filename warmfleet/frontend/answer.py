@@ -1,0 +1,83 @@
+"""One choice of a request: what it has gained that its reader has not yet taken."""
+
+from warmfleet.frontend.request import Prepared
+from warmfleet.frontend.results import Chunk, FinishReason
+from warmfleet.frontend.text import Detokenizer, StopScanner
+from warmfleet.frontend.tokenizer import Tokenizer
+from warmfleet.messages.generation import Logprobs
+
+
+class Answer:
+    __slots__ = (
+        "_detokenizer",
+        "_min_tokens",
+        "_options",
+        "_parts",
+        "_scanner",
+        "_stop_ids",
+        "_token_ids",
+        "finish_reason",
+        "index",
+        "is_listed",
+        "last_token_s",
+        "logprobs",
+        "num_tokens",
+        "stop_reason",
+    )
+
+    def __init__(
+        self, index: int, prepared: Prepared, tokenizer: Tokenizer, stop_ids: frozenset[int]
+    ) -> None:
+        options = self._options = prepared.text
+        self.index = index
+        self.num_tokens = 0
+        self.last_token_s: float | None = None
+        self.is_listed = False  # among the answers that have news for the reader
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.logprobs: list[Logprobs] = []
+        self._token_ids: list[int] = []
+        self._parts = [options.echo]
+        self._stop_ids = stop_ids
+        self._min_tokens = prepared.sampling.min_tokens
+        self._detokenizer = (
+            Detokenizer(tokenizer, options.skip_special_tokens) if options.detokenize else None
+        )
+        self._scanner = StopScanner(options.stop, options.include_stop) if options.stop else None
+
+    def add(self, token_id: int) -> bool:
+        """Whether the token completes a stop string."""
+        self.num_tokens += 1
+        self._token_ids.append(token_id)
+        if token_id in self._stop_ids:
+            if token_id in self._options.stop_token_ids:
+                self.stop_reason = token_id
+            if not self._options.include_stop:
+                return False
+        if self._detokenizer is None:
+            return False
+        text = self._detokenizer.add(token_id)
+        scanner = self._scanner
+        if scanner is None:
+            self._parts.append(text)
+            return False
+        self._parts.append(scanner.add(text, self.num_tokens > self._min_tokens))
+        if scanner.match is None:
+            return False
+        self.stop_reason = scanner.match
+        return True
+
+    def finish(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        if self._scanner is not None:
+            self._parts.append(self._scanner.held)
+
+    def take(self) -> tuple[Chunk, list[Logprobs]]:
+        """The news, with its log-probabilities still as arrays: wording them can take long."""
+        chunk = Chunk(self.index, "".join(self._parts), self._token_ids)
+        if self.finish_reason is not None:
+            chunk.finish_reason, chunk.stop_reason = self.finish_reason, self.stop_reason
+        logprobs = self.logprobs
+        self._parts, self._token_ids, self.logprobs = [], [], []
+        self.is_listed = False
+        return chunk, logprobs

@@ -1,0 +1,95 @@
+"""Checks one value that a user gave, and names its field when it is wrong."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from warmfleet.core.arrays import Tokens
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend.limits import MAX_JSON_DEPTH
+
+MAX_INT = 2**31 - 1
+
+
+def integer(field: str, value: object, low: int, high: int = MAX_INT) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | Integral):
+        raise InvalidRequestError(field, "must be an integer.")
+    if not low <= int(value) <= high:
+        raise InvalidRequestError(field, f"must be from {low} to {high}.")
+    return int(value)
+
+
+def number(field: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | int | Real):
+        raise InvalidRequestError(field, "must be a number.")
+    if not (value >= low and value <= high):  # NaN fails both
+        raise InvalidRequestError(field, f"must be from {low:g} to {high:g}.")
+    return float(value)
+
+
+def flag(field: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidRequestError(field, "must be true or false.")
+    return bool(value)
+
+
+def text(field: str, value: object, max_chars: int = MAX_INT, *, empty: bool = True) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequestError(field, "must be a string.")
+    if len(value) > max_chars:
+        raise InvalidRequestError(field, f"has {len(value)} characters; the limit is {max_chars}.")
+    if not (value or empty):
+        raise InvalidRequestError(field, "must not be empty.")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError(field, "has a lone surrogate, which is not text.") from None
+    return value
+
+
+def items(field: str, value: object, max_items: int = MAX_INT) -> Sequence[Any]:
+    if isinstance(value, set | frozenset):
+        value = list(value)
+    elif isinstance(value, np.ndarray) and value.ndim == 1:
+        value = value.tolist()
+    if isinstance(value, str | bytes) or not isinstance(value, Sequence):
+        raise InvalidRequestError(field, "must be a list.")
+    if len(value) > max_items:
+        raise InvalidRequestError(field, f"has {len(value)} entries; the limit is {max_items}.")
+    return value
+
+
+def token_ids(field: str, value: object, vocab_size: int, max_items: int = MAX_INT) -> Tokens:
+    ids = items(field, value, max_items)
+    if any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, ids))):
+        raise InvalidRequestError(field, "token ids must be integers.")
+    if ids and not (min(ids) >= 0 and max(ids) < vocab_size):
+        raise InvalidRequestError(field, f"token ids must be from 0 to {vocab_size - 1}.")
+    return np.array(ids, dtype=np.int32)
+
+
+def json_size(field: str, value: object, limit: int, depth: int = 0) -> int:
+    """One for each value and each character, counted only until the total passes `limit`."""
+    if isinstance(value, str):
+        return 1 + len(value)
+    if value is None or isinstance(value, int | float):
+        return 1
+    if depth >= MAX_JSON_DEPTH:
+        raise InvalidRequestError(field, f"is nested more than {MAX_JSON_DEPTH} levels deep.")
+    size = 1
+    if isinstance(value, list | tuple):
+        for item in value:
+            size += json_size(field, item, limit - size, depth + 1)
+            if size > limit:
+                break
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            size += len(str(key)) + json_size(field, item, limit - size, depth + 1)
+            if size > limit:
+                break
+    else:
+        raise InvalidRequestError(field, f"holds a {type(value).__name__}, which is not JSON.")
+    return size

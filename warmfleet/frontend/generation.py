@@ -1,0 +1,239 @@
+"""One running request: hears the backend, and hands its answers to one reader."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from warmfleet.core.errors import (
+    DeadlineExceededError,
+    InvalidRequestError,
+    OverloadedError,
+    WarmfleetError,
+)
+from warmfleet.frontend.answer import Answer
+from warmfleet.frontend.limits import MAX_UNREAD_TOKENS
+from warmfleet.frontend.logprobs import describe_output, describe_prompt
+from warmfleet.frontend.observer import Observer, Outcome, RequestRecord
+from warmfleet.frontend.request import Prepared
+from warmfleet.frontend.results import Chunk, CompletionOutput, RequestOutput, Usage
+from warmfleet.frontend.tokenizer import Tokenizer
+from warmfleet.messages.backend import Backend
+from warmfleet.messages.generation import EndReason, Logprobs, Start, Submission
+
+# A caller whose own clock runs out hangs up a moment before our timer fires.
+_DEADLINE_SLACK_S = 0.05
+
+
+class Generation:
+    """Read it once: iterate over it, or await `result`. Use it in a `with` block, or `close` it.
+
+    The `on_*` methods are the backend's `Sink`. Nothing here waits for the reader: what it has not
+    read is joined into one chunk for each choice.
+    """
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        submission: Submission,
+        backend: Backend,
+        *,
+        tokenizer: Tokenizer,
+        observers: Sequence[Observer],
+        arrived_s: float,
+        on_dequeued: Callable[[], None],
+        on_finished: Callable[["Generation", RequestRecord], None],
+    ) -> None:
+        self.prepared = prepared
+        self.error: WarmfleetError | None = None
+        self._hashes = submission.hashes
+        self._tokenizer = tokenizer
+        self._observers = observers
+        self._arrived_s = arrived_s
+        self._on_dequeued = on_dequeued
+        self._on_finished = on_finished
+        stop_ids = frozenset(prepared.sampling.stop_token_ids)
+        self._answers = [Answer(i, prepared, tokenizer, stop_ids) for i in range(prepared.n)]
+        self._num_running = prepared.n
+        self._num_tokens = 0
+        self._reader_limit: int | None = None  # what `_num_tokens` may reach before the next read
+        self._news: deque[Answer] = deque()
+        self._start: Start | None = None
+        self._prompt_logprobs_due = prepared.sampling.prompt_logprobs is not None
+        self._done = False
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._ticket = backend.submit(submission, self)
+        self._timer: asyncio.TimerHandle | None = None
+        if (timeout_s := prepared.request.timeout_s) is not None:
+            left_s = arrived_s + timeout_s - time.monotonic()
+            self._timer = self._loop.call_later(left_s, self.on_error, deadline_error())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels whatever still runs."""
+        if self._done:
+            return
+        if self._timer and self._timer.when() - self._loop.time() < _DEADLINE_SLACK_S:
+            self.on_error(deadline_error())
+        else:
+            self._end("cancelled", WarmfleetError("The request was cancelled."))
+
+    async def started(self) -> None:
+        """Waits until a worker has taken the prompt, or raises why none will."""
+        while self._start is None:
+            await self._wait()
+
+    async def result(self) -> RequestOutput:
+        while self._num_running:
+            await self._wait()
+        assert self._start is not None
+        chunks = [await self._take(answer) for answer in self._answers]
+        return RequestOutput(
+            request_id=self.prepared.request.request_id,
+            prompt=self.prepared.prompt_text,
+            prompt_token_ids=self.prepared.tokens.tolist(),
+            outputs=[
+                CompletionOutput(
+                    c.index, c.text, c.token_ids, c.logprobs, c.finish_reason, c.stop_reason
+                )
+                for c in chunks
+            ],
+            cache_report=self._start.report,
+            prompt_logprobs=chunks[0].prompt_logprobs,
+        )
+
+    def __aiter__(self) -> Self:
+        self._reader_limit = self._num_tokens + MAX_UNREAD_TOKENS
+        return self
+
+    async def __anext__(self) -> Chunk:
+        while not self._news:
+            if not self._num_running:
+                raise StopAsyncIteration
+            await self._wait()
+        answer = self._news.popleft()
+        is_last = not (self._num_running or self._news)
+        self._reader_limit = self._num_tokens + MAX_UNREAD_TOKENS
+        chunk = await self._take(answer)
+        if is_last:
+            assert self._start is not None
+            report = chunk.cache_report = self._start.report
+            num_prompt_tokens = len(self.prepared.tokens)
+            chunk.usage = Usage(num_prompt_tokens, self._num_tokens, report.num_cached_tokens)
+        return chunk
+
+    async def _take(self, answer: Answer) -> Chunk:
+        chunk, logprobs = answer.take()
+        if self.prepared.sampling.logprobs is not None:
+            chunk.logprobs = await describe_output(self._tokenizer, chunk.token_ids, logprobs)
+        if self._prompt_logprobs_due:
+            self._prompt_logprobs_due = False
+            assert self._start is not None
+            chunk.prompt_logprobs = await describe_prompt(
+                self._tokenizer, self.prepared.tokens, self._start.prompt_logprobs
+            )
+        return chunk
+
+    def _wait(self) -> asyncio.Future[None]:
+        if self.error is not None:
+            raise self.error
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
+
+    def _list(self, answer: Answer) -> None:
+        answer.is_listed = True
+        self._news.append(answer)
+        if self._reader_limit is not None:
+            self._wake()
+
+    def on_start(self, start: Start) -> None:
+        self._start = start
+        for observer in self._observers:
+            observer.on_started(start, self._hashes, len(self.prepared.tokens))
+        self._wake()
+
+    def on_token(self, choice: int, token_id: int, logprobs: Logprobs | None) -> None:
+        now_s = time.monotonic()
+        answer = self._answers[choice]
+        if not self._num_tokens:
+            self._on_dequeued()
+            for observer in self._observers:
+                observer.on_first_token(now_s - self._arrived_s)
+        self._num_tokens += 1
+        last_s, answer.last_token_s = answer.last_token_s, now_s
+        for observer in self._observers:
+            observer.on_token(None if last_s is None else now_s - last_s)
+        if logprobs is not None:
+            answer.logprobs.append(logprobs)
+        if answer.add(token_id):
+            self._ticket.cancel(choice)
+            self.on_end(choice, EndReason.STOP)
+        elif not answer.is_listed:
+            self._list(answer)
+        elif self._reader_limit is not None and self._num_tokens > self._reader_limit:
+            self._drop_reader()
+
+    def on_end(self, choice: int, reason: EndReason) -> None:
+        answer = self._answers[choice]
+        answer.finish("stop" if reason is EndReason.STOP else "length")
+        if not answer.is_listed:
+            self._list(answer)
+        self._num_running -= 1
+        if not self._num_running:
+            self._end("completed")
+
+    def on_error(self, error: WarmfleetError) -> None:
+        if isinstance(error, DeadlineExceededError):
+            self._end("deadline", error)
+        elif isinstance(error, InvalidRequestError | OverloadedError) and self._start is None:
+            self._end("refused", error)
+        else:
+            self._end("failed", error)
+
+    def _drop_reader(self) -> None:
+        while self._news:
+            self._news.pop().take()
+        problem = f"The stream's reader fell more than {MAX_UNREAD_TOKENS} tokens behind."
+        self._end("cancelled", OverloadedError(problem))
+
+    def _end(self, outcome: Outcome, error: WarmfleetError | None = None) -> None:
+        if self._done:
+            return
+        self._done = True
+        self.error = error
+        if error is not None:
+            self._ticket.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
+        if not self._num_tokens:
+            self._on_dequeued()
+        record = RequestRecord(
+            request_id=self.prepared.request.request_id,
+            outcome=outcome,
+            priority=self.prepared.request.priority,
+            arrived_s=self._arrived_s,
+            duration_s=time.monotonic() - self._arrived_s,
+            hashes=self._hashes,
+            num_prompt_tokens=len(self.prepared.tokens),
+            num_generated_tokens=self._num_tokens,
+            num_choices=self.prepared.n,
+            report=None if self._start is None else self._start.report,
+        )
+        self._on_finished(self, record)
+        self._wake()
+
+
+def deadline_error() -> DeadlineExceededError:
+    return DeadlineExceededError("The deadline passed before the answer was complete.")

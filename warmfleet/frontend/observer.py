@@ -1,0 +1,49 @@
+"""What metrics and traces hear about requests."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias
+
+from warmfleet.core.arrays import Hashes
+from warmfleet.messages.cache_report import CacheReport
+from warmfleet.messages.generation import Priority, Start
+
+Refusal: TypeAlias = Literal["invalid", "too_large", "unauthenticated", "overloaded", "draining"]
+Outcome: TypeAlias = Literal["completed", "cancelled", "deadline", "refused", "failed"]
+
+
+@dataclass(frozen=True, slots=True)
+class RequestRecord:
+    """A submitted request that has ended. It holds no text."""
+
+    request_id: str
+    outcome: Outcome  # `refused` when the backend would not take it; `on_refused` hears that too
+    priority: Priority
+    arrived_s: float  # on `time.monotonic`'s clock
+    duration_s: float
+    hashes: Hashes  # of the prompt's full blocks; none when prefix caching is off
+    num_prompt_tokens: int
+    num_generated_tokens: int  # of all choices
+    num_choices: int
+    report: CacheReport | None  # None if it never started
+
+
+class Observer(Protocol):
+    """Called on the event loop. No call may block or raise.
+
+    The reports given to `on_started` and the calls to `on_token` add up to exactly what the
+    responses say, along with what requests that ended early would have said.
+    """
+
+    def on_refused(self, reason: Refusal) -> None: ...
+
+    def on_started(self, start: Start, hashes: Hashes, num_prompt_tokens: int) -> None:
+        """Once for a request, whatever its `n` and however often it moves."""
+
+    def on_first_token(self, ttft_s: float) -> None:
+        """Once for a request, counted from its arrival."""
+
+    def on_token(self, gap_s: float | None) -> None:
+        """For every token, with the time since its choice's last; None for a choice's first."""
+
+    def on_finished(self, record: RequestRecord) -> None:
+        """Once for each request that reached the backend."""

@@ -1,0 +1,168 @@
+"""Checks a request against a model and tokenises it. Needs neither weights nor a backend."""
+
+import re
+import secrets
+from collections.abc import Sized
+from dataclasses import replace
+
+from warmfleet.checkpoint import Checkpoint
+from warmfleet.core.arrays import Tokens
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.core.options import PromptOptions
+from warmfleet.frontend import checks, limits
+from warmfleet.frontend.chat import chat_size
+from warmfleet.frontend.grammar import compile_grammar
+from warmfleet.frontend.params import SamplingParams
+from warmfleet.frontend.request import Chat, Prepared, Request, TextOptions
+from warmfleet.frontend.tokenizer import Tokenizer
+from warmfleet.frontend.tokenizer_files import read_chat_template
+from warmfleet.frontend.validation import validate
+from warmfleet.messages.generation import Sampling
+
+_GREEDY_TEMPERATURE = 1e-5
+_QUICK_SIZE = 2048  # characters or token ids that take under a millisecond
+_QUICK_LOGIT_BIASES = 256
+REQUEST_ID = re.compile(rf"[!-~]{{1,{limits.MAX_REQUEST_ID_CHARS}}}")
+
+
+class Preparer:
+    """Safe to share between threads. Raises `InvalidRequestError` for whatever is wrong."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: PromptOptions | None = None,
+        max_model_len: int | None = None,
+    ) -> None:
+        options = options or PromptOptions()
+        self.model_name = options.served_model_name or checkpoint.name
+        self.max_model_len = max_model_len or checkpoint.config.max_positions
+        self.vocab_size = checkpoint.config.vocab_size
+        self.tokenizer = Tokenizer(checkpoint.folder / "tokenizer.json")
+        self.template = read_chat_template(checkpoint.folder, options.chat_template)
+        # A chat model's config may lack the token that its template ends a turn with.
+        turn_end = self.tokenizer.token_id(self.template.special_tokens.get("eos_token", ""))
+        extra = [turn_end] if turn_end is not None and turn_end < self.vocab_size else []
+        self.eos_token_ids = tuple(dict.fromkeys([*checkpoint.eos_token_ids, *extra]))
+        self._defaults = checkpoint.generation_defaults
+        self._max_chars = self.max_model_len * limits.MAX_CHARS_PER_TOKEN
+
+    def is_quick(self, request: Request) -> bool:
+        """Whether `prepare` would return or refuse within about a millisecond."""
+        prompt, params = request.prompt, request.params
+        if getattr(params, "structured_outputs", None) is not None:
+            return False
+        biases = getattr(params, "logit_bias", None)
+        if isinstance(biases, Sized) and len(biases) > _QUICK_LOGIT_BIASES:
+            return False
+        if isinstance(prompt, Chat):
+            return chat_size(prompt, _QUICK_SIZE) <= _QUICK_SIZE
+        if isinstance(prompt, str):
+            return not _QUICK_SIZE < len(prompt) <= self._max_chars
+        return not isinstance(prompt, list | tuple) or not (
+            4 * _QUICK_SIZE < len(prompt) <= self.max_model_len
+        )
+
+    def prepare(self, request: Request) -> Prepared:
+        if not (isinstance(request.request_id, str) and REQUEST_ID.fullmatch(request.request_id)):
+            problem = f"must be 1 to {limits.MAX_REQUEST_ID_CHARS} visible ASCII characters."
+            raise InvalidRequestError("request_id", problem)
+        params = validate(request.params, self.vocab_size)
+        constraint = params.structured_outputs
+        grammar = None if constraint is None else compile_grammar(constraint)
+        tokens, prompt_text = self.tokenize(request)
+        max_tokens = self._max_tokens(request, params, len(tokens))
+        echo = ""
+        if params.echo and params.detokenize:
+            echo = self.tokenizer.decode(tokens) if prompt_text is None else prompt_text
+        text = TextOptions(
+            stop=tuple(params.stop or ()),
+            stop_token_ids=frozenset(params.stop_token_ids or ()),
+            include_stop=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+            detokenize=params.detokenize,
+            echo=echo,
+        )
+        sampling = self._sampling(params, max_tokens, grammar)
+        salt = params.cache_salt or ""
+        return Prepared(request, tokens, prompt_text, sampling, params.n, salt, text)
+
+    def tokenize(self, request: Request) -> tuple[Tokens, str | None]:
+        """The prompt's tokens, and its text unless it came as tokens. Text may pass the context."""
+        prompt, special = request.prompt, request.add_special_tokens
+        if isinstance(prompt, Chat):
+            text = self.template.render(prompt, self._max_chars)
+        elif isinstance(prompt, str):
+            text = checks.text("prompt", prompt, self._max_chars)
+        else:
+            ids = checks.items("prompt", prompt)
+            self._check_length("prompt", len(ids))
+            return checks.token_ids("prompt", ids, self.vocab_size), None
+        if special is None:
+            special = not isinstance(prompt, Chat)
+        tokens = self.tokenizer.encode(text, checks.flag("add_special_tokens", special))
+        if tokens.max(initial=0) >= self.vocab_size:
+            raise InvalidRequestError(_field(request), "has a token that the model does not have.")
+        return tokens, text
+
+    def _check_length(self, field: str, num_tokens: int) -> None:
+        if num_tokens > self.max_model_len:
+            raise InvalidRequestError(
+                field,
+                f"has {num_tokens} tokens, but the maximum context length is {self.max_model_len}.",
+            )
+
+    def _max_tokens(self, request: Request, params: SamplingParams, num_tokens: int) -> int:
+        field = _field(request)
+        if num_tokens == 0 or (isinstance(request.prompt, str) and not request.prompt):
+            raise InvalidRequestError(field, "must not be empty.")
+        self._check_length(field, num_tokens)
+        room, wanted = self.max_model_len - num_tokens, params.max_tokens
+        if room == 0 and wanted != 0:
+            problem = f"fills the maximum context length of {num_tokens} tokens, leaving no room."
+            raise InvalidRequestError(field, problem)
+        if wanted is not None and wanted > room and not request.fit_max_tokens:
+            raise InvalidRequestError(
+                "max_tokens",
+                f"{wanted} and the prompt's {num_tokens} tokens exceed the maximum context length "
+                f"of {self.max_model_len}.",
+            )
+        max_tokens = room if wanted is None else min(wanted, room)
+        if params.min_tokens > max_tokens:
+            raise InvalidRequestError("min_tokens", f"must be at most max_tokens, {max_tokens}.")
+        return max_tokens
+
+    def _sampling(self, params: SamplingParams, max_tokens: int, grammar: str | None) -> Sampling:
+        def setting(name: str, neutral: float) -> float:
+            value = getattr(params, name)
+            return float(self._defaults.get(name, neutral) if value is None else value)
+
+        eos = () if params.ignore_eos else self.eos_token_ids
+        prompt_logprobs = params.prompt_logprobs
+        if prompt_logprobs is None and params.echo:
+            prompt_logprobs = params.logprobs
+        greedy = Sampling(
+            max_tokens=max_tokens,
+            seed=secrets.randbits(64) if params.seed is None else params.seed,
+            min_tokens=params.min_tokens,
+            stop_token_ids=tuple(dict.fromkeys([*eos, *(params.stop_token_ids or ())])),
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=setting("repetition_penalty", 1),
+            logit_bias=tuple((params.logit_bias or {}).items()),
+            logprobs=params.logprobs,
+            prompt_logprobs=prompt_logprobs,
+            grammar=grammar,
+        )
+        temperature, top_p = setting("temperature", 1), setting("top_p", 1)
+        top_k = int(setting("top_k", 0))
+        # The best token alone has a probability of at least 1 / vocabulary.
+        if temperature < _GREEDY_TEMPERATURE or top_k == 1 or top_p * self.vocab_size <= 1:
+            return greedy
+        top_k = top_k if 0 < top_k < self.vocab_size else 0
+        min_p = setting("min_p", 0)
+        return replace(greedy, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+
+
+def _field(request: Request) -> str:
+    return "messages" if isinstance(request.prompt, Chat) else "prompt"

@@ -1,0 +1,68 @@
+"""A request as any interface hands it over, and the same request once it is checked."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from warmfleet.core.arrays import Tokens
+from warmfleet.frontend.params import SamplingParams
+from warmfleet.messages.generation import Priority, Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """A conversation in OpenAI's shape, as parsed from JSON. Rendering it checks it."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # leaves the last message open; no generation prompt
+    template_kwargs: Mapping[str, Any] | None = None
+    template: str | None = None  # Jinja source. Never take it from the network.
+
+
+Prompt: TypeAlias = str | Sequence[int] | Tokens | Chat
+
+
+def new_request_id() -> str:
+    return secrets.token_hex(12)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Values may come straight from a user: their types are checked along with their ranges."""
+
+    prompt: Prompt
+    params: SamplingParams = field(default_factory=SamplingParams)
+    request_id: str = field(default_factory=new_request_id)  # for logs; need not be unique
+    tenant: str = ""
+    priority: Priority = Priority.ONLINE
+    timeout_s: float | None = None
+    add_special_tokens: bool | None = None  # None: for text, but not for a chat
+    fit_max_tokens: bool = False  # lower `max_tokens` to what the context holds; do not refuse
+
+
+@dataclass(frozen=True, slots=True)
+class TextOptions:
+    """How an answer's tokens become its text."""
+
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()  # the caller's own, without end-of-sequence tokens
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+    echo: str = ""  # what comes before each answer
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A valid request with its prompt tokenised and every default filled in."""
+
+    request: Request
+    tokens: Tokens
+    prompt_text: str | None  # a chat as rendered; None for token ids
+    sampling: Sampling
+    n: int
+    salt: str
+    text: TextOptions

@@ -1,0 +1,75 @@
+"""Turns one choice's tokens into text as they come: whole characters only, cut at stop strings."""
+
+import bisect
+import codecs
+from collections.abc import Sequence
+
+from warmfleet.frontend.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Holds back the bytes of an unfinished character, and drops them if the answer ends there."""
+
+    __slots__ = ("_pending", "_skipped", "_tokenizer", "_whole")
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._whole = tokenizer.whole
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._pending = b""
+
+    def add(self, token_id: int) -> str:
+        if token_id in self._skipped:
+            return ""
+        if not self._pending:
+            text = self._whole.get(token_id)
+            if text is None:
+                text = self._tokenizer.token_text(token_id)
+                if "\ufffd" in text:
+                    return self._add_bytes(token_id)
+            return text
+        return self._add_bytes(token_id)
+
+    def _add_bytes(self, token_id: int) -> str:
+        data = self._pending + self._tokenizer.token_bytes(token_id)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text
+
+
+class StopScanner:
+    """Lets text through once no stop string can begin in it."""
+
+    __slots__ = ("_first_chars", "_include_stop", "_stops", "held", "match")
+
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+        self._stops = sorted(stops)
+        self._first_chars = frozenset(stop[0] for stop in stops)
+        self._include_stop = include_stop
+        self.held = ""  # the longest end of the text that starts a stop string
+        self.match: str | None = None
+
+    def add(self, text: str, may_stop: bool = True) -> str:
+        """The text that is now safe to send. Sets `match` when a stop string ends in `text`."""
+        if not self.held and self._first_chars.isdisjoint(text):
+            return text
+        window = self.held + text
+        if may_stop and (found := self._find(window)):
+            start, self.match = found
+            self.held = ""
+            return window[: start + len(self.match) if self._include_stop else start]
+        start = next((i for i in range(len(window)) if self._may_start(window, i)), len(window))
+        self.held = window[start:]
+        return window[:start]
+
+    def _find(self, window: str) -> tuple[int, str] | None:
+        old = len(self.held)
+        starts = ((window.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
+        return min((found for found in starts if found[0] >= 0), default=None)
+
+    def _may_start(self, window: str, start: int) -> bool:
+        if window[start] not in self._first_chars:
+            return False
+        end = window[start:]
+        after = bisect.bisect_right(self._stops, end)
+        return after < len(self._stops) and self._stops[after].startswith(end)

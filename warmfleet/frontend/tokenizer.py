@@ -1,0 +1,96 @@
+"""Text to tokens, and each token back to its exact bytes."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from warmfleet.core.arrays import Tokens
+from warmfleet.core.errors import ModelError
+
+# Each call encodes one text on our own threads. The library's pool would only fight the model's,
+# and warn at every fork.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the others from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise ModelError(f"The model in {path.parent} has no {path.name}.")
+        try:
+            self._inner = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library has no error type of its own.
+            raise ModelError(f"Cannot read the tokenizer {path}: {error}.") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        added = self._inner.get_added_tokens_decoder()
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
+        self._byte_level = self._is_byte_level(path)
+        # Tokens seen so far whose bytes are whole characters. Streams read it for every token.
+        self.whole: dict[int, str] = {}
+
+    def _is_byte_level(self, path: Path) -> bool:
+        decoder = self._inner.decoder
+        state = json.loads(decoder.__getstate__()) if decoder is not None else {"type": "none"}
+        steps = {step["type"] for step in state.get("decoders", [state])}
+        if steps != {"ByteLevel"} and not steps <= _SENTENCEPIECE_STEPS:
+            raise ModelError(f"The decoder {sorted(steps)} of {path} is not implemented.")
+        return "ByteLevel" in steps
+
+    def encode(self, text: str, add_special_tokens: bool) -> Tokens:
+        # Unlike `encode`, this releases the GIL and skips the offsets.
+        [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return np.array(encoding.ids, dtype=np.int32)
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """The text of a whole prompt."""
+        ids = [int(token_id) for token_id in token_ids]
+        return str(self._inner.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
+
+    def token_id(self, piece: str) -> int | None:
+        found: int | None = self._inner.token_to_id(piece)
+        return found
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text. Nothing, for an id that only pads the vocabulary."""
+        found = self._bytes.get(token_id)
+        if found is None:
+            found = self._bytes[token_id] = self._spell(self._inner.id_to_token(token_id) or "")
+        return found
+
+    def token_text(self, token_id: int) -> str:
+        """The token alone, with U+FFFD for a part of a character."""
+        text = self.whole.get(token_id)
+        if text is None:
+            text = self.token_bytes(token_id).decode(errors="replace")
+            if "\ufffd" not in text:
+                self.whole[token_id] = text
+        return text
+
+    def _spell(self, piece: str) -> bytes:
+        if self._byte_level:
+            known = all(char in _ALPHABET for char in piece)
+            return bytes(_ALPHABET[char] for char in piece) if known else piece.encode()
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()

@@ -1,0 +1,147 @@
+"""Checks sampling parameters, as far as that needs no model."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend import checks, limits
+from warmfleet.frontend.params import SamplingParams, StructuredOutputsParams
+
+_RANDOM_SEED = -1  # what vLLM and llama.cpp take for "none"
+_DIGITS = re.compile(r"-?[0-9]{1,20}")  # a token id as a key in JSON
+
+
+def validate(params: SamplingParams, vocab_size: int = checks.MAX_INT) -> SamplingParams:
+    """A copy of `params` in plain types: `stop` a tuple, `seed` unsigned, a schema a string."""
+    if not isinstance(params, SamplingParams):
+        raise InvalidRequestError("sampling_params", "must be a SamplingParams.")
+
+    def integer(name: str, low: int, high: int = checks.MAX_INT) -> int | None:
+        value = getattr(params, name)
+        return None if value is None else checks.integer(name, value, low, high)
+
+    def number(name: str, low: float, high: float) -> float | None:
+        value = getattr(params, name)
+        return None if value is None else checks.number(name, value, low, high)
+
+    def flag(name: str) -> bool:
+        return checks.flag(name, getattr(params, name))
+
+    seed = integer("seed", -(2**63), 2**64 - 1)
+    salt = params.cache_salt
+    valid = SamplingParams(
+        n=integer("n", 1, limits.MAX_CHOICES) or 1,
+        max_tokens=integer("max_tokens", 0),
+        min_tokens=integer("min_tokens", 0) or 0,
+        temperature=number("temperature", 0, 1000),
+        top_p=number("top_p", 0, 1),
+        top_k=integer("top_k", -1),
+        min_p=number("min_p", 0, 1),
+        seed=None if seed is None or seed == _RANDOM_SEED else seed % 2**64,
+        presence_penalty=number("presence_penalty", -2, 2) or 0.0,
+        frequency_penalty=number("frequency_penalty", -2, 2) or 0.0,
+        repetition_penalty=number("repetition_penalty", 0.01, 100),
+        logit_bias=_logit_bias(params.logit_bias, vocab_size),
+        stop=_stop(params.stop),
+        stop_token_ids=_stop_token_ids(params.stop_token_ids, vocab_size),
+        include_stop_str_in_output=flag("include_stop_str_in_output"),
+        ignore_eos=flag("ignore_eos"),
+        logprobs=integer("logprobs", 0, limits.MAX_LOGPROBS),
+        prompt_logprobs=integer("prompt_logprobs", 0, limits.MAX_LOGPROBS),
+        echo=flag("echo"),
+        detokenize=flag("detokenize"),
+        skip_special_tokens=flag("skip_special_tokens"),
+        structured_outputs=_constraint(params.structured_outputs),
+        cache_salt=None if salt is None else checks.text("cache_salt", salt, limits.MAX_SALT_CHARS),
+    )
+    if valid.top_p == 0:
+        raise InvalidRequestError("top_p", "must be above 0.")
+    if valid.stop and not valid.detokenize:
+        raise InvalidRequestError("stop", "needs text, but detokenize is false.")
+    return valid
+
+
+def _stop(value: object) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    stops = [value] if isinstance(value, str) else value
+    return tuple(
+        checks.text("stop", stop, limits.MAX_STOP_CHARS, empty=False)
+        for stop in checks.items("stop", stops, limits.MAX_STOP_STRINGS)
+    )
+
+
+def _stop_token_ids(value: object, vocab_size: int) -> tuple[int, ...]:
+    if value is None:
+        return ()
+    ids = checks.token_ids("stop_token_ids", value, vocab_size, limits.MAX_STOP_TOKEN_IDS)
+    return tuple(ids.tolist())
+
+
+def _logit_bias(value: object, vocab_size: int) -> dict[int, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise InvalidRequestError("logit_bias", "must map token ids to numbers.")
+    if len(value) > limits.MAX_LOGIT_BIASES:
+        problem = f"has {len(value)} entries; the limit is {limits.MAX_LOGIT_BIASES}."
+        raise InvalidRequestError("logit_bias", problem)
+    keys = [int(key) if isinstance(key, str) and _DIGITS.fullmatch(key) else key for key in value]
+    ids = checks.token_ids("logit_bias", keys, vocab_size).tolist()
+    biases = [checks.number("logit_bias", bias, -100, 100) for bias in value.values()]
+    return dict(zip(ids, biases, strict=True))
+
+
+def _constraint(value: object) -> StructuredOutputsParams | None:
+    field = "structured_outputs"
+    if value is None:
+        return None
+    if not isinstance(value, StructuredOutputsParams):
+        raise InvalidRequestError(field, "must be a StructuredOutputsParams.")
+    any_object = value.json_object is not None and checks.flag(field, value.json_object)
+    if any_object + sum(part is not None for part in (value.json, value.regex, value.choice)) != 1:
+        raise InvalidRequestError(field, "needs exactly one of json, json_object, regex, choice.")
+    if any_object:
+        return StructuredOutputsParams(json='{"type": "object"}')
+    if value.json is not None:
+        return StructuredOutputsParams(json=_schema(f"{field}.json", value.json))
+    if value.regex is not None:
+        regex = checks.text(f"{field}.regex", value.regex, limits.MAX_CONSTRAINT_CHARS, empty=False)
+        return StructuredOutputsParams(regex=regex)
+    field += ".choice"
+    choices = checks.items(field, value.choice)
+    _check_constraint_size(field, list(choices))
+    if not choices:
+        raise InvalidRequestError(field, "must not be empty.")
+    return StructuredOutputsParams(choice=[checks.text(field, c, empty=False) for c in choices])
+
+
+def _schema(field: str, schema: Any) -> str:
+    if isinstance(schema, str):
+        schema = parse_json(field, checks.text(field, schema, limits.MAX_CONSTRAINT_CHARS))
+    if not isinstance(schema, Mapping):
+        raise InvalidRequestError(field, "must be a JSON object.")
+    _check_constraint_size(field, schema)
+    return checks.text(field, dump_json(field, schema), limits.MAX_CONSTRAINT_CHARS)
+
+
+def _check_constraint_size(field: str, value: object) -> None:
+    limit = limits.MAX_CONSTRAINT_CHARS
+    if checks.json_size(field, value, limit) > limit:
+        raise InvalidRequestError(field, f"has more than {limit} characters, which is the limit.")
+
+
+def parse_json(field: str, source: str) -> Any:
+    try:
+        return json.loads(source)
+    except (ValueError, RecursionError):
+        raise InvalidRequestError(field, "is not valid JSON.") from None
+
+
+def dump_json(field: str, value: object) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError):
+        raise InvalidRequestError(field, "holds a value that is not JSON.") from None
