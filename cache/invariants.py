@@ -1,0 +1,66 @@
+"""What must hold between any two operations on a pool."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from warmfleet.cache import ops
+from warmfleet.cache.layout import BLANK, FREE_QUEUE, NUM_QUEUES, PROMISED, WRITTEN, Views
+from warmfleet.core.arrays import Longs
+
+
+def check_invariants(state: Longs) -> None:
+    views = Views.of(state)
+    _check_counts(views)
+    _check_queues(views)
+    _check_table(state, views)
+
+
+def _check_counts(views: Views) -> None:
+    header, blocks = views.header, views.blocks
+    assert (blocks["refs"] >= 0).all() and (blocks["pins"] >= 0).all()
+    is_idle = (blocks["refs"] == 0) & (blocks["pins"] == 0)
+    assert header["num_free"] == (is_idle & (blocks["status"] == BLANK)).sum()
+    assert header["num_cached"] == (is_idle & (blocks["status"] == WRITTEN)).sum()
+    assert blocks["refs"][blocks["status"] == PROMISED].all(), "a promise has no holder"
+    assert blocks["queued"][is_idle].all(), "a block is lost"
+    assert not blocks["queued"][blocks["refs"] > 0].any(), "a block in use can be handed out"
+    assert (header["waiting"] >= 0).all()
+
+
+def _check_queues(views: Views) -> None:
+    blocks = views.blocks
+    older, newer = blocks["older"].tolist(), blocks["newer"].tolist()
+    queue_of = np.full(len(blocks), -1)
+    for queue in range(NUM_QUEUES):
+        members, last, block_id = [], -1 - queue, int(views.sentinels[queue]["newer"])
+        while block_id >= 0:
+            assert older[block_id] == last, "a queue's links disagree"
+            members.append(block_id)
+            last, block_id = block_id, newer[block_id]
+        assert block_id == -1 - queue and views.sentinels[queue]["older"] == last
+        queue_of[members] = queue
+    cached_queue = blocks["reuses"] * views.header["adaptive"]
+    expected = np.where(blocks["status"] == BLANK, FREE_QUEUE, cached_queue)
+    assert (queue_of == np.where(blocks["queued"], expected, -1)).all(), "a block is misplaced"
+    assert not blocks["pins"][queue_of == FREE_QUEUE].any(), "a pinned block can be handed out"
+
+
+def _check_table(state: Longs, views: Views) -> None:
+    blocks = views.blocks
+    block_ids = np.flatnonzero(blocks["status"] != BLANK)
+    first_ids = np.empty(len(block_ids), np.int32)
+    ops.find(state, views.hashes[block_ids], first_ids)
+    assert (first_ids >= 0).all(), "a hash cannot be found"
+    twins = defaultdict(set)
+    for first_id, block_id in zip(first_ids.tolist(), block_ids.tolist(), strict=True):
+        twins[first_id].add(block_id)
+    assert np.count_nonzero(views.table) == len(twins), "the table has a stale entry"
+    following, status = blocks["next_twin"].tolist(), blocks["status"].tolist()
+    assert (blocks["previous_twin"][blocks["next_twin"][block_ids]] == block_ids).all()
+    for first_id, members in twins.items():
+        ring = [first_id]
+        while following[ring[-1]] != first_id:
+            assert status[following[ring[-1]]] <= status[ring[-1]], "a written block is hidden"
+            ring.append(following[ring[-1]])
+        assert set(ring) == members

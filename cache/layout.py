@@ -1,0 +1,144 @@
+"""Lays a pool's whole state out in one buffer, and gives compiled loops typed views of it.
+
+numba charges for each argument of a call, which is most of what a one-block call costs. So the
+buffer holds, in order: the header, a sentinel for each queue, the blocks, the hash table, the
+history of evicted hashes, and the undrained events.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from warmfleet.cache.memory import aligned_zeros, first_record_reader, record_reader
+from warmfleet.core.arrays import Bytes, Hashes, Longs, Words
+
+# A block's status.
+BLANK = 0
+PROMISED = 1
+WRITTEN = 2
+
+NUM_CLASSES = 5  # reused 0, 1, 2, 3, or 4 and more times; class `c` waits in queue `c`
+FREE_QUEUE = NUM_CLASSES
+NUM_QUEUES = NUM_CLASSES + 1
+
+NUM_EPOCHS = 512  # how far back eviction tells ages apart
+NUM_AGE_BINS = 32
+MAX_AGE_BOUNDS = 15
+
+TABLE_SLOTS_PER_BLOCK = 4
+HISTORY_PER_BLOCK = 32
+HISTORY_WAYS = 8  # one cache line
+MIN_EVENTS = 2048
+MAX_BLOCKS = 2**28
+
+BLOCK = np.dtype(
+    [
+        ("hash_low", "i8"),
+        ("hash_high", "i8"),
+        ("older", "i4"),  # neighbours in a queue
+        ("newer", "i4"),
+        ("next_twin", "i4"),  # neighbours in the ring of blocks with this hash
+        ("previous_twin", "i4"),
+        ("freed_tick", "i8"),
+        ("freed_s", "f8"),
+        ("refs", "i4"),
+        ("pins", "i4"),
+        ("status", "i2"),
+        ("reuses", "i2"),  # the block's class
+        ("queued", "i2"),
+        ("nominated", "i2"),
+    ],
+    align=True,
+)
+HEADER = np.dtype(
+    [
+        ("num_blocks", "i8"),
+        ("num_free", "i8"),
+        ("num_cached", "i8"),
+        ("adaptive", "i8"),
+        ("tier", "i8"),
+        ("now_s", "f8"),
+        ("tick", "i8"),  # blocks registered so far: the clock of eviction
+        ("epoch_shift", "i8"),  # an epoch is `2 ** epoch_shift` ticks
+        ("table_at", "i8"),  # offsets in words
+        ("history_at", "i8"),
+        ("events_at", "i8"),
+        ("num_slots", "i8"),
+        ("num_buckets", "i8"),
+        ("max_events", "i8"),
+        ("num_events", "i8"),  # goes past `max_events` when events are lost
+        ("num_age_bounds", "i8"),
+        ("age_sum_s", "f8"),
+        ("age_bounds_s", "f8", MAX_AGE_BOUNDS),
+        ("age_counts", "i8", MAX_AGE_BOUNDS + 1),
+        ("waiting", "i4", (NUM_CLASSES, NUM_EPOCHS)),  # not reused yet, by the epoch of last use
+        ("hits", "f8", (NUM_CLASSES, NUM_AGE_BINS)),
+        ("exposure", "f8", (NUM_CLASSES, NUM_AGE_BINS)),  # epochs that blocks waited at each age
+        ("worth", "f8", (NUM_CLASSES, NUM_AGE_BINS)),
+    ],
+    align=True,
+)
+assert BLOCK.itemsize == 64
+_BLOCKS_AT_BYTES = (-(-HEADER.itemsize // 64) + NUM_QUEUES) * 64
+
+header_of = first_record_reader(HEADER)
+block_at = record_reader(BLOCK, _BLOCKS_AT_BYTES)  # queue `q`'s sentinel is block `-1 - q`
+
+
+def new_state(num_blocks: int, adaptive: bool, tier: int, age_bounds_s: Sequence[float]) -> Longs:
+    """A buffer with its header filled in. `ops.initialise` links the blocks."""
+    assert 0 < num_blocks <= MAX_BLOCKS and len(age_bounds_s) <= MAX_AGE_BOUNDS
+    num_slots = -(-num_blocks * TABLE_SLOTS_PER_BLOCK // 8) * 8
+    num_buckets = num_blocks * HISTORY_PER_BLOCK // HISTORY_WAYS
+    max_events = max(num_blocks * 5 // 4, MIN_EVENTS)
+    table_at = (_BLOCKS_AT_BYTES + num_blocks * BLOCK.itemsize) // 8
+    history_at = table_at + num_slots
+    events_at = history_at + num_buckets * HISTORY_WAYS
+    state = aligned_zeros(events_at + 2 * max_events + -(-max_events // 8))
+
+    header = _header_view(state)
+    header["num_blocks"], header["adaptive"], header["tier"] = num_blocks, adaptive, tier
+    header["epoch_shift"] = max(num_blocks.bit_length() - 4, 4)
+    header["table_at"], header["num_slots"] = table_at, num_slots
+    header["history_at"], header["num_buckets"] = history_at, num_buckets
+    header["events_at"], header["max_events"] = events_at, max_events
+    header["num_age_bounds"] = len(age_bounds_s)
+    header["age_bounds_s"][: len(age_bounds_s)] = age_bounds_s
+    return state
+
+
+def _header_view(state: Longs) -> Any:
+    return state.view(np.uint8)[: HEADER.itemsize].view(HEADER)[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Views:
+    """The parts of a state as NumPy arrays, for code that is not compiled."""
+
+    header: Any
+    sentinels: Any
+    blocks: Any
+    hashes: Hashes
+    table: Words
+    history: Words
+    event_hashes: Hashes
+    event_kinds: Bytes
+
+    @staticmethod
+    def of(state: Longs) -> "Views":
+        header, words = _header_view(state), state.view(np.uint64)
+        blocks = words[_BLOCKS_AT_BYTES // 8 : header["table_at"]]
+        sentinels = words[_BLOCKS_AT_BYTES // 8 - 8 * NUM_QUEUES : _BLOCKS_AT_BYTES // 8]
+        kinds_at = header["events_at"] + 2 * header["max_events"]
+        return Views(
+            header=header,
+            sentinels=sentinels.view(BLOCK)[::-1],
+            blocks=blocks.view(BLOCK),
+            hashes=blocks.reshape(-1, 8)[:, :2],
+            table=words[header["table_at"] : header["history_at"]],
+            history=words[header["history_at"] : header["events_at"]],
+            event_hashes=words[header["events_at"] : kinds_at].reshape(-1, 2),
+            event_kinds=words[kinds_at:].view(np.uint8),
+        )

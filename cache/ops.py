@@ -1,0 +1,360 @@
+"""The pool's operations as compiled loops over its state. `BlockPool` documents each."""
+
+import numpy as np
+
+from warmfleet.cache import eviction, history, queues, table
+from warmfleet.cache.layout import (
+    BLANK,
+    FREE_QUEUE,
+    NUM_CLASSES,
+    NUM_EPOCHS,
+    NUM_QUEUES,
+    PROMISED,
+    WRITTEN,
+    block_at,
+    header_of,
+)
+from warmfleet.cache.memory import BlockIdsOut, HashesOut, leaf, operation, word_at
+from warmfleet.core.arrays import BlockIds, Hashes, Longs
+
+_AHEAD = 8  # blocks between a prefetch and its use
+
+
+@leaf
+def _id_at(state: Longs, block_ids: BlockIds, index: int) -> int:
+    block_id = int(block_ids[index])
+    assert 0 <= block_id < header_of(state).num_blocks, "no such block"
+    return block_id
+
+
+@leaf
+def _hash(hashes: Hashes, index: int) -> tuple[int, int]:
+    return int(np.int64(hashes[index, 0])), int(np.int64(hashes[index, 1]))
+
+
+@leaf
+def _is_cached(state: Longs, block_id: int) -> bool:
+    block = block_at(state, block_id)
+    return bool(block.refs == 0 and block.pins == 0 and block.status == WRITTEN)
+
+
+@leaf
+def _make_free(state: Longs, block_id: int) -> None:
+    queues.push_oldest(state, FREE_QUEUE, block_id)
+    header_of(state).num_free += 1
+
+
+@leaf
+def _start_resting(state: Longs, block_id: int) -> None:
+    header, block = header_of(state), block_at(state, block_id)
+    block.freed_tick, block.freed_s, block.nominated = header.tick, header.now_s, 0
+    queues.push_newest(state, eviction.queue_of(state, block.reuses), block_id)
+    eviction.start_waiting(state, block.reuses)
+    header.num_cached += block.pins == 0
+
+
+@leaf
+def _stop_resting(state: Longs, block_id: int, reused: bool) -> None:
+    block = block_at(state, block_id)
+    if block.queued:
+        queues.unlink(state, block_id)
+    eviction.stop_waiting(state, block.reuses, eviction.epoch_at(state, block.freed_tick), reused)
+    header_of(state).num_cached -= block.pins == 0
+
+
+@leaf
+def _one_more(reuses: int) -> int:
+    return min(reuses + 1, NUM_CLASSES - 1)
+
+
+@leaf
+def _next_victim(state: Longs) -> int:
+    victim = queues.oldest(state, 0)
+    for queue in range(1, NUM_CLASSES):
+        head = queues.oldest(state, queue)
+        if head >= 0 and (victim < 0 or eviction.goes_before(state, head, victim)):
+            victim = head
+    return victim
+
+
+@leaf
+def _evict(state: Longs, block_id: int) -> None:
+    header, block = header_of(state), block_at(state, block_id)
+    epoch = eviction.epoch_at(state, block.freed_tick)
+    has_twin = block.next_twin != block_id
+    table.forget(state, block_id)
+    if has_twin:
+        eviction.stop_waiting(state, block.reuses, epoch, False)
+    else:
+        dropped = history.remember(state, block.hash_low, block.hash_high, block.reuses, epoch)
+        if dropped:
+            eviction.stop_waiting(
+                state, history.class_of(dropped), history.epoch_of(dropped), False
+            )
+    age_s, bucket = header.now_s - block.freed_s, 0
+    while bucket < header.num_age_bounds and age_s > header.age_bounds_s[bucket]:
+        bucket += 1
+    header.age_counts[bucket] += 1
+    header.age_sum_s += age_s
+
+
+@operation
+def initialise(state: Longs) -> None:
+    for queue in range(NUM_QUEUES):
+        sentinel = block_at(state, -1 - queue)
+        sentinel.older = sentinel.newer = -1 - queue
+    for block_id in range(header_of(state).num_blocks - 1, -1, -1):
+        _make_free(state, block_id)
+
+
+@operation
+def num_available(state: Longs) -> int:
+    header = header_of(state)
+    return int(header.num_free + header.num_cached)
+
+
+@operation
+def allocate(state: Longs, out: BlockIdsOut) -> None:
+    """Fills `out`."""
+    header, count = header_of(state), len(out)
+    assert count <= header.num_free + header.num_cached, "too few blocks are available"
+    num_free = min(count, header.num_free)
+    header.num_free -= num_free
+    header.num_cached -= count - num_free
+    taken = 0
+    while taken < count:
+        block_id = queues.oldest(state, FREE_QUEUE) if taken < num_free else _next_victim(state)
+        block = block_at(state, block_id)
+        queues.unlink(state, block_id)
+        if block.pins == 0:  # `unpin` puts a pinned one back at the head
+            block.refs = 1
+            out[taken] = block_id
+            taken += 1
+    for index in range(num_free - _AHEAD, count):
+        if index + _AHEAD < count:
+            block = block_at(state, out[index + _AHEAD])
+            table.prefetch_slot(state, block.hash_low, block.hash_high)
+            history.prefetch_bucket(state, block.hash_low, block.hash_high)
+        if index >= num_free:
+            _evict(state, out[index])
+
+
+@operation
+def free(state: Longs, block_ids: BlockIds) -> None:
+    for index in range(len(block_ids) - 1, -1, -1):
+        block_id = _id_at(state, block_ids, index)
+        block = block_at(state, block_id)
+        assert block.refs > 0, "the block has no reference"
+        block.refs -= 1
+        if block.refs:
+            continue
+        if block.status == WRITTEN:
+            twin_id = table.written_twin(state, block_id)
+            if twin_id < 0:
+                _start_resting(state, block_id)
+                continue
+            twin = block_at(state, twin_id)
+            if twin.refs == 0:
+                _stop_resting(state, twin_id, False)
+            twin.reuses = max(twin.reuses, block.reuses)
+            if twin.refs == 0:
+                _start_resting(state, twin_id)
+        if block.status != BLANK:
+            table.forget(state, block_id)
+        if block.pins == 0:
+            _make_free(state, block_id)
+
+
+@operation
+def touch(state: Longs, block_ids: BlockIds, reuse: bool) -> None:
+    for index in range(len(block_ids)):
+        block_id = _id_at(state, block_ids, index)
+        block = block_at(state, block_id)
+        if block.refs == 0:
+            if block.status == WRITTEN:
+                _stop_resting(state, block_id, reuse)
+            else:
+                assert block.pins > 0, "the block is free"
+        block.refs += 1
+        if reuse:
+            block.reuses = _one_more(block.reuses)
+
+
+@operation
+def lookup(state: Longs, hashes: Hashes, out: BlockIdsOut) -> int:
+    """Writes at most `len(out)` blocks, and returns their number."""
+    count = min(len(hashes), len(out))
+    for index in range(count):
+        if index + _AHEAD < count:
+            table.prefetch_slot(state, *_hash(hashes, index + _AHEAD))
+        block_id = table.probe(state, *_hash(hashes, index))[1]
+        if block_id < 0:
+            return index
+        out[index] = block_id
+    return count
+
+
+@operation
+def find(state: Longs, hashes: Hashes, out: BlockIdsOut) -> None:
+    assert len(hashes) == len(out)
+    for index in range(len(hashes)):
+        out[index] = table.probe(state, *_hash(hashes, index))[1]
+
+
+@operation
+def register(state: Longs, block_ids: BlockIds, hashes: Hashes, written: bool) -> None:
+    header, count = header_of(state), len(block_ids)
+    assert len(hashes) == count, "each block needs one hash"
+    for index in range(-_AHEAD, count):
+        if index + _AHEAD < count:
+            table.prefetch_slot(state, *_hash(hashes, index + _AHEAD))
+            history.prefetch_bucket(state, *_hash(hashes, index + _AHEAD))
+        if index < 0:
+            continue
+        block_id = _id_at(state, block_ids, index)
+        block = block_at(state, block_id)
+        assert block.refs > 0 and block.status == BLANK, "the block is not held, or has a hash"
+        low, high = _hash(hashes, index)
+        twin_id = table.promise(state, block_id, low, high)
+        block.reuses = 0
+        if twin_id >= 0:
+            twin = block_at(state, twin_id)
+            block.reuses = _one_more(twin.reuses)
+            if twin.refs == 0:
+                _stop_resting(state, twin_id, True)
+                twin.reuses = block.reuses
+                _start_resting(state, twin_id)
+        else:
+            entry = history.recall(state, low, high, True)
+            if entry:
+                eviction.stop_waiting(state, history.class_of(entry), history.epoch_of(entry), True)
+                block.reuses = _one_more(history.class_of(entry))
+        if written:
+            table.keep_promise(state, block_id)
+        epoch = eviction.epoch_at(state, header.tick)
+        if eviction.epoch_at(state, header.tick + 1) != epoch:
+            eviction.end_epoch(state, epoch)
+        header.tick += 1
+
+
+@operation
+def mark_written(state: Longs, block_ids: BlockIds) -> None:
+    for index in range(len(block_ids)):
+        if block_at(state, _id_at(state, block_ids, index)).status == PROMISED:
+            table.keep_promise(state, block_ids[index])
+
+
+@operation
+def withdraw(state: Longs, block_ids: BlockIds) -> None:
+    for index in range(len(block_ids)):
+        if block_at(state, _id_at(state, block_ids, index)).status == PROMISED:
+            table.forget(state, block_ids[index])
+
+
+@operation
+def pin(state: Longs, block_ids: BlockIds) -> None:
+    for index in range(len(block_ids)):
+        block_id = _id_at(state, block_ids, index)
+        block = block_at(state, block_id)
+        assert block.refs or block.pins or block.status == WRITTEN, "the block is free"
+        header_of(state).num_cached -= _is_cached(state, block_id)
+        block.pins += 1
+
+
+@operation
+def unpin(state: Longs, block_ids: BlockIds) -> None:
+    for index in range(len(block_ids)):
+        block_id = _id_at(state, block_ids, index)
+        block = block_at(state, block_id)
+        assert block.pins > 0, "the block has no pin"
+        block.pins -= 1
+        if _is_cached(state, block_id):
+            header_of(state).num_cached += 1
+            if not block.queued:
+                queues.push_oldest(state, eviction.queue_of(state, block.reuses), block_ids[index])
+        elif block.refs == 0 and block.pins == 0:
+            _make_free(state, block_ids[index])
+
+
+@operation
+def nominate(state: Longs, horizon: int, out: BlockIdsOut) -> int:
+    """Writes blocks in the order of eviction, and returns their number."""
+    # A sentinel's `next_twin` is otherwise unused: it is the cursor of its queue.
+    for queue in range(NUM_CLASSES):
+        block_at(state, -1 - queue).next_twin = queues.oldest(state, queue)
+    count = 0
+    for _ in range(horizon - header_of(state).num_free):
+        victim, source = -1, 0
+        for queue in range(NUM_CLASSES):
+            head = block_at(state, -1 - queue).next_twin
+            if head >= 0 and (victim < 0 or eviction.goes_before(state, head, victim)):
+                victim, source = head, queue
+        if victim < 0 or count == len(out):
+            break
+        block = block_at(state, victim)
+        block_at(state, -1 - source).next_twin = block.newer
+        if not block.nominated and table.written_twin(state, victim) < 0:
+            block.nominated = 1
+            out[count] = victim
+            count += 1
+    return count
+
+
+@operation
+def count_written(state: Longs, block_ids: BlockIds) -> int:
+    for index in range(len(block_ids)):
+        if block_at(state, _id_at(state, block_ids, index)).status != WRITTEN:
+            return index
+    return len(block_ids)
+
+
+@operation
+def count_idle(state: Longs, block_ids: BlockIds) -> int:
+    count = 0
+    for index in range(len(block_ids)):
+        count += _is_cached(state, _id_at(state, block_ids, index))
+    return count
+
+
+@operation
+def count_evicted(state: Longs, hashes: Hashes) -> int:
+    for index in range(len(hashes)):
+        low, high = _hash(hashes, index)
+        # A block may outlive its parent. It is then of no use, as if it had been evicted too.
+        if not history.recall(state, low, high, False) and table.probe(state, low, high)[1] < 0:
+            return index
+    return len(hashes)
+
+
+@operation
+def list_written(state: Longs, out: HashesOut) -> int:
+    header, count = header_of(state), 0
+    assert len(out) >= header.num_blocks
+    for block_id in range(header.num_blocks):
+        block = block_at(state, block_id)
+        if block.status == WRITTEN and (
+            block.next_twin == block_id
+            or table.probe(state, block.hash_low, block.hash_high)[1] == block_id
+        ):
+            out[count, 0], out[count, 1] = block.hash_low, block.hash_high
+            count += 1
+    return count
+
+
+@operation
+def reset(state: Longs) -> None:
+    header = header_of(state)
+    for block_id in range(header.num_blocks - 1, -1, -1):
+        block = block_at(state, block_id)
+        if block.status == BLANK:
+            continue
+        table.forget(state, block_id)
+        if block.refs == 0:
+            _stop_resting(state, block_id, False)
+            if block.pins == 0:
+                _make_free(state, block_id)
+    for word in range(header.history_at, header.events_at):
+        word_at(state, word).value = 0
+    for block_class in range(NUM_CLASSES):
+        for epoch in range(NUM_EPOCHS):
+            header.waiting[block_class, epoch] = 0

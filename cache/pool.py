@@ -1,0 +1,196 @@
+"""Who holds each KV block, which prefix it stores, and which block goes next."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from warmfleet.cache import layout, ops
+from warmfleet.cache.events import DEVICE, NO_EVENTS, CacheEvents
+from warmfleet.cache.invariants import check_invariants
+from warmfleet.core.arrays import BlockIds, Hashes
+from warmfleet.core.options import Eviction
+
+_NO_BLOCKS: BlockIds = np.empty(0, np.int32)
+
+
+class BlockPool:
+    """Blocks `0 .. num_blocks - 1`. One thread changes a pool, and no call waits or scans.
+
+    A block is *running* while it has a reference or a pin, *cached* while it has only a hash, and
+    otherwise *free*. Its hash is first promised, then written; lookups find both kinds.
+
+    Block ids are int32 arrays in prefix order. Compiled callers pass `state` to the functions of
+    `warmfleet.cache.ops`, which have the names of these methods. Misuse is an `AssertionError`.
+    """
+
+    def __init__(
+        self,
+        num_blocks: int,
+        eviction: Eviction = "adaptive",
+        *,
+        tier: int = DEVICE,
+        age_bounds_s: Sequence[float] = (),
+    ) -> None:
+        """`tier` marks the events; `age_bounds_s` are the upper bounds of `eviction_ages`."""
+        assert eviction in ("adaptive", "lru")
+        self.num_blocks = num_blocks
+        self.state = layout.new_state(num_blocks, eviction == "adaptive", tier, age_bounds_s)
+        self._views = layout.Views.of(self.state)
+        self._header = self._views.header
+        self._found = np.empty(num_blocks, np.int32)
+        ops.initialise(self.state)
+
+    def set_time(self, now_s: float) -> None:
+        """Dates the calls that follow. Only `eviction_ages` depends on it."""
+        self._header["now_s"] = now_s
+
+    def allocate(self, count: int) -> BlockIds:
+        """Takes `count <= num_available` blocks, with one reference each and no hash.
+
+        Free blocks go first, then cached ones are evicted.
+        """
+        block_ids = np.empty(count, np.int32)
+        ops.allocate(self.state, block_ids)
+        return block_ids
+
+    def free(self, block_ids: BlockIds) -> None:
+        """Drops a reference to each block, last first, so that a prefix outlives its tail.
+
+        A written block stays cached, unless another written block has its hash. A promise ends
+        with its block's last reference.
+        """
+        ops.free(self.state, block_ids)
+
+    def touch(self, block_ids: BlockIds, reuse: bool = True) -> None:
+        """Adds a reference to blocks that `lookup` found or that are running.
+
+        With `reuse=False` eviction learns nothing from it: for a fork, or a resumed sequence.
+        """
+        ops.touch(self.state, block_ids, reuse)
+
+    def lookup(self, hashes: Hashes) -> BlockIds:
+        """The blocks of the longest prefix held, written ones preferred. Changes nothing."""
+        count = ops.lookup(self.state, hashes, self._found)
+        return self._found[:count].copy() if count else _NO_BLOCKS
+
+    def find(self, hashes: Hashes) -> BlockIds:
+        """The block of each hash, or -1. Unlike `lookup` it goes on after a miss."""
+        block_ids = np.empty(len(hashes), np.int32)
+        ops.find(self.state, hashes, block_ids)
+        return block_ids
+
+    def register(self, block_ids: BlockIds, hashes: Hashes, written: bool = False) -> None:
+        """Promises that these referenced blocks, which have no hash yet, will hold `hashes`.
+
+        `written=True` is `mark_written` in the same call.
+        """
+        ops.register(self.state, block_ids, hashes, written)
+
+    def mark_written(self, block_ids: BlockIds) -> None:
+        """Keeps the promises of these blocks, and skips those that have none."""
+        ops.mark_written(self.state, block_ids)
+
+    def withdraw(self, block_ids: BlockIds) -> None:
+        """Takes the hash from each block that is only promised, and skips the others.
+
+        References stay. Sequences that share such a block go back to `count_written` blocks.
+        """
+        ops.withdraw(self.state, block_ids)
+
+    def pin(self, block_ids: BlockIds) -> None:
+        """Keeps running or cached blocks for a copy. It is no reuse, and they keep their place."""
+        ops.pin(self.state, block_ids)
+
+    def unpin(self, block_ids: BlockIds) -> None:
+        ops.unpin(self.state, block_ids)
+
+    def nominate(self, horizon: int, limit: int) -> BlockIds:
+        """At most `limit` blocks whose hashes `allocate(horizon)` would lose, first to go last.
+
+        A block is nominated once, until it is used again. The order of eviction does not change.
+        """
+        count = ops.nominate(self.state, horizon, self._found[:limit])
+        return self._found[:count][::-1].copy() if count else _NO_BLOCKS
+
+    def count_written(self, block_ids: BlockIds) -> int:
+        """How many leading blocks have a written hash."""
+        return ops.count_written(self.state, block_ids)
+
+    def count_idle(self, block_ids: BlockIds) -> int:
+        """How many of these are cached: touching or pinning them lowers `num_available` so much."""
+        return ops.count_idle(self.state, block_ids)
+
+    def count_evicted(self, hashes: Hashes) -> int:
+        """How many leading hashes were cached once, as far as the history remembers.
+
+        Pass what follows the longest prefix held, before it is registered again.
+        """
+        return ops.count_evicted(self.state, hashes)
+
+    def hashes_of(self, block_ids: BlockIds) -> Hashes:
+        """The hashes of blocks that have one."""
+        return self._views.hashes[block_ids]
+
+    def drain_events(self) -> CacheEvents | None:
+        """The events since the last call, or None if too many piled up: send a `snapshot` then."""
+        count = int(self._header["num_events"])
+        if not count:
+            return NO_EVENTS
+        self._header["num_events"] = 0
+        if count > self._header["max_events"]:
+            return None
+        views = self._views
+        return CacheEvents(views.event_hashes[:count].copy(), views.event_kinds[:count].copy())
+
+    def snapshot(self) -> CacheEvents:
+        """A stored event for each written hash. It includes the effect of undrained events."""
+        hashes = np.empty((self.num_blocks, 2), np.uint64)
+        count = ops.list_written(self.state, hashes)
+        return CacheEvents.of(hashes[:count], 2 * int(self._header["tier"]))
+
+    def reset(self) -> None:
+        """Forgets every hash, with removed events, and the history. References and pins stay."""
+        ops.reset(self.state)
+
+    @property
+    def num_available(self) -> int:
+        """The most that `allocate` can take now."""
+        return ops.num_available(self.state)
+
+    @property
+    def num_running(self) -> int:
+        return self.num_blocks - self.num_available
+
+    @property
+    def num_cached(self) -> int:
+        return int(self._header["num_cached"])
+
+    @property
+    def num_free(self) -> int:
+        return int(self._header["num_free"])
+
+    @property
+    def evictions(self) -> int:
+        return sum(self.eviction_ages)
+
+    @property
+    def eviction_ages(self) -> tuple[int, ...]:
+        """Evictions by time since last use: a count for each of `age_bounds_s`, then the rest."""
+        return tuple(self._header["age_counts"][: self._header["num_age_bounds"] + 1].tolist())
+
+    @property
+    def eviction_age_sum_s(self) -> float:
+        return float(self._header["age_sum_s"])
+
+    @property
+    def history_bytes(self) -> int:
+        return self._views.history.nbytes
+
+    @property
+    def bookkeeping_bytes(self) -> int:
+        """All memory of this pool but for the history."""
+        return self.state.nbytes + self._found.nbytes - self.history_bytes
+
+    def check_invariants(self) -> None:
+        """Reads the whole pool, and raises `AssertionError` if its parts disagree."""
+        check_invariants(self.state)

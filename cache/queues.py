@@ -1,0 +1,37 @@
+"""Circular queues threaded through the blocks, each from its oldest block to its newest."""
+
+from warmfleet.cache.layout import block_at
+from warmfleet.cache.memory import leaf
+from warmfleet.core.arrays import Longs
+
+
+@leaf
+def oldest(state: Longs, queue: int) -> int:
+    """The queue's head, or a negative number if it is empty."""
+    return int(block_at(state, -1 - queue).newer)
+
+
+@leaf
+def _link(state: Longs, block_id: int, older: int, newer: int) -> None:
+    block = block_at(state, block_id)
+    block.older, block.newer, block.queued = older, newer, 1
+    block_at(state, older).newer = block_id
+    block_at(state, newer).older = block_id
+
+
+@leaf
+def push_oldest(state: Longs, queue: int, block_id: int) -> None:
+    _link(state, block_id, -1 - queue, block_at(state, -1 - queue).newer)
+
+
+@leaf
+def push_newest(state: Longs, queue: int, block_id: int) -> None:
+    _link(state, block_id, block_at(state, -1 - queue).older, -1 - queue)
+
+
+@leaf
+def unlink(state: Longs, block_id: int) -> None:
+    block = block_at(state, block_id)
+    block_at(state, block.older).newer = block.newer
+    block_at(state, block.newer).older = block.older
+    block.queued = 0
