@@ -35,5 +35,15 @@ def hash_blocks(parent: bytes, tokens: Tokens | Sequence[int], block_size: int) 
     return np.frombuffer(chain, _WORD).reshape(-1, 2)
 
 
+def hash_next_blocks(parents: Hashes, tokens: Tokens) -> Hashes:
+    """Continues many chains by one block each. `tokens` is [chains, block size]."""
+    rows = np.hstack(
+        (np.ascontiguousarray(parents, _WORD).view(_TOKEN), np.asarray(tokens, _TOKEN))
+    )
+    data, step = rows.tobytes(), rows.shape[1] * _TOKEN.itemsize
+    digests = [sha256(data[at : at + step]).digest() for at in range(0, len(data), step)]
+    return np.frombuffer(b"".join(digests), _WORD).reshape(-1, 4)[:, :2].copy()
+
+
 def _encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
