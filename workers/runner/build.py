@@ -1,0 +1,93 @@
+"""From options to a runner that is ready to serve."""
+
+import logging
+
+from warmfleet.checkpoint import Checkpoint, fingerprint, open_checkpoint
+from warmfleet.core.errors import ConfigError, ModelError
+from warmfleet.core.options import EngineOptions
+from warmfleet.workers.models.shard import check_tensor_parallel
+from warmfleet.workers.runner.base import Runner
+from warmfleet.workers.runner.links import Links, RankGroup, RankLostError
+from warmfleet.workers.runner.machine import MachineShare, probe_devices
+from warmfleet.workers.runner.ranks import Follower, Leader
+from warmfleet.workers.runner.startup import Job, Started
+
+__all__ = [
+    "Follower",
+    "Leader",
+    "MachineShare",
+    "RankGroup",
+    "RankLostError",
+    "build_runner",
+    "check_model",
+    "probe_devices",
+    "start_rank",
+]
+
+_log = logging.getLogger(__name__)
+
+ALONE = MachineShare()
+
+
+def build_runner(
+    options: EngineOptions, share: MachineShare = ALONE, ranks: RankGroup | None = None
+) -> Runner:
+    """Loads the model and warms it up.
+
+    All `ranks` call this at once. Rank 0 gets a `Leader`, and each of the others a `Follower`.
+    """
+    assert options.tensor_parallel_size == (ranks.size if ranks else 1)
+    links = Links(ranks)
+    try:
+        started = start_rank(options, share, links)
+        links.share("ready")
+    except BaseException:
+        links.close()  # so that the other ranks stop waiting
+        raise
+    if links.size == 1:
+        return started.runner
+    if links.rank:
+        return Follower(started.runner, links, started.leave_collectives)
+    links.close_when_one_closes()
+    return Leader(started.runner, links, started.leave_collectives)
+
+
+def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
+    """Checks what needs neither weights nor a device. Returns the longest sequence to serve."""
+    config, wanted = checkpoint.config, options.max_model_len
+    check_tensor_parallel(config, options.tensor_parallel_size)
+    if wanted and wanted > config.max_positions:
+        if config.sliding_window:
+            raise ModelError(
+                f"Model {checkpoint.name} sets sliding_window, which warmfleet does not implement, "
+                f"so --max-model-len can be at most {config.max_positions}, not {wanted}."
+            )
+        raise ConfigError(
+            f"--max-model-len is {wanted}, but {checkpoint.name} has only "
+            f"{config.max_positions} positions."
+        )
+    return wanted or config.max_positions
+
+
+def start_rank(options: EngineOptions, share: MachineShare, links: Links) -> Started:
+    checkpoint = open_checkpoint(options.model, options.revision)
+    max_model_len = check_model(options, checkpoint)
+    if checkpoint.config.sliding_window and not options.max_model_len:
+        _log.warning(
+            "Sequences are limited to %d tokens: warmfleet does not implement this model's "
+            "sliding_window, which matters only beyond that.",
+            max_model_len,
+        )
+    on_gpu = options.device != "cpu" and probe_devices() > 0
+    if options.device == "cuda" and not on_gpu:
+        raise ModelError("--device is cuda, but torch finds no CUDA device on this machine.")
+    job = Job(options, checkpoint, fingerprint(checkpoint), max_model_len, share, links)
+    # Each start imports its own libraries, which take seconds.
+    if on_gpu:
+        from warmfleet.workers.runner.device import Gpu
+        from warmfleet.workers.runner.start_gpu import start_gpu
+
+        return start_gpu(job, Gpu(links.rank % probe_devices()))
+    from warmfleet.workers.runner.start_cpu import start_cpu
+
+    return start_cpu(job)

@@ -1,0 +1,178 @@
+"""A TCP connection from each rank of a worker to rank 0, for start-up votes and step plans.
+
+Unlike a collective, a socket can wait for days at no cost, and knows at once when its peer dies.
+"""
+
+import contextlib
+import hashlib
+import hmac
+import json
+import selectors
+import socket
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from warmfleet.core.errors import StartupError, UnavailableError
+
+JOIN_TIMEOUT_S = 300.0
+_HELLO_TIMEOUT_S = 5.0
+_HELLO_BYTES = 1 + hashlib.sha256().digest_size
+# A node that vanishes sends nothing, so the kernel probes: 10 s idle, then 4 probes 5 s apart.
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+
+
+class RankLostError(UnavailableError):
+    """A rank of this worker died or failed. All its ranks must start again."""
+
+    def __init__(self, message: str = "A rank of this tensor-parallel worker has stopped.") -> None:
+        super().__init__(message)
+
+
+@dataclass(frozen=True, slots=True)
+class RankGroup:
+    """One rank's place in a tensor-parallel worker."""
+
+    rank: int
+    size: int
+    host: str  # this rank's node; nothing else is bound
+    port: int  # where rank 0 listens
+    leader_host: str | None = None  # rank 0's node. Unset: `host`.
+    secret: str = field(default="", repr=False)  # equal on all ranks
+
+    @property
+    def leader(self) -> str:
+        return self.leader_host or self.host
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise StartupError(f"Rank 0 cannot listen on {host}:{port}: {error.strerror}.") from None
+
+
+class Links:
+    """Blocks until every rank has joined. With no group it is a worker of one rank."""
+
+    def __init__(self, group: RankGroup | None = None, timeout_s: float = JOIN_TIMEOUT_S) -> None:
+        self.group = group
+        self.rank, self.size = (group.rank, group.size) if group else (0, 1)
+        self._sockets: list[socket.socket] = []
+        if group and group.size > 1:
+            join = _connect if group.rank else _accept
+            self._sockets = join(group, time.monotonic() + timeout_s)
+        for link in self._sockets:
+            link.settimeout(None)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _KEEPALIVE.items():
+                if hasattr(socket, name):
+                    link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's value (as JSON carries it), in rank order. All ranks must call it."""
+        if self.rank:
+            self.send(json.dumps(value).encode())
+            return list(json.loads(self.receive()))
+        values = [value, *(json.loads(_receive(link)) for link in self._sockets)]
+        self.send(json.dumps(values).encode())
+        return values
+
+    def send(self, message: bytes) -> None:
+        """From rank 0 to all others, or from another rank to rank 0."""
+        frame = len(message).to_bytes(8, "little") + message
+        try:
+            for link in self._sockets:
+                link.sendall(frame)
+        except OSError as error:
+            raise RankLostError from error
+
+    def receive(self) -> bytearray:
+        """The next message from rank 0."""
+        return _receive(self._sockets[0])
+
+    def close_when_one_closes(self) -> None:
+        """For rank 0, once the others have nothing more to say: passes a death on to them all."""
+        selector = selectors.DefaultSelector()
+        for link in self._sockets:
+            selector.register(link.dup(), selectors.EVENT_READ)  # A copy outlives `close`.
+
+        def watch() -> None:
+            with selector:
+                selector.select()
+                self.close()
+                for key in list(selector.get_map().values()):
+                    assert isinstance(key.fileobj, socket.socket)
+                    key.fileobj.close()
+
+        threading.Thread(target=watch, name="rank-watch", daemon=True).start()
+
+    def close(self) -> None:
+        for link in self._sockets:
+            with contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+            link.close()
+
+
+def _hello(group: RankGroup, rank: int) -> bytes:
+    place = f"rank {rank} of {group.size} at {group.port}".encode()
+    return bytes([rank]) + hmac.digest(group.secret.encode(), place, "sha256")
+
+
+def _accept(group: RankGroup, deadline: float) -> list[socket.socket]:
+    joined: dict[int, socket.socket] = {}
+    with listen(group.host, group.port) as server, contextlib.ExitStack() as on_failure:
+        while len(joined) < group.size - 1:
+            server.settimeout(max(1e-3, deadline - time.monotonic()))
+            try:
+                link = on_failure.enter_context(server.accept()[0])
+            except TimeoutError:
+                missing = sorted(set(range(1, group.size)) - set(joined))
+                raise StartupError(
+                    f"Tensor-parallel ranks {missing} did not join in time."
+                ) from None
+            link.settimeout(_HELLO_TIMEOUT_S)
+            with contextlib.suppress(RankLostError):
+                hello = _read(link, _HELLO_BYTES)
+                rank = hello[0]
+                if hmac.compare_digest(hello, _hello(group, rank)) and rank not in joined:
+                    joined[rank] = link
+                    continue
+            link.close()
+        on_failure.pop_all()
+    return [joined[rank] for rank in sorted(joined)]
+
+
+def _connect(group: RankGroup, deadline: float) -> list[socket.socket]:
+    while True:
+        try:
+            link = socket.create_connection((group.leader, group.port), _HELLO_TIMEOUT_S)
+            link.sendall(_hello(group, group.rank))
+            return [link]
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise StartupError(
+                    f"Rank {group.rank} cannot reach rank 0 at {group.leader}:{group.port}: {error}."
+                ) from None
+            time.sleep(0.05)
+
+
+def _receive(link: socket.socket) -> bytearray:
+    return _read(link, int.from_bytes(_read(link, 8), "little"))
+
+
+def _read(link: socket.socket, num_bytes: int) -> bytearray:
+    data = bytearray(num_bytes)
+    rest = memoryview(data)
+    while rest:
+        try:
+            count = link.recv_into(rest)
+        except OSError as error:
+            raise RankLostError from error
+        if not count:
+            raise RankLostError
+        rest = rest[count:]
+    return data

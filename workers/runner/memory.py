@@ -1,0 +1,80 @@
+"""Decides how many KV blocks fit beside the weights."""
+
+from dataclasses import dataclass
+
+from warmfleet.core.errors import ModelError
+from warmfleet.workers.runner.machine import HostMemory
+
+CPU_POOL_SHARE = 0.25  # of what is left for this rank: a CPU machine usually has other work too
+MAX_CPU_POOL_TOKENS = 1 << 20
+MIN_POOL_TOKENS = 512
+
+
+def size_text(num_bytes: float) -> str:
+    if abs(num_bytes) < 1 << 30:
+        return f"{num_bytes / (1 << 20):,.0f} MiB"
+    return f"{num_bytes / (1 << 30):,.1f} GiB"
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryNeeds:
+    """What one rank takes from the memory that its pool lives in."""
+
+    weight_bytes: int
+    working_bytes: int
+    host_cache_bytes: int
+    block_bytes: int
+    block_size: int
+    max_model_len: int
+    num_blocks: int | None  # as the user set it
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.weight_bytes + self.working_bytes + self.host_cache_bytes
+
+    @property
+    def least_blocks(self) -> int:
+        return self.num_blocks or self.blocks_for(min(self.max_model_len, MIN_POOL_TOKENS))
+
+    @property
+    def least_bytes(self) -> int:
+        return self.fixed_bytes + self.least_blocks * self.block_bytes
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size) + 1  # The engine keeps one block for itself.
+
+    def require(self, available: int, where: str, num_ranks: int = 1) -> None:
+        if num_ranks * self.least_bytes <= available:
+            return
+        parts = {
+            "weights": self.weight_bytes,
+            "working memory": self.working_bytes,
+            "--host-cache-gb": self.host_cache_bytes,
+            "--num-blocks" if self.num_blocks else "the smallest pool": (
+                self.least_blocks * self.block_bytes
+            ),
+        }
+        listed = ", ".join(f"{size_text(size)} for {name}" for name, size in parts.items() if size)
+        who = "a worker needs" if num_ranks == 1 else f"each of {num_ranks} worker ranks needs"
+        raise ModelError(
+            f"Too little memory: {who} {size_text(self.least_bytes)} ({listed}), "
+            f"but {where} {size_text(max(0, available))}."
+        )
+
+
+def cpu_blocks(needs: MemoryNeeds, memory: HostMemory, num_processes: int) -> int:
+    # The others may or may not have loaded yet, so all of them are held against the total, and
+    # only this one against what is available.
+    needs.require(memory.available, "this machine has available only")
+    needs.require(memory.total, "this machine has in all only", num_processes)
+    if needs.num_blocks:
+        return needs.num_blocks
+    room = (memory.available // num_processes - needs.fixed_bytes) // needs.block_bytes
+    modest = min(int(room * CPU_POOL_SHARE), MAX_CPU_POOL_TOKENS // needs.block_size)
+    one_context = min(needs.blocks_for(needs.max_model_len), room * 3 // 4)
+    return max(modest, one_context, needs.least_blocks)
+
+
+def gpu_blocks(needs: MemoryNeeds, budget: int) -> int:
+    needs.require(budget, "--gpu-memory-utilization and other users of the GPU leave only")
+    return needs.num_blocks or (budget - needs.fixed_bytes) // needs.block_bytes

@@ -1,0 +1,68 @@
+"""Made-up steps, for measuring and checking a runner before it serves."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from warmfleet.core.arrays import BlockIds, Ints
+from warmfleet.workers.runner.base import RunnerInfo
+from warmfleet.workers.runner.plan import SamplingPlan, ScoringPlan, StepPlan, TokenMasks
+
+_NUM_TOP = 20
+
+
+def probe_step(
+    info: RunnerInfo, query_lens: Sequence[int], context_lens: Sequence[int], tables: BlockIds
+) -> StepPlan:
+    """Greedy, with log-probabilities. A token depends only on its sequence and position."""
+    size, count = info.spec.block_size, len(query_lens)
+    starts = np.cumsum([0, *query_lens], dtype=np.int32)
+    ends = np.array(context_lens, np.int32)
+    owners = np.repeat(np.arange(count), query_lens)
+    positions = (np.arange(starts[-1]) + (ends - starts[1:])[owners]).astype(np.int32)
+
+    def each(value: float, dtype: type) -> np.ndarray:
+        return np.full(count, value, dtype)
+
+    sampling = SamplingPlan(
+        rows=starts[1:] - 1,
+        temperatures=each(0, np.float32),
+        top_ks=each(0, np.int32),
+        top_ps=each(1, np.float32),
+        min_ps=each(0, np.float32),
+        seeds=each(0, np.uint64),
+        choices=each(0, np.int32),
+        positions=ends,
+        logprob_rows=np.arange(count, dtype=np.int32),
+        num_top_logprobs=_NUM_TOP,
+    )
+    return StepPlan(
+        token_ids=((positions * 7919 + owners * 104729 + 1000) % info.vocab_size).astype(np.int32),
+        positions=positions,
+        kv_slots=tables[owners, positions // size].astype(np.int64) * size + positions % size,
+        query_starts=starts,
+        context_lens=ends,
+        block_tables=tables,
+        block_copies=np.zeros((0, 2), np.int32),
+        sampling=sampling,
+    )
+
+
+def largest_step(info: RunnerInfo, max_num_seqs: int) -> StepPlan:
+    """The full token budget, the longest context and every sampling feature, all in block 0."""
+    longest = info.spec.max_model_len
+    num_tokens = min(info.max_num_batched_tokens, max_num_seqs * longest)
+    count = min(max_num_seqs, num_tokens)
+    query_lens = [num_tokens // count + (index < num_tokens % count) for index in range(count)]
+    tables = np.zeros((count, -(-longest // info.spec.block_size)), np.int32)
+    plan = probe_step(info, query_lens, [longest, *query_lens[1:]], tables)
+    rows: Ints = np.arange(count, dtype=np.int32)
+    sampling = replace(
+        plan.sampling,
+        temperatures=np.ones(count, np.float32),
+        top_ps=np.full(count, 0.9, np.float32),
+        masks=TokenMasks(rows, np.full((count, -(-info.vocab_size // 32)), -1, np.int32)),
+    )
+    scoring = ScoringPlan(np.arange(num_tokens, dtype=np.int32), plan.token_ids, _NUM_TOP)
+    return replace(plan, sampling=sampling, scoring=scoring)
