@@ -1,0 +1,1 @@
+"""The CPU runner: compiled vector kernels, and the program that strings them into a model step."""

@@ -1,0 +1,117 @@
+"""Cuts a step's attention into pieces that threads can take in any order.
+
+A piece is some query rows and a range of one sequence's keys. A row whose keys are spread over
+several pieces (a shared prefix and its own tail, or parts of a long context) gets a partial result
+from each, and these are merged by their log-sum-exp.
+"""
+
+import collections
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from warmfleet.checkpoint.config import ModelConfig
+from warmfleet.core.arrays import BlockIds, Ints
+from warmfleet.workers.cpu.machine import PANEL
+from warmfleet.workers.runner.plan import StepPlan
+from warmfleet.workers.runner.prefix_groups import PrefixGroup, find_prefix_groups
+
+_PIECE_COLUMNS = 192  # query rows times the heads of a key head
+_TASKS_PER_THREAD = 4
+_MIN_SPLIT_KEYS = 128
+_MIN_SAVED_TOKENS = 64
+
+
+class Pieces(NamedTuple):
+    block_tables: BlockIds
+    table_width: int
+    positions: Ints
+    pieces: Ints  # [pieces, 5]: first entry, number of entries, sequence, first key, end of keys
+    num_pieces: int
+    rows: Ints  # [entries]: the query
+    targets: Ints  # [entries]: the row of the output; partial results lie past the step's rows
+    merges: Ints  # [merges, 3]: row, first partial result, number of them
+    num_merges: int
+
+
+_NONE = np.zeros(0, np.int32)
+NO_PIECES = Pieces(_NONE, 0, _NONE, _NONE, 0, _NONE, _NONE, _NONE, 0)
+
+
+class Planner:
+    def __init__(
+        self, config: ModelConfig, block_size: int, max_num_rows: int, num_threads: int
+    ) -> None:
+        self._block_size, self._max_num_rows = block_size, max_num_rows
+        group = config.num_heads // config.num_kv_heads
+        self.max_piece_rows = max(PANEL, _PIECE_COLUMNS // group // PANEL * PANEL)
+        tasks = _TASKS_PER_THREAD * num_threads if num_threads > 1 else 1
+        self._wanted_pieces = -(-tasks // config.num_kv_heads)
+        self.num_output_rows = 3 * max_num_rows + 2 * self._wanted_pieces
+
+    def find_groups(self, plan: StepPlan) -> list[PrefixGroup]:
+        """Of decoding sequences only: a prefill has enough queries of its own for each key read."""
+        return find_prefix_groups(
+            plan.block_tables,
+            plan.context_lens,
+            plan.query_starts,
+            self._block_size,
+            min_saved_tokens=_MIN_SAVED_TOKENS,
+            max_query_len=1,
+        )
+
+    def plan(self, plan: StepPlan, wanted: Ints, groups: list[PrefixGroup]) -> Pieces:
+        """Pieces for the rows `wanted`, which ascend."""
+        bounds = np.searchsorted(wanted, plan.query_starts).tolist()
+        all_rows, positions = wanted.tolist(), plan.positions.tolist()
+        rows_of = [all_rows[start:stop] for start, stop in itertools.pairwise(bounds)]
+        height = len(wanted) // self._wanted_pieces // PANEL * PANEL
+        height = min(max(height, PANEL), self.max_piece_rows)
+        spans: list[tuple[list[int], int, int, int]] = []  # rows, sequence, first key, end of keys
+        first_keys = [0] * len(rows_of)
+        for group in groups:
+            members, shared = group.sequences.tolist(), group.num_blocks * self._block_size
+            rows = [row for member in members for row in rows_of[member]]
+            spans += [(run, members[0], 0, shared) for run in _runs(rows, height)]
+            for member in members:
+                first_keys[member] = shared
+        max_parts = -(-self._wanted_pieces // len(rows_of))
+        for sequence, (rows, first) in enumerate(zip(rows_of, first_keys, strict=True)):
+            for run in _runs(rows, height):
+                num_keys = positions[run[-1]] + 1 - first
+                parts = max(1, min(max_parts, num_keys // _MIN_SPLIT_KEYS)) if len(rows) == 1 else 1
+                cuts = [first + num_keys * part // parts for part in range(parts + 1)]
+                spans += [(run, sequence, *keys) for keys in itertools.pairwise(cuts)]
+        return self._flatten(plan, spans)
+
+    def _flatten(self, plan: StepPlan, spans: list[tuple[list[int], int, int, int]]) -> Pieces:
+        pieces = []
+        rows: list[int] = []
+        for run, sequence, first_key, end_key in spans:
+            pieces.append((len(rows), len(run), sequence, first_key, end_key))
+            rows += run
+        num_parts = collections.Counter(rows)
+        merges, next_part, end = [], {}, self._max_num_rows
+        for row, count in num_parts.items():
+            if count > 1:
+                merges.append((row, end, count))
+                next_part[row] = itertools.count(end)
+                end += count
+        assert end <= self.num_output_rows
+        targets = [next(next_part[row]) if row in next_part else row for row in rows]
+        return Pieces(
+            block_tables=np.ascontiguousarray(plan.block_tables, np.int32),
+            table_width=plan.block_tables.shape[1],
+            positions=np.ascontiguousarray(plan.positions, np.int32),
+            pieces=np.array(pieces, np.int32),
+            num_pieces=len(pieces),
+            rows=np.array(rows, np.int32),
+            targets=np.array(targets, np.int32),
+            merges=np.array(merges, np.int32),
+            num_merges=len(merges),
+        )
+
+
+def _runs(rows: list[int], height: int) -> list[list[int]]:
+    return [rows[start : start + height] for start in range(0, len(rows), height)]

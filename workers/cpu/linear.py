@@ -1,0 +1,114 @@
+"""The linear layer: one kernel for prefill and decode, with what follows it fused in."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.core.arrays import Floats, Longs
+from warmfleet.workers.cpu.machine import LANES, PANEL
+from warmfleet.workers.cpu.packing import PackedMatrix
+from warmfleet.workers.cpu.simd import at, exp, load, maximum, splat, store
+from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
+from warmfleet.workers.cpu.team import Call, Cell, aligned_zeros
+from warmfleet.workers.cpu.tiles import multiply_weights
+
+# A task multiplies a block of rows, which stays in the second-level cache, by a few panels.
+_BLOCK_FLOATS = 80_000
+_MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 48, 96
+_MAX_TASK_PANELS = 8
+SCRATCH_FLOATS = _MAX_TASK_PANELS * _MAX_BLOCK_ROWS * PANEL
+
+
+class Finish(IntEnum):
+    """What becomes of the product."""
+
+    SET = 0  # out = product + bias
+    ADD = 1  # out += product
+    SWIGLU = 2  # out = silu(gate) * up, for a matrix from `pack_gated`
+
+
+class _Linear(NamedTuple):
+    num_rows: Longs
+    x: NDArray[Any]
+    x_stride: int
+    panels: NDArray[Any]
+    num_panels: int
+    depth: int
+    task_panels: int
+    bias: Floats
+    out: Floats
+    out_stride: int
+    finish: int
+
+
+def linear(
+    num_rows: Longs,
+    x: NDArray[Any],
+    matrix: PackedMatrix,
+    out: Floats,
+    finish: Finish = Finish.SET,
+    bias: Floats | None = None,
+    num_threads: int = 1,
+) -> Call:
+    """Multiplies the first `num_rows[0]` rows of `x`, whose padding must be finite."""
+    assert x.shape[1] >= matrix.depth
+    assert out.shape[1] >= matrix.width // (2 if finish == Finish.SWIGLU else 1)
+    num_panels = len(matrix.panels)
+    arguments = _Linear(
+        num_rows=num_rows,
+        x=x,
+        x_stride=x.shape[1],
+        panels=matrix.panels,
+        num_panels=num_panels,
+        depth=matrix.depth,
+        task_panels=int(np.clip(num_panels // (16 * num_threads), 1, _MAX_TASK_PANELS)),
+        bias=aligned_zeros((matrix.width,)) if bias is None else bias,
+        out=out,
+        out_stride=out.shape[1],
+        finish=finish,
+    )
+    return Call(_linear, arguments)
+
+
+@subroutine
+def _finish(op: _Linear, sums: Floats, first_row: int, num_rows: int, panel: int) -> None:
+    out = at(op.out, first_row * op.out_stride)
+    for row in range(num_rows):
+        low, high = load(sums, row * PANEL), load(sums, row * PANEL + LANES)
+        if op.finish == Finish.SWIGLU.value:
+            decay = exp(splat(0) - maximum(splat(-80), low))
+            store(out, row * op.out_stride + panel * LANES, low * high / (splat(1) + decay))
+        else:
+            target = at(out, row * op.out_stride + panel * PANEL)
+            addend = target if op.finish == Finish.ADD.value else at(op.bias, panel * PANEL)
+            store(target, 0, low + load(addend, 0))
+            store(target, LANES, high + load(addend, LANES))
+
+
+def _linear(arguments: Cell[_Linear], thread: Floats) -> int:
+    op = arguments[0]
+    total_rows = op.num_rows[0]
+    most_rows = min(max(_BLOCK_FLOATS // op.depth // 24 * 24, _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS)
+    num_blocks = (total_rows + most_rows - 1) // most_rows
+    num_strips = (op.num_panels + op.task_panels - 1) // op.task_panels
+    num_tasks: int = num_blocks * num_strips
+    while take_task(thread, num_tasks):
+        task = task_of(thread)
+        block, first_panel = task // num_strips, task % num_strips * op.task_panels
+        first_row = total_rows * block // num_blocks
+        num_rows = total_rows * (block + 1) // num_blocks - first_row
+        num_panels = min(op.task_panels, op.num_panels - first_panel)
+        most_depth = _BLOCK_FLOATS // num_rows // 16 * 16
+        for start in range(0, op.depth, most_depth):
+            depth = min(most_depth, op.depth - start)
+            x = at(op.x, first_row * op.x_stride + start)
+            for index in range(num_panels):
+                sums = at(scratch_of(thread), (index if depth < op.depth else 0) * num_rows * PANEL)
+                panel = at(op.panels, ((first_panel + index) * op.depth + start) * PANEL)
+                upcoming = at(panel, op.depth * PANEL)
+                multiply_weights(sums, x, op.x_stride, panel, num_rows, depth, start > 0, upcoming)
+                if start + depth == op.depth:
+                    _finish(op, sums, first_row, num_rows, first_panel + index)
+    return num_tasks

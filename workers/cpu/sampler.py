@@ -1,0 +1,294 @@
+"""Picks tokens from logits, and reports log-probabilities. A task is one row."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.core.arrays import Floats, Ints, Tokens, Words
+from warmfleet.messages.generation import Logprobs
+from warmfleet.workers.cpu.machine import LANES, round_up
+from warmfleet.workers.cpu.simd import (
+    at,
+    exp,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+    where_less,
+)
+from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
+from warmfleet.workers.cpu.team import Call, Cell, Team
+from warmfleet.workers.runner.plan import LogitEdits, SamplingPlan, TokenMasks
+
+_STRIDE = 4 * LANES  # a pass over a row takes four vectors a turn
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LOWEST = float(np.finfo(np.float32).min)
+_INTS, _FLOATS = np.zeros(0, np.int32), np.zeros(0, np.float32)
+_NO_EDITS, _NO_MASKS = LogitEdits(_INTS, _INTS, _FLOATS, _FLOATS), TokenMasks(_INTS, _INTS)
+
+
+class _Draw(NamedTuple):
+    logits: Floats
+    stride: int
+    vocab_size: int
+    num_rows: int
+    temperatures: Floats
+    top_ks: Ints
+    top_ps: Floats
+    min_ps: Floats
+    seeds: Words
+    choices: Ints
+    positions: Ints
+    edit_starts: Ints  # [rows + 1]
+    edit_ids: Tokens
+    penalties: Floats
+    biases: Floats
+    mask_of_row: Ints  # -1 for none
+    mask_bits: Ints
+    token_ids: Tokens
+
+
+class _Score(NamedTuple):
+    logits: Floats
+    stride: int
+    vocab_size: int
+    num_rows: int
+    rows: Ints
+    target_ids: Tokens
+    num_top: int
+    chosen: Floats
+    top_ids: Ints
+    top: Floats
+
+
+class Sampler:
+    """`logits` are [rows, vocabulary or more], and are left as they were."""
+
+    def __init__(self, vocab_size: int, team: Team) -> None:
+        self._vocab_size = vocab_size
+        nothing = np.zeros((0, vocab_size), np.float32)
+        words = np.zeros(0, np.uint64)
+        plan = SamplingPlan(_INTS, _FLOATS, _INTS, _FLOATS, _FLOATS, words, _INTS, _INTS)
+        self._draw = Cell(self._draw_arguments(nothing, plan, 0))
+        self._score = Cell(self._score_arguments(nothing, _INTS, _INTS, 0))
+        scratch_floats = 2 * round_up(vocab_size, _STRIDE)
+        self._run_draw = team.program([Call(_draw, self._draw)], scratch_floats)
+        self._run_score = team.program([Call(_score, self._score)], scratch_floats)
+
+    def sample(
+        self, logits: Floats, plan: SamplingPlan, first: int = 0
+    ) -> tuple[Tokens, Logprobs | None]:
+        """For the plan's sampled rows from `first` on, as many as `logits` has."""
+        arguments = self._draw_arguments(logits, plan, first)
+        self._draw.set(arguments)
+        self._run_draw()
+        token_ids = arguments.token_ids
+        if plan.logprob_rows is None:
+            return token_ids, None
+        rows = plan.logprob_rows - first
+        rows = rows[(rows >= 0) & (rows < len(logits))]
+        return token_ids, self.score(logits, rows, token_ids[rows], plan.num_top_logprobs)
+
+    def score(self, logits: Floats, rows: Ints, target_ids: Tokens, num_top: int) -> Logprobs:
+        arguments = self._score_arguments(logits, rows, target_ids, num_top)
+        self._score.set(arguments)
+        self._run_score()
+        return Logprobs(arguments.chosen, arguments.top_ids, arguments.top)
+
+    def _draw_arguments(self, logits: Floats, plan: SamplingPlan, first: int) -> _Draw:
+        def part(values: NDArray[Any], dtype: Any) -> NDArray[Any]:
+            return np.ascontiguousarray(values[first : first + len(logits)], dtype)
+
+        edits, masks = plan.edits or _NO_EDITS, plan.masks or _NO_MASKS
+        order = np.argsort(edits.rows, kind="stable")
+        starts = np.searchsorted(edits.rows[order], np.arange(first, first + len(logits) + 1))
+        mask_of_row = np.full(len(plan.rows), -1, np.int32)
+        mask_of_row[masks.rows] = np.arange(len(masks.rows))
+        assert not len(masks.rows) or masks.bits.shape[1] == -(-self._vocab_size // 32)
+        return _Draw(
+            logits=np.ascontiguousarray(logits),
+            stride=logits.shape[1],
+            vocab_size=self._vocab_size,
+            num_rows=len(logits),
+            temperatures=part(plan.temperatures, np.float32),
+            top_ks=part(plan.top_ks, np.int32),
+            top_ps=part(plan.top_ps, np.float32),
+            min_ps=part(plan.min_ps, np.float32),
+            seeds=part(plan.seeds, np.uint64),
+            choices=part(plan.choices, np.int32),
+            positions=part(plan.positions, np.int32),
+            edit_starts=starts.astype(np.int32),
+            edit_ids=edits.token_ids[order],
+            penalties=edits.penalties[order],
+            biases=edits.biases[order],
+            mask_of_row=part(mask_of_row, np.int32),
+            mask_bits=np.ascontiguousarray(masks.bits),
+            token_ids=np.zeros(len(logits), np.int32),
+        )
+
+    def _score_arguments(self, logits: Floats, rows: Ints, targets: Tokens, num_top: int) -> _Score:
+        shape = (len(rows), min(num_top, self._vocab_size))
+        return _Score(
+            logits=np.ascontiguousarray(logits),
+            stride=logits.shape[1],
+            vocab_size=self._vocab_size,
+            num_rows=len(rows),
+            rows=np.ascontiguousarray(rows, np.int32),
+            target_ids=np.ascontiguousarray(targets, np.int32),
+            num_top=shape[1],
+            chosen=np.zeros(len(rows), np.float32),
+            top_ids=np.zeros(shape, np.int32),
+            top=np.zeros(shape, np.float32),
+        )
+
+
+@subroutine
+def _copy_row(source: Floats, x: Floats, vocab_size: int) -> int:
+    """Pads the copy with -inf to whole strides, and returns that size."""
+    size = (vocab_size + _STRIDE - 1) // _STRIDE * _STRIDE
+    for token in range(vocab_size):
+        x[token] = source[token]
+    for token in range(vocab_size, size):
+        x[token] = -np.inf
+    return size
+
+
+@subroutine
+def _highest(x: Floats, size: int) -> float:
+    a = b = c = d = splat(_LOWEST)
+    for i in range(0, size, _STRIDE):
+        a, b = maximum(load(x, i), a), maximum(load(x, i + LANES), b)
+        c, d = maximum(load(x, i + 2 * LANES), c), maximum(load(x, i + 3 * LANES), d)
+    highest: float = lane_max(maximum(maximum(a, b), maximum(c, d)))
+    return highest
+
+
+@subroutine
+def _mass_from(x: Floats, weights: Floats, size: int, cut: float) -> float:
+    """The sum of the weights of the tokens whose logit is `cut` or more."""
+    a = b = c = d = zero = splat(0)
+    bound = splat(cut)
+    for i in range(0, size, _STRIDE):
+        a = a + where_less(load(x, i), bound, zero, load(weights, i))
+        b = b + where_less(load(x, i + LANES), bound, zero, load(weights, i + LANES))
+        c = c + where_less(load(x, i + 2 * LANES), bound, zero, load(weights, i + 2 * LANES))
+        d = d + where_less(load(x, i + 3 * LANES), bound, zero, load(weights, i + 3 * LANES))
+    mass: float = lane_sum((a + b) + (c + d))
+    return mass
+
+
+@subroutine
+def _ranked(rank: int) -> float:
+    """The float32 values in order: rank 0 is 0.0."""
+    return float(np.int32(rank if rank >= 0 else -(2**31) - rank).view(np.float32))
+
+
+@subroutine
+def _highest_cut(x: Floats, weights: Floats, size: int, needed: float) -> float:
+    """The highest cut that keeps the mass `needed`, by bisection over all finite floats."""
+    low, high = -0x7F7FFFFF, 0x7F800000
+    while high - low > 1:
+        middle = (low + high) // 2
+        if _mass_from(x, weights, size, _ranked(middle)) >= needed:
+            low = middle
+        else:
+            high = middle
+    return _ranked(low)
+
+
+@subroutine
+def _mix(z: np.uint64) -> np.uint64:
+    """SplitMix64's output function."""
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+@subroutine
+def _race(op: _Draw, row: int, x: Floats, weights: Floats, cut: float) -> int:
+    """Gumbel-max, as the highest weight over an exponential variate, which needs few logarithms."""
+    stream = np.uint64(op.choices[row]) << np.uint64(32) | np.uint64(op.positions[row])
+    key = _mix(_mix(op.seeds[row] + _GOLDEN) ^ stream)
+    winner, best = 0, 0.0
+    for token in range(op.vocab_size):
+        if x[token] >= cut:
+            bits = _mix(key + np.uint64(token + 1) * _GOLDEN) >> np.uint64(32)
+            uniform = (np.int64(bits) + 0.5) * 2.0**-32
+            if weights[token] > best * uniform:  # the variate is never below `uniform`
+                score = weights[token] / -math.log1p(-uniform)
+                if score > best:
+                    winner, best = token, score
+    return winner
+
+
+@subroutine
+def _sample_row(op: _Draw, row: int, x: Floats, size: int) -> int:
+    peak, weights = _highest(x, size), at(x, size)
+    if op.temperatures[row] == 0:
+        for token in range(op.vocab_size):
+            if x[token] == peak:
+                return token
+        return 0
+    cut = _LOWEST
+    if 0 < op.top_ks[row] < op.vocab_size:
+        for index in range(0, size, LANES):
+            store(weights, index, splat(1))
+        cut = _highest_cut(x, weights, size, float(op.top_ks[row]))
+    temperature, least = splat(op.temperatures[row]), splat(op.min_ps[row])
+    for index in range(0, size, LANES):
+        weight = exp((load(x, index) - splat(peak)) / temperature)
+        store(weights, index, where_less(weight, least, splat(0), weight))
+    if op.top_ps[row] < 1:
+        needed = max(op.top_ps[row] * _mass_from(x, weights, size, cut), 1.0)  # the best weighs 1
+        cut = _highest_cut(x, weights, size, needed)
+    return _race(op, row, x, weights, cut)
+
+
+def _draw(arguments: Cell[_Draw], thread: Floats) -> int:
+    op, x = arguments[0], scratch_of(thread)
+    while take_task(thread, op.num_rows):
+        row = task_of(thread)
+        size = _copy_row(at(op.logits, row * op.stride), x, op.vocab_size)
+        for edit in range(op.edit_starts[row], op.edit_starts[row + 1]):
+            logit, penalty = x[op.edit_ids[edit]], op.penalties[edit]
+            logit = logit / penalty if logit > 0 else logit * penalty
+            x[op.edit_ids[edit]] = min(max(logit, _LOWEST), -_LOWEST) + op.biases[edit]
+        if op.mask_of_row[row] >= 0:
+            bits = at(op.mask_bits, op.mask_of_row[row] * ((op.vocab_size + 31) // 32))
+            for token in range(op.vocab_size):
+                if not bits[token >> 5] >> (token & 31) & 1:
+                    x[token] = -np.inf
+        op.token_ids[row] = _sample_row(op, row, x, size)
+    return op.num_rows
+
+
+@subroutine
+def _keep_best(x: Floats, vocab_size: int, count: int, ids: Ints, values: Floats) -> None:
+    for token in range(vocab_size if count else 0):
+        if token < count or x[token] > values[count - 1]:
+            place = min(token, count - 1)
+            while place > 0 and x[token] > values[place - 1]:
+                ids[place], values[place] = ids[place - 1], values[place - 1]
+                place -= 1
+            ids[place], values[place] = token, x[token]
+
+
+def _score(arguments: Cell[_Score], thread: Floats) -> int:
+    op, x = arguments[0], scratch_of(thread)
+    while take_task(thread, op.num_rows):
+        task = task_of(thread)
+        size = _copy_row(at(op.logits, op.rows[task] * op.stride), x, op.vocab_size)
+        peak, weights = _highest(x, size), at(x, size)
+        for index in range(0, size, LANES):
+            store(weights, index, exp(load(x, index) - splat(peak)))
+        log_sum = peak + math.log(float(_mass_from(x, weights, size, _LOWEST)))
+        op.chosen[task] = x[op.target_ids[task]] - log_sum
+        top = at(op.top, task * op.num_top)
+        _keep_best(x, op.vocab_size, op.num_top, at(op.top_ids, task * op.num_top), top)
+        for place in range(op.num_top):
+            top[place] -= log_sum
+    return op.num_rows

@@ -1,0 +1,215 @@
+"""Vectors of `LANES` floats for compiled code, written in LLVM's portable instructions.
+
+Kernels see memory as bare pointers. NumPy has no bfloat16 and numba no float16, so a pointer to
+uint16 holds bfloat16, and a pointer to int16 holds float16. `load` and `store` convert.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from warmfleet.workers.cpu.machine import LANES
+
+BFLOAT16, FLOAT16 = types.uint16, types.int16
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+INTS = ir.VectorType(I32, LANES)
+_SHORTS = ir.VectorType(I16, LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(f"float32x{LANES}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+VECTOR = _VectorType()
+
+
+def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes `emit(builder, *values)` callable from compiled code.
+
+    Arguments are cast to `parameters`. A parameter of None takes a pointer to anything, and `emit`
+    gets it as a `Pointer`. A result of None is the first argument's type.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            values = cgutils.unpack_tuple(builder, packed[0])
+            arguments = [
+                Pointer(builder, value, given.dtype)
+                if wanted is None
+                else context.cast(builder, value, given, wanted)
+                for value, given, wanted in zip(values, signature.args[0], parameters, strict=True)
+            ]
+            value = emit(builder, *arguments)
+            return context.get_dummy_value() if value is None else value
+
+        def resolve(typing_context: Any, *given: Any) -> Any:
+            returned = given[0] if result is None else result
+            return returned(types.StarArgTuple.from_types(given)), generate
+
+        resolve.__name__ = emit.__name__
+        return intrinsic(resolve)
+
+    return decorate
+
+
+def call(builder: Any, name: str, result: Any, *values: Any, **options: Any) -> Any:
+    """Calls an LLVM intrinsic or a C function."""
+    signature = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, values, **options)
+
+
+def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def broadcast(builder: Any, value: Any) -> Any:
+    empty = ir.VectorType(value.type, LANES)(ir.Undefined)
+    return shuffle(builder, builder.insert_element(empty, value, I32(0)), empty, [0] * LANES)
+
+
+def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+
+class Pointer:
+    """A pointer while code is being emitted, with the numba type of what it points to."""
+
+    def __init__(self, builder: Any, value: Any, dtype: Any) -> None:
+        self.builder, self.value, self.dtype = builder, value, dtype
+
+    def __add__(self, offset: Any) -> "Pointer":
+        offset = I64(offset) if isinstance(offset, int) else offset
+        return Pointer(self.builder, self.builder.gep(self.value, [offset]), self.dtype)
+
+    def read(self, kind: Any) -> Any:
+        return self.builder.load(self.builder.bitcast(self.value, kind.as_pointer()), align=1)
+
+    def write(self, value: Any) -> None:
+        target = self.builder.bitcast(self.value, value.type.as_pointer())
+        self.builder.store(value, target, align=1)
+
+    def load(self) -> Any:
+        builder = self.builder
+        if self.dtype == BFLOAT16:
+            bits = builder.shl(builder.zext(self.read(_SHORTS), INTS), INTS(16))
+            return builder.bitcast(bits, FLOATS)
+        if self.dtype == FLOAT16:
+            return builder.fpext(self.read(_HALVES), FLOATS)
+        return self.read(FLOATS)
+
+    def store(self, vector: Any) -> None:
+        builder = self.builder
+        if self.dtype == BFLOAT16:  # to the nearest, ties to even
+            bits = builder.bitcast(vector, INTS)
+            odd = builder.and_(builder.lshr(bits, INTS(16)), INTS(1))
+            bits = builder.add(bits, builder.add(odd, INTS(0x7FFF)))
+            vector = builder.trunc(builder.lshr(bits, INTS(16)), _SHORTS)
+        elif self.dtype == FLOAT16:
+            vector = builder.fptrunc(vector, _HALVES)
+        self.write(vector)
+
+    def prefetch(self) -> None:
+        address = self.builder.bitcast(self.value, I8.as_pointer())
+        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+
+@instruction(None, None, types.int64)
+def at(builder: Any, pointer: Pointer, offset: Any) -> Any:
+    return (pointer + offset).value
+
+
+@instruction(types.CPointer(types.int64), None)
+def as_longs(builder: Any, pointer: Pointer) -> Any:
+    return builder.bitcast(pointer.value, I64.as_pointer())
+
+
+@instruction(VECTOR, None, types.int64)
+def load(builder: Any, pointer: Pointer, offset: Any) -> Any:
+    return (pointer + offset).load()
+
+
+@instruction(types.void, None, types.int64, VECTOR)
+def store(builder: Any, pointer: Pointer, offset: Any, vector: Any) -> None:
+    (pointer + offset).store(vector)
+
+
+@instruction(types.void, None, types.int64, types.int64)
+def prefetch(builder: Any, pointer: Pointer, offset: Any, count: Any) -> None:
+    """Asks for `count` elements from `offset` on."""
+    line = I64(512 // pointer.dtype.bitwidth)
+    with cgutils.for_range_slice(builder, I64(0), count, line) as (index, _):
+        (pointer + offset + index).prefetch()
+
+
+splat = instruction(VECTOR, types.float32)(broadcast)
+fma = instruction(VECTOR, VECTOR, VECTOR, VECTOR)(multiply_add)
+
+
+@instruction(VECTOR, VECTOR, VECTOR)
+def maximum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@instruction(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
+def where_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+
+@instruction(types.float32, VECTOR)
+def lane_sum(builder: Any, vector: Any) -> Any:
+    name, zero = f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType()(-0.0)
+    return call(builder, name, ir.FloatType(), zero, vector, fastmath=("reassoc",))
+
+
+@instruction(types.float32, VECTOR)
+def lane_max(builder: Any, vector: Any) -> Any:
+    name = f"llvm.vector.reduce.fmax.v{LANES}f32"
+    return call(builder, name, ir.FloatType(), vector, fastmath=("nnan",))
+
+
+@instruction(VECTOR, VECTOR)
+def exp(builder: Any, x: Any) -> Any:
+    """Within 3e-7 of e**x for x up to 88. Exactly 0 below -60, so no product is ever subnormal."""
+    shifter = FLOATS(1.5 * 2**23 + 127)  # adding it leaves a biased exponent in the low bits
+    shifted = multiply_add(builder, x, FLOATS(1 / math.log(2)), shifter)
+    power = builder.fsub(shifted, shifter)
+    rest = multiply_add(builder, power, FLOATS(-355 / 512), x)  # log 2 in two parts; this is exact
+    rest = multiply_add(builder, power, FLOATS(355 / 512 - math.log(2)), rest)
+    series = FLOATS(1 / math.factorial(6))
+    for degree in reversed(range(6)):
+        series = multiply_add(builder, series, rest, FLOATS(1 / math.factorial(degree)))
+    scale = builder.bitcast(builder.shl(builder.bitcast(shifted, INTS), INTS(23)), FLOATS)
+    tiny = builder.fcmp_ordered("<", x, FLOATS(-60.0))
+    return builder.select(tiny, FLOATS(0.0), builder.fmul(series, scale))
+
+
+def _define_operator(function: Any, name: str) -> None:
+    @type_callable(function)
+    def resolve(context: Any) -> Any:
+        return lambda a, b: VECTOR if a == b == VECTOR else None
+
+    @lower_builtin(function, _VectorType, _VectorType)
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return getattr(builder, name)(*values)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")

@@ -1,0 +1,129 @@
+"""How threads share the tasks of a kernel, and go through a list of kernels together.
+
+Each thread starts on its own consecutive share of the tasks, so that it streams through memory,
+then takes what is left of the others'. Threads wait for tasks to be finished and never for each
+other, so a thread that the system has put aside holds nobody up unless it has a task in hand.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from llvmlite import ir
+from numba import types
+
+from warmfleet.core.arrays import Floats, Longs
+from warmfleet.core.jit import compiled
+from warmfleet.workers.cpu.machine import IS_X86
+from warmfleet.workers.cpu.simd import I32, I64, Pointer, as_longs, at, call, instruction
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+LINE = 8  # counters are a cache line apart
+# A thread's own memory starts with these words. Its scratch space follows.
+_COUNTERS, _NUM_THREADS, _OWNER, _NUM_EMPTY, _NUM_TAKEN, _TASK = range(6)
+HEADER_FLOATS = 2 * LINE
+_SPINS_BEFORE_YIELD = 256
+
+
+def subroutine(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Compiles a function that only kernels call."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return compiled(**options)(function)
+
+
+@instruction(types.int64, None, types.int64)
+def _fetch_add(builder: Any, counter: Pointer, amount: Any) -> Any:
+    return builder.atomic_rmw("add", counter.value, amount, "acq_rel")
+
+
+@instruction(types.int64, None)
+def _observe(builder: Any, counter: Pointer) -> Any:
+    return builder.load_atomic(counter.value, "acquire", 8)
+
+
+@instruction(types.void, types.boolean)
+def _relax(builder: Any, give_way: Any) -> None:
+    with builder.if_then(give_way):
+        call(builder, "sched_yield", I32)
+    if IS_X86:
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@instruction(types.CPointer(types.int64), types.int64)
+def _longs_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, I64.as_pointer())
+
+
+@instruction(types.int64, None)
+def _address_of(builder: Any, pointer: Pointer) -> Any:
+    return builder.ptrtoint(pointer.value, I64)
+
+
+@instruction(types.int64, types.int64, types.int64, None)
+def _call_kernel(builder: Any, address: Any, arguments: Any, thread: Pointer) -> Any:
+    signature = ir.FunctionType(I64, [I64, thread.value.type])
+    return builder.call(
+        builder.inttoptr(address, signature.as_pointer()), [arguments, thread.value]
+    )
+
+
+@subroutine
+def scratch_of(thread: Floats) -> Floats:
+    scratch: Floats = at(thread, HEADER_FLOATS)
+    return scratch
+
+
+@subroutine
+def task_of(thread: Floats) -> int:
+    task: int = as_longs(thread)[_TASK]
+    return task
+
+
+@subroutine
+def take_task(thread: Floats, num_tasks: int) -> bool:
+    """Takes a task that no other thread has, if one is left. `task_of` then tells which."""
+    state = as_longs(thread)
+    counters, num_threads = _longs_at(state[_COUNTERS]), state[_NUM_THREADS]
+    while num_tasks > 0 and state[_NUM_EMPTY] < num_threads:
+        owner = state[_OWNER]
+        start = (num_tasks * owner + num_threads - 1) // num_threads
+        stop = (num_tasks * (owner + 1) + num_threads - 1) // num_threads
+        if start < stop:
+            state[_TASK] = start + _fetch_add(at(counters, (1 + owner) * LINE), 1)
+            if state[_TASK] < stop:
+                state[_NUM_TAKEN] += 1
+                return True
+        state[_OWNER] = (owner + 1) % num_threads
+        state[_NUM_EMPTY] += 1
+    return False
+
+
+class Job(NamedTuple):
+    calls: Longs  # [calls, 2]: the addresses of a kernel and of its arguments
+    num_calls: int
+    counters: Longs  # zeros: a line for arrivals, then [calls, 1 + threads] lines
+    memory: Floats  # [threads, memory_stride]
+    memory_stride: int
+    num_threads: int
+
+
+def work(jobs: list[Job]) -> int:
+    """What each thread runs."""
+    job = jobs[0]
+    number = _fetch_add(job.counters, 1)
+    thread = at(job.memory, number * job.memory_stride)
+    state = as_longs(thread)
+    state[_NUM_THREADS] = job.num_threads
+    for index in range(job.num_calls):
+        finished = at(job.counters, (1 + index * (1 + job.num_threads)) * LINE)
+        state[_COUNTERS], state[_OWNER] = _address_of(finished), number
+        state[_NUM_EMPTY] = state[_NUM_TAKEN] = 0
+        num_tasks = _call_kernel(job.calls[2 * index], job.calls[2 * index + 1], thread)
+        if state[_NUM_TAKEN]:
+            _fetch_add(finished, state[_NUM_TAKEN])
+        spins = 0
+        while _observe(finished) < num_tasks:
+            spins += 1
+            _relax(spins > _SPINS_BEFORE_YIELD)
+    return 0
