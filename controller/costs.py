@@ -1,0 +1,139 @@
+"""The predicted cost, in seconds, of running a request on each worker.
+
+Every weight is a multiple of a measured time, so that one set fits a CPU and a GPU.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.core.arrays import Bools, Longs
+from warmfleet.core.jit import compiled
+
+# Until a worker has measured them. Only their ratio decides a placement; the rate itself sets how
+# long a pull may wait for a peer, so it is a slow machine's.
+PRIOR_PREFILL_TOKENS_PER_S = 250.0
+PRIOR_PULL_SPEEDUP = 10.0
+PULL_SETUP_S = 0.002
+
+# Computing a token delays its own request, and those that come to wait behind it.
+COMPUTE_WEIGHT = 2.0
+# A second copy of a token pushes out another, which somebody may then have to compute.
+DUPLICATE_WEIGHT = 2.0
+# A sequence's share of one decode step, in prompt tokens.
+DECODE_WEIGHT = 0.5
+# For each token that a pool has lately taken in beyond the fleet's least. Pools that turn over at
+# the same pace evict like one large pool.
+INTAKE_WEIGHT = 0.075
+# The most that intake can cost, for each prompt token: never enough to move a conversation.
+MAX_INTAKE_COST = 0.3
+
+LOAD = np.dtype(
+    [
+        ("queued_tokens", "f8"),  # these three count requests that are placed and not yet reported
+        ("num_sequences", "f8"),
+        ("available_blocks", "f8"),
+        ("pool_tokens", "f8"),
+        ("prefill_tokens_per_s", "f8"),  # 0 until measured
+        ("pull_tokens_per_s", "f8"),
+        ("pulling_until_s", "f8"),
+        ("intake_tokens", "f8"),  # written to the pool, fading over one turnover of the fleet's
+    ]
+)
+Loads: TypeAlias = NDArray[Any]  # of LOAD, by worker slot
+
+
+class Job(NamedTuple):
+    """A request, and what the fleet can do for it."""
+
+    now_s: float
+    block_size: int
+    num_tokens: int
+    num_output_tokens: int  # a guess
+    token_s: float  # to compute one token
+    pull_token_s: float  # to pull one
+    heat: float  # how many requests share the cost of copying its prefix
+    held_blocks: int  # the longest prefix on a worker that could take the request
+    stored_blocks: int  # the longest prefix that a peer can lend now
+    expected_blocks: int  # and the longest that one can lend after `expected_wait_s`
+    expected_wait_s: float
+
+
+@compiled()
+def token_times(loads: Loads) -> tuple[float, float]:
+    """Seconds to compute a token and to pull one, from the mean of the measured rates."""
+    prefill, num_prefill, pull, num_pull = 0.0, 0, 0.0, 0
+    for load in loads:
+        prefill += load.prefill_tokens_per_s
+        num_prefill += load.prefill_tokens_per_s > 0
+        pull += load.pull_tokens_per_s
+        num_pull += load.pull_tokens_per_s > 0
+    token_s = num_prefill / prefill if num_prefill else 1 / PRIOR_PREFILL_TOKENS_PER_S
+    return token_s, num_pull / pull if num_pull else token_s / PRIOR_PULL_SPEEDUP
+
+
+@compiled()
+def queue_time(loads: Loads, slot: int, token_s: float) -> float:
+    rate: float = loads[slot].prefill_tokens_per_s
+    queued: float = loads[slot].queued_tokens
+    return queued / rate if rate > 0 else queued * token_s
+
+
+@compiled()
+def cheapest(
+    loads: Loads, candidates: Bools, on_device: Longs, stored: Longs, expected: Longs, job: Job
+) -> tuple[int, int, float]:
+    """The best worker, the prefix it should pull (0 for none), and the wait until it computes."""
+    block_s = job.block_size * job.token_s
+    least_intake = np.inf  # as a share of the pool
+    for slot in range(len(loads)):
+        if candidates[slot]:
+            least_intake = min(least_intake, loads[slot].intake_tokens / loads[slot].pool_tokens)
+    best, least_cost = (0, 0, 0.0), np.inf
+    for slot in range(len(loads)):
+        if not candidates[slot]:
+            continue
+        load, own = loads[slot], expected[slot]
+        free_s = queue_time(loads, slot, job.token_s)
+        if own > stored[slot]:
+            free_s += max(0.0, load.pulling_until_s - job.now_s)
+        cost, pulled, wait_s = _prefill_cost(job, own, free_s)
+        cost += (stored[slot] - on_device[slot]) * job.block_size * job.pull_token_s
+        cost += DUPLICATE_WEIGHT * (job.held_blocks - own) * block_s / job.heat
+        cost += DECODE_WEIGHT * load.num_sequences * job.num_output_tokens * job.token_s
+        lacking_blocks = job.num_tokens / job.block_size - own - load.available_blocks
+        cost += COMPUTE_WEIGHT * max(0.0, lacking_blocks) * block_s
+        surplus = load.intake_tokens - least_intake * load.pool_tokens
+        cost += min(INTAKE_WEIGHT * surplus, MAX_INTAKE_COST * job.num_tokens) * job.token_s
+        if cost < least_cost:
+            best, least_cost = (slot, pulled, wait_s), cost
+    return best
+
+
+@compiled()
+def _prefill_cost(job: Job, own_blocks: int, free_s: float) -> tuple[float, int, float]:
+    """The cheapest of computing, pulling what is stored, and waiting to pull what is expected."""
+    token_cost = COMPUTE_WEIGHT * job.token_s
+    best = free_s + (job.num_tokens - own_blocks * job.block_size) * token_cost, 0, free_s
+    for blocks, ready_s in (job.stored_blocks, 0.0), (job.expected_blocks, job.expected_wait_s):
+        num_pulled = (blocks - own_blocks) * job.block_size
+        pull_s = PULL_SETUP_S + num_pulled * job.pull_token_s
+        if num_pulled > 0 and pull_s < num_pulled * job.token_s:
+            wait_s = max(free_s, ready_s + pull_s)
+            cost = wait_s + (job.num_tokens - blocks * job.block_size) * token_cost
+            if cost < best[0]:
+                best = cost, blocks, wait_s
+    return best
+
+
+@compiled()
+def take_in(loads: Loads, slot: int, num_tokens: int) -> None:
+    """Counts tokens that a worker's pool is about to get."""
+    fleet_tokens = 0.0
+    for load in loads:
+        fleet_tokens += load.pool_tokens
+    kept = max(0.0, 1 - num_tokens / fleet_tokens)
+    for load in loads:
+        load.intake_tokens *= kept
+    loads[slot].intake_tokens += num_tokens

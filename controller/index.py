@@ -1,0 +1,159 @@
+"""The fleet's prefix index: which worker holds which block, in which tier."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmfleet.cache.events import DEVICE_STORED, CacheEvents, digest_of
+from warmfleet.controller import holders, index_ops, table
+from warmfleet.controller.index_ops import DIGEST, NUM_ENTRIES
+from warmfleet.core.arrays import Hashes, Longs
+from warmfleet.core.options import MAX_WORKERS
+
+MIN_EVICTED_HASHES = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """For each worker slot, how many of a prompt's leading blocks it has."""
+
+    on_device: Longs
+    stored: Longs  # on the device or in host memory
+    expected: Longs  # stored, or promised by a request in flight
+
+
+class PrefixIndex:
+    """One table from hash to holders, so that a lookup's cost does not grow with the fleet.
+
+    Evicted hashes are remembered as fingerprints, newer ones overwriting older ones, in a table
+    with room for as many as the index has held at once, or `MIN_EVICTED_HASHES` if that is more.
+    """
+
+    def __init__(self) -> None:
+        self.num_slots = 0  # one more than the highest worker slot so far
+        self.clear()
+        self._warm_up()
+
+    def clear(self) -> None:
+        """Forgets every block, promise and eviction."""
+        self._table = table.new_table()
+        self._num_keys = 0
+        self._bitmaps = holders.with_room(holders.new_bitmaps(), 0, self.num_slots)
+        self._promises = table.new_table()
+        self._num_promises = 0
+        self._evicted = np.zeros(MIN_EVICTED_HASHES, np.int32)
+        self._totals = np.zeros((MAX_WORKERS, 2), np.int64)
+
+    @property
+    def num_bytes(self) -> int:
+        arrays = self._table, self._bitmaps, self._promises, self._evicted, self._totals
+        return sum(array.nbytes for array in arrays)
+
+    @property
+    def num_promises(self) -> int:
+        return self._num_promises
+
+    def num_entries(self, slot: int | None = None) -> int:
+        """One for each hash, worker and tier; of one worker, or of all."""
+        return int(self._totals[slice(None) if slot is None else slot, NUM_ENTRIES].sum())
+
+    def digest(self, slot: int) -> int:
+        """`digest_of` the worker's blocks as the index has them."""
+        return int(self._totals[slot, DIGEST]) % 2**64
+
+    def apply(self, slot: int, events: CacheEvents) -> None:
+        """Storing what is there, or removing what is not, changes nothing."""
+        keys, kinds = _keys(events.hashes), np.array(events.kinds, np.uint8)
+        if len(keys) != len(kinds):
+            raise ValueError(f"{len(keys)} hashes came with {len(kinds)} kinds of event.")
+        self._make_room(slot, len(kinds) - int(np.count_nonzero(kinds & 1)))
+        self._num_keys += index_ops.apply_events(
+            self._table, self._bitmaps, self._evicted, self._totals, slot, keys, kinds
+        )
+
+    def blocks_of(self, slot: int) -> CacheEvents:
+        """A worker's entries as stored events. Unless there are none, this scans the index."""
+        count = self.num_entries(slot)
+        keys, kinds = np.empty((count, 2), np.int64), np.empty(count, np.uint8)
+        if count:
+            found = index_ops.list_blocks(self._table, self._bitmaps, slot, keys, kinds)
+            assert found == count
+        return CacheEvents(keys.view(np.uint64), kinds)
+
+    def drop(self, slot: int) -> None:
+        """Removes a worker's entries, and remembers them as evicted. Its promises stay."""
+        stored = self.blocks_of(slot)
+        self.apply(slot, CacheEvents(stored.hashes, stored.kinds | np.uint8(1)))
+
+    def promise(self, slot: int, hashes: Hashes, ticket: int) -> None:
+        """Counts blocks as expected on a worker. Tickets start at 1, rise, and stay under 2**39."""
+        self._make_room(slot, len(hashes))
+        self._promises = table.with_room(self._promises, self._num_promises + len(hashes))
+        self._change_promises(slot, hashes, ticket, 1)
+
+    def withdraw(self, slot: int, hashes: Hashes) -> None:
+        """Undoes one `promise`. A block stays expected while another promise covers it."""
+        self._change_promises(slot, hashes, 0, -1)
+
+    def first_ticket(self, slots: Longs, block: Hashes) -> int:
+        """Of the promises of one block on `slots`, the earliest one's ticket, or 0."""
+        first, second = block.view(np.int64).tolist()
+        return index_ops.first_ticket(self._promises, slots, first, second)
+
+    def match(self, hashes: Hashes) -> Match:
+        lengths = np.zeros((holders.NUM_TIERS, self.num_slots), np.int64)
+        index_ops.match(self._table, self._bitmaps, _keys(hashes), self._scratch(), lengths)
+        return Match(lengths[0], lengths[1], lengths[2])
+
+    def count_seen(self, hashes: Hashes, at_least: int = 0) -> int:
+        """Leading blocks that are cached somewhere, or that were, as far as the index remembers."""
+        return index_ops.count_seen(
+            self._table, self._bitmaps, self._evicted, _keys(hashes), self._scratch(), at_least
+        )
+
+    def check_invariants(self) -> None:
+        for rows, count in (self._table, self._num_keys), (self._promises, self._num_promises):
+            used = np.flatnonzero(rows[:, table.VALUE])
+            assert len(used) == count and table.has_room(rows, count)
+            assert all(table.find(rows, rows[row, 0], rows[row, 1]) == row for row in used)
+        for slot in range(self.num_slots):
+            assert digest_of(self.blocks_of(slot)) == self.digest(slot)
+
+    def add_slot(self, slot: int) -> None:
+        """Makes every later `Match` cover `slot`."""
+        self._make_room(slot, 0)
+
+    def _make_room(self, slot: int, num_more: int) -> None:
+        if not 0 <= slot < MAX_WORKERS:
+            raise ValueError(f"Worker slot {slot} is not below {MAX_WORKERS}.")
+        self.num_slots = max(self.num_slots, slot + 1)
+        self._table = table.with_room(self._table, self._num_keys + num_more)
+        self._bitmaps = holders.with_room(self._bitmaps, num_more, self.num_slots)
+        while len(self._evicted) < self._num_keys:
+            self._evicted = self._evicted.repeat(2)  # What was at i is looked for at 2i or 2i + 1.
+
+    def _change_promises(self, slot: int, hashes: Hashes, ticket: int, sign: int) -> None:
+        growth, promises_growth = index_ops.change_promises(
+            self._table, self._bitmaps, self._promises, slot, _keys(hashes), ticket, sign
+        )
+        self._num_keys += growth
+        self._num_promises += promises_growth
+
+    def _scratch(self) -> Longs:
+        return np.empty((2, *self._bitmaps.shape[1:]), np.int64)
+
+    def _warm_up(self) -> None:
+        hashes = np.arange(2 * len(self._table), dtype=np.uint64).reshape(-1, 2)  # makes it grow
+        self.apply(0, CacheEvents.of(hashes, DEVICE_STORED))
+        self.promise(0, hashes, 1)
+        self.first_ticket(np.zeros(1, np.int64), hashes[0])
+        self.match(hashes)
+        self.count_seen(hashes)
+        self.drop(0)
+        self.num_slots = 0
+        self.clear()
+
+
+def _keys(hashes: Hashes) -> Longs:
+    """A copy has one type for the compiled loops, whatever the strides and flags of `hashes`."""
+    return np.array(hashes, np.uint64, order="C").view(np.int64).reshape(-1, 2)

@@ -1,0 +1,188 @@
+"""The prefix index's compiled loops. Keys are block hashes as int64 [blocks, 2].
+
+A large index is far bigger than the CPU's caches, and each key lands somewhere else in it. So every
+loop asks for the memory of a later key while it works on this one.
+"""
+
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from warmfleet.cache.events import DEVICE, HOST
+from warmfleet.cache.memory import prefetch
+from warmfleet.controller import holders
+from warmfleet.controller.table import MIXER, VALUE, find, home, inlined, put
+from warmfleet.core.arrays import Bytes, Ints, Longs
+from warmfleet.core.jit import compiled
+
+PROMISED = 2  # the tier of a block that a placed request is going to write
+NUM_ENTRIES, DIGEST = 0, 1  # columns of `totals`, which has a row for each worker
+
+_AHEAD = 16
+_COUNT_BITS = 24  # A promise's value is `ticket << _COUNT_BITS | count`.
+_COUNT = 2**_COUNT_BITS - 1
+
+
+@inlined
+def _prefetch_row(table: Longs, first: int, second: int) -> None:
+    offset = 3 * home(first, second, len(table))
+    prefetch(table, offset)
+    prefetch(table, offset + 8)  # A probe often runs on into the next cache line.
+
+
+@inlined
+def _fingerprint(second: int) -> int:
+    return second & 0x7FFFFFFF | 1
+
+
+@compiled(_nrt=False)
+def apply_events(
+    table: Longs,
+    bitmaps: Longs,
+    evicted: Ints,
+    totals: Longs,
+    worker: int,
+    keys: Longs,
+    kinds: Bytes,
+) -> int:
+    """Returns by how many keys the table grew. An event that changes nothing is ignored."""
+    growth = 0
+    for i in range(-_AHEAD, len(keys)):
+        later = i + _AHEAD
+        if later < len(keys):
+            _prefetch_row(table, keys[later, 0], keys[later, 1])
+            if kinds[later] & 1:
+                prefetch(evicted, home(keys[later, 0], keys[later, 1], len(evicted)) >> 1)
+        if i < 0 or kinds[i] >> 1 > HOST:
+            continue
+        first, second, tier, is_removal = keys[i, 0], keys[i, 1], kinds[i] >> 1, kinds[i] & 1
+        row = find(table, first, second)
+        before = table[row, VALUE]
+        if is_removal:
+            after, sign = holders.removed(before, bitmaps, worker, tier), -1
+        else:
+            after, sign = holders.added(before, bitmaps, worker, tier), 1
+        if after != before:
+            put(table, row, first, second, after)
+            growth += (before == 0) - (after == 0)
+            totals[worker, NUM_ENTRIES] += sign
+            totals[worker, DIGEST] += sign * first * (2 * tier + 1)
+            if is_removal:
+                evicted[home(first, second, len(evicted))] = _fingerprint(second)
+    return growth
+
+
+@compiled(_nrt=False)
+def list_blocks(table: Longs, bitmaps: Longs, worker: int, keys: Longs, kinds: Bytes) -> int:
+    """Scans for a worker's entries, writes as many as fit as stored events, and counts them all."""
+    count = 0
+    for row in range(len(table)):
+        if table[row, VALUE] == 0:
+            continue
+        for tier in range(HOST + 1):
+            if holders.contains(table[row, VALUE], bitmaps, worker, tier):
+                if count < len(keys):
+                    keys[count, 0], keys[count, 1] = table[row, 0], table[row, 1]
+                    kinds[count] = 2 * tier
+                count += 1
+    return count
+
+
+@compiled(_nrt=False)
+def change_promises(
+    table: Longs, bitmaps: Longs, promises: Longs, worker: int, keys: Longs, ticket: int, sign: int
+) -> tuple[int, int]:
+    """Counts one promise more or less for each key. Returns the growth of both tables."""
+    growth, promises_growth, salt = 0, 0, (worker + 1) * MIXER
+    for i in range(-_AHEAD, len(keys)):
+        later = i + _AHEAD
+        if later < len(keys):
+            _prefetch_row(table, keys[later, 0], keys[later, 1])
+            _prefetch_row(promises, keys[later, 0] ^ salt, keys[later, 1])
+        if i < 0:
+            continue
+        first, second = keys[i, 0], keys[i, 1]
+        row = find(promises, first ^ salt, second)
+        promise = promises[row, VALUE]
+        if promise != 0 and (promise + sign) & _COUNT:
+            promises[row, VALUE] += sign
+            continue
+        put(promises, row, first ^ salt, second, 0 if promise else ticket << _COUNT_BITS | 1)
+        promises_growth += sign
+        row = find(table, first, second)
+        before = table[row, VALUE]
+        if promise:
+            after = holders.removed(before, bitmaps, worker, PROMISED)
+        else:
+            after = holders.added(before, bitmaps, worker, PROMISED)
+        put(table, row, first, second, after)
+        growth += (before == 0) - (after == 0)
+    return growth, promises_growth
+
+
+@compiled(_nrt=False)
+def first_ticket(promises: Longs, workers: Longs, first: int, second: int) -> int:
+    """The lowest ticket under which one of `workers` was promised a key, or 0."""
+    lowest = 0
+    for worker in workers:
+        row = find(promises, first ^ (worker + 1) * MIXER, second)
+        ticket = promises[row, VALUE] >> _COUNT_BITS
+        if ticket and (lowest == 0 or ticket < lowest):
+            lowest = ticket
+    return lowest
+
+
+@compiled(_nrt=False)
+def match(table: Longs, bitmaps: Longs, keys: Longs, scratch: Longs, lengths: Longs) -> None:
+    """Sets `lengths[t, worker]`, zero so far, to the leading keys that it holds in tiers 0 to t.
+
+    The workers still in the running are a bitmap, so a step costs the same for one as for all.
+    """
+    block, running = 0, 1  # the two bitmaps of `scratch`
+    for i in range(-_AHEAD, len(keys) + 1):
+        later = i + _AHEAD
+        if later < len(keys):
+            _prefetch_row(table, keys[later, 0], keys[later, 1])
+        if i < 0:
+            continue
+        value = table[find(table, keys[i, 0], keys[i, 1]), VALUE] if i < len(keys) else 0
+        holders.expand(value, bitmaps, scratch, block)
+        anyone = 0
+        for word in range(scratch.shape[1]):
+            held = 0
+            for tier in range(holders.NUM_TIERS):
+                held |= scratch[block, word, tier]
+                before = scratch[running, word, tier] if i else held
+                scratch[running, word, tier] = before & held
+                anyone |= before & held
+                ended = before & ~held
+                while ended:
+                    lengths[tier, 64 * word + trailing_zeros(ended)] = i
+                    ended &= ended - 1
+        if not anyone:
+            return
+
+
+@compiled(_nrt=False)
+def count_seen(
+    table: Longs, bitmaps: Longs, evicted: Ints, keys: Longs, scratch: Longs, at_least: int
+) -> int:
+    """Leading keys up to the last that is stored or remembered as evicted.
+
+    A block was only ever stored after all that come before it, so the memory may have holes.
+    """
+    for i in range(len(keys) - 1 + _AHEAD, at_least - 1, -1):
+        later = i - _AHEAD
+        if later >= at_least:
+            _prefetch_row(table, keys[later, 0], keys[later, 1])
+            prefetch(evicted, home(keys[later, 0], keys[later, 1], len(evicted)) >> 1)
+        if i >= len(keys):
+            continue
+        first, second = keys[i, 0], keys[i, 1]
+        if evicted[home(first, second, len(evicted))] == _fingerprint(second):
+            return i + 1
+        value = table[find(table, first, second), VALUE]
+        if value:
+            holders.expand(value, bitmaps, scratch, 0)
+            for word in range(scratch.shape[1]):
+                if scratch[0, word, DEVICE] | scratch[0, word, HOST]:
+                    return i + 1
+    return at_least

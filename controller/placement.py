@@ -1,0 +1,254 @@
+"""Chooses a request's worker, and the peer that it pulls its prefix from."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+
+from warmfleet.controller import costs
+from warmfleet.controller.flights import Flight, Flights
+from warmfleet.controller.index import Match, PrefixIndex
+from warmfleet.controller.rules import RULES, Rule
+from warmfleet.core.arrays import Bools, Hashes
+from warmfleet.core.options import MAX_WORKERS, Routing
+from warmfleet.messages.placement import CacheHint, Member, Placement, PlaceRequest, PullSource
+from warmfleet.messages.reports import WorkerStats
+
+MAX_PULL_WAIT_S = 60.0
+
+_TYPICAL_OUTPUT_TOKENS = 256  # `max_tokens` is often the whole context
+_MAX_HOT_PREFIXES = 4096
+_HEAT_HALF_LIFE = 16  # in placements for each worker
+
+
+class _Offer(NamedTuple):
+    """A prefix that a peer can lend."""
+
+    lender: int = 0
+    num_blocks: int = 0
+    wait_s: float = 0.0
+
+
+class _Plan(NamedTuple):
+    slot: int
+    pull: _Offer = _Offer()
+    wait_s: float = 0.0  # until the worker starts to compute
+
+
+class Placer:
+    def __init__(self, routing: Routing | Rule, block_size: int, index: PrefixIndex) -> None:
+        self._rule = routing if callable(routing) else RULES.get(routing)
+        self._block_size = block_size
+        self._index = index
+        self._loads = np.zeros(MAX_WORKERS, costs.LOAD)
+        self._workers: dict[int, tuple[Member, WorkerStats]] = {}
+        self._accepts = np.zeros(MAX_WORKERS, np.bool_)
+        self._heat: OrderedDict[int, tuple[float, int]] = OrderedDict()  # and when it was counted
+        self._num_placed = 0
+        self._last_slot = -1
+        self.flights = Flights(index, self._loads)
+        self._warm_up()
+
+    def update(self, member: Member, stats: WorkerStats, accepts: bool) -> None:
+        """Adds a worker, or takes its latest figures."""
+        load = self._loads[member.slot]
+        num_used = stats.running_blocks + stats.cached_blocks
+        if member.slot not in self._workers:
+            self._index.add_slot(member.slot)
+            load["intake_tokens"] = num_used * self._block_size
+        _, before = self._workers.get(member.slot, (member, WorkerStats()))
+        self._workers[member.slot] = member, stats
+        self._accepts[member.slot] = accepts
+        # By differences, because the flights that the worker has not seen are in these sums.
+        load["queued_tokens"] += stats.queued_tokens - before.queued_tokens
+        load["num_sequences"] += _num_sequences(stats) - _num_sequences(before)
+        load["available_blocks"] += self._num_available(stats) - self._num_available(before)
+        load["pool_tokens"] = max(1, num_used + stats.free_blocks) * self._block_size
+        load["prefill_tokens_per_s"] = stats.prefill_tokens_per_s
+        load["pull_tokens_per_s"] = stats.pull_tokens_per_s
+        if not _num_sequences(stats):  # The report that settled them was lost.
+            self.flights.end_on(member.slot, only_accepted=True)
+
+    def remove(self, slot: int) -> None:
+        self.flights.end_on(slot)
+        self._workers.pop(slot, None)
+        self._accepts[slot] = False
+        self._loads[slot] = 0
+
+    def reset(self) -> None:
+        self.flights.withdraw_promises()
+        self._heat.clear()
+        self._loads["intake_tokens"] = 0
+
+    def place(self, request: PlaceRequest, now_s: float) -> Placement | None:
+        self.flights.end(request.key)
+        num_slots = self._index.num_slots
+        loads, candidates = self._loads[:num_slots], self._accepts[:num_slots].copy()
+        match = self._index.match(request.hashes)
+        for slot in request.excluded:
+            if 0 <= slot < num_slots:  # It may be dead, so it is no lender either.
+                candidates[slot] = match.stored[slot] = match.expected[slot] = 0
+        if not np.count_nonzero(candidates):
+            return None
+        if self._rule:
+            slots = np.flatnonzero(candidates)
+            slots = np.concatenate(
+                [slots[slots > self._last_slot], slots[slots <= self._last_slot]]
+            )
+            plan = _Plan(self._rule(request, slots, loads, match))
+        else:
+            plan = self._plan(request, loads, candidates, match, now_s)
+        hint = self._hint(request, plan, loads, match)
+        self._launch(request, plan, loads, match, now_s)
+        return Placement(self._workers[plan.slot][0], hint)
+
+    def _plan(
+        self,
+        request: PlaceRequest,
+        loads: costs.Loads,
+        candidates: Bools,
+        match: Match,
+        now_s: float,
+    ) -> _Plan:
+        token_s, pull_token_s = costs.token_times(loads)
+        stored = self._stored_offer(match)
+        expected = self._expected_offer(request.hashes, stored, loads, match, token_s, now_s)
+        held_blocks = int((match.expected * candidates).max())
+        job = costs.Job(
+            now_s=float(now_s),
+            block_size=self._block_size,
+            num_tokens=request.num_tokens,
+            num_output_tokens=_guess_output(request),
+            token_s=token_s,
+            pull_token_s=pull_token_s,
+            heat=self._add_heat(request.hashes[:held_blocks]),
+            held_blocks=held_blocks,
+            stored_blocks=stored.num_blocks,
+            expected_blocks=expected.num_blocks,
+            expected_wait_s=expected.wait_s,
+        )
+        slot, num_pulled, wait_s = costs.cheapest(
+            loads, candidates, match.on_device, match.stored, match.expected, job
+        )
+        if not num_pulled:
+            return _Plan(slot, self._shared_pull(request.hashes, slot, match), wait_s)
+        self._loads[slot]["pulling_until_s"] = now_s + wait_s
+        return _Plan(slot, stored if num_pulled == stored.num_blocks else expected, wait_s)
+
+    def _stored_offer(self, match: Match) -> _Offer:
+        """The longest stored prefix. Its holders lend it in turn."""
+        longest = match.stored[match.stored.argmax()]
+        lenders = (match.stored == longest).nonzero()[0]
+        return _Offer(int(lenders[self._num_placed % len(lenders)]), int(longest))
+
+    def _expected_offer(
+        self,
+        hashes: Hashes,
+        stored: _Offer,
+        loads: costs.Loads,
+        match: Match,
+        token_s: float,
+        now_s: float,
+    ) -> _Offer:
+        """A longer prefix that is on its way, from the worker that computes it."""
+        lender = int(match.expected.argmax())
+        longest = int(match.expected[lender])
+        if longest <= stored.num_blocks:
+            return _Offer()
+        lenders = (match.expected == longest).nonzero()[0]
+        if first := self.flights.first_to_promise(lenders, hashes[longest - 1]):
+            lender = first.slot
+        wait_s = costs.queue_time(loads, lender, token_s)
+        if first:
+            compute_s = max(0, longest - first.reused_blocks) * self._block_size * token_s
+            wait_s = min(wait_s, max(0.0, first.starts_s + compute_s - now_s))
+        return _Offer(lender, longest, wait_s) if wait_s < MAX_PULL_WAIT_S / 2 else _Offer()
+
+    def _shared_pull(self, hashes: Hashes, slot: int, match: Match) -> _Offer:
+        """The pull of an earlier request that this one counts on, so that it does not compute."""
+        num_stored = match.stored[slot]
+        if match.expected[slot] > num_stored:
+            first = self.flights.first_to_promise(np.array([slot]), hashes[num_stored])
+            if first and first.lender is not None:
+                num_blocks = min(first.pulled_blocks, int(match.expected[first.lender]))
+                if num_blocks > num_stored:
+                    return _Offer(first.lender, num_blocks)
+        return _Offer()
+
+    def _add_heat(self, prefix: Hashes) -> float:
+        """How many recent requests branched off at the end of `prefix`, this one included.
+
+        That is many for a system prompt, and one for a conversation, which grows at each turn.
+        """
+        if not len(prefix):
+            return 1.0
+        key = int(prefix[-1, 0])
+        heat, counted_at = self._heat.pop(key, (0.0, 0))
+        half_lives = (self._num_placed - counted_at) / (_HEAT_HALF_LIFE * len(self._workers))
+        heat = 1 + heat * 0.5**half_lives
+        self._heat[key] = heat, self._num_placed
+        if len(self._heat) > _MAX_HOT_PREFIXES:
+            self._heat.popitem(last=False)
+        return float(heat)
+
+    def _hint(
+        self, request: PlaceRequest, plan: _Plan, loads: costs.Loads, match: Match
+    ) -> CacheHint:
+        others = match.stored.copy()
+        others[plan.slot] = 0
+        elsewhere = max(int(others[others.argmax()]), plan.pull.num_blocks)
+        known = max(elsewhere, int(match.stored[plan.slot]))
+        seen = self._index.count_seen(request.hashes, at_least=known)
+        lender, num_blocks, _ = plan.pull
+        if not num_blocks:
+            return CacheHint(elsewhere, seen)
+        patience_s = 0.0
+        if num_blocks > match.stored[lender]:
+            # Generous, since giving up early means both waiting and computing.
+            queue_s = costs.queue_time(loads, lender, costs.token_times(loads)[0])
+            patience_s = min(MAX_PULL_WAIT_S, 2 + 4 * queue_s)
+        address = self._workers[lender][0].address
+        return CacheHint(elsewhere, seen, PullSource(address, num_blocks, patience_s))
+
+    def _launch(
+        self, request: PlaceRequest, plan: _Plan, loads: costs.Loads, match: Match, now_s: float
+    ) -> None:
+        own_blocks = int(match.expected[plan.slot])
+        reused_blocks = max(own_blocks, plan.pull.num_blocks)
+        num_new_tokens = max(1, request.num_tokens - own_blocks * self._block_size)
+        flight = Flight(
+            key=request.key,
+            slot=plan.slot,
+            placed_s=now_s,
+            promised=request.hashes[match.stored[plan.slot] :].copy(),
+            lender=plan.pull.lender if plan.pull.num_blocks else None,
+            pulled_blocks=plan.pull.num_blocks,
+            reused_blocks=reused_blocks,
+            starts_s=now_s + plan.wait_s,
+            num_tokens=max(1, request.num_tokens - reused_blocks * self._block_size),
+            num_sequences=request.num_choices,
+            num_blocks=-(-num_new_tokens // self._block_size),
+        )
+        self.flights.add(flight)
+        costs.take_in(loads, plan.slot, num_new_tokens + _guess_output(request))
+        self._num_placed += 1
+        self._last_slot = plan.slot
+
+    def _num_available(self, stats: WorkerStats) -> int:
+        """Blocks left for a new request once those before it have theirs."""
+        return stats.cached_blocks + stats.free_blocks - stats.queued_tokens // self._block_size
+
+    def _warm_up(self) -> None:
+        loads, blocks = np.ones(1, costs.LOAD), np.zeros(1, np.int64)
+        job = costs.Job(0.0, 1, 1, 1, *costs.token_times(loads), 1.0, 0, 0, 0, 0.0)
+        costs.cheapest(loads, np.ones(1, np.bool_), blocks, blocks, blocks, job)
+        costs.queue_time(loads, 0, 1.0)
+        costs.take_in(loads, 0, 1)
+
+
+def _num_sequences(stats: WorkerStats) -> int:
+    return stats.num_waiting + stats.num_running
+
+
+def _guess_output(request: PlaceRequest) -> int:
+    return request.num_choices * min(request.max_tokens, _TYPICAL_OUTPUT_TOKENS)

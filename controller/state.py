@@ -1,0 +1,166 @@
+"""Everything that the controller knows and decides, with no I/O and no clock of its own."""
+
+import math
+from dataclasses import dataclass, replace
+
+from warmfleet.controller.index import PrefixIndex
+from warmfleet.controller.placement import Placer
+from warmfleet.controller.rules import Rule
+from warmfleet.core.options import MAX_WORKERS, Routing
+from warmfleet.messages.placement import Member, Placement, PlaceRequest
+from warmfleet.messages.reports import WorkerReport, WorkerStats
+from warmfleet.messages.status import IndexStats
+
+ASK_AGAIN_S = 1.0  # for a snapshot that has not come
+# A pull rate that no pull has renewed for this long is forgotten. Otherwise one slow pull could
+# rule out all later ones, and with them the measurement that would allow them again.
+PULL_RATE_LIFE_S = 120.0
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerView:
+    member: Member
+    stats: WorkerStats
+    draining: bool
+    indexed_blocks: int
+
+
+@dataclass(slots=True)
+class _Stream:
+    """The reports of one epoch of one slot."""
+
+    latest: WorkerReport
+    heard_s: float
+    pulled_s: float  # when its count of pulls last rose
+    has_joined: bool = False  # its first snapshot is in
+    needs_snapshot: bool = True
+    asked_s: float = -math.inf
+
+
+class ControllerState:
+    """Times are seconds on any one clock that never goes back. For one thread."""
+
+    def __init__(self, routing: Routing | Rule, block_size: int, hang_timeout_s: float) -> None:
+        self._hang_timeout_s = hang_timeout_s
+        self.index = PrefixIndex()
+        self._placer = Placer(routing, block_size, self.index)
+        self._streams: dict[int, _Stream] = {}
+        self._epochs: dict[int, int] = {}  # outlive the streams, so that no old epoch comes back
+        self._num_events = self._num_gap_repairs = self._num_drift_repairs = 0
+
+    def apply(self, report: WorkerReport, now: float) -> bool:
+        """Takes a worker's report. True means: ask that worker for a snapshot."""
+        slot, epoch = report.member.slot, report.member.epoch
+        if not 0 <= slot < MAX_WORKERS:
+            raise ValueError(f"Worker slot {slot} is not below {MAX_WORKERS}.")
+        if epoch < self._epochs.get(slot, epoch):
+            return False
+        if epoch != self._epochs.get(slot):
+            self._remove(slot)
+            self._epochs[slot] = epoch
+        stream = self._streams.get(slot)
+        if stream is None:
+            stream = self._streams[slot] = _Stream(report, now, now)
+        elif report.sequence <= stream.latest.sequence:
+            return False
+        self._apply_events(stream, report)
+        self._apply_load(stream, report, now)
+        if stream.needs_snapshot and now - stream.asked_s >= ASK_AGAIN_S:
+            stream.asked_s = now
+            return True
+        return False
+
+    def place(self, request: PlaceRequest, now: float) -> Placement | None:
+        """None when no worker can take the request."""
+        return self._placer.place(request, now)
+
+    def release(self, key: int) -> None:
+        """Forgets a placement that never reached its worker."""
+        self._placer.flights.end(key)
+
+    def disconnect(self, member: Member) -> None:
+        """Forgets a worker whose stream has ended. It can join again with a snapshot."""
+        if self._epochs.get(member.slot) == member.epoch:
+            self._remove(member.slot)
+
+    def expire(self, now: float) -> list[Member]:
+        """Forgets stale placements and silent workers, and returns those workers."""
+        self._placer.flights.expire(now, self._hang_timeout_s)
+        streams = self._streams.values()
+        silent = [s.latest.member for s in streams if now - s.heard_s > self._hang_timeout_s]
+        for member in silent:
+            self._remove(member.slot)
+        return silent
+
+    def reset(self) -> None:
+        """Empties the index, its promises and its memory of evictions; call it after the workers.
+
+        Each worker is then asked for a snapshot, in case it has stored something since.
+        """
+        self._placer.reset()
+        self.index.clear()
+        for stream in self._streams.values():
+            stream.needs_snapshot, stream.asked_s = True, -math.inf
+
+    def members(self) -> tuple[Member, ...]:
+        """The workers that take requests, by slot."""
+        return tuple(report.member for report in self._joined() if not report.draining)
+
+    def workers(self) -> tuple[WorkerView, ...]:
+        """The workers whose blocks are in the index, by slot."""
+        return tuple(
+            WorkerView(r.member, r.news.stats, r.draining, self.index.num_entries(r.member.slot))
+            for r in self._joined()
+        )
+
+    def index_stats(self) -> IndexStats:
+        return IndexStats(
+            entries=self.index.num_entries(),
+            lag_s=max((report.age_s for report in self._joined()), default=0.0),
+            events=self._num_events,
+            gap_repairs=self._num_gap_repairs,
+            drift_repairs=self._num_drift_repairs,
+        )
+
+    def check_invariants(self) -> None:
+        self.index.check_invariants()
+        self._placer.flights.check_invariants()
+        assert self.index.num_entries() == sum(view.indexed_blocks for view in self.workers())
+
+    def _apply_events(self, stream: _Stream, report: WorkerReport) -> None:
+        """After a gap the events are still applied, since most of them are still true."""
+        slot, news = report.member.slot, report.news
+        if news.is_snapshot:
+            self.index.drop(slot)
+            stream.has_joined, stream.needs_snapshot, stream.asked_s = True, False, -math.inf
+        elif report.sequence != stream.latest.sequence + 1 and not stream.needs_snapshot:
+            stream.needs_snapshot = True
+            self._num_gap_repairs += 1
+        if stream.has_joined and len(news.events):
+            self.index.apply(slot, news.events)
+            self._num_events += len(news.events)
+        if news.digest not in (None, self.index.digest(slot)) and not stream.needs_snapshot:
+            stream.needs_snapshot = True
+            self._num_drift_repairs += 1
+
+    def _apply_load(self, stream: _Stream, report: WorkerReport, now: float) -> None:
+        stats = report.news.stats
+        if stats.pulls != stream.latest.news.stats.pulls:
+            stream.pulled_s = now
+        if stats.pull_tokens_per_s and now - stream.pulled_s > PULL_RATE_LIFE_S:
+            stats = replace(stats, pull_tokens_per_s=0.0)
+        stream.latest, stream.heard_s = report, now
+        for key in report.news.accepted:
+            self._placer.flights.accept(key)
+        for key in report.news.settled:
+            self._placer.flights.end(key)
+        if stream.has_joined:
+            self._placer.update(report.member, stats, accepts=not report.draining)
+
+    def _remove(self, slot: int) -> None:
+        if self._streams.pop(slot, None):
+            self._placer.remove(slot)
+            self.index.drop(slot)
+
+    def _joined(self) -> list[WorkerReport]:
+        return [s.latest for _, s in sorted(self._streams.items()) if s.has_joined]
