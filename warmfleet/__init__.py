@@ -1,1 +1,79 @@
-"""A language-model serving cluster whose workers act as one prefix cache."""
+"""warmfleet: a language-model serving cluster whose workers act as one prefix cache.
+
+Each public name is imported when it is first used, so that a client does not pay for the engine.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from warmfleet.client import AsyncClient, Client
+    from warmfleet.core.errors import (
+        AuthenticationError,
+        ConfigError,
+        DeadlineExceededError,
+        GenerationError,
+        InvalidRequestError,
+        ModelError,
+        OverloadedError,
+        StartupError,
+        UnavailableError,
+        WarmfleetError,
+    )
+    from warmfleet.frontend.arguments import TextPrompt, TokensPrompt
+    from warmfleet.frontend.params import (
+        GuidedDecodingParams,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
+    from warmfleet.frontend.results import Chunk, CompletionOutput, Logprob, RequestOutput
+    from warmfleet.llm import LLM
+    from warmfleet.messages.cache_report import CacheReport
+
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "AuthenticationError",
+    "CacheReport",
+    "Chunk",
+    "Client",
+    "CompletionOutput",
+    "ConfigError",
+    "DeadlineExceededError",
+    "GenerationError",
+    "GuidedDecodingParams",
+    "InvalidRequestError",
+    "Logprob",
+    "ModelError",
+    "OverloadedError",
+    "RequestOutput",
+    "SamplingParams",
+    "StartupError",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "UnavailableError",
+    "WarmfleetError",
+]
+
+# The lightest first: a name comes from the first of these that has it.
+_MODULES = (
+    "core.errors",
+    "frontend.params",
+    "frontend.results",
+    "frontend.arguments",
+    "client",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name in __all__:
+            for module in ("llm",) if name == "LLM" else _MODULES:
+                found = vars(importlib.import_module(f"warmfleet.{module}"))
+                if name in found:
+                    return globals().setdefault(name, found[name])
+        raise AttributeError(f"module 'warmfleet' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

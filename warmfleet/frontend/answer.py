@@ -1,5 +1,7 @@
 """One choice of a request: what it has gained that its reader has not yet taken."""
 
+from array import array
+
 from warmfleet.frontend.request import Prepared
 from warmfleet.frontend.results import Chunk, FinishReason
 from warmfleet.frontend.text import Detokenizer, StopScanner
@@ -11,18 +13,18 @@ class Answer:
     __slots__ = (
         "_detokenizer",
         "_min_tokens",
+        "_num_taken",
         "_options",
         "_parts",
         "_scanner",
         "_stop_ids",
-        "_token_ids",
         "finish_reason",
         "index",
         "is_listed",
         "last_token_s",
         "logprobs",
-        "num_tokens",
         "stop_reason",
+        "token_ids",
     )
 
     def __init__(
@@ -30,13 +32,13 @@ class Answer:
     ) -> None:
         options = self._options = prepared.text
         self.index = index
-        self.num_tokens = 0
+        self.token_ids = array("i")
         self.last_token_s: float | None = None
         self.is_listed = False  # among the answers that have news for the reader
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.logprobs: list[Logprobs] = []
-        self._token_ids: list[int] = []
+        self._num_taken = 0
         self._parts = [options.echo]
         self._stop_ids = stop_ids
         self._min_tokens = prepared.sampling.min_tokens
@@ -47,8 +49,7 @@ class Answer:
 
     def add(self, token_id: int) -> bool:
         """Whether the token completes a stop string."""
-        self.num_tokens += 1
-        self._token_ids.append(token_id)
+        self.token_ids.append(token_id)
         if token_id in self._stop_ids:
             if token_id in self._options.stop_token_ids:
                 self.stop_reason = token_id
@@ -61,7 +62,7 @@ class Answer:
         if scanner is None:
             self._parts.append(text)
             return False
-        self._parts.append(scanner.add(text, self.num_tokens > self._min_tokens))
+        self._parts.append(scanner.add(text, len(self.token_ids) > self._min_tokens))
         if scanner.match is None:
             return False
         self.stop_reason = scanner.match
@@ -74,10 +75,10 @@ class Answer:
 
     def take(self) -> tuple[Chunk, list[Logprobs]]:
         """The news, with its log-probabilities still as arrays: wording them can take long."""
-        chunk = Chunk(self.index, "".join(self._parts), self._token_ids)
+        chunk = Chunk(self.index, "".join(self._parts), self.token_ids[self._num_taken :].tolist())
         if self.finish_reason is not None:
             chunk.finish_reason, chunk.stop_reason = self.finish_reason, self.stop_reason
         logprobs = self.logprobs
-        self._parts, self._token_ids, self.logprobs = [], [], []
+        self._parts, self.logprobs, self._num_taken = [], [], len(self.token_ids)
         self.is_listed = False
         return chunk, logprobs

@@ -6,6 +6,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Self
 
+import numpy as np
+
+from warmfleet.cache.hashing import hash_blocks
+from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import (
     DeadlineExceededError,
     InvalidRequestError,
@@ -47,7 +51,8 @@ class Generation:
     ) -> None:
         self.prepared = prepared
         self.error: WarmfleetError | None = None
-        self._hashes = submission.hashes
+        self._submission = submission
+        self._block_size = backend.spec.block_size
         self._tokenizer = tokenizer
         self._observers = observers
         self._arrived_s = arrived_s
@@ -99,12 +104,7 @@ class Generation:
             request_id=self.prepared.request.request_id,
             prompt=self.prepared.prompt_text,
             prompt_token_ids=self.prepared.tokens.tolist(),
-            outputs=[
-                CompletionOutput(
-                    c.index, c.text, c.token_ids, c.logprobs, c.finish_reason, c.stop_reason
-                )
-                for c in chunks
-            ],
+            outputs=[CompletionOutput.of(chunk) for chunk in chunks],
             cache_report=self._start.report,
             prompt_logprobs=chunks[0].prompt_logprobs,
         )
@@ -161,7 +161,7 @@ class Generation:
     def on_start(self, start: Start) -> None:
         self._start = start
         for observer in self._observers:
-            observer.on_started(start, self._hashes, len(self.prepared.tokens))
+            observer.on_started(start, self._submission.hashes, len(self.prepared.tokens))
         self._wake()
 
     def on_token(self, choice: int, token_id: int, logprobs: Logprobs | None) -> None:
@@ -208,6 +208,12 @@ class Generation:
         problem = f"The stream's reader fell more than {MAX_UNREAD_TOKENS} tokens behind."
         self._end("cancelled", OverloadedError(problem))
 
+    def _hash_with_answer(self) -> Hashes:
+        known, prompt = self._submission.hashes, self.prepared.tokens
+        parent = known[-1].tobytes() if len(known) else self._submission.root
+        rest = [*prompt[len(known) * self._block_size :].tolist(), *self._answers[0].token_ids]
+        return np.concatenate([known, hash_blocks(parent, rest, self._block_size)])
+
     def _end(self, outcome: Outcome, error: WarmfleetError | None = None) -> None:
         if self._done:
             return
@@ -225,7 +231,8 @@ class Generation:
             priority=self.prepared.request.priority,
             arrived_s=self._arrived_s,
             duration_s=time.monotonic() - self._arrived_s,
-            hashes=self._hashes,
+            hashes=self._submission.hashes,
+            hash_with_answer=self._hash_with_answer,
             num_prompt_tokens=len(self.prepared.tokens),
             num_generated_tokens=self._num_tokens,
             num_choices=self.prepared.n,

@@ -2,6 +2,7 @@
 
 MAX_MESSAGE_BYTES = 16 * 2**20  # a gRPC message or an HTTP body
 MAX_CHARS_PER_TOKEN = 32  # times the context's length: the most text that a prompt may have
+MAX_CHAT_ITEMS = 16384  # messages, and tools
 MAX_CHOICES = 128  # `n`
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
@@ -11,5 +12,6 @@ MAX_LOGPROBS = 20  # alternatives for each token
 MAX_SALT_CHARS = 1024
 MAX_REQUEST_ID_CHARS = 128
 MAX_CONSTRAINT_CHARS = 256 * 2**10  # a schema, a regular expression, or all choices together
+MAX_JSON_FIELD_CHARS = 2**20  # each gRPC field that holds JSON; parsing one cannot be interrupted
 MAX_JSON_DEPTH = 64  # of a schema, a tool or a message
 MAX_UNREAD_TOKENS = 2**16  # how far a stream's reader may fall behind before the stream is ended

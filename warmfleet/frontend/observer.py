@@ -1,5 +1,6 @@
 """What metrics and traces hear about requests."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
@@ -21,6 +22,7 @@ class RequestRecord:
     arrived_s: float  # on `time.monotonic`'s clock
     duration_s: float
     hashes: Hashes  # of the prompt's full blocks; none when prefix caching is off
+    hash_with_answer: Callable[[], Hashes]  # computes those of the prompt and its first choice
     num_prompt_tokens: int
     num_generated_tokens: int  # of all choices
     num_choices: int

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from dataclasses import replace
 
 from warmfleet.checkpoint import Checkpoint
@@ -10,7 +10,7 @@ from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.options import PromptOptions
 from warmfleet.frontend import checks, limits
-from warmfleet.frontend.chat import chat_size
+from warmfleet.frontend.conversation import chat_size
 from warmfleet.frontend.grammar import compile_grammar
 from warmfleet.frontend.params import SamplingParams
 from warmfleet.frontend.request import Chat, Prepared, Request, TextOptions
@@ -59,7 +59,7 @@ class Preparer:
             return chat_size(prompt, _QUICK_SIZE) <= _QUICK_SIZE
         if isinstance(prompt, str):
             return not _QUICK_SIZE < len(prompt) <= self._max_chars
-        return not isinstance(prompt, list | tuple) or not (
+        return not isinstance(prompt, Sequence) or not (
             4 * _QUICK_SIZE < len(prompt) <= self.max_model_len
         )
 

@@ -1,7 +1,7 @@
 """What a request gives back: whole, under vLLM's names, or in chunks."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from warmfleet.messages.cache_report import CacheReport
 
@@ -54,6 +54,11 @@ class CompletionOutput:
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+
+    @classmethod
+    def of(cls, whole: Chunk) -> Self:
+        reasons = (whole.finish_reason, whole.stop_reason)
+        return cls(whole.index, whole.text, whole.token_ids, whole.logprobs, *reasons)
 
     @property
     def cumulative_logprob(self) -> float | None:

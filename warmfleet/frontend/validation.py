@@ -142,6 +142,7 @@ def parse_json(field: str, source: str) -> Any:
 
 def dump_json(field: str, value: object) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        source = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError):
         raise InvalidRequestError(field, "holds a value that is not JSON.") from None
+    return checks.text(field, source)

@@ -1,0 +1,133 @@
+"""The client for asyncio."""
+
+import functools
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+
+from warmfleet.client.base import BaseClient, one_request, tokenize_message
+from warmfleet.frontend import checks
+from warmfleet.frontend.arguments import (
+    Conversation,
+    ParamsArgument,
+    PromptArgument,
+    PromptsArgument,
+    TokenIdsArgument,
+    chat_requests,
+    prompt_requests,
+)
+from warmfleet.frontend.many import run_many
+from warmfleet.frontend.params import SamplingParams
+from warmfleet.frontend.progress import progress_bar
+from warmfleet.frontend.request import Chat, Request
+from warmfleet.frontend.results import Chunk, ModelInfo, RequestOutput
+from warmfleet.gateway.wire.records import read_record
+from warmfleet.gateway.wire.results import read_chunk, read_output
+from warmfleet.messages.status import FleetStatus
+from warmfleet.proto import warmfleet_pb2 as pb
+from warmfleet.proto.warmfleet_pb2_grpc import AdminStub, InferenceStub
+
+
+class AsyncClient(BaseClient):
+    """`Client`, with every method a coroutine. It belongs to the loop that first uses it."""
+
+    @functools.cached_property
+    def _channel(self) -> grpc.aio.Channel:
+        if self._credentials is None:
+            return grpc.aio.insecure_channel(self.address, self._options)
+        return grpc.aio.secure_channel(self.address, self._credentials, self._options)
+
+    @functools.cached_property
+    def _inference(self) -> Any:
+        return InferenceStub(self._channel)
+
+    @functools.cached_property
+    def _admin(self) -> Any:
+        return AdminStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def generate(
+        self,
+        prompts: PromptsArgument | None = None,
+        sampling_params: ParamsArgument = None,
+        prompt_token_ids: TokenIdsArgument = None,
+        use_tqdm: bool = False,
+    ) -> list[RequestOutput]:
+        requests = prompt_requests(prompts, sampling_params, prompt_token_ids)
+        return await self._run_all(requests, use_tqdm)
+
+    async def chat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: ParamsArgument = None,
+        use_tqdm: bool = False,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        chat = Chat((), tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        return await self._run_all(chat_requests(messages, sampling_params, chat), use_tqdm)
+
+    async def stream(
+        self, prompt: PromptArgument | Conversation, sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[Chunk, None]:
+        request = one_request(prompt, sampling_params)
+        message = self._message(pb.GenerateStreamRequest, request)
+        call = self._inference.GenerateStream(message, **self._call_options())
+        try:
+            with self._typed_errors():
+                async for response in call:
+                    yield read_chunk(response, request)
+        finally:
+            call.cancel()
+
+    async def tokenize(self, prompt: PromptArgument | Conversation) -> list[int]:
+        response = await self._call(self._inference.Tokenize, tokenize_message(prompt, False))
+        return list(response.token_ids)
+
+    async def model_info(self) -> ModelInfo:
+        response = await self._call(self._inference.GetModelInfo, pb.GetModelInfoRequest())
+        return read_record(ModelInfo, response)
+
+    async def status(self) -> FleetStatus:
+        response = await self._call(self._admin.GetStatus, pb.GetStatusRequest())
+        return read_record(FleetStatus, response)
+
+    async def scale(self, workers: int) -> None:
+        message = pb.ScaleRequest(workers=checks.integer("workers", workers, 1))
+        await self._call(self._admin.Scale, message)
+
+    async def reset_cache(self) -> None:
+        await self._call(self._admin.ResetCache, pb.ResetCacheRequest())
+
+    async def run(self, request: Request) -> RequestOutput:
+        """For warmfleet's own use: `Frontend.generate` at a distance."""
+        message = self._message(pb.GenerateRequest, request)
+        with self._typed_errors():
+            response = await self._inference.Generate(message, **self._call_options(request))
+        return read_output(response, request)
+
+    async def _call(self, method: Any, message: object) -> Any:
+        with self._typed_errors():
+            return await method(message, **self._call_options())
+
+    async def _run_all(self, requests: Sequence[Request], show: bool) -> list[RequestOutput]:
+        messages = self._messages(requests)
+
+        async def run(index: int) -> RequestOutput:
+            response = await self._call(self._inference.Generate, messages[index])
+            return read_output(response, requests[index])
+
+        with progress_bar(len(requests), show) as advance:
+            return await run_many(run, len(requests), self._max_concurrency, advance)

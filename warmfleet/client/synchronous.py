@@ -1,0 +1,146 @@
+"""The client for scripts without an event loop."""
+
+import functools
+import queue
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+
+from warmfleet.client.base import BaseClient, one_request, tokenize_message
+from warmfleet.frontend import checks
+from warmfleet.frontend.arguments import (
+    Conversation,
+    ParamsArgument,
+    PromptArgument,
+    PromptsArgument,
+    TokenIdsArgument,
+    chat_requests,
+    prompt_requests,
+)
+from warmfleet.frontend.params import SamplingParams
+from warmfleet.frontend.progress import progress_bar
+from warmfleet.frontend.request import Chat, Request
+from warmfleet.frontend.results import Chunk, ModelInfo, RequestOutput
+from warmfleet.gateway.wire.records import read_record
+from warmfleet.gateway.wire.results import read_chunk, read_output
+from warmfleet.messages.status import FleetStatus
+from warmfleet.proto import warmfleet_pb2 as pb
+from warmfleet.proto.warmfleet_pb2_grpc import AdminStub, InferenceStub
+
+
+class Client(BaseClient):
+    """Talks to a gateway over gRPC. Threads may share it. It raises `WarmfleetError`s."""
+
+    @functools.cached_property
+    def _channel(self) -> grpc.Channel:
+        if self._credentials is None:
+            return grpc.insecure_channel(self.address, self._options)
+        return grpc.secure_channel(self.address, self._credentials, self._options)
+
+    @functools.cached_property
+    def _inference(self) -> InferenceStub:
+        return InferenceStub(self._channel)
+
+    @functools.cached_property
+    def _admin(self) -> AdminStub:
+        return AdminStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels whatever still runs."""
+        self._channel.close()
+
+    def generate(
+        self,
+        prompts: PromptsArgument | None = None,
+        sampling_params: ParamsArgument = None,
+        prompt_token_ids: TokenIdsArgument = None,
+        use_tqdm: bool = False,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. The first error cancels the rest."""
+        return self._run(prompt_requests(prompts, sampling_params, prompt_token_ids), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: ParamsArgument = None,
+        use_tqdm: bool = False,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """One result for each conversation, in order."""
+        chat = Chat((), tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        return self._run(chat_requests(messages, sampling_params, chat), use_tqdm)
+
+    def stream(
+        self, prompt: PromptArgument | Conversation, sampling_params: SamplingParams | None = None
+    ) -> Generator[Chunk, None, None]:
+        """The answer to one prompt or conversation, as it comes. Closing it cancels the rest."""
+        request = one_request(prompt, sampling_params)
+        message = self._message(pb.GenerateStreamRequest, request)
+        call = self._inference.GenerateStream(message, **self._call_options())
+        try:
+            with self._typed_errors():
+                for response in call:
+                    yield read_chunk(response, request)
+        finally:
+            call.cancel()
+
+    def tokenize(self, prompt: PromptArgument | Conversation) -> list[int]:
+        return list(self._call(self._inference.Tokenize, tokenize_message(prompt, False)).token_ids)
+
+    def model_info(self) -> ModelInfo:
+        response = self._call(self._inference.GetModelInfo, pb.GetModelInfoRequest())
+        return read_record(ModelInfo, response)
+
+    def status(self) -> FleetStatus:
+        return read_record(FleetStatus, self._call(self._admin.GetStatus, pb.GetStatusRequest()))
+
+    def scale(self, workers: int) -> None:
+        """Sets the wanted number of workers; `status` shows them come and go."""
+        self._call(
+            self._admin.Scale, pb.ScaleRequest(workers=checks.integer("workers", workers, 1))
+        )
+
+    def reset_cache(self) -> None:
+        self._call(self._admin.ResetCache, pb.ResetCacheRequest())
+
+    def _call(self, method: Any, message: object) -> Any:
+        with self._typed_errors():
+            return method(message, **self._call_options())
+
+    def _run(self, requests: Sequence[Request], show: bool) -> list[RequestOutput]:
+        messages = self._messages(requests)
+        outputs: dict[int, RequestOutput] = {}
+        calls: dict[int, Any] = {}
+        done: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+        def note_done(index: int, call: object) -> None:
+            done.put(index)
+
+        with progress_bar(len(requests), show) as advance:
+            try:
+                while len(outputs) < len(requests):
+                    index = len(outputs) + len(calls)
+                    if index < len(requests) and len(calls) < self._max_concurrency:
+                        send = self._inference.Generate.future
+                        calls[index] = send(messages[index], **self._call_options())
+                        calls[index].add_done_callback(functools.partial(note_done, index))
+                        continue
+                    index = done.get()
+                    with self._typed_errors(index, len(requests)):
+                        outputs[index] = read_output(calls.pop(index).result(), requests[index])
+                    advance(outputs[index])
+            finally:
+                for call in calls.values():
+                    call.cancel()
+        return [outputs[index] for index in range(len(requests))]

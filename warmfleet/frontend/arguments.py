@@ -1,0 +1,89 @@
+"""Reads the arguments of `generate` and `chat`, which `LLM` and the clients take as vLLM does."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, NotRequired, TypeAlias, TypedDict
+
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend.params import SamplingParams
+from warmfleet.frontend.request import Chat, Request
+
+# Text, token ids, or a dict with `prompt` or `prompt_token_ids`, and `cache_salt` if wanted.
+PromptArgument: TypeAlias = str | Sequence[int] | Mapping[str, Any]
+PromptsArgument: TypeAlias = PromptArgument | Iterable[PromptArgument]
+ParamsArgument: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+TokenIdsArgument: TypeAlias = Sequence[int] | Sequence[Sequence[int]] | None
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: Sequence[int]
+    cache_salt: NotRequired[str]
+
+
+def prompt_requests(
+    prompts: PromptsArgument | None, params: ParamsArgument, token_ids: TokenIdsArgument = None
+) -> list[Request]:
+    if (prompts is None) == (token_ids is None):
+        raise InvalidRequestError("prompts", "give either prompts or prompt_token_ids.")
+    listed = _listed("prompts", token_ids if prompts is None else prompts)
+    if listed and isinstance(listed[0], Integral):
+        listed = [listed]
+    return list(map(prompt_request, listed, _for_each(params, len(listed))))
+
+
+def prompt_request(prompt: Any, params: SamplingParams | None) -> Request:
+    params = SamplingParams() if params is None else params
+    if not isinstance(prompt, Mapping):
+        return Request(prompt, params)
+    for key, value in prompt.items():
+        if key not in _PROMPT_KEYS and value is not None:
+            raise InvalidRequestError(str(key), "is not implemented in a prompt.")
+    if prompt.get("cache_salt") is not None and isinstance(params, SamplingParams):
+        params = replace(params, cache_salt=prompt["cache_salt"])
+    for key in ("prompt_token_ids", "prompt"):
+        if prompt.get(key) is not None:
+            return Request(prompt[key], params)
+    raise InvalidRequestError("prompt", "a dict needs prompt or prompt_token_ids.")
+
+
+def chat_requests(
+    messages: Conversation | Iterable[Conversation], params: ParamsArgument, settings: Chat
+) -> list[Request]:
+    """One request for each conversation, with everything but the messages from `settings`."""
+    listed = _listed("messages", messages)
+    if listed and not isinstance(listed[0], list | tuple):
+        listed = [listed]
+    pairs = zip(listed, _for_each(params, len(listed)), strict=True)
+    return [Request(replace(settings, messages=chat), own) for chat, own in pairs]
+
+
+def at_position(error: InvalidRequestError, index: int, total: int) -> InvalidRequestError:
+    """Says which of several prompts is the wrong one."""
+    if total == 1:
+        return error
+    return InvalidRequestError(error.field, f"{error.problem.rstrip('.')} (at index {index}).")
+
+
+def _listed(field: str, value: object) -> list[Any]:
+    if isinstance(value, str | Mapping):
+        return [value]
+    if isinstance(value, bytes) or not isinstance(value, Iterable):
+        raise InvalidRequestError(field, f"cannot be of type {type(value).__name__}.")
+    return list(value)
+
+
+def _for_each(params: ParamsArgument, count: int) -> Sequence[SamplingParams]:
+    if not isinstance(params, Sequence):
+        return [SamplingParams() if params is None else params] * count
+    if len(params) != count:
+        raise InvalidRequestError("sampling_params", f"{len(params)} given for {count} prompts.")
+    return params

@@ -1,0 +1,1 @@
+"""The public servers: gRPC and HTTP, with their keys and TLS."""

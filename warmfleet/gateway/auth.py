@@ -1,0 +1,64 @@
+"""Checks keys, and names the tenant that each belongs to."""
+
+import hashlib
+import hmac
+import re
+
+from pydantic import SecretStr
+
+from warmfleet.core.errors import AuthenticationError, ConfigError
+from warmfleet.core.options import GatewayOptions
+
+_KEY = re.compile(r"[!-~]{1,1024}")
+_SHARED_TENANT = "shared"
+
+
+class Keyring:
+    """Both methods take the `authorization` header, and raise `AuthenticationError`."""
+
+    def __init__(self, options: GatewayOptions) -> None:
+        own = {_digest_of("--api-key", key) for key in options.api_key}
+        shared = {_digest_of("--shared-api-key", key) for key in options.shared_api_key}
+        admin = options.admin_key
+        self._admin = None if admin is None else _digest_of("--admin-key", admin)
+        if own & shared:
+            raise ConfigError("One key is given both as --api-key and as --shared-api-key.")
+        if self._admin in own | shared:
+            raise ConfigError("--admin-key must differ from every API key.")
+        # A tenant's name follows from its key alone, so all gateways agree on it.
+        self._tenants = [(digest, digest.hex()) for digest in own]
+        self._tenants += [(digest, _SHARED_TENANT) for digest in shared]
+
+    def tenant(self, authorization: str | None) -> str:
+        if not self._tenants:
+            return ""
+        offered = _offered(authorization)
+        matches = [name for digest, name in self._tenants if hmac.compare_digest(digest, offered)]
+        if not matches:
+            raise AuthenticationError("The API key is wrong.")
+        return matches[0]
+
+    def check_admin(self, authorization: str | None) -> None:
+        if self._admin is not None:
+            if not hmac.compare_digest(self._admin, _offered(authorization)):
+                raise AuthenticationError("The Admin service needs the admin key, and no other.")
+        elif self._tenants:
+            raise AuthenticationError("The Admin service is off: the gateway has no --admin-key.")
+
+
+def _digest_of(flag: str, key: SecretStr) -> bytes:
+    if not _KEY.fullmatch(key.get_secret_value()):
+        raise ConfigError(f"A key given as {flag} must be 1 to 1024 visible ASCII characters.")
+    return _digest(key.get_secret_value())
+
+
+def _offered(authorization: str | None) -> bytes:
+    scheme, _, key = (authorization or "").strip().partition(" ")
+    if scheme.lower() != "bearer" or not key:
+        raise AuthenticationError("A key is needed: send it as `authorization: Bearer KEY`.")
+    return _digest(key.strip())
+
+
+def _digest(key: str) -> bytes:
+    """Digests have one length, so comparing them does not even tell a key's length."""
+    return hashlib.sha256(b"warmfleet key\0" + key.encode(errors="surrogatepass")).digest()

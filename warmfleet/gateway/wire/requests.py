@@ -1,0 +1,139 @@
+"""Requests to and from protobuf."""
+
+from dataclasses import fields
+from typing import Any, TypeAlias
+
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend import checks, limits
+from warmfleet.frontend.conversation import normalize
+from warmfleet.frontend.params import SamplingParams, StructuredOutputsParams
+from warmfleet.frontend.request import Chat, Prompt, Request, new_request_id
+from warmfleet.frontend.validation import dump_json, parse_json, validate
+from warmfleet.messages.generation import Priority
+from warmfleet.proto import warmfleet_pb2 as pb
+
+GenerateMessage: TypeAlias = pb.GenerateRequest | pb.GenerateStreamRequest
+PromptMessage: TypeAlias = GenerateMessage | pb.TokenizeRequest
+
+_PRIORITIES = {
+    pb.PRIORITY_UNSPECIFIED: Priority.ONLINE,
+    pb.PRIORITY_ONLINE: Priority.ONLINE,
+    pb.PRIORITY_BATCH: Priority.BATCH,
+}
+
+
+def read_request(message: PromptMessage, tenant: str, timeout_s: float | None) -> Request:
+    """Checks only what the message's types leave open; the frontend checks the values."""
+    special = message.add_special_tokens if message.HasField("add_special_tokens") else None
+    if isinstance(message, pb.TokenizeRequest):
+        return Request(_read_prompt(message), timeout_s=timeout_s, add_special_tokens=special)
+    if message.priority not in _PRIORITIES:
+        raise InvalidRequestError("priority", f"has no value {message.priority}.")
+    return Request(
+        _read_prompt(message),
+        _read_params(message.sampling_params),
+        request_id=message.request_id or new_request_id(),
+        tenant=tenant,
+        priority=_PRIORITIES[message.priority],
+        timeout_s=timeout_s,
+        add_special_tokens=special,
+    )
+
+
+def _read_prompt(message: PromptMessage) -> Prompt:
+    match message.WhichOneof("input"):
+        case "prompt":
+            return message.prompt
+        case "prompt_token_ids":
+            return message.prompt_token_ids.ids
+        case "chat":
+            return _read_chat(message.chat)
+    raise InvalidRequestError("prompt", "set one of prompt, prompt_token_ids and chat.")
+
+
+def _read_chat(chat: pb.Chat) -> Chat:
+    messages = checks.items("messages", chat.messages, limits.MAX_CHAT_ITEMS)
+    tools = checks.items("tools_json", chat.tools_json, limits.MAX_CHAT_ITEMS)
+    return Chat(
+        messages=[
+            {**_read_object("extra_json", m.extra_json), "role": m.role, "content": m.content}
+            for m in messages
+        ],
+        tools=[_read_object("tools_json", tool) for tool in tools],
+        add_generation_prompt=chat.add_generation_prompt
+        or not chat.HasField("add_generation_prompt"),
+        continue_final_message=chat.continue_final_message,
+        template_kwargs=_read_object("template_kwargs_json", chat.template_kwargs_json),
+    )
+
+
+def _read_object(field: str, source: str) -> dict[str, Any]:
+    if not source:
+        return {}
+    value = parse_json(field, checks.text(field, source, limits.MAX_JSON_FIELD_CHARS))
+    if not isinstance(value, dict):
+        raise InvalidRequestError(field, "must be a JSON object.")
+    return value
+
+
+def _read_params(message: pb.SamplingParams) -> SamplingParams:
+    values: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
+    if message.HasField("structured_outputs"):
+        parts = {field.name: value for field, value in message.structured_outputs.ListFields()}
+        values["structured_outputs"] = StructuredOutputsParams(**parts)
+    return SamplingParams(**{"max_tokens": None, **values})
+
+
+def write_prompt(request: Request) -> dict[str, Any]:
+    """The fields that every message with a prompt has."""
+    prompt, special = request.prompt, request.add_special_tokens
+    values: dict[str, Any] = {}
+    if special is not None:
+        values["add_special_tokens"] = checks.flag("add_special_tokens", special)
+    if isinstance(prompt, str):
+        values["prompt"] = checks.text("prompt", prompt)
+    elif isinstance(prompt, Chat):
+        values["chat"] = _write_chat(normalize(prompt))
+    else:
+        ids = checks.token_ids("prompt", prompt, checks.MAX_INT)
+        values["prompt_token_ids"] = pb.TokenIds(ids=ids.tolist())
+    return values
+
+
+def write_request(request: Request) -> dict[str, Any]:
+    """The fields of either `GenerateMessage`."""
+    is_batch = request.priority is Priority.BATCH
+    return {
+        **write_prompt(request),
+        "sampling_params": _write_params(validate(request.params)),
+        "request_id": checks.text("request_id", request.request_id),
+        "priority": pb.PRIORITY_BATCH if is_batch else pb.PRIORITY_ONLINE,
+    }
+
+
+def _write_chat(chat: Chat) -> pb.Chat:
+    if chat.template is not None:
+        raise InvalidRequestError("chat_template", "is the gateway's to set, with --chat-template.")
+    messages = []
+    for message in chat.messages:
+        extra = {key: value for key, value in message.items() if key not in ("role", "content")}
+        extra_json = dump_json("messages", extra) if extra else ""
+        messages.append(
+            pb.ChatMessage(role=message["role"], content=message["content"], extra_json=extra_json)
+        )
+    kwargs = chat.template_kwargs
+    return pb.Chat(
+        messages=messages,
+        tools_json=[dump_json("tools", tool) for tool in chat.tools or ()],
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+        template_kwargs_json=dump_json("chat_template_kwargs", kwargs) if kwargs else "",
+    )
+
+
+def _write_params(params: SamplingParams) -> pb.SamplingParams:
+    values = {field.name: getattr(params, field.name) for field in fields(params)}
+    if (constraint := params.structured_outputs) is not None:
+        parts = {field.name: getattr(constraint, field.name) for field in fields(constraint)}
+        values["structured_outputs"] = pb.StructuredOutputs(**parts)
+    return pb.SamplingParams(**values)

@@ -1,0 +1,121 @@
+"""Answers to and from protobuf."""
+
+from collections.abc import Iterable
+
+from warmfleet.frontend.request import Chat, Request
+from warmfleet.frontend.results import (
+    Chunk,
+    CompletionOutput,
+    FinishReason,
+    Logprob,
+    RequestOutput,
+    TokenLogprobs,
+    Usage,
+)
+from warmfleet.gateway.wire.records import read_record, write_record
+from warmfleet.messages.cache_report import CacheReport
+from warmfleet.proto import warmfleet_pb2 as pb
+
+_REASONS: dict[pb.FinishReason.ValueType, FinishReason] = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+}
+_REASON_VALUES = {name: value for value, name in _REASONS.items()}
+
+
+def write_output(output: RequestOutput, request: Request) -> pb.GenerateResponse:
+    message = pb.GenerateResponse(
+        request_id=output.request_id,
+        prompt_token_ids=output.prompt_token_ids,
+        prompt_logprobs=map(_write_position, output.prompt_logprobs or ()),
+        rendered_prompt=output.prompt if isinstance(request.prompt, Chat) else None,
+    )
+    for choice in output.outputs:
+        _write_choice(message.choices.add(), choice)
+    write_record(message.usage, output.usage)
+    write_record(message.cache_report, output.cache_report)
+    return message
+
+
+def read_output(message: pb.GenerateResponse, request: Request) -> RequestOutput:
+    text = request.prompt if isinstance(request.prompt, str) else None
+    chunks = (_read_choice(choice, request) for choice in message.choices)
+    return RequestOutput(
+        request_id=message.request_id,
+        prompt=message.rendered_prompt or text,
+        prompt_token_ids=list(message.prompt_token_ids),
+        outputs=[CompletionOutput.of(chunk) for chunk in chunks],
+        cache_report=read_record(CacheReport, message.cache_report),
+        prompt_logprobs=_read_prompt_logprobs(message.prompt_logprobs),
+    )
+
+
+def write_chunk(chunk: Chunk, request: Request) -> pb.GenerateStreamResponse:
+    message = pb.GenerateStreamResponse()
+    _write_choice(message.choice, chunk)
+    if chunk.prompt_logprobs is not None:
+        message.prompt_logprobs.extend(map(_write_position, chunk.prompt_logprobs))
+    if chunk.usage is not None:
+        message.request_id = request.request_id
+        write_record(message.usage, chunk.usage)
+        write_record(message.cache_report, chunk.cache_report)
+    return message
+
+
+def read_chunk(message: pb.GenerateStreamResponse, request: Request) -> Chunk:
+    chunk = _read_choice(message.choice, request)
+    chunk.prompt_logprobs = _read_prompt_logprobs(message.prompt_logprobs)
+    if message.HasField("usage"):
+        chunk.usage = read_record(Usage, message.usage)
+        chunk.cache_report = read_record(CacheReport, message.cache_report)
+    return chunk
+
+
+def _write_choice(message: pb.Choice, choice: Chunk | CompletionOutput) -> None:
+    message.index = choice.index
+    message.text = choice.text
+    message.token_ids.extend(choice.token_ids)
+    if choice.logprobs:
+        message.logprobs.extend(map(_write_position, choice.logprobs))
+    if choice.finish_reason is not None:
+        message.finish_reason = _REASON_VALUES[choice.finish_reason]
+        if isinstance(choice.stop_reason, str):
+            message.stop_string = choice.stop_reason
+        elif choice.stop_reason is not None:
+            message.stop_token_id = choice.stop_reason
+
+
+def _read_choice(message: pb.Choice, request: Request) -> Chunk:
+    chunk = Chunk(message.index, message.text, list(message.token_ids))
+    if request.params.logprobs is not None:
+        chunk.logprobs = [_read_position(position) for position in message.logprobs]
+    chunk.finish_reason = _REASONS.get(message.finish_reason)
+    if which := message.WhichOneof("stop_reason"):
+        chunk.stop_reason = getattr(message, which)
+    return chunk
+
+
+def _write_position(position: TokenLogprobs | None) -> pb.TokenLogprobs:
+    message = pb.TokenLogprobs()
+    for token_id, entry in (position or {}).items():
+        message.tokens.add(
+            token_id=token_id,
+            logprob=entry.logprob,
+            rank=entry.rank,
+            text=entry.decoded_token,
+            token_bytes=entry.token_bytes,
+        )
+    return message
+
+
+def _read_position(message: pb.TokenLogprobs) -> TokenLogprobs:
+    return {
+        entry.token_id: Logprob(entry.logprob, entry.rank or None, entry.text, entry.token_bytes)
+        for entry in message.tokens
+    }
+
+
+def _read_prompt_logprobs(
+    positions: Iterable[pb.TokenLogprobs],
+) -> list[TokenLogprobs | None] | None:
+    return [_read_position(position) or None for position in positions] or None

@@ -1,0 +1,166 @@
+"""The offline API, as vLLM spells it."""
+
+import functools
+import itertools
+import os
+import random
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, Self
+
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.core.options import DEFAULT_MODEL, FleetOptions
+from warmfleet.fleet import open_backend
+from warmfleet.frontend.arguments import (
+    Conversation,
+    ParamsArgument,
+    PromptsArgument,
+    TokenIdsArgument,
+    at_position,
+    chat_requests,
+    prompt_requests,
+)
+from warmfleet.frontend.frontend import Frontend
+from warmfleet.frontend.many import run_many
+from warmfleet.frontend.params import SamplingParams
+from warmfleet.frontend.progress import progress_bar
+from warmfleet.frontend.request import Chat, Prepared, Request
+from warmfleet.frontend.results import RequestOutput
+from warmfleet.llm.host import Host
+from warmfleet.llm.options import read_options
+
+# The more requests a scheduler sees, the better it groups those with one prefix.
+_MIN_IN_FLIGHT = 8192
+_PREPARED_AT_ONCE = 64
+_MAX_PREPARING_THREADS = 8
+
+
+class LLM:
+    """Runs a model in this process, or with `workers=N` on a fleet that it starts and stops.
+
+    It takes the engine options of `warmfleet serve` as keywords. With `seed`, requests that have no
+    seed of their own get the same ones on every run. Threads may share it.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        parsed = read_options(os.fspath(model), options)
+        self._checkpoint = open_checkpoint(parsed.model, parsed.revision)
+        self._seeds = None if seed is None else random.Random(int(seed))
+        self._request_ids = itertools.count()
+        self._max_in_flight = max(_MIN_IN_FLIGHT, 2 * parsed.workers * parsed.max_num_seqs)
+        self._host = Host(functools.partial(open_backend, FleetOptions.part_of(parsed)))
+        # The collector may run on any thread, so this does not wait.
+        weakref.finalize(self, self._host.close, wait=False)
+        try:
+            self._frontend = Frontend(self._host.backend, self._checkpoint, parsed)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stops the engine or the fleet. The end of the script does so too."""
+        self._host.close()
+
+    def generate(
+        self,
+        prompts: PromptsArgument | None = None,
+        sampling_params: ParamsArgument = None,
+        prompt_token_ids: TokenIdsArgument = None,
+        use_tqdm: bool = True,
+        **unimplemented: object,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. All prompts are checked before any runs."""
+        _refuse(unimplemented)
+        return self._run(prompt_requests(prompts, sampling_params, prompt_token_ids), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: ParamsArgument = None,
+        use_tqdm: bool = True,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        **unimplemented: object,
+    ) -> list[RequestOutput]:
+        """One result for each conversation, in order. `chat_template` is Jinja source."""
+        _refuse(unimplemented)
+        settings = (tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        chat = Chat((), *settings, chat_template)
+        return self._run(chat_requests(messages, sampling_params, chat), use_tqdm)
+
+    def reset_prefix_cache(self) -> bool:
+        self._host.call(self._host.backend.reset_cache())
+        return True
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        defaults: Mapping[str, Any] = self._checkpoint.generation_defaults
+        return SamplingParams(**defaults)
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer as transformers loads it, which takes a few seconds at first."""
+        return self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._checkpoint.folder, trust_remote_code=False)
+
+    def _run(self, requests: list[Request], show: bool) -> list[RequestOutput]:
+        prepared = self._prepare([self._complete(request) for request in requests])
+
+        async def run(index: int) -> RequestOutput:
+            return await self._frontend.generate(prepared[index])
+
+        with progress_bar(len(prepared), bool(show)) as advance:
+            return self._host.call(run_many(run, len(prepared), self._max_in_flight, advance))
+
+    def _complete(self, request: Request) -> Request:
+        params = request.params
+        if self._seeds and isinstance(params, SamplingParams) and params.seed is None:
+            params = replace(params, seed=self._seeds.getrandbits(64))
+        request_id = str(next(self._request_ids))
+        return replace(request, params=params, request_id=request_id, fit_max_tokens=True)
+
+    def _prepare(self, requests: list[Request]) -> list[Prepared]:
+        """The tokenizer releases the GIL, so a long list is spread over the cores."""
+
+        def prepare(start: int) -> list[Prepared]:
+            done: list[Prepared] = []
+            try:
+                for request in requests[start : start + _PREPARED_AT_ONCE]:
+                    done.append(self._frontend.preparer.prepare(request))
+            except InvalidRequestError as error:
+                raise at_position(error, start + len(done), len(requests)) from None
+            return done
+
+        if len(requests) <= _PREPARED_AT_ONCE:
+            return prepare(0)
+        with ThreadPoolExecutor(min(_MAX_PREPARING_THREADS, os.cpu_count() or 1)) as threads:
+            parts = threads.map(prepare, range(0, len(requests), _PREPARED_AT_ONCE))
+            return list(itertools.chain.from_iterable(parts))
+
+
+def _refuse(keywords: Mapping[str, object]) -> None:
+    for name, value in keywords.items():
+        if value is not None and (name, value) != ("chat_template_content_format", "auto"):
+            raise InvalidRequestError(name, "is not implemented.")

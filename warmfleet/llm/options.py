@@ -1,0 +1,68 @@
+"""Reads `LLM`'s keywords, which are our options and those that vLLM scripts pass."""
+
+from collections.abc import Mapping
+
+from warmfleet.core.errors import ConfigError
+from warmfleet.core.options import FleetOptions, PromptOptions
+
+# No value of these changes an answer here.
+_IGNORED = frozenset(
+    {
+        "compilation_config",
+        "disable_async_output_proc",
+        "disable_custom_all_reduce",
+        "disable_log_stats",
+        "distributed_executor_backend",
+        "enable_chunked_prefill",
+        "guided_decoding_backend",
+        "max_logprobs",
+        "max_seq_len_to_capture",
+        "num_scheduler_steps",
+        "swap_space",
+        "trust_remote_code",
+        "use_tqdm_on_load",
+        "use_v2_block_manager",
+    }
+)
+# These are not implemented, and are accepted only at the values that ask for nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "cpu_offload_gb": (0,),
+    "data_parallel_size": (1,),
+    "download_dir": (),
+    "enable_lora": (False,),
+    "generation_config": ("auto",),
+    "hf_overrides": ({},),
+    "kv_cache_dtype": ("auto",),
+    "load_format": ("auto", "safetensors"),
+    "pipeline_parallel_size": (1,),
+    "quantization": (),
+    "runner": ("auto", "generate"),
+    "skip_tokenizer_init": (False,),
+    "speculative_config": (),
+    "task": ("auto", "generate"),
+    "tokenizer": (),  # or the model itself
+    "tokenizer_mode": ("auto",),
+    "tokenizer_revision": (),
+}
+_RENAMED = {"num_gpu_blocks_override": "num_blocks"}
+_DTYPES = {"half": "float16", "float": "float32"}
+
+
+class LLMOptions(PromptOptions, FleetOptions):
+    """A fleet, and how prompts become tokens."""
+
+
+def read_options(model: str, keywords: Mapping[str, object]) -> LLMOptions:
+    values: dict[str, object] = {"model": model}
+    for name, value in keywords.items():
+        if name in _NEUTRAL:
+            if value not in (None, *((model,) if name == "tokenizer" else _NEUTRAL[name])):
+                raise ConfigError(f"Option {name}={value!r} is not implemented.")
+        elif name not in _IGNORED:
+            name = _RENAMED.get(name, name)
+            if value is not None or name not in LLMOptions.model_fields:
+                values[name] = value
+    if "dtype" in values:
+        dtype = str(values["dtype"]).removeprefix("torch.")
+        values["dtype"] = _DTYPES.get(dtype, dtype)
+    return LLMOptions.parse(values)
