@@ -1,0 +1,215 @@
+"""Drives an engine step by step, and checks the order of everything that it says."""
+
+import itertools
+from collections import defaultdict
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from support.fake_runner import FakeRunner, expected_tokens
+from warmfleet.cache.events import digest_of
+from warmfleet.cache.hashing import chain_root, hash_blocks
+from warmfleet.core.options import EngineOptions
+from warmfleet.messages.generation import Choice, Priority, Sampling, Submission
+from warmfleet.messages.placement import CacheHint
+from warmfleet.workers.block_store import BlockStore
+from warmfleet.workers.engine import Engine
+from warmfleet.workers.mover import Pull
+
+_keys = itertools.count(1)
+
+
+def tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 1000, count).tolist()
+
+
+def make_submission(
+    spec, prompt, max_tokens=4, n=1, choices=None, salt="", batch=False, hint=None, **sampling
+):
+    root, key = chain_root(spec.digest(), "", salt), next(_keys)
+    return Submission(
+        key,
+        f"request-{key}",
+        np.array(prompt, np.int32),
+        root,
+        hash_blocks(root, prompt, spec.block_size),
+        Sampling(max_tokens, **sampling),
+        tuple(map(Choice, range(n))) if choices is None else tuple(choices),
+        Priority.BATCH if batch else Priority.ONLINE,
+        hint=hint or CacheHint(),
+    )
+
+
+@dataclass
+class Answer:
+    submission: Submission
+    open: set
+    start: object = None
+    failure: object = None
+    tokens: dict = field(default_factory=lambda: defaultdict(list))
+    logprobs: dict = field(default_factory=lambda: defaultdict(list))
+    ends: dict = field(default_factory=dict)
+
+    @property
+    def report(self):
+        return self.start.report
+
+    def expected(self, choice=0):
+        return expected_tokens(self.submission.prompt, self.submission.sampling, choice)
+
+    @property
+    def is_right(self):
+        """Every choice ended with the fake model's tokens."""
+        return all(
+            each.index in self.ends
+            and [*each.generated, *self.tokens[each.index]] == self.expected(each.index)
+            for each in self.submission.choices
+        )
+
+
+class ManualMover:
+    """Makes a copy only when told to. A pull's address is a key of `peers`."""
+
+    def __init__(self, store):
+        self.store = store
+        self.peers = {}
+        self.jobs = []
+        self.num_aborts = 0
+
+    def offload(self, block_ids, host_slots):
+        return self._queue(lambda: self.store.offload(block_ids, host_slots))
+
+    def restore(self, host_slots, block_ids):
+        self._scribble(block_ids)
+        return self._queue(lambda: self.store.restore(host_slots, block_ids))
+
+    def pull(self, source, hashes, block_ids):
+        def copy():
+            peer = self.peers[source.address]
+            lease = peer.engine.lend(hashes).result()
+            count = len(lease.places)
+            self.store.write(block_ids[:count], peer.store.read(lease.tiers, lease.places))
+            peer.engine.give_back(lease.id)
+            return count
+
+        def abort():
+            self.num_aborts += 1
+
+        return Pull(self._queue(copy, block_ids), abort)
+
+    def finish(self, index=0, fail=False):
+        copy, future, pulled_into = self.jobs.pop(index)
+        if not fail:
+            future.set_result(copy())
+        elif pulled_into is None:
+            future.set_exception(OSError("the copy failed"))
+        else:
+            self._scribble(pulled_into)
+            future.set_result(0)
+
+    def _scribble(self, block_ids):
+        self.store.write(block_ids, np.ones((len(block_ids), self.store.block_bytes), np.uint8))
+
+    def _queue(self, copy, pulled_into=None):
+        self.jobs.append((copy, Future(), pulled_into))
+        return self.jobs[-1][1]
+
+
+class Driver:
+    """Keywords are `EngineOptions`; without a runner, the sizes among them go to a `FakeRunner`."""
+
+    def __init__(self, runner=None, host_blocks=0, grammars=None, **options):
+        sizes = ("num_blocks", "block_size", "max_num_batched_tokens", "max_model_len")
+        self.runner = runner or FakeRunner(**{k: options[k] for k in sizes if k in options})
+        self.spec = self.runner.info.spec
+        self.store = BlockStore(self.runner, host_blocks * self.runner.info.block_bytes / 2**30)
+        self.mover = ManualMover(self.store)
+        self.now_s = 0.0
+        self.engine = Engine(
+            self.runner,
+            EngineOptions(**options),
+            self.mover,
+            self.store.num_host_slots,
+            grammars=grammars,
+            clock=lambda: self.now_s,
+        )
+        self.answers = {}
+        self.index = set()  # (hash, tier), from the events
+        self.unsettled = set()
+
+    @property
+    def stats(self):
+        return self.engine.stats()
+
+    def submit(self, prompt, max_tokens=4, **settings):
+        return self.send(make_submission(self.spec, prompt, max_tokens, **settings))
+
+    def send(self, submission):
+        answer = Answer(submission, {choice.index for choice in submission.choices})
+        self.answers[submission.key] = answer
+        self.engine.submit(submission)
+        return answer
+
+    def cancel(self, answer, choice=None):
+        self.engine.cancel(answer.submission.key, choice)
+        answer.open -= answer.open if choice is None else {choice}
+
+    def step(self):
+        self._read(self.engine.step())
+        self.engine.check_invariants()
+        self.read_news()
+
+    def run(self, limit=5000):
+        """Steps, and makes each copy, until nothing is left to do."""
+        for _ in range(limit):
+            self.step()
+            if not (self.engine.is_busy or self.mover.jobs):
+                assert not any(answer.open for answer in self.answers.values()), "it is stuck"
+                assert not self.unsettled
+                return
+            while self.mover.jobs:
+                self.mover.finish()
+        raise AssertionError("it does not end")
+
+    def generate(self, prompt, max_tokens=4, **settings):
+        answer = self.submit(prompt, max_tokens, **settings)
+        self.run()
+        return answer
+
+    def read_news(self):
+        news = self.engine.take_news(digest=True)
+        if news.is_snapshot:
+            self.index.clear()
+        for block_hash, kind in zip(news.events.hashes, news.events.kinds.tolist(), strict=True):
+            entry = (block_hash.tobytes(), kind // 2)
+            assert (entry in self.index) == kind % 2
+            self.index ^= {entry}
+        snapshot = self.engine.take_news(snapshot=True).events
+        stored = zip(snapshot.hashes, snapshot.kinds.tolist(), strict=True)
+        assert self.index == {(block_hash.tobytes(), kind // 2) for block_hash, kind in stored}
+        assert news.digest == digest_of(snapshot)
+        self.unsettled.update(news.accepted)
+        for key in news.settled:
+            self.unsettled.remove(key)
+
+    def _read(self, output):
+        for start in output.starts:
+            answer = self.answers[start.key]
+            assert answer.start is None and answer.open
+            answer.start = start
+        columns = output.keys.tolist(), output.choices.tolist(), output.token_ids.tolist()
+        for row, (key, choice, token_id) in enumerate(zip(*columns, strict=True)):
+            answer = self.answers[key]
+            assert answer.start is not None and choice in answer.open
+            answer.tokens[choice].append(token_id)
+            if row in output.logprobs:
+                answer.logprobs[choice].append(output.logprobs[row])
+        for end in output.ends:
+            answer = self.answers[end.key]
+            assert answer.start is not None
+            answer.open.remove(end.choice)
+            answer.ends[end.choice] = end.reason
+        for failure in output.failures:
+            answer = self.answers[failure.key]
+            answer.failure, answer.open = failure, set()

@@ -1,0 +1,186 @@
+"""A runner with no model. Its KV holds a digest of each token's whole context, which it checks.
+
+A read of a block that is unwritten, stale or another prefix's raises `BadRead`, which no engine
+catches. `expected_tokens` says what a sequence must get, however it was scheduled.
+"""
+
+import numpy as np
+
+from warmfleet.core.spec import FleetSpec
+from warmfleet.messages.generation import Logprobs
+from warmfleet.workers.runner.base import RunnerInfo
+from warmfleet.workers.runner.plan import StepResult
+
+VOCAB_SIZE = 1000
+_MASK = 2**64 - 1
+_BASE = 0x9E3779B97F4A7C15
+
+
+class BadRead(BaseException):
+    pass
+
+
+def _next_state(state, token_id):
+    return (state * _BASE + int(token_id) + 1) & _MASK
+
+
+def state_of(token_ids):
+    state = 1
+    for token_id in token_ids:
+        state = _next_state(state, token_id)
+    return state
+
+
+def logits_of(state, vocab_size=VOCAB_SIZE):
+    """From -4 to 4."""
+    mixed = np.arange(1, 2 * vocab_size, 2, dtype=np.uint64) * np.uint64(_BASE) ^ np.uint64(state)
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ mixed >> np.uint64(29)) * np.uint64(0x94D049BB133111EB)
+    return (mixed >> np.uint64(40)).astype(np.float32) / 2**21 - 4
+
+
+def _pick(logits, temperature, seed, choice, position):
+    if temperature:
+        key = state_of([seed, choice, position])
+        logits = logits / np.float32(temperature) + logits_of(key, len(logits))
+    return int(logits.argmax())
+
+
+def expected_tokens(prompt, sampling, choice=0, vocab_size=VOCAB_SIZE):
+    """One sequence's whole answer, worked out plainly. It knows no grammar."""
+    state, output = state_of(prompt), []
+    while len(output) < sampling.max_tokens:
+        logits, biases = logits_of(state, vocab_size), np.zeros(vocab_size)
+        if (penalty := np.float32(sampling.repetition_penalty)) != 1:
+            seen = sorted({*map(int, prompt), *output})
+            logits[seen] = np.where(
+                logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty
+            )
+        for token_id, bias in sampling.logit_bias:
+            biases[token_id] = bias
+        counts = np.bincount(np.array(output, int), minlength=vocab_size)
+        biases -= sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
+        if len(output) < sampling.min_tokens:
+            biases[list(sampling.stop_token_ids)] = -np.inf
+        logits += biases.astype(np.float32)
+        position = len(prompt) + len(output)
+        output.append(_pick(logits, sampling.temperature, sampling.seed, choice, position))
+        if output[-1] in sampling.stop_token_ids:
+            break
+        state = _next_state(state, output[-1])
+    return output
+
+
+def _logprobs(logits, token_ids, num_top):
+    logits = np.array(logits, np.float32)
+    logprobs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    top_ids = np.argsort(-logprobs, axis=1)[:, :num_top].astype(np.int32)
+    chosen = logprobs[np.arange(len(logits)), token_ids]
+    return Logprobs(chosen, top_ids, np.take_along_axis(logprobs, top_ids, 1))
+
+
+def expected_logprobs(token_ids, start, num_top, vocab_size=VOCAB_SIZE):
+    """Of `token_ids[start:]`, each after the tokens before it."""
+    state, logits = state_of(token_ids[:start]), []
+    for token_id in token_ids[start:]:
+        logits.append(logits_of(state, vocab_size))
+        state = _next_state(state, token_id)
+    targets = np.array(token_ids[start:], int)
+    return _logprobs(np.reshape(logits, (-1, vocab_size)), targets, num_top)
+
+
+class FakeRunner:
+    """`before_run(plan)` may sleep, or raise to fail the step. `block_bytes` pads the blocks."""
+
+    def __init__(
+        self,
+        num_blocks=64,
+        block_size=16,
+        max_num_batched_tokens=256,
+        max_model_len=4096,
+        vocab_size=VOCAB_SIZE,
+        block_bytes=None,
+        before_run=None,
+    ):
+        self.info = RunnerInfo(
+            FleetSpec("fake", "uint64", "fake", block_size, 1, max_model_len),
+            vocab_size,
+            num_blocks,
+            block_bytes or block_size * 16,
+            max_num_batched_tokens,
+            "no model",
+        )
+        self.before_run = before_run
+        self.step_sizes = []  # tokens in each step that succeeded
+        self._kv = np.zeros((num_blocks, block_size, 2), np.uint64)  # (token, state)
+
+    def run(self, plan):
+        self._check_plan(plan)
+        flat = self._kv.reshape(-1, 2)
+        for source, target in plan.block_copies:
+            self._kv[target] = self._kv[source]
+        flat[plan.kv_slots] = 0  # what a step that fails leaves behind
+        if self.before_run is not None:
+            self.before_run(plan)
+        flat[plan.kv_slots, 0] = plan.token_ids
+        # The second "layer": any token of the step can be read now, but no state yet.
+        states = [self._context(plan, i)[1] for i in range(len(plan.context_lens))]
+        starts = plan.query_starts
+        ours = [each[starts[i] - starts[i + 1] :] for i, each in enumerate(states)]
+        flat[plan.kv_slots, 1] = row_states = np.concatenate(ours)
+        for i, expected in enumerate(states):
+            if (self._context(plan, i)[0][:, 1] != expected).any():
+                raise BadRead(f"sequence {i} read a position that is unwritten or another's")
+        self.step_sizes.append(len(plan.token_ids))
+        return self._sample(plan, row_states)
+
+    def read_blocks(self, block_ids, out):
+        data = self._kv[block_ids].view(np.uint8).reshape(len(block_ids), self._kv[0].nbytes)
+        out[:, : data.shape[1]], out[:, data.shape[1] :] = data, 0
+
+    def write_blocks(self, block_ids, data):
+        used = np.array(data[:, : self._kv[0].nbytes])
+        self._kv[block_ids] = used.view(np.uint64).reshape(len(block_ids), *self._kv.shape[1:])
+
+    def _check_plan(self, plan):
+        info, lengths = self.info, np.diff(plan.query_starts)
+        ends = np.repeat(plan.context_lens - plan.query_starts[1:], lengths)
+        if not (
+            lengths.min() > 0
+            and len(plan.token_ids) <= info.max_num_batched_tokens
+            and len(set(plan.kv_slots.tolist())) == len(plan.token_ids)
+            and (plan.positions == ends + np.arange(len(ends))).all()
+            and 0 <= plan.token_ids.min() <= plan.token_ids.max() < info.vocab_size
+            and 0 <= plan.block_tables.min() <= plan.block_tables.max() < info.num_blocks
+        ):
+            raise BadRead(f"the plan is malformed: {plan}")
+
+    def _context(self, plan, i):
+        """What sequence `i` finds through its table, and the states that those tokens imply."""
+        stored = self._kv[plan.block_tables[i]].reshape(-1, 2)[: plan.context_lens[i]]
+        query = plan.token_ids[plan.query_starts[i] : plan.query_starts[i + 1]]
+        tokens = np.append(stored[: -len(query), 0], query.astype(np.uint64))
+        powers = np.cumprod(np.full(len(tokens), _BASE, np.uint64))
+        inverses = np.cumprod(np.full(len(tokens), pow(_BASE, -1, 2**64), np.uint64))
+        return stored, powers * (np.cumsum((tokens + np.uint64(1)) * inverses) + np.uint64(1))
+
+    def _sample(self, plan, states):
+        sampling, vocab_size = plan.sampling, self.info.vocab_size
+        raw = np.array([logits_of(each, vocab_size) for each in states[sampling.rows]], np.float32)
+        logits = raw.copy()
+        if (edits := sampling.edits) is not None:
+            old = logits[edits.rows, edits.token_ids]
+            scaled = np.where(old > 0, old / edits.penalties, old * edits.penalties)
+            logits[edits.rows, edits.token_ids] = scaled + edits.biases
+        if (masks := sampling.masks) is not None:
+            allowed = np.unpackbits(masks.bits.view(np.uint8), 1, vocab_size, "little")
+            logits[masks.rows] = np.where(allowed, logits[masks.rows], -np.inf)
+        settings = sampling.temperatures, sampling.seeds, sampling.choices, sampling.positions
+        token_ids = np.array(list(map(_pick, logits, *settings)), np.int32)
+        logprobs = scores = None
+        if (rows := sampling.logprob_rows) is not None:
+            logprobs = _logprobs(raw[rows], token_ids[rows], sampling.num_top_logprobs)
+        if (scoring := plan.scoring) is not None:
+            scored = [logits_of(each, vocab_size) for each in states[scoring.rows]]
+            scores = _logprobs(scored, scoring.target_ids, scoring.num_top_logprobs)
+        return StepResult(token_ids, logprobs, scores)

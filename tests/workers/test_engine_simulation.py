@@ -1,0 +1,152 @@
+"""Two engines under seeded chaos. The fake runner raises on any read of a wrong block."""
+
+import dataclasses
+import logging
+import random
+
+import numpy as np
+import pytest
+
+from support.engines import Driver, tokens
+from support.fake_runner import expected_logprobs, expected_tokens
+from warmfleet.messages.generation import Choice, Sampling
+from warmfleet.messages.placement import CacheHint, PullSource
+
+
+class Simulation:
+    def __init__(self, seed, block_size):
+        self.rng = rng = random.Random(seed)
+        self.block_size = block_size
+        self.prefixes = [tokens(rng.randint(2, 6) * block_size, seed + i) for i in range(4)]
+        self.failure_rate = rng.choice([0, 0.03, 0.15])
+        self.drivers = [self._new_driver() for _ in range(2)]
+        self.leases = []
+        for driver, peer in zip(self.drivers, self.drivers[::-1], strict=True):
+            driver.mover.peers["peer"] = peer
+            driver.runner.before_run = self._maybe_fail
+
+    def _new_driver(self):
+        rng, size = self.rng, self.block_size
+        return Driver(
+            block_size=size,
+            num_blocks=7 + -(-24 // size) + rng.choice([0, 3, 12]),
+            max_num_batched_tokens=rng.choice([size // 2 + 1, 3 * size + 1, 20 * size]),
+            max_num_seqs=rng.choice([2, 5, 16]),
+            host_blocks=rng.choice([0, 5, 40]),
+            eviction=rng.choice(["lru", "adaptive"]),
+            enable_prefix_caching=rng.random() < 0.9,
+        )
+
+    def _maybe_fail(self, plan):
+        if self.rng.random() < self.failure_rate:
+            raise RuntimeError("injected")
+
+    def submit(self, driver):
+        rng, size = self.rng, self.block_size
+        prompt = rng.choice(self.prefixes)[: rng.choice([size, 2 * size + 1, 9999, 9999])]
+        prompt = prompt + tokens(rng.choice([0, 0, 1, size - 1, size]), rng.randrange(3))
+        settings = {"max_tokens": rng.choice([0, 1, 5, 24]), "seed": rng.randrange(3)}
+        for name, value, chance in [
+            ("temperature", 1.0, 0.6),
+            ("stop_token_ids", tuple(range(0, 1000, 20)), 0.3),
+            ("min_tokens", 3, 0.2),
+            ("frequency_penalty", 0.5, 0.1),
+            ("repetition_penalty", 1.3, 0.1),
+            ("logit_bias", ((7, 1.5), (20, 2.0)), 0.1),
+            ("logprobs", rng.randrange(3), 0.15),
+            ("prompt_logprobs", rng.randrange(3), 0.1 if size < 256 else 0.02),
+        ]:
+            if rng.random() < chance:
+                settings[name] = value
+        choices = [Choice(i) for i in range(rng.choice([1, 1, 1, 2, 4]))]
+        for i in range(len(choices)):
+            if rng.random() < 0.15 and (whole := expected_tokens(prompt, Sampling(**settings), i)):
+                choices[i] = Choice(i, tuple(whole[: rng.randrange(len(whole))]))
+        source = PullSource("peer", rng.randint(1, 7)) if rng.random() < 0.4 else None
+        hint = CacheHint(rng.randrange(4), rng.randrange(8), source)
+        driver.submit(prompt, choices=choices, batch=rng.random() < 0.3, hint=hint, **settings)
+
+    def act(self):
+        rng = self.rng
+        driver, draw = rng.choice(self.drivers), rng.random()
+        unfinished = [answer for answer in driver.answers.values() if answer.open]
+        driver.now_s += 0.5
+        if draw < 0.12 and len(unfinished) < 12:
+            for _ in range(rng.choice([1, 1, 4])):
+                self.submit(driver)
+        elif 0.12 <= draw < 0.17 and unfinished:
+            answer = rng.choice(unfinished)
+            driver.cancel(answer, rng.choice([None, *sorted(answer.open)]))
+        elif 0.17 <= draw < 0.19 and unfinished:
+            lease = driver.engine.lend(rng.choice(unfinished).submission.hashes).result()
+            self.leases.append((driver, lease, driver.store.read(lease.tiers, lease.places)))
+        elif 0.19 <= draw < 0.21 and self.leases:
+            self.give_back()
+        elif 0.21 <= draw < 0.215:
+            driver.engine.reset_cache()
+            driver.read_news()
+            assert not driver.index
+        elif draw < 0.45 and driver.mover.jobs:
+            driver.mover.finish(rng.randrange(len(driver.mover.jobs)), fail=rng.random() < 0.15)
+        else:
+            driver.step()
+
+    def give_back(self):
+        driver, lease, data = self.leases.pop(0)
+        now = driver.store.read(lease.tiers, lease.places)
+        assert not driver.engine.give_back(lease.id) or (now == data).all()
+
+    def run(self, num_actions):
+        for _ in range(num_actions):
+            self.act()
+        while self.leases:
+            self.give_back()
+        self.failure_rate = 0
+        for driver in self.drivers:
+            driver.run()
+            assert driver.stats.running_blocks == driver.stats.queued_tokens == 0
+            for answer in driver.answers.values():
+                check_answer(answer)
+
+
+def check_answer(answer):
+    submission, sampling = answer.submission, answer.submission.sampling
+    prompt = submission.prompt.tolist()
+    assert answer.failure is None or "injected" in answer.failure.message
+    if answer.start is not None:
+        counts = dataclasses.astuple(answer.report)
+        assert sum(counts) == len(prompt) and min(counts) >= 0
+        if sampling.prompt_logprobs is not None:
+            expected = expected_logprobs(prompt, 1, sampling.prompt_logprobs)
+            np.testing.assert_allclose(answer.start.prompt_logprobs.chosen, expected.chosen, 1e-5)
+            np.testing.assert_allclose(answer.start.prompt_logprobs.top, expected.top, 1e-5)
+    for choice in submission.choices:
+        got, whole = (
+            [*choice.generated, *answer.tokens[choice.index]],
+            answer.expected(choice.index),
+        )
+        assert got == (whole if choice.index in answer.ends else whole[: len(got)])
+        if sampling.logprobs is not None:
+            start = len(prompt) + len(choice.generated)
+            expected = expected_logprobs(prompt + got, start, sampling.logprobs)
+            ours = answer.logprobs[choice.index]
+            np.testing.assert_allclose([each.chosen[0] for each in ours], expected.chosen, 1e-5)
+            assert [each.top_ids[0].tolist() for each in ours] == expected.top_ids.tolist()
+
+
+@pytest.mark.parametrize(("block_size", "num_seeds"), [(2, 10), (16, 16), (256, 6)])
+def test_no_sequence_reads_an_unwritten_block_and_none_is_lost(block_size, num_seeds, caplog):
+    caplog.set_level(logging.CRITICAL, "warmfleet")
+    drivers = []
+    for seed in range(num_seeds):
+        simulation = Simulation(seed, block_size)
+        simulation.run(600)
+        drivers += simulation.drivers
+    # The chaos has to reach every path that it is meant to test.
+    answers = [answer for driver in drivers for answer in driver.answers.values()]
+    reports = [answer.report for answer in answers if answer.start]
+    assert any(answer.failure for answer in answers)
+    for name in ("hit_local", "hit_host", "hit_peer"):
+        assert any(getattr(report, name) for report in reports), name
+    for name in ("preemptions", "evictions", "host_evictions", "failed_pulls"):
+        assert any(getattr(driver.stats, name) for driver in drivers), name

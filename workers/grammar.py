@@ -1,0 +1,59 @@
+"""Constrains a choice's tokens to a grammar, with llguidance."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from warmfleet.core.arrays import Ints
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.messages.generation import Submission
+
+FIELD = "structured_outputs"
+
+
+class GrammarState:
+    """Each mask is worked out with the token before it, so that planning a step cannot fail."""
+
+    def __init__(self, matcher: LLMatcher, generated: Sequence[int]) -> None:
+        self._matcher = matcher
+        matcher.consume_tokens(list(generated))
+        self.mask = self._next_mask()
+
+    def advance(self, token_id: int) -> bool:
+        self._matcher.consume_token(token_id)
+        self.mask = self._next_mask()
+        return self._matcher.is_stopped()
+
+    def _next_mask(self) -> Ints:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        if self._matcher.is_error():
+            # The lines after the first quote the text so far.
+            reason = self._matcher.get_error().partition("\n")[0]
+            raise InvalidRequestError(FIELD, f"cannot be followed: {reason[:300]}")
+        return mask
+
+
+class Grammars:
+    """Compiles grammars for one model's tokenizer, which it loads for the first of them."""
+
+    def __init__(self, folder: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+        self._path = folder / "tokenizer.json"
+        self._vocab_size = vocab_size
+        self._eos_token_ids = list(eos_token_ids)
+
+    @functools.cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        text = self._path.read_text(encoding="utf-8")
+        return LLTokenizer(text, n_vocab=self._vocab_size, eos_token=self._eos_token_ids or None)
+
+    def compile(self, submission: Submission) -> dict[int, GrammarState]:
+        """Each choice's state, after what it has generated. It can take a second."""
+        assert submission.sampling.grammar is not None
+        matcher = LLMatcher(self._tokenizer, submission.sampling.grammar, log_level=0)
+        return {
+            choice.index: GrammarState(matcher.deep_copy(), choice.generated)
+            for choice in submission.choices
+        }

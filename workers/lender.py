@@ -1,0 +1,125 @@
+"""Pins cached blocks for peers to copy, within a bound and for a limited time."""
+
+import itertools
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmfleet.cache.events import DEVICE, HOST
+from warmfleet.cache.pool import BlockPool
+from warmfleet.core.arrays import Bytes, Hashes, Ints
+from warmfleet.workers.mover import Lease
+
+LEASE_S = 30.0
+MAX_WAIT_S = 30.0
+MAX_WAITING = 256
+
+
+@dataclass(frozen=True, slots=True)
+class _Ask:
+    hashes: Hashes
+    deadline_s: float
+    answer: Future[Lease]
+
+
+class Lender:
+    """Call it between steps, when every hash in the device's pool is written."""
+
+    def __init__(self, device: BlockPool, host: BlockPool | None) -> None:
+        self._pools = {DEVICE: device} if host is None else {DEVICE: device, HOST: host}
+        self._ids = itertools.count(1)
+        self._asks: list[_Ask] = []
+        self._lent = {tier: np.zeros(p.num_blocks, np.int32) for tier, p in self._pools.items()}
+        self._num_lent = dict.fromkeys(self._pools, 0)  # distinct blocks
+        self.leases: dict[int, tuple[Lease, float]] = {}  # with their expiry, soonest first
+
+    @property
+    def next_deadline_s(self) -> float | None:
+        deadlines = [ask.deadline_s for ask in self._asks]
+        deadlines += [expiry_s for _, expiry_s in itertools.islice(self.leases.values(), 1)]
+        return min(deadlines, default=None)
+
+    def lend(self, hashes: Hashes, wait_s: float, now_s: float, answer: Future[Lease]) -> None:
+        """Answers once all the blocks are here, or after `wait_s` with the leading ones that are.
+
+        It waits even for blocks that nothing here is computing: their request may be on its way.
+        """
+        wait_s = min(wait_s, MAX_WAIT_S) if len(self._asks) < MAX_WAITING else 0.0
+        ask = _Ask(hashes, now_s + wait_s, answer)
+        if not self._try_to_answer(ask, now_s):
+            self._asks.append(ask)
+
+    def give_back(self, lease_id: int) -> bool:
+        """Returns whether the blocks were pinned all along. If not, a copy of them is worthless."""
+        if lease_id not in self.leases:
+            return False
+        lease, _ = self.leases.pop(lease_id)
+        for tier, pool in self._pools.items():
+            places = lease.places[lease.tiers == tier]
+            pool.unpin(places)
+            self._count(tier, places, -1)
+        return True
+
+    def tend(self, now_s: float) -> None:
+        """Ends the leases that have expired, and answers the asks that can wait no more."""
+        while self.leases and (oldest := next(iter(self.leases.values())))[1] <= now_s:
+            self.give_back(oldest[0].id)
+        if self._asks:
+            self._asks = [ask for ask in self._asks if not self._try_to_answer(ask, now_s)]
+
+    def revoke_all(self) -> None:
+        """Ends every lease, and answers every ask with no blocks."""
+        for lease_id in list(self.leases):
+            self.give_back(lease_id)
+        asks, self._asks = self._asks, []
+        for ask in asks:
+            self.lend(ask.hashes[:0], 0.0, 0.0, ask.answer)
+
+    def _try_to_answer(self, ask: _Ask, now_s: float) -> bool:
+        if ask.answer.cancelled():
+            return True
+        tiers, places = self._find(ask.hashes)
+        if len(places) < len(ask.hashes) and now_s < ask.deadline_s:
+            return False
+        if ask.answer.set_running_or_notify_cancel():
+            count = self._count_allowed(tiers, places)
+            ask.answer.set_result(self._pin(tiers[:count], places[:count], now_s))
+        return True
+
+    def _find(self, hashes: Hashes) -> tuple[Bytes, Ints]:
+        places = self._pools[DEVICE].find(hashes)
+        tiers = np.where(places < 0, HOST, DEVICE).astype(np.uint8)
+        if (host := self._pools.get(HOST)) is not None:
+            missing = np.flatnonzero(places < 0)
+            host_slots = host.lookup(hashes[missing])
+            count = host.count_written(host_slots)
+            places[missing[:count]] = host_slots[:count]
+        count = int(np.argmin(np.append(places >= 0, False)))
+        return tiers[:count], places[:count]
+
+    def _count_allowed(self, tiers: Bytes, places: Ints) -> int:
+        """Leases together pin at most half of a pool. One alone may pin all that it asks for."""
+        if not self.leases:
+            return len(places)
+        fits = np.ones(len(places), np.bool_)
+        for tier, pool in self._pools.items():
+            is_new = tiers == tier
+            is_new[is_new] = self._lent[tier][places[is_new]] == 0
+            fits &= ~is_new | (self._num_lent[tier] + is_new.cumsum() <= pool.num_blocks // 2)
+        return int(np.argmin(np.append(fits, False)))
+
+    def _pin(self, tiers: Bytes, places: Ints, now_s: float) -> Lease:
+        lease = Lease(next(self._ids), tiers, places)
+        if len(places):
+            self.leases[lease.id] = (lease, now_s + LEASE_S)
+            for tier, pool in self._pools.items():
+                pool.pin(places[tiers == tier])
+                self._count(tier, places[tiers == tier], 1)
+        return lease
+
+    def _count(self, tier: int, places: Ints, change: int) -> None:
+        lent, distinct = self._lent[tier], np.unique(places)
+        self._num_lent[tier] -= int(np.count_nonzero(lent[distinct]))
+        lent[distinct] += change
+        self._num_lent[tier] += int(np.count_nonzero(lent[distinct]))

@@ -1,0 +1,77 @@
+"""One sequence's penalties, biases and `min_tokens`, kept up to date token by token."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from warmfleet.core.arrays import Tokens
+from warmfleet.messages.generation import Sampling
+from warmfleet.workers.runner.plan import LogitEdits
+
+
+def needs_edits(sampling: Sampling) -> bool:
+    return bool(
+        sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sampling.repetition_penalty != 1.0
+        or sampling.logit_bias
+        or (sampling.min_tokens and sampling.stop_token_ids)
+    )
+
+
+class Edits:
+    """An entry is a function of the counts alone, so a resumed sequence gets the same numbers."""
+
+    def __init__(self, sampling: Sampling, prompt: Tokens, generated: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._given = dict(sampling.logit_bias)
+        self._counts = Counter(generated)
+        self._num_generated = len(generated)
+        repeated = np.unique(prompt if sampling.repetition_penalty != 1.0 else prompt[:0])
+        self._index = {token_id: i for i, token_id in enumerate(repeated.tolist())}
+        self._token_ids = repeated
+        self._penalties = np.full(len(repeated), sampling.repetition_penalty, np.float32)
+        self._biases = np.zeros(len(repeated), np.float32)
+        for token_id in (*self._given, *sampling.stop_token_ids, *self._counts):
+            self._update(token_id)
+
+    def append(self, token_id: int) -> None:
+        self._counts[token_id] += 1
+        self._num_generated += 1
+        self._update(token_id)
+        if self._num_generated == self._sampling.min_tokens:
+            for stop in self._sampling.stop_token_ids:
+                self._update(stop)
+
+    def _update(self, token_id: int) -> None:
+        sampling = self._sampling
+        i = self._index.get(token_id)
+        if i is None:
+            i = self._add(token_id)
+        bias = self._given.get(token_id, 0.0)
+        if count := self._counts[token_id]:
+            self._penalties[i] = sampling.repetition_penalty
+            bias -= sampling.presence_penalty + sampling.frequency_penalty * count
+        if self._num_generated < sampling.min_tokens and token_id in sampling.stop_token_ids:
+            bias = -np.inf
+        self._biases[i] = bias
+
+    def _add(self, token_id: int) -> int:
+        i = self._index[token_id] = len(self._index)
+        if i == len(self._token_ids):
+            self._token_ids = np.resize(self._token_ids, 2 * i + 16)
+            self._penalties = np.resize(self._penalties, 2 * i + 16)
+            self._biases = np.resize(self._biases, 2 * i + 16)
+        self._token_ids[i], self._penalties[i] = token_id, 1.0
+        return i
+
+    @staticmethod
+    def join(by_row: dict[int, "Edits"]) -> LogitEdits:
+        parts = [(edits, len(edits._index)) for edits in by_row.values()]
+        return LogitEdits(
+            np.repeat(np.array(list(by_row), np.int32), [size for _, size in parts]),
+            np.concatenate([edits._token_ids[:size] for edits, size in parts]),
+            np.concatenate([edits._penalties[:size] for edits, size in parts]),
+            np.concatenate([edits._biases[:size] for edits, size in parts]),
+        )

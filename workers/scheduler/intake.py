@@ -1,0 +1,129 @@
+"""Checks a submission against this worker's limits, and splits it into sequences."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmfleet.cache.hashing import hash_blocks
+from warmfleet.core.arrays import Hashes, Tokens
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.messages.generation import Choice, Logprobs, Submission
+from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler.edits import Edits, needs_edits
+from warmfleet.workers.scheduler.sequence import Constraint, Request, Sequence, State
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    block_size: int
+    num_blocks: int
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    enable_prefix_caching: bool = True
+
+    @property
+    def max_len(self) -> int:
+        """The longest sequence. Its last token never enters the model, so it needs no block."""
+        return min(self.max_model_len, self.num_blocks * self.block_size + 1)
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+
+def check(submission: Submission, limits: Limits) -> None:
+    """Raises `InvalidRequestError` for what can never run here, or would take a kernel astray."""
+    num_tokens, sampling = len(submission.prompt), submission.sampling
+    if not num_tokens:
+        raise InvalidRequestError("prompt", "is empty")
+    if not submission.choices:
+        raise InvalidRequestError("n", "must be at least 1")
+    if num_tokens > limits.max_model_len:
+        problem = f"has {num_tokens} tokens, but the context holds {limits.max_model_len}"
+        raise InvalidRequestError("prompt", problem)
+    if num_tokens > (capacity := limits.num_blocks * limits.block_size):
+        problem = f"has {num_tokens} tokens, but a worker's whole KV pool holds {capacity}"
+        raise InvalidRequestError("prompt", problem)
+    outside = f"has a token id outside the vocabulary of {limits.vocab_size}"
+    if not kernels.all_below(_writable(submission.prompt), limits.vocab_size):
+        raise InvalidRequestError("prompt", outside)
+    for name, token_ids in (
+        ("stop_token_ids", sampling.stop_token_ids),
+        ("logit_bias", [token_id for token_id, _ in sampling.logit_bias]),
+        *(("prompt", choice.generated) for choice in submission.choices),
+    ):
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < limits.vocab_size:
+            raise InvalidRequestError(name, outside)
+
+
+def new_request(
+    submission: Submission, constraints: Mapping[int, Constraint], limits: Limits, now_s: float
+) -> Request:
+    """Choices that have generated nothing become forks of one, as many as can run together."""
+    num_tokens, sampling = len(submission.prompt), submission.sampling
+    has_hashes = len(submission.hashes) == num_tokens // limits.block_size
+    request = Request(
+        submission,
+        now_s,
+        submission.hint,
+        submission.hint.source,
+        is_cacheable=limits.enable_prefix_caching and has_hashes,
+        stop_token_ids=frozenset(sampling.stop_token_ids),
+        scores=_blank_scores(num_tokens - 1, sampling.prompt_logprobs, limits.vocab_size),
+    )
+    leader = None
+    for choice in submission.choices:
+        sequence = _new_sequence(request, choice, constraints.get(choice.index), limits)
+        request.sequences.append(sequence)
+        if choice.generated:
+            continue
+        if leader is None or leader.num_seats == limits.max_num_seqs:
+            leader = sequence
+        else:
+            sequence.state = State.FORK
+            leader.forks.append(sequence)
+    return request
+
+
+def extend_hashes(request: Request, hashes: Hashes, tokens: Tokens, block_size: int) -> Hashes:
+    """Continues `hashes` over the full blocks of `tokens`."""
+    if not request.is_cacheable:
+        return hashes[:0]
+    if len(hashes) == len(tokens) // block_size:
+        return hashes
+    parent = hashes[-1].tobytes() if len(hashes) else request.submission.root
+    more = hash_blocks(parent, tokens[len(hashes) * block_size :], block_size)
+    return np.concatenate([hashes, more])
+
+
+def _new_sequence(
+    request: Request, choice: Choice, constraint: Constraint | None, limits: Limits
+) -> Sequence:
+    submission = request.submission
+    tokens, sampling = submission.prompt, submission.sampling
+    max_len = min(len(tokens) + sampling.max_tokens, limits.max_len)
+    edits = Edits(sampling, tokens, choice.generated) if needs_edits(sampling) else None
+    if len(tokens) + len(choice.generated) >= max_len:
+        max_len = len(tokens)  # Nothing is left to sample.
+    elif choice.generated:
+        tokens = np.concatenate([tokens, np.array(choice.generated, np.int32)])
+    hashes = extend_hashes(request, submission.hashes, tokens, limits.block_size)
+    return Sequence(
+        request, choice.index, tokens, hashes, max_len, submission.priority, edits, constraint
+    )
+
+
+def _blank_scores(num_positions: int, num_top: int | None, vocab_size: int) -> Logprobs | None:
+    if num_top is None:
+        return None
+    shape = (num_positions, min(num_top, vocab_size))
+    return Logprobs(
+        np.empty(num_positions, np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32)
+    )
+
+
+def _writable(tokens: Tokens) -> Tokens:
+    """To numba a read-only or strided array is another type, which it would stop to compile."""
+    return tokens if tokens.flags.carray else tokens.copy()

@@ -1,0 +1,264 @@
+"""The loops that touch every running sequence in every step."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.core.arrays import BlockIds, Floats, Hashes, Ints, Longs, Tokens, Words
+from warmfleet.core.jit import compiled
+
+NO_SLOT = -1
+NO_LOGPROBS = -1
+
+ROW = np.dtype(
+    [
+        ("key", np.int64),
+        ("seed", np.uint64),
+        ("choice", np.int32),
+        ("temperature", np.float32),
+        ("top_k", np.int32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("num_logprobs", np.int32),
+        ("num_prompt_tokens", np.int32),
+        ("num_tokens", np.int32),
+        ("max_len", np.int32),
+        ("num_hashed", np.int32),
+        ("publishes", np.bool_),  # its full blocks enter the cache
+        ("is_watched", np.bool_),  # Python has to see each of its tokens
+        ("is_prefilling", np.bool_),  # has not caught up with its tokens since it got the slot
+        ("next_fork", np.int32),  # a slot that samples from the same logits
+        ("num_blocks", np.int32),
+        ("num_sealed", np.int32),  # leading blocks that are full, and that it never writes again
+        ("num_computed", np.int32),
+        ("num_scheduled", np.int32),  # in the step being planned or run
+        ("query_start", np.int32),
+    ],
+    align=True,
+)
+Rows: TypeAlias = NDArray[Any]
+
+
+@compiled()
+def count_missing_blocks(rows: Rows, slots: Ints, block_size: int) -> int:
+    total = 0
+    for slot in slots:
+        row = rows[slot]
+        total += row.num_blocks * block_size < row.num_tokens
+    return total
+
+
+@compiled()
+def schedule(
+    rows: Rows, tables: BlockIds, slots: Ints, new_blocks: BlockIds, block_size: int, budget: int
+) -> tuple[int, Ints]:
+    """Hands out blocks, then the token budget: a token each first, so that no prefill stalls a
+    stream. Returns what is left, and the slots whose newest block fills up and needs a hash.
+    """
+    taken = 0
+    for slot in slots:
+        row = rows[slot]
+        if row.num_blocks * block_size < row.num_tokens:
+            tables[slot, row.num_blocks] = new_blocks[taken]
+            row.num_blocks += 1
+            taken += 1
+        row.num_scheduled = budget > 0 and row.num_tokens - row.num_computed == 1
+        budget -= row.num_scheduled
+    unhashed = np.empty(len(slots), np.int32)
+    count = 0
+    for slot in slots:
+        row = rows[slot]
+        if not row.num_scheduled:
+            row.num_scheduled = min(budget, row.num_tokens - row.num_computed)
+            budget -= row.num_scheduled
+        if row.publishes and (row.num_computed + row.num_scheduled) // block_size > row.num_hashed:
+            unhashed[count] = slot
+            count += 1
+    return budget, unhashed[:count]
+
+
+@compiled()
+def gather_unhashed(
+    rows: Rows, tokens: Tokens, chains: Words, slots: Ints, block_size: int
+) -> tuple[Hashes, Tokens]:
+    """The parent and the tokens of each slot's first block without a hash."""
+    parents = np.empty((len(slots), 2), np.uint64)
+    blocks = np.empty((len(slots), block_size), np.int32)
+    for i, slot in enumerate(slots):
+        block = rows[slot].num_hashed
+        parents[i, 0], parents[i, 1] = chains[slot, block, 0], chains[slot, block, 1]
+        for offset in range(block_size):
+            blocks[i, offset] = tokens[slot, block * block_size + offset]
+    return parents, blocks
+
+
+@compiled()
+def append_hashes(rows: Rows, chains: Words, slots: Ints, hashes: Hashes) -> None:
+    for i, slot in enumerate(slots):
+        row = rows[slot]
+        row.num_hashed += 1
+        chains[slot, row.num_hashed, 0] = hashes[i, 0]
+        chains[slot, row.num_hashed, 1] = hashes[i, 1]
+
+
+@compiled()
+def list_filled(
+    rows: Rows, tables: BlockIds, chains: Words, slots: Ints, block_size: int, budget: int
+) -> tuple[BlockIds, Hashes]:
+    """The blocks that these slots' scheduled tokens fill, and their hashes."""
+    block_ids = np.empty(len(slots) + budget // block_size, np.int32)
+    hashes = np.empty((len(block_ids), 2), np.uint64)
+    count = 0
+    for slot in slots:
+        row = rows[slot]
+        if row.publishes:
+            end = (row.num_computed + row.num_scheduled) // block_size
+            for block in range(row.num_sealed, end):
+                block_ids[count] = tables[slot, block]
+                hashes[count, 0] = chains[slot, block + 1, 0]
+                hashes[count, 1] = chains[slot, block + 1, 1]
+                count += 1
+    return block_ids[:count], hashes[:count]
+
+
+@compiled()
+def select_scheduled(rows: Rows, slots: Ints) -> tuple[Ints, int]:
+    """The slots that got tokens, and how many of those belong to prompts."""
+    chosen = np.empty(len(slots), np.int32)
+    count = num_prompt_tokens = 0
+    for slot in slots:
+        row = rows[slot]
+        if row.num_scheduled:
+            chosen[count] = slot
+            count += 1
+            left = max(row.num_prompt_tokens - row.num_computed, 0)
+            num_prompt_tokens += min(left, row.num_scheduled)
+    return chosen[:count], num_prompt_tokens
+
+
+@compiled()
+def build_inputs(
+    rows: Rows, tokens: Tokens, tables: BlockIds, slots: Ints, block_size: int
+) -> tuple[Tokens, Ints, Longs, Ints, Ints, BlockIds]:
+    """The first six fields of a `StepPlan`."""
+    query_starts = np.zeros(len(slots) + 1, np.int32)
+    context_lens = np.empty(len(slots), np.int32)
+    longest = total = 0
+    for i, slot in enumerate(slots):
+        row = rows[slot]
+        row.query_start = total
+        total += row.num_scheduled
+        query_starts[i + 1] = total
+        context_lens[i] = row.num_computed + row.num_scheduled
+        longest = max(longest, context_lens[i])
+    token_ids = np.empty(total, np.int32)
+    positions = np.empty(total, np.int32)
+    kv_slots = np.empty(total, np.int64)
+    block_tables = np.zeros((len(slots), -(-longest // block_size)), np.int32)
+    for i, slot in enumerate(slots):
+        row = rows[slot]
+        for block in range(-(-context_lens[i] // block_size)):
+            block_tables[i, block] = tables[slot, block]
+        at = query_starts[i]
+        for position in range(row.num_computed, context_lens[i]):
+            token_ids[at] = tokens[slot, position]
+            positions[at] = position
+            # The last token of a wholly cached prompt runs only for its logits. Its block is
+            # shared, so its keys and values go to the next one, where decoding overwrites them.
+            block = max(position // block_size, row.num_sealed)
+            kv_slots[at] = tables[slot, block] * block_size + position % block_size
+            at += 1
+    return token_ids, positions, kv_slots, query_starts, context_lens, block_tables
+
+
+@compiled()
+def list_sampled(rows: Rows, slots: Ints) -> tuple[Ints, Ints, Ints, Ints, int]:
+    """Who samples, and from which token of the step. Then those rows that are watched, those that
+    want log-probabilities, and the most alternatives that any of them wants.
+    """
+    sampled, token_rows = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    watched, scored = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    count = num_watched = num_scored = num_top = 0
+    for slot in slots:
+        row = rows[slot]
+        if not row.num_computed + row.num_scheduled == row.num_tokens < row.max_len:
+            continue
+        while slot != NO_SLOT:
+            sampled[count] = slot
+            token_rows[count] = row.query_start + row.num_scheduled - 1
+            watched[num_watched] = scored[num_scored] = count
+            num_watched += row.is_watched
+            num_scored += row.num_logprobs != NO_LOGPROBS
+            num_top = max(num_top, row.num_logprobs)
+            count += 1
+            slot = rows[slot].next_fork
+    return sampled[:count], token_rows[:count], watched[:num_watched], scored[:num_scored], num_top
+
+
+@compiled()
+def build_sampling(
+    rows: Rows, slots: Ints
+) -> tuple[Longs, tuple[Floats, Ints, Floats, Floats, Words, Ints, Ints]]:
+    """The sampled rows' request keys, and the arrays of a `SamplingPlan` that follow `rows`."""
+    count = len(slots)
+    keys, seeds = np.empty(count, np.int64), np.empty(count, np.uint64)
+    temperatures, top_ks = np.empty(count, np.float32), np.empty(count, np.int32)
+    top_ps, min_ps = np.empty(count, np.float32), np.empty(count, np.float32)
+    choices, positions = np.empty(count, np.int32), np.empty(count, np.int32)
+    for i, slot in enumerate(slots):
+        row = rows[slot]
+        keys[i], seeds[i], choices[i], positions[i] = row.key, row.seed, row.choice, row.num_tokens
+        temperatures[i], top_ks[i] = row.temperature, row.top_k
+        top_ps[i], min_ps[i] = row.top_p, row.min_p
+    return keys, (temperatures, top_ks, top_ps, min_ps, seeds, choices, positions)
+
+
+@compiled()
+def advance(rows: Rows, slots: Ints, block_size: int) -> Ints:
+    """Counts the scheduled tokens as computed. Returns the slots whose prefill that ends."""
+    caught_up = np.empty(len(slots), np.int32)
+    count = 0
+    for slot in slots:
+        row = rows[slot]
+        row.num_computed += row.num_scheduled
+        row.num_sealed = max(row.num_sealed, row.num_computed // block_size)
+        if row.is_prefilling and row.num_computed == row.num_tokens:
+            row.is_prefilling = False
+            caught_up[count] = slot
+            count += 1
+    return caught_up[:count]
+
+
+@compiled()
+def append_tokens(rows: Rows, tokens: Tokens, slots: Ints, new: Tokens, stops: Ints) -> Ints:
+    """Returns the rows that may end. `stops` counts the requests that stop at each token."""
+    notable = np.empty(len(slots), np.int32)
+    count = 0
+    for i, slot in enumerate(slots):
+        row = rows[slot]
+        tokens[slot, row.num_tokens] = new[i]
+        row.num_tokens += 1
+        if row.is_watched or stops[new[i]] or row.num_tokens == row.max_len:
+            notable[count] = i
+            count += 1
+    return notable[:count]
+
+
+@compiled()
+def count_prefill_left(rows: Rows, slots: Ints) -> int:
+    total = 0
+    for slot in slots:
+        row = rows[slot]
+        if row.is_prefilling:
+            total += row.num_tokens - row.num_computed
+    return total
+
+
+@compiled()
+def all_below(token_ids: Tokens, limit: int) -> bool:
+    """Whether every id is in `0 .. limit - 1`."""
+    outside = 0
+    for token_id in token_ids:
+        outside += token_id < 0 or token_id >= limit
+    return not outside

@@ -1,0 +1,111 @@
+"""Each request's life, from its submission through its start to its last choice's end."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from warmfleet.messages.cache_report import CacheReport
+from warmfleet.messages.generation import End, EndReason, Failure, RequestKey, Start, Submission
+from warmfleet.workers.scheduler.intake import Limits, new_request
+from warmfleet.workers.scheduler.kernels import NO_SLOT
+from warmfleet.workers.scheduler.outbox import Outbox
+from warmfleet.workers.scheduler.roster import Roster
+from warmfleet.workers.scheduler.sequence import Constraint, Request, Sequence, State
+
+
+class Ledger:
+    """One sequence computes a request's prompt. The others are its forks, or wait for it."""
+
+    def __init__(self, limits: Limits, roster: Roster) -> None:
+        self._limits = limits
+        self._roster = roster
+        self.requests: dict[RequestKey, Request] = {}
+        self.scoring: dict[RequestKey, Request] = {}  # those that still need prompt logprobs
+        self.stop_counts = np.zeros(limits.vocab_size, np.int32)  # requests, by stop token
+        self.num_sequences = 0
+        self.outbox = Outbox()
+        self.settled: list[int] = []
+
+    def add(
+        self, submission: Submission, constraints: Mapping[int, Constraint], now_s: float
+    ) -> None:
+        """Queues a submission that has passed `intake.check`."""
+        request = new_request(submission, constraints, self._limits, now_s)
+        self.requests[submission.key] = request
+        if request.scores is not None:
+            self.scoring[submission.key] = request
+        for token_id in request.stop_token_ids:
+            self.stop_counts[token_id] += 1
+        self.num_sequences += len(request.sequences)
+        self._roster.enqueue(request.sequences[0])
+
+    def start(self, request: Request, prefill_tokens_per_s: float) -> None:
+        """Call it when the prompt is written."""
+        submission = request.submission
+        assert request.reuse is not None
+        if request.may_reuse:
+            block_size = self._limits.block_size
+            report = request.reuse.report(len(submission.prompt), request.hint, block_size)
+        else:
+            report = CacheReport(miss_bypassed=len(submission.prompt))
+        saved_s = report.num_cached_tokens / prefill_tokens_per_s if prefill_tokens_per_s else 0.0
+        self.outbox.starts.append(
+            Start(submission.key, report, request.queued_s, saved_s, request.scores)
+        )
+        self._settle(request)
+        for sequence in reversed(request.sequences):
+            if sequence.state is State.HELD:
+                self._roster.enqueue(sequence, front=True)
+
+    def end(self, sequence: Sequence, reason: EndReason) -> None:
+        self.outbox.ends.append(End(sequence.request.submission.key, sequence.choice, reason))
+        self._drop(sequence)
+
+    def fail(self, failure: Failure) -> None:
+        self.outbox.failures.append(failure)
+        self.cancel(failure.key)
+
+    def cancel(self, key: RequestKey, choice: int | None = None) -> None:
+        if (request := self.requests.get(key)) is None:
+            return
+        # Last first: a fork goes before its leader, and nothing held is queued only to be dropped.
+        for sequence in request.sequences[::-1]:
+            if choice is None or sequence.choice == choice:
+                self._drop(self._hand_over(sequence))
+                if choice is not None:
+                    return
+
+    def _hand_over(self, sequence: Sequence) -> Sequence:
+        """The sequence to drop. A leader with forks stays, as one of them: they are still equal."""
+        if not sequence.forks:
+            return sequence
+        fork = sequence.forks[-1]
+        sequence.choice, fork.choice = fork.choice, sequence.choice
+        return fork
+
+    def _drop(self, sequence: Sequence) -> None:
+        request, was_fork = sequence.request, sequence.state is State.FORK
+        self._roster.remove(sequence)
+        request.sequences.remove(sequence)
+        self.num_sequences -= 1
+        if was_fork:
+            leader = next(each for each in request.sequences if sequence in each.forks)
+            leader.forks.remove(sequence)
+            if leader.slot != NO_SLOT:
+                self._roster.slots.relink(leader)
+        elif not request.sequences:
+            self._retire(request)
+        elif not request.has_started and request.sequences[0].state is State.HELD:
+            self._roster.enqueue(request.sequences[0], front=True)
+
+    def _retire(self, request: Request) -> None:
+        del self.requests[request.submission.key]
+        for token_id in request.stop_token_ids:
+            self.stop_counts[token_id] -= 1
+        if not request.has_started:
+            self._settle(request)
+
+    def _settle(self, request: Request) -> None:
+        request.has_started, request.scores = True, None
+        self.scoring.pop(request.submission.key, None)
+        self.settled.append(request.submission.key)

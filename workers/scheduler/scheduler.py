@@ -1,0 +1,209 @@
+"""Plans a step, then takes in its result or undoes it."""
+
+import numpy as np
+
+from warmfleet.cache.host_tier import HostTier
+from warmfleet.cache.pool import BlockPool
+from warmfleet.core.arrays import BlockIds, Ints
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.messages.generation import EndReason, Failure, Logprobs, StepOutput
+from warmfleet.messages.placement import CacheHint
+from warmfleet.workers.runner.plan import StepResult
+from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler.intake import Limits
+from warmfleet.workers.scheduler.ledger import Ledger
+from warmfleet.workers.scheduler.roster import NO_BLOCKS, Roster
+from warmfleet.workers.scheduler.sequence import Sequence, State
+from warmfleet.workers.scheduler.step import Step, build_step, slice_logprobs, store_scores
+
+MAX_LONE_FAILURES = 2
+
+
+class Scheduler:
+    """Each `plan` that gives a step is followed by `commit` or `undo`, with no other call between.
+
+    So a block is only ever promised during a step, and only a failed step withdraws a promise.
+    """
+
+    def __init__(self, limits: Limits, pool: BlockPool, host: HostTier | None = None) -> None:
+        self.limits = limits
+        self._pool = pool
+        self.roster = Roster(limits, pool, host)
+        self.ledger = Ledger(limits, self.roster)
+        self._slots = self.roster.slots
+        self._admitted: list[Sequence] = []  # by the last plan
+        # Sequences of a failed step run alone until they are past where it would have left them.
+        self._suspects: dict[Sequence, int] = {}
+
+    def plan(self, now_s: float) -> Step | None:
+        """None if nothing can run until a submission comes or a copy ends."""
+        roster, limits, slots = self.roster, self.limits, self._slots
+        self._admitted.clear()
+        roster.make_way_for_online()
+        num_preemptions = roster.num_preemptions
+        suspect = self._next_suspect()
+        if (grown := roster.grow(suspect)) is None:
+            return None
+        if suspect is not None and suspect.state is not State.RUNNING:
+            return self.plan(now_s)
+        candidates, new_blocks = grown
+        budget, unhashed = kernels.schedule(
+            slots.rows,
+            slots.tables,
+            candidates,
+            new_blocks,
+            limits.block_size,
+            limits.max_num_batched_tokens,
+        )
+        if len(unhashed):
+            slots.hash_newest_blocks(unhashed)
+        promised = self._publish(candidates)
+        # The blocks that a preemption has just freed are for those who stayed to grow into.
+        is_crowded = roster.num_preemptions > num_preemptions and len(candidates)
+        if suspect is None and not is_crowded and roster.waiting:
+            promised = np.concatenate([promised, *self._admit(budget, now_s)])
+            candidates = roster.running_slots()
+        if not len(candidates):
+            return None
+        scoring = [
+            sequence
+            for request in self.ledger.scoring.values()
+            if (sequence := request.sequences[0]).state is State.RUNNING
+            and suspect in (None, sequence)
+        ]
+        return build_step(slots, candidates, promised, scoring, limits.block_size)
+
+    def commit(self, step: Step, result: StepResult, prefill_tokens_per_s: float) -> StepOutput:
+        """`result` has a token of the vocabulary for each sampled row."""
+        slots, ledger = self._slots, self.ledger
+        self._pool.mark_written(step.promised)
+        slots.forget_copies()
+        if result.scores is not None:
+            store_scores(step, result.scores)
+        logprobs = self._split_logprobs(step, result.logprobs)
+        caught_up = kernels.advance(slots.rows, step.slots, self.limits.block_size)
+        prefilled = [slots.occupants[slot] for slot in caught_up.tolist()]
+        for sequence in prefilled:
+            if not sequence.request.has_started:
+                ledger.start(sequence.request, prefill_tokens_per_s)
+        ends, failures = self._append_tokens(step, result)
+        for sequence in prefilled:
+            if len(sequence.tokens) == sequence.max_len:
+                ends |= dict.fromkeys((sequence, *sequence.forks), EndReason.LENGTH)
+            if sequence.forks:
+                for fork in [fork for fork in sequence.forks if fork in ends]:
+                    ledger.end(fork, ends.pop(fork))
+                self.roster.split(sequence)
+        for sequence, reason in ends.items():
+            ledger.end(sequence, reason)
+        for failure in failures:
+            if failure.key in ledger.requests:
+                ledger.fail(failure)
+        choices = step.plan.sampling.choices
+        return ledger.outbox.take(step.sampled_keys, choices, result.token_ids, logprobs)
+
+    def undo(self, step: Step, message: str) -> None:
+        """Withdraws a failed step's promises. Whatever keeps failing by itself ends."""
+        slots = self._slots
+        for sequence in reversed(self._admitted):
+            shared = slots.blocks_of(sequence)[: slots.num_sealed[sequence.slot]]
+            if self._pool.count_written(shared) < len(shared):
+                if sequence.reuse is not None:
+                    sequence.request.reuse = None
+                self.roster.send_back(sequence)
+        self._pool.withdraw(step.promised)
+        for slot, end in zip(step.slots.tolist(), step.plan.context_lens.tolist(), strict=True):
+            if (stayed := self.roster.running.get(slot)) is not None:
+                self._suspects[stayed] = max(end, self._suspects.get(stayed, 0))
+        if len(step.slots) == 1:
+            culprit = self.roster.running[step.slots[0]]
+            culprit.num_failures += 1
+            if culprit.num_failures >= MAX_LONE_FAILURES:
+                self.ledger.fail(Failure(culprit.request.submission.key, message))
+
+    def forget_cache(self) -> None:
+        """Call it after the pools were reset. What runs now goes on, but leaves nothing behind."""
+        self._slots.publishes[:] = False
+        for request in self.ledger.requests.values():
+            request.hint, request.source = CacheHint(), None
+        for sequence in list(self._slots.occupants.values()):
+            if sequence.state is State.FETCHING:
+                if sequence.reuse is not None:
+                    sequence.request.reuse = None
+                self.roster.send_back(sequence)
+
+    @property
+    def num_queued_tokens(self) -> int:
+        left = kernels.count_prefill_left(self._slots.rows, self.roster.running_slots())
+        return left + self.roster.waiting.num_tokens
+
+    def _next_suspect(self) -> Sequence | None:
+        for sequence, end in list(self._suspects.items()):
+            if sequence.state is State.RUNNING:
+                if self._slots.num_computed[sequence.slot] < end:
+                    return sequence
+                sequence.num_failures = 0
+            del self._suspects[sequence]
+        return None
+
+    def _publish(self, scheduled: Ints) -> BlockIds:
+        slots, limits = self._slots, self.limits
+        block_ids, hashes = kernels.list_filled(
+            slots.rows,
+            slots.tables,
+            slots.chains,
+            scheduled,
+            limits.block_size,
+            limits.max_num_batched_tokens,
+        )
+        self._pool.register(block_ids, hashes)
+        return block_ids
+
+    def _admit(self, budget: int, now_s: float) -> list[BlockIds]:
+        """Admits only while tokens are left. So all that runs is published, and can be shared."""
+        roster, slots, promised = self.roster, self._slots, [NO_BLOCKS]
+        while budget and roster.waiting and roster.admit(sequence := roster.waiting.peek(), now_s):
+            if sequence.state is not State.FOLLOWING:
+                self._admitted.append(sequence)
+            if sequence.state is State.RUNNING:
+                count = min(budget, len(sequence.tokens) - int(slots.num_computed[sequence.slot]))
+                slots.num_scheduled[sequence.slot] = count
+                budget -= count
+                promised.append(self._publish(np.array([sequence.slot], np.int32)))
+        return promised
+
+    def _append_tokens(
+        self, step: Step, result: StepResult
+    ) -> tuple[dict[Sequence, EndReason], list[Failure]]:
+        slots, ends, failures = self._slots, {}, []
+        notable = kernels.append_tokens(
+            slots.rows, slots.tokens, step.sampled_slots, result.token_ids, self.ledger.stop_counts
+        )
+        for slot, token_id in zip(
+            step.sampled_slots[notable].tolist(), result.token_ids[notable].tolist(), strict=True
+        ):
+            sequence = slots.occupants[slot]
+            if sequence.edits is not None:
+                sequence.edits.append(token_id)
+            try:
+                is_complete = sequence.constraint and sequence.constraint.advance(token_id)
+            except InvalidRequestError as error:
+                failures.append(
+                    Failure(sequence.request.submission.key, error.problem, error.field)
+                )
+                continue
+            if is_complete or token_id in sequence.request.stop_token_ids:
+                ends[sequence] = EndReason.STOP
+            elif slots.num_tokens[slot] == sequence.max_len:
+                ends[sequence] = EndReason.LENGTH
+        return ends, failures
+
+    def _split_logprobs(self, step: Step, logprobs: Logprobs | None) -> dict[int, Logprobs]:
+        rows = step.plan.sampling.logprob_rows
+        if rows is None or logprobs is None:
+            return {}
+        counts = self._slots.rows["num_logprobs"][step.sampled_slots[rows]].tolist()
+        return {
+            row: slice_logprobs(logprobs, slice(i, i + 1), counts[i])
+            for i, row in enumerate(rows.tolist())
+        }

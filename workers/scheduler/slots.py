@@ -1,0 +1,141 @@
+"""The arrays that hold admitted sequences, and the blocks that each of them references."""
+
+import itertools
+
+import numpy as np
+
+from warmfleet.cache.hashing import hash_next_blocks
+from warmfleet.cache.pool import BlockPool
+from warmfleet.core.arrays import BlockIds, Ints
+from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler.intake import Limits, extend_hashes
+from warmfleet.workers.scheduler.kernels import NO_LOGPROBS, NO_SLOT, ROW
+from warmfleet.workers.scheduler.sequence import Sequence
+
+_NO_COPIES: BlockIds = np.empty((0, 2), np.int32)
+
+
+class Slots:
+    def __init__(self, limits: Limits, pool: BlockPool) -> None:
+        count, width = limits.max_num_seqs, limits.blocks_for(limits.max_len) + 1
+        self._limits = limits
+        self._pool = pool
+        self.rows = np.zeros(count, ROW)
+        # Pages that no sequence reaches are never touched, so a long context costs no memory.
+        self.tokens = np.zeros((count, limits.max_len), np.int32)
+        self.tables = np.zeros((count, width), np.int32)
+        self.chains = np.zeros((count, width, 2), np.uint64)  # the root, then each block's hash
+        self.num_tokens = self.rows["num_tokens"]
+        self.num_computed = self.rows["num_computed"]
+        self.num_scheduled = self.rows["num_scheduled"]
+        self.num_blocks = self.rows["num_blocks"]
+        self.num_sealed = self.rows["num_sealed"]
+        self.publishes = self.rows["publishes"]
+        self.occupants: dict[int, Sequence] = {}
+        self._vacant = list(reversed(range(count)))
+        self._copies: dict[int, BlockIds] = {}  # (from, to) by slot; `from` is referenced
+
+    @property
+    def num_vacant(self) -> int:
+        return len(self._vacant)
+
+    def blocks_of(self, sequence: Sequence) -> BlockIds:
+        return self.tables[sequence.slot, : self.num_blocks[sequence.slot]]
+
+    def seat(self, leader: Sequence, hits: BlockIds, fresh: BlockIds) -> None:
+        """Gives slots to a sequence and its forks. It takes over a reference to each block."""
+        num_blocks = len(hits) + len(fresh)
+        num_computed = min(len(hits) * self._limits.block_size, len(leader.tokens) - 1)
+        next_fork = NO_SLOT
+        for fork in reversed(leader.forks):
+            next_fork = self._write(fork, False, next_fork, (0, 0, 0))
+        slot = self._write(leader, True, next_fork, (num_blocks, len(hits), num_computed))
+        self.tables[slot, : len(hits)] = hits
+        self.tables[slot, len(hits) : num_blocks] = fresh
+
+    def relink(self, leader: Sequence) -> None:
+        """Brings a seated leader's rows up to date after it lost a fork."""
+        self.rows["choice"][leader.slot] = leader.choice
+        slots = [leader.slot, *(fork.slot for fork in leader.forks), NO_SLOT]
+        for slot, next_fork in itertools.pairwise(slots):
+            self.rows["next_fork"][slot] = next_fork
+
+    def branch(self, leader: Sequence, fork: Sequence) -> bool:
+        """Shares the leader's prompt with a fork. False if no block is left for its open end."""
+        num_computed = int(self.num_computed[leader.slot])
+        num_full, has_open_end = divmod(num_computed, self._limits.block_size)
+        if has_open_end and not self._pool.num_available:
+            return False
+        table = self.tables[fork.slot, : self._limits.blocks_for(num_computed)]
+        table[:] = self.tables[leader.slot, : len(table)]
+        self._pool.touch(table, reuse=False)
+        if has_open_end:
+            self._copies[fork.slot] = np.append(table[-1:], self._pool.allocate(1))
+            table[-1] = self._copies[fork.slot][1]
+        self.num_blocks[fork.slot], self.num_sealed[fork.slot] = len(table), num_full
+        self.num_computed[fork.slot] = num_computed
+        return True
+
+    def save(self, sequence: Sequence) -> None:
+        """Moves a sequence's tokens and hashes out of its slot."""
+        slot, block_size = sequence.slot, self._limits.block_size
+        sequence.tokens = self.tokens[slot, : self.num_tokens[slot]].copy()
+        hashes = self.chains[slot, 1 : 1 + self.rows["num_hashed"][slot]].copy()
+        sequence.hashes = extend_hashes(sequence.request, hashes, sequence.tokens, block_size)
+
+    def release(self, sequence: Sequence) -> None:
+        self._pool.free(self.blocks_of(sequence))
+        if (copy := self._copies.pop(sequence.slot, None)) is not None:
+            self._pool.free(copy[:1])
+        del self.occupants[sequence.slot]
+        self._vacant.append(sequence.slot)
+        sequence.slot = NO_SLOT
+
+    def hash_newest_blocks(self, slots: Ints) -> None:
+        parents, blocks = kernels.gather_unhashed(
+            self.rows, self.tokens, self.chains, slots, self._limits.block_size
+        )
+        kernels.append_hashes(self.rows, self.chains, slots, hash_next_blocks(parents, blocks))
+
+    def pending_copies(self) -> BlockIds:
+        return np.stack(list(self._copies.values())) if self._copies else _NO_COPIES
+
+    def forget_copies(self) -> None:
+        """Call it when a step has made them."""
+        while self._copies:
+            self._pool.free(self._copies.popitem()[1][:1])
+
+    def _write(
+        self, sequence: Sequence, leads: bool, next_fork: int, progress: tuple[int, int, int]
+    ) -> int:
+        """`progress` is the counts of blocks, sealed blocks and computed tokens."""
+        slot = sequence.slot = self._vacant.pop()
+        self.occupants[slot] = sequence
+        submission, vocab_size = sequence.request.submission, self._limits.vocab_size
+        sampling = submission.sampling
+        self.rows[slot] = (
+            submission.key,
+            sampling.seed,
+            sequence.choice,
+            sampling.temperature,
+            min(sampling.top_k, vocab_size),
+            sampling.top_p,
+            sampling.min_p,
+            NO_LOGPROBS if sampling.logprobs is None else min(sampling.logprobs, vocab_size),
+            len(submission.prompt),
+            len(sequence.tokens),
+            sequence.max_len,
+            len(sequence.hashes),
+            sequence.request.is_cacheable,
+            sequence.edits is not None or sequence.constraint is not None,
+            leads,
+            next_fork,
+            *progress,
+            0,
+            0,
+        )
+        self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
+        if sequence.request.is_cacheable:
+            self.chains[slot, 0] = np.frombuffer(submission.root, "<u8")
+            self.chains[slot, 1 : 1 + len(sequence.hashes)] = sequence.hashes
+        return slot

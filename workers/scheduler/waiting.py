@@ -1,0 +1,150 @@
+"""The order in which waiting sequences are admitted."""
+
+import bisect
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from warmfleet.cache.hashing import HASH_BYTES
+from warmfleet.messages.generation import Priority
+from warmfleet.workers.scheduler.sequence import Sequence, State
+
+# A sequence is passed over at most this often, and twice more for each that waits with it.
+PASSES_ALLOWED = 64
+# While both kinds wait, a batch sequence is admitted after this many online ones.
+ONLINE_TURNS = 32
+
+
+@dataclass(slots=True)
+class _Entry:
+    sort_key: tuple[bytes, int]  # the hashes, then a serial number
+    num_tokens: int  # that it is expected to compute
+    due: int = 0  # the count of passes at which nothing may pass it any more
+
+
+class _Lane:
+    """First come, first served, except that whoever shares most with the last admitted goes next.
+
+    Sorted by their hash chains, sequences stand next to those they share the longest prefix with.
+    """
+
+    def __init__(self, block_size: int) -> None:
+        self.entries: OrderedDict[Sequence, _Entry] = OrderedDict()
+        self.num_tokens = 0
+        self._block_size = block_size
+        self._sorted: list[tuple[bytes, int]] = []
+        self._by_serial: dict[int, Sequence] = {}
+        self._serials = itertools.count()
+        self._undated: list[_Entry] = []
+        self._last = b""
+        self._passes = self._last_due = 0
+
+    def push(self, sequence: Sequence, num_blocks_held: int, front: bool) -> None:
+        chain = sequence.hashes.tobytes() if sequence.request.may_reuse else b""
+        num_blocks = max(num_blocks_held, self._nearest(chain)[0])
+        num_tokens = max(1, len(sequence.tokens) - num_blocks * self._block_size)
+        entry = self.entries[sequence] = _Entry((chain, next(self._serials)), num_tokens)
+        self.num_tokens += num_tokens
+        self._by_serial[entry.sort_key[1]] = sequence
+        bisect.insort(self._sorted, entry.sort_key)
+        if front:
+            self.entries.move_to_end(sequence, last=False)
+        else:
+            self._undated.append(entry)
+
+    def peek(self) -> Sequence:
+        self._date()
+        head, entry = next(iter(self.entries.items()))
+        if self._passes < entry.due and len(self.entries) > 1:
+            num_shared, serial = self._nearest(self._last)
+            if num_shared and num_shared > _count_shared(self._last, entry.sort_key[0]):
+                return self._by_serial[serial]
+        return head
+
+    def pop(self, sequence: Sequence) -> None:
+        self._passes += sequence is not next(iter(self.entries))
+        self._last = self.remove(sequence)
+
+    def remove(self, sequence: Sequence) -> bytes:
+        self._date()
+        entry = self.entries.pop(sequence)
+        self.num_tokens -= entry.num_tokens
+        del self._sorted[bisect.bisect_left(self._sorted, entry.sort_key)]
+        del self._by_serial[entry.sort_key[1]]
+        return entry.sort_key[0]
+
+    def _date(self) -> None:
+        """Dates a burst as one. Dates never fall, so the head is always the first that is due."""
+        if self._undated:
+            due = self._passes + PASSES_ALLOWED + 2 * len(self.entries)
+            self._last_due = max(self._last_due, due)
+            for entry in self._undated:
+                entry.due = self._last_due
+            self._undated.clear()
+
+    def _nearest(self, chain: bytes) -> tuple[int, int]:
+        """The most blocks that an entry shares with `chain`, and its serial number."""
+        at = bisect.bisect_left(self._sorted, (chain, 0))
+        best = (0, 0)
+        for other, serial in self._sorted[max(at - 1, 0) : at + 1]:
+            if (num_shared := _count_shared(chain, other)) > best[0]:
+                best = (num_shared, serial)
+        return best
+
+
+def _count_shared(first: bytes, second: bytes) -> int:
+    """Equal hashes have equal ancestors, so bisection finds where two chains part."""
+    if first[:HASH_BYTES] != second[:HASH_BYTES]:
+        return 0
+    low, high = 0, min(len(first), len(second)) // HASH_BYTES
+    while low < high:
+        middle = (low + high) // 2
+        at = middle * HASH_BYTES
+        if first[at : at + HASH_BYTES] == second[at : at + HASH_BYTES]:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+class WaitingQueue:
+    """Online sequences go before batch ones, which still get a turn now and then."""
+
+    def __init__(self, block_size: int) -> None:
+        self._online, self._batch = self._lanes = (_Lane(block_size), _Lane(block_size))
+        self._online_turns = 0
+
+    def __len__(self) -> int:
+        return len(self._online.entries) + len(self._batch.entries)
+
+    @property
+    def num_tokens(self) -> int:
+        """An estimate of the tokens to compute, in which a shared prefix counts once."""
+        return self._online.num_tokens + self._batch.num_tokens
+
+    def online(self) -> Iterator[tuple[Sequence, int]]:
+        """Online sequences by arrival, each with the tokens it is expected to compute."""
+        return ((sequence, entry.num_tokens) for sequence, entry in self._online.entries.items())
+
+    def push(self, sequence: Sequence, num_blocks_held: int, front: bool = False) -> None:
+        sequence.state = State.WAITING
+        self._lanes[sequence.priority].push(sequence, num_blocks_held, front)
+
+    def peek(self) -> Sequence:
+        is_batch_turn = self._batch.entries and self._online_turns >= ONLINE_TURNS
+        return (self._batch if is_batch_turn or not self._online.entries else self._online).peek()
+
+    def pop(self, sequence: Sequence) -> None:
+        """Takes the sequence that `peek` gave."""
+        self._lanes[sequence.priority].pop(sequence)
+        if sequence.priority is Priority.ONLINE:
+            self._online_turns += bool(self._batch.entries)
+        elif self._online_turns >= ONLINE_TURNS:
+            # Its turn would be worth nothing if the next online sequence could push it out.
+            self._online_turns = 0
+            for member in (sequence, *sequence.forks):
+                member.priority = Priority.ONLINE
+
+    def remove(self, sequence: Sequence) -> None:
+        self._lanes[sequence.priority].remove(sequence)
