@@ -50,7 +50,8 @@ class FlashAttention4(_Flash):
         return self._load(shape, capability)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-        return self._call(queries, keys, values, batch, causal=True, return_lse=False)[0]
+        num_splits = 0 if batch.max_query_len == 1 else 1  # 0 lets it split long keys over cores
+        return self._call(queries, keys, values, batch, causal=True, num_splits=num_splits)[0]
 
     def attend_part(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, causal: bool
@@ -59,7 +60,7 @@ class FlashAttention4(_Flash):
         return out, lse.T
 
     def _call(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, **flags: bool
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, **flags: int
     ) -> tuple[Tensor, Tensor]:
         out, lse = self._varlen(
             queries,

@@ -1,6 +1,7 @@
 """From options to a runner that is ready to serve."""
 
 import logging
+from dataclasses import replace
 
 from warmfleet.checkpoint import Checkpoint, fingerprint, open_checkpoint
 from warmfleet.core.errors import ConfigError, ModelError
@@ -21,7 +22,7 @@ __all__ = [
     "build_runner",
     "check_model",
     "probe_devices",
-    "start_rank",
+    "start_runner",
 ]
 
 _log = logging.getLogger(__name__)
@@ -36,20 +37,25 @@ def build_runner(
 
     All `ranks` call this at once. Rank 0 gets a `Leader`, and each of the others a `Follower`.
     """
+    return start_runner(options, share, ranks).runner
+
+
+def start_runner(options: EngineOptions, share: MachineShare, ranks: RankGroup | None) -> Started:
+    """`build_runner`, with its memory plan and the results of its checks."""
     assert options.tensor_parallel_size == (ranks.size if ranks else 1)
     links = Links(ranks)
     try:
-        started = start_rank(options, share, links)
+        started = _start_rank(options, share, links)
         links.share("ready")
     except BaseException:
         links.close()  # so that the other ranks stop waiting
         raise
     if links.size == 1:
-        return started.runner
-    if links.rank:
-        return Follower(started.runner, links, started.leave_collectives)
-    links.close_when_one_closes()
-    return Leader(started.runner, links, started.leave_collectives)
+        return started
+    if links.rank == 0:
+        links.close_when_one_closes()
+    role = Follower if links.rank else Leader
+    return replace(started, runner=role(started.runner, links, started.leave_collectives))
 
 
 def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
@@ -69,7 +75,7 @@ def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
     return wanted or config.max_positions
 
 
-def start_rank(options: EngineOptions, share: MachineShare, links: Links) -> Started:
+def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> Started:
     checkpoint = open_checkpoint(options.model, options.revision)
     max_model_len = check_model(options, checkpoint)
     if checkpoint.config.sliding_window and not options.max_model_len:

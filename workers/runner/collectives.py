@@ -91,4 +91,7 @@ def _nccl(store: distributed.Store, group: RankGroup) -> Any:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == group.host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    return distributed.ProcessGroupNCCL(store, group.rank, group.size, _TIMEOUT)
+    nccl: Any = distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = _TIMEOUT
+    return nccl(store, group.rank, group.size, options)

@@ -155,7 +155,7 @@ def _connect(group: RankGroup, deadline: float) -> list[socket.socket]:
         except OSError as error:
             if time.monotonic() > deadline:
                 raise StartupError(
-                    f"Rank {group.rank} cannot reach rank 0 at {group.leader}:{group.port}: {error}."
+                    f"Rank 0 cannot be reached at {group.leader}:{group.port}: {error}."
                 ) from None
             time.sleep(0.05)
 

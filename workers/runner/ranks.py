@@ -26,6 +26,9 @@ class _Rank:
     def write_blocks(self, block_ids: BlockIds, data: Bytes) -> None:
         self._local.write_blocks(block_ids, data)
 
+    def set_num_threads(self, num_threads: int) -> None:
+        self._local.set_num_threads(num_threads)
+
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
         """A failure leaves the ranks at different collectives, so it ends the group."""

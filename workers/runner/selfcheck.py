@@ -37,15 +37,16 @@ class SelfCheck:
         self, name: str, measure: Callable[[], float], tolerance: float, fallback: str
     ) -> bool:
         try:
-            error = measure()
-            passed, detail = error <= tolerance, f"error {error:.2g}, limit {tolerance:.2g}"
-        except Exception as failure:  # A kernel library can raise anything.
-            passed, detail = False, f"{type(failure).__name__}: {failure}"
-        if failures := self._objections(None if passed else detail):
-            passed, detail = False, failures[0]
-            _log.warning("%s FAILED its start-up check (%s); %s.", name, detail, fallback)
-        self.checks.append(Check(name, passed, detail))
-        return passed
+            check = Check.of(name, measure(), tolerance)
+        except Exception as error:  # A kernel library can raise anything.
+            check = Check(name, False, f"{type(error).__name__}: {error}")
+        if failures := self._objections(None if check.passed else check.detail):
+            check = Check(name, False, failures[0])
+            _log.warning(
+                "The start-up check of %s FAILED (%s), so %s.", name, failures[0], fallback
+            )
+        self.checks.append(check)
+        return not failures
 
     def pick_backend(
         self, shape: AttentionShape, block_size: int | None, device: Device
@@ -67,7 +68,7 @@ class SelfCheck:
             if self.passes(backend.name, measure, TOLERANCES[shape.dtype], "it is not used"):
                 return backend, shape.block_size
         raise ModelError(
-            f"No attention back end gives right results on {device.name} ({self.checks[-1].detail})."
+            f"No attention back end is right on {device.name} ({self.checks[-1].detail})."
         )
 
     def _objections(self, objection: str | None) -> list[str]:
@@ -98,9 +99,9 @@ def graph_error(runner: TorchRunner, graphs: DecodeGraphs) -> float:
             written = runner.pool[-1].flatten(1, 2)[:, plan.kv_slots.tolist()]
             outcomes.append((written.float().cpu().numpy(), result.logprobs))
         (expected, plain), (written, replayed) = outcomes
-        errors.append(_relative(written, expected))
+        errors.append(relative_error(written, expected))
         if plain and replayed:
-            errors.append(_relative(replayed.top, plain.top))
+            errors.append(relative_error(replayed.top, plain.top))
     return float(np.max(errors))
 
 
@@ -110,5 +111,5 @@ def _pattern(blocks: torch.Tensor) -> torch.Tensor:
     return torch.arange(shape.numel(), device=blocks.device).float().sin().view(shape)
 
 
-def _relative(values: np.ndarray, expected: np.ndarray) -> float:
+def relative_error(values: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(values - expected) / max(1e-9, np.linalg.norm(expected)))

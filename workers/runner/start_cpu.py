@@ -1,51 +1,51 @@
-"""Starts a rank on the CPU."""
+"""Starts a rank on the CPU. Only a tensor-parallel one imports torch, for its collectives."""
 
-from warmfleet.workers.models.weights import Weights
+from warmfleet.workers.cpu import sizing
+from warmfleet.workers.cpu.runner import CpuRunner
+from warmfleet.workers.models.weights import Fp8Target, Weights
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, cpu_blocks
 from warmfleet.workers.runner.startup import Job, Started
 
+DEFAULT_BLOCK_SIZE = 16
+
 
 def start_cpu(job: Job) -> Started:
+    options, num_threads = job.options, job.share.threads()
+    dtype: str = options.dtype
+    if dtype == "auto":
+        dtype = job.links.share(sizing.preferred_dtype())[0]  # The ranks' CPUs may differ.
+    block_size = options.block_size or DEFAULT_BLOCK_SIZE
+    num_tokens = options.max_num_batched_tokens or sizing.DEFAULT_BATCHED_TOKENS
+    # FP8 takes four times its size in float32, so only a user's own choice widens it that far.
+    fp8_target: Fp8Target = "float32" if options.dtype == "float32" else "bfloat16"
+    weights = Weights(job.checkpoint, job.shard, fp8_target)
+    needs = MemoryNeeds(
+        weight_bytes=weights.num_bytes(None if dtype == "float32" else 2),
+        working_bytes=sizing.working_bytes(weights.config, num_tokens, num_threads),
+        host_cache_bytes=job.host_cache_bytes,
+        block_bytes=sizing.block_bytes(weights.config, block_size, dtype),
+        block_size=block_size,
+        max_model_len=job.max_model_len,
+        num_blocks=options.num_blocks,
+    )
+    info = RunnerInfo(
+        spec=job.agreed_spec(dtype, sizing.KV_LAYOUT, block_size),
+        vocab_size=weights.config.vocab_size,
+        num_blocks=min(job.links.share(cpu_blocks(needs, host_memory(), job.share.num_processes))),
+        block_bytes=needs.block_bytes,
+        max_num_batched_tokens=num_tokens,
+        description=sizing.describe(dtype, num_threads),
+    )
+    if job.links.size == 1:
+        return Started(CpuRunner(weights, info=info, num_threads=num_threads), needs)
+
     import torch
 
-    from warmfleet.workers.attention.plain import PlainAttention
-    from warmfleet.workers.models.llama import Llama
-    from warmfleet.workers.runner.collectives import Collectives
-    from warmfleet.workers.runner.device import Device
-    from warmfleet.workers.runner.torch_runner import KV_LAYOUT, TorchRunner
+    from warmfleet.workers.runner.collectives import ArrayPeers, Collectives
 
-    options = job.options
-    name = "float32" if options.dtype == "auto" else options.dtype
-    dtype, block_size = getattr(torch, name), options.block_size or 16
-    weights = Weights(job.checkpoint, job.shard)
-    c = weights.config
-    block_bytes = 2 * c.num_layers * c.num_kv_heads * c.head_size * block_size * dtype.itemsize
-    needs = MemoryNeeds(
-        weights.num_bytes(dtype.itemsize),
-        1 << 29,
-        job.host_cache_bytes,
-        block_bytes,
-        block_size,
-        job.max_model_len,
-        options.num_blocks,
-    )
-    num_blocks = cpu_blocks(needs, host_memory(), job.share.num_processes)
-    num_blocks = min(
-        job.links.share(options.num_blocks or min(num_blocks, (1 << 28) // block_bytes))
-    )
-    spec = job.agreed_spec(name, KV_LAYOUT, block_size)
-    info = RunnerInfo(
-        spec,
-        c.vocab_size,
-        num_blocks,
-        block_bytes,
-        options.max_num_batched_tokens or 1024,
-        f"CPU, {name}, plain torch",
-    )
-    torch.set_num_threads(job.share.threads())
-    device = Device()
-    peers = Collectives(job.links, device.where, c.vocab_size) if job.links.size > 1 else None
-    runner = TorchRunner(Llama(weights, device.where, dtype, peers), PlainAttention(), device, info)
-    return Started(runner, needs, (), peers.close if peers else lambda: None)
+    torch.set_num_threads(1)  # It only pads and joins logits, and must not take others' cores.
+    collectives = Collectives(job.links, torch.device("cpu"), info.vocab_size)
+    runner = CpuRunner(weights, info=info, num_threads=num_threads, peers=ArrayPeers(collectives))
+    return Started(runner, needs, leave_collectives=collectives.close)

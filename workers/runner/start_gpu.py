@@ -132,7 +132,7 @@ def _add_graphs(
             graphs = DecodeGraphs(gpu, model, backend, runner.pool, max_num_seqs, job.max_model_len)
         return graph_error(runner, graphs)
 
-    if check.passes("CUDA graphs", capture_and_compare, GRAPH_TOLERANCE, "decoding runs without"):
+    if check.passes("CUDA graphs", capture_and_compare, GRAPH_TOLERANCE, "they are not used"):
         runner.info = replace(runner.info, description=f"{runner.info.description}, CUDA graphs")
     else:
         runner.graphs = None

@@ -51,10 +51,15 @@ class Check:
     passed: bool | None  # None where the part is not there to check
     detail: str
 
+    @classmethod
+    def of(cls, name: str, error: float, tolerance: float) -> "Check":
+        """An error of NaN fails."""
+        return cls(name, error <= tolerance, f"error {error:.2g}, limit {tolerance:.2g}")
+
 
 @dataclass(frozen=True, slots=True)
 class Started:
-    runner: Runner  # of this rank alone
+    runner: Runner
     memory: MemoryNeeds
     checks: tuple[Check, ...] = ()
     leave_collectives: Callable[[], None] = lambda: None

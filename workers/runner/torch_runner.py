@@ -84,6 +84,9 @@ class TorchRunner:
                 blocks = blocks.to(self._device.where).view(-1, *self._blocks.shape[1:])
                 self._blocks[self._index(block_ids[part])] = blocks
 
+    def set_num_threads(self, num_threads: int) -> None:
+        """A GPU's steps are launched by one thread."""
+
     def _index(self, block_ids: BlockIds) -> Tensor:
         return torch.from_numpy(block_ids.astype(np.int64)).to(self._device.where)
 

@@ -1,0 +1,98 @@
+"""Starts a worker as `serve` would, and finds out whether it computes the right thing."""
+
+import contextlib
+import logging
+import multiprocessing
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.core.errors import ModelError, WarmfleetError
+from warmfleet.core.options import EngineOptions
+from warmfleet.workers.attention.plain import PlainAttention
+from warmfleet.workers.models.llama import Llama
+from warmfleet.workers.models.weights import Weights
+from warmfleet.workers.runner.base import Runner
+from warmfleet.workers.runner.build import build_runner, check_model, start_runner
+from warmfleet.workers.runner.device import Device
+from warmfleet.workers.runner.links import RankGroup, listen
+from warmfleet.workers.runner.machine import MachineShare, host_memory, probe_devices
+from warmfleet.workers.runner.probes import probe_step
+from warmfleet.workers.runner.ranks import Follower, Leader
+from warmfleet.workers.runner.selfcheck import relative_error
+from warmfleet.workers.runner.startup import Check, Started
+from warmfleet.workers.runner.torch_runner import TorchRunner
+
+_log = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_NAME = "whole model"
+_TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
+# The reference runs on the CPU in float32: beyond this it takes minutes.
+_MAX_REFERENCE_BYTES = 8 << 30
+
+
+def diagnose(options: EngineOptions) -> Started:
+    """The start-up checks, and the whole model against plain torch on the CPU in float32."""
+    checkpoint = open_checkpoint(options.model, options.revision)
+    check_model(options, checkpoint)
+    with _worker(options.model_copy(update={"revision": checkpoint.revision})) as started:
+        check = _compare(started.runner, Weights(checkpoint))
+    return replace(started, checks=(*started.checks, check))
+
+
+def _compare(runner: Runner, weights: Weights) -> Check:
+    info, device = runner.info, Device()
+    if weights.num_bytes(4) > min(_MAX_REFERENCE_BYTES, host_memory().available // 2):
+        return Check(_NAME, None, "it is too large for a reference in float32")
+    block_size = info.spec.block_size
+    length = min(40, info.spec.max_model_len, info.num_blocks * block_size)
+    length = min(length, info.max_num_batched_tokens + 1)
+    tables = np.arange(-(-length // block_size), dtype=np.int32)[None, ::-1].copy()
+    model = Llama(weights, device.where, torch.float32)
+    reference = TorchRunner(model, PlainAttention(), device, replace(info, num_blocks=tables.size))
+    errors = []
+    for query_len, context_len in ((max(1, length - 1),) * 2, (1, length)):
+        plan = probe_step(info, [query_len], [context_len], tables)
+        found, expected = runner.run(plan).logprobs, reference.run(plan).logprobs
+        assert found is not None and expected is not None
+        errors.append(relative_error(found.top, expected.top))
+    return Check.of(_NAME, float(np.max(errors)), _TOLERANCES[info.spec.kv_dtype])
+
+
+@contextlib.contextmanager
+def _worker(options: EngineOptions) -> Iterator[Started]:
+    """Rank 0 runs here, and any others in processes of their own on this machine."""
+    size = options.tensor_parallel_size
+    if size == 1:
+        yield start_runner(options, MachineShare(), None)
+        return
+    if options.device != "cpu" and 0 < probe_devices() < size:
+        raise ModelError(f"{size} ranks need {size} GPUs, but this machine has {probe_devices()}.")
+    with listen(_LOOPBACK, 0) as probe:
+        group = RankGroup(0, size, _LOOPBACK, probe.getsockname()[1], secret=secrets.token_hex())
+    with contextlib.ExitStack() as stack:
+        for rank in range(1, size):
+            process = multiprocessing.get_context("spawn").Process(
+                target=_follow, args=(options, replace(group, rank=rank))
+            )
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        started = start_runner(options, MachineShare(size), group)
+        assert isinstance(started.runner, Leader)
+        stack.callback(started.runner.close)
+        yield started
+
+
+def _follow(options: EngineOptions, group: RankGroup) -> None:
+    try:
+        runner = build_runner(options, MachineShare(group.size), group)
+        assert isinstance(runner, Follower)
+        runner.follow()
+    except WarmfleetError as error:
+        _log.error("Rank %d: %s", group.rank, error)
