@@ -1,0 +1,5 @@
+"""Prometheus metrics and recorded traces."""
+
+from warmfleet.metrics.exporter import Metrics
+
+__all__ = ["Metrics"]

@@ -1,0 +1,97 @@
+"""The series of workers and controller. Every gateway shows the same, so queries take the `max`."""
+
+from collections.abc import Callable, Mapping
+
+from warmfleet.messages.reports import EVICTION_AGE_BOUNDS_S, WorkerStats
+from warmfleet.messages.status import FleetStatus, IndexStats
+from warmfleet.metrics.series import Histogram, Scrape
+
+_ByLabels = Mapping[tuple[str, ...], float]
+
+
+def add_fleet(scrape: Scrape, status: FleetStatus) -> None:
+    _add_processes(scrape, status)
+    reporting = {str(w.id): w.stats for w in status.workers if w.stats is not None}
+    _add_workers(scrape, reporting)
+    # A controller that did not answer leaves zeros, which a query would take for a restart.
+    if reporting or status.controller.index != IndexStats():
+        _add_index(scrape, status)
+
+
+def _add_processes(scrape: Scrape, status: FleetStatus) -> None:
+    controller = status.controller
+    info: _ByLabels = {(status.model,): 1}
+    up: _ByLabels = {(str(w.id),): w.state in ("ready", "draining") for w in status.workers}
+    restarts: _ByLabels = {(str(w.id),): w.restarts for w in status.workers}
+    scrape.gauge("fleet_info", "The fleet's model; always 1.", info, "model")
+    scrape.gauge("block_size_tokens", "Tokens in a KV block.", status.block_size)
+    scrape.gauge("wanted_workers", "Workers that the fleet should have.", status.wanted_workers)
+    scrape.gauge("worker_up", "Whether the worker is ready or draining.", up, "worker")
+    scrape.counter("worker_restarts", "Times that the worker was replaced.", restarts, "worker")
+    scrape.gauge("controller_up", "Whether the controller is ready.", controller.state == "ready")
+    scrape.counter("controller_restarts", "Times that it was replaced.", controller.restarts)
+
+
+def _add_workers(scrape: Scrape, reporting: Mapping[str, WorkerStats]) -> None:
+    def add(
+        kind: Callable[..., None],
+        name: str,
+        text: str,
+        read: Callable[[WorkerStats], _ByLabels],
+        *labels: str,
+    ) -> None:
+        values = {
+            (worker, *key): value
+            for worker, stats in reporting.items()
+            for key, value in read(stats).items()
+        }
+        kind(f"worker_{name}", text, values, "worker", *labels)
+
+    gauge, counter = scrape.gauge, scrape.counter
+    add(gauge, "blocks", "KV blocks.", _blocks, "tier", "state")
+    add(gauge, "sequences", "Sequences; `waiting` is the queue's length.", _sequences, "state")
+    add(gauge, "queued_tokens", "Prompt tokens still to compute.", lambda s: {(): s.queued_tokens})
+    add(counter, "evictions", "Cached blocks that made room for others.", _evictions, "tier")
+    add(counter, "pulls", "Attempts to copy a prefix from a peer.", lambda s: {(): s.pulls})
+    add(counter, "failed_pulls", "Pulls that brought no block.", lambda s: {(): s.failed_pulls})
+    add(counter, "pulled_blocks", "Blocks copied from peers.", lambda s: {(): s.pulled_blocks})
+    add(counter, "preemptions", "Sequences set back to free blocks.", lambda s: {(): s.preemptions})
+    add(
+        counter,
+        "computed_prompt_tokens",
+        "Prompt tokens that entered the model, recomputation included.",
+        lambda s: {(): s.computed_prompt_tokens},
+    )
+    ages: dict[tuple[str, ...], Histogram] = {
+        (worker,): Histogram(EVICTION_AGE_BOUNDS_S, stats.eviction_ages, stats.eviction_age_sum_s)
+        for worker, stats in reporting.items()
+    }
+    text = "Time since last use of the blocks evicted from the device."
+    scrape.histogram("worker_eviction_age_seconds", text, ages, "worker")
+
+
+def _blocks(stats: WorkerStats) -> _ByLabels:
+    return {
+        ("device", "running"): stats.running_blocks,
+        ("device", "cached"): stats.cached_blocks,
+        ("device", "free"): stats.free_blocks,
+        ("host", "cached"): stats.host_cached_blocks,
+        ("host", "free"): stats.host_free_blocks,
+    }
+
+
+def _sequences(stats: WorkerStats) -> _ByLabels:
+    return {("waiting",): stats.num_waiting, ("running",): stats.num_running}
+
+
+def _evictions(stats: WorkerStats) -> _ByLabels:
+    return {("device",): stats.evictions, ("host",): stats.host_evictions}
+
+
+def _add_index(scrape: Scrape, status: FleetStatus) -> None:
+    index = status.controller.index
+    repairs: _ByLabels = {("gap",): index.gap_repairs, ("drift",): index.drift_repairs}
+    scrape.gauge("index_entries", "Entries in the controller's index of blocks.", index.entries)
+    scrape.gauge("index_lag_seconds", "Age of the workers' news when it is applied.", index.lag_s)
+    scrape.counter("index_events", "Stores and removals applied to the index.", index.events)
+    scrape.counter("index_repairs", "Snapshots asked of workers.", repairs, "cause")

@@ -1,0 +1,43 @@
+"""`--record-trace`: a gateway's requests as a trace for `warmfleet simulate`."""
+
+import time
+from pathlib import Path
+
+from warmfleet.core.arrays import Hashes
+from warmfleet.frontend.observer import Refusal, RequestRecord
+from warmfleet.messages.generation import Start
+from warmfleet.simulator.recorder import TraceWriter
+
+
+class TraceRecorder:
+    """An `Observer` that writes a line for each request that a worker began."""
+
+    def __init__(self, path: Path, block_size: int) -> None:
+        """Raises `ConfigError` if `path` holds something already, or cannot be written."""
+        self._writer = TraceWriter(path, block_size)
+        self._began_s = time.monotonic()
+
+    def on_finished(self, record: RequestRecord) -> None:
+        if record.report is None:
+            return
+        self._writer.record(
+            max(record.arrived_s - self._began_s, 0.0),
+            record.num_prompt_tokens,
+            record.num_generated_tokens // record.num_choices,
+            record.hash_with_answer(),
+        )
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def on_refused(self, reason: Refusal) -> None:
+        pass
+
+    def on_started(self, start: Start, hashes: Hashes, num_prompt_tokens: int) -> None:
+        pass
+
+    def on_first_token(self, ttft_s: float) -> None:
+        pass
+
+    def on_token(self, gap_s: float | None) -> None:
+        pass
