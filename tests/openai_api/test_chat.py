@@ -1,0 +1,204 @@
+"""`/v1/chat/completions`, through the official client and a real socket."""
+
+import json
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from support.reference import assert_greedy
+
+HELLO = [{"role": "user", "content": "Hello there"}]
+TEMPLATE = """\
+{% for tool in tools or [] %}Tool: {{ tool.function.name }}
+{% endfor %}
+{% for message in messages %}{{ message.role }}:{{ message.content }}\
+{% for call in message.tool_calls or [] %}<tool_call>
+{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}assistant:"""
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Oslo", "Lima"]
+
+
+class Weather(pydantic.BaseModel):
+    place: Place  # so that the schema has a reference
+    metric: bool
+
+
+TOOLS = [
+    openai.pydantic_function_tool(Weather),
+    {"type": "function", "function": {"name": "clock"}},
+]
+
+
+@pytest.fixture(scope="module")
+def agent(engine, tmp_path_factory):
+    """A client of a gateway whose template shows tools."""
+    template = tmp_path_factory.mktemp("template") / "tools.jinja"
+    template.write_text(TEMPLATE)
+    with engine.gateway(chat_template=template) as gateway, gateway.client() as client:
+        yield client
+
+
+def chat(client, messages=HELLO, stream=False, **body):
+    body = {"temperature": 0, "max_tokens": 8, "return_token_ids": True, **body}
+    create = client.chat.completions.create
+    return create(model="tiny", messages=messages, stream=stream, extra_body=body)
+
+
+def chat_both_ways(client, **body):
+    """The choice, whole and as the client puts it together from a stream."""
+    whole = chat(client, **body).choices[0]
+    body = {"temperature": 0, "max_tokens": 8, **body}
+    with client.chat.completions.stream(model="tiny", messages=HELLO, extra_body=body) as stream:
+        return whole, stream.get_final_completion().choices[0]
+
+
+def calls_of(choice):
+    functions = [call.function for call in choice.message.tool_calls or []]
+    return [(function.name, json.loads(function.arguments)) for function in functions]
+
+
+def test_an_answer_follows_the_model_s_template(client, gateway, tiny_model):
+    answer = chat(client, max_completion_tokens=5)
+    [choice] = answer.choices
+    prompt = gateway.frontend.preparer.tokenizer.decode(answer.prompt_token_ids)
+    assert prompt.endswith("user\nHello there<|im_end|>\n<|im_start|>assistant\n")
+    assert_greedy(tiny_model, answer.prompt_token_ids, choice.token_ids)
+    assert (answer.object, choice.message.role) == ("chat.completion", "assistant")
+    assert (choice.finish_reason, answer.usage.completion_tokens) == ("length", 5)
+
+
+def test_text_parts_are_the_same_as_a_string(client):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hello there"}]}]
+    assert chat(client, parts).prompt_token_ids == chat(client).prompt_token_ids
+
+
+def test_a_stream_names_the_role_once_and_joins_to_the_whole_answer(client):
+    chunks = list(chat(client, stream=True, max_tokens=30))
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    assert {chunk.object for chunk in chunks} == {"chat.completion.chunk"}
+    assert [delta.role for delta in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
+    whole = chat(client, max_tokens=30).choices[0].message.content
+    assert "".join(delta.content for delta in deltas) == whole
+
+
+def test_logprobs_have_bytes_and_exactly_the_alternatives_asked_for(client):
+    body = {"logprobs": True, "top_logprobs": 3, "guided_choice": ["ok 🍕"], "max_tokens": 20}
+    for choice in chat_both_ways(client, **body):
+        entries = choice.logprobs.content
+        assert b"".join(bytes(entry.bytes) for entry in entries).startswith("ok 🍕".encode())
+        for entry in entries:
+            top = [alternative.logprob for alternative in entry.top_logprobs]
+            assert len(top) == 3
+            assert top == sorted(top, reverse=True)
+            assert entry.logprob <= top[0]
+    assert chat(client, logprobs=True).choices[0].logprobs.content[0].top_logprobs == []
+
+
+def test_a_response_format_is_enforced(client):
+    answer = client.chat.completions.parse(
+        model="tiny", messages=HELLO, response_format=Weather, seed=1, max_tokens=400
+    )
+    assert isinstance(answer.choices[0].message.parsed, Weather)
+    free = chat(client, response_format={"type": "json_object"})
+    assert free.choices[0].message.content.startswith("{")
+
+
+@pytest.mark.parametrize(
+    ("text", "content"),
+    [
+        (
+            'Let me see.\n<tool_call>\n{"name": "clock", "arguments": {"a": 1}}\n</tool_call>',
+            "Let me see.",
+        ),
+        ('{"name": "clock", "parameters": {"a": 1}}', None),
+    ],
+    ids=["qwen", "llama3"],
+)
+def test_a_model_s_own_tool_calls_are_parsed(agent, text, content):
+    body = {"tools": TOOLS, "guided_choice": [text], "max_tokens": 120}
+    for choice in chat_both_ways(agent, **body):
+        assert calls_of(choice) == [("clock", {"a": 1})]
+        assert (choice.message.content or None, choice.finish_reason) == (content, "tool_calls")
+    for choice in chat_both_ways(agent, **body, tool_choice="none"):
+        assert (choice.message.content, calls_of(choice), choice.finish_reason) == (
+            text,
+            [],
+            "stop",
+        )
+
+
+def test_a_named_tool_is_enforced_by_its_schema(agent):
+    named = {"type": "function", "function": {"name": "Weather"}}
+    for choice in chat_both_ways(agent, tools=TOOLS, tool_choice=named, max_tokens=600):
+        [(name, arguments)] = calls_of(choice)
+        assert name == "Weather"
+        Weather.model_validate(arguments)
+
+
+def test_a_required_call_is_to_one_of_the_tools(agent):
+    body = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 600}
+    answer = chat(agent, tools=TOOLS, temperature=5, seed=0, n=12, **body)
+    calls = [call for choice in answer.choices for call in calls_of(choice)]
+    assert len(calls) == 12
+    assert {name for name, _ in calls} == {"Weather", "clock"}
+    for name, arguments in calls:
+        assert Weather.model_validate(arguments) if name == "Weather" else arguments == {}
+
+
+def test_with_tools_and_a_response_format_an_answer_is_a_call_or_in_the_format(agent):
+    shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [7]}}}
+    body = {"tools": TOOLS[1:], "parallel_tool_calls": False, "response_format": shape}
+    answer = chat(agent, temperature=5, seed=0, n=24, max_tokens=400, **body)
+    seen = {(choice.message.content, len(calls_of(choice))) for choice in answer.choices}
+    assert seen == {("7", 0), (None, 1)}
+
+
+def test_an_agent_s_next_turn_reuses_the_blocks_of_its_call(agent, gateway):
+    text = '<tool_call>\n{"name": "clock", "arguments": {"zone": "Europe/Oslo"}}\n</tool_call>'
+    first = chat(agent, tools=TOOLS, guided_choice=[text], max_tokens=120, cache_salt="agent")
+    message = first.choices[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "noon"}
+    second = chat(agent, [*HELLO, message, result], tools=TOOLS, cache_salt="agent")
+    prompt = gateway.frontend.preparer.tokenizer.decode(second.prompt_token_ids)
+    assert prompt.startswith("Tool: Weather\nTool: clock\n")
+    assert f"assistant:{text}<|im_end|>\ntool:noon" in prompt
+    assert (
+        second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens // 16 * 16 > 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.content"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"max_completion_tokens": -1}, "max_completion_tokens"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"chat_template": "{{ 1 }}"}, "chat_template"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        (
+            {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}},
+            "tool_choice",
+        ),
+        ({"tools": TOOLS * 2}, "tools[2].function.name"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
+            "response_format",
+        ),
+    ],
+)
+def test_a_wrong_or_unimplemented_parameter_is_refused_by_name(client, body, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat(client, **body)
+    assert refusal.value.param == param

@@ -1,0 +1,91 @@
+"""A gateway's two servers over a real engine, on a thread of their own, for blocking clients."""
+
+import asyncio
+import contextlib
+import threading
+from dataclasses import dataclass
+
+import openai
+
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.core.options import EngineOptions, GatewayOptions
+from warmfleet.frontend.frontend import Frontend
+from warmfleet.gateway.grpc_server import start_grpc
+from warmfleet.gateway.http_server import start_http
+from warmfleet.workers.local import LocalBackend
+
+
+class Engine:
+    """One engine and its event loop. Any number of gateways can stand in front of it."""
+
+    def __init__(self, model, **options):
+        self.model = model
+        self.backend = LocalBackend.start(EngineOptions(model=model, dtype="float32", **options))
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def call(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(60)
+
+    def close(self):
+        self.backend.close()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    @contextlib.contextmanager
+    def gateway(self, backend=None, **values):
+        values = {"http_port": 0, "grpc_port": 0, "served_model_name": "tiny", **values}
+        options = GatewayOptions(**values)
+        gateway = Gateway(self, [])
+        checkpoint = open_checkpoint(self.model)
+        frontend = Frontend(backend or self.backend, checkpoint, options, [gateway])
+        gateway.frontend = frontend
+
+        async def metrics():
+            return b"up 1\n"
+
+        gateway.http = self.call(start_http(frontend, options, lambda: gateway.ready, metrics))
+        gateway.grpc = self.call(start_grpc(frontend, None, options))
+        try:
+            yield gateway
+        finally:
+            self.call(frontend.drain(0))
+            self.call(gateway.http.stop(0))
+            self.call(gateway.grpc.stop(0))
+
+
+@dataclass
+class Gateway:
+    """Also the frontend's observer."""
+
+    engine: Engine
+    records: list
+    refusals: tuple = ()
+    ready: bool = True
+    frontend: Frontend = None
+    http: object = None
+    grpc: object = None
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.http.port}"
+
+    @property
+    def address(self):
+        return f"127.0.0.1:{self.grpc.port}"
+
+    def client(self, api_key="none"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+    def on_finished(self, record):
+        self.records.append(record)
+
+    def on_refused(self, reason):
+        self.refusals += (reason,)
+
+    def _ignore(self, *facts):
+        pass
+
+    on_started = on_first_token = on_token = _ignore

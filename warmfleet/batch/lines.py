@@ -1,0 +1,94 @@
+"""One line of a batch file: OpenAI's batch format, or a plain request body."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend.request import Chat, Request
+from warmfleet.messages.generation import Priority
+from warmfleet.openai_api.calls import CHAT, COMPLETIONS, Call, Endpoint, parse_call
+from warmfleet.openai_api.codec import Json, encode, expect
+
+MAX_ID_CHARS = 1024
+
+CustomId: TypeAlias = str | int
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Which line a record is about."""
+
+    row: int  # from 1, among the lines that are not blank: the same however the file was saved
+    number: int  # as an editor counts
+    custom_id: CustomId | None  # None if it cannot be read, or belongs to an earlier line
+
+
+def take_custom_id(entry: Json, row: int) -> CustomId:
+    """Removes the line's id from `entry`, or makes one up."""
+    field = "custom_id" if "custom_id" in entry else "id"
+    value = entry.pop(field, None)
+    if value is None:
+        return f"row-{row}"
+    if type(value) is int or (isinstance(value, str) and len(value) <= MAX_ID_CHARS):
+        return value
+    problem = f"must be an integer, or a string of at most {MAX_ID_CHARS} characters."
+    raise InvalidRequestError(field, problem)
+
+
+def read_call(entry: Json, row: int, defaults: Mapping[str, object]) -> tuple[Call, object]:
+    """The call of an entry whose id has been taken, and the model that it names."""
+    endpoint, body = _unwrap(entry)
+    if body.get("stream"):
+        raise InvalidRequestError("stream", "cannot be set in a batch.")
+    call = parse_call(endpoint, {**defaults, **body}, f"row-{row}", priority=Priority.BATCH)
+    return call, body.get("model")
+
+
+def _unwrap(entry: Json) -> tuple[Endpoint, Json]:
+    body = entry
+    if "body" in entry or "url" in entry:
+        body = expect("body", entry.get("body"), dict)
+        if str(entry.get("method") or "POST").upper() != "POST":
+            raise InvalidRequestError("method", "must be POST.")
+        for name in sorted(entry.keys() - {"id", "method", "url", "body", "metadata"}):
+            raise InvalidRequestError(name[:100], "does not belong beside the body.")
+        if (url := entry.get("url")) is not None:
+            for endpoint in (CHAT, COMPLETIONS):
+                if url in (endpoint, endpoint.removeprefix("/v1")):
+                    return endpoint, body
+            raise InvalidRequestError("url", f"must be {CHAT} or {COMPLETIONS}.")
+    if body.get("messages") is not None:
+        return CHAT, body
+    if body.get("prompt") is not None:
+        return COMPLETIONS, body
+    raise InvalidRequestError("line", "has no prompt, messages or body.")
+
+
+def prefix_key(request: Request) -> bytes:
+    """Sorting by this puts requests that share a prefix side by side.
+
+    Text that starts alike gives tokens that start alike, so the order needs neither a tokenizer nor
+    a chat template. JSON keeps that property, since it escapes each character by itself.
+    """
+    salt, prompt = request.params.cache_salt or "", request.prompt
+    try:
+        return encode([salt, _in_template_order(prompt) if isinstance(prompt, Chat) else prompt])
+    except RecursionError:
+        raise InvalidRequestError("line", "has too deep a nesting.") from None
+
+
+def _in_template_order(chat: Chat) -> list[object]:
+    turns = [_turn(message) for message in chat.messages]
+    system = turns[:1] if turns and turns[0][0] in ("system", "developer") else []
+    return [chat.template_kwargs, system, chat.tools, turns[len(system) :]]
+
+
+def _turn(message: Any) -> list[object]:
+    if not isinstance(message, dict):  # Validation refuses it when its turn comes.
+        return [None]
+    content = message.get("content")
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+        content = "\n".join(text for text in texts if isinstance(text, str))
+    return [message.get("role"), content, message.get("tool_calls")]

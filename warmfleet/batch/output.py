@@ -1,0 +1,116 @@
+"""A job's output: which rows it has already, and whether they belong to this job."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from warmfleet.batch.location import Location
+from warmfleet.batch.parts import PartsStore
+from warmfleet.batch.records import ForeignOutputError, Record
+from warmfleet.batch.store import STATE_SUFFIX, FileStore, Store
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.openai_api.codec import Json, decode_object, encode
+
+FORMAT_VERSION = 1  # of the records, the state file and the parts together
+
+_ERRORS_KEPT = 5
+_CHANGES = {
+    "input_sha256": "from another input",
+    "model_fingerprint": "by another model",
+    "chat_template_sha256": "with another --chat-template",
+    "max_tokens": "with another --max-tokens",
+    "temperature": "with another --temperature",
+}
+
+
+@dataclass(slots=True)
+class Tally:
+    answers: int = 0
+    errors: int = 0
+    first_errors: list[str] = field(default_factory=list)
+
+    @property
+    def total(self) -> int:
+        return self.answers + self.errors
+
+    def add(self, error: str | None) -> None:
+        if error is None:
+            self.answers += 1
+            return
+        self.errors += 1
+        if len(self.first_errors) < _ERRORS_KEPT:
+            self.first_errors.append(error)
+
+
+class Output:
+    """Call `recover`, then `begin`, then `write`, then `finish`."""
+
+    def __init__(self, location: Location, say: Callable[[str], None]) -> None:
+        self.tally = Tally()
+        self._location = location
+        self._earlier_rows: set[int] = set()
+        self._state: Json | None = None  # of the job that is being resumed
+        with location.errors("write"):
+            self._store: Store = (
+                FileStore(location) if location.local else PartsStore(location, say)
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._store.close()
+
+    @property
+    def num_earlier(self) -> int:
+        return len(self._earlier_rows)
+
+    def had(self, row: int) -> bool:
+        """Whether an earlier run finished this row."""
+        return row in self._earlier_rows
+
+    def recover(self) -> None:
+        """Reads what earlier runs left. An output with no answer in it is started afresh."""
+        with self._location.errors("read"):
+            if self._store.is_empty():
+                return
+            state, tally, rows = self._read_state(), Tally(), set()
+            for record in self._store.recover():
+                tally.add(record.error)
+                rows.add(record.row)
+        if tally.answers:
+            self._state, self.tally, self._earlier_rows = state, tally, rows
+
+    def check(self, facts: Mapping[str, object]) -> None:
+        """Refuses to mix this job's answers with those of a job that differs in `facts`."""
+        for name, how in _CHANGES.items():
+            if self._state and name in facts and self._state.get(name) != facts[name]:
+                raise ForeignOutputError(self._location.name, f"was written {how}")
+
+    def begin(self, facts: Mapping[str, object]) -> None:
+        self.check(facts)
+        state = encode({"version": FORMAT_VERSION, **facts}) + b"\n"
+        with self._location.errors("write"):
+            self._store.begin(None if self._state else state)
+
+    def write(self, record: Record) -> None:
+        with self._location.errors("write"):
+            self._store.append(record.data)
+        self.tally.add(record.error)
+
+    def finish(self) -> None:
+        with self._location.errors("write"):
+            self._store.finish()
+
+    def _read_state(self) -> Json:
+        name, data = self._location.name, self._store.read_state()
+        if data is None:
+            raise ForeignOutputError(name, f"exists, and has no {STATE_SUFFIX} file to resume from")
+        try:
+            state = decode_object(data)
+        except InvalidRequestError:
+            raise ForeignOutputError(name, f"has a damaged {STATE_SUFFIX} file") from None
+        if (version := state.get("version")) != FORMAT_VERSION:
+            reason = f"is in format {version!r}, and this warmfleet resumes format {FORMAT_VERSION}"
+            raise ForeignOutputError(name, reason)
+        return state

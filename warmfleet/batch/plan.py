@@ -1,0 +1,114 @@
+"""Reads a batch file once, and gives its lines back in prefix order.
+
+The lines wait in a temporary SQLite database, whose sort spills to disk. So memory stays flat,
+whatever the number and the length of the lines.
+"""
+
+import hashlib
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from warmfleet.batch.lines import CustomId, Place, prefix_key, read_call, take_custom_id
+from warmfleet.core.errors import ConfigError, InvalidRequestError
+from warmfleet.core.textfile import Line
+from warmfleet.openai_api.calls import Call
+from warmfleet.openai_api.codec import decode_object, encode
+
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+PRAGMA temp_store = FILE;
+PRAGMA cache_size = -131072;  -- KiB, for the tables and again for the sort
+CREATE TABLE ids (id BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
+CREATE TABLE good (row INTEGER PRIMARY KEY, number INTEGER, key BLOB, text TEXT);
+CREATE TABLE bad (row INTEGER PRIMARY KEY, number INTEGER, facts BLOB);
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A line that holds a call. Its values have yet to be checked against the model."""
+
+    place: Place
+    call: Call
+    model: object
+
+
+class Plan:
+    def __init__(self, defaults: Mapping[str, object]) -> None:
+        self.num_rows = 0
+        self.num_bad = 0
+        self._defaults = defaults
+        self._digest = hashlib.sha256()
+        self._db = sqlite3.connect("")  # Its file has no name, so even a kill leaves none behind.
+        self._db.executescript(_SCHEMA)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._db.close()
+
+    @property
+    def digest(self) -> str:
+        """Of the lines' text, and so the same for any encoding and line ending."""
+        return self._digest.hexdigest()
+
+    def read(self, lines: Iterable[Line]) -> None:
+        with _disk_errors():
+            for line in lines:
+                self.num_rows += 1
+                self._digest.update(line.text.strip().encode() + b"\n")
+                self._add(self.num_rows, line)
+
+    def bad_lines(self) -> Iterator[tuple[Place, InvalidRequestError]]:
+        with _disk_errors():
+            for row, number, data in self._db.execute("SELECT * FROM bad ORDER BY row"):
+                facts = decode_object(data)
+                error = InvalidRequestError(facts["field"], facts["problem"])
+                yield Place(row, number, facts["id"]), error
+
+    def items(self, is_done: Callable[[int], bool] = lambda row: False) -> Iterator[Item]:
+        """The other lines in prefix order, but for the rows that are done."""
+        self._db.create_function("is_done", 1, is_done)
+        query = "SELECT row, number, text FROM good WHERE NOT is_done(row) ORDER BY key, row"
+        with _disk_errors():
+            for row, number, text in self._db.execute(query):
+                entry = decode_object(text)
+                place = Place(row, number, take_custom_id(entry, row))
+                yield Item(place, *read_call(entry, row, self._defaults))
+
+    def _add(self, row: int, line: Line) -> None:
+        custom_id = None
+        try:
+            if line.problem:
+                raise InvalidRequestError("line", f"{line.problem}.")
+            entry = decode_object(line.text, "line")
+            custom_id = self._claim(take_custom_id(entry, row), line.number)
+            call, _ = read_call(entry, row, self._defaults)
+            key = prefix_key(call.requests[0])
+        except InvalidRequestError as error:
+            self.num_bad += 1
+            facts = encode({"id": custom_id, "field": error.field, "problem": error.problem})
+            self._db.execute("INSERT INTO bad VALUES (?, ?, ?)", (row, line.number, facts))
+        else:
+            values = (row, line.number, key, line.text)
+            self._db.execute("INSERT INTO good VALUES (?, ?, ?, ?)", values)
+
+    def _claim(self, custom_id: CustomId, number: int) -> CustomId:
+        key = encode(custom_id)
+        if self._db.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, number)).rowcount:
+            return custom_id
+        [(first,)] = self._db.execute("SELECT number FROM ids WHERE id = ?", (key,))
+        raise InvalidRequestError("custom_id", f"{custom_id!r} repeats that of line {first}.")
+
+
+@contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        hint = "point TMPDIR at a folder with room for four times the input"
+        raise ConfigError(f"Cannot sort the input ({error}); {hint}.") from None

@@ -1,0 +1,193 @@
+"""Sends a plan's requests in order, as many at once as the fleet will take."""
+
+import asyncio
+import heapq
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from warmfleet.batch.output import Output
+from warmfleet.batch.plan import Item
+from warmfleet.batch.records import Record, answer_record, error_record
+from warmfleet.core.errors import (
+    DeadlineExceededError,
+    GenerationError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+    WarmfleetError,
+)
+from warmfleet.frontend.request import Request
+from warmfleet.frontend.results import ModelInfo, RequestOutput
+from warmfleet.openai_api.calls import check_model
+from warmfleet.openai_api.responses import Reply
+
+OUTAGE_LIMIT_S = 300.0  # how long the fleet may be away before the job gives up
+OUTAGE_PAUSE_S = 2.0
+MAX_FAILURES = 1000  # of valid requests, in one run; past that, the fault is the fleet's
+
+_WINDOW_GROWTH = 0.25  # requests, for each answer
+
+
+class Target(Protocol):
+    """The job's own workers, or a running fleet."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    async def generate(self, request: Request) -> RequestOutput: ...
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Of the first token of a prompt that was echoed with log-probabilities."""
+
+
+@dataclass(slots=True)
+class Totals:
+    """Of this run alone."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    failures: int = 0  # lines that the next run will try again
+
+
+@dataclass(slots=True)
+class _Line:
+    item: Item
+    results: dict[int, RequestOutput] = field(default_factory=dict)  # by prompt
+    has_failed: bool = False
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class _Work:
+    """One prompt of one line."""
+
+    turn: int
+    prompt: int
+    line: _Line = field(compare=False)
+
+
+class Runner:
+    def __init__(
+        self,
+        target: Target,
+        output: Output,
+        *,
+        model_names: Collection[str],
+        max_concurrency: int,
+        max_errors: int | None,
+    ) -> None:
+        self.totals = Totals()
+        self._target = target
+        self._output = output
+        self._model_names = model_names
+        self._max_concurrency = max_concurrency
+        self._max_errors = max_errors
+        self._window = float(max_concurrency)
+        self._running: dict[asyncio.Task[RequestOutput], _Work] = {}
+        self._ended: asyncio.Queue[asyncio.Task[RequestOutput]] = asyncio.Queue()
+        self._refused: list[_Work] = []  # a heap, so that they keep their place in the order
+        self._failures: list[Record] = []
+        self._pause_s = 0.0
+        self._away_since_s: float | None = None
+
+    async def run(self, items: Iterator[Item]) -> None:
+        """Returns when every item has its record, or there are too many errors."""
+        fresh = (
+            _Work(turn, prompt, line)
+            for turn, line in enumerate(map(_Line, items))
+            for prompt in range(len(line.item.call.requests))
+        )
+        try:
+            while not self._has_too_many_errors() and await self._fill(fresh):
+                task = await self._ended.get()
+                self._settle(task, self._running.pop(task))
+        finally:
+            for task in self._running:
+                task.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+        for record in self._failures:  # last, where a resumed job cuts them off
+            self._output.write(record)
+
+    def _has_too_many_errors(self) -> bool:
+        errors = self._output.tally.errors + len(self._failures)
+        return self._max_errors is not None and errors > self._max_errors
+
+    async def _fill(self, fresh: Iterator[_Work]) -> bool:
+        """Starts what the window has room for. False when nothing is left to wait for."""
+        if self._pause_s and self._running:
+            return True  # An answer ends the pause sooner than the clock would.
+        if self._pause_s:
+            await asyncio.sleep(self._pause_s)
+            self._pause_s = 0.0
+        while len(self._running) < int(self._window):
+            work = heapq.heappop(self._refused) if self._refused else next(fresh, None)
+            if work is None:
+                break
+            if not work.line.has_failed:
+                task = asyncio.create_task(self._generate(work))
+                task.add_done_callback(self._ended.put_nowait)
+                self._running[task] = work
+        return bool(self._running)
+
+    async def _generate(self, work: _Work) -> RequestOutput:
+        item = work.line.item
+        check_model(item.model, self._model_names)
+        with item.call.naming_fields():
+            return await self._target.generate(item.call.requests[work.prompt])
+
+    def _settle(self, task: asyncio.Task[RequestOutput], work: _Work) -> None:
+        try:
+            result = task.result()
+        except (InvalidRequestError, GenerationError) as error:
+            self._fail(work.line, error)
+        except OverloadedError as error:
+            self._away_since_s = None
+            self._put_back(work, error.retry_after_s)
+        except (UnavailableError, DeadlineExceededError) as error:
+            self._away_since_s = self._away_since_s or time.monotonic()
+            if time.monotonic() - self._away_since_s > OUTAGE_LIMIT_S:
+                raise _given_up(error) from None
+            self._put_back(work, OUTAGE_PAUSE_S)
+        else:
+            self._pause_s, self._away_since_s = 0.0, None
+            self._window = min(self._window + _WINDOW_GROWTH, self._max_concurrency)
+            work.line.results[work.prompt] = result
+            if len(work.line.results) == len(work.line.item.call.requests):
+                self._answer(work.line)
+
+    def _put_back(self, work: _Work, pause_s: float) -> None:
+        """Narrows the window to what the fleet has taken. Answers widen it again."""
+        heapq.heappush(self._refused, work)
+        self._window = max(len(self._running), 1)
+        self._pause_s = pause_s
+
+    def _answer(self, line: _Line) -> None:
+        call, target = line.item.call, self._target
+        results = [line.results[prompt] for prompt in range(len(call.requests))]
+        prompts = [result.prompt_token_ids for result in results]
+        body = Reply(call, target.info.name, prompts, target.token_bytes).whole(results)
+        self._output.write(answer_record(line.item.place, call.id, body))
+        for usage in (result.usage for result in results):
+            self.totals.prompt_tokens += usage.prompt_tokens
+            self.totals.cached_tokens += usage.cached_tokens
+            self.totals.generated_tokens += usage.completion_tokens
+
+    def _fail(self, line: _Line, error: WarmfleetError) -> None:
+        if line.has_failed:
+            return
+        line.has_failed = True
+        record = error_record(line.item.place, error)
+        if isinstance(error, InvalidRequestError):
+            self._output.write(record)
+            return
+        self._failures.append(record)
+        self.totals.failures += 1
+        if self.totals.failures > MAX_FAILURES:
+            raise _given_up(error)
+
+
+def _given_up(error: WarmfleetError) -> UnavailableError:
+    reason = str(error).rstrip(".")
+    return UnavailableError(f"The job stopped ({reason}); the same command will finish the rest.")

@@ -1,0 +1,76 @@
+"""What runs a job's requests: workers of its own, or a fleet that is running already."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from warmfleet.batch.options import BatchOptions
+from warmfleet.batch.runner import Target
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.client import AsyncClient
+from warmfleet.core.errors import ConfigError, UnavailableError
+from warmfleet.core.options import FleetOptions
+from warmfleet.fleet import open_backend
+from warmfleet.frontend.frontend import Frontend
+from warmfleet.frontend.request import Request
+from warmfleet.frontend.results import ModelInfo, RequestOutput
+
+
+class _OwnWorkers:
+    def __init__(self, frontend: Frontend) -> None:
+        self.info = frontend.info
+        self.generate = frontend.generate
+        self.token_bytes = frontend.preparer.tokenizer.token_bytes
+
+
+class _RunningFleet:
+    def __init__(self, client: AsyncClient, info: ModelInfo) -> None:
+        self.info = info
+        self._client = client
+        self._was_away = False
+        self._token_bytes: dict[int, bytes] = {}
+
+    async def generate(self, request: Request) -> RequestOutput:
+        try:
+            if self._was_away:
+                if (await self._client.model_info()).fingerprint != self.info.fingerprint:
+                    raise ConfigError("The fleet at --address came back with another model.")
+                self._was_away = False
+            result = await self._client.run(request)
+            if result.prompt_logprobs is not None and request.params.echo:
+                await self._learn(result.prompt_token_ids[0])
+            return result
+        except UnavailableError:
+            self._was_away = True
+            raise
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._token_bytes[token_id]
+
+    async def _learn(self, token_id: int) -> None:
+        if token_id not in self._token_bytes:
+            [self._token_bytes[token_id]] = await self._client.token_bytes([token_id])
+
+
+@asynccontextmanager
+async def open_target(options: BatchOptions) -> AsyncIterator[Target]:
+    if options.address is None:
+        checkpoint = await asyncio.to_thread(open_checkpoint, options.model, options.revision)
+        async with open_backend(FleetOptions.part_of(options)) as backend:
+            frontend = Frontend(backend, checkpoint, options)
+            try:
+                yield _OwnWorkers(frontend)
+            finally:
+                await frontend.drain(0)
+        return
+    async with AsyncClient(
+        options.address,
+        api_key=options.api_key.get_secret_value() if options.api_key else None,
+        tls=options.tls_ca or options.tls,
+        priority="batch",
+    ) as client:
+        info = await client.model_info()
+        if "model" in options.model_fields_set and options.model != info.name:
+            served = f"The fleet at {options.address} serves {info.name}"
+            raise ConfigError(f"{served}, not {options.model}; leave --model out to use it.")
+        yield _RunningFleet(client, info)

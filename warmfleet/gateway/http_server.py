@@ -1,0 +1,78 @@
+"""Runs the HTTP routes on the current event loop."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable, Generator
+
+import uvicorn
+
+from warmfleet.core.errors import StartupError
+from warmfleet.core.options import GatewayOptions
+from warmfleet.core.tasks import wait_until
+from warmfleet.frontend.frontend import Frontend
+from warmfleet.gateway.auth import Keyring
+from warmfleet.gateway.http_app import create_app
+from warmfleet.gateway.sockets import listen
+from warmfleet.gateway.tls import check_tls
+
+_BACKLOG = 8192  # a burst should be refused with 429, and not by the kernel
+_KEEP_ALIVE_S = 75  # longer than clients and balancers keep a connection, so that they close it
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        """Signals belong to whoever runs the gateway."""
+        yield
+
+
+class HttpServer:
+    def __init__(self, server: uvicorn.Server, serving: asyncio.Task[None], port: int) -> None:
+        self._server = server
+        self._serving = serving
+        self.port = port
+
+    async def stop(self, grace_s: float = 0.0) -> None:
+        """Stops listening, and cuts the connections that are still busy after `grace_s`."""
+        self._server.should_exit = True
+        await asyncio.wait([self._serving], timeout=grace_s)
+        while not self._serving.done():
+            for connection in list(self._server.server_state.connections):
+                connection.transport.abort()  # which cancels its work, as any disconnect does
+            await asyncio.wait([self._serving], timeout=0.1)
+        self._serving.result()
+
+
+async def start_http(
+    frontend: Frontend,
+    options: GatewayOptions,
+    is_ready: Callable[[], bool],
+    render_metrics: Callable[[], Awaitable[bytes]],
+) -> HttpServer:
+    """Returns once the port is served. `render_metrics` gives Prometheus's text format."""
+    check_tls(options)
+    config = uvicorn.Config(
+        create_app(frontend, Keyring(options), is_ready, render_metrics),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        ssl_certfile=options.tls_cert,
+        ssl_keyfile=options.tls_key,
+    )
+    config.load()
+    listener = listen(options.host, options.http_port, "HTTP", _BACKLOG)
+    # Each connection inherits this. Without it, a response's second write waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    server = _Uvicorn(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    await wait_until(lambda: server.started or serving.done())
+    if serving.done():
+        listener.close()
+        raise StartupError(f"The HTTP server did not start: {serving.exception()}.")
+    return HttpServer(server, serving, listener.getsockname()[1])

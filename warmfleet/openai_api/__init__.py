@@ -1,0 +1,1 @@
+"""The OpenAI API's request and response bodies, apart from any transport."""

@@ -1,0 +1,198 @@
+"""Turns a request body into the shared request model, which then checks the values."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeAlias
+
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend.params import SamplingParams, check_unimplemented
+from warmfleet.frontend.request import Chat, Prompt, Request
+from warmfleet.messages.generation import Priority
+from warmfleet.openai_api.codec import Json, expect
+from warmfleet.openai_api.constraints import ToolUse, take_constraint, take_tool_use, with_tools
+from warmfleet.openai_api.errors import UnknownModelError
+
+Endpoint: TypeAlias = Literal["/v1/completions", "/v1/chat/completions"]
+COMPLETIONS: Endpoint = "/v1/completions"
+CHAT: Endpoint = "/v1/chat/completions"
+
+MAX_ANSWERS = 2048  # prompts times `n`, in one body
+
+_SAMPLING = frozenset(item.name for item in fields(SamplingParams))
+
+# These say how to bill, store, schedule or route a request. None changes its answer.
+_IGNORED = frozenset(
+    {
+        "guided_decoding_backend",
+        "metadata",
+        "prediction",
+        "priority",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "request_id",
+        "safety_identifier",
+        "service_tier",
+        "session_id",
+        "store",
+        "stream_interval",
+        "user",
+    }
+)
+
+# Not implemented, each with the values at which it changes nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "audio": (),
+    "chat_template": (),
+    "documents": ([],),
+    "function_call": ("none",),
+    "functions": ([],),
+    "guided_grammar": (),
+    "modalities": (["text"],),
+    "moderation": (),
+    "prompt_embeds": (),
+    "reasoning_effort": (),
+    "return_tokens_as_token_ids": (False,),
+    "suffix": ("",),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+
+
+@dataclass(slots=True)
+class Call:
+    """One body: the requests to run, and the shape that their results go back in."""
+
+    endpoint: Endpoint
+    id: str
+    requests: list[Request] = field(default_factory=list)  # one for each prompt
+    stream: bool = False
+    include_usage: bool = False
+    continuous_usage: bool = False
+    return_token_ids: bool = False
+    tools: ToolUse | None = None
+    body_names: dict[str, str] = field(default_factory=dict)  # by the shared model's name
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.requests[0].params
+
+    @contextmanager
+    def naming_fields(self) -> Iterator[None]:
+        """Makes the shared model's refusals name a field as the body did."""
+        try:
+            yield
+        except InvalidRequestError as error:
+            if name := self.body_names.get(error.field.partition(".")[0]):
+                raise InvalidRequestError(name, error.problem) from None
+            raise
+
+
+def check_model(name: object, served: Collection[str]) -> None:
+    if name is not None and name != "" and expect("model", name, str) not in served:
+        problem = f"{str(name)[:200]!r} is not served; the model is {next(iter(served))!r}"
+        raise UnknownModelError("model", f"{problem} (see --served-model-name).")
+
+
+def parse_call(
+    endpoint: Endpoint,
+    body: Json,
+    request_id: str,
+    tenant: str = "",
+    priority: Priority = Priority.ONLINE,
+) -> Call:
+    """Takes the fields that it knows, and refuses what is left. `check_model` checks `model`."""
+    rest = {name: value for name, value in body.items() if value is not None and name != "model"}
+    call = Call(endpoint, request_id)
+    _take_delivery(call, rest)
+    constraint = take_constraint(rest)
+    prompts: list[Prompt]
+    if endpoint == CHAT:
+        call.tools = take_tool_use(rest)
+        constraint = with_tools(constraint, call.tools) if call.tools else constraint
+        prompts = [_take_chat(rest)]
+        _rename_chat_sampling(call, rest)
+    else:
+        prompts = _take_prompts(rest)
+        rest["max_tokens"] = body.get("max_tokens", 16)  # null, unlike absent, lifts the limit
+    if constraint:
+        rest["structured_outputs"] = constraint.params
+        call.body_names["structured_outputs"] = constraint.field
+    add_special_tokens = rest.pop("add_special_tokens", None)
+    params = SamplingParams(**{name: rest.pop(name) for name in rest.keys() & _SAMPLING})
+    for name, value in rest.items():
+        _check_leftover(name, value, params.n)
+    if len(prompts) * (params.n if len(prompts) > 1 and type(params.n) is int else 1) > MAX_ANSWERS:
+        raise InvalidRequestError("prompt", f"prompts times n must be at most {MAX_ANSWERS}.")
+    call.requests = [
+        Request(prompt, params, request_id, tenant, priority, add_special_tokens=add_special_tokens)
+        for prompt in prompts
+    ]
+    return call
+
+
+def _take_flag(body: Json, name: str, default: bool = False) -> bool:
+    return bool(expect(name, body.pop(name, default), bool))
+
+
+def _take_delivery(call: Call, body: Json) -> None:
+    call.stream = _take_flag(body, "stream")
+    call.return_token_ids = _take_flag(body, "return_token_ids")
+    options = expect("stream_options", body.pop("stream_options", {}), dict)
+    options = {f"stream_options.{k}": v for k, v in options.items() if v is not None}
+    call.include_usage = _take_flag(options, "stream_options.include_usage")
+    continuous = _take_flag(options, "stream_options.continuous_usage_stats")
+    call.continuous_usage = continuous and call.include_usage
+
+
+def _take_prompts(body: Json) -> list[Prompt]:
+    if "prompt" not in body:
+        hint = f"; messages go to {CHAT}." if "messages" in body else "."
+        raise InvalidRequestError("prompt", f"is missing{hint}")
+    match prompt := body.pop("prompt"):
+        case [str() | list(), *_] if len(prompt) > MAX_ANSWERS or all(
+            isinstance(item, str | list) for item in prompt
+        ):
+            return list(prompt)
+        case str() | list():
+            return [prompt]
+    raise InvalidRequestError("prompt", "must be a string, token ids, or a list of either.")
+
+
+def _take_chat(body: Json) -> Chat:
+    if "messages" not in body:
+        hint = f"; a prompt goes to {COMPLETIONS}." if "prompt" in body else "."
+        raise InvalidRequestError("messages", f"is missing{hint}")
+    continues = _take_flag(body, "continue_final_message")
+    return Chat(
+        messages=expect("messages", body.pop("messages"), list),
+        tools=body.pop("tools", None) or None,
+        add_generation_prompt=_take_flag(body, "add_generation_prompt", not continues),
+        continue_final_message=continues,
+        template_kwargs=expect("chat_template_kwargs", body.pop("chat_template_kwargs", {}), dict),
+    )
+
+
+def _rename_chat_sampling(call: Call, body: Json) -> None:
+    if _take_flag(body, "echo"):
+        raise InvalidRequestError("echo", f"is implemented for {COMPLETIONS} only.")
+    if "max_completion_tokens" in body:
+        body["max_tokens"] = body.pop("max_completion_tokens")
+        call.body_names["max_tokens"] = "max_completion_tokens"
+    body.setdefault("max_tokens", None)
+    alternatives = body.pop("top_logprobs", 0)
+    if _take_flag(body, "logprobs"):
+        body["logprobs"] = alternatives
+        call.body_names["logprobs"] = "top_logprobs"
+    elif alternatives:
+        raise InvalidRequestError("top_logprobs", "needs logprobs to be true.")
+
+
+def _check_leftover(name: str, value: Any, n: object) -> None:
+    """An unknown name is refused too: it may be a misspelling of one that matters."""
+    if name in _NEUTRAL:
+        if value not in _NEUTRAL[name]:
+            raise InvalidRequestError(name, "is not implemented.")
+    elif name not in _IGNORED:
+        check_unimplemented(name[:100], value, n)

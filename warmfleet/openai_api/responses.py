@@ -1,0 +1,187 @@
+"""Turns results into response bodies, whole or as a stream's chunks."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
+
+from warmfleet.core.arrays import Tokens
+from warmfleet.frontend.results import Chunk, RequestOutput, TokenLogprobs
+from warmfleet.messages.cache_report import CacheReport
+from warmfleet.openai_api.calls import CHAT, Call
+from warmfleet.openai_api.codec import Json
+from warmfleet.openai_api.logprobs import (
+    TokenBytes,
+    chat_logprobs,
+    completion_logprobs,
+    count_chars,
+    spell,
+    vllm_prompt_logprobs,
+)
+from warmfleet.openai_api.tool_calls import ToolCall, ToolCallReader
+
+
+@dataclass(slots=True)
+class _Prompt:
+    token_ids: list[int] | Tokens
+    logprobs: list[TokenLogprobs | None] | None = None
+
+
+@dataclass(slots=True)
+class _Choice:
+    """What a choice's next chunk depends on."""
+
+    reader: ToolCallReader | None
+    is_new: bool = True
+    text_offset: int = 0
+
+
+class Reply:
+    """Builds one call's response from its chunks. A whole answer is a choice's only chunk."""
+
+    def __init__(
+        self, call: Call, model: str, prompts: Sequence[list[int] | Tokens], token_bytes: TokenBytes
+    ) -> None:
+        self._call = call
+        self._prompts = [_Prompt(token_ids) for token_ids in prompts]
+        self._token_bytes = token_bytes
+        self._is_chat = call.endpoint == CHAT
+        self._choices: dict[int, _Choice] = {}
+        self._reports: list[CacheReport] = []
+        self._num_prompt_tokens = sum(map(len, prompts))
+        self._num_generated = 0
+        kind = "chat.completion.chunk" if call.stream else "chat.completion"
+        self._head = {
+            "id": ("chatcmpl-" if self._is_chat else "cmpl-") + call.id,
+            "object": kind if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self, results: Sequence[RequestOutput]) -> Json:
+        body: Json = {**self._head, "choices": []}
+        for number, result in enumerate(results):
+            self._prompts[number].logprobs = result.prompt_logprobs
+            self._reports.append(result.cache_report)
+            for out in result.outputs:
+                chunk = Chunk(
+                    out.index,
+                    out.text,
+                    out.token_ids,
+                    out.logprobs,
+                    out.finish_reason,
+                    out.stop_reason,
+                )
+                self._add_choice(body, number, chunk)
+        return body | self._totals()
+
+    def events(self, number: int, chunk: Chunk) -> list[Json]:
+        """What the stream says for a chunk of prompt `number`."""
+        call = self._call
+        if chunk.prompt_logprobs is not None:
+            self._prompts[number].logprobs = chunk.prompt_logprobs
+        if chunk.cache_report is not None:
+            self._reports.append(chunk.cache_report)
+        event: Json = {**self._head, "choices": []}
+        self._add_choice(event, number, chunk)
+        if call.include_usage:
+            event["usage"] = self._usage() if call.continuous_usage else None
+        if len(self._reports) < len(self._prompts):
+            return [event]
+        totals = self._totals()
+        if call.include_usage:
+            return [event, {**self._head, "choices": [], **totals}]
+        return [event | {"cache_report": totals["cache_report"]}]
+
+    def _add_choice(self, body: Json, number: int, chunk: Chunk) -> None:
+        call, prompt = self._call, self._prompts[number]
+        index = number * call.params.n + chunk.index
+        if (state := self._choices.get(index)) is None:
+            state = _Choice(ToolCallReader(call.tools.schemas) if call.tools else None)
+            self._choices[index] = state
+        self._num_generated += len(chunk.token_ids)
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": chunk.finish_reason}
+        if self._is_chat:
+            self._fill_chat(choice, state, chunk)
+        else:
+            self._fill_completion(choice, state, number, chunk)
+        if chunk.finish_reason:
+            choice["stop_reason"] = chunk.stop_reason
+        if call.return_token_ids:
+            choice["token_ids"] = chunk.token_ids
+        if state.is_new:
+            state.is_new = False
+            about_prompt = body if self._is_chat else choice  # where vLLM puts these
+            if call.return_token_ids:
+                about_prompt["prompt_token_ids"] = list(map(int, prompt.token_ids))
+            if call.params.prompt_logprobs is not None and prompt.logprobs is not None:
+                about_prompt["prompt_logprobs"] = vllm_prompt_logprobs(prompt.logprobs)
+        body["choices"].append(choice)
+
+    def _fill_completion(self, choice: Json, state: _Choice, number: int, chunk: Chunk) -> None:
+        choice["text"] = chunk.text
+        if self._call.params.logprobs is None:
+            return
+        token_ids = chunk.token_ids
+        positions: list[TokenLogprobs | None] = list(chunk.logprobs or [])
+        prompt = self._prompts[number]
+        if state.is_new and self._call.params.echo and prompt.logprobs is not None:
+            token_ids = [*map(int, prompt.token_ids), *token_ids]
+            positions = prompt.logprobs + positions
+            if isinstance(text := self._call.requests[number].prompt, str):
+                # What the tokenizer put in front of the prompt is not in the text.
+                pairs = zip(token_ids, prompt.logprobs, strict=False)
+                spelled = b"".join(spell(*pair, self._token_bytes) for pair in pairs)
+                state.text_offset = min(len(text) - count_chars(spelled), 0)
+        choice["logprobs"], state.text_offset = completion_logprobs(
+            token_ids, positions, state.text_offset, self._token_bytes
+        )
+
+    def _fill_chat(self, choice: Json, state: _Choice, chunk: Chunk) -> None:
+        call = self._call
+        message: Json = {"role": "assistant"} if state.is_new else {}
+        message["content"] = state.reader.feed(chunk.text) if state.reader else chunk.text
+        if call.tools and state.reader and chunk.finish_reason:
+            rest, calls = state.reader.finish()
+            message["content"] += rest
+            if calls:
+                message["content"] = message["content"] or None
+                message["tool_calls"] = self._tool_calls(
+                    calls if call.tools.parallel else calls[:1]
+                )
+                if chunk.finish_reason == "stop":
+                    choice["finish_reason"] = "tool_calls"
+        choice["delta" if call.stream else "message"] = message
+        if call.params.logprobs is not None:
+            choice["logprobs"] = chat_logprobs(
+                chunk.token_ids, chunk.logprobs or [], call.params.logprobs
+            )
+
+    def _tool_calls(self, calls: list[ToolCall]) -> list[Json]:
+        return [
+            {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": asdict(call)}
+            | ({"index": index} if self._call.stream else {})
+            for index, call in enumerate(calls)
+        ]
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._num_prompt_tokens,
+            "completion_tokens": self._num_generated,
+            "total_tokens": self._num_prompt_tokens + self._num_generated,
+        }
+
+    def _totals(self) -> Json:
+        report = CacheReport(*map(sum, zip(*map(astuple, self._reports), strict=True)))
+        details = {"prompt_tokens_details": {"cached_tokens": report.num_cached_tokens}}
+        return {"usage": self._usage() | details, "cache_report": asdict(report)}
+
+
+def model_card(name: str, max_model_len: int, created: int) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "warmfleet",
+        "max_model_len": max_model_len,
+    }
