@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support import checkpoints
+from support.served import Served
 
 # Seeded and quick. No deadline, because a first call may compile.
 settings.register_profile(
@@ -28,3 +29,11 @@ def real_model():
 def tiny_model(tmp_path_factory):
     """The folder of a two-layer Llama with random weights and the real model's tokenizer."""
     return checkpoints.write_tiny_llama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def fleet(real_model):
+    """`warmfleet serve` with two workers and the real model, shared: leave it as you found it."""
+    options = ["--workers", 2, "--dtype", "float32", "--num-blocks", 512, "--log-level", "debug"]
+    with Served("serve", *options) as served:
+        yield served

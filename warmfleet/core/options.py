@@ -79,17 +79,27 @@ class EngineOptions(Options):
     enforce_eager: bool = option(False, "Do not use CUDA graphs.")
 
 
-class FleetOptions(EngineOptions):
-    """What a fleet needs: its workers, its controller and the Ray cluster under them."""
+class LogOptions(Options):
+    log_level: Literal["debug", "info", "warning", "error"] = option("info", "What gets logged.")
 
-    name: str = option(
-        "default", "The fleet's name on its Ray cluster.", pattern=r"^[A-Za-z0-9][\w.-]{0,62}$"
-    )
-    workers: int = option(1, "Number of workers.", ge=1, le=MAX_WORKERS)
-    routing: Routing = option("cache-aware", "How the controller places requests.")
+
+class ClusterOptions(Options):
     ray_address: str | None = option(
         None, "A Ray cluster to join. Unset: `RAY_ADDRESS`, else an embedded one."
     )
+
+
+class NamedFleetOptions(ClusterOptions):
+    name: str = option(
+        "default", "The fleet's name on its Ray cluster.", pattern=r"^[A-Za-z0-9][\w.-]{0,62}$"
+    )
+
+
+class FleetOptions(LogOptions, NamedFleetOptions, EngineOptions):
+    """What a fleet needs: its workers, its controller and the Ray cluster under them."""
+
+    workers: int = option(1, "Number of workers.", ge=1, le=MAX_WORKERS)
+    routing: Routing = option("cache-aware", "How the controller places requests.")
     cpus_per_worker: int | None = option(
         None, "Cores for each rank of a worker. Unset: an equal share of its machine.", ge=1
     )
@@ -111,7 +121,7 @@ class PromptOptions(Options):
     chat_template: Path | None = option(None, "A Jinja file to use in place of the model's own.")
 
 
-class GatewayOptions(PromptOptions):
+class GatewayOptions(LogOptions, PromptOptions):
     """What one gateway needs."""
 
     host: str = option("127.0.0.1", "The address that the gateway listens on.", min_length=1)
@@ -128,7 +138,10 @@ class GatewayOptions(PromptOptions):
         2048, "Requests that may wait for their first token at this gateway.", ge=1
     )
     record_trace: Path | None = option(None, "Write a trace for `warmfleet simulate` to this file.")
-    log_level: Literal["debug", "info", "warning", "error"] = option("info", "What gets logged.")
+
+
+class AttachOptions(GatewayOptions, NamedFleetOptions):
+    """A further gateway."""
 
 
 class ServeOptions(GatewayOptions, FleetOptions):

@@ -1,8 +1,9 @@
 """What a worker tells the controller."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from warmfleet.cache.events import NO_EVENTS, CacheEvents
+from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.placement import Member
 
 EVICTION_AGE_BOUNDS_S = (1.0, 4.0, 15.0, 60.0, 240.0, 900.0, 3600.0, 14400.0)
@@ -33,6 +34,8 @@ class WorkerStats:
     pulls: int = 0
     failed_pulls: int = 0
     pulled_blocks: int = 0
+    prompt_tokens: CacheReport = field(default_factory=CacheReport)  # the sum of its reports
+    generated_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,6 +34,10 @@ class IndexStats:
     events: int = 0
     gap_repairs: int = 0  # snapshots asked for because a report was missing
     drift_repairs: int = 0  # and because a digest differed
+    # The capacity curve: prompt tokens placed, and how many of them would have been hits with each
+    # of `cache.capacity.SCALES` times the fleet's cache.
+    curve_prompt_tokens: int = 0
+    curve_hit_tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,9 @@ class Runner(Protocol):
     def run(self, plan: StepPlan) -> StepResult:
         """Runs one step. The GIL is released for most of it."""
 
+    def set_num_threads(self, num_threads: int) -> None:
+        """From the next step on. Any thread may call it. A GPU ignores it."""
+
     def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
         """Copies this rank's part of blocks to `out`, [blocks, block_bytes].
 

@@ -1,0 +1,33 @@
+"""The controller's Ray actor. Ray starts, checks and stops it; all its traffic is gRPC."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from warmfleet.rpc.actor import FleetActor
+
+if TYPE_CHECKING:
+    from warmfleet.controller.state import ControllerState
+
+
+class ControllerActor(FleetActor):
+    """The supervisor imports this class, so the compiled index is imported only when it starts."""
+
+    async def prepare(self) -> None:
+        """Loads the compiled code while the workers load the model."""
+        await asyncio.to_thread(self._new_state, 1)
+
+    async def serve(self, block_size: int) -> str:
+        from warmfleet.controller.service import ControllerService
+
+        state = await asyncio.to_thread(self._new_state, block_size)
+        self._service = ControllerService(state, self.credentials, self.host)
+        await self._service.start()
+        return self._service.address
+
+    async def check(self) -> None:
+        """The supervisor's heartbeat."""
+
+    def _new_state(self, block_size: int) -> "ControllerState":
+        from warmfleet.controller.state import ControllerState
+
+        return ControllerState(self.options.routing, block_size, self.options.hang_timeout)

@@ -1,0 +1,144 @@
+"""Carries workers' reports and gateways' questions to the controller's state."""
+
+import asyncio
+import logging
+import time
+from typing import Any
+
+import grpc
+
+from warmfleet.controller.state import ControllerState
+from warmfleet.core.tasks import Outbox, Tasks, first_of, wait_until
+from warmfleet.messages.placement import Member
+from warmfleet.proto import internal_pb2 as pb
+from warmfleet.proto import internal_pb2_grpc as services
+from warmfleet.rpc import control
+from warmfleet.rpc.channels import HEARTBEAT_S, STREAM_ERRORS, Credentials
+from warmfleet.rpc.packing import fields_of
+
+RESET_TIMEOUT_S = 60.0
+
+_log = logging.getLogger(__name__)
+
+
+class ControllerService(services.ControllerServiceServicer):
+    """The controller's gRPC server. It knows nothing of Ray."""
+
+    def __init__(self, state: ControllerState, credentials: Credentials, host: str) -> None:
+        self._state = state
+        self._credentials = credentials
+        self._server, self.address = credentials.listen(host)
+        self._applied: dict[Member, int] = {}  # the last report of each connected worker
+        self._streams: dict[Member, object] = {}
+        self._gateways: set[Outbox[pb.Answer | None]] = set()
+        self._members: tuple[Member, ...] = ()
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        services.add_ControllerServiceServicer_to_server(self, self._server)
+        await self._server.start()
+        self._tasks.start(self._expire())
+
+    async def stop(self) -> None:
+        await self._tasks.close()
+        await self._server.stop(None)
+
+    async def Report(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
+        member = None
+        try:
+            async for message in request_iterator:
+                report = control.decode_report(message)
+                if member is None:
+                    member = report.member
+                    self._streams[member] = context
+                wants_snapshot = self._state.apply(report, time.monotonic())
+                self._applied[member] = report.sequence
+                if report.news.is_snapshot or report.draining or wants_snapshot:
+                    self._note_members()
+                if wants_snapshot:
+                    await context.write(pb.ReportResponse())
+        except STREAM_ERRORS:
+            pass  # The worker is gone.
+        finally:
+            # A worker that has connected again may already have replaced this stream.
+            if member is not None and self._streams.get(member) is context:
+                del self._streams[member], self._applied[member]
+                self._state.disconnect(member)
+                self._note_members()
+
+    async def Place(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
+        outbox: Outbox[pb.Answer | None] = Outbox()  # None only wakes the sender
+        self._gateways.add(outbox)
+        try:
+            await first_of(self._answer(request_iterator, outbox), self._send(context, outbox))
+        except STREAM_ERRORS:
+            pass  # The gateway is gone.
+        finally:
+            self._gateways.discard(outbox)
+
+    async def GetIndex(self, request: pb.GetIndexRequest, context: Any) -> pb.GetIndexResponse:
+        workers = [
+            pb.IndexedWorker(
+                member=control.encode_member(worker.member),
+                stats=control.encode_stats(worker.stats),
+                indexed_blocks=worker.indexed_blocks,
+            )
+            for worker in self._state.workers()
+        ]
+        index = pb.IndexStats(**fields_of(self._state.index_stats()))
+        return pb.GetIndexResponse(index=index, workers=workers)
+
+    async def ResetFleet(
+        self, request: pb.ResetFleetRequest, context: Any
+    ) -> pb.ResetFleetResponse:
+        try:
+            await asyncio.gather(*(self._reset_worker(member) for member in list(self._applied)))
+        except grpc.aio.AioRpcError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, f"A worker failed: {error.details()}")
+        self._state.reset()
+        return pb.ResetFleetResponse()
+
+    async def _reset_worker(self, member: Member) -> None:
+        async with self._credentials.connect(member.address) as channel:
+            reply = await services.WorkerServiceStub(channel).ResetWorker(
+                pb.ResetWorkerRequest(),
+                timeout=RESET_TIMEOUT_S,
+                metadata=self._credentials.metadata,
+            )
+        sequence = reply.sequence
+        await wait_until(lambda: self._applied.get(member, sequence) >= sequence, RESET_TIMEOUT_S)
+
+    async def _answer(self, messages: Any, outbox: Outbox[pb.Answer | None]) -> None:
+        async for message in messages:
+            for key in message.released:
+                self._state.release(key)
+            now = time.monotonic()
+            for question in message.questions:
+                placement = self._state.place(control.decode_question(question), now)
+                outbox.put(control.encode_answer(question.key, placement))
+
+    async def _send(self, context: Any, outbox: Outbox[pb.Answer | None]) -> None:
+        told = None
+        answers: list[pb.Answer] = []
+        while True:
+            response = pb.PlaceResponse(answers=answers)
+            if told is not self._members:
+                told = self._members
+                response.membership.SetInParent()
+                response.membership.members.extend(map(control.encode_member, told))
+            await context.write(response)
+            answers = [answer for answer in await outbox.take(HEARTBEAT_S) if answer is not None]
+
+    def _note_members(self) -> None:
+        members = tuple(self._state.members())
+        if members != self._members:
+            self._members = members
+            _log.info("Membership changed.", extra={"workers": [m.slot for m in members]})
+            for outbox in self._gateways:
+                outbox.put(None)
+
+    async def _expire(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            self._state.expire(time.monotonic())
+            self._note_members()

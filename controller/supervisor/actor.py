@@ -1,0 +1,135 @@
+"""The supervisor's Ray actor. It serves no traffic, so that a gateway can die and own nothing."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from warmfleet.controller.supervisor.controller_keeper import ControllerKeeper
+from warmfleet.controller.supervisor.plan import FleetPlan, Shared
+from warmfleet.controller.supervisor.worker_keeper import WorkerKeeper
+from warmfleet.core.errors import InvalidRequestError, StartupError, UnavailableError
+from warmfleet.core.options import MAX_WORKERS
+from warmfleet.core.spec import FleetSpec
+from warmfleet.core.tasks import Tasks, wait_until
+from warmfleet.messages.placement import WorkerSlot
+from warmfleet.messages.status import FleetStatus
+from warmfleet.rpc.actor import FleetActor
+from warmfleet.rpc.channels import Credentials
+
+GATEWAY_SILENCE_S = 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class Addresses:
+    """Where a gateway listens."""
+
+    grpc: str
+    http: str
+    node: str
+
+    def __str__(self) -> str:
+        return f"gRPC {self.grpc}, HTTP {self.http}"
+
+
+@dataclass(frozen=True, slots=True)
+class FleetView:
+    """What the supervisor knows. The workers' load and the index are the controller's to tell."""
+
+    status: FleetStatus
+    spec: FleetSpec | None
+    runner_description: str
+    controller_address: str | None
+    gateways: tuple[Addresses, ...]
+    startup_failure: str | None  # the first failure before the fleet was ever whole
+    stopping: bool
+
+
+class Supervisor(FleetActor):
+    def __init__(self, plan: FleetPlan) -> None:
+        credentials = Credentials.create(plan.options.internal_tls)
+        super().__init__(plan.options, credentials, {"part": "supervisor"})
+        self._shared = Shared(plan, credentials)
+        self._controller = ControllerKeeper(self._shared)
+        self._workers: dict[int, tuple[WorkerKeeper, asyncio.Task[None]]] = {}
+        self._wanted = plan.options.workers
+        self._gateways: dict[Addresses, float] = {}  # when each was last heard
+        self._startup_failure: str | None = None
+        self._was_whole = False
+        self._stopping = False
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        self._tasks.start(self._controller.run(self._note_failure))
+        self._reconcile()
+
+    async def describe(self) -> tuple[FleetPlan, Credentials]:
+        return self._shared.plan, self.credentials
+
+    async def view(self, gateway: Addresses | None = None) -> FleetView:
+        """A gateway that is serving passes its addresses, to be listed and waited for."""
+        if gateway is not None:
+            self._gateways[gateway] = time.monotonic()
+        spec = self._shared.spec
+        workers = tuple(keeper.status() for _, (keeper, _) in sorted(self._workers.items()))
+        controller = self._controller.status()
+        self._was_whole |= all(part.state == "ready" for part in (controller, *workers))
+        block_size = spec.block_size if spec else 0
+        options = self.options
+        return FleetView(
+            FleetStatus(options.name, options.model, block_size, self._wanted, controller, workers),
+            spec,
+            self._shared.runner_description,
+            self._shared.controller_address,
+            self._list_gateways(),
+            self._startup_failure,
+            self._stopping,
+        )
+
+    async def leave(self, gateway: Addresses) -> None:
+        self._gateways.pop(gateway, None)
+
+    async def scale(self, num_workers: int) -> None:
+        if self._stopping:
+            raise UnavailableError("The fleet is stopping.")
+        if not 1 <= num_workers <= MAX_WORKERS:
+            raise InvalidRequestError("workers", f"must be from 1 to {MAX_WORKERS}")
+        try:
+            self._shared.plan.check_size(num_workers)
+        except StartupError as error:
+            raise InvalidRequestError("workers", str(error)) from None
+        self._wanted = num_workers
+        self._reconcile()
+
+    async def stop(self) -> None:
+        """Lets the gateways finish their streams, then kills every actor but itself."""
+        self._stopping = True
+        grace_s = self.options.drain_timeout + GATEWAY_SILENCE_S
+        await wait_until(lambda: not self._list_gateways(), grace_s)
+        await self._tasks.close()
+
+    def _list_gateways(self) -> tuple[Addresses, ...]:
+        heard_after = time.monotonic() - GATEWAY_SILENCE_S
+        self._gateways = {who: at for who, at in self._gateways.items() if at > heard_after}
+        return tuple(self._gateways)
+
+    def _note_failure(self, message: str) -> None:
+        if not self._was_whole and self._startup_failure is None:
+            self._startup_failure = message
+
+    def _reconcile(self) -> None:
+        for slot in range(self._wanted):
+            if slot not in self._workers:
+                keeper = WorkerKeeper(WorkerSlot(slot), self._shared)
+                self._workers[slot] = keeper, self._tasks.start(keeper.run(self._note_failure))
+        for slot, (keeper, running) in self._workers.items():
+            if slot >= self._wanted and not keeper.draining:
+                keeper.draining = True
+                self._tasks.start(self._retire(keeper, running))
+
+    async def _retire(self, keeper: WorkerKeeper, running: asyncio.Task[None]) -> None:
+        await keeper.drain()
+        running.cancel()
+        await asyncio.wait([running])
+        del self._workers[keeper.slot]
+        self._shared.nodes.pop(keeper.slot, None)
+        self._reconcile()  # The slot may be wanted again by now.

@@ -1,0 +1,50 @@
+"""What the parts of one fleet share."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from warmfleet.core.errors import StartupError
+from warmfleet.core.options import FleetOptions
+from warmfleet.core.spec import FleetSpec
+from warmfleet.rpc.channels import Credentials
+
+
+@dataclass(frozen=True, slots=True)
+class FleetPlan:
+    """Fixed when the fleet is launched."""
+
+    options: FleetOptions  # with the model's revision pinned
+    cpus_per_rank: int  # as Ray counts them
+    gpus_per_rank: int
+    max_gpus: int | None = None  # set where the cluster cannot grow
+
+    def check_size(self, num_workers: int) -> None:
+        wanted = num_workers * self.options.tensor_parallel_size * self.gpus_per_rank
+        if self.max_gpus is not None and wanted > self.max_gpus:
+            raise StartupError(
+                f"The fleet needs {wanted} GPU{'s' * (wanted != 1)}, "
+                f"but this machine has {self.max_gpus}."
+            )
+
+
+@dataclass(slots=True)
+class Shared:
+    """Changes while the fleet runs."""
+
+    plan: FleetPlan
+    credentials: Credentials
+    controller_address: str | None = None
+    spec: FleetSpec | None = None  # the first loaded worker's
+    runner_description: str = ""
+    resolved: asyncio.Event = field(default_factory=asyncio.Event)
+    last_epoch: int = 0
+    nodes: dict[int, list[str]] = field(default_factory=dict)  # each slot's ranks; [] while pending
+
+    def admit(self, spec: FleetSpec) -> None:
+        self.spec = self.spec or spec
+        self.resolved.set()
+        if differences := self.spec.differences(spec):
+            raise StartupError(f"it does not match the fleet: its {', '.join(differences)}")
+
+    def count_ranks_on(self, node_id: str) -> int:
+        return sum(nodes.count(node_id) for nodes in self.nodes.values())

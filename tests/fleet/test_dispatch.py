@@ -1,0 +1,142 @@
+"""The gateway's decisions under faults, with scripted workers and no sockets."""
+
+import random
+
+import numpy as np
+import pytest
+
+from support.fake_runner import FakeRunner
+from support.wired import Heard, submission_of
+from warmfleet.core.errors import GenerationError
+from warmfleet.fleet.dispatch import Dispatcher
+from warmfleet.fleet.route import MAX_STRIKES
+from warmfleet.messages.cache_report import CacheReport
+from warmfleet.messages.generation import End, EndReason, Sampling, Start, StepOutput
+from warmfleet.messages.placement import CacheHint, Member, Placement
+
+SPEC = FakeRunner().info.spec
+POISON = 666
+
+
+class Worker:
+    """Token `i` of choice `c` of a prompt `[p]` is `1000 * p + 100 * c + i`."""
+
+    def __init__(self, slot, epoch):
+        self.member, self.up, self.draining = Member(slot, epoch, ""), True, False
+        self.new, self.running = [], {}
+
+    def submit(self, submission):
+        self.new.append(submission.key)
+        for choice in submission.choices:
+            self.running[submission.key, choice.index] = submission, len(choice.generated)
+
+    def cancel(self, key, choice):
+        self.running = {
+            (k, c): v for (k, c), v in self.running.items() if k != key or choice not in (None, c)
+        }
+
+    def is_poisoned(self):
+        return any(submission.prompt[0] == POISON for submission, _ in self.running.values())
+
+    def step(self):
+        starts, self.new = tuple(Start(key, CacheReport(), 0, 0) for key in self.new), []
+        rows, ends = [], []
+        for (key, choice), (submission, done) in list(self.running.items()):
+            rows.append((key, choice, 1000 * int(submission.prompt[0]) + 100 * choice + done))
+            self.running[key, choice] = submission, done + 1
+            if done + 1 == submission.sampling.max_tokens:
+                del self.running[key, choice]
+                ends.append(End(key, choice, EndReason.LENGTH))
+        keys, choices, tokens = np.array(rows, np.int64).reshape(-1, 3).T
+        return StepOutput(starts, keys, choices, tokens, {}, tuple(ends), ())
+
+
+class World:
+    def __init__(self, num_workers, seed=0):
+        self.rng, self.up, self.questions, self.epoch = random.Random(seed), True, [], 0
+        self.placed, self.deaths = set(), 0
+        self.dispatcher = Dispatcher(self, lambda: 0.0)
+        for slot in range(num_workers):
+            self.start(slot)
+
+    def ask(self, request):
+        self.questions.append(request)
+
+    def release(self, key):
+        self.placed.remove(key)
+
+    def answer(self):
+        questions, self.questions = self.questions, []
+        for question in questions:
+            slot = self.rng.randrange(len(self.dispatcher.workers))
+            member = list(self.dispatcher.workers)[slot]
+            self.placed.add(question.key)
+            self.dispatcher.on_answer(question.key, Placement(member, CacheHint()))
+
+    def start(self, slot):
+        self.epoch += 1
+        worker = Worker(slot, self.epoch)
+        workers = self.dispatcher.workers
+        self.dispatcher.workers = {m: w for m, w in workers.items() if m.slot != slot}
+        self.dispatcher.workers[worker.member] = worker
+        self.dispatcher.on_workers_changed()
+
+    def kill(self, worker):
+        self.deaths += 1
+        worker.up = False
+        self.dispatcher.on_worker_lost(worker)
+
+    def tick(self):
+        self.answer()
+        for worker in list(self.dispatcher.workers.values()):
+            if not worker.up:
+                self.start(worker.member.slot)
+            elif worker.is_poisoned():
+                self.kill(worker)
+            else:
+                self.dispatcher.on_step(worker.step())
+
+    def submit(self, token, n=1):
+        heard = Heard(n)
+        submission = submission_of(SPEC, [token], Sampling(max_tokens=12), n)
+        heard.ticket = self.dispatcher.submit(submission, heard)
+        heard.expected = [[1000 * token + 100 * c + i for i in range(12)] for c in range(n)]
+        return heard
+
+
+@pytest.mark.parametrize("num_workers", [1, 3])
+async def test_a_request_that_kills_workers_fails_alone(num_workers):
+    world = World(num_workers)
+    answers = [world.submit(token) for token in range(10)]
+    poison = world.submit(POISON)
+    answers += [world.submit(token) for token in range(10, 20)]
+    for _ in range(200):
+        world.tick()
+    assert isinstance(poison.done.exception(), GenerationError)
+    assert world.deaths == MAX_STRIKES
+    assert [answer.done.result().tokens for answer in answers] == [a.expected for a in answers]
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_no_token_is_lost_or_repeated_under_random_faults(seed):
+    world = World(3, seed)
+    rng, answers, cancelled = world.rng, [], []
+    for token in range(100):
+        answers.append(world.submit(token, n=rng.choice([1, 1, 3])))
+        if token % 5 == 0:
+            world.kill(rng.choice(list(world.dispatcher.workers.values())))
+        if rng.random() < 0.1:
+            world.up, world.questions = not world.up, []
+            world.dispatcher.on_controller_lost()
+        if rng.random() < 0.1:
+            cancelled.append(answers.pop(rng.randrange(len(answers))))
+            cancelled[-1].ticket.cancel()
+            cancelled[-1].expected = [list(tokens) for tokens in cancelled[-1].tokens]
+        world.tick()
+    for _ in range(60):
+        world.tick()
+
+    assert all(answer.tokens == answer.expected for answer in answers + cancelled)
+    assert all(answer.done.result() and len(answer.starts) == 1 for answer in answers)
+    assert not any(worker.running for worker in world.dispatcher.workers.values())
+    assert not world.dispatcher._running and not world.dispatcher._load

@@ -1,0 +1,5 @@
+"""`python -m warmfleet`."""
+
+from warmfleet.cli.main import main
+
+main()

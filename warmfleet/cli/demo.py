@@ -1,0 +1,142 @@
+"""`warmfleet demo`: two workers, two long prefixes, and what reusing them saves."""
+
+import contextlib
+import statistics
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from warmfleet.cli.options import with_options
+from warmfleet.cli.runtime import Interrupt, Progress, run
+from warmfleet.core.logs import configure_logs
+from warmfleet.core.options import FleetOptions, GatewayOptions
+
+if TYPE_CHECKING:
+    from warmfleet.client import AsyncClient
+
+_LIBRARY = """You answer questions for the visitors of a town library. Use only these facts, and \
+answer in one short sentence.
+
+The library is at 14 Mill Street, next to the old bridge. It opens at 9 in the morning and closes \
+at 7 in the evening, from Monday to Saturday. It is closed on Sundays and on public holidays.
+A library card is free for everyone who lives in the town. Bring proof of your address to the front \
+desk to get one. Children under twelve need a parent's signature. A lost card is replaced for two \
+dollars.
+You may borrow up to ten books at a time. You may keep a book for three weeks, and renew it twice \
+unless someone else is waiting for it. Films and games may be kept for one week. There are no late \
+fees, but you cannot borrow more while something is a month overdue.
+The ground floor has novels, newspapers and the children's room. The first floor has science, \
+history and travel. The second floor is a quiet study area with forty desks and twelve computers. \
+Printing costs ten cents a page, and the wireless network is free.
+Story hour for children is on Wednesday at 10. The chess club meets on Thursday at 5. The reading \
+group meets on the first Saturday of each month. Two meeting rooms can be booked at the front desk, \
+for up to three hours. Drinks with a lid are welcome, but food is allowed only in the garden."""
+
+_FERRY = """You answer questions for the passengers of an island ferry. Use only these facts, and \
+answer in one short sentence.
+
+The ferry sails between the north harbour and the island every day of the year. The crossing takes \
+forty minutes. The first ferry leaves the harbour at 6 in the morning, and the last one leaves the \
+island at 10 at night. In summer there is a ferry every hour, and in winter every two hours.
+An adult ticket costs twelve dollars. Children under six travel free. A car costs thirty dollars \
+and must be booked a day ahead. Bicycles travel free. Tickets are sold online and at the kiosk on \
+the pier, and are good for any sailing on the day that you choose.
+Dogs are welcome on the open deck if they are on a lead. There is a lift between the decks, and the \
+crew will help anyone who needs a wheelchair. Passengers may not stay in their cars during the \
+crossing. Life jackets are under every seat.
+The cafe on the upper deck sells coffee, soup and sandwiches, and takes only cards. In a storm the \
+captain may cancel a sailing. Your ticket is then refunded in full, or moved to another day. Lost \
+property is kept at the harbour office for thirty days. A bus to the village and the lighthouse \
+meets every ferry, and leaves ten minutes after it arrives."""
+
+_QUESTIONS = [
+    (_LIBRARY, "Where is the library?"),
+    (_FERRY, "How long does the crossing take?"),
+    (_LIBRARY, "How many books may I borrow at a time?"),
+    (_FERRY, "What does an adult ticket cost?"),
+    (_LIBRARY, "When does the chess club meet?"),
+    (_FERRY, "What does the cafe sell?"),
+]
+
+
+@dataclass(frozen=True, slots=True)
+class _Answer:
+    question: str
+    text: str
+    prompt_tokens: int
+    reused_tokens: int
+    ttft_s: float
+
+    @property
+    def is_warm(self) -> bool:
+        return self.reused_tokens > self.prompt_tokens / 2
+
+
+@with_options(FleetOptions)
+def demo(*, options: FleetOptions) -> None:
+    """Start two workers, send them real prompts over gRPC, show the reuse, and exit."""
+    defaults = {"workers": 2, "name": "demo", "log_level": "warning"}
+    options = FleetOptions.parse(defaults | options.model_dump(exclude_unset=True))
+
+    async def main(interrupt: Interrupt) -> None:
+        from warmfleet.client import AsyncClient
+        from warmfleet.fleet.launch import launch_fleet
+        from warmfleet.gateway.server import open_gateway
+
+        async with (
+            launch_fleet(options, progress) as fleet,
+            open_gateway(fleet, GatewayOptions(grpc_port=0, http_port=0)) as addresses,
+            AsyncClient(addresses.grpc) as client,
+        ):
+            ready = (
+                f"A controller and {options.workers} workers ({fleet.view.runner_description}) "
+                f"were ready after {progress.elapsed_s:.1f} s."
+            )
+            progress(f"Asking {len(_QUESTIONS)} questions about two documents over gRPC")
+            answers = [await _ask(client, *item) for item in _QUESTIONS]
+            progress.close()
+            _show(ready, answers)
+
+    configure_logs(options.log_level)
+    with contextlib.closing(Progress()) as progress:
+        run(main)
+
+
+async def _ask(client: "AsyncClient", document: str, question: str) -> _Answer:
+    from warmfleet import SamplingParams
+
+    messages = [{"role": "system", "content": document}, {"role": "user", "content": question}]
+    sent_at = time.perf_counter()
+    chunks, ttft_s = [], 0.0
+    async for chunk in client.stream(messages, SamplingParams(temperature=0, max_tokens=32)):
+        ttft_s = ttft_s or time.perf_counter() - sent_at
+        chunks.append(chunk)
+    usage = chunks[-1].usage
+    assert usage is not None
+    text = " ".join("".join(chunk.text for chunk in chunks).split())
+    return _Answer(question, text, usage.prompt_tokens, usage.cached_tokens, ttft_s)
+
+
+def _show(ready: str, answers: list[_Answer]) -> None:
+    table = Table("question and answer", "cache", "tokens reused", "first token", show_lines=True)
+    for answer in answers:
+        table.add_row(
+            Text.assemble((answer.question, "bold"), "\n", answer.text),
+            Text("warm", "green") if answer.is_warm else Text("cold", "blue"),
+            f"{answer.reused_tokens} of {answer.prompt_tokens}",
+            f"{answer.ttft_s * 1000:.0f} ms",
+        )
+    console = Console()
+    console.print(Text(ready), table)
+    cold, warm = ([a.ttft_s for a in answers if a.is_warm == kind] for kind in (False, True))
+    if cold and warm:
+        cold_s, warm_s = statistics.mean(cold), statistics.mean(warm)
+        console.print(
+            f"Time to first token: {cold_s * 1000:.0f} ms cold, {warm_s * 1000:.0f} ms warm "
+            f"({cold_s / warm_s:.1f} times as fast).",
+            highlight=False,
+        )

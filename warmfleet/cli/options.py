@@ -1,0 +1,85 @@
+"""Turns a group of options into flags, `WARMFLEET_*` variables and `--config` keys."""
+
+import functools
+import inspect
+import types
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import SecretStr
+from pydantic.fields import FieldInfo
+
+from warmfleet.core.config_file import read_config
+from warmfleet.core.options import Options
+
+Command = Callable[..., None]
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable_of(name: str) -> str:
+    return "WARMFLEET_" + name.upper()
+
+
+def with_options(group: type[Options]) -> Callable[[Command], Command]:
+    """Gives a command one flag for each of `group`'s fields, and calls it with `options`.
+
+    A flag beats a variable, which beats the config file. A parameter of the command that has a
+    field's name, such as a positional `model`, beats them all when it is given.
+    """
+
+    def decorate(command: Command) -> Command:
+        own = dict(inspect.signature(command, eval_str=True).parameters)
+        del own["options"]
+        added = [_parameter(name, field) for name, field in group.model_fields.items()]
+
+        @functools.wraps(command)
+        def run(config: Path | None, **arguments: Any) -> None:
+            values = read_config(config, group) if config else {}
+            for name in group.model_fields:
+                for value in (arguments.pop(f"option_{name}"), arguments.get(name)):
+                    if value is not None:
+                        values[name] = value
+            command(options=group.parse(values), **arguments)
+
+        parameters = [*own.values(), *added, _CONFIG]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _keyword(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
+    annotation = Annotated[kind | None, declaration]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Its default is None, so that an absent flag leaves room for the config file."""
+    kind: Any = field.annotation
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        kind = typing.get_args(kind)[0]
+    kind = {SecretStr: str, list[SecretStr]: list[str]}.get(kind, kind)
+    flag = flag_of(name)
+    declaration = typer.Option(
+        f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
+        envvar=variable_of(name),
+        help=field.description,
+        show_default=False if field.default in (None, []) else str(field.default).strip(),
+    )
+    return _keyword(f"option_{name}", kind, declaration)
+
+
+_CONFIG = _keyword(
+    "config",
+    Path,
+    typer.Option("--config", envvar=variable_of("config"), help="A YAML file of these options."),
+)

@@ -1,0 +1,87 @@
+"""`warmfleet serve` and `warmfleet gateway`."""
+
+import contextlib
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from warmfleet.cli.options import with_options
+from warmfleet.cli.runtime import Interrupt, Progress, run
+from warmfleet.core.errors import ConfigError, UnavailableError
+from warmfleet.core.logs import configure_logs
+from warmfleet.core.options import AttachOptions, FleetOptions, GatewayOptions, ServeOptions
+from warmfleet.core.tasks import first_of
+
+if TYPE_CHECKING:
+    from warmfleet.controller.supervisor.actor import Addresses
+    from warmfleet.fleet.handle import Fleet
+
+Model = Annotated[str | None, typer.Argument(help="A model's name on the hub, or a folder.")]
+Detach = Annotated[
+    bool, typer.Option("--detach", help="Return when ready, and leave it all on the Ray cluster.")
+]
+
+
+@with_options(ServeOptions)
+def serve(model: Model = None, detach: Detach = False, *, options: ServeOptions) -> None:
+    """Run a fleet with one gateway, until SIGINT or SIGTERM."""
+
+    async def main(interrupt: Interrupt) -> None:
+        from warmfleet.fleet.cluster import named_address
+        from warmfleet.fleet.launch import launch_fleet
+        from warmfleet.gateway.actor import start_detached_gateway
+        from warmfleet.gateway.server import check_gateway
+
+        if detach and named_address(options.ray_address) is None:
+            raise ConfigError("--detach needs a Ray cluster to leave the fleet on: --ray-address.")
+        gateway_options = GatewayOptions.part_of(options)
+        check_gateway(gateway_options)
+        async with launch_fleet(FleetOptions.part_of(options), progress, detach) as fleet:
+            if detach:
+                addresses = await start_detached_gateway(options.name, gateway_options)
+                _announce(fleet, addresses, progress)
+            else:
+                await _serve_until_stopped(fleet, gateway_options, progress, interrupt)
+
+    configure_logs(options.log_level, fleet=options.name, part="gateway")
+    with contextlib.closing(Progress()) as progress:
+        run(main)
+
+
+@with_options(AttachOptions)
+def gateway(*, options: AttachOptions) -> None:
+    """Add a gateway to a running fleet. Run it on a node of the fleet's Ray cluster."""
+
+    async def main(interrupt: Interrupt) -> None:
+        from warmfleet.fleet import cluster
+        from warmfleet.fleet.launch import attach_fleet
+        from warmfleet.gateway.server import check_gateway
+
+        check_gateway(options)
+        progress("Joining Ray")
+        async with cluster.join(options.ray_address), attach_fleet(options.name, progress) as fleet:
+            await _serve_until_stopped(fleet, options, progress, interrupt)
+
+    configure_logs(options.log_level, fleet=options.name, part="gateway")
+    with contextlib.closing(Progress()) as progress:
+        run(main)
+
+
+async def _serve_until_stopped(
+    fleet: "Fleet", options: GatewayOptions, progress: Progress, interrupt: Interrupt
+) -> None:
+    from warmfleet.gateway.server import open_gateway
+
+    async with open_gateway(fleet, options) as addresses:
+        _announce(fleet, addresses, progress)
+        await first_of(interrupt.wait(), fleet.ending.wait())
+    if fleet.lost:
+        raise UnavailableError("The fleet's supervisor is gone, and its workers with it.")
+
+
+def _announce(fleet: "Fleet", addresses: "Addresses", progress: Progress) -> None:
+    progress.close()
+    count = fleet.view.status.wanted_workers
+    workers = f"{count} worker{'s' * (count != 1)} ({fleet.view.runner_description})"
+    print(f"Fleet {fleet.options.name} is ready after {progress.elapsed_s:.1f} s with {workers}.")
+    print(f"Serving {fleet.options.model} at {addresses}", flush=True)

@@ -1,0 +1,203 @@
+"""Sends each request to a worker, and on to another when that one is lost. It does no I/O."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import Protocol
+
+from warmfleet.core.errors import (
+    GenerationError,
+    InvalidRequestError,
+    UnavailableError,
+    WarmfleetError,
+)
+from warmfleet.fleet.route import Route
+from warmfleet.messages.backend import Sink
+from warmfleet.messages.generation import Failure, StepOutput, Submission
+from warmfleet.messages.placement import CacheHint, Member, Placement, PlaceRequest, WorkerSlot
+
+_log = logging.getLogger(__name__)
+
+
+class Worker(Protocol):
+    member: Member
+    up: bool
+    draining: bool
+
+    def submit(self, submission: Submission) -> None: ...
+
+    def cancel(self, key: int, choice: int | None) -> None: ...
+
+
+class Controller(Protocol):
+    up: bool
+
+    def ask(self, request: PlaceRequest) -> None: ...
+
+    def release(self, key: int) -> None: ...
+
+
+class Dispatcher:
+    """A live route is in exactly one of `_asking`, `_running`, `_parked` and `_suspects`."""
+
+    def __init__(self, controller: Controller, clock: Callable[[], float]) -> None:
+        self.controller = controller
+        self.workers: dict[Member, Worker] = {}
+        self.on_failover: Callable[[], None] = lambda: None
+        self.on_placed: Callable[[float], None] = lambda seconds: None
+        self._clock = clock
+        self._asking: dict[int, tuple[Route, float]] = {}
+        self._running: dict[int, tuple[Route, Worker]] = {}
+        self._parked: dict[int, tuple[Route, float]] = {}  # no worker is up
+        self._suspects: dict[int, Route] = {}
+        self._on_trial: Route | None = None
+        self._load: Counter[Member] = Counter()
+
+    def usable_workers(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.up and not worker.draining]
+
+    def submit(self, submission: Submission, sink: Sink) -> Route:
+        route = Route(submission, sink, self._cancel)
+        self._place(route)
+        return route
+
+    def on_answer(self, key: int, placement: Placement | None) -> None:
+        route, asked_at = self._asking.pop(key, (None, 0.0))
+        worker = self.workers.get(placement.member) if placement else None
+        if route and placement and worker and worker.up:
+            self.on_placed(self._clock() - asked_at)
+            self._send(route, worker, placement.hint)
+            return
+        if placement:
+            self.controller.release(key)
+        if route:
+            self._place_blindly(route)
+
+    def on_controller_lost(self) -> None:
+        asking, self._asking = self._asking, {}
+        for route, _ in asking.values():
+            self._place_blindly(route)
+
+    def on_workers_changed(self) -> None:
+        if self.usable_workers():
+            parked, self._parked = self._parked, {}
+            for route, _ in parked.values():
+                self._place(route)
+
+    def on_worker_lost(self, worker: Worker) -> None:
+        for route in [route for route, owner in self._running.values() if owner is worker]:
+            self._retry(route, "its worker was lost")
+        self._try_next_suspect()
+
+    def on_step(self, output: StepOutput) -> None:
+        running = self._running
+        for start in output.starts:
+            if (entry := running.get(start.key)) and not entry[0].started:
+                entry[0].started = True
+                entry[0].sink.on_start(start)
+        columns = (output.keys.tolist(), output.choices.tolist(), output.token_ids.tolist())
+        for row, (key, choice, token_id) in enumerate(zip(*columns, strict=True)):
+            if (entry := running.get(key)) and choice in (route := entry[0]).generated:
+                route.generated[choice].append(token_id)
+                route.strikes = 0
+                route.sink.on_token(choice, token_id, output.logprobs.get(row))
+        for end in output.ends:
+            if (entry := running.get(end.key)) and end.choice in (route := entry[0]).generated:
+                del route.generated[end.choice]
+                if not route.generated:
+                    self._forget(route)
+                route.sink.on_end(end.choice, end.reason)
+        for failure in output.failures:
+            self._on_failure(failure)
+        self._try_next_suspect()
+
+    def expire(self, timeout_s: float) -> None:
+        """Fails what has waited too long for any worker to be up."""
+        parked_before = self._clock() - timeout_s
+        for route, since in list(self._parked.values()):
+            if since < parked_before:
+                self._fail(route, UnavailableError(f"No worker has been up for {timeout_s:g} s."))
+        self._try_next_suspect()
+
+    def fail_all(self, error: WarmfleetError) -> None:
+        entries = (*self._asking.values(), *self._running.values(), *self._parked.values())
+        for route in (*self._suspects.values(), *(entry[0] for entry in entries)):
+            self._fail(route, error)
+
+    def _place(self, route: Route) -> None:
+        usable = {worker.member.slot for worker in self.usable_workers()}
+        if not (usable and self.controller.up):
+            self._place_blindly(route)
+            return
+        excluded: set[WorkerSlot] = {member.slot for member in self.workers} - usable
+        self._asking[route.key] = route, self._clock()
+        self.controller.ask(route.question(tuple(excluded)))
+
+    def _place_blindly(self, route: Route) -> None:
+        """From the last known membership, by this gateway's own count of requests."""
+        route.renew_key()
+        if workers := self.usable_workers():
+            self._send(route, min(workers, key=lambda w: self._load[w.member]), CacheHint())
+        else:
+            self._parked[route.key] = route, self._clock()
+
+    def _send(self, route: Route, worker: Worker, hint: CacheHint) -> None:
+        self._running[route.key] = route, worker
+        self._load[worker.member] += 1
+        worker.submit(route.submission(hint))
+
+    def _cancel(self, route: Route, choice: int | None) -> None:
+        if entry := self._running.get(route.key):
+            entry[1].cancel(route.key, choice)
+        if choice is None:
+            self._forget(route)
+            self._try_next_suspect()
+
+    def _forget(self, route: Route) -> None:
+        if entry := self._running.pop(route.key, None):
+            member = entry[1].member
+            self._load[member] -= 1
+            if not self._load[member]:
+                del self._load[member]
+        for waiting in (self._asking, self._parked, self._suspects):
+            waiting.pop(route.key, None)
+
+    def _on_failure(self, failure: Failure) -> None:
+        if entry := self._running.get(failure.key):
+            if failure.invalid_field is None:
+                self._retry(entry[0], failure.message.rstrip("."))
+            else:
+                self._fail(entry[0], InvalidRequestError(failure.invalid_field, failure.message))
+
+    def _retry(self, route: Route, cause: str) -> None:
+        if not route.generated:  # A sink has cancelled it meanwhile.
+            return
+        self._forget(route)
+        if route is self._on_trial:
+            self._on_trial = None
+        if route.note_loss():
+            self.on_failover()
+            facts = {"request_id": route.request_id, "attempt": route.attempt, "cause": cause}
+            _log.info("Moving a request to another worker.", extra=facts)
+            route.renew_key()
+            if route.is_suspect:
+                self._suspects[route.key] = route
+            else:
+                self._place(route)
+        else:
+            message = f"The request was given up after {route.attempt} attempts: {cause}."
+            self._fail(route, GenerationError(message))
+
+    def _try_next_suspect(self) -> None:
+        if (route := self._on_trial) and route.generated and route.is_suspect:
+            return
+        self._on_trial = None
+        if self._suspects:
+            self._on_trial = self._suspects.pop(next(iter(self._suspects)))
+            self._place(self._on_trial)
+
+    def _fail(self, route: Route, error: WarmfleetError) -> None:
+        self._forget(route)
+        if route.generated:
+            route.generated.clear()
+            route.sink.on_error(error)

@@ -1,0 +1,102 @@
+"""A running fleet, as one gateway or one caller holds it."""
+
+import asyncio
+import contextlib
+import dataclasses
+from typing import Any
+
+from ray.exceptions import ActorUnavailableError, RayError
+
+from warmfleet.controller.supervisor.actor import Addresses, FleetView
+from warmfleet.core.errors import UnavailableError
+from warmfleet.core.options import FleetOptions
+from warmfleet.core.tasks import Tasks
+from warmfleet.fleet.router import Router
+from warmfleet.messages.status import FleetStatus, IndexStats, WorkerStatus
+from warmfleet.proto import internal_pb2 as pb
+from warmfleet.rpc import control
+from warmfleet.rpc.actor import call
+from warmfleet.rpc.channels import Credentials
+from warmfleet.rpc.packing import flat_from
+
+POLL_S = 0.25
+SUPERVISOR_TIMEOUT_S = 5.0
+
+
+class Fleet:
+    def __init__(
+        self, supervisor: Any, options: FleetOptions, credentials: Credentials, view: FleetView
+    ) -> None:
+        assert view.spec is not None
+        self.options = options
+        self.view = view
+        self.router = Router(view.spec, options, credentials)
+        self.router.follow(view.controller_address)
+        self.gateway: Addresses | None = None  # ours, while we serve
+        self.ending = asyncio.Event()  # the fleet is being stopped, or is lost
+        self.lost = False
+        self._supervisor = supervisor
+        self._tasks = Tasks()
+        self._tasks.start(self._attend())
+
+    async def status(self) -> FleetStatus:
+        with contextlib.suppress(UnavailableError):
+            self.view = await self._call(self._supervisor.view)
+        status = self.view.status
+        try:
+            index = await self.router.read_index()
+        except UnavailableError:
+            return status
+        stats = flat_from(
+            IndexStats, index.index, curve_hit_tokens=tuple(index.index.curve_hit_tokens)
+        )
+        reporting = {worker.member.epoch: worker for worker in index.workers}
+        return dataclasses.replace(
+            status,
+            controller=dataclasses.replace(status.controller, index=stats),
+            workers=tuple(_with_load(w, reporting.get(w.epoch)) for w in status.workers),
+        )
+
+    async def scale(self, num_workers: int) -> None:
+        await self._call(self._supervisor.scale, num_workers)
+
+    async def reset_cache(self) -> None:
+        await self.router.reset_cache()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self.router.close()
+        if self.gateway is not None and not self.lost:
+            with contextlib.suppress(UnavailableError):
+                await self._call(self._supervisor.leave, self.gateway)
+
+    async def _call(self, method: Any, *arguments: object) -> Any:
+        try:
+            return await asyncio.wait_for(call(method, *arguments), SUPERVISOR_TIMEOUT_S)
+        except (RayError, TimeoutError):
+            raise UnavailableError("The fleet's supervisor does not answer.") from None
+
+    async def _attend(self) -> None:
+        while True:
+            try:
+                self.view = await call(self._supervisor.view, self.gateway)
+            except ActorUnavailableError:
+                pass  # Ray is not sure yet, and the workers may well be serving.
+            except RayError:
+                break
+            self.router.follow(self.view.controller_address)
+            if self.view.stopping:
+                self.ending.set()
+            await asyncio.sleep(POLL_S)
+        self.lost = not self.view.stopping
+        self.ending.set()
+        await self.router.close("The fleet's supervisor is gone, and its workers with it.")
+
+
+def _with_load(worker: WorkerStatus, indexed: pb.IndexedWorker | None) -> WorkerStatus:
+    if indexed is None:
+        if worker.state != "ready":
+            return worker
+        return dataclasses.replace(worker, state="starting", detail="not heard by the controller")
+    stats = control.decode_stats(indexed.stats)
+    return dataclasses.replace(worker, stats=stats, indexed_blocks=indexed.indexed_blocks)

@@ -1,0 +1,173 @@
+"""Starts a fleet, or attaches to one that runs, and waits until it can serve."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from importlib.metadata import version
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.controller.supervisor.actor import FleetView, Supervisor
+from warmfleet.controller.supervisor.keeper import cause_of
+from warmfleet.controller.supervisor.plan import FleetPlan
+from warmfleet.core.errors import StartupError
+from warmfleet.core.options import FleetOptions
+from warmfleet.core.tasks import wait_until
+from warmfleet.fleet import cluster, registry
+from warmfleet.fleet.handle import Fleet
+from warmfleet.fleet.job import ray_job_working_dir
+from warmfleet.rpc.actor import ON_HEAD, call, start_actor
+from warmfleet.workers.models.shard import check_tensor_parallel
+
+Progress = Callable[[str], None]
+
+_POLL_S = 0.1
+_CONNECT_TIMEOUT_S = 60.0
+
+
+def _silently(message: str) -> None:
+    pass
+
+
+@contextlib.asynccontextmanager
+async def launch_fleet(
+    options: FleetOptions, progress: Progress = _silently, detach: bool = False
+) -> AsyncIterator[Fleet]:
+    """The fleet stops with the block, unless it is detached and the block ends without an error."""
+    progress(f"Reading {options.model}")
+    options = await asyncio.to_thread(_pin_model, options)
+    progress(
+        "Starting Ray" if cluster.named_address(options.ray_address) is None else "Joining Ray"
+    )
+    async with cluster.connect(options.ray_address) as embedded:
+        supervisor = _start_supervisor(await asyncio.to_thread(_plan, options, embedded), detach)
+        leave_running = False
+        try:
+            await _call_supervisor(supervisor.start)
+            async with _hold(supervisor, progress, whole=True) as fleet:
+                yield fleet
+            leave_running = detach
+        finally:
+            if not leave_running:
+                await registry.stop_fleet(options.name, supervisor)
+
+
+@contextlib.asynccontextmanager
+async def attach_fleet(name: str, progress: Progress = _silently) -> AsyncIterator[Fleet]:
+    """Needs a connection to Ray. The fleet goes on after the block."""
+    supervisor = registry.find_supervisor(name)
+    theirs, ours = (await _call_supervisor(supervisor.locate)).version, version("warmfleet")
+    if theirs != ours:
+        raise StartupError(f"Fleet {name!r} runs warmfleet {theirs}, and this node has {ours}.")
+    async with _hold(supervisor, progress, whole=False) as fleet:
+        yield fleet
+
+
+def _pin_model(options: FleetOptions) -> FleetOptions:
+    """Every worker, now or after a restart, loads the same files."""
+    checkpoint = open_checkpoint(options.model, options.revision)
+    check_tensor_parallel(checkpoint.config, options.tensor_parallel_size)
+    if checkpoint.revision is not None:
+        return options.model_copy(update={"revision": checkpoint.revision})
+    folder, shipped = checkpoint.folder.resolve(), ray_job_working_dir()
+    if shipped is not None and folder.is_relative_to(shipped):  # Each node has its own copy.
+        folder = folder.relative_to(shipped)
+    return options.model_copy(update={"model": str(folder)})
+
+
+def _plan(options: FleetOptions, embedded: bool) -> FleetPlan:
+    num_gpus = int(ray.cluster_resources().get("GPU", 0))
+    if embedded and num_gpus and options.device != "cpu":
+        from warmfleet.workers.runner.build import probe_devices
+
+        num_gpus = probe_devices()  # None of them count for a CPU build of torch.
+    on_gpus = options.device == "cuda" or (options.device == "auto" and num_gpus > 0)
+    plan = FleetPlan(
+        options if on_gpus else options.model_copy(update={"device": "cpu"}),
+        cpus_per_rank=0 if embedded else options.cpus_per_worker or 1,
+        gpus_per_rank=int(on_gpus),
+        max_gpus=num_gpus if embedded else None,
+    )
+    plan.check_size(options.workers)
+    return plan
+
+
+def _start_supervisor(plan: FleetPlan, detach: bool) -> Any:
+    name = plan.options.name
+    try:
+        return start_actor(
+            Supervisor,
+            plan,
+            name=registry.SUPERVISOR,
+            namespace=registry.namespace_of(name),
+            lifetime="detached" if detach else "non_detached",
+            **ON_HEAD,
+        )
+    except ValueError:
+        if name not in registry.fleet_names():
+            raise
+        raise StartupError(
+            f"This Ray cluster already has a fleet {name!r}; give this one another --name."
+        ) from None
+
+
+async def _call_supervisor(method: Any) -> Any:
+    try:
+        return await call(method)
+    except RayError as error:
+        raise StartupError(f"The supervisor on Ray's head failed: {cause_of(error)}") from None
+
+
+@contextlib.asynccontextmanager
+async def _hold(supervisor: Any, progress: Progress, whole: bool) -> AsyncIterator[Fleet]:
+    """Waits for every worker of a new fleet, or for the spec of one that runs."""
+    plan, credentials = await _call_supervisor(supervisor.describe)
+    started_at = time.monotonic()
+    while True:
+        view: FleetView = await _call_supervisor(supervisor.view)
+        if view.stopping:
+            raise StartupError(f"Fleet {plan.options.name!r} is being stopped.")
+        if whole:
+            _check_startup(view, time.monotonic() - started_at, plan.options.placement_timeout)
+        states = {part.state for part in (view.status.controller, *view.status.workers)}
+        if view.spec is not None and (states == {"ready"} or not whole):
+            break
+        progress(_describe(view))
+        await asyncio.sleep(_POLL_S)
+
+    fleet = Fleet(supervisor, plan.options, credentials, view)
+    try:
+        wanted = len(view.status.workers) if whole else 0
+        if not await wait_until(
+            lambda: fleet.router.num_usable_workers >= wanted, _CONNECT_TIMEOUT_S
+        ):
+            raise StartupError("The workers have started, but this node cannot reach them all.")
+        yield fleet
+    finally:
+        await fleet.close()
+
+
+def _check_startup(view: FleetView, waited_s: float, timeout_s: float) -> None:
+    if view.startup_failure is not None:
+        raise StartupError(view.startup_failure)
+    for worker in view.status.workers:
+        if worker.state == "pending" and waited_s > timeout_s:
+            raise StartupError(
+                f"After {timeout_s:g} s, worker {worker.id} is still {worker.detail}."
+            )
+
+
+def _describe(view: FleetView) -> str:
+    workers = view.status.workers
+    if pending := [worker for worker in workers if worker.state == "pending"]:
+        return f"Worker {pending[0].id} is {pending[0].detail}"
+    ready = Counter(worker.state for worker in workers)["ready"]
+    return (
+        f"Loading the model: {ready} of {len(workers)} workers ready "
+        "(a first start also downloads weights and compiles kernels)"
+    )

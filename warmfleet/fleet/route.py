@@ -1,0 +1,79 @@
+"""One request's progress across attempts: what it has been sent, and whether to try again."""
+
+import dataclasses
+import secrets
+from collections.abc import Callable
+
+from warmfleet.messages.backend import Sink
+from warmfleet.messages.generation import Choice, RequestKey, Submission
+from warmfleet.messages.placement import CacheHint, PlaceRequest, WorkerSlot
+
+# A request that loses its worker this often with no token in between may be the cause. Such
+# suspects run one at a time, so that the one at fault fails alone.
+STRIKES_TO_SUSPECT = 2
+MAX_STRIKES = 4
+MAX_ATTEMPTS = 64
+
+
+class Route:
+    """Also the request's `Ticket`."""
+
+    def __init__(
+        self, submission: Submission, sink: Sink, on_cancel: Callable[["Route", int | None], None]
+    ) -> None:
+        self.sink = sink
+        self.key = submission.key
+        self.request_id = submission.request_id
+        self.generated = {choice.index: list(choice.generated) for choice in submission.choices}
+        self.started = False
+        self.strikes = 0
+        self.attempt = 0
+        self._submission = submission
+        self._on_cancel = on_cancel
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.strikes >= STRIKES_TO_SUSPECT
+
+    def cancel(self, choice: int | None = None) -> None:
+        if choice is None and self.generated:
+            self.generated.clear()
+        elif choice is None or self.generated.pop(choice, None) is None:
+            return
+        self._on_cancel(self, choice if self.generated else None)
+
+    def renew_key(self) -> None:
+        """So that nothing said about an earlier try is taken for the next."""
+        self.key = RequestKey(secrets.randbits(63))
+
+    def note_loss(self) -> bool:
+        """Returns whether the request may be tried again."""
+        self.strikes += 1
+        self.attempt += 1
+        return self.strikes < MAX_STRIKES and self.attempt < MAX_ATTEMPTS
+
+    def question(self, excluded: tuple[WorkerSlot, ...]) -> PlaceRequest:
+        submission = self._submission
+        done = min(map(len, self.generated.values()))
+        bypasses = submission.sampling.prompt_logprobs is not None and not self.started
+        return PlaceRequest(
+            key=self.key,
+            hashes=submission.hashes[:0] if bypasses else submission.hashes,
+            num_tokens=len(submission.prompt) + done,
+            max_tokens=submission.sampling.max_tokens - done,
+            num_choices=len(self.generated),
+            excluded=excluded,
+        )
+
+    def submission(self, hint: CacheHint) -> Submission:
+        sampling = self._submission.sampling
+        if self.started:
+            sampling = dataclasses.replace(sampling, prompt_logprobs=None)
+        return dataclasses.replace(
+            self._submission,
+            key=self.key,
+            sampling=sampling,
+            choices=tuple(Choice(i, tuple(tokens)) for i, tokens in self.generated.items()),
+            attempt=self.attempt,
+            hint=hint,
+        )

@@ -1,0 +1,118 @@
+"""A fleet as a `Backend`: keeps a gateway connected to the controller and to every worker."""
+
+import asyncio
+import time
+from typing import Any
+
+import grpc
+
+from warmfleet.core.errors import UnavailableError
+from warmfleet.core.options import FleetOptions
+from warmfleet.core.spec import FleetSpec
+from warmfleet.core.tasks import Tasks, first_of, wait_for_event
+from warmfleet.fleet.dispatch import Dispatcher
+from warmfleet.fleet.links import ControllerLink, WorkerLink
+from warmfleet.messages.backend import Sink, Ticket
+from warmfleet.messages.generation import Submission
+from warmfleet.messages.placement import Member
+from warmfleet.proto import internal_pb2 as pb
+from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
+from warmfleet.rpc.channels import Credentials
+
+CONTROLLER_SILENCE_S = 3.0  # Then requests are placed without it.
+RECONNECT_S = 0.25
+INDEX_TIMEOUT_S = 2.0
+RESET_TIMEOUT_S = 130.0
+
+
+class Router:
+    """It knows nothing of Ray: whoever does tells it where the controller is."""
+
+    def __init__(self, spec: FleetSpec, options: FleetOptions, credentials: Credentials) -> None:
+        self.spec = spec
+        self.enable_prefix_caching = options.enable_prefix_caching
+        self.dispatcher = Dispatcher(self._new_controller_link(), time.monotonic)
+        self._options = options
+        self._credentials = credentials
+        self._address: str | None = None
+        self._moved = asyncio.Event()
+        self._members: list[Member] = []
+        self._kept: set[Member] = set()
+        self._closed: UnavailableError | None = None
+        self._tasks = Tasks()
+        self._tasks.start(self._keep_controller())
+        self._tasks.start(self._expire())
+
+    @property
+    def num_usable_workers(self) -> int:
+        return len(self.dispatcher.usable_workers())
+
+    def follow(self, controller_address: str | None) -> None:
+        if controller_address != self._address:
+            self._address = controller_address
+            self._moved.set()
+
+    def submit(self, submission: Submission, sink: Sink) -> Ticket:
+        route = self.dispatcher.submit(submission, sink)
+        if self._closed:
+            asyncio.get_running_loop().call_soon(self.dispatcher.fail_all, self._closed)
+        return route
+
+    async def reset_cache(self) -> None:
+        await self._call("ResetFleet", pb.ResetFleetRequest(), RESET_TIMEOUT_S)
+
+    async def read_index(self) -> pb.GetIndexResponse:
+        index: pb.GetIndexResponse
+        index = await self._call("GetIndex", pb.GetIndexRequest(), INDEX_TIMEOUT_S)
+        return index
+
+    async def close(self, reason: str = "The fleet has stopped.") -> None:
+        self._closed = self._closed or UnavailableError(reason)
+        await self._tasks.close()
+        self.dispatcher.fail_all(self._closed)
+
+    async def _call(self, method: str, request: Any, timeout_s: float) -> Any:
+        if self._address is None:
+            raise UnavailableError("The controller is restarting.")
+        try:
+            async with self._credentials.connect(self._address) as channel:
+                send = getattr(ControllerServiceStub(channel), method)
+                return await send(request, timeout=timeout_s, metadata=self._credentials.metadata)
+        except grpc.aio.AioRpcError as error:
+            raise UnavailableError(f"The controller did not answer: {error.details()}") from None
+
+    def _new_controller_link(self) -> ControllerLink:
+        return ControllerLink(self._on_members, lambda *answer: self.dispatcher.on_answer(*answer))
+
+    async def _keep_controller(self) -> None:
+        while True:
+            self._moved.clear()
+            if self._address is not None:
+                self.dispatcher.controller = link = self._new_controller_link()
+                running = link.run(self._credentials, self._address, CONTROLLER_SILENCE_S)
+                await first_of(running, self._moved.wait())
+                self.dispatcher.on_controller_lost()
+            await wait_for_event(self._moved, RECONNECT_S)
+
+    def _on_members(self, members: list[Member]) -> None:
+        self._members = members
+        for member in set(members) - self._kept:
+            self._kept.add(member)
+            self._tasks.start(self._keep_worker(member))
+
+    async def _keep_worker(self, member: Member) -> None:
+        """A link that is up outlives its listing: a new controller starts with no members."""
+        dispatcher = self.dispatcher
+        while member in self._members:
+            link = WorkerLink(member, dispatcher.on_workers_changed, dispatcher.on_step)
+            dispatcher.workers[member] = link
+            await link.run(self._credentials, self._options.hang_timeout)
+            dispatcher.on_worker_lost(link)
+            await asyncio.sleep(RECONNECT_S)
+        dispatcher.workers.pop(member, None)
+        self._kept.remove(member)
+
+    async def _expire(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self.dispatcher.expire(self._options.placement_timeout)

@@ -1,0 +1,57 @@
+"""The gateway that `serve --detach` leaves behind, as a Ray actor that Ray restarts."""
+
+import asyncio
+from pathlib import Path
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from warmfleet.controller.supervisor.actor import Addresses
+from warmfleet.controller.supervisor.keeper import cause_of
+from warmfleet.core.errors import StartupError
+from warmfleet.core.logs import configure_logs
+from warmfleet.core.options import GatewayOptions
+from warmfleet.core.tasks import first_of
+from warmfleet.fleet import registry
+from warmfleet.fleet.launch import attach_fleet
+from warmfleet.gateway.server import open_gateway
+from warmfleet.rpc.actor import call, start_actor
+
+
+async def start_detached_gateway(name: str, options: GatewayOptions) -> Addresses:
+    """On this node, for as long as the node lasts."""
+    paths = {k: v.resolve() for k, v in options if isinstance(v, Path)}
+    here = ray.get_runtime_context().get_node_id()
+    actor = start_actor(
+        _GatewayActor,
+        name,
+        options.model_copy(update=paths),
+        name=registry.GATEWAY,
+        namespace=registry.namespace_of(name),
+        lifetime="detached",
+        num_cpus=0,
+        max_restarts=-1,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=True),
+    )
+    try:
+        addresses: Addresses = await call(actor.addresses)
+    except RayError as error:
+        raise StartupError(f"The gateway failed: {cause_of(error)}") from None
+    return addresses
+
+
+class _GatewayActor:
+    async def __init__(self, name: str, options: GatewayOptions) -> None:  # type: ignore[misc]
+        configure_logs(options.log_level, fleet=name, part="gateway")
+        self._addresses: asyncio.Future[Addresses] = asyncio.Future()
+        self._running = asyncio.create_task(self._run(name, options))
+
+    async def addresses(self) -> Addresses | None:
+        return await first_of(asyncio.shield(self._addresses), asyncio.shield(self._running))
+
+    async def _run(self, name: str, options: GatewayOptions) -> None:
+        async with attach_fleet(name) as fleet, open_gateway(fleet, options) as addresses:
+            self._addresses.set_result(addresses)
+            await fleet.ending.wait()
+        ray.kill(ray.get_runtime_context().current_actor)

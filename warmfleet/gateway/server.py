@@ -1,0 +1,86 @@
+"""One gateway: the generation path over a fleet, behind a gRPC port and an HTTP port."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import AsyncIterator, Callable
+
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.controller.supervisor.actor import Addresses
+from warmfleet.core.options import GatewayOptions
+from warmfleet.core.tasks import Tasks
+from warmfleet.fleet.handle import Fleet
+from warmfleet.frontend.frontend import Frontend
+from warmfleet.frontend.observer import Observer
+from warmfleet.gateway.auth import Keyring
+from warmfleet.gateway.grpc_server import GrpcServer, start_grpc
+from warmfleet.gateway.http_server import start_http
+from warmfleet.gateway.sockets import listen
+from warmfleet.gateway.tls import check_tls
+from warmfleet.metrics import Metrics
+from warmfleet.metrics.recording import TraceRecorder
+from warmfleet.rpc.channels import join_address
+
+_FLUSH_S = 2.0  # for the last chunks of drained streams to reach their clients
+_HEALTH_INTERVAL_S = 0.1
+
+_log = logging.getLogger(__name__)
+
+
+def check_gateway(options: GatewayOptions) -> None:
+    """Finds the mistakes that would otherwise show only after the model has loaded."""
+    check_tls(options)
+    Keyring(options)
+    with listen(options.host, options.grpc_port, "gRPC"):
+        listen(options.host, options.http_port, "HTTP").close()
+
+
+@contextlib.asynccontextmanager
+async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[Addresses]:
+    """Serves during the block. After it, health goes down and running streams may finish."""
+    router = fleet.router
+    checkpoint = await asyncio.to_thread(
+        open_checkpoint, fleet.options.model, fleet.options.revision
+    )
+    metrics = Metrics(fleet.options.name, router.spec.block_size, fleet.status)
+    router.dispatcher.on_placed = metrics.on_placed
+    router.dispatcher.on_failover = metrics.on_failover
+
+    async with contextlib.AsyncExitStack() as stack:
+        observers: list[Observer] = [metrics]
+        if options.record_trace is not None:
+            recorder = TraceRecorder(options.record_trace, router.spec.block_size)
+            observers.append(stack.enter_context(contextlib.closing(recorder)))
+        frontend = await asyncio.to_thread(Frontend, router, checkpoint, options, observers)
+
+        def is_ready() -> bool:
+            return router.num_usable_workers > 0 and not frontend.draining
+
+        grpc_server = await start_grpc(frontend, fleet, options)
+        stack.push_async_callback(grpc_server.stop, _FLUSH_S)
+        http_server = await start_http(frontend, options, is_ready, metrics.render)
+        stack.push_async_callback(http_server.stop, _FLUSH_S)
+        tasks = Tasks()
+        stack.push_async_callback(tasks.close)
+        tasks.start(metrics.run())
+        tasks.start(_report_health(grpc_server, is_ready))
+
+        fleet.gateway = addresses = Addresses(
+            join_address(options.host, grpc_server.port),
+            join_address(options.host, http_server.port),
+            socket.gethostname(),
+        )
+        _log.info("Serving.", extra={"grpc": addresses.grpc, "http": addresses.http})
+        yield addresses
+        _log.info("Draining.", extra={"requests": frontend.num_active})
+        await frontend.drain(fleet.options.drain_timeout)
+
+
+async def _report_health(server: GrpcServer, is_ready: Callable[[], bool]) -> None:
+    reported = None
+    while True:
+        if reported != is_ready():
+            reported = is_ready()
+            await server.set_serving(reported)
+        await asyncio.sleep(_HEALTH_INTERVAL_S)

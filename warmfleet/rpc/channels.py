@@ -1,0 +1,111 @@
+"""Servers and channels that only the processes of one fleet can use."""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import grpc
+
+HEARTBEAT_S = 0.5
+
+# What a stream raises when its peer is gone: a write to a finished call is an invalid state.
+STREAM_ERRORS = (grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+
+_SECRET_HEADER = "warmfleet-secret"
+_TLS_NAME = "warmfleet.internal"
+_OPTIONS = (
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", 2**31 - 1),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+_SERVER_OPTIONS = (*_OPTIONS, ("grpc.so_reuseport", 0), ("grpc.http2.max_ping_strikes", 0))
+_CHANNEL_OPTIONS = (
+    *_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # A new channel inherits no reconnection backoff.
+    ("grpc.ssl_target_name_override", _TLS_NAME),
+)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    """Made when a fleet starts, and handed to its processes through Ray."""
+
+    secret: str = field(repr=False)
+    certificate: bytes | None = None
+    private_key: bytes | None = field(default=None, repr=False)
+
+    @staticmethod
+    def create(tls: bool = False) -> "Credentials":
+        return Credentials(secrets.token_hex(32), *(_self_signed() if tls else ()))
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """Goes with every call."""
+        return ((_SECRET_HEADER, self.secret),)
+
+    def connect(self, address: str) -> grpc.aio.Channel:
+        if self.certificate is None:
+            return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        trust = grpc.ssl_channel_credentials(self.certificate)
+        return grpc.aio.secure_channel(address, trust, _CHANNEL_OPTIONS)
+
+    def listen(self, host: str) -> tuple[grpc.aio.Server, str]:
+        """A server on a free port of `host`, not yet started, and its address."""
+        server = grpc.aio.server(interceptors=[_SecretCheck(self.secret)], options=_SERVER_OPTIONS)
+        if self.certificate is None or self.private_key is None:
+            port = server.add_insecure_port(join_address(host, 0))
+        else:
+            identity = grpc.ssl_server_credentials([(self.private_key, self.certificate)])
+            port = server.add_secure_port(join_address(host, 0), identity)
+        return server, join_address(host, port)
+
+
+class _SecretCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, secret: str) -> None:
+        self._secret = secret.encode()
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        offered = dict(handler_call_details.invocation_metadata).get(_SECRET_HEADER, "")
+        if hmac.compare_digest(offered.encode(), self._secret):
+            return await continuation(handler_call_details)
+        # A streaming handler, whatever the method, so that no message is read first.
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(requests: Any, context: Any) -> Any:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "This service needs its fleet's secret.")
+
+
+def _self_signed() -> tuple[bytes, bytes]:
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _TLS_NAME)])
+    now = datetime.now(UTC)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        .not_valid_before(now - timedelta(days=1))  # Nodes' clocks differ.
+        .not_valid_after(now + timedelta(days=3650))
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(_TLS_NAME)]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return certificate.public_bytes(pem), private

@@ -1,0 +1,1 @@
+"""Connects an engine to its fleet: gRPC services, reports, block transfers and the Ray actor."""

@@ -1,0 +1,93 @@
+"""The Ray actor of one rank. Ray starts, checks and stops it; all its traffic is gRPC."""
+
+import asyncio
+import socket
+import threading
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from warmfleet.core.options import EngineOptions
+from warmfleet.messages.placement import WorkerSlot
+from warmfleet.rpc.actor import FleetActor
+from warmfleet.workers.runner.base import RunnerInfo
+from warmfleet.workers.runner.machine import MachineShare
+
+if TYPE_CHECKING:
+    from warmfleet.workers.serving.server import RankServer, WorkerServer
+
+
+class WorkerActor(FleetActor):
+    """The supervisor imports this class, so the model's code is imported only by `load`."""
+
+    _server: "RankServer"
+    _leader: "WorkerServer | None" = None
+    _following: Future[None] | None = None
+
+    async def free_port(self) -> int:
+        """For the ranks to meet at."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        with socket.create_server((self.host, 0), family=family) as probe:
+            return int(probe.getsockname()[1])
+
+    async def load(
+        self, rank: int, meeting: tuple[str, int], num_neighbours: int
+    ) -> tuple[RunnerInfo, str]:
+        """Loads the model, as one of `num_neighbours` ranks on its machine. Returns its address."""
+        self._share = MachineShare(num_neighbours, self.options.cpus_per_worker)
+        self._runner = runner = await asyncio.to_thread(self._build_runner, rank, meeting)
+        from warmfleet.workers.serving.server import RankServer, WorkerServer
+
+        arguments = (runner, self.options, self.credentials, self.host)
+        if rank == 0:
+            self._server = self._leader = WorkerServer(*arguments)
+        else:
+            self._server = RankServer(*arguments)
+            await self._server.listen()
+            self._following = _in_daemon_thread(runner.follow)
+        return runner.info, self._server.address
+
+    async def serve(self, slot: WorkerSlot, epoch: int, other_ranks: list[str]) -> None:
+        from warmfleet.checkpoint import open_checkpoint
+        from warmfleet.workers.grammar import Grammars
+
+        assert self._leader is not None
+        model = await asyncio.to_thread(open_checkpoint, self.options.model, self.options.revision)
+        grammars = Grammars(model.folder, model.config.vocab_size, model.eos_token_ids)
+        await self._leader.start(slot, epoch, other_ranks, grammars)
+
+    async def check(self, controller_address: str | None, num_neighbours: int) -> str | None:
+        """The supervisor's heartbeat. Returns why the worker should be replaced, if it should."""
+        if num_neighbours != self._share.num_processes:
+            self._share = MachineShare(num_neighbours, self.options.cpus_per_worker)
+            self._runner.set_num_threads(self._share.threads())
+        if self._leader is not None:
+            self._leader.follow(controller_address)
+            return self._leader.problem()
+        if self._following is not None and self._following.done():
+            return f"a rank stopped following: {self._following.exception()!r}"
+        return None
+
+    async def drain(self) -> None:
+        assert self._leader is not None
+        await self._leader.drain()
+
+    def _build_runner(self, rank: int, meeting: tuple[str, int]) -> Any:
+        import warmfleet.workers.serving.server  # noqa: F401  (slow, so not on the event loop)
+        from warmfleet.workers.runner.build import RankGroup, build_runner
+
+        size = self.options.tensor_parallel_size
+        ranks = RankGroup(rank, size, *meeting) if size > 1 else None
+        return build_runner(EngineOptions.part_of(self.options), self._share, ranks)
+
+
+def _in_daemon_thread(work: Any) -> Future[None]:
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome

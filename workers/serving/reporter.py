@@ -1,0 +1,131 @@
+"""Streams an engine's news to the controller."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+from warmfleet.cache.events import CacheEvents
+from warmfleet.core.tasks import Outbox, first_of, wait_for_event, wait_until
+from warmfleet.messages.placement import Member
+from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
+from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
+from warmfleet.rpc.channels import HEARTBEAT_S, STREAM_ERRORS, Credentials
+from warmfleet.rpc.control import encode_report
+
+DIGEST_INTERVAL_S = 5.0
+MIN_REPORT_INTERVAL_S = 0.02  # A fast GPU's steps share a report.
+MAX_UNSENT_NEWS = 4096
+
+
+def merge_news(items: list[EngineNews]) -> list[EngineNews]:
+    """Fewer reports with the same effect. A snapshot stands alone, and a digest ends its run."""
+    runs: list[list[EngineNews]] = [[]]
+    for news in items:
+        if news.is_snapshot:
+            runs.append([])
+        runs[-1].append(news)
+        if news.is_snapshot or news.digest is not None:
+            runs.append([])
+    return [
+        dataclasses.replace(
+            run[-1],
+            events=CacheEvents.join(*(news.events for news in run)),
+            accepted=tuple(key for news in run for key in news.accepted),
+            settled=tuple(key for news in run for key in news.settled),
+        )
+        for run in runs
+        if run
+    ]
+
+
+class Reporter:
+    """Each connection starts with a snapshot, so news that could not be sent is simply dropped."""
+
+    def __init__(self, member: Member, credentials: Credentials, ask: Callable[..., None]) -> None:
+        """`ask(snapshot=..., digest=...)` makes the engine send news, idle or not."""
+        self.draining = False
+        self._sequence = 0
+        self._member = member
+        self._credentials = credentials
+        self._ask = ask
+        self._address: str | None = None
+        self._moved = asyncio.Event()
+        self._stats = WorkerStats()
+        self._outbox: Outbox[tuple[float, EngineNews]] | None = None
+        self._overflowed = asyncio.Event()
+        self._last_snapshot_at = 0.0
+
+    def follow(self, controller_address: str | None) -> None:
+        if controller_address != self._address:
+            self._address = controller_address
+            self._moved.set()
+
+    def post(self, news: EngineNews) -> None:
+        self._stats = news.stats
+        if self._outbox is None:
+            return
+        if len(self._outbox) < MAX_UNSENT_NEWS:
+            self._outbox.put((time.monotonic(), news))
+        else:
+            self._outbox = None
+            self._overflowed.set()
+
+    async def send_snapshot(self) -> int:
+        """Returns the sequence number of a report that shows all that has happened so far."""
+        asked_at = time.monotonic()
+        self._ask(snapshot=True)
+        await wait_until(lambda: self._last_snapshot_at >= asked_at)
+        return self._sequence
+
+    async def run(self) -> None:
+        while True:
+            self._moved.clear()
+            if self._address is not None:
+                await self._connect(self._address)
+            await wait_for_event(self._moved, HEARTBEAT_S)
+
+    async def _connect(self, address: str) -> None:
+        self._outbox = outbox = Outbox()
+        self._overflowed.clear()
+        self._ask(snapshot=True)
+        try:
+            async with self._credentials.connect(address) as channel:
+                call = ControllerServiceStub(channel).Report(metadata=self._credentials.metadata)
+                await first_of(
+                    self._send(call, outbox),
+                    self._answer(call),
+                    self._ask_for_digests(),
+                    self._moved.wait(),
+                    self._overflowed.wait(),
+                )
+        except STREAM_ERRORS:
+            pass  # The supervisor reports a dead controller, and will name the next.
+        finally:
+            self._outbox = None
+
+    async def _send(self, call: Any, outbox: Outbox[tuple[float, EngineNews]]) -> None:
+        has_snapshot = False
+        while True:
+            items = await outbox.take(HEARTBEAT_S) or [(time.monotonic(), EngineNews(self._stats))]
+            snapshots_at = [posted_at for posted_at, news in items if news.is_snapshot]
+            has_snapshot = has_snapshot or bool(snapshots_at)
+            if not has_snapshot:
+                continue
+            for news in merge_news([news for _, news in items]):
+                self._sequence += 1
+                age_s = time.monotonic() - items[0][0]
+                report = WorkerReport(self._member, self._sequence, news, self.draining, age_s)
+                await call.write(encode_report(report))
+            self._last_snapshot_at = max([self._last_snapshot_at, *snapshots_at])
+            await asyncio.sleep(MIN_REPORT_INTERVAL_S)
+
+    async def _answer(self, call: Any) -> None:
+        async for _ in call:
+            self._ask(snapshot=True)
+
+    async def _ask_for_digests(self) -> None:
+        while True:
+            await asyncio.sleep(DIGEST_INTERVAL_S)
+            self._ask(digest=True)

@@ -1,0 +1,101 @@
+"""One rank's gRPC server, and on rank 0 the engine behind it. It knows nothing of Ray."""
+
+import asyncio
+import functools
+from collections.abc import Sequence
+
+from warmfleet.core.options import FleetOptions
+from warmfleet.core.tasks import Tasks, wait_until
+from warmfleet.messages.placement import Member, WorkerSlot
+from warmfleet.proto import internal_pb2_grpc as services
+from warmfleet.rpc.channels import HEARTBEAT_S, Credentials
+from warmfleet.workers.block_store import BlockStore
+from warmfleet.workers.engine import Engine
+from warmfleet.workers.grammar import Grammars
+from warmfleet.workers.loop import EngineLoop
+from warmfleet.workers.runner.base import Runner
+from warmfleet.workers.serving.blocks import BlockService, Channels
+from warmfleet.workers.serving.mover import FleetMover
+from warmfleet.workers.serving.reporter import Reporter
+from warmfleet.workers.serving.service import WorkerService
+from warmfleet.workers.serving.streams import Streams
+
+
+class RankServer:
+    """Serves one rank's part of the worker's blocks."""
+
+    def __init__(
+        self, runner: Runner, options: FleetOptions, credentials: Credentials, host: str
+    ) -> None:
+        self._runner = runner
+        self._options = options
+        self._credentials = credentials
+        self._store = BlockStore(runner, options.host_cache_gb, options.tensor_parallel_size)
+        self._channels = Channels(credentials)
+        self._blocks = BlockService(self._store, self._channels)
+        self._server, self.address = credentials.listen(host)
+        services.add_BlockServiceServicer_to_server(self._blocks, self._server)
+
+    async def listen(self) -> None:
+        await self._server.start()
+
+    async def stop(self) -> None:
+        await self._server.stop(None)
+        await self._channels.close()
+
+
+class WorkerServer(RankServer):
+    """Rank 0, which also runs the engine, takes requests and reports to the controller."""
+
+    engine: EngineLoop
+
+    async def start(
+        self,
+        slot: WorkerSlot,
+        epoch: int,
+        other_ranks: Sequence[str] = (),
+        grammars: Grammars | None = None,
+    ) -> None:
+        mover = FleetMover(self._blocks, self._channels, other_ranks)
+        num_host_slots = self._store.num_host_slots
+        engine = await asyncio.to_thread(
+            Engine, self._runner, self._options, mover, num_host_slots, grammars=grammars
+        )
+        on_loop = asyncio.get_running_loop().call_soon_threadsafe
+        self._streams = Streams()
+        self.engine = EngineLoop(
+            engine,
+            on_output=functools.partial(on_loop, self._streams.deliver),
+            on_news=lambda news: on_loop(self._reporter.post, news),
+        )
+        member = Member(slot, epoch, self.address)
+        self._reporter = Reporter(member, self._credentials, self.engine.report)
+        ranks = [self.address, *other_ranks]
+        service = WorkerService(self.engine, self._streams, self._reporter, ranks)
+        services.add_WorkerServiceServicer_to_server(service, self._server)
+        self.engine.start()
+        await self.listen()
+        self._tasks = Tasks()
+        self._tasks.start(self._reporter.run())
+
+    def follow(self, controller_address: str | None) -> None:
+        self._reporter.follow(controller_address)
+
+    def problem(self) -> str | None:
+        """Why this worker should be replaced."""
+        if self.engine.done.done():
+            return f"its engine stopped: {self.engine.done.exception()!r}"
+        if self.engine.step_age_s > self._options.step_timeout:
+            return f"a step ran for more than {self._options.step_timeout:g} s"
+        return None
+
+    async def drain(self) -> None:
+        """Takes no new requests, and waits for the running ones within the grace period."""
+        self._reporter.draining = True
+        await asyncio.sleep(2 * HEARTBEAT_S)  # for the news to spread, and placed requests to come
+        await wait_until(lambda: not self._streams, self._options.drain_timeout)
+
+    async def stop(self) -> None:
+        await self._tasks.close()
+        await super().stop()
+        await asyncio.to_thread(self.engine.stop)
