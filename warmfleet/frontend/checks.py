@@ -1,5 +1,6 @@
 """Checks one value that a user gave, and names its field when it is wrong."""
 
+import json
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -93,3 +94,18 @@ def json_size(field: str, value: object, limit: int, depth: int = 0) -> int:
     else:
         raise InvalidRequestError(field, f"holds a {type(value).__name__}, which is not JSON.")
     return size
+
+
+def parse_json(field: str, source: str) -> Any:
+    try:
+        return json.loads(source)
+    except (ValueError, RecursionError):
+        raise InvalidRequestError(field, "is not valid JSON.") from None
+
+
+def dump_json(field: str, value: object) -> str:
+    try:
+        source = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError):
+        raise InvalidRequestError(field, "holds a value that is not JSON.") from None
+    return text(field, source)

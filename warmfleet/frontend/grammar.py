@@ -7,6 +7,7 @@ import re
 from llguidance import LLMatcher
 
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend.constraints import FIELD
 from warmfleet.frontend.params import StructuredOutputsParams
 
 # Unbounded whitespace lets a weak model pad an answer until its tokens run out.
@@ -20,7 +21,9 @@ def compile_grammar(constraint: StructuredOutputsParams) -> str:
     if constraint.regex is not None:
         return _compile("regex", constraint.regex)
     choices = (json.dumps(choice, ensure_ascii=False) for choice in constraint.choice or ())
-    return _compile("choice", " | ".join(choices))
+    return _compile(
+        "choice", " | ".join(choices).replace("\x7f", "\\u007f")
+    )  # Lark wants it escaped.
 
 
 @functools.lru_cache(maxsize=64)
@@ -31,8 +34,10 @@ def _compile(kind: str, source: str) -> str:
     except ValueError as error:
         failed, messages = True, [str(error)]
     if failed:
-        reason = re.sub(r"\s+", " ", messages[0])[:300].strip(" .")
-        raise InvalidRequestError(f"structured_outputs.{kind}", f"cannot be enforced: {reason}.")
+        # After a quotation of a wrong pattern comes a line that says what is wrong with it.
+        found = re.search(r"^error: (.*)", messages[0], re.MULTILINE)
+        reason = (found[1] if found else messages[0].partition("\n")[0])[:300].strip(" .")
+        raise InvalidRequestError(f"{FIELD}.{kind}", f"cannot be enforced: {reason}.")
     return grammar
 
 

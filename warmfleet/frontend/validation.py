@@ -1,13 +1,12 @@
 """Checks sampling parameters, as far as that needs no model."""
 
-import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import checks, limits
-from warmfleet.frontend.params import SamplingParams, StructuredOutputsParams
+from warmfleet.frontend.constraints import validate_constraint
+from warmfleet.frontend.params import SamplingParams
 
 _RANDOM_SEED = -1  # what vLLM and llama.cpp take for "none"
 _DIGITS = re.compile(r"-?[0-9]{1,20}")  # a token id as a key in JSON
@@ -30,7 +29,7 @@ def validate(params: SamplingParams, vocab_size: int = checks.MAX_INT) -> Sampli
         return checks.flag(name, getattr(params, name))
 
     seed = integer("seed", -(2**63), 2**64 - 1)
-    salt = params.cache_salt
+    salt, constraint = params.cache_salt, params.structured_outputs
     valid = SamplingParams(
         n=integer("n", 1, limits.MAX_CHOICES) or 1,
         max_tokens=integer("max_tokens", 0),
@@ -53,7 +52,7 @@ def validate(params: SamplingParams, vocab_size: int = checks.MAX_INT) -> Sampli
         echo=flag("echo"),
         detokenize=flag("detokenize"),
         skip_special_tokens=flag("skip_special_tokens"),
-        structured_outputs=_constraint(params.structured_outputs),
+        structured_outputs=None if constraint is None else validate_constraint(constraint),
         cache_salt=None if salt is None else checks.text("cache_salt", salt, limits.MAX_SALT_CHARS),
     )
     if valid.top_p == 0:
@@ -92,57 +91,3 @@ def _logit_bias(value: object, vocab_size: int) -> dict[int, float] | None:
     ids = checks.token_ids("logit_bias", keys, vocab_size).tolist()
     biases = [checks.number("logit_bias", bias, -100, 100) for bias in value.values()]
     return dict(zip(ids, biases, strict=True))
-
-
-def _constraint(value: object) -> StructuredOutputsParams | None:
-    field = "structured_outputs"
-    if value is None:
-        return None
-    if not isinstance(value, StructuredOutputsParams):
-        raise InvalidRequestError(field, "must be a StructuredOutputsParams.")
-    any_object = value.json_object is not None and checks.flag(field, value.json_object)
-    if any_object + sum(part is not None for part in (value.json, value.regex, value.choice)) != 1:
-        raise InvalidRequestError(field, "needs exactly one of json, json_object, regex, choice.")
-    if any_object:
-        return StructuredOutputsParams(json='{"type": "object"}')
-    if value.json is not None:
-        return StructuredOutputsParams(json=_schema(f"{field}.json", value.json))
-    if value.regex is not None:
-        regex = checks.text(f"{field}.regex", value.regex, limits.MAX_CONSTRAINT_CHARS, empty=False)
-        return StructuredOutputsParams(regex=regex)
-    field += ".choice"
-    choices = checks.items(field, value.choice)
-    _check_constraint_size(field, list(choices))
-    if not choices:
-        raise InvalidRequestError(field, "must not be empty.")
-    return StructuredOutputsParams(choice=[checks.text(field, c, empty=False) for c in choices])
-
-
-def _schema(field: str, schema: Any) -> str:
-    if isinstance(schema, str):
-        schema = parse_json(field, checks.text(field, schema, limits.MAX_CONSTRAINT_CHARS))
-    if not isinstance(schema, Mapping):
-        raise InvalidRequestError(field, "must be a JSON object.")
-    _check_constraint_size(field, schema)
-    return checks.text(field, dump_json(field, schema), limits.MAX_CONSTRAINT_CHARS)
-
-
-def _check_constraint_size(field: str, value: object) -> None:
-    limit = limits.MAX_CONSTRAINT_CHARS
-    if checks.json_size(field, value, limit) > limit:
-        raise InvalidRequestError(field, f"has more than {limit} characters, which is the limit.")
-
-
-def parse_json(field: str, source: str) -> Any:
-    try:
-        return json.loads(source)
-    except (ValueError, RecursionError):
-        raise InvalidRequestError(field, "is not valid JSON.") from None
-
-
-def dump_json(field: str, value: object) -> str:
-    try:
-        source = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    except (TypeError, ValueError, RecursionError):
-        raise InvalidRequestError(field, "holds a value that is not JSON.") from None
-    return checks.text(field, source)

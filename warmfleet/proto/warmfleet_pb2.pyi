@@ -1014,6 +1014,8 @@ class IndexStats(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     GAP_REPAIRS_FIELD_NUMBER: _builtins.int
     DRIFT_REPAIRS_FIELD_NUMBER: _builtins.int
+    CURVE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CURVE_HIT_TOKENS_FIELD_NUMBER: _builtins.int
     entries: _builtins.int
     lag_s: _builtins.float
     """How old the workers' latest news was when it was applied."""
@@ -1022,6 +1024,12 @@ class IndexStats(_message.Message):
     """Snapshots asked for because a report was missing."""
     drift_repairs: _builtins.int
     """Snapshots asked for because a digest differed."""
+    curve_prompt_tokens: _builtins.int
+    """The capacity curve: of these prompt tokens, how many would have been reused with 0.5, 1, 2, 4
+    and 8 times the cache.
+    """
+    @_builtins.property
+    def curve_hit_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -1030,10 +1038,12 @@ class IndexStats(_message.Message):
         events: _builtins.int = ...,
         gap_repairs: _builtins.int = ...,
         drift_repairs: _builtins.int = ...,
+        curve_prompt_tokens: _builtins.int = ...,
+        curve_hit_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drift_repairs", b"drift_repairs", "entries", b"entries", "events", b"events", "gap_repairs", b"gap_repairs", "lag_s", b"lag_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["curve_hit_tokens", b"curve_hit_tokens", "curve_prompt_tokens", b"curve_prompt_tokens", "drift_repairs", b"drift_repairs", "entries", b"entries", "events", b"events", "gap_repairs", b"gap_repairs", "lag_s", b"lag_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1127,6 +1137,8 @@ class WorkerStats(_message.Message):
     PULLS_FIELD_NUMBER: _builtins.int
     FAILED_PULLS_FIELD_NUMBER: _builtins.int
     PULLED_BLOCKS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     num_waiting: _builtins.int
     """Sequences."""
     num_running: _builtins.int
@@ -1151,10 +1163,13 @@ class WorkerStats(_message.Message):
     pulls: _builtins.int
     failed_pulls: _builtins.int
     pulled_blocks: _builtins.int
+    generated_tokens: _builtins.int
     @_builtins.property
     def eviction_ages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Evictions by time since last use: up to 1, 4, 15, 60, 240, 900, 3600 and 14400 s, then the rest."""
 
+    @_builtins.property
+    def prompt_tokens(self) -> Global___CacheTotals: ...
     def __init__(
         self,
         *,
@@ -1178,14 +1193,58 @@ class WorkerStats(_message.Message):
         pulls: _builtins.int = ...,
         failed_pulls: _builtins.int = ...,
         pulled_blocks: _builtins.int = ...,
+        prompt_tokens: Global___CacheTotals | None = ...,
+        generated_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefill_tokens_per_s", b"prefill_tokens_per_s", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prompt_tokens", b"prompt_tokens", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStats: _TypeAlias = WorkerStats  # noqa: Y015
+
+@_typing.final
+class CacheTotals(_message.Message):
+    """A sum of CacheReports."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HIT_LOCAL_FIELD_NUMBER: _builtins.int
+    HIT_PEER_FIELD_NUMBER: _builtins.int
+    HIT_HOST_FIELD_NUMBER: _builtins.int
+    MISS_NEW_FIELD_NUMBER: _builtins.int
+    MISS_EVICTED_FIELD_NUMBER: _builtins.int
+    MISS_ELSEWHERE_FIELD_NUMBER: _builtins.int
+    MISS_TAIL_FIELD_NUMBER: _builtins.int
+    MISS_BYPASSED_FIELD_NUMBER: _builtins.int
+    hit_local: _builtins.int
+    hit_peer: _builtins.int
+    hit_host: _builtins.int
+    miss_new: _builtins.int
+    miss_evicted: _builtins.int
+    miss_elsewhere: _builtins.int
+    miss_tail: _builtins.int
+    miss_bypassed: _builtins.int
+    def __init__(
+        self,
+        *,
+        hit_local: _builtins.int = ...,
+        hit_peer: _builtins.int = ...,
+        hit_host: _builtins.int = ...,
+        miss_new: _builtins.int = ...,
+        miss_evicted: _builtins.int = ...,
+        miss_elsewhere: _builtins.int = ...,
+        miss_tail: _builtins.int = ...,
+        miss_bypassed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hit_host", b"hit_host", "hit_local", b"hit_local", "hit_peer", b"hit_peer", "miss_bypassed", b"miss_bypassed", "miss_elsewhere", b"miss_elsewhere", "miss_evicted", b"miss_evicted", "miss_new", b"miss_new", "miss_tail", b"miss_tail"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheTotals: _TypeAlias = CacheTotals  # noqa: Y015
 
 @_typing.final
 class ScaleRequest(_message.Message):

@@ -8,7 +8,7 @@ from warmfleet.frontend import checks, limits
 from warmfleet.frontend.conversation import normalize
 from warmfleet.frontend.params import SamplingParams, StructuredOutputsParams
 from warmfleet.frontend.request import Chat, Prompt, Request, new_request_id
-from warmfleet.frontend.validation import dump_json, parse_json, validate
+from warmfleet.frontend.validation import validate
 from warmfleet.messages.generation import Priority
 from warmfleet.proto import warmfleet_pb2 as pb
 
@@ -70,7 +70,7 @@ def _read_chat(chat: pb.Chat) -> Chat:
 def _read_object(field: str, source: str) -> dict[str, Any]:
     if not source:
         return {}
-    value = parse_json(field, checks.text(field, source, limits.MAX_JSON_FIELD_CHARS))
+    value = checks.parse_json(field, checks.text(field, source, limits.MAX_JSON_FIELD_CHARS))
     if not isinstance(value, dict):
         raise InvalidRequestError(field, "must be a JSON object.")
     return value
@@ -117,17 +117,17 @@ def _write_chat(chat: Chat) -> pb.Chat:
     messages = []
     for message in chat.messages:
         extra = {key: value for key, value in message.items() if key not in ("role", "content")}
-        extra_json = dump_json("messages", extra) if extra else ""
+        extra_json = checks.dump_json("messages", extra) if extra else ""
         messages.append(
             pb.ChatMessage(role=message["role"], content=message["content"], extra_json=extra_json)
         )
     kwargs = chat.template_kwargs
     return pb.Chat(
         messages=messages,
-        tools_json=[dump_json("tools", tool) for tool in chat.tools or ()],
+        tools_json=[checks.dump_json("tools", tool) for tool in chat.tools or ()],
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
-        template_kwargs_json=dump_json("chat_template_kwargs", kwargs) if kwargs else "",
+        template_kwargs_json=checks.dump_json("chat_template_kwargs", kwargs) if kwargs else "",
     )
 
 

@@ -1,0 +1,36 @@
+"""The flags of every command that talks to a running fleet."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import SecretStr
+
+from warmfleet.core.options import Options, option
+
+if TYPE_CHECKING:
+    from warmfleet.client import Client
+
+
+class ConnectionOptions(Options):
+    address: str = option("127.0.0.1:50051", "HOST:GRPC_PORT of a gateway.")
+    api_key: SecretStr | None = option(None, "The key to send.")
+    tls: bool = option(False, "Use TLS, and trust the system's authorities.")
+    tls_ca: Path | None = option(None, "A PEM file of the authority to trust; implies `--tls`.")
+
+    @property
+    def key(self) -> SecretStr | None:
+        return self.api_key
+
+    def connect(self, timeout_s: float | None = None) -> "Client":
+        from warmfleet.client import Client
+
+        key = self.key.get_secret_value() if self.key else None
+        return Client(self.address, api_key=key, tls=self.tls_ca or self.tls, timeout=timeout_s)
+
+
+class AdminOptions(ConnectionOptions):
+    admin_key: SecretStr | None = option(None, "The gateway's admin key. Unset: `--api-key`.")
+
+    @property
+    def key(self) -> SecretStr | None:
+        return self.admin_key or self.api_key
