@@ -20,15 +20,10 @@ _log = logging.getLogger(__name__)
 class Metrics(RequestMetrics):
     """Counts this gateway's requests, and reads the rest of the fleet at each scrape."""
 
-    def __init__(
-        self, fleet_name: str, block_size: int, read_status: Callable[[], Awaitable[FleetStatus]]
-    ) -> None:
+    def __init__(self, fleet_name: str, read_status: Callable[[], Awaitable[FleetStatus]]) -> None:
         super().__init__()
         self._fleet_name = fleet_name
         self._read_status = read_status
-
-    async def run(self) -> None:
-        """Nothing needs doing between scrapes."""
 
     async def render(self) -> bytes:
         """Prometheus's text format."""

@@ -1,6 +1,7 @@
 """The series of workers and controller. Every gateway shows the same, so queries take the `max`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 
 from warmfleet.messages.reports import EVICTION_AGE_BOUNDS_S, WorkerStats
 from warmfleet.messages.status import FleetStatus, IndexStats
@@ -48,6 +49,8 @@ def _add_workers(scrape: Scrape, reporting: Mapping[str, WorkerStats]) -> None:
         kind(f"worker_{name}", text, values, "worker", *labels)
 
     gauge, counter = scrape.gauge, scrape.counter
+    add(counter, "prompt_tokens", "Prompt tokens, by cache outcome.", _prompt_tokens, "outcome")
+    add(counter, "generated_tokens", "Tokens generated.", lambda s: {(): s.generated_tokens})
     add(gauge, "blocks", "KV blocks.", _blocks, "tier", "state")
     add(gauge, "sequences", "Sequences; `waiting` is the queue's length.", _sequences, "state")
     add(gauge, "queued_tokens", "Prompt tokens still to compute.", lambda s: {(): s.queued_tokens})
@@ -68,6 +71,10 @@ def _add_workers(scrape: Scrape, reporting: Mapping[str, WorkerStats]) -> None:
     }
     text = "Time since last use of the blocks evicted from the device."
     scrape.histogram("worker_eviction_age_seconds", text, ages, "worker")
+
+
+def _prompt_tokens(stats: WorkerStats) -> _ByLabels:
+    return {(outcome,): count for outcome, count in asdict(stats.prompt_tokens).items()}
 
 
 def _blocks(stats: WorkerStats) -> _ByLabels:
