@@ -15,7 +15,8 @@ from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.core.arrays import Floats, Ints, Longs
 from warmfleet.workers.cpu.attention_plan import Pieces, Planner
 from warmfleet.workers.cpu.machine import DEPTH_STEP, LANES, PANEL, round_up
-from warmfleet.workers.cpu.packing import activations
+from warmfleet.workers.cpu.memory import activations, aligned_zeros
+from warmfleet.workers.cpu.scattered import MAX_VECTORS, add_rows, dot_rows
 from warmfleet.workers.cpu.simd import (
     as_longs,
     at,
@@ -25,16 +26,16 @@ from warmfleet.workers.cpu.simd import (
     lane_sum,
     load,
     maximum,
-    prefetch,
+    per_line,
     splat,
     store,
     where_less,
 )
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
-from warmfleet.workers.cpu.team import Call, Cell, aligned_zeros
-from warmfleet.workers.cpu.tiles import add_rows, add_transposed, dot_rows, multiply
+from warmfleet.workers.cpu.team import Call, Cell
+from warmfleet.workers.cpu.tiles import add_transposed, multiply
 
-_WIDE_KEYS, _NARROW_KEYS = 96, 256  # keys in one round of the running softmax
+_WIDE_KEYS, _NARROW_KEYS = 96, 512  # keys in one round of the running softmax
 _PREFETCH_KEYS = 16
 _NOTHING = -1e30  # the score of a masked key; finite, so that differences are never NaN
 
@@ -149,30 +150,33 @@ def _soften_column(task: _Task, column: int, scores: Floats, count: int, size: i
 @subroutine
 def _attend_narrow(op: _Attend, task: _Task) -> None:
     size, offsets, scores = op.size, task.offsets, task.rest
+    # Columns go over the rows in a few passes, and each pass prefetches its share of later rows.
+    num_passes = (task.num_columns + MAX_VECTORS - 1) // MAX_VECTORS
+    height = (task.num_columns + num_passes - 1) // num_passes
+    share, pace = LANES * size // num_passes, (per_line(op.pool) + num_passes - 1) // num_passes
     for start in range(task.first_key, task.end_key, _NARROW_KEYS):
         count = min(_NARROW_KEYS, task.end_key - start)
         padded = (count + LANES - 1) // LANES * LANES
         _find_keys(op, task, start, count, padded)
         for key in range(padded):
             offsets[padded + key] = offsets[key] + op.block_size * size
-        fetched = 0
         for key in range(0, 2 * padded, LANES):  # the keys, then the values
-            while fetched < min(key + LANES + _PREFETCH_KEYS, 2 * padded):
-                prefetch(op.pool, offsets[fetched], size)
-                fetched += 1
-            for column in range(task.num_columns):
-                row = at(scores, column * padded)
+            for column in range(task.num_columns if key == padded else 0):
+                seen = min(count, int(task.limits[column]) - (start - task.first_key))
+                for hidden in range(max(seen, 0), padded):
+                    scores[column * padded + hidden] = _NOTHING
+                _soften_column(task, column, at(scores, column * padded), padded, size)
+            rows = at(offsets, key)
+            ahead = at(op.pool, offsets[min(key + _PREFETCH_KEYS, 2 * padded - 1)])
+            for first in range(0, task.num_columns, height):
+                columns = min(height, task.num_columns - first)
                 if key < padded:
-                    query = at(task.queries, column * size)
-                    store(row, key, dot_rows(query, op.pool, at(offsets, key), size))
-                    continue
-                if key == padded:
-                    seen = min(count, int(task.limits[column]) - (start - task.first_key))
-                    for hidden in range(max(seen, 0), padded):
-                        row[hidden] = _NOTHING
-                    _soften_column(task, column, row, padded, size)
-                sums = at(task.sums, column * size)
-                add_rows(sums, at(row, key - padded), op.pool, at(offsets, key), size)
+                    row, x = at(scores, first * padded + key), at(task.queries, first * size)
+                    dot_rows(row, padded, x, columns, op.pool, rows, size, ahead, pace)
+                else:
+                    row, x = at(scores, (first - 1) * padded + key), at(task.sums, first * size)
+                    add_rows(row, padded, x, columns, op.pool, rows, size, ahead, pace)
+                ahead = at(ahead, share)
 
 
 @subroutine

@@ -14,6 +14,7 @@ import numpy as np
 from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.workers.cpu.machine import PANEL
+from warmfleet.workers.cpu.team import Team
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.runner.prefix_groups import PrefixGroup, find_prefix_groups
 
@@ -40,15 +41,16 @@ NO_PIECES = Pieces(_NONE, 0, _NONE, _NONE, 0, _NONE, _NONE, _NONE, 0)
 
 
 class Planner:
-    def __init__(
-        self, config: ModelConfig, block_size: int, max_num_rows: int, num_threads: int
-    ) -> None:
+    def __init__(self, config: ModelConfig, block_size: int, max_num_rows: int, team: Team) -> None:
         self._block_size, self._max_num_rows = block_size, max_num_rows
+        self._team, self._num_kv_heads = team, config.num_kv_heads
         group = config.num_heads // config.num_kv_heads
         self.max_piece_rows = max(PANEL, _PIECE_COLUMNS // group // PANEL * PANEL)
-        tasks = _TASKS_PER_THREAD * num_threads if num_threads > 1 else 1
-        self._wanted_pieces = -(-tasks // config.num_kv_heads)
-        self.num_output_rows = 3 * max_num_rows + 2 * self._wanted_pieces
+        self.num_output_rows = 3 * max_num_rows + self._enough_pieces(team.max_threads)
+
+    def _enough_pieces(self, num_threads: int) -> int:
+        num_tasks = _TASKS_PER_THREAD * min(num_threads, self._team.max_threads)
+        return -(-num_tasks // self._num_kv_heads) if num_threads > 1 else 1
 
     def find_groups(self, plan: StepPlan) -> list[PrefixGroup]:
         """Of decoding sequences only: a prefill has enough queries of its own for each key read."""
@@ -66,7 +68,8 @@ class Planner:
         bounds = np.searchsorted(wanted, plan.query_starts).tolist()
         all_rows, positions = wanted.tolist(), plan.positions.tolist()
         rows_of = [all_rows[start:stop] for start, stop in itertools.pairwise(bounds)]
-        height = len(wanted) // self._wanted_pieces // PANEL * PANEL
+        enough = self._enough_pieces(self._team.num_threads)
+        height = len(wanted) // enough // PANEL * PANEL
         height = min(max(height, PANEL), self.max_piece_rows)
         spans: list[tuple[list[int], int, int, int]] = []  # rows, sequence, first key, end of keys
         first_keys = [0] * len(rows_of)
@@ -76,7 +79,7 @@ class Planner:
             spans += [(run, members[0], 0, shared) for run in _runs(rows, height)]
             for member in members:
                 first_keys[member] = shared
-        max_parts = -(-self._wanted_pieces // len(rows_of))
+        max_parts = -(-enough // len(rows_of))
         for sequence, (rows, first) in enumerate(zip(rows_of, first_keys, strict=True)):
             for run in _runs(rows, height):
                 num_keys = positions[run[-1]] + 1 - first

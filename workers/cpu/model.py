@@ -11,7 +11,8 @@ from warmfleet.workers.cpu import linear
 from warmfleet.workers.cpu.attention import Attention
 from warmfleet.workers.cpu.attention_plan import NO_PIECES, Planner
 from warmfleet.workers.cpu.linear import Finish
-from warmfleet.workers.cpu.packing import PackedMatrix, activations, pack, pack_gated, pack_vector
+from warmfleet.workers.cpu.memory import Arena, activations
+from warmfleet.workers.cpu.packing import PackedMatrix, interleave, pack, pack_vector
 from warmfleet.workers.cpu.rowwise import Rotary, rms_norm
 from warmfleet.workers.cpu.sizing import LOGIT_ROWS
 from warmfleet.workers.cpu.team import Call, Cell, Stage, Team
@@ -35,11 +36,12 @@ class Model:
         self._config = config = weights.config
         self._dtype, self._team, self._peers = pool.dtype, team, peers
         self._vocab_rows = weights.vocab_rows
+        self._arena = Arena()
         # The largest matrices come first, while their unpacked copies still have room.
-        self._embedding = pack(self._values(weights.embedding()))
-        head = self._embedding if config.tied_embeddings else pack(self._values(weights.head()))
+        self._embedding = self._pack(weights.embedding())
+        head = self._embedding if config.tied_embeddings else self._pack(weights.head())
 
-        self._planner = Planner(config, pool.shape[-2], max_num_rows, team.num_threads)
+        self._planner = Planner(config, pool.shape[-2], max_num_rows, team)
         self._rotary = Rotary(config, pool, max_num_rows)
         self._attention = Attention(config, pool, self._planner)
         num_rows = max(max_num_rows, LOGIT_ROWS)
@@ -111,12 +113,9 @@ class Model:
         norms = None
         if layer.q_norm is not None and layer.k_norm is not None:
             norms = (pack_vector(layer.q_norm), pack_vector(layer.k_norm))
-        gated = pack_gated(self._values(layer.gate), self._values(layer.up))
 
         yield self._norm(rows, self._hidden, layer.attention_norm)
-        yield from self._linear(
-            rows, self._branch, pack(self._values(layer.qkv)), self._qkv, bias=bias
-        )
+        yield from self._linear(rows, self._branch, self._pack(layer.qkv), self._qkv, bias=bias)
         yield self._rotary.call(index, rows, self._qkv, self._queries, norms)
         pieces = self._wanted_pieces if is_last else self._pieces
         yield from self._attention.calls(index, pieces, self._queries)
@@ -125,11 +124,12 @@ class Model:
             rows = self._num_wanted
         yield from self._add_to_hidden(rows, attended, layer.out)
         yield self._norm(rows, self._hidden, layer.mlp_norm)
+        gated = self._pack(Matrix(interleave(layer.gate.values, layer.up.values)))
         yield from self._linear(rows, self._branch, gated, self._inner, Finish.SWIGLU)
         yield from self._add_to_hidden(rows, self._inner, layer.down)
 
     def _add_to_hidden(self, rows: Longs, x: Floats, matrix: Matrix) -> list[Stage]:
-        packed = pack(self._values(matrix))
+        packed = self._pack(matrix)
         hidden, branch, peers = self._hidden, self._branch, self._peers
         if peers is None:
             return self._linear(rows, x, packed, hidden, Finish.ADD)
@@ -150,19 +150,20 @@ class Model:
         finish: Finish = Finish.SET,
         bias: Floats | None = None,
     ) -> list[Stage]:
-        return [linear.linear(rows, x, matrix, out, finish, bias, self._team.num_threads)]
+        return [linear.linear(rows, x, matrix, out, finish, bias)]
 
     def _norm(self, rows: Longs, x: Floats, weight: Floats) -> Call:
         size, eps = self._config.hidden_size, self._config.norm_eps
         return rms_norm(rows, x, pack_vector(weight), self._branch, size, eps)
 
-    def _values(self, matrix: Matrix) -> NDArray[Any]:
+    def _pack(self, matrix: Matrix) -> PackedMatrix:
         """A 16-bit dtype narrows float32 weights. 16-bit weights stay as they are."""
-        if matrix.values.dtype != np.float32 or self._dtype == np.float32:
-            return matrix.values
-        if self._dtype == np.uint16:
-            return bfloat16_bits(matrix.values)
-        return matrix.values.astype(np.float16)
+        values = matrix.values
+        if values.dtype == np.float32 and self._dtype != np.float32:
+            values = (
+                bfloat16_bits(values) if self._dtype == np.uint16 else values.astype(np.float16)
+            )
+        return pack(values, self._arena)
 
 
 def _mover(wanted: Ints, count: Longs, buffers: list[Floats]) -> Stage:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints
 from warmfleet.workers.cpu.machine import DEPTH_STEP, HAS_FLOAT16, LANES, PANEL, round_up
-from warmfleet.workers.cpu.team import aligned_zeros
+from warmfleet.workers.cpu.memory import Arena, aligned_zeros
 from warmfleet.workers.models.matrix import widen
 
 
@@ -35,26 +35,26 @@ class PackedMatrix:
         return widen(rows.reshape(len(indices), self.depth))
 
 
-def pack(matrix: NDArray[Any]) -> PackedMatrix:
+def pack(matrix: NDArray[Any], arena: Arena) -> PackedMatrix:
     """`matrix` is [outputs, inputs], of float32, float16 or the bits of bfloat16."""
     if matrix.dtype == np.float16 and not HAS_FLOAT16:
         matrix = widen(matrix)
     matrix = np.ascontiguousarray(_padded(matrix, PANEL, DEPTH_STEP))
     pair = 2 if matrix.dtype == np.uint16 else 1
     num_panels, depth = len(matrix) // PANEL, matrix.shape[1]
-    panels = aligned_zeros((num_panels, depth // pair, PANEL, pair), matrix.dtype)
+    panels = arena.zeros((num_panels, depth // pair, PANEL, pair), matrix.dtype)
     word = f"u{pair * matrix.itemsize}"
     panels.view(word)[..., 0] = matrix.view(word).reshape(num_panels, PANEL, -1).transpose(0, 2, 1)
     return PackedMatrix(panels)
 
 
-def pack_gated(gate: NDArray[Any], up: NDArray[Any]) -> PackedMatrix:
-    """Each panel holds LANES outputs of `gate`, then the same outputs of `up`."""
+def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
+    """One matrix, each of whose panels holds LANES outputs of `gate`, then the same outputs of `up`."""
     if gate.dtype != up.dtype:
         gate, up = widen(gate), widen(up)
     depth = gate.shape[1]
     halves = [_padded(half, LANES, 1).reshape(-1, LANES, depth) for half in (gate, up)]
-    return pack(np.concatenate(halves, axis=1).reshape(-1, depth))
+    return np.concatenate(halves, axis=1).reshape(-1, depth)
 
 
 def pack_vector(vector: Floats) -> Floats:
@@ -62,11 +62,6 @@ def pack_vector(vector: Floats) -> Floats:
     packed: Floats = aligned_zeros((round_up(len(vector), PANEL),))
     packed[: len(vector)] = vector
     return packed
-
-
-def activations(num_rows: int, width: int) -> Floats:
-    """Zeroed rows of whole panels. The odd line keeps a column out of a single cache set."""
-    return aligned_zeros((num_rows, round_up(width, 32) + 16))
 
 
 def _padded(matrix: NDArray[Any], row_multiple: int, column_multiple: int) -> NDArray[Any]:

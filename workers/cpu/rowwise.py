@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.core.arrays import Floats, Ints, Longs
 from warmfleet.workers.cpu.machine import LANES
-from warmfleet.workers.cpu.packing import activations
+from warmfleet.workers.cpu.memory import activations, aligned_zeros
 from warmfleet.workers.cpu.simd import at, fma, lane_sum, load, splat, store
 from warmfleet.workers.cpu.sizing import stored_head_size
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
-from warmfleet.workers.cpu.team import Call, Cell, aligned_zeros
+from warmfleet.workers.cpu.team import Call, Cell
 
 _TASK_ROWS = 8
 

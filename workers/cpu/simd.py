@@ -149,12 +149,10 @@ def store(builder: Any, pointer: Pointer, offset: Any, vector: Any) -> None:
     (pointer + offset).store(vector)
 
 
-@instruction(types.void, None, types.int64, types.int64)
-def prefetch(builder: Any, pointer: Pointer, offset: Any, count: Any) -> None:
-    """Asks for `count` elements from `offset` on."""
-    line = I64(512 // pointer.dtype.bitwidth)
-    with cgutils.for_range_slice(builder, I64(0), count, line) as (index, _):
-        (pointer + offset + index).prefetch()
+@instruction(types.int64, None)
+def per_line(builder: Any, pointer: Pointer) -> Any:
+    """The number of elements in a cache line."""
+    return I64(512 // pointer.dtype.bitwidth)
 
 
 splat = instruction(VECTOR, types.float32)(broadcast)

@@ -75,6 +75,12 @@ def scratch_of(thread: Floats) -> Floats:
 
 
 @subroutine
+def num_threads_of(thread: Floats) -> int:
+    num_threads: int = as_longs(thread)[_NUM_THREADS]
+    return num_threads
+
+
+@subroutine
 def task_of(thread: Floats) -> int:
     task: int = as_longs(thread)[_TASK]
     return task

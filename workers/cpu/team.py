@@ -12,7 +12,7 @@ import functools
 import importlib.util
 import itertools
 import logging
-import math
+import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -21,10 +21,10 @@ from typing import Any, Generic, TypeVar
 import numba
 import numpy as np
 from numba import types
-from numpy.typing import DTypeLike, NDArray
 
 from warmfleet.core.arrays import Floats
 from warmfleet.workers.cpu.machine import round_up
+from warmfleet.workers.cpu.memory import aligned_zeros
 from warmfleet.workers.cpu.simd import FLOAT16
 from warmfleet.workers.cpu.tasks import HEADER_FLOATS, LINE, Job, work
 
@@ -32,14 +32,6 @@ logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T", bound=tuple[Any, ...])
 _THREAD = types.CPointer(types.float32)
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
-    """Starts on a cache line. A large array takes memory only as it is written."""
-    num_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(num_bytes + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + num_bytes].view(dtype).reshape(shape)
 
 
 def _kind(field: Any) -> Any:
@@ -128,18 +120,19 @@ Stage = Call | Callable[[], None]
 
 
 class Team:
-    """A number of threads, each with scratch space. It runs one program at a time."""
+    """Threads that run one program at a time. `num_threads` may change between programs."""
 
     def __init__(self, num_threads: int) -> None:
-        self.num_threads = num_threads if num_threads == 1 or _openmp_parallel() else 1
+        self.max_threads = max(num_threads, os.cpu_count() or 1)
+        self.num_threads = num_threads
 
     def program(self, stages: Iterable[Stage], scratch_floats: int = 0) -> Callable[[], None]:
         """Runs `stages` in order. Python functions among them run in the caller's thread."""
-        memory = aligned_zeros((self.num_threads, round_up(HEADER_FLOATS + scratch_floats, 16)))
+        memory = aligned_zeros((self.max_threads, round_up(HEADER_FLOATS + scratch_floats, 16)))
         steps: list[Any] = []
         for is_call, run in itertools.groupby(stages, lambda stage: isinstance(stage, Call)):
             group: list[Any] = list(run)
-            steps += [_Launch(group, memory)] if is_call else group
+            steps += [_Launch(self, group, memory)] if is_call else group
 
         def run_all() -> None:
             for step in steps:
@@ -149,19 +142,21 @@ class Team:
 
 
 class _Launch:
-    def __init__(self, calls: list[Call], memory: Floats) -> None:
-        self._calls = calls
-        self._num_threads, stride = memory.shape
-        num_lines = 1 + len(calls) * (1 + self._num_threads)
-        self._counters = aligned_zeros((num_lines, LINE), np.int64)
+    def __init__(self, team: Team, calls: list[Call], memory: Floats) -> None:
+        self._team, self._calls = team, calls
+        self._counters = aligned_zeros((1 + len(calls) * (1 + len(memory)), LINE), np.int64)
         table = np.array([call.addresses for call in calls], np.int64)
-        self._job = Cell(Job(table, len(calls), self._counters, memory, stride, self._num_threads))
+        self._job = Cell(Job(table, len(calls), self._counters, memory, memory.shape[1], 1))
         self._work = _compile(work, self._job.numba_type).address
         self._work_alone = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._work)
 
     def __call__(self) -> None:
-        self._counters.fill(0)
-        if self._num_threads == 1:
-            self._work_alone(self._job.address)
+        num_threads = min(self._team.num_threads, self._team.max_threads)
+        if num_threads != self._job[0].num_threads:
+            self._job.set(self._job[0]._replace(num_threads=num_threads))
+        self._counters[: 1 + len(self._calls) * (1 + num_threads)] = 0
+        # With fewer threads than the job names, those that do come take all the tasks.
+        if num_threads > 1 and _openmp_parallel():
+            _openmp_parallel()(self._work, self._job.address, num_threads, 0)
         else:
-            _openmp_parallel()(self._work, self._job.address, self._num_threads, 0)
+            self._work_alone(self._job.address)

@@ -1,5 +1,7 @@
 """The innermost loops: products whose sums stay in vector registers."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -13,14 +15,16 @@ from warmfleet.workers.cpu.simd import (
     I32,
     I64,
     INTS,
-    VECTOR,
     Pointer,
     broadcast,
     call,
     instruction,
     multiply_add,
-    shuffle,
 )
+
+# So few rows wait on memory, which gives more to several streams than to one.
+THIN_ROWS, THIN_PANELS = 2, 3
+_THIN_PREFETCH_BYTES = 512
 
 _LONG = types.int64
 _HALVES = (0, LANES)  # where a panel's two vectors start
@@ -32,6 +36,25 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 
 _BFLOATS = ir.VectorType(_BFloat(), 2 * LANES)
+
+
+def fence(builder: Any) -> None:
+    """Keeps LLVM from loading ahead, for which a full tile leaves it no registers."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
+def _pinned(builder: Any, pointer: Pointer) -> Pointer:
+    """Hides where a pointer came from, or LLVM works it out again at every turn of a loop."""
+    signature = ir.FunctionType(pointer.value.type, [pointer.value.type])
+    value = builder.asm(signature, "", "=r,0", [pointer.value], side_effect=False)
+    return Pointer(builder, value, pointer.dtype)
+
+
+def prefetch_turn(builder: Any, start: Pointer, pace: Any, turn: Any, per_turn: int) -> None:
+    """Spread evenly over a loop's turns, prefetches overlap with its work; in bursts they stall."""
+    for line in range(per_turn):
+        count = builder.add(builder.mul(turn, I64(per_turn)), I64(line))
+        (start + builder.mul(count, pace)).prefetch()
 
 
 def _widen(builder: Any, pairs: Any, which: int) -> Any:
@@ -63,48 +86,54 @@ def _tile(
     c: Pointer,
     a: Pointer,
     strides: tuple[Any, Any],
-    b: Pointer,
+    panels: list[Pointer],
     depth: Any,
     accumulate: Any,
-    ahead: tuple[Pointer, Any] | None,
+    ahead: list[tuple[Pointer, Any]],
 ) -> None:
+    """`c` is [panels, rows, PANEL]. `ahead` has where to prefetch, and how far to go each time."""
     paired = a.dtype == BFLOAT16
-    # With few rows, one sum for each output would wait on the latency of its own additions.
-    num_copies = 2 if num_rows <= 2 else 1
-    places = [(row, half) for row in range(num_rows) for half in _HALVES]
-    sums = {
-        (copy, *place): cgutils.alloca_once_value(builder, FLOATS(0.0))
-        for copy in range(num_copies)
-        for place in places
-    }
+    add = _dot_pairs if paired else multiply_add
+    places = list(itertools.product(range(len(panels)), range(num_rows), _HALVES))
+    sums = {place: cgutils.alloca_once_value(builder, FLOATS(0.0)) for place in places}
     with builder.if_then(accumulate):
-        for row, half in places:
-            builder.store((c + (row * PANEL + half)).load(), sums[0, row, half])
+        for index, total in enumerate(sums.values()):
+            builder.store((c + index * LANES).load(), total)
 
     rows = [a + builder.mul(strides[0], I64(row)) for row in range(num_rows)]
+    if not isinstance(strides[0], ir.Constant):
+        rows = [_pinned(builder, row) for row in rows]
+    num_lines = DEPTH_STEP * PANEL * panels[0].dtype.bitwidth // 512
     with cgutils.for_range_slice(builder, I64(0), depth, I64(DEPTH_STEP)) as (start, turn):
-        if ahead is not None:
-            num_lines = DEPTH_STEP * PANEL * b.dtype.bitwidth // 512
-            for line in range(num_lines):
-                count = builder.add(builder.mul(turn, I64(num_lines)), I64(line))
-                (ahead[0] + builder.mul(count, ahead[1])).prefetch()
-        panel = b + builder.mul(start, I64(PANEL))
-        for term, k in enumerate(range(0, DEPTH_STEP, 2 if paired else 1)):
-            right = {half: _panel_row(builder, panel, k, half, paired) for half in _HALVES}
+        for upcoming, pace in ahead:
+            prefetch_turn(builder, upcoming, pace, turn, num_lines)
+        for k, panel in itertools.product(range(0, DEPTH_STEP, 1 + paired), range(len(panels))):
+            fence(builder)
+            b = panels[panel] + builder.mul(start, I64(PANEL))
+            right = {half: _panel_row(builder, b, k, half, paired) for half in _HALVES}
             column = builder.mul(builder.add(start, I64(k)), strides[1])
             for row in range(num_rows):
                 left = (rows[row] + column).read(I32 if paired else ir.FloatType())
                 left = broadcast(builder, left)
                 for half in _HALVES:
-                    total = sums[term % num_copies, row, half]
-                    add = _dot_pairs if paired else multiply_add
+                    total = sums[panel, row, half]
                     builder.store(add(builder, left, right[half], builder.load(total)), total)
 
-    for row, half in places:
-        total = builder.load(sums[0, row, half])
-        for copy in range(1, num_copies):
-            total = builder.fadd(total, builder.load(sums[copy, row, half]))
-        (c + (row * PANEL + half)).store(total)
+    for index, total in enumerate(sums.values()):
+        (c + index * LANES).store(builder.load(total))
+
+
+def each_height(builder: Any, height: Any, most: int) -> Iterator[int]:
+    """Yields 1 to `most`. What the caller emits for each runs when `height` has that value."""
+    done = builder.append_basic_block()
+    switch = builder.switch(height, done)
+    for value in range(1, most + 1):
+        case = builder.append_basic_block()
+        switch.add_case(value, case)
+        builder.position_at_end(case)
+        yield value
+        builder.branch(done)
+    builder.position_at_end(done)
 
 
 def _product(
@@ -128,16 +157,10 @@ def _product(
         first = builder.mul(loop.index, least)
         first = builder.add(first, builder.select(taller, loop.index, num_taller))
         tile_c, tile_a = c + builder.mul(first, I64(PANEL)), a + builder.mul(first, strides[0])
-        ahead = None if upcoming is None else (upcoming + builder.mul(loop.index, share), pace)
-        done = builder.append_basic_block()
-        switch = builder.switch(builder.add(least, builder.zext(taller, I64)), done)
-        for height in range(1, TILE_ROWS + 1):
-            case = builder.append_basic_block()
-            switch.add_case(height, case)
-            builder.position_at_end(case)
-            _tile(builder, height, tile_c, tile_a, strides, b, depth, accumulate, ahead)
-            builder.branch(done)
-        builder.position_at_end(done)
+        ahead = [] if upcoming is None else [(upcoming + builder.mul(loop.index, share), pace)]
+        tile_rows = builder.add(least, builder.zext(taller, I64))
+        for height in each_height(builder, tile_rows, TILE_ROWS):
+            _tile(builder, height, tile_c, tile_a, strides, [b], depth, accumulate, ahead)
 
 
 @instruction(types.void, None, None, _LONG, None, _LONG, _LONG, types.boolean, None)
@@ -148,6 +171,17 @@ def multiply_weights(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: A
     of DEPTH_STEP. As much memory as `b` takes is prefetched from `upcoming`.
     """
     _product(builder, c, a, (stride, I64(1)), *rest)
+
+
+@instruction(types.void, None, None, _LONG, None, _LONG, _LONG)
+def multiply_thin(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any) -> None:
+    """`(c, a, stride, b, rows, depth)`: c[p] = a @ b[p] for THIN_PANELS consecutive panels."""
+    b, num_rows, depth = rest
+    panels = [b + builder.mul(depth, I64(panel * PANEL)) for panel in range(THIN_PANELS)]
+    line = 512 // b.dtype.bitwidth
+    ahead = [(panel + _THIN_PREFETCH_BYTES // 64 * line, I64(line)) for panel in panels]
+    for height in each_height(builder, num_rows, THIN_ROWS):
+        _tile(builder, height, c, a, (stride, I64(1)), panels, depth, cgutils.false_bit, ahead)
 
 
 @instruction(types.void, None, None, _LONG, None, _LONG, _LONG)
@@ -162,44 +196,3 @@ def add_transposed(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any
     """`(c, a, stride, b, rows, depth)`: c += a.T @ b, where `a` is [depth, rows]."""
     b, num_rows, depth = rest
     _product(builder, c, a, (I64(1), stride), b, num_rows, depth, cgutils.true_bit)
-
-
-def _scattered_rows(base: Pointer, offsets: Pointer) -> list[Pointer]:
-    return [base + (offsets + lane).read(I64) for lane in range(LANES)]
-
-
-@instruction(VECTOR, None, None, None, _LONG)
-def dot_rows(builder: Any, x: Pointer, base: Pointer, offsets: Pointer, size: Any) -> Any:
-    """The dot products of `x` with the LANES rows at `base + offsets[i]`."""
-    rows = _scattered_rows(base, offsets)
-    sums = [cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in rows]
-    with cgutils.for_range_slice(builder, I64(0), size, I64(LANES)) as (index, _):
-        left = (x + index).load()
-        for row, total in zip(rows, sums, strict=True):
-            product = multiply_add(builder, left, (row + index).load(), builder.load(total))
-            builder.store(product, total)
-    vectors = [builder.load(total) for total in sums]
-    while len(vectors) > 1:
-        # Round r adds lanes that differ in bit r, which then tells the two vectors apart.
-        bit = LANES // len(vectors)
-        kept = [lane + LANES * bool(lane & bit) for lane in range(LANES)]
-        swapped = [lane ^ bit for lane in kept]
-        vectors = [
-            builder.fadd(shuffle(builder, a, b, kept), shuffle(builder, a, b, swapped))
-            for a, b in zip(vectors[::2], vectors[1::2], strict=True)
-        ]
-    return vectors[0]
-
-
-@instruction(types.void, None, None, None, None, _LONG)
-def add_rows(
-    builder: Any, out: Pointer, weights: Pointer, base: Pointer, offsets: Pointer, size: Any
-) -> None:
-    """Adds to `out` the LANES rows at `base + offsets[i]`, each times its weight."""
-    rows = _scattered_rows(base, offsets)
-    factors = [broadcast(builder, (weights + lane).read(ir.FloatType())) for lane in range(LANES)]
-    with cgutils.for_range_slice(builder, I64(0), size, I64(LANES)) as (index, _):
-        sums = [(out + index).load(), FLOATS(0.0)]
-        for lane, (row, factor) in enumerate(zip(rows, factors, strict=True)):
-            sums[lane % 2] = multiply_add(builder, factor, (row + index).load(), sums[lane % 2])
-        (out + index).store(builder.fadd(*sums))
