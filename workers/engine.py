@@ -69,18 +69,19 @@ class Engine:
         self._scheduler = Scheduler(self._limits, self.pool, host)
         self._roster, self._ledger = self._scheduler.roster, self._scheduler.ledger
         self._copier = Copier(self._roster, mover, info.spec.block_size, clock, lambda: self.wake())
-        self._lender = Lender(self.pool, self._host_pool)
+        self._lender = Lender(self.pool, self._host_pool, self._ledger.unsettled)
         self._preparation = Preparation(grammars, lambda: self.wake())
         self._prefill_rate, self._decode_rate = Rate(), Rate()
-        self._num_computed_prompt_tokens = 0
-        self._accepted: list[int] = []
+        self._num_computed_prompt_tokens = self._num_generated_tokens = 0
 
     def submit(self, submission: Submission) -> None:
         """A submission that cannot run gets a `Failure` in the next output."""
         key = submission.key
-        self._accepted.append(key)
-        if key in self._ledger.requests or key in self._preparation.pending:
+        is_repeated = key in self._ledger.requests or key in self._ledger.unsettled
+        if is_repeated:
             self.cancel(key)
+        self._ledger.accept(submission)
+        if is_repeated:
             self._refuse(Failure(key, "Two submissions have the same key."))
             return
         try:
@@ -94,7 +95,7 @@ class Engine:
 
     def cancel(self, key: RequestKey, choice: int | None = None) -> None:
         if self._preparation.cancel(key, choice):
-            self._ledger.settled.append(key)
+            self._ledger.settle(key)
         self._ledger.cancel(key, choice)
         self._copier.abort_unwanted()
 
@@ -150,8 +151,8 @@ class Engine:
         snapshot = snapshot or len(drained) < len(self._pools)
         blocks = [pool.snapshot() for pool in self._pools] if snapshot or digest else []
         parts = blocks if snapshot else drained
-        accepted, settled = tuple(self._accepted), tuple(self._ledger.settled)
-        self._accepted.clear()
+        accepted, settled = tuple(self._ledger.accepted), tuple(self._ledger.settled)
+        self._ledger.accepted.clear()
         self._ledger.settled.clear()
         return EngineNews(
             self.stats(),
@@ -179,6 +180,8 @@ class Engine:
             decode_tokens_per_s=self._decode_rate.tokens_per_s,
             pull_tokens_per_s=copier.pull_rate.tokens_per_s,
             computed_prompt_tokens=self._num_computed_prompt_tokens,
+            prompt_tokens=self._ledger.prompt_tokens,
+            generated_tokens=self._num_generated_tokens,
             evictions=pool.evictions,
             host_evictions=host.evictions if host else 0,
             eviction_ages=pool.eviction_ages,
@@ -204,7 +207,7 @@ class Engine:
 
     def _refuse(self, failure: Failure) -> None:
         self._ledger.outbox.failures.append(failure)
-        self._ledger.settled.append(failure.key)
+        self._ledger.settle(failure.key)
 
     def _catch_up(self) -> float:
         """Takes in what time and other threads have done since the last step."""
@@ -237,6 +240,7 @@ class Engine:
         elif not step.num_prompt_tokens and num_tokens == len(step.slots):
             self._decode_rate.add(num_tokens, seconds)
         self._num_computed_prompt_tokens += step.num_prompt_tokens
+        self._num_generated_tokens += len(result.token_ids)
         return self._scheduler.commit(step, result, self._prefill_rate.tokens_per_s)
 
     def _check(self, plan: StepPlan, result: StepResult) -> None:

@@ -17,8 +17,9 @@ FIELD = "structured_outputs"
 class GrammarState:
     """Each mask is worked out with the token before it, so that planning a step cannot fail."""
 
-    def __init__(self, matcher: LLMatcher, generated: Sequence[int]) -> None:
+    def __init__(self, matcher: LLMatcher, generated: Sequence[int], vocab_size: int) -> None:
         self._matcher = matcher
+        self._num_words = -(-vocab_size // 32)  # llguidance's masks can be a word longer
         matcher.consume_tokens(list(generated))
         self.mask = self._next_mask()
 
@@ -28,7 +29,7 @@ class GrammarState:
         return self._matcher.is_stopped()
 
     def _next_mask(self) -> Ints:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32, self._num_words)
         if self._matcher.is_error():
             # The lines after the first quote the text so far.
             reason = self._matcher.get_error().partition("\n")[0]
@@ -54,6 +55,6 @@ class Grammars:
         assert submission.sampling.grammar is not None
         matcher = LLMatcher(self._tokenizer, submission.sampling.grammar, log_level=0)
         return {
-            choice.index: GrammarState(matcher.deep_copy(), choice.generated)
+            choice.index: GrammarState(matcher.deep_copy(), choice.generated, self._vocab_size)
             for choice in submission.choices
         }

@@ -1,6 +1,7 @@
 """Pins cached blocks for peers to copy, within a bound and for a limited time."""
 
 import itertools
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -9,24 +10,34 @@ import numpy as np
 from warmfleet.cache.events import DEVICE, HOST
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import Bytes, Hashes, Ints
+from warmfleet.messages.generation import RequestKey, Submission
 from warmfleet.workers.mover import Lease
 
 LEASE_S = 30.0
 MAX_WAIT_S = 30.0
+ARRIVAL_GRACE_S = 0.3  # for a submission that was placed here, and is still on its way
 MAX_WAITING = 256
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Ask:
     hashes: Hashes
+    grace_ends_s: float
     deadline_s: float
     answer: Future[Lease]
+    producer: RequestKey | None = (
+        None  # the key of a submission that has the next block in its prompt
+    )
 
 
 class Lender:
     """Call it between steps, when every hash in the device's pool is written."""
 
-    def __init__(self, device: BlockPool, host: BlockPool | None) -> None:
+    def __init__(
+        self, device: BlockPool, host: BlockPool | None, unwritten: Mapping[RequestKey, Submission]
+    ) -> None:
+        """`unwritten` is a live view of the submissions whose prompts are still to be computed, by key."""
+        self._unwritten = unwritten
         self._pools = {DEVICE: device} if host is None else {DEVICE: device, HOST: host}
         self._ids = itertools.count(1)
         self._asks: list[_Ask] = []
@@ -36,17 +47,16 @@ class Lender:
 
     @property
     def next_deadline_s(self) -> float | None:
-        deadlines = [ask.deadline_s for ask in self._asks]
+        deadlines = [a.grace_ends_s if a.producer is None else a.deadline_s for a in self._asks]
         deadlines += [expiry_s for _, expiry_s in itertools.islice(self.leases.values(), 1)]
         return min(deadlines, default=None)
 
     def lend(self, hashes: Hashes, wait_s: float, now_s: float, answer: Future[Lease]) -> None:
-        """Answers once all the blocks are here, or after `wait_s` with the leading ones that are.
-
-        It waits even for blocks that nothing here is computing: their request may be on its way.
+        """Answers once all the blocks are here, or with the leading ones that are: after `wait_s`,
+        or as soon as it is clear that nothing here will compute the next.
         """
         wait_s = min(wait_s, MAX_WAIT_S) if len(self._asks) < MAX_WAITING else 0.0
-        ask = _Ask(hashes, now_s + wait_s, answer)
+        ask = _Ask(hashes, now_s + min(wait_s, ARRIVAL_GRACE_S), now_s + wait_s, answer)
         if not self._try_to_answer(ask, now_s):
             self._asks.append(ask)
 
@@ -80,12 +90,22 @@ class Lender:
         if ask.answer.cancelled():
             return True
         tiers, places = self._find(ask.hashes)
-        if len(places) < len(ask.hashes) and now_s < ask.deadline_s:
+        if len(places) < len(ask.hashes) and self._is_worth_waiting(ask, len(places), now_s):
             return False
         if ask.answer.set_running_or_notify_cancel():
             count = self._count_allowed(tiers, places)
             ask.answer.set_result(self._pin(tiers[:count], places[:count], now_s))
         return True
+
+    def _is_worth_waiting(self, ask: _Ask, num_found: int, now_s: float) -> bool:
+        if not ask.grace_ends_s <= now_s < ask.deadline_s:
+            return now_s < ask.grace_ends_s
+        unwritten = self._unwritten
+        if ask.producer not in unwritten:
+            wanted = ask.hashes[num_found].tobytes()
+            keys = (key for key, each in unwritten.items() if wanted in each.hashes.tobytes())
+            ask.producer = next(keys, None)
+        return ask.producer is not None
 
     def _find(self, hashes: Hashes) -> tuple[Bytes, Ints]:
         places = self._pools[DEVICE].find(hashes)

@@ -108,6 +108,10 @@ class ManualMover:
             self._scribble(pulled_into)
             future.set_result(0)
 
+    def finish_all(self, fail=False):
+        while self.jobs:
+            self.finish(fail=fail)
+
     def _scribble(self, block_ids):
         self.store.write(block_ids, np.ones((len(block_ids), self.store.block_bytes), np.uint8))
 
@@ -168,8 +172,7 @@ class Driver:
                 assert not any(answer.open for answer in self.answers.values()), "it is stuck"
                 assert not self.unsettled
                 return
-            while self.mover.jobs:
-                self.mover.finish()
+            self.mover.finish_all()
         raise AssertionError("it does not end")
 
     def generate(self, prompt, max_tokens=4, **settings):

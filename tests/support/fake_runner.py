@@ -173,6 +173,7 @@ class FakeRunner:
             scaled = np.where(old > 0, old / edits.penalties, old * edits.penalties)
             logits[edits.rows, edits.token_ids] = scaled + edits.biases
         if (masks := sampling.masks) is not None:
+            assert masks.bits.shape == (len(masks.rows), -(-vocab_size // 32))
             allowed = np.unpackbits(masks.bits.view(np.uint8), 1, vocab_size, "little")
             logits[masks.rows] = np.where(allowed, logits[masks.rows], -np.inf)
         settings = sampling.temperatures, sampling.seeds, sampling.choices, sampling.positions

@@ -9,6 +9,7 @@ from warmfleet.messages.generation import End, EndReason, Failure, RequestKey, S
 from warmfleet.workers.scheduler.intake import Limits, new_request
 from warmfleet.workers.scheduler.kernels import NO_SLOT
 from warmfleet.workers.scheduler.outbox import Outbox
+from warmfleet.workers.scheduler.report import add_reports
 from warmfleet.workers.scheduler.roster import Roster
 from warmfleet.workers.scheduler.sequence import Constraint, Request, Sequence, State
 
@@ -24,7 +25,19 @@ class Ledger:
         self.stop_counts = np.zeros(limits.vocab_size, np.int32)  # requests, by stop token
         self.num_sequences = 0
         self.outbox = Outbox()
+        self.unsettled: dict[RequestKey, Submission] = {}  # whose prompts are not written yet
+        self.accepted: list[int] = []
         self.settled: list[int] = []
+        self.prompt_tokens = CacheReport()  # over all starts
+
+    def accept(self, submission: Submission) -> None:
+        """`add` or `settle` must follow, now or later."""
+        self.unsettled[submission.key] = submission
+        self.accepted.append(submission.key)
+
+    def settle(self, key: RequestKey) -> None:
+        del self.unsettled[key]
+        self.settled.append(key)
 
     def add(
         self, submission: Submission, constraints: Mapping[int, Constraint], now_s: float
@@ -48,6 +61,7 @@ class Ledger:
             report = request.reuse.report(len(submission.prompt), request.hint, block_size)
         else:
             report = CacheReport(miss_bypassed=len(submission.prompt))
+        self.prompt_tokens = add_reports(self.prompt_tokens, report)
         saved_s = report.num_cached_tokens / prefill_tokens_per_s if prefill_tokens_per_s else 0.0
         self.outbox.starts.append(
             Start(submission.key, report, request.queued_s, saved_s, request.scores)
@@ -108,4 +122,4 @@ class Ledger:
     def _settle(self, request: Request) -> None:
         request.has_started, request.scores = True, None
         self.scoring.pop(request.submission.key, None)
-        self.settled.append(request.submission.key)
+        self.settle(request.submission.key)

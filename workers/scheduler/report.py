@@ -1,9 +1,16 @@
 """Turns what a prompt reused into its cache report."""
 
-from dataclasses import dataclass
+import operator
+from dataclasses import dataclass, fields
 
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.placement import CacheHint
+
+_counts_of = operator.attrgetter(*(each.name for each in fields(CacheReport)))
+
+
+def add_reports(first: CacheReport, second: CacheReport) -> CacheReport:
+    return CacheReport(*map(operator.add, _counts_of(first), _counts_of(second)))
 
 
 @dataclass(slots=True)

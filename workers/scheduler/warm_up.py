@@ -21,6 +21,7 @@ def warm_up() -> None:
     hashes = hash_blocks(root, prompt, limits.block_size)
     submission = Submission(RequestKey(0), "", prompt, root, hashes, Sampling(max_tokens=3))
     intake.check(submission, limits)
+    scheduler.ledger.accept(submission)
     scheduler.ledger.add(submission, {}, 0.0)
     while (step := scheduler.plan(0.0)) is not None:
         scheduler.commit(step, StepResult(np.zeros(1, np.int32)), 0.0)
