@@ -1,0 +1,91 @@
+"""Estimates the hit rate that the traffic would reach with less or more cache."""
+
+import numpy as np
+
+from warmfleet.cache import ops
+from warmfleet.cache.layout import header_of
+from warmfleet.cache.memory import BlockIdsOut, operation
+from warmfleet.cache.pool import BlockPool
+from warmfleet.core.arrays import Bools, Hashes, Longs
+
+SCALES = (0.5, 1, 2, 4, 8)
+
+
+class CapacityCurve:
+    """Replays a sample of the hashes through a miniature LRU pool for each of `SCALES`.
+
+    One hash in `stride` is followed, always the same ones, so a pool `stride` times smaller sees
+    the same reuse distances. The miniatures hold at most `sum(SCALES) * max_sample` blocks.
+    """
+
+    def __init__(self, max_sample: int = 4096) -> None:
+        self.prompt_tokens = 0
+        self._max_sample = max_sample
+        self._hit_tokens = [0] * len(SCALES)
+        self._overcounted_tokens = [0] * len(SCALES)
+        self._capacity_blocks = 0
+        self._stride = 1
+        self._pools: list[BlockPool] = []
+        self._scratch = np.empty(int(max(SCALES) * max_sample), np.int32)
+
+    @property
+    def hit_tokens(self) -> tuple[int, ...]:
+        """Of `prompt_tokens`, those reused at each of `SCALES`. Neither ever falls."""
+        return tuple(self._hit_tokens)
+
+    def record(
+        self, hashes: Hashes, num_tokens: int, block_size: int, capacity_blocks: int
+    ) -> None:
+        """Counts a prompt of `num_tokens`. Hashes past its end, an answer's, are only cached.
+
+        `capacity_blocks` is the cache at scale 1. While it is 0, nothing is counted.
+        """
+        if capacity_blocks <= 0:
+            return
+        if capacity_blocks != self._capacity_blocks:
+            self._resize(capacity_blocks)
+        self.prompt_tokens += num_tokens
+        num_blocks = min(len(hashes), num_tokens // block_size)
+        is_sampled = self._is_sampled(hashes)
+        sample, num_asked = hashes[is_sampled], int(np.count_nonzero(is_sampled[:num_blocks]))
+        reusable_tokens = num_blocks * block_size
+        for index, pool in enumerate(self._pools):
+            num_missed = max(num_asked - _replay(pool.state, sample, self._scratch), 0)
+            # Misses are what is scaled up: a few hot blocks make most hits, and a sample either
+            # has one or not. An estimate above the prompt's length is charged to later prompts.
+            missed = self._overcounted_tokens[index] + num_missed * self._stride * block_size
+            self._overcounted_tokens[index] = max(missed - reusable_tokens, 0)
+            self._hit_tokens[index] += max(min(reusable_tokens - missed, num_tokens - 1), 0)
+
+    def _is_sampled(self, hashes: Hashes) -> Bools:
+        return np.equal(hashes[:, 1] & (self._stride - 1), 0)
+
+    def _resize(self, capacity_blocks: int) -> None:
+        """Builds new miniatures, and fills them with what the largest old one held."""
+        self._capacity_blocks = capacity_blocks
+        while capacity_blocks > self._stride * self._max_sample:
+            self._stride *= 2
+        # A denser sample starts half cold, so it waits until the cache has shrunk a lot.
+        while self._stride > 1 and 8 * capacity_blocks < self._stride * self._max_sample:
+            self._stride //= 2
+        held = np.empty((0, 2), np.uint64)
+        if self._pools:
+            largest = self._pools[-1]
+            held = largest.hashes_of(largest.nominate(largest.num_blocks, largest.num_blocks))
+        held = held[self._is_sampled(held)]
+        sizes = [max(round(scale * capacity_blocks / self._stride), 1) for scale in SCALES]
+        self._pools = [BlockPool(size, "lru") for size in sizes]
+        for pool in self._pools:
+            _replay(pool.state, held, self._scratch)
+
+
+@operation
+def _replay(state: Longs, hashes: Hashes, scratch: BlockIdsOut) -> int:
+    """Runs one request from start to end, as far as it fits. Returns how many blocks it reused."""
+    count = min(len(hashes), header_of(state).num_blocks)
+    num_hit = ops.lookup(state, hashes[:count], scratch)
+    ops.touch(state, scratch[:num_hit], True)
+    ops.allocate(state, scratch[num_hit:count])
+    ops.register(state, scratch[num_hit:count], hashes[num_hit:count], True)
+    ops.free(state, scratch[:count])
+    return num_hit
