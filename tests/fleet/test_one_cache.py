@@ -19,10 +19,10 @@ SLOW = {"before_run": lambda plan: time.sleep(len(plan.token_ids) / 4000)}
 async def test_the_second_request_with_a_prefix_lands_where_it_is_cached(tls):
     async with Wired(workers=3, internal_tls=tls) as fleet:
         prefixes = [prompt_of(160, seed) for seed in range(3)]
-        await asyncio.gather(*(fleet.submit(prefix + [1]) for prefix in prefixes))
+        await asyncio.gather(*(fleet.submit([*prefix, 1]) for prefix in prefixes))
         for prefix in reversed(prefixes):
-            heard = await fleet.submit(prefix + [2, 3])
-            assert heard.tokens == [expected_tokens(prefix + [2, 3], FOUR)]
+            heard = await fleet.submit([*prefix, 2, 3])
+            assert heard.tokens == [expected_tokens([*prefix, 2, 3], FOUR)]
             assert (heard.report.hit_local, heard.report.miss_tail) == (160, 2)
 
 
@@ -37,7 +37,7 @@ async def test_a_cold_burst_computes_its_prefix_once_in_the_whole_fleet():
 
 async def test_a_new_worker_warms_up_by_pulling():
     async with Wired(workers=1, runner=SLOW) as fleet:
-        await fleet.submit(prompt_of(1024) + [1])
+        await fleet.submit([*prompt_of(1024), 1])
         await fleet.start_worker(1)
         await until(lambda: fleet.router.num_usable_workers == 2)
         prompts = [prompt_of(1024) + prompt_of(200, seed + 1) for seed in range(8)]

@@ -43,7 +43,7 @@ async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[A
     checkpoint = await asyncio.to_thread(
         open_checkpoint, fleet.options.model, fleet.options.revision
     )
-    metrics = Metrics(fleet.options.name, router.spec.block_size, fleet.status)
+    metrics = Metrics(fleet.options.name, fleet.status)
     router.dispatcher.on_placed = metrics.on_placed
     router.dispatcher.on_failover = metrics.on_failover
 
@@ -63,7 +63,6 @@ async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[A
         stack.push_async_callback(http_server.stop, _FLUSH_S)
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
-        tasks.start(metrics.run())
         tasks.start(_report_health(grpc_server, is_ready))
 
         fleet.gateway = addresses = Addresses(

@@ -1,0 +1,16 @@
+"""Starts `warmfleet serve` for a benchmark, the way the tests do."""
+
+import random
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from support.served import Served, eventually, warmfleet
+
+__all__ = ["Served", "eventually", "random_tokens", "warmfleet"]
+
+
+def random_tokens(count, seed):
+    rng = random.Random(str(seed))
+    return [rng.randrange(100, 30000) for _ in range(count)]

@@ -1,0 +1,136 @@
+"""A fleet on a Ray cluster whose nodes are separate hosts, so that nothing assumes localhost."""
+
+import json
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from support.cluster import Cluster
+from support.served import FREE_PORTS, Served, eventually, warmfleet
+
+# Streams one long answer, and says on which node once it has begun.
+STREAM = """
+import sys
+from warmfleet import Client, SamplingParams
+client = Client(sys.argv[1])
+params = SamplingParams(temperature=0.8, seed=5, max_tokens=2500, ignore_eos=True)
+token_ids = []
+for chunk in client.stream("Hello", params):
+    if not token_ids:
+        while not (busy := [w for w in client.status().workers if w.stats.num_running]):
+            pass
+        print(busy[0].node, flush=True)
+    token_ids += chunk.token_ids
+print(token_ids)
+"""
+# A hot prefix, and then more requests with it than one worker should carry.
+BURST = """
+import sys
+from warmfleet import Client
+client, prefix = Client(sys.argv[1]), list(range(1024))
+client.generate(prompt_token_ids=[prefix])
+results = client.generate(prompt_token_ids=[prefix + [i] * 400 for i in range(16)])
+print(sum(result.cache_report.hit_peer for result in results))
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(separate_hosts=True) as cluster:
+        cluster.nodes = [cluster.add_node(), cluster.add_node()]
+        yield cluster
+
+
+def on_head(cluster, *arguments, **options):
+    return warmfleet(*arguments, prefix=cluster.head.prefix, **options)
+
+
+def fleets(cluster):
+    return json.loads(on_head(cluster, "list", "--json", "--ray-address", cluster.address).stdout)
+
+
+def workers(cluster, address):
+    return json.loads(on_head(cluster, "status", "--json", "--address", address).stdout)["workers"]
+
+
+def begin_stream(cluster, address):
+    command = [*cluster.head.prefix, sys.executable, "-c", STREAM, address]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    process.node = process.stdout.readline().strip()
+    return process
+
+
+def finish(stream):
+    return json.loads(stream.communicate(timeout=200)[0])
+
+
+def command_of(served):
+    """The `warmfleet` process itself, below the one that entered its host."""
+    return psutil.Process(served.process.pid).children()[0]
+
+
+def worker_processes(cluster):
+    below = [p for host in cluster.nodes for p in psutil.Process(host.pid).children(recursive=True)]
+    return [process for process in below if process.name().startswith("ray::Worker")]
+
+
+def test_gpus_that_never_come_are_named_while_waiting_and_then_fail(cluster, tiny_model):
+    flags = ["--device", "cuda", "--placement-timeout", 2, "--ray-address", cluster.address]
+    done = on_head(cluster, "serve", tiny_model, *flags, *FREE_PORTS, check=False)
+    *progress, error = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert any("1 GPU (the cluster has 0 free)" in line for line in progress)
+    assert error.startswith("error: After 2 s, worker 0 is still waiting for")
+
+
+def test_sigkill_of_a_serve_that_was_not_detached_leaves_no_actor(cluster, tiny_model):
+    flags = ["--num-blocks", 64, "--ray-address", cluster.address]
+    with Served("serve", tiny_model, *flags, prefix=cluster.head.prefix) as served:
+        assert len(worker_processes(cluster)) == 1
+        command_of(served).kill()
+        eventually(lambda: not worker_processes(cluster))
+    eventually(lambda: fleets(cluster) == [])
+
+
+def test_a_detached_fleet_outlives_a_gateway_and_a_node_until_it_is_stopped(cluster, tiny_model):
+    ray = ["--ray-address", cluster.address]
+    flags = ["--name", "chat", "--workers", 2, "--num-blocks", 600, "--hang-timeout", 5, *ray]
+    on_head(cluster, "serve", tiny_model, "--detach", *flags, *FREE_PORTS)
+    (listed,) = fleets(cluster)
+    assert (listed["name"], listed["ready_workers"]) == ("chat", 2)
+    address = listed["gateways"][0]["grpc"]
+    before = workers(cluster, address)
+    assert {worker["node"] for worker in before} == {host.ip for host in cluster.nodes}
+    assert int(cluster.head.run(sys.executable, "-c", BURST, address).stdout) >= 1024
+
+    again = on_head(cluster, "serve", tiny_model, *flags, *FREE_PORTS, check=False)
+    assert "already has a fleet 'chat'" in again.stderr
+
+    with Served("gateway", "--name", "chat", *ray, prefix=cluster.head.prefix) as second:
+        undisturbed = finish(begin_stream(cluster, second.address))
+        command_of(second).kill()
+    assert [worker["pid"] for worker in workers(cluster, address)] == [w["pid"] for w in before]
+
+    # The busy worker's link is cut: it closes no connection, it just says nothing more.
+    stream = begin_stream(cluster, address)
+    lost = next(host for host in cluster.nodes if host.ip == stream.node)
+    lost.run("ip", "link", "set", "eth0", "down")
+    assert finish(stream) == undisturbed
+    lost.stop()
+
+    def waiting():
+        return [worker for worker in workers(cluster, address) if worker["state"] == "pending"]
+
+    assert "waiting for 1 CPU" in eventually(waiting)[0]["detail"]
+    cluster.nodes = [host for host in cluster.nodes if host is not lost] + [cluster.add_node()]
+    eventually(lambda: [w["state"] for w in workers(cluster, address)] == ["ready"] * 2, 180)
+
+    stream = begin_stream(cluster, address)
+    on_head(cluster, "stop", "chat", *ray)
+    assert finish(stream) == undisturbed
+    assert fleets(cluster) == []
+    eventually(lambda: not worker_processes(cluster))
+    missing = on_head(cluster, "gateway", "--name", "chat", *ray, *FREE_PORTS, check=False)
+    assert "has no fleet 'chat'" in missing.stderr

@@ -1,0 +1,148 @@
+"""An embedded fleet's start, size and end, with a tiny model."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from support.reference import assert_greedy
+from support.served import FREE_PORTS, Served, eventually, is_alive, warmfleet
+from support.wired import prompt_of
+from warmfleet import LLM, Client, SamplingParams
+
+SMALL = ["--num-blocks", 600, "--dtype", "float32"]
+
+
+def long_stream(client, max_tokens=3000, prompt="Hello"):
+    """A stream that has begun, and its first tokens."""
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    chunks = client.stream(prompt, params)
+    return chunks, list(next(chunks).token_ids)
+
+
+def finish(chunks, token_ids):
+    return token_ids + [token_id for chunk in chunks for token_id in chunk.token_ids]
+
+
+def assert_one_sentence(done, *words):
+    last = done.stderr.splitlines()[-1]
+    assert done.returncode == 1
+    assert last.startswith("error: ")
+    assert all(word in last for word in words), last
+    assert "Traceback" not in done.stderr
+
+
+def test_a_missing_model_is_one_sentence(tmp_path):
+    done = warmfleet("serve", tmp_path / "nothing", *FREE_PORTS, check=False)
+    assert_one_sentence(done, "nothing")
+
+
+def test_a_workers_own_error_is_one_sentence(tiny_model):
+    done = warmfleet("serve", tiny_model, "--num-blocks", 2**31 - 1, *FREE_PORTS, check=False)
+    assert_one_sentence(done, "Worker 0", "GiB")
+
+
+@pytest.mark.skipif(shutil.which("nvidia-smi"), reason="needs a machine with no GPU")
+def test_more_gpus_than_the_machine_has_is_an_error_with_both_counts(tiny_model):
+    flags = ["--device", "cuda", "--workers", 3, *FREE_PORTS]
+    assert_one_sentence(warmfleet("serve", tiny_model, *flags, check=False), "3 GPUs", "has 0")
+
+
+def test_detaching_needs_a_cluster(tiny_model):
+    assert_one_sentence(warmfleet("serve", tiny_model, "--detach", check=False), "--ray-address")
+
+
+def test_ctrl_c_during_start_up_leaves_no_process(tiny_model):
+    with Served("serve", tiny_model, *SMALL, wait=False, start_new_session=True) as served:
+        eventually(lambda: "Loading the model" in served.log, 120)
+        processes = served.descendants()
+        os.killpg(served.process.pid, signal.SIGINT)  # as a terminal does
+        assert served.process.wait(60) == 130
+        assert not list(filter(is_alive, processes))
+        assert "Traceback" not in served.log
+
+
+def test_a_fleet_scales_under_traffic_and_sigterm_drains_it(tiny_model):
+    with Served("serve", tiny_model, *SMALL) as served, Client(served.address) as client:
+        warmfleet("scale", 2, "--address", served.address)
+        assert [worker.state for worker in client.status().workers] == ["ready"] * 2
+        leaver = psutil.Process(client.status().workers[1].pid)
+        streams = [long_stream(client, 2000, f"Story {number}") for number in range(4)]
+        assert eventually(lambda: client.status().workers[1].stats.generated_tokens)
+        client.scale(1)
+        assert [len(finish(*stream)) for stream in streams] == [2000] * 4
+        eventually(lambda: len(client.status().workers) == 1 and not is_alive(leaver))
+        assert "Moving a request" not in served.log
+
+        processes = served.descendants()
+        stream = long_stream(client)
+        worker = psutil.Process(client.status().workers[0].pid)
+        worker.suspend()  # so that the stream is sure to outlast the signal
+        served.process.terminate()
+        eventually(lambda: httpx.get(f"{served.url}/health").status_code == 503)
+        worker.resume()
+        assert len(finish(*stream)) == 3000
+        assert served.process.wait(60) == 0
+        assert not list(filter(is_alive, processes))
+        assert "Traceback" not in served.log
+
+
+def test_ranks_give_one_ranks_tokens_pull_rank_to_rank_and_restart_as_a_group(tiny_model):
+    flags = ["--tensor-parallel-size", 2, "--workers", 2, "--host-cache-gb", 0.01, "--internal-tls"]
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    with Served("serve", tiny_model, *flags, "--num-blocks", 200) as served:
+        client = Client(served.address)
+
+        def generate(prompts):
+            results = client.generate(prompt_token_ids=prompts, sampling_params=params)
+            for result in results:
+                assert_greedy(tiny_model, result.prompt_token_ids, result.outputs[0].token_ids)
+            return [result.cache_report for result in results]
+
+        prefix = prompt_of(1024)
+        generate([prefix])
+        tails = [prefix + prompt_of(400, seed + 1) for seed in range(16)]
+        assert any(report.hit_peer for report in generate(tails))
+        assert any(report.hit_host for tail in tails[:4] for report in generate([tail]))
+
+        stream = long_stream(client, 1500)
+        workers = client.status().workers
+        ranks = [psutil.Process(pid) for worker in workers for pid in worker.rank_pids]
+        ranks[1].kill()
+        ranks[3].kill()
+        assert_greedy(tiny_model, client.tokenize("Hello"), finish(*stream))
+        eventually(lambda: not any(map(is_alive, ranks)))
+        eventually(
+            lambda: [(w.state, w.restarts) for w in client.status().workers] == [("ready", 1)] * 2
+        )
+
+        processes = served.descendants()
+        served.process.kill()
+        eventually(lambda: not any(map(is_alive, processes)))
+
+
+def test_llm_with_two_workers_starts_a_fleet_and_ends_it(tiny_model):
+    before = set(psutil.Process().children(recursive=True))
+    with LLM(tiny_model, workers=2, num_blocks=64, dtype="float32") as llm:
+        started = set(psutil.Process().children(recursive=True)) - before
+        (result,) = llm.generate("Hello", SamplingParams(temperature=0, max_tokens=8))
+    assert_greedy(tiny_model, result.prompt_token_ids, result.outputs[0].token_ids)
+    assert len(started) >= 4
+    assert not list(filter(is_alive, started))
+
+
+def test_a_short_chaos_run_on_the_real_model_loses_nothing(real_model):
+    script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
+    arguments = ["--model", real_model, "--streams", "40", "--faults", "5", "--hang-timeout", "5"]
+    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads(done.stdout)
+    assert (results["streams"], results["failed"], results["different"]) == (40, 0, 0)
+    assert results["failovers"] >= 3
