@@ -21,6 +21,9 @@ PULL_SETUP_S = 0.002
 COMPUTE_WEIGHT = 2.0
 # A second copy of a token pushes out another, which somebody may then have to compute.
 DUPLICATE_WEIGHT = 2.0
+# Eviction learns from the blocks that come back to the worker that evicted them. Another worker
+# takes them for new.
+STRANGER_WEIGHT = 1.0
 # A sequence's share of one decode step, in prompt tokens.
 DECODE_WEIGHT = 0.5
 # For each token that a pool has lately taken in beyond the fleet's least. Pools that turn over at
@@ -53,8 +56,10 @@ class Job(NamedTuple):
     num_output_tokens: int  # a guess
     token_s: float  # to compute one token
     pull_token_s: float  # to pull one
-    heat: float  # how many requests share the cost of copying its prefix
+    heat: float  # divides the cost of copying its prefix
     held_blocks: int  # the longest prefix on a worker that could take the request
+    evicted_blocks: int  # that follow it, and that were once cached
+    evicted_by: int  # the worker that had them, or -1
     stored_blocks: int  # the longest prefix that a peer can lend now
     expected_blocks: int  # and the longest that one can lend after `expected_wait_s`
     expected_wait_s: float
@@ -101,6 +106,8 @@ def cheapest(
         cost, pulled, wait_s = _prefill_cost(job, own, free_s)
         cost += (stored[slot] - on_device[slot]) * job.block_size * job.pull_token_s
         cost += DUPLICATE_WEIGHT * (job.held_blocks - own) * block_s / job.heat
+        if slot != job.evicted_by:
+            cost += STRANGER_WEIGHT * job.evicted_blocks * block_s
         cost += DECODE_WEIGHT * load.num_sequences * job.num_output_tokens * job.token_s
         lacking_blocks = job.num_tokens / job.block_size - own - load.available_blocks
         cost += COMPUTE_WEIGHT * max(0.0, lacking_blocks) * block_s

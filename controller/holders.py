@@ -49,6 +49,15 @@ def contains(holders: int, bitmaps: Longs, worker: int, tier: int) -> bool:
 
 
 @inlined
+def may_involve(holders: int, worker: int) -> bool:
+    """False only if `worker` is not in the set. It has no branch, for scans."""
+    found = holders < 0
+    for shift in range(0, _MAX_INLINE * _BITS, _BITS):
+        found |= ((holders >> shift) - 1 & _CODE) >> 2 == worker
+    return found
+
+
+@inlined
 def added(holders: int, bitmaps: Longs, worker: int, tier: int) -> int:
     """The set with one more holder; `holders` itself if it was there."""
     if contains(holders, bitmaps, worker, tier):

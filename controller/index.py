@@ -20,13 +20,15 @@ class Match:
     on_device: Longs
     stored: Longs  # on the device or in host memory
     expected: Longs  # stored, or promised by a request in flight
+    num_seen: int  # cached anywhere, now or once, as far as the index remembers
+    evicted_by: int | None  # the worker that last had them all, if nobody has them now
 
 
 class PrefixIndex:
     """One table from hash to holders, so that a lookup's cost does not grow with the fleet.
 
     Evicted hashes are remembered as fingerprints, newer ones overwriting older ones, in a table
-    with room for as many as the index has held at once, or `MIN_EVICTED_HASHES` if that is more.
+    with room for `MIN_EVICTED_HASHES`, or for half of the most that the index has held at once.
     """
 
     def __init__(self) -> None:
@@ -41,7 +43,7 @@ class PrefixIndex:
         self._bitmaps = holders.with_room(holders.new_bitmaps(), 0, self.num_slots)
         self._promises = table.new_table()
         self._num_promises = 0
-        self._evicted = np.zeros(MIN_EVICTED_HASHES, np.int32)
+        self._evicted = np.zeros(MIN_EVICTED_HASHES, np.int64)
         self._totals = np.zeros((MAX_WORKERS, 2), np.int64)
 
     @property
@@ -102,14 +104,12 @@ class PrefixIndex:
 
     def match(self, hashes: Hashes) -> Match:
         lengths = np.zeros((holders.NUM_TIERS, self.num_slots), np.int64)
-        index_ops.match(self._table, self._bitmaps, _keys(hashes), self._scratch(), lengths)
-        return Match(lengths[0], lengths[1], lengths[2])
-
-    def count_seen(self, hashes: Hashes, at_least: int = 0) -> int:
-        """Leading blocks that are cached somewhere, or that were, as far as the index remembers."""
-        return index_ops.count_seen(
-            self._table, self._bitmaps, self._evicted, _keys(hashes), self._scratch(), at_least
+        keys, scratch = _keys(hashes), np.empty((2, *self._bitmaps.shape[1:]), np.int64)
+        longest = index_ops.match(self._table, self._bitmaps, keys, scratch, lengths)
+        num_seen, slot = index_ops.last_seen(
+            self._table, self._bitmaps, self._evicted, keys, scratch, longest
         )
+        return Match(lengths[0], lengths[1], lengths[2], num_seen, slot if slot >= 0 else None)
 
     def check_invariants(self) -> None:
         for rows, count in (self._table, self._num_keys), (self._promises, self._num_promises):
@@ -129,7 +129,7 @@ class PrefixIndex:
         self.num_slots = max(self.num_slots, slot + 1)
         self._table = table.with_room(self._table, self._num_keys + num_more)
         self._bitmaps = holders.with_room(self._bitmaps, num_more, self.num_slots)
-        while len(self._evicted) < self._num_keys:
+        while 2 * len(self._evicted) < self._num_keys:
             self._evicted = self._evicted.repeat(2)  # What was at i is looked for at 2i or 2i + 1.
 
     def _change_promises(self, slot: int, hashes: Hashes, ticket: int, sign: int) -> None:
@@ -139,16 +139,12 @@ class PrefixIndex:
         self._num_keys += growth
         self._num_promises += promises_growth
 
-    def _scratch(self) -> Longs:
-        return np.empty((2, *self._bitmaps.shape[1:]), np.int64)
-
     def _warm_up(self) -> None:
         hashes = np.arange(2 * len(self._table), dtype=np.uint64).reshape(-1, 2)  # makes it grow
         self.apply(0, CacheEvents.of(hashes, DEVICE_STORED))
         self.promise(0, hashes, 1)
         self.first_ticket(np.zeros(1, np.int64), hashes[0])
         self.match(hashes)
-        self.count_seen(hashes)
         self.drop(0)
         self.num_slots = 0
         self.clear()

@@ -10,13 +10,14 @@ from warmfleet.cache.events import DEVICE, HOST
 from warmfleet.cache.memory import prefetch
 from warmfleet.controller import holders
 from warmfleet.controller.table import MIXER, VALUE, find, home, inlined, put
-from warmfleet.core.arrays import Bytes, Ints, Longs
+from warmfleet.core.arrays import Bytes, Longs
 from warmfleet.core.jit import compiled
 
 PROMISED = 2  # the tier of a block that a placed request is going to write
 NUM_ENTRIES, DIGEST = 0, 1  # columns of `totals`, which has a row for each worker
 
 _AHEAD = 16
+_WORKER_BITS = 12
 _COUNT_BITS = 24  # A promise's value is `ticket << _COUNT_BITS | count`.
 _COUNT = 2**_COUNT_BITS - 1
 
@@ -30,14 +31,15 @@ def _prefetch_row(table: Longs, first: int, second: int) -> None:
 
 @inlined
 def _fingerprint(second: int) -> int:
-    return second & 0x7FFFFFFF | 1
+    """Never 0, and with its low bits clear for the worker that evicted the block."""
+    return (second << 1 | 1) << _WORKER_BITS
 
 
 @compiled(_nrt=False)
 def apply_events(
     table: Longs,
     bitmaps: Longs,
-    evicted: Ints,
+    evicted: Longs,
     totals: Longs,
     worker: int,
     keys: Longs,
@@ -50,7 +52,7 @@ def apply_events(
         if later < len(keys):
             _prefetch_row(table, keys[later, 0], keys[later, 1])
             if kinds[later] & 1:
-                prefetch(evicted, home(keys[later, 0], keys[later, 1], len(evicted)) >> 1)
+                prefetch(evicted, home(keys[later, 0], keys[later, 1], len(evicted)))
         if i < 0 or kinds[i] >> 1 > HOST:
             continue
         first, second, tier, is_removal = keys[i, 0], keys[i, 1], kinds[i] >> 1, kinds[i] & 1
@@ -66,7 +68,7 @@ def apply_events(
             totals[worker, NUM_ENTRIES] += sign
             totals[worker, DIGEST] += sign * first * (2 * tier + 1)
             if is_removal:
-                evicted[home(first, second, len(evicted))] = _fingerprint(second)
+                evicted[home(first, second, len(evicted))] = _fingerprint(second) | worker
     return growth
 
 
@@ -75,7 +77,7 @@ def list_blocks(table: Longs, bitmaps: Longs, worker: int, keys: Longs, kinds: B
     """Scans for a worker's entries, writes as many as fit as stored events, and counts them all."""
     count = 0
     for row in range(len(table)):
-        if table[row, VALUE] == 0:
+        if not holders.may_involve(table[row, VALUE], worker):
             continue
         for tier in range(HOST + 1):
             if holders.contains(table[row, VALUE], bitmaps, worker, tier):
@@ -131,12 +133,14 @@ def first_ticket(promises: Longs, workers: Longs, first: int, second: int) -> in
 
 
 @compiled(_nrt=False)
-def match(table: Longs, bitmaps: Longs, keys: Longs, scratch: Longs, lengths: Longs) -> None:
+def match(table: Longs, bitmaps: Longs, keys: Longs, scratch: Longs, lengths: Longs) -> int:
     """Sets `lengths[t, worker]`, zero so far, to the leading keys that it holds in tiers 0 to t.
 
     The workers still in the running are a bitmap, so a step costs the same for one as for all.
+    Returns the longest prefix that a worker has stored.
     """
     block, running = 0, 1  # the two bitmaps of `scratch`
+    longest = 0
     for i in range(-_AHEAD, len(keys) + 1):
         later = i + _AHEAD
         if later < len(keys):
@@ -154,18 +158,21 @@ def match(table: Longs, bitmaps: Longs, keys: Longs, scratch: Longs, lengths: Lo
                 scratch[running, word, tier] = before & held
                 anyone |= before & held
                 ended = before & ~held
+                if ended and tier == HOST:
+                    longest = i
                 while ended:
                     lengths[tier, 64 * word + trailing_zeros(ended)] = i
                     ended &= ended - 1
         if not anyone:
-            return
+            break
+    return longest
 
 
 @compiled(_nrt=False)
-def count_seen(
-    table: Longs, bitmaps: Longs, evicted: Ints, keys: Longs, scratch: Longs, at_least: int
-) -> int:
-    """Leading keys up to the last that is stored or remembered as evicted.
+def last_seen(
+    table: Longs, bitmaps: Longs, evicted: Longs, keys: Longs, scratch: Longs, at_least: int
+) -> tuple[int, int]:
+    """Leading keys up to the last that is stored or remembered, and who evicted that, or -1.
 
     A block was only ever stored after all that come before it, so the memory may have holes.
     """
@@ -173,16 +180,17 @@ def count_seen(
         later = i - _AHEAD
         if later >= at_least:
             _prefetch_row(table, keys[later, 0], keys[later, 1])
-            prefetch(evicted, home(keys[later, 0], keys[later, 1], len(evicted)) >> 1)
+            prefetch(evicted, home(keys[later, 0], keys[later, 1], len(evicted)))
         if i >= len(keys):
             continue
         first, second = keys[i, 0], keys[i, 1]
-        if evicted[home(first, second, len(evicted))] == _fingerprint(second):
-            return i + 1
+        worker = evicted[home(first, second, len(evicted))] ^ _fingerprint(second)
+        if worker >> _WORKER_BITS == 0:
+            return i + 1, worker
         value = table[find(table, first, second), VALUE]
         if value:
             holders.expand(value, bitmaps, scratch, 0)
             for word in range(scratch.shape[1]):
                 if scratch[0, word, DEVICE] | scratch[0, word, HOST]:
-                    return i + 1
-    return at_least
+                    return i + 1, -1
+    return at_least, -1

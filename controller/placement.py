@@ -1,12 +1,12 @@
 """Chooses a request's worker, and the peer that it pulls its prefix from."""
 
-from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
 
 from warmfleet.controller import costs
 from warmfleet.controller.flights import Flight, Flights
+from warmfleet.controller.heat import Heat
 from warmfleet.controller.index import Match, PrefixIndex
 from warmfleet.controller.rules import RULES, Rule
 from warmfleet.core.arrays import Bools, Hashes
@@ -17,8 +17,6 @@ from warmfleet.messages.reports import WorkerStats
 MAX_PULL_WAIT_S = 60.0
 
 _TYPICAL_OUTPUT_TOKENS = 256  # `max_tokens` is often the whole context
-_MAX_HOT_PREFIXES = 4096
-_HEAT_HALF_LIFE = 16  # in placements for each worker
 
 
 class _Offer(NamedTuple):
@@ -43,7 +41,7 @@ class Placer:
         self._loads = np.zeros(MAX_WORKERS, costs.LOAD)
         self._workers: dict[int, tuple[Member, WorkerStats]] = {}
         self._accepts = np.zeros(MAX_WORKERS, np.bool_)
-        self._heat: OrderedDict[int, tuple[float, int]] = OrderedDict()  # and when it was counted
+        self._heat = Heat()
         self._num_placed = 0
         self._last_slot = -1
         self.flights = Flights(index, self._loads)
@@ -77,7 +75,7 @@ class Placer:
 
     def reset(self) -> None:
         self.flights.withdraw_promises()
-        self._heat.clear()
+        self._heat = Heat()
         self._loads["intake_tokens"] = 0
 
     def place(self, request: PlaceRequest, now_s: float) -> Placement | None:
@@ -98,7 +96,7 @@ class Placer:
             plan = _Plan(self._rule(request, slots, loads, match))
         else:
             plan = self._plan(request, loads, candidates, match, now_s)
-        hint = self._hint(request, plan, loads, match)
+        hint = self._hint(plan, loads, match)
         self._launch(request, plan, loads, match, now_s)
         return Placement(self._workers[plan.slot][0], hint)
 
@@ -113,7 +111,10 @@ class Placer:
         token_s, pull_token_s = costs.token_times(loads)
         stored = self._stored_offer(match)
         expected = self._expected_offer(request.hashes, stored, loads, match, token_s, now_s)
-        held_blocks = int((match.expected * candidates).max())
+        held = match.expected * candidates
+        holder = held.argmax()
+        held_blocks = int(held[holder])
+        share_of_pool = held_blocks * self._block_size / max(1, loads[holder]["pool_tokens"].item())
         job = costs.Job(
             now_s=float(now_s),
             block_size=self._block_size,
@@ -121,8 +122,10 @@ class Placer:
             num_output_tokens=_guess_output(request),
             token_s=token_s,
             pull_token_s=pull_token_s,
-            heat=self._add_heat(request.hashes[:held_blocks]),
+            heat=self._heat.count(request.hashes[:held_blocks], share_of_pool, len(self._workers)),
             held_blocks=held_blocks,
+            evicted_blocks=max(0, match.num_seen - held_blocks),
+            evicted_by=-1 if match.evicted_by is None else match.evicted_by,
             stored_blocks=stored.num_blocks,
             expected_blocks=expected.num_blocks,
             expected_wait_s=expected.wait_s,
@@ -175,30 +178,11 @@ class Placer:
                     return _Offer(first.lender, num_blocks)
         return _Offer()
 
-    def _add_heat(self, prefix: Hashes) -> float:
-        """How many recent requests branched off at the end of `prefix`, this one included.
-
-        That is many for a system prompt, and one for a conversation, which grows at each turn.
-        """
-        if not len(prefix):
-            return 1.0
-        key = int(prefix[-1, 0])
-        heat, counted_at = self._heat.pop(key, (0.0, 0))
-        half_lives = (self._num_placed - counted_at) / (_HEAT_HALF_LIFE * len(self._workers))
-        heat = 1 + heat * 0.5**half_lives
-        self._heat[key] = heat, self._num_placed
-        if len(self._heat) > _MAX_HOT_PREFIXES:
-            self._heat.popitem(last=False)
-        return float(heat)
-
-    def _hint(
-        self, request: PlaceRequest, plan: _Plan, loads: costs.Loads, match: Match
-    ) -> CacheHint:
+    def _hint(self, plan: _Plan, loads: costs.Loads, match: Match) -> CacheHint:
         others = match.stored.copy()
         others[plan.slot] = 0
         elsewhere = max(int(others[others.argmax()]), plan.pull.num_blocks)
-        known = max(elsewhere, int(match.stored[plan.slot]))
-        seen = self._index.count_seen(request.hashes, at_least=known)
+        seen = max(elsewhere, match.num_seen)
         lender, num_blocks, _ = plan.pull
         if not num_blocks:
             return CacheHint(elsewhere, seen)
@@ -240,7 +224,7 @@ class Placer:
 
     def _warm_up(self) -> None:
         loads, blocks = np.ones(1, costs.LOAD), np.zeros(1, np.int64)
-        job = costs.Job(0.0, 1, 1, 1, *costs.token_times(loads), 1.0, 0, 0, 0, 0.0)
+        job = costs.Job(0.0, 1, 1, 1, *costs.token_times(loads), 1.0, 0, 0, 0, 0, 0, 0.0)
         costs.cheapest(loads, np.ones(1, np.bool_), blocks, blocks, blocks, job)
         costs.queue_time(loads, 0, 1.0)
         costs.take_in(loads, 0, 1)

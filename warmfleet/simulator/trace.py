@@ -11,10 +11,10 @@ import orjson
 from warmfleet.core.arrays import Hashes, Words
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.textfile import Line, Source, name_of, read_lines
+from warmfleet.simulator.options import MAX_TOKENS
 
 FORMAT_VERSION = 1
 MOONCAKE_BLOCK_SIZE = 512
-MAX_TOKENS = 2**24  # of a prompt, an output or a block
 MAX_TIMESTAMP_MS = 1e15
 
 _LANES = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)

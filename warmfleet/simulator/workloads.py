@@ -1,17 +1,18 @@
 """Generates seeded traces of typical traffic: chats, agents, scans, and a mix that shifts."""
 
+import heapq
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, cycle
-from typing import Literal
 
 import numpy as np
 
 from warmfleet.core.arrays import Words
+from warmfleet.simulator.options import Workload
 from warmfleet.simulator.trace import MOONCAKE_BLOCK_SIZE, Trace, TraceRequest, chain
 
-Workload = Literal["chat", "agent", "scan", "shifting"]
+NUM_REQUESTS = 12_000
 
 _REQUESTS_PER_S = 3.0
 _MAX_CONTEXT_TOKENS = 100_000
@@ -19,7 +20,7 @@ _MAX_CONTEXT_TOKENS = 100_000
 
 def generate(
     workload: Workload,
-    num_requests: int = 6000,
+    num_requests: int = NUM_REQUESTS,
     block_size: int = MOONCAKE_BLOCK_SIZE,
     seed: int = 0,
 ) -> Trace:
@@ -41,12 +42,17 @@ def generate(
         case "shifting":
             phases = [traffic.chats(), traffic.questions(), traffic.agents(), traffic.questions()]
     requests: list[TraceRequest] = []
-    start_s = 0.0
+    later_s: list[float] = []  # a heap of the arrivals after `now_s`
+    now_s = 0.0
     for number, session in enumerate(phases, 1):
-        while len(requests) < num_requests * number / len(phases):
-            turns = list(session(start_s))
+        while len(requests) - len(later_s) < num_requests * number / len(phases):
+            turns = list(session(now_s))
             requests += turns
-            start_s += traffic.random.exponential(len(turns) / _REQUESTS_PER_S)
+            now_s += traffic.random.exponential(len(turns) / _REQUESTS_PER_S)
+            for turn in turns:
+                heapq.heappush(later_s, turn.arrival_s)
+            while later_s and later_s[0] <= now_s:
+                heapq.heappop(later_s)
     return Trace(block_size, Trace.of(block_size, requests).requests[:num_requests])
 
 

@@ -1,0 +1,65 @@
+"""A controller's state with made-up workers, and prompts whose hashes follow their names."""
+
+import itertools
+import zlib
+from dataclasses import replace
+
+import numpy as np
+
+from warmfleet.cache.events import DEVICE_STORED, NO_EVENTS, CacheEvents
+from warmfleet.controller.state import ControllerState
+from warmfleet.messages.placement import Member, PlaceRequest
+from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
+from warmfleet.simulator.trace import chain
+
+
+def prompt(**parts):
+    """Hashes of so many blocks of each named text: `prompt(system=4, alice=2)`."""
+    ids = [zlib.crc32(name.encode()) for name, count in parts.items() for _ in range(count)]
+    return chain(np.array(ids, np.uint64))
+
+
+def entries(events):
+    """A snapshot as a set of (hash, kind)."""
+    return set(zip(map(tuple, events.hashes.tolist()), events.kinds.tolist(), strict=True))
+
+
+class ScriptedFleet:
+    """Workers that report only what a test tells them to. A worker's address is its slot."""
+
+    def __init__(self, num_workers=2, routing="cache-aware", block_size=16, **stats):
+        self.state = ControllerState(routing, block_size, hang_timeout_s=10)
+        self.block_size = block_size
+        self.now = 0.0
+        self.key = 0  # of the last request
+        self.members, self._sequences = {}, {}
+        self._stats = replace(WorkerStats(free_blocks=10_000), **stats)
+        for slot in range(num_workers):
+            self.start(slot)
+
+    def start(self, slot, epoch=1, is_snapshot=True):
+        self.members[slot] = Member(slot, epoch, str(slot))
+        self._sequences[slot] = itertools.count()
+        return self.report(slot, is_snapshot=is_snapshot)
+
+    def write_report(self, slot, events=NO_EVENTS, stats=(), draining=False, **news):
+        news = EngineNews(replace(self._stats, **dict(stats)), events, **news)
+        return WorkerReport(self.members[slot], next(self._sequences[slot]), news, draining)
+
+    def report(self, slot, *arguments, **keywords):
+        return self.state.apply(self.write_report(slot, *arguments, **keywords), self.now)
+
+    def store(self, slot, hashes, kind=DEVICE_STORED, **keywords):
+        return self.report(slot, CacheEvents.of(hashes, kind), **keywords)
+
+    def place(self, hashes, tail=5, max_tokens=16, **fields):
+        self.key += 1
+        num_tokens = len(hashes) * self.block_size + tail
+        request = PlaceRequest(self.key, hashes, num_tokens, max_tokens, **fields)
+        return self.state.place(request, self.now)
+
+    def serve(self, hashes, **keywords):
+        """Places a request, and has its worker finish it."""
+        placement = self.place(hashes, **keywords)
+        self.store(placement.member.slot, hashes, accepted=(self.key,), settled=(self.key,))
+        return placement

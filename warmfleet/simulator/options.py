@@ -1,0 +1,43 @@
+"""The fleet that a simulation runs."""
+
+from typing import Literal
+
+from warmfleet.core.options import MAX_WORKERS, Eviction, Options, Routing, option
+
+Workload = Literal["chat", "agent", "scan", "shifting"]
+
+MAX_TOKENS = 2**24  # of a prompt, an output or a block
+DEFAULT_POOL_TOKENS = 1_024_000
+MAX_FLEET_BLOCKS = 2**26  # about 12 GiB of pools and index
+
+
+class SimulationOptions(Options):
+    workers: int = option(8, "Number of workers.", ge=1, le=MAX_WORKERS)
+    num_blocks: int | None = option(
+        None,
+        "KV blocks in each worker's pool. Unset: by `--gpu-memory-gb`, or for 1,024,000 tokens.",
+        ge=1,
+    )
+    block_size: int | None = option(
+        None,
+        "Tokens in a block of the trace. Unset: what it states, else 512.",
+        ge=1,
+        le=MAX_TOKENS,
+    )
+    prefill_tokens_per_s: float = option(
+        10_000.0, "Prompt tokens that a worker computes in a second.", ge=0.001
+    )
+    decode_tokens_per_s: float = option(
+        50.0, "Tokens that each running sequence generates in a second.", ge=0.001
+    )
+    pull_tokens_per_s: float | None = option(
+        None, "Tokens that a pull moves in a second; 0 for no pulls. Unset: 10 times prefill.", ge=0
+    )
+    eviction: Eviction = option("adaptive", "Which cached block makes room for a new one.")
+    routing: Routing = option("cache-aware", "How the controller places requests.")
+    model: str | None = option(None, "A model to size the pools for; no weights are read.")
+    gpu_memory_gb: float | None = option(None, "GiB of one GPU, to size the pools.", gt=0, le=1e6)
+    gpu_memory_utilization: float = option(
+        0.9, "Share of a GPU's memory for weights, activations and the pool.", gt=0, le=1
+    )
+    tensor_parallel_size: int = option(1, "GPUs in each worker.", ge=1, le=64)

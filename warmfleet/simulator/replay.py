@@ -1,0 +1,97 @@
+"""Replays a trace on a fleet of simulated workers under the real controller."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmfleet.controller.costs import PRIOR_PULL_SPEEDUP
+from warmfleet.controller.rules import Rule
+from warmfleet.controller.state import ControllerState
+from warmfleet.core.errors import ConfigError
+from warmfleet.messages.placement import Member, PlaceRequest, WorkerSlot
+from warmfleet.simulator.clock import Clock
+from warmfleet.simulator.options import SimulationOptions
+from warmfleet.simulator.sizing import pool_blocks
+from warmfleet.simulator.trace import Trace
+from warmfleet.simulator.worker import Job, Machine, SimulatedWorker
+
+_REPORT_INTERVAL_S = 0.02
+_SLOWEST_PULL = 1e-9  # tokens a second: no placement will choose it
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    hit_rate: float  # reused tokens over all prompt tokens
+    peer_hit_rate: float  # the part of it that was pulled
+    mean_ttft_s: float
+    p50_ttft_s: float
+    p99_ttft_s: float
+    load_imbalance: float  # tokens that the busiest worker computed, over the mean
+    utilization: float  # the share of the fleet's time that went to prefill
+    num_requests: int
+    num_refused: int  # prompts that are larger than a pool; they count as misses
+
+
+def replay(trace: Trace, options: SimulationOptions, rule: Rule | None = None) -> Outcome:
+    """`rule` places the requests instead of `options.routing`."""
+    machine = _machine(options, trace.block_size)
+    clock = Clock()
+    state = ControllerState(rule or options.routing, trace.block_size, hang_timeout_s=math.inf)
+    members = [Member(WorkerSlot(slot), 1, str(slot)) for slot in range(options.workers)]
+    workers = {member.address: SimulatedWorker(member, machine, clock) for member in members}
+    jobs, reported_s = [], -math.inf
+    for key, request in enumerate(trace.requests):
+        num_tokens = request.num_prompt_tokens
+        if num_tokens > machine.num_blocks * trace.block_size:
+            continue
+        clock.run_until(request.arrival_s)
+        if clock.now_s - reported_s >= _REPORT_INTERVAL_S:
+            reported_s = clock.now_s
+            for worker in workers.values():
+                if worker.has_news:
+                    state.apply(worker.report(), clock.now_s)
+        jobs.append(Job(key, request, request.hashes[: num_tokens // trace.block_size]))
+        question = PlaceRequest(key, jobs[-1].hashes, num_tokens, request.num_output_tokens)
+        placement = state.place(question, clock.now_s)
+        assert placement is not None
+        source = placement.hint.source if machine.pull_tokens_per_s > _SLOWEST_PULL else None
+        pull = (workers[source.address], source) if source else None
+        workers[placement.member.address].submit(jobs[-1], pull)
+    if not jobs:
+        raise ConfigError(f"No prompt of the trace fits in a pool of {machine.num_blocks} blocks.")
+    clock.run_until(math.inf)
+    return _outcome(trace, jobs, [worker.computed_tokens for worker in workers.values()], machine)
+
+
+def _machine(options: SimulationOptions, block_size: int) -> Machine:
+    pull_rate = options.pull_tokens_per_s
+    if pull_rate is None:
+        pull_rate = PRIOR_PULL_SPEEDUP * options.prefill_tokens_per_s
+    return Machine(
+        num_blocks=pool_blocks(options, block_size),
+        block_size=block_size,
+        eviction=options.eviction,
+        prefill_tokens_per_s=options.prefill_tokens_per_s,
+        decode_tokens_per_s=options.decode_tokens_per_s,
+        pull_tokens_per_s=max(pull_rate, _SLOWEST_PULL),
+    )
+
+
+def _outcome(trace: Trace, jobs: list[Job], computed: list[int], machine: Machine) -> Outcome:
+    ttfts_s = np.array([job.ttft_s for job in jobs])
+    assert not np.isnan(ttfts_s).any()
+    peer_tokens = sum(job.peer_tokens for job in jobs)
+    span_s = max(job.request.arrival_s + job.ttft_s for job in jobs)
+    mean_computed = sum(computed) / len(computed)
+    return Outcome(
+        hit_rate=(peer_tokens + sum(job.local_tokens for job in jobs)) / trace.num_prompt_tokens,
+        peer_hit_rate=peer_tokens / trace.num_prompt_tokens,
+        mean_ttft_s=float(ttfts_s.mean()),
+        p50_ttft_s=float(np.quantile(ttfts_s, 0.5)),
+        p99_ttft_s=float(np.quantile(ttfts_s, 0.99)),
+        load_imbalance=max(computed) / mean_computed,
+        utilization=mean_computed / machine.prefill_tokens_per_s / span_s if span_s else 0.0,
+        num_requests=len(trace.requests),
+        num_refused=len(trace.requests) - len(jobs),
+    )
