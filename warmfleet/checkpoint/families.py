@@ -164,6 +164,9 @@ def _fp8_block(name: str, quantization: Json | None) -> tuple[int, int] | None:
     """Refuses every quantization but FP8 weights with scales."""
     if not quantization:
         return None
+    for key in ("kv_cache_scheme", "transform_config"):
+        if quantization.get(key):
+            raise _unsupported(name, f"quantization_config.{key}", quantization[key])
     method = quantization.get("quant_method")
     try:
         if method == "compressed-tensors":
@@ -183,9 +186,6 @@ def _fp8_block(name: str, quantization: Json | None) -> tuple[int, int] | None:
 
 
 def _compressed_tensors_block(name: str, quantization: Json) -> Any:
-    for key in ("kv_cache_scheme", "transform_config"):
-        if quantization.get(key):
-            raise _unsupported(name, f"quantization_config.{key}", quantization[key])
     block = None
     for group in quantization["config_groups"].values():
         weights = group["weights"]

@@ -37,9 +37,10 @@ def fetch_description(model: str, revision: str | None) -> Path:
         config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
         cached = Path(config).parent if isinstance(config, str) else None
         try:
-            if cached and not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
+            if not (cached and re.fullmatch(r"[0-9a-f]{40}", revision or "")):
                 # A download waits without limit for a hub that says nothing.
-                hub.model_info(model, revision=revision, timeout=_PROBE_TIMEOUT_S)
+                timeout_s = _PROBE_TIMEOUT_S * (1 if cached else 10)
+                hub.model_info(model, revision=revision, timeout=timeout_s)
             with contextlib.ExitStack() as stack:
                 if not are_progress_bars_disabled():
                     hub.utils.disable_progress_bars()

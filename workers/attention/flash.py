@@ -1,6 +1,6 @@
 """flash-attn-4 and flash-attn 2 over the paged pool. Each is an optional extra."""
 
-import importlib
+import importlib.metadata
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +12,7 @@ from warmfleet.workers.attention.base import AttentionShape, Batch
 
 class _Flash:
     capturable = True
+    _distribution: str
     _module: str
     _varlen: Callable[..., Any]
 
@@ -21,23 +22,21 @@ class _Flash:
             return "it needs a GPU of compute capability 8.0 or more"
         if shape.dtype not in (torch.float16, torch.bfloat16):
             return "it needs --dtype bfloat16 or float16"
-        try:
-            # flash-attn-4 alone leaves an empty `flash_attn` package behind, hence the default.
-            varlen = getattr(importlib.import_module(self._module), "flash_attn_varlen_func", None)
-        except Exception as error:  # A build for another torch or CUDA fails in many ways.
-            missing = isinstance(error, ModuleNotFoundError) and error.name
-            if not missing or not self._module.startswith(missing):
-                return f"it fails to import ({type(error).__name__}: {error})"
-            varlen = None
-        if varlen is None:
+        # The two share one package, and flash-attn 2 ships an early `cute` in it, so that an
+        # import alone does not tell which is installed.
+        if not any(importlib.metadata.distributions(name=self._distribution)):
             return "it is not installed"
-        self._varlen = varlen
+        try:
+            self._varlen = importlib.import_module(self._module).flash_attn_varlen_func
+        except Exception as error:  # A build for another torch or CUDA fails in many ways.
+            return f"it fails to import ({type(error).__name__}: {error})"
         return None
 
 
 class FlashAttention4(_Flash):
     name = "flash-attn-4"
     default_block_size = 16
+    _distribution = "flash-attn-4"
     _module = "flash_attn.cute"
 
     def refusal(self, shape: AttentionShape, capability: tuple[int, int] | None) -> str | None:
@@ -79,6 +78,7 @@ class FlashAttention4(_Flash):
 class FlashAttention2(_Flash):
     name = "flash-attn 2"
     default_block_size = 256
+    _distribution = "flash-attn"
     _module = "flash_attn"
 
     def refusal(self, shape: AttentionShape, capability: tuple[int, int] | None) -> str | None:

@@ -58,7 +58,7 @@ class Weights:
     def num_bytes(self, item_bytes: int | None = None) -> int:
         """About what the shard takes once loaded: as stored, or converted to `item_bytes`."""
         kept = self._fp8_target == "fp8" and self._whole.fp8_block is None
-        fp8_bytes = 1 if kept else item_bytes or (4 if self._fp8_target == "float32" else 2)
+        fp8_bytes = 1 if kept else item_bytes or (2 if self._fp8_target == "bfloat16" else 4)
         total = 0
         for name, tensor in self._tensors.items():
             count = math.prod(tensor.shape)
@@ -158,7 +158,7 @@ class Weights:
             return Matrix(values, scales[:, 0].copy())
         wide = widen(values)
         wide *= scales
-        return Matrix(wide if self._fp8_target == "float32" else bfloat16_bits(wide))
+        return Matrix(bfloat16_bits(wide) if self._fp8_target == "bfloat16" else wide)
 
     def _scales(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Floats:
         """[rows, 1] or [rows, columns], from a scale for the tensor, each row or each block."""

@@ -31,7 +31,8 @@ _log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _NAME = "whole model"
-_TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
+_TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.05}
+_FP8_TOLERANCE = 0.1  # A GPU rounds the activations to FP8 too.
 # The reference runs on the CPU in float32: beyond this it takes minutes.
 _MAX_REFERENCE_BYTES = 8 << 30
 
@@ -61,7 +62,8 @@ def _compare(runner: Runner, weights: Weights) -> Check:
         found, expected = runner.run(plan).logprobs, reference.run(plan).logprobs
         assert found is not None and expected is not None
         errors.append(relative_error(found.top, expected.top))
-    return Check.of(_NAME, float(np.max(errors)), _TOLERANCES[info.spec.kv_dtype])
+    tolerance = _FP8_TOLERANCE if weights.is_fp8 else _TOLERANCES[info.spec.kv_dtype]
+    return Check.of(_NAME, float(np.max(errors)), tolerance)
 
 
 @contextlib.contextmanager

@@ -79,6 +79,7 @@ def graph_error(runner: TorchRunner, graphs: DecodeGraphs) -> float:
     """Decodes with and without each graph, and compares the last layer's keys and the scores.
 
     The lengths differ from those at capture and from step to step, as they will in service.
+    The runner is left with the graphs.
     """
     info = runner.info
     size, longest = info.spec.block_size, info.spec.max_model_len
@@ -92,9 +93,9 @@ def graph_error(runner: TorchRunner, graphs: DecodeGraphs) -> float:
         lens = shared * size + 1 + (np.arange(count) + count) % min(size, longest)
         plan = probe_step(info, [1] * count, lens.tolist(), tables)
         outcomes = []
-        for runner.graphs in (None, graphs):
-            used = runner.pool[:, :, : count + shared]
-            used.copy_(_pattern(used))
+        for used in (None, graphs):
+            runner.graphs = used
+            _fill(runner.pool[:, :, : count + shared])
             result = runner.run(plan)
             written = runner.pool[-1].flatten(1, 2)[:, plan.kv_slots.tolist()]
             outcomes.append((written.float().cpu().numpy(), result.logprobs))
@@ -105,10 +106,11 @@ def graph_error(runner: TorchRunner, graphs: DecodeGraphs) -> float:
     return float(np.max(errors))
 
 
-def _pattern(blocks: torch.Tensor) -> torch.Tensor:
-    """Stand-in keys and values, the same at every call."""
-    shape = blocks.shape[2:]
-    return torch.arange(shape.numel(), device=blocks.device).float().sin().view(shape)
+def _fill(blocks: torch.Tensor) -> None:
+    """Made-up keys and values that differ from block to block, and are the same at every call."""
+    shape = blocks.shape[3:]
+    blocks.copy_(torch.arange(shape.numel(), device=blocks.device).float().sin().view(shape))
+    blocks.mul_(torch.arange(blocks.shape[2], device=blocks.device).float().cos().view(-1, 1, 1, 1))
 
 
 def relative_error(values: np.ndarray, expected: np.ndarray) -> float:

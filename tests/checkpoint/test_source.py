@@ -1,0 +1,101 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.families import edit_config, edit_tensors, write_family
+from warmfleet.checkpoint import fetch_weights, fingerprint, identity, open_checkpoint
+from warmfleet.core.errors import ModelError
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return write_family(tmp_path_factory.mktemp("llama"), "llama-3")
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "copy")
+
+
+def fingerprint_of(folder):
+    return fingerprint(open_checkpoint(str(folder)))
+
+
+def test_opening_and_fingerprinting_import_neither_torch_nor_transformers(original):
+    code = (
+        "import sys; from warmfleet.checkpoint import *; fingerprint(open_checkpoint(sys.argv[1]));"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, original], check=True)
+
+
+def test_stop_tokens_and_defaults_come_from_both_configs(folder):
+    edit_config(folder, eos_token_id=7)
+    suggested = {"eos_token_id": [9, 7, 10**6], "temperature": 0.6, "top_k": None, "other": 1}
+    (folder / "generation_config.json").write_text(json.dumps(suggested))
+    checkpoint = open_checkpoint(str(folder))
+    assert checkpoint.eos_token_ids == (9, 7)
+    assert checkpoint.generation_defaults == {"temperature": 0.6}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_by_a_windows_editor_reads_the_same(folder, original, encoding):
+    text = json.dumps(json.loads((folder / "config.json").read_text()), indent=2)
+    (folder / "config.json").write_text(text, encoding=encoding, newline="\r\n")
+    assert fingerprint_of(folder) == fingerprint_of(original)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "sentence"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", lambda data: data[:-9], "config.json of .* cannot be read"),
+        ("config.json", lambda data: b"[]", "not a JSON object"),
+        ("model.safetensors", None, "lacks its weight file model.safetensors"),
+        ("model.safetensors", lambda data: data[:-1], "model.safetensors is truncated"),
+        ("model.safetensors", lambda data: data[:100], "model.safetensors is damaged"),
+        ("model.safetensors", lambda data: b"", "model.safetensors is damaged"),
+        ("model.safetensors", lambda data: b"version 1\noid sha256:0\n", "Git LFS pointer"),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(folder, name, damage, sentence):
+    path = folder / name
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with pytest.raises(ModelError, match=sentence):
+        fetch_weights(open_checkpoint(str(folder)))
+
+
+def test_an_index_may_name_only_files_in_the_folder(folder):
+    (folder / "model.safetensors").rename(folder.parent / "outside.safetensors")
+    index = {"weight_map": {"lm_head.weight": "../outside.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(ModelError, match="must name files in the model's folder"):
+        fetch_weights(open_checkpoint(str(folder)))
+
+
+def test_a_fingerprint_ignores_how_tensors_are_split_over_files(original, tmp_path):
+    assert fingerprint_of(write_family(tmp_path, "llama-3", "80KB")) == fingerprint_of(original)
+
+
+def test_a_fingerprint_follows_weights_config_and_tokenizer(folder):
+    seen = [fingerprint_of(folder)]
+    edit_tensors(folder, lambda tensors: tensors["lm_head.weight"][100, 5].add_(1))
+    seen.append(fingerprint_of(folder))
+    edit_config(folder, rope_theta=1234.0)
+    seen.append(fingerprint_of(folder))
+    (folder / "tokenizer.json").write_text("{}")
+    assert len({*seen, fingerprint_of(folder)}) == 4
+
+
+def test_a_large_model_is_sampled_in_every_tensor(folder, monkeypatch):
+    monkeypatch.setattr(identity, "WHOLE_MODEL_BYTES", 0)
+    monkeypatch.setattr(identity, "_SAMPLE_BYTES", 8)
+    seen = {fingerprint_of(folder)}
+    names = list(fetch_weights(open_checkpoint(str(folder))))
+    for name in names:
+        edit_tensors(folder, lambda tensors, name=name: tensors[name].view(-1)[-1].add_(1))
+        seen.add(fingerprint_of(folder))
+    assert len(seen) == len(names) + 1

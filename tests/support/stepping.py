@@ -1,0 +1,74 @@
+"""Drives a runner with hand-made plans, with no scheduler."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from support.reference import reference_logits
+from warmfleet.core.options import EngineOptions
+from warmfleet.workers.runner.plan import ScoringPlan
+from warmfleet.workers.runner.probes import probe_step
+
+
+def small_options(model, **changes):
+    values = {"dtype": "float32", "num_blocks": 64, "max_num_batched_tokens": 512}
+    return EngineOptions(model=str(model), **(values | changes))
+
+
+def random_prompts(*lengths, shared=0, vocab_size=259):
+    rng = np.random.default_rng(0)
+    prefix = rng.integers(0, vocab_size, shared).tolist()
+    return [prefix + rng.integers(0, vocab_size, length).tolist() for length in lengths]
+
+
+def plan_of(info, sequences, starts, tables):
+    """Runs each sequence from its start to its end."""
+    runs = [tokens[start:] for tokens, start in zip(sequences, starts, strict=True)]
+    plan = probe_step(info, list(map(len, runs)), list(map(len, sequences)), tables)
+    return replace(plan, token_ids=np.concatenate(runs).astype(np.int32))
+
+
+def tables_for(info, prompts, num_tokens, shared=0):
+    """Scattered blocks. All prompts use the first one's blocks for their `shared` tokens."""
+    size = info.spec.block_size
+    width = -(-(max(map(len, prompts)) + num_tokens) // size)
+    ids = np.random.default_rng(0).permutation(info.num_blocks)[: len(prompts) * width]
+    tables = ids.reshape(len(prompts), width).astype(np.int32)
+    tables[:, : shared // size] = tables[0, : shared // size]
+    return tables
+
+
+def generate(runner, prompts, num_tokens, shared=0):
+    """Greedy tokens and their log-probabilities, both [prompts, num_tokens]."""
+    tables = tables_for(runner.info, prompts, num_tokens, shared)
+    sequences = [list(prompt) for prompt in prompts]
+    starts = [0] + [shared] * (len(prompts) - 1)
+    results = []
+    for _ in range(num_tokens):
+        results.append(runner.run(plan_of(runner.info, sequences, starts, tables)))
+        starts = list(map(len, sequences))
+        for sequence, token in zip(sequences, results[-1].token_ids, strict=True):
+            sequence.append(int(token))
+    tokens = np.stack([result.token_ids for result in results], axis=1)
+    return tokens, np.stack([result.logprobs.chosen for result in results], axis=1)
+
+
+def score(runner, prompt):
+    """The log-probability of each token of a prompt but the first."""
+    plan = plan_of(runner.info, [prompt], [0], tables_for(runner.info, [prompt], 0))
+    rows = np.arange(len(prompt) - 1, dtype=np.int32)
+    return runner.run(replace(plan, scoring=ScoringPlan(rows, plan.token_ids[1:], 2))).scores
+
+
+def reference_logprobs(folder, token_ids):
+    logits = reference_logits(folder, token_ids).astype(np.float64)
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+
+def assert_like_transformers(runner, folder, prompts, shared=0, tolerance=1e-3, num_tokens=4):
+    """Each token is the reference's best, and has its log-probability, within `tolerance`."""
+    outputs, logprobs = generate(runner, prompts, num_tokens, shared)
+    for prompt, tokens, found in zip(prompts, outputs, logprobs, strict=True):
+        expected = reference_logprobs(folder, [*prompt, *tokens[:-1]])[-num_tokens:]
+        np.testing.assert_allclose(found, expected[range(num_tokens), tokens], atol=tolerance)
+        np.testing.assert_allclose(found, expected.max(axis=1), atol=tolerance)

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+
+from support.families import FP8_FORMATS, edit_config, edit_tensors, write_family, write_fp8
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.core.errors import ModelError
+from warmfleet.workers.models.matrix import bfloat16_bits, widen
+from warmfleet.workers.models.shard import Shard
+from warmfleet.workers.models.weights import Weights
+
+
+def test_every_fp8_value_widens_as_in_torch():
+    bits = np.arange(256, dtype=np.uint8)
+    np.testing.assert_array_equal(widen(bits), torch.tensor(bits).view(torch.float8_e4m3fn).float())
+
+
+def test_bfloat16_rounds_as_in_torch():
+    ties = np.array([0x3F808000, 0x3F818000], np.uint32).view(np.float32)
+    values = np.append(np.random.default_rng(0).normal(size=1000).astype(np.float32), ties)
+    np.testing.assert_array_equal(
+        widen(bfloat16_bits(values)), torch.tensor(values).bfloat16().float()
+    )
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("llama-2", np.float16), ("llama-3", np.uint16)])
+def test_16_bit_weights_stay_as_they_are(tmp_path, name, dtype):
+    weights = Weights(open_checkpoint(write_family(tmp_path, name)))
+    assert weights.layer(0).qkv.values.dtype == weights.head().values.dtype == dtype
+
+
+@pytest.mark.parametrize("kind", FP8_FORMATS)
+@pytest.mark.parametrize("target", ["fp8", "float32"])
+def test_a_shard_of_fp8_takes_its_own_scales(tmp_path, kind, target):
+    narrow, wide = (open_checkpoint(folder) for folder in write_fp8(tmp_path, kind))
+    shard = Shard(1, 2)
+    found, expected = Weights(narrow, shard, target).layer(1), Weights(wide, shard).layer(1)
+    for name in ("qkv", "out", "gate", "up", "down"):
+        matrix = getattr(found, name)
+        assert (matrix.values.itemsize == 1) == (target == "fp8" and kind != "block")
+        np.testing.assert_array_equal(matrix.float32(), getattr(expected, name).values)
+
+
+def test_a_rank_loads_only_its_part(tmp_path):
+    checkpoint = open_checkpoint(write_family(tmp_path, "llama-3"))
+    whole, half = Weights(checkpoint), Weights(checkpoint, Shard(1, 2))
+    for name in ("qkv", "out", "gate", "up", "down"):
+        sizes = [getattr(weights.layer(0), name).values.size for weights in (whole, half)]
+        assert sizes[0] == 2 * sizes[1]
+    np.testing.assert_array_equal(half.embedding().values, whole.embedding().values[129:])
+
+
+@pytest.mark.parametrize(
+    ("change", "sentence"),
+    [
+        (lambda tensors: tensors.pop("lm_head.weight"), "lack the tensor lm_head.weight"),
+        (lambda tensors: tensors.update({"lm_head.bias": torch.ones(259)}), "tensor lm_head.bias"),
+        (lambda tensors: tensors.update({"lm_head.weight": torch.ones(259, 64).char()}), "type I8"),
+        (
+            lambda tensors: tensors.update(
+                {"lm_head.weight": torch.ones(259, 64).to(torch.float8_e4m3fn)}
+            ),
+            "lack the tensor lm_head.weight_scale",
+        ),
+    ],
+)
+def test_a_wrong_tensor_is_named(tmp_path, change, sentence):
+    write_family(tmp_path, "llama-3")
+    edit_tensors(tmp_path, change)
+    with pytest.raises(ModelError, match=sentence):
+        Weights(open_checkpoint(str(tmp_path))).head()
+
+
+def test_a_config_that_does_not_fit_the_weights_gives_both_shapes(tmp_path):
+    write_family(tmp_path, "llama-3")
+    edit_config(tmp_path, intermediate_size=48)
+    with pytest.raises(ModelError, match=r"gate_proj.* \[96, 64\].* \[48, 64\]"):
+        Weights(open_checkpoint(str(tmp_path))).layer(0)
