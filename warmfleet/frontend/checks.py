@@ -1,8 +1,9 @@
 """Checks one value that a user gave, and names its field when it is wrong."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,10 @@ def integer(field: str, value: object, low: int, high: int = MAX_INT) -> int:
     return int(value)
 
 
-def number(field: str, value: Any, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | int | Real):
+def number(field: str, value: object, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | int | np.floating | np.integer):
         raise InvalidRequestError(field, "must be a number.")
-    if not (value >= low and value <= high):  # NaN fails both
+    if not low <= value <= high:  # NaN too
         raise InvalidRequestError(field, f"must be from {low:g} to {high:g}.")
     return float(value)
 
@@ -64,12 +65,14 @@ def items(field: str, value: object, max_items: int = MAX_INT) -> Sequence[Any]:
 
 
 def token_ids(field: str, value: object, vocab_size: int, max_items: int = MAX_INT) -> Tokens:
-    ids = items(field, value, max_items)
+    ids = list(items(field, value, max_items))
     if any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, ids))):
         raise InvalidRequestError(field, "token ids must be integers.")
-    if ids and not (min(ids) >= 0 and max(ids) < vocab_size):
-        raise InvalidRequestError(field, f"token ids must be from 0 to {vocab_size - 1}.")
-    return np.array(ids, dtype=np.int32)
+    with contextlib.suppress(OverflowError):
+        wide = np.fromiter(ids, np.int64, len(ids))
+        if wide.view(np.uint64).max(initial=0) < vocab_size:  # A negative id is huge this way.
+            return wide.astype(np.int32)
+    raise InvalidRequestError(field, f"token ids must be from 0 to {vocab_size - 1}.")
 
 
 def json_size(field: str, value: object, limit: int, depth: int = 0) -> int:

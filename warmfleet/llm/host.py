@@ -5,9 +5,10 @@ import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from warmfleet.core.errors import UnavailableError
+from warmfleet.core.tasks import first_of
 from warmfleet.messages.backend import Backend
 
 _T = TypeVar("_T")
@@ -23,7 +24,6 @@ class Host:
         self._loop = asyncio.new_event_loop()
         self._opened: concurrent.futures.Future[Backend] = concurrent.futures.Future()
         self._closing = asyncio.Event()
-        self._calls: set[concurrent.futures.Future[Any]] = set()
         self._lock = threading.RLock()
         self._is_closed = False
         self._main = self._loop.create_task(self._hold(open_backend))
@@ -37,27 +37,28 @@ class Host:
             raise
 
     def call(self, work: Coroutine[Any, Any, _T]) -> _T:
-        """Runs `work` on the loop. An interrupt, such as Ctrl-C, cancels it."""
-        with self._lock:
-            if self._is_closed:
-                work.close()
-                raise UnavailableError("This LLM is closed.")
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
-            self._calls.add(future)
+        """Runs `work` on the loop. An interrupt, such as Ctrl-C, cancels it wherever it lands."""
+        caller_left: concurrent.futures.Future[_T] = concurrent.futures.Future()
+
+        async def attend() -> _T:
+            return await first_of(work, asyncio.wrap_future(caller_left), self._fail_on_close())
+
         try:
-            return future.result()
+            with self._lock:
+                if self._is_closed:
+                    work.close()
+                    raise _closed()
+                outcome = asyncio.run_coroutine_threadsafe(attend(), self._loop)
+            return outcome.result()
         except concurrent.futures.CancelledError:
-            raise UnavailableError("This LLM was closed.") from None
+            raise _closed() from None
         finally:
-            future.cancel()
-            self._calls.discard(future)
+            caller_left.cancel()
 
     def close(self, wait: bool = True) -> None:
         with self._lock:
             if not self._is_closed:
                 self._is_closed = True
-                for future in list(self._calls):
-                    future.cancel()
                 with contextlib.suppress(RuntimeError):  # After a failed start the loop is closed.
                     self._loop.call_soon_threadsafe(self._stop)
         if wait:
@@ -67,6 +68,10 @@ class Host:
         self._closing.set()
         if not self._opened.done():
             self._main.cancel()
+
+    async def _fail_on_close(self) -> NoReturn:
+        await self._closing.wait()
+        raise _closed()
 
     async def _hold(self, open_backend: Opener) -> None:
         async with open_backend() as backend:
@@ -86,6 +91,10 @@ class Host:
             self._opened.set_exception(error)
         finally:
             _open_hosts.discard(self)
+
+
+def _closed() -> UnavailableError:
+    return UnavailableError("This LLM is closed.")
 
 
 def _close_all() -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import typing
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import is_dataclass
 from typing import Any, TypeVar
 
@@ -32,9 +32,10 @@ def write_record(message: _M, record: object) -> _M:
 
 def read_record(kind: type[_T], message: Message) -> _T:
     values: dict[str, Any] = {}
+    inner_records = _inner_records(typing.cast(Hashable, kind))
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
-        inner = _inner_records(kind).get(field.name)
+        inner = inner_records.get(field.name)
         if field.is_repeated:
             value = tuple(read_record(inner, item) if inner else item for item in value)
         elif field.has_presence and not message.HasField(field.name):

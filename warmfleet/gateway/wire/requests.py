@@ -81,7 +81,8 @@ def _read_params(message: pb.SamplingParams) -> SamplingParams:
     if message.HasField("structured_outputs"):
         parts = {field.name: value for field, value in message.structured_outputs.ListFields()}
         values["structured_outputs"] = StructuredOutputsParams(**parts)
-    return SamplingParams(**{"max_tokens": None, **values})
+    values.setdefault("max_tokens", None)
+    return SamplingParams(**values)
 
 
 def write_prompt(request: Request) -> dict[str, Any]:

@@ -1,0 +1,131 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from warmfleet import ConfigError, InvalidRequestError
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.frontend.chat import ChatTemplate
+from warmfleet.frontend.prepare import Preparer
+from warmfleet.frontend.request import Chat, Request
+from warmfleet.frontend.tokenizer_files import read_chat_template
+
+# Uses everything that transformers adds to Jinja.
+TEMPLATE = """{{ bos_token }}
+{% if tools is not none %}
+    {{ tools | tojson(indent=2) }}
+{% endif %}
+{% for message in messages %}
+    {% if message.role == 'skipped' %}{% continue %}{% endif %}
+    {% if message.role == 'wrong' %}{{ raise_exception('No such role') }}{% endif %}
+    [{{ message.role }}] {% generation %}{{ message.content }}{% endgeneration %}
+    {% if 'tool_calls' in message %}{{ message.tool_calls[0].function | tojson }}{% endif %}
+    {{- eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}[assistant {{ mood }} {{ strftime_now('%Y') }}]{% endif %}
+"""
+TOOLS = [{"type": "function", "function": {"name": "größe", "description": "a < b & 'c'"}}]
+CALL = {"type": "function", "function": {"name": "größe", "arguments": {"z": 1, "a": 2}}}
+USER = {"role": "user", "content": "Wie groß ist 北京? {{ 1 + 1 }}"}
+MESSAGES = [
+    USER,
+    {"role": "skipped", "content": "?"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "16,410"},
+    {"role": "assistant", "content": "It is"},
+]
+
+
+@pytest.fixture(scope="module")
+def preparer(tiny_model):
+    return Preparer(open_checkpoint(tiny_model))
+
+
+@pytest.fixture(scope="module")
+def reference(tiny_model):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tiny_model)
+
+
+def render(source, messages, **settings):
+    return ChatTemplate(source, {}).render(Chat(messages, **settings), 10_000)
+
+
+@pytest.mark.parametrize("template", [None, TEMPLATE], ids=["own", "rich"])
+@pytest.mark.parametrize("tools", [None, TOOLS], ids=["plain", "tools"])
+@pytest.mark.parametrize(("add", "keep_open"), [(True, False), (False, False), (False, True)])
+def test_text_and_tokens_equal_those_of_transformers(
+    preparer, reference, template, tools, add, keep_open
+):
+    chat = Chat(MESSAGES, tools, add, keep_open, {"mood": "calm"}, template)
+    tokens, text = preparer.tokenize(Request(chat))
+    settings = {"add_generation_prompt": add, "continue_final_message": keep_open, "mood": "calm"}
+    settings |= {"tools": tools, "chat_template": template}
+    assert text == reference.apply_chat_template(MESSAGES, tokenize=False, **settings)
+    assert tokens.tolist() == reference.apply_chat_template(MESSAGES, **settings)["input_ids"]
+
+
+def test_messages_as_openai_clients_send_them_render_like_plain_ones():
+    call = {**CALL, "function": {**CALL["function"], "arguments": '{"z": 1, "a": 2}'}}
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    sent = [
+        {"role": "developer", "content": parts, "tool_calls": None},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    assert render(TEMPLATE, sent) == render(
+        TEMPLATE, [{"role": "system", "content": "a\nb"}, MESSAGES[2]]
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "messages", "problem"),
+    [
+        (None, [USER], "--chat-template"),
+        (TEMPLATE, [], "must not be empty"),
+        (TEMPLATE, [{"content": "Hi"}], "messages.role"),
+        (TEMPLATE, [{"role": "user", "content": [{"type": "image_url"}]}], "type 'text'"),
+        (TEMPLATE, [{"role": "user", "content": "\ud800"}], "surrogate"),
+        (TEMPLATE, [{"role": "wrong"}], "No such role"),
+        ("{{ messages.__class__.__mro__[1] }}", [USER], "unsafe"),
+        ("{{ messages.append(1) }}", [USER], "unsafe"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}x" + "{% endfor %}" * 2,
+            [USER],
+            "10000",
+        ),
+    ],
+    ids=lambda value: "",
+)
+def test_a_chat_that_cannot_be_rendered_safely_is_refused(source, messages, problem):
+    with pytest.raises(InvalidRequestError, match=problem):
+        render(source, messages)
+
+
+def test_template_variables_cannot_replace_the_messages():
+    with pytest.raises(InvalidRequestError, match="must not set messages"):
+        render(TEMPLATE, [USER], template_kwargs={"messages": []})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_template_file_may_be_saved_on_windows(tiny_model, tmp_path, encoding):
+    path = tmp_path / "chat.jinja"
+    path.write_text(TEMPLATE, encoding=encoding, newline="\r\n")
+    assert read_chat_template(Path(tiny_model), path).source == TEMPLATE
+
+
+def test_a_broken_template_file_is_refused_at_start_with_its_line(tiny_model, tmp_path):
+    (tmp_path / "chat.jinja").write_text("fine\n{% for %}")
+    with pytest.raises(ConfigError, match="line 2"):
+        read_chat_template(Path(tiny_model), tmp_path / "chat.jinja")
+
+
+def test_a_model_may_keep_its_template_in_a_file_or_have_one_for_tools(tiny_model, tmp_path):
+    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    template = read_chat_template(tmp_path, None)
+    assert [template.render(Chat([USER], t), 999) for t in (None, TOOLS)] == ["plain", "tools"]
+    shutil.copy(Path(tiny_model) / "tokenizer_config.json", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ eos_token }}")
+    assert read_chat_template(tmp_path, None).render(Chat([USER]), 999) == "<|im_end|>"
