@@ -19,7 +19,7 @@ from warmfleet.workers.lender import Lender
 from warmfleet.workers.mover import BlockMover, Lease
 from warmfleet.workers.preparation import Preparation
 from warmfleet.workers.rate import Rate
-from warmfleet.workers.runner.base import Runner
+from warmfleet.workers.runner.base import Runner, RunnerBrokenError
 from warmfleet.workers.runner.plan import StepPlan, StepResult
 from warmfleet.workers.scheduler import intake, kernels
 from warmfleet.workers.scheduler.invariants import check_invariants
@@ -229,6 +229,8 @@ class Engine:
         try:
             result = self._runner.run(step.plan)
             self._check(step.plan, result)
+        except RunnerBrokenError:
+            raise  # No request is at fault, and none can run here again.
         except Exception as error:
             _log.exception("A model step failed", extra={"num_sequences": len(step.slots)})
             self._scheduler.undo(step, f"The model step failed: {type(error).__name__}: {error}")

@@ -36,7 +36,7 @@ class Lender:
     def __init__(
         self, device: BlockPool, host: BlockPool | None, unwritten: Mapping[RequestKey, Submission]
     ) -> None:
-        """`unwritten` is a live view of the submissions whose prompts are still to be computed, by key."""
+        """`unwritten` is a live view of the submissions whose prompts are yet to be computed."""
         self._unwritten = unwritten
         self._pools = {DEVICE: device} if host is None else {DEVICE: device, HOST: host}
         self._ids = itertools.count(1)

@@ -31,8 +31,8 @@ class EngineLoop:
     def __init__(
         self,
         engine: Engine,
-        on_output: Callable[[StepOutput], None],
-        on_news: Callable[[EngineNews], None],
+        on_output: Callable[[StepOutput], object],
+        on_news: Callable[[EngineNews], object],
         *,
         on_thread_start: Callable[[], None] | None = None,
     ) -> None:
@@ -117,7 +117,11 @@ class EngineLoop:
 
     def report(self, snapshot: bool = False, digest: bool = False) -> Future[None]:
         """Has `on_news` called, even if nothing has changed."""
-        return self.call(lambda engine: self._on_news(engine.take_news(snapshot, digest)))
+
+        def tell(engine: Engine) -> None:
+            self._on_news(engine.take_news(snapshot, digest))
+
+        return self.call(tell)
 
     def _post(self, action: Callable[[], None], future: Future[Any] | None = None) -> None:
         with self._lock:

@@ -16,6 +16,7 @@ from warmfleet.workers.block_store import BlockStore, LocalMover
 from warmfleet.workers.engine import Engine
 from warmfleet.workers.local import LocalBackend
 from warmfleet.workers.loop import EngineLoop
+from warmfleet.workers.runner.base import RunnerBrokenError
 
 TIMEOUT_S = 20
 
@@ -168,9 +169,9 @@ async def test_failures_become_typed_errors(backend, runner):
         await Collector(backend, tokens(9)).done
 
 
-async def test_the_death_of_the_thread_fails_running_and_later_requests(backend, runner):
+async def test_a_broken_runner_ends_the_thread_and_fails_running_and_later_requests(backend, runner):
     def die(plan):
-        raise SystemExit("gone")
+        raise RunnerBrokenError("gone")
 
     runner.before_run = die
     for _ in range(2):
