@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= .
 
-.PHONY: install demo test lint proto
+.PHONY: install demo test lint proto docs
 
 install: .venv/.installed
 
@@ -22,6 +22,9 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python docs/write_options.py
 
 proto: install
 	PATH="$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iwarmfleet/proto=proto \

@@ -7,8 +7,9 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from support.served import Served, eventually, warmfleet
+from support.wired import submission_of, submit_to
 
-__all__ = ["Served", "eventually", "random_tokens", "warmfleet"]
+__all__ = ["Served", "eventually", "random_tokens", "submission_of", "submit_to", "warmfleet"]
 
 
 def random_tokens(count, seed):

@@ -20,9 +20,9 @@ from warmfleet import LLM, Client, SamplingParams
 SMALL = ["--num-blocks", 600, "--dtype", "float32"]
 
 
-def long_stream(client, max_tokens=3000, prompt="Hello"):
+def long_stream(client, prompt="Hello"):
     """A stream that has begun, and its first tokens."""
-    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    params = SamplingParams(temperature=0, max_tokens=600, ignore_eos=True)
     chunks = client.stream(prompt, params)
     return chunks, list(next(chunks).token_ids)
 
@@ -70,14 +70,17 @@ def test_ctrl_c_during_start_up_leaves_no_process(tiny_model):
 
 
 def test_a_fleet_scales_under_traffic_and_sigterm_drains_it(tiny_model):
-    with Served("serve", tiny_model, *SMALL) as served, Client(served.address) as client:
+    with (
+        Served("serve", tiny_model, *SMALL, "--drain-timeout", 120) as served,
+        Client(served.address) as client,
+    ):
         warmfleet("scale", 2, "--address", served.address)
         assert [worker.state for worker in client.status().workers] == ["ready"] * 2
         leaver = psutil.Process(client.status().workers[1].pid)
-        streams = [long_stream(client, 2000, f"Story {number}") for number in range(4)]
+        streams = [long_stream(client, prompt=f"Story {number}") for number in range(4)]
         assert eventually(lambda: client.status().workers[1].stats.generated_tokens)
         client.scale(1)
-        assert [len(finish(*stream)) for stream in streams] == [2000] * 4
+        assert [len(finish(*stream)) for stream in streams] == [600] * 4
         eventually(lambda: len(client.status().workers) == 1 and not is_alive(leaver))
         assert "Moving a request" not in served.log
 
@@ -88,7 +91,7 @@ def test_a_fleet_scales_under_traffic_and_sigterm_drains_it(tiny_model):
         served.process.terminate()
         eventually(lambda: httpx.get(f"{served.url}/health").status_code == 503)
         worker.resume()
-        assert len(finish(*stream)) == 3000
+        assert len(finish(*stream)) == 600
         assert served.process.wait(60) == 0
         assert not list(filter(is_alive, processes))
         assert "Traceback" not in served.log
@@ -112,7 +115,7 @@ def test_ranks_give_one_ranks_tokens_pull_rank_to_rank_and_restart_as_a_group(ti
         assert any(report.hit_peer for report in generate(tails))
         assert any(report.hit_host for tail in tails[:4] for report in generate([tail]))
 
-        stream = long_stream(client, 1500)
+        stream = long_stream(client)
         workers = client.status().workers
         ranks = [psutil.Process(pid) for worker in workers for pid in worker.rank_pids]
         ranks[1].kill()

@@ -107,8 +107,6 @@ class Cluster(contextlib.ExitStack):
             "RAY_TMPDIR": self._folder,
             "HF_HUB_OFFLINE": "1",
         }
-        if not self._separate_hosts:
-            self._environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback, on any system
         self.head = self._new_host()
         if self._separate_hosts:
             self.head.run("ip", "link", "add", "lan", "type", "bridge")

@@ -13,8 +13,10 @@ from warmfleet.controller.service import ControllerService
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.tasks import wait_until
+from warmfleet.fleet.route import Route
 from warmfleet.fleet.router import Router
 from warmfleet.messages.generation import Choice, Sampling, Submission
+from warmfleet.messages.placement import CacheHint
 from warmfleet.rpc.channels import Credentials
 from warmfleet.workers.serving.server import WorkerServer
 
@@ -62,6 +64,15 @@ class Heard:
 
     def __await__(self):
         return asyncio.wait_for(self.done, 60).__await__()
+
+
+def submit_to(router, slot, submission, source=None):
+    """Past the controller's choice, through the gateway's own stream to one worker."""
+    dispatcher, heard = router.dispatcher, Heard()
+    (link,) = (worker for worker in dispatcher.usable_workers() if worker.member.slot == slot)
+    heard.ticket = Route(submission, heard, dispatcher._cancel)
+    dispatcher._send(heard.ticket, link, CacheHint(source=source))
+    return heard
 
 
 class Wired(contextlib.AsyncExitStack):

@@ -41,7 +41,7 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
         raise ConfigError(f"{path} is larger than the {MAX_CONFIG_BYTES} bytes of a config file.")
     try:
-        root = yaml.compose(read_text(path), yaml.BaseLoader)
+        root = yaml.compose(read_text(path).expandtabs(2), yaml.BaseLoader)  # PyYAML refuses tabs.
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None

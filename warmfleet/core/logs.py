@@ -7,6 +7,10 @@ from datetime import UTC, datetime
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
+def _is_fact(name: str) -> bool:
+    return name not in _STANDARD and not name.startswith("_")  # Ray adds private attributes.
+
+
 class JsonFormatter(logging.Formatter):
     """Writes a record's `extra` facts as fields. JSON keeps users' text from forging a line."""
 
@@ -20,7 +24,7 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "message": record.getMessage(),
             **self._context,
-            **{name: value for name, value in vars(record).items() if name not in _STANDARD},
+            **{name: value for name, value in vars(record).items() if _is_fact(name)},
         }
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)

@@ -129,6 +129,7 @@ class Dispatcher:
         if not (usable and self.controller.up):
             self._place_blindly(route)
             return
+        usable = usable - {route.failed_on} or usable
         excluded: set[WorkerSlot] = {member.slot for member in self.workers} - usable
         self._asking[route.key] = route, self._clock()
         self.controller.ask(route.question(tuple(excluded)))
@@ -165,6 +166,7 @@ class Dispatcher:
     def _on_failure(self, failure: Failure) -> None:
         if entry := self._running.get(failure.key):
             if failure.invalid_field is None:
+                entry[0].failed_on = entry[1].member.slot
                 self._retry(entry[0], failure.message.rstrip("."))
             else:
                 self._fail(entry[0], InvalidRequestError(failure.invalid_field, failure.message))

@@ -28,6 +28,7 @@ class Route:
         self.started = False
         self.strikes = 0
         self.attempt = 0
+        self.failed_on: WorkerSlot | None = None  # avoided, if there is another
         self._submission = submission
         self._on_cancel = on_cancel
 

@@ -8,6 +8,10 @@ from warmfleet.core.spec import FleetSpec
 from warmfleet.workers.runner.plan import StepPlan, StepResult
 
 
+class RunnerBrokenError(Exception):
+    """No later step can succeed either, so the fault is the worker's and not a request's."""
+
+
 @dataclass(frozen=True, slots=True)
 class RunnerInfo:
     """What a runner settled on, once it had seen the model and the device."""

@@ -1,11 +1,12 @@
 """One rank's gRPC server, and on rank 0 the engine behind it. It knows nothing of Ray."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Sequence
 
 from warmfleet.core.options import FleetOptions
-from warmfleet.core.tasks import Tasks, wait_until
+from warmfleet.core.tasks import Tasks, first_of, wait_until
 from warmfleet.messages.placement import Member, WorkerSlot
 from warmfleet.proto import internal_pb2_grpc as services
 from warmfleet.rpc.channels import HEARTBEAT_S, Credentials
@@ -76,7 +77,7 @@ class WorkerServer(RankServer):
         self.engine.start()
         await self.listen()
         self._tasks = Tasks()
-        self._tasks.start(self._reporter.run())
+        self._tasks.start(self._run())
 
     def follow(self, controller_address: str | None) -> None:
         self._reporter.follow(controller_address)
@@ -99,3 +100,9 @@ class WorkerServer(RankServer):
         await self._tasks.close()
         await super().stop()
         await asyncio.to_thread(self.engine.stop)
+
+    async def _run(self) -> None:
+        """Hangs up on everyone when the engine dies, so that its streams move at once."""
+        with contextlib.suppress(Exception):  # `problem` tells the supervisor.
+            await first_of(self._reporter.run(), asyncio.wrap_future(self.engine.done))
+        await self._server.stop(None)

@@ -8,9 +8,9 @@ import grpc
 import pytest
 
 from support.fake_runner import expected_tokens
-from support.wired import Heard, Wired, prompt_of, submission_of, until
+from support.wired import Wired, prompt_of, submission_of, submit_to, until
 from warmfleet.messages.generation import Sampling
-from warmfleet.messages.placement import CacheHint, PullSource
+from warmfleet.messages.placement import PullSource
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.workers.block_store import BlockStore
 from warmfleet.workers.serving import blocks
@@ -22,13 +22,8 @@ ONE_BLOCK_A_CHUNK = {"block_bytes": blocks.CHUNK_BYTES, "num_blocks": 32}
 
 
 def run_on(fleet, slot, prompt=PROMPT, source=None, wait_s=0.0):
-    """Past the controller's choice, through the gateway's own stream to that worker."""
-    dispatcher, heard = fleet.router.dispatcher, Heard()
     pull = source and PullSource(source, len(prompt) // 16, wait_s)
-    (link,) = (worker for worker in dispatcher.workers.values() if worker.member.slot == slot)
-    dispatcher._place = lambda route: dispatcher._send(route, link, CacheHint(source=pull))
-    heard.ticket = dispatcher.submit(submission_of(fleet.spec, prompt, FOUR), heard)
-    return heard
+    return submit_to(fleet.router, slot, submission_of(fleet.spec, prompt, FOUR), pull)
 
 
 async def pull_prompt(fleet):

@@ -1,0 +1,97 @@
+"""Offers a fleet ten times the load that it can carry, and watches goodput, refusals and memory."""
+
+import argparse
+import asyncio
+import itertools
+import statistics
+import time
+
+import psutil
+from fleets import Served, random_tokens
+
+from warmfleet import AsyncClient, OverloadedError, SamplingParams
+
+PARAMS = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
+MAX_SEQS = MAX_QUEUED = 32
+WARM_UP_S, PEAK_S, WINDOWS = 15, 45, 10
+
+
+class Load:
+    def __init__(self, client):
+        self.client = client
+        self.numbers = itertools.count()
+        self.done_at, self.refusals_s = [], []
+
+    async def send(self):
+        number = next(self.numbers)
+        prompt = random_tokens(256, number % 4) + random_tokens(32, ("tail", number))
+        began = time.perf_counter()
+        try:
+            async for _ in self.client.stream({"prompt_token_ids": prompt}, PARAMS):
+                pass
+            self.done_at.append(time.perf_counter())
+        except OverloadedError:
+            self.refusals_s.append(time.perf_counter() - began)
+            return False
+        return True
+
+    def rate(self, since, until):
+        """Requests end in clumps, so it is measured from the end of one to the end of another."""
+        first, last = (max(t for t in self.done_at if t <= edge) for edge in (since, until))
+        return sum(first < t <= last for t in self.done_at) / (last - first)
+
+    async def find_peak(self):
+        began = time.perf_counter()
+
+        async def keep_busy():
+            while time.perf_counter() < began + WARM_UP_S + PEAK_S:
+                if not await self.send():
+                    await asyncio.sleep(0.5)
+
+        await asyncio.gather(*(keep_busy() for _ in range(MAX_SEQS + MAX_QUEUED // 2)))
+        self.refusals_s.clear()
+        return self.rate(began + WARM_UP_S, began + WARM_UP_S + PEAK_S)
+
+    async def offer(self, rate, duration_s):
+        began = time.perf_counter()
+        async with asyncio.TaskGroup() as requests:
+            for number in range(int(rate * duration_s)):
+                await asyncio.sleep(began + number / rate - time.perf_counter())
+                requests.create_task(self.send())
+
+
+async def run(served, duration_s):
+    processes = [psutil.Process(served.process.pid), *served.descendants()]
+    async with AsyncClient(served.address) as client:
+        load = Load(client)
+        peak = await load.find_peak()
+        print(f"peak {peak:.2f} requests/s; offering {10 * peak:.0f}/s for {duration_s:.0f} s")
+        offering = asyncio.create_task(load.offer(10 * peak, WARM_UP_S + duration_s))
+        await asyncio.sleep(WARM_UP_S)
+        began = time.perf_counter()
+        for _ in range(WINDOWS):
+            since = time.perf_counter()
+            await asyncio.sleep(duration_s / WINDOWS)
+            share = load.rate(since, time.perf_counter()) / peak
+            memory_mib = sum(process.memory_info().rss for process in processes) / 2**20
+            print(f"goodput {share:.0%} of the peak, memory {memory_mib:.0f} MiB", flush=True)
+        print(f"goodput in all: {load.rate(began, time.perf_counter()) / peak:.0%} of the peak")
+        await offering
+    cuts = statistics.quantiles(load.refusals_s, n=1000)
+    print(
+        f"{len(load.refusals_s)} refusals: median {cuts[499] * 1e3:.1f} ms, "
+        f"99.9th percentile {cuts[998] * 1e3:.1f} ms, longest {max(load.refusals_s) * 1e3:.1f} ms"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    duration_s = parser.parse_args().seconds
+    flags = ["--workers", 2, "--num-blocks", 256, "--max-num-seqs", MAX_SEQS // 2]
+    with Served("serve", *flags, "--max-queued-requests", MAX_QUEUED) as served:
+        asyncio.run(run(served, duration_s))
+
+
+if __name__ == "__main__":
+    main()

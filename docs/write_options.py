@@ -1,0 +1,31 @@
+"""Writes the tables of options in serving.md from their declarations."""
+
+import re
+from pathlib import Path
+
+from warmfleet.cli.options import flag_of
+from warmfleet.core.options import EngineOptions, FleetOptions, GatewayOptions
+
+PAGE = Path(__file__).with_name("serving.md")
+GROUPS = {"Engine": EngineOptions, "Fleet": FleetOptions, "Gateway": GatewayOptions}
+
+
+def with_tables(page):
+    lines, listed = [], set()
+    for title, group in GROUPS.items():
+        lines += ["", f"### {title}", "", "| flag | default | meaning |", "|---|---|---|"]
+        for name, field in group.model_fields.items():
+            if name not in listed:
+                default = "" if field.default in (None, []) else f"`{field.default}`"
+                words = [
+                    word for word in getattr(field.annotation, "__args__", ()) if str(word) == word
+                ]
+                choices = f" One of {', '.join(f'`{word}`' for word in words)}." if words else ""
+                lines.append(f"| `{flag_of(name)}` | {default} | {field.description}{choices} |")
+        listed |= group.model_fields.keys()
+    tables = "\n".join([*lines, "", ""])
+    return re.sub(r"(?s)(<!-- options.*?-->\n).*(<!-- end)", lambda m: m[1] + tables + m[2], page)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_tables(PAGE.read_text()))

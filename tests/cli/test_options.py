@@ -1,0 +1,131 @@
+"""Each option is a flag, a variable and a config key."""
+
+import pytest
+import typer
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import SecretStr
+from typer.testing import CliRunner
+
+from warmfleet.cli.options import flag_of, variable_of, with_options
+from warmfleet.core.config_file import read_config
+from warmfleet.core.errors import ConfigError
+from warmfleet.core.options import AttachOptions, ServeOptions
+
+WORDS = {
+    "device": "cpu",
+    "dtype": "float16",
+    "eviction": "lru",
+    "routing": "round-robin",
+    "log_level": "error",
+    "gpu_memory_utilization": "0.5",
+    "enable_prefix_caching": "false",
+    "enforce_eager": "true",
+    "internal_tls": "true",
+}
+CLEAN = "version: 1\nworkers: 3\nserved-model-name: café\napi_key: [a, b]\n"
+
+
+def parse(*arguments, env=None):
+    parsed = []
+
+    @with_options(ServeOptions)
+    def command(*, options: ServeOptions):
+        parsed.append(options)
+
+    app = typer.Typer()
+    app.command()(command)
+    result = CliRunner().invoke(app, list(map(str, arguments)), env=env, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return parsed[0]
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    path = tmp_path_factory.mktemp("config") / "fleet.yaml"
+
+    def write(content):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("name", ServeOptions.model_fields)
+def test_an_option_can_be_given_in_each_of_three_ways(name, config):
+    word, flag = WORDS.get(name, "7"), flag_of(name)
+    flags = {"true": [flag], "false": [f"--no-{flag[2:]}"]}.get(word, [flag, word])
+    by_flag = parse(*flags)
+    assert getattr(by_flag, name) != getattr(ServeOptions(), name)
+    assert parse(env={variable_of(name): word}) == by_flag
+    assert parse("--config", config(f"{flag[2:]}: {word}")) == by_flag
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(config):
+    path = config("workers: 2\nmax_num_seqs: 2\nblock_size: 2")
+    env = {"WARMFLEET_WORKERS": "3", "WARMFLEET_MAX_NUM_SEQS": "3"}
+    options = parse("--config", path, "--workers", 4, env=env)
+    assert (options.workers, options.max_num_seqs, options.block_size) == (4, 3, 2)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.rstrip(),
+        CLEAN.replace("version: 1\n", "# a comment\nrevision:\n"),
+        '{"workers": 3, "served_model_name": "caf\\u00e9", "api-key": ["a", "b"]}',
+        '{\n\t"workers": 3,\n\t"served_model_name": "café",\n\t"api-key": ["a", "b"]\n}',
+        CLEAN.replace(": ", ":\t").replace("\n", " \t\n"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(content, config):
+    expected = ServeOptions(workers=3, served_model_name="café", api_key=["a", "b"])
+    assert parse("--config", config(content)) == expected
+
+
+def test_text_that_looks_like_a_number_stays_text(config):
+    options = parse("--config", config("api-key: 0123\nrevision: 1e5\nname: no"))
+    assert (options.api_key, options.revision, options.name) == ([SecretStr("0123")], "1e5", "no")
+
+
+def test_one_file_serves_several_commands(config):
+    assert read_config(config("workers: 3\nhttp-port: 9"), AttachOptions) == {"http_port": "9"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("wrokers: 2", "no option 'wrokers'; did you mean 'workers'"),
+        ("workers: many", "Option workers: input should be a valid integer"),
+        ("workers: 0", "Option workers: input should be greater"),
+        ("host-cache-gb: .nan", "Option host_cache_gb"),
+        ("workers: 1\nworkers: 2", "line 2: 'workers' is set twice"),
+        ("engine:\n  workers: 2", "line 1: .* cannot be nested"),
+        ("workers: [1", "line 1, is not valid YAML"),
+        ("- workers", "option: value"),
+        ("version: 2", "format version 2"),
+        pytest.param("#" * 2**21, "larger than", id="huge"),
+        pytest.param("a: " + "[" * 5000, "not valid YAML", id="deep"),
+    ],
+)
+def test_a_wrong_file_is_named_with_its_mistake(content, message, config):
+    with pytest.raises(ConfigError, match=f"fleet.yaml.*{message}"):
+        read_config(config(content), ServeOptions)
+
+
+PIECES = [*ServeOptions.model_fields, *"\n\n\n:-[]{},&*!|>'\"#%@ \t", ": ", ": ", "\\U0", "version"]
+
+
+@given(
+    st.binary(max_size=40) | st.lists(st.sampled_from(PIECES) | st.text(max_size=3)).map("".join)
+)
+def test_no_file_gives_anything_but_options_or_a_config_error(config, content):
+    try:
+        values = read_config(config(content), ServeOptions)
+    except ConfigError as error:
+        assert "fleet.yaml" in str(error)
+    else:
+        assert values.keys() <= ServeOptions.model_fields.keys()

@@ -1,0 +1,64 @@
+"""Values come out of the internal messages as they went in."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from warmfleet.cache.events import CacheEvents
+from warmfleet.messages import generation as g
+from warmfleet.messages.cache_report import CacheReport
+from warmfleet.messages.placement import CacheHint, Member, Placement, PlaceRequest, PullSource
+from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
+from warmfleet.rpc import control, generation
+
+HASHES = np.array([[1, 2**64 - 1], [3, 4]], np.uint64)
+INTS = np.array([5, 6], np.int32)
+MEMBER = Member(3, 2**40, "[::1]:9")
+HINT = CacheHint(1, 2, PullSource("127.0.0.1:9", 2, 0.5))
+REPORT = CacheReport(*range(1, 9))
+KEY = 2**63 - 1
+FULL = g.Sampling(9, 2**64 - 1, 0.7, 5, 0.9, 0.1, 2, (1, 2), 0.1, 0.2, 1.3, ((4, -1.5),), 0, 3, "")
+STATS = WorkerStats(*range(1, 15), (1,) * 9, *range(16, 21), REPORT, 22)
+NEWS = EngineNews(STATS, CacheEvents(HASHES, np.array([0, 3], np.uint8)), True, 0, (KEY,), (1,))
+
+
+def logprobs(width):
+    top = np.full((2, width), -1.5, np.float32)
+    return g.Logprobs(np.array([-1, -2], np.float32), np.ones((2, width), np.int32), top)
+
+
+STEP = g.StepOutput(
+    (g.Start(KEY, REPORT, 0.5, 1.5, logprobs(0)), g.Start(1, REPORT, 0, 0)),
+    np.array([KEY, 1], np.int64),
+    INTS,
+    INTS,
+    {1: logprobs(3)},
+    (g.End(KEY, 5, g.EndReason.LENGTH),),
+    (g.Failure(1, "bad", "prompt"), g.Failure(2, "lost")),
+)
+SUBMISSION = g.Submission(
+    KEY, "é", INTS, b"root", HASHES, FULL, (g.Choice(2, (7, 8)),), g.Priority.BATCH, 4, HINT
+)
+
+
+@pytest.mark.parametrize(
+    ("module", "kind", "value"),
+    [
+        (generation, "submission", SUBMISSION),
+        (generation, "submission", g.Submission(0, "", INTS, b"", HASHES[:0], g.Sampling(0))),
+        (generation, "step", STEP),
+        (control, "report", WorkerReport(MEMBER, 7, NEWS, True, 0.25)),
+        (control, "report", WorkerReport(MEMBER, 8, EngineNews(WorkerStats()))),
+        (control, "question", PlaceRequest(KEY, HASHES, 40, 9, 2, (1, 5))),
+    ],
+)
+def test_a_value_survives_the_wire(module, kind, value):
+    message = getattr(module, f"encode_{kind}")(value)
+    decoded = getattr(module, f"decode_{kind}")(message.FromString(message.SerializeToString()))
+    np.testing.assert_equal(dataclasses.asdict(decoded), dataclasses.asdict(value))
+
+
+@pytest.mark.parametrize("placement", [None, Placement(MEMBER, HINT)])
+def test_an_answer_may_name_no_worker(placement):
+    assert control.decode_answer(control.encode_answer(KEY, placement)) == placement
