@@ -29,7 +29,7 @@ DECODE_WEIGHT = 0.5
 # For each token that a pool has lately taken in beyond the fleet's least. Pools that turn over at
 # the same pace evict like one large pool.
 INTAKE_WEIGHT = 0.075
-# The most that intake can cost, for each prompt token: never enough to move a conversation.
+# The most that intake can cost, for each prompt token: alone, it moves no conversation.
 MAX_INTAKE_COST = 0.3
 
 LOAD = np.dtype(
@@ -58,6 +58,7 @@ class Job(NamedTuple):
     pull_token_s: float  # to pull one
     heat: float  # divides the cost of copying its prefix
     held_blocks: int  # the longest prefix on a worker that could take the request
+    holder: int
     evicted_blocks: int  # that follow it, and that were once cached
     evicted_by: int  # the worker that had them, or -1
     stored_blocks: int  # the longest prefix that a peer can lend now
@@ -91,10 +92,10 @@ def cheapest(
 ) -> tuple[int, int, float]:
     """The best worker, the prefix it should pull (0 for none), and the wait until it computes."""
     block_s = job.block_size * job.token_s
-    least_intake = np.inf  # as a share of the pool
+    least_intake = np.inf
     for slot in range(len(loads)):
         if candidates[slot]:
-            least_intake = min(least_intake, loads[slot].intake_tokens / loads[slot].pool_tokens)
+            least_intake = min(least_intake, _intake(loads, slot))
     best, least_cost = (0, 0, 0.0), np.inf
     for slot in range(len(loads)):
         if not candidates[slot]:
@@ -105,7 +106,9 @@ def cheapest(
             free_s += max(0.0, load.pulling_until_s - job.now_s)
         cost, pulled, wait_s = _prefill_cost(job, own, free_s)
         cost += (stored[slot] - on_device[slot]) * job.block_size * job.pull_token_s
-        cost += DUPLICATE_WEIGHT * (job.held_blocks - own) * block_s / job.heat
+        # Room is cheaper in a pool that lags the holder's, and free in a new worker's.
+        lag = min(1.0, max(0.0, _intake(loads, job.holder) - _intake(loads, slot)))
+        cost += DUPLICATE_WEIGHT * (1 - lag) * (job.held_blocks - own) * block_s / job.heat
         if slot != job.evicted_by:
             cost += STRANGER_WEIGHT * job.evicted_blocks * block_s
         cost += DECODE_WEIGHT * load.num_sequences * job.num_output_tokens * job.token_s
@@ -119,6 +122,12 @@ def cheapest(
 
 
 @compiled()
+def _intake(loads: Loads, slot: int) -> float:
+    """In pools: about 1 for each worker of an even fleet whose cache is full."""
+    return float(loads[slot].intake_tokens / max(1.0, loads[slot].pool_tokens))
+
+
+@compiled()
 def _prefill_cost(job: Job, own_blocks: int, free_s: float) -> tuple[float, int, float]:
     """The cheapest of computing, pulling what is stored, and waiting to pull what is expected."""
     token_cost = COMPUTE_WEIGHT * job.token_s
@@ -127,10 +136,10 @@ def _prefill_cost(job: Job, own_blocks: int, free_s: float) -> tuple[float, int,
         num_pulled = (blocks - own_blocks) * job.block_size
         pull_s = PULL_SETUP_S + num_pulled * job.pull_token_s
         if num_pulled > 0 and pull_s < num_pulled * job.token_s:
-            wait_s = max(free_s, ready_s + pull_s)
-            cost = wait_s + (job.num_tokens - blocks * job.block_size) * token_cost
+            cost = max(free_s, ready_s + pull_s / job.heat)
+            cost += (job.num_tokens - blocks * job.block_size) * token_cost
             if cost < best[0]:
-                best = cost, blocks, wait_s
+                best = cost, blocks, max(free_s, ready_s + pull_s)
     return best
 
 

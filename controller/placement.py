@@ -112,7 +112,7 @@ class Placer:
         stored = self._stored_offer(match)
         expected = self._expected_offer(request.hashes, stored, loads, match, token_s, now_s)
         held = match.expected * candidates
-        holder = held.argmax()
+        holder = int(held.argmax())
         held_blocks = int(held[holder])
         share_of_pool = held_blocks * self._block_size / max(1, loads[holder]["pool_tokens"].item())
         job = costs.Job(
@@ -124,6 +124,7 @@ class Placer:
             pull_token_s=pull_token_s,
             heat=self._heat.count(request.hashes[:held_blocks], share_of_pool, len(self._workers)),
             held_blocks=held_blocks,
+            holder=holder,
             evicted_blocks=max(0, match.num_seen - held_blocks),
             evicted_by=-1 if match.evicted_by is None else match.evicted_by,
             stored_blocks=stored.num_blocks,
@@ -224,7 +225,7 @@ class Placer:
 
     def _warm_up(self) -> None:
         loads, blocks = np.ones(1, costs.LOAD), np.zeros(1, np.int64)
-        job = costs.Job(0.0, 1, 1, 1, *costs.token_times(loads), 1.0, 0, 0, 0, 0, 0, 0.0)
+        job = costs.Job(0.0, 1, 1, 1, *costs.token_times(loads), 1.0, 0, 0, 0, 0, 0, 0, 0.0)
         costs.cheapest(loads, np.ones(1, np.bool_), blocks, blocks, blocks, job)
         costs.queue_time(loads, 0, 1.0)
         costs.take_in(loads, 0, 1)

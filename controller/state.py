@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from warmfleet.controller.index import PrefixIndex
 from warmfleet.controller.placement import Placer
 from warmfleet.controller.rules import Rule
+from warmfleet.controller.traffic import FleetCurve
 from warmfleet.core.options import MAX_WORKERS, Routing
 from warmfleet.messages.placement import Member, Placement, PlaceRequest
 from warmfleet.messages.reports import WorkerReport, WorkerStats
@@ -44,6 +45,7 @@ class ControllerState:
         self._hang_timeout_s = hang_timeout_s
         self.index = PrefixIndex()
         self._placer = Placer(routing, block_size, self.index)
+        self._curve = FleetCurve(block_size)
         self._streams: dict[int, _Stream] = {}
         self._epochs: dict[int, int] = {}  # outlive the streams, so that no old epoch comes back
         self._num_events = self._num_gap_repairs = self._num_drift_repairs = 0
@@ -72,7 +74,9 @@ class ControllerState:
 
     def place(self, request: PlaceRequest, now: float) -> Placement | None:
         """None when no worker can take the request."""
-        return self._placer.place(request, now)
+        if placement := self._placer.place(request, now):
+            self._curve.note_prompt(request)
+        return placement
 
     def release(self, key: int) -> None:
         """Forgets a placement that never reached its worker."""
@@ -98,6 +102,7 @@ class ControllerState:
         Each worker is then asked for a snapshot, in case it has stored something since.
         """
         self._placer.reset()
+        self._curve.reset()
         self.index.clear()
         for stream in self._streams.values():
             stream.needs_snapshot, stream.asked_s = True, -math.inf
@@ -114,12 +119,15 @@ class ControllerState:
         )
 
     def index_stats(self) -> IndexStats:
+        prompt_tokens, *hit_tokens = self._curve.totals
         return IndexStats(
             entries=self.index.num_entries(),
             lag_s=max((report.age_s for report in self._joined()), default=0.0),
             events=self._num_events,
             gap_repairs=self._num_gap_repairs,
             drift_repairs=self._num_drift_repairs,
+            curve_prompt_tokens=prompt_tokens,
+            curve_hit_tokens=tuple(hit_tokens),
         )
 
     def check_invariants(self) -> None:
@@ -132,6 +140,7 @@ class ControllerState:
         slot, news = report.member.slot, report.news
         if news.is_snapshot:
             self.index.drop(slot)
+            self._curve.add_worker(slot, news.stats)
             stream.has_joined, stream.needs_snapshot, stream.asked_s = True, False, -math.inf
         elif report.sequence != stream.latest.sequence + 1 and not stream.needs_snapshot:
             stream.needs_snapshot = True
@@ -139,6 +148,8 @@ class ControllerState:
         if stream.has_joined and len(news.events):
             self.index.apply(slot, news.events)
             self._num_events += len(news.events)
+            if not news.is_snapshot:
+                self._curve.note_events(news.events)
         if news.digest not in (None, self.index.digest(slot)) and not stream.needs_snapshot:
             stream.needs_snapshot = True
             self._num_drift_repairs += 1
@@ -160,6 +171,7 @@ class ControllerState:
     def _remove(self, slot: int) -> None:
         if self._streams.pop(slot, None):
             self._placer.remove(slot)
+            self._curve.remove_worker(slot)
             self.index.drop(slot)
 
     def _joined(self) -> list[WorkerReport]:

@@ -103,6 +103,19 @@ def test_a_draining_worker_is_listed_but_is_no_member():
     assert fleet.state.index_stats().lag_s == 0.25
 
 
+def test_the_capacity_curve_counts_prompts_and_answers_and_survives_a_reset():
+    fleet = ScriptedFleet(2, free_blocks=5, host_free_blocks=5)
+    fleet.place(prompt(chat=4))
+    fleet.store(0, CHAT)
+    fleet.place(prompt(other=8))
+    fleet.place(CHAT)
+    fleet.state.reset()
+    fleet.place(CHAT)
+    stats = fleet.state.index_stats()
+    assert stats.curve_prompt_tokens == 28 * 16 + 4 * 5
+    assert stats.curve_hit_tokens == (2 * 16, *[8 * 16] * 4)
+
+
 class Worker:
     """A real pool in each tier, and the numbering of its reports."""
 

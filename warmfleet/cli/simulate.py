@@ -84,8 +84,6 @@ def _load(
     from warmfleet.simulator.trace import MOONCAKE_BLOCK_SIZE, read_trace
     from warmfleet.simulator.workloads import NUM_REQUESTS, generate
 
-    if not speedup > 0:
-        raise ConfigError("--speedup must be a number above 0.")
     if path and workload:
         raise ConfigError("Give a trace or --workload, not both.")
     if path:

@@ -1,0 +1,111 @@
+import itertools
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.placement import prompt
+from warmfleet.checkpoint import ModelConfig
+from warmfleet.core.errors import ConfigError
+from warmfleet.simulator.clairvoyant import clairvoyant_hit_rates
+from warmfleet.simulator.options import SimulationOptions, Workload
+from warmfleet.simulator.replay import replay
+from warmfleet.simulator.sizing import GIB, WORKING_BYTES, blocks_that_fit
+from warmfleet.simulator.trace import Trace, TraceRequest
+from warmfleet.simulator.workloads import generate
+
+LLAMA_8B = ModelConfig(128256, 4096, 14336, 32, 32, 8, 128, 8192, 1e-5, ())
+
+
+def ask(arrival_s, hashes, num_output=1):
+    return TraceRequest(arrival_s, 16 * len(hashes) + 4, num_output, hashes)
+
+
+def run(requests, **options):
+    defaults = {"workers": 1, "num_blocks": 1000, "prefill_tokens_per_s": 100}
+    return replay(Trace.of(16, requests), SimulationOptions.parse(defaults | options))
+
+
+def test_times_and_hits_are_those_worked_out_by_hand():
+    outcome = run([ask(0, prompt(a=6)), ask(0.5, prompt(a=6, b=1)), ask(10, prompt(c=1))])
+    assert outcome.hit_rate == 96 / (100 + 116 + 20)
+    assert outcome.mean_ttft_s == pytest.approx((1.0 + (0.5 + 0.2) + 0.2) / 3)
+    assert outcome.utilization == pytest.approx(1.4 / 10.2)
+
+
+def test_a_running_sequence_holds_its_blocks():
+    requests = [ask(0, prompt(a=6), num_output=21), ask(1, prompt(b=6))]
+    roomy, tight = (run(requests, num_blocks=n, decode_tokens_per_s=2) for n in (15, 14))
+    assert (roomy.mean_ttft_s, tight.mean_ttft_s) == pytest.approx((1, (1 + 11) / 2))
+
+
+def test_a_prompt_larger_than_the_pool_is_refused_and_the_others_run():
+    requests = [ask(0, prompt(a=8)), ask(1, prompt(b=6), num_output=999), ask(2, prompt(b=6))]
+    outcome = run(requests, num_blocks=8)
+    assert (outcome.num_refused, outcome.hit_rate) == (1, 96 / (132 + 200))
+    with pytest.raises(ConfigError, match="No prompt"):
+        run(requests, num_blocks=2)
+
+
+@pytest.mark.parametrize("gap_s", [0, 0.1])
+def test_a_cold_burst_computes_its_prefix_once_in_the_fleet(gap_s):
+    requests = [ask(gap_s * n, prompt(document=64, **{f"user{n}": 2}), 16) for n in range(32)]
+    outcome = run(requests, workers=4, prefill_tokens_per_s=250)
+    assert outcome.hit_rate == 31 * 1024 / (32 * 1060)
+    assert outcome.peer_hit_rate == 3 * 1024 / (32 * 1060)
+    assert run(requests, workers=4, pull_tokens_per_s=0).peer_hit_rate == 0
+
+
+def test_chats_that_fit_two_pools_but_not_one_stay_cached():
+    random, requests = np.random.default_rng(0), []
+    for turn in range(6):
+        for user in random.permutation(12):
+            hashes = prompt(system=16, **{f"user{user}": 30 + 4 * turn})
+            requests.append(ask(len(requests) * 1.5, hashes, 16))
+    fleet = {"workers": 2, "num_blocks": 400, "prefill_tokens_per_s": 250}
+    outcome = run(requests, **fleet)
+    assert outcome.hit_rate == run(requests, num_blocks=10_000).hit_rate
+    assert outcome.mean_ttft_s < run(requests, **fleet, routing="round-robin").mean_ttft_s / 2
+
+
+@pytest.mark.parametrize("workload", get_args(Workload))
+def test_a_fleet_is_close_to_one_pool_and_below_the_bound(workload):
+    trace = generate(workload, 800)
+    fleet = SimulationOptions(workers=4, num_blocks=500, eviction="lru", prefill_tokens_per_s=2e4)
+    outcome = replay(trace, fleet)
+    blind = replay(trace, fleet.model_copy(update={"routing": "round-robin"}))
+    one_pool = replay(trace, fleet.model_copy(update={"workers": 1, "num_blocks": 2000}))
+    assert blind.hit_rate < 0.95 * one_pool.hit_rate < outcome.hit_rate
+    assert outcome.hit_rate <= clairvoyant_hit_rates(trace, [2000])[0]
+    assert outcome.mean_ttft_s < blind.mean_ttft_s
+    assert outcome.load_imbalance < 1.15
+
+
+def test_a_seed_fixes_the_traffic():
+    a, b, c = (generate("shifting", 100, seed=seed).num_prompt_tokens for seed in (1, 1, 2))
+    assert a == b != c
+
+
+@given(st.text("abcde", min_size=1, max_size=10), st.integers(1, 3))
+def test_the_clairvoyant_bound_is_the_best_of_all_choices(names, capacity):
+    hits = {frozenset(): 0}  # the most that can end with each content of the cache
+    for name in names:
+        before, hits = hits, {}
+        for held, count in before.items():
+            for kept in itertools.combinations(held | {name}, min(capacity, len(held | {name}))):
+                hits[frozenset(kept)] = max(hits.get(frozenset(kept), 0), count + (name in held))
+    trace = Trace.of(16, [ask(n, prompt(**{name: 1})) for n, name in enumerate(names)])
+    assert clairvoyant_hit_rates(trace, [capacity]) == [16 * max(hits.values()) / (20 * len(names))]
+
+
+def test_blocks_follow_from_the_models_shape():
+    weight_bytes, token_bytes = 2 * 8_030_261_248, 128 * 1024  # Llama 3 8B's known figures
+    wanted = (72 * GIB - weight_bytes - WORKING_BYTES) // (512 * token_bytes)
+    assert blocks_that_fit(LLAMA_8B, 72 * GIB, 1, 512) == wanted
+    assert blocks_that_fit(LLAMA_8B, 72 * GIB, 2, 512) == pytest.approx(2 * wanted + 239, abs=2)
+    assert blocks_that_fit(replace(LLAMA_8B, fp8_block=(128, 128)), 72 * GIB, 1, 512) > wanted
+    with pytest.raises(ConfigError, match=r"15\.0 GiB for weights"):
+        blocks_that_fit(LLAMA_8B, 16 * GIB, 1, 512)
