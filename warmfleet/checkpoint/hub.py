@@ -32,7 +32,11 @@ def fetch_description(model: str, revision: str | None) -> Path:
     """The snapshot folder, named after its commit, with every file that we read but the weights."""
     with _hub_call(model, revision):
         import huggingface_hub as hub
-        from huggingface_hub.utils.tqdm import are_progress_bars_disabled
+        from huggingface_hub.utils.tqdm import (
+            are_progress_bars_disabled,
+            disable_progress_bars,
+            enable_progress_bars,
+        )
 
         config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
         cached = Path(config).parent if isinstance(config, str) else None
@@ -43,8 +47,8 @@ def fetch_description(model: str, revision: str | None) -> Path:
                 hub.model_info(model, revision=revision, timeout=timeout_s)
             with contextlib.ExitStack() as stack:
                 if not are_progress_bars_disabled():
-                    hub.utils.disable_progress_bars()
-                    stack.callback(hub.utils.enable_progress_bars)
+                    disable_progress_bars()
+                    stack.callback(enable_progress_bars)
                 folder = hub.snapshot_download(
                     model, revision=revision, allow_patterns=_SMALL_FILES
                 )

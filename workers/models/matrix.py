@@ -24,7 +24,8 @@ _E4M3 = _e4m3_values()
 def widen(values: NDArray[Any]) -> Floats:
     """A float32 copy. uint16 holds the bits of bfloat16, and uint8 those of FP8 (e4m3)."""
     if values.dtype == np.uint16:
-        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        wide: Floats = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return wide
     return _E4M3[values] if values.dtype == np.uint8 else values.astype(np.float32)
 
 

@@ -169,4 +169,5 @@ class Weights:
             return np.broadcast_to(scales, shape[0])[rows.start : rows.stop, None]
         height, width = self._whole.fp8_block or shape
         grid = widen(self._mapped(key, (-(-shape[0] // height), -(-shape[1] // width))))
-        return grid[np.ix_(np.array(rows) // height, np.array(columns) // width)]
+        each: Floats = grid[np.ix_(np.array(rows) // height, np.array(columns) // width)]
+        return each

@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor, distributed
+from torch._C._distributed_c10d import Store, TCPStore
 from torch.nn import functional
 
 from warmfleet.core.arrays import Floats
@@ -67,19 +68,19 @@ class ArrayPeers:
         return None if whole is None else whole.numpy()
 
 
-def _meet(links: Links, group: RankGroup) -> distributed.Store:
+def _meet(links: Links, group: RankGroup) -> Store:
     if group.rank:
-        return distributed.TCPStore(group.leader, links.share(None)[0], timeout=_TIMEOUT)
+        return TCPStore(group.leader, links.share(None)[0], timeout=_TIMEOUT)
     server = listen(group.host, 0)  # Left to itself, the store listens on every interface.
     port = server.getsockname()[1]
-    store = distributed.TCPStore(
+    store = TCPStore(
         group.host, port, is_master=True, timeout=_TIMEOUT, master_listen_fd=server.detach()
     )
     links.share(port)
     return store
 
 
-def _gloo(store: distributed.Store, group: RankGroup) -> Any:
+def _gloo(store: Store, group: RankGroup) -> Any:
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=group.host)]
@@ -87,7 +88,7 @@ def _gloo(store: distributed.Store, group: RankGroup) -> Any:
     return gloo(store, group.rank, group.size, options)
 
 
-def _nccl(store: distributed.Store, group: RankGroup) -> Any:
+def _nccl(store: Store, group: RankGroup) -> Any:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == group.host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")

@@ -2,9 +2,11 @@
 
 import bisect
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from warmfleet.core.arrays import BlockIds, Ints, Longs, Tokens
@@ -88,10 +90,9 @@ class DecodeGraphs:
         tables: BlockIds,
     ) -> list[Ints | Longs]:
         fills = (0, 0, self._spare_block * self._block_size, 1, self._spare_block)
-        padded = []
-        for array, fill in zip(
-            (token_ids, positions, kv_slots, key_lens, tables), fills, strict=True
-        ):
+        arrays: list[Ints | Longs] = [token_ids, positions, kv_slots, key_lens, tables]
+        padded: list[NDArray[Any]] = []
+        for array, fill in zip(arrays, fills, strict=True):
             padded.append(np.full((size, *array.shape[1:]), fill, array.dtype))
             padded[-1][: len(array)] = array
         key_starts = np.zeros(size + 1, np.int32)

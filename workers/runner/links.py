@@ -61,6 +61,7 @@ class Links:
         self.group = group
         self.rank, self.size = (group.rank, group.size) if group else (0, 1)
         self._sockets: list[socket.socket] = []
+        self._closing = False
         if group and group.size > 1:
             join = _connect if group.rank else _accept
             self._sockets = join(group, time.monotonic() + timeout_s)
@@ -103,14 +104,19 @@ class Links:
         def watch() -> None:
             with selector:
                 selector.select()
-                self.close()
+                if not self._closing:  # Else the first to leave would cut off the others' farewell.
+                    self.close()
                 for key in list(selector.get_map().values()):
                     assert isinstance(key.fileobj, socket.socket)
                     key.fileobj.close()
 
         threading.Thread(target=watch, name="rank-watch", daemon=True).start()
 
-    def close(self) -> None:
+    def close(self, farewell: bytes | None = None) -> None:
+        self._closing = True
+        if farewell is not None:
+            with contextlib.suppress(RankLostError):
+                self.send(farewell)
         for link in self._sockets:
             with contextlib.suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)

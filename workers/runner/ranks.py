@@ -55,9 +55,8 @@ class Leader(_Rank):
 
     def close(self) -> None:
         """Makes `follow` return on the other ranks. No step may be running."""
-        with contextlib.suppress(RankLostError):
-            self._links.send(_GOODBYE)
-        self._leave()
+        self._links.close(_GOODBYE)
+        self._leave_collectives()
 
 
 class Follower(_Rank):

@@ -97,8 +97,8 @@ def graph_error(runner: TorchRunner, graphs: DecodeGraphs) -> float:
             runner.graphs = used
             _fill(runner.pool[:, :, : count + shared])
             result = runner.run(plan)
-            written = runner.pool[-1].flatten(1, 2)[:, plan.kv_slots.tolist()]
-            outcomes.append((written.float().cpu().numpy(), result.logprobs))
+            slots = runner.pool[-1].flatten(1, 2)[:, plan.kv_slots.tolist()]
+            outcomes.append((slots.float().cpu().numpy(), result.logprobs))
         (expected, plain), (written, replayed) = outcomes
         errors.append(relative_error(written, expected))
         if plain and replayed:
@@ -114,4 +114,4 @@ def _fill(blocks: torch.Tensor) -> None:
 
 
 def relative_error(values: np.ndarray, expected: np.ndarray) -> float:
-    return float(np.linalg.norm(values - expected) / max(1e-9, np.linalg.norm(expected)))
+    return float(np.linalg.norm(values - expected) / (np.linalg.norm(expected) + 1e-9))

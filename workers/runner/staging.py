@@ -23,6 +23,7 @@ class Stager:
 
     def __init__(self, device: Device, num_bytes: int = 1 << 20) -> None:
         self._device = device
+        self._used = 0
         self._allocate(num_bytes)
 
     def put(self, array: NDArray[Any]) -> Tensor:
@@ -43,4 +44,3 @@ class Stager:
         self._pinned = self._device.host_buffer(num_bytes)
         self._bytes = self._pinned.numpy()
         self._remote = torch.zeros(num_bytes, dtype=torch.uint8, device=self._device.where)
-        self._used = 0

@@ -80,7 +80,7 @@ class TorchRunner:
     def write_blocks(self, block_ids: BlockIds, data: Bytes) -> None:
         with self._device.copying():
             for part in self._parts(len(block_ids)):
-                blocks = torch.from_numpy(np.require(data[part], requirements="CW"))
+                blocks = torch.from_numpy(np.require(data[part], requirements=["C", "W"]))
                 blocks = blocks.to(self._device.where).view(-1, *self._blocks.shape[1:])
                 self._blocks[self._index(block_ids[part])] = blocks
 
@@ -124,7 +124,7 @@ class TorchRunner:
 
     def _score(self, hidden: Tensor, targets: Tensor, num_top: int) -> Logprobs | None:
         parts = []
-        for start in range(0, max(1, len(targets)), ROWS_AT_ONCE):
+        for start in range(0, len(targets), ROWS_AT_ONCE):
             rows = slice(start, min(start + ROWS_AT_ONCE, len(targets)))
             logits = self._model.logits(hidden[rows])
             if logits is not None:

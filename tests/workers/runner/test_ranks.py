@@ -2,6 +2,7 @@ import contextlib
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
@@ -157,6 +158,21 @@ def test_an_idle_group_learns_of_a_death(threads):
     waiting = threads.submit(other.receive)
     dying.close()
     assert isinstance(waiting.exception(30), RankLostError)
+
+
+def test_the_first_rank_to_leave_does_not_cut_off_the_farewell_to_the_others(threads):
+    leader, quick, slow = threads.map(Links, new_group(3))
+    leader.close_when_one_closes()
+    send = leader.send
+
+    def send_late(message):
+        quick._sockets[0].shutdown(socket.SHUT_WR)
+        time.sleep(0.1)  # for the watcher to notice
+        send(message)
+
+    leader.send = send_late
+    leader.close(b"bye")
+    assert slow.receive() == b"bye"
 
 
 def test_a_rank_that_cannot_start_releases_the_other(model, threads):

@@ -17,6 +17,7 @@ from support.stepping import (
     random_prompts,
     small_options,
 )
+from warmfleet import LLM, SamplingParams
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.runner import start_gpu, torch_runner
 from warmfleet.workers.runner.build import MachineShare, start_runner
@@ -196,6 +197,25 @@ def test_blocks_survive_a_trip_through_the_host_and_a_copy_in_the_pool(model, mo
     plan = plan_of(info, [prompt] * 3, [39] * 3, np.stack([first, second, third]))
     top = runner.run(replace(plan, block_copies=np.stack([first, third], 1))).logprobs.top
     np.testing.assert_array_equal(top[1:], top[[0, 0]])
+
+
+def test_an_engine_gives_the_same_answers_on_either_runner(tiny_model, monkeypatch):
+    """With forks, chunks, cached prompts, penalties and scores, as the scheduler plans them."""
+    pretend_gpu(monkeypatch)
+    monkeypatch.setattr(torch_runner, "SHARING_PAYS_BYTES", 1)
+    prompts = random_prompts(0, 0, 5, 30, shared=32)
+    sampled = SamplingParams(n=3, max_tokens=4, temperature=1, top_p=0.9, seed=7)
+    scored = SamplingParams(max_tokens=3, temperature=0, repetition_penalty=2, prompt_logprobs=1)
+    limits = {"num_blocks": 32, "max_num_seqs": 8, "max_num_batched_tokens": 48}
+    tokens, scores = [], []
+    for device in ("cpu", "cuda"):
+        with LLM(tiny_model, device=device, dtype="float32", max_model_len=128, **limits) as llm:
+            results = llm.generate(prompt_token_ids=prompts, sampling_params=sampled)
+            results += llm.generate(prompt_token_ids=prompts[-1:], sampling_params=scored)
+        tokens.append([output.token_ids for result in results for output in result.outputs])
+        scores.append([x.logprob for row in results[-1].prompt_logprobs[1:] for x in row.values()])
+    assert tokens[0] == tokens[1]
+    np.testing.assert_allclose(*scores, atol=1e-3)
 
 
 def test_a_step_may_sample_nothing(model, monkeypatch):
