@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from itertools import zip_longest
 
+from warmfleet.cache.capacity import SCALES
 from warmfleet.messages.reports import EVICTION_AGE_BOUNDS_S, WorkerStats
 from warmfleet.messages.status import FleetStatus, IndexStats
 from warmfleet.metrics.series import Histogram, Scrape
@@ -102,3 +104,9 @@ def _add_index(scrape: Scrape, status: FleetStatus) -> None:
     scrape.gauge("index_lag_seconds", "Age of the workers' news when it is applied.", index.lag_s)
     scrape.counter("index_events", "Stores and removals applied to the index.", index.events)
     scrape.counter("index_repairs", "Snapshots asked of workers.", repairs, "cause")
+    curve = zip_longest(SCALES, index.curve_hit_tokens, fillvalue=0)
+    hits: _ByLabels = {(f"{scale:g}",): count for scale, count in curve}
+    text = "Of the curve's prompt tokens, the hits in an LRU cache of `scale` times the fleet's."
+    scrape.counter("capacity_hit_tokens", text, hits, "scale")
+    text = "Prompt tokens that the capacity curve has seen."
+    scrape.counter("capacity_prompt_tokens", text, index.curve_prompt_tokens)

@@ -24,7 +24,7 @@ class TraceRecorder:
             max(record.arrived_s - self._began_s, 0.0),
             record.num_prompt_tokens,
             record.num_generated_tokens // record.num_choices,
-            record.hash_with_answer(),
+            record.hashes[:0] if record.report.miss_bypassed else record.hash_with_answer(),
         )
 
     def close(self) -> None:

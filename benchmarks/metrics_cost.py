@@ -1,0 +1,131 @@
+"""What metrics cost, as a share of the CPU time of a fleet that serves as fast as it can.
+
+Metrics cannot be turned off, and 1% is below the noise between two runs. So each part is timed by
+itself, and multiplied by how often a real run needed it.
+"""
+
+import asyncio
+import contextlib
+import time
+
+import httpx
+import psutil
+from fleets import Served, random_tokens
+
+from warmfleet import Client, SamplingParams
+from warmfleet.cache.hashing import hash_blocks
+from warmfleet.controller.traffic import FleetCurve
+from warmfleet.frontend.observer import RequestRecord
+from warmfleet.messages.cache_report import CacheReport
+from warmfleet.messages.generation import Priority, Start
+from warmfleet.messages.placement import PlaceRequest
+from warmfleet.messages.reports import WorkerStats
+from warmfleet.messages.status import ControllerStatus, FleetStatus, WorkerStatus
+from warmfleet.metrics import Metrics
+
+REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS = 64, 64, 64
+BLOCK_SIZE, NUM_BLOCKS = 16, 1024
+SCRAPE_INTERVAL_S = 5
+GPU_TOKENS_PER_S = 25_000
+
+
+def cpu_s_each(action, count):
+    action(0)
+    started = time.process_time()
+    for number in range(1, count + 1):
+        action(number)
+    return (time.process_time() - started) / count
+
+
+def token_cost_s():
+    observers = [Metrics("default", None)]
+
+    def count(_):
+        for observer in observers:
+            observer.on_token(0.02)
+
+    return cpu_s_each(count, 300_000)
+
+
+def request_cost_s():
+    metrics, start = Metrics("default", None), Start(1, CacheReport(hit_local=64), 0.01, 0.1)
+    record = RequestRecord("r", "completed", Priority.ONLINE, 0, 1, None, None, 64, 64, 1, None)
+
+    def count(_):
+        metrics.on_placed(0.0004)
+        metrics.on_started(start, None, 64)
+        metrics.on_first_token(0.1)
+        metrics.on_finished(record)
+
+    return cpu_s_each(count, 30_000)
+
+
+def curve_cost_s():
+    """Of one call. A request makes one for its prompt, and at most one for each block stored."""
+    curve = FleetCurve(BLOCK_SIZE)
+    curve.add_worker(0, WorkerStats(free_blocks=2 * NUM_BLOCKS))
+    prompts = (random_tokens(PROMPT_TOKENS, seed) for seed in range(5001))
+    hashes = [hash_blocks(bytes(16), prompt, BLOCK_SIZE) for prompt in prompts]
+    requests = [PlaceRequest(0, each, PROMPT_TOKENS, OUTPUT_TOKENS) for each in hashes]
+    return cpu_s_each(lambda number: curve.note_prompt(requests[number]), 5000)
+
+
+def render_cost_s(num_workers):
+    workers = tuple(WorkerStatus(slot, "ready", stats=WorkerStats()) for slot in range(num_workers))
+
+    async def read_status():
+        return FleetStatus("default", "m", 16, num_workers, ControllerStatus("ready"), workers)
+
+    metrics = Metrics("default", read_status)
+    with asyncio.Runner() as runner:
+        return cpu_s_each(lambda _: runner.run(metrics.render()), 10)
+
+
+def fleet_cpu_s(served):
+    total = 0.0
+    for process in (psutil.Process(served.process.pid), *served.descendants()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
+def live_run():
+    """Seconds and CPU seconds of the requests, then CPU seconds of a scrape in all processes."""
+    params = SamplingParams(temperature=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True)
+    prompts = [random_tokens(PROMPT_TOKENS, seed) for seed in range(REQUESTS)]
+    with (
+        Served("serve", "--workers", 2, "--num-blocks", NUM_BLOCKS) as served,
+        Client(served.address) as client,
+        httpx.Client(base_url=served.url, trust_env=False) as http,
+    ):
+        started_s, before = time.monotonic(), fleet_cpu_s(served)
+        client.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+        wall_s, served_cpu_s = time.monotonic() - started_s, fleet_cpu_s(served)
+        for _ in range(100):
+            http.get("/metrics").raise_for_status()
+        return wall_s, served_cpu_s - before, (fleet_cpu_s(served) - served_cpu_s) / 100
+
+
+def main():
+    wall_s, cpu_s, scrape_s = live_run()
+    num_tokens, token_s = REQUESTS * OUTPUT_TOKENS, token_cost_s()
+    num_blocks = (PROMPT_TOKENS + OUTPUT_TOKENS) // BLOCK_SIZE
+    parts = {
+        "counting a token": (token_s, num_tokens),
+        "counting a request": (request_cost_s(), REQUESTS),
+        "a call of the capacity curve": (curve_cost_s(), REQUESTS * (1 + num_blocks)),
+        "a scrape, in all processes": (scrape_s, wall_s / SCRAPE_INTERVAL_S),
+    }
+    print(f"{num_tokens / wall_s:,.0f} generated tokens/s; {cpu_s:.1f} CPU s in {wall_s:.1f} s")
+    for name, (each_s, count) in parts.items():
+        print(f"{name:30} {each_s * 1e6:10,.2f} us {each_s * count / cpu_s:9.3%}")
+    print(f"{'all':44} {sum(each_s * count for each_s, count in parts.values()) / cpu_s:9.3%}")
+    print(
+        f"Counting {GPU_TOKENS_PER_S:,} tokens/s takes {token_s * GPU_TOKENS_PER_S:.2%} of a core."
+    )
+    for num_workers in (8, 64):
+        print(f"Rendering {num_workers} workers takes {render_cost_s(num_workers) * 1e3:.1f} ms.")
+
+
+if __name__ == "__main__":
+    main()
