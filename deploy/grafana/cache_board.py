@@ -1,0 +1,147 @@
+"""The cache dashboard: the hit rate, and why it is what it is."""
+
+from grafana_foundation_sdk.models import dashboard as model
+from panels import bars, dashboard, figure, graph
+from queries import increase, quantiles, rate, series, share, shared, total
+
+HITS = 'outcome=~"hit_.*"'
+
+
+def cache() -> model.Dashboard:
+    tokens, by_worker = "prompt_tokens_total", "worker_prompt_tokens_total"
+    curve_hits, curve_tokens = "capacity_hit_tokens_total", "capacity_prompt_tokens_total"
+    misses = 'outcome=~"miss_.*"'
+    worker_hits = total(shared(rate(by_worker, HITS), "worker, outcome"), "worker")
+    worker_tokens = total(shared(rate(by_worker), "worker, outcome"), "worker")
+
+    def outcomes(where: str) -> dict[str, str]:
+        return {"{{outcome}}": share(total(rate(tokens, where), "outcome"), total(rate(tokens)))}
+
+    def blocks(tier: str) -> dict[str, str]:
+        each = shared(series("worker_blocks", f'tier="{tier}"'), "worker, state")
+        return {"{{state}}": total(each, "state")}
+
+    def device_blocks(where: str = "") -> str:
+        each = series("worker_blocks", 'tier="device"' + where)
+        return total(shared(each, "worker, state"), "worker")
+
+    in_use = device_blocks(', state="running"')
+    return dashboard(
+        "cache",
+        {
+            "Hit rate": [
+                figure(
+                    "Hit rate",
+                    "Reused prompt tokens over all prompt tokens, in the time shown.",
+                    "percentunit",
+                    f"{total(increase(tokens, HITS))} / {total(increase(tokens))}",
+                    span=5,
+                    height=8,
+                ),
+                graph(
+                    "Hits by source",
+                    "The stack's height is the hit rate.",
+                    "percentunit",
+                    outcomes(HITS),
+                    span=14,
+                    stack=True,
+                ),
+                figure(
+                    "Prefill time saved",
+                    "Estimated from each worker's measured prefill rate, in the time shown.",
+                    "s",
+                    total(increase("prefill_saved_seconds_total")),
+                    span=5,
+                    height=8,
+                ),
+            ],
+            "Why it misses, and what more memory would do": [
+                graph(
+                    "Misses by cause",
+                    "miss_evicted: more memory helps. miss_elsewhere: another worker had it. "
+                    "miss_new: no cache could help. miss_tail: the last, partial block. "
+                    "miss_bypassed: the cache was not asked.",
+                    "percentunit",
+                    outcomes(misses),
+                    stack=True,
+                ),
+                bars(
+                    "Capacity curve",
+                    "The hit rate that the traffic of the time shown would reach in one LRU cache "
+                    "of this many times the fleet's size. If the bars are level, buy no memory.",
+                    {
+                        "{{scale}}x the cache": share(
+                            shared(increase(curve_hits), "scale"), shared(increase(curve_tokens))
+                        )
+                    },
+                ),
+                graph(
+                    "Capacity curve over time",
+                    "The same estimate, moment by moment.",
+                    "percentunit",
+                    {
+                        "{{scale}}x": share(
+                            shared(rate(curve_hits), "scale"), shared(rate(curve_tokens))
+                        )
+                    },
+                ),
+            ],
+            "Tiers": [
+                graph("Device blocks", "Of all workers.", "short", blocks("device"), 6, True),
+                graph(
+                    "Host blocks", "None without --host-cache-gb.", "short", blocks("host"), 6, True
+                ),
+                graph(
+                    "Evictions",
+                    "Blocks a second.",
+                    "short",
+                    {
+                        "{{tier}}": total(
+                            shared(rate("worker_evictions_total"), "worker, tier"), "tier"
+                        )
+                    },
+                    span=6,
+                ),
+                graph(
+                    "Age of evicted blocks",
+                    "Time since last use. Prefixes that return later than this will miss.",
+                    "s",
+                    quantiles(shared(rate("worker_eviction_age_seconds_bucket"), "worker, le")),
+                    span=6,
+                ),
+            ],
+            "Each worker": [
+                graph(
+                    "Hit rate by worker",
+                    "As the worker counts it: a request that failed over counts on each.",
+                    "percentunit",
+                    {"worker {{worker}}": f"{worker_hits} / {worker_tokens}"},
+                    span=6,
+                ),
+                graph(
+                    "Prompt tokens by worker",
+                    "Tokens a second, reused or not.",
+                    "short",
+                    {"worker {{worker}}": worker_tokens},
+                    span=6,
+                ),
+                graph(
+                    "Pool held by running requests",
+                    "What is left can keep prefixes. Near 100%, sequences are preempted.",
+                    "percentunit",
+                    {"worker {{worker}}": f"{in_use} / {device_blocks()}"},
+                    span=6,
+                ),
+                graph(
+                    "Pulls from peers",
+                    "Attempts a second.",
+                    "short",
+                    {
+                        "worker {{worker}}": shared(rate("worker_pulls_total"), "worker"),
+                        "failed": total(shared(rate("worker_failed_pulls_total"), "worker")),
+                    },
+                    span=6,
+                ),
+            ],
+        },
+    )

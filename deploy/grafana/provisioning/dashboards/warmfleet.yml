@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: warmfleet
+    folder: warmfleet
+    type: file
+    options:
+      path: /etc/warmfleet/dashboards

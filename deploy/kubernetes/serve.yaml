@@ -1,0 +1,181 @@
+# A serving fleet on KubeRay. It needs the Secret `warmfleet`; see docs/deployment.md.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: warmfleet
+data:  # Any option of `warmfleet serve`. Head and gateways read them when they start.
+  WARMFLEET_NAME: default
+  WARMFLEET_MODEL: HuggingFaceTB/SmolLM2-135M-Instruct
+  WARMFLEET_DEVICE: cuda
+  WARMFLEET_WORKERS: "2"
+  WARMFLEET_TENSOR_PARALLEL_SIZE: "1"
+  WARMFLEET_PLACEMENT_TIMEOUT: "1800"  # GPU nodes may have to start and pull the image.
+---
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: warmfleet
+spec:
+  rayVersion: 2.61.0
+  authOptions:
+    mode: token
+    secretName: warmfleet
+  headGroupSpec:
+    rayStartParams:
+      num-cpus: "0"
+      num-gpus: "0"
+    template:
+      metadata:
+        annotations:
+          ray.io/overwrite-container-cmd: "true"
+      spec:
+        enableServiceLinks: false  # A Service's WARMFLEET_* variables could pass for options.
+        terminationGracePeriodSeconds: 60
+        containers:
+          - name: head
+            image: warmfleet:0.1.0-cuda
+            # The fleet starts whenever the head does, and logs here. Its own gateway stays on
+            # loopback, for `kubectl exec`. KubeRay's probes ask Ray, so no load outlasts them.
+            command: [/bin/bash, -ec]
+            args:
+              - |
+                ulimit -n 65536
+                eval "${KUBERAY_GEN_RAY_START_CMD/--block/}"
+                exec warmfleet serve --ray-address auto
+            envFrom:
+              - configMapRef: {name: warmfleet}
+            env:
+              - name: HF_TOKEN
+                valueFrom:
+                  secretKeyRef: {name: warmfleet, key: hf_token, optional: true}
+            resources:
+              requests: {cpu: "2", memory: 8Gi}
+              limits: {memory: 8Gi}
+  workerGroupSpecs:
+    - groupName: gpu
+      replicas: 2  # WARMFLEET_WORKERS; each pod has WARMFLEET_TENSOR_PARALLEL_SIZE GPUs.
+      minReplicas: 0
+      maxReplicas: 16
+      rayStartParams: {}
+      template:
+        spec:
+          enableServiceLinks: false
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: worker
+              image: warmfleet:0.1.0-cuda
+              env:
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: warmfleet, key: hf_token, optional: true}
+              resources:  # Add --host-cache-gb to the memory.
+                requests: {cpu: "4", memory: 24Gi, nvidia.com/gpu: "1"}
+                limits: {cpu: "4", memory: 24Gi, nvidia.com/gpu: "1"}
+              volumeMounts:
+                - {name: cache, mountPath: /home/warmfleet/.cache}
+          volumes:
+            - name: cache  # With a shared volume, the model is downloaded once.
+              emptyDir: {}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: warmfleet-gateway
+spec:
+  replicas: 2
+  progressDeadlineSeconds: 3900  # longer than the start-up probe
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: warmfleet
+      app.kubernetes.io/component: gateway
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: warmfleet
+        app.kubernetes.io/component: gateway
+    spec:
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 60  # longer than the pause and --drain-timeout together
+      containers:
+        - name: gateway
+          image: warmfleet:0.1.0-cuda
+          # A gateway runs on a Ray node. While there is no fleet it exits, and is started again.
+          command: [/bin/bash, -ec]
+          args:
+            - |
+              ulimit -n 65536
+              ray start --address=warmfleet-head-svc:6379 --num-cpus=0 --num-gpus=0 \
+                --object-store-memory=100000000
+              exec warmfleet gateway --ray-address auto --host 0.0.0.0
+          envFrom:
+            - configMapRef: {name: warmfleet}
+          env:
+            - name: RAY_AUTH_MODE
+              value: token
+            - name: RAY_AUTH_TOKEN
+              valueFrom:
+                secretKeyRef: {name: warmfleet, key: auth_token}
+            - name: WARMFLEET_API_KEY
+              valueFrom:
+                secretKeyRef: {name: warmfleet, key: api_key}
+            - name: WARMFLEET_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: warmfleet, key: admin_key, optional: true}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: warmfleet, key: hf_token, optional: true}
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 50051}
+          startupProbe:  # An hour: the ports open only when a worker has loaded the model.
+            httpGet: {path: /live, port: http}
+            periodSeconds: 5
+            failureThreshold: 720
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet: {path: /live, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          lifecycle:
+            preStop:  # The Service stops sending requests here before draining refuses them.
+              exec:
+                command: [sleep, "5"]
+          resources:
+            requests: {cpu: "2", memory: 4Gi}
+            limits: {memory: 4Gi}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: 256Mi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: warmfleet
+spec:
+  selector:
+    app.kubernetes.io/name: warmfleet
+    app.kubernetes.io/component: gateway
+  ports:
+    - {name: http, port: 8000, targetPort: http, appProtocol: http}
+    - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+---
+# Names every gateway pod, for Prometheus.
+apiVersion: v1
+kind: Service
+metadata:
+  name: warmfleet-gateways
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true  # A gateway with no worker has the most to tell.
+  selector:
+    app.kubernetes.io/name: warmfleet
+    app.kubernetes.io/component: gateway
+  ports:
+    - {name: http, port: 8000, targetPort: http}

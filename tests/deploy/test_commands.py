@@ -1,0 +1,114 @@
+"""Every command, flag and variable in `deploy/` and its manual exists. Nothing is started."""
+
+import functools
+import json
+import re
+import shlex
+
+import httpx
+import pytest
+import typer
+import yaml
+
+from support.manifests import COMPOSE_FILES, DOCKERFILE, containers, named, resources
+from support.monitoring import DEPLOY, ROOT, check
+from warmfleet.cli.main import app
+from warmfleet.core.options import ServeOptions
+
+MANUAL = [ROOT / "docs" / "deployment.md", ROOT / "docs" / "monitoring.md"]
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+
+
+@functools.cache
+def commands(program):
+    from ray.scripts.scripts import cli
+
+    return {"warmfleet": typer.main.get_command(app), "ray": cli}[program].commands
+
+
+def parse(program, name, *arguments):
+    """What the program's own parser makes of a command line."""
+    return commands(program)[name].make_context(name, list(arguments)).params
+
+
+def lines_of(container):
+    """Runs a container's script with `ray`, `warmfleet` and `exec` only printing their words."""
+    printing = (
+        'ray() { echo ray "${@@Q}"; }; warmfleet() { echo warmfleet "${@@Q}"; }; '
+        'exec() { "$@"; }; ulimit() { :; }\n'
+    )
+    generated = {"KUBERAY_GEN_RAY_START_CMD": "ray start --head  --block  --num-cpus=0 "}
+    printed = check(*container["command"], printing + container["args"][0], env=generated)
+    return [shlex.split(line) for line in printed.splitlines()]
+
+
+def test_the_parser_refuses_what_does_not_exist():
+    for line in (["warmfleet", "serve", "--wokers", "2"], ["ray", "start", "--haed"]):
+        with pytest.raises(Exception, match="No such option"):
+            parse(*line)
+
+
+def test_the_images_and_composes_commands_exist():
+    (default,) = re.findall(r"^CMD (.*)", DOCKERFILE.read_text(), re.MULTILINE)
+    service = yaml.safe_load(COMPOSE_FILES[0].read_text())["services"]["warmfleet"]
+    for arguments in (json.loads(default), service["command"]):
+        assert parse("warmfleet", *arguments)["option_host"] == "0.0.0.0"
+
+
+def test_pods_join_ray_without_blocking_and_then_run_warmfleet():
+    scripts = {c["name"]: lines_of(c) for c in containers() if "command" in c}
+    assert {name: [line[:2] for line in lines] for name, lines in scripts.items()} == {
+        "head": [["ray", "start"], ["warmfleet", "serve"]],
+        "gateway": [["ray", "start"], ["warmfleet", "gateway"]],
+    }
+    for joining, running in scripts.values():
+        assert not parse(*joining)["block"] and parse(*joining)["num_cpus"] == 0
+        assert parse(*running)["option_ray_address"] == "auto"
+
+
+def test_the_batch_job_asks_for_the_gpus_that_its_cluster_has():
+    (job,) = resources("RayJob")
+    (group,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    assert parse(*shlex.split(job["spec"]["entrypoint"]))["option_workers"] == group["replicas"]
+
+
+def test_the_serving_fleets_options_are_valid_and_fit_its_cluster():
+    (config,), (cluster,) = resources("ConfigMap"), resources("RayCluster")
+    options = ServeOptions.parse(
+        {name.removeprefix("WARMFLEET_").lower(): value for name, value in config["data"].items()}
+    )
+    (group,) = cluster["spec"]["workerGroupSpecs"]
+    gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    assert (options.workers, options.tensor_parallel_size) == (group["replicas"], int(gpus))
+
+
+def test_ray_has_every_start_parameter():
+    for parameters in named("rayStartParams"):
+        parse("ray", "start", *(f"--{name}={value}" for name, value in parameters.items()))
+
+
+def test_every_variable_and_every_flag_named_in_passing_exists():
+    parameters = [p for command in commands("warmfleet").values() for p in command.params]
+    text = "".join(path.read_text() for path in [*DEPLOY.rglob("*.y*ml"), DOCKERFILE, *MANUAL])
+    assert set(re.findall(r"WARMFLEET_[A-Z_]+", text)) <= {p.envvar for p in parameters}
+    parameters += commands("ray")["start"].params
+    flags = {flag for parameter in parameters for flag in parameter.opts}
+    assert set(re.findall(r"`(--[a-z-]+)", text)) <= flags
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda path: path.name)
+def test_the_manuals_commands_exist(page):
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+    pattern = r"(?:^|-- )((?:warmfleet|ray) .*)"
+    lines = re.findall(pattern, blocks.replace("\\\n", ""), re.MULTILINE)
+    assert lines
+    for line in lines:
+        parse(*shlex.split(line, comments=True))
+
+
+def test_a_gateway_answers_every_probe(fleet):
+    paths = {probe["path"] for probe in named("httpGet")}
+    paths.update(re.findall(r":8000(/\w+)", COMPOSE_FILES[0].read_text()))
+    for path in paths:
+        assert httpx.get(fleet.url + path, trust_env=False).status_code == 200
