@@ -21,7 +21,7 @@ class Ledger:
         self._limits = limits
         self._roster = roster
         self.requests: dict[RequestKey, Request] = {}
-        self.scoring: dict[RequestKey, Request] = {}  # those that still need prompt logprobs
+        self.num_scoring = 0  # requests that still need their prompt's log-probabilities
         self.stop_counts = np.zeros(limits.vocab_size, np.int32)  # requests, by stop token
         self.num_sequences = 0
         self.outbox = Outbox()
@@ -45,8 +45,7 @@ class Ledger:
         """Queues a submission that has passed `intake.check`."""
         request = new_request(submission, constraints, self._limits, now_s)
         self.requests[submission.key] = request
-        if request.scores is not None:
-            self.scoring[submission.key] = request
+        self.num_scoring += request.scores is not None
         for token_id in request.stop_token_ids:
             self.stop_counts[token_id] += 1
         self.num_sequences += len(request.sequences)
@@ -120,6 +119,6 @@ class Ledger:
             self._settle(request)
 
     def _settle(self, request: Request) -> None:
+        self.num_scoring -= request.scores is not None
         request.has_started, request.scores = True, None
-        self.scoring.pop(request.submission.key, None)
         self.settle(request.submission.key)

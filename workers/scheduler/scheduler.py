@@ -41,11 +41,12 @@ class Scheduler:
         self._admitted.clear()
         roster.make_way_for_online()
         num_preemptions = roster.num_preemptions
-        suspect = self._next_suspect()
-        if (grown := roster.grow(suspect)) is None:
-            return None
-        if suspect is not None and suspect.state is not State.RUNNING:
-            return self.plan(now_s)
+        while True:
+            suspect = self._next_suspect()
+            if (grown := roster.grow(suspect)) is None:
+                return None
+            if suspect is None or suspect.state is State.RUNNING:
+                break
         candidates, new_blocks = grown
         budget, unhashed = kernels.schedule(
             slots.rows,
@@ -65,12 +66,8 @@ class Scheduler:
             candidates = roster.running_slots()
         if not len(candidates):
             return None
-        scoring = [
-            sequence
-            for request in self.ledger.scoring.values()
-            if (sequence := request.sequences[0]).state is State.RUNNING
-            and suspect in (None, sequence)
-        ]
+        seated = (slots.occupants[slot] for slot in candidates) if self.ledger.num_scoring else ()
+        scoring = [sequence for sequence in seated if sequence.request.scores is not None]
         return build_step(slots, candidates, promised, scoring, limits.block_size)
 
     def commit(self, step: Step, result: StepResult, prefill_tokens_per_s: float) -> StepOutput:
