@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.bodies import bodies
+from support.http_gateway import FaultyBackend
 from support.served import eventually
 from warmfleet.core.errors import GenerationError, StartupError
 from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
@@ -39,19 +40,6 @@ def posted(gateway, body, size=None):
     with socket.create_connection(("127.0.0.1", gateway.http.port), timeout=30) as connection:
         connection.sendall(head.encode() + data)
         yield connection
-
-
-class HeldBackend:
-    """Takes requests and answers none, as a busy fleet would."""
-
-    def __init__(self, backend):
-        self.spec, self.enable_prefix_caching = backend.spec, True
-
-    def submit(self, submission, sink):
-        return self
-
-    def cancel(self, choice=None):
-        pass
 
 
 def test_models_lists_the_one_model_and_others_are_not_found(client, http):
@@ -154,7 +142,7 @@ def test_a_huge_body_is_refused_before_it_is_sent(gateway, http):
 
 
 def test_a_full_queue_gets_429_with_a_retry_hint_until_a_client_leaves(engine):
-    with engine.gateway(HeldBackend(engine.backend), max_queued_requests=1) as gateway:
+    with engine.gateway(FaultyBackend(engine.backend), max_queued_requests=1) as gateway:
         with posted(gateway, LONG | {"stream": True}):
             eventually(lambda: gateway.frontend.num_queued)
             with pytest.raises(openai.RateLimitError) as refusal:
@@ -175,15 +163,10 @@ def test_a_client_that_leaves_stops_its_work(engine, stream, prompts):
 
 
 def test_a_failure_in_mid_stream_reaches_the_client_as_an_error(engine):
-    class Failing(HeldBackend):
-        def submit(self, submission, sink):
-            self.sink = sink
-            return engine.backend.submit(submission, sink)
-
     async def fail():
-        backend.sink.on_error(GenerationError("It broke."))
+        backend.last_sink.on_error(GenerationError("It broke."))
 
-    backend = Failing(engine.backend)
+    backend = FaultyBackend(engine.backend, lambda request_id: None)
     with engine.gateway(backend) as gateway:
         create = gateway.client().completions.create
         stream = create(model="tiny", prompt="Hi", stream=True, extra_body=LONG)
@@ -201,7 +184,7 @@ def test_stopping_lets_a_stream_finish_within_the_grace_and_cuts_it_after(engine
             assert response.read().endswith(b"data: [DONE]\n\n")
         with pytest.raises(httpx.ConnectError):
             httpx.get(f"{gateway.url}/live")
-    with engine.gateway(HeldBackend(engine.backend)) as gateway, posted(gateway, body):
+    with engine.gateway(FaultyBackend(engine.backend)) as gateway, posted(gateway, body):
         eventually(lambda: gateway.frontend.num_active)
         engine.call(gateway.http.stop(0.1))
         assert [record.outcome for record in gateway.records] == ["cancelled"]

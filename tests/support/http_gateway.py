@@ -89,3 +89,26 @@ class Gateway:
         pass
 
     on_started = on_first_token = on_token = _ignore
+
+
+HOLD = object()
+
+
+class FaultyBackend:
+    """`fault` maps a request's id to None to run it, an error to fail it, or HOLD to ignore it."""
+
+    def __init__(self, backend, fault=lambda request_id: HOLD):
+        self.spec, self.enable_prefix_caching = backend.spec, True
+        self._backend, self.fault = backend, fault
+
+    def submit(self, submission, sink):
+        self.last_sink = sink
+        fault = self.fault(submission.request_id)
+        if not fault:
+            return self._backend.submit(submission, sink)
+        if fault is not HOLD:
+            asyncio.get_running_loop().call_soon(sink.on_error, fault)
+        return self
+
+    def cancel(self, choice=None):
+        pass

@@ -15,7 +15,7 @@ from warmfleet.batch.plan import Plan
 from warmfleet.batch.progress import say, showing_progress
 from warmfleet.batch.records import error_record
 from warmfleet.batch.runner import Runner, Totals
-from warmfleet.batch.targets import open_target
+from warmfleet.batch.targets import open_target, options_of_fleet
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.textfile import read_text
@@ -52,6 +52,7 @@ def run_job(source: str, destination: str, options: BatchOptions, overwrite: boo
 def check_job(source: str, destination: str, options: BatchOptions) -> None:
     """A dry run: reads the model's description and tokenizer, and writes nothing."""
     reading, _ = _locate(source, destination, options)
+    options = uvloop.run(options_of_fleet(options))
     checkpoint = open_checkpoint(options.model, options.revision)
     preparer = Preparer(checkpoint, options, options.max_model_len)
     forecast = Forecast(

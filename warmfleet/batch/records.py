@@ -11,7 +11,6 @@ from warmfleet.openai_api.errors import describe
 
 _START = b'{"id":"batch_req_'
 _ID = re.compile(r"batch_req_([0-9]{1,18})")
-_FINAL_CODES = ("invalid_request", "model_not_found")
 
 
 class ForeignOutputError(ConfigError):
@@ -65,7 +64,7 @@ def read_records(lines: Iterable[bytes], name: str) -> Iterator[Record]:
             case {"id": str(text), "error": {"code": code, "message": str(message)}} if (
                 found := _ID.fullmatch(text)
             ):
-                if code not in _FINAL_CODES:
+                if code == "server_error":
                     return
                 yield Record(int(found[1]), data, message)
             case _:

@@ -45,10 +45,10 @@ class FileStore:
     def __init__(self, location: Location) -> None:
         assert location.local
         self._name = location.name
-        self._path = location.local
-        self._state = Path(f"{self._path.resolve()}{STATE_SUFFIX}")
+        self._path = location.local.resolve()
+        self._state = Path(f"{self._path}{STATE_SUFFIX}")
         self._kept_bytes = 0
-        if self._path.exists() and not self._path.is_file():
+        if location.local.exists() and not location.local.is_file():
             raise ConfigError(f"The output {self._name} must be a regular file.")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._is_needless = not self._path.exists()

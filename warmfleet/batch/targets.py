@@ -63,14 +63,30 @@ async def open_target(options: BatchOptions) -> AsyncIterator[Target]:
             finally:
                 await frontend.drain(0)
         return
-    async with AsyncClient(
-        options.address,
-        api_key=options.api_key.get_secret_value() if options.api_key else None,
-        tls=options.tls_ca or options.tls,
-        priority="batch",
-    ) as client:
+    async with _connect(options.address, options) as client:
         info = await client.model_info()
         if "model" in options.model_fields_set and options.model != info.name:
             served = f"The fleet at {options.address} serves {info.name}"
             raise ConfigError(f"{served}, not {options.model}; leave --model out to use it.")
         yield _RunningFleet(client, info)
+
+
+async def options_of_fleet(options: BatchOptions) -> BatchOptions:
+    """For a dry run, which needs the model's tokenizer: by its served name, or from `--model`."""
+    if options.address is None:
+        return options
+    async with _connect(options.address, options) as client:
+        info = await client.model_info()
+    theirs = {
+        "model": options.model if "model" in options.model_fields_set else info.name,
+        "served_model_name": options.served_model_name or info.name,
+        "max_model_len": info.max_model_len,
+        "block_size": info.block_size,
+        "enable_prefix_caching": info.enable_prefix_caching,
+    }
+    return options.model_copy(update=theirs | {"address": None})
+
+
+def _connect(address: str, options: BatchOptions) -> AsyncClient:
+    key = options.api_key.get_secret_value() if options.api_key else None
+    return AsyncClient(address, api_key=key, tls=options.tls_ca or options.tls, priority="batch")
