@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Longs
+from warmfleet.workers.cpu import amx
 from warmfleet.workers.cpu.machine import LANES, PANEL
 from warmfleet.workers.cpu.memory import aligned_zeros
 from warmfleet.workers.cpu.packing import PackedMatrix
@@ -16,7 +17,7 @@ from warmfleet.workers.cpu.tiles import THIN_PANELS, THIN_ROWS, multiply_thin, m
 
 # A task multiplies a block of rows, which stays in the second-level cache, by a few panels.
 _BLOCK_FLOATS = 80_000
-_MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 48, 96
+_MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 48, 3 * amx.ROWS
 _MAX_TASK_PANELS = 8
 _TASKS_PER_THREAD = 16
 SCRATCH_FLOATS = _MAX_TASK_PANELS * _MAX_BLOCK_ROWS * PANEL
@@ -88,12 +89,12 @@ def _finish(op: _Linear, sums: Floats, first_row: int, num_rows: int, panel: int
 def _multiply_block(
     op: _Linear, first_row: int, num_rows: int, first_panel: int, num_panels: int, scratch: Floats
 ) -> None:
-    most_depth = _BLOCK_FLOATS // num_rows // 16 * 16
+    most_depth = _BLOCK_FLOATS // num_rows // amx.DEPTH * amx.DEPTH
     for start in range(0, op.depth, most_depth):
         depth = min(most_depth, op.depth - start)
         x = at(op.x, first_row * op.x_stride + start)
         for index in range(num_panels):
-            sums = at(scratch, (index if depth < op.depth else 0) * num_rows * PANEL)
+            sums = at(scratch, (index if depth < op.depth else 0) * _MAX_BLOCK_ROWS * PANEL)
             panel = at(op.panels, ((first_panel + index) * op.depth + start) * PANEL)
             upcoming = at(panel, op.depth * PANEL)
             multiply_weights(sums, x, op.x_stride, panel, num_rows, depth, start > 0, upcoming)

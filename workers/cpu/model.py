@@ -10,6 +10,7 @@ from warmfleet.core.arrays import Floats, Ints, Longs, Tokens
 from warmfleet.workers.cpu import linear
 from warmfleet.workers.cpu.attention import Attention
 from warmfleet.workers.cpu.attention_plan import NO_PIECES, Planner
+from warmfleet.workers.cpu.bfloat16 import Rounder, has_fast_products
 from warmfleet.workers.cpu.linear import Finish
 from warmfleet.workers.cpu.memory import Arena, activations
 from warmfleet.workers.cpu.packing import PackedMatrix, interleave, pack, pack_vector
@@ -52,6 +53,10 @@ class Model:
         self._queries = activations(num_rows, config.num_heads * pool.shape[-1])
         self._inner = activations(num_rows, config.intermediate_size)
         self._logits = activations(LOGIT_ROWS, head.width)
+        self._rounder = None
+        if pool.dtype == np.uint16 and has_fast_products():
+            inputs = (self._branch, self._inner, self._attention.output)
+            self._rounder = Rounder(num_rows, max(each.shape[1] for each in inputs))
 
         # What changes at each step. Past its cache write, the last layer has only the wanted rows.
         self._num_rows, self._num_wanted, self._num_logits = np.zeros((3, 1), np.int64)
@@ -150,7 +155,10 @@ class Model:
         finish: Finish = Finish.SET,
         bias: Floats | None = None,
     ) -> list[Stage]:
-        return [linear.linear(rows, x, matrix, out, finish, bias)]
+        if self._rounder is None or not self._rounder.suits(matrix):
+            return [linear.linear(rows, x, matrix, out, finish, bias)]
+        product = linear.linear(rows, self._rounder.output, matrix, out, finish, bias)
+        return [self._rounder.call(rows, x, matrix.depth), product]
 
     def _norm(self, rows: Longs, x: Floats, weight: Floats) -> Call:
         size, eps = self._config.hidden_size, self._config.norm_eps

@@ -49,7 +49,7 @@ def pack(matrix: NDArray[Any], arena: Arena) -> PackedMatrix:
 
 
 def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
-    """One matrix, each of whose panels holds LANES outputs of `gate`, then the same outputs of `up`."""
+    """One matrix whose panels hold LANES outputs of `gate`, then the same outputs of `up`."""
     if gate.dtype != up.dtype:
         gate, up = widen(gate), widen(up)
     depth = gate.shape[1]

@@ -55,7 +55,8 @@ class CpuRunner:
         if len(plan.token_ids):
             self._model.forward(plan, np.unique(wanted))
         token_ids, logprobs = self._sample(plan.sampling)
-        return StepResult(token_ids, logprobs, plan.scoring and self._score(plan.scoring))
+        scores = None if plan.scoring is None else self._score(plan.scoring)
+        return StepResult(token_ids, logprobs, scores)
 
     def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
         for row, block_id in enumerate(block_ids.tolist()):

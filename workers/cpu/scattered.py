@@ -52,7 +52,8 @@ def _along_rows(builder: Any, op: _Operands, first: int) -> Iterator[tuple[Any, 
     num_lines = _ROWS * LANES * op.base.dtype.bitwidth // 512
     turns_before = builder.mul(builder.udiv(op.size, I64(LANES)), I64(first // _ROWS))
     with cgutils.for_range_slice(builder, I64(0), op.size, I64(LANES)) as (index, turn):
-        prefetch_turn(builder, op.upcoming, op.pace, builder.add(turns_before, turn), num_lines)
+        turn = builder.add(turns_before, turn)
+        prefetch_turn(builder, op.upcoming, op.pace, turn, num_lines, is_near=True)
         yield index, [row + index for row in rows]
 
 

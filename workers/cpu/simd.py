@@ -124,9 +124,11 @@ class Pointer:
             vector = builder.fptrunc(vector, _HALVES)
         self.write(vector)
 
-    def prefetch(self) -> None:
+    def prefetch(self, is_near: bool) -> None:
+        """Into the first-level cache if it will be read soon, else into the second."""
         address = self.builder.bitcast(self.value, I8.as_pointer())
-        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+        level = I32(3 if is_near else 2)
+        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), level, I32(1))
 
 
 @instruction(None, None, types.int64)
@@ -198,11 +200,11 @@ def exp(builder: Any, x: Any) -> Any:
 
 
 def _define_operator(function: Any, name: str) -> None:
-    @type_callable(function)
+    @type_callable(function)  # type: ignore[untyped-decorator]
     def resolve(context: Any) -> Any:
         return lambda a, b: VECTOR if a == b == VECTOR else None
 
-    @lower_builtin(function, _VectorType, _VectorType)
+    @lower_builtin(function, _VectorType, _VectorType)  # type: ignore[untyped-decorator]
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return getattr(builder, name)(*values)
 

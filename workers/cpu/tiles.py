@@ -8,7 +8,15 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from warmfleet.workers.cpu.machine import DEPTH_STEP, HAS_BFLOAT16_DOT, LANES, PANEL, TILE_ROWS
+from warmfleet.workers.cpu import amx
+from warmfleet.workers.cpu.machine import (
+    DEPTH_STEP,
+    HAS_AMX,
+    HAS_BFLOAT16_DOT,
+    LANES,
+    PANEL,
+    TILE_ROWS,
+)
 from warmfleet.workers.cpu.simd import (
     BFLOAT16,
     FLOATS,
@@ -50,11 +58,13 @@ def _pinned(builder: Any, pointer: Pointer) -> Pointer:
     return Pointer(builder, value, pointer.dtype)
 
 
-def prefetch_turn(builder: Any, start: Pointer, pace: Any, turn: Any, per_turn: int) -> None:
+def prefetch_turn(
+    builder: Any, start: Pointer, pace: Any, turn: Any, per_turn: int, is_near: bool
+) -> None:
     """Spread evenly over a loop's turns, prefetches overlap with its work; in bursts they stall."""
     for line in range(per_turn):
         count = builder.add(builder.mul(turn, I64(per_turn)), I64(line))
-        (start + builder.mul(count, pace)).prefetch()
+        (start + builder.mul(count, pace)).prefetch(is_near)
 
 
 def _widen(builder: Any, pairs: Any, which: int) -> Any:
@@ -106,7 +116,7 @@ def _tile(
     num_lines = DEPTH_STEP * PANEL * panels[0].dtype.bitwidth // 512
     with cgutils.for_range_slice(builder, I64(0), depth, I64(DEPTH_STEP)) as (start, turn):
         for upcoming, pace in ahead:
-            prefetch_turn(builder, upcoming, pace, turn, num_lines)
+            prefetch_turn(builder, upcoming, pace, turn, num_lines, is_near=len(panels) > 1)
         for k, panel in itertools.product(range(0, DEPTH_STEP, 1 + paired), range(len(panels))):
             fence(builder)
             b = panels[panel] + builder.mul(start, I64(PANEL))
@@ -170,7 +180,10 @@ def multiply_weights(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: A
     `a` is [rows, depth] with rows `stride` apart, and `b` is [depth, PANEL]. `depth` is a multiple
     of DEPTH_STEP. As much memory as `b` takes is prefetched from `upcoming`.
     """
-    _product(builder, c, a, (stride, I64(1)), *rest)
+    if HAS_AMX and a.dtype == BFLOAT16:
+        amx.product(builder, c, a, stride, *rest[:-1])
+    else:
+        _product(builder, c, a, (stride, I64(1)), *rest)
 
 
 @instruction(types.void, None, None, _LONG, None, _LONG, _LONG)

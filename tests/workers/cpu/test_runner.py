@@ -1,0 +1,85 @@
+"""The CPU runner's attention, threads and 16-bit types, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
+
+from support.families import write_family
+from support.reference import PROMPTS
+from support.stepping import (
+    assert_like_transformers,
+    generate,
+    random_prompts,
+    reference_logprobs,
+    score,
+    small_options,
+)
+from warmfleet.workers.cpu import amx, attention_plan
+from warmfleet.workers.cpu.machine import HAS_AMX
+from warmfleet.workers.runner.build import build_runner
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_family(tmp_path_factory.mktemp("llama"), "llama-3")
+
+
+def start(model, block_size=16, **changes):
+    sizes = {"num_blocks": 32768 // block_size, "max_num_batched_tokens": 2048}
+    return build_runner(small_options(model, block_size=block_size, **sizes, **changes))
+
+
+@pytest.mark.parametrize("block_size", [1, 16, 256])
+def test_any_mix_of_sequences(model, block_size):
+    runner, rng = start(model, block_size), np.random.default_rng(block_size)
+    for num_threads, count, shared in [
+        (1, 1, 768),
+        (3, 1, 768),
+        (2, 3, 0),
+        (2, 5, 256),
+        (3, 30, 512),
+    ]:
+        runner.set_num_threads(num_threads)
+        prompts = random_prompts(*rng.integers(1, 200 if count < 6 else 40, count), shared=shared)
+        assert_like_transformers(runner, model, prompts, shared)
+
+
+def test_a_shared_prefix_is_read_once_and_changes_nothing(model, monkeypatch):
+    runner, prompts = start(model), random_prompts(*range(1, 21), shared=320)
+    find_groups, found = attention_plan.find_prefix_groups, []
+
+    def noting(*arguments, **keywords):
+        found.append(find_groups(*arguments, **keywords))
+        return found[-1]
+
+    monkeypatch.setattr(attention_plan, "find_prefix_groups", noting)
+    tokens, logprobs = generate(runner, prompts, 5, shared=320)
+    assert [(len(group.sequences), group.num_blocks) for group in found[-1]] == [(20, 20)]
+    monkeypatch.setattr(attention_plan, "find_prefix_groups", lambda *_, **__: [])
+    plain_tokens, plain_logprobs = generate(runner, prompts, 5, shared=320)
+    np.testing.assert_array_equal(tokens, plain_tokens)
+    np.testing.assert_allclose(logprobs, plain_logprobs, atol=1e-4)
+
+
+def test_a_float16_pool_stays_close(model):
+    prompts = random_prompts(1, 17, 100)
+    assert_like_transformers(start(model, dtype="float16"), model, prompts, tolerance=0.03)
+
+
+@pytest.mark.parametrize("rounds_inputs", [False, True])
+def test_bfloat16_is_as_close_to_float32_as_it_is_in_transformers(
+    real_model, monkeypatch, rounds_inputs
+):
+    if rounds_inputs and HAS_AMX and not amx.ask_permission():
+        pytest.skip("this system does not allow the CPU's matrix unit")
+    monkeypatch.setattr("warmfleet.workers.cpu.model.has_fast_products", lambda: rounds_inputs)
+    prompt = Tokenizer.from_file(f"{real_model}/tokenizer.json").encode(PROMPTS[17]).ids
+    places = range(len(prompt) - 1), prompt[1:]
+    exact = reference_logprobs(real_model, prompt)[places]
+    with torch.inference_mode():
+        peer = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.bfloat16)
+        theirs = peer(torch.tensor([prompt])).logits[0].float().log_softmax(1).numpy()[places]
+    ours = score(build_runner(small_options(real_model, dtype="bfloat16")), prompt).chosen
+    assert 0 < np.abs(ours - exact).mean() <= np.abs(theirs - exact).mean()

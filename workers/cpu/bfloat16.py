@@ -1,0 +1,78 @@
+"""Rounds a linear layer's input to bfloat16, on CPUs that multiply that faster than float32."""
+
+import functools
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.core.arrays import Floats, Longs
+from warmfleet.workers.cpu import amx, linear
+from warmfleet.workers.cpu.machine import HAS_AMX, HAS_BFLOAT16_DOT, LANES, round_up
+from warmfleet.workers.cpu.memory import Arena, activations, aligned_zeros
+from warmfleet.workers.cpu.packing import PackedMatrix, pack
+from warmfleet.workers.cpu.simd import load, store
+from warmfleet.workers.cpu.tasks import take_task, task_of
+from warmfleet.workers.cpu.team import Call, Cell, Team
+from warmfleet.workers.models.matrix import bfloat16_bits
+
+_log = logging.getLogger(__name__)
+
+_TASK_ROWS = 8
+
+
+class _Round(NamedTuple):
+    num_rows: Longs
+    x: Floats
+    x_stride: int
+    out: NDArray[Any]
+    out_stride: int
+    depth: int
+
+
+class Rounder:
+    def __init__(self, max_num_rows: int, max_depth: int) -> None:
+        # The matrix unit reads whole turns of rows. The odd line is as in `activations`.
+        shape = (max_num_rows + amx.ROWS, round_up(max_depth, 64) + 32)
+        self.output = aligned_zeros(shape, np.uint16)
+
+    @staticmethod
+    def suits(matrix: PackedMatrix) -> bool:
+        return matrix.panels.dtype == np.uint16 and matrix.depth % amx.DEPTH == 0
+
+    def call(self, num_rows: Longs, x: Floats, depth: int) -> Call:
+        out = self.output
+        return Call(_round, _Round(num_rows, x, x.shape[1], out, out.shape[1], depth))
+
+
+@functools.cache
+def has_fast_products() -> bool:
+    if not HAS_BFLOAT16_DOT or (HAS_AMX and not amx.ask_permission()):
+        return False
+    if not (is_right := all(map(_multiplies_rightly, (1, 70)))):
+        _log.warning("This CPU's bfloat16 products failed their check; multiplying in float32.")
+    return is_right
+
+
+def _multiplies_rightly(num_rows: int) -> bool:
+    """Small whole numbers, whose products and sums are exact."""
+    rng, depth, width = np.random.default_rng(0), 1280, 96
+    matrix = rng.integers(-8, 8, (width, depth)).astype(np.float32)
+    x, out = activations(num_rows, depth), activations(num_rows, width)
+    x[:, :depth] = rng.integers(-8, 8, (num_rows, depth))
+    rows, rounder = np.array([num_rows]), Rounder(num_rows, depth)
+    product = linear.linear(rows, rounder.output, pack(bfloat16_bits(matrix), Arena()), out)
+    Team(1).program([rounder.call(rows, x, depth), product], linear.SCRATCH_FLOATS)()
+    return np.array_equal(out[:, :width], np.einsum("rk,nk->rn", x[:, :depth], matrix))
+
+
+def _round(arguments: Cell[_Round], thread: Floats) -> int:
+    op = arguments[0]
+    num_tasks: int = (op.num_rows[0] + _TASK_ROWS - 1) // _TASK_ROWS
+    while take_task(thread, num_tasks):
+        task = task_of(thread)
+        for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, op.num_rows[0])):
+            for index in range(0, op.depth, LANES):
+                store(op.out, row * op.out_stride + index, load(op.x, row * op.x_stride + index))
+    return num_tasks
