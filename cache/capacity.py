@@ -58,7 +58,8 @@ class CapacityCurve:
             self._hit_tokens[index] += max(min(reusable_tokens - missed, num_tokens - 1), 0)
 
     def _is_sampled(self, hashes: Hashes) -> Bools:
-        return np.equal(hashes[:, 1] & (self._stride - 1), 0)
+        is_sampled: Bools = hashes[:, 1] & (self._stride - 1) == 0
+        return is_sampled
 
     def _resize(self, capacity_blocks: int) -> None:
         """Builds new miniatures, and fills them with what the largest old one held."""

@@ -30,7 +30,7 @@ def prefetch_bucket(state: Longs, low: int, high: int) -> None:
 
 @leaf
 def class_of(entry: int) -> int:
-    return entry >> _FINGERPRINT_BITS & 2**_CLASS_BITS - 1
+    return entry >> _FINGERPRINT_BITS & (1 << _CLASS_BITS) - 1
 
 
 @leaf

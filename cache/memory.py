@@ -26,7 +26,7 @@ _TYPES: dict[Any, Any] = {
     bool: types.boolean,
     int: types.int64,
     float: types.float64,
-    tuple[int, int]: types.UniTuple(types.int64, 2),
+    tuple[int, int]: numba.types.UniTuple(types.int64, 2),
     Longs: types.int64[::1],
     BlockIds: types.Array(types.int32, 1, "A", readonly=True),
     Hashes: types.Array(types.uint64, 2, "A", readonly=True),

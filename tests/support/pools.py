@@ -1,0 +1,50 @@
+"""Drives a block pool with requests that are given as hashes, and counts its work."""
+
+import numpy as np
+
+from warmfleet.cache.layout import Views
+from warmfleet.simulator.trace import chain
+
+
+def prefix(name, length):
+    """The first `length` hashes of the chain with this number."""
+    return chain(np.full(length, name, np.uint64))
+
+
+def store(pool, hashes):
+    """Computes every block anew, and returns the blocks still held."""
+    block_ids = pool.allocate(len(hashes))
+    pool.register(block_ids, hashes, written=True)
+    return block_ids
+
+
+def serve(pool, hashes):
+    """Runs a request from start to end, and returns how many blocks it reused."""
+    found = pool.lookup(hashes)
+    pool.touch(found)
+    pool.free(np.concatenate([found, store(pool, hashes[len(found) :])]))
+    return len(found)
+
+
+def hit_rate(pool, prompts):
+    return sum(serve(pool, hashes) for hashes in prompts) / sum(map(len, prompts))
+
+
+def keys(hashes):
+    return [tuple(row) for row in hashes.tolist()]
+
+
+def mean_probes(state):
+    """Slots of the hash table that a lookup reads: for a hash that is held, and one that is not."""
+    table = Views.of(state).table
+    used, empty = np.flatnonzero(table), np.flatnonzero(table == 0)
+    homes = ((table[used] >> 32) * np.uint64(len(table)) >> 32).astype(np.int64)
+    slots = np.arange(len(table))
+    next_empty = np.append(empty, empty[0] + len(table))[np.searchsorted(empty, slots)]
+    return 1 + ((used - homes) % len(table)).mean(), 1 + (next_empty - slots).mean()
+
+
+def records_changed(before, after):
+    """Blocks, with their queue links, and table slots that differ between two states."""
+    old, new = Views.of(before), Views.of(after)
+    return int((old.blocks != new.blocks).sum() + (old.table != new.table).sum())
