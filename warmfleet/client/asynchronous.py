@@ -118,6 +118,11 @@ class AsyncClient(BaseClient):
             response = await self._inference.Generate(message, **self._call_options(request))
         return read_output(response, request)
 
+    async def token_bytes(self, token_ids: list[int]) -> list[bytes]:
+        """For warmfleet's own use: what each token spells."""
+        response = await self._call(self._inference.Tokenize, tokenize_message(token_ids, True))
+        return list(response.token_bytes)
+
     async def _call(self, method: Any, message: object) -> Any:
         with self._typed_errors():
             return await method(message, **self._call_options())
