@@ -65,12 +65,8 @@ async def wait_for(client, condition):
     return status
 
 
-def is_whole(status):
-    return all(part.state == "ready" for part in (status.controller, *status.workers))
-
-
 def is_clean(status):
-    return is_whole(status) and all(
+    return status.is_whole and all(
         not worker.stats.running_blocks and worker.indexed_blocks == worker.stats.cached_blocks
         for worker in status.workers
     )
@@ -78,13 +74,13 @@ def is_clean(status):
 
 async def disturb(client, rng, part, number):
     """Returns how long the fleet took to be whole again."""
-    status = await wait_for(client, is_whole)
+    status = await wait_for(client, lambda status: status.is_whole)
     busy = [worker for worker in status.workers if worker.stats.num_running] or status.workers
     pid = (status.controller if part == "controller" else rng.choice(busy)).pid
     os.kill(pid, number)
     began = time.monotonic()
     await wait_for(
-        client, lambda s: is_whole(s) and pid not in [p.pid for p in (s.controller, *s.workers)]
+        client, lambda s: s.is_whole and pid not in [p.pid for p in (s.controller, *s.workers)]
     )
     return time.monotonic() - began
 

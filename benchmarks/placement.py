@@ -1,6 +1,6 @@
 """Placement on a simulated fleet, beside one large pool and the published rules of other routers.
 
-    python benchmarks/placement.py conversation_trace.jsonl [--generated]
+    python benchmarks/placement.py conversation_trace.jsonl
 
 Times are simulated, so the figures are the same on every machine.
 """

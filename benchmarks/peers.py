@@ -1,0 +1,147 @@
+"""Four workloads on warmfleet, vLLM and llama.cpp's server, in turns, beside the machine's limit.
+
+    python benchmarks/peers.py --vllm ENV/bin/python --llama-server BINARY --gguf MODEL-f16.gguf
+
+All get the same cores and token ids, and are greedy. Each round has new prompts, so it is cold. A
+peer's settings may be given several times; its fastest then counts, for each workload.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass
+
+from fleets import random_tokens
+from machine_limits import Limits
+from peer_engines import CORES, LlamaServer, OfflineLlm
+
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.core.options import DEFAULT_MODEL
+from warmfleet.workers.cpu import sizing
+
+NUM_BLOCKS = 2048
+VLLM_SETTINGS = ['{"dtype": "float32"}', '{"dtype": "bfloat16"}']
+LLAMA_FLAGS = ["-np 32 -c 16384 --kv-unified -fa on", "-np 32 -c 32768 --no-kv-unified -fa off"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    num_prompts: int
+    num_prefixes: int
+    prefix_tokens: int
+    tail_tokens: int
+    max_tokens: int
+
+    def prompts(self, seed):
+        return [
+            random_tokens(self.prefix_tokens, (self, seed, index % self.num_prefixes))
+            + random_tokens(self.tail_tokens, (self, seed, "tail", index))
+            for index in range(self.num_prompts)
+        ]
+
+    def least_seconds(self, config, flops_per_s, bytes_per_s):
+        """Each distinct token is computed once, and each step reads 16-bit weights once."""
+        heads = config.num_heads * config.head_size
+        keys = 2 * config.num_kv_heads * config.head_size
+        rest = config.hidden_size * (2 * heads + 3 * config.intermediate_size)
+        body = config.num_layers * (config.hidden_size * keys + rest)
+        head = config.hidden_size * config.vocab_size
+
+        def flops(start, stop):
+            return sum(2 * body + 4 * config.num_layers * heads * at for at in range(start, stop))
+
+        length = self.prefix_tokens + self.tail_tokens
+        prefill = self.num_prefixes * flops(0, self.prefix_tokens)
+        prefill += self.num_prompts * flops(self.prefix_tokens, length)
+        # Past its keys and values, the last layer is needed only where a token is sampled.
+        prefill *= 1 - rest / body
+        steps = (self.num_prompts * (flops(at, at + 1) + 2 * head) for at in self._decoded(length))
+        read_s = 2 * (body + head) / bytes_per_s
+        prefill += self.num_prompts * 2 * head
+        return prefill / flops_per_s + sum(max(step / flops_per_s, read_s) for step in steps)
+
+    def _decoded(self, length):
+        return range(length, length + self.max_tokens - 1)
+
+
+WORKLOADS = {
+    "classify": Workload(256, 8, 512, 48, 1),
+    "fan-out": Workload(32, 1, 640, 0, 64),
+    "no-sharing": Workload(16, 16, 256, 0, 64),
+    "one-stream": Workload(1, 1, 128, 0, 128),
+}
+WARM_UP = Workload(4, 2, 64, 16, 4)
+
+
+def start_engines(stack, arguments, folder, log):
+    def started(engine):
+        stack.enter_context(contextlib.closing(engine)).run(WARM_UP.prompts(0), WARM_UP.max_tokens)
+        return engine
+
+    ours = OfflineLlm(sys.executable, "warmfleet", folder, {"num_blocks": NUM_BLOCKS}, log)
+    engines = {"warmfleet": started(ours)}
+    for text in (arguments.vllm_settings or VLLM_SETTINGS) if arguments.vllm else ():
+        settings = {"max_model_len": 1024} | json.loads(text)
+        engines[f"vLLM {text}"] = started(OfflineLlm(arguments.vllm, "vllm", folder, settings, log))
+    for flags in (arguments.llama_flags or LLAMA_FLAGS) if arguments.llama_server else ():
+        server = LlamaServer(arguments.llama_server, arguments.gguf, flags, log)
+        engines[f"llama.cpp {flags}"] = started(server)
+    return engines
+
+
+def compare(name, engines, rounds, limits, config):
+    workload, seconds, agreed, rates = WORKLOADS[name], {}, {}, []
+    for seed in range(rounds):
+        prompts, firsts = workload.prompts(seed), None
+        rates.append(limits.measure())
+        for label, engine in engines.items():
+            elapsed_s, outputs = engine.run(prompts, workload.max_tokens)
+            firsts = firsts or [output[0] for output in outputs]
+            seconds.setdefault(label, []).append(elapsed_s)
+            same = (output[0] == first for output, first in zip(outputs, firsts, strict=True))
+            agreed.setdefault(label, []).extend(same)
+    flops_per_s, bytes_per_s = map(max, zip(*rates, strict=True))
+    limit_s = workload.least_seconds(config, flops_per_s, bytes_per_s)
+    print(f"\n{name}: the limit is {limit_s:.2f} s", end=" ")
+    print(f"({flops_per_s / 1e9:.0f} GFLOPS in float32, {bytes_per_s / 1e9:.1f} GB/s)")
+    for label, times in seconds.items():
+        ratio = statistics.median(times) / statistics.median(seconds["warmfleet"])
+        print(
+            f"  {statistics.median(times):7.2f} s ({min(times):.2f} to {max(times):.2f}) "
+            f"{ratio:5.2f}x, first tokens as ours {statistics.mean(agreed[label]):4.0%}  {label}",
+            flush=True,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--vllm", help="the Python of an environment with vLLM")
+    parser.add_argument("--vllm-settings", action="append", help="keywords of its LLM, as JSON")
+    parser.add_argument("--llama-server")
+    parser.add_argument("--llama-flags", action="append", help="give as --llama-flags='...'")
+    parser.add_argument("--gguf", help="the model, converted by llama.cpp's own script")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if arguments.llama_server and not arguments.gguf:
+        parser.error("--llama-server needs --gguf")
+    checkpoint, limits = open_checkpoint(DEFAULT_MODEL), Limits(len(CORES))
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(tempfile.NamedTemporaryFile(suffix=".log", delete=False))
+        print(f"The engines log to {log.name}", flush=True)
+        engines = start_engines(stack, arguments, str(checkpoint.folder), log)
+        for name in arguments.workloads:
+            compare(name, engines, arguments.rounds, limits, checkpoint.config)
+    weights = sum(path.stat().st_size for path in checkpoint.folder.glob("*.safetensors"))
+    pool = NUM_BLOCKS * sizing.block_bytes(checkpoint.config, 16, sizing.preferred_dtype())
+    peak = engines["warmfleet"].peak_bytes
+    print(
+        f"\nwarmfleet's peak memory: {peak >> 20} MiB; weights {weights >> 20}, pool {pool >> 20}"
+    )
+
+
+if __name__ == "__main__":
+    main()
