@@ -12,6 +12,8 @@ from warmfleet.core.options import MAX_WORKERS
 
 MIN_EVICTED_HASHES = 2**20
 
+_FEW_EVENTS = 512  # Room for them all costs less than counting those that need it.
+
 
 @dataclass(frozen=True, slots=True)
 class Match:
@@ -68,7 +70,8 @@ class PrefixIndex:
         keys, kinds = _keys(events.hashes), np.array(events.kinds, np.uint8)
         if len(keys) != len(kinds):
             raise ValueError(f"{len(keys)} hashes came with {len(kinds)} kinds of event.")
-        self._make_room(slot, len(kinds) - int(np.count_nonzero(kinds & 1)))
+        num_removals = int(np.count_nonzero(kinds & 1)) if len(kinds) > _FEW_EVENTS else 0
+        self._make_room(slot, len(kinds) - num_removals)
         self._num_keys += index_ops.apply_events(
             self._table, self._bitmaps, self._evicted, self._totals, slot, keys, kinds
         )

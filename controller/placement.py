@@ -39,6 +39,7 @@ class Placer:
         self._block_size = block_size
         self._index = index
         self._loads = np.zeros(MAX_WORKERS, costs.LOAD)
+        self._columns = {name: self._loads[name] for name in costs.LOAD.names or ()}  # for speed
         self._workers: dict[int, tuple[Member, WorkerStats]] = {}
         self._accepts = np.zeros(MAX_WORKERS, np.bool_)
         self._heat = Heat()
@@ -49,23 +50,23 @@ class Placer:
 
     def update(self, member: Member, stats: WorkerStats, accepts: bool) -> None:
         """Adds a worker, or takes its latest figures."""
-        load = self._loads[member.slot]
+        slot, load = member.slot, self._columns
         num_used = stats.running_blocks + stats.cached_blocks
-        if member.slot not in self._workers:
-            self._index.add_slot(member.slot)
-            load["intake_tokens"] = num_used * self._block_size
-        _, before = self._workers.get(member.slot, (member, WorkerStats()))
-        self._workers[member.slot] = member, stats
-        self._accepts[member.slot] = accepts
+        if slot not in self._workers:
+            self._index.add_slot(slot)
+            load["intake_tokens"][slot] = num_used * self._block_size
+        before = self._workers[slot][1] if slot in self._workers else WorkerStats()
+        self._workers[slot] = member, stats
+        self._accepts[slot] = accepts
         # By differences, because the flights that the worker has not seen are in these sums.
-        load["queued_tokens"] += stats.queued_tokens - before.queued_tokens
-        load["num_sequences"] += _num_sequences(stats) - _num_sequences(before)
-        load["available_blocks"] += self._num_available(stats) - self._num_available(before)
-        load["pool_tokens"] = max(1, num_used + stats.free_blocks) * self._block_size
-        load["prefill_tokens_per_s"] = stats.prefill_tokens_per_s
-        load["pull_tokens_per_s"] = stats.pull_tokens_per_s
+        load["queued_tokens"][slot] += stats.queued_tokens - before.queued_tokens
+        load["num_sequences"][slot] += _num_sequences(stats) - _num_sequences(before)
+        load["available_blocks"][slot] += self._num_available(stats) - self._num_available(before)
+        load["pool_tokens"][slot] = max(1, num_used + stats.free_blocks) * self._block_size
+        load["prefill_tokens_per_s"][slot] = stats.prefill_tokens_per_s
+        load["pull_tokens_per_s"][slot] = stats.pull_tokens_per_s
         if not _num_sequences(stats):  # The report that settled them was lost.
-            self.flights.end_on(member.slot, only_accepted=True)
+            self.flights.end_on(slot, only_accepted=True)
 
     def remove(self, slot: int) -> None:
         self.flights.end_on(slot)
@@ -114,7 +115,8 @@ class Placer:
         held = match.expected * candidates
         holder = int(held.argmax())
         held_blocks = int(held[holder])
-        share_of_pool = held_blocks * self._block_size / max(1, loads[holder]["pool_tokens"].item())
+        pool_tokens = max(1.0, self._columns["pool_tokens"].item(holder))
+        share_of_pool = held_blocks * self._block_size / pool_tokens
         job = costs.Job(
             now_s=float(now_s),
             block_size=self._block_size,
@@ -136,7 +138,7 @@ class Placer:
         )
         if not num_pulled:
             return _Plan(slot, self._shared_pull(request.hashes, slot, match), wait_s)
-        self._loads[slot]["pulling_until_s"] = now_s + wait_s
+        self._columns["pulling_until_s"][slot] = now_s + wait_s
         return _Plan(slot, stored if num_pulled == stored.num_blocks else expected, wait_s)
 
     def _stored_offer(self, match: Match) -> _Offer:

@@ -150,7 +150,8 @@ class ControllerState:
             self._num_events += len(news.events)
             if not news.is_snapshot:
                 self._curve.note_events(news.events)
-        if news.digest not in (None, self.index.digest(slot)) and not stream.needs_snapshot:
+        has_drifted = news.digest is not None and news.digest != self.index.digest(slot)
+        if has_drifted and not stream.needs_snapshot:
             stream.needs_snapshot = True
             self._num_drift_repairs += 1
 

@@ -72,11 +72,12 @@ class Supervisor(FleetActor):
         spec = self._shared.spec
         workers = tuple(keeper.status() for _, (keeper, _) in sorted(self._workers.items()))
         controller = self._controller.status()
-        self._was_whole |= all(part.state == "ready" for part in (controller, *workers))
         block_size = spec.block_size if spec else 0
-        options = self.options
+        name, model = self.options.name, self.options.model
+        status = FleetStatus(name, model, block_size, self._wanted, controller, workers)
+        self._was_whole |= status.is_whole
         return FleetView(
-            FleetStatus(options.name, options.model, block_size, self._wanted, controller, workers),
+            status,
             spec,
             self._shared.runner_description,
             self._shared.controller_address,

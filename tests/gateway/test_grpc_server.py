@@ -191,7 +191,7 @@ async def test_a_burst_of_5000_calls_is_queued_or_refused_with_a_retry_hint(tiny
             send = InferenceStub(channel).Generate.future
             # The loop is blocked meanwhile, so all of them wait inside gRPC at once.
             calls = [send(pb.GenerateRequest(prompt="Hi")) for _ in range(5000)]
-            await until(lambda: len(gateway.heard.refusals) == 4900, 60)
+            await until(lambda: len(gateway.heard.refusals) == 4900, 30)
             for call in gateway.backend.calls:
                 call.end()
             codes = await asyncio.to_thread(lambda: Counter(call.code() for call in calls))

@@ -109,6 +109,8 @@ def test_max_tokens_gives_way_to_the_context_as_in_vllm(llm):
 def test_the_old_name_for_constraints_works(llm):
     params = SamplingParams(guided_decoding=GuidedDecodingParams(choice=["yes", "no"]))
     assert llm.generate("Well?", params)[0].outputs[0].text in ("yes", "no")
+    params.guided_decoding = GuidedDecodingParams(regex="maybe")
+    assert llm.generate("Well?", params)[0].outputs[0].text == "maybe"
 
 
 def test_the_cache_is_reported_and_can_be_reset(llm):

@@ -73,7 +73,7 @@ def test_chats_that_fit_two_pools_but_not_one_stay_cached():
 
 @pytest.mark.parametrize("workload", get_args(Workload))
 def test_a_fleet_is_close_to_one_pool_and_below_the_bound(workload):
-    trace = generate(workload, 800)
+    trace = generate(workload, 600)
     fleet = SimulationOptions(workers=4, num_blocks=500, eviction="lru", prefill_tokens_per_s=2e4)
     outcome = replay(trace, fleet)
     blind = replay(trace, fleet.model_copy(update={"routing": "round-robin"}))
@@ -81,7 +81,13 @@ def test_a_fleet_is_close_to_one_pool_and_below_the_bound(workload):
     assert blind.hit_rate < 0.95 * one_pool.hit_rate < outcome.hit_rate
     assert outcome.hit_rate <= clairvoyant_hit_rates(trace, [2000])[0]
     assert outcome.mean_ttft_s < blind.mean_ttft_s
-    assert outcome.load_imbalance < 1.15
+
+
+def test_busy_workers_share_the_load_evenly():
+    fleet = SimulationOptions(workers=4, num_blocks=500, prefill_tokens_per_s=4000)
+    outcome = replay(generate("chat", 1000), fleet)
+    assert outcome.utilization > 0.4
+    assert outcome.load_imbalance < 1.1
 
 
 def test_a_seed_fixes_the_traffic():

@@ -169,7 +169,9 @@ async def test_failures_become_typed_errors(backend, runner):
         await Collector(backend, tokens(9)).done
 
 
-async def test_a_broken_runner_ends_the_thread_and_fails_running_and_later_requests(backend, runner):
+async def test_a_broken_runner_ends_the_thread_and_fails_running_and_later_requests(
+    backend, runner
+):
     def die(plan):
         raise RunnerBrokenError("gone")
 

@@ -76,4 +76,4 @@ def _of_worker(stats: WorkerStats) -> Counter[str]:
 
 def _of_controller(index: IndexStats) -> Counter[str]:
     hits = {f"curve_{position}": n for position, n in enumerate(index.curve_hit_tokens)}
-    return Counter(hits, curve_prompt_tokens=index.curve_prompt_tokens)
+    return Counter(hits | {"curve_prompt_tokens": index.curve_prompt_tokens})

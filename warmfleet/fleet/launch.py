@@ -134,8 +134,7 @@ async def _hold(supervisor: Any, progress: Progress, whole: bool) -> AsyncIterat
             raise StartupError(f"Fleet {plan.options.name!r} is being stopped.")
         if whole:
             _check_startup(view, time.monotonic() - started_at, plan.options.placement_timeout)
-        states = {part.state for part in (view.status.controller, *view.status.workers)}
-        if view.spec is not None and (states == {"ready"} or not whole):
+        if view.spec is not None and (view.status.is_whole or not whole):
             break
         progress(_describe(view))
         await asyncio.sleep(_POLL_S)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
@@ -62,9 +62,8 @@ class Router:
         await self._call("ResetFleet", pb.ResetFleetRequest(), RESET_TIMEOUT_S)
 
     async def read_index(self) -> pb.GetIndexResponse:
-        index: pb.GetIndexResponse
         index = await self._call("GetIndex", pb.GetIndexRequest(), INDEX_TIMEOUT_S)
-        return index
+        return cast(pb.GetIndexResponse, index)
 
     async def close(self, reason: str = "The fleet has stopped.") -> None:
         self._closed = self._closed or UnavailableError(reason)

@@ -67,6 +67,15 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     cache_salt: str | None = None  # only requests with the same salt share cached blocks
 
+    @property
+    def guided_decoding(self) -> StructuredOutputsParams | None:
+        """The older name of `structured_outputs`."""
+        return self.structured_outputs
+
+    @guided_decoding.setter
+    def guided_decoding(self, value: StructuredOutputsParams | None) -> None:
+        self.structured_outputs = value
+
     def clone(self) -> Self:
         return copy.deepcopy(self)
 

@@ -54,22 +54,28 @@ class StopScanner:
         if not self.held and self._first_chars.isdisjoint(text):
             return text
         window = self.held + text
-        if may_stop and (found := self._find(window)):
-            start, self.match = found
-            self.held = ""
-            return window[: start + len(self.match) if self._include_stop else start]
-        start = next((i for i in range(len(window)) if self._may_start(window, i)), len(window))
+        if may_stop:
+            for stop in self._stops:
+                if stop in window and (found := self._find(window)):
+                    start, self.match = found
+                    self.held = ""
+                    return window[: start + len(self.match) if self._include_stop else start]
+        start = self._open_end(window)
         self.held = window[start:]
         return window[:start]
 
     def _find(self, window: str) -> tuple[int, str] | None:
+        """The first of the stop strings that end in the new text."""
         old = len(self.held)
         starts = ((window.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
         return min((found for found in starts if found[0] >= 0), default=None)
 
-    def _may_start(self, window: str, start: int) -> bool:
-        if window[start] not in self._first_chars:
-            return False
-        end = window[start:]
-        after = bisect.bisect_right(self._stops, end)
-        return after < len(self._stops) and self._stops[after].startswith(end)
+    def _open_end(self, window: str) -> int:
+        stops = self._stops
+        for start, char in enumerate(window):
+            if char in self._first_chars:
+                end = window[start:]
+                after = bisect.bisect_right(stops, end)
+                if after < len(stops) and stops[after].startswith(end):
+                    return start
+        return len(window)

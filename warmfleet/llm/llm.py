@@ -162,5 +162,6 @@ class LLM:
 
 def _refuse(keywords: Mapping[str, object]) -> None:
     for name, value in keywords.items():
-        if value is not None and (name, value) != ("chat_template_content_format", "auto"):
+        neutral = ("auto", "string") if name == "chat_template_content_format" else ()
+        if value is not None and value not in neutral:
             raise InvalidRequestError(name, "is not implemented.")

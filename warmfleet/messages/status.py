@@ -56,3 +56,7 @@ class FleetStatus:
     wanted_workers: int
     controller: ControllerStatus
     workers: tuple[WorkerStatus, ...]
+
+    @property
+    def is_whole(self) -> bool:
+        return {self.controller.state, *(worker.state for worker in self.workers)} == {"ready"}

@@ -20,7 +20,7 @@ def decode_member(message: pb.Member) -> Member:
 
 def encode_stats(stats: WorkerStats) -> pb.WorkerStats:
     prompt_tokens = pb.CacheReport(**fields_of(stats.prompt_tokens))
-    return pb.WorkerStats(**fields_of(stats) | {"prompt_tokens": prompt_tokens})
+    return pb.WorkerStats(**fields_of(stats, prompt_tokens=prompt_tokens))
 
 
 def decode_stats(message: pb.WorkerStats) -> WorkerStats:
@@ -63,7 +63,7 @@ def decode_report(message: pb.ReportRequest) -> WorkerReport:
 
 
 def encode_question(request: PlaceRequest) -> pb.Question:
-    return pb.Question(**fields_of(request) | {"hashes": request.hashes.tobytes()})
+    return pb.Question(**fields_of(request, hashes=request.hashes.tobytes()))
 
 
 def decode_question(message: pb.Question) -> PlaceRequest:
@@ -73,7 +73,7 @@ def decode_question(message: pb.Question) -> PlaceRequest:
 
 def encode_hint(hint: CacheHint) -> pb.CacheHint:
     source = pb.PullSource(**fields_of(hint.source)) if hint.source else None
-    return pb.CacheHint(**fields_of(hint) | {"source": source})
+    return pb.CacheHint(**fields_of(hint, source=source))
 
 
 def decode_hint(message: pb.CacheHint) -> CacheHint:

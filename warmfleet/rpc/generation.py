@@ -29,7 +29,7 @@ def encode_submission(submission: Submission) -> pb.Submission:
         prompt=submission.prompt.tobytes(),
         root=submission.root,
         hashes=submission.hashes.tobytes(),
-        sampling=pb.Sampling(**fields_of(sampling) | {"logit_bias": dict(sampling.logit_bias)}),
+        sampling=pb.Sampling(**fields_of(sampling, logit_bias=dict(sampling.logit_bias))),
         choices=[pb.Choice(index=c.index, generated=c.generated) for c in submission.choices],
         priority=submission.priority,
         attempt=submission.attempt,

@@ -21,8 +21,9 @@ def unpack_hashes(data: bytes) -> Hashes:
     return unpack(data, np.uint64).reshape(-1, 2)
 
 
-def fields_of(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+def fields_of(value: Any, **converted: Any) -> dict[str, Any]:
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return fields | converted
 
 
 def flat_from(kind: type[_T], message: Any, **converted: Any) -> _T:

@@ -4,13 +4,14 @@ The group is a private object and not torch's global one, so a process can join 
 """
 
 import os
+import tempfile
 from datetime import timedelta
 from typing import Any
 
 import psutil
 import torch
 from torch import Tensor, distributed
-from torch._C._distributed_c10d import Store, TCPStore
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 from torch.nn import functional
 
 from warmfleet.core.arrays import Floats
@@ -26,8 +27,7 @@ class Collectives:
         assert group is not None
         self._rank = group.rank
         self._widths = [len(Shard(rank, group.size).part(vocab_size)) for rank in range(group.size)]
-        self._store = _meet(links, group)
-        self._group: Any = (_nccl if device.type == "cuda" else _gloo)(self._store, group)
+        self._group: Any = _nccl(links, group) if device.type == "cuda" else _gloo(links, group)
 
     def all_reduce(self, values: Tensor) -> None:
         self._live().allreduce([values]).wait()
@@ -68,7 +68,7 @@ class ArrayPeers:
         return None if whole is None else whole.numpy()
 
 
-def _meet(links: Links, group: RankGroup) -> Store:
+def _tcp_store(links: Links, group: RankGroup) -> Store:
     if group.rank:
         return TCPStore(group.leader, links.share(None)[0], timeout=_TIMEOUT)
     server = listen(group.host, 0)  # Left to itself, the store listens on every interface.
@@ -80,19 +80,26 @@ def _meet(links: Links, group: RankGroup) -> Store:
     return store
 
 
-def _gloo(store: Store, group: RankGroup) -> Any:
+def _gloo(links: Links, group: RankGroup) -> Any:
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=group.host)]
     options._timeout = _TIMEOUT
-    return gloo(store, group.rank, group.size, options)
+    # Ranks on one machine meet in a file: a TCP store looks each client up in DNS, and can stall.
+    with tempfile.TemporaryDirectory(prefix="warmfleet-ranks-") as own:
+        folder = links.share(own)[0]
+        together = all(links.share(os.path.isdir(folder)))
+        store = FileStore(f"{folder}/store", group.size) if together else _tcp_store(links, group)
+        joined = gloo(store, group.rank, group.size, options)
+        links.share("joined")  # The folder is needed until then.
+    return joined
 
 
-def _nccl(store: Store, group: RankGroup) -> Any:
+def _nccl(links: Links, group: RankGroup) -> Any:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == group.host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     nccl: Any = distributed.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = _TIMEOUT
-    return nccl(store, group.rank, group.size, options)
+    return nccl(_tcp_store(links, group), group.rank, group.size, options)

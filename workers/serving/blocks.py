@@ -110,7 +110,7 @@ class BlockService(BlockServiceServicer):
     ) -> bool:
         call = stub.Read(request, timeout=CALL_TIMEOUT_S, metadata=self._channels.metadata)
         try:
-            chunk = await first_of(call, stop.wait())
+            chunk: Any = await first_of(call, stop.wait())
             if not stop.is_set():
                 await asyncio.to_thread(self._unpack, chunk, block_ids)
         except (grpc.aio.AioRpcError, ValueError) as error:

@@ -43,7 +43,9 @@ def merge_news(items: list[EngineNews]) -> list[EngineNews]:
 class Reporter:
     """Each connection starts with a snapshot, so news that could not be sent is simply dropped."""
 
-    def __init__(self, member: Member, credentials: Credentials, ask: Callable[..., None]) -> None:
+    def __init__(
+        self, member: Member, credentials: Credentials, ask: Callable[..., object]
+    ) -> None:
         """`ask(snapshot=..., digest=...)` makes the engine send news, idle or not."""
         self.draining = False
         self._sequence = 0
@@ -87,7 +89,8 @@ class Reporter:
             await wait_for_event(self._moved, HEARTBEAT_S)
 
     async def _connect(self, address: str) -> None:
-        self._outbox = outbox = Outbox()
+        self._outbox = Outbox()
+        outbox = self._outbox
         self._overflowed.clear()
         self._ask(snapshot=True)
         try:

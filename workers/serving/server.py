@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.tasks import Tasks, first_of, wait_until
@@ -62,7 +63,7 @@ class WorkerServer(RankServer):
         engine = await asyncio.to_thread(
             Engine, self._runner, self._options, mover, num_host_slots, grammars=grammars
         )
-        on_loop = asyncio.get_running_loop().call_soon_threadsafe
+        on_loop: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
         self._streams = Streams()
         self.engine = EngineLoop(
             engine,

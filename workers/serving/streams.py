@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from warmfleet.core.tasks import Outbox
-from warmfleet.messages.generation import RequestKey, StepOutput, Submission
+from warmfleet.messages.generation import End, Failure, RequestKey, Start, StepOutput, Submission
 
 Stream = Outbox[StepOutput]
 
@@ -37,7 +37,7 @@ class Streams:
         return keys
 
     def deliver(self, output: StepOutput) -> None:
-        others = (*output.starts, *output.ends, *output.failures)
+        others: tuple[Start | End | Failure, ...] = (*output.starts, *output.ends, *output.failures)
         keys_by_stream: dict[Stream, set[int]] = {}
         keys = {*output.keys.tolist(), *(item.key for item in others)}
         for key in keys & self._requests.keys():

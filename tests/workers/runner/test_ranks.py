@@ -1,4 +1,5 @@
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -126,6 +127,22 @@ def test_the_torch_model_splits_over_ranks_too(tmp_path, threads, name):
     assert_like_one_rank(leader, folder)
     leader.close()
     following.result(30)
+
+
+def test_ranks_that_share_no_folder_meet_on_their_own_address(threads, monkeypatch):
+    isdir = os.path.isdir
+    monkeypatch.setattr(os.path, "isdir", lambda p: "warmfleet-ranks" not in str(p) and isdir(p))
+
+    def add(group):
+        peers, values = Collectives(Links(group), torch.device("cpu"), 2), torch.ones(1)
+        peers.all_reduce(values)
+        return peers, values.item()
+
+    before = set(psutil.Process().net_connections())
+    ranks = list(threads.map(add, new_group(2)))
+    opened = set(psutil.Process().net_connections()) - before
+    assert [total for _, total in ranks] == [2, 2]
+    assert {c.laddr.ip for c in opened if c.status == psutil.CONN_LISTEN} == {HOST}
 
 
 def test_each_rank_moves_its_own_part_of_a_block(model, threads):
