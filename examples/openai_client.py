@@ -34,6 +34,7 @@ reply = client.chat.completions.create(
     messages=messages,
     tools=[{"type": "function", "function": weather}],
     tool_choice="required",
+    parallel_tool_calls=False,
     **settings,
 )
 call, usage = reply.choices[0].message.tool_calls[0].function, reply.usage

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -17,7 +18,8 @@ from support.served import FREE_PORTS, Served, eventually, is_alive, warmfleet
 from support.wired import prompt_of
 from warmfleet import LLM, Client, SamplingParams
 
-SMALL = ["--num-blocks", 600, "--dtype", "float32"]
+FLOAT32 = ["--dtype", "float32"]
+SMALL = ["--num-blocks", 600, *FLOAT32]
 
 
 def long_stream(client, prompt="Hello"):
@@ -90,6 +92,7 @@ def test_a_fleet_scales_under_traffic_and_sigterm_drains_it(tiny_model):
         worker.suspend()  # so that the stream is sure to outlast the signal
         served.process.terminate()
         eventually(lambda: httpx.get(f"{served.url}/health").status_code == 503)
+        time.sleep(4)  # longer than Ray's own handler of SIGTERM would let the process live
         worker.resume()
         assert len(finish(*stream)) == 600
         assert served.process.wait(60) == 0
@@ -100,7 +103,7 @@ def test_a_fleet_scales_under_traffic_and_sigterm_drains_it(tiny_model):
 def test_ranks_give_one_ranks_tokens_pull_rank_to_rank_and_restart_as_a_group(tiny_model):
     flags = ["--tensor-parallel-size", 2, "--workers", 2, "--host-cache-gb", 0.01, "--internal-tls"]
     params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
-    with Served("serve", tiny_model, *flags, "--num-blocks", 200) as served:
+    with Served("serve", tiny_model, *flags, "--num-blocks", 200, *FLOAT32) as served:
         client = Client(served.address)
 
         def generate(prompts):

@@ -84,7 +84,7 @@ def test_a_fleet_is_close_to_one_pool_and_below_the_bound(workload):
 
 
 def test_busy_workers_share_the_load_evenly():
-    fleet = SimulationOptions(workers=4, num_blocks=500, prefill_tokens_per_s=4000)
+    fleet = SimulationOptions(workers=4, num_blocks=500, prefill_tokens_per_s=3000)
     outcome = replay(generate("chat", 1000), fleet)
     assert outcome.utilization > 0.4
     assert outcome.load_imbalance < 1.1

@@ -14,7 +14,7 @@ from unittest import mock
 
 import psutil
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, ray_logging
 
 from warmfleet.core.errors import StartupError
 
@@ -72,6 +72,9 @@ def _open(address: str | None) -> None:
             _connection.address = address
             # Our actors log whole lines of JSON, which Ray must not prefix or fold.
             ray_constants.RAY_DISABLE_WORKER_LOG_PREFIX = True
+            ray_logging.RAY_DEDUP_LOGS = False  # type: ignore[attr-defined]
+            # Ray's handler takes SIGTERM for a crash, and ends a draining process after 3 s.
+            ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
             _start_embedded() if address is None else _join(address)
         elif address != _connection.address:
             raise StartupError("This process is already connected to another Ray cluster.")

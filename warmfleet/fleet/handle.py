@@ -43,10 +43,11 @@ class Fleet:
         with contextlib.suppress(UnavailableError):
             self.view = await self._call(self._supervisor.view)
         status = self.view.status
+        self.router.follow(self.view.controller_address)
         try:
             index = await self.router.read_index()
         except UnavailableError:
-            return status
+            return _without_index(status)
         stats = flat_from(
             IndexStats, index.index, curve_hit_tokens=tuple(index.index.curve_hit_tokens)
         )
@@ -91,6 +92,14 @@ class Fleet:
         self.lost = not self.view.stopping
         self.ending.set()
         await self.router.close("The fleet's supervisor is gone, and its workers with it.")
+
+
+def _without_index(status: FleetStatus) -> FleetStatus:
+    """A controller that does not answer is not ready, even if the supervisor has yet to notice."""
+    if status.controller.state != "ready":
+        return status
+    controller = dataclasses.replace(status.controller, state="starting")
+    return dataclasses.replace(status, controller=controller)
 
 
 def _with_load(worker: WorkerStatus, indexed: pb.IndexedWorker | None) -> WorkerStatus:

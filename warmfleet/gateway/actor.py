@@ -32,7 +32,8 @@ async def start_detached_gateway(name: str, options: GatewayOptions) -> Addresse
         lifetime="detached",
         num_cpus=0,
         max_restarts=-1,
-        scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=True),
+        # Ray ignores a soft affinity for an actor that asks for no resources.
+        scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
     )
     try:
         addresses: Addresses = await call(actor.addresses)
