@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from warmfleet.workers.runner.base import RunnerBrokenError
+
 
 class Device:
     """The CPU, where work is done by the time a call returns."""
@@ -45,8 +47,11 @@ class Gpu(Device):
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         with torch.cuda.device(self._index):  # Each thread has a current device of its own.
-            yield
-            torch.cuda.current_stream().synchronize()
+            try:
+                yield
+                torch.cuda.current_stream().synchronize()
+            except torch.AcceleratorError as error:  # After a fault, CUDA fails every later call.
+                raise RunnerBrokenError(f"The GPU failed: {error}") from error
 
     @contextlib.contextmanager
     def copying(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmfleet.core.errors import StartupError, UnavailableError
+from warmfleet.workers.runner.base import RunnerBrokenError
 
 JOIN_TIMEOUT_S = 300.0
 _HELLO_TIMEOUT_S = 5.0
@@ -23,7 +24,7 @@ _HELLO_BYTES = 1 + hashlib.sha256().digest_size
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 
-class RankLostError(UnavailableError):
+class RankLostError(UnavailableError, RunnerBrokenError):
     """A rank of this worker died or failed. All its ranks must start again."""
 
     def __init__(self, message: str = "A rank of this tensor-parallel worker has stopped.") -> None:

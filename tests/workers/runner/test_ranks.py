@@ -20,6 +20,7 @@ from warmfleet.workers.attention.plain import PlainAttention
 from warmfleet.workers.models.llama import Llama
 from warmfleet.workers.models.shard import Shard
 from warmfleet.workers.models.weights import Weights
+from warmfleet.workers.runner.base import RunnerBrokenError
 from warmfleet.workers.runner.build import MachineShare, RankGroup, RankLostError, build_runner
 from warmfleet.workers.runner.collectives import Collectives
 from warmfleet.workers.runner.device import Device
@@ -97,7 +98,7 @@ def test_two_processes_give_the_tokens_of_one_until_one_is_killed(model):
         follower.kill()
         follower.wait()
         for _ in range(2):
-            with pytest.raises(RankLostError):
+            with pytest.raises(RunnerBrokenError, match="rank"):  # so no request is blamed
                 generate(leader, PROMPTS, 1)
 
 

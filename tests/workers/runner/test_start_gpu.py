@@ -20,6 +20,7 @@ from support.stepping import (
 from warmfleet import LLM, SamplingParams
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.runner import start_gpu, torch_runner
+from warmfleet.workers.runner.base import RunnerBrokenError
 from warmfleet.workers.runner.build import MachineShare, start_runner
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.staging import Stager
@@ -236,3 +237,21 @@ def test_inputs_arrive_together_at_the_flush_even_when_the_buffer_grows():
         stager.flush()
         for tensor, array in zip(tensors, arrays, strict=True):
             np.testing.assert_array_equal(tensor, array)
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [(torch.AcceleratorError, RunnerBrokenError), (torch.OutOfMemoryError, torch.OutOfMemoryError)],
+)
+def test_a_cuda_fault_ends_the_worker_and_a_full_memory_only_the_step(
+    model, monkeypatch, fault, raised
+):
+    pretend_gpu(monkeypatch)
+    runner = start(model).runner
+
+    def fail(*_):
+        raise fault("from the device")
+
+    monkeypatch.setattr(Stager, "flush", fail)
+    with pytest.raises(raised, match="from the device"):
+        generate(runner, random_prompts(3), 1)
