@@ -130,8 +130,11 @@ def test_ranks_give_one_ranks_tokens_pull_rank_to_rank_and_restart_as_a_group(ti
         )
 
         processes = served.descendants()
+        agents = [process for process in processes if process.name().endswith("Agent")]
         served.process.kill()
-        eventually(lambda: not any(map(is_alive, processes)))
+        eventually(lambda: not any(map(is_alive, set(processes) - set(agents))))
+        for agent in filter(is_alive, agents):  # Ray's own, which would take a minute to give up
+            agent.kill()
 
 
 def test_llm_with_two_workers_starts_a_fleet_and_ends_it(tiny_model):
