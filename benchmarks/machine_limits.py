@@ -1,17 +1,18 @@
-"""Measures what this machine can do at most: float32 multiply-adds, and reading memory."""
+"""Measures what this machine can do at most: multiply-adds in vectors, and reading memory."""
 
 import time
 from typing import NamedTuple
 
 import numpy as np
 
-from warmfleet.workers.cpu.machine import LANES
+from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, LANES, PANEL, TILE_ROWS
 from warmfleet.workers.cpu.memory import aligned_zeros
-from warmfleet.workers.cpu.simd import at, fma, load, store
+from warmfleet.workers.cpu.simd import at, load, store
 from warmfleet.workers.cpu.tasks import scratch_of, take_task, task_of
 from warmfleet.workers.cpu.team import Call, Team
+from warmfleet.workers.cpu.tiles import multiply
 
-NUM_TASKS, TURNS, CHAINS = 256, 100_000, 12
+NUM_TASKS, TURNS, DEPTH = 256, 500, 192
 STREAMS, STREAM_FLOATS = 4, 2**17  # 512 MiB over all tasks
 
 
@@ -20,16 +21,11 @@ class Data(NamedTuple):
 
 
 def _multiply(arguments, thread):
+    """The matrix kernel's own inner loop, on operands that stay in the first-level cache."""
     x = arguments[0].values
     while take_task(thread, NUM_TASKS):
-        a, b, c, d, e, f = load(x, 0), load(x, 1), load(x, 2), load(x, 3), load(x, 4), load(x, 5)
-        g, h, i, j, k, m = load(x, 6), load(x, 7), load(x, 8), load(x, 9), load(x, 10), load(x, 11)
-        y = load(x, 12)
         for _ in range(TURNS):
-            a, b, c, d = fma(a, y, y), fma(b, y, y), fma(c, y, y), fma(d, y, y)
-            e, f, g, h = fma(e, y, y), fma(f, y, y), fma(g, y, y), fma(h, y, y)
-            i, j, k, m = fma(i, y, y), fma(j, y, y), fma(k, y, y), fma(m, y, y)
-        store(scratch_of(thread), 0, a + b + c + d + e + f + g + h + i + j + k + m)
+            multiply(scratch_of(thread), x, DEPTH, x, TILE_ROWS, DEPTH)
     return NUM_TASKS
 
 
@@ -49,12 +45,15 @@ class Limits:
         self._data = Data(aligned_zeros((NUM_TASKS * STREAMS * STREAM_FLOATS,)))
         self._data.values.fill(0.5)
         team = Team(num_threads)
-        self._multiply = team.program([Call(_multiply, self._data)], LANES)
+        dtype = np.uint16 if HAS_BFLOAT16_DOT else np.float32
+        operands = aligned_zeros((DEPTH * PANEL,), dtype)
+        operands[:] = np.random.default_rng(0).integers(0x3F00, 0x4000, len(operands))  # near 1
+        self._multiply = team.program([Call(_multiply, Data(operands))], TILE_ROWS * PANEL)
         self._read = team.program([Call(_read, self._data)], LANES)
 
     def measure(self):
         """FLOPs a second and bytes a second, each the best of a few short runs."""
-        flops = NUM_TASKS * TURNS * CHAINS * LANES * 2
+        flops = NUM_TASKS * TURNS * TILE_ROWS * PANEL * DEPTH * 2
         return flops / _least_time(self._multiply), self._data.values.nbytes / _least_time(
             self._read
         )

@@ -106,7 +106,7 @@ def compare(name, engines, rounds, limits, config):
     flops_per_s, bytes_per_s = map(max, zip(*rates, strict=True))
     limit_s = workload.least_seconds(config, flops_per_s, bytes_per_s)
     print(f"\n{name}: the limit is {limit_s:.2f} s", end=" ")
-    print(f"({flops_per_s / 1e9:.0f} GFLOPS in float32, {bytes_per_s / 1e9:.1f} GB/s)")
+    print(f"({flops_per_s / 1e9:.0f} GFLOPS, {bytes_per_s / 1e9:.1f} GB/s)")
     for label, times in seconds.items():
         ratio = statistics.median(times) / statistics.median(seconds["warmfleet"])
         print(

@@ -31,19 +31,26 @@ class _Round(NamedTuple):
     depth: int
 
 
-class Rounder:
-    def __init__(self, max_num_rows: int, max_depth: int) -> None:
+class Input:
+    """What a linear layer reads: rows of float32, or their twin in bfloat16 if that is faster."""
+
+    def __init__(self, floats: Floats, may_round: bool) -> None:
+        self.floats = floats
         # The matrix unit reads whole turns of rows. The odd line is as in `activations`.
-        shape = (max_num_rows + amx.ROWS, round_up(max_depth, 64) + 32)
-        self.output = aligned_zeros(shape, np.uint16)
+        shape = (len(floats) + amx.ROWS, round_up(floats.shape[1], 64) + 32)
+        self._rounded = aligned_zeros(shape, np.uint16) if may_round else None
 
-    @staticmethod
-    def suits(matrix: PackedMatrix) -> bool:
-        return matrix.panels.dtype == np.uint16 and matrix.depth % amx.DEPTH == 0
+    def to(self, matrix: PackedMatrix) -> NDArray[Any]:
+        """The rows to write, and then to multiply by `matrix`."""
+        suits = matrix.panels.dtype == np.uint16 and matrix.depth % amx.DEPTH == 0
+        return self._rounded if suits and self._rounded is not None else self.floats
 
-    def call(self, num_rows: Longs, x: Floats, depth: int) -> Call:
-        out = self.output
-        return Call(_round, _Round(num_rows, x, x.shape[1], out, out.shape[1], depth))
+    def round_for(self, matrix: PackedMatrix, num_rows: Longs) -> list[Call]:
+        """For a kernel that can write only `floats`."""
+        x, out = self.floats, self.to(matrix)
+        if out is x:
+            return []
+        return [Call(_round, _Round(num_rows, x, x.shape[1], out, out.shape[1], matrix.depth))]
 
 
 @functools.cache
@@ -61,9 +68,13 @@ def _multiplies_rightly(num_rows: int) -> bool:
     matrix = rng.integers(-8, 8, (width, depth)).astype(np.float32)
     x, out = activations(num_rows, depth), activations(num_rows, width)
     x[:, :depth] = rng.integers(-8, 8, (num_rows, depth))
-    rows, rounder = np.array([num_rows]), Rounder(num_rows, depth)
-    product = linear.linear(rows, rounder.output, pack(bfloat16_bits(matrix), Arena()), out)
-    Team(1).program([rounder.call(rows, x, depth), product], linear.SCRATCH_FLOATS)()
+    rows, source, packed = (
+        np.array([num_rows]),
+        Input(x, True),
+        pack(bfloat16_bits(matrix), Arena()),
+    )
+    calls = [*source.round_for(packed, rows), linear.linear(rows, source.to(packed), packed, out)]
+    Team(1).program(calls, linear.SCRATCH_FLOATS)()
     return np.array_equal(out[:, :width], np.einsum("rk,nk->rn", x[:, :depth], matrix))
 
 

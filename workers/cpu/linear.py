@@ -39,7 +39,7 @@ class _Linear(NamedTuple):
     num_panels: int
     depth: int
     bias: Floats
-    out: Floats
+    out: NDArray[Any]
     out_stride: int
     finish: int
 
@@ -48,7 +48,7 @@ def linear(
     num_rows: Longs,
     x: NDArray[Any],
     matrix: PackedMatrix,
-    out: Floats,
+    out: NDArray[Any],
     finish: Finish = Finish.SET,
     bias: Floats | None = None,
 ) -> Call:
@@ -79,10 +79,10 @@ def _finish(op: _Linear, sums: Floats, first_row: int, num_rows: int, panel: int
             decay = exp(splat(0) - maximum(splat(-80), low))
             store(out, row * op.out_stride + panel * LANES, low * high / (splat(1) + decay))
         else:
-            target = at(out, row * op.out_stride + panel * PANEL)
-            addend = target if op.finish == Finish.ADD.value else at(op.bias, panel * PANEL)
-            store(target, 0, low + load(addend, 0))
-            store(target, LANES, high + load(addend, LANES))
+            target, bias = at(out, row * op.out_stride + panel * PANEL), at(op.bias, panel * PANEL)
+            adds = op.finish == Finish.ADD.value
+            store(target, 0, low + (load(target, 0) if adds else load(bias, 0)))
+            store(target, LANES, high + (load(target, LANES) if adds else load(bias, LANES)))
 
 
 @subroutine

@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Longs, Tokens
-from warmfleet.workers.cpu import linear
 from warmfleet.workers.cpu.attention import Attention
 from warmfleet.workers.cpu.attention_plan import NO_PIECES, Planner
-from warmfleet.workers.cpu.bfloat16 import Rounder, has_fast_products
-from warmfleet.workers.cpu.linear import Finish
+from warmfleet.workers.cpu.bfloat16 import Input, has_fast_products
+from warmfleet.workers.cpu.linear import SCRATCH_FLOATS, Finish, linear
 from warmfleet.workers.cpu.memory import Arena, activations
 from warmfleet.workers.cpu.packing import PackedMatrix, interleave, pack, pack_vector
 from warmfleet.workers.cpu.rowwise import Rotary, rms_norm
@@ -44,19 +43,18 @@ class Model:
 
         self._planner = Planner(config, pool.shape[-2], max_num_rows, team)
         self._rotary = Rotary(config, pool, max_num_rows)
-        self._attention = Attention(config, pool, self._planner)
+        rounds = pool.dtype == np.uint16 and has_fast_products()
+        self._attention = Attention(config, pool, self._planner, rounds)
         num_rows = max(max_num_rows, LOGIT_ROWS)
         self._hidden = activations(num_rows, config.hidden_size)
         self._branch = activations(num_rows, config.hidden_size)  # enters or leaves a sublayer
         num_heads = config.num_heads + 2 * config.num_kv_heads
         self._qkv = activations(num_rows, num_heads * config.head_size)
         self._queries = activations(num_rows, config.num_heads * pool.shape[-1])
-        self._inner = activations(num_rows, config.intermediate_size)
         self._logits = activations(LOGIT_ROWS, head.width)
-        self._rounder = None
-        if pool.dtype == np.uint16 and has_fast_products():
-            inputs = (self._branch, self._inner, self._attention.output)
-            self._rounder = Rounder(num_rows, max(each.shape[1] for each in inputs))
+        self._normed = Input(self._branch, rounds)
+        self._attended = Input(self._attention.output, rounds)
+        self._inner = Input(activations(num_rows, config.intermediate_size), rounds)
 
         # What changes at each step. Past its cache write, the last layer has only the wanted rows.
         self._num_rows, self._num_wanted, self._num_logits = np.zeros((3, 1), np.int64)
@@ -64,12 +62,13 @@ class Model:
         self._wanted = np.zeros(max_num_rows, np.int32)
 
         parts = (self._rotary, self._attention)
-        scratch_floats = max(linear.SCRATCH_FLOATS, *(part.scratch_floats for part in parts))
+        scratch_floats = max(SCRATCH_FLOATS, *(part.scratch_floats for part in parts))
         layers = (self._layer(index, weights.layer(index)) for index in range(config.num_layers))
         self._run_layers = team.program((s for layer in layers for s in layer), scratch_floats)
-        final_norm = self._norm(self._num_logits, self._branch, weights.final_norm())
-        project = self._linear(self._num_logits, self._branch, head, self._logits)
-        self._run_head = team.program([final_norm, *project], linear.SCRATCH_FLOATS)
+        normed = self._normed.to(head)
+        final_norm = self._norm(self._num_logits, self._branch, weights.final_norm(), normed)
+        project = linear(self._num_logits, normed, head, self._logits)
+        self._run_head = team.program([final_norm, project], SCRATCH_FLOATS)
 
     def forward(self, plan: StepPlan, wanted: Ints) -> None:
         """Writes the step's keys and values, and keeps the last states of the rows `wanted`."""
@@ -113,56 +112,44 @@ class Model:
 
     def _layer(self, index: int, layer: LayerWeights) -> Iterator[Stage]:
         is_last = index == self._config.num_layers - 1
-        rows, attended = self._num_rows, self._attention.output
+        rows = self._num_rows
         bias = None if layer.qkv_bias is None else pack_vector(layer.qkv_bias)
         norms = None
         if layer.q_norm is not None and layer.k_norm is not None:
             norms = (pack_vector(layer.q_norm), pack_vector(layer.k_norm))
 
-        yield self._norm(rows, self._hidden, layer.attention_norm)
-        yield from self._linear(rows, self._branch, self._pack(layer.qkv), self._qkv, bias=bias)
+        qkv, out, down = map(self._pack, (layer.qkv, layer.out, layer.down))
+        gated = self._pack(Matrix(interleave(layer.gate.values, layer.up.values)))
+
+        yield self._norm(rows, self._hidden, layer.attention_norm, self._normed.to(qkv))
+        yield linear(rows, self._normed.to(qkv), qkv, self._qkv, bias=bias)
         yield self._rotary.call(index, rows, self._qkv, self._queries, norms)
         pieces = self._wanted_pieces if is_last else self._pieces
         yield from self._attention.calls(index, pieces, self._queries)
         if is_last:
-            yield _mover(self._wanted, self._num_wanted, [self._hidden, attended])
+            yield _mover(self._wanted, self._num_wanted, [self._hidden, self._attended.floats])
             rows = self._num_wanted
-        yield from self._add_to_hidden(rows, attended, layer.out)
-        yield self._norm(rows, self._hidden, layer.mlp_norm)
-        gated = self._pack(Matrix(interleave(layer.gate.values, layer.up.values)))
-        yield from self._linear(rows, self._branch, gated, self._inner, Finish.SWIGLU)
-        yield from self._add_to_hidden(rows, self._inner, layer.down)
+        yield from self._attended.round_for(out, rows)
+        yield from self._add_to_hidden(rows, self._attended.to(out), out)
+        yield self._norm(rows, self._hidden, layer.mlp_norm, self._normed.to(gated))
+        yield linear(rows, self._normed.to(gated), gated, self._inner.to(down), Finish.SWIGLU)
+        yield from self._add_to_hidden(rows, self._inner.to(down), down)
 
-    def _add_to_hidden(self, rows: Longs, x: Floats, matrix: Matrix) -> list[Stage]:
-        packed = self._pack(matrix)
+    def _add_to_hidden(self, rows: Longs, x: NDArray[Any], matrix: PackedMatrix) -> list[Stage]:
         hidden, branch, peers = self._hidden, self._branch, self._peers
         if peers is None:
-            return self._linear(rows, x, packed, hidden, Finish.ADD)
+            return [linear(rows, x, matrix, hidden, Finish.ADD)]
 
         def sum_over_ranks() -> None:
             if rows[0]:
                 peers.all_reduce(branch[: rows[0]])
                 hidden[: rows[0]] += branch[: rows[0]]
 
-        return [*self._linear(rows, x, packed, branch), sum_over_ranks]
+        return [linear(rows, x, matrix, branch), sum_over_ranks]
 
-    def _linear(
-        self,
-        rows: Longs,
-        x: Floats,
-        matrix: PackedMatrix,
-        out: Floats,
-        finish: Finish = Finish.SET,
-        bias: Floats | None = None,
-    ) -> list[Stage]:
-        if self._rounder is None or not self._rounder.suits(matrix):
-            return [linear.linear(rows, x, matrix, out, finish, bias)]
-        product = linear.linear(rows, self._rounder.output, matrix, out, finish, bias)
-        return [self._rounder.call(rows, x, matrix.depth), product]
-
-    def _norm(self, rows: Longs, x: Floats, weight: Floats) -> Call:
+    def _norm(self, rows: Longs, x: Floats, weight: Floats, out: NDArray[Any]) -> Call:
         size, eps = self._config.hidden_size, self._config.norm_eps
-        return rms_norm(rows, x, pack_vector(weight), self._branch, size, eps)
+        return rms_norm(rows, x, pack_vector(weight), out, size, eps)
 
     def _pack(self, matrix: Matrix) -> PackedMatrix:
         """A 16-bit dtype narrows float32 weights. 16-bit weights stay as they are."""

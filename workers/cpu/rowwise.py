@@ -22,18 +22,20 @@ class _Norm(NamedTuple):
     num_rows: Longs
     x: Floats
     weight: Floats
-    out: Floats
+    out: NDArray[Any]
     stride: int
+    out_stride: int
     size: int
     eps: float
 
 
 def rms_norm(
-    num_rows: Longs, x: Floats, weight: Floats, out: Floats, size: int, eps: float
+    num_rows: Longs, x: Floats, weight: Floats, out: NDArray[Any], size: int, eps: float
 ) -> Call:
     """Over the first `size` columns. The padding of `x` and `weight` is zero."""
-    assert x.shape[1] == out.shape[1]
-    return Call(_rms_norm, _Norm(num_rows, x, weight, out, x.shape[1], size, float(eps)))
+    return Call(
+        _rms_norm, _Norm(num_rows, x, weight, out, x.shape[1], out.shape[1], size, float(eps))
+    )
 
 
 @subroutine
@@ -52,8 +54,8 @@ def _rms_norm(arguments: Cell[_Norm], thread: Floats) -> int:
     while take_task(thread, num_tasks):
         task = task_of(thread)
         for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, op.num_rows[0])):
-            start = row * op.stride
-            _normalize(at(op.x, start), op.weight, at(op.out, start), op.size, op.eps)
+            x, out = at(op.x, row * op.stride), at(op.out, row * op.out_stride)
+            _normalize(x, op.weight, out, op.size, op.eps)
     return num_tasks
 
 

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from warmfleet.workers.cpu.machine import LANES
+from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, LANES
 
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -22,6 +22,13 @@ FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(I32, LANES)
 _SHORTS = ir.VectorType(I16, LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
+# The cubic with the least relative error from 2**x, for x from -0.5 to 0.5.
+_POWER_OF_TWO = (0.99992807, 0.69326099, 0.24261121, 0.05517168)
+
+
+class BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -115,7 +122,10 @@ class Pointer:
 
     def store(self, vector: Any) -> None:
         builder = self.builder
-        if self.dtype == BFLOAT16:  # to the nearest, ties to even
+        if self.dtype == BFLOAT16 and HAS_BFLOAT16_DOT:
+            name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
+            vector = call(builder, name, ir.VectorType(BFloat(), LANES), vector)
+        elif self.dtype == BFLOAT16:  # to the nearest, ties to even
             bits = builder.bitcast(vector, INTS)
             odd = builder.and_(builder.lshr(bits, INTS(16)), INTS(1))
             bits = builder.add(bits, builder.add(odd, INTS(0x7FFF)))
@@ -141,6 +151,11 @@ def as_longs(builder: Any, pointer: Pointer) -> Any:
     return builder.bitcast(pointer.value, I64.as_pointer())
 
 
+@instruction(types.CPointer(BFLOAT16), None)
+def as_bfloat16(builder: Any, pointer: Pointer) -> Any:
+    return builder.bitcast(pointer.value, I16.as_pointer())
+
+
 @instruction(VECTOR, None, types.int64)
 def load(builder: Any, pointer: Pointer, offset: Any) -> Any:
     return (pointer + offset).load()
@@ -149,6 +164,39 @@ def load(builder: Any, pointer: Pointer, offset: Any) -> Any:
 @instruction(types.void, None, types.int64, VECTOR)
 def store(builder: Any, pointer: Pointer, offset: Any, vector: Any) -> None:
     (pointer + offset).store(vector)
+
+
+@instruction(types.void, None, types.int64, VECTOR, VECTOR)
+def store_pairs(builder: Any, pointer: Pointer, offset: Any, first: Any, second: Any) -> None:
+    """Each 32-bit lane gets both vectors' values as bfloat16, with ties away from zero."""
+    low, high = (builder.add(builder.bitcast(v, INTS), INTS(0x8000)) for v in (first, second))
+    pairs = builder.or_(builder.lshr(low, INTS(16)), builder.and_(high, INTS(-1 << 16)))
+    (pointer + offset).write(pairs)
+
+
+@instruction(types.void, None, None)
+def copy_line(builder: Any, target: Pointer, source: Pointer) -> None:
+    target.write(source.read(ir.VectorType(I32, 16)))
+
+
+@instruction(types.void, None)
+def prefetch(builder: Any, pointer: Pointer) -> None:
+    pointer.prefetch(is_near=False)
+
+
+@instruction(types.void, None, types.int64, None, types.int64)
+def transpose(builder: Any, target: Pointer, stride: Any, source: Pointer, step: Any) -> None:
+    """A square of LANES rows of 32-bit lanes. They go in `step` apart, and out `stride` apart."""
+    rows = [(source + builder.mul(step, I64(row))).read(INTS) for row in range(LANES)]
+    zipped = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+    for _ in range(LANES.bit_length() - 1):
+        rows = [
+            shuffle(builder, first, second, zipped[half : half + LANES])
+            for first, second in zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
+            for half in (0, LANES)
+        ]
+    for number, row in enumerate(rows):
+        (target + builder.mul(stride, I64(number))).write(row)
 
 
 @instruction(types.int64, None)
@@ -197,6 +245,21 @@ def exp(builder: Any, x: Any) -> Any:
     scale = builder.bitcast(builder.shl(builder.bitcast(shifted, INTS), INTS(23)), FLOATS)
     tiny = builder.fcmp_ordered("<", x, FLOATS(-60.0))
     return builder.select(tiny, FLOATS(0.0), builder.fmul(series, scale))
+
+
+@instruction(VECTOR, VECTOR, VECTOR)
+def rough_exp(builder: Any, x: Any, peak: Any) -> Any:
+    """Within 1e-4 of e**(x - peak), for what is then rounded to bfloat16. At least 2**-100."""
+    power = builder.fmul(builder.fsub(x, peak), FLOATS(1 / math.log(2)))
+    power = builder.select(builder.fcmp_ordered(">", power, FLOATS(-100.0)), power, FLOATS(-100.0))
+    shifter = FLOATS(1.5 * 2**23)  # adding it leaves a whole number in the low bits
+    shifted = builder.fadd(power, shifter)
+    rest = builder.fsub(power, builder.fsub(shifted, shifter))
+    series = FLOATS(_POWER_OF_TWO[-1])
+    for coefficient in reversed(_POWER_OF_TWO[:-1]):
+        series = multiply_add(builder, series, rest, FLOATS(coefficient))
+    exponent = builder.shl(builder.bitcast(shifted, INTS), INTS(23))
+    return builder.bitcast(builder.add(builder.bitcast(series, INTS), exponent), FLOATS)
 
 
 def _define_operator(function: Any, name: str) -> None:

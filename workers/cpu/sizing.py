@@ -37,6 +37,7 @@ def working_bytes(config: ModelConfig, max_num_batched_tokens: int, num_threads:
     """The most that a step takes beside weights and pool."""
     heads = (5 * config.num_heads + 2 * config.num_kv_heads) * stored_head_size(config)
     token = 5 * config.hidden_size + config.intermediate_size + heads
+    token += token // 2  # in bfloat16 again
     logits = 2 * LOGIT_ROWS * config.vocab_size
     thread = 2**19 + config.vocab_size
     return 4 * (max_num_batched_tokens * token + logits + num_threads * thread)

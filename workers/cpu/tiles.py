@@ -23,6 +23,7 @@ from warmfleet.workers.cpu.simd import (
     I32,
     I64,
     INTS,
+    BFloat,
     Pointer,
     broadcast,
     call,
@@ -38,12 +39,7 @@ _LONG = types.int64
 _HALVES = (0, LANES)  # where a panel's two vectors start
 
 
-class _BFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOATS = ir.VectorType(_BFloat(), 2 * LANES)
+_BFLOATS = ir.VectorType(BFloat(), 2 * LANES)
 
 
 def fence(builder: Any) -> None:
@@ -206,6 +202,18 @@ def multiply(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any) -> N
 
 @instruction(types.void, None, None, _LONG, None, _LONG, _LONG)
 def add_transposed(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any) -> None:
-    """`(c, a, stride, b, rows, depth)`: c += a.T @ b, where `a` is [depth, rows]."""
+    """`(c, a, stride, b, rows, depth)`: c += a.T @ b, where `a` is [depth, rows].
+
+    A bfloat16 `a` interleaves its rows in pairs, as a panel does.
+    """
     b, num_rows, depth = rest
-    _product(builder, c, a, (I64(1), stride), b, num_rows, depth, cgutils.true_bit)
+    _product(
+        builder,
+        c,
+        a,
+        (I64(1 + (a.dtype == BFLOAT16)), stride),
+        b,
+        num_rows,
+        depth,
+        cgutils.true_bit,
+    )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from warmfleet.workers.cpu import amx
-from warmfleet.workers.cpu.bfloat16 import Rounder
+from warmfleet.workers.cpu.bfloat16 import Input
 from warmfleet.workers.cpu.linear import SCRATCH_FLOATS, Finish, linear
 from warmfleet.workers.cpu.machine import HAS_AMX
 from warmfleet.workers.cpu.memory import Arena, activations
@@ -55,11 +55,11 @@ def test_products_of_any_shape_equal_numpys(stored, finish):
 def test_rounded_inputs_give_the_product_of_the_rounded_values(num_rows):
     if HAS_AMX and not amx.ask_permission():
         pytest.skip("this system does not allow the CPU's matrix unit")
-    rng, rows, rounder = np.random.default_rng(0), np.array([num_rows]), Rounder(num_rows, 1280)
+    rng, rows = np.random.default_rng(0), np.array([num_rows])
     x, matrix = normal(rng, num_rows, 1280), bfloat16_bits(normal(rng, 100, 1280) / 36)
-    out = activations(num_rows, 100)
-    product = linear(rows, rounder.output, pack(matrix, Arena()), out)
-    Team(2).program([rounder.call(rows, filled(x), 1280), product], SCRATCH_FLOATS)()
+    out, source, packed = activations(num_rows, 100), Input(filled(x), True), pack(matrix, Arena())
+    calls = [*source.round_for(packed, rows), linear(rows, source.to(packed), packed, out)]
+    Team(2).program(calls, SCRATCH_FLOATS)()
     np.testing.assert_allclose(out[:, :100], widen(bfloat16_bits(x)) @ widen(matrix).T, atol=5e-5)
 
 

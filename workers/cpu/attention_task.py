@@ -1,0 +1,58 @@
+"""What the attention kernels are given: one piece of a step, for one key head."""
+
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from warmfleet.core.arrays import Floats, Ints, Longs
+from warmfleet.workers.cpu.attention_plan import Pieces
+from warmfleet.workers.cpu.tasks import subroutine
+from warmfleet.workers.cpu.team import Cell
+
+NOTHING = -1e30  # the score of a masked key; finite, so that differences are never NaN
+
+
+class Layer(NamedTuple):
+    step: Cell[Pieces]
+    queries: Floats
+    query_stride: int
+    pool: NDArray[Any]
+    layer_start: int
+    block_stride: int
+    block_size: int
+    num_kv_heads: int
+    group: int
+    head_size: int
+    size: int  # of a stored head
+    in_pairs: int  # whether wide tasks multiply bfloat16
+
+
+class Task(NamedTuple):
+    rows: Ints
+    table: Ints
+    kv_head: int
+    first_key: int
+    end_key: int
+    num_columns: int
+    # Scratch. `queries` and `sums` start and end as [columns, size].
+    queries: Floats
+    sums: Floats
+    peaks: Floats  # the highest score so far
+    masses: Floats  # the sum of exp(score - peak)
+    limits: Floats  # the number of keys from `first_key` on that a column sees
+    offsets: Longs
+    rest: Floats
+
+
+@subroutine
+def find_keys(op: Layer, task: Task, start: int, count: int, padded: int) -> None:
+    """Fills `task.offsets` with where `count` keys lie in the pool, and repeats the last."""
+    head = op.layer_start + task.kv_head * 2 * op.block_size * op.size
+    block, offset = divmod(start, op.block_size)
+    for key in range(count):
+        task.offsets[key] = task.table[block] * op.block_stride + head + offset * op.size
+        offset += 1
+        if offset == op.block_size:
+            block, offset = block + 1, 0
+    for key in range(count, padded):
+        task.offsets[key] = task.offsets[count - 1]

@@ -1,0 +1,159 @@
+"""Attention for many columns. Vectors run across them, and both products use the matrix kernel.
+
+Meanwhile `queries` and `sums` are [panels, size, PANEL]. In pairs, queries, keys, weights and
+values are bfloat16, as in transformers; scores and sums are always float32.
+"""
+
+from warmfleet.core.arrays import Floats
+from warmfleet.workers.cpu.attention_task import NOTHING, Layer, Task, find_keys
+from warmfleet.workers.cpu.machine import DEPTH_STEP, LANES, PANEL
+from warmfleet.workers.cpu.simd import (
+    as_bfloat16,
+    at,
+    copy_line,
+    exp,
+    fma,
+    lane_max,
+    load,
+    maximum,
+    per_line,
+    prefetch,
+    rough_exp,
+    splat,
+    store,
+    store_pairs,
+    transpose,
+    where_less,
+)
+from warmfleet.workers.cpu.tasks import subroutine
+from warmfleet.workers.cpu.tiles import add_transposed, multiply
+
+WIDE_KEYS = 96  # in one round of the running softmax
+
+
+@subroutine
+def _turn_queries(op: Layer, task: Task) -> None:
+    size, rows = op.size, task.rest
+    words = size // 2 if op.in_pairs else size
+    for first in range(0, task.num_columns, PANEL):
+        panel = at(task.queries, first * size)
+        for index in range(0, PANEL * size, LANES):
+            if op.in_pairs:
+                store(as_bfloat16(rows), index, load(panel, index))
+            else:
+                store(rows, index, load(panel, index))
+        for half in range(0, PANEL, LANES):
+            for word in range(0, words, LANES):
+                source = at(rows, half * words + word)
+                transpose(at(panel, word * PANEL + half), PANEL, source, words)
+
+
+@subroutine
+def _turn_sums_back(op: Layer, task: Task) -> None:
+    size, rows = op.size, task.rest
+    for first in range(0, task.num_columns, PANEL):
+        panel = at(task.sums, first * size)
+        for half in range(0, PANEL, LANES):
+            for index in range(0, size, LANES):
+                source = at(panel, index * PANEL + half)
+                transpose(at(rows, half * size + index), size, source, PANEL)
+        for index in range(0, PANEL * size, LANES):
+            store(panel, index, load(rows, index))
+
+
+@subroutine
+def _gather(op: Layer, task: Task, count: int, keys: Floats, values: Floats) -> None:
+    size, to_value = op.size, op.block_size * op.size
+    if not op.in_pairs:
+        for key in range(count):
+            source = at(op.pool, task.offsets[key])
+            for index in range(0, size, LANES):
+                store(keys, key * size + index, load(source, index))
+                store(values, key * size + index, load(source, to_value + index))
+        return
+    for key in range(0, count, 2):
+        even, odd = at(op.pool, task.offsets[key]), at(op.pool, task.offsets[key + 1])
+        target = at(as_bfloat16(keys), key * size)
+        for index in range(0, size, per_line(target)):
+            copy_line(at(target, index), at(even, index))
+            copy_line(at(target, size + index), at(odd, index))
+        for index in range(0, size, LANES):
+            first, second = load(even, to_value + index), load(odd, to_value + index)
+            store_pairs(values, key // 2 * size + index, first, second)
+
+
+@subroutine
+def _soften_panel(op: Layer, task: Task, first: int, scores: Floats, count: int) -> None:
+    """Turns scores into weights, and rescales what the columns from `first` on have summed."""
+    sums = at(task.sums, first * op.size)
+    for half in range(0, PANEL, LANES):
+        before = load(task.peaks, first + half)
+        a, b, c, d, mass = before, before, before, before, splat(0)
+        for index in range(half, count * PANEL, 4 * PANEL):
+            a, b = maximum(load(scores, index), a), maximum(load(scores, index + PANEL), b)
+            c = maximum(load(scores, index + 2 * PANEL), c)
+            d = maximum(load(scores, index + 3 * PANEL), d)
+        peak = maximum(maximum(a, b), maximum(c, d))
+        if op.in_pairs:
+            for key in range(0, count, 2):
+                even = rough_exp(load(scores, key * PANEL + half), peak)
+                odd = rough_exp(load(scores, (key + 1) * PANEL + half), peak)
+                store_pairs(scores, key // 2 * PANEL + half, even, odd)
+                mass = mass + (even + odd)
+        else:
+            for index in range(half, count * PANEL, PANEL):
+                weights = exp(load(scores, index) - peak)
+                store(scores, index, weights)
+                mass = mass + weights
+        fade = exp(before - peak)
+        store(task.peaks, first + half, peak)
+        store(task.masses, first + half, fma(load(task.masses, first + half), fade, mass))
+        for index in range(half, op.size * PANEL, PANEL):
+            store(sums, index, load(sums, index) * fade)
+
+
+@subroutine
+def _attend_panel(op: Layer, task: Task, first: int, done: int, count: int) -> None:
+    """Over `count` gathered keys, which follow the `done` of earlier rounds."""
+    size, keys = op.size, task.rest
+    values, scores = at(keys, WIDE_KEYS * size), at(keys, 2 * WIDE_KEYS * size)
+    queries, sums = at(task.queries, first * size), at(task.sums, first * size)
+    low, high = load(task.limits, first), load(task.limits, first + LANES)
+    most = int(lane_max(maximum(low, high))) - done
+    least = int(-lane_max(maximum(splat(0) - low, splat(0) - high))) - done
+    depth = min(count, (most + DEPTH_STEP - 1) // DEPTH_STEP * DEPTH_STEP)
+    if depth <= 0:
+        return
+    if op.in_pairs:
+        multiply(scores, as_bfloat16(keys), size, as_bfloat16(queries), depth, size)
+    else:
+        multiply(scores, keys, size, queries, depth, size)
+    for key in range(max(least, 0), depth):
+        number, row = splat(done + key), at(scores, key * PANEL)
+        store(row, 0, where_less(number, low, load(row, 0), splat(NOTHING)))
+        store(row, LANES, where_less(number, high, load(row, LANES), splat(NOTHING)))
+    _soften_panel(op, task, first, scores, depth)
+    if op.in_pairs:
+        add_transposed(sums, as_bfloat16(values), size, as_bfloat16(scores), size, depth)
+    else:
+        add_transposed(sums, values, size, scores, size, depth)
+
+
+@subroutine
+def attend_wide(op: Layer, task: Task) -> None:
+    _turn_queries(op, task)
+    num_panels = (task.num_columns + PANEL - 1) // PANEL
+    for start in range(task.first_key, task.end_key, WIDE_KEYS):
+        known = min(2 * WIDE_KEYS, task.end_key - start)
+        count = (min(WIDE_KEYS, known) + DEPTH_STEP - 1) // DEPTH_STEP * DEPTH_STEP
+        find_keys(op, task, start, known, count)
+        _gather(op, task, count, task.rest, at(task.rest, WIDE_KEYS * op.size))
+        for panel in range(num_panels):
+            for key in range(WIDE_KEYS + panel, known, num_panels):  # its share of the next round
+                for index in range(
+                    task.offsets[key], task.offsets[key] + op.size, per_line(op.pool)
+                ):
+                    prefetch(at(op.pool, index))
+                    prefetch(at(op.pool, index + op.block_size * op.size))
+            _attend_panel(op, task, panel * PANEL, start - task.first_key, count)
+    _turn_sums_back(op, task)
