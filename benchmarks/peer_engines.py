@@ -63,9 +63,9 @@ class Process:
 class OfflineLlm(Process):
     """`package` is warmfleet or vllm: they have the same offline API."""
 
-    def __init__(self, python, package, model, settings, log):
+    def __init__(self, python, package, model, settings, log, variables=()):
         command = [python, __file__, package, model, json.dumps(settings)]
-        environment = os.environ | (VLLM_ENVIRONMENT if package == "vllm" else {})
+        environment = os.environ | dict(variables)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
         super().__init__(command, env=environment, **pipes)
 

@@ -13,10 +13,11 @@ import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 from fleets import random_tokens
 from machine_limits import Limits
-from peer_engines import CORES, LlamaServer, OfflineLlm
+from peer_engines import CORES, VLLM_ENVIRONMENT, LlamaServer, OfflineLlm
 
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.options import DEFAULT_MODEL
@@ -85,10 +86,13 @@ def start_engines(stack, arguments, folder, log):
     engines = {"warmfleet": started(ours)}
     for text in (arguments.vllm_settings or VLLM_SETTINGS) if arguments.vllm else ():
         settings = {"max_model_len": 1024} | json.loads(text)
-        engines[f"vLLM {text}"] = started(OfflineLlm(arguments.vllm, "vllm", folder, settings, log))
-    for flags in (arguments.llama_flags or LLAMA_FLAGS) if arguments.llama_server else ():
-        server = LlamaServer(arguments.llama_server, arguments.gguf, flags, log)
-        engines[f"llama.cpp {flags}"] = started(server)
+        variables = VLLM_ENVIRONMENT | {"LD_PRELOAD": settings.pop("LD_PRELOAD", arguments.preload)}
+        vllm = OfflineLlm(arguments.vllm, "vllm", folder, settings, log, variables)
+        engines[f"vLLM {text}"] = started(vllm)
+    for gguf in arguments.gguf if arguments.llama_server else ():
+        for flags in arguments.llama_flags or LLAMA_FLAGS:
+            server = LlamaServer(arguments.llama_server, gguf, flags, log)
+            engines[f"llama.cpp {Path(gguf).name} {flags}"] = started(server)
     return engines
 
 
@@ -120,9 +124,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--vllm", help="the Python of an environment with vLLM")
     parser.add_argument("--vllm-settings", action="append", help="keywords of its LLM, as JSON")
+    parser.add_argument(
+        "--preload", default="", help="vLLM's LD_PRELOAD, if its settings name none"
+    )
     parser.add_argument("--llama-server")
     parser.add_argument("--llama-flags", action="append", help="give as --llama-flags='...'")
-    parser.add_argument("--gguf", help="the model, converted by llama.cpp's own script")
+    parser.add_argument(
+        "--gguf", action="append", help="the model, converted by llama.cpp's own script"
+    )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

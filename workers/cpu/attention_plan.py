@@ -46,7 +46,8 @@ class Planner:
         self._team, self._num_kv_heads = team, config.num_kv_heads
         group = config.num_heads // config.num_kv_heads
         self.max_piece_rows = max(PANEL, _PIECE_COLUMNS // group // PANEL * PANEL)
-        self.num_output_rows = 3 * max_num_rows + self._enough_pieces(team.max_threads)
+        enough = self._enough_pieces(team.max_threads)
+        self.num_output_rows = 3 * max_num_rows + 2 * enough * (1 + self.max_piece_rows)
 
     def _enough_pieces(self, num_threads: int) -> int:
         num_tasks = _TASKS_PER_THREAD * min(num_threads, self._team.max_threads)
@@ -76,16 +77,16 @@ class Planner:
         for group in groups:
             members, shared = group.sequences.tolist(), group.num_blocks * self._block_size
             rows = [row for member in members for row in rows_of[member]]
-            spans += [(run, members[0], 0, shared) for run in _runs(rows, height)]
+            runs = _runs(rows, height)
+            cuts = _cuts(0, shared, -(-enough // (len(groups) * len(runs) or 1)))
+            spans += [(run, members[0], *keys) for run in runs for keys in cuts]
             for member in members:
                 first_keys[member] = shared
         max_parts = -(-enough // len(rows_of))
         for sequence, (rows, first) in enumerate(zip(rows_of, first_keys, strict=True)):
             for run in _runs(rows, height):
-                num_keys = positions[run[-1]] + 1 - first
-                parts = max(1, min(max_parts, num_keys // _MIN_SPLIT_KEYS)) if len(rows) == 1 else 1
-                cuts = [first + num_keys * part // parts for part in range(parts + 1)]
-                spans += [(run, sequence, *keys) for keys in itertools.pairwise(cuts)]
+                cuts = _cuts(first, positions[run[-1]] + 1, max_parts if len(rows) == 1 else 1)
+                spans += [(run, sequence, *keys) for keys in cuts]
         return self._flatten(plan, spans)
 
     def _flatten(self, plan: StepPlan, spans: list[tuple[list[int], int, int, int]]) -> Pieces:
@@ -118,3 +119,10 @@ class Planner:
 
 def _runs(rows: list[int], height: int) -> list[list[int]]:
     return [rows[start : start + height] for start in range(0, len(rows), height)]
+
+
+def _cuts(first_key: int, end_key: int, max_parts: int) -> list[tuple[int, int]]:
+    num_keys = end_key - first_key
+    if (parts := min(max_parts, num_keys // _MIN_SPLIT_KEYS)) <= 1:
+        return [(first_key, end_key)]
+    return list(itertools.pairwise(first_key + num_keys * i // parts for i in range(parts + 1)))

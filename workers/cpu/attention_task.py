@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Longs
 from warmfleet.workers.cpu.attention_plan import Pieces
+from warmfleet.workers.cpu.simd import at, per_line, prefetch
 from warmfleet.workers.cpu.tasks import subroutine
 from warmfleet.workers.cpu.team import Cell
 
@@ -56,3 +57,11 @@ def find_keys(op: Layer, task: Task, start: int, count: int, padded: int) -> Non
             block, offset = block + 1, 0
     for key in range(count, padded):
         task.offsets[key] = task.offsets[count - 1]
+
+
+@subroutine
+def prefetch_token(op: Layer, offset: int) -> None:
+    """The key that `find_keys` put at `offset`, and its value."""
+    for index in range(offset, offset + op.size, per_line(op.pool)):
+        prefetch(at(op.pool, index))
+        prefetch(at(op.pool, index + op.block_size * op.size))

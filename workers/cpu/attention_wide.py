@@ -5,7 +5,7 @@ values are bfloat16, as in transformers; scores and sums are always float32.
 """
 
 from warmfleet.core.arrays import Floats
-from warmfleet.workers.cpu.attention_task import NOTHING, Layer, Task, find_keys
+from warmfleet.workers.cpu.attention_task import NOTHING, Layer, Task, find_keys, prefetch_token
 from warmfleet.workers.cpu.machine import DEPTH_STEP, LANES, PANEL
 from warmfleet.workers.cpu.simd import (
     as_bfloat16,
@@ -17,7 +17,6 @@ from warmfleet.workers.cpu.simd import (
     load,
     maximum,
     per_line,
-    prefetch,
     rough_exp,
     splat,
     store,
@@ -150,10 +149,6 @@ def attend_wide(op: Layer, task: Task) -> None:
         _gather(op, task, count, task.rest, at(task.rest, WIDE_KEYS * op.size))
         for panel in range(num_panels):
             for key in range(WIDE_KEYS + panel, known, num_panels):  # its share of the next round
-                for index in range(
-                    task.offsets[key], task.offsets[key] + op.size, per_line(op.pool)
-                ):
-                    prefetch(at(op.pool, index))
-                    prefetch(at(op.pool, index + op.block_size * op.size))
+                prefetch_token(op, task.offsets[key])
             _attend_panel(op, task, panel * PANEL, start - task.first_key, count)
     _turn_sums_back(op, task)
