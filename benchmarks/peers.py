@@ -23,8 +23,10 @@ from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.options import DEFAULT_MODEL
 from warmfleet.workers.cpu import sizing
 
-NUM_BLOCKS = 2048
-VLLM_SETTINGS = ['{"dtype": "float32"}', '{"dtype": "bfloat16"}']
+NUM_BLOCKS = 1200
+VLLM_SETTINGS = [
+    json.dumps({"dtype": sizing.preferred_dtype(), "block_size": size}) for size in (32, 128)
+]
 LLAMA_FLAGS = ["-np 32 -c 16384 --kv-unified -fa on", "-np 32 -c 32768 --no-kv-unified -fa off"]
 
 
@@ -133,7 +135,7 @@ def main():
         "--gguf", action="append", help="the model, converted by llama.cpp's own script"
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.llama_server and not arguments.gguf:
         parser.error("--llama-server needs --gguf")

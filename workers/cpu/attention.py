@@ -18,7 +18,7 @@ from warmfleet.workers.cpu.attention_task import NOTHING, Layer, Task
 from warmfleet.workers.cpu.attention_wide import WIDE_KEYS, attend_wide
 from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
 from warmfleet.workers.cpu.memory import activations, aligned_zeros
-from warmfleet.workers.cpu.simd import as_longs, at, load, splat, store
+from warmfleet.workers.cpu.simd import as_longs, at, fma, load, splat, store
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
 from warmfleet.workers.cpu.team import Call, Cell
 
@@ -138,29 +138,30 @@ def _attend(arguments: Cell[_Arguments], thread: Floats) -> int:
     return num_tasks
 
 
+@subroutine
+def _merge_head(out: _Output, row: int, head: int, first: int, count: int, shares: Floats) -> None:
+    log_sums = at(out.log_sums, first * out.num_heads + head)
+    peak, mass = log_sums[0], np.float32(0)
+    for part in range(count):
+        peak = max(peak, log_sums[part * out.num_heads])
+    for part in range(count):
+        shares[part] = math.exp(log_sums[part * out.num_heads] - peak)
+        mass += shares[part]
+    parts = at(out.values, first * out.stride + head * out.head_size)
+    target = at(out.values, row * out.stride + head * out.head_size)
+    # A last vector may run into the next head, which is merged next, or into the row's padding.
+    for index in range(0, out.head_size, LANES):
+        total = splat(0)
+        for part in range(count):
+            total = fma(load(parts, part * out.stride + index), splat(shares[part]), total)
+        store(target, index, total * splat(1 / mass))
+
+
 def _merge(arguments: Cell[_Output], thread: Floats) -> int:
     out = arguments[0]
     step = out.step[0]
     while take_task(thread, step.num_merges):
-        task = task_of(thread)
-        row, first, count = (
-            step.merges[3 * task],
-            step.merges[3 * task + 1],
-            step.merges[3 * task + 2],
-        )
+        merge = at(step.merges, 3 * task_of(thread))
         for head in range(out.num_heads):
-            log_sums = at(out.log_sums, first * out.num_heads + head)
-            peak, mass = log_sums[0], np.float32(0)
-            for part in range(count):
-                peak = max(peak, log_sums[part * out.num_heads])
-            for part in range(count):
-                mass += math.exp(log_sums[part * out.num_heads] - peak)
-            target = at(out.values, row * out.stride + head * out.head_size)
-            for index in range(out.head_size):
-                target[index] = 0
-            for part in range(count):
-                share = math.exp(log_sums[part * out.num_heads] - peak) / mass
-                source = at(out.values, (first + part) * out.stride + head * out.head_size)
-                for index in range(out.head_size):
-                    target[index] += share * source[index]
+            _merge_head(out, merge[0], head, merge[1], merge[2], scratch_of(thread))
     return step.num_merges

@@ -31,8 +31,9 @@ class PackedMatrix:
 
     def rows(self, indices: Ints) -> Floats:
         """Rows of the matrix, so that an embedding table that is also the head is kept once."""
-        rows = self.panels[indices // PANEL, :, indices % PANEL]
-        return widen(rows.reshape(len(indices), self.depth))
+        words = self.panels.view(f"u{self.panels[0, 0, 0].nbytes}")[..., 0]  # a pair moves as one
+        rows = np.ascontiguousarray(words[indices // PANEL, :, indices % PANEL])
+        return widen(rows.view(self.panels.dtype))
 
 
 def pack(matrix: NDArray[Any], arena: Arena) -> PackedMatrix:

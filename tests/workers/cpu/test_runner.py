@@ -17,6 +17,7 @@ from support.stepping import (
     small_options,
 )
 from warmfleet.workers.cpu import amx, attention_plan
+from warmfleet.workers.cpu import model as cpu_model
 from warmfleet.workers.cpu.machine import HAS_AMX
 from warmfleet.workers.runner.build import build_runner
 
@@ -61,6 +62,24 @@ def test_a_shared_prefix_is_read_once_and_changes_nothing(model, monkeypatch):
     plain_tokens, plain_logprobs = generate(runner, prompts, 5, shared=320)
     np.testing.assert_array_equal(tokens, plain_tokens)
     np.testing.assert_allclose(logprobs, plain_logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize("num_threads", [1, 3])
+def test_attention_in_bfloat16_stays_close_to_attention_in_float32(
+    tmp_path, monkeypatch, num_threads
+):
+    model = write_family(tmp_path, "qwen3")  # whose heads are whole lines of bfloat16
+    attention, logprobs = cpu_model.Attention, []
+    prompts = random_prompts(*range(1, 61, 3), 250, shared=304)
+    for in_bfloat16 in (False, True):
+        monkeypatch.setattr(
+            cpu_model, "Attention", lambda *a, on=in_bfloat16: attention(*a[:3], on)
+        )
+        runner = start(model, dtype="bfloat16")
+        runner.set_num_threads(num_threads)
+        logprobs.append([*generate(runner, prompts, 1, shared=304)[1].flat])
+        logprobs[-1] += [*score(runner, prompts[-1]).chosen]
+    assert 0 < np.abs(np.subtract(*logprobs)).max() < 0.1
 
 
 def test_a_float16_pool_stays_close(model):
