@@ -29,6 +29,7 @@ MAX_AGE_BOUNDS = 15
 
 TABLE_SLOTS_PER_BLOCK = 4
 HISTORY_PER_BLOCK = 32
+MIN_HISTORY = 2**18  # a small pool has turned over many times when a prefix comes back
 HISTORY_WAYS = 8  # one cache line
 MIN_EVENTS = 2048
 MAX_BLOCKS = 2**28
@@ -45,10 +46,11 @@ BLOCK = np.dtype(
         ("freed_s", "f8"),
         ("refs", "i4"),
         ("pins", "i4"),
-        ("status", "i2"),
-        ("reuses", "i2"),  # the block's class
-        ("queued", "i2"),
-        ("nominated", "i2"),
+        ("ahead", "i4"),  # a guess at a block a few places newer in its queue, for prefetching
+        ("status", "i1"),
+        ("reuses", "i1"),  # the block's class
+        ("queued", "i1"),
+        ("nominated", "i1"),
     ],
     align=True,
 )
@@ -76,6 +78,8 @@ HEADER = np.dtype(
         ("waiting", "i4", (NUM_CLASSES, NUM_EPOCHS)),  # not reused yet, by the epoch of last use
         ("hits", "f8", (NUM_CLASSES, NUM_AGE_BINS)),
         ("exposure", "f8", (NUM_CLASSES, NUM_AGE_BINS)),  # epochs that blocks waited at each age
+        ("typical", "f8", NUM_AGE_BINS),  # hits for each epoch waited, over all classes
+        ("rates", "f8", NUM_AGE_BINS),  # the same for one class
         ("worth", "f8", (NUM_CLASSES, NUM_AGE_BINS)),
     ],
     align=True,
@@ -85,13 +89,14 @@ _BLOCKS_AT_BYTES = (-(-HEADER.itemsize // 64) + NUM_QUEUES) * 64
 
 header_of = first_record_reader(HEADER)
 block_at = record_reader(BLOCK, _BLOCKS_AT_BYTES)  # queue `q`'s sentinel is block `-1 - q`
+FIRST_BLOCK_WORD = _BLOCKS_AT_BYTES // 8
 
 
 def new_state(num_blocks: int, adaptive: bool, tier: int, age_bounds_s: Sequence[float]) -> Longs:
     """A buffer with its header filled in. `ops.initialise` links the blocks."""
     assert 0 < num_blocks <= MAX_BLOCKS and len(age_bounds_s) <= MAX_AGE_BOUNDS
     num_slots = -(-num_blocks * TABLE_SLOTS_PER_BLOCK // 8) * 8
-    num_buckets = num_blocks * HISTORY_PER_BLOCK // HISTORY_WAYS
+    num_buckets = max(num_blocks * HISTORY_PER_BLOCK, MIN_HISTORY) // HISTORY_WAYS
     max_events = max(num_blocks * 5 // 4, MIN_EVENTS)
     table_at = (_BLOCKS_AT_BYTES + num_blocks * BLOCK.itemsize) // 8
     history_at = table_at + num_slots

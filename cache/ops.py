@@ -5,6 +5,7 @@ import numpy as np
 from warmfleet.cache import eviction, history, queues, table
 from warmfleet.cache.layout import (
     BLANK,
+    FIRST_BLOCK_WORD,
     FREE_QUEUE,
     NUM_CLASSES,
     NUM_EPOCHS,
@@ -14,7 +15,7 @@ from warmfleet.cache.layout import (
     block_at,
     header_of,
 )
-from warmfleet.cache.memory import BlockIdsOut, HashesOut, leaf, operation, word_at
+from warmfleet.cache.memory import BlockIdsOut, HashesOut, leaf, operation, prefetch, word_at
 from warmfleet.core.arrays import BlockIds, Hashes, Longs
 
 _AHEAD = 8  # blocks between a prefetch and its use
@@ -68,7 +69,12 @@ def _one_more(reuses: int) -> int:
 
 
 @leaf
-def _next_victim(state: Longs) -> int:
+def _next_victim(state: Longs, last_id: int) -> int:
+    if last_id >= 0:  # Blocks of one class that were freed together rank alike.
+        last = block_at(state, last_id)
+        newer = block_at(state, last.newer)
+        if last.newer >= 0 and newer.freed_tick == last.freed_tick and newer.reuses == last.reuses:
+            return int(last.newer)
     victim = queues.oldest(state, 0)
     for queue in range(1, NUM_CLASSES):
         head = queues.oldest(state, queue)
@@ -121,10 +127,14 @@ def allocate(state: Longs, out: BlockIdsOut) -> None:
     num_free = min(count, header.num_free)
     header.num_free -= num_free
     header.num_cached -= count - num_free
-    taken = 0
+    taken, block_id = 0, -1
     while taken < count:
-        block_id = queues.oldest(state, FREE_QUEUE) if taken < num_free else _next_victim(state)
+        if taken < num_free:
+            block_id = queues.oldest(state, FREE_QUEUE)
+        else:
+            block_id = _next_victim(state, block_id if taken > num_free else -1)
         block = block_at(state, block_id)
+        prefetch(state, FIRST_BLOCK_WORD + 8 * block.ahead)
         queues.unlink(state, block_id)
         if block.pins == 0:  # `unpin` puts a pinned one back at the head
             block.refs = 1
@@ -148,6 +158,7 @@ def free(state: Longs, block_ids: BlockIds) -> None:
         block.refs -= 1
         if block.refs:
             continue
+        block.ahead = block_ids[max(index - _AHEAD, 0)]
         if block.status == WRITTEN:
             twin_id = table.written_twin(state, block_id)
             if twin_id < 0:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.pools import hit_rate, prefix, serve
-from warmfleet.cache.layout import HISTORY_PER_BLOCK
+from warmfleet.cache.layout import MIN_HISTORY
 from warmfleet.cache.pool import BlockPool
 
 
@@ -46,10 +46,10 @@ def test_adaptive_follows_a_workload_that_changes():
 
 def test_the_history_forgets_the_oldest_evictions():
     pool = BlockPool(100)
-    for name in range(3 * HISTORY_PER_BLOCK):
+    for name in range(3 * MIN_HISTORY // 100):
         serve(pool, prefix(name, 100))
     assert pool.count_evicted(prefix(0, 100)) == 0
-    assert pool.count_evicted(prefix(3 * HISTORY_PER_BLOCK - 3, 100)) == 100
+    assert pool.count_evicted(prefix(name - 2, 100)) == 100
 
 
 @pytest.mark.parametrize("eviction", ["lru", "adaptive"])
