@@ -6,16 +6,17 @@ given for a second of that process's own CPU time.
 
 import asyncio
 import contextlib
+import itertools
 import multiprocessing
 import statistics
 import time
 
 import psutil
 import uvloop
-from fleets import random_tokens, submission_of
+from fleets import random_tokens, submission_of, submit_to
 from null_runner import NullRunner
 
-from warmfleet import AsyncClient, Client, SamplingParams
+from warmfleet import AsyncClient, SamplingParams
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.controller.service import ControllerService
 from warmfleet.controller.state import ControllerState
@@ -35,7 +36,7 @@ from warmfleet.workers.serving.server import WorkerServer
 
 SPEC = FleetSpec("none", "none", "none", 16, 1, 8192)
 OPTIONS = FleetOptions(max_num_seqs=2560, hang_timeout=60)
-NUM_WORKERS, NUM_STREAMS, STREAM_TOKENS, STEP_S = 2, 5000, 200, 0.05
+NUM_WORKERS, NUM_STREAMS, STREAM_TOKENS, STEP_S = 2, 5000, 500, 0.05
 NUM_PLACEMENTS, PLACED_TOKENS = 20_000, 2048
 
 
@@ -100,21 +101,37 @@ def rate_of(what, count, process):
     print(f"{what}: {count / wall_s:,.0f} a second; {count / cpu_s:,.0f} a second of its CPU")
 
 
-def time_first_tokens(address):
-    """The whole round trip, so the client's and the worker's own work count against us."""
+async def time_first_tokens(credentials, controller_address, address):
+    """Through the gateway and the controller, and in turn straight to a worker."""
+    router = Router(SPEC, OPTIONS, credentials)
+    router.follow(controller_address)
+    await wait_until(lambda: router.num_usable_workers == NUM_WORKERS)
     params = SamplingParams(temperature=0, max_tokens=1)
-    with Client(address) as client:
-        for length in (16, 1024):
-            times_s = []
-            for seed in range(200):
-                prompt = {"prompt_token_ids": random_tokens(length, seed)}
-                time.sleep(0.01)
+    async with AsyncClient(address) as client:
+        for length, pause_s in itertools.product((16, 1024), (0.002, 0.02)):
+            through_s, direct_s = [], []
+            for seed in range(100):
+                chunks = client.stream(
+                    {"prompt_token_ids": random_tokens(length, (seed, pause_s))}, params
+                )
+                await asyncio.sleep(pause_s)
                 began = time.perf_counter()
-                chunks = client.stream(prompt, params)
-                next(chunks)
-                times_s.append(time.perf_counter() - began)
-                list(chunks)
-            print(f"first token, {length} tokens in: {statistics.median(times_s) * 1e3:.2f} ms")
+                await anext(chunks)
+                through_s.append(time.perf_counter() - began)
+                await anext(chunks, None)
+                submission = submission_of(
+                    SPEC, random_tokens(length, (pause_s, seed)), Sampling(1)
+                )
+                await asyncio.sleep(pause_s)
+                began = time.perf_counter()
+                await submit_to(router, 0, submission).done
+                direct_s.append(time.perf_counter() - began)
+            through, direct = (statistics.median(each) * 1e3 for each in (through_s, direct_s))
+            print(
+                f"first token, {length} tokens in, after {pause_s * 1e3:.0f} ms of rest:", end=" "
+            )
+            print(f"{through:.2f} ms; {direct:.2f} ms directly")
+    await router.close()
 
 
 async def count_placements(credentials, process, address, in_flight):
@@ -163,7 +180,7 @@ def main():
         for slot in range(NUM_WORKERS):
             spawn(stack, worker, credentials, controller_address, slot)
         gateway_process, address = spawn(stack, gateway, credentials, controller_address)
-        time_first_tokens(address)
+        uvloop.run(time_first_tokens(credentials, controller_address, address))
         for in_flight in (1, 64):
             uvloop.run(
                 count_placements(credentials, controller_process, controller_address, in_flight)

@@ -11,7 +11,7 @@ import contextlib
 import random
 import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from unittest import mock
 
 from null_runner import NullRunner
@@ -105,18 +105,26 @@ def no_model():
     show_bookkeeping(few_shot_prompts(), with_model=False)
 
 
-def cold_batch(rounds=2):
-    prompt, prefills, colds, warms = text(640), [], [], []
-    with LLM(num_blocks=1024) as llm:
+def cold_batch(rounds=5):
+    """The noise of 200 steps is as large as a prefill, so the difference is also taken with 1."""
+    prompt, times = text(640), defaultdict(list)
+    with LLM(num_blocks=512) as llm:
         for _ in range(rounds):
             llm.reset_prefix_cache()
-            prefills.append(timed(llm, [prompt])[0])
-            llm.reset_prefix_cache()
-            colds.append(timed(llm, [prompt] * 32, 200)[0])
-            warms.append(timed(llm, [prompt] * 32, 200)[0])
-    prefill, cold, warm = map(statistics.mean, (prefills, colds, warms))
-    print(f"one prefill {prefill:.2f} s, cold {cold:.2f} s, warm {warm:.2f} s")
-    print(f"cold costs {(cold - warm) / prefill:.2f} prefills more; cold / warm {cold / warm:.3f}")
+            times["prefill"].append(timed(llm, [prompt])[0])
+            for max_tokens in (1, 200):
+                llm.reset_prefix_cache()
+                for kind in ("cold", "warm"):
+                    times[kind, max_tokens].append(timed(llm, [prompt] * 32, max_tokens)[0])
+    prefill = statistics.median(times["prefill"])
+    print(f"one prefill: {prefill:.3f} s")
+    for max_tokens in (1, 200):
+        cold, warm = (statistics.median(times[kind, max_tokens]) for kind in ("cold", "warm"))
+        print(
+            f"{max_tokens} out: cold {cold:.2f} s, warm {warm:.2f} s, {cold / warm:.3f} times;",
+            end=" ",
+        )
+        print(f"cold costs {(cold - warm) / prefill:.2f} prefills more")
 
 
 def host(rounds=3):

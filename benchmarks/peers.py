@@ -27,7 +27,10 @@ NUM_BLOCKS = 1200
 VLLM_SETTINGS = [
     json.dumps({"dtype": sizing.preferred_dtype(), "block_size": size}) for size in (32, 128)
 ]
-LLAMA_FLAGS = ["-np 32 -c 16384 --kv-unified -fa on", "-np 32 -c 32768 --no-kv-unified -fa off"]
+LLAMA_FLAGS = [
+    "-np 32 -c 16384 --kv-unified -fa on",
+    "-np 32 -c 32768 --no-kv-unified -fa on -ub 2048",
+]
 
 
 @dataclass(frozen=True)

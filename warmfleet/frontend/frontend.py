@@ -19,6 +19,7 @@ from warmfleet.frontend.observer import Observer, Refusal, RequestRecord
 from warmfleet.frontend.prepare import REQUEST_ID, Preparer
 from warmfleet.frontend.request import Prepared, Request
 from warmfleet.frontend.results import ModelInfo, RequestOutput
+from warmfleet.frontend.turns import Turns
 from warmfleet.messages.backend import Backend
 from warmfleet.messages.generation import Choice, Priority, RequestKey, Submission
 
@@ -64,6 +65,7 @@ class Frontend:
             options.max_queued_requests if isinstance(options, GatewayOptions) else None
         )
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "warmfleet-prepare")
+        self._turns = Turns()
         self._num_preparing = 0
         self._running: set[Generation] = set()
         self._idle = asyncio.Event()
@@ -95,6 +97,7 @@ class Frontend:
                 self._backend,
                 tokenizer=self.preparer.tokenizer,
                 observers=self._observers,
+                turns=self._turns,
                 arrived_s=arrived_s,
                 on_dequeued=self._on_dequeued,
                 on_finished=self._on_finished,

@@ -23,6 +23,7 @@ from warmfleet.frontend.observer import Observer, Outcome, RequestRecord
 from warmfleet.frontend.request import Prepared
 from warmfleet.frontend.results import Chunk, CompletionOutput, RequestOutput, Usage
 from warmfleet.frontend.tokenizer import Tokenizer
+from warmfleet.frontend.turns import Turns
 from warmfleet.messages.backend import Backend
 from warmfleet.messages.generation import EndReason, Logprobs, Start, Submission
 
@@ -45,6 +46,7 @@ class Generation:
         *,
         tokenizer: Tokenizer,
         observers: Sequence[Observer],
+        turns: Turns,
         arrived_s: float,
         on_dequeued: Callable[[], None],
         on_finished: Callable[["Generation", RequestRecord], None],
@@ -58,6 +60,8 @@ class Generation:
         self._arrived_s = arrived_s
         self._on_dequeued = on_dequeued
         self._on_finished = on_finished
+        self._turns = turns
+        self._has_sent = False
         stop_ids = frozenset(prepared.sampling.stop_token_ids)
         self._answers = [Answer(i, prepared, tokenizer, stop_ids) for i in range(prepared.n)]
         self._num_running = prepared.n
@@ -114,10 +118,16 @@ class Generation:
         return self
 
     async def __anext__(self) -> Chunk:
-        while not self._news:
-            if not self._num_running:
+        has_turn = not self._has_sent  # A first chunk goes at once.
+        while not (self._news and has_turn):
+            if self._news:
+                await self._turns.take()
+                has_turn = True
+            elif self._num_running:
+                await self._wait()
+            else:
                 raise StopAsyncIteration
-            await self._wait()
+        self._has_sent = True
         answer = self._news.popleft()
         is_last = not (self._num_running or self._news)
         self._reader_limit = self._num_tokens + MAX_UNREAD_TOKENS

@@ -27,6 +27,7 @@ _OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", 3600),  # in seconds
     ("grpc.http2.max_ping_strikes", 0),  # Clients may ping as often as they like.
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_time_ms", 30_000),  # Finds a caller that vanished, and frees its work.
