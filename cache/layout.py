@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from warmfleet.cache.memory import aligned_zeros, first_record_reader, record_reader
+from warmfleet.cache.memory import aligned_zeros, first_record_reader, leaf, prefetch, record_reader
 from warmfleet.core.arrays import Bytes, Hashes, Longs, Words
 
 # A block's status.
@@ -89,7 +89,11 @@ _BLOCKS_AT_BYTES = (-(-HEADER.itemsize // 64) + NUM_QUEUES) * 64
 
 header_of = first_record_reader(HEADER)
 block_at = record_reader(BLOCK, _BLOCKS_AT_BYTES)  # queue `q`'s sentinel is block `-1 - q`
-FIRST_BLOCK_WORD = _BLOCKS_AT_BYTES // 8
+
+
+@leaf
+def prefetch_block(state: Longs, block_id: int) -> None:
+    prefetch(state, (_BLOCKS_AT_BYTES + 64 * block_id) // 8)
 
 
 def new_state(num_blocks: int, adaptive: bool, tier: int, age_bounds_s: Sequence[float]) -> Longs:

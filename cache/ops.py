@@ -5,7 +5,6 @@ import numpy as np
 from warmfleet.cache import eviction, history, queues, table
 from warmfleet.cache.layout import (
     BLANK,
-    FIRST_BLOCK_WORD,
     FREE_QUEUE,
     NUM_CLASSES,
     NUM_EPOCHS,
@@ -14,11 +13,13 @@ from warmfleet.cache.layout import (
     WRITTEN,
     block_at,
     header_of,
+    prefetch_block,
 )
-from warmfleet.cache.memory import BlockIdsOut, HashesOut, leaf, operation, prefetch, word_at
+from warmfleet.cache.memory import BlockIdsOut, HashesOut, leaf, operation, word_at
 from warmfleet.core.arrays import BlockIds, Hashes, Longs
 
 _AHEAD = 8  # blocks between a prefetch and its use
+_LOOKUP_RUN = 64  # hashes whose cache misses overlap
 
 
 @leaf
@@ -134,7 +135,7 @@ def allocate(state: Longs, out: BlockIdsOut) -> None:
         else:
             block_id = _next_victim(state, block_id if taken > num_free else -1)
         block = block_at(state, block_id)
-        prefetch(state, FIRST_BLOCK_WORD + 8 * block.ahead)
+        prefetch_block(state, block.ahead)
         queues.unlink(state, block_id)
         if block.pins == 0:  # `unpin` puts a pinned one back at the head
             block.refs = 1
@@ -195,13 +196,18 @@ def touch(state: Longs, block_ids: BlockIds, reuse: bool) -> None:
 def lookup(state: Longs, hashes: Hashes, out: BlockIdsOut) -> int:
     """Writes at most `len(out)` blocks, and returns their number."""
     count = min(len(hashes), len(out))
-    for index in range(count):
-        if index + _AHEAD < count:
-            table.prefetch_slot(state, *_hash(hashes, index + _AHEAD))
-        block_id = table.probe(state, *_hash(hashes, index))[1]
-        if block_id < 0:
-            return index
-        out[index] = block_id
+    start, stop = 0, min(count, 1)  # Many prompts miss at once.
+    while start < count:
+        for index in range(start, stop):
+            table.prefetch_slot(state, *_hash(hashes, index))
+        for index in range(start, stop):
+            table.prefetch_holder(state, *_hash(hashes, index))
+        for index in range(start, stop):
+            block_id = table.probe(state, *_hash(hashes, index))[1]
+            if block_id < 0:
+                return index
+            out[index] = block_id
+        start, stop = stop, min(count, stop + _LOOKUP_RUN)
     return count
 
 

@@ -6,7 +6,7 @@ reading any block, and leaves no tombstone. Blocks with one hash form a ring tha
 table's block, written ones first.
 """
 
-from warmfleet.cache.layout import BLANK, PROMISED, WRITTEN, block_at, header_of
+from warmfleet.cache.layout import BLANK, PROMISED, WRITTEN, block_at, header_of, prefetch_block
 from warmfleet.cache.memory import byte_at, leaf, prefetch, word_at
 from warmfleet.core.arrays import Longs
 
@@ -37,6 +37,15 @@ def _after(state: Longs, slot: int) -> int:
 @leaf
 def prefetch_slot(state: Longs, low: int, high: int) -> None:
     prefetch(state, _home(state, mix(low, high)))
+
+
+@leaf
+def prefetch_holder(state: Longs, low: int, high: int) -> None:
+    """The block that `probe` will most likely read. It has no branch to mispredict."""
+    key = mix(low, high)
+    slot = _home(state, key)
+    first, second = word_at(state, slot).value, word_at(state, slot + 1).value
+    prefetch_block(state, ((first if first >> 32 == key >> 32 else second) & _LOW) - 1)
 
 
 @leaf
