@@ -76,7 +76,7 @@ def main():
         for routing, trace, run in zip(ROUTINGS, traces, runs, strict=True):
             simulated = warmfleet("simulate", trace, *size, *rates, "--routing", routing, "--json")
             print(
-                f"| {routing} | {statistics.mean(run.ttfts_s):.2f} s "
+                f"| {routing} | {statistics.mean(run.ttfts_s):.3f} s "
                 f"| {run.cached_tokens / run.prompt_tokens:.3f} "
                 f"| {json.loads(simulated.stdout)['hit_rate']:.3f} |"
             )

@@ -3,28 +3,32 @@
 import argparse
 import asyncio
 import itertools
+import random
 import statistics
 import time
 
 import psutil
+import uvloop
 from fleets import Served, random_tokens
 
 from warmfleet import AsyncClient, OverloadedError, SamplingParams
+from warmfleet.core.heap import settle_heap
 
 PARAMS = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
 MAX_SEQS = MAX_QUEUED = 32
-WARM_UP_S, PEAK_S, WINDOWS = 15, 45, 10
+PREFIXES = [random_tokens(256, seed) for seed in range(4)]
+WARM_UP_S, PEAK_S, WINDOWS = 10, 30, 10
 
 
 class Load:
     def __init__(self, client):
         self.client = client
-        self.numbers = itertools.count()
+        self.numbers, self.rng = itertools.count(), random.Random(0)
         self.done_at, self.refusals_s = [], []
 
     async def send(self):
         number = next(self.numbers)
-        prompt = random_tokens(256, number % 4) + random_tokens(32, ("tail", number))
+        prompt = PREFIXES[number % 4] + self.rng.choices(range(100, 30000), k=32)
         began = time.perf_counter()
         try:
             async for _ in self.client.stream({"prompt_token_ids": prompt}, PARAMS):
@@ -60,15 +64,33 @@ class Load:
                 requests.create_task(self.send())
 
 
+class Cores:
+    """Who used the machine. The load comes from this process, so it competes with the fleet."""
+
+    def __init__(self, gateway):
+        workers = [p for p in gateway.children(recursive=True) if "Worker" in p.name()]
+        self._parts = {"workers": workers, "gateway": [gateway], "load": [psutil.Process()]}
+        self._began, self._before = time.perf_counter(), self._seconds()
+
+    def __str__(self):
+        span_s = time.perf_counter() - self._began
+        used = {part: (s - self._before[part]) / span_s for part, s in self._seconds().items()}
+        return "cores: " + ", ".join(f"{part} {cores:.2f}" for part, cores in used.items())
+
+    def _seconds(self):
+        return {k: sum(sum(p.cpu_times()[:2]) for p in v) for k, v in self._parts.items()}
+
+
 async def run(served, duration_s):
     processes = [psutil.Process(served.process.pid), *served.descendants()]
     async with AsyncClient(served.address) as client:
-        load = Load(client)
+        load, cores = Load(client), Cores(processes[0])
         peak = await load.find_peak()
-        print(f"peak {peak:.2f} requests/s; offering {10 * peak:.0f}/s for {duration_s:.0f} s")
+        print(f"peak {peak:.2f} requests/s, {cores}")
+        print(f"offering {10 * peak:.0f}/s for {duration_s:.0f} s")
         offering = asyncio.create_task(load.offer(10 * peak, WARM_UP_S + duration_s))
         await asyncio.sleep(WARM_UP_S)
-        began = time.perf_counter()
+        began, cores = time.perf_counter(), Cores(processes[0])
         for _ in range(WINDOWS):
             since = time.perf_counter()
             await asyncio.sleep(duration_s / WINDOWS)
@@ -76,6 +98,7 @@ async def run(served, duration_s):
             memory_mib = sum(process.memory_info().rss for process in processes) / 2**20
             print(f"goodput {share:.0%} of the peak, memory {memory_mib:.0f} MiB", flush=True)
         print(f"goodput in all: {load.rate(began, time.perf_counter()) / peak:.0%} of the peak")
+        print(cores)
         await offering
     cuts = statistics.quantiles(load.refusals_s, n=1000)
     print(
@@ -90,7 +113,8 @@ def main():
     duration_s = parser.parse_args().seconds
     flags = ["--workers", 2, "--num-blocks", 256, "--max-num-seqs", MAX_SEQS // 2]
     with Served("serve", *flags, "--max-queued-requests", MAX_QUEUED) as served:
-        asyncio.run(run(served, duration_s))
+        settle_heap()
+        uvloop.run(run(served, duration_s))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
+from warmfleet.core.heap import settle_heap
 from warmfleet.rpc.actor import FleetActor
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ class ControllerActor(FleetActor):
 
         state = await asyncio.to_thread(self._new_state, block_size)
         self._service = ControllerService(state, self.credentials, self.host)
+        settle_heap()
         await self._service.start()
         return self._service.address
 

@@ -129,7 +129,8 @@ class Frontend:
         """Counts and logs a request that goes no further."""
         for observer in self._observers:
             observer.on_refused(reason)
-        _log.info("Request refused.", extra={"request_id": request_id, "reason": reason})
+        level = logging.DEBUG if reason == "overloaded" else logging.INFO  # They come in floods.
+        _log.log(level, "Request refused.", extra={"request_id": request_id, "reason": reason})
 
     async def drain(self, grace_s: float) -> None:
         """Refuses new requests, and fails those that have not finished within `grace_s`."""

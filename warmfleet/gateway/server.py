@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.controller.supervisor.actor import Addresses
+from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import GatewayOptions
 from warmfleet.core.tasks import Tasks
 from warmfleet.fleet.handle import Fleet
@@ -57,6 +58,7 @@ async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[A
         def is_ready() -> bool:
             return router.num_usable_workers > 0 and not frontend.draining
 
+        settle_heap()
         grpc_server = await start_grpc(frontend, fleet, options)
         stack.push_async_callback(grpc_server.stop, _FLUSH_S)
         http_server = await start_http(frontend, options, is_ready, metrics.render)

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import EngineOptions
 from warmfleet.messages.placement import WorkerSlot
 from warmfleet.rpc.actor import FleetActor
@@ -53,6 +54,7 @@ class WorkerActor(FleetActor):
         assert self._leader is not None
         model = await asyncio.to_thread(open_checkpoint, self.options.model, self.options.revision)
         grammars = Grammars(model.folder, model.config.vocab_size, model.eos_token_ids)
+        settle_heap()
         await self._leader.start(slot, epoch, other_ranks, grammars)
 
     async def check(self, controller_address: str | None, num_neighbours: int) -> str | None:
