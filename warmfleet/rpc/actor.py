@@ -46,7 +46,8 @@ class FleetActor:
 
 
 def start_actor(kind: type, *arguments: object, **options: Any) -> Any:
-    return ray.remote(kind).options(**options).remote(*arguments)
+    # Ray's head would otherwise keep a record of every heartbeat.
+    return ray.remote(kind).options(enable_task_events=False, **options).remote(*arguments)
 
 
 async def call(method: Any, *arguments: object) -> Any:
