@@ -1,0 +1,75 @@
+"""The README's examples run as they are written, and the manual's links lead somewhere."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.served import WARMFLEET
+
+ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README.read_text(), re.DOTALL)
+
+
+def commands(start):
+    lines = "".join(blocks("sh")).replace("\\\n", "").splitlines()
+    return [line for line in lines if line.startswith(start)]
+
+
+def run(command, folder=ROOT):
+    line = f"PATH={Path(WARMFLEET).parent}:$PATH; {command}"
+    done = subprocess.run(["bash", "-c", line], capture_output=True, text=True, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_make_targets_run_the_demo_and_the_tests():
+    demo, tests = (run(line.replace("make", "make --dry-run", 1)) for line in commands("make"))
+    assert "warmfleet demo" in demo and "pytest" in tests
+
+
+def test_the_served_fleet_answers_the_commands(fleet):
+    assert commands("warmfleet serve")[0].split()[2:4] == ["--workers", "2"]  # as `fleet` is
+    (generate,), (curl,) = commands("warmfleet generate"), commands("curl")
+    assert run(f"WARMFLEET_ADDRESS={fleet.address} {generate}").strip()
+    answer = json.loads(run(curl.replace("127.0.0.1:8000", fleet.http_address)))
+    assert answer["choices"][0]["message"]["content"] and answer["cache_report"]
+
+
+def test_the_script_reuses_its_prefix(real_model):
+    (script,) = blocks("python")
+    printed = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True)
+    first, second = (int(line.split()[0]) for line in printed.stdout.splitlines())
+    assert first == 0 and second >= 16
+
+
+def test_the_batch_and_the_simulation_run(real_model, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (batch,), (simulate,) = commands("warmfleet batch"), commands("warmfleet simulate")
+    assert "0 with errors" in run(batch, tmp_path)
+    assert "Hit rate" in run(simulate, tmp_path)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"(docs/{page.name})" in README.read_text() for page in PAGES[1:])
