@@ -122,7 +122,9 @@ def test_promtool_finds_no_fault(live):
 
 def test_the_recorded_trace_replays(live):
     assert len(live.trace.read_text().splitlines()) == len(live.results)
-    done = warmfleet("simulate", live.trace, "--json", "--workers", 1, "--num-blocks", 4096)
+    # Faster than the real fleet, so that no turn arrives before the last answer is cached.
+    rates = ["--prefill-tokens-per-s", 10**6, "--decode-tokens-per-s", 10**6]
+    done = warmfleet("simulate", live.trace, "--json", "--workers", 1, "--num-blocks", 4096, *rates)
     lost = live.reports["miss_evicted"] + live.reports["miss_elsewhere"]
     unbounded = live.hit_rate + lost / live.reports.total()
     assert json.loads(done.stdout)["hit_rate"] == pytest.approx(unbounded, abs=0.03)
