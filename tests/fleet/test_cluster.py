@@ -97,7 +97,7 @@ def test_sigkill_of_a_serve_that_was_not_detached_leaves_no_actor(cluster, tiny_
 def test_a_detached_fleet_outlives_a_gateway_and_a_node_until_it_is_stopped(cluster, tiny_model):
     ray = ["--ray-address", cluster.address]
     flags = ["--name", "chat", "--workers", 2, "--num-blocks", 600, "--hang-timeout", 5, *ray]
-    flags += ["--dtype", "float32"]
+    flags += ["--dtype", "float32", "--drain-timeout", 200]
     on_head(cluster, "serve", tiny_model, "--detach", *flags, *FREE_PORTS)
     (listed,) = fleets(cluster)
     assert (listed["name"], listed["ready_workers"]) == ("chat", 2)
