@@ -42,19 +42,32 @@ class Load:
     def rate(self, since, until):
         """Requests end in clumps, so it is measured from the end of one to the end of another."""
         first, last = (max(t for t in self.done_at if t <= edge) for edge in (since, until))
-        return sum(first < t <= last for t in self.done_at) / (last - first)
+        ended = sum(first < t <= last for t in self.done_at)
+        return ended / (last - first) if ended else 0.0
+
+    async def watch(self, duration_s):
+        """Waits that long, and on a slow machine until one more request has ended."""
+        ended = len(self.done_at)
+        await asyncio.sleep(duration_s)
+        while len(self.done_at) == ended:
+            await asyncio.sleep(0.1)
+        return time.perf_counter()
 
     async def find_peak(self):
-        began = time.perf_counter()
+        until = None
 
         async def keep_busy():
-            while time.perf_counter() < began + WARM_UP_S + PEAK_S:
+            while until is None:
                 if not await self.send():
                     await asyncio.sleep(0.5)
 
-        await asyncio.gather(*(keep_busy() for _ in range(MAX_SEQS + MAX_QUEUED // 2)))
+        async with asyncio.TaskGroup() as senders:
+            for _ in range(MAX_SEQS + MAX_QUEUED // 2):
+                senders.create_task(keep_busy())
+            since = await self.watch(WARM_UP_S)
+            until = await self.watch(PEAK_S)
         self.refusals_s.clear()
-        return self.rate(began + WARM_UP_S, began + WARM_UP_S + PEAK_S)
+        return self.rate(since, until)
 
     async def offer(self, rate, duration_s):
         began = time.perf_counter()
