@@ -18,7 +18,7 @@ from null_runner import NullRunner
 
 from warmfleet import LLM, SamplingParams
 from warmfleet.frontend import frontend
-from warmfleet.workers.engine import Engine
+from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.runner import build
 
 NUM_PROMPTS, NUM_PREFIXES, PREFIX_TOKENS, TAIL_TOKENS = 3510, 57, 512, 48

@@ -7,9 +7,9 @@ import numpy as np
 
 from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, LANES, PANEL, TILE_ROWS
 from warmfleet.workers.cpu.memory import aligned_zeros
+from warmfleet.workers.cpu.program import KernelCall, Threads
 from warmfleet.workers.cpu.simd import at, load, store
 from warmfleet.workers.cpu.tasks import scratch_of, take_task, task_of
-from warmfleet.workers.cpu.team import Call, Team
 from warmfleet.workers.cpu.tiles import multiply
 
 NUM_TASKS, TURNS, DEPTH = 256, 500, 192
@@ -44,12 +44,12 @@ class Limits:
     def __init__(self, num_threads):
         self._data = Data(aligned_zeros((NUM_TASKS * STREAMS * STREAM_FLOATS,)))
         self._data.values.fill(0.5)
-        team = Team(num_threads)
+        threads = Threads(num_threads)
         dtype = np.uint16 if HAS_BFLOAT16_DOT else np.float32
         operands = aligned_zeros((DEPTH * PANEL,), dtype)
         operands[:] = np.random.default_rng(0).integers(0x3F00, 0x4000, len(operands))  # near 1
-        self._multiply = team.program([Call(_multiply, Data(operands))], TILE_ROWS * PANEL)
-        self._read = team.program([Call(_read, self._data)], LANES)
+        self._multiply = threads.program([KernelCall(_multiply, Data(operands))], TILE_ROWS * PANEL)
+        self._read = threads.program([KernelCall(_read, self._data)], LANES)
 
     def measure(self):
         """FLOPs a second and bytes a second, each the best of a few short runs."""

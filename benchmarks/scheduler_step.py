@@ -58,8 +58,9 @@ def ours():
     from warmfleet.core.options import EngineOptions
     from warmfleet.core.spec import FleetSpec
     from warmfleet.messages.generation import Sampling, Submission
-    from warmfleet.workers.block_store import BlockStore, LocalMover
-    from warmfleet.workers.engine import Engine
+    from warmfleet.workers.engine.engine import Engine
+    from warmfleet.workers.kv.tiers import BlockStore
+    from warmfleet.workers.kv.transfers import LocalMover
     from warmfleet.workers.runner.base import RunnerInfo
 
     spec = FleetSpec("", "", "", BLOCK_SIZE, 1, 8192)
@@ -121,7 +122,7 @@ def theirs():
     from vllm.utils.hashing import sha256
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
     from vllm.v1.outputs import ModelRunnerOutput
-    from vllm.v1.request import Request
+    from vllm.v1.request import LiveRequest
 
     scheduler = vllm_scheduler()
     gc.freeze()  # as its engine does after start-up
@@ -131,7 +132,9 @@ def theirs():
 
     def add(prompt, max_tokens):
         params = SamplingParams(temperature=0, max_tokens=max_tokens, stop_token_ids=[2])
-        scheduler.add_request(Request(str(next(ids)), prompt, params, None, block_hasher=hasher))
+        scheduler.add_request(
+            LiveRequest(str(next(ids)), prompt, params, None, block_hasher=hasher)
+        )
 
     def step():
         began = time.perf_counter()

@@ -47,7 +47,7 @@ LOAD = np.dtype(
 Loads: TypeAlias = NDArray[Any]  # of LOAD, by worker slot
 
 
-class Job(NamedTuple):
+class Demand(NamedTuple):
     """A request, and what the fleet can do for it."""
 
     now_s: float
@@ -88,10 +88,15 @@ def queue_time(loads: Loads, slot: int, token_s: float) -> float:
 
 @compiled()
 def cheapest(
-    loads: Loads, candidates: Bools, on_device: Longs, stored: Longs, expected: Longs, job: Job
+    loads: Loads,
+    candidates: Bools,
+    on_device: Longs,
+    stored: Longs,
+    expected: Longs,
+    demand: Demand,
 ) -> tuple[int, int, float]:
     """The best worker, the prefix it should pull (0 for none), and the wait until it computes."""
-    block_s = job.block_size * job.token_s
+    block_s = demand.block_size * demand.token_s
     least_intake = np.inf
     for slot in range(len(loads)):
         if candidates[slot]:
@@ -101,21 +106,21 @@ def cheapest(
         if not candidates[slot]:
             continue
         load, own = loads[slot], expected[slot]
-        free_s = queue_time(loads, slot, job.token_s)
+        free_s = queue_time(loads, slot, demand.token_s)
         if own > stored[slot]:
-            free_s += max(0.0, load.pulling_until_s - job.now_s)
-        cost, pulled, wait_s = _prefill_cost(job, own, free_s)
-        cost += (stored[slot] - on_device[slot]) * job.block_size * job.pull_token_s
+            free_s += max(0.0, load.pulling_until_s - demand.now_s)
+        cost, pulled, wait_s = _prefill_cost(demand, own, free_s)
+        cost += (stored[slot] - on_device[slot]) * demand.block_size * demand.pull_token_s
         # Room is cheaper in a pool that lags the holder's, and free in a new worker's.
-        lag = min(1.0, max(0.0, _intake(loads, job.holder) - _intake(loads, slot)))
-        cost += DUPLICATE_WEIGHT * (1 - lag) * (job.held_blocks - own) * block_s / job.heat
-        if slot != job.evicted_by:
-            cost += STRANGER_WEIGHT * job.evicted_blocks * block_s
-        cost += DECODE_WEIGHT * load.num_sequences * job.num_output_tokens * job.token_s
-        lacking_blocks = job.num_tokens / job.block_size - own - load.available_blocks
+        lag = min(1.0, max(0.0, _intake(loads, demand.holder) - _intake(loads, slot)))
+        cost += DUPLICATE_WEIGHT * (1 - lag) * (demand.held_blocks - own) * block_s / demand.heat
+        if slot != demand.evicted_by:
+            cost += STRANGER_WEIGHT * demand.evicted_blocks * block_s
+        cost += DECODE_WEIGHT * load.num_sequences * demand.num_output_tokens * demand.token_s
+        lacking_blocks = demand.num_tokens / demand.block_size - own - load.available_blocks
         cost += COMPUTE_WEIGHT * max(0.0, lacking_blocks) * block_s
         surplus = load.intake_tokens - least_intake * load.pool_tokens
-        cost += min(INTAKE_WEIGHT * surplus, MAX_INTAKE_COST * job.num_tokens) * job.token_s
+        cost += min(INTAKE_WEIGHT * surplus, MAX_INTAKE_COST * demand.num_tokens) * demand.token_s
         if cost < least_cost:
             best, least_cost = (slot, pulled, wait_s), cost
     return best
@@ -128,16 +133,19 @@ def _intake(loads: Loads, slot: int) -> float:
 
 
 @compiled()
-def _prefill_cost(job: Job, own_blocks: int, free_s: float) -> tuple[float, int, float]:
+def _prefill_cost(demand: Demand, own_blocks: int, free_s: float) -> tuple[float, int, float]:
     """The cheapest of computing, pulling what is stored, and waiting to pull what is expected."""
-    token_cost = COMPUTE_WEIGHT * job.token_s
-    best = free_s + (job.num_tokens - own_blocks * job.block_size) * token_cost, 0, free_s
-    for blocks, ready_s in (job.stored_blocks, 0.0), (job.expected_blocks, job.expected_wait_s):
-        num_pulled = (blocks - own_blocks) * job.block_size
-        pull_s = PULL_SETUP_S + num_pulled * job.pull_token_s
-        if num_pulled > 0 and pull_s < num_pulled * job.token_s:
-            cost = max(free_s, ready_s + pull_s / job.heat)
-            cost += (job.num_tokens - blocks * job.block_size) * token_cost
+    token_cost = COMPUTE_WEIGHT * demand.token_s
+    best = free_s + (demand.num_tokens - own_blocks * demand.block_size) * token_cost, 0, free_s
+    for blocks, ready_s in (
+        (demand.stored_blocks, 0.0),
+        (demand.expected_blocks, demand.expected_wait_s),
+    ):
+        num_pulled = (blocks - own_blocks) * demand.block_size
+        pull_s = PULL_SETUP_S + num_pulled * demand.pull_token_s
+        if num_pulled > 0 and pull_s < num_pulled * demand.token_s:
+            cost = max(free_s, ready_s + pull_s / demand.heat)
+            cost += (demand.num_tokens - blocks * demand.block_size) * token_cost
             if cost < best[0]:
                 best = cost, blocks, max(free_s, ready_s + pull_s)
     return best

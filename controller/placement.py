@@ -117,7 +117,7 @@ class Placer:
         held_blocks = int(held[holder])
         pool_tokens = max(1.0, self._columns["pool_tokens"].item(holder))
         share_of_pool = held_blocks * self._block_size / pool_tokens
-        job = costs.Job(
+        demand = costs.Demand(
             now_s=float(now_s),
             block_size=self._block_size,
             num_tokens=request.num_tokens,
@@ -134,7 +134,7 @@ class Placer:
             expected_wait_s=expected.wait_s,
         )
         slot, num_pulled, wait_s = costs.cheapest(
-            loads, candidates, match.on_device, match.stored, match.expected, job
+            loads, candidates, match.on_device, match.stored, match.expected, demand
         )
         if not num_pulled:
             return _Plan(slot, self._shared_pull(request.hashes, slot, match), wait_s)
@@ -227,8 +227,8 @@ class Placer:
 
     def _warm_up(self) -> None:
         loads, blocks = np.ones(1, costs.LOAD), np.zeros(1, np.int64)
-        job = costs.Job(0.0, 1, 1, 1, *costs.token_times(loads), 1.0, 0, 0, 0, 0, 0, 0, 0.0)
-        costs.cheapest(loads, np.ones(1, np.bool_), blocks, blocks, blocks, job)
+        demand = costs.Demand(0.0, 1, 1, 1, *costs.token_times(loads), 1.0, 0, 0, 0, 0, 0, 0, 0.0)
+        costs.cheapest(loads, np.ones(1, np.bool_), blocks, blocks, blocks, demand)
         costs.queue_time(loads, 0, 1.0)
         costs.take_in(loads, 0, 1)
 

@@ -27,7 +27,7 @@ class WorkerView:
 
 
 @dataclass(slots=True)
-class _Stream:
+class _ReportStream:
     """The reports of one epoch of one slot."""
 
     latest: WorkerReport
@@ -46,7 +46,7 @@ class ControllerState:
         self.index = PrefixIndex()
         self._placer = Placer(routing, block_size, self.index)
         self._curve = FleetCurve(block_size)
-        self._streams: dict[int, _Stream] = {}
+        self._streams: dict[int, _ReportStream] = {}
         self._epochs: dict[int, int] = {}  # outlive the streams, so that no old epoch comes back
         self._num_events = self._num_gap_repairs = self._num_drift_repairs = 0
 
@@ -62,7 +62,7 @@ class ControllerState:
             self._epochs[slot] = epoch
         stream = self._streams.get(slot)
         if stream is None:
-            stream = self._streams[slot] = _Stream(report, now, now)
+            stream = self._streams[slot] = _ReportStream(report, now, now)
         elif report.sequence <= stream.latest.sequence:
             return False
         self._apply_events(stream, report)
@@ -135,7 +135,7 @@ class ControllerState:
         self._placer.flights.check_invariants()
         assert self.index.num_entries() == sum(view.indexed_blocks for view in self.workers())
 
-    def _apply_events(self, stream: _Stream, report: WorkerReport) -> None:
+    def _apply_events(self, stream: _ReportStream, report: WorkerReport) -> None:
         """After a gap the events are still applied, since most of them are still true."""
         slot, news = report.member.slot, report.news
         if news.is_snapshot:
@@ -155,7 +155,7 @@ class ControllerState:
             stream.needs_snapshot = True
             self._num_drift_repairs += 1
 
-    def _apply_load(self, stream: _Stream, report: WorkerReport, now: float) -> None:
+    def _apply_load(self, stream: _ReportStream, report: WorkerReport, now: float) -> None:
         stats = report.news.stats
         if stats.pulls != stream.latest.news.stats.pulls:
             stream.pulled_s = now

@@ -4,9 +4,9 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-from warmfleet.controller.supervisor.controller_keeper import ControllerKeeper
+from warmfleet.controller.supervisor.controller_monitor import ControllerMonitor
 from warmfleet.controller.supervisor.plan import FleetPlan, Shared
-from warmfleet.controller.supervisor.worker_keeper import WorkerKeeper
+from warmfleet.controller.supervisor.worker_monitor import WorkerMonitor
 from warmfleet.core.errors import InvalidRequestError, StartupError, UnavailableError
 from warmfleet.core.options import MAX_WORKERS
 from warmfleet.core.spec import FleetSpec
@@ -49,8 +49,8 @@ class Supervisor(FleetActor):
         credentials = Credentials.create(plan.options.internal_tls)
         super().__init__(plan.options, credentials, {"part": "supervisor"})
         self._shared = Shared(plan, credentials)
-        self._controller = ControllerKeeper(self._shared)
-        self._workers: dict[int, tuple[WorkerKeeper, asyncio.Task[None]]] = {}
+        self._controller = ControllerMonitor(self._shared)
+        self._workers: dict[int, tuple[WorkerMonitor, asyncio.Task[None]]] = {}
         self._wanted = plan.options.workers
         self._gateways: dict[Addresses, float] = {}  # when each was last heard
         self._startup_failure: str | None = None
@@ -70,7 +70,7 @@ class Supervisor(FleetActor):
         if gateway is not None:
             self._gateways[gateway] = time.monotonic()
         spec = self._shared.spec
-        workers = tuple(keeper.status() for _, (keeper, _) in sorted(self._workers.items()))
+        workers = tuple(monitor.status() for _, (monitor, _) in sorted(self._workers.items()))
         controller = self._controller.status()
         block_size = spec.block_size if spec else 0
         name, model = self.options.name, self.options.model
@@ -120,17 +120,17 @@ class Supervisor(FleetActor):
     def _reconcile(self) -> None:
         for slot in range(self._wanted):
             if slot not in self._workers:
-                keeper = WorkerKeeper(WorkerSlot(slot), self._shared)
-                self._workers[slot] = keeper, self._tasks.start(keeper.run(self._note_failure))
-        for slot, (keeper, running) in self._workers.items():
-            if slot >= self._wanted and not keeper.draining:
-                keeper.draining = True
-                self._tasks.start(self._retire(keeper, running))
+                monitor = WorkerMonitor(WorkerSlot(slot), self._shared)
+                self._workers[slot] = monitor, self._tasks.start(monitor.run(self._note_failure))
+        for slot, (monitor, running) in self._workers.items():
+            if slot >= self._wanted and not monitor.draining:
+                monitor.draining = True
+                self._tasks.start(self._retire(monitor, running))
 
-    async def _retire(self, keeper: WorkerKeeper, running: asyncio.Task[None]) -> None:
-        await keeper.drain()
+    async def _retire(self, monitor: WorkerMonitor, running: asyncio.Task[None]) -> None:
+        await monitor.drain()
         running.cancel()
         await asyncio.wait([running])
-        del self._workers[keeper.slot]
-        self._shared.nodes.pop(keeper.slot, None)
+        del self._workers[monitor.slot]
+        self._shared.nodes.pop(monitor.slot, None)
         self._reconcile()  # The slot may be wanted again by now.

@@ -17,7 +17,7 @@ from support.scripted import until
 from warmfleet import AsyncClient, InvalidRequestError, SamplingParams, StructuredOutputsParams
 from warmfleet.core.options import EngineOptions
 from warmfleet.proto import warmfleet_pb2 as pb
-from warmfleet.workers.local import LocalBackend
+from warmfleet.workers.engine.local import LocalBackend
 
 PROMPT = list(range(1000, 1040))
 GREEDY = SamplingParams(temperature=0, max_tokens=8)

@@ -13,9 +13,9 @@ from warmfleet.cache.hashing import chain_root, hash_blocks
 from warmfleet.core.options import EngineOptions
 from warmfleet.messages.generation import Choice, Priority, Sampling, Submission
 from warmfleet.messages.placement import CacheHint
-from warmfleet.workers.block_store import BlockStore
-from warmfleet.workers.engine import Engine
-from warmfleet.workers.mover import Pull
+from warmfleet.workers.engine.engine import Engine
+from warmfleet.workers.kv.tiers import BlockStore
+from warmfleet.workers.kv.transfers import Pull
 
 _keys = itertools.count(1)
 

@@ -101,5 +101,5 @@ def pretend_gpu(monkeypatch, capability=(9, 0), free=8 * GIB, total=8 * GIB, pea
     }.items():
         double(name, behaviour)
     monkeypatch.setattr(device, "Gpu", _PretendGpu)
-    monkeypatch.setattr(build, "probe_devices", lambda: 1)
+    monkeypatch.setattr(build, "count_gpus", lambda device: int(device != "cpu"))
     return graphs

@@ -12,7 +12,7 @@ from warmfleet.core.options import EngineOptions, GatewayOptions
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.grpc_server import start_grpc
 from warmfleet.gateway.http_server import start_http
-from warmfleet.workers.local import LocalBackend
+from warmfleet.workers.engine.local import LocalBackend
 
 
 class Engine:

@@ -14,7 +14,7 @@ from warmfleet.batch.output import Output, Tally
 from warmfleet.batch.plan import Plan
 from warmfleet.batch.progress import say, showing_progress
 from warmfleet.batch.records import error_record
-from warmfleet.batch.runner import Runner, Totals
+from warmfleet.batch.runner import BatchRunner, Totals
 from warmfleet.batch.targets import open_target, options_of_fleet
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ConfigError
@@ -128,7 +128,7 @@ async def _run(
     async with open_target(options) as target:
         info = target.info
         _begin(plan, output, facts | {"model": info.name, "model_fingerprint": info.fingerprint})
-        runner = Runner(
+        runner = BatchRunner(
             target,
             output,
             model_names=_model_names(info.name, options),

@@ -68,7 +68,7 @@ class _Work:
     line: _Line = field(compare=False)
 
 
-class Runner:
+class BatchRunner:
     def __init__(
         self,
         target: Target,

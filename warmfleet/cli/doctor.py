@@ -18,15 +18,16 @@ def doctor(
     model: Annotated[str | None, typer.Argument(help="A name on the hub, or a folder.")] = None,
 ) -> None:
     """Check this machine: its devices, the back end against a reference, and the memory plan."""
+    from warmfleet.workers.gpu.driver import count_gpus
     from warmfleet.workers.runner.diagnosis import diagnose
-    from warmfleet.workers.runner.machine import host_memory, probe_devices, usable_cores
+    from warmfleet.workers.runner.machine import host_memory, usable_cores
     from warmfleet.workers.runner.memory import size_text
 
     memory = host_memory()
     _section("Machine")
     _row("cores", usable_cores())
     _row("memory", f"{size_text(memory.available)} available of {size_text(memory.total)}")
-    _row("CUDA devices", probe_devices())
+    _row("CUDA devices", count_gpus(options.device))
     _row("torch", version("torch"))
 
     started = diagnose(options)

@@ -15,7 +15,7 @@ async def open_backend(options: FleetOptions) -> AsyncIterator[Backend]:
     """For one caller's own use; everything that it starts ends with the block."""
     alone = options.workers == 1 and options.tensor_parallel_size == 1
     if alone and options.ray_address is None and not in_ray_job():
-        from warmfleet.workers.local import LocalBackend
+        from warmfleet.workers.engine.local import LocalBackend
 
         backend = await asyncio.to_thread(LocalBackend.start, EngineOptions.part_of(options))
         try:

@@ -7,12 +7,12 @@ from typing import Protocol
 
 from warmfleet.core.errors import (
     GenerationError,
-    InvalidRequestError,
     UnavailableError,
     WarmfleetError,
 )
 from warmfleet.fleet.route import Route
 from warmfleet.messages.backend import Sink
+from warmfleet.messages.delivery import deliver, error_of
 from warmfleet.messages.generation import Failure, StepOutput, Submission
 from warmfleet.messages.placement import CacheHint, Member, Placement, PlaceRequest, WorkerSlot
 
@@ -47,7 +47,8 @@ class Dispatcher:
         self.on_placed: Callable[[float], None] = lambda seconds: None
         self._clock = clock
         self._asking: dict[int, tuple[Route, float]] = {}
-        self._running: dict[int, tuple[Route, Worker]] = {}
+        self._running: dict[int, Route] = {}
+        self._worker_of: dict[int, Worker] = {}  # each running route
         self._parked: dict[int, tuple[Route, float]] = {}  # no worker is up
         self._suspects: dict[int, Route] = {}
         self._on_trial: Route | None = None
@@ -85,28 +86,12 @@ class Dispatcher:
                 self._place(route)
 
     def on_worker_lost(self, worker: Worker) -> None:
-        for route in [route for route, owner in self._running.values() if owner is worker]:
+        for route in [r for key, r in self._running.items() if self._worker_of[key] is worker]:
             self._retry(route, "its worker was lost")
         self._try_next_suspect()
 
     def on_step(self, output: StepOutput) -> None:
-        running = self._running
-        for start in output.starts:
-            if (entry := running.get(start.key)) and not entry[0].started:
-                entry[0].started = True
-                entry[0].sink.on_start(start)
-        columns = (output.keys.tolist(), output.choices.tolist(), output.token_ids.tolist())
-        for row, (key, choice, token_id) in enumerate(zip(*columns, strict=True)):
-            if (entry := running.get(key)) and choice in (route := entry[0]).generated:
-                route.generated[choice].append(token_id)
-                route.strikes = 0
-                route.sink.on_token(choice, token_id, output.logprobs.get(row))
-        for end in output.ends:
-            if (entry := running.get(end.key)) and end.choice in (route := entry[0]).generated:
-                del route.generated[end.choice]
-                if not route.generated:
-                    self._forget(route)
-                route.sink.on_end(end.choice, end.reason)
+        deliver(output, self._running.get, lambda key: self._forget(self._running[key]))
         for failure in output.failures:
             self._on_failure(failure)
         self._try_next_suspect()
@@ -120,8 +105,8 @@ class Dispatcher:
         self._try_next_suspect()
 
     def fail_all(self, error: WarmfleetError) -> None:
-        entries = (*self._asking.values(), *self._running.values(), *self._parked.values())
-        for route in (*self._suspects.values(), *(entry[0] for entry in entries)):
+        dated = [route for route, _ in (*self._asking.values(), *self._parked.values())]
+        for route in (*self._suspects.values(), *self._running.values(), *dated):
             self._fail(route, error)
 
     def _place(self, route: Route) -> None:
@@ -143,33 +128,32 @@ class Dispatcher:
             self._parked[route.key] = route, self._clock()
 
     def _send(self, route: Route, worker: Worker, hint: CacheHint) -> None:
-        self._running[route.key] = route, worker
+        self._running[route.key], self._worker_of[route.key] = route, worker
         self._load[worker.member] += 1
         worker.submit(route.submission(hint))
 
     def _cancel(self, route: Route, choice: int | None) -> None:
-        if entry := self._running.get(route.key):
-            entry[1].cancel(route.key, choice)
+        if worker := self._worker_of.get(route.key):
+            worker.cancel(route.key, choice)
         if choice is None:
             self._forget(route)
             self._try_next_suspect()
 
     def _forget(self, route: Route) -> None:
-        if entry := self._running.pop(route.key, None):
-            member = entry[1].member
-            self._load[member] -= 1
-            if not self._load[member]:
-                del self._load[member]
-        for waiting in (self._asking, self._parked, self._suspects):
+        if worker := self._worker_of.pop(route.key, None):
+            self._load[worker.member] -= 1
+            if not self._load[worker.member]:
+                del self._load[worker.member]
+        for waiting in (self._asking, self._running, self._parked, self._suspects):
             waiting.pop(route.key, None)
 
     def _on_failure(self, failure: Failure) -> None:
-        if entry := self._running.get(failure.key):
+        if route := self._running.get(failure.key):
             if failure.invalid_field is None:
-                entry[0].failed_on = entry[1].member.slot
-                self._retry(entry[0], failure.message.rstrip("."))
+                route.failed_on = self._worker_of[route.key].member.slot
+                self._retry(route, failure.message.rstrip("."))
             else:
-                self._fail(entry[0], InvalidRequestError(failure.invalid_field, failure.message))
+                self._fail(route, error_of(failure))
 
     def _retry(self, route: Route, cause: str) -> None:
         if not route.generated:  # A sink has cancelled it meanwhile.
@@ -200,6 +184,4 @@ class Dispatcher:
 
     def _fail(self, route: Route, error: WarmfleetError) -> None:
         self._forget(route)
-        if route.generated:
-            route.generated.clear()
-            route.sink.on_error(error)
+        route.fail(error)

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.controller.supervisor.actor import FleetView, Supervisor
-from warmfleet.controller.supervisor.keeper import cause_of
+from warmfleet.controller.supervisor.monitor import cause_of
 from warmfleet.controller.supervisor.plan import FleetPlan
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import FleetOptions
@@ -83,9 +83,9 @@ def _pin_model(options: FleetOptions) -> FleetOptions:
 def _plan(options: FleetOptions, embedded: bool) -> FleetPlan:
     num_gpus = int(ray.cluster_resources().get("GPU", 0))
     if embedded and num_gpus and options.device != "cpu":
-        from warmfleet.workers.runner.build import probe_devices
+        from warmfleet.workers.gpu.driver import count_gpus
 
-        num_gpus = probe_devices()  # None of them count for a CPU build of torch.
+        num_gpus = count_gpus(options.device)  # None of them count for a CPU build of torch.
     on_gpus = options.device == "cuda" or (options.device == "auto" and num_gpus > 0)
     plan = FleetPlan(
         options if on_gpus else options.model_copy(update={"device": "cpu"}),

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 
 from warmfleet.messages.backend import Sink
+from warmfleet.messages.delivery import Delivery
 from warmfleet.messages.generation import Choice, RequestKey, Submission
 from warmfleet.messages.placement import CacheHint, PlaceRequest, WorkerSlot
 
@@ -15,33 +16,19 @@ MAX_STRIKES = 4
 MAX_ATTEMPTS = 64
 
 
-class Route:
-    """Also the request's `Ticket`."""
-
+class Route(Delivery):
     def __init__(
         self, submission: Submission, sink: Sink, on_cancel: Callable[["Route", int | None], None]
     ) -> None:
-        self.sink = sink
-        self.key = submission.key
+        super().__init__(submission, sink, on_cancel)
         self.request_id = submission.request_id
-        self.generated = {choice.index: list(choice.generated) for choice in submission.choices}
-        self.started = False
-        self.strikes = 0
         self.attempt = 0
         self.failed_on: WorkerSlot | None = None  # avoided, if there is another
         self._submission = submission
-        self._on_cancel = on_cancel
 
     @property
     def is_suspect(self) -> bool:
         return self.strikes >= STRIKES_TO_SUSPECT
-
-    def cancel(self, choice: int | None = None) -> None:
-        if choice is None and self.generated:
-            self.generated.clear()
-        elif choice is None or self.generated.pop(choice, None) is None:
-            return
-        self._on_cancel(self, choice if self.generated else None)
 
     def renew_key(self) -> None:
         """So that nothing said about an earlier try is taken for the next."""

@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from warmfleet.controller.supervisor.actor import Addresses
-from warmfleet.controller.supervisor.keeper import cause_of
+from warmfleet.controller.supervisor.monitor import cause_of
 from warmfleet.core.errors import StartupError
 from warmfleet.core.logs import configure_logs
 from warmfleet.core.options import GatewayOptions

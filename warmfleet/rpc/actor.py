@@ -19,7 +19,7 @@ ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 
 @dataclass(frozen=True, slots=True)
-class Location:
+class ActorLocation:
     node_id: str
     hostname: str
     host: str
@@ -40,9 +40,11 @@ class FleetActor:
         self.credentials = credentials
         self.host: str = ray.util.get_node_ip_address()
 
-    async def locate(self) -> Location:
+    async def locate(self) -> ActorLocation:
         node_id = ray.get_runtime_context().get_node_id()
-        return Location(node_id, socket.gethostname(), self.host, os.getpid(), version("warmfleet"))
+        return ActorLocation(
+            node_id, socket.gethostname(), self.host, os.getpid(), version("warmfleet")
+        )
 
 
 def start_actor(kind: type, *arguments: object, **options: Any) -> Any:

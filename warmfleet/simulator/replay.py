@@ -14,7 +14,7 @@ from warmfleet.simulator.clock import Clock
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.sizing import pool_blocks
 from warmfleet.simulator.trace import Trace
-from warmfleet.simulator.worker import Job, Machine, SimulatedWorker
+from warmfleet.simulator.worker import Machine, SimulatedRequest, SimulatedWorker
 
 _REPORT_INTERVAL_S = 0.02
 _SLOWEST_PULL = 1e-9  # tokens a second: no placement will choose it
@@ -51,7 +51,9 @@ def replay(trace: Trace, options: SimulationOptions, rule: Rule | None = None) -
             for worker in workers.values():
                 if worker.has_news:
                     state.apply(worker.report(), clock.now_s)
-        jobs.append(Job(key, request, request.hashes[: num_tokens // trace.block_size]))
+        jobs.append(
+            SimulatedRequest(key, request, request.hashes[: num_tokens // trace.block_size])
+        )
         question = PlaceRequest(key, jobs[-1].hashes, num_tokens, request.num_output_tokens)
         placement = state.place(question, clock.now_s)
         assert placement is not None
@@ -78,7 +80,9 @@ def _machine(options: SimulationOptions, block_size: int) -> Machine:
     )
 
 
-def _outcome(trace: Trace, jobs: list[Job], computed: list[int], machine: Machine) -> Outcome:
+def _outcome(
+    trace: Trace, jobs: list[SimulatedRequest], computed: list[int], machine: Machine
+) -> Outcome:
     ttfts_s = np.array([job.ttft_s for job in jobs])
     assert not np.isnan(ttfts_s).any()
     peer_tokens = sum(job.peer_tokens for job in jobs)

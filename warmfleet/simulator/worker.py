@@ -33,7 +33,7 @@ class Machine:
 
 
 @dataclass(slots=True)
-class Job:
+class SimulatedRequest:
     """A request, and what has become of it."""
 
     key: int
@@ -55,15 +55,17 @@ class SimulatedWorker:
         self.has_news = True
         self._machine = machine
         self._clock = clock
-        self._waiting: deque[Job] = deque()
-        self._borrowers: list[tuple[Job, PullSource, SimulatedWorker]] = []
+        self._waiting: deque[SimulatedRequest] = deque()
+        self._borrowers: list[tuple[SimulatedRequest, PullSource, SimulatedWorker]] = []
         self._is_prefilling = False
         self._num_waiting = self._num_running = self._queued_tokens = self._num_pulls = 0
         self._accepted: list[int] = []
         self._settled: list[int] = []
         self._sequence = 0
 
-    def submit(self, job: Job, pull: tuple["SimulatedWorker", PullSource] | None) -> None:
+    def submit(
+        self, job: SimulatedRequest, pull: tuple["SimulatedWorker", PullSource] | None
+    ) -> None:
         num_local = len(self.pool.lookup(job.hashes))
         num_reused = max(num_local, pull[1].num_blocks if pull else 0)
         self._set_queued(job, job.request.num_prompt_tokens - self._tokens_in(job, num_reused))
@@ -75,11 +77,11 @@ class SimulatedWorker:
         else:
             self.enqueue(job)
 
-    def enqueue(self, job: Job) -> None:
+    def enqueue(self, job: SimulatedRequest) -> None:
         self._waiting.append(job)
         self._admit()
 
-    def lend(self, job: Job, source: PullSource, borrower: "SimulatedWorker") -> None:
+    def lend(self, job: SimulatedRequest, source: PullSource, borrower: "SimulatedWorker") -> None:
         """Copies a prefix to `borrower` once it is written, or what there is of it at the limit."""
         job.is_awaiting_peer = True
         self._borrowers.append((job, source, borrower))
@@ -113,7 +115,7 @@ class SimulatedWorker:
         self._borrowers = [each for each in self._borrowers if each[0].is_awaiting_peer]
 
     def _send(
-        self, job: Job, source: PullSource, borrower: "SimulatedWorker", is_due: bool
+        self, job: SimulatedRequest, source: PullSource, borrower: "SimulatedWorker", is_due: bool
     ) -> None:
         if not job.is_awaiting_peer:
             return
@@ -145,7 +147,7 @@ class SimulatedWorker:
         self._is_prefilling = True
         self._step(job, blocks, job.local_tokens + job.peer_tokens)
 
-    def _step(self, job: Job, blocks: BlockIds, num_done: int) -> None:
+    def _step(self, job: SimulatedRequest, blocks: BlockIds, num_done: int) -> None:
         """Writes the prompt's first `num_done` tokens, and starts on the next chunk."""
         machine = self._machine
         self.pool.mark_written(blocks[: num_done // machine.block_size])
@@ -165,7 +167,7 @@ class SimulatedWorker:
         self._is_prefilling = False
         self._admit()
 
-    def _finish(self, job: Job, blocks: BlockIds) -> None:
+    def _finish(self, job: SimulatedRequest, blocks: BlockIds) -> None:
         first, last = len(job.hashes), min(len(blocks), len(job.request.hashes))
         self.pool.register(blocks[first:last], job.request.hashes[first:last], written=True)
         self.pool.free(blocks)
@@ -173,11 +175,11 @@ class SimulatedWorker:
         self.has_news = True
         self._admit()
 
-    def _set_queued(self, job: Job, num_tokens: int) -> None:
+    def _set_queued(self, job: SimulatedRequest, num_tokens: int) -> None:
         self._queued_tokens += num_tokens - job.queued_tokens
         job.queued_tokens = num_tokens
         self.has_news = True
 
-    def _tokens_in(self, job: Job, num_blocks: int) -> int:
+    def _tokens_in(self, job: SimulatedRequest, num_blocks: int) -> int:
         """The tokens that so many cached blocks save. A prompt's last is always computed."""
         return min(num_blocks * self._machine.block_size, job.request.num_prompt_tokens - 1)

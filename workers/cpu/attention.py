@@ -18,9 +18,9 @@ from warmfleet.workers.cpu.attention_task import NOTHING, Layer, Task
 from warmfleet.workers.cpu.attention_wide import WIDE_KEYS, attend_wide
 from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
 from warmfleet.workers.cpu.memory import activations, aligned_zeros
+from warmfleet.workers.cpu.program import Cell, KernelCall
 from warmfleet.workers.cpu.simd import as_longs, at, fma, load, splat, store
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
-from warmfleet.workers.cpu.team import Call, Cell
 
 
 class _Output(NamedTuple):
@@ -50,7 +50,7 @@ class Attention:
         rest = max(WIDE_KEYS * (2 * size + PANEL), NARROW_KEYS * columns)
         self.scratch_floats = columns * (2 * size + 3) + 4 * NARROW_KEYS + rest
 
-    def calls(self, layer: int, step: Cell[Pieces], queries: Floats) -> list[Call]:
+    def calls(self, layer: int, step: Cell[Pieces], queries: Floats) -> list[KernelCall]:
         config, pool = self._config, self._pool
         attend = Layer(
             step=step,
@@ -68,7 +68,7 @@ class Attention:
         )
         stride = self.output.shape[1]
         out = _Output(step, self.output, stride, self._log_sums, config.num_heads, config.head_size)
-        return [Call(_attend, _Arguments(Cell(attend), Cell(out))), Call(_merge, out)]
+        return [KernelCall(_attend, _Arguments(Cell(attend), Cell(out))), KernelCall(_merge, out)]
 
 
 @subroutine

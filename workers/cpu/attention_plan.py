@@ -14,7 +14,7 @@ import numpy as np
 from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.workers.cpu.machine import PANEL
-from warmfleet.workers.cpu.team import Team
+from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.runner.prefix_groups import PrefixGroup, find_prefix_groups
 
@@ -41,16 +41,18 @@ NO_PIECES = Pieces(_NONE, 0, _NONE, _NONE, 0, _NONE, _NONE, _NONE, 0)
 
 
 class Planner:
-    def __init__(self, config: ModelConfig, block_size: int, max_num_rows: int, team: Team) -> None:
+    def __init__(
+        self, config: ModelConfig, block_size: int, max_num_rows: int, threads: Threads
+    ) -> None:
         self._block_size, self._max_num_rows = block_size, max_num_rows
-        self._team, self._num_kv_heads = team, config.num_kv_heads
+        self._threads, self._num_kv_heads = threads, config.num_kv_heads
         group = config.num_heads // config.num_kv_heads
         self.max_piece_rows = max(PANEL, _PIECE_COLUMNS // group // PANEL * PANEL)
-        enough = self._enough_pieces(team.max_threads)
+        enough = self._enough_pieces(threads.max_threads)
         self.num_output_rows = 3 * max_num_rows + 2 * enough * (1 + self.max_piece_rows)
 
     def _enough_pieces(self, num_threads: int) -> int:
-        num_tasks = _TASKS_PER_THREAD * min(num_threads, self._team.max_threads)
+        num_tasks = _TASKS_PER_THREAD * min(num_threads, self._threads.max_threads)
         return -(-num_tasks // self._num_kv_heads) if num_threads > 1 else 1
 
     def find_groups(self, plan: StepPlan) -> list[PrefixGroup]:
@@ -69,7 +71,7 @@ class Planner:
         bounds = np.searchsorted(wanted, plan.query_starts).tolist()
         all_rows, positions = wanted.tolist(), plan.positions.tolist()
         rows_of = [all_rows[start:stop] for start, stop in itertools.pairwise(bounds)]
-        enough = self._enough_pieces(self._team.num_threads)
+        enough = self._enough_pieces(self._threads.num_threads)
         height = len(wanted) // enough // PANEL * PANEL
         height = min(max(height, PANEL), self.max_piece_rows)
         spans: list[tuple[list[int], int, int, int]] = []  # rows, sequence, first key, end of keys

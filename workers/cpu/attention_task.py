@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Longs
 from warmfleet.workers.cpu.attention_plan import Pieces
+from warmfleet.workers.cpu.program import Cell
 from warmfleet.workers.cpu.simd import at, per_line, prefetch
 from warmfleet.workers.cpu.tasks import subroutine
-from warmfleet.workers.cpu.team import Cell
 
 NOTHING = -1e30  # the score of a masked key; finite, so that differences are never NaN
 

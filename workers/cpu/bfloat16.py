@@ -12,9 +12,9 @@ from warmfleet.workers.cpu import amx, linear
 from warmfleet.workers.cpu.machine import HAS_AMX, HAS_BFLOAT16_DOT, LANES, round_up
 from warmfleet.workers.cpu.memory import Arena, activations, aligned_zeros
 from warmfleet.workers.cpu.packing import PackedMatrix, pack
+from warmfleet.workers.cpu.program import Cell, KernelCall, Threads
 from warmfleet.workers.cpu.simd import load, store
 from warmfleet.workers.cpu.tasks import take_task, task_of
-from warmfleet.workers.cpu.team import Call, Cell, Team
 from warmfleet.workers.models.matrix import bfloat16_bits
 
 _log = logging.getLogger(__name__)
@@ -45,12 +45,14 @@ class Input:
         suits = matrix.panels.dtype == np.uint16 and matrix.depth % amx.DEPTH == 0
         return self._rounded if suits and self._rounded is not None else self.floats
 
-    def round_for(self, matrix: PackedMatrix, num_rows: Longs) -> list[Call]:
+    def round_for(self, matrix: PackedMatrix, num_rows: Longs) -> list[KernelCall]:
         """For a kernel that can write only `floats`."""
         x, out = self.floats, self.to(matrix)
         if out is x:
             return []
-        return [Call(_round, _Round(num_rows, x, x.shape[1], out, out.shape[1], matrix.depth))]
+        return [
+            KernelCall(_round, _Round(num_rows, x, x.shape[1], out, out.shape[1], matrix.depth))
+        ]
 
 
 @functools.cache
@@ -74,7 +76,7 @@ def _multiplies_rightly(num_rows: int) -> bool:
         pack(bfloat16_bits(matrix), Arena()),
     )
     calls = [*source.round_for(packed, rows), linear.linear(rows, source.to(packed), packed, out)]
-    Team(1).program(calls, linear.SCRATCH_FLOATS)()
+    Threads(1).program(calls, linear.SCRATCH_FLOATS)()
     return np.array_equal(out[:, :width], np.einsum("rk,nk->rn", x[:, :depth], matrix))
 
 

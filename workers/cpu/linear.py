@@ -10,9 +10,9 @@ from warmfleet.workers.cpu import amx
 from warmfleet.workers.cpu.machine import LANES, PANEL
 from warmfleet.workers.cpu.memory import aligned_zeros
 from warmfleet.workers.cpu.packing import PackedMatrix
+from warmfleet.workers.cpu.program import Cell, KernelCall
 from warmfleet.workers.cpu.simd import at, exp, load, maximum, splat, store
 from warmfleet.workers.cpu.tasks import num_threads_of, scratch_of, subroutine, take_task, task_of
-from warmfleet.workers.cpu.team import Call, Cell
 from warmfleet.workers.cpu.tiles import THIN_PANELS, THIN_ROWS, multiply_thin, multiply_weights
 
 # A task multiplies a block of rows, which stays in the second-level cache, by a few panels.
@@ -51,7 +51,7 @@ def linear(
     out: NDArray[Any],
     finish: Finish = Finish.SET,
     bias: Floats | None = None,
-) -> Call:
+) -> KernelCall:
     """Multiplies the first `num_rows[0]` rows of `x`, whose padding must be finite."""
     assert x.shape[1] >= matrix.depth
     assert out.shape[1] >= matrix.width // (2 if finish == Finish.SWIGLU else 1)
@@ -67,7 +67,7 @@ def linear(
         out_stride=out.shape[1],
         finish=finish,
     )
-    return Call(_linear, arguments)
+    return KernelCall(_linear, arguments)
 
 
 @subroutine

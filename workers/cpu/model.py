@@ -13,9 +13,9 @@ from warmfleet.workers.cpu.bfloat16 import Input, has_fast_products
 from warmfleet.workers.cpu.linear import SCRATCH_FLOATS, Finish, linear
 from warmfleet.workers.cpu.memory import Arena, activations
 from warmfleet.workers.cpu.packing import PackedMatrix, interleave, pack, pack_vector
+from warmfleet.workers.cpu.program import Cell, KernelCall, Stage, Threads
 from warmfleet.workers.cpu.rowwise import Rotary, rms_norm
 from warmfleet.workers.cpu.sizing import LOGIT_ROWS
-from warmfleet.workers.cpu.team import Call, Cell, Stage, Team
 from warmfleet.workers.models.matrix import Matrix, bfloat16_bits
 from warmfleet.workers.models.shard import Peers
 from warmfleet.workers.models.weights import LayerWeights, Weights
@@ -30,18 +30,18 @@ class Model:
         weights: Weights,
         pool: NDArray[Any],
         max_num_rows: int,
-        team: Team,
+        threads: Threads,
         peers: Peers | None,
     ) -> None:
         self._config = config = weights.config
-        self._dtype, self._team, self._peers = pool.dtype, team, peers
+        self._dtype, self._threads, self._peers = pool.dtype, threads, peers
         self._vocab_rows = weights.vocab_rows
         self._arena = Arena()
         # The largest matrices come first, while their unpacked copies still have room.
         self._embedding = self._pack(weights.embedding())
         head = self._embedding if config.tied_embeddings else self._pack(weights.head())
 
-        self._planner = Planner(config, pool.shape[-2], max_num_rows, team)
+        self._planner = Planner(config, pool.shape[-2], max_num_rows, threads)
         self._rotary = Rotary(config, pool, max_num_rows)
         rounds = pool.dtype == np.uint16 and has_fast_products()
         self._attention = Attention(config, pool, self._planner, rounds)
@@ -64,11 +64,11 @@ class Model:
         parts = (self._rotary, self._attention)
         scratch_floats = max(SCRATCH_FLOATS, *(part.scratch_floats for part in parts))
         layers = (self._layer(index, weights.layer(index)) for index in range(config.num_layers))
-        self._run_layers = team.program((s for layer in layers for s in layer), scratch_floats)
+        self._run_layers = threads.program((s for layer in layers for s in layer), scratch_floats)
         normed = self._normed.to(head)
         final_norm = self._norm(self._num_logits, self._branch, weights.final_norm(), normed)
         project = linear(self._num_logits, normed, head, self._logits)
-        self._run_head = team.program([final_norm, project], SCRATCH_FLOATS)
+        self._run_head = threads.program([final_norm, project], SCRATCH_FLOATS)
 
     def forward(self, plan: StepPlan, wanted: Ints) -> None:
         """Writes the step's keys and values, and keeps the last states of the rows `wanted`."""
@@ -147,7 +147,7 @@ class Model:
 
         return [linear(rows, x, matrix, branch), sum_over_ranks]
 
-    def _norm(self, rows: Longs, x: Floats, weight: Floats, out: NDArray[Any]) -> Call:
+    def _norm(self, rows: Longs, x: Floats, weight: Floats, out: NDArray[Any]) -> KernelCall:
         size, eps = self._config.hidden_size, self._config.norm_eps
         return rms_norm(rows, x, pack_vector(weight), out, size, eps)
 

@@ -10,10 +10,10 @@ from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.core.arrays import Floats, Ints, Longs
 from warmfleet.workers.cpu.machine import LANES
 from warmfleet.workers.cpu.memory import activations, aligned_zeros
+from warmfleet.workers.cpu.program import Cell, KernelCall
 from warmfleet.workers.cpu.simd import at, fma, lane_sum, load, splat, store
 from warmfleet.workers.cpu.sizing import stored_head_size
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
-from warmfleet.workers.cpu.team import Call, Cell
 
 _TASK_ROWS = 8
 
@@ -31,9 +31,9 @@ class _Norm(NamedTuple):
 
 def rms_norm(
     num_rows: Longs, x: Floats, weight: Floats, out: NDArray[Any], size: int, eps: float
-) -> Call:
+) -> KernelCall:
     """Over the first `size` columns. The padding of `x` and `weight` is zero."""
-    return Call(
+    return KernelCall(
         _rms_norm, _Norm(num_rows, x, weight, out, x.shape[1], out.shape[1], size, float(eps))
     )
 
@@ -110,7 +110,7 @@ class Rotary:
         qkv: Floats,
         queries: Floats,
         norms: tuple[Floats, Floats] | None,
-    ) -> Call:
+    ) -> KernelCall:
         config, pool = self._config, self._pool
         query_norm, key_norm = norms or (qkv, qkv)
         arguments = _Rotate(
@@ -136,7 +136,7 @@ class Rotary:
             block_stride=pool[0].size,
             block_size=pool.shape[-2],
         )
-        return Call(_rotate, arguments)
+        return KernelCall(_rotate, arguments)
 
 
 @subroutine

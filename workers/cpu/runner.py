@@ -11,9 +11,9 @@ from warmfleet.messages.generation import Logprobs
 from warmfleet.workers.cpu.machine import HAS_FLOAT16
 from warmfleet.workers.cpu.memory import aligned_zeros
 from warmfleet.workers.cpu.model import Model
+from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
 from warmfleet.workers.cpu.sizing import KV_TYPES, LOGIT_ROWS, block_shape
-from warmfleet.workers.cpu.team import Team
 from warmfleet.workers.models.shard import Peers
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.base import RunnerInfo
@@ -33,9 +33,9 @@ class CpuRunner:
         shape = (info.num_blocks, *block_shape(weights.config, spec.block_size))
         pool = aligned_zeros(shape, KV_TYPES[spec.kv_dtype])
         self._blocks: Bytes = pool.reshape(info.num_blocks, -1).view(np.uint8)
-        self._team = team = Team(num_threads)
-        self._model = Model(weights, pool, info.max_num_batched_tokens, team, peers)
-        self._sampler = Sampler(info.vocab_size, team)
+        self._threads = threads = Threads(num_threads)
+        self._model = Model(weights, pool, info.max_num_batched_tokens, threads, peers)
+        self._sampler = Sampler(info.vocab_size, threads)
 
     @property
     def info(self) -> RunnerInfo:
@@ -43,7 +43,7 @@ class CpuRunner:
 
     def set_num_threads(self, num_threads: int) -> None:
         """May be called from any thread, also during a step."""
-        self._team.num_threads = num_threads
+        self._threads.num_threads = num_threads
 
     def run(self, plan: StepPlan) -> StepResult:
         self._check_bounds(plan)

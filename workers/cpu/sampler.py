@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from warmfleet.core.arrays import Floats, Ints, Tokens, Words
 from warmfleet.messages.generation import Logprobs
 from warmfleet.workers.cpu.machine import LANES, round_up
+from warmfleet.workers.cpu.program import Cell, KernelCall, Threads
 from warmfleet.workers.cpu.simd import (
     at,
     exp,
@@ -21,7 +22,6 @@ from warmfleet.workers.cpu.simd import (
     where_less,
 )
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
-from warmfleet.workers.cpu.team import Call, Cell, Team
 from warmfleet.workers.runner.plan import LogitEdits, SamplingPlan, TokenMasks
 
 _STRIDE = 4 * LANES  # a pass over a row takes four vectors a turn
@@ -68,7 +68,7 @@ class _Score(NamedTuple):
 class Sampler:
     """`logits` are [rows, vocabulary or more], and are left as they were."""
 
-    def __init__(self, vocab_size: int, team: Team) -> None:
+    def __init__(self, vocab_size: int, threads: Threads) -> None:
         self._vocab_size = vocab_size
         nothing = np.zeros((0, vocab_size), np.float32)
         words = np.zeros(0, np.uint64)
@@ -76,8 +76,8 @@ class Sampler:
         self._draw = Cell(self._draw_arguments(nothing, plan, 0))
         self._score = Cell(self._score_arguments(nothing, _INTS, _INTS, 0))
         scratch_floats = 2 * round_up(vocab_size, _STRIDE)
-        self._run_draw = team.program([Call(_draw, self._draw)], scratch_floats)
-        self._run_score = team.program([Call(_score, self._score)], scratch_floats)
+        self._run_draw = threads.program([KernelCall(_draw, self._draw)], scratch_floats)
+        self._run_score = threads.program([KernelCall(_score, self._score)], scratch_floats)
 
     def sample(
         self, logits: Floats, plan: SamplingPlan, first: int = 0

@@ -105,7 +105,7 @@ def take_task(thread: Floats, num_tasks: int) -> bool:
     return False
 
 
-class Job(NamedTuple):
+class Schedule(NamedTuple):
     calls: Longs  # [calls, 2]: the addresses of a kernel and of its arguments
     num_calls: int
     counters: Longs  # zeros: a line for arrivals, then [calls, 1 + threads] lines
@@ -114,18 +114,18 @@ class Job(NamedTuple):
     num_threads: int
 
 
-def work(jobs: list[Job]) -> int:
+def work(schedules: list[Schedule]) -> int:
     """What each thread runs."""
-    job = jobs[0]
-    number = _fetch_add(job.counters, 1)
-    thread = at(job.memory, number * job.memory_stride)
+    schedule = schedules[0]
+    number = _fetch_add(schedule.counters, 1)
+    thread = at(schedule.memory, number * schedule.memory_stride)
     state = as_longs(thread)
-    state[_NUM_THREADS] = job.num_threads
-    for index in range(job.num_calls):
-        finished = at(job.counters, (1 + index * (1 + job.num_threads)) * LINE)
+    state[_NUM_THREADS] = schedule.num_threads
+    for index in range(schedule.num_calls):
+        finished = at(schedule.counters, (1 + index * (1 + schedule.num_threads)) * LINE)
         state[_COUNTERS], state[_OWNER] = _address_of(finished), number
         state[_NUM_EMPTY] = state[_NUM_TAKEN] = 0
-        num_tasks = _call_kernel(job.calls[2 * index], job.calls[2 * index + 1], thread)
+        num_tasks = _call_kernel(schedule.calls[2 * index], schedule.calls[2 * index + 1], thread)
         if state[_NUM_TAKEN]:
             _fetch_add(finished, state[_NUM_TAKEN])
         spins = 0

@@ -6,12 +6,13 @@ from dataclasses import replace
 from warmfleet.checkpoint import Checkpoint, fingerprint, open_checkpoint
 from warmfleet.core.errors import ConfigError, ModelError
 from warmfleet.core.options import EngineOptions
+from warmfleet.workers.gpu.driver import count_gpus
 from warmfleet.workers.models.shard import check_tensor_parallel
+from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError
+from warmfleet.workers.parallel.ranks import Follower, Leader
 from warmfleet.workers.runner.base import Runner
-from warmfleet.workers.runner.links import Links, RankGroup, RankLostError
-from warmfleet.workers.runner.machine import MachineShare, probe_devices
-from warmfleet.workers.runner.ranks import Follower, Leader
-from warmfleet.workers.runner.startup import Job, Started
+from warmfleet.workers.runner.machine import MachineShare
+from warmfleet.workers.runner.startup import RankSetup, Started
 
 __all__ = [
     "Follower",
@@ -21,7 +22,6 @@ __all__ = [
     "RankLostError",
     "build_runner",
     "check_model",
-    "probe_devices",
     "start_runner",
 ]
 
@@ -84,16 +84,14 @@ def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> St
             "sliding_window, which matters only beyond that.",
             max_model_len,
         )
-    on_gpu = options.device != "cpu" and probe_devices() > 0
-    if options.device == "cuda" and not on_gpu:
-        raise ModelError("--device is cuda, but torch finds no CUDA device on this machine.")
-    job = Job(options, checkpoint, fingerprint(checkpoint), max_model_len, share, links)
+    num_gpus = count_gpus(options.device)
+    setup = RankSetup(options, checkpoint, fingerprint(checkpoint), max_model_len, share, links)
     # Each start imports its own libraries, which take seconds.
-    if on_gpu:
+    if num_gpus:
         from warmfleet.workers.runner.device import Gpu
         from warmfleet.workers.runner.start_gpu import start_gpu
 
-        return start_gpu(job, Gpu(links.rank % probe_devices()))
-    from warmfleet.workers.runner.start_cpu import start_cpu
+        return start_gpu(setup, Gpu(links.rank % num_gpus))
+    from warmfleet.workers.cpu.start import start_cpu
 
-    return start_cpu(job)
+    return start_cpu(setup)

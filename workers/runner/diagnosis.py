@@ -14,15 +14,16 @@ from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ModelError, WarmfleetError
 from warmfleet.core.options import EngineOptions
 from warmfleet.workers.attention.plain import PlainAttention
+from warmfleet.workers.gpu.driver import count_gpus
 from warmfleet.workers.models.llama import Llama
 from warmfleet.workers.models.weights import Weights
+from warmfleet.workers.parallel.links import RankGroup, listen
+from warmfleet.workers.parallel.ranks import Follower, Leader
 from warmfleet.workers.runner.base import Runner
 from warmfleet.workers.runner.build import build_runner, check_model, start_runner
 from warmfleet.workers.runner.device import Device
-from warmfleet.workers.runner.links import RankGroup, listen
-from warmfleet.workers.runner.machine import MachineShare, host_memory, probe_devices
+from warmfleet.workers.runner.machine import MachineShare, host_memory
 from warmfleet.workers.runner.probes import probe_step
-from warmfleet.workers.runner.ranks import Follower, Leader
 from warmfleet.workers.runner.selfcheck import relative_error
 from warmfleet.workers.runner.startup import Check, Started
 from warmfleet.workers.runner.torch_runner import TorchRunner
@@ -73,8 +74,8 @@ def _worker(options: EngineOptions) -> Iterator[Started]:
     if size == 1:
         yield start_runner(options, MachineShare(), None)
         return
-    if options.device != "cpu" and 0 < probe_devices() < size:
-        raise ModelError(f"{size} ranks need {size} GPUs, but this machine has {probe_devices()}.")
+    if 0 < (num_gpus := count_gpus(options.device)) < size:
+        raise ModelError(f"{size} ranks need {size} GPUs, but this machine has {num_gpus}.")
     with listen(_LOOPBACK, 0) as probe:
         group = RankGroup(0, size, _LOOPBACK, probe.getsockname()[1], secret=secrets.token_hex())
     with contextlib.ExitStack() as stack:

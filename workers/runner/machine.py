@@ -1,6 +1,5 @@
-"""The cores, memory and GPUs that this process may use, container limits included."""
+"""The cores and memory that this process may use, container limits included."""
 
-import ctypes
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,17 +32,6 @@ class MachineShare:
 class HostMemory:
     available: int
     total: int
-
-
-def probe_devices() -> int:
-    """How many CUDA devices this process can use. Without a driver, torch is not imported."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    import torch
-
-    return torch.cuda.device_count()
 
 
 def usable_cores(root: Path = _ROOT) -> int:

@@ -13,9 +13,9 @@ from warmfleet.workers.attention.base import AttentionBackend, AttentionShape
 from warmfleet.workers.attention.check import TOLERANCES, attention_error
 from warmfleet.workers.attention.flash import FlashAttention2, FlashAttention4
 from warmfleet.workers.attention.plain import PlainAttention
+from warmfleet.workers.parallel.links import Links
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.graphs import DecodeGraphs
-from warmfleet.workers.runner.links import Links
 from warmfleet.workers.runner.probes import probe_step
 from warmfleet.workers.runner.startup import Check
 from warmfleet.workers.runner.torch_runner import TorchRunner

@@ -8,14 +8,14 @@ from warmfleet.core.errors import StartupError
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.workers.models.shard import Shard
+from warmfleet.workers.parallel.links import Links
 from warmfleet.workers.runner.base import Runner
-from warmfleet.workers.runner.links import Links
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.memory import MemoryNeeds
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class RankSetup:
     options: EngineOptions
     checkpoint: Checkpoint
     fingerprint: str

@@ -1,30 +1,71 @@
 """Each request's life, from its submission through its start to its last choice's end."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from warmfleet.core.arrays import Ints, Longs, Tokens
 from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import End, EndReason, Failure, RequestKey, Start, Submission
-from warmfleet.workers.scheduler.intake import Limits, new_request
+from warmfleet.messages.generation import (
+    End,
+    EndReason,
+    Failure,
+    Logprobs,
+    RequestKey,
+    Start,
+    StepOutput,
+    Submission,
+)
+from warmfleet.workers.scheduler.admission import Admission
 from warmfleet.workers.scheduler.kernels import NO_SLOT
-from warmfleet.workers.scheduler.outbox import Outbox
-from warmfleet.workers.scheduler.report import add_reports
-from warmfleet.workers.scheduler.roster import Roster
-from warmfleet.workers.scheduler.sequence import Constraint, Request, Sequence, State
+from warmfleet.workers.scheduler.requests import (
+    Limits,
+    LiveRequest,
+    Sequence,
+    State,
+    TokenConstraint,
+    add_reports,
+    new_request,
+)
+
+_NO_KEYS: Longs = np.empty(0, np.int64)
+_NO_INTS: Ints = np.empty(0, np.int32)
+
+
+@dataclass(slots=True)
+class OutputBuffer:
+    starts: list[Start] = field(default_factory=list)
+    ends: list[End] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+
+    def take(
+        self,
+        keys: Longs = _NO_KEYS,
+        choices: Ints = _NO_INTS,
+        token_ids: Tokens = _NO_INTS,
+        logprobs: dict[int, Logprobs] | None = None,
+    ) -> StepOutput:
+        starts, ends, failures = tuple(self.starts), tuple(self.ends), tuple(self.failures)
+        self.starts, self.ends, self.failures = [], [], []
+        return StepOutput(starts, keys, choices, token_ids, logprobs or {}, ends, failures)
+
+
+def is_empty(output: StepOutput) -> bool:
+    return not (len(output.keys) or output.starts or output.ends or output.failures)
 
 
 class Ledger:
     """One sequence computes a request's prompt. The others are its forks, or wait for it."""
 
-    def __init__(self, limits: Limits, roster: Roster) -> None:
+    def __init__(self, limits: Limits, admission: Admission) -> None:
         self._limits = limits
-        self._roster = roster
-        self.requests: dict[RequestKey, Request] = {}
+        self._admission = admission
+        self.requests: dict[RequestKey, LiveRequest] = {}
         self.num_scoring = 0  # requests that still need their prompt's log-probabilities
         self.stop_counts = np.zeros(limits.vocab_size, np.int32)  # requests, by stop token
         self.num_sequences = 0
-        self.outbox = Outbox()
+        self.outbox = OutputBuffer()
         self.unsettled: dict[RequestKey, Submission] = {}  # whose prompts are not written yet
         self.accepted: list[int] = []
         self.settled: list[int] = []
@@ -40,18 +81,18 @@ class Ledger:
         self.settled.append(key)
 
     def add(
-        self, submission: Submission, constraints: Mapping[int, Constraint], now_s: float
+        self, submission: Submission, constraints: Mapping[int, TokenConstraint], now_s: float
     ) -> None:
-        """Queues a submission that has passed `intake.check`."""
+        """Queues a submission that has passed `check_submission`."""
         request = new_request(submission, constraints, self._limits, now_s)
         self.requests[submission.key] = request
         self.num_scoring += request.scores is not None
         for token_id in request.stop_token_ids:
             self.stop_counts[token_id] += 1
         self.num_sequences += len(request.sequences)
-        self._roster.enqueue(request.sequences[0])
+        self._admission.enqueue(request.sequences[0])
 
-    def start(self, request: Request, prefill_tokens_per_s: float) -> None:
+    def start(self, request: LiveRequest, prefill_tokens_per_s: float) -> None:
         """Call it when the prompt is written."""
         submission = request.submission
         assert request.reuse is not None
@@ -68,7 +109,7 @@ class Ledger:
         self._settle(request)
         for sequence in reversed(request.sequences):
             if sequence.state is State.HELD:
-                self._roster.enqueue(sequence, front=True)
+                self._admission.enqueue(sequence, front=True)
 
     def end(self, sequence: Sequence, reason: EndReason) -> None:
         self.outbox.ends.append(End(sequence.request.submission.key, sequence.choice, reason))
@@ -98,27 +139,27 @@ class Ledger:
 
     def _drop(self, sequence: Sequence) -> None:
         request, was_fork = sequence.request, sequence.state is State.FORK
-        self._roster.remove(sequence)
+        self._admission.remove(sequence)
         request.sequences.remove(sequence)
         self.num_sequences -= 1
         if was_fork:
             leader = next(each for each in request.sequences if sequence in each.forks)
             leader.forks.remove(sequence)
             if leader.slot != NO_SLOT:
-                self._roster.slots.relink(leader)
+                self._admission.slots.relink(leader)
         elif not request.sequences:
             self._retire(request)
         elif not request.has_started and request.sequences[0].state is State.HELD:
-            self._roster.enqueue(request.sequences[0], front=True)
+            self._admission.enqueue(request.sequences[0], front=True)
 
-    def _retire(self, request: Request) -> None:
+    def _retire(self, request: LiveRequest) -> None:
         del self.requests[request.submission.key]
         for token_id in request.stop_token_ids:
             self.stop_counts[token_id] -= 1
         if not request.has_started:
             self._settle(request)
 
-    def _settle(self, request: Request) -> None:
+    def _settle(self, request: LiveRequest) -> None:
         self.num_scoring -= request.scores is not None
         request.has_started, request.scores = True, None
         self.settle(request.submission.key)

@@ -1,19 +1,29 @@
 """Plans a step, then takes in its result or undoes it."""
 
+import functools
+
 import numpy as np
 
+from warmfleet.cache.hashing import HASH_BYTES, hash_blocks
 from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.messages.generation import EndReason, Failure, Logprobs, StepOutput
+from warmfleet.messages.generation import (
+    EndReason,
+    Failure,
+    Logprobs,
+    RequestKey,
+    Sampling,
+    StepOutput,
+    Submission,
+)
 from warmfleet.messages.placement import CacheHint
 from warmfleet.workers.runner.plan import StepResult
 from warmfleet.workers.scheduler import kernels
-from warmfleet.workers.scheduler.intake import Limits
+from warmfleet.workers.scheduler.admission import NO_BLOCKS, Admission
 from warmfleet.workers.scheduler.ledger import Ledger
-from warmfleet.workers.scheduler.roster import NO_BLOCKS, Roster
-from warmfleet.workers.scheduler.sequence import Sequence, State
+from warmfleet.workers.scheduler.requests import Limits, Sequence, State, check_submission
 from warmfleet.workers.scheduler.step import Step, build_step, slice_logprobs, store_scores
 
 MAX_LONE_FAILURES = 2
@@ -28,22 +38,22 @@ class Scheduler:
     def __init__(self, limits: Limits, pool: BlockPool, host: HostTier | None = None) -> None:
         self.limits = limits
         self._pool = pool
-        self.roster = Roster(limits, pool, host)
-        self.ledger = Ledger(limits, self.roster)
-        self._slots = self.roster.slots
+        self.admission = Admission(limits, pool, host)
+        self.ledger = Ledger(limits, self.admission)
+        self._slots = self.admission.slots
         self._admitted: list[Sequence] = []  # by the last plan
         # Sequences of a failed step run alone until they are past where it would have left them.
         self._suspects: dict[Sequence, int] = {}
 
     def plan(self, now_s: float) -> Step | None:
         """None if nothing can run until a submission comes or a copy ends."""
-        roster, limits, slots = self.roster, self.limits, self._slots
+        admission, limits, slots = self.admission, self.limits, self._slots
         self._admitted.clear()
-        roster.make_way_for_online()
-        num_preemptions = roster.num_preemptions
+        admission.make_way_for_online()
+        num_preemptions = admission.num_preemptions
         while True:
             suspect = self._next_suspect()
-            if (grown := roster.grow(suspect)) is None:
+            if (grown := admission.grow(suspect)) is None:
                 return None
             if suspect is None or suspect.state is State.RUNNING:
                 break
@@ -60,10 +70,10 @@ class Scheduler:
             slots.hash_newest_blocks(unhashed)
         promised = self._publish(candidates)
         # The blocks that a preemption has just freed are for those who stayed to grow into.
-        is_crowded = roster.num_preemptions > num_preemptions and len(candidates)
-        if suspect is None and not is_crowded and roster.waiting:
+        is_crowded = admission.num_preemptions > num_preemptions and len(candidates)
+        if suspect is None and not is_crowded and admission.waiting:
             promised = np.concatenate([promised, *self._admit(budget, now_s)])
-            candidates = roster.running_slots()
+            candidates = admission.running_slots()
         if not len(candidates):
             return None
         seated = (slots.occupants[slot] for slot in candidates) if self.ledger.num_scoring else ()
@@ -90,7 +100,7 @@ class Scheduler:
             if sequence.forks:
                 for fork in [fork for fork in sequence.forks if fork in ends]:
                     ledger.end(fork, ends.pop(fork))
-                self.roster.split(sequence)
+                self.admission.split(sequence)
         for sequence, reason in ends.items():
             ledger.end(sequence, reason)
         for failure in failures:
@@ -107,13 +117,13 @@ class Scheduler:
             if self._pool.count_written(shared) < len(shared):
                 if sequence.reuse is not None:
                     sequence.request.reuse = None
-                self.roster.send_back(sequence)
+                self.admission.send_back(sequence)
         self._pool.withdraw(step.promised)
         for slot, end in zip(step.slots.tolist(), step.plan.context_lens.tolist(), strict=True):
-            if (stayed := self.roster.running.get(slot)) is not None:
+            if (stayed := self.admission.running.get(slot)) is not None:
                 self._suspects[stayed] = max(end, self._suspects.get(stayed, 0))
         if len(step.slots) == 1:
-            culprit = self.roster.running[step.slots[0]]
+            culprit = self.admission.running[step.slots[0]]
             culprit.num_failures += 1
             if culprit.num_failures >= MAX_LONE_FAILURES:
                 self.ledger.fail(Failure(culprit.request.submission.key, message))
@@ -127,12 +137,12 @@ class Scheduler:
             if sequence.state is State.FETCHING:
                 if sequence.reuse is not None:
                     sequence.request.reuse = None
-                self.roster.send_back(sequence)
+                self.admission.send_back(sequence)
 
     @property
     def num_queued_tokens(self) -> int:
-        left = kernels.count_prefill_left(self._slots.rows, self.roster.running_slots())
-        return left + self.roster.waiting.num_tokens
+        left = kernels.count_prefill_left(self._slots.rows, self.admission.running_slots())
+        return left + self.admission.waiting.num_tokens
 
     def _next_suspect(self) -> Sequence | None:
         for sequence, end in list(self._suspects.items()):
@@ -158,8 +168,12 @@ class Scheduler:
 
     def _admit(self, budget: int, now_s: float) -> list[BlockIds]:
         """Admits only while tokens are left. So all that runs is published, and can be shared."""
-        roster, slots, promised = self.roster, self._slots, [NO_BLOCKS]
-        while budget and roster.waiting and roster.admit(sequence := roster.waiting.peek(), now_s):
+        admission, slots, promised = self.admission, self._slots, [NO_BLOCKS]
+        while (
+            budget
+            and admission.waiting
+            and admission.admit(sequence := admission.waiting.peek(), now_s)
+        ):
             if sequence.state is not State.FOLLOWING:
                 self._admitted.append(sequence)
             if sequence.state is State.RUNNING:
@@ -204,3 +218,19 @@ class Scheduler:
             row: slice_logprobs(logprobs, slice(i, i + 1), counts[i])
             for i, row in enumerate(rows.tolist())
         }
+
+
+@functools.cache
+def warm_up() -> None:
+    """Takes one toy request through a toy scheduler."""
+    limits = Limits(2, 4, 2, 8, 2, 8)
+    scheduler = Scheduler(limits, BlockPool(limits.num_blocks))
+    prompt, root = np.zeros(3, np.int32), bytes(HASH_BYTES)
+    hashes = hash_blocks(root, prompt, limits.block_size)
+    submission = Submission(RequestKey(0), "", prompt, root, hashes, Sampling(max_tokens=3))
+    check_submission(submission, limits)
+    scheduler.ledger.accept(submission)
+    scheduler.ledger.add(submission, {}, 0.0)
+    while (step := scheduler.plan(0.0)) is not None:
+        scheduler.commit(step, StepResult(np.zeros(1, np.int32)), 0.0)
+    assert not scheduler.num_queued_tokens

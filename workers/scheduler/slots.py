@@ -8,9 +8,8 @@ from warmfleet.cache.hashing import hash_next_blocks
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.workers.scheduler import kernels
-from warmfleet.workers.scheduler.intake import Limits, extend_hashes
 from warmfleet.workers.scheduler.kernels import NO_LOGPROBS, NO_SLOT, ROW
-from warmfleet.workers.scheduler.sequence import Sequence
+from warmfleet.workers.scheduler.requests import Limits, Sequence, extend_hashes
 
 _NO_COPIES: BlockIds = np.empty((0, 2), np.int32)
 

@@ -9,7 +9,7 @@ from warmfleet.messages.generation import Logprobs
 from warmfleet.workers.runner.plan import SamplingPlan, ScoringPlan, StepPlan, TokenMasks
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.edits import Edits
-from warmfleet.workers.scheduler.sequence import Sequence
+from warmfleet.workers.scheduler.requests import Sequence
 from warmfleet.workers.scheduler.slots import Slots
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from warmfleet.cache.hashing import HASH_BYTES
 from warmfleet.messages.generation import Priority
-from warmfleet.workers.scheduler.sequence import Sequence, State
+from warmfleet.workers.scheduler.requests import Sequence, State
 
 # A sequence is passed over at most this often, and twice more for each that waits with it.
 PASSES_ALLOWED = 64

@@ -49,13 +49,11 @@ class WorkerActor(FleetActor):
 
     async def serve(self, slot: WorkerSlot, epoch: int, other_ranks: list[str]) -> None:
         from warmfleet.checkpoint import open_checkpoint
-        from warmfleet.workers.grammar import Grammars
 
         assert self._leader is not None
         model = await asyncio.to_thread(open_checkpoint, self.options.model, self.options.revision)
-        grammars = Grammars(model.folder, model.config.vocab_size, model.eos_token_ids)
         settle_heap()
-        await self._leader.start(slot, epoch, other_ranks, grammars)
+        await self._leader.start(slot, epoch, other_ranks, model)
 
     async def check(self, controller_address: str | None, num_neighbours: int) -> str | None:
         """The supervisor's heartbeat. Returns why the worker should be replaced, if it should."""
@@ -78,7 +76,9 @@ class WorkerActor(FleetActor):
         from warmfleet.workers.runner.build import RankGroup, build_runner
 
         size = self.options.tensor_parallel_size
-        ranks = RankGroup(rank, size, *meeting) if size > 1 else None
+        leader_host, port = meeting
+        secret = self.credentials.secret
+        ranks = RankGroup(rank, size, self.host, port, leader_host, secret) if size > 1 else None
         return build_runner(EngineOptions.part_of(self.options), self._share, ranks)
 
 

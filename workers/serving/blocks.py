@@ -15,7 +15,7 @@ from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import BlockServiceServicer, BlockServiceStub
 from warmfleet.rpc.channels import Credentials
 from warmfleet.rpc.packing import unpack
-from warmfleet.workers.block_store import BlockStore
+from warmfleet.workers.kv.tiers import BlockStore
 
 CHUNK_BYTES = 2 * 2**20  # or one block, if that is larger
 MAX_BYTES_IN_FLIGHT = 32 * 2**20  # or one chunk; over all of a rank's pulls

@@ -13,7 +13,7 @@ from warmfleet.core.tasks import first_of
 from warmfleet.messages.placement import PullSource
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import BlockServiceStub, WorkerServiceStub
-from warmfleet.workers.mover import Pull
+from warmfleet.workers.kv.transfers import Pull
 from warmfleet.workers.serving.blocks import BlockService, Channels
 
 LEND_TIMEOUT_S = 15.0  # The peer lends, and takes back, between two of its steps.

@@ -6,21 +6,20 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from warmfleet.checkpoint import Checkpoint
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.tasks import Tasks, first_of, wait_until
 from warmfleet.messages.placement import Member, WorkerSlot
 from warmfleet.proto import internal_pb2_grpc as services
 from warmfleet.rpc.channels import HEARTBEAT_S, Credentials
-from warmfleet.workers.block_store import BlockStore
-from warmfleet.workers.engine import Engine
-from warmfleet.workers.grammar import Grammars
-from warmfleet.workers.loop import EngineLoop
+from warmfleet.workers.engine.assembly import assemble_engine
+from warmfleet.workers.engine.loop import EngineLoop
+from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.runner.base import Runner
 from warmfleet.workers.serving.blocks import BlockService, Channels
 from warmfleet.workers.serving.mover import FleetMover
 from warmfleet.workers.serving.reporter import Reporter
-from warmfleet.workers.serving.service import WorkerService
-from warmfleet.workers.serving.streams import Streams
+from warmfleet.workers.serving.service import Streams, WorkerService
 
 
 class RankServer:
@@ -29,7 +28,6 @@ class RankServer:
     def __init__(
         self, runner: Runner, options: FleetOptions, credentials: Credentials, host: str
     ) -> None:
-        self._runner = runner
         self._options = options
         self._credentials = credentials
         self._store = BlockStore(runner, options.host_cache_gb, options.tensor_parallel_size)
@@ -56,12 +54,11 @@ class WorkerServer(RankServer):
         slot: WorkerSlot,
         epoch: int,
         other_ranks: Sequence[str] = (),
-        grammars: Grammars | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         mover = FleetMover(self._blocks, self._channels, other_ranks)
-        num_host_slots = self._store.num_host_slots
         engine = await asyncio.to_thread(
-            Engine, self._runner, self._options, mover, num_host_slots, grammars=grammars
+            assemble_engine, self._store, mover, self._options, checkpoint
         )
         on_loop: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
         self._streams = Streams()

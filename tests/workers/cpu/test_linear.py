@@ -9,7 +9,7 @@ from warmfleet.workers.cpu.linear import SCRATCH_FLOATS, Finish, linear
 from warmfleet.workers.cpu.machine import HAS_AMX
 from warmfleet.workers.cpu.memory import Arena, activations
 from warmfleet.workers.cpu.packing import interleave, pack, pack_vector
-from warmfleet.workers.cpu.team import Team
+from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.models.matrix import bfloat16_bits, widen
 
 STORED = {"float32": np.asarray, "float16": np.float16, "bfloat16": bfloat16_bits}
@@ -46,7 +46,7 @@ def test_products_of_any_shape_equal_numpys(stored, finish):
         }[finish]
         out, rows = filled(before), np.array([num_rows])
         call = linear(rows, filled(x), pack(matrix, Arena()), out, finish, pack_vector(bias))
-        Team(1 + num_rows % 3).program([call], SCRATCH_FLOATS)()
+        Threads(1 + num_rows % 3).program([call], SCRATCH_FLOATS)()
         np.testing.assert_allclose(out[:-1, :width], expected, atol=5e-5)
         assert not out[-1].any()
 
@@ -59,7 +59,7 @@ def test_rounded_inputs_give_the_product_of_the_rounded_values(num_rows):
     x, matrix = normal(rng, num_rows, 1280), bfloat16_bits(normal(rng, 100, 1280) / 36)
     out, source, packed = activations(num_rows, 100), Input(filled(x), True), pack(matrix, Arena())
     calls = [*source.round_for(packed, rows), linear(rows, source.to(packed), packed, out)]
-    Team(2).program(calls, SCRATCH_FLOATS)()
+    Threads(2).program(calls, SCRATCH_FLOATS)()
     np.testing.assert_allclose(out[:, :100], widen(bfloat16_bits(x)) @ widen(matrix).T, atol=5e-5)
 
 

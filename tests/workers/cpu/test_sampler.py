@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
-from warmfleet.workers.cpu.team import Team
 from warmfleet.workers.runner.plan import SamplingPlan
 
 VOCAB_SIZE = 70
@@ -15,7 +15,7 @@ def draw(seeds, choices, positions, temperature=1, top_k=0, top_p=1, min_p=0, nu
     columns = np.broadcast_arrays(temperature, top_k, top_p, min_p, seeds, choices, positions)
     plan = SamplingPlan(np.arange(len(columns[0])), *columns)
     logits = np.tile(LOGITS, (len(plan.rows), 1))
-    return Sampler(VOCAB_SIZE, Team(num_threads)).sample(logits, plan)[0]
+    return Sampler(VOCAB_SIZE, Threads(num_threads)).sample(logits, plan)[0]
 
 
 def probabilities(temperature=1, top_k=VOCAB_SIZE, top_p=1, min_p=0):

@@ -7,7 +7,8 @@ from support.families import write_family
 from support.stepping import small_options
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ConfigError, ModelError
-from warmfleet.workers.runner.build import build_runner, check_model, probe_devices
+from warmfleet.workers.gpu.driver import count_gpus
+from warmfleet.workers.runner.build import build_runner, check_model
 
 
 def test_a_cpu_runner_starts_without_torch(tiny_model):
@@ -45,7 +46,7 @@ def test_a_pool_larger_than_the_machine_is_refused_before_loading(tiny_model):
         build_runner(small_options(tiny_model, device="cpu", num_blocks=2**31 - 1))
 
 
-@pytest.mark.skipif(probe_devices() > 0, reason="this machine has a GPU")
+@pytest.mark.skipif(count_gpus() > 0, reason="this machine has a GPU")
 def test_asking_for_a_missing_gpu_is_refused(tiny_model):
     with pytest.raises(ModelError, match="no CUDA device"):
         build_runner(small_options(tiny_model, device="cuda"))

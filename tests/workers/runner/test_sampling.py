@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
-from warmfleet.workers.cpu.team import Team
 from warmfleet.workers.runner.plan import LogitEdits, SamplingPlan, TokenMasks
 from warmfleet.workers.runner.sampling import StepSampler
 
@@ -50,7 +50,7 @@ def test_both_samplers_pick_the_same_tokens(device, with_limits, with_ties):
     logits = rng.normal(-4, 2, (ROWS, VOCAB_SIZE)).astype(np.float32)
     logits = logits.round() + np.float32(0) if with_ties else logits
     plan = random_plan(rng, with_limits)
-    tokens, logprobs = Sampler(VOCAB_SIZE, Team(1)).sample(logits, plan)
+    tokens, logprobs = Sampler(VOCAB_SIZE, Threads(1)).sample(logits, plan)
 
     def put(array):
         return torch.tensor(array, device=device)

@@ -12,7 +12,7 @@ from support.wired import Wired, prompt_of, submission_of, submit_to, until
 from warmfleet.messages.generation import Sampling
 from warmfleet.messages.placement import PullSource
 from warmfleet.proto import internal_pb2 as pb
-from warmfleet.workers.block_store import BlockStore
+from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.serving import blocks
 from warmfleet.workers.serving.blocks import BlockService
 

@@ -1,0 +1,99 @@
+"""Keeps one part of the fleet alive."""
+
+import abc
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from ray.exceptions import RayActorError, RayError, RayTaskError
+
+from warmfleet.core.errors import WarmfleetError
+from warmfleet.core.tasks import Silence, first_of
+
+CHECK_INTERVAL_S = 0.25
+LOADING_SILENCE_S = 120.0  # Imports and compilation can hold an actor's event loop for long.
+STEADY_AFTER_S = 10.0
+MAX_BACKOFF_S = 30.0
+
+_log = logging.getLogger(__name__)
+
+
+class UnhealthyError(WarmfleetError):
+    """An actor must be replaced."""
+
+
+def backoff_s(short_lives: int) -> float:
+    """Nothing for a first failure; then it doubles while each life ends soon after it began."""
+    return 0.0 if short_lives <= 1 else min(MAX_BACKOFF_S, 0.25 * 2.0 ** min(short_lives - 1, 16))
+
+
+def cause_of(error: BaseException) -> str:
+    """One line for people."""
+    if isinstance(error, WarmfleetError):
+        return str(error)
+    if isinstance(error, RayTaskError):
+        return repr(error.cause)
+    if isinstance(error, RayActorError) and not error.actor_init_failed:
+        return "its process died"
+    lines = str(error).strip().splitlines()
+    return lines[-1].strip() if lines else repr(error)
+
+
+async def watch(check: Callable[[], Awaitable[object]], timeout_s: float) -> None:
+    """Never returns. Ray notices only dead actors, and lost nodes late, so we ask ourselves."""
+    silence = Silence()
+
+    async def ask() -> None:
+        while True:
+            if isinstance(problem := await check(), str):
+                raise UnhealthyError(problem)
+            silence.broken()
+            await asyncio.sleep(CHECK_INTERVAL_S)
+
+    await first_of(ask(), silence.lasted(timeout_s))
+    raise UnhealthyError(f"it was silent for {timeout_s:g} s")
+
+
+class Monitor(abc.ABC):
+    """Runs one life after another, until it is cancelled."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.restarts = 0
+        self.last_failure = ""
+        self.ready_since: float | None = None
+        self.backing_off = False
+
+    @abc.abstractmethod
+    async def live(self) -> None:
+        """Starts the actors, sets `ready_since`, and raises when they fail."""
+
+    @abc.abstractmethod
+    def bury(self) -> None:
+        """Kills whatever `live` started."""
+
+    def title(self) -> str:
+        return self.name
+
+    async def run(self, on_failure: Callable[[str], None]) -> None:
+        short_lives = 0
+        while True:
+            try:
+                await self.live()
+            except Exception as error:
+                expected = isinstance(error, WarmfleetError | RayError)
+                self.last_failure = cause_of(error)
+                on_failure(f"{self.title()} failed: {self.last_failure.rstrip('.')}.")
+                facts = {"part": self.title(), "cause": self.last_failure}
+                level = logging.WARNING if self.ready_since or self.restarts else logging.DEBUG
+                _log.log(level, "Restarting.", extra=facts, exc_info=not expected)
+                lived_s = time.monotonic() - self.ready_since if self.ready_since else 0.0
+                short_lives = 1 if lived_s > STEADY_AFTER_S else short_lives + 1
+            finally:
+                self.ready_since = None
+                self.bury()
+            self.restarts += 1
+            self.backing_off = True
+            await asyncio.sleep(backoff_s(short_lives))
+            self.backing_off = False

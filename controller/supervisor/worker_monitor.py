@@ -1,0 +1,154 @@
+"""Keeps one worker alive: a group of ranks that start, fail and restart together."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, Monitor, watch
+from warmfleet.controller.supervisor.plan import Shared
+from warmfleet.core.errors import StartupError
+from warmfleet.core.tasks import first_of, wait_until
+from warmfleet.messages.placement import WorkerSlot
+from warmfleet.messages.status import WorkerState, WorkerStatus
+from warmfleet.rpc.actor import ActorLocation, call, start_actor
+from warmfleet.workers.serving.actor import WorkerActor
+
+NEIGHBOUR_WAIT_S = 10.0
+
+
+class WorkerMonitor(Monitor):
+    def __init__(self, slot: WorkerSlot, shared: Shared) -> None:
+        super().__init__(f"Worker {slot}")
+        self.slot = slot
+        self.draining = False
+        self._shared = shared
+        self._options = shared.plan.options
+        self._epoch = 0
+        self._address = ""
+        self._group: Any = None
+        self._ranks: list[Any] = []
+        self._locations: list[ActorLocation] = []
+        shared.nodes[slot] = []
+
+    def title(self) -> str:
+        nodes = dict.fromkeys(location.node for location in self._locations)
+        on_cluster = nodes and self._shared.plan.max_gpus is None
+        return f"{self.name} on {', '.join(nodes)}" if on_cluster else self.name
+
+    def status(self) -> WorkerStatus:
+        state = self._state()
+        pids = tuple(location.pid for location in self._locations)
+        return WorkerStatus(
+            id=self.slot,
+            state=state,
+            epoch=self._epoch,
+            pid=pids[0] if pids else None,
+            rank_pids=pids,
+            node=self._locations[0].host if pids else "",
+            address=self._address,
+            detail=self._awaited() if state == "pending" else self.last_failure,
+            restarts=self.restarts,
+        )
+
+    async def live(self) -> None:
+        self._shared.last_epoch += 1
+        self._epoch = self._shared.last_epoch
+        self._shared.nodes[self.slot] = []
+        await self._place()
+        pings = self._watch_all(lambda rank: call(self._ranks[rank].locate), LOADING_SILENCE_S)
+        await first_of(self._load(), pings)
+        self.ready_since = time.monotonic()
+        await self._watch_all(self._check, self._options.hang_timeout)
+
+    def bury(self) -> None:
+        for rank in self._ranks:
+            ray.kill(rank)
+        if self._group is not None:
+            ray.util.remove_placement_group(self._group)
+        self._group, self._ranks, self._locations, self._address = None, [], [], ""
+        self._shared.nodes.pop(self.slot, None)
+
+    async def drain(self) -> None:
+        if self.ready_since:
+            with contextlib.suppress(RayError):
+                await call(self._ranks[0].drain)
+
+    def _state(self) -> WorkerState:
+        if self.draining:
+            return "draining"
+        if self.ready_since:
+            return "ready"
+        if self.backing_off:
+            return "restarting"
+        return "starting" if self._locations else "pending"
+
+    def _bundle(self) -> dict[str, float]:
+        plan = self._shared.plan
+        bundle = {"CPU": plan.cpus_per_rank, "GPU": plan.gpus_per_rank}
+        return {kind: amount for kind, amount in bundle.items() if amount}
+
+    def _awaited(self) -> str:
+        size, free = self._options.tensor_parallel_size, ray.available_resources()
+        needs = [
+            f"{amount * size:g} {kind} (the cluster has {free.get(kind, 0):g} free)"
+            for kind, amount in self._bundle().items()
+        ]
+        waiting = f"waiting for {' and '.join(needs) or 'its process'}"
+        return f"{waiting}; it stopped because {self.last_failure}" if self.restarts else waiting
+
+    async def _place(self) -> None:
+        plan, size, bundle = self._shared.plan, self._options.tensor_parallel_size, self._bundle()
+        if size > 1 and bundle:
+            self._group = ray.util.placement_group([bundle] * size, strategy="PACK")
+        for rank in range(size):
+            grouped = self._group and PlacementGroupSchedulingStrategy(self._group, rank)
+            actor = start_actor(
+                WorkerActor,
+                self._options,
+                self._shared.credentials,
+                {"part": "worker", "worker": self.slot, "rank": rank},
+                num_cpus=plan.cpus_per_rank,
+                num_gpus=plan.gpus_per_rank,
+                scheduling_strategy=grouped or "SPREAD",
+            )
+            self._ranks.append(actor)
+        self._locations = await asyncio.gather(*(call(rank.locate) for rank in self._ranks))
+        self._shared.nodes[self.slot] = [location.node_id for location in self._locations]
+        for location in self._locations:
+            if location.version != (ours := version("warmfleet")):
+                raise StartupError(f"{location.node} has warmfleet {location.version}, not {ours}")
+
+    async def _load(self) -> None:
+        # A rank's share of its machine's memory depends on who else lands there.
+        await wait_until(lambda: all(self._shared.nodes.values()), NEIGHBOUR_WAIT_S)
+        meeting = (self._locations[0].host, await call(self._ranks[0].free_port))
+        loaded = await asyncio.gather(
+            *(
+                call(actor.load, rank, meeting, self._count_neighbours(rank))
+                for rank, actor in enumerate(self._ranks)
+            )
+        )
+        for info, _ in loaded:
+            self._shared.admit(info.spec)
+            self._shared.runner_description = info.description
+        self._address, *others = (address for _, address in loaded)
+        await call(self._ranks[0].serve, self.slot, self._epoch, others)
+
+    def _count_neighbours(self, rank: int) -> int:
+        return self._shared.count_ranks_on(self._locations[rank].node_id)
+
+    async def _check(self, rank: int) -> object:
+        address = self._shared.controller_address
+        return await call(self._ranks[rank].check, address, self._count_neighbours(rank))
+
+    async def _watch_all(self, check: Callable[[int], Awaitable[object]], timeout_s: float) -> None:
+        ranks = range(len(self._ranks))
+        await first_of(*(watch(functools.partial(check, rank), timeout_s) for rank in ranks))

@@ -1,0 +1,227 @@
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from support.families import VOCAB_SIZE, edit_config, write_family
+from support.stepping import generate, plan_of, random_prompts, score, small_options
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.core.errors import ModelError, StartupError
+from warmfleet.workers.attention.plain import PlainAttention
+from warmfleet.workers.models.llama import Llama
+from warmfleet.workers.models.shard import Shard
+from warmfleet.workers.models.weights import Weights
+from warmfleet.workers.parallel.collectives import Collectives
+from warmfleet.workers.parallel.links import Links
+from warmfleet.workers.parallel.ranks import Follower, Leader, decode_plan, encode_plan
+from warmfleet.workers.runner.base import RunnerBrokenError
+from warmfleet.workers.runner.build import MachineShare, RankGroup, RankLostError, build_runner
+from warmfleet.workers.runner.device import Device
+from warmfleet.workers.runner.probes import largest_step
+from warmfleet.workers.runner.torch_runner import TorchRunner
+
+HOST = "127.0.0.1"
+PROMPTS = random_prompts(1, 17, 60)
+FOLLOWER = """
+import sys
+from warmfleet.core.options import EngineOptions
+from warmfleet.workers.runner.build import MachineShare, RankGroup, build_runner
+options = EngineOptions.model_validate_json(sys.argv[1])
+group = RankGroup(1, 2, sys.argv[2], int(sys.argv[3]))
+build_runner(options, MachineShare(2), group).follow()
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_family(tmp_path_factory.mktemp("qwen2"), "qwen2")
+
+
+@pytest.fixture
+def threads():
+    pool = ThreadPoolExecutor(8)
+    yield pool
+    pool.shutdown(wait=False)
+
+
+def new_group(size):
+    with socket.create_server((HOST, 0)) as probe:
+        return [RankGroup(rank, size, HOST, probe.getsockname()[1]) for rank in range(size)]
+
+
+def on_cpu(model, size=1, **changes):
+    return small_options(model, device="cpu", tensor_parallel_size=size, **changes)
+
+
+def in_threads(threads, *options):
+    """The futures of one `build_runner` for each rank."""
+    share, groups = MachineShare(len(options), 1), new_group(len(options))
+    return [threads.submit(build_runner, o, share, g) for o, g in zip(options, groups, strict=True)]
+
+
+def assert_like_one_rank(leader, model):
+    alone = build_runner(on_cpu(model))
+    (tokens, logprobs), expected = generate(leader, PROMPTS, 8), generate(alone, PROMPTS, 8)
+    np.testing.assert_array_equal(tokens, expected[0])
+    np.testing.assert_allclose(logprobs, expected[1], atol=1e-4)
+    scores = [score(runner, PROMPTS[-1]).chosen for runner in (leader, alone)]
+    np.testing.assert_allclose(*scores, atol=1e-4)
+
+
+def test_two_processes_give_the_tokens_of_one_until_one_is_killed(model):
+    group = new_group(2)[0]
+    theirs = on_cpu(model, 2, num_blocks=40).model_dump_json()
+    with contextlib.ExitStack() as stack:
+        command = [sys.executable, "-c", FOLLOWER, theirs, HOST, str(group.port)]
+        follower = stack.enter_context(subprocess.Popen(command))
+        stack.callback(follower.kill)
+        before = set(psutil.Process().net_connections())
+        leader = build_runner(on_cpu(model, 2), MachineShare(2), group)
+        assert leader.info.num_blocks == 40
+        assert leader.info.spec.tensor_parallel_size == 2
+        assert_like_one_rank(leader, model)
+
+        opened = set(psutil.Process().net_connections()) - before
+        opened |= set(psutil.Process(follower.pid).net_connections())
+        assert {c.laddr.ip for c in opened if c.status == psutil.CONN_LISTEN} == {HOST}
+
+        follower.kill()
+        follower.wait()
+        for _ in range(2):
+            with pytest.raises(RunnerBrokenError, match="rank"):  # so no request is blamed
+                generate(leader, PROMPTS, 1)
+
+
+def test_more_ranks_than_key_heads_share_them_and_stop_when_told(model, threads):
+    leader, *others = (f.result() for f in in_threads(threads, *[on_cpu(model, 4)] * 4))
+    following = [threads.submit(other.follow) for other in others]
+    assert_like_one_rank(leader, model)
+    leader.close()
+    assert [future.result(30) for future in following] == [None] * 3
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+def test_the_torch_model_splits_over_ranks_too(tmp_path, threads, name):
+    folder = write_family(tmp_path, name)
+    info, device = build_runner(on_cpu(folder)).info, Device()
+
+    def start(group):
+        links = Links(group)
+        peers = Collectives(links, device.where, VOCAB_SIZE)
+        weights = Weights(open_checkpoint(folder), Shard(group.rank, 2))
+        model = Llama(weights, device.where, torch.float32, peers)
+        runner = TorchRunner(model, PlainAttention(), device, info)
+        return (Follower if group.rank else Leader)(runner, links, peers.close)
+
+    leader, follower = threads.map(start, new_group(2))
+    following = threads.submit(follower.follow)
+    assert_like_one_rank(leader, folder)
+    leader.close()
+    following.result(30)
+
+
+def test_ranks_that_share_no_folder_meet_on_their_own_address(threads, monkeypatch):
+    isdir = os.path.isdir
+    monkeypatch.setattr(os.path, "isdir", lambda p: "warmfleet-ranks" not in str(p) and isdir(p))
+
+    def add(group):
+        peers, values = Collectives(Links(group), torch.device("cpu"), 2), torch.ones(1)
+        peers.all_reduce(values)
+        return peers, values.item()
+
+    before = set(psutil.Process().net_connections())
+    ranks = list(threads.map(add, new_group(2)))
+    opened = set(psutil.Process().net_connections()) - before
+    assert [total for _, total in ranks] == [2, 2]
+    assert {c.laddr.ip for c in opened if c.status == psutil.CONN_LISTEN} == {HOST}
+
+
+def test_each_rank_moves_its_own_part_of_a_block(model, threads):
+    ranks = [future.result() for future in in_threads(threads, *[on_cpu(model, 2)] * 2)]
+    threads.submit(ranks[1].follow)
+    info, (prompt,) = ranks[0].info, random_prompts(12)
+    assert 2 * info.block_bytes == build_runner(on_cpu(model)).info.block_bytes
+    tables = np.array([[3], [5]], np.int32)
+    ranks[0].run(plan_of(info, [prompt[:-1]], [0], tables[:1]))
+    for rank in ranks:
+        data = np.zeros((1, info.block_bytes), np.uint8)
+        rank.read_blocks(tables[0], data)
+        rank.write_blocks(tables[1], data)
+    top = ranks[0].run(plan_of(info, [prompt] * 2, [11] * 2, tables)).logprobs.top
+    np.testing.assert_allclose(top[0], top[1], atol=1e-5)
+    ranks[0].close()
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_step_that_fails_on_one_rank_releases_the_other(model, threads, monkeypatch, failing):
+    ranks = [future.result() for future in in_threads(threads, *[on_cpu(model, 2)] * 2)]
+    monkeypatch.setattr(ranks[failing]._local, "run", lambda plan: 1 / 0)
+    for future in [threads.submit(ranks[1].follow), threads.submit(generate, ranks[0], PROMPTS, 1)]:
+        assert isinstance(future.exception(30), RankLostError)
+
+
+def test_an_idle_group_learns_of_a_death(threads):
+    leader, dying, other = threads.map(Links, new_group(3))
+    leader.close_when_one_closes()
+    waiting = threads.submit(other.receive)
+    dying.close()
+    assert isinstance(waiting.exception(30), RankLostError)
+
+
+def test_the_first_rank_to_leave_does_not_cut_off_the_farewell_to_the_others(threads):
+    leader, quick, slow = threads.map(Links, new_group(3))
+    leader.close_when_one_closes()
+    send = leader.send
+
+    def send_late(message):
+        quick._sockets[0].shutdown(socket.SHUT_WR)
+        time.sleep(0.1)  # for the watcher to notice
+        send(message)
+
+    leader.send = send_late
+    leader.close(b"bye")
+    assert slow.receive() == b"bye"
+
+
+def test_a_rank_that_cannot_start_releases_the_other(model, threads):
+    first, second = in_threads(threads, on_cpu(model, 2), on_cpu(model, 2, num_blocks=2**31 - 1))
+    assert isinstance(second.exception(30), ModelError)
+    assert isinstance(first.exception(30), RankLostError)
+
+
+def test_ranks_with_different_models_do_not_start(model, threads, tmp_path):
+    write_family(tmp_path, "qwen2")
+    edit_config(tmp_path, rope_theta=5.0)
+    for future in in_threads(threads, on_cpu(model, 2), on_cpu(tmp_path, 2)):
+        assert "model_fingerprint" in str(future.exception(30))
+
+
+def test_a_rank_without_the_secret_is_not_let_in(threads):
+    first, second = new_group(2)
+    stranger = threads.submit(Links, second)
+    with pytest.raises(StartupError, match=r"ranks \[1\] did not join"):
+        Links(replace(first, secret="ours"), timeout_s=0.5)
+    with pytest.raises(RankLostError):
+        stranger.result().receive()
+
+
+def test_a_port_in_use_is_an_error():
+    with socket.create_server((HOST, 0)) as taken, pytest.raises(StartupError, match="in use"):
+        Links(RankGroup(0, 2, HOST, taken.getsockname()[1]))
+
+
+def test_a_plan_crosses_the_wire_unchanged(model):
+    plan = largest_step(build_runner(on_cpu(model)).info, 7)
+    plan = replace(plan, block_tables=np.arange(70, dtype=np.int32).reshape(7, 10)[:, :3])
+    decoded = decode_plan(bytearray(encode_plan(plan)))
+    np.testing.assert_equal(asdict(decoded), asdict(plan))
+    assert decoded.sampling.seeds.dtype == np.uint64 and decoded.kv_slots.flags.aligned

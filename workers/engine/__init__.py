@@ -1,0 +1,1 @@
+"""The step loop, and its one assembly for a local engine and a served one."""

@@ -1,0 +1,18 @@
+"""Puts an engine together, the same way in the caller's process and in a fleet's worker."""
+
+from warmfleet.checkpoint import Checkpoint
+from warmfleet.core.options import EngineOptions
+from warmfleet.workers.engine.engine import Engine
+from warmfleet.workers.engine.grammar import Grammars
+from warmfleet.workers.kv.tiers import BlockStore
+from warmfleet.workers.kv.transfers import BlockMover
+
+
+def assemble_engine(
+    store: BlockStore, mover: BlockMover, options: EngineOptions, checkpoint: Checkpoint | None
+) -> Engine:
+    """Around the store's runner. Without a checkpoint's tokenizer it refuses grammars."""
+    runner, grammars = store.runner, None
+    if checkpoint is not None:
+        grammars = Grammars(checkpoint.folder, runner.info.vocab_size, checkpoint.eos_token_ids)
+    return Engine(runner, options, mover, store.num_host_slots, grammars=grammars)

@@ -1,0 +1,253 @@
+"""One worker's scheduler, cache and model, stepped by one thread."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from warmfleet.cache.events import CacheEvents, digest_of
+from warmfleet.cache.host_tier import HostTier
+from warmfleet.cache.pool import BlockPool
+from warmfleet.core.arrays import Hashes
+from warmfleet.core.errors import GenerationError, InvalidRequestError
+from warmfleet.core.options import EngineOptions
+from warmfleet.core.rate import Rate
+from warmfleet.messages.generation import Failure, RequestKey, StepOutput, Submission
+from warmfleet.messages.reports import EVICTION_AGE_BOUNDS_S, EngineNews, WorkerStats
+from warmfleet.workers.engine.grammar import GrammarQueue, Grammars
+from warmfleet.workers.engine.invariants import check_invariants
+from warmfleet.workers.kv.leases import Lease, Leases
+from warmfleet.workers.kv.transfers import BlockMover, Transfers
+from warmfleet.workers.runner.base import Runner, RunnerBrokenError
+from warmfleet.workers.runner.plan import StepPlan, StepResult
+from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler.requests import Limits, check_submission
+from warmfleet.workers.scheduler.scheduler import Scheduler, warm_up
+from warmfleet.workers.scheduler.step import Step
+
+_log = logging.getLogger(__name__)
+
+# A step with this many prompt tokens takes much longer than one that decodes, and times a prefill.
+_LONG_PREFILL_TOKENS = 32
+
+
+class Engine:
+    """Not thread-safe: `EngineLoop` gives it a thread of its own."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        options: EngineOptions,
+        mover: BlockMover,
+        num_host_slots: int = 0,
+        *,
+        grammars: Grammars | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        warm_up()
+        self.info = info = runner.info
+        self.options = options
+        self.wake: Callable[[], None] = lambda: None  # called by any thread: a step has work
+        self.is_busy = False  # whether the last step ran the model
+        self._runner = runner
+        self._clock = clock
+        self._limits = Limits(
+            info.spec.block_size,
+            info.num_blocks,
+            info.vocab_size,
+            info.spec.max_model_len,
+            options.max_num_seqs,
+            info.max_num_batched_tokens,
+            options.enable_prefix_caching,
+        )
+        self.pool = BlockPool(info.num_blocks, options.eviction, age_bounds_s=EVICTION_AGE_BOUNDS_S)
+        host = HostTier(self.pool, num_host_slots, options.eviction) if num_host_slots else None
+        self._host_pool = host.pool if host else None
+        self._pools = [self.pool, host.pool] if host else [self.pool]
+        self._scheduler = Scheduler(self._limits, self.pool, host)
+        self._admission, self._ledger = self._scheduler.admission, self._scheduler.ledger
+        self._transfers = Transfers(
+            self._admission, mover, info.spec.block_size, clock, lambda: self.wake()
+        )
+        self._leases = Leases(self.pool, self._host_pool, self._ledger.unsettled)
+        self._grammar_queue = GrammarQueue(grammars, lambda: self.wake())
+        self._prefill_rate, self._decode_rate = Rate(), Rate()
+        self._num_computed_prompt_tokens = self._num_generated_tokens = 0
+
+    def submit(self, submission: Submission) -> None:
+        """A submission that cannot run gets a `Failure` in the next output."""
+        key = submission.key
+        is_repeated = key in self._ledger.requests or key in self._ledger.unsettled
+        if is_repeated:
+            self.cancel(key)
+        self._ledger.accept(submission)
+        if is_repeated:
+            self._refuse(Failure(key, "Two submissions have the same key."))
+            return
+        try:
+            check_submission(submission, self._limits)
+            if submission.sampling.grammar is None:
+                self._ledger.add(submission, {}, self._clock())
+            else:
+                self._grammar_queue.begin(submission, self._clock())
+        except InvalidRequestError as error:
+            self._refuse(Failure(key, error.problem, error.field))
+
+    def cancel(self, key: RequestKey, choice: int | None = None) -> None:
+        if self._grammar_queue.cancel(key, choice):
+            self._ledger.settle(key)
+        self._ledger.cancel(key, choice)
+        self._transfers.abort_unwanted()
+
+    def step(self, before_long_run: Callable[[], None] | None = None) -> StepOutput:
+        """Runs the model once, if anything can run. `before_long_run` may only `take_news`."""
+        now_s = self._catch_up()
+        step = self._scheduler.plan(now_s)
+        self.is_busy = step is not None
+        if not self._admission.transfers.num_offloading:
+            self._admission.transfers.begin_offload()
+        self._transfers.begin_ordered()
+        if step is None:
+            return self.take_output()
+        if before_long_run is not None and step.num_prompt_tokens >= _LONG_PREFILL_TOKENS:
+            before_long_run()
+        output = self._run(step)
+        self._leases.tend(self._clock())
+        return output
+
+    def take_output(self) -> StepOutput:
+        """The refusals since the last step, for a caller who would not keep them for the next."""
+        return self._ledger.outbox.take()
+
+    @property
+    def idle_timeout_s(self) -> float | None:
+        """How soon an engine that is not busy needs its next step, if nothing wakes it before."""
+        deadline_s = self._leases.next_deadline_s
+        return None if deadline_s is None else max(0.0, deadline_s - self._clock())
+
+    def lend(
+        self, hashes: Hashes, wait_s: float = 0.0, answer: Future[Lease] | None = None
+    ) -> Future[Lease]:
+        """Pins the leading blocks of `hashes`, which may start anywhere in a prefix."""
+        answer = answer or Future()
+        self._leases.lend(hashes, wait_s, self._clock(), answer)
+        return answer
+
+    def give_back(self, lease_id: int) -> bool:
+        """Whether the lease was still valid. One with no blocks never is."""
+        return self._leases.give_back(lease_id)
+
+    def reset_cache(self) -> None:
+        """Empties both tiers, and discards the copies, leases and blocks that are in flight."""
+        self._leases.revoke_all()
+        for pool in self._pools:
+            pool.reset()
+        self._scheduler.forget_cache()
+        self._transfers.abort_unwanted()
+
+    def take_news(self, snapshot: bool = False, digest: bool = False) -> EngineNews:
+        """It is a snapshot unasked, too, if more events piled up than the pools keep."""
+        drained = [events for pool in self._pools if (events := pool.drain_events()) is not None]
+        snapshot = snapshot or len(drained) < len(self._pools)
+        blocks = [pool.snapshot() for pool in self._pools] if snapshot or digest else []
+        parts = blocks if snapshot else drained
+        accepted, settled = tuple(self._ledger.accepted), tuple(self._ledger.settled)
+        self._ledger.accepted.clear()
+        self._ledger.settled.clear()
+        return EngineNews(
+            self.stats(),
+            parts[0] if len(parts) == 1 else CacheEvents.join(*parts),
+            snapshot,
+            digest_of(CacheEvents.join(*blocks)) if digest else None,
+            accepted,
+            settled,
+        )
+
+    def stats(self) -> WorkerStats:
+        pool, host, transfers = self.pool, self._host_pool, self._transfers
+        pending = [each.submission for each in self._grammar_queue.pending.values()]
+        num_sequences = self._ledger.num_sequences + sum(len(each.choices) for each in pending)
+        return WorkerStats(
+            num_waiting=num_sequences - len(self._admission.running),
+            num_running=len(self._admission.running),
+            queued_tokens=self._scheduler.num_queued_tokens + sum(len(s.prompt) for s in pending),
+            running_blocks=pool.num_running,
+            cached_blocks=pool.num_cached,
+            free_blocks=pool.num_free,
+            host_cached_blocks=host.num_blocks - host.num_free if host else 0,
+            host_free_blocks=host.num_free if host else 0,
+            prefill_tokens_per_s=self._prefill_rate.tokens_per_s,
+            decode_tokens_per_s=self._decode_rate.tokens_per_s,
+            pull_tokens_per_s=transfers.pull_rate.tokens_per_s,
+            computed_prompt_tokens=self._num_computed_prompt_tokens,
+            prompt_tokens=self._ledger.prompt_tokens,
+            generated_tokens=self._num_generated_tokens,
+            evictions=pool.evictions,
+            host_evictions=host.evictions if host else 0,
+            eviction_ages=pool.eviction_ages,
+            eviction_age_sum_s=pool.eviction_age_sum_s,
+            preemptions=self._admission.num_preemptions,
+            pulls=transfers.num_pulls,
+            failed_pulls=transfers.num_failed_pulls,
+            pulled_blocks=transfers.num_pulled_blocks,
+        )
+
+    def check_invariants(self) -> None:
+        """Raises `AssertionError` unless every block, slot and sequence is accounted for."""
+        leases = [lease for lease, _ in self._leases.active.values()]
+        copies = [*self._transfers.under_way.values(), *self._admission.transfers.orders]
+        check_invariants(self._scheduler, self.pool, self._host_pool, copies, leases)
+
+    def close(self) -> None:
+        """Cancels everything, and answers the peers that wait."""
+        for key in [*self._grammar_queue.pending, *self._ledger.requests]:
+            self.cancel(key)
+        self._leases.revoke_all()
+        self._grammar_queue.close()
+
+    def _refuse(self, failure: Failure) -> None:
+        self._ledger.outbox.failures.append(failure)
+        self._ledger.settle(failure.key)
+
+    def _catch_up(self) -> float:
+        """Takes in what time and other threads have done since the last step."""
+        now_s = self._clock()
+        self.pool.set_time(now_s)
+        self._transfers.take_in_ended()
+        self._leases.tend(now_s)
+        for pending in self._grammar_queue.take_finished():
+            if (failure := pending.failure()) is not None:
+                self._refuse(failure)
+            else:
+                self._ledger.add(
+                    pending.submission, pending.constraints.result(), pending.arrived_s
+                )
+        return now_s
+
+    def _run(self, step: Step) -> StepOutput:
+        began_s = self._clock()
+        try:
+            result = self._runner.run(step.plan)
+            self._check(step.plan, result)
+        except RunnerBrokenError:
+            raise  # No request is at fault, and none can run here again.
+        except Exception as error:
+            _log.exception("A model step failed", extra={"num_sequences": len(step.slots)})
+            self._scheduler.undo(step, f"The model step failed: {type(error).__name__}: {error}")
+            self._transfers.abort_unwanted()
+            return self.take_output()
+        seconds, num_tokens = self._clock() - began_s, len(step.plan.token_ids)
+        if step.num_prompt_tokens >= _LONG_PREFILL_TOKENS:
+            self._prefill_rate.add(num_tokens, seconds)
+        elif not step.num_prompt_tokens and num_tokens == len(step.slots):
+            self._decode_rate.add(num_tokens, seconds)
+        self._num_computed_prompt_tokens += step.num_prompt_tokens
+        self._num_generated_tokens += len(result.token_ids)
+        return self._scheduler.commit(step, result, self._prefill_rate.tokens_per_s)
+
+    def _check(self, plan: StepPlan, result: StepResult) -> None:
+        """A sampled token is the next step's input, where no kernel checks its bounds."""
+        if len(result.token_ids) != len(plan.sampling.rows):
+            raise GenerationError("The runner did not sample one token for each row.")
+        if not kernels.all_below(result.token_ids, self._limits.vocab_size):
+            raise GenerationError("The runner sampled a token outside the vocabulary.")

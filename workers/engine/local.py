@@ -1,0 +1,118 @@
+"""One engine in the caller's process, behind the interface of a fleet."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Self
+
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.core.errors import (
+    UnavailableError,
+    WarmfleetError,
+)
+from warmfleet.core.options import EngineOptions
+from warmfleet.core.spec import FleetSpec
+from warmfleet.messages.backend import Sink, Ticket
+from warmfleet.messages.delivery import Delivery, deliver, error_of
+from warmfleet.messages.generation import StepOutput, Submission
+from warmfleet.messages.reports import EngineNews, WorkerStats
+from warmfleet.workers.engine.assembly import assemble_engine
+from warmfleet.workers.engine.engine import Engine
+from warmfleet.workers.engine.loop import EngineLoop
+from warmfleet.workers.kv.tiers import BlockStore
+from warmfleet.workers.kv.transfers import LocalMover
+
+
+class LocalBackend:
+    """Serves one event loop at a time."""
+
+    def __init__(self, engine: Engine, on_close: Callable[[], None] = lambda: None) -> None:
+        self._engine = engine
+        self._on_close = on_close
+        self._stats = engine.stats()
+        self._deliveries: dict[int, Delivery] = {}
+        self._unsent: list[Submission] = []
+        self._event_loop: asyncio.AbstractEventLoop | None = None
+        self.loop = EngineLoop(engine, self._on_output, self._on_news)
+        self.loop.done.add_done_callback(lambda _: self._on_event_loop(self._fail_all))
+        self.loop.start()
+
+    @classmethod
+    def start(cls, options: EngineOptions) -> Self:
+        """Loads the model. It blocks, and needs no event loop."""
+        from warmfleet.workers.runner.build import build_runner
+
+        checkpoint = open_checkpoint(options.model, options.revision)
+        runner = build_runner(options)
+        store = BlockStore(runner, options.host_cache_gb)
+        mover = LocalMover(store)
+        return cls(assemble_engine(store, mover, options, checkpoint), mover.close)
+
+    @property
+    def spec(self) -> FleetSpec:
+        return self._engine.info.spec
+
+    @property
+    def enable_prefix_caching(self) -> bool:
+        return self._engine.options.enable_prefix_caching
+
+    def stats(self) -> WorkerStats:
+        """As of the last step."""
+        return self._stats
+
+    def submit(self, submission: Submission, sink: Sink) -> Ticket:
+        """Submissions of one turn of the event loop reach the engine together."""
+        self._event_loop = asyncio.get_running_loop()
+        delivery = self._deliveries[submission.key] = Delivery(submission, sink, self._cancel)
+        if not self._unsent:
+            self._event_loop.call_soon(self._send)
+        self._unsent.append(submission)
+        return delivery
+
+    async def reset_cache(self) -> None:
+        self._send()
+        await asyncio.wrap_future(self.loop.reset_cache())
+
+    def close(self) -> None:
+        """Waits for the current step. Requests that have not ended get an `UnavailableError`."""
+        self.loop.stop()
+        self._on_close()
+
+    def _send(self) -> None:
+        submissions, self._unsent = self._unsent, []
+        if submissions:
+            self.loop.submit(*submissions)
+        if self.loop.done.done():
+            self._on_event_loop(self._fail_all)
+
+    def _cancel(self, delivery: Delivery, choice: int | None) -> None:
+        self._send()
+        self.loop.cancel(delivery.key, choice)
+        if choice is None:
+            del self._deliveries[delivery.key]
+
+    def _on_news(self, news: EngineNews) -> None:
+        self._stats = news.stats
+
+    def _on_output(self, output: StepOutput) -> None:
+        self._on_event_loop(lambda: self._deliver(output))
+
+    def _on_event_loop(self, callback: Callable[[], None]) -> None:
+        if self._event_loop is not None:
+            with contextlib.suppress(RuntimeError):  # A closed loop has nobody left to tell.
+                self._event_loop.call_soon_threadsafe(callback)
+
+    def _deliver(self, output: StepOutput) -> None:
+        deliver(output, self._deliveries.get, self._deliveries.pop)
+        for failure in output.failures:
+            self._fail(failure.key, error_of(failure))
+
+    def _fail(self, key: int, error: WarmfleetError) -> None:
+        if delivery := self._deliveries.pop(key, None):
+            delivery.fail(error)
+
+    def _fail_all(self) -> None:
+        cause = self.loop.done.exception()
+        for key in list(self._deliveries):
+            error = UnavailableError(f"The engine has stopped{f': {cause!r}' if cause else ''}.")
+            self._fail(key, error)

@@ -1,0 +1,189 @@
+"""The engine's thread, and the ways in which other threads reach it."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from warmfleet.core.arrays import Hashes
+from warmfleet.core.errors import UnavailableError
+from warmfleet.messages.generation import RequestKey, StepOutput, Submission
+from warmfleet.messages.reports import EngineNews, WorkerStats
+from warmfleet.workers.engine.engine import Engine
+from warmfleet.workers.kv.leases import Lease
+from warmfleet.workers.scheduler.ledger import is_empty
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+
+
+class EngineLoop:
+    """Every method is thread-safe, and takes effect between steps, in the order of the calls.
+
+    The callbacks run on the engine's thread. News comes before the output of the same step, so
+    that the index hears of a block before anyone who saw the answer can ask for it again. After
+    the thread has ended, submissions are dropped and futures fail with `UnavailableError`.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        on_output: Callable[[StepOutput], object],
+        on_news: Callable[[EngineNews], object],
+        *,
+        on_thread_start: Callable[[], None] | None = None,
+    ) -> None:
+        self._engine = engine
+        self._on_output = on_output
+        self._on_news = on_news
+        self._on_thread_start = on_thread_start
+        self._inbox: deque[tuple[Callable[[], None], Future[Any] | None]] = deque()
+        self._lock = threading.Lock()
+        self._is_open = True
+        self._awake = threading.Event()
+        self._step_began_s: float | None = None
+        self._last_stats: WorkerStats | None = None
+        self._thread = threading.Thread(target=self._run, name="warmfleet-engine", daemon=True)
+        self.done: Future[None] = Future()  # holds the exception, if the thread died of one
+        self.done.set_running_or_notify_cancel()
+        engine.wake = self._awake.set
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self, timeout_s: float | None = None) -> None:
+        """Cancels everything once the current step is over, and waits for that."""
+        with self._lock:
+            self._is_open = False
+        self._awake.set()
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._thread.join(timeout_s)
+
+    @property
+    def step_age_s(self) -> float:
+        """How long the current step has run; 0 while the engine is idle."""
+        began_s = self._step_began_s
+        return 0.0 if began_s is None else time.monotonic() - began_s
+
+    def submit(self, *submissions: Submission) -> None:
+        """Submissions of one call are queued between the same two steps."""
+
+        def submit_all() -> None:
+            for submission in submissions:
+                self._engine.submit(submission)
+
+        self._post(submit_all)
+
+    def cancel(self, key: RequestKey, choice: int | None = None) -> None:
+        self._post(lambda: self._engine.cancel(key, choice))
+
+    def call(self, function: Callable[[Engine], _T]) -> Future[_T]:
+        future: Future[_T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(self._engine))
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._post(run, future)
+        return future
+
+    def lend(self, hashes: Hashes, wait_s: float = 0.0) -> Future[Lease]:
+        """Cancelling the future ends the wait, and pins nothing."""
+        answer: Future[Lease] = Future()
+
+        def ask() -> None:
+            self._engine.lend(hashes, wait_s, answer)
+
+        self._post(ask, answer)
+        return answer
+
+    def give_back(self, lease_id: int) -> Future[bool]:
+        return self.call(lambda engine: engine.give_back(lease_id))
+
+    def reset_cache(self) -> Future[None]:
+        """Resolves after `on_news` has had the removals."""
+
+        def reset(engine: Engine) -> None:
+            engine.reset_cache()
+            self._tell_news()
+
+        return self.call(reset)
+
+    def report(self, snapshot: bool = False, digest: bool = False) -> Future[None]:
+        """Has `on_news` called, even if nothing has changed."""
+
+        def tell(engine: Engine) -> None:
+            self._on_news(engine.take_news(snapshot, digest))
+
+        return self.call(tell)
+
+    def _post(self, action: Callable[[], None], future: Future[Any] | None = None) -> None:
+        with self._lock:
+            if is_open := self._is_open:
+                self._inbox.append((action, future))
+        if is_open:
+            self._awake.set()
+        else:
+            _refuse(future)
+
+    def _run(self) -> None:
+        try:
+            try:
+                self._serve()
+            finally:
+                self._shut()
+        except BaseException as error:
+            _log.exception("The engine's thread died")
+            self.done.set_exception(error)
+        else:
+            self.done.set_result(None)
+
+    def _serve(self) -> None:
+        engine = self._engine
+        if self._on_thread_start is not None:
+            self._on_thread_start()
+        while True:
+            self._awake.clear()
+            if not self._is_open:
+                return
+            self._step_began_s = time.monotonic()
+            if self._inbox:
+                # Only what is there now, so that a flood of input cannot hold off the step.
+                for _ in range(len(self._inbox)):
+                    self._inbox.popleft()[0]()
+                self._tell(engine.take_output())
+            self._tell(engine.step(self._tell_news))
+            if not engine.is_busy:
+                self._step_began_s = None
+                self._awake.wait(engine.idle_timeout_s)
+
+    def _tell(self, output: StepOutput) -> None:
+        self._tell_news()
+        if not is_empty(output):
+            self._on_output(output)
+
+    def _tell_news(self) -> None:
+        news = self._engine.take_news()
+        has_items = len(news.events) or news.is_snapshot or news.accepted or news.settled
+        if has_items or news.stats != self._last_stats:
+            self._last_stats = news.stats
+            self._on_news(news)
+
+    def _shut(self) -> None:
+        with self._lock:
+            self._is_open = False
+        self._step_began_s = None
+        while self._inbox:
+            _refuse(self._inbox.popleft()[1])
+        self._engine.close()
+
+
+def _refuse(future: Future[Any] | None) -> None:
+    if future is not None and future.set_running_or_notify_cancel():
+        future.set_exception(UnavailableError("The engine has stopped."))

@@ -1,0 +1,1 @@
+"""KV blocks outside a step: host memory, leases to peers, and transfers."""

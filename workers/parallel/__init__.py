@@ -1,0 +1,1 @@
+"""The ranks of a tensor-parallel worker, and their collectives."""

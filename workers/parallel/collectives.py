@@ -1,0 +1,105 @@
+"""Sums and gathers over a worker's ranks: gloo on CPUs, NCCL on GPUs.
+
+The group is a private object and not torch's global one, so a process can join another later.
+"""
+
+import os
+import tempfile
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, distributed
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
+from torch.nn import functional
+
+from warmfleet.core.arrays import Floats
+from warmfleet.workers.models.shard import Shard
+from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError, listen
+
+_TIMEOUT = timedelta(minutes=10)  # for one collective; no rank idles in one
+
+
+class Collectives:
+    def __init__(self, links: Links, device: torch.device, vocab_size: int) -> None:
+        group = links.group
+        assert group is not None
+        self._rank = group.rank
+        self._widths = [len(Shard(rank, group.size).part(vocab_size)) for rank in range(group.size)]
+        self._group: Any = _nccl(links, group) if device.type == "cuda" else _gloo(links, group)
+
+    def all_reduce(self, values: Tensor) -> None:
+        self._live().allreduce([values]).wait()
+
+    def gather_columns(self, logits: Tensor) -> Tensor | None:
+        part = functional.pad(logits, (0, max(self._widths) - logits.shape[1]))
+        parts = [] if self._rank else [torch.empty_like(part) for _ in self._widths]
+        options = distributed.GatherOptions()
+        options.rootRank = 0
+        self._live().gather([parts] if parts else [], [part], options).wait()
+        if self._rank:
+            return None
+        return torch.cat([p[:, :width] for p, width in zip(parts, self._widths, strict=True)], 1)
+
+    def close(self) -> None:
+        """Drops the connections, which fails any collective that a peer waits in."""
+        group, self._group = self._group, None
+        if group is not None:
+            group.abort()
+
+    def _live(self) -> Any:
+        if self._group is None:
+            raise RankLostError
+        return self._group
+
+
+class ArrayPeers:
+    """The same for NumPy arrays."""
+
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives = collectives
+
+    def all_reduce(self, values: Floats) -> None:
+        self._collectives.all_reduce(torch.from_numpy(values))
+
+    def gather_columns(self, logits: Floats) -> Floats | None:
+        whole = self._collectives.gather_columns(torch.from_numpy(logits))
+        return None if whole is None else whole.numpy()
+
+
+def _tcp_store(links: Links, group: RankGroup) -> Store:
+    if group.rank:
+        return TCPStore(group.leader, links.share(None)[0], timeout=_TIMEOUT)
+    server = listen(group.host, 0)  # Left to itself, the store listens on every interface.
+    port = server.getsockname()[1]
+    store = TCPStore(
+        group.host, port, is_master=True, timeout=_TIMEOUT, master_listen_fd=server.detach()
+    )
+    links.share(port)
+    return store
+
+
+def _gloo(links: Links, group: RankGroup) -> Any:
+    gloo: Any = distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=group.host)]
+    options._timeout = _TIMEOUT
+    # Ranks on one machine meet in a file: a TCP store looks each client up in DNS, and can stall.
+    with tempfile.TemporaryDirectory(prefix="warmfleet-ranks-") as own:
+        folder = links.share(own)[0]
+        together = all(links.share(os.path.isdir(folder)))
+        store = FileStore(f"{folder}/store", group.size) if together else _tcp_store(links, group)
+        joined = gloo(store, group.rank, group.size, options)
+        links.share("joined")  # The folder is needed until then.
+    return joined
+
+
+def _nccl(links: Links, group: RankGroup) -> Any:
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == group.host for address in addresses):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    nccl: Any = distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = _TIMEOUT
+    return nccl(_tcp_store(links, group), group.rank, group.size, options)

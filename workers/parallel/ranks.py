@@ -1,0 +1,124 @@
+"""The ranks of a tensor-parallel worker: rank 0 sends each plan, and all of them run it."""
+
+import contextlib
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from warmfleet.core.arrays import BlockIds, Bytes
+from warmfleet.workers.parallel.links import Links, RankLostError
+from warmfleet.workers.runner.base import Runner, RunnerInfo
+from warmfleet.workers.runner.plan import (
+    LogitEdits,
+    SamplingPlan,
+    ScoringPlan,
+    StepPlan,
+    StepResult,
+    TokenMasks,
+)
+
+_GOODBYE = b""
+
+
+class _Rank:
+    def __init__(self, local: Runner, links: Links, leave_collectives: Callable[[], None]) -> None:
+        self._local, self._links, self._leave_collectives = local, links, leave_collectives
+
+    @property
+    def info(self) -> RunnerInfo:
+        return self._local.info
+
+    def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
+        self._local.read_blocks(block_ids, out)
+
+    def write_blocks(self, block_ids: BlockIds, data: Bytes) -> None:
+        self._local.write_blocks(block_ids, data)
+
+    def set_num_threads(self, num_threads: int) -> None:
+        self._local.set_num_threads(num_threads)
+
+    @contextlib.contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """A failure leaves the ranks at different collectives, so it ends the group."""
+        try:
+            yield
+        except BaseException as error:
+            self._leave()
+            if isinstance(error, RankLostError) or not isinstance(error, Exception):
+                raise
+            raise RankLostError(
+                f"A step failed on rank {self._links.rank}, which ends its worker: {error}"
+            ) from error
+
+    def _leave(self) -> None:
+        self._links.close()
+        self._leave_collectives()
+
+
+class Leader(_Rank):
+    def run(self, plan: StepPlan) -> StepResult:
+        with self._in_step():
+            self._links.send(encode_plan(plan))
+            return self._local.run(plan)
+
+    def close(self) -> None:
+        """Makes `follow` return on the other ranks. No step may be running."""
+        self._links.close(_GOODBYE)
+        self._leave_collectives()
+
+
+class Follower(_Rank):
+    def run(self, plan: StepPlan) -> StepResult:
+        raise AssertionError("Only rank 0 plans steps.")
+
+    def follow(self) -> None:
+        """Runs rank 0's plans until it closes. Raises `RankLostError` when any rank dies."""
+        with self._in_step():
+            while (message := self._links.receive()) != _GOODBYE:
+                self._local.run(decode_plan(message))
+        self._leave()
+
+
+_PARTS = {
+    "sampling": SamplingPlan,
+    "scoring": ScoringPlan,
+    "edits": LogitEdits,
+    "masks": TokenMasks,
+}
+_ALIGNMENT = 8
+
+
+def encode_plan(plan: StepPlan) -> bytes:
+    data = bytearray()
+
+    def outline(value: Any) -> Any:
+        if dataclasses.is_dataclass(value):
+            return {f.name: outline(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        if not isinstance(value, np.ndarray):
+            return None if value is None else int(value)
+        offset = len(data)
+        data.extend(value.tobytes() + bytes(-value.nbytes % _ALIGNMENT))
+        return [value.dtype.str, value.shape, offset]
+
+    text = json.dumps(outline(plan)).encode()
+    return b"".join([data, text, len(text).to_bytes(4, "little")])
+
+
+def decode_plan(message: bytearray) -> StepPlan:
+    """The arrays are writable views of `message`."""
+
+    def build(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _PARTS.get(name, StepPlan)(**{k: build(k, v) for k, v in value.items()})
+        if not isinstance(value, list):
+            return value
+        dtype, shape, offset = value
+        return np.frombuffer(message, dtype, math.prod(shape), offset).reshape(shape)
+
+    length = int.from_bytes(message[-4:], "little")
+    plan: StepPlan = build("", json.loads(message[-4 - length : -4]))
+    return plan

@@ -1,0 +1,173 @@
+"""Moves sequences between waiting, fetching and running, with the slots and blocks they need."""
+
+import numpy as np
+
+from warmfleet.cache.host_tier import HostTier
+from warmfleet.cache.pool import BlockPool
+from warmfleet.core.arrays import BlockIds, Ints
+from warmfleet.messages.generation import Priority
+from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler.kernels import NO_SLOT
+from warmfleet.workers.scheduler.requests import Limits, Reuse, Sequence, State
+from warmfleet.workers.scheduler.slots import Slots
+from warmfleet.workers.scheduler.transfers import Fetch, TransferPlanner
+from warmfleet.workers.scheduler.waiting import WaitingQueue
+
+NO_BLOCKS: BlockIds = np.empty(0, np.int32)
+
+
+class Admission:
+    """A sequence is admitted with blocks for all its tokens, so only decoding ever runs short."""
+
+    def __init__(self, limits: Limits, pool: BlockPool, host: HostTier | None) -> None:
+        self._limits = limits
+        self._pool = pool
+        self.slots = Slots(limits, pool)
+        self.transfers = TransferPlanner(limits, pool, host, self.slots)
+        self.waiting = WaitingQueue(limits.block_size)
+        self.running: dict[int, Sequence] = {}  # by slot, oldest first
+        self.num_preemptions = 0
+
+    def running_slots(self) -> Ints:
+        return np.fromiter(self.running, np.int32, len(self.running))
+
+    def enqueue(self, sequence: Sequence, front: bool = False) -> None:
+        source = sequence.request.source
+        num_blocks_held = max(len(self._lookup(sequence)), source.num_blocks if source else 0)
+        self.waiting.push(sequence, num_blocks_held, front)
+
+    def admit(self, sequence: Sequence, now_s: float) -> bool:
+        """Makes the next waiting sequence run, fetch or follow. False if it has to wait on."""
+        pool, request = self._pool, sequence.request
+        if sequence.num_seats > self.slots.num_vacant:
+            return False
+        hits, num_fresh = self._find_blocks(sequence)
+        if self.transfers.follow(sequence, len(hits)):
+            self.waiting.pop(sequence)
+            return True
+        if not self._has_room(sequence, num_fresh + pool.count_idle(hits)):
+            return False
+        self.waiting.pop(sequence)
+        pool.touch(hits, reuse=request.reuse is None)
+        if request.reuse is None:
+            num_seen = len(hits) + pool.count_evicted(sequence.hashes[len(hits) :])
+            num_reused = min(len(hits) * self._limits.block_size, len(sequence.tokens) - 1)
+            request.reuse = sequence.reuse = Reuse(num_reused, num_seen)
+            request.queued_s = now_s - request.arrived_s
+        self.slots.seat(sequence, hits, pool.allocate(num_fresh))
+        self._fetch_or_run(sequence)
+        return True
+
+    def end_fetch(self, fetch: Fetch, num_blocks: int) -> None:
+        self.transfers.end_fetch(fetch, num_blocks)
+        if (sequence := fetch.sequence) is not None:
+            self._stop_fetching(sequence)
+            self._fetch_or_run(sequence)
+
+    def grow(self, only: Sequence | None) -> tuple[Ints, BlockIds] | None:
+        """The running slots, or just one, and a block for each that is full, by preemption if
+        need be. None if the blocks are better waited for, because an offload is about to end.
+        """
+        while True:
+            slots = self.running_slots()
+            if only is not None:
+                slots = slots[slots == only.slot]
+            count = kernels.count_missing_blocks(self.slots.rows, slots, self._limits.block_size)
+            if count <= self._pool.num_available:
+                return slots, self._pool.allocate(count) if count else NO_BLOCKS
+            if self.transfers.num_offloading:
+                return None
+            newest_first = reversed(self.running.values())
+            self.preempt(max(newest_first, key=lambda sequence: sequence.priority))
+
+    def make_way_for_online(self) -> None:
+        """Preempts the batch sequences that would keep online ones out of the next step."""
+        if next(self.waiting.online(), None) is None:
+            return
+        victims = [each for each in self.running.values() if each.priority is Priority.BATCH]
+        if not victims:
+            return
+        slots, budget = self.slots, self._limits.max_num_batched_tokens
+        num_seats, num_blocks = self._online_demand()
+        for victim in reversed(victims):
+            is_short = num_seats > slots.num_vacant or num_blocks > self._pool.num_available
+            # What a long prefill has done so far stays in the cache.
+            num_left = slots.num_tokens[victim.slot] - slots.num_computed[victim.slot]
+            if is_short or (num_left > budget and victim.request.may_reuse):
+                self.preempt(victim)
+
+    def split(self, leader: Sequence) -> None:
+        """Lets a leader's forks run by themselves, now that each has a token of its own."""
+        forks, leader.forks = leader.forks, []
+        for fork in forks:
+            self.slots.relink(fork)
+            fork.state, self.running[fork.slot] = State.RUNNING, fork
+            if not self.slots.branch(leader, fork):
+                self.preempt(fork)
+        self.slots.relink(leader)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.num_preemptions += 1
+        self.send_back(sequence)
+
+    def send_back(self, sequence: Sequence) -> None:
+        """Puts a sequence that has a slot at the front of the queue."""
+        self.slots.save(sequence)
+        self.remove(sequence)
+        sequence.reuse, sequence.has_offloaded = None, False
+        self.enqueue(sequence, front=True)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Takes a sequence from wherever it is, and frees all that it and its forks hold."""
+        if sequence.state is State.RUNNING:
+            del self.running[sequence.slot]
+        elif sequence.state is State.WAITING:
+            self.waiting.remove(sequence)
+        elif sequence.state in (State.FETCHING, State.FOLLOWING):
+            self._stop_fetching(sequence)
+        sequence.state = State.ENDED
+        if sequence.slot != NO_SLOT:
+            for member in (sequence, *sequence.forks):
+                self.slots.release(member)
+
+    def _lookup(self, sequence: Sequence) -> BlockIds:
+        return self._pool.lookup(sequence.hashes) if sequence.request.may_reuse else NO_BLOCKS
+
+    def _find_blocks(self, sequence: Sequence) -> tuple[BlockIds, int]:
+        """The blocks that it can share, and how many of its own it needs."""
+        hits = self._lookup(sequence)
+        num_blocks = self._limits.blocks_for(len(sequence.tokens))
+        if len(hits) < num_blocks:
+            return hits, num_blocks - len(hits)
+        # The last token runs again, and needs a block to write to even if that is thrown away.
+        return hits[: self._limits.num_blocks - 1], 1
+
+    def _has_room(self, sequence: Sequence, num_blocks: int) -> bool:
+        """Whether it can take so many blocks now, and evict nothing that the host should keep."""
+        if num_blocks > self._pool.num_available:
+            return False
+        if not sequence.has_offloaded:
+            sequence.has_offloaded = self.transfers.begin_offload(num_blocks)
+        return not (sequence.has_offloaded and self.transfers.num_offloading)
+
+    def _online_demand(self) -> tuple[int, int]:
+        """The slots and blocks of the online sequences that one step could admit."""
+        num_seats = num_blocks = 0
+        budget = self._limits.max_num_batched_tokens
+        for sequence, num_tokens in self.waiting.online():
+            hits, num_fresh = self._find_blocks(sequence)
+            num_seats += sequence.num_seats
+            num_blocks += self._pool.count_idle(hits)
+            num_blocks += min(num_fresh, self._limits.blocks_for(num_tokens) + 1)
+            budget -= num_tokens
+            if budget <= 0 or num_seats >= self._limits.max_num_seqs:
+                break
+        return num_seats, num_blocks
+
+    def _fetch_or_run(self, sequence: Sequence) -> None:
+        if not self.transfers.begin_fetch(sequence):
+            sequence.state, self.running[sequence.slot] = State.RUNNING, sequence
+
+    def _stop_fetching(self, sequence: Sequence) -> None:
+        for follower in reversed(self.transfers.leave(sequence)):
+            self.enqueue(follower, front=True)
