@@ -43,10 +43,10 @@ NUM_PLACEMENTS, PLACED_TOKENS = 20_000, 2048
 class PacedRunner(NullRunner):
     """A busy GPU's pace for large steps; no time at all for a lone request."""
 
-    def run(self, plan):
+    def launch(self, plan):
         if len(plan.context_lens) > 1:
             time.sleep(STEP_S)
-        return super().run(plan)
+        return super().launch(plan)
 
 
 async def controller(credentials):

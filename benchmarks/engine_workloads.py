@@ -8,6 +8,7 @@ which they are.
 
 import argparse
 import contextlib
+import functools
 import random
 import statistics
 import time
@@ -20,6 +21,7 @@ from warmfleet import LLM, SamplingParams
 from warmfleet.frontend import frontend
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.runner import build
+from warmfleet.workers.runner.base import FinishedLaunch, run_step
 
 NUM_PROMPTS, NUM_PREFIXES, PREFIX_TOKENS, TAIL_TOKENS = 3510, 57, 512, 48
 SMALL_POOL = {"num_blocks": 512, "max_num_seqs": 512}  # the prefixes alone would take 1,824 blocks
@@ -63,7 +65,10 @@ def metered_llm(with_model=True, **options):
     def build_metered(engine_options):
         runner = build_runner(engine_options)
         stand_in = NullRunner(runner.info)
-        stand_in.run = meter("model", runner.run if with_model else stand_in.run)
+        step = meter(
+            "model", functools.partial(run_step, runner if with_model else NullRunner(runner.info))
+        )
+        stand_in.launch = lambda plan: FinishedLaunch(functools.partial(step, plan))
         return stand_in
 
     with contextlib.ExitStack() as stack:

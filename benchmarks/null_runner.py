@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from warmfleet.workers.runner.base import FinishedLaunch
 from warmfleet.workers.runner.plan import StepResult
 
 
@@ -11,6 +12,7 @@ class NullRunner:
         self._token_ids = np.random.default_rng(0).integers(100, 40_000, 1 << 16, np.int32)
         self._start = 0
 
-    def run(self, plan):
+    def launch(self, plan):
         self._start = (self._start + 509) % (1 << 15)
-        return StepResult(self._token_ids[self._start : self._start + len(plan.sampling.rows)])
+        token_ids = self._token_ids[self._start : self._start + len(plan.sampling.rows)]
+        return FinishedLaunch(lambda rules: StepResult(token_ids))

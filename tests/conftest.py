@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from support import checkpoints
 from support.served import Served
+from warmfleet.workers.gpu.driver import count_gpus
 
 # Seeded and quick. No deadline, because a first call may compile.
 settings.register_profile(
@@ -14,6 +15,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not count_gpus():  # Triton reads it on its first import.
+    os.environ["TRITON_INTERPRET"] = "1"
 os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools" / "bin")
 for name in [name for name in os.environ if name.startswith("WARMFLEET_") or name == "RAY_ADDRESS"]:
     del os.environ[name]

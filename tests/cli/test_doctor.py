@@ -5,12 +5,12 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from support import flash_doubles
 from support.families import write_family
 from support.gpu_doubles import pretend_gpu
 from warmfleet.cli.doctor import doctor
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.cpu.runner import CpuRunner
+from warmfleet.workers.gpu import checks, tuning
 
 
 @pytest.fixture
@@ -31,22 +31,28 @@ def test_it_shows_the_machine_the_memory_plan_and_the_check(run, ranks):
 
 
 def test_a_runner_that_computes_wrongly_fails_it(run, monkeypatch):
-    step = CpuRunner.run
+    step = CpuRunner.launch
 
     def forgetful(runner, plan):
         return step(runner, replace(plan, kv_slots=plan.kv_slots * 0))
 
-    monkeypatch.setattr(CpuRunner, "run", forgetful)
+    monkeypatch.setattr(CpuRunner, "launch", forgetful)
     result = run("--device", "cpu", "--dtype", "float32")
     assert re.search("whole model +FAILED", result.output)
     assert isinstance(result.exception, ModelError)
 
 
-def test_on_a_gpu_it_prints_the_start_up_checks(run, monkeypatch, tmp_path):
-    pretend_gpu(monkeypatch)
-    flash_doubles.install(monkeypatch, tmp_path, 4, lambda *_, **__: 1 / 0)
-    flash_doubles.install(monkeypatch, tmp_path, 2)
-    result = run()
-    for row in ("flash-attn-4 +FAILED", "flash-attn 2 +ok", "CUDA graphs +ok", "whole model +ok"):
+def test_on_a_gpu_it_prints_the_start_up_checks(run, monkeypatch):
+    pretend_gpu(monkeypatch, (8, 0))
+    monkeypatch.setattr(checks, "kernel_error", lambda *_: 0.0)
+    monkeypatch.setattr(checks, "sampler_error", lambda *_: 1 / 0)
+    monkeypatch.setattr(tuning.Tuner, "add_graphs", lambda *_: False)
+    result = run("--dtype", "float32", "--max-num-batched-tokens", "4")
+    for row in (
+        "Triton kernels +ok",
+        "fused sampler +FAILED",
+        "thin products +ok.*; used: a step takes",
+        "whole model +ok",
+    ):
         assert re.search(row, result.output)
-    assert "flash-attn-4" in str(result.exception)
+    assert "fused sampler" in str(result.exception)

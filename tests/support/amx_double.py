@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 from llvmlite import ir
+from ml_dtypes import bfloat16
 
 from warmfleet.workers.cpu.simd import I64
-from warmfleet.workers.models.matrix import widen
 
 
 def _memory(address, size):
@@ -60,6 +60,8 @@ class Unit:
             _memory(address + number * stride, len(row))[:] = row
 
     def _tdpbf16ps(self, _address, _stride, b, a, c):
-        left, right = (widen(each.view(np.uint16)).reshape(len(each), -1, 2) for each in (a, b))
+        left, right = (
+            each.view(bfloat16).astype(np.float32).reshape(len(each), -1, 2) for each in (a, b)
+        )
         c.view(np.float32)[:] += np.einsum("mkp,knp->mn", left, right)
         self.num_products += 1

@@ -123,9 +123,10 @@ class ManualMover:
 class Driver:
     """Keywords are `EngineOptions`; without a runner, the sizes among them go to a `FakeRunner`."""
 
-    def __init__(self, runner=None, host_blocks=0, grammars=None, **options):
+    def __init__(self, runner=None, host_blocks=0, grammars=None, finishes_late=False, **options):
         sizes = ("num_blocks", "block_size", "max_num_batched_tokens", "max_model_len")
-        self.runner = runner or FakeRunner(**{k: options[k] for k in sizes if k in options})
+        sized = {k: options[k] for k in sizes if k in options}
+        self.runner = runner or FakeRunner(finishes_late=finishes_late, **sized)
         self.spec = self.runner.info.spec
         self.store = BlockStore(self.runner, host_blocks * self.runner.info.block_bytes / 2**30)
         self.mover = ManualMover(self.store)

@@ -4,11 +4,15 @@ A read of a block that is unwritten, stale or another prefix's raises `BadRead`,
 catches. `expected_tokens` says what a sequence must get, however it was scheduled.
 """
 
+import copy
+import dataclasses
+import functools
+
 import numpy as np
 
 from warmfleet.core.spec import FleetSpec
 from warmfleet.messages.generation import Logprobs
-from warmfleet.workers.runner.base import RunnerInfo
+from warmfleet.workers.runner.base import FinishedLaunch, RunnerInfo
 from warmfleet.workers.runner.plan import StepResult
 
 VOCAB_SIZE = 1000
@@ -89,8 +93,40 @@ def expected_logprobs(token_ids, start, num_top, vocab_size=VOCAB_SIZE):
     return _logprobs(np.reshape(logits, (-1, vocab_size)), targets, num_top)
 
 
+class _LateLaunch:
+    def __init__(self, runner, plan, earlier):
+        self.runner, self.plan, self.earlier = runner, plan, earlier
+        self.rules = self.outcome = None
+
+    def sample(self, rules):
+        try:
+            self.runner.before_call()
+        except Exception:
+            self.runner.unfinished.remove(self)
+            raise
+        self.rules = copy.deepcopy(rules)
+
+    def result(self):
+        runner, plan, earlier, self.earlier = self.runner, self.plan, self.earlier, None
+        if runner.unfinished.pop(0) is not self or self.rules is None:
+            raise BadRead("a step was collected out of turn")
+        if earlier is not None and earlier.outcome is None:  # It computes on what that left behind.
+            runner._kv.reshape(-1, 2)[plan.kv_slots] = 1
+            return StepResult(np.zeros(len(plan.sampling.rows), np.int32))
+        token_ids = plan.token_ids.copy()
+        for row, sampled_row in plan.carried:
+            token_ids[row] = earlier.outcome.token_ids[sampled_row]
+        plan = dataclasses.replace(plan, token_ids=token_ids)
+        self.outcome = runner._sample(plan, runner._run(plan), self.rules)
+        return self.outcome
+
+
 class FakeRunner:
-    """`before_run(plan)` may sleep, or raise to fail the step. `block_bytes` pads the blocks."""
+    """`before_run(plan)` may sleep, or raise to fail the step. `block_bytes` pads the blocks.
+
+    With `finishes_late`, a step touches its blocks only once its result is asked for. Then
+    `before_call()` may also fail the call that launches or samples it.
+    """
 
     def __init__(
         self,
@@ -101,6 +137,7 @@ class FakeRunner:
         vocab_size=VOCAB_SIZE,
         block_bytes=None,
         before_run=None,
+        finishes_late=False,
     ):
         self.info = RunnerInfo(
             FleetSpec("fake", "uint64", "fake", block_size, 1, max_model_len),
@@ -109,12 +146,28 @@ class FakeRunner:
             block_bytes or block_size * 16,
             max_num_batched_tokens,
             "no model",
+            finishes_late,
         )
         self.before_run = before_run
+        self.before_call = lambda: None
+        self.unfinished = []  # late steps, oldest first
+        self.num_overlapped = 0  # steps launched while another was unfinished
         self.step_sizes = []  # tokens in each step that succeeded
         self._kv = np.zeros((num_blocks, block_size, 2), np.uint64)  # (token, state)
 
-    def run(self, plan):
+    def launch(self, plan):
+        if not self.info.finishes_late:
+            assert not len(plan.carried)
+            return FinishedLaunch(functools.partial(self._sample, plan, self._run(plan)))
+        self.before_call()
+        earlier = self.unfinished[-1] if self.unfinished else None
+        if len(self.unfinished) > 1 or (earlier.rules is None if earlier else len(plan.carried)):
+            raise BadRead("a step was launched out of turn")
+        self.num_overlapped += earlier is not None
+        self.unfinished.append(_LateLaunch(self, plan, earlier))
+        return self.unfinished[-1]
+
+    def _run(self, plan):
         self._check_plan(plan)
         flat = self._kv.reshape(-1, 2)
         for source, target in plan.block_copies:
@@ -132,7 +185,7 @@ class FakeRunner:
             if (self._context(plan, i)[0][:, 1] != expected).any():
                 raise BadRead(f"sequence {i} read a position that is unwritten or another's")
         self.step_sizes.append(len(plan.token_ids))
-        return self._sample(plan, row_states)
+        return row_states
 
     def read_blocks(self, block_ids, out):
         data = self._kv[block_ids].view(np.uint8).reshape(len(block_ids), self._kv[0].nbytes)
@@ -164,15 +217,15 @@ class FakeRunner:
         inverses = np.cumprod(np.full(len(tokens), pow(_BASE, -1, 2**64), np.uint64))
         return stored, powers * (np.cumsum((tokens + np.uint64(1)) * inverses) + np.uint64(1))
 
-    def _sample(self, plan, states):
+    def _sample(self, plan, states, rules):
         sampling, vocab_size = plan.sampling, self.info.vocab_size
         raw = np.array([logits_of(each, vocab_size) for each in states[sampling.rows]], np.float32)
         logits = raw.copy()
-        if (edits := sampling.edits) is not None:
+        if (edits := rules.edits) is not None:
             old = logits[edits.rows, edits.token_ids]
             scaled = np.where(old > 0, old / edits.penalties, old * edits.penalties)
             logits[edits.rows, edits.token_ids] = scaled + edits.biases
-        if (masks := sampling.masks) is not None:
+        if (masks := rules.masks) is not None:
             assert masks.bits.shape == (len(masks.rows), -(-vocab_size // 32))
             allowed = np.unpackbits(masks.bits.view(np.uint8), 1, vocab_size, "little")
             logits[masks.rows] = np.where(allowed, logits[masks.rows], -np.inf)

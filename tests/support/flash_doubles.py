@@ -14,15 +14,13 @@ from pathlib import Path
 
 import torch
 
-from support.gpu_doubles import kernel
-
 NOTED_PARAMETERS = {
     2: "q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, "
     "softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
     "deterministic=False, return_attn_probs=False, block_table=None",
     # Those that the double computes. The library has more, and they must be passed by name.
     4: "q, k, v, *, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None, "
-    "seqused_k=None, page_table=None, causal=False, num_splits=1, return_lse=False",
+    "seqused_k=None, page_table=None, causal=False",
 }
 _SOURCES = {2: "flash_attn/flash_attn_interface.py", 4: "flash_attn/cute/interface.py"}
 _UNPACKED = Path(__file__).parents[2] / ".tools" / "flash-attn"
@@ -80,7 +78,7 @@ def _attend(call, key_lens, table):
     assert type(call.max_seqlen_k) is int and key_lens.max() <= call.max_seqlen_k
     assert key_lens.min() > 0 and key_lens.max() <= table.shape[1] * k.shape[1]
 
-    out, lse = torch.empty_like(q), torch.empty(q.shape[1], len(q))
+    out = torch.empty_like(q)
     kv_head = torch.arange(q.shape[1]) // (q.shape[1] // k.shape[2])
     for index, length in enumerate(key_lens.tolist()):
         rows, at = slice(*starts[index : index + 2].tolist()), torch.arange(length)
@@ -91,28 +89,22 @@ def _attend(call, key_lens, table):
             last_seen = torch.arange(length - scores.shape[1], length)
             scores[:, at > last_seen[:, None]] = -torch.inf
         out[rows] = (scores.softmax(-1).to(q.dtype).float() @ values).transpose(0, 1)
-        lse[:, rows] = scores.logsumexp(-1)
-    return out, lse
+    return out
 
 
 def flash_attn_2(*args, **kwargs):
-    computed = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k block_table return_attn_probs"
+    computed = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k block_table"
     call = _bind(2, computed, args, kwargs)
     assert call.k.shape[1] % 256 == 0 and call.q.shape[2] % 8 == 0
     assert call.cu_seqlens_k.is_contiguous() and call.cu_seqlens_k[0] == 0
-    out, lse = _attend(call, call.cu_seqlens_k.diff(), call.block_table)
-    if call.max_seqlen_q == 1 and call.q.shape[1] > call.k.shape[2]:
-        lse.fill_(torch.nan)  # With regrouped heads its order depends on the split.
-    return (out, lse, torch.empty(0)) if call.return_attn_probs else out
+    return _attend(call, call.cu_seqlens_k.diff(), call.block_table)
 
 
 def flash_attn_4(*args, **kwargs):
-    computed = "cu_seqlens_q max_seqlen_q max_seqlen_k seqused_k page_table num_splits return_lse"
+    computed = "cu_seqlens_q max_seqlen_q max_seqlen_k seqused_k page_table"
     call = _bind(4, computed, args, kwargs)
     assert call.q.shape[2] % 16 == 0  # for pages smaller than a tile
-    assert call.num_splits in (0, 1)  # Any other is refused on some GPUs.
-    out, lse = _attend(call, call.seqused_k, call.page_table)
-    return out, lse if call.return_lse else None
+    return _attend(call, call.seqused_k, call.page_table), None
 
 
 def install(monkeypatch, folder, version, function=None):
@@ -129,7 +121,7 @@ def install(monkeypatch, folder, version, function=None):
 
     def varlen(*args, **kwargs):
         calls.append(kwargs)
-        return kernel(function or double, *args, **kwargs)
+        return (function or double)(*args, **kwargs)
 
     monkeypatch.setitem(sys.modules, module, types.SimpleNamespace(flash_attn_varlen_func=varlen))
     return calls

@@ -1,21 +1,32 @@
-"""A GPU made of CPU tensors: `torch.cuda` replaced by doubles that keep its real signatures."""
+"""A GPU made of CPU tensors: Triton's interpreter, and strict doubles for `torch.cuda`.
+
+Beside wrong values it catches a kernel that leaves its arguments' memory, a read of memory that
+nothing wrote, a graph that needs the host, and pinned memory that is used while its copy is queued.
+"""
 
 import contextlib
 import inspect
-from unittest import mock
+import types
 
+import numpy as np
 import torch
+import triton
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
     _get_current_dispatch_mode,
 )
+from triton.runtime import interpreter
 
-from warmfleet.workers.runner import build, device
+from warmfleet.workers.gpu import device, launch
+from warmfleet.workers.runner import build
 
 GIB = 1 << 30
+HAS_GPU = torch.cuda.is_available()
 _SYNCHRONISING = ("item", "_local_scalar_dense", "is_nonzero", "nonzero", "lift_fresh")
+_copy, _to, _interpret = torch.Tensor.copy_, torch.Tensor.to, interpreter.InterpretedFunction.run
+_patch_lang = interpreter._patch_lang
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -29,11 +40,8 @@ class RecordedGraph(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
         assert name not in _SYNCHRONISING, f"{name} needs the host, which a capture does not allow"
-        return self.record(function, args, kwargs or {})
-
-    def record(self, function, args, kwargs):
-        result = function(*args, **kwargs)
-        self.operations.append((function, (args, kwargs), result))
+        result = function(*args, **kwargs or {})
+        self.operations.append((function, (args, kwargs or {}), result))
         return result
 
     def replay(self):
@@ -46,60 +54,215 @@ class RecordedGraph(TorchDispatchMode):
             outputs = _pytree.tree_leaves(function(*args, **kwargs))
             fresh.update(zip(map(id, _pytree.tree_leaves(result)), outputs, strict=True))
 
-
-def kernel(function, *args, **kwargs):
-    """Calls a library's kernel, which a capture records as one operation."""
-    graph = _get_current_dispatch_mode()
-    if not isinstance(graph, RecordedGraph):
-        return function(*args, **kwargs)
-    with _disable_current_modes():
-        return graph.record(function, args, kwargs)
+    def reset(self):
+        self.operations = None
 
 
-class _PretendGpu(device.Gpu):
-    def __init__(self, index):
-        super().__init__(index)
-        self.where = torch.device("cpu")
+class _Stream:
+    """Its copies from and to pinned memory end only when something waits for them."""
 
-    host_buffer = device.Device.host_buffer
+    def __init__(self):
+        self.queued, self.num_ended = [], 0
+
+    def copy(self, target, source, to_host):
+        values = source.clone()
+        if to_host:
+            target.view(torch.uint8).fill_(0xFF)
+            self.queued.append(lambda: _copy(target, values))
+        else:
+            _copy(target, source)
+            self.queued.append(lambda: np.testing.assert_array_equal(source, values, "overwritten"))
+        return target
+
+    def synchronize(self, count=None):
+        with torch.inference_mode():
+            while self.queued and (count is None or self.num_ended < count):
+                self.queued.pop(0)()
+                self.num_ended += 1
+
+
+class PretendCuda:
+    def __init__(self, monkeypatch, capability, memory, peak):
+        self.graphs = []
+        self.runs_kernels = True
+        self.is_faster = True  # whether each way that start-up times is
+        self._streams, self._pinned = [_Stream()], {}
+        self._extents = np.zeros((0, 2), np.uint64)
+        cuda = self
+
+        class Event:
+            def __init__(self, blocking):
+                assert blocking
+
+            def record(self):
+                self.stream = cuda._streams[-1]
+                self.count = self.stream.num_ended + len(self.stream.queued)
+
+            def synchronize(self):
+                self.stream.synchronize(self.count)
+
+        class Gpu(device.Gpu):
+            num_timed = 0
+
+            def __init__(self, index):
+                super().__init__(index)
+                self.where = torch.device("cpu")
+
+            def seconds(self, work):
+                self.num_timed += 1
+                return 2.0 - (self.num_timed % 2 == cuda.is_faster)
+
+        self.properties = properties = types.SimpleNamespace(
+            name="Pretend GPU",
+            major=capability[0],
+            minor=capability[1],
+            multi_processor_count=4,
+            shared_memory_per_block_optin=227 << 10,
+        )
+        for name, behaviour in {
+            "get_device_properties": properties,
+            "get_arch_list": ["sm_75", "sm_90a", "sm_120", "compute_120"],
+            "set_device": None,
+            "device": contextlib.nullcontext(),
+            "Stream": lambda index: _Stream(),
+            "stream": self._using,
+            "current_stream": lambda: self._streams[-1],
+            "graph_pool_handle": (0, 1),
+            "CUDAGraph": self._new_graph,
+            "graph": lambda graph: graph,
+            "empty_cache": None,
+            "mem_get_info": memory,
+            "reset_peak_memory_stats": None,
+            "max_memory_reserved": GIB + peak,
+            "memory_reserved": GIB,
+        }.items():
+            monkeypatch.setattr(torch.cuda, name, _double(getattr(torch.cuda, name), behaviour))
+        monkeypatch.setattr(torch.cuda, "Event", Event)
+        monkeypatch.setattr(device.Device, "mark", lambda _: self._streams[-1].synchronize)
+        monkeypatch.setattr(torch.Tensor, "copy_", lambda *a, **k: self._copy(*a, **k))
+        monkeypatch.setattr(torch.Tensor, "to", lambda *a, **k: self._to(*a, **k))
+        for kind in (device.Gpu, device.Device):
+            monkeypatch.setattr(kind, "host_buffer", self._pin)
+        monkeypatch.setattr(device, "Gpu", Gpu)
+        monkeypatch.setattr(build, "count_gpus", lambda device: int(device != "cpu"))
+        monkeypatch.setattr(
+            interpreter.InterpretedFunction, "run", lambda *a, **k: self._launch(*a, **k)
+        )
+        monkeypatch.setattr(interpreter, "_patch_lang", self._patch_once)
+        for name in ("gdc_wait", "gdc_launch_dependents"):
+            monkeypatch.setattr(launch, name, lambda: None)
+        for name, mask_at in (("create_masked_load", 0), ("create_masked_store", 1)):
+            access = getattr(interpreter.InterpreterBuilder, name)
+            monkeypatch.setattr(
+                interpreter.InterpreterBuilder, name, self._bounded(access, mask_at)
+            )
+        for owner, name in ((torch, "empty_like"), (torch.Tensor, "new_empty")):
+            monkeypatch.setattr(owner, name, _poisoning(getattr(owner, name)))
+
+    def _new_graph(self):
+        self.graphs.append(RecordedGraph())
+        return self.graphs[-1]
+
+    @contextlib.contextmanager
+    def _using(self, stream):
+        self._streams.append(stream)
+        try:
+            yield
+        finally:
+            self._streams.pop()
+
+    def _pin(self, num_bytes):
+        buffer = torch.empty(num_bytes, dtype=torch.uint8)
+        self._pinned[buffer.data_ptr()] = buffer
+        return buffer
+
+    def _is_pinned(self, tensor):
+        return tensor.untyped_storage().data_ptr() in self._pinned
+
+    def _copy(self, target, source, non_blocking=False):
+        if not (non_blocking and source.numel()):
+            return _copy(target, source)
+        assert self._is_pinned(target) != self._is_pinned(source), "it would block"
+        return self._streams[-1].copy(target, source, self._is_pinned(target))
+
+    def _to(self, tensor, *args, non_blocking=False, **kwargs):
+        if non_blocking:
+            return self._copy(torch.empty_like(tensor), tensor, True)
+        return _to(tensor, *args, **kwargs)
+
+    def _launch(self, function, *args, **kwargs):
+        if isinstance(graph := _get_current_dispatch_mode(), RecordedGraph):
+            graph.operations.append((self._launch, ((function, *args), kwargs), None))
+            return
+        assert min(kwargs["grid"]) > 0
+        if not self.runs_kernels:
+            return
+        self._patched = {}
+        tensors = [each for each in args if isinstance(each, torch.Tensor)]
+        assert all(each.is_contiguous() and each.numel() for each in tensors)
+        self._extents = np.array(
+            [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors], np.uint64
+        )
+        with _disable_current_modes(), np.errstate(all="ignore"):
+            _interpret(function, *args, **kwargs)
+
+    def _patch_once(self, function):
+        """The interpreter would spend most of its time doing so again for each inner call."""
+        if function.__module__ not in self._patched:
+            self._patched[function.__module__] = _patch_lang(function)
+        return self._patched[function.__module__]
+
+    def _bounded(self, access, mask_at):
+        def checked(builder, pointers, *args):
+            used = pointers.data[
+                np.broadcast_to(args[mask_at].data, pointers.data.shape).astype(bool)
+            ]
+            if used.size:
+                is_inside = (self._extents[:, 0] <= used.min()) & (used.max() < self._extents[:, 1])
+                assert is_inside.any(), "a kernel left its arguments' memory"
+            return access(builder, pointers, *args)
+
+        return checked
+
+
+def _double(real, behaviour):
+    signature = inspect.signature(real)
+
+    def call(*args, **kwargs):
+        signature.bind(*args, **kwargs)
+        is_function = isinstance(behaviour, types.FunctionType | types.MethodType)
+        return behaviour(*args) if is_function else behaviour
+
+    return call
+
+
+def _poisoning(allocate):
+    def poisoned(*args, **kwargs):
+        tensor = allocate(*args, **kwargs)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    return poisoned
+
+
+def note_kernel_forms(monkeypatch):
+    """Returns a set that gains an entry with each launch for which Triton would compile."""
+    forms, kind = set(), triton.JITFunction if HAS_GPU else interpreter.InterpretedFunction
+    run = kind.run
+
+    def form_of(value, annotation):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.data_ptr() % 16 == 0
+        return type(value) if annotation is int or isinstance(value, float) else value
+
+    def noting(function, *args, grid, **kwargs):
+        annotations = function.fn.__annotations__.values()
+        forms.add((function.fn.__name__, *map(form_of, args, annotations), *sorted(kwargs.items())))
+        return run(function, *args, grid=grid, **kwargs)
+
+    monkeypatch.setattr(kind, "run", noting)
+    return forms
 
 
 def pretend_gpu(monkeypatch, capability=(9, 0), free=8 * GIB, total=8 * GIB, peak=GIB // 4):
-    """Makes `build_runner` see one GPU. Returns the list that captured graphs are added to."""
-    graphs = []
-
-    def new_graph():
-        graphs.append(RecordedGraph())
-        return graphs[-1]
-
-    def double(name, behaviour):
-        real = inspect.signature(getattr(torch.cuda, name))
-
-        def call(*args, **kwargs):
-            real.bind(*args, **kwargs)
-            return behaviour(*args) if callable(behaviour) else behaviour
-
-        monkeypatch.setattr(torch.cuda, name, call)
-
-    stream = mock.NonCallableMock(spec=["synchronize"])
-    for name, behaviour in {
-        "get_device_name": "Pretend GPU",
-        "get_device_capability": capability,
-        "set_device": None,
-        "device": contextlib.nullcontext(),
-        "Stream": stream,
-        "stream": contextlib.nullcontext(),
-        "current_stream": stream,
-        "graph_pool_handle": (0, 1),
-        "CUDAGraph": new_graph,
-        "graph": lambda graph: graph,
-        "empty_cache": None,
-        "mem_get_info": (free, total),
-        "reset_peak_memory_stats": None,
-        "max_memory_reserved": GIB + peak,
-        "memory_reserved": GIB,
-    }.items():
-        double(name, behaviour)
-    monkeypatch.setattr(device, "Gpu", _PretendGpu)
-    monkeypatch.setattr(build, "count_gpus", lambda device: int(device != "cpu"))
-    return graphs
+    """Makes `build_runner` see one GPU."""
+    return PretendCuda(monkeypatch, capability, (free, total), peak)

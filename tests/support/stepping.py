@@ -6,7 +6,8 @@ import numpy as np
 
 from support.reference import reference_logits
 from warmfleet.core.options import EngineOptions
-from warmfleet.workers.runner.plan import ScoringPlan
+from warmfleet.workers.runner.base import run_step
+from warmfleet.workers.runner.plan import NO_RULES, ScoringPlan
 from warmfleet.workers.runner.probes import probe_step
 
 
@@ -45,7 +46,7 @@ def generate(runner, prompts, num_tokens, shared=0):
     starts = [0] + [shared] * (len(prompts) - 1)
     results = []
     for _ in range(num_tokens):
-        results.append(runner.run(plan_of(runner.info, sequences, starts, tables)))
+        results.append(run_step(runner, plan_of(runner.info, sequences, starts, tables)))
         starts = list(map(len, sequences))
         for sequence, token in zip(sequences, results[-1].token_ids, strict=True):
             sequence.append(int(token))
@@ -53,11 +54,33 @@ def generate(runner, prompts, num_tokens, shared=0):
     return tokens, np.stack([result.logprobs.chosen for result in results], axis=1)
 
 
+def assert_carries_tokens(runner):
+    """Steps that are launched before their input is known give what they give one at a time."""
+    info, prompts = runner.info, random_prompts(5, 15, 9)
+    expected, tables = generate(runner, prompts, 3), tables_for(info, prompts, 3)
+    order, launches = np.arange(3), []
+    for step in range(3):
+        unseen = [prompt + [0] * step for prompt in prompts]
+        plan = plan_of(info, unseen, [0] * 3, tables)
+        if step:
+            earlier, order = order, np.roll(order, 1)
+            chosen = [unseen[i] for i in order]
+            plan = plan_of(info, chosen, [len(each) - 1 for each in chosen], tables[order])
+            carried = np.stack([np.arange(3), np.argsort(earlier)[order]], 1).astype(np.int32)
+            plan = replace(plan, carried=carried)
+        launches.append((runner.launch(plan), order))
+        launches[-1][0].sample(NO_RULES)
+    for step, (launch, order) in enumerate(launches):
+        result = launch.result()
+        np.testing.assert_array_equal(result.token_ids, expected[0][order, step])
+        np.testing.assert_allclose(result.logprobs.chosen, expected[1][order, step], atol=1e-3)
+
+
 def score(runner, prompt):
     """The log-probability of each token of a prompt but the first."""
     plan = plan_of(runner.info, [prompt], [0], tables_for(runner.info, [prompt], 0))
     rows = np.arange(len(prompt) - 1, dtype=np.int32)
-    return runner.run(replace(plan, scoring=ScoringPlan(rows, plan.token_ids[1:], 2))).scores
+    return run_step(runner, replace(plan, scoring=ScoringPlan(rows, plan.token_ids[1:], 2))).scores
 
 
 def reference_logprobs(folder, token_ids):

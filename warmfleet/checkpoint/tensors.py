@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy.typing import NDArray
 
 from warmfleet.core.errors import ModelError
 
-# NumPy has neither bfloat16 nor FP8, so those are held as their bits.
-NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1"}
+NUMPY_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": bfloat16, "F8_E4M3": float8_e4m3fn}
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -29,9 +29,9 @@ class StoredTensor:
     num_bytes: int
 
     def mapped(self) -> NDArray[Any]:
-        """A read-only view of the file. Only the pages that are touched are read."""
+        """A view of the file, which no write reaches. Only the pages that are touched are read."""
         flat = np.memmap(
-            self.path, NUMPY_TYPES[self.dtype], "r", self.offset, (math.prod(self.shape),)
+            self.path, NUMPY_TYPES[self.dtype], "c", self.offset, (math.prod(self.shape),)
         )
         return np.asarray(flat).reshape(self.shape)
 

@@ -49,7 +49,7 @@ def _source_digest(module: str) -> str:
 
 
 @functools.cache
-def _cache_root() -> Path:
+def cache_root() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = Path(os.environ.get("NUMBA_CACHE_DIR") or home) / "warmfleet" / "kernels"
     try:
@@ -80,7 +80,7 @@ class _DigestLocator(caching._CacheLocator):  # type: ignore[misc]
         return _source_digest(self._function.__module__)
 
     def get_cache_path(self) -> str:
-        return str(_cache_root() / f"{self._function.__module__}-{self.get_source_stamp()}")
+        return str(cache_root() / f"{self._function.__module__}-{self.get_source_stamp()}")
 
     def get_disambiguator(self) -> str:
         return str(self._function.__code__.co_firstlineno)

@@ -16,12 +16,12 @@ from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.workers.cpu.machine import PANEL
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.runner.plan import StepPlan
-from warmfleet.workers.runner.prefix_groups import PrefixGroup, find_prefix_groups
+from warmfleet.workers.runner.prefixes import SharedSpans, find_shared_spans
 
 _PIECE_COLUMNS = 192  # query rows times the heads of a key head
 _TASKS_PER_THREAD = 4
 _MIN_SPLIT_KEYS = 128
-_MIN_SAVED_TOKENS = 64
+_MIN_SHARED_KEYS = 32
 
 
 class Pieces(NamedTuple):
@@ -55,18 +55,17 @@ class Planner:
         num_tasks = _TASKS_PER_THREAD * min(num_threads, self._threads.max_threads)
         return -(-num_tasks // self._num_kv_heads) if num_threads > 1 else 1
 
-    def find_groups(self, plan: StepPlan) -> list[PrefixGroup]:
+    def find_shared(self, plan: StepPlan) -> SharedSpans:
         """Of decoding sequences only: a prefill has enough queries of its own for each key read."""
-        return find_prefix_groups(
-            plan.block_tables,
-            plan.context_lens,
-            plan.query_starts,
+        return find_shared_spans(
+            plan,
             self._block_size,
-            min_saved_tokens=_MIN_SAVED_TOKENS,
+            min_keys=_MIN_SHARED_KEYS,
             max_query_len=1,
+            max_tokens=self._max_num_rows,
         )
 
-    def plan(self, plan: StepPlan, wanted: Ints, groups: list[PrefixGroup]) -> Pieces:
+    def plan(self, plan: StepPlan, wanted: Ints, shared: SharedSpans) -> Pieces:
         """Pieces for the rows `wanted`, which ascend."""
         bounds = np.searchsorted(wanted, plan.query_starts).tolist()
         all_rows, positions = wanted.tolist(), plan.positions.tolist()
@@ -75,15 +74,13 @@ class Planner:
         height = len(wanted) // enough // PANEL * PANEL
         height = min(max(height, PANEL), self.max_piece_rows)
         spans: list[tuple[list[int], int, int, int]] = []  # rows, sequence, first key, end of keys
-        first_keys = [0] * len(rows_of)
-        for group in groups:
-            members, shared = group.sequences.tolist(), group.num_blocks * self._block_size
-            rows = [row for member in members for row in rows_of[member]]
-            runs = _runs(rows, height)
-            cuts = _cuts(0, shared, -(-enough // (len(groups) * len(runs) or 1)))
+        for start, stop, first_block, end_block in shared.spans.tolist():
+            members = shared.order[start:stop].tolist()
+            runs = _runs([row for member in members for row in rows_of[member]], height)
+            max_parts = -(-enough // (len(shared.spans) * len(runs) or 1))
+            cuts = _cuts(first_block * self._block_size, end_block * self._block_size, max_parts)
             spans += [(run, members[0], *keys) for run in runs for keys in cuts]
-            for member in members:
-                first_keys[member] = shared
+        first_keys = (shared.first_own_blocks * self._block_size).tolist()
         max_parts = -(-enough // len(rows_of))
         for sequence, (rows, first) in enumerate(zip(rows_of, first_keys, strict=True)):
             for run in _runs(rows, height):

@@ -5,6 +5,7 @@ import logging
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Longs
@@ -15,7 +16,6 @@ from warmfleet.workers.cpu.packing import PackedMatrix, pack
 from warmfleet.workers.cpu.program import Cell, KernelCall, Threads
 from warmfleet.workers.cpu.simd import load, store
 from warmfleet.workers.cpu.tasks import take_task, task_of
-from warmfleet.workers.models.matrix import bfloat16_bits
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _multiplies_rightly(num_rows: int) -> bool:
     rows, source, packed = (
         np.array([num_rows]),
         Input(x, True),
-        pack(bfloat16_bits(matrix), Arena()),
+        pack(matrix.astype(bfloat16), Arena()),
     )
     calls = [*source.round_for(packed, rows), linear.linear(rows, source.to(packed), packed, out)]
     Threads(1).program(calls, linear.SCRATCH_FLOATS)()

@@ -1,9 +1,9 @@
-"""The Llama family as lists of kernel calls over buffers that are made once."""
+"""Builds a model as lists of kernel calls over buffers that are made once."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Longs, Tokens
@@ -13,16 +13,18 @@ from warmfleet.workers.cpu.bfloat16 import Input, has_fast_products
 from warmfleet.workers.cpu.linear import SCRATCH_FLOATS, Finish, linear
 from warmfleet.workers.cpu.memory import Arena, activations
 from warmfleet.workers.cpu.packing import PackedMatrix, interleave, pack, pack_vector
-from warmfleet.workers.cpu.program import Cell, KernelCall, Stage, Threads
+from warmfleet.workers.cpu.program import Cell, Stage, Threads
 from warmfleet.workers.cpu.rowwise import Rotary, rms_norm
 from warmfleet.workers.cpu.sizing import LOGIT_ROWS
-from warmfleet.workers.models.matrix import Matrix, bfloat16_bits
+from warmfleet.workers.models.builder import AttentionSpec, Builder, Gated, Normed, Product
+from warmfleet.workers.models.llama import llama
+from warmfleet.workers.models.matrix import Matrix
 from warmfleet.workers.models.shard import Peers
-from warmfleet.workers.models.weights import LayerWeights, Weights
+from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.plan import StepPlan
 
 
-class Model:
+class CpuModel(Builder[Input]):
     """`pool` is [blocks, layers, key heads, 2, block size, stored head size]."""
 
     def __init__(
@@ -37,21 +39,18 @@ class Model:
         self._dtype, self._threads, self._peers = pool.dtype, threads, peers
         self._vocab_rows = weights.vocab_rows
         self._arena = Arena()
-        # The largest matrices come first, while their unpacked copies still have room.
-        self._embedding = self._pack(weights.embedding())
-        head = self._embedding if config.tied_embeddings else self._pack(weights.head())
-
         self._planner = Planner(config, pool.shape[-2], max_num_rows, threads)
         self._rotary = Rotary(config, pool, max_num_rows)
         rounds = pool.dtype == np.uint16 and has_fast_products()
         self._attention = Attention(config, pool, self._planner, rounds)
         num_rows = max(max_num_rows, LOGIT_ROWS)
         self._hidden = activations(num_rows, config.hidden_size)
+        self._residual = Input(self._hidden, may_round=False)
         self._branch = activations(num_rows, config.hidden_size)  # enters or leaves a sublayer
         num_heads = config.num_heads + 2 * config.num_kv_heads
         self._qkv = activations(num_rows, num_heads * config.head_size)
         self._queries = activations(num_rows, config.num_heads * pool.shape[-1])
-        self._logits = activations(LOGIT_ROWS, head.width)
+        self._logits = activations(LOGIT_ROWS, len(self._vocab_rows))
         self._normed = Input(self._branch, rounds)
         self._attended = Input(self._attention.output, rounds)
         self._inner = Input(activations(num_rows, config.intermediate_size), rounds)
@@ -61,31 +60,26 @@ class Model:
         self._pieces, self._wanted_pieces = Cell(NO_PIECES), Cell(NO_PIECES)
         self._wanted = np.zeros(max_num_rows, np.int32)
 
-        parts = (self._rotary, self._attention)
-        scratch_floats = max(SCRATCH_FLOATS, *(part.scratch_floats for part in parts))
-        layers = (self._layer(index, weights.layer(index)) for index in range(config.num_layers))
-        self._run_layers = threads.program((s for layer in layers for s in layer), scratch_floats)
-        normed = self._normed.to(head)
-        final_norm = self._norm(self._num_logits, self._branch, weights.final_norm(), normed)
-        project = linear(self._num_logits, normed, head, self._logits)
-        self._run_head = threads.program([final_norm, project], SCRATCH_FLOATS)
+        self._stages: list[Stage] = []
+        self._rows = self._num_rows  # the count that the next stages go by
+        llama(self, weights)
 
     def forward(self, plan: StepPlan, wanted: Ints) -> None:
         """Writes the step's keys and values, and keeps the last states of the rows `wanted`."""
         num_rows = len(plan.token_ids)
         self._num_rows[0], self._num_wanted[0] = num_rows, len(wanted)
         self._wanted[: len(wanted)] = wanted
-        self._embed(plan.token_ids)
+        self._look_up(plan.token_ids)
         self._rotary.prepare(plan.positions, plan.kv_slots)
-        groups = self._planner.find_groups(plan)
-        pieces = self._planner.plan(plan, np.arange(num_rows, dtype=np.int32), groups)
+        shared = self._planner.find_shared(plan)
+        pieces = self._planner.plan(plan, np.arange(num_rows, dtype=np.int32), shared)
         self._pieces.set(pieces)
         if len(wanted) < num_rows:
-            pieces = self._planner.plan(plan, wanted, groups)
+            pieces = self._planner.plan(plan, wanted, shared)
         self._wanted_pieces.set(pieces)
         self._run_layers()
 
-    def logits(self, rows: Ints) -> Floats | None:
+    def compute_logits(self, rows: Ints) -> Floats | None:
         """For at most LOGIT_ROWS of the wanted rows; None on all ranks but the first.
 
         The result may be padded, and is valid until the next call.
@@ -99,7 +93,7 @@ class Model:
             return logits
         return self._peers.gather_columns(np.ascontiguousarray(logits[:, : len(self._vocab_rows)]))
 
-    def _embed(self, token_ids: Tokens) -> None:
+    def _look_up(self, token_ids: Tokens) -> None:
         hidden, size = self._hidden[: len(token_ids)], self._embedding.depth
         if self._peers is None:
             hidden[:, :size] = self._embedding.rows(token_ids)
@@ -110,54 +104,83 @@ class Model:
         hidden[ours, :size] = self._embedding.rows(rows[ours])
         self._peers.all_reduce(hidden)
 
-    def _layer(self, index: int, layer: LayerWeights) -> Iterator[Stage]:
-        is_last = index == self._config.num_layers - 1
-        rows = self._num_rows
-        bias = None if layer.qkv_bias is None else pack_vector(layer.qkv_bias)
-        norms = None
-        if layer.q_norm is not None and layer.k_norm is not None:
-            norms = (pack_vector(layer.q_norm), pack_vector(layer.k_norm))
+    def embed(self, table: Matrix) -> Input:
+        self._embedding = self._pack(table.values)
+        return self._residual
 
-        qkv, out, down = map(self._pack, (layer.qkv, layer.out, layer.down))
-        gated = self._pack(Matrix(interleave(layer.gate.values, layer.up.values)))
-
-        yield self._norm(rows, self._hidden, layer.attention_norm, self._normed.to(qkv))
-        yield linear(rows, self._normed.to(qkv), qkv, self._qkv, bias=bias)
-        yield self._rotary.call(index, rows, self._qkv, self._queries, norms)
+    def attention(self, qkv: Product[Input], spec: AttentionSpec) -> Input:
+        is_last = spec.layer == self._config.num_layers - 1
+        self._multiply(qkv, self._qkv)
+        norms = spec.head_norms and (
+            pack_vector(spec.head_norms[0]),
+            pack_vector(spec.head_norms[1]),
+        )
         pieces = self._wanted_pieces if is_last else self._pieces
-        yield from self._attention.calls(index, pieces, self._queries)
+        self._stages += [
+            self._rotary.call(spec.layer, self._rows, self._qkv, self._queries, norms),
+            *self._attention.calls(spec.layer, pieces, self._queries),
+        ]
         if is_last:
-            yield _mover(self._wanted, self._num_wanted, [self._hidden, self._attended.floats])
-            rows = self._num_wanted
-        yield from self._attended.round_for(out, rows)
-        yield from self._add_to_hidden(rows, self._attended.to(out), out)
-        yield self._norm(rows, self._hidden, layer.mlp_norm, self._normed.to(gated))
-        yield linear(rows, self._normed.to(gated), gated, self._inner.to(down), Finish.SWIGLU)
-        yield from self._add_to_hidden(rows, self._inner.to(down), down)
+            self._rows, buffers = self._num_wanted, [self._hidden, self._attended.floats]
+            self._stages.append(_mover(self._wanted, self._num_wanted, buffers))
+        return self._attended
 
-    def _add_to_hidden(self, rows: Longs, x: NDArray[Any], matrix: PackedMatrix) -> list[Stage]:
-        hidden, branch, peers = self._hidden, self._branch, self._peers
+    def add(self, x: Input, branch: Product[Input]) -> Input:
+        assert branch.bias is None
+        rows, part, peers = self._rows, self._branch, self._peers
         if peers is None:
-            return [linear(rows, x, matrix, hidden, Finish.ADD)]
+            self._multiply(branch, x.floats, Finish.ADD)
+            return x
 
         def sum_over_ranks() -> None:
             if rows[0]:
-                peers.all_reduce(branch[: rows[0]])
-                hidden[: rows[0]] += branch[: rows[0]]
+                peers.all_reduce(part[: rows[0]])
+                x.floats[: rows[0]] += part[: rows[0]]
 
-        return [linear(rows, x, matrix, branch), sum_over_ranks]
+        self._multiply(branch, part)
+        self._stages.append(sum_over_ranks)
+        return x
 
-    def _norm(self, rows: Longs, x: Floats, weight: Floats, out: NDArray[Any]) -> KernelCall:
-        size, eps = self._config.hidden_size, self._config.norm_eps
-        return rms_norm(rows, x, pack_vector(weight), out, size, eps)
+    def logits(self, x: Normed[Input], head: Matrix | None) -> None:
+        parts = (self._rotary, self._attention)
+        scratch_floats = max(SCRATCH_FLOATS, *(part.scratch_floats for part in parts))
+        self._run_layers = self._threads.program(self._stages, scratch_floats)
+        # The head is a program of its own, over the rows that `compute_logits` has gathered.
+        self._stages, self._rows = [], self._num_logits
+        matrix = self._embedding if head is None else self._pack(head.values)
+        normed = self._feed(Normed(Input(self._branch, may_round=False), x.weight), matrix)
+        self._stages.append(linear(self._rows, normed, matrix, self._logits))
+        self._run_head = self._threads.program(self._stages, SCRATCH_FLOATS)
 
-    def _pack(self, matrix: Matrix) -> PackedMatrix:
-        """A 16-bit dtype narrows float32 weights. 16-bit weights stay as they are."""
-        values = matrix.values
-        if values.dtype == np.float32 and self._dtype != np.float32:
-            values = (
-                bfloat16_bits(values) if self._dtype == np.uint16 else values.astype(np.float16)
+    def _multiply(self, product: Product[Input], out: Floats, finish: Finish = Finish.SET) -> None:
+        matrix = self._pack(product.matrix.values)
+        bias = None if product.bias is None else pack_vector(product.bias)
+        x = self._feed(product.x, matrix)
+        self._stages.append(linear(self._rows, x, matrix, out, finish, bias))
+
+    def _feed(self, x: Input | Normed[Input] | Gated[Input], matrix: PackedMatrix) -> NDArray[Any]:
+        """Has `x` written in the type that `matrix` multiplies fastest, and returns where."""
+        rows = self._rows
+        if isinstance(x, Normed):
+            out, size, eps = (
+                self._normed.to(matrix),
+                self._config.hidden_size,
+                self._config.norm_eps,
             )
+            self._stages.append(rms_norm(rows, x.x.floats, pack_vector(x.weight), out, size, eps))
+        elif isinstance(x, Gated):
+            out, gated = self._inner.to(matrix), self._pack(interleave(x.gate.values, x.up.values))
+            normed = self._feed(x.x, gated)
+            self._stages.append(linear(rows, normed, gated, out, Finish.SWIGLU))
+        else:
+            out = x.to(matrix)
+            self._stages += x.round_for(matrix, rows)
+        return out
+
+    def _pack(self, values: NDArray[Any]) -> PackedMatrix:
+        """A 16-bit dtype narrows float32 weights. 16-bit weights stay as they are."""
+        if values.dtype == np.float32 and self._dtype != np.float32:
+            values = values.astype(bfloat16 if self._dtype == np.uint16 else np.float16)
         return pack(values, self._arena)
 
 

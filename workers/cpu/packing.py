@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints
 from warmfleet.workers.cpu.machine import DEPTH_STEP, HAS_FLOAT16, LANES, PANEL, round_up
 from warmfleet.workers.cpu.memory import Arena, aligned_zeros
-from warmfleet.workers.models.matrix import widen
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +33,16 @@ class PackedMatrix:
         """Rows of the matrix, so that an embedding table that is also the head is kept once."""
         words = self.panels.view(f"u{self.panels[0, 0, 0].nbytes}")[..., 0]  # a pair moves as one
         rows = np.ascontiguousarray(words[indices // PANEL, :, indices % PANEL])
-        return widen(rows.view(self.panels.dtype))
+        dtype = bfloat16 if self.panels.dtype == np.uint16 else self.panels.dtype
+        return rows.view(dtype).astype(np.float32)
 
 
 def pack(matrix: NDArray[Any], arena: Arena) -> PackedMatrix:
-    """`matrix` is [outputs, inputs], of float32, float16 or the bits of bfloat16."""
+    """`matrix` is [outputs, inputs], of float32, float16 or bfloat16, which is kept as its bits."""
     if matrix.dtype == np.float16 and not HAS_FLOAT16:
-        matrix = widen(matrix)
+        matrix = matrix.astype(np.float32)
+    elif matrix.dtype == bfloat16:
+        matrix = matrix.view(np.uint16)
     matrix = np.ascontiguousarray(_padded(matrix, PANEL, DEPTH_STEP))
     pair = 2 if matrix.dtype == np.uint16 else 1
     num_panels, depth = len(matrix) // PANEL, matrix.shape[1]
@@ -52,7 +55,7 @@ def pack(matrix: NDArray[Any], arena: Arena) -> PackedMatrix:
 def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
     """One matrix whose panels hold LANES outputs of `gate`, then the same outputs of `up`."""
     if gate.dtype != up.dtype:
-        gate, up = widen(gate), widen(up)
+        gate, up = gate.astype(np.float32), up.astype(np.float32)
     depth = gate.shape[1]
     halves = [_padded(half, LANES, 1).reshape(-1, LANES, depth) for half in (gate, up)]
     return np.concatenate(halves, axis=1).reshape(-1, depth)

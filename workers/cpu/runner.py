@@ -1,23 +1,30 @@
 """Runs step plans on the CPU."""
 
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.core.arrays import BlockIds, Bytes, Tokens
+from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.core.errors import ModelError
-from warmfleet.messages.generation import Logprobs
 from warmfleet.workers.cpu.machine import HAS_FLOAT16
 from warmfleet.workers.cpu.memory import aligned_zeros
-from warmfleet.workers.cpu.model import Model
+from warmfleet.workers.cpu.model import CpuModel
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
 from warmfleet.workers.cpu.sizing import KV_TYPES, LOGIT_ROWS, block_shape
 from warmfleet.workers.models.shard import Peers
 from warmfleet.workers.models.weights import Weights
-from warmfleet.workers.runner.base import RunnerInfo
-from warmfleet.workers.runner.plan import SamplingPlan, ScoringPlan, StepPlan, StepResult
+from warmfleet.workers.runner.base import FinishedLaunch, Launch, RunnerInfo
+from warmfleet.workers.runner.plan import (
+    NO_TOKENS,
+    LogitRules,
+    StepPlan,
+    StepResult,
+)
+from warmfleet.workers.runner.prefixes import find_shared_spans
+from warmfleet.workers.runner.probes import probe_step
 
 
 class CpuRunner:
@@ -34,8 +41,10 @@ class CpuRunner:
         pool = aligned_zeros(shape, KV_TYPES[spec.kv_dtype])
         self._blocks: Bytes = pool.reshape(info.num_blocks, -1).view(np.uint8)
         self._threads = threads = Threads(num_threads)
-        self._model = Model(weights, pool, info.max_num_batched_tokens, threads, peers)
+        self._model = CpuModel(weights, pool, info.max_num_batched_tokens, threads, peers)
         self._sampler = Sampler(info.vocab_size, threads)
+        probe = probe_step(info, [1], [1], np.zeros((1, 1), np.int32))
+        find_shared_spans(probe, 1, min_keys=1, max_query_len=1, max_tokens=1)  # to compile it
 
     @property
     def info(self) -> RunnerInfo:
@@ -45,18 +54,13 @@ class CpuRunner:
         """May be called from any thread, also during a step."""
         self._threads.num_threads = num_threads
 
-    def run(self, plan: StepPlan) -> StepResult:
+    def launch(self, plan: StepPlan) -> Launch:
         self._check_bounds(plan)
         for source, target in plan.block_copies.tolist():
             self._blocks[target] = self._blocks[source]
-        wanted = plan.sampling.rows
-        if plan.scoring is not None:
-            wanted = np.concatenate([wanted, plan.scoring.rows])
         if len(plan.token_ids):
-            self._model.forward(plan, np.unique(wanted))
-        token_ids, logprobs = self._sample(plan.sampling)
-        scores = None if plan.scoring is None else self._score(plan.scoring)
-        return StepResult(token_ids, logprobs, scores)
+            self._model.forward(plan, plan.wanted_rows())
+        return FinishedLaunch(functools.partial(self._finish, plan))
 
     def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
         for row, block_id in enumerate(block_ids.tolist()):
@@ -73,41 +77,24 @@ class CpuRunner:
         assert _below(plan.block_tables, info.num_blocks)
         assert _below(plan.kv_slots, info.num_blocks * block_size)
         assert _below(plan.positions, plan.block_tables.shape[1] * block_size)
-        assert plan.sampling.edits is None or _below(plan.sampling.edits.token_ids, info.vocab_size)
+        assert not len(plan.carried)
         assert plan.scoring is None or _below(plan.scoring.target_ids, info.vocab_size)
 
-    def _sample(self, plan: SamplingPlan) -> tuple[Tokens, Logprobs | None]:
-        token_ids, parts = [np.zeros(0, np.int32)], []
-        for first in range(0, len(plan.rows), LOGIT_ROWS):
-            logits = self._model.logits(plan.rows[first : first + LOGIT_ROWS])
-            if logits is not None:
-                tokens, logprobs = self._sampler.sample(logits, plan, first)
-                token_ids.append(tokens)
-                parts += [logprobs] if logprobs else []
-        if plan.logprob_rows is None or not parts:
-            return np.concatenate(token_ids), None
-        # The parts come slice by slice, and the plan may name its rows in any order.
-        by_slice = np.argsort(plan.logprob_rows // LOGIT_ROWS, kind="stable")
-        return np.concatenate(token_ids), _join(parts, np.argsort(by_slice))
-
-    def _score(self, plan: ScoringPlan) -> Logprobs | None:
-        parts = []
-        for first in range(0, len(plan.rows), LOGIT_ROWS):
-            logits = self._model.logits(plan.rows[first : first + LOGIT_ROWS])
-            if logits is not None:
+    def _finish(self, plan: StepPlan, rules: LogitRules) -> StepResult:
+        assert rules.edits is None or _below(rules.edits.token_ids, self._info.vocab_size)
+        results = []
+        for sampling, its_rules in plan.sampling.parts(rules, LOGIT_ROWS):
+            if (logits := self._model.compute_logits(sampling.rows)) is not None:
+                results.append(self._sampler.sample(logits, sampling, its_rules))
+        for scoring in plan.scoring.parts(LOGIT_ROWS) if plan.scoring else ():
+            if (logits := self._model.compute_logits(scoring.rows)) is not None:
                 rows = np.arange(len(logits), dtype=np.int32)
-                targets = plan.target_ids[first : first + LOGIT_ROWS]
-                parts.append(self._sampler.score(logits, rows, targets, plan.num_top_logprobs))
-        return _join(parts, slice(None)) if parts else None
+                scores = self._sampler.score(
+                    logits, rows, scoring.target_ids, scoring.num_top_logprobs
+                )
+                results.append(StepResult(NO_TOKENS, scores=scores))
+        return StepResult.join(results)
 
 
 def _below(indices: NDArray[np.integer[Any]], limit: int) -> bool:
     return not indices.size or bool(indices.min() >= 0 and indices.max() < limit)
-
-
-def _join(parts: list[Logprobs], order: NDArray[np.intp] | slice) -> Logprobs:
-    return Logprobs(
-        np.concatenate([part.chosen for part in parts])[order],
-        np.concatenate([part.top_ids for part in parts])[order],
-        np.concatenate([part.top for part in parts])[order],
-    )

@@ -1,10 +1,9 @@
 """Picks tokens from logits, and reports log-probabilities. A task is one row."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Tokens, Words
 from warmfleet.messages.generation import Logprobs
@@ -22,7 +21,14 @@ from warmfleet.workers.cpu.simd import (
     where_less,
 )
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
-from warmfleet.workers.runner.plan import LogitEdits, SamplingPlan, TokenMasks
+from warmfleet.workers.runner.plan import (
+    NO_RULES,
+    LogitEdits,
+    LogitRules,
+    SamplingPlan,
+    StepResult,
+    TokenMasks,
+)
 
 _STRIDE = 4 * LANES  # a pass over a row takes four vectors a turn
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -73,25 +79,24 @@ class Sampler:
         nothing = np.zeros((0, vocab_size), np.float32)
         words = np.zeros(0, np.uint64)
         plan = SamplingPlan(_INTS, _FLOATS, _INTS, _FLOATS, _FLOATS, words, _INTS, _INTS)
-        self._draw = Cell(self._draw_arguments(nothing, plan, 0))
+        self._draw = Cell(self._draw_arguments(nothing, plan, NO_RULES))
         self._score = Cell(self._score_arguments(nothing, _INTS, _INTS, 0))
         scratch_floats = 2 * round_up(vocab_size, _STRIDE)
         self._run_draw = threads.program([KernelCall(_draw, self._draw)], scratch_floats)
         self._run_score = threads.program([KernelCall(_score, self._score)], scratch_floats)
 
     def sample(
-        self, logits: Floats, plan: SamplingPlan, first: int = 0
-    ) -> tuple[Tokens, Logprobs | None]:
-        """For the plan's sampled rows from `first` on, as many as `logits` has."""
-        arguments = self._draw_arguments(logits, plan, first)
+        self, logits: Floats, plan: SamplingPlan, rules: LogitRules = NO_RULES
+    ) -> StepResult:
+        arguments = self._draw_arguments(logits, plan, rules)
         self._draw.set(arguments)
         self._run_draw()
-        token_ids = arguments.token_ids
-        if plan.logprob_rows is None:
-            return token_ids, None
-        rows = plan.logprob_rows - first
-        rows = rows[(rows >= 0) & (rows < len(logits))]
-        return token_ids, self.score(logits, rows, token_ids[rows], plan.num_top_logprobs)
+        token_ids, rows = arguments.token_ids, plan.logprob_rows
+        if rows is None:
+            return StepResult(token_ids)
+        return StepResult(
+            token_ids, self.score(logits, rows, token_ids[rows], plan.num_top_logprobs)
+        )
 
     def score(self, logits: Floats, rows: Ints, target_ids: Tokens, num_top: int) -> Logprobs:
         arguments = self._score_arguments(logits, rows, target_ids, num_top)
@@ -99,13 +104,9 @@ class Sampler:
         self._run_score()
         return Logprobs(arguments.chosen, arguments.top_ids, arguments.top)
 
-    def _draw_arguments(self, logits: Floats, plan: SamplingPlan, first: int) -> _Draw:
-        def part(values: NDArray[Any], dtype: Any) -> NDArray[Any]:
-            return np.ascontiguousarray(values[first : first + len(logits)], dtype)
-
-        edits, masks = plan.edits or _NO_EDITS, plan.masks or _NO_MASKS
-        order = np.argsort(edits.rows, kind="stable")
-        starts = np.searchsorted(edits.rows[order], np.arange(first, first + len(logits) + 1))
+    def _draw_arguments(self, logits: Floats, plan: SamplingPlan, rules: LogitRules) -> _Draw:
+        edits, masks = rules.edits or _NO_EDITS, rules.masks or _NO_MASKS
+        starts = np.searchsorted(edits.rows, np.arange(len(logits) + 1))
         mask_of_row = np.full(len(plan.rows), -1, np.int32)
         mask_of_row[masks.rows] = np.arange(len(masks.rows))
         assert not len(masks.rows) or masks.bits.shape[1] == -(-self._vocab_size // 32)
@@ -114,18 +115,18 @@ class Sampler:
             stride=logits.shape[1],
             vocab_size=self._vocab_size,
             num_rows=len(logits),
-            temperatures=part(plan.temperatures, np.float32),
-            top_ks=part(plan.top_ks, np.int32),
-            top_ps=part(plan.top_ps, np.float32),
-            min_ps=part(plan.min_ps, np.float32),
-            seeds=part(plan.seeds, np.uint64),
-            choices=part(plan.choices, np.int32),
-            positions=part(plan.positions, np.int32),
+            temperatures=np.ascontiguousarray(plan.temperatures, np.float32),
+            top_ks=np.ascontiguousarray(plan.top_ks, np.int32),
+            top_ps=np.ascontiguousarray(plan.top_ps, np.float32),
+            min_ps=np.ascontiguousarray(plan.min_ps, np.float32),
+            seeds=np.ascontiguousarray(plan.seeds, np.uint64),
+            choices=np.ascontiguousarray(plan.choices, np.int32),
+            positions=np.ascontiguousarray(plan.positions, np.int32),
             edit_starts=starts.astype(np.int32),
-            edit_ids=edits.token_ids[order],
-            penalties=edits.penalties[order],
-            biases=edits.biases[order],
-            mask_of_row=part(mask_of_row, np.int32),
+            edit_ids=edits.token_ids,
+            penalties=edits.penalties,
+            biases=edits.biases,
+            mask_of_row=mask_of_row,
             mask_bits=np.ascontiguousarray(masks.bits),
             token_ids=np.zeros(len(logits), np.int32),
         )

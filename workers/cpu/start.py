@@ -6,9 +6,7 @@ from warmfleet.workers.models.weights import Fp8Target, Weights
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, cpu_blocks
-from warmfleet.workers.runner.startup import RankSetup, Started
-
-DEFAULT_BLOCK_SIZE = 16
+from warmfleet.workers.runner.startup import DEFAULT_BLOCK_SIZE, RankSetup, Started
 
 
 def start_cpu(setup: RankSetup) -> Started:
@@ -50,4 +48,4 @@ def start_cpu(setup: RankSetup) -> Started:
     torch.set_num_threads(1)  # It only pads and joins logits, and must not take others' cores.
     collectives = Collectives(setup.links, torch.device("cpu"), info.vocab_size)
     runner = CpuRunner(weights, info=info, num_threads=num_threads, peers=ArrayPeers(collectives))
-    return Started(runner, needs, leave_collectives=collectives.close)
+    return Started(runner, needs)

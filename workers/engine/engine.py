@@ -1,9 +1,11 @@
 """One worker's scheduler, cache and model, stepped by one thread."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeVar
 
 from warmfleet.cache.events import CacheEvents, digest_of
 from warmfleet.cache.host_tier import HostTier
@@ -18,21 +20,30 @@ from warmfleet.workers.engine.grammar import GrammarQueue, Grammars
 from warmfleet.workers.engine.invariants import check_invariants
 from warmfleet.workers.kv.leases import Lease, Leases
 from warmfleet.workers.kv.transfers import BlockMover, Transfers
-from warmfleet.workers.runner.base import Runner, RunnerBrokenError
-from warmfleet.workers.runner.plan import StepPlan, StepResult
+from warmfleet.workers.runner.base import Launch, Runner, RunnerBrokenError
+from warmfleet.workers.runner.plan import NO_RULES, StepPlan, StepResult
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.requests import Limits, check_submission
 from warmfleet.workers.scheduler.scheduler import Scheduler, warm_up
 from warmfleet.workers.scheduler.step import Step
 
+_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 # A step with this many prompt tokens takes much longer than one that decodes, and times a prefill.
 _LONG_PREFILL_TOKENS = 32
 
 
+class _StepFailedError(Exception):
+    """Its cause is what the runner raised."""
+
+
 class Engine:
-    """Not thread-safe: `EngineLoop` gives it a thread of its own."""
+    """Not thread-safe: `EngineLoop` gives it a thread of its own.
+
+    With a runner that finishes late, each step is launched before the one before it is collected,
+    so that the device always has work queued while Python plans, commits and delivers.
+    """
 
     def __init__(
         self,
@@ -48,7 +59,7 @@ class Engine:
         self.info = info = runner.info
         self.options = options
         self.wake: Callable[[], None] = lambda: None  # called by any thread: a step has work
-        self.is_busy = False  # whether the last step ran the model
+        self.is_busy = False  # whether the last call of `step` launched or collected one
         self._runner = runner
         self._clock = clock
         self._limits = Limits(
@@ -71,6 +82,8 @@ class Engine:
         )
         self._leases = Leases(self.pool, self._host_pool, self._ledger.unsettled)
         self._grammar_queue = GrammarQueue(grammars, lambda: self.wake())
+        self._launched: Launch | None = None  # sampled, and not yet collected
+        self._began_s = 0.0  # when the device came to the oldest step in flight
         self._prefill_rate, self._decode_rate = Rate(), Rate()
         self._num_computed_prompt_tokens = self._num_generated_tokens = 0
 
@@ -100,24 +113,28 @@ class Engine:
         self._transfers.abort_unwanted()
 
     def step(self, before_long_run: Callable[[], None] | None = None) -> StepOutput:
-        """Runs the model once, if anything can run. `before_long_run` may only `take_news`."""
+        """Launches a step and collects one, as far as it can. `before_long_run` may only
+        `take_news`.
+        """
         now_s = self._catch_up()
         step = self._scheduler.plan(now_s)
-        self.is_busy = step is not None
+        self.is_busy = bool(self._scheduler.in_flight)
         if not self._admission.transfers.num_offloading:
             self._admission.transfers.begin_offload()
         self._transfers.begin_ordered()
-        if step is None:
-            return self.take_output()
-        if before_long_run is not None and step.num_prompt_tokens >= _LONG_PREFILL_TOKENS:
+        if before_long_run and step and step.num_prompt_tokens >= _LONG_PREFILL_TOKENS:
             before_long_run()
-        output = self._run(step)
-        self._leases.tend(self._clock())
-        return output
+        if self.is_busy:
+            try:
+                self._run(step)
+            except _StepFailedError as failure:
+                self._undo(failure.__cause__)
+            self._leases.tend(self._clock())
+        return self.take_output()
 
     def take_output(self) -> StepOutput:
         """The refusals since the last step, for a caller who would not keep them for the next."""
-        return self._ledger.outbox.take()
+        return self._ledger.take_output()
 
     @property
     def idle_timeout_s(self) -> float | None:
@@ -204,6 +221,9 @@ class Engine:
             self.cancel(key)
         self._leases.revoke_all()
         self._grammar_queue.close()
+        if self._launched is not None:
+            with contextlib.suppress(Exception):
+                self._launched.result()
 
     def _refuse(self, failure: Failure) -> None:
         self._ledger.outbox.failures.append(failure)
@@ -224,26 +244,51 @@ class Engine:
                 )
         return now_s
 
-    def _run(self, step: Step) -> StepOutput:
-        began_s = self._clock()
+    def _run(self, step: Step | None) -> None:
+        earlier, self._launched = self._launched, None
+        if earlier is None:
+            self._began_s = self._clock()
         try:
-            result = self._runner.run(step.plan)
-            self._check(step.plan, result)
-        except RunnerBrokenError:
-            raise  # No request is at fault, and none can run here again.
-        except Exception as error:
-            _log.exception("A model step failed", extra={"num_sequences": len(step.slots)})
-            self._scheduler.undo(step, f"The model step failed: {type(error).__name__}: {error}")
-            self._transfers.abort_unwanted()
-            return self.take_output()
-        seconds, num_tokens = self._clock() - began_s, len(step.plan.token_ids)
+            launch = _attempt(self._runner.launch, step.plan) if step else None
+        except _StepFailedError:
+            self._collect(earlier)  # It does not depend on its successor.
+            raise
+        self._collect(earlier, successor=launch)
+        if launch is not None:
+            _attempt(launch.sample, self._scheduler.rules())
+            if self.info.finishes_late:
+                self._launched = launch
+            else:
+                self._collect(launch)
+
+    def _collect(self, launch: Launch | None, successor: Launch | None = None) -> None:
+        if launch is None:
+            return
+        step = self._scheduler.in_flight[0]
+        try:
+            result = _attempt(launch.result)
+            _attempt(self._check, step.plan, result)
+        except _StepFailedError:
+            if successor is not None:  # It must be over before its blocks are handed out again.
+                with contextlib.suppress(_StepFailedError):
+                    _attempt(successor.sample, NO_RULES)
+                    _attempt(successor.result)
+            raise
+        began_s, self._began_s = self._began_s, self._clock()
+        seconds, num_tokens = self._began_s - began_s, len(step.plan.token_ids)
         if step.num_prompt_tokens >= _LONG_PREFILL_TOKENS:
             self._prefill_rate.add(num_tokens, seconds)
         elif not step.num_prompt_tokens and num_tokens == len(step.slots):
             self._decode_rate.add(num_tokens, seconds)
+        self._scheduler.commit(result, self._prefill_rate.tokens_per_s)
         self._num_computed_prompt_tokens += step.num_prompt_tokens
-        self._num_generated_tokens += len(result.token_ids)
-        return self._scheduler.commit(step, result, self._prefill_rate.tokens_per_s)
+        self._num_generated_tokens += len(self._ledger.outbox.tokens[0])
+
+    def _undo(self, error: BaseException | None) -> None:
+        facts = {"num_sequences": len(self._scheduler.in_flight[0].slots)}
+        _log.error("A model step failed", exc_info=error, extra=facts)
+        self._scheduler.undo(f"The model step failed: {type(error).__name__}: {error}")
+        self._transfers.abort_unwanted()
 
     def _check(self, plan: StepPlan, result: StepResult) -> None:
         """A sampled token is the next step's input, where no kernel checks its bounds."""
@@ -251,3 +296,12 @@ class Engine:
             raise GenerationError("The runner did not sample one token for each row.")
         if not kernels.all_below(result.token_ids, self._limits.vocab_size):
             raise GenerationError("The runner sampled a token outside the vocabulary.")
+
+
+def _attempt(work: Callable[..., _T], *arguments: object) -> _T:
+    try:
+        return work(*arguments)
+    except RunnerBrokenError:
+        raise  # No request is at fault, and none can run here again.
+    except Exception as error:
+        raise _StepFailedError from error

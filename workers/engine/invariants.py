@@ -24,13 +24,16 @@ def check_invariants(
 ) -> None:
     _check_sequences(scheduler)
     slots = scheduler.admission.slots
-    held: set[int] = set(slots.pending_copies()[:, 0].tolist())
+    forks_copies = [slots.copies, *(step.copies for step in scheduler.in_flight)]
+    held = {int(pair[0]) for each in forks_copies for pair in each.values()}
     held_on_host: set[int] = set()
     writable: list[int] = []
     for sequence in slots.occupants.values():
         _check_slot(scheduler, pool, sequence)
-        held.update(slots.blocks_of(sequence).tolist())
-        writable += slots.blocks_of(sequence)[slots.num_sealed[sequence.slot] :].tolist()
+    for slot in _taken_slots(scheduler):
+        blocks = slots.tables[slot, : slots.num_blocks[slot]].tolist()
+        held.update(blocks)
+        writable += blocks[slots.num_sealed[slot] :]
     assert len(writable) == len(set(writable)), "two sequences may write one block"
     for copy in copies:
         held.update(copy.block_ids.tolist())
@@ -57,7 +60,7 @@ def _check_sequences(scheduler: Scheduler) -> None:
     assert admission.running == {s.slot: s for s in sequences if s.state is State.RUNNING}
     assert admission.slots.occupants == {s.slot: s for s in sequences if s.slot != NO_SLOT}
     assert (
-        admission.slots.num_vacant + len(admission.slots.occupants) == scheduler.limits.max_num_seqs
+        admission.slots.num_vacant + len(_taken_slots(scheduler)) == scheduler.limits.max_num_seqs
     )
     assert states.count(State.FORK) == sum(len(sequence.forks) for sequence in sequences)
     stops = [token_id for each in ledger.requests.values() for token_id in each.stop_token_ids]
@@ -69,9 +72,23 @@ def _check_sequences(scheduler: Scheduler) -> None:
 def _check_slot(scheduler: Scheduler, pool: BlockPool, sequence: Sequence) -> None:
     slots, block_size = scheduler.admission.slots, scheduler.limits.block_size
     row = slots.rows[sequence.slot]
-    assert row["num_computed"] < row["num_tokens"] <= row["max_len"]
+    assert row["num_unseen"] <= min(1, row["num_holds"])
+    assert row["num_computed"] < row["num_tokens"] + bool(row["num_holds"])
+    assert row["num_tokens"] <= row["max_len"]
     assert row["num_computed"] <= row["num_blocks"] * block_size
     if row["publishes"]:
-        sealed = slots.blocks_of(sequence)[: row["num_sealed"]]
-        assert pool.count_written(sealed) == len(sealed), "it counts on a block that is not written"
+        assert row["num_sealed"] <= row["num_hashed"] + bool(row["num_holds"])
+        sealed = slots.blocks_of(sequence)[: min(row["num_sealed"], row["num_hashed"])]
         assert (pool.hashes_of(sealed) == slots.chains[sequence.slot, 1 : 1 + len(sealed)]).all()
+        for step in scheduler.in_flight:
+            sealed = sealed[~np.isin(sealed, step.promised)]
+        assert pool.count_written(sealed) == len(sealed), "it counts on a block that is not written"
+
+
+def _taken_slots(scheduler: Scheduler) -> set[int]:
+    slots = scheduler.admission.slots
+    held = [slot for step in scheduler.in_flight for slot in step.held.tolist()]
+    assert (
+        np.bincount(np.array(held, int), minlength=len(slots.rows)) == slots.rows["num_holds"]
+    ).all()
+    return {*slots.occupants, *held}

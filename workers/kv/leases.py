@@ -39,7 +39,7 @@ class _Ask:
 
 
 class Leases:
-    """Call it between steps, when every hash in the device's pool is written."""
+    """Lends only what has been written: not what a step in flight has promised."""
 
     def __init__(
         self, device: BlockPool, host: BlockPool | None, unwritten: Mapping[RequestKey, Submission]
@@ -117,6 +117,8 @@ class Leases:
 
     def _find(self, hashes: Hashes) -> tuple[Bytes, Ints]:
         places = self._pools[DEVICE].find(hashes)
+        held = np.flatnonzero(places >= 0)
+        places[held[self._pools[DEVICE].count_written(places[held]) :]] = -1
         tiers = np.where(places < 0, HOST, DEVICE).astype(np.uint8)
         if (host := self._pools.get(HOST)) is not None:
             missing = np.flatnonzero(places < 0)

@@ -1,1 +1,1 @@
-"""The Llama family: its weights, their split over ranks, and the model in torch."""
+"""A file for each family of models, the operations that they are written in, and their weights."""

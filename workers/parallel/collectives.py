@@ -28,6 +28,7 @@ class Collectives:
         self._rank = group.rank
         self._widths = [len(Shard(rank, group.size).part(vocab_size)) for rank in range(group.size)]
         self._group: Any = _nccl(links, group) if device.type == "cuda" else _gloo(links, group)
+        links.on_leaving(self._abort)
 
     def all_reduce(self, values: Tensor) -> None:
         self._live().allreduce([values]).wait()
@@ -42,7 +43,7 @@ class Collectives:
             return None
         return torch.cat([p[:, :width] for p, width in zip(parts, self._widths, strict=True)], 1)
 
-    def close(self) -> None:
+    def _abort(self) -> None:
         """Drops the connections, which fails any collective that a peer waits in."""
         group, self._group = self._group, None
         if group is not None:

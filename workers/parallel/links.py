@@ -7,10 +7,11 @@ import contextlib
 import hashlib
 import hmac
 import json
-import selectors
+import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +64,8 @@ class Links:
         self.rank, self.size = (group.rank, group.size) if group else (0, 1)
         self._sockets: list[socket.socket] = []
         self._closing = False
+        self._leavers: list[Callable[[], None]] = []
+        self._leaving = threading.Lock()
         if group and group.size > 1:
             join = _connect if group.rank else _accept
             self._sockets = join(group, time.monotonic() + timeout_s)
@@ -73,6 +76,15 @@ class Links:
             for name, value in _KEEPALIVE.items():
                 if hasattr(socket, name):
                     link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        if self._sockets:
+            copies = [link.dup() for link in self._sockets]  # A copy outlives `close`.
+            threading.Thread(
+                target=self._watch, args=(copies,), name="rank-watch", daemon=True
+            ).start()
+
+    def on_leaving(self, leave: Callable[[], None]) -> None:
+        """Calls it once, from any thread, when the group ends. The last one given goes first."""
+        self._leavers.append(leave)
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's value (as JSON carries it), in rank order. All ranks must call it."""
@@ -96,23 +108,6 @@ class Links:
         """The next message from rank 0."""
         return _receive(self._sockets[0])
 
-    def close_when_one_closes(self) -> None:
-        """For rank 0, once the others have nothing more to say: passes a death on to them all."""
-        selector = selectors.DefaultSelector()
-        for link in self._sockets:
-            selector.register(link.dup(), selectors.EVENT_READ)  # A copy outlives `close`.
-
-        def watch() -> None:
-            with selector:
-                selector.select()
-                if not self._closing:  # Else the first to leave would cut off the others' farewell.
-                    self.close()
-                for key in list(selector.get_map().values()):
-                    assert isinstance(key.fileobj, socket.socket)
-                    key.fileobj.close()
-
-        threading.Thread(target=watch, name="rank-watch", daemon=True).start()
-
     def close(self, farewell: bytes | None = None) -> None:
         self._closing = True
         if farewell is not None:
@@ -122,6 +117,25 @@ class Links:
             with contextlib.suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
             link.close()
+        self._leave()
+
+    def _watch(self, links: list[socket.socket]) -> None:
+        """Frees this rank from any collective that a lost one will never join."""
+        hang_ups = select.poll()
+        for link in links:
+            hang_ups.register(link, select.POLLRDHUP)
+        hang_ups.poll()
+        for link in links:
+            link.close()
+        if self.rank:
+            self._leave()  # Its link stays open, for a farewell that it has yet to read.
+        elif not self._closing:  # Else the first to leave would cut off the others' farewell.
+            self.close()  # which passes the death on
+
+    def _leave(self) -> None:
+        with self._leaving:
+            while self._leavers:
+                self._leavers.pop()()
 
 
 def _hello(group: RankGroup, rank: int) -> bytes:

@@ -11,22 +11,22 @@ import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.workers.parallel.links import Links, RankLostError
-from warmfleet.workers.runner.base import Runner, RunnerInfo
+from warmfleet.workers.runner.base import Launch, Runner, RunnerInfo
 from warmfleet.workers.runner.plan import (
-    LogitEdits,
+    NO_RULES,
+    LogitRules,
     SamplingPlan,
     ScoringPlan,
     StepPlan,
     StepResult,
-    TokenMasks,
 )
 
 _GOODBYE = b""
 
 
 class _Rank:
-    def __init__(self, local: Runner, links: Links, leave_collectives: Callable[[], None]) -> None:
-        self._local, self._links, self._leave_collectives = local, links, leave_collectives
+    def __init__(self, local: Runner, links: Links) -> None:
+        self._local, self._links = local, links
 
     @property
     def info(self) -> RunnerInfo:
@@ -47,52 +47,62 @@ class _Rank:
         try:
             yield
         except BaseException as error:
-            self._leave()
+            self._links.close()
             if isinstance(error, RankLostError) or not isinstance(error, Exception):
                 raise
             raise RankLostError(
                 f"A step failed on rank {self._links.rank}, which ends its worker: {error}"
             ) from error
 
-    def _leave(self) -> None:
-        self._links.close()
-        self._leave_collectives()
-
 
 class Leader(_Rank):
-    def run(self, plan: StepPlan) -> StepResult:
+    def launch(self, plan: StepPlan) -> Launch:
         with self._in_step():
             self._links.send(encode_plan(plan))
-            return self._local.run(plan)
+            return _LeaderLaunch(self._local.launch(plan), self._in_step)
 
     def close(self) -> None:
         """Makes `follow` return on the other ranks. No step may be running."""
         self._links.close(_GOODBYE)
-        self._leave_collectives()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _LeaderLaunch:
+    local: Launch
+    in_step: Callable[[], contextlib.AbstractContextManager[None]]
+
+    def sample(self, rules: LogitRules) -> None:
+        with self.in_step():
+            self.local.sample(rules)
+
+    def result(self) -> StepResult:
+        with self.in_step():
+            return self.local.result()
 
 
 class Follower(_Rank):
-    def run(self, plan: StepPlan) -> StepResult:
+    def launch(self, plan: StepPlan) -> Launch:
         raise AssertionError("Only rank 0 plans steps.")
 
     def follow(self) -> None:
         """Runs rank 0's plans until it closes. Raises `RankLostError` when any rank dies."""
+        earlier = None
         with self._in_step():
             while (message := self._links.receive()) != _GOODBYE:
-                self._local.run(decode_plan(message))
-        self._leave()
+                launch = self._local.launch(decode_plan(message))
+                launch.sample(NO_RULES)  # It only hands its logits to rank 0, which has the rules.
+                if earlier is not None:
+                    earlier.result()
+                earlier = launch
+        self._links.close()
 
 
-_PARTS = {
-    "sampling": SamplingPlan,
-    "scoring": ScoringPlan,
-    "edits": LogitEdits,
-    "masks": TokenMasks,
-}
+_PARTS = {"sampling": SamplingPlan, "scoring": ScoringPlan}
 _ALIGNMENT = 8
 
 
 def encode_plan(plan: StepPlan) -> bytes:
+    """The arrays as they are, then a JSON outline."""
     data = bytearray()
 
     def outline(value: Any) -> Any:

@@ -1,11 +1,12 @@
 """What an engine needs from a device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.core.spec import FleetSpec
-from warmfleet.workers.runner.plan import StepPlan, StepResult
+from warmfleet.workers.runner.plan import NO_RULES, LogitRules, StepPlan, StepResult
 
 
 class RunnerBrokenError(Exception):
@@ -22,14 +23,38 @@ class RunnerInfo:
     block_bytes: int  # keys and values of one block, over all layers, on this rank
     max_num_batched_tokens: int
     description: str  # device, dtype and back end, for people
+    finishes_late: bool = False  # `launch` returns while the step runs, so steps can overlap
+
+
+class Launch(Protocol):
+    """A step whose model is running or has run. A call that raises leaves nothing running."""
+
+    def sample(self, rules: LogitRules) -> None:
+        """Call it once, before the next step is launched."""
+
+    def result(self) -> StepResult:
+        """Waits for the step. The next one may have been launched."""
+
+
+class FinishedLaunch:
+    """For a runner that has done its work when a call returns."""
+
+    def __init__(self, sample: Callable[[LogitRules], StepResult]) -> None:
+        self._sample = sample
+
+    def sample(self, rules: LogitRules) -> None:
+        self._result = self._sample(rules)
+
+    def result(self) -> StepResult:
+        return self._result
 
 
 class Runner(Protocol):
     @property
     def info(self) -> RunnerInfo: ...
 
-    def run(self, plan: StepPlan) -> StepResult:
-        """Runs one step. The GIL is released for most of it."""
+    def launch(self, plan: StepPlan) -> Launch:
+        """Starts the model. Steps run in the order of their launches, mostly without the GIL."""
 
     def set_num_threads(self, num_threads: int) -> None:
         """From the next step on. Any thread may call it. A GPU ignores it."""
@@ -37,8 +62,15 @@ class Runner(Protocol):
     def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
         """Copies this rank's part of blocks to `out`, [blocks, block_bytes].
 
-        Like `write_blocks`, it may be called from another thread during a step, on blocks that the
-        step does not write.
+        Like `write_blocks`, it may be called from another thread during a step, on blocks that no
+        running step writes.
         """
 
     def write_blocks(self, block_ids: BlockIds, data: Bytes) -> None: ...
+
+
+def run_step(runner: Runner, plan: StepPlan, rules: LogitRules = NO_RULES) -> StepResult:
+    """One step by itself."""
+    launch = runner.launch(plan)
+    launch.sample(rules)
+    return launch.result()

@@ -52,10 +52,8 @@ def start_runner(options: EngineOptions, share: MachineShare, ranks: RankGroup |
         raise
     if links.size == 1:
         return started
-    if links.rank == 0:
-        links.close_when_one_closes()
     role = Follower if links.rank else Leader
-    return replace(started, runner=role(started.runner, links, started.leave_collectives))
+    return replace(started, runner=role(started.runner, links))
 
 
 def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
@@ -88,8 +86,8 @@ def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> St
     setup = RankSetup(options, checkpoint, fingerprint(checkpoint), max_model_len, share, links)
     # Each start imports its own libraries, which take seconds.
     if num_gpus:
-        from warmfleet.workers.runner.device import Gpu
-        from warmfleet.workers.runner.start_gpu import start_gpu
+        from warmfleet.workers.gpu.device import Gpu
+        from warmfleet.workers.gpu.start import start_gpu
 
         return start_gpu(setup, Gpu(links.rank % num_gpus))
     from warmfleet.workers.cpu.start import start_cpu

@@ -13,19 +13,18 @@ import torch
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ModelError, WarmfleetError
 from warmfleet.core.options import EngineOptions
-from warmfleet.workers.attention.plain import PlainAttention
 from warmfleet.workers.gpu.driver import count_gpus
-from warmfleet.workers.models.llama import Llama
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.parallel.links import RankGroup, listen
 from warmfleet.workers.parallel.ranks import Follower, Leader
-from warmfleet.workers.runner.base import Runner
+from warmfleet.workers.runner.base import Runner, run_step
 from warmfleet.workers.runner.build import build_runner, check_model, start_runner
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.machine import MachineShare, host_memory
 from warmfleet.workers.runner.probes import probe_step
-from warmfleet.workers.runner.selfcheck import relative_error
+from warmfleet.workers.runner.reference import PlainKernels
 from warmfleet.workers.runner.startup import Check, Started
+from warmfleet.workers.runner.torch_model import TorchModel
 from warmfleet.workers.runner.torch_runner import TorchRunner
 
 _log = logging.getLogger(__name__)
@@ -55,14 +54,14 @@ def _compare(runner: Runner, weights: Weights) -> Check:
     length = min(40, info.spec.max_model_len, info.num_blocks * block_size)
     length = min(length, info.max_num_batched_tokens + 1)
     tables = np.arange(-(-length // block_size), dtype=np.int32)[None, ::-1].copy()
-    model = Llama(weights, device.where, torch.float32)
-    reference = TorchRunner(model, PlainAttention(), device, replace(info, num_blocks=tables.size))
+    model = TorchModel(weights, device.where, torch.float32, length)
+    reference = TorchRunner(PlainKernels(model, device), replace(info, num_blocks=tables.size), 1)
     errors = []
     for query_len, context_len in ((max(1, length - 1),) * 2, (1, length)):
         plan = probe_step(info, [query_len], [context_len], tables)
-        found, expected = runner.run(plan).logprobs, reference.run(plan).logprobs
+        found, expected = run_step(runner, plan).logprobs, run_step(reference, plan).logprobs
         assert found is not None and expected is not None
-        errors.append(relative_error(found.top, expected.top))
+        errors.append(np.linalg.norm(found.top - expected.top) / np.linalg.norm(expected.top))
     tolerance = _FP8_TOLERANCE if weights.is_fp8 else _TOLERANCES[info.spec.kv_dtype]
     return Check.of(_NAME, float(np.max(errors)), tolerance)
 

@@ -1,9 +1,16 @@
 """One model step as flat arrays, and its result. Nothing here knows a device."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from warmfleet.core.arrays import BlockIds, Floats, Ints, Longs, Tokens, Words
 from warmfleet.messages.generation import Logprobs
+
+NO_TOKENS: Tokens = np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +20,7 @@ class LogitEdits:
     `logit = (logit / penalty if logit > 0 else logit * penalty) + bias`
     """
 
-    rows: Ints  # into the sampled rows
+    rows: Ints  # into the sampled rows, ascending
     token_ids: Tokens
     penalties: Floats
     biases: Floats  # may be -inf
@@ -23,8 +30,19 @@ class LogitEdits:
 class TokenMasks:
     """Bit `t % 32` of word `t // 32` is set where token `t` is allowed."""
 
-    rows: Ints  # into the sampled rows
+    rows: Ints  # into the sampled rows, ascending
     bits: Ints  # [rows, ceil(vocabulary / 32)]
+
+
+@dataclass(frozen=True, slots=True)
+class LogitRules:
+    """What depends on a sequence's last token, and so is known later than the step's plan."""
+
+    edits: LogitEdits | None = None
+    masks: TokenMasks | None = None
+
+
+NO_RULES = LogitRules()
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +60,38 @@ class SamplingPlan:
     seeds: Words
     choices: Ints
     positions: Ints  # of the token being sampled
-    edits: LogitEdits | None = None
-    masks: TokenMasks | None = None
-    logprob_rows: Ints | None = None  # into the sampled rows
+    logprob_rows: Ints | None = None  # into the sampled rows, ascending
     num_top_logprobs: int = 0
+
+    def parts(self, rules: LogitRules, size: int) -> Iterator[tuple["SamplingPlan", LogitRules]]:
+        """Of at most `size` rows each, since each row's logits are as wide as the vocabulary."""
+        if 0 < len(self.rows) <= size:
+            yield self, rules
+            return
+        columns = [getattr(self, each.name) for each in fields(self)[:8]]
+        edits, masks = rules.edits, rules.masks
+        for start in range(0, len(self.rows), size):
+            scored = _within(start, size, self.logprob_rows)
+            edited = edits and _within(
+                start, size, edits.rows, edits.token_ids, edits.penalties, edits.biases
+            )
+            masked = masks and _within(start, size, masks.rows, masks.bits)
+            part: list[Any] = [column[start : start + size] for column in columns]
+            part += [scored[0] if scored else None, self.num_top_logprobs]
+            yield (
+                SamplingPlan(*part),
+                LogitRules(
+                    LogitEdits(*edited) if edited else None, TokenMasks(*masked) if masked else None
+                ),
+            )
+
+
+def _within(start: int, size: int, rows: Ints | None, *columns: NDArray[Any]) -> list[Any]:
+    """The entries of `size` rows from `start`, numbered from there; nothing if there is none."""
+    if rows is None:
+        return []
+    run = slice(*np.searchsorted(rows, (start, start + size)))
+    return [rows[run] - start, *(each[run] for each in columns)] if len(rows[run]) else []
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,13 +102,16 @@ class ScoringPlan:
     target_ids: Tokens
     num_top_logprobs: int
 
+    def parts(self, size: int) -> Iterator["ScoringPlan"]:
+        for start in range(0, len(self.rows), size):
+            run = slice(start, start + size)
+            yield ScoringPlan(self.rows[run], self.target_ids[run], self.num_top_logprobs)
+
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
-    """Valid until the next step is planned: the arrays may be views of the scheduler's own.
-
-    Each layer writes the keys and values of the whole step before its attention reads any, so one
-    sequence may read a block that another fills in the same step.
+    """Each layer writes the keys and values of the whole step before its attention reads any, so
+    one sequence may read a block that another fills in the same step.
     """
 
     token_ids: Tokens  # [tokens], each sequence's run after the other
@@ -74,6 +123,14 @@ class StepPlan:
     block_copies: BlockIds  # [copies, 2]: (from, to), made before the model runs
     sampling: SamplingPlan
     scoring: ScoringPlan | None = None
+    # [count, 2]: a token of this step that the host has not seen, and the row that samples it in
+    # the step before. Only a runner that finishes late gets any.
+    carried: Ints = field(default_factory=lambda: np.zeros((0, 2), np.int32))
+
+    def wanted_rows(self) -> Ints:
+        """The tokens whose logits are needed, ascending."""
+        scored = () if self.scoring is None else (self.scoring.rows,)
+        return np.unique(np.concatenate([self.sampling.rows, *scored]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,3 +138,19 @@ class StepResult:
     token_ids: Tokens  # one for each of `sampling.rows`
     logprobs: Logprobs | None = None  # one position for each of `sampling.logprob_rows`
     scores: Logprobs | None = None  # one position for each of `scoring.rows`
+
+    @staticmethod
+    def join(parts: Sequence["StepResult"]) -> "StepResult":
+        """The results of a plan's parts, as the whole plan's."""
+        if len(parts) == 1:
+            return parts[0]
+        return StepResult(
+            np.concatenate([NO_TOKENS, *(part.token_ids for part in parts)]),
+            _join_logprobs([part.logprobs for part in parts if part.logprobs]),
+            _join_logprobs([part.scores for part in parts if part.scores]),
+        )
+
+
+def _join_logprobs(parts: list[Logprobs]) -> Logprobs | None:
+    columns = zip(*((part.chosen, part.top_ids, part.top) for part in parts), strict=True)
+    return Logprobs(*map(np.concatenate, columns)) if parts else None

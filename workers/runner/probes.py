@@ -7,8 +7,15 @@ import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.workers.runner.base import RunnerInfo
-from warmfleet.workers.runner.plan import SamplingPlan, ScoringPlan, StepPlan, TokenMasks
+from warmfleet.workers.runner.plan import (
+    LogitRules,
+    SamplingPlan,
+    ScoringPlan,
+    StepPlan,
+    TokenMasks,
+)
 
+PROBED_POSITIONS = 4096  # that start-up checks may use, whatever the model's limit
 _NUM_TOP = 20
 
 
@@ -49,7 +56,7 @@ def probe_step(
     )
 
 
-def largest_step(info: RunnerInfo, max_num_seqs: int) -> StepPlan:
+def largest_step(info: RunnerInfo, max_num_seqs: int) -> tuple[StepPlan, LogitRules]:
     """The full token budget, the longest context and every sampling feature, all in block 0."""
     longest = info.spec.max_model_len
     num_tokens = min(info.max_num_batched_tokens, max_num_seqs * longest)
@@ -62,7 +69,7 @@ def largest_step(info: RunnerInfo, max_num_seqs: int) -> StepPlan:
         plan.sampling,
         temperatures=np.ones(count, np.float32),
         top_ps=np.full(count, 0.9, np.float32),
-        masks=TokenMasks(rows, np.full((count, -(-info.vocab_size // 32)), -1, np.int32)),
     )
+    masks = TokenMasks(rows, np.full((count, -(-info.vocab_size // 32)), -1, np.int32))
     scoring = ScoringPlan(np.arange(num_tokens, dtype=np.int32), plan.token_ids, _NUM_TOP)
-    return replace(plan, sampling=sampling, scoring=scoring)
+    return replace(plan, sampling=sampling, scoring=scoring), LogitRules(masks=masks)

@@ -1,7 +1,8 @@
 """What starting a runner works from, and what it finds out, on any device."""
 
+import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from warmfleet.checkpoint import Checkpoint
 from warmfleet.core.errors import StartupError
@@ -9,9 +10,13 @@ from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.workers.models.shard import Shard
 from warmfleet.workers.parallel.links import Links
-from warmfleet.workers.runner.base import Runner
+from warmfleet.workers.runner.base import Runner, RunnerBrokenError
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.memory import MemoryNeeds
+
+_log = logging.getLogger(__name__)
+
+DEFAULT_BLOCK_SIZE = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +62,72 @@ class Check:
         return cls(name, error <= tolerance, f"error {error:.2g}, limit {tolerance:.2g}")
 
 
+class SelfCheck:
+    """Falls back loudly from what is wrong. All ranks make each choice together."""
+
+    def __init__(self, links: Links, fatal: tuple[type[Exception], ...] = ()) -> None:
+        """No fallback would get past the errors `fatal`."""
+        self.checks: list[Check] = []
+        self._links = links
+        self._fatal: tuple[type[Exception], ...] = (RunnerBrokenError, *fatal)
+
+    def agree(self, is_true_here: bool) -> bool:
+        return all(self._links.share(is_true_here))
+
+    def allows(self, name: str, refusal: str | None) -> bool:
+        if refusal := self._first_objection(refusal):
+            self.checks.append(Check(name, None, refusal))
+        return not refusal
+
+    def passes(
+        self,
+        name: str,
+        measure: Callable[[], float],
+        tolerance: float,
+        fallback: str,
+        has_collectives: bool = False,
+    ) -> bool:
+        try:
+            check = Check.of(name, measure(), tolerance)
+        except self._fatal:
+            raise
+        except Exception as error:  # A kernel library can raise anything.
+            check = Check(name, False, _describe(error))
+            if has_collectives and self._links.size > 1:  # The other ranks may be waiting in one.
+                raise StartupError(
+                    f"The check of {name} failed on rank {self._links.rank}: {check.detail}"
+                ) from error
+        if failure := self._first_objection(None if check.passed else check.detail):
+            check = Check(name, False, failure)
+            _log.warning("The start-up check of %s FAILED (%s), so %s.", name, failure, fallback)
+        self.checks.append(check)
+        return not failure
+
+    def is_faster(self, measure: Callable[[], tuple[float, float]]) -> bool:
+        """Of what has just passed. `measure` gives a step's seconds with it and without."""
+        try:
+            with_s, without_s = measure()
+            is_faster = with_s < without_s
+            detail = f"a step takes {with_s * 1e3:.3g} ms with it and {without_s * 1e3:.3g} without"
+        except self._fatal:
+            raise
+        except Exception as error:
+            is_faster, detail = False, f"it could not be timed ({_describe(error)})"
+        is_faster, check = self.agree(is_faster), self.checks.pop()
+        detail = f"{check.detail}; {'used' if is_faster else 'not used'}: {detail}"
+        self.checks.append(replace(check, detail=detail))
+        return is_faster
+
+    def _first_objection(self, objection: str | None) -> str | None:
+        return next(filter(None, self._links.share(objection)), None)
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
 @dataclass(frozen=True, slots=True)
 class Started:
     runner: Runner
     memory: MemoryNeeds
     checks: tuple[Check, ...] = ()
-    leave_collectives: Callable[[], None] = lambda: None

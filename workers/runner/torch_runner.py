@@ -1,138 +1,154 @@
-"""Runs step plans through the torch model."""
+"""Runs step plans on a torch device, with the kernels that it is given. Only a result waits."""
 
-import functools
-from collections.abc import Callable
+import itertools
+import threading
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from warmfleet.core.arrays import BlockIds, Bytes
+from warmfleet.core.arrays import BlockIds, Bytes, Ints
 from warmfleet.messages.generation import Logprobs
-from warmfleet.workers.attention.base import AttentionBackend
-from warmfleet.workers.attention.step import plan_attention
-from warmfleet.workers.models.llama import Llama, ModelInputs
-from warmfleet.workers.runner.base import RunnerInfo
-from warmfleet.workers.runner.device import Device
-from warmfleet.workers.runner.graphs import DecodeGraphs
-from warmfleet.workers.runner.plan import StepPlan, StepResult
-from warmfleet.workers.runner.prefix_groups import find_prefix_groups
-from warmfleet.workers.runner.sampling import ROWS_AT_ONCE, StepSampler, logprobs
-from warmfleet.workers.runner.staging import Stager
+from warmfleet.workers.runner.base import Launch, RunnerInfo
+from warmfleet.workers.runner.plan import NO_TOKENS, LogitRules, StepPlan, StepResult
+from warmfleet.workers.runner.reference import DeviceState, PlainKernels
+from warmfleet.workers.runner.torch_model import TorchModel
 
 KV_LAYOUT = "layer,kv,token,head,dim"
+LOGIT_ROWS = 512  # logits exist for this many rows at a time
+COPY_BYTES = 32 << 20  # of blocks that are copied at a time, or one block
 
-# Bytes of keys and values that shared prefixes must save a layer from reading, to pay for a second
-# call and a merge, or for leaving the graphs. From launch costs and bandwidth; not tuned on a GPU.
-SHARING_PAYS_BYTES = 32 << 20
-SHARING_BEATS_GRAPH_BYTES = 512 << 20
-# A longer chunk of a prompt is bound by arithmetic, and gains nothing from fewer reads.
-_MAX_SHARING_QUERY_LEN = 64
-COPY_BYTES = 64 << 20  # the most device memory that one copy of blocks takes
+
+def new_state(model: TorchModel, info: RunnerInfo, max_num_seqs: int) -> DeviceState:
+    config = model.config
+    block = (info.spec.block_size, config.num_kv_heads, config.head_size)
+    # Zeros, because flash-attn multiplies the unused end of a block by 0.
+    pool = model.embedding.new_zeros((config.num_layers, 2, info.num_blocks, *block))
+    return DeviceState(pool, pool.new_zeros(max_num_seqs, dtype=torch.int32))
 
 
 class TorchRunner:
-    def __init__(
-        self, model: Llama, backend: AttentionBackend, device: Device, info: RunnerInfo
-    ) -> None:
+    def __init__(self, kernels: PlainKernels, info: RunnerInfo, max_num_seqs: int) -> None:
         self.info = info
-        self.graphs: DecodeGraphs | None = None
-        self._model, self._backend, self._device = model, backend, device
-        self._stager = Stager(device)
-        config = model.config
-        block = (info.spec.block_size, config.num_kv_heads, config.head_size)
-        # Zeros, because kernels multiply the unused end of a block by 0. The last block is spare.
-        shape = (config.num_layers, 2, info.num_blocks + 1, *block)
-        self.pool = torch.zeros(shape, dtype=model.dtype, device=device.where)
-        self._token_bytes = self.pool[0, :, 0, 0].nbytes
-        self._blocks = self.pool.view(torch.uint8).flatten(0, 1).flatten(2).transpose(0, 1)
+        self.kernels = kernels
+        self._device = device = kernels.device
+        self.state = new_state(kernels.model, info, max_num_seqs)
+        self._blocks = self.state.pool.flatten(0, 1).flatten(2).view(torch.int32).transpose(0, 1)
+        self._part_blocks = max(1, COPY_BYTES // self._blocks[0].nbytes)
+        # While one is filled or emptied by the host, the other is on the bus.
+        self._buffers = [
+            device.host_buffer(self._part_blocks * self._blocks[0].nbytes) for _ in "ab"
+        ]
+        self._buffers_lock = threading.Lock()
+        device.mark()()  # Copies are not ordered after the zeros.
 
-    @torch.inference_mode()
-    def run(self, plan: StepPlan) -> StepResult:
+    def launch(self, plan: StepPlan) -> Launch:
         with self._device.stepping():
-            put, scoring = self._stager.put, plan.scoring
-            num_sampled = len(plan.sampling.rows)
-            wanted = np.concatenate([plan.sampling.rows, *([scoring.rows] if scoring else [])])
-            rows = put(wanted if len(wanted) else np.zeros(1, np.int32))
-            forward = self._stage_model(plan)
-            sampler = StepSampler(plan.sampling, put)
-            targets = put(scoring.target_ids) if scoring else None
-            copies = put(plan.block_copies) if len(plan.block_copies) else None
-            self._stager.flush()
-
-            if copies is not None:
-                for part in self._parts(len(copies)):
-                    self.pool[:, :, copies[part, 1]] = self.pool[:, :, copies[part, 0]]
-            hidden = forward(rows)
-            logits = self._model.logits(hidden[:num_sampled]) if num_sampled else None
-            result = StepResult(np.zeros(0, np.int32)) if logits is None else sampler(logits)
-            if scoring is None or targets is None:
-                return result
-            scores = self._score(hidden[num_sampled:], targets, scoring.num_top_logprobs)
-            return StepResult(result.token_ids, result.logprobs, scores)
+            for part in self._parts(len(plan.block_copies)):
+                (pairs,) = self._device.upload(plan.block_copies[part])
+                self._blocks[pairs[:, 1]] = self._blocks[pairs[:, 0]]
+            wanted = plan.wanted_rows()
+            wanted = wanted if len(wanted) else np.zeros(1, np.int32)  # No kernel takes no rows.
+            return _TorchLaunch(self, plan, wanted, self.kernels.forward(plan, wanted, self.state))
 
     def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
-        with self._device.copying():
-            for part in self._parts(len(block_ids)):
-                blocks = self._blocks[self._index(block_ids[part])]
-                torch.from_numpy(out[part]).view(blocks.shape).copy_(blocks)
+        arriving: list[tuple[Callable[[], None], slice, Tensor]] = []
+
+        def take_oldest() -> None:
+            wait, part, buffer = arriving.pop(0)
+            wait()
+            out[part] = buffer.flatten(1).view(torch.uint8).numpy()
+
+        with self._buffers_lock, self._device.copying():
+            for part, index, buffer in self._transfers(block_ids):
+                buffer.copy_(self._blocks[index], non_blocking=True)
+                arriving.append((self._device.mark(), part, buffer))
+                if len(arriving) == len(self._buffers):
+                    take_oldest()
+            while arriving:
+                take_oldest()
 
     def write_blocks(self, block_ids: BlockIds, data: Bytes) -> None:
-        with self._device.copying():
-            for part in self._parts(len(block_ids)):
-                blocks = torch.from_numpy(np.require(data[part], requirements=["C", "W"]))
-                blocks = blocks.to(self._device.where).view(-1, *self._blocks.shape[1:])
-                self._blocks[self._index(block_ids[part])] = blocks
+        leaving: list[Callable[[], None]] = []
+        with self._buffers_lock, self._device.copying():
+            for part, index, buffer in self._transfers(block_ids):
+                if len(leaving) == len(self._buffers):
+                    leaving.pop(0)()
+                buffer.flatten(1).view(torch.uint8).numpy()[...] = data[part]
+                self._blocks[index] = buffer.to(self._device.where, non_blocking=True)
+                leaving.append(self._device.mark())
 
     def set_num_threads(self, num_threads: int) -> None:
         """A GPU's steps are launched by one thread."""
 
-    def _index(self, block_ids: BlockIds) -> Tensor:
-        return torch.from_numpy(block_ids.astype(np.int64)).to(self._device.where)
+    def _transfers(self, block_ids: BlockIds) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Parts of `block_ids`, each with its ids on the device and the next buffer in turn."""
+        for part, buffer in zip(self._parts(len(block_ids)), itertools.cycle(self._buffers)):
+            (index,) = self._device.upload(block_ids[part])
+            yield (
+                part,
+                index,
+                buffer.view(torch.int32).view(-1, *self._blocks.shape[1:])[: len(index)],
+            )
 
     def _parts(self, num_blocks: int) -> list[slice]:
-        step = max(1, COPY_BYTES // self.info.block_bytes)
+        step = self._part_blocks
         return [slice(start, start + step) for start in range(0, num_blocks, step)]
 
-    def _stage_model(self, plan: StepPlan) -> Callable[[Tensor], Tensor]:
-        put, block_size = self._stager.put, self.info.spec.block_size
-        groups = find_prefix_groups(
-            plan.block_tables,
-            plan.context_lens,
-            plan.query_starts,
-            block_size,
-            min_saved_tokens=block_size,
-            max_query_len=_MAX_SHARING_QUERY_LEN,
-        )
-        saved_blocks = sum((len(group.sequences) - 1) * group.num_blocks for group in groups)
-        saved_bytes = saved_blocks * block_size * self._token_bytes
-        if self.graphs and self.graphs.fits(plan) and saved_bytes < SHARING_BEATS_GRAPH_BYTES:
-            return self.graphs.stage(plan, put)
-        attention = plan_attention(
-            self._backend,
-            plan.query_starts,
-            plan.context_lens,
-            plan.block_tables,
-            block_size,
-            groups if saved_bytes >= SHARING_PAYS_BYTES else [],
-            put,
-        )
-        inputs = ModelInputs(
-            put(plan.token_ids), put(plan.positions), put(plan.kv_slots), attention
-        )
-        return functools.partial(self._model.forward, inputs, self.pool)
 
-    def _score(self, hidden: Tensor, targets: Tensor, num_top: int) -> Logprobs | None:
-        parts = []
-        for start in range(0, len(targets), ROWS_AT_ONCE):
-            rows = slice(start, min(start + ROWS_AT_ONCE, len(targets)))
-            logits = self._model.logits(hidden[rows])
-            if logits is not None:
-                parts.append(logprobs(logits, targets[rows], num_top))
-        if not parts:
-            return None
+class _TorchLaunch:
+    def __init__(self, runner: TorchRunner, plan: StepPlan, wanted: Ints, hidden: Tensor) -> None:
+        self._kernels, self._device = runner.kernels, runner.kernels.device
+        self._sampled = runner.state.sampled
+        self._plan, self._wanted = plan, wanted
+        self._hidden: Tensor | None = hidden
+
+    def sample(self, rules: LogitRules) -> None:
+        with self._device.stepping():
+            self._parts = [*self._sample(rules), *self._score()]
+            self._wait, self._hidden = self._device.mark(), None
+
+    def result(self) -> StepResult:
+        with self._device.stepping():
+            self._wait()
+        return StepResult.join(self._parts)
+
+    def _sample(self, rules: LogitRules) -> Iterator[StepResult]:
+        kernels, device, sampling = self._kernels, self._device, self._plan.sampling
+        for index, (part, its_rules) in enumerate(sampling.parts(rules, LOGIT_ROWS)):
+            tokens = self._sampled[index * LOGIT_ROWS :][: len(part.rows)]
+            if (logits := self._logits(part.rows)) is None:
+                tokens.zero_()
+            else:
+                kernels.sample(logits, part, its_rules, tokens)
+                logprobs = None
+                if part.logprob_rows is not None:
+                    (rows,) = device.upload(part.logprob_rows)
+                    logprobs = self._logprobs(logits[rows], tokens[rows], part.num_top_logprobs)
+                yield StepResult(device.download(tokens), logprobs)
+            if peers := kernels.model.peers:
+                peers.all_reduce(tokens)  # Every rank's next step reads rank 0's.
+
+    def _score(self) -> Iterator[StepResult]:
+        for part in self._plan.scoring.parts(LOGIT_ROWS) if self._plan.scoring else ():
+            if (logits := self._logits(part.rows)) is not None:
+                (targets,) = self._device.upload(part.target_ids)
+                scores = self._logprobs(logits, targets, part.num_top_logprobs)
+                yield StepResult(NO_TOKENS, scores=scores)
+
+    def _logits(self, rows: Ints) -> Tensor | None:
+        """On rank 0 only."""
+        hidden, model = self._hidden, self._kernels.model
+        assert hidden is not None
+        if not np.array_equal(rows, self._wanted):
+            hidden = hidden.index_select(
+                0, *self._device.upload(np.searchsorted(self._wanted, rows))
+            )
+        logits = self._kernels.project(model.head, hidden)
+        return model.peers.gather_columns(logits) if model.peers else logits
+
+    def _logprobs(self, logits: Tensor, token_ids: Tensor, num_top: int) -> Logprobs:
         return Logprobs(
-            chosen=np.concatenate([part.chosen for part in parts]),
-            top_ids=np.concatenate([part.top_ids for part in parts]),
-            top=np.concatenate([part.top for part in parts]),
+            *map(self._device.download, self._kernels.score(logits, token_ids, num_top))
         )

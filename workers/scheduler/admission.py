@@ -31,6 +31,9 @@ class Admission:
     def running_slots(self) -> Ints:
         return np.fromiter(self.running, np.int32, len(self.running))
 
+    def ready_slots(self) -> Ints:
+        return kernels.select_ready(self.slots.rows, self.running_slots())
+
     def enqueue(self, sequence: Sequence, front: bool = False) -> None:
         source = sequence.request.source
         num_blocks_held = max(len(self._lookup(sequence)), source.num_blocks if source else 0)
@@ -64,29 +67,31 @@ class Admission:
             self._stop_fetching(sequence)
             self._fetch_or_run(sequence)
 
-    def grow(self, only: Sequence | None) -> tuple[Ints, BlockIds] | None:
-        """The running slots, or just one, and a block for each that is full, by preemption if
-        need be. None if the blocks are better waited for, because an offload is about to end.
+    def grow(self, only: Sequence | None, may_preempt: bool) -> tuple[Ints, BlockIds] | None:
+        """The slots that can run, or just one, and a block for each that is full, by preemption
+        if need be. None if the blocks have to be waited for, or an offload is about to free some.
         """
         while True:
-            slots = self.running_slots()
+            slots = self.ready_slots()
             if only is not None:
                 slots = slots[slots == only.slot]
             count = kernels.count_missing_blocks(self.slots.rows, slots, self._limits.block_size)
             if count <= self._pool.num_available:
                 return slots, self._pool.allocate(count) if count else NO_BLOCKS
-            if self.transfers.num_offloading:
+            if self.transfers.num_offloading or not may_preempt:
                 return None
             newest_first = reversed(self.running.values())
             self.preempt(max(newest_first, key=lambda sequence: sequence.priority))
 
-    def make_way_for_online(self) -> None:
-        """Preempts the batch sequences that would keep online ones out of the next step."""
+    def make_way_for_online(self, may_preempt: bool) -> bool:
+        """Preempts the batch sequences that would keep online ones out of the next step. Returns
+        False if there is one, and it may not.
+        """
         if next(self.waiting.online(), None) is None:
-            return
+            return True
         victims = [each for each in self.running.values() if each.priority is Priority.BATCH]
         if not victims:
-            return
+            return True
         slots, budget = self.slots, self._limits.max_num_batched_tokens
         num_seats, num_blocks = self._online_demand()
         for victim in reversed(victims):
@@ -94,7 +99,10 @@ class Admission:
             # What a long prefill has done so far stays in the cache.
             num_left = slots.num_tokens[victim.slot] - slots.num_computed[victim.slot]
             if is_short or (num_left > budget and victim.request.may_reuse):
+                if not may_preempt:
+                    return False
                 self.preempt(victim)
+        return True
 
     def split(self, leader: Sequence) -> None:
         """Lets a leader's forks run by themselves, now that each has a token of its own."""
@@ -111,7 +119,7 @@ class Admission:
         self.send_back(sequence)
 
     def send_back(self, sequence: Sequence) -> None:
-        """Puts a sequence that has a slot at the front of the queue."""
+        """Puts a sequence that has a slot, and is in no launched step, at the queue's front."""
         self.slots.save(sequence)
         self.remove(sequence)
         sequence.reuse, sequence.has_offloaded = None, False

@@ -22,7 +22,7 @@ ROW = np.dtype(
         ("min_p", np.float32),
         ("num_logprobs", np.int32),
         ("num_prompt_tokens", np.int32),
-        ("num_tokens", np.int32),
+        ("num_tokens", np.int32),  # those that launched steps will sample included
         ("max_len", np.int32),
         ("num_hashed", np.int32),
         ("publishes", np.bool_),  # its full blocks enter the cache
@@ -31,13 +31,32 @@ ROW = np.dtype(
         ("next_fork", np.int32),  # a slot that samples from the same logits
         ("num_blocks", np.int32),
         ("num_sealed", np.int32),  # leading blocks that are full, and that it never writes again
-        ("num_computed", np.int32),
-        ("num_scheduled", np.int32),  # in the step being planned or run
+        ("num_computed", np.int32),  # or being computed
+        ("num_scheduled", np.int32),  # in the step being planned
         ("query_start", np.int32),
+        ("num_unseen", np.int32),  # last tokens, whose steps have not been collected
+        ("sampled_row", np.int32),  # of its last token, in the step that samples it
+        ("num_holds", np.int32),  # by steps that have not been collected
+        ("is_over", np.bool_),  # has no sequence, and is vacant once no step holds it
     ],
     align=True,
 )
 Rows: TypeAlias = NDArray[Any]
+
+
+@compiled()
+def select_ready(rows: Rows, slots: Ints) -> Ints:
+    """Those that have a token to compute. While its token is unseen, a sequence sits out if that
+    is its last, or if its forks are yet to split off.
+    """
+    ready = np.empty(len(slots), np.int32)
+    count = 0
+    for slot in slots:
+        row = rows[slot]
+        sits_out = row.num_unseen and (row.num_tokens == row.max_len or row.next_fork != NO_SLOT)
+        ready[count] = slot
+        count += row.num_computed < row.num_tokens and not sits_out
+    return ready[:count]
 
 
 @compiled()
@@ -52,9 +71,9 @@ def count_missing_blocks(rows: Rows, slots: Ints, block_size: int) -> int:
 @compiled()
 def schedule(
     rows: Rows, tables: BlockIds, slots: Ints, new_blocks: BlockIds, block_size: int, budget: int
-) -> tuple[int, Ints]:
+) -> int:
     """Hands out blocks, then the token budget: a token each first, so that no prefill stalls a
-    stream. Returns what is left, and the slots whose newest block fills up and needs a hash.
+    stream. Returns what is left.
     """
     taken = 0
     for slot in slots:
@@ -65,17 +84,12 @@ def schedule(
             taken += 1
         row.num_scheduled = budget > 0 and row.num_tokens - row.num_computed == 1
         budget -= row.num_scheduled
-    unhashed = np.empty(len(slots), np.int32)
-    count = 0
     for slot in slots:
         row = rows[slot]
         if not row.num_scheduled:
             row.num_scheduled = min(budget, row.num_tokens - row.num_computed)
             budget -= row.num_scheduled
-        if row.publishes and (row.num_computed + row.num_scheduled) // block_size > row.num_hashed:
-            unhashed[count] = slot
-            count += 1
-    return budget, unhashed[:count]
+    return budget
 
 
 @compiled()
@@ -94,19 +108,25 @@ def gather_unhashed(
 
 
 @compiled()
-def append_hashes(rows: Rows, chains: Words, slots: Ints, hashes: Hashes) -> None:
+def append_hashes(
+    rows: Rows, tables: BlockIds, chains: Words, slots: Ints, hashes: Hashes
+) -> BlockIds:
+    """Returns the blocks that they name."""
+    block_ids = np.empty(len(slots), np.int32)
     for i, slot in enumerate(slots):
         row = rows[slot]
+        block_ids[i] = tables[slot, row.num_hashed]
         row.num_hashed += 1
         chains[slot, row.num_hashed, 0] = hashes[i, 0]
         chains[slot, row.num_hashed, 1] = hashes[i, 1]
+    return block_ids
 
 
 @compiled()
 def list_filled(
     rows: Rows, tables: BlockIds, chains: Words, slots: Ints, block_size: int, budget: int
 ) -> tuple[BlockIds, Hashes]:
-    """The blocks that these slots' scheduled tokens fill, and their hashes."""
+    """The blocks that these slots' scheduled tokens fill and whose hashes are known, and those."""
     block_ids = np.empty(len(slots) + budget // block_size, np.int32)
     hashes = np.empty((len(block_ids), 2), np.uint64)
     count = 0
@@ -114,7 +134,7 @@ def list_filled(
         row = rows[slot]
         if row.publishes:
             end = (row.num_computed + row.num_scheduled) // block_size
-            for block in range(row.num_sealed, end):
+            for block in range(row.num_sealed, min(end, row.num_hashed)):
                 block_ids[count] = tables[slot, block]
                 hashes[count, 0] = chains[slot, block + 1, 0]
                 hashes[count, 1] = chains[slot, block + 1, 1]
@@ -140,8 +160,8 @@ def select_scheduled(rows: Rows, slots: Ints) -> tuple[Ints, int]:
 @compiled()
 def build_inputs(
     rows: Rows, tokens: Tokens, tables: BlockIds, slots: Ints, block_size: int
-) -> tuple[Tokens, Ints, Longs, Ints, Ints, BlockIds]:
-    """The first six fields of a `StepPlan`."""
+) -> tuple[tuple[Tokens, Ints, Longs, Ints, Ints, BlockIds], Ints]:
+    """The first six fields of a `StepPlan`, and `carried`."""
     query_starts = np.zeros(len(slots) + 1, np.int32)
     context_lens = np.empty(len(slots), np.int32)
     longest = total = 0
@@ -156,6 +176,8 @@ def build_inputs(
     positions = np.empty(total, np.int32)
     kv_slots = np.empty(total, np.int64)
     block_tables = np.zeros((len(slots), -(-longest // block_size)), np.int32)
+    carried = np.empty((len(slots), 2), np.int32)
+    num_carried = 0
     for i, slot in enumerate(slots):
         row = rows[slot]
         for block in range(-(-context_lens[i] // block_size)):
@@ -169,7 +191,12 @@ def build_inputs(
             block = max(position // block_size, row.num_sealed)
             kv_slots[at] = tables[slot, block] * block_size + position % block_size
             at += 1
-    return token_ids, positions, kv_slots, query_starts, context_lens, block_tables
+        if row.num_unseen:
+            token_ids[at - 1] = 0
+            carried[num_carried, 0], carried[num_carried, 1] = at - 1, row.sampled_row
+            num_carried += 1
+    inputs = token_ids, positions, kv_slots, query_starts, context_lens, block_tables
+    return inputs, carried[:num_carried]
 
 
 @compiled()
@@ -215,34 +242,80 @@ def build_sampling(
 
 
 @compiled()
-def advance(rows: Rows, slots: Ints, block_size: int) -> Ints:
-    """Counts the scheduled tokens as computed. Returns the slots whose prefill that ends."""
-    caught_up = np.empty(len(slots), np.int32)
-    count = 0
-    for slot in slots:
+def advance(
+    rows: Rows, slots: Ints, sampled: Ints, block_size: int
+) -> tuple[Ints, Ints, Ints, int]:
+    """Moves on as if the step had run. Returns what `rewind` needs, the slots whose prefill the
+    step ends, those whose answer fills a block, and how many of the tokens are prefill.
+    """
+    before = np.empty((len(slots), 3), np.int32)
+    caught_up, filling = np.empty(len(slots), np.int32), np.empty(len(slots), np.int32)
+    num_caught_up = num_filling = num_prefill_tokens = 0
+    for i, slot in enumerate(slots):
         row = rows[slot]
+        before[i, 0], before[i, 1] = row.num_computed, row.num_sealed
+        before[i, 2] = row.is_prefilling
+        num_prefill_tokens += row.num_scheduled * row.is_prefilling
         row.num_computed += row.num_scheduled
-        row.num_sealed = max(row.num_sealed, row.num_computed // block_size)
+        row.num_scheduled = 0
+        num_full = row.num_computed // block_size
+        row.num_sealed = max(row.num_sealed, num_full)
+        caught_up[num_caught_up] = filling[num_filling] = slot
+        num_filling += row.num_computed % block_size == 0 and num_full > row.num_hashed
         if row.is_prefilling and row.num_computed == row.num_tokens:
             row.is_prefilling = False
-            caught_up[count] = slot
-            count += 1
-    return caught_up[:count]
+            num_caught_up += 1
+    for i, slot in enumerate(sampled):
+        row = rows[slot]
+        row.num_tokens += 1
+        row.num_unseen += 1
+        row.sampled_row = i
+    return before, caught_up[:num_caught_up], filling[:num_filling], num_prefill_tokens
 
 
 @compiled()
-def append_tokens(rows: Rows, tokens: Tokens, slots: Ints, new: Tokens, stops: Ints) -> Ints:
-    """Returns the rows that may end. `stops` counts the requests that stop at each token."""
-    notable = np.empty(len(slots), np.int32)
-    count = 0
+def rewind(rows: Rows, slots: Ints, sampled: Ints, before: Ints) -> None:
     for i, slot in enumerate(slots):
         row = rows[slot]
-        tokens[slot, row.num_tokens] = new[i]
-        row.num_tokens += 1
-        if row.is_watched or stops[new[i]] or row.num_tokens == row.max_len:
-            notable[count] = i
-            count += 1
-    return notable[:count]
+        row.num_computed, row.num_sealed = before[i, 0], before[i, 1]
+        row.is_prefilling = before[i, 2]
+    for slot in sampled:
+        rows[slot].num_tokens -= 1
+        rows[slot].num_unseen -= 1
+
+
+@compiled()
+def change_holds(rows: Rows, slots: Ints, change: int) -> Ints:
+    """A slot may be named more than once. Returns those that are over, and no longer held."""
+    vacant = np.empty(len(slots), np.int32)
+    count = 0
+    for slot in slots:
+        row = rows[slot]
+        row.num_holds += change
+        vacant[count] = slot
+        count += row.is_over and not row.num_holds
+    return vacant[:count]
+
+
+@compiled()
+def append_tokens(
+    rows: Rows, tokens: Tokens, slots: Ints, positions: Ints, new: Tokens, stops: Ints
+) -> tuple[Ints, Ints]:
+    """Returns the rows whose sequences are still there, and those of them that may end.
+
+    `stops` counts the requests that stop at each token.
+    """
+    live, notable = np.empty(len(slots), np.int32), np.empty(len(slots), np.int32)
+    num_live = num_notable = 0
+    for i, slot in enumerate(slots):
+        row = rows[slot]
+        row.num_unseen -= 1
+        if not row.is_over:
+            tokens[slot, positions[i]] = new[i]
+            live[num_live] = notable[num_notable] = i
+            num_live += 1
+            num_notable += row.is_watched or stops[new[i]] > 0 or positions[i] + 1 == row.max_len
+    return live[:num_live], notable[:num_notable]
 
 
 @compiled()

@@ -29,26 +29,18 @@ from warmfleet.workers.scheduler.requests import (
     new_request,
 )
 
-_NO_KEYS: Longs = np.empty(0, np.int64)
-_NO_INTS: Ints = np.empty(0, np.int32)
+_NO_TOKENS = np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int32)
 
 
 @dataclass(slots=True)
 class OutputBuffer:
+    """What the scheduler has to tell, until it is asked. It holds one step's tokens."""
+
     starts: list[Start] = field(default_factory=list)
+    tokens: tuple[Longs, Ints, Tokens] = _NO_TOKENS  # keys, choices and token ids
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)
     ends: list[End] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-
-    def take(
-        self,
-        keys: Longs = _NO_KEYS,
-        choices: Ints = _NO_INTS,
-        token_ids: Tokens = _NO_INTS,
-        logprobs: dict[int, Logprobs] | None = None,
-    ) -> StepOutput:
-        starts, ends, failures = tuple(self.starts), tuple(self.ends), tuple(self.failures)
-        self.starts, self.ends, self.failures = [], [], []
-        return StepOutput(starts, keys, choices, token_ids, logprobs or {}, ends, failures)
 
 
 def is_empty(output: StepOutput) -> bool:
@@ -70,6 +62,11 @@ class Ledger:
         self.accepted: list[int] = []
         self.settled: list[int] = []
         self.prompt_tokens = CacheReport()  # over all starts
+
+    def take_output(self) -> StepOutput:
+        news, self.outbox = self.outbox, OutputBuffer()
+        ends, failures = tuple(news.ends), tuple(news.failures)
+        return StepOutput(tuple(news.starts), *news.tokens, news.logprobs, ends, failures)
 
     def accept(self, submission: Submission) -> None:
         """`add` or `settle` must follow, now or later."""
@@ -135,6 +132,7 @@ class Ledger:
             return sequence
         fork = sequence.forks[-1]
         sequence.choice, fork.choice = fork.choice, sequence.choice
+        self._admission.slots.trade_tokens(sequence, fork)
         return fork
 
     def _drop(self, sequence: Sequence) -> None:

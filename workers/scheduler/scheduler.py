@@ -1,6 +1,7 @@
 """Plans a step, then takes in its result or undoes it."""
 
 import functools
+from collections import deque
 
 import numpy as np
 
@@ -15,24 +16,31 @@ from warmfleet.messages.generation import (
     Logprobs,
     RequestKey,
     Sampling,
-    StepOutput,
     Submission,
 )
 from warmfleet.messages.placement import CacheHint
-from warmfleet.workers.runner.plan import StepResult
+from warmfleet.workers.runner.plan import LogitRules, StepResult
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.admission import NO_BLOCKS, Admission
 from warmfleet.workers.scheduler.ledger import Ledger
 from warmfleet.workers.scheduler.requests import Limits, Sequence, State, check_submission
-from warmfleet.workers.scheduler.step import Step, build_step, slice_logprobs, store_scores
+from warmfleet.workers.scheduler.step import (
+    Step,
+    begin_step,
+    build_rules,
+    slice_logprobs,
+    store_scores,
+)
 
 MAX_LONE_FAILURES = 2
 
 
 class Scheduler:
-    """Each `plan` that gives a step is followed by `commit` or `undo`, with no other call between.
+    """Each step that `plan` gives is later taken in by `commit`, in order, or by `undo`.
 
-    So a block is only ever promised during a step, and only a failed step withdraws a promise.
+    A step may be planned while the one before it is in flight. It then counts on that step's
+    blocks and tokens, and so falls with it. What cannot count on them waits: `plan` gives nothing
+    while a step is in flight if it would have to preempt, or to find the cause of a failure.
     """
 
     def __init__(self, limits: Limits, pool: BlockPool, host: HostTier | None = None) -> None:
@@ -40,25 +48,27 @@ class Scheduler:
         self._pool = pool
         self.admission = Admission(limits, pool, host)
         self.ledger = Ledger(limits, self.admission)
+        self.in_flight: deque[Step] = deque()
         self._slots = self.admission.slots
-        self._admitted: list[Sequence] = []  # by the last plan
         # Sequences of a failed step run alone until they are past where it would have left them.
         self._suspects: dict[Sequence, int] = {}
 
     def plan(self, now_s: float) -> Step | None:
-        """None if nothing can run until a submission comes or a copy ends."""
+        """None if nothing can run until a submission comes, a copy ends or a step is taken in."""
         admission, limits, slots = self.admission, self.limits, self._slots
-        self._admitted.clear()
-        admission.make_way_for_online()
+        assert len(self.in_flight) <= 1
+        is_idle = not self.in_flight
+        if (self._suspects and not is_idle) or not admission.make_way_for_online(is_idle):
+            return None
         num_preemptions = admission.num_preemptions
         while True:
             suspect = self._next_suspect()
-            if (grown := admission.grow(suspect)) is None:
+            if (grown := admission.grow(suspect, is_idle)) is None:
                 return None
             if suspect is None or suspect.state is State.RUNNING:
                 break
         candidates, new_blocks = grown
-        budget, unhashed = kernels.schedule(
+        budget = kernels.schedule(
             slots.rows,
             slots.tables,
             candidates,
@@ -66,30 +76,36 @@ class Scheduler:
             limits.block_size,
             limits.max_num_batched_tokens,
         )
-        if len(unhashed):
-            slots.hash_newest_blocks(unhashed)
         promised = self._publish(candidates)
         # The blocks that a preemption has just freed are for those who stayed to grow into.
         is_crowded = admission.num_preemptions > num_preemptions and len(candidates)
         if suspect is None and not is_crowded and admission.waiting:
             promised = np.concatenate([promised, *self._admit(budget, now_s)])
-            candidates = admission.running_slots()
+            candidates = admission.ready_slots()
         if not len(candidates):
             return None
         seated = (slots.occupants[slot] for slot in candidates) if self.ledger.num_scoring else ()
         scoring = [sequence for sequence in seated if sequence.request.scores is not None]
-        return build_step(slots, candidates, promised, scoring, limits.block_size)
+        self.in_flight.append(begin_step(slots, candidates, promised, scoring, limits.block_size))
+        return self.in_flight[-1]
 
-    def commit(self, step: Step, result: StepResult, prefill_tokens_per_s: float) -> StepOutput:
-        """`result` has a token of the vocabulary for each sampled row."""
-        slots, ledger = self._slots, self.ledger
+    def rules(self) -> LogitRules:
+        """For the step in flight, once every step before it has been committed."""
+        (step,) = self.in_flight
+        return build_rules(self._slots, step)
+
+    def commit(self, result: StepResult, prefill_tokens_per_s: float) -> None:
+        """Takes in the oldest step. `result` has a token of the vocabulary for each sampled row."""
+        step, slots, ledger = self.in_flight.popleft(), self._slots, self.ledger
         self._pool.mark_written(step.promised)
-        slots.forget_copies()
+        if len(step.filling):
+            slots.publish_answers(step.filling)
+        for copy in step.copies.values():
+            self._pool.free(copy[:1])
+        slots.let_go(step.held)
         if result.scores is not None:
             store_scores(step, result.scores)
-        logprobs = self._split_logprobs(step, result.logprobs)
-        caught_up = kernels.advance(slots.rows, step.slots, self.limits.block_size)
-        prefilled = [slots.occupants[slot] for slot in caught_up.tolist()]
+        prefilled = list(filter(None, map(slots.occupants.get, step.caught_up.tolist())))
         for sequence in prefilled:
             if not sequence.request.has_started:
                 ledger.start(sequence.request, prefill_tokens_per_s)
@@ -106,24 +122,30 @@ class Scheduler:
         for failure in failures:
             if failure.key in ledger.requests:
                 ledger.fail(failure)
-        choices = step.plan.sampling.choices
-        return ledger.outbox.take(step.sampled_keys, choices, result.token_ids, logprobs)
 
-    def undo(self, step: Step, message: str) -> None:
-        """Withdraws a failed step's promises. Whatever keeps failing by itself ends."""
-        slots = self._slots
-        for sequence in reversed(self._admitted):
-            shared = slots.blocks_of(sequence)[: slots.num_sealed[sequence.slot]]
-            if self._pool.count_written(shared) < len(shared):
-                if sequence.reuse is not None:
-                    sequence.request.reuse = None
-                self.admission.send_back(sequence)
-        self._pool.withdraw(step.promised)
-        for slot, end in zip(step.slots.tolist(), step.plan.context_lens.tolist(), strict=True):
-            if (stayed := self.admission.running.get(slot)) is not None:
+    def undo(self, message: str) -> None:
+        """The oldest step failed, and nothing runs any more. Withdraws every step in flight.
+
+        Whatever keeps failing by itself ends.
+        """
+        slots, failed = self._slots, self.in_flight[0]
+        promised = np.concatenate([step.promised for step in self.in_flight])
+        self._pool.withdraw(promised)
+        while self.in_flight:
+            step = self.in_flight.pop()
+            kernels.rewind(slots.rows, step.slots, step.sampled_slots, step.before)
+            slots.copies |= step.copies
+            slots.let_go(step.held)
+        for sequence in reversed(list(slots.occupants.values())):
+            if sequence.state is not State.FORK:
+                shared = slots.blocks_of(sequence)[: slots.num_sealed[sequence.slot]]
+                if np.isin(shared, promised).any():
+                    self._start_over(sequence)
+        running = self.admission.running
+        for slot, end in zip(failed.slots.tolist(), failed.plan.context_lens.tolist(), strict=True):
+            if (stayed := running.get(slot)) is not None:
                 self._suspects[stayed] = max(end, self._suspects.get(stayed, 0))
-        if len(step.slots) == 1:
-            culprit = self.admission.running[step.slots[0]]
+        if len(failed.slots) == 1 and (culprit := running.get(failed.slots[0])):
             culprit.num_failures += 1
             if culprit.num_failures >= MAX_LONE_FAILURES:
                 self.ledger.fail(Failure(culprit.request.submission.key, message))
@@ -135,14 +157,19 @@ class Scheduler:
             request.hint, request.source = CacheHint(), None
         for sequence in list(self._slots.occupants.values()):
             if sequence.state is State.FETCHING:
-                if sequence.reuse is not None:
-                    sequence.request.reuse = None
-                self.admission.send_back(sequence)
+                self._start_over(sequence)
 
     @property
     def num_queued_tokens(self) -> int:
         left = kernels.count_prefill_left(self._slots.rows, self.admission.running_slots())
+        left += sum(step.num_prefill_tokens for step in self.in_flight)
         return left + self.admission.waiting.num_tokens
+
+    def _start_over(self, sequence: Sequence) -> None:
+        """For a sequence that was admitted on blocks that will not come."""
+        if sequence.reuse is not None:
+            sequence.request.reuse = None
+        self.admission.send_back(sequence)
 
     def _next_suspect(self) -> Sequence | None:
         for sequence, end in list(self._suspects.items()):
@@ -174,8 +201,6 @@ class Scheduler:
             and admission.waiting
             and admission.admit(sequence := admission.waiting.peek(), now_s)
         ):
-            if sequence.state is not State.FOLLOWING:
-                self._admitted.append(sequence)
             if sequence.state is State.RUNNING:
                 count = min(budget, len(sequence.tokens) - int(slots.num_computed[sequence.slot]))
                 slots.num_scheduled[sequence.slot] = count
@@ -187,12 +212,20 @@ class Scheduler:
         self, step: Step, result: StepResult
     ) -> tuple[dict[Sequence, EndReason], list[Failure]]:
         slots, ends, failures = self._slots, {}, []
-        notable = kernels.append_tokens(
-            slots.rows, slots.tokens, step.sampled_slots, result.token_ids, self.ledger.stop_counts
+        sampling, sampled, token_ids = step.plan.sampling, step.sampled_slots, result.token_ids
+        live, notable = kernels.append_tokens(
+            slots.rows,
+            slots.tokens,
+            sampled,
+            sampling.positions,
+            token_ids,
+            self.ledger.stop_counts,
         )
-        for slot, token_id in zip(
-            step.sampled_slots[notable].tolist(), result.token_ids[notable].tolist(), strict=True
-        ):
+        outbox = self.ledger.outbox
+        outbox.tokens = step.sampled_keys[live], sampling.choices[live], token_ids[live]
+        outbox.logprobs = self._split_logprobs(step, result.logprobs, live)
+        columns = (column[notable].tolist() for column in (sampled, token_ids, sampling.positions))
+        for slot, token_id, position in zip(*columns, strict=True):
             sequence = slots.occupants[slot]
             if sequence.edits is not None:
                 sequence.edits.append(token_id)
@@ -205,18 +238,23 @@ class Scheduler:
                 continue
             if is_complete or token_id in sequence.request.stop_token_ids:
                 ends[sequence] = EndReason.STOP
-            elif slots.num_tokens[slot] == sequence.max_len:
+            elif position + 1 == sequence.max_len:
                 ends[sequence] = EndReason.LENGTH
         return ends, failures
 
-    def _split_logprobs(self, step: Step, logprobs: Logprobs | None) -> dict[int, Logprobs]:
+    def _split_logprobs(
+        self, step: Step, logprobs: Logprobs | None, live: Ints
+    ) -> dict[int, Logprobs]:
+        """By place among the `live` rows."""
         rows = step.plan.sampling.logprob_rows
         if rows is None or logprobs is None:
             return {}
         counts = self._slots.rows["num_logprobs"][step.sampled_slots[rows]].tolist()
+        places = {row: place for place, row in enumerate(live.tolist())}
         return {
-            row: slice_logprobs(logprobs, slice(i, i + 1), counts[i])
+            places[row]: slice_logprobs(logprobs, slice(i, i + 1), counts[i])
             for i, row in enumerate(rows.tolist())
+            if row in places
         }
 
 
@@ -231,6 +269,8 @@ def warm_up() -> None:
     check_submission(submission, limits)
     scheduler.ledger.accept(submission)
     scheduler.ledger.add(submission, {}, 0.0)
-    while (step := scheduler.plan(0.0)) is not None:
-        scheduler.commit(step, StepResult(np.zeros(1, np.int32)), 0.0)
+    scheduler.plan(0.0)
+    scheduler.undo("")
+    while scheduler.plan(0.0) is not None:
+        scheduler.commit(StepResult(np.zeros(1, np.int32)), 0.0)
     assert not scheduler.num_queued_tokens

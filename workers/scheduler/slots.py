@@ -11,10 +11,10 @@ from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.kernels import NO_LOGPROBS, NO_SLOT, ROW
 from warmfleet.workers.scheduler.requests import Limits, Sequence, extend_hashes
 
-_NO_COPIES: BlockIds = np.empty((0, 2), np.int32)
-
 
 class Slots:
+    """A slot and its blocks outlive their sequence for as long as a launched step holds them."""
+
     def __init__(self, limits: Limits, pool: BlockPool) -> None:
         count, width = limits.max_num_seqs, limits.blocks_for(limits.max_len) + 1
         self._limits = limits
@@ -30,9 +30,12 @@ class Slots:
         self.num_blocks = self.rows["num_blocks"]
         self.num_sealed = self.rows["num_sealed"]
         self.publishes = self.rows["publishes"]
+        self._is_over, self._num_holds = self.rows["is_over"], self.rows["num_holds"]
         self.occupants: dict[int, Sequence] = {}
         self._vacant = list(reversed(range(count)))
-        self._copies: dict[int, BlockIds] = {}  # (from, to) by slot; `from` is referenced
+        # For the next step to make: (from, to) by slot, where `from` is referenced.
+        self.copies: dict[int, BlockIds] = {}
+        self.sampled: Ints = np.empty(0, np.int32)  # the newest step's `sampled_slots`
 
     @property
     def num_vacant(self) -> int:
@@ -59,6 +62,13 @@ class Slots:
         for slot, next_fork in itertools.pairwise(slots):
             self.rows["next_fork"][slot] = next_fork
 
+    def trade_tokens(self, leader: Sequence, fork: Sequence) -> None:
+        """Gives each the first token that a launched step samples for the other, if one does."""
+        if leader.slot != NO_SLOT and self.rows["num_unseen"][leader.slot]:
+            pair, sampled_rows = [leader.slot, fork.slot], self.rows["sampled_row"]
+            sampled_rows[pair] = sampled_rows[pair[::-1]]
+            self.sampled[sampled_rows[pair]] = pair
+
     def branch(self, leader: Sequence, fork: Sequence) -> bool:
         """Shares the leader's prompt with a fork. False if no block is left for its open end."""
         num_computed = int(self.num_computed[leader.slot])
@@ -69,8 +79,8 @@ class Slots:
         table[:] = self.tables[leader.slot, : len(table)]
         self._pool.touch(table, reuse=False)
         if has_open_end:
-            self._copies[fork.slot] = np.append(table[-1:], self._pool.allocate(1))
-            table[-1] = self._copies[fork.slot][1]
+            self.copies[fork.slot] = np.append(table[-1:], self._pool.allocate(1))
+            table[-1] = self.copies[fork.slot][1]
         self.num_blocks[fork.slot], self.num_sealed[fork.slot] = len(table), num_full
         self.num_computed[fork.slot] = num_computed
         return True
@@ -83,26 +93,35 @@ class Slots:
         sequence.hashes = extend_hashes(sequence.request, hashes, sequence.tokens, block_size)
 
     def release(self, sequence: Sequence) -> None:
-        self._pool.free(self.blocks_of(sequence))
-        if (copy := self._copies.pop(sequence.slot, None)) is not None:
+        slot, sequence.slot = sequence.slot, NO_SLOT
+        del self.occupants[slot]
+        self._is_over[slot], self.publishes[slot] = True, False
+        if not self._num_holds[slot]:
+            self._vacate(slot)
+
+    def hold(self, slots: Ints) -> None:
+        kernels.change_holds(self.rows, slots, 1)
+
+    def let_go(self, slots: Ints) -> None:
+        for slot in kernels.change_holds(self.rows, slots, -1).tolist():
+            self._vacate(slot)
+
+    def publish_answers(self, slots: Ints) -> None:
+        """Hashes the block that each has just filled with tokens of its answer."""
+        slots = slots[self.publishes[slots]]
+        if len(slots):
+            parents, blocks = kernels.gather_unhashed(
+                self.rows, self.tokens, self.chains, slots, self._limits.block_size
+            )
+            hashes = hash_next_blocks(parents, blocks)
+            block_ids = kernels.append_hashes(self.rows, self.tables, self.chains, slots, hashes)
+            self._pool.register(block_ids, hashes, written=True)
+
+    def _vacate(self, slot: int) -> None:
+        self._pool.free(self.tables[slot, : self.num_blocks[slot]])
+        if (copy := self.copies.pop(slot, None)) is not None:
             self._pool.free(copy[:1])
-        del self.occupants[sequence.slot]
-        self._vacant.append(sequence.slot)
-        sequence.slot = NO_SLOT
-
-    def hash_newest_blocks(self, slots: Ints) -> None:
-        parents, blocks = kernels.gather_unhashed(
-            self.rows, self.tokens, self.chains, slots, self._limits.block_size
-        )
-        kernels.append_hashes(self.rows, self.chains, slots, hash_next_blocks(parents, blocks))
-
-    def pending_copies(self) -> BlockIds:
-        return np.stack(list(self._copies.values())) if self._copies else _NO_COPIES
-
-    def forget_copies(self) -> None:
-        """Call it when a step has made them."""
-        while self._copies:
-            self._pool.free(self._copies.popitem()[1][:1])
+        self._vacant.append(slot)
 
     def _write(
         self, sequence: Sequence, leads: bool, next_fork: int, progress: tuple[int, int, int]
@@ -130,8 +149,7 @@ class Slots:
             leads,
             next_fork,
             *progress,
-            0,
-            0,
+            *(0,) * 6,
         )
         self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
         if sequence.request.is_cacheable:

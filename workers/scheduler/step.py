@@ -6,11 +6,20 @@ import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Ints, Longs
 from warmfleet.messages.generation import Logprobs
-from warmfleet.workers.runner.plan import SamplingPlan, ScoringPlan, StepPlan, TokenMasks
+from warmfleet.workers.runner.plan import (
+    NO_RULES,
+    LogitRules,
+    SamplingPlan,
+    ScoringPlan,
+    StepPlan,
+    TokenMasks,
+)
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.edits import Edits
 from warmfleet.workers.scheduler.requests import Sequence
 from warmfleet.workers.scheduler.slots import Slots
+
+_NO_COPIES: BlockIds = np.empty((0, 2), np.int32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,33 +28,64 @@ class Step:
     slots: Ints  # of the plan's sequences
     num_prompt_tokens: int
     promised: BlockIds  # published blocks that this step writes
+    copies: dict[int, BlockIds]  # taken over from `Slots.copies`
+    held: Ints  # every slot whose blocks or token it writes
     sampled_slots: Ints
     sampled_keys: Longs
+    watched_rows: Ints
     scored: list[tuple[Logprobs, slice]]  # where each run of the scoring rows belongs
+    # As `kernels.advance` returns them.
+    before: Ints
+    caught_up: Ints
+    filling: Ints
+    num_prefill_tokens: int
 
 
-def build_step(
+def begin_step(
     slots: Slots, candidates: Ints, promised: BlockIds, scoring: list[Sequence], block_size: int
 ) -> Step:
+    """Builds the step, and moves its sequences on so that the next one can be planned."""
     rows = slots.rows
     scheduled, num_prompt_tokens = kernels.select_scheduled(rows, candidates)
-    inputs = kernels.build_inputs(rows, slots.tokens, slots.tables, scheduled, block_size)
-    sampled, token_rows, watched_rows, logprob_rows, num_top = kernels.list_sampled(rows, scheduled)
+    inputs, carried = kernels.build_inputs(rows, slots.tokens, slots.tables, scheduled, block_size)
+    sampled, token_rows, watched, logprob_rows, num_top = kernels.list_sampled(rows, scheduled)
     keys, settings = kernels.build_sampling(rows, sampled)
-    watched = {row: slots.occupants[sampled[row]] for row in watched_rows.tolist()}
-    edits = {row: each.edits for row, each in watched.items() if each.edits is not None}
-    masks = {row: each.constraint.mask for row, each in watched.items() if each.constraint}
     sampling = SamplingPlan(
-        token_rows,
-        *settings,
-        edits=Edits.join(edits) if edits else None,
-        masks=_join_masks(masks) if masks else None,
-        logprob_rows=logprob_rows if len(logprob_rows) else None,
-        num_top_logprobs=num_top,
+        token_rows, *settings, logprob_rows if len(logprob_rows) else None, num_top
     )
     scoring_plan, scored = _plan_scoring(slots, scoring)
-    plan = StepPlan(*inputs, slots.pending_copies(), sampling, scoring_plan)
-    return Step(plan, scheduled, num_prompt_tokens, promised, sampled, keys, scored)
+    copies, slots.copies, slots.sampled = slots.copies, {}, sampled
+    pairs = np.stack(list(copies.values())) if copies else _NO_COPIES
+    plan = StepPlan(*inputs, pairs, sampling, scoring_plan, carried)
+    held = np.concatenate([scheduled, sampled, np.fromiter(copies, np.int32)])
+    slots.hold(held)
+    progress = kernels.advance(rows, scheduled, sampled, block_size)
+    return Step(
+        plan,
+        scheduled,
+        num_prompt_tokens,
+        promised,
+        copies,
+        held,
+        sampled,
+        keys,
+        watched,
+        scored,
+        *progress,
+    )
+
+
+def build_rules(slots: Slots, step: Step) -> LogitRules:
+    rows = step.watched_rows
+    if not len(rows):
+        return NO_RULES
+    found = zip(
+        rows.tolist(), map(slots.occupants.get, step.sampled_slots[rows].tolist()), strict=True
+    )
+    watched = {row: sequence for row, sequence in found if sequence is not None}
+    edits = {row: each.edits for row, each in watched.items() if each.edits is not None}
+    masks = {row: each.constraint.mask for row, each in watched.items() if each.constraint}
+    return LogitRules(Edits.join(edits) if edits else None, _join_masks(masks) if masks else None)
 
 
 def store_scores(step: Step, scores: Logprobs) -> None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from warmfleet.workers.cpu import amx
 from warmfleet.workers.cpu.bfloat16 import Input
@@ -10,9 +11,17 @@ from warmfleet.workers.cpu.machine import HAS_AMX
 from warmfleet.workers.cpu.memory import Arena, activations
 from warmfleet.workers.cpu.packing import interleave, pack, pack_vector
 from warmfleet.workers.cpu.program import Threads
-from warmfleet.workers.models.matrix import bfloat16_bits, widen
 
-STORED = {"float32": np.asarray, "float16": np.float16, "bfloat16": bfloat16_bits}
+
+def narrow(values):
+    return values.astype(bfloat16)
+
+
+def widen(values):
+    return values.astype(np.float32)
+
+
+STORED = {"float32": np.asarray, "float16": np.float16, "bfloat16": narrow}
 # Thin, every height of a tile, several blocks of rows, and a depth that is taken in parts.
 SHAPES = [(1, 5, 3), (2, 64, 200), *((n, 37, 70) for n in range(3, 18)), (250, 2100, 300)]
 
@@ -56,11 +65,11 @@ def test_rounded_inputs_give_the_product_of_the_rounded_values(num_rows):
     if HAS_AMX and not amx.ask_permission():
         pytest.skip("this system does not allow the CPU's matrix unit")
     rng, rows = np.random.default_rng(0), np.array([num_rows])
-    x, matrix = normal(rng, num_rows, 1280), bfloat16_bits(normal(rng, 100, 1280) / 36)
+    x, matrix = normal(rng, num_rows, 1280), narrow(normal(rng, 100, 1280) / 36)
     out, source, packed = activations(num_rows, 100), Input(filled(x), True), pack(matrix, Arena())
     calls = [*source.round_for(packed, rows), linear(rows, source.to(packed), packed, out)]
     Threads(2).program(calls, SCRATCH_FLOATS)()
-    np.testing.assert_allclose(out[:, :100], widen(bfloat16_bits(x)) @ widen(matrix).T, atol=5e-5)
+    np.testing.assert_allclose(out[:, :100], widen(narrow(x)) @ widen(matrix).T, atol=5e-5)
 
 
 @pytest.mark.parametrize("stored", STORED)

@@ -11,6 +11,7 @@ from support.reference import PROMPTS
 from support.stepping import (
     assert_like_transformers,
     generate,
+    plan_of,
     random_prompts,
     reference_logprobs,
     score,
@@ -19,6 +20,7 @@ from support.stepping import (
 from warmfleet.workers.cpu import amx, attention_plan
 from warmfleet.workers.cpu import model as cpu_model
 from warmfleet.workers.cpu.machine import HAS_AMX
+from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import build_runner
 
 
@@ -49,19 +51,33 @@ def test_any_mix_of_sequences(model, block_size):
 
 def test_a_shared_prefix_is_read_once_and_changes_nothing(model, monkeypatch):
     runner, prompts = start(model), random_prompts(*range(1, 21), shared=320)
-    find_groups, found = attention_plan.find_prefix_groups, []
+    find, found = attention_plan.find_shared_spans, []
 
     def noting(*arguments, **keywords):
-        found.append(find_groups(*arguments, **keywords))
+        found.append(find(*arguments, **keywords))
         return found[-1]
 
-    monkeypatch.setattr(attention_plan, "find_prefix_groups", noting)
+    monkeypatch.setattr(attention_plan, "find_shared_spans", noting)
     tokens, logprobs = generate(runner, prompts, 5, shared=320)
-    assert [(len(group.sequences), group.num_blocks) for group in found[-1]] == [(20, 20)]
-    monkeypatch.setattr(attention_plan, "find_prefix_groups", lambda *_, **__: [])
+    assert found[-1].spans.tolist() == [[0, 20, 0, 20]]
+    monkeypatch.setattr(attention_plan, "_MIN_SHARED_KEYS", 10**6)
     plain_tokens, plain_logprobs = generate(runner, prompts, 5, shared=320)
     np.testing.assert_array_equal(tokens, plain_tokens)
     np.testing.assert_allclose(logprobs, plain_logprobs, atol=1e-4)
+
+
+def test_nested_prefixes_are_each_read_once(model):
+    runner, (outer, left, right) = start(model), np.split(np.array(random_prompts(192)[0]), 3)
+    prompts = [[*outer, *middle, tail] for middle in (left, right) for tail in (1, 2, 3)]
+    tables = np.array(
+        [[0, 1, 2, 3, *(range(4, 8) if i < 3 else range(8, 12)), 12 + i] for i in range(6)],
+        np.int32,
+    )
+    run_step(runner, plan_of(runner.info, [prompts[0][:-1], prompts[3][:-1]], [0, 64], tables[::3]))
+    plan = plan_of(runner.info, prompts, [128] * 6, tables)
+    assert len(runner._model._planner.find_shared(plan).spans) == 3
+    expected = [reference_logprobs(model, prompt)[-1].max() for prompt in prompts]
+    np.testing.assert_allclose(run_step(runner, plan).logprobs.chosen, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("num_threads", [1, 3])

@@ -15,7 +15,7 @@ def draw(seeds, choices, positions, temperature=1, top_k=0, top_p=1, min_p=0, nu
     columns = np.broadcast_arrays(temperature, top_k, top_p, min_p, seeds, choices, positions)
     plan = SamplingPlan(np.arange(len(columns[0])), *columns)
     logits = np.tile(LOGITS, (len(plan.rows), 1))
-    return Sampler(VOCAB_SIZE, Threads(num_threads)).sample(logits, plan)[0]
+    return Sampler(VOCAB_SIZE, Threads(num_threads)).sample(logits, plan).token_ids
 
 
 def probabilities(temperature=1, top_k=VOCAB_SIZE, top_p=1, min_p=0):

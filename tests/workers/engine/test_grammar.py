@@ -26,9 +26,9 @@ def decode(real_model):
     return Tokenizer.from_file(f"{real_model}/tokenizer.json").decode
 
 
-@pytest.fixture
-def driver(grammars):
-    return Driver(FakeRunner(vocab_size=VOCAB_SIZE), grammars=grammars)
+@pytest.fixture(params=[False, True], ids=["at once", "late"])
+def driver(grammars, request):
+    return Driver(FakeRunner(vocab_size=VOCAB_SIZE, finishes_late=request.param), grammars=grammars)
 
 
 def constrained(driver, grammar, **settings):

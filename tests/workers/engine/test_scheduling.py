@@ -150,9 +150,9 @@ def test_a_request_that_breaks_every_step_it_is_in_fails_alone(caching):
 
 def test_a_sampled_token_outside_the_vocabulary_never_becomes_an_input():
     driver = Driver()
-    run = driver.runner.run
-    driver.runner.run = lambda plan: dataclasses.replace(
-        run(plan), token_ids=np.array([-1], np.int32)
+    sample = driver.runner._sample
+    driver.runner._sample = lambda *step: dataclasses.replace(
+        sample(*step), token_ids=np.array([-1], np.int32)
     )
     answer = driver.generate(tokens(10))
     assert "outside the vocabulary" in answer.failure.message and not answer.tokens

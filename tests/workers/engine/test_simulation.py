@@ -14,7 +14,8 @@ from warmfleet.messages.placement import CacheHint, PullSource
 
 
 class Simulation:
-    def __init__(self, seed, block_size):
+    def __init__(self, seed, block_size, finishes_late):
+        self.finishes_late = finishes_late
         self.rng = rng = random.Random(seed)
         self.block_size = block_size
         self.prefixes = [tokens(rng.randint(2, 6) * block_size, seed + i) for i in range(4)]
@@ -23,11 +24,13 @@ class Simulation:
         self.leases = []
         for driver, peer in zip(self.drivers, self.drivers[::-1], strict=True):
             driver.mover.peers["peer"] = peer
-            driver.runner.before_run = self._maybe_fail
+            driver.runner.before_run = lambda plan: self._maybe_fail(1)
+            driver.runner.before_call = lambda: self._maybe_fail(0.2)
 
     def _new_driver(self):
         rng, size = self.rng, self.block_size
         return Driver(
+            finishes_late=self.finishes_late,
             block_size=size,
             num_blocks=7 + -(-24 // size) + rng.choice([0, 3, 12]),
             max_num_batched_tokens=rng.choice([size // 2 + 1, 3 * size + 1, 20 * size]),
@@ -37,8 +40,8 @@ class Simulation:
             enable_prefix_caching=rng.random() < 0.9,
         )
 
-    def _maybe_fail(self, plan):
-        if self.rng.random() < self.failure_rate:
+    def _maybe_fail(self, share):
+        if self.rng.random() < share * self.failure_rate:
             raise RuntimeError("injected")
 
     def submit(self, driver):
@@ -134,18 +137,22 @@ def check_answer(answer):
             assert [each.top_ids[0].tolist() for each in ours] == expected.top_ids.tolist()
 
 
+@pytest.mark.parametrize("finishes_late", [False, True])
 @pytest.mark.parametrize(("block_size", "num_seeds"), [(2, 10), (16, 16), (256, 6)])
-def test_no_sequence_reads_an_unwritten_block_and_none_is_lost(block_size, num_seeds, caplog):
+def test_no_sequence_reads_an_unwritten_block_and_none_is_lost(
+    block_size, num_seeds, finishes_late, caplog
+):
     caplog.set_level(logging.CRITICAL, "warmfleet")
     drivers = []
     for seed in range(num_seeds):
-        simulation = Simulation(seed, block_size)
+        simulation = Simulation(seed, block_size, finishes_late)
         simulation.run(600)
         drivers += simulation.drivers
     # The chaos has to reach every path that it is meant to test.
     answers = [answer for driver in drivers for answer in driver.answers.values()]
     reports = [answer.report for answer in answers if answer.start]
     assert any(answer.failure for answer in answers)
+    assert any(driver.runner.num_overlapped for driver in drivers) == finishes_late
     for name in ("hit_local", "hit_host", "hit_peer"):
         assert any(getattr(report, name) for report in reports), name
     for name in ("preemptions", "evictions", "host_evictions", "failed_pulls"):

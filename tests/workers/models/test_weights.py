@@ -1,29 +1,32 @@
 import numpy as np
 import pytest
 import torch
+from ml_dtypes import bfloat16, float8_e4m3fn
 
 from support.families import FP8_FORMATS, edit_config, edit_tensors, write_family, write_fp8
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ModelError
-from warmfleet.workers.models.matrix import bfloat16_bits, widen
 from warmfleet.workers.models.shard import Shard
 from warmfleet.workers.models.weights import Weights
 
 
 def test_every_fp8_value_widens_as_in_torch():
     bits = np.arange(256, dtype=np.uint8)
-    np.testing.assert_array_equal(widen(bits), torch.tensor(bits).view(torch.float8_e4m3fn).float())
+    np.testing.assert_array_equal(
+        bits.view(float8_e4m3fn).astype(np.float32),
+        torch.tensor(bits).view(torch.float8_e4m3fn).float(),
+    )
 
 
 def test_bfloat16_rounds_as_in_torch():
     ties = np.array([0x3F808000, 0x3F818000], np.uint32).view(np.float32)
     values = np.append(np.random.default_rng(0).normal(size=1000).astype(np.float32), ties)
     np.testing.assert_array_equal(
-        widen(bfloat16_bits(values)), torch.tensor(values).bfloat16().float()
+        values.astype(bfloat16).astype(np.float32), torch.tensor(values).bfloat16().float()
     )
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("llama-2", np.float16), ("llama-3", np.uint16)])
+@pytest.mark.parametrize(("name", "dtype"), [("llama-2", np.float16), ("llama-3", bfloat16)])
 def test_16_bit_weights_stay_as_they_are(tmp_path, name, dtype):
     weights = Weights(open_checkpoint(write_family(tmp_path, name)))
     assert weights.layer(0).qkv.values.dtype == weights.head().values.dtype == dtype

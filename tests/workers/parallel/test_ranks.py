@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import socket
 import subprocess
@@ -13,21 +14,25 @@ import pytest
 import torch
 
 from support.families import VOCAB_SIZE, edit_config, write_family
-from support.stepping import generate, plan_of, random_prompts, score, small_options
-from warmfleet.checkpoint import open_checkpoint
+from support.served import eventually
+from support.stepping import (
+    assert_carries_tokens,
+    generate,
+    plan_of,
+    random_prompts,
+    score,
+    small_options,
+)
+from support.torch_runners import plain_runner
 from warmfleet.core.errors import ModelError, StartupError
-from warmfleet.workers.attention.plain import PlainAttention
-from warmfleet.workers.models.llama import Llama
 from warmfleet.workers.models.shard import Shard
-from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.parallel.collectives import Collectives
 from warmfleet.workers.parallel.links import Links
 from warmfleet.workers.parallel.ranks import Follower, Leader, decode_plan, encode_plan
-from warmfleet.workers.runner.base import RunnerBrokenError
+from warmfleet.workers.runner.base import RunnerBrokenError, run_step
 from warmfleet.workers.runner.build import MachineShare, RankGroup, RankLostError, build_runner
-from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.probes import largest_step
-from warmfleet.workers.runner.torch_runner import TorchRunner
+from warmfleet.workers.runner.startup import SelfCheck
 
 HOST = "127.0.0.1"
 PROMPTS = random_prompts(1, 17, 60)
@@ -112,19 +117,16 @@ def test_more_ranks_than_key_heads_share_them_and_stop_when_told(model, threads)
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
 def test_the_torch_model_splits_over_ranks_too(tmp_path, threads, name):
     folder = write_family(tmp_path, name)
-    info, device = build_runner(on_cpu(folder)).info, Device()
 
     def start(group):
-        links = Links(group)
-        peers = Collectives(links, device.where, VOCAB_SIZE)
-        weights = Weights(open_checkpoint(folder), Shard(group.rank, 2))
-        model = Llama(weights, device.where, torch.float32, peers)
-        runner = TorchRunner(model, PlainAttention(), device, info)
-        return (Follower if group.rank else Leader)(runner, links, peers.close)
+        links, runner = Links(group), plain_runner(folder, Shard(group.rank, 2))
+        runner.kernels.model.peers = Collectives(links, torch.device("cpu"), VOCAB_SIZE)
+        return (Follower if group.rank else Leader)(runner, links)
 
     leader, follower = threads.map(start, new_group(2))
     following = threads.submit(follower.follow)
     assert_like_one_rank(leader, folder)
+    assert_carries_tokens(leader)
     leader.close()
     following.result(30)
 
@@ -151,12 +153,12 @@ def test_each_rank_moves_its_own_part_of_a_block(model, threads):
     info, (prompt,) = ranks[0].info, random_prompts(12)
     assert 2 * info.block_bytes == build_runner(on_cpu(model)).info.block_bytes
     tables = np.array([[3], [5]], np.int32)
-    ranks[0].run(plan_of(info, [prompt[:-1]], [0], tables[:1]))
+    run_step(ranks[0], plan_of(info, [prompt[:-1]], [0], tables[:1]))
     for rank in ranks:
         data = np.zeros((1, info.block_bytes), np.uint8)
         rank.read_blocks(tables[0], data)
         rank.write_blocks(tables[1], data)
-    top = ranks[0].run(plan_of(info, [prompt] * 2, [11] * 2, tables)).logprobs.top
+    top = run_step(ranks[0], plan_of(info, [prompt] * 2, [11] * 2, tables)).logprobs.top
     np.testing.assert_allclose(top[0], top[1], atol=1e-5)
     ranks[0].close()
 
@@ -164,14 +166,13 @@ def test_each_rank_moves_its_own_part_of_a_block(model, threads):
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_step_that_fails_on_one_rank_releases_the_other(model, threads, monkeypatch, failing):
     ranks = [future.result() for future in in_threads(threads, *[on_cpu(model, 2)] * 2)]
-    monkeypatch.setattr(ranks[failing]._local, "run", lambda plan: 1 / 0)
+    monkeypatch.setattr(ranks[failing]._local, "launch", lambda plan: 1 / 0)
     for future in [threads.submit(ranks[1].follow), threads.submit(generate, ranks[0], PROMPTS, 1)]:
         assert isinstance(future.exception(30), RankLostError)
 
 
 def test_an_idle_group_learns_of_a_death(threads):
-    leader, dying, other = threads.map(Links, new_group(3))
-    leader.close_when_one_closes()
+    _, dying, other = threads.map(Links, new_group(3))
     waiting = threads.submit(other.receive)
     dying.close()
     assert isinstance(waiting.exception(30), RankLostError)
@@ -179,7 +180,6 @@ def test_an_idle_group_learns_of_a_death(threads):
 
 def test_the_first_rank_to_leave_does_not_cut_off_the_farewell_to_the_others(threads):
     leader, quick, slow = threads.map(Links, new_group(3))
-    leader.close_when_one_closes()
     send = leader.send
 
     def send_late(message):
@@ -196,6 +196,45 @@ def test_a_rank_that_cannot_start_releases_the_other(model, threads):
     first, second = in_threads(threads, on_cpu(model, 2), on_cpu(model, 2, num_blocks=2**31 - 1))
     assert isinstance(second.exception(30), ModelError)
     assert isinstance(first.exception(30), RankLostError)
+
+
+def test_a_rank_that_raises_in_a_check_fails_the_others_out_of_their_collective(threads):
+    def check(group):
+        links = Links(group)
+        peers = Collectives(links, torch.device("cpu"), 2)
+
+        def measure():
+            time.sleep(0.2 * group.rank)  # for rank 0 to enter the collective
+            1 / (1 - group.rank)
+            peers.all_reduce(torch.ones(1))
+
+        with contextlib.closing(links):
+            SelfCheck(links).passes("graphs", measure, 1, "", has_collectives=True)
+
+    waiting, raising = (threads.submit(check, group) for group in new_group(2))
+    assert "rank 1: ZeroDivisionError" in str(raising.exception(30))
+    assert isinstance(waiting.exception(30), StartupError | RankLostError)
+
+
+@pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: 2.0])
+def test_all_ranks_fall_back_from_what_is_wrong_on_one(threads, fault):
+    def check(group):
+        links = Links(group)
+        passed = SelfCheck(links).passes("kernels", fault if group.rank == 1 else float, 1, "")
+        return passed, links
+
+    assert [passed for passed, _ in threads.map(check, new_group(3))] == [False] * 3
+
+
+def test_graphs_go_before_the_collectives_when_a_rank_is_lost(threads):
+    ranks, left = list(threads.map(Links, new_group(3))), {0: [], 2: []}
+    for rank, order in left.items():
+        for name in ("collectives", "graphs"):
+            ranks[rank].on_leaving(functools.partial(order.append, name))
+    ranks[1].close()
+    eventually(lambda: all(len(order) == 2 for order in left.values()))
+    ranks[2].close()
+    assert left == {rank: ["graphs", "collectives"] for rank in (0, 2)}
 
 
 def test_ranks_with_different_models_do_not_start(model, threads, tmp_path):
@@ -220,7 +259,7 @@ def test_a_port_in_use_is_an_error():
 
 
 def test_a_plan_crosses_the_wire_unchanged(model):
-    plan = largest_step(build_runner(on_cpu(model)).info, 7)
+    plan, _ = largest_step(build_runner(on_cpu(model)).info, 7)
     plan = replace(plan, block_tables=np.arange(70, dtype=np.int32).reshape(7, 10)[:, :3])
     decoded = decode_plan(bytearray(encode_plan(plan)))
     np.testing.assert_equal(asdict(decoded), asdict(plan))

@@ -48,5 +48,5 @@ def test_a_pool_larger_than_the_machine_is_refused_before_loading(tiny_model):
 
 @pytest.mark.skipif(count_gpus() > 0, reason="this machine has a GPU")
 def test_asking_for_a_missing_gpu_is_refused(tiny_model):
-    with pytest.raises(ModelError, match="no CUDA device"):
+    with pytest.raises(ModelError, match="--device is cuda, but"):
         build_runner(small_options(tiny_model, device="cuda"))

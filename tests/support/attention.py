@@ -1,0 +1,74 @@
+"""Random steps whose prefixes nest, and their attention written out in float64."""
+
+import types
+
+import numpy as np
+import torch
+
+from warmfleet.workers.runner.probes import probe_step
+
+
+def step_info(block_size):
+    return types.SimpleNamespace(spec=types.SimpleNamespace(block_size=block_size), vocab_size=259)
+
+
+def step_of(block_size, query_lens, context_lens, tables):
+    padded = np.zeros((len(tables), max(map(len, tables))), np.int32)
+    for row, table in zip(padded, tables, strict=True):
+        row[: len(table)] = table
+    return probe_step(step_info(block_size), query_lens, context_lens, padded)
+
+
+def nested_step(rng, block_size, query_lens, shared_lens=(64, 64, 128), most_own=150):
+    """Each sequence follows a path of some depth down a binary tree of prefixes."""
+    nodes, tables, context_lens = {}, [], []
+    fresh = iter(range(10**9))
+    for query_len in query_lens:
+        table, path = [], ()
+        for length in shared_lens[: rng.integers(len(shared_lens) + 1)]:
+            path += (rng.random() < 0.25,)
+            table += nodes.setdefault(path, [next(fresh) for _ in range(-(-length // block_size))])
+        own = int(rng.integers(most_own)) + query_len
+        context_lens.append(len(table) * block_size + own)
+        tables.append(table + [next(fresh) for _ in range(-(-own // block_size))])
+    scattered = rng.permutation(next(fresh)).astype(np.int32)
+    return step_of(block_size, query_lens, context_lens, [scattered[table] for table in tables])
+
+
+def random_pool(plan, block_size, kv_heads, size):
+    """Keys and values that are NaN wherever the step has no business."""
+    pool = torch.full((2, plan.block_tables.max() + 1, block_size, kv_heads, size), torch.nan)
+    generator = torch.Generator().manual_seed(0)
+    for table, length in zip(plan.block_tables, plan.context_lens, strict=True):
+        at = np.arange(length)
+        pool[:, table[at // block_size], at % block_size] = torch.randn(
+            2, length, kv_heads, size, generator=generator
+        )
+    return pool
+
+
+def written_out_attention(queries, keys, values, plan):
+    queries, keys, values = (each.cpu().double() for each in (queries, keys, values))
+    outs, group = [], queries.shape[1] // keys.shape[2]
+    for index, length in enumerate(plan.context_lens.tolist()):
+        q = queries[plan.query_starts[index] : plan.query_starts[index + 1]]
+        k, v = (
+            pool[plan.block_tables[index].tolist()]
+            .flatten(0, 1)[:length]
+            .repeat_interleave(group, 1)
+            for pool in (keys, values)
+        )
+        scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[-1] ** -0.5
+        future = torch.ones_like(scores[0], dtype=torch.bool).triu(length - len(q) + 1)
+        outs.append(
+            torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), v)
+        )
+    return torch.cat(outs)
+
+
+def assert_close(found, expected):
+    """Within the rounding of `found`'s type, for values of about 1."""
+    limit = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[found.dtype]
+    torch.testing.assert_close(
+        found.cpu().double(), expected.cpu().double(), atol=limit, rtol=limit
+    )

@@ -1,0 +1,43 @@
+"""What only a real GPU can show. These have not been run; see docs/gpu.md."""
+
+import pytest
+import torch
+
+from support.families import write_family, write_fp8
+from support.gpu_doubles import HAS_GPU
+from support.stepping import assert_like_transformers, random_prompts, small_options
+from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.runner.diagnosis import diagnose
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA device")]
+
+
+def on_gpu(model, **changes):
+    return small_options(model, **{"device": "cuda", "dtype": "float16"} | changes)
+
+
+def test_fp8_is_close_to_its_widened_twin(tmp_path):
+    narrow, wide = write_fp8(tmp_path, "channel")
+    runner = build_runner(on_gpu(narrow))
+    assert_like_transformers(runner, wide, random_prompts(5, 20), tolerance=0.6)
+
+
+def test_a_worker_passes_every_check_within_its_memory_budget(tmp_path):
+    options = on_gpu(
+        write_family(tmp_path, "qwen3"),
+        max_num_batched_tokens=8192,
+        dtype="auto",
+        num_blocks=None,
+        gpu_memory_utilization=0.5,
+    )
+    free, total = torch.cuda.mem_get_info()
+    started = diagnose(options)
+    assert [check for check in started.checks if check.passed is False] == []
+    assert free - torch.cuda.mem_get_info()[0] <= total / 2
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_two_ranks_over_nccl_match_the_reference(tmp_path):
+    started = diagnose(on_gpu(write_family(tmp_path, "llama-3"), tensor_parallel_size=2))
+    assert [check for check in started.checks if check.passed is False] == []
+    assert started.checks[-1].passed

@@ -1,0 +1,240 @@
+"""A step as one array of words for the GPU: its tokens, and its attention as lists of tasks.
+
+A task is a few query tokens against a range of keys. A shared prefix, a part of a long context and
+a tile of a prefill are all tasks, so one captured launch serves any mix of them. A token with
+several tasks gets a partial result from each, and a merge joins those.
+
+    header    where each of the three lists starts, and its length: narrow tasks, wide tasks, merges
+    tokens    id (or `~row` of the last step's samples), position, slot in the pool (-1: padding)
+    task      where its members start, how many, where block 0 of its table would be, first key,
+              end of the keys that every member sees, end of keys
+    member    token, position, row of the output
+    merge     token, row of its first partial result, how many
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from warmfleet.core.arrays import BlockIds, Ints, Longs, Tokens
+from warmfleet.core.jit import compiled
+from warmfleet.workers.runner.plan import StepPlan
+from warmfleet.workers.runner.prefixes import find_shared_spans
+
+NARROW, WIDE, MERGES = range(3)
+HEADER_WORDS, TOKEN_WORDS, TASK_WORDS, MEMBER_WORDS, MERGE_WORDS = 8, 3, 6, 3, 3
+
+MIN_SHARED_KEYS = 64
+MIN_SPLIT_KEYS = 128  # A split's keys are also a multiple of this.
+_TASK_COST_KEYS = 128  # What a task costs beside its keys, as a number of keys.
+_MAX_WAVES = 4
+MAX_SHARING_QUERY_LEN = 32
+_MAX_SHARING_TOKENS = 4096  # summed over a step's shared spans; it bounds the partial results
+
+
+class Tiling(NamedTuple):
+    """Of narrow tasks, and then of wide ones."""
+
+    num_tokens: tuple[int, int]  # that a task holds
+    num_at_once: tuple[int, int]  # tasks that fill the GPU
+
+
+class InputBuilder:
+    def __init__(self, tiling: Tiling, block_size: int, max_tokens: int, max_blocks: int) -> None:
+        """`max_blocks` bounds the blocks in all of a step's tables."""
+        self._tiling, self._block_size = tiling, block_size
+        self._max_sharing = min(_MAX_SHARING_TOKENS, 8 * max_tokens)
+        split_rows = _MAX_WAVES * int(np.dot(*tiling))
+        self.max_output_rows = max_tokens + 2 * self._max_sharing + split_rows
+        row_words = TOKEN_WORDS + TASK_WORDS + MEMBER_WORDS + MERGE_WORDS
+        self.max_words = HEADER_WORDS + self.max_output_rows * row_words + max_blocks
+
+    def build(self, plan: StepPlan, size: int, skipped: range = range(0)) -> Ints:
+        """Padded to `size` tokens. The sequences `skipped`, whose chunks are long, get no tasks."""
+        shared = find_shared_spans(
+            plan,
+            self._block_size,
+            min_keys=MIN_SHARED_KEYS,
+            # A longer chunk fills a task by itself, and would gain nothing.
+            max_query_len=min(max(1, self._tiling.num_tokens[WIDE] // 2), MAX_SHARING_QUERY_LEN),
+            max_tokens=self._max_sharing,
+        )
+        tiles, entries, blocks = _list_tiles(
+            np.ascontiguousarray(plan.block_tables),
+            plan.query_starts,
+            plan.positions,
+            *shared,
+            (skipped.start, skipped.stop),
+            self._tiling.num_tokens,
+            self._block_size,
+        )
+        tasks = _split(tiles, self._tiling.num_at_once)
+        words = _write(tasks, entries, blocks, plan.positions, size)
+        _write_tokens(words, plan.token_ids, plan.positions, plan.kv_slots, plan.carried, size)
+        return words
+
+
+# A tile, or a task before it is written: its kind, first entry, number of entries, where block 0
+# of its table would be among the blocks, first key and end of keys.
+_KIND, _ENTRY, _COUNT, _TABLE, _START, _END = range(6)
+
+
+@compiled()
+def _list_tiles(
+    tables: BlockIds,
+    query_starts: Ints,
+    positions: Ints,
+    order: Ints,
+    spans: Ints,
+    first_own_blocks: Ints,
+    skipped: tuple[int, int],
+    num_tokens: tuple[int, int],
+    block_size: int,
+) -> tuple[Ints, Ints, BlockIds]:
+    """Returns the tiles, the tokens that their entries stand for, and the blocks that they read."""
+    # Members from start to stop in `order`, first block and end of blocks, as in `spans`.
+    runs = np.empty((len(spans) + len(order), 4), np.int32)
+    runs[: len(spans)], num_runs = spans, len(spans)
+    for place, sequence in enumerate(order):
+        if not skipped[0] <= sequence < skipped[1]:
+            runs[num_runs, 0], runs[num_runs, 1] = place, place + 1
+            runs[num_runs, 2] = first_own_blocks[sequence]
+            runs[num_runs, 3] = positions[query_starts[sequence + 1] - 1] // block_size + 1
+            num_runs += 1
+    num_entries = num_blocks = 0
+    for start, stop, first_block, end_block in runs[:num_runs]:
+        num_blocks += end_block - first_block
+        for sequence in order[start:stop]:
+            num_entries += query_starts[sequence + 1] - query_starts[sequence]
+
+    entries, blocks = np.empty(num_entries, np.int32), np.empty(num_blocks, np.int32)
+    tiles = np.empty((num_runs + num_entries // num_tokens[WIDE], 6), np.int32)
+    num_entries = num_blocks = num_tiles = 0
+    for start, stop, first_block, end_block in runs[:num_runs]:
+        first_entry, table = num_entries, num_blocks - first_block
+        for block in range(first_block, end_block):
+            blocks[table + block] = tables[order[start], block]
+        num_blocks += end_block - first_block
+        for sequence in order[start:stop]:
+            for token in range(query_starts[sequence], query_starts[sequence + 1]):
+                entries[num_entries] = token
+                num_entries += 1
+        for entry in range(first_entry, num_entries, num_tokens[WIDE]):
+            tile, count = tiles[num_tiles], min(num_tokens[WIDE], num_entries - entry)
+            tile[_KIND] = NARROW if count <= num_tokens[NARROW] else WIDE
+            tile[_ENTRY], tile[_COUNT], tile[_TABLE] = entry, count, table
+            tile[_START] = first_block * block_size
+            tile[_END] = min(end_block * block_size, positions[entries[entry + count - 1]] + 1)
+            num_tiles += 1
+    return tiles[:num_tiles], entries, blocks
+
+
+@compiled()
+def _count_parts(lengths: Longs, num_at_once: int) -> Longs:
+    """How many tasks to make of each tile: what ends soonest, over one wave of tasks or a few."""
+    total, best, best_cost = lengths.sum(), lengths, np.inf
+    for waves in range(1, _MAX_WAVES + 1):
+        parts, longest = np.empty_like(lengths), 0
+        for i, length in enumerate(lengths):
+            parts[i] = max(1, min(length * waves * num_at_once // total, length // MIN_SPLIT_KEYS))
+            longest = max(longest, length // parts[i])
+        count = max(1, parts.sum())
+        rounds = -(-count // num_at_once)
+        cost = max(longest, rounds * total / count) + rounds * _TASK_COST_KEYS
+        if cost < best_cost:
+            best, best_cost = parts, cost
+    return best
+
+
+@compiled()
+def _split(tiles: Ints, num_at_once: tuple[int, int]) -> Ints:
+    """Cuts long tiles along their keys. Narrow tasks come first, and of each kind the longest."""
+    tasks = np.empty((len(tiles) + _MAX_WAVES * (num_at_once[0] + num_at_once[1]), 6), np.int32)
+    ranks, count = np.empty(len(tasks), np.int64), 0
+    for kind in (NARROW, WIDE):
+        chosen = np.flatnonzero(tiles[:, _KIND] == kind)
+        lengths = np.array([tiles[i, _END] - tiles[i, _START] for i in chosen], np.int64)
+        for i, parts in enumerate(_count_parts(lengths, num_at_once[kind])):
+            index, length, units = chosen[i], lengths[i], -(-lengths[i] // MIN_SPLIT_KEYS)
+            for part in range(parts):
+                task, start = tasks[count], tiles[index, _START]
+                for field in range(_START):
+                    task[field] = tiles[index, field]
+                task[_START] = start + units * part // parts * MIN_SPLIT_KEYS
+                task[_END] = start + min(length, units * (part + 1) // parts * MIN_SPLIT_KEYS)
+                ranks[count] = (kind << 32) - (task[_END] - task[_START])
+                count += 1
+    ordered: Ints = tasks[np.argsort(ranks[:count], kind="mergesort")]
+    return ordered
+
+
+@compiled()
+def _write(tasks: Ints, entries: Ints, blocks: BlockIds, positions: Ints, size: int) -> Ints:
+    """All but the tokens. Partial results get the rows of the output from `size` on."""
+    num_parts = np.zeros(len(positions), np.int32)
+    num_narrow = num_members = num_merges = 0
+    for task in tasks:
+        num_narrow, num_members = num_narrow + (task[_KIND] == NARROW), num_members + task[_COUNT]
+        for token in entries[task[_ENTRY] : task[_ENTRY] + task[_COUNT]]:
+            num_parts[token] += 1
+            num_merges += num_parts[token] == 2
+    task_at = HEADER_WORDS + size * TOKEN_WORDS
+    merge_at = task_at + len(tasks) * TASK_WORDS
+    member_at = merge_at + num_merges * MERGE_WORDS
+    blocks_at = member_at + num_members * MEMBER_WORDS
+    words = np.zeros(blocks_at + len(blocks), np.int32)
+    words[2 * NARROW], words[2 * NARROW + 1] = task_at, num_narrow
+    words[2 * WIDE], words[2 * WIDE + 1] = (
+        task_at + num_narrow * TASK_WORDS,
+        len(tasks) - num_narrow,
+    )
+    words[2 * MERGES], words[2 * MERGES + 1] = merge_at, num_merges
+    for index, block in enumerate(blocks):
+        words[blocks_at + index] = block
+
+    targets, free_row = np.empty(len(positions), np.int32), np.int64(size)
+    for token, count in enumerate(num_parts):
+        targets[token] = token if count < 2 else free_row
+        if count > 1:
+            words[merge_at], words[merge_at + 1], words[merge_at + 2] = token, free_row, count
+            merge_at, free_row = merge_at + MERGE_WORDS, free_row + count
+    for task in tasks:
+        words[task_at], words[task_at + 1] = member_at, task[_COUNT]
+        words[task_at + 2], words[task_at + 3] = blocks_at + task[_TABLE], task[_START]
+        seen_by_all = task[_END]
+        for token in entries[task[_ENTRY] : task[_ENTRY] + task[_COUNT]]:
+            words[member_at], words[member_at + 1] = token, positions[token]
+            words[member_at + 2] = targets[token]
+            targets[token] += 1
+            member_at, seen_by_all = (
+                member_at + MEMBER_WORDS,
+                min(seen_by_all, positions[token] + 1),
+            )
+        words[task_at + 4], words[task_at + 5] = max(seen_by_all, task[_START]), task[_END]
+        task_at += TASK_WORDS
+    return words
+
+
+@compiled()
+def _write_tokens(
+    words: Ints, token_ids: Tokens, positions: Ints, slots: Longs, carried: Ints, size: int
+) -> None:
+    for token in range(size):
+        at = HEADER_WORDS + token * TOKEN_WORDS
+        if token < len(token_ids):
+            words[at], words[at + 1], words[at + 2] = (
+                token_ids[token],
+                positions[token],
+                slots[token],
+            )
+        else:
+            words[at + 2] = -1
+    for token, row in carried:
+        words[HEADER_WORDS + token * TOKEN_WORDS] = ~row
+
+
+def padding(size: int) -> Ints:
+    """A step of `size` tokens that reads and writes no block."""
+    words = np.zeros(HEADER_WORDS + size * TOKEN_WORDS, np.int32)
+    words[HEADER_WORDS + 2 :: TOKEN_WORDS] = -1
+    return words
