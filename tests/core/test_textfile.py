@@ -11,15 +11,21 @@ from warmfleet.core.textfile import Line, read_lines, read_text
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
-class Trickle(io.BytesIO):
-    """Gives a few bytes at a time, as a pipe may."""
+class Trickle(io.RawIOBase):
+    """Gives a few bytes at a time and cannot seek, like a pipe."""
 
     def __init__(self, data, size):
-        super().__init__(data)
-        self.size = size
+        self._data, self._size = io.BytesIO(data), size
 
-    def read(self, _):
-        return super().read(self.size)
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        return self._data.readinto(memoryview(buffer)[: self._size])
+
+
+def piped(data, size):
+    return io.BufferedReader(Trickle(data, size))
 
 
 @given(
@@ -33,8 +39,8 @@ def test_every_way_to_save_a_file_reads_alike(lines, encoding, mark, ending, siz
     lines = ["{}", *lines]
     data = (mark + ending.join(lines)).encode(encoding)
     wanted = [Line(number, text) for number, text in enumerate(lines, 1) if text.strip()]
-    assert list(read_lines(Trickle(data, size))) == wanted
-    assert read_text(Trickle(data, size)) == "\n".join(lines)
+    assert list(read_lines(piped(data, size))) == wanted
+    assert read_text(piped(data, size)) == "\n".join(lines)
 
 
 @pytest.mark.parametrize(
