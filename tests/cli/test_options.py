@@ -1,5 +1,7 @@
 """Each option is a flag, a variable and a config key."""
 
+import json
+
 import pytest
 import typer
 from hypothesis import given
@@ -91,6 +93,42 @@ def test_text_that_looks_like_a_number_stays_text(config):
     assert (options.api_key, options.revision, options.name) == ([SecretStr("0123")], "1e5", "no")
 
 
+def test_an_emoji_that_json_escaped_is_the_emoji(config):
+    path = config(json.dumps({"served_model_name": "llama 🦙"}))
+    assert parse("--config", path).served_model_name == "llama 🦙"
+
+
+KEYS = ["api-key", "shared-api-key", "admin-key"]
+NO_KEYS = ["", "~", "null", "[]", "[a, ~]", "\n- a\n-", "''", "' '", "!9fKx2pQ", "&abc", "#Zr81mW"]
+
+
+@pytest.mark.parametrize("name", KEYS)
+def test_a_key_setting_without_a_key_is_refused_by_name(name, config):
+    message = name.replace("-", ".") + " is set, but a key is missing"
+    for value in NO_KEYS:
+        with pytest.raises(ConfigError, match=f"fleet.yaml.*{message}"):
+            parse("--config", config(f"{name}: {value}\nworkers: 2"))
+    for value in ["", " "]:
+        with pytest.raises(ConfigError, match=message):
+            parse(f"--{name}", value)
+
+
+def test_a_key_in_quotes_may_start_with_any_character(config):
+    options = parse("--config", config("api-key: ['!9f', '&a', 'null']\nadmin-key: '#Z'"))
+    assert options == ServeOptions(api_key=["!9f", "&a", "null"], admin_key="#Z")
+
+
+@pytest.mark.parametrize(
+    ("key", "num_warnings"),
+    [("${SEARCH_KEY}", 1), ("$SEARCH_KEY", 1), ("$(pass)", 1), ("$2b$x", 0)],
+)
+def test_a_variable_in_a_file_stays_text_with_a_warning(key, num_warnings, config, caplog):
+    path = config(f"api-key: {key}")
+    assert parse("--config", path).api_key == [SecretStr(key)]
+    expected = f"{path}, line 1: variables are not expanded, so api-key is that text."
+    assert caplog.messages == [expected] * num_warnings
+
+
 def test_one_file_serves_several_commands(config):
     assert read_config(config("workers: 3\nhttp-port: 9"), AttachOptions) == {"http_port": "9"}
 
@@ -105,6 +143,7 @@ def test_one_file_serves_several_commands(config):
         ("workers: 1\nworkers: 2", "line 2: 'workers' is set twice"),
         ("engine:\n  workers: 2", "line 1: .* cannot be nested"),
         ("workers: [1", "line 1, is not valid YAML"),
+        ('{"revision": "\\ud83e"}', "line 1: .* half a character"),
         ("- workers", "option: value"),
         ("version: 2", "format version 2"),
         pytest.param("#" * 2**21, "larger than", id="huge"),

@@ -29,7 +29,7 @@ class Options(BaseModel):
     def parse(cls, values: Mapping[str, object]) -> Self:
         """Validates `values`, and names the first wrong one in a `ConfigError`."""
         try:
-            return cls.model_validate(values)
+            options = cls.model_validate(values)
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0]) if first["loc"] else "options"
@@ -38,6 +38,18 @@ class Options(BaseModel):
                 hint = f"; did you mean {close[0]!r}?" if close else "."
                 raise ConfigError(f"There is no option {name!r}{hint}") from None
             raise ConfigError(f"Option {name}: {first['msg'].lower()}.") from None
+        for name in cls.key_names():
+            value = getattr(options, name)
+            keys = value if isinstance(value, list) else [value]
+            if any(key is not None and not key.get_secret_value().strip() for key in keys):
+                raise ConfigError(f"Option {name} is set, but a key is missing from it.")
+        return options
+
+    @classmethod
+    def key_names(cls) -> list[str]:
+        """The options that hold keys. One that is set but empty must never count as unset."""
+        kinds = (list[SecretStr], SecretStr | None)
+        return [name for name, field in cls.model_fields.items() if field.annotation in kinds]
 
     @classmethod
     def part_of(cls, options: "Options") -> Self:
