@@ -111,6 +111,9 @@ def test_a_key_setting_without_a_key_is_refused_by_name(name, config):
     for value in ["", " "]:
         with pytest.raises(ConfigError, match=message):
             parse(f"--{name}", value)
+        variable = variable_of(name.replace("-", "_"))
+        with pytest.raises(ConfigError, match=f"{variable} is set, but a key is missing"):
+            parse(env={variable: value})
 
 
 def test_a_key_in_quotes_may_start_with_any_character(config):

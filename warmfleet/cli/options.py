@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import types
 import typing
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from pydantic import SecretStr
 from pydantic.fields import FieldInfo
 
 from warmfleet.core.config_file import read_config
+from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import Options
 
 Command = Callable[..., None]
@@ -40,6 +42,9 @@ def with_options(group: type[Options]) -> Callable[[Command], Command]:
 
         @functools.wraps(command)
         def run(config: Path | None, **arguments: Any) -> None:
+            for variable in map(variable_of, group.key_names()):
+                if variable in os.environ and not os.environ[variable].strip():
+                    raise ConfigError(f"{variable} is set, but a key is missing from it.")
             values = read_config(config, group) if config else {}
             for name in group.model_fields:
                 for value in (arguments.pop(f"option_{name}"), arguments.get(name)):
