@@ -1,10 +1,12 @@
 """URLs, on a store that can only put, get, list and delete whole objects."""
 
+import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from support import object_store
@@ -32,6 +34,7 @@ def store(tmp_path, monkeypatch, job):
     monkeypatch.setattr(parts, "UPLOAD_EVERY_S", 0.02)
     monkeypatch.setattr(parts, "LEASE_S", 0.5)
     store = object_store.ObjectStore()
+    store.makedirs("bucket")
     store.pipe_file(INPUT, job.write(questions(80)).input.read_bytes())
     return store
 
@@ -108,6 +111,25 @@ def test_an_object_that_is_not_the_job_s_is_replaced_only_when_asked(store, run)
     run(overwrite=True)
     with pytest.raises(ConfigError, match="is the input"):
         run_job(INPUT, INPUT, BatchOptions(), overwrite=True)
+
+
+def test_a_bucket_that_does_not_exist_is_an_error_and_is_not_created(store):
+    with pytest.raises(ConfigError, match="there is no bucket bukket"):
+        run_job(INPUT, "objects://bukket/out.jsonl", BatchOptions(), overwrite=False)
+    assert not store.exists("bukket")
+
+
+def test_a_store_with_real_folders_gets_those_that_are_missing(tmp_path):
+    location = Location("memory://unused")
+    location.fs, location.path = (
+        fsspec.filesystem("dir", path=tmp_path, target_protocol="file"),
+        "old/new/out.jsonl",
+    )
+    (tmp_path / "old").mkdir()
+    with contextlib.closing(parts.PartsStore(location, print)) as output:
+        output.append(b"a record\n")
+        output.finish()
+    assert (tmp_path / location.path).read_bytes() == b"a record\n"
 
 
 def test_an_unknown_store_is_named_without_its_password():

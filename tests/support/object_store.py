@@ -1,6 +1,7 @@
 """`objects://`: a store with S3's limits, kept in a folder so that it outlives a killed process.
 
-An object appears whole or not at all. There is no append, no rename, no lock and no directory.
+An object appears whole or not at all. There is no append, no rename, no lock and no directory. As
+in s3fs, making a directory creates its bucket.
 """
 
 import io
@@ -38,8 +39,15 @@ class ObjectStore(fsspec.AbstractFileSystem):
     def _file(self, path):
         return self._folder / quote(self._strip_protocol(path), safe="")
 
+    def _bucket(self, path):
+        return self._strip_protocol(path).partition("/")[0]
+
+    def makedirs(self, path, exist_ok=False):
+        self._file(self._bucket(path)).touch()
+
     def open(self, path, mode="rb", **options):
         if mode == "wb":
+            self.info(self._bucket(path))
             return _Upload(self._file(path))
         assert mode == "rb", "an object can only be read or replaced"
         file = io.BytesIO(self._file(path).read_bytes())

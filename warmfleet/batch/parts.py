@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from warmfleet.batch.location import Location
 from warmfleet.batch.records import Record, read_records
 from warmfleet.batch.store import STATE_SUFFIX, SecondWriterError
+from warmfleet.core.errors import ConfigError
 
 UPLOAD_EVERY_S = 5.0
 LEASE_S = 30.0
@@ -93,8 +94,11 @@ class PartsStore:
                 self._fs.rmdir(self._folder)
 
     def _take_lease(self, say: Callable[[str], None]) -> None:
-        self._fs.makedirs(self._folder, exist_ok=True)
-        self._fs.pipe_file(self._lease, b"new")
+        try:
+            self._fs.pipe_file(self._lease, b"new")
+        except FileNotFoundError:
+            self._make_folder()
+            self._fs.pipe_file(self._lease, b"new")
         try:
             others = {path: self._read(path) for path in self._list("lease-")}
             others = {k: v for k, v in others.items() if not k.endswith(self._writer)}
@@ -108,6 +112,13 @@ class PartsStore:
         except BaseException:
             self._remove([self._lease])
             raise
+
+    def _make_folder(self) -> None:
+        """For a store with real folders. Asked for one, S3 would create its bucket too."""
+        bucket, slash, _ = self._folder.partition("/")
+        if bucket and slash and not self._fs.exists(bucket):
+            raise ConfigError(f"Cannot write {self._location.name}: there is no bucket {bucket}.")
+        self._fs.makedirs(self._folder, exist_ok=True)
 
     def _watch(self, leases: dict[str, bytes | None]) -> None:
         deadline_s = time.monotonic() + LEASE_S
