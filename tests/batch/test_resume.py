@@ -12,7 +12,7 @@ from support.batches import Job, choices, questions
 from support.http_gateway import HOLD, FaultyBackend
 from support.served import WARMFLEET, eventually, warmfleet
 from warmfleet.batch import progress, runner
-from warmfleet.core.errors import ConfigError, GenerationError, UnavailableError
+from warmfleet.core.errors import ConfigError, GenerationError, OverloadedError, UnavailableError
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
@@ -149,3 +149,26 @@ def test_a_log_gets_plain_lines_of_progress(job, monkeypatch, capsys):
     log = capsys.readouterr().err
     assert re.search(r"^Finished \d+ of 30 lines \(\d+%\), .* 0 errors, [\d:]+ left$", log, re.M)
     assert not {"\r", "\x1b"} & set(log)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (UnavailableError("No worker."), r"the fleet, 300 s at most \(.*127.0.0.1.*No worker\)"),
+        (OverloadedError("Full.", 0.01), r"room at the fleet \(Full\)"),
+    ],
+)
+def test_progress_says_what_the_job_waits_for(engine, tmp_path, monkeypatch, error, cause):
+    log = []
+    monkeypatch.setattr(progress, "say", log.append)
+    monkeypatch.setattr(progress, "LOG_EVERY_S", 0.02)
+    monkeypatch.setattr(runner, "OUTAGE_PAUSE_S", 0.01)
+
+    def fault(name):
+        return name == "row-2" and not any("waiting" in line for line in log) and error
+
+    with engine.gateway(FaultyBackend(engine.backend, fault)) as gateway:
+        job = Job(tmp_path, address=gateway.address).write(questions(3))
+        assert len(choices(job.run(max_concurrency=1))) == 3
+    waiting = next(line for line in log if "waiting" in line)
+    assert re.fullmatch(f"Finished 1 of 3 lines .* 0 errors, waiting for {cause}", waiting)

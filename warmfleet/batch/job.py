@@ -141,7 +141,9 @@ async def _run(
             reused = totals.cached_tokens / max(totals.prompt_tokens, 1)
             return f"{reused:.0%} reused, {tally.errors:,} errors"
 
-        with showing_progress("Finished", lambda: tally.total, plan.num_rows, detail):
+        with showing_progress(
+            "Finished", lambda: tally.total, plan.num_rows, detail, lambda: runner.waiting_for
+        ):
             await runner.run(plan.items(output.had))
         return totals, time.monotonic() - started_s
 

@@ -20,19 +20,27 @@ def say(message: str) -> None:
 
 @contextmanager
 def showing_progress(
-    verb: str, count: Callable[[], int], total: int | None, detail: Callable[[], str] = str
+    verb: str,
+    count: Callable[[], int],
+    total: int | None,
+    detail: Callable[[], str] = str,
+    waiting_for: Callable[[], str | None] = str,
 ) -> Iterator[None]:
-    """Polls `count` and `detail` from a thread, so it speaks up even while nothing finishes."""
+    """Polls the functions from a thread, so it speaks up even while nothing finishes."""
     first, started_s = count(), time.monotonic()
     on_terminal = sys.stderr.isatty()
     ended = threading.Event()
 
     def describe() -> str:
+        nonlocal first, started_s
         done = count()
         if not total:
             return f"{verb} {done:,} lines"
         parts = [f"{verb} {done:,} of {total:,} lines ({done * 100 // total}%)", detail()]
-        if done > first:
+        if cause := waiting_for():
+            parts.append(f"waiting for {cause}")
+            first, started_s = done, time.monotonic()  # The wait says nothing of the pace after it.
+        elif done > first:
             left_s = (time.monotonic() - started_s) * (total - done) / (done - first)
             parts.append(f"{timedelta(seconds=round(left_s))} left")
         return ", ".join(filter(None, parts))

@@ -79,6 +79,7 @@ class BatchRunner:
         max_errors: int | None,
     ) -> None:
         self.totals = Totals()
+        self.waiting_for: str | None = None  # why the fleet takes nothing, until it answers again
         self._target = target
         self._output = output
         self._model_names = model_names
@@ -138,17 +139,21 @@ class BatchRunner:
             return await self._target.generate(item.call.requests[work.prompt])
 
     def _settle(self, task: asyncio.Task[RequestOutput], work: _Work) -> None:
+        self.waiting_for = None
         try:
             result = task.result()
         except (InvalidRequestError, GenerationError) as error:
             self._fail(work.line, error)
         except OverloadedError as error:
             self._away_since_s = None
+            if not self._running:
+                self.waiting_for = f"room at the fleet ({_reason(error)})"
             self._put_back(work, error.retry_after_s)
         except (UnavailableError, DeadlineExceededError) as error:
             self._away_since_s = self._away_since_s or time.monotonic()
             if time.monotonic() - self._away_since_s > OUTAGE_LIMIT_S:
                 raise _given_up(error) from None
+            self.waiting_for = f"the fleet, {OUTAGE_LIMIT_S:g} s at most ({_reason(error)})"
             self._put_back(work, OUTAGE_PAUSE_S)
         else:
             self._pause_s, self._away_since_s = 0.0, None
@@ -188,6 +193,10 @@ class BatchRunner:
             raise _given_up(error)
 
 
+def _reason(error: WarmfleetError) -> str:
+    return str(error).rstrip(".")
+
+
 def _given_up(error: WarmfleetError) -> UnavailableError:
-    reason = str(error).rstrip(".")
+    reason = _reason(error)
     return UnavailableError(f"The job stopped ({reason}); the same command will finish the rest.")
