@@ -74,6 +74,39 @@ def test_a_file_as_people_save_it_is_the_clean_file(job, data):
     assert choices(job.run(overwrite=True)) == choices(clean)
 
 
+def test_a_file_that_went_through_a_dataframe_is_the_clean_file(job):
+    entries = [*ENTRIES, {"custom_id": "ids", "prompt": [5, 6], "max_tokens": 1, "n": 2, "seed": 0}]
+    clean = choices(job.write(entries).run())
+    columns = dict.fromkeys(["temperature", *(name for entry in entries for name in entry)])
+    floats = json.loads(json.dumps(entries), parse_int=float)
+    assert choices(job.write(columns | entry for entry in floats).run(overwrite=True)) == clean
+
+
+def test_a_number_that_is_not_surely_whole_is_refused(job):
+    job.write([{"prompt": "Hi", "max_tokens": 2.5}, {"prompt": "Hi", "seed": 2.0**53}, *ENTRIES])
+    assert [r["error"]["param"] for r in job.run() if r["error"]] == ["max_tokens", "seed"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (json.dumps(ENTRIES, indent=2), "is a JSON array"),
+        (json.dumps(ENTRIES), "is a JSON array"),
+        ("[" + CLEAN.strip().replace("\n", ",\n") + "]", "is a JSON array"),
+        ("\n".join(json.dumps(entry, indent=2) for entry in ENTRIES), "spreads an object"),
+    ],
+    ids=["indented", "one-line", "commas", "objects"],
+)
+def test_plain_json_in_place_of_lines_gets_one_message(job, text, cause):
+    with pytest.raises(ConfigError, match=rf"in\.jsonl {cause}.* one JSON object on each line"):
+        job.write([text]).run()
+    assert not job.output.exists()
+
+
+def test_an_array_on_the_first_of_many_lines_is_one_bad_line(job):
+    assert list(choices(job.write([MESSAGES, *questions(1)]).run())) == ["q0"]
+
+
 def test_a_bad_line_gets_an_error_record_and_the_others_run(job, capsys):
     job.write(
         [

@@ -48,6 +48,16 @@ def test_a_trace_saved_on_windows_reads_like_a_clean_one(encoding):
     assert plain(read_trace(io.BytesIO(text.encode(encoding)))) == plain(read(GOOD, GOOD))
 
 
+def test_a_trace_that_went_through_a_dataframe_reads_like_a_clean_one():
+    gaps = dict.fromkeys(["output_hash_ids", "block_size", "version"])
+    assert plain(read(json.loads(json.dumps(GOOD), parse_int=float) | gaps)) == plain(read(GOOD))
+
+
+def test_a_json_array_in_place_of_lines_is_named():
+    with pytest.raises(ConfigError, match="is a JSON array"):
+        read_trace(io.BytesIO(json.dumps([GOOD], indent=2).encode()))
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [
@@ -59,6 +69,7 @@ def test_a_trace_saved_on_windows_reads_like_a_clean_one(encoding):
         (GOOD | {"output_length": True}, "`output_length`"),
         (GOOD | {"output_length": 10**12}, "`output_length`"),
         (GOOD | {"hash_ids": [0, 1.5, 2]}, "`hash_ids`"),
+        (GOOD | {"hash_ids": [0, 2.0**60, 2]}, "`hash_ids`"),
         (GOOD | {"hash_ids": list(range(69))}, "69 `hash_ids` for 1100 tokens.*--block-size"),
         (GOOD | {"block_size": 16}, "blocks of 16 tokens, not 512"),
         (GOOD | {"version": 2}, "newer warmfleet"),

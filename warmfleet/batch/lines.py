@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.core.json_lines import as_integers
 from warmfleet.frontend.request import Chat, Request
 from warmfleet.messages.generation import Priority
 from warmfleet.openai_api.calls import CHAT, COMPLETIONS, Call, Endpoint, parse_call
@@ -26,8 +27,9 @@ class Place:
 
 def take_custom_id(entry: Json, row: int) -> CustomId:
     """Removes the line's id from `entry`, or makes one up."""
-    field = "custom_id" if "custom_id" in entry else "id"
-    value = entry.pop(field, None)
+    ids = {name: entry.pop(name, None) for name in ("custom_id", "id")}
+    field = "id" if ids["custom_id"] is None else "custom_id"
+    value = as_integers(ids[field])
     if value is None:
         return f"row-{row}"
     if type(value) is int or (isinstance(value, str) and len(value) <= MAX_ID_CHARS):
@@ -41,17 +43,20 @@ def read_call(entry: Json, row: int, defaults: Mapping[str, object]) -> tuple[Ca
     endpoint, body = _unwrap(entry)
     if body.get("stream"):
         raise InvalidRequestError("stream", "cannot be set in a batch.")
-    call = parse_call(endpoint, {**defaults, **body}, f"row-{row}", priority=Priority.BATCH)
+    body = {name: as_integers(value) for name, value in body.items()}
+    body |= {name: value for name, value in defaults.items() if body.get(name) is None}
+    call = parse_call(endpoint, body, f"row-{row}", priority=Priority.BATCH)
     return call, body.get("model")
 
 
 def _unwrap(entry: Json) -> tuple[Endpoint, Json]:
-    body = entry
-    if "body" in entry or "url" in entry:
+    """A dataframe gives each line all the columns, with null in those that it had not."""
+    body, given = entry, {name for name, value in entry.items() if value is not None}
+    if given & {"body", "url"}:
         body = expect("body", entry.get("body"), dict)
         if str(entry.get("method") or "POST").upper() != "POST":
             raise InvalidRequestError("method", "must be POST.")
-        for name in sorted(entry.keys() - {"id", "method", "url", "body", "metadata"}):
+        for name in sorted(given - {"method", "url", "body", "metadata"}):
             raise InvalidRequestError(name[:100], "does not belong beside the body.")
         if (url := entry.get("url")) is not None:
             for endpoint in (CHAT, COMPLETIONS):

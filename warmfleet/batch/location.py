@@ -11,6 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
 from warmfleet.core.errors import ConfigError, WarmfleetError
+from warmfleet.core.json_lines import one_object_a_line
 from warmfleet.core.textfile import Line, read_lines
 from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
 
@@ -39,7 +40,7 @@ class Location:
             # fsspec asks a file for its size, which a pipe does not know.
             raw = self.local.open("rb") if self.local else self.fs.open(self.path, "rb")
             with raw, fsspec.compression.compr[self.compression](raw, mode="rb") as file:
-                yield from read_lines(file, MAX_MESSAGE_BYTES)
+                yield from one_object_a_line(read_lines(file, MAX_MESSAGE_BYTES), self.name)
 
     @contextmanager
     def errors(self, verb: str) -> Iterator[None]:

@@ -10,6 +10,7 @@ import orjson
 
 from warmfleet.core.arrays import Hashes, Words
 from warmfleet.core.errors import ConfigError
+from warmfleet.core.json_lines import as_integers, one_object_a_line
 from warmfleet.core.textfile import Line, Source, name_of, read_lines
 from warmfleet.simulator.options import MAX_TOKENS
 
@@ -75,7 +76,7 @@ def read_trace(source: Source, block_size: int | None = None) -> Trace:
     `block_size` is for a file that does not state its own, and defaults to Mooncake's.
     """
     requests = []
-    for line in read_lines(source):
+    for line in one_object_a_line(read_lines(source), name_of(source)):
         try:
             record = _record(line)
             block_size = _block_size(record, block_size)
@@ -100,6 +101,7 @@ def _record(line: Line) -> dict[str, Any]:
         raise _BadLineError(f"is not JSON ({error.msg}, at column {error.colno})") from None
     if not isinstance(record, dict):
         raise _BadLineError("is not a JSON object; a trace has one request on each line")
+    record = {name: as_integers(value) for name, value in record.items() if value is not None}
     if "version" in record and (version := _count(record, "version", 1)) > FORMAT_VERSION:
         raise _BadLineError(f"is in format version {version}, which needs a newer warmfleet")
     return record
@@ -143,10 +145,10 @@ def _field(record: dict[str, Any], name: str) -> Any:
 
 
 def _count(record: dict[str, Any], name: str, least: int) -> int:
-    value = _field(record, name)  # Dataframes write 12 as 12.0.
-    if type(value) not in (int, float) or not least <= value <= MAX_TOKENS or value % 1:
+    value = _field(record, name)
+    if type(value) is not int or not least <= value <= MAX_TOKENS:
         raise _BadLineError(f"needs a whole number from {least} to {MAX_TOKENS:,} as `{name}`")
-    return int(value)
+    return value
 
 
 def _ids(record: dict[str, Any], name: str) -> list[int]:
