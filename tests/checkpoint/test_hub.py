@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -75,6 +76,51 @@ def test_a_cached_model_opens_without_the_hub(hub, monkeypatch, trouble):
     }[trouble]()
     assert fingerprint(open_checkpoint(MODEL)) == expected
     assert trouble != "offline" or hub.requests == []
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_a_cached_copy_that_lacks_a_file_needs_the_hub(hub, revision, has_listing):
+    if has_listing:
+        huggingface_hub.snapshot_download(MODEL, allow_patterns="config.json")
+    else:
+        huggingface_hub.hf_hub_download(MODEL, "config.json")
+    hub.status = 503
+    with pytest.raises(ModelError, match="status 503"):
+        open_checkpoint(MODEL, revision)
+    hub.status = 200
+    assert (open_checkpoint(MODEL, revision).folder / "generation_config.json").exists()
+
+
+def test_a_copy_that_a_failing_hub_leaves_partial_is_refused(hub, monkeypatch):
+    huggingface_hub.hf_hub_download(MODEL, "config.json")
+    hub.status = 503
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: None)  # It answered once.
+    with pytest.raises(ModelError, match=r"lacks generation_config\.json"):
+        open_checkpoint(MODEL)
+
+
+def test_a_copy_that_was_cached_file_by_file_opens_without_the_hub(hub):
+    for name in ["config.json", "generation_config.json"]:
+        huggingface_hub.hf_hub_download(MODEL, name)
+    with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
+        huggingface_hub.hf_hub_download(MODEL, "tokenizer_config.json")
+    hub.status = 503
+    assert open_checkpoint(MODEL).revision == COMMIT
+
+
+def test_a_single_weight_file_beats_a_stale_index(hub, tmp_path):
+    single = Path(write_family(tmp_path / "single", "llama-3"))
+    hub.files = {name: data for name, data in hub.files.items() if not name.startswith("model-")}
+    hub.files["model.safetensors"] = (single / "model.safetensors").read_bytes()
+    assert "model.safetensors.index.json" in hub.files
+    assert fingerprint(open_checkpoint(MODEL)) == fingerprint(open_checkpoint(str(single)))
+
+
+def test_further_chat_templates_are_downloaded(hub):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.files[name] = b"tools"
+    assert (open_checkpoint(MODEL).folder / name).read_text() == "tools"
 
 
 def test_nothing_is_reported_about_the_user(hub, monkeypatch):

@@ -50,6 +50,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(200, body=json.dumps({"id": MODEL, "sha": COMMIT}).encode())
         if hub.gated:
             return self._send(401, {"X-Error-Code": "GatedRepo"})
+        if name not in hub.files:
+            return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         if self.command == "GET":
             hub.downloads.append(name)
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{_digest(hub.files[name])}"'}

@@ -1,31 +1,21 @@
 """Downloads from the model hub into its shared cache, and turns its errors into sentences."""
 
 import contextlib
+import fnmatch
+import itertools
 import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from warmfleet.checkpoint.files import SETTINGS, TOKENIZER, VOCABULARIES, WEIGHTS_INDEX
 from warmfleet.core.errors import ModelError
 
 _log = logging.getLogger(__name__)
 
 _PROBE_TIMEOUT_S = 3.0
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "model.safetensors.index.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-]
+_SMALL_FILES = [*SETTINGS, *itertools.chain(*VOCABULARIES), WEIGHTS_INDEX]
 
 
 def fetch_description(model: str, revision: str | None) -> Path:
@@ -40,6 +30,9 @@ def fetch_description(model: str, revision: str | None) -> Path:
 
         config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
         cached = Path(config).parent if isinstance(config, str) else None
+        if cached and (missing := _missing_files(model, cached)):
+            _log.info("The cached copy of %s lacks %s.", model, ", ".join(missing))
+            cached = None
         try:
             if not (cached and re.fullmatch(r"[0-9a-f]{40}", revision or "")):
                 # A download waits without limit for a hub that says nothing.
@@ -52,12 +45,36 @@ def fetch_description(model: str, revision: str | None) -> Path:
                 folder = hub.snapshot_download(
                     model, revision=revision, allow_patterns=_SMALL_FILES
                 )
-            return Path(folder)
         except Exception as error:
             if cached is None:
                 raise
             _log.info("Using the cached copy of %s (%s).", model, type(error).__name__)
             return cached
+    # When the hub fails in mid-call, the library returns whatever the cache has.
+    if missing := _missing_files(model, Path(folder)):
+        raise ModelError(f"Model {model} lacks {missing[0]} in the hub cache, and the hub failed.")
+    return Path(folder)
+
+
+def listed_files(model: str, commit: str) -> list[str]:
+    """What the commit holds, if a download left its listing in the cache. Sends no request."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        return [file.path for file in get_cached_repo_tree(model, revision=commit)]
+    except errors.CachedRepoTreeNotFoundError:
+        return []
+
+
+def _missing_files(model: str, snapshot: Path) -> list[str]:
+    """Those that the model may well have, and without which it would run, but differently."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if listed := listed_files(model, snapshot.name):
+        names = [name for each in (*SETTINGS, TOKENIZER) for name in fnmatch.filter(listed, each)]
+    else:  # transformers keeps no listing, but notes a file that it asked for in vain.
+        names = ["generation_config.json", "tokenizer_config.json"]
+    return [name for name in names if not try_to_load_from_cache(model, name, None, snapshot.name)]
 
 
 def fetch_files(model: str, commit: str, names: Sequence[str]) -> None:

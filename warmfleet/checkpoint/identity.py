@@ -5,6 +5,7 @@ import os
 
 import xxhash
 
+from warmfleet.checkpoint.files import vocabulary_files
 from warmfleet.checkpoint.source import Checkpoint, fetch_weights
 from warmfleet.checkpoint.tensors import StoredTensor
 
@@ -15,12 +16,13 @@ _READ_BYTES = 1 << 20
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Covers config, tokenizer and each tensor, however the tensors are split over files."""
+    """Covers config, tokenizer and each tensor, however the tensors are split over files.
+
+    Batch jobs store it, so a model's must never change, and neither must `repr(ModelConfig)`.
+    """
     digest = hashlib.sha256(repr(checkpoint.config).encode())
-    for name in ("tokenizer.json", "tokenizer.model", "vocab.json"):
-        if (checkpoint.folder / name).is_file():
-            digest.update((checkpoint.folder / name).read_bytes())
-            break
+    for path in vocabulary_files(checkpoint.folder):
+        digest.update(path.read_bytes())
     tensors = fetch_weights(checkpoint)
     whole = sum(tensor.num_bytes for tensor in tensors.values()) <= WHOLE_MODEL_BYTES
     for name, tensor in sorted(tensors.items()):

@@ -1,6 +1,5 @@
 """Opens a checkpoint from a folder or the hub."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 from warmfleet.checkpoint import hub
 from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.checkpoint.families import parse_config
+from warmfleet.checkpoint.files import WEIGHTS, WEIGHTS_INDEX, read_json
 from warmfleet.checkpoint.tensors import StoredTensor, read_header
 from warmfleet.core.errors import ModelError
 
@@ -38,11 +38,11 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
             raise ModelError(f"The model folder {model} does not exist.")
         folder = hub.fetch_description(model, revision)
         commit = folder.name
-    raw = _read_json(model, folder / "config.json")
+    raw = read_json(model, folder / "config.json")
     if raw is None:
         raise ModelError(f"Model {model} has no config.json.")
     config = parse_config(model, raw)
-    generation = _read_json(model, folder / "generation_config.json") or {}
+    generation = read_json(model, folder / "generation_config.json") or {}
     eos = [*_listed(generation.get("eos_token_id")), *_listed(raw.get("eos_token_id"))]
     eos = [token for token in eos if isinstance(token, int) and 0 <= token < config.vocab_size]
     defaults = {
@@ -71,15 +71,20 @@ def fetch_weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
 
 
 def _weight_files(checkpoint: Checkpoint) -> list[str]:
-    single = "model.safetensors"
-    index = _read_json(checkpoint.name, checkpoint.folder / f"{single}.index.json")
-    if index is None or (checkpoint.folder / single).is_file():
-        return [single]
+    """As in transformers, a single file beats an index, which may be left from an earlier save."""
+    published = (
+        hub.listed_files(checkpoint.name, checkpoint.revision) if checkpoint.revision else []
+    )
+    if WEIGHTS in published or (checkpoint.folder / WEIGHTS).is_file():
+        return [WEIGHTS]
+    index = read_json(checkpoint.name, checkpoint.folder / WEIGHTS_INDEX)
+    if index is None:
+        return [WEIGHTS]
     files = index.get("weight_map")
     names = sorted(set(map(str, files.values()))) if isinstance(files, dict) else []
     if not names or any(Path(name).name != name for name in names):
         raise ModelError(
-            f"The weight_map in {single}.index.json of {checkpoint.name} "
+            f"The weight_map in {WEIGHTS_INDEX} of {checkpoint.name} "
             "must name files in the model's folder."
         )
     return names
@@ -87,15 +92,3 @@ def _weight_files(checkpoint: Checkpoint) -> list[str]:
 
 def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
-
-
-def _read_json(model: str, path: Path) -> dict[str, Any] | None:
-    try:
-        value = json.loads(path.read_bytes())  # From bytes, it detects a BOM and UTF-16.
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        raise ModelError(f"The {path.name} of {model} cannot be read: {error}.") from None
-    if not isinstance(value, dict):
-        raise ModelError(f"The {path.name} of {model} is not a JSON object.")
-    return value
