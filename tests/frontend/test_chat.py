@@ -1,15 +1,14 @@
 import json
-import shutil
-from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from warmfleet import ConfigError, InvalidRequestError
 from warmfleet.checkpoint import open_checkpoint
-from warmfleet.frontend.chat import ChatTemplate
+from warmfleet.checkpoint.tokenizer import LoadedTokenizer, load_tokenizer
+from warmfleet.frontend.chat import ChatTemplate, read_chat_template
 from warmfleet.frontend.prepare import Preparer
 from warmfleet.frontend.request import Chat, Request
-from warmfleet.frontend.tokenizer_files import read_chat_template
 
 # Uses everything that transformers adds to Jinja.
 TEMPLATE = """{{ bos_token }}
@@ -27,6 +26,7 @@ TEMPLATE = """{{ bos_token }}
 """
 TOOLS = [{"type": "function", "function": {"name": "größe", "description": "a < b & 'c'"}}]
 CALL = {"type": "function", "function": {"name": "größe", "arguments": {"z": 1, "a": 2}}}
+BARE = LoadedTokenizer(None, {}, {})
 USER = {"role": "user", "content": "Wie groß ist 北京? {{ 1 + 1 }}"}
 MESSAGES = [
     USER,
@@ -109,23 +109,57 @@ def test_template_variables_cannot_replace_the_messages():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_template_file_may_be_saved_on_windows(tiny_model, tmp_path, encoding):
+def test_a_template_file_may_be_saved_on_windows(tmp_path, encoding):
     path = tmp_path / "chat.jinja"
     path.write_text(TEMPLATE, encoding=encoding, newline="\r\n")
-    assert read_chat_template(Path(tiny_model), path).source == TEMPLATE
+    assert read_chat_template(BARE, path).source == TEMPLATE
 
 
-def test_a_broken_template_file_is_refused_at_start_with_its_line(tiny_model, tmp_path):
+def test_a_broken_template_file_is_refused_at_start_with_its_line(tmp_path):
     (tmp_path / "chat.jinja").write_text("fine\n{% for %}")
     with pytest.raises(ConfigError, match="line 2"):
-        read_chat_template(Path(tiny_model), tmp_path / "chat.jinja")
+        read_chat_template(BARE, tmp_path / "chat.jinja")
 
 
-def test_a_model_may_keep_its_template_in_a_file_or_have_one_for_tools(tiny_model, tmp_path):
-    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
-    template = read_chat_template(tmp_path, None)
-    assert [template.render(Chat([USER], t), 999) for t in (None, TOOLS)] == ["plain", "tools"]
-    shutil.copy(Path(tiny_model) / "tokenizer_config.json", tmp_path)
-    (tmp_path / "chat_template.jinja").write_text("{{ eos_token }}")
-    assert read_chat_template(tmp_path, None).render(Chat([USER]), 999) == "<|im_end|>"
+NAMED = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
+TOOL_USE = "additional_chat_templates/tool_use.jinja"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("inline", "files", "texts"),
+    [
+        (NAMED, {}, ["plain", "tools"]),
+        ("old", {"chat_template.jinja": "{{ eos_token }}\né"}, ["</s>\né"] * 2),
+        ("old", {"chat_template.jinja": "plain", TOOL_USE: "tools"}, ["plain", "tools"]),
+        ("plain", {TOOL_USE: "tools"}, ["plain", "tools"]),
+        (None, {"chat_template.json": '{"chat_template": "plain"}'}, ["plain"] * 2),
+    ],
+    ids=["list", "file", "files", "both", "json"],
+)
+def test_a_model_s_templates_are_found_wherever_it_keeps_them(
+    tmp_path, inline, files, texts, encoding
+):
+    Tokenizer(models.BPE({"a": 0}, [])).save(str(tmp_path / "tokenizer.json"))
+    settings = json.dumps({"chat_template": inline, "eos_token": "</s>"})
+    for name, text in {"tokenizer_config.json": settings, **files}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
+    template = read_chat_template(load_tokenizer(tmp_path), None)
+    assert [template.render(Chat([USER], tools), 999) for tools in (None, TOOLS)] == texts
+
+
+@pytest.mark.parametrize(("source", "num_warnings"), [("I use no tools.", 1), (TEMPLATE, 0)])
+def test_tools_that_a_template_has_no_place_for_get_one_warning(source, num_warnings, caplog):
+    template = ChatTemplate(source, {})
+    template.render(Chat([USER]), 999)
+    assert not caplog.messages
+    for _ in range(2):
+        template.render(Chat([USER], TOOLS), 999)
+    assert caplog.text.count("no place for tools") == num_warnings
+
+
+def test_a_model_s_broken_template_fails_only_its_chats():
+    template = ChatTemplate("{% for %}", {})
+    with pytest.raises(InvalidRequestError, match="the chat template failed"):
+        template.render(Chat([USER], TOOLS), 999)

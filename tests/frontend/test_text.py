@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
+from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.core.errors import ModelError
 from warmfleet.frontend.text import Detokenizer, StopScanner
 from warmfleet.frontend.tokenizer import Tokenizer
@@ -13,7 +14,7 @@ from warmfleet.frontend.tokenizer import Tokenizer
 
 @pytest.fixture(scope="module")
 def tokenizer(real_model):
-    return Tokenizer(Path(real_model) / "tokenizer.json")
+    return Tokenizer(load_tokenizer(Path(real_model)).backend)
 
 
 def pieces(tokenizer, token_ids, skip_special_tokens=False):
@@ -37,26 +38,25 @@ def test_an_id_that_only_pads_the_vocabulary_spells_nothing(tokenizer):
     assert pieces(tokenizer, [60000]) == [""]
 
 
-def write_tokenizer(folder, decoder):
+def with_decoder(decoder):
     vocabulary = ["▁", "h", "i", "▁h", "▁hi", *(f"<0x{byte:02X}>" for byte in range(256))]
     ids = {piece: i for i, piece in enumerate(vocabulary)}
     inner = tokenizers.Tokenizer(models.BPE(ids, [("▁", "h"), ("▁h", "i")], byte_fallback=True))
     inner.normalizer = normalizers.Replace(" ", "▁")
     inner.decoder = decoder
-    inner.save(str(folder / "tokenizer.json"))
-    return folder / "tokenizer.json"
+    return inner
 
 
-def test_sentencepiece_tokens_keep_their_spaces_and_join_their_bytes(tmp_path):
+def test_sentencepiece_tokens_keep_their_spaces_and_join_their_bytes():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    tokenizer = Tokenizer(write_tokenizer(tmp_path, decoder))
+    tokenizer = Tokenizer(with_decoder(decoder))
     assert pieces(tokenizer, tokenizer.encode(" hi é", False)) == [" hi", " ", "", "é"]
 
 
-def test_a_decoder_that_is_not_implemented_is_named(tmp_path):
+def test_a_decoder_that_is_not_implemented_is_named():
     with pytest.raises(ModelError, match="WordPiece"):
-        Tokenizer(write_tokenizer(tmp_path, decoders.WordPiece()))
+        Tokenizer(with_decoder(decoders.WordPiece()))
 
 
 @given(

@@ -2,53 +2,38 @@
 
 import contextlib
 import functools
-import json
+import logging
 import secrets
 from collections.abc import Mapping
-from datetime import datetime
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import jinja2.meta
 
-from warmfleet.core.errors import InvalidRequestError
+from warmfleet.checkpoint.tokenizer import LoadedTokenizer
+from warmfleet.core.errors import ConfigError, InvalidRequestError
+from warmfleet.core.textfile import read_text
 from warmfleet.frontend import checks
 from warmfleet.frontend.conversation import chat_size, normalize
 from warmfleet.frontend.request import Chat
 
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+_log = logging.getLogger(__name__)
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def compile_template(source: str) -> jinja2.Template:
+    """In transformers' sandbox, which keeps the result. Raises `jinja2.TemplateSyntaxError`."""
+    # Its public functions render in one piece, which leaves no way to bound the output.
+    from transformers.utils.chat_template_utils import _compile_jinja_template
 
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    template: jinja2.Template = _compile_jinja_template(source)
+    return template
 
 
 @functools.lru_cache(maxsize=8)
-def compile_template(source: str) -> jinja2.Template:
-    """Raises `jinja2.TemplateSyntaxError`."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-    return environment.from_string(source)
+def _reads_tools(source: str) -> bool:
+    tree = compile_template(source).environment.parse(source)
+    return "tools" in jinja2.meta.find_undeclared_variables(tree)
 
 
 class ChatTemplate:
@@ -58,10 +43,11 @@ class ChatTemplate:
         self.source = source
         self.special_tokens = special_tokens
         self._tool_source = tool_source  # Some models keep a second template for chats with tools.
+        self._has_warned = False
         for known in filter(None, (source, tool_source)):
-            # So that no request waits for it. One that is broken fails only the chats.
+            # So that no request waits for it to compile. One that is broken fails only the chats.
             with contextlib.suppress(jinja2.TemplateSyntaxError):
-                compile_template(known)
+                _reads_tools(known)
 
     def render(self, chat: Chat, max_chars: int) -> str:
         source = chat.template or (self._tool_source if chat.tools else None) or self.source
@@ -71,23 +57,49 @@ class ChatTemplate:
         if chat_size(chat, max_chars) > max_chars:
             raise _too_long(max_chars)
         chat = normalize(chat)
-        messages = [*chat.messages]
         variables = {
             **self.special_tokens,
             **(chat.template_kwargs or {}),
-            "messages": messages,
+            "messages": chat.messages,
             "tools": chat.tools,
             "add_generation_prompt": chat.add_generation_prompt,
         }
-        if not chat.continue_final_message:
-            return _render(source, variables, max_chars)
-        mark = secrets.token_hex(16)
-        messages[-1] = {**messages[-1], "content": messages[-1]["content"] + mark}
-        text, found, _ = _render(source, variables, max_chars).partition(mark)
-        if not found:
-            problem = "the template does not show the last message."
-            raise InvalidRequestError("continue_final_message", problem)
+        show = _render_unfinished if chat.continue_final_message else _render
+        text = show(source, variables, max_chars)
+        if chat.tools and not self._has_warned and not _reads_tools(source):
+            self._has_warned = True
+            _log.warning(
+                "The chat template has no place for tools, so the model does not see them; "
+                "give one that has with --chat-template."
+            )
         return text
+
+
+def read_chat_template(model: LoadedTokenizer, override: Path | None) -> ChatTemplate:
+    if override is None:
+        sources = model.chat_templates
+        return ChatTemplate(sources.get("default"), model.special_tokens, sources.get("tool_use"))
+    source = read_text(override)
+    if not source.strip():
+        raise ConfigError(f"The chat template {override} is empty.")
+    try:
+        compile_template(source)
+    except jinja2.TemplateSyntaxError as error:
+        problem = str(error.message).rstrip(".")
+        raise ConfigError(f"Chat template {override}, line {error.lineno}: {problem}.") from None
+    return ChatTemplate(source, model.special_tokens)
+
+
+def _render_unfinished(source: str, variables: dict[str, Any], max_chars: int) -> str:
+    """Up to the end of the last message's content."""
+    *earlier, last = variables["messages"]
+    mark = secrets.token_hex(16)
+    marked = {"messages": [*earlier, {**last, "content": last["content"] + mark}]}
+    text, found, _ = _render(source, variables | marked, max_chars).partition(mark)
+    if not found:
+        problem = "the template does not show the last message."
+        raise InvalidRequestError("continue_final_message", problem)
+    return text
 
 
 def _render(source: str, variables: dict[str, Any], max_chars: int) -> str:

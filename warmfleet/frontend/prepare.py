@@ -6,16 +6,17 @@ from collections.abc import Sequence, Sized
 from dataclasses import replace
 
 from warmfleet.checkpoint import Checkpoint
+from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.options import PromptOptions
 from warmfleet.frontend import checks, limits
+from warmfleet.frontend.chat import read_chat_template
 from warmfleet.frontend.conversation import chat_size
 from warmfleet.frontend.grammar import compile_grammar
 from warmfleet.frontend.params import SamplingParams
 from warmfleet.frontend.request import Chat, Prepared, Request, TextOptions
 from warmfleet.frontend.tokenizer import Tokenizer
-from warmfleet.frontend.tokenizer_files import read_chat_template
 from warmfleet.frontend.validation import validate
 from warmfleet.messages.generation import Sampling
 
@@ -38,8 +39,9 @@ class Preparer:
         self.model_name = options.served_model_name or checkpoint.name
         self.max_model_len = max_model_len or checkpoint.config.max_positions
         self.vocab_size = checkpoint.config.vocab_size
-        self.tokenizer = Tokenizer(checkpoint.folder / "tokenizer.json")
-        self.template = read_chat_template(checkpoint.folder, options.chat_template)
+        loaded = load_tokenizer(checkpoint.folder)
+        self.tokenizer = Tokenizer(loaded.backend)
+        self.template = read_chat_template(loaded, options.chat_template)
         # A chat model's config may lack the token that its template ends a turn with.
         turn_end = self.tokenizer.token_id(self.template.special_tokens.get("eos_token", ""))
         extra = [turn_end] if turn_end is not None and turn_end < self.vocab_size else []

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 import tokenizers
@@ -33,28 +32,21 @@ _ALPHABET = _byte_level_alphabet()
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise ModelError(f"The model in {path.parent} has no {path.name}.")
-        try:
-            self._inner = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library has no error type of its own.
-            raise ModelError(f"Cannot read the tokenizer {path}: {error}.") from None
-        self._inner.no_truncation()
-        self._inner.no_padding()
+    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+        self._inner = inner
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
-        self._byte_level = self._is_byte_level(path)
+        self._byte_level = self._is_byte_level()
         # Tokens seen so far whose bytes are whole characters. Streams read it for every token.
         self.whole: dict[int, str] = {}
 
-    def _is_byte_level(self, path: Path) -> bool:
+    def _is_byte_level(self) -> bool:
         decoder = self._inner.decoder
         state = json.loads(decoder.__getstate__()) if decoder is not None else {"type": "none"}
         steps = {step["type"] for step in state.get("decoders", [state])}
         if steps != {"ByteLevel"} and not steps <= _SENTENCEPIECE_STEPS:
-            raise ModelError(f"The decoder {sorted(steps)} of {path} is not implemented.")
+            raise ModelError(f"The tokenizer's decoder {sorted(steps)} is not implemented.")
         return "ByteLevel" in steps
 
     def encode(self, text: str, add_special_tokens: bool) -> Tokens:
