@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
+from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.core.arrays import Ints
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.messages.generation import Failure, RequestKey, Submission
@@ -46,14 +47,15 @@ class Grammars:
     """Compiles grammars for one model's tokenizer, which it loads for the first of them."""
 
     def __init__(self, folder: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
-        self._path = folder / "tokenizer.json"
+        self._folder = folder
         self._vocab_size = vocab_size
         self._eos_token_ids = list(eos_token_ids)
 
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer:
-        text = self._path.read_text(encoding="utf-8")
-        return LLTokenizer(text, n_vocab=self._vocab_size, eos_token=self._eos_token_ids or None)
+        backend = load_tokenizer(self._folder).backend
+        size = max(self._vocab_size, backend.get_vocab_size())  # It may add tokens of its own.
+        return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self._eos_token_ids or None)
 
     def compile(self, submission: Submission) -> dict[int, GrammarState]:
         """Each choice's state, after what it has generated. It can take a second."""
