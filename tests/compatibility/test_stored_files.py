@@ -1,0 +1,88 @@
+"""What users stored with release 0.1.0 opens whole.
+
+That release recorded the trace, was killed in the batch job, and wrote all that is expected. Never
+write these files again with a later one.
+"""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from pydantic import SecretStr
+from typer.testing import CliRunner
+
+from support.batches import Job, parse_records
+from support.surface import key_paths
+from warmfleet.checkpoint import fingerprint, open_checkpoint
+from warmfleet.cli.main import app
+from warmfleet.core.config_file import read_config
+from warmfleet.core.options import ServeOptions
+
+RELEASE = Path(__file__).with_name("0.1.0")
+
+
+@pytest.fixture
+def model(tmp_path):
+    return shutil.copytree(RELEASE / "model", tmp_path / "model")
+
+
+def test_a_config_gives_every_option_the_same_value():
+    def plain(value):
+        return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
+
+    expected = json.loads((RELEASE / "config.expected.json").read_bytes())
+    options = ServeOptions.parse(read_config(RELEASE / "config.yaml", ServeOptions))
+    values = options.model_dump(include=set(expected))
+    assert json.loads(json.dumps(values, default=plain)) == expected
+
+
+def test_a_trace_is_simulated_with_the_same_hits_and_fields():
+    expected = json.loads((RELEASE / "trace.expected.json").read_bytes())
+    flags = ["--workers", "1", "--num-blocks", "64", "--speedup", "0.01", "--sweep", "32", "--json"]
+    done = CliRunner().invoke(app, ["simulate", str(RELEASE / "trace.jsonl"), *flags])
+    result = json.loads(done.stdout)
+    assert set(key_paths(result)) >= set(key_paths(expected))
+    for name in ["num_requests", "block_size", "hit_rate", "utilization"]:
+        assert result[name] == pytest.approx(expected[name])
+
+
+def test_a_half_done_batch_job_is_finished_with_the_same_answers(tmp_path, model, capsys):
+    def gist(record):
+        choices = record["response"]["body"]["choices"] if record["response"] else []
+        texts = [each["text"] if "text" in each else each["message"]["content"] for each in choices]
+        return record["id"], record["custom_id"], record["error"], texts
+
+    folder = shutil.copytree(RELEASE / "batch", tmp_path / "batch")
+    job = Job(folder, model=str(model), served_model_name="small", dtype="float32", num_blocks=64)
+    half = job.output.read_bytes()
+    records = job.run(chat_template=folder / "chat.jinja", max_tokens=6)
+    assert "6 were done by an earlier run" in capsys.readouterr().out
+    assert job.output.read_bytes().startswith(half)
+    expected = parse_records((folder / "out.expected.jsonl").read_bytes())
+    assert list(map(gist, records)) == list(map(gist, expected))
+    assert set(key_paths(records)) >= set(key_paths(expected))
+
+
+def test_every_kind_of_config_keeps_the_fingerprint_that_batch_jobs_stored(model):
+    """Each line changes some keys of the model's config, and leaves out those that are null."""
+    base = json.loads((model / "config.json").read_text())
+    for line in (RELEASE / "fingerprints.jsonl").read_text().splitlines():
+        expected, keys = json.loads(line)
+        config = {key: value for key, value in (base | keys).items() if value is not None}
+        (model / "config.json").write_text(json.dumps(config))
+        assert fingerprint(open_checkpoint(str(model))) == expected, keys
+
+
+def test_a_model_that_is_large_enough_to_be_sampled_keeps_its_fingerprint(model):
+    spans = {"varied": [0, 2**20], "hollow": [2**20, 2**20 + 2**30]}
+    entries = {
+        name: {"dtype": "U8", "shape": [stop - start], "data_offsets": [start, stop]}
+        for name, (start, stop) in spans.items()
+    }
+    header = json.dumps(entries).encode()
+    with (model / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header + hashlib.shake_128().digest(2**20))
+        file.truncate(file.tell() + 2**30)  # A hole takes no room on the disk.
+    assert fingerprint(open_checkpoint(str(model))) == "7b02711244ac580636f255c3c087169a"
