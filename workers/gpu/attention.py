@@ -34,8 +34,11 @@ class Tile(NamedTuple):
     num_stages: int = 5
 
 
-def default_tiles(group: int, head_bytes: int, shared_memory_bytes: int) -> tuple[Tile, Tile]:
+def default_tiles(
+    group: int, head_size: int, item_bytes: int, shared_memory_bytes: int
+) -> tuple[Tile, Tile]:
     """Narrow tasks are bound by memory, and wide ones by the matrix units."""
+    head_bytes = head_size * item_bytes
 
     def fitted(tile: Tile, num_buffers: int) -> Tile:
         def count(keys: int) -> int:
@@ -47,7 +50,12 @@ def default_tiles(group: int, head_bytes: int, shared_memory_bytes: int) -> tupl
         return tile._replace(keys=keys, per_processor=max(1, min(tile.per_processor, count(keys))))
 
     rows = max(16, next_power_of_2(group))
-    wide = Tile(max(rows, 128), 64, 8, 1) if head_bytes <= 256 else Tile(max(rows, 64), 32, 4, 1)
+    if item_bytes == 4:  # The matrix units would round float32, and without them registers run out.
+        wide = Tile(2 * rows, 32, 8, 1)
+    elif head_size > 128:
+        wide = Tile(max(rows, 64), 32, 4, 1)
+    else:
+        wide = Tile(max(rows, 128), 64, 8, 1)
     return fitted(Tile(rows, 64, 4, 3), 2), fitted(wide, 3)
 
 
@@ -64,7 +72,7 @@ class PagedAttention:
         self._shape = {"HEADS": self._heads, "SIZE": size, "PADDED": padded}
         self._scale = math.log2(math.e) / math.sqrt(size)
         self._tiles = narrow, wide = tiles or default_tiles(
-            group, padded * dtype.itemsize, gpu.shared_memory_bytes
+            group, padded, dtype.itemsize, gpu.shared_memory_bytes
         )
         at_once = [
             max(1, t.per_processor * gpu.num_processors // self._kv_heads) for t in self._tiles

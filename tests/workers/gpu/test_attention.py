@@ -45,13 +45,13 @@ def test_any_block_size(gpu, block_size):
 def test_a_long_context_is_split(gpu, query_len):
     plan = nested_step(np.random.default_rng(0), 16, [query_len], (), most_own=1500)
     assert plan.context_lens[0] > 1000
-    narrow, wide, merges = check(gpu, torch.float32, plan, (4, 1, 16))
+    narrow, wide, merges = check(gpu, torch.float16, plan, (4, 1, 16))
     assert narrow + wide >= 4 and merges == query_len
 
 
 def test_a_split_may_lie_past_a_chunks_early_tokens(gpu):
     plan = step_of(16, [128], [257], [range(17)])
-    assert check(gpu, torch.float32, plan, (1, 1, 16))[2] == 128
+    assert check(gpu, torch.float16, plan, (1, 1, 16))[2] == 128
 
 
 def test_a_graphs_fixed_launches_take_more_tasks_than_they_have_programs(gpu):

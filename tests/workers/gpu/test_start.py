@@ -60,7 +60,8 @@ def test_each_way_is_used_only_if_it_is_faster(model, pretend, monkeypatch, tmp_
     assert not caplog.records
 
 
-def test_a_plain_install_on_an_a100_needs_no_warning(model, pretend, caplog):
+def test_a_plain_install_on_an_a100_needs_no_warning(model, pretend, monkeypatch, caplog):
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
     pretend((8, 0))
     started = start(model, max_num_batched_tokens=2049)
     assert ways(started) == ["Triton", "thin products", "CUDA graphs"]
