@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= .
 
-.PHONY: install demo test lint proto docs
+.PHONY: install demo test lint proto docs gpu-check
 
 install: .venv/.installed
 
@@ -22,6 +22,10 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It installs nothing, since a GPU machine may have no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu/check.py $(GPU_CHECK)
 
 docs: install
 	$(BIN)/python docs/write_options.py

@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 DEFAULT_BATCHED_TOKENS = 8192
 GRAPH_BYTES = 768 << 20  # set aside for the graphs, which can be captured only once the pool exists
 FP8_TOLERANCE = 0.06  # Activations keep 3 bits of mantissa, which alone costs about 0.03.
-_SWITCH_INTERVAL_S = 1e-4
+SWITCH_INTERVAL_S = 1e-4
 
 
 def start_gpu(setup: RankSetup, gpu: Gpu) -> Started:
@@ -43,7 +43,7 @@ def start_gpu(setup: RankSetup, gpu: Gpu) -> Started:
             f"build of torch needs {_text(oldest)} or more."
         )
     # Each launch gives up the GIL. A busy event loop would otherwise keep it for 5 ms every time.
-    sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL_S))
+    sys.setswitchinterval(min(sys.getswitchinterval(), SWITCH_INTERVAL_S))
     try:
         return _start(setup, gpu)
     except torch.OutOfMemoryError as error:
