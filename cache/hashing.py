@@ -1,5 +1,6 @@
 """Names each block of a prompt by a digest of everything up to its end."""
 
+import functools
 from collections.abc import Sequence
 from hashlib import sha256
 
@@ -8,6 +9,7 @@ import numpy as np
 from warmfleet.core.arrays import Hashes, Tokens
 
 HASH_BYTES = 16
+_RUN_TOKENS, _REMEMBERED_RUNS = 256, 2048  # 3 MB
 _TOKEN = np.dtype("<i4")
 _WORD = np.dtype("<u8")
 
@@ -28,11 +30,26 @@ def hash_blocks(parent: bytes, tokens: Tokens | Sequence[int], block_size: int) 
     assert len(parent) == HASH_BYTES
     data = np.asarray(tokens, _TOKEN).tobytes()
     step = block_size * _TOKEN.itemsize
+    run = max(1, _RUN_TOKENS // block_size) * step
     chain = bytearray()
+    for start in range(0, len(data) - step + 1, run):
+        part = data[start : start + run]
+        hashes = (_remembered_run if len(part) == run else _hash_run)(parent, part, step)
+        chain += hashes
+        parent = hashes[-HASH_BYTES:]
+    return np.frombuffer(chain, _WORD).reshape(-1, 2)
+
+
+def _hash_run(parent: bytes, data: bytes, step: int) -> bytes:
+    chain = []
     for end in range(step, len(data) + 1, step):
         parent = sha256(parent + data[end - step : end]).digest()[:HASH_BYTES]
-        chain += parent
-    return np.frombuffer(chain, _WORD).reshape(-1, 2)
+        chain.append(parent)
+    return b"".join(chain)
+
+
+# A shared prefix is hashed once, too. The parent covers tenant and salt, so no other gains by it.
+_remembered_run = functools.lru_cache(_REMEMBERED_RUNS)(_hash_run)
 
 
 def hash_next_blocks(parents: Hashes, tokens: Tokens) -> Hashes:

@@ -11,13 +11,18 @@ ROOT = chain_root(b"spec", "tenant", "salt")
 tokens = st.lists(st.integers(0, 2**31 - 1), max_size=70)
 
 
-@given(tokens, st.sampled_from([1, 3, 16]))
-def test_a_hash_is_sha256_of_its_parent_and_its_tokens(token_ids, size):
-    chain = [ROOT]
+@given(
+    st.sampled_from([0, 250, 600]),
+    tokens,
+    st.sampled_from([1, 3, 16, 300]),
+    st.sampled_from([ROOT, bytes(16)]),
+)
+def test_a_hash_is_sha256_of_its_parent_and_its_tokens(shared, tail, size, root):
+    token_ids, chain = [*range(shared), *tail], [root]
     for start in range(0, len(token_ids) - size + 1, size):
         block = struct.pack(f"<{size}i", *token_ids[start : start + size])
         chain.append(hashlib.sha256(chain[-1] + block).digest()[:16])
-    assert [row.tobytes() for row in hash_blocks(ROOT, token_ids, size)] == chain[1:]
+    assert [row.tobytes() for row in hash_blocks(root, token_ids, size)] == chain[1:]
 
 
 def test_a_changed_token_changes_its_block_and_all_later_ones():

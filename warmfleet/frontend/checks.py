@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import struct
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -65,13 +66,15 @@ def items(field: str, value: object, max_items: int = MAX_INT) -> Sequence[Any]:
 
 
 def token_ids(field: str, value: object, vocab_size: int, max_items: int = MAX_INT) -> Tokens:
-    ids = list(items(field, value, max_items))
+    ids = items(field, value, max_items)
+    with contextlib.suppress(struct.error):  # It converts several times as fast as NumPy.
+        tokens = np.frombuffer(struct.pack(f"{len(ids)}i", *ids), np.int32).copy()
+        has_bools = any(type(ids[i]) is bool for i in np.flatnonzero(tokens <= 1).tolist())
+        # A negative id is huge when unsigned.
+        if not has_bools and tokens.view(np.uint32).max(initial=0) < vocab_size:
+            return tokens
     if any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, ids))):
         raise InvalidRequestError(field, "token ids must be integers.")
-    with contextlib.suppress(OverflowError):
-        wide = np.fromiter(ids, np.int64, len(ids))
-        if wide.view(np.uint64).max(initial=0) < vocab_size:  # A negative id is huge this way.
-            return wide.astype(np.int32)
     raise InvalidRequestError(field, f"token ids must be from 0 to {vocab_size - 1}.")
 
 
