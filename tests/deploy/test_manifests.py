@@ -35,6 +35,14 @@ def test_the_build_context_holds_every_package_and_the_extras_exist():
     assert extra in PROJECT["project"]["optional-dependencies"]
 
 
+def test_the_cuda_image_finds_the_driver_and_a_compiler_and_pins_flash_attn_for_cuda_13():
+    stage = DOCKERFILE.read_text().partition(" AS cuda\n")[2].partition("\nFROM")[0]
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in stage and " gcc " in stage
+    pinned = {line.partition("==")[0] for line in (ROOT / "constraints.txt").read_text().split()}
+    assert {"flash-attn-4", "nvidia-cutlass-dsl", "quack-kernels", "triton"} <= pinned
+    assert "[cu13]" in PROJECT["project"]["optional-dependencies"]["flash-attn-4"][0]
+
+
 @needs("docker-compose", "install conda-forge's package `docker-compose`")
 @pytest.mark.parametrize(("count", "target"), [(1, "cpu"), (2, "cuda")])
 def test_compose_accepts_the_file_and_its_paths_exist(count, target):

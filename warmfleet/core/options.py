@@ -67,9 +67,7 @@ class EngineOptions(Options):
         "auto", "Type of activations and of the KV cache; `auto` picks by the device."
     )
     tensor_parallel_size: int = option(1, "Ranks that share one worker's model.", ge=1, le=64)
-    block_size: int | None = option(
-        None, "Tokens in a KV block. Unset: 16, or what the attention back end needs.", ge=1
-    )
+    block_size: int | None = option(None, "Tokens in a KV block. Unset: 16.", ge=1)
     num_blocks: int | None = option(
         None, "KV blocks in each worker's pool. Unset: sized from free memory.", ge=1, lt=2**31
     )

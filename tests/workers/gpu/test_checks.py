@@ -43,7 +43,7 @@ def test_a_started_worker_gives_the_cpus_answers_and_compiles_nothing_more(gpu, 
         answers = [
             driver.submit(prompts[0], 3, n=2, temperature=1.0, top_p=0.9, seed=7),
             driver.submit(prompts[1], 3, repetition_penalty=2.0, logprobs=2),
-            driver.submit(prompts[1][:4], 2, prompt_logprobs=1),
+            driver.submit(prompts[1][:4], 2, prompt_logprobs=0),
         ]
         driver.run()
         scores = [*answers[2].start.prompt_logprobs.chosen, *answers[1].logprobs[0][-1].top[0]]
