@@ -46,7 +46,7 @@ def main():
         results.job("warmfleet", "warmfleet", shape, "--rounds=1")
         if shape == arguments.shapes[0]:
             results.job("served", "served", shape, *SERVED, "--rounds=1")
-        sections.append(results.table(shape, "served", ["served"], "share of LLM's speed"))
+        sections.append(results.table(shape, "served", ["served"]))
     show("Tests of whole workers", *PYTEST, ALONE)
     results.finish("check.md", sections)
 

@@ -47,10 +47,7 @@ def main():
                     python=arguments.vllm,
                     environment=environment,
                 )
-    tables = [
-        results.table(shape, "vLLM", VLLM_SETTINGS, "times vLLM's speed")
-        for shape in arguments.shapes
-    ]
+    tables = [results.table(shape, "vLLM", VLLM_SETTINGS) for shape in arguments.shapes]
     results.finish("race.md", tables)
 
 

@@ -98,7 +98,7 @@ class Results:
             (s for each in contenders for s in self.figures[shape, each, name]), default=None
         )
 
-    def table(self, shape, other, contenders, ratio_title):
+    def table(self, shape, other, contenders):
         """Seconds of warmfleet beside the best of `contenders`, and beside the card's floor."""
         name, *rates = (
             self.figures[shape, "card", key] for key in ("name", "bytes_per_s", "flops")
@@ -109,7 +109,7 @@ class Results:
             and f" on {name[0]}: {card.bytes_per_s / 1e12:.2f} TB/s, {card.flops / 1e12:.0f} TFLOPS"
         )
         rows = [
-            ["workload", "warmfleet", "floor", "times the floor", other, ratio_title],
+            ["workload", "warmfleet", "floor", "times the floor", other, f"{other} / warmfleet"],
             ["---"] * 6,
         ]
         for each in (*NAMES, "fan-out, warm", "start"):
@@ -122,7 +122,7 @@ class Results:
                 floor,
                 ours and floor and ours / floor,
                 theirs,
-                ours and theirs and (ours / theirs if other == "served" else theirs / ours),
+                ours and theirs and theirs / ours,
             )
             rows.append([each, *("" if cell is None else f"{cell:.3f}" for cell in cells)])
         return f"## {shape}{facts or ''}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -233,7 +233,12 @@ def _double(real, behaviour):
         is_function = isinstance(behaviour, types.FunctionType | types.MethodType)
         return behaviour(*args) if is_function else behaviour
 
-    return call
+    # A library that is imported meanwhile may name a class in an annotation.
+    return (
+        type(real.__name__, (), {"__new__": lambda _, *a, **k: call(*a, **k)})
+        if isinstance(real, type)
+        else call
+    )
 
 
 def _poisoning(allocate):
