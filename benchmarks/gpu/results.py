@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 _OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
     "DO_NOT_TRACK": "1",
     "PYTHONUNBUFFERED": "1",
 }
