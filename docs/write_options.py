@@ -3,16 +3,14 @@
 import re
 from pathlib import Path
 
-from warmfleet.cli.options import flag_of
-from warmfleet.core.options import EngineOptions, FleetOptions, GatewayOptions
+from warmfleet.cli.options import HEADINGS, flag_of
 
 PAGE = Path(__file__).with_name("serving.md")
-GROUPS = {"Engine": EngineOptions, "Fleet": FleetOptions, "Gateway": GatewayOptions}
 
 
 def with_tables(page):
     lines, listed = [], set()
-    for title, group in GROUPS.items():
+    for title, group in HEADINGS.items():
         lines += ["", f"### {title}", "", "| flag | default | meaning |", "|---|---|---|"]
         for name, field in group.model_fields.items():
             if name not in listed:

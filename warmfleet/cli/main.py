@@ -7,20 +7,31 @@ from typing import Annotated
 import typer
 
 from warmfleet.cli import batch, demo, doctor, fleets, generate, scale, serve, simulate, status
+from warmfleet.cli.help import GroupedHelp
 from warmfleet.core.errors import WarmfleetError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo.demo)
-app.command()(serve.serve)
-app.command()(serve.gateway)
-app.command("list")(fleets.list_fleets)
-app.command()(fleets.stop)
-app.command()(generate.generate)
-app.command()(status.status)
-app.command()(scale.scale)
-app.command()(batch.batch)
-app.command()(simulate.simulate)
-app.command()(doctor.doctor)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 100},
+)
+for name, command in {
+    "demo": demo.demo,
+    "serve": serve.serve,
+    "gateway": serve.gateway,
+    "list": fleets.list_fleets,
+    "stop": fleets.stop,
+    "generate": generate.generate,
+    "status": status.status,
+    "scale": scale.scale,
+    "batch": batch.batch,
+    "simulate": simulate.simulate,
+    "doctor": doctor.doctor,
+}.items():
+    # Left to itself, the list of commands cuts each summary off at the end of the line.
+    app.command(name, cls=GroupedHelp, short_help=command.__doc__)(command)
 
 
 def _print_version(wanted: bool) -> None:

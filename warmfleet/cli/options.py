@@ -11,13 +11,26 @@ from typing import Annotated, Any
 
 import typer
 from pydantic import SecretStr
-from pydantic.fields import FieldInfo
 
 from warmfleet.core.config_file import read_config
 from warmfleet.core.errors import ConfigError
-from warmfleet.core.options import Options
+from warmfleet.core.options import (
+    EngineOptions,
+    FleetOptions,
+    GatewayOptions,
+    Options,
+    PromptOptions,
+)
 
 Command = Callable[..., None]
+
+# In the help and in the manual, an option is listed under the first of these that has it.
+HEADINGS: dict[str, type[Options]] = {
+    "Engine": EngineOptions,
+    "Fleet": FleetOptions,
+    "Prompts": PromptOptions,
+    "Gateway": GatewayOptions,
+}
 
 
 def flag_of(name: str) -> str:
@@ -26,6 +39,12 @@ def flag_of(name: str) -> str:
 
 def variable_of(name: str) -> str:
     return "WARMFLEET_" + name.upper()
+
+
+def heading_of(group: type[Options], name: str) -> str | None:
+    """None for an option that `group` declares apart from the shared ones."""
+    owner = next(base for base in group.__mro__ if name in inspect.get_annotations(base))
+    return next((title for title, shared in HEADINGS.items() if issubclass(shared, owner)), None)
 
 
 def with_options(group: type[Options]) -> Callable[[Command], Command]:
@@ -38,7 +57,7 @@ def with_options(group: type[Options]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         own = dict(inspect.signature(command, eval_str=True).parameters)
         del own["options"]
-        added = [_parameter(name, field) for name, field in group.model_fields.items()]
+        added = [_parameter(group, name) for name in group.model_fields]
 
         @functools.wraps(command)
         def run(config: Path | None, **arguments: Any) -> None:
@@ -67,8 +86,9 @@ def _keyword(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
     )
 
 
-def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+def _parameter(group: type[Options], name: str) -> inspect.Parameter:
     """Its default is None, so that an absent flag leaves room for the config file."""
+    field = group.model_fields[name]
     kind: Any = field.annotation
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         kind = typing.get_args(kind)[0]
@@ -79,6 +99,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         envvar=variable_of(name),
         help=field.description,
         show_default=False if field.default in (None, []) else str(field.default).strip(),
+        rich_help_panel=heading_of(group, name),
     )
     return _keyword(f"option_{name}", kind, declaration)
 
