@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from support.reference import assert_greedy
-from support.served import FREE_PORTS, Served, eventually, is_alive, warmfleet
+from support.served import FREE_PORTS, Served, assert_one_sentence, eventually, is_alive, warmfleet
 from support.wired import prompt_of
 from warmfleet import LLM, Client, SamplingParams
 
@@ -33,12 +33,8 @@ def finish(chunks, token_ids):
     return token_ids + [token_id for chunk in chunks for token_id in chunk.token_ids]
 
 
-def assert_one_sentence(done, *words):
-    last = done.stderr.splitlines()[-1]
-    assert done.returncode == 1
-    assert last.startswith("error: ")
-    assert all(word in last for word in words), last
-    assert "Traceback" not in done.stderr
+def is_head(process):
+    return any(word.endswith("head.py") for word in process.cmdline())
 
 
 def test_a_missing_model_is_one_sentence(tmp_path):
@@ -61,8 +57,11 @@ def test_detaching_needs_a_cluster(tiny_model):
     assert_one_sentence(warmfleet("serve", tiny_model, "--detach", check=False), "--ray-address")
 
 
-def test_ctrl_c_during_start_up_leaves_no_process(tiny_model):
+def test_a_failed_start_of_ray_is_repeated_and_ctrl_c_then_leaves_no_process(tiny_model):
     with Served("serve", tiny_model, *SMALL, wait=False, start_new_session=True) as served:
+        eventually(lambda: "Starting Ray" in served.log, 120)
+        (head,) = eventually(lambda: [p for p in served.descendants() if is_head(p)])
+        head.kill()
         eventually(lambda: "Loading the model" in served.log, 120)
         processes = served.descendants()
         os.killpg(served.process.pid, signal.SIGINT)  # as a terminal does
@@ -130,11 +129,8 @@ def test_ranks_give_one_ranks_tokens_pull_rank_to_rank_and_restart_as_a_group(ti
         )
 
         processes = served.descendants()
-        agents = [process for process in processes if process.name().endswith("Agent")]
         served.process.kill()
-        eventually(lambda: not any(map(is_alive, set(processes) - set(agents))))
-        for agent in filter(is_alive, agents):  # Ray's own, which would take a minute to give up
-            agent.kill()
+        eventually(lambda: not any(map(is_alive, processes)))
 
 
 def test_llm_with_two_workers_starts_a_fleet_and_ends_it(tiny_model):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import re
 import socket
 
 import httpx
@@ -94,10 +95,18 @@ def test_a_request_id_follows_its_request_across_processes_and_no_text_is_logged
     assert "swordfish" not in fleet.log
 
 
+def test_list_finds_an_embedded_fleet_at_its_loopback_address(fleet):
+    (raylet,) = (process for process in fleet.descendants() if process.name() == "raylet")
+    address = re.search(r"--gcs-address=(\S+)", " ".join(raylet.cmdline()))[1]
+    (listed,) = json.loads(warmfleet("list", "--json", "--ray-address", address).stdout)
+    assert [gateway["grpc"] for gateway in listed["gateways"]] == [fleet.address]
+
+
 def test_the_embedded_cluster_keeps_to_loopback_and_has_no_dashboard(fleet):
     hosts = set()
     for process in fleet.descendants():
         assert not process.cmdline()[1:2] or "dashboard.py" not in process.cmdline()[1]
+        assert process.name() != "ray::DashboardAgent"
         listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
         hosts |= {connection.laddr.ip.removeprefix("::ffff:") for connection in listening}
     assert hosts

@@ -24,13 +24,13 @@ _REAP_FOREVER = "import signal as s; s.signal(s.SIGCHLD, s.SIG_IGN); s.pause()"
 
 
 def require_namespaces():
-    tools = all(map(shutil.which, ["unshare", "nsenter", "ip"]))
+    tools = all(map(shutil.which, ["unshare", "nsenter", "mount", "ip"]))
     if not tools or subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode:
         pytest.skip("cannot make a network namespace: it takes root, util-linux and iproute2")
 
 
 class Host:
-    """Starts with only loopback. Put `prefix` before a command to run it there."""
+    """A context manager. It starts with only loopback; a command runs there after `prefix`."""
 
     def __init__(self, environment):
         self.ip = "127.0.0.1"
@@ -56,6 +56,12 @@ class Host:
     def stop(self):
         self._holder.kill()
         self._holder.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
 
 
 class Cluster(contextlib.ExitStack):
@@ -105,6 +111,7 @@ class Cluster(contextlib.ExitStack):
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_TMPDIR": self._folder,
+            "TMPDIR": tempfile.mkdtemp(dir=self._folder),
             "HF_HUB_OFFLINE": "1",
         }
         self.head = self._new_host()
@@ -117,8 +124,9 @@ class Cluster(contextlib.ExitStack):
         self._start_ray(self.head, "--head", "--num-cpus=0", dashboard, "--disable-usage-stats")
 
     def _new_host(self):
-        host = Host(self._environment)
-        self.callback(host.stop)
+        host = self.enter_context(Host(self._environment))
+        # Or processes could tell that they share a machine, and meet in a file.
+        host.run("mount", "-t", "tmpfs", "tmpfs", self._environment["TMPDIR"])
         return host
 
     def _give_address(self, host, device):

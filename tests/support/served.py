@@ -37,6 +37,14 @@ def warmfleet(*arguments, prefix=(), check=True, **popen):
     return done
 
 
+def assert_one_sentence(done, *words):
+    last = done.stderr.splitlines()[-1]
+    assert done.returncode == 1
+    assert last.startswith("error: ")
+    assert all(word in last for word in words), last
+    assert "Traceback" not in done.stderr
+
+
 def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

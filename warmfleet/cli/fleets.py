@@ -60,7 +60,7 @@ def stop(
         from warmfleet.fleet import cluster, registry
 
         async with cluster.join(options.ray_address):
-            await registry.stop_fleet(name, registry.find_supervisor(name))
+            await registry.stop_fleet(name, await registry.find_supervisor(name))
         print(f"Fleet {name} has stopped.")
 
     run(main)

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
@@ -92,6 +94,21 @@ async def wait_until(condition: Callable[[], object], timeout_s: float | None = 
             while not condition():
                 await asyncio.sleep(0.02)
     return bool(condition())
+
+
+def in_daemon_thread(work: Callable[[], _T]) -> Future[_T]:
+    """For a call that may never return. Unlike a pool's thread, this one does not delay an exit."""
+    outcome: Future[_T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
 
 
 async def first_of(*work: Awaitable[_T]) -> _T:

@@ -1,44 +1,42 @@
 """Connects this process to Ray: a cluster that the user named, or one embedded on loopback."""
 
 import asyncio
+import atexit
 import contextlib
 import logging
 import os
 import socket
 import threading
-from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
-from unittest import mock
+from typing import TypeVar
 
-import psutil
 import ray
-from ray._private import node, ray_constants, ray_logging
+from ray._private import ray_constants, ray_logging, services
 
 from warmfleet.core.errors import StartupError
+from warmfleet.core.tasks import in_daemon_thread
+from warmfleet.fleet.embedded import EmbeddedCluster
 
-_OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least. Nothing of ours goes through it.
-_EMBEDDED_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Despite its name, this is what makes every process of Ray's listen on loopback alone.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-}
+_T = TypeVar("_T")
+
+ANSWER_TIMEOUT_S = 30.0
+LEAVE_TIMEOUT_S = 5.0
 
 
 @dataclass(slots=True)
 class _Connection:
     """Ray allows one connection a process, so fleets in one process share it."""
 
-    address: str | None = None
+    wanted: str | None = None  # as the user named it
+    address: str = ""
+    embedded: EmbeddedCluster | None = None
     users: int = 0
-    processes: list[psutil.Process] = field(default_factory=list)  # of an embedded cluster
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 _connection = _Connection()
-# Linux kills Ray's processes when the thread that started them ends, so that thread must last.
-_ray_thread = ThreadPoolExecutor(1, "warmfleet-ray")
 
 
 def named_address(ray_address: str | None) -> str | None:
@@ -50,74 +48,72 @@ def named_address(ray_address: str | None) -> str | None:
 async def connect(ray_address: str | None) -> AsyncIterator[bool]:
     """Yields whether the cluster is embedded. A connection that the caller made is left alone."""
     if ray.is_initialized() and not _connection.users:
+        _connection.address = ray.get_runtime_context().gcs_address or ""
         yield False
         return
-    address = named_address(ray_address)
-    opened = _ray_thread.submit(_open, address)
+    wanted = named_address(ray_address)
+    opened = in_daemon_thread(lambda: _open(wanted))
     try:
-        await asyncio.shield(asyncio.wrap_future(opened))
-        yield address is None
+        await _wait(opened, ANSWER_TIMEOUT_S if wanted else None)
+        yield wanted is None
     finally:
-        await asyncio.to_thread(_close, opened)
+        closed = in_daemon_thread(lambda: _close(opened))
+        if opened.done():
+            with contextlib.suppress(StartupError):
+                await _wait(closed, LEAVE_TIMEOUT_S if wanted else ANSWER_TIMEOUT_S)
 
 
 def join(ray_address: str | None) -> contextlib.AbstractAsyncContextManager[bool]:
-    """For commands that look for fleets, which an embedded cluster would not have."""
+    """For commands that look for fleets, which a new embedded cluster would not have."""
     return connect(named_address(ray_address) or "auto")
 
 
-def _open(address: str | None) -> None:
+async def ask(question: Callable[[], _T], timeout_s: float | None = None) -> _T:
+    """For Ray's calls that wait for its head, which they do for minutes and deaf to signals."""
+    return await _wait(in_daemon_thread(question), timeout_s or ANSWER_TIMEOUT_S)
+
+
+def no_answer(who: str, timeout_s: float) -> StartupError:
+    return StartupError(f"{who} at {_connection.address} did not answer in {timeout_s:g} s.")
+
+
+async def _wait(outcome: Future[_T], timeout_s: float | None) -> _T:
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(outcome), timeout_s)
+    except TimeoutError:
+        raise no_answer("The Ray cluster", timeout_s or 0) from None
+    finally:
+        if not outcome.done():  # Ray's farewell would wait behind the call that we leave.
+            atexit.unregister(ray.shutdown)
+
+
+def _open(wanted: str | None) -> None:
     with _connection.lock:
         if not _connection.users:
-            _connection.address = address
-            # Our actors log whole lines of JSON, which Ray must not prefix or fold.
-            ray_constants.RAY_DISABLE_WORKER_LOG_PREFIX = True
-            ray_logging.RAY_DEDUP_LOGS = False  # type: ignore[attr-defined]
-            # Ray's handler takes SIGTERM for a crash, and ends a draining process after 3 s.
-            ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
-            _start_embedded() if address is None else _join(address)
-        elif address != _connection.address:
+            _connection.wanted = wanted
+            _connection.embedded = embedded = None if wanted else EmbeddedCluster()
+            try:
+                _join(embedded.address if embedded else str(wanted))
+            except StartupError:
+                _leave()
+                raise
+        elif wanted != _connection.wanted:
             raise StartupError("This process is already connected to another Ray cluster.")
         _connection.users += 1
 
 
-def _close(opened: Any) -> None:
-    if opened.exception() is not None:
-        return
-    with _connection.lock:
-        _connection.users -= 1
-        if _connection.users:
-            return
-        started = [member for root in _connection.processes for member in _family(root)]
-        _connection.processes = []
-        ray.shutdown()
-        for process in started:  # Ray signals its own children, and does not wait for theirs.
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs([process for process in started if _is_alive(process)], timeout=1)
+def _close(opened: Future[None]) -> None:
+    if opened.exception() is None:
+        with _connection.lock:
+            _connection.users -= 1
+            if not _connection.users:
+                _leave()
 
 
-def _start_embedded() -> None:
-    with (
-        mock.patch.dict(os.environ, _EMBEDDED_ENVIRONMENT),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Even with the dashboard and usage reports off, Ray starts the dashboard's process, which
-        # asks cloud metadata addresses where it runs.
-        mock.patch.object(node.Node, "start_api_server"),
-        # Nor is there anything for the autoscaler to do.
-        mock.patch.object(node.Node, "start_monitor"),
-    ):
-        ray.init(
-            address="local",
-            num_cpus=0,  # Workers divide the cores themselves, and Ray keeps no idle processes.
-            include_dashboard=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            logging_level=logging.ERROR,
-            _system_config={"enable_metrics_collection": False},
-        )
-    kinds = ray._private.worker._global_node.all_processes  # type: ignore[attr-defined]
-    pids = [info.process.pid for infos in kinds.values() for info in infos]
-    _connection.processes = [psutil.Process(pid) for pid in pids]
+def _leave() -> None:
+    ray.shutdown()
+    if _connection.embedded is not None:
+        _connection.embedded.close()
 
 
 def _join(address: str) -> None:
@@ -126,23 +122,24 @@ def _join(address: str) -> None:
             f"{address} is no address of a Ray cluster's head; give HOST:PORT or `auto` on one of "
             "its nodes, or use `ray job submit`."
         )
+    # Ray reads these from variables when it is imported, which a user's script may have done.
+    # Our actors log whole lines of JSON, which Ray must not prefix or fold.
+    ray_constants.RAY_DISABLE_WORKER_LOG_PREFIX = True
+    ray_logging.RAY_DEDUP_LOGS = False
+    # Ray's handler takes SIGTERM for a crash, and ends a draining process after 3 s.
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
+    # Or Ray would look for a head on loopback at this machine's outer address.
+    was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
+        _connection.address = address
+        if address == "auto":
+            _connection.address = address = services.get_ray_address_from_environment(address, None)
         host, _, port = address.rpartition(":")
-        if host and port.isdigit():  # Ray itself would try for minutes.
+        if host and port.isdigit():  # Ray itself would go on trying.
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address=address, logging_level=logging.ERROR)
     except Exception as error:
-        ray.shutdown()
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise StartupError(f"Cannot join the Ray cluster at {address}: {cause}.") from None
-
-
-def _family(root: psutil.Process) -> Iterator[psutil.Process]:
-    with contextlib.suppress(psutil.Error):
-        yield from (root, *root.children(recursive=True))
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_enabled

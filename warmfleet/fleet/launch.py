@@ -9,11 +9,9 @@ from importlib.metadata import version
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
 
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.controller.supervisor.actor import FleetView, Supervisor
-from warmfleet.controller.supervisor.monitor import cause_of
 from warmfleet.controller.supervisor.plan import FleetPlan
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import FleetOptions
@@ -21,7 +19,8 @@ from warmfleet.core.tasks import wait_until
 from warmfleet.fleet import cluster, registry
 from warmfleet.fleet.handle import Fleet
 from warmfleet.fleet.job import ray_job_working_dir
-from warmfleet.rpc.actor import ON_HEAD, call, start_actor
+from warmfleet.fleet.registry import ask_supervisor
+from warmfleet.rpc.actor import ON_HEAD, start_actor
 from warmfleet.workers.models.shard import check_tensor_parallel
 
 Progress = Callable[[str], None]
@@ -45,11 +44,14 @@ async def launch_fleet(
         "Starting Ray" if cluster.named_address(options.ray_address) is None else "Joining Ray"
     )
     async with cluster.connect(options.ray_address) as embedded:
-        supervisor = _start_supervisor(await asyncio.to_thread(_plan, options, embedded), detach)
+        num_gpus = int((await cluster.ask(ray.cluster_resources)).get("GPU", 0))
+        plan = await asyncio.to_thread(_plan, options, num_gpus, embedded)
+        supervisor = await _start_supervisor(plan, detach)
         leave_running = False
         try:
-            await _call_supervisor(supervisor.start)
-            async with _hold(supervisor, progress, whole=True) as fleet:
+            # The head may first have to install a job's environment.
+            await ask_supervisor(options.name, supervisor.start, options.placement_timeout)
+            async with _hold(options.name, supervisor, progress, whole=True) as fleet:
                 yield fleet
             leave_running = detach
         finally:
@@ -60,11 +62,11 @@ async def launch_fleet(
 @contextlib.asynccontextmanager
 async def attach_fleet(name: str, progress: Progress = _silently) -> AsyncIterator[Fleet]:
     """Needs a connection to Ray. The fleet goes on after the block."""
-    supervisor = registry.find_supervisor(name)
-    theirs, ours = (await _call_supervisor(supervisor.locate)).version, version("warmfleet")
+    supervisor = await registry.find_supervisor(name)
+    theirs, ours = (await ask_supervisor(name, supervisor.locate)).version, version("warmfleet")
     if theirs != ours:
         raise StartupError(f"Fleet {name!r} runs warmfleet {theirs}, and this node has {ours}.")
-    async with _hold(supervisor, progress, whole=False) as fleet:
+    async with _hold(name, supervisor, progress, whole=False) as fleet:
         yield fleet
 
 
@@ -80,8 +82,7 @@ def _pin_model(options: FleetOptions) -> FleetOptions:
     return options.model_copy(update={"model": str(folder)})
 
 
-def _plan(options: FleetOptions, embedded: bool) -> FleetPlan:
-    num_gpus = int(ray.cluster_resources().get("GPU", 0))
+def _plan(options: FleetOptions, num_gpus: int, embedded: bool) -> FleetPlan:
     if embedded and num_gpus and options.device != "cpu":
         from warmfleet.workers.gpu.driver import count_gpus
 
@@ -97,9 +98,10 @@ def _plan(options: FleetOptions, embedded: bool) -> FleetPlan:
     return plan
 
 
-def _start_supervisor(plan: FleetPlan, detach: bool) -> Any:
+async def _start_supervisor(plan: FleetPlan, detach: bool) -> Any:
     name = plan.options.name
-    try:
+
+    def start() -> Any:
         return start_actor(
             Supervisor,
             plan,
@@ -108,30 +110,28 @@ def _start_supervisor(plan: FleetPlan, detach: bool) -> Any:
             lifetime="detached" if detach else "non_detached",
             **ON_HEAD,
         )
+
+    try:
+        return await cluster.ask(start)
     except ValueError:
-        if name not in registry.fleet_names():
+        if name not in await registry.fleet_names():
             raise
         raise StartupError(
             f"This Ray cluster already has a fleet {name!r}; give this one another --name."
         ) from None
 
 
-async def _call_supervisor(method: Any) -> Any:
-    try:
-        return await call(method)
-    except RayError as error:
-        raise StartupError(f"The supervisor on Ray's head failed: {cause_of(error)}") from None
-
-
 @contextlib.asynccontextmanager
-async def _hold(supervisor: Any, progress: Progress, whole: bool) -> AsyncIterator[Fleet]:
+async def _hold(
+    name: str, supervisor: Any, progress: Progress, whole: bool
+) -> AsyncIterator[Fleet]:
     """Waits for every worker of a new fleet, or for the spec of one that runs."""
-    plan, credentials = await _call_supervisor(supervisor.describe)
+    plan, credentials = await ask_supervisor(name, supervisor.describe)
     started_at = time.monotonic()
     while True:
-        view: FleetView = await _call_supervisor(supervisor.view)
+        view: FleetView = await ask_supervisor(name, supervisor.view)
         if view.stopping:
-            raise StartupError(f"Fleet {plan.options.name!r} is being stopped.")
+            raise StartupError(f"Fleet {name!r} is being stopped.")
         if whole:
             _check_startup(view, time.monotonic() - started_at, plan.options.placement_timeout)
         if view.spec is not None and (view.status.is_whole or not whole):

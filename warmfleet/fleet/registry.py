@@ -2,58 +2,82 @@
 
 import asyncio
 import contextlib
+import functools
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
 from warmfleet.controller.supervisor.actor import FleetView
+from warmfleet.controller.supervisor.monitor import cause_of
 from warmfleet.core.errors import StartupError
+from warmfleet.fleet import cluster
 from warmfleet.rpc.actor import call
 
 SUPERVISOR = "supervisor"
 GATEWAY = "gateway"  # the one that `serve --detach` leaves running
 
 _PREFIX = "warmfleet."
-_ANSWER_TIMEOUT_S = 10.0
+_STOP_TIMEOUT_S = 10.0  # for each step but the draining
 
 
 def namespace_of(name: str) -> str:
     return _PREFIX + name
 
 
-def fleet_names() -> list[str]:
-    actors: Any = ray.util.list_named_actors(all_namespaces=True)
+async def fleet_names() -> list[str]:
+    actors: Any = await cluster.ask(lambda: ray.util.list_named_actors(all_namespaces=True))
     spaces = [actor["namespace"] for actor in actors if actor["name"] == SUPERVISOR]
     return sorted(space.removeprefix(_PREFIX) for space in spaces if space.startswith(_PREFIX))
 
 
-def find_supervisor(name: str) -> Any:
+async def find_supervisor(name: str) -> Any:
+    if (supervisor := await cluster.ask(lambda: _find(SUPERVISOR, name))) is None:
+        known = ", ".join(await fleet_names()) or "none"
+        raise StartupError(f"This Ray cluster has no fleet {name!r}; it has: {known}.")
+    return supervisor
+
+
+async def ask_supervisor(name: str, method: Any, extra_s: float = 0.0) -> Any:
+    timeout_s = cluster.ANSWER_TIMEOUT_S + extra_s
     try:
-        return ray.get_actor(SUPERVISOR, namespace_of(name))
-    except ValueError:
-        known = ", ".join(fleet_names()) or "none"
-        raise StartupError(f"This Ray cluster has no fleet {name!r}; it has: {known}.") from None
+        return await asyncio.wait_for(call(method), timeout_s)
+    except TimeoutError:
+        raise cluster.no_answer(f"Fleet {name!r} on the Ray cluster", timeout_s) from None
+    except RayError as error:
+        raise StartupError(f"The supervisor on Ray's head failed: {cause_of(error)}") from error
 
 
 async def list_fleets() -> list[FleetView]:
     views = []
-    for name in fleet_names():
-        with contextlib.suppress(StartupError, RayError):  # It has just stopped.
-            views.append(await call(find_supervisor(name).view))
+    for name in await fleet_names():
+        try:
+            if supervisor := await cluster.ask(functools.partial(_find, SUPERVISOR, name)):
+                views.append(await ask_supervisor(name, supervisor.view))
+        except StartupError as error:
+            if not isinstance(error.__cause__, RayError):  # Else it has just stopped.
+                raise
     return views
 
 
 async def stop_fleet(name: str, supervisor: Any) -> None:
     """Drains the fleet's gateways, and returns when its actors are dead."""
+
+    def kill() -> None:
+        if gateway := _find(GATEWAY, name):
+            ray.kill(gateway)
+        ray.kill(supervisor)  # Ray kills whatever it still owns.
+
     with contextlib.suppress(RayError, TimeoutError):
-        plan, _ = await asyncio.wait_for(call(supervisor.describe), _ANSWER_TIMEOUT_S)
-        timeout_s = plan.options.drain_timeout + _ANSWER_TIMEOUT_S
-        await asyncio.wait_for(call(supervisor.stop), timeout_s)
-        with contextlib.suppress(ValueError):
-            ray.kill(ray.get_actor(GATEWAY, namespace_of(name)))
-    ray.kill(supervisor)  # Ray kills whatever it still owns.
+        plan, _ = await asyncio.wait_for(call(supervisor.describe), _STOP_TIMEOUT_S)
+        await asyncio.wait_for(call(supervisor.stop), plan.options.drain_timeout + _STOP_TIMEOUT_S)
+    await cluster.ask(kill, _STOP_TIMEOUT_S)
     with contextlib.suppress(RayError, TimeoutError):
-        async with asyncio.timeout(_ANSWER_TIMEOUT_S):
+        async with asyncio.timeout(_STOP_TIMEOUT_S):
             while True:
                 await call(supervisor.locate)
+
+
+def _find(actor: str, fleet: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return ray.get_actor(actor, namespace_of(fleet))

@@ -2,12 +2,12 @@
 
 import asyncio
 import socket
-import threading
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import EngineOptions
+from warmfleet.core.tasks import in_daemon_thread
 from warmfleet.messages.placement import WorkerSlot
 from warmfleet.rpc.actor import FleetActor
 from warmfleet.workers.runner.base import RunnerInfo
@@ -44,7 +44,7 @@ class WorkerActor(FleetActor):
         else:
             self._server = RankServer(*arguments)
             await self._server.listen()
-            self._following = _in_daemon_thread(runner.follow)
+            self._following = in_daemon_thread(runner.follow)
         return runner.info, self._server.address
 
     async def serve(self, slot: WorkerSlot, epoch: int, other_ranks: list[str]) -> None:
@@ -80,16 +80,3 @@ class WorkerActor(FleetActor):
         secret = self.credentials.secret
         ranks = RankGroup(rank, size, self.host, port, leader_host, secret) if size > 1 else None
         return build_runner(EngineOptions.part_of(self.options), self._share, ranks)
-
-
-def _in_daemon_thread(work: Any) -> Future[None]:
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome
