@@ -26,9 +26,6 @@ class ControllerActor(FleetActor):
         await self._service.start()
         return self._service.address
 
-    async def check(self) -> None:
-        """The supervisor's heartbeat."""
-
     def _new_state(self, block_size: int) -> "ControllerState":
         from warmfleet.controller.state import ControllerState
 

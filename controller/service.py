@@ -13,7 +13,7 @@ from warmfleet.messages.placement import Member
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
 from warmfleet.rpc import control
-from warmfleet.rpc.channels import HEARTBEAT_S, STREAM_ERRORS, Credentials
+from warmfleet.rpc.channels import CONTROLLER_HEARTBEAT_S, STREAM_ERRORS, Credentials
 from warmfleet.rpc.packing import fields_of
 
 RESET_TIMEOUT_S = 60.0
@@ -30,7 +30,7 @@ class ControllerService(services.ControllerServiceServicer):
         self._server, self.address = credentials.listen(host)
         self._applied: dict[Member, int] = {}  # the last report of each connected worker
         self._streams: dict[Member, object] = {}
-        self._gateways: set[Outbox[pb.Answer | None]] = set()
+        self._gateways: set[Outbox[pb.Answer]] = set()
         self._members: tuple[Member, ...] = ()
         self._tasks = Tasks()
 
@@ -67,7 +67,7 @@ class ControllerService(services.ControllerServiceServicer):
                 self._note_members()
 
     async def Place(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
-        outbox: Outbox[pb.Answer | None] = Outbox()  # None only wakes the sender
+        outbox: Outbox[pb.Answer] = Outbox()
         self._gateways.add(outbox)
         try:
             await first_of(self._answer(request_iterator, outbox), self._send(context, outbox))
@@ -108,7 +108,7 @@ class ControllerService(services.ControllerServiceServicer):
         sequence = reply.sequence
         await wait_until(lambda: self._applied.get(member, sequence) >= sequence, RESET_TIMEOUT_S)
 
-    async def _answer(self, messages: Any, outbox: Outbox[pb.Answer | None]) -> None:
+    async def _answer(self, messages: Any, outbox: Outbox[pb.Answer]) -> None:
         async for message in messages:
             for key in message.released:
                 self._state.release(key)
@@ -117,7 +117,7 @@ class ControllerService(services.ControllerServiceServicer):
                 placement = self._state.place(control.decode_question(question), now)
                 outbox.put(control.encode_answer(question.key, placement))
 
-    async def _send(self, context: Any, outbox: Outbox[pb.Answer | None]) -> None:
+    async def _send(self, context: Any, outbox: Outbox[pb.Answer]) -> None:
         told = None
         answers: list[pb.Answer] = []
         while True:
@@ -127,7 +127,7 @@ class ControllerService(services.ControllerServiceServicer):
                 response.membership.SetInParent()
                 response.membership.members.extend(map(control.encode_member, told))
             await context.write(response)
-            answers = [answer for answer in await outbox.take(HEARTBEAT_S) if answer is not None]
+            answers = await outbox.take(CONTROLLER_HEARTBEAT_S)
 
     def _note_members(self) -> None:
         members = tuple(self._state.members())
@@ -135,10 +135,10 @@ class ControllerService(services.ControllerServiceServicer):
             self._members = members
             _log.info("Membership changed.", extra={"workers": [m.slot for m in members]})
             for outbox in self._gateways:
-                outbox.put(None)
+                outbox.wake()
 
     async def _expire(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_S)
+            await asyncio.sleep(CONTROLLER_HEARTBEAT_S)
             self._state.expire(time.monotonic())
             self._note_members()

@@ -10,13 +10,14 @@ from warmfleet.controller.supervisor.worker_monitor import WorkerMonitor
 from warmfleet.core.errors import InvalidRequestError, StartupError, UnavailableError
 from warmfleet.core.options import MAX_WORKERS
 from warmfleet.core.spec import FleetSpec
-from warmfleet.core.tasks import Tasks, wait_until
+from warmfleet.core.tasks import Tasks, wait_for_event, wait_until
 from warmfleet.messages.placement import WorkerSlot
 from warmfleet.messages.status import FleetStatus
 from warmfleet.rpc.actor import FleetActor
 from warmfleet.rpc.channels import Credentials
 
-GATEWAY_SILENCE_S = 3.0
+GATEWAY_HOLD_S = 3.0
+GATEWAY_SILENCE_S = GATEWAY_HOLD_S + 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +66,20 @@ class Supervisor(FleetActor):
     async def describe(self) -> tuple[FleetPlan, Credentials]:
         return self._shared.plan, self.credentials
 
-    async def view(self, gateway: Addresses | None = None) -> FleetView:
-        """A gateway that is serving passes its addresses, to be listed and waited for."""
+    async def attend(
+        self, gateway: Addresses | None, known: tuple[str | None, bool] | None = None
+    ) -> FleetView:
+        """`view`, held back for a while if its `controller_address` and `stopping` are `known`.
+
+        A gateway that is serving passes its addresses, to be listed and waited for.
+        """
         if gateway is not None:
             self._gateways[gateway] = time.monotonic()
+        if known == (self._shared.controller_address, self._stopping):
+            await wait_for_event(self._shared.changed, GATEWAY_HOLD_S)
+        return await self.view()
+
+    async def view(self) -> FleetView:
         spec = self._shared.spec
         workers = tuple(monitor.status() for _, (monitor, _) in sorted(self._workers.items()))
         controller = self._controller.status()
@@ -104,6 +115,7 @@ class Supervisor(FleetActor):
     async def stop(self) -> None:
         """Lets the gateways finish their streams, then kills every actor but itself."""
         self._stopping = True
+        self._shared.announce()
         grace_s = self.options.drain_timeout + GATEWAY_SILENCE_S
         await wait_until(lambda: not self._list_gateways(), grace_s)
         await self._tasks.close()

@@ -29,12 +29,12 @@ class ControllerMonitor(Monitor):
         options, credentials = self._shared.plan.options, self._shared.credentials
         context = {"part": "controller"}
         self._actor = actor = start_actor(ControllerActor, options, credentials, context, **ON_HEAD)
-        await first_of(self._start(), watch(lambda: call(actor.check), LOADING_SILENCE_S))
+        await first_of(self._start(), watch(actor.heartbeat, LOADING_SILENCE_S))
         self.ready_since = time.monotonic()
-        await watch(lambda: call(actor.check), options.hang_timeout)
+        await watch(actor.heartbeat, options.hang_timeout)
 
     def bury(self) -> None:
-        self._shared.controller_address = None
+        self._shared.move_controller(None)
         if self._actor is not None:
             ray.kill(self._actor)
         self._actor = None
@@ -46,4 +46,4 @@ class ControllerMonitor(Monitor):
         await self._shared.resolved.wait()
         assert self._shared.spec is not None
         block_size = self._shared.spec.block_size
-        self._shared.controller_address = await call(self._actor.serve, block_size)
+        self._shared.move_controller(await call(self._actor.serve, block_size))

@@ -4,14 +4,15 @@ import abc
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from typing import Any
 
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from warmfleet.core.errors import WarmfleetError
-from warmfleet.core.tasks import Silence, first_of
+from warmfleet.core.tasks import Silence, first_of, heartbeat_s
+from warmfleet.rpc.actor import call
 
-CHECK_INTERVAL_S = 0.25
 LOADING_SILENCE_S = 120.0  # Imports and compilation can hold an actor's event loop for long.
 STEADY_AFTER_S = 10.0
 MAX_BACKOFF_S = 30.0
@@ -40,16 +41,15 @@ def cause_of(error: BaseException) -> str:
     return lines[-1].strip() if lines else repr(error)
 
 
-async def watch(check: Callable[[], Awaitable[object]], timeout_s: float) -> None:
-    """Never returns. Ray notices only dead actors, and lost nodes late, so we ask ourselves."""
+async def watch(check: Any, timeout_s: float) -> None:
+    """Never returns. Ray notices only dead actors, and lost nodes late, so we call `check`."""
     silence = Silence()
 
     async def ask() -> None:
         while True:
-            if isinstance(problem := await check(), str):
+            if isinstance(problem := await call(check, heartbeat_s(timeout_s)), str):
                 raise UnhealthyError(problem)
             silence.broken()
-            await asyncio.sleep(CHECK_INTERVAL_S)
 
     await first_of(ask(), silence.lasted(timeout_s))
     raise UnhealthyError(f"it was silent for {timeout_s:g} s")

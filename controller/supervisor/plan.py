@@ -37,8 +37,18 @@ class Shared:
     spec: FleetSpec | None = None  # the first loaded worker's
     runner_description: str = ""
     resolved: asyncio.Event = field(default_factory=asyncio.Event)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
     last_epoch: int = 0
     nodes: dict[int, list[str]] = field(default_factory=dict)  # each slot's ranks; [] while pending
+
+    def announce(self) -> None:
+        """Wakes those who wait for `changed` now."""
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+    def move_controller(self, address: str | None) -> None:
+        self.controller_address = address
+        self.announce()
 
     def admit(self, spec: FleetSpec) -> None:
         self.spec = self.spec or spec

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
 import time
-from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -63,10 +61,11 @@ class WorkerMonitor(Monitor):
         self._epoch = self._shared.last_epoch
         self._shared.nodes[self.slot] = []
         await self._place()
-        pings = self._watch_all(lambda rank: call(self._ranks[rank].locate), LOADING_SILENCE_S)
-        await first_of(self._load(), pings)
+        loading = (watch(rank.heartbeat, LOADING_SILENCE_S) for rank in self._ranks)
+        await first_of(self._load(), *loading)
         self.ready_since = time.monotonic()
-        await self._watch_all(self._check, self._options.hang_timeout)
+        serving = (watch(rank.check, self._options.hang_timeout) for rank in self._ranks)
+        await first_of(self._inform(), *serving)
 
     def bury(self) -> None:
         for rank in self._ranks:
@@ -75,6 +74,7 @@ class WorkerMonitor(Monitor):
             ray.util.remove_placement_group(self._group)
         self._group, self._ranks, self._locations, self._address = None, [], [], ""
         self._shared.nodes.pop(self.slot, None)
+        self._shared.announce()
 
     async def drain(self) -> None:
         if self.ready_since:
@@ -122,6 +122,7 @@ class WorkerMonitor(Monitor):
             self._ranks.append(actor)
         self._locations = await asyncio.gather(*(call(rank.locate) for rank in self._ranks))
         self._shared.nodes[self.slot] = [location.node_id for location in self._locations]
+        self._shared.announce()
         for location in self._locations:
             if location.version != (ours := version("warmfleet")):
                 raise StartupError(f"{location.node} has warmfleet {location.version}, not {ours}")
@@ -145,10 +146,14 @@ class WorkerMonitor(Monitor):
     def _count_neighbours(self, rank: int) -> int:
         return self._shared.count_ranks_on(self._locations[rank].node_id)
 
-    async def _check(self, rank: int) -> object:
-        address = self._shared.controller_address
-        return await call(self._ranks[rank].check, address, self._count_neighbours(rank))
-
-    async def _watch_all(self, check: Callable[[int], Awaitable[object]], timeout_s: float) -> None:
-        ranks = range(len(self._ranks))
-        await first_of(*(watch(functools.partial(check, rank), timeout_s) for rank in ranks))
+    async def _inform(self) -> None:
+        """Never returns. Tells each rank where the controller is, and who shares its machine."""
+        told: dict[int, object] = {}
+        while True:
+            changed = self._shared.changed
+            for rank, actor in enumerate(self._ranks):
+                news = self._shared.controller_address, self._count_neighbours(rank)
+                if news != told.get(rank):
+                    told[rank] = news
+                    await call(actor.inform, *news)
+            await changed.wait()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
@@ -11,7 +12,7 @@ from typing import Any, Generic, TypeVar
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
-_TICK_S = 0.25
+_TICK_S = 1.0
 
 
 class Tasks:
@@ -51,11 +52,15 @@ class Outbox(Generic[_T]):
         self._items.append(item)
         self._filled.set()
 
+    def wake(self) -> None:
+        """Makes the next `take` return at once, with or without items."""
+        self._filled.set()
+
     async def take(self, timeout_s: float | None = None, limit: int | None = None) -> list[_T]:
         """Waits for an item. Returns none if `timeout_s` passes first."""
         if not self._items:
-            self._filled.clear()
             await wait_for_event(self._filled, timeout_s)
+        self._filled.clear()
         taken = self._items[:limit]
         del self._items[:limit]
         return taken
@@ -64,20 +69,26 @@ class Outbox(Generic[_T]):
 class Silence:
     """Measures how long a peer has said nothing.
 
-    It counts ticks of our own loop, not the clock, so a pause of this process is not held against
-    the peer.
+    A pause of this process counts as one tick at most, so that it is not held against the peer.
     """
 
     def __init__(self) -> None:
-        self._silent_s = 0.0
+        self.broken()
 
     def broken(self) -> None:
-        self._silent_s = 0.0
+        self._heard_at = time.monotonic()
 
     async def lasted(self, timeout_s: float) -> None:
-        while self._silent_s < timeout_s:
-            await asyncio.sleep(_TICK_S)
-            self._silent_s += _TICK_S
+        silent_s = 0.0
+        while silent_s < timeout_s:
+            tick_s = min(_TICK_S, timeout_s / 4, timeout_s - silent_s + 0.01)
+            await asyncio.sleep(tick_s)
+            silent_s = min(silent_s + tick_s, time.monotonic() - self._heard_at)
+
+
+def heartbeat_s(timeout_s: float) -> float:
+    """How often to speak to a peer that bears `timeout_s` of silence."""
+    return timeout_s / 5
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float | None) -> bool:

@@ -19,7 +19,7 @@ from warmfleet.rpc.actor import call
 from warmfleet.rpc.channels import Credentials
 from warmfleet.rpc.packing import flat_from
 
-POLL_S = 0.25
+RETRY_S = 0.25
 SUPERVISOR_TIMEOUT_S = 5.0
 
 
@@ -32,12 +32,22 @@ class Fleet:
         self.view = view
         self.router = Router(view.spec, options, credentials)
         self.router.follow(view.controller_address)
-        self.gateway: Addresses | None = None  # ours, while we serve
         self.ending = asyncio.Event()  # the fleet is being stopped, or is lost
         self.lost = False
         self._supervisor = supervisor
+        self._gateway: Addresses | None = None
         self._tasks = Tasks()
         self._tasks.start(self._attend())
+
+    @property
+    def gateway(self) -> Addresses | None:
+        """Ours, while we serve. The supervisor lists it, and a `stop` waits for it to drain."""
+        return self._gateway
+
+    @gateway.setter
+    def gateway(self, addresses: Addresses) -> None:
+        self._gateway = addresses
+        self._supervisor.attend.remote(addresses)  # Our open call may be held for seconds yet.
 
     async def status(self) -> FleetStatus:
         with contextlib.suppress(UnavailableError):
@@ -67,9 +77,9 @@ class Fleet:
     async def close(self) -> None:
         await self._tasks.close()
         await self.router.close()
-        if self.gateway is not None and not self.lost:
+        if self._gateway is not None and not self.lost:
             with contextlib.suppress(UnavailableError):
-                await self._call(self._supervisor.leave, self.gateway)
+                await self._call(self._supervisor.leave, self._gateway)
 
     async def _call(self, method: Any, *arguments: object) -> Any:
         try:
@@ -79,16 +89,16 @@ class Fleet:
 
     async def _attend(self) -> None:
         while True:
+            known = self.view.controller_address, self.view.stopping
             try:
-                self.view = await call(self._supervisor.view, self.gateway)
-            except ActorUnavailableError:
-                pass  # Ray is not sure yet, and the workers may well be serving.
+                self.view = await call(self._supervisor.attend, self._gateway, known)
+            except ActorUnavailableError:  # Ray is not sure yet, and the workers may be serving.
+                await asyncio.sleep(RETRY_S)
             except RayError:
                 break
             self.router.follow(self.view.controller_address)
             if self.view.stopping:
                 self.ending.set()
-            await asyncio.sleep(POLL_S)
         self.lost = not self.view.stopping
         self.ending.set()
         await self.router.close("The fleet's supervisor is gone, and its workers with it.")

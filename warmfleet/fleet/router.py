@@ -17,9 +17,8 @@ from warmfleet.messages.generation import Submission
 from warmfleet.messages.placement import Member
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
-from warmfleet.rpc.channels import Credentials
+from warmfleet.rpc.channels import CONTROLLER_SILENCE_S, Credentials
 
-CONTROLLER_SILENCE_S = 3.0  # Then requests are placed without it.
 RECONNECT_S = 0.25
 INDEX_TIMEOUT_S = 2.0
 RESET_TIMEOUT_S = 130.0

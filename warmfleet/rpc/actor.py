@@ -1,5 +1,6 @@
 """What all of a fleet's Ray actors have in common, and how to call one."""
 
+import asyncio
 import os
 import socket
 from dataclasses import dataclass
@@ -45,6 +46,10 @@ class FleetActor:
         return ActorLocation(
             node_id, socket.gethostname(), self.host, os.getpid(), version("warmfleet")
         )
+
+    async def heartbeat(self, hold_s: float) -> None:
+        """The supervisor always has one open, so a death fails it at once however rare they are."""
+        await asyncio.sleep(hold_s)
 
 
 def start_actor(kind: type, *arguments: object, **options: Any) -> Any:

@@ -10,7 +10,8 @@ from typing import Any
 
 import grpc
 
-HEARTBEAT_S = 0.5
+CONTROLLER_HEARTBEAT_S = 1.0
+CONTROLLER_SILENCE_S = 3.0  # Then a gateway places requests without it.
 
 # What a stream raises when its peer is gone: a write to a finished call is an invalid state.
 STREAM_ERRORS = (grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError)

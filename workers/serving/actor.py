@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from warmfleet.core.heap import settle_heap
@@ -22,7 +21,7 @@ class WorkerActor(FleetActor):
 
     _server: "RankServer"
     _leader: "WorkerServer | None" = None
-    _following: Future[None] | None = None
+    _following: asyncio.Future[None]
 
     async def free_port(self) -> int:
         """For the ranks to meet at."""
@@ -44,7 +43,7 @@ class WorkerActor(FleetActor):
         else:
             self._server = RankServer(*arguments)
             await self._server.listen()
-            self._following = in_daemon_thread(runner.follow)
+            self._following = asyncio.wrap_future(in_daemon_thread(runner.follow))
         return runner.info, self._server.address
 
     async def serve(self, slot: WorkerSlot, epoch: int, other_ranks: list[str]) -> None:
@@ -55,17 +54,19 @@ class WorkerActor(FleetActor):
         settle_heap()
         await self._leader.start(slot, epoch, other_ranks, model)
 
-    async def check(self, controller_address: str | None, num_neighbours: int) -> str | None:
-        """The supervisor's heartbeat. Returns why the worker should be replaced, if it should."""
+    async def inform(self, controller_address: str | None, num_neighbours: int) -> None:
         if num_neighbours != self._share.num_processes:
             self._share = MachineShare(num_neighbours, self.options.cpus_per_worker)
             self._runner.set_num_threads(self._share.threads())
         if self._leader is not None:
             self._leader.follow(controller_address)
-            return self._leader.problem()
-        if self._following is not None and self._following.done():
-            return f"a rank stopped following: {self._following.exception()!r}"
-        return None
+
+    async def check(self, hold_s: float) -> str | None:
+        """A loaded rank's `heartbeat`. It ends early with a reason to replace the worker."""
+        if self._leader is not None:
+            return await self._leader.await_problem(hold_s)
+        ended, _ = await asyncio.wait([self._following], timeout=hold_s)
+        return f"a rank stopped following: {self._following.exception()!r}" if ended else None
 
     async def drain(self) -> None:
         assert self._leader is not None

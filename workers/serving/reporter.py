@@ -11,12 +11,13 @@ from warmfleet.core.tasks import Outbox, first_of, wait_for_event, wait_until
 from warmfleet.messages.placement import Member
 from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
-from warmfleet.rpc.channels import HEARTBEAT_S, STREAM_ERRORS, Credentials
+from warmfleet.rpc.channels import STREAM_ERRORS, Credentials
 from warmfleet.rpc.control import encode_report
 
 DIGEST_INTERVAL_S = 5.0
 MIN_REPORT_INTERVAL_S = 0.02  # A fast GPU's steps share a report.
 MAX_UNSENT_NEWS = 4096
+RECONNECT_S = 0.5
 
 
 def merge_news(items: list[EngineNews]) -> list[EngineNews]:
@@ -44,10 +45,11 @@ class Reporter:
     """Each connection starts with a snapshot, so news that could not be sent is simply dropped."""
 
     def __init__(
-        self, member: Member, credentials: Credentials, ask: Callable[..., object]
+        self, member: Member, credentials: Credentials, ask: Callable[..., object], beat_s: float
     ) -> None:
         """`ask(snapshot=..., digest=...)` makes the engine send news, idle or not."""
         self.draining = False
+        self._beat_s = beat_s
         self._sequence = 0
         self._member = member
         self._credentials = credentials
@@ -63,6 +65,11 @@ class Reporter:
         if controller_address != self._address:
             self._address = controller_address
             self._moved.set()
+
+    def drain(self) -> None:
+        self.draining = True
+        if self._outbox is not None:
+            self._outbox.wake()
 
     def post(self, news: EngineNews) -> None:
         self._stats = news.stats
@@ -86,7 +93,7 @@ class Reporter:
             self._moved.clear()
             if self._address is not None:
                 await self._connect(self._address)
-            await wait_for_event(self._moved, HEARTBEAT_S)
+            await wait_for_event(self._moved, RECONNECT_S)
 
     async def _connect(self, address: str) -> None:
         self._outbox = Outbox()
@@ -111,7 +118,7 @@ class Reporter:
     async def _send(self, call: Any, outbox: Outbox[tuple[float, EngineNews]]) -> None:
         has_snapshot = False
         while True:
-            items = await outbox.take(HEARTBEAT_S) or [(time.monotonic(), EngineNews(self._stats))]
+            items = await outbox.take(self._beat_s) or [(time.monotonic(), EngineNews(self._stats))]
             snapshots_at = [posted_at for posted_at, news in items if news.is_snapshot]
             has_snapshot = has_snapshot or bool(snapshots_at)
             if not has_snapshot:

@@ -8,10 +8,10 @@ from typing import Any
 
 from warmfleet.checkpoint import Checkpoint
 from warmfleet.core.options import FleetOptions
-from warmfleet.core.tasks import Tasks, first_of, wait_until
+from warmfleet.core.tasks import Tasks, first_of, heartbeat_s, wait_until
 from warmfleet.messages.placement import Member, WorkerSlot
 from warmfleet.proto import internal_pb2_grpc as services
-from warmfleet.rpc.channels import HEARTBEAT_S, Credentials
+from warmfleet.rpc.channels import Credentials
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.loop import EngineLoop
 from warmfleet.workers.kv.tiers import BlockStore
@@ -20,6 +20,8 @@ from warmfleet.workers.serving.blocks import BlockService, Channels
 from warmfleet.workers.serving.mover import FleetMover
 from warmfleet.workers.serving.reporter import Reporter
 from warmfleet.workers.serving.service import Streams, WorkerService
+
+DRAIN_NOTICE_S = 1.0  # for the news to spread, and placed requests to come
 
 
 class RankServer:
@@ -68,14 +70,15 @@ class WorkerServer(RankServer):
             on_news=lambda news: on_loop(self._reporter.post, news),
         )
         member = Member(slot, epoch, self.address)
-        self._reporter = Reporter(member, self._credentials, self.engine.report)
+        beat_s = heartbeat_s(self._options.hang_timeout)
+        self._reporter = Reporter(member, self._credentials, self.engine.report, beat_s)
         ranks = [self.address, *other_ranks]
-        service = WorkerService(self.engine, self._streams, self._reporter, ranks)
-        services.add_WorkerServiceServicer_to_server(service, self._server)
+        self._service = WorkerService(self.engine, self._streams, self._reporter, ranks, beat_s)
+        services.add_WorkerServiceServicer_to_server(self._service, self._server)
         self.engine.start()
         await self.listen()
         self._tasks = Tasks()
-        self._tasks.start(self._run())
+        self._running = self._tasks.start(self._run())
 
     def follow(self, controller_address: str | None) -> None:
         self._reporter.follow(controller_address)
@@ -86,12 +89,17 @@ class WorkerServer(RankServer):
             return f"its engine stopped: {self.engine.done.exception()!r}"
         if self.engine.step_age_s > self._options.step_timeout:
             return f"a step ran for more than {self._options.step_timeout:g} s"
-        return None
+        return "its reports stopped" if self._running.done() else None
+
+    async def await_problem(self, timeout_s: float) -> str | None:
+        stuck_in_s = self._options.step_timeout - self.engine.step_age_s
+        await asyncio.wait([self._running], timeout=min(timeout_s, stuck_in_s + 0.01))
+        return self.problem()
 
     async def drain(self) -> None:
         """Takes no new requests, and waits for the running ones within the grace period."""
-        self._reporter.draining = True
-        await asyncio.sleep(2 * HEARTBEAT_S)  # for the news to spread, and placed requests to come
+        self._service.drain()
+        await asyncio.sleep(DRAIN_NOTICE_S)
         await wait_until(lambda: not self._streams, self._options.drain_timeout)
 
     async def stop(self) -> None:

@@ -13,7 +13,7 @@ from warmfleet.core.tasks import Outbox, first_of
 from warmfleet.messages.generation import End, Failure, RequestKey, Start, StepOutput, Submission
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import WorkerServiceServicer
-from warmfleet.rpc.channels import HEARTBEAT_S, STREAM_ERRORS
+from warmfleet.rpc.channels import STREAM_ERRORS
 from warmfleet.rpc.generation import decode_submission, encode_step
 from warmfleet.rpc.packing import optional, unpack_hashes
 from warmfleet.workers.engine.loop import EngineLoop
@@ -84,20 +84,34 @@ _log = logging.getLogger(__name__)
 
 class WorkerService(WorkerServiceServicer):
     def __init__(
-        self, engine: EngineLoop, streams: Streams, reporter: Reporter, ranks: Sequence[str]
+        self,
+        engine: EngineLoop,
+        streams: Streams,
+        reporter: Reporter,
+        ranks: Sequence[str],
+        beat_s: float,
     ) -> None:
         self._engine = engine
         self._streams = streams
         self._reporter = reporter
         self._ranks = ranks
+        self._beat_s = beat_s
+        self._open: set[Stream] = set()
+
+    def drain(self) -> None:
+        """Tells the controller and the gateways to send no more."""
+        self._reporter.drain()
+        for stream in self._open:
+            stream.wake()
 
     async def Generate(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
-        stream = Stream()
+        self._open.add(stream := Stream())
         try:
             await first_of(self._receive(request_iterator, stream), self._send(context, stream))
         except STREAM_ERRORS:
             pass  # The gateway is gone, and so are its clients.
         finally:
+            self._open.remove(stream)
             for key in self._streams.close(stream):
                 self._engine.cancel(key)
 
@@ -145,4 +159,4 @@ class WorkerService(WorkerServiceServicer):
         steps: list[pb.Step] = []
         while True:
             await context.write(pb.GenerateResponse(steps=steps, draining=self._reporter.draining))
-            steps = [encode_step(output) for output in await stream.take(HEARTBEAT_S)]
+            steps = [encode_step(output) for output in await stream.take(self._beat_s)]
