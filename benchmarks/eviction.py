@@ -10,8 +10,9 @@ import argparse
 
 import numpy as np
 
-from warmfleet.cache.capacity import SCALES, CapacityCurve
+from warmfleet.cache.capacity import CapacityCurve
 from warmfleet.cache.pool import BlockPool
+from warmfleet.cache.scales import SCALES
 from warmfleet.simulator.clairvoyant import clairvoyant_hit_rates
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.replay import replay

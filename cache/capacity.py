@@ -6,9 +6,8 @@ from warmfleet.cache import ops
 from warmfleet.cache.layout import header_of
 from warmfleet.cache.memory import BlockIdsOut, operation
 from warmfleet.cache.pool import BlockPool
+from warmfleet.cache.scales import SCALES
 from warmfleet.core.arrays import Bools, Hashes, Longs
-
-SCALES = (0.5, 1, 2, 4, 8)
 
 
 class CapacityCurve:

@@ -1,7 +1,8 @@
 """Feeds the fleet's traffic to the capacity curve."""
 
-from warmfleet.cache.capacity import SCALES, CapacityCurve
+from warmfleet.cache.capacity import CapacityCurve
 from warmfleet.cache.events import DEVICE_STORED, CacheEvents
+from warmfleet.cache.scales import SCALES
 from warmfleet.messages.placement import PlaceRequest
 from warmfleet.messages.reports import WorkerStats
 

@@ -3,8 +3,9 @@ import functools
 import pytest
 
 from support.pools import prefix, serve
-from warmfleet.cache.capacity import SCALES, CapacityCurve
+from warmfleet.cache.capacity import CapacityCurve
 from warmfleet.cache.pool import BlockPool
+from warmfleet.cache.scales import SCALES
 from warmfleet.simulator.workloads import generate
 
 CAPACITY = 4000

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from warmfleet.cache.capacity import SCALES
+from warmfleet.cache.scales import SCALES
 from warmfleet.cli.status_counts import HITS, OUTCOMES, Counts, Window
 from warmfleet.messages.status import FleetStatus, WorkerStatus
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from itertools import zip_longest
 
-from warmfleet.cache.capacity import SCALES
+from warmfleet.cache.scales import SCALES
 from warmfleet.messages.reports import EVICTION_AGE_BOUNDS_S, WorkerStats
 from warmfleet.messages.status import FleetStatus, IndexStats
 from warmfleet.metrics.series import Histogram, Scrape
