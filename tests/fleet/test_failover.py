@@ -9,6 +9,7 @@ from support.fake_runner import expected_tokens
 from support.wired import Wired, prompt_of, until
 from warmfleet.core.errors import UnavailableError
 from warmfleet.messages.generation import Sampling
+from warmfleet.workers.runner.base import RunnerBrokenError
 
 PACED = {"before_run": lambda plan: time.sleep(0.01)}
 SAMPLED = {
@@ -21,6 +22,10 @@ SAMPLED = {
     "min_tokens": 50,
     "stop_token_ids": (3,),
 }
+
+
+def break_down(plan):
+    raise RunnerBrokenError("The device is gone.")
 
 
 def expected(prompt, n=1):
@@ -91,12 +96,26 @@ async def test_a_draining_worker_finishes_its_streams_and_takes_no_more():
         assert not moves
 
 
+async def test_news_of_draining_does_not_wait_for_a_heartbeat():
+    async with Wired(hang_timeout=3600) as fleet:
+        await fleet.workers[1].drain()
+        await until(lambda: fleet.router.num_usable_workers == len(fleet.state.members()) == 1)
+
+
+async def test_an_engines_death_ends_a_held_heartbeat():
+    async with Wired(workers=1, runner={"before_run": break_down}) as fleet:
+        assert await fleet.workers[0].await_problem(0.01) is None
+        held = asyncio.ensure_future(fleet.workers[0].await_problem(600))
+        fleet.submit(prompt_of(5)).done.add_done_callback(asyncio.Future.exception)
+        assert "its engine stopped" in await asyncio.wait_for(held, 60)
+
+
 async def test_a_long_step_is_no_hang_but_a_stuck_one_is_a_problem():
     slow = {"before_run": lambda plan: time.sleep(2)}
     async with Wired(workers=1, runner=slow, hang_timeout=1, step_timeout=1.5) as fleet:
         answer = fleet.submit(prompt_of(5), max_tokens=1)
         assert fleet.workers[0].problem() is None
-        await until(fleet.workers[0].problem)
+        assert await asyncio.wait_for(fleet.workers[0].await_problem(600), 60)
         assert fleet.workers[0].problem() == "a step ran for more than 1.5 s"
         await answer
         assert fleet.runners[0].step_sizes == [5]
