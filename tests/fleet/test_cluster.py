@@ -1,14 +1,19 @@
 """A fleet on a Ray cluster whose nodes are separate hosts, so that nothing assumes localhost."""
 
+import contextlib
 import json
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from support.cluster import Cluster
-from support.served import FREE_PORTS, Served, eventually, warmfleet
+from support.reference import assert_greedy
+from support.served import FREE_PORTS, WARMFLEET, Served, eventually, warmfleet
+
+pytestmark = pytest.mark.ray
 
 # Streams one long answer, and says on which node once it has begun.
 STREAM = """
@@ -34,6 +39,24 @@ client.generate(prompt_token_ids=[prefix])
 results = client.generate(prompt_token_ids=[prefix + [i] * 400 for i in range(16)])
 print(sum(result.cache_report.hit_peer for result in results))
 """
+GREEDY = """
+import json, sys
+from warmfleet import Client, SamplingParams
+params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
+(result,) = Client(sys.argv[1]).generate("Once upon a time", params)
+print(json.dumps([result.prompt_token_ids, result.outputs[0].token_ids]))
+"""
+# The command, with less patience once it has joined.
+IMPATIENT = """
+from warmfleet.cli.main import main
+from warmfleet.fleet import cluster, registry
+patient = registry.ask_supervisor
+def ask_supervisor(*arguments):
+    cluster.ANSWER_TIMEOUT_S = 1
+    return patient(*arguments)
+registry.ask_supervisor = ask_supervisor
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +78,18 @@ def workers(cluster, address):
     return json.loads(on_head(cluster, "status", "--json", "--address", address).stdout)["workers"]
 
 
+def await_workers(cluster, address, condition, timeout_s=180):
+    """The first true value of `condition`. One process watches: each new one would cost 0.5 s."""
+    command = [*cluster.head.prefix, WARMFLEET, "status", "--json", "--watch", "--address", address]
+    deadline = time.monotonic() + timeout_s
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:  # It ends with its pipe.
+        for line in watcher.stdout:
+            if value := condition(seen := json.loads(line)["workers"]):
+                return value
+            assert time.monotonic() < deadline, seen
+    pytest.fail("The watcher ended.")
+
+
 def begin_stream(cluster, address):
     command = [*cluster.head.prefix, sys.executable, "-c", STREAM, address]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -71,9 +106,16 @@ def command_of(served):
     return psutil.Process(served.process.pid).children()[0]
 
 
+def processes_on(host, name):
+    found = []
+    for process in psutil.Process(host.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * process.name().startswith(name)
+    return found
+
+
 def worker_processes(cluster):
-    below = [p for host in cluster.nodes for p in psutil.Process(host.pid).children(recursive=True)]
-    return [process for process in below if process.name().startswith("ray::Worker")]
+    return [process for host in cluster.nodes for process in processes_on(host, "ray::Worker")]
 
 
 def test_gpus_that_never_come_are_named_while_waiting_and_then_fail(cluster, tiny_model):
@@ -85,10 +127,21 @@ def test_gpus_that_never_come_are_named_while_waiting_and_then_fail(cluster, tin
     assert error.startswith("error: After 2 s, worker 0 is still waiting for")
 
 
-def test_sigkill_of_a_serve_that_was_not_detached_leaves_no_actor(cluster, tiny_model):
-    flags = ["--num-blocks", 64, "--ray-address", cluster.address]
+def test_a_worker_spans_two_nodes_and_sigkill_of_its_serve_leaves_no_actor(cluster, tiny_model):
+    ray = ["--ray-address", cluster.address]
+    flags = ["--tensor-parallel-size", 2, "--num-blocks", 64, "--dtype", "float32", *ray]
     with Served("serve", tiny_model, *flags, prefix=cluster.head.prefix) as served:
-        assert len(worker_processes(cluster)) == 1
+        assert [len(processes_on(host, "ray::Worker")) for host in cluster.nodes] == [1, 1]
+        answer = cluster.head.run(sys.executable, "-c", GREEDY, served.address).stdout
+        assert_greedy(tiny_model, *json.loads(answer))
+
+        (supervisor,) = processes_on(cluster.head, "ray::Supervisor")
+        supervisor.suspend()
+        listing = cluster.head.run(sys.executable, "-c", IMPATIENT, "list", *ray, check=False)
+        supervisor.resume()
+        silent = f"Fleet 'default' on the Ray cluster at {cluster.address} did not answer in 1 s"
+        assert (listing.returncode, listing.stderr) == (1, f"error: {silent}.\n")
+
         command_of(served).kill()
         eventually(lambda: not worker_processes(cluster))
     eventually(lambda: fleets(cluster) == [])
@@ -121,12 +174,12 @@ def test_a_detached_fleet_outlives_a_gateway_and_a_node_until_it_is_stopped(clus
     assert finish(stream) == undisturbed
     lost.stop()
 
-    def waiting():
-        return [worker for worker in workers(cluster, address) if worker["state"] == "pending"]
-
-    assert "waiting for 1 CPU" in eventually(waiting)[0]["detail"]
+    pending = await_workers(
+        cluster, address, lambda seen: [w for w in seen if w["state"] == "pending"]
+    )
+    assert "waiting for 1 CPU" in pending[0]["detail"]
     cluster.nodes = [host for host in cluster.nodes if host is not lost] + [cluster.add_node()]
-    eventually(lambda: [w["state"] for w in workers(cluster, address)] == ["ready"] * 2, 180)
+    await_workers(cluster, address, lambda seen: [w["state"] for w in seen] == ["ready"] * 2)
 
     stream = begin_stream(cluster, address)
     on_head(cluster, "stop", "chat", *ray)

@@ -1,0 +1,32 @@
+"""A rank's actor, in this process and without Ray."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from warmfleet.core.options import FleetOptions
+from warmfleet.rpc.channels import Credentials
+from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError
+from warmfleet.workers.serving.actor import WorkerActor
+
+HOST = "127.0.0.1"
+
+
+async def test_rank_0_admits_only_a_rank_with_the_fleets_secret(tiny_model, monkeypatch):
+    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: HOST)
+    monkeypatch.setattr("warmfleet.rpc.actor.configure_logs", lambda *_, **__: None)
+    options = FleetOptions(model=tiny_model, device="cpu", tensor_parallel_size=2)
+    actor = WorkerActor(options, Credentials.create(), {})
+    port = await actor.free_port()
+
+    def vote(secret):
+        with contextlib.closing(Links(RankGroup(1, 2, HOST, port, secret=secret))) as links:
+            return links.share("mine")
+
+    loading = asyncio.create_task(actor.load(0, (HOST, port), 2))
+    with pytest.raises(RankLostError):
+        await asyncio.to_thread(vote, "")
+    assert (await asyncio.to_thread(vote, actor.credentials.secret))[1] == "mine"
+    with pytest.raises(RankLostError):  # since that rank has left
+        await loading
