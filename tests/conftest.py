@@ -17,9 +17,25 @@ settings.load_profile("seeded")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not count_gpus():  # Triton reads it on its first import.
     os.environ["TRITON_INTERPRET"] = "1"
+# Tests share the cores. A thread that spins for one that is not running makes a step ten times
+# dearer, and Ray's actors, which it makes nice, would starve beside any other test.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1", RAY_worker_niceness="0")
 os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools" / "bin")
 for name in [name for name in os.environ if name.startswith("WARMFLEET_") or name == "RAY_ADDRESS"]:
     del os.environ[name]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A process takes a whole file, or all the tests that run Ray, which take longest."""
+
+    def runs_ray(item):
+        return "fleet" in item.fixturenames or item.get_closest_marker("ray") is not None
+
+    items.sort(key=runs_ray, reverse=True)
+    for item in items:
+        group = "ray" if runs_ray(item) else item.path.relative_to(item.config.rootpath)
+        item.add_marker(pytest.mark.xdist_group(str(group)))
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """warmfleet installed outside its checkout."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,8 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(*command, cwd):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -44,24 +46,32 @@ def test_every_package_is_listed():
     assert set(listed) == found - {"warmfleet.warmfleet"} | {"warmfleet"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_from_an_installed_copy(source, repository, tmp_path, real_model):
+def install(target, folder):
     """The dependencies are this environment's; its own copy of warmfleet stays out of reach."""
-    if source == "wheel":  # by way of the sdist
-        run(sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, cwd=repository)
-        (target,) = tmp_path.glob("*.whl")
-    else:
-        target = f"git+{repository.as_uri()}"
-    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
-    python = tmp_path / "env" / "bin" / "python"
-    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    run(sys.executable, "-m", "venv", "--without-pip", folder, cwd=folder.parent)
+    python = folder / "bin" / "python"
+    (site,) = folder.glob("lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     flags = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
-    run(python, "-m", "pip", "install", *flags, target, cwd=tmp_path)
+    run(python, "-m", "pip", "install", *flags, target, cwd=folder)
 
-    where = run(python, "-c", "import warmfleet.cache as c; print(c.__file__)", cwd=tmp_path)
+    where = run(python, "-c", "import warmfleet.cache as c; print(c.__file__)", cwd=folder)
     assert Path(where.strip()).is_relative_to(site)
     assert not {"cache", "controller", "workers", "proto"} & {path.name for path in site.iterdir()}
-    shown = run(python.with_name("warmfleet"), "demo", "--num-blocks", 128, cwd=tmp_path)
+    assert run(python.with_name("warmfleet"), "--version", cwd=folder).strip()
+    files = (path for path in (site / "warmfleet").rglob("*.*") if path.suffix != ".pyc")
+    return {path.relative_to(site): path.read_bytes() for path in files}
+
+
+@pytest.mark.ray
+def test_a_wheel_and_git_install_the_same_files_and_they_run_the_demo(
+    repository, tmp_path, real_model
+):
+    from_git = install(f"git+{repository.as_uri()}", tmp_path / "git")
+    run(sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, cwd=repository)
+    (wheel,) = tmp_path.glob("*.whl")  # built by way of the sdist
+    assert install(wheel, tmp_path / "wheel") == from_git
+
+    shown = run(tmp_path / "wheel/bin/warmfleet", "demo", "--num-blocks", 128, cwd=tmp_path)
     assert "forty minutes" in shown
     assert (shown.count("│ cold"), shown.count("│ warm")) == (2, 4)

@@ -18,6 +18,8 @@ from support.served import FREE_PORTS, Served, assert_one_sentence, eventually, 
 from support.wired import prompt_of
 from warmfleet import LLM, Client, SamplingParams
 
+pytestmark = pytest.mark.ray
+
 FLOAT32 = ["--dtype", "float32"]
 SMALL = ["--num-blocks", 600, *FLOAT32]
 

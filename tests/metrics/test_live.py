@@ -24,7 +24,7 @@ from support.served import Served, warmfleet
 from warmfleet import Client, SamplingParams
 from warmfleet.core.errors import InvalidRequestError
 
-pytestmark = needs_prometheus
+pytestmark = [needs_prometheus, pytest.mark.ray]
 
 NAME = "watched"
 NUM_BLOCKS = 32
