@@ -1,6 +1,7 @@
 """The gateway that `serve --detach` leaves behind, as a Ray actor that Ray restarts."""
 
 import asyncio
+import functools
 from pathlib import Path
 
 import ray
@@ -8,12 +9,12 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from warmfleet.controller.supervisor.actor import Addresses
-from warmfleet.controller.supervisor.monitor import cause_of
+from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, cause_of
 from warmfleet.core.errors import StartupError
 from warmfleet.core.logs import configure_logs
 from warmfleet.core.options import GatewayOptions
 from warmfleet.core.tasks import first_of
-from warmfleet.fleet import registry
+from warmfleet.fleet import cluster, registry
 from warmfleet.fleet.launch import attach_fleet
 from warmfleet.gateway.server import open_gateway
 from warmfleet.rpc.actor import call, start_actor
@@ -23,7 +24,8 @@ async def start_detached_gateway(name: str, options: GatewayOptions) -> Addresse
     """On this node, for as long as the node lasts."""
     paths = {k: v.resolve() for k, v in options if isinstance(v, Path)}
     here = ray.get_runtime_context().get_node_id()
-    actor = start_actor(
+    start = functools.partial(
+        start_actor,
         _GatewayActor,
         name,
         options.model_copy(update=paths),
@@ -35,8 +37,11 @@ async def start_detached_gateway(name: str, options: GatewayOptions) -> Addresse
         # Ray ignores a soft affinity for an actor that asks for no resources.
         scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
     )
+    actor = await cluster.ask(start)
     try:
-        addresses: Addresses = await call(actor.addresses)
+        addresses: Addresses = await asyncio.wait_for(call(actor.addresses), LOADING_SILENCE_S)
+    except TimeoutError:
+        raise cluster.no_answer("The gateway on the Ray cluster", LOADING_SILENCE_S) from None
     except RayError as error:
         raise StartupError(f"The gateway failed: {cause_of(error)}") from None
     return addresses
