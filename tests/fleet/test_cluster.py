@@ -11,7 +11,7 @@ import pytest
 
 from support.cluster import Cluster
 from support.reference import assert_greedy
-from support.served import FREE_PORTS, WARMFLEET, Served, eventually, warmfleet
+from support.served import FREE_PORTS, START_TIMEOUT_S, WARMFLEET, Served, eventually, warmfleet
 
 pytestmark = pytest.mark.ray
 
@@ -188,3 +188,15 @@ def test_a_detached_fleet_outlives_a_gateway_and_a_node_until_it_is_stopped(clus
     eventually(lambda: not worker_processes(cluster))
     missing = on_head(cluster, "gateway", "--name", "chat", *ray, *FREE_PORTS, check=False)
     assert "has no fleet 'chat'" in missing.stderr
+
+
+def test_sigterm_ends_a_command_whose_head_has_frozen_since_it_joined(cluster, tiny_model):
+    """Last in this file, since the cluster does not recover."""
+    flags = ["--device", "cuda", "--ray-address", cluster.address]
+    with Served("serve", tiny_model, *flags, prefix=cluster.head.prefix, wait=False) as served:
+        eventually(lambda: "waiting for" in served.log, START_TIMEOUT_S)
+        processes_on(cluster.head, "gcs_server")[0].suspend()
+        command_of(served).terminate()
+        assert served.process.wait(50) == 1  # Ray itself gives up after 60 s.
+        assert f"error: The Ray cluster at {cluster.address} did not answer" in served.log
+        assert "Traceback" not in served.log

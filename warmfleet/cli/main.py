@@ -1,5 +1,6 @@
 """The entry point: lists the commands, and turns the user's mistakes into one line each."""
 
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -9,6 +10,7 @@ import typer
 from warmfleet.cli import batch, demo, doctor, fleets, generate, scale, serve, simulate, status
 from warmfleet.cli.help import GroupedHelp
 from warmfleet.core.errors import WarmfleetError
+from warmfleet.core.tasks import unfinished
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -53,4 +55,13 @@ def main() -> None:
         app(prog_name="warmfleet")
     except WarmfleetError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        _exit(1)
+    except SystemExit as ending:
+        _exit(ending.code)
+
+
+def _exit(code: str | int | None) -> None:
+    if unfinished and isinstance(code, int):  # Ray crashes if Python ends under one of its calls.
+        sys.stdout.flush()
+        os._exit(code)
+    sys.exit(code)

@@ -14,6 +14,8 @@ _log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 
+unfinished: set[Future[Any]] = set()  # what `in_daemon_thread` is still running
+
 
 class Tasks:
     """Background tasks that are kept alive, have their failures logged, and end together."""
@@ -111,6 +113,8 @@ def in_daemon_thread(work: Callable[[], _T]) -> Future[_T]:
     """For a call that may never return. Unlike a pool's thread, this one does not delay an exit."""
     outcome: Future[_T] = Future()
     outcome.set_running_or_notify_cancel()
+    unfinished.add(outcome)
+    outcome.add_done_callback(unfinished.discard)
 
     def run() -> None:
         try:

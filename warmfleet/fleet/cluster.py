@@ -8,9 +8,9 @@ import os
 import socket
 import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ray
 from ray._private import ray_constants, ray_logging, services
@@ -33,6 +33,7 @@ class _Connection:
     address: str = ""
     embedded: EmbeddedCluster | None = None
     users: int = 0
+    calls: set[Future[Any]] = field(default_factory=set)  # those that have not returned
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -70,7 +71,9 @@ def join(ray_address: str | None) -> contextlib.AbstractAsyncContextManager[bool
 
 async def ask(question: Callable[[], _T], timeout_s: float | None = None) -> _T:
     """For Ray's calls that wait for its head, which they do for minutes and deaf to signals."""
-    return await _wait(in_daemon_thread(question), timeout_s or ANSWER_TIMEOUT_S)
+    _connection.calls.add(answer := in_daemon_thread(question))
+    answer.add_done_callback(_connection.calls.discard)
+    return await _wait(answer, timeout_s or ANSWER_TIMEOUT_S)
 
 
 def no_answer(who: str, timeout_s: float) -> StartupError:
@@ -111,6 +114,7 @@ def _close(opened: Future[None]) -> None:
 
 
 def _leave() -> None:
+    wait(_connection.calls.copy())  # They use what `shutdown` frees.
     ray.shutdown()
     if _connection.embedded is not None:
         _connection.embedded.close()

@@ -62,16 +62,12 @@ async def list_fleets() -> list[FleetView]:
 
 async def stop_fleet(name: str, supervisor: Any) -> None:
     """Drains the fleet's gateways, and returns when its actors are dead."""
-
-    def kill() -> None:
-        if gateway := _find(GATEWAY, name):
-            ray.kill(gateway)
-        ray.kill(supervisor)  # Ray kills whatever it still owns.
-
+    gateway = await cluster.ask(lambda: _find(GATEWAY, name), _STOP_TIMEOUT_S)
     with contextlib.suppress(RayError, TimeoutError):
         plan, _ = await asyncio.wait_for(call(supervisor.describe), _STOP_TIMEOUT_S)
         await asyncio.wait_for(call(supervisor.stop), plan.options.drain_timeout + _STOP_TIMEOUT_S)
-    await cluster.ask(kill, _STOP_TIMEOUT_S)
+    for actor in filter(None, [gateway, supervisor]):  # Ray kills whatever the last still owns.
+        await cluster.ask(functools.partial(ray.kill, actor), _STOP_TIMEOUT_S)
     with contextlib.suppress(RayError, TimeoutError):
         async with asyncio.timeout(_STOP_TIMEOUT_S):
             while True:
