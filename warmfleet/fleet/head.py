@@ -111,14 +111,16 @@ def _kill_descendants() -> None:
 
 
 def main() -> None:
-    threading.Thread(target=_end_with_input, daemon=True).start()
+    ending = threading.Thread(target=_end_with_input, daemon=True)
+    ending.start()
     try:
         head = _start()
         print("address", head.gcs_address, flush=True)
         with Path(head.get_logs_dir_path(), "warmfleet_head.log").open("w") as log:
             for output in (1, 2):  # Nobody reads them from here on.
                 os.dup2(log.fileno(), output)
-        _forward_logs(head)
+        threading.Thread(target=_forward_logs, args=[head], daemon=True).start()
+        ending.join()  # Linux kills Ray's processes when the thread that started them ends.
     finally:
         _kill_descendants()
 
