@@ -29,6 +29,14 @@ class InvalidRequestError(WarmfleetError, ValueError):
         return f"{self.field}: {self.problem}"
 
 
+# Clients such as LiteLLM and LangChain know a prompt that is too long by these words.
+PAST_CONTEXT = "This model's maximum context length is"
+
+
+def past_context(field: str, limit: str, problem: str) -> InvalidRequestError:
+    return InvalidRequestError(field, f"{PAST_CONTEXT} {limit}, but {problem}.")
+
+
 class AuthenticationError(WarmfleetError):
     """A key is missing or wrong."""
 

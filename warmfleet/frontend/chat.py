@@ -12,7 +12,7 @@ import jinja2
 import jinja2.meta
 
 from warmfleet.checkpoint.tokenizer import LoadedTokenizer
-from warmfleet.core.errors import ConfigError, InvalidRequestError
+from warmfleet.core.errors import ConfigError, InvalidRequestError, past_context
 from warmfleet.core.textfile import read_text
 from warmfleet.frontend import checks
 from warmfleet.frontend.conversation import chat_size, normalize
@@ -119,4 +119,4 @@ def _render(source: str, variables: dict[str, Any], max_chars: int) -> str:
 
 
 def _too_long(max_chars: int) -> InvalidRequestError:
-    return InvalidRequestError("messages", f"have more than {max_chars} characters, the limit.")
+    return past_context("messages", f"{max_chars} characters", "the messages have more")
