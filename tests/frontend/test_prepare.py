@@ -40,7 +40,7 @@ def refusal(preparer, prompt="Hi", **params):
         "max_tokens": [-1, 128, 2**70, 1.5],
         "min_tokens": [-1, 17],
         "temperature": [math.nan, -0.1, math.inf, 10**400, "0", True],
-        "top_p": [0, 1.1, math.nan],
+        "top_p": [-0.1, 1.1, math.nan],
         "top_k": [-2, 0.5],
         "min_p": [-0.1, 1.1],
         "seed": [2**64, -(2**63) - 1, 0.5],
@@ -69,7 +69,7 @@ def test_a_wrong_prompt_is_refused(preparer, prompt):
 
 
 def test_a_prompt_past_the_context_is_refused_with_both_numbers(preparer):
-    assert "has 129 tokens, but the maximum context length is 128" in str(
+    assert "maximum context length is 128 tokens, but the prompt has 129" in str(
         refusal(preparer, [5] * 129)
     )
     assert "no room" in str(refusal(preparer, [5] * 128, max_tokens=None))

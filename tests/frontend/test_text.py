@@ -73,15 +73,20 @@ def test_the_scanner_sends_all_that_it_can_and_cuts_where_a_plain_search_does(
         before, seen = len(seen), seen + text
         sent += scanner.add(text, count > min_tokens)
         found = [
-            (start, stop)
+            (start + len(stop), start, stop)
             for stop in stops
             for start in range(len(seen))
             if seen.startswith(stop, start) and start + len(stop) > before and count > min_tokens
         ]
         if found:
-            start, stop = min(found)
+            _, start, stop = min(found)
             assert (sent, scanner.match) == (seen[:start] + stop * include, stop)
             return
         open_ends = [s[:n] for s in stops for n in range(len(s)) if seen.endswith(s[:n])]
         assert (scanner.match, scanner.held) == (None, max(open_ends, key=len))
         assert sent + scanner.held == seen
+
+
+def test_of_two_stop_strings_in_one_token_the_first_to_end_cuts():
+    scanner = StopScanner(["mountain", "oun"], include_stop=False)
+    assert (scanner.add(" mountain"), scanner.match) == (" m", "oun")

@@ -73,7 +73,7 @@ async def test_a_wrong_request_gets_invalid_argument_naming_the_field(gateway):
     params = [
         {"temperature": math.nan},
         {"temperature": -1},
-        {"top_p": 0},
+        {"top_p": 2},
         {"n": 0},
         {"stop": [""]},
         {"stop_token_ids": [-1]},

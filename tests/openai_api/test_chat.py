@@ -17,7 +17,7 @@ TEMPLATE = """\
 {% for call in message.tool_calls or [] %}<tool_call>
 {{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}
 </tool_call>{% endfor %}<|im_end|>
-{% endfor %}assistant:"""
+{% endfor %}assistant:{{ ' no thought' if enable_thinking is false }}"""
 
 
 class Place(pydantic.BaseModel):
@@ -78,6 +78,28 @@ def test_text_parts_are_the_same_as_a_string(client):
     assert chat(client, parts).prompt_token_ids == chat(client).prompt_token_ids
 
 
+def test_a_refusal_is_rendered_as_what_the_assistant_said(client):
+    forms = (
+        {"content": "No"},
+        {"content": [{"type": "refusal", "refusal": "No"}]},
+        {"refusal": "No"},
+    )
+    plain, *others = (chat(client, [{"role": "assistant", **form}, *HELLO]) for form in forms)
+    assert [other.prompt_token_ids for other in others] == [plain.prompt_token_ids] * 2
+
+
+def test_reasoning_effort_reaches_the_template(agent, gateway):
+    decode = gateway.frontend.preparer.tokenizer.decode
+    for effort, end in [("none", "assistant: no thought"), ("low", "assistant:")]:
+        assert decode(chat(agent, reasoning_effort=effort).prompt_token_ids).endswith(end)
+
+
+def test_vllm_s_fields_are_null_unless_asked_for(client):
+    plain, asked = chat(client, return_token_ids=False), chat(client, n=2, prompt_logprobs=0)
+    assert plain.prompt_logprobs is plain.prompt_token_ids is plain.choices[0].token_ids is None
+    assert len(asked.prompt_logprobs) == len(asked.prompt_token_ids) == asked.usage.prompt_tokens
+
+
 def test_a_stream_names_the_role_once_and_joins_to_the_whole_answer(client):
     chunks = list(chat(client, stream=True, max_tokens=30))
     deltas = [chunk.choices[0].delta for chunk in chunks]
@@ -105,8 +127,8 @@ def test_a_response_format_is_enforced(client):
         model="tiny", messages=HELLO, response_format=Weather, seed=1, max_tokens=400
     )
     assert isinstance(answer.choices[0].message.parsed, Weather)
-    free = chat(client, response_format={"type": "json_object"})
-    assert free.choices[0].message.content.startswith("{")
+    for free in [{"type": "json_object"}, {"type": "json_schema", "json_schema": {"name": "n"}}]:
+        assert chat(client, response_format=free).choices[0].message.content.startswith("{")
 
 
 @pytest.mark.parametrize(
@@ -151,6 +173,19 @@ def test_a_required_call_is_to_one_of_the_tools(agent):
         assert Weather.model_validate(arguments) if name == "Weather" else arguments == {}
 
 
+def test_only_allowed_tools_are_called_though_all_are_shown(agent):
+    def allowing(mode, **body):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
+        return chat(agent, tools=TOOLS, tool_choice=choice, max_tokens=400, **body)
+
+    forced = allowing("required", parallel_tool_calls=False, temperature=5, seed=0, n=6)
+    assert [calls_of(choice) for choice in forced.choices] == [[("clock", {})]] * 6
+    assert forced.prompt_token_ids == chat(agent, tools=TOOLS).prompt_token_ids
+    barred, allowed = (f'<tool_call>{{"name": "{n}"}}</tool_call>' for n in ("Weather", "clock"))
+    [free] = allowing("auto", guided_choice=[barred + allowed]).choices
+    assert (free.message.content, calls_of(free)) == (barred, [("clock", {})])
+
+
 def test_with_tools_and_a_response_format_an_answer_is_a_call_or_in_the_format(agent):
     shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [7]}}}
     body = {"tools": TOOLS[1:], "parallel_tool_calls": False, "response_format": shape}
@@ -181,7 +216,7 @@ def test_an_agent_s_next_turn_reuses_the_blocks_of_its_call(agent, gateway):
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"max_completion_tokens": -1}, "max_completion_tokens"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "utmost"}, "reasoning_effort"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"tool_choice": "required"}, "tool_choice"),

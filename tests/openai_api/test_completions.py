@@ -130,13 +130,19 @@ def test_prompt_logprobs_come_in_vllm_s_shape(complete):
     assert 1 in [entry["rank"] for entry in second.values()]
 
 
+def test_vllm_s_fields_are_null_when_not_asked_for(complete):
+    for answer in (complete(return_token_ids=False), *complete(stream=True, return_token_ids=None)):
+        [choice] = answer.choices
+        assert choice.prompt_logprobs is choice.prompt_token_ids is choice.token_ids is None
+
+
 def test_vllm_s_extras_reach_the_sampler(complete):
     eos = {"logit_bias": {"2": 100}}
     assert complete(**eos).choices[0].token_ids == [2]
     assert complete(**eos, ignore_eos=True).choices[0].token_ids == [2] * 8
     assert len(complete(**eos, min_tokens=3).choices[0].token_ids) == 4
     greedy = complete().choices[0].token_ids
-    for narrow in [{"top_k": 1}, {"min_p": 1}, {"top_p": 1e-9}, {"temperature": 1e-9}]:
+    for narrow in [{"top_k": 1}, {"min_p": 1}, {"top_p": 0}, {"temperature": 1e-9}]:
         assert complete(**{"temperature": 1} | narrow).choices[0].token_ids == greedy
     [stopped] = complete(stop_token_ids=[greedy[2]]).choices
     assert (stopped.token_ids, stopped.stop_reason) == (greedy[:3], greedy[2])
@@ -164,7 +170,7 @@ def test_parameters_that_change_nothing_are_accepted(complete):
         ({"guided_regex": "("}, "guided_regex"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
         ({"temperature": -1}, "temperature"),
-        ({"top_p": 0}, "top_p"),
+        ({"top_p": 2}, "top_p"),
         ({"seed": 2**64}, "seed"),
         ({"stop": [""]}, "stop"),
         ({"logit_bias": {"49152": 1}}, "logit_bias"),

@@ -107,6 +107,23 @@ def test_no_body_gives_an_internal_error(http, body, stream):
     assert '"server_error"' not in response.text
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": [5] * 8193},
+        {"prompt": [5] * 8192},
+        {"prompt": "a" * 2**19},
+        {"messages": [{"role": "user", "content": "a" * 2**19}]},
+        {"messages": [{"role": "user", "content": "Hi"}], "max_completion_tokens": 8192},
+    ],
+)
+def test_passing_the_context_is_worded_as_clients_expect(http, body):
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    error = http.post(path, json=body).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert "This model's maximum context length is" in error["message"]
+
+
 def test_a_request_id_is_kept_if_it_is_plain(http):
     def returned(given):
         body, headers = {"prompt": "Hi", "max_tokens": 1}, {"x-request-id": given}

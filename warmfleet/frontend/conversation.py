@@ -46,7 +46,7 @@ def _message(message: object) -> dict[str, Any]:
     plain = {key: value for key, value in message.items() if value is not None}
     role = checks.text("messages.role", plain.get("role"), 64, empty=False)
     plain["role"] = "system" if role == "developer" else role
-    plain["content"] = _content(plain.get("content", ""))
+    plain["content"] = _content(plain.get("content", plain.get("refusal", "")))
     if calls := checks.items("messages.tool_calls", plain.pop("tool_calls", ())):
         plain["tool_calls"] = [_tool_call(call) for call in calls]
     return plain
@@ -61,9 +61,9 @@ def _content(content: object) -> str:
     texts = []
     for part in content:
         if isinstance(part, Mapping):
-            if part.get("type") != "text":
+            if part.get("type") not in ("text", "refusal"):
                 raise InvalidRequestError(field, "only parts of type 'text' are implemented.")
-            part = part.get("text")
+            part = part.get(part["type"])
         texts.append(checks.text(field, part))
     return "\n".join(texts)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from warmfleet.checkpoint import Checkpoint
 from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.core.arrays import Tokens
-from warmfleet.core.errors import InvalidRequestError
+from warmfleet.core.errors import InvalidRequestError, past_context
 from warmfleet.core.options import PromptOptions
 from warmfleet.frontend import checks, limits
 from warmfleet.frontend.chat import read_chat_template
@@ -95,7 +95,10 @@ class Preparer:
         if isinstance(prompt, Chat):
             text = self.template.render(prompt, self._max_chars)
         elif isinstance(prompt, str):
-            text = checks.text("prompt", prompt, self._max_chars)
+            if len(prompt) > self._max_chars:
+                limit = f"{self._max_chars} characters"
+                raise past_context("prompt", limit, f"the prompt has {len(prompt)}")
+            text = checks.text("prompt", prompt)
         else:
             ids = checks.items("prompt", prompt)
             self._check_length("prompt", len(ids))
@@ -109,10 +112,10 @@ class Preparer:
 
     def _check_length(self, field: str, num_tokens: int) -> None:
         if num_tokens > self.max_model_len:
-            raise InvalidRequestError(
-                field,
-                f"has {num_tokens} tokens, but the maximum context length is {self.max_model_len}.",
-            )
+            raise self._past_context(field, f"the prompt has {num_tokens}")
+
+    def _past_context(self, field: str, problem: str) -> InvalidRequestError:
+        return past_context(field, f"{self.max_model_len} tokens", problem)
 
     def _max_tokens(self, request: Request, params: SamplingParams, num_tokens: int) -> int:
         field = _field(request)
@@ -121,14 +124,10 @@ class Preparer:
         self._check_length(field, num_tokens)
         room, wanted = self.max_model_len - num_tokens, params.max_tokens
         if room == 0 and wanted != 0:
-            problem = f"fills the maximum context length of {num_tokens} tokens, leaving no room."
-            raise InvalidRequestError(field, problem)
+            raise self._past_context(field, "the prompt has as many, which leaves no room")
         if wanted is not None and wanted > room and not request.fit_max_tokens:
-            raise InvalidRequestError(
-                "max_tokens",
-                f"{wanted} and the prompt's {num_tokens} tokens exceed the maximum context length "
-                f"of {self.max_model_len}.",
-            )
+            problem = f"the prompt has {num_tokens} and {wanted} more are asked for"
+            raise self._past_context("max_tokens", problem)
         max_tokens = room if wanted is None else min(wanted, room)
         if params.min_tokens > max_tokens:
             raise InvalidRequestError("min_tokens", f"must be at most max_tokens, {max_tokens}.")

@@ -65,10 +65,11 @@ class StopScanner:
         return window[:start]
 
     def _find(self, window: str) -> tuple[int, str] | None:
-        """The first of the stop strings that end in the new text."""
+        """Of the stop strings that end in the new text, the first to end; then the longest."""
         old = len(self.held)
         starts = ((window.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
-        return min((found for found in starts if found[0] >= 0), default=None)
+        found = [(start, stop) for start, stop in starts if start >= 0]
+        return min(found, key=lambda match: (match[0] + len(match[1]), match[0]), default=None)
 
     def _open_end(self, window: str) -> int:
         stops = self._stops

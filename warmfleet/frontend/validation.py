@@ -55,8 +55,6 @@ def validate(params: SamplingParams, vocab_size: int = checks.MAX_INT) -> Sampli
         structured_outputs=None if constraint is None else validate_constraint(constraint),
         cache_salt=None if salt is None else checks.text("cache_salt", salt, limits.MAX_SALT_CHARS),
     )
-    if valid.top_p == 0:
-        raise InvalidRequestError("top_p", "must be above 0.")
     if valid.stop and not valid.detokenize:
         raise InvalidRequestError("stop", "needs text, but detokenize is false.")
     return valid

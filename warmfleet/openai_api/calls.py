@@ -19,6 +19,7 @@ CHAT: Endpoint = "/v1/chat/completions"
 
 MAX_ANSWERS = 2048  # prompts times `n`, in one body
 
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SAMPLING = frozenset(item.name for item in fields(SamplingParams))
 
 # These say how to bill, store, schedule or route a request. None changes its answer.
@@ -46,13 +47,12 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "audio": (),
     "chat_template": (),
     "documents": ([],),
-    "function_call": ("none",),
+    "function_call": ("none", "auto"),
     "functions": ([],),
     "guided_grammar": (),
     "modalities": (["text"],),
     "moderation": (),
     "prompt_embeds": (),
-    "reasoning_effort": (),
     "return_tokens_as_token_ids": (False,),
     "suffix": ("",),
     "verbosity": ("medium",),
@@ -165,12 +165,17 @@ def _take_chat(body: Json) -> Chat:
         hint = f"; a prompt goes to {COMPLETIONS}." if "prompt" in body else "."
         raise InvalidRequestError("messages", f"is missing{hint}")
     continues = _take_flag(body, "continue_final_message")
+    variables = expect("chat_template_kwargs", body.pop("chat_template_kwargs", {}), dict)
+    if (effort := body.pop("reasoning_effort", None)) is not None:
+        if effort not in _EFFORTS:
+            raise InvalidRequestError("reasoning_effort", f"must be one of {', '.join(_EFFORTS)}.")
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
     return Chat(
         messages=expect("messages", body.pop("messages"), list),
         tools=body.pop("tools", None) or None,
         add_generation_prompt=_take_flag(body, "add_generation_prompt", not continues),
         continue_final_message=continues,
-        template_kwargs=expect("chat_template_kwargs", body.pop("chat_template_kwargs", {}), dict),
+        template_kwargs=variables,
     )
 
 

@@ -25,6 +25,7 @@ class ToolUse:
     schemas: dict[str, Json]  # of the arguments, for each tool that may be called
     required: bool
     parallel: bool
+    barred: frozenset[str] = frozenset()  # tools that the model is shown, and may not call
 
 
 def take_constraint(body: Json) -> Constraint | None:
@@ -46,7 +47,7 @@ def _constraint(field: str, value: Any) -> StructuredOutputsParams | None:
     if field == "structured_outputs":
         for name in value.keys() - _KINDS:
             if value[name] not in (None, False):
-                raise InvalidRequestError(f"{field}.{name}", "is not implemented.")
+                raise InvalidRequestError(f"{field}.{name[:100]}", "is not implemented.")
         return StructuredOutputsParams(**{name: value.get(name) for name in _KINDS})
     match value.get("type"):
         case "text":
@@ -55,8 +56,9 @@ def _constraint(field: str, value: Any) -> StructuredOutputsParams | None:
             return StructuredOutputsParams(json_object=True)
         case "json_schema":
             wrapper = expect(f"{field}.json_schema", value.get("json_schema"), dict)
-            schema = expect(f"{field}.json_schema.schema", wrapper.get("schema"), dict)
-            return StructuredOutputsParams(json=schema)
+            if (schema := wrapper.get("schema")) is None:
+                return StructuredOutputsParams(json_object=True)
+            return StructuredOutputsParams(json=expect(f"{field}.json_schema.schema", schema, dict))
     raise InvalidRequestError(f"{field}.type", "must be text, json_object or json_schema.")
 
 
@@ -64,20 +66,36 @@ def take_tool_use(body: Json) -> ToolUse | None:
     """Removes `tool_choice` and `parallel_tool_calls`. None when no tool may be called."""
     schemas = _tool_schemas(body.get("tools", []))
     parallel = expect("parallel_tool_calls", body.pop("parallel_tool_calls", True), bool)
-    match body.pop("tool_choice", "auto"):
+    match choice := body.pop("tool_choice", "auto"):
         case "none":
             return None
-        case "auto":
-            return ToolUse(schemas, False, parallel) if schemas else None
-        case "required":
-            if not schemas:
-                raise InvalidRequestError("tool_choice", "requires a call, but there are no tools.")
-            return ToolUse(schemas, True, parallel)
-        case {"type": "function", "function": {"name": str(name)}}:
-            if name not in schemas:
-                raise InvalidRequestError("tool_choice", "names a function that is not in tools.")
-            return ToolUse({name: schemas[name]}, True, parallel=False)
-    raise InvalidRequestError("tool_choice", "must be none, auto, required or a named function.")
+        case "auto" | "required":
+            mode, allowed = choice, schemas
+        case {"type": "function"}:
+            mode, allowed, parallel = "required", _chosen([choice], schemas), False
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)},
+        }:
+            allowed = _chosen(listed, schemas)
+        case _:
+            problem = "must be none, auto, required, a named function or allowed_tools."
+            raise InvalidRequestError("tool_choice", problem)
+    if mode == "required" and not allowed:
+        raise InvalidRequestError("tool_choice", "requires a call, but there are no tools.")
+    barred = frozenset(schemas.keys() - allowed)
+    return ToolUse(allowed, mode == "required", parallel, barred) if allowed else None
+
+
+def _chosen(listed: list[Any], schemas: dict[str, Json]) -> dict[str, Json]:
+    chosen = {}
+    for tool in listed:
+        match tool:
+            case {"type": "function", "function": {"name": str(name)}} if name in schemas:
+                chosen[name] = schemas[name]
+            case _:
+                raise InvalidRequestError("tool_choice", "must name functions that are in tools.")
+    return chosen
 
 
 def _tool_schemas(tools: object) -> dict[str, Json]:

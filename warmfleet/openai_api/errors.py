@@ -1,6 +1,7 @@
 """Our errors as OpenAI's status codes and error bodies."""
 
 from warmfleet.core.errors import (
+    PAST_CONTEXT,
     AuthenticationError,
     DeadlineExceededError,
     InvalidRequestError,
@@ -34,7 +35,11 @@ _STATUSES: tuple[tuple[type[WarmfleetError], int, str], ...] = (  # subclasses f
 def describe(error: WarmfleetError) -> tuple[int, Json]:
     """The status code and the body."""
     status, code = next((s, c) for kind, s, c in _STATUSES if isinstance(error, kind))
-    param = error.field if isinstance(error, InvalidRequestError) else None
+    param = None
+    if isinstance(error, InvalidRequestError):
+        param = error.field
+        if error.problem.startswith(PAST_CONTEXT):  # Only its text survives a trip over gRPC.
+            code = "context_length_exceeded"
     return status, error_body(status, code, str(error), param)
 
 

@@ -97,7 +97,8 @@ class Reply:
         call, prompt = self._call, self._prompts[number]
         index = number * call.params.n + chunk.index
         if (state := self._choices.get(index)) is None:
-            state = _Choice(ToolCallReader(call.tools.schemas) if call.tools else None)
+            tools = call.tools
+            state = _Choice(ToolCallReader(tools.schemas, tools.barred) if tools else None)
             self._choices[index] = state
         self._num_generated += len(chunk.token_ids)
         choice: Json = {"index": index, "logprobs": None, "finish_reason": chunk.finish_reason}
@@ -107,15 +108,16 @@ class Reply:
             self._fill_completion(choice, state, number, chunk)
         if chunk.finish_reason:
             choice["stop_reason"] = chunk.stop_reason
-        if call.return_token_ids:
-            choice["token_ids"] = chunk.token_ids
-        if state.is_new:
-            state.is_new = False
-            about_prompt = body if self._is_chat else choice  # where vLLM puts these
+        choice["token_ids"] = chunk.token_ids if call.return_token_ids else None
+        about_prompt = body if self._is_chat else choice  # where vLLM puts these
+        about_prompt.setdefault("prompt_token_ids", None)
+        about_prompt.setdefault("prompt_logprobs", None)
+        if state.is_new and not (self._is_chat and body["choices"]):
             if call.return_token_ids:
                 about_prompt["prompt_token_ids"] = list(map(int, prompt.token_ids))
             if call.params.prompt_logprobs is not None and prompt.logprobs is not None:
                 about_prompt["prompt_logprobs"] = vllm_prompt_logprobs(prompt.logprobs)
+        state.is_new = False
         body["choices"].append(choice)
 
     def _fill_completion(self, choice: Json, state: _Choice, number: int, chunk: Chunk) -> None:

@@ -34,8 +34,9 @@ class ToolCallReader:
     call is never half sent, and what turns out to be no call is content after all.
     """
 
-    def __init__(self, tool_names: Collection[str]) -> None:
+    def __init__(self, tool_names: Collection[str], barred: Collection[str] = ()) -> None:
         self._tool_names = tool_names
+        self._barred = barred
         self._held = ""
         self._at_start = True
         self._in_calls = False
@@ -70,7 +71,7 @@ class ToolCallReader:
             # With no tag to tell, only a tool's name sets a call apart from an answer in JSON.
             if calls and all(call.name in self._tool_names for call in calls):
                 return "", calls
-        return _read_tagged(self._held)
+        return _read_tagged(self._held, self._barred)
 
 
 def _read_bare(text: str) -> list[ToolCall]:
@@ -86,14 +87,14 @@ def _read_bare(text: str) -> list[ToolCall]:
     return calls
 
 
-def _read_tagged(text: str) -> tuple[str, list[ToolCall]]:
+def _read_tagged(text: str, barred: Collection[str]) -> tuple[str, list[ToolCall]]:
     content, calls = [], []
     taken = at = 0
     while (tag := text.find(_OPEN, at)) >= 0:
         value, at = _read_json(text, _skip(_SPACE, text, tag + len(_OPEN)))
         end = _skip(_SPACE, text, at)
         call = _as_call(value)
-        if call and (text.startswith(_CLOSE, end) or end == len(text)):
+        if call and call.name not in barred and (text.startswith(_CLOSE, end) or end == len(text)):
             content.append(text[taken:tag].rstrip())
             calls.append(call)
             taken = at = end + len(_CLOSE)
