@@ -47,7 +47,7 @@ def test_a_dry_run_needs_no_weights_finds_bad_values_and_writes_nothing(
     report = capsys.readouterr().out
     assert "6 lines: 4 good, 2 with errors" in report
     assert "32 of 160 prompt tokens (20.0%) reused, at most 12 generated" in report
-    assert "Line 5: prompt: has 101 tokens" in report
+    assert "Line 5: prompt: This model's maximum context length is 100 tokens" in report
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "model"]
     with pytest.raises(ConfigError, match="--max-errors"):
         job.check(max_errors=1)
