@@ -59,6 +59,7 @@ def test_calls_are_read_whole_and_a_character_at_a_time(text, content, calls):
         tagged('{"name": "weather", "arguments": {"t": "\\ud800"}}'),
         tagged('{"name": "weather", "arguments": [1]}'),
         tagged("[" * 5000),
+        "<tool_call>" * 64 + tagged(WEATHER),
     ],
     ids=lambda text: text[:40],
 )

@@ -102,13 +102,6 @@ def json_size(field: str, value: object, limit: int, depth: int = 0) -> int:
     return size
 
 
-def parse_json(field: str, source: str) -> Any:
-    try:
-        return json.loads(source)
-    except (ValueError, RecursionError):
-        raise InvalidRequestError(field, "is not valid JSON.") from None
-
-
 def dump_json(field: str, value: object) -> str:
     try:
         source = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))

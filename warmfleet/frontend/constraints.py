@@ -9,6 +9,7 @@ from typing import Any
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import checks, limits
+from warmfleet.frontend.json_reader import JsonReader
 from warmfleet.frontend.params import StructuredOutputsParams
 
 FIELD = "structured_outputs"
@@ -44,7 +45,7 @@ def _check_size(field: str, value: object) -> None:
 
 def _schema(field: str, schema: Any) -> str:
     if isinstance(schema, str):
-        schema = checks.parse_json(field, checks.text(field, schema, limits.MAX_CONSTRAINT_CHARS))
+        schema = JsonReader().read(field, checks.text(field, schema, limits.MAX_CONSTRAINT_CHARS))
     if not isinstance(schema, Mapping):
         raise InvalidRequestError(field, "must be a JSON object.")
     _check_size(field, schema)

@@ -1,12 +1,12 @@
 """Checks a conversation in OpenAI's shape, and puts it in the shape that templates expect."""
 
 import contextlib
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import checks
+from warmfleet.frontend.json_reader import JsonReader
 from warmfleet.frontend.limits import MAX_CHAT_ITEMS
 from warmfleet.frontend.request import Chat
 
@@ -29,8 +29,9 @@ def normalize(chat: Chat) -> Chat:
         raise InvalidRequestError("messages", "must not be empty.")
     is_open = checks.flag("continue_final_message", chat.continue_final_message)
     wants_prompt = checks.flag("add_generation_prompt", chat.add_generation_prompt)
+    reader = JsonReader()
     return Chat(
-        messages=[_message(message) for message in messages],
+        messages=[_message(message, reader) for message in messages],
         tools=_tools(chat.tools),
         add_generation_prompt=wants_prompt and not is_open,
         continue_final_message=is_open,
@@ -39,7 +40,7 @@ def normalize(chat: Chat) -> Chat:
     )
 
 
-def _message(message: object) -> dict[str, Any]:
+def _message(message: object, reader: JsonReader) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise InvalidRequestError("messages", "each message must be an object.")
     # Templates ask whether a key is there, and clients send null for one that is not.
@@ -48,7 +49,7 @@ def _message(message: object) -> dict[str, Any]:
     plain["role"] = "system" if role == "developer" else role
     plain["content"] = _content(plain.get("content", plain.get("refusal", "")))
     if calls := checks.items("messages.tool_calls", plain.pop("tool_calls", ())):
-        plain["tool_calls"] = [_tool_call(call) for call in calls]
+        plain["tool_calls"] = [_tool_call(call, reader) for call in calls]
     return plain
 
 
@@ -68,15 +69,15 @@ def _content(content: object) -> str:
     return "\n".join(texts)
 
 
-def _tool_call(call: object) -> dict[str, Any]:
+def _tool_call(call: object, reader: JsonReader) -> dict[str, Any]:
     """OpenAI's clients send arguments as a string of JSON; templates expect the object."""
     if not (isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)):
         raise InvalidRequestError("messages.tool_calls", "each call must have a function.")
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
         # What a model wrote earlier may not be JSON, and must not end the conversation.
-        with contextlib.suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
+        with contextlib.suppress(InvalidRequestError):
+            arguments = reader.read("arguments", arguments)
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 

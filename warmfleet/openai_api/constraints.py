@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend.limits import MAX_JSON_VALUES
 from warmfleet.frontend.params import StructuredOutputsParams
 from warmfleet.openai_api.codec import Json, decode_object, expect
 
@@ -126,7 +127,7 @@ def with_tools(answer: Constraint | None, tools: ToolUse) -> Constraint | None:
     if schema is None or answer.params.regex is not None or answer.params.choice is not None:
         return answer
     if isinstance(schema, str):
-        schema = decode_object(schema, answer.field)
+        schema = decode_object(schema, answer.field, MAX_JSON_VALUES)
     either = _calls_schema(tools)
     either["anyOf"].append(_embedded(expect(answer.field, schema, dict), "answer"))
     return Constraint(answer.field, StructuredOutputsParams(json=either))

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
+from warmfleet.frontend import checks
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _PYTHON_TAG = "<|python_tag|>"
@@ -19,6 +19,7 @@ _BARE_OPENINGS = (_PYTHON_TAG, '{"name"', '{"type"', '[{"name"')
 _SPACE = re.compile(r"\s*")
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 _DECODER = json.JSONDecoder()
+_MAX_BROKEN_CALLS = 64  # Each costs a pass over the answer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,9 +90,10 @@ def _read_bare(text: str) -> list[ToolCall]:
 
 def _read_tagged(text: str, barred: Collection[str]) -> tuple[str, list[ToolCall]]:
     content, calls = [], []
-    taken = at = 0
-    while (tag := text.find(_OPEN, at)) >= 0:
+    taken = at = num_broken = 0
+    while num_broken < _MAX_BROKEN_CALLS and (tag := text.find(_OPEN, at)) >= 0:
         value, at = _read_json(text, _skip(_SPACE, text, tag + len(_OPEN)))
+        num_broken += value is None
         end = _skip(_SPACE, text, at)
         call = _as_call(value)
         if call and call.name not in barred and (text.startswith(_CLOSE, end) or end == len(text)):
@@ -112,7 +114,7 @@ def _read_json(text: str, at: int) -> tuple[Any, int]:
     """The value that starts at `at` and where it ends, or None and `at`."""
     try:
         value, end = _DECODER.raw_decode(text, at)
-        orjson.loads(text[at:end])  # refuses NaN and lone surrogates, which no client could read
+        checks.dump_json("call", value)  # No client could read NaN or a lone surrogate.
     except (ValueError, RecursionError):
         return None, at
     return value, end

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import checks, limits
 from warmfleet.frontend.conversation import normalize
+from warmfleet.frontend.json_reader import JsonReader
 from warmfleet.frontend.params import SamplingParams, StructuredOutputsParams
 from warmfleet.frontend.request import Chat, Prompt, Request, new_request_id
 from warmfleet.frontend.validation import validate
@@ -52,28 +53,29 @@ def _read_prompt(message: PromptMessage) -> Prompt:
 
 
 def _read_chat(chat: pb.Chat) -> Chat:
+    reader = JsonReader()
+
+    def read_object(field: str, source: str) -> dict[str, Any]:
+        if not source:
+            return {}
+        value = reader.read(field, checks.text(field, source, limits.MAX_JSON_FIELD_CHARS))
+        if not isinstance(value, dict):
+            raise InvalidRequestError(field, "must be a JSON object.")
+        return value
+
     messages = checks.items("messages", chat.messages, limits.MAX_CHAT_ITEMS)
     tools = checks.items("tools_json", chat.tools_json, limits.MAX_CHAT_ITEMS)
     return Chat(
         messages=[
-            {**_read_object("extra_json", m.extra_json), "role": m.role, "content": m.content}
+            {**read_object("extra_json", m.extra_json), "role": m.role, "content": m.content}
             for m in messages
         ],
-        tools=[_read_object("tools_json", tool) for tool in tools],
+        tools=[read_object("tools_json", tool) for tool in tools],
         add_generation_prompt=chat.add_generation_prompt
         or not chat.HasField("add_generation_prompt"),
         continue_final_message=chat.continue_final_message,
-        template_kwargs=_read_object("template_kwargs_json", chat.template_kwargs_json),
+        template_kwargs=read_object("template_kwargs_json", chat.template_kwargs_json),
     )
-
-
-def _read_object(field: str, source: str) -> dict[str, Any]:
-    if not source:
-        return {}
-    value = checks.parse_json(field, checks.text(field, source, limits.MAX_JSON_FIELD_CHARS))
-    if not isinstance(value, dict):
-        raise InvalidRequestError(field, "must be a JSON object.")
-    return value
 
 
 def _read_params(message: pb.SamplingParams) -> SamplingParams:
