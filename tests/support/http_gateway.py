@@ -97,6 +97,8 @@ HOLD = object()
 class FaultyBackend:
     """`fault` maps a request's id to None to run it, an error to fail it, or HOLD to ignore it."""
 
+    worker = None
+
     def __init__(self, backend, fault=lambda request_id: HOLD):
         self.spec, self.enable_prefix_caching = backend.spec, True
         self._backend, self.fault = backend, fault

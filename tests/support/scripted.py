@@ -9,6 +9,8 @@ from warmfleet.messages.generation import EndReason, Start
 
 
 class ScriptedCall:
+    worker = 7
+
     def __init__(self, submission, sink):
         self.submission = submission
         self.sink = sink

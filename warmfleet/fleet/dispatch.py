@@ -130,6 +130,7 @@ class Dispatcher:
     def _send(self, route: Route, worker: Worker, hint: CacheHint) -> None:
         self._running[route.key], self._worker_of[route.key] = route, worker
         self._load[worker.member] += 1
+        route.worker = worker.member.slot
         worker.submit(route.submission(hint))
 
     def _cancel(self, route: Route, choice: int | None) -> None:

@@ -25,6 +25,8 @@ class Sink(Protocol):
 
 
 class Ticket(Protocol):
+    worker: int | None  # the slot that it was last sent to, in a fleet
+
     def cancel(self, choice: int | None = None) -> None:
         """Stops one choice, or all. Does nothing to one that has ended."""
 

@@ -19,6 +19,7 @@ class Delivery:
         self.key = submission.key
         # Of the choices that have not ended.
         self.generated = {choice.index: list(choice.generated) for choice in submission.choices}
+        self.worker: int | None = None
         self.started = False
         self.strikes = 0  # workers lost since its last token
         self._on_cancel = on_cancel
