@@ -2,14 +2,18 @@
 
 import dataclasses
 import functools
+import json
 import logging
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.core.arrays import Ints
@@ -18,29 +22,98 @@ from warmfleet.messages.generation import Failure, RequestKey, Submission
 from warmfleet.workers.scheduler.requests import TokenConstraint
 
 FIELD = "structured_outputs"
+# Everyone waits while masks are worked out. So one submission's may take this much CPU time for
+# each step, and save up to so much for the steps that take longer.
+MASKS_A_STEP_S = 0.03
+MAX_SAVED_S = 0.5
+
+_MAX_COMPILED = 8
+_SPECIAL = b"\xff"  # starts a token that llguidance never takes for text
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Shared:
+    """By the choices of one submission."""
+
+    stop_token_ids: tuple[int, ...]  # the gateway's, which may be more than the checkpoint's
+    vocab_size: int
+    saved_s: float
+    num_steps: int = 0
+
+    def with_ends(self, mask: Ints, may_end: bool) -> Ints:
+        if may_end:
+            mask, ends = mask.copy(), np.array(self.stop_token_ids, np.int32)
+            np.bitwise_or.at(mask, ends // 32, 1 << ends % 32)
+        return mask
 
 
 class GrammarState:
     """Each mask is worked out with the token before it, so that planning a step cannot fail."""
 
-    def __init__(self, matcher: LLMatcher, generated: Sequence[int], vocab_size: int) -> None:
+    def __init__(self, matcher: LLMatcher, mask: Ints, shared: _Shared) -> None:
+        self.mask = mask
         self._matcher = matcher
-        self._num_words = -(-vocab_size // 32)  # llguidance's masks can be a word longer
-        matcher.consume_tokens(list(generated))
-        self.mask = self._next_mask()
+        self._shared = shared
+        self._last_step: int | None = None  # None while others may have the same matcher
 
     def advance(self, token_id: int) -> bool:
+        shared = self._shared
+        if token_id in shared.stop_token_ids:
+            return True
+        if self._last_step == shared.num_steps:  # A choice's second turn starts a new step.
+            shared.num_steps += 1
+            shared.saved_s = min(shared.saved_s + MASKS_A_STEP_S, MAX_SAVED_S)
+        if shared.saved_s < 0:
+            limit = f"{MASKS_A_STEP_S * 1000:g} ms a step, the limit"
+            raise InvalidRequestError(FIELD, f"takes more than {limit}; simplify it, or lower n.")
+        began_s = time.thread_time()
+        if self._last_step is None:
+            self._matcher = self._matcher.deep_copy()
+        self._last_step = shared.num_steps
         self._matcher.consume_token(token_id)
-        self.mask = self._next_mask()
+        self.mask = shared.with_ends(*_mask_of(self._matcher, shared.vocab_size))
+        shared.saved_s -= time.thread_time() - began_s
         return self._matcher.is_stopped()
 
-    def _next_mask(self) -> Ints:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32, self._num_words)
-        if self._matcher.is_error():
-            # The lines after the first quote the text so far.
-            reason = self._matcher.get_error().partition("\n")[0]
-            raise InvalidRequestError(FIELD, f"cannot be followed: {reason[:300]}")
-        return mask
+
+def _mask_of(matcher: LLMatcher, vocab_size: int) -> tuple[Ints, bool]:
+    """With whether the text may end here."""
+    num_words = -(-vocab_size // 32)  # llguidance's masks can be a word longer
+    mask = np.frombuffer(matcher.compute_bitmask(), np.int32, num_words)
+    if matcher.is_error():
+        # The lines after the first quote the text so far.
+        reason = matcher.get_error().partition("\n")[0]
+        raise InvalidRequestError(FIELD, f"cannot be followed: {reason[:300]}")
+    return mask, matcher.is_accepting()
+
+
+class _Vocabulary:
+    """A tokenizer for `TokenizerWrapper`, by which any text can be spelled.
+
+    llguidance itself takes every added token in angle brackets for a special one, and would force
+    such a token where a grammar asks for its text, only to refuse it.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, source: str, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+        self._inner = inner = LLTokenizer(source, n_vocab=vocab_size, slices=[])
+        self.eos_token_id = eos_token_ids[0] if eos_token_ids else inner.eos_token
+        added = json.loads(source).get("added_tokens", ())
+        plain = {token["id"] for token in added if not token["special"]} - {*eos_token_ids}
+        self.tokens = [inner.decode_bytes([token_id]) for token_id in range(vocab_size)]
+        for token_id, data in enumerate(self.tokens):
+            is_unknown = data == b"<[%d]>" % token_id
+            if is_unknown or (inner.is_special_token(token_id) and token_id not in plain):
+                self.tokens[token_id] = _SPECIAL + data
+
+    def __call__(self, data: bytes) -> list[int]:
+        token_ids = self._inner.tokenize_bytes(data)
+        if b"".join(map(self.tokens.__getitem__, token_ids)) == data:
+            return token_ids
+        return self._inner.greedy_tokenize(data.decode())
 
 
 class Grammars:
@@ -50,24 +123,34 @@ class Grammars:
         self._folder = folder
         self._vocab_size = vocab_size
         self._eos_token_ids = list(eos_token_ids)
+        self._loading = threading.Lock()
+        self._compiled = functools.lru_cache(_MAX_COMPILED)(self._compile)
 
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer:
-        backend = load_tokenizer(self._folder).backend
-        size = max(self._vocab_size, backend.get_vocab_size())  # It may add tokens of its own.
-        return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self._eos_token_ids or None)
+        source = load_tokenizer(self._folder).backend.to_str()
+        vocabulary = TokenizerWrapper(_Vocabulary(source, self._vocab_size, self._eos_token_ids))
+        return LLTokenizer(vocabulary, eos_token=self._eos_token_ids or None)
 
     def compile(self, submission: Submission) -> dict[int, GrammarState]:
-        """Each choice's state, after what it has generated. It can take a second."""
-        assert submission.sampling.grammar is not None
-        matcher = LLMatcher(self._tokenizer, submission.sampling.grammar, log_level=0)
-        return {
-            choice.index: GrammarState(matcher.deep_copy(), choice.generated, self._vocab_size)
-            for choice in submission.choices
-        }
+        """Each choice's state, after what it has generated. It can take a second or two."""
+        start, start_mask = self._compiled(submission.sampling.grammar)
+        shared = _Shared(submission.sampling.stop_token_ids, self._vocab_size, MAX_SAVED_S)
+        states = {}
+        for choice in submission.choices:
+            matcher, mask = start, start_mask
+            if choice.generated:
+                matcher = start.deep_copy()
+                matcher.consume_tokens(list(choice.generated))
+                mask = _mask_of(matcher, self._vocab_size)
+            states[choice.index] = GrammarState(matcher, shared.with_ends(*mask), shared)
+        return states
 
-
-_log = logging.getLogger(__name__)
+    def _compile(self, grammar: str) -> tuple[LLMatcher, tuple[Ints, bool]]:
+        with self._loading:
+            tokenizer = self._tokenizer
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        return matcher, _mask_of(matcher, self._vocab_size)
 
 
 @dataclass(slots=True)
@@ -75,6 +158,7 @@ class PendingGrammar:
     submission: Submission
     arrived_s: float
     constraints: Future[Mapping[int, TokenConstraint]]
+    thread: ThreadPoolExecutor  # which ends with the last submission that holds it
 
     def failure(self) -> Failure | None:
         error, key = self.constraints.exception(), self.submission.key
@@ -87,18 +171,22 @@ class PendingGrammar:
 
 
 class GrammarQueue:
+    """Each grammar has a thread: it is compiled once, and a slow one holds up no other."""
+
     def __init__(self, grammars: Grammars | None, wake: Callable[[], None]) -> None:
         self._grammars = grammars
         self._wake = wake
-        self._thread = ThreadPoolExecutor(1, "warmfleet-grammar")
+        self._threads: WeakValueDictionary[str | None, ThreadPoolExecutor] = WeakValueDictionary()
         self.pending: dict[RequestKey, PendingGrammar] = {}
 
     def begin(self, submission: Submission, now_s: float) -> None:
         if self._grammars is None:
             raise InvalidRequestError(FIELD, "needs a tokenizer, and this engine has none")
         future: Future[Mapping[int, TokenConstraint]]
-        future = self._thread.submit(self._grammars.compile, submission)
-        self.pending[submission.key] = PendingGrammar(submission, now_s, future)
+        idle = ThreadPoolExecutor(1, "warmfleet-grammar")
+        thread = self._threads.setdefault(submission.sampling.grammar, idle)
+        future = thread.submit(self._grammars.compile, submission)
+        self.pending[submission.key] = PendingGrammar(submission, now_s, future, thread)
         future.add_done_callback(lambda _: self._wake())
 
     def cancel(self, key: RequestKey, choice: int | None) -> bool:
@@ -113,8 +201,9 @@ class GrammarQueue:
         return not choices
 
     def take_finished(self) -> Iterator[PendingGrammar]:
-        while self.pending and (oldest := next(iter(self.pending.values()))).constraints.done():
-            yield self.pending.pop(oldest.submission.key)
+        for key in [key for key, each in self.pending.items() if each.constraints.done()]:
+            yield self.pending.pop(key)
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        for thread in list(self._threads.values()):
+            thread.shutdown(wait=False, cancel_futures=True)

@@ -1,15 +1,17 @@
+import itertools
 import json
 import re
 import threading
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from llguidance import LLMatcher
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from support.engines import Driver, tokens
 from support.fake_runner import FakeRunner
 from warmfleet.messages.generation import Choice, EndReason
+from warmfleet.workers.engine import grammar as grammar_module
 from warmfleet.workers.engine.grammar import Grammars
 
 VOCAB_SIZE, EOS = 49152 + 64, 2  # models often pad the tokenizer's vocabulary
@@ -17,13 +19,22 @@ DIGITS = LLMatcher.grammar_from_regex(r"[0-9]{3}-[a-f]{8}")
 
 
 @pytest.fixture(scope="module")
-def grammars(real_model):
-    return Grammars(Path(real_model), VOCAB_SIZE, [EOS])
+def tokenizer(real_model):
+    tokenizer = Tokenizer.from_file(f"{real_model}/tokenizer.json")
+    tokenizer.add_tokens(["<think>", AddedToken("<trim>", lstrip=True)])
+    return tokenizer
 
 
 @pytest.fixture(scope="module")
-def decode(real_model):
-    return Tokenizer.from_file(f"{real_model}/tokenizer.json").decode
+def grammars(tokenizer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return Grammars(folder, VOCAB_SIZE, [EOS])
+
+
+@pytest.fixture(scope="module")
+def decode(tokenizer):
+    return tokenizer.decode
 
 
 @pytest.fixture(params=[False, True], ids=["at once", "late"])
@@ -60,11 +71,50 @@ def test_a_resumed_choice_takes_up_its_place_in_the_grammar(driver):
     assert resumed.tokens[0] == whole.tokens[0][4:]
 
 
-def test_a_grammar_that_may_end_anywhere_ends_at_the_end_of_sequence_token(driver, decode):
-    grammar = LLMatcher.grammar_from_regex("[0-9]+")
-    answer = constrained(driver, grammar, logit_bias=((EOS, 100.0),), min_tokens=3)
+@pytest.mark.parametrize("end", [EOS, 0, 31], ids=["the checkpoint's", "the template's", "any"])
+def test_a_grammar_that_may_end_anywhere_ends_at_any_of_the_gateway_s_ends(driver, decode, end):
+    grammar, ends = LLMatcher.grammar_from_regex("[0-9]{2,}"), (EOS, 0, 31)
+    for least in (0, 3):
+        settings = {"logit_bias": ((end, 100.0),), "min_tokens": least, "stop_token_ids": ends}
+        answer = constrained(driver, grammar, **settings)
+        driver.run()
+        *digits, last = answer.tokens[0]
+        assert (len(digits), last, answer.ends[0]) == (max(least, 2), end, EndReason.STOP)
+        assert decode(digits).isdigit()
+
+
+@pytest.mark.parametrize("text", ["<think>", "a <think>b", "a<|im_end|>b", "a <trim>"])
+def test_a_grammar_may_ask_for_the_text_of_an_added_token(driver, tokenizer, text):
+    answer = constrained(driver, LLMatcher.grammar_from_json_schema({"const": text}))
     driver.run()
-    assert answer.tokens[0][3:] == [EOS] and decode(answer.tokens[0]).isdigit()
+    assert json.loads(tokenizer.decode(answer.tokens[0], skip_special_tokens=True)) == text
+    assert (tokenizer.token_to_id("<think>") in answer.tokens[0]) == ("<think>" in text)
+
+
+def test_masks_that_take_too_long_for_a_step_fail_their_request_alone(driver, monkeypatch):
+    clock = SimpleNamespace(thread_time=itertools.count(0, 0.02).__next__)  # 20 ms a mask
+    monkeypatch.setattr(grammar_module, "time", clock)
+    grammar = LLMatcher.grammar_from_regex("[0-9]{50}")
+    one, four = constrained(driver, grammar), constrained(driver, grammar, n=4)
+    driver.run()
+    assert len(one.tokens[0]) == 50
+    assert "30 ms a step" in four.failure.message and 5 < len(four.tokens[0]) < 15
+
+
+def test_a_slow_grammar_holds_up_only_those_who_wait_for_it(driver, grammars, monkeypatch):
+    release, compile_now = threading.Event(), grammars.compile
+
+    def compile_late(submission):
+        assert submission.sampling.grammar == DIGITS or release.wait(30)
+        return compile_now(submission)
+
+    monkeypatch.setattr(grammars, "compile", compile_late)
+    slow = driver.submit(tokens(10), 60, grammar=LLMatcher.grammar_from_regex("17"))
+    quick = constrained(driver, DIGITS)
+    while not quick.ends:
+        driver.step()
+    assert slow.start is None
+    release.set()
 
 
 @pytest.mark.parametrize(
