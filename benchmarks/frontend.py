@@ -40,6 +40,7 @@ class IdleBackend:
 
     spec = FleetSpec("none", "float32", "none", 16, 1, CONTEXT)
     enable_prefix_caching = True
+    worker = None
 
     def __init__(self):
         self.sinks, self.ends = [], False

@@ -209,9 +209,11 @@ async def test_each_request_logs_one_line_with_its_id_and_no_text(rig, caplog, m
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
     rig.backend.answer = lambda _: rig.encode("secret")
-    await rig.frontend.generate(Request("secret", request_id="good", tenant="secret"))
+    await rig.frontend.generate(Request("secret", request_id="good", tenant="12345678secret"))
     for request_id in ("bad", "secret\nline"):
         with pytest.raises(InvalidRequestError):
             await rig.frontend.generate(Request("secret", SamplingParams(n=0), request_id))
     assert [record.request_id for record in caplog.records] == ["good", "bad", None]
+    ended = caplog.records[0]
+    assert (ended.tenant, ended.worker, ended.cache_report["miss_new"]) == ("12345678", 7, 1)
     assert "secret" not in str([vars(record) for record in caplog.records])

@@ -15,7 +15,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from support.grpc_gateway import grpc_gateway
 from support.scripted import ScriptedBackend, until
 from warmfleet import SamplingParams, StartupError
+from warmfleet.frontend import limits
 from warmfleet.frontend.limits import MAX_MESSAGE_BYTES, MAX_UNREAD_TOKENS
+from warmfleet.gateway import grpc_methods
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.proto.warmfleet_pb2_grpc import InferenceStub
 
@@ -117,6 +119,39 @@ async def test_a_message_past_the_limit_is_refused_with_the_limit(gateway):
     assert str(MAX_MESSAGE_BYTES) in error.details()
 
 
+async def test_what_would_take_much_memory_is_refused_with_the_limit(gateway):
+    def chat(*messages):
+        return pb.GenerateRequest(chat=pb.Chat(messages=messages)).SerializeToString()
+
+    lists = pb.ChatMessage(extra_json=json.dumps({"a": [[]] * 2**17}))
+    echoes = pb.GenerateRequest(prompt="-" * 70_000, sampling_params={"n": 128, "echo": True})
+    for data, problem in [
+        (chat(pb.ChatMessage()) * limits.MAX_PROTOBUF_FIELDS, "262144 fields"),
+        (chat(lists, lists, lists), "too many JSON values"),
+        (chat(lists, lists)[:-1] + b"}\x80", "is not a GenerateRequest"),
+        (echoes.SerializeToString(), "reply would pass"),
+    ]:
+        error = await failure(gateway.channel.unary_unary(GENERATE)(data))
+        assert error.code() is StatusCode.INVALID_ARGUMENT and problem in error.details()
+
+
+@pytest.mark.parametrize("method", [GENERATE, "/grpc.health.v1.Health/Check"])
+async def test_a_message_that_does_not_come_is_charged_and_times_out(gateway, monkeypatch, method):
+    monkeypatch.setattr(grpc_methods, "_SLOW_READ_S", 0.05)
+    monkeypatch.setattr(limits, "CLIENT_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(limits, "MAX_TENANT_BYTES", 2 * MAX_MESSAGE_BYTES)
+    calls = [gateway.channel.stream_unary(method)() for _ in range(3)]
+    codes = Counter([await call.code() for call in calls])
+    assert codes == {StatusCode.DEADLINE_EXCEEDED: 2, StatusCode.RESOURCE_EXHAUSTED: 1}
+
+
+async def test_a_key_is_checked_before_a_message_is_taken(tiny_model):
+    async with grpc_gateway(ScriptedBackend(), tiny_model, api_key=["key"]) as gateway:
+        assert await gateway.channel.stream_unary(GENERATE)().code() is StatusCode.UNAUTHENTICATED
+        large = gateway.stub.GenerateStream(pb.GenerateStreamRequest(prompt="a" * 2**23))
+        assert (await failure(large.read())).code() is StatusCode.UNAUTHENTICATED
+
+
 async def test_a_client_may_ping_through_a_long_wait(gateway):
     pinging = [
         ("grpc.enable_http_proxy", 0),
@@ -207,10 +242,15 @@ async def test_health_follows_what_it_is_told(gateway):
         health_pb2_grpc.HealthStub(gateway.channel).Check,
         health_pb2.HealthCheckResponse,
     )
+    watch = health_pb2_grpc.HealthStub(gateway.channel).Watch(health_pb2.HealthCheckRequest())
+    assert (await watch.read()).status == states.SERVING
     for expected in (states.SERVING, states.NOT_SERVING):
         for service in ("", "warmfleet.v1.Inference"):
             assert (await check(health_pb2.HealthCheckRequest(service=service))).status == expected
         await gateway.server.set_serving(False)
+    assert (await watch.read()).status == states.NOT_SERVING
+    unknown = await failure(check(health_pb2.HealthCheckRequest(service="other")))
+    assert unknown.code() is StatusCode.NOT_FOUND
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import socket
 import ssl
 
@@ -16,7 +17,8 @@ from support.bodies import bodies
 from support.http_gateway import FaultyBackend
 from support.served import eventually
 from warmfleet.core.errors import GenerationError, StartupError
-from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
+from warmfleet.frontend.limits import MAX_MESSAGE_BYTES, MAX_REPLY_BYTES
+from warmfleet.gateway.http_app import create_app
 
 # OpenAI has retired its own completions endpoint, and its client says so at each call.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -87,11 +89,12 @@ def test_other_routes_have_openai_s_error_shape(http, path, status):
         (b"[1]", "body"),
         (b'{"prompt": "\xff"}', "body"),
         (b"[" * 100_000, "body"),
+        (b'{"prompt": [' + b"[]," * 2**19 + b"[]]}", "body"),
         (b'{"prompt": "a", "temperature": NaN}', "temperature"),
         (b'{"prompt": "\\ud800"}', "prompt"),
         (b'{"prompt": "a", "\\ud800": 1}', "\ud800"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_body_that_no_client_library_would_send_is_refused_by_name(http, data, param):
     response = http.post("/v1/completions", content=data)
@@ -129,8 +132,46 @@ def test_a_request_id_is_kept_if_it_is_plain(http):
         body, headers = {"prompt": "Hi", "max_tokens": 1}, {"x-request-id": given}
         return http.post("/v1/completions", json=body, headers=headers).headers["x-request-id"]
 
-    assert returned("trace-1") == "trace-1"
+    assert returned("Root=1-67891233-abcdef") == "Root=1-67891233-abcdef"
     assert returned('a "b"').isalnum()
+
+
+def test_a_refusal_is_logged_once_under_the_id_that_its_response_has(engine, caplog, monkeypatch):
+    logger = logging.getLogger("warmfleet.frontend.frontend")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level(logging.INFO, logger.name)
+    with engine.gateway(shared_api_key=["key"]) as gateway, httpx.Client() as http:
+        url, key = f"{gateway.url}/v1/completions", {"authorization": "Bearer key"}
+        responses = [http.post(url, content=data, headers=key) for data in ("{", '{"prompt": ""}')]
+        responses.append(http.post(url))
+    assert [r.request_id for r in caplog.records] == [r.headers["x-request-id"] for r in responses]
+    assert [record.tenant for record in caplog.records] == ["shared", "shared", None]
+
+
+def test_every_route_but_three_needs_a_key(engine):
+    with engine.gateway(api_key=["key"]) as gateway, httpx.Client(base_url=gateway.url) as http:
+        routes = create_app(gateway.frontend, None, None, None).routes
+        statuses = {r.path: http.request(min(r.methods), r.path).status_code for r in routes}
+    assert {path for path in statuses if statuses[path] != 401} == {"/health", "/live", "/metrics"}
+
+
+def test_more_prompts_than_the_queue_holds_are_served(engine):
+    with engine.gateway(max_queued_requests=1) as gateway:
+        body = {"prompt": ["Hi"] * 5, "max_tokens": 1}
+        for stream in (False, True):
+            response = httpx.post(f"{gateway.url}/v1/completions", json=body | {"stream": stream})
+            assert response.text.count('"finish_reason":"length"') == 5
+
+
+def test_a_reply_is_refused_past_its_limit_and_whole_below_it(http):
+    body = {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "prompt_logprobs": 20}
+    refused = http.post("/v1/completions", json=body | {"n": 128, "max_tokens": 0})
+    assert refused.status_code == 400 and str(MAX_REPLY_BYTES) in refused.text
+    text = "é🦩" * 300
+    body = {"prompt": text, "n": 128, "echo": True, "max_tokens": 0, "return_token_ids": True}
+    choices = http.post("/v1/completions", json=body).json()["choices"]
+    assert [choice["text"] for choice in choices] == [text] * 128
 
 
 def test_keys_are_demanded_and_each_has_a_cache_of_its_own(engine):
@@ -213,7 +254,8 @@ def test_a_port_in_use_is_an_error(engine, gateway):
         pass
 
 
-def test_tls_serves_clients_that_trust_its_authority(engine, tmp_path):
+def test_tls_serves_clients_that_trust_its_authority(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("warmfleet.frontend.limits.MAX_CONNECTIONS", 1)
     authority = trustme.CA()
     issued = authority.issue_cert("127.0.0.1")
     issued.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
@@ -221,6 +263,9 @@ def test_tls_serves_clients_that_trust_its_authority(engine, tmp_path):
     trust = ssl.create_default_context()
     authority.configure_trust(trust)
     with engine.gateway(tls_cert=tmp_path / "cert.pem", tls_key=tmp_path / "key.pem") as gateway:
-        assert httpx.get(gateway.url.replace("http", "https") + "/live", verify=trust).is_success
+        with socket.create_connection(("127.0.0.1", gateway.http.port), timeout=30) as silent:
+            url = gateway.url.replace("http", "https")
+            assert httpx.get(f"{url}/live", verify=trust).is_success
+            assert silent.recv(1) == b""  # It made room, in the middle of its handshake.
         with pytest.raises(httpx.TransportError):
             httpx.get(f"{gateway.url}/live")

@@ -29,6 +29,10 @@ class InvalidRequestError(WarmfleetError, ValueError):
         return f"{self.field}: {self.problem}"
 
 
+class TooLargeError(InvalidRequestError):
+    """The body is past the limit."""
+
+
 # Clients such as LiteLLM and LangChain know a prompt that is too long by these words.
 PAST_CONTEXT = "This model's maximum context length is"
 

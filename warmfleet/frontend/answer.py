@@ -25,6 +25,7 @@ class Answer:
         "logprobs",
         "stop_reason",
         "token_ids",
+        "unread_bytes",
     )
 
     def __init__(
@@ -33,6 +34,7 @@ class Answer:
         options = self._options = prepared.text
         self.index = index
         self.token_ids = array("i")
+        self.unread_bytes = 0  # what its news counts as in a reply's size
         self.last_token_s: float | None = None
         self.is_listed = False  # among the answers that have news for the reader
         self.finish_reason: FinishReason | None = None

@@ -2,22 +2,28 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import secrets
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from warmfleet.cache.hashing import chain_root, hash_blocks
 from warmfleet.checkpoint import Checkpoint
+from warmfleet.core import errors
 from warmfleet.core.arrays import Tokens
-from warmfleet.core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from warmfleet.core.errors import OverloadedError, UnavailableError, WarmfleetError
 from warmfleet.core.options import GatewayOptions, PromptOptions
+from warmfleet.frontend.budget import Account, Budget
 from warmfleet.frontend.generation import Generation, deadline_error
+from warmfleet.frontend.lanes import Lane, Lanes
 from warmfleet.frontend.observer import Observer, Refusal, RequestRecord
-from warmfleet.frontend.prepare import REQUEST_ID, Preparer
-from warmfleet.frontend.request import Prepared, Request
+from warmfleet.frontend.prepare import Preparer, is_request_id
+from warmfleet.frontend.reply_size import prompt_size
+from warmfleet.frontend.request import Prepared, Request, tenant_label
 from warmfleet.frontend.results import ModelInfo, RequestOutput
 from warmfleet.frontend.turns import Turns
 from warmfleet.messages.backend import Backend
@@ -26,15 +32,22 @@ from warmfleet.messages.generation import Choice, Priority, RequestKey, Submissi
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-_PREPARING_THREADS = 4
 _QUICK_TOKENS = 16384  # are hashed in about a millisecond
+_MAX_QUEUED_PROMPTS = 64  # of one call
+_REFUSALS: dict[type[WarmfleetError], Refusal] = {  # subclasses first
+    errors.TooLargeError: "too_large",
+    errors.InvalidRequestError: "invalid",
+    errors.AuthenticationError: "unauthenticated",
+    OverloadedError: "overloaded",
+    UnavailableError: "draining",
+}
 
 
 class Frontend:
     """Build it anywhere; call its methods on the backend's event loop.
 
-    With `GatewayOptions` it refuses what would pass `max_queued_requests`. Without, the caller
-    bounds what it starts.
+    With `GatewayOptions` it refuses what would pass `max_queued_requests`, and with an account from
+    `budget` it bounds a reply. Without them, that is the caller's business.
     """
 
     def __init__(
@@ -56,6 +69,8 @@ class Frontend:
             eos_token_ids=self.preparer.eos_token_ids,
             fingerprint=spec.model_fingerprint,
         )
+        self.budget = Budget()
+        self.lanes = Lanes()
         self.draining = False
         self.num_queued = 0  # requests that have no token yet
         self._backend = backend
@@ -64,7 +79,6 @@ class Frontend:
         self._max_queued = (
             options.max_queued_requests if isinstance(options, GatewayOptions) else None
         )
-        self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "warmfleet-prepare")
         self._turns = Turns()
         self._num_preparing = 0
         self._running: set[Generation] = set()
@@ -75,62 +89,77 @@ class Frontend:
     def num_active(self) -> int:
         return self._num_preparing + len(self._running)
 
-    async def generate(self, request: Request | Prepared) -> RequestOutput:
-        with await self.start(request) as generation:
+    async def generate(
+        self, request: Request | Prepared, account: Account | None = None
+    ) -> RequestOutput:
+        with await self.start(request, account) as generation:
             return await generation.result()
 
-    async def start(self, request: Request | Prepared) -> Generation:
+    async def start(
+        self, request: Request | Prepared, account: Account | None = None
+    ) -> Generation:
         """Submits the request. A small one gets to the backend without leaving this task."""
+        [generation] = await self.start_all(
+            request if isinstance(request, Prepared) else [request], account
+        )
+        return generation
+
+    async def start_all(
+        self, requests: Sequence[Request] | Prepared, account: Account | None = None
+    ) -> list[Generation]:
+        """One call's requests, which differ only in their prompts. All are checked first."""
         arrived_s = time.monotonic()
-        plain = request.request if isinstance(request, Prepared) else request
-        with self._admitted(plain):
-            if isinstance(request, Prepared):
-                is_quick = len(request.tokens) <= _QUICK_TOKENS
-            else:
-                is_quick = self.preparer.is_quick(request)
-            prepared, submission = await self._run(plain, is_quick, lambda: self._build(request))
-            if self._closed:
-                raise _shutting_down()
-            generation = Generation(
-                prepared,
-                submission,
-                self._backend,
-                tokenizer=self.preparer.tokenizer,
-                observers=self._observers,
-                turns=self._turns,
-                arrived_s=arrived_s,
-                on_dequeued=self._on_dequeued,
-                on_finished=self._on_finished,
-            )
-            self.num_queued += 1
-            self._running.add(generation)
-            return generation
+        first = requests.request if isinstance(requests, Prepared) else requests[0]
+        generations: list[Generation] = []
+        queued: deque[Generation] = deque()
+        with self._admitted(first), contextlib.ExitStack() as unless_all_start:
+            with self.noting_refusals(first.request_id, first.tenant):
+                built = await self._build_all(requests, account)
+            for prepared, submission in built:
+                # A long list goes in a part at a time, which leaves the queue to others too.
+                while queued and (len(queued) >= _MAX_QUEUED_PROMPTS or self._is_half_full()):
+                    await queued.popleft().started()
+                queued.append(self._submit(prepared, submission, account, arrived_s))
+                generations.append(unless_all_start.enter_context(queued[-1]))
+            unless_all_start.pop_all()
+        return generations
 
     async def tokenize(self, request: Request) -> Tokens:
-        with self._admitted(request):
+        with self._admitted(request), self.noting_refusals(request.request_id, request.tenant):
             is_quick = self.preparer.is_quick(request)
             tokens, _ = await self._run(request, is_quick, lambda: self.preparer.tokenize(request))
             return tokens
 
     def check_admission(self, priority: Priority = Priority.ONLINE) -> None:
-        """Raises what `start` would for a full queue or a drain, and counts the refusal."""
+        """Raises what `start` would for a full queue or a drain."""
         if self.draining:
-            self.note_refusal("draining")
             raise _shutting_down()
         if self._max_queued is None:
             return
         # Batch work gets half of the queue, so that it cannot shut online requests out.
         limit = self._max_queued if priority is Priority.ONLINE else (self._max_queued + 1) // 2
         if self.num_queued >= limit:
-            self.note_refusal("overloaded")
             raise OverloadedError(f"The queue is full: {limit} requests are waiting already.")
 
-    def note_refusal(self, reason: Refusal, request_id: str | None = None) -> None:
-        """Counts and logs a request that goes no further."""
-        for observer in self._observers:
-            observer.on_refused(reason)
-        level = logging.DEBUG if reason == "overloaded" else logging.INFO  # They come in floods.
-        _log.log(level, "Request refused.", extra={"request_id": request_id, "reason": reason})
+    @contextlib.contextmanager
+    def noting_refusals(
+        self, request_id: str | None = None, tenant: str | None = None
+    ) -> Iterator[None]:
+        """Counts and logs a request that an error in the block keeps from going further."""
+        try:
+            yield
+        except tuple(_REFUSALS) as error:
+            reason = next(name for kind, name in _REFUSALS.items() if isinstance(error, kind))
+            for observer in self._observers:
+                observer.on_refused(reason)
+            facts = {
+                "request_id": request_id if is_request_id(request_id) else None,
+                "tenant": tenant and tenant_label(tenant),
+                "reason": reason,
+            }
+            level = logging.DEBUG if reason == "overloaded" else logging.INFO  # It comes in floods.
+            _log.log(level, "Request refused.", extra=facts)
+            raise
 
     async def drain(self, grace_s: float) -> None:
         """Refuses new requests, and fails those that have not finished within `grace_s`."""
@@ -143,39 +172,57 @@ class Frontend:
         self._closed = True
         for generation in list(self._running):
             generation.on_error(_shutting_down())
-        self._threads.shutdown(wait=False)
 
     @contextlib.contextmanager
     def _admitted(self, request: Request) -> Iterator[None]:
-        self.check_admission(request.priority)
+        with self.noting_refusals(request.request_id, request.tenant):
+            self.check_admission(request.priority)
         self.num_queued += 1
         self._num_preparing += 1
         try:
             yield
-        except InvalidRequestError:
-            is_safe = isinstance(request.request_id, str) and REQUEST_ID.fullmatch(
-                request.request_id
-            )
-            self.note_refusal("invalid", request.request_id if is_safe else None)
-            raise
         finally:
             self.num_queued -= 1
             self._num_preparing -= 1
             self._idle.set()
 
+    def _is_half_full(self) -> bool:
+        return self._max_queued is not None and 2 * self.num_queued >= self._max_queued
+
     async def _run(self, request: Request, is_quick: bool, work: Callable[[], _T]) -> _T:
         if request.timeout_s is not None and request.timeout_s <= 0:
             raise deadline_error()
-        if is_quick:
-            return work()
+        is_free = getattr(request.params, "structured_outputs", None) is None
+        lane: Lane = "tokenize" if is_free else "compile"
         try:
             async with asyncio.timeout(request.timeout_s):
-                return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+                return await self.lanes.run(request.tenant, lane, is_quick, work)
         except TimeoutError:
             raise deadline_error() from None
 
-    def _build(self, request: Request | Prepared) -> tuple[Prepared, Submission]:
-        prepared = request if isinstance(request, Prepared) else self.preparer.prepare(request)
+    async def _build_all(
+        self, requests: Sequence[Request] | Prepared, account: Account | None
+    ) -> list[tuple[Prepared, Submission]]:
+        left = threading.Event()
+        if isinstance(requests, Prepared):
+            each: Iterator[Prepared] = iter([requests])
+            steps = iter([(requests.request, len(requests.tokens) <= _QUICK_TOKENS)])
+        else:
+            each = self.preparer.prepare_each(requests, left)
+            steps = ((request, self.preparer.is_quick(request)) for request in requests)
+        built: list[tuple[Prepared, Submission]] = []
+        try:
+            for request, is_quick in steps:
+                if built:
+                    await asyncio.sleep(0)
+                built.append(await self._run(request, is_quick, lambda: self._build(next(each))))
+                if account is not None:
+                    account.hold_reply("prompt", prompt_size(built[-1][0]))
+        finally:
+            left.set()
+        return built
+
+    def _build(self, prepared: Prepared) -> tuple[Prepared, Submission]:
         root = chain_root(self._spec_digest, prepared.request.tenant, prepared.salt)
         hashed = prepared.tokens if self.info.enable_prefix_caching else prepared.tokens[:0]
         return prepared, Submission(
@@ -188,6 +235,27 @@ class Frontend:
             choices=tuple(Choice(index) for index in range(prepared.n)),
             priority=prepared.request.priority,
         )
+
+    def _submit(
+        self, prepared: Prepared, submission: Submission, account: Account | None, arrived_s: float
+    ) -> Generation:
+        if self._closed:
+            raise _shutting_down()
+        generation = Generation(
+            prepared,
+            submission,
+            self._backend,
+            tokenizer=self.preparer.tokenizer,
+            observers=self._observers,
+            turns=self._turns,
+            account=account,
+            arrived_s=arrived_s,
+            on_dequeued=self._on_dequeued,
+            on_finished=self._on_finished,
+        )
+        self.num_queued += 1
+        self._running.add(generation)
+        return generation
 
     def _on_dequeued(self) -> None:
         self.num_queued -= 1
@@ -202,10 +270,13 @@ class Frontend:
             observer.on_finished(record)
         facts = {
             "request_id": record.request_id,
+            "tenant": tenant_label(generation.prepared.request.tenant),
+            "worker": generation.worker,
             "outcome": record.outcome,
             "prompt_tokens": record.num_prompt_tokens,
             "cached_tokens": record.report.num_cached_tokens if record.report else 0,
             "generated_tokens": record.num_generated_tokens,
+            "cache_report": record.report and dataclasses.asdict(record.report),
             "duration_s": round(record.duration_s, 4),
         }
         _log.info("Request ended.", extra=facts)

@@ -16,7 +16,9 @@ from warmfleet.core.errors import (
     OverloadedError,
     WarmfleetError,
 )
+from warmfleet.frontend import reply_size
 from warmfleet.frontend.answer import Answer
+from warmfleet.frontend.budget import Account
 from warmfleet.frontend.limits import MAX_UNREAD_TOKENS
 from warmfleet.frontend.logprobs import describe_output, describe_prompt
 from warmfleet.frontend.observer import Observer, Outcome, RequestRecord
@@ -47,6 +49,7 @@ class Generation:
         tokenizer: Tokenizer,
         observers: Sequence[Observer],
         turns: Turns,
+        account: Account | None,
         arrived_s: float,
         on_dequeued: Callable[[], None],
         on_finished: Callable[["Generation", RequestRecord], None],
@@ -61,7 +64,9 @@ class Generation:
         self._on_dequeued = on_dequeued
         self._on_finished = on_finished
         self._turns = turns
+        self._account = account
         self._has_sent = False
+        self._sent_bytes = 0  # of the last chunk, which is held until the reader is back
         stop_ids = frozenset(prepared.sampling.stop_token_ids)
         self._answers = [Answer(i, prepared, tokenizer, stop_ids) for i in range(prepared.n)]
         self._num_running = prepared.n
@@ -78,6 +83,10 @@ class Generation:
         if (timeout_s := prepared.request.timeout_s) is not None:
             left_s = arrived_s + timeout_s - time.monotonic()
             self._timer = self._loop.call_later(left_s, self.on_error, deadline_error())
+
+    @property
+    def worker(self) -> int | None:
+        return self._ticket.worker
 
     def __enter__(self) -> Self:
         return self
@@ -118,6 +127,8 @@ class Generation:
         return self
 
     async def __anext__(self) -> Chunk:
+        self._hold("max_tokens", -self._sent_bytes)
+        self._sent_bytes = 0
         has_turn = not self._has_sent  # A first chunk goes at once.
         while not (self._news and has_turn):
             if self._news:
@@ -129,6 +140,7 @@ class Generation:
                 raise StopAsyncIteration
         self._has_sent = True
         answer = self._news.popleft()
+        self._sent_bytes, answer.unread_bytes = answer.unread_bytes, 0
         is_last = not (self._num_running or self._news)
         self._reader_limit = self._num_tokens + MAX_UNREAD_TOKENS
         chunk = await self._take(answer)
@@ -168,7 +180,21 @@ class Generation:
         if self._reader_limit is not None:
             self._wake()
 
+    def _hold(self, field: str, num_bytes: int) -> bool:
+        """Ends the request if its reply may not grow by that much."""
+        try:
+            if self._account is not None:
+                self._account.hold_reply(field, num_bytes)
+        except WarmfleetError as error:
+            self._end("cancelled", error)
+            return False
+        return True
+
     def on_start(self, start: Start) -> None:
+        if start.prompt_logprobs is not None:
+            size = reply_size.alternatives_size(self._tokenizer, start.prompt_logprobs)
+            if not self._hold("prompt", size * reply_size.prompt_copies(self.prepared)):
+                return
         self._start = start
         for observer in self._observers:
             observer.on_started(start, self._submission.hashes, len(self.prepared.tokens))
@@ -177,6 +203,13 @@ class Generation:
     def on_token(self, choice: int, token_id: int, logprobs: Logprobs | None) -> None:
         now_s = time.monotonic()
         answer = self._answers[choice]
+        size = reply_size.TEXT_BYTES * len(self._tokenizer.token_bytes(token_id))
+        if logprobs is not None:
+            size += reply_size.position_size(self._tokenizer, logprobs)
+        # The token itself is kept to the end, even once it is sent, in case the request must move.
+        if not self._hold("max_tokens", reply_size.TOKEN_BYTES + size):
+            return
+        answer.unread_bytes += size
         if not self._num_tokens:
             self._on_dequeued()
             for observer in self._observers:

@@ -1,7 +1,10 @@
-"""How large a request may be. Past any of these it is refused before it is tokenised."""
+"""How large a request may be, and what it and its tenant may cost a gateway."""
 
 MAX_MESSAGE_BYTES = 16 * 2**20  # a gRPC message or an HTTP body
 MAX_CHARS_PER_TOKEN = 32  # times the context's length: the most text that a prompt may have
+MAX_TEXT_BYTES = 2 * 2**20  # and this, as tokenising takes 70 bytes of memory for each,
+MAX_BYTES_PER_TOKEN = 8  # unless this times the context's length is more
+MAX_TEXT_TOKENS = 2**18  # or the context's length, if that is more
 MAX_CHAT_ITEMS = 16384  # messages, and tools
 MAX_CHOICES = 128  # `n`
 MAX_STOP_STRINGS = 64
@@ -23,3 +26,13 @@ MAX_JSON_VALUES = 2**21  # in a body, or in all the JSON strings of a request
 JSON_VALUE_WEIGHT = 8  # what a value counts as, unless it is an integer
 MAX_JSON_DEPTH = 64  # of a schema, a tool or a message
 MAX_UNREAD_TOKENS = 2**16  # how far a stream's reader may fall behind before the stream is ended
+MAX_PROTOBUF_FIELDS = 2**18  # in a gRPC message; a packed list is one
+MAX_COMPILE_S = 1.0  # of CPU time, for a constraint
+MAX_COMPILE_BYTES = 128 * 2**20
+MAX_REPLY_BYTES = 32 * 2**20  # as `reply_size` reckons it
+MAX_TENANT_BYTES = 256 * 2**20  # of requests and replies, past the `SMALL_BYTES` of each call
+MAX_TENANT_CALLS = 16384
+SMALL_BYTES = 64 * 2**10  # of a request or a reply, which takes about a millisecond
+MAX_HEAD_BYTES = 64 * 2**10  # of an HTTP request's line and headers
+MAX_CONNECTIONS = 8192  # on each port
+CLIENT_TIMEOUT_S = 60.0  # for a client to send a request, or to go on reading

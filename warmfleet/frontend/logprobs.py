@@ -34,6 +34,8 @@ async def describe_output(
             if num_entries > _ENTRIES_AT_ONCE:
                 num_entries = 0
                 await asyncio.sleep(0)
+    if len(positions) > 1:  # A reply may have thousands of short choices.
+        await asyncio.sleep(0)
     return positions
 
 

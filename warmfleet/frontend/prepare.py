@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Sequence, Sized
+import threading
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import replace
 
 from warmfleet.checkpoint import Checkpoint
@@ -23,7 +24,10 @@ from warmfleet.messages.generation import Sampling
 _GREEDY_TEMPERATURE = 1e-5
 _QUICK_SIZE = 2048  # characters or token ids that take under a millisecond
 _QUICK_LOGIT_BIASES = 256
-REQUEST_ID = re.compile(rf"[!-~]{{1,{limits.MAX_REQUEST_ID_CHARS}}}")
+_LONG_TEXT_BYTES = 2**19  # may be as many tokens, which take 300 bytes of memory each
+_PIECE_CHARS = 2**15
+_TOKENS_A_CUT = 16  # more than cutting a text in two adds to its count
+_REQUEST_ID = re.compile(rf"[!-~]{{1,{limits.MAX_REQUEST_ID_CHARS}}}")
 
 
 class Preparer:
@@ -66,28 +70,35 @@ class Preparer:
         )
 
     def prepare(self, request: Request) -> Prepared:
-        if not (isinstance(request.request_id, str) and REQUEST_ID.fullmatch(request.request_id)):
+        return next(self.prepare_each([request]))
+
+    def prepare_each(
+        self, requests: Sequence[Request], left: threading.Event | None = None
+    ) -> Iterator[Prepared]:
+        """For requests that differ only in their prompts. Compiling stops once `left` is set."""
+        if not is_request_id(requests[0].request_id):
             problem = f"must be 1 to {limits.MAX_REQUEST_ID_CHARS} visible ASCII characters."
             raise InvalidRequestError("request_id", problem)
-        params = validate(request.params, self.vocab_size)
+        params = validate(requests[0].params, self.vocab_size)
         constraint = params.structured_outputs
-        grammar = None if constraint is None else compile_grammar(constraint)
-        tokens, prompt_text = self.tokenize(request)
-        max_tokens = self._max_tokens(request, params, len(tokens))
-        echo = ""
-        if params.echo and params.detokenize:
-            echo = self.tokenizer.decode(tokens) if prompt_text is None else prompt_text
-        text = TextOptions(
+        grammar = None if constraint is None else compile_grammar(constraint, left)
+        shared = self._sampling(params, grammar)
+        options = TextOptions(
             stop=tuple(params.stop or ()),
             stop_token_ids=frozenset(params.stop_token_ids or ()),
             include_stop=params.include_stop_str_in_output,
             skip_special_tokens=params.skip_special_tokens,
             detokenize=params.detokenize,
-            echo=echo,
         )
-        sampling = self._sampling(params, max_tokens, grammar)
-        salt = params.cache_salt or ""
-        return Prepared(request, tokens, prompt_text, sampling, params.n, salt, text)
+        for request in requests:
+            tokens, text = self.tokenize(request)
+            max_tokens = self._max_tokens(request, params, len(tokens))
+            seed = secrets.randbits(64) if params.seed is None else params.seed
+            sampling = replace(shared, max_tokens=max_tokens, seed=seed)
+            if params.echo and params.detokenize:
+                options = replace(options, echo=text or self.tokenizer.decode(tokens))
+            salt = params.cache_salt or ""
+            yield Prepared(request, tokens, text, sampling, params.n, salt, options)
 
     def tokenize(self, request: Request) -> tuple[Tokens, str | None]:
         """The prompt's tokens, and its text unless it came as tokens. Text may pass the context."""
@@ -105,10 +116,25 @@ class Preparer:
             return checks.token_ids("prompt", ids, self.vocab_size), None
         if special is None:
             special = not isinstance(prompt, Chat)
+        self._check_cost(_field(request), text)
         tokens = self.tokenizer.encode(text, checks.flag("add_special_tokens", special))
         if tokens.max(initial=0) >= self.vocab_size:
             raise InvalidRequestError(_field(request), "has a token that the model does not have.")
         return tokens, text
+
+    def _check_cost(self, field: str, text: str) -> None:
+        """Finds a text that is far too long, without the memory that tokenising it whole takes."""
+        size = len(text.encode())
+        max_bytes = max(limits.MAX_TEXT_BYTES, self.max_model_len * limits.MAX_BYTES_PER_TOKEN)
+        if size > max_bytes:
+            raise past_context(field, f"{max_bytes} bytes", f"the prompt has {size}")
+        if size <= _LONG_TEXT_BYTES:
+            return
+        count, max_count = 0, max(limits.MAX_TEXT_TOKENS, self.max_model_len)
+        for start in range(0, len(text), _PIECE_CHARS):
+            count += len(self.tokenizer.encode(text[start : start + _PIECE_CHARS], False))
+            if (count := count - _TOKENS_A_CUT) > max_count:
+                raise self._past_context(field, f"the prompt has more than {max_count}")
 
     def _check_length(self, field: str, num_tokens: int) -> None:
         if num_tokens > self.max_model_len:
@@ -133,7 +159,9 @@ class Preparer:
             raise InvalidRequestError("min_tokens", f"must be at most max_tokens, {max_tokens}.")
         return max_tokens
 
-    def _sampling(self, params: SamplingParams, max_tokens: int, grammar: str | None) -> Sampling:
+    def _sampling(self, params: SamplingParams, grammar: str | None) -> Sampling:
+        """Without `max_tokens` and `seed`, which each prompt has for itself."""
+
         def setting(name: str, neutral: float) -> float:
             value = getattr(params, name)
             return float(self._defaults.get(name, neutral) if value is None else value)
@@ -143,8 +171,7 @@ class Preparer:
         if prompt_logprobs is None and params.echo:
             prompt_logprobs = params.logprobs
         greedy = Sampling(
-            max_tokens=max_tokens,
-            seed=secrets.randbits(64) if params.seed is None else params.seed,
+            max_tokens=0,
             min_tokens=params.min_tokens,
             stop_token_ids=tuple(dict.fromkeys([*eos, *(params.stop_token_ids or ())])),
             presence_penalty=params.presence_penalty,
@@ -163,6 +190,10 @@ class Preparer:
         top_k = top_k if 0 < top_k < self.vocab_size else 0
         min_p = setting("min_p", 0)
         return replace(greedy, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+
+
+def is_request_id(value: object) -> bool:
+    return isinstance(value, str) and bool(_REQUEST_ID.fullmatch(value))
 
 
 def _field(request: Request) -> str:

@@ -29,6 +29,11 @@ def new_request_id() -> str:
     return secrets.token_hex(12)
 
 
+def tenant_label(tenant: str) -> str:
+    """For logs. The whole name is a digest of the tenant's key."""
+    return tenant[:8]
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """Values may come straight from a user: their types are checked along with their ranges."""
@@ -41,6 +46,7 @@ class Request:
     timeout_s: float | None = None
     add_special_tokens: bool | None = None  # None: for text, but not for a chat
     fit_max_tokens: bool = False  # lower `max_tokens` to what the context holds; do not refuse
+    repeats_prompt: bool = False  # the reply gives the prompt's ids or scores with every choice
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,6 +46,12 @@ class Chunk:
     cache_report: CacheReport | None = None
 
 
+def is_small(chunk: Chunk) -> bool:
+    """Whether it takes about a millisecond to put on a wire."""
+    num_positions = len(chunk.logprobs or ()) + len(chunk.prompt_logprobs or ())
+    return num_positions <= 64 and len(chunk.text) + len(chunk.token_ids) <= 2**14
+
+
 @dataclass(slots=True)
 class CompletionOutput:
     index: int

@@ -1,14 +1,16 @@
 """The public `Admin` service."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from warmfleet.core.options import MAX_WORKERS
 from warmfleet.frontend import checks
 from warmfleet.gateway.auth import Keyring
-from warmfleet.gateway.grpc_methods import Context, authorization, parse, unary
+from warmfleet.gateway.grpc_methods import Call, Context, Service, authorization
 from warmfleet.gateway.wire.records import write_record
 from warmfleet.messages.status import FleetStatus
 from warmfleet.proto import warmfleet_pb2 as pb
+
+ADMIN = pb.DESCRIPTOR.services_by_name["Admin"].full_name
 
 
 class FleetAdmin(Protocol):
@@ -26,24 +28,24 @@ class AdminServicer:
         self._fleet = fleet
         self._keyring = keyring
 
-    def handlers(self) -> dict[str, Any]:
-        return {
-            "GetStatus": unary(self.get_status),
-            "Scale": unary(self.scale),
-            "ResetCache": unary(self.reset_cache),
-        }
+    def service(self) -> Service:
+        methods = {"GetStatus": self.status, "Scale": self.scale, "ResetCache": self.reset_cache}
+        return Service(ADMIN, self._tenant_of, methods)
 
-    async def get_status(self, data: bytes, context: Context) -> bytes:
-        self._keyring.check_admin(authorization(context))
-        return write_record(pb.GetStatusResponse(), await self._fleet.status()).SerializeToString()
+    async def status(self, call: Call) -> None:
+        await call.read(pb.GetStatusRequest)
+        await call.write(write_record(pb.GetStatusResponse(), await self._fleet.status()))
 
-    async def scale(self, data: bytes, context: Context) -> bytes:
-        self._keyring.check_admin(authorization(context))
-        wanted = parse(pb.ScaleRequest, data).workers
+    async def scale(self, call: Call) -> None:
+        wanted = (await call.read(pb.ScaleRequest)).workers
         await self._fleet.scale(checks.integer("workers", wanted, 1, MAX_WORKERS))
-        return pb.ScaleResponse().SerializeToString()
+        await call.write(pb.ScaleResponse())
 
-    async def reset_cache(self, data: bytes, context: Context) -> bytes:
-        self._keyring.check_admin(authorization(context))
+    async def reset_cache(self, call: Call) -> None:
+        await call.read(pb.ResetCacheRequest)
         await self._fleet.reset_cache()
-        return pb.ResetCacheResponse().SerializeToString()
+        await call.write(pb.ResetCacheResponse())
+
+    def _tenant_of(self, context: Context) -> str:
+        self._keyring.check_admin(authorization(context))
+        return "admin"

@@ -1,23 +1,21 @@
 """Runs the public gRPC services on the current event loop, with health checks and reflection."""
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2
 
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
-from warmfleet.gateway.admin import AdminServicer, FleetAdmin
+from warmfleet.gateway.admin import ADMIN, AdminServicer, FleetAdmin
 from warmfleet.gateway.auth import Keyring
-from warmfleet.gateway.inference import InferenceServicer
-from warmfleet.gateway.sockets import listen
+from warmfleet.gateway.grpc_methods import Calls
+from warmfleet.gateway.grpc_standard import standard_services
+from warmfleet.gateway.inference import INFERENCE, InferenceServicer
+from warmfleet.gateway.sockets import listen, max_connections
 from warmfleet.gateway.tls import check_tls
-from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.rpc.channels import join_address
 
-_INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
-_ADMIN = pb.DESCRIPTOR.services_by_name["Admin"].full_name
 # Past its own limit of calls not yet handed to us, 1,000 by default, gRPC cancels them without a
 # word. Ours is the limit that should answer a burst, because it comes with a retry hint.
 _MAX_PENDING_CALLS = 100_000
@@ -32,6 +30,9 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_time_ms", 30_000),  # Finds a caller that vanished, and frees its work.
     ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.server_handshake_timeout_ms", 10_000),
+    ("grpc.max_connection_idle_ms", 300_000),  # with no call; a client connects again by itself
+    ("grpc.http2.bdp_probe", 0),  # It would let each call send megabytes before we ask for them.
 )
 
 
@@ -44,7 +45,7 @@ class GrpcServer:
     async def set_serving(self, serving: bool) -> None:
         """What health checks answer, for the server as a whole and for `Inference`."""
         states = health_pb2.HealthCheckResponse
-        for service in ("", _INFERENCE):
+        for service in ("", INFERENCE):
             await self._checker.set(service, states.SERVING if serving else states.NOT_SERVING)
 
     async def stop(self, grace_s: float = 0.0) -> None:
@@ -57,20 +58,17 @@ async def start_grpc(frontend: Frontend, admin: FleetAdmin, options: GatewayOpti
     """Returns once the port is served."""
     check_tls(options)
     keyring = Keyring(options)
-    server = grpc.aio.server(options=_OPTIONS)
-    services = {
-        _INFERENCE: InferenceServicer(frontend, keyring).handlers(),
-        _ADMIN: AdminServicer(admin, keyring).handlers(),
-    }
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(*service) for service in services.items()]
-    )
-    checker = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(names, server)
+    bound = ("grpc.max_allowed_incoming_connections", max_connections())
+    server = grpc.aio.server(options=[*_OPTIONS, bound])
+    checker, calls = health.aio.HealthServicer(), Calls(frontend)
+    services = [
+        InferenceServicer(frontend, keyring).service(),
+        AdminServicer(admin, keyring).service(),
+    ]
+    services += standard_services(checker, [service.name for service in services])
+    server.add_generic_rpc_handlers(list(map(calls.handler, services)))
     running = GrpcServer(server, checker, _bind(server, options))
-    await checker.set(_ADMIN, health_pb2.HealthCheckResponse.SERVING)
+    await checker.set(ADMIN, health_pb2.HealthCheckResponse.SERVING)
     await running.set_serving(True)
     await server.start()
     return running

@@ -8,10 +8,15 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
-from warmfleet.core.errors import AuthenticationError, UnavailableError, WarmfleetError
+from warmfleet.core.errors import UnavailableError, WarmfleetError
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.auth import Keyring
-from warmfleet.gateway.http_generate import GenerateRoute, error_response, json_response
+from warmfleet.gateway.http_generate import (
+    GenerateRoute,
+    error_response,
+    json_response,
+    request_id_of,
+)
 from warmfleet.openai_api.calls import CHAT, COMPLETIONS, check_model
 from warmfleet.openai_api.errors import error_body
 from warmfleet.openai_api.responses import model_card
@@ -28,11 +33,8 @@ def create_app(
     card = model_card(frontend.info.name, frontend.info.max_model_len, int(time.time()))
 
     def tenant_of(request: Request) -> str:
-        try:
+        with frontend.noting_refusals(request_id_of(request)):
             return keyring.tenant(request.headers.get("authorization"))
-        except AuthenticationError:
-            frontend.note_refusal("unauthenticated")
-            raise
 
     for endpoint in (COMPLETIONS, CHAT):
         route = GenerateRoute(endpoint, frontend, tenant_of)

@@ -9,15 +9,15 @@ import uvicorn
 
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import GatewayOptions
-from warmfleet.core.tasks import wait_until
+from warmfleet.core.tasks import Tasks, wait_until
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.http_app import create_app
+from warmfleet.gateway.http_connections import KEEP_ALIVE_S, accept_connections
 from warmfleet.gateway.sockets import listen
 from warmfleet.gateway.tls import check_tls
 
 _BACKLOG = 8192  # a burst should be refused with 429, and not by the kernel
-_KEEP_ALIVE_S = 75  # longer than clients and balancers keep a connection, so that they close it
 
 
 class _Uvicorn(uvicorn.Server):
@@ -28,13 +28,20 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, server: uvicorn.Server, serving: asyncio.Task[None], port: int) -> None:
+    def __init__(
+        self, server: uvicorn.Server, serving: asyncio.Task[None], listener: socket.socket
+    ) -> None:
         self._server = server
         self._serving = serving
-        self.port = port
+        self._listener = listener
+        self._accepting = Tasks()
+        self._accepting.start(accept_connections(listener, server))
+        self.port: int = listener.getsockname()[1]
 
     async def stop(self, grace_s: float = 0.0) -> None:
         """Stops listening, and cuts the connections that are still busy after `grace_s`."""
+        await self._accepting.close()
+        self._listener.close()
         self._server.should_exit = True
         await asyncio.wait([self._serving], timeout=grace_s)
         while not self._serving.done():
@@ -60,8 +67,7 @@ async def start_http(
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_keep_alive=KEEP_ALIVE_S,
         ssl_certfile=options.tls_cert,
         ssl_keyfile=options.tls_key,
     )
@@ -70,9 +76,9 @@ async def start_http(
     # Each connection inherits this. Without it, a response's second write waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     server = _Uvicorn(config)
-    serving = asyncio.create_task(server.serve([listener]))
+    serving = asyncio.create_task(server.serve(sockets=[]))
     await wait_until(lambda: server.started or serving.done())
     if serving.done():
         listener.close()
         raise StartupError(f"The HTTP server did not start: {serving.exception()}.")
-    return HttpServer(server, serving, listener.getsockname()[1])
+    return HttpServer(server, serving, listener)

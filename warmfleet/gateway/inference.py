@@ -1,25 +1,23 @@
 """The public `Inference` service."""
 
-import asyncio
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
 
-from warmfleet.core.errors import AuthenticationError, InvalidRequestError
+from google.protobuf.message import Message
+
 from warmfleet.frontend.frontend import Frontend
+from warmfleet.frontend.limits import SMALL_BYTES
+from warmfleet.frontend.reply_size import TOKEN_BYTES
 from warmfleet.frontend.request import Request
-from warmfleet.frontend.results import Chunk
+from warmfleet.frontend.results import is_small
 from warmfleet.gateway.auth import Keyring
-from warmfleet.gateway.grpc_methods import Context, authorization, parse, streaming, unary
+from warmfleet.gateway.grpc_methods import Call, Context, Service, authorization
 from warmfleet.gateway.wire.records import write_record
 from warmfleet.gateway.wire.requests import PromptMessage, read_request
 from warmfleet.gateway.wire.results import write_chunk, write_output
 from warmfleet.proto import warmfleet_pb2 as pb
 
-_T = TypeVar("_T")
-
-# What takes about a millisecond to convert. More is done on a thread.
-_QUICK_BYTES = 16 * 2**10
-_QUICK_POSITIONS = 64
+INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 
 class InferenceServicer:
@@ -27,76 +25,59 @@ class InferenceServicer:
         self._frontend = frontend
         self._keyring = keyring
 
-    def handlers(self) -> dict[str, Any]:
-        return {
-            "Generate": unary(self.generate),
-            "GenerateStream": streaming(self.generate_stream),
-            "Tokenize": unary(self.tokenize),
-            "GetModelInfo": unary(self.get_model_info),
+    def service(self) -> Service:
+        methods = {
+            "Generate": self.generate,
+            "GenerateStream": self.generate_stream,
+            "Tokenize": self.tokenize,
+            "GetModelInfo": self.get_model_info,
         }
+        return Service(INFERENCE, self._tenant_of, methods)
 
-    async def generate(self, data: bytes, context: Context) -> bytes:
-        _, request = await self._read(pb.GenerateRequest, data, context)
-        output = await self._frontend.generate(request)
-        positions = len(output.prompt_logprobs or ())
-        positions += sum(len(choice.logprobs or ()) for choice in output.outputs)
-        return await _run(
-            positions <= _QUICK_POSITIONS, lambda: write_output(output, request).SerializeToString()
-        )
+    async def generate(self, call: Call) -> None:
+        _, request = await self._read(call, pb.GenerateRequest)
+        output = await self._frontend.generate(request, call.account)
+        is_quick = call.account.reply_bytes <= SMALL_BYTES
+        await self._write(call, is_quick, lambda: write_output(output, request))
 
-    async def generate_stream(self, data: bytes, context: Context) -> None:
-        _, request = await self._read(pb.GenerateStreamRequest, data, context)
-
-        def encode(chunk: Chunk) -> bytes:
-            return write_chunk(chunk, request).SerializeToString()
-
-        with await self._frontend.start(request) as generation:
+    async def generate_stream(self, call: Call) -> None:
+        _, request = await self._read(call, pb.GenerateStreamRequest)
+        with await self._frontend.start(request, call.account) as generation:
             async for chunk in generation:
-                if len(chunk.prompt_logprobs or ()) + len(chunk.logprobs or ()) <= _QUICK_POSITIONS:
-                    await context.write(encode(chunk))
-                else:
-                    await context.write(await asyncio.to_thread(encode, chunk))
+                shape = functools.partial(write_chunk, chunk, request)
+                await self._write(call, is_small(chunk), shape)
 
-    async def tokenize(self, data: bytes, context: Context) -> bytes:
-        message, request = await self._read(pb.TokenizeRequest, data, context)
+    async def tokenize(self, call: Call) -> None:
+        message, request = await self._read(call, pb.TokenizeRequest)
         assert isinstance(message, pb.TokenizeRequest)
         tokens = await self._frontend.tokenize(request)
+        call.account.hold_reply("prompt", TOKEN_BYTES * len(tokens))
         spell = self._frontend.preparer.tokenizer.token_bytes
 
-        def encode() -> bytes:
+        def shape() -> Message:
             ids = tokens.tolist()
             spelled = map(spell, ids) if message.return_token_bytes else ()
-            return pb.TokenizeResponse(token_ids=ids, token_bytes=spelled).SerializeToString()
+            return pb.TokenizeResponse(token_ids=ids, token_bytes=spelled)
 
-        return await _run(tokens.nbytes <= _QUICK_BYTES, encode)
+        await self._write(call, call.account.reply_bytes <= SMALL_BYTES, shape)
 
-    async def get_model_info(self, data: bytes, context: Context) -> bytes:
-        self._tenant(context)
-        return write_record(pb.GetModelInfoResponse(), self._frontend.info).SerializeToString()
+    async def get_model_info(self, call: Call) -> None:
+        await call.read(pb.GetModelInfoRequest)
+        await call.write(write_record(pb.GetModelInfoResponse(), self._frontend.info))
 
-    def _tenant(self, context: Context) -> str:
-        try:
+    def _tenant_of(self, context: Context) -> str:
+        with self._frontend.noting_refusals():
             return self._keyring.tenant(authorization(context))
-        except AuthenticationError:
-            self._frontend.note_refusal("unauthenticated")
-            raise
 
-    async def _read(
-        self, kind: type[PromptMessage], data: bytes, context: Context
-    ) -> tuple[PromptMessage, Request]:
-        tenant, timeout_s = self._tenant(context), context.time_remaining()
-        self._frontend.check_admission()
+    async def _read(self, call: Call, kind: type[PromptMessage]) -> tuple[PromptMessage, Request]:
+        frontend, tenant = self._frontend, call.account.tenant
+        with frontend.noting_refusals(None, tenant):
+            frontend.check_admission()
+            message = await call.read(kind)
+        read = functools.partial(read_request, message, tenant, call.context.time_remaining())
+        with frontend.noting_refusals(getattr(message, "request_id", None), tenant):
+            return message, await frontend.lanes.run(tenant, "parse", call.is_small, read)
 
-        def read() -> tuple[PromptMessage, Request]:
-            message = parse(kind, data)
-            return message, read_request(message, tenant, timeout_s)
-
-        try:
-            return await _run(len(data) <= _QUICK_BYTES, read)
-        except InvalidRequestError:
-            self._frontend.note_refusal("invalid")
-            raise
-
-
-async def _run(is_quick: bool, work: Callable[[], _T]) -> _T:
-    return work() if is_quick else await asyncio.to_thread(work)
+    async def _write(self, call: Call, is_quick: bool, shape: Callable[[], Message]) -> None:
+        lanes, tenant = self._frontend.lanes, call.account.tenant
+        await call.write(await lanes.run(tenant, "reply", is_quick, shape))

@@ -1,9 +1,11 @@
 """Opens a listening socket that no other process shares."""
 
 import os
+import resource
 import socket
 
 from warmfleet.core.errors import StartupError
+from warmfleet.frontend import limits
 
 
 def listen(host: str, port: int, protocol: str, backlog: int | None = None) -> socket.socket:
@@ -21,3 +23,9 @@ def listen(host: str, port: int, protocol: str, backlog: int | None = None) -> s
             f"Cannot listen for {protocol} on {host}:{port} ({reason}); "
             f"see --host and --{protocol.lower()}-port."
         ) from None
+
+
+def max_connections() -> int:
+    """For each of the two ports, which leaves a third of the process's files to the rest."""
+    max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(limits.MAX_CONNECTIONS, max_files // 3) if max_files > 0 else limits.MAX_CONNECTIONS

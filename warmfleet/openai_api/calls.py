@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeAlias
 
 from warmfleet.core.errors import InvalidRequestError
@@ -125,8 +125,11 @@ def parse_call(
         _check_leftover(name, value, params.n)
     if len(prompts) * (params.n if len(prompts) > 1 and type(params.n) is int else 1) > MAX_ANSWERS:
         raise InvalidRequestError("prompt", f"prompts times n must be at most {MAX_ANSWERS}.")
+    is_scored = params.prompt_logprobs is not None or (params.echo and params.logprobs is not None)
+    repeats = (endpoint == COMPLETIONS or call.stream) and (is_scored or call.return_token_ids)
+    first = Request(prompts[0], params, request_id, tenant, priority)
     call.requests = [
-        Request(prompt, params, request_id, tenant, priority, add_special_tokens=add_special_tokens)
+        replace(first, prompt=prompt, add_special_tokens=add_special_tokens, repeats_prompt=repeats)
         for prompt in prompts
     ]
     return call

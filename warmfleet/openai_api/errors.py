@@ -6,6 +6,7 @@ from warmfleet.core.errors import (
     DeadlineExceededError,
     InvalidRequestError,
     OverloadedError,
+    TooLargeError,
     UnavailableError,
     WarmfleetError,
 )
@@ -14,10 +15,6 @@ from warmfleet.openai_api.codec import Json
 
 class UnknownModelError(InvalidRequestError):
     """The request names a model other than the one that is served."""
-
-
-class TooLargeError(InvalidRequestError):
-    """The body is past the limit."""
 
 
 _STATUSES: tuple[tuple[type[WarmfleetError], int, str], ...] = (  # subclasses first

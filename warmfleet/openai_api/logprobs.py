@@ -1,6 +1,10 @@
-"""Log-probabilities in the shapes of the completions API, the chat API and vLLM."""
+"""Log-probabilities in the shapes of the completions API, the chat API and vLLM.
+
+A position is left as a function, which `encode` calls when it gets there.
+"""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from warmfleet.frontend.results import Logprob, TokenLogprobs
@@ -42,7 +46,7 @@ def completion_logprobs(
         data = spell(token, position, token_bytes)
         shape["tokens"].append(_label(data))
         shape["token_logprobs"].append(position and _value(position[token]))
-        shape["top_logprobs"].append(position and _by_label(position))
+        shape["top_logprobs"].append(position and partial(_by_label, position))
         shape["text_offset"].append(max(offset, 0))
         offset += count_chars(data)
     return shape, offset
@@ -55,23 +59,21 @@ def chat_logprobs(
         data = logprob.token_bytes
         return {"token": _label(data), "logprob": _value(logprob), "bytes": list(data)}
 
-    return {
-        "content": [
-            entry(position[token])
-            | {"top_logprobs": [entry(top) for top in _best_first(position)[:num_alternatives]]}
-            for token, position in zip(token_ids, positions, strict=True)
-        ]
-    }
+    def shape(token: int, position: TokenLogprobs) -> Json:
+        best = _best_first(position)[:num_alternatives]
+        return entry(position[token]) | {"top_logprobs": list(map(entry, best))}
+
+    return {"content": [partial(shape, *pair) for pair in zip(token_ids, positions, strict=True)]}
 
 
-def vllm_prompt_logprobs(positions: Sequence[TokenLogprobs | None]) -> list[Json | None]:
+def vllm_prompt_logprobs(positions: Sequence[TokenLogprobs | None]) -> list[object]:
     def entry(item: Logprob) -> Json:
         return {"logprob": _value(item), "rank": item.rank, "decoded_token": item.decoded_token}
 
-    return [
-        {str(token): entry(item) for token, item in position.items()} if position else None
-        for position in positions
-    ]
+    def shape(position: TokenLogprobs) -> Json:
+        return {str(token): entry(item) for token, item in position.items()}
+
+    return [partial(shape, position) if position else None for position in positions]
 
 
 def _value(logprob: Logprob) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass
 
 from warmfleet.core.arrays import Tokens
-from warmfleet.frontend.results import Chunk, RequestOutput, TokenLogprobs
+from warmfleet.frontend.results import Chunk, RequestOutput, TokenLogprobs, is_small
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.openai_api.calls import CHAT, Call
 from warmfleet.openai_api.codec import Json
@@ -74,6 +74,11 @@ class Reply:
                 )
                 self._add_choice(body, number, chunk)
         return body | self._totals()
+
+    def is_quick(self, number: int, chunk: Chunk) -> bool:
+        """Whether the chunk's events take about a millisecond to make and encode."""
+        is_new = number * self._call.params.n + chunk.index not in self._choices
+        return is_small(chunk) and not (is_new and self._call.requests[0].repeats_prompt)
 
     def events(self, number: int, chunk: Chunk) -> list[Json]:
         """What the stream says for a chunk of prompt `number`."""

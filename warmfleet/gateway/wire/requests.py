@@ -27,7 +27,9 @@ def read_request(message: PromptMessage, tenant: str, timeout_s: float | None) -
     """Checks only what the message's types leave open; the frontend checks the values."""
     special = message.add_special_tokens if message.HasField("add_special_tokens") else None
     if isinstance(message, pb.TokenizeRequest):
-        return Request(_read_prompt(message), timeout_s=timeout_s, add_special_tokens=special)
+        return Request(
+            _read_prompt(message), tenant=tenant, timeout_s=timeout_s, add_special_tokens=special
+        )
     if message.priority not in _PRIORITIES:
         raise InvalidRequestError("priority", f"has no value {message.priority}.")
     return Request(

@@ -1,0 +1,156 @@
+"""Bounds HTTP connections: their number, what they may send, and how long they are waited for.
+
+uvicorn times only the pause between two requests, and at its own limit of connections it refuses
+the newest, which lets silent ones shut everybody out.
+"""
+
+import asyncio
+import logging
+import socket
+from collections import deque
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from warmfleet.core.tasks import Tasks
+from warmfleet.frontend import limits
+from warmfleet.gateway.sockets import max_connections
+
+KEEP_ALIVE_S = 75  # longer than clients and balancers keep a connection, so that they close it
+
+_log = logging.getLogger(__name__)
+
+_MAX_BODY_PIECES = 2**17  # A body in chunks of one byte costs a call for each.
+_MAX_PIPELINED = 16
+_ACCEPT_PAUSE_S = 0.1
+
+
+async def accept_connections(listener: socket.socket, server: uvicorn.Server) -> None:
+    """Until it is cancelled. When full, it drops the client that it has waited for the longest."""
+    loop, handshakes, limit = asyncio.get_running_loop(), Tasks(), max_connections()
+    everyone: set[_Connection] = set()
+    awaited: dict[_Connection, asyncio.TimerHandle] = {}
+    listener.setblocking(False)
+    try:
+        while True:
+            try:
+                client, _ = await loop.sock_accept(listener)
+            except OSError as error:
+                _log.warning("Cannot accept a connection.", extra={"cause": str(error)})
+                await asyncio.sleep(_ACCEPT_PAUSE_S)
+                continue
+            if len(everyone) >= limit and awaited:
+                next(iter(awaited)).drop()
+            if len(everyone) < limit:
+                _Connection(server, everyone, awaited).open(client, handshakes)
+            else:
+                client.close()
+            await asyncio.sleep(0)
+    finally:
+        await handshakes.close()
+
+
+class _Connection(HttpToolsProtocol):
+    """An error in one of the parser's calls, the `on_*`, has uvicorn answer 400 and close."""
+
+    def __init__(
+        self,
+        server: uvicorn.Server,
+        everyone: set["_Connection"],
+        awaited: dict["_Connection", asyncio.TimerHandle],
+    ) -> None:
+        super().__init__(server.config, server.server_state, {})
+        self._everyone = everyone
+        self._awaited = awaited
+        self._cycles: deque[RequestResponseCycle] = deque()  # that are not answered yet
+        self._is_receiving = False
+        self._head_bytes = self._num_pieces = 0
+
+    def open(self, client: socket.socket, handshakes: Tasks) -> None:
+        self._everyone.add(self)
+        self._await_client(limits.CLIENT_TIMEOUT_S)
+        self._handshake = handshakes.start(self._connect(client))
+
+    def drop(self) -> None:
+        self._forget()
+        self._handshake.cancel()
+        if self.transport is not None:
+            self.transport.abort()
+
+    async def _connect(self, client: socket.socket) -> None:
+        try:
+            await self.loop.connect_accepted_socket(lambda: self, client, ssl=self.config.ssl)
+        except OSError:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._everyone.discard(self)
+        self._await_client(None)
+
+    def _await_client(self, timeout_s: float | None) -> None:
+        if timer := self._awaited.pop(self, None):
+            timer.cancel()
+        if timeout_s is not None and self in self._everyone:
+            self._awaited[self] = self.loop.call_later(timeout_s, self.drop)
+
+    def _review(self) -> None:
+        """Waits for the client, unless it is the client who waits."""
+        while self._cycles and self._cycles[0].response_complete:
+            self._cycles.popleft()
+        if self.flow.write_paused:
+            if self not in self._awaited:
+                self._await_client(limits.CLIENT_TIMEOUT_S)
+        elif self._cycles and not self._cycles[0].more_body:
+            self._await_client(None)
+        else:
+            self._await_client(limits.CLIENT_TIMEOUT_S if self._is_receiving else KEEP_ALIVE_S)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._forget()
+        for cycle in self._cycles:  # uvicorn tells only the last.
+            cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > limits.MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers have more than {limits.MAX_HEAD_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_receiving, self._num_pieces = True, 0
+        self._review()
+
+    def on_headers_complete(self) -> None:
+        if len(self._cycles) > _MAX_PIPELINED:
+            raise ValueError("too many pipelined requests")
+        super().on_headers_complete()
+        self._cycles.append(self.cycle)
+        if self.pipeline:
+            self.flow.resume_reading()  # or a client that leaves would not be noticed
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        self._num_pieces += 1
+        super().on_body(body)
+        if self._num_pieces > _MAX_BODY_PIECES or (self.pipeline and self.flow.read_paused):
+            raise ValueError("a body in too many chunks, or a large one that is pipelined")
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._is_receiving, self._head_bytes = False, 0
+        self._review()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._review()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._review()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._review()

@@ -1,0 +1,56 @@
+"""Parses a message from a client, and refuses first one of too many fields.
+
+Two bytes on the wire can become 64 in memory, and parsing holds the interpreter's lock.
+"""
+
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend.limits import MAX_PROTOBUF_FIELDS
+
+_M = TypeVar("_M", bound=Message)
+
+_VARINT, _WITH_LENGTH = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
+
+
+def parse(kind: type[_M], data: bytes) -> _M:
+    try:
+        if len(data) > 2 * MAX_PROTOBUF_FIELDS:
+            _check_count(kind.DESCRIPTOR, data)
+        return kind.FromString(data)
+    except (DecodeError, IndexError):
+        problem = f"is not a {kind.DESCRIPTOR.name}, or has a string that is not valid UTF-8."
+        raise InvalidRequestError("request", problem) from None
+
+
+def _check_count(descriptor: Any, data: bytes) -> None:
+    pending, count = [(descriptor, 0, len(data))], 0
+    while pending:
+        descriptor, at, end = pending.pop()
+        while at < end:
+            if (count := count + 1) > MAX_PROTOBUF_FIELDS:
+                raise InvalidRequestError("request", f"has more than {count - 1} fields.")
+            tag, at = _varint(data, at)
+            if tag & 7 == _VARINT:
+                _, at = _varint(data, at)
+            elif tag & 7 == _WITH_LENGTH:
+                size, start = _varint(data, at)
+                at = start + size
+                field = descriptor.fields_by_number.get(tag >> 3 & 2**29 - 1)
+                if field is not None and field.message_type is not None:
+                    pending.append((field.message_type, start, at))
+            else:
+                at += _FIXED_BYTES.get(tag & 7, 0)
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    """The value, and where it ends."""
+    value = 0
+    for index in range(10):
+        value |= (data[at + index] & 0x7F) << 7 * index
+        if data[at + index] < 0x80:
+            return value, at + index + 1
+    raise DecodeError
