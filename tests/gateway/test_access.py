@@ -1,4 +1,6 @@
 import asyncio
+import logging
+import re
 
 import pytest
 import trustme
@@ -10,6 +12,7 @@ from support.scripted import ScriptedBackend
 from warmfleet import AsyncClient, AuthenticationError, Client, ConfigError, UnavailableError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.gateway.auth import Keyring
+from warmfleet.gateway.server import check_gateway
 from warmfleet.gateway.tls import check_tls
 
 
@@ -72,6 +75,25 @@ async def test_each_method_needs_its_own_kind_of_key(tiny_model, keys, may_gener
         await health_pb2_grpc.HealthStub(gateway.channel).Check(health_pb2.HealthCheckRequest())
     assert gateway.fleet.resets == len(may_operate)
     assert gateway.heard.refusals == ["unauthenticated"] * 4 * (3 - len(may_generate))
+
+
+def test_start_up_says_what_is_open_and_warns_if_that_is_to_other_machines(caplog, monkeypatch):
+    assert re.match("API keys are off.*Admin service is open", keyring().describe())
+    assert re.match("API keys are off.*needs the admin key", keyring(admin_key="a").describe())
+    keys = keyring(api_key=["hush"], shared_api_key=["a", "b"])
+    tenants = f"{keys.tenant('Bearer hush')[:8]}, shared"
+    assert keys.describe() == f"API keys are on (tenants: {tenants}). The Admin service is off."
+    logger = logging.getLogger("warmfleet.gateway.server")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    for values in (
+        {},
+        {"host": "0.0.0.0", "api_key": ["a"]},
+        {"host": "0.0.0.0", "admin_key": "a"},
+    ):
+        assert not caplog.records
+        check_gateway(GatewayOptions.parse({"grpc_port": 0, "http_port": 0, **values}))
+    assert "no --api-key" in caplog.text
 
 
 @pytest.fixture(scope="module")

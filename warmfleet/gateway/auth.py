@@ -8,6 +8,7 @@ from pydantic import SecretStr
 
 from warmfleet.core.errors import AuthenticationError, ConfigError
 from warmfleet.core.options import GatewayOptions
+from warmfleet.frontend.request import tenant_label
 
 _KEY = re.compile(r"[!-~]{1,1024}")
 _SHARED_TENANT = "shared"
@@ -17,17 +18,24 @@ class Keyring:
     """Both methods take the `authorization` header, and raise `AuthenticationError`."""
 
     def __init__(self, options: GatewayOptions) -> None:
-        own = {_digest_of("--api-key", key) for key in options.api_key}
+        own = [_digest_of("--api-key", key) for key in options.api_key]
         shared = {_digest_of("--shared-api-key", key) for key in options.shared_api_key}
         admin = options.admin_key
         self._admin = None if admin is None else _digest_of("--admin-key", admin)
-        if own & shared:
+        if shared.intersection(own):
             raise ConfigError("One key is given both as --api-key and as --shared-api-key.")
-        if self._admin in own | shared:
+        if self._admin in shared.union(own):
             raise ConfigError("--admin-key must differ from every API key.")
         # A tenant's name follows from its key alone, so all gateways agree on it.
         self._tenants = [(digest, digest.hex()) for digest in own]
         self._tenants += [(digest, _SHARED_TENANT) for digest in shared]
+
+    def describe(self) -> str:
+        """For start-up to say. A tenant is named as in the logs, in the order of the keys."""
+        labels = ", ".join(dict.fromkeys(tenant_label(name) for _, name in self._tenants))
+        api = f"on (tenants: {labels})" if labels else "off: anyone who can connect may generate"
+        admin = "needs the admin key" if self._admin else "is off" if labels else "is open"
+        return f"API keys are {api}. The Admin service {admin}."
 
     def tenant(self, authorization: str | None) -> str:
         if not self._tenants:

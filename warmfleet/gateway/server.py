@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -33,8 +34,12 @@ def check_gateway(options: GatewayOptions) -> None:
     """Finds the mistakes that would otherwise show only after the model has loaded."""
     check_tls(options)
     Keyring(options)
-    with listen(options.host, options.grpc_port, "gRPC"):
+    with listen(options.host, options.grpc_port, "gRPC") as trial:
         listen(options.host, options.http_port, "HTTP").close()
+        is_local = ipaddress.ip_address(trial.getsockname()[0]).is_loopback
+    if not (is_local or options.api_key or options.shared_api_key):
+        problem = "This gateway has no --api-key, and other machines can reach it."
+        _log.warning(problem, extra={"host": options.host})
 
 
 @contextlib.asynccontextmanager
@@ -72,7 +77,8 @@ async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[A
             join_address(options.host, http_server.port),
             socket.gethostname(),
         )
-        _log.info("Serving.", extra={"grpc": addresses.grpc, "http": addresses.http})
+        where = {"grpc": addresses.grpc, "http": addresses.http}
+        _log.info("Serving.", extra=where | {"access": Keyring(options).describe()})
         yield addresses
         _log.info("Draining.", extra={"requests": frontend.num_active})
         await frontend.drain(fleet.options.drain_timeout)
