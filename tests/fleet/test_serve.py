@@ -93,6 +93,10 @@ def test_a_request_id_follows_its_request_across_processes_and_no_text_is_logged
 
     eventually(lambda: parts() == {"gateway", "worker"})
     assert "swordfish" not in fleet.log
+    [end] = [
+        r for r in fleet.records() if r.get("request_id") == result.request_id and "outcome" in r
+    ]
+    assert end["worker"] in (0, 1) and "API keys are off" in fleet.log
 
 
 def test_list_finds_an_embedded_fleet_at_its_loopback_address(fleet):

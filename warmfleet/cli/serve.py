@@ -39,7 +39,7 @@ def serve(model: Model = None, detach: Detach = False, *, options: ServeOptions)
         async with launch_fleet(FleetOptions.part_of(options), progress, detach) as fleet:
             if detach:
                 addresses = await start_detached_gateway(options.name, gateway_options)
-                _announce(fleet, addresses, progress)
+                _announce(fleet, addresses, options, progress)
             else:
                 await _serve_until_stopped(fleet, gateway_options, progress, interrupt)
 
@@ -73,15 +73,20 @@ async def _serve_until_stopped(
     from warmfleet.gateway.server import open_gateway
 
     async with open_gateway(fleet, options) as addresses:
-        _announce(fleet, addresses, progress)
+        _announce(fleet, addresses, options, progress)
         await first_of(interrupt.wait(), fleet.ending.wait())
     if fleet.lost:
         raise UnavailableError("The fleet's supervisor is gone, and its workers with it.")
 
 
-def _announce(fleet: "Fleet", addresses: "Addresses", progress: Progress) -> None:
+def _announce(
+    fleet: "Fleet", addresses: "Addresses", options: GatewayOptions, progress: Progress
+) -> None:
+    from warmfleet.gateway.auth import Keyring
+
     progress.close()
     count = fleet.view.status.wanted_workers
     workers = f"{count} worker{'s' * (count != 1)} ({fleet.view.runner_description})"
     print(f"Fleet {fleet.options.name} is ready after {progress.elapsed_s:.1f} s with {workers}.")
+    print(Keyring(options).describe())
     print(f"Serving {fleet.options.model} at {addresses}", flush=True)
