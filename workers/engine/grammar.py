@@ -22,10 +22,11 @@ from warmfleet.messages.generation import Failure, RequestKey, Submission
 from warmfleet.workers.scheduler.requests import TokenConstraint
 
 FIELD = "structured_outputs"
-# Everyone waits while masks are worked out. So one submission's may take this much CPU time for
-# each step, and save up to so much for the steps that take longer.
-MASKS_A_STEP_S = 0.03
-MAX_SAVED_S = 0.5
+# Everyone waits while masks are worked out, so their CPU time is limited. A mask may take about two
+# plain passes over the vocabulary, and its share of what its submission gets for each step.
+_TOKEN_S = 25e-9
+_STEP_S = 0.03
+_MAX_SAVED_S = 0.3  # of what earlier masks did not use
 
 _MAX_COMPILED = 8
 _SPECIAL = b"\xff"  # starts a token that llguidance never takes for text
@@ -39,8 +40,8 @@ class _Shared:
 
     stop_token_ids: tuple[int, ...]  # the gateway's, which may be more than the checkpoint's
     vocab_size: int
-    saved_s: float
-    num_steps: int = 0
+    mask_s: float  # the limit for each
+    saved_s: float = _MAX_SAVED_S
 
     def with_ends(self, mask: Ints, may_end: bool) -> Ints:
         if may_end:
@@ -56,25 +57,22 @@ class GrammarState:
         self.mask = mask
         self._matcher = matcher
         self._shared = shared
-        self._last_step: int | None = None  # None while others may have the same matcher
+        self._owns_matcher = False
 
     def advance(self, token_id: int) -> bool:
         shared = self._shared
         if token_id in shared.stop_token_ids:
             return True
-        if self._last_step == shared.num_steps:  # A choice's second turn starts a new step.
-            shared.num_steps += 1
-            shared.saved_s = min(shared.saved_s + MASKS_A_STEP_S, MAX_SAVED_S)
         if shared.saved_s < 0:
-            limit = f"{MASKS_A_STEP_S * 1000:g} ms a step, the limit"
+            limit = f"{shared.mask_s * 1000:.1f} ms a token, the limit"
             raise InvalidRequestError(FIELD, f"takes more than {limit}; simplify it, or lower n.")
         began_s = time.thread_time()
-        if self._last_step is None:
-            self._matcher = self._matcher.deep_copy()
-        self._last_step = shared.num_steps
+        if not self._owns_matcher:
+            self._matcher, self._owns_matcher = self._matcher.deep_copy(), True
         self._matcher.consume_token(token_id)
         self.mask = shared.with_ends(*_mask_of(self._matcher, shared.vocab_size))
-        shared.saved_s -= time.thread_time() - began_s
+        spare_s = shared.mask_s - (time.thread_time() - began_s)
+        shared.saved_s = min(shared.saved_s + spare_s, _MAX_SAVED_S)
         return self._matcher.is_stopped()
 
 
@@ -135,7 +133,8 @@ class Grammars:
     def compile(self, submission: Submission) -> dict[int, GrammarState]:
         """Each choice's state, after what it has generated. It can take a second or two."""
         start, start_mask = self._compiled(submission.sampling.grammar)
-        shared = _Shared(submission.sampling.stop_token_ids, self._vocab_size, MAX_SAVED_S)
+        mask_s = _TOKEN_S * self._vocab_size + _STEP_S / len(submission.choices)
+        shared = _Shared(submission.sampling.stop_token_ids, self._vocab_size, mask_s)
         states = {}
         for choice in submission.choices:
             matcher, mask = start, start_mask

@@ -91,14 +91,14 @@ def test_a_grammar_may_ask_for_the_text_of_an_added_token(driver, tokenizer, tex
     assert (tokenizer.token_to_id("<think>") in answer.tokens[0]) == ("<think>" in text)
 
 
-def test_masks_that_take_too_long_for_a_step_fail_their_request_alone(driver, monkeypatch):
+def test_masks_that_take_too_long_fail_their_request_alone(driver, monkeypatch):
     clock = SimpleNamespace(thread_time=itertools.count(0, 0.02).__next__)  # 20 ms a mask
     monkeypatch.setattr(grammar_module, "time", clock)
     grammar = LLMatcher.grammar_from_regex("[0-9]{50}")
     one, four = constrained(driver, grammar), constrained(driver, grammar, n=4)
     driver.run()
     assert len(one.tokens[0]) == 50
-    assert "30 ms a step" in four.failure.message and 5 < len(four.tokens[0]) < 15
+    assert "8.7 ms a token" in four.failure.message and 5 < len(four.tokens[0]) < 15
 
 
 def test_a_slow_grammar_holds_up_only_those_who_wait_for_it(driver, grammars, monkeypatch):
