@@ -23,7 +23,8 @@ def prompt_copies(prepared: Prepared) -> int:
 
 
 def position_size(tokenizer: Tokenizer, logprobs: Logprobs) -> int:
-    return _position_size(logprobs.top_ids.size) + alternatives_size(tokenizer, logprobs)
+    """Of an output token, whose values come in arrays of their own."""
+    return _position_size(logprobs.top_ids.size + 1) + alternatives_size(tokenizer, logprobs)
 
 
 def alternatives_size(tokenizer: Tokenizer, logprobs: Logprobs) -> int:
