@@ -6,10 +6,19 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
+from support.checkpoints import write_tiny_llama
 from support.served import Served, eventually, warmfleet
 from support.wired import submission_of, submit_to
 
-__all__ = ["Served", "eventually", "random_tokens", "submission_of", "submit_to", "warmfleet"]
+__all__ = [
+    "Served",
+    "eventually",
+    "random_tokens",
+    "submission_of",
+    "submit_to",
+    "warmfleet",
+    "write_tiny_llama",
+]
 
 
 def random_tokens(count, seed):
