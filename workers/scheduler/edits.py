@@ -1,5 +1,6 @@
 """One sequence's penalties, biases and `min_tokens`, kept up to date token by token."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -29,11 +30,17 @@ class Edits:
         self._counts = Counter(generated)
         self._num_generated = len(generated)
         repeated = np.unique(prompt if sampling.repetition_penalty != 1.0 else prompt[:0])
-        self._index = {token_id: i for i, token_id in enumerate(repeated.tolist())}
-        self._token_ids = repeated
-        self._penalties = np.full(len(repeated), sampling.repetition_penalty, np.float32)
-        self._biases = np.zeros(len(repeated), np.float32)
-        for token_id in (*self._given, *sampling.stop_token_ids, *self._counts):
+        # In whole arrays, since 128 choices may each have thousands of entries.
+        listed = dict.fromkeys([*repeated.tolist(), *self._given, *sampling.stop_token_ids])
+        self._index = dict(zip(listed, itertools.count()))
+        self._token_ids = np.fromiter(listed, repeated.dtype)
+        self._penalties = np.ones(len(listed), np.float32)
+        self._penalties[: len(repeated)] = sampling.repetition_penalty
+        self._biases = np.fromiter(map(self._given.get, listed, itertools.repeat(0.0)), np.float32)
+        self._stops = frozenset(sampling.stop_token_ids)
+        if self._num_generated < sampling.min_tokens:
+            self._biases[list(map(self._index.__getitem__, self._stops))] = -np.inf
+        for token_id in self._counts:
             self._update(token_id)
 
     def append(self, token_id: int) -> None:
@@ -53,7 +60,7 @@ class Edits:
         if count := self._counts[token_id]:
             self._penalties[i] = sampling.repetition_penalty
             bias -= sampling.presence_penalty + sampling.frequency_penalty * count
-        if self._num_generated < sampling.min_tokens and token_id in sampling.stop_token_ids:
+        if self._num_generated < sampling.min_tokens and token_id in self._stops:
             bias = -np.inf
         self._biases[i] = bias
 
