@@ -97,7 +97,7 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, source: str, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
-        self._inner = inner = LLTokenizer(source, n_vocab=vocab_size, slices=[])
+        self._inner = inner = LLTokenizer(source, slices=[])
         self.eos_token_id = eos_token_ids[0] if eos_token_ids else inner.eos_token
         added = json.loads(source).get("added_tokens", ())
         plain = {token["id"] for token in added if not token["special"]} - {*eos_token_ids}
@@ -109,7 +109,7 @@ class _Vocabulary:
 
     def __call__(self, data: bytes) -> list[int]:
         token_ids = self._inner.tokenize_bytes(data)
-        if b"".join(map(self.tokens.__getitem__, token_ids)) == data:
+        if b"".join(self.tokens[i] for i in token_ids if i < len(self.tokens)) == data:
             return token_ids
         return self._inner.greedy_tokenize(data.decode())
 

@@ -22,6 +22,7 @@ DIGITS = LLMatcher.grammar_from_regex(r"[0-9]{3}-[a-f]{8}")
 def tokenizer(real_model):
     tokenizer = Tokenizer.from_file(f"{real_model}/tokenizer.json")
     tokenizer.add_tokens(["<think>", AddedToken("<trim>", lstrip=True)])
+    tokenizer.add_tokens([f"<more{i}>" for i in range(64)])  # The last two are past the model's.
     return tokenizer
 
 
@@ -83,7 +84,7 @@ def test_a_grammar_that_may_end_anywhere_ends_at_any_of_the_gateway_s_ends(drive
         assert decode(digits).isdigit()
 
 
-@pytest.mark.parametrize("text", ["<think>", "a <think>b", "a<|im_end|>b", "a <trim>"])
+@pytest.mark.parametrize("text", ["<think>", "a <think>b", "a<|im_end|>b", "a <trim>", "<more63>"])
 def test_a_grammar_may_ask_for_the_text_of_an_added_token(driver, tokenizer, text):
     answer = constrained(driver, LLMatcher.grammar_from_json_schema({"const": text}))
     driver.run()
