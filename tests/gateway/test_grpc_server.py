@@ -145,6 +145,14 @@ async def test_a_message_that_does_not_come_is_charged_and_times_out(gateway, mo
     assert codes == {StatusCode.DEADLINE_EXCEEDED: 2, StatusCode.RESOURCE_EXHAUSTED: 1}
 
 
+async def test_a_connection_past_the_limit_is_closed(tiny_model, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CONNECTIONS", 1)
+    async with grpc_gateway(ScriptedBackend(), tiny_model) as gateway:
+        await gateway.client.model_info()
+        error = await failure(gateway.stub.GetModelInfo(pb.GetModelInfoRequest()))
+        assert error.code() is StatusCode.UNAVAILABLE
+
+
 async def test_a_key_is_checked_before_a_message_is_taken(tiny_model):
     async with grpc_gateway(ScriptedBackend(), tiny_model, api_key=["key"]) as gateway:
         assert await gateway.channel.stream_unary(GENERATE)().code() is StatusCode.UNAUTHENTICATED

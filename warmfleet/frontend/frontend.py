@@ -206,15 +206,13 @@ class Frontend:
         left = threading.Event()
         if isinstance(requests, Prepared):
             each: Iterator[Prepared] = iter([requests])
-            steps = iter([(requests.request, len(requests.tokens) <= _QUICK_TOKENS)])
+            is_quick, requests = len(requests.tokens) <= _QUICK_TOKENS, [requests.request]
         else:
             each = self.preparer.prepare_each(requests, left)
-            steps = ((request, self.preparer.is_quick(request)) for request in requests)
+            is_quick = len(requests) == 1 and self.preparer.is_quick(requests[0])
         built: list[tuple[Prepared, Submission]] = []
         try:
-            for request, is_quick in steps:
-                if built:
-                    await asyncio.sleep(0)
+            for request in requests:
                 built.append(await self._run(request, is_quick, lambda: self._build(next(each))))
                 if account is not None:
                     account.hold_reply("prompt", prompt_size(built[-1][0]))
