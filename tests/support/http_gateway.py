@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass
 
 import openai
+import uvloop
 
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.options import EngineOptions, GatewayOptions
@@ -21,7 +22,7 @@ class Engine:
     def __init__(self, model, **options):
         self.model = model
         self.backend = LocalBackend.start(EngineOptions(model=model, dtype="float32", **options))
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()  # as a gateway's is
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 

@@ -5,6 +5,7 @@ the newest, which lets silent ones shut everybody out.
 """
 
 import asyncio
+import contextlib
 import logging
 import socket
 from collections import deque
@@ -12,7 +13,6 @@ from collections import deque
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from warmfleet.core.tasks import Tasks
 from warmfleet.frontend import limits
 from warmfleet.gateway.sockets import max_connections
 
@@ -27,7 +27,7 @@ _ACCEPT_PAUSE_S = 0.1
 
 async def accept_connections(listener: socket.socket, server: uvicorn.Server) -> None:
     """Until it is cancelled. When full, it drops the client that it has waited for the longest."""
-    loop, handshakes, limit = asyncio.get_running_loop(), Tasks(), max_connections()
+    loop, limit = asyncio.get_running_loop(), max_connections()
     everyone: set[_Connection] = set()
     awaited: dict[_Connection, asyncio.TimerHandle] = {}
     listener.setblocking(False)
@@ -42,12 +42,13 @@ async def accept_connections(listener: socket.socket, server: uvicorn.Server) ->
             if len(everyone) >= limit and awaited:
                 next(iter(awaited)).drop()
             if len(everyone) < limit:
-                _Connection(server, everyone, awaited).open(client, handshakes)
+                _Connection(server, everyone, awaited).open(client)
             else:
                 client.close()
             await asyncio.sleep(0)
     finally:
-        await handshakes.close()
+        for connection in [each for each in everyone if each.transport is None]:
+            connection.drop()  # uvicorn knows only those that are past their handshakes.
 
 
 class _Connection(HttpToolsProtocol):
@@ -66,20 +67,24 @@ class _Connection(HttpToolsProtocol):
         self._is_receiving = False
         self._head_bytes = self._num_pieces = 0
 
-    def open(self, client: socket.socket, handshakes: Tasks) -> None:
+    def open(self, client: socket.socket) -> None:
         self._everyone.add(self)
         self._await_client(limits.CLIENT_TIMEOUT_S)
-        self._handshake = handshakes.start(self._connect(client))
+        self._client = client
+        self._handshake = self.loop.create_task(self._connect())
 
     def drop(self) -> None:
         self._forget()
-        self._handshake.cancel()
-        if self.transport is not None:
+        if self.transport is None:
+            # If the handshake were cancelled, uvloop could make the connection and never lose it.
+            with contextlib.suppress(OSError):
+                self._client.shutdown(socket.SHUT_RDWR)
+        else:
             self.transport.abort()
 
-    async def _connect(self, client: socket.socket) -> None:
+    async def _connect(self) -> None:
         try:
-            await self.loop.connect_accepted_socket(lambda: self, client, ssl=self.config.ssl)
+            await self.loop.connect_accepted_socket(lambda: self, self._client, ssl=self.config.ssl)
         except OSError:
             self._forget()
 
