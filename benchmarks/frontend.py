@@ -19,7 +19,7 @@ from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.options import DEFAULT_MODEL, GatewayOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.frontend.request import Chat, LiveRequest
+from warmfleet.frontend.request import Chat, Request
 from warmfleet.gateway.grpc_server import start_grpc
 from warmfleet.gateway.wire.results import write_chunk
 from warmfleet.messages.cache_report import CacheReport
@@ -60,7 +60,7 @@ class IdleBackend:
 
 async def token_cost_us(frontend, backend, params, read: Callable | None):
     """With `read`, each token is taken as a chunk of its own before the next comes."""
-    request = LiveRequest([7], params)
+    request = Request([7], params)
 
     async def consume():
         with await frontend.start(request) as generation:
@@ -91,7 +91,7 @@ async def token_cost_us(frontend, backend, params, read: Callable | None):
 async def request_cost_us(frontend, prompt):
     started = time.thread_time()
     for _ in range(500):
-        await frontend.generate(LiveRequest(prompt))
+        await frontend.generate(Request(prompt))
     return (time.thread_time() - started) / 500 * 1e6
 
 

@@ -122,7 +122,7 @@ def theirs():
     from vllm.utils.hashing import sha256
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
     from vllm.v1.outputs import ModelRunnerOutput
-    from vllm.v1.request import LiveRequest
+    from vllm.v1.request import Request
 
     scheduler = vllm_scheduler()
     gc.freeze()  # as its engine does after start-up
@@ -132,9 +132,7 @@ def theirs():
 
     def add(prompt, max_tokens):
         params = SamplingParams(temperature=0, max_tokens=max_tokens, stop_token_ids=[2])
-        scheduler.add_request(
-            LiveRequest(str(next(ids)), prompt, params, None, block_hasher=hasher)
-        )
+        scheduler.add_request(Request(str(next(ids)), prompt, params, None, block_hasher=hasher))
 
     def step():
         began = time.perf_counter()
