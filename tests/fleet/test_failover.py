@@ -111,9 +111,10 @@ async def test_an_engines_death_ends_a_held_heartbeat():
 
 
 async def test_a_long_step_is_no_hang_but_a_stuck_one_is_a_problem():
-    slow = {"before_run": lambda plan: time.sleep(2)}
+    slow = {"before_run": lambda plan: time.sleep(3)}
     async with Wired(workers=1, runner=slow, hang_timeout=1, step_timeout=1.5) as fleet:
         answer = fleet.submit(prompt_of(5), max_tokens=1)
+        await until(lambda: fleet.workers[0].engine.step_age_s > 0.1)
         assert fleet.workers[0].problem() is None
         assert await asyncio.wait_for(fleet.workers[0].await_problem(600), 60)
         assert fleet.workers[0].problem() == "a step ran for more than 1.5 s"

@@ -132,7 +132,8 @@ def test_the_recorded_trace_replays(live):
 
 def test_status_shows_the_same_hit_rate(live):
     shown = warmfleet("status", "--address", live.served.address).stdout
-    assert shown.splitlines()[2].split()[:3] == ["Hit", "rate", f"{live.hit_rate:.1%}"]
+    first = next(line for line in shown.splitlines() if line.startswith("Hit rate"))
+    assert first.split()[:3] == ["Hit", "rate", f"{live.hit_rate:.1%}"]
 
 
 def test_a_dead_workers_gauges_go_and_the_hit_rate_stays(live):

@@ -26,7 +26,7 @@ LEAVE_TIMEOUT_S = 5.0
 
 
 @dataclass(slots=True)
-class _Connection:
+class _RayConnection:
     """Ray allows one connection a process, so fleets in one process share it."""
 
     wanted: str | None = None  # as the user named it
@@ -37,7 +37,7 @@ class _Connection:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-_connection = _Connection()
+_connection = _RayConnection()
 
 
 def named_address(ray_address: str | None) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 from warmfleet.checkpoint import open_checkpoint
+from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.controller.supervisor.actor import FleetView, Supervisor
 from warmfleet.controller.supervisor.plan import FleetPlan
 from warmfleet.core.errors import StartupError
@@ -74,6 +75,9 @@ def _pin_model(options: FleetOptions) -> FleetOptions:
     """Every worker, now or after a restart, loads the same files."""
     checkpoint = open_checkpoint(options.model, options.revision)
     check_tensor_parallel(checkpoint.config, options.tensor_parallel_size)
+    # A bad one should fail before the workers load. And transformers cannot be imported once a
+    # second Ray node on this machine has replaced a job's working directory.
+    load_tokenizer(checkpoint.folder)
     if checkpoint.revision is not None:
         return options.model_copy(update={"revision": checkpoint.revision})
     folder, shipped = checkpoint.folder.resolve(), ray_job_working_dir()

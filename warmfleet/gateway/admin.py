@@ -5,7 +5,7 @@ from typing import Protocol
 from warmfleet.core.options import MAX_WORKERS
 from warmfleet.frontend import checks
 from warmfleet.gateway.auth import Keyring
-from warmfleet.gateway.grpc_methods import Call, Context, Service, authorization
+from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service, authorization
 from warmfleet.gateway.wire.records import write_record
 from warmfleet.messages.status import FleetStatus
 from warmfleet.proto import warmfleet_pb2 as pb
@@ -32,16 +32,16 @@ class AdminServicer:
         methods = {"GetStatus": self.status, "Scale": self.scale, "ResetCache": self.reset_cache}
         return Service(ADMIN, self._tenant_of, methods)
 
-    async def status(self, call: Call) -> None:
+    async def status(self, call: GrpcCall) -> None:
         await call.read(pb.GetStatusRequest)
         await call.write(write_record(pb.GetStatusResponse(), await self._fleet.status()))
 
-    async def scale(self, call: Call) -> None:
+    async def scale(self, call: GrpcCall) -> None:
         wanted = (await call.read(pb.ScaleRequest)).workers
         await self._fleet.scale(checks.integer("workers", wanted, 1, MAX_WORKERS))
         await call.write(pb.ScaleResponse())
 
-    async def reset_cache(self, call: Call) -> None:
+    async def reset_cache(self, call: GrpcCall) -> None:
         await call.read(pb.ResetCacheRequest)
         await self._fleet.reset_cache()
         await call.write(pb.ResetCacheResponse())

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 _M = TypeVar("_M", bound=Message)
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
-Method: TypeAlias = Callable[["Call"], Awaitable[None]]
+Method: TypeAlias = Callable[["GrpcCall"], Awaitable[None]]
 
 # gRPC does not say how much of a message has come. So a connection has only a few on their way,
 # and one that takes long counts as the largest that it could be.
@@ -44,7 +44,7 @@ def authorization(context: Context) -> str | None:
     return None
 
 
-class Call:
+class GrpcCall:
     def __init__(
         self, context: Context, account: Account, lanes: Lanes, reads: asyncio.Semaphore
     ) -> None:
@@ -82,7 +82,7 @@ class Call:
         return reading.result()
 
 
-class Calls:
+class GrpcCalls:
     """Serves each method as a stream of bytes both ways, which on the wire is the same.
 
     Otherwise gRPC would take in a whole message before the key is checked, wait for it for ever,
@@ -120,4 +120,4 @@ class Calls:
             account = self._frontend.budget.open(tenant)
         with account:
             reads = self._reads.setdefault(context.peer(), asyncio.Semaphore(_READS_AT_ONCE))
-            await method(Call(context, account, self._frontend.lanes, reads))
+            await method(GrpcCall(context, account, self._frontend.lanes, reads))

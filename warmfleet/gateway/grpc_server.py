@@ -9,7 +9,7 @@ from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
 from warmfleet.gateway.admin import ADMIN, AdminServicer, FleetAdmin
 from warmfleet.gateway.auth import Keyring
-from warmfleet.gateway.grpc_methods import Calls
+from warmfleet.gateway.grpc_methods import GrpcCalls
 from warmfleet.gateway.grpc_standard import standard_services
 from warmfleet.gateway.inference import INFERENCE, InferenceServicer
 from warmfleet.gateway.sockets import listen, max_connections
@@ -60,7 +60,7 @@ async def start_grpc(frontend: Frontend, admin: FleetAdmin, options: GatewayOpti
     keyring = Keyring(options)
     bound = ("grpc.max_allowed_incoming_connections", max_connections())
     server = grpc.aio.server(options=[*_OPTIONS, bound])
-    checker, calls = health.aio.HealthServicer(), Calls(frontend)
+    checker, calls = health.aio.HealthServicer(), GrpcCalls(frontend)
     services = [
         InferenceServicer(frontend, keyring).service(),
         AdminServicer(admin, keyring).service(),

@@ -6,7 +6,7 @@ from typing import Any
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from warmfleet.gateway.grpc_methods import Call, Context, Service
+from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service
 
 
 def standard_services(checker: health.aio.HealthServicer, others: list[str]) -> list[Service]:
@@ -15,14 +15,14 @@ def standard_services(checker: health.aio.HealthServicer, others: list[str]) -> 
     checks: Any = checker
     reflector: Any = reflection.aio.ReflectionServicer(names)
 
-    async def check(call: Call) -> None:
+    async def check(call: GrpcCall) -> None:
         request = await call.read(health_pb2.HealthCheckRequest)
         await call.write(await checks.Check(request, call.context))
 
-    async def watch(call: Call) -> None:
+    async def watch(call: GrpcCall) -> None:
         await checks.Watch(await call.read(health_pb2.HealthCheckRequest), call)
 
-    async def reflect(call: Call) -> None:
+    async def reflect(call: GrpcCall) -> None:
         async def requests() -> AsyncIterator[object]:
             while True:
                 yield await call.read(reflection_pb2.ServerReflectionRequest)

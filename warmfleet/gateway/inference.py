@@ -11,7 +11,7 @@ from warmfleet.frontend.reply_size import TOKEN_BYTES
 from warmfleet.frontend.request import Request
 from warmfleet.frontend.results import is_small
 from warmfleet.gateway.auth import Keyring
-from warmfleet.gateway.grpc_methods import Call, Context, Service, authorization
+from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service, authorization
 from warmfleet.gateway.wire.records import write_record
 from warmfleet.gateway.wire.requests import PromptMessage, read_request
 from warmfleet.gateway.wire.results import write_chunk, write_output
@@ -34,20 +34,20 @@ class InferenceServicer:
         }
         return Service(INFERENCE, self._tenant_of, methods)
 
-    async def generate(self, call: Call) -> None:
+    async def generate(self, call: GrpcCall) -> None:
         _, request = await self._read(call, pb.GenerateRequest)
         output = await self._frontend.generate(request, call.account)
         is_quick = call.account.reply_bytes <= SMALL_BYTES
         await self._write(call, is_quick, lambda: write_output(output, request))
 
-    async def generate_stream(self, call: Call) -> None:
+    async def generate_stream(self, call: GrpcCall) -> None:
         _, request = await self._read(call, pb.GenerateStreamRequest)
         with await self._frontend.start(request, call.account) as generation:
             async for chunk in generation:
                 shape = functools.partial(write_chunk, chunk, request)
                 await self._write(call, is_small(chunk), shape)
 
-    async def tokenize(self, call: Call) -> None:
+    async def tokenize(self, call: GrpcCall) -> None:
         message, request = await self._read(call, pb.TokenizeRequest)
         assert isinstance(message, pb.TokenizeRequest)
         tokens = await self._frontend.tokenize(request)
@@ -61,7 +61,7 @@ class InferenceServicer:
 
         await self._write(call, call.account.reply_bytes <= SMALL_BYTES, shape)
 
-    async def get_model_info(self, call: Call) -> None:
+    async def get_model_info(self, call: GrpcCall) -> None:
         await call.read(pb.GetModelInfoRequest)
         await call.write(write_record(pb.GetModelInfoResponse(), self._frontend.info))
 
@@ -69,7 +69,9 @@ class InferenceServicer:
         with self._frontend.noting_refusals():
             return self._keyring.tenant(authorization(context))
 
-    async def _read(self, call: Call, kind: type[PromptMessage]) -> tuple[PromptMessage, Request]:
+    async def _read(
+        self, call: GrpcCall, kind: type[PromptMessage]
+    ) -> tuple[PromptMessage, Request]:
         frontend, tenant = self._frontend, call.account.tenant
         with frontend.noting_refusals(None, tenant):
             frontend.check_admission()
@@ -78,6 +80,6 @@ class InferenceServicer:
         with frontend.noting_refusals(getattr(message, "request_id", None), tenant):
             return message, await frontend.lanes.run(tenant, "parse", call.is_small, read)
 
-    async def _write(self, call: Call, is_quick: bool, shape: Callable[[], Message]) -> None:
+    async def _write(self, call: GrpcCall, is_quick: bool, shape: Callable[[], Message]) -> None:
         lanes, tenant = self._frontend.lanes, call.account.tenant
         await call.write(await lanes.run(tenant, "reply", is_quick, shape))

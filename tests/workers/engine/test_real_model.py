@@ -19,7 +19,7 @@ class Narrowed:
 
     def __init__(self, runner, **limits):
         self.info = dataclasses.replace(runner.info, **limits)
-        self.run = runner.run
+        self.launch = runner.launch
         self.read_blocks, self.write_blocks = runner.read_blocks, runner.write_blocks
 
 
