@@ -142,7 +142,7 @@ class LLM:
         return replace(request, params=params, request_id=request_id, fit_max_tokens=True)
 
     def _prepare(self, requests: list[Request]) -> list[Prepared]:
-        """The tokenizer releases the GIL, so a long list is spread over the cores."""
+        """The tokenizer releases the GIL, so a long list of texts is spread over the cores."""
 
         def prepare(start: int) -> list[Prepared]:
             done: list[Prepared] = []
@@ -153,11 +153,11 @@ class LLM:
                 raise at_position(error, start + len(done), len(requests)) from None
             return done
 
-        if len(requests) <= _PREPARED_AT_ONCE:
-            return prepare(0)
+        starts = range(0, len(requests), _PREPARED_AT_ONCE)
+        if sum(isinstance(each.prompt, str | Chat) for each in requests) <= _PREPARED_AT_ONCE:
+            return list(itertools.chain.from_iterable(map(prepare, starts)))
         with ThreadPoolExecutor(min(_MAX_PREPARING_THREADS, os.cpu_count() or 1)) as threads:
-            parts = threads.map(prepare, range(0, len(requests), _PREPARED_AT_ONCE))
-            return list(itertools.chain.from_iterable(parts))
+            return list(itertools.chain.from_iterable(threads.map(prepare, starts)))
 
 
 def _refuse(keywords: Mapping[str, object]) -> None:

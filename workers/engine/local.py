@@ -22,6 +22,8 @@ from warmfleet.workers.engine.loop import EngineLoop
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.kv.transfers import LocalMover
 
+WAVE_SUBMISSIONS = 128
+
 
 class LocalBackend:
     """Serves one event loop at a time."""
@@ -61,12 +63,16 @@ class LocalBackend:
         return self._stats
 
     def submit(self, submission: Submission, sink: Sink) -> Ticket:
-        """Submissions of one turn of the event loop reach the engine together."""
+        """Submissions of one turn of the event loop reach the engine together, which can then put
+        them in prefix order. A GPU would idle meanwhile, so it gets them in waves.
+        """
         self._event_loop = asyncio.get_running_loop()
         delivery = self._deliveries[submission.key] = Delivery(submission, sink, self._cancel)
         if not self._unsent:
             self._event_loop.call_soon(self._send)
         self._unsent.append(submission)
+        if self._engine.info.finishes_late and len(self._unsent) == WAVE_SUBMISSIONS:
+            self._send()
         return delivery
 
     async def reset_cache(self) -> None:

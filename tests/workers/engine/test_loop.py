@@ -9,11 +9,12 @@ import pytest
 
 from support.engines import make_submission, tokens
 from support.fake_runner import FakeRunner, expected_tokens
+from support.served import eventually
 from warmfleet.core.errors import GenerationError, InvalidRequestError, UnavailableError
 from warmfleet.core.options import EngineOptions
 from warmfleet.messages.generation import StepOutput
 from warmfleet.workers.engine.engine import Engine
-from warmfleet.workers.engine.local import LocalBackend
+from warmfleet.workers.engine.local import WAVE_SUBMISSIONS, LocalBackend
 from warmfleet.workers.engine.loop import EngineLoop
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.kv.transfers import LocalMover
@@ -145,6 +146,16 @@ async def test_submissions_of_one_turn_share_a_step(backend, runner):
         time.sleep(0.005)
     await asyncio.gather(*(sink.done for sink in sinks))
     assert runner.step_sizes == [50, 5, 5, 5]
+    assert all(sink.tokens[0] == sink.expected() for sink in sinks)
+
+
+async def test_a_runner_that_finishes_late_starts_on_a_long_list_before_its_turn_is_over():
+    runner = FakeRunner(num_blocks=512, finishes_late=True)
+    backend = LocalBackend(Engine(runner, EngineOptions(), LocalMover(BlockStore(runner))))
+    sinks = [Collector(backend, tokens(3, seed), 1) for seed in range(WAVE_SUBMISSIONS + 1)]
+    assert eventually(lambda: runner.step_sizes)  # It blocks the event loop.
+    await asyncio.gather(*(sink.done for sink in sinks))
+    backend.close()
     assert all(sink.tokens[0] == sink.expected() for sink in sinks)
 
 
