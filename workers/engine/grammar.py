@@ -55,6 +55,7 @@ class GrammarState:
 
     def __init__(self, matcher: LLMatcher, mask: Ints, shared: _Shared) -> None:
         self.mask = mask
+        self.cost_s = 0.0
         self._matcher = matcher
         self._shared = shared
         self._owns_matcher = False
@@ -71,8 +72,8 @@ class GrammarState:
             self._matcher, self._owns_matcher = self._matcher.deep_copy(), True
         self._matcher.consume_token(token_id)
         self.mask = shared.with_ends(*_mask_of(self._matcher, shared.vocab_size))
-        spare_s = shared.mask_s - (time.thread_time() - began_s)
-        shared.saved_s = min(shared.saved_s + spare_s, _MAX_SAVED_S)
+        self.cost_s = time.thread_time() - began_s
+        shared.saved_s = min(shared.saved_s + shared.mask_s - self.cost_s, _MAX_SAVED_S)
         return self._matcher.is_stopped()
 
 

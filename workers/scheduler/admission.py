@@ -8,7 +8,7 @@ from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.messages.generation import Priority
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.kernels import NO_SLOT
-from warmfleet.workers.scheduler.requests import Limits, Reuse, Sequence, State
+from warmfleet.workers.scheduler.requests import Limits, LiveRequest, Reuse, Sequence, State
 from warmfleet.workers.scheduler.slots import Slots
 from warmfleet.workers.scheduler.transfers import Fetch, TransferPlanner
 from warmfleet.workers.scheduler.waiting import WaitingQueue
@@ -27,6 +27,7 @@ class Admission:
         self.waiting = WaitingQueue(limits.block_size)
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.num_preemptions = 0
+        self.resting: dict[LiveRequest, float] = {}  # each gives way to others until then
 
     def running_slots(self) -> Ints:
         return np.fromiter(self.running, np.int32, len(self.running))
@@ -75,6 +76,13 @@ class Admission:
             slots = self.ready_slots()
             if only is not None:
                 slots = slots[slots == only.slot]
+            elif self.resting:
+                others = slots[
+                    np.array(
+                        [self.running[slot].request not in self.resting for slot in slots], bool
+                    )
+                ]
+                slots = others if len(others) else slots
             count = kernels.count_missing_blocks(self.slots.rows, slots, self._limits.block_size)
             if count <= self._pool.num_available:
                 return slots, self._pool.allocate(count) if count else NO_BLOCKS

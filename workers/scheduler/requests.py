@@ -59,6 +59,8 @@ class Reuse:
 class TokenConstraint(Protocol):
     """One choice's place in its grammar."""
 
+    cost_s: float  # of the last `advance`
+
     @property
     def mask(self) -> Ints:
         """The tokens allowed next, as a row of `TokenMasks.bits`."""

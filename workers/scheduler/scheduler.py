@@ -1,7 +1,7 @@
 """Plans a step, then takes in its result or undoes it."""
 
 import functools
-from collections import deque
+from collections import defaultdict, deque
 
 import numpy as np
 
@@ -23,7 +23,13 @@ from warmfleet.workers.runner.plan import LogitRules, StepResult
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.admission import NO_BLOCKS, Admission
 from warmfleet.workers.scheduler.ledger import Ledger
-from warmfleet.workers.scheduler.requests import Limits, Sequence, State, check_submission
+from warmfleet.workers.scheduler.requests import (
+    Limits,
+    LiveRequest,
+    Sequence,
+    State,
+    check_submission,
+)
 from warmfleet.workers.scheduler.step import (
     Step,
     begin_step,
@@ -33,6 +39,8 @@ from warmfleet.workers.scheduler.step import (
 )
 
 MAX_LONE_FAILURES = 2
+# A request whose masks take longer than this in one step then gives way to others for as long.
+COSTLY_MASKS_S = 0.02
 
 
 class Scheduler:
@@ -52,12 +60,15 @@ class Scheduler:
         self._slots = self.admission.slots
         # Sequences of a failed step run alone until they are past where it would have left them.
         self._suspects: dict[Sequence, int] = {}
+        self._mask_costs_s: defaultdict[LiveRequest, float] = defaultdict(float)  # of the last step
 
     def plan(self, now_s: float) -> Step | None:
         """None if nothing can run until a submission comes, a copy ends or a step is taken in."""
         admission, limits, slots = self.admission, self.limits, self._slots
         assert len(self.in_flight) <= 1
         is_idle = not self.in_flight
+        if self._mask_costs_s or admission.resting:
+            self._update_rests(now_s)
         if (self._suspects and not is_idle) or not admission.make_way_for_online(is_idle):
             return None
         num_preemptions = admission.num_preemptions
@@ -171,6 +182,14 @@ class Scheduler:
             sequence.request.reuse = None
         self.admission.send_back(sequence)
 
+    def _update_rests(self, now_s: float) -> None:
+        resting = {each: end_s for each, end_s in self.admission.resting.items() if end_s > now_s}
+        while self._mask_costs_s:
+            request, cost_s = self._mask_costs_s.popitem()
+            if cost_s > COSTLY_MASKS_S:
+                resting[request] = now_s + cost_s
+        self.admission.resting = resting
+
     def _next_suspect(self) -> Sequence | None:
         for sequence, end in list(self._suspects.items()):
             if sequence.state is State.RUNNING:
@@ -236,6 +255,8 @@ class Scheduler:
                     Failure(sequence.request.submission.key, error.problem, error.field)
                 )
                 continue
+            if sequence.constraint:
+                self._mask_costs_s[sequence.request] += sequence.constraint.cost_s
             if is_complete or token_id in sequence.request.stop_token_ids:
                 ends[sequence] = EndReason.STOP
             elif position + 1 == sequence.max_len:

@@ -12,7 +12,7 @@ from support.engines import Driver, tokens
 from support.fake_runner import FakeRunner
 from warmfleet.messages.generation import Choice, EndReason
 from warmfleet.workers.engine import grammar as grammar_module
-from warmfleet.workers.engine.grammar import Grammars
+from warmfleet.workers.engine.grammar import Grammars, GrammarState
 
 VOCAB_SIZE, EOS = 49152 + 64, 2  # models often pad the tokenizer's vocabulary
 DIGITS = LLMatcher.grammar_from_regex(r"[0-9]{3}-[a-f]{8}")
@@ -62,6 +62,24 @@ def test_each_choice_follows_the_grammar_and_stops_at_its_end(driver, decode):
     texts = {decode(each) for each in codes.tokens.values()}
     assert len(texts) == 3 and all(re.fullmatch(r"\d{3}-[a-f]{8}", text) for text in texts)
     assert {*codes.ends.values(), objects.ends[0]} == {EndReason.STOP}
+
+
+def test_a_request_with_costly_masks_gives_way_for_as_long_as_they_took(driver, monkeypatch):
+    advance = GrammarState.advance
+
+    def slowly(state, token_id):
+        is_complete = advance(state, token_id)
+        state.cost_s = 0.25
+        return is_complete
+
+    monkeypatch.setattr(GrammarState, "advance", slowly)
+    costly, plain = constrained(driver, DIGITS, n=2), driver.submit(tokens(5), 12)
+    while plain.open:
+        driver.now_s += 0.1
+        driver.step()
+    assert 2 <= len(costly.tokens[0]) <= 4
+    driver.run()  # Alone, it does not wait for the clock.
+    assert set(costly.ends.values()) == {EndReason.STOP}
 
 
 def test_a_resumed_choice_takes_up_its_place_in_the_grammar(driver):
