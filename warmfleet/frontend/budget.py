@@ -36,13 +36,14 @@ class Account:
 
     def hold(self, num_bytes: int) -> None:
         """A negative number gives back. A small call is free, so large ones cannot shut it out."""
-        charged = max(self._num_bytes + num_bytes - limits.SMALL_BYTES, 0)
-        total = self._held.num_bytes + charged - self._num_charged
-        if total > limits.MAX_TENANT_BYTES:
-            limit = limits.MAX_TENANT_BYTES
-            raise OverloadedError(f"This tenant's calls would hold more than {limit} bytes.")
-        self._held.num_bytes, self._num_charged = total, charged
-        self._num_bytes += num_bytes
+        held = self._num_bytes + num_bytes
+        if held > limits.SMALL_BYTES or self._num_charged:  # This runs for every token.
+            charged = max(held - limits.SMALL_BYTES, 0)
+            total = self._held.num_bytes + charged - self._num_charged
+            if total > (limit := limits.MAX_TENANT_BYTES):
+                raise OverloadedError(f"This tenant's calls would hold more than {limit} bytes.")
+            self._held.num_bytes, self._num_charged = total, charged
+        self._num_bytes = held
 
     def hold_reply(self, field: str, num_bytes: int) -> None:
         if self.reply_bytes + num_bytes > limits.MAX_REPLY_BYTES:

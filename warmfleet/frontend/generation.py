@@ -203,13 +203,14 @@ class Generation:
     def on_token(self, choice: int, token_id: int, logprobs: Logprobs | None) -> None:
         now_s = time.monotonic()
         answer = self._answers[choice]
-        size = reply_size.TEXT_BYTES * len(self._tokenizer.token_bytes(token_id))
-        if logprobs is not None:
-            size += reply_size.position_size(self._tokenizer, logprobs)
-        # The token itself is kept to the end, even once it is sent, in case the request must move.
-        if not self._hold("max_tokens", reply_size.TOKEN_BYTES + size):
-            return
-        answer.unread_bytes += size
+        if self._account is not None:
+            size = reply_size.TEXT_BYTES * len(self._tokenizer.token_bytes(token_id))
+            if logprobs is not None:
+                size += reply_size.position_size(self._tokenizer, logprobs)
+            # The token itself is kept even once it is sent, in case the request must move.
+            if not self._hold("max_tokens", reply_size.TOKEN_BYTES + size):
+                return
+            answer.unread_bytes += size
         if not self._num_tokens:
             self._on_dequeued()
             for observer in self._observers:
