@@ -63,7 +63,11 @@ def chat_logprobs(
         best = _best_first(position)[:num_alternatives]
         return entry(position[token]) | {"top_logprobs": list(map(entry, best))}
 
-    return {"content": [partial(shape, *pair) for pair in zip(token_ids, positions, strict=True)]}
+    def content() -> list[object]:
+        """Made for one choice at a time, or the garbage collector would go through them all."""
+        return [partial(shape, *pair) for pair in zip(token_ids, positions, strict=True)]
+
+    return {"content": content}
 
 
 def vllm_prompt_logprobs(positions: Sequence[TokenLogprobs | None]) -> list[object]:
