@@ -26,7 +26,8 @@ def measure_card():
 
     is_gpu = torch.cuda.is_available()
     side, device = (8192, "cuda") if is_gpu else (256, "cpu")
-    matrix = torch.randn(side, side, dtype=torch.bfloat16, device=device)
+    dtype = torch.bfloat16 if is_gpu else torch.float32  # Many CPUs only emulate bfloat16.
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
     source = matrix.repeat(16, 1)
 
     def seconds(work):

@@ -152,6 +152,7 @@ def test_the_default_dtype_follows_the_gpu(model, pretend, monkeypatch, capabili
     assert start(model, dtype="auto").runner.info.spec.kv_dtype == dtype
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs FP8 row scales on the CPU")
 def test_fp8_stays_in_8_bits_only_where_the_gpu_multiplies_it(
     pretend, monkeypatch, tmp_path, caplog
 ):
