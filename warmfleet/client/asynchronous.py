@@ -76,7 +76,8 @@ class AsyncClient(BaseClient):
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        chat = Chat((), tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        settings = (tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        chat = Chat((), *settings, tool_choice=None)
         return await self._run_all(chat_requests(messages, sampling_params, chat), use_tqdm)
 
     async def stream(

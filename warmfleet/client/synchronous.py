@@ -78,7 +78,8 @@ class Client(BaseClient):
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """One result for each conversation, in order."""
-        chat = Chat((), tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        settings = (tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        chat = Chat((), *settings, tool_choice=None)
         return self._run(chat_requests(messages, sampling_params, chat), use_tqdm)
 
     def stream(

@@ -2,6 +2,7 @@
 
 from array import array
 
+from warmfleet.frontend.deltas import ParsedText, joined
 from warmfleet.frontend.request import Prepared
 from warmfleet.frontend.results import Chunk, FinishReason
 from warmfleet.frontend.text import Detokenizer, StopScanner
@@ -16,6 +17,7 @@ class Answer:
         "_num_taken",
         "_options",
         "_parts",
+        "_reader",
         "_scanner",
         "_stop_ids",
         "finish_reason",
@@ -43,6 +45,7 @@ class Answer:
         self._num_taken = 0
         self._parts = [options.echo]
         self._stop_ids = stop_ids
+        self._reader = prepared.new_reader() if prepared.new_reader else None
         self._min_tokens = prepared.sampling.min_tokens
         self._detokenizer = (
             Detokenizer(tokenizer, options.skip_special_tokens) if options.detokenize else None
@@ -80,6 +83,12 @@ class Answer:
         chunk = Chunk(self.index, "".join(self._parts), self.token_ids[self._num_taken :].tolist())
         if self.finish_reason is not None:
             chunk.finish_reason, chunk.stop_reason = self.finish_reason, self.stop_reason
+        if (reader := self._reader) is not None:
+            reader.feed(chunk.text)
+            if self.finish_reason is not None:
+                reader.finish()
+            chunk.parsed = ParsedText(joined(reader.parts), 0, reader.num_calls)
+            reader.parts = []
         logprobs = self.logprobs
         self._parts, self.logprobs, self._num_taken = [], [], len(self.token_ids)
         self.is_listed = False

@@ -57,8 +57,10 @@ class ChatTemplate:
         if chat_size(chat, max_chars) > max_chars:
             raise _too_long(max_chars)
         chat = normalize(chat)
+        effort = chat.reasoning_effort
         variables = {
             **self.special_tokens,
+            **({"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}),
             **(chat.template_kwargs or {}),
             "messages": chat.messages,
             "tools": chat.tools,

@@ -65,6 +65,12 @@ def items(field: str, value: object, max_items: int = MAX_INT) -> Sequence[Any]:
     return value
 
 
+def mapping(field: str, value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidRequestError(field, "must be a JSON object.")
+    return value
+
+
 def token_ids(field: str, value: object, vocab_size: int, max_items: int = MAX_INT) -> Tokens:
     ids = items(field, value, max_items)
     with contextlib.suppress(struct.error):  # It converts several times as fast as NumPy.

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from warmfleet.core.errors import InvalidRequestError
@@ -10,6 +11,7 @@ from warmfleet.frontend.json_reader import JsonReader
 from warmfleet.frontend.limits import MAX_CHAT_ITEMS
 from warmfleet.frontend.request import Chat
 
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
@@ -30,13 +32,15 @@ def normalize(chat: Chat) -> Chat:
     is_open = checks.flag("continue_final_message", chat.continue_final_message)
     wants_prompt = checks.flag("add_generation_prompt", chat.add_generation_prompt)
     reader = JsonReader()
-    return Chat(
+    if chat.reasoning_effort is not None and chat.reasoning_effort not in _EFFORTS:
+        raise InvalidRequestError("reasoning_effort", f"must be one of {', '.join(_EFFORTS)}.")
+    return replace(
+        chat,
         messages=[_message(message, reader) for message in messages],
         tools=_tools(chat.tools),
         add_generation_prompt=wants_prompt and not is_open,
         continue_final_message=is_open,
         template_kwargs=_template_kwargs(chat.template_kwargs),
-        template=chat.template,
     )
 
 

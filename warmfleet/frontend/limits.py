@@ -6,6 +6,7 @@ MAX_TEXT_BYTES = 2 * 2**20  # and this, as tokenising takes 70 bytes of memory f
 MAX_BYTES_PER_TOKEN = 8  # unless this times the context's length is more
 MAX_TEXT_TOKENS = 2**18  # or the context's length, if that is more
 MAX_CHAT_ITEMS = 16384  # messages, and tools
+MAX_TOOLS = 512  # with a `tool_choice`, which HTTP always has
 MAX_CHOICES = 128  # `n`
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024

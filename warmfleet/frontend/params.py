@@ -66,6 +66,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
     cache_salt: str | None = None  # only requests with the same salt share cached blocks
+    thinking_token_budget: int | None = None  # of a chat's reasoning
 
     @property
     def guided_decoding(self) -> StructuredOutputsParams | None:

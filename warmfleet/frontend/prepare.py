@@ -1,5 +1,6 @@
 """Checks a request against a model and tokenises it. Needs neither weights nor a backend."""
 
+import functools
 import re
 import secrets
 import threading
@@ -13,11 +14,14 @@ from warmfleet.core.errors import InvalidRequestError, past_context
 from warmfleet.core.options import PromptOptions
 from warmfleet.frontend import checks, limits
 from warmfleet.frontend.chat import read_chat_template
+from warmfleet.frontend.constraints import validate_constraint
 from warmfleet.frontend.conversation import chat_size
 from warmfleet.frontend.grammar import compile_grammar
 from warmfleet.frontend.params import SamplingParams
+from warmfleet.frontend.reader import AnswerReader
 from warmfleet.frontend.request import Chat, Prepared, Request, TextOptions
 from warmfleet.frontend.tokenizer import Tokenizer
+from warmfleet.frontend.tools import tool_use, with_tools
 from warmfleet.frontend.validation import validate
 from warmfleet.messages.generation import Sampling
 
@@ -50,6 +54,7 @@ class Preparer:
         turn_end = self.tokenizer.token_id(self.template.special_tokens.get("eos_token", ""))
         extra = [turn_end] if turn_end is not None and turn_end < self.vocab_size else []
         self.eos_token_ids = tuple(dict.fromkeys([*checkpoint.eos_token_ids, *extra]))
+        self.always_splits_reasoning = False
         self._defaults = checkpoint.generation_defaults
         self._max_chars = self.max_model_len * limits.MAX_CHARS_PER_TOKEN
 
@@ -57,6 +62,8 @@ class Preparer:
         """Whether `prepare` would return or refuse within about a millisecond."""
         prompt, params = request.prompt, request.params
         if getattr(params, "structured_outputs", None) is not None:
+            return False
+        if isinstance(prompt, Chat) and prompt.tool_choice not in (None, "none", "auto"):
             return False
         biases = getattr(params, "logit_bias", None)
         if isinstance(biases, Sized) and len(biases) > _QUICK_LOGIT_BIASES:
@@ -80,8 +87,12 @@ class Preparer:
             problem = f"must be 1 to {limits.MAX_REQUEST_ID_CHARS} visible ASCII characters."
             raise InvalidRequestError("request_id", problem)
         params = validate(requests[0].params, self.vocab_size)
-        constraint = params.structured_outputs
+        constraint, prompt = params.structured_outputs, requests[0].prompt
+        tools = tool_use(prompt) if isinstance(prompt, Chat) else None
+        if tools and (constraint := with_tools(constraint, tools)):
+            constraint = validate_constraint(constraint)
         grammar = None if constraint is None else compile_grammar(constraint, left)
+        new_reader = functools.partial(AnswerReader, tools) if tools else None
         shared = self._sampling(params, grammar)
         options = TextOptions(
             stop=tuple(params.stop or ()),
@@ -98,7 +109,7 @@ class Preparer:
             if params.echo and params.detokenize:
                 options = replace(options, echo=text or self.tokenizer.decode(tokens))
             salt = params.cache_salt or ""
-            yield Prepared(request, tokens, text, sampling, params.n, salt, options)
+            yield Prepared(request, tokens, text, sampling, params.n, salt, options, new_reader)
 
     def tokenize(self, request: Request) -> tuple[Tokens, str | None]:
         """The prompt's tokens, and its text unless it came as tokens. Text may pass the context."""

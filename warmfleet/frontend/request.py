@@ -1,13 +1,16 @@
 """A request as any interface hands it over, and the same request once it is checked."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from warmfleet.core.arrays import Tokens
 from warmfleet.frontend.params import SamplingParams
 from warmfleet.messages.generation import Priority, Sampling
+
+if TYPE_CHECKING:
+    from warmfleet.frontend.reader import AnswerReader
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +23,14 @@ class Chat:
     continue_final_message: bool = False  # leaves the last message open; no generation prompt
     template_kwargs: Mapping[str, Any] | None = None
     template: str | None = None  # Jinja source. Never take it from the network.
+    # As OpenAI's. With None, tools may have any shape; calls are read, and nothing is enforced.
+    tool_choice: str | Mapping[str, Any] | None = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    # True: reasoning is given apart, and a constraint binds after it. False: it is part of the
+    # text. None: it is given apart, but a constraint binds at once, so that the whole text fits.
+    # An effort, a thinking budget or `Preparer.always_splits_reasoning` makes it True.
+    split_reasoning: bool | None = None
 
 
 Prompt: TypeAlias = str | Sequence[int] | Tokens | Chat
@@ -72,3 +83,4 @@ class Prepared:
     n: int
     salt: str
     text: TextOptions
+    new_reader: "Callable[[], AnswerReader] | None" = None  # unless an answer is plain text

@@ -1,8 +1,20 @@
 """What a request gives back: whole, under vLLM's names, or in chunks."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from typing import Literal, Self, TypeAlias
 
+from warmfleet.frontend.deltas import (
+    Delta,
+    EndDelta,
+    ParsedText,
+    Part,
+    ReasoningDelta,
+    TextDelta,
+    ToolArgumentsDelta,
+    ToolNameDelta,
+)
+from warmfleet.frontend.deltas import Usage as Usage
 from warmfleet.messages.cache_report import CacheReport
 
 FinishReason: TypeAlias = Literal["stop", "length"]
@@ -20,19 +32,52 @@ class Logprob:
 TokenLogprobs: TypeAlias = dict[int, Logprob]
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
-    prompt_tokens: int  # once, whatever `n`
-    completion_tokens: int  # of all choices
-    cached_tokens: int
+@dataclass(slots=True)
+class ToolCall:
+    name: str  # empty in a chunk that only goes on with a call
+    arguments: str  # a JSON object; in a chunk, the next piece of it
+    index: int = 0  # among the choice's calls
+
+
+class _Said:
+    """The whole `text` of a chat's answer, taken apart."""
+
+    __slots__ = ()
+    text: str
+    parsed: ParsedText | None
 
     @property
-    def total_tokens(self) -> int:
-        return self.prompt_tokens + self.completion_tokens
+    def content(self) -> str:
+        """The text without reasoning and tool calls."""
+        return "".join(part.text for part in self._parts() if isinstance(part, TextDelta))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self._parts() if isinstance(part, ReasoningDelta))
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """Of the whole choice so far, with the tokens that open and close the reasoning."""
+        return self.parsed.reasoning_tokens if self.parsed else 0
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        calls: dict[int, ToolCall] = {}
+        for part in self._parts():
+            if isinstance(part, ToolNameDelta):
+                calls[part.index] = ToolCall(part.name, "", part.index)
+            elif isinstance(part, ToolArgumentsDelta):
+                calls.setdefault(part.index, ToolCall("", "", part.index)).arguments += part.text
+        return list(calls.values())
+
+    def _parts(self) -> list[Part]:
+        if self.parsed is not None:
+            return self.parsed.parts
+        return [TextDelta(self.text)] if self.text else []
 
 
 @dataclass(slots=True)
-class Chunk:
+class Chunk(_Said):
     """What one choice has gained since its last chunk. `text` may lag behind `token_ids`."""
 
     index: int
@@ -44,6 +89,20 @@ class Chunk:
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # on the stream's first chunk
     usage: Usage | None = None  # these two on the stream's last chunk
     cache_report: CacheReport | None = None
+    parsed: ParsedText | None = field(default=None, repr=False)  # None for plain text
+
+    def deltas(self) -> Sequence[Delta]:
+        if self.finish_reason is None:
+            return self._parts()
+        has_called = self.finish_reason == "stop" and self.parsed and self.parsed.num_tool_calls
+        end = EndDelta(
+            "tool_calls" if has_called else self.finish_reason,
+            self.stop_reason,
+            self.reasoning_tokens,
+            self.usage,
+            self.cache_report,
+        )
+        return [*self._parts(), end]
 
 
 def is_small(chunk: Chunk) -> bool:
@@ -53,18 +112,19 @@ def is_small(chunk: Chunk) -> bool:
 
 
 @dataclass(slots=True)
-class CompletionOutput:
+class CompletionOutput(_Said):
     index: int
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    parsed: ParsedText | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, whole: Chunk) -> Self:
         reasons = (whole.finish_reason, whole.stop_reason)
-        return cls(whole.index, whole.text, whole.token_ids, whole.logprobs, *reasons)
+        return cls(whole.index, whole.text, whole.token_ids, whole.logprobs, *reasons, whole.parsed)
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -94,7 +154,22 @@ class RequestOutput:
     @property
     def usage(self) -> Usage:
         generated = sum(len(output.token_ids) for output in self.outputs)
-        return Usage(len(self.prompt_token_ids), generated, self.num_cached_tokens)
+        reasoned = sum(output.reasoning_tokens for output in self.outputs)
+        return Usage(len(self.prompt_token_ids), generated, self.num_cached_tokens, reasoned)
+
+    def chunks(self) -> list[Chunk]:
+        """The stream that a reader who waited for the end would get: one chunk for each choice."""
+        chunks = [
+            Chunk(**{item.name: getattr(output, item.name) for item in fields(output)})
+            for output in self.outputs
+        ]
+        chunks[0].prompt_logprobs = self.prompt_logprobs
+        chunks[-1].usage, chunks[-1].cache_report = self.usage, self.cache_report
+        return chunks
+
+    def deltas(self) -> list[Delta]:
+        """Of each choice in turn."""
+        return [delta for chunk in self.chunks() for delta in chunk.deltas()]
 
 
 @dataclass(frozen=True, slots=True)

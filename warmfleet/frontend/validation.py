@@ -54,6 +54,7 @@ def validate(params: SamplingParams, vocab_size: int = checks.MAX_INT) -> Sampli
         skip_special_tokens=flag("skip_special_tokens"),
         structured_outputs=None if constraint is None else validate_constraint(constraint),
         cache_salt=None if salt is None else checks.text("cache_salt", salt, limits.MAX_SALT_CHARS),
+        thinking_token_budget=integer("thinking_token_budget", 0),
     )
     if valid.stop and not valid.detokenize:
         raise InvalidRequestError("stop", "needs text, but detokenize is false.")

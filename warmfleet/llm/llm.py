@@ -104,7 +104,7 @@ class LLM:
         """One result for each conversation, in order. `chat_template` is Jinja source."""
         _refuse(unimplemented)
         settings = (tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
-        chat = Chat((), *settings, chat_template)
+        chat = Chat((), *settings, chat_template, tool_choice=None)
         return self._run(chat_requests(messages, sampling_params, chat), use_tqdm)
 
     def reset_prefix_cache(self) -> bool:

@@ -10,7 +10,7 @@ from warmfleet.frontend.params import SamplingParams, check_unimplemented
 from warmfleet.frontend.request import Chat, Prompt, Request
 from warmfleet.messages.generation import Priority
 from warmfleet.openai_api.codec import Json, expect
-from warmfleet.openai_api.constraints import ToolUse, take_constraint, take_tool_use, with_tools
+from warmfleet.openai_api.constraints import take_constraint
 from warmfleet.openai_api.errors import UnknownModelError
 
 Endpoint: TypeAlias = Literal["/v1/completions", "/v1/chat/completions"]
@@ -19,7 +19,6 @@ CHAT: Endpoint = "/v1/chat/completions"
 
 MAX_ANSWERS = 2048  # prompts times `n`, in one body
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SAMPLING = frozenset(item.name for item in fields(SamplingParams))
 
 # These say how to bill, store, schedule or route a request. None changes its answer.
@@ -71,7 +70,6 @@ class Call:
     include_usage: bool = False
     continuous_usage: bool = False
     return_token_ids: bool = False
-    tools: ToolUse | None = None
     body_names: dict[str, str] = field(default_factory=dict)  # by the shared model's name
 
     @property
@@ -109,8 +107,6 @@ def parse_call(
     constraint = take_constraint(rest)
     prompts: list[Prompt]
     if endpoint == CHAT:
-        call.tools = take_tool_use(rest)
-        constraint = with_tools(constraint, call.tools) if call.tools else constraint
         prompts = [_take_chat(rest)]
         _rename_chat_sampling(call, rest)
     else:
@@ -169,16 +165,16 @@ def _take_chat(body: Json) -> Chat:
         raise InvalidRequestError("messages", f"is missing{hint}")
     continues = _take_flag(body, "continue_final_message")
     variables = expect("chat_template_kwargs", body.pop("chat_template_kwargs", {}), dict)
-    if (effort := body.pop("reasoning_effort", None)) is not None:
-        if effort not in _EFFORTS:
-            raise InvalidRequestError("reasoning_effort", f"must be one of {', '.join(_EFFORTS)}.")
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
     return Chat(
         messages=expect("messages", body.pop("messages"), list),
         tools=body.pop("tools", None) or None,
         add_generation_prompt=_take_flag(body, "add_generation_prompt", not continues),
         continue_final_message=continues,
         template_kwargs=variables,
+        tool_choice=body.pop("tool_choice", "auto"),
+        parallel_tool_calls=_take_flag(body, "parallel_tool_calls", True),
+        reasoning_effort=body.pop("reasoning_effort", None),
+        split_reasoning=False,
     )
 
 

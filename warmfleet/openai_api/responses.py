@@ -6,6 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass
 
 from warmfleet.core.arrays import Tokens
+from warmfleet.frontend.deltas import (
+    EndDelta,
+    ReasoningDelta,
+    TextDelta,
+    ToolArgumentsDelta,
+    ToolNameDelta,
+)
 from warmfleet.frontend.results import Chunk, RequestOutput, TokenLogprobs, is_small
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.openai_api.calls import CHAT, Call
@@ -18,7 +25,6 @@ from warmfleet.openai_api.logprobs import (
     spell,
     vllm_prompt_logprobs,
 )
-from warmfleet.openai_api.tool_calls import ToolCall, ToolCallReader
 
 
 @dataclass(slots=True)
@@ -31,7 +37,6 @@ class _Prompt:
 class _Choice:
     """What a choice's next chunk depends on."""
 
-    reader: ToolCallReader | None
     is_new: bool = True
     text_offset: int = 0
 
@@ -49,7 +54,7 @@ class Reply:
         self._choices: dict[int, _Choice] = {}
         self._reports: list[CacheReport] = []
         self._num_prompt_tokens = sum(map(len, prompts))
-        self._num_generated = 0
+        self._num_generated = self._num_reasoned = 0
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
         self._head = {
             "id": ("chatcmpl-" if self._is_chat else "cmpl-") + call.id,
@@ -63,15 +68,7 @@ class Reply:
         for number, result in enumerate(results):
             self._prompts[number].logprobs = result.prompt_logprobs
             self._reports.append(result.cache_report)
-            for out in result.outputs:
-                chunk = Chunk(
-                    out.index,
-                    out.text,
-                    out.token_ids,
-                    out.logprobs,
-                    out.finish_reason,
-                    out.stop_reason,
-                )
+            for chunk in result.chunks():
                 self._add_choice(body, number, chunk)
         return body | self._totals()
 
@@ -102,9 +99,7 @@ class Reply:
         call, prompt = self._call, self._prompts[number]
         index = number * call.params.n + chunk.index
         if (state := self._choices.get(index)) is None:
-            tools = call.tools
-            state = _Choice(ToolCallReader(tools.schemas, tools.barred) if tools else None)
-            self._choices[index] = state
+            state = self._choices[index] = _Choice()
         self._num_generated += len(chunk.token_ids)
         choice: Json = {"index": index, "logprobs": None, "finish_reason": chunk.finish_reason}
         if self._is_chat:
@@ -147,29 +142,35 @@ class Reply:
     def _fill_chat(self, choice: Json, state: _Choice, chunk: Chunk) -> None:
         call = self._call
         message: Json = {"role": "assistant"} if state.is_new else {}
-        message["content"] = state.reader.feed(chunk.text) if state.reader else chunk.text
-        if call.tools and state.reader and chunk.finish_reason:
-            rest, calls = state.reader.finish()
-            message["content"] += rest
-            if calls:
-                message["content"] = message["content"] or None
-                message["tool_calls"] = self._tool_calls(
-                    calls if call.tools.parallel else calls[:1]
-                )
-                if chunk.finish_reason == "stop":
-                    choice["finish_reason"] = "tool_calls"
+        content, reasoning = "", ""
+        calls: list[Json] = []
+        for delta in chunk.deltas():
+            match delta:
+                case TextDelta():
+                    content += delta.text
+                case ReasoningDelta():
+                    reasoning += delta.text
+                case ToolNameDelta(index, name):
+                    function = {"name": name, "arguments": ""}
+                    entry = {"id": new_call_id(), "type": "function", "function": function}
+                    calls.append({"index": index, **entry} if call.stream else entry)
+                case ToolArgumentsDelta(index, text) if calls:
+                    calls[-1]["function"]["arguments"] += text
+                case ToolArgumentsDelta(index, text):
+                    calls.append({"index": index, "function": {"arguments": text}})
+                case EndDelta():
+                    choice["finish_reason"] = delta.reason
+                    self._num_reasoned += delta.reasoning_tokens
+        message["content"] = content or (None if calls or reasoning else "")
+        if reasoning:
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
         choice["delta" if call.stream else "message"] = message
         if call.params.logprobs is not None:
             choice["logprobs"] = chat_logprobs(
                 chunk.token_ids, chunk.logprobs or [], call.params.logprobs
             )
-
-    def _tool_calls(self, calls: list[ToolCall]) -> list[Json]:
-        return [
-            {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": asdict(call)}
-            | ({"index": index} if self._call.stream else {})
-            for index, call in enumerate(calls)
-        ]
 
     def _usage(self) -> Json:
         return {
@@ -181,7 +182,13 @@ class Reply:
     def _totals(self) -> Json:
         report = CacheReport(*map(sum, zip(*map(astuple, self._reports), strict=True)))
         details = {"prompt_tokens_details": {"cached_tokens": report.num_cached_tokens}}
+        if self._num_reasoned:
+            details["completion_tokens_details"] = {"reasoning_tokens": self._num_reasoned}
         return {"usage": self._usage() | details, "cache_report": asdict(report)}
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 def model_card(name: str, max_model_len: int, created: int) -> Json:

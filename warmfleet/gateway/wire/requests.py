@@ -1,5 +1,6 @@
 """Requests to and from protobuf."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ from warmfleet.frontend.request import Chat, Prompt, Request, new_request_id
 from warmfleet.frontend.validation import validate
 from warmfleet.messages.generation import Priority
 from warmfleet.proto import warmfleet_pb2 as pb
+from warmfleet.rpc.packing import optional
 
 GenerateMessage: TypeAlias = pb.GenerateRequest | pb.GenerateStreamRequest
 PromptMessage: TypeAlias = GenerateMessage | pb.TokenizeRequest
@@ -67,6 +69,7 @@ def _read_chat(chat: pb.Chat) -> Chat:
 
     messages = checks.items("messages", chat.messages, limits.MAX_CHAT_ITEMS)
     tools = checks.items("tools_json", chat.tools_json, limits.MAX_CHAT_ITEMS)
+    choice = optional(chat, "tool_choice")
     return Chat(
         messages=[
             {**read_object("extra_json", m.extra_json), "role": m.role, "content": m.content}
@@ -77,6 +80,10 @@ def _read_chat(chat: pb.Chat) -> Chat:
         or not chat.HasField("add_generation_prompt"),
         continue_final_message=chat.continue_final_message,
         template_kwargs=read_object("template_kwargs_json", chat.template_kwargs_json),
+        tool_choice=read_object("tool_choice", choice) if choice and "{" in choice else choice,
+        parallel_tool_calls=optional(chat, "parallel_tool_calls") is not False,
+        reasoning_effort=optional(chat, "reasoning_effort"),
+        split_reasoning=optional(chat, "split_reasoning"),
     )
 
 
@@ -126,13 +133,20 @@ def _write_chat(chat: Chat) -> pb.Chat:
         messages.append(
             pb.ChatMessage(role=message["role"], content=message["content"], extra_json=extra_json)
         )
-    kwargs = chat.template_kwargs
+    kwargs, choice = chat.template_kwargs, chat.tool_choice
+    if choice is not None:
+        write = checks.dump_json if isinstance(choice, Mapping) else checks.text
+        choice = write("tool_choice", choice)
     return pb.Chat(
         messages=messages,
         tools_json=[checks.dump_json("tools", tool) for tool in chat.tools or ()],
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
         template_kwargs_json=checks.dump_json("chat_template_kwargs", kwargs) if kwargs else "",
+        tool_choice=choice,
+        parallel_tool_calls=checks.flag("parallel_tool_calls", chat.parallel_tool_calls),
+        reasoning_effort=chat.reasoning_effort,
+        split_reasoning=chat.split_reasoning,
     )
 
 

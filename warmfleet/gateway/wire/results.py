@@ -2,6 +2,14 @@
 
 from collections.abc import Iterable
 
+from warmfleet.frontend.deltas import (
+    ParsedText,
+    Part,
+    ReasoningDelta,
+    TextDelta,
+    ToolArgumentsDelta,
+    ToolNameDelta,
+)
 from warmfleet.frontend.request import Chat, Request
 from warmfleet.frontend.results import (
     Chunk,
@@ -77,6 +85,10 @@ def _write_choice(message: pb.Choice, choice: Chunk | CompletionOutput) -> None:
     message.token_ids.extend(choice.token_ids)
     if choice.logprobs:
         message.logprobs.extend(map(_write_position, choice.logprobs))
+    if (parsed := choice.parsed) is not None:
+        message.parsed.reasoning_tokens = parsed.reasoning_tokens
+        message.parsed.num_tool_calls = parsed.num_tool_calls
+        message.parsed.parts.extend(map(_write_part, parsed.parts))
     if choice.finish_reason is not None:
         message.finish_reason = _REASON_VALUES[choice.finish_reason]
         if isinstance(choice.stop_reason, str):
@@ -92,7 +104,35 @@ def _read_choice(message: pb.Choice, request: Request) -> Chunk:
     chunk.finish_reason = _REASONS.get(message.finish_reason)
     if which := message.WhichOneof("stop_reason"):
         chunk.stop_reason = getattr(message, which)
+    if message.HasField("parsed"):
+        parts = list(map(_read_part, message.parsed.parts))
+        chunk.parsed = ParsedText(
+            parts, message.parsed.reasoning_tokens, message.parsed.num_tool_calls
+        )
     return chunk
+
+
+def _write_part(part: Part) -> pb.AnswerPart:
+    match part:
+        case TextDelta(text):
+            return pb.AnswerPart(text=text)
+        case ReasoningDelta(text):
+            return pb.AnswerPart(reasoning=text)
+        case ToolNameDelta(index, name):
+            return pb.AnswerPart(tool_name=name, tool_index=index)
+        case ToolArgumentsDelta(index, text):
+            return pb.AnswerPart(tool_arguments=text, tool_index=index)
+
+
+def _read_part(message: pb.AnswerPart) -> Part:
+    match message.WhichOneof("kind"):
+        case "reasoning":
+            return ReasoningDelta(message.reasoning)
+        case "tool_name":
+            return ToolNameDelta(message.tool_index, message.tool_name)
+        case "tool_arguments":
+            return ToolArgumentsDelta(message.tool_index, message.tool_arguments)
+    return TextDelta(message.text)
 
 
 def _write_position(position: TokenLogprobs | None) -> pb.TokenLogprobs:

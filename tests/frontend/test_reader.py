@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmfleet.openai_api.tool_calls import ToolCallReader
+from warmfleet.frontend.reader import ToolCallReader
 
 WEATHER = '{"name": "weather", "arguments": {"city": "Zürich"}}'
 ZURICH = ("weather", {"city": "Zürich"})

@@ -8,10 +8,12 @@ confused, so no option has to name the format.
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 from warmfleet.frontend import checks
+from warmfleet.frontend.deltas import Part, TextDelta, ToolArgumentsDelta, ToolNameDelta
+from warmfleet.frontend.results import ToolCall
+from warmfleet.frontend.tools import ToolUse
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _PYTHON_TAG = "<|python_tag|>"
@@ -22,10 +24,26 @@ _DECODER = json.JSONDecoder()
 _MAX_BROKEN_CALLS = 64  # Each costs a pass over the answer.
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    name: str
-    arguments: str  # a JSON object
+class AnswerReader:
+    """Turns one answer's text into parts."""
+
+    def __init__(self, tools: ToolUse) -> None:
+        self.parts: list[Part] = []
+        self.num_calls = 0
+        self._parallel = tools.parallel
+        self._calls = ToolCallReader(tools.schemas, tools.barred)
+
+    def feed(self, text: str) -> None:
+        if content := self._calls.feed(text):
+            self.parts.append(TextDelta(content))
+
+    def finish(self) -> None:
+        content, calls = self._calls.finish()
+        if content:
+            self.parts.append(TextDelta(content))
+        for index, call in enumerate(calls if self._parallel else calls[:1]):
+            self.parts += ToolNameDelta(index, call.name), ToolArgumentsDelta(index, call.arguments)
+            self.num_calls += 1
 
 
 class ToolCallReader:
