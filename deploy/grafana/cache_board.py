@@ -60,7 +60,8 @@ def cache() -> model.Dashboard:
                     "Misses by cause",
                     "miss_evicted: more memory helps. miss_elsewhere: another worker had it. "
                     "miss_new: no cache could help. miss_tail: the last, partial block. "
-                    "miss_bypassed: the cache was not asked.",
+                    "miss_bypassed: the cache was not asked. "
+                    "miss_state: no recurrent state or window to go on from.",
                     "percentunit",
                     outcomes(misses),
                     stack=True,

@@ -23,6 +23,8 @@ WORDS = {
     "gpu_memory_utilization": "0.5",
     "enable_prefix_caching": "false",
     "enforce_eager": "true",
+    "kv_cache_dtype": "fp8",
+    "model_impl": "transformers",
     "internal_tls": "true",
 }
 CLEAN = "version: 1\nworkers: 3\nserved-model-name: café\napi_key: [a, b]\n"

@@ -66,6 +66,12 @@ class EngineOptions(Options):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "Type of activations and of the KV cache; `auto` picks by the device."
     )
+    kv_cache_dtype: Literal["auto", "fp8"] = option(
+        "auto", "Type of cached keys and values: `--dtype`, or 8 bits for a larger pool."
+    )
+    model_impl: Literal["auto", "warmfleet", "transformers"] = option(
+        "auto", "Whose code runs the model; `auto` takes ours where the family has a file."
+    )
     tensor_parallel_size: int = option(1, "Ranks that share one worker's model.", ge=1, le=64)
     block_size: int | None = option(None, "Tokens in a KV block. Unset: 16.", ge=1)
     num_blocks: int | None = option(

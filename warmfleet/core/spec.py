@@ -4,6 +4,8 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass
 
+from warmfleet.core.groups import FULL_ONLY, CacheGroups
+
 PROTOCOL_VERSION = 1
 
 
@@ -15,6 +17,7 @@ class FleetSpec:
     block_size: int
     tensor_parallel_size: int
     max_model_len: int
+    groups: CacheGroups = FULL_ONLY
     protocol_version: int = PROTOCOL_VERSION
 
     def digest(self) -> bytes:

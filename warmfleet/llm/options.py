@@ -32,7 +32,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "enable_lora": (False,),
     "generation_config": ("auto",),
     "hf_overrides": ({},),
-    "kv_cache_dtype": ("auto",),
     "load_format": ("auto", "safetensors"),
     "pipeline_parallel_size": (1,),
     "quantization": (),

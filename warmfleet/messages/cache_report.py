@@ -15,6 +15,7 @@ class CacheReport:
     miss_elsewhere: int = 0
     miss_tail: int = 0
     miss_bypassed: int = 0
+    miss_state: int = 0
 
     @property
     def num_cached_tokens(self) -> int:

@@ -17,8 +17,10 @@ from warmfleet.workers.runner.plan import (
     LogitRules,
     SamplingPlan,
     ScoringPlan,
+    StatePlan,
     StepPlan,
     StepResult,
+    WindowPlan,
 )
 
 _GOODBYE = b""
@@ -97,7 +99,12 @@ class Follower(_Rank):
         self._links.close()
 
 
-_PARTS = {"sampling": SamplingPlan, "scoring": ScoringPlan}
+_PARTS = {
+    "windows": WindowPlan,
+    "states": StatePlan,
+    "sampling": SamplingPlan,
+    "scoring": ScoringPlan,
+}
 _ALIGNMENT = 8
 
 

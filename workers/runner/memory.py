@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from warmfleet.core.errors import ModelError
+from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.workers.runner.machine import HostMemory
 
 CPU_POOL_SHARE = 0.25  # of what is left for this rank: a CPU machine usually has other work too
@@ -27,6 +28,7 @@ class MemoryNeeds:
     block_size: int
     max_model_len: int
     num_blocks: int | None  # as the user set it
+    groups: CacheGroups = FULL_ONLY
 
     @property
     def fixed_bytes(self) -> int:
@@ -41,7 +43,8 @@ class MemoryNeeds:
         return self.fixed_bytes + self.least_blocks * self.block_bytes
 
     def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size) + 1  # The engine keeps one block for itself.
+        # The engine keeps one block for itself.
+        return self.groups.blocks_to_run(num_tokens, self.block_size) + 1
 
     def require(self, available: int, where: str, num_ranks: int = 1) -> None:
         if num_ranks * self.least_bytes <= available:

@@ -1,7 +1,7 @@
 """One model step as flat arrays, and its result. Nothing here knows a device."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -109,6 +109,27 @@ class ScoringPlan:
 
 
 @dataclass(frozen=True, slots=True)
+class WindowPlan:
+    """The blocks of window layers. A query at `p` sees the keys from `p - window + 1` to `p`."""
+
+    first_blocks: Ints  # [sequences]: the block of tokens that its tables start with
+    block_tables: BlockIds  # [lanes, sequences, width]; past a sequence's length, any valid id
+    kv_slots: Longs  # [lanes, tokens]
+
+
+@dataclass(frozen=True, slots=True)
+class StatePlan:
+    """The blocks of recurrent layers' states, [sequences, lanes].
+
+    A sequence starts from `sources`, or from zeros at position 0, and leaves its last state in
+    `targets`. They are the same blocks, or else the sources may be shared and must not change.
+    """
+
+    sources: BlockIds
+    targets: BlockIds
+
+
+@dataclass(frozen=True, slots=True)
 class StepPlan:
     """Each layer writes the keys and values of the whole step before its attention reads any, so
     one sequence may read a block that another fills in the same step.
@@ -126,6 +147,22 @@ class StepPlan:
     # [count, 2]: a token of this step that the host has not seen, and the row that samples it in
     # the step before. Only a runner that finishes late gets any.
     carried: Ints = field(default_factory=lambda: np.zeros((0, 2), np.int32))
+    windows: WindowPlan | None = None
+    states: StatePlan | None = None
+
+    def for_lane(self, lane: int, block_size: int) -> "StepPlan":
+        """The step as a window layer's attention sees it. Positions count from each table's start,
+        so they serve for masks, but not for rotations.
+        """
+        assert self.windows is not None
+        skipped = self.windows.first_blocks * np.int32(block_size)
+        return replace(
+            self,
+            positions=self.positions - np.repeat(skipped, np.diff(self.query_starts)),
+            kv_slots=self.windows.kv_slots[lane],
+            context_lens=self.context_lens - skipped,
+            block_tables=self.windows.block_tables[lane],
+        )
 
     def wanted_rows(self) -> Ints:
         """The tokens whose logits are needed, ascending."""

@@ -11,8 +11,10 @@ from warmfleet.workers.runner.plan import (
     LogitRules,
     SamplingPlan,
     ScoringPlan,
+    StatePlan,
     StepPlan,
     TokenMasks,
+    WindowPlan,
 )
 
 PROBED_POSITIONS = 4096  # that start-up checks may use, whatever the model's limit
@@ -44,7 +46,7 @@ def probe_step(
         logprob_rows=np.arange(count, dtype=np.int32),
         num_top_logprobs=_NUM_TOP,
     )
-    return StepPlan(
+    plan = StepPlan(
         token_ids=((positions * 7919 + owners * 104729 + 1000) % info.vocab_size).astype(np.int32),
         positions=positions,
         kv_slots=tables[owners, positions // size].astype(np.int64) * size + positions % size,
@@ -54,6 +56,26 @@ def probe_step(
         block_copies=np.zeros((0, 2), np.int32),
         sampling=sampling,
     )
+    return _with_lanes(plan, info)
+
+
+def _with_lanes(plan: StepPlan, info: RunnerInfo) -> StepPlan:
+    """Windows and states take the pool's last blocks. In too small a pool, blocks collide."""
+    groups, size, count = info.spec.groups, info.spec.block_size, len(plan.context_lens)
+    lanes, last = np.arange(groups.num_lanes, dtype=np.int32), info.num_blocks - 1
+    if groups.is_recurrent:
+        states = last - (np.arange(count, dtype=np.int32)[:, None] * len(lanes) + lanes)
+        states %= info.num_blocks
+        return replace(plan, states=StatePlan(states, states))
+    if not groups.window:
+        return plan
+    tables = (last - (plan.block_tables * len(lanes) + lanes[:, None, None])) % info.num_blocks
+    owners = np.repeat(np.arange(count), np.diff(plan.query_starts))
+    slots = (
+        tables[:, owners, plan.positions // size].astype(np.int64) * size + plan.positions % size
+    )
+    windows = WindowPlan(np.zeros(count, np.int32), tables, np.ascontiguousarray(slots))
+    return replace(plan, windows=windows)
 
 
 def largest_step(info: RunnerInfo, max_num_seqs: int) -> tuple[StepPlan, LogitRules]:

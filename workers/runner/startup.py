@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 
 from warmfleet.checkpoint import Checkpoint
 from warmfleet.core.errors import StartupError
+from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.workers.models.shard import Shard
@@ -37,11 +38,14 @@ class RankSetup:
         """This rank's part."""
         return int(self.options.host_cache_gb * 2**30) // self.links.size
 
-    def agreed_spec(self, dtype: str, kv_layout: str, block_size: int) -> FleetSpec:
-        size = self.links.size
-        spec = FleetSpec(self.fingerprint, dtype, kv_layout, block_size, size, self.max_model_len)
+    def agreed_spec(
+        self, dtype: str, kv_layout: str, block_size: int, groups: CacheGroups = FULL_ONLY
+    ) -> FleetSpec:
+        sizes = block_size, self.links.size, self.max_model_len
+        spec = FleetSpec(self.fingerprint, dtype, kv_layout, *sizes, groups)
         for rank, fields in enumerate(self.links.share(asdict(spec))):
-            if differences := spec.differences(FleetSpec(**fields)):
+            theirs = FleetSpec(**fields | {"groups": CacheGroups(**fields["groups"])})
+            if differences := spec.differences(theirs):
                 raise StartupError(
                     f"Rank {rank} does not match rank {self.links.rank}: its {differences[0]}."
                 )
