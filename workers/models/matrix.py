@@ -1,31 +1,144 @@
-"""A weight matrix in the type that its checkpoint stores."""
+"""A weight matrix, in as few bits as its checkpoint stores."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.core.arrays import Floats
+from warmfleet.core.arrays import Bytes, Floats, Ints
+
+E2M1 = np.array([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
+_LEAST_GROUP = 8  # of 4-bit columns; the scales of fewer would take more room than padding does
+_PADDED_GROUP = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    values: NDArray[Any]  # [outputs, inputs]: float32, float16, bfloat16 or FP8 (e4m3)
-    scales: Floats | None = None  # [outputs], for FP8 only
+    """Floats, with scales if they are FP8 (e4m3); or 4-bit codes, with scales.
+
+    A code stands for `code - zero`, or where there are no zeros for `E2M1[code]`.
+    """
+
+    values: NDArray[Any]  # [outputs, columns]; or uint8, two codes each and the low one first
+    scales: NDArray[Any] | None = None  # of any float type: [outputs], or [outputs, groups]
+    group: int = 0  # columns that share a scale, the last ones maybe fewer; 0 for a scale a row
+    zeros: Bytes | None = None  # [outputs, groups]
+    # The input that each column multiplies, where groups are not runs of inputs. Columns that only
+    # fill a group up stand for 0, and repeat the input before them.
+    order: Ints | None = None
+
+    @property
+    def is_4bit(self) -> bool:
+        return bool(self.values.dtype == np.uint8)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Outputs and inputs."""
+        if self.order is not None:
+            return len(self.values), int(self.order.max()) + 1
+        return len(self.values), self.values.shape[1] * (1 + self.is_4bit)
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Matrices of one form can be multiplied by the same code."""
+        scales = None if self.scales is None else self.scales.dtype.name
+        return self.values.dtype, scales, self.group, self.zeros is None, self.order is None
 
     def float32(self) -> Floats:
-        wide = self.values.astype(np.float32)
+        """[outputs, inputs]"""
+        if not self.is_4bit:
+            wide = self.values.astype(np.float32)
+        elif self.zeros is None:
+            wide = E2M1[unpack(self.values)]
+        else:
+            wide = unpack(self.values).astype(np.float32)
+            wide -= self._spread(self.zeros, wide.shape[1])
         if self.scales is not None:
-            wide *= self.scales[:, None]
-        return wide
+            wide *= self._spread(self.scales.astype(np.float32), wide.shape[1])
+        if self.order is None:
+            return wide
+        return wide.take(np.unique(self.order, return_index=True)[1], 1)
+
+    def rows(self, chosen: range | slice | Ints) -> "Matrix":
+        at = slice(chosen.start, chosen.stop, chosen.step) if isinstance(chosen, range) else chosen
+        scales, zeros = (None if each is None else each[at] for each in (self.scales, self.zeros))
+        return replace(self, values=self.values[at], scales=scales, zeros=zeros)
+
+    def columns(self, chosen: range) -> "Matrix":
+        """For a run of the inputs, which may cut through groups."""
+        start, stop = chosen.start, chosen.stop
+        if len(chosen) == self.shape[1]:
+            return self
+        if not self.group:
+            return replace(self, values=self.values[:, start:stop])
+        is_inside_one = start // self.group == (stop - 1) // self.group
+        group = self.group if is_inside_one else math.gcd(self.group, start)
+        if self.is_4bit and (self.order is not None or (start | stop) & 1 or group < _LEAST_GROUP):
+            inputs = np.arange(self.shape[1]) if self.order is None else self.order
+            places = np.unique(inputs, return_index=True)[1][start:stop]
+            return self.regrouped(places, places // self.group)
+        per_value = 1 + self.is_4bit
+        values = self.values[:, start // per_value : stop // per_value]
+        return self._with_groups(values, np.arange(start, stop, group) // self.group, group)
+
+    def regrouped(self, places: NDArray[Any], groups: NDArray[Any]) -> "Matrix":
+        """The 4-bit matrix whose input `i` is in column `places[i]`, with the scale `groups[i]`."""
+        order = np.argsort(groups, kind="stable").astype(np.int32)
+        used, counts = np.unique(groups, return_counts=True)
+        size = int(np.gcd.reduce(counts))
+        size = _PADDED_GROUP if size % _PADDED_GROUP else size
+        padded = -(-counts // size) * size
+        owners = np.repeat(used, padded)
+        is_real = np.arange(len(owners)) < np.repeat(np.cumsum(padded) - padded + counts, padded)
+        inputs = order[np.cumsum(is_real) - 1]
+        codes = unpack(self.values).take(places[inputs], 1)
+        codes[:, ~is_real] = 0 if self.zeros is None else self.zeros[:, owners[~is_real]]
+        return replace(self._with_groups(pack(codes), owners[::size], size), order=inputs)
+
+    def _with_groups(self, values: NDArray[Any], groups: NDArray[Any], size: int) -> "Matrix":
+        assert self.scales is not None
+        zeros = None if self.zeros is None else self.zeros.take(groups, 1)
+        return Matrix(values, self.scales.take(groups, 1), size, zeros)
+
+    def _spread(self, each: NDArray[Any], width: int) -> NDArray[Any]:
+        if each.size == len(each):
+            return each.reshape(-1, 1)
+        return np.repeat(each, self.group, 1)[:, :width]
+
+
+def unpack(pairs: Bytes) -> Bytes:
+    """The 4-bit codes along the last axis."""
+    codes = np.empty((*pairs.shape[:-1], 2 * pairs.shape[-1]), np.uint8)
+    codes[..., 0::2], codes[..., 1::2] = pairs & 15, pairs >> 4
+    return codes
+
+
+def pack(codes: Bytes) -> Bytes:
+    pairs: Bytes = np.ascontiguousarray(codes[..., 0::2] | codes[..., 1::2] << 4)
+    return pairs
+
+
+def can_stack(matrices: Sequence[Matrix]) -> bool:
+    """Whether `stack` keeps them as they are stored."""
+    first = matrices[0]
+    return all(
+        each.form == first.form and np.array_equal(each.order, first.order)  # type: ignore[arg-type]
+        for each in matrices[1:]
+    )
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
-    """One matrix with the rows of all. Matrices of different types meet in float32."""
-    if len({matrix.values.dtype for matrix in matrices}) > 1:
+    """One matrix with the rows of all. Matrices of different forms meet in float32."""
+    if len(matrices) == 1:
+        return matrices[0]
+    if not can_stack(matrices):
         return Matrix(np.concatenate([matrix.float32() for matrix in matrices]))
-    scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-    values = np.concatenate([matrix.values for matrix in matrices])
-    return Matrix(values, np.concatenate(scales) if scales else None)
+    parts: dict[str, Any] = {
+        name: np.concatenate([getattr(matrix, name) for matrix in matrices])
+        for name in ("values", "scales", "zeros")
+        if getattr(matrices[0], name) is not None
+    }
+    return replace(matrices[0], **parts)
