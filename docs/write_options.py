@@ -19,7 +19,8 @@ def with_tables(page):
                     word for word in getattr(field.annotation, "__args__", ()) if str(word) == word
                 ]
                 choices = f" One of {', '.join(f'`{word}`' for word in words)}." if words else ""
-                lines.append(f"| `{flag_of(name)}` | {default} | {field.description}{choices} |")
+                flags = ", ".join(f"`{flag_of(each)}`" for each in [name, *group.other_names(name)])
+                lines.append(f"| {flags} | {default} | {field.description}{choices} |")
         listed |= group.model_fields.keys()
     tables = "\n".join([*lines, "", ""])
     return re.sub(r"(?s)(<!-- options.*?-->\n).*(<!-- end)", lambda m: m[1] + tables + m[2], page)

@@ -43,7 +43,7 @@ def test_flags_are_grouped_and_a_meaning_has_the_whole_width():
     assert list(groups) == ["Arguments", "Options", "Engine", "Fleet", "Prompts", "Gateway"]
     assert "--ray-address" in groups["Fleet"] and "--http-port" in groups["Gateway"]
     assert (
-        "  --tensor-parallel-size <int>\n"
+        "  -tp, --tensor-parallel-size <int>\n"
         "      Ranks that share one worker's model.\n"
         "      [env var: WARMFLEET_TENSOR_PARALLEL_SIZE; default: 1]\n"
     ) in groups["Engine"]

@@ -1,6 +1,7 @@
 """Each option is a flag, a variable and a config key."""
 
 import json
+import logging
 
 import pytest
 import typer
@@ -10,6 +11,8 @@ from pydantic import SecretStr
 from typer.testing import CliRunner
 
 from warmfleet.cli.options import flag_of, variable_of, with_options
+from warmfleet.cli.serve import Model
+from warmfleet.cli.spellings import VllmSpellings
 from warmfleet.core.config_file import read_config
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import AttachOptions, ServeOptions
@@ -26,6 +29,8 @@ WORDS = {
     "kv_cache_dtype": "fp8",
     "model_impl": "transformers",
     "internal_tls": "true",
+    "enable_auto_tool_choice": "true",
+    "trust_remote_code": "true",
 }
 CLEAN = "version: 1\nworkers: 3\nserved-model-name: café\napi_key: [a, b]\n"
 
@@ -34,11 +39,11 @@ def parse(*arguments, env=None):
     parsed = []
 
     @with_options(ServeOptions)
-    def command(*, options: ServeOptions):
+    def command(model: Model = None, *, options: ServeOptions):
         parsed.append(options)
 
     app = typer.Typer()
-    app.command()(command)
+    app.command(cls=VllmSpellings)(command)
     result = CliRunner().invoke(app, list(map(str, arguments)), env=env, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return parsed[0]
@@ -63,6 +68,55 @@ def test_an_option_can_be_given_in_each_of_three_ways(name, config):
     assert getattr(by_flag, name) != getattr(ServeOptions(), name)
     assert parse(env={variable_of(name): word}) == by_flag
     assert parse("--config", config(f"{flag[2:]}: {word}")) == by_flag
+
+
+def test_a_line_written_for_vllm_means_the_same(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("warmfleet"), "propagate", True)
+    line = (
+        "acme/big --port 8001 -tp 2 --dtype half --max_model_len=8k --served-model-name a b "
+        "--api-key k1 k2 --enable-auto-tool-choice --tool-call-parser hermes --swap-space 4 "
+        "--reasoning-parser qwen3 --trust-remote-code --disable-log-requests"
+    )
+    assert parse(*line.split()) == ServeOptions(
+        model="acme/big",
+        http_port=8001,
+        tensor_parallel_size=2,
+        dtype="float16",
+        max_model_len=8000,
+        served_model_name=["a", "b"],
+        api_key=["k1", "k2"],
+        enable_auto_tool_choice=True,
+        tool_call_parser="hermes",
+        reasoning_parser="qwen3",
+        trust_remote_code=True,
+    )
+    warned = [message.split()[0] for message in caplog.messages]
+    assert warned == ["--swap-space", "--disable-log-requests", "--trust-remote-code"]
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "names"),
+    [
+        ("--served-model-name a acme/big", "acme/big", ["a"]),
+        ("--port 1 --served-model-name a --served-model-name b acme/big", "acme/big", ["a", "b"]),
+        ("--served-model-name a b --model acme/big", "acme/big", ["a", "b"]),
+        ("--served-model-name a b --port 1 acme/big", "acme/big", ["a", "b"]),
+        ("--enforce-eager acme/big --served-model-name=a b", "acme/big", ["a", "b"]),
+        ("--served-model-name --swap_space -- acme/big", "acme/big", ["--swap_space"]),
+    ],
+)
+def test_a_word_after_a_name_is_another_name_unless_the_model_needs_it(line, model, names):
+    options = parse(*line.split())
+    assert (options.model, options.served_names) == (model, names)
+
+
+def test_vllms_names_are_variables_and_config_keys_too(config):
+    options = parse("--config", config("port: 9\nserved-model-name: [a, b]\nmax-model-len: 1.5K"))
+    assert (options.http_port, options.served_names, options.max_model_len) == (9, ["a", "b"], 1536)
+    env = {"WARMFLEET_PORT": "9", "WARMFLEET_SERVED_MODEL_NAME": "a b"}
+    assert parse(env=env) == ServeOptions(http_port=9, served_model_name="a b")
+    assert parse(env={"WARMFLEET_PORT": "tcp://warmfleet:9"}) == ServeOptions()
+    assert parse("--max-model-len", "auto") == ServeOptions()
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(config):
@@ -143,6 +197,8 @@ def test_one_file_serves_several_commands(config):
     [
         ("wrokers: 2", "no option 'wrokers'; did you mean 'workers'"),
         ("workers: many", "Option workers: input should be a valid integer"),
+        ("max-model-len: 8q", "Option max_model_len: input should be a valid integer"),
+        ("port: 1\nhttp-port: 2", "line 2: 'http_port' is set twice"),
         ("workers: 0", "Option workers: input should be greater"),
         ("host-cache-gb: .nan", "Option host_cache_gb"),
         ("workers: 1\nworkers: 2", "line 2: 'workers' is set twice"),

@@ -156,8 +156,7 @@ def _begin(plan: Plan, output: Output, facts: dict[str, object]) -> None:
 
 
 def _model_names(served: str, options: BatchOptions) -> list[str]:
-    alias = options.served_model_name if options.address else options.model
-    return [served, alias] if alias else [served]
+    return [served, *options.served_names, *([] if options.address else [options.model])]
 
 
 def _counts(plan: Plan, tally: Tally, good: str) -> str:

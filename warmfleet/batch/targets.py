@@ -79,7 +79,7 @@ async def options_of_fleet(options: BatchOptions) -> BatchOptions:
         info = await client.model_info()
     theirs = {
         "model": options.model if "model" in options.model_fields_set else info.name,
-        "served_model_name": options.served_model_name or info.name,
+        "served_model_name": options.served_names or info.name,
         "max_model_len": info.max_model_len,
         "block_size": info.block_size,
         "enable_prefix_caching": info.enable_prefix_caching,

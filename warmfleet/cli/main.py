@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from warmfleet.cli import batch, demo, doctor, fleets, generate, scale, serve, simulate, status
-from warmfleet.cli.help import GroupedHelp
+from warmfleet.cli.spellings import VllmSpellings
 from warmfleet.core.errors import WarmfleetError
 from warmfleet.core.tasks import unfinished
 
@@ -33,7 +33,7 @@ for name, command in {
     "doctor": doctor.doctor,
 }.items():
     # Left to itself, the list of commands cuts each summary off at the end of the line.
-    app.command(name, cls=GroupedHelp, short_help=command.__doc__)(command)
+    app.command(name, cls=VllmSpellings, short_help=command.__doc__)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import SecretStr
+from pydantic import BeforeValidator, SecretStr
 
 from warmfleet.core.config_file import read_config
 from warmfleet.core.errors import ConfigError
@@ -34,7 +34,7 @@ HEADINGS: dict[str, type[Options]] = {
 
 
 def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return name if name.startswith("-") else "--" + name.replace("_", "-")
 
 
 def variable_of(name: str) -> str:
@@ -66,10 +66,13 @@ def with_options(group: type[Options]) -> Callable[[Command], Command]:
                     raise ConfigError(f"{variable} is set, but a key is missing from it.")
             values = read_config(config, group) if config else {}
             for name in group.model_fields:
-                for value in (arguments.pop(f"option_{name}"), arguments.get(name)):
+                flagged = arguments.pop(f"option_{name}")
+                for value in (*_other_variables(group, name), flagged, arguments.get(name)):
                     if value is not None:
                         values[name] = value
-            command(options=group.parse(values), **arguments)
+            options = group.parse(values)
+            options.warn()
+            command(options=options, **arguments)
 
         parameters = [*own.values(), *added, _CONFIG]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -77,6 +80,12 @@ def with_options(group: type[Options]) -> Callable[[Command], Command]:
         return run
 
     return decorate
+
+
+def _other_variables(group: type[Options], name: str) -> list[str]:
+    """Kubernetes sets `WARMFLEET_PORT=tcp://...` beside a Service called warmfleet."""
+    values = (os.environ.get(variable_of(other)) for other in group.other_names(name))
+    return [value for value in values if value and not value.startswith("tcp://")]
 
 
 def _keyword(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
@@ -93,10 +102,23 @@ def _parameter(group: type[Options], name: str) -> inspect.Parameter:
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         kind = typing.get_args(kind)[0]
     kind = {SecretStr: str, list[SecretStr]: list[str]}.get(kind, kind)
-    flag = flag_of(name)
+    flag, metavar = flag_of(name), None
+    if kind != list[str] and any(isinstance(each, BeforeValidator) for each in field.metadata):
+        # The option reads more spellings than its type has.
+        kind, metavar = str, f"<{'|'.join(typing.get_args(kind)) or kind.__name__}>"
+
+    def whole(context: typer.Context, values: list[str] | None) -> list[str] | None:
+        """typer cuts a variable at its spaces, which suits keys and not names."""
+        source = context.get_parameter_source(f"option_{name}")
+        is_cut = source is not None and source.name == "ENVIRONMENT"
+        return [os.environ[variable_of(name)]] if is_cut else values
+
     declaration = typer.Option(
         f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
+        *map(flag_of, group.other_names(name)),
         envvar=variable_of(name),
+        metavar=metavar,
+        callback=whole if kind == list[str] and name not in group.key_names() else None,
         help=field.description,
         show_default=False if field.default in (None, []) else str(field.default).strip(),
         rich_help_panel=heading_of(group, name),

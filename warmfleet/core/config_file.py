@@ -64,7 +64,7 @@ def _read_mapping(path: Path, key_names: Collection[str]) -> dict[str, Any]:
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not all(isinstance(item, yaml.ScalarNode) for item in (key, *items)):
             raise ConfigError(f"{where}: an option takes a value or a list, and cannot be nested.")
-        name = _text(where, key).lstrip("-").replace("-", "_")
+        name = ServeOptions.own_name(_text(where, key).lstrip("-").replace("-", "_"))
         if name in values:
             raise ConfigError(f"{where}: {name!r} is set twice.")
         texts = [_text(where, item) for item in items]

@@ -1,11 +1,14 @@
 """Every option, declared once. Its flag, variable, config key and line in the docs follow."""
 
 import difflib
-from collections.abc import Mapping
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from warmfleet.core.errors import ConfigError
 
@@ -15,9 +18,32 @@ MAX_WORKERS = 1024
 Eviction = Literal["adaptive", "lru"]
 Routing = Literal["cache-aware", "round-robin", "least-loaded"]
 
+_UNITS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
-def option(default: Any, description: str, **bounds: Any) -> Any:
-    return Field(default=default, description=description, **bounds)
+_log = logging.getLogger(__name__)
+
+
+def option(default: Any, description: str, also: Sequence[str] = (), **bounds: Any) -> Any:
+    """`also` holds vLLM's names for it. One that starts with a dash is only a flag."""
+    return Field(default, description=description, json_schema_extra={"also": [*also]}, **bounds)
+
+
+def _read_dtype(value: object) -> str:
+    name = str(value).removeprefix("torch.")
+    return {"half": "float16", "float": "float32"}.get(name, name)
+
+
+def _read_count(value: object) -> object:
+    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,6})?)([kmKM])", str(value).strip())
+    return int(Decimal(found[1]) * _UNITS[found[2]]) if found else value
+
+
+def _read_length(value: object) -> object:
+    return None if str(value) in ("auto", "-1") else _read_count(value)
+
+
+def _read_names(value: object) -> object:
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
 
 
 class Options(BaseModel):
@@ -52,6 +78,18 @@ class Options(BaseModel):
         return [name for name, field in cls.model_fields.items() if field.annotation in kinds]
 
     @classmethod
+    def other_names(cls, name: str) -> list[str]:
+        extra: Any = cls.model_fields[name].json_schema_extra
+        return list(extra["also"])
+
+    @classmethod
+    def own_name(cls, name: str) -> str:
+        return next((own for own in cls.model_fields if name in cls.other_names(own)), name)
+
+    def warn(self) -> None:
+        """Logs what was asked for and will not happen. Whoever reads the user's words calls it."""
+
+    @classmethod
     def part_of(cls, options: "Options") -> Self:
         """This group's options, taken from a larger group."""
         return cls.parse({name: getattr(options, name) for name in cls.model_fields})
@@ -63,29 +101,38 @@ class EngineOptions(Options):
     model: str = option(DEFAULT_MODEL, "A model's name on the hub, or a folder.", min_length=1)
     revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Where the model runs.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
-        "auto", "Type of activations and of the KV cache; `auto` picks by the device."
-    )
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_read_dtype)
+    ] = option("auto", "Type of activations and of the KV cache; `auto` picks by the device.")
     kv_cache_dtype: Literal["auto", "fp8"] = option(
         "auto", "Type of cached keys and values: `--dtype`, or 8 bits for a larger pool."
     )
     model_impl: Literal["auto", "warmfleet", "transformers"] = option(
         "auto", "Whose code runs the model; `auto` takes ours where the family has a file."
     )
-    tensor_parallel_size: int = option(1, "Ranks that share one worker's model.", ge=1, le=64)
+    tensor_parallel_size: int = option(
+        1, "Ranks that share one worker's model.", ["-tp"], ge=1, le=64
+    )
     block_size: int | None = option(None, "Tokens in a KV block. Unset: 16.", ge=1)
     num_blocks: int | None = option(
-        None, "KV blocks in each worker's pool. Unset: sized from free memory.", ge=1, lt=2**31
+        None,
+        "KV blocks in each worker's pool. Unset: sized from free memory.",
+        ["num_gpu_blocks_override"],
+        ge=1,
+        lt=2**31,
     )
     gpu_memory_utilization: float = option(
         0.9, "Share of a GPU's memory for weights, activations and the pool.", gt=0, le=1
     )
     max_num_seqs: int = option(256, "Sequences that a worker runs at once.", ge=1, le=16384)
-    max_num_batched_tokens: int | None = option(
+    max_num_batched_tokens: Annotated[int | None, BeforeValidator(_read_count)] = option(
         None, "Tokens in one model step. Unset: chosen for the device.", ge=1, le=2**20
     )
-    max_model_len: int | None = option(
-        None, "Most tokens in prompt and output together. Unset: the model's own limit.", ge=2
+    max_model_len: Annotated[int | None, BeforeValidator(_read_length)] = option(
+        None,
+        "Most tokens in prompt and output together; `8k` is 8,000 and `8K` 8,192. "
+        "Unset: the model's own limit.",
+        ge=2,
     )
     enable_prefix_caching: bool = option(True, "Reuse the KV blocks of shared prefixes.")
     eviction: Eviction = option("adaptive", "Which cached block makes room for a new one.")
@@ -133,8 +180,27 @@ class FleetOptions(LogOptions, NamedFleetOptions, EngineOptions):
 class PromptOptions(Options):
     """What turns a request into tokens."""
 
-    served_model_name: str | None = option(None, "The model's name in the API. Unset: MODEL.")
+    served_model_name: Annotated[list[str] | str | None, BeforeValidator(_read_names)] = option(
+        None, "The model's names in the API; answers give the first. Unset: MODEL."
+    )
     chat_template: Path | None = option(None, "A Jinja file to use in place of the model's own.")
+    reasoning_parser: str | None = option(
+        None, "With any name, chat completions give thinking apart from `content`."
+    )
+    tool_call_parser: str | None = option(
+        None, "Does nothing: the format of calls is found from the chat template."
+    )
+    enable_auto_tool_choice: bool = option(False, "Does nothing: a model may always call tools.")
+    trust_remote_code: bool = option(False, "Only warns: a checkpoint's code is never run.")
+
+    @property
+    def served_names(self) -> list[str]:
+        given = self.served_model_name
+        return list(dict.fromkeys(filter(None, given if isinstance(given, list) else [given])))
+
+    def warn(self) -> None:
+        if self.trust_remote_code:
+            _log.warning("--trust-remote-code does nothing: a checkpoint's code is never run.")
 
 
 class GatewayOptions(LogOptions, PromptOptions):
@@ -142,14 +208,16 @@ class GatewayOptions(LogOptions, PromptOptions):
 
     host: str = option("127.0.0.1", "The address that the gateway listens on.", min_length=1)
     grpc_port: int = option(50051, "The gRPC port; 0 takes a free one.", ge=0, le=65535)
-    http_port: int = option(8000, "The HTTP port; 0 takes a free one.", ge=0, le=65535)
+    http_port: int = option(8000, "The HTTP port; 0 takes a free one.", ["port"], ge=0, le=65535)
     api_key: list[SecretStr] = option([], "A key that clients may send. Each is its own tenant.")
     shared_api_key: list[SecretStr] = option(
         [], "A key that clients may send. All such keys share one cache."
     )
     admin_key: SecretStr | None = option(None, "The key for the Admin service.")
-    tls_cert: Path | None = option(None, "A PEM certificate chain; turns on TLS for both ports.")
-    tls_key: Path | None = option(None, "The PEM private key of `--tls-cert`.")
+    tls_cert: Path | None = option(
+        None, "A PEM certificate chain; turns on TLS for both ports.", ["ssl_certfile"]
+    )
+    tls_key: Path | None = option(None, "The PEM private key of `--tls-cert`.", ["ssl_keyfile"])
     max_queued_requests: int = option(
         2048, "Requests that may wait for their first token at this gateway.", ge=1
     )

@@ -44,7 +44,7 @@ class Preparer:
         max_model_len: int | None = None,
     ) -> None:
         options = options or PromptOptions()
-        self.model_name = options.served_model_name or checkpoint.name
+        self.model_name = next(iter(options.served_names), checkpoint.name)
         self.max_model_len = max_model_len or checkpoint.config.max_positions
         self.vocab_size = checkpoint.config.vocab_size
         loaded = load_tokenizer(checkpoint.folder)

@@ -19,7 +19,6 @@ _IGNORED = frozenset(
         "max_seq_len_to_capture",
         "num_scheduler_steps",
         "swap_space",
-        "trust_remote_code",
         "use_tqdm_on_load",
         "use_v2_block_manager",
     }
@@ -43,8 +42,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "tokenizer_mode": ("auto",),
     "tokenizer_revision": (),
 }
-_RENAMED = {"num_gpu_blocks_override": "num_blocks"}
-_DTYPES = {"half": "float16", "float": "float32"}
 
 
 class LLMOptions(PromptOptions, FleetOptions):
@@ -58,10 +55,9 @@ def read_options(model: str, keywords: Mapping[str, object]) -> LLMOptions:
             if value not in (None, *((model,) if name == "tokenizer" else _NEUTRAL[name])):
                 raise ConfigError(f"Option {name}={value!r} is not implemented.")
         elif name not in _IGNORED:
-            name = _RENAMED.get(name, name)
+            name = LLMOptions.own_name(name)
             if value is not None or name not in LLMOptions.model_fields:
                 values[name] = value
-    if "dtype" in values:
-        dtype = str(values["dtype"]).removeprefix("torch.")
-        values["dtype"] = _DTYPES.get(dtype, dtype)
-    return LLMOptions.parse(values)
+    options = LLMOptions.parse(values)
+    options.warn()
+    return options
