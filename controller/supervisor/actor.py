@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from warmfleet.controller.supervisor.controller_monitor import ControllerMonitor
 from warmfleet.controller.supervisor.plan import FleetPlan, Shared
+from warmfleet.controller.supervisor.store_monitor import StoreMonitor
 from warmfleet.controller.supervisor.worker_monitor import WorkerMonitor
 from warmfleet.core.errors import InvalidRequestError, StartupError, UnavailableError
 from warmfleet.core.options import MAX_WORKERS
@@ -51,6 +52,7 @@ class Supervisor(FleetActor):
         super().__init__(plan.options, credentials, {"part": "supervisor"})
         self._shared = Shared(plan, credentials)
         self._controller = ControllerMonitor(self._shared)
+        self._store: StoreMonitor | None = None
         self._workers: dict[int, tuple[WorkerMonitor, asyncio.Task[None]]] = {}
         self._wanted = plan.options.workers
         self._gateways: dict[Addresses, float] = {}  # when each was last heard
@@ -96,6 +98,13 @@ class Supervisor(FleetActor):
             self._startup_failure,
             self._stopping,
         )
+
+    async def locate_store(self) -> str | None:
+        """None while it starts. A fleet that stores nothing never pays for the process."""
+        if self._store is None:
+            self._store = StoreMonitor(self._shared)
+            self._tasks.start(self._store.run(lambda failure: None))
+        return self._store.address
 
     async def leave(self, gateway: Addresses) -> None:
         self._gateways.pop(gateway, None)

@@ -18,6 +18,7 @@ from warmfleet.rpc import control
 from warmfleet.rpc.actor import call
 from warmfleet.rpc.channels import Credentials
 from warmfleet.rpc.packing import flat_from
+from warmfleet.store.link import StoreLink
 
 RETRY_S = 0.25
 SUPERVISOR_TIMEOUT_S = 5.0
@@ -32,6 +33,7 @@ class Fleet:
         self.view = view
         self.router = Router(view.spec, options, credentials)
         self.router.follow(view.controller_address)
+        self.store = StoreLink(credentials, lambda: self._call(supervisor.locate_store))
         self.ending = asyncio.Event()  # the fleet is being stopped, or is lost
         self.lost = False
         self._supervisor = supervisor
@@ -77,6 +79,7 @@ class Fleet:
     async def close(self) -> None:
         await self._tasks.close()
         await self.router.close()
+        await self.store.close()
         if self._gateway is not None and not self.lost:
             with contextlib.suppress(UnavailableError):
                 await self._call(self._supervisor.leave, self._gateway)

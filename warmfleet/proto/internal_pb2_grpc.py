@@ -596,3 +596,164 @@ class BlockService:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class StoreServiceStub:
+    """Keeps tenants' records, such as stored responses, for every gateway of the fleet.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.PutRecord = channel.unary_unary(
+                '/warmfleet.internal.v1.StoreService/PutRecord',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.PutRecordRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.PutRecordResponse.FromString,
+                _registered_method=True)
+        self.GetRecord = channel.unary_unary(
+                '/warmfleet.internal.v1.StoreService/GetRecord',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.GetRecordRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.GetRecordResponse.FromString,
+                _registered_method=True)
+        self.DeleteRecord = channel.unary_unary(
+                '/warmfleet.internal.v1.StoreService/DeleteRecord',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.DeleteRecordRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.DeleteRecordResponse.FromString,
+                _registered_method=True)
+
+
+class StoreServiceServicer:
+    """Keeps tenants' records, such as stored responses, for every gateway of the fleet.
+    """
+
+    def PutRecord(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRecord(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteRecord(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_StoreServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'PutRecord': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutRecord,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.PutRecordRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.PutRecordResponse.SerializeToString,
+            ),
+            'GetRecord': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRecord,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.GetRecordRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.GetRecordResponse.SerializeToString,
+            ),
+            'DeleteRecord': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteRecord,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.DeleteRecordRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.DeleteRecordResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'warmfleet.internal.v1.StoreService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('warmfleet.internal.v1.StoreService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class StoreService:
+    """Keeps tenants' records, such as stored responses, for every gateway of the fleet.
+    """
+
+    @staticmethod
+    def PutRecord(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.StoreService/PutRecord',
+            warmfleet_dot_proto_dot_internal__pb2.PutRecordRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.PutRecordResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetRecord(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.StoreService/GetRecord',
+            warmfleet_dot_proto_dot_internal__pb2.GetRecordRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.GetRecordResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteRecord(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.StoreService/DeleteRecord',
+            warmfleet_dot_proto_dot_internal__pb2.DeleteRecordRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.DeleteRecordResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -200,3 +200,49 @@ class BlockServiceServicer(metaclass=_abc_1.ABCMeta):
         """And to copy between its pool and its host memory."""
 
 def add_BlockServiceServicer_to_server(servicer: BlockServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class StoreServiceStub:
+    """Keeps tenants' records, such as stored responses, for every gateway of the fleet."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> StoreServiceAsyncStub: ...
+    PutRecord: _grpc.UnaryUnaryMultiCallable[_internal_pb2.PutRecordRequest, _internal_pb2.PutRecordResponse]
+    GetRecord: _grpc.UnaryUnaryMultiCallable[_internal_pb2.GetRecordRequest, _internal_pb2.GetRecordResponse]
+    DeleteRecord: _grpc.UnaryUnaryMultiCallable[_internal_pb2.DeleteRecordRequest, _internal_pb2.DeleteRecordResponse]
+
+@_typing.type_check_only
+class StoreServiceAsyncStub(StoreServiceStub):
+    """Keeps tenants' records, such as stored responses, for every gateway of the fleet."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    PutRecord: _aio.UnaryUnaryMultiCallable[_internal_pb2.PutRecordRequest, _internal_pb2.PutRecordResponse]  # type: ignore[assignment]
+    GetRecord: _aio.UnaryUnaryMultiCallable[_internal_pb2.GetRecordRequest, _internal_pb2.GetRecordResponse]  # type: ignore[assignment]
+    DeleteRecord: _aio.UnaryUnaryMultiCallable[_internal_pb2.DeleteRecordRequest, _internal_pb2.DeleteRecordResponse]  # type: ignore[assignment]
+
+class StoreServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Keeps tenants' records, such as stored responses, for every gateway of the fleet."""
+
+    @_abc_1.abstractmethod
+    def PutRecord(
+        self,
+        request: _internal_pb2.PutRecordRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.PutRecordResponse, _abc.Awaitable[_internal_pb2.PutRecordResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def GetRecord(
+        self,
+        request: _internal_pb2.GetRecordRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.GetRecordResponse, _abc.Awaitable[_internal_pb2.GetRecordResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def DeleteRecord(
+        self,
+        request: _internal_pb2.DeleteRecordRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.DeleteRecordResponse, _abc.Awaitable[_internal_pb2.DeleteRecordResponse]]: ...
+
+def add_StoreServiceServicer_to_server(servicer: StoreServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,1 @@
+"""What a fleet keeps for its tenants between requests, whichever gateway they reach."""

@@ -1,0 +1,70 @@
+"""A gateway's connection to its fleet's store, which is made when it is first needed."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import grpc
+
+from warmfleet.core.errors import UnavailableError
+from warmfleet.proto import internal_pb2 as pb
+from warmfleet.proto.internal_pb2_grpc import StoreServiceStub
+from warmfleet.rpc.channels import Credentials
+
+STORE_TIMEOUT_S = 15.0  # enough for the store to be started, or replaced
+
+_RETRY_S = 0.1
+
+
+class StoreLink:
+    """`locate` gives the store's address, or None while it starts. Raises `UnavailableError`."""
+
+    def __init__(
+        self, credentials: Credentials, locate: Callable[[], Awaitable[str | None]]
+    ) -> None:
+        self._credentials = credentials
+        self._locate = locate
+        self._channel: grpc.aio.Channel | None = None
+        self._connecting = asyncio.Lock()
+
+    async def put(self, tenant: str, key: str, parts: Sequence[bytes]) -> bool:
+        request = pb.PutRecordRequest(tenant=tenant, key=key, parts=parts)
+        return bool((await self._call("PutRecord", request)).kept)
+
+    async def get(self, tenant: str, key: str) -> list[bytes] | None:
+        reply = await self._call("GetRecord", pb.GetRecordRequest(tenant=tenant, key=key))
+        return list(reply.parts) if reply.found else None
+
+    async def delete(self, tenant: str, key: str) -> bool:
+        request = pb.DeleteRecordRequest(tenant=tenant, key=key)
+        return bool((await self._call("DeleteRecord", request)).found)
+
+    async def close(self) -> None:
+        if self._channel is not None:
+            await self._channel.close()
+
+    async def _call(self, method: str, request: Any) -> Any:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(STORE_TIMEOUT_S):
+                while True:
+                    channel = await self._connect()
+                    try:
+                        send = getattr(StoreServiceStub(channel), method)
+                        return await send(request, metadata=self._credentials.metadata)
+                    except grpc.aio.AioRpcError:
+                        # Not closed: that would cancel the calls of others, which fail by
+                        # themselves. It closes when the last of them lets go.
+                        if self._channel is channel:
+                            self._channel = None
+                    await asyncio.sleep(_RETRY_S)
+        raise UnavailableError("The fleet's store of responses does not answer.")
+
+    async def _connect(self) -> grpc.aio.Channel:
+        async with self._connecting:
+            while self._channel is None:
+                if (address := await self._locate()) is None:
+                    await asyncio.sleep(_RETRY_S)
+                else:
+                    self._channel = self._credentials.connect(address)
+            return self._channel
