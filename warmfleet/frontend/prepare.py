@@ -54,7 +54,7 @@ class Preparer:
         turn_end = self.tokenizer.token_id(self.template.special_tokens.get("eos_token", ""))
         extra = [turn_end] if turn_end is not None and turn_end < self.vocab_size else []
         self.eos_token_ids = tuple(dict.fromkeys([*checkpoint.eos_token_ids, *extra]))
-        self.always_splits_reasoning = False
+        self.always_splits_reasoning = bool(options.reasoning_parser)
         self._defaults = checkpoint.generation_defaults
         self._max_chars = self.max_model_len * limits.MAX_CHARS_PER_TOKEN
 
