@@ -87,5 +87,5 @@ def _replay(state: Longs, hashes: Hashes, scratch: BlockIdsOut) -> int:
     ops.touch(state, scratch[:num_hit], True)
     ops.allocate(state, scratch[num_hit:count])
     ops.register(state, scratch[num_hit:count], hashes[num_hit:count], True)
-    ops.free(state, scratch[:count])
+    ops.free(state, scratch[:count], False)
     return num_hit

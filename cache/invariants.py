@@ -5,7 +5,16 @@ from collections import defaultdict
 import numpy as np
 
 from warmfleet.cache import ops
-from warmfleet.cache.layout import BLANK, FREE_QUEUE, NUM_QUEUES, PROMISED, WRITTEN, Views
+from warmfleet.cache.layout import (
+    BLANK,
+    FREE_QUEUE,
+    NUM_QUEUES,
+    PROMISED,
+    SPARE,
+    SPARE_QUEUE,
+    WRITTEN,
+    Views,
+)
 from warmfleet.core.arrays import Longs
 
 
@@ -22,6 +31,8 @@ def _check_counts(views: Views) -> None:
     is_idle = (blocks["refs"] == 0) & (blocks["pins"] == 0)
     assert header["num_free"] == (is_idle & (blocks["status"] == BLANK)).sum()
     assert header["num_cached"] == (is_idle & (blocks["status"] == WRITTEN)).sum()
+    is_resting = (blocks["refs"] == 0) & (blocks["status"] == WRITTEN)
+    assert header["num_spare"] == (is_resting & (blocks["fate"] == SPARE)).sum()
     assert blocks["refs"][blocks["status"] == PROMISED].all(), "a promise has no holder"
     assert blocks["queued"][is_idle].all(), "a block is lost"
     assert not blocks["queued"][blocks["refs"] > 0].any(), "a block in use can be handed out"
@@ -40,7 +51,9 @@ def _check_queues(views: Views) -> None:
             last, block_id = block_id, newer[block_id]
         assert block_id == -1 - queue and views.sentinels[queue]["older"] == last
         queue_of[members] = queue
-    cached_queue = blocks["reuses"] * views.header["adaptive"]
+    cached_queue = np.where(
+        blocks["fate"] == SPARE, SPARE_QUEUE, blocks["reuses"] * views.header["adaptive"]
+    )
     expected = np.where(blocks["status"] == BLANK, FREE_QUEUE, cached_queue)
     assert (queue_of == np.where(blocks["queued"], expected, -1)).all(), "a block is misplaced"
     assert not blocks["pins"][queue_of == FREE_QUEUE].any(), "a pinned block can be handed out"

@@ -21,7 +21,13 @@ WRITTEN = 2
 
 NUM_CLASSES = 5  # reused 0, 1, 2, 3, or 4 and more times; class `c` waits in queue `c`
 FREE_QUEUE = NUM_CLASSES
-NUM_QUEUES = NUM_CLASSES + 1
+SPARE_QUEUE = NUM_CLASSES + 1  # cached blocks that are evicted before those of any class
+NUM_QUEUES = NUM_CLASSES + 2
+
+# What becomes of a cached block when it is about to be evicted.
+KEPT = 0  # It may be nominated for the host tier.
+NOMINATED = 1
+SPARE = 2
 
 NUM_EPOCHS = 512  # how far back eviction tells ages apart
 NUM_AGE_BINS = 32
@@ -50,7 +56,7 @@ BLOCK = np.dtype(
         ("status", "i1"),
         ("reuses", "i1"),  # the block's class
         ("queued", "i1"),
-        ("nominated", "i1"),
+        ("fate", "i1"),
     ],
     align=True,
 )
@@ -59,6 +65,7 @@ HEADER = np.dtype(
         ("num_blocks", "i8"),
         ("num_free", "i8"),
         ("num_cached", "i8"),
+        ("num_spare", "i8"),  # pinned ones included
         ("adaptive", "i8"),
         ("tier", "i8"),
         ("now_s", "f8"),

@@ -6,10 +6,14 @@ from warmfleet.cache import eviction, history, queues, table
 from warmfleet.cache.layout import (
     BLANK,
     FREE_QUEUE,
+    KEPT,
+    NOMINATED,
     NUM_CLASSES,
     NUM_EPOCHS,
     NUM_QUEUES,
     PROMISED,
+    SPARE,
+    SPARE_QUEUE,
     WRITTEN,
     block_at,
     header_of,
@@ -47,10 +51,18 @@ def _make_free(state: Longs, block_id: int) -> None:
 
 
 @leaf
-def _start_resting(state: Longs, block_id: int) -> None:
+def _queue_of(state: Longs, block_id: int) -> int:
+    block = block_at(state, block_id)
+    return SPARE_QUEUE if block.fate == SPARE else eviction.queue_of(state, block.reuses)
+
+
+@leaf
+def _start_resting(state: Longs, block_id: int, spare: bool) -> None:
     header, block = header_of(state), block_at(state, block_id)
-    block.freed_tick, block.freed_s, block.nominated = header.tick, header.now_s, 0
-    queues.push_newest(state, eviction.queue_of(state, block.reuses), block_id)
+    block.freed_tick, block.freed_s = header.tick, header.now_s
+    block.fate = SPARE if spare else KEPT
+    header.num_spare += spare
+    queues.push_newest(state, _queue_of(state, block_id), block_id)
     eviction.start_waiting(state, block.reuses)
     header.num_cached += block.pins == 0
 
@@ -62,6 +74,7 @@ def _stop_resting(state: Longs, block_id: int, reused: bool) -> None:
         queues.unlink(state, block_id)
     eviction.stop_waiting(state, block.reuses, eviction.epoch_at(state, block.freed_tick), reused)
     header_of(state).num_cached -= block.pins == 0
+    header_of(state).num_spare -= block.fate == SPARE
 
 
 @leaf
@@ -71,6 +84,8 @@ def _one_more(reuses: int) -> int:
 
 @leaf
 def _next_victim(state: Longs, last_id: int) -> int:
+    if queues.oldest(state, SPARE_QUEUE) >= 0:
+        return queues.oldest(state, SPARE_QUEUE)
     if last_id >= 0:  # Blocks of one class that were freed together rank alike.
         last = block_at(state, last_id)
         newer = block_at(state, last.newer)
@@ -89,6 +104,7 @@ def _evict(state: Longs, block_id: int) -> None:
     header, block = header_of(state), block_at(state, block_id)
     epoch = eviction.epoch_at(state, block.freed_tick)
     has_twin = block.next_twin != block_id
+    header.num_spare -= block.fate == SPARE
     table.forget(state, block_id)
     if has_twin:
         eviction.stop_waiting(state, block.reuses, epoch, False)
@@ -151,7 +167,7 @@ def allocate(state: Longs, out: BlockIdsOut) -> None:
 
 
 @operation
-def free(state: Longs, block_ids: BlockIds) -> None:
+def free(state: Longs, block_ids: BlockIds, spare: bool) -> None:
     for index in range(len(block_ids) - 1, -1, -1):
         block_id = _id_at(state, block_ids, index)
         block = block_at(state, block_id)
@@ -163,14 +179,14 @@ def free(state: Longs, block_ids: BlockIds) -> None:
         if block.status == WRITTEN:
             twin_id = table.written_twin(state, block_id)
             if twin_id < 0:
-                _start_resting(state, block_id)
+                _start_resting(state, block_id, spare)
                 continue
             twin = block_at(state, twin_id)
             if twin.refs == 0:
                 _stop_resting(state, twin_id, False)
             twin.reuses = max(twin.reuses, block.reuses)
             if twin.refs == 0:
-                _start_resting(state, twin_id)
+                _start_resting(state, twin_id, spare and twin.fate == SPARE)
         if block.status != BLANK:
             table.forget(state, block_id)
         if block.pins == 0:
@@ -240,7 +256,7 @@ def register(state: Longs, block_ids: BlockIds, hashes: Hashes, written: bool) -
             if twin.refs == 0:
                 _stop_resting(state, twin_id, True)
                 twin.reuses = block.reuses
-                _start_resting(state, twin_id)
+                _start_resting(state, twin_id, twin.fate == SPARE)
         else:
             entry = history.recall(state, low, high, True)
             if entry:
@@ -288,7 +304,7 @@ def unpin(state: Longs, block_ids: BlockIds) -> None:
         if _is_cached(state, block_id):
             header_of(state).num_cached += 1
             if not block.queued:
-                queues.push_oldest(state, eviction.queue_of(state, block.reuses), block_ids[index])
+                queues.push_oldest(state, _queue_of(state, block_ids[index]), block_ids[index])
         elif block.refs == 0 and block.pins == 0:
             _make_free(state, block_ids[index])
 
@@ -300,7 +316,7 @@ def nominate(state: Longs, horizon: int, out: BlockIdsOut) -> int:
     for queue in range(NUM_CLASSES):
         block_at(state, -1 - queue).next_twin = queues.oldest(state, queue)
     count = 0
-    for _ in range(horizon - header_of(state).num_free):
+    for _ in range(horizon - header_of(state).num_free - header_of(state).num_spare):
         victim, source = -1, 0
         for queue in range(NUM_CLASSES):
             head = block_at(state, -1 - queue).next_twin
@@ -310,8 +326,8 @@ def nominate(state: Longs, horizon: int, out: BlockIdsOut) -> int:
             break
         block = block_at(state, victim)
         block_at(state, -1 - source).next_twin = block.newer
-        if not block.nominated and table.written_twin(state, victim) < 0:
-            block.nominated = 1
+        if block.fate == KEPT and table.written_twin(state, victim) < 0:
+            block.fate = NOMINATED
             out[count] = victim
             count += 1
     return count

@@ -53,13 +53,13 @@ class BlockPool:
         ops.allocate(self.state, block_ids)
         return block_ids
 
-    def free(self, block_ids: BlockIds) -> None:
+    def free(self, block_ids: BlockIds, spare: bool = False) -> None:
         """Drops a reference to each block, last first, so that a prefix outlives its tail.
 
         A written block stays cached, unless another written block has its hash. A promise ends
-        with its block's last reference.
+        with its block's last reference. A `spare` block is evicted first, and never nominated.
         """
-        ops.free(self.state, block_ids)
+        ops.free(self.state, block_ids, spare)
 
     def touch(self, block_ids: BlockIds, reuse: bool = True) -> None:
         """Adds a reference to blocks that `lookup` found or that are running.
@@ -77,6 +77,11 @@ class BlockPool:
         """The block of each hash, or -1. Unlike `lookup` it goes on after a miss."""
         block_ids = np.empty(len(hashes), np.int32)
         ops.find(self.state, hashes, block_ids)
+        return block_ids
+
+    def find_written(self, hashes: Hashes) -> BlockIds:
+        block_ids = self.find(hashes)
+        block_ids[self._views.blocks["status"][block_ids] != layout.WRITTEN] = -1
         return block_ids
 
     def register(self, block_ids: BlockIds, hashes: Hashes, written: bool = False) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
+from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.heap import settle_heap
 from warmfleet.rpc.actor import FleetActor
 
@@ -15,18 +16,18 @@ class ControllerActor(FleetActor):
 
     async def prepare(self) -> None:
         """Loads the compiled code while the workers load the model."""
-        await asyncio.to_thread(self._new_state, 1)
+        await asyncio.to_thread(self._new_state, 1, FULL_ONLY)
 
-    async def serve(self, block_size: int) -> str:
+    async def serve(self, block_size: int, groups: CacheGroups) -> str:
         from warmfleet.controller.service import ControllerService
 
-        state = await asyncio.to_thread(self._new_state, block_size)
+        state = await asyncio.to_thread(self._new_state, block_size, groups)
         self._service = ControllerService(state, self.credentials, self.host)
         settle_heap()
         await self._service.start()
         return self._service.address
 
-    def _new_state(self, block_size: int) -> "ControllerState":
+    def _new_state(self, block_size: int, groups: CacheGroups) -> "ControllerState":
         from warmfleet.controller.state import ControllerState
 
-        return ControllerState(self.options.routing, block_size, self.options.hang_timeout)
+        return ControllerState(self.options.routing, block_size, self.options.hang_timeout, groups)

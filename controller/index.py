@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from warmfleet.cache.events import DEVICE_STORED, CacheEvents, digest_of
+from warmfleet.cache.prefixes import last_lane_hashes
 from warmfleet.controller import holders, index_ops, table
 from warmfleet.controller.index_ops import DIGEST, NUM_ENTRIES
 from warmfleet.core.arrays import Hashes, Longs
+from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.options import MAX_WORKERS
 
 MIN_EVICTED_HASHES = 2**20
@@ -17,13 +19,14 @@ _FEW_EVENTS = 512  # Room for them all costs less than counting those that need 
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """For each worker slot, how many of a prompt's leading blocks it has."""
+    """For each worker slot, how many of a prompt's leading blocks it can go on from."""
 
     on_device: Longs
     stored: Longs  # on the device or in host memory
     expected: Longs  # stored, or promised by a request in flight
     num_seen: int  # cached anywhere, now or once, as far as the index remembers
     evicted_by: int | None  # the worker that last had them all, if nobody has them now
+    num_matched: int = 0  # cached somewhere, though its state or window may not be
 
 
 class PrefixIndex:
@@ -33,7 +36,8 @@ class PrefixIndex:
     with room for `MIN_EVICTED_HASHES`, or for half of the most that the index has held at once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, groups: CacheGroups = FULL_ONLY, block_size: int = 1) -> None:
+        self.groups, self._span = groups, groups.span(block_size)
         self.num_slots = 0  # one more than the highest worker slot so far
         self.clear()
         self._warm_up()
@@ -107,12 +111,24 @@ class PrefixIndex:
 
     def match(self, hashes: Hashes) -> Match:
         lengths = np.zeros((holders.NUM_TIERS, self.num_slots), np.int64)
-        keys, scratch = _keys(hashes), np.empty((2, *self._bitmaps.shape[1:]), np.int64)
+        keys, scratch = _keys(hashes), np.empty((3, *self._bitmaps.shape[1:]), np.int64)
         longest = index_ops.match(self._table, self._bitmaps, keys, scratch, lengths)
         num_seen, slot = index_ops.last_seen(
             self._table, self._bitmaps, self._evicted, keys, scratch, longest
         )
-        return Match(lengths[0], lengths[1], lengths[2], num_seen, slot if slot >= 0 else None)
+        num_matched = 0
+        if self.groups.num_lanes:
+            # A prompt in flight leaves windows all along, but hardly any state.
+            num_matched = int(lengths[2].max(initial=0)) if self.groups.is_recurrent else longest
+            runs = np.zeros((3, *lengths.shape), np.int64)
+            runs[0] = lengths if self.groups.has_full else len(keys)
+            lanes = _keys(last_lane_hashes(self.groups, hashes))
+            index_ops.match_lanes(
+                self._table, self._bitmaps, keys, lanes, self._span, scratch, runs
+            )
+            lengths = runs[2]
+        evicted_by = slot if slot >= 0 else None
+        return Match(lengths[0], lengths[1], lengths[2], num_seen, evicted_by, num_matched)
 
     def check_invariants(self) -> None:
         for rows, count in (self._table, self._num_keys), (self._promises, self._num_promises):

@@ -169,6 +169,39 @@ def match(table: Longs, bitmaps: Longs, keys: Longs, scratch: Longs, lengths: Lo
 
 
 @compiled(_nrt=False)
+def match_lanes(
+    table: Longs, bitmaps: Longs, keys: Longs, lanes: Longs, span: int, scratch: Longs, runs: Longs
+) -> None:
+    """`runs` is [3, tiers, workers]: the longest prefix to consider, room to work in, and zeros
+    that become the longest whose last `span` blocks have their `lanes`. A promised key will.
+    """
+    lane, key, running = 0, 1, 2  # the bitmaps of `scratch`
+    limits, starts, lengths = runs[0], runs[1], runs[2]
+    for i in range(-_AHEAD, len(keys) + 1):
+        if i + _AHEAD < len(keys):
+            _prefetch_row(table, lanes[i + _AHEAD, 0], lanes[i + _AHEAD, 1])
+        if i < 0:
+            continue
+        for number, names in ((lane, lanes), (key, keys)):
+            value = table[find(table, names[i, 0], names[i, 1]), VALUE] if i < len(keys) else 0
+            holders.expand(value, bitmaps, scratch, number)
+        for word in range(scratch.shape[1]):
+            held = 0
+            for tier in range(holders.NUM_TIERS):
+                held |= scratch[key if tier == PROMISED else lane, word, tier]
+                changed = held ^ (scratch[running, word, tier] if i else 0)
+                scratch[running, word, tier] = held
+                while changed:
+                    worker = 64 * word + trailing_zeros(changed)
+                    end = min(i, limits[tier, worker])
+                    if held >> (worker & 63) & 1:
+                        starts[tier, worker] = i
+                    elif end - starts[tier, worker] >= min(end, span):
+                        lengths[tier, worker] = end
+                    changed &= changed - 1
+
+
+@compiled(_nrt=False)
 def last_seen(
     table: Longs, bitmaps: Longs, evicted: Longs, keys: Longs, scratch: Longs, at_least: int
 ) -> tuple[int, int]:

@@ -83,7 +83,9 @@ class Placer:
         self.flights.end(request.key)
         num_slots = self._index.num_slots
         loads, candidates = self._loads[:num_slots], self._accepts[:num_slots].copy()
-        match = self._index.match(request.hashes)
+        # The last token is computed. Only full attention can go back for it.
+        end = (request.num_tokens - 1) // self._block_size if self._index.groups.num_lanes else None
+        match = self._index.match(request.hashes[:end])
         for slot in request.excluded:
             if 0 <= slot < num_slots:  # It may be dead, so it is no lender either.
                 candidates[slot] = match.stored[slot] = match.expected[slot] = 0
@@ -159,7 +161,8 @@ class Placer:
         """A longer prefix that is on its way, from the worker that computes it."""
         lender = int(match.expected.argmax())
         longest = int(match.expected[lender])
-        if longest <= stored.num_blocks:
+        # No snapshot is known to come at any given block.
+        if longest <= stored.num_blocks or self._index.groups.is_recurrent:
             return _Offer()
         lenders = (match.expected == longest).nonzero()[0]
         if first := self.flights.first_to_promise(lenders, hashes[longest - 1]):
@@ -188,14 +191,14 @@ class Placer:
         seen = max(elsewhere, match.num_seen)
         lender, num_blocks, _ = plan.pull
         if not num_blocks:
-            return CacheHint(elsewhere, seen)
+            return CacheHint(elsewhere, seen, None, match.num_matched)
         patience_s = 0.0
         if num_blocks > match.stored[lender]:
             # Generous, since giving up early means both waiting and computing.
             queue_s = costs.queue_time(loads, lender, costs.token_times(loads)[0])
             patience_s = min(MAX_PULL_WAIT_S, 2 + 4 * queue_s)
-        address = self._workers[lender][0].address
-        return CacheHint(elsewhere, seen, PullSource(address, num_blocks, patience_s))
+        source = PullSource(self._workers[lender][0].address, num_blocks, patience_s)
+        return CacheHint(elsewhere, seen, source, match.num_matched)
 
     def _launch(
         self, request: PlaceRequest, plan: _Plan, loads: costs.Loads, match: Match, now_s: float

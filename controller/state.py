@@ -7,6 +7,7 @@ from warmfleet.controller.index import PrefixIndex
 from warmfleet.controller.placement import Placer
 from warmfleet.controller.rules import Rule
 from warmfleet.controller.traffic import FleetCurve
+from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.options import MAX_WORKERS, Routing
 from warmfleet.messages.placement import Member, Placement, PlaceRequest
 from warmfleet.messages.reports import WorkerReport, WorkerStats
@@ -41,9 +42,15 @@ class _ReportStream:
 class ControllerState:
     """Times are seconds on any one clock that never goes back. For one thread."""
 
-    def __init__(self, routing: Routing | Rule, block_size: int, hang_timeout_s: float) -> None:
+    def __init__(
+        self,
+        routing: Routing | Rule,
+        block_size: int,
+        hang_timeout_s: float,
+        groups: CacheGroups = FULL_ONLY,
+    ) -> None:
         self._hang_timeout_s = hang_timeout_s
-        self.index = PrefixIndex()
+        self.index = PrefixIndex(groups, block_size)
         self._placer = Placer(routing, block_size, self.index)
         self._curve = FleetCurve(block_size)
         self._streams: dict[int, _ReportStream] = {}

@@ -45,5 +45,5 @@ class ControllerMonitor(Monitor):
             await call(self._actor.prepare)
         await self._shared.resolved.wait()
         assert self._shared.spec is not None
-        block_size = self._shared.spec.block_size
-        self._shared.move_controller(await call(self._actor.serve, block_size))
+        spec = self._shared.spec
+        self._shared.move_controller(await call(self._actor.serve, spec.block_size, spec.groups))

@@ -10,6 +10,7 @@ import numpy as np
 from support.fake_runner import FakeRunner, expected_tokens
 from warmfleet.cache.events import digest_of
 from warmfleet.cache.hashing import chain_root, hash_blocks
+from warmfleet.core.groups import FULL_ONLY
 from warmfleet.core.options import EngineOptions
 from warmfleet.messages.generation import Choice, Priority, Sampling, Submission
 from warmfleet.messages.placement import CacheHint
@@ -123,10 +124,18 @@ class ManualMover:
 class Driver:
     """Keywords are `EngineOptions`; without a runner, the sizes among them go to a `FakeRunner`."""
 
-    def __init__(self, runner=None, host_blocks=0, grammars=None, finishes_late=False, **options):
+    def __init__(
+        self,
+        runner=None,
+        host_blocks=0,
+        grammars=None,
+        finishes_late=False,
+        groups=FULL_ONLY,
+        **options,
+    ):
         sizes = ("num_blocks", "block_size", "max_num_batched_tokens", "max_model_len")
         sized = {k: options[k] for k in sizes if k in options}
-        self.runner = runner or FakeRunner(finishes_late=finishes_late, **sized)
+        self.runner = runner or FakeRunner(finishes_late=finishes_late, groups=groups, **sized)
         self.spec = self.runner.info.spec
         self.store = BlockStore(self.runner, host_blocks * self.runner.info.block_bytes / 2**30)
         self.mover = ManualMover(self.store)

@@ -10,6 +10,7 @@ import functools
 
 import numpy as np
 
+from warmfleet.core.groups import FULL_ONLY
 from warmfleet.core.spec import FleetSpec
 from warmfleet.messages.generation import Logprobs
 from warmfleet.workers.runner.base import FinishedLaunch, RunnerInfo
@@ -111,7 +112,7 @@ class _LateLaunch:
         if runner.unfinished.pop(0) is not self or self.rules is None:
             raise BadRead("a step was collected out of turn")
         if earlier is not None and earlier.outcome is None:  # It computes on what that left behind.
-            runner._kv.reshape(-1, 2)[plan.kv_slots] = 1
+            runner.scribble(plan, 1)
             return StepResult(np.zeros(len(plan.sampling.rows), np.int32))
         token_ids = plan.token_ids.copy()
         for row, sampled_row in plan.carried:
@@ -138,9 +139,10 @@ class FakeRunner:
         block_bytes=None,
         before_run=None,
         finishes_late=False,
+        groups=FULL_ONLY,
     ):
         self.info = RunnerInfo(
-            FleetSpec("fake", "uint64", "fake", block_size, 1, max_model_len),
+            FleetSpec("fake", "uint64", "fake", block_size, 1, max_model_len, groups),
             vocab_size,
             num_blocks,
             block_bytes or block_size * 16,
@@ -167,25 +169,56 @@ class FakeRunner:
         self.unfinished.append(_LateLaunch(self, plan, earlier))
         return self.unfinished[-1]
 
+    def scribble(self, plan, value):
+        for each in self._lanes(plan):
+            self._kv.reshape(-1, 2)[each.kv_slots] = value
+        if plan.states:
+            self._kv[plan.states.targets] = value
+
+    def _lanes(self, plan):
+        """The plan of each kind of attention, with the full one first."""
+        groups, size = self.info.spec.groups, self.info.spec.block_size
+        windows = range(groups.num_lanes if groups.window else 0)
+        return [plan] * groups.has_full + [plan.for_lane(lane, size) for lane in windows]
+
     def _run(self, plan):
         self._check_plan(plan)
-        flat = self._kv.reshape(-1, 2)
+        flat, lanes = self._kv.reshape(-1, 2), self._lanes(plan)
         for source, target in plan.block_copies:
             self._kv[target] = self._kv[source]
-        flat[plan.kv_slots] = 0  # what a step that fails leaves behind
+        before = plan.states and self._kv[plan.states.sources]
+        self.scribble(plan, 0)  # what a step that fails leaves behind
         if self.before_run is not None:
             self.before_run(plan)
-        flat[plan.kv_slots, 0] = plan.token_ids
+        for number, each in enumerate(lanes):
+            flat[each.kv_slots, 0] = plan.token_ids + 2**20 * number
         # The second "layer": any token of the step can be read now, but no state yet.
-        states = [self._context(plan, i)[1] for i in range(len(plan.context_lens))]
-        starts = plan.query_starts
-        ours = [each[starts[i] - starts[i + 1] :] for i, each in enumerate(states)]
-        flat[plan.kv_slots, 1] = row_states = np.concatenate(ours)
+        states = []
+        for i, rows in enumerate(map(slice, plan.query_starts, plan.query_starts[1:])):
+            states.append(self._states(lanes[0], i, plan.positions[rows.start]))
+            for each in lanes:
+                flat[each.kv_slots[rows], 1] = states[i][rows.start - rows.stop :]
         for i, expected in enumerate(states):
-            if (self._context(plan, i)[0][:, 1] != expected).any():
-                raise BadRead(f"sequence {i} read a position that is unwritten or another's")
+            count, window = plan.query_starts[i + 1] - plan.query_starts[i], self._window
+            for number, each in enumerate(lanes):
+                seen = expected if each is plan else expected[1 - window - count :]
+                stored = self._stored(each, i)[-len(seen) :]
+                if len(stored) < len(seen) or (stored[:, 1] != seen).any():
+                    raise BadRead(f"sequence {i} read a position that is unwritten or another's")
+                if (stored[:, 0] >> 20 != number).any():
+                    raise BadRead(f"sequence {i} read another lane")
+            if plan.states:
+                numbers = np.arange(plan.states.targets.shape[1], dtype=np.uint64)
+                if len(expected) > count and (expected[-count - 1] ^ numbers != before[i].T).any():
+                    raise BadRead(f"sequence {i} went on from a wrong state")
+                self._kv[plan.states.targets[i]] = (expected[-1] ^ numbers)[:, None, None]
         self.step_sizes.append(len(plan.token_ids))
-        return row_states
+        starts = plan.query_starts
+        return np.concatenate([each[starts[i] - starts[i + 1] :] for i, each in enumerate(states)])
+
+    @property
+    def _window(self):
+        return self.info.spec.groups.window
 
     def read_blocks(self, block_ids, out):
         data = self._kv[block_ids].view(np.uint8).reshape(len(block_ids), self._kv[0].nbytes)
@@ -201,21 +234,38 @@ class FakeRunner:
         if not (
             lengths.min() > 0
             and len(plan.token_ids) <= info.max_num_batched_tokens
-            and len(set(plan.kv_slots.tolist())) == len(plan.token_ids)
+            and len(
+                set(
+                    written := np.concatenate(
+                        [each.kv_slots for each in self._lanes(plan)]
+                    ).tolist()
+                )
+            )
+            == len(written)
             and (plan.positions == ends + np.arange(len(ends))).all()
             and 0 <= plan.token_ids.min() <= plan.token_ids.max() < info.vocab_size
             and 0 <= plan.block_tables.min() <= plan.block_tables.max() < info.num_blocks
         ):
             raise BadRead(f"the plan is malformed: {plan}")
 
-    def _context(self, plan, i):
-        """What sequence `i` finds through its table, and the states that those tokens imply."""
-        stored = self._kv[plan.block_tables[i]].reshape(-1, 2)[: plan.context_lens[i]]
+    def _stored(self, plan, i):
+        return self._kv[plan.block_tables[i]].reshape(-1, 2)[: plan.context_lens[i]]
+
+    def _states(self, plan, i, position):
+        """Those that the tokens imply which sequence `i` finds through its table.
+
+        With only a window to see, it trusts the first state in it.
+        """
         query = plan.token_ids[plan.query_starts[i] : plan.query_starts[i + 1]]
-        tokens = np.append(stored[: -len(query), 0], query.astype(np.uint64))
+        stored, known = self._stored(plan, i)[: -len(query)], np.ones(1, np.uint64)
+        is_cut = not self.info.spec.groups.has_full and position >= self._window
+        if is_cut:
+            known, stored = stored[1 - self._window :][:1, 1], stored[1 - self._window :][1:]
+        tokens = np.append(stored[:, 0], query.astype(np.uint64))
         powers = np.cumprod(np.full(len(tokens), _BASE, np.uint64))
         inverses = np.cumprod(np.full(len(tokens), pow(_BASE, -1, 2**64), np.uint64))
-        return stored, powers * (np.cumsum((tokens + np.uint64(1)) * inverses) + np.uint64(1))
+        states = powers * (np.cumsum((tokens + np.uint64(1)) * inverses) + known)
+        return np.append(known, states) if is_cut else states
 
     def _sample(self, plan, states, rules):
         sampling, vocab_size = plan.sampling, self.info.vocab_size

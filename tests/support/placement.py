@@ -8,6 +8,7 @@ import numpy as np
 
 from warmfleet.cache.events import DEVICE_STORED, NO_EVENTS, CacheEvents
 from warmfleet.controller.state import ControllerState
+from warmfleet.core.groups import FULL_ONLY
 from warmfleet.messages.placement import Member, PlaceRequest
 from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
 from warmfleet.simulator.trace import chain
@@ -27,8 +28,10 @@ def entries(events):
 class ScriptedFleet:
     """Workers that report only what a test tells them to. A worker's address is its slot."""
 
-    def __init__(self, num_workers=2, routing="cache-aware", block_size=16, **stats):
-        self.state = ControllerState(routing, block_size, hang_timeout_s=10)
+    def __init__(
+        self, num_workers=2, routing="cache-aware", block_size=16, groups=FULL_ONLY, **stats
+    ):
+        self.state = ControllerState(routing, block_size, 10, groups)
         self.block_size = block_size
         self.now = 0.0
         self.key = 0  # of the last request

@@ -1,5 +1,6 @@
 """What a model keeps in the pool beside one block of full attention for each block of tokens."""
 
+import bisect
 from dataclasses import dataclass
 
 
@@ -29,6 +30,11 @@ class CacheGroups:
         # A window keeps one block more than it needs. A state is written beside its snapshot.
         num_rows = min(count, self.span(block_size) + 2) if self.window else 2
         return count * self.has_full + num_rows * self.num_lanes
+
+    def capacity(self, num_blocks: int, block_size: int, max_len: int) -> int:
+        """The most tokens, up to `max_len`, that a sequence can grow to in so many blocks."""
+        lengths = range(1, max_len + 1)
+        return bisect.bisect(lengths, num_blocks, key=lambda n: self.blocks_to_run(n, block_size))
 
 
 FULL_ONLY = CacheGroups()

@@ -40,6 +40,7 @@ class CacheHint:
     num_blocks_elsewhere: int = 0  # cached on some other worker
     num_blocks_seen: int = 0  # cached anywhere, now or once
     source: PullSource | None = None  # set when pulling is cheaper than computing
+    num_blocks_matched: int = 0  # cached somewhere, though its state or window may not be
 
 
 @dataclass(frozen=True, slots=True)

@@ -299,8 +299,10 @@ class CacheHint(_message.Message):
     NUM_BLOCKS_ELSEWHERE_FIELD_NUMBER: _builtins.int
     NUM_BLOCKS_SEEN_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    NUM_BLOCKS_MATCHED_FIELD_NUMBER: _builtins.int
     num_blocks_elsewhere: _builtins.int
     num_blocks_seen: _builtins.int
+    num_blocks_matched: _builtins.int
     @_builtins.property
     def source(self) -> Global___PullSource: ...
     def __init__(
@@ -309,10 +311,11 @@ class CacheHint(_message.Message):
         num_blocks_elsewhere: _builtins.int = ...,
         num_blocks_seen: _builtins.int = ...,
         source: Global___PullSource | None = ...,
+        num_blocks_matched: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_blocks_elsewhere", b"num_blocks_elsewhere", "num_blocks_seen", b"num_blocks_seen", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_blocks_elsewhere", b"num_blocks_elsewhere", "num_blocks_matched", b"num_blocks_matched", "num_blocks_seen", b"num_blocks_seen", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,7 +11,7 @@ from warmfleet.cache.events import CacheEvents, digest_of
 from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import Hashes
-from warmfleet.core.errors import GenerationError, InvalidRequestError
+from warmfleet.core.errors import ConfigError, GenerationError, InvalidRequestError
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.rate import Rate
 from warmfleet.messages.generation import Failure, RequestKey, StepOutput, Submission
@@ -70,16 +70,18 @@ class Engine:
             options.max_num_seqs,
             info.max_num_batched_tokens,
             options.enable_prefix_caching,
+            info.spec.groups,
         )
+        if not self._limits.capacity:
+            least = info.spec.groups.blocks_to_run(1, info.spec.block_size)
+            raise ConfigError(f"Option num_blocks: one sequence of this model takes {least}.")
         self.pool = BlockPool(info.num_blocks, options.eviction, age_bounds_s=EVICTION_AGE_BOUNDS_S)
         host = HostTier(self.pool, num_host_slots, options.eviction) if num_host_slots else None
         self._host_pool = host.pool if host else None
         self._pools = [self.pool, host.pool] if host else [self.pool]
         self._scheduler = Scheduler(self._limits, self.pool, host)
         self._admission, self._ledger = self._scheduler.admission, self._scheduler.ledger
-        self._transfers = Transfers(
-            self._admission, mover, info.spec.block_size, clock, lambda: self.wake()
-        )
+        self._transfers = Transfers(self._admission, mover, clock, lambda: self.wake())
         self._leases = Leases(self.pool, self._host_pool, self._ledger.unsettled)
         self._grammar_queue = GrammarQueue(grammars, lambda: self.wake())
         self._launched: Launch | None = None  # sampled, and not yet collected

@@ -25,21 +25,24 @@ def check_invariants(
     _check_sequences(scheduler)
     slots = scheduler.admission.slots
     forks_copies = [slots.copies, *(step.copies for step in scheduler.in_flight)]
-    held = {int(pair[0]) for each in forks_copies for pair in each.values()}
+    held = {int(block) for each in forks_copies for copy in each.values() for block in copy[0]}
     held_on_host: set[int] = set()
     writable: list[int] = []
     for sequence in slots.occupants.values():
         _check_slot(scheduler, pool, sequence)
     for slot in _taken_slots(scheduler):
-        blocks = slots.tables[slot, : slots.num_blocks[slot]].tolist()
-        held.update(blocks)
-        writable += blocks[slots.num_sealed[slot] :]
+        held.update(slots.sealed(slot).tolist())
+        writable += slots.blocks_of(slot)[slots.num_sealed[slot] :].tolist()
+        writable += slots.lanes.writable(slot).tolist() if slots.lanes else []
     assert len(writable) == len(set(writable)), "two sequences may write one block"
+    held.update(writable)
     for copy in copies:
         held.update(copy.block_ids.tolist())
         if isinstance(copy, Offload):
             held_on_host.update(copy.slots.tolist())
-        elif not isinstance(copy.source, PullSource):
+            continue
+        held.update(copy.found.tolist())
+        if not isinstance(copy.source, PullSource):
             held_on_host.update(copy.source.tolist())
     for lease in leases:
         held.update(lease.places[lease.tiers == DEVICE].tolist())
@@ -78,7 +81,7 @@ def _check_slot(scheduler: Scheduler, pool: BlockPool, sequence: Sequence) -> No
     assert row["num_computed"] <= row["num_blocks"] * block_size
     if row["publishes"]:
         assert row["num_sealed"] <= row["num_hashed"] + bool(row["num_holds"])
-        sealed = slots.blocks_of(sequence)[: min(row["num_sealed"], row["num_hashed"])]
+        sealed = slots.blocks_of(sequence.slot)[: min(row["num_sealed"], row["num_hashed"])]
         assert (pool.hashes_of(sealed) == slots.chains[sequence.slot, 1 : 1 + len(sealed)]).all()
         for step in scheduler.in_flight:
             sealed = sealed[~np.isin(sealed, step.promised)]

@@ -110,21 +110,16 @@ class Leases:
             return now_s < ask.grace_ends_s
         unwritten = self._unwritten
         if ask.producer not in unwritten:
-            wanted = ask.hashes[num_found].tobytes()
+            wanted = ask.hashes[num_found, 0].tobytes()  # which its lanes have too
             keys = (key for key, each in unwritten.items() if wanted in each.hashes.tobytes())
             ask.producer = next(keys, None)
         return ask.producer is not None
 
     def _find(self, hashes: Hashes) -> tuple[Bytes, Ints]:
-        places = self._pools[DEVICE].find(hashes)
-        held = np.flatnonzero(places >= 0)
-        places[held[self._pools[DEVICE].count_written(places[held]) :]] = -1
+        places = self._pools[DEVICE].find_written(hashes)
         tiers = np.where(places < 0, HOST, DEVICE).astype(np.uint8)
         if (host := self._pools.get(HOST)) is not None:
-            missing = np.flatnonzero(places < 0)
-            host_slots = host.lookup(hashes[missing])
-            count = host.count_written(host_slots)
-            places[missing[:count]] = host_slots[:count]
+            places[tiers == HOST] = host.find_written(hashes[tiers == HOST])
         count = int(np.argmin(np.append(places >= 0, False)))
         return tiers[:count], places[:count]
 

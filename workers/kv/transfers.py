@@ -32,7 +32,7 @@ class BlockMover(Protocol):
     def restore(self, host_slots: Ints, block_ids: BlockIds) -> Future[None]: ...
 
     def pull(self, source: PullSource, hashes: Hashes, block_ids: BlockIds) -> Pull:
-        """Fetches consecutive blocks of a prefix from a peer."""
+        """Fetches blocks of a prefix from a peer."""
 
 
 _log = logging.getLogger(__name__)
@@ -65,13 +65,11 @@ class Transfers:
         self,
         admission: Admission,
         mover: BlockMover,
-        block_size: int,
         clock: Callable[[], float],
         wake: Callable[[], None],
     ) -> None:
         self._admission = admission
         self._mover = mover
-        self._block_size = block_size
         self._clock = clock
         self._wake = wake
         self._ended: deque[tuple[Fetch | Offload, Future[Any], float]] = deque()  # by any thread
@@ -137,5 +135,5 @@ class Transfers:
             self.num_pulled_blocks += num_blocks
         # Time spent waiting for the peer to compute says nothing about the link.
         if num_blocks and not source.wait_s:
-            self.pull_rate.add(num_blocks * self._block_size, seconds)
+            self.pull_rate.add(fetch.num_tokens * num_blocks // len(fetch.hashes), seconds)
         self._admission.end_fetch(fetch, num_blocks)

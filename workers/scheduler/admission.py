@@ -8,16 +8,20 @@ from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.messages.generation import Priority
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.kernels import NO_SLOT
+from warmfleet.workers.scheduler.lanes import NO_BLOCKS
 from warmfleet.workers.scheduler.requests import Limits, LiveRequest, Reuse, Sequence, State
-from warmfleet.workers.scheduler.slots import Slots
+from warmfleet.workers.scheduler.slots import Hit, Slots
 from warmfleet.workers.scheduler.transfers import Fetch, TransferPlanner
 from warmfleet.workers.scheduler.waiting import WaitingQueue
 
-NO_BLOCKS: BlockIds = np.empty(0, np.int32)
+# A chat template ends a prompt with at most so many tokens that the next turn may render otherwise.
+GENERATION_PROMPT_TOKENS = 8
 
 
 class Admission:
-    """A sequence is admitted with blocks for all its tokens, so only decoding ever runs short."""
+    """A sequence is admitted with blocks for all its tokens, so only decoding, and a window that
+    is yet to fill, ever run short.
+    """
 
     def __init__(self, limits: Limits, pool: BlockPool, host: HostTier | None) -> None:
         self._limits = limits
@@ -37,7 +41,7 @@ class Admission:
 
     def enqueue(self, sequence: Sequence, front: bool = False) -> None:
         source = sequence.request.source
-        num_blocks_held = max(len(self._lookup(sequence)), source.num_blocks if source else 0)
+        num_blocks_held = max(self._lookup(sequence).num_blocks, source.num_blocks if source else 0)
         self.waiting.push(sequence, num_blocks_held, front)
 
     def admit(self, sequence: Sequence, now_s: float) -> bool:
@@ -45,20 +49,27 @@ class Admission:
         pool, request = self._pool, sequence.request
         if sequence.num_seats > self.slots.num_vacant:
             return False
-        hits, num_fresh = self._find_blocks(sequence)
-        if self.transfers.follow(sequence, len(hits)):
+        hit, num_fresh = self._find_blocks(sequence)
+        if self.transfers.follow(sequence, hit.num_blocks):
             self.waiting.pop(sequence)
             return True
-        if not self._has_room(sequence, num_fresh + pool.count_idle(hits)):
+        lanes = self.slots.lanes
+        if lanes and lanes.is_coming(self._limits.reusable(sequence)[hit.num_blocks :]):
+            return False
+        if not self._has_room(sequence, self._count_taken(hit, num_fresh), num_fresh):
             return False
         self.waiting.pop(sequence)
-        pool.touch(hits, reuse=request.reuse is None)
+        pool.touch(hit.blocks, reuse=request.reuse is None)
+        num_seen = hit.num_blocks + pool.count_evicted(sequence.hashes[hit.num_blocks :])
+        marks = set()
+        if lanes:
+            pool.touch(hit.lanes, reuse=request.reuse is None)
+            marks = self._marks(sequence, max(num_seen, hit.num_matched))
         if request.reuse is None:
-            num_seen = len(hits) + pool.count_evicted(sequence.hashes[len(hits) :])
-            num_reused = min(len(hits) * self._limits.block_size, len(sequence.tokens) - 1)
-            request.reuse = sequence.reuse = Reuse(num_reused, num_seen)
+            num_reused = min(hit.num_blocks * self._limits.block_size, len(sequence.tokens) - 1)
+            request.reuse = sequence.reuse = Reuse(num_reused, num_seen, hit.num_matched)
             request.queued_s = now_s - request.arrived_s
-        self.slots.seat(sequence, hits, pool.allocate(num_fresh))
+        self.slots.seat(sequence, hit, num_fresh, marks)
         self._fetch_or_run(sequence)
         return True
 
@@ -84,8 +95,11 @@ class Admission:
                 ]
                 slots = others if len(others) else slots
             count = kernels.count_missing_blocks(self.slots.rows, slots, self._limits.block_size)
-            if count <= self._pool.num_available:
-                return slots, self._pool.allocate(count) if count else NO_BLOCKS
+            lanes, num_taken = self.slots.lanes, count * self._limits.groups.has_full
+            if self._fits(num_taken + (lanes.count_missing(slots) if lanes else 0)):
+                if lanes:
+                    lanes.grow(slots)
+                return slots, self.slots.allocate(count) if count else NO_BLOCKS
             if self.transfers.num_offloading or not may_preempt:
                 return None
             newest_first = reversed(self.running.values())
@@ -103,7 +117,7 @@ class Admission:
         slots, budget = self.slots, self._limits.max_num_batched_tokens
         num_seats, num_blocks = self._online_demand()
         for victim in reversed(victims):
-            is_short = num_seats > slots.num_vacant or num_blocks > self._pool.num_available
+            is_short = num_seats > slots.num_vacant or not self._fits(num_blocks)
             # What a long prefill has done so far stays in the cache.
             num_left = slots.num_tokens[victim.slot] - slots.num_computed[victim.slot]
             if is_short or (num_left > budget and victim.request.may_reuse):
@@ -118,7 +132,7 @@ class Admission:
         for fork in forks:
             self.slots.relink(fork)
             fork.state, self.running[fork.slot] = State.RUNNING, fork
-            if not self.slots.branch(leader, fork):
+            if not self.slots.branch(leader.slot, fork.slot):
                 self.preempt(fork)
         self.slots.relink(leader)
 
@@ -146,24 +160,49 @@ class Admission:
             for member in (sequence, *sequence.forks):
                 self.slots.release(member)
 
-    def _lookup(self, sequence: Sequence) -> BlockIds:
-        return self._pool.lookup(sequence.hashes) if sequence.request.may_reuse else NO_BLOCKS
+    def _lookup(self, sequence: Sequence) -> Hit:
+        if self.slots.lanes:
+            return self.slots.find(self._limits.reusable(sequence))
+        return self.slots.find(sequence.hashes) if sequence.request.may_reuse else Hit()
 
-    def _find_blocks(self, sequence: Sequence) -> tuple[BlockIds, int]:
-        """The blocks that it can share, and how many of its own it needs."""
-        hits = self._lookup(sequence)
+    def _find_blocks(self, sequence: Sequence) -> tuple[Hit, int]:
+        """What it can share, and for how many blocks of tokens it needs its own."""
+        hit = self._lookup(sequence)
         num_blocks = self._limits.blocks_for(len(sequence.tokens))
-        if len(hits) < num_blocks:
-            return hits, num_blocks - len(hits)
+        if hit.num_blocks < num_blocks:
+            return hit, num_blocks - hit.num_blocks
         # The last token runs again, and needs a block to write to even if that is thrown away.
-        return hits[: self._limits.num_blocks - 1], 1
+        blocks = hit.blocks[: self._limits.num_blocks - 1]
+        return Hit(len(blocks), blocks), 1
 
-    def _has_room(self, sequence: Sequence, num_blocks: int) -> bool:
+    def _count_taken(self, hit: Hit, num_fresh: int) -> int:
+        count = self._pool.count_idle(hit.blocks) + num_fresh * self._limits.groups.has_full
+        if lanes := self.slots.lanes:
+            count += self._pool.count_idle(hit.lanes)
+            count += lanes.count_to_start(len(hit.lanes), num_fresh)
+        return count
+
+    def _marks(self, sequence: Sequence, num_blocks_seen: int) -> set[int]:
+        """Where it parts from earlier prompts and from waiting ones, and where its prompt ends."""
+        hint, length = sequence.request.hint, len(sequence.request.submission.prompt)
+        ends = length - GENERATION_PROMPT_TOKENS, length - 1, length, len(sequence.tokens) - 1
+        marks = {end // self._limits.block_size for end in ends}
+        marks.add(max(num_blocks_seen, hint.num_blocks_seen, hint.num_blocks_matched))
+        marks.add(self.waiting.count_shared(sequence))
+        return {mark for mark in marks if 0 < mark <= len(sequence.hashes)}
+
+    def _fits(self, num_blocks: int) -> bool:
+        if num_blocks > self._pool.num_available and self.slots.lanes:
+            self.slots.lanes.shed()
+        return num_blocks <= self._pool.num_available
+
+    def _has_room(self, sequence: Sequence, num_blocks: int, num_fresh: int) -> bool:
         """Whether it can take so many blocks now, and evict nothing that the host should keep."""
-        if num_blocks > self._pool.num_available:
+        if not self._fits(num_blocks):
             return False
         if not sequence.has_offloaded:
-            sequence.has_offloaded = self.transfers.begin_offload(num_blocks)
+            horizon = num_blocks + self._limits.count_lanes_to_prefill(num_fresh)
+            sequence.has_offloaded = self.transfers.begin_offload(horizon)
         return not (sequence.has_offloaded and self.transfers.num_offloading)
 
     def _online_demand(self) -> tuple[int, int]:
@@ -171,10 +210,10 @@ class Admission:
         num_seats = num_blocks = 0
         budget = self._limits.max_num_batched_tokens
         for sequence, num_tokens in self.waiting.online():
-            hits, num_fresh = self._find_blocks(sequence)
+            hit, num_fresh = self._find_blocks(sequence)
             num_seats += sequence.num_seats
-            num_blocks += self._pool.count_idle(hits)
-            num_blocks += min(num_fresh, self._limits.blocks_for(num_tokens) + 1)
+            num_fresh = min(num_fresh, self._limits.blocks_for(num_tokens) + 1)
+            num_blocks += self._count_taken(hit, num_fresh)
             budget -= num_tokens
             if budget <= 0 or num_seats >= self._limits.max_num_seqs:
                 break

@@ -1,5 +1,6 @@
 """Checks a submission, splits it into sequences, and counts what its prompt reused."""
 
+import functools
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -11,6 +12,7 @@ import numpy as np
 from warmfleet.cache.hashing import hash_blocks
 from warmfleet.core.arrays import Hashes, Ints, Tokens
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.generation import Choice, Logprobs, Priority, Submission
 from warmfleet.messages.placement import CacheHint, PullSource
@@ -18,6 +20,7 @@ from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.edits import Edits, needs_edits
 from warmfleet.workers.scheduler.kernels import NO_SLOT
 
+_SNAPSHOTS_OF_A_PROMPT = 4
 _counts_of = operator.attrgetter(*(each.name for each in fields(CacheReport)))
 
 
@@ -31,6 +34,7 @@ class Reuse:
 
     local: int
     num_blocks_seen: int  # leading blocks that this worker holds, or remembers
+    num_blocks_matched: int = 0  # that it holds, if only for full attention
     host: int = 0
     peer: int = 0
 
@@ -43,14 +47,17 @@ class Reuse:
         # The last token has to run, for its logits.
         reusable = max(hit, (num_tokens - 1) // block_size * block_size)
         elsewhere = min(max(hit, hint.num_blocks_elsewhere * block_size), reusable)
+        num_blocks_matched = max(self.num_blocks_matched, hint.num_blocks_matched)
+        matched = min(max(elsewhere, num_blocks_matched * block_size), reusable)
         num_blocks_seen = max(self.num_blocks_seen, hint.num_blocks_seen)
-        seen = min(max(elsewhere, num_blocks_seen * block_size), reusable)
+        seen = min(max(matched, num_blocks_seen * block_size), reusable)
         return CacheReport(
             hit_local=local,
             hit_peer=peer,
             hit_host=host,
             miss_elsewhere=elsewhere - hit,
-            miss_evicted=seen - elsewhere,
+            miss_state=matched - elsewhere,
+            miss_evicted=seen - matched,
             miss_new=reusable - seen,
             miss_tail=num_tokens - reusable,
         )
@@ -121,7 +128,7 @@ class Sequence:
         return 1 + len(self.forks)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Limits:
     block_size: int
     num_blocks: int
@@ -130,14 +137,31 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     enable_prefix_caching: bool = True
+    groups: CacheGroups = FULL_ONLY
+
+    @functools.cached_property
+    def capacity(self) -> int:
+        """The most tokens of one sequence that the pool can take."""
+        return self.groups.capacity(self.num_blocks, self.block_size, self.max_model_len)
 
     @property
     def max_len(self) -> int:
         """The longest sequence. Its last token never enters the model, so it needs no block."""
-        return min(self.max_model_len, self.num_blocks * self.block_size + 1)
+        return min(self.max_model_len, self.capacity + 1)
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
+
+    def count_lanes_to_prefill(self, num_blocks: int) -> int:
+        """About the most that a prefill allocates as it goes, before it can use its own again."""
+        two_steps = 2 * self.blocks_for(self.max_num_batched_tokens)
+        num_rows = min(num_blocks, two_steps if self.groups.window else _SNAPSHOTS_OF_A_PROMPT)
+        return num_rows * self.groups.num_lanes
+
+    def reusable(self, sequence: Sequence) -> Hashes:
+        """Its blocks before the one with its last token, which is computed for its logits."""
+        end = (len(sequence.tokens) - 1) // self.block_size
+        return sequence.hashes[: end if sequence.request.may_reuse else 0]
 
 
 def check_submission(submission: Submission, limits: Limits) -> None:
@@ -150,7 +174,7 @@ def check_submission(submission: Submission, limits: Limits) -> None:
     if num_tokens > limits.max_model_len:
         problem = f"has {num_tokens} tokens, but the context holds {limits.max_model_len}"
         raise InvalidRequestError("prompt", problem)
-    if num_tokens > (capacity := limits.num_blocks * limits.block_size):
+    if num_tokens > (capacity := limits.capacity):
         problem = f"has {num_tokens} tokens, but a worker's whole KV pool holds {capacity}"
         raise InvalidRequestError("prompt", problem)
     outside = f"has a token id outside the vocabulary of {limits.vocab_size}"

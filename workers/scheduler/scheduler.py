@@ -21,7 +21,8 @@ from warmfleet.messages.generation import (
 from warmfleet.messages.placement import CacheHint
 from warmfleet.workers.runner.plan import LogitRules, StepResult
 from warmfleet.workers.scheduler import kernels
-from warmfleet.workers.scheduler.admission import NO_BLOCKS, Admission
+from warmfleet.workers.scheduler.admission import Admission
+from warmfleet.workers.scheduler.lanes import NO_BLOCKS
 from warmfleet.workers.scheduler.ledger import Ledger
 from warmfleet.workers.scheduler.requests import (
     Limits,
@@ -73,7 +74,7 @@ class Scheduler:
             return None
         num_preemptions = admission.num_preemptions
         while True:
-            suspect = self._next_suspect()
+            suspect = self._next_suspect(now_s)
             if (grown := admission.grow(suspect, is_idle)) is None:
                 return None
             if suspect is None or suspect.state is State.RUNNING:
@@ -87,7 +88,8 @@ class Scheduler:
             limits.block_size,
             limits.max_num_batched_tokens,
         )
-        promised = self._publish(candidates)
+        num_put_off, promised = self._publish(candidates)
+        budget += num_put_off
         # The blocks that a preemption has just freed are for those who stayed to grow into.
         is_crowded = admission.num_preemptions > num_preemptions and len(candidates)
         if suspect is None and not is_crowded and admission.waiting:
@@ -112,7 +114,9 @@ class Scheduler:
         if len(step.filling):
             slots.publish_answers(step.filling)
         for copy in step.copies.values():
-            self._pool.free(copy[:1])
+            self._pool.free(copy[0])
+        if slots.lanes:
+            slots.lanes.commit(step.plan, step.slots)
         slots.let_go(step.held)
         if result.scores is not None:
             store_scores(step, result.scores)
@@ -142,21 +146,25 @@ class Scheduler:
         slots, failed = self._slots, self.in_flight[0]
         promised = np.concatenate([step.promised for step in self.in_flight])
         self._pool.withdraw(promised)
+        undone = np.concatenate([step.slots for step in self.in_flight])
+        torn = slots.lanes.undo(undone) if slots.lanes else set()
         while self.in_flight:
             step = self.in_flight.pop()
             kernels.rewind(slots.rows, step.slots, step.sampled_slots, step.before)
             slots.copies |= step.copies
             slots.let_go(step.held)
-        for sequence in reversed(list(slots.occupants.values())):
-            if sequence.state is not State.FORK:
-                shared = slots.blocks_of(sequence)[: slots.num_sealed[sequence.slot]]
-                if np.isin(shared, promised).any():
-                    self._start_over(sequence)
-        running = self.admission.running
-        for slot, end in zip(failed.slots.tolist(), failed.plan.context_lens.tolist(), strict=True):
-            if (stayed := running.get(slot)) is not None:
-                self._suspects[stayed] = max(end, self._suspects.get(stayed, 0))
-        if len(failed.slots) == 1 and (culprit := running.get(failed.slots[0])):
+        seated = [each for each in slots.occupants.values() if each.state is not State.FORK]
+        misled = {each for each in seated if np.isin(slots.sealed(each.slot), promised).any()}
+        ends = zip(failed.slots.tolist(), failed.plan.context_lens.tolist(), strict=True)
+        running, suspects = self.admission.running, []
+        for slot, end in ends:
+            if (suspect := running.get(slot)) is not None and suspect not in misled:
+                self._suspects[suspect] = max(end, self._suspects.get(suspect, 0))
+                suspects.append(suspect)
+        for sequence in reversed(seated):
+            if sequence in misled or sequence.slot in torn:
+                self._start_over(sequence)
+        for culprit in suspects if len(failed.slots) == 1 else ():
             culprit.num_failures += 1
             if culprit.num_failures >= MAX_LONE_FAILURES:
                 self.ledger.fail(Failure(culprit.request.submission.key, message))
@@ -164,6 +172,8 @@ class Scheduler:
     def forget_cache(self) -> None:
         """Call it after the pools were reset. What runs now goes on, but leaves nothing behind."""
         self._slots.publishes[:] = False
+        if self._slots.lanes:
+            self._slots.lanes.forget_cache()
         for request in self.ledger.requests.values():
             request.hint, request.source = CacheHint(), None
         for sequence in list(self._slots.occupants.values()):
@@ -190,17 +200,24 @@ class Scheduler:
                 resting[request] = now_s + cost_s
         self.admission.resting = resting
 
-    def _next_suspect(self) -> Sequence | None:
+    def _next_suspect(self, now_s: float) -> Sequence | None:
         for sequence, end in list(self._suspects.items()):
+            if sequence.state is State.WAITING:  # It lost its recurrent state, or was preempted.
+                self.admission.admit(sequence, now_s)
             if sequence.state is State.RUNNING:
                 if self._slots.num_computed[sequence.slot] < end:
                     return sequence
                 sequence.num_failures = 0
-            del self._suspects[sequence]
+            if sequence.state in (State.RUNNING, State.ENDED):
+                del self._suspects[sequence]
         return None
 
-    def _publish(self, scheduled: Ints) -> BlockIds:
+    def _publish(self, scheduled: Ints) -> tuple[int, BlockIds]:
+        """Returns how many of the scheduled tokens have to wait, and the blocks promised."""
         slots, limits = self._slots, self.limits
+        num_put_off, lanes = slots.lanes.prepare(scheduled) if slots.lanes else (0, NO_BLOCKS)
+        if not limits.groups.has_full:
+            return num_put_off, lanes
         block_ids, hashes = kernels.list_filled(
             slots.rows,
             slots.tables,
@@ -210,7 +227,7 @@ class Scheduler:
             limits.max_num_batched_tokens,
         )
         self._pool.register(block_ids, hashes)
-        return block_ids
+        return num_put_off, np.append(block_ids, lanes) if len(lanes) else block_ids
 
     def _admit(self, budget: int, now_s: float) -> list[BlockIds]:
         """Admits only while tokens are left. So all that runs is published, and can be shared."""
@@ -223,8 +240,9 @@ class Scheduler:
             if sequence.state is State.RUNNING:
                 count = min(budget, len(sequence.tokens) - int(slots.num_computed[sequence.slot]))
                 slots.num_scheduled[sequence.slot] = count
-                budget -= count
-                promised.append(self._publish(np.array([sequence.slot], np.int32)))
+                num_put_off, blocks = self._publish(np.array([sequence.slot], np.int32))
+                budget -= count - num_put_off
+                promised.append(blocks)
         return promised
 
     def _append_tokens(

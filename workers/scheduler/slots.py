@@ -1,15 +1,27 @@
 """The arrays that hold admitted sequences, and the blocks that each of them references."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
 from warmfleet.cache.hashing import hash_next_blocks
 from warmfleet.cache.pool import BlockPool
-from warmfleet.core.arrays import BlockIds, Ints
+from warmfleet.cache.prefixes import closing_hashes, longest_prefix
+from warmfleet.core.arrays import BlockIds, Hashes, Ints
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.kernels import NO_LOGPROBS, NO_SLOT, ROW
+from warmfleet.workers.scheduler.lanes import NO_BLOCKS, Lanes, States, Windows
 from warmfleet.workers.scheduler.requests import Limits, Sequence, extend_hashes
+
+
+class Hit(NamedTuple):
+    """The longest cached prefix that every group of layers can go on from."""
+
+    num_blocks: int = 0
+    blocks: BlockIds = NO_BLOCKS  # of full attention
+    lanes: BlockIds = NO_BLOCKS
+    num_matched: int = 0  # if longer: blocks that lack only their state or window
 
 
 class Slots:
@@ -33,7 +45,12 @@ class Slots:
         self._is_over, self._num_holds = self.rows["is_over"], self.rows["num_holds"]
         self.occupants: dict[int, Sequence] = {}
         self._vacant = list(reversed(range(count)))
-        # For the next step to make: (from, to) by slot, where `from` is referenced.
+        self._has_full = limits.groups.has_full  # If not, `tables` stays all zeros.
+        self.lanes: Lanes | None = None
+        if limits.groups.num_lanes:
+            kind = Windows if limits.groups.window else States
+            self.lanes = kind(limits, pool, self.rows, self.chains)
+        # For the next step to make, by slot: [2, copies], from blocks that are referenced.
         self.copies: dict[int, BlockIds] = {}
         self.sampled: Ints = np.empty(0, np.int32)  # the newest step's `sampled_slots`
 
@@ -41,19 +58,51 @@ class Slots:
     def num_vacant(self) -> int:
         return len(self._vacant)
 
-    def blocks_of(self, sequence: Sequence) -> BlockIds:
-        return self.tables[sequence.slot, : self.num_blocks[sequence.slot]]
+    def blocks_of(self, slot: int) -> BlockIds:
+        """Of full attention."""
+        return self.tables[slot, : self.num_blocks[slot] * self._has_full]
 
-    def seat(self, leader: Sequence, hits: BlockIds, fresh: BlockIds) -> None:
-        """Gives slots to a sequence and its forks. It takes over a reference to each block."""
-        num_blocks = len(hits) + len(fresh)
-        num_computed = min(len(hits) * self._limits.block_size, len(leader.tokens) - 1)
+    def sealed(self, slot: int) -> BlockIds:
+        blocks = self.blocks_of(slot)[: self.num_sealed[slot]]
+        return np.append(blocks, self.lanes.sealed(slot)) if self.lanes else blocks
+
+    def find(self, hashes: Hashes) -> Hit:
+        pool, groups, block_size = self._pool, self._limits.groups, self._limits.block_size
+        if not self.lanes:
+            return Hit(len(blocks := pool.lookup(hashes)), blocks)
+        count, num_matched = longest_prefix(groups, block_size, hashes, lambda h: pool.find(h) >= 0)
+        lanes = pool.find(closing_hashes(groups, block_size, hashes[:count]))
+        return Hit(count, pool.find(hashes[: count * self._has_full]), lanes, num_matched)
+
+    def allocate(self, count: int) -> BlockIds:
+        """Of full attention."""
+        return self._pool.allocate(count) if self._has_full else np.zeros(count, np.int32)
+
+    def seat(self, leader: Sequence, hit: Hit, num_fresh: int, marks: set[int]) -> None:
+        """Gives slots to a sequence and its forks. It takes over the references of `hit`."""
+        num_blocks = hit.num_blocks + num_fresh
+        num_computed = min(hit.num_blocks * self._limits.block_size, len(leader.tokens) - 1)
         next_fork = NO_SLOT
         for fork in reversed(leader.forks):
             next_fork = self._write(fork, False, next_fork, (0, 0, 0))
-        slot = self._write(leader, True, next_fork, (num_blocks, len(hits), num_computed))
-        self.tables[slot, : len(hits)] = hits
-        self.tables[slot, len(hits) : num_blocks] = fresh
+        slot = self._write(leader, True, next_fork, (num_blocks, hit.num_blocks, num_computed))
+        self.tables[slot, : len(hit.blocks)] = hit.blocks
+        self.tables[slot, hit.num_blocks : num_blocks] = self.allocate(num_fresh)
+        if self.lanes:
+            self.lanes.seat(slot, hit.lanes, marks)
+
+    def skip_to(self, slot: int, hit: Hit) -> None:
+        """Moves a slot that has not run yet past a longer prefix than it was seated with."""
+        own, shared = self.blocks_of(slot), hit.blocks[self.num_sealed[slot] :]
+        own = own[self.num_sealed[slot] : hit.num_blocks]
+        self._pool.touch(np.append(shared, hit.lanes), reuse=False)
+        self._pool.free(own)
+        own[:] = shared
+        marks = self.lanes.vacate(slot) if self.lanes else set()
+        self.num_sealed[slot] = hit.num_blocks
+        self.num_computed[slot] = hit.num_blocks * self._limits.block_size
+        if self.lanes:
+            self.lanes.seat(slot, hit.lanes, marks)
 
     def relink(self, leader: Sequence) -> None:
         """Brings a seated leader's rows up to date after it lost a fork."""
@@ -69,20 +118,23 @@ class Slots:
             sampled_rows[pair] = sampled_rows[pair[::-1]]
             self.sampled[sampled_rows[pair]] = pair
 
-    def branch(self, leader: Sequence, fork: Sequence) -> bool:
+    def branch(self, leader: int, fork: int) -> bool:
         """Shares the leader's prompt with a fork. False if no block is left for its open end."""
-        num_computed = int(self.num_computed[leader.slot])
-        num_full, has_open_end = divmod(num_computed, self._limits.block_size)
-        if has_open_end and not self._pool.num_available:
+        num_computed = int(self.num_computed[leader])
+        num_full, rest = divmod(num_computed, self._limits.block_size)
+        num_lanes = self.lanes.count_to_branch(leader) if self.lanes else 0
+        if bool(rest and self._has_full) + num_lanes > self._pool.num_available:
             return False
-        table = self.tables[fork.slot, : self._limits.blocks_for(num_computed)]
-        table[:] = self.tables[leader.slot, : len(table)]
+        self.num_blocks[fork], self.num_sealed[fork] = num_full + bool(rest), num_full
+        self.num_computed[fork] = num_computed
+        table = self.blocks_of(fork)
+        table[:] = self.tables[leader, : len(table)]
         self._pool.touch(table, reuse=False)
-        if has_open_end:
-            self.copies[fork.slot] = np.append(table[-1:], self._pool.allocate(1))
-            table[-1] = self.copies[fork.slot][1]
-        self.num_blocks[fork.slot], self.num_sealed[fork.slot] = len(table), num_full
-        self.num_computed[fork.slot] = num_computed
+        open_ends = table[num_full:], self.lanes.branch(leader, fork) if self.lanes else NO_BLOCKS
+        if len(shared := np.concatenate(open_ends)):
+            for blocks in filter(len, open_ends):
+                blocks[:] = self._pool.allocate(len(blocks))
+            self.copies[fork] = np.stack([shared, np.concatenate(open_ends)])
         return True
 
     def save(self, sequence: Sequence) -> None:
@@ -115,12 +167,17 @@ class Slots:
             )
             hashes = hash_next_blocks(parents, blocks)
             block_ids = kernels.append_hashes(self.rows, self.tables, self.chains, slots, hashes)
-            self._pool.register(block_ids, hashes, written=True)
+            if self._has_full:
+                self._pool.register(block_ids, hashes, written=True)
+            if self.lanes:
+                self.lanes.publish_answers(slots, hashes)
 
     def _vacate(self, slot: int) -> None:
-        self._pool.free(self.tables[slot, : self.num_blocks[slot]])
+        if self.lanes:
+            self.lanes.vacate(slot)
+        self._pool.free(self.blocks_of(slot))
         if (copy := self.copies.pop(slot, None)) is not None:
-            self._pool.free(copy[:1])
+            self._pool.free(copy[0])
         self._vacant.append(slot)
 
     def _write(

@@ -55,8 +55,10 @@ def begin_step(
     )
     scoring_plan, scored = _plan_scoring(slots, scoring)
     copies, slots.copies, slots.sampled = slots.copies, {}, sampled
-    pairs = np.stack(list(copies.values())) if copies else _NO_COPIES
+    pairs = np.hstack(list(copies.values())).T.copy() if copies else _NO_COPIES
     plan = StepPlan(*inputs, pairs, sampling, scoring_plan, carried)
+    if slots.lanes:
+        plan = slots.lanes.add_to(plan, scheduled)
     held = np.concatenate([scheduled, sampled, np.fromiter(copies, np.int32)])
     slots.hold(held)
     progress = kernels.advance(rows, scheduled, sampled, block_size)

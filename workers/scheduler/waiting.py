@@ -23,7 +23,7 @@ class _Entry:
     due: int = 0  # the count of passes at which nothing may pass it any more
 
 
-class _Lane:
+class _Line:
     """First come, first served, except that whoever shares most with the last admitted goes next.
 
     Sorted by their hash chains, sequences stand next to those they share the longest prefix with.
@@ -42,7 +42,7 @@ class _Lane:
 
     def push(self, sequence: Sequence, num_blocks_held: int, front: bool) -> None:
         chain = sequence.hashes.tobytes() if sequence.request.may_reuse else b""
-        num_blocks = max(num_blocks_held, self._nearest(chain)[0])
+        num_blocks = max(num_blocks_held, self.nearest(chain)[0])
         num_tokens = max(1, len(sequence.tokens) - num_blocks * self._block_size)
         entry = self.entries[sequence] = _Entry((chain, next(self._serials)), num_tokens)
         self.num_tokens += num_tokens
@@ -57,7 +57,7 @@ class _Lane:
         self._date()
         head, entry = next(iter(self.entries.items()))
         if self._passes < entry.due and len(self.entries) > 1:
-            num_shared, serial = self._nearest(self._last)
+            num_shared, serial = self.nearest(self._last)
             if num_shared and num_shared > _count_shared(self._last, entry.sort_key[0]):
                 return self._by_serial[serial]
         return head
@@ -83,7 +83,7 @@ class _Lane:
                 entry.due = self._last_due
             self._undated.clear()
 
-    def _nearest(self, chain: bytes) -> tuple[int, int]:
+    def nearest(self, chain: bytes) -> tuple[int, int]:
         """The most blocks that an entry shares with `chain`, and its serial number."""
         at = bisect.bisect_left(self._sorted, (chain, 0))
         best = (0, 0)
@@ -112,7 +112,7 @@ class WaitingQueue:
     """Online sequences go before batch ones, which still get a turn now and then."""
 
     def __init__(self, block_size: int) -> None:
-        self._online, self._batch = self._lanes = (_Lane(block_size), _Lane(block_size))
+        self._online, self._batch = self._lines = (_Line(block_size), _Line(block_size))
         self._online_turns = 0
 
     def __len__(self) -> int:
@@ -127,9 +127,13 @@ class WaitingQueue:
         """Online sequences by arrival, each with the tokens it is expected to compute."""
         return ((sequence, entry.num_tokens) for sequence, entry in self._online.entries.items())
 
+    def count_shared(self, sequence: Sequence) -> int:
+        """The most leading blocks that one who waits shares with a sequence that does not."""
+        return max(line.nearest(sequence.hashes.tobytes())[0] for line in self._lines)
+
     def push(self, sequence: Sequence, num_blocks_held: int, front: bool = False) -> None:
         sequence.state = State.WAITING
-        self._lanes[sequence.priority].push(sequence, num_blocks_held, front)
+        self._lines[sequence.priority].push(sequence, num_blocks_held, front)
 
     def peek(self) -> Sequence:
         is_batch_turn = self._batch.entries and self._online_turns >= ONLINE_TURNS
@@ -137,7 +141,7 @@ class WaitingQueue:
 
     def pop(self, sequence: Sequence) -> None:
         """Takes the sequence that `peek` gave."""
-        self._lanes[sequence.priority].pop(sequence)
+        self._lines[sequence.priority].pop(sequence)
         if sequence.priority is Priority.ONLINE:
             self._online_turns += bool(self._batch.entries)
         elif self._online_turns >= ONLINE_TURNS:
@@ -147,4 +151,4 @@ class WaitingQueue:
                 member.priority = Priority.ONLINE
 
     def remove(self, sequence: Sequence) -> None:
-        self._lanes[sequence.priority].remove(sequence)
+        self._lines[sequence.priority].remove(sequence)

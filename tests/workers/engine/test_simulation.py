@@ -9,13 +9,14 @@ import pytest
 
 from support.engines import Driver, tokens
 from support.fake_runner import expected_logprobs, expected_tokens
+from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.messages.generation import Choice, Sampling
 from warmfleet.messages.placement import CacheHint, PullSource
 
 
 class Simulation:
-    def __init__(self, seed, block_size, finishes_late):
-        self.finishes_late = finishes_late
+    def __init__(self, seed, block_size, finishes_late, groups=FULL_ONLY):
+        self.finishes_late, self.groups = finishes_late, groups
         self.rng = rng = random.Random(seed)
         self.block_size = block_size
         self.prefixes = [tokens(rng.randint(2, 6) * block_size, seed + i) for i in range(4)]
@@ -28,14 +29,16 @@ class Simulation:
             driver.runner.before_call = lambda: self._maybe_fail(0.2)
 
     def _new_driver(self):
-        rng, size = self.rng, self.block_size
+        rng, size, scale = self.rng, self.block_size, 1 + self.groups.num_lanes
         return Driver(
             finishes_late=self.finishes_late,
             block_size=size,
-            num_blocks=7 + -(-24 // size) + rng.choice([0, 3, 12]),
+            groups=self.groups,
+            num_blocks=self.groups.blocks_to_run(7 * size + 24, size)
+            + scale * rng.choice([0, 3, 12]),
             max_num_batched_tokens=rng.choice([size // 2 + 1, 3 * size + 1, 20 * size]),
             max_num_seqs=rng.choice([2, 5, 16]),
-            host_blocks=rng.choice([0, 5, 40]),
+            host_blocks=scale * rng.choice([0, 5, 40]),
             eviction=rng.choice(["lru", "adaptive"]),
             enable_prefix_caching=rng.random() < 0.9,
         )
@@ -138,14 +141,24 @@ def check_answer(answer):
 
 
 @pytest.mark.parametrize("finishes_late", [False, True])
-@pytest.mark.parametrize(("block_size", "num_seeds"), [(2, 10), (16, 16), (256, 6)])
+@pytest.mark.parametrize(
+    ("block_size", "num_seeds", "groups"),
+    [
+        (2, 10, FULL_ONLY),
+        (16, 16, FULL_ONLY),
+        (256, 6, FULL_ONLY),
+        (4, 5, CacheGroups(window=7, num_lanes=2)),
+        (4, 5, CacheGroups(has_full=False, window=9, num_lanes=1)),
+        (4, 5, CacheGroups(num_lanes=3)),
+    ],
+)
 def test_no_sequence_reads_an_unwritten_block_and_none_is_lost(
-    block_size, num_seeds, finishes_late, caplog
+    block_size, num_seeds, groups, finishes_late, caplog
 ):
     caplog.set_level(logging.CRITICAL, "warmfleet")
     drivers = []
     for seed in range(num_seeds):
-        simulation = Simulation(seed, block_size, finishes_late)
+        simulation = Simulation(seed, block_size, finishes_late, groups)
         simulation.run(600)
         drivers += simulation.drivers
     # The chaos has to reach every path that it is meant to test.
