@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ def test_old_and_new_spellings_of_a_config_agree(name):
     old = parse(model_type=family, **keys)
     rewritten = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPE | keys)).to_dict()
     assert "rope_parameters" in rewritten
-    assert parse_config("m", rewritten) == old
+    assert replace(parse_config("m", rewritten), family=old.family) == old
 
 
 def test_llama_3_1_frequencies_are_those_of_transformers():
@@ -33,7 +34,7 @@ def test_llama_3_1_frequencies_are_those_of_transformers():
     rope |= {"original_max_position_embeddings": 8192, "rope_theta": 500000.0}
     keys = {"head_dim": 128, "max_position_embeddings": 131072, "rope_parameters": rope}
     expected, _ = ROPE_INIT_FUNCTIONS["llama3"](transformers.LlamaConfig(**keys))
-    np.testing.assert_allclose(parse(**keys).rope_frequencies, expected, rtol=1e-6)
+    np.testing.assert_allclose(parse(**keys).attentions[0].rope.frequencies, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -41,13 +42,9 @@ def test_llama_3_1_frequencies_are_those_of_transformers():
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"mlp_bias": True}, "mlp_bias"),
+        ({"hidden_act": "xielu"}, "hidden_act to 'xielu'"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling to 'yarn'"),
+        ({"partial_rotary_factor": 0.2}, "no valid partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "'dynamic'"),
         ({"layer_types": ["linear_attention"]}, "layer_types"),
         ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
@@ -66,14 +63,14 @@ def test_what_is_not_implemented_or_valid_is_refused_by_name(keys, named):
 
 
 @pytest.mark.parametrize(
-    ("keys", "limit"),
+    ("keys", "windows"),
     [
-        ({"model_type": "mistral", "sliding_window": 100}, 100),
-        ({"model_type": "mistral", "sliding_window": None}, 1024),
-        ({"model_type": "mistral", "max_position_embeddings": 32768}, 4096),
-        ({"model_type": "qwen2", "sliding_window": 100}, 1024),
-        ({"model_type": "qwen2", "sliding_window": 100, "use_sliding_window": True}, 100),
+        ({"model_type": "mistral", "sliding_window": 100}, [100, 100]),
+        ({"model_type": "mistral", "sliding_window": None}, [0, 0]),
+        ({"model_type": "mistral", "sliding_window": 1024}, [0, 0]),
+        ({"model_type": "mistral", "max_position_embeddings": 32768}, [4096, 4096]),
+        ({"model_type": "qwen2", "sliding_window": 100, "max_window_layers": 1}, [0, 0]),
     ],
 )
-def test_a_sliding_window_in_force_limits_the_context(keys, limit):
-    assert parse(**keys).max_positions == limit
+def test_a_window_counts_where_it_is_in_force_and_shorter_than_the_context(keys, windows):
+    assert [each.window for each in parse(**keys).attentions.values()] == windows

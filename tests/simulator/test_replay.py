@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.placement import prompt
-from warmfleet.checkpoint import ModelConfig
+from warmfleet.checkpoint.families import parse_config
 from warmfleet.core.errors import ConfigError
 from warmfleet.simulator.clairvoyant import clairvoyant_hit_rates
 from warmfleet.simulator.options import SimulationOptions, Workload
@@ -17,7 +17,18 @@ from warmfleet.simulator.sizing import GIB, WORKING_BYTES, blocks_that_fit
 from warmfleet.simulator.trace import Trace, TraceRequest
 from warmfleet.simulator.workloads import generate
 
-LLAMA_8B = ModelConfig(128256, 4096, 14336, 32, 32, 8, 128, 8192, 1e-5, ())
+LLAMA_8B = parse_config(
+    "8b",
+    {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+)
 
 
 def ask(arrival_s, hashes, num_output=1):

@@ -5,11 +5,13 @@ import types
 import numpy as np
 import torch
 
+from warmfleet.core.groups import FULL_ONLY
 from warmfleet.workers.runner.probes import probe_step
 
 
 def step_info(block_size):
-    return types.SimpleNamespace(spec=types.SimpleNamespace(block_size=block_size), vocab_size=259)
+    spec = types.SimpleNamespace(block_size=block_size, groups=FULL_ONLY)
+    return types.SimpleNamespace(spec=spec, vocab_size=259, num_blocks=1)
 
 
 def step_of(block_size, query_lens, context_lens, tables):

@@ -18,11 +18,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from warmfleet.checkpoint.config import ModelConfig
+from warmfleet.checkpoint.families import parse_config
+from warmfleet.core.groups import FULL_ONLY
 from warmfleet.workers.gpu import checks
 from warmfleet.workers.gpu.kernels import GpuKernels, StepBounds, Tuning
+from warmfleet.workers.models.builder import AttentionSpec, Linear, Mlp
 from warmfleet.workers.models.matrix import Matrix
-from warmfleet.workers.models.weights import LayerWeights
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.plan import LogitEdits, LogitRules, TokenMasks
 from warmfleet.workers.runner.torch_model import TorchModel
@@ -54,26 +55,20 @@ def weights_of(heads, kv_heads, size, hidden, mlp):
         return Matrix(np.zeros(shape, np.float16))  # Its pages are never touched.
 
     gains, width = np.ones(hidden, np.float32), (heads + 2 * kv_heads) * size
-    layer = LayerWeights(
-        attention_norm=gains,
-        qkv=matrix(width, hidden),
-        qkv_bias=np.ones(width, np.float32),
-        head_norms=(gains[:size], gains[:size]),
-        out=matrix(hidden, heads * size),
-        mlp_norm=gains,
-        gate=matrix(mlp, hidden),
-        up=matrix(mlp, hidden),
-        down=matrix(hidden, mlp),
-    )
-    turns = (1.0,) * (size // 2)
-    return types.SimpleNamespace(
-        config=ModelConfig(VOCAB_SIZE, hidden, mlp, 1, heads, kv_heads, size, 512, 1e-5, turns),
-        vocab_rows=range(VOCAB_SIZE),
-        embedding=lambda: matrix(VOCAB_SIZE, hidden),
-        layer=lambda index: layer,
-        final_norm=lambda: gains,
-        head=lambda: None,
-    )
+    keys = {"model_type": "llama", "vocab_size": VOCAB_SIZE, "num_hidden_layers": 1}
+    keys |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
+    config = parse_config("m", keys | {"hidden_size": hidden, "intermediate_size": mlp})
+
+    def build(ops):
+        x = ops.embed(matrix(VOCAB_SIZE, hidden))
+        qkv = ops.linear(ops.norm(x, gains), Linear(matrix(width, hidden), np.ones(width, "f")))
+        spec = AttentionSpec(0, config.attentions[0], (gains[:size], gains[:size]))
+        ops.add(x, ops.linear(ops.attention(qkv, spec), Linear(matrix(hidden, heads * size))))
+        inward, outward = Linear(matrix(mlp, hidden)), Linear(matrix(hidden, mlp))
+        ops.add(x, ops.gated_mlp(ops.norm(x, gains), Mlp(inward, inward, outward)))
+        ops.logits(ops.norm(x, gains), None)
+
+    return types.SimpleNamespace(config=config, vocab_rows=range(VOCAB_SIZE), build=build)
 
 
 def usage(compiled):
@@ -107,7 +102,7 @@ def compile_all(capability, dtype, *widths):
     model = TorchModel(weights_of(*widths), gpu.where, dtype, 512)
     kernels = GpuKernels(model, gpu, StepBounds(16, 64, 8, 512))
     kernels.tuning = Tuning(thin_products=True, early_launches=capability >= 90)
-    spec = types.SimpleNamespace(block_size=16)
+    spec = types.SimpleNamespace(block_size=16, groups=FULL_ONLY)
     info = types.SimpleNamespace(spec=spec, vocab_size=VOCAB_SIZE, num_blocks=64)
     state = new_state(model, info, 8)
     for shape in (checks.MANY_TOKENS, checks.FEW_TOKENS):

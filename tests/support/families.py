@@ -22,7 +22,7 @@ FAMILIES = {
     "llama-3.1": ("llama", torch.bfloat16, {"rope_theta": 500.0, "rope_scaling": _LLAMA3_ROPE}),
     "linear-rope": ("llama", torch.float32, {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     "tied": ("llama", torch.bfloat16, {"tie_word_embeddings": True, "num_key_value_heads": 1}),
-    "mistral": ("mistral", torch.bfloat16, {"sliding_window": 128, "head_dim": 32}),
+    "mistral": ("mistral", torch.bfloat16, {"sliding_window": 1024, "head_dim": 32}),
     "qwen2": ("qwen2", torch.bfloat16, {"sliding_window": 8, "use_sliding_window": False}),
     "qwen3": ("qwen3", torch.bfloat16, {"head_dim": 32, "tie_word_embeddings": True}),
 }

@@ -81,6 +81,13 @@ class _Stream:
                 self.num_ended += 1
 
 
+def _extent(tensor):
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
 class PretendCuda:
     def __init__(self, monkeypatch, capability, memory, peak):
         self.graphs = []
@@ -199,10 +206,9 @@ class PretendCuda:
             return
         self._patched = {}
         tensors = [each for each in args if isinstance(each, torch.Tensor)]
-        assert all(each.is_contiguous() and each.numel() for each in tensors)
-        self._extents = np.array(
-            [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors], np.uint64
-        )
+        # A layer of the pool has a stride of its own from block to block.
+        assert all(t.numel() and (t[0] if t.dim() == 4 else t).is_contiguous() for t in tensors)
+        self._extents = np.array([_extent(each) for each in tensors], np.uint64)
         with _disable_current_modes(), np.errstate(all="ignore"):
             _interpret(function, *args, **kwargs)
 

@@ -19,21 +19,24 @@ BOUNDS = StepBounds(block_size=16, max_tokens=512, max_num_seqs=8, max_len=512)
 
 
 def _runner(kernels, block_size=16):
-    config, dtype = kernels.model.config, kernels.model.dtype
-    token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_size * dtype.itemsize
-    spec = FleetSpec("", str(dtype), KV_LAYOUT, block_size, 1, BOUNDS.max_len)
+    model, layout = kernels.model, kernels.model.layout(block_size)
+    spec = FleetSpec("", str(model.dtype), KV_LAYOUT, block_size, 1, BOUNDS.max_len, layout.groups)
+    num_blocks = 96 * (1 + layout.groups.num_lanes)
     info = RunnerInfo(
-        spec, config.vocab_size, 96, block_size * token_bytes, BOUNDS.max_tokens, "", True
+        spec, model.config.vocab_size, num_blocks, layout.block_bytes, BOUNDS.max_tokens, "", True
     )
     return TorchRunner(kernels, info, BOUNDS.max_num_seqs)
 
 
-def _model(folder, where, dtype, shard=WHOLE):
-    return TorchModel(Weights(open_checkpoint(folder), shard), where, dtype, BOUNDS.max_len)
+def _model(folder, where, dtype, shard=WHOLE, kv_dtype=None):
+    return TorchModel(
+        Weights(open_checkpoint(folder), shard), where, dtype, BOUNDS.max_len, kv_dtype
+    )
 
 
-def plain_runner(folder, shard=WHOLE):
-    return _runner(PlainKernels(_model(folder, Device().where, torch.float32, shard), Device()))
+def plain_runner(folder, shard=WHOLE, kv_dtype=None):
+    model = _model(folder, Device().where, torch.float32, shard, kv_dtype)
+    return _runner(PlainKernels(model, Device()))
 
 
 def fused_runner(gpu, folder, dtype=torch.float32, graphs=(), block_size=16, **tuning):

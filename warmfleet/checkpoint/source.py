@@ -8,7 +8,7 @@ from typing import Any
 
 from warmfleet.checkpoint import hub
 from warmfleet.checkpoint.config import ModelConfig
-from warmfleet.checkpoint.families import parse_config
+from warmfleet.checkpoint.families import parse_config, text_keys
 from warmfleet.checkpoint.files import WEIGHTS, WEIGHTS_INDEX, read_json
 from warmfleet.checkpoint.tensors import StoredTensor, read_header
 from warmfleet.core.errors import ModelError
@@ -43,7 +43,8 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
         raise ModelError(f"Model {model} has no config.json.")
     config = parse_config(model, raw)
     generation = read_json(model, folder / "generation_config.json") or {}
-    eos = [*_listed(generation.get("eos_token_id")), *_listed(raw.get("eos_token_id"))]
+    sources = (generation, raw, text_keys(raw))
+    eos = [token for source in sources for token in _listed(source.get("eos_token_id"))]
     eos = [token for token in eos if isinstance(token, int) and 0 <= token < config.vocab_size]
     defaults = {
         key: generation[key]

@@ -5,9 +5,11 @@ The safetensors library needs torch for bfloat16 and FP8, and a CPU worker start
 
 import json
 import math
+import mmap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn
@@ -28,12 +30,44 @@ class StoredTensor:
     offset: int
     num_bytes: int
 
-    def mapped(self) -> NDArray[Any]:
-        """A view of the file, which no write reaches. Only the pages that are touched are read."""
-        flat = np.memmap(
-            self.path, NUMPY_TYPES[self.dtype], "c", self.offset, (math.prod(self.shape),)
-        )
-        return np.asarray(flat).reshape(self.shape)
+
+class Tensors:
+    """A model's tensors by name, as views of their files that no write reaches.
+
+    Only the pages that are touched are read, and a file is open only while a view of it lasts.
+    """
+
+    def __init__(self, model: str, stored: dict[str, StoredTensor]) -> None:
+        self.model = model
+        self.stored = stored
+        self.used: set[str] = set()
+        self._files: WeakValueDictionary[Path, mmap.mmap] = WeakValueDictionary()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.stored
+
+    def mapped(self, name: str, shape: tuple[int, ...] | None = None) -> NDArray[Any]:
+        tensor = self.stored.get(name)
+        if tensor is None:
+            raise ModelError(f"The weights of {self.model} lack the tensor {name}.")
+        if tensor.dtype not in NUMPY_TYPES:
+            raise ModelError(
+                f"Tensor {name} of {self.model} has the type {tensor.dtype}, "
+                "which warmfleet does not implement."
+            )
+        if shape is not None and tensor.shape != shape:
+            raise ModelError(
+                f"Tensor {name} of {self.model} has the shape {list(tensor.shape)}, "
+                f"but its config.json calls for {list(shape)}."
+            )
+        self.used.add(name)
+        if (pages := self._files.get(tensor.path)) is None:
+            with tensor.path.open("rb") as file:
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            self._files[tensor.path] = pages
+        count = math.prod(tensor.shape)
+        flat = np.frombuffer(pages, NUMPY_TYPES[tensor.dtype], count, tensor.offset)
+        return flat.reshape(tensor.shape)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

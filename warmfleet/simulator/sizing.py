@@ -38,7 +38,10 @@ def blocks_that_fit(config: ModelConfig, budget_bytes: int, num_ranks: int, bloc
     attention = 2 * (rank.num_heads + rank.num_kv_heads) * rank.head_size
     layers = rank.num_layers * rank.hidden_size * (attention + 3 * rank.intermediate_size)
     tables = (1 if rank.tied_embeddings else 2) * rank.vocab_size * rank.hidden_size // num_ranks
-    weight_bytes = layers * (1 if config.fp8_block else _ITEM_BYTES) + tables * _ITEM_BYTES
+    weight_bytes = (
+        layers * (1 if config.quantization and config.quantization.block else _ITEM_BYTES)
+        + tables * _ITEM_BYTES
+    )
     token_bytes = 2 * rank.num_layers * rank.num_kv_heads * rank.head_size * _ITEM_BYTES
     num_blocks = (budget_bytes - weight_bytes - WORKING_BYTES) // (token_bytes * block_size)
     if num_blocks < 1:

@@ -7,6 +7,7 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Longs, Tokens
+from warmfleet.core.errors import ModelError
 from warmfleet.workers.cpu.attention import Attention
 from warmfleet.workers.cpu.attention_plan import NO_PIECES, Planner
 from warmfleet.workers.cpu.bfloat16 import Input, has_fast_products
@@ -16,8 +17,17 @@ from warmfleet.workers.cpu.packing import PackedMatrix, interleave, pack, pack_v
 from warmfleet.workers.cpu.program import Cell, Stage, Threads
 from warmfleet.workers.cpu.rowwise import Rotary, rms_norm
 from warmfleet.workers.cpu.sizing import LOGIT_ROWS
-from warmfleet.workers.models.builder import AttentionSpec, Builder, Gated, Normed, Product
-from warmfleet.workers.models.llama import llama
+from warmfleet.workers.models.builder import (
+    SILU,
+    AttentionSpec,
+    Builder,
+    DeltaNetSpec,
+    Gated,
+    GatedInput,
+    Normed,
+    Product,
+    Term,
+)
 from warmfleet.workers.models.matrix import Matrix
 from warmfleet.workers.models.shard import Peers
 from warmfleet.workers.models.weights import Weights
@@ -62,7 +72,7 @@ class CpuModel(Builder[Input]):
 
         self._stages: list[Stage] = []
         self._rows = self._num_rows  # the count that the next stages go by
-        llama(self, weights)
+        weights.build(self)
 
     def forward(self, plan: StepPlan, wanted: Ints) -> None:
         """Writes the step's keys and values, and keeps the last states of the rows `wanted`."""
@@ -96,19 +106,25 @@ class CpuModel(Builder[Input]):
     def _look_up(self, token_ids: Tokens) -> None:
         hidden, size = self._hidden[: len(token_ids)], self._embedding.depth
         if self._peers is None:
-            hidden[:, :size] = self._embedding.rows(token_ids)
+            hidden[:, :size] = self._embedding.rows(token_ids) * self._embed_scale
             return
         rows = token_ids - self._vocab_rows.start
         ours = (rows >= 0) & (rows < len(self._vocab_rows))
         hidden.fill(0)
-        hidden[ours, :size] = self._embedding.rows(rows[ours])
+        hidden[ours, :size] = self._embedding.rows(rows[ours]) * self._embed_scale
         self._peers.all_reduce(hidden)
 
-    def embed(self, table: Matrix) -> Input:
+    def embed(self, table: Matrix, scale: float = 1.0) -> Input:
+        self._embed_scale = np.float32(scale)
         self._embedding = self._pack(table.values)
         return self._residual
 
     def attention(self, qkv: Product[Input], spec: AttentionSpec) -> Input:
+        shape = spec.shape
+        if shape.window or shape.soft_cap or spec.sinks is not None or spec.is_gated:
+            raise _missing("this kind of attention")
+        if shape.rope.factor != 1 or 2 * len(shape.rope.frequencies) != shape.head_size:
+            raise _missing("this rotary embedding")
         is_last = spec.layer == self._config.num_layers - 1
         self._multiply(qkv, self._qkv)
         norms = spec.head_norms and (
@@ -125,8 +141,21 @@ class CpuModel(Builder[Input]):
             self._stages.append(_mover(self._wanted, self._num_wanted, buffers))
         return self._attended
 
-    def add(self, x: Input, branch: Product[Input]) -> Input:
-        assert branch.bias is None
+    def layer_inputs(
+        self, table: Matrix, scale: float, context: Product[Input], norm: Floats, eps: float
+    ) -> Input:
+        raise _missing("a layer's own embedding")
+
+    def recurrent(self, qkvz: Product[Input], ba: Product[Input], spec: DeltaNetSpec) -> Input:
+        raise _missing("recurrent layers")
+
+    def total(self, *terms: Term[Input]) -> Input:
+        raise _missing("a norm after a branch")
+
+    def add(self, x: Input, *terms: Term[Input], scale: float = 1.0) -> Input:
+        branch = terms[0]
+        if not isinstance(branch, Product) or branch.bias is not None:
+            raise _missing("experts, or a bias on a branch")
         rows, part, peers = self._rows, self._branch, self._peers
         if peers is None:
             self._multiply(branch, x.floats, Finish.ADD)
@@ -141,7 +170,7 @@ class CpuModel(Builder[Input]):
         self._stages.append(sum_over_ranks)
         return x
 
-    def logits(self, x: Normed[Input], head: Matrix | None) -> None:
+    def logits(self, x: Normed[Input], head: Matrix | None, soft_cap: float = 0.0) -> None:
         parts = (self._rotary, self._attention)
         scratch_floats = max(SCRATCH_FLOATS, *(part.scratch_floats for part in parts))
         self._run_layers = self._threads.program(self._stages, scratch_floats)
@@ -158,7 +187,9 @@ class CpuModel(Builder[Input]):
         x = self._feed(product.x, matrix)
         self._stages.append(linear(self._rows, x, matrix, out, finish, bias))
 
-    def _feed(self, x: Input | Normed[Input] | Gated[Input], matrix: PackedMatrix) -> NDArray[Any]:
+    def _feed(
+        self, x: Input | Normed[Input] | Gated[Input] | GatedInput[Input], matrix: PackedMatrix
+    ) -> NDArray[Any]:
         """Has `x` written in the type that `matrix` multiplies fastest, and returns where."""
         rows = self._rows
         if isinstance(x, Normed):
@@ -168,8 +199,13 @@ class CpuModel(Builder[Input]):
                 self._config.norm_eps,
             )
             self._stages.append(rms_norm(rows, x.x.floats, pack_vector(x.weight), out, size, eps))
+        elif isinstance(x, GatedInput) or (isinstance(x, Gated) and x.activation != SILU):
+            raise _missing("this activation")
         elif isinstance(x, Gated):
-            out, gated = self._inner.to(matrix), self._pack(interleave(x.gate.values, x.up.values))
+            out, gated = (
+                self._inner.to(matrix),
+                self._pack(interleave(x.gate.matrix.values, x.up.matrix.values)),
+            )
             normed = self._feed(x.x, gated)
             self._stages.append(linear(rows, normed, gated, out, Finish.SWIGLU))
         else:
@@ -182,6 +218,10 @@ class CpuModel(Builder[Input]):
         if values.dtype == np.float32 and self._dtype != np.float32:
             values = values.astype(bfloat16 if self._dtype == np.uint16 else np.float16)
         return pack(values, self._arena)
+
+
+def _missing(what: str) -> ModelError:
+    return ModelError(f"The CPU has no kernel for {what}.")
 
 
 def _mover(wanted: Ints, count: Longs, buffers: list[Floats]) -> Stage:

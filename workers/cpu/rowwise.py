@@ -70,6 +70,7 @@ class _Rotate(NamedTuple):
     query_norm: Floats
     key_norm: Floats
     eps: float
+    scale: float
     num_heads: int
     num_kv_heads: int
     head_size: int
@@ -88,7 +89,7 @@ class Rotary:
 
     def __init__(self, config: ModelConfig, pool: NDArray[Any], max_num_rows: int) -> None:
         self._config, self._pool = config, pool
-        self._frequencies = np.array(config.rope_frequencies, np.float32)
+        self._frequencies = np.array(config.attentions[0].rope.frequencies, np.float32)
         self._cosines, self._sines = (
             activations(max_num_rows, config.head_size // 2) for _ in "cs"
         )
@@ -124,6 +125,7 @@ class Rotary:
             query_norm=query_norm,
             key_norm=key_norm,
             eps=float(config.norm_eps),
+            scale=config.attentions[0].scale,
             num_heads=config.num_heads,
             num_kv_heads=config.num_kv_heads,
             head_size=config.head_size,
@@ -166,7 +168,7 @@ def _finished_head(op: _Rotate, row: int, head: int, scratch: Floats) -> Floats:
 
 def _rotate(arguments: Cell[_Rotate], thread: Floats) -> int:
     op = arguments[0]
-    size, scale = op.stored_size, splat(1 / math.sqrt(op.head_size))
+    size, scale = op.stored_size, splat(op.scale)
     num_tasks: int = (op.num_rows[0] + _TASK_ROWS - 1) // _TASK_ROWS
     while take_task(thread, num_tasks):
         task = task_of(thread)

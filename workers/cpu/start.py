@@ -2,7 +2,8 @@
 
 from warmfleet.workers.cpu import sizing
 from warmfleet.workers.cpu.runner import CpuRunner
-from warmfleet.workers.models.weights import Fp8Target, Weights
+from warmfleet.workers.models.quantized import Fp8Target
+from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, cpu_blocks

@@ -70,7 +70,7 @@ class PagedAttention:
         self._heads, self._kv_heads, size = config.num_heads, config.num_kv_heads, config.head_size
         group, padded = self._heads // self._kv_heads, max(16, next_power_of_2(size))
         self._shape = {"HEADS": self._heads, "SIZE": size, "PADDED": padded}
-        self._scale = math.log2(math.e) / math.sqrt(size)
+        self._scale = math.log2(math.e) * next(iter(config.attentions.values())).scale
         self._tiles = narrow, wide = tiles or default_tiles(
             group, padded, dtype.itemsize, gpu.shared_memory_bytes
         )
@@ -120,6 +120,7 @@ class PagedAttention:
                     KIND=kind,
                     KV_HEADS=self._kv_heads,
                     BLOCK=keys.shape[1],
+                    BLOCK_STRIDE=keys.stride(0),
                     ROWS=tile.rows,
                     KEYS=tile.keys,
                     num_warps=tile.num_warps,
@@ -152,6 +153,7 @@ def _attend_range(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
     """Carries the running softmax on over some keys: whole turns that every row sees, or any."""
@@ -160,9 +162,10 @@ def _attend_range(
     for first in range(start, end, KEYS):
         at = first + lanes
         inside = at < end if IS_MASKED else lanes < KEYS
-        slots = tl.load(table + at // BLOCK, inside, 0).to(tl.int64) * BLOCK + at % BLOCK
+        blocks = tl.load(table + at // BLOCK, inside, 0).to(tl.int64)
+        starts = blocks * BLOCK_STRIDE + at % BLOCK * TOKEN_STRIDE
         # What lies past a sequence's end is anyone's, and may not even be finite.
-        places, held = slots[:, None] * TOKEN_STRIDE + dims, inside[:, None] & (dims < SIZE)
+        places, held = starts[:, None] + dims, inside[:, None] & (dims < SIZE)
         scores = tl.dot(queries, tl.load(keys + places, held, 0.0).T, input_precision="ieee")
         if IS_MASKED:
             scores = tl.where(at[None, :] <= last_seen[:, None], scores, -float("inf"))
@@ -189,6 +192,7 @@ def _attend(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -233,6 +237,7 @@ def _attend(
                 SIZE,
                 PADDED,
                 BLOCK,
+                BLOCK_STRIDE,
                 KEYS,
             )
             start = middle
@@ -251,6 +256,7 @@ def _attend(
             SIZE,
             PADDED,
             BLOCK,
+            BLOCK_STRIDE,
             KEYS,
         )
         mass = tl.maximum(mass, 1e-30)  # An early token of a chunk may see no key of a late part.

@@ -15,7 +15,12 @@ from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.plan import LogitEdits, LogitRules, StepPlan, TokenMasks
 from warmfleet.workers.runner.probes import probe_step
 from warmfleet.workers.runner.reference import DeviceState, PlainKernels, PlainStep
-from warmfleet.workers.runner.torch_model import AttentionLayer, Projection
+from warmfleet.workers.runner.torch_model import (
+    AttentionLayer,
+    DeltaNetLayer,
+    ExpertsLayer,
+    Projection,
+)
 
 # Query tokens, tokens of a prefix that is shared, and tokens in all, for each sequence of a step.
 Shape = Sequence[tuple[int, int, int]]
@@ -80,7 +85,7 @@ class _ComparedStep:
     def __init__(self, kernels: GpuKernels, plan: StepPlan, state: DeviceState) -> None:
         self.errors: list[Tensor] = []
         self._plain = PlainStep(PlainKernels(kernels.model, kernels.gpu), plan, state)
-        step, self._pool = kernels.begin(plan, state), state.pool
+        step, self._kv = kernels.begin(plan, state), state.kv
         # Every kernel is launched, and so compiled, whether or not it has a task.
         self._fused = replace(step, counts=tuple(max(1, count) for count in step.counts))
         (self._slots,) = kernels.gpu.upload(plan.kv_slots)
@@ -97,13 +102,26 @@ class _ComparedStep:
         return onto.add_(expected)
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        tokens = self._pool[layer.index].flatten(1, 2).transpose(0, 1)
-        expected, stored = self._plain.attend(layer, qkv), tokens[self._slots]
-        tokens[self._slots] = 0
+        tokens = self._kv[layer.index].movedim(0, 2)
+        at = self._slots // tokens.shape[1], self._slots % tokens.shape[1]
+        expected, stored = self._plain.attend(layer, qkv), tokens[at]
+        tokens[at] = 0
         self._fused.kernels.attended.fill_(torch.nan)
         found = self._fused.attend(layer, qkv)
-        self._compare(tokens[self._slots].flatten(0, 1), stored.flatten(0, 1))
+        self._compare(tokens[at].flatten(0, 1), stored.flatten(0, 1))
         return self._compare(found, expected)
+
+    def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._compare(*(s.normalize(x, weight, eps) for s in (self._fused, self._plain)))
+
+    def look_up(self, table: Tensor) -> Tensor:
+        return self._compare(self._fused.look_up(table), self._plain.look_up(table))
+
+    def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
+        return self._fused.recur(layer, qkvz, ba)
+
+    def mix(self, layer: ExpertsLayer, x: Tensor, scores: Tensor) -> Tensor:
+        return self._compare(self._fused.mix(layer, x, scores), self._plain.mix(layer, x, scores))
 
     def _compare(self, found: Tensor, expected: Tensor) -> Tensor:
         self.errors.append(row_error(found, expected))
@@ -166,7 +184,7 @@ def graph_error(
     captured with, which is compared with the same step without it.
     """
     plans = [plan_of(info, graph_shape(size)) for size in sizes]
-    used = state.pool[:, :, : max(int(plan.block_tables.max()) for plan in plans) + 1]
+    used = state.pool[: max(int(plan.block_tables.max()) for plan in plans) + 1]
 
     def run(plan: StepPlan) -> Tensor:
         with kernels.gpu.stepping():

@@ -9,15 +9,23 @@ import torch
 from torch import Tensor
 
 from warmfleet.core.arrays import Ints
+from warmfleet.core.errors import ModelError
 from warmfleet.workers.gpu import inputs, linear, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.flash import FlashCall, FlashLibrary, long_chunks
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.gpu.sampler import GpuSampler
+from warmfleet.workers.models.builder import SILU, Activation
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.runner.reference import DeviceState, PlainKernels
-from warmfleet.workers.runner.torch_model import AttentionLayer, Projection, TorchModel
+from warmfleet.workers.runner.torch_model import (
+    AttentionLayer,
+    DeltaNetLayer,
+    ExpertsLayer,
+    Projection,
+    TorchModel,
+)
 
 # In tokens. Past the last, a step takes the GPU longer than its launches take Python.
 _GRAPH_SIZES = (
@@ -125,7 +133,11 @@ class GpuKernels(PlainKernels):
 
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         is_thin = self.tuning.thin_products and len(x) <= linear.THIN_ROWS
-        if not is_thin or projection.scales is not None:
+        if (
+            not is_thin
+            or projection.scales is not None
+            or projection.activation not in (None, SILU)
+        ):
             return super().project(projection, x, onto)
         if projection.norm is not None and not linear.may_fuse_norm(x.dtype):
             x = self.normalize(x, projection.norm, projection.eps)
@@ -135,8 +147,8 @@ class GpuKernels(PlainKernels):
     def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rowwise.normalize(self.launcher, x, weight, eps)
 
-    def gate(self, x: Tensor) -> Tensor:
-        return rowwise.gate(self.launcher, x)
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        return rowwise.gate(self.launcher, x) if activation == SILU else super().gate(x, activation)
 
     def sample(self, logits: Tensor, plan: SamplingPlan, rules: LogitRules, out: Tensor) -> None:
         sample = self._sampler.sample if self.tuning.fused_sampler else super().sample
@@ -170,15 +182,27 @@ class GpuStep:
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         return self.kernels.project(projection, x, onto)
 
+    def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.kernels.normalize(x, weight, eps)
+
+    def look_up(self, table: Tensor) -> Tensor:
+        raise ModelError("There is no kernel for a layer's own embedding.")
+
+    def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
+        raise ModelError("There is no kernel for a recurrent layer.")
+
+    def mix(self, layer: ExpertsLayer, x: Tensor, scores: Tensor) -> Tensor:
+        raise ModelError("There is no kernel for experts.")
+
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         kernels, model = self.kernels, self.kernels.model
         launch, words, out = kernels.launcher, kernels.words, kernels.attended
-        keys, values = self.state.pool[layer.index]
+        keys, values = self.state.kv[layer.index]
         queries = rowwise.rotate_and_store(
             launch,
             words,
             qkv,
-            model.rotations,
+            layer.rotations,
             layer.head_norms,
             model.config.norm_eps,
             keys,

@@ -147,6 +147,8 @@ def rotate_and_store(
         HEADS=heads,
         KV_HEADS=kv_heads,
         SIZE=size,
+        BLOCK=keys.shape[1],
+        BLOCK_STRIDE=keys.stride(0),
         ROWS=rows,
         PADDED_HEADS=padded_heads,
         PADDED_KV_HEADS=next_power_of_2(kv_heads),
@@ -203,6 +205,8 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED_KV_HEADS: tl.constexpr,
@@ -217,7 +221,7 @@ def _rotate_and_store(
     source, live, stored = (
         qkv + rows * (HEADS + 2 * KV_HEADS) * SIZE,
         slots >= 0,
-        slots * KV_HEADS * SIZE,
+        slots // BLOCK * BLOCK_STRIDE + slots % BLOCK * KV_HEADS * SIZE,
     )
     key_norm = head_norms + SIZE if head_norms is not None else None
     _move_heads(

@@ -12,6 +12,7 @@ from ml_dtypes import float8_e4m3fn
 
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.gpu.device import Gpu
+from warmfleet.workers.models.layout import block_layout
 from warmfleet.workers.models.matrix import Matrix
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.parallel.collectives import Collectives
@@ -66,19 +67,22 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
         _weights(setup, gpu, dtype, check),
         options.block_size or DEFAULT_BLOCK_SIZE,
     )
-    token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_size * dtype.itemsize
+    kv_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
+    kv_name = f"{dtype_name}+fp8" if options.kv_cache_dtype == "fp8" else dtype_name
+    layout = block_layout(config, block_size, kv_dtype.itemsize)
     needs = MemoryNeeds(
         weight_bytes=weights.num_bytes(dtype.itemsize),
         working_bytes=4 * COPY_BYTES + GRAPH_BYTES * (not options.enforce_eager),
         host_cache_bytes=0,
-        block_bytes=token_bytes * block_size,
+        block_bytes=layout.block_bytes,
         block_size=block_size,
         max_model_len=setup.max_model_len,
         num_blocks=options.num_blocks,
+        groups=layout.groups,
     )
     gpu_blocks(needs, budget)  # Refuses what cannot fit before it is loaded.
     info = RunnerInfo(
-        spec=setup.agreed_spec(dtype_name, KV_LAYOUT, block_size),
+        spec=setup.agreed_spec(kv_name, KV_LAYOUT, block_size, layout.groups),
         vocab_size=config.vocab_size,
         num_blocks=1,
         block_bytes=needs.block_bytes,
@@ -86,7 +90,9 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
         description="",
         finishes_late=True,
     )
-    model = TorchModel(weights, gpu.where, dtype, max(setup.max_model_len, PROBED_POSITIONS))
+    model = TorchModel(
+        weights, gpu.where, dtype, max(setup.max_model_len, PROBED_POSITIONS), kv_dtype
+    )
     tuner = _tune(setup, check, gpu, model, info)
     kernels = tuner.kernels if tuner else PlainKernels(model, gpu)
     if setup.links.size > 1:
@@ -146,7 +152,8 @@ def _weights(setup: RankSetup, gpu: Gpu, dtype: torch.dtype, check: SelfCheck) -
     multiplies_fp8 = check.agree(gpu.capability >= (8, 9))
     if not (widened.is_fp8 and multiplies_fp8) or dtype == torch.float32:
         return widened
-    if setup.checkpoint.config.fp8_block is None and check.passes(
+    quantization = setup.checkpoint.config.quantization
+    if not (quantization and quantization.block) and check.passes(
         "FP8 multiplication",
         lambda: _fp8_error(gpu.where, dtype),
         FP8_TOLERANCE,

@@ -31,7 +31,7 @@ class Tuner:
             info.spec.block_size,
             max(max_tokens, checks.MAX_TOKENS),
             max(min(setup.options.max_num_seqs, max_tokens), checks.MAX_SEQUENCES),
-            len(model.rotations),
+            model.max_positions,
         )
         self.kernels = GpuKernels(model, gpu, bounds)
         self._graph_sizes = [] if setup.options.enforce_eager else graph_sizes(max_tokens)

@@ -1,9 +1,10 @@
 """Where each layer keeps its keys, values or state in the pool, whose blocks all have one size."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.core.groups import CacheGroups
 
 
@@ -52,3 +53,21 @@ def lay_out(
     num_lanes = -(-num_state_rows // rows_per_block) if num_state_rows else lane + 1
     groups = CacheGroups(bool(full), max(windows, default=0), num_lanes)
     return BlockLayout(block_bytes, groups, places, rows_per_block)
+
+
+def block_layout(
+    config: ModelConfig, block_size: int, item_bytes: int, head_multiple: int = 1
+) -> BlockLayout:
+    """For a rank's config. A stored head is padded to a multiple of `head_multiple` items.
+
+    A layer that reads another's keys and values has that layer's place.
+    """
+    needs, sources = {}, {}
+    for index, shape in config.attentions.items():
+        sources[index] = index if shape.kv_layer is None else shape.kv_layer
+        if shape.kv_layer is None:
+            head_bytes = -(-shape.head_size // head_multiple) * head_multiple * item_bytes
+            needs[index] = KvNeed(2 * block_size * shape.num_kv_heads * head_bytes, shape.window)
+    row_bytes = max((4 * shape.row_size for shape in config.delta_nets.values()), default=0)
+    layout = lay_out(needs, config.first_state_row(config.num_layers), row_bytes)
+    return replace(layout, places={index: layout.places[at] for index, at in sources.items()})

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from warmfleet.checkpoint.config import ModelConfig
+from warmfleet.checkpoint.config import AttentionShape, LayerShape, ModelConfig
 from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import ModelError
 
@@ -17,19 +17,25 @@ class Shard:
         """This rank's run of `count` rows. Runs differ in length by one at most."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def kv_heads(self, config: ModelConfig) -> range:
-        """With more ranks than key heads, several ranks hold the same head."""
-        first = self.part(config.num_kv_heads).start
-        return range(first, first + max(1, config.num_kv_heads // self.size))
+    def heads(self, count: int, size: int = 1) -> range:
+        """This rank's rows of `count` heads. With more ranks than heads, several hold the same."""
+        first = self.part(count).start
+        return range(first * size, (first + max(1, count // self.size)) * size)
 
     def of(self, config: ModelConfig) -> ModelConfig:
         """The shape of this rank's layers. The vocabulary's size stays whole."""
-        return replace(
-            config,
-            num_heads=config.num_heads // self.size,
-            num_kv_heads=len(self.kv_heads(config)),
-            intermediate_size=len(self.part(config.intermediate_size)),
-        )
+        return replace(config, layers=tuple(map(self._layer, config.layers)))
+
+    def _layer(self, layer: LayerShape) -> LayerShape:
+        """Every rank has a part of each expert."""
+        mixer, experts = layer.mixer, layer.experts
+        many, few = (len(self.heads(count)) for count in _head_counts(layer))
+        if isinstance(mixer, AttentionShape):
+            mixer = replace(mixer, num_heads=many, num_kv_heads=few)
+        else:
+            mixer = replace(mixer, num_value_heads=many, num_key_heads=few)
+        experts = experts and replace(experts, size=len(self.part(experts.size)))
+        return LayerShape(mixer, len(self.part(layer.mlp_size)), experts)
 
 
 WHOLE = Shard()
@@ -48,13 +54,26 @@ class Peers(Protocol):
 def check_tensor_parallel(config: ModelConfig, size: int) -> None:
     """Raises `ModelError` unless the model's heads divide among `size` ranks."""
 
-    def divides(ranks: int) -> bool:
-        kv_heads = config.num_kv_heads
-        return config.num_heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
+    counts = {_head_counts(layer): layer.mixer for layer in config.layers}
 
-    if not divides(size):
-        sizes = ", ".join(str(n) for n in range(1, config.num_heads + 1) if divides(n))
-        raise ModelError(
-            f"The model's {config.num_heads} attention heads and {config.num_kv_heads} key-value "
-            f"heads do not divide among {size} ranks; --tensor-parallel-size can be {sizes}."
-        )
+    def divides(ranks: int, many: int, few: int) -> bool:
+        return many % ranks == 0 and (few % ranks == 0 or ranks % few == 0)
+
+    for (many, few), mixer in counts.items():
+        if not divides(size, many, few):
+            sizes = [n for n in range(1, many + 1) if all(divides(n, *each) for each in counts)]
+            heads = f"{many} attention heads and {few} key-value heads"
+            if not isinstance(mixer, AttentionShape):
+                heads = f"{many} value heads and {few} key heads of linear attention"
+            raise ModelError(
+                f"The model's {heads} do not divide among {size} ranks; "
+                f"--tensor-parallel-size can be {', '.join(map(str, sizes))}."
+            )
+
+
+def _head_counts(layer: LayerShape) -> tuple[int, int]:
+    """The heads, and the fewer ones that they share."""
+    mixer = layer.mixer
+    if isinstance(mixer, AttentionShape):
+        return mixer.num_heads, mixer.num_kv_heads
+    return mixer.num_value_heads, mixer.num_key_heads

@@ -1,39 +1,24 @@
 """Reads one rank's shard of a checkpoint, a layer at a time, without torch."""
 
-import math
 import re
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from ml_dtypes import bfloat16, float8_e4m3fn
-from numpy.typing import NDArray
 
 from warmfleet.checkpoint import Checkpoint, fetch_weights
-from warmfleet.checkpoint.tensors import NUMPY_TYPES
+from warmfleet.checkpoint.tensors import StoredTensor, Tensors
 from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import ModelError
+from warmfleet.workers.models.builder import Activation, Builder, Linear, Mlp, V
 from warmfleet.workers.models.matrix import Matrix, stack
+from warmfleet.workers.models.quantized import Fp8Target, MatrixReader
 from warmfleet.workers.models.shard import WHOLE, Shard, check_tensor_parallel
 
-# What FP8 weights become on load. Those with a scale for each block are never kept in 8 bits.
-Fp8Target = Literal["fp8", "bfloat16", "float32"]
+MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
-_FP8 = "F8_E4M3"
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
-
-
-@dataclass(frozen=True, slots=True)
-class LayerWeights:
-    attention_norm: Floats
-    qkv: Matrix  # the rows of the queries, then the keys, then the values
-    qkv_bias: Floats | None
-    head_norms: tuple[Floats, Floats] | None  # of queries and of keys
-    out: Matrix
-    mlp_norm: Floats
-    gate: Matrix
-    up: Matrix
-    down: Matrix
+# How the text model's names start beside a vision tower, in older and newer checkpoints.
+_NESTED = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?")
 
 
 class Weights:
@@ -44,148 +29,210 @@ class Weights:
     ) -> None:
         check_tensor_parallel(checkpoint.config, shard.size)
         self.shard = shard
-        self.config = shard.of(checkpoint.config)  # with this rank's heads and MLP width
+        self.whole = checkpoint.config
+        self.config = shard.of(checkpoint.config)  # with this rank's heads and widths
         self.vocab_rows = shard.part(checkpoint.config.vocab_size)
-        self._whole = checkpoint.config
-        self._name = checkpoint.name
-        self._fp8_target = fp8_target
-        self._tensors = dict(fetch_weights(checkpoint))
-        self._refuse_unused_biases()
-        if self._whole.tied_embeddings:
+        self.tensors = Tensors(checkpoint.name, _text_model(fetch_weights(checkpoint)))
+        self.reader = MatrixReader(self.tensors, self.whole.quantization, fp8_target)
+        if self.whole.tied_embeddings:
             self._tie()
 
     @property
     def is_fp8(self) -> bool:
-        return any(tensor.dtype == _FP8 for tensor in self._tensors.values())
+        return self.reader.is_fp8
 
     def num_bytes(self, item_bytes: int | None = None) -> int:
         """About what the shard takes once loaded: as stored, or converted to `item_bytes`."""
-        kept = self._fp8_target == "fp8" and self._whole.fp8_block is None
-        fp8_bytes = 1 if kept else item_bytes or (2 if self._fp8_target == "bfloat16" else 4)
-        total = 0
-        for tensor in self._tensors.values():
-            count = math.prod(tensor.shape)
-            if tensor.dtype == _FP8:
-                total += count * fp8_bytes
-            else:
-                total += count * item_bytes if item_bytes else tensor.num_bytes
-        return total // self.shard.size
+        return self.reader.num_bytes(item_bytes) // self.shard.size
 
-    def embedding(self) -> Matrix:
+    def build(self, ops: Builder[V]) -> None:
+        """Runs the family's function."""
+        self.whole.family.build(ops, self)
+        for name in self.tensors.stored:
+            if name.endswith(".bias") and name not in self.tensors.used and not self._is_void(name):
+                raise ModelError(
+                    f"Model {self.tensors.model} has the tensor {name}, "
+                    "which its config.json does not call for."
+                )
+
+    def layers(self) -> Iterator["LayerWeights"]:
+        return (LayerWeights(self, index) for index in range(self.whole.num_layers))
+
+    def embedding(self, name: str = _EMBEDDING, width: int | None = None) -> Matrix:
         """The rows `vocab_rows`."""
-        return self._vocabulary(_EMBEDDING)
+        shape = (self.whole.vocab_size, width or self.whole.hidden_size)
+        return self.matrix(name, shape, self.vocab_rows)
 
     def head(self) -> Matrix | None:
         """The rows `vocab_rows` of the output projection. None where that is the embedding."""
-        is_tied = self._whole.tied_embeddings and f"{_HEAD}.weight" not in self._tensors
-        return None if is_tied else self._vocabulary(_HEAD)
+        is_tied = self.whole.tied_embeddings and f"{_HEAD}.weight" not in self.tensors
+        return None if is_tied else self.embedding(_HEAD)
 
     def final_norm(self) -> Floats:
-        return self._vector("model.norm.weight", self._whole.hidden_size)
+        return self.floats("model.norm.weight", self.whole.hidden_size)
 
-    def layer(self, index: int) -> LayerWeights:
-        config, prefix = self._whole, f"model.layers.{index}"
-        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        hidden, inner, size = config.hidden_size, config.intermediate_size, config.head_size
-        q_width, kv_width = config.num_heads * size, config.num_kv_heads * size
-        kv_heads = self.shard.kv_heads(config)
-        q_rows, inner_rows = self.shard.part(q_width), self.shard.part(inner)
-        kv_rows = range(kv_heads.start * size, kv_heads.stop * size)
-        projections = [
-            (f"{attention}.q_proj", q_width, q_rows),
-            (f"{attention}.k_proj", kv_width, kv_rows),
-            (f"{attention}.v_proj", kv_width, kv_rows),
-        ]
-        bias = head_norms = None
-        if config.qk_norm:
-            head_norms = (
-                self._vector(f"{attention}.q_norm.weight", size),
-                self._vector(f"{attention}.k_norm.weight", size),
-            )
-        if config.qkv_bias:
-            bias = np.concatenate(
-                [self._vector(f"{name}.bias", width)[rows] for name, width, rows in projections]
-            )
-        return LayerWeights(
-            attention_norm=self._vector(f"{prefix}.input_layernorm.weight", hidden),
-            qkv=stack([self._matrix(name, (n, hidden), rows) for name, n, rows in projections]),
-            qkv_bias=bias,
-            head_norms=head_norms,
-            out=self._matrix(f"{attention}.o_proj", (hidden, q_width), columns=q_rows),
-            mlp_norm=self._vector(f"{prefix}.post_attention_layernorm.weight", hidden),
-            gate=self._matrix(f"{mlp}.gate_proj", (inner, hidden), inner_rows),
-            up=self._matrix(f"{mlp}.up_proj", (inner, hidden), inner_rows),
-            down=self._matrix(f"{mlp}.down_proj", (hidden, inner), columns=inner_rows),
-        )
+    def floats(self, name: str, *shape: int) -> Floats:
+        return self.tensors.mapped(name, shape).astype(np.float32)
 
-    def _tie(self) -> None:
-        """As in transformers: one stored table serves as both, and two that differ stay apart."""
-        embedding, head = f"{_EMBEDDING}.weight", f"{_HEAD}.weight"
-        if head in self._tensors and embedding not in self._tensors:
-            self._tensors[embedding] = self._tensors.pop(head)
-        elif head in self._tensors:
-            tables = [self._mapped(name).reshape(-1).view(np.uint8) for name in (embedding, head)]
-            if all(map(np.array_equal, *(np.array_split(table, 64) for table in tables))):
-                del self._tensors[head]
-
-    def _refuse_unused_biases(self) -> None:
-        for name in self._tensors:
-            used = self._whole.qkv_bias and re.search(r"\.[qkv]_proj\.bias$", name)
-            if name.endswith(".bias") and not used:
-                raise ModelError(
-                    f"Model {self._name} has the tensor {name}, which warmfleet does not implement."
-                )
-
-    def _mapped(self, name: str, shape: tuple[int, ...] | None = None) -> NDArray[Any]:
-        tensor = self._tensors.get(name)
-        if tensor is None:
-            raise ModelError(f"The weights of {self._name} lack the tensor {name}.")
-        if tensor.dtype not in NUMPY_TYPES:
-            raise ModelError(
-                f"Tensor {name} of {self._name} has the type {tensor.dtype}, "
-                "which warmfleet does not implement."
-            )
-        if shape is not None and tensor.shape != shape:
-            raise ModelError(
-                f"Tensor {name} of {self._name} has the shape {list(tensor.shape)}, "
-                f"but its config.json calls for {list(shape)}."
-            )
-        return tensor.mapped()
-
-    def _vector(self, name: str, length: int) -> Floats:
-        return self._mapped(name, (length,)).astype(np.float32)
-
-    def _vocabulary(self, name: str) -> Matrix:
-        shape = (self._whole.vocab_size, self._whole.hidden_size)
-        return self._matrix(name, shape, self.vocab_rows)
-
-    def _matrix(
+    def matrix(
         self,
         name: str,
         shape: tuple[int, int],
         rows: range | None = None,
         columns: range | None = None,
     ) -> Matrix:
-        rows, columns = rows or range(shape[0]), columns or range(shape[1])
-        stored = self._mapped(f"{name}.weight", shape)
-        values = stored[rows.start : rows.stop, columns.start : columns.stop]
-        if values.dtype != float8_e4m3fn:
-            return Matrix(values)
-        scales = self._scales(name, shape, rows, columns)
-        if self._fp8_target == "fp8" and self._whole.fp8_block is None:
-            return Matrix(values, scales[:, 0].copy())
-        wide = values.astype(np.float32)
-        wide *= scales
-        return Matrix(wide.astype(bfloat16) if self._fp8_target == "bfloat16" else wide)
+        return self.reader.matrix(name, shape, rows or range(shape[0]), columns or range(shape[1]))
 
-    def _scales(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Floats:
-        """[rows, 1] or [rows, columns], from a scale for the tensor, each row or each block."""
-        key = f"{name}.weight_scale_inv"  # Despite the name, it multiplies too.
-        key = key if key in self._tensors else f"{name}.weight_scale"
-        scales = self._mapped(key).reshape(-1).astype(np.float32)
-        if len(scales) == 1 or (len(scales) == shape[0] and self._whole.fp8_block is None):
-            return np.broadcast_to(scales, shape[0])[rows.start : rows.stop, None]
-        height, width = self._whole.fp8_block or shape
-        grid = self._mapped(key, (-(-shape[0] // height), -(-shape[1] // width))).astype(np.float32)
-        each: Floats = grid[np.ix_(np.array(rows) // height, np.array(columns) // width)]
-        return each
+    def _is_void(self, bias: str) -> bool:
+        """Some quantizers write zeros for every bias that a model lacks."""
+        return not self.tensors.mapped(bias).any()
+
+    def _tie(self) -> None:
+        """As in transformers: one stored table serves as both, and two that differ stay apart."""
+        stored, embedding, head = self.tensors.stored, f"{_EMBEDDING}.weight", f"{_HEAD}.weight"
+        if head in stored and embedding not in stored:
+            stored[embedding] = stored.pop(head)
+        elif head in stored:
+            tables = [self.tensors.mapped(n).reshape(-1).view(np.uint8) for n in (embedding, head)]
+            if all(map(np.array_equal, *(np.array_split(table, 64) for table in tables))):
+                del stored[head]
+
+
+class LayerWeights:
+    """Takes names within the layer and sizes of the whole model, and gives this rank's parts."""
+
+    def __init__(self, weights: Weights, index: int) -> None:
+        self.index = index
+        self.whole = weights.whole.layers[index]
+        self.shard = weights.shard
+        self.config = weights.config
+        self._weights, self._prefix = weights, f"model.layers.{index}."
+        self._hidden = weights.whole.hidden_size
+
+    def has(self, name: str) -> bool:
+        return self._prefix + name in self._weights.tensors
+
+    def floats(self, name: str, *shape: int) -> Floats:
+        return self._weights.floats(self._prefix + name, *shape)
+
+    def norm(self, name: str) -> Floats:
+        return self.floats(f"{name}.weight", self._hidden)
+
+    def inward(
+        self, name: str, height: int, rows: range | None = None, bias: bool = False
+    ) -> Linear:
+        """A projection of the residual stream: these of its rows, or all."""
+        matrix = self._weights.matrix(self._prefix + name, (height, self._hidden), rows)
+        biases = self.floats(f"{name}.bias", height)[rows or range(height)] if bias else None
+        return Linear(matrix, biases)
+
+    def outward(self, name: str, width: int, bias: bool = False) -> Linear:
+        """A projection onto the residual stream, of this rank's part of its inputs."""
+        shape, columns = (self._hidden, width), self.shard.part(width)
+        matrix = self._weights.matrix(self._prefix + name, shape, columns=columns)
+        return Linear(matrix, self.once(self.floats(f"{name}.bias", shape[0])) if bias else None)
+
+    def once(self, bias: Floats) -> Floats:
+        """For a sum over the ranks."""
+        return np.zeros_like(bias) if self.shard.rank else bias
+
+    def qkv(self, names: Sequence[str] = "qkv", bias: bool = False) -> Linear:
+        """The projections that are named, the first of queries and the others of key heads."""
+        shape = self._weights.whole.attentions[self.index]
+        counts, size = (shape.num_heads, shape.num_kv_heads, shape.num_kv_heads), shape.head_size
+        return joined(
+            [
+                self.inward(f"self_attn.{name}_proj", n * size, self.shard.heads(n, size), bias)
+                for name, n in zip(names, counts, strict=False)
+            ]
+        )
+
+    def head_norms(self) -> tuple[Floats, Floats]:
+        size = self.config.attentions[self.index].head_size
+        queries, keys = (self.floats(f"self_attn.{name}_norm.weight", size) for name in "qk")
+        return queries, keys
+
+    def out(self, bias: bool = False) -> Linear:
+        shape = self._weights.whole.attentions[self.index]
+        return self.outward("self_attn.o_proj", shape.num_heads * shape.head_size, bias)
+
+    def mlp(
+        self,
+        module: str,
+        activation: Activation,
+        bias: bool = False,
+        names: Sequence[str] = MLP_NAMES,
+        size: int | None = None,
+    ) -> Mlp:
+        """With two `names`, the first matrix has the gate's rows and then the others."""
+        size = size or self.whole.mlp_size
+        *inward, down = (f"{module}.{name}" for name in names)
+        if len(inward) == 1:
+            gate, up = (self.inward(inward[0], 2 * size, rows, bias) for rows in self._halves(size))
+        else:
+            gate, up = (self.inward(name, size, self.shard.part(size), bias) for name in inward)
+        return Mlp(gate, up, self.outward(down, size, bias), activation)
+
+    def router(self, name: str, bias: bool = False) -> Linear:
+        assert self.whole.experts
+        return self.inward(name, self.whole.experts.count, bias=bias)
+
+    def experts(
+        self,
+        module: str,
+        activation: Activation,
+        names: Sequence[str] = MLP_NAMES,
+        stacked: tuple[str, str] = ("gate_up_proj", "down_proj"),
+    ) -> list[Mlp]:
+        """From the two tensors `stacked` if they are there, and else from a module for each."""
+        assert self.whole.experts
+        count, size = self.whole.experts.count, self.whole.experts.size
+        inward, down = (f"{module}.{name}" for name in stacked)
+        if not self.has(inward):
+            modules = (f"{module}.{index}" for index in range(count))
+            return [self.mlp(each, activation, names=names, size=size) for each in modules]
+        gates, ups = (self.experts_inward(inward, rows) for rows in self._halves(size))
+        return [
+            Mlp(Linear(gate), Linear(up), Linear(out), activation)
+            for gate, up, out in zip(gates, ups, self.experts_outward(down), strict=True)
+        ]
+
+    def experts_inward(self, name: str, rows: range, is_transposed: bool = False) -> list[Matrix]:
+        """Of one tensor with all experts' rows for gates and for what those gate."""
+        assert self.whole.experts
+        shape = (self.whole.experts.count, 2 * self.whole.experts.size, self._hidden)
+        read = self._weights.reader.experts
+        return read(self._prefix + name, shape, rows, range(self._hidden), is_transposed)
+
+    def experts_outward(self, name: str, is_transposed: bool = False) -> list[Matrix]:
+        assert self.whole.experts
+        shape = (self.whole.experts.count, self._hidden, self.whole.experts.size)
+        read, columns = self._weights.reader.experts, self.shard.part(shape[2])
+        return read(self._prefix + name, shape, range(self._hidden), columns, is_transposed)
+
+    def _halves(self, size: int) -> tuple[range, range]:
+        rows = self.shard.part(size)
+        return rows, shifted(rows, size)
+
+
+def shifted(rows: range, by: int) -> range:
+    return range(rows.start + by, rows.stop + by)
+
+
+def joined(parts: Sequence[Linear]) -> Linear:
+    """One projection with the outputs of all."""
+    biases = [part.bias for part in parts if part.bias is not None]
+    return Linear(
+        stack([part.matrix for part in parts]), np.concatenate(biases) if biases else None
+    )
+
+
+def _text_model(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Its tensors alone, under the names that they would have in a checkpoint of their own."""
+    if not any(map(_NESTED.match, stored)):
+        return {name: each for name, each in stored.items() if not name.startswith("mtp.")}
+    return {
+        _NESTED.sub("model.", name).replace(f"model.{_HEAD}", _HEAD): each
+        for name, each in stored.items()
+        if _NESTED.match(name) or name.startswith(_HEAD)
+    }

@@ -1,10 +1,9 @@
 """From options to a runner that is ready to serve."""
 
-import logging
 from dataclasses import replace
 
 from warmfleet.checkpoint import Checkpoint, fingerprint, open_checkpoint
-from warmfleet.core.errors import ConfigError, ModelError
+from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.workers.gpu.driver import count_gpus
 from warmfleet.workers.models.shard import check_tensor_parallel
@@ -25,7 +24,6 @@ __all__ = [
     "start_runner",
 ]
 
-_log = logging.getLogger(__name__)
 
 ALONE = MachineShare()
 
@@ -61,11 +59,6 @@ def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
     config, wanted = checkpoint.config, options.max_model_len
     check_tensor_parallel(config, options.tensor_parallel_size)
     if wanted and wanted > config.max_positions:
-        if config.sliding_window:
-            raise ModelError(
-                f"Model {checkpoint.name} sets sliding_window, which warmfleet does not implement, "
-                f"so --max-model-len can be at most {config.max_positions}, not {wanted}."
-            )
         raise ConfigError(
             f"--max-model-len is {wanted}, but {checkpoint.name} has only "
             f"{config.max_positions} positions."
@@ -76,12 +69,6 @@ def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
 def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> Started:
     checkpoint = open_checkpoint(options.model, options.revision)
     max_model_len = check_model(options, checkpoint)
-    if checkpoint.config.sliding_window and not options.max_model_len:
-        _log.warning(
-            "Sequences are limited to %d tokens: warmfleet does not implement this model's "
-            "sliding_window, which matters only beyond that.",
-            max_model_len,
-        )
     num_gpus = count_gpus(options.device)
     setup = RankSetup(options, checkpoint, fingerprint(checkpoint), max_model_len, share, links)
     # Each start imports its own libraries, which take seconds.

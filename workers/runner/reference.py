@@ -1,6 +1,7 @@
 """Every operation in plain torch: what kernels are checked against, and what stands in for them."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +11,20 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warmfleet.core.arrays import Ints
+from warmfleet.workers.models.builder import Activation
+from warmfleet.workers.models.layout import BlockLayout
 from warmfleet.workers.runner import reference_sampler
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
-from warmfleet.workers.runner.torch_model import AttentionLayer, Projection, TorchModel
+from warmfleet.workers.runner.reference_recurrence import Recurrence
+from warmfleet.workers.runner.torch_model import (
+    AttentionLayer,
+    DeltaNetLayer,
+    ExpertsLayer,
+    Projection,
+    TorchModel,
+    activate,
+)
 
 TILE_ELEMENTS = 1 << 26  # bounds attention's temporaries
 _FP8_MAX = 448.0
@@ -25,7 +36,10 @@ _PREBUILT = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 class DeviceState:
     """What steps leave on the device for later ones."""
 
-    pool: Tensor  # [layers, 2, blocks, block size, kv heads, head size]
+    layout: BlockLayout
+    pool: Tensor  # [blocks, items], in the type of keys and values; what follows are views of it
+    kv: Mapping[int, Tensor]  # by layer: [2, blocks, block size, kv heads, head size]
+    state_rows: Tensor  # float32 [blocks, rows in a block, row size]
     sampled: Tensor  # int32: the last step's tokens, by sampled row
 
 
@@ -51,16 +65,34 @@ class PlainKernels:
             return onto.addmm_(x, weight.T)
         else:
             out = functional.linear(x, weight, bias)
-        if projection.is_gated:
-            out = self.gate(out)
+        if projection.activation:
+            out = self.gate(out, projection.activation)
         return out if onto is None else onto.add_(out)
 
     def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _rms_norm(x, weight, eps).to(x.dtype)
 
-    def gate(self, x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, -1)
-        return functional.silu(gate).mul_(up)
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        return activate(activation, *x.chunk(2, -1))
+
+    def mix(self, layer: ExpertsLayer, x: Tensor, scores: Tensor) -> Tensor:
+        """It waits for the device, to learn each expert's tokens."""
+        weights, chosen = route(layer, scores)
+        by_expert = chosen.flatten().argsort(stable=True)
+        counts = chosen.flatten().bincount(minlength=len(layer.inward)).tolist()
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert, choices in enumerate(by_expert.split(counts)):
+            if len(choices):
+                tokens = choices // layer.per_token
+                first, second = (
+                    None if each is None else each[expert]
+                    for each in (layer.inward_bias, layer.outward_bias)
+                )
+                inner = functional.linear(x[tokens], layer.inward[expert], first)
+                inner = activate(layer.activation, *inner.chunk(2, -1))
+                found = functional.linear(inner, layer.outward[expert], second)
+                out.index_add_(0, tokens, found * weights.flatten()[choices, None])
+        return out.to(x.dtype)
 
     def sample(self, logits: Tensor, plan: SamplingPlan, rules: LogitRules, out: Tensor) -> None:
         """Writes a token for each row to `out`, and leaves `logits` as they were."""
@@ -73,38 +105,80 @@ class PlainKernels:
 
 class PlainStep:
     def __init__(self, kernels: PlainKernels, plan: StepPlan, state: DeviceState) -> None:
-        self.project = kernels.project
-        self._model, self._plan, self._state = kernels.model, plan, state
-        self._token_ids, self._positions, self._slots, self._tables, self._carried = (
-            kernels.device.upload(
-                plan.token_ids, plan.positions, plan.kv_slots, plan.block_tables, plan.carried
-            )
+        self.project, self.normalize, self.mix = kernels.project, kernels.normalize, kernels.mix
+        self._model, self._device = kernels.model, kernels.device
+        self._plan, self._state = plan, state
+        self._token_ids, self._positions, self._carried = self._device.upload(
+            plan.token_ids, plan.positions, plan.carried
         )
+        self._lanes: dict[int | None, tuple[StepPlan, list[Tensor]]] = {}
 
     def embed(self) -> Tensor:
-        table, carried = self._model.embedding, self._carried
-        self._token_ids[carried[:, 0]] = self._state.sampled[carried[:, 1]]
+        self._token_ids[self._carried[:, 0]] = self._state.sampled[self._carried[:, 1]]
+        return self.look_up(self._model.embedding)
+
+    def look_up(self, table: Tensor) -> Tensor:
         rows = self._token_ids - self._model.first_token_id
         held = rows.clamp(0, len(table) - 1)
         return functional.embedding(held, table) * (held == rows)[:, None]
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        config, (keys, values) = self._model.config, self._state.pool[layer.index]
-        heads = [config.num_heads, config.num_kv_heads, config.num_kv_heads]
-        q, k, v = qkv.unflatten(1, (-1, config.head_size)).split(heads, 1)
+        shape, pool, eps = layer.shape, self._state.kv[layer.index], self._model.config.norm_eps
+        plan, (positions, slots, tables) = self._lane(layer.index, pool.shape[2])
+        stored = shape.num_kv_heads if shape.kv_layer is None else 0
+        heads = [shape.num_heads, stored, stored, shape.num_heads * layer.is_gated]
+        q, k, v, gates = qkv.unflatten(1, (-1, shape.head_size)).split(heads, 1)
         norms = (None, None) if layer.head_norms is None else layer.head_norms
-        q, k = self._rotate(q, norms[0]), self._rotate(k, norms[1])
-        keys.flatten(0, 1).index_copy_(0, self._slots, k)
-        values.flatten(0, 1).index_copy_(0, self._slots, v)
-        return paged_attention(q, keys, values, self._plan, self._positions, self._tables).flatten(
-            1
-        )
+        if stored:
+            k = self._rotate(layer, k, norms[1])
+            v = _rms_norm(v, None, eps).to(v.dtype) if layer.norms_values else v
+            _store(pool, slots, torch.stack([k, v]))
+        q = self._rotate(layer, q, norms[0])
+        rules = ScoreRules(shape.scale, shape.window, shape.soft_cap, layer.sinks)
+        out = paged_attention(q, pool[0], pool[1], plan, positions, tables, rules)
+        return (out * gates.sigmoid() if layer.is_gated else out).flatten(1)
 
-    def _rotate(self, x: Tensor, norm: Tensor | None) -> Tensor:
+    def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
+        return self._recurrence.run(layer, qkvz, ba, self._model.config.norm_eps)
+
+    @functools.cached_property
+    def _recurrence(self) -> Recurrence:
+        return Recurrence(self._plan, self._state.state_rows, self._device)
+
+    def _lane(self, layer: int, block_size: int) -> tuple[StepPlan, list[Tensor]]:
+        """The step as this layer sees it, with its positions, slots and tables on the device."""
+        lane = self._state.layout.places[layer].lane
+        if lane not in self._lanes:
+            plan = self._plan if lane is None else self._plan.for_lane(lane, block_size)
+            arrays = self._device.upload(plan.positions, plan.kv_slots, plan.block_tables)
+            self._lanes[lane] = plan, arrays
+        return self._lanes[lane]
+
+    def _rotate(self, layer: AttentionLayer, x: Tensor, norm: Tensor | None) -> Tensor:
         wide = x.float() if norm is None else _rms_norm(x, norm, self._model.config.norm_eps)
-        cos, sin = self._model.rotations[self._positions, None].chunk(2, -1)
-        low, high = wide.chunk(2, -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+        cos, sin = layer.rotations[self._positions, None].chunk(2, -1)
+        pairs = cos.shape[-1]
+        low, high, rest = wide.tensor_split([pairs, 2 * pairs], -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
+
+
+def route(layer: ExpertsLayer, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's weights, in float32, and its experts: both [tokens, experts for a token]."""
+    best, chosen = scores.float().topk(layer.per_token)
+    weights = best.softmax(1) if layer.renormalizes else scores.float().softmax(1).gather(1, chosen)
+    return weights if layer.scales is None else weights * layer.scales[chosen], chosen
+
+
+def _store(pool: Tensor, slots: Tensor, kv: Tensor) -> None:
+    if pool.dtype == torch.float8_e4m3fn:  # as bytes, which every torch can index
+        kv = kv.clamp(-_FP8_MAX, _FP8_MAX).to(pool.dtype).view(torch.uint8)
+        pool = pool.view(torch.uint8)
+    pool[:, slots // pool.shape[2], slots % pool.shape[2]] = kv
+
+
+def _gather(pool: Tensor, blocks: Tensor, dtype: torch.dtype) -> Tensor:
+    bits = pool.view(torch.uint8) if pool.dtype == torch.float8_e4m3fn else pool
+    return bits[blocks].view(pool.dtype).to(dtype)
 
 
 def multiply_fp8(x: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:
@@ -117,8 +191,24 @@ def multiply_fp8(x: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:
     return out.to(x.dtype)
 
 
+@dataclass(frozen=True, slots=True)
+class ScoreRules:
+    """As in `AttentionSpec`."""
+
+    scale: float
+    window: int = 0
+    soft_cap: float = 0.0
+    sinks: Tensor | None = None
+
+
 def paged_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, plan: StepPlan, positions: Tensor, tables: Tensor
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    plan: StepPlan,
+    positions: Tensor,
+    tables: Tensor,
+    rules: ScoreRules,
 ) -> Tensor:
     """Gathers each sequence's blocks. `positions` and `tables` are the plan's, on the device."""
     (_, block_size, kv_heads, size), heads = keys.shape, queries.shape[1]
@@ -129,23 +219,42 @@ def paged_attention(
         q, tile_out = queries[rows].view(shape), out[rows].view(shape)
         last_seen = positions[rows].view(shape[:2])
         places = torch.arange(key_len, device=queries.device)
-        # What lies past a sequence's end is anyone's, and may not even be finite.
-        is_foreign = (places > last_seen[:, -1:])[:, None, :, None]
+        first_seen = last_seen - (rules.window or key_len) + 1
+        # What no query of a sequence sees is anyone's, and may not even be finite.
+        is_foreign = ((places > last_seen[:, -1:]) | (places < first_seen[:, :1]))[..., None, None]
         blocks = tables[first:stop, : -(-key_len // block_size)]
         k, v = (
-            pool[blocks].flatten(1, 2)[:, :key_len].transpose(1, 2).masked_fill_(is_foreign, 0)
+            _gather(pool, blocks, q.dtype).flatten(1, 2)[:, :key_len].masked_fill_(is_foreign, 0)
             for pool in (keys, values)
         )
         step = max(1, TILE_ELEMENTS // ((stop - first) * heads * key_len))
         for start in range(0, q.shape[1], step):
             part = slice(start, start + step)
             # The heads of a group count as more queries, so that no key is repeated for them.
-            visible = places <= last_seen[:, None, part, None].repeat_interleave(shape[3], 2)
+            low, high = (
+                seen[:, None, part, None].repeat_interleave(shape[3], 2)
+                for seen in (first_seen, last_seen)
+            )
             grouped = q[:, part].transpose(1, 2).flatten(2, 3)
-            with sdpa_kernel(_PREBUILT):
-                result = functional.scaled_dot_product_attention(grouped, k, v, visible)
+            visible = (low <= places) & (places <= high)
+            result = _attention(grouped, k.transpose(1, 2), v.transpose(1, 2), visible, rules)
             tile_out[:, part] = result.unflatten(2, (-1, shape[3])).transpose(1, 2)
     return out
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, rules: ScoreRules) -> Tensor:
+    """[sequences, kv heads, rows, size], where a token has a row for each head of a group."""
+    if not rules.soft_cap and rules.sinks is None:
+        with sdpa_kernel(_PREBUILT):
+            return functional.scaled_dot_product_attention(q, k, v, visible, scale=rules.scale)
+    scores = (q.float() @ k.float().mT).mul_(rules.scale)
+    if rules.soft_cap:
+        scores.div_(rules.soft_cap).tanh_().mul_(rules.soft_cap)
+    log_sums = scores.masked_fill_(~visible, -torch.inf).logsumexp(-1)
+    if rules.sinks is not None:
+        sinks = rules.sinks.view(q.shape[1], -1)
+        log_sums = log_sums.logaddexp(sinks.repeat(1, q.shape[2] // sinks.shape[1]))
+    return scores.sub_(log_sums[..., None]).exp_().to(v.dtype) @ v
 
 
 def _tiles(plan: StepPlan, heads: int, kv_width: int) -> Iterator[tuple[int, int, int]]:
@@ -162,5 +271,6 @@ def _tiles(plan: StepPlan, heads: int, kv_width: int) -> Iterator[tuple[int, int
     yield first, len(query_lens), longest
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x.float(), x.shape[-1:], weight.float(), eps)
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    gains = None if weight is None else weight.float()
+    return functional.rms_norm(x.float(), x.shape[-1:], gains, eps)

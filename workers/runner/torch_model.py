@@ -3,18 +3,33 @@
 What carries an operation out is chosen for each step: plain torch, or a GPU's kernels.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 import numpy as np
 import torch
 from ml_dtypes import bfloat16, float8_e4m3fn
 from torch import Tensor
+from torch.nn import functional
 
+from warmfleet.checkpoint.config import AttentionShape, DeltaNetShape, Rope
 from warmfleet.core.arrays import Floats
-from warmfleet.workers.models.builder import AttentionSpec, Builder, Gated, Normed, Product
-from warmfleet.workers.models.llama import llama
+from warmfleet.workers.models.builder import (
+    Activation,
+    AttentionSpec,
+    Builder,
+    DeltaNetSpec,
+    Gated,
+    GatedInput,
+    Linear,
+    Mixture,
+    Mlp,
+    Normed,
+    Product,
+    Term,
+)
+from warmfleet.workers.models.layout import BlockLayout, block_layout
 from warmfleet.workers.models.matrix import Matrix, stack
 from warmfleet.workers.models.weights import Weights
 
@@ -31,20 +46,57 @@ class TensorPeers(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Projection:
-    """`norm(x) @ weight.T + bias`. If it is gated, `silu` of the first half times the second."""
+    """`norm(x) @ weight.T + bias`. An activation joins its first half, the gate, to its second."""
 
     weight: Tensor  # [outputs, inputs]
     scales: Tensor | None = None  # [1, outputs], for FP8 only
     norm: Tensor | None = None
     eps: float = 0.0
     bias: Tensor | None = None
-    is_gated: bool = False
+    activation: Activation | None = None
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation is not None
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionLayer:
+    """An `AttentionSpec`, on the device."""
+
     index: int
-    head_norms: Tensor | None  # [2, head size]: of queries and of keys
+    shape: AttentionShape
+    rotations: Tensor  # float32 [positions, 2 * pairs]: cosines and then sines, with their factor
+    head_norms: Tensor | None = None  # [2, head size]: of queries and of keys
+    norms_values: bool = False
+    sinks: Tensor | None = None  # float32
+    is_gated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNetLayer:
+    """A `DeltaNetSpec`, on the device and in float32."""
+
+    first_row: int  # in a sequence's state
+    shape: DeltaNetShape
+    conv: Tensor
+    decay: Tensor
+    decay_bias: Tensor
+    norm: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertsLayer:
+    """The routed part of a `Mixture`, on the device."""
+
+    inward: Tensor  # [experts, 2 * size, hidden]: each one's gate, and then what that gates
+    outward: Tensor  # [experts, hidden, size]
+    inward_bias: Tensor | None  # [experts, 2 * size]
+    outward_bias: Tensor | None  # [experts, hidden]
+    activation: Activation
+    per_token: int
+    renormalizes: bool
+    scales: Tensor | None  # float32 [experts]
 
 
 class StepOps(Protocol):
@@ -53,11 +105,22 @@ class StepOps(Protocol):
     def embed(self) -> Tensor:
         """With zeros for the tokens that another rank holds."""
 
+    def look_up(self, table: Tensor) -> Tensor:
+        """As `embed`, which has run, but in another table and into new memory."""
+
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """Adds the result to `onto` in place, if there is one."""
 
+    def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         """Stores the keys and values, and returns [tokens, heads * head size]."""
+
+    def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
+        """Carries each sequence's state on, and returns [tokens, value heads * value size]."""
+
+    def mix(self, layer: ExpertsLayer, x: Tensor, scores: Tensor) -> Tensor:
+        """The weighted sum of each token's experts. `x` is normed; `scores` are the router's."""
 
 
 @dataclass(slots=True)
@@ -65,82 +128,224 @@ class _Pass:
     ops: StepOps
     hidden: Tensor
     wanted: Tensor | None
+    layer_inputs: list[Tensor] = field(default_factory=list)
 
 
 _Value: TypeAlias = Callable[[_Pass], Tensor]
 
 
 class TorchModel(Builder[_Value]):
+    """A value is computed by the one operation that takes it, when that runs."""
+
     def __init__(
-        self, weights: Weights, where: torch.device, dtype: torch.dtype, max_positions: int
+        self,
+        weights: Weights,
+        where: torch.device,
+        dtype: torch.dtype,
+        max_positions: int,
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
         self.config = weights.config
-        self.dtype = dtype
+        self.dtype, self.kv_dtype = dtype, kv_dtype or dtype
         self.first_token_id = weights.vocab_rows.start  # of this rank's part of the embedding
         self.peers: TensorPeers | None = None  # Without them, a rank's sums are only its own.
-        self._where = where
-        self._stages: list[Callable[[_Pass], None]] = []
-        # The product is rounded to float32 as in transformers, which shows at far positions.
-        frequencies = torch.tensor(self.config.rope_frequencies, dtype=torch.float32, device=where)
-        angles = torch.arange(max_positions, device=where)[:, None] * frequencies
-        self.rotations = torch.cat([angles.cos(), angles.sin()], 1)  # [positions, head size]
-        llama(self, weights)
+        self._where, self.max_positions = where, max_positions
+        self._eps = self.config.norm_eps
+        self._stages: list[Callable[[_Pass], object]] = []
+        self._rotations: dict[Rope, Tensor] = {}
+        weights.build(self)
+
+    def layout(self, block_size: int) -> BlockLayout:
+        return block_layout(self.config, block_size, self.kv_dtype.itemsize)
 
     def forward(self, ops: StepOps, wanted: Tensor | None = None) -> Tensor:
         """The last hidden state of the rows `wanted`, or of all. `head` makes logits of it."""
-        run = _Pass(ops, ops.embed(), wanted)
-        if self.peers:
-            self.peers.all_reduce(run.hidden)
+        run = _Pass(ops, self._summed(ops.embed()), wanted)
         for stage in self._stages:
             stage(run)
         return run.hidden
 
-    def embed(self, table: Matrix) -> _Value:
+    def capped(self, logits: Tensor) -> Tensor:
+        """Finishes what `head` gives."""
+        cap = self._logit_cap
+        return torch.tanh(logits.float() / cap).mul_(cap).to(logits.dtype) if cap else logits
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> _Value:
         self.embedding = _widened(table, self._where, self.dtype)
+        if scale != 1:
+            self._stages.append(lambda run: run.hidden.mul_(scale))
         return lambda run: run.hidden
 
+    def layer_inputs(
+        self, table: Matrix, scale: float, context: Product[_Value], norm: Floats, eps: float
+    ) -> _Value:
+        rows, weight = _widened(table, self._where, self.dtype), self._vector(norm)
+        projected = self._value(context)
+
+        def compute(run: _Pass) -> None:
+            own = self._summed(run.ops.look_up(rows))
+            normed = run.ops.normalize(projected(run).view(-1, len(weight)), weight, eps)
+            run.layer_inputs.append(normed.view_as(own).add_(own, alpha=scale))
+
+        self._stages.append(compute)
+        return lambda run: run.layer_inputs[0]
+
     def attention(self, qkv: Product[_Value], spec: AttentionSpec) -> _Value:
-        x, projection = self._fuse(qkv)
-        norms = None if spec.head_norms is None else self._vector(np.stack(spec.head_norms))
-        layer, is_last = AttentionLayer(spec.layer, norms), spec.layer == self.config.num_layers - 1
+        layer = AttentionLayer(
+            spec.layer,
+            spec.shape,
+            self._rotations_for(spec.shape.rope),
+            None if spec.head_norms is None else self._vector(np.stack(spec.head_norms)),
+            spec.norms_values,
+            None if spec.sinks is None else self._floats(spec.sinks),
+            spec.is_gated,
+        )
+        projected = self._value(qkv)
+        return self._mixer(spec.layer, lambda run: run.ops.attend(layer, projected(run)))
 
-        def attend(run: _Pass) -> Tensor:
-            heads = run.ops.attend(layer, run.ops.project(projection, x(run)))
-            if is_last and run.wanted is not None:
-                run.hidden, heads = (t.index_select(0, run.wanted) for t in (run.hidden, heads))
-            return heads
+    def recurrent(self, qkvz: Product[_Value], ba: Product[_Value], spec: DeltaNetSpec) -> _Value:
+        vectors = map(self._floats, (spec.conv, spec.decay, spec.decay_bias, spec.norm))
+        layer = DeltaNetLayer(self.config.first_state_row(spec.layer), spec.shape, *vectors)
+        wide, narrow = self._value(qkvz), self._value(ba)
+        return self._mixer(spec.layer, lambda run: run.ops.recur(layer, wide(run), narrow(run)))
 
-        return attend
+    def add(self, x: _Value, *terms: Term[_Value], scale: float = 1.0) -> _Value:
+        if len(terms) == 1 and isinstance(terms[0], Product):
+            self._stages.append(self._adder(x, terms[0]))
+        else:
+            total = self.total(*terms)
 
-    def add(self, x: _Value, branch: Product[_Value]) -> _Value:
-        source, projection = self._fuse(branch)
+            def add_total(run: _Pass) -> None:
+                branch = total(run)  # first, as it may leave the stream only its wanted rows
+                x(run).add_(branch)
 
-        def add_branch(run: _Pass) -> None:
-            inputs = source(run)
-            if self.peers is None:
-                run.ops.project(projection, inputs, x(run))
-            else:
-                self.peers.all_reduce(part := run.ops.project(projection, inputs))
-                x(run).add_(part)
-
-        self._stages.append(add_branch)
+            self._stages.append(add_total)
+        if scale != 1:
+            self._stages.append(lambda run: x(run).mul_(scale))
         return x
 
-    def logits(self, x: Normed[_Value], head: Matrix | None) -> None:
+    def total(self, *terms: Term[_Value]) -> _Value:
+        first, *others = map(self._value, terms)
+        is_whole = isinstance(terms[0], Normed)
+
+        def compute(run: _Pass) -> Tensor:
+            total = first(run)
+            for other in others:
+                total.add_(other(run))
+            return total if is_whole else self._summed(total)
+
+        return compute
+
+    def logits(self, x: Normed[_Value], head: Matrix | None, soft_cap: float = 0.0) -> None:
         weight = (self.embedding, None) if head is None else self._load(head)
-        self.head = Projection(*weight, self._vector(x.weight), self.config.norm_eps)
+        self.head = Projection(*weight, self._vector(x.weight), self._eps)
+        self._logit_cap = soft_cap
+
+    def _summed(self, part: Tensor) -> Tensor:
+        if self.peers:
+            self.peers.all_reduce(part)
+        return part
+
+    def _adder(self, x: _Value, product: Product[_Value]) -> _Value:
+        source, projection = self._fuse(product)
+
+        def add_product(run: _Pass) -> Tensor:
+            inputs = source(run)
+            if self.peers is None:
+                return run.ops.project(projection, inputs, x(run))
+            return x(run).add_(self._summed(run.ops.project(projection, inputs)))
+
+        return add_product
+
+    def _mixer(self, layer: int, mixed: _Value) -> _Value:
+        def keep_wanted(run: _Pass) -> Tensor:
+            out = mixed(run)
+            if run.wanted is not None:
+                tensors = (out, run.hidden, *run.layer_inputs)
+                out, run.hidden, *run.layer_inputs = (
+                    t.index_select(0, run.wanted) for t in tensors
+                )
+            return out
+
+        return keep_wanted if layer == self.config.num_layers - 1 else mixed
+
+    def _value(self, term: Term[_Value]) -> _Value:
+        """This rank's part, in new memory."""
+        if isinstance(term, Mixture):
+            return self._mixture(term)
+        if isinstance(term, Normed):
+            x, weight = term.x, self._vector(term.weight)
+            return lambda run: run.ops.normalize(x(run), weight, self._eps)
+        source, projection = self._fuse(term)
+        return lambda run: run.ops.project(projection, source(run))
+
+    def _mixture(self, mixture: Mixture[_Value]) -> _Value:
+        routing, layer = mixture.routing, self._experts(mixture)
+        normed = self._value(mixture.x)
+        router = self._projection(Linear(routing.scores.matrix, routing.scores.bias))
+        assert isinstance(routing.scores.x, Normed)
+        routed = None if routing.scores.x is mixture.x else self._value(routing.scores.x)
+        shared = mixture.shared and self._shared_expert(mixture.shared, mixture.shared_gate)
+
+        def mix(run: _Pass) -> Tensor:
+            x = normed(run)
+            out = run.ops.mix(layer, x, run.ops.project(router, routed(run) if routed else x))
+            if shared:
+                inward, outward, gate = shared
+                own = run.ops.project(outward, run.ops.project(inward, x))
+                out.addcmul_(own, run.ops.project(gate, x).sigmoid())
+            return out
+
+        return mix
+
+    def _shared_expert(self, mlp: Mlp, gate: Matrix | None) -> tuple[Projection, ...]:
+        assert gate is not None
+        inward = self._projection(mlp.gate, mlp.up, activation=mlp.activation)
+        return inward, self._projection(mlp.down), self._projection(Linear(gate))
+
+    def _experts(self, mixture: Mixture[_Value]) -> ExpertsLayer:
+        experts, routing = mixture.experts, mixture.routing
+        inward, outward = [(e.gate, e.up) for e in experts], [(e.down,) for e in experts]
+        return ExpertsLayer(
+            self._load_experts(inward),
+            self._load_experts(outward),
+            self._biases(inward),
+            self._biases(outward),
+            experts[0].activation,
+            routing.per_token,
+            routing.renormalizes,
+            None if routing.scales is None else self._floats(routing.scales),
+        )
 
     def _fuse(self, product: Product[_Value]) -> tuple[_Value, Projection]:
         """The projection that takes in as much as it can of what leads up to it, and its input."""
-        x, eps, weight = product.x, self.config.norm_eps, self._load(product.matrix)
-        bias = None if product.bias is None else self._vector(product.bias)
+        x, linear = product.x, Linear(product.matrix, product.bias)
         if isinstance(x, Normed):
-            return x.x, Projection(*weight, self._vector(x.weight), eps, bias)
-        if not isinstance(x, Gated):
-            return x, Projection(*weight, bias=bias)
-        source, norm = x.x.x, self._vector(x.x.weight)
-        gated = Projection(*self._load(x.gate, x.up), norm, eps, is_gated=True)
-        return lambda run: run.ops.project(gated, source(run)), Projection(*weight, bias=bias)
+            return x.x, self._projection(linear, norm=x.weight)
+        if isinstance(x, Gated):
+            source = x.x.x
+            gated = self._projection(x.gate, x.up, norm=x.x.weight, activation=x.activation)
+            return lambda run: run.ops.project(gated, source(run)), self._projection(linear)
+        if isinstance(x, GatedInput):
+            return self._gated_input(x), self._projection(linear)
+        return x, self._projection(linear)
+
+    def _gated_input(self, gated: GatedInput[_Value]) -> _Value:
+        x, inputs, activation = gated.x, gated.inputs, gated.activation
+        gate, columns = self._value(Product(x, gated.gate)), gated.columns
+        return lambda run: activate(
+            activation, gate(run), inputs(run)[:, columns.start : columns.stop]
+        )
+
+    def _projection(
+        self, *parts: Linear, norm: Floats | None = None, activation: Activation | None = None
+    ) -> Projection:
+        """With the outputs of all `parts`."""
+        weight, biases = self._load(*(part.matrix for part in parts)), self._biases([parts])
+        gains, bias = None if norm is None else self._vector(norm), None
+        if biases is not None:
+            bias = biases[0]
+        return Projection(*weight, gains, self._eps, bias, activation)
 
     def _load(self, *matrices: Matrix) -> tuple[Tensor, Tensor | None]:
         """The rows of all, and their scales if they stay in FP8."""
@@ -152,8 +357,51 @@ class TorchModel(Builder[_Value]):
         parts = [_widened(each, self._where, self.dtype) for each in matrices]
         return torch.cat(parts) if len(parts) > 1 else parts[0], None
 
+    def _load_experts(self, experts: Sequence[Sequence[Linear]]) -> Tensor:
+        """[experts, the rows of all of an expert's parts, inputs]"""
+        height, width = experts[0][0].matrix.shape
+        out = self.embedding.new_empty((len(experts), len(experts[0]) * height, width))
+        for target, parts in zip(out, experts, strict=True):
+            for rows, part in zip(target.split(height), parts, strict=True):
+                rows.copy_(_widened(part.matrix, self._where, self.dtype))
+        return out
+
+    def _biases(self, rows: Sequence[Sequence[Linear]]) -> Tensor | None:
+        """A row for each, with the biases of its parts."""
+        biases = [part.bias for parts in rows for part in parts if part.bias is not None]
+        return self._vector(np.concatenate(biases)).view(len(rows), -1) if biases else None
+
+    def _rotations_for(self, rope: Rope) -> Tensor:
+        if rope not in self._rotations:
+            # The product is rounded to float32 as in transformers, which shows at far positions.
+            frequencies = self._floats(np.array(rope.frequencies, np.float32))
+            angles = torch.arange(self.max_positions, device=self._where)[:, None] * frequencies
+            self._rotations[rope] = torch.cat([angles.cos(), angles.sin()], 1).mul_(rope.factor)
+        return self._rotations[rope]
+
     def _vector(self, values: Floats) -> Tensor:
-        return torch.from_numpy(values).to(self._where, self.dtype)
+        return self._floats(values).to(self.dtype)
+
+    def _floats(self, values: Floats) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(values)).to(self._where)
+
+
+def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    match activation.name:
+        case "silu":
+            return functional.silu(gate).mul_(up)
+        case "gelu":
+            return functional.gelu(gate).mul_(up)
+        case "gelu_tanh":
+            return functional.gelu(gate, approximate="tanh").mul_(up)
+        case "relu":
+            return gate.relu().mul_(up)
+        case "clamped":
+            gate, up = (
+                gate.clamp(max=activation.limit),
+                up.clamp(-activation.limit, activation.limit),
+            )
+            return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
 
 
 def load_fp8(matrix: Matrix, where: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Runs step plans on a torch device, with the kernels that it is given. Only a result waits."""
 
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator
 
@@ -15,17 +16,29 @@ from warmfleet.workers.runner.plan import NO_TOKENS, LogitRules, StepPlan, StepR
 from warmfleet.workers.runner.reference import DeviceState, PlainKernels
 from warmfleet.workers.runner.torch_model import TorchModel
 
-KV_LAYOUT = "layer,kv,token,head,dim"
+KV_LAYOUT = "layer,kv,token,head,dim"  # of a block
 LOGIT_ROWS = 512  # logits exist for this many rows at a time
 COPY_BYTES = 32 << 20  # of blocks that are copied at a time, or one block
 
 
 def new_state(model: TorchModel, info: RunnerInfo, max_num_seqs: int) -> DeviceState:
-    config = model.config
-    block = (info.spec.block_size, config.num_kv_heads, config.head_size)
+    config, block_size = model.config, info.spec.block_size
+    layout = model.layout(block_size)
     # Zeros, because flash-attn multiplies the unused end of a block by 0.
-    pool = model.embedding.new_zeros((config.num_layers, 2, info.num_blocks, *block))
-    return DeviceState(pool, pool.new_zeros(max_num_seqs, dtype=torch.int32))
+    blocks = model.embedding.new_zeros((info.num_blocks, layout.block_bytes), dtype=torch.uint8)
+
+    def view(offset: int, dtype: torch.dtype, *shape: int) -> Tensor:
+        part = blocks[:, offset : offset + math.prod(shape) * dtype.itemsize]
+        return torch.unflatten(part.view(dtype), 1, shape)
+
+    kv = {}
+    for layer, each in config.attentions.items():
+        shape = (2, block_size, each.num_kv_heads, each.head_size)
+        kv[layer] = view(layout.places[layer].offset, model.kv_dtype, *shape).transpose(0, 1)
+    row_size = max((each.row_size for each in config.delta_nets.values()), default=0)
+    state_rows = view(0, torch.float32, layout.rows_per_block, row_size)
+    sampled = blocks.new_zeros(max_num_seqs, dtype=torch.int32)
+    return DeviceState(layout, blocks.view(model.kv_dtype), kv, state_rows, sampled)
 
 
 class TorchRunner:
@@ -34,7 +47,7 @@ class TorchRunner:
         self.kernels = kernels
         self._device = device = kernels.device
         self.state = new_state(kernels.model, info, max_num_seqs)
-        self._blocks = self.state.pool.flatten(0, 1).flatten(2).view(torch.int32).transpose(0, 1)
+        self._blocks = self.state.pool.view(torch.int32)
         self._part_blocks = max(1, COPY_BYTES // self._blocks[0].nbytes)
         # While one is filled or emptied by the host, the other is on the bus.
         self._buffers = [
@@ -58,7 +71,7 @@ class TorchRunner:
         def take_oldest() -> None:
             wait, part, buffer = arriving.pop(0)
             wait()
-            out[part] = buffer.flatten(1).view(torch.uint8).numpy()
+            out[part] = buffer.view(torch.uint8).numpy()
 
         with self._buffers_lock, self._device.copying():
             for part, index, buffer in self._transfers(block_ids):
@@ -75,7 +88,7 @@ class TorchRunner:
             for part, index, buffer in self._transfers(block_ids):
                 if len(leaving) == len(self._buffers):
                     leaving.pop(0)()
-                buffer.flatten(1).view(torch.uint8).numpy()[...] = data[part]
+                buffer.view(torch.uint8).numpy()[...] = data[part]
                 self._blocks[index] = buffer.to(self._device.where, non_blocking=True)
                 leaving.append(self._device.mark())
 
@@ -89,7 +102,7 @@ class TorchRunner:
             yield (
                 part,
                 index,
-                buffer.view(torch.int32).view(-1, *self._blocks.shape[1:])[: len(index)],
+                buffer.view(torch.int32).view(-1, self._blocks.shape[1])[: len(index)],
             )
 
     def _parts(self, num_blocks: int) -> list[slice]:
@@ -145,7 +158,7 @@ class _TorchLaunch:
             hidden = hidden.index_select(
                 0, *self._device.upload(np.searchsorted(self._wanted, rows))
             )
-        logits = self._kernels.project(model.head, hidden)
+        logits = model.capped(self._kernels.project(model.head, hidden))
         return model.peers.gather_columns(logits) if model.peers else logits
 
     def _logprobs(self, logits: Tensor, token_ids: Tensor, num_top: int) -> Logprobs:

@@ -14,6 +14,7 @@ def check(gpu, dtype, plan, shape, block_size=16, graph_size=None):
     """Returns the numbers of narrow tasks, wide tasks and merges."""
     heads, kv_heads, size = shape
     config = types.SimpleNamespace(num_heads=heads, num_kv_heads=kv_heads, head_size=size)
+    config.attentions = {0: types.SimpleNamespace(scale=size**-0.5)}
     attention, num_tokens = PagedAttention(config, dtype, gpu), len(plan.token_ids)
     builder = InputBuilder(attention.tiling, block_size, graph_size or num_tokens, 10**6)
     words = builder.build(plan, graph_size or num_tokens)

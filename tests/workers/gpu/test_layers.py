@@ -7,6 +7,7 @@ from support.attention import assert_close
 from warmfleet.workers.gpu import inputs, rowwise
 from warmfleet.workers.gpu.kernels import GpuKernels, Tuning
 from warmfleet.workers.gpu.launch import Launcher
+from warmfleet.workers.models.builder import SILU
 from warmfleet.workers.runner.torch_model import Projection
 
 
@@ -41,7 +42,9 @@ def test_a_projection_with_all_that_is_fused_into_it(gpu, random, thin, rows, wi
     if is_gated:
         expected = expected[:, :width] * expected[:, :width].sigmoid() * expected[:, width:]
     expected = expected + (0 if onto is None else onto)
-    found = project(gpu, thin, Projection(weight, None, norm, 0.1, bias, is_gated), x, onto)
+    found = project(
+        gpu, thin, Projection(weight, None, norm, 0.1, bias, SILU if is_gated else None), x, onto
+    )
     assert onto is None or found is onto
     assert_close(found, expected)
 

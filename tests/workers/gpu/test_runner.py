@@ -58,7 +58,7 @@ def test_a_step_may_sample_nothing(gpu, model):
     plan = plan_of(runner.info, random_prompts(9), [0], np.zeros((1, 1), np.int32))
     arrays = {k: v[:0] for k, v in asdict(plan.sampling).items() if isinstance(v, np.ndarray)}
     result = run_step(runner, replace(plan, sampling=replace(plan.sampling, **arrays)))
-    assert len(result.token_ids) == 0 and runner.state.pool[-1, :, 0, 8].any()
+    assert len(result.token_ids) == 0 and runner.state.kv[1][:, 0, 8].any()
 
 
 def test_blocks_survive_a_trip_through_the_host_and_a_copy_in_the_pool(gpu, model, monkeypatch):

@@ -4,10 +4,18 @@ import torch
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from support.families import FP8_FORMATS, edit_config, edit_tensors, write_family, write_fp8
+from support.torch_runners import plain_runner
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ModelError
+from warmfleet.workers.models.builder import SILU
 from warmfleet.workers.models.shard import Shard
-from warmfleet.workers.models.weights import Weights
+from warmfleet.workers.models.weights import LayerWeights, Weights
+
+
+def matrices(weights):
+    layer = LayerWeights(weights, 1)
+    mlp = layer.mlp("mlp", SILU)
+    return [each.matrix for each in (layer.qkv(), layer.out(), mlp.gate, mlp.up, mlp.down)]
 
 
 def test_every_fp8_value_widens_as_in_torch():
@@ -29,7 +37,7 @@ def test_bfloat16_rounds_as_in_torch():
 @pytest.mark.parametrize(("name", "dtype"), [("llama-2", np.float16), ("llama-3", bfloat16)])
 def test_16_bit_weights_stay_as_they_are(tmp_path, name, dtype):
     weights = Weights(open_checkpoint(write_family(tmp_path, name)))
-    assert weights.layer(0).qkv.values.dtype == weights.head().values.dtype == dtype
+    assert matrices(weights)[0].values.dtype == weights.head().values.dtype == dtype
 
 
 @pytest.mark.parametrize("kind", FP8_FORMATS)
@@ -37,19 +45,17 @@ def test_16_bit_weights_stay_as_they_are(tmp_path, name, dtype):
 def test_a_shard_of_fp8_takes_its_own_scales(tmp_path, kind, target):
     narrow, wide = (open_checkpoint(folder) for folder in write_fp8(tmp_path, kind))
     shard = Shard(1, 2)
-    found, expected = Weights(narrow, shard, target).layer(1), Weights(wide, shard).layer(1)
-    for name in ("qkv", "out", "gate", "up", "down"):
-        matrix = getattr(found, name)
+    found, expected = matrices(Weights(narrow, shard, target)), matrices(Weights(wide, shard))
+    for matrix, twin in zip(found, expected, strict=True):
         assert (matrix.values.itemsize == 1) == (target == "fp8" and kind != "block")
-        np.testing.assert_array_equal(matrix.float32(), getattr(expected, name).values)
+        np.testing.assert_array_equal(matrix.float32(), twin.values)
 
 
 def test_a_rank_loads_only_its_part(tmp_path):
     checkpoint = open_checkpoint(write_family(tmp_path, "llama-3"))
     whole, half = Weights(checkpoint), Weights(checkpoint, Shard(1, 2))
-    for name in ("qkv", "out", "gate", "up", "down"):
-        sizes = [getattr(weights.layer(0), name).values.size for weights in (whole, half)]
-        assert sizes[0] == 2 * sizes[1]
+    for matrix, part in zip(matrices(whole), matrices(half), strict=True):
+        assert matrix.values.size == 2 * part.values.size
     np.testing.assert_array_equal(half.embedding().values, whole.embedding().values[129:])
 
 
@@ -71,11 +77,11 @@ def test_a_wrong_tensor_is_named(tmp_path, change, sentence):
     write_family(tmp_path, "llama-3")
     edit_tensors(tmp_path, change)
     with pytest.raises(ModelError, match=sentence):
-        Weights(open_checkpoint(str(tmp_path))).head()
+        plain_runner(str(tmp_path))
 
 
 def test_a_config_that_does_not_fit_the_weights_gives_both_shapes(tmp_path):
     write_family(tmp_path, "llama-3")
     edit_config(tmp_path, intermediate_size=48)
     with pytest.raises(ModelError, match=r"gate_proj.* \[96, 64\].* \[48, 64\]"):
-        Weights(open_checkpoint(str(tmp_path))).layer(0)
+        plain_runner(str(tmp_path))

@@ -3,7 +3,6 @@ import sys
 
 import pytest
 
-from support.families import write_family
 from support.stepping import small_options
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ConfigError, ModelError
@@ -31,14 +30,6 @@ def test_a_cpu_runner_starts_without_torch(tiny_model):
 def test_options_that_do_not_suit_the_model_are_refused(real_model, changes, error, sentence):
     with pytest.raises(error, match=sentence):
         check_model(small_options(real_model, **changes), open_checkpoint(real_model))
-
-
-def test_a_sliding_window_is_never_ignored(tmp_path, caplog):
-    folder = write_family(tmp_path, "mistral")
-    assert build_runner(small_options(folder)).info.spec.max_model_len == 128
-    assert "sliding_window" in caplog.text
-    with pytest.raises(ModelError, match=r"sliding_window.* at most 128"):
-        build_runner(small_options(folder, max_model_len=129))
 
 
 def test_a_pool_larger_than_the_machine_is_refused_before_loading(tiny_model):

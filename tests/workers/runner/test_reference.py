@@ -22,7 +22,9 @@ def test_plain_attention_is_right_however_it_is_tiled(seed, query_lens, tile_ele
     arrays = map(torch.tensor, (plan.positions, plan.block_tables))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reference, "TILE_ELEMENTS", tile_elements)
-        found = reference.paged_attention(queries, keys, values, plan, *arrays)
+        found = reference.paged_attention(
+            queries, keys, values, plan, *arrays, reference.ScoreRules(8**-0.5)
+        )
     assert_close(found, written_out_attention(queries, keys, values, plan))
 
 
