@@ -34,8 +34,8 @@ class Threaded:
     def __getattr__(self, name):
         return lambda *a, **k: asyncio.to_thread(getattr(self._client, name), *a, **k)
 
-    async def stream(self, *args):
-        with contextlib.closing(self._client.stream(*args)) as chunks:
+    async def stream(self, *args, **kwargs):
+        with contextlib.closing(self._client.stream(*args, **kwargs)) as chunks:
             while chunk := await asyncio.to_thread(next, chunks, None):
                 yield chunk
 
@@ -142,3 +142,24 @@ async def test_a_gateway_that_is_not_there_is_named(connect):
 def test_a_wrong_setting_is_refused_at_once(settings):
     with pytest.raises(ConfigError):
         Client(**settings)
+
+
+async def test_a_chat_s_settings_arrive_and_its_answer_comes_whole_and_apart(gateway, connect):
+    text = '<think>Hm.</think>So <tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+    gateway.backend.answer = lambda _: gateway.frontend.preparer.tokenizer.encode(text, False)
+    named = {"type": "function", "function": {"name": "f"}}
+    settings = {"tools": [named], "tool_choice": named, "reasoning_effort": "high"}
+    params = SamplingParams(allowed_token_ids=[5], bad_words=["a"], truncate_prompt_tokens=3)
+    client = connect(gateway.address)
+    [result] = await client.chat(CHAT, params, documents=[{"text": "x"}], **settings)
+    [output], sent = result.outputs, gateway.backend.calls[-1].submission
+    assert (output.text, output.reasoning, output.content) == (text, "Hm.", "So")
+    assert [(call.name, call.arguments) for call in output.tool_calls] == [("f", '{"a": 1}')]
+    assert (len(sent.prompt), sent.sampling.allowed_token_ids) == (3, (5,))
+    assert sent.sampling.bad_words and "<tool_call>" in sent.sampling.grammar
+    chunks = [chunk async for chunk in client.stream(CHAT, **settings)]
+    assert "".join(chunk.reasoning for chunk in chunks) == "Hm."
+    assert "".join(call.arguments for each in chunks for call in each.tool_calls) == '{"a": 1}'
+    assert chunks[-1].usage.reasoning_tokens == result.usage.reasoning_tokens > 0
+    with pytest.raises(InvalidRequestError, match="tool_chioce: is not implemented"):
+        await client.chat(CHAT, tool_chioce="auto")

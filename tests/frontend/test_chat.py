@@ -163,3 +163,35 @@ def test_a_model_s_broken_template_fails_only_its_chats():
     template = ChatTemplate("{% for %}", {})
     with pytest.raises(InvalidRequestError, match="the chat template failed"):
         template.render(Chat([USER], TOOLS), 999)
+
+
+def test_a_late_system_message_keeps_its_place_where_a_template_has_none_for_it():
+    show = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}|{% endfor %}"
+    dropping = show.replace("in messages", "in messages if m.role != 'system' or m == messages[0]")
+    refusing = (
+        "{{ raise_exception('no') if messages[1:] | selectattr('role', 'eq', 'system') | list }}"
+    )
+    roles = [
+        "system",
+        "user",
+        "system",
+        "assistant",
+        "system",
+        "user",
+        "assistant",
+        "tool",
+        "system",
+    ]
+    messages = [{"role": role, "content": str(i)} for i, role in enumerate(roles)]
+    assert render(show, messages) == "s:0|u:1|s:2|a:3|s:4|u:5|a:6|t:7|s:8|"
+    for source in (dropping, refusing + show):
+        assert render(source, messages) == "s:0|u:1\n\n2|a:3|u:4\n\n5|a:6|t:7\n\n8|"
+
+
+def test_documents_reach_the_template_or_are_warned_of_once(caplog):
+    documents = [{"title": "A", "text": "B"}]
+    assert render("{{ documents[0].text }}", [USER], documents=documents) == "B"
+    template = ChatTemplate("x", {})
+    for _ in range(2):
+        template.render(Chat([USER], documents=documents), 10_000)
+    assert caplog.text.count("no place for documents") == 1

@@ -121,7 +121,7 @@ def test_logit_bias_takes_the_keys_of_json(preparer):
 
 def test_a_parameter_that_is_not_implemented_is_refused_unless_it_asks_for_nothing():
     assert SamplingParams(n=2, best_of=2, use_beam_search=False, bad_words=[]).n == 2
-    for name, value in [("best_of", 3), ("bad_words", ["x"]), ("allowed_token_ids", [1])]:
+    for name, value in [("best_of", 3), ("use_beam_search", True), ("logits_processors", [len])]:
         with pytest.raises(InvalidRequestError, match=f"{name}: is not implemented"):
             SamplingParams(**{name: value})
     with pytest.raises(InvalidRequestError, match="did you mean 'temperature'"):
@@ -173,6 +173,18 @@ def test_a_constraint_that_cannot_be_enforced_is_refused_with_the_cause(
     error = refusal(preparer, structured_outputs=constraint)
     assert error.field.startswith("structured_outputs.")
     assert problem in error.problem
+
+
+def test_a_grammar_that_would_overflow_a_worker_s_stack_is_refused(preparer):
+    chain = "".join(f'a{i}: "x" a{i + 1}\n' for i in range(9000))
+    constraint = Constraint(grammar=f'start: a0\n{chain}a9000: "y"')
+    assert "nests too deeply" in refusal(preparer, structured_outputs=constraint).problem
+
+
+def test_truncating_to_what_fits_leaves_room_for_the_answer(preparer):
+    params = SamplingParams(truncate_prompt_tokens=-1, max_tokens=10)
+    prepared = preparer.prepare(Request([5] * 10**4 + [6], params))
+    assert (len(prepared.tokens), prepared.tokens[-1]) == (preparer.max_model_len - 10, 6)
 
 
 def test_the_deepest_schemas_within_the_limits_compile(preparer):

@@ -8,6 +8,7 @@ import pydantic
 import pytest
 
 from support.reference import assert_greedy
+from support.scripted import ScriptedBackend
 
 HELLO = [{"role": "user", "content": "Hello there"}]
 TEMPLATE = """\
@@ -153,6 +154,55 @@ def test_a_model_s_own_tool_calls_are_parsed(agent, text, content):
             [],
             "stop",
         )
+
+
+def test_a_call_s_arguments_stream_after_one_chunk_with_its_id_and_name(engine, gateway):
+    text = '<tool_call>{"name": "clock", "arguments": {"zone": "a long way off"}}</tool_call>'
+    backend = ScriptedBackend(lambda _: gateway.frontend.preparer.tokenizer.encode(text, False))
+    with engine.gateway(backend) as scripted, scripted.client() as client:
+        chunks = list(chat(client, tools=TOOLS[1:], stream=True))
+    first, *rest = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or [])
+    assert first.id and first.function.name == "clock"
+    assert rest and {(call.index, call.id, call.function.name) for call in rest} == {
+        (0, None, None)
+    }
+    assert "".join(c.function.arguments for c in (first, *rest)) == '{"zone": "a long way off"}'
+
+
+def test_reasoning_is_apart_only_when_the_request_or_the_server_asks(client, gateway, monkeypatch):
+    text = "<think>\nSo it is.\n</think>\n\nYes"
+    body = {"guided_choice": [text], "max_tokens": 60}
+    plain = chat(client, **body).choices[0].message
+    assert plain.content == text and not plain.model_extra
+    for choice in chat_both_ways(client, **body, reasoning_effort="high"):
+        message = choice.message
+        assert message.reasoning == message.reasoning_content == "So it is."
+        assert message.content == "Yes"
+    assert not chat(client, **body, include_reasoning=False).choices[0].message.model_extra
+    monkeypatch.setattr(gateway.frontend.preparer, "always_splits_reasoning", True)
+    answer = chat(client, **body)
+    assert answer.choices[0].message.content == "Yes"
+    usage = answer.usage
+    assert 0 < usage.completion_tokens_details.reasoning_tokens < usage.completion_tokens
+
+
+def test_a_budget_ends_the_reasoning_and_the_format_binds_after_it(client):
+    messages = [*HELLO, {"role": "assistant", "content": "<think>"}]
+    body = {"continue_final_message": True, "guided_choice": ["Yes"], "max_tokens": 40}
+    answer = chat(client, messages, thinking_token_budget=5, **body)
+    message = answer.choices[0].message
+    assert message.reasoning and message.content == "Yes"
+    assert 5 < answer.usage.completion_tokens_details.reasoning_tokens < 14
+
+
+def test_echo_repeats_a_last_message_of_the_answer_s_role(client):
+    begun = [*HELLO, {"role": "assistant", "content": "It is"}]
+    for messages, echo, body in [
+        (begun, "It is", {"continue_final_message": True}),
+        (HELLO, "", {}),
+    ]:
+        plain, echoed = (chat(client, messages, echo=each, **body) for each in (False, True))
+        assert echoed.choices[0].message.content == echo + plain.choices[0].message.content
 
 
 def test_a_named_tool_is_enforced_by_its_schema(agent):

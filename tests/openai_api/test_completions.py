@@ -37,6 +37,45 @@ def test_greedy_tokens_are_those_of_transformers(complete, tiny_model):
     assert usage.total_tokens == usage.prompt_tokens + 8
 
 
+def test_a_prompt_is_truncated_to_its_last_tokens(complete):
+    whole = complete().choices[0].prompt_token_ids
+    for prompt in (PROMPT, whole, [5] * 9000 + whole):
+        assert complete(prompt, truncate_prompt_tokens=4).choices[0].prompt_token_ids == whole[-4:]
+
+
+def test_only_allowed_tokens_are_sampled_also_under_a_grammar(complete, gateway):
+    ids = [gateway.frontend.preparer.tokenizer.token_id(piece) for piece in "12a"]
+    body = {"allowed_token_ids": ids, "temperature": 900, "seed": 0, "max_tokens": 24}
+    assert set(complete(**body).choices[0].token_ids) == set(ids)
+    assert set(complete(**body, guided_regex="[0-9]{24}").choices[0].text) == {"1", "2"}
+    with pytest.raises(openai.BadRequestError, match="allowed_token_ids: leaves no token"):
+        complete(**body, guided_regex="1b")
+
+
+def test_the_token_that_would_complete_a_bad_word_is_never_sampled(complete, gateway):
+    ids = [gateway.frontend.preparer.tokenizer.token_id(piece) for piece in ["1", "2", "Ġthe"]]
+    body = {"allowed_token_ids": ids, "temperature": 900, "seed": 0, "max_tokens": 60}
+    free, barred = (
+        complete(**body, bad_words=words).choices[0].text for words in ([], ["the", "121"])
+    )
+    assert "121" in free and " the" in free
+    assert "121" not in barred and "the" not in barred and "12" in barred
+
+
+@pytest.mark.parametrize("grammar", ['root ::= "(" root ")" | "x"', 'start: "(" start ")" | "x"'])
+def test_a_grammar_is_enforced(complete, grammar):
+    body = {"structured_outputs": {"grammar": grammar}, "temperature": 900, "max_tokens": 200}
+    for choice in complete(**body, seed=0, n=4).choices:
+        depth = choice.text.index("x")
+        assert choice.text == "(" * depth + "x" + ")" * depth
+
+
+def test_a_positive_priority_runs_as_batch_work_and_none_is_refused(complete, gateway):
+    for priority, name in [(3, "BATCH"), (0, "ONLINE"), (-1, "ONLINE"), ("high", "ONLINE")]:
+        complete(priority=priority, max_tokens=1)
+        assert gateway.records[-1].priority.name == name
+
+
 def test_a_repeated_prompt_reports_its_reuse_unless_the_salt_differs(complete):
     prompt = list(range(100, 140))
     cold, warm, salted = (complete(prompt, cache_salt=salt) for salt in ["a", "a", "b"])
@@ -164,9 +203,12 @@ def test_parameters_that_change_nothing_are_accepted(complete):
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 3}, "best_of"),
         ({"use_beam_search": True}, "use_beam_search"),
-        ({"bad_words": ["a"]}, "bad_words"),
+        ({"bad_words": [""]}, "bad_words"),
+        ({"allowed_token_ids": []}, "allowed_token_ids"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ({"guided_grammar": "root ::= missing"}, "guided_grammar"),
         ({"temprature": 0.5}, "temprature"),
-        ({"structured_outputs": {"grammar": "root ::= x"}}, "structured_outputs.grammar"),
+        ({"structured_outputs": {"grammar": "root ::= x"}}, "structured_outputs"),
         ({"guided_regex": "("}, "guided_regex"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
         ({"temperature": -1}, "temperature"),

@@ -19,6 +19,12 @@ HINT = CacheHint(1, 2, PullSource("127.0.0.1:9", 2, 0.5))
 REPORT = CacheReport(*range(1, 9))
 KEY = 2**63 - 1
 FULL = g.Sampling(9, 2**64 - 1, 0.7, 5, 0.9, 0.1, 2, (1, 2), 0.1, 0.2, 1.3, ((4, -1.5),), 0, 3, "")
+FULL = dataclasses.replace(
+    FULL,
+    allowed_token_ids=(3, 4),
+    bad_words=((1,), (2, 3)),
+    thinking_budget=g.ThinkingBudget(0, "", "</think>", (5, 6)),
+)
 STATS = WorkerStats(*range(1, 15), (1,) * 9, *range(16, 21), REPORT, 22)
 NEWS = EngineNews(STATS, CacheEvents(HASHES, np.array([0, 3], np.uint8)), True, 0, (KEY,), (1,))
 

@@ -4,7 +4,8 @@ import contextlib
 import ipaddress
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -16,11 +17,12 @@ from warmfleet.frontend.arguments import (
     Conversation,
     PromptArgument,
     at_position,
+    chat_of,
     prompt_request,
 )
 from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
 from warmfleet.frontend.params import SamplingParams
-from warmfleet.frontend.request import Chat, Request
+from warmfleet.frontend.request import Request
 from warmfleet.gateway.grpc_status import from_status
 from warmfleet.gateway.wire.requests import PromptMessage, write_prompt, write_request
 from warmfleet.proto import warmfleet_pb2 as pb
@@ -104,15 +106,21 @@ class BaseClient:
             raise error from None
 
 
-def one_request(prompt: PromptArgument | Conversation, params: SamplingParams | None) -> Request:
+def one_request(
+    prompt: PromptArgument | Conversation,
+    params: SamplingParams | None,
+    settings: Mapping[str, Any],
+) -> Request:
     """`stream` and `tokenize` take a list of messages where they take a prompt."""
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], dict):
-        return prompt_request(Chat(prompt), params)
+        return prompt_request(replace(chat_of(settings), messages=prompt), params)
+    for name in settings:
+        raise InvalidRequestError(name, "needs a conversation.")
     return prompt_request(prompt, params)
 
 
 def tokenize_message(prompt: PromptArgument | Conversation, spell: bool) -> pb.TokenizeRequest:
-    values = write_prompt(one_request(prompt, None))
+    values = write_prompt(one_request(prompt, None, {}))
     return _within_limit(pb.TokenizeRequest(**values, return_token_bytes=spell))
 
 

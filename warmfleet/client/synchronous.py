@@ -3,24 +3,27 @@
 import functools
 import queue
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
 
 from warmfleet.client.base import BaseClient, one_request, tokenize_message
 from warmfleet.frontend import checks
 from warmfleet.frontend.arguments import (
+    ChatSettings,
     Conversation,
     ParamsArgument,
     PromptArgument,
     PromptsArgument,
+    StreamSettings,
     TokenIdsArgument,
+    chat_of,
     chat_requests,
     prompt_requests,
 )
 from warmfleet.frontend.params import SamplingParams
 from warmfleet.frontend.progress import progress_bar
-from warmfleet.frontend.request import Chat, Request
+from warmfleet.frontend.request import Request
 from warmfleet.frontend.results import Chunk, ModelInfo, RequestOutput
 from warmfleet.gateway.wire.records import read_record
 from warmfleet.gateway.wire.results import read_chunk, read_output
@@ -76,17 +79,26 @@ class Client(BaseClient):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **settings: Unpack[ChatSettings],
     ) -> list[RequestOutput]:
         """One result for each conversation, in order."""
-        settings = (tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
-        chat = Chat((), *settings, tool_choice=None)
+        chat = chat_of(
+            settings,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         return self._run(chat_requests(messages, sampling_params, chat), use_tqdm)
 
     def stream(
-        self, prompt: PromptArgument | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptArgument | Conversation,
+        sampling_params: SamplingParams | None = None,
+        **settings: Unpack[StreamSettings],
     ) -> Generator[Chunk, None, None]:
         """The answer to one prompt or conversation, as it comes. Closing it cancels the rest."""
-        request = one_request(prompt, sampling_params)
+        request = one_request(prompt, sampling_params, settings)
         message = self._message(pb.GenerateStreamRequest, request)
         call = self._inference.GenerateStream(message, **self._call_options())
         try:

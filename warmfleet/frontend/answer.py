@@ -2,7 +2,7 @@
 
 from array import array
 
-from warmfleet.frontend.deltas import ParsedText, joined
+from warmfleet.frontend.reader import AnswerReader
 from warmfleet.frontend.request import Prepared
 from warmfleet.frontend.results import Chunk, FinishReason
 from warmfleet.frontend.text import Detokenizer, StopScanner
@@ -20,6 +20,7 @@ class Answer:
         "_reader",
         "_scanner",
         "_stop_ids",
+        "_tokenizer",
         "finish_reason",
         "index",
         "is_listed",
@@ -45,12 +46,17 @@ class Answer:
         self._num_taken = 0
         self._parts = [options.echo]
         self._stop_ids = stop_ids
-        self._reader = prepared.new_reader() if prepared.new_reader else None
+        self._reader = prepared.new_reader(options.echo) if prepared.new_reader else None
+        self._tokenizer = tokenizer
         self._min_tokens = prepared.sampling.min_tokens
         self._detokenizer = (
             Detokenizer(tokenizer, options.skip_special_tokens) if options.detokenize else None
         )
         self._scanner = StopScanner(options.stop, options.include_stop) if options.stop else None
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reader.reasoning_tokens if self._reader else 0
 
     def add(self, token_id: int) -> bool:
         """Whether the token completes a stop string."""
@@ -64,31 +70,43 @@ class Answer:
             return False
         text = self._detokenizer.add(token_id)
         scanner = self._scanner
-        if scanner is None:
-            self._parts.append(text)
-            return False
-        self._parts.append(scanner.add(text, len(self.token_ids) > self._min_tokens))
-        if scanner.match is None:
+        if scanner is not None:
+            text = scanner.add(text, len(self.token_ids) > self._min_tokens)
+        self._parts.append(text)
+        if self._reader is not None:
+            self._read(self._reader, token_id, text)
+        if scanner is None or scanner.match is None:
             return False
         self.stop_reason = scanner.match
         return True
 
+    def _read(self, reader: AnswerReader, token_id: int, text: str) -> None:
+        if token_id in self._options.marker_ids:
+            text = self._release() + self._tokenizer.token_text(token_id)
+        reader.feed(text, len(self.token_ids))
+
+    def _release(self) -> str:
+        """The text that was held as the possible start of a stop string."""
+        if self._scanner is None:
+            return ""
+        held, self._scanner.held = self._scanner.held, ""
+        self._parts.append(held)
+        return held
+
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
-        if self._scanner is not None:
-            self._parts.append(self._scanner.held)
+        held = self._release()
+        if self._reader is not None:
+            self._reader.feed(held, len(self.token_ids))
+            self._reader.finish()
 
     def take(self) -> tuple[Chunk, list[Logprobs]]:
         """The news, with its log-probabilities still as arrays: wording them can take long."""
         chunk = Chunk(self.index, "".join(self._parts), self.token_ids[self._num_taken :].tolist())
         if self.finish_reason is not None:
             chunk.finish_reason, chunk.stop_reason = self.finish_reason, self.stop_reason
-        if (reader := self._reader) is not None:
-            reader.feed(chunk.text)
-            if self.finish_reason is not None:
-                reader.finish()
-            chunk.parsed = ParsedText(joined(reader.parts), 0, reader.num_calls)
-            reader.parts = []
+        if self._reader is not None:
+            chunk.parsed = self._reader.take()
         logprobs = self.logprobs
         self._parts, self.logprobs, self._num_taken = [], [], len(self.token_ids)
         self.is_listed = False

@@ -5,9 +5,12 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, NotRequired, TypeAlias, TypedDict
 
+import numpy as np
+
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend.params import SamplingParams
 from warmfleet.frontend.request import Chat, Request
+from warmfleet.messages.generation import Priority
 
 # Text, token ids, or a dict with `prompt` or `prompt_token_ids`, and `cache_salt` if wanted.
 PromptArgument: TypeAlias = str | Sequence[int] | Mapping[str, Any]
@@ -27,6 +30,31 @@ class TextPrompt(TypedDict):
 class TokensPrompt(TypedDict):
     prompt_token_ids: Sequence[int]
     cache_salt: NotRequired[str]
+
+
+class ChatSettings(TypedDict, total=False):
+    """Keywords of `chat`, each as in OpenAI's or vLLM's chat completions."""
+
+    tool_choice: str | Mapping[str, Any] | None  # None: calls are read, and nothing is enforced
+    parallel_tool_calls: bool
+    reasoning_effort: str | None
+    documents: Sequence[Mapping[str, Any]] | None
+    echo: bool
+
+
+class StreamSettings(ChatSettings, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    add_generation_prompt: bool
+    continue_final_message: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+def chat_of(settings: Mapping[str, Any], **more: Any) -> Chat:
+    """A chat with no messages yet."""
+    values = {"tool_choice": None, **settings, **more}
+    for name in sorted(values.keys() - StreamSettings.__optional_keys__):
+        raise InvalidRequestError(name, "is not implemented.")
+    return Chat((), template_kwargs=values.pop("chat_template_kwargs", None), **values)
 
 
 def prompt_requests(
@@ -64,6 +92,24 @@ def chat_requests(
         listed = [listed]
     pairs = zip(listed, _for_each(params, len(listed)), strict=True)
     return [Request(replace(settings, messages=chat), own) for chat, own in pairs]
+
+
+def priority_of(value: object) -> Priority:
+    """As in vLLM, a higher number waits longer. No value is refused."""
+    return (
+        Priority.BATCH
+        if isinstance(value, int | float | np.integer) and value > 0
+        else Priority.ONLINE
+    )
+
+
+def with_priorities(requests: list[Request], priorities: Sequence[int] | None) -> list[Request]:
+    if priorities is None:
+        return requests
+    if len(listed := _listed("priority", priorities)) != len(requests):
+        raise InvalidRequestError("priority", f"{len(listed)} given for {len(requests)} prompts.")
+    pairs = zip(requests, listed, strict=True)
+    return [replace(request, priority=priority_of(value)) for request, value in pairs]
 
 
 def at_position(error: InvalidRequestError, index: int, total: int) -> InvalidRequestError:

@@ -20,15 +20,21 @@ def validate_constraint(value: object) -> StructuredOutputsParams:
     if not isinstance(value, StructuredOutputsParams):
         raise InvalidRequestError(FIELD, "must be a StructuredOutputsParams.")
     any_object = value.json_object is not None and checks.flag(FIELD, value.json_object)
-    if any_object + sum(part is not None for part in (value.json, value.regex, value.choice)) != 1:
-        raise InvalidRequestError(FIELD, "needs exactly one of json, json_object, regex, choice.")
+    others = (value.json, value.regex, value.choice, value.grammar)
+    if any_object + sum(part is not None for part in others) != 1:
+        problem = "needs exactly one of json, json_object, regex, choice, grammar."
+        raise InvalidRequestError(FIELD, problem)
     if any_object:
         return StructuredOutputsParams(json='{"type":"object"}')
     if value.json is not None:
-        return StructuredOutputsParams(json=_schema(f"{FIELD}.json", value.json))
+        return StructuredOutputsParams(json=check_schema(f"{FIELD}.json", value.json))
     if value.regex is not None:
         regex = checks.text(f"{FIELD}.regex", value.regex, limits.MAX_REGEX_CHARS, empty=False)
         return StructuredOutputsParams(regex=regex)
+    if value.grammar is not None:
+        limit = limits.MAX_CONSTRAINT_CHARS
+        grammar = checks.text(f"{FIELD}.grammar", value.grammar, limit, empty=False)
+        return StructuredOutputsParams(grammar=grammar)
     field = f"{FIELD}.choice"
     choices = list(checks.items(field, value.choice, limits.MAX_SCHEMA_VALUES))
     _check_size(field, choices)
@@ -43,7 +49,8 @@ def _check_size(field: str, value: object) -> None:
         raise InvalidRequestError(field, f"has more than {limit} characters, which is the limit.")
 
 
-def _schema(field: str, schema: Any) -> str:
+def check_schema(field: str, schema: Any) -> str:
+    """Returns it as a string."""
     if isinstance(schema, str):
         schema = JsonReader().read(field, checks.text(field, schema, limits.MAX_CONSTRAINT_CHARS))
     if not isinstance(schema, Mapping):

@@ -1,17 +1,20 @@
 """Checks a conversation in OpenAI's shape, and puts it in the shape that templates expect."""
 
 import contextlib
-from collections.abc import Mapping
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import checks
+from warmfleet.frontend.formats import ID_CHARS
 from warmfleet.frontend.json_reader import JsonReader
 from warmfleet.frontend.limits import MAX_CHAT_ITEMS
 from warmfleet.frontend.request import Chat
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
@@ -20,6 +23,7 @@ def chat_size(chat: Chat, limit: int) -> int:
     return (
         checks.json_size("messages", chat.messages, limit)
         + checks.json_size("tools", chat.tools, limit)
+        + checks.json_size("documents", chat.documents, limit)
         + checks.json_size("chat_template_kwargs", chat.template_kwargs, limit)
     )
 
@@ -32,12 +36,14 @@ def normalize(chat: Chat) -> Chat:
     is_open = checks.flag("continue_final_message", chat.continue_final_message)
     wants_prompt = checks.flag("add_generation_prompt", chat.add_generation_prompt)
     reader = JsonReader()
-    if chat.reasoning_effort is not None and chat.reasoning_effort not in _EFFORTS:
-        raise InvalidRequestError("reasoning_effort", f"must be one of {', '.join(_EFFORTS)}.")
+    if chat.reasoning_effort is not None and chat.reasoning_effort not in EFFORTS:
+        raise InvalidRequestError("reasoning_effort", f"must be one of {', '.join(EFFORTS)}.")
     return replace(
         chat,
         messages=[_message(message, reader) for message in messages],
-        tools=_tools(chat.tools),
+        tools=_objects("tools", chat.tools),
+        documents=_objects("documents", chat.documents),
+        echo=checks.flag("echo", chat.echo),
         add_generation_prompt=wants_prompt and not is_open,
         continue_final_message=is_open,
         template_kwargs=_template_kwargs(chat.template_kwargs),
@@ -85,10 +91,10 @@ def _tool_call(call: object, reader: JsonReader) -> dict[str, Any]:
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
-def _tools(tools: object) -> list[Mapping[str, Any]] | None:
-    listed = [] if tools is None else list(checks.items("tools", tools, MAX_CHAT_ITEMS))
-    if not all(isinstance(tool, Mapping) for tool in listed):
-        raise InvalidRequestError("tools", "each tool must be an object.")
+def _objects(field: str, value: object) -> list[Mapping[str, Any]] | None:
+    listed = [] if value is None else list(checks.items(field, value, MAX_CHAT_ITEMS))
+    if not all(isinstance(item, Mapping) for item in listed):
+        raise InvalidRequestError(field, f"each {field[:-1]} must be an object.")
     return listed or None
 
 
@@ -102,3 +108,60 @@ def _template_kwargs(values: object) -> Mapping[str, Any]:
         if name in values:
             raise InvalidRequestError(field, f"must not set {name}.")
     return values
+
+
+def echo_of(chat: Chat) -> str:
+    """What `Chat.echo` puts before an answer."""
+    last = _message(chat.messages[-1], JsonReader())
+    is_new_turn = chat.add_generation_prompt and not chat.continue_final_message
+    return "" if is_new_turn and last["role"] != "assistant" else str(last["content"])
+
+
+def with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Earlier reasoning, under each name that some template reads."""
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    if not isinstance(reasoning, str) or message["role"] != "assistant":
+        return message
+    return dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning) | dict(message)
+
+
+def with_one_thought(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """gpt-oss's template takes the text before a call for reasoning, and refuses to have both."""
+    if not all(message.get(key) for key in ("tool_calls", "thinking", "content")):
+        return message
+    return {**message, "thinking": f"{message['thinking']}\n\n{message['content']}", "content": ""}
+
+
+def with_short_ids(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Mistral's templates take no other ids than their model writes."""
+
+    def short(call_id: object) -> str:
+        if re.fullmatch(f"[0-9A-Za-z]{{{ID_CHARS}}}", text := str(call_id)):
+            return text
+        return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:ID_CHARS]
+
+    changed = dict(message)
+    if "tool_calls" in message:
+        changed["tool_calls"] = [{**c, "id": short(c.get("id"))} for c in message["tool_calls"]]
+    if message["role"] == "tool":
+        changed["tool_call_id"] = short(message.get("tool_call_id"))
+    return changed
+
+
+def without_late_system(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Each system message but a first joins a neighbour, or becomes a user's.
+
+    It keeps its place, and so the prompt keeps its prefix. Roles that alternated still do.
+    """
+    turns: list[tuple[Mapping[str, Any], list[str]]] = []
+    was_system = False
+    for message in messages:
+        role, last_role = message["role"], turns[-1][0]["role"] if turns else None
+        if role == "system" and last_role == "assistant":
+            turns.append(({"role": "user"}, [message["content"]]))
+        elif (role == "system" and turns) or (was_system and role == last_role == "user"):
+            turns[-1][1].append(message["content"])
+        else:
+            turns.append((message, [message["content"]]))
+        was_system = role == "system"
+    return [{**message, "content": "\n\n".join(texts)} for message, texts in turns]

@@ -21,7 +21,7 @@ from warmfleet.frontend.budget import Account, Budget
 from warmfleet.frontend.generation import Generation, deadline_error
 from warmfleet.frontend.lanes import Lane, Lanes
 from warmfleet.frontend.observer import Observer, Refusal, RequestRecord
-from warmfleet.frontend.prepare import Preparer, is_request_id
+from warmfleet.frontend.prepare import Preparer, is_request_id, may_compile
 from warmfleet.frontend.reply_size import prompt_size
 from warmfleet.frontend.request import Prepared, Request, tenant_label
 from warmfleet.frontend.results import ModelInfo, RequestOutput
@@ -192,8 +192,7 @@ class Frontend:
     async def _run(self, request: Request, is_quick: bool, work: Callable[[], _T]) -> _T:
         if request.timeout_s is not None and request.timeout_s <= 0:
             raise deadline_error()
-        is_free = getattr(request.params, "structured_outputs", None) is None
-        lane: Lane = "tokenize" if is_free else "compile"
+        lane: Lane = "compile" if may_compile(request) else "tokenize"
         try:
             async with asyncio.timeout(request.timeout_s):
                 return await self.lanes.run(request.tenant, lane, is_quick, work)

@@ -148,7 +148,10 @@ class Generation:
             assert self._start is not None
             report = chunk.cache_report = self._start.report
             num_prompt_tokens = len(self.prepared.tokens)
-            chunk.usage = Usage(num_prompt_tokens, self._num_tokens, report.num_cached_tokens)
+            reasoned = sum(each.reasoning_tokens for each in self._answers)
+            chunk.usage = Usage(
+                num_prompt_tokens, self._num_tokens, report.num_cached_tokens, reasoned
+            )
         return chunk
 
     async def _take(self, answer: Answer) -> Chunk:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import hashlib
 import json
 import os
 import re
@@ -11,11 +12,13 @@ import sys
 import threading
 from collections import OrderedDict
 from concurrent.futures import CancelledError
+from typing import TypeAlias
 
 from llguidance import LLMatcher
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import grammar_trial, limits
+from warmfleet.frontend.answer_grammar import ANSWER, literal
 from warmfleet.frontend.constraints import FIELD
 from warmfleet.frontend.params import StructuredOutputsParams
 
@@ -24,23 +27,37 @@ _JSON_WHITESPACE = r"[ \n\t]{1,40}"
 _MAX_VERDICTS = 64
 _MAX_IDLE_TRIALS = 2
 _POLL_S = 0.05
+_KINDS = ("json", "regex", "choice", "grammar")
+
+_Question: TypeAlias = tuple[str, bool]  # these two as in `grammar_trial`
+_Verdict: TypeAlias = tuple[str, str]
 
 _lock = threading.Lock()
-_verdicts: OrderedDict[str, str] = OrderedDict()  # by grammar, the last used last
+_verdicts: OrderedDict[bytes, _Verdict] = (
+    OrderedDict()
+)  # by the question's digest, the last used last
 _idle: list["_Trial"] = []
 
 
-def compile_grammar(constraint: StructuredOutputsParams, left: threading.Event | None) -> str:
-    """Takes a constraint that `validate` returned. Gives up once `left` is set."""
-    kind = next(name for name in ("json", "regex", "choice") if getattr(constraint, name))
+def compile_grammar(
+    constraint: StructuredOutputsParams | None, frame: str | None, left: threading.Event | None
+) -> str | None:
+    """Of a constraint that `validate` returned, in a `frame` that `write_answer` did.
+
+    Gives up once `left` is set.
+    """
+    field, grammar = "tools", None
     try:
-        grammar = _translate(constraint)
+        if constraint is not None:
+            kind = next(name for name in _KINDS if getattr(constraint, name))
+            field = f"{FIELD}.{kind}"
+            grammar = _tried(_translate(constraint), kind == "grammar", left)
+        if frame is not None:
+            field = "tools" if constraint is None or "%json" in frame else field
+            grammar = _tried(_framed(frame, grammar), False, left)
     except ValueError as error:
-        reason = _reason(str(error))
-    else:
-        if not (reason := _verdict(grammar, left)):
-            return grammar
-    raise InvalidRequestError(f"{FIELD}.{kind}", f"cannot be enforced: {reason}.")
+        raise InvalidRequestError(field, f"cannot be enforced: {_reason(str(error))}.") from None
+    return grammar
 
 
 def _translate(constraint: StructuredOutputsParams) -> str:
@@ -48,9 +65,16 @@ def _translate(constraint: StructuredOutputsParams) -> str:
         return LLMatcher.grammar_from_json_schema(schema, {"whitespace_pattern": _JSON_WHITESPACE})
     if constraint.regex is not None:
         return LLMatcher.grammar_from_regex(constraint.regex)
-    choices = (json.dumps(choice, ensure_ascii=False) for choice in constraint.choice or ())
-    source = " | ".join(choices).replace("\x7f", "\\u007f")  # Lark wants it escaped.
-    return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {source}")
+    if constraint.grammar is not None:
+        return constraint.grammar
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, constraint.choice or ()))}"
+
+
+def _framed(frame: str, inner: str | None) -> str:
+    if inner is None:
+        return frame
+    [own] = json.loads(inner)["grammars"] if inner.startswith("{") else [{"lark_grammar": inner}]
+    return json.dumps({"grammars": [{"lark_grammar": frame}, own | {"name": ANSWER}]})
 
 
 def _reason(message: str) -> str:
@@ -59,32 +83,40 @@ def _reason(message: str) -> str:
     return (found[1] if found else message.partition("\n")[0])[:300].strip(" .")
 
 
-def _verdict(grammar: str, left: threading.Event | None) -> str:
-    """Why the grammar is refused, or nothing."""
+def _tried(source: str, is_ebnf: bool, left: threading.Event | None) -> str:
+    """The grammar for a worker. Raises `ValueError` with why it is refused."""
+    grammar, error = _verdict((source, is_ebnf), left)
+    if error:
+        raise ValueError(error)
+    return grammar or source
+
+
+def _verdict(question: _Question, left: threading.Event | None) -> _Verdict:
+    key = hashlib.sha256(json.dumps(question).encode()).digest()
     with _lock:
-        if grammar in _verdicts:
-            _verdicts.move_to_end(grammar)
-            return _verdicts[grammar]
+        if key in _verdicts:
+            _verdicts.move_to_end(key)
+            return _verdicts[key]
         trial = _idle.pop() if _idle else None
     if trial is None or not trial.is_alive():
         trial = _Trial()
     try:
-        message = trial.run(grammar, left)
+        verdict = trial.run(question, left)
     except BaseException:
         trial.close()
         raise
     with _lock:
-        if message is not None and len(_idle) < _MAX_IDLE_TRIALS:
+        if verdict is not None and len(_idle) < _MAX_IDLE_TRIALS:
             _idle.append(trial)
         else:
             trial.close()
-        if message is None:  # Not remembered, since the kernel may have ended it for other reasons.
+        if verdict is None:  # Not remembered, since the kernel may have ended it for other reasons.
             limit = f"{limits.MAX_COMPILE_S:g} s or {limits.MAX_COMPILE_BYTES // 2**20} MiB"
-            return f"compiling it takes more than {limit}, the limit"
-        reason = _verdicts[grammar] = _reason(message)
+            return "", f"compiling it takes more than {limit}, the limit, or it nests too deeply"
+        _verdicts[key] = verdict
         if len(_verdicts) > _MAX_VERDICTS:
             _verdicts.popitem(last=False)
-    return reason
+    return verdict
 
 
 class _Trial:
@@ -104,11 +136,11 @@ class _Trial:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def run(self, grammar: str, left: threading.Event | None) -> str | None:
-        """llguidance's error, if any. None if the process passed a limit."""
+    def run(self, question: _Question, left: threading.Event | None) -> _Verdict | None:
+        """None if the process passed a limit."""
         stdin, stdout = self._process.stdin, self._process.stdout
         assert stdin and stdout
-        stdin.write(json.dumps(grammar).encode() + b"\n")
+        stdin.write(json.dumps(question).encode() + b"\n")
         stdin.flush()
         with selectors.DefaultSelector() as selector:
             selector.register(stdout, selectors.EVENT_READ)
@@ -116,7 +148,8 @@ class _Trial:
                 if left is not None and left.is_set():
                     raise CancelledError
         if (line := stdout.readline()).endswith(b"\n"):
-            return str(json.loads(line))
+            converted, error = json.loads(line)
+            return converted, _reason(error)
         if (status := self._process.wait()) > 0:
             raise RuntimeError(f"{grammar_trial.__file__} ended with status {status}.")
         return None

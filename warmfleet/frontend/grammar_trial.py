@@ -1,7 +1,8 @@
 """A program that tries grammars out, in a process that can be ended and that limits itself.
 
 llguidance cannot be interrupted, and a pattern of a few hundred characters can take it a minute.
-Each line in is a grammar as a JSON string, and each line out its error as one, empty if none.
+Lines are JSON. In comes a grammar, and whether it is a user's EBNF. Out goes that EBNF as Lark, and
+the error; either may be empty.
 """
 
 import json
@@ -9,18 +10,30 @@ import resource
 import signal
 import sys
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, grammar_from
+
+_STACK_BYTES = 7 * 2**20  # less than a worker's thread has, so that what overflows does so here
+
+
+def _verdict(grammar: str, is_ebnf: bool) -> tuple[str, str]:
+    if is_ebnf:
+        try:
+            grammar = "%llguidance {}\n" + grammar_from("ebnf", grammar)
+        except ValueError as error:
+            return "", str(error)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    return grammar if is_ebnf else "", messages[0] if failed else ""
 
 
 def main(max_cpu_s: float, max_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (max_bytes, max_bytes))
+    resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, _STACK_BYTES))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, max_cpu_s)
-        failed, messages = LLMatcher.validate_grammar_with_warnings(json.loads(line))
-        print(json.dumps(messages[0] if failed else ""), flush=True)
+        print(json.dumps(_verdict(*json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,6 @@ from warmfleet.core.errors import InvalidRequestError
 
 # Parameters of vLLM that are not implemented, each with the values at which it changes nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
     "best_of": (),  # or equal to `n`
     "early_stopping": (False,),
     "extra_args": ({},),
@@ -21,7 +19,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
         True,
         False,
     ),  # no space is ever added, as with vLLM's default
-    "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
 
@@ -34,6 +31,7 @@ class StructuredOutputsParams:
     json_object: bool | None = None  # any JSON object
     regex: str | None = None
     choice: Sequence[str] | None = None
+    grammar: str | None = None  # EBNF as in llama.cpp, or Lark
 
 
 GuidedDecodingParams = StructuredOutputsParams  # its name in older versions of vLLM
@@ -67,6 +65,9 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     cache_salt: str | None = None  # only requests with the same salt share cached blocks
     thinking_token_budget: int | None = None  # of a chat's reasoning
+    truncate_prompt_tokens: int | None = None  # keeps the last so many; -1: as many as fit
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
 
     @property
     def guided_decoding(self) -> StructuredOutputsParams | None:

@@ -1,6 +1,5 @@
 """Checks a request against a model and tokenises it. Needs neither weights nor a backend."""
 
-import functools
 import re
 import secrets
 import threading
@@ -13,21 +12,21 @@ from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError, past_context
 from warmfleet.core.options import PromptOptions
 from warmfleet.frontend import checks, limits
+from warmfleet.frontend.answer_plan import AnswerPlan, plan_answer
 from warmfleet.frontend.chat import read_chat_template
-from warmfleet.frontend.constraints import validate_constraint
-from warmfleet.frontend.conversation import chat_size
+from warmfleet.frontend.conversation import chat_size, echo_of
 from warmfleet.frontend.grammar import compile_grammar
 from warmfleet.frontend.params import SamplingParams
-from warmfleet.frontend.reader import AnswerReader
-from warmfleet.frontend.request import Chat, Prepared, Request, TextOptions
+from warmfleet.frontend.request import Chat, Prepared, Prompt, Request, TextOptions
 from warmfleet.frontend.tokenizer import Tokenizer
-from warmfleet.frontend.tools import tool_use, with_tools
+from warmfleet.frontend.tools import may_be_enforced
 from warmfleet.frontend.validation import validate
 from warmfleet.messages.generation import Sampling
 
 _GREEDY_TEMPERATURE = 1e-5
 _QUICK_SIZE = 2048  # characters or token ids that take under a millisecond
 _QUICK_LOGIT_BIASES = 256
+_SLOW = ("allowed_token_ids", "bad_words", "truncate_prompt_tokens")
 _LONG_TEXT_BYTES = 2**19  # may be as many tokens, which take 300 bytes of memory each
 _PIECE_CHARS = 2**15
 _TOKENS_A_CUT = 16  # more than cutting a text in two adds to its count
@@ -61,9 +60,7 @@ class Preparer:
     def is_quick(self, request: Request) -> bool:
         """Whether `prepare` would return or refuse within about a millisecond."""
         prompt, params = request.prompt, request.params
-        if getattr(params, "structured_outputs", None) is not None:
-            return False
-        if isinstance(prompt, Chat) and prompt.tool_choice not in (None, "none", "auto"):
+        if may_compile(request) or any(getattr(params, name, None) is not None for name in _SLOW):
             return False
         biases = getattr(params, "logit_bias", None)
         if isinstance(biases, Sized) and len(biases) > _QUICK_LOGIT_BIASES:
@@ -87,13 +84,6 @@ class Preparer:
             problem = f"must be 1 to {limits.MAX_REQUEST_ID_CHARS} visible ASCII characters."
             raise InvalidRequestError("request_id", problem)
         params = validate(requests[0].params, self.vocab_size)
-        constraint, prompt = params.structured_outputs, requests[0].prompt
-        tools = tool_use(prompt) if isinstance(prompt, Chat) else None
-        if tools and (constraint := with_tools(constraint, tools)):
-            constraint = validate_constraint(constraint)
-        grammar = None if constraint is None else compile_grammar(constraint, left)
-        new_reader = functools.partial(AnswerReader, tools) if tools else None
-        shared = self._sampling(params, grammar)
         options = TextOptions(
             stop=tuple(params.stop or ()),
             stop_token_ids=frozenset(params.stop_token_ids or ()),
@@ -101,21 +91,49 @@ class Preparer:
             skip_special_tokens=params.skip_special_tokens,
             detokenize=params.detokenize,
         )
+        shared: tuple[AnswerPlan, Sampling] | None = None
         for request in requests:
             tokens, text = self.tokenize(request)
             max_tokens = self._max_tokens(request, params, len(tokens))
+            plan, sampling = shared = shared or self._plan(request.prompt, text, params, left)
             seed = secrets.randbits(64) if params.seed is None else params.seed
-            sampling = replace(shared, max_tokens=max_tokens, seed=seed)
-            if params.echo and params.detokenize:
-                options = replace(options, echo=text or self.tokenizer.decode(tokens))
-            salt = params.cache_salt or ""
-            yield Prepared(request, tokens, text, sampling, params.n, salt, options, new_reader)
+            sampling = replace(sampling, max_tokens=max_tokens, seed=seed)
+            echo = self._echo(request.prompt, params, tokens, text)
+            if echo != options.echo or plan.marker_ids:
+                options = replace(options, echo=echo, marker_ids=plan.marker_ids)
+            salt, reader = params.cache_salt or "", plan.new_reader if params.detokenize else None
+            yield Prepared(request, tokens, text, sampling, params.n, salt, options, reader)
+
+    def _plan(
+        self, prompt: Prompt, text: str | None, params: SamplingParams, left: threading.Event | None
+    ) -> tuple[AnswerPlan, Sampling]:
+        plan = AnswerPlan(params.structured_outputs)
+        if isinstance(prompt, Chat):
+            assert text is not None
+            traits, splits = self.template.traits(prompt), self.always_splits_reasoning
+            plan = plan_answer(prompt, text, params, traits, self.tokenizer, splits)
+        elif params.thinking_token_budget is not None:
+            raise InvalidRequestError("thinking_token_budget", "needs a chat.")
+        grammar = compile_grammar(plan.constraint, plan.frame, left)
+        return plan, self._sampling(params, plan, grammar)
+
+    def _echo(
+        self, prompt: Prompt, params: SamplingParams, tokens: Tokens, text: str | None
+    ) -> str:
+        if not params.detokenize:
+            return ""
+        if params.echo:
+            is_whole = params.truncate_prompt_tokens is None
+            return text if text and is_whole else self.tokenizer.decode(tokens)
+        return echo_of(prompt) if isinstance(prompt, Chat) and prompt.echo else ""
 
     def tokenize(self, request: Request) -> tuple[Tokens, str | None]:
         """The prompt's tokens, and its text unless it came as tokens. Text may pass the context."""
         prompt, special = request.prompt, request.add_special_tokens
+        kept = self._kept(request.params)
         if isinstance(prompt, Chat):
-            text = self.template.render(prompt, self._max_chars)
+            budget = _setting(request.params, "thinking_token_budget", 0)
+            text = self.template.render(prompt, self._max_chars, budget)
         elif isinstance(prompt, str):
             if len(prompt) > self._max_chars:
                 limit = f"{self._max_chars} characters"
@@ -123,6 +141,7 @@ class Preparer:
             text = checks.text("prompt", prompt)
         else:
             ids = checks.items("prompt", prompt)
+            ids = ids[-kept:] if kept else ids
             self._check_length("prompt", len(ids))
             return checks.token_ids("prompt", ids, self.vocab_size), None
         if special is None:
@@ -131,7 +150,14 @@ class Preparer:
         tokens = self.tokenizer.encode(text, checks.flag("add_special_tokens", special))
         if tokens.max(initial=0) >= self.vocab_size:
             raise InvalidRequestError(_field(request), "has a token that the model does not have.")
-        return tokens, text
+        return tokens[-kept:] if kept else tokens, text
+
+    def _kept(self, params: SamplingParams) -> int | None:
+        """How many of a prompt's last tokens to keep."""
+        if (wanted := _setting(params, "truncate_prompt_tokens", -1)) != -1:
+            return wanted
+        max_tokens = _setting(params, "max_tokens", 0)
+        return max(self.max_model_len - (1 if max_tokens is None else max_tokens), 1)
 
     def _check_cost(self, field: str, text: str) -> None:
         """Finds a text that is far too long, without the memory that tokenising it whole takes."""
@@ -170,14 +196,14 @@ class Preparer:
             raise InvalidRequestError("min_tokens", f"must be at most max_tokens, {max_tokens}.")
         return max_tokens
 
-    def _sampling(self, params: SamplingParams, grammar: str | None) -> Sampling:
+    def _sampling(self, params: SamplingParams, plan: AnswerPlan, grammar: str | None) -> Sampling:
         """Without `max_tokens` and `seed`, which each prompt has for itself."""
 
         def setting(name: str, neutral: float) -> float:
             value = getattr(params, name)
             return float(self._defaults.get(name, neutral) if value is None else value)
 
-        eos = () if params.ignore_eos else self.eos_token_ids
+        eos = () if params.ignore_eos else (*self.eos_token_ids, *plan.end_ids)
         prompt_logprobs = params.prompt_logprobs
         if prompt_logprobs is None and params.echo:
             prompt_logprobs = params.logprobs
@@ -192,6 +218,9 @@ class Preparer:
             logprobs=params.logprobs,
             prompt_logprobs=prompt_logprobs,
             grammar=grammar,
+            allowed_token_ids=tuple(params.allowed_token_ids or ()),
+            bad_words=(*self._spellings(params.bad_words or ()), *plan.barred),
+            thinking_budget=plan.budget,
         )
         temperature, top_p = setting("temperature", 1), setting("top_p", 1)
         top_k = int(setting("top_k", 0))
@@ -201,6 +230,26 @@ class Preparer:
         top_k = top_k if 0 < top_k < self.vocab_size else 0
         min_p = setting("min_p", 0)
         return replace(greedy, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+
+    def _spellings(self, words: Sequence[str]) -> list[tuple[int, ...]]:
+        """Each word's tokens, at the start of a text and after a space."""
+        bare = [word.lstrip(" ") or word for word in words]
+        spelled = (self.tokenizer.encode(gap + word, False) for word in bare for gap in ("", " "))
+        known = (ids for ids in spelled if len(ids) and ids.max() < self.vocab_size)
+        return list(dict.fromkeys(tuple(ids.tolist()) for ids in known))
+
+
+def may_compile(request: Request) -> bool:
+    """Whether preparing the request may need a grammar."""
+    if getattr(request.params, "structured_outputs", None) is not None:
+        return True
+    return isinstance(request.prompt, Chat) and may_be_enforced(request.prompt)
+
+
+def _setting(params: object, name: str, low: int) -> int | None:
+    """For `tokenize`, which is also called with parameters that nothing has checked."""
+    value = getattr(params, name, None)
+    return None if value is None else checks.integer(name, value, low)
 
 
 def is_request_id(value: object) -> bool:

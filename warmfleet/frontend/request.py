@@ -31,6 +31,8 @@ class Chat:
     # text. None: it is given apart, but a constraint binds at once, so that the whole text fits.
     # An effort, a thinking budget or `Preparer.always_splits_reasoning` makes it True.
     split_reasoning: bool | None = None
+    documents: Sequence[Mapping[str, Any]] | None = None
+    echo: bool = False  # an answer starts with the last message, if that is of the same role
 
 
 Prompt: TypeAlias = str | Sequence[int] | Tokens | Chat
@@ -70,6 +72,7 @@ class TextOptions:
     skip_special_tokens: bool = True
     detokenize: bool = True
     echo: str = ""  # what comes before each answer
+    marker_ids: frozenset[int] = frozenset()  # skipped tokens that an `AnswerReader` still sees
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,4 +86,4 @@ class Prepared:
     n: int
     salt: str
     text: TextOptions
-    new_reader: "Callable[[], AnswerReader] | None" = None  # unless an answer is plain text
+    new_reader: "Callable[[str], AnswerReader] | None" = None  # takes the echo; None for plain text

@@ -36,6 +36,7 @@ class Tokenizer:
         self._inner = inner
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self.special_by_text = {added[i].content: i for i in self.special_ids}
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
         self._byte_level = self._is_byte_level()
         # Tokens seen so far whose bytes are whole characters. Streams read it for every token.

@@ -6,9 +6,7 @@ from typing import Any, TypeAlias
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import checks
-from warmfleet.frontend.json_reader import JsonReader
 from warmfleet.frontend.limits import MAX_CHAT_ITEMS, MAX_TOOLS
-from warmfleet.frontend.params import StructuredOutputsParams
 from warmfleet.frontend.request import Chat
 
 Schema: TypeAlias = Mapping[str, Any]
@@ -60,6 +58,15 @@ def tool_use(chat: Chat) -> ToolUse | None:
     )
 
 
+def may_be_enforced(chat: Chat) -> bool:
+    """A quick look, at a chat that nothing has checked."""
+    if chat.tool_choice in (None, "none") or not isinstance(chat.tools, Sequence):
+        return False
+    functions = (t.get("function") for t in chat.tools[:MAX_TOOLS] if isinstance(t, Mapping))
+    is_strict = any(isinstance(each, Mapping) and each.get("strict") for each in functions)
+    return is_strict or chat.tool_choice != "auto"
+
+
 def _schema(function: Mapping[str, Any]) -> Schema:
     schema = function.get("parameters")
     return {
@@ -102,40 +109,3 @@ def _chosen(listed: Sequence[Any], functions: Mapping[str, object]) -> list[str]
             case _:
                 raise InvalidRequestError("tool_choice", "must name functions that are in tools.")
     return names
-
-
-def with_tools(
-    answer: StructuredOutputsParams | None, tools: ToolUse
-) -> StructuredOutputsParams | None:
-    """A required call replaces the answer's constraint. An optional one joins a schema."""
-    if tools.required:
-        return StructuredOutputsParams(json=_calls_schema(tools))
-    if answer is None or not isinstance(answer.json, str):
-        return answer
-    either = _calls_schema(tools)
-    either["anyOf"].append(_embedded(JsonReader().read("json", answer.json), "answer"))
-    return StructuredOutputsParams(json=either)
-
-
-def _calls_schema(tools: ToolUse) -> dict[str, Any]:
-    """One call, or a list of calls, in the shape that `ToolCallReader` reads."""
-    calls = [
-        {
-            "type": "object",
-            "properties": {
-                "name": {"const": name},
-                "arguments": _embedded({"additionalProperties": False, **schema}, f"tool{index}"),
-            },
-            "required": ["name", "arguments"],
-            "additionalProperties": False,
-        }
-        for index, (name, schema) in enumerate(tools.schemas.items())
-    ]
-    call = {"$ref": "#/$defs/call"}
-    several = [{"type": "array", "items": call, "minItems": 1}] if tools.parallel else []
-    return {"$defs": {"call": {"anyOf": calls}}, "anyOf": [call, *several]}
-
-
-def _embedded(schema: Schema, name: str) -> Schema:
-    """With an id of its own, a schema's `#/...` references hold inside another."""
-    return {"$id": f"urn:warmfleet:{name}"} | {k: v for k, v in schema.items() if k != "$schema"}

@@ -55,7 +55,12 @@ def validate(params: SamplingParams, vocab_size: int = checks.MAX_INT) -> Sampli
         structured_outputs=None if constraint is None else validate_constraint(constraint),
         cache_salt=None if salt is None else checks.text("cache_salt", salt, limits.MAX_SALT_CHARS),
         thinking_token_budget=integer("thinking_token_budget", 0),
+        truncate_prompt_tokens=integer("truncate_prompt_tokens", -1),
+        allowed_token_ids=_allowed_token_ids(params.allowed_token_ids, vocab_size),
+        bad_words=_bad_words(params.bad_words),
     )
+    if valid.truncate_prompt_tokens == 0:
+        raise InvalidRequestError("truncate_prompt_tokens", "must be positive, or -1.")
     if valid.stop and not valid.detokenize:
         raise InvalidRequestError("stop", "needs text, but detokenize is false.")
     return valid
@@ -76,6 +81,21 @@ def _stop_token_ids(value: object, vocab_size: int) -> tuple[int, ...]:
         return ()
     ids = checks.token_ids("stop_token_ids", value, vocab_size, limits.MAX_STOP_TOKEN_IDS)
     return tuple(ids.tolist())
+
+
+def _allowed_token_ids(value: object, vocab_size: int) -> tuple[int, ...] | None:
+    if value is None:
+        return None
+    ids = checks.token_ids("allowed_token_ids", value, vocab_size, limits.MAX_ALLOWED_TOKEN_IDS)
+    if not len(ids):
+        raise InvalidRequestError("allowed_token_ids", "must not be empty.")
+    return tuple(ids.tolist())
+
+
+def _bad_words(value: object) -> tuple[str, ...]:
+    words = () if value is None else checks.items("bad_words", value, limits.MAX_BAD_WORDS)
+    limit = limits.MAX_BAD_WORD_CHARS
+    return tuple(checks.text("bad_words", word, limit, empty=False) for word in words)
 
 
 def _logit_bias(value: object, vocab_size: int) -> dict[int, float] | None:

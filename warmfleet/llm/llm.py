@@ -15,13 +15,16 @@ from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.options import DEFAULT_MODEL, FleetOptions
 from warmfleet.fleet import open_backend
 from warmfleet.frontend.arguments import (
+    ChatSettings,
     Conversation,
     ParamsArgument,
     PromptsArgument,
     TokenIdsArgument,
     at_position,
+    chat_of,
     chat_requests,
     prompt_requests,
+    with_priorities,
 )
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.many import run_many
@@ -82,11 +85,14 @@ class LLM:
         sampling_params: ParamsArgument = None,
         prompt_token_ids: TokenIdsArgument = None,
         use_tqdm: bool = True,
+        *,
+        priority: Sequence[int] | None = None,
         **unimplemented: object,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. All prompts are checked before any runs."""
         _refuse(unimplemented)
-        return self._run(prompt_requests(prompts, sampling_params, prompt_token_ids), use_tqdm)
+        requests = prompt_requests(prompts, sampling_params, prompt_token_ids)
+        return self._run(with_priorities(requests, priority), use_tqdm)
 
     def chat(
         self,
@@ -99,12 +105,23 @@ class LLM:
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
-        **unimplemented: object,
+        **settings: Any,
     ) -> list[RequestOutput]:
-        """One result for each conversation, in order. `chat_template` is Jinja source."""
-        _refuse(unimplemented)
-        settings = (tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
-        chat = Chat((), *settings, chat_template, tool_choice=None)
+        """One result for each conversation, in order.
+
+        `chat_template` is Jinja source. `ChatSettings` lists the further keywords.
+        """
+        _refuse(
+            {name: settings.pop(name) for name in settings.keys() - ChatSettings.__optional_keys__}
+        )
+        chat = chat_of(
+            settings,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        chat = replace(chat, template=chat_template)
         return self._run(chat_requests(messages, sampling_params, chat), use_tqdm)
 
     def reset_prefix_cache(self) -> bool:

@@ -18,6 +18,14 @@ class Priority(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class ThinkingBudget:
+    num_tokens: int  # after `opener`; then the model is made to write `closing`
+    opener: str  # starts an answer that reasons; empty if the prompt has opened the reasoning
+    closer: str  # by which the model ends its reasoning itself
+    closing: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Sampling:
     """Validated sampling settings with every default filled in. Stop strings stay with the text."""
 
@@ -36,6 +44,13 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives come with each output token
     prompt_logprobs: int | None = None
     grammar: str | None = None  # in llguidance's format
+    allowed_token_ids: tuple[int, ...] = ()  # none: all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that an answer must not hold
+    thinking_budget: ThinkingBudget | None = None
+
+    @property
+    def has_token_rules(self) -> bool:
+        return bool(self.allowed_token_ids or self.bad_words or self.thinking_budget)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeAlias
 
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend.arguments import priority_of
 from warmfleet.frontend.params import SamplingParams, check_unimplemented
 from warmfleet.frontend.request import Chat, Prompt, Request
 from warmfleet.messages.generation import Priority
@@ -27,7 +28,6 @@ _IGNORED = frozenset(
         "guided_decoding_backend",
         "metadata",
         "prediction",
-        "priority",
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
@@ -45,10 +45,8 @@ _IGNORED = frozenset(
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "audio": (),
     "chat_template": (),
-    "documents": ([],),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "guided_grammar": (),
     "modalities": (["text"],),
     "moderation": (),
     "prompt_embeds": (),
@@ -70,6 +68,7 @@ class Call:
     include_usage: bool = False
     continuous_usage: bool = False
     return_token_ids: bool = False
+    hides_reasoning: bool = False
     body_names: dict[str, str] = field(default_factory=dict)  # by the shared model's name
 
     @property
@@ -104,10 +103,11 @@ def parse_call(
     rest = {name: value for name, value in body.items() if value is not None and name != "model"}
     call = Call(endpoint, request_id)
     _take_delivery(call, rest)
+    priority = max(priority, priority_of(rest.pop("priority", None)))
     constraint = take_constraint(rest)
     prompts: list[Prompt]
     if endpoint == CHAT:
-        prompts = [_take_chat(rest)]
+        prompts = [_take_chat(call, rest)]
         _rename_chat_sampling(call, rest)
     else:
         prompts = _take_prompts(rest)
@@ -159,10 +159,12 @@ def _take_prompts(body: Json) -> list[Prompt]:
     raise InvalidRequestError("prompt", "must be a string, token ids, or a list of either.")
 
 
-def _take_chat(body: Json) -> Chat:
+def _take_chat(call: Call, body: Json) -> Chat:
     if "messages" not in body:
         hint = f"; a prompt goes to {COMPLETIONS}." if "prompt" in body else "."
         raise InvalidRequestError("messages", f"is missing{hint}")
+    split_reasoning = "include_reasoning" in body
+    call.hides_reasoning = not _take_flag(body, "include_reasoning", True)
     continues = _take_flag(body, "continue_final_message")
     variables = expect("chat_template_kwargs", body.pop("chat_template_kwargs", {}), dict)
     return Chat(
@@ -174,13 +176,13 @@ def _take_chat(body: Json) -> Chat:
         tool_choice=body.pop("tool_choice", "auto"),
         parallel_tool_calls=_take_flag(body, "parallel_tool_calls", True),
         reasoning_effort=body.pop("reasoning_effort", None),
-        split_reasoning=False,
+        split_reasoning=split_reasoning,
+        documents=body.pop("documents", None),
+        echo=_take_flag(body, "echo"),
     )
 
 
 def _rename_chat_sampling(call: Call, body: Json) -> None:
-    if _take_flag(body, "echo"):
-        raise InvalidRequestError("echo", f"is implemented for {COMPLETIONS} only.")
     if "max_completion_tokens" in body:
         body["max_tokens"] = body.pop("max_completion_tokens")
         call.body_names["max_tokens"] = "max_completion_tokens"

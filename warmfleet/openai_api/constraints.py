@@ -8,7 +8,14 @@ from warmfleet.frontend.params import StructuredOutputsParams
 from warmfleet.openai_api.codec import Json, expect
 
 _KINDS = frozenset(field.name for field in fields(StructuredOutputsParams))
-_FIELDS = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
+_FIELDS = (
+    "response_format",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -148,7 +148,7 @@ class Reply:
             match delta:
                 case TextDelta():
                     content += delta.text
-                case ReasoningDelta():
+                case ReasoningDelta() if not call.hides_reasoning:
                     reasoning += delta.text
                 case ToolNameDelta(index, name):
                     function = {"name": name, "arguments": ""}

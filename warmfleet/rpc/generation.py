@@ -15,6 +15,7 @@ from warmfleet.messages.generation import (
     Start,
     StepOutput,
     Submission,
+    ThinkingBudget,
 )
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.rpc.control import decode_hint, encode_hint
@@ -22,14 +23,13 @@ from warmfleet.rpc.packing import fields_of, flat_from, optional, unpack, unpack
 
 
 def encode_submission(submission: Submission) -> pb.Submission:
-    sampling = submission.sampling
     return pb.Submission(
         key=submission.key,
         request_id=submission.request_id,
         prompt=submission.prompt.tobytes(),
         root=submission.root,
         hashes=submission.hashes.tobytes(),
-        sampling=pb.Sampling(**fields_of(sampling, logit_bias=dict(sampling.logit_bias))),
+        sampling=_encode_sampling(submission.sampling),
         choices=[pb.Choice(index=c.index, generated=c.generated) for c in submission.choices],
         priority=submission.priority,
         attempt=submission.attempt,
@@ -77,7 +77,19 @@ def decode_step(message: pb.Step) -> StepOutput:
     )
 
 
+def _encode_sampling(sampling: Sampling) -> pb.Sampling:
+    budget = sampling.thinking_budget
+    values = fields_of(
+        sampling,
+        logit_bias=dict(sampling.logit_bias),
+        bad_words=[pb.TokenRun(ids=word) for word in sampling.bad_words],
+        thinking_budget=budget and pb.ThinkingBudget(**fields_of(budget)),
+    )
+    return pb.Sampling(**values)
+
+
 def _decode_sampling(message: pb.Sampling) -> Sampling:
+    budget = optional(message, "thinking_budget")
     return flat_from(
         Sampling,
         message,
@@ -86,6 +98,9 @@ def _decode_sampling(message: pb.Sampling) -> Sampling:
         logprobs=optional(message, "logprobs"),
         prompt_logprobs=optional(message, "prompt_logprobs"),
         grammar=optional(message, "grammar"),
+        allowed_token_ids=tuple(message.allowed_token_ids),
+        bad_words=tuple(tuple(word.ids) for word in message.bad_words),
+        thinking_budget=budget and flat_from(ThinkingBudget, budget, closing=tuple(budget.closing)),
     )
 
 

@@ -101,7 +101,7 @@ class Engine:
             return
         try:
             check_submission(submission, self._limits)
-            if submission.sampling.grammar is None:
+            if submission.sampling.grammar is None and not submission.sampling.has_token_rules:
                 self._ledger.add(submission, {}, self._clock())
             else:
                 self._grammar_queue.begin(submission, self._clock())

@@ -19,6 +19,7 @@ from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.core.arrays import Ints
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.messages.generation import Failure, RequestKey, Submission
+from warmfleet.workers.engine.token_rules import RuledChoice, TokenRules
 from warmfleet.workers.scheduler.requests import TokenConstraint
 
 FIELD = "structured_outputs"
@@ -131,8 +132,21 @@ class Grammars:
         vocabulary = TokenizerWrapper(_Vocabulary(source, self._vocab_size, self._eos_token_ids))
         return LLTokenizer(vocabulary, eos_token=self._eos_token_ids or None)
 
-    def compile(self, submission: Submission) -> dict[int, GrammarState]:
+    def compile(self, submission: Submission) -> Mapping[int, TokenConstraint]:
         """Each choice's state, after what it has generated. It can take a second or two."""
+        sampling = submission.sampling
+        states = {} if sampling.grammar is None else self._states(submission)
+        if not sampling.has_token_rules:
+            return states
+        with self._loading:
+            decode = self._tokenizer.decode_bytes
+        rules = TokenRules(sampling, self._vocab_size, lambda token_id: decode([token_id]))
+        return {
+            choice.index: RuledChoice(rules, choice.generated, states.get(choice.index))
+            for choice in submission.choices
+        }
+
+    def _states(self, submission: Submission) -> dict[int, GrammarState]:
         start, start_mask = self._compiled(submission.sampling.grammar)
         mask_s = _TOKEN_S * self._vocab_size + _STEP_S / len(submission.choices)
         shared = _Shared(submission.sampling.stop_token_ids, self._vocab_size, mask_s)

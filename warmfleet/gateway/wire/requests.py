@@ -69,6 +69,7 @@ def _read_chat(chat: pb.Chat) -> Chat:
 
     messages = checks.items("messages", chat.messages, limits.MAX_CHAT_ITEMS)
     tools = checks.items("tools_json", chat.tools_json, limits.MAX_CHAT_ITEMS)
+    documents = checks.items("documents_json", chat.documents_json, limits.MAX_CHAT_ITEMS)
     choice = optional(chat, "tool_choice")
     return Chat(
         messages=[
@@ -84,6 +85,8 @@ def _read_chat(chat: pb.Chat) -> Chat:
         parallel_tool_calls=optional(chat, "parallel_tool_calls") is not False,
         reasoning_effort=optional(chat, "reasoning_effort"),
         split_reasoning=optional(chat, "split_reasoning"),
+        documents=[read_object("documents_json", document) for document in documents],
+        echo=chat.echo,
     )
 
 
@@ -147,6 +150,8 @@ def _write_chat(chat: Chat) -> pb.Chat:
         parallel_tool_calls=checks.flag("parallel_tool_calls", chat.parallel_tool_calls),
         reasoning_effort=chat.reasoning_effort,
         split_reasoning=chat.split_reasoning,
+        documents_json=[checks.dump_json("documents", each) for each in chat.documents or ()],
+        echo=chat.echo,
     )
 
 

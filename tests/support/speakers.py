@@ -1,0 +1,177 @@
+"""Small chat templates in each family's format, and a model of bytes that speaks through them."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.frontend.answer import Answer
+from warmfleet.frontend.params import SamplingParams
+from warmfleet.frontend.prepare import Preparer
+from warmfleet.frontend.request import Chat, Request
+from warmfleet.frontend.results import CompletionOutput
+from warmfleet.messages.generation import Choice, Submission
+from warmfleet.workers.engine.grammar import Grammars
+
+HELLO = [{"role": "user", "content": "Hello"}]
+END = "<|done|>"
+MARKERS = """<think> </think> <tool_call> </tool_call> <|python_tag|> <|tool_call|> [THINK] [/THINK]
+[TOOL_CALLS] [ARGS] [CALL_ID] <|tool_call> <tool_call|> <|"|> <|channel> <channel|> <|channel|>
+<|message|> <|start|> <|end|> <|call|> <|constrain|> <escape> <start_function_call>
+<end_function_call>""".split()  # noqa: SIM905
+
+
+def _template(call, before="", gap="", after="", thought="", prompt="", head=""):
+    """`call` sees `f`, the function, and `c`, the whole call."""
+    calls = (
+        f"{{% if m.tool_calls %}}{before}{{% for c in m.tool_calls %}}{{% set f = c.function %}}"
+        f"{{{{ {gap!r} if not loop.first }}}}{call}{{% endfor %}}{after}{{% endif %}}"
+    )
+    return (
+        f"{head}{{{{ tools | length if tools }}}}{{% for m in messages %}}|{{{{ m.role }}}}:"
+        f"{thought}{{{{ m.content }}}}{calls}{END}{{% endfor %}}|assistant:{prompt}"
+    )
+
+
+def _thought(key, opener, closer):
+    return f"{{% if m.{key} %}}{opener}{{{{ m.{key} }}}}{closer}{{% endif %}}"
+
+
+def _quoted(opener, closer, quote, thought=""):
+    macro = (
+        "{% macro v(x) %}{% if x is string %}QUOTE{{ x }}QUOTE{% elif x is mapping %}{{ '{' }}"
+        "{% for k, y in x | dictsort %}{{ ',' if not loop.first }}{{ k }}:{{ v(y) }}{% endfor %}}"
+        "{% elif x is sequence %}[{% for y in x %}{{ ',' if not loop.first }}{{ v(y) }}"
+        "{% endfor %}]{% else %}{{ x | tojson }}{% endif %}{% endmacro %}"
+    ).replace("QUOTE", quote)
+    call = opener + "call:{{ f.name }}{{ v(f.arguments) }}" + closer
+    return _template(call, thought=thought, head=macro)
+
+
+_OBJECT, _ARGUMENTS = "{{ f | tojson }}", "{{ f.arguments | tojson }}"
+_WITH_ID = "{{ dict(f, id=c.id) | tojson }}"
+_THINK = _thought("reasoning_content", "<think>\n", "\n</think>\n\n")
+_OFF = "{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}"
+TEMPLATES = {
+    "tagged": _template(
+        f"<tool_call>\n{_OBJECT}\n</tool_call>", gap="\n", thought=_THINK, prompt=_OFF
+    ),
+    "xml": _template(
+        "<tool_call>\n<function={{ f.name }}>\n{% for k, x in f.arguments.items() %}"
+        "<parameter={{ k }}>\n{{ x if x is string else x | tojson }}\n</parameter>\n{% endfor %}"
+        "</function>\n</tool_call>",
+        gap="\n",
+        thought=_THINK,
+        prompt="{{ '<think>\n' }}",
+    ),
+    "llama": _template("{{ dict(name=f.name, parameters=f.arguments) | tojson }}{# ipython #}"),
+    "mistral list": _template(_WITH_ID, "[TOOL_CALLS][", ", ", "]"),
+    "mistral ids": _template("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]" + _ARGUMENTS),
+    "mistral": _template(
+        "[TOOL_CALLS]{{ f.name }}[ARGS]" + _ARGUMENTS,
+        thought=_thought("reasoning", "[THINK]", "[/THINK]"),
+    ),
+    "granite 3": _template(_OBJECT, "<|tool_call|>[", ", ", "]"),
+    "gemma": _quoted(
+        "<|tool_call>",
+        "<tool_call|>",
+        '<|"|>',
+        _thought("reasoning", "<|channel>thought\n", "\n<channel|>"),
+    ),
+    "function gemma": _quoted("<start_function_call>", "<end_function_call>", "<escape>"),
+    "channels": _template(
+        " to=functions.{{ f.name }}<|channel|>commentary json<|message|>" + _ARGUMENTS,
+        thought=_thought("thinking", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    ),
+}
+
+
+class Speaker:
+    """Its tokens are bytes, and `MARKERS` if those are `special`. The rest is the real thing."""
+
+    def __init__(self, folder, tiny_model, special):
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.add_special_tokens([END, *(MARKERS if special else ())])
+        tokenizer.save(str(folder / "tokenizer.json"))
+        size, self.end = tokenizer.get_vocab_size(), tokenizer.token_to_id(END)
+        config = json.loads(Path(tiny_model, "config.json").read_text())
+        config |= {"vocab_size": size, "eos_token_id": self.end}
+        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "model.safetensors").symlink_to(Path(tiny_model, "model.safetensors"))
+        self.preparer = Preparer(open_checkpoint(str(folder)), max_model_len=2**16)
+        self.grammars = Grammars(folder, size, [self.end])
+        self.tokenizer = self.preparer.tokenizer
+
+    def prepare(self, template, messages=HELLO, params=(), **settings):
+        chat = Chat(messages, template=TEMPLATES.get(template, template), **settings)
+        return self.preparer.prepare(Request(chat, SamplingParams(max_tokens=None, **dict(params))))
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, False).tolist()
+
+    def state(self, prepared, generated=()):
+        """A worker's, after these tokens."""
+        choices = (Choice(0, tuple(generated)),)
+        submission = Submission(1, "", prepared.tokens, b"", None, prepared.sampling, choices)
+        return self.grammars.compile(submission)[0]
+
+    def allowed(self, state):
+        return np.flatnonzero(np.unpackbits(state.mask.view(np.uint8), bitorder="little")).tolist()
+
+    def accepts(self, prepared, text):
+        """Whether a worker would let the model write all of this, and end there."""
+        state, is_complete = self.state(prepared), False
+        for token_id in self.encode(text):
+            if is_complete or token_id not in self.allowed(state):
+                return False
+            is_complete = state.advance(token_id)
+        return is_complete or self.end in self.allowed(state)
+
+    def ramble(self, prepared, seed):
+        """A random answer that a worker allows. It likes markers, and so gets to an end."""
+        rng, state = random.Random(seed), self.state(prepared)
+        liked = [self.encode(text) for text in [*MARKERS, "\n</parameter>", END, *'"]},\n']]
+        token_ids, wish = [], []
+        while len(token_ids) < 20_000:
+            allowed = self.allowed(state)
+            if not wish and rng.random() < 0.5:
+                wish = list(rng.choice([each for each in liked if each[0] in allowed] or [[]]))
+            if not (wish and wish[0] in allowed):
+                wish = [rng.choice(allowed)]
+            token_ids.append(wish.pop(0))
+            if state.advance(token_ids[-1]):
+                return token_ids
+        raise AssertionError(self.tokenizer.decode(token_ids))
+
+    def read(self, prepared, said):
+        """What a client gets for this text, or these tokens."""
+        answer = Answer(0, prepared, self.tokenizer, frozenset(prepared.sampling.stop_token_ids))
+        for token_id in self.encode(said) if isinstance(said, str) else said:
+            if answer.add(token_id):
+                break
+        answer.finish("stop")
+        return CompletionOutput.of(answer.take()[0])
+
+
+def calls_of(output):
+    return [(call.name, json.loads(call.arguments)) for call in output.tool_calls]
+
+
+def tool(name, strict=False, **parameters):
+    function = {"name": name, "description": "", "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": function}
+
+
+def turn(calls, content="", reasoning=None):
+    """An assistant's message, as a client sends it back."""
+    listed = [
+        {"id": f"call_{i:024}", "function": {"name": name, "arguments": json.dumps(arguments)}}
+        for i, (name, arguments) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": content, "reasoning": reasoning, "tool_calls": listed}

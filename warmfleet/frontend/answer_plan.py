@@ -1,0 +1,166 @@
+"""Decides, for one chat, what binds its answer and how that answer is read."""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend import formats
+from warmfleet.frontend.answer_grammar import write_answer
+from warmfleet.frontend.chat import TemplateTraits
+from warmfleet.frontend.constraints import check_schema
+from warmfleet.frontend.formats import AnswerShape, Stage, ThinkingFormat
+from warmfleet.frontend.params import SamplingParams, StructuredOutputsParams
+from warmfleet.frontend.reader import AnswerReader
+from warmfleet.frontend.request import Chat
+from warmfleet.frontend.schemas import closed
+from warmfleet.frontend.tokenizer import Tokenizer
+from warmfleet.frontend.tools import Schema, ToolUse, tool_use
+from warmfleet.messages.generation import ThinkingBudget
+
+# In tokens, where the template has no use for an effort. Higher ones have no bound.
+_EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerPlan:
+    constraint: StructuredOutputsParams | None = None
+    frame: str | None = None  # a Lark grammar around the constraint, or in its place
+    budget: ThinkingBudget | None = None
+    barred: tuple[tuple[int, ...], ...] = ()  # runs of tokens
+    end_ids: tuple[int, ...] = ()
+    marker_ids: frozenset[int] = frozenset()  # special tokens that the reader must see
+    new_reader: Callable[[str], AnswerReader] | None = None  # unless the answer is plain text
+
+
+def plan_answer(
+    chat: Chat,
+    prompt: str,
+    params: SamplingParams,
+    traits: TemplateTraits,
+    tokenizer: Tokenizer,
+    always_splits: bool,
+) -> AnswerPlan:
+    """For a chat that has been rendered as `prompt`, and valid `params`."""
+    known, thinking = traits.formats, traits.formats.thinking
+    tools = tool_use(chat)
+    constraint = None if tools and tools.required else params.structured_outputs
+    is_asked = bool(
+        always_splits
+        or chat.split_reasoning
+        or chat.reasoning_effort
+        or params.thinking_token_budget is not None
+        or not thinking.may_be_inline
+    )
+    stage = _stage(chat, prompt, thinking)
+    if constraint and not is_asked:  # This caller expects the whole text to fit.
+        stage = "after"
+    may_think = stage == "inside" or (stage == "before" and known.thinks)
+    bound = _bound_tools(tools, constraint) if chat.tool_choice is not None else None
+    splits = is_asked or chat.split_reasoning is None
+    shape = AnswerShape(known, stage, splits, tools, is_enforced=bound is not None)
+    if bound and constraint and known.calls.is_bare:  # Only one schema can tell two JSONs apart.
+        constraint, bound = StructuredOutputsParams(json=_call_or_answer(bound, constraint)), None
+    plan = AnswerPlan(constraint)
+    if bound or (constraint and may_think):
+        try:
+            frame = write_answer(
+                shape, bound, bool(constraint), may_think, tokenizer.special_by_text
+            )
+        except ValueError as error:
+            raise InvalidRequestError("tools", f"cannot be enforced: {error}.") from None
+        plan = replace(plan, frame=frame)
+    if may_think and (num_tokens := _budget(chat, params, traits)) is not None:
+        plan = _with_budget(plan, num_tokens, shape, tokenizer)
+    if tools or is_asked or (splits and may_think):
+        plan = _with_reader(plan, shape, params, tokenizer)
+    return plan
+
+
+def _stage(chat: Chat, prompt: str, thinking: ThinkingFormat) -> Stage:
+    if chat.continue_final_message:
+        message = chat.messages[-1]
+        begun = json.dumps(message.get("content"))
+        return "inside" if begun.rfind(thinking.opener) > begun.rfind(thinking.closer) else "after"
+    end = prompt.rstrip()
+    if end.endswith(thinking.opener):
+        return "inside"
+    # With channels, every turn begins as reasoning ends.
+    return "after" if end.endswith(thinking.closer) and not thinking.answer_opener else "before"
+
+
+def _bound_tools(tools: ToolUse | None, answer: StructuredOutputsParams | None) -> ToolUse | None:
+    """If calls are enforced, the tools, of which those in `strict` are bound by their schemas."""
+    if tools is None or (answer and answer.json is None):  # No call fits a regex or a choice.
+        return None
+    if tools.required or answer:
+        tools = replace(tools, strict=frozenset(tools.schemas))
+    if not tools.strict:
+        return None
+    check_schema(
+        "tools", {"anyOf": [_embedded(tools.schemas[name], name) for name in tools.strict]}
+    )
+    return tools
+
+
+def _call_or_answer(tools: ToolUse, answer: StructuredOutputsParams) -> str:
+    assert isinstance(answer.json, str)
+    calls = [
+        {
+            "type": "object",
+            "properties": {
+                "name": {"const": name},
+                "parameters": _embedded(closed(schema), f"tool{index}"),
+            },
+            "required": ["name", "parameters"],
+            "additionalProperties": False,
+        }
+        for index, (name, schema) in enumerate(tools.schemas.items())
+    ]
+    return json.dumps({"anyOf": [*calls, _embedded(json.loads(answer.json), "answer")]})
+
+
+def _embedded(schema: Schema, name: str) -> Schema:
+    """With an id of its own, a schema's `#/...` references hold inside another."""
+    return {"$id": f"urn:warmfleet:{name}"} | {k: v for k, v in schema.items() if k != "$schema"}
+
+
+def _budget(chat: Chat, params: SamplingParams, traits: TemplateTraits) -> int | None:
+    effort = chat.reasoning_effort
+    if params.thinking_token_budget is not None:
+        return params.thinking_token_budget
+    return _EFFORT_BUDGETS.get(effort or "") if effort == "none" or not traits.efforts else None
+
+
+def _with_budget(
+    plan: AnswerPlan, num_tokens: int, shape: AnswerShape, tokenizer: Tokenizer
+) -> AnswerPlan:
+    def encode(text: str) -> tuple[int, ...]:
+        return tuple(tokenizer.encode(text, False).tolist())
+
+    thinking = shape.formats.thinking
+    budget = ThinkingBudget(
+        num_tokens,
+        opener=thinking.opener if shape.stage == "before" else "",
+        closer=formats.split_markers(thinking.closer)[0],
+        closing=encode(thinking.pad + thinking.closer),
+    )
+    # With channels, a model could simply begin to reason again.
+    again = thinking.closer + thinking.opener.removesuffix(formats.MESSAGE)
+    is_needed = thinking.answer_opener and plan.frame is None
+    return replace(plan, budget=budget, barred=(encode(again),) if is_needed else ())
+
+
+def _with_reader(
+    plan: AnswerPlan, shape: AnswerShape, params: SamplingParams, tokenizer: Tokenizer
+) -> AnswerPlan:
+    special = tokenizer.special_by_text
+    markers = frozenset(shape.formats.markers(shape.tools is not None) & special.keys())
+    hidden = markers if params.skip_special_tokens else frozenset()
+    return replace(
+        plan,
+        end_ids=tuple(special[end] for end in shape.formats.calls.ends if end in markers),
+        marker_ids=frozenset(special[marker] for marker in hidden),
+        new_reader=functools.partial(AnswerReader, shape, hidden),
+    )

@@ -1,0 +1,135 @@
+"""What reading and enforcing a call need to know of its JSON schema."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from warmfleet.frontend.tools import Schema
+
+JSON_TYPES: dict[type, str] = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+
+_MAX_STEPS = 256  # for one schema's alternatives; references can go round in circles
+_MAX_KEYWORDS = 64
+_JOINING = ("allOf", "anyOf", "oneOf", "$ref")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+
+
+def alternatives(schema: object, root: Schema) -> Iterator[Schema]:
+    """Schemas with no reference or union at their top, and with at most one type.
+
+    Raises `ValueError` for one that cannot be taken apart so.
+    """
+    pending: list[tuple[object, Schema]] = [(schema, {})]
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return
+        node, outer = pending.pop()
+        if node is False:
+            continue
+        if not isinstance(node, Mapping) or len(node) > _MAX_KEYWORDS:
+            node = {}
+        merged = _merged(outer, node)
+        key = next((key for key in _JOINING if key in merged), None)
+        if key is None and not isinstance(merged.get("type"), list):
+            yield merged
+            continue
+        value = merged.pop(key or "type")
+        if key == "$ref":
+            pending.append((_target(value, root), merged))
+        elif not isinstance(value, list) or len(value) > _MAX_STEPS:
+            raise ValueError(f"{key or 'type'} must be a list of at most {_MAX_STEPS} entries")
+        elif key == "allOf":
+            rest = {"allOf": value[1:]} if value[1:] else {}
+            pending.append((value[0] if value else {}, merged | rest))
+        else:
+            pending += [(each if key else {"type": each}, merged) for each in reversed(value)]
+    raise ValueError("a schema has too many alternatives, or refers to itself")
+
+
+def _merged(outer: Schema, inner: Schema) -> dict[str, Any]:
+    merged = {**outer, **inner}
+    for key in outer.keys() & inner.keys():
+        if key == "properties" and all(isinstance(each[key], Mapping) for each in (outer, inner)):
+            merged[key] = {**outer[key], **inner[key]}
+        elif key in ("required", "allOf") and all(isinstance(e[key], list) for e in (outer, inner)):
+            merged[key] = outer[key] + inner[key]
+    return merged
+
+
+def _target(reference: object, root: Schema) -> object:
+    node: Any = root
+    start, *path = str(reference).split("/")
+    for step in path:
+        key = unquote(step).replace("~1", "/").replace("~0", "~")
+        node = node.get(key) if isinstance(node, Mapping) else None
+    if start != "#" or node is None:
+        raise ValueError(f"the reference {str(reference)[:100]!r} leads nowhere")
+    return node
+
+
+def constants(schema: Schema) -> list[Any] | None:
+    """All the values that one of `alternatives` allows, if it lists them."""
+    if "const" in schema:
+        return [schema["const"]]
+    return schema["enum"] if isinstance(schema.get("enum"), list) else None
+
+
+def types_of(key: str, root: Schema) -> set[str]:
+    """That the argument `key` may have. Empty if its schema does not say."""
+    found: set[str] = set()
+    with contextlib.suppress(ValueError):
+        for whole in alternatives(root, root):
+            if isinstance(listed := whole.get("properties"), Mapping) and key in listed:
+                for each in alternatives(listed[key], root):
+                    if isinstance(kind := each.get("type"), str):
+                        found.add(kind)
+                    elif values := constants(each):
+                        found.update(JSON_TYPES.get(type(v), "") for v in values[:_MAX_STEPS])
+                    else:
+                        return set()
+                return found
+    return set()
+
+
+def closed(schema: Schema) -> Schema:
+    """With no keys but the stated ones, wherever it states `properties` and allows no more."""
+    # Each part of a schema that is put together from several states only some of the keys.
+    is_assembled = False
+
+    def visit(node: Any, is_part: bool, closes_definitions: bool) -> Any:
+        nonlocal is_assembled
+        if isinstance(node, list):
+            return [visit(each, is_part, closes_definitions) for each in node]
+        if not isinstance(node, Mapping):
+            return node
+        result, stated = dict(node), node.get("properties")
+        num_parts = sum(key in node for key in ("properties", *_JOINING))
+        has_parts = num_parts > 1 or (isinstance(node.get("allOf"), list) and node["allOf"][1:])
+        is_assembled |= bool(has_parts)
+        for key in _BY_NAME:
+            if isinstance(named := node.get(key), Mapping):
+                keeps = key in ("$defs", "definitions") and not closes_definitions
+                result[key] = {k: visit(v, keeps, closes_definitions) for k, v in named.items()}
+        for key in node.keys() & _NESTING:
+            is_own = key in _JOINING and bool(is_part or has_parts)
+            result[key] = visit(node[key], is_own, closes_definitions)
+        if isinstance(stated, Mapping) and not (is_part or has_parts):
+            if isinstance(required := node.get("required"), list):
+                unstated = (key for key in required if isinstance(key, str) and key not in stated)
+                if "additionalProperties" not in node:
+                    result["properties"] |= {key: {} for key in unstated}
+            result.setdefault("additionalProperties", node.get("unevaluatedProperties", False))
+        return result
+
+    result: Schema = visit(schema, False, True)
+    return visit(schema, False, False) if is_assembled else result
