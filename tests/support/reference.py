@@ -39,7 +39,10 @@ def _model(folder):
     import torch
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    if getattr(model.config, "attn_logit_softcapping", None):  # which its default leaves out
+        model.set_attn_implementation("eager")
+    return model
 
 
 def reference_logits(folder, token_ids, last=0):

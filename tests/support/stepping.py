@@ -7,7 +7,7 @@ import numpy as np
 from support.reference import reference_logits
 from warmfleet.core.options import EngineOptions
 from warmfleet.workers.runner.base import run_step
-from warmfleet.workers.runner.plan import NO_RULES, ScoringPlan
+from warmfleet.workers.runner.plan import NO_RULES, ScoringPlan, StatePlan
 from warmfleet.workers.runner.probes import probe_step
 
 
@@ -33,7 +33,9 @@ def tables_for(info, prompts, num_tokens, shared=0):
     """Scattered blocks. All prompts use the first one's blocks for their `shared` tokens."""
     size = info.spec.block_size
     width = -(-(max(map(len, prompts)) + num_tokens) // size)
-    ids = np.random.default_rng(0).permutation(info.num_blocks)[: len(prompts) * width]
+    # Windows and states take the blocks that are left, as `probe_step` places them.
+    num_blocks = info.num_blocks // (1 + info.spec.groups.num_lanes)
+    ids = np.random.default_rng(0).permutation(num_blocks)[: len(prompts) * width]
     tables = ids.reshape(len(prompts), width).astype(np.int32)
     tables[:, : shared // size] = tables[0, : shared // size]
     return tables
@@ -52,6 +54,40 @@ def generate(runner, prompts, num_tokens, shared=0):
             sequence.append(int(token))
     tokens = np.stack([result.token_ids for result in results], axis=1)
     return tokens, np.stack([result.logprobs.chosen for result in results], axis=1)
+
+
+def score_in_chunks(runner, prompts, sizes):
+    """Each prompt's log-probabilities, from steps that take these numbers of its tokens in turn.
+
+    The prompts start at different places in `sizes`, so that a step mixes chunks and single tokens.
+    """
+    info, done, found = runner.info, [0] * len(prompts), [[] for _ in prompts]
+    tables = tables_for(info, prompts, 0)
+    for step in range(max(map(len, prompts))):
+        ends = [
+            min(len(prompt) - 1, done[i] + sizes[(step + i) % len(sizes)])
+            for i, prompt in enumerate(prompts)
+        ]
+        if not (live := [i for i, end in enumerate(ends) if end > done[i]]):
+            break
+        chunks = [prompts[i][: ends[i]] for i in live]
+        plan = plan_of(info, chunks, [done[i] for i in live], tables[live])
+        if plan.states:  # Each prompt keeps its own, wherever it is in the step.
+            own = plan_of(info, prompts, done, tables).states.sources[live]
+            plan = replace(plan, states=StatePlan(own, own))
+        targets = np.concatenate([prompts[i][done[i] + 1 : ends[i] + 1] for i in live])
+        scoring = ScoringPlan(np.arange(len(targets), dtype=np.int32), targets.astype(np.int32), 1)
+        scores = run_step(runner, replace(plan, scoring=scoring)).scores.chosen
+        for i, part in zip(live, np.split(scores, plan.query_starts[1:-1]), strict=True):
+            found[i] += part.tolist()
+        done = ends
+    return found
+
+
+def assert_scores_like_transformers(runner, folder, prompts, sizes=(19, 1, 1, 32), tolerance=1e-3):
+    for prompt, found in zip(prompts, score_in_chunks(runner, prompts, sizes), strict=True):
+        expected = reference_logprobs(folder, prompt)[range(len(prompt) - 1), prompt[1:]]
+        np.testing.assert_allclose(found, expected, atol=tolerance)
 
 
 def assert_carries_tokens(runner):

@@ -162,6 +162,8 @@ class Family(BaseModel):
 
 
 def experts_shape(count: int, per_token: int, size: int) -> ExpertsShape:
+    if not size:
+        raise invalid("size of an expert")
     if not 0 < per_token <= count:
         raise invalid(f"number of experts for a token ({per_token} of {count})")
     return ExpertsShape(count, per_token, size)

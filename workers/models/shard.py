@@ -1,5 +1,6 @@
 """How tensor parallelism splits a model over ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -22,6 +23,14 @@ class Shard:
         first = self.part(count).start
         return range(first * size, (first + max(1, count // self.size)) * size)
 
+    def runs(self, groups: Sequence[tuple[int, int]]) -> list[range]:
+        """This rank's rows of groups of heads that follow one another: a count and a size each."""
+        runs, start = [], 0
+        for count, size in groups:
+            runs.append(shifted(self.heads(count, size), start))
+            start += count * size
+        return runs
+
     def of(self, config: ModelConfig) -> ModelConfig:
         """The shape of this rank's layers. The vocabulary's size stays whole."""
         return replace(config, layers=tuple(map(self._layer, config.layers)))
@@ -39,6 +48,10 @@ class Shard:
 
 
 WHOLE = Shard()
+
+
+def shifted(rows: range, by: int) -> range:
+    return range(rows.start + by, rows.stop + by)
 
 
 class Peers(Protocol):

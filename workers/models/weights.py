@@ -12,7 +12,7 @@ from warmfleet.core.errors import ModelError
 from warmfleet.workers.models.builder import Activation, Builder, Linear, Mlp, V
 from warmfleet.workers.models.matrix import Matrix, stack
 from warmfleet.workers.models.quantized import Fp8Target, MatrixReader
-from warmfleet.workers.models.shard import WHOLE, Shard, check_tensor_parallel
+from warmfleet.workers.models.shard import WHOLE, Shard, check_tensor_parallel, shifted
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
@@ -136,20 +136,21 @@ class LayerWeights:
         """For a sum over the ranks."""
         return np.zeros_like(bias) if self.shard.rank else bias
 
-    def qkv(self, names: Sequence[str] = "qkv", bias: bool = False) -> Linear:
-        """The projections that are named, the first of queries and the others of key heads."""
-        shape = self._weights.whole.attentions[self.index]
-        counts, size = (shape.num_heads, shape.num_kv_heads, shape.num_kv_heads), shape.head_size
-        return joined(
-            [
-                self.inward(f"self_attn.{name}_proj", n * size, self.shard.heads(n, size), bias)
-                for name, n in zip(names, counts, strict=False)
-            ]
-        )
+    def fused(self, name: str, groups: Sequence[tuple[int, int]], bias: bool = False) -> Linear:
+        """A projection to groups of heads, each with a count and a size."""
+        height = sum(count * size for count, size in groups)
+        return joined([self.inward(name, height, rows, bias) for rows in self.shard.runs(groups)])
 
-    def head_norms(self) -> tuple[Floats, Floats]:
+    def qkv(self, names: Sequence[str] = "qkv", bias: bool = False) -> Linear:
+        """The outputs of the projections that are named."""
+        shape = self._weights.whole.attentions[self.index]
+        counts = {"q": shape.num_heads, "k": shape.num_kv_heads, "v": shape.num_kv_heads}
+        groups = [(f"self_attn.{name}_proj", (counts[name], shape.head_size)) for name in names]
+        return joined([self.fused(name, [heads], bias) for name, heads in groups])
+
+    def head_norms(self, names: Sequence[str] = "qk") -> tuple[Floats, Floats]:
         size = self.config.attentions[self.index].head_size
-        queries, keys = (self.floats(f"self_attn.{name}_norm.weight", size) for name in "qk")
+        queries, keys = (self.floats(f"self_attn.{name}_norm.weight", size) for name in names)
         return queries, keys
 
     def out(self, bias: bool = False) -> Linear:
@@ -215,12 +216,10 @@ class LayerWeights:
         return rows, shifted(rows, size)
 
 
-def shifted(rows: range, by: int) -> range:
-    return range(rows.start + by, rows.stop + by)
-
-
 def joined(parts: Sequence[Linear]) -> Linear:
     """One projection with the outputs of all."""
+    if len(parts) == 1:
+        return parts[0]
     biases = [part.bias for part in parts if part.bias is not None]
     return Linear(
         stack([part.matrix for part in parts]), np.concatenate(biases) if biases else None

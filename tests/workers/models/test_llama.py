@@ -1,11 +1,18 @@
-"""Every family and format against transformers, on the CPU, in plain torch and in Triton."""
+"""Llama and its formats against transformers, on the CPU, in plain torch and in Triton."""
 
 import functools
 
 import numpy as np
 import pytest
 
-from support.families import FAMILIES, FP8_FORMATS, edit_tensors, write_family, write_fp8
+from support.families import (
+    FP8_FORMATS,
+    LLAMAS,
+    edit_tensors,
+    family_folder,
+    write_family,
+    write_fp8,
+)
 from support.stepping import (
     assert_like_transformers,
     random_prompts,
@@ -30,9 +37,9 @@ def start(request):
     return lambda folder: build_runner(small_options(folder, device="cpu", max_model_len=128))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_matches_transformers(start, tmp_path, name):
-    folder = write_family(tmp_path, name)
+@pytest.mark.parametrize("name", LLAMAS)
+def test_each_family_matches_transformers(start, name):
+    folder = family_folder(name)
     assert_like_transformers(start(folder), folder, PROMPTS)
 
 
