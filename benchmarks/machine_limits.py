@@ -48,8 +48,8 @@ class Limits:
         dtype = np.uint16 if HAS_BFLOAT16_DOT else np.float32
         operands = aligned_zeros((DEPTH * PANEL,), dtype)
         operands[:] = np.random.default_rng(0).integers(0x3F00, 0x4000, len(operands))  # near 1
-        self._multiply = threads.program([KernelCall(_multiply, Data(operands))], TILE_ROWS * PANEL)
-        self._read = threads.program([KernelCall(_read, self._data)], LANES)
+        self._multiply = threads.program([KernelCall(_multiply, Data(operands), TILE_ROWS * PANEL)])
+        self._read = threads.program([KernelCall(_read, self._data, LANES)])
 
     def measure(self):
         """FLOPs a second and bytes a second, each the best of a few short runs."""

@@ -150,7 +150,9 @@ def main():
         for name in arguments.workloads:
             compare(name, engines, arguments.rounds, limits, checkpoint.config)
     weights = sum(path.stat().st_size for path in checkpoint.folder.glob("*.safetensors"))
-    pool = NUM_BLOCKS * sizing.block_bytes(checkpoint.config, 16, sizing.preferred_dtype())
+    pool = (
+        NUM_BLOCKS * sizing.pool_layout(checkpoint.config, 16, sizing.preferred_dtype()).block_bytes
+    )
     peak = engines["warmfleet"].peak_bytes
     print(
         f"\nwarmfleet's peak memory: {peak >> 20} MiB; weights {weights >> 20}, pool {pool >> 20}"

@@ -10,17 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.checkpoint.config import ModelConfig
-from warmfleet.core.arrays import Floats, Ints
+from warmfleet.checkpoint.config import AttentionShape
+from warmfleet.core.arrays import Floats, Ints, Longs
 from warmfleet.workers.cpu.attention_narrow import NARROW_KEYS, attend_narrow
-from warmfleet.workers.cpu.attention_plan import Pieces, Planner
-from warmfleet.workers.cpu.attention_task import NOTHING, Layer, Task
+from warmfleet.workers.cpu.attention_plan import NO_PIECES, Pieces, Planner
+from warmfleet.workers.cpu.attention_task import NOTHING, Heads, Layer, Task
 from warmfleet.workers.cpu.attention_wide import WIDE_KEYS, attend_wide
 from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
 from warmfleet.workers.cpu.memory import activations, aligned_zeros
-from warmfleet.workers.cpu.program import Cell, KernelCall
+from warmfleet.workers.cpu.program import Cell, KernelCall, Threads
+from warmfleet.workers.cpu.rotary import Rotary
+from warmfleet.workers.cpu.rowwise import Change, change
 from warmfleet.workers.cpu.simd import as_longs, at, fma, load, splat, store
+from warmfleet.workers.cpu.sizing import stored_head_size
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
+from warmfleet.workers.models.builder import AttentionSpec
+from warmfleet.workers.models.layout import KvPlace
+from warmfleet.workers.runner.plan import StepPlan
 
 
 class _Output(NamedTuple):
@@ -38,37 +44,89 @@ class _Arguments(NamedTuple):
 
 
 class Attention:
-    def __init__(
-        self, config: ModelConfig, pool: NDArray[Any], planner: Planner, in_bfloat16: bool
-    ) -> None:
-        self._config, self._pool = config, pool
-        self._in_pairs = in_bfloat16 and pool.shape[-1] % 32 == 0
-        self._group, size = config.num_heads // config.num_kv_heads, pool.shape[-1]
-        self.output = activations(planner.num_output_rows, config.num_heads * config.head_size)
-        self._log_sums = aligned_zeros((planner.num_output_rows, config.num_heads))
-        columns = round_up(planner.max_piece_rows * self._group, PANEL)
-        rest = max(WIDE_KEYS * (2 * size + PANEL), NARROW_KEYS * columns)
-        self.scratch_floats = columns * (2 * size + 3) + 4 * NARROW_KEYS + rest
+    """The layers of one shape. `pool` is [blocks, items]."""
 
-    def calls(self, layer: int, step: Cell[Pieces], queries: Floats) -> list[KernelCall]:
-        config, pool = self._config, self._pool
-        attend = Layer(
+    def __init__(
+        self,
+        shape: AttentionShape,
+        eps: float,
+        pool: NDArray[Any],
+        block_size: int,
+        max_num_rows: int,
+        threads: Threads,
+        in_bfloat16: bool,
+    ) -> None:
+        self._shape, self._pool, self._block_size = shape, pool, block_size
+        self._max_num_rows = max_num_rows
+        self._in_pairs = (
+            in_bfloat16 and pool.dtype == np.uint16 and not stored_head_size(shape) % 32
+        )
+        self._rotary = Rotary(shape, eps, max_num_rows)
+        self._planner = planner = Planner(shape, block_size, max_num_rows, threads)
+        self.output = activations(planner.num_output_rows, shape.num_heads * shape.head_size)
+        self._log_sums = aligned_zeros((planner.num_output_rows, shape.num_heads))
+        # What changes at each step: by lane, and by whether only the wanted rows attend.
+        self._slots: dict[int | None, Longs] = {}
+        self._pieces: dict[bool, dict[int | None, Cell[Pieces]]] = {}
+
+    def prepare(self, plan: StepPlan, wanted: Ints) -> None:
+        self._rotary.prepare(plan.positions)
+        plans = {n: plan if n is None else plan.for_lane(n, self._block_size) for n in self._slots}
+        for lane, slots in self._slots.items():
+            slots[: len(plan.positions)] = plans[lane].kv_slots
+        first = next(iter(plans.values()))  # Lanes differ only in their blocks.
+        shared, planned = self._planner.find_shared(first), {}
+        for only_wanted, cells in self._pieces.items():
+            rows = wanted if only_wanted else np.arange(len(plan.positions), dtype=np.int32)
+            if len(rows) not in planned:
+                planned[len(rows)] = self._planner.plan(first, rows, shared)
+            for lane, cell in cells.items():
+                tables = np.ascontiguousarray(plans[lane].block_tables, np.int32)
+                cell.set(planned[len(rows)]._replace(block_tables=tables))
+
+    def calls(
+        self, spec: AttentionSpec, place: KvPlace, num_rows: Longs, qkv: Floats, only_wanted: bool
+    ) -> list[KernelCall]:
+        """They leave the result in `output`."""
+        shape, queries, size = self._shape, self._rotary.queries, stored_head_size(self._shape)
+        heads = Heads(self._pool, place.offset // self._pool.itemsize, self._block_size)
+        slots = self._slots.setdefault(place.lane, np.zeros(self._max_num_rows, np.int64))
+        step = self._pieces.setdefault(only_wanted, {}).setdefault(place.lane, Cell(NO_PIECES))
+        sinks = np.full(shape.num_heads, NOTHING) if spec.sinks is None else spec.sinks
+        layer = Layer(
             step=step,
             queries=queries,
             query_stride=queries.shape[1],
-            pool=pool,
-            layer_start=layer * pool[0, 0].size,
-            block_stride=pool[0].size,
-            block_size=pool.shape[-2],
-            num_kv_heads=config.num_kv_heads,
-            group=self._group,
-            head_size=config.head_size,
-            size=pool.shape[-1],
+            pool=heads.pool,
+            layer_start=heads.start,
+            block_stride=heads.pool.shape[1],
+            block_size=heads.block_size,
+            num_kv_heads=shape.num_kv_heads,
+            group=shape.num_heads // shape.num_kv_heads,
+            head_size=shape.head_size,
+            size=size,
             in_pairs=self._in_pairs,
+            window=self._planner.window,
+            cap=float(shape.soft_cap),
+            sinks=sinks.astype(np.float32),
         )
         stride = self.output.shape[1]
-        out = _Output(step, self.output, stride, self._log_sums, config.num_heads, config.head_size)
-        return [KernelCall(_attend, _Arguments(Cell(attend), Cell(out))), KernelCall(_merge, out)]
+        out = _Output(step, self.output, stride, self._log_sums, shape.num_heads, shape.head_size)
+        columns = round_up(self._planner.max_piece_rows * layer.group, PANEL)
+        rest = max(WIDE_KEYS * (2 * size + PANEL), NARROW_KEYS * columns)
+        scratch_floats = columns * (2 * size + 4) + 4 * NARROW_KEYS + rest
+        calls = [
+            self._rotary.call(spec, num_rows, qkv, heads, slots),
+            KernelCall(_attend, _Arguments(Cell(layer), Cell(out)), scratch_floats),
+            KernelCall(_merge, out, self._planner.num_output_rows),
+        ]
+        if spec.is_gated:
+            width = shape.num_heads * shape.head_size
+            keys = shape.num_kv_heads * shape.head_size if spec.shape.kv_layer is None else 0
+            calls.append(
+                change(num_rows, Change.GATE, self.output, width, qkv[:, width + 2 * keys :])
+            )
+        return calls
 
 
 @subroutine
@@ -77,12 +135,17 @@ def _begin(op: Layer, task: Task, num_columns: int) -> None:
     for column in range(num_columns):
         entry, head = divmod(min(column, task.num_columns - 1), op.group)
         row = task.rows[entry]
-        source = at(op.queries, row * op.query_stride + (task.kv_head * op.group + head) * op.size)
+        head += task.kv_head * op.group
+        source = at(op.queries, row * op.query_stride + head * op.size)
         for index in range(0, op.size, LANES):
             store(task.queries, column * op.size + index, load(source, index))
             store(task.sums, column * op.size + index, splat(0))
-        task.peaks[column], task.masses[column] = NOTHING, 0
-        task.limits[column] = min(op.step[0].positions[row] + 1, task.end_key) - task.first_key
+        end = op.step[0].positions[row] + 1
+        # Of a row's pieces, the one with its own key has the sink. A peak of NOTHING fades to 0.
+        task.peaks[column] = op.sinks[head] if end <= task.end_key else NOTHING
+        task.masses[column] = 1
+        task.floors[column] = max(end - op.window - task.first_key, 0)
+        task.limits[column] = min(end, task.end_key) - task.first_key
 
 
 @subroutine
@@ -124,9 +187,10 @@ def _attend(arguments: Cell[_Arguments], thread: Floats) -> int:
             sums=at(scratch, room * op.size),
             peaks=state,
             masses=at(state, room),
-            limits=at(state, 2 * room),
-            offsets=as_longs(at(state, 3 * room)),
-            rest=at(state, 3 * room + 4 * NARROW_KEYS),
+            floors=at(state, 2 * room),
+            limits=at(state, 3 * room),
+            offsets=as_longs(at(state, 4 * room)),
+            rest=at(state, 4 * room + 4 * NARROW_KEYS),
         )
         is_wide = 4 * num_columns >= 3 * room
         _begin(op, task, room if is_wide else num_columns)

@@ -12,6 +12,7 @@ from warmfleet.workers.cpu.simd import (
     load,
     maximum,
     per_line,
+    soft_cap,
     splat,
     store,
 )
@@ -19,6 +20,16 @@ from warmfleet.workers.cpu.tasks import subroutine
 
 NARROW_KEYS = 512  # in one round of the running softmax
 _PREFETCH_KEYS = 16
+
+
+@subroutine
+def _mask_column(scores: Floats, floor: int, limit: int, count: int, cap: float) -> None:
+    for key in range(0, count if cap else 0, LANES):
+        store(scores, key, soft_cap(load(scores, key), cap))
+    for key in range(min(floor, count)):
+        scores[key] = NOTHING
+    for key in range(max(limit, 0), count):
+        scores[key] = NOTHING
 
 
 @subroutine
@@ -54,10 +65,10 @@ def attend_narrow(op: Layer, task: Task) -> None:
             offsets[padded + key] = offsets[key] + op.block_size * size
         for key in range(0, 2 * padded, LANES):  # the keys, then the values
             for column in range(task.num_columns if key == padded else 0):
-                seen = min(count, int(task.limits[column]) - (start - task.first_key))
-                for hidden in range(max(seen, 0), padded):
-                    scores[column * padded + hidden] = NOTHING
-                _soften_column(task, column, at(scores, column * padded), padded, size)
+                done, row = start - task.first_key, at(scores, column * padded)
+                limit = min(count, int(task.limits[column]) - done)
+                _mask_column(row, int(task.floors[column]) - done, limit, padded, op.cap)
+                _soften_column(task, column, row, padded, size)
             rows = at(offsets, key)
             ahead = at(op.pool, offsets[min(key + _PREFETCH_KEYS, 2 * padded - 1)])
             for first in range(0, task.num_columns, height):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmfleet.checkpoint.config import ModelConfig
+from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.workers.cpu.machine import PANEL
 from warmfleet.workers.cpu.program import Threads
@@ -22,6 +22,7 @@ _PIECE_COLUMNS = 192  # query rows times the heads of a key head
 _TASKS_PER_THREAD = 4
 _MIN_SPLIT_KEYS = 128
 _MIN_SHARED_KEYS = 32
+_NO_WINDOW = 2**40
 
 
 class Pieces(NamedTuple):
@@ -41,12 +42,15 @@ NO_PIECES = Pieces(_NONE, 0, _NONE, _NONE, 0, _NONE, _NONE, _NONE, 0)
 
 
 class Planner:
+    """For the layers of one shape. With a window, a plan is one from `StepPlan.for_lane`."""
+
     def __init__(
-        self, config: ModelConfig, block_size: int, max_num_rows: int, threads: Threads
+        self, shape: AttentionShape, block_size: int, max_num_rows: int, threads: Threads
     ) -> None:
         self._block_size, self._max_num_rows = block_size, max_num_rows
-        self._threads, self._num_kv_heads = threads, config.num_kv_heads
-        group = config.num_heads // config.num_kv_heads
+        self._threads, self._num_kv_heads = threads, shape.num_kv_heads
+        self.window = shape.window or _NO_WINDOW
+        group = shape.num_heads // shape.num_kv_heads
         self.max_piece_rows = max(PANEL, _PIECE_COLUMNS // group // PANEL * PANEL)
         enough = self._enough_pieces(threads.max_threads)
         self.num_output_rows = 3 * max_num_rows + 2 * enough * (1 + self.max_piece_rows)
@@ -56,12 +60,15 @@ class Planner:
         return -(-num_tasks // self._num_kv_heads) if num_threads > 1 else 1
 
     def find_shared(self, plan: StepPlan) -> SharedSpans:
-        """Of decoding sequences only: a prefill has enough queries of its own for each key read."""
+        """Of decoding sequences only: a prefill has enough queries of its own for each key read.
+
+        Windows start at different keys, so they share none.
+        """
         return find_shared_spans(
             plan,
             self._block_size,
             min_keys=_MIN_SHARED_KEYS,
-            max_query_len=1,
+            max_query_len=1 if self.window == _NO_WINDOW else 0,
             max_tokens=self._max_num_rows,
         )
 
@@ -82,8 +89,9 @@ class Planner:
             spans += [(run, members[0], *keys) for run in runs for keys in cuts]
         first_keys = (shared.first_own_blocks * self._block_size).tolist()
         max_parts = -(-enough // len(rows_of))
-        for sequence, (rows, first) in enumerate(zip(rows_of, first_keys, strict=True)):
+        for sequence, (rows, first_own) in enumerate(zip(rows_of, first_keys, strict=True)):
             for run in _runs(rows, height):
+                first = max(first_own, positions[run[0]] + 1 - self.window)
                 cuts = _cuts(first, positions[run[-1]] + 1, max_parts if len(rows) == 1 else 1)
                 spans += [(run, sequence, *keys) for keys in cuts]
         return self._flatten(plan, spans)

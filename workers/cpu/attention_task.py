@@ -13,6 +13,14 @@ from warmfleet.workers.cpu.tasks import subroutine
 NOTHING = -1e30  # the score of a masked key; finite, so that differences are never NaN
 
 
+class Heads(NamedTuple):
+    """Where a layer's [key heads, 2, block size, stored head size] lie in each block."""
+
+    pool: NDArray[Any]  # [blocks, items]
+    start: int
+    block_size: int
+
+
 class Layer(NamedTuple):
     step: Cell[Pieces]
     queries: Floats
@@ -26,6 +34,9 @@ class Layer(NamedTuple):
     head_size: int
     size: int  # of a stored head
     in_pairs: int  # whether wide tasks multiply bfloat16
+    window: int  # the most keys that a query sees
+    cap: float  # of scores; 0 for none
+    sinks: Floats  # [heads]: the score of a key with no value
 
 
 class Task(NamedTuple):
@@ -40,7 +51,8 @@ class Task(NamedTuple):
     sums: Floats
     peaks: Floats  # the highest score so far
     masses: Floats  # the sum of exp(score - peak)
-    limits: Floats  # the number of keys from `first_key` on that a column sees
+    floors: Floats  # a column sees the keys from its floor to its limit, counted from `first_key`
+    limits: Floats
     offsets: Longs
     rest: Floats
 

@@ -16,8 +16,10 @@ from warmfleet.workers.cpu.simd import (
     lane_max,
     load,
     maximum,
+    minimum,
     per_line,
     rough_exp,
+    soft_cap,
     splat,
     store,
     store_pairs,
@@ -112,25 +114,36 @@ def _soften_panel(op: Layer, task: Task, first: int, scores: Floats, count: int)
 
 
 @subroutine
+def _extremes(bounds: Floats, done: int) -> tuple[int, int]:
+    """The least and the greatest of a panel's bounds, less `done`."""
+    low, high = load(bounds, 0), load(bounds, LANES)
+    least = -lane_max(splat(0) - minimum(low, high))
+    return int(least) - done, int(lane_max(maximum(low, high))) - done
+
+
+@subroutine
 def _attend_panel(op: Layer, task: Task, first: int, done: int, count: int) -> None:
     """Over `count` gathered keys, which follow the `done` of earlier rounds."""
     size, keys = op.size, task.rest
     values, scores = at(keys, WIDE_KEYS * size), at(keys, 2 * WIDE_KEYS * size)
     queries, sums = at(task.queries, first * size), at(task.sums, first * size)
-    low, high = load(task.limits, first), load(task.limits, first + LANES)
-    most = int(lane_max(maximum(low, high))) - done
-    least = int(-lane_max(maximum(splat(0) - low, splat(0) - high))) - done
+    least, most = _extremes(at(task.limits, first), done)
+    lowest_floor, highest_floor = _extremes(at(task.floors, first), done)
     depth = min(count, (most + DEPTH_STEP - 1) // DEPTH_STEP * DEPTH_STEP)
-    if depth <= 0:
+    if depth <= max(lowest_floor, 0):
         return
     if op.in_pairs:
         multiply(scores, as_bfloat16(keys), size, as_bfloat16(queries), depth, size)
     else:
         multiply(scores, keys, size, queries, depth, size)
-    for key in range(max(least, 0), depth):
-        number, row = splat(done + key), at(scores, key * PANEL)
-        store(row, 0, where_less(number, low, load(row, 0), splat(NOTHING)))
-        store(row, LANES, where_less(number, high, load(row, LANES), splat(NOTHING)))
+    for index in range(0, depth * PANEL if op.cap else 0, LANES):
+        store(scores, index, soft_cap(load(scores, index), op.cap))
+    for half in range(0, PANEL, LANES):
+        floors, limits = load(task.floors, first + half), load(task.limits, first + half)
+        for key in range(0 if highest_floor > 0 else max(least, 0), depth):
+            number, row = splat(done + key), at(scores, key * PANEL + half)
+            seen = where_less(number, limits, load(row, 0), splat(NOTHING))
+            store(row, 0, where_less(number, floors, splat(NOTHING), seen))
     _soften_panel(op, task, first, scores, depth)
     if op.in_pairs:
         add_transposed(sums, as_bfloat16(values), size, as_bfloat16(scores), size, depth)

@@ -15,11 +15,10 @@ from warmfleet.workers.cpu.memory import Arena, activations, aligned_zeros
 from warmfleet.workers.cpu.packing import PackedMatrix, pack
 from warmfleet.workers.cpu.program import Cell, KernelCall, Threads
 from warmfleet.workers.cpu.simd import load, store
-from warmfleet.workers.cpu.tasks import take_task, task_of
+from warmfleet.workers.cpu.tasks import num_row_tasks, rows_of_task, take_task
+from warmfleet.workers.models.matrix import Matrix
 
 _log = logging.getLogger(__name__)
-
-_TASK_ROWS = 8
 
 
 class _Round(NamedTuple):
@@ -42,7 +41,8 @@ class Input:
 
     def to(self, matrix: PackedMatrix) -> NDArray[Any]:
         """The rows to write, and then to multiply by `matrix`."""
-        suits = matrix.panels.dtype == np.uint16 and matrix.depth % amx.DEPTH == 0
+        is_narrow = matrix.code is not None or matrix.panels.dtype == np.uint16
+        suits = is_narrow and matrix.depth % amx.DEPTH == 0
         return self._rounded if suits and self._rounded is not None else self.floats
 
     def round_for(self, matrix: PackedMatrix, num_rows: Longs) -> list[KernelCall]:
@@ -50,9 +50,8 @@ class Input:
         x, out = self.floats, self.to(matrix)
         if out is x:
             return []
-        return [
-            KernelCall(_round, _Round(num_rows, x, x.shape[1], out, out.shape[1], matrix.depth))
-        ]
+        width = x.shape[1] if matrix.orders is not None else matrix.depth
+        return [KernelCall(_round, _Round(num_rows, x, x.shape[1], out, out.shape[1], width))]
 
 
 @functools.cache
@@ -73,19 +72,18 @@ def _multiplies_rightly(num_rows: int) -> bool:
     rows, source, packed = (
         np.array([num_rows]),
         Input(x, True),
-        pack(matrix.astype(bfloat16), Arena()),
+        pack([Matrix(matrix)], Arena(), bfloat16),
     )
     calls = [*source.round_for(packed, rows), linear.linear(rows, source.to(packed), packed, out)]
-    Threads(1).program(calls, linear.SCRATCH_FLOATS)()
+    Threads(1).program(calls)()
     return np.array_equal(out[:, :width], np.einsum("rk,nk->rn", x[:, :depth], matrix))
 
 
 def _round(arguments: Cell[_Round], thread: Floats) -> int:
     op = arguments[0]
-    num_tasks: int = (op.num_rows[0] + _TASK_ROWS - 1) // _TASK_ROWS
+    num_tasks = num_row_tasks(op.num_rows[0])
     while take_task(thread, num_tasks):
-        task = task_of(thread)
-        for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, op.num_rows[0])):
+        for row in rows_of_task(thread, op.num_rows[0]):
             for index in range(0, op.depth, LANES):
                 store(op.out, row * op.out_stride + index, load(op.x, row * op.x_stride + index))
     return num_tasks

@@ -1,92 +1,92 @@
 """Builds a model as lists of kernel calls over buffers that are made once."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-from warmfleet.core.arrays import Floats, Ints, Longs, Tokens
-from warmfleet.core.errors import ModelError
+from warmfleet.checkpoint.config import AttentionShape
+from warmfleet.core.arrays import Floats, Ints, Tokens
 from warmfleet.workers.cpu.attention import Attention
-from warmfleet.workers.cpu.attention_plan import NO_PIECES, Planner
 from warmfleet.workers.cpu.bfloat16 import Input, has_fast_products
-from warmfleet.workers.cpu.linear import SCRATCH_FLOATS, Finish, linear
-from warmfleet.workers.cpu.memory import Arena, activations
-from warmfleet.workers.cpu.packing import PackedMatrix, interleave, pack, pack_vector
-from warmfleet.workers.cpu.program import Cell, Stage, Threads
-from warmfleet.workers.cpu.rowwise import Rotary, rms_norm
-from warmfleet.workers.cpu.sizing import LOGIT_ROWS
+from warmfleet.workers.cpu.delta_net import DeltaNet
+from warmfleet.workers.cpu.linear import Finish, linear
+from warmfleet.workers.cpu.memory import activations
+from warmfleet.workers.cpu.packing import PackedMatrix
+from warmfleet.workers.cpu.products import Products
+from warmfleet.workers.cpu.program import Threads
+from warmfleet.workers.cpu.rowwise import Change, change
+from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS
 from warmfleet.workers.models.builder import (
-    SILU,
     AttentionSpec,
     Builder,
     DeltaNetSpec,
-    Gated,
-    GatedInput,
     Normed,
     Product,
     Term,
 )
+from warmfleet.workers.models.layout import BlockLayout
 from warmfleet.workers.models.matrix import Matrix
 from warmfleet.workers.models.shard import Peers
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.plan import StepPlan
 
 
-class CpuModel(Builder[Input]):
-    """`pool` is [blocks, layers, key heads, 2, block size, stored head size]."""
+class PoolMemory(NamedTuple):
+    blocks: NDArray[Any]  # [blocks, items], in the type of the keys and values
+    block_size: int
+    layout: BlockLayout
 
+
+class _Table(NamedTuple):
+    matrix: PackedMatrix
+    scale: float
+    out: Floats
+
+
+class CpuModel(Builder[Input]):
     def __init__(
         self,
         weights: Weights,
-        pool: NDArray[Any],
+        dtype: str,
+        pool: PoolMemory,
         max_num_rows: int,
         threads: Threads,
         peers: Peers | None,
     ) -> None:
         self._config = config = weights.config
-        self._dtype, self._threads, self._peers = pool.dtype, threads, peers
-        self._vocab_rows = weights.vocab_rows
-        self._arena = Arena()
-        self._planner = Planner(config, pool.shape[-2], max_num_rows, threads)
-        self._rotary = Rotary(config, pool, max_num_rows)
-        rounds = pool.dtype == np.uint16 and has_fast_products()
-        self._attention = Attention(config, pool, self._planner, rounds)
-        num_rows = max(max_num_rows, LOGIT_ROWS)
-        self._hidden = activations(num_rows, config.hidden_size)
-        self._residual = Input(self._hidden, may_round=False)
-        self._branch = activations(num_rows, config.hidden_size)  # enters or leaves a sublayer
-        num_heads = config.num_heads + 2 * config.num_kv_heads
-        self._qkv = activations(num_rows, num_heads * config.head_size)
-        self._queries = activations(num_rows, config.num_heads * pool.shape[-1])
-        self._logits = activations(LOGIT_ROWS, len(self._vocab_rows))
-        self._normed = Input(self._branch, rounds)
-        self._attended = Input(self._attention.output, rounds)
-        self._inner = Input(activations(num_rows, config.intermediate_size), rounds)
+        self._pool, self._max_num_rows = pool, max_num_rows
+        self._threads, self._peers, self._vocab_rows = threads, peers, weights.vocab_rows
+        self._rounds = dtype == "bfloat16" and has_fast_products()
 
         # What changes at each step. Past its cache write, the last layer has only the wanted rows.
         self._num_rows, self._num_wanted, self._num_logits = np.zeros((3, 1), np.int64)
-        self._pieces, self._wanted_pieces = Cell(NO_PIECES), Cell(NO_PIECES)
         self._wanted = np.zeros(max_num_rows, np.int32)
 
-        self._stages: list[Stage] = []
-        self._rows = self._num_rows  # the count that the next stages go by
+        num_rows = max(max_num_rows, LOGIT_ROWS)
+        self._products = Products(
+            self._num_rows, num_rows, config.norm_eps, COMPUTE_TYPES[dtype], self._rounds
+        )
+        self._stream = self._products.buffer("stream", config.hidden_size)
+        self._last_states = self._products.buffer("last states", config.hidden_size, LOGIT_ROWS)
+        self._logits = activations(LOGIT_ROWS, len(self._vocab_rows))
+        self._tables: list[_Table] = []  # the embedding first
+        self._attentions: dict[AttentionShape, tuple[Attention, Input]] = {}
+        self._delta_net: DeltaNet | None = None
+        self._num_totals = 0
         weights.build(self)
 
     def forward(self, plan: StepPlan, wanted: Ints) -> None:
         """Writes the step's keys and values, and keeps the last states of the rows `wanted`."""
-        num_rows = len(plan.token_ids)
-        self._num_rows[0], self._num_wanted[0] = num_rows, len(wanted)
+        self._num_rows[0], self._num_wanted[0] = len(plan.token_ids), len(wanted)
         self._wanted[: len(wanted)] = wanted
-        self._look_up(plan.token_ids)
-        self._rotary.prepare(plan.positions, plan.kv_slots)
-        shared = self._planner.find_shared(plan)
-        pieces = self._planner.plan(plan, np.arange(num_rows, dtype=np.int32), shared)
-        self._pieces.set(pieces)
-        if len(wanted) < num_rows:
-            pieces = self._planner.plan(plan, wanted, shared)
-        self._wanted_pieces.set(pieces)
+        for table in self._tables:
+            self._look_up(table, plan.token_ids)
+        for attention, _ in self._attentions.values():
+            attention.prepare(plan, wanted)
+        if self._delta_net is not None:
+            self._delta_net.prepare(plan)
         self._run_layers()
 
     def compute_logits(self, rows: Ints) -> Floats | None:
@@ -96,137 +96,136 @@ class CpuModel(Builder[Input]):
         """
         self._num_logits[0] = len(rows)
         places = np.searchsorted(self._wanted[: self._num_wanted[0]], rows)
-        self._branch[: len(rows)] = self._hidden[places]
+        self._last_states.floats[: len(rows)] = self._stream.floats[places]
         self._run_head()
         logits = self._logits[: len(rows)]
         if self._peers is None:
             return logits
         return self._peers.gather_columns(np.ascontiguousarray(logits[:, : len(self._vocab_rows)]))
 
-    def _look_up(self, token_ids: Tokens) -> None:
-        hidden, size = self._hidden[: len(token_ids)], self._embedding.depth
+    def _look_up(self, table: _Table, token_ids: Tokens) -> None:
+        out, size, scale = table.out[: len(token_ids)], table.matrix.depth, np.float32(table.scale)
         if self._peers is None:
-            hidden[:, :size] = self._embedding.rows(token_ids) * self._embed_scale
+            np.multiply(table.matrix.rows(token_ids), scale, out=out[:, :size])
             return
         rows = token_ids - self._vocab_rows.start
         ours = (rows >= 0) & (rows < len(self._vocab_rows))
-        hidden.fill(0)
-        hidden[ours, :size] = self._embedding.rows(rows[ours]) * self._embed_scale
-        self._peers.all_reduce(hidden)
+        out.fill(0)
+        out[ours, :size] = table.matrix.rows(rows[ours]) * scale
+        self._peers.all_reduce(out)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Input:
-        self._embed_scale = np.float32(scale)
-        self._embedding = self._pack(table.values)
-        return self._residual
-
-    def attention(self, qkv: Product[Input], spec: AttentionSpec) -> Input:
-        shape = spec.shape
-        if shape.window or shape.soft_cap or spec.sinks is not None or spec.is_gated:
-            raise _missing("this kind of attention")
-        if shape.rope.factor != 1 or 2 * len(shape.rope.frequencies) != shape.head_size:
-            raise _missing("this rotary embedding")
-        is_last = spec.layer == self._config.num_layers - 1
-        self._multiply(qkv, self._qkv)
-        norms = spec.head_norms and (
-            pack_vector(spec.head_norms[0]),
-            pack_vector(spec.head_norms[1]),
-        )
-        pieces = self._wanted_pieces if is_last else self._pieces
-        self._stages += [
-            self._rotary.call(spec.layer, self._rows, self._qkv, self._queries, norms),
-            *self._attention.calls(spec.layer, pieces, self._queries),
-        ]
-        if is_last:
-            self._rows, buffers = self._num_wanted, [self._hidden, self._attended.floats]
-            self._stages.append(_mover(self._wanted, self._num_wanted, buffers))
-        return self._attended
+        self._add_table(table, scale, self._stream)
+        return self._stream
 
     def layer_inputs(
         self, table: Matrix, scale: float, context: Product[Input], norm: Floats, eps: float
     ) -> Input:
-        raise _missing("a layer's own embedding")
+        width, count = table.shape[1], self._num_rows
+        inputs = self._products.buffer("layer inputs", width)
+        self._add_table(table, scale, inputs)
+        projected = self._products.into("context", context)
 
-    def recurrent(self, qkvz: Product[Input], ba: Product[Input], spec: DeltaNetSpec) -> Input:
-        raise _missing("recurrent layers")
+        def add_normed_context() -> None:
+            runs = projected[: count[0], :width].reshape(count[0], -1, len(norm))
+            runs = runs / np.sqrt(np.square(runs).mean(2, keepdims=True) + np.float32(eps)) * norm
+            inputs.floats[: count[0], :width] += runs.reshape(count[0], width)
 
-    def total(self, *terms: Term[Input]) -> Input:
-        raise _missing("a norm after a branch")
+        self._products.stages.append(add_normed_context)
+        return inputs
 
-    def add(self, x: Input, *terms: Term[Input], scale: float = 1.0) -> Input:
-        branch = terms[0]
-        if not isinstance(branch, Product) or branch.bias is not None:
-            raise _missing("experts, or a bias on a branch")
-        rows, part, peers = self._rows, self._branch, self._peers
-        if peers is None:
-            self._multiply(branch, x.floats, Finish.ADD)
-            return x
-
-        def sum_over_ranks() -> None:
-            if rows[0]:
-                peers.all_reduce(part[: rows[0]])
-                x.floats[: rows[0]] += part[: rows[0]]
-
-        self._multiply(branch, part)
-        self._stages.append(sum_over_ranks)
-        return x
-
-    def logits(self, x: Normed[Input], head: Matrix | None, soft_cap: float = 0.0) -> None:
-        parts = (self._rotary, self._attention)
-        scratch_floats = max(SCRATCH_FLOATS, *(part.scratch_floats for part in parts))
-        self._run_layers = self._threads.program(self._stages, scratch_floats)
-        # The head is a program of its own, over the rows that `compute_logits` has gathered.
-        self._stages, self._rows = [], self._num_logits
-        matrix = self._embedding if head is None else self._pack(head.values)
-        normed = self._feed(Normed(Input(self._branch, may_round=False), x.weight), matrix)
-        self._stages.append(linear(self._rows, normed, matrix, self._logits))
-        self._run_head = self._threads.program(self._stages, SCRATCH_FLOATS)
-
-    def _multiply(self, product: Product[Input], out: Floats, finish: Finish = Finish.SET) -> None:
-        matrix = self._pack(product.matrix.values)
-        bias = None if product.bias is None else pack_vector(product.bias)
-        x = self._feed(product.x, matrix)
-        self._stages.append(linear(self._rows, x, matrix, out, finish, bias))
-
-    def _feed(
-        self, x: Input | Normed[Input] | Gated[Input] | GatedInput[Input], matrix: PackedMatrix
-    ) -> NDArray[Any]:
-        """Has `x` written in the type that `matrix` multiplies fastest, and returns where."""
-        rows = self._rows
-        if isinstance(x, Normed):
-            out, size, eps = (
-                self._normed.to(matrix),
-                self._config.hidden_size,
-                self._config.norm_eps,
-            )
-            self._stages.append(rms_norm(rows, x.x.floats, pack_vector(x.weight), out, size, eps))
-        elif isinstance(x, GatedInput) or (isinstance(x, Gated) and x.activation != SILU):
-            raise _missing("this activation")
-        elif isinstance(x, Gated):
-            out, gated = (
-                self._inner.to(matrix),
-                self._pack(interleave(x.gate.matrix.values, x.up.matrix.values)),
-            )
-            normed = self._feed(x.x, gated)
-            self._stages.append(linear(rows, normed, gated, out, Finish.SWIGLU))
-        else:
-            out = x.to(matrix)
-            self._stages += x.round_for(matrix, rows)
+    def attention(self, qkv: Product[Input], spec: AttentionSpec) -> Input:
+        shape, products, pool = replace(spec.shape, kv_layer=None), self._products, self._pool
+        if shape not in self._attentions:
+            sizes = (pool.blocks, pool.block_size, self._max_num_rows)
+            made = Attention(shape, self._config.norm_eps, *sizes, self._threads, self._rounds)
+            self._attentions[shape] = made, Input(made.output, self._rounds)
+        (attention, out), place = self._attentions[shape], pool.layout.places[spec.layer]
+        is_last = spec.layer == self._config.num_layers - 1
+        projected = products.into("projected", qkv)
+        products.stages += attention.calls(spec, place, products.rows, projected, is_last)
+        if is_last:
+            self._keep_wanted_rows(out)
         return out
 
-    def _pack(self, values: NDArray[Any]) -> PackedMatrix:
-        """A 16-bit dtype narrows float32 weights. 16-bit weights stay as they are."""
-        if values.dtype == np.float32 and self._dtype != np.float32:
-            values = values.astype(bfloat16 if self._dtype == np.uint16 else np.float16)
-        return pack(values, self._arena)
+    def recurrent(self, qkvz: Product[Input], ba: Product[Input], spec: DeltaNetSpec) -> Input:
+        config, products, pool = self._config, self._products, self._pool
+        if self._delta_net is None:
+            floats = pool.blocks.view(np.float32)
+            self._delta_net = DeltaNet(floats, pool.layout.rows_per_block, config.norm_eps)
+        inputs = products.into("projected", qkvz), products.into("rates", ba)
+        out = products.buffer("recalled", spec.shape.num_value_heads * spec.shape.value_size)
+        first_row = config.first_state_row(spec.layer)
+        products.stages.append(self._delta_net.call(spec, first_row, *inputs, out.floats))
+        if spec.layer == config.num_layers - 1:
+            self._keep_wanted_rows(out)
+        return out
 
+    def add(self, x: Input, *terms: Term[Input], scale: float = 1.0) -> Input:
+        products, first = self._products, terms[0]
+        if len(terms) == 1 and scale == 1 and self._peers is None and not isinstance(first, Normed):
+            products.write(first, x.floats, Finish.ADD)
+        else:
+            self._add_to(x.floats, self.total(*terms).floats, scale)
+        self._num_totals = 0
+        products.forget_norm()
+        return x
 
-def _missing(what: str) -> ModelError:
-    return ModelError(f"The CPU has no kernel for {what}.")
+    def total(self, *terms: Term[Input]) -> Input:
+        products, size = self._products, self._config.hidden_size
+        self._num_totals += 1
+        total = products.buffer(f"total {self._num_totals}", size)
+        parts = [term for term in terms if not isinstance(term, Normed)]
+        for index, part in enumerate(parts):
+            products.write(part, total.floats, Finish.ADD if index else Finish.SET)
+        if parts and self._peers is not None:
+            self._sum_over_ranks(self._peers, total.floats)
+        norms = [term for term in terms if isinstance(term, Normed)]
+        if not parts:
+            products.norm(norms.pop(0), total.floats)
+        for normed in norms:
+            products.norm(normed, term := products.buffer("term", size).floats)
+            self._add_to(total.floats, term)
+        return total
 
+    def logits(self, x: Normed[Input], head: Matrix | None, soft_cap: float = 0.0) -> None:
+        products, out = self._products, self._logits
+        self._run_layers = self._threads.program(products.stages)
+        # The head is a program of its own, over the rows that `compute_logits` has gathered.
+        products.stages, products.rows = [], self._num_logits
+        matrix = self._tables[0].matrix if head is None else products.pack(head)
+        normed = products.feed(Normed(self._last_states, x.weight), matrix)
+        products.stages.append(linear(products.rows, normed, matrix, out))
+        if soft_cap:
+            width = len(self._vocab_rows)
+            products.stages.append(change(products.rows, Change.CAP, out, width, out, soft_cap))
+        self._run_head = self._threads.program(products.stages)
 
-def _mover(wanted: Ints, count: Longs, buffers: list[Floats]) -> Stage:
-    def move_wanted_rows_to_the_top() -> None:
-        for buffer in buffers:
-            buffer[: count[0]] = buffer[wanted[: count[0]]]
+    def _add_table(self, table: Matrix, scale: float, out: Input) -> None:
+        floats = table if table.scales is None else Matrix(table.float32())
+        self._tables.append(_Table(self._products.pack(floats), scale, out.floats))
 
-    return move_wanted_rows_to_the_top
+    def _add_to(self, x: Floats, other: Floats, scale: float = 1.0) -> None:
+        products, size = self._products, self._config.hidden_size
+        products.stages.append(change(products.rows, Change.ADD, x, size, other, scale))
+
+    def _sum_over_ranks(self, peers: Peers, part: Floats) -> None:
+        count = self._products.rows
+
+        def sum_over_ranks() -> None:
+            if count[0]:
+                peers.all_reduce(part[: count[0]])
+
+        self._products.stages.append(sum_over_ranks)
+
+    def _keep_wanted_rows(self, mixed: Input) -> None:
+        buffers = [mixed.floats, *(table.out for table in self._tables)]
+        wanted, count = self._wanted, self._num_wanted
+
+        def move_wanted_rows_to_the_top() -> None:
+            for buffer in buffers:
+                buffer[: count[0]] = buffer[wanted[: count[0]]]
+
+        self._products.stages.append(move_wanted_rows_to_the_top)
+        self._products.rows = count
+        self._products.forget_norm()

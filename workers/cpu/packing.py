@@ -1,73 +1,155 @@
-"""Lays a weight matrix out in the panels that the matrix kernel streams."""
+"""Lays weight matrices out in the panels that the matrix kernel streams."""
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
-from numpy.typing import NDArray
+from ml_dtypes import bfloat16, float8_e8m0fnu
+from numpy.typing import DTypeLike, NDArray
 
 from warmfleet.core.arrays import Floats, Ints
 from warmfleet.workers.cpu.machine import DEPTH_STEP, HAS_FLOAT16, LANES, PANEL, round_up
 from warmfleet.workers.cpu.memory import Arena, aligned_zeros
+from warmfleet.workers.cpu.quantized import Code
+from warmfleet.workers.models.matrix import Matrix, stack
+
+_LEAST_GROUP, MAX_GROUP = 8, 128
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
-    """`panels[p, k, n, j]` is `matrix[p * PANEL + n, k * pair + j]`, padded with zeros.
+    """One matrix, or one for each expert, padded with zeros.
 
-    `pair` is 2 for bfloat16, where a shift and a mask widen two rows from one load, and else 1.
+    Of floats, `panels[e, p, k, n, j]` is `matrix[e][p * PANEL + n, k * pair + j]`. `pair` is 2 for
+    bfloat16, where a shift and a mask widen two rows from one load, and else 1. Of codes,
+    `panels[e, p]` is as `quantized` describes.
     """
 
     panels: NDArray[Any]
-
-    @property
-    def depth(self) -> int:
-        return int(self.panels.shape[1] * self.panels.shape[3])
+    depth: int
+    code: Code | None = None
+    group: int = 0
+    orders: Ints | None = None  # [experts, depth]: the input that each column multiplies
 
     @property
     def width(self) -> int:
-        return len(self.panels) * PANEL
+        return int(self.panels.shape[1]) * PANEL
 
     def rows(self, indices: Ints) -> Floats:
-        """Rows of the matrix, so that an embedding table that is also the head is kept once."""
-        words = self.panels.view(f"u{self.panels[0, 0, 0].nbytes}")[..., 0]  # a pair moves as one
+        """Of a matrix of floats, so that an embedding table that is also the head is kept once."""
+        panels = self.panels[0]
+        words = panels.view(f"u{panels[0, 0, 0].nbytes}")[..., 0]  # a pair moves as one
         rows = np.ascontiguousarray(words[indices // PANEL, :, indices % PANEL])
-        dtype = bfloat16 if self.panels.dtype == np.uint16 else self.panels.dtype
-        return rows.view(dtype).astype(np.float32)
+        dtype = bfloat16 if panels.dtype == np.uint16 else panels.dtype
+        wide: Floats = rows.view(dtype).astype(np.float32)
+        return wide
 
 
-def pack(matrix: NDArray[Any], arena: Arena) -> PackedMatrix:
-    """`matrix` is [outputs, inputs], of float32, float16 or bfloat16, which is kept as its bits."""
-    if matrix.dtype == np.float16 and not HAS_FLOAT16:
-        matrix = matrix.astype(np.float32)
-    elif matrix.dtype == bfloat16:
-        matrix = matrix.view(np.uint16)
-    matrix = np.ascontiguousarray(_padded(matrix, PANEL, DEPTH_STEP))
-    pair = 2 if matrix.dtype == np.uint16 else 1
-    num_panels, depth = len(matrix) // PANEL, matrix.shape[1]
-    panels = arena.zeros((num_panels, depth // pair, PANEL, pair), matrix.dtype)
-    word = f"u{pair * matrix.itemsize}"
-    panels.view(word)[..., 0] = matrix.view(word).reshape(num_panels, PANEL, -1).transpose(0, 2, 1)
-    return PackedMatrix(panels)
+def pack(matrices: Sequence[Matrix], arena: Arena, wide: DTypeLike = np.float32) -> PackedMatrix:
+    """They have one shape. Weights that are float32, or have to be widened, become `wide`."""
+    return _pack(matrices, matrices, len(matrices[0].values), arena, wide)
 
 
-def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
-    """One matrix whose panels hold LANES outputs of `gate`, then the same outputs of `up`."""
-    if gate.dtype != up.dtype:
-        gate, up = gate.astype(np.float32), up.astype(np.float32)
-    depth = gate.shape[1]
-    halves = [_padded(half, LANES, 1).reshape(-1, LANES, depth) for half in (gate, up)]
-    return np.concatenate(halves, axis=1).reshape(-1, depth)
+def pack_gated(
+    gates: Sequence[Matrix], ups: Sequence[Matrix], arena: Arena, wide: DTypeLike = np.float32
+) -> PackedMatrix:
+    """A panel holds LANES outputs of a gate, then the same of its `up`, with which it can stack."""
+    rows = gated_rows(len(gates[0].values))
+    joined = (stack(pair).rows(rows) for pair in zip(gates, ups, strict=True))
+    return _pack(gates, joined, len(rows), arena, wide)
+
+
+def gated_rows(num_outputs: int) -> Ints:
+    """Where `pack_gated` takes each output from, with the gate's first. Padding repeats one."""
+    rows = np.minimum(np.arange(round_up(num_outputs, LANES), dtype=np.int32), num_outputs - 1)
+    return np.hstack([rows.reshape(-1, LANES), rows.reshape(-1, LANES) + num_outputs]).ravel()
 
 
 def pack_vector(vector: Floats) -> Floats:
-    """Padded with zeros to whole panels."""
-    packed: Floats = aligned_zeros((round_up(len(vector), PANEL),))
-    packed[: len(vector)] = vector
+    """The last axis is padded with zeros to whole panels."""
+    packed: Floats = aligned_zeros((*vector.shape[:-1], round_up(vector.shape[-1], PANEL)))
+    packed[..., : vector.shape[-1]] = vector
     return packed
 
 
-def _padded(matrix: NDArray[Any], row_multiple: int, column_multiple: int) -> NDArray[Any]:
-    rows, columns = -len(matrix) % row_multiple, -matrix.shape[1] % column_multiple
-    return np.pad(matrix, ((0, rows), (0, columns))) if rows or columns else matrix
+def _pack(
+    models: Sequence[Matrix], matrices: Iterable[Matrix], width: int, arena: Arena, wide: DTypeLike
+) -> PackedMatrix:
+    """`matrices` are made one at a time, and have the columns and the forms of `models`."""
+    shape = (len(models), -(-width // PANEL))
+    codes = {_code_of(each) for each in models}
+    if len(codes) > 1 or (code := codes.pop()) is None:
+        stored = {each.values.dtype for each in models}
+        dtype = stored.pop() if len(stored) == 1 else None
+        dtype = np.dtype(dtype if dtype in (bfloat16, np.float16) else wide)
+        dtype = np.dtype(np.float32) if dtype == np.float16 and not HAS_FLOAT16 else dtype
+        depth, pair = round_up(models[0].shape[1], DEPTH_STEP), 1 + (dtype == bfloat16)
+        panels = arena.zeros((*shape, depth // pair, PANEL, pair), np.uint16 if pair > 1 else dtype)
+        for target, matrix in zip(panels, matrices, strict=True):
+            values = matrix.values if matrix.values.dtype == dtype else matrix.float32()
+            word = f"u{pair * dtype.itemsize}"
+            words = _padded(values.astype(dtype, copy=False), depth).view(word)
+            target.view(word)[..., 0] = words.reshape(shape[1], PANEL, -1).transpose(0, 2, 1)
+        return PackedMatrix(panels, depth)
+
+    depth = round_up(max(map(_num_columns, models)), _LEAST_GROUP)
+    group = math.gcd(MAX_GROUP, depth, *map(_group_of, models))
+    group_words = code.scale_words + group * code.bits // 32 * PANEL
+    panels = arena.zeros((*shape, depth // group, group_words), np.uint32)
+    orders = np.zeros((len(models), depth), np.int32)
+    for target, order, matrix in zip(panels, orders, matrices, strict=True):
+        _fill_groups(target, matrix, code, group)
+        count = _num_columns(matrix)
+        order[:count] = np.arange(count) if matrix.order is None else matrix.order
+    is_ordered = any(each.order is not None for each in models)
+    return PackedMatrix(panels, depth, code, group, orders if is_ordered else None)
+
+
+def _num_columns(matrix: Matrix) -> int:
+    return int(matrix.values.shape[1]) * (1 + matrix.is_4bit)
+
+
+def _group_of(matrix: Matrix) -> int:
+    """0 where a row has one scale."""
+    return matrix.group if matrix.group < _num_columns(matrix) else 0
+
+
+def _code_of(matrix: Matrix) -> Code | None:
+    """None for floats, and for groups so odd that they do not fill words."""
+    if matrix.scales is None or _group_of(matrix) % _LEAST_GROUP:
+        return None
+    if not matrix.is_4bit:
+        return Code.FP8
+    if matrix.zeros is not None:
+        return Code.INT4
+    return Code.MXFP4 if matrix.scales.dtype == float8_e8m0fnu else None
+
+
+def _fill_groups(panels: NDArray[np.uint32], matrix: Matrix, code: Code, group: int) -> None:
+    assert matrix.scales is not None
+    (num_panels, num_groups, _), (height, num_bytes) = panels.shape, matrix.values.shape
+    codes = _padded(matrix.values.view(np.uint8), num_groups * group * code.bits // 8)
+    scales = matrix.scales.reshape(height, -1)
+    # Groups past a matrix's own take its last one's scale.
+    owners = np.arange(num_groups) * group // (matrix.group or num_groups * group)
+    owners = np.minimum(owners, scales.shape[1] - 1)
+    scales = scales.take(owners, 1)
+    scales = scales.view(np.uint8) if code is Code.MXFP4 else scales.astype("f4").view(np.uint32)
+    if matrix.zeros is not None:
+        zeros = matrix.zeros.reshape(height, -1).take(owners, 1)
+        scales = scales & ~np.uint32(15) | zeros
+        if num_bytes < codes.shape[1]:
+            codes[:height, num_bytes:] = zeros[:, -1:] * np.uint8(0x11)
+    heads = _padded(scales, num_groups).reshape(num_panels, PANEL, num_groups).transpose(0, 2, 1)
+    panels[..., : code.scale_words] = np.ascontiguousarray(heads).view(np.uint32)
+    words = codes.view(np.uint32).reshape(num_panels, PANEL, num_groups, -1).transpose(0, 2, 3, 1)
+    panels[..., code.scale_words :] = words.reshape(num_panels, num_groups, -1)
+
+
+def _padded(values: NDArray[Any], num_columns: int) -> NDArray[Any]:
+    """Contiguous, in whole panels."""
+    rows, columns = -len(values) % PANEL, num_columns - values.shape[1]
+    padded = np.pad(values, ((0, rows), (0, columns))) if rows or columns else values
+    return np.ascontiguousarray(padded)

@@ -14,7 +14,7 @@ import itertools
 import logging
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -87,9 +87,15 @@ def _compile(function: Callable[..., int], *parameters: Any) -> Any:
 
 
 class KernelCall:
-    """A kernel, compiled for and bound to its arguments."""
+    """A kernel, compiled for and bound to its arguments, and the scratch that a thread needs."""
 
-    def __init__(self, kernel: Callable[[Cell[_T], Floats], int], arguments: _T | Cell[_T]) -> None:
+    def __init__(
+        self,
+        kernel: Callable[[Cell[_T], Floats], int],
+        arguments: _T | Cell[_T],
+        scratch_floats: int = 0,
+    ) -> None:
+        self.scratch_floats = scratch_floats
         self._cell = arguments if isinstance(arguments, Cell) else Cell(arguments)
         code = _compile(kernel, self._cell.numba_type, _THREAD)
         self.addresses = (code.address, self._cell.address)
@@ -126,8 +132,10 @@ class Threads:
         self.max_threads = max(num_threads, os.cpu_count() or 1)
         self.num_threads = num_threads
 
-    def program(self, stages: Iterable[Stage], scratch_floats: int = 0) -> Callable[[], None]:
+    def program(self, stages: Sequence[Stage]) -> Callable[[], None]:
         """Runs `stages` in order. Python functions among them run in the caller's thread."""
+        needs = (stage.scratch_floats for stage in stages if isinstance(stage, KernelCall))
+        scratch_floats = max(needs, default=0)
         memory = aligned_zeros((self.max_threads, round_up(HEADER_FLOATS + scratch_floats, 16)))
         steps: list[Any] = []
         for is_call, run in itertools.groupby(stages, lambda stage: isinstance(stage, KernelCall)):

@@ -10,10 +10,10 @@ from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.cpu.machine import HAS_FLOAT16
 from warmfleet.workers.cpu.memory import aligned_zeros
-from warmfleet.workers.cpu.model import CpuModel
+from warmfleet.workers.cpu.model import CpuModel, PoolMemory
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
-from warmfleet.workers.cpu.sizing import KV_TYPES, LOGIT_ROWS, block_shape
+from warmfleet.workers.cpu.sizing import LOGIT_ROWS, kv_type, pool_layout
 from warmfleet.workers.models.shard import Peers
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.base import FinishedLaunch, Launch, RunnerInfo
@@ -34,14 +34,15 @@ class CpuRunner:
         self, weights: Weights, *, info: RunnerInfo, num_threads: int, peers: Peers | None = None
     ) -> None:
         spec = info.spec
-        if spec.kv_dtype == "float16" and not HAS_FLOAT16:
+        dtype, item = spec.kv_dtype.partition("+")[0], kv_type(spec.kv_dtype)
+        if dtype == "float16" and not HAS_FLOAT16:
             raise ModelError("This CPU cannot convert float16; use --dtype bfloat16 or float32.")
         self._info = info
-        shape = (info.num_blocks, *block_shape(weights.config, spec.block_size))
-        pool = aligned_zeros(shape, KV_TYPES[spec.kv_dtype])
-        self._blocks: Bytes = pool.reshape(info.num_blocks, -1).view(np.uint8)
+        layout = pool_layout(weights.config, spec.block_size, spec.kv_dtype)
+        self._blocks: Bytes = aligned_zeros((info.num_blocks, layout.block_bytes), np.uint8)
+        pool = PoolMemory(self._blocks.view(item), spec.block_size, layout)
         self._threads = threads = Threads(num_threads)
-        self._model = CpuModel(weights, pool, info.max_num_batched_tokens, threads, peers)
+        self._model = CpuModel(weights, dtype, pool, info.max_num_batched_tokens, threads, peers)
         self._sampler = Sampler(info.vocab_size, threads)
         probe = probe_step(info, [1], [1], np.zeros((1, 1), np.int32))
         find_shared_spans(probe, 1, min_keys=1, max_query_len=1, max_tokens=1)  # to compile it
@@ -74,9 +75,18 @@ class CpuRunner:
         info, block_size = self._info, self._info.spec.block_size
         assert len(plan.token_ids) <= info.max_num_batched_tokens
         assert _below(plan.token_ids, info.vocab_size)
-        assert _below(plan.block_tables, info.num_blocks)
-        assert _below(plan.kv_slots, info.num_blocks * block_size)
-        assert _below(plan.positions, plan.block_tables.shape[1] * block_size)
+        groups = info.spec.groups
+        views = [plan] if groups.has_full else []
+        if groups.window and len(plan.token_ids):
+            views += [plan.for_lane(lane, block_size) for lane in range(groups.num_lanes)]
+        for view in views:
+            assert _below(view.block_tables, info.num_blocks)
+            assert _below(view.kv_slots, info.num_blocks * block_size)
+            assert _below(view.positions, view.block_tables.shape[1] * block_size)
+        if plan.states is not None:
+            for blocks in (plan.states.sources, plan.states.targets):
+                assert blocks.shape == (len(plan.context_lens), groups.num_lanes)
+                assert _below(blocks, info.num_blocks)
         assert not len(plan.carried)
         assert plan.scoring is None or _below(plan.scoring.target_ids, info.vocab_size)
 

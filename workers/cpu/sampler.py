@@ -82,8 +82,8 @@ class Sampler:
         self._draw = Cell(self._draw_arguments(nothing, plan, NO_RULES))
         self._score = Cell(self._score_arguments(nothing, _INTS, _INTS, 0))
         scratch_floats = 2 * round_up(vocab_size, _STRIDE)
-        self._run_draw = threads.program([KernelCall(_draw, self._draw)], scratch_floats)
-        self._run_score = threads.program([KernelCall(_score, self._score)], scratch_floats)
+        self._run_draw = threads.program([KernelCall(_draw, self._draw, scratch_floats)])
+        self._run_score = threads.program([KernelCall(_score, self._score, scratch_floats)])
 
     def sample(
         self, logits: Floats, plan: SamplingPlan, rules: LogitRules = NO_RULES

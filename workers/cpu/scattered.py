@@ -49,7 +49,7 @@ class _Operands(NamedTuple):
 def _along_rows(builder: Any, op: _Operands, first: int) -> Iterator[tuple[Any, list[Pointer]]]:
     """Emits a loop along the rows from `first` on, and yields its index and where they stand."""
     rows = [op.base + (op.offsets + (first + row)).read(I64) for row in range(_ROWS)]
-    num_lines = _ROWS * LANES * op.base.dtype.bitwidth // 512
+    num_lines = max(1, _ROWS * LANES * op.base.dtype.bitwidth // 512)
     turns_before = builder.mul(builder.udiv(op.size, I64(LANES)), I64(first // _ROWS))
     with cgutils.for_range_slice(builder, I64(0), op.size, I64(LANES)) as (index, turn):
         turn = builder.add(turns_before, turn)

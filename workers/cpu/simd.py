@@ -1,26 +1,29 @@
 """Vectors of `LANES` floats for compiled code, written in LLVM's portable instructions.
 
 Kernels see memory as bare pointers. NumPy has no bfloat16 and numba no float16, so a pointer to
-uint16 holds bfloat16, and a pointer to int16 holds float16. `load` and `store` convert.
+uint16 holds bfloat16, and a pointer to int16 holds float16. One to uint8 holds FP8 (e4m3). `load`
+and `store` convert.
 """
 
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, LANES
+from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, HAS_FLOAT16, LANES
 
-BFLOAT16, FLOAT16 = types.uint16, types.int16
+_N = TypeVar("_N", bound=int)
+
+BFLOAT16, FLOAT16, FLOAT8 = types.uint16, types.int16, types.uint8
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(I32, LANES)
-_SHORTS = ir.VectorType(I16, LANES)
+_BYTES, _SHORTS = ir.VectorType(I8, LANES), ir.VectorType(I16, LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 # The cubic with the least relative error from 2**x, for x from -0.5 to 0.5.
 _POWER_OF_TWO = (0.99992807, 0.69326099, 0.24261121, 0.05517168)
@@ -81,6 +84,19 @@ def call(builder: Any, name: str, result: Any, *values: Any, **options: Any) -> 
     return builder.call(function, values, **options)
 
 
+def each_case(builder: Any, number: Any, cases: Iterable[_N]) -> Iterator[_N]:
+    """What the caller emits for each of `cases` runs when `number` has that value."""
+    done = builder.append_basic_block()
+    switch = builder.switch(number, done)
+    for value in cases:
+        case = builder.append_basic_block()
+        switch.add_case(int(value), case)
+        builder.position_at_end(case)
+        yield value
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
 def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
 
@@ -92,6 +108,46 @@ def broadcast(builder: Any, value: Any) -> Any:
 
 def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+
+def _lesser(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+def widen_small(builder: Any, bits: Any, exponent_bits: int, mantissa_bits: int) -> Any:
+    """From a small float at the top of each 32-bit lane. It has no infinity and no NaN."""
+    bias, width = 2 ** (exponent_bits - 1) - 1, exponent_bits + mantissa_bits
+    size = builder.and_(
+        builder.lshr(bits, INTS(8 - exponent_bits)), INTS(2**width - 1 << 23 - mantissa_bits)
+    )
+    normal = builder.bitcast(builder.add(size, INTS(127 - bias << 23)), FLOATS)
+    # A subnormal has no leading one, and twice the step. Only for those is this the lesser.
+    subnormal = multiply_add(builder, normal, FLOATS(2.0), FLOATS(-(2.0 ** (1 - bias))))
+    size = builder.bitcast(_lesser(builder, normal, subnormal), INTS)
+    return builder.bitcast(builder.or_(size, builder.and_(bits, INTS(-1 << 31))), FLOATS)
+
+
+def _widen_float8(builder: Any, codes: Any) -> Any:
+    if not HAS_FLOAT16:
+        return widen_small(builder, builder.shl(builder.zext(codes, INTS), INTS(24)), 4, 3)
+    # As a float16 whose exponent's first bit is 0, it is 256 times too small.
+    bits = builder.and_(builder.shl(builder.sext(codes, _SHORTS), _SHORTS(7)), _SHORTS(~0x4000))
+    return builder.fmul(builder.fpext(builder.bitcast(bits, _HALVES), FLOATS), FLOATS(256.0))
+
+
+def _narrow_to_float8(builder: Any, vector: Any) -> Any:
+    """To the nearest, ties to even, and at most 448 in size."""
+    bits = builder.bitcast(vector, INTS)
+    size = builder.bitcast(builder.and_(bits, INTS(2**31 - 1)), FLOATS)
+    size = _lesser(builder, size, FLOATS(448.0))
+    normal = builder.bitcast(size, INTS)
+    odd = builder.and_(builder.lshr(normal, INTS(20)), INTS(1))
+    normal = builder.add(normal, builder.add(odd, INTS(2**19 - 1 - (120 << 23))))
+    subnormal = builder.bitcast(builder.fadd(size, FLOATS(2.0**14)), INTS)  # whose step is 2**-9
+    is_subnormal = builder.fcmp_ordered("<", size, FLOATS(2.0**-6))
+    codes = builder.select(is_subnormal, subnormal, builder.lshr(normal, INTS(20)))
+    sign = builder.and_(builder.lshr(bits, INTS(24)), INTS(0x80))
+    return builder.trunc(builder.or_(codes, sign), _BYTES)
 
 
 class Pointer:
@@ -118,6 +174,8 @@ class Pointer:
             return builder.bitcast(bits, FLOATS)
         if self.dtype == FLOAT16:
             return builder.fpext(self.read(_HALVES), FLOATS)
+        if self.dtype == FLOAT8:
+            return _widen_float8(builder, self.read(_BYTES))
         return self.read(FLOATS)
 
     def store(self, vector: Any) -> None:
@@ -132,6 +190,8 @@ class Pointer:
             vector = builder.trunc(builder.lshr(bits, INTS(16)), _SHORTS)
         elif self.dtype == FLOAT16:
             vector = builder.fptrunc(vector, _HALVES)
+        elif self.dtype == FLOAT8:
+            vector = _narrow_to_float8(builder, vector)
         self.write(vector)
 
     def prefetch(self, is_near: bool) -> None:
@@ -156,6 +216,11 @@ def as_bfloat16(builder: Any, pointer: Pointer) -> Any:
     return builder.bitcast(pointer.value, I16.as_pointer())
 
 
+@instruction(None, None, None)
+def typed_like(builder: Any, model: Pointer, pointer: Pointer) -> Any:
+    return builder.bitcast(pointer.value, model.value.type)
+
+
 @instruction(VECTOR, None, types.int64)
 def load(builder: Any, pointer: Pointer, offset: Any) -> Any:
     return (pointer + offset).load()
@@ -166,12 +231,15 @@ def store(builder: Any, pointer: Pointer, offset: Any, vector: Any) -> None:
     (pointer + offset).store(vector)
 
 
-@instruction(types.void, None, types.int64, VECTOR, VECTOR)
-def store_pairs(builder: Any, pointer: Pointer, offset: Any, first: Any, second: Any) -> None:
+def pair_up(builder: Any, first: Any, second: Any) -> Any:
     """Each 32-bit lane gets both vectors' values as bfloat16, with ties away from zero."""
     low, high = (builder.add(builder.bitcast(v, INTS), INTS(0x8000)) for v in (first, second))
-    pairs = builder.or_(builder.lshr(low, INTS(16)), builder.and_(high, INTS(-1 << 16)))
-    (pointer + offset).write(pairs)
+    return builder.or_(builder.lshr(low, INTS(16)), builder.and_(high, INTS(-1 << 16)))
+
+
+@instruction(types.void, None, types.int64, VECTOR, VECTOR)
+def store_pairs(builder: Any, pointer: Pointer, offset: Any, first: Any, second: Any) -> None:
+    (pointer + offset).write(pair_up(builder, first, second))
 
 
 @instruction(types.void, None, None)
@@ -207,6 +275,7 @@ def per_line(builder: Any, pointer: Pointer) -> Any:
 
 splat = instruction(VECTOR, types.float32)(broadcast)
 fma = instruction(VECTOR, VECTOR, VECTOR, VECTOR)(multiply_add)
+minimum = instruction(VECTOR, VECTOR, VECTOR)(_lesser)
 
 
 @instruction(VECTOR, VECTOR, VECTOR)
@@ -231,8 +300,7 @@ def lane_max(builder: Any, vector: Any) -> Any:
     return call(builder, name, ir.FloatType(), vector, fastmath=("nnan",))
 
 
-@instruction(VECTOR, VECTOR)
-def exp(builder: Any, x: Any) -> Any:
+def _exp(builder: Any, x: Any) -> Any:
     """Within 3e-7 of e**x for x up to 88. Exactly 0 below -60, so no product is ever subnormal."""
     shifter = FLOATS(1.5 * 2**23 + 127)  # adding it leaves a biased exponent in the low bits
     shifted = multiply_add(builder, x, FLOATS(1 / math.log(2)), shifter)
@@ -245,6 +313,24 @@ def exp(builder: Any, x: Any) -> Any:
     scale = builder.bitcast(builder.shl(builder.bitcast(shifted, INTS), INTS(23)), FLOATS)
     tiny = builder.fcmp_ordered("<", x, FLOATS(-60.0))
     return builder.select(tiny, FLOATS(0.0), builder.fmul(series, scale))
+
+
+exp = instruction(VECTOR, VECTOR)(_exp)
+
+
+def _over_decay(builder: Any, value: Any, x: Any) -> Any:
+    decay = _exp(builder, _lesser(builder, FLOATS(80.0), builder.fneg(x)))
+    return builder.fdiv(value, builder.fadd(FLOATS(1.0), decay))
+
+
+times_sigmoid = instruction(VECTOR, VECTOR, VECTOR)(_over_decay)  # (value, x): value * sigmoid(x)
+
+
+@instruction(VECTOR, VECTOR, types.float32)
+def soft_cap(builder: Any, x: Any, cap: Any) -> Any:
+    """cap * tanh(x / cap)"""
+    slope, cap = broadcast(builder, builder.fdiv(cap.type(2.0), cap)), broadcast(builder, cap)
+    return builder.fsub(_over_decay(builder, builder.fadd(cap, cap), builder.fmul(x, slope)), cap)
 
 
 @instruction(VECTOR, VECTOR, VECTOR)

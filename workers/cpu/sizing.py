@@ -1,14 +1,18 @@
 """What the CPU runner will take, known before any weight is read or kernel compiled."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
+from ml_dtypes import bfloat16
 
-from warmfleet.checkpoint.config import ModelConfig
+from warmfleet.checkpoint.config import AttentionShape, ModelConfig
 from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, LANES, round_up
+from warmfleet.workers.models.layout import BlockLayout, block_layout
 
 KV_LAYOUT = "cpu-1:layer,head,kv,token,dim"
-KV_TYPES = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.float16}
+COMPUTE_TYPES = {"float32": np.float32, "bfloat16": bfloat16, "float16": np.float16}
+_KV_TYPES = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.float16, "fp8": np.uint8}
+_HEAD_MULTIPLE = 16
 
 # Matrix products reach their full rate well below this, and a step holds up running streams.
 DEFAULT_BATCHED_TOKENS = 1024
@@ -20,29 +24,37 @@ def preferred_dtype() -> str:
     return "bfloat16" if HAS_BFLOAT16_DOT else "float32"
 
 
-def stored_head_size(config: ModelConfig) -> int:
+def kv_type(kv_dtype: str) -> np.dtype:
+    """Of a spec's `kv_dtype`: the type that is computed in, then any other that is stored."""
+    return np.dtype(_KV_TYPES[kv_dtype.rpartition("+")[2]])
+
+
+def stored_head_size(shape: AttentionShape) -> int:
     """A head is padded with zeros to whole vectors, of the widest kind on any CPU."""
-    return round_up(config.head_size, 16)
+    return round_up(shape.head_size, _HEAD_MULTIPLE)
 
 
-def block_shape(config: ModelConfig, block_size: int) -> tuple[int, ...]:
-    return (config.num_layers, config.num_kv_heads, 2, block_size, stored_head_size(config))
-
-
-def block_bytes(config: ModelConfig, block_size: int, dtype: str) -> int:
-    return math.prod(block_shape(config, block_size)) * np.dtype(KV_TYPES[dtype]).itemsize
+def pool_layout(config: ModelConfig, block_size: int, kv_dtype: str) -> BlockLayout:
+    return block_layout(config, block_size, kv_type(kv_dtype).itemsize, _HEAD_MULTIPLE)
 
 
 def working_bytes(config: ModelConfig, max_num_batched_tokens: int, num_threads: int) -> int:
-    """The most that a step takes beside weights and pool."""
-    heads = (5 * config.num_heads + 2 * config.num_kv_heads) * stored_head_size(config)
-    token = 5 * config.hidden_size + config.intermediate_size + heads
+    """The most that a step takes beside weights and pool. Layers of one shape share buffers."""
+    hidden, layers = config.hidden_size, config.layers
+    token = 7 * hidden + 2 * config.num_layers * config.layer_input_size
+    token += sum({layer.mlp_size for layer in layers})
+    for shape in {replace(each, kv_layer=None) for each in config.attentions.values()}:
+        token += (6 * shape.num_heads + 2 * shape.num_kv_heads) * stored_head_size(shape)
+    for net in set(config.delta_nets.values()):
+        token += net.num_channels + 2 * net.num_value_heads * net.value_size
     token += token // 2  # in bfloat16 again
+    for experts in {layer.experts for layer in layers if layer.experts}:
+        token += experts.count + experts.per_token * (hidden + 2 * experts.size)
     logits = 2 * LOGIT_ROWS * config.vocab_size
     thread = 2**19 + config.vocab_size
     return 4 * (max_num_batched_tokens * token + logits + num_threads * thread)
 
 
-def describe(dtype: str, num_threads: int) -> str:
+def describe(kv_dtype: str, num_threads: int) -> str:
     threads = "1 thread" if num_threads == 1 else f"{num_threads} threads"
-    return f"cpu, {dtype}, {threads}, {32 * LANES}-bit vectors"
+    return f"cpu, {kv_dtype}, {threads}, {32 * LANES}-bit vectors"

@@ -2,7 +2,6 @@
 
 from warmfleet.workers.cpu import sizing
 from warmfleet.workers.cpu.runner import CpuRunner
-from warmfleet.workers.models.quantized import Fp8Target
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.machine import host_memory
@@ -17,27 +16,28 @@ def start_cpu(setup: RankSetup) -> Started:
         dtype = setup.links.share(sizing.preferred_dtype())[0]  # The ranks' CPUs may differ.
     block_size = options.block_size or DEFAULT_BLOCK_SIZE
     num_tokens = options.max_num_batched_tokens or sizing.DEFAULT_BATCHED_TOKENS
-    # FP8 takes four times its size in float32, so only a user's own choice widens it that far.
-    fp8_target: Fp8Target = "float32" if options.dtype == "float32" else "bfloat16"
-    weights = Weights(setup.checkpoint, setup.shard, fp8_target)
+    kv_dtype = f"{dtype}+fp8" if options.kv_cache_dtype == "fp8" else dtype
+    weights = Weights(setup.checkpoint, setup.shard, "fp8")
+    layout = sizing.pool_layout(weights.config, block_size, kv_dtype)
     needs = MemoryNeeds(
         weight_bytes=weights.num_bytes(None if dtype == "float32" else 2),
         working_bytes=sizing.working_bytes(weights.config, num_tokens, num_threads),
         host_cache_bytes=setup.host_cache_bytes,
-        block_bytes=sizing.block_bytes(weights.config, block_size, dtype),
+        block_bytes=layout.block_bytes,
         block_size=block_size,
         max_model_len=setup.max_model_len,
         num_blocks=options.num_blocks,
+        groups=layout.groups,
     )
     info = RunnerInfo(
-        spec=setup.agreed_spec(dtype, sizing.KV_LAYOUT, block_size),
+        spec=setup.agreed_spec(kv_dtype, sizing.KV_LAYOUT, block_size, layout.groups),
         vocab_size=weights.config.vocab_size,
         num_blocks=min(
             setup.links.share(cpu_blocks(needs, host_memory(), setup.share.num_processes))
         ),
         block_bytes=needs.block_bytes,
         max_num_batched_tokens=num_tokens,
-        description=sizing.describe(dtype, num_threads),
+        description=sizing.describe(kv_dtype, num_threads),
     )
     if setup.links.size == 1:
         return Started(CpuRunner(weights, info=info, num_threads=num_threads), needs)

@@ -24,6 +24,7 @@ LINE = 8  # counters are a cache line apart
 _COUNTERS, _NUM_THREADS, _OWNER, _NUM_EMPTY, _NUM_TAKEN, _TASK = range(6)
 HEADER_FLOATS = 2 * LINE
 _SPINS_BEFORE_YIELD = 256
+_TASK_ROWS = 8
 
 
 def subroutine(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -103,6 +104,18 @@ def take_task(thread: Floats, num_tasks: int) -> bool:
         state[_OWNER] = (owner + 1) % num_threads
         state[_NUM_EMPTY] += 1
     return False
+
+
+@subroutine
+def num_row_tasks(num_rows: int) -> int:
+    """For a kernel whose task is a few rows."""
+    return (num_rows + _TASK_ROWS - 1) // _TASK_ROWS
+
+
+@subroutine
+def rows_of_task(thread: Floats, num_rows: int) -> range:
+    first = task_of(thread) * _TASK_ROWS
+    return range(first, min(first + _TASK_ROWS, num_rows))
 
 
 class Schedule(NamedTuple):

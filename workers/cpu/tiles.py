@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from warmfleet.workers.cpu import amx
+from warmfleet.workers.cpu import amx, quantized
 from warmfleet.workers.cpu.machine import (
     DEPTH_STEP,
     HAS_AMX,
@@ -27,6 +27,7 @@ from warmfleet.workers.cpu.simd import (
     Pointer,
     broadcast,
     call,
+    each_case,
     instruction,
     multiply_add,
 )
@@ -130,16 +131,7 @@ def _tile(
 
 
 def each_height(builder: Any, height: Any, most: int) -> Iterator[int]:
-    """Yields 1 to `most`. What the caller emits for each runs when `height` has that value."""
-    done = builder.append_basic_block()
-    switch = builder.switch(height, done)
-    for value in range(1, most + 1):
-        case = builder.append_basic_block()
-        switch.add_case(value, case)
-        builder.position_at_end(case)
-        yield value
-        builder.branch(done)
-    builder.position_at_end(done)
+    return each_case(builder, height, range(1, most + 1))
 
 
 def _product(
@@ -169,24 +161,39 @@ def _product(
             _tile(builder, height, tile_c, tile_a, strides, [b], depth, accumulate, ahead)
 
 
-@instruction(types.void, None, None, _LONG, None, _LONG, _LONG, types.boolean, None)
+@instruction(types.void, None, None, _LONG, None, *[_LONG] * 3, types.boolean, _LONG, _LONG, None)
 def multiply_weights(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any) -> None:
-    """`(c, a, stride, b, rows, depth, accumulate, upcoming)`: c[rows, PANEL] (+)= a @ b.
+    """`(c, a, stride, b, size, rows, depth, accumulate, code, group, room)`: c (+)= a @ b.
 
-    `a` is [rows, depth] with rows `stride` apart, and `b` is [depth, PANEL]. `depth` is a multiple
-    of DEPTH_STEP. As much memory as `b` takes is prefetched from `upcoming`.
+    `c` is [rows, PANEL], `a` is [rows, depth] with rows `stride` apart, and `b` is [depth, PANEL].
+    `depth` is a multiple of DEPTH_STEP. The next panel is `size` further on, and is prefetched.
+    A quantized panel is first widened into `room`, which has the type of `a`.
     """
+    b, size, num_rows, depth, accumulate, code, group, room = rest
+    upcoming = b + size
+    if b.dtype == quantized.WORDS:
+        quantized.widen(builder, room, b, depth, quantized.Coding(code, group))
+        b, upcoming = room, None
     if HAS_AMX and a.dtype == BFLOAT16:
-        amx.product(builder, c, a, stride, *rest[:-1])
+        amx.product(builder, c, a, stride, b, num_rows, depth, accumulate)
     else:
-        _product(builder, c, a, (stride, I64(1)), *rest)
+        _product(builder, c, a, (stride, I64(1)), b, num_rows, depth, accumulate, upcoming)
 
 
-@instruction(types.void, None, None, _LONG, None, _LONG, _LONG)
+@instruction(types.void, None, None, _LONG, None, *[_LONG] * 5)
 def multiply_thin(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any) -> None:
-    """`(c, a, stride, b, rows, depth)`: c[p] = a @ b[p] for THIN_PANELS consecutive panels."""
-    b, num_rows, depth = rest
-    panels = [b + builder.mul(depth, I64(panel * PANEL)) for panel in range(THIN_PANELS)]
+    """`(c, a, stride, b, size, rows, depth, code, group)`: c[p] = a @ b[p], for THIN_PANELS."""
+    b, size, num_rows, depth, code, group = rest
+    if b.dtype == quantized.WORDS:
+        coding = quantized.Coding(code, group)
+        for height in each_height(builder, num_rows, THIN_ROWS):
+            rows = [a + builder.mul(stride, I64(row)) for row in range(height)]
+            with cgutils.for_range(builder, I64(THIN_PANELS)) as loop:
+                sums = c + builder.mul(loop.index, I64(height * PANEL))
+                panel = b + builder.mul(loop.index, size)
+                quantized.thin_product(builder, sums, rows, panel, depth, coding)
+        return
+    panels = [b + builder.mul(size, I64(panel)) for panel in range(THIN_PANELS)]
     line = 512 // b.dtype.bitwidth
     ahead = [(panel + _THIN_PREFETCH_BYTES // 64 * line, I64(line)) for panel in panels]
     for height in each_height(builder, num_rows, THIN_ROWS):

@@ -1,79 +1,209 @@
-"""The matrix kernel against NumPy."""
+"""The matrix kernel, in each form of weights and with experts, against NumPy."""
+
+import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 
+from support.matrices import random_matrix
 from warmfleet.workers.cpu import amx
 from warmfleet.workers.cpu.bfloat16 import Input
-from warmfleet.workers.cpu.linear import SCRATCH_FLOATS, Finish, linear
+from warmfleet.workers.cpu.linear import Finish
 from warmfleet.workers.cpu.machine import HAS_AMX
 from warmfleet.workers.cpu.memory import Arena, activations
-from warmfleet.workers.cpu.packing import interleave, pack, pack_vector
+from warmfleet.workers.cpu.packing import pack
+from warmfleet.workers.cpu.products import Products
 from warmfleet.workers.cpu.program import Threads
+from warmfleet.workers.models.builder import (
+    SILU,
+    Activation,
+    Gated,
+    GatedInput,
+    Linear,
+    Mixture,
+    Mlp,
+    Normed,
+    Product,
+    Routing,
+)
+from warmfleet.workers.models.matrix import Matrix
 
-
-def narrow(values):
-    return values.astype(bfloat16)
-
-
-def widen(values):
-    return values.astype(np.float32)
-
-
-STORED = {"float32": np.asarray, "float16": np.float16, "bfloat16": narrow}
+FLOATS = {"float32": np.float32, "float16": np.float16, "bfloat16": bfloat16}
+BITS = {"fp8": 8.25, "block-fp8": 8.25, "int4": 4.25, "act-order": 4.25, "mxfp4": 4.07}
+FORMS = [*FLOATS, *BITS]
 # Thin, every height of a tile, several blocks of rows, and a depth that is taken in parts.
-SHAPES = [(1, 5, 3), (2, 64, 200), *((n, 37, 70) for n in range(3, 18)), (250, 2100, 300)]
+SHAPES = [(1, 6, 3), (1, 70, 99), (2, 64, 200), *((n, 38, 70) for n in range(3, 18))]
+SHAPES += [(250, 2100, 100)]
+ACTIVATIONS = {
+    SILU: lambda g, u: g * sigmoid(g) * u,
+    Activation("relu"): lambda g, u: np.maximum(g, 0) * u,
+    Activation("gelu"): lambda g, u: g / 2 * (1 + np.vectorize(math.erf)(g / 2**0.5)) * u,
+    Activation("gelu_tanh"): lambda g, u: (
+        g / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))) * u
+    ),
+    Activation("clamped", 1.7, 1.5): lambda g, u: (
+        g.clip(max=1.5) * sigmoid(1.7 * g.clip(max=1.5)) * (u.clip(-1.5, 1.5) + 1)
+    ),
+}
+
+
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
 
 
 def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 
 
-def filled(values):
+def layer(rng, form, outputs, inputs, has_bias=True):
+    if form in FLOATS:
+        matrix = Matrix((normal(rng, outputs, inputs) / inputs**0.5).astype(FLOATS[form]))
+    else:
+        matrix = random_matrix(form, outputs, inputs, rng.integers(1000))
+    return Linear(matrix, normal(rng, outputs) if has_bias else None)
+
+
+def mlp(rng, form, hidden, size, activation=SILU, has_bias=True):
+    shapes = [(size, hidden), (size, hidden), (hidden, size)]
+    return Mlp(*(layer(rng, form, *shape, has_bias) for shape in shapes), activation)
+
+
+def filled(values, rounds=False):
     """With a spare row, which must stay zero."""
     buffer = activations(len(values) + 1, values.shape[1])
     buffer[:-1, : values.shape[1]] = values
-    return buffer
+    return Input(buffer, rounds)
 
 
-@pytest.mark.parametrize("stored", STORED)
-@pytest.mark.parametrize("finish", Finish)
-def test_products_of_any_shape_equal_numpys(stored, finish):
+def normed(rng, num_rows, width):
+    """As a builder has it, and its values."""
+    x, weight = normal(rng, num_rows, width), normal(rng, width)
+    return Normed(filled(x), weight), x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-6) * weight
+
+
+def through(x, weights):
+    if isinstance(weights, Mlp):
+        inner = ACTIVATIONS[weights.activation](through(x, weights.gate), through(x, weights.up))
+        return through(inner, weights.down)
+    return x @ weights.matrix.float32().T + (0 if weights.bias is None else weights.bias)
+
+
+def assert_gives(term, expected, adds=False, rounds=False, tolerance=5e-5):
+    (num_rows, width), before = expected.shape, normal(np.random.default_rng(1), *expected.shape)
+    products = Products(np.array([num_rows]), num_rows, 1e-6, np.float32, rounds)
+    out = filled(before).floats
+    products.write(term, out, Finish.ADD if adds else Finish.SET)
+    Threads(1 + num_rows % 3).program(products.stages)()
+    found = out[:-1, :width] - adds * before
+    np.testing.assert_allclose(found, expected, atol=tolerance, rtol=tolerance)
+    assert not out[-1].any() and not out[:, width:].any()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_products_of_any_shape_equal_numpys(form):
     rng = np.random.default_rng(0)
-    for num_rows, depth, width in SHAPES:
-        x, before = normal(rng, num_rows, depth), normal(rng, num_rows, width)
-        first, second = (STORED[stored](normal(rng, width, depth) / depth**0.5) for _ in "12")
-        product, bias = x @ widen(first).T, normal(rng, width)
-        matrix, expected = {
-            Finish.SET: (first, product + bias),
-            Finish.ADD: (first, product + before),
-            Finish.SWIGLU: (
-                interleave(first, second),
-                product / (1 + np.exp(-product)) * (x @ widen(second).T),
-            ),
-        }[finish]
-        out, rows = filled(before), np.array([num_rows])
-        call = linear(rows, filled(x), pack(matrix, Arena()), out, finish, pack_vector(bias))
-        Threads(1 + num_rows % 3).program([call], SCRATCH_FLOATS)()
-        np.testing.assert_allclose(out[:-1, :width], expected, atol=5e-5)
-        assert not out[-1].any()
+    for index, (num_rows, depth, width) in enumerate(SHAPES):
+        x, weights = normal(rng, num_rows, depth), layer(rng, form, width, depth, index % 3 > 0)
+        source = filled(x)
+        source.floats[:-1, depth:] = 3  # as another layer may have left it
+        assert_gives(Product(source, *weights), through(x, weights), adds=index % 2)
 
 
+@pytest.mark.parametrize(("form", "bits"), BITS.items())
+def test_quantized_weights_take_only_their_own_bits_and_their_scales(form, bits):
+    packed = pack([random_matrix(form, 64, 512, group=128)], Arena())
+    assert 8 * packed.panels.nbytes <= bits * 64 * 512
+
+
+@pytest.mark.parametrize("form", BITS)
+def test_a_shard_that_cuts_through_groups_multiplies_rightly(form):
+    rng, whole = np.random.default_rng(0), random_matrix(form, 50, 192, group=64)
+    for columns in (range(96, 192), range(12, 100), range(7, 50), range(130, 140)):
+        x, part = normal(rng, 2, len(columns)), whole.columns(columns)
+        assert_gives(Product(filled(x), part), x @ whole.float32()[:, columns].T)
+
+
+def test_every_fp8_weight_is_widened_exactly():
+    values = np.arange(256, dtype=np.uint8).view(float8_e4m3fn)
+    values[np.isnan(values)] = 0
+    matrix = Matrix(values.reshape(32, 8), np.ones(32, np.float32))
+    out, rows = activations(8, 32), Products(np.array([8]), 8, 0, np.float32, False)
+    rows.write(Product(filled(np.eye(8)), matrix), out)
+    Threads(1).program(rows.stages)()
+    np.testing.assert_array_equal(out[:, :32], matrix.float32().T)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: each.name)
+@pytest.mark.parametrize("form", ["bfloat16", "int4", "act-order"])
+def test_gated_mlps_equal_numpys(form, activation):
+    rng = np.random.default_rng(0)
+    for num_rows in (1, 2, 130):
+        (x, values), block = normed(rng, num_rows, 70), mlp(rng, form, 70, 90, activation)
+        term = Product(Gated(x, block.gate, block.up, activation), *block.down)
+        assert_gives(term, through(values, block))
+
+
+def test_a_gate_may_differ_in_form_from_what_it_gates():
+    rng = np.random.default_rng(0)
+    x, values = normed(rng, 5, 64)
+    block = replace(mlp(rng, "bfloat16", 64, 40), up=layer(rng, "fp8", 40, 64))
+    assert_gives(Product(Gated(x, block.gate, block.up, SILU), *block.down), through(values, block))
+
+
+def test_a_gate_takes_its_columns_of_the_layers_inputs():
+    rng = np.random.default_rng(0)
+    x, inputs, block = 30 * normal(rng, 9, 40), normal(rng, 9, 36), mlp(rng, "bfloat16", 40, 12)
+    gated = GatedInput(filled(x), block.gate.matrix, filled(inputs), range(24, 36), SILU)
+    inner = ACTIVATIONS[SILU](x @ block.gate.matrix.float32().T, inputs[:, 24:])
+    assert_gives(Product(gated, *block.down), through(inner, block.down))
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+@pytest.mark.parametrize("form", ["bfloat16", "block-fp8", "act-order", "mxfp4"])
+def test_a_mixture_equals_every_expert_computed_and_weighted(form, is_plain):
+    rng, hidden, count, per_token = np.random.default_rng(0), 70, 7, 3
+    experts = [mlp(rng, form, hidden, 52, has_bias=not is_plain) for _ in range(count)]
+    router, shared_gate = layer(rng, "bfloat16", count, hidden), layer(rng, form, 1, hidden, False)
+    shared, scales = mlp(rng, form, hidden, 52), normal(rng, count)
+    for num_rows in (1, 2, 7, 400):
+        x, values = normed(rng, num_rows, hidden)
+        shares = np.exp(through(values, router))
+        weights = shares * (shares >= np.sort(shares)[:, [-per_token]])
+        mixture = Mixture(x, Routing(Product(x, *router), per_token), experts)
+        if is_plain:
+            weights, expected = weights / weights.sum(1, keepdims=True), 0
+        else:
+            routing = replace(mixture.routing, renormalizes=False, scales=scales)
+            mixture = Mixture(x, routing, experts, shared, shared_gate.matrix)
+            weights = weights / shares.sum(1, keepdims=True) * scales
+            expected = sigmoid(through(values, shared_gate)) * through(values, shared)
+        expected += sum(weights[:, [e]] * through(values, experts[e]) for e in range(count))
+        assert_gives(mixture, expected, adds=is_plain)
+
+
+def test_an_expert_that_no_token_chooses_is_not_computed():
+    rng = np.random.default_rng(0)
+    (x, values), good = normed(rng, 20, 32), mlp(rng, "bfloat16", 32, 16)
+    spoilt = replace(good, down=Linear(good.down.matrix, np.full(32, np.nan, np.float32)))
+    scores = Product(x, Matrix(np.zeros((3, 32), bfloat16)), np.array([0, 1, 0], np.float32))
+    assert_gives(Mixture(x, Routing(scores, 1), [spoilt, good, spoilt]), through(values, good))
+
+
+@pytest.mark.parametrize("form", ["bfloat16", "mxfp4"])  # whose weights bfloat16 holds exactly
 @pytest.mark.parametrize("num_rows", [1, 2, 7, 33, 200])
-def test_rounded_inputs_give_the_product_of_the_rounded_values(num_rows):
+def test_rounded_inputs_give_the_product_of_the_rounded_values(form, num_rows):
     if HAS_AMX and not amx.ask_permission():
         pytest.skip("this system does not allow the CPU's matrix unit")
-    rng, rows = np.random.default_rng(0), np.array([num_rows])
-    x, matrix = normal(rng, num_rows, 1280), narrow(normal(rng, 100, 1280) / 36)
-    out, source, packed = activations(num_rows, 100), Input(filled(x), True), pack(matrix, Arena())
-    calls = [*source.round_for(packed, rows), linear(rows, source.to(packed), packed, out)]
-    Threads(2).program(calls, SCRATCH_FLOATS)()
-    np.testing.assert_allclose(out[:, :100], widen(narrow(x)) @ widen(matrix).T, atol=5e-5)
+    rng = np.random.default_rng(0)
+    x, weights = normal(rng, num_rows, 1280), layer(rng, form, 100, 1280)
+    expected = through(x.astype(bfloat16).astype(np.float32), weights)
+    assert_gives(Product(filled(x, rounds=True), *weights), expected, rounds=True)
 
 
-@pytest.mark.parametrize("stored", STORED)
-def test_a_packed_matrix_still_gives_its_rows(stored):
-    matrix = STORED[stored](normal(np.random.default_rng(0), 70, 36))
+@pytest.mark.parametrize("form", FLOATS)
+def test_a_packed_matrix_still_gives_its_rows(form):
+    matrix = layer(np.random.default_rng(0), form, 70, 36).matrix
     indices = np.array([69, 0, 32, 31, 0], np.int32)
-    np.testing.assert_array_equal(pack(matrix, Arena()).rows(indices), widen(matrix[indices]))
+    np.testing.assert_array_equal(pack([matrix], Arena()).rows(indices), matrix.float32()[indices])

@@ -30,10 +30,11 @@ ONLY_COMPILED = """
 import numba
 from warmfleet.workers.cpu import tiles
 words, floats = numba.types.CPointer(numba.uint16), numba.types.CPointer(numba.float32)
-@numba.cfunc(numba.void(floats, words, words, numba.int64))
-def products(c, a, b, n):
-    tiles.multiply_weights(c, a, n, b, n, n, n > 1, b)
-    tiles.multiply_thin(c, a, n, b, n, n)
+codes = numba.types.CPointer(numba.uint32)
+@numba.cfunc(numba.void(floats, words, words, codes, numba.int64))
+def products(c, a, b, quantized, n):
+    tiles.multiply_weights(c, a, n, quantized, n, n, n, n > 1, n, n, b)
+    tiles.multiply_thin(c, a, n, b, n, n, n, 0, 0)
 print(products._library.get_asm_str())
 """
 

@@ -75,7 +75,8 @@ def test_nested_prefixes_are_each_read_once(model):
     )
     run_step(runner, plan_of(runner.info, [prompts[0][:-1], prompts[3][:-1]], [0, 64], tables[::3]))
     plan = plan_of(runner.info, prompts, [128] * 6, tables)
-    assert len(runner._model._planner.find_shared(plan).spans) == 3
+    [(attention, _)] = runner._model._attentions.values()
+    assert len(attention._planner.find_shared(plan).spans) == 3
     expected = [reference_logprobs(model, prompt)[-1].max() for prompt in prompts]
     np.testing.assert_allclose(run_step(runner, plan).logprobs.chosen, expected, atol=1e-3)
 
@@ -89,7 +90,7 @@ def test_attention_in_bfloat16_stays_close_to_attention_in_float32(
     prompts = random_prompts(*range(1, 61, 3), 250, shared=304)
     for in_bfloat16 in (False, True):
         monkeypatch.setattr(
-            cpu_model, "Attention", lambda *a, on=in_bfloat16: attention(*a[:3], on)
+            cpu_model, "Attention", lambda *a, on=in_bfloat16: attention(*a[:-1], on)
         )
         runner = start(model, dtype="bfloat16")
         runner.set_num_threads(num_threads)

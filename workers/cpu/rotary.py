@@ -1,0 +1,151 @@
+"""Turns projected rows into scaled, rotated queries, and into keys and values in the pool."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.checkpoint.config import AttentionShape
+from warmfleet.core.arrays import Floats, Ints, Longs
+from warmfleet.workers.cpu.attention_task import Heads
+from warmfleet.workers.cpu.machine import LANES
+from warmfleet.workers.cpu.memory import activations
+from warmfleet.workers.cpu.packing import pack_vector
+from warmfleet.workers.cpu.program import Cell, KernelCall
+from warmfleet.workers.cpu.rowwise import normalize
+from warmfleet.workers.cpu.simd import at, load, splat, store
+from warmfleet.workers.cpu.sizing import stored_head_size
+from warmfleet.workers.cpu.tasks import (
+    num_row_tasks,
+    rows_of_task,
+    scratch_of,
+    subroutine,
+    take_task,
+)
+from warmfleet.workers.models.builder import AttentionSpec
+
+
+class _Rotate(NamedTuple):
+    num_rows: Longs
+    qkv: Floats
+    qkv_stride: int
+    cosines: Floats
+    sines: Floats
+    angle_stride: int
+    num_pairs: int
+    norms_keys: int  # and queries
+    norms_values: int
+    norms: Floats  # [3, norm_stride]: of queries, keys and values
+    norm_stride: int
+    eps: float
+    scale: float
+    num_heads: int
+    num_kv_heads: int  # 0 in a layer that stores none
+    head_size: int
+    stored_size: int
+    queries: Floats
+    query_stride: int
+    slots: Longs
+    pool: NDArray[Any]
+    layer_start: int
+    block_stride: int
+    block_size: int
+
+
+class Rotary:
+    """For the layers of one shape."""
+
+    def __init__(self, shape: AttentionShape, eps: float, max_num_rows: int) -> None:
+        self._shape, self._eps = shape, eps
+        self._frequencies = np.array(shape.rope.frequencies, np.float32)
+        self._cosines, self._sines = (
+            activations(max_num_rows, len(self._frequencies)) for _ in "cs"
+        )
+        self.queries = activations(max_num_rows, shape.num_heads * stored_head_size(shape))
+
+    def prepare(self, positions: Ints) -> None:
+        # The product is rounded to float32 as in transformers, which shows at far positions.
+        angles = positions.astype(np.float32)[:, None] * self._frequencies
+        (num_rows, num_pairs), factor = angles.shape, np.float32(self._shape.rope.factor)
+        self._cosines[:num_rows, :num_pairs] = np.cos(angles) * factor
+        self._sines[:num_rows, :num_pairs] = np.sin(angles) * factor
+
+    def call(
+        self, spec: AttentionSpec, num_rows: Longs, qkv: Floats, heads: Heads, slots: Longs
+    ) -> KernelCall:
+        shape, ones = spec.shape, np.ones(spec.shape.head_size, np.float32)
+        norms = pack_vector(np.stack([*(spec.head_norms or (ones, ones)), ones]))
+        arguments = _Rotate(
+            num_rows=num_rows,
+            qkv=qkv,
+            qkv_stride=qkv.shape[1],
+            cosines=self._cosines,
+            sines=self._sines,
+            angle_stride=self._sines.shape[1],
+            num_pairs=len(self._frequencies),
+            norms_keys=spec.head_norms is not None,
+            norms_values=spec.norms_values,
+            norms=norms,
+            norm_stride=norms.shape[1],
+            eps=float(self._eps),
+            scale=float(shape.scale),
+            num_heads=shape.num_heads,
+            num_kv_heads=shape.num_kv_heads if shape.kv_layer is None else 0,
+            head_size=shape.head_size,
+            stored_size=stored_head_size(shape),
+            queries=self.queries,
+            query_stride=self.queries.shape[1],
+            slots=slots,
+            pool=heads.pool,
+            layer_start=heads.start,
+            block_stride=heads.pool.shape[1],
+            block_size=heads.block_size,
+        )
+        return KernelCall(_rotate, arguments, 2 * (stored_head_size(shape) + 2 * LANES))
+
+
+@subroutine
+def _finished_head(op: _Rotate, row: int, head: int, scratch: Floats) -> Floats:
+    """One head of a row, padded with zeros, and rotated unless it is a value."""
+    size, half = op.head_size, op.num_pairs
+    source, x = at(op.qkv, row * op.qkv_stride + head * size), scratch
+    for index in range(0, size, LANES):
+        store(x, index, load(source, index))
+    for index in range(size, op.stored_size + 1, LANES):
+        store(x, index, splat(0))
+    kind = (head >= op.num_heads) + (head >= op.num_heads + op.num_kv_heads)
+    if op.norms_values if kind == 2 else op.norms_keys:
+        normalize(x, at(op.norms, kind * op.norm_stride), x, size, op.eps)
+    if kind == 2:
+        return x
+    out: Floats = at(scratch, op.stored_size + 2 * LANES)
+    cosines, sines = at(op.cosines, row * op.angle_stride), at(op.sines, row * op.angle_stride)
+    # A last vector may run past its half. What comes next overwrites that.
+    for i in range(0, half, LANES):
+        store(out, i, load(x, i) * load(cosines, i) - load(x, half + i) * load(sines, i))
+    for i in range(0, half, LANES):
+        store(out, half + i, load(x, half + i) * load(cosines, i) + load(x, i) * load(sines, i))
+    for index in range(2 * half, op.stored_size, LANES):
+        store(out, index, load(x, index))
+    return out
+
+
+def _rotate(arguments: Cell[_Rotate], thread: Floats) -> int:
+    op = arguments[0]
+    size, num_tasks = op.stored_size, num_row_tasks(op.num_rows[0])
+    while take_task(thread, num_tasks):
+        for row in rows_of_task(thread, op.num_rows[0]):
+            for head in range(op.num_heads):
+                x = _finished_head(op, row, head, scratch_of(thread))
+                query = at(op.queries, row * op.query_stride + head * size)
+                for index in range(0, size, LANES):
+                    store(query, index, load(x, index) * splat(op.scale))
+            block, offset = divmod(op.slots[row], op.block_size)
+            token = at(op.pool, block * op.block_stride + op.layer_start + offset * size)
+            for head in range(2 * op.num_kv_heads):
+                x = _finished_head(op, row, op.num_heads + head, scratch_of(thread))
+                is_value, kv_head = divmod(head, op.num_kv_heads)
+                target = at(token, (2 * kv_head + is_value) * op.block_size * size)
+                for index in range(0, size, LANES):
+                    store(target, index, load(x, index))
+    return num_tasks
