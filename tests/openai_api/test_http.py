@@ -17,6 +17,7 @@ from support.bodies import bodies
 from support.http_gateway import FaultyBackend
 from support.served import eventually
 from warmfleet.core.errors import GenerationError, StartupError
+from warmfleet.core.options import GatewayOptions
 from warmfleet.frontend.limits import MAX_MESSAGE_BYTES, MAX_REPLY_BYTES
 from warmfleet.gateway.http_app import create_app
 
@@ -149,11 +150,12 @@ def test_a_refusal_is_logged_once_under_the_id_that_its_response_has(engine, cap
     assert [record.tenant for record in caplog.records] == ["shared", "shared", None]
 
 
-def test_every_route_but_three_needs_a_key(engine):
+def test_every_route_but_four_needs_a_key(engine):
     with engine.gateway(api_key=["key"]) as gateway, httpx.Client(base_url=gateway.url) as http:
-        routes = create_app(gateway.frontend, None, None, None).routes
+        routes = create_app(gateway.frontend, GatewayOptions(), gateway.access).routes
         statuses = {r.path: http.request(min(r.methods), r.path).status_code for r in routes}
-    assert {path for path in statuses if statuses[path] != 401} == {"/health", "/live", "/metrics"}
+    free = {path for path in statuses if statuses[path] != 401}
+    assert free == {"/health", "/live", "/metrics", "/version"}
 
 
 def test_more_prompts_than_the_queue_holds_are_served(engine):

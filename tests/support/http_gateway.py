@@ -12,16 +12,21 @@ from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.options import EngineOptions, GatewayOptions
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.grpc_server import start_grpc
+from warmfleet.gateway.http_app import FleetAccess
 from warmfleet.gateway.http_server import start_http
+from warmfleet.rpc.channels import Credentials
+from warmfleet.store.link import StoreLink
+from warmfleet.store.service import StoreService
+from warmfleet.store.table import RecordTable
 from warmfleet.workers.engine.local import LocalBackend
 
 
-class Engine:
-    """One engine and its event loop. Any number of gateways can stand in front of it."""
+class Site:
+    """An event loop and a store. Any number of gateways can stand in front of its backend."""
 
-    def __init__(self, model, **options):
-        self.model = model
-        self.backend = LocalBackend.start(EngineOptions(model=model, dtype="float32", **options))
+    def __init__(self, model, backend):
+        self.model, self.backend = model, backend
+        self.store, self._credentials = None, Credentials.create()
         self._loop = uvloop.new_event_loop()  # as a gateway's is
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -29,8 +34,19 @@ class Engine:
     def call(self, work):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result(60)
 
+    async def locate_store(self):
+        if self.store is None:
+            self.store = StoreService(RecordTable(), self._credentials, "127.0.0.1")
+            await self.store.start()
+        return self.store.address
+
+    async def stop_store(self):
+        store, self.store = self.store, None
+        if store is not None:
+            await store.stop()
+
     def close(self):
-        self.backend.close()
+        self.call(self.stop_store())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -47,7 +63,12 @@ class Engine:
         async def metrics():
             return b"up 1\n"
 
-        gateway.http = self.call(start_http(frontend, options, lambda: gateway.ready, metrics))
+        async def reset():
+            gateway.resets += 1
+
+        store = StoreLink(self._credentials, lambda: self.locate_store())
+        gateway.access = FleetAccess(lambda: gateway.ready, metrics, reset, store)
+        gateway.http = self.call(start_http(frontend, options, gateway.access))
         gateway.grpc = self.call(start_grpc(frontend, None, options))
         try:
             yield gateway
@@ -55,16 +76,31 @@ class Engine:
             self.call(frontend.drain(0))
             self.call(gateway.http.stop(0))
             self.call(gateway.grpc.stop(0))
+            self.call(store.close())
+
+
+class Engine(Site):
+    """With a real engine."""
+
+    def __init__(self, model, **options):
+        engine = EngineOptions(model=model, dtype="float32", **options)
+        super().__init__(model, LocalBackend.start(engine))
+
+    def close(self):
+        self.backend.close()
+        super().close()
 
 
 @dataclass
 class Gateway:
     """Also the frontend's observer."""
 
-    engine: Engine
+    engine: Site
     records: list
     refusals: tuple = ()
     ready: bool = True
+    resets: int = 0
+    access: FleetAccess = None
     frontend: Frontend = None
     http: object = None
     grpc: object = None
@@ -79,6 +115,11 @@ class Gateway:
 
     def client(self, api_key="none"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+    def anthropic(self, api_key="none"):
+        import anthropic  # It takes a second, which most tests can do without.
+
+        return anthropic.Anthropic(base_url=self.url, api_key=api_key, max_retries=0)
 
     def on_finished(self, record):
         self.records.append(record)

@@ -31,8 +31,8 @@ class Forecast:
     def add(self, item: Item) -> None:
         try:
             check_model(item.model, self.model_names)
-            with item.call.naming_fields():
-                prompts = [self.preparer.prepare(request) for request in item.call.requests]
+            with item.translation.naming_fields():
+                prompts = [self.preparer.prepare(request) for request in item.requests]
         except InvalidRequestError as error:
             self.tally.add(error_record(item.place, error).error)
             return

@@ -6,9 +6,15 @@ from typing import Any, TypeAlias
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.json_lines import as_integers
+from warmfleet.dialects import (
+    DIALECTS,
+    ChatTranslation,
+    CompletionTranslation,
+    ResponsesTranslation,
+)
+from warmfleet.dialects.translation import Origin, Translation
 from warmfleet.frontend.request import Chat, Request
 from warmfleet.messages.generation import Priority
-from warmfleet.openai_api.calls import CHAT, COMPLETIONS, Call, Endpoint, parse_call
 from warmfleet.openai_api.codec import Json, encode, expect
 
 MAX_ID_CHARS = 1024
@@ -38,18 +44,20 @@ def take_custom_id(entry: Json, row: int) -> CustomId:
     raise InvalidRequestError(field, problem)
 
 
-def read_call(entry: Json, row: int, defaults: Mapping[str, object]) -> tuple[Call, object]:
+def read_call(entry: Json, row: int, defaults: Mapping[str, object]) -> tuple[Translation, object]:
     """The call of an entry whose id has been taken, and the model that it names."""
-    endpoint, body = _unwrap(entry)
+    dialect, body = _unwrap(entry)
     if body.get("stream"):
         raise InvalidRequestError("stream", "cannot be set in a batch.")
+    if dialect.continued_key(body) is not None:
+        raise InvalidRequestError("previous_response_id", "cannot be set in a batch.")
     body = {name: as_integers(value) for name, value in body.items()}
     body |= {name: value for name, value in defaults.items() if body.get(name) is None}
-    call = parse_call(endpoint, body, f"row-{row}", priority=Priority.BATCH)
-    return call, body.get("model")
+    origin = Origin(f"row-{row}", priority=Priority.BATCH)
+    return dialect(body | {"store": False}, origin), body.get("model")
 
 
-def _unwrap(entry: Json) -> tuple[Endpoint, Json]:
+def _unwrap(entry: Json) -> tuple[type[Translation], Json]:
     """A dataframe gives each line all the columns, with null in those that it had not."""
     body, given = entry, {name for name, value in entry.items() if value is not None}
     if given & {"body", "url"}:
@@ -59,14 +67,16 @@ def _unwrap(entry: Json) -> tuple[Endpoint, Json]:
         for name in sorted(given - {"method", "url", "body", "metadata"}):
             raise InvalidRequestError(name[:100], "does not belong beside the body.")
         if (url := entry.get("url")) is not None:
-            for endpoint in (CHAT, COMPLETIONS):
-                if url in (endpoint, endpoint.removeprefix("/v1")):
-                    return endpoint, body
-            raise InvalidRequestError("url", f"must be {CHAT} or {COMPLETIONS}.")
+            for path, dialect in DIALECTS.items():
+                if url in (path, path.removeprefix("/v1")):
+                    return dialect, body
+            raise InvalidRequestError("url", f"must be one of {', '.join(DIALECTS)}.")
     if body.get("messages") is not None:
-        return CHAT, body
+        return ChatTranslation, body
     if body.get("prompt") is not None:
-        return COMPLETIONS, body
+        return CompletionTranslation, body
+    if body.get("input") is not None:
+        return ResponsesTranslation, body
     raise InvalidRequestError("line", "has no prompt, messages or body.")
 
 

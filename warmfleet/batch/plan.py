@@ -14,7 +14,8 @@ from typing import Self
 from warmfleet.batch.lines import CustomId, Place, prefix_key, read_call, take_custom_id
 from warmfleet.core.errors import ConfigError, InvalidRequestError
 from warmfleet.core.textfile import Line
-from warmfleet.openai_api.calls import Call
+from warmfleet.dialects.translation import Translation
+from warmfleet.frontend.request import Request
 from warmfleet.openai_api.codec import decode_object, encode
 
 _SCHEMA = """
@@ -32,8 +33,12 @@ class Item:
     """A line that holds a call. Its values have yet to be checked against the model."""
 
     place: Place
-    call: Call
+    translation: Translation
     model: object
+
+    @property
+    def requests(self) -> list[Request]:
+        return self.translation.call.requests
 
 
 class Plan:
@@ -87,8 +92,8 @@ class Plan:
                 raise InvalidRequestError("line", f"{line.problem}.")
             entry = decode_object(line.text, "line")
             custom_id = self._claim(take_custom_id(entry, row), line.number)
-            call, _ = read_call(entry, row, self._defaults)
-            key = prefix_key(call.requests[0])
+            translation, _ = read_call(entry, row, self._defaults)
+            key = prefix_key(translation.call.requests[0])
         except InvalidRequestError as error:
             self.num_bad += 1
             facts = encode({"id": custom_id, "field": error.field, "problem": error.problem})

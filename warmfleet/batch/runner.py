@@ -21,7 +21,6 @@ from warmfleet.core.errors import (
 from warmfleet.frontend.request import Request
 from warmfleet.frontend.results import ModelInfo, RequestOutput
 from warmfleet.openai_api.calls import check_model
-from warmfleet.openai_api.responses import Reply
 
 OUTAGE_LIMIT_S = 300.0  # how long the fleet may be away before the job gives up
 OUTAGE_PAUSE_S = 2.0
@@ -98,7 +97,7 @@ class BatchRunner:
         fresh = (
             _Work(turn, prompt, line)
             for turn, line in enumerate(map(_Line, items))
-            for prompt in range(len(line.item.call.requests))
+            for prompt in range(len(line.item.requests))
         )
         try:
             while not self._has_too_many_errors() and await self._fill(fresh):
@@ -135,8 +134,8 @@ class BatchRunner:
     async def _generate(self, work: _Work) -> RequestOutput:
         item = work.line.item
         check_model(item.model, self._model_names)
-        with item.call.naming_fields():
-            return await self._target.generate(item.call.requests[work.prompt])
+        with item.translation.naming_fields():
+            return await self._target.generate(item.requests[work.prompt])
 
     def _settle(self, task: asyncio.Task[RequestOutput], work: _Work) -> None:
         self.waiting_for = None
@@ -159,7 +158,7 @@ class BatchRunner:
             self._pause_s, self._away_since_s = 0.0, None
             self._window = min(self._window + _WINDOW_GROWTH, self._max_concurrency)
             work.line.results[work.prompt] = result
-            if len(work.line.results) == len(work.line.item.call.requests):
+            if len(work.line.results) == len(work.line.item.requests):
                 self._answer(work.line)
 
     def _put_back(self, work: _Work, pause_s: float) -> None:
@@ -169,11 +168,12 @@ class BatchRunner:
         self._pause_s = pause_s
 
     def _answer(self, line: _Line) -> None:
-        call, target = line.item.call, self._target
-        results = [line.results[prompt] for prompt in range(len(call.requests))]
+        translation, target = line.item.translation, self._target
+        results = [line.results[prompt] for prompt in range(len(line.item.requests))]
         prompts = [result.prompt_token_ids for result in results]
-        body = Reply(call, target.info.name, prompts, target.token_bytes).whole(results)
-        self._output.write(answer_record(line.item.place, call.id, body))
+        translation.begin(target.info.name, prompts, target.token_bytes)
+        body = translation.whole(results)
+        self._output.write(answer_record(line.item.place, translation.call.id, body))
         for usage in (result.usage for result in results):
             self.totals.prompt_tokens += usage.prompt_tokens
             self.totals.cached_tokens += usage.cached_tokens

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from warmfleet.batch.options import BatchOptions
 from warmfleet.batch.runner import Target
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.client import AsyncClient
-from warmfleet.core.errors import ConfigError, UnavailableError
+from warmfleet.core.errors import PAST_CONTEXT, ConfigError, InvalidRequestError, UnavailableError
 from warmfleet.core.options import FleetOptions
 from warmfleet.fleet import open_backend
 from warmfleet.frontend.frontend import Frontend
@@ -36,7 +37,7 @@ class _RunningFleet:
                 if (await self._client.model_info()).fingerprint != self.info.fingerprint:
                     raise ConfigError("The fleet at --address came back with another model.")
                 self._was_away = False
-            result = await self._client.run(request)
+            result = await self._run(request)
             if result.prompt_logprobs is not None and request.params.echo:
                 await self._learn(result.prompt_token_ids[0])
             return result
@@ -46,6 +47,17 @@ class _RunningFleet:
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._token_bytes[token_id]
+
+    async def _run(self, request: Request) -> RequestOutput:
+        """The fleet refuses a `max_tokens` that does not fit. With none, it fills the context."""
+        try:
+            return await self._client.run(request)
+        except InvalidRequestError as error:
+            is_past = error.field == "max_tokens" and error.problem.startswith(PAST_CONTEXT)
+            if not (is_past and request.fit_max_tokens):
+                raise
+        unbounded = replace(request.params, max_tokens=None)
+        return await self._client.run(replace(request, params=unbounded))
 
     async def _learn(self, token_id: int) -> None:
         if token_id not in self._token_bytes:

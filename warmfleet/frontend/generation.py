@@ -27,6 +27,7 @@ from warmfleet.frontend.results import Chunk, CompletionOutput, RequestOutput, U
 from warmfleet.frontend.tokenizer import Tokenizer
 from warmfleet.frontend.turns import Turns
 from warmfleet.messages.backend import Backend
+from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.generation import EndReason, Logprobs, Start, Submission
 
 # A caller whose own clock runs out hangs up a moment before our timer fires.
@@ -87,6 +88,12 @@ class Generation:
     @property
     def worker(self) -> int | None:
         return self._ticket.worker
+
+    @property
+    def cache_report(self) -> CacheReport:
+        """Once it has `started`."""
+        assert self._start is not None
+        return self._start.report
 
     def __enter__(self) -> Self:
         return self

@@ -64,11 +64,15 @@ class Tokenizer:
         found: int | None = self._inner.token_to_id(piece)
         return found
 
+    def piece(self, token_id: int) -> str:
+        """As the vocabulary writes it."""
+        return str(self._inner.id_to_token(token_id) or "")
+
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text. Nothing, for an id that only pads the vocabulary."""
         found = self._bytes.get(token_id)
         if found is None:
-            found = self._bytes[token_id] = self._spell(self._inner.id_to_token(token_id) or "")
+            found = self._bytes[token_id] = self._spell(self.piece(token_id))
         return found
 
     def token_text(self, token_id: int) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Generator
 
 import uvicorn
 
@@ -11,8 +11,7 @@ from warmfleet.core.errors import StartupError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.core.tasks import Tasks, wait_until
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.gateway.auth import Keyring
-from warmfleet.gateway.http_app import create_app
+from warmfleet.gateway.http_app import FleetAccess, create_app
 from warmfleet.gateway.http_connections import KEEP_ALIVE_S, accept_connections
 from warmfleet.gateway.sockets import listen
 from warmfleet.gateway.tls import check_tls
@@ -51,16 +50,11 @@ class HttpServer:
         self._serving.result()
 
 
-async def start_http(
-    frontend: Frontend,
-    options: GatewayOptions,
-    is_ready: Callable[[], bool],
-    render_metrics: Callable[[], Awaitable[bytes]],
-) -> HttpServer:
-    """Returns once the port is served. `render_metrics` gives Prometheus's text format."""
+async def start_http(frontend: Frontend, options: GatewayOptions, fleet: FleetAccess) -> HttpServer:
+    """Returns once the port is served."""
     check_tls(options)
     config = uvicorn.Config(
-        create_app(frontend, Keyring(options), is_ready, render_metrics),
+        create_app(frontend, options, fleet),
         ws="none",
         lifespan="off",
         log_config=None,

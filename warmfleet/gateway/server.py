@@ -17,6 +17,7 @@ from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.observer import Observer
 from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.grpc_server import GrpcServer, start_grpc
+from warmfleet.gateway.http_app import FleetAccess
 from warmfleet.gateway.http_server import start_http
 from warmfleet.gateway.sockets import listen
 from warmfleet.gateway.tls import check_tls
@@ -66,7 +67,8 @@ async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[A
         settle_heap()
         grpc_server = await start_grpc(frontend, fleet, options)
         stack.push_async_callback(grpc_server.stop, _FLUSH_S)
-        http_server = await start_http(frontend, options, is_ready, metrics.render)
+        access = FleetAccess(is_ready, metrics.render, fleet.reset_cache, fleet.store)
+        http_server = await start_http(frontend, options, access)
         stack.push_async_callback(http_server.stop, _FLUSH_S)
         tasks = Tasks()
         stack.push_async_callback(tasks.close)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import grpc
 
@@ -15,6 +16,7 @@ from warmfleet.rpc.channels import Credentials
 STORE_TIMEOUT_S = 15.0  # enough for the store to be started, or replaced
 
 _RETRY_S = 0.1
+_CALLS_A_TENANT = 4  # A small request can ask for a large record, whose size is not known ahead.
 
 
 class StoreLink:
@@ -26,7 +28,18 @@ class StoreLink:
         self._credentials = credentials
         self._locate = locate
         self._channel: grpc.aio.Channel | None = None
+        self._free: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._connecting = asyncio.Lock()
+        self._preparing: asyncio.Task[None] | None = None
+
+    def prepare(self) -> None:
+        """Has the store start meanwhile, so that a first record need not wait for it."""
+
+        async def connect() -> None:
+            with contextlib.suppress(UnavailableError):
+                await self._connect()
+
+        self._preparing = self._preparing or asyncio.create_task(connect())
 
     async def put(self, tenant: str, key: str, parts: Sequence[bytes]) -> bool:
         request = pb.PutRecordRequest(tenant=tenant, key=key, parts=parts)
@@ -41,12 +54,15 @@ class StoreLink:
         return bool((await self._call("DeleteRecord", request)).found)
 
     async def close(self) -> None:
+        if self._preparing is not None:
+            self._preparing.cancel()
         if self._channel is not None:
             await self._channel.close()
 
     async def _call(self, method: str, request: Any) -> Any:
+        free = self._free.setdefault(request.tenant, asyncio.Semaphore(_CALLS_A_TENANT))
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(STORE_TIMEOUT_S):
+            async with asyncio.timeout(STORE_TIMEOUT_S), free:
                 while True:
                     channel = await self._connect()
                     try:
