@@ -140,8 +140,9 @@ def test_either_header_may_hold_the_key(client, http, model):
 
 def test_a_stream_that_fails_raises_in_the_client(client, model):
     model.then = lambda call: call.sink.on_error(GenerationError("It broke."))
-    with pytest.raises(anthropic.APIStatusError, match=r"api_error.*It broke"):
+    with pytest.raises(anthropic.APIStatusError, match="It broke") as caught:
         list(client.messages.create(**PLAIN, stream=True))
+    assert caught.value.body["error"]["type"] == "api_error"
 
 
 IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}

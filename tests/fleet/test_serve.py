@@ -125,3 +125,17 @@ def test_a_port_in_use_is_an_error_even_if_its_owner_would_share_it(flag):
     assert done.returncode == 1
     assert f"127.0.0.1:{port} (Address already in use)" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_the_store_starts_when_it_is_needed_and_is_replaced_when_it_dies(fleet):
+    def respond(**body):
+        body |= {"input": "Hello", "max_output_tokens": 1}
+        return httpx.post(f"{fleet.url}/v1/responses", json=body, timeout=60).json()
+
+    first = respond()
+    second = respond(previous_response_id=first["id"])
+    assert second["usage"]["input_tokens"] > first["usage"]["input_tokens"]
+    [store] = [each for each in fleet.descendants() if "StoreActor" in each.name()]
+    store.kill()
+    assert respond()["store"]
+    assert respond(previous_response_id=first["id"])["error"]["param"] == "previous_response_id"
