@@ -88,16 +88,18 @@ async def _keep(store: StoreLink, exchange: HttpExchange, translation: Translati
 async def _stream(
     exchange: HttpExchange, translation: Translation, generations: list[Generation]
 ) -> None:
-    aside = functools.partial(exchange.frontend.lanes.run, exchange.tenant, "reply")
+    aside = functools.partial(exchange.frontend.lanes.run, exchange.tenant, "reply", False)
     await generations[0].started()  # A worker's refusal still gets its own status code.
     exchange.failure = translation.failure
     opening = functools.partial(translation.opening, generations[0].cache_report)
     await exchange.stream(await exchange.shape(opening))
     async with aclosing(_interleave(generations)) as chunks:
         async for number, chunk in chunks:
-            is_quick = translation.is_quick(number, chunk)
-            work = functools.partial(translation.events, number, chunk, not is_quick)
-            await exchange.stream(await aside(is_quick, work))
+            if translation.is_quick(number, chunk):
+                data = translation.events(number, chunk, False)
+            else:
+                data = await aside(functools.partial(translation.events, number, chunk, True))
+            await exchange.stream(data)
 
 
 async def _interleave(generations: list[Generation]) -> AsyncGenerator[tuple[int, Chunk]]:
