@@ -40,7 +40,7 @@ def test_llama_3_1_frequencies_are_those_of_transformers():
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"model_type": "t5", "architectures": ["T5Model"]}, "T5Model"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"hidden_act": "xielu"}, "hidden_act to 'xielu'"),
         ({"rope_interleaved": True}, "rope_interleaved"),

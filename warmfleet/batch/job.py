@@ -53,7 +53,7 @@ def check_job(source: str, destination: str, options: BatchOptions) -> None:
     """A dry run: reads the model's description and tokenizer, and writes nothing."""
     reading, _ = _locate(source, destination, options)
     options = uvloop.run(options_of_fleet(options))
-    checkpoint = open_checkpoint(options.model, options.revision)
+    checkpoint = open_checkpoint(options.model, options.revision, options.model_impl)
     preparer = Preparer(checkpoint, options, options.max_model_len)
     forecast = Forecast(
         preparer,

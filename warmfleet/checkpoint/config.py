@@ -89,6 +89,7 @@ class ModelConfig:
     layer_input_size: int = 0  # of the embedding that each layer has of its own, if any
     dtype: str = "bfloat16"  # what the checkpoint was saved to compute in
     quantization: Quantization | None = None
+    is_traced: bool = False  # transformers' modules run it, and the layers say only what it caches
 
     @property
     def num_layers(self) -> int:

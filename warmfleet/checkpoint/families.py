@@ -1,4 +1,4 @@
-"""Finds the family of a config.json, and has it read. What no family reads is refused by name.
+"""Finds the family of a config.json, and has it read. What has none is left to transformers.
 
 Families are plug-ins: each file of `workers/models/families` is found by being there, so that a
 new one needs no other edit. None may import torch or numba, which a gateway does without.
@@ -15,8 +15,10 @@ from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.checkpoint.keys import Json, RefusedKeyError
 from warmfleet.checkpoint.quantization import parse_quantization
 from warmfleet.core.errors import ModelError
+from warmfleet.core.options import ModelImpl
 
 _PACKAGE = "warmfleet.workers.models.families"
+_TRACER = "warmfleet.workers.models.traced"  # It imports torch.
 # What a checkpoint with a vision tower says of all its parts.
 _OUTER_KEYS = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
 
@@ -40,11 +42,13 @@ def known_families() -> dict[str, ConfigReader]:
     return found
 
 
-def parse_config(name: str, raw: Json) -> ModelConfig:
+def parse_config(name: str, raw: Json, impl: ModelImpl = "auto") -> ModelConfig:
     """`name` is the model's, for messages."""
     family, keys = _family(raw), text_keys(raw)
-    if family is None:
+    if family is None and impl == "warmfleet":
         raise _unknown_family(name, raw)
+    if family is None or impl == "transformers":
+        return _traced(name, raw)
     try:
         return replace(
             family.read(keys),
@@ -76,10 +80,25 @@ def _family(raw: Json) -> ConfigReader | None:
     return family if inner_type in family.ARCHITECTURES else None
 
 
+def _traced(name: str, raw: Json) -> ModelConfig:
+    tracer = importlib.import_module(_TRACER)
+    try:
+        config: ModelConfig = tracer.trace(raw)
+    except tracer.UntraceableError as error:
+        raise ModelError(
+            f"{_introduce(name, raw)}, which cannot run through transformers: {error}."
+        ) from error
+    return config
+
+
 def _unknown_family(name: str, raw: Json) -> ModelError:
-    types = dict.fromkeys(str(keys.get("model_type")) for keys in (raw, text_keys(raw)))
     return ModelError(
-        f"Model {name} has the architecture {_architecture(raw) or 'unnamed'} "
-        f"(model_type {' with '.join(types)}), but warmfleet runs only the text generators of "
+        f"{_introduce(name, raw)}, but --model-impl warmfleet runs only the text generators of "
         f"{', '.join(sorted(known_families()))}."
     )
+
+
+def _introduce(name: str, raw: Json) -> str:
+    types = dict.fromkeys(str(keys.get("model_type")) for keys in (raw, text_keys(raw)))
+    architecture = _architecture(raw) or "unnamed"
+    return f"Model {name} has the architecture {architecture} (model_type {' with '.join(types)})"

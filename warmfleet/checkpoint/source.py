@@ -12,6 +12,7 @@ from warmfleet.checkpoint.families import parse_config, text_keys
 from warmfleet.checkpoint.files import WEIGHTS, WEIGHTS_INDEX, read_json
 from warmfleet.checkpoint.tensors import StoredTensor, read_header
 from warmfleet.core.errors import ModelError
+from warmfleet.core.options import ModelImpl
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -27,7 +28,9 @@ class Checkpoint:
     generation_defaults: Mapping[str, float]
 
 
-def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    model: str, revision: str | None = None, impl: ModelImpl = "auto"
+) -> Checkpoint:
     """Reads a model's description. From the hub it fetches only config and tokenizer files."""
     folder = Path(os.path.abspath(os.path.expanduser(model)))
     commit = None
@@ -41,7 +44,7 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     raw = read_json(model, folder / "config.json")
     if raw is None:
         raise ModelError(f"Model {model} has no config.json.")
-    config = parse_config(model, raw)
+    config = parse_config(model, raw, impl)
     generation = read_json(model, folder / "generation_config.json") or {}
     sources = (generation, raw, text_keys(raw))
     eos = [token for source in sources for token in _listed(source.get("eos_token_id"))]

@@ -16,6 +16,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_WORKERS = 1024
 
 Eviction = Literal["adaptive", "lru"]
+ModelImpl = Literal["auto", "warmfleet", "transformers"]
 Routing = Literal["cache-aware", "round-robin", "least-loaded"]
 
 _UNITS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
@@ -107,7 +108,7 @@ class EngineOptions(Options):
     kv_cache_dtype: Literal["auto", "fp8"] = option(
         "auto", "Type of cached keys and values: `--dtype`, or 8 bits for a larger pool."
     )
-    model_impl: Literal["auto", "warmfleet", "transformers"] = option(
+    model_impl: ModelImpl = option(
         "auto", "Whose code runs the model; `auto` takes ours where the family has a file."
     )
     tensor_parallel_size: int = option(

@@ -44,7 +44,7 @@ class LocalBackend:
         """Loads the model. It blocks, and needs no event loop."""
         from warmfleet.workers.runner.build import build_runner
 
-        checkpoint = open_checkpoint(options.model, options.revision)
+        checkpoint = open_checkpoint(options.model, options.revision, options.model_impl)
         runner = build_runner(options)
         store = BlockStore(runner, options.host_cache_gb)
         mover = LocalMover(store)

@@ -67,7 +67,7 @@ def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
 
 
 def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> Started:
-    checkpoint = open_checkpoint(options.model, options.revision)
+    checkpoint = open_checkpoint(options.model, options.revision, options.model_impl)
     max_model_len = check_model(options, checkpoint)
     num_gpus = count_gpus(options.device)
     setup = RankSetup(options, checkpoint, fingerprint(checkpoint), max_model_len, share, links)
@@ -77,6 +77,10 @@ def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> St
         from warmfleet.workers.gpu.start import start_gpu
 
         return start_gpu(setup, Gpu(links.rank % num_gpus))
+    if checkpoint.config.is_traced:
+        from warmfleet.workers.cpu.traced import start_traced
+
+        return start_traced(setup)
     from warmfleet.workers.cpu.start import start_cpu
 
     return start_cpu(setup)

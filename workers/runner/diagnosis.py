@@ -39,7 +39,7 @@ _MAX_REFERENCE_BYTES = 8 << 30
 
 def diagnose(options: EngineOptions) -> Started:
     """The start-up checks, and the whole model against plain torch on the CPU in float32."""
-    checkpoint = open_checkpoint(options.model, options.revision)
+    checkpoint = open_checkpoint(options.model, options.revision, options.model_impl)
     check_model(options, checkpoint)
     with _worker(options.model_copy(update={"revision": checkpoint.revision})) as started:
         check = _compare(started.runner, Weights(checkpoint))

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from warmfleet.core.arrays import BlockIds, Ints
+from warmfleet.core.arrays import BlockIds, Ints, Tokens
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.plan import (
     LogitRules,
@@ -19,6 +21,10 @@ from warmfleet.workers.runner.plan import (
 
 PROBED_POSITIONS = 4096  # that start-up checks may use, whatever the model's limit
 _NUM_TOP = 20
+
+
+def probe_tokens(positions: NDArray[Any], owners: NDArray[Any] | int, vocab_size: int) -> Tokens:
+    return np.array((positions * 7919 + owners * 104729 + 1000) % vocab_size, np.int32)
 
 
 def probe_step(
@@ -47,7 +53,7 @@ def probe_step(
         num_top_logprobs=_NUM_TOP,
     )
     plan = StepPlan(
-        token_ids=((positions * 7919 + owners * 104729 + 1000) % info.vocab_size).astype(np.int32),
+        token_ids=probe_tokens(positions, owners, info.vocab_size),
         positions=positions,
         kv_slots=tables[owners, positions // size].astype(np.int64) * size + positions % size,
         query_starts=starts,

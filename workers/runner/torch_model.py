@@ -165,10 +165,14 @@ class TorchModel(Builder[_Value]):
             stage(run)
         return run.hidden
 
-    def capped(self, logits: Tensor) -> Tensor:
-        """Finishes what `head` gives."""
-        cap = self._logit_cap
-        return torch.tanh(logits.float() / cap).mul_(cap).to(logits.dtype) if cap else logits
+    def logits_of(
+        self, hidden: Tensor, project: Callable[[Projection, Tensor], Tensor]
+    ) -> Tensor | None:
+        """On rank 0 only."""
+        logits = project(self.head, hidden)
+        if cap := self._logit_cap:
+            logits = torch.tanh(logits.float() / cap).mul_(cap).to(logits.dtype)
+        return self.peers.gather_columns(logits) if self.peers else logits
 
     def embed(self, table: Matrix, scale: float = 1.0) -> _Value:
         self.embedding = _widened(table, self._where, self.dtype)

@@ -152,14 +152,13 @@ class _TorchLaunch:
 
     def _logits(self, rows: Ints) -> Tensor | None:
         """On rank 0 only."""
-        hidden, model = self._hidden, self._kernels.model
+        hidden = self._hidden
         assert hidden is not None
         if not np.array_equal(rows, self._wanted):
             hidden = hidden.index_select(
                 0, *self._device.upload(np.searchsorted(self._wanted, rows))
             )
-        logits = model.capped(self._kernels.project(model.head, hidden))
-        return model.peers.gather_columns(logits) if model.peers else logits
+        return self._kernels.model.logits_of(hidden, self._kernels.project)
 
     def _logprobs(self, logits: Tensor, token_ids: Tensor, num_top: int) -> Logprobs:
         return Logprobs(

@@ -121,6 +121,7 @@ class Sequence:
     reuse: Reuse | None = None  # the request's, for as long as this run counts towards it
     has_offloaded: bool = False  # what its admission will evict has been sent to the host
     may_restore: bool = True  # until a copy from the host fails
+    is_torn: bool = False  # lost its recurrent state to a failed step, and has not run again
     num_failures: int = 0  # of steps that held nothing else, since it last got past one
 
     @property

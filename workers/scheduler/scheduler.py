@@ -162,7 +162,8 @@ class Scheduler:
                 self._suspects[suspect] = max(end, self._suspects.get(suspect, 0))
                 suspects.append(suspect)
         for sequence in reversed(seated):
-            if sequence in misled or sequence.slot in torn:
+            sequence.is_torn = sequence.slot in torn
+            if sequence in misled or sequence.is_torn:
                 self._start_over(sequence)
         for culprit in suspects if len(failed.slots) == 1 else ():
             culprit.num_failures += 1
@@ -202,13 +203,14 @@ class Scheduler:
 
     def _next_suspect(self, now_s: float) -> Sequence | None:
         for sequence, end in list(self._suspects.items()):
-            if sequence.state is State.WAITING:  # It lost its recurrent state, or was preempted.
+            if sequence.is_torn and sequence.state is State.WAITING:
                 self.admission.admit(sequence, now_s)
             if sequence.state is State.RUNNING:
+                sequence.is_torn = False
                 if self._slots.num_computed[sequence.slot] < end:
                     return sequence
                 sequence.num_failures = 0
-            if sequence.state in (State.RUNNING, State.ENDED):
+            if not sequence.is_torn or sequence.state is State.ENDED:
                 del self._suspects[sequence]
         return None
 

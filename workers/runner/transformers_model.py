@@ -1,0 +1,172 @@
+"""Runs a model with transformers' own modules, around our paged attention."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from warmfleet.checkpoint import Checkpoint, fetch_weights
+from warmfleet.core.errors import ModelError
+from warmfleet.workers.models.shard import Shard
+from warmfleet.workers.models.traced import ATTENTION, AttentionCall, Traced, attending, inputs_of
+from warmfleet.workers.runner.base import RunnerInfo, run_step
+from warmfleet.workers.runner.probes import probe_step, probe_tokens
+from warmfleet.workers.runner.reference import PlainKernels, PlainStep
+from warmfleet.workers.runner.startup import Check, RankSetup
+from warmfleet.workers.runner.torch_model import AttentionLayer, StepOps, TorchModel
+from warmfleet.workers.runner.torch_runner import TorchRunner
+
+_loading = threading.Lock()  # transformers patches its own classes while it loads.
+_CHECKED_LENS = (5, 9, 10, 11, 14)  # of one sequence, after each step of the start-up check
+_TOLERANCE, _ROUNDED_TOLERANCE = 0.01, 0.3  # on log-probabilities
+
+
+class TransformersModel(TorchModel):
+    """A step is one row of tokens to the modules, which see no cache.
+
+    Of several ranks, each holds its heads and its outputs of each linear layer, and all else whole.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        shard: Shard,
+        where: torch.device,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype | None = None,
+    ) -> None:
+        self.config, self._shard = shard.of(checkpoint.config), shard
+        self.dtype, self.kv_dtype, self.peers = dtype, kv_dtype or dtype, None
+        self._model = model = _load(checkpoint, dtype)
+        with torch.inference_mode():
+            length = min(_CHECKED_LENS[-1], self.config.max_positions)
+            tokens = probe_tokens(np.arange(length), 0, self.config.vocab_size)
+            logits = model(input_ids=torch.from_numpy(tokens)[None].long(), use_cache=False).logits
+            self.expected = logits[0, :, : self.config.vocab_size].float().log_softmax(1).numpy()
+        model.set_attn_implementation(ATTENTION)
+        decoder = model.get_decoder()
+        if shard.size > 1:
+            self._split(decoder)
+        self.embedding = model.to(where).get_input_embeddings().weight
+        self._no_rotations = torch.zeros((1, 0), device=where).expand(self.config.max_positions, 0)
+        # The model then does what follows its decoder, for any rows that it is handed.
+        self._decode = decoder.forward
+        self._decoded: Any = None
+        decoder.forward = lambda *arguments, **keywords: self._decoded
+
+    def forward(self, ops: StepOps, wanted: Tensor | None = None) -> Tensor:
+        assert isinstance(ops, PlainStep)
+        layers = itertools.count()
+        with attending(lambda call: self._attend(ops, next(layers), call)):
+            tokens, positions = (row[None].long() for row in ops.inputs())
+            self._decoded = self._decode(**inputs_of(tokens, positions))
+        hidden: Tensor = self._decoded.last_hidden_state[0]
+        return hidden if wanted is None else hidden.index_select(0, wanted)
+
+    def logits_of(self, hidden: Tensor, project: Callable[..., Tensor]) -> Tensor | None:
+        if self._shard.rank:
+            return None
+        self._decoded.last_hidden_state = hidden[None]
+        ignored = hidden.new_zeros((1, len(hidden)), dtype=torch.long)
+        logits: Tensor = self._model(input_ids=ignored, use_cache=False).logits[0]
+        return logits[:, : self.config.vocab_size]
+
+    def _attend(self, ops: PlainStep, index: int, call: AttentionCall) -> Tensor:
+        shape, num_heads = self.config.attentions[index], call.queries.shape[1]
+        heads, kv_heads = (self._shard.heads(each.shape[1]) for each in (call.queries, call.keys))
+        value_size, sinks = call.values.shape[-1], call.keywords.get("s_aux")
+        values = functional.pad(call.values, (0, shape.head_size - value_size))
+        parts = zip((call.queries, call.keys, values), (heads, kv_heads, kv_heads), strict=True)
+        qkv = torch.cat([each[0, own.start : own.stop].to(self.dtype) for each, own in parts])
+        sinks = None if sinks is None else sinks[heads.start : heads.stop].float()
+        layer = AttentionLayer(index, shape, self._no_rotations, sinks=sinks)
+        out = ops.attend(layer, qkv.transpose(0, 1).flatten(1))
+        out = out.unflatten(1, (len(heads), -1))[..., :value_size].flatten(1)
+        out = self._joined(out, heads.start * value_size, num_heads * value_size)
+        return out.view(1, len(out), num_heads, value_size)
+
+    def _split(self, decoder: nn.Module) -> None:
+        for name, module in decoder.named_modules():
+            # A router's weights are often read past its `forward`.
+            if type(module) not in (nn.Linear, Conv1D) or name.endswith((".gate", ".router")):
+                continue
+            linear: Any = module
+            axis = int(type(module) is Conv1D)
+            own = self._shard.part(width := linear.weight.shape[axis])
+            linear.weight = nn.Parameter(linear.weight.narrow(axis, own.start, len(own)).clone())
+            if linear.bias is not None:
+                linear.bias = nn.Parameter(linear.bias[own.start : own.stop].clone())
+            linear.nf = len(own)
+            join = functools.partial(self._joined, start=own.start, width=width)
+            module.register_forward_hook(lambda _module, _inputs, out, join=join: join(out))
+
+    def _joined(self, part: Tensor, start: int, width: int) -> Tensor:
+        """The columns of all ranks."""
+        if self._shard.size == 1:
+            return part.contiguous()
+        return self._summed(functional.pad(part, (start, width - start - part.shape[-1])))
+
+
+def weight_bytes(checkpoint: Checkpoint, shard: Shard, item_bytes: int) -> int:
+    """Of one rank, at the least."""
+    traced = checkpoint.config.family
+    assert isinstance(traced, Traced)
+    return traced.num_parameters * item_bytes // shard.size
+
+
+def check_in_steps(setup: RankSetup, kernels: PlainKernels, info: RunnerInfo) -> Check:
+    """Refuses a model whose answer in steps over our cache is not what it gives in one piece."""
+    model = kernels.model
+    assert isinstance(model, TransformersModel)
+    table = np.arange(-(-_CHECKED_LENS[-1] // info.spec.block_size), dtype=np.int32)[None]
+    info = replace(info, num_blocks=table.size * (1 + info.spec.groups.num_lanes))
+    runner, errors = TorchRunner(kernels, info, 1), []
+    for start, end in itertools.pairwise([0, *_CHECKED_LENS]):
+        if end <= len(model.expected):
+            found = run_step(runner, probe_step(info, [end - start], [end], table)).logprobs
+            if found is not None:
+                errors.append(
+                    np.abs(found.top[0] - model.expected[end - 1, found.top_ids[0]]).mean()
+                )
+    # Rounding may tip a router at one position or another.
+    error = setup.links.share(float(np.median(errors)) if errors else 0.0)[0]
+    is_exact = model.kv_dtype == torch.float32
+    check = Check.of("transformers in steps", error, _TOLERANCE if is_exact else _ROUNDED_TOLERANCE)
+    if not check.passed:
+        raise ModelError(
+            f"Model {setup.checkpoint.name} cannot run through transformers: over a cache of keys "
+            f"and values it gives other results than in one piece ({check.detail})."
+        )
+    return check
+
+
+def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    traced = checkpoint.config.family
+    assert isinstance(traced, Traced)
+    fetch_weights(checkpoint)
+    kind, config = traced.parts()
+    with _loading:
+        model, report = kind.from_pretrained(
+            checkpoint.folder,
+            config=config,
+            dtype=dtype,
+            attn_implementation="eager",
+            use_safetensors=True,
+            local_files_only=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    if wrong := sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]):
+        raise ModelError(
+            f"The weights of {checkpoint.name} lack the tensor {wrong[0]}, in the shape that its "
+            "config.json calls for."
+        )
+    return model.eval().requires_grad_(False)
