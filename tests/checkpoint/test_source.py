@@ -90,6 +90,26 @@ def test_a_fingerprint_follows_weights_config_and_tokenizer(folder):
     assert len({*seen, fingerprint_of(folder)}) == 4
 
 
+def test_a_fingerprint_follows_each_key_that_a_family_reads_and_no_other(folder):
+    edits = [
+        {"hidden_act": "gelu"},
+        {"mlp_bias": True},
+        {"partial_rotary_factor": 0.5},
+        {"model_type": "granite", "architectures": None},
+        {"logits_scaling": 2},
+        {"model_type": "gemma3_text", "mlp_bias": False},
+        {"sliding_window": 100},
+        {"rope_local_base_freq": 100},
+        {"quantization_config": {"quant_method": "fp8"}},
+    ]
+    seen = {fingerprint_of(folder)}
+    for keys in edits:
+        edit_config(folder, **keys)
+        seen.add(fingerprint_of(folder))
+    edit_config(folder, transformers_version="9", query_pre_attn_scalar=256)
+    assert len({*seen, fingerprint_of(folder)}) == len(edits) + 1
+
+
 def test_a_large_model_is_sampled_in_every_tensor(folder, monkeypatch):
     monkeypatch.setattr(identity, "WHOLE_MODEL_BYTES", 0)
     monkeypatch.setattr(identity, "_SAMPLE_BYTES", 8)

@@ -1,15 +1,18 @@
 """Torch runners with the kernels that a test names, and no start-up checks."""
 
 import dataclasses
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.spec import FleetSpec
 from warmfleet.workers.gpu.kernels import GpuKernels, StepBounds, Tuning
-from warmfleet.workers.models.shard import WHOLE
+from warmfleet.workers.models.shard import WHOLE, Shard
 from warmfleet.workers.models.weights import Weights
-from warmfleet.workers.runner.base import RunnerInfo
+from warmfleet.workers.runner.base import RunnerInfo, run_step
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.reference import PlainKernels
 from warmfleet.workers.runner.torch_model import TorchModel
@@ -37,6 +40,50 @@ def _model(folder, where, dtype, shard=WHOLE, kv_dtype=None):
 def plain_runner(folder, shard=WHOLE, kv_dtype=None):
     model = _model(folder, Device().where, torch.float32, shard, kv_dtype)
     return _runner(PlainKernels(model, Device()))
+
+
+class _ThreadPeers:
+    def __init__(self, rank, parts, barrier):
+        self._rank, self._parts, self._barrier = rank, parts, barrier
+
+    def all_reduce(self, values):
+        values.copy_(sum(self._exchange(values.clone())))
+
+    def gather_columns(self, logits):
+        parts = self._exchange(logits)
+        return None if self._rank else torch.cat(parts, 1)
+
+    def _exchange(self, part):
+        self._parts[self._rank] = part
+        self._barrier.wait()
+        parts = list(self._parts)
+        self._barrier.wait()
+        return parts
+
+
+class ThreadRanks:
+    """Plain runners as the ranks of one worker, each in a thread. It answers as its first rank."""
+
+    def __init__(self, folder, size):
+        self._runners = [plain_runner(folder, Shard(rank, size)) for rank in range(size)]
+        self.info, parts = self._runners[0].info, [None] * size
+        self._barrier = threading.Barrier(size)
+        for rank, runner in enumerate(self._runners):
+            runner.kernels.model.peers = _ThreadPeers(rank, parts, self._barrier)
+
+    def launch(self, plan):
+        def step(runner):
+            try:
+                return run_step(runner, plan)
+            except threading.BrokenBarrierError:
+                return None  # Another rank has the cause.
+            except BaseException:
+                self._barrier.abort()
+                raise
+
+        with ThreadPoolExecutor(len(self._runners)) as threads:
+            first, *_ = threads.map(step, self._runners)
+        return types.SimpleNamespace(sample=lambda rules: None, result=lambda: first)
 
 
 def fused_runner(gpu, folder, dtype=torch.float32, graphs=(), block_size=16, **tuning):

@@ -77,7 +77,7 @@ def _family(raw: Json) -> ConfigReader | None:
     if family is None or _architecture(raw) not in (None, family.ARCHITECTURES[model_type]):
         return None
     inner_type = str(text_keys(raw).get("model_type", model_type))
-    return family if inner_type in family.ARCHITECTURES else None
+    return family if inner_type in (*family.ARCHITECTURES, f"{model_type}_text") else None
 
 
 def _traced(name: str, raw: Json) -> ModelConfig:

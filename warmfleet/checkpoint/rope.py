@@ -28,7 +28,7 @@ def read_rope(keys: Json, head_size: int) -> Rope:
         # Pairs that turn often within the original context stay, slow ones are stretched in full.
         kept = _kept_by_yarn(keys, size) if kind == "yarn" else _kept_by_llama3(keys, turns)
         turns = kept * turns + (1 - kept) * turns / _number(keys, "factor")
-    elif kind != "default":
+    elif kind not in ("default", "mrope"):  # The axes of an image are, for text, all the position.
         raise unsupported("rope_scaling", kind)
     return Rope(tuple(turns.tolist()), _yarn_factor(keys) if kind == "yarn" else 1.0)
 

@@ -14,6 +14,7 @@ from warmfleet.workers.models.builder import SILU, Activation, Builder, V
 from warmfleet.workers.models.weights import Weights
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+_MAX_LAYERS = 4096
 
 ActivationName = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
 ACTIVATIONS: dict[ActivationName, Activation] = {
@@ -80,11 +81,14 @@ class Family(BaseModel):
         return None
 
     def rope_keys(self, index: int) -> Json:
+        given = self.rope_scaling or self.rope_parameters or {}
+        if any(isinstance(value, dict) for value in given.values()):
+            raise unsupported("rope_parameters", list(given))
         return {
             "rope_theta": self.rope_theta,
             "partial_rotary_factor": self.partial_rotary_factor,
             "original_max_position_embeddings": self.max_position_embeddings,
-            **(self.rope_scaling or self.rope_parameters or {}),
+            **given,
         }
 
     def attention_shape(
@@ -137,6 +141,8 @@ class Family(BaseModel):
             if key not in cls.model_fields and keys.get(key) not in (None, *neutral):
                 raise unsupported(key, keys[key])
         family = cls._validated(keys)
+        if family.num_hidden_layers > _MAX_LAYERS:
+            raise unsupported("num_hidden_layers", family.num_hidden_layers)
         for kind in family.layer_types or ():
             if kind not in cls.LAYER_TYPES:
                 raise unsupported("layer_types", kind)

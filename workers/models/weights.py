@@ -19,6 +19,8 @@ MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 # How the text model's names start beside a vision tower, in older and newer checkpoints.
 _NESTED = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?")
+# Towers for images and sound, what joins them to the text model, and a head that drafts tokens.
+_OTHER_MODELS = re.compile(r"(model\.)?(visual|mtp|multi_modal_\w+|(embed_)?(vision|audio)\w*)\.")
 
 
 class Weights:
@@ -228,10 +230,8 @@ def joined(parts: Sequence[Linear]) -> Linear:
 
 def _text_model(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Its tensors alone, under the names that they would have in a checkpoint of their own."""
-    if not any(map(_NESTED.match, stored)):
-        return {name: each for name, each in stored.items() if not name.startswith("mtp.")}
-    return {
+    renamed = {
         _NESTED.sub("model.", name).replace(f"model.{_HEAD}", _HEAD): each
         for name, each in stored.items()
-        if _NESTED.match(name) or name.startswith(_HEAD)
     }
+    return {name: each for name, each in renamed.items() if not _OTHER_MODELS.match(name)}

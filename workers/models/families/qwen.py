@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from warmfleet.checkpoint.config import LayerShape
 from warmfleet.workers.models.builder import (
@@ -41,6 +41,16 @@ class Qwen2(_Qwen):
         return ops.linear(ops.attention(qkv, self.spec(layer)), layer.out())
 
 
+class Qwen25Vl(Qwen2):
+    ARCHITECTURES: ClassVar = {
+        "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
+    }
+
+    rms_norm_eps: PositiveFloat = 1e-5
+    rope_theta: PositiveFloat = 1e6
+    max_window_layers: int = 80
+
+
 class Qwen3(_Qwen):
     ARCHITECTURES: ClassVar = {"qwen3": "Qwen3ForCausalLM"}
 
@@ -48,6 +58,15 @@ class Qwen3(_Qwen):
 
     def spec(self, layer: LayerWeights) -> AttentionSpec:
         return replace(super().spec(layer), head_norms=layer.head_norms())
+
+
+class Qwen3Vl(Qwen3):
+    ARCHITECTURES: ClassVar = {
+        "qwen3_vl": "Qwen3VLForConditionalGeneration",
+    }
+
+    max_position_embeddings: PositiveInt = 128000
+    rope_theta: PositiveFloat = 5e5
 
 
 class Qwen3Moe(Qwen3):
