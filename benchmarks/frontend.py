@@ -24,9 +24,13 @@ from warmfleet.gateway.grpc_server import start_grpc
 from warmfleet.gateway.wire.results import write_chunk
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.generation import EndReason, Start
+from warmfleet.openai_api.calls import CHAT, parse_call
+from warmfleet.openai_api.codec import encode
+from warmfleet.openai_api.responses import Reply
 
 STREAMS, STEPS, CONTEXT = 5000, 40, 2**17
 SENTENCE = "Cheap books changed who could learn to read, and how fast an idea could travel. "
+TOOLS = [{"type": "function", "function": {"name": "clock"}}]
 LARGE = {
     "4 MB of text": lambda: SENTENCE * 50_000,
     "10 MiB of text": lambda: "a" * 10 * 2**20,
@@ -58,29 +62,62 @@ class IdleBackend:
         pass
 
 
-async def token_cost_us(frontend, backend, params, read: Callable | None):
-    """With `read`, each token is taken as a chunk of its own before the next comes."""
-    request = Request([7], params)
+def as_protobuf(request):
+    return lambda chunk: write_chunk(chunk, request).SerializeToString()
+
+
+def as_events(call):
+    reply = Reply(call, "model", [[7]], bytes)
+    return lambda chunk: [encode(event) for event in reply.events(0, chunk)]
+
+
+def token_cases():
+    """Each with its request, and what makes the reader of one stream, if it is streamed."""
+    plain = Request([7], SamplingParams(max_tokens=STEPS))
+    stops = SamplingParams(max_tokens=STEPS, stop=["\n\n", "Question:", "</s>", " read more"])
+    body = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
+    chat, agent = (parse_call(CHAT, body | more, "id") for more in ({}, {"tools": TOOLS}))
+    return {
+        "a token of a whole answer": (plain, None),
+        "the same with 4 stop strings": (Request([7], stops), None),
+        "a token as a chunk of its own": (plain, lambda: lambda chunk: None),
+        "the same as a protobuf message": (plain, lambda: as_protobuf(plain)),
+        "the same as a chat's event": (chat.requests[0], lambda: as_events(chat)),
+        "the same in a chat with tools": (agent.requests[0], lambda: as_events(agent)),
+    }
+
+
+async def token_cost_us(frontend, backend, request, new_reader: Callable | None):
+    """With a reader, each token is taken as a chunk of its own before the next comes."""
+
+    unread = 0
+    all_read = asyncio.Event()
 
     async def consume():
+        nonlocal unread
         with await frontend.start(request) as generation:
-            if read is None:
+            if new_reader is None:
                 await generation.result()
             else:
+                read = new_reader()
                 async for chunk in generation:
-                    read(chunk, request)
+                    read(chunk)
+                    if not (unread := unread - 1):
+                        all_read.set()
 
     backend.sinks.clear()
     readers = [asyncio.create_task(consume()) for _ in range(STREAMS)]
-    await asyncio.sleep(0.1)
+    while len(backend.sinks) < STREAMS:
+        await asyncio.sleep(0.1)
     words = frontend.preparer.tokenizer.encode(SENTENCE, False)
     steps = np.random.default_rng(0).choice(words, (STEPS, STREAMS)).tolist()
     costs = []
     for step in steps:
-        started = time.thread_time()
+        started, unread = time.thread_time(), STREAMS
+        all_read.clear()
         for sink, token_id in zip(backend.sinks, step, strict=True):
             sink.on_token(0, token_id, None)
-        await asyncio.sleep(0)
+        await (all_read.wait() if new_reader else asyncio.sleep(0))
         costs.append((time.thread_time() - started) / STREAMS)
     for sink in backend.sinks:
         sink.on_end(0, EndReason.LENGTH)
@@ -118,15 +155,8 @@ async def longest_stall(processes, address, name):
 async def main():
     backend, options = IdleBackend(), GatewayOptions(grpc_port=0, max_queued_requests=STREAMS)
     frontend = Frontend(backend, open_checkpoint(DEFAULT_MODEL), options)
-    plain = SamplingParams(max_tokens=STEPS)
-    stops = SamplingParams(max_tokens=STEPS, stop=["\n\n", "Question:", "</s>", " read more"])
-    for name, params, read in [
-        ("a token of a whole answer", plain, None),
-        ("the same with 4 stop strings", stops, None),
-        ("a token as a chunk of its own", plain, lambda chunk, request: None),
-        ("the same as a protobuf message", plain, lambda *a: write_chunk(*a).SerializeToString()),
-    ]:
-        print(f"{name:44}{await token_cost_us(frontend, backend, params, read):8.1f} µs")
+    for name, case in token_cases().items():
+        print(f"{name:44}{await token_cost_us(frontend, backend, *case):8.1f} µs")
 
     backend.ends = True
     for name, prompt in [

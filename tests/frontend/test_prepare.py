@@ -175,9 +175,9 @@ def test_a_constraint_that_cannot_be_enforced_is_refused_with_the_cause(
     assert problem in error.problem
 
 
-def test_a_grammar_that_would_overflow_a_worker_s_stack_is_refused(preparer):
-    chain = "".join(f'a{i}: "x" a{i + 1}\n' for i in range(9000))
-    constraint = Constraint(grammar=f'start: a0\n{chain}a9000: "y"')
+def test_a_grammar_that_nests_too_deeply_is_refused(preparer):
+    chain = "".join(f'a{i}: "x" a{i + 1}\n' for i in range(1000))
+    constraint = Constraint(grammar=f'start: a0\n{chain}a1000: "y"')
     assert "nests too deeply" in refusal(preparer, structured_outputs=constraint).problem
 
 

@@ -9,10 +9,14 @@ import json
 import resource
 import signal
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, grammar_from
 
 _STACK_BYTES = 7 * 2**20  # less than a worker's thread has, so that what overflows does so here
+# A worker's time grows with the square of a grammar's depth. This ends it at about 250 rules.
+_EBNF_STACK_BYTES = 2**20
 
 
 def _verdict(grammar: str, is_ebnf: bool) -> tuple[str, str]:
@@ -31,9 +35,15 @@ def main(max_cpu_s: float, max_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, _STACK_BYTES))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    threading.stack_size(_EBNF_STACK_BYTES)
+    shallow = ThreadPoolExecutor(1)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, max_cpu_s)
-        print(json.dumps(_verdict(*json.loads(line))), flush=True)
+        grammar, is_ebnf = question = json.loads(line)
+        verdict = (
+            shallow.submit(_verdict, *question).result() if is_ebnf else _verdict(grammar, False)
+        )
+        print(json.dumps(verdict), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from warmfleet.frontend.limits import MAX_SCHEMA_WIDTH
 from warmfleet.frontend.tools import Schema
 
 JSON_TYPES: dict[type, str] = {
@@ -18,19 +19,21 @@ JSON_TYPES: dict[type, str] = {
 }
 
 _MAX_STEPS = 256  # for one schema's alternatives; references can go round in circles
+_QUICK_STEPS = 32  # on the event loop, for a schema whose size nothing has checked
+_MAX_REFERENCE_CHARS = 1024
 _MAX_KEYWORDS = 64
 _JOINING = ("allOf", "anyOf", "oneOf", "$ref")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
 
-def alternatives(schema: object, root: Schema) -> Iterator[Schema]:
+def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> Iterator[Schema]:
     """Schemas with no reference or union at their top, and with at most one type.
 
     Raises `ValueError` for one that cannot be taken apart so.
     """
     pending: list[tuple[object, Schema]] = [(schema, {})]
-    for _ in range(_MAX_STEPS):
+    for _ in range(max_steps):
         if not pending:
             return
         node, outer = pending.pop()
@@ -46,8 +49,8 @@ def alternatives(schema: object, root: Schema) -> Iterator[Schema]:
         value = merged.pop(key or "type")
         if key == "$ref":
             pending.append((_target(value, root), merged))
-        elif not isinstance(value, list) or len(value) > _MAX_STEPS:
-            raise ValueError(f"{key or 'type'} must be a list of at most {_MAX_STEPS} entries")
+        elif not isinstance(value, list) or len(value) > max_steps:
+            raise ValueError(f"{key or 'type'} must be a list of at most {max_steps} entries")
         elif key == "allOf":
             rest = {"allOf": value[1:]} if value[1:] else {}
             pending.append((value[0] if value else {}, merged | rest))
@@ -58,22 +61,27 @@ def alternatives(schema: object, root: Schema) -> Iterator[Schema]:
 
 def _merged(outer: Schema, inner: Schema) -> dict[str, Any]:
     merged = {**outer, **inner}
-    for key in outer.keys() & inner.keys():
-        if key == "properties" and all(isinstance(each[key], Mapping) for each in (outer, inner)):
-            merged[key] = {**outer[key], **inner[key]}
-        elif key in ("required", "allOf") and all(isinstance(e[key], list) for e in (outer, inner)):
-            merged[key] = outer[key] + inner[key]
+    for key, kind in (("properties", dict), ("required", list), ("allOf", list)):
+        first, second = outer.get(key), inner.get(key)
+        if isinstance(first, dict | list) and type(first) is type(second) is kind:
+            if len(first) + len(inner[key]) > MAX_SCHEMA_WIDTH:
+                raise ValueError(f"a schema joins more than {MAX_SCHEMA_WIDTH} {key}")
+            merged[key] = outer[key] | inner[key] if kind is dict else outer[key] + inner[key]
     return merged
 
 
 def _target(reference: object, root: Schema) -> object:
+    if not isinstance(reference, str) or len(reference) > _MAX_REFERENCE_CHARS:
+        raise ValueError(
+            f"a reference must be a string of at most {_MAX_REFERENCE_CHARS} characters"
+        )
     node: Any = root
-    start, *path = str(reference).split("/")
+    start, *path = reference.split("/")
     for step in path:
         key = unquote(step).replace("~1", "/").replace("~0", "~")
         node = node.get(key) if isinstance(node, Mapping) else None
     if start != "#" or node is None:
-        raise ValueError(f"the reference {str(reference)[:100]!r} leads nowhere")
+        raise ValueError(f"the reference {reference[:100]!r} leads nowhere")
     return node
 
 
@@ -88,13 +96,13 @@ def types_of(key: str, root: Schema) -> set[str]:
     """That the argument `key` may have. Empty if its schema does not say."""
     found: set[str] = set()
     with contextlib.suppress(ValueError):
-        for whole in alternatives(root, root):
+        for whole in alternatives(root, root, _QUICK_STEPS):
             if isinstance(listed := whole.get("properties"), Mapping) and key in listed:
-                for each in alternatives(listed[key], root):
+                for each in alternatives(listed[key], root, _QUICK_STEPS):
                     if isinstance(kind := each.get("type"), str):
                         found.add(kind)
                     elif values := constants(each):
-                        found.update(JSON_TYPES.get(type(v), "") for v in values[:_MAX_STEPS])
+                        found.update(JSON_TYPES.get(type(v), "") for v in values[:_QUICK_STEPS])
                     else:
                         return set()
                 return found
