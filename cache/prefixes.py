@@ -11,6 +11,9 @@ import numpy as np
 from warmfleet.core.arrays import Bools, Hashes
 from warmfleet.core.groups import CacheGroups
 
+# A chat template ends a prompt with at most so many tokens that the next turn may render otherwise.
+GENERATION_PROMPT_TOKENS = 8
+
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -60,3 +63,8 @@ def longest_prefix(
 def closing_hashes(groups: CacheGroups, block_size: int, prefix: Hashes) -> Hashes:
     """The lanes that it takes to go on from `prefix`."""
     return lane_hashes(groups, prefix[-groups.span(block_size) :])
+
+
+def prompt_ends(num_tokens: int, block_size: int) -> set[int]:
+    """The counts of blocks that a repeat of a prompt, or its next turn, may go on from."""
+    return {(num_tokens - back) // block_size for back in (GENERATION_PROMPT_TOKENS, 1, 0)}

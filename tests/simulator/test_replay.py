@@ -6,14 +6,18 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import safe_open
 
+from support.families import family_folder
 from support.placement import prompt
+from warmfleet.checkpoint import open_checkpoint
 from warmfleet.checkpoint.families import parse_config
+from warmfleet.checkpoint.quantization import Quantization
 from warmfleet.core.errors import ConfigError
 from warmfleet.simulator.clairvoyant import clairvoyant_hit_rates
 from warmfleet.simulator.options import SimulationOptions, Workload
 from warmfleet.simulator.replay import replay
-from warmfleet.simulator.sizing import GIB, WORKING_BYTES, blocks_that_fit
+from warmfleet.simulator.sizing import GIB, WORKING_BYTES, blocks_that_fit, count_weight_bytes
 from warmfleet.simulator.trace import Trace, TraceRequest
 from warmfleet.simulator.workloads import generate
 
@@ -123,6 +127,37 @@ def test_blocks_follow_from_the_models_shape():
     wanted = (72 * GIB - weight_bytes - WORKING_BYTES) // (512 * token_bytes)
     assert blocks_that_fit(LLAMA_8B, 72 * GIB, 1, 512) == wanted
     assert blocks_that_fit(LLAMA_8B, 72 * GIB, 2, 512) == pytest.approx(2 * wanted + 239, abs=2)
-    assert blocks_that_fit(replace(LLAMA_8B, fp8_block=(128, 128)), 72 * GIB, 1, 512) > wanted
+    assert (
+        blocks_that_fit(
+            replace(LLAMA_8B, quantization=Quantization("fp8", (128, 128))), 72 * GIB, 1, 512
+        )
+        > wanted
+    )
     with pytest.raises(ConfigError, match=r"15\.0 GiB for weights"):
         blocks_that_fit(LLAMA_8B, 16 * GIB, 1, 512)
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe"])
+def test_the_weights_are_counted_from_the_config_alone(name):
+    with safe_open(f"{family_folder(name)}/model.safetensors", "pt") as file:
+        shapes = [file.get_slice(key).get_shape() for key in list(file.keys())]
+    stored = sum(2 * np.prod(shape) for shape in shapes if len(shape) > 1)
+    config = open_checkpoint(family_folder(name)).config
+    assert count_weight_bytes(config, 1) == pytest.approx(stored, rel=0.03)
+
+
+def test_an_fp8_cache_doubles_the_pool():
+    blocks = [blocks_that_fit(LLAMA_8B, 72 * GIB, 1, 512, kind) for kind in ("auto", "fp8")]
+    assert blocks[1] // 2 == blocks[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "num_reused"), [("gemma-3", 50), ("mistral-window", 50), ("qwen3.5", 40)]
+)
+def test_a_hit_needs_a_window_or_a_state(name, num_reused):
+    """The first request leaves windows all along, but no state after the system prompt."""
+    prompts = [prompt(system=10, **{user: 20}) for user in "abc"] + [prompt(system=10, c=20, d=5)]
+    requests = [ask(100 * i, hashes) for i, hashes in enumerate(prompts)]
+    outcome = run(requests, model=family_folder(name), gpu_memory_gb=80)
+    num_tokens = sum(each.num_prompt_tokens for each in requests)
+    assert outcome.hit_rate == 16 * num_reused / num_tokens

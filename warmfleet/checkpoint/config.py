@@ -89,7 +89,12 @@ class ModelConfig:
     layer_input_size: int = 0  # of the embedding that each layer has of its own, if any
     dtype: str = "bfloat16"  # what the checkpoint was saved to compute in
     quantization: Quantization | None = None
-    is_traced: bool = False  # transformers' modules run it, and the layers say only what it caches
+    num_parameters: int = 0  # where the layers do not tell
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether transformers' modules run it. Its layers then say only what it caches."""
+        return self.num_parameters > 0
 
     @property
     def num_layers(self) -> int:

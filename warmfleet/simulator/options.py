@@ -40,4 +40,5 @@ class SimulationOptions(Options):
     gpu_memory_utilization: float = option(
         0.9, "Share of a GPU's memory for weights, activations and the pool.", gt=0, le=1
     )
+    kv_cache_dtype: Literal["auto", "fp8"] = option("auto", "Type of cached keys and values.")
     tensor_parallel_size: int = option(1, "GPUs in each worker.", ge=1, le=64)

@@ -12,7 +12,7 @@ from warmfleet.core.errors import ConfigError
 from warmfleet.messages.placement import Member, PlaceRequest, WorkerSlot
 from warmfleet.simulator.clock import Clock
 from warmfleet.simulator.options import SimulationOptions
-from warmfleet.simulator.sizing import pool_blocks
+from warmfleet.simulator.sizing import cache_groups, pool_blocks
 from warmfleet.simulator.trace import Trace
 from warmfleet.simulator.worker import Machine, SimulatedRequest, SimulatedWorker
 
@@ -37,13 +37,13 @@ def replay(trace: Trace, options: SimulationOptions, rule: Rule | None = None) -
     """`rule` places the requests instead of `options.routing`."""
     machine = _machine(options, trace.block_size)
     clock = Clock()
-    state = ControllerState(rule or options.routing, trace.block_size, hang_timeout_s=math.inf)
+    state = ControllerState(rule or options.routing, trace.block_size, math.inf, machine.groups)
     members = [Member(WorkerSlot(slot), 1, str(slot)) for slot in range(options.workers)]
     workers = {member.address: SimulatedWorker(member, machine, clock) for member in members}
     jobs, reported_s = [], -math.inf
     for key, request in enumerate(trace.requests):
         num_tokens = request.num_prompt_tokens
-        if num_tokens > machine.num_blocks * trace.block_size:
+        if machine.groups.blocks_to_run(num_tokens, trace.block_size) > machine.num_blocks:
             continue
         clock.run_until(request.arrival_s)
         if clock.now_s - reported_s >= _REPORT_INTERVAL_S:
@@ -57,6 +57,7 @@ def replay(trace: Trace, options: SimulationOptions, rule: Rule | None = None) -
         question = PlaceRequest(key, jobs[-1].hashes, num_tokens, request.num_output_tokens)
         placement = state.place(question, clock.now_s)
         assert placement is not None
+        jobs[-1].fork = max(placement.hint.num_blocks_seen, placement.hint.num_blocks_matched)
         source = placement.hint.source if machine.pull_tokens_per_s > _SLOWEST_PULL else None
         pull = (workers[source.address], source) if source else None
         workers[placement.member.address].submit(jobs[-1], pull)
@@ -77,6 +78,7 @@ def _machine(options: SimulationOptions, block_size: int) -> Machine:
         prefill_tokens_per_s=options.prefill_tokens_per_s,
         decode_tokens_per_s=options.decode_tokens_per_s,
         pull_tokens_per_s=max(pull_rate, _SLOWEST_PULL),
+        groups=cache_groups(options, block_size),
     )
 
 

@@ -1,8 +1,11 @@
 """Works out how many KV blocks a worker has, from a model's shape and a GPU's memory."""
 
 from warmfleet.checkpoint import ModelConfig, open_checkpoint
+from warmfleet.checkpoint.config import AttentionShape, LayerShape
 from warmfleet.core.errors import ConfigError
+from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.simulator.options import DEFAULT_POOL_TOKENS, MAX_FLEET_BLOCKS, SimulationOptions
+from warmfleet.workers.models.layout import BlockLayout, block_layout
 from warmfleet.workers.models.shard import Shard, check_tensor_parallel
 
 GIB = 2**30
@@ -21,6 +24,7 @@ def pool_blocks(options: SimulationOptions, block_size: int) -> int:
             int(options.gpu_memory_gb * options.gpu_memory_utilization * GIB),
             options.tensor_parallel_size,
             block_size,
+            options.kv_cache_dtype,
         )
     num_blocks = num_blocks or max(1, DEFAULT_POOL_TOKENS // block_size)
     if options.workers * num_blocks > MAX_FLEET_BLOCKS:
@@ -31,19 +35,20 @@ def pool_blocks(options: SimulationOptions, block_size: int) -> int:
     return num_blocks
 
 
-def blocks_that_fit(config: ModelConfig, budget_bytes: int, num_ranks: int, block_size: int) -> int:
+def cache_groups(options: SimulationOptions, block_size: int) -> CacheGroups:
+    if options.model is None:
+        return FULL_ONLY
+    config, num_ranks = open_checkpoint(options.model).config, options.tensor_parallel_size
+    return _layout(config, num_ranks, block_size, options.kv_cache_dtype).groups
+
+
+def blocks_that_fit(
+    config: ModelConfig, budget_bytes: int, num_ranks: int, block_size: int, kv_dtype: str = "auto"
+) -> int:
     """`budget_bytes` is of one GPU, which holds a rank's weights and its part of every block."""
-    check_tensor_parallel(config, num_ranks)
-    rank = Shard(0, num_ranks).of(config)
-    attention = 2 * (rank.num_heads + rank.num_kv_heads) * rank.head_size
-    layers = rank.num_layers * rank.hidden_size * (attention + 3 * rank.intermediate_size)
-    tables = (1 if rank.tied_embeddings else 2) * rank.vocab_size * rank.hidden_size // num_ranks
-    weight_bytes = (
-        layers * (1 if config.quantization and config.quantization.block else _ITEM_BYTES)
-        + tables * _ITEM_BYTES
-    )
-    token_bytes = 2 * rank.num_layers * rank.num_kv_heads * rank.head_size * _ITEM_BYTES
-    num_blocks = (budget_bytes - weight_bytes - WORKING_BYTES) // (token_bytes * block_size)
+    block_bytes = _layout(config, num_ranks, block_size, kv_dtype).block_bytes
+    weight_bytes = count_weight_bytes(config, num_ranks)
+    num_blocks = (budget_bytes - weight_bytes - WORKING_BYTES) // block_bytes
     if num_blocks < 1:
         raise ConfigError(
             f"No KV block fits: each GPU needs {weight_bytes / GIB:.1f} GiB for weights and "
@@ -51,3 +56,44 @@ def blocks_that_fit(config: ModelConfig, budget_bytes: int, num_ranks: int, bloc
             "raise --gpu-memory-gb or --tensor-parallel-size."
         )
     return num_blocks
+
+
+def count_weight_bytes(config: ModelConfig, num_ranks: int) -> int:
+    """Of one rank's matrices."""
+    if config.num_parameters:
+        return config.num_parameters * _ITEM_BYTES // num_ranks
+    rank, quantization = Shard(0, num_ranks).of(config), config.quantization
+    narrow_bytes: float = _ITEM_BYTES
+    if quantization:  # A group of 4-bit weights has a scale and a zero.
+        narrow_bytes = (
+            1 if quantization.method == "fp8" else 0.5 + 2.5 / (quantization.group or 4096)
+        )
+    only_experts = quantization and str(quantization.method) == "mxfp4"
+    # In rows of the hidden size.
+    experts = [layer.experts for layer in rank.layers if layer.experts]
+    expert_rows = sum(3 * each.count * each.size for each in experts)
+    layer_rows = sum(_count_rows(layer, bool(rank.delta_nets)) for layer in rank.layers)
+    wide_rows = (1 if rank.tied_embeddings else 2) * rank.vocab_size / num_ranks
+    wide_rows += sum(each.count for each in experts) + 3 * rank.num_layers * rank.layer_input_size
+    row_bytes = expert_rows * narrow_bytes + wide_rows * _ITEM_BYTES
+    row_bytes += layer_rows * (_ITEM_BYTES if only_experts else narrow_bytes)
+    layer_tables = rank.vocab_size * rank.num_layers * rank.layer_input_size // num_ranks
+    return int(row_bytes * rank.hidden_size) + layer_tables * _ITEM_BYTES
+
+
+def _count_rows(layer: LayerShape, has_gates: bool) -> int:
+    mixer = layer.mixer
+    if isinstance(mixer, AttentionShape):
+        num_heads = (2 + has_gates) * mixer.num_heads + 2 * mixer.num_kv_heads * (
+            mixer.kv_layer is None
+        )
+        return num_heads * mixer.head_size + 3 * layer.mlp_size
+    return (
+        mixer.num_channels + 2 * mixer.num_value_heads * (mixer.value_size + 1) + 3 * layer.mlp_size
+    )
+
+
+def _layout(config: ModelConfig, num_ranks: int, block_size: int, kv_dtype: str) -> BlockLayout:
+    check_tensor_parallel(config, num_ranks)
+    item_bytes = 1 if kv_dtype == "fp8" else _ITEM_BYTES
+    return block_layout(Shard(0, num_ranks).of(config), block_size, item_bytes)

@@ -1,7 +1,8 @@
 """A worker with a real block pool and no model.
 
 It prefills one prompt at a time, first come first served, while its other sequences decode at a
-fixed rate. A sequence holds the blocks for its prompt and its whole output until it ends.
+fixed rate. A sequence holds the blocks for its prompt and its whole output until it ends. Its
+windows or recurrent states enter the cache together, when its prompt is done.
 """
 
 import math
@@ -12,7 +13,9 @@ from functools import partial
 import numpy as np
 
 from warmfleet.cache.pool import BlockPool
+from warmfleet.cache.prefixes import closing_hashes, longest_prefix, prompt_ends
 from warmfleet.core.arrays import BlockIds, Hashes
+from warmfleet.core.groups import CacheGroups
 from warmfleet.core.options import Eviction
 from warmfleet.messages.placement import Member, PullSource
 from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
@@ -30,6 +33,7 @@ class Machine:
     prefill_tokens_per_s: float
     decode_tokens_per_s: float  # of each sequence
     pull_tokens_per_s: float
+    groups: CacheGroups
 
 
 @dataclass(slots=True)
@@ -39,6 +43,7 @@ class SimulatedRequest:
     key: int
     request: TraceRequest
     hashes: Hashes  # the prompt's
+    fork: int = 0  # the leading blocks that the fleet had seen
     queued_tokens: int = 0  # its share of the worker's figure
     is_awaiting_peer: bool = False
     pulled_blocks: int = 0  # leading blocks, whether or not the worker had some of them
@@ -66,7 +71,7 @@ class SimulatedWorker:
     def submit(
         self, job: SimulatedRequest, pull: tuple["SimulatedWorker", PullSource] | None
     ) -> None:
-        num_local = len(self.pool.lookup(job.hashes))
+        num_local = self.count_held(job)
         num_reused = max(num_local, pull[1].num_blocks if pull else 0)
         self._set_queued(job, job.request.num_prompt_tokens - self._tokens_in(job, num_reused))
         self._num_waiting += 1
@@ -87,6 +92,17 @@ class SimulatedWorker:
         self._borrowers.append((job, source, borrower))
         self._clock.after(source.wait_s, partial(self._send, job, source, borrower, is_due=True))
         self._serve_borrowers()
+
+    def count_held(
+        self, job: SimulatedRequest, limit: int | None = None, written: bool = False
+    ) -> int:
+        """The leading blocks that the prompt could go on from."""
+        pool, groups, size = self.pool, self._machine.groups, self._machine.block_size
+        if not groups.num_lanes:
+            found = pool.lookup(job.hashes[:limit])
+            return pool.count_written(found) if written else len(found)
+        hashes = job.hashes[: (job.request.num_prompt_tokens - 1) // size][:limit]
+        return longest_prefix(groups, size, hashes, lambda names: pool.find_written(names) >= 0)[0]
 
     def report(self, snapshot: bool = False) -> WorkerReport:
         events = self.pool.drain_events()
@@ -119,10 +135,10 @@ class SimulatedWorker:
     ) -> None:
         if not job.is_awaiting_peer:
             return
-        num_written = self.pool.count_written(self.pool.lookup(job.hashes[: source.num_blocks]))
+        num_written = self.count_held(job, source.num_blocks, written=True)
         if is_due or num_written == source.num_blocks:
             job.is_awaiting_peer, job.pulled_blocks = False, num_written
-            num_sent = max(0, num_written - len(borrower.pool.lookup(job.hashes)))
+            num_sent = max(0, num_written - borrower.count_held(job))
             pull_s = num_sent * self._machine.block_size / self._machine.pull_tokens_per_s
             self._clock.after(pull_s, partial(borrower.enqueue, job))
 
@@ -132,15 +148,20 @@ class SimulatedWorker:
         job, pool = self._waiting[0], self.pool
         request = job.request
         num_tokens = request.num_prompt_tokens + max(0, request.num_output_tokens - 1)
-        num_blocks = min(pool.num_blocks, -(-num_tokens // self._machine.block_size))
-        found = pool.lookup(job.hashes)
+        groups, num_held = self._machine.groups, self.count_held(job)
+        num_blocks = min(
+            pool.num_blocks, groups.blocks_to_run(num_tokens, self._machine.block_size)
+        )
+        named = job.hashes[: len(job.hashes) * groups.has_full]
+        found = pool.lookup(named[:num_held])
         if num_blocks - len(found) + pool.count_idle(found) > pool.num_available:
             return  # until a running sequence ends
         self._waiting.popleft()
         pool.touch(found)
+        self._leave_lanes(job.hashes[:num_held], reuse=True)
         blocks = np.concatenate([found, pool.allocate(num_blocks - len(found))])
-        pool.register(blocks[len(found) : len(job.hashes)], job.hashes[len(found) :])
-        job.local_tokens = self._tokens_in(job, len(found))
+        pool.register(blocks[len(found) : len(named)], named[len(found) :])
+        job.local_tokens = self._tokens_in(job, num_held)
         job.peer_tokens = max(0, self._tokens_in(job, job.pulled_blocks) - job.local_tokens)
         self._num_waiting -= 1
         self._num_running += 1
@@ -162,6 +183,12 @@ class SimulatedWorker:
             return
         job.ttft_s = self._clock.now_s - job.request.arrival_s
         self._settled.append(job.key)
+        if machine.groups.window:
+            span = machine.groups.span(machine.block_size)
+            for end in range(job.local_tokens // machine.block_size + span, len(job.hashes), span):
+                self._leave_lanes(job.hashes[:end], spare=True)
+        for mark in prompt_ends(job.request.num_prompt_tokens, machine.block_size) | {job.fork}:
+            self._leave_lanes(job.hashes[: max(0, mark)])
         decode_s = max(0, job.request.num_output_tokens - 1) / machine.decode_tokens_per_s
         self._clock.after(decode_s, partial(self._finish, job, blocks))
         self._is_prefilling = False
@@ -169,11 +196,28 @@ class SimulatedWorker:
 
     def _finish(self, job: SimulatedRequest, blocks: BlockIds) -> None:
         first, last = len(job.hashes), min(len(blocks), len(job.request.hashes))
-        self.pool.register(blocks[first:last], job.request.hashes[first:last], written=True)
+        if self._machine.groups.has_full:
+            self.pool.register(blocks[first:last], job.request.hashes[first:last], written=True)
         self.pool.free(blocks)
+        self._leave_lanes(job.request.hashes)
         self._num_running -= 1
         self.has_news = True
         self._admit()
+
+    def _leave_lanes(self, prefix: Hashes, reuse: bool = False, spare: bool = False) -> None:
+        """Caches the window or state that closes a prefix, or renews it."""
+        pool, machine = self.pool, self._machine
+        if not machine.groups.num_lanes:
+            return
+        hashes = closing_hashes(machine.groups, machine.block_size, prefix)
+        blocks = pool.find(hashes)
+        is_new = blocks < 0
+        if is_new.sum() + pool.count_idle(blocks[~is_new]) <= pool.num_available:
+            pool.touch(blocks[~is_new], reuse)
+            blocks[is_new] = pool.allocate(int(is_new.sum()))
+            pool.register(blocks[is_new], hashes[is_new], written=True)
+            pool.free(blocks[is_new], spare)
+            pool.free(blocks[~is_new])
 
     def _set_queued(self, job: SimulatedRequest, num_tokens: int) -> None:
         self._queued_tokens += num_tokens - job.queued_tokens

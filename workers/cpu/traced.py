@@ -15,7 +15,6 @@ from warmfleet.workers.runner.torch_runner import KV_LAYOUT, LOGIT_ROWS, TorchRu
 from warmfleet.workers.runner.transformers_model import (
     TransformersModel,
     check_in_steps,
-    weight_bytes,
 )
 
 _HIDDEN_STATES = 32  # a guess at the widths that a layer has alive at once
@@ -32,7 +31,7 @@ def start_traced(setup: RankSetup) -> Started:
     layout = block_layout(config, block_size, kv_dtype.itemsize)
     num_floats = num_tokens * _HIDDEN_STATES * config.hidden_size + LOGIT_ROWS * config.vocab_size
     needs = MemoryNeeds(
-        weight_bytes=weight_bytes(setup.checkpoint, setup.shard, dtype.itemsize),
+        weight_bytes=config.num_parameters * dtype.itemsize // links.size,
         working_bytes=4 * (num_floats + TILE_ELEMENTS),
         host_cache_bytes=setup.host_cache_bytes,
         block_bytes=layout.block_bytes,

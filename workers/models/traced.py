@@ -68,7 +68,6 @@ class Traced:
     """The definition of such a model."""
 
     config_json: str
-    num_parameters: int
 
     def build(self, ops: Any, weights: Any) -> None:
         raise AssertionError("Only transformers builds this model.")
@@ -99,14 +98,14 @@ def trace(raw: Json) -> ModelConfig:
         raise UntraceableError("its windows differ in length")
     vocab_size, hidden_size = model.get_output_embeddings().weight.shape
     return ModelConfig(
-        Traced(json.dumps(raw, sort_keys=True), model.num_parameters()),
+        Traced(json.dumps(raw, sort_keys=True)),
         vocab_size=min(vocab_size, model.get_input_embeddings().weight.shape[0]),
         hidden_size=hidden_size,
         layers=tuple(layers),
         max_positions=_max_positions(text),
         norm_eps=0.0,
         dtype=str(config.dtype or "float32").removeprefix("torch."),
-        is_traced=True,
+        num_parameters=model.num_parameters(),
     )
 
 

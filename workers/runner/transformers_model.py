@@ -115,13 +115,6 @@ class TransformersModel(TorchModel):
         return self._summed(functional.pad(part, (start, width - start - part.shape[-1])))
 
 
-def weight_bytes(checkpoint: Checkpoint, shard: Shard, item_bytes: int) -> int:
-    """Of one rank, at the least."""
-    traced = checkpoint.config.family
-    assert isinstance(traced, Traced)
-    return traced.num_parameters * item_bytes // shard.size
-
-
 def check_in_steps(setup: RankSetup, kernels: PlainKernels, info: RunnerInfo) -> Check:
     """Refuses a model whose answer in steps over our cache is not what it gives in one piece."""
     model = kernels.model

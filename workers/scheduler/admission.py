@@ -4,6 +4,7 @@ import numpy as np
 
 from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
+from warmfleet.cache.prefixes import prompt_ends
 from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.messages.generation import Priority
 from warmfleet.workers.scheduler import kernels
@@ -13,9 +14,6 @@ from warmfleet.workers.scheduler.requests import Limits, LiveRequest, Reuse, Seq
 from warmfleet.workers.scheduler.slots import Hit, Slots
 from warmfleet.workers.scheduler.transfers import Fetch, TransferPlanner
 from warmfleet.workers.scheduler.waiting import WaitingQueue
-
-# A chat template ends a prompt with at most so many tokens that the next turn may render otherwise.
-GENERATION_PROMPT_TOKENS = 8
 
 
 class Admission:
@@ -184,9 +182,9 @@ class Admission:
 
     def _marks(self, sequence: Sequence, num_blocks_seen: int) -> set[int]:
         """Where it parts from earlier prompts and from waiting ones, and where its prompt ends."""
-        hint, length = sequence.request.hint, len(sequence.request.submission.prompt)
-        ends = length - GENERATION_PROMPT_TOKENS, length - 1, length, len(sequence.tokens) - 1
-        marks = {end // self._limits.block_size for end in ends}
+        hint, size = sequence.request.hint, self._limits.block_size
+        marks = prompt_ends(len(sequence.request.submission.prompt), size)
+        marks.add((len(sequence.tokens) - 1) // size)
         marks.add(max(num_blocks_seen, hint.num_blocks_seen, hint.num_blocks_matched))
         marks.add(self.waiting.count_shared(sequence))
         return {mark for mark in marks if 0 < mark <= len(sequence.hashes)}
