@@ -76,6 +76,13 @@ def test_yarn_lengthens_a_context_that_the_config_leaves_as_it_was():
     assert parse(model_type="qwen2", rope_scaling=rope).max_positions == 4096
 
 
+def test_a_description_keeps_the_words_that_stored_fingerprints_were_made_from():
+    described = parse_config(
+        "m", {"model_type": "gemma3_text", "sliding_window": 512, "head_dim": 8}
+    )
+    assert described.family.describe() == 'gemma3_text {"head_dim": 8, "sliding_window": 512}'
+
+
 def test_every_family_is_read_without_torch_or_numba():
     code = (
         "import sys; from warmfleet.checkpoint.families import parse_config;"

@@ -86,6 +86,7 @@ class ModelConfig:
     max_positions: int
     norm_eps: float
     tied_embeddings: bool = False
+    may_overflow_float16: bool = False  # in its residual stream
     layer_input_size: int = 0  # of the embedding that each layer has of its own, if any
     dtype: str = "bfloat16"  # what the checkpoint was saved to compute in
     quantization: Quantization | None = None

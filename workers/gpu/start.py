@@ -142,8 +142,13 @@ def _dtype(setup: RankSetup, gpu: Gpu) -> str:
     has_bfloat16 = gpu.capability >= (8, 0)
     if setup.options.dtype == "bfloat16" and not has_bfloat16:
         raise ModelError(f"{gpu.name} has no bfloat16; use --dtype float16.")
+    may_overflow = setup.checkpoint.config.may_overflow_float16
+    if setup.options.dtype == "float16" and may_overflow:
+        _log.warning("This model's activations may overflow float16; --dtype auto avoids it.")
     if setup.options.dtype != "auto":
         return setup.options.dtype
+    if may_overflow:
+        return "bfloat16" if has_bfloat16 else "float32"
     return "bfloat16" if has_bfloat16 and setup.checkpoint.config.dtype != "float16" else "float16"
 
 

@@ -53,6 +53,7 @@ class Family(BaseModel):
     # By `model_type`, with those of checkpoints that have this model beside a vision tower.
     ARCHITECTURES: ClassVar[Mapping[str, str]]
     LAYER_TYPES: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
+    MAY_OVERFLOW_FLOAT16: ClassVar[bool] = False
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -91,12 +92,13 @@ class Family(BaseModel):
             **given,
         }
 
-    def attention_shape(
-        self, index: int, head_size: int | None = None, num_kv_heads: int | None = None
-    ) -> AttentionShape:
-        num_heads = self.num_attention_heads
-        num_kv_heads = num_kv_heads or self.num_key_value_heads or num_heads
-        size = head_size or self.head_dim or self.hidden_size // num_heads
+    def kv_heads(self, index: int) -> tuple[int | None, int | None]:
+        """Their number and their size, where the config gives them."""
+        return self.num_key_value_heads, self.head_dim
+
+    def attention_shape(self, index: int) -> AttentionShape:
+        num_heads, (count, given_size) = self.num_attention_heads, self.kv_heads(index)
+        num_kv_heads, size = count or num_heads, given_size or self.hidden_size // num_heads
         if num_heads % num_kv_heads:
             raise invalid("num_key_value_heads (it must divide num_attention_heads)")
         if size % 2 or not size:
@@ -124,6 +126,7 @@ class Family(BaseModel):
             self.max_positions(),
             self.rms_norm_eps,
             self.tie_word_embeddings,
+            self.MAY_OVERFLOW_FLOAT16,
         )
 
     def is_full(self, index: int, period: int) -> bool:

@@ -18,7 +18,7 @@ MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 # How the text model's names start beside a vision tower, in older and newer checkpoints.
-_NESTED = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?")
+_NESTED = re.compile(r"^(?:model\.)?(?:language_model\.)+(?:model\.)?")
 # Towers for images and sound, what joins them to the text model, and a head that drafts tokens.
 _OTHER_MODELS = re.compile(r"(model\.)?(visual|mtp|multi_modal_\w+|(embed_)?(vision|audio)\w*)\.")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import flash_doubles
-from support.families import write_family, write_fp8
+from support.families import family_folder, write_family, write_fp8
 from support.gpu_doubles import GIB, HAS_GPU, pretend_gpu
 from support.stepping import assert_like_transformers, generate, random_prompts, small_options
 from warmfleet.core.errors import ModelError
@@ -150,6 +150,11 @@ def test_running_out_of_memory_while_profiling_says_what_to_lower(model, pretend
 def test_the_default_dtype_follows_the_gpu(model, pretend, monkeypatch, capability, dtype):
     pretend(capability)
     assert start(model, dtype="auto").runner.info.spec.kv_dtype == dtype
+
+
+def test_the_default_dtype_is_not_float16_for_a_model_that_overflows_it(pretend):
+    pretend((7, 5))
+    assert start(family_folder("granite"), dtype="auto").runner.info.spec.kv_dtype == "float32"
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="needs FP8 row scales on the CPU")

@@ -83,6 +83,20 @@ def test_experts_are_read_under_the_names_that_transformers_has_in_memory(tmp_pa
     assert_scores_like_transformers(plain_runner(folder), published, SHORT, sizes=[30])
 
 
+@pytest.mark.parametrize(
+    ("model_type", "name", "keys"),
+    [
+        ("ministral", "mistral-window", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("granitemoeshared", "granite-moe", {"shared_intermediate_size": 32}),
+    ],
+)
+def test_a_family_serves_its_other_model_types(tmp_path, model_type, name, keys):
+    keys = SHAPE | FAMILIES[name][2] | keys | {"head_dim": 16}
+    config = transformers.AutoConfig.for_model(model_type, **keys)
+    randomize(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    assert_scores_like_transformers(plain_runner(str(tmp_path)), tmp_path, SHORT, sizes=[30])
+
+
 _SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 _SIGLIP |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
@@ -100,6 +114,7 @@ _AXES = {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}
         ("qwen2_5_vl", "qwen2", _AXES, _QWEN_TOWER),
         ("qwen3_vl", "qwen3", _AXES, _QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
         ("qwen3_5", "qwen3.5", {}, _QWEN_TOWER),
+        ("qwen3_5_moe", "qwen3.5-moe", {}, _QWEN_TOWER),
     ],
 )
 def test_the_text_model_is_served_from_beside_a_vision_tower(

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from pydantic import PositiveFloat, PositiveInt
 
-from warmfleet.checkpoint.config import LayerShape
+from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.checkpoint.keys import Json, invalid
 from warmfleet.workers.models.builder import Activation, AttentionSpec, Builder, V
 from warmfleet.workers.models.family import ACTIVATIONS, FULL, SLIDING, ActivationName, Family
@@ -50,15 +50,12 @@ class GemmaKeys(Family):
 
 
 class _Gemma(GemmaKeys):
+    MAY_OVERFLOW_FLOAT16: ClassVar = True
+
     query_pre_attn_scalar: PositiveFloat = 256
 
-    def layer_shape(self, index: int) -> LayerShape:
-        scale = self.query_pre_attn_scalar**-0.5
-        attention = replace(self.attention_shape(index), scale=scale, soft_cap=self.soft_cap())
-        return LayerShape(attention, self.intermediate_size)
-
-    def soft_cap(self) -> float:
-        return 0.0
+    def attention_shape(self, index: int) -> AttentionShape:
+        return replace(super().attention_shape(index), scale=self.query_pre_attn_scalar**-0.5)
 
     def spec(self, layer: LayerWeights) -> AttentionSpec:
         return AttentionSpec(layer.index, layer.config.attentions[layer.index])
@@ -88,8 +85,8 @@ class Gemma2(_Gemma):
     attn_logit_softcapping: PositiveFloat | None = 50.0
     final_logit_softcapping: PositiveFloat | None = 30.0
 
-    def soft_cap(self) -> float:
-        return self.attn_logit_softcapping or 0.0
+    def attention_shape(self, index: int) -> AttentionShape:
+        return replace(super().attention_shape(index), soft_cap=self.attn_logit_softcapping or 0.0)
 
 
 class Gemma3(_Gemma):

@@ -71,8 +71,7 @@ class Gemma4(GemmaKeys):
 
     def layer_shape(self, index: int) -> LayerShape:
         source, experts = self._kv_layer(index), None
-        heads = self._heads(index if source is None else source)
-        attention = replace(self.attention_shape(index, *heads), scale=1.0, kv_layer=source)
+        attention = replace(self.attention_shape(index), scale=1.0, kv_layer=source)
         if self.enable_moe_block:
             experts = experts_shape(
                 self.num_experts, self.top_k_experts, self.moe_intermediate_size
@@ -80,17 +79,17 @@ class Gemma4(GemmaKeys):
         is_double = self.use_double_wide_mlp and source is not None
         return LayerShape(attention, self.intermediate_size * (1 + is_double), experts)
 
-    def _heads(self, index: int) -> tuple[int | None, int | None]:
-        """The size, and the number of key heads, where they are not the usual ones."""
+    def kv_heads(self, index: int) -> tuple[int | None, int | None]:
+        count, size = super().kv_heads(index)
         if self.per_layer_config is not None:
-            own = self.per_layer_config.get(index, {})
-            return own.get("head_dim"), own.get("num_key_value_heads")
+            source = self._kv_layer(index)
+            own = self.per_layer_config.get(index if source is None else source, {})
+            return own.get("num_key_value_heads", count), own.get("head_dim", size)
         if self.layer_type(index) == SLIDING:
-            return None, None
-        return (
-            self.global_head_dim,
-            self.num_global_key_value_heads if self.attention_k_eq_v else None,
-        )
+            return count, size
+        if self.attention_k_eq_v:
+            count = self.num_global_key_value_heads or count
+        return count, self.global_head_dim
 
     def _kv_layer(self, index: int) -> int | None:
         num_own = self.num_hidden_layers - self.num_kv_shared_layers

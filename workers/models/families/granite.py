@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat
 
-from warmfleet.checkpoint.config import LayerShape, ModelConfig, Rope
+from warmfleet.checkpoint.config import AttentionShape, LayerShape, ModelConfig, Rope
 from warmfleet.checkpoint.keys import unsupported
 from warmfleet.workers.models.builder import Builder, Mixture, Normed, Routing, Term, V
 from warmfleet.workers.models.families.llama import Llama
@@ -20,6 +20,7 @@ from warmfleet.workers.models.weights import LayerWeights, Weights
 class Granite(Llama):
     ARCHITECTURES: ClassVar = {"granite": "GraniteForCausalLM"}
     LAYER_TYPES: ClassVar = (FULL, "attention")
+    MAY_OVERFLOW_FLOAT16: ClassVar = True  # as ours is the larger stream
 
     embedding_multiplier: PositiveFloat = 1.0
     attention_multiplier: PositiveFloat = 1.0
@@ -29,9 +30,8 @@ class Granite(Llama):
     def shape(self) -> ModelConfig:
         return replace(super().shape(), norm_eps=self.rms_norm_eps / self.residual_multiplier**2)
 
-    def layer_shape(self, index: int) -> LayerShape:
-        attention = replace(self.attention_shape(index), scale=self.attention_multiplier)
-        return LayerShape(attention, self.intermediate_size)
+    def attention_shape(self, index: int) -> AttentionShape:
+        return replace(super().attention_shape(index), scale=self.attention_multiplier)
 
     def build(self, ops: Builder[V], weights: Weights) -> None:
         x = ops.embed(weights.embedding(), self.embedding_multiplier / self.residual_multiplier)
@@ -53,7 +53,7 @@ class GraniteMoe(Granite):
         experts, counts = None, (self.num_local_experts, self.num_experts_per_tok)
         if self.num_local_experts or not self.shared_intermediate_size:
             experts = experts_shape(*counts, self.intermediate_size)
-        return LayerShape(super().layer_shape(index).mixer, self.shared_intermediate_size, experts)
+        return LayerShape(self.attention_shape(index), self.shared_intermediate_size, experts)
 
     def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> list[Term[V]]:
         terms: list[Term[V]] = []
@@ -87,11 +87,10 @@ class GraniteMoeHybrid(GraniteMoe):
     def layer_shape(self, index: int) -> LayerShape:
         if not self.layer_types:
             raise unsupported("layer_types", "mamba")
-        shape = super().layer_shape(index)
-        if self.position_embedding_type == "rope":
-            return shape
-        still = Rope((0.0,) * (self.attention_shape(index).head_size // 2))
-        attention = replace(
-            self.attention_shape(index), scale=self.attention_multiplier, rope=still
-        )
-        return replace(shape, mixer=attention)
+        return super().layer_shape(index)
+
+    def attention_shape(self, index: int) -> AttentionShape:
+        shape = super().attention_shape(index)
+        if self.position_embedding_type == "nope":
+            return replace(shape, rope=Rope((0.0,) * (shape.head_size // 2)))
+        return shape
