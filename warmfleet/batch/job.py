@@ -16,7 +16,7 @@ from warmfleet.batch.progress import say, showing_progress
 from warmfleet.batch.records import error_record
 from warmfleet.batch.runner import BatchRunner, Totals
 from warmfleet.batch.targets import open_target, options_of_fleet
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.checkpoint import checkpoint_of
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.textfile import read_text
 from warmfleet.fleet.job import ray_job_working_dir
@@ -53,7 +53,7 @@ def check_job(source: str, destination: str, options: BatchOptions) -> None:
     """A dry run: reads the model's description and tokenizer, and writes nothing."""
     reading, _ = _locate(source, destination, options)
     options = uvloop.run(options_of_fleet(options))
-    checkpoint = open_checkpoint(options.model, options.revision, options.model_impl)
+    checkpoint = checkpoint_of(options)
     preparer = Preparer(checkpoint, options, options.max_model_len)
     forecast = Forecast(
         preparer,

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from warmfleet.batch.options import BatchOptions
 from warmfleet.batch.runner import Target
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.checkpoint import checkpoint_of
 from warmfleet.client import AsyncClient
 from warmfleet.core.errors import PAST_CONTEXT, ConfigError, InvalidRequestError, UnavailableError
 from warmfleet.core.options import FleetOptions
@@ -67,7 +67,7 @@ class _RunningFleet:
 @asynccontextmanager
 async def open_target(options: BatchOptions) -> AsyncIterator[Target]:
     if options.address is None:
-        checkpoint = await asyncio.to_thread(open_checkpoint, options.model, options.revision)
+        checkpoint = await asyncio.to_thread(checkpoint_of, options)
         async with open_backend(FleetOptions.part_of(options)) as backend:
             frontend = Frontend(backend, checkpoint, options)
             try:

@@ -2,6 +2,13 @@
 
 from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.checkpoint.identity import fingerprint
-from warmfleet.checkpoint.source import Checkpoint, fetch_weights, open_checkpoint
+from warmfleet.checkpoint.source import Checkpoint, checkpoint_of, fetch_weights, open_checkpoint
 
-__all__ = ["Checkpoint", "ModelConfig", "fetch_weights", "fingerprint", "open_checkpoint"]
+__all__ = [
+    "Checkpoint",
+    "ModelConfig",
+    "checkpoint_of",
+    "fetch_weights",
+    "fingerprint",
+    "open_checkpoint",
+]

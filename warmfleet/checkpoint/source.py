@@ -12,7 +12,7 @@ from warmfleet.checkpoint.families import parse_config, text_keys
 from warmfleet.checkpoint.files import WEIGHTS, WEIGHTS_INDEX, read_json
 from warmfleet.checkpoint.tensors import StoredTensor, read_header
 from warmfleet.core.errors import ModelError
-from warmfleet.core.options import ModelImpl
+from warmfleet.core.options import EngineOptions, ModelImpl
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -26,6 +26,10 @@ class Checkpoint:
     eos_token_ids: tuple[int, ...]
     # Those of temperature, top_k, top_p, min_p and repetition_penalty that the model suggests.
     generation_defaults: Mapping[str, float]
+
+
+def checkpoint_of(options: EngineOptions) -> Checkpoint:
+    return open_checkpoint(options.model, options.revision, options.model_impl)
 
 
 def open_checkpoint(

@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.checkpoint import checkpoint_of
 from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.controller.supervisor.actor import FleetView, Supervisor
 from warmfleet.controller.supervisor.plan import FleetPlan
@@ -73,7 +73,7 @@ async def attach_fleet(name: str, progress: Progress = _silently) -> AsyncIterat
 
 def _pin_model(options: FleetOptions) -> FleetOptions:
     """Every worker, now or after a restart, loads the same files."""
-    checkpoint = open_checkpoint(options.model, options.revision, options.model_impl)
+    checkpoint = checkpoint_of(options)
     check_tensor_parallel(checkpoint.config, options.tensor_parallel_size)
     # A bad one should fail before the workers load. And transformers cannot be imported once a
     # second Ray node on this machine has replaced a job's working directory.

@@ -58,6 +58,10 @@ class Answer:
     def reasoning_tokens(self) -> int:
         return self._reader.reasoning_tokens if self._reader else 0
 
+    @property
+    def has_called(self) -> bool:
+        return self.finish_reason == "stop" and bool(self._reader and self._reader.num_calls)
+
     def add(self, token_id: int) -> bool:
         """Whether the token completes a stop string."""
         self.token_ids.append(token_id)

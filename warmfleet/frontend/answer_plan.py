@@ -30,6 +30,7 @@ class AnswerPlan:
     budget: ThinkingBudget | None = None
     barred: tuple[tuple[int, ...], ...] = ()  # runs of tokens
     end_ids: tuple[int, ...] = ()
+    call_ids: tuple[int, ...] = ()  # tokens that only an answer with a tool call has
     marker_ids: frozenset[int] = frozenset()  # special tokens that the reader must see
     new_reader: Callable[[str], AnswerReader] | None = None  # unless the answer is plain text
 
@@ -158,9 +159,13 @@ def _with_reader(
     special = tokenizer.special_by_text
     markers = frozenset(shape.formats.markers(shape.tools is not None) & special.keys())
     hidden = markers if params.skip_special_tokens else frozenset()
+    calls = shape.formats.calls
+    signs = (calls.opener, *calls.ends[:1]) if shape.tools else ()
+    spelled = (tokenizer.token_id(sign) for sign in filter(None, signs))
     return replace(
         plan,
-        end_ids=tuple(special[end] for end in shape.formats.calls.ends if end in markers),
+        call_ids=tuple(token_id for token_id in spelled if token_id is not None),
+        end_ids=tuple(special[end] for end in calls.ends if end in markers),
         marker_ids=frozenset(special[marker] for marker in hidden),
         new_reader=functools.partial(AnswerReader, shape, hidden),
     )

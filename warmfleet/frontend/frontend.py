@@ -231,6 +231,7 @@ class Frontend:
             sampling=prepared.sampling,
             choices=tuple(Choice(index) for index in range(prepared.n)),
             priority=prepared.request.priority,
+            call_token_ids=prepared.call_ids,
         )
 
     def _submit(

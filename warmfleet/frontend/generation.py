@@ -291,6 +291,7 @@ class Generation:
             num_generated_tokens=self._num_tokens,
             num_choices=self.prepared.n,
             report=None if self._start is None else self._start.report,
+            has_called=self._answers[0].has_called,
         )
         self._on_finished(self, record)
         self._wake()

@@ -27,6 +27,7 @@ class RequestRecord:
     num_generated_tokens: int  # of all choices
     num_choices: int
     report: CacheReport | None  # None if it never started
+    has_called: bool = False  # its first choice stopped after a tool call
 
 
 class Observer(Protocol):

@@ -102,7 +102,9 @@ class Preparer:
             if echo != options.echo or plan.marker_ids:
                 options = replace(options, echo=echo, marker_ids=plan.marker_ids)
             salt, reader = params.cache_salt or "", plan.new_reader if params.detokenize else None
-            yield Prepared(request, tokens, text, sampling, params.n, salt, options, reader)
+            yield Prepared(
+                request, tokens, text, sampling, params.n, salt, options, reader, plan.call_ids
+            )
 
     def _plan(
         self, prompt: Prompt, text: str | None, params: SamplingParams, left: threading.Event | None

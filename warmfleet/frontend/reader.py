@@ -53,7 +53,7 @@ class AnswerReader:
         self._cursor = Cursor()
         self._parts: list[Part] = [TextDelta(echo)] if echo else []
         self._space: list[str] = []  # after the last text; dropped before a call or a closer
-        self._num_calls = 0
+        self.num_calls = 0
         self._is_dropping = False  # a call past the only one that is wanted
         self._is_thinking = False
         self._num_tokens = self.reasoning_tokens = 0
@@ -72,14 +72,14 @@ class AnswerReader:
     def finish(self) -> None:
         self._cursor.has_ended = True
         next(self._steps, None)
-        if self._space and not self._num_calls:
+        if self._space and not self.num_calls:
             self._parts.append(TextDelta("".join(self._space)))
 
     def take(self) -> ParsedText:
         """What is new since the last time."""
         parts, self._parts = self._parts, []
         parts = joined(parts) if len(parts) > 1 else parts
-        return ParsedText(parts, self.reasoning_tokens, self._num_calls)
+        return ParsedText(parts, self.reasoning_tokens, self.num_calls)
 
     def _read_answer(self) -> Step[None]:
         shape, cursor, calls = self._shape, self._cursor, self._shape.formats.calls
@@ -245,10 +245,10 @@ class AnswerReader:
             return False
         self._cursor.passed = None
         self._space.clear()
-        self._is_dropping = self._num_calls > 0 and not tools.parallel
+        self._is_dropping = self.num_calls > 0 and not tools.parallel
         if not self._is_dropping:
-            self._parts.append(ToolNameDelta(self._num_calls, name))
-            self._num_calls += 1
+            self._parts.append(ToolNameDelta(self.num_calls, name))
+            self.num_calls += 1
         return True
 
     def _give_back(self) -> None:
@@ -258,7 +258,7 @@ class AnswerReader:
 
     def _arguments(self, text: str) -> None:
         if not self._is_dropping:
-            self._parts.append(ToolArgumentsDelta(self._num_calls - 1, text))
+            self._parts.append(ToolArgumentsDelta(self.num_calls - 1, text))
 
     def _text(self, text: str) -> None:
         self._add(TextDelta, text, None if self._shape.tools else "")

@@ -87,3 +87,4 @@ class Prepared:
     salt: str
     text: TextOptions
     new_reader: "Callable[[str], AnswerReader] | None" = None  # takes the echo; None for plain text
+    call_ids: tuple[int, ...] = ()

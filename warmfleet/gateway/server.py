@@ -7,7 +7,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Callable
 
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.checkpoint import checkpoint_of
 from warmfleet.controller.supervisor.actor import Addresses
 from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import GatewayOptions
@@ -47,9 +47,7 @@ def check_gateway(options: GatewayOptions) -> None:
 async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[Addresses]:
     """Serves during the block. After it, health goes down and running streams may finish."""
     router = fleet.router
-    checkpoint = await asyncio.to_thread(
-        open_checkpoint, fleet.options.model, fleet.options.revision
-    )
+    checkpoint = await asyncio.to_thread(checkpoint_of, fleet.options)
     metrics = Metrics(fleet.options.name, fleet.status)
     router.dispatcher.on_placed = metrics.on_placed
     router.dispatcher.on_failover = metrics.on_failover

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Self
 
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.checkpoint import checkpoint_of
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.options import DEFAULT_MODEL, FleetOptions
 from warmfleet.fleet import open_backend
@@ -56,7 +56,7 @@ class LLM:
         **options: Any,
     ) -> None:
         parsed = read_options(os.fspath(model), options)
-        self._checkpoint = open_checkpoint(parsed.model, parsed.revision, parsed.model_impl)
+        self._checkpoint = checkpoint_of(parsed)
         self._seeds = None if seed is None else random.Random(int(seed))
         self._request_ids = itertools.count()
         self._max_in_flight = max(_MIN_IN_FLIGHT, 2 * parsed.workers * parsed.max_num_seqs)

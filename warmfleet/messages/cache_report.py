@@ -15,8 +15,9 @@ class CacheReport:
     miss_elsewhere: int = 0
     miss_tail: int = 0
     miss_bypassed: int = 0
+    hit_disk: int = 0
     miss_state: int = 0
 
     @property
     def num_cached_tokens(self) -> int:
-        return self.hit_local + self.hit_peer + self.hit_host
+        return self.hit_local + self.hit_peer + self.hit_host + self.hit_disk

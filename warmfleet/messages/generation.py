@@ -73,6 +73,7 @@ class Submission:
     priority: Priority = Priority.ONLINE
     attempt: int = 0
     hint: CacheHint = field(default_factory=CacheHint)
+    call_token_ids: tuple[int, ...] = ()  # an answer with one of them calls a tool
 
 
 @dataclass(frozen=True, slots=True)

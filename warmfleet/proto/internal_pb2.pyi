@@ -724,6 +724,7 @@ class Submission(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     HINT_FIELD_NUMBER: _builtins.int
+    CALL_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     request_id: _builtins.str
     prompt: _builtins.bytes
@@ -739,6 +740,8 @@ class Submission(_message.Message):
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
     @_builtins.property
     def hint(self) -> Global___CacheHint: ...
+    @_builtins.property
+    def call_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -752,10 +755,11 @@ class Submission(_message.Message):
         priority: _builtins.int = ...,
         attempt: _builtins.int = ...,
         hint: Global___CacheHint | None = ...,
+        call_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "key", b"key", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "key", b"key", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -855,6 +859,7 @@ class CacheReport(_message.Message):
     MISS_TAIL_FIELD_NUMBER: _builtins.int
     MISS_BYPASSED_FIELD_NUMBER: _builtins.int
     MISS_STATE_FIELD_NUMBER: _builtins.int
+    HIT_DISK_FIELD_NUMBER: _builtins.int
     hit_local: _builtins.int
     hit_peer: _builtins.int
     hit_host: _builtins.int
@@ -864,6 +869,7 @@ class CacheReport(_message.Message):
     miss_tail: _builtins.int
     miss_bypassed: _builtins.int
     miss_state: _builtins.int
+    hit_disk: _builtins.int
     def __init__(
         self,
         *,
@@ -876,10 +882,11 @@ class CacheReport(_message.Message):
         miss_tail: _builtins.int = ...,
         miss_bypassed: _builtins.int = ...,
         miss_state: _builtins.int = ...,
+        hit_disk: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hit_host", b"hit_host", "hit_local", b"hit_local", "hit_peer", b"hit_peer", "miss_bypassed", b"miss_bypassed", "miss_elsewhere", b"miss_elsewhere", "miss_evicted", b"miss_evicted", "miss_new", b"miss_new", "miss_state", b"miss_state", "miss_tail", b"miss_tail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hit_disk", b"hit_disk", "hit_host", b"hit_host", "hit_local", b"hit_local", "hit_peer", b"hit_peer", "miss_bypassed", b"miss_bypassed", "miss_elsewhere", b"miss_elsewhere", "miss_evicted", b"miss_evicted", "miss_new", b"miss_new", "miss_state", b"miss_state", "miss_tail", b"miss_tail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -910,6 +910,7 @@ class CacheReport(_message.Message):
     MISS_TAIL_FIELD_NUMBER: _builtins.int
     MISS_BYPASSED_FIELD_NUMBER: _builtins.int
     MISS_STATE_FIELD_NUMBER: _builtins.int
+    HIT_DISK_FIELD_NUMBER: _builtins.int
     hit_local: _builtins.int
     """Reused from the worker's own pool."""
     hit_peer: _builtins.int
@@ -928,6 +929,8 @@ class CacheReport(_message.Message):
     """Not looked up: caching is off, or prompt log-probabilities were asked for."""
     miss_state: _builtins.int
     """Cached, but with no recurrent state or sliding window to go on from."""
+    hit_disk: _builtins.int
+    """Read from the disk tier."""
     def __init__(
         self,
         *,
@@ -940,10 +943,11 @@ class CacheReport(_message.Message):
         miss_tail: _builtins.int = ...,
         miss_bypassed: _builtins.int = ...,
         miss_state: _builtins.int = ...,
+        hit_disk: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hit_host", b"hit_host", "hit_local", b"hit_local", "hit_peer", b"hit_peer", "miss_bypassed", b"miss_bypassed", "miss_elsewhere", b"miss_elsewhere", "miss_evicted", b"miss_evicted", "miss_new", b"miss_new", "miss_state", b"miss_state", "miss_tail", b"miss_tail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hit_disk", b"hit_disk", "hit_host", b"hit_host", "hit_local", b"hit_local", "hit_peer", b"hit_peer", "miss_bypassed", b"miss_bypassed", "miss_elsewhere", b"miss_elsewhere", "miss_evicted", b"miss_evicted", "miss_new", b"miss_new", "miss_state", b"miss_state", "miss_tail", b"miss_tail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1383,6 +1387,7 @@ class CacheTotals(_message.Message):
     MISS_TAIL_FIELD_NUMBER: _builtins.int
     MISS_BYPASSED_FIELD_NUMBER: _builtins.int
     MISS_STATE_FIELD_NUMBER: _builtins.int
+    HIT_DISK_FIELD_NUMBER: _builtins.int
     hit_local: _builtins.int
     hit_peer: _builtins.int
     hit_host: _builtins.int
@@ -1392,6 +1397,7 @@ class CacheTotals(_message.Message):
     miss_tail: _builtins.int
     miss_bypassed: _builtins.int
     miss_state: _builtins.int
+    hit_disk: _builtins.int
     def __init__(
         self,
         *,
@@ -1404,10 +1410,11 @@ class CacheTotals(_message.Message):
         miss_tail: _builtins.int = ...,
         miss_bypassed: _builtins.int = ...,
         miss_state: _builtins.int = ...,
+        hit_disk: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hit_host", b"hit_host", "hit_local", b"hit_local", "hit_peer", b"hit_peer", "miss_bypassed", b"miss_bypassed", "miss_elsewhere", b"miss_elsewhere", "miss_evicted", b"miss_evicted", "miss_new", b"miss_new", "miss_state", b"miss_state", "miss_tail", b"miss_tail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hit_disk", b"hit_disk", "hit_host", b"hit_host", "hit_local", b"hit_local", "hit_peer", b"hit_peer", "miss_bypassed", b"miss_bypassed", "miss_elsewhere", b"miss_elsewhere", "miss_evicted", b"miss_evicted", "miss_new", b"miss_new", "miss_state", b"miss_state", "miss_tail", b"miss_tail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

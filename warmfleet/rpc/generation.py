@@ -34,6 +34,7 @@ def encode_submission(submission: Submission) -> pb.Submission:
         priority=submission.priority,
         attempt=submission.attempt,
         hint=encode_hint(submission.hint),
+        call_token_ids=submission.call_token_ids,
     )
 
 
@@ -47,6 +48,7 @@ def decode_submission(message: pb.Submission) -> Submission:
         choices=tuple(Choice(choice.index, tuple(choice.generated)) for choice in message.choices),
         priority=Priority(message.priority),
         hint=decode_hint(message.hint),
+        call_token_ids=tuple(message.call_token_ids),
     )
 
 

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Self
 
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.checkpoint import checkpoint_of
 from warmfleet.core.errors import (
     UnavailableError,
     WarmfleetError,
@@ -44,7 +44,7 @@ class LocalBackend:
         """Loads the model. It blocks, and needs no event loop."""
         from warmfleet.workers.runner.build import build_runner
 
-        checkpoint = open_checkpoint(options.model, options.revision, options.model_impl)
+        checkpoint = checkpoint_of(options)
         runner = build_runner(options)
         store = BlockStore(runner, options.host_cache_gb)
         mover = LocalMover(store)

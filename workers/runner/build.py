@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from warmfleet.checkpoint import Checkpoint, fingerprint, open_checkpoint
+from warmfleet.checkpoint import Checkpoint, checkpoint_of, fingerprint
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.workers.gpu.driver import count_gpus
@@ -67,7 +67,7 @@ def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
 
 
 def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> Started:
-    checkpoint = open_checkpoint(options.model, options.revision, options.model_impl)
+    checkpoint = checkpoint_of(options)
     max_model_len = check_model(options, checkpoint)
     num_gpus = count_gpus(options.device)
     setup = RankSetup(options, checkpoint, fingerprint(checkpoint), max_model_len, share, links)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.checkpoint import checkpoint_of
 from warmfleet.core.errors import ModelError, WarmfleetError
 from warmfleet.core.options import EngineOptions
 from warmfleet.workers.gpu.driver import count_gpus
@@ -39,7 +39,7 @@ _MAX_REFERENCE_BYTES = 8 << 30
 
 def diagnose(options: EngineOptions) -> Started:
     """The start-up checks, and the whole model against plain torch on the CPU in float32."""
-    checkpoint = open_checkpoint(options.model, options.revision, options.model_impl)
+    checkpoint = checkpoint_of(options)
     check_model(options, checkpoint)
     with _worker(options.model_copy(update={"revision": checkpoint.revision})) as started:
         check = _compare(started.runner, Weights(checkpoint))

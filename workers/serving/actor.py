@@ -47,10 +47,10 @@ class WorkerActor(FleetActor):
         return runner.info, self._server.address
 
     async def serve(self, slot: WorkerSlot, epoch: int, other_ranks: list[str]) -> None:
-        from warmfleet.checkpoint import open_checkpoint
+        from warmfleet.checkpoint import checkpoint_of
 
         assert self._leader is not None
-        model = await asyncio.to_thread(open_checkpoint, self.options.model, self.options.revision)
+        model = await asyncio.to_thread(checkpoint_of, self.options)
         settle_heap()
         await self._leader.start(slot, epoch, other_ranks, model)
 
