@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from warmfleet.controller.supervisor.controller_monitor import ControllerMonitor
+from warmfleet.controller.supervisor.pins import PinKeeper
 from warmfleet.controller.supervisor.plan import FleetPlan, Shared
 from warmfleet.controller.supervisor.store_monitor import StoreMonitor
 from warmfleet.controller.supervisor.worker_monitor import WorkerMonitor
@@ -12,6 +13,8 @@ from warmfleet.core.errors import InvalidRequestError, StartupError, Unavailable
 from warmfleet.core.options import MAX_WORKERS
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, wait_for_event, wait_until
+from warmfleet.messages.generation import Submission
+from warmfleet.messages.pins import Pin
 from warmfleet.messages.placement import WorkerSlot
 from warmfleet.messages.status import FleetStatus
 from warmfleet.rpc.actor import FleetActor
@@ -59,10 +62,12 @@ class Supervisor(FleetActor):
         self._startup_failure: str | None = None
         self._was_whole = False
         self._stopping = False
+        self._pins = PinKeeper(self._ready_workers)
         self._tasks = Tasks()
 
     async def start(self) -> None:
         self._tasks.start(self._controller.run(self._note_failure))
+        self._tasks.start(self._pins.run())
         self._reconcile()
 
     async def describe(self) -> tuple[FleetPlan, Credentials]:
@@ -106,6 +111,15 @@ class Supervisor(FleetActor):
             self._tasks.start(self._store.run(lambda failure: None))
         return self._store.address
 
+    async def pin(self, tenant: str, submissions: list[Submission]) -> Pin:
+        return await self._pins.pin(tenant, submissions)
+
+    async def unpin(self, tenant: str, pin_id: str) -> None:
+        await self._pins.unpin(tenant, pin_id)
+
+    async def pins(self, tenant: str) -> tuple[Pin, ...]:
+        return self._pins.pins(tenant)
+
     async def leave(self, gateway: Addresses) -> None:
         self._gateways.pop(gateway, None)
 
@@ -128,6 +142,10 @@ class Supervisor(FleetActor):
         grace_s = self.options.drain_timeout + GATEWAY_SILENCE_S
         await wait_until(lambda: not self._list_gateways(), grace_s)
         await self._tasks.close()
+
+    def _ready_workers(self) -> dict[int, WorkerMonitor]:
+        monitors = (monitor for monitor, _ in self._workers.values())
+        return {each.slot: each for each in monitors if each.ready_since and not each.draining}
 
     def _list_gateways(self) -> tuple[Addresses, ...]:
         heard_after = time.monotonic() - GATEWAY_SILENCE_S

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.exceptions import RayError
@@ -12,8 +12,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, Monitor, watch
 from warmfleet.controller.supervisor.plan import Shared
-from warmfleet.core.errors import StartupError
+from warmfleet.core.errors import StartupError, UnavailableError
 from warmfleet.core.tasks import first_of, wait_until
+from warmfleet.messages.generation import Submission
 from warmfleet.messages.placement import WorkerSlot
 from warmfleet.messages.status import WorkerState, WorkerStatus
 from warmfleet.rpc.actor import ActorLocation, call, start_actor
@@ -80,6 +81,18 @@ class WorkerMonitor(Monitor):
         if self.ready_since:
             with contextlib.suppress(RayError):
                 await call(self._ranks[0].drain)
+
+    async def pin(self, submission: Submission) -> str | None:
+        return cast(str | None, await self._ask("pin", submission))
+
+    async def keep_pins(self, wanted: set[str]) -> set[str]:
+        return cast(set[str], await self._ask("keep_pins", wanted))
+
+    async def _ask(self, method: str, argument: object) -> object:
+        if self.ready_since:
+            with contextlib.suppress(RayError):
+                return await call(getattr(self._ranks[0], method), argument)
+        raise UnavailableError(f"{self.name} has stopped.")
 
     def _state(self) -> WorkerState:
         if self.draining:

@@ -17,6 +17,7 @@ from support.reference import assert_greedy
 from support.served import FREE_PORTS, Served, assert_one_sentence, eventually, is_alive, warmfleet
 from support.wired import prompt_of
 from warmfleet import LLM, Client, SamplingParams
+from warmfleet.frontend.request import Request
 
 pytestmark = pytest.mark.ray
 
@@ -119,6 +120,7 @@ def test_ranks_give_one_ranks_tokens_pull_rank_to_rank_and_restart_as_a_group(ti
         assert any(report.hit_peer for report in generate(tails))
         assert any(report.hit_host for tail in tails[:4] for report in generate([tail]))
 
+        pinned = client.pin_requests([Request(prompt_of(170, 99))])
         stream = long_stream(client)
         workers = client.status().workers
         ranks = [psutil.Process(pid) for worker in workers for pid in worker.rank_pids]
@@ -129,6 +131,9 @@ def test_ranks_give_one_ranks_tokens_pull_rank_to_rank_and_restart_as_a_group(ti
         eventually(
             lambda: [(w.state, w.restarts) for w in client.status().workers] == [("ready", 1)] * 2
         )
+        eventually(lambda: 10 in [w.stats.running_blocks for w in client.status().workers])
+        assert generate([prompt_of(170, 99)])[0].num_cached_tokens == 160
+        eventually(lambda: client.pins() == [pinned])
 
         processes = served.descendants()
         served.process.kill()

@@ -7,7 +7,18 @@ from typing import Annotated
 
 import typer
 
-from warmfleet.cli import batch, demo, doctor, fleets, generate, scale, serve, simulate, status
+from warmfleet.cli import (
+    batch,
+    demo,
+    doctor,
+    fleets,
+    generate,
+    pins,
+    scale,
+    serve,
+    simulate,
+    status,
+)
 from warmfleet.cli.spellings import VllmSpellings
 from warmfleet.core.errors import WarmfleetError
 from warmfleet.core.tasks import unfinished
@@ -28,6 +39,9 @@ for name, command in {
     "generate": generate.generate,
     "status": status.status,
     "scale": scale.scale,
+    "pin": pins.pin,
+    "unpin": pins.unpin,
+    "pins": pins.pins,
     "batch": batch.batch,
     "simulate": simulate.simulate,
     "doctor": doctor.doctor,

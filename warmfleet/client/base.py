@@ -27,7 +27,7 @@ from warmfleet.gateway.grpc_status import from_status
 from warmfleet.gateway.wire.requests import PromptMessage, write_prompt, write_request
 from warmfleet.proto import warmfleet_pb2 as pb
 
-_M = TypeVar("_M", bound=PromptMessage)
+_M = TypeVar("_M", bound=PromptMessage | pb.CreatePinRequest)
 _G = TypeVar("_G", pb.GenerateRequest, pb.GenerateStreamRequest)
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -80,7 +80,7 @@ class BaseClient:
         message = kind(**write_request(request))
         if self._is_batch:
             message.priority = pb.PRIORITY_BATCH
-        return _within_limit(message)
+        return within_limit(message)
 
     def _messages(self, requests: Sequence[Request]) -> list[pb.GenerateRequest]:
         """All of them first, so that a wrong one is found before any has run."""
@@ -121,10 +121,10 @@ def one_request(
 
 def tokenize_message(prompt: PromptArgument | Conversation, spell: bool) -> pb.TokenizeRequest:
     values = write_prompt(one_request(prompt, None, {}))
-    return _within_limit(pb.TokenizeRequest(**values, return_token_bytes=spell))
+    return within_limit(pb.TokenizeRequest(**values, return_token_bytes=spell))
 
 
-def _within_limit(message: _M) -> _M:
+def within_limit(message: _M) -> _M:
     if (size := message.ByteSize()) > MAX_MESSAGE_BYTES:
         problem = f"makes a message of {size} bytes; the limit is {MAX_MESSAGE_BYTES}."
         raise InvalidRequestError("prompt", problem)

@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from warmfleet.client.base import BaseClient, one_request, tokenize_message
+from warmfleet.client.base import BaseClient, one_request, tokenize_message, within_limit
 from warmfleet.frontend import checks
 from warmfleet.frontend.arguments import (
     ChatSettings,
@@ -27,9 +27,10 @@ from warmfleet.frontend.request import Request
 from warmfleet.frontend.results import Chunk, ModelInfo, RequestOutput
 from warmfleet.gateway.wire.records import read_record
 from warmfleet.gateway.wire.results import read_chunk, read_output
+from warmfleet.messages.pins import Pin
 from warmfleet.messages.status import FleetStatus
 from warmfleet.proto import warmfleet_pb2 as pb
-from warmfleet.proto.warmfleet_pb2_grpc import AdminStub, InferenceStub
+from warmfleet.proto.warmfleet_pb2_grpc import AdminStub, InferenceStub, PinsStub
 
 
 class Client(BaseClient):
@@ -126,6 +127,19 @@ class Client(BaseClient):
 
     def reset_cache(self) -> None:
         self._call(self._admin.ResetCache, pb.ResetCacheRequest())
+
+    def pin_requests(self, requests: Sequence[Request]) -> Pin:
+        """For warmfleet's own use, as are `unpin` and `pins`."""
+        message = within_limit(pb.CreatePinRequest(prompts=self._messages(requests)))
+        return read_record(Pin, self._call(PinsStub(self._channel).CreatePin, message).pin)
+
+    def unpin(self, pin_id: str) -> None:
+        message = pb.DeletePinRequest(id=checks.text("id", pin_id))
+        self._call(PinsStub(self._channel).DeletePin, message)
+
+    def pins(self) -> list[Pin]:
+        response = self._call(PinsStub(self._channel).ListPins, pb.ListPinsRequest())
+        return [read_record(Pin, each) for each in response.pins]
 
     def _call(self, method: Any, message: object) -> Any:
         with self._typed_errors():

@@ -15,6 +15,7 @@ from warmfleet.messages.cache_report import CacheReport
 from warmfleet.openai_api.codec import Json, decode_object
 from warmfleet.openai_api.errors import describe
 from warmfleet.openai_api.logprobs import TokenBytes
+from warmfleet.openai_api.retention import granted
 
 _SIGNATURE = "unsigned"  # Some clients do not send back thinking whose signature is empty.
 _DELTAS = {
@@ -121,7 +122,7 @@ class MessagesTranslation(BlockTranslation):
         assert end and end.usage and end.cache_report
         usage = self._usage(end.cache_report, end.usage.completion_tokens)
         usage["output_tokens_details"] = {"thinking_tokens": end.reasoning_tokens}
-        return {"usage": usage, "cache_report": asdict(end.cache_report)}
+        return {"usage": usage, "cache_report": asdict(end.cache_report)} | granted(end.usage)
 
     def _usage(self, report: CacheReport, num_generated: int = 0) -> Json:
         """Unlike OpenAI's, the counts of the input add up to the prompt."""

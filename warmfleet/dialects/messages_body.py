@@ -19,6 +19,7 @@ from warmfleet.dialects.blocks import (
 from warmfleet.frontend import checks
 from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
 from warmfleet.openai_api.codec import Json, expect
+from warmfleet.openai_api.retention import asked_retention_s
 
 # Coding agents put it first, and change it on every request.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header[^\n]*\n*")
@@ -39,6 +40,7 @@ _UNIMPLEMENTED = ("compaction", "container", "mcp_servers", "thread")
 
 def messages_as_chat(body: Json) -> Json:
     rest = {name: value for name, value in present("body", body).items() if name not in _IGNORED}
+    rest.setdefault("cache_retention_s", asked_retention_s(body))
     for name in _UNIMPLEMENTED:
         if rest.pop(name, None):
             raise InvalidRequestError(name, "is not implemented.")

@@ -22,6 +22,7 @@ from warmfleet.messages.cache_report import CacheReport
 from warmfleet.openai_api.codec import Json, encode
 from warmfleet.openai_api.errors import describe, error_body
 from warmfleet.openai_api.logprobs import TokenBytes
+from warmfleet.openai_api.retention import granted
 
 MAX_KEY_CHARS = 256
 
@@ -160,6 +161,7 @@ class ResponsesTranslation(BlockTranslation):
                 "total_tokens": end.usage.total_tokens,
             }
             self._answer |= {"cache_report": asdict(end.cache_report), **self._body.settings}
+            self._answer |= granted(end.usage)
         return self._answer
 
     def record(self) -> list[bytes]:

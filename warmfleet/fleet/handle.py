@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from ray.exceptions import ActorUnavailableError, RayError
 
@@ -12,6 +13,8 @@ from warmfleet.core.errors import UnavailableError
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.tasks import Tasks
 from warmfleet.fleet.router import Router
+from warmfleet.messages.generation import Submission
+from warmfleet.messages.pins import Pin
 from warmfleet.messages.status import FleetStatus, IndexStats, WorkerStatus
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.rpc import control
@@ -76,6 +79,17 @@ class Fleet:
     async def reset_cache(self) -> None:
         await self.router.reset_cache()
 
+    async def pin(self, tenant: str, submissions: Sequence[Submission]) -> Pin:
+        return cast(
+            Pin, await self._call(self._supervisor.pin, tenant, submissions, timeout_s=None)
+        )
+
+    async def unpin(self, tenant: str, pin_id: str) -> None:
+        await self._call(self._supervisor.unpin, tenant, pin_id, timeout_s=None)
+
+    async def pins(self, tenant: str) -> Sequence[Pin]:
+        return cast(Sequence[Pin], await self._call(self._supervisor.pins, tenant))
+
     async def close(self) -> None:
         await self._tasks.close()
         await self.router.close()
@@ -84,9 +98,11 @@ class Fleet:
             with contextlib.suppress(UnavailableError):
                 await self._call(self._supervisor.leave, self._gateway)
 
-    async def _call(self, method: Any, *arguments: object) -> Any:
+    async def _call(
+        self, method: Any, *arguments: object, timeout_s: float | None = SUPERVISOR_TIMEOUT_S
+    ) -> Any:
         try:
-            return await asyncio.wait_for(call(method, *arguments), SUPERVISOR_TIMEOUT_S)
+            return await asyncio.wait_for(call(method, *arguments), timeout_s)
         except (RayError, TimeoutError):
             raise UnavailableError("The fleet's supervisor does not answer.") from None
 

@@ -33,6 +33,7 @@ class Usage:
     completion_tokens: int  # of all choices
     cached_tokens: int
     reasoning_tokens: int = 0  # among `completion_tokens`
+    cache_retention_s: int | None = None  # that was granted, if any was asked for
 
     @property
     def total_tokens(self) -> int:

@@ -20,6 +20,7 @@ from warmfleet.core.options import GatewayOptions, PromptOptions
 from warmfleet.frontend.budget import Account, Budget
 from warmfleet.frontend.generation import Generation, deadline_error
 from warmfleet.frontend.lanes import Lane, Lanes
+from warmfleet.frontend.limits import MAX_RETENTION_S
 from warmfleet.frontend.observer import Observer, Refusal, RequestRecord
 from warmfleet.frontend.prepare import Preparer, is_request_id, may_compile
 from warmfleet.frontend.reply_size import prompt_size
@@ -27,7 +28,14 @@ from warmfleet.frontend.request import Prepared, Request, tenant_label
 from warmfleet.frontend.results import ModelInfo, RequestOutput
 from warmfleet.frontend.turns import Turns
 from warmfleet.messages.backend import Backend
-from warmfleet.messages.generation import Choice, Priority, RequestKey, Submission
+from warmfleet.messages.generation import (
+    Choice,
+    Keep,
+    Priority,
+    RequestKey,
+    Submission,
+    tenant_number,
+)
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -130,6 +138,11 @@ class Frontend:
             tokens, _ = await self._run(request, is_quick, lambda: self.preparer.tokenize(request))
             return tokens
 
+    async def submission_of(self, request: Request, account: Account) -> Submission:
+        """What `start` would submit. Its prompt counts against `account`."""
+        with self._admitted(request):
+            return (await self._build_all([request], account))[0][1]
+
     def check_admission(self, priority: Priority = Priority.ONLINE) -> None:
         """Raises what `start` would for a full queue or a drain."""
         if self.draining:
@@ -222,6 +235,7 @@ class Frontend:
     def _build(self, prepared: Prepared) -> tuple[Prepared, Submission]:
         root = chain_root(self._spec_digest, prepared.request.tenant, prepared.salt)
         hashed = prepared.tokens if self.info.enable_prefix_caching else prepared.tokens[:0]
+        seconds = min(int(prepared.request.params.cache_retention_s or 0), MAX_RETENTION_S)
         return prepared, Submission(
             key=RequestKey(secrets.randbits(63)),
             request_id=prepared.request.request_id,
@@ -232,6 +246,7 @@ class Frontend:
             choices=tuple(Choice(index) for index in range(prepared.n)),
             priority=prepared.request.priority,
             call_token_ids=prepared.call_ids,
+            keep=Keep(tenant_number(prepared.request.tenant), seconds) if seconds else None,
         )
 
     def _submit(

@@ -127,6 +127,7 @@ class Generation:
             outputs=[CompletionOutput.of(chunk) for chunk in chunks],
             cache_report=self._start.report,
             prompt_logprobs=chunks[0].prompt_logprobs,
+            cache_retention_s=self._retention_s(),
         )
 
     def __aiter__(self) -> Self:
@@ -157,9 +158,17 @@ class Generation:
             num_prompt_tokens = len(self.prepared.tokens)
             reasoned = sum(each.reasoning_tokens for each in self._answers)
             chunk.usage = Usage(
-                num_prompt_tokens, self._num_tokens, report.num_cached_tokens, reasoned
+                num_prompt_tokens,
+                self._num_tokens,
+                report.num_cached_tokens,
+                reasoned,
+                self._retention_s(),
             )
         return chunk
+
+    def _retention_s(self) -> int | None:
+        keep = self._submission.keep
+        return keep.seconds * bool(self._start and self._start.is_kept) if keep else None
 
     async def _take(self, answer: Answer) -> Chunk:
         chunk, logprobs = answer.take()

@@ -41,3 +41,5 @@ SMALL_BYTES = 64 * 2**10  # of a request or a reply, which takes about a millise
 MAX_HEAD_BYTES = 64 * 2**10  # of an HTTP request's line and headers
 MAX_CONNECTIONS = 8192  # on each port
 CLIENT_TIMEOUT_S = 60.0  # for a client to send a request, or to go on reading
+
+MAX_RETENTION_S = 24 * 3600  # A longer one is shortened.

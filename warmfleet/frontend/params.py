@@ -68,6 +68,7 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None  # keeps the last so many; -1: as many as fit
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
+    cache_retention_s: int | None = None  # keeps the prompt cached for so long, if there is room
 
     @property
     def guided_decoding(self) -> StructuredOutputsParams | None:

@@ -146,6 +146,7 @@ class RequestOutput:
     cache_report: CacheReport
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # None for the first token
     finished: bool = field(default=True, repr=False)
+    cache_retention_s: int | None = field(default=None, repr=False)  # as in `Usage`
 
     @property
     def num_cached_tokens(self) -> int:
@@ -155,7 +156,13 @@ class RequestOutput:
     def usage(self) -> Usage:
         generated = sum(len(output.token_ids) for output in self.outputs)
         reasoned = sum(output.reasoning_tokens for output in self.outputs)
-        return Usage(len(self.prompt_token_ids), generated, self.num_cached_tokens, reasoned)
+        return Usage(
+            len(self.prompt_token_ids),
+            generated,
+            self.num_cached_tokens,
+            reasoned,
+            self.cache_retention_s,
+        )
 
     def chunks(self) -> list[Chunk]:
         """The stream that a reader who waited for the end would get: one chunk for each choice."""

@@ -58,6 +58,7 @@ def validate(params: SamplingParams, vocab_size: int = checks.MAX_INT) -> Sampli
         truncate_prompt_tokens=integer("truncate_prompt_tokens", -1),
         allowed_token_ids=_allowed_token_ids(params.allowed_token_ids, vocab_size),
         bad_words=_bad_words(params.bad_words),
+        cache_retention_s=integer("cache_retention_s", 0),
     )
     if valid.truncate_prompt_tokens == 0:
         raise InvalidRequestError("truncate_prompt_tokens", "must be positive, or -1.")

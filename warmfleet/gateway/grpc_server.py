@@ -1,5 +1,7 @@
 """Runs the public gRPC services on the current event loop, with health checks and reflection."""
 
+from typing import Protocol
+
 import grpc
 from grpc_health.v1 import health, health_pb2
 
@@ -12,6 +14,7 @@ from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.grpc_methods import GrpcCalls
 from warmfleet.gateway.grpc_standard import standard_services
 from warmfleet.gateway.inference import INFERENCE, InferenceServicer
+from warmfleet.gateway.pins import FleetPins, PinsServicer
 from warmfleet.gateway.sockets import listen, max_connections
 from warmfleet.gateway.tls import check_tls
 from warmfleet.rpc.channels import join_address
@@ -36,6 +39,10 @@ _OPTIONS = (
 )
 
 
+class FleetServices(FleetAdmin, FleetPins, Protocol):
+    pass
+
+
 class GrpcServer:
     def __init__(self, server: grpc.aio.Server, checker: health.aio.HealthServicer, port: int):
         self._server = server
@@ -54,7 +61,9 @@ class GrpcServer:
         await self._server.stop(grace_s)
 
 
-async def start_grpc(frontend: Frontend, admin: FleetAdmin, options: GatewayOptions) -> GrpcServer:
+async def start_grpc(
+    frontend: Frontend, fleet: FleetServices, options: GatewayOptions
+) -> GrpcServer:
     """Returns once the port is served."""
     check_tls(options)
     keyring = Keyring(options)
@@ -63,7 +72,8 @@ async def start_grpc(frontend: Frontend, admin: FleetAdmin, options: GatewayOpti
     checker, calls = health.aio.HealthServicer(), GrpcCalls(frontend)
     services = [
         InferenceServicer(frontend, keyring).service(),
-        AdminServicer(admin, keyring).service(),
+        AdminServicer(fleet, keyring).service(),
+        PinsServicer(frontend, fleet, keyring).service(),
     ]
     services += standard_services(checker, [service.name for service in services])
     server.add_generic_rpc_handlers(list(map(calls.handler, services)))

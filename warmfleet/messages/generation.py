@@ -1,5 +1,6 @@
 """A request as a worker gets it, and what the worker sends back after each step."""
 
+import hashlib
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NewType
@@ -62,6 +63,19 @@ class Choice:
 
 
 @dataclass(frozen=True, slots=True)
+class Keep:
+    """Asks a worker to hold a prompt's blocks: for some time, or as a pin until told otherwise."""
+
+    tenant: int
+    seconds: int = 0
+    pin: str = ""
+
+
+def tenant_number(tenant: str) -> int:
+    return int.from_bytes(hashlib.sha256(tenant.encode()).digest()[:7])
+
+
+@dataclass(frozen=True, slots=True)
 class Submission:
     key: RequestKey
     request_id: str  # for logs
@@ -74,6 +88,7 @@ class Submission:
     attempt: int = 0
     hint: CacheHint = field(default_factory=CacheHint)
     call_token_ids: tuple[int, ...] = ()  # an answer with one of them calls a tool
+    keep: Keep | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +109,7 @@ class Start:
     queued_s: float
     saved_s: float  # the prefill time that reuse saved, at the worker's measured rate
     prompt_logprobs: Logprobs | None = None  # for every prompt token but the first
+    is_kept: bool = False  # as its submission asked
 
 
 class EndReason(IntEnum):

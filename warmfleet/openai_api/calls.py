@@ -13,6 +13,7 @@ from warmfleet.messages.generation import Priority
 from warmfleet.openai_api.codec import Json, expect
 from warmfleet.openai_api.constraints import take_constraint
 from warmfleet.openai_api.errors import UnknownModelError
+from warmfleet.openai_api.retention import asked_retention_s
 
 Endpoint: TypeAlias = Literal["/v1/completions", "/v1/chat/completions"]
 COMPLETIONS: Endpoint = "/v1/completions"
@@ -22,9 +23,10 @@ MAX_ANSWERS = 2048  # prompts times `n`, in one body
 
 _SAMPLING = frozenset(item.name for item in fields(SamplingParams))
 
-# These say how to bill, store, schedule or route a request. None changes its answer.
+# These say how to bill, cache, store, schedule or route a request. None changes its answer.
 _IGNORED = frozenset(
     {
+        "cache_control",
         "guided_decoding_backend",
         "metadata",
         "prediction",
@@ -104,6 +106,7 @@ def parse_call(
     call = Call(endpoint, request_id)
     _take_delivery(call, rest)
     priority = max(priority, priority_of(rest.pop("priority", None)))
+    rest.setdefault("cache_retention_s", asked_retention_s(rest))
     constraint = take_constraint(rest)
     prompts: list[Prompt]
     if endpoint == CHAT:

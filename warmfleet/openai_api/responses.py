@@ -12,6 +12,7 @@ from warmfleet.frontend.deltas import (
     TextDelta,
     ToolArgumentsDelta,
     ToolNameDelta,
+    Usage,
 )
 from warmfleet.frontend.results import Chunk, RequestOutput, TokenLogprobs, is_small
 from warmfleet.messages.cache_report import CacheReport
@@ -25,6 +26,7 @@ from warmfleet.openai_api.logprobs import (
     spell,
     vllm_prompt_logprobs,
 )
+from warmfleet.openai_api.retention import granted
 
 
 @dataclass(slots=True)
@@ -53,6 +55,7 @@ class Reply:
         self._is_chat = call.endpoint == CHAT
         self._choices: dict[int, _Choice] = {}
         self._reports: list[CacheReport] = []
+        self._usages: list[Usage] = []
         self._num_prompt_tokens = sum(map(len, prompts))
         self._num_generated = self._num_reasoned = 0
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
@@ -68,6 +71,7 @@ class Reply:
         for number, result in enumerate(results):
             self._prompts[number].logprobs = result.prompt_logprobs
             self._reports.append(result.cache_report)
+            self._usages.append(result.usage)
             for chunk in result.chunks():
                 self._add_choice(body, number, chunk)
         return body | self._totals()
@@ -84,6 +88,8 @@ class Reply:
             self._prompts[number].logprobs = chunk.prompt_logprobs
         if chunk.cache_report is not None:
             self._reports.append(chunk.cache_report)
+        if chunk.usage is not None:
+            self._usages.append(chunk.usage)
         event: Json = {**self._head, "choices": []}
         self._add_choice(event, number, chunk)
         if call.include_usage:
@@ -93,7 +99,7 @@ class Reply:
         totals = self._totals()
         if call.include_usage:
             return [event, {**self._head, "choices": [], **totals}]
-        return [event | {"cache_report": totals["cache_report"]}]
+        return [event | {name: totals[name] for name in totals if name != "usage"}]
 
     def _add_choice(self, body: Json, number: int, chunk: Chunk) -> None:
         call, prompt = self._call, self._prompts[number]
@@ -184,7 +190,9 @@ class Reply:
         details = {"prompt_tokens_details": {"cached_tokens": report.num_cached_tokens}}
         if self._num_reasoned:
             details["completion_tokens_details"] = {"reasoning_tokens": self._num_reasoned}
-        return {"usage": self._usage() | details, "cache_report": asdict(report)}
+        return {"usage": self._usage() | details, "cache_report": asdict(report)} | granted(
+            *self._usages
+        )
 
 
 def new_call_id() -> str:

@@ -725,6 +725,7 @@ class Submission(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     HINT_FIELD_NUMBER: _builtins.int
     CALL_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     request_id: _builtins.str
     prompt: _builtins.bytes
@@ -742,6 +743,8 @@ class Submission(_message.Message):
     def hint(self) -> Global___CacheHint: ...
     @_builtins.property
     def call_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def keep(self) -> Global___Keep: ...
     def __init__(
         self,
         *,
@@ -756,14 +759,40 @@ class Submission(_message.Message):
         attempt: _builtins.int = ...,
         hint: Global___CacheHint | None = ...,
         call_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        keep: Global___Keep | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "keep", b"keep", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "key", b"key", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "keep", b"keep", "key", b"key", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Submission: _TypeAlias = Submission  # noqa: Y015
+
+@_typing.final
+class Keep(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    PIN_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.int
+    seconds: _builtins.int
+    pin: _builtins.str
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.int = ...,
+        seconds: _builtins.int = ...,
+        pin: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pin", b"pin", "seconds", b"seconds", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Keep: _TypeAlias = Keep  # noqa: Y015
 
 @_typing.final
 class Cancellation(_message.Message):
@@ -901,9 +930,11 @@ class Start(_message.Message):
     QUEUED_S_FIELD_NUMBER: _builtins.int
     SAVED_S_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    IS_KEPT_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     queued_s: _builtins.float
     saved_s: _builtins.float
+    is_kept: _builtins.bool
     @_builtins.property
     def report(self) -> Global___CacheReport: ...
     @_builtins.property
@@ -916,10 +947,11 @@ class Start(_message.Message):
         queued_s: _builtins.float = ...,
         saved_s: _builtins.float = ...,
         prompt_logprobs: Global___Logprobs | None = ...,
+        is_kept: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_logprobs", b"prompt_logprobs", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "prompt_logprobs", b"prompt_logprobs", "queued_s", b"queued_s", "report", b"report", "saved_s", b"saved_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_kept", b"is_kept", "key", b"key", "prompt_logprobs", b"prompt_logprobs", "queued_s", b"queued_s", "report", b"report", "saved_s", b"saved_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

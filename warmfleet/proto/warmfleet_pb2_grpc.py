@@ -233,6 +233,168 @@ class Inference:
             _registered_method=True)
 
 
+class PinsStub:
+    """Keeps prompts cached. A tenant sees and removes only its own pins.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.CreatePin = channel.unary_unary(
+                '/warmfleet.v1.Pins/CreatePin',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.CreatePinRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.CreatePinResponse.FromString,
+                _registered_method=True)
+        self.DeletePin = channel.unary_unary(
+                '/warmfleet.v1.Pins/DeletePin',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.DeletePinRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.DeletePinResponse.FromString,
+                _registered_method=True)
+        self.ListPins = channel.unary_unary(
+                '/warmfleet.v1.Pins/ListPins',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListPinsRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListPinsResponse.FromString,
+                _registered_method=True)
+
+
+class PinsServicer:
+    """Keeps prompts cached. A tenant sees and removes only its own pins.
+    """
+
+    def CreatePin(self, request, context):
+        """Returns once every prompt is computed. If one does not fit the tenant's share, none is kept.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeletePin(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPins(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_PinsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'CreatePin': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreatePin,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.CreatePinRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.CreatePinResponse.SerializeToString,
+            ),
+            'DeletePin': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeletePin,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.DeletePinRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.DeletePinResponse.SerializeToString,
+            ),
+            'ListPins': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPins,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListPinsRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListPinsResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'warmfleet.v1.Pins', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('warmfleet.v1.Pins', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Pins:
+    """Keeps prompts cached. A tenant sees and removes only its own pins.
+    """
+
+    @staticmethod
+    def CreatePin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Pins/CreatePin',
+            warmfleet_dot_proto_dot_warmfleet__pb2.CreatePinRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.CreatePinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeletePin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Pins/DeletePin',
+            warmfleet_dot_proto_dot_warmfleet__pb2.DeletePinRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.DeletePinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPins(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Pins/ListPins',
+            warmfleet_dot_proto_dot_warmfleet__pb2.ListPinsRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.ListPinsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class AdminStub:
     """Operates the fleet. Needs the admin key whenever the gateway has any key.
     """

@@ -98,6 +98,55 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
+class PinsStub:
+    """Keeps prompts cached. A tenant sees and removes only its own pins."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> PinsAsyncStub: ...
+    CreatePin: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.CreatePinRequest, _warmfleet_pb2.CreatePinResponse]
+    """Returns once every prompt is computed. If one does not fit the tenant's share, none is kept."""
+    DeletePin: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.DeletePinRequest, _warmfleet_pb2.DeletePinResponse]
+    ListPins: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.ListPinsRequest, _warmfleet_pb2.ListPinsResponse]
+
+@_typing.type_check_only
+class PinsAsyncStub(PinsStub):
+    """Keeps prompts cached. A tenant sees and removes only its own pins."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    CreatePin: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.CreatePinRequest, _warmfleet_pb2.CreatePinResponse]  # type: ignore[assignment]
+    """Returns once every prompt is computed. If one does not fit the tenant's share, none is kept."""
+    DeletePin: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.DeletePinRequest, _warmfleet_pb2.DeletePinResponse]  # type: ignore[assignment]
+    ListPins: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.ListPinsRequest, _warmfleet_pb2.ListPinsResponse]  # type: ignore[assignment]
+
+class PinsServicer(metaclass=_abc_1.ABCMeta):
+    """Keeps prompts cached. A tenant sees and removes only its own pins."""
+
+    @_abc_1.abstractmethod
+    def CreatePin(
+        self,
+        request: _warmfleet_pb2.CreatePinRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.CreatePinResponse, _abc.Awaitable[_warmfleet_pb2.CreatePinResponse]]:
+        """Returns once every prompt is computed. If one does not fit the tenant's share, none is kept."""
+
+    @_abc_1.abstractmethod
+    def DeletePin(
+        self,
+        request: _warmfleet_pb2.DeletePinRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.DeletePinResponse, _abc.Awaitable[_warmfleet_pb2.DeletePinResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ListPins(
+        self,
+        request: _warmfleet_pb2.ListPinsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.ListPinsResponse, _abc.Awaitable[_warmfleet_pb2.ListPinsResponse]]: ...
+
+def add_PinsServicer_to_server(servicer: PinsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
 class AdminStub:
     """Operates the fleet. Needs the admin key whenever the gateway has any key."""
 

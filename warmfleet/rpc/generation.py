@@ -8,6 +8,7 @@ from warmfleet.messages.generation import (
     End,
     EndReason,
     Failure,
+    Keep,
     Logprobs,
     Priority,
     RequestKey,
@@ -35,6 +36,7 @@ def encode_submission(submission: Submission) -> pb.Submission:
         attempt=submission.attempt,
         hint=encode_hint(submission.hint),
         call_token_ids=submission.call_token_ids,
+        keep=pb.Keep(**fields_of(submission.keep)) if submission.keep else None,
     )
 
 
@@ -49,6 +51,7 @@ def decode_submission(message: pb.Submission) -> Submission:
         priority=Priority(message.priority),
         hint=decode_hint(message.hint),
         call_token_ids=tuple(message.call_token_ids),
+        keep=flat_from(Keep, message.keep) if message.HasField("keep") else None,
     )
 
 
@@ -113,6 +116,7 @@ def _encode_start(start: Start) -> pb.Start:
         report=pb.CacheReport(**fields_of(start.report)),
         queued_s=start.queued_s,
         saved_s=start.saved_s,
+        is_kept=start.is_kept,
         prompt_logprobs=_encode_logprobs(scores) if scores else None,
     )
 

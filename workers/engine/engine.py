@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -141,8 +142,8 @@ class Engine:
     @property
     def idle_timeout_s(self) -> float | None:
         """How soon an engine that is not busy needs its next step, if nothing wakes it before."""
-        deadline_s = self._leases.next_deadline_s
-        return None if deadline_s is None else max(0.0, deadline_s - self._clock())
+        deadline_s = min(self._leases.next_deadline_s, self._admission.kept.next_sweep_s)
+        return None if deadline_s == math.inf else max(0.0, deadline_s - self._clock())
 
     def lend(
         self, hashes: Hashes, wait_s: float = 0.0, answer: Future[Lease] | None = None
@@ -156,9 +157,14 @@ class Engine:
         """Whether the lease was still valid. One with no blocks never is."""
         return self._leases.give_back(lease_id)
 
+    def keep_pins(self, wanted: set[str]) -> set[str]:
+        """Lets all other pins go, and returns those of them that it holds."""
+        return self._admission.kept.keep_pins(wanted)
+
     def reset_cache(self) -> None:
         """Empties both tiers, and discards the copies, leases and blocks that are in flight."""
         self._leases.revoke_all()
+        self._admission.kept.clear()
         for pool in self._pools:
             pool.reset()
         self._scheduler.forget_cache()
@@ -237,6 +243,7 @@ class Engine:
         self.pool.set_time(now_s)
         self._transfers.take_in_ended()
         self._leases.tend(now_s)
+        self._admission.kept.expire(now_s)
         for pending in self._grammar_queue.take_finished():
             if (failure := pending.failure()) is not None:
                 self._refuse(failure)

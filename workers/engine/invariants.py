@@ -35,7 +35,7 @@ def check_invariants(
         writable += slots.blocks_of(slot)[slots.num_sealed[slot] :].tolist()
         writable += slots.lanes.writable(slot).tolist() if slots.lanes else []
     assert len(writable) == len(set(writable)), "two sequences may write one block"
-    held.update(writable)
+    held.update(writable, scheduler.admission.kept.blocks().tolist())
     for copy in copies:
         held.update(copy.block_ids.tolist())
         if isinstance(copy, Offload):

@@ -1,6 +1,7 @@
 """Pins cached blocks for peers to copy, within a bound and for a limited time."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -54,10 +55,10 @@ class Leases:
         self.active: dict[int, tuple[Lease, float]] = {}  # with their expiry, soonest first
 
     @property
-    def next_deadline_s(self) -> float | None:
+    def next_deadline_s(self) -> float:
         deadlines = [a.grace_ends_s if a.producer is None else a.deadline_s for a in self._asks]
         deadlines += [expiry_s for _, expiry_s in itertools.islice(self.active.values(), 1)]
-        return min(deadlines, default=None)
+        return min(deadlines, default=math.inf)
 
     def lend(self, hashes: Hashes, wait_s: float, now_s: float, answer: Future[Lease]) -> None:
         """Answers once all the blocks are here, or with the leading ones that are: after `wait_s`,

@@ -6,8 +6,9 @@ from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import prompt_ends
 from warmfleet.core.arrays import BlockIds, Ints
-from warmfleet.messages.generation import Priority
+from warmfleet.messages.generation import Priority, Submission
 from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler.kept import KeptPrefixes
 from warmfleet.workers.scheduler.kernels import NO_SLOT
 from warmfleet.workers.scheduler.lanes import NO_BLOCKS
 from warmfleet.workers.scheduler.requests import Limits, LiveRequest, Reuse, Sequence, State
@@ -26,6 +27,7 @@ class Admission:
         self._pool = pool
         self.slots = Slots(limits, pool)
         self.transfers = TransferPlanner(limits, pool, host, self.slots)
+        self.kept = KeptPrefixes(pool)
         self.waiting = WaitingQueue(limits.block_size)
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.num_preemptions = 0
@@ -54,6 +56,9 @@ class Admission:
         lanes = self.slots.lanes
         if lanes and lanes.is_coming(self._limits.reusable(sequence)[hit.num_blocks :]):
             return False
+        if self.slots.num_vacant == self._limits.max_num_seqs:  # No other will make room.
+            while not self._fits(self._count_taken(hit, num_fresh)) and self.kept.give_way():
+                pass
         if not self._has_room(sequence, self._count_taken(hit, num_fresh), num_fresh):
             return False
         self.waiting.pop(sequence)
@@ -70,6 +75,16 @@ class Admission:
         self.slots.seat(sequence, hit, num_fresh, marks)
         self._fetch_or_run(sequence)
         return True
+
+    def keep(self, submission: Submission) -> bool:
+        """Holds a prompt that has just been written, if it asks for that and has the room."""
+        if submission.keep is None:
+            return False
+        hashes = submission.hashes
+        if self.slots.lanes:
+            hashes = hashes[: (len(submission.prompt) - 1) // self._limits.block_size]
+        hit = self.slots.find(hashes)
+        return self.kept.add(submission.keep, hit) and hit.num_blocks == len(hashes)
 
     def end_fetch(self, fetch: Fetch, num_blocks: int) -> None:
         self.transfers.end_fetch(fetch, num_blocks)

@@ -100,8 +100,9 @@ class Ledger:
             report = CacheReport(miss_bypassed=len(submission.prompt))
         self.prompt_tokens = add_reports(self.prompt_tokens, report)
         saved_s = report.num_cached_tokens / prefill_tokens_per_s if prefill_tokens_per_s else 0.0
+        is_kept = request.is_cacheable and self._admission.keep(submission)
         self.outbox.starts.append(
-            Start(submission.key, report, request.queued_s, saved_s, request.scores)
+            Start(submission.key, report, request.queued_s, saved_s, request.scores, is_kept)
         )
         self._settle(request)
         for sequence in reversed(request.sequences):

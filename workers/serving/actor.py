@@ -1,12 +1,14 @@
 """The Ray actor of one rank. Ray starts, checks and stops it; all its traffic is gRPC."""
 
 import asyncio
+import copy
 import socket
 from typing import TYPE_CHECKING, Any
 
 from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.tasks import in_daemon_thread
+from warmfleet.messages.generation import Submission
 from warmfleet.messages.placement import WorkerSlot
 from warmfleet.rpc.actor import FleetActor
 from warmfleet.workers.runner.base import RunnerInfo
@@ -67,6 +69,15 @@ class WorkerActor(FleetActor):
             return await self._leader.await_problem(hold_s)
         ended, _ = await asyncio.wait([self._following], timeout=hold_s)
         return f"a rank stopped following: {self._following.exception()!r}" if ended else None
+
+    async def pin(self, submission: Submission) -> str | None:
+        assert self._leader is not None
+        # Ray hands arrays over read-only, which numba would compile for anew.
+        return await self._leader.pin(copy.deepcopy(submission))
+
+    async def keep_pins(self, wanted: set[str]) -> set[str]:
+        assert self._leader is not None
+        return await self._leader.keep_pins(wanted)
 
     async def drain(self) -> None:
         assert self._leader is not None

@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 import functools
+import secrets
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from warmfleet.checkpoint import Checkpoint
+from warmfleet.core.errors import UnavailableError
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.tasks import Tasks, first_of, heartbeat_s, wait_until
+from warmfleet.messages.generation import RequestKey, Submission
 from warmfleet.messages.placement import Member, WorkerSlot
 from warmfleet.proto import internal_pb2_grpc as services
 from warmfleet.rpc.channels import Credentials
@@ -16,10 +20,11 @@ from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.loop import EngineLoop
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.runner.base import Runner
+from warmfleet.workers.scheduler.kept import TENANT_SHARE, TOTAL_SHARE
 from warmfleet.workers.serving.blocks import BlockService, Channels
 from warmfleet.workers.serving.mover import FleetMover
 from warmfleet.workers.serving.reporter import Reporter
-from warmfleet.workers.serving.service import Streams, WorkerService
+from warmfleet.workers.serving.service import Stream, Streams, WorkerService
 
 DRAIN_NOTICE_S = 1.0  # for the news to spread, and placed requests to come
 
@@ -95,6 +100,34 @@ class WorkerServer(RankServer):
         stuck_in_s = self._options.step_timeout - self.engine.step_age_s
         await asyncio.wait([self._running], timeout=min(timeout_s, stuck_in_s + 0.01))
         return self.problem()
+
+    async def pin(self, submission: Submission) -> str | None:
+        """Computes a prompt that asks to be kept. Returns the reason if it is not."""
+        info, num_tokens = self._store.runner.info, len(submission.prompt)
+        no_room = (
+            f"no worker has room to pin one of {num_tokens} tokens: of a pool's {info.num_blocks} "
+            f"blocks, a tenant's pins may take {int(info.num_blocks * TENANT_SHARE)} and all pins "
+            f"{int(info.num_blocks * TOTAL_SHARE)}."
+        )
+        if len(submission.hashes) * info.spec.groups.has_full > info.num_blocks * TENANT_SHARE:
+            return no_room
+        submission, stream = replace(submission, key=RequestKey(secrets.randbits(63))), Stream()
+        self._streams.add(submission, stream)
+        self.engine.submit(submission)
+        try:
+            while not self._running.done():
+                for output in await stream.take(DRAIN_NOTICE_S):
+                    for failure in output.failures:
+                        return failure.message
+                    for start in output.starts:
+                        return None if start.is_kept else no_room
+        finally:
+            for key in self._streams.close(stream):
+                self.engine.cancel(key)
+        raise UnavailableError("The worker has stopped.")
+
+    async def keep_pins(self, wanted: set[str]) -> set[str]:
+        return await asyncio.wrap_future(self.engine.call(lambda engine: engine.keep_pins(wanted)))
 
     async def drain(self) -> None:
         """Takes no new requests, and waits for the running ones within the grace period."""

@@ -23,6 +23,7 @@ from warmfleet.frontend.results import (
 from warmfleet.gateway.wire.records import read_record, write_record
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.proto import warmfleet_pb2 as pb
+from warmfleet.rpc.packing import optional
 
 _REASONS: dict[pb.FinishReason.ValueType, FinishReason] = {
     pb.FINISH_REASON_STOP: "stop",
@@ -55,6 +56,7 @@ def read_output(message: pb.GenerateResponse, request: Request) -> RequestOutput
         outputs=[CompletionOutput.of(chunk) for chunk in chunks],
         cache_report=read_record(CacheReport, message.cache_report),
         prompt_logprobs=_read_prompt_logprobs(message.prompt_logprobs),
+        cache_retention_s=optional(message.usage, "cache_retention_s"),
     )
 
 

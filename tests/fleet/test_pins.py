@@ -1,0 +1,114 @@
+"""Pins and retention, from a client to real workers."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from support.grpc_gateway import grpc_gateway
+from support.wired import Wired, prompt_of, until
+from warmfleet import Client, ConfigError, InvalidRequestError, SamplingParams
+from warmfleet.cli.main import app
+from warmfleet.controller.supervisor import pins
+from warmfleet.core.tasks import Tasks
+from warmfleet.openai_api.retention import asked_retention_s
+
+PROMPTS = [prompt_of(320) + prompt_of(20, seed) for seed in (1, 2)]
+ONE = SamplingParams(max_tokens=1, detokenize=False)
+
+
+@contextlib.asynccontextmanager
+async def pinning(tiny_model, tmp_path):
+    async with (
+        Wired() as fleet,
+        grpc_gateway(fleet.router, tiny_model, api_key=["alice", "bob"]) as gateway,
+    ):
+        keeper, tasks = pins.PinKeeper(lambda: dict(fleet.workers)), Tasks()
+        fleet.push_async_callback(tasks.close)
+        tasks.start(keeper.run())
+
+        async def listed(tenant):
+            return keeper.pins(tenant)
+
+        gateway.fleet.pin, gateway.fleet.unpin, gateway.fleet.pins = (
+            keeper.pin,
+            keeper.unpin,
+            listed,
+        )
+
+        async def command(*words, key="alice", prompts=None):
+            if prompts is not None:
+                lines = [json.dumps({"prompt": prompt}) for prompt in prompts]
+                (tmp_path / "in").write_text("\r\n\r\n".join(lines), "utf-8-sig")
+                words += (str(tmp_path / "in"),)
+            words += ("--address", gateway.address, "--api-key", key)
+            done = await asyncio.to_thread(CliRunner().invoke, app, words, catch_exceptions=False)
+            return done.output.strip()
+
+        async def generate(prompt, params=ONE):
+            with Client(gateway.address, api_key="alice") as client:
+                return (await asyncio.to_thread(client.generate, None, params, [prompt]))[0]
+
+        yield fleet, command, generate
+
+
+async def held(fleet):
+    return [stats.running_blocks for stats in await fleet.stats()]
+
+
+async def test_a_pin_outlives_its_worker_and_a_reset_until_it_is_removed(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(pins, "CHECK_S", 0.02)
+    async with pinning(tiny_model, tmp_path) as (fleet, command, generate):
+        pin_id = await command("pin", prompts=PROMPTS)
+        assert await command("pin", prompts=PROMPTS[::-1]) == pin_id
+        assert await command("pins") == f"{pin_id}  2 of 2 prompts warm, 680 tokens"
+        assert await held(fleet) == [22, 0]
+        await fleet.stop_worker(0)
+        for _ in "death", "reset":
+            await until(lambda: fleet.workers[1].engine._engine.pool.num_running == 22)
+            assert (await generate(PROMPTS[1])).num_cached_tokens == 336
+            await fleet.router.reset_cache()
+        await command("unpin", pin_id)
+        assert await command("pins") == "Nothing is pinned."
+        await until(lambda: not fleet.workers[1].engine._engine.pool.num_running)
+
+
+async def test_a_tenant_has_only_its_own_pins_and_share(tiny_model, tmp_path):
+    async with pinning(tiny_model, tmp_path) as (fleet, command, _):
+        pin_id = await command("pin", prompts=PROMPTS)
+        assert await command("pins", "--json", key="bob") == "[]"
+        with pytest.raises(InvalidRequestError, match="there is no pin"):
+            await command("unpin", pin_id, key="bob")
+        with pytest.raises(InvalidRequestError, match="a tenant's pins may take 64"):
+            await command("pin", prompts=[prompt_of(641, seed) for seed in (3, 4, 5)])
+        assert await held(fleet) == [22, 0]
+        assert [each["id"] for each in json.loads(await command("pins", "--json"))] == [pin_id]
+        with pytest.raises(ConfigError, match="line 3: prompt"):
+            await command("pin", prompts=["Hi", 5])
+
+
+async def test_a_response_says_what_retention_it_got(tiny_model, tmp_path):
+    async with pinning(tiny_model, tmp_path) as (_, _, generate):
+        week = SamplingParams(max_tokens=1, detokenize=False, cache_retention_s=7 * 86400)
+        assert (await generate(PROMPTS[0], week)).usage.cache_retention_s == 86400
+        assert (await generate(prompt_of(1100, 9), week)).usage.cache_retention_s == 0
+        assert (await generate(PROMPTS[0])).usage.cache_retention_s is None
+
+
+@pytest.mark.parametrize(
+    ("body", "seconds"),
+    [
+        ({"prompt_cache_retention": "24h"}, 86400),
+        ({"prompt_cache_retention": "in_memory"}, None),
+        ({"prompt_cache_retention": [5], "cache_control": "x", "messages": 3}, None),
+        ({"cache_control": {"type": "ephemeral"}}, 300),
+        ({"system": [{"cache_control": {"ttl": "1h"}}], "tools": [{"cache_control": {}}]}, 3600),
+        ({"messages": ["x", {"content": [{"cache_control": {"type": "ephemeral"}}]}]}, 300),
+    ],
+)
+def test_a_body_asks_for_retention_in_either_apis_words(body, seconds):
+    assert asked_retention_s(body) == seconds

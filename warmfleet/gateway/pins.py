@@ -1,0 +1,70 @@
+"""The public `Pins` service."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend import checks
+from warmfleet.frontend.arguments import at_position
+from warmfleet.frontend.frontend import Frontend
+from warmfleet.gateway.auth import Keyring
+from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service, authorization
+from warmfleet.gateway.wire.records import write_record
+from warmfleet.gateway.wire.requests import read_request
+from warmfleet.messages.generation import Choice, Priority, Sampling, Submission
+from warmfleet.messages.pins import MAX_PINNED_PROMPTS, Pin
+from warmfleet.proto import warmfleet_pb2 as pb
+
+PINS = pb.DESCRIPTOR.services_by_name["Pins"].full_name
+
+
+class FleetPins(Protocol):
+    async def pin(self, tenant: str, submissions: Sequence[Submission], /) -> Pin: ...
+
+    async def unpin(self, tenant: str, pin_id: str, /) -> None: ...
+
+    async def pins(self, tenant: str, /) -> Sequence[Pin]: ...
+
+
+class PinsServicer:
+    def __init__(self, frontend: Frontend, fleet: FleetPins, keyring: Keyring) -> None:
+        self._frontend, self._fleet, self._keyring = frontend, fleet, keyring
+
+    def service(self) -> Service:
+        methods = {"CreatePin": self.create, "DeletePin": self.delete, "ListPins": self.list_all}
+        return Service(PINS, self._tenant_of, methods)
+
+    async def create(self, call: GrpcCall) -> None:
+        frontend, tenant, submissions = self._frontend, call.account.tenant, []
+        prompts = (await call.read(pb.CreatePinRequest)).prompts
+        if not frontend.info.enable_prefix_caching:
+            raise InvalidRequestError("prompts", "cannot be pinned, since prefix caching is off.")
+        if not checks.items("prompts", prompts, MAX_PINNED_PROMPTS):
+            raise InvalidRequestError("prompts", "must not be empty.")
+        for index, message in enumerate(prompts):
+            try:
+                read = functools.partial(read_request, message, tenant, None)
+                request = await frontend.lanes.run(tenant, "parse", False, read)
+                whole = await frontend.submission_of(request, call.account)
+            except InvalidRequestError as error:
+                raise at_position(error, index, len(prompts)) from None
+            submissions.append(
+                replace(whole, sampling=Sampling(0), choices=(Choice(0),), priority=Priority.BATCH)
+            )
+        response = pb.CreatePinResponse()
+        write_record(response.pin, await self._fleet.pin(tenant, submissions))
+        await call.write(response)
+
+    async def delete(self, call: GrpcCall) -> None:
+        await self._fleet.unpin(call.account.tenant, (await call.read(pb.DeletePinRequest)).id[:64])
+        await call.write(pb.DeletePinResponse())
+
+    async def list_all(self, call: GrpcCall) -> None:
+        await call.read(pb.ListPinsRequest)
+        pins = await self._fleet.pins(call.account.tenant)
+        await call.write(pb.ListPinsResponse(pins=[write_record(pb.Pin(), pin) for pin in pins]))
+
+    def _tenant_of(self, context: Context) -> str:
+        return self._keyring.tenant(authorization(context))

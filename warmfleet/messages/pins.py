@@ -1,0 +1,14 @@
+"""A set of prompts that a tenant keeps warm."""
+
+from dataclasses import dataclass
+
+MAX_PINNED_PROMPTS = 4096  # of a tenant
+MAX_PINNED_TOKENS = 2**24
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    id: str
+    num_prompts: int
+    num_tokens: int
+    num_warm_prompts: int  # The others are being computed again, or wait for room.
