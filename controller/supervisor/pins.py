@@ -30,7 +30,7 @@ class PinHolder(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class _Prompt:
+class _PinnedPrompt:
     name: str
     submission: Submission
     worker: int | None = None  # that has it, or is computing it
@@ -41,7 +41,7 @@ class _Prompt:
 class PinKeeper:
     def __init__(self, ready_workers: Callable[[], Mapping[int, PinHolder]]) -> None:
         self._ready_workers = ready_workers
-        self._pins: dict[str, dict[str, list[_Prompt]]] = {}  # by tenant and id
+        self._pins: dict[str, dict[str, list[_PinnedPrompt]]] = {}  # by tenant and id
         self._changed = asyncio.Event()
         self._placing = asyncio.Lock()  # One prompt at a time, so that tenants take turns.
 
@@ -54,7 +54,7 @@ class PinKeeper:
         prompts = []
         for number, each in enumerate(unique.values()):
             keep = Keep(tenant_number(tenant), pin=f"{pin_id}/{number}")
-            prompts.append(_Prompt(keep.pin, replace(each, keep=keep)))
+            prompts.append(_PinnedPrompt(keep.pin, replace(each, keep=keep)))
         self._check_bounds(tenant, prompts)
         self._pins.setdefault(tenant, {})[pin_id] = prompts
         self._changed.set()
@@ -94,10 +94,10 @@ class PinKeeper:
                         await self._place(prompt)
             await wait_for_event(self._changed, CHECK_S)
 
-    def _prompts(self) -> list[_Prompt]:
+    def _prompts(self) -> list[_PinnedPrompt]:
         return [each for pins in self._pins.values() for pin in pins.values() for each in pin]
 
-    def _check_bounds(self, tenant: str, more: list[_Prompt]) -> None:
+    def _check_bounds(self, tenant: str, more: list[_PinnedPrompt]) -> None:
         prompts = [each for pin in self._pins.get(tenant, {}).values() for each in pin] + more
         num_tokens = sum(len(each.submission.prompt) for each in prompts)
         if len(prompts) > MAX_PINNED_PROMPTS or num_tokens > MAX_PINNED_TOKENS:
@@ -126,7 +126,7 @@ class PinKeeper:
                 prompt.worker, prompt.is_warm, prompt.checks_to_wait = None, False, 0
         return None not in held.values()
 
-    async def _place(self, prompt: _Prompt) -> str | None:
+    async def _place(self, prompt: _PinnedPrompt) -> str | None:
         """Tries the workers in turn. Returns the reason if none has room."""
         refusal = None
         async with self._placing:
@@ -144,7 +144,7 @@ class PinKeeper:
             raise UnavailableError("No worker is ready to compute the prompts.")
         return refusal
 
-    def _rank(self, prompt: _Prompt, slots: list[int]) -> list[int]:
+    def _rank(self, prompt: _PinnedPrompt, slots: list[int]) -> list[int]:
         """Those that hold most of it for another pin come first, then those with the least."""
         hashes = prompt.submission.hashes[:, 0]
         shared, load = dict.fromkeys(slots, 0), dict.fromkeys(slots, 0)
@@ -158,6 +158,6 @@ class PinKeeper:
         return sorted(slots, key=lambda slot: (-shared[slot], load[slot]))
 
 
-def _describe(pin_id: str, prompts: list[_Prompt]) -> Pin:
+def _describe(pin_id: str, prompts: list[_PinnedPrompt]) -> Pin:
     num_tokens = sum(len(each.submission.prompt) for each in prompts)
     return Pin(pin_id, len(prompts), num_tokens, sum(each.is_warm for each in prompts))

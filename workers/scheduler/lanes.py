@@ -26,7 +26,7 @@ NO_BLOCKS: BlockIds = np.empty(0, np.int32)
 _RECENT_SNAPSHOTS = 2
 
 
-class Lanes(abc.ABC):
+class LaneHolder(abc.ABC):
     """A slot's *marks* are the counts of blocks that later prompts will likely go on from."""
 
     def __init__(self, limits: Limits, pool: BlockPool, rows: Rows, chains: Words) -> None:

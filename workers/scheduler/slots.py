@@ -11,7 +11,7 @@ from warmfleet.cache.prefixes import closing_hashes, longest_prefix
 from warmfleet.core.arrays import BlockIds, Hashes, Ints
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.kernels import NO_LOGPROBS, NO_SLOT, ROW
-from warmfleet.workers.scheduler.lanes import NO_BLOCKS, Lanes, States, Windows
+from warmfleet.workers.scheduler.lanes import NO_BLOCKS, LaneHolder, States, Windows
 from warmfleet.workers.scheduler.requests import Limits, Sequence, extend_hashes
 
 
@@ -46,7 +46,7 @@ class Slots:
         self.occupants: dict[int, Sequence] = {}
         self._vacant = list(reversed(range(count)))
         self._has_full = limits.groups.has_full  # If not, `tables` stays all zeros.
-        self.lanes: Lanes | None = None
+        self.lanes: LaneHolder | None = None
         if limits.groups.num_lanes:
             kind = Windows if limits.groups.window else States
             self.lanes = kind(limits, pool, self.rows, self.chains)

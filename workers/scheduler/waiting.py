@@ -23,7 +23,7 @@ class _Entry:
     due: int = 0  # the count of passes at which nothing may pass it any more
 
 
-class _Line:
+class _PriorityLine:
     """First come, first served, except that whoever shares most with the last admitted goes next.
 
     Sorted by their hash chains, sequences stand next to those they share the longest prefix with.
@@ -112,7 +112,10 @@ class WaitingQueue:
     """Online sequences go before batch ones, which still get a turn now and then."""
 
     def __init__(self, block_size: int) -> None:
-        self._online, self._batch = self._lines = (_Line(block_size), _Line(block_size))
+        self._online, self._batch = self._lines = (
+            _PriorityLine(block_size),
+            _PriorityLine(block_size),
+        )
         self._online_turns = 0
 
     def __len__(self) -> int:
