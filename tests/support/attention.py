@@ -1,17 +1,37 @@
 """Random steps whose prefixes nest, and their attention written out in float64."""
 
+import dataclasses
 import types
 
 import numpy as np
 import torch
 
+from warmfleet.checkpoint.config import AttentionShape, Rope
 from warmfleet.core.groups import FULL_ONLY
+from warmfleet.workers.runner.plan import WindowPlan
 from warmfleet.workers.runner.probes import probe_step
 
 
 def step_info(block_size):
     spec = types.SimpleNamespace(block_size=block_size, groups=FULL_ONLY)
     return types.SimpleNamespace(spec=spec, vocab_size=259, num_blocks=1)
+
+
+def attention_shape(heads, kv_heads, size, pairs=None, **changes):
+    rope = Rope((1.0,) * (pairs or size // 2))
+    return AttentionShape(heads, kv_heads, size, rope, **{"scale": size**-0.5} | changes)
+
+
+def with_windows(plan, block_size, window, num_lanes=2):
+    """Lane `n` has the blocks of the plan's own tables, plus `n`. They start near the window."""
+    starts = plan.positions[plan.query_starts[:-1]]
+    firsts = (np.maximum(starts - window + 1, 0) // block_size // 8 * 8).astype(np.int32)
+    tables = np.stack(
+        [np.roll(table, -n) for table, n in zip(plan.block_tables, firsts, strict=True)]
+    )
+    lanes = np.arange(num_lanes, dtype=np.int32)[:, None]
+    windows = WindowPlan(firsts, tables + lanes[..., None], plan.kv_slots + lanes * block_size)
+    return dataclasses.replace(plan, windows=windows)
 
 
 def step_of(block_size, query_lens, context_lens, tables):
@@ -49,22 +69,26 @@ def random_pool(plan, block_size, kv_heads, size):
     return pool
 
 
-def written_out_attention(queries, keys, values, plan):
+def written_out_attention(queries, keys, values, plan, shape=None, sinks=None):
     queries, keys, values = (each.cpu().double() for each in (queries, keys, values))
     outs, group = [], queries.shape[1] // keys.shape[2]
+    scale, window, cap = (shape.scale, shape.window, shape.soft_cap) if shape else (None, 0, 0)
     for index, length in enumerate(plan.context_lens.tolist()):
         q = queries[plan.query_starts[index] : plan.query_starts[index + 1]]
+        first = max(0, length - len(q) - window + 1) if window else 0
         k, v = (
             pool[plan.block_tables[index].tolist()]
-            .flatten(0, 1)[:length]
+            .flatten(0, 1)[first:length]
             .repeat_interleave(group, 1)
             for pool in (keys, values)
         )
-        scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[-1] ** -0.5
-        future = torch.ones_like(scores[0], dtype=torch.bool).triu(length - len(q) + 1)
-        outs.append(
-            torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), v)
-        )
+        scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[-1] ** -0.5)
+        scores = cap * (scores / cap).tanh() if cap else scores
+        ages = torch.arange(length - len(q), length)[:, None] - torch.arange(first, length)
+        scores.masked_fill_((ages < 0) | (ages >= (window or length)), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.cpu()[:, None, None].expand(-1, len(q), 1)], 2)
+        outs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(v)], v))
     return torch.cat(outs)
 
 

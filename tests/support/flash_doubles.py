@@ -20,7 +20,7 @@ NOTED_PARAMETERS = {
     "deterministic=False, return_attn_probs=False, block_table=None",
     # Those that the double computes. The library has more, and they must be passed by name.
     4: "q, k, v, *, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None, "
-    "seqused_k=None, page_table=None, causal=False",
+    "seqused_k=None, page_table=None, softmax_scale=None, causal=False",
 }
 _SOURCES = {2: "flash_attn/flash_attn_interface.py", 4: "flash_attn/cute/interface.py"}
 _UNPACKED = Path(__file__).parents[2] / ".tools" / "flash-attn"
@@ -58,7 +58,7 @@ def real_signature(version):
 
 def _bind(version, computed, args, kwargs):
     bound = (real_signature(version) or noted_signature(version)).bind(*args, **kwargs)
-    assert set(bound.arguments) <= {"q", "k", "v", "causal", *computed.split()}
+    assert set(bound.arguments) <= {"q", "k", "v", "softmax_scale", "causal", *computed.split()}
     bound.apply_defaults()
     return types.SimpleNamespace(**bound.arguments)
 
@@ -84,7 +84,7 @@ def _attend(call, key_lens, table):
         rows, at = slice(*starts[index : index + 2].tolist()), torch.arange(length)
         slots = table[index, at // k.shape[1]], at % k.shape[1]
         keys, values = (pool[slots][:, kv_head].transpose(0, 1).float() for pool in (k, v))
-        scores = q[rows].transpose(0, 1).float() @ keys.mT / q.shape[2] ** 0.5
+        scores = q[rows].transpose(0, 1).float() @ keys.mT * call.softmax_scale
         if call.causal:
             last_seen = torch.arange(length - scores.shape[1], length)
             scores[:, at > last_seen[:, None]] = -torch.inf

@@ -206,8 +206,8 @@ class PretendCuda:
             return
         self._patched = {}
         tensors = [each for each in args if isinstance(each, torch.Tensor)]
-        # A layer of the pool has a stride of its own from block to block.
-        assert all(t.numel() and (t[0] if t.dim() == 4 else t).is_contiguous() for t in tensors)
+        # Parts of the pool's blocks, and some columns of a tensor, have a stride of their own.
+        assert all(t.numel() and (t[0] if t.dim() > 1 else t).is_contiguous() for t in tensors)
         self._extents = np.array([_extent(each) for each in tensors], np.uint64)
         with _disable_current_modes(), np.errstate(all="ignore"):
             _interpret(function, *args, **kwargs)

@@ -17,7 +17,16 @@ from numpy.typing import NDArray
 
 from warmfleet.core.errors import ModelError
 
-NUMPY_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": bfloat16, "F8_E4M3": float8_e4m3fn}
+NUMPY_TYPES = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": bfloat16,
+    "F8_E4M3": float8_e4m3fn,
+    "I64": np.int64,
+    "I32": np.int32,
+    "I8": np.int8,
+    "U8": np.uint8,
+}
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

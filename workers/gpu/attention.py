@@ -11,15 +11,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from warmfleet.checkpoint.config import ModelConfig
-from warmfleet.core.arrays import Ints
+from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.workers.gpu import inputs
 from warmfleet.workers.gpu.device import Gpu
+from warmfleet.workers.gpu.elements import from_fp8, tanh
 from warmfleet.workers.gpu.inputs import MERGES, NARROW, WIDE, Tiling
-from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of_2
+from warmfleet.workers.gpu.launch import Launcher, as_bits, follow, kernel, next_power_of_2
 
 _TASK, _MEMBER = tl.constexpr(inputs.TASK_WORDS), tl.constexpr(inputs.MEMBER_WORDS)
 _MERGE, _MERGES = tl.constexpr(inputs.MERGE_WORDS), tl.constexpr(MERGES)
+_LANE_BLOCKS, _LOG2_E = tl.constexpr(inputs.LANE_BLOCKS), tl.constexpr(math.log2(math.e))
 _NOTHING = tl.constexpr(-1e30)  # the peak before any key; finite, so that no difference is NaN
 _FEW_TOKENS = 16  # have many partial results each, where more tokens have few
 
@@ -47,30 +48,36 @@ def default_tiles(
         keys = next(
             (n for n in (64, 32) if n <= tile.keys and count(n) >= min(2, tile.per_processor)), 16
         )
+        if not count(keys):  # There is no room to load ahead.
+            tile = tile._replace(num_stages=1)
         return tile._replace(keys=keys, per_processor=max(1, min(tile.per_processor, count(keys))))
 
     rows = max(16, next_power_of_2(group))
     if item_bytes == 4:  # The matrix units would round float32, and without them registers run out.
-        wide = Tile(2 * rows, 32, 8, 1)
+        wide = Tile(rows if head_size > 256 else 2 * rows, 32, 8, 1)
+    elif head_size > 256:
+        wide = Tile(max(rows, 32), 32, 8, 1)
     elif head_size > 128:
         wide = Tile(max(rows, 64), 32, 4, 1)
     else:
         wide = Tile(max(rows, 128), 64, 8, 1)
-    return fitted(Tile(rows, 64, 4, 3), 2), fitted(wide, 3)
+    return fitted(Tile(rows, 64, 4 if head_size <= 256 else 8, 3), 2), fitted(wide, 3)
 
 
 class PagedAttention:
     def __init__(
         self,
-        config: ModelConfig,
+        shape: AttentionShape,
         dtype: torch.dtype,
         gpu: Gpu,
         tiles: tuple[Tile, Tile] | None = None,
     ) -> None:
-        self._heads, self._kv_heads, size = config.num_heads, config.num_kv_heads, config.head_size
+        self._heads, self._kv_heads, size = shape.num_heads, shape.num_kv_heads, shape.head_size
         group, padded = self._heads // self._kv_heads, max(16, next_power_of_2(size))
         self._shape = {"HEADS": self._heads, "SIZE": size, "PADDED": padded}
-        self._scale = math.log2(math.e) * next(iter(config.attentions.values())).scale
+        cap = float(shape.soft_cap)
+        self._scale = math.log2(math.e) * (cap or shape.scale)
+        self._scoring = {"WINDOW": shape.window, "TO_CAP": shape.scale / cap if cap else None}
         self._tiles = narrow, wide = tiles or default_tiles(
             group, padded, dtype.itemsize, gpu.shared_memory_bytes
         )
@@ -88,10 +95,6 @@ class PagedAttention:
         has_wide = size > self.tiling.num_tokens[NARROW]
         return max(min(size, max_num_seqs), narrow), wide * has_wide, min(size, max_num_seqs)
 
-    @staticmethod
-    def counts_of(words: Ints) -> tuple[int, ...]:
-        return int(words[2 * NARROW + 1]), int(words[2 * WIDE + 1]), int(words[2 * MERGES + 1])
-
     def __call__(
         self,
         launch: Launcher,
@@ -102,6 +105,8 @@ class PagedAttention:
         values: Tensor,
         out: Tensor,
         log_sums: Tensor,
+        sinks: Tensor | None = None,
+        lane: int = 0,
     ) -> None:
         """`out` is [rows, heads, size] and `log_sums` [rows, heads], partial results included."""
         for kind in (WIDE, NARROW):
@@ -112,10 +117,12 @@ class PagedAttention:
                     (counts[kind] * self._kv_heads,),
                     words,
                     queries,
-                    keys,
-                    values,
+                    as_bits(keys),
+                    as_bits(values),
                     out,
                     log_sums,
+                    sinks,
+                    lane,
                     self._scale,
                     KIND=kind,
                     KV_HEADS=self._kv_heads,
@@ -126,6 +133,7 @@ class PagedAttention:
                     num_warps=tile.num_warps,
                     num_stages=tile.num_stages,
                     **self._shape,
+                    **self._scoring,
                 )
         if counts[MERGES]:
             heads, parts = (
@@ -134,47 +142,76 @@ class PagedAttention:
                 else (min(8, next_power_of_2(self._heads)), 4)
             )
             grid = (counts[MERGES], -(-self._heads // heads))
-            launch(_merge, grid, words, out, log_sums, SOME_HEADS=heads, PARTS=parts, **self._shape)
+            launch(
+                _merge,
+                grid,
+                words,
+                out,
+                log_sums,
+                sinks,
+                SOME_HEADS=heads,
+                PARTS=parts,
+                **self._shape,
+            )
+
+
+@kernel
+def _load_heads(places: tl.tensor, held: tl.tensor, like: tl.tensor) -> tl.tensor:
+    found = tl.load(places, held, 0)
+    if found.dtype == tl.uint8:
+        found = from_fp8(found).to(like.dtype)
+    return found
 
 
 @kernel
 def _attend_range(
     state: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    table: tl.tensor,
+    operands: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    last_seen: tl.tensor,
-    scale: tl.tensor,
     IS_MASKED: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TO_CAP: tl.constexpr,
 ) -> tl.tensor:
     """Carries the running softmax on over some keys: whole turns that every row sees, or any."""
     total, peak, mass = state
-    lanes, dims = tl.arange(0, KEYS), tl.arange(0, PADDED)[None, :]
+    queries, keys, values, table, positions, scale = operands
+    lanes, dims = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :]
+    last_seen = tl.minimum(positions, end - 1)
     for first in range(start, end, KEYS):
         at = first + lanes
         inside = at < end if IS_MASKED else lanes < KEYS
         blocks = tl.load(table + at // BLOCK, inside, 0).to(tl.int64)
-        starts = blocks * BLOCK_STRIDE + at % BLOCK * TOKEN_STRIDE
         # What lies past a sequence's end is anyone's, and may not even be finite.
-        places, held = starts[:, None] + dims, inside[:, None] & (dims < SIZE)
-        scores = tl.dot(queries, tl.load(keys + places, held, 0.0).T, input_precision="ieee")
+        places = (blocks * BLOCK_STRIDE + at % BLOCK * TOKEN_STRIDE)[:, None] + dims
+        held = inside[:, None] & (dims < SIZE)
+        scores = tl.dot(
+            queries, _load_heads(keys + places, held, queries).T, input_precision="ieee"
+        )
+        if TO_CAP is not None:
+            scores = tanh(scores * TO_CAP)
         if IS_MASKED:
-            scores = tl.where(at[None, :] <= last_seen[:, None], scores, -float("inf"))
+            is_seen = at[None, :] <= last_seen[:, None]
+            if WINDOW:
+                is_seen &= at[None, :] > positions[:, None] - WINDOW
+            scores = tl.where(is_seen, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * scale)
         shares, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
         peak, mass = higher, mass * fade + tl.sum(shares, 1)
-        found = tl.load(values + places, held, 0.0)
+        found = _load_heads(values + places, held, queries)
         total = tl.dot(shares.to(found.dtype), found, total * fade[:, None], input_precision="ieee")
     return total, peak, mass
+
+
+@kernel
+def _sink_mass(sinks: tl.tensor, is_counted: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    scores = tl.load(sinks, is_counted, -float("inf")).to(tl.float32) * _LOG2_E
+    return tl.exp2(tl.minimum(scores - peak, 100.0))
 
 
 @kernel
@@ -185,6 +222,8 @@ def _attend(
     values: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
+    sinks: tl.tensor,
+    lane: int,
     scale: tl.tensor,
     KIND: tl.constexpr,
     HEADS: tl.constexpr,
@@ -195,72 +234,68 @@ def _attend(
     BLOCK_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TO_CAP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """`scale` includes log2(e), and `log_sums` are to the base 2."""
+    """A product, or its `tanh(product * TO_CAP)`, times `scale` is a score to the base 2."""
     follow(EARLY)
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    STRIDE: tl.constexpr = KV_HEADS * SIZE
     tasks, num_tasks = words + tl.load(words + 2 * KIND), tl.load(words + 2 * KIND + 1)
+    tables = words + lane * tl.load(words + _LANE_BLOCKS) if WINDOW else words
     lanes, dims = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     for item in range(tl.program_id(0), num_tasks * KV_HEADS, tl.num_programs(0)):
         task, kv_head = tasks + item // KV_HEADS * _TASK, item % KV_HEADS
-        members, live = (
-            words + tl.load(task) + lanes // GROUP * _MEMBER,
-            lanes // GROUP < tl.load(task + 1),
-        )
-        table, start, end = words + tl.load(task + 2), tl.load(task + 3), tl.load(task + 5)
-        middle = start + (tl.load(task + 4) - start) // KEYS * KEYS
+        members = words + tl.load(task) + lanes // GROUP * _MEMBER
+        live = lanes // GROUP < tl.load(task + 1)
+        table, start, end = tables + tl.load(task + 2), tl.load(task + 3), tl.load(task + 5)
         heads = kv_head * GROUP + lanes % GROUP
         held = live[:, None] & (dims < SIZE)
         sources = tl.load(members, live, 0).to(tl.int64) * HEADS + heads
         rows = tl.load(queries + sources[:, None] * SIZE + dims, held, 0.0)
-        last_seen = tl.minimum(tl.load(members + 1, live, 0), end - 1)
+        positions = tl.load(members + 1, live, 0)
+        operands = rows, keys + kv_head * SIZE, values + kv_head * SIZE, table, positions, scale
         state = (
             tl.zeros((ROWS, PADDED), tl.float32),
             tl.full((ROWS,), _NOTHING, tl.float32),
             tl.zeros((ROWS,), tl.float32),
         )
-        head_keys, head_values = keys + kv_head * SIZE, values + kv_head * SIZE
-        if ROWS > 16:  # A narrow task's masks cost nothing beside its reads.
+        if ROWS > 16 and WINDOW == 0:  # A narrow task's masks cost nothing beside its reads.
+            middle = start + (tl.load(task + 4) - start) // KEYS * KEYS
             state = _attend_range(
                 state,
-                rows,
-                head_keys,
-                head_values,
-                table,
+                operands,
                 start,
                 middle,
-                last_seen,
-                scale,
                 False,
-                KV_HEADS * SIZE,
+                STRIDE,
                 SIZE,
-                PADDED,
                 BLOCK,
                 BLOCK_STRIDE,
                 KEYS,
+                0,
+                TO_CAP,
             )
             start = middle
         total, peak, mass = _attend_range(
             state,
-            rows,
-            head_keys,
-            head_values,
-            table,
+            operands,
             start,
             end,
-            last_seen,
-            scale,
             True,
-            KV_HEADS * SIZE,
+            STRIDE,
             SIZE,
-            PADDED,
             BLOCK,
             BLOCK_STRIDE,
             KEYS,
+            WINDOW,
+            TO_CAP,
         )
-        mass = tl.maximum(mass, 1e-30)  # An early token of a chunk may see no key of a late part.
         targets = tl.load(members + 2, live, 0).to(tl.int64) * HEADS + heads
+        if sinks is not None:  # For a token with several tasks, the merge counts it.
+            mass += _sink_mass(sinks + heads, live & (targets == sources), peak)
+        mass = tl.maximum(mass, 1e-30)  # An early token of a chunk may see no key of a late part.
         tl.store(out + targets[:, None] * SIZE + dims, total * (1 / mass)[:, None], held)
         tl.store(log_sums + targets, peak + tl.log2(mass), live)
 
@@ -270,6 +305,7 @@ def _merge(
     words: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
@@ -302,5 +338,7 @@ def _merge(
             shares, fade = tl.exp2(sums - higher[None]), tl.exp2(peak - higher)
             total = total * fade + tl.sum(found.to(tl.float32) * shares, 0)
             peak, mass = higher, mass * fade + tl.sum(shares, 0)
+        if sinks is not None:
+            mass += _sink_mass(sinks + heads, heads < HEADS, peak)
         target = out + (tl.load(merge).to(tl.int64) * HEADS + heads) * SIZE + dims
         tl.store(target, total / tl.maximum(mass, 1e-30), (heads < HEADS) & (dims < SIZE))

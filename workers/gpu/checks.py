@@ -3,23 +3,26 @@
 Each function returns an error that is 0 for equal results, and about 1 for unrelated ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from warmfleet.core.spec import FleetSpec
 from warmfleet.workers.gpu.kernels import GpuKernels
+from warmfleet.workers.gpu.linear import TILE_ROWS
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.plan import LogitEdits, LogitRules, StepPlan, TokenMasks
-from warmfleet.workers.runner.probes import probe_step
+from warmfleet.workers.runner.probes import PROBED_POSITIONS, probe_step
 from warmfleet.workers.runner.reference import DeviceState, PlainKernels, PlainStep
 from warmfleet.workers.runner.torch_model import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
     Projection,
+    SharedExpert,
 )
 
 # Query tokens, tokens of a prefix that is shared, and tokens in all, for each sequence of a step.
@@ -30,11 +33,17 @@ FEW_TOKENS: Shape = [(1, 0, 300), (1, 64, 70), (2, 64, 90)]
 MANY_TOKENS: Shape = [(1, 128, 140), (2, 128, 131), (1, 64, 65), (3, 64, 80), (20, 0, 290)]
 MAX_TOKENS, MAX_SEQUENCES = 32, 8  # that kernels must have room for, to be checked
 SAMPLER_TOLERANCE = 1e-3
+_OTHER_BLOCKS = 23
 
 
 def tolerance(dtype: torch.dtype) -> float:
     """Far above rounding, since a false alarm would cost most of a GPU's speed."""
     return 0.01 if dtype == torch.float32 else 0.1
+
+
+def past_window(window: int) -> Shape:
+    length = min(2 * window, PROBED_POSITIONS)
+    return [(1, 0, length), (20, 0, length)]
 
 
 def graph_shape(size: int) -> Shape:
@@ -53,22 +62,34 @@ def plan_of(info: RunnerInfo, shape: Shape) -> StepPlan:
     )
     num_written = int(is_written.sum())
     is_own = (columns + 1) * size > shared_lens[:, None]
-    tables = num_written + (columns + is_own * (3 + 7 * sequences)) % (
-        blocks_for(shape, size) - num_written
-    )
+    tables = num_written + (columns + is_own * (3 + 7 * sequences)) % (_OTHER_BLOCKS)
     tables[is_written] = np.arange(num_written)
-    return probe_step(info, query_lens.tolist(), context_lens.tolist(), tables.astype(np.int32))
+    return probe_step(
+        info,
+        query_lens.tolist(),
+        context_lens.tolist(),
+        tables.astype(np.int32),
+        blocks_for(shape, info.spec),
+    )
 
 
-def blocks_for(shape: Shape, block_size: int) -> int:
+def blocks_for(shape: Shape, spec: FleetSpec) -> int:
     """How many blocks `plan_of` uses."""
-    written = sum(-(-total // block_size) - (total - new) // block_size for new, _, total in shape)
-    return written + 23
+    size, groups = spec.block_size, spec.groups
+    count = _OTHER_BLOCKS + sum(
+        -(-total // size) - (total - new) // size for new, _, total in shape
+    )
+    return count + groups.num_lanes * (count if groups.window else len(shape))
 
 
-def fill(blocks: Tensor) -> None:
-    """Made-up keys and values, the same at every call."""
-    blocks.normal_(generator=torch.Generator(blocks.device).manual_seed(0))
+def fill(state: DeviceState, plan: StepPlan, num_blocks: int | None = None) -> None:
+    """Made-up keys, values and states, the same at every call."""
+    blocks, generator = state.pool[:num_blocks], torch.Generator(state.pool.device).manual_seed(0)
+    wide = blocks if blocks.itemsize > 1 else torch.empty_like(blocks, dtype=torch.float16)
+    blocks.copy_(wide.normal_(generator=generator))
+    if plan.states is not None:
+        ids = plan.states.sources
+        state.state_rows[ids.min() : ids.max() + 1].normal_(0, 0.2, generator=generator)
 
 
 def row_error(found: Tensor, expected: Tensor) -> Tensor:
@@ -82,59 +103,118 @@ def row_error(found: Tensor, expected: Tensor) -> Tensor:
 class _ComparedStep:
     """Carries each operation out both ways on the same input, so that errors do not add up."""
 
-    def __init__(self, kernels: GpuKernels, plan: StepPlan, state: DeviceState) -> None:
+    def __init__(
+        self, kernels: GpuKernels, plan: StepPlan, state: DeviceState, seen: set[object]
+    ) -> None:
         self.errors: list[Tensor] = []
+        self._kernels, self._plan, self._state, self._seen = kernels, plan, state, seen
         self._plain = PlainStep(PlainKernels(kernels.model, kernels.gpu), plan, state)
-        step, self._kv = kernels.begin(plan, state), state.kv
-        # Every kernel is launched, and so compiled, whether or not it has a task.
-        self._fused = replace(step, counts=tuple(max(1, count) for count in step.counts))
-        (self._slots,) = kernels.gpu.upload(plan.kv_slots)
+        self._fused = kernels.begin(plan, state)
+        self._fused.launch_every_kernel()
 
     def embed(self) -> Tensor:
         return self._compare(self._fused.embed(), self._plain.embed())
 
-    def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        expected = self._plain.project(projection, x)
-        if onto is None:
-            return self._compare(self._fused.project(projection, x), expected)
-        # The residual stream itself could be large enough to hide any error.
-        self._compare(self._fused.project(projection, x, expected / 2), expected * 1.5)
-        return onto.add_(expected)
-
-    def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        tokens = self._kv[layer.index].movedim(0, 2)
-        at = self._slots // tokens.shape[1], self._slots % tokens.shape[1]
-        expected, stored = self._plain.attend(layer, qkv), tokens[at]
-        tokens[at] = 0
-        self._fused.kernels.attended.fill_(torch.nan)
-        found = self._fused.attend(layer, qkv)
-        self._compare(tokens[at].flatten(0, 1), stored.flatten(0, 1))
-        return self._compare(found, expected)
-
-    def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._compare(*(s.normalize(x, weight, eps) for s in (self._fused, self._plain)))
-
     def look_up(self, table: Tensor) -> Tensor:
         return self._compare(self._fused.look_up(table), self._plain.look_up(table))
 
-    def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
-        return self._fused.recur(layer, qkvz, ba)
+    def normalize(
+        self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
+    ) -> Tensor:
+        expected = self._plain.normalize(x, weight, eps)
+        return self._add(lambda to, _: self._fused.normalize(x, weight, eps, to), expected, onto)
 
-    def mix(self, layer: ExpertsLayer, x: Tensor, scores: Tensor) -> Tensor:
-        return self._compare(self._fused.mix(layer, x, scores), self._plain.mix(layer, x, scores))
+    def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        def fused(to: Tensor | None, tile_rows: int) -> Tensor:
+            return self._fused.project(projection, x, to, tile_rows)
+
+        form = None if projection.weight.scales is None else _form(projection)
+        return self._add(fused, self._plain.project(projection, x), onto, form)
+
+    def mix(
+        self,
+        layer: ExpertsLayer,
+        x: Tensor,
+        scores: Tensor,
+        shared: SharedExpert | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        def fused(to: Tensor | None, tile_rows: int) -> Tensor:
+            return self._fused.mix(layer, x, scores, shared, to, tile_rows)
+
+        form = _form(layer.inward), _form(layer.outward)
+        return self._add(fused, self._plain.mix(layer, x, scores, shared), onto, form)
+
+    def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        pool, lane = self._state.kv[layer.index], self._state.layout.places[layer.index].lane
+        plan = self._plan if lane is None else self._plan.for_lane(lane, pool.shape[2])
+        tokens = pool.view(torch.uint8).movedim(0, 2)  # Not every torch can index FP8.
+        at = tuple(self._kernels.gpu.upload(*np.divmod(plan.kv_slots, pool.shape[2])))
+        expected, stored = self._plain.attend(layer, qkv), tokens[at]
+        if layer.shape.kv_layer is None:
+            tokens[at] = 0
+        self._kernels.kind_of[layer.index].attended.fill_(torch.nan)
+        found = self._fused.attend(layer, qkv)
+        self._compare(*(each.view(pool.dtype).flatten(0, 1) for each in (tokens[at], stored)))
+        return self._compare(found, expected)
+
+    def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
+        assert self._plan.states is not None
+        pool, shape = self._state.state_rows, layer.shape
+        lanes, rows = np.divmod(layer.first_row + np.arange(shape.num_state_rows), pool.shape[1])
+        at = tuple(self._kernels.gpu.upload(self._plan.states.targets[:, lanes], rows))
+        before, expected, after = pool[at], self._plain.recur(layer, qkvz, ba), pool[at]
+        pool[at] = before
+        found = self._fused.recur(layer, qkvz, ba)
+        end = shape.num_value_heads * shape.row_size
+        for part in (slice(end), slice(end, end + (shape.conv_size - 1) * shape.num_channels)):
+            self._compare(pool[at].flatten(1)[:, part], after.flatten(1)[:, part])
+        return self._compare(found, expected)
+
+    def _add(
+        self,
+        fused: Callable[[Tensor | None, int], Tensor],
+        expected: Tensor,
+        onto: Tensor | None,
+        form: object = None,
+    ) -> Tensor:
+        """The first product of each `form` goes through every tile, which larger steps will use."""
+        is_new = form is not None and (form, onto is None) not in self._seen
+        self._seen.add((form, onto is None))
+        for tile_rows in TILE_ROWS if is_new else [0]:
+            if onto is None:
+                self._compare(fused(None, tile_rows), expected)
+            else:  # The residual stream itself could be large enough to hide any error.
+                self._compare(fused(expected / 2, tile_rows), expected * 1.5)
+        return expected if onto is None else onto.add_(expected)
 
     def _compare(self, found: Tensor, expected: Tensor) -> Tensor:
         self.errors.append(row_error(found, expected))
         return expected
 
 
+def _form(projection: Projection) -> object:
+    """All that a product's kernel is compiled for."""
+    weight = projection.weight
+    tensors = (
+        weight.values,
+        weight.scales,
+        weight.zeros,
+        weight.order,
+        projection.bias,
+        projection.norm,
+    )
+    kinds = (None if each is None else (each.shape, each.dtype) for each in tensors)
+    return *kinds, weight.group, projection.activation
+
+
 def kernel_error(kernels: GpuKernels, plans: Sequence[StepPlan], state: DeviceState) -> float:
     """The worst of all operations in all layers."""
-    errors = []
+    errors, seen = [], set[object]()
     with kernels.gpu.stepping():
         for plan in plans:
-            fill(state.pool)
-            step = _ComparedStep(kernels, plan, state)
+            fill(state, plan)
+            step = _ComparedStep(kernels, plan, state, seen)
             step.project(kernels.model.head, kernels.model.forward(step)[:MAX_TOKENS])
             errors += step.errors
         return float(torch.stack(errors).max())
@@ -184,12 +264,14 @@ def graph_error(
     captured with, which is compared with the same step without it.
     """
     plans = [plan_of(info, graph_shape(size)) for size in sizes]
-    used = state.pool[: max(int(plan.block_tables.max()) for plan in plans) + 1]
+    num_blocks = blocks_for(graph_shape(max(sizes)), info.spec)
 
     def run(plan: StepPlan) -> Tensor:
+        # With all rows wanted, both ways round alike, and so choose the same experts.
+        rows = np.arange(len(plan.token_ids), dtype=np.int32)
         with kernels.gpu.stepping():
-            fill(used)
-            return kernels.forward(plan, plan.wanted_rows(), state).clone()
+            fill(state, plan, num_blocks)
+            return kernels.forward(plan, rows, state)[kernels.gpu.upload(plan.wanted_rows())[0]]
 
     kernels.drop_graphs()
     expected = list(map(run, plans))

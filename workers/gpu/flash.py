@@ -16,13 +16,14 @@ from warmfleet.core.jit import cache_root
 from warmfleet.workers.gpu.inputs import MAX_SHARING_QUERY_LEN
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.plan import StepPlan
+from warmfleet.workers.runner.torch_model import TorchModel
 
 MIN_CHUNK_TOKENS = 2 * MAX_SHARING_QUERY_LEN
 MIN_TOKENS = 1024  # It does not split keys, so fewer queries would leave the GPU idle.
 _MAX_CHUNKS = 256  # For more, flash-attn-4 compiles another kernel.
 
-# Takes a layer's queries, keys and values, and writes its rows of the output.
-FlashCall: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], None]
+# Takes a layer's queries, keys and values, the output to write its rows of, and the scores' scale.
+FlashCall: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, float], None]
 
 
 def long_chunks(plan: StepPlan) -> range:
@@ -37,6 +38,20 @@ def long_chunks(plan: StepPlan) -> range:
             best, most = range(first, stop), num_tokens
         first += count
     return best
+
+
+def model_refusal(model: TorchModel) -> str | None:
+    """It is given only layers of full attention, and only if it computes them as we call it."""
+    full = [layer for layer in model.attention_layers if not layer.shape.window]
+    if not full:
+        return "every layer has a window"
+    if any(layer.sinks is not None or layer.shape.soft_cap for layer in full):
+        return "the model's attention has sinks or a soft cap"
+    if model.kv_dtype != model.dtype:
+        return "the pool is in FP8"
+    if model.config.delta_nets:  # It multiplies the unused end of a block by 0.
+        return "a block may have held a recurrent state, whose bits need not be finite as keys"
+    return None
 
 
 class FlashLibrary(abc.ABC):
@@ -75,8 +90,12 @@ class FlashLibrary(abc.ABC):
             starts - starts[0], plan.context_lens[chosen], plan.block_tables[chosen], device
         )
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
-            found = self._varlen(queries[rows], keys, values, causal=True, **arguments)
+        def attend(
+            queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, scale: float
+        ) -> None:
+            found = self._varlen(
+                queries[rows], keys, values, softmax_scale=scale, causal=True, **arguments
+            )
             out[rows] = found[0] if isinstance(found, tuple) else found
 
         return attend

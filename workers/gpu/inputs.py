@@ -4,12 +4,17 @@ A task is a few query tokens against a range of keys. A shared prefix, a part of
 a tile of a prefill are all tasks, so one captured launch serves any mix of them. A token with
 several tasks gets a partial result from each, and a merge joins those.
 
-    header    where each of the three lists starts, and its length: narrow tasks, wide tasks, merges
-    tokens    id (or `~row` of the last step's samples), position, slot in the pool (-1: padding)
+    header    where each of three lists starts, and its length: narrow tasks, wide tasks, merges;
+              the tokens that are not padding; how far one lane's blocks are from the next one's
+    tokens    id (or `~row` of the last step's samples), position, slot in the pool (-1: padding);
+              all of them once for each lane
     task      where its members start, how many, where block 0 of its table would be, first key,
               end of the keys that every member sees, end of keys
     member    token, position, row of the output
     merge     token, row of its first partial result, how many
+
+Window layers have an array of their own. Their lanes share its tasks, in which positions count from
+the start of a sequence's table.
 """
 
 from typing import NamedTuple
@@ -22,6 +27,7 @@ from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.runner.prefixes import find_shared_spans
 
 NARROW, WIDE, MERGES = range(3)
+NUM_TOKENS, LANE_BLOCKS = 6, 7
 HEADER_WORDS, TOKEN_WORDS, TASK_WORDS, MEMBER_WORDS, MERGE_WORDS = 8, 3, 6, 3, 3
 
 MIN_SHARED_KEYS = 64
@@ -40,19 +46,34 @@ class Tiling(NamedTuple):
 
 
 class InputBuilder:
-    def __init__(self, tiling: Tiling, block_size: int, max_tokens: int, max_blocks: int) -> None:
-        """`max_blocks` bounds the blocks in all of a step's tables."""
+    def __init__(
+        self,
+        tiling: Tiling,
+        block_size: int,
+        max_tokens: int,
+        max_blocks: int,
+        window: int = 0,
+        num_lanes: int = 1,
+    ) -> None:
+        """`max_blocks` bounds the blocks that a step's sequences read, in one lane."""
         self._tiling, self._block_size = tiling, block_size
+        self._window, self.num_lanes = window, num_lanes
         self._max_sharing = min(_MAX_SHARING_TOKENS, 8 * max_tokens)
         split_rows = _MAX_WAVES * int(np.dot(*tiling))
         self.max_output_rows = max_tokens + 2 * self._max_sharing + split_rows
-        row_words = TOKEN_WORDS + TASK_WORDS + MEMBER_WORDS + MERGE_WORDS
-        self.max_words = HEADER_WORDS + self.max_output_rows * row_words + max_blocks
+        row_words = TASK_WORDS + MEMBER_WORDS + MERGE_WORDS
+        lane_words = max_tokens * TOKEN_WORDS + max_blocks
+        self.max_words = HEADER_WORDS + self.max_output_rows * row_words + num_lanes * lane_words
 
     def build(self, plan: StepPlan, size: int, skipped: range = range(0)) -> Ints:
         """Padded to `size` tokens. The sequences `skipped`, whose chunks are long, get no tasks."""
+        seen, tables, slots = plan, plan.block_tables[None], plan.kv_slots[None]
+        if self._window:
+            assert plan.windows is not None
+            seen = plan.for_lane(0, self._block_size)
+            tables, slots = plan.windows.block_tables, plan.windows.kv_slots
         shared = find_shared_spans(
-            plan,
+            seen,
             self._block_size,
             min_keys=MIN_SHARED_KEYS,
             # A longer chunk fills a task by itself, and would gain nothing.
@@ -60,17 +81,19 @@ class InputBuilder:
             max_tokens=self._max_sharing,
         )
         tiles, entries, blocks = _list_tiles(
-            np.ascontiguousarray(plan.block_tables),
+            np.ascontiguousarray(tables),
             plan.query_starts,
-            plan.positions,
+            seen.positions,
             *shared,
             (skipped.start, skipped.stop),
             self._tiling.num_tokens,
             self._block_size,
+            self._window or 1 << 30,
         )
         tasks = _split(tiles, self._tiling.num_at_once)
-        words = _write(tasks, entries, blocks, plan.positions, size)
-        _write_tokens(words, plan.token_ids, plan.positions, plan.kv_slots, plan.carried, size)
+        words = _write(tasks, entries, blocks, seen.positions, size)
+        slots = np.ascontiguousarray(slots)
+        _write_tokens(words, plan.token_ids, plan.positions, slots, plan.carried, size)
         return words
 
 
@@ -90,8 +113,9 @@ def _list_tiles(
     skipped: tuple[int, int],
     num_tokens: tuple[int, int],
     block_size: int,
+    window: int,
 ) -> tuple[Ints, Ints, BlockIds]:
-    """Returns the tiles, the tokens that their entries stand for, and the blocks that they read."""
+    """Returns the tiles, the tokens that their entries stand for, and each lane's blocks."""
     # Members from start to stop in `order`, first block and end of blocks, as in `spans`.
     runs = np.empty((len(spans) + len(order), 4), np.int32)
     runs[: len(spans)], num_runs = spans, len(spans)
@@ -102,18 +126,24 @@ def _list_tiles(
             runs[num_runs, 3] = positions[query_starts[sequence + 1] - 1] // block_size + 1
             num_runs += 1
     num_entries = num_blocks = 0
-    for start, stop, first_block, end_block in runs[:num_runs]:
-        num_blocks += end_block - first_block
-        for sequence in order[start:stop]:
+    for run in runs[:num_runs]:
+        first_seen = run[3]
+        for sequence in order[run[0] : run[1]]:
             num_entries += query_starts[sequence + 1] - query_starts[sequence]
+            first_seen = min(
+                first_seen, (positions[query_starts[sequence]] - window + 1) // block_size
+            )
+        run[2] = max(run[2], first_seen)
+        num_blocks += run[3] - run[2]
 
-    entries, blocks = np.empty(num_entries, np.int32), np.empty(num_blocks, np.int32)
+    entries, blocks = np.empty(num_entries, np.int32), np.empty((len(tables), num_blocks), np.int32)
     tiles = np.empty((num_runs + num_entries // num_tokens[WIDE], 6), np.int32)
     num_entries = num_blocks = num_tiles = 0
     for start, stop, first_block, end_block in runs[:num_runs]:
         first_entry, table = num_entries, num_blocks - first_block
-        for block in range(first_block, end_block):
-            blocks[table + block] = tables[order[start], block]
+        for lane in range(len(tables)):
+            for block in range(first_block, end_block):
+                blocks[lane, table + block] = tables[lane, order[start], block]
         num_blocks += end_block - first_block
         for sequence in order[start:stop]:
             for token in range(query_starts[sequence], query_starts[sequence + 1]):
@@ -123,9 +153,12 @@ def _list_tiles(
             tile, count = tiles[num_tiles], min(num_tokens[WIDE], num_entries - entry)
             tile[_KIND] = NARROW if count <= num_tokens[NARROW] else WIDE
             tile[_ENTRY], tile[_COUNT], tile[_TABLE] = entry, count, table
-            tile[_START] = first_block * block_size
+            earliest = positions[entries[entry]]
+            for token in entries[entry : entry + count]:
+                earliest = min(earliest, positions[token])
+            tile[_START] = max(first_block * block_size, earliest - window + 1)
             tile[_END] = min(end_block * block_size, positions[entries[entry + count - 1]] + 1)
-            num_tiles += 1
+            num_tiles += tile[_START] < tile[_END]
     return tiles[:num_tiles], entries, blocks
 
 
@@ -178,18 +211,19 @@ def _write(tasks: Ints, entries: Ints, blocks: BlockIds, positions: Ints, size: 
         for token in entries[task[_ENTRY] : task[_ENTRY] + task[_COUNT]]:
             num_parts[token] += 1
             num_merges += num_parts[token] == 2
-    task_at = HEADER_WORDS + size * TOKEN_WORDS
+    task_at = HEADER_WORDS + len(blocks) * size * TOKEN_WORDS
     merge_at = task_at + len(tasks) * TASK_WORDS
     member_at = merge_at + num_merges * MERGE_WORDS
     blocks_at = member_at + num_members * MEMBER_WORDS
-    words = np.zeros(blocks_at + len(blocks), np.int32)
+    words = np.zeros(blocks_at + blocks.size, np.int32)
     words[2 * NARROW], words[2 * NARROW + 1] = task_at, num_narrow
     words[2 * WIDE], words[2 * WIDE + 1] = (
         task_at + num_narrow * TASK_WORDS,
         len(tasks) - num_narrow,
     )
     words[2 * MERGES], words[2 * MERGES + 1] = merge_at, num_merges
-    for index, block in enumerate(blocks):
+    words[NUM_TOKENS], words[LANE_BLOCKS] = len(positions), blocks.shape[1]
+    for index, block in enumerate(blocks.ravel()):
         words[blocks_at + index] = block
 
     targets, free_row = np.empty(len(positions), np.int32), np.int64(size)
@@ -219,22 +253,24 @@ def _write(tasks: Ints, entries: Ints, blocks: BlockIds, positions: Ints, size: 
 def _write_tokens(
     words: Ints, token_ids: Tokens, positions: Ints, slots: Longs, carried: Ints, size: int
 ) -> None:
-    for token in range(size):
-        at = HEADER_WORDS + token * TOKEN_WORDS
-        if token < len(token_ids):
-            words[at], words[at + 1], words[at + 2] = (
-                token_ids[token],
-                positions[token],
-                slots[token],
-            )
-        else:
+    for lane in range(len(slots)):
+        for token in range(size):
+            at = HEADER_WORDS + (lane * size + token) * TOKEN_WORDS
             words[at + 2] = -1
+            if token < len(token_ids):
+                words[at], words[at + 1] = token_ids[token], positions[token]
+                words[at + 2] = slots[lane, token]
     for token, row in carried:
         words[HEADER_WORDS + token * TOKEN_WORDS] = ~row
 
 
-def padding(size: int) -> Ints:
+def counts_of(words: Ints) -> tuple[int, ...]:
+    """The lengths of the three lists."""
+    return tuple(words[1:6:2].tolist())
+
+
+def padding(size: int, num_lanes: int = 1) -> Ints:
     """A step of `size` tokens that reads and writes no block."""
-    words = np.zeros(HEADER_WORDS + size * TOKEN_WORDS, np.int32)
+    words = np.zeros(HEADER_WORDS + num_lanes * size * TOKEN_WORDS, np.int32)
     words[HEADER_WORDS + 2 :: TOKEN_WORDS] = -1
     return words

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from warmfleet.core.jit import cache_root
@@ -22,6 +24,11 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def next_power_of_2(value: int) -> int:
     return 1 << (value - 1).bit_length()
+
+
+def as_bits(tensor: Tensor | None) -> Tensor | None:
+    """Kernels take floats of 8 bits as bytes, since Triton lacks their types on some GPUs."""
+    return tensor.view(torch.uint8) if tensor is not None and tensor.itemsize == 1 else tensor
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,18 +1,23 @@
 """Kernels that take a token at a time: embedding, RMS norm, the gate, and rotate-and-store."""
 
+from dataclasses import astuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from warmfleet.workers.gpu import inputs
-from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of_2
+from warmfleet.workers.gpu.elements import activate, sigmoid, to_fp8
+from warmfleet.workers.gpu.launch import Launcher, as_bits, follow, kernel, next_power_of_2
+from warmfleet.workers.models.builder import Activation
+from warmfleet.workers.runner.torch_model import AttentionLayer
 
 _HEADER, _TOKEN = tl.constexpr(inputs.HEADER_WORDS), tl.constexpr(inputs.TOKEN_WORDS)
 _TILE = 2048  # elements for a program of four warps: two loads of 16 bytes a thread
 
 
-def _tile(num_rows: int, width: int, whole_rows: bool) -> tuple[tuple[int, int], dict[str, int]]:
-    """The grid and the options of a kernel that starts with `_place`."""
+def tile(num_rows: int, width: int, whole_rows: bool) -> tuple[tuple[int, int], dict[str, int]]:
+    """The grid and the options of a kernel that starts with `place`."""
     columns = next_power_of_2(width if whole_rows else min(width, _TILE))
     rows, warps = max(1, _TILE // columns), 4 if columns <= _TILE else 8
     grid = (-(-num_rows // rows), -(-width // columns))
@@ -20,7 +25,7 @@ def _tile(num_rows: int, width: int, whole_rows: bool) -> tuple[tuple[int, int],
 
 
 @kernel
-def _place(
+def place(
     num_rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -32,7 +37,7 @@ def embed(
     launch: Launcher, words: Tensor, sampled: Tensor, table: Tensor, first_id: int, out: Tensor
 ) -> Tensor:
     """`table` starts at the token `first_id`. A token outside it gives zeros."""
-    grid, options = _tile(len(out), out.shape[1], whole_rows=False)
+    grid, options = tile(len(out), out.shape[1], whole_rows=False)
     launch(_embed, grid, words, sampled, table, out, len(out), first_id, len(table), **options)
     return out
 
@@ -52,7 +57,7 @@ def _embed(
     EARLY: tl.constexpr,
 ) -> None:
     follow(EARLY)
-    rows, columns, live = _place(num_rows, WIDTH, ROWS, COLUMNS)
+    rows, columns, live = place(num_rows, WIDTH, ROWS, COLUMNS)
     ids = tl.load(words + _HEADER + rows * _TOKEN, rows < num_rows, 0)
     ids = tl.where(ids < 0, tl.load(sampled + (-1 - ids), ids < 0, 0), ids) - first_id
     is_held = live & (ids >= 0) & (ids < num_ids)
@@ -60,10 +65,26 @@ def _embed(
     tl.store(out + rows * WIDTH + columns, found, live)
 
 
-def normalize(launch: Launcher, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = torch.empty_like(x)
-    grid, options = _tile(len(x), x.shape[1], whole_rows=True)
-    launch(_normalize, grid, x, weight, out, len(x), float(eps), **options)
+def normalize(
+    launch: Launcher,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    onto: Tensor | None = None,
+    gates: Tensor | None = None,
+) -> Tensor:
+    """Norms each run of `len(weight)` columns, and multiplies by the `silu` of any `gates`."""
+    out, width = torch.empty_like(x) if onto is None else onto, len(weight)
+    grid, options = tile(x.numel() // width, width, whole_rows=True)
+    launch(
+        _normalize,
+        grid,
+        *(x, weight, gates, out, x.numel() // width, float(eps)),
+        RUNS=x.shape[1] // width,
+        GATES_STRIDE=0 if gates is None else gates.stride(0),
+        ADDS=onto is not None,
+        **options,
+    )
     return out
 
 
@@ -71,91 +92,111 @@ def normalize(launch: Launcher, x: Tensor, weight: Tensor, eps: float) -> Tensor
 def _normalize(
     x: tl.tensor,
     weight: tl.tensor,
+    gates: tl.tensor,
     out: tl.tensor,
     num_rows: int,
     eps: tl.tensor,
+    RUNS: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
+    ADDS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     follow(EARLY)
-    rows, columns, live = _place(num_rows, WIDTH, ROWS, COLUMNS)
+    rows, columns, live = place(num_rows, WIDTH, ROWS, COLUMNS)
     wide = tl.load(x + rows * WIDTH + columns, live, 0.0).to(tl.float32)
     gains = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
-    scales = tl.rsqrt(tl.sum(wide * wide, 1) / WIDTH + eps)[:, None]
-    tl.store(out + rows * WIDTH + columns, wide * scales * gains, live)
+    wide = wide * tl.rsqrt(tl.sum(wide * wide, 1) / WIDTH + eps)[:, None] * gains
+    if gates is not None:
+        at = rows // RUNS * GATES_STRIDE + rows % RUNS * WIDTH + columns
+        found = tl.load(gates + at, live, 0.0).to(tl.float32)
+        wide *= found * sigmoid(found)
+    if ADDS:
+        wide += tl.load(out + rows * WIDTH + columns, live, 0.0).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, wide, live)
 
 
-def gate(launch: Launcher, x: Tensor) -> Tensor:
-    out = x.new_empty((len(x), x.shape[1] // 2))
-    grid, options = _tile(len(x), out.shape[1], whole_rows=False)
-    launch(_gate, grid, x, out, len(x), **options)
+def gate(launch: Launcher, activation: Activation | None, gates: Tensor, ups: Tensor) -> Tensor:
+    """With no activation, `sigmoid(gates) * ups`. Each may be some columns of a wider tensor."""
+    out = gates.new_empty(gates.shape)
+    grid, options = tile(len(out), out.shape[1], whole_rows=False)
+    launch(
+        _gate,
+        grid,
+        *(gates, ups, out, len(out)),
+        GATES_STRIDE=gates.stride(0),
+        UPS_STRIDE=ups.stride(0),
+        ACTIVATION=astuple(activation) if activation else ("sigmoid",),
+        **options,
+    )
     return out
 
 
 @kernel
-def silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(-tl.maximum(x, -80.0)))
-
-
-@kernel
 def _gate(
-    x: tl.tensor,
+    gates: tl.tensor,
+    ups: tl.tensor,
     out: tl.tensor,
     num_rows: int,
+    GATES_STRIDE: tl.constexpr,
+    UPS_STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     follow(EARLY)
-    rows, columns, live = _place(num_rows, WIDTH, ROWS, COLUMNS)
-    gates = tl.load(x + 2 * rows * WIDTH + columns, live, 0.0).to(tl.float32)
-    ups = tl.load(x + (2 * rows + 1) * WIDTH + columns, live, 0.0).to(tl.float32)
-    tl.store(out + rows * WIDTH + columns, silu(gates) * ups, live)
+    rows, columns, live = place(num_rows, WIDTH, ROWS, COLUMNS)
+    left = tl.load(gates + rows * GATES_STRIDE + columns, live, 0.0).to(tl.float32)
+    right = tl.load(ups + rows * UPS_STRIDE + columns, live, 0.0).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, activate(left, right, ACTIVATION), live)
 
 
 def rotate_and_store(
     launch: Launcher,
     words: Tensor,
+    lane: int,
+    layer: AttentionLayer,
     qkv: Tensor,
-    rotations: Tensor,
-    head_norms: Tensor | None,
     eps: float,
     keys: Tensor,
     values: Tensor,
 ) -> Tensor:
-    """Writes the keys and values to one layer of the pool, and returns the queries."""
-    kv_heads, size = keys.shape[-2:]
-    heads = qkv.shape[1] // size - 2 * kv_heads
+    """Writes any keys and values to one layer of the pool, and returns the queries."""
+    heads, size, pairs = layer.shape.num_heads, layer.shape.head_size, layer.rotations.shape[1] // 2
+    kv_heads = layer.shape.num_kv_heads if layer.shape.kv_layer is None else 0
     queries = qkv.new_empty((len(qkv), heads, size))
-    half, padded_heads = next_power_of_2(size // 2), next_power_of_2(heads)
-    rows = max(1, _TILE // (2 * half * padded_heads))
+    token_items = next_power_of_2(heads) * next_power_of_2(size)
+    rows = max(1, _TILE // token_items)
     launch(
         _rotate_and_store,
         (-(-len(qkv) // rows),),
-        words,
-        qkv,
-        rotations,
-        head_norms,
-        queries,
-        keys,
-        values,
-        len(qkv),
-        float(eps),
+        *(words, qkv, layer.rotations, layer.head_norms, queries, as_bits(keys), as_bits(values)),
+        *(len(qkv), lane, float(eps)),
+        WIDTH=qkv.shape[1],
         HEADS=heads,
         KV_HEADS=kv_heads,
-        SIZE=size,
+        NORMS_VALUES=layer.norms_values,
         BLOCK=keys.shape[1],
         BLOCK_STRIDE=keys.stride(0),
         ROWS=rows,
-        PADDED_HEADS=padded_heads,
+        PADDED_HEADS=next_power_of_2(heads),
         PADDED_KV_HEADS=next_power_of_2(kv_heads),
-        HALF=half,
-        num_warps=4 if half * padded_heads <= _TILE else 8,
+        HEAD=(size, pairs, next_power_of_2(pairs), next_power_of_2(size - 2 * pairs)),
+        num_warps=4 if token_items <= 2 * _TILE else 8,
     )
     return queries
+
+
+@kernel
+def _put(target: tl.tensor, x: tl.tensor, held: tl.tensor, like: tl.tensor) -> None:
+    if target.dtype.element_ty == tl.uint8:
+        tl.store(target, to_fp8(x.to(like.dtype.element_ty).to(tl.float32)), held)
+    else:
+        tl.store(target, x, held)
 
 
 @kernel
@@ -164,31 +205,47 @@ def _move_heads(
     target: tl.tensor,
     live: tl.tensor,
     turns: tl.tensor,
-    norm: tl.tensor,
+    gains: tl.tensor,
     eps: tl.tensor,
+    IS_NORMED: tl.constexpr,
     COUNT: tl.constexpr,
     PADDED: tl.constexpr,
-    SIZE: tl.constexpr,
-    HALF: tl.constexpr,
+    HEAD: tl.constexpr,
 ) -> None:
-    """Tiles are [tokens, heads, half a head]. `turns` and `norm` may be None."""
-    heads, dims = tl.arange(0, PADDED)[None, :, None], tl.arange(0, HALF)[None, None, :]
-    at, in_head = heads * SIZE + dims, dims < SIZE // 2
-    inside = live & (heads < COUNT) & in_head
-    low = tl.load(source + at, inside, 0.0).to(tl.float32)
-    high = tl.load(source + at + SIZE // 2, inside, 0.0).to(tl.float32)
-    if norm is not None:
-        scales = tl.rsqrt(tl.sum(low * low + high * high, 2) / SIZE + eps)[:, :, None]
-        low *= scales * tl.load(norm + dims, in_head, 0.0).to(tl.float32)
-        high *= scales * tl.load(norm + SIZE // 2 + dims, in_head, 0.0).to(tl.float32)
+    """Tiles are [tokens, heads, part of a head]: the two sides of its pairs, and any rest.
+
+    `HEAD` is its size, its pairs, and the two widths of tiles. `turns` and `gains` may be None.
+    """
+    SIZE: tl.constexpr = HEAD[0]
+    PAIRS: tl.constexpr = HEAD[1]
+    heads, dims = tl.arange(0, PADDED)[None, :, None], tl.arange(0, HEAD[2])[None, None, :]
+    at, is_paired, is_real = heads * SIZE + dims, dims < PAIRS, live & (heads < COUNT)
+    low = tl.load(source + at, is_real & is_paired, 0.0).to(tl.float32)
+    high = tl.load(source + at + PAIRS, is_real & is_paired, 0.0).to(tl.float32)
+    squares = tl.sum(low * low + high * high, 2)
+    if SIZE > 2 * PAIRS:
+        others = 2 * PAIRS + tl.arange(0, HEAD[3])[None, None, :]
+        rest = tl.load(source + heads * SIZE + others, is_real & (others < SIZE), 0.0).to(
+            tl.float32
+        )
+        squares += tl.sum(rest * rest, 2)
+    scales = tl.rsqrt(squares / SIZE + eps)[:, :, None] if IS_NORMED else 1.0
+    low, high = low * scales, high * scales
+    if gains is not None:
+        low *= tl.load(gains + dims, is_paired, 0.0).to(tl.float32)
+        high *= tl.load(gains + PAIRS + dims, is_paired, 0.0).to(tl.float32)
     if turns is not None:
         cos, sin = (
-            tl.load(turns + dims, in_head, 0.0),
-            tl.load(turns + SIZE // 2 + dims, in_head, 0.0),
+            tl.load(turns + dims, is_paired, 0.0),
+            tl.load(turns + PAIRS + dims, is_paired, 0.0),
         )
         low, high = low * cos - high * sin, high * cos + low * sin
-    tl.store(target + at, low, inside)
-    tl.store(target + at + SIZE // 2, high, inside)
+    _put(target + at, low, is_real & is_paired, source)
+    _put(target + at + PAIRS, high, is_real & is_paired, source)
+    if SIZE > 2 * PAIRS:
+        if gains is not None:
+            rest *= tl.load(gains + others, others < SIZE, 0.0).to(tl.float32)
+        _put(target + heads * SIZE + others, rest * scales, is_real & (others < SIZE), source)
 
 
 @kernel
@@ -196,51 +253,51 @@ def _rotate_and_store(
     words: tl.tensor,
     qkv: tl.tensor,
     rotations: tl.tensor,
-    head_norms: tl.tensor,
+    gains: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     num_rows: int,
+    lane: int,
     eps: tl.tensor,
+    WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED_KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
+    HEAD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     follow(EARLY)
+    SIZE: tl.constexpr = HEAD[0]
+    NORMS: tl.constexpr = gains is not None
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]).to(tl.int64)
-    token = words + _HEADER + rows * _TOKEN
-    turns = rotations + tl.load(token + 1, rows < num_rows, 0).to(tl.int64) * SIZE
+    token = words + _HEADER + (lane * num_rows + rows) * _TOKEN
+    turns = rotations + tl.load(token + 1, rows < num_rows, 0).to(tl.int64) * (2 * HEAD[1])
     slots = tl.load(token + 2, rows < num_rows, -1).to(tl.int64)
-    source, live, stored = (
-        qkv + rows * (HEADS + 2 * KV_HEADS) * SIZE,
-        slots >= 0,
-        slots // BLOCK * BLOCK_STRIDE + slots % BLOCK * KV_HEADS * SIZE,
-    )
-    key_norm = head_norms + SIZE if head_norms is not None else None
-    _move_heads(
-        source,
-        queries + rows * HEADS * SIZE,
-        live,
-        turns,
-        head_norms,
-        eps,
-        HEADS,
-        PADDED_HEADS,
-        SIZE,
-        HALF,
-    )
-    source += HEADS * SIZE
-    _move_heads(
-        source, keys + stored, live, turns, key_norm, eps, KV_HEADS, PADDED_KV_HEADS, SIZE, HALF
-    )
-    source += KV_HEADS * SIZE
-    _move_heads(
-        source, values + stored, live, None, None, eps, KV_HEADS, PADDED_KV_HEADS, SIZE, HALF
-    )
+    source, target, live = qkv + rows * WIDTH, queries + rows * HEADS * SIZE, slots >= 0
+    _move_heads(source, target, live, turns, gains, eps, NORMS, HEADS, PADDED_HEADS, HEAD)
+    if KV_HEADS:
+        at = slots // BLOCK * BLOCK_STRIDE + slots % BLOCK * KV_HEADS * SIZE
+        key_gains = gains + SIZE if NORMS else None
+        source += HEADS * SIZE
+        _move_heads(
+            source, keys + at, live, turns, key_gains, eps, NORMS, KV_HEADS, PADDED_KV_HEADS, HEAD
+        )
+        source += KV_HEADS * SIZE
+        _move_heads(
+            source,
+            values + at,
+            live,
+            None,
+            None,
+            eps,
+            NORMS_VALUES,
+            KV_HEADS,
+            PADDED_KV_HEADS,
+            HEAD,
+        )

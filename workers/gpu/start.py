@@ -22,7 +22,8 @@ from warmfleet.workers.runner.memory import MemoryNeeds, gpu_blocks, size_text
 from warmfleet.workers.runner.probes import PROBED_POSITIONS, largest_step, probe_step
 from warmfleet.workers.runner.reference import PlainKernels, multiply_fp8
 from warmfleet.workers.runner.startup import DEFAULT_BLOCK_SIZE, RankSetup, SelfCheck, Started
-from warmfleet.workers.runner.torch_model import TorchModel, load_fp8
+from warmfleet.workers.runner.torch_matrix import TorchMatrix
+from warmfleet.workers.runner.torch_model import TorchModel
 from warmfleet.workers.runner.torch_runner import COPY_BYTES, KV_LAYOUT, TorchRunner
 
 if TYPE_CHECKING:
@@ -63,10 +64,9 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     free_at_start, total = gpu.memory()
     budget = min(free_at_start, int(total * options.gpu_memory_utilization))
 
-    weights, block_size = (
-        _weights(setup, gpu, dtype, check),
-        options.block_size or DEFAULT_BLOCK_SIZE,
-    )
+    weights = Weights(setup.checkpoint, setup.shard, "fp8")
+    gpu.multiplies_fp8 = _multiplies_fp8(weights, gpu, dtype, check)
+    block_size = options.block_size or DEFAULT_BLOCK_SIZE
     kv_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
     kv_name = f"{dtype_name}+fp8" if options.kv_cache_dtype == "fp8" else dtype_name
     layout = block_layout(config, block_size, kv_dtype.itemsize)
@@ -122,6 +122,8 @@ def _tune(
         refusal = f"{gpu.name} is too old for them: they need compute capability 8.0 or more"
     elif importlib.util.find_spec("triton") is None:
         refusal = "the package triton is not installed"
+    elif not model.attention_layers:
+        refusal = "they need a model with a layer of attention"
     if not check.allows("Triton kernels", refusal):
         _log.warning(
             "The model runs in plain torch, which is many times slower than our kernels (%s).",
@@ -152,20 +154,18 @@ def _dtype(setup: RankSetup, gpu: Gpu) -> str:
     return "bfloat16" if has_bfloat16 and setup.checkpoint.config.dtype != "float16" else "float16"
 
 
-def _weights(setup: RankSetup, gpu: Gpu, dtype: torch.dtype, check: SelfCheck) -> Weights:
-    widened = Weights(setup.checkpoint, setup.shard, "float32")  # and rounded once, on the device
-    multiplies_fp8 = check.agree(gpu.capability >= (8, 9))
-    if not (widened.is_fp8 and multiplies_fp8) or dtype == torch.float32:
-        return widened
-    quantization = setup.checkpoint.config.quantization
-    if not (quantization and quantization.block) and check.passes(
+def _multiplies_fp8(weights: Weights, gpu: Gpu, dtype: torch.dtype, check: SelfCheck) -> bool:
+    """With activations in FP8 too, which takes a scale for each row of the weights."""
+    quantization = weights.config.quantization
+    has_row_scales = weights.is_fp8 and not (quantization and quantization.block)
+    if not (check.agree(gpu.capability >= (8, 9)) and has_row_scales) or dtype == torch.float32:
+        return False
+    return check.passes(
         "FP8 multiplication",
         lambda: _fp8_error(gpu.where, dtype),
         FP8_TOLERANCE,
-        "the weights are widened to 16 bits",
-    ):
-        return Weights(setup.checkpoint, setup.shard, "fp8")
-    return widened
+        "the weights are widened as they are multiplied",
+    )
 
 
 def _fp8_error(where: torch.device, dtype: torch.dtype) -> float:
@@ -175,7 +175,7 @@ def _fp8_error(where: torch.device, dtype: torch.dtype) -> float:
     matrix = Matrix(values, rng.uniform(1e-4, 1e-2, 96).astype(np.float32))
     x = torch.from_numpy(rng.normal(size=(5, 256)) * rng.uniform(0.1, 10, (5, 1))).to(where, dtype)
     expected = x.float() @ torch.from_numpy(matrix.float32()).to(where).T
-    error = multiply_fp8(x, *load_fp8(matrix, where)) - expected
+    error = multiply_fp8(x, TorchMatrix.of(matrix, where, dtype)) - expected
     return float((error.norm(dim=1) / expected.norm(dim=1)).max())
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from warmfleet.workers.gpu import checks
 from warmfleet.workers.gpu.checks import FEW_TOKENS, MANY_TOKENS, Shape, plan_of
 from warmfleet.workers.gpu.device import Gpu
-from warmfleet.workers.gpu.flash import FlashAttention2, FlashAttention4
+from warmfleet.workers.gpu.fla import LinearAttentionLibrary
+from warmfleet.workers.gpu.flash import FlashAttention2, FlashAttention4, model_refusal
 from warmfleet.workers.gpu.kernels import GpuKernels, StepBounds, Tuning, graph_sizes
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.probes import PROBED_POSITIONS
@@ -15,7 +16,7 @@ from warmfleet.workers.runner.startup import RankSetup, SelfCheck
 from warmfleet.workers.runner.torch_model import TorchModel
 from warmfleet.workers.runner.torch_runner import new_state
 
-LONG_CHUNKS: Shape = [(1, 0, 70), (1000, 0, 1100), (100, 0, 100)]
+LONG_CHUNKS: Shape = [(1, 0, 70), (1030, 0, 1100), (100, 0, 100)]
 _TIMED_DECODING: Shape = [(1, 0, 512)] * 4
 _TIMED_PREFILL: Shape = [(2048, 0, PROBED_POSITIONS)]
 
@@ -40,9 +41,7 @@ class Tuner:
     def least_blocks(self) -> int:
         """That the pool needs for `add_graphs`."""
         shapes = map(checks.graph_shape, self._graph_sizes)
-        return max(
-            (checks.blocks_for(shape, self._info.spec.block_size) for shape in shapes), default=0
-        )
+        return max((checks.blocks_for(shape, self._info.spec) for shape in shapes), default=0)
 
     def choose(self) -> bool:
         """Returns whether the kernels can be used at all. The model must have no peers yet, so
@@ -50,17 +49,14 @@ class Tuner:
         """
         kernels, info, check = self.kernels, self._info, self._check
         has_long_steps = info.max_num_batched_tokens > _TIMED_PREFILL[0][0]
-        shapes = [
-            FEW_TOKENS,
-            MANY_TOKENS,
-            _TIMED_DECODING,
-            *[LONG_CHUNKS, _TIMED_PREFILL] * has_long_steps,
-        ]
-        num_blocks = max(checks.blocks_for(shape, info.spec.block_size) for shape in shapes)
+        window = info.spec.groups.window
+        checked = [FEW_TOKENS, MANY_TOKENS, *[checks.past_window(window)] * (window > 128)]
+        shapes = [*checked, _TIMED_DECODING, *[LONG_CHUNKS, _TIMED_PREFILL] * has_long_steps]
+        num_blocks = max(checks.blocks_for(shape, info.spec) for shape in shapes)
         state = new_state(kernels.model, replace(info, num_blocks=num_blocks), 1)
 
         slowly = "the model runs in plain torch, which is many times slower"
-        if not self._is_right("Triton kernels", state, [FEW_TOKENS, MANY_TOKENS], slowly):
+        if not self._is_right("Triton kernels", state, checked, slowly):
             return False
         measure = functools.partial(checks.sampler_error, kernels, info)
         if not check.passes(
@@ -77,19 +73,8 @@ class Tuner:
         if check.agree(kernels.gpu.capability >= (9, 0)):
             early = replace(kernels.tuning, early_launches=True)
             self._try("early launches", early, state, [FEW_TOKENS, MANY_TOKENS], _TIMED_DECODING)
-        for kind in (FlashAttention4, FlashAttention2) if has_long_steps else ():
-            flash, model = kind(info.max_num_batched_tokens, kernels.bounds.max_len), kernels.model
-            refusal = flash.load(
-                model.config.head_size, info.spec.block_size, model.dtype, kernels.gpu.capability[0]
-            )
-            if check.allows(flash.name, refusal):
-                self._try(
-                    flash.name,
-                    replace(kernels.tuning, flash=flash),
-                    state,
-                    [LONG_CHUNKS],
-                    _TIMED_PREFILL,
-                )
+        if has_long_steps:
+            self._try_libraries(state)
         return True
 
     def add_graphs(self, state: DeviceState) -> bool:
@@ -107,6 +92,23 @@ class Tuner:
         ):
             kernels.drop_graphs()
         return passed
+
+    def _try_libraries(self, state: DeviceState) -> None:
+        kernels, model, info = self.kernels, self.kernels.model, self._info
+        for kind in (FlashAttention4, FlashAttention2):
+            flash = kind(info.max_num_batched_tokens, kernels.bounds.max_len)
+            sizes = [each.shape.head_size for each in kernels.kinds if not each.shape.window]
+            refusal = model_refusal(model) or flash.load(
+                max(sizes), info.spec.block_size, model.dtype, kernels.gpu.capability[0]
+            )
+            if self._check.allows(flash.name, refusal):
+                tuning = replace(kernels.tuning, flash=flash)
+                self._try(flash.name, tuning, state, [LONG_CHUNKS], _TIMED_PREFILL)
+        if shape := next(iter(model.config.delta_nets.values()), None):
+            fla = LinearAttentionLibrary()
+            if self._check.allows(fla.name, fla.load(shape, model.dtype)):
+                tuning = replace(kernels.tuning, fla=fla)
+                self._try(fla.name, tuning, state, [LONG_CHUNKS], _TIMED_PREFILL)
 
     def _is_right(self, name: str, state: DeviceState, shapes: list[Shape], otherwise: str) -> bool:
         def measure() -> float:

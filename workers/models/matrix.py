@@ -91,6 +91,8 @@ class Matrix:
         size = int(np.gcd.reduce(counts))
         size = _PADDED_GROUP if size % _PADDED_GROUP else size
         padded = -(-counts // size) * size
+        if padded.sum() > len(groups):  # Layers then have few widths, and so few kernels.
+            padded[-1] += -padded.sum() % (8 * _PADDED_GROUP)
         owners = np.repeat(used, padded)
         is_real = np.arange(len(owners)) < np.repeat(np.cumsum(padded) - padded + counts, padded)
         inputs = order[np.cumsum(is_real) - 1]
@@ -142,3 +144,24 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
         if getattr(matrices[0], name) is not None
     }
     return replace(matrices[0], **parts)
+
+
+def made_alike(matrices: Sequence[Matrix]) -> Sequence[Matrix]:
+    """Matrices of one shape in one form and size, as a layer's experts are kept together."""
+    if len({(each.form, each.values.shape) for each in matrices}) == 1:
+        return matrices
+    if not all(each.is_4bit and each.zeros is not None for each in matrices):
+        return [each if each.scales is None else Matrix(each.float32()) for each in matrices]
+    # Each has its own order, and so its own filling.
+    group = math.gcd(*(each.group for each in matrices))
+    width = max(each.values.shape[1] for each in matrices)
+    alike = []
+    for each in matrices:
+        assert each.scales is not None and each.zeros is not None
+        order = np.arange(each.shape[1], dtype=np.int32) if each.order is None else each.order
+        groups = np.minimum(np.arange(0, 2 * width, group), len(order) - 1) // each.group
+        values = np.repeat(each.zeros[:, -1:] * np.uint8(0x11), width, 1)
+        values[:, : len(order) // 2] = each.values
+        order = np.pad(order, (0, 2 * width - len(order)), "edge")
+        alike.append(replace(each._with_groups(values, groups, group), order=order))
+    return alike

@@ -4,19 +4,22 @@ import math
 from typing import Any, Literal
 
 import numpy as np
-from ml_dtypes import bfloat16, float8_e4m3fn
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from numpy.typing import NDArray
 
 from warmfleet.checkpoint.quantization import Quantization
 from warmfleet.checkpoint.tensors import Tensors
-from warmfleet.core.arrays import Floats
+from warmfleet.core.arrays import Bytes
 from warmfleet.core.errors import ModelError
-from warmfleet.workers.models.matrix import Matrix
+from warmfleet.workers.models.matrix import Matrix, unpack
 
-# What FP8 weights become on load. Those with a scale for each block are never kept in 8 bits.
+# What FP8 weights become on load. 4-bit weights always stay as they are.
 Fp8Target = Literal["fp8", "bfloat16", "float32"]
 
 _FP8 = "F8_E4M3"
+_WIDE = ("F32", "F16", "BF16")
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of each of a word's eight outputs
+_MX_GROUP = 32
 
 
 class MatrixReader:
@@ -26,7 +29,7 @@ class MatrixReader:
         self, tensors: Tensors, quantization: Quantization | None, fp8_target: Fp8Target
     ) -> None:
         self._tensors = tensors
-        self._block = quantization.block if quantization else None
+        self._format = quantization or Quantization("fp8")
         self._fp8_target = fp8_target
 
     @property
@@ -34,8 +37,8 @@ class MatrixReader:
         return any(tensor.dtype == _FP8 for tensor in self._tensors.stored.values())
 
     def num_bytes(self, item_bytes: int | None) -> int:
-        """About what all tensors take once loaded: as stored, or converted to `item_bytes`."""
-        kept = self._fp8_target == "fp8" and self._block is None
+        """About what all tensors take once loaded, with floats as stored or in `item_bytes`."""
+        kept = self._fp8_target == "fp8"
         fp8_bytes = 1 if kept else item_bytes or (2 if self._fp8_target == "bfloat16" else 4)
         total = 0
         for tensor in self._tensors.stored.values():
@@ -43,20 +46,23 @@ class MatrixReader:
             if tensor.dtype == _FP8:
                 total += count * fp8_bytes
             else:
-                total += count * item_bytes if item_bytes else tensor.num_bytes
+                total += (
+                    count * item_bytes if item_bytes and tensor.dtype in _WIDE else tensor.num_bytes
+                )
         return total
 
     def matrix(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Matrix:
         """`name` is the module's, without `.weight`."""
-        values = _part(self._tensors.mapped(f"{name}.weight", shape), rows, columns)
-        if values.dtype != float8_e4m3fn:
-            return Matrix(values)
-        scales = self._scales(name, shape, rows, columns)
-        if self._fp8_target == "fp8" and self._block is None:
-            return Matrix(values, scales[:, 0].copy())
-        wide = values.astype(np.float32)
-        wide *= scales
-        return Matrix(wide.astype(bfloat16) if self._fp8_target == "bfloat16" else wide)
+        method = self._format.method
+        if method == "awq" and f"{name}.qweight" in self._tensors:
+            whole = self._awq(name, *shape)
+        elif method.startswith("gptq") and f"{name}.qweight" in self._tensors:
+            whole = self._gptq(name, *shape)
+        elif method == "compressed-tensors" and f"{name}.weight_packed" in self._tensors:
+            whole = self._compressed(name, *shape)
+        else:
+            (whole,) = self._floats(f"{name}.weight", shape)
+        return self._part(whole, rows, columns)
 
     def experts(
         self,
@@ -71,27 +77,118 @@ class MatrixReader:
         `shape` is [experts, outputs, inputs]. Unquantized, a transposed one has its inputs first.
         """
         count, height, width = shape
-        stored = self._tensors.mapped(name, (count, width, height) if is_transposed else shape)
-        if stored.dtype == float8_e4m3fn:
+        if self._format.method == "mxfp4" and f"{name}_blocks" in self._tensors:
+            groups = (count, height, -(-width // _MX_GROUP))
+            blocks = self._typed(f"{name}_blocks", (*groups, _MX_GROUP // 2), "U8")
+            exponents = self._typed(f"{name}_scales", groups, "U8").view(float8_e8m0fnu)
+            pairs = zip(blocks.reshape(count, height, -1), exponents, strict=True)
+            wholes = [Matrix(codes, scales, _MX_GROUP) for codes, scales in pairs]
+        elif is_transposed:
+            wholes = [Matrix(each.T) for each in self._typed(name, (count, width, height), *_WIDE)]
+        else:
+            wholes = self._floats(name, shape)
+        return [self._part(whole, rows, columns) for whole in wholes]
+
+    def _part(self, whole: Matrix, rows: range, columns: range) -> Matrix:
+        part = whole.rows(rows).columns(columns)
+        if part.values.dtype != float8_e4m3fn or self._fp8_target == "fp8":
+            return part
+        wide = part.float32()
+        return Matrix(wide.astype(bfloat16) if self._fp8_target == "bfloat16" else wide)
+
+    def _floats(self, name: str, shape: tuple[int, ...]) -> list[Matrix]:
+        """One matrix or several. FP8 has a scale for the matrix, each row or each block."""
+        height, width = shape[-2:]
+        values = self._typed(name, shape, *_WIDE, _FP8).reshape(-1, height, width)
+        if values.dtype != float8_e4m3fn:
+            return list(map(Matrix, values))
+        key = f"{name}_scale_inv"  # Despite the name, it multiplies too.
+        key, block = key if key in self._tensors else f"{name}_scale", self._format.block
+        scales = self._typed(key, None, *_WIDE).astype(np.float32)
+        if scales.size == len(values) or (scales.size == len(values) * height and block is None):
+            each = np.broadcast_to(scales.reshape(len(values), -1), values.shape[:2])
+            return list(map(Matrix, values, each.copy()))
+        rows, group = block or (height, width)
+        self._tensors.mapped(key, (*shape[:-2], -(-height // rows), -(-width // group)))
+        grids = scales.reshape(-1, *scales.shape[-2:])[:, np.arange(height) // rows]
+        return [Matrix(one, grid, group) for one, grid in zip(values, grids, strict=True)]
+
+    def _awq(self, name: str, height: int, width: int) -> Matrix:
+        """A word holds eight outputs of one input."""
+        words = self._words(f"{name}.qweight", width, height // 8)
+        even, odd, mask = words[0::2], words[1::2], np.uint32(0x0F0F0F0F)
+        # Each byte now has two inputs of one output: from a word's even places, and its odd ones.
+        halves = (even & mask) | (odd & mask) << 4, (even >> 4 & mask) | (odd & ~mask)
+        pairs = np.empty((height // 8, 8, width // 2), np.uint8)
+        for parity, half in enumerate(halves):
+            turned = np.ascontiguousarray(half.T).view(np.uint8).reshape(height // 8, -1, 4)
+            for place in range(parity, 8, 2):
+                pairs[:, _AWQ_PLACES.index(place)] = turned[:, :, place // 2]
+        scales = self._scales(f"{name}.scales", height, width, is_transposed=True)
+        zeros = _codes(self._words(f"{name}.qzeros", scales.shape[1], height // 8))
+        zeros = zeros.reshape(len(zeros), -1, 8)[:, :, _AWQ_PLACES].reshape(len(zeros), -1)
+        return self._grouped(pairs.reshape(height, -1), scales, zeros.T)
+
+    def _gptq(self, name: str, height: int, width: int) -> Matrix:
+        """A word holds eight inputs of one output."""
+        pairs = np.ascontiguousarray(self._words(f"{name}.qweight", width // 8, height).T)
+        scales = self._scales(f"{name}.scales", height, width, is_transposed=True)
+        zeros = self._words(f"{name}.qzeros", scales.shape[1], height // 8)
+        if self._format.method == "gptq":  # Its zeros are one less, and a 0 borrows from the next.
+            zeros = zeros + np.uint32(0x11111111)
+        return self._grouped(pairs.view(np.uint8), scales, _codes(zeros).T, f"{name}.g_idx")
+
+    def _compressed(self, name: str, height: int, width: int) -> Matrix:
+        """Codes and zeros are signed, and stored with 8 added."""
+        pairs = self._words(f"{name}.weight_packed", height, -(-width // 8)).view(np.uint8)
+        scales = self._scales(f"{name}.weight_scale", height, width)
+        zeros = np.full(scales.shape, 8, np.uint8)
+        if (key := f"{name}.weight_zero_point") in self._tensors:
+            if self._tensors.stored[key].dtype == "I8":  # as early releases wrote it
+                zeros += self._tensors.mapped(key, scales.shape).view(np.uint8)
+            else:
+                zeros = _codes(self._words(key, -(-height // 8), scales.shape[1]).T).T[:height]
+        return self._grouped(pairs[:, : width // 2], scales, zeros, f"{name}.weight_g_idx")
+
+    def _scales(
+        self, key: str, height: int, width: int, is_transposed: bool = False
+    ) -> NDArray[Any]:
+        """[outputs, groups]. A module may have another size of group than the config's."""
+        step = -1 if is_transposed else 1
+        count = -(-width // (self._format.group or width))
+        stored = self._tensors.mapped(key).size // height
+        shape = (height, stored if stored and width % stored == 0 else count)
+        scales = self._typed(key, shape[::step], *_WIDE)
+        return scales.T if is_transposed else scales
+
+    def _grouped(self, pairs: Bytes, scales: NDArray[Any], zeros: Bytes, order: str = "") -> Matrix:
+        """The tensor `order`, if it is there, has the group of each input."""
+        width, count, group = 2 * pairs.shape[1], scales.shape[1], self._format.group
+        group = group if group and -(-width // group) == count else width // count
+        matrix, inputs = Matrix(pairs, scales, group, zeros), np.arange(width)
+        if order not in self._tensors:
+            return matrix
+        groups = self._typed(order, (width,), "I32", "I64")
+        if (groups == -1).all() or (groups == inputs // group).all():
+            return matrix
+        if not 0 <= groups.min() <= groups.max() < count:
             raise ModelError(
-                f"Model {self._tensors.model} has all experts in the one FP8 tensor {name}, "
-                "which warmfleet does not implement."
+                f"Tensor {order} of {self._tensors.model} names a group that has no scale."
             )
-        return [Matrix(_part(each.T if is_transposed else each, rows, columns)) for each in stored]
+        return matrix.regrouped(inputs, groups)
 
-    def _scales(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Floats:
-        """[rows, 1] or [rows, columns], from a scale for the tensor, each row or each block."""
-        key = f"{name}.weight_scale_inv"  # Despite the name, it multiplies too.
-        key = key if key in self._tensors else f"{name}.weight_scale"
-        scales = self._tensors.mapped(key).reshape(-1).astype(np.float32)
-        if len(scales) == 1 or (len(scales) == shape[0] and self._block is None):
-            return np.broadcast_to(scales, shape[0])[np.array(rows), None]
-        height, width = self._block or shape
-        grid = self._tensors.mapped(key, (-(-shape[0] // height), -(-shape[1] // width)))
-        at = np.ix_(np.array(rows) // height, np.array(columns) // width)
-        each: Floats = grid.astype(np.float32)[at]
-        return each
+    def _words(self, name: str, *shape: int) -> NDArray[np.uint32]:
+        return self._typed(name, shape, "I32").view(np.uint32)
+
+    def _typed(self, name: str, shape: tuple[int, ...] | None, *types: str) -> NDArray[Any]:
+        values = self._tensors.mapped(name, shape)
+        if (found := self._tensors.stored[name].dtype) not in types:
+            raise ModelError(
+                f"Tensor {name} of {self._tensors.model} has the type {found}, "
+                "which warmfleet does not implement there."
+            )
+        return values
 
 
-def _part(values: NDArray[Any], rows: range, columns: range) -> NDArray[Any]:
-    return values[rows.start : rows.stop : rows.step, columns.start : columns.stop]
+def _codes(words: NDArray[Any]) -> Bytes:
+    return unpack(np.ascontiguousarray(words).view(np.uint8))

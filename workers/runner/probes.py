@@ -28,9 +28,16 @@ def probe_tokens(positions: NDArray[Any], owners: NDArray[Any] | int, vocab_size
 
 
 def probe_step(
-    info: RunnerInfo, query_lens: Sequence[int], context_lens: Sequence[int], tables: BlockIds
+    info: RunnerInfo,
+    query_lens: Sequence[int],
+    context_lens: Sequence[int],
+    tables: BlockIds,
+    num_blocks: int = 0,
 ) -> StepPlan:
-    """Greedy, with log-probabilities. A token depends only on its sequence and position."""
+    """Greedy, with log-probabilities. A token depends only on its sequence and position.
+
+    It keeps to the pool's first `num_blocks`, if that is given.
+    """
     size, count = info.spec.block_size, len(query_lens)
     starts = np.cumsum([0, *query_lens], dtype=np.int32)
     ends = np.array(context_lens, np.int32)
@@ -62,20 +69,20 @@ def probe_step(
         block_copies=np.zeros((0, 2), np.int32),
         sampling=sampling,
     )
-    return _with_lanes(plan, info)
+    return _with_lanes(plan, info, num_blocks or info.num_blocks)
 
 
-def _with_lanes(plan: StepPlan, info: RunnerInfo) -> StepPlan:
+def _with_lanes(plan: StepPlan, info: RunnerInfo, num_blocks: int) -> StepPlan:
     """Windows and states take the pool's last blocks. In too small a pool, blocks collide."""
     groups, size, count = info.spec.groups, info.spec.block_size, len(plan.context_lens)
-    lanes, last = np.arange(groups.num_lanes, dtype=np.int32), info.num_blocks - 1
+    lanes, last = np.arange(groups.num_lanes, dtype=np.int32), num_blocks - 1
     if groups.is_recurrent:
         states = last - (np.arange(count, dtype=np.int32)[:, None] * len(lanes) + lanes)
-        states %= info.num_blocks
+        states %= num_blocks
         return replace(plan, states=StatePlan(states, states))
     if not groups.window:
         return plan
-    tables = (last - (plan.block_tables * len(lanes) + lanes[:, None, None])) % info.num_blocks
+    tables = (last - (plan.block_tables * len(lanes) + lanes[:, None, None])) % num_blocks
     owners = np.repeat(np.arange(count), np.diff(plan.query_starts))
     slots = (
         tables[:, owners, plan.positions // size].astype(np.int64) * size + plan.positions % size

@@ -17,17 +17,19 @@ from warmfleet.workers.runner import reference_sampler
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.runner.reference_recurrence import Recurrence
+from warmfleet.workers.runner.torch_matrix import TorchMatrix
 from warmfleet.workers.runner.torch_model import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
     Projection,
+    SharedExpert,
     TorchModel,
     activate,
 )
 
 TILE_ELEMENTS = 1 << 26  # bounds attention's temporaries
-_FP8_MAX = 448.0
+_FP8_MAX, _FP8_ALIGNMENT = 448.0, 16
 # cuDNN's attention would compile for each new shape.
 _PREBUILT = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -58,41 +60,57 @@ class PlainKernels:
         if projection.norm is not None:
             x = self.normalize(x, projection.norm, projection.eps)
         weight, bias = projection.weight, projection.bias
-        if projection.scales is not None:
-            out = multiply_fp8(x, weight, projection.scales)
+        if self.rounds_inputs(weight):
+            out = multiply_fp8(x, weight)
             out = out if bias is None else out.add_(bias)
-        elif onto is not None and bias is None and not projection.is_gated:
-            return onto.addmm_(x, weight.T)
+        elif onto is not None and bias is None and not projection.activation:
+            x, wide = weight.plain(x)
+            return onto.addmm_(x, wide.T)
         else:
-            out = functional.linear(x, weight, bias)
+            out = functional.linear(*weight.plain(x), bias)
         if projection.activation:
             out = self.gate(out, projection.activation)
-        return out if onto is None else onto.add_(out)
+        return _added(out, onto)
 
-    def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return _rms_norm(x, weight, eps).to(x.dtype)
+    def rounds_inputs(self, weight: TorchMatrix) -> bool:
+        """Whether a product with it is in FP8 on both sides."""
+        has_row_scales = weight.scales is not None and not weight.group
+        is_aligned = not any(size % _FP8_ALIGNMENT for size in weight.values.shape)
+        return self.device.multiplies_fp8 and has_row_scales and is_aligned
+
+    def normalize(
+        self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
+    ) -> Tensor:
+        return _added(_rms_norm(x, weight, eps).to(x.dtype), onto)
 
     def gate(self, x: Tensor, activation: Activation) -> Tensor:
         return activate(activation, *x.chunk(2, -1))
 
-    def mix(self, layer: ExpertsLayer, x: Tensor, scores: Tensor) -> Tensor:
+    def mix(
+        self,
+        layer: ExpertsLayer,
+        x: Tensor,
+        scores: Tensor,
+        shared: SharedExpert | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
         """It waits for the device, to learn each expert's tokens."""
         weights, chosen = route(layer, scores)
         by_expert = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=len(layer.inward)).tolist()
+        counts = chosen.flatten().bincount(minlength=scores.shape[1]).tolist()
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert, choices in enumerate(by_expert.split(counts)):
             if len(choices):
                 tokens = choices // layer.per_token
-                first, second = (
-                    None if each is None else each[expert]
-                    for each in (layer.inward_bias, layer.outward_bias)
-                )
-                inner = functional.linear(x[tokens], layer.inward[expert], first)
-                inner = activate(layer.activation, *inner.chunk(2, -1))
-                found = functional.linear(inner, layer.outward[expert], second)
+                inward, outward = layer.inward.expert(expert), layer.outward.expert(expert)
+                assert inward.activation
+                inner = functional.linear(*inward.weight.plain(x[tokens]), inward.bias)
+                inner = activate(inward.activation, *inner.chunk(2, -1))
+                found = functional.linear(*outward.weight.plain(inner), outward.bias)
                 out.index_add_(0, tokens, found * weights.flatten()[choices, None])
-        return out.to(x.dtype)
+        if shared:
+            out.addcmul_(shared.result, shared.gates.sigmoid())
+        return _added(out.to(x.dtype), onto)
 
     def sample(self, logits: Tensor, plan: SamplingPlan, rules: LogitRules, out: Tensor) -> None:
         """Writes a token for each row to `out`, and leaves `logits` as they were."""
@@ -169,9 +187,14 @@ class PlainStep:
 
 def route(layer: ExpertsLayer, scores: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's weights, in float32, and its experts: both [tokens, experts for a token]."""
-    best, chosen = scores.float().topk(layer.per_token)
+    ranked = scores.float().sort(descending=True, stable=True)
+    best, chosen = (each[:, : layer.per_token] for each in ranked)
     weights = best.softmax(1) if layer.renormalizes else scores.float().softmax(1).gather(1, chosen)
     return weights if layer.scales is None else weights * layer.scales[chosen], chosen
+
+
+def _added(x: Tensor, onto: Tensor | None) -> Tensor:
+    return x if onto is None else onto.add_(x)
 
 
 def _store(pool: Tensor, slots: Tensor, kv: Tensor) -> None:
@@ -186,12 +209,13 @@ def _gather(pool: Tensor, blocks: Tensor, dtype: torch.dtype) -> Tensor:
     return bits[blocks].view(pool.dtype).to(dtype)
 
 
-def multiply_fp8(x: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:
+def multiply_fp8(x: Tensor, weight: TorchMatrix) -> Tensor:
     """Each token's activations are scaled to FP8 to meet the weights."""
     scales = x.abs().amax(-1, keepdim=True).float().clamp_(min=1e-12) / _FP8_MAX
-    narrow = (x / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(weight.dtype)
+    narrow = (x / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(weight.values.dtype)
+    assert weight.scales is not None
     out = torch._scaled_mm(
-        narrow, weight.T, scale_a=scales, scale_b=weight_scales, out_dtype=torch.bfloat16
+        narrow, weight.values.T, scale_a=scales, scale_b=weight.scales, out_dtype=torch.bfloat16
     )
     return out.to(x.dtype)
 

@@ -5,11 +5,10 @@ What carries an operation out is chosen for each step: plain torch, or a GPU's k
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
-from ml_dtypes import bfloat16, float8_e4m3fn
 from torch import Tensor
 from torch.nn import functional
 
@@ -32,8 +31,7 @@ from warmfleet.workers.models.builder import (
 from warmfleet.workers.models.layout import BlockLayout, block_layout
 from warmfleet.workers.models.matrix import Matrix, stack
 from warmfleet.workers.models.weights import Weights
-
-_FP8_ALIGNMENT = 16
+from warmfleet.workers.runner.torch_matrix import TorchMatrix
 
 
 class TensorPeers(Protocol):
@@ -48,16 +46,16 @@ class TensorPeers(Protocol):
 class Projection:
     """`norm(x) @ weight.T + bias`. An activation joins its first half, the gate, to its second."""
 
-    weight: Tensor  # [outputs, inputs]
-    scales: Tensor | None = None  # [1, outputs], for FP8 only
+    weight: TorchMatrix
     norm: Tensor | None = None
     eps: float = 0.0
     bias: Tensor | None = None
     activation: Activation | None = None
 
-    @property
-    def is_gated(self) -> bool:
-        return self.activation is not None
+    def expert(self, index: int) -> "Projection":
+        """Of a layer's experts, whose weights and biases have a first axis more."""
+        bias = None if self.bias is None else self.bias[index]
+        return Projection(self.weight.expert(index), bias=bias, activation=self.activation)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,14 +87,16 @@ class DeltaNetLayer:
 class ExpertsLayer:
     """The routed part of a `Mixture`, on the device."""
 
-    inward: Tensor  # [experts, 2 * size, hidden]: each one's gate, and then what that gates
-    outward: Tensor  # [experts, hidden, size]
-    inward_bias: Tensor | None  # [experts, 2 * size]
-    outward_bias: Tensor | None  # [experts, hidden]
-    activation: Activation
+    inward: Projection  # of all experts, with the activation
+    outward: Projection
     per_token: int
     renormalizes: bool
     scales: Tensor | None  # float32 [experts]
+
+
+class SharedExpert(NamedTuple):
+    result: Tensor
+    gates: Tensor  # [tokens, 1], before their sigmoid
 
 
 class StepOps(Protocol):
@@ -111,7 +111,9 @@ class StepOps(Protocol):
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """Adds the result to `onto` in place, if there is one."""
 
-    def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def normalize(
+        self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
+    ) -> Tensor: ...
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         """Stores the keys and values, and returns [tokens, heads * head size]."""
@@ -119,8 +121,18 @@ class StepOps(Protocol):
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
         """Carries each sequence's state on, and returns [tokens, value heads * value size]."""
 
-    def mix(self, layer: ExpertsLayer, x: Tensor, scores: Tensor) -> Tensor:
-        """The weighted sum of each token's experts. `x` is normed; `scores` are the router's."""
+    def mix(
+        self,
+        layer: ExpertsLayer,
+        x: Tensor,
+        scores: Tensor,
+        shared: SharedExpert | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        """The weighted sum of each token's experts. `x` is normed; `scores` are the router's.
+
+        Of experts with equal scores, the first is chosen.
+        """
 
 
 @dataclass(slots=True)
@@ -132,6 +144,7 @@ class _Pass:
 
 
 _Value: TypeAlias = Callable[[_Pass], Tensor]
+_Addend: TypeAlias = Callable[[_Pass, _Value | None], Tensor]  # added to the value, if there is one
 
 
 class TorchModel(Builder[_Value]):
@@ -153,6 +166,8 @@ class TorchModel(Builder[_Value]):
         self._eps = self.config.norm_eps
         self._stages: list[Callable[[_Pass], object]] = []
         self._rotations: dict[Rope, Tensor] = {}
+        self._is_sharded = weights.shard.size > 1
+        self.attention_layers: list[AttentionLayer] = []
         weights.build(self)
 
     def layout(self, block_size: int) -> BlockLayout:
@@ -175,7 +190,7 @@ class TorchModel(Builder[_Value]):
         return self.peers.gather_columns(logits) if self.peers else logits
 
     def embed(self, table: Matrix, scale: float = 1.0) -> _Value:
-        self.embedding = _widened(table, self._where, self.dtype)
+        self.embedding = self._table(table)
         if scale != 1:
             self._stages.append(lambda run: run.hidden.mul_(scale))
         return lambda run: run.hidden
@@ -183,7 +198,7 @@ class TorchModel(Builder[_Value]):
     def layer_inputs(
         self, table: Matrix, scale: float, context: Product[_Value], norm: Floats, eps: float
     ) -> _Value:
-        rows, weight = _widened(table, self._where, self.dtype), self._vector(norm)
+        rows, weight = self._table(table), self._vector(norm)
         projected = self._value(context)
 
         def compute(run: _Pass) -> None:
@@ -204,6 +219,7 @@ class TorchModel(Builder[_Value]):
             None if spec.sinks is None else self._floats(spec.sinks),
             spec.is_gated,
         )
+        self.attention_layers.append(layer)
         projected = self._value(qkv)
         return self._mixer(spec.layer, lambda run: run.ops.attend(layer, projected(run)))
 
@@ -214,8 +230,9 @@ class TorchModel(Builder[_Value]):
         return self._mixer(spec.layer, lambda run: run.ops.recur(layer, wide(run), narrow(run)))
 
     def add(self, x: _Value, *terms: Term[_Value], scale: float = 1.0) -> _Value:
-        if len(terms) == 1 and isinstance(terms[0], Product):
-            self._stages.append(self._adder(x, terms[0]))
+        if len(terms) == 1 and (isinstance(terms[0], Normed) or not self._is_sharded):
+            addend = self._addend(terms[0])
+            self._stages.append(lambda run: addend(run, x))
         else:
             total = self.total(*terms)
 
@@ -241,25 +258,14 @@ class TorchModel(Builder[_Value]):
         return compute
 
     def logits(self, x: Normed[_Value], head: Matrix | None, soft_cap: float = 0.0) -> None:
-        weight = (self.embedding, None) if head is None else self._load(head)
-        self.head = Projection(*weight, self._vector(x.weight), self._eps)
+        weight = TorchMatrix(self.embedding) if head is None else self._load(head)
+        self.head = Projection(weight, self._vector(x.weight), self._eps)
         self._logit_cap = soft_cap
 
     def _summed(self, part: Tensor) -> Tensor:
         if self.peers:
             self.peers.all_reduce(part)
         return part
-
-    def _adder(self, x: _Value, product: Product[_Value]) -> _Value:
-        source, projection = self._fuse(product)
-
-        def add_product(run: _Pass) -> Tensor:
-            inputs = source(run)
-            if self.peers is None:
-                return run.ops.project(projection, inputs, x(run))
-            return x(run).add_(self._summed(run.ops.project(projection, inputs)))
-
-        return add_product
 
     def _mixer(self, layer: int, mixed: _Value) -> _Value:
         def keep_wanted(run: _Pass) -> Tensor:
@@ -275,15 +281,24 @@ class TorchModel(Builder[_Value]):
 
     def _value(self, term: Term[_Value]) -> _Value:
         """This rank's part, in new memory."""
+        addend = self._addend(term)
+        return lambda run: addend(run, None)
+
+    def _addend(self, term: Term[_Value]) -> _Addend:
+        """It computes its input first, as that may leave the stream only its wanted rows."""
         if isinstance(term, Mixture):
             return self._mixture(term)
         if isinstance(term, Normed):
             x, weight = term.x, self._vector(term.weight)
-            return lambda run: run.ops.normalize(x(run), weight, self._eps)
+            return lambda run, onto: run.ops.normalize(
+                x(run), weight, self._eps, onto(run) if onto else None
+            )
         source, projection = self._fuse(term)
-        return lambda run: run.ops.project(projection, source(run))
+        return lambda run, onto: run.ops.project(
+            projection, source(run), onto(run) if onto else None
+        )
 
-    def _mixture(self, mixture: Mixture[_Value]) -> _Value:
+    def _mixture(self, mixture: Mixture[_Value]) -> _Addend:
         routing, layer = mixture.routing, self._experts(mixture)
         normed = self._value(mixture.x)
         router = self._projection(Linear(routing.scores.matrix, routing.scores.bias))
@@ -291,14 +306,13 @@ class TorchModel(Builder[_Value]):
         routed = None if routing.scores.x is mixture.x else self._value(routing.scores.x)
         shared = mixture.shared and self._shared_expert(mixture.shared, mixture.shared_gate)
 
-        def mix(run: _Pass) -> Tensor:
-            x = normed(run)
-            out = run.ops.mix(layer, x, run.ops.project(router, routed(run) if routed else x))
+        def mix(run: _Pass, onto: _Value | None) -> Tensor:
+            x, project, own = normed(run), run.ops.project, None
+            scores = project(router, routed(run) if routed else x)
             if shared:
                 inward, outward, gate = shared
-                own = run.ops.project(outward, run.ops.project(inward, x))
-                out.addcmul_(own, run.ops.project(gate, x).sigmoid())
-            return out
+                own = SharedExpert(project(outward, project(inward, x)), project(gate, x))
+            return run.ops.mix(layer, x, scores, own, onto(run) if onto else None)
 
         return mix
 
@@ -311,11 +325,8 @@ class TorchModel(Builder[_Value]):
         experts, routing = mixture.experts, mixture.routing
         inward, outward = [(e.gate, e.up) for e in experts], [(e.down,) for e in experts]
         return ExpertsLayer(
-            self._load_experts(inward),
-            self._load_experts(outward),
-            self._biases(inward),
-            self._biases(outward),
-            experts[0].activation,
+            self._of_experts(inward, experts[0].activation),
+            self._of_experts(outward, None),
             routing.per_token,
             routing.renormalizes,
             None if routing.scales is None else self._floats(routing.scales),
@@ -349,26 +360,21 @@ class TorchModel(Builder[_Value]):
         gains, bias = None if norm is None else self._vector(norm), None
         if biases is not None:
             bias = biases[0]
-        return Projection(*weight, gains, self._eps, bias, activation)
+        return Projection(weight, gains, self._eps, bias, activation)
 
-    def _load(self, *matrices: Matrix) -> tuple[Tensor, Tensor | None]:
-        """The rows of all, and their scales if they stay in FP8."""
-        if all(
-            each.scales is not None and not any(n % _FP8_ALIGNMENT for n in each.values.shape)
-            for each in matrices
-        ):
-            return load_fp8(stack(matrices), self._where)
-        parts = [_widened(each, self._where, self.dtype) for each in matrices]
-        return torch.cat(parts) if len(parts) > 1 else parts[0], None
+    def _load(self, *matrices: Matrix) -> TorchMatrix:
+        """With the rows of all."""
+        return TorchMatrix.of(stack(matrices), self._where, self.dtype)
 
-    def _load_experts(self, experts: Sequence[Sequence[Linear]]) -> Tensor:
-        """[experts, the rows of all of an expert's parts, inputs]"""
-        height, width = experts[0][0].matrix.shape
-        out = self.embedding.new_empty((len(experts), len(experts[0]) * height, width))
-        for target, parts in zip(out, experts, strict=True):
-            for rows, part in zip(target.split(height), parts, strict=True):
-                rows.copy_(_widened(part.matrix, self._where, self.dtype))
-        return out
+    def _table(self, table: Matrix) -> Tensor:
+        return self._load(table if table.scales is None else Matrix(table.float32())).values
+
+    def _of_experts(
+        self, experts: Sequence[Sequence[Linear]], activation: Activation | None
+    ) -> Projection:
+        matrices = [stack([part.matrix for part in parts]) for parts in experts]
+        weight = TorchMatrix.of_experts(matrices, self._where, self.dtype)
+        return Projection(weight, bias=self._biases(experts), activation=activation)
 
     def _biases(self, rows: Sequence[Sequence[Linear]]) -> Tensor | None:
         """A row for each, with the biases of its parts."""
@@ -406,21 +412,3 @@ def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
                 up.clamp(-activation.limit, activation.limit),
             )
             return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
-
-
-def load_fp8(matrix: Matrix, where: torch.device) -> tuple[Tensor, Tensor]:
-    assert matrix.values.dtype == float8_e4m3fn and matrix.scales is not None
-    bits = torch.from_numpy(matrix.values.view(np.uint8)).to(where)
-    return bits.view(torch.float8_e4m3fn), torch.from_numpy(matrix.scales).to(where)[None]
-
-
-def _widened(matrix: Matrix, where: torch.device, dtype: torch.dtype) -> Tensor:
-    """Goes from the file's pages to the device, and changes its type there."""
-    values = np.require(
-        matrix.values if matrix.scales is None else matrix.float32(), None, ["C", "A"]
-    )
-    if values.dtype == bfloat16:  # which torch does not know as a NumPy type
-        tensor = torch.from_numpy(values.view(np.uint16)).view(torch.bfloat16)
-    else:
-        tensor = torch.from_numpy(values)
-    return tensor.to(where, copy=True).to(dtype)

@@ -1,33 +1,64 @@
-import types
-
 import numpy as np
 import pytest
 import torch
 
-from support.attention import assert_close, nested_step, random_pool, step_of, written_out_attention
+from support.attention import (
+    assert_close,
+    attention_shape,
+    nested_step,
+    random_pool,
+    step_of,
+    with_windows,
+    written_out_attention,
+)
 from warmfleet.workers.gpu.attention import PagedAttention
-from warmfleet.workers.gpu.inputs import InputBuilder
+from warmfleet.workers.gpu.inputs import InputBuilder, counts_of
 from warmfleet.workers.gpu.launch import Launcher
 
 
-def check(gpu, dtype, plan, shape, block_size=16, graph_size=None):
+def check(
+    gpu, dtype, plan, sizes, block_size=16, graph_size=None, kv_dtype=None, sinks=None, **rules
+):
     """Returns the numbers of narrow tasks, wide tasks and merges."""
-    heads, kv_heads, size = shape
-    config = types.SimpleNamespace(num_heads=heads, num_kv_heads=kv_heads, head_size=size)
-    config.attentions = {0: types.SimpleNamespace(scale=size**-0.5)}
-    attention, num_tokens = PagedAttention(config, dtype, gpu), len(plan.token_ids)
-    builder = InputBuilder(attention.tiling, block_size, graph_size or num_tokens, 10**6)
-    words = builder.build(plan, graph_size or num_tokens)
-    counts = attention.counts_of(words)
-    keys, values = random_pool(plan, block_size, kv_heads, size).to(gpu.where, dtype)
+    (heads, kv_heads, size), shape = sizes, attention_shape(*sizes, **rules)
+    attention, num_tokens = PagedAttention(shape, dtype, gpu), len(plan.token_ids)
+    lane = int(shape.window > 0)
+    builder = InputBuilder(
+        attention.tiling, block_size, graph_size or num_tokens, 10**6, shape.window, 1 + lane
+    )
+    words = builder.build(with_windows(plan, block_size, shape.window), graph_size or num_tokens)
+    pool = random_pool(plan, block_size, kv_heads, size)
+    keys, values = torch.cat([pool[:, :lane] * torch.nan, pool], 1).to(gpu.where, kv_dtype or dtype)
     queries = torch.randn(num_tokens, heads, size, generator=torch.Generator().manual_seed(1))
-    queries = queries.to(gpu.where, dtype)
-    out = keys.new_full((builder.max_output_rows, heads, size), torch.nan)
+    queries, sinks = queries.to(gpu.where, dtype), sinks and torch.tensor(sinks, device=gpu.where)
+    out = queries.new_full((builder.max_output_rows, heads, size), torch.nan)
     log_sums = out.new_full(out.shape[:2], torch.nan, dtype=torch.float32)
-    launched = attention.counts_for_graph(graph_size, 2) if graph_size else counts
-    attention(Launcher(), *gpu.upload(words), launched, queries, keys, values, out, log_sums)
-    assert_close(out[:num_tokens], written_out_attention(queries, keys, values, plan))
-    return counts
+    launched = attention.counts_for_graph(graph_size, 2) if graph_size else counts_of(words)
+    attention(
+        Launcher(), *gpu.upload(words), launched, queries, keys, values, out, log_sums, sinks, lane
+    )
+    expected = written_out_attention(queries, keys[lane:], values[lane:], plan, shape, sinks)
+    assert_close(out[:num_tokens], expected)
+    return counts_of(words)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"window": 1},
+        {"window": 100, "sinks": [-1e3, 0.0, 4.0, 1e3], "scale": 0.1},
+        {"soft_cap": 1.5, "kv_dtype": torch.float8_e4m3fn},
+    ],
+    ids=lambda rules: ", ".join(rules),
+)
+def test_windows_sinks_caps_and_an_fp8_pool(gpu, rules):
+    plan = nested_step(np.random.default_rng(3), 16, [1, 1, 3, 20, 1], (64, 64), most_own=60)
+    narrow, wide, merges = check(gpu, torch.float32, plan, (4, 1, 16), **rules)
+    assert narrow and wide and (merges > 0) == (rules.get("window") != 1)
+
+
+def test_heads_of_512(gpu):
+    check(gpu, torch.float16, step_of(16, [1, 6], [40, 9], [[2, 0, 3], [1]]), (4, 1, 512))
 
 
 @pytest.mark.parametrize("shape", [(8, 2, 32), (7, 1, 24), (2, 2, 16), (20, 1, 16)], ids=str)

@@ -64,7 +64,7 @@ def storing_nothing(rotate):
 
 
 def forgetting_the_residual(project):
-    return lambda self, projection, x, onto=None: project(self, projection, x)
+    return lambda self, projection, x, onto=None, rows=0: project(self, projection, x)
 
 
 @pytest.mark.parametrize(
@@ -96,13 +96,12 @@ def test_a_sampler_with_other_noise_is_found(gpu, model, monkeypatch):
 def test_a_graph_that_misses_its_new_inputs_is_found(gpu, model, monkeypatch):
     def capture_on_other_inputs(self, *args):
         capture(self, *args)
-        self.words = self.words.clone()
+        self.kinds[0].words = self.words.clone()
 
     runner, capture = fused_runner(gpu, model), GpuKernels.capture
-    held = runner.kernels.words
     monkeypatch.setattr(GpuKernels, "capture", capture_on_other_inputs)
     error = checks.graph_error(runner.kernels, runner.info, [4], runner.state)
-    assert not error <= checks.tolerance(torch.bfloat16) and held is not runner.kernels.words
+    assert not error <= checks.tolerance(torch.bfloat16)
 
 
 @pytest.mark.parametrize("block_size", [1, 16, 256])
@@ -111,4 +110,4 @@ def test_a_made_up_step_writes_each_slot_once_within_the_blocks_that_it_asks_for
     for shape in (checks.FEW_TOKENS, checks.MANY_TOKENS, *map(checks.graph_shape, (1, 3, 4, 2048))):
         plan = checks.plan_of(info, shape)
         assert len(set(plan.kv_slots)) == len(plan.token_ids) == sum(new for new, _, _ in shape)
-        assert plan.block_tables.max() < checks.blocks_for(shape, block_size)
+        assert plan.block_tables.max() < checks.blocks_for(shape, info.spec)

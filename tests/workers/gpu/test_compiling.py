@@ -10,15 +10,14 @@ import pytest
 
 from support.compiling import SHARED_MEMORY_BYTES
 
-LLAMA_8B = (32, 8, 128, 4096, 14336)
 KERNELS = (
     "_embed _normalize _gate _rotate_and_store _project _attend _merge _edit _mask _sample _score"
 )
 
 
-def compile_all(capability, dtype, widths):
+def compile_all(capability, *cases):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "support.compiling", *map(str, (capability, dtype, *widths))]
+    command = [sys.executable, "-m", "support.compiling", str(capability), "bfloat16", *cases]
     done = subprocess.run(
         command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
     )
@@ -28,7 +27,7 @@ def compile_all(capability, dtype, widths):
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_each_kernel_compiles_and_fits(capability):
-    kernels = compile_all(capability, "bfloat16", LLAMA_8B)
+    kernels = compile_all(capability, "llama")
     assert {kernel["name"] for kernel in kernels} == set(KERNELS.split())
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY_BYTES[capability]
     wide, narrow = (kernel for kernel in kernels if kernel["name"] == "_attend")
@@ -37,3 +36,19 @@ def test_each_kernel_compiles_and_fits(capability):
         assert "cp.async" in kernel["uses"] and kernel["spilled_bytes"] <= 32, kernel
     # Two turns of keys and values, or the next turn's copy would wait for this turn's arithmetic.
     assert narrow["shared_bytes"] >= 2 * 2 * 64 * 128 * 2
+
+
+@pytest.mark.parametrize(
+    ("capability", "cases"),
+    [
+        (80, "gpt-oss-fp8-attention int4-16 block-fp8-experts-16"),  # with no type for FP8
+        (90, "routing delta-net mxfp4-experts-64 block-fp8-experts-16"),
+    ],
+)
+def test_the_kernels_of_other_families_compile_and_fit(capability, cases):
+    kernels = compile_all(capability, *cases.split())
+    assert {kernel["case"] for kernel in kernels} == set(cases.split())
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= SHARED_MEMORY_BYTES[capability], kernel
+        assert kernel["spilled_bytes"] <= 32, kernel
+        assert kernel["name"] not in ("_attend", "_project") or "cp.async" in kernel["uses"], kernel

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.attention import nested_step, step_of
-from warmfleet.workers.gpu.inputs import MERGES, NARROW, WIDE, InputBuilder, Tiling
+from support.attention import nested_step, step_of, with_windows
+from warmfleet.workers.gpu.inputs import LANE_BLOCKS, MERGES, NARROW, WIDE, InputBuilder, Tiling
 
 H100 = Tiling(num_tokens=(4, 32), num_at_once=(49, 16))  # for Llama-3.1-8B
 
@@ -64,6 +64,33 @@ def test_each_token_meets_each_of_its_keys_once(
         assert sorted(targets[token]) == list(merges.get(token, [token]))
     partial = Counter(row for rows in merges.values() for row in rows)
     assert all(size <= row < builder.max_output_rows and n == 1 for row, n in partial.items())
+
+
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 999),
+    block_size=st.sampled_from([1, 16, 48]),
+    query_lens=st.lists(st.sampled_from([1, 1, 1, 2, 5, 70]), min_size=1, max_size=12),
+    window=st.sampled_from([1, 17, 100, 600]),
+)
+def test_a_window_layer_reads_each_window_once_and_nothing_before(
+    seed, block_size, query_lens, window
+):
+    plan = nested_step(np.random.default_rng(seed), block_size, query_lens, most_own=300)
+    plan, size = with_windows(plan, block_size, window), len(plan.token_ids)
+    most_blocks = len(query_lens) * (window // block_size + 3) + size // block_size
+    builder = InputBuilder(H100, block_size, size, most_blocks, window, 2)
+    words, ranges = builder.build(plan, size), defaultdict(list)
+    assert words[LANE_BLOCKS] <= most_blocks and len(words) <= builder.max_words
+    tables = np.repeat(plan.windows.block_tables[1], query_lens, axis=0)
+    for members, table, start, end in tasks_of(words):
+        assert min(position for _, position, _ in members) - window < start < end
+        blocks = np.arange(start // block_size, -(-end // block_size))
+        for token, position, _ in members:
+            assert (words[table + words[LANE_BLOCKS] + blocks] == tables[token, blocks]).all()
+            ranges[token] += range(max(start, position - window + 1), min(end, position + 1))
+    for token, position in enumerate(plan.for_lane(0, block_size).positions):
+        assert sorted(ranges[token]) == list(range(max(0, position - window + 1), position + 1))
 
 
 def test_agents_read_each_prefix_once_for_each_full_task_and_fill_the_gpu():

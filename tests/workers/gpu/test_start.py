@@ -158,7 +158,7 @@ def test_the_default_dtype_is_not_float16_for_a_model_that_overflows_it(pretend)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="needs FP8 row scales on the CPU")
-def test_fp8_stays_in_8_bits_only_where_the_gpu_multiplies_it(
+def test_fp8_stays_in_8_bits_and_meets_fp8_activations_only_where_that_works(
     pretend, monkeypatch, tmp_path, caplog
 ):
     narrow, wide = write_fp8(tmp_path, "channel")
@@ -166,11 +166,11 @@ def test_fp8_stays_in_8_bits_only_where_the_gpu_multiplies_it(
     monkeypatch.setattr(checks, "kernel_error", lambda *_: 1.0)  # Plain torch is quicker here.
     widened = start(narrow)
     assert_like_transformers(widened.runner, wide, prompts, tolerance=0.03)
+    assert widened.memory.weight_bytes < 0.75 * start(wide).memory.weight_bytes
 
     cuda.properties.minor = 9
     kept = start(narrow)
     assert verdicts(kept)["FP8 multiplication"]
-    assert kept.memory.weight_bytes < 0.75 * widened.memory.weight_bytes
     assert_like_transformers(kept.runner, wide, prompts, tolerance=0.6)
 
     multiply = torch._scaled_mm

@@ -47,7 +47,7 @@ def test_a_shard_of_fp8_takes_its_own_scales(tmp_path, kind, target):
     shard = Shard(1, 2)
     found, expected = matrices(Weights(narrow, shard, target)), matrices(Weights(wide, shard))
     for matrix, twin in zip(found, expected, strict=True):
-        assert (matrix.values.itemsize == 1) == (target == "fp8" and kind != "block")
+        assert (matrix.values.itemsize == 1) == (target == "fp8")
         np.testing.assert_array_equal(matrix.float32(), twin.values)
 
 

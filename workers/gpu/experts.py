@@ -1,0 +1,162 @@
+"""Around the experts' products: each token's choice, the groups by expert, and the weighted sum.
+
+No count comes back to the host. The products are launched for the most tiles that there can be.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from warmfleet.workers.gpu import inputs
+from warmfleet.workers.gpu.elements import sigmoid
+from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of_2
+from warmfleet.workers.gpu.linear import Groups
+from warmfleet.workers.gpu.rowwise import place, tile
+from warmfleet.workers.runner.torch_model import ExpertsLayer, SharedExpert
+
+_NUM_TOKENS = tl.constexpr(inputs.NUM_TOKENS)
+_SCORES, _PAIRS = 512, 2048  # that a program takes at a time
+
+
+def route(
+    launch: Launcher, words: Tensor, layer: ExpertsLayer, scores: Tensor
+) -> tuple[Groups, Tensor]:
+    """Also returns the weights, [tokens, per token]. Padding goes to no expert, and weighs 0."""
+    per_token = layer.per_token
+    num_tokens, num_experts = scores.shape
+    choices = scores.new_empty((num_tokens, per_token), dtype=torch.int32)
+    weights = scores.new_empty((num_tokens, per_token), dtype=torch.float32)
+    padded = next_power_of_2(num_experts)
+    rows = max(1, _SCORES // padded)
+    launch(
+        _choose,
+        (-(-num_tokens // rows),),
+        words,
+        scores,
+        layer.scales,
+        choices,
+        weights,
+        num_tokens,
+        EXPERTS=num_experts,
+        PADDED=padded,
+        PER_TOKEN=per_token,
+        PADDED_PER_TOKEN=next_power_of_2(per_token),
+        RENORMALIZES=layer.renormalizes,
+        ROWS=rows,
+    )
+    counts, pairs = choices.new_empty(num_experts), choices.new_empty((num_experts, num_tokens))
+    launch(
+        _group, (num_experts,), choices, counts, pairs, num_tokens, PER_TOKEN=per_token, TURN=_PAIRS
+    )
+    return Groups(counts, pairs, per_token), weights
+
+
+@kernel
+def _choose(
+    words: tl.tensor,
+    scores: tl.tensor,
+    scales: tl.tensor,
+    choices: tl.tensor,
+    weights: tl.tensor,
+    num_rows: int,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    PADDED_PER_TOKEN: tl.constexpr,
+    RENORMALIZES: tl.constexpr,
+    ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Of equal scores, the first wins. Whatever the scores, no expert is chosen twice."""
+    follow(EARLY)
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    experts, turns = tl.arange(0, PADDED)[None, :], tl.arange(0, PADDED_PER_TOKEN)[None, :]
+    is_real = (rows < num_rows) & (rows < tl.load(words + _NUM_TOKENS))
+    left = tl.load(scores + rows * EXPERTS + experts, is_real & (experts < EXPERTS), 0.0)
+    left = left.to(tl.float32)
+    left = tl.where(experts < EXPERTS, tl.where(left > -1e30, left, -1e30), -float("inf"))
+    peak = tl.max(left, 1, keep_dims=True)
+    mass = tl.sum(tl.exp(left - peak), 1, keep_dims=True)
+    chosen = tl.zeros((ROWS, PADDED_PER_TOKEN), tl.int32)
+    shares = tl.zeros((ROWS, PADDED_PER_TOKEN), tl.float32)
+    for turn in tl.static_range(PER_TOKEN):
+        best, expert = tl.max(left, 1, return_indices=True)
+        chosen = tl.where(turns == turn, expert[:, None], chosen)
+        shares = tl.where(turns == turn, tl.exp(best[:, None] - peak), shares)
+        left = tl.where(experts == expert[:, None], -float("inf"), left)
+    shares /= tl.sum(shares, 1, keep_dims=True) if RENORMALIZES else mass
+    if scales is not None:
+        shares *= tl.load(scales + chosen).to(tl.float32)
+    at, held = rows * PER_TOKEN + turns, (rows < num_rows) & (turns < PER_TOKEN)
+    tl.store(choices + at, tl.where(is_real, chosen, -1), held)
+    tl.store(weights + at, tl.where(is_real, shares, 0.0), held)
+
+
+@kernel
+def _group(
+    choices: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    num_tokens: int,
+    PER_TOKEN: tl.constexpr,
+    TURN: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A program lists the pairs of one expert."""
+    follow(EARLY)
+    expert, count = tl.program_id(0), 0
+    for first in range(0, num_tokens * PER_TOKEN, TURN):
+        at = first + tl.arange(0, TURN)
+        is_mine = tl.load(choices + at, at < num_tokens * PER_TOKEN, -1) == expert
+        ranks = tl.cumsum(is_mine.to(tl.int32), 0)
+        tl.store(pairs + expert * num_tokens + count + ranks - 1, at, is_mine)
+        count += tl.max(ranks, 0)
+    tl.store(counts + expert, count)
+
+
+def combine(
+    launch: Launcher,
+    parts: Tensor,
+    weights: Tensor,
+    shared: SharedExpert | None,
+    onto: Tensor | None,
+) -> Tensor:
+    """`parts` has a row for each pair. Adds the result to `onto` in place, if there is one."""
+    out = parts.new_empty((len(weights), parts.shape[1])) if onto is None else onto
+    grid, options = tile(len(out), out.shape[1], whole_rows=False)
+    operands = parts, weights, *(shared or (None, None)), out, len(out)
+    launch(_combine, grid, *operands, PER_TOKEN=weights.shape[1], ADDS=onto is not None, **options)
+    return out
+
+
+@kernel
+def _combine(
+    parts: tl.tensor,
+    weights: tl.tensor,
+    shared: tl.tensor,
+    shared_gates: tl.tensor,
+    out: tl.tensor,
+    num_rows: int,
+    PER_TOKEN: tl.constexpr,
+    ADDS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    follow(EARLY)
+    rows, columns, live = place(num_rows, WIDTH, ROWS, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if shared is not None:
+        total = tl.load(shared + rows * WIDTH + columns, live, 0.0).to(tl.float32)
+        total *= sigmoid(tl.load(shared_gates + rows, rows < num_rows, 0.0).to(tl.float32))
+    for turn in tl.static_range(PER_TOKEN):
+        pairs = rows * PER_TOKEN + turn
+        shares = tl.load(weights + pairs, rows < num_rows, 0.0)
+        # Nothing has written the parts of padding.
+        total += shares * tl.load(parts + pairs * WIDTH + columns, live & (shares != 0), 0.0).to(
+            tl.float32
+        )
+    if ADDS:
+        total += tl.load(out + rows * WIDTH + columns, live, 0.0).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, total, live)
