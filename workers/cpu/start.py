@@ -17,7 +17,7 @@ def start_cpu(setup: RankSetup) -> Started:
     block_size = options.block_size or DEFAULT_BLOCK_SIZE
     num_tokens = options.max_num_batched_tokens or sizing.DEFAULT_BATCHED_TOKENS
     kv_dtype = f"{dtype}+fp8" if options.kv_cache_dtype == "fp8" else dtype
-    weights = Weights(setup.checkpoint, setup.shard, "fp8")
+    weights = Weights(setup.checkpoint, setup.shard)
     layout = sizing.pool_layout(weights.config, block_size, kv_dtype)
     needs = MemoryNeeds(
         weight_bytes=weights.num_bytes(None if dtype == "float32" else 2),

@@ -64,7 +64,7 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     free_at_start, total = gpu.memory()
     budget = min(free_at_start, int(total * options.gpu_memory_utilization))
 
-    weights = Weights(setup.checkpoint, setup.shard, "fp8")
+    weights = Weights(setup.checkpoint, setup.shard)
     gpu.multiplies_fp8 = _multiplies_fp8(weights, gpu, dtype, check)
     block_size = options.block_size or DEFAULT_BLOCK_SIZE
     kv_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype

@@ -1,10 +1,10 @@
 """Reads a part of a matrix, in whichever format its checkpoint stores it."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
+from ml_dtypes import float8_e4m3fn, float8_e8m0fnu
 from numpy.typing import NDArray
 
 from warmfleet.checkpoint.quantization import Quantization
@@ -12,9 +12,6 @@ from warmfleet.checkpoint.tensors import Tensors
 from warmfleet.core.arrays import Bytes
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.models.matrix import Matrix, unpack
-
-# What FP8 weights become on load. 4-bit weights always stay as they are.
-Fp8Target = Literal["fp8", "bfloat16", "float32"]
 
 _FP8 = "F8_E4M3"
 _WIDE = ("F32", "F16", "BF16")
@@ -25,31 +22,22 @@ _MX_GROUP = 32
 class MatrixReader:
     """A shape is [outputs, inputs] of the whole matrix. A range of rows may have a step."""
 
-    def __init__(
-        self, tensors: Tensors, quantization: Quantization | None, fp8_target: Fp8Target
-    ) -> None:
+    def __init__(self, tensors: Tensors, quantization: Quantization | None) -> None:
         self._tensors = tensors
         self._format = quantization or Quantization("fp8")
-        self._fp8_target = fp8_target
 
     @property
     def is_fp8(self) -> bool:
         return any(tensor.dtype == _FP8 for tensor in self._tensors.stored.values())
 
     def num_bytes(self, item_bytes: int | None) -> int:
-        """About what all tensors take once loaded, with floats as stored or in `item_bytes`."""
-        kept = self._fp8_target == "fp8"
-        fp8_bytes = 1 if kept else item_bytes or (2 if self._fp8_target == "bfloat16" else 4)
-        total = 0
-        for tensor in self._tensors.stored.values():
-            count = math.prod(tensor.shape)
-            if tensor.dtype == _FP8:
-                total += count * fp8_bytes
-            else:
-                total += (
-                    count * item_bytes if item_bytes and tensor.dtype in _WIDE else tensor.num_bytes
-                )
-        return total
+        """About what all tensors take once loaded. Wide floats take `item_bytes`, if given."""
+        return sum(
+            math.prod(each.shape) * item_bytes
+            if item_bytes and each.dtype in _WIDE
+            else each.num_bytes
+            for each in self._tensors.stored.values()
+        )
 
     def matrix(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Matrix:
         """`name` is the module's, without `.weight`."""
@@ -62,7 +50,7 @@ class MatrixReader:
             whole = self._compressed(name, *shape)
         else:
             (whole,) = self._floats(f"{name}.weight", shape)
-        return self._part(whole, rows, columns)
+        return whole.rows(rows).columns(columns)
 
     def experts(
         self,
@@ -87,14 +75,7 @@ class MatrixReader:
             wholes = [Matrix(each.T) for each in self._typed(name, (count, width, height), *_WIDE)]
         else:
             wholes = self._floats(name, shape)
-        return [self._part(whole, rows, columns) for whole in wholes]
-
-    def _part(self, whole: Matrix, rows: range, columns: range) -> Matrix:
-        part = whole.rows(rows).columns(columns)
-        if part.values.dtype != float8_e4m3fn or self._fp8_target == "fp8":
-            return part
-        wide = part.float32()
-        return Matrix(wide.astype(bfloat16) if self._fp8_target == "bfloat16" else wide)
+        return [whole.rows(rows).columns(columns) for whole in wholes]
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> list[Matrix]:
         """One matrix or several. FP8 has a scale for the matrix, each row or each block."""

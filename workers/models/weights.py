@@ -11,7 +11,7 @@ from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.models.builder import Activation, Builder, Linear, Mlp, V
 from warmfleet.workers.models.matrix import Matrix, stack
-from warmfleet.workers.models.quantized import Fp8Target, MatrixReader
+from warmfleet.workers.models.quantized import MatrixReader
 from warmfleet.workers.models.shard import WHOLE, Shard, check_tensor_parallel, shifted
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -26,16 +26,14 @@ _OTHER_MODELS = re.compile(r"(model\.)?(visual|mtp|multi_modal_\w+|(embed_)?(vis
 class Weights:
     """A matrix is a view of its file wherever it can be; nothing is kept here."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, shard: Shard = WHOLE, fp8_target: Fp8Target = "float32"
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, shard: Shard = WHOLE) -> None:
         check_tensor_parallel(checkpoint.config, shard.size)
         self.shard = shard
         self.whole = checkpoint.config
         self.config = shard.of(checkpoint.config)  # with this rank's heads and widths
         self.vocab_rows = shard.part(checkpoint.config.vocab_size)
         self.tensors = Tensors(checkpoint.name, _text_model(fetch_weights(checkpoint)))
-        self.reader = MatrixReader(self.tensors, self.whole.quantization, fp8_target)
+        self.reader = MatrixReader(self.tensors, self.whole.quantization)
         if self.whole.tied_embeddings:
             self._tie()
 

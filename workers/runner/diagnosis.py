@@ -50,19 +50,33 @@ def _compare(runner: Runner, weights: Weights) -> Check:
     info, device = runner.info, Device()
     if weights.num_bytes(4) > min(_MAX_REFERENCE_BYTES, host_memory().available // 2):
         return Check(_NAME, None, "it is too large for a reference in float32")
-    block_size = info.spec.block_size
-    length = min(40, info.spec.max_model_len, info.num_blocks * block_size)
-    length = min(length, info.max_num_batched_tokens + 1)
+    block_size, groups = info.spec.block_size, info.spec.groups
+    # A probe keeps every block of a window, and one state.
+    spare = info.num_blocks - groups.num_lanes * groups.is_recurrent
+    room = spare // (1 + groups.num_lanes * bool(groups.window)) * block_size
+    length = min(40, info.spec.max_model_len, room, info.max_num_batched_tokens + 1)
+    if length < 1:
+        return Check(_NAME, None, "the pool is too small")
     tables = np.arange(-(-length // block_size), dtype=np.int32)[None, ::-1].copy()
-    model = TorchModel(weights, device.where, torch.float32, length)
-    reference = TorchRunner(PlainKernels(model, device), replace(info, num_blocks=tables.size), 1)
+    dtype, _, pool_dtype = info.spec.kv_dtype.partition("+")
+    kv_dtype = torch.float8_e4m3fn if pool_dtype else None
+    model = TorchModel(weights, device.where, torch.float32, length, kv_dtype)
+    layout = model.layout(block_size)
+    own = replace(
+        info,
+        spec=replace(info.spec, groups=layout.groups),
+        num_blocks=tables.size * (1 + layout.groups.num_lanes),
+    )
+    runners = runner, TorchRunner(PlainKernels(model, device), own, 1)
     errors = []
     for query_len, context_len in ((max(1, length - 1),) * 2, (1, length)):
-        plan = probe_step(info, [query_len], [context_len], tables)
-        found, expected = run_step(runner, plan).logprobs, run_step(reference, plan).logprobs
+        found, expected = (
+            run_step(each, probe_step(each.info, [query_len], [context_len], tables)).logprobs
+            for each in runners
+        )
         assert found is not None and expected is not None
         errors.append(np.linalg.norm(found.top - expected.top) / np.linalg.norm(expected.top))
-    tolerance = _FP8_TOLERANCE if weights.is_fp8 else _TOLERANCES[info.spec.kv_dtype]
+    tolerance = _FP8_TOLERANCE if weights.is_fp8 or pool_dtype else _TOLERANCES[dtype]
     return Check.of(_NAME, float(np.max(errors)), tolerance)
 
 

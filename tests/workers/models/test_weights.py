@@ -41,13 +41,12 @@ def test_16_bit_weights_stay_as_they_are(tmp_path, name, dtype):
 
 
 @pytest.mark.parametrize("kind", FP8_FORMATS)
-@pytest.mark.parametrize("target", ["fp8", "float32"])
-def test_a_shard_of_fp8_takes_its_own_scales(tmp_path, kind, target):
+def test_a_shard_of_fp8_takes_its_own_scales(tmp_path, kind):
     narrow, wide = (open_checkpoint(folder) for folder in write_fp8(tmp_path, kind))
     shard = Shard(1, 2)
-    found, expected = matrices(Weights(narrow, shard, target)), matrices(Weights(wide, shard))
+    found, expected = matrices(Weights(narrow, shard)), matrices(Weights(wide, shard))
     for matrix, twin in zip(found, expected, strict=True):
-        assert (matrix.values.itemsize == 1) == (target == "fp8")
+        assert matrix.values.itemsize == 1
         np.testing.assert_array_equal(matrix.float32(), twin.values)
 
 
