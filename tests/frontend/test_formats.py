@@ -201,3 +201,16 @@ def test_any_call_id_reaches_mistral_s_template_as_nine_letters_and_digits(speak
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "noon"}
     made, answered = speaker.prepare(template, [*HELLO, message, result]).prompt_text.split()
     assert made == answered and len(made) == 9 and made.isalnum()
+
+
+def test_parallel_calls_reach_a_template_that_takes_one_each_with_its_result(speaker):
+    template = (
+        "{# ipython #}{% for m in messages[1:] %}{{ m.content }}"
+        "{{ m.tool_calls | map(attribute='function.name') | join if m.tool_calls }}|{% endfor %}"
+    )
+    message = turn([("a", {}), ("b", {})], "So ")
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": call["function"]["name"].upper()}
+        for call in reversed(message["tool_calls"])
+    ]
+    assert speaker.prepare(template, [*HELLO, message, *results]).prompt_text == "So a|A|b|B|"

@@ -132,6 +132,8 @@ def _adapted(
 ) -> list[Mapping[str, Any]]:
     if not traits.shows_late_system:
         messages = conversation.without_late_system(messages)
+    if traits.formats.calls.gap is None:
+        messages = conversation.with_single_calls(messages)
     adapted = map(conversation.with_reasoning, messages)
     if traits.formats.calls is CHANNELS:
         adapted = map(conversation.with_one_thought, adapted)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -146,6 +147,24 @@ def with_short_ids(message: Mapping[str, Any]) -> Mapping[str, Any]:
     if message["role"] == "tool":
         changed["tool_call_id"] = short(message.get("tool_call_id"))
     return changed
+
+
+def with_single_calls(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Each call in a message of its own, with its result after it."""
+    result: list[Mapping[str, Any]] = []
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        calls = result[-1].get("tool_calls", ()) if is_result and result else ()
+        if len(calls) < 2:
+            result += run
+            continue
+        asking = result.pop()
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        answers = sorted(run, key=lambda each: places.get(str(each.get("tool_call_id")), 0))
+        for call, answer in itertools.zip_longest(calls, answers):
+            result += [{**asking, "tool_calls": [call]}] if call else []
+            result += [answer] if answer else []
+            asking = {"role": asking["role"], "content": ""}
+    return result
 
 
 def without_late_system(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
