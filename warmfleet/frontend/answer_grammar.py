@@ -103,7 +103,7 @@ class _Rules:
         return f"{self.spell(opener)} {body} {self.spell(''.join(rest))}"
 
 
-class _Arguments:
+class _ArgumentRules:
     """The grammar of one tool's arguments."""
 
     def __init__(self, rules: _Rules, form: CallFormat, schema: Schema, is_lenient: bool) -> None:
@@ -340,7 +340,7 @@ def _calls(rules: _Rules, form: CallFormat, tools: ToolUse, opener: str | None =
         elif not TOOL_NAME.fullmatch(name_text := name):
             raise ValueError(f"this model's format cannot spell the name {name[:100]!r}")
         bound = schema if name in tools.strict else _ANY_ARGUMENTS
-        arguments = _Arguments(rules, form, bound, is_lenient=not tools.required).write()
+        arguments = _ArgumentRules(rules, form, bound, is_lenient=not tools.required).write()
         heads = (form.head, *(() if tools.required else form.other_heads))
         options.append(f"{_either([rules.spell(head, name_text) for head in heads])} {arguments}")
     call = rules.add(f"{_either(options)} {rules.spell(form.tail + form.closer)}")
