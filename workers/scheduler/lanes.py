@@ -94,7 +94,7 @@ class LaneHolder(abc.ABC):
         """What is held now must not enter the cache."""
 
 
-class Windows(Lanes):
+class Windows(LaneHolder):
     """Blocks are allocated for a step at a time. Those that the window leaves stay cached, but go
     before all others unless they close a mark.
     """
@@ -218,7 +218,7 @@ class _Run:
     recent: list[_Snapshot] = field(default_factory=list)  # of the answer, not yet published
 
 
-class States(Lanes):
+class States(LaneHolder):
     """A snapshot costs no copy: the next step reads the old blocks, and writes to new ones. So a
     prefill ends a chunk at each mark.
     """
