@@ -50,7 +50,9 @@ def start_traced(setup: RankSetup) -> Started:
     )
     torch.set_num_threads(setup.share.threads())
     device = Device()
-    model = TransformersModel(setup.checkpoint, setup.shard, device.where, dtype, kv_dtype)
+    model = TransformersModel(
+        setup.checkpoint, setup.shard, device.where, dtype, setup.max_model_len, kv_dtype
+    )
     if links.size > 1:
         model.peers = Collectives(links, device.where, config.vocab_size)
     kernels = PlainKernels(model, device)

@@ -112,6 +112,9 @@ class _ComparedStep:
         self._fused = kernels.begin(plan, state)
         self._fused.launch_every_kernel()
 
+    def inputs(self) -> tuple[Tensor, Tensor]:
+        return self._plain.inputs()
+
     def embed(self) -> Tensor:
         return self._compare(self._fused.embed(), self._plain.embed())
 

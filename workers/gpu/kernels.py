@@ -21,7 +21,7 @@ from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.gpu.sampler import GpuSampler
 from warmfleet.workers.models.builder import Activation
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
-from warmfleet.workers.runner.reference import DeviceState, PlainKernels
+from warmfleet.workers.runner.reference import DeviceState, PlainKernels, PlainStep
 from warmfleet.workers.runner.torch_model import (
     AttentionLayer,
     DeltaNetLayer,
@@ -147,6 +147,7 @@ class GpuKernels(PlainKernels):
             self.tuning.fla,
             GpuStep(self, state, len(plan.token_ids)),
         )
+        step.plan = plan
         if flash and (chunks := long_chunks(plan)):
             step.flash = flash.prepare(plan, chunks, self.gpu)
         for kind in self.kinds:
@@ -252,12 +253,17 @@ class GpuStep:
     def __init__(self, kernels: GpuKernels, state: DeviceState, size: int) -> None:
         self.project, self.normalize, self.mix = kernels.project, kernels.normalize, kernels.mix
         self.size = size
+        self.plan: StepPlan | None = None  # A graph has none.
         # For each of the three lists in some words, how many entries to launch programs for.
         self.counts: dict[AttentionKind | DeltaNet, tuple[int, ...]] = {}
         self.flash: FlashCall | None = None
         self.fla: LongRunsCall | None = None
         self._kernels, self._state, self._launch = kernels, state, kernels.launcher
         self._eps = kernels.model.config.norm_eps
+
+    def inputs(self) -> tuple[Tensor, Tensor]:
+        assert self.plan is not None
+        return PlainStep(self._kernels, self.plan, self._state).inputs()
 
     def embed(self) -> Tensor:
         return self.look_up(self._kernels.model.embedding, self._kernels.hidden[: self.size])

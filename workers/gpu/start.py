@@ -64,14 +64,15 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     free_at_start, total = gpu.memory()
     budget = min(free_at_start, int(total * options.gpu_memory_utilization))
 
-    weights = Weights(setup.checkpoint, setup.shard)
-    gpu.multiplies_fp8 = _multiplies_fp8(weights, gpu, dtype, check)
+    weights = None if config.is_traced else Weights(setup.checkpoint, setup.shard)
+    gpu.multiplies_fp8 = weights is not None and _multiplies_fp8(weights, gpu, dtype, check)
+    traced_bytes = config.num_parameters * dtype.itemsize // setup.links.size
     block_size = options.block_size or DEFAULT_BLOCK_SIZE
     kv_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
     kv_name = f"{dtype_name}+fp8" if options.kv_cache_dtype == "fp8" else dtype_name
     layout = block_layout(config, block_size, kv_dtype.itemsize)
     needs = MemoryNeeds(
-        weight_bytes=weights.num_bytes(dtype.itemsize),
+        weight_bytes=weights.num_bytes(dtype.itemsize) if weights else traced_bytes,
         working_bytes=4 * COPY_BYTES + GRAPH_BYTES * (not options.enforce_eager),
         host_cache_bytes=0,
         block_bytes=layout.block_bytes,
@@ -90,13 +91,21 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
         description="",
         finishes_late=True,
     )
-    model = TorchModel(
-        weights, gpu.where, dtype, max(setup.max_model_len, PROBED_POSITIONS), kv_dtype
-    )
+    placing = gpu.where, dtype, max(setup.max_model_len, PROBED_POSITIONS), kv_dtype
+    if weights is None:
+        from warmfleet.workers.runner import transformers_model
+
+        model: TorchModel = transformers_model.TransformersModel(
+            setup.checkpoint, setup.shard, *placing
+        )
+    else:
+        model = TorchModel(weights, *placing)
     tuner = _tune(setup, check, gpu, model, info)
     kernels = tuner.kernels if tuner else PlainKernels(model, gpu)
     if setup.links.size > 1:
         model.peers = Collectives(setup.links, gpu.where, config.vocab_size)
+    if weights is None:
+        check.checks.append(transformers_model.check_in_steps(setup, kernels, info))
 
     step_bytes = _profile(
         TorchRunner(kernels, info, options.max_num_seqs), gpu, options.max_num_seqs

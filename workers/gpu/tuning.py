@@ -35,7 +35,9 @@ class Tuner:
             model.max_positions,
         )
         self.kernels = GpuKernels(model, gpu, bounds)
-        self._graph_sizes = [] if setup.options.enforce_eager else graph_sizes(max_tokens)
+        # transformers' modules may wait for the device, which a graph cannot.
+        is_eager = setup.options.enforce_eager or model.config.is_traced
+        self._graph_sizes = [] if is_eager else graph_sizes(max_tokens)
 
     @property
     def least_blocks(self) -> int:

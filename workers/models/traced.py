@@ -178,7 +178,7 @@ def _shape(text: Any, index: int, call: AttentionCall) -> AttentionShape:
         num_heads=heads,
         num_kv_heads=call.keys.shape[1],
         head_size=size,
-        rope=Rope(()),
+        rope=Rope((0.0,) * (size // 2)),
         scale=float(keywords.get("scaling") or size**-0.5),
         window=window if 0 < (window or 0) < _max_positions(text) else 0,
         soft_cap=float(keywords.get("softcap") or 0),

@@ -42,6 +42,8 @@ def diagnose(options: EngineOptions) -> Started:
     checkpoint = checkpoint_of(options)
     check_model(options, checkpoint)
     with _worker(options.model_copy(update={"revision": checkpoint.revision})) as started:
+        if checkpoint.config.is_traced:  # Its start has compared it with transformers.
+            return started
         check = _compare(started.runner, Weights(checkpoint))
     return replace(started, checks=(*started.checks, check))
 

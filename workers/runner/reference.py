@@ -132,7 +132,6 @@ class PlainStep:
         self._lanes: dict[int | None, tuple[StepPlan, list[Tensor]]] = {}
 
     def inputs(self) -> tuple[Tensor, Tensor]:
-        """The tokens, with those that the step before has sampled, and their positions."""
         self._token_ids[self._carried[:, 0]] = self._state.sampled[self._carried[:, 1]]
         return self._token_ids, self._positions
 

@@ -102,6 +102,9 @@ class SharedExpert(NamedTuple):
 class StepOps(Protocol):
     """Carries out the operations for one step's tokens."""
 
+    def inputs(self) -> tuple[Tensor, Tensor]:
+        """The tokens, with those that the step before has sampled, and their positions."""
+
     def embed(self) -> Tensor:
         """With zeros for the tokens that another rank holds."""
 

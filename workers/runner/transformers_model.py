@@ -19,9 +19,10 @@ from warmfleet.workers.models.shard import Shard
 from warmfleet.workers.models.traced import ATTENTION, AttentionCall, Traced, attending, inputs_of
 from warmfleet.workers.runner.base import RunnerInfo, run_step
 from warmfleet.workers.runner.probes import probe_step, probe_tokens
-from warmfleet.workers.runner.reference import PlainKernels, PlainStep
+from warmfleet.workers.runner.reference import PlainKernels
 from warmfleet.workers.runner.startup import Check, RankSetup
-from warmfleet.workers.runner.torch_model import AttentionLayer, StepOps, TorchModel
+from warmfleet.workers.runner.torch_matrix import TorchMatrix
+from warmfleet.workers.runner.torch_model import AttentionLayer, Projection, StepOps, TorchModel
 from warmfleet.workers.runner.torch_runner import TorchRunner
 
 _loading = threading.Lock()  # transformers patches its own classes while it loads.
@@ -41,10 +42,12 @@ class TransformersModel(TorchModel):
         shard: Shard,
         where: torch.device,
         dtype: torch.dtype,
-        kv_dtype: torch.dtype | None = None,
+        max_positions: int,
+        kv_dtype: torch.dtype,
     ) -> None:
+        self._where, self.max_positions, self._rotations = where, max_positions, {}
         self.config, self._shard = shard.of(checkpoint.config), shard
-        self.dtype, self.kv_dtype, self.peers = dtype, kv_dtype or dtype, None
+        self.dtype, self.kv_dtype, self.peers = dtype, kv_dtype, None
         self._model = model = _load(checkpoint, dtype)
         with torch.inference_mode():
             length = min(_CHECKED_LENS[-1], self.config.max_positions)
@@ -56,17 +59,22 @@ class TransformersModel(TorchModel):
         if shard.size > 1:
             self._split(decoder)
         self.embedding = model.to(where).get_input_embeddings().weight
-        self._no_rotations = torch.zeros((1, 0), device=where).expand(self.config.max_positions, 0)
+        self.head = Projection(TorchMatrix(model.get_output_embeddings().weight))
+        self.attention_layers = [
+            AttentionLayer(index, shape, self._rotations_for(shape.rope))
+            for index, shape in self.config.attentions.items()
+        ]
         # The model then does what follows its decoder, for any rows that it is handed.
         self._decode = decoder.forward
         self._decoded: Any = None
         decoder.forward = lambda *arguments, **keywords: self._decoded
 
     def forward(self, ops: StepOps, wanted: Tensor | None = None) -> Tensor:
-        assert isinstance(ops, PlainStep)
         layers = itertools.count()
         with attending(lambda call: self._attend(ops, next(layers), call)):
             tokens, positions = (row[None].long() for row in ops.inputs())
+            # A GPU's start-up checks go past the model's length.
+            positions = positions.clamp(max=self.config.max_positions - 1)
             self._decoded = self._decode(**inputs_of(tokens, positions))
         hidden: Tensor = self._decoded.last_hidden_state[0]
         return hidden if wanted is None else hidden.index_select(0, wanted)
@@ -79,7 +87,7 @@ class TransformersModel(TorchModel):
         logits: Tensor = self._model(input_ids=ignored, use_cache=False).logits[0]
         return logits[:, : self.config.vocab_size]
 
-    def _attend(self, ops: PlainStep, index: int, call: AttentionCall) -> Tensor:
+    def _attend(self, ops: StepOps, index: int, call: AttentionCall) -> Tensor:
         shape, num_heads = self.config.attentions[index], call.queries.shape[1]
         heads, kv_heads = (self._shard.heads(each.shape[1]) for each in (call.queries, call.keys))
         value_size, sinks = call.values.shape[-1], call.keywords.get("s_aux")
@@ -87,7 +95,7 @@ class TransformersModel(TorchModel):
         parts = zip((call.queries, call.keys, values), (heads, kv_heads, kv_heads), strict=True)
         qkv = torch.cat([each[0, own.start : own.stop].to(self.dtype) for each, own in parts])
         sinks = None if sinks is None else sinks[heads.start : heads.stop].float()
-        layer = AttentionLayer(index, shape, self._no_rotations, sinks=sinks)
+        layer = replace(self.attention_layers[index], sinks=sinks)
         out = ops.attend(layer, qkv.transpose(0, 1).flatten(1))
         out = out.unflatten(1, (len(heads), -1))[..., :value_size].flatten(1)
         out = self._joined(out, heads.start * value_size, num_heads * value_size)

@@ -10,10 +10,12 @@ import transformers
 
 from support.engines import Driver
 from support.families import SHAPE, edit_config, edit_tensors
+from support.gpu_doubles import HAS_GPU, pretend_gpu
 from support.reference import PROMPTS, assert_greedy
-from support.stepping import random_prompts, small_options
+from support.stepping import assert_carries_tokens, random_prompts, small_options
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ModelError
+from warmfleet.workers.gpu import checks
 from warmfleet.workers.runner.build import MachineShare, RankGroup, build_runner
 
 _LATENT = {
@@ -78,6 +80,20 @@ def test_two_ranks_give_the_same_tokens(name, tmp_path):
             assert_right_cold_and_warm(leader, tmp_path, random_prompts(3, 30))
         finally:
             leader.close()
+
+
+def test_a_gpu_runs_its_attention_in_our_kernels(tmp_path, monkeypatch):
+    if not HAS_GPU:
+        pretend_gpu(monkeypatch, (8, 0))
+        # These two have tests of their own. The model is still compared with transformers.
+        monkeypatch.setattr(checks, "kernel_error", lambda *_: 0.0)
+        monkeypatch.setattr(checks, "sampler_error", lambda *_: 1.0)
+    write(tmp_path, "gpt2")
+    edit_config(tmp_path, n_layer=1, num_hidden_layers=1)
+    options = small_options(tmp_path, max_num_batched_tokens=32, max_num_seqs=4, max_model_len=32)
+    runner = build_runner(options)
+    assert "Triton" in runner.info.description and "graphs" not in runner.info.description
+    assert_carries_tokens(runner)
 
 
 def test_the_real_gpt2_is_chosen_by_itself():
