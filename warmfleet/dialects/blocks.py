@@ -30,6 +30,7 @@ Kind: TypeAlias = Literal["text", "reasoning", "call"]
 _CHAT_ONLY = {
     "detokenize": True,
     "echo": False,
+    "include_reasoning": True,
     "logprobs": False,
     "n": 1,
     "prompt_logprobs": None,

@@ -50,7 +50,7 @@ def stored_response(record: Sequence[bytes]) -> bytes:
 
 class ResponsesTranslation(BlockTranslation):
     path = "/v1/responses"
-    repeats_body = True
+    body_copies = 3
     field_names: ClassVar = {
         r"\.function\b": "",
         r"^messages.*": "input",

@@ -37,7 +37,7 @@ class Translation(abc.ABC):
     path: ClassVar[str]
     key_header: ClassVar[str | None] = None  # where an API key may be, besides `authorization`
     id_headers: ClassVar[tuple[bytes, ...]] = (b"x-request-id",)
-    repeats_body: ClassVar[bool] = False  # so that a large body makes a large reply
+    body_copies: ClassVar[int] = 0  # how often a reply may repeat what the body holds
 
     call: Call
     key: str | None = None

@@ -127,7 +127,7 @@ class HttpExchange:
             await self._fail(GenerationError("An internal error; see the gateway's log."))
 
     def hold_input(self, num_bytes: int) -> None:
-        self.account.hold(num_bytes)
+        self.account.hold(num_bytes * (1 + self.dialect.body_copies))
         self._input_bytes += num_bytes
 
     async def json(self) -> Json:
@@ -146,7 +146,7 @@ class HttpExchange:
 
     async def shape(self, work: Callable[[bool], _T]) -> _T:
         """For work that grows with the reply. It is told whether that is large."""
-        size = self.account.reply_bytes + self._input_bytes * self.dialect.repeats_body
+        size = self.account.reply_bytes + self._input_bytes * self.dialect.body_copies
         is_large = size > _LARGE_BYTES
         lanes = self.frontend.lanes
         return await lanes.run(self.tenant, "reply", size <= SMALL_BYTES, lambda: work(is_large))
