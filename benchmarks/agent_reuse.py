@@ -25,6 +25,7 @@ from warmfleet.checkpoint import open_checkpoint
 from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.core.options import FleetOptions, GatewayOptions
 from warmfleet.fleet.launch import launch_fleet
+from warmfleet.gateway.http_exchange import HttpExchange
 from warmfleet.gateway.server import open_gateway
 
 MODEL = "ibm-granite/granite-4.0-350m"
@@ -36,6 +37,7 @@ QUIET = {
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "PYTHONWARNINGS": "ignore::UserWarning",
 }
 
 
@@ -64,6 +66,18 @@ def record(router):
 
     router.submit = recording
     return turns
+
+
+def record_routes():
+    """A framework chooses its route by rules of its own."""
+    routes, run = set(), HttpExchange.run
+
+    def recording(exchange, answer):
+        routes.add(exchange.request.url.path)
+        return run(exchange, answer)
+
+    HttpExchange.run = recording
+    return routes
 
 
 async def run_client(python, name, url):
@@ -106,11 +120,12 @@ async def main(arguments):
     ports = GatewayOptions(grpc_port=0, http_port=0, served_model_name=SERVED)
     passed = []
     async with launch_fleet(engine) as fleet, open_gateway(fleet, ports) as addresses:
-        turns = record(fleet.router)
-        print(f"{'client':22}requests  calls  prompt tokens  reused  turns that pass")
+        turns, routes = record(fleet.router), record_routes()
+        print(f"{'client':22}{'route':22}requests  calls  prompt tokens  reused  turns that pass")
         for name in arguments.only or CLIENTS:
             await fleet.reset_cache()
             turns.clear()
+            routes.clear()
             result = await run_client(arguments.python, name, f"http://{addresses.http}")
             if result is None:
                 print(f"{name:22}failed")
@@ -121,10 +136,10 @@ async def main(arguments):
             )
             total = sum(len(turn.prompt) for turn in turns)
             share = sum(turn.cached for turn in turns) / total
-            counts = f"{len(turns):8}{len(result['calls']):7}{total:15,}{share:8.1%}"
-            print(
-                f"{name:22}{counts}  {count} of {len(turns) - 1}", *notes, sep="\n    ", flush=True
-            )
+            line = f"{name:22}{' '.join(routes):22}"
+            line += f"{len(turns):8}{len(result['calls']):7}{total:15,}{share:8.1%}"
+            line += f"  {count} of {len(turns) - 1}"
+            print(line, *notes, sep="\n    ", flush=True)
             if arguments.verbose:
                 print(f"    {result}")
             passed.append(bool(result["calls"]) and count == len(turns) - 1)
