@@ -49,10 +49,17 @@ class Workload:
         ]
 
     def least_seconds(self, config, flops_per_s, bytes_per_s):
-        """Each distinct token is computed once, and each step reads 16-bit weights once."""
-        heads = config.num_heads * config.head_size
-        keys = 2 * config.num_kv_heads * config.head_size
-        rest = config.hidden_size * (2 * heads + 3 * config.intermediate_size)
+        """Each distinct token is computed once, and each step reads one token's 16-bit weights.
+
+        For a model whose layers are alike, and attend to every token.
+        """
+        attention, layer = config.attentions[0], config.layers[0]
+        heads = attention.num_heads * attention.head_size
+        keys = 2 * attention.num_kv_heads * attention.head_size
+        inner = layer.mlp_size + (
+            layer.experts.per_token * layer.experts.size if layer.experts else 0
+        )
+        rest = config.hidden_size * (2 * heads + 3 * inner)
         body = config.num_layers * (config.hidden_size * keys + rest)
         head = config.hidden_size * config.vocab_size
 
@@ -87,8 +94,11 @@ def start_engines(stack, arguments, folder, log):
         stack.enter_context(contextlib.closing(engine)).run(WARM_UP.prompts(0), WARM_UP.max_tokens)
         return engine
 
-    ours = OfflineLlm(sys.executable, "warmfleet", folder, {"num_blocks": NUM_BLOCKS}, log)
-    engines = {"warmfleet": started(ours)}
+    ours = (sys.executable, "warmfleet", folder, {"num_blocks": NUM_BLOCKS}, log)
+    engines = {"warmfleet": started(OfflineLlm(*ours))}
+    for checkout in arguments.checkout:
+        other = OfflineLlm(*ours, {"PYTHONPATH": str(checkout.resolve())})
+        engines[f"warmfleet in {checkout}"] = started(other)
     for text in (arguments.vllm_settings or VLLM_SETTINGS) if arguments.vllm else ():
         settings = {"max_model_len": 1024} | json.loads(text)
         variables = VLLM_ENVIRONMENT | {"LD_PRELOAD": settings.pop("LD_PRELOAD", arguments.preload)}
@@ -127,6 +137,10 @@ def compare(name, engines, rounds, limits, config):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument(
+        "--checkout", action="append", type=Path, default=[], help="another version of warmfleet"
+    )
     parser.add_argument("--vllm", help="the Python of an environment with vLLM")
     parser.add_argument("--vllm-settings", action="append", help="keywords of its LLM, as JSON")
     parser.add_argument(
@@ -142,7 +156,10 @@ def main():
     arguments = parser.parse_args()
     if arguments.llama_server and not arguments.gguf:
         parser.error("--llama-server needs --gguf")
-    checkpoint, limits = open_checkpoint(DEFAULT_MODEL), Limits(len(CORES))
+    for checkout in arguments.checkout:
+        if not (checkout / "warmfleet" / "__init__.py").is_file():
+            parser.error(f"--checkout {checkout} has no warmfleet package")
+    checkpoint, limits = open_checkpoint(arguments.model), Limits(len(CORES))
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(tempfile.NamedTemporaryFile(suffix=".log", delete=False))
         print(f"The engines log to {log.name}", flush=True)
