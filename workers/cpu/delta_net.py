@@ -61,7 +61,7 @@ class _Layer(NamedTuple):
     out_stride: int
 
 
-class DeltaNet:
+class DeltaStates:
     """The recurrent layers of a model. `pool` is [blocks, floats]."""
 
     def __init__(self, pool: Floats, rows_per_block: int, eps: float) -> None:

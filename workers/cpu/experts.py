@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.core.arrays import Floats, Ints, Longs
-from warmfleet.workers.cpu.linear import Groups
+from warmfleet.workers.cpu.linear import ExpertRows
 from warmfleet.workers.cpu.machine import LANES
 from warmfleet.workers.cpu.program import Cell, KernelCall
 from warmfleet.workers.cpu.simd import at, fma, load, splat, store
@@ -25,7 +25,6 @@ class _Choices(NamedTuple):
     sources: Ints  # the token of each grouped row
     cursors: Ints  # [experts]
     block_rows: int
-    num_blocks: Longs
     blocks: Ints
 
 
@@ -36,6 +35,7 @@ class _Route(NamedTuple):
     stride: int
     renormalizes: int
     scales: Floats
+    num_blocks: Longs
 
 
 class _Combine(NamedTuple):
@@ -52,7 +52,7 @@ class _Combine(NamedTuple):
     gate_stride: int
 
 
-class Router:
+class ExpertChooser:
     """Holds one layer's choices at a time. A block has at most `block_rows` of one expert's."""
 
     def __init__(self, num_experts: int, per_token: int, max_num_rows: int, block_rows: int):
@@ -68,23 +68,20 @@ class Router:
                 sources=sources,
                 cursors=np.zeros(num_experts, np.int32),
                 block_rows=block_rows,
-                num_blocks=np.zeros(1, np.int64),
                 blocks=np.zeros((num_experts + count // block_rows, 3), np.int32),
             )
         )
 
-    def groups(self, from_tokens: bool) -> Groups:
-        """For an input with a row for each token, or else for each choice."""
-        choices = self._choices[0]
-        return Groups(choices.num_blocks, choices.blocks, choices.sources if from_tokens else None)
-
     def route(
         self, num_rows: Longs, scores: Floats, renormalizes: bool, scales: Floats | None
-    ) -> list[KernelCall]:
-        count = self._choices[0].num_experts
-        scales = np.ones(count, np.float32) if scales is None else np.array(scales, np.float32)
-        route = _Route(num_rows, self._choices, scores, scores.shape[1], renormalizes, scales)
-        return [KernelCall(_choose, route, self._choices[0].per_token), KernelCall(_group, route)]
+    ) -> tuple[list[KernelCall], ExpertRows]:
+        """The calls, and the groups that they make of an input with a row for each token."""
+        cell, choices = self._choices, self._choices[0]
+        scales = np.array(np.ones(choices.num_experts) if scales is None else scales, np.float32)
+        num_blocks = np.zeros(1, np.int64)  # A number of tasks, so no later layer may change it.
+        route = _Route(num_rows, cell, scores, scores.shape[1], renormalizes, scales, num_blocks)
+        calls = [KernelCall(_choose, route, choices.per_token), KernelCall(_group, route)]
+        return calls, ExpertRows(num_blocks, choices.blocks, choices.sources)
 
     def combine(
         self,
@@ -158,7 +155,7 @@ def _group(arguments: Cell[_Route], thread: Floats) -> int:
                 block = at(choices.blocks, 3 * (num_blocks + part))
                 block[0], block[1], block[2] = expert, start + first, stop - first
             start, num_blocks = start + count, num_blocks + num_parts
-        choices.num_blocks[0] = num_blocks
+        arguments[0].num_blocks[0] = num_blocks
         for choice in range(num_choices):
             place = cursors[choices.experts[choice]]
             cursors[choices.experts[choice]] = place + 1

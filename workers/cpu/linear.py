@@ -38,7 +38,7 @@ class Finish(IntEnum):
     GATE_PAIRS = 3  # out = activation(gate, up), for a matrix from `pack_gated`
 
 
-class Groups(NamedTuple):
+class ExpertRows(NamedTuple):
     """Rows of the output that are grouped by expert."""
 
     num_blocks: Longs
@@ -98,7 +98,7 @@ def linear(
     *,
     activation: Activation = SILU,
     ups: Floats = _NO_FLOATS,
-    groups: Groups | None = None,
+    groups: ExpertRows | None = None,
 ) -> KernelCall:
     """Multiplies the first `num_rows[0]` rows of `x`, whose padding must be finite.
 

@@ -10,7 +10,7 @@ from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.core.arrays import Floats, Ints, Tokens
 from warmfleet.workers.cpu.attention import Attention
 from warmfleet.workers.cpu.bfloat16 import Input, has_fast_products
-from warmfleet.workers.cpu.delta_net import DeltaNet
+from warmfleet.workers.cpu.delta_net import DeltaStates
 from warmfleet.workers.cpu.linear import Finish, linear
 from warmfleet.workers.cpu.memory import activations
 from warmfleet.workers.cpu.packing import PackedMatrix
@@ -73,7 +73,7 @@ class CpuModel(Builder[Input]):
         self._logits = activations(LOGIT_ROWS, len(self._vocab_rows))
         self._tables: list[_Table] = []  # the embedding first
         self._attentions: dict[AttentionShape, tuple[Attention, Input]] = {}
-        self._delta_net: DeltaNet | None = None
+        self._delta_net: DeltaStates | None = None
         self._num_totals = 0
         weights.build(self)
 
@@ -152,7 +152,7 @@ class CpuModel(Builder[Input]):
         config, products, pool = self._config, self._products, self._pool
         if self._delta_net is None:
             floats = pool.blocks.view(np.float32)
-            self._delta_net = DeltaNet(floats, pool.layout.rows_per_block, config.norm_eps)
+            self._delta_net = DeltaStates(floats, pool.layout.rows_per_block, config.norm_eps)
         inputs = products.into("projected", qkvz), products.into("rates", ba)
         out = products.buffer("recalled", spec.shape.num_value_heads * spec.shape.value_size)
         first_row = config.first_state_row(spec.layer)

@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from warmfleet.core.arrays import Floats, Longs
 from warmfleet.workers.cpu.bfloat16 import Input
-from warmfleet.workers.cpu.experts import Router
-from warmfleet.workers.cpu.linear import Finish, block_rows, linear
+from warmfleet.workers.cpu.experts import ExpertChooser
+from warmfleet.workers.cpu.linear import ExpertRows, Finish, block_rows, linear
 from warmfleet.workers.cpu.memory import Arena, activations
 from warmfleet.workers.cpu.packing import PackedMatrix, gated_rows, pack, pack_gated, pack_vector
 from warmfleet.workers.cpu.program import Stage
@@ -37,7 +37,7 @@ class Products:
         self._max_num_rows, self._eps, self._dtype, self._rounds = max_num_rows, eps, dtype, rounds
         self._arena = Arena()
         self._buffers: dict[tuple[str, int, int], Input] = {}
-        self._routers: dict[tuple[int, int], Router] = {}
+        self._routers: dict[tuple[int, int], ExpertChooser] = {}
         self._last_norm: tuple[Normed[Input], NDArray[Any]] | None = None
 
     def buffer(self, use: str, width: int, num_rows: int = 0) -> Input:
@@ -104,10 +104,9 @@ class Products:
         ups: Sequence[Linear],
         activation: Activation,
         out: NDArray[Any],
-        router: Router | None = None,
+        groups: ExpertRows | None = None,
     ) -> None:
         """One product where gate and up have one form, and else two."""
-        groups = None if router is None else router.groups(from_tokens=True)
 
         def multiply(matrix: PackedMatrix, *rest: Any, **more: Any) -> None:
             source = self.feed(x, matrix)
@@ -125,7 +124,7 @@ class Products:
                 pack_gated(left, right, self._arena, self._dtype), out, Finish.GATE_PAIRS, bias
             )
         else:
-            held = self.buffer("ups", width, router.num_choices if router else 0).floats
+            held = self.buffer("ups", width, len(out) if groups else 0).floats
             multiply(self.pack(*right), held, Finish.SET, _biases(ups))
             multiply(self.pack(*left), out, Finish.GATE, _biases(gates), ups=held)
 
@@ -135,15 +134,18 @@ class Products:
         (width, size), down = downs[0].matrix.shape, self.pack(*(each.matrix for each in downs))
         key = (len(experts), routing.per_token)
         if key not in self._routers:
-            self._routers[key] = Router(*key, self._max_num_rows, block_rows(max(width, size)))
+            self._routers[key] = ExpertChooser(
+                *key, self._max_num_rows, block_rows(max(width, size))
+            )
         router, scores = self._routers[key], self.into("scores", routing.scores)
-        self.stages += router.route(self.rows, scores, routing.renormalizes, routing.scales)
+        calls, groups = router.route(self.rows, scores, routing.renormalizes, routing.scales)
+        self.stages += calls
 
         inner = self.buffer("inner", size, router.num_choices).to(down)
         results = self.buffer("results", width, router.num_choices).floats
         gates, ups = [each.gate for each in experts], [each.up for each in experts]
-        self._gate(x, gates, ups, experts[0].activation, inner, router)
-        groups = router.groups(from_tokens=False)
+        self._gate(x, gates, ups, experts[0].activation, inner, groups)
+        groups = groups._replace(sources=None)
         self.stages.append(
             linear(self.rows, inner, down, results, bias=_biases(downs), groups=groups)
         )

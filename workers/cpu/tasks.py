@@ -3,6 +3,9 @@
 Each thread starts on its own consecutive share of the tasks, so that it streams through memory,
 then takes what is left of the others'. Threads wait for tasks to be finished and never for each
 other, so a thread that the system has put aside holds nobody up unless it has a task in hand.
+
+Such a thread may enter a kernel long after the others have left it. So a kernel's number of tasks
+must stay the same until the whole list has run, and all else may be read only within a task.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,8 @@
 """The matrix kernel, in each form of weights and with experts, against NumPy."""
 
+import ctypes
 import math
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from support.matrices import random_matrix
-from warmfleet.workers.cpu import amx
+from warmfleet.workers.cpu import amx, program
 from warmfleet.workers.cpu.bfloat16 import Input
 from warmfleet.workers.cpu.linear import Finish
 from warmfleet.workers.cpu.machine import HAS_AMX
@@ -207,3 +209,23 @@ def test_a_packed_matrix_still_gives_its_rows(form):
     matrix = layer(np.random.default_rng(0), form, 70, 36).matrix
     indices = np.array([69, 0, 32, 31, 0], np.int32)
     np.testing.assert_array_equal(pack([matrix], Arena()).rows(indices), matrix.float32()[indices])
+
+
+def test_a_thread_that_comes_layers_late_finds_nothing_left_to_do(monkeypatch):
+    def first_one_thread_then_another(work, schedule, *_):
+        run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(work)
+        run(schedule)
+        late = threading.Thread(target=run, args=(schedule,), daemon=True)
+        late.start()
+        late.join(60)
+        assert not late.is_alive()
+
+    monkeypatch.setattr(program, "_openmp_parallel", lambda: first_one_thread_then_another)
+    rng = np.random.default_rng(0)
+    (x, values), expert = normed(rng, 20, 32), mlp(rng, "bfloat16", 32, 16)
+    products, out = Products(np.array([20]), 20, 1e-6, np.float32, False), activations(20, 32)
+    for spread in (0, 1):  # The first layer uses one expert, and the second all.
+        scores = Product(x, Matrix((spread * normal(rng, 4, 32)).astype(bfloat16)))
+        products.write(Mixture(x, Routing(scores, 1), [expert] * 4), out, Finish.ADD)
+    Threads(2).program(products.stages)()
+    np.testing.assert_allclose(out[:, :32], 2 * through(values, expert), atol=5e-5)

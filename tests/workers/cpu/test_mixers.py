@@ -10,7 +10,7 @@ from support.attention import step_of
 from warmfleet.checkpoint.config import AttentionShape, DeltaNetShape, Rope
 from warmfleet.core.groups import CacheGroups
 from warmfleet.workers.cpu.attention import Attention
-from warmfleet.workers.cpu.delta_net import DeltaNet
+from warmfleet.workers.cpu.delta_net import DeltaStates
 from warmfleet.workers.cpu.memory import activations
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sizing import stored_head_size
@@ -175,7 +175,7 @@ def test_the_delta_rule_in_chunks_equals_the_rule_written_out(shape):
     fresh = rng.permutation(9 * groups.num_lanes).astype(np.int32).reshape(3, 3, -1)
     pool = np.full((fresh.size, rows_per_block * shape.row_size + 5), np.nan, np.float32)
     buffers = [activations(MAX_ROWS, size) for size in (qkvz.shape[1], 2 * heads, width)]
-    net, found = DeltaNet(pool, rows_per_block, EPS), np.zeros((len(qkvz), width))
+    net, found = DeltaStates(pool, rows_per_block, EPS), np.zeros((len(qkvz), width))
     run = Threads(3).program([net.call(spec, first_row, *buffers)])
     states = fresh[[0, 0, 1, 1, 2, 2]]  # Every other step leaves a snapshot behind.
     for number, (plan, rows) in enumerate(steps(np.zeros((3, 45), np.int32))):
