@@ -116,21 +116,3 @@ class ModelConfig:
     def first_state_row(self, layer: int) -> int:
         """Of a recurrent layer's, in a sequence's whole state."""
         return sum(each.num_state_rows for index, each in self.delta_nets.items() if index < layer)
-
-    # Of a model whose layers are all alike.
-
-    @property
-    def num_heads(self) -> int:
-        return next(iter(self.attentions.values())).num_heads
-
-    @property
-    def num_kv_heads(self) -> int:
-        return next(iter(self.attentions.values())).num_kv_heads
-
-    @property
-    def head_size(self) -> int:
-        return next(iter(self.attentions.values())).head_size
-
-    @property
-    def intermediate_size(self) -> int:
-        return self.layers[0].mlp_size
