@@ -61,15 +61,22 @@ class _ThreadPeers:
         return parts
 
 
-class ThreadRanks:
-    """Plain runners as the ranks of one worker, each in a thread. It answers as its first rank."""
+def _plain_rank(folder, shard, peers):
+    runner = plain_runner(folder, shard)
+    runner.kernels.model.peers = peers
+    return runner
 
-    def __init__(self, folder, size):
-        self._runners = [plain_runner(folder, Shard(rank, size)) for rank in range(size)]
-        self.info, parts = self._runners[0].info, [None] * size
-        self._barrier = threading.Barrier(size)
-        for rank, runner in enumerate(self._runners):
-            runner.kernels.model.peers = _ThreadPeers(rank, parts, self._barrier)
+
+class ThreadRanks:
+    """Runners as the ranks of one worker, each in a thread. It answers as its first rank."""
+
+    def __init__(self, folder, size, start_rank=_plain_rank):
+        self._barrier, parts = threading.Barrier(size), [None] * size
+        self._runners = [
+            start_rank(folder, Shard(rank, size), _ThreadPeers(rank, parts, self._barrier))
+            for rank in range(size)
+        ]
+        self.info = self._runners[0].info
 
     def launch(self, plan):
         def step(runner):
