@@ -1,7 +1,8 @@
 """All that a GPU has to show, in ten minutes and with no network: `make gpu-check`.
 
 The GPU tests, the start-up checks, the workloads through `LLM` after that first start has filled
-the kernel cache, and some of them through `warmfleet serve` and gRPC.
+the kernel cache, and some of them through `warmfleet serve` and gRPC. The model with experts
+takes a run of its own: `--shapes qwen3-30b-a3b`.
 """
 
 import os
@@ -15,7 +16,7 @@ ALONE = "tests/workers/gpu/test_on_gpu.py"  # It measures the GPU's free memory.
 
 
 def main():
-    parser = new_parser(__doc__, seconds=580)
+    parser = new_parser(__doc__, seconds=580, shapes=["llama-8b", "qwen3-0.6b"])
     arguments = parser.parse_args()
     (arguments.out / "check.jsonl").unlink(missing_ok=True)
     results, sections = Results(arguments, "check.jsonl"), []

@@ -14,7 +14,7 @@ VLLM_SETTINGS = {"vLLM": {}, "vLLM, cascade": {"disable_cascade_attn": False}}
 
 
 def main():
-    parser = new_parser(__doc__, seconds=3600)
+    parser = new_parser(__doc__, seconds=3600, shapes=["llama-8b", "qwen3-0.6b", "qwen3-30b-a3b"])
     parser.add_argument("--vllm", default=sys.executable, help="a Python that has vLLM")
     parser.add_argument("--vllm-path", help="its PYTHONPATH")
     parser.add_argument(

@@ -13,7 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import psutil
-from workloads import NAMES, Card, workloads_of
+from workloads import NAMES, SHAPES, Card, workloads_of
 
 ROOT = Path(__file__).parents[2]
 _OFFLINE = {
@@ -25,14 +25,16 @@ _OFFLINE = {
 }
 
 
-def new_parser(description, seconds):
+def new_parser(description, seconds, shapes):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
-        "--shapes", nargs="+", default=["llama-8b", "qwen3-0.6b"], help="or rehearsal, on a CPU"
+        "--shapes", nargs="+", default=shapes, choices=SHAPES, help="rehearsals suit a CPU"
     )
     parser.add_argument("--out", type=Path, default=ROOT / "gpu-results", help="a folder")
     models = Path(tempfile.gettempdir()) / "warmfleet-models"
-    parser.add_argument("--models", type=Path, default=models, help="a folder with room for 18 GB")
+    parser.add_argument(
+        "--models", type=Path, default=models, help="a folder: 18 GB, and 61 more for experts"
+    )
     parser.add_argument("--seconds", type=float, default=seconds, help="after which it stops")
     return parser
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support.families import write_family, write_fp8
+from support.formats import write_4bit
 from support.gpu_doubles import HAS_GPU
 from support.stepping import assert_like_transformers, random_prompts, small_options
 from warmfleet.workers.runner.build import build_runner
@@ -34,6 +35,20 @@ def test_a_worker_passes_every_check_within_its_memory_budget(tmp_path):
     started = diagnose(options)
     assert [check for check in started.checks if check.passed is False] == []
     assert free - torch.cuda.mem_get_info()[0] <= total / 2
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "pool"),
+    [
+        ("gpt-oss", "mxfp4", "fp8"),
+        ("qwen3.5-moe", "gptq-act-order", "auto"),
+        ("gemma-4", "awq", "auto"),
+    ],
+)
+def test_a_4_bit_model_with_windows_or_states_passes_every_check(tmp_path, family, name, pool):
+    narrow, _ = write_4bit(tmp_path, family, name)
+    started = diagnose(on_gpu(narrow, kv_cache_dtype=pool, num_blocks=200))
+    assert [check for check in started.checks if check.passed is False] == []
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
