@@ -26,7 +26,7 @@ from warmfleet.checkpoint.families import parse_config
 from warmfleet.core.groups import FULL_ONLY
 from warmfleet.workers.gpu import checks, experts, linear, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
-from warmfleet.workers.gpu.delta_net import DeltaNet
+from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.kernels import GpuKernels, StepBounds, Tuning
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.models.builder import SILU, Activation, AttentionSpec, Linear, Mlp
@@ -148,7 +148,7 @@ def product(form, tile_rows, has_experts, gpu, dtype, launch):
         None if order is None else absent(order.dtype, *stacked, inputs),
     )
     activation = Activation("clamped", 1.702, 7.0) if form == "mxfp4" else SILU
-    groups = linear.Groups(absent(torch.int32, 128), absent(torch.int32, 128, 9), 8)
+    groups = linear.ExpertPairs(absent(torch.int32, 128), absent(torch.int32, 128, 9), 8)
     projection, x = Projection(weight, activation=activation), absent(dtype, 9, inputs)
     linear.project(launch, gpu, tile_rows, projection, x, None, groups if has_experts else None)
 
@@ -175,7 +175,7 @@ def attention(shape, is_fp8, gpu, dtype, launch):
 def delta_net(gpu, dtype, launch):
     """Qwen3.5-35B-A3B's."""
     shape, vector = DeltaNetShape(16, 32, 128, 128, 4), absent(torch.float32, 128)
-    net, layer = DeltaNet(shape, 200, gpu, 9, 9), DeltaNetLayer(0, shape, *[vector] * 4)
+    net, layer = DeltaRule(shape, 200, gpu, 9, 9), DeltaNetLayer(0, shape, *[vector] * 4)
     qkvz, rows = absent(dtype, 9, 12288), absent(torch.float32, 9, 5, shape.row_size)
     qkv = net.convolve(launch, WORDS, 1, layer, qkvz, rows)
     out = net.recur(launch, WORDS, (1, 1), layer, qkv, absent(dtype, 9, 64), rows)

@@ -32,7 +32,7 @@ _CHUNK = tl.constexpr(16)  # tokens of a run that are solved for together
 _PROGRAMS_PER_PROCESSOR = 16
 
 
-class DeltaNet:
+class DeltaRule:
     def __init__(
         self, shape: DeltaNetShape, num_lanes: int, gpu: Gpu, max_tokens: int, max_num_seqs: int
     ) -> None:

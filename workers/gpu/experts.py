@@ -10,7 +10,7 @@ from torch import Tensor
 from warmfleet.workers.gpu import inputs
 from warmfleet.workers.gpu.elements import sigmoid
 from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of_2
-from warmfleet.workers.gpu.linear import Groups
+from warmfleet.workers.gpu.linear import ExpertPairs
 from warmfleet.workers.gpu.rowwise import place, tile
 from warmfleet.workers.runner.torch_model import ExpertsLayer, SharedExpert
 
@@ -20,7 +20,7 @@ _SCORES, _PAIRS = 512, 2048  # that a program takes at a time
 
 def route(
     launch: Launcher, words: Tensor, layer: ExpertsLayer, scores: Tensor
-) -> tuple[Groups, Tensor]:
+) -> tuple[ExpertPairs, Tensor]:
     """Also returns the weights, [tokens, per token]. Padding goes to no expert, and weighs 0."""
     per_token = layer.per_token
     num_tokens, num_experts = scores.shape
@@ -48,7 +48,7 @@ def route(
     launch(
         _group, (num_experts,), choices, counts, pairs, num_tokens, PER_TOKEN=per_token, TURN=_PAIRS
     )
-    return Groups(counts, pairs, per_token), weights
+    return ExpertPairs(counts, pairs, per_token), weights
 
 
 @kernel

@@ -13,7 +13,7 @@ from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.core.arrays import Ints
 from warmfleet.workers.gpu import experts, inputs, linear, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
-from warmfleet.workers.gpu.delta_net import TILES, DeltaNet
+from warmfleet.workers.gpu.delta_net import TILES, DeltaRule
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.fla import LinearAttentionLibrary, LongRunsCall, long_runs
 from warmfleet.workers.gpu.flash import FlashCall, FlashLibrary, long_chunks
@@ -113,9 +113,11 @@ class GpuKernels(PlainKernels):
         self.kinds = list(kinds.values())
         self.kind_of = {layer: kinds[shape] for layer, shape in shapes.items()}
         self.words = self.kinds[0].words  # Each kind's have the step's tokens.
-        self.delta_net: DeltaNet | None = None
+        self.delta_net: DeltaRule | None = None
         if shape := next(iter(config.delta_nets.values()), None):
-            self.delta_net = DeltaNet(shape, num_lanes, gpu, bounds.max_tokens, bounds.max_num_seqs)
+            self.delta_net = DeltaRule(
+                shape, num_lanes, gpu, bounds.max_tokens, bounds.max_num_seqs
+            )
             self.run_words = _new_words(self.delta_net.max_words, gpu)
         self.hidden = model.embedding.new_zeros((bounds.max_tokens, config.hidden_size))
         self._sampler = GpuSampler(config.vocab_size, gpu)
@@ -255,7 +257,7 @@ class GpuStep:
         self.size = size
         self.plan: StepPlan | None = None  # A graph has none.
         # For each of the three lists in some words, how many entries to launch programs for.
-        self.counts: dict[AttentionKind | DeltaNet, tuple[int, ...]] = {}
+        self.counts: dict[AttentionKind | DeltaRule, tuple[int, ...]] = {}
         self.flash: FlashCall | None = None
         self.fla: LongRunsCall | None = None
         self._kernels, self._state, self._launch = kernels, state, kernels.launcher

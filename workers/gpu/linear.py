@@ -22,7 +22,7 @@ TILE_ROWS = (THIN_ROWS, 64, 128)
 _THIN_TURN_BYTES = 512  # of each row of activations. With fewer, Triton loads the gains late.
 
 
-class Groups(NamedTuple):
+class ExpertPairs(NamedTuple):
     """Which rows go to each expert. A pair is `token * per_token + choice`."""
 
     counts: Tensor  # [experts]
@@ -46,7 +46,7 @@ def project(
     projection: Projection,
     x: Tensor,
     onto: Tensor | None = None,
-    groups: Groups | None = None,
+    groups: ExpertPairs | None = None,
 ) -> Tensor:
     """With `groups` the result has a row for each pair, and so has `x` unless it is gated."""
     weight, activation = projection.weight, projection.activation

@@ -9,7 +9,7 @@ import torch
 from support.attention import assert_close, step_of
 from warmfleet.checkpoint.config import DeltaNetShape
 from warmfleet.workers.gpu import rowwise
-from warmfleet.workers.gpu.delta_net import TILES, DeltaNet
+from warmfleet.workers.gpu.delta_net import TILES, DeltaRule
 from warmfleet.workers.gpu.inputs import counts_of
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.runner.plan import StatePlan
@@ -44,7 +44,7 @@ def check(gpu, dtype, shape, lengths, graph_size=None, repeats_a_token=False):
 
     rows, expected_rows = (each[:, :-1] for each in (pool, pool.clone()))
     expected = Recurrence(plan, expected_rows, gpu).run(layer, qkvz[real].float(), ba[real], 0.1)
-    net, launch = DeltaNet(shape, num_lanes, gpu, size, count), Launcher()
+    net, launch = DeltaRule(shape, num_lanes, gpu, size, count), Launcher()
     built = net.build(plan)
     assert len(built) <= net.max_words
     counts, (words,) = (1, 1, 2) if graph_size else counts_of(built), gpu.upload(built)

@@ -11,7 +11,7 @@ from support.stepping import assert_scores_like_transformers, random_prompts, sm
 from support.torch_runners import fused_runner, plain_runner
 from warmfleet.checkpoint.config import DeltaNetShape
 from warmfleet.workers.gpu import checks, fla, flash, linear
-from warmfleet.workers.gpu.delta_net import DeltaNet
+from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import MachineShare, start_runner
@@ -116,8 +116,8 @@ def wrong_in_large_tiles(project):
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
-        (DeltaNet, "recur", None),
-        (DeltaNet, "recur", keeping_no_state),
+        (DeltaRule, "recur", None),
+        (DeltaRule, "recur", keeping_no_state),
         (linear, "project", wrong_in_large_tiles),
     ],
 )
