@@ -41,6 +41,14 @@ def with_room(bitmaps: Longs, num_more: int, num_workers: int) -> Longs:
     return larger
 
 
+def sole_workers(sets: Longs) -> Longs:
+    """The worker of each set that has only one, in however many tiers."""
+    codes = sets[sets > 0, None] >> np.arange(0, _MAX_INLINE * _BITS, _BITS) & _CODE
+    workers = (codes - 1) >> 2
+    sole: Longs = workers[((workers == workers[:, :1]) | (codes == 0)).all(1), 0]
+    return sole
+
+
 @inlined
 def contains(holders: int, bitmaps: Longs, worker: int, tier: int) -> bool:
     if holders < 0:

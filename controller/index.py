@@ -14,6 +14,7 @@ from warmfleet.core.options import MAX_WORKERS
 
 MIN_EVICTED_HASHES = 2**20
 
+_SAMPLED_ROWS = 2**17
 _FEW_EVENTS = 512  # Room for them all costs less than counting those that need it.
 
 
@@ -88,6 +89,12 @@ class PrefixIndex:
             found = index_ops.list_blocks(self._table, self._bitmaps, slot, keys, kinds)
             assert found == count
         return CacheEvents(keys.view(np.uint64), kinds)
+
+    def count_sole_blocks(self) -> Longs:
+        """For each slot, the blocks that no other has. A large index is only sampled."""
+        stride = 1 + len(self._table) // _SAMPLED_ROWS
+        sole = holders.sole_workers(self._table[::stride, table.VALUE])
+        return np.bincount(sole, minlength=self.num_slots) * stride
 
     def drop(self, slot: int) -> None:
         """Removes a worker's entries, and remembers them as evicted. Its promises stay."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from warmfleet.controller.leaving import Heirs, rank_leavers
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.tasks import Outbox, Tasks, first_of, wait_until
 from warmfleet.messages.placement import Member
@@ -14,7 +15,7 @@ from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
 from warmfleet.rpc import control
 from warmfleet.rpc.channels import CONTROLLER_HEARTBEAT_S, STREAM_ERRORS, Credentials
-from warmfleet.rpc.packing import fields_of
+from warmfleet.rpc.packing import fields_of, unpack_hashes
 
 RESET_TIMEOUT_S = 60.0
 
@@ -97,6 +98,19 @@ class ControllerService(services.ControllerServiceServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, f"A worker failed: {error.details()}")
         self._state.reset()
         return pb.ResetFleetResponse()
+
+    async def RankLeavers(
+        self, request: pb.RankLeaversRequest, context: Any
+    ) -> pb.RankLeaversResponse:
+        return pb.RankLeaversResponse(slots=rank_leavers(self._state))
+
+    async def NameHeirs(self, request: pb.NameHeirsRequest, context: Any) -> pb.NameHeirsResponse:
+        heirs, addresses = Heirs(self._state, request.slot), []
+        for prefix in request.prefixes:
+            heir = heirs.name(unpack_hashes(prefix))
+            addresses.append(heir.address if heir else "")
+            await asyncio.sleep(0)  # Placements go on meanwhile.
+        return pb.NameHeirsResponse(addresses=addresses)
 
     async def _reset_worker(self, member: Member) -> None:
         async with self._credentials.connect(member.address) as channel:

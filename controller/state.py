@@ -50,6 +50,7 @@ class ControllerState:
         groups: CacheGroups = FULL_ONLY,
     ) -> None:
         self._hang_timeout_s = hang_timeout_s
+        self.block_size = block_size
         self.index = PrefixIndex(groups, block_size)
         self._placer = Placer(routing, block_size, self.index)
         self._curve = FleetCurve(block_size)

@@ -1,8 +1,13 @@
 """The supervisor's Ray actor. It serves no traffic, so that a gateway can die and own nothing."""
 
 import asyncio
+import contextlib
+import itertools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import grpc
 
 from warmfleet.controller.supervisor.controller_monitor import ControllerMonitor
 from warmfleet.controller.supervisor.pins import PinKeeper
@@ -17,9 +22,12 @@ from warmfleet.messages.generation import Submission
 from warmfleet.messages.pins import Pin
 from warmfleet.messages.placement import WorkerSlot
 from warmfleet.messages.status import FleetStatus
+from warmfleet.proto import internal_pb2 as pb
+from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
 from warmfleet.rpc.actor import FleetActor
 from warmfleet.rpc.channels import Credentials
 
+RANKING_S = 2.0
 GATEWAY_HOLD_S = 3.0
 GATEWAY_SILENCE_S = GATEWAY_HOLD_S + 3.0
 
@@ -62,6 +70,7 @@ class Supervisor(FleetActor):
         self._startup_failure: str | None = None
         self._was_whole = False
         self._stopping = False
+        self._scaling = asyncio.Lock()
         self._pins = PinKeeper(self._ready_workers)
         self._tasks = Tasks()
 
@@ -132,8 +141,10 @@ class Supervisor(FleetActor):
             self._shared.plan.check_size(num_workers)
         except StartupError as error:
             raise InvalidRequestError("workers", str(error)) from None
-        self._wanted = num_workers
-        self._reconcile()
+        async with self._scaling:  # so that calls take effect in their order
+            cheapest_first = await self._rank_leavers() if num_workers < self._wanted else ()
+            self._wanted = num_workers
+            self._reconcile(cheapest_first)
 
     async def stop(self) -> None:
         """Lets the gateways finish their streams, then kills every actor but itself."""
@@ -141,6 +152,8 @@ class Supervisor(FleetActor):
         self._shared.announce()
         grace_s = self.options.drain_timeout + GATEWAY_SILENCE_S
         await wait_until(lambda: not self._list_gateways(), grace_s)
+        if self.options.disk_cache_dir is not None:
+            await asyncio.gather(*(monitor.flush() for monitor, _ in self._workers.values()))
         await self._tasks.close()
 
     def _ready_workers(self) -> dict[int, WorkerMonitor]:
@@ -156,15 +169,33 @@ class Supervisor(FleetActor):
         if not self._was_whole and self._startup_failure is None:
             self._startup_failure = message
 
-    def _reconcile(self) -> None:
-        for slot in range(self._wanted):
-            if slot not in self._workers:
-                monitor = WorkerMonitor(WorkerSlot(slot), self._shared)
-                self._workers[slot] = monitor, self._tasks.start(monitor.run(self._note_failure))
-        for slot, (monitor, running) in self._workers.items():
-            if slot >= self._wanted and not monitor.draining:
-                monitor.draining = True
-                self._tasks.start(self._retire(monitor, running))
+    def _reconcile(self, cheapest_first: Sequence[int] = ()) -> None:
+        """New workers take the lowest free numbers. Those that are not up leave first, and then
+        the cheapest to lose, or else the highest-numbered.
+        """
+        staying = [slot for slot, (monitor, _) in self._workers.items() if not monitor.draining]
+        free = (slot for slot in range(MAX_WORKERS) if slot not in self._workers)
+        # A leaving worker is replaced only once it has gone, since it still holds its device.
+        for slot in itertools.islice(free, max(0, self._wanted - len(self._workers))):
+            monitor = WorkerMonitor(WorkerSlot(slot), self._shared)
+            self._workers[slot] = monitor, self._tasks.start(monitor.run(self._note_failure))
+        ready, ranks = self._ready_workers(), {slot: i for i, slot in enumerate(cheapest_first)}
+        staying.sort(key=lambda slot: (slot in ready, ranks.get(slot, -1), -slot))
+        for slot in staying[: max(0, len(staying) - self._wanted)]:
+            monitor, running = self._workers[slot]
+            monitor.draining = True
+            self._tasks.start(self._retire(monitor, running))
+
+    async def _rank_leavers(self) -> Sequence[int]:
+        credentials = self._shared.credentials
+        if (address := self._shared.controller_address) is not None:
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                async with credentials.connect(address) as channel:
+                    reply = await ControllerServiceStub(channel).RankLeavers(
+                        pb.RankLeaversRequest(), timeout=RANKING_S, metadata=credentials.metadata
+                    )
+                return list(reply.slots)
+        return ()
 
     async def _retire(self, monitor: WorkerMonitor, running: asyncio.Task[None]) -> None:
         await monitor.drain()

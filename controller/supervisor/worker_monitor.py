@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, Monitor, watch
 from warmfleet.controller.supervisor.plan import Shared
 from warmfleet.core.errors import StartupError, UnavailableError
+from warmfleet.core.options import FAREWELL_S
 from warmfleet.core.tasks import first_of, wait_until
 from warmfleet.messages.generation import Submission
 from warmfleet.messages.placement import WorkerSlot
@@ -81,6 +82,11 @@ class WorkerMonitor(Monitor):
         if self.ready_since:
             with contextlib.suppress(RayError):
                 await call(self._ranks[0].drain)
+
+    async def flush(self) -> None:
+        if self.ready_since:
+            with contextlib.suppress(RayError, TimeoutError):
+                await asyncio.wait_for(call(self._ranks[0].flush), FAREWELL_S)
 
     async def pin(self, submission: Submission) -> str | None:
         return cast(str | None, await self._ask("pin", submission))

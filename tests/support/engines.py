@@ -15,6 +15,7 @@ from warmfleet.core.options import EngineOptions
 from warmfleet.messages.generation import Choice, Priority, Sampling, Submission
 from warmfleet.messages.placement import CacheHint
 from warmfleet.workers.engine.engine import Engine
+from warmfleet.workers.kv.disk import RankDisk
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.kv.transfers import Pull
 
@@ -121,6 +122,21 @@ class ManualMover:
         return self.jobs[-1][1]
 
 
+class ManualDisk:
+    """Makes each call to a real disk one of a `ManualMover`'s jobs."""
+
+    def __init__(self, disk, jobs):
+        self._disk, self._jobs = disk, jobs
+
+    def __getattr__(self, name):
+        def queue(*arguments):
+            call = getattr(self._disk, name)
+            self._jobs.append((lambda: call(*arguments).result(), Future(), None))
+            return self._jobs[-1][1]
+
+        return queue
+
+
 class Driver:
     """Keywords are `EngineOptions`; without a runner, the sizes among them go to a `FakeRunner`."""
 
@@ -139,6 +155,7 @@ class Driver:
         self.spec = self.runner.info.spec
         self.store = BlockStore(self.runner, host_blocks * self.runner.info.block_bytes / 2**30)
         self.mover = ManualMover(self.store)
+        self.disk = RankDisk.open(self.store, EngineOptions(**options))
         self.now_s = 0.0
         self.engine = Engine(
             self.runner,
@@ -146,6 +163,7 @@ class Driver:
             self.mover,
             self.store.num_host_slots,
             grammars=grammars,
+            disk=self.disk and ManualDisk(self.disk, self.mover.jobs),
             clock=lambda: self.now_s,
         )
         self.answers = {}

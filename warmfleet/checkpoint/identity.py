@@ -29,7 +29,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     whole = sum(tensor.num_bytes for tensor in tensors.values()) <= WHOLE_MODEL_BYTES
     for name, tensor in sorted(tensors.items()):
         digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
-        digest.update(_content_digest(tensor, whole))
+        digest.update(content_digest(tensor, whole))
     return digest.hexdigest()[:32]
 
 
@@ -82,7 +82,7 @@ def _first_description(raw: Json, config: ModelConfig) -> str:
     return f"ModelConfig({', '.join(f'{key}={value!r}' for key, value in values.items())})"
 
 
-def _content_digest(tensor: StoredTensor, whole: bool) -> bytes:
+def content_digest(tensor: StoredTensor, whole: bool) -> bytes:
     size = tensor.num_bytes
     if whole or size <= _NUM_SAMPLES * _SAMPLE_BYTES:
         spans = [(at, min(_READ_BYTES, size - at)) for at in range(0, size, _READ_BYTES)]

@@ -14,6 +14,8 @@ from warmfleet.core.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_WORKERS = 1024
+DISK_CACHE_GB = 16
+FAREWELL_S = 10.0  # the longest that a stopping worker spends on its peers' caches and on the disk
 
 Eviction = Literal["adaptive", "lru"]
 ModelImpl = Literal["auto", "warmfleet", "transformers"]
@@ -140,7 +142,20 @@ class EngineOptions(Options):
     host_cache_gb: float = option(
         0.0, "GiB of host memory that each worker keeps evicted blocks in.", ge=0
     )
+    disk_cache_dir: Path | None = option(
+        None, "A directory to keep blocks in, which workers and later fleets share."
+    )
+    disk_cache_gb: float | None = option(
+        None,
+        f"GiB that `--disk-cache-dir` may hold in all. Unset: {DISK_CACHE_GB}.",
+        gt=0,
+        le=2**30,
+    )
     enforce_eager: bool = option(False, "Do not use CUDA graphs.")
+
+    @property
+    def disk_cache_bytes(self) -> int:
+        return int((self.disk_cache_gb or DISK_CACHE_GB) * 2**30)
 
 
 class LogOptions(Options):

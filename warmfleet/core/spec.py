@@ -19,10 +19,16 @@ class FleetSpec:
     max_model_len: int
     groups: CacheGroups = FULL_ONLY
     protocol_version: int = PROTOCOL_VERSION
+    arithmetic_digest: str = ""  # of the config and all of the weights; only with a disk tier
 
     def digest(self) -> bytes:
-        """The root that every hash chain of this fleet grows from."""
-        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).digest()
+        """The identity of its keys and values, which every hash chain grows from. Files on disk
+        are found by it, so it covers what changes a block's bytes and nothing else.
+        """
+        model, groups = self.arithmetic_digest or self.model_fingerprint, self.groups
+        layout = self.kv_layout, self.block_size, self.tensor_parallel_size
+        parts = model, self.kv_dtype, *layout, groups.has_full, groups.window, groups.num_lanes
+        return hashlib.sha256(json.dumps(parts).encode()).digest()
 
     def differences(self, other: "FleetSpec") -> list[str]:
         ours, theirs = asdict(self), asdict(other)

@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 from warmfleet.controller.supervisor.actor import FleetView
 from warmfleet.controller.supervisor.monitor import cause_of
 from warmfleet.core.errors import StartupError
+from warmfleet.core.options import FAREWELL_S
 from warmfleet.fleet import cluster
 from warmfleet.rpc.actor import call
 
@@ -65,7 +66,8 @@ async def stop_fleet(name: str, supervisor: Any) -> None:
     gateway = await cluster.ask(lambda: _find(GATEWAY, name), _STOP_TIMEOUT_S)
     with contextlib.suppress(RayError, TimeoutError):
         plan, _ = await asyncio.wait_for(call(supervisor.describe), _STOP_TIMEOUT_S)
-        await asyncio.wait_for(call(supervisor.stop), plan.options.drain_timeout + _STOP_TIMEOUT_S)
+        grace_s = plan.options.drain_timeout + FAREWELL_S * bool(plan.options.disk_cache_dir)
+        await asyncio.wait_for(call(supervisor.stop), grace_s + _STOP_TIMEOUT_S)
     for actor in filter(None, [gateway, supervisor]):  # Ray kills whatever the last still owns.
         await cluster.ask(functools.partial(ray.kill, actor), _STOP_TIMEOUT_S)
     with contextlib.suppress(RayError, TimeoutError):

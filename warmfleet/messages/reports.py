@@ -36,6 +36,13 @@ class WorkerStats:
     pulled_blocks: int = 0
     prompt_tokens: CacheReport = field(default_factory=CacheReport)  # the sum of its reports
     generated_tokens: int = 0
+    adopted_blocks: int = 0  # of the pulled ones, those that a leaving peer handed over
+    disk_used_bytes: int = 0  # in the whole directory, as of this worker's last write
+    disk_tokens_per_s: float = 0.0
+    disk_read_blocks: int = 0
+    disk_written_blocks: int = 0
+    failed_disk_reads: int = 0
+    failed_disk_writes: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,6 +60,12 @@ def _add_workers(scrape: Scrape, reporting: Mapping[str, WorkerStats]) -> None:
     add(counter, "pulls", "Attempts to copy a prefix from a peer.", lambda s: {(): s.pulls})
     add(counter, "failed_pulls", "Pulls that brought no block.", lambda s: {(): s.failed_pulls})
     add(counter, "pulled_blocks", "Blocks copied from peers.", lambda s: {(): s.pulled_blocks})
+    text = "Of the pulled blocks, those that a leaving peer handed over."
+    add(counter, "adopted_blocks", text, lambda s: {(): s.adopted_blocks})
+    text = "Bytes in the disk tier's directory, as of the worker's last write."
+    add(gauge, "disk_used_bytes", text, lambda s: {(): s.disk_used_bytes})
+    add(counter, "disk_blocks", "Blocks copied from and to the disk.", _disk_blocks, "operation")
+    add(counter, "disk_failures", "Reads and writes that fell short.", _disk_failures, "operation")
     add(counter, "preemptions", "Sequences set back to free blocks.", lambda s: {(): s.preemptions})
     add(
         counter,
@@ -91,6 +97,14 @@ def _blocks(stats: WorkerStats) -> _ByLabels:
 
 def _sequences(stats: WorkerStats) -> _ByLabels:
     return {("waiting",): stats.num_waiting, ("running",): stats.num_running}
+
+
+def _disk_blocks(stats: WorkerStats) -> _ByLabels:
+    return {("read",): stats.disk_read_blocks, ("write",): stats.disk_written_blocks}
+
+
+def _disk_failures(stats: WorkerStats) -> _ByLabels:
+    return {("read",): stats.failed_disk_reads, ("write",): stats.failed_disk_writes}
 
 
 def _evictions(stats: WorkerStats) -> _ByLabels:

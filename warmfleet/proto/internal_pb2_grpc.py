@@ -54,6 +54,16 @@ class ControllerServiceStub:
                 request_serializer=warmfleet_dot_proto_dot_internal__pb2.ResetFleetRequest.SerializeToString,
                 response_deserializer=warmfleet_dot_proto_dot_internal__pb2.ResetFleetResponse.FromString,
                 _registered_method=True)
+        self.RankLeavers = channel.unary_unary(
+                '/warmfleet.internal.v1.ControllerService/RankLeavers',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.RankLeaversRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.RankLeaversResponse.FromString,
+                _registered_method=True)
+        self.NameHeirs = channel.unary_unary(
+                '/warmfleet.internal.v1.ControllerService/NameHeirs',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.NameHeirsRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.NameHeirsResponse.FromString,
+                _registered_method=True)
 
 
 class ControllerServiceServicer:
@@ -86,6 +96,20 @@ class ControllerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RankLeavers(self, request, context):
+        """Which workers the fleet would miss least.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def NameHeirs(self, request, context):
+        """Where a leaving worker's prefixes should go.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControllerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -108,6 +132,16 @@ def add_ControllerServiceServicer_to_server(servicer, server):
                     servicer.ResetFleet,
                     request_deserializer=warmfleet_dot_proto_dot_internal__pb2.ResetFleetRequest.FromString,
                     response_serializer=warmfleet_dot_proto_dot_internal__pb2.ResetFleetResponse.SerializeToString,
+            ),
+            'RankLeavers': grpc.unary_unary_rpc_method_handler(
+                    servicer.RankLeavers,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.RankLeaversRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.RankLeaversResponse.SerializeToString,
+            ),
+            'NameHeirs': grpc.unary_unary_rpc_method_handler(
+                    servicer.NameHeirs,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.NameHeirsRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.NameHeirsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -228,6 +262,60 @@ class ControllerService:
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def RankLeavers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.ControllerService/RankLeavers',
+            warmfleet_dot_proto_dot_internal__pb2.RankLeaversRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.RankLeaversResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NameHeirs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.ControllerService/NameHeirs',
+            warmfleet_dot_proto_dot_internal__pb2.NameHeirsRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.NameHeirsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class WorkerServiceStub:
     """Served by rank 0 of each worker.
@@ -258,6 +346,11 @@ class WorkerServiceStub:
                 '/warmfleet.internal.v1.WorkerService/GiveBack',
                 request_serializer=warmfleet_dot_proto_dot_internal__pb2.GiveBackRequest.SerializeToString,
                 response_deserializer=warmfleet_dot_proto_dot_internal__pb2.GiveBackResponse.FromString,
+                _registered_method=True)
+        self.Adopt = channel.unary_unary(
+                '/warmfleet.internal.v1.WorkerService/Adopt',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.AdoptRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.AdoptResponse.FromString,
                 _registered_method=True)
 
 
@@ -291,6 +384,13 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Adopt(self, request, context):
+        """A leaving peer has this worker pull one of its prefixes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -313,6 +413,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.GiveBack,
                     request_deserializer=warmfleet_dot_proto_dot_internal__pb2.GiveBackRequest.FromString,
                     response_serializer=warmfleet_dot_proto_dot_internal__pb2.GiveBackResponse.SerializeToString,
+            ),
+            'Adopt': grpc.unary_unary_rpc_method_handler(
+                    servicer.Adopt,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.AdoptRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.AdoptResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -424,6 +529,33 @@ class WorkerService:
             '/warmfleet.internal.v1.WorkerService/GiveBack',
             warmfleet_dot_proto_dot_internal__pb2.GiveBackRequest.SerializeToString,
             warmfleet_dot_proto_dot_internal__pb2.GiveBackResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Adopt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.WorkerService/Adopt',
+            warmfleet_dot_proto_dot_internal__pb2.AdoptRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.AdoptResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -587,6 +719,253 @@ class BlockService:
             '/warmfleet.internal.v1.BlockService/Copy',
             warmfleet_dot_proto_dot_internal__pb2.CopyRequest.SerializeToString,
             warmfleet_dot_proto_dot_internal__pb2.CopyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class DiskServiceStub:
+    """Rank 0 has each other rank of its worker do the same with its own files.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Load = channel.unary_unary(
+                '/warmfleet.internal.v1.DiskService/Load',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.LoadRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.LoadResponse.FromString,
+                _registered_method=True)
+        self.Survey = channel.unary_unary(
+                '/warmfleet.internal.v1.DiskService/Survey',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.SurveyRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.SurveyResponse.FromString,
+                _registered_method=True)
+        self.Stage = channel.unary_unary(
+                '/warmfleet.internal.v1.DiskService/Stage',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.StageRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.StageResponse.FromString,
+                _registered_method=True)
+        self.Write = channel.unary_unary(
+                '/warmfleet.internal.v1.DiskService/Write',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.WriteRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.WriteResponse.FromString,
+                _registered_method=True)
+        self.Clear = channel.unary_unary(
+                '/warmfleet.internal.v1.DiskService/Clear',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.ClearRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.ClearResponse.FromString,
+                _registered_method=True)
+
+
+class DiskServiceServicer:
+    """Rank 0 has each other rank of its worker do the same with its own files.
+    """
+
+    def Load(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Survey(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Stage(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Write(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Clear(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_DiskServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Load': grpc.unary_unary_rpc_method_handler(
+                    servicer.Load,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.LoadRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.LoadResponse.SerializeToString,
+            ),
+            'Survey': grpc.unary_unary_rpc_method_handler(
+                    servicer.Survey,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.SurveyRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.SurveyResponse.SerializeToString,
+            ),
+            'Stage': grpc.unary_unary_rpc_method_handler(
+                    servicer.Stage,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.StageRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.StageResponse.SerializeToString,
+            ),
+            'Write': grpc.unary_unary_rpc_method_handler(
+                    servicer.Write,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.WriteRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.WriteResponse.SerializeToString,
+            ),
+            'Clear': grpc.unary_unary_rpc_method_handler(
+                    servicer.Clear,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.ClearRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.ClearResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'warmfleet.internal.v1.DiskService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('warmfleet.internal.v1.DiskService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class DiskService:
+    """Rank 0 has each other rank of its worker do the same with its own files.
+    """
+
+    @staticmethod
+    def Load(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.DiskService/Load',
+            warmfleet_dot_proto_dot_internal__pb2.LoadRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.LoadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Survey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.DiskService/Survey',
+            warmfleet_dot_proto_dot_internal__pb2.SurveyRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.SurveyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.DiskService/Stage',
+            warmfleet_dot_proto_dot_internal__pb2.StageRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.StageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Write(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.DiskService/Write',
+            warmfleet_dot_proto_dot_internal__pb2.WriteRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.WriteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Clear(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.DiskService/Clear',
+            warmfleet_dot_proto_dot_internal__pb2.ClearRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.ClearResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,10 @@ class ControllerServiceStub:
     GetIndex: _grpc.UnaryUnaryMultiCallable[_internal_pb2.GetIndexRequest, _internal_pb2.GetIndexResponse]
     ResetFleet: _grpc.UnaryUnaryMultiCallable[_internal_pb2.ResetFleetRequest, _internal_pb2.ResetFleetResponse]
     """Returns when every worker is empty and the index knows."""
+    RankLeavers: _grpc.UnaryUnaryMultiCallable[_internal_pb2.RankLeaversRequest, _internal_pb2.RankLeaversResponse]
+    """Which workers the fleet would miss least."""
+    NameHeirs: _grpc.UnaryUnaryMultiCallable[_internal_pb2.NameHeirsRequest, _internal_pb2.NameHeirsResponse]
+    """Where a leaving worker's prefixes should go."""
 
 @_typing.type_check_only
 class ControllerServiceAsyncStub(ControllerServiceStub):
@@ -53,6 +57,10 @@ class ControllerServiceAsyncStub(ControllerServiceStub):
     GetIndex: _aio.UnaryUnaryMultiCallable[_internal_pb2.GetIndexRequest, _internal_pb2.GetIndexResponse]  # type: ignore[assignment]
     ResetFleet: _aio.UnaryUnaryMultiCallable[_internal_pb2.ResetFleetRequest, _internal_pb2.ResetFleetResponse]  # type: ignore[assignment]
     """Returns when every worker is empty and the index knows."""
+    RankLeavers: _aio.UnaryUnaryMultiCallable[_internal_pb2.RankLeaversRequest, _internal_pb2.RankLeaversResponse]  # type: ignore[assignment]
+    """Which workers the fleet would miss least."""
+    NameHeirs: _aio.UnaryUnaryMultiCallable[_internal_pb2.NameHeirsRequest, _internal_pb2.NameHeirsResponse]  # type: ignore[assignment]
+    """Where a leaving worker's prefixes should go."""
 
 class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -86,6 +94,22 @@ class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_internal_pb2.ResetFleetResponse, _abc.Awaitable[_internal_pb2.ResetFleetResponse]]:
         """Returns when every worker is empty and the index knows."""
 
+    @_abc_1.abstractmethod
+    def RankLeavers(
+        self,
+        request: _internal_pb2.RankLeaversRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.RankLeaversResponse, _abc.Awaitable[_internal_pb2.RankLeaversResponse]]:
+        """Which workers the fleet would miss least."""
+
+    @_abc_1.abstractmethod
+    def NameHeirs(
+        self,
+        request: _internal_pb2.NameHeirsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.NameHeirsResponse, _abc.Awaitable[_internal_pb2.NameHeirsResponse]]:
+        """Where a leaving worker's prefixes should go."""
+
 def add_ControllerServiceServicer_to_server(servicer: ControllerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class WorkerServiceStub:
@@ -101,6 +125,8 @@ class WorkerServiceStub:
     Lend: _grpc.UnaryUnaryMultiCallable[_internal_pb2.LendRequest, _internal_pb2.LendResponse]
     """Pins blocks for a peer to read."""
     GiveBack: _grpc.UnaryUnaryMultiCallable[_internal_pb2.GiveBackRequest, _internal_pb2.GiveBackResponse]
+    Adopt: _grpc.UnaryUnaryMultiCallable[_internal_pb2.AdoptRequest, _internal_pb2.AdoptResponse]
+    """A leaving peer has this worker pull one of its prefixes."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -113,6 +139,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     Lend: _aio.UnaryUnaryMultiCallable[_internal_pb2.LendRequest, _internal_pb2.LendResponse]  # type: ignore[assignment]
     """Pins blocks for a peer to read."""
     GiveBack: _aio.UnaryUnaryMultiCallable[_internal_pb2.GiveBackRequest, _internal_pb2.GiveBackResponse]  # type: ignore[assignment]
+    Adopt: _aio.UnaryUnaryMultiCallable[_internal_pb2.AdoptRequest, _internal_pb2.AdoptResponse]  # type: ignore[assignment]
+    """A leaving peer has this worker pull one of its prefixes."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by rank 0 of each worker."""
@@ -146,6 +174,14 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _internal_pb2.GiveBackRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_internal_pb2.GiveBackResponse, _abc.Awaitable[_internal_pb2.GiveBackResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Adopt(
+        self,
+        request: _internal_pb2.AdoptRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.AdoptResponse, _abc.Awaitable[_internal_pb2.AdoptResponse]]:
+        """A leaving peer has this worker pull one of its prefixes."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
@@ -200,6 +236,70 @@ class BlockServiceServicer(metaclass=_abc_1.ABCMeta):
         """And to copy between its pool and its host memory."""
 
 def add_BlockServiceServicer_to_server(servicer: BlockServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class DiskServiceStub:
+    """Rank 0 has each other rank of its worker do the same with its own files."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> DiskServiceAsyncStub: ...
+    Load: _grpc.UnaryUnaryMultiCallable[_internal_pb2.LoadRequest, _internal_pb2.LoadResponse]
+    Survey: _grpc.UnaryUnaryMultiCallable[_internal_pb2.SurveyRequest, _internal_pb2.SurveyResponse]
+    Stage: _grpc.UnaryUnaryMultiCallable[_internal_pb2.StageRequest, _internal_pb2.StageResponse]
+    Write: _grpc.UnaryUnaryMultiCallable[_internal_pb2.WriteRequest, _internal_pb2.WriteResponse]
+    Clear: _grpc.UnaryUnaryMultiCallable[_internal_pb2.ClearRequest, _internal_pb2.ClearResponse]
+
+@_typing.type_check_only
+class DiskServiceAsyncStub(DiskServiceStub):
+    """Rank 0 has each other rank of its worker do the same with its own files."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Load: _aio.UnaryUnaryMultiCallable[_internal_pb2.LoadRequest, _internal_pb2.LoadResponse]  # type: ignore[assignment]
+    Survey: _aio.UnaryUnaryMultiCallable[_internal_pb2.SurveyRequest, _internal_pb2.SurveyResponse]  # type: ignore[assignment]
+    Stage: _aio.UnaryUnaryMultiCallable[_internal_pb2.StageRequest, _internal_pb2.StageResponse]  # type: ignore[assignment]
+    Write: _aio.UnaryUnaryMultiCallable[_internal_pb2.WriteRequest, _internal_pb2.WriteResponse]  # type: ignore[assignment]
+    Clear: _aio.UnaryUnaryMultiCallable[_internal_pb2.ClearRequest, _internal_pb2.ClearResponse]  # type: ignore[assignment]
+
+class DiskServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Rank 0 has each other rank of its worker do the same with its own files."""
+
+    @_abc_1.abstractmethod
+    def Load(
+        self,
+        request: _internal_pb2.LoadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.LoadResponse, _abc.Awaitable[_internal_pb2.LoadResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Survey(
+        self,
+        request: _internal_pb2.SurveyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.SurveyResponse, _abc.Awaitable[_internal_pb2.SurveyResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Stage(
+        self,
+        request: _internal_pb2.StageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.StageResponse, _abc.Awaitable[_internal_pb2.StageResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Write(
+        self,
+        request: _internal_pb2.WriteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.WriteResponse, _abc.Awaitable[_internal_pb2.WriteResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Clear(
+        self,
+        request: _internal_pb2.ClearRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.ClearResponse, _abc.Awaitable[_internal_pb2.ClearResponse]]: ...
+
+def add_DiskServiceServicer_to_server(servicer: DiskServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class StoreServiceStub:
     """Keeps tenants' records, such as stored responses, for every gateway of the fleet."""

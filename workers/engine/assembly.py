@@ -4,15 +4,20 @@ from warmfleet.checkpoint import Checkpoint
 from warmfleet.core.options import EngineOptions
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.grammar import Grammars
+from warmfleet.workers.kv.disk import Disk
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.kv.transfers import BlockMover
 
 
 def assemble_engine(
-    store: BlockStore, mover: BlockMover, options: EngineOptions, checkpoint: Checkpoint | None
+    store: BlockStore,
+    mover: BlockMover,
+    options: EngineOptions,
+    checkpoint: Checkpoint | None,
+    disk: Disk | None,
 ) -> Engine:
     """Around the store's runner. Without a checkpoint's tokenizer it refuses grammars."""
     runner, grammars = store.runner, None
     if checkpoint is not None:
         grammars = Grammars(checkpoint.folder, runner.info.vocab_size, checkpoint.eos_token_ids)
-    return Engine(runner, options, mover, store.num_host_slots, grammars=grammars)
+    return Engine(runner, options, mover, store.num_host_slots, grammars=grammars, disk=disk)

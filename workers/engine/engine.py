@@ -16,10 +16,14 @@ from warmfleet.core.errors import ConfigError, GenerationError, InvalidRequestEr
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.rate import Rate
 from warmfleet.messages.generation import Failure, RequestKey, StepOutput, Submission
+from warmfleet.messages.placement import PullSource
 from warmfleet.messages.reports import EVICTION_AGE_BOUNDS_S, EngineNews, WorkerStats
 from warmfleet.workers.engine.grammar import GrammarQueue, Grammars
 from warmfleet.workers.engine.invariants import check_invariants
+from warmfleet.workers.kv.disk import Disk
 from warmfleet.workers.kv.leases import Lease, Leases
+from warmfleet.workers.kv.saver import BATCH_BYTES, Saver
+from warmfleet.workers.kv.served import ServedPrefixes
 from warmfleet.workers.kv.transfers import BlockMover, Transfers
 from warmfleet.workers.runner.base import Launch, Runner, RunnerBrokenError
 from warmfleet.workers.runner.plan import NO_RULES, StepPlan, StepResult
@@ -54,6 +58,7 @@ class Engine:
         num_host_slots: int = 0,
         *,
         grammars: Grammars | None = None,
+        disk: Disk | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         warm_up()
@@ -82,12 +87,18 @@ class Engine:
         self._pools = [self.pool, host.pool] if host else [self.pool]
         self._scheduler = Scheduler(self._limits, self.pool, host)
         self._admission, self._ledger = self._scheduler.admission, self._scheduler.ledger
-        self._transfers = Transfers(self._admission, mover, clock, lambda: self.wake())
+        self._transfers = Transfers(self._admission, mover, disk, clock, lambda: self.wake())
         self._leases = Leases(self.pool, self._host_pool, self._ledger.unsettled)
+        self._planner, self._served = self._admission.transfers, ServedPrefixes()
+        self._saver: Saver | None = None
+        if disk is not None:
+            self._planner.has_disk = True
+            batch = min(BATCH_BYTES // info.block_bytes, info.num_blocks // 2)
+            self._saver = Saver(disk, self._planner, self._leases, batch, lambda: self.wake())
         self._grammar_queue = GrammarQueue(grammars, lambda: self.wake())
         self._launched: Launch | None = None  # sampled, and not yet collected
         self._began_s = 0.0  # when the device came to the oldest step in flight
-        self._prefill_rate, self._decode_rate = Rate(), Rate()
+        self._prefill_rate, self._decode_rate = self._planner.prefill_rate, Rate()
         self._num_computed_prompt_tokens = self._num_generated_tokens = 0
 
     def submit(self, submission: Submission) -> None:
@@ -142,7 +153,11 @@ class Engine:
     @property
     def idle_timeout_s(self) -> float | None:
         """How soon an engine that is not busy needs its next step, if nothing wakes it before."""
-        deadline_s = min(self._leases.next_deadline_s, self._admission.kept.next_sweep_s)
+        deadline_s = min(
+            self._leases.next_deadline_s,
+            self._planner.deadline_s,
+            self._admission.kept.next_sweep_s,
+        )
         return None if deadline_s == math.inf else max(0.0, deadline_s - self._clock())
 
     def lend(
@@ -161,14 +176,39 @@ class Engine:
         """Lets all other pins go, and returns those of them that it holds."""
         return self._admission.kept.keep_pins(wanted)
 
-    def reset_cache(self) -> None:
-        """Empties both tiers, and discards the copies, leases and blocks that are in flight."""
+    def list_legacy(self) -> list[Hashes]:
+        """The prefixes that it would leave to its peers, most valuable first."""
+        self._take_served()
+        return self._served.rank(self._limits, self._pools)
+
+    def adopt(self, address: str, prefix: Hashes, done: Future[int]) -> None:
+        """Pulls a leaving peer's prefix into the cache. `done` gets the count of new blocks."""
+        self._planner.adopt(PullSource(address, len(prefix)), prefix, done.set_result)
+
+    def flush(self, done: Future[None]) -> None:
+        """Resolves it once all that is due on the disk has been written."""
+        if self._saver is None:
+            done.set_result(None)
+        else:
+            self._saver.flush(done)
+
+    def reset_cache(self, done: Future[None] | None = None) -> None:
+        """Empties every tier, and discards the copies, leases and blocks that are in flight.
+
+        The disk is empty only once `done` resolves, and is not read until then.
+        """
+        done = done or Future()
+        self._served.clear()
         self._leases.revoke_all()
         self._admission.kept.clear()
         for pool in self._pools:
             pool.reset()
         self._scheduler.forget_cache()
         self._transfers.abort_unwanted()
+        if self._saver is None:
+            done.set_result(None)
+        else:
+            self._saver.clear(done)
 
     def take_news(self, snapshot: bool = False, digest: bool = False) -> EngineNews:
         """It is a snapshot unasked, too, if more events piled up than the pools keep."""
@@ -190,6 +230,7 @@ class Engine:
 
     def stats(self) -> WorkerStats:
         pool, host, transfers = self.pool, self._host_pool, self._transfers
+        saver = self._saver
         pending = [each.submission for each in self._grammar_queue.pending.values()]
         num_sequences = self._ledger.num_sequences + sum(len(each.choices) for each in pending)
         return WorkerStats(
@@ -203,7 +244,7 @@ class Engine:
             host_free_blocks=host.num_free if host else 0,
             prefill_tokens_per_s=self._prefill_rate.tokens_per_s,
             decode_tokens_per_s=self._decode_rate.tokens_per_s,
-            pull_tokens_per_s=transfers.pull_rate.tokens_per_s,
+            pull_tokens_per_s=self._planner.pull_rate.tokens_per_s,
             computed_prompt_tokens=self._num_computed_prompt_tokens,
             prompt_tokens=self._ledger.prompt_tokens,
             generated_tokens=self._num_generated_tokens,
@@ -215,6 +256,13 @@ class Engine:
             pulls=transfers.num_pulls,
             failed_pulls=transfers.num_failed_pulls,
             pulled_blocks=transfers.num_pulled_blocks,
+            adopted_blocks=transfers.num_adopted_blocks,
+            disk_used_bytes=saver.used_bytes if saver else 0,
+            disk_tokens_per_s=self._planner.disk_rate.tokens_per_s,
+            disk_read_blocks=transfers.num_read_blocks,
+            disk_written_blocks=saver.num_written_blocks if saver else 0,
+            failed_disk_reads=transfers.num_failed_reads,
+            failed_disk_writes=saver.num_failed_writes if saver else 0,
         )
 
     def check_invariants(self) -> None:
@@ -229,6 +277,9 @@ class Engine:
             self.cancel(key)
         self._leases.revoke_all()
         self._grammar_queue.close()
+        self._planner.forget_cache()
+        if self._saver is not None:
+            self._saver.close()
         if self._launched is not None:
             with contextlib.suppress(Exception):
                 self._launched.result()
@@ -251,7 +302,17 @@ class Engine:
                 self._ledger.add(
                     pending.submission, pending.constraints.result(), pending.arrived_s
                 )
+        self._take_served()
+        if self._saver is not None:
+            self._saver.tend(now_s)
+            self._planner.begin_lookup(now_s)
         return now_s
+
+    def _take_served(self) -> None:
+        while self._planner.served:
+            self._served.add(prefix := self._planner.served.popleft())
+            if self._saver is not None:
+                self._saver.queue.add(prefix)
 
     def _run(self, step: Step | None) -> None:
         earlier, self._launched = self._launched, None

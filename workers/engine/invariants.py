@@ -7,19 +7,18 @@ import numpy as np
 from warmfleet.cache.events import DEVICE, HOST
 from warmfleet.cache.host_tier import Offload
 from warmfleet.cache.pool import BlockPool
-from warmfleet.messages.placement import PullSource
 from warmfleet.workers.kv.leases import Lease
 from warmfleet.workers.scheduler.kernels import NO_SLOT
 from warmfleet.workers.scheduler.requests import Sequence, State
 from warmfleet.workers.scheduler.scheduler import Scheduler
-from warmfleet.workers.scheduler.transfers import Fetch
+from warmfleet.workers.scheduler.transfers import Fetch, Lookup
 
 
 def check_invariants(
     scheduler: Scheduler,
     pool: BlockPool,
     host: BlockPool | None,
-    copies: Iterable[Fetch | Offload],
+    copies: Iterable[Fetch | Offload | Lookup],
     leases: Iterable[Lease],
 ) -> None:
     _check_sequences(scheduler)
@@ -37,12 +36,14 @@ def check_invariants(
     assert len(writable) == len(set(writable)), "two sequences may write one block"
     held.update(writable, scheduler.admission.kept.blocks().tolist())
     for copy in copies:
+        if isinstance(copy, Lookup):
+            continue
         held.update(copy.block_ids.tolist())
         if isinstance(copy, Offload):
             held_on_host.update(copy.slots.tolist())
             continue
         held.update(copy.found.tolist())
-        if not isinstance(copy.source, PullSource):
+        if isinstance(copy.source, np.ndarray):
             held_on_host.update(copy.source.tolist())
     for lease in leases:
         held.update(lease.places[lease.tiers == DEVICE].tolist())

@@ -10,7 +10,7 @@ from warmfleet.core.errors import (
     UnavailableError,
     WarmfleetError,
 )
-from warmfleet.core.options import EngineOptions
+from warmfleet.core.options import FAREWELL_S, EngineOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.messages.backend import Sink, Ticket
 from warmfleet.messages.delivery import Delivery, deliver, error_of
@@ -19,6 +19,7 @@ from warmfleet.messages.reports import EngineNews, WorkerStats
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.loop import EngineLoop
+from warmfleet.workers.kv.disk import RankDisk
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.kv.transfers import LocalMover
 
@@ -47,8 +48,14 @@ class LocalBackend:
         checkpoint = checkpoint_of(options)
         runner = build_runner(options)
         store = BlockStore(runner, options.host_cache_gb)
-        mover = LocalMover(store)
-        return cls(assemble_engine(store, mover, options, checkpoint), mover.close)
+        mover, disk = LocalMover(store), RankDisk.open(store, options)
+
+        def close() -> None:
+            mover.close()
+            if disk is not None:
+                disk.close()
+
+        return cls(assemble_engine(store, mover, options, checkpoint, disk), close)
 
     @property
     def spec(self) -> FleetSpec:
@@ -80,7 +87,12 @@ class LocalBackend:
         await asyncio.wrap_future(self.loop.reset_cache())
 
     def close(self) -> None:
-        """Waits for the current step. Requests that have not ended get an `UnavailableError`."""
+        """Waits for the current step, and for the disk. Requests that have not ended get an
+        `UnavailableError`.
+        """
+        if self._engine.options.disk_cache_dir is not None:
+            with contextlib.suppress(UnavailableError, TimeoutError):
+                self.loop.flush().result(FAREWELL_S)
         self.loop.stop()
         self._on_close()
 

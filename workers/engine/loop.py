@@ -109,11 +109,18 @@ class EngineLoop:
     def reset_cache(self) -> Future[None]:
         """Resolves after `on_news` has had the removals."""
 
-        def reset(engine: Engine) -> None:
-            engine.reset_cache()
+        def reset(engine: Engine, done: Future[None]) -> None:
+            engine.reset_cache(emptied := Future[None]())
             self._tell_news()
+            emptied.add_done_callback(lambda _: _pass_on(emptied, done))
 
-        return self.call(reset)
+        return self._begin(reset)
+
+    def flush(self) -> Future[None]:
+        return self._begin(Engine.flush)
+
+    def adopt(self, address: str, prefix: Hashes) -> Future[int]:
+        return self._begin(lambda engine, done: engine.adopt(address, prefix, done))
 
     def report(self, snapshot: bool = False, digest: bool = False) -> Future[None]:
         """Has `on_news` called, even if nothing has changed."""
@@ -122,6 +129,17 @@ class EngineLoop:
             self._on_news(engine.take_news(snapshot, digest))
 
         return self.call(tell)
+
+    def _begin(self, work: Callable[[Engine, Future[_T]], None]) -> Future[_T]:
+        """For work that resolves its future in a later step."""
+        done: Future[_T] = Future()
+
+        def begin() -> None:
+            if done.set_running_or_notify_cancel():
+                work(self._engine, done)
+
+        self._post(begin, done)
+        return done
 
     def _post(self, action: Callable[[], None], future: Future[Any] | None = None) -> None:
         with self._lock:
@@ -182,6 +200,13 @@ class EngineLoop:
         while self._inbox:
             _refuse(self._inbox.popleft()[1])
         self._engine.close()
+
+
+def _pass_on(source: Future[None], target: Future[None]) -> None:
+    if (error := source.exception()) is None:
+        target.set_result(None)
+    else:
+        target.set_exception(error)
 
 
 def _refuse(future: Future[Any] | None) -> None:

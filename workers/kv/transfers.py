@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 from warmfleet.cache.host_tier import Offload
 from warmfleet.core.arrays import BlockIds, Hashes, Ints
-from warmfleet.core.rate import Rate
 from warmfleet.messages.placement import PullSource
+from warmfleet.workers.kv.disk import Disk
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.scheduler.admission import Admission
-from warmfleet.workers.scheduler.transfers import Fetch
+from warmfleet.workers.scheduler.transfers import DiskSource, Fetch, Lookup
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,7 @@ class BlockMover(Protocol):
         """Fetches blocks of a prefix from a peer."""
 
 
+Order = Fetch | Offload | Lookup
 _log = logging.getLogger(__name__)
 
 
@@ -65,18 +66,20 @@ class Transfers:
         self,
         admission: Admission,
         mover: BlockMover,
+        disk: Disk | None,
         clock: Callable[[], float],
         wake: Callable[[], None],
     ) -> None:
         self._admission = admission
         self._mover = mover
+        self._disk = disk
         self._clock = clock
         self._wake = wake
-        self._ended: deque[tuple[Fetch | Offload, Future[Any], float]] = deque()  # by any thread
+        self._ended: deque[tuple[Order, Future[Any], float]] = deque()  # by any thread
         self._aborts: dict[Fetch, Callable[[], None]] = {}
-        self.under_way: dict[int, Fetch | Offload] = {}  # by `id`
-        self.pull_rate = Rate()
+        self.under_way: dict[int, Order] = {}  # by `id`
         self.num_pulls = self.num_failed_pulls = self.num_pulled_blocks = 0
+        self.num_read_blocks = self.num_failed_reads = self.num_adopted_blocks = 0
 
     def begin_ordered(self) -> None:
         orders = self._admission.transfers.orders
@@ -87,7 +90,7 @@ class Transfers:
         self.abort_unwanted()
 
     def abort_unwanted(self) -> None:
-        for fetch in [fetch for fetch in self._aborts if fetch.sequence is None]:
+        for fetch in [fetch for fetch in self._aborts if not fetch.is_wanted]:
             self._aborts.pop(fetch)()
 
     def take_in_ended(self) -> None:
@@ -99,12 +102,16 @@ class Transfers:
                 _log.warning("A copy of KV blocks failed", exc_info=future.exception())
             if isinstance(order, Offload):
                 self._admission.transfers.end_offload(order, copied)
+            elif isinstance(order, Lookup):
+                self._admission.transfers.end_lookup(order, future.result() if copied else [])
+            elif isinstance(order.source, DiskSource):
+                self._end_read(order, future.result() if copied else 0, seconds)
             elif isinstance(order.source, PullSource):
                 self._end_pull(order, order.source, future.result() if copied else 0, seconds)
             else:
                 self._admission.end_fetch(order, len(order.block_ids) if copied else 0)
 
-    def _watch(self, order: Fetch | Offload) -> None:
+    def _watch(self, order: Order) -> None:
         began_s = self._clock()
 
         def note_end(future: Future[Any]) -> None:
@@ -118,9 +125,15 @@ class Transfers:
             future.set_exception(error)
         future.add_done_callback(note_end)
 
-    def _begin(self, order: Fetch | Offload) -> Future[Any]:
+    def _begin(self, order: Order) -> Future[Any]:
         if isinstance(order, Offload):
             return self._mover.offload(order.block_ids, order.slots)
+        if isinstance(order, Lookup):
+            assert self._disk is not None
+            return self._disk.look_up(order.questions)
+        if isinstance(order.source, DiskSource):
+            assert self._disk is not None
+            return self._disk.load(order.source, order.hashes, order.block_ids)
         if not isinstance(order.source, PullSource):
             return self._mover.restore(order.source, order.block_ids)
         self.num_pulls += 1
@@ -128,12 +141,22 @@ class Transfers:
         self._aborts[order] = pull.abort
         return pull.done
 
+    def _end_read(self, fetch: Fetch, num_blocks: int, seconds: float) -> None:
+        self.num_read_blocks += num_blocks
+        self.num_failed_reads += num_blocks < len(fetch.hashes)
+        if num_blocks:
+            num_tokens = fetch.num_tokens * num_blocks // len(fetch.hashes)
+            self._admission.transfers.disk_rate.add(num_tokens, seconds)
+        self._admission.end_fetch(fetch, num_blocks)
+
     def _end_pull(self, fetch: Fetch, source: PullSource, num_blocks: int, seconds: float) -> None:
         self._aborts.pop(fetch, None)
-        if fetch.sequence is not None:
+        if fetch.is_wanted:
             self.num_failed_pulls += not num_blocks
             self.num_pulled_blocks += num_blocks
+            self.num_adopted_blocks += num_blocks * (fetch.sequence is None)
         # Time spent waiting for the peer to compute says nothing about the link.
-        if num_blocks and not source.wait_s:
-            self.pull_rate.add(fetch.num_tokens * num_blocks // len(fetch.hashes), seconds)
+        if num_blocks and not source.wait_s and fetch.on_adopted is None:
+            num_tokens = fetch.num_tokens * num_blocks // len(fetch.hashes)
+            self._admission.transfers.pull_rate.add(num_tokens, seconds)
         self._admission.end_fetch(fetch, num_blocks)

@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from warmfleet.checkpoint import Checkpoint, checkpoint_of, fingerprint
+from warmfleet.checkpoint.arithmetic import arithmetic_digest
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.workers.gpu.driver import count_gpus
+from warmfleet.workers.kv.disk_directory import claim_directory
 from warmfleet.workers.models.shard import check_tensor_parallel
 from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError
 from warmfleet.workers.parallel.ranks import Follower, Leader
@@ -63,6 +65,8 @@ def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
             f"--max-model-len is {wanted}, but {checkpoint.name} has only "
             f"{config.max_positions} positions."
         )
+    if options.disk_cache_gb is not None and options.disk_cache_dir is None:
+        raise ConfigError("Option disk_cache_gb needs disk_cache_dir.")
     return wanted or config.max_positions
 
 
@@ -71,6 +75,9 @@ def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> St
     max_model_len = check_model(options, checkpoint)
     num_gpus = count_gpus(options.device)
     setup = RankSetup(options, checkpoint, fingerprint(checkpoint), max_model_len, share, links)
+    if options.disk_cache_dir is not None:
+        claim_directory(options.disk_cache_dir.expanduser())
+        setup = replace(setup, arithmetic_digest=arithmetic_digest(checkpoint))
     # Each start imports its own libraries, which take seconds.
     if num_gpus:
         from warmfleet.workers.gpu.device import Gpu

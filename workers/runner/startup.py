@@ -28,6 +28,7 @@ class RankSetup:
     max_model_len: int
     share: MachineShare
     links: Links
+    arithmetic_digest: str = ""
 
     @property
     def shard(self) -> Shard:
@@ -43,6 +44,7 @@ class RankSetup:
     ) -> FleetSpec:
         sizes = block_size, self.links.size, self.max_model_len
         spec = FleetSpec(self.fingerprint, dtype, kv_layout, *sizes, groups)
+        spec = replace(spec, arithmetic_digest=self.arithmetic_digest)
         for rank, fields in enumerate(self.links.share(asdict(spec))):
             theirs = FleetSpec(**fields | {"groups": CacheGroups(**fields["groups"])})
             if differences := spec.differences(theirs):

@@ -41,7 +41,9 @@ class Admission:
 
     def enqueue(self, sequence: Sequence, front: bool = False) -> None:
         source = sequence.request.source
-        num_blocks_held = max(self._lookup(sequence).num_blocks, source.num_blocks if source else 0)
+        num_blocks_held = self._lookup(sequence).num_blocks
+        self.transfers.look_up(sequence, num_blocks_held)
+        num_blocks_held = max(num_blocks_held, source.num_blocks if source else 0)
         self.waiting.push(sequence, num_blocks_held, front)
 
     def admit(self, sequence: Sequence, now_s: float) -> bool:
@@ -59,7 +61,10 @@ class Admission:
         if self.slots.num_vacant == self._limits.max_num_seqs:  # No other will make room.
             while not self._fits(self._count_taken(hit, num_fresh)) and self.kept.give_way():
                 pass
-        if not self._has_room(sequence, self._count_taken(hit, num_fresh), num_fresh):
+        num_taken = self._count_taken(hit, num_fresh)
+        if self.transfers.waits_for_disk(sequence, num_taken, now_s):
+            return False
+        if not self._has_room(sequence, num_taken, num_fresh):
             return False
         self.waiting.pop(sequence)
         pool.touch(hit.blocks, reuse=request.reuse is None)
@@ -73,6 +78,7 @@ class Admission:
             request.reuse = sequence.reuse = Reuse(num_reused, num_seen, hit.num_matched)
             request.queued_s = now_s - request.arrived_s
         self.slots.seat(sequence, hit, num_fresh, marks)
+        sequence.marks = frozenset(marks)
         self._fetch_or_run(sequence)
         return True
 
@@ -162,8 +168,10 @@ class Admission:
 
     def remove(self, sequence: Sequence) -> None:
         """Takes a sequence from wherever it is, and frees all that it and its forks hold."""
+        self.transfers.call_off_lookup(sequence)
         if sequence.state is State.RUNNING:
             del self.running[sequence.slot]
+            self.transfers.note_served(sequence)
         elif sequence.state is State.WAITING:
             self.waiting.remove(sequence)
         elif sequence.state in (State.FETCHING, State.FOLLOWING):

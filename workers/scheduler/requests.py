@@ -30,20 +30,22 @@ def add_reports(first: CacheReport, second: CacheReport) -> CacheReport:
 
 @dataclass(slots=True)
 class Reuse:
-    """Leading tokens that a prompt did not compute: local ones, then the host's, then a peer's."""
+    """Leading tokens that a prompt did not compute: local ones, then those that were copied."""
 
     local: int
     num_blocks_seen: int  # leading blocks that this worker holds, or remembers
     num_blocks_matched: int = 0  # that it holds, if only for full attention
     host: int = 0
     peer: int = 0
+    disk: int = 0
 
     def report(self, num_tokens: int, hint: CacheHint, block_size: int) -> CacheReport:
         # A resumed sequence also reuses what it generated, which is no part of the prompt.
         local = min(self.local, num_tokens)
         host = min(self.host, num_tokens - local)
         peer = min(self.peer, num_tokens - local - host)
-        hit = local + host + peer
+        disk = min(self.disk, num_tokens - local - host - peer)
+        hit = local + host + peer + disk
         # The last token has to run, for its logits.
         reusable = max(hit, (num_tokens - 1) // block_size * block_size)
         elsewhere = min(max(hit, hint.num_blocks_elsewhere * block_size), reusable)
@@ -55,6 +57,7 @@ class Reuse:
             hit_local=local,
             hit_peer=peer,
             hit_host=host,
+            hit_disk=disk,
             miss_elsewhere=elsewhere - hit,
             miss_state=matched - elsewhere,
             miss_evicted=seen - matched,
@@ -97,6 +100,7 @@ class LiveRequest:
     scores: Logprobs | None  # of the prompt: filled chunk by chunk, until the request starts
     sequences: list["Sequence"] = field(default_factory=list)  # that have not ended
     queued_s: float = 0.0
+    num_blocks_on_disk: int | None = None  # once it is looked up; 0 after it has been tried
     reuse: Reuse | None = None
     has_started: bool = False
 
@@ -121,6 +125,7 @@ class Sequence:
     reuse: Reuse | None = None  # the request's, for as long as this run counts towards it
     has_offloaded: bool = False  # what its admission will evict has been sent to the host
     may_restore: bool = True  # until a copy from the host fails
+    marks: frozenset[int] = frozenset()  # counts of blocks that later prompts may go on from
     is_torn: bool = False  # lost its recurrent state to a failed step, and has not run again
     num_failures: int = 0  # of steps that held nothing else, since it last got past one
 

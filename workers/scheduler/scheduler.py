@@ -123,6 +123,7 @@ class Scheduler:
         prefilled = list(filter(None, map(slots.occupants.get, step.caught_up.tolist())))
         for sequence in prefilled:
             if not sequence.request.has_started:
+                self.admission.transfers.note_served(sequence)
                 ledger.start(sequence.request, prefill_tokens_per_s)
         ends, failures = self._append_tokens(step, result)
         for sequence in prefilled:
@@ -176,7 +177,8 @@ class Scheduler:
         if self._slots.lanes:
             self._slots.lanes.forget_cache()
         for request in self.ledger.requests.values():
-            request.hint, request.source = CacheHint(), None
+            request.hint, request.source, request.num_blocks_on_disk = CacheHint(), None, 0
+        self.admission.transfers.forget_cache()
         for sequence in list(self._slots.occupants.values()):
             if sequence.state is State.FETCHING:
                 self._start_over(sequence)

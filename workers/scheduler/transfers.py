@@ -1,6 +1,10 @@
-"""Decides which blocks are copied in from host memory or a peer, and which out to host memory."""
+"""Decides which blocks are copied in from host memory, a peer or the disk, and which go out."""
 
+import math
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,9 +12,39 @@ from warmfleet.cache.host_tier import HostTier, Offload
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import closing_hashes, longest_prefix
 from warmfleet.core.arrays import BlockIds, Bools, Hashes, Ints
+from warmfleet.core.rate import Rate
 from warmfleet.messages.placement import PullSource
+from warmfleet.workers.scheduler.lanes import NO_BLOCKS
 from warmfleet.workers.scheduler.requests import Limits, Sequence, State
 from warmfleet.workers.scheduler.slots import Slots
+
+DISK_PATIENCE_S = 1.0  # the longest that an admission waits for a lookup, or for blocks to be saved
+# A read runs beside the steps, whereas a computation delays everyone. And a short one is always
+# made, as is one after so many were not, since only reads measure the disk.
+_COMPUTE_WEIGHT, _SHORT_READ_S, _MAX_PASSED_OVER = 2.0, 0.05, 32
+_MAX_SERVED = 2**15  # of one step
+
+
+class Prefix(NamedTuple):
+    """The written blocks of a sequence."""
+
+    hashes: Hashes
+    ends: frozenset[int] = frozenset()  # counts of blocks whose window or state is worth keeping
+    was_reused: bool = False
+
+
+class DiskSource(NamedTuple):
+    prefix: Hashes
+    start: int  # leading blocks that the sequence has
+
+
+@dataclass(eq=False, slots=True)
+class Lookup:
+    """How much the disk has of some prompts, beyond the blocks that the device had."""
+
+    starts: dict[Sequence, int]
+    questions: list[tuple[Hashes, int]]
+    deadline_s: float
 
 
 @dataclass(eq=False, slots=True)
@@ -24,9 +58,14 @@ class Fetch:
     num_tokens: int  # that it saves
     hashes: Hashes
     block_ids: BlockIds
-    source: PullSource | Ints  # a peer, or host slots
+    source: PullSource | DiskSource | Ints  # or host slots
     found: BlockIds  # the rest, which the device has
     followers: dict[Sequence, None] = field(default_factory=dict)
+    on_adopted: Callable[[int], None] | None = None  # set if it is for the cache, and no sequence
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.sequence is not None or self.on_adopted is not None
 
 
 class TransferPlanner:
@@ -43,8 +82,93 @@ class TransferPlanner:
         per_step = limits.blocks_for(limits.max_num_batched_tokens) + limits.max_num_seqs
         per_step *= 1 + limits.groups.num_lanes
         self._horizon = max(1, min(2 * per_step, limits.num_blocks // 4))
-        self.orders: list[Fetch | Offload] = []
+        self.orders: list[Fetch | Offload | Lookup] = []
         self.num_offloading = 0
+        self.served: deque[Prefix] = deque(maxlen=_MAX_SERVED)  # for the engine to take
+        self.prefill_rate, self.pull_rate, self.disk_rate = Rate(), Rate(), Rate()
+        self.has_disk = False
+        self.num_unsaved = 0  # at most so many blocks are yet to be copied for the disk
+        self.deadline_s = math.inf  # until which the last plan's first in line waits for the disk
+        self._unasked: dict[Sequence, int] = {}
+        self._lookup: Lookup | None = None
+        self._adoptions: set[Fetch] = set()
+        self._num_passed_over = 0
+        self._saving_since_s = math.inf  # since an admission first waited for the present backlog
+
+    def look_up(self, sequence: Sequence, num_blocks_held: int) -> None:
+        """Has the disk asked about a waiting sequence, once for its request."""
+        if self.has_disk and sequence.request.num_blocks_on_disk is None:
+            sequence.request.num_blocks_on_disk = 0
+            if num_blocks_held < len(self._limits.reusable(sequence)):
+                self._unasked[sequence] = num_blocks_held
+
+    def begin_lookup(self, now_s: float) -> None:
+        """Before each plan. One is under way at a time, so a disk that hangs holds up only that."""
+        self.deadline_s = math.inf
+        if self._unasked and self._lookup is None:
+            starts, self._unasked = self._unasked, {}
+            questions = [(self._limits.reusable(each), start) for each, start in starts.items()]
+            self._lookup = Lookup(starts, questions, now_s + DISK_PATIENCE_S)
+            self.orders.append(self._lookup)
+
+    def end_lookup(self, lookup: Lookup, counts: list[int]) -> None:
+        self._lookup = None
+        for sequence, count in zip(lookup.starts, counts, strict=False):
+            sequence.request.num_blocks_on_disk = count
+
+    def call_off_lookup(self, sequence: Sequence) -> None:
+        self._unasked.pop(sequence, None)
+
+    def waits_for_disk(self, sequence: Sequence, num_blocks_taken: int, now_s: float) -> bool:
+        """For its lookup; or, on an idle worker, so as not to evict what is about to be saved."""
+        if not self.has_disk:
+            return False
+        lookup, deadline_s = self._lookup, -math.inf
+        if sequence in self._unasked or (lookup is not None and sequence in lookup.starts):
+            deadline_s = lookup.deadline_s if lookup else now_s + DISK_PATIENCE_S
+        elif not self._slots.occupants and self.num_unsaved:
+            if num_blocks_taken + self.num_unsaved > self._pool.num_available:
+                self._saving_since_s = min(self._saving_since_s, now_s)
+                deadline_s = self._saving_since_s + DISK_PATIENCE_S
+        if now_s < deadline_s:
+            self.deadline_s = deadline_s
+        return now_s < deadline_s
+
+    def note_unsaved(self, num_blocks: int) -> None:
+        self.num_unsaved = num_blocks
+        if not num_blocks:
+            self._saving_since_s = math.inf
+
+    def note_served(self, sequence: Sequence) -> None:
+        """Of a running sequence: when its prompt is written, and when it leaves its slot."""
+        slots, slot = self._slots, sequence.slot
+        num_filled = int(slots.num_computed[slot]) // self._limits.block_size
+        count = min(num_filled, int(slots.rows["num_hashed"][slot]))
+        if count and slots.publishes[slot]:
+            ends = frozenset(end for end in (*sequence.marks, count) if end <= count)
+            reuse = sequence.request.reuse
+            was_reused = reuse is not None and any(
+                (reuse.local, reuse.host, reuse.peer, reuse.disk)
+            )
+            self.served.append(Prefix(slots.chains[slot, 1 : 1 + count].copy(), ends, was_reused))
+
+    def adopt(self, peer: PullSource, prefix: Hashes, on_adopted: Callable[[int], None]) -> None:
+        """Orders a leaving peer's prefix into the cache, if that leaves room for what runs."""
+        room = self._pool.num_available // (2 if self._slots.occupants else 1)
+        if (fetch := self._prepare(None, prefix, peer, room)) is None:
+            on_adopted(0)
+            return
+        fetch.on_adopted = on_adopted
+        self._adoptions.add(fetch)
+        self.orders.append(fetch)
+
+    def forget_cache(self) -> None:
+        self.served.clear()
+        self._unasked.clear()
+        if self._lookup is not None:
+            self._lookup.starts.clear()
+        for fetch in list(self._adoptions):
+            self._end_adoption(fetch, 0)
 
     def follow(self, sequence: Sequence, num_blocks_held: int) -> bool:
         """Makes the sequence wait for a fetch of its next block, if one is under way."""
@@ -59,9 +183,12 @@ class TransferPlanner:
         return True
 
     def begin_fetch(self, sequence: Sequence) -> bool:
-        """Orders a seated sequence's next blocks from the host, or else from its peer, once."""
+        """Orders a seated sequence's next blocks from the cheapest source that has any. Each is
+        tried once, and what none brings is computed.
+        """
         request = sequence.request
-        if self._host is None and request.source is None:
+        self.call_off_lookup(sequence)
+        if self._host is None and request.source is None and not request.num_blocks_on_disk:
             return False
         start = int(self._slots.num_sealed[sequence.slot])
         first_hash = self._first_missing(sequence, start)
@@ -70,8 +197,16 @@ class TransferPlanner:
         hashes, fetch = self._limits.reusable(sequence), None
         if self._host is not None and sequence.may_restore:
             fetch = self._prepare(sequence, self._on_host(hashes, start, self._host), self._host)
-        if fetch is None and (peer := request.source) is not None:
-            fetch, request.source = self._prepare(sequence, hashes[: peer.num_blocks], peer), None
+        while fetch is None and (request.source or request.num_blocks_on_disk):
+            if (peer := request.source) and not (
+                request.num_blocks_on_disk and self._disk_beats(peer)
+            ):
+                fetch, request.source = (
+                    self._prepare(sequence, hashes[: peer.num_blocks], peer),
+                    None,
+                )
+            else:
+                fetch = self._prepare_read(sequence, hashes[: request.num_blocks_on_disk], start)
         if fetch is None:
             return False
         self._by_first_hash[first_hash] = self._awaited[sequence] = fetch
@@ -96,17 +231,21 @@ class TransferPlanner:
         slots, block_size = self._slots, self._limits.block_size
         if slots.lanes and num_blocks < len(fetch.hashes):
             num_blocks = 0  # A shorter prefix would need other lanes.
-        if (sequence := fetch.sequence) is not None and num_blocks:
+        if fetch.is_wanted and num_blocks:
             self._pool.register(fetch.block_ids[:num_blocks], fetch.hashes[:num_blocks], True)
+        self._end_adoption(fetch, num_blocks)
+        if (sequence := fetch.sequence) is not None and num_blocks:
             start = int(slots.num_sealed[sequence.slot])
             hit = slots.find(sequence.hashes[: start + fetch.num_tokens // block_size])
             slots.skip_to(sequence.slot, hit)
             if sequence.reuse is not None and isinstance(fetch.source, PullSource):
                 sequence.reuse.peer += (hit.num_blocks - start) * block_size
+            elif sequence.reuse is not None and isinstance(fetch.source, DiskSource):
+                sequence.reuse.disk += (hit.num_blocks - start) * block_size
             elif sequence.reuse is not None:
                 sequence.reuse.host += (hit.num_blocks - start) * block_size
-        self._pool.free(np.append(fetch.block_ids, fetch.found))
-        if self._host is not None and not isinstance(fetch.source, PullSource):
+        self._pool.free(np.append(fetch.found, fetch.block_ids))
+        if self._host is not None and isinstance(fetch.source, np.ndarray):
             self._host.pool.free(fetch.source)
             if sequence is not None and not num_blocks:
                 sequence.may_restore = False
@@ -126,6 +265,31 @@ class TransferPlanner:
         self._host.end_offload(offload, copied)
         self.num_offloading -= 1
 
+    def _end_adoption(self, fetch: Fetch, num_blocks: int) -> None:
+        if (tell := fetch.on_adopted) is not None:
+            fetch.on_adopted = None
+            self._adoptions.remove(fetch)
+            tell(num_blocks)
+
+    def _disk_beats(self, peer: PullSource) -> bool:
+        """Each is tried before it has been measured, the peer first."""
+        pull, disk = self.pull_rate.tokens_per_s, self.disk_rate.tokens_per_s
+        return bool(peer.wait_s or (pull and (not disk or disk > pull)))
+
+    def _prepare_read(self, sequence: Sequence, prefix: Hashes, start: int) -> Fetch | None:
+        """None, too, if computing is cheaper."""
+        sequence.request.num_blocks_on_disk = 0
+        if (reuse := sequence.reuse) is not None:
+            reuse.num_blocks_seen = max(reuse.num_blocks_seen, len(prefix))
+        num_tokens = (len(prefix) - start) * self._limits.block_size
+        disk, prefill = self.disk_rate.tokens_per_s, self.prefill_rate.tokens_per_s
+        if disk and prefill and self._num_passed_over < _MAX_PASSED_OVER:
+            if num_tokens / disk > max(_SHORT_READ_S, _COMPUTE_WEIGHT * num_tokens / prefill):
+                self._num_passed_over += 1
+                return None
+        self._num_passed_over = 0
+        return self._prepare(sequence, prefix, DiskSource(prefix, start))
+
     def _first_missing(self, sequence: Sequence, num_blocks_held: int) -> bytes:
         return self._limits.reusable(sequence)[num_blocks_held : num_blocks_held + 1].tobytes()
 
@@ -139,26 +303,31 @@ class TransferPlanner:
         return hashes[: longest_prefix(limits.groups, limits.block_size, hashes, is_held, start)[0]]
 
     def _prepare(
-        self, sequence: Sequence, prefix: Hashes, source: PullSource | HostTier
+        self,
+        sequence: Sequence | None,
+        prefix: Hashes,
+        source: PullSource | DiskSource | HostTier,
+        room: float = math.inf,
     ) -> Fetch | None:
         """None if there is nothing to copy, or no room for it."""
         pool, limits = self._pool, self._limits
-        start = int(self._slots.num_sealed[sequence.slot])
+        start = int(self._slots.num_sealed[sequence.slot]) if sequence else 0
         if len(prefix) <= start:
             return None
         # Lanes come first, so that a peer that lacks them lends nothing.
         lanes = closing_hashes(limits.groups, limits.block_size, prefix)
-        own = self._slots.blocks_of(sequence.slot)[start : len(prefix)]
-        hashes = np.concatenate([lanes, prefix[start : start + len(own)]])
+        hashes = np.concatenate([lanes, prefix[start:]]) if limits.groups.has_full else lanes
+        own = self._slots.blocks_of(sequence.slot)[start : len(prefix)] if sequence else NO_BLOCKS
+        num_homeless = len(hashes) - len(own)
         places = pool.find_written(hashes)
         found, is_missing = places[places >= 0], places < 0
-        num_new = int(is_missing[: len(lanes)].sum())
-        if not is_missing.any() or num_new + pool.count_idle(found) > pool.num_available:
+        num_new = int(is_missing[:num_homeless].sum())
+        if not is_missing.any() or num_new + pool.count_idle(found) > min(room, pool.num_available):
             return None
-        own, hashes = own[is_missing[len(lanes) :]], hashes[is_missing]
+        own, hashes = own[is_missing[num_homeless:]], hashes[is_missing]
         pool.touch(np.append(found, own), reuse=False)
         block_ids = np.append(pool.allocate(num_new), own)
-        origin: PullSource | Ints
+        origin: PullSource | DiskSource | Ints
         if isinstance(source, HostTier):
             source.pool.touch(origin := source.pool.find_written(hashes))
         else:

@@ -43,7 +43,7 @@ class WorkerActor(FleetActor):
         if rank == 0:
             self._server = self._leader = WorkerServer(*arguments)
         else:
-            self._server = RankServer(*arguments)
+            self._server = RankServer(*arguments, rank)
             await self._server.listen()
             self._following = asyncio.wrap_future(in_daemon_thread(runner.follow))
         return runner.info, self._server.address
@@ -82,6 +82,10 @@ class WorkerActor(FleetActor):
     async def drain(self) -> None:
         assert self._leader is not None
         await self._leader.drain()
+
+    async def flush(self) -> None:
+        assert self._leader is not None
+        await self._leader.flush()
 
     def _build_runner(self, rank: int, meeting: tuple[str, int]) -> Any:
         import warmfleet.workers.serving.server  # noqa: F401  (slow, so not on the event loop)

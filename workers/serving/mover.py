@@ -58,7 +58,7 @@ class FleetMover:
 
     async def _copy(self, request: pb.CopyRequest) -> None:
         others = [stub.Copy(request, metadata=self._channels.metadata) for stub in self._ranks()]
-        await _all_of(self._own.Copy(request, None), *others)
+        await all_of(self._own.Copy(request, None), *others)
 
     async def _pull(
         self, address: str, request: pb.LendRequest, block_ids: BlockIds, stop: asyncio.Event
@@ -89,14 +89,14 @@ class FleetMover:
             for stub, address in zip(self._ranks(), loan.addresses[1:], strict=True)
         ]
         own = self._own.fetch(loan.addresses[0], loan.blocks, block_ids, stop)
-        arrived, *replies = await _all_of(own, *others)
+        arrived, *replies = await all_of(own, *others)
         return int(min([arrived, *(reply.num_blocks for reply in replies)]))
 
     def _ranks(self) -> list[Any]:
         return [BlockServiceStub(self._channels.to(address)) for address in self._other_ranks]
 
 
-async def _all_of(*work: Any) -> list[Any]:
+async def all_of(*work: Any) -> list[Any]:
     """Unlike a plain `gather`, it raises only when every part has stopped writing."""
     outcomes = await asyncio.gather(*work, return_exceptions=True)
     for outcome in outcomes:

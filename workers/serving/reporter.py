@@ -66,6 +66,10 @@ class Reporter:
             self._address = controller_address
             self._moved.set()
 
+    @property
+    def controller_address(self) -> str | None:
+        return self._address
+
     def drain(self) -> None:
         self.draining = True
         if self._outbox is not None:

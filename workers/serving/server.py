@@ -10,7 +10,7 @@ from typing import Any
 
 from warmfleet.checkpoint import Checkpoint
 from warmfleet.core.errors import UnavailableError
-from warmfleet.core.options import FleetOptions
+from warmfleet.core.options import FAREWELL_S, FleetOptions
 from warmfleet.core.tasks import Tasks, first_of, heartbeat_s, wait_until
 from warmfleet.messages.generation import RequestKey, Submission
 from warmfleet.messages.placement import Member, WorkerSlot
@@ -18,10 +18,13 @@ from warmfleet.proto import internal_pb2_grpc as services
 from warmfleet.rpc.channels import Credentials
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.loop import EngineLoop
+from warmfleet.workers.kv.disk import Disk, RankDisk
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.runner.base import Runner
 from warmfleet.workers.scheduler.kept import TENANT_SHARE, TOTAL_SHARE
 from warmfleet.workers.serving.blocks import BlockService, Channels
+from warmfleet.workers.serving.disks import DiskService, WorkerDisk
+from warmfleet.workers.serving.handover import hand_over
 from warmfleet.workers.serving.mover import FleetMover
 from warmfleet.workers.serving.reporter import Reporter
 from warmfleet.workers.serving.service import Stream, Streams, WorkerService
@@ -33,15 +36,23 @@ class RankServer:
     """Serves one rank's part of the worker's blocks."""
 
     def __init__(
-        self, runner: Runner, options: FleetOptions, credentials: Credentials, host: str
+        self,
+        runner: Runner,
+        options: FleetOptions,
+        credentials: Credentials,
+        host: str,
+        rank: int = 0,
     ) -> None:
         self._options = options
         self._credentials = credentials
         self._store = BlockStore(runner, options.host_cache_gb, options.tensor_parallel_size)
+        self._disk = RankDisk.open(self._store, options, rank)
         self._channels = Channels(credentials)
         self._blocks = BlockService(self._store, self._channels)
         self._server, self.address = credentials.listen(host)
         services.add_BlockServiceServicer_to_server(self._blocks, self._server)
+        if self._disk is not None and rank:
+            services.add_DiskServiceServicer_to_server(DiskService(self._disk), self._server)
 
     async def listen(self) -> None:
         await self._server.start()
@@ -49,6 +60,8 @@ class RankServer:
     async def stop(self) -> None:
         await self._server.stop(None)
         await self._channels.close()
+        if self._disk is not None:
+            await asyncio.to_thread(self._disk.close)
 
 
 class WorkerServer(RankServer):
@@ -64,8 +77,11 @@ class WorkerServer(RankServer):
         checkpoint: Checkpoint | None = None,
     ) -> None:
         mover = FleetMover(self._blocks, self._channels, other_ranks)
+        disk: Disk | None = self._disk
+        if self._disk is not None and other_ranks:
+            disk = WorkerDisk(self._disk, self._channels, other_ranks)
         engine = await asyncio.to_thread(
-            assemble_engine, self._store, mover, self._options, checkpoint
+            assemble_engine, self._store, mover, self._options, checkpoint, disk
         )
         on_loop: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
         self._streams = Streams()
@@ -74,7 +90,7 @@ class WorkerServer(RankServer):
             on_output=functools.partial(on_loop, self._streams.deliver),
             on_news=lambda news: on_loop(self._reporter.post, news),
         )
-        member = Member(slot, epoch, self.address)
+        self._member = member = Member(slot, epoch, self.address)
         beat_s = heartbeat_s(self._options.hang_timeout)
         self._reporter = Reporter(member, self._credentials, self.engine.report, beat_s)
         ranks = [self.address, *other_ranks]
@@ -130,10 +146,21 @@ class WorkerServer(RankServer):
         return await asyncio.wrap_future(self.engine.call(lambda engine: engine.keep_pins(wanted)))
 
     async def drain(self) -> None:
-        """Takes no new requests, and waits for the running ones within the grace period."""
+        """Takes no new requests, and waits for the running ones within the grace period. Then
+        leaves its prefixes to its peers and to the disk.
+        """
         self._service.drain()
         await asyncio.sleep(DRAIN_NOTICE_S)
         await wait_until(lambda: not self._streams, self._options.drain_timeout)
+        controller = self._reporter.controller_address
+        await asyncio.gather(
+            hand_over(self.engine, self._member, controller, self._channels), self.flush()
+        )
+
+    async def flush(self) -> None:
+        """Waits, for a bounded time, until what is due on the disk has been written."""
+        with contextlib.suppress(UnavailableError, TimeoutError):
+            await asyncio.wait_for(asyncio.wrap_future(self.engine.flush()), FAREWELL_S)
 
     async def stop(self) -> None:
         await self._tasks.close()

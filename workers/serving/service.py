@@ -136,6 +136,10 @@ class WorkerService(WorkerServiceServicer):
         valid = await asyncio.shield(asyncio.wrap_future(self._engine.give_back(request.lease)))
         return pb.GiveBackResponse(valid=valid)
 
+    async def Adopt(self, request: pb.AdoptRequest, context: Any) -> pb.AdoptResponse:
+        adopted = self._engine.adopt(request.address, unpack_hashes(request.prefix))
+        return pb.AdoptResponse(num_blocks=await asyncio.shield(asyncio.wrap_future(adopted)))
+
     def _take_back(self, promised: Future[Lease]) -> None:
         if not promised.cancelled() and promised.exception() is None:
             self._engine.give_back(promised.result().id)

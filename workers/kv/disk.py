@@ -1,0 +1,153 @@
+"""One rank's disk tier: copies between its pool and its files, away from the engine's thread."""
+
+import functools
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+
+from warmfleet.core.arrays import BlockIds, Bytes, Hashes, Ints
+from warmfleet.core.options import EngineOptions
+from warmfleet.core.tasks import in_daemon_thread
+from warmfleet.workers.kv.disk_runs import Run, RunFiles
+from warmfleet.workers.kv.tiers import BlockStore
+from warmfleet.workers.scheduler.transfers import DiskSource, Prefix
+
+READ_TIMEOUT_S = 5.0  # for one file
+READS_AHEAD = 4
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+
+
+class Written(NamedTuple):
+    num_blocks: int
+    num_failures: int  # of files
+    used_bytes: int
+
+
+class Disk(Protocol):
+    """The disk tier of all ranks of a worker. Each call returns at once.
+
+    Of the last four, one is under way at a time.
+    """
+
+    def look_up(self, questions: Sequence[tuple[Hashes, int]]) -> Future[list[int]]:
+        """`RunFiles.count_stored`."""
+
+    def load(self, source: DiskSource, hashes: Hashes, block_ids: BlockIds) -> Future[int]:
+        """How many leading blocks arrived whole. It ends even if the disk hangs."""
+
+    def survey(self, prefixes: Sequence[Prefix]) -> Future[list[Run]]:
+        """`RunFiles.list_missing`."""
+
+    def stage(self, tiers: Bytes, places: Ints) -> Future[None]:
+        """Copies blocks to memory, so that no block is pinned while the disk is waited for."""
+
+    def write(self, runs: Sequence[Run]) -> Future[Written]:
+        """Writes what was staged, which is the blocks of `runs` in turn, and lets go of it."""
+
+    def clear(self) -> Future[int]:
+        """Returns the bytes that other models still take."""
+
+
+class RankDisk:
+    """A mount can hang, so files are touched only by daemon threads that never write a block."""
+
+    def __init__(self, store: BlockStore, files: RunFiles) -> None:
+        self._store = store
+        self._files = files
+        self._loaders = ThreadPoolExecutor(2, "warmfleet-load")
+        self._staged: Bytes = np.empty(0, np.uint8)
+        self._overdue: Future[Any] | None = None
+        self._is_failing = False
+
+    @classmethod
+    def open(cls, store: BlockStore, options: EngineOptions, rank: int = 0) -> Self | None:
+        if (path := options.disk_cache_dir) is None:
+            return None
+        spec, size = store.runner.info.spec, options.disk_cache_bytes
+        return cls(store, RunFiles(path.expanduser(), size, spec, store.block_bytes, rank))
+
+    def look_up(self, questions: Sequence[tuple[Hashes, int]]) -> Future[list[int]]:
+        return in_daemon_thread(lambda: self._files.count_stored(questions))
+
+    def load(self, source: DiskSource, hashes: Hashes, block_ids: BlockIds) -> Future[int]:
+        return self._loaders.submit(self._load, source, hashes, block_ids)
+
+    def survey(self, prefixes: Sequence[Prefix]) -> Future[list[Run]]:
+        return in_daemon_thread(lambda: self._files.list_missing(prefixes))
+
+    def stage(self, tiers: Bytes, places: Ints) -> Future[None]:
+        def copy() -> None:
+            self._staged = self._store.read(tiers, places)
+
+        return in_daemon_thread(copy)
+
+    def write(self, runs: Sequence[Run]) -> Future[Written]:
+        data, self._staged = self._staged, np.empty(0, np.uint8)
+        return in_daemon_thread(lambda: self._write(runs, data))
+
+    def clear(self) -> Future[int]:
+        def clear() -> int:
+            self._files.directory.clear()
+            return self._files.directory.used_bytes
+
+        return in_daemon_thread(clear)
+
+    def close(self) -> None:
+        self._loaders.shutdown(cancel_futures=True)
+
+    def _load(self, source: DiskSource, hashes: Hashes, block_ids: BlockIds) -> int:
+        if self._overdue is not None and not self._overdue.done():
+            return 0
+        wanted = {name.tobytes(): index for index, name in enumerate(hashes)}
+        arrived = np.zeros(len(hashes) + 1, np.bool_)
+        try:
+            runs = self._await(in_daemon_thread(lambda: self._files.locate(*source)))
+            runs = [run for run in runs if any(name.tobytes() in wanted for name in run)]
+            for run, data in zip(runs, self._read_ahead(runs), strict=True):
+                if data is None:
+                    break
+                indices = np.array([wanted.get(name.tobytes(), -1) for name in run])
+                if (indices < 0).any():
+                    data, indices = data[indices >= 0], indices[indices >= 0]
+                self._store.write(block_ids[indices], data)
+                arrived[indices] = True
+        except TimeoutError:
+            _log.warning("The disk cache does not answer; computing instead.")
+        return int(arrived.argmin())
+
+    def _read_ahead(self, runs: Sequence[Hashes]) -> Iterator[Bytes | None]:
+        reads: deque[Future[Bytes | None]] = deque()
+        for run in runs:
+            reads.append(in_daemon_thread(functools.partial(self._files.read, run)))
+            if len(reads) == READS_AHEAD:
+                yield self._await(reads.popleft())
+        while reads:
+            yield self._await(reads.popleft())
+
+    def _await(self, call: Future[_T]) -> _T:
+        try:
+            return call.result(READ_TIMEOUT_S)
+        except TimeoutError:
+            self._overdue = call
+            raise
+
+    def _write(self, runs: Sequence[Run], data: Bytes) -> Written:
+        num_blocks = num_failures = 0
+        for run in runs:
+            blocks, data = data[: len(run.hashes)], data[len(run.hashes) :]
+            assert len(blocks) == len(run.hashes)
+            try:
+                self._files.write(run, blocks)
+            except OSError as error:
+                if not self._is_failing:
+                    _log.warning("The disk cache cannot be written.", extra={"cause": str(error)})
+                self._is_failing, num_failures = True, num_failures + 1
+            else:
+                self._is_failing, num_blocks = False, num_blocks + len(blocks)
+        return Written(num_blocks, num_failures, self._files.directory.used_bytes)

@@ -1,0 +1,149 @@
+"""The directory that workers and fleets share: who may use it, and how large it may grow."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import secrets
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from warmfleet.core.arrays import Bytes
+from warmfleet.core.errors import ConfigError
+
+PAGE_BYTES = 4096
+ABANDONED_AFTER_S = 600.0  # for a file that was begun and never renamed
+
+_KEPT_SHARE = 0.9  # Making room reads the whole directory, so it makes more than is needed.
+# Nothing else in the directory is counted or deleted.
+_FOLDER = re.compile(r"v[0-9]+-[0-9a-f]{32}")
+_FILE = re.compile(r"[0-9a-f]{32}\.([0-9]+\.kv|tmp)")
+
+
+def claim_directory(path: Path) -> None:
+    """Creates it, or checks that no other user can put files there."""
+    try:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        _check_private(path)
+        with _locked_tally(path):
+            pass
+    except OSError as error:
+        cause = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
+        raise ConfigError(f"Option disk_cache_dir: cannot use {path}: {cause}.") from None
+
+
+class DiskDirectory:
+    """Every call blocks. One thread of a process writes.
+
+    One small file holds the bytes in use, and is the lock of all who add files. A file is counted
+    before it is written and deletions are not, so a crash can only leave that count too high.
+    """
+
+    def __init__(self, path: Path, folder_name: str, max_bytes: int) -> None:
+        assert _FOLDER.fullmatch(folder_name)
+        claim_directory(path)
+        self.folder = path / folder_name
+        self.max_bytes = max_bytes
+        self.used_bytes = 0  # by all models, as of this process's last write
+        self._path = path
+        self._has_counted = False
+        if self.folder.exists():
+            _check_private(self.folder)
+
+    def write(self, name: str, parts: Sequence[bytes | Bytes], used_ns: int) -> None:
+        """The file appears whole or not at all. Those with the oldest `used_ns` make room."""
+        size = sum(memoryview(part).nbytes for part in parts)
+        temporary = self.folder / f"{secrets.token_hex(16)}.tmp"
+        try:
+            self._reserve(temporary, size)
+            with temporary.open("r+b") as file:
+                for part in parts:
+                    file.write(memoryview(part))
+            os.utime(temporary, ns=(used_ns, used_ns))
+            temporary.replace(self.folder / name)
+        except OSError as error:
+            temporary.unlink(missing_ok=True)
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # Else it would never turn over again.
+                self._shrink_to(self.used_bytes * _KEPT_SHARE)
+            raise
+
+    def clear(self) -> None:
+        """Deletes this model's files."""
+        for entry in _entries(self.folder, _FILE):
+            Path(entry).unlink(missing_ok=True)
+        self._has_counted = False
+        self.used_bytes = self._shrink_to(self.max_bytes)
+
+    def _reserve(self, temporary: Path, size: int) -> None:
+        """Creates the file at its full size, so that the next to count sees it."""
+        if not self.folder.is_dir():  # Anyone may delete the cache while it is in use.
+            self._path.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, exist_ok=True)
+        with _locked_tally(self._path) as tally:
+            text, room = os.pread(tally, 20, 0), self.max_bytes - _on_disk(size)
+            is_known = self._has_counted and len(text) == 20 and text.isdigit()
+            used = int(text) if is_known else self._shrink_to(self.max_bytes)
+            if used > room:
+                used = self._shrink_to(min(room, self.max_bytes * _KEPT_SHARE))
+            self._has_counted, self.used_bytes = True, used + _on_disk(size)
+            os.pwrite(tally, b"%020d" % self.used_bytes, 0)
+            file = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            try:
+                os.ftruncate(file, size)
+            finally:
+                os.close(file)
+
+    def _shrink_to(self, num_bytes: float) -> int:
+        """Deletes the files that were used longest ago. Returns the bytes that are left."""
+        files, abandoned_before = [], time.time() - ABANDONED_AFTER_S
+        for folder in _entries(self._path, _FOLDER):
+            for entry in _entries(Path(folder), _FILE):
+                with contextlib.suppress(FileNotFoundError):
+                    facts = entry.stat(follow_symlinks=False)
+                    if entry.name.endswith(".tmp") and facts.st_mtime < abandoned_before:
+                        Path(entry).unlink()
+                    else:
+                        files.append((facts.st_mtime_ns, _on_disk(facts.st_size), entry.path))
+        used = sum(size for _, size, _ in files)
+        for _, size, path in sorted(files):
+            if used <= num_bytes:
+                break
+            Path(path).unlink(missing_ok=True)
+            used -= size
+        return used
+
+
+def _check_private(path: Path) -> None:
+    facts = path.stat()
+    if facts.st_uid != os.geteuid():
+        raise ConfigError(f"Option disk_cache_dir: {path} belongs to another user.")
+    if facts.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise ConfigError(
+            f"Option disk_cache_dir: other users can write to {path}, and so could change "
+            "answers; give it mode 700."
+        )
+
+
+@contextlib.contextmanager
+def _locked_tally(path: Path) -> Iterator[int]:
+    tally = os.open(path / "warmfleet-usage", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(tally, fcntl.LOCK_EX)
+        yield tally
+    finally:
+        os.close(tally)
+
+
+def _entries(folder: Path, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return [entry for entry in entries if pattern.fullmatch(entry.name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // PAGE_BYTES) * PAGE_BYTES

@@ -1,0 +1,148 @@
+"""Sends the prefixes that an engine has served to disk, a batch at a time, beside the steps."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from warmfleet.core.errors import UnavailableError
+from warmfleet.workers.kv.disk import Disk, Written
+from warmfleet.workers.kv.disk_runs import Run
+from warmfleet.workers.kv.leases import Lease, Leases
+from warmfleet.workers.kv.served import ServedPrefixes
+from warmfleet.workers.scheduler.transfers import TransferPlanner
+
+BATCH_BYTES = 64 * 2**20  # or one run
+MAX_BATCH_RUNS = 64
+MAX_SURVEYED = 64  # prefixes at once
+
+_log = logging.getLogger(__name__)
+
+
+class Saver:
+    """Surveys what the disk lacks, then stages and writes it. Only staging pins blocks, with the
+    leases that peers get. A prefix that is evicted before its turn is not written.
+    """
+
+    def __init__(
+        self,
+        disk: Disk,
+        planner: TransferPlanner,
+        leases: Leases,
+        max_batch_blocks: int,
+        wake: Callable[[], None],
+    ) -> None:
+        self._disk = disk
+        self._planner = planner
+        self._leases = leases
+        self._max_batch_blocks = max_batch_blocks
+        self._wake = wake
+        self.queue = ServedPrefixes()
+        self._num_surveyed = 0  # blocks in the survey under way
+        self._runs: deque[Run] = deque()
+        self._call: tuple[Future[Any], Callable[[Any], None]] | None = None
+        self._staged: list[tuple[Run, Lease]] = []
+        self._resets: list[Future[None]] = []  # that wait for a clearing to begin
+        self._flushes: list[Future[None]] = []
+        self.num_written_blocks = self.num_failed_writes = self.used_bytes = 0
+
+    def tend(self, now_s: float) -> None:
+        """Goes on by one call at most, so that a step passes between a prefix's end and its
+        staging: its last state may be published by that step.
+        """
+        if self._call is not None and self._call[0].done():
+            (future, then), self._call = self._call, None
+            if (error := future.exception()) is not None:
+                self.num_failed_writes += 1
+                _log.warning("The disk cache failed.", exc_info=error)
+            then(None if error else future.result())
+        if self._call is None:
+            self._begin_next(now_s)
+        self._planner.note_unsaved(
+            self.queue.num_blocks + self._num_surveyed + sum(len(run.hashes) for run in self._runs)
+        )
+
+    def flush(self, done: Future[None]) -> None:
+        """Resolves it once nothing is left to write."""
+        self._flushes.append(done)
+
+    def clear(self, done: Future[None]) -> None:
+        """Resolves it once the write under way has ended and the files are gone. Call it after the
+        pools were reset, so that nothing that is queued can be staged any more.
+        """
+        self.queue.clear()
+        self._runs.clear()
+        self._resets.append(done)
+        self._planner.has_disk = False
+
+    def close(self) -> None:
+        for waiting in (*self._resets, *self._flushes):
+            waiting.set_exception(UnavailableError("The engine has stopped."))
+
+    def _begin_next(self, now_s: float) -> None:
+        if self._resets:
+            count = len(self._resets)
+            self._begin(self._disk.clear(), lambda used: self._cleared(used, count))
+            return
+        while self._runs and not self._staged:
+            self._lease_batch(now_s)
+        if self._staged:
+            tiers = np.concatenate([lease.tiers for _, lease in self._staged])
+            places = np.concatenate([lease.places for _, lease in self._staged])
+            self._planner.num_offloading += 1
+            staging = self._disk.stage(tiers, places)
+            self._begin(staging, lambda _: self._write(staging.exception() is None))
+        elif prefixes := self.queue.take_oldest(MAX_SURVEYED):
+            self._num_surveyed = sum(len(prefix.hashes) for prefix in prefixes)
+            self._begin(self._disk.survey(prefixes), self._surveyed)
+        else:
+            while self._flushes:
+                self._flushes.pop().set_result(None)
+
+    def _begin(self, call: Future[Any], then: Callable[[Any], None]) -> None:
+        self._call = call, then
+        call.add_done_callback(lambda _: self._wake())
+
+    def _surveyed(self, runs: list[Run] | None) -> None:
+        self._num_surveyed = 0
+        if runs and not self._resets:
+            self._runs.extend(runs)
+
+    def _lease_batch(self, now_s: float) -> None:
+        room = self._max_batch_blocks
+        while self._runs and len(self._staged) < MAX_BATCH_RUNS:
+            if self._staged and len(self._runs[0].hashes) > room:
+                break
+            run, answer = self._runs.popleft(), Future[Lease]()
+            self._leases.lend(run.hashes, 0.0, now_s, answer)
+            if len((lease := answer.result()).places) == len(run.hashes):
+                self._staged.append((run, lease))
+                room -= len(run.hashes)
+            else:
+                self._leases.give_back(lease.id)
+
+    def _write(self, is_copied: bool) -> None:
+        staged, self._staged = self._staged, []
+        self._planner.num_offloading -= 1
+        were_pinned = [self._leases.give_back(lease.id) for _, lease in staged]
+        runs = [run for run, _ in staged] if is_copied and all(were_pinned) else []
+        self._begin(self._disk.write(runs), self._written)
+
+    def _written(self, written: Written | None) -> None:
+        if written is not None:
+            self.num_written_blocks += written.num_blocks
+            self.num_failed_writes += written.num_failures
+            self.used_bytes = written.used_bytes
+
+    def _cleared(self, used_bytes: int | None, num_resets: int) -> None:
+        for done in self._resets[:num_resets]:
+            if used_bytes is None:
+                done.set_exception(UnavailableError("The disk cache could not be emptied."))
+            else:
+                self.used_bytes = used_bytes
+                done.set_result(None)
+        del self._resets[:num_resets]
+        self._planner.has_disk = not self._resets

@@ -1,0 +1,62 @@
+"""Remembers the prefixes that a worker served last. A pool knows only single blocks."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from warmfleet.cache.pool import BlockPool
+from warmfleet.cache.prefixes import longest_prefix
+from warmfleet.core.arrays import Bools, Hashes
+from warmfleet.workers.scheduler.requests import Limits
+from warmfleet.workers.scheduler.transfers import Prefix
+
+MAX_PREFIXES = 4096
+MAX_BLOCKS = 2**19  # 8 MiB of hashes
+
+
+class ServedPrefixes:
+    """Past either bound, the oldest is forgotten."""
+
+    def __init__(self) -> None:
+        self._prefixes: OrderedDict[bytes, Prefix] = OrderedDict()  # by last hash, oldest first
+        self.num_blocks = 0
+
+    def add(self, prefix: Prefix) -> None:
+        key = prefix.hashes[-1].tobytes()
+        if (same := self._prefixes.pop(key, None)) is None:
+            self.num_blocks += len(prefix.hashes)
+        else:
+            prefix = Prefix(prefix.hashes, prefix.ends | same.ends, prefix.was_reused)
+        self._prefixes[key] = prefix
+        while len(self._prefixes) > MAX_PREFIXES or self.num_blocks > MAX_BLOCKS:
+            self.take_oldest(1)
+
+    def take_oldest(self, count: int) -> list[Prefix]:
+        count = min(count, len(self._prefixes))
+        taken = [self._prefixes.popitem(last=False)[1] for _ in range(count)]
+        self.num_blocks -= sum(len(prefix.hashes) for prefix in taken)
+        return taken
+
+    def rank(self, limits: Limits, pools: Sequence[BlockPool]) -> list[Hashes]:
+        """What the pools still have of each: those that reused something first, then the newest."""
+
+        def is_held(names: Hashes) -> Bools:
+            return np.array([pool.find_written(names) >= 0 for pool in pools]).any(0).reshape(-1)
+
+        ranked: dict[bytes, Hashes] = {}
+        num_blocks = 0
+        for prefix in sorted(reversed(self._prefixes.values()), key=lambda p: not p.was_reused):
+            ends = prefix.ends if limits.groups.num_lanes else {len(prefix.hashes)}
+            for end in sorted(ends, reverse=True):
+                hashes = prefix.hashes[:end]
+                count, _ = longest_prefix(limits.groups, limits.block_size, hashes, is_held)
+                if count and (key := hashes[count - 1].tobytes()) not in ranked:
+                    if (num_blocks := num_blocks + count) > MAX_BLOCKS:
+                        return list(ranked.values())
+                    ranked[key] = hashes[:count]
+        return list(ranked.values())
+
+    def clear(self) -> None:
+        self._prefixes.clear()
+        self.num_blocks = 0
