@@ -5,6 +5,7 @@ import numpy as np
 from warmfleet.cache import ops
 from warmfleet.cache.layout import header_of
 from warmfleet.cache.memory import BlockIdsOut, operation
+from warmfleet.cache.outlooks import UNCHANGED
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.scales import SCALES
 from warmfleet.core.arrays import Bools, Hashes, Longs
@@ -87,5 +88,5 @@ def _replay(state: Longs, hashes: Hashes, scratch: BlockIdsOut) -> int:
     ops.touch(state, scratch[:num_hit], True)
     ops.allocate(state, scratch[num_hit:count])
     ops.register(state, scratch[num_hit:count], hashes[num_hit:count], True)
-    ops.free(state, scratch[:count], False)
+    ops.free(state, scratch[:count], False, UNCHANGED)
     return num_hit

@@ -1,28 +1,48 @@
-"""Learns how likely each class of block is to be reused at each age, and ranks the queues by it."""
+"""Sorts resting blocks by class and age, counts how many come back, and ranks them by worth."""
 
 import numpy as np
 
-from warmfleet.cache.layout import NUM_AGE_BINS, NUM_CLASSES, NUM_EPOCHS, block_at, header_of
-from warmfleet.cache.memory import leaf
-from warmfleet.core.arrays import Longs
-
-# Ages in epochs: a bin for each of the first eight, then four bins for each doubling.
-_BIN_STARTS = np.array(
-    [*range(8), *(step << shift for shift in range(1, 7) for step in range(4, 8)), NUM_EPOCHS]
+from warmfleet.cache.layout import (
+    EPOCH_S,
+    MAX_EPOCH,
+    NUM_AGE_BINS,
+    NUM_COUNTS,
+    block_at,
+    header_of,
 )
-assert len(_BIN_STARTS) == NUM_AGE_BINS + 1
-_BIN_OF_AGE = np.repeat(np.arange(NUM_AGE_BINS), np.diff(_BIN_STARTS)).astype(np.uint8)
-_DECAY = 0.5 ** (1 / 256)
-# Blocks come back a whole prompt at a time, so hits are far less evidence than their number says.
-# Hence ages share theirs with `_SPREAD` bins on each side, and a class starts out typical, by as
-# many hits as an epoch has blocks, and `_SHAPE_PRIOR` times that at each age.
-_SPREAD = 4
-_SHAPE_PRIOR = 8
+from warmfleet.cache.memory import leading_zeros, leaf
+from warmfleet.cache.outlooks import AWAITED, NUM_ENDINGS, SHARED
+from warmfleet.core.arrays import Longs
 
 
 @leaf
-def epoch_at(state: Longs, tick: int) -> int:
-    return int(tick >> header_of(state).epoch_shift)
+def epoch_at(time_s: float) -> int:
+    return int(min(time_s / EPOCH_S, MAX_EPOCH))
+
+
+@leaf
+def age_bin(epoch: int, now: int) -> int:
+    """A bin for each of the last eight epochs, then four bins for each doubling of age.
+
+    A bin holds an aligned range of epochs, so those who share a bin once share one for good.
+    """
+    shift = max(0, 61 - leading_zeros(now - epoch))
+    shift += (now >> shift) - (epoch >> shift) >= 8
+    return int(min(4 * shift + (now >> shift) - (epoch >> shift), NUM_AGE_BINS - 1))
+
+
+@leaf
+def first_class(outlook: int) -> int:
+    """After an ending, each count of reuses is a class. Any other outlook is one class."""
+    return outlook + (NUM_COUNTS - 1) * min(outlook, NUM_ENDINGS)
+
+
+@leaf
+def class_of(state: Longs, block_id: int) -> int:
+    block = block_at(state, block_id)
+    if block.sharing and block.outlook != AWAITED:
+        return first_class(SHARED)
+    return int(first_class(block.outlook) + block.reuses * (block.outlook < NUM_ENDINGS))
 
 
 @leaf
@@ -32,90 +52,28 @@ def queue_of(state: Longs, block_class: int) -> int:
 
 @leaf
 def start_waiting(state: Longs, block_class: int) -> None:
-    header = header_of(state)
-    header.waiting[block_class, epoch_at(state, header.tick) & NUM_EPOCHS - 1] += 1
+    header_of(state).waiting[0, block_class] += 1
 
 
 @leaf
 def stop_waiting(state: Longs, block_class: int, epoch: int, reused: bool) -> None:
     """A hash last used in `epoch` was reused, or is no longer watched."""
     header = header_of(state)
-    age = epoch_at(state, header.tick) - epoch
-    if age < NUM_EPOCHS:
-        header.waiting[block_class, epoch & NUM_EPOCHS - 1] -= 1
-        if reused:
-            header.hits[block_class, _BIN_OF_AGE[age]] += 1
-            header.exposure[block_class, _BIN_OF_AGE[age]] += 1
+    age = age_bin(epoch, header.epoch)
+    header.waiting[age, block_class] -= 1
+    if reused:
+        header.hits[age, block_class] += 1
+        header.exposure[age, block_class] += 0.5  # of the epoch that has begun
 
 
 @leaf
-def _estimate_typical(state: Longs) -> None:
-    header = header_of(state)
-    for b in range(NUM_AGE_BINS):
-        hits, exposure = 0.0, 1.0
-        for near in range(max(b - _SPREAD, 0), min(b + _SPREAD + 1, NUM_AGE_BINS)):
-            weight = _SPREAD + 1 - abs(near - b)
-            for c in range(NUM_CLASSES):
-                hits += weight * header.hits[c, near]
-                exposure += weight * header.exposure[c, near]
-        header.typical[b] = hits / exposure
+def worth_of(state: Longs, block_id: int) -> float:
+    header, block = header_of(state), block_at(state, block_id)
+    return float(header.worth[age_bin(epoch_at(block.freed_s), header.epoch), block.block_class])
 
 
 @leaf
-def _estimate_rates(state: Longs, c: int) -> None:
-    """A class follows the typical curve, scaled, except at ages where many hits say otherwise."""
-    header = header_of(state)
-    hits = expected = float(1 << header.epoch_shift)
-    prior_hits = _SHAPE_PRIOR * hits
-    for b in range(NUM_AGE_BINS):
-        hits += header.hits[c, b]
-        expected += header.exposure[c, b] * header.typical[b]
-    for b in range(NUM_AGE_BINS):
-        rate = header.typical[b] * hits / expected
-        surprise = (header.hits[c, b] + prior_hits) / (header.exposure[c, b] * rate + prior_hits)
-        header.rates[b] = rate * surprise
-
-
-@leaf
-def _estimate_worth(state: Longs, c: int) -> None:
-    """At each age, the most hits for each epoch of stay, over all lengths of stay."""
-    header = header_of(state)
-    for b in range(NUM_AGE_BINS):
-        best, hits, stay, surviving = 0.0, 0.0, 0.0, 1.0
-        for later in range(b, NUM_AGE_BINS):
-            rate, width = header.rates[later], _BIN_STARTS[later + 1] - _BIN_STARTS[later]
-            time = surviving * width / (1 + rate * width)
-            hits += rate * time
-            stay += time
-            surviving -= rate * time
-            best = max(best, hits / stay)
-        header.worth[c, b] = best
-
-
-@leaf
-def end_epoch(state: Longs, epoch: int) -> None:
-    header = header_of(state)
-    for c in range(NUM_CLASSES):
-        for b in range(NUM_AGE_BINS):
-            header.hits[c, b] *= _DECAY
-            header.exposure[c, b] *= _DECAY
-        for age in range(NUM_EPOCHS):
-            header.exposure[c, _BIN_OF_AGE[age]] += header.waiting[c, epoch - age & NUM_EPOCHS - 1]
-        header.waiting[c, epoch + 1 & NUM_EPOCHS - 1] = 0
-    _estimate_typical(state)
-    for c in range(NUM_CLASSES):
-        _estimate_rates(state, c)
-        _estimate_worth(state, c)
-
-
-@leaf
-def goes_before(state: Longs, block_id: int, other_id: int) -> bool:
-    header, block, other = header_of(state), block_at(state, block_id), block_at(state, other_id)
-    now = epoch_at(state, header.tick)
-    age = min(now - epoch_at(state, block.freed_tick), NUM_EPOCHS - 1)
-    other_age = min(now - epoch_at(state, other.freed_tick), NUM_EPOCHS - 1)
-    worth = header.worth[block.reuses, _BIN_OF_AGE[age]]
-    other_worth = header.worth[other.reuses, _BIN_OF_AGE[other_age]]
-    return bool(
-        worth < other_worth or (worth == other_worth and block.freed_tick < other.freed_tick)
-    )
+def is_older(state: Longs, block_id: int, other_id: int) -> bool:
+    """Of blocks that were freed together, the one in the lower class is nearer to the tail."""
+    ticks = block_at(state, block_id).freed_tick - block_at(state, other_id).freed_tick
+    return bool(np.int32(ticks) < 0)  # They wrap around.

@@ -1,8 +1,8 @@
-"""Remembers evicted hashes, with their class and the epoch of their last use.
+"""Remembers evicted hashes, with their class, their reuses and the epoch of their last use.
 
-A hash belongs to one bucket, which is a cache line of entries `epoch | class | fingerprint`. A
-full bucket drops the entry that was used longest ago. A stranger is taken for a known hash about
-once in four million times, which changes a statistic and never an answer.
+A hash belongs to one bucket, which is a cache line of entries `epoch | class | reuses |
+fingerprint`. A full bucket drops the entry that was used longest ago. A stranger is taken for a
+known hash about once in half a million times, which changes a statistic and never an answer.
 """
 
 from warmfleet.cache.layout import HISTORY_WAYS, header_of
@@ -10,9 +10,10 @@ from warmfleet.cache.memory import leaf, prefetch, word_at
 from warmfleet.cache.table import mix
 from warmfleet.core.arrays import Longs
 
-_FINGERPRINT_BITS = 25
+_FINGERPRINT_BITS = 22
 _FINGERPRINT = 2**_FINGERPRINT_BITS - 1
-_CLASS_BITS = 3
+_REUSE_BITS = 3
+_CLASS_BITS = 5
 
 
 @leaf
@@ -29,17 +30,22 @@ def prefetch_bucket(state: Longs, low: int, high: int) -> None:
 
 
 @leaf
+def reuses_of(entry: int) -> int:
+    return entry >> _FINGERPRINT_BITS & (1 << _REUSE_BITS) - 1
+
+
+@leaf
 def class_of(entry: int) -> int:
-    return entry >> _FINGERPRINT_BITS & (1 << _CLASS_BITS) - 1
+    return entry >> _FINGERPRINT_BITS + _REUSE_BITS & (1 << _CLASS_BITS) - 1
 
 
 @leaf
 def epoch_of(entry: int) -> int:
-    return (entry >> _FINGERPRINT_BITS + _CLASS_BITS) - 1
+    return (entry >> _FINGERPRINT_BITS + _REUSE_BITS + _CLASS_BITS) - 1
 
 
 @leaf
-def remember(state: Longs, low: int, high: int, block_class: int, epoch: int) -> int:
+def remember(state: Longs, low: int, high: int, block_class: int, reuses: int, epoch: int) -> int:
     """Adds a hash that is not there. Returns the entry that made room, or 0."""
     key = mix(low, high)
     bucket = _bucket(state, key)
@@ -48,7 +54,7 @@ def remember(state: Longs, low: int, high: int, block_class: int, epoch: int) ->
         entry = word_at(state, bucket + other).value
         if entry < dropped:
             way, dropped = other, entry
-    stamp = (epoch + 1 << _CLASS_BITS | block_class) << _FINGERPRINT_BITS
+    stamp = ((epoch + 1 << _CLASS_BITS | block_class) << _REUSE_BITS | reuses) << _FINGERPRINT_BITS
     word_at(state, bucket + way).value = stamp | key >> 7 & _FINGERPRINT
     return int(dropped)
 

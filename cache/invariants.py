@@ -52,7 +52,7 @@ def _check_queues(views: Views) -> None:
         assert block_id == -1 - queue and views.sentinels[queue]["older"] == last
         queue_of[members] = queue
     cached_queue = np.where(
-        blocks["fate"] == SPARE, SPARE_QUEUE, blocks["reuses"] * views.header["adaptive"]
+        blocks["fate"] == SPARE, SPARE_QUEUE, blocks["block_class"] * views.header["adaptive"]
     )
     expected = np.where(blocks["status"] == BLANK, FREE_QUEUE, cached_queue)
     assert (queue_of == np.where(blocks["queued"], expected, -1)).all(), "a block is misplaced"

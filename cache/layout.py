@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from warmfleet.cache.memory import aligned_zeros, first_record_reader, leaf, prefetch, record_reader
+from warmfleet.cache.outlooks import NUM_ENDINGS, NUM_OUTLOOKS
 from warmfleet.core.arrays import Bytes, Hashes, Longs, Words
 
 # A block's status.
@@ -19,7 +20,8 @@ BLANK = 0
 PROMISED = 1
 WRITTEN = 2
 
-NUM_CLASSES = 5  # reused 0, 1, 2, 3, or 4 and more times; class `c` waits in queue `c`
+NUM_COUNTS = 5  # reused 0, 1, 2, 3, or 4 and more times
+NUM_CLASSES = NUM_OUTLOOKS + NUM_ENDINGS * (NUM_COUNTS - 1)  # class `c` waits in queue `c`
 FREE_QUEUE = NUM_CLASSES
 SPARE_QUEUE = NUM_CLASSES + 1  # cached blocks that are evicted before those of any class
 NUM_QUEUES = NUM_CLASSES + 2
@@ -29,8 +31,9 @@ KEPT = 0  # It may be nominated for the host tier.
 NOMINATED = 1
 SPARE = 2
 
-NUM_EPOCHS = 512  # how far back eviction tells ages apart
-NUM_AGE_BINS = 32
+EPOCH_S = 0.5  # the least difference of age that eviction learns from
+MAX_EPOCH = 2**32
+NUM_AGE_BINS = 68  # The last starts at 32 hours.
 MAX_AGE_BOUNDS = 15
 
 TABLE_SLOTS_PER_BLOCK = 4
@@ -48,13 +51,17 @@ BLOCK = np.dtype(
         ("newer", "i4"),
         ("next_twin", "i4"),  # neighbours in the ring of blocks with this hash
         ("previous_twin", "i4"),
-        ("freed_tick", "i8"),
         ("freed_s", "f8"),
+        ("freed_tick", "i4"),
+        ("last_holder", "i1"),  # the low bits of the tick at which a sequence last ended on it
+        ("outlook", "i1"),
+        ("sharing", "i1"),  # it counts as shared for so many more reuses
+        ("block_class", "i1"),  # while it rests
         ("refs", "i4"),
         ("pins", "i4"),
         ("ahead", "i4"),  # a guess at a block a few places newer in its queue, for prefetching
         ("status", "i1"),
-        ("reuses", "i1"),  # the block's class
+        ("reuses", "i1"),
         ("queued", "i1"),
         ("fate", "i1"),
     ],
@@ -69,8 +76,13 @@ HEADER = np.dtype(
         ("adaptive", "i8"),
         ("tier", "i8"),
         ("now_s", "f8"),
-        ("tick", "i8"),  # blocks registered so far: the clock of eviction
-        ("epoch_shift", "i8"),  # an epoch is `2 ** epoch_shift` ticks
+        ("epoch", "i8"),
+        ("tick", "i8"),  # orders the calls of one instant
+        ("num_new_blocks", "i8"),  # registered since eviction last learned
+        ("num_new_sequences", "i8"),  # and ended
+        ("runs", "f8"),  # the blocks of the sequences that ended
+        ("squared_runs", "f8"),
+        ("knobs", "f8", 16),
         ("table_at", "i8"),  # offsets in words
         ("history_at", "i8"),
         ("events_at", "i8"),
@@ -82,12 +94,16 @@ HEADER = np.dtype(
         ("age_sum_s", "f8"),
         ("age_bounds_s", "f8", MAX_AGE_BOUNDS),
         ("age_counts", "i8", MAX_AGE_BOUNDS + 1),
-        ("waiting", "i4", (NUM_CLASSES, NUM_EPOCHS)),  # not reused yet, by the epoch of last use
-        ("hits", "f8", (NUM_CLASSES, NUM_AGE_BINS)),
-        ("exposure", "f8", (NUM_CLASSES, NUM_AGE_BINS)),  # epochs that blocks waited at each age
-        ("typical", "f8", NUM_AGE_BINS),  # hits for each epoch waited, over all classes
-        ("rates", "f8", NUM_AGE_BINS),  # the same for one class
-        ("worth", "f8", (NUM_CLASSES, NUM_AGE_BINS)),
+        ("waiting", "i8", (NUM_AGE_BINS, NUM_CLASSES)),  # hashes that have not been reused yet
+        ("hits", "f8", (NUM_AGE_BINS, NUM_CLASSES)),
+        ("exposure", "f8", (NUM_AGE_BINS, NUM_CLASSES)),  # epochs that hashes waited
+        ("worth", "f8", (NUM_AGE_BINS, NUM_CLASSES)),
+        # The rest is where `learning` works.
+        ("rates", "f8", (4, NUM_AGE_BINS)),  # hits for each epoch waited
+        ("observed", "f8", NUM_AGE_BINS),
+        ("expected", "f8", NUM_AGE_BINS),
+        ("best_stays", "f8", NUM_AGE_BINS),
+        ("best_ends", "i8", NUM_AGE_BINS),
     ],
     align=True,
 )
@@ -116,7 +132,7 @@ def new_state(num_blocks: int, adaptive: bool, tier: int, age_bounds_s: Sequence
 
     header = _header_view(state)
     header["num_blocks"], header["adaptive"], header["tier"] = num_blocks, adaptive, tier
-    header["epoch_shift"] = max(num_blocks.bit_length() - 4, 4)
+    header["knobs"][:11] = 24, 512, 3, 2, 3, 3, 1, 3, 8, 2, 4
     header["table_at"], header["num_slots"] = table_at, num_slots
     header["history_at"], header["num_buckets"] = history_at, num_buckets
     header["events_at"], header["max_events"] = events_at, max_events

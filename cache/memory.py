@@ -105,6 +105,14 @@ def first_record_reader(dtype: np.dtype[Any]) -> Any:
     return intrinsic(read)
 
 
+def _leading_zeros(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctlz(args[0], cgutils.false_bit)
+
+    return types.int64(types.int64), generate
+
+
+leading_zeros: Any = intrinsic(_leading_zeros)
 prefetch: Any = intrinsic(_prefetch)
 word_at = record_reader(np.dtype([("value", "i8")], align=True), 0)
 byte_at = record_reader(np.dtype([("value", "u1")], align=True), 0)

@@ -8,8 +8,9 @@ from warmfleet.cache.layout import (
     FREE_QUEUE,
     KEPT,
     NOMINATED,
+    NUM_AGE_BINS,
     NUM_CLASSES,
-    NUM_EPOCHS,
+    NUM_COUNTS,
     NUM_QUEUES,
     PROMISED,
     SPARE,
@@ -20,6 +21,7 @@ from warmfleet.cache.layout import (
     prefetch_block,
 )
 from warmfleet.cache.memory import BlockIdsOut, HashesOut, leaf, operation, word_at
+from warmfleet.cache.outlooks import AWAITED, UNCHANGED, UNFINISHED
 from warmfleet.core.arrays import BlockIds, Hashes, Longs
 
 _AHEAD = 8  # blocks between a prefetch and its use
@@ -53,7 +55,7 @@ def _make_free(state: Longs, block_id: int) -> None:
 @leaf
 def _queue_of(state: Longs, block_id: int) -> int:
     block = block_at(state, block_id)
-    return SPARE_QUEUE if block.fate == SPARE else eviction.queue_of(state, block.reuses)
+    return SPARE_QUEUE if block.fate == SPARE else eviction.queue_of(state, block.block_class)
 
 
 @leaf
@@ -61,9 +63,10 @@ def _start_resting(state: Longs, block_id: int, spare: bool) -> None:
     header, block = header_of(state), block_at(state, block_id)
     block.freed_tick, block.freed_s = header.tick, header.now_s
     block.fate = SPARE if spare else KEPT
+    block.block_class = eviction.class_of(state, block_id)
     header.num_spare += spare
     queues.push_newest(state, _queue_of(state, block_id), block_id)
-    eviction.start_waiting(state, block.reuses)
+    eviction.start_waiting(state, block.block_class)
     header.num_cached += block.pins == 0
 
 
@@ -72,44 +75,57 @@ def _stop_resting(state: Longs, block_id: int, reused: bool) -> None:
     block = block_at(state, block_id)
     if block.queued:
         queues.unlink(state, block_id)
-    eviction.stop_waiting(state, block.reuses, eviction.epoch_at(state, block.freed_tick), reused)
+    eviction.stop_waiting(state, block.block_class, eviction.epoch_at(block.freed_s), reused)
     header_of(state).num_cached -= block.pins == 0
     header_of(state).num_spare -= block.fate == SPARE
 
 
 @leaf
 def _one_more(reuses: int) -> int:
-    return min(reuses + 1, NUM_CLASSES - 1)
+    return min(reuses + 1, NUM_COUNTS - 1)
+
+
+@leaf
+def _least_worth(state: Longs, at_cursors: bool) -> int:
+    """Of the blocks at the classes' heads, or at their cursors. Negative if there is none."""
+    victim, least = -1, np.inf
+    for queue in range(NUM_CLASSES if header_of(state).adaptive else 1):
+        head = block_at(state, -1 - queue).next_twin if at_cursors else queues.oldest(state, queue)
+        if head >= 0:
+            worth = eviction.worth_of(state, head)
+            if victim < 0 or worth < least or (worth == least and eviction.is_older(state, head, victim)):
+                victim, least = head, worth
+    return victim
+
+
+@leaf
+def _ranks_alike(state: Longs, block_id: int, next_id: int) -> bool:
+    """Whether the next block of a queue was freed in the same call."""
+    return next_id >= 0 and bool(
+        block_at(state, block_id).freed_tick == block_at(state, next_id).freed_tick
+    )
 
 
 @leaf
 def _next_victim(state: Longs, last_id: int) -> int:
     if queues.oldest(state, SPARE_QUEUE) >= 0:
         return queues.oldest(state, SPARE_QUEUE)
-    if last_id >= 0:  # Blocks of one class that were freed together rank alike.
-        last = block_at(state, last_id)
-        newer = block_at(state, last.newer)
-        if last.newer >= 0 and newer.freed_tick == last.freed_tick and newer.reuses == last.reuses:
-            return int(last.newer)
-    victim = queues.oldest(state, 0)
-    for queue in range(1, NUM_CLASSES):
-        head = queues.oldest(state, queue)
-        if head >= 0 and (victim < 0 or eviction.goes_before(state, head, victim)):
-            victim = head
-    return victim
+    if last_id >= 0 and _ranks_alike(state, last_id, block_at(state, last_id).newer):
+        return int(block_at(state, last_id).newer)
+    return _least_worth(state, False)
 
 
 @leaf
 def _evict(state: Longs, block_id: int) -> None:
     header, block = header_of(state), block_at(state, block_id)
-    epoch = eviction.epoch_at(state, block.freed_tick)
+    epoch = eviction.epoch_at(block.freed_s)
     has_twin = block.next_twin != block_id
     header.num_spare -= block.fate == SPARE
     table.forget(state, block_id)
     if has_twin:
-        eviction.stop_waiting(state, block.reuses, epoch, False)
+        eviction.stop_waiting(state, block.block_class, epoch, False)
     else:
-        dropped = history.remember(state, block.hash_low, block.hash_high, block.reuses, epoch)
+        dropped = history.remember(state, block.hash_low, block.hash_high, block.block_class, block.reuses, epoch)
         if dropped:
             eviction.stop_waiting(
                 state, history.class_of(dropped), history.epoch_of(dropped), False
@@ -119,6 +135,17 @@ def _evict(state: Longs, block_id: int) -> None:
         bucket += 1
     header.age_counts[bucket] += 1
     header.age_sum_s += age_s
+
+
+@leaf
+def _notice_sharing(state: Longs, prefix: BlockIds) -> None:
+    """A block is shared if another sequence has ended on it since one did on the whole prefix."""
+    last = block_at(state, _id_at(state, prefix, len(prefix) - 1))
+    if last.refs == 0:
+        for index in range(len(prefix)):
+            block = block_at(state, _id_at(state, prefix, index))
+            is_shared = block.last_holder != last.last_holder
+            block.sharing = header_of(state).knobs[10] if is_shared else max(0, block.sharing - 1)
 
 
 @operation
@@ -167,12 +194,20 @@ def allocate(state: Longs, out: BlockIdsOut) -> None:
 
 
 @operation
-def free(state: Longs, block_ids: BlockIds, spare: bool) -> None:
+def free(state: Longs, block_ids: BlockIds, spare: bool, ending: int) -> None:
+    header = header_of(state)
+    header.tick += 1
+    if ending != UNCHANGED:
+        header.num_new_sequences += 1
+        header.runs += len(block_ids)
+        header.squared_runs += len(block_ids) ** 2
     for index in range(len(block_ids) - 1, -1, -1):
         block_id = _id_at(state, block_ids, index)
         block = block_at(state, block_id)
         assert block.refs > 0, "the block has no reference"
         block.refs -= 1
+        if ending != UNCHANGED:
+            block.outlook, block.last_holder = ending, header.tick
         if block.refs:
             continue
         block.ahead = block_ids[max(index - _AHEAD, 0)]
@@ -185,6 +220,8 @@ def free(state: Longs, block_ids: BlockIds, spare: bool) -> None:
             if twin.refs == 0:
                 _stop_resting(state, twin_id, False)
             twin.reuses = max(twin.reuses, block.reuses)
+            if ending != UNCHANGED:
+                twin.outlook, twin.last_holder = ending, block.last_holder
             if twin.refs == 0:
                 _start_resting(state, twin_id, spare and twin.fate == SPARE)
         if block.status != BLANK:
@@ -195,6 +232,8 @@ def free(state: Longs, block_ids: BlockIds, spare: bool) -> None:
 
 @operation
 def touch(state: Longs, block_ids: BlockIds, reuse: bool) -> None:
+    if reuse and len(block_ids):
+        _notice_sharing(state, block_ids)
     for index in range(len(block_ids)):
         block_id = _id_at(state, block_ids, index)
         block = block_at(state, block_id)
@@ -206,6 +245,20 @@ def touch(state: Longs, block_ids: BlockIds, reuse: bool) -> None:
         block.refs += 1
         if reuse:
             block.reuses = _one_more(block.reuses)
+
+
+@operation
+def foresee(state: Longs, block_ids: BlockIds, outlook: int) -> None:
+    if not header_of(state).adaptive:
+        return
+    header_of(state).tick += 1
+    for index in range(len(block_ids) - 1, -1, -1):
+        block_id = _id_at(state, block_ids, index)
+        block = block_at(state, block_id)
+        if block.refs == 0 and block.status == WRITTEN and (outlook == AWAITED or block.outlook != AWAITED):
+            _stop_resting(state, block_id, True)
+            block.outlook = outlook
+            _start_resting(state, block_id, False)
 
 
 @operation
@@ -249,7 +302,8 @@ def register(state: Longs, block_ids: BlockIds, hashes: Hashes, written: bool) -
         assert block.refs > 0 and block.status == BLANK, "the block is not held, or has a hash"
         low, high = _hash(hashes, index)
         twin_id = table.promise(state, block_id, low, high)
-        block.reuses = 0
+        block.reuses = block.sharing = block.last_holder = 0
+        block.outlook = UNFINISHED
         if twin_id >= 0:
             twin = block_at(state, twin_id)
             block.reuses = _one_more(twin.reuses)
@@ -261,13 +315,10 @@ def register(state: Longs, block_ids: BlockIds, hashes: Hashes, written: bool) -
             entry = history.recall(state, low, high, True)
             if entry:
                 eviction.stop_waiting(state, history.class_of(entry), history.epoch_of(entry), True)
-                block.reuses = _one_more(history.class_of(entry))
+                block.reuses = _one_more(history.reuses_of(entry))
         if written:
             table.keep_promise(state, block_id)
-        epoch = eviction.epoch_at(state, header.tick)
-        if eviction.epoch_at(state, header.tick + 1) != epoch:
-            eviction.end_epoch(state, epoch)
-        header.tick += 1
+    header.num_new_blocks += count
 
 
 @operation
@@ -315,17 +366,16 @@ def nominate(state: Longs, horizon: int, out: BlockIdsOut) -> int:
     # A sentinel's `next_twin` is otherwise unused: it is the cursor of its queue.
     for queue in range(NUM_CLASSES):
         block_at(state, -1 - queue).next_twin = queues.oldest(state, queue)
-    count = 0
+    count, victim = 0, -1
     for _ in range(horizon - header_of(state).num_free - header_of(state).num_spare):
-        victim, source = -1, 0
-        for queue in range(NUM_CLASSES):
-            head = block_at(state, -1 - queue).next_twin
-            if head >= 0 and (victim < 0 or eviction.goes_before(state, head, victim)):
-                victim, source = head, queue
+        if victim >= 0 and _ranks_alike(state, victim, block_at(state, victim).newer):
+            victim = block_at(state, victim).newer
+        else:
+            victim = _least_worth(state, True)
         if victim < 0 or count == len(out):
             break
         block = block_at(state, victim)
-        block_at(state, -1 - source).next_twin = block.newer
+        block_at(state, -1 - _queue_of(state, victim)).next_twin = block.newer
         if block.fate == KEPT and table.written_twin(state, victim) < 0:
             block.fate = NOMINATED
             out[count] = victim
@@ -388,6 +438,6 @@ def reset(state: Longs) -> None:
                 _make_free(state, block_id)
     for word in range(header.history_at, header.events_at):
         word_at(state, word).value = 0
-    for block_class in range(NUM_CLASSES):
-        for epoch in range(NUM_EPOCHS):
-            header.waiting[block_class, epoch] = 0
+    for age in range(NUM_AGE_BINS):
+        for block_class in range(NUM_CLASSES):
+            header.waiting[age, block_class] = 0

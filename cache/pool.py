@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warmfleet.cache import layout, ops
+from warmfleet.cache import layout, learning, ops
 from warmfleet.cache.events import DEVICE, NO_EVENTS, CacheEvents
 from warmfleet.cache.invariants import check_invariants
+from warmfleet.cache.outlooks import UNCHANGED
 from warmfleet.core.arrays import BlockIds, Hashes
 from warmfleet.core.options import Eviction
 
@@ -41,8 +42,8 @@ class BlockPool:
         ops.initialise(self.state)
 
     def set_time(self, now_s: float) -> None:
-        """Dates the calls that follow. Only `eviction_ages` depends on it."""
-        self._header["now_s"] = now_s
+        """Dates the calls that follow. Without time, eviction learns nothing and is LRU."""
+        learning.set_time(self.state, now_s)
 
     def allocate(self, count: int) -> BlockIds:
         """Takes `count <= num_available` blocks, with one reference each and no hash.
@@ -53,13 +54,18 @@ class BlockPool:
         ops.allocate(self.state, block_ids)
         return block_ids
 
-    def free(self, block_ids: BlockIds, spare: bool = False) -> None:
+    def free(self, block_ids: BlockIds, spare: bool = False, ending: int = UNCHANGED) -> None:
         """Drops a reference to each block, last first, so that a prefix outlives its tail.
 
         A written block stays cached, unless another written block has its hash. A promise ends
         with its block's last reference. A `spare` block is evicted first, and never nominated.
+        A sequence that frees its blocks says how it ended, by one of `outlooks`.
         """
-        ops.free(self.state, block_ids, spare)
+        ops.free(self.state, block_ids, spare, ending)
+
+    def foresee(self, block_ids: BlockIds, outlook: int) -> None:
+        """Tells eviction that a prefix is `AWAITED`, or has been `LENT`. Skips blocks in use."""
+        ops.foresee(self.state, block_ids, outlook)
 
     def touch(self, block_ids: BlockIds, reuse: bool = True) -> None:
         """Adds a reference to blocks that `lookup` found or that are running.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.core.arrays import Hashes, Words
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.json_lines import as_integers, one_object_a_line
@@ -17,6 +18,7 @@ from warmfleet.simulator.options import MAX_TOKENS
 FORMAT_VERSION = 1
 MOONCAKE_BLOCK_SIZE = 512
 MAX_TIMESTAMP_MS = 1e15
+STOPS = {END_TURN: "end_turn", TOOL_USE: "tool_use"}
 
 _LANES = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
 
@@ -29,6 +31,7 @@ class TraceRequest:
     # The prompt's `num_prompt_tokens // block_size` full blocks, and then, where the trace knows
     # them, the blocks that the output filled.
     hashes: Hashes
+    ending: int = UNFINISHED
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +138,12 @@ def _request(record: dict[str, Any], block_size: int) -> TraceRequest:
     # The last token of an output never enters the model, so it fills no block.
     ids = ids[: (num_prompt + max(num_output - 1, 0)) // block_size]
     hashes = chain(np.array([each % 2**64 for each in ids], np.uint64))
-    return TraceRequest(timestamp / 1000, num_prompt, num_output, hashes)
+    return TraceRequest(timestamp / 1000, num_prompt, num_output, hashes, _ending(record))
+
+
+def _ending(record: dict[str, Any]) -> int:
+    """Any other `stop` says nothing: the field was once ignored, and other tools have their own."""
+    return next((key for key, name in STOPS.items() if name == record.get("stop")), UNFINISHED)
 
 
 def _field(record: dict[str, Any], name: str) -> Any:

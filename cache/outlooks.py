@@ -1,0 +1,17 @@
+"""What is known of a cached block's next use, beside how often it has been reused.
+
+Plain integers, because compiled loops read them. Eviction learns what each is worth.
+"""
+
+# How the last sequence that held it ended.
+UNFINISHED = 0  # cut off, cancelled or preempted; or a trace does not say
+END_TURN = 1
+TOOL_USE = 2
+NUM_ENDINGS = 3
+
+SHARED = 3  # Several conversations go on from it, so the end of one says nothing.
+AWAITED = 4  # A request that would reuse it is waiting.
+LENT = 5  # A peer has pulled it, and the conversation may have moved there.
+NUM_OUTLOOKS = 6
+
+UNCHANGED = -1
