@@ -1,12 +1,15 @@
 """Hit rates of one pool under `lru` and `adaptive`, beside the clairvoyant bound.
 
     python benchmarks/eviction.py conversation_trace.jsonl
+    python benchmarks/eviction.py agent_trace.jsonl --fleet 400,600,900 --shuffles 2
 
-Requests run one after another, so the figures are the same on every machine. `--simulated` runs
-them on the simulator's clock instead, where running sequences hold their blocks.
+Each request runs whole at its arrival, so the figures are the same on every machine. `--simulated`
+runs them on the simulator's clock instead, where running sequences hold their blocks. `--fleet`
+simulates 8 workers with pools of these sizes.
 """
 
 import argparse
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +19,7 @@ from warmfleet.cache.scales import SCALES
 from warmfleet.simulator.clairvoyant import clairvoyant_hit_rates
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.replay import replay
-from warmfleet.simulator.trace import read_trace
+from warmfleet.simulator.trace import Trace, read_trace
 from warmfleet.simulator.workloads import generate
 
 SIZES = (500, 1000, 2000, 4000, 8000, 16_000, 32_000, 64_000)  # in blocks of 512 tokens
@@ -27,12 +30,13 @@ def in_turn(trace, num_blocks, eviction):
     pool, hit_tokens = BlockPool(num_blocks, eviction), 0
     for request in trace.requests:
         hashes, num_tokens = request.hashes[:num_blocks], request.num_prompt_tokens
+        pool.set_time(request.arrival_s)
         found = pool.lookup(hashes[: num_tokens // trace.block_size])
         hit_tokens += min(len(found) * trace.block_size, num_tokens - 1)
         pool.touch(found)
         new = pool.allocate(len(hashes) - len(found))
         pool.register(new, hashes[len(found) :], written=True)
-        pool.free(np.concatenate([found, new]))
+        pool.free(np.concatenate([found, new]), ending=request.ending)
     return hit_tokens / trace.num_prompt_tokens
 
 
@@ -94,14 +98,48 @@ def compare_on_generated(hit_rate, seed):
             print_row(f"{workload}, blocks of {block_size}", *cells)
 
 
+def shuffled(trace, seed):
+    """Requests with the same first block are a session. Sessions trade their starting times."""
+    starts = {}
+    for request in trace.requests:
+        starts.setdefault(request.hashes[:1].tobytes(), request.arrival_s)
+    old = np.array(list(starts.values()))
+    shifts = dict(zip(starts, np.random.default_rng(seed).permutation(old) - old, strict=True))
+    return Trace.of(
+        trace.block_size,
+        (
+            replace(each, arrival_s=each.arrival_s + float(shifts[each.hashes[:1].tobytes()]))
+            for each in trace.requests
+        ),
+    )
+
+
+def compare_in_fleet(trace, sizes, num_shuffles):
+    print_head("hit rate, mean time to first token", *(f"{size:,} blocks" for size in sizes))
+    for seed in range(1 + num_shuffles):
+        name, requests = (f", shuffle {seed}", shuffled(trace, seed)) if seed else ("", trace)
+        for policy in POLICIES:
+            fleets = (SimulationOptions(num_blocks=size, eviction=policy) for size in sizes)
+            outcomes = (replay(requests, options) for options in fleets)
+            print_row(
+                policy + name, *(f"{o.hit_rate:.3f}, {o.mean_ttft_s:.2f} s" for o in outcomes)
+            )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("trace", nargs="?", help="without one, generated workloads are compared")
     parser.add_argument("--simulated", action="store_true")
     parser.add_argument("--seed", type=int, default=0, help="of the generated workloads")
+    parser.add_argument("--fleet", type=lambda text: [int(size) for size in text.split(",")])
+    parser.add_argument("--shuffles", type=int, default=0, help="of the sessions, with --fleet")
     arguments = parser.parse_args()
     hit_rate = simulated if arguments.simulated else in_turn
-    if arguments.trace:
+    if arguments.fleet:
+        if not arguments.trace:
+            parser.error("--fleet needs a trace")
+        compare_in_fleet(read_trace(arguments.trace), arguments.fleet, arguments.shuffles)
+    elif arguments.trace:
         trace = read_trace(arguments.trace)
         compare_curve(trace, compare_policies(trace, hit_rate))
     else:

@@ -7,6 +7,7 @@ from warmfleet.cache.layout import (
     MAX_EPOCH,
     NUM_AGE_BINS,
     NUM_COUNTS,
+    SPARE,
     block_at,
     header_of,
 )
@@ -51,6 +52,15 @@ def queue_of(state: Longs, block_class: int) -> int:
 
 
 @leaf
+def count_resting(state: Longs, block_id: int, change: int) -> None:
+    header, block = header_of(state), block_at(state, block_id)
+    if block.fate == SPARE:
+        header.num_spare += change
+    else:
+        header.resting[age_bin(epoch_at(block.freed_s), header.epoch), block.block_class] += change
+
+
+@leaf
 def start_waiting(state: Longs, block_class: int) -> None:
     header_of(state).waiting[0, block_class] += 1
 
@@ -74,6 +84,5 @@ def worth_of(state: Longs, block_id: int) -> float:
 
 @leaf
 def is_older(state: Longs, block_id: int, other_id: int) -> bool:
-    """Of blocks that were freed together, the one in the lower class is nearer to the tail."""
     ticks = block_at(state, block_id).freed_tick - block_at(state, other_id).freed_tick
     return bool(np.int32(ticks) < 0)  # They wrap around.

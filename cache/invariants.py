@@ -36,7 +36,8 @@ def _check_counts(views: Views) -> None:
     assert blocks["refs"][blocks["status"] == PROMISED].all(), "a promise has no holder"
     assert blocks["queued"][is_idle].all(), "a block is lost"
     assert not blocks["queued"][blocks["refs"] > 0].any(), "a block in use can be handed out"
-    assert (header["waiting"] >= 0).all()
+    assert (header["waiting"] >= header["resting"]).all() and (header["resting"] >= 0).all()
+    assert header["resting"].sum() + header["num_spare"] == is_resting.sum()
 
 
 def _check_queues(views: Views) -> None:

@@ -82,7 +82,6 @@ HEADER = np.dtype(
         ("num_new_sequences", "i8"),  # and ended
         ("runs", "f8"),  # the blocks of the sequences that ended
         ("squared_runs", "f8"),
-        ("knobs", "f8", 16),
         ("table_at", "i8"),  # offsets in words
         ("history_at", "i8"),
         ("events_at", "i8"),
@@ -95,6 +94,7 @@ HEADER = np.dtype(
         ("age_bounds_s", "f8", MAX_AGE_BOUNDS),
         ("age_counts", "i8", MAX_AGE_BOUNDS + 1),
         ("waiting", "i8", (NUM_AGE_BINS, NUM_CLASSES)),  # hashes that have not been reused yet
+        ("resting", "i8", (NUM_AGE_BINS, NUM_CLASSES)),  # those that are cached, and not spare
         ("hits", "f8", (NUM_AGE_BINS, NUM_CLASSES)),
         ("exposure", "f8", (NUM_AGE_BINS, NUM_CLASSES)),  # epochs that hashes waited
         ("worth", "f8", (NUM_AGE_BINS, NUM_CLASSES)),
@@ -132,7 +132,6 @@ def new_state(num_blocks: int, adaptive: bool, tier: int, age_bounds_s: Sequence
 
     header = _header_view(state)
     header["num_blocks"], header["adaptive"], header["tier"] = num_blocks, adaptive, tier
-    header["knobs"][:11] = 24, 512, 3, 2, 3, 3, 1, 3, 8, 2, 4
     header["table_at"], header["num_slots"] = table_at, num_slots
     header["history_at"], header["num_buckets"] = history_at, num_buckets
     header["events_at"], header["max_events"] = events_at, max_events

@@ -1,12 +1,23 @@
 """Learns how likely each class of block is to be reused at each age, and so what it is worth."""
 
+import math
+
 from warmfleet.cache.eviction import age_bin, epoch_at, first_class
-from warmfleet.cache.layout import NUM_AGE_BINS, NUM_CLASSES, header_of
+from warmfleet.cache.layout import EPOCH_S, NUM_AGE_BINS, NUM_CLASSES, header_of
 from warmfleet.cache.memory import leaf, operation
 from warmfleet.cache.outlooks import NUM_ENDINGS, NUM_OUTLOOKS
 from warmfleet.core.arrays import Longs
 
 _LAST = NUM_AGE_BINS - 1  # has no end, and is worth nothing
+# Evidence halves once the pool has turned over so many times, and so many sequences have ended.
+_HALF_LIFE_TURNOVERS = 24
+_HALF_LIFE_SEQUENCES = 512
+_SPREAD = 3  # An age shares its evidence with so many bins on each side.
+# Blocks come back a whole prompt at a time, so hits are far less evidence than their number says.
+# It takes about so many prompts for the pool, an outlook and a class to differ from the level
+# above: at one age, and as a whole.
+_SHAPE_PRIORS = (2, 3, 8)
+_SCALE_PRIORS = (1, 1, 2)
 
 
 @leaf
@@ -26,15 +37,17 @@ def _grow_older(state: Longs, num_epochs: int) -> None:
             count, header.waiting[age, c] = header.waiting[age, c], 0
             header.exposure[age, c] += count * num_epochs
             header.waiting[later, c] += count
+            count, header.resting[age, c] = header.resting[age, c], 0
+            header.resting[later, c] += count
 
 
 @leaf
-def _refine(state: Longs, first: int, end: int, level: int, spread: int, prior: float, scale_prior: float) -> None:
+def _refine(state: Longs, first: int, end: int, level: int, run: float) -> None:
     """Fits `rates[level]` to some classes: the level above, scaled, except at ages where many hits
     say otherwise.
     """
     header = header_of(state)
-    all_hits = all_expected = scale_prior
+    all_hits = all_expected = _SCALE_PRIORS[level - 1] * run
     for age in range(_LAST):
         hits = exposure = 0.0
         for c in range(first, end):
@@ -46,9 +59,9 @@ def _refine(state: Longs, first: int, end: int, level: int, spread: int, prior: 
         all_expected += header.expected[age]
     scale = all_hits / all_expected
     for age in range(_LAST):
-        hits = expected = prior
-        for near in range(max(age - spread, 0), min(age + spread + 1, _LAST)):
-            weight = 1 - abs(near - age) / (spread + 1)
+        hits = expected = _SHAPE_PRIORS[level - 1] * run
+        for near in range(max(age - _SPREAD, 0), min(age + _SPREAD + 1, _LAST)):
+            weight = 1 - abs(near - age) / (_SPREAD + 1)
             hits += weight * header.observed[near]
             expected += weight * header.expected[near] * scale
         header.rates[level, age] = header.rates[level - 1, age] * scale * hits / expected
@@ -72,26 +85,26 @@ def _estimate_worth(state: Longs, c: int) -> None:
 @leaf
 def _learn(state: Longs) -> None:
     header = header_of(state)
-    k = header.knobs
-    turnovers = header.num_new_blocks / header.num_blocks
-    decay = 0.5 ** min(turnovers / k[0], header.num_new_sequences / k[1])
-    if header.num_new_sequences == 0:
-        decay = 0.5 ** (turnovers / k[0])
+    half_lives = header.num_new_blocks / header.num_blocks / _HALF_LIFE_TURNOVERS
+    if header.runs:  # A host tier sees no sequences.
+        half_lives = min(half_lives, header.num_new_sequences / _HALF_LIFE_SEQUENCES)
+    decay = 0.5**half_lives
     header.num_new_blocks = header.num_new_sequences = 0
     for age in range(_LAST):
+        # Before any evidence, the chance of a hit falls with age, and the order is that of LRU.
         header.rates[0, age] = 1 / (4 + (age - 4 * _shift_of(age) << _shift_of(age)))
         for c in range(NUM_CLASSES):
             header.hits[age, c] *= decay
             header.exposure[age, c] *= decay
     header.runs *= decay
     header.squared_runs *= decay
-    run = (1 + header.squared_runs) / (1 + header.runs)
-    _refine(state, 0, first_class(NUM_ENDINGS), 1, int(k[2]), k[3] * run, run)
+    run = (1 + header.squared_runs) / (1 + header.runs)  # the length of a typical prompt
+    _refine(state, 0, first_class(NUM_ENDINGS), 1, run)
     for outlook in range(NUM_OUTLOOKS):
         first, end = first_class(outlook), first_class(outlook + 1)
-        _refine(state, first, end, 2, int(k[4]), k[5] * run, k[6] * run)
+        _refine(state, first, end, 2, run)
         for c in range(first, end):
-            _refine(state, c, c + 1, 3, int(k[7]), k[8] * run, k[9] * run)
+            _refine(state, c, c + 1, 3, run)
             _estimate_worth(state, c)
 
 
@@ -102,5 +115,19 @@ def set_time(state: Longs, now_s: float) -> None:
     start, now = header.epoch, epoch_at(header.now_s)
     while header.epoch < now:  # in strides that skip no bin
         _grow_older(state, min(now - header.epoch, max(1, (header.epoch - start) // 8)))
-    if now > start and (16 * header.num_new_blocks >= header.num_blocks or header.num_new_sequences >= 16):
+    if now > start and (
+        16 * header.num_new_blocks >= header.num_blocks or header.num_new_sequences >= 16
+    ):
         _learn(state)
+
+
+@operation
+def count_by_worth(state: Longs, out: Longs) -> None:
+    """Adds to `out[i]` the cached blocks that promise about `2 ** -i` hits a second."""
+    header = header_of(state)
+    for age in range(_LAST * header.adaptive):
+        for c in range(NUM_CLASSES):
+            if header.resting[age, c] and header.worth[age, c]:
+                level = max(0, int(0.5 - math.log2(header.worth[age, c] / EPOCH_S)))
+                if level < len(out):
+                    out[level] += header.resting[age, c]

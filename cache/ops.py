@@ -25,6 +25,7 @@ from warmfleet.cache.outlooks import AWAITED, UNCHANGED, UNFINISHED
 from warmfleet.core.arrays import BlockIds, Hashes, Longs
 
 _AHEAD = 8  # blocks between a prefetch and its use
+_SHARED_FOR = 4  # reuses in a row by one conversation, after which a block is its own
 _LOOKUP_RUN = 64  # hashes whose cache misses overlap
 
 
@@ -64,7 +65,7 @@ def _start_resting(state: Longs, block_id: int, spare: bool) -> None:
     block.freed_tick, block.freed_s = header.tick, header.now_s
     block.fate = SPARE if spare else KEPT
     block.block_class = eviction.class_of(state, block_id)
-    header.num_spare += spare
+    eviction.count_resting(state, block_id, 1)
     queues.push_newest(state, _queue_of(state, block_id), block_id)
     eviction.start_waiting(state, block.block_class)
     header.num_cached += block.pins == 0
@@ -77,7 +78,7 @@ def _stop_resting(state: Longs, block_id: int, reused: bool) -> None:
         queues.unlink(state, block_id)
     eviction.stop_waiting(state, block.block_class, eviction.epoch_at(block.freed_s), reused)
     header_of(state).num_cached -= block.pins == 0
-    header_of(state).num_spare -= block.fate == SPARE
+    eviction.count_resting(state, block_id, -1)
 
 
 @leaf
@@ -93,7 +94,11 @@ def _least_worth(state: Longs, at_cursors: bool) -> int:
         head = block_at(state, -1 - queue).next_twin if at_cursors else queues.oldest(state, queue)
         if head >= 0:
             worth = eviction.worth_of(state, head)
-            if victim < 0 or worth < least or (worth == least and eviction.is_older(state, head, victim)):
+            if (
+                victim < 0
+                or worth < least
+                or (worth == least and eviction.is_older(state, head, victim))
+            ):
                 victim, least = head, worth
     return victim
 
@@ -120,12 +125,14 @@ def _evict(state: Longs, block_id: int) -> None:
     header, block = header_of(state), block_at(state, block_id)
     epoch = eviction.epoch_at(block.freed_s)
     has_twin = block.next_twin != block_id
-    header.num_spare -= block.fate == SPARE
+    eviction.count_resting(state, block_id, -1)
     table.forget(state, block_id)
     if has_twin:
         eviction.stop_waiting(state, block.block_class, epoch, False)
     else:
-        dropped = history.remember(state, block.hash_low, block.hash_high, block.block_class, block.reuses, epoch)
+        dropped = history.remember(
+            state, block.hash_low, block.hash_high, block.block_class, block.reuses, epoch
+        )
         if dropped:
             eviction.stop_waiting(
                 state, history.class_of(dropped), history.epoch_of(dropped), False
@@ -145,7 +152,7 @@ def _notice_sharing(state: Longs, prefix: BlockIds) -> None:
         for index in range(len(prefix)):
             block = block_at(state, _id_at(state, prefix, index))
             is_shared = block.last_holder != last.last_holder
-            block.sharing = header_of(state).knobs[10] if is_shared else max(0, block.sharing - 1)
+            block.sharing = _SHARED_FOR if is_shared else max(0, block.sharing - 1)
 
 
 @operation
@@ -255,7 +262,7 @@ def foresee(state: Longs, block_ids: BlockIds, outlook: int) -> None:
     for index in range(len(block_ids) - 1, -1, -1):
         block_id = _id_at(state, block_ids, index)
         block = block_at(state, block_id)
-        if block.refs == 0 and block.status == WRITTEN and (outlook == AWAITED or block.outlook != AWAITED):
+        if block.refs == 0 and block.status == WRITTEN and block.outlook != AWAITED:
             _stop_resting(state, block_id, True)
             block.outlook = outlook
             _start_resting(state, block_id, False)

@@ -15,3 +15,6 @@ LENT = 5  # A peer has pulled it, and the conversation may have moved there.
 NUM_OUTLOOKS = 6
 
 UNCHANGED = -1
+
+# A pool counts its cached blocks by their worth: level `i` promises `2 ** -i` hits a second.
+NUM_WORTH_LEVELS = 16

@@ -7,7 +7,7 @@ import numpy as np
 from warmfleet.cache import layout, learning, ops
 from warmfleet.cache.events import DEVICE, NO_EVENTS, CacheEvents
 from warmfleet.cache.invariants import check_invariants
-from warmfleet.cache.outlooks import UNCHANGED
+from warmfleet.cache.outlooks import NUM_WORTH_LEVELS, UNCHANGED
 from warmfleet.core.arrays import BlockIds, Hashes
 from warmfleet.core.options import Eviction
 
@@ -181,6 +181,16 @@ class BlockPool:
         return int(self._header["num_free"])
 
     @property
+    def blocks_by_worth(self) -> tuple[int, ...]:
+        """Item `i` counts the cached blocks that promise about `2 ** -i` hits a second.
+
+        The others are worth less. Under `lru`, and before anything is learned, that is all of them.
+        """
+        counts = np.zeros(NUM_WORTH_LEVELS, np.int64)
+        learning.count_by_worth(self.state, counts)
+        return tuple(counts.tolist())
+
+    @property
     def evictions(self) -> int:
         return sum(self.eviction_ages)
 
@@ -195,7 +205,8 @@ class BlockPool:
 
     @property
     def history_bytes(self) -> int:
-        return self._views.history.nbytes
+        """Of all that eviction remembers: evicted hashes, and the header's statistics."""
+        return int(self._views.history.nbytes + layout.HEADER.itemsize)
 
     @property
     def bookkeeping_bytes(self) -> int:

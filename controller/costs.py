@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from warmfleet.cache.outlooks import NUM_WORTH_LEVELS
 from warmfleet.core.arrays import Bools, Longs
 from warmfleet.core.jit import compiled
 
@@ -24,6 +25,9 @@ DUPLICATE_WEIGHT = 2.0
 # Eviction learns from the blocks that come back to the worker that evicted them. Another worker
 # takes them for new.
 STRANGER_WEIGHT = 1.0
+# For each token that a request evicts and that would have been reused. Whoever computes it again
+# evicts others in turn.
+DISPLACED_WEIGHT = 4.0
 # A sequence's share of one decode step, in prompt tokens.
 DECODE_WEIGHT = 0.5
 # For each token that a pool has lately taken in beyond the fleet's least. Pools that turn over at
@@ -42,6 +46,7 @@ LOAD = np.dtype(
         ("pull_tokens_per_s", "f8"),
         ("pulling_until_s", "f8"),
         ("intake_tokens", "f8"),  # written to the pool, fading over one turnover of the fleet's
+        ("blocks_by_worth", "f8", NUM_WORTH_LEVELS),
     ]
 )
 Loads: TypeAlias = NDArray[Any]  # of LOAD, by worker slot
@@ -64,6 +69,7 @@ class Demand(NamedTuple):
     stored_blocks: int  # the longest prefix that a peer can lend now
     expected_blocks: int  # and the longest that one can lend after `expected_wait_s`
     expected_wait_s: float
+    turnover_s: float = 0.0  # how long the fleet takes to write as much as its pools hold
 
 
 @compiled()
@@ -117,13 +123,28 @@ def cheapest(
         if slot != demand.evicted_by:
             cost += STRANGER_WEIGHT * demand.evicted_blocks * block_s
         cost += DECODE_WEIGHT * load.num_sequences * demand.num_output_tokens * demand.token_s
-        lacking_blocks = demand.num_tokens / demand.block_size - own - load.available_blocks
-        cost += COMPUTE_WEIGHT * max(0.0, lacking_blocks) * block_s
+        new_blocks = demand.num_tokens / demand.block_size - own
+        cost += COMPUTE_WEIGHT * max(0.0, new_blocks - load.available_blocks) * block_s
+        cost += DISPLACED_WEIGHT * _displaced(loads, slot, new_blocks, demand.turnover_s) * block_s
         surplus = load.intake_tokens - least_intake * load.pool_tokens
         cost += min(INTAKE_WEIGHT * surplus, MAX_INTAKE_COST * demand.num_tokens) * demand.token_s
         if cost < least_cost:
             best, least_cost = (slot, pulled, wait_s), cost
     return best
+
+
+@compiled()
+def _displaced(loads: Loads, slot: int, new_blocks: float, turnover_s: float) -> float:
+    """The hits, in blocks, that are lost when the worker makes room for so many more."""
+    load = loads[slot]
+    # From the most valuable down, the pool keeps `left` blocks, and would have kept `right`.
+    left, right = load.available_blocks - new_blocks, load.available_blocks
+    lost, start = min(new_blocks, max(0.0, -left)), 0.0
+    for level in range(NUM_WORTH_LEVELS):
+        end, odds = start + load.blocks_by_worth[level], turnover_s / (1 << level)
+        lost += max(0.0, min(end, right) - max(start, left)) * odds / (1 + odds)
+        start = end
+    return float(lost)
 
 
 @compiled()
@@ -152,8 +173,8 @@ def _prefill_cost(demand: Demand, own_blocks: int, free_s: float) -> tuple[float
 
 
 @compiled()
-def take_in(loads: Loads, slot: int, num_tokens: int) -> None:
-    """Counts tokens that a worker's pool is about to get."""
+def take_in(loads: Loads, slot: int, num_tokens: int) -> float:
+    """Counts tokens that a worker's pool is about to get. Returns how earlier ones fade."""
     fleet_tokens = 0.0
     for load in loads:
         fleet_tokens += load.pool_tokens
@@ -161,3 +182,4 @@ def take_in(loads: Loads, slot: int, num_tokens: int) -> None:
     for load in loads:
         load.intake_tokens *= kept
     loads[slot].intake_tokens += num_tokens
+    return kept

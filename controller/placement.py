@@ -1,5 +1,6 @@
 """Chooses a request's worker, and the peer that it pulls its prefix from."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,8 @@ class Placer:
         self._heat = Heat()
         self._num_placed = 0
         self._last_slot = -1
+        # The mean age of what the pools took in, as of the last placement.
+        self._turnover_s, self._placed_s = 0.0, math.inf
         self.flights = Flights(index, self._loads)
         self._warm_up()
 
@@ -65,6 +68,7 @@ class Placer:
         load["pool_tokens"][slot] = max(1, num_used + stats.free_blocks) * self._block_size
         load["prefill_tokens_per_s"][slot] = stats.prefill_tokens_per_s
         load["pull_tokens_per_s"][slot] = stats.pull_tokens_per_s
+        load["blocks_by_worth"][slot] = stats.blocks_by_worth or 0
         if not _num_sequences(stats):  # The report that settled them was lost.
             self.flights.end_on(slot, only_accepted=True)
 
@@ -134,6 +138,7 @@ class Placer:
             stored_blocks=stored.num_blocks,
             expected_blocks=expected.num_blocks,
             expected_wait_s=expected.wait_s,
+            turnover_s=self._turnover_s,
         )
         slot, num_pulled, wait_s = costs.cheapest(
             loads, candidates, match.on_device, match.stored, match.expected, demand
@@ -220,7 +225,9 @@ class Placer:
             num_blocks=-(-num_new_tokens // self._block_size),
         )
         self.flights.add(flight)
-        costs.take_in(loads, plan.slot, num_new_tokens + _guess_output(request))
+        kept = costs.take_in(loads, plan.slot, num_new_tokens + _guess_output(request))
+        self._turnover_s = kept * (self._turnover_s + max(0.0, now_s - self._placed_s))
+        self._placed_s = now_s
         self._num_placed += 1
         self._last_slot = plan.slot
 

@@ -126,6 +126,11 @@ def _print_outcome(
         "Balance": f"the busiest worker computes {outcome.load_imbalance:.2f} times the mean",
         "Utilization": f"prefill takes {outcome.utilization:.0%} of the fleet's time",
     }
+    if outcome.host_hit_rate or outcome.disk_hit_rate:
+        rows["Tiers"] = (
+            f"{outcome.host_hit_rate:.1%} of prompt tokens came from host memory, "
+            f"and {outcome.disk_hit_rate:.1%} from disk"
+        )
     if outcome.num_refused:
         rows["Refused"] = f"{outcome.num_refused:,} prompts that are larger than a pool"
     for label, text in rows.items():

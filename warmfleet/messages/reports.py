@@ -43,6 +43,7 @@ class WorkerStats:
     disk_written_blocks: int = 0
     failed_disk_reads: int = 0
     failed_disk_writes: int = 0
+    blocks_by_worth: tuple[int, ...] = ()  # as `BlockPool` counts them
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.core.arrays import Hashes
 from warmfleet.frontend.observer import Refusal, RequestRecord
 from warmfleet.messages.generation import Start
@@ -25,6 +26,11 @@ class TraceRecorder:
             record.num_prompt_tokens,
             record.num_generated_tokens // record.num_choices,
             record.hashes[:0] if record.report.miss_bypassed else record.hash_with_answer(),
+            TOOL_USE
+            if record.has_called
+            else END_TURN
+            if record.outcome == "completed"
+            else UNFINISHED,
         )
 
     def close(self) -> None:

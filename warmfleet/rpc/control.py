@@ -28,6 +28,7 @@ def decode_stats(message: pb.WorkerStats) -> WorkerStats:
         WorkerStats,
         message,
         eviction_ages=tuple(message.eviction_ages),
+        blocks_by_worth=tuple(message.blocks_by_worth),
         prompt_tokens=flat_from(CacheReport, message.prompt_tokens),
     )
 

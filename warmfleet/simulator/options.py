@@ -33,6 +33,20 @@ class SimulationOptions(Options):
     pull_tokens_per_s: float | None = option(
         None, "Tokens that a pull moves in a second; 0 for no pulls. Unset: 10 times prefill.", ge=0
     )
+    host_cache_gb: float = option(
+        0.0, "GiB of host memory in each worker; needs `--model`.", ge=0, le=1e9
+    )
+    host_blocks: int | None = option(None, "The same in blocks, in place of GiB.", ge=0)
+    host_tokens_per_s: float | None = option(
+        None, "Tokens that come back from the host in a second. Unset: 20 times prefill.", ge=0.001
+    )
+    disk_cache_gb: float = option(
+        0.0, "GiB of the disk that all workers share; needs `--model`.", ge=0, le=1e9
+    )
+    disk_blocks: int | None = option(None, "The same in blocks, in place of GiB.", ge=0)
+    disk_tokens_per_s: float | None = option(
+        None, "Tokens that a worker reads from disk in a second. Unset: 5 times prefill.", ge=0.001
+    )
     eviction: Eviction = option("adaptive", "Which cached block makes room for a new one.")
     routing: Routing = option("cache-aware", "How the controller places requests.")
     model: str | None = option(None, "A model to size the pools for; no weights are read.")

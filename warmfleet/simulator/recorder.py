@@ -8,9 +8,10 @@ import numpy as np
 import orjson
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
+from warmfleet.cache.outlooks import UNFINISHED
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import ConfigError
-from warmfleet.simulator.trace import FORMAT_VERSION
+from warmfleet.simulator.trace import FORMAT_VERSION, STOPS
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,12 @@ class TraceWriter:
             raise ConfigError(f"The trace {path} exists; move it away or name another file.")
 
     def record(
-        self, arrival_s: float, num_prompt_tokens: int, num_output_tokens: int, hashes: Hashes
+        self,
+        arrival_s: float,
+        num_prompt_tokens: int,
+        num_output_tokens: int,
+        hashes: Hashes,
+        ending: int = UNFINISHED,
     ) -> None:
         """Notes a request that has ended. Never raises: a disk that fails ends the recording.
 
@@ -63,6 +69,8 @@ class TraceWriter:
             "block_size": self._block_size,
             "version": FORMAT_VERSION,
         }
+        if ending in STOPS:
+            line["stop"] = STOPS[ending]
         self._append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
 
     def close(self) -> None:

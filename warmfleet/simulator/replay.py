@@ -12,11 +12,14 @@ from warmfleet.core.errors import ConfigError
 from warmfleet.messages.placement import Member, PlaceRequest, WorkerSlot
 from warmfleet.simulator.clock import Clock
 from warmfleet.simulator.options import SimulationOptions
-from warmfleet.simulator.sizing import cache_groups, pool_blocks
+from warmfleet.simulator.sizing import cache_groups, pool_blocks, tier_blocks
+from warmfleet.simulator.tiers import SimulatedDisk
 from warmfleet.simulator.trace import Trace
 from warmfleet.simulator.worker import Machine, SimulatedRequest, SimulatedWorker
 
 _REPORT_INTERVAL_S = 0.02
+_HOST_SPEEDUP = 20  # over prefill, unless a rate is given
+_DISK_SPEEDUP = 5
 _SLOWEST_PULL = 1e-9  # tokens a second: no placement will choose it
 
 
@@ -31,15 +34,19 @@ class Outcome:
     utilization: float  # the share of the fleet's time that went to prefill
     num_requests: int
     num_refused: int  # prompts that are larger than a pool; they count as misses
+    host_hit_rate: float = 0.0  # further parts of `hit_rate`
+    disk_hit_rate: float = 0.0
 
 
 def replay(trace: Trace, options: SimulationOptions, rule: Rule | None = None) -> Outcome:
     """`rule` places the requests instead of `options.routing`."""
-    machine = _machine(options, trace.block_size)
+    host_blocks, disk_blocks = tier_blocks(options, trace.block_size)
+    machine = _machine(options, trace.block_size, host_blocks)
+    disk = SimulatedDisk(disk_blocks) if disk_blocks else None
     clock = Clock()
     state = ControllerState(rule or options.routing, trace.block_size, math.inf, machine.groups)
     members = [Member(WorkerSlot(slot), 1, str(slot)) for slot in range(options.workers)]
-    workers = {member.address: SimulatedWorker(member, machine, clock) for member in members}
+    workers = {member.address: SimulatedWorker(member, machine, clock, disk) for member in members}
     jobs, reported_s = [], -math.inf
     for key, request in enumerate(trace.requests):
         num_tokens = request.num_prompt_tokens
@@ -67,7 +74,7 @@ def replay(trace: Trace, options: SimulationOptions, rule: Rule | None = None) -
     return _outcome(trace, jobs, [worker.computed_tokens for worker in workers.values()], machine)
 
 
-def _machine(options: SimulationOptions, block_size: int) -> Machine:
+def _machine(options: SimulationOptions, block_size: int, host_blocks: int) -> Machine:
     pull_rate = options.pull_tokens_per_s
     if pull_rate is None:
         pull_rate = PRIOR_PULL_SPEEDUP * options.prefill_tokens_per_s
@@ -79,6 +86,9 @@ def _machine(options: SimulationOptions, block_size: int) -> Machine:
         decode_tokens_per_s=options.decode_tokens_per_s,
         pull_tokens_per_s=max(pull_rate, _SLOWEST_PULL),
         groups=cache_groups(options, block_size),
+        host_blocks=host_blocks,
+        host_tokens_per_s=options.host_tokens_per_s or _HOST_SPEEDUP * options.prefill_tokens_per_s,
+        disk_tokens_per_s=options.disk_tokens_per_s or _DISK_SPEEDUP * options.prefill_tokens_per_s,
     )
 
 
@@ -91,7 +101,7 @@ def _outcome(
     span_s = max(job.request.arrival_s + job.ttft_s for job in jobs)
     mean_computed = sum(computed) / len(computed)
     return Outcome(
-        hit_rate=(peer_tokens + sum(job.local_tokens for job in jobs)) / trace.num_prompt_tokens,
+        hit_rate=sum(job.reused_tokens for job in jobs) / trace.num_prompt_tokens,
         peer_hit_rate=peer_tokens / trace.num_prompt_tokens,
         mean_ttft_s=float(ttfts_s.mean()),
         p50_ttft_s=float(np.quantile(ttfts_s, 0.5)),
@@ -100,4 +110,6 @@ def _outcome(
         utilization=mean_computed / machine.prefill_tokens_per_s / span_s if span_s else 0.0,
         num_requests=len(trace.requests),
         num_refused=len(trace.requests) - len(jobs),
+        host_hit_rate=sum(job.host_tokens for job in jobs) / trace.num_prompt_tokens,
+        disk_hit_rate=sum(job.disk_tokens for job in jobs) / trace.num_prompt_tokens,
     )

@@ -15,7 +15,8 @@ _ITEM_BYTES = 2  # A GPU computes and caches in 16 bits.
 
 
 def pool_blocks(options: SimulationOptions, block_size: int) -> int:
-    if (options.model is None) != (options.gpu_memory_gb is None):
+    sizes_tiers = options.model and (options.host_cache_gb or options.disk_cache_gb)
+    if (options.model is None) != (options.gpu_memory_gb is None) and not sizes_tiers:
         raise ConfigError("--model and --gpu-memory-gb size the pools together; give both.")
     num_blocks = options.num_blocks
     if num_blocks is None and options.model and options.gpu_memory_gb:
@@ -33,6 +34,36 @@ def pool_blocks(options: SimulationOptions, block_size: int) -> int:
             f"{MAX_FLEET_BLOCKS:,} blocks that a simulation can hold."
         )
     return num_blocks
+
+
+def tier_blocks(options: SimulationOptions, block_size: int) -> tuple[int, int]:
+    """The blocks of each worker's host tier, and of the fleet's disk."""
+    host = _blocks_of(options, "host", options.host_blocks, options.host_cache_gb, block_size)
+    disk = _blocks_of(options, "disk", options.disk_blocks, options.disk_cache_gb, block_size)
+    if (total := options.workers * host + disk) > MAX_FLEET_BLOCKS:
+        raise ConfigError(
+            f"The host and disk tiers have {total:,} blocks, more than the "
+            f"{MAX_FLEET_BLOCKS:,} that a simulation can hold."
+        )
+    return host, disk
+
+
+def _blocks_of(
+    options: SimulationOptions, tier: str, num_blocks: int | None, gb: float, block_size: int
+) -> int:
+    if not gb:
+        return num_blocks or 0
+    if num_blocks is not None:
+        raise ConfigError(f"Give --{tier}-cache-gb or --{tier}-blocks, not both.")
+    if options.model is None:
+        raise ConfigError(
+            f"--{tier}-cache-gb needs --model, for the size of a block; or give --{tier}-blocks."
+        )
+    config, num_ranks = open_checkpoint(options.model).config, options.tensor_parallel_size
+    layout = _layout(config, num_ranks, block_size, options.kv_cache_dtype)
+    if (block_bytes := num_ranks * layout.block_bytes) > gb * GIB:
+        raise ConfigError(f"--{tier}-cache-gb holds no block: one takes {block_bytes:,} bytes.")
+    return int(gb * GIB) // block_bytes
 
 
 def cache_groups(options: SimulationOptions, block_size: int) -> CacheGroups:

@@ -1,26 +1,29 @@
 """A worker with a real block pool and no model.
 
-It prefills one prompt at a time, first come first served, while its other sequences decode at a
+It prefills one prompt at a time, in a real worker's order, while its other sequences decode at a
 fixed rate. A sequence holds the blocks for its prompt and its whole output until it ends. Its
 windows or recurrent states enter the cache together, when its prompt is done.
 """
 
 import math
-from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from warmfleet.cache.events import NO_EVENTS, CacheEvents
+from warmfleet.cache.outlooks import AWAITED, LENT
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import closing_hashes, longest_prefix, prompt_ends
-from warmfleet.core.arrays import BlockIds, Hashes
+from warmfleet.core.arrays import BlockIds, Bools, Hashes
 from warmfleet.core.groups import CacheGroups
 from warmfleet.core.options import Eviction
 from warmfleet.messages.placement import Member, PullSource
 from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
 from warmfleet.simulator.clock import Clock
+from warmfleet.simulator.tiers import SimulatedDisk, SimulatedHost
 from warmfleet.simulator.trace import TraceRequest
+from warmfleet.workers.scheduler.waiting import WaitingLine, should_hold_back
 
 _STEP_S = 0.25  # how often a long prefill's blocks are written
 
@@ -34,9 +37,12 @@ class Machine:
     decode_tokens_per_s: float  # of each sequence
     pull_tokens_per_s: float
     groups: CacheGroups
+    host_blocks: int
+    host_tokens_per_s: float
+    disk_tokens_per_s: float
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class SimulatedRequest:
     """A request, and what has become of it."""
 
@@ -48,19 +54,35 @@ class SimulatedRequest:
     is_awaiting_peer: bool = False
     pulled_blocks: int = 0  # leading blocks, whether or not the worker had some of them
     local_tokens: int = 0
+    host_tokens: int = 0
     peer_tokens: int = 0
+    disk_tokens: int = 0
     ttft_s: float = math.nan
+
+    @property
+    def reused_tokens(self) -> int:
+        return self.local_tokens + self.host_tokens + self.peer_tokens + self.disk_tokens
 
 
 class SimulatedWorker:
-    def __init__(self, member: Member, machine: Machine, clock: Clock) -> None:
+    def __init__(
+        self, member: Member, machine: Machine, clock: Clock, disk: SimulatedDisk | None
+    ) -> None:
         self.member = member
         self.pool = BlockPool(machine.num_blocks, machine.eviction)
         self.computed_tokens = 0
         self.has_news = True
         self._machine = machine
         self._clock = clock
-        self._waiting: deque[SimulatedRequest] = deque()
+        self._host = (
+            SimulatedHost(self.pool, machine.host_blocks, machine.eviction)
+            if machine.host_blocks
+            else None
+        )
+        self._disk = disk
+        self._pools = [self.pool, self._host.pool] if self._host else [self.pool]
+        self._waiting = WaitingLine[SimulatedRequest](machine.block_size)
+        self._next_look_s = 0.0  # at a prompt that is held back
         self._borrowers: list[tuple[SimulatedRequest, PullSource, SimulatedWorker]] = []
         self._is_prefilling = False
         self._num_waiting = self._num_running = self._queued_tokens = self._num_pulls = 0
@@ -83,7 +105,11 @@ class SimulatedWorker:
             self.enqueue(job)
 
     def enqueue(self, job: SimulatedRequest) -> None:
-        self._waiting.append(job)
+        self._set_time()
+        num_held = self._count_in(job, [self.pool])
+        self.pool.foresee(self._find(job.hashes[:num_held]), AWAITED)
+        length = job.request.num_prompt_tokens
+        self._waiting.push(job, job.hashes.tobytes(), length, max(num_held, job.pulled_blocks))
         self._admit()
 
     def lend(self, job: SimulatedRequest, source: PullSource, borrower: "SimulatedWorker") -> None:
@@ -96,18 +122,36 @@ class SimulatedWorker:
     def count_held(
         self, job: SimulatedRequest, limit: int | None = None, written: bool = False
     ) -> int:
-        """The leading blocks that the prompt could go on from."""
-        pool, groups, size = self.pool, self._machine.groups, self._machine.block_size
-        if not groups.num_lanes:
-            found = pool.lookup(job.hashes[:limit])
-            return pool.count_written(found) if written else len(found)
-        hashes = job.hashes[: (job.request.num_prompt_tokens - 1) // size][:limit]
-        return longest_prefix(groups, size, hashes, lambda names: pool.find_written(names) >= 0)[0]
+        """The leading blocks that the prompt could go on from, on the device or the host."""
+        return self._count_in(job, self._pools, limit, written)
+
+    def _count_in(
+        self,
+        job: SimulatedRequest,
+        pools: list[BlockPool],
+        limit: int | None = None,
+        written: bool = False,
+        start: int = 0,
+    ) -> int:
+        groups, size = self._machine.groups, self._machine.block_size
+        if not groups.num_lanes and len(pools) == 1:
+            found = pools[0].lookup(job.hashes[:limit])
+            return pools[0].count_written(found) if written else len(found)
+
+        def is_held(names: Hashes) -> Bools:
+            find = BlockPool.find_written if written or groups.num_lanes else BlockPool.find
+            return np.max([find(pool, names) for pool in pools], axis=0) >= 0
+
+        end = (job.request.num_prompt_tokens - 1) // size if groups.num_lanes else None
+        return longest_prefix(groups, size, job.hashes[:end][:limit], is_held, start)[0]
 
     def report(self, snapshot: bool = False) -> WorkerReport:
-        events = self.pool.drain_events()
-        if events is None or snapshot or not self._sequence:
-            events, snapshot = self.pool.snapshot(), True
+        self._set_time()
+        drained = [pool.drain_events() for pool in self._pools]
+        snapshot = snapshot or not self._sequence or any(each is None for each in drained)
+        if snapshot:
+            drained = [pool.snapshot() for pool in self._pools]
+        events = CacheEvents.join(*(each or NO_EVENTS for each in drained))
         stats = WorkerStats(
             num_waiting=self._num_waiting,
             num_running=self._num_running,
@@ -118,6 +162,7 @@ class SimulatedWorker:
             prefill_tokens_per_s=self._machine.prefill_tokens_per_s,
             pull_tokens_per_s=self._machine.pull_tokens_per_s,
             pulls=self._num_pulls,
+            blocks_by_worth=self.pool.blocks_by_worth,
         )
         accepted, settled = tuple(self._accepted), tuple(self._settled)
         self._accepted, self._settled, self.has_news = [], [], False
@@ -139,34 +184,71 @@ class SimulatedWorker:
         if is_due or num_written == source.num_blocks:
             job.is_awaiting_peer, job.pulled_blocks = False, num_written
             num_sent = max(0, num_written - borrower.count_held(job))
+            self._set_time()
+            self.pool.foresee(self._find(job.hashes[:num_written])[num_written - num_sent :], LENT)
             pull_s = num_sent * self._machine.block_size / self._machine.pull_tokens_per_s
             self._clock.after(pull_s, partial(borrower.enqueue, job))
 
     def _admit(self) -> None:
-        if self._is_prefilling or not self._waiting:
+        if self._is_prefilling or not self._waiting.entries:
             return
-        job, pool = self._waiting[0], self.pool
+        self._set_time()
+        job, pool, machine = self._waiting.peek(), self.pool, self._machine
         request = job.request
         num_tokens = request.num_prompt_tokens + max(0, request.num_output_tokens - 1)
-        groups, num_held = self._machine.groups, self.count_held(job)
-        num_blocks = min(
-            pool.num_blocks, groups.blocks_to_run(num_tokens, self._machine.block_size)
-        )
+        groups, num_held = machine.groups, self._count_in(job, [pool])
+        num_blocks = min(pool.num_blocks, groups.blocks_to_run(num_tokens, machine.block_size))
         named = job.hashes[: len(job.hashes) * groups.has_full]
         found = pool.lookup(named[:num_held])
         if num_blocks - len(found) + pool.count_idle(found) > pool.num_available:
             return  # until a running sequence ends
-        self._waiting.popleft()
+        if self._is_held_back(job, max(num_held, job.pulled_blocks)):
+            return
+        self._waiting.pop(job)
         pool.touch(found)
+        fetch_s = self._fetch(job, num_held)
         self._leave_lanes(job.hashes[:num_held], reuse=True)
-        blocks = np.concatenate([found, pool.allocate(num_blocks - len(found))])
+        blocks = np.concatenate([found, self._allocate(num_blocks - len(found))])
         pool.register(blocks[len(found) : len(named)], named[len(found) :])
-        job.local_tokens = self._tokens_in(job, num_held)
-        job.peer_tokens = max(0, self._tokens_in(job, job.pulled_blocks) - job.local_tokens)
         self._num_waiting -= 1
         self._num_running += 1
         self._is_prefilling = True
-        self._step(job, blocks, job.local_tokens + job.peer_tokens)
+        if fetch_s:
+            self._clock.after(fetch_s, partial(self._step, job, blocks, job.reused_tokens))
+        else:
+            self._step(job, blocks, job.reused_tokens)
+
+    def _is_held_back(self, job: SimulatedRequest, num_held: int) -> bool:
+        if not self._num_running or self._host:
+            return False
+        machine, now_s = self._machine, self._clock.now_s
+        num_new = -(-job.request.num_prompt_tokens // machine.block_size) - num_held
+        block_s = machine.block_size / machine.prefill_tokens_per_s
+        if not should_hold_back(
+            self.pool, num_held, num_new, block_s, now_s - job.request.arrival_s
+        ):
+            return False
+        if self._next_look_s <= now_s:  # A real worker looks again at each step.
+            delay_s = max(_STEP_S, num_new * block_s / 8)
+            self._next_look_s = now_s + delay_s
+            self._clock.after(delay_s, self._admit)
+        return True
+
+    def _fetch(self, job: SimulatedRequest, num_local: int) -> float:
+        """Shares the prompt's hit out among the tiers. Returns the time that host and disk take."""
+        machine = self._machine
+        with_host = self.count_held(job) if self._host else num_local
+        if self._host and with_host > num_local:
+            self._host.restore(self._names(job.hashes[:with_host], num_local))
+        with_disk = with_peer = max(with_host, job.pulled_blocks)
+        if self._disk and machine.disk_tokens_per_s > machine.prefill_tokens_per_s:
+            pools = [*self._pools, self._disk.pool]
+            with_disk = max(with_peer, self._count_in(job, pools, start=with_peer))
+        ends = [self._tokens_in(job, end) for end in (num_local, with_host, with_peer, with_disk)]
+        job.local_tokens = ends[0]
+        job.host_tokens, job.peer_tokens, job.disk_tokens = np.diff(ends).tolist()
+        host_s = job.host_tokens / machine.host_tokens_per_s
+        return host_s + job.disk_tokens / machine.disk_tokens_per_s
 
     def _step(self, job: SimulatedRequest, blocks: BlockIds, num_done: int) -> None:
         """Writes the prompt's first `num_done` tokens, and starts on the next chunk."""
@@ -183,6 +265,8 @@ class SimulatedWorker:
             return
         job.ttft_s = self._clock.now_s - job.request.arrival_s
         self._settled.append(job.key)
+        self._set_time()
+        self._store(job.hashes[: len(job.hashes) * machine.groups.has_full])
         if machine.groups.window:
             span = machine.groups.span(machine.block_size)
             for end in range(job.local_tokens // machine.block_size + span, len(job.hashes), span):
@@ -195,10 +279,12 @@ class SimulatedWorker:
         self._admit()
 
     def _finish(self, job: SimulatedRequest, blocks: BlockIds) -> None:
+        self._set_time()
         first, last = len(job.hashes), min(len(blocks), len(job.request.hashes))
         if self._machine.groups.has_full:
             self.pool.register(blocks[first:last], job.request.hashes[first:last], written=True)
-        self.pool.free(blocks)
+        self.pool.free(blocks, ending=job.request.ending)
+        self._store(job.request.hashes[: last * self._machine.groups.has_full])
         self._leave_lanes(job.request.hashes)
         self._num_running -= 1
         self.has_news = True
@@ -212,12 +298,39 @@ class SimulatedWorker:
         hashes = closing_hashes(machine.groups, machine.block_size, prefix)
         blocks = pool.find(hashes)
         is_new = blocks < 0
+        if not spare:
+            self._store(hashes)
         if is_new.sum() + pool.count_idle(blocks[~is_new]) <= pool.num_available:
             pool.touch(blocks[~is_new], reuse)
-            blocks[is_new] = pool.allocate(int(is_new.sum()))
+            blocks[is_new] = self._allocate(int(is_new.sum()))
             pool.register(blocks[is_new], hashes[is_new], written=True)
             pool.free(blocks[is_new], spare)
             pool.free(blocks[~is_new])
+
+    def _allocate(self, count: int) -> BlockIds:
+        if self._host:
+            self._host.offload(count)
+        return self.pool.allocate(count)
+
+    def _store(self, hashes: Hashes) -> None:
+        if self._disk:
+            self._disk.write(hashes)
+
+    def _set_time(self) -> None:
+        for pool in self._pools:
+            pool.set_time(self._clock.now_s)
+
+    def _find(self, prefix: Hashes) -> BlockIds:
+        """The device's blocks that it takes to go on from a prefix that it holds."""
+        blocks = self.pool.find(self._names(prefix))
+        return blocks[blocks >= 0]
+
+    def _names(self, prefix: Hashes, start: int = 0) -> Hashes:
+        groups = self._machine.groups
+        full = prefix[start : len(prefix) * groups.has_full]
+        if not groups.num_lanes:
+            return full
+        return np.concatenate([full, closing_hashes(groups, self._machine.block_size, prefix)])
 
     def _set_queued(self, job: SimulatedRequest, num_tokens: int) -> None:
         self._queued_tokens += num_tokens - job.queued_tokens

@@ -248,6 +248,7 @@ class Engine:
             computed_prompt_tokens=self._num_computed_prompt_tokens,
             prompt_tokens=self._ledger.prompt_tokens,
             generated_tokens=self._num_generated_tokens,
+            blocks_by_worth=pool.blocks_by_worth,
             evictions=pool.evictions,
             host_evictions=host.evictions if host else 0,
             eviction_ages=pool.eviction_ages,

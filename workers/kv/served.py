@@ -46,7 +46,7 @@ class ServedPrefixes:
 
         ranked: dict[bytes, Hashes] = {}
         num_blocks = 0
-        for prefix in sorted(reversed(self._prefixes.values()), key=lambda p: not p.was_reused):
+        for prefix in sorted(self._prefixes.values(), key=lambda p: not p.was_reused):
             ends = prefix.ends if limits.groups.num_lanes else {len(prefix.hashes)}
             for end in sorted(ends, reverse=True):
                 hashes = prefix.hashes[:end]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from warmfleet.cache.host_tier import HostTier
+from warmfleet.cache.outlooks import AWAITED
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import prompt_ends
 from warmfleet.core.arrays import BlockIds, Ints
@@ -14,7 +15,7 @@ from warmfleet.workers.scheduler.lanes import NO_BLOCKS
 from warmfleet.workers.scheduler.requests import Limits, LiveRequest, Reuse, Sequence, State
 from warmfleet.workers.scheduler.slots import Hit, Slots
 from warmfleet.workers.scheduler.transfers import Fetch, TransferPlanner
-from warmfleet.workers.scheduler.waiting import WaitingQueue
+from warmfleet.workers.scheduler.waiting import WaitingQueue, should_hold_back
 
 
 class Admission:
@@ -25,12 +26,14 @@ class Admission:
     def __init__(self, limits: Limits, pool: BlockPool, host: HostTier | None) -> None:
         self._limits = limits
         self._pool = pool
+        self._has_host = host is not None
         self.slots = Slots(limits, pool)
         self.transfers = TransferPlanner(limits, pool, host, self.slots)
         self.kept = KeptPrefixes(pool)
         self.waiting = WaitingQueue(limits.block_size)
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.num_preemptions = 0
+        self.prefill_tokens_per_s = 0.0  # until it is measured
         self.resting: dict[LiveRequest, float] = {}  # each gives way to others until then
 
     def running_slots(self) -> Ints:
@@ -41,9 +44,11 @@ class Admission:
 
     def enqueue(self, sequence: Sequence, front: bool = False) -> None:
         source = sequence.request.source
-        num_blocks_held = self._lookup(sequence).num_blocks
-        self.transfers.look_up(sequence, num_blocks_held)
-        num_blocks_held = max(num_blocks_held, source.num_blocks if source else 0)
+        hit = self._lookup(sequence)
+        if hit.num_blocks and sequence.request.reuse is None:
+            self._pool.foresee(np.append(hit.blocks, hit.lanes), AWAITED)
+        self.transfers.look_up(sequence, hit.num_blocks)
+        num_blocks_held = max(hit.num_blocks, source.num_blocks if source else 0)
         self.waiting.push(sequence, num_blocks_held, front)
 
     def admit(self, sequence: Sequence, now_s: float) -> bool:
@@ -63,6 +68,8 @@ class Admission:
                 pass
         num_taken = self._count_taken(hit, num_fresh)
         if self.transfers.waits_for_disk(sequence, num_taken, now_s):
+            return False
+        if self._is_held_back(sequence, hit, now_s):
             return False
         if not self._has_room(sequence, num_taken, num_fresh):
             return False
@@ -216,6 +223,17 @@ class Admission:
         if num_blocks > self._pool.num_available and self.slots.lanes:
             self.slots.lanes.shed()
         return num_blocks <= self._pool.num_available
+
+    def _is_held_back(self, sequence: Sequence, hit: Hit, now_s: float) -> bool:
+        request, limits = sequence.request, self._limits
+        if not self.running or not self.prefill_tokens_per_s or request.reuse is not None:
+            return False
+        if self._has_host:  # What it evicts is not lost.
+            return False
+        num_held = max(hit.num_blocks, request.source.num_blocks if request.source else 0)
+        num_new = limits.blocks_for(len(sequence.tokens)) - num_held
+        block_s = limits.block_size / self.prefill_tokens_per_s
+        return should_hold_back(self._pool, num_held, num_new, block_s, now_s - request.arrived_s)
 
     def _has_room(self, sequence: Sequence, num_blocks: int, num_fresh: int) -> bool:
         """Whether it can take so many blocks now, and evict nothing that the host should keep."""

@@ -111,6 +111,8 @@ class Ledger:
 
     def end(self, sequence: Sequence, reason: EndReason) -> None:
         self.outbox.ends.append(End(sequence.request.submission.key, sequence.choice, reason))
+        if reason is EndReason.STOP:
+            self._admission.slots.note_stop(sequence)
         self._drop(sequence)
 
     def fail(self, failure: Failure) -> None:

@@ -110,6 +110,7 @@ class Scheduler:
     def commit(self, result: StepResult, prefill_tokens_per_s: float) -> None:
         """Takes in the oldest step. `result` has a token of the vocabulary for each sampled row."""
         step, slots, ledger = self.in_flight.popleft(), self._slots, self.ledger
+        self.admission.prefill_tokens_per_s = prefill_tokens_per_s
         self._pool.mark_written(step.promised)
         if len(step.filling):
             slots.publish_answers(step.filling)

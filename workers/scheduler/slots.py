@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.cache.hashing import hash_next_blocks
+from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import closing_hashes, longest_prefix
 from warmfleet.core.arrays import BlockIds, Hashes, Ints
@@ -45,6 +46,7 @@ class Slots:
         self._is_over, self._num_holds = self.rows["is_over"], self.rows["num_holds"]
         self.occupants: dict[int, Sequence] = {}
         self._vacant = list(reversed(range(count)))
+        self._endings: dict[int, int] = {}  # by slot, from a stop until its blocks are freed
         self._has_full = limits.groups.has_full  # If not, `tables` stays all zeros.
         self.lanes: LaneHolder | None = None
         if limits.groups.num_lanes:
@@ -144,6 +146,13 @@ class Slots:
         hashes = self.chains[slot, 1 : 1 + self.rows["num_hashed"][slot]].copy()
         sequence.hashes = extend_hashes(sequence.request, hashes, sequence.tokens, block_size)
 
+    def note_stop(self, sequence: Sequence) -> None:
+        """A sequence has ended its turn. Eviction will be told whether it called a tool."""
+        slot, submission = sequence.slot, sequence.request.submission
+        answer = self.tokens[slot, len(submission.prompt) : self.num_tokens[slot]]
+        has_called = any(token_id in answer for token_id in submission.call_token_ids)
+        self._endings[slot] = TOOL_USE if has_called else END_TURN
+
     def release(self, sequence: Sequence) -> None:
         slot, sequence.slot = sequence.slot, NO_SLOT
         del self.occupants[slot]
@@ -175,7 +184,7 @@ class Slots:
     def _vacate(self, slot: int) -> None:
         if self.lanes:
             self.lanes.vacate(slot)
-        self._pool.free(self.blocks_of(slot))
+        self._pool.free(self.blocks_of(slot), ending=self._endings.pop(slot, UNFINISHED))
         if (copy := self.copies.pop(slot, None)) is not None:
             self._pool.free(copy[0])
         self._vacant.append(slot)

@@ -126,10 +126,13 @@ class TransferPlanner:
         lookup, deadline_s = self._lookup, -math.inf
         if sequence in self._unasked or (lookup is not None and sequence in lookup.starts):
             deadline_s = lookup.deadline_s if lookup else now_s + DISK_PATIENCE_S
-        elif not self._slots.occupants and self.num_unsaved:
-            if num_blocks_taken + self.num_unsaved > self._pool.num_available:
-                self._saving_since_s = min(self._saving_since_s, now_s)
-                deadline_s = self._saving_since_s + DISK_PATIENCE_S
+        elif (
+            not self._slots.occupants
+            and self.num_unsaved
+            and num_blocks_taken + self.num_unsaved > self._pool.num_available
+        ):
+            self._saving_since_s = min(self._saving_since_s, now_s)
+            deadline_s = self._saving_since_s + DISK_PATIENCE_S
         if now_s < deadline_s:
             self.deadline_s = deadline_s
         return now_s < deadline_s
@@ -283,10 +286,14 @@ class TransferPlanner:
             reuse.num_blocks_seen = max(reuse.num_blocks_seen, len(prefix))
         num_tokens = (len(prefix) - start) * self._limits.block_size
         disk, prefill = self.disk_rate.tokens_per_s, self.prefill_rate.tokens_per_s
-        if disk and prefill and self._num_passed_over < _MAX_PASSED_OVER:
-            if num_tokens / disk > max(_SHORT_READ_S, _COMPUTE_WEIGHT * num_tokens / prefill):
-                self._num_passed_over += 1
-                return None
+        if (
+            disk
+            and prefill
+            and self._num_passed_over < _MAX_PASSED_OVER
+            and num_tokens / disk > max(_SHORT_READ_S, _COMPUTE_WEIGHT * num_tokens / prefill)
+        ):
+            self._num_passed_over += 1
+            return None
         self._num_passed_over = 0
         return self._prepare(sequence, prefix, DiskSource(prefix, start))
 

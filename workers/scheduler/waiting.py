@@ -1,12 +1,14 @@
-"""The order in which waiting sequences are admitted."""
+"""The order in which waiting sequences are admitted, by a worker and by the simulator."""
 
 import bisect
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from warmfleet.cache.hashing import HASH_BYTES
+from warmfleet.cache.pool import BlockPool
 from warmfleet.messages.generation import Priority
 from warmfleet.workers.scheduler.requests import Sequence, State
 
@@ -14,37 +16,65 @@ from warmfleet.workers.scheduler.requests import Sequence, State
 PASSES_ALLOWED = 64
 # While both kinds wait, a batch sequence is admitted after this many online ones.
 ONLINE_TURNS = 32
+# An uncached prompt waits for room at most so many times as long as it takes to compute.
+PATIENCE = 3
+
+_T = TypeVar("_T", bound=Hashable)
+
+
+def should_hold_back(
+    pool: BlockPool, num_held: int, num_new: int, block_s: float, waited_s: float
+) -> bool:
+    """Whether a prompt that fits should still wait, while others run, for cheaper room.
+
+    It does if it is mostly uncached, and would mostly evict blocks that are due back meanwhile.
+    Their conversations would each evict another in turn. `block_s` is the time to compute a block.
+    """
+    limit_s = PATIENCE * num_new * block_s
+    if num_new <= num_held or waited_s >= limit_s:
+        return False
+    by_worth = enumerate(pool.blocks_by_worth)
+    num_due = sum(count * limit_s / (limit_s + 2**level / PATIENCE) for level, count in by_worth)
+    return pool.num_available - num_due < num_new / 2
 
 
 @dataclass(slots=True)
 class _Entry:
     sort_key: tuple[bytes, int]  # the hashes, then a serial number
     num_tokens: int  # that it is expected to compute
+    is_cached: bool  # for the most part
     due: int = 0  # the count of passes at which nothing may pass it any more
 
 
-class _PriorityLine:
-    """First come, first served, except that whoever shares most with the last admitted goes next.
+class WaitingLine(Generic[_T]):
+    """Whoever shares most with the last admitted goes next, then the cached prompt with the least
+    left to compute, then the first to come.
 
     Sorted by their hash chains, sequences stand next to those they share the longest prefix with.
     """
 
     def __init__(self, block_size: int) -> None:
-        self.entries: OrderedDict[Sequence, _Entry] = OrderedDict()
+        self.entries: OrderedDict[_T, _Entry] = OrderedDict()
         self.num_tokens = 0
         self._block_size = block_size
         self._sorted: list[tuple[bytes, int]] = []
-        self._by_serial: dict[int, Sequence] = {}
+        self._by_serial: dict[int, _T] = {}
+        self._cached: list[tuple[int, int]] = []  # sorted: tokens to compute, and serial number
         self._serials = itertools.count()
         self._undated: list[_Entry] = []
         self._last = b""
         self._passes = self._last_due = 0
 
-    def push(self, sequence: Sequence, num_blocks_held: int, front: bool) -> None:
-        chain = sequence.hashes.tobytes() if sequence.request.may_reuse else b""
+    def push(
+        self, sequence: _T, chain: bytes, length: int, num_blocks_held: int, front: bool = False
+    ) -> None:
+        """`chain` is the hashes that it may reuse, and `length` is in tokens."""
         num_blocks = max(num_blocks_held, self.nearest(chain)[0])
-        num_tokens = max(1, len(sequence.tokens) - num_blocks * self._block_size)
-        entry = self.entries[sequence] = _Entry((chain, next(self._serials)), num_tokens)
+        num_tokens = max(1, length - num_blocks * self._block_size)
+        is_cached = 2 * num_blocks_held * self._block_size > length
+        entry = self.entries[sequence] = _Entry((chain, next(self._serials)), num_tokens, is_cached)
+        if is_cached:
+            bisect.insort(self._cached, (num_tokens, entry.sort_key[1]))
         self.num_tokens += num_tokens
         self._by_serial[entry.sort_key[1]] = sequence
         bisect.insort(self._sorted, entry.sort_key)
@@ -53,24 +83,30 @@ class _PriorityLine:
         else:
             self._undated.append(entry)
 
-    def peek(self) -> Sequence:
+    def peek(self) -> _T:
         self._date()
         head, entry = next(iter(self.entries.items()))
         if self._passes < entry.due and len(self.entries) > 1:
             num_shared, serial = self.nearest(self._last)
             if num_shared and num_shared > _count_shared(self._last, entry.sort_key[0]):
                 return self._by_serial[serial]
+            if self._cached:
+                return self._by_serial[self._cached[0][1]]
         return head
 
-    def pop(self, sequence: Sequence) -> None:
+    def pop(self, sequence: _T) -> None:
         self._passes += sequence is not next(iter(self.entries))
         self._last = self.remove(sequence)
 
-    def remove(self, sequence: Sequence) -> bytes:
+    def remove(self, sequence: _T) -> bytes:
         self._date()
         entry = self.entries.pop(sequence)
         self.num_tokens -= entry.num_tokens
         del self._sorted[bisect.bisect_left(self._sorted, entry.sort_key)]
+        if entry.is_cached:
+            del self._cached[
+                bisect.bisect_left(self._cached, (entry.num_tokens, entry.sort_key[1]))
+            ]
         del self._by_serial[entry.sort_key[1]]
         return entry.sort_key[0]
 
@@ -113,8 +149,8 @@ class WaitingQueue:
 
     def __init__(self, block_size: int) -> None:
         self._online, self._batch = self._lines = (
-            _PriorityLine(block_size),
-            _PriorityLine(block_size),
+            WaitingLine[Sequence](block_size),
+            WaitingLine[Sequence](block_size),
         )
         self._online_turns = 0
 
@@ -136,7 +172,9 @@ class WaitingQueue:
 
     def push(self, sequence: Sequence, num_blocks_held: int, front: bool = False) -> None:
         sequence.state = State.WAITING
-        self._lines[sequence.priority].push(sequence, num_blocks_held, front)
+        chain = sequence.hashes.tobytes() if sequence.request.may_reuse else b""
+        line = self._lines[sequence.priority]
+        line.push(sequence, chain, len(sequence.tokens), num_blocks_held, front)
 
     def peek(self) -> Sequence:
         is_batch_turn = self._batch.entries and self._online_turns >= ONLINE_TURNS
