@@ -47,6 +47,7 @@ def test_adaptive_follows_a_workload_that_changes():
 def test_the_history_forgets_the_oldest_evictions():
     pool = BlockPool(100)
     for name in range(3 * MIN_HISTORY // 100):
+        pool.set_time(name)
         serve(pool, prefix(name, 100))
     assert pool.count_evicted(prefix(0, 100)) == 0
     assert pool.count_evicted(prefix(name - 2, 100)) == 100

@@ -92,7 +92,9 @@ def test_a_fleet_is_close_to_one_pool_and_below_the_bound(workload):
     fleet = SimulationOptions(workers=4, num_blocks=500, eviction="lru", prefill_tokens_per_s=2e4)
     outcome = replay(trace, fleet)
     blind = replay(trace, fleet.model_copy(update={"routing": "round-robin"}))
-    one_pool = replay(trace, fleet.model_copy(update={"workers": 1, "num_blocks": 2000}))
+    # As fast as the fleet, because a long queue is served cached prompts first, and hits more.
+    as_one = {"workers": 1, "num_blocks": 2000, "prefill_tokens_per_s": 8e4}
+    one_pool = replay(trace, fleet.model_copy(update=as_one))
     assert blind.hit_rate < 0.95 * one_pool.hit_rate < outcome.hit_rate
     assert outcome.hit_rate <= clairvoyant_hit_rates(trace, [2000])[0]
     assert outcome.mean_ttft_s < blind.mean_ttft_s

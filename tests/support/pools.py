@@ -3,6 +3,7 @@
 import numpy as np
 
 from warmfleet.cache.layout import Views
+from warmfleet.cache.outlooks import UNFINISHED
 from warmfleet.simulator.trace import chain
 
 
@@ -18,16 +19,20 @@ def store(pool, hashes):
     return block_ids
 
 
-def serve(pool, hashes):
+def serve(pool, hashes, ending=UNFINISHED):
     """Runs a request from start to end, and returns how many blocks it reused."""
     found = pool.lookup(hashes)
     pool.touch(found)
-    pool.free(np.concatenate([found, store(pool, hashes[len(found) :])]))
+    pool.free(np.concatenate([found, store(pool, hashes[len(found) :])]), ending=ending)
     return len(found)
 
 
-def hit_rate(pool, prompts):
-    return sum(serve(pool, hashes) for hashes in prompts) / sum(map(len, prompts))
+def hit_rate(pool, prompts, gap_s=1.0):
+    num_reused = 0
+    for hashes in prompts:
+        pool.set_time(Views.of(pool.state).header["now_s"] + gap_s)
+        num_reused += serve(pool, hashes)
+    return num_reused / sum(map(len, prompts))
 
 
 def keys(hashes):

@@ -99,7 +99,7 @@ def count_weight_bytes(config: ModelConfig, num_ranks: int) -> int:
         narrow_bytes = (
             1 if quantization.method == "fp8" else 0.5 + 2.5 / (quantization.group or 4096)
         )
-    only_experts = quantization and str(quantization.method) == "mxfp4"
+    only_experts = quantization and quantization.method == "mxfp4"
     # In rows of the hidden size.
     experts = [layer.experts for layer in rank.layers if layer.experts]
     expert_rows = sum(3 * each.count * each.size for each in experts)
