@@ -17,3 +17,4 @@ breaking:
     - FILE
   ignore:
     - proto/internal.proto
+    - proto/advice.proto

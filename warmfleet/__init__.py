@@ -28,12 +28,14 @@ if TYPE_CHECKING:
     )
     from warmfleet.frontend.results import Chunk, CompletionOutput, Logprob, RequestOutput
     from warmfleet.llm import LLM
+    from warmfleet.messages.advice import CacheAdvice
     from warmfleet.messages.cache_report import CacheReport
 
 __all__ = [
     "LLM",
     "AsyncClient",
     "AuthenticationError",
+    "CacheAdvice",
     "CacheReport",
     "Chunk",
     "Client",

@@ -25,6 +25,11 @@ def cache() -> model.Dashboard:
         each = series("worker_blocks", 'tier="device"' + where)
         return total(shared(each, "worker, state"), "worker")
 
+    def disk(name: str) -> dict[str, str]:
+        each = shared(rate(f"worker_disk_{name}_total"), "worker, operation")
+        return {"{{operation}}": total(each, "operation")}
+
+    lost = "advice_lost_tokens_total"
     in_use = device_blocks(', state="running"')
     return dashboard(
         "cache",
@@ -59,7 +64,7 @@ def cache() -> model.Dashboard:
                 graph(
                     "Misses by cause",
                     "miss_evicted: more memory helps. miss_elsewhere: another worker had it. "
-                    "miss_new: no cache could help. miss_tail: the last, partial block. "
+                    "miss_new: a new prefix, or a changed one. miss_tail: the last, partial block. "
                     "miss_bypassed: the cache was not asked. "
                     "miss_state: no recurrent state or window to go on from.",
                     "percentunit",
@@ -87,6 +92,36 @@ def cache() -> model.Dashboard:
                     },
                 ),
             ],
+            "What to change in the prompts": [
+                bars(
+                    "Tokens lost to changes",
+                    "Prompt tokens that were seen before but came after a change, in the time "
+                    "shown. `warmfleet status` says what to do about each cause.",
+                    {
+                        "{{part}} {{cause}}": (
+                            f"sort_desc({shared(increase(lost), 'cause, part')} > 0)"
+                        )
+                    },
+                    "short",
+                ),
+                graph(
+                    "Tokens lost to changes over time",
+                    "As a share of all prompt tokens: what the hit rate stands to gain.",
+                    "percentunit",
+                    {
+                        "{{part}} {{cause}}": share(
+                            f"({shared(rate(lost), 'cause, part')} > 0)", total(rate(tokens))
+                        )
+                    },
+                    stack=True,
+                ),
+                graph(
+                    "Prompts with advice",
+                    "Prompts a second that lost reuse to a change.",
+                    "short",
+                    {"prompts": total(shared(rate("advice_requests_total"), "cause, part"))},
+                ),
+            ],
             "Tiers": [
                 graph("Device blocks", "Of all workers.", "short", blocks("device"), 6, True),
                 graph(
@@ -108,6 +143,28 @@ def cache() -> model.Dashboard:
                     "Time since last use. Prefixes that return later than this will miss.",
                     "s",
                     quantiles(shared(rate("worker_eviction_age_seconds_bucket"), "worker, le")),
+                    span=6,
+                ),
+                graph(
+                    "Disk used",
+                    "Of the directory that all workers share. Nothing without --disk-cache-dir.",
+                    "bytes",
+                    {"used": shared(series("worker_disk_used_bytes"))},
+                    span=6,
+                ),
+                graph("Disk blocks", "Copied a second.", "short", disk("blocks"), span=6),
+                graph(
+                    "Disk failures",
+                    "Reads and writes a second that fell short. Each costs only a recomputation.",
+                    "short",
+                    disk("failures"),
+                    span=6,
+                ),
+                graph(
+                    "Blocks handed over",
+                    "Blocks a second that workers took from a leaving peer.",
+                    "short",
+                    {"adopted": total(shared(rate("worker_adopted_blocks_total"), "worker"))},
                     span=6,
                 ),
             ],

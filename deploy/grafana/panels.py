@@ -41,12 +41,14 @@ def figure(title: str, text: str, unit: str, query: str, span: int, height: int)
     return fill(panel, title, text, unit, {title: query})
 
 
-def bars(title: str, text: str, queries: dict[str, str]) -> bargauge.Panel:
+def bars(
+    title: str, text: str, queries: dict[str, str], unit: str = "percentunit"
+) -> bargauge.Panel:
     color = build.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color("blue")
     panel = bargauge.Panel().span(8).height(8).reduce_options(last_value()).color_scheme(color)
     panel.orientation(options.VizOrientation.HORIZONTAL)
     panel.display_mode(options.BarGaugeDisplayMode.BASIC)
-    return fill(panel, title, text, "percentunit", queries)
+    return fill(panel, title, text, unit, queries)
 
 
 def last_value() -> common.ReduceDataOptions:

@@ -103,6 +103,8 @@ async def test_two_gateways_restarts_and_another_fleet_change_no_panel(tmp_path)
         ("Generated tokens", "generated"): 9 / 60,
         ("Prompt tokens", "computed"): 330 / 60,
         ("Workers", "up"): 2,
+        ("Prompts with advice", "prompts"): 3 / 60,
+        ("Disk used", "used"): 2**20,
     }.items():
         truths.append(f"abs(({hard[panel]}) - {value}) < bool 1e-9")
     true = [{"labels": "{}", "value": 1}]

@@ -57,7 +57,8 @@ class Site:
         options = GatewayOptions(**values)
         gateway = Gateway(self, [])
         checkpoint = open_checkpoint(self.model)
-        frontend = Frontend(backend or self.backend, checkpoint, options, [gateway])
+        store = StoreLink(self._credentials, lambda: self.locate_store())
+        frontend = Frontend(backend or self.backend, checkpoint, options, [gateway], store.adviser)
         gateway.frontend = frontend
 
         async def metrics():
@@ -66,7 +67,6 @@ class Site:
         async def reset():
             gateway.resets += 1
 
-        store = StoreLink(self._credentials, lambda: self.locate_store())
         gateway.access = FleetAccess(lambda: gateway.ready, metrics, reset, store)
         gateway.http = self.call(start_http(frontend, options, gateway.access))
         gateway.grpc = self.call(start_grpc(frontend, None, options))

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.served import eventually
 from warmfleet.frontend.observer import RequestRecord
+from warmfleet.messages.advice import CacheAdvice, MissCause
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.generation import Priority, Start
 from warmfleet.messages.reports import WorkerStats
@@ -24,6 +25,8 @@ ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 NO_HASHES = np.empty((0, 2), np.uint64)
 REPORT = CacheReport(48, 16, 32, 64, 80, 96, 7, 11)
+STAMP = CacheAdvice("messages[0]", "changed", 3, 90, "Move the time.")
+KEYS = CacheAdvice("tools[1]", "reordered", 50, 35, "Keep the keys' order.")
 
 
 def needs(program, source):
@@ -148,6 +151,11 @@ def worker_stats(steps):
         pulls=9 * steps,
         failed_pulls=steps,
         pulled_blocks=40 * steps,
+        adopted_blocks=3 * steps,
+        disk_used_bytes=2**20,
+        disk_read_blocks=7 * steps,
+        disk_written_blocks=8 * steps,
+        failed_disk_reads=steps,
     )
 
 
@@ -172,9 +180,12 @@ def fleet_status(steps, name="default", restarts=0):
         )
         for slot in range(2)
     )
-    return FleetStatus(
-        name, "a/model", 16, 2, ControllerStatus("ready", 1, restarts, index), workers
+    causes = (
+        MissCause("changed", "messages[0]", steps, 90 * steps, STAMP),
+        MissCause("key_order", "tools", 2 * steps, 70 * steps, KEYS),
     )
+    controller = ControllerStatus("ready", 1, restarts, index)
+    return FleetStatus(name, "a/model", 16, 2, controller, workers, causes if steps else ())
 
 
 def request_record(outcome="completed", **changes):

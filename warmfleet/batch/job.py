@@ -179,9 +179,7 @@ def _failure(plan: Plan, num_errors: int, options: BatchOptions) -> str | None:
 
 
 def _judge(plan: Plan, tally: Tally, options: BatchOptions) -> None:
-    for message in tally.first_errors:  # They quote the file, which must not steer a terminal.
-        print("  " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message))
-    if more := tally.errors - len(tally.first_errors):
-        print(f"  and {more:,} more.")
+    for line in tally.error_lines():
+        print(line)
     if failure := _failure(plan, tally.errors, options):
         raise ConfigError(failure)

@@ -1,6 +1,6 @@
 """A job's output: which rows it has already, and whether they belong to this job."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -40,6 +40,12 @@ class Tally:
         self.errors += 1
         if len(self.first_errors) < _ERRORS_KEPT:
             self.first_errors.append(error)
+
+    def error_lines(self) -> Iterator[str]:
+        for message in self.first_errors:  # They quote the file, which must not steer a terminal.
+            yield "  " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
+        if more := self.errors - len(self.first_errors):
+            yield f"  and {more:,} more."
 
 
 class Output:

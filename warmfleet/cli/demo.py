@@ -1,4 +1,4 @@
-"""`warmfleet demo`: two workers, two long prefixes, and what reusing them saves."""
+"""`warmfleet demo`: two workers, what reusing two long prefixes saves, and a miss explained."""
 
 import contextlib
 import statistics
@@ -14,6 +14,7 @@ from warmfleet.cli.options import with_options
 from warmfleet.cli.runtime import Interrupt, Progress, run
 from warmfleet.core.logs import configure_logs
 from warmfleet.core.options import FleetOptions, GatewayOptions
+from warmfleet.messages.advice import CacheAdvice
 
 if TYPE_CHECKING:
     from warmfleet.client import AsyncClient
@@ -61,6 +62,8 @@ _QUESTIONS = [
     (_LIBRARY, "When does the chess club meet?"),
     (_FERRY, "What does the cafe sell?"),
 ]
+_STAMP = "The time is %H:%M:%S.\n"
+_STAMPED_QUESTION = "When does the library open?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +73,7 @@ class _Answer:
     prompt_tokens: int
     reused_tokens: int
     ttft_s: float
+    advice: CacheAdvice | None
 
     @property
     def is_warm(self) -> bool:
@@ -78,7 +82,7 @@ class _Answer:
 
 @with_options(FleetOptions)
 def demo(*, options: FleetOptions) -> None:
-    """Start two workers, send them real prompts over gRPC, show the reuse, and exit."""
+    """Start two workers, show what they reuse of real prompts, explain a miss, and exit."""
     defaults = {"workers": 2, "name": "demo", "log_level": "warning"}
     options = FleetOptions.parse(defaults | options.model_dump(exclude_unset=True))
 
@@ -98,8 +102,10 @@ def demo(*, options: FleetOptions) -> None:
             )
             progress(f"Asking {len(_QUESTIONS)} questions about two documents over gRPC")
             answers = [await _ask(client, *item) for item in _QUESTIONS]
+            stamped = await _ask(client, time.strftime(_STAMP) + _LIBRARY, _STAMPED_QUESTION)
             progress.close()
             _show(ready, answers)
+            _show_miss(stamped)
 
     configure_logs(options.log_level)
     with contextlib.closing(Progress()) as progress:
@@ -115,10 +121,10 @@ async def _ask(client: "AsyncClient", document: str, question: str) -> _Answer:
     async for chunk in client.stream(messages, SamplingParams(temperature=0, max_tokens=32)):
         ttft_s = ttft_s or time.perf_counter() - sent_at
         chunks.append(chunk)
-    usage = chunks[-1].usage
+    usage, advice = chunks[-1].usage, chunks[-1].cache_advice
     assert usage is not None
     text = " ".join("".join(chunk.text for chunk in chunks).split())
-    return _Answer(question, text, usage.prompt_tokens, usage.cached_tokens, ttft_s)
+    return _Answer(question, text, usage.prompt_tokens, usage.cached_tokens, ttft_s, advice)
 
 
 def _show(ready: str, answers: list[_Answer]) -> None:
@@ -140,3 +146,13 @@ def _show(ready: str, answers: list[_Answer]) -> None:
             f"({cold_s / warm_s:.1f} times as fast).",
             highlight=False,
         )
+
+
+def _show_miss(answer: _Answer) -> None:
+    console = Console()
+    reused = f"{answer.reused_tokens} of {answer.prompt_tokens} tokens were reused"
+    console.print(Text(f"\nWith the time put before the library's facts, {reused}."))
+    if advice := answer.advice:
+        lost = f"{advice.where} {advice.kind} at token {advice.token}, {advice.lost_tokens} tokens"
+        console.print(Text(f"The response's cache_advice: {lost} lost.", "bold"))
+        console.print(Text(advice.message))

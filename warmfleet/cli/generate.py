@@ -53,3 +53,6 @@ def generate(
                     f"{usage.completion_tokens} generated; finish reason: {chunk.finish_reason}.",
                     file=sys.stderr,
                 )
+            if advice := chunk.cache_advice:
+                said = _CONTROLS.sub("", advice.message)
+                print(f"{advice.lost_tokens} more could have been cached. {said}", file=sys.stderr)

@@ -11,6 +11,7 @@ from warmfleet.cli import (
     batch,
     demo,
     doctor,
+    explain,
     fleets,
     generate,
     pins,
@@ -43,6 +44,7 @@ for name, command in {
     "unpin": pins.unpin,
     "pins": pins.pins,
     "batch": batch.batch,
+    "explain": explain.explain,
     "simulate": simulate.simulate,
     "doctor": doctor.doctor,
 }.items():

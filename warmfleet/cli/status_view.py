@@ -10,11 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from warmfleet.cache.scales import SCALES
+from warmfleet.cli.miss_causes import cause_lines
 from warmfleet.cli.status_counts import HITS, OUTCOMES, Counts, Window
 from warmfleet.messages.status import FleetStatus, WorkerStatus
 
 _WINDOW_S = 60.0
 _BAR_WIDTH = 20
+_MAX_CAUSES = 5
 _WORKER_COLUMNS = (
     "worker",
     "state",
@@ -61,6 +63,7 @@ def draw(status: FleetStatus, recent: Counts | None = None) -> Group:
     parts = [
         _heading(status),
         _cache({name: counts.total() for name, counts in periods.items()}),
+        *_causes(status),
         _load(status, recent),
         _workers(status, next(iter(periods.values()))),
         *_notes(status),
@@ -96,6 +99,14 @@ def _cache(periods: dict[str, Counter[str]]) -> Table:
     for position, scale in enumerate(SCALES):
         add(f"  {scale:g}x the cache", [f"curve_{position}"], ["curve_prompt_tokens"], "cyan")
     return table
+
+
+def _causes(status: FleetStatus) -> Iterator[Text]:
+    if causes := status.miss_causes[:_MAX_CAUSES]:
+        yield Text("\nReuse lost to changes in prompts, since start", "bold")
+        heading, *rows = cause_lines(causes, [cause.costliest.message for cause in causes])
+        yield Text(heading, "dim")
+        yield from map(_plain, rows)
 
 
 def _load(status: FleetStatus, recent: Counts | None) -> Text:

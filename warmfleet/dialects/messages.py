@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import ClassVar
 
 from warmfleet.core.arrays import Tokens
@@ -15,6 +14,7 @@ from warmfleet.messages.cache_report import CacheReport
 from warmfleet.openai_api.codec import Json, decode_object
 from warmfleet.openai_api.errors import describe
 from warmfleet.openai_api.logprobs import TokenBytes
+from warmfleet.openai_api.responses import cache_fields
 from warmfleet.openai_api.retention import granted
 
 _SIGNATURE = "unsigned"  # Some clients do not send back thinking whose signature is empty.
@@ -122,7 +122,8 @@ class MessagesTranslation(BlockTranslation):
         assert end and end.usage and end.cache_report
         usage = self._usage(end.cache_report, end.usage.completion_tokens)
         usage["output_tokens_details"] = {"thinking_tokens": end.reasoning_tokens}
-        return {"usage": usage, "cache_report": asdict(end.cache_report)} | granted(end.usage)
+        cache = cache_fields(end.cache_report, end.cache_advice)
+        return {"usage": usage} | cache | granted(end.usage)
 
     def _usage(self, report: CacheReport, num_generated: int = 0) -> Json:
         """Unlike OpenAI's, the counts of the input add up to the prompt."""

@@ -58,13 +58,13 @@ def _message(message: object, reader: JsonReader) -> dict[str, Any]:
     plain = {key: value for key, value in message.items() if value is not None}
     role = checks.text("messages.role", plain.get("role"), 64, empty=False)
     plain["role"] = "system" if role == "developer" else role
-    plain["content"] = _content(plain.get("content", plain.get("refusal", "")))
+    plain["content"] = content_text(plain.get("content", plain.get("refusal", "")))
     if calls := checks.items("messages.tool_calls", plain.pop("tool_calls", ())):
         plain["tool_calls"] = [_tool_call(call, reader) for call in calls]
     return plain
 
 
-def _content(content: object) -> str:
+def content_text(content: object) -> str:
     field = "messages.content"
     if isinstance(content, str):
         return checks.text(field, content)

@@ -24,6 +24,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, TypeAlias
 
+from warmfleet.messages.advice import CacheAdvice
 from warmfleet.messages.cache_report import CacheReport
 
 
@@ -67,8 +68,9 @@ class EndDelta:
     reason: Literal["stop", "length", "tool_calls"]
     stop_reason: str | int | None  # the caller's stop string or stop token that ended the choice
     reasoning_tokens: int  # of the choice
-    usage: Usage | None  # these two are the request's, and come with the last choice to end
+    usage: Usage | None  # these three are the request's, and come with the last choice to end
     cache_report: CacheReport | None
+    cache_advice: CacheAdvice | None = None
 
 
 Part: TypeAlias = TextDelta | ReasoningDelta | ToolNameDelta | ToolArgumentsDelta

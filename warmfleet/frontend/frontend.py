@@ -11,12 +11,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from warmfleet.advice.adviser import Adviser, LocalAdviser
 from warmfleet.cache.hashing import chain_root, hash_blocks
 from warmfleet.checkpoint import Checkpoint
 from warmfleet.core import errors
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import OverloadedError, UnavailableError, WarmfleetError
 from warmfleet.core.options import GatewayOptions, PromptOptions
+from warmfleet.frontend.advising import Advising, prompt_note
 from warmfleet.frontend.budget import Account, Budget
 from warmfleet.frontend.generation import Generation, deadline_error
 from warmfleet.frontend.lanes import Lane, Lanes
@@ -55,7 +57,8 @@ class Frontend:
     """Build it anywhere; call its methods on the backend's event loop.
 
     With `GatewayOptions` it refuses what would pass `max_queued_requests`, and with an account from
-    `budget` it bounds a reply. Without them, that is the caller's business.
+    `budget` it bounds a reply. Without them, that is the caller's business. With no `adviser`
+    it has a table of prompts of its own.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class Frontend:
         checkpoint: Checkpoint,
         options: PromptOptions | None = None,
         observers: Sequence[Observer] = (),
+        adviser: Adviser | None = None,
     ) -> None:
         spec = backend.spec
         self.preparer = Preparer(checkpoint, options, spec.max_model_len)
@@ -77,6 +81,7 @@ class Frontend:
             eos_token_ids=self.preparer.eos_token_ids,
             fingerprint=spec.model_fingerprint,
         )
+        self.adviser = adviser or LocalAdviser()
         self.budget = Budget()
         self.lanes = Lanes()
         self.draining = False
@@ -254,12 +259,14 @@ class Frontend:
     ) -> Generation:
         if self._closed:
             raise _shutting_down()
+        note = prompt_note(submission.key, submission.root, prepared, self.preparer.template, 0)
         generation = Generation(
             prepared,
             submission,
             self._backend,
             tokenizer=self.preparer.tokenizer,
             observers=self._observers,
+            advising=Advising(self.adviser, note),
             turns=self._turns,
             account=account,
             arrived_s=arrived_s,

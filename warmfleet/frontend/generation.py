@@ -17,6 +17,7 @@ from warmfleet.core.errors import (
     WarmfleetError,
 )
 from warmfleet.frontend import reply_size
+from warmfleet.frontend.advising import Advising
 from warmfleet.frontend.answer import Answer
 from warmfleet.frontend.budget import Account
 from warmfleet.frontend.limits import MAX_UNREAD_TOKENS
@@ -49,6 +50,7 @@ class Generation:
         *,
         tokenizer: Tokenizer,
         observers: Sequence[Observer],
+        advising: Advising,
         turns: Turns,
         account: Account | None,
         arrived_s: float,
@@ -61,6 +63,8 @@ class Generation:
         self._block_size = backend.spec.block_size
         self._tokenizer = tokenizer
         self._observers = observers
+        self._advising = advising
+        self._closing: Chunk | None = None  # the stream's last, while it waits for advice
         self._arrived_s = arrived_s
         self._on_dequeued = on_dequeued
         self._on_finished = on_finished
@@ -128,6 +132,7 @@ class Generation:
             cache_report=self._start.report,
             prompt_logprobs=chunks[0].prompt_logprobs,
             cache_retention_s=self._retention_s(),
+            cache_advice=await self._advising.advice(),
         )
 
     def __aiter__(self) -> Self:
@@ -137,6 +142,9 @@ class Generation:
     async def __anext__(self) -> Chunk:
         self._hold("max_tokens", -self._sent_bytes)
         self._sent_bytes = 0
+        if self._closing is not None:
+            chunk, self._closing = self._closing, None
+            return await self._with_totals(chunk)
         has_turn = not self._has_sent  # A first chunk goes at once.
         while not (self._news and has_turn):
             if self._news:
@@ -152,18 +160,23 @@ class Generation:
         is_last = not (self._num_running or self._news)
         self._reader_limit = self._num_tokens + MAX_UNREAD_TOKENS
         chunk = await self._take(answer)
-        if is_last:
-            assert self._start is not None
-            report = chunk.cache_report = self._start.report
-            num_prompt_tokens = len(self.prepared.tokens)
-            reasoned = sum(each.reasoning_tokens for each in self._answers)
-            chunk.usage = Usage(
-                num_prompt_tokens,
-                self._num_tokens,
-                report.num_cached_tokens,
-                reasoned,
-                self._retention_s(),
-            )
+        if not is_last:
+            return chunk
+        if chunk.token_ids and self._advising.is_pending:  # No token waits for advice.
+            self._closing = chunk.split_end()
+            return chunk
+        return await self._with_totals(chunk)
+
+    async def _with_totals(self, chunk: Chunk) -> Chunk:
+        report = chunk.cache_report = self.cache_report
+        chunk.usage = Usage(
+            len(self.prepared.tokens),
+            self._num_tokens,
+            report.num_cached_tokens,
+            sum(each.reasoning_tokens for each in self._answers),
+            self._retention_s(),
+        )
+        chunk.cache_advice = await self._advising.advice()
         return chunk
 
     def _retention_s(self) -> int | None:
@@ -215,6 +228,7 @@ class Generation:
             if not self._hold("prompt", size * reply_size.prompt_copies(self.prepared)):
                 return
         self._start = start
+        self._advising.on_start(start.report)
         for observer in self._observers:
             observer.on_started(start, self._submission.hashes, len(self.prepared.tokens))
         self._wake()
@@ -288,6 +302,7 @@ class Generation:
             self._timer.cancel()
         if not self._num_tokens:
             self._on_dequeued()
+        self._advising.on_end(self._answers[0].token_ids)
         record = RequestRecord(
             request_id=self.prepared.request.request_id,
             outcome=outcome,

@@ -1,7 +1,7 @@
 """What a request gives back: whole, under vLLM's names, or in chunks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal, Self, TypeAlias
 
 from warmfleet.frontend.deltas import (
@@ -15,6 +15,7 @@ from warmfleet.frontend.deltas import (
     ToolNameDelta,
 )
 from warmfleet.frontend.deltas import Usage as Usage
+from warmfleet.messages.advice import CacheAdvice
 from warmfleet.messages.cache_report import CacheReport
 
 FinishReason: TypeAlias = Literal["stop", "length"]
@@ -90,6 +91,15 @@ class Chunk(_Said):
     usage: Usage | None = None  # these two on the stream's last chunk
     cache_report: CacheReport | None = None
     parsed: ParsedText | None = field(default=None, repr=False)  # None for plain text
+    cache_advice: CacheAdvice | None = None  # on the last chunk too, if there is any
+
+    def split_end(self) -> "Chunk":
+        """Moves the choice's end to a chunk that has nothing else."""
+        logprobs: list[TokenLogprobs] | None = None if self.logprobs is None else []
+        end = Chunk(self.index, "", [], logprobs, self.finish_reason, self.stop_reason)
+        end.parsed = self.parsed and replace(self.parsed, parts=[])
+        self.finish_reason = self.stop_reason = None
+        return end
 
     def deltas(self) -> Sequence[Delta]:
         if self.finish_reason is None:
@@ -101,6 +111,7 @@ class Chunk(_Said):
             self.reasoning_tokens,
             self.usage,
             self.cache_report,
+            self.cache_advice,
         )
         return [*self._parts(), end]
 
@@ -147,6 +158,7 @@ class RequestOutput:
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # None for the first token
     finished: bool = field(default=True, repr=False)
     cache_retention_s: int | None = field(default=None, repr=False)  # as in `Usage`
+    cache_advice: CacheAdvice | None = None
 
     @property
     def num_cached_tokens(self) -> int:
@@ -172,6 +184,7 @@ class RequestOutput:
         ]
         chunks[0].prompt_logprobs = self.prompt_logprobs
         chunks[-1].usage, chunks[-1].cache_report = self.usage, self.cache_report
+        chunks[-1].cache_advice = self.cache_advice
         return chunks
 
     def deltas(self) -> list[Delta]:

@@ -22,8 +22,6 @@ _log = logging.getLogger(__name__)
 async def generate(store: StoreLink, exchange: HttpExchange) -> None:
     frontend = exchange.frontend
     translation = await _read(store, exchange)
-    if translation.key is not None:
-        store.prepare()
     with translation.naming_fields(), ExitStack() as running:
         started = await frontend.start_all(translation.call.requests, exchange.account)
         generations = list(map(running.enter_context, started))

@@ -27,6 +27,7 @@ from warmfleet.rpc.channels import join_address
 
 _FLUSH_S = 2.0  # for the last chunks of drained streams to reach their clients
 _HEALTH_INTERVAL_S = 0.1
+_STORE_START_S = 10.0  # Then a gateway serves without it, and with no cache advice for now.
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +47,9 @@ def check_gateway(options: GatewayOptions) -> None:
 @contextlib.asynccontextmanager
 async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[Addresses]:
     """Serves during the block. After it, health goes down and running streams may finish."""
-    router = fleet.router
+    router, adviser = fleet.router, fleet.store.adviser
+    store_is_up = fleet.store.prepare()
+    adviser.start()
     checkpoint = await asyncio.to_thread(checkpoint_of, fleet.options)
     metrics = Metrics(fleet.options.name, fleet.status)
     router.dispatcher.on_placed = metrics.on_placed
@@ -57,7 +60,10 @@ async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[A
         if options.record_trace is not None:
             recorder = TraceRecorder(options.record_trace, router.spec.block_size)
             observers.append(stack.enter_context(contextlib.closing(recorder)))
-        frontend = await asyncio.to_thread(Frontend, router, checkpoint, options, observers)
+        frontend = await asyncio.to_thread(
+            Frontend, router, checkpoint, options, observers, adviser
+        )
+        await asyncio.wait([store_is_up], timeout=_STORE_START_S)
 
         def is_ready() -> bool:
             return router.num_usable_workers > 0 and not frontend.draining

@@ -125,7 +125,11 @@ class LLM:
         return self._run(chat_requests(messages, sampling_params, chat), use_tqdm)
 
     def reset_prefix_cache(self) -> bool:
-        self._host.call(self._host.backend.reset_cache())
+        async def reset() -> None:
+            await self._host.backend.reset_cache()
+            self._frontend.adviser.forget()
+
+        self._host.call(reset())
         return True
 
     def get_default_sampling_params(self) -> SamplingParams:

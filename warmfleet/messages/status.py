@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from warmfleet.messages.advice import MissCause
 from warmfleet.messages.placement import WorkerSlot
 from warmfleet.messages.reports import WorkerStats
 
@@ -56,6 +57,7 @@ class FleetStatus:
     wanted_workers: int
     controller: ControllerStatus
     workers: tuple[WorkerStatus, ...]
+    miss_causes: tuple[MissCause, ...] = ()  # since the store started, the costliest first
 
     @property
     def is_whole(self) -> bool:

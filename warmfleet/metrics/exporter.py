@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from warmfleet.core.errors import WarmfleetError
 from warmfleet.messages.status import FleetStatus
 from warmfleet.metrics.fleet import add_fleet
+from warmfleet.metrics.misses import add_miss_causes
 from warmfleet.metrics.requests import RequestMetrics
 from warmfleet.metrics.series import Scrape
 
@@ -46,6 +47,7 @@ class Metrics(RequestMetrics):
 def _as_text(scrape: Scrape, status: FleetStatus | None) -> bytes:
     if status is not None:
         add_fleet(scrape, status)
+        add_miss_causes(scrape, status.miss_causes)
     registry = CollectorRegistry()
     registry.register(scrape)
     return generate_latest(registry)

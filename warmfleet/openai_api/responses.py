@@ -15,6 +15,7 @@ from warmfleet.frontend.deltas import (
     Usage,
 )
 from warmfleet.frontend.results import Chunk, RequestOutput, TokenLogprobs, is_small
+from warmfleet.messages.advice import CacheAdvice
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.openai_api.calls import CHAT, Call
 from warmfleet.openai_api.codec import Json
@@ -55,6 +56,7 @@ class Reply:
         self._is_chat = call.endpoint == CHAT
         self._choices: dict[int, _Choice] = {}
         self._reports: list[CacheReport] = []
+        self._advice: list[CacheAdvice | None] = []
         self._usages: list[Usage] = []
         self._num_prompt_tokens = sum(map(len, prompts))
         self._num_generated = self._num_reasoned = 0
@@ -71,6 +73,7 @@ class Reply:
         for number, result in enumerate(results):
             self._prompts[number].logprobs = result.prompt_logprobs
             self._reports.append(result.cache_report)
+            self._advice.append(result.cache_advice)
             self._usages.append(result.usage)
             for chunk in result.chunks():
                 self._add_choice(body, number, chunk)
@@ -88,6 +91,7 @@ class Reply:
             self._prompts[number].logprobs = chunk.prompt_logprobs
         if chunk.cache_report is not None:
             self._reports.append(chunk.cache_report)
+            self._advice.append(chunk.cache_advice)
         if chunk.usage is not None:
             self._usages.append(chunk.usage)
         event: Json = {**self._head, "choices": []}
@@ -190,9 +194,14 @@ class Reply:
         details = {"prompt_tokens_details": {"cached_tokens": report.num_cached_tokens}}
         if self._num_reasoned:
             details["completion_tokens_details"] = {"reasoning_tokens": self._num_reasoned}
-        return {"usage": self._usage() | details, "cache_report": asdict(report)} | granted(
-            *self._usages
-        )
+        advice = max(filter(None, self._advice), key=lambda each: each.lost_tokens, default=None)
+        usage = self._usage() | details
+        return {"usage": usage} | cache_fields(report, advice) | granted(*self._usages)
+
+
+def cache_fields(report: CacheReport, advice: CacheAdvice | None) -> Json:
+    """What an answer of any dialect says about the cache."""
+    return {"cache_report": asdict(report), "cache_advice": advice and asdict(advice)}
 
 
 def new_call_id() -> str:

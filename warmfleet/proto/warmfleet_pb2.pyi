@@ -613,6 +613,7 @@ class GenerateResponse(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     RENDERED_PROMPT_FIELD_NUMBER: _builtins.int
+    CACHE_ADVICE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     rendered_prompt: _builtins.str
     """What the template made of a chat."""
@@ -630,6 +631,10 @@ class GenerateResponse(_message.Message):
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
         """One for each prompt token, if asked for. The first is empty."""
 
+    @_builtins.property
+    def cache_advice(self) -> Global___CacheAdvice:
+        """Set if a change in the prompt cost reuse."""
+
     def __init__(
         self,
         *,
@@ -640,10 +645,11 @@ class GenerateResponse(_message.Message):
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
         rendered_prompt: _builtins.str | None = ...,
+        cache_advice: Global___CacheAdvice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "cache_report", b"cache_report", "rendered_prompt", b"rendered_prompt", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "cache_advice", b"cache_advice", "cache_report", b"cache_report", "rendered_prompt", b"rendered_prompt", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "cache_report", b"cache_report", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "rendered_prompt", b"rendered_prompt", "request_id", b"request_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "cache_advice", b"cache_advice", "cache_report", b"cache_report", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "rendered_prompt", b"rendered_prompt", "request_id", b"request_id", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rendered_prompt: _TypeAlias = _typing.Literal["rendered_prompt"]  # noqa: Y015
     _WhichOneofArgType__rendered_prompt: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt"]  # noqa: Y015
@@ -662,6 +668,7 @@ class GenerateStreamResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     CACHE_REPORT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    CACHE_ADVICE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     @_builtins.property
     def choice(self) -> Global___Choice:
@@ -677,6 +684,8 @@ class GenerateStreamResponse(_message.Message):
 
     @_builtins.property
     def cache_report(self) -> Global___CacheReport: ...
+    @_builtins.property
+    def cache_advice(self) -> Global___CacheAdvice: ...
     def __init__(
         self,
         *,
@@ -685,10 +694,11 @@ class GenerateStreamResponse(_message.Message):
         usage: Global___Usage | None = ...,
         cache_report: Global___CacheReport | None = ...,
         request_id: _builtins.str = ...,
+        cache_advice: Global___CacheAdvice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache_report", b"cache_report", "choice", b"choice", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache_advice", b"cache_advice", "cache_report", b"cache_report", "choice", b"choice", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_report", b"cache_report", "choice", b"choice", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_advice", b"cache_advice", "cache_report", b"cache_report", "choice", b"choice", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -966,6 +976,44 @@ class CacheReport(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CacheReport: _TypeAlias = CacheReport  # noqa: Y015
+
+@_typing.final
+class CacheAdvice(_message.Message):
+    """The change that kept a prompt from reusing text which was sent before."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WHERE_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    LOST_TOKENS_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    where: _builtins.str
+    """The first part that differs: "messages[0]", "tools[2]", "documents[1]" or "prompt"."""
+    kind: _builtins.str
+    """"changed", "reordered", "inserted" or "removed"."""
+    token: _builtins.int
+    """Where in the prompt the difference begins, or a few tokens before."""
+    lost_tokens: _builtins.int
+    """Later tokens that were seen before, and could not be reused."""
+    message: _builtins.str
+    """One sentence on what to change."""
+    def __init__(
+        self,
+        *,
+        where: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        token: _builtins.int = ...,
+        lost_tokens: _builtins.int = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "lost_tokens", b"lost_tokens", "message", b"message", "token", b"token", "where", b"where"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheAdvice: _TypeAlias = CacheAdvice  # noqa: Y015
 
 @_typing.final
 class TokenizeRequest(_message.Message):
@@ -1270,6 +1318,7 @@ class GetStatusResponse(_message.Message):
     WANTED_WORKERS_FIELD_NUMBER: _builtins.int
     CONTROLLER_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    MISS_CAUSES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     model: _builtins.str
     block_size: _builtins.int
@@ -1278,6 +1327,10 @@ class GetStatusResponse(_message.Message):
     def controller(self) -> Global___ControllerStatus: ...
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
+    @_builtins.property
+    def miss_causes(self) -> _containers.RepeatedCompositeFieldContainer[Global___MissCause]:
+        """The costliest first."""
+
     def __init__(
         self,
         *,
@@ -1287,14 +1340,51 @@ class GetStatusResponse(_message.Message):
         wanted_workers: _builtins.int = ...,
         controller: Global___ControllerStatus | None = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        miss_causes: _abc.Iterable[Global___MissCause] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "controller", b"controller", "model", b"model", "name", b"name", "wanted_workers", b"wanted_workers", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "controller", b"controller", "miss_causes", b"miss_causes", "model", b"model", "name", b"name", "wanted_workers", b"wanted_workers", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class MissCause(_message.Message):
+    """The sum of all the CacheAdvice of one sort."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CAUSE_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    LOST_TOKENS_FIELD_NUMBER: _builtins.int
+    COSTLIEST_FIELD_NUMBER: _builtins.int
+    cause: _builtins.str
+    """A kind of advice, or "key_order", "reasoning", "answer" or "rendering"."""
+    part: _builtins.str
+    """"messages[0]", "messages" for all the later ones, "tools", "documents" or "prompt"."""
+    requests: _builtins.int
+    lost_tokens: _builtins.int
+    @_builtins.property
+    def costliest(self) -> Global___CacheAdvice: ...
+    def __init__(
+        self,
+        *,
+        cause: _builtins.str = ...,
+        part: _builtins.str = ...,
+        requests: _builtins.int = ...,
+        lost_tokens: _builtins.int = ...,
+        costliest: Global___CacheAdvice | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["costliest", b"costliest"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "costliest", b"costliest", "lost_tokens", b"lost_tokens", "part", b"part", "requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MissCause: _TypeAlias = MissCause  # noqa: Y015
 
 @_typing.final
 class ControllerStatus(_message.Message):

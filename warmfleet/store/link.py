@@ -1,4 +1,4 @@
-"""A gateway's connection to its fleet's store, which is made when it is first needed."""
+"""A gateway's connection to its fleet's store, which starts with the first gateway."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from warmfleet.core.errors import UnavailableError
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import StoreServiceStub
 from warmfleet.rpc.channels import Credentials
+from warmfleet.store.advice import AdviceLink
 
 STORE_TIMEOUT_S = 15.0  # enough for the store to be started, or replaced
 
@@ -25,6 +26,7 @@ class StoreLink:
     def __init__(
         self, credentials: Credentials, locate: Callable[[], Awaitable[str | None]]
     ) -> None:
+        self.adviser = AdviceLink(self, credentials)
         self._credentials = credentials
         self._locate = locate
         self._channel: grpc.aio.Channel | None = None
@@ -32,14 +34,15 @@ class StoreLink:
         self._connecting = asyncio.Lock()
         self._preparing: asyncio.Task[None] | None = None
 
-    def prepare(self) -> None:
-        """Has the store start meanwhile, so that a first record need not wait for it."""
+    def prepare(self) -> asyncio.Task[None]:
+        """Has the store start meanwhile, so that a first request need not wait for it."""
 
         async def connect() -> None:
             with contextlib.suppress(UnavailableError):
-                await self._connect()
+                await self.connect()
 
         self._preparing = self._preparing or asyncio.create_task(connect())
+        return self._preparing
 
     async def put(self, tenant: str, key: str, parts: Sequence[bytes]) -> bool:
         request = pb.PutRecordRequest(tenant=tenant, key=key, parts=parts)
@@ -54,6 +57,7 @@ class StoreLink:
         return bool((await self._call("DeleteRecord", request)).found)
 
     async def close(self) -> None:
+        await self.adviser.close()
         if self._preparing is not None:
             self._preparing.cancel()
         if self._channel is not None:
@@ -64,19 +68,16 @@ class StoreLink:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(STORE_TIMEOUT_S), free:
                 while True:
-                    channel = await self._connect()
+                    channel = await self.connect()
                     try:
                         send = getattr(StoreServiceStub(channel), method)
                         return await send(request, metadata=self._credentials.metadata)
                     except grpc.aio.AioRpcError:
-                        # Not closed: that would cancel the calls of others, which fail by
-                        # themselves. It closes when the last of them lets go.
-                        if self._channel is channel:
-                            self._channel = None
+                        self.drop(channel)
                     await asyncio.sleep(_RETRY_S)
         raise UnavailableError("The fleet's store of responses does not answer.")
 
-    async def _connect(self) -> grpc.aio.Channel:
+    async def connect(self) -> grpc.aio.Channel:
         async with self._connecting:
             while self._channel is None:
                 if (address := await self._locate()) is None:
@@ -84,3 +85,9 @@ class StoreLink:
                 else:
                     self._channel = self._credentials.connect(address)
             return self._channel
+
+    def drop(self, channel: grpc.aio.Channel) -> None:
+        # Not closed: that would cancel the calls of others, which fail by themselves. It closes
+        # when the last of them lets go.
+        if self._channel is channel:
+            self._channel = None

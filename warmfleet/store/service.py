@@ -4,11 +4,14 @@ import asyncio
 import time
 from typing import Any
 
+from warmfleet.advice.table import PromptTable
 from warmfleet.core.tasks import Tasks
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
+from warmfleet.proto.advice_pb2_grpc import add_AdviceServiceServicer_to_server
 from warmfleet.rpc.actor import FleetActor
 from warmfleet.rpc.channels import Credentials
+from warmfleet.store.advice import AdviceServicer
 from warmfleet.store.table import RecordTable
 
 _SWEEP_S = 60.0
@@ -16,12 +19,14 @@ _SWEEP_S = 60.0
 
 class StoreService(services.StoreServiceServicer):
     def __init__(self, table: RecordTable, credentials: Credentials, host: str) -> None:
+        self.prompts = PromptTable()
         self._table = table
         self._server, self.address = credentials.listen(host)
         self._tasks = Tasks()
 
     async def start(self) -> None:
         services.add_StoreServiceServicer_to_server(self, self._server)
+        add_AdviceServiceServicer_to_server(AdviceServicer(self.prompts), self._server)
         await self._server.start()
         self._tasks.start(self._expire())
 
@@ -49,7 +54,7 @@ class StoreService(services.StoreServiceServicer):
 
 
 class StoreActor(FleetActor):
-    """A process of its own: records outlive the controller, and never delay a placement."""
+    """A process of its own: its tables outlive the controller, and never delay a placement."""
 
     async def serve(self) -> str:
         self._service = StoreService(RecordTable(), self.credentials, self.host)

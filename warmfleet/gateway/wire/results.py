@@ -21,6 +21,7 @@ from warmfleet.frontend.results import (
     Usage,
 )
 from warmfleet.gateway.wire.records import read_record, write_record
+from warmfleet.messages.advice import CacheAdvice
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.rpc.packing import optional
@@ -43,6 +44,8 @@ def write_output(output: RequestOutput, request: Request) -> pb.GenerateResponse
         _write_choice(message.choices.add(), choice)
     write_record(message.usage, output.usage)
     write_record(message.cache_report, output.cache_report)
+    if output.cache_advice is not None:
+        write_record(message.cache_advice, output.cache_advice)
     return message
 
 
@@ -57,6 +60,7 @@ def read_output(message: pb.GenerateResponse, request: Request) -> RequestOutput
         cache_report=read_record(CacheReport, message.cache_report),
         prompt_logprobs=_read_prompt_logprobs(message.prompt_logprobs),
         cache_retention_s=optional(message.usage, "cache_retention_s"),
+        cache_advice=_read_advice(message),
     )
 
 
@@ -69,6 +73,8 @@ def write_chunk(chunk: Chunk, request: Request) -> pb.GenerateStreamResponse:
         message.request_id = request.request_id
         write_record(message.usage, chunk.usage)
         write_record(message.cache_report, chunk.cache_report)
+        if chunk.cache_advice is not None:
+            write_record(message.cache_advice, chunk.cache_advice)
     return message
 
 
@@ -78,7 +84,13 @@ def read_chunk(message: pb.GenerateStreamResponse, request: Request) -> Chunk:
     if message.HasField("usage"):
         chunk.usage = read_record(Usage, message.usage)
         chunk.cache_report = read_record(CacheReport, message.cache_report)
+        chunk.cache_advice = _read_advice(message)
     return chunk
+
+
+def _read_advice(message: pb.GenerateResponse | pb.GenerateStreamResponse) -> CacheAdvice | None:
+    has_any = message.HasField("cache_advice")
+    return read_record(CacheAdvice, message.cache_advice) if has_any else None
 
 
 def _write_choice(message: pb.Choice, choice: Chunk | CompletionOutput) -> None:

@@ -1,0 +1,110 @@
+"""Digests of a chat's messages, tools and documents, and the first that differs in two chats."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warmfleet.messages.advice import Cause, Kind
+
+# A part's `role` is a position here. The last stands for any other role of a message.
+ROLES = ("tools", "documents", "system", "user", "assistant", "tool", "")
+TOOLS, DOCUMENTS, SYSTEM, _, ASSISTANT, _, OTHER = range(len(ROLES))
+
+PART = struct.Struct("<BQQQI?")
+
+
+class Part(NamedTuple):
+    """A chat's parts are listed in the order that its template shows them."""
+
+    role: int
+    value: int  # a digest of what the caller sent
+    meaning: int  # the same, but equal for JSON that differs only in key order and spacing
+    shown: int  # for a message, of the rendered text from the end of the one before to its own
+    num_bytes: int
+    has_reasoning: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    cause: Cause
+    field: str = "prompt"  # or `messages`, `tools`, `documents`
+    index: int = 0
+    role: str = ""
+    same_bytes: int = 0  # for `key_order`, of the parts from here on that mean what they did
+
+    @property
+    def where(self) -> str:
+        return self.field if self.field == "prompt" else f"{self.field}[{self.index}]"
+
+
+def first_difference(new_parts: bytes, old_parts: bytes) -> Difference | None:
+    """None unless both are chats, and the new one has a part to blame."""
+    new, old = (list(map(Part._make, PART.iter_unpack(data))) for data in (new_parts, old_parts))
+    if not (new and old):
+        return None
+    ours, theirs = ([part for part in parts if part.role >= SYSTEM] for parts in (new, old))
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    differing = (i for i, (a, b) in pairs if a.value != b.value or a.shown != b.shown)
+    index = next(differing, min(len(ours), len(theirs)))
+
+    # Tools and documents are blamed only where the rendered text begins to differ, since a template
+    # may show two spellings of one alike.
+    suspects = [*_lists_before(new, index), *_lists_before(old, index)]
+    if index < min(len(ours), len(theirs)):
+        if ours[index].shown == theirs[index].shown:
+            suspects = []
+        elif ours[index].value == theirs[index].value and not theirs[index].has_reasoning:
+            suspects += [TOOLS, DOCUMENTS]
+    for role in dict.fromkeys(suspects):
+        listed, was = ([part for part in parts if part.role == role] for parts in (new, old))
+        if (at := _first_other_value(listed, was)) is not None:
+            cause = _cause(listed[at:], was[at:])
+            same = _same_bytes(new, old, listed[at]) if cause == "key_order" else 0
+            return Difference(cause, ROLES[role], at, same_bytes=same)
+
+    if index == len(ours):
+        return None
+    part, same = ours[index], 0
+    if index == len(theirs):
+        cause = "answer" if part.role == ASSISTANT else "inserted"
+    elif part.value == theirs[index].value:
+        cause = "reasoning" if theirs[index].has_reasoning else "rendering"
+    elif (cause := _cause(ours[index:], theirs[index:])) == "key_order":
+        same = _same_bytes(new, old, part)
+    return Difference(cause, "messages", index, ROLES[part.role], same)
+
+
+def _lists_before(parts: Sequence[Part], index: int) -> list[int]:
+    """The roles of the parts between message `index` and the one before it."""
+    roles = []
+    for part in parts:
+        if part.role >= SYSTEM:
+            index -= 1
+        elif not index:
+            roles.append(part.role)
+    return roles
+
+
+def _first_other_value(new: Sequence[Part], old: Sequence[Part]) -> int | None:
+    for index, (ours, theirs) in enumerate(zip(new, old, strict=False)):
+        if ours.value != theirs.value:
+            return index
+    return None if len(new) == len(old) else min(len(new), len(old))
+
+
+def _cause(new: Sequence[Part], old: Sequence[Part]) -> Cause:
+    """For two lists that differ in their first parts."""
+    if not (new and old):
+        return "inserted" if new else "removed"
+    if new[0].meaning == old[0].meaning:
+        return "key_order"
+    was_later = any(part.meaning == new[0].meaning for part in old)
+    is_later = any(part.meaning == old[0].meaning for part in new)
+    kinds: tuple[Kind, ...] = ("changed", "inserted", "removed", "reordered")
+    return kinds[is_later + 2 * was_later]
+
+
+def _same_bytes(new: list[Part], old: list[Part], first: Part) -> int:
+    known = {part.meaning for part in old}
+    return sum(part.num_bytes for part in new[new.index(first) :] if part.meaning in known)

@@ -1,0 +1,76 @@
+"""`warmfleet explain`."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from warmfleet.cli.miss_causes import cause_lines
+from warmfleet.cli.options import with_options
+from warmfleet.core.errors import ConfigError
+from warmfleet.core.options import DEFAULT_MODEL, Options, PromptOptions, option
+
+if TYPE_CHECKING:
+    from warmfleet.batch.explain import Explanation
+
+
+class ExplainOptions(Options):
+    model: str = option(DEFAULT_MODEL, "Whose tokenizer and chat template to use.", min_length=1)
+    revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
+    chat_template: Path | None = option(None, "A Jinja file to use in place of the model's own.")
+    block_size: int = option(16, "Tokens in a KV block.", ge=1)
+
+
+@with_options(ExplainOptions)
+def explain(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A batch file: a path or a URL.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    *,
+    options: ExplainOptions,
+) -> None:
+    """List what costs a file's prompts their reuse, largest first. Needs no fleet."""
+    from warmfleet.batch.explain import Explainer
+    from warmfleet.batch.location import Location
+    from warmfleet.checkpoint import open_checkpoint
+    from warmfleet.frontend.prepare import Preparer
+
+    source = Location(file)
+    checkpoint = open_checkpoint(options.model, options.revision)
+    preparer = Preparer(checkpoint, PromptOptions(chat_template=options.chat_template))
+    found = Explainer(preparer, options.block_size).explain(source)
+    for line in found.tally.error_lines():
+        print(line, file=sys.stderr)
+    if not found.tally.answers:
+        raise ConfigError("No line was good.")
+    (_print_json if as_json else _print_text)(found)
+
+
+def _print_json(found: "Explanation") -> None:
+    facts = {
+        "lines": found.tally.total,
+        "bad_lines": found.tally.errors,
+        "prompt_tokens": found.prompt_tokens,
+        "cached_tokens": found.cached_tokens,
+        "lost_tokens": sum(cause.lost_tokens for cause, _ in found.causes),
+        "causes": [asdict(cause) | {"line": line} for cause, line in found.causes],
+    }
+    print(json.dumps(facts, indent=2))
+
+
+def _print_text(found: "Explanation") -> None:
+    tally, whole = found.tally, found.prompt_tokens
+    skipped = f", {tally.errors:,} of them skipped for errors" if tally.errors else ""
+    cached = found.cached_tokens
+    reuse = f"{cached:,} of {whole:,} prompt tokens ({cached / whole:.1%})"
+    print(f"{tally.total:,} lines{skipped}: {reuse} can be reused.")
+    if not found.causes:
+        print("No prompt loses reuse to a change.")
+        return
+    causes = [cause for cause, _ in found.causes]
+    lost = sum(cause.lost_tokens for cause in causes)
+    print(f"Another {lost:,} ({lost / whole:.1%}) were seen before, and are lost to changes.\n")
+    notes = [f"Line {line}: {cause.costliest.message}" for cause, line in found.causes]
+    print(*cause_lines(causes, notes), sep="\n")

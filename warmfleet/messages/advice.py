@@ -1,0 +1,57 @@
+"""Why a prompt lost reuse to a change, and what the table that finds out is told."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from warmfleet.core.arrays import Tokens
+
+Kind: TypeAlias = Literal["changed", "reordered", "inserted", "removed"]
+Cause: TypeAlias = Literal[Kind, "key_order", "reasoning", "answer", "rendering"]
+# The first message is the operator's own text, and the others move with each turn.
+PromptPart: TypeAlias = Literal["messages[0]", "messages", "tools", "documents", "prompt"]
+
+
+@dataclass(frozen=True, slots=True)
+class CacheAdvice:
+    """The change that kept a prompt from reusing text which was sent before."""
+
+    where: str  # the first part that differs: `messages[0]`, `tools[2]`, `documents[1]`, `prompt`
+    kind: Kind
+    token: int  # where the difference begins, or a few tokens before
+    lost_tokens: int  # later ones that were seen before, and could not be reused
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class MissCause:
+    """All the advice of one sort."""
+
+    cause: Cause
+    part: PromptPart
+    requests: int
+    lost_tokens: int
+    costliest: CacheAdvice
+
+
+@dataclass(slots=True)
+class PromptNote:
+    """A prompt that a worker has begun."""
+
+    key: int
+    root: bytes  # of its hash chain, which stands for its tenant and salt
+    tokens: Tokens
+    outline: Callable[[], bytes]  # a chat's parts, as `advice.parts.PART` packs them
+    num_known: int  # leading tokens that the cache had, or once had
+
+
+@dataclass(slots=True)
+class AnswerNote:
+    """What the model added to the prompt of that key. The cache has it too."""
+
+    key: int
+    start: int  # the position of the first of `tokens`, which begin with the prompt's last few
+    tokens: Tokens
+
+
+Note: TypeAlias = PromptNote | AnswerNote
