@@ -75,3 +75,4 @@ def test_a_wheel_and_git_install_the_same_files_and_they_run_the_demo(
     shown = run(tmp_path / "wheel/bin/warmfleet", "demo", "--num-blocks", 128, cwd=tmp_path)
     assert "forty minutes" in shown
     assert (shown.count("│ cold"), shown.count("│ warm")) == (2, 4)
+    assert "cache_advice: messages[0] changed" in shown

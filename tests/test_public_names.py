@@ -11,7 +11,7 @@ import warmfleet
 PUBLIC = """
     LLM Client AsyncClient
     SamplingParams StructuredOutputsParams GuidedDecodingParams TextPrompt TokensPrompt
-    RequestOutput CompletionOutput Chunk Logprob CacheReport
+    RequestOutput CompletionOutput Chunk Logprob CacheAdvice CacheReport
     WarmfleetError ConfigError ModelError StartupError InvalidRequestError AuthenticationError
     OverloadedError UnavailableError DeadlineExceededError GenerationError
 """

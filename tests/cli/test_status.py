@@ -39,6 +39,17 @@ def test_the_hit_rate_comes_first_then_causes_curve_and_workers():
     assert "1 ready 75.0% 5 3 10%/70%/20% 25% 48 72 32 0" in shown
 
 
+def test_the_causes_of_misses_come_by_their_loss_with_what_to_do():
+    shown = lines(fleet_status(100))
+    assert shown[shown.index("lost tokens prompts part cause") + 1 :][:4] == [
+        "9,000 100 messages[0] changed",
+        "Move the time.",
+        "7,000 200 tools key_order",
+        "Keep the keys' order.",
+    ]
+    assert "lost tokens prompts part cause" not in lines(fleet_status(0))
+
+
 def test_an_idle_fleet_has_no_hit_rate():
     assert lines(fleet_status(0))[2] == "Hit rate -"
 

@@ -127,7 +127,7 @@ def test_a_port_in_use_is_an_error_even_if_its_owner_would_share_it(flag):
     assert "Traceback" not in done.stderr
 
 
-def test_the_store_starts_when_it_is_needed_and_is_replaced_when_it_dies(fleet):
+def test_the_store_is_replaced_when_it_dies(fleet):
     def respond(**body):
         body |= {"input": "Hello", "max_output_tokens": 1}
         return httpx.post(f"{fleet.url}/v1/responses", json=body, timeout=60).json()

@@ -120,6 +120,18 @@ def test_the_cache_is_reported_and_can_be_reset(llm):
     assert [cached(), cached(), llm.reset_prefix_cache(), cached()] == [0, 32, True, 0]
 
 
+def test_a_miss_is_explained_unless_the_cache_was_reset(scripted, tiny_model):
+    def advice(first):
+        return llm.generate([first, *range(100, 300)], GREEDY, use_tqdm=False)[0].cache_advice
+
+    scripted.answer, scripted.reset_cache = lambda _: [7], lambda: asyncio.sleep(0)
+    with LLM(tiny_model) as llm:
+        assert advice(1) is None
+        assert advice(2).where == "prompt"
+        llm.reset_prefix_cache()
+        assert advice(3) is None
+
+
 async def test_it_works_inside_an_event_loop_and_from_several_threads(llm):
     expected = answers(llm.generate("Hi", GREEDY))
     with ThreadPoolExecutor(3) as threads:

@@ -56,6 +56,8 @@ async def test_workers_and_controller_are_shown_as_they_reported():
     assert values(text, "index_repairs_total", "cause") == {"gap": 1, "drift": 2}
     curve = values(text, "capacity_hit_tokens_total", "scale")
     assert curve == {"0.5": 400, "1": 500, "2": 600, "4": 700, "8": 800}
+    assert values(text, "advice_lost_tokens_total", cause="changed", part="messages[0]") == 90
+    assert values(text, "advice_requests_total", cause="key_order", part="tools") == 2
 
 
 async def test_every_series_exists_before_the_first_request_and_names_its_fleet():

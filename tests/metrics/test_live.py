@@ -33,7 +33,7 @@ HIT_RATE = QUERIES["Hit rate", "Hit rate"]
 
 
 def talk(client):
-    """Six chats that together outgrow the pools, then the last turn once more, with n=2."""
+    """Six chats that together outgrow the pools, then the last turn with n=2, and with a change."""
     rng = random.Random(0)
     params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
     chats = [rng.choices(range(100, 9000), k=130) for _ in range(6)]
@@ -46,7 +46,9 @@ def talk(client):
                     chat += [*answer.outputs[0].token_ids, rng.randrange(100, 9000)]
                 results += answers
     twice = SamplingParams(n=2, seed=1, max_tokens=5)
-    return results + client.generate([{"prompt_token_ids": chats[-1]}], twice)
+    results += client.generate([{"prompt_token_ids": chats[-1]}], twice)
+    long = SamplingParams(max_tokens=100, ignore_eos=True)  # A busy store has time to answer.
+    return results + client.generate([{"prompt_token_ids": [5, *chats[-1]]}], long)
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +70,7 @@ def live(tiny_model, tmp_path_factory):
         done_at = prometheus.wait_for(
             f"sum(warmfleet_worker_generated_tokens_total) == {generated}",
             "sum(warmfleet_refusals_total) == 1",
+            "sum(warmfleet_advice_requests_total) == 1",
         )
         yield SimpleNamespace(
             served=served,
@@ -128,6 +131,15 @@ def test_the_recorded_trace_replays(live):
     lost = live.reports["miss_evicted"] + live.reports["miss_elsewhere"]
     unbounded = live.hit_rate + lost / live.reports.total()
     assert json.loads(done.stdout)["hit_rate"] == pytest.approx(unbounded, abs=0.03)
+
+
+def test_the_response_status_and_the_dashboard_agree_on_what_a_change_cost(live):
+    (advice,) = filter(None, (result.cache_advice for result in live.results))
+    assert [cause.costliest for cause in live.client.status().miss_causes] == [advice]
+    query = QUERIES["Tokens lost to changes", "{{part}} {{cause}}"]
+    ((labels, shown),) = live.prometheus.query(query, live.done_at)
+    assert labels == {"part": "prompt", "cause": "changed"}
+    assert shown == pytest.approx(advice.lost_tokens, rel=0.25)  # `increase` extrapolates.
 
 
 def test_status_shows_the_same_hit_rate(live):

@@ -26,7 +26,7 @@ _BYTES_A_TOKEN = 4  # a little more than JSON has
 
 
 @dataclass(slots=True)
-class _Entry:
+class _Remembered:
     key: int
     root: bytes
     runs: Runs  # with the answer's, once that is known
@@ -40,7 +40,7 @@ class _Entry:
 
 @dataclass(frozen=True, slots=True)
 class _Match:
-    old: _Entry
+    old: _Remembered
     start: int  # of the first run that differs
     end: int
     overlap: Overlap
@@ -68,7 +68,7 @@ class PromptTable:
         # collide, and prompts leave.
         self._latest = np.zeros(max_bytes // 16, np.uint32)
         self._max_bytes = max_bytes
-        self._entries: OrderedDict[int, _Entry] = OrderedDict()  # by their numbers
+        self._entries: OrderedDict[int, _Remembered] = OrderedDict()  # by their numbers
         self._numbers: dict[int, int] = {}  # by their keys
         self._last_number = 0
         self.num_bytes = self._latest.nbytes
@@ -80,7 +80,7 @@ class PromptTable:
         if note.key in self._numbers:  # It was sent again.
             return None
         runs = cut(note.tokens, note.root)
-        entry = _Entry(note.key, note.root, runs, note.outline(), len(note.tokens))
+        entry = _Remembered(note.key, note.root, runs, note.outline(), len(note.tokens))
         advice = self._explain(entry, note.num_known) if may_have_lost(note) else None
         self._last_number = self._last_number % (2**32 - 1) + 1
         self._keep(self._last_number, entry)
@@ -97,7 +97,7 @@ class PromptTable:
             entry.runs = entry.runs.continued(cut(note.tokens, entry.root), note.start)
             self._keep(number, entry)
 
-    def _keep(self, number: int, entry: _Entry) -> None:
+    def _keep(self, number: int, entry: _Remembered) -> None:
         self._entries[number], self._numbers[entry.key] = entry, number
         self.num_bytes += entry.num_bytes
         self._latest[entry.runs.digests % len(self._latest)] = number
@@ -105,13 +105,13 @@ class PromptTable:
         while self.num_bytes > self._max_bytes:
             self._remove(next(iter(self._entries)))
 
-    def _remove(self, number: int) -> _Entry:
+    def _remove(self, number: int) -> _Remembered:
         entry = self._entries.pop(number)
         del self._numbers[entry.key]
         self.num_bytes -= entry.num_bytes
         return entry
 
-    def _explain(self, new: _Entry, num_known: int) -> CacheAdvice | None:
+    def _explain(self, new: _Remembered, num_known: int) -> CacheAdvice | None:
         alike = [(old, num_shared(new.runs, old.runs)) for old in self._alike(new, num_known)]
         # The cache's count is in whole blocks, and it forgets.
         miss = max([num_known, *(new.runs.start_of(shared) for _, shared in alike)])
@@ -129,7 +129,7 @@ class PromptTable:
         best = max(matches, key=lambda m: (m.lost_tokens >= enough, m.start, m.lost_tokens))
         return self._advise(new, best, miss, num_known)
 
-    def _alike(self, new: _Entry, num_known: int) -> list[_Entry]:
+    def _alike(self, new: _Remembered, num_known: int) -> list[_Remembered]:
         """The prompts that share the longest prefixes, and those with most of what follows."""
         digests, size = new.runs.digests, len(self._latest)
         missed = int(new.runs.ends.searchsorted(num_known, "right"))
@@ -145,7 +145,9 @@ class PromptTable:
         voted = own([number for number, count in votes.most_common(4 * _NUM_ALIKE) if count > 1])
         return [self._entries[n] for n in dict.fromkeys([*sharing, *voted[:_NUM_ALIKE]])]
 
-    def _advise(self, new: _Entry, match: _Match, miss: int, num_known: int) -> CacheAdvice | None:
+    def _advise(
+        self, new: _Remembered, match: _Match, miss: int, num_known: int
+    ) -> CacheAdvice | None:
         difference = _blame(new, match)
         lost, size = match.lost_tokens, new.num_prompt_tokens
         if difference.cause == "key_order":
@@ -165,7 +167,7 @@ def _prefixes(runs: Runs) -> NDArray[np.uint32]:
     return runs.digests.cumsum(dtype=np.uint32)
 
 
-def _match(new: _Entry, old: _Entry, shared: int, miss: int) -> _Match | None:
+def _match(new: _Remembered, old: _Remembered, shared: int, miss: int) -> _Match | None:
     if (found := overlap(new.runs, old.runs, shared)) is None:
         return None
     start = new.runs.start_of(shared)
@@ -185,7 +187,7 @@ def _stands_out(match: _Match, miss: int) -> bool:
     return bool(sizes.max() >= _MIN_UNBROKEN and is_worth.any())
 
 
-def _blame(new: _Entry, match: _Match) -> Difference:
+def _blame(new: _Remembered, match: _Match) -> Difference:
     """The parts say where, and the runs say what happened inside a part."""
     kind = match.overlap.kind
     difference = first_difference(new.parts, match.old.parts) or Difference(kind)
