@@ -91,7 +91,7 @@ class PrefixIndex:
         return CacheEvents(keys.view(np.uint64), kinds)
 
     def count_sole_blocks(self) -> Longs:
-        """For each slot, the blocks that no other has. A large index is only sampled."""
+        """For each slot, the blocks that no other has or expects. A large index is only sampled."""
         stride = 1 + len(self._table) // _SAMPLED_ROWS
         sole = holders.sole_workers(self._table[::stride, table.VALUE])
         return np.bincount(sole, minlength=self.num_slots) * stride

@@ -6,13 +6,17 @@ from collections import defaultdict
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.arrays import Hashes
 from warmfleet.messages.placement import Member
+from warmfleet.messages.reports import WorkerStats
+
+_HORIZON_S = 60.0
+_LEAST_CHANCE = 0.05  # of a block of which nothing has been learned
 
 
 def rank_leavers(state: ControllerState) -> list[int]:
-    """By the blocks that only it has, and those of its work. Of equals, the highest goes first."""
+    """By the blocks of its work and pins, and the hits that those only it has would get soon."""
     sole = state.index.count_sole_blocks()
     costs = {
-        view.member.slot: sole[view.member.slot]
+        view.member.slot: sole[view.member.slot] * _chance_of_reuse(view.stats)
         + view.stats.running_blocks
         + view.stats.queued_tokens / state.block_size
         for view in state.workers()
@@ -55,6 +59,12 @@ class Heirs:
         self._room[heir] -= lacking[heir]
         self._named[heir].update(keys[stored[heir] :])
         return self._members[heir]
+
+
+def _chance_of_reuse(stats: WorkerStats) -> float:
+    """Of one of its cached blocks, within the horizon."""
+    hits = sum(n / (1 + 2**level / _HORIZON_S) for level, n in enumerate(stats.blocks_by_worth))
+    return max(_LEAST_CHANCE, float(hits) / max(1, stats.cached_blocks))
 
 
 def _count_leading(keys: list[int], named: set[int], start: int) -> int:

@@ -11,7 +11,7 @@ import grpc
 
 from warmfleet.controller.supervisor.controller_monitor import ControllerMonitor
 from warmfleet.controller.supervisor.pins import PinKeeper
-from warmfleet.controller.supervisor.plan import FleetPlan, Shared
+from warmfleet.controller.supervisor.plan import FleetPlan, Shared, order_leavers
 from warmfleet.controller.supervisor.store_monitor import StoreMonitor
 from warmfleet.controller.supervisor.worker_monitor import WorkerMonitor
 from warmfleet.core.errors import InvalidRequestError, StartupError, UnavailableError
@@ -170,18 +170,15 @@ class Supervisor(FleetActor):
             self._startup_failure = message
 
     def _reconcile(self, cheapest_first: Sequence[int] = ()) -> None:
-        """New workers take the lowest free numbers. Those that are not up leave first, and then
-        the cheapest to lose, or else the highest-numbered.
-        """
+        """New workers take the lowest free numbers."""
         staying = [slot for slot, (monitor, _) in self._workers.items() if not monitor.draining]
         free = (slot for slot in range(MAX_WORKERS) if slot not in self._workers)
         # A leaving worker is replaced only once it has gone, since it still holds its device.
         for slot in itertools.islice(free, max(0, self._wanted - len(self._workers))):
             monitor = WorkerMonitor(WorkerSlot(slot), self._shared)
             self._workers[slot] = monitor, self._tasks.start(monitor.run(self._note_failure))
-        ready, ranks = self._ready_workers(), {slot: i for i, slot in enumerate(cheapest_first)}
-        staying.sort(key=lambda slot: (slot in ready, ranks.get(slot, -1), -slot))
-        for slot in staying[: max(0, len(staying) - self._wanted)]:
+        leavers = order_leavers(staying, self._ready_workers(), cheapest_first)
+        for slot in leavers[: max(0, len(staying) - self._wanted)]:
             monitor, running = self._workers[slot]
             monitor.draining = True
             self._tasks.start(self._retire(monitor, running))

@@ -1,6 +1,7 @@
 """What the parts of one fleet share."""
 
 import asyncio
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from warmfleet.core.errors import StartupError
@@ -58,3 +59,11 @@ class Shared:
 
     def count_ranks_on(self, node_id: str) -> int:
         return sum(nodes.count(node_id) for nodes in self.nodes.values())
+
+
+def order_leavers(
+    slots: Collection[int], ready: Collection[int], cheapest_first: Sequence[int]
+) -> list[int]:
+    """Those that are not up go first, then the cheapest. Unranked, the highest numbers do."""
+    ranks = {slot: rank for rank, slot in enumerate(cheapest_first)}
+    return sorted(slots, key=lambda slot: (slot in ready, ranks.get(slot, -1), -slot))

@@ -11,10 +11,19 @@ from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.checkpoint.families import parse_config, text_keys
 from warmfleet.checkpoint.files import WEIGHTS, WEIGHTS_INDEX, read_json
 from warmfleet.checkpoint.tensors import StoredTensor, read_header
-from warmfleet.core.errors import ModelError
+from warmfleet.core.errors import ConfigError, ModelError
 from warmfleet.core.options import EngineOptions, ModelImpl
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# What vLLM calls each method, or one of its kernels for it.
+_QUANTIZATION_NAMES = {
+    "awq": ("awq", "awq_marlin", "moe_wna16"),
+    "gptq": ("gptq", "gptq_marlin", "moe_wna16"),
+    "gptq_v2": ("gptq", "gptq_marlin", "moe_wna16"),
+    "compressed-tensors": ("compressed-tensors",),
+    "fp8": ("fp8", "fbgemm_fp8", "compressed-tensors"),
+    "mxfp4": ("mxfp4",),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +38,10 @@ class Checkpoint:
 
 
 def checkpoint_of(options: EngineOptions) -> Checkpoint:
-    return open_checkpoint(options.model, options.revision, options.model_impl)
+    checkpoint = open_checkpoint(options.model, options.revision, options.model_impl)
+    if options.quantization is not None:
+        _check_quantization(checkpoint, options.quantization)
+    return checkpoint
 
 
 def open_checkpoint(
@@ -76,6 +88,14 @@ def fetch_weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
             )
         tensors.update(read_header(checkpoint.folder / name))
     return tensors
+
+
+def _check_quantization(checkpoint: Checkpoint, name: str) -> None:
+    stored = checkpoint.config.quantization
+    names = _QUANTIZATION_NAMES[stored.method] if stored else ()
+    if name.lower() not in (*names, "none"):
+        fact = f"is stored as {names[0]}" if names else "is not quantized; name a model that is"
+        raise ConfigError(f"Option quantization is {name!r}, but {checkpoint.name} {fact}.")
 
 
 def _weight_files(checkpoint: Checkpoint) -> list[str]:

@@ -2,13 +2,22 @@
 
 import difflib
 import logging
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    WrapValidator,
+)
 
 from warmfleet.core.errors import ConfigError
 
@@ -43,6 +52,14 @@ def _read_count(value: object) -> object:
 
 def _read_length(value: object) -> object:
     return None if str(value) in ("auto", "-1") else _read_count(value)
+
+
+def _read_directory(value: object, as_path: Callable[[object], Path | None]) -> Path | None:
+    """Absolute, since an actor has another working directory. An empty name leaves it unset."""
+    path = None if value == "" else as_path(value)
+    if "\0" in str(path):
+        raise ValueError("a path has no null character")
+    return path and Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _read_names(value: object) -> object:
@@ -110,6 +127,9 @@ class EngineOptions(Options):
     kv_cache_dtype: Literal["auto", "fp8"] = option(
         "auto", "Type of cached keys and values: `--dtype`, or 8 bits for a larger pool."
     )
+    quantization: str | None = option(
+        None, "Only checked against the checkpoint, whose config says how it is quantized.", ["-q"]
+    )
     model_impl: ModelImpl = option(
         "auto", "Whose code runs the model; `auto` takes ours where the family has a file."
     )
@@ -142,7 +162,7 @@ class EngineOptions(Options):
     host_cache_gb: float = option(
         0.0, "GiB of host memory that each worker keeps evicted blocks in.", ge=0
     )
-    disk_cache_dir: Path | None = option(
+    disk_cache_dir: Annotated[Path | None, WrapValidator(_read_directory)] = option(
         None, "A directory to keep blocks in, which workers and later fleets share."
     )
     disk_cache_gb: float | None = option(

@@ -24,6 +24,9 @@ class FleetSpec:
     def digest(self) -> bytes:
         """The identity of its keys and values, which every hash chain grows from. Files on disk
         are found by it, so it covers what changes a block's bytes and nothing else.
+
+        Those files outlive the fleet. So whatever joins it, here or in `chain_root`, has to be a
+        digest of content, and never a name or a counter that a later fleet could use again.
         """
         model, groups = self.arithmetic_digest or self.model_fingerprint, self.groups
         layout = self.kv_layout, self.block_size, self.tensor_parallel_size

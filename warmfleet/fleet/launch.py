@@ -78,8 +78,6 @@ def _pin_model(options: FleetOptions) -> FleetOptions:
     # A bad one should fail before the workers load. And transformers cannot be imported once a
     # second Ray node on this machine has replaced a job's working directory.
     load_tokenizer(checkpoint.folder)
-    if (path := options.disk_cache_dir) is not None:  # An actor has another working directory.
-        options = options.model_copy(update={"disk_cache_dir": path.expanduser().absolute()})
     if checkpoint.revision is not None:
         return options.model_copy(update={"revision": checkpoint.revision})
     folder, shipped = checkpoint.folder.resolve(), ray_job_working_dir()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Bytes, Hashes, Ints
+from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.tasks import in_daemon_thread
 from warmfleet.workers.kv.disk_runs import Run, RunFiles
@@ -70,7 +71,7 @@ class RankDisk:
         if (path := options.disk_cache_dir) is None:
             return None
         spec, size = store.runner.info.spec, options.disk_cache_bytes
-        return cls(store, RunFiles(path.expanduser(), size, spec, store.block_bytes, rank))
+        return cls(store, RunFiles(path, size, spec, store.block_bytes, rank))
 
     def look_up(self, questions: Sequence[tuple[Hashes, int]]) -> Future[list[int]]:
         return in_daemon_thread(lambda: self._files.count_stored(questions))
@@ -144,7 +145,7 @@ class RankDisk:
             assert len(blocks) == len(run.hashes)
             try:
                 self._files.write(run, blocks)
-            except OSError as error:
+            except (OSError, ConfigError) as error:
                 if not self._is_failing:
                     _log.warning("The disk cache cannot be written.", extra={"cause": str(error)})
                 self._is_failing, num_failures = True, num_failures + 1

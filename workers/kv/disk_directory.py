@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import io
 import os
 import re
 import secrets
@@ -53,6 +54,17 @@ class DiskDirectory:
         if self.folder.exists():
             _check_private(self.folder)
 
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[tuple[io.BufferedReader, int]]:
+        """A file and its size. Its owner is checked too, since whoever can write a directory above
+        this one can put another in its place.
+        """
+        with (self.folder / name).open("rb") as file:
+            facts = os.fstat(file.fileno())
+            if facts.st_uid != os.geteuid():
+                raise PermissionError(errno.EPERM, "It belongs to another user", file.name)
+            yield file, facts.st_size
+
     def write(self, name: str, parts: Sequence[bytes | Bytes], used_ns: int) -> None:
         """The file appears whole or not at all. Those with the oldest `used_ns` make room."""
         size = sum(memoryview(part).nbytes for part in parts)
@@ -63,12 +75,18 @@ class DiskDirectory:
                 for part in parts:
                     file.write(memoryview(part))
             os.utime(temporary, ns=(used_ns, used_ns))
-            temporary.replace(self.folder / name)
+            with _locked_tally(self._path):  # Else one who is counting could miss both names.
+                temporary.replace(self.folder / name)
         except OSError as error:
             temporary.unlink(missing_ok=True)
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # Else it would never turn over again.
-                self._shrink_to(self.used_bytes * _KEPT_SHARE)
+                self._has_counted = False
+                self.used_bytes = self._shrink_to(self._shrink_to(self.max_bytes) * _KEPT_SHARE)
             raise
+
+    def touch(self, name: str, used_ns: int) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.folder / name, ns=(used_ns, used_ns))
 
     def clear(self) -> None:
         """Deletes this model's files."""
@@ -79,9 +97,9 @@ class DiskDirectory:
 
     def _reserve(self, temporary: Path, size: int) -> None:
         """Creates the file at its full size, so that the next to count sees it."""
-        if not self.folder.is_dir():  # Anyone may delete the cache while it is in use.
-            self._path.mkdir(0o700, parents=True, exist_ok=True)
-            self.folder.mkdir(0o700, exist_ok=True)
+        for directory in (self._path, self.folder):  # Its user may delete the cache at any time.
+            directory.mkdir(0o700, parents=True, exist_ok=True)
+            _check_private(directory)
         with _locked_tally(self._path) as tally:
             text, room = os.pread(tally, 20, 0), self.max_bytes - _on_disk(size)
             is_known = self._has_counted and len(text) == 20 and text.isdigit()
@@ -119,7 +137,9 @@ class DiskDirectory:
 def _check_private(path: Path) -> None:
     facts = path.stat()
     if facts.st_uid != os.geteuid():
-        raise ConfigError(f"Option disk_cache_dir: {path} belongs to another user.")
+        raise ConfigError(
+            f"Option disk_cache_dir: {path} belongs to another user; name a new directory in it."
+        )
     if facts.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise ConfigError(
             f"Option disk_cache_dir: other users can write to {path}, and so could change "

@@ -7,7 +7,6 @@ of `run_blocks`, so a walk can begin at any of those. The lanes of one block of 
 
 import contextlib
 import functools
-import os
 import struct
 import time
 from collections.abc import Iterator, Sequence
@@ -26,7 +25,7 @@ from warmfleet.workers.kv.disk_directory import PAGE_BYTES, DiskDirectory
 from warmfleet.workers.scheduler.transfers import Prefix
 
 FORMAT_VERSION = 1  # It also rises when a release computes other keys and values from one model.
-RUN_BYTES, MAX_RUN_BLOCKS = 8 * 2**20, 64
+RUN_BYTES, MAX_RUN_BLOCKS = 8 * 2**20, 64  # These are part of the format.
 
 _MAGIC = b"warmfKV\n"
 _HEAD = struct.Struct("<8sII32sQ")  # magic, version, rank, identity, bytes of a block
@@ -85,8 +84,7 @@ class RunFiles:
                     listings[name] = hashes
                     missing.append(run)
                 elif name not in seen:
-                    with contextlib.suppress(OSError):
-                        os.utime(self._path_of(hashes), ns=(run.used_ns, run.used_ns))
+                    self.directory.touch(self._name_of(hashes), run.used_ns)
                 seen.add(name)
         return missing
 
@@ -95,20 +93,18 @@ class RunFiles:
         checksum = xxhash.xxh3_128()
         for part in parts:
             checksum.update(memoryview(part))
-        name = self._path_of(run.hashes).name
-        self.directory.write(name, [*parts, checksum.digest()], run.used_ns)
+        self.directory.write(self._name_of(run.hashes), [*parts, checksum.digest()], run.used_ns)
 
     def read(self, run: Hashes) -> Bytes | None:
         """[blocks, block_bytes]. A damaged file is deleted, so that it gets written again."""
-        path = self._path_of(run)
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+        name = self._name_of(run)
+        with contextlib.suppress(OSError), self.directory.open(name) as (file, size):
             count = self._count_in(size)
             content = np.empty(size if count else 0, np.uint8)
             file.readinto(memoryview(content))
             body, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:].tobytes()
             if xxhash.xxh3_128_digest(memoryview(body)) != checksum:
-                path.unlink()
+                (self.directory.folder / name).unlink()
             elif body[: _HEAD.size + run.nbytes].tobytes() == self._head + run.tobytes():
                 return body[_HEAD.size + count * HASH_BYTES :].reshape(count, -1)[: len(run)]
         return None
@@ -160,20 +156,20 @@ class RunFiles:
     def _count_matching(self, hashes: Hashes, listings: _Listings) -> int:
         """How many leading blocks the file named after the first says that it has."""
         if (name := hashes[0].tobytes()) not in listings:
-            listings[name] = self._list(self._path_of(hashes))
+            listings[name] = self._list(self._name_of(hashes))
         listed = listings[name][: len(hashes)]
         return int(np.argmin(np.append((listed == hashes[: len(listed)]).all(1), False)))
 
-    def _list(self, path: Path) -> Hashes:
-        with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
-            count = self._count_in(os.fstat(file.fileno()).st_size)
+    def _list(self, name: str) -> Hashes:
+        with contextlib.suppress(OSError), self.directory.open(name) as (file, size):
+            count = self._count_in(size)
             top = file.read(wanted := _HEAD.size + count * HASH_BYTES)
             if len(top) == wanted and top.startswith(self._head):
                 return np.frombuffer(top[_HEAD.size :], np.uint64).reshape(-1, 2)
         return _NONE
 
-    def _path_of(self, run: Hashes) -> Path:
-        return self.directory.folder / f"{run[0].tobytes().hex()}.{self._rank}.kv"
+    def _name_of(self, run: Hashes) -> str:
+        return f"{run[0].tobytes().hex()}.{self._rank}.kv"
 
     def _size_of(self, num_blocks: int) -> int:
         return _HEAD.size + num_blocks * (HASH_BYTES + self._block_bytes) + _CHECKSUM_BYTES

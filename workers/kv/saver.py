@@ -16,8 +16,8 @@ from warmfleet.workers.kv.served import ServedPrefixes
 from warmfleet.workers.scheduler.transfers import TransferPlanner
 
 BATCH_BYTES = 64 * 2**20  # or one run
-MAX_BATCH_RUNS = 64
-MAX_SURVEYED = 64  # prefixes at once
+MAX_BATCH_RUNS = 256
+SURVEYED_BLOCKS = 2**14  # at once, and the rest of the last prefix
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Saver:
         self._max_batch_blocks = max_batch_blocks
         self._wake = wake
         self.queue = ServedPrefixes()
-        self._num_surveyed = 0  # blocks in the survey under way
+        self._num_due = 0  # blocks in the survey under way, or in its runs that are left
         self._runs: deque[Run] = deque()
         self._call: tuple[Future[Any], Callable[[Any], None]] | None = None
         self._staged: list[tuple[Run, Lease]] = []
@@ -61,9 +61,7 @@ class Saver:
             then(None if error else future.result())
         if self._call is None:
             self._begin_next(now_s)
-        self._planner.note_unsaved(
-            self.queue.num_blocks + self._num_surveyed + sum(len(run.hashes) for run in self._runs)
-        )
+        self._planner.note_unsaved(self.queue.num_blocks + self._num_due)
 
     def flush(self, done: Future[None]) -> None:
         """Resolves it once nothing is left to write."""
@@ -75,6 +73,7 @@ class Saver:
         """
         self.queue.clear()
         self._runs.clear()
+        self._num_due = 0
         self._resets.append(done)
         self._planner.has_disk = False
 
@@ -87,16 +86,17 @@ class Saver:
             count = len(self._resets)
             self._begin(self._disk.clear(), lambda used: self._cleared(used, count))
             return
-        while self._runs and not self._staged:
-            self._lease_batch(now_s)
+        self._lease_batch(now_s)
         if self._staged:
             tiers = np.concatenate([lease.tiers for _, lease in self._staged])
             places = np.concatenate([lease.places for _, lease in self._staged])
             self._planner.num_offloading += 1
             staging = self._disk.stage(tiers, places)
             self._begin(staging, lambda _: self._write(staging.exception() is None))
-        elif prefixes := self.queue.take_oldest(MAX_SURVEYED):
-            self._num_surveyed = sum(len(prefix.hashes) for prefix in prefixes)
+        elif self._runs:  # A whole batch had been evicted. The steps do not wait for the next.
+            self._wake()
+        elif prefixes := self.queue.take_oldest(SURVEYED_BLOCKS):
+            self._num_due = sum(len(prefix.hashes) for prefix in prefixes)
             self._begin(self._disk.survey(prefixes), self._surveyed)
         else:
             while self._flushes:
@@ -107,22 +107,21 @@ class Saver:
         call.add_done_callback(lambda _: self._wake())
 
     def _surveyed(self, runs: list[Run] | None) -> None:
-        self._num_surveyed = 0
-        if runs and not self._resets:
-            self._runs.extend(runs)
+        self._runs.extend(runs if runs and not self._resets else ())
+        self._num_due = sum(len(run.hashes) for run in self._runs)
 
     def _lease_batch(self, now_s: float) -> None:
+        """Of a run whose tail has been evicted, the rest is still worth writing."""
         room = self._max_batch_blocks
-        while self._runs and len(self._staged) < MAX_BATCH_RUNS:
+        for _ in range(min(len(self._runs), MAX_BATCH_RUNS)):
             if self._staged and len(self._runs[0].hashes) > room:
                 break
             run, answer = self._runs.popleft(), Future[Lease]()
+            self._num_due -= len(run.hashes)
             self._leases.lend(run.hashes, 0.0, now_s, answer)
-            if len((lease := answer.result()).places) == len(run.hashes):
-                self._staged.append((run, lease))
-                room -= len(run.hashes)
-            else:
-                self._leases.give_back(lease.id)
+            if count := len((lease := answer.result()).places):
+                self._staged.append((run._replace(hashes=run.hashes[:count]), lease))
+                room -= count
 
     def _write(self, is_copied: bool) -> None:
         staged, self._staged = self._staged, []

@@ -27,26 +27,29 @@ class ServedPrefixes:
         if (same := self._prefixes.pop(key, None)) is None:
             self.num_blocks += len(prefix.hashes)
         else:
-            prefix = Prefix(prefix.hashes, prefix.ends | same.ends, prefix.was_reused)
+            is_proven = prefix.is_proven or same.is_proven
+            prefix = Prefix(prefix.hashes, prefix.ends | same.ends, is_proven)
         self._prefixes[key] = prefix
         while len(self._prefixes) > MAX_PREFIXES or self.num_blocks > MAX_BLOCKS:
             self.take_oldest(1)
 
-    def take_oldest(self, count: int) -> list[Prefix]:
-        count = min(count, len(self._prefixes))
-        taken = [self._prefixes.popitem(last=False)[1] for _ in range(count)]
-        self.num_blocks -= sum(len(prefix.hashes) for prefix in taken)
+    def take_oldest(self, num_blocks: int) -> list[Prefix]:
+        """As many as it takes to have so many blocks."""
+        taken, num_left = [], self.num_blocks - num_blocks
+        while self._prefixes and self.num_blocks > num_left:
+            taken.append(self._prefixes.popitem(last=False)[1])
+            self.num_blocks -= len(taken[-1].hashes)
         return taken
 
     def rank(self, limits: Limits, pools: Sequence[BlockPool]) -> list[Hashes]:
-        """What the pools still have of each: those that reused something first, then the newest."""
+        """What the pools still have of each: the proven ones first, then the newest."""
 
         def is_held(names: Hashes) -> Bools:
             return np.array([pool.find_written(names) >= 0 for pool in pools]).any(0).reshape(-1)
 
         ranked: dict[bytes, Hashes] = {}
         num_blocks = 0
-        for prefix in sorted(self._prefixes.values(), key=lambda p: not p.was_reused):
+        for prefix in sorted(self._prefixes.values(), key=lambda p: p.is_proven)[::-1]:
             ends = prefix.ends if limits.groups.num_lanes else {len(prefix.hashes)}
             for end in sorted(ends, reverse=True):
                 hashes = prefix.hashes[:end]

@@ -30,7 +30,7 @@ class Prefix(NamedTuple):
 
     hashes: Hashes
     ends: frozenset[int] = frozenset()  # counts of blocks whose window or state is worth keeping
-    was_reused: bool = False
+    is_proven: bool = False  # it reused an earlier prefix, or its client asked to have it kept
 
 
 class DiskSource(NamedTuple):
@@ -96,11 +96,15 @@ class TransferPlanner:
         self._saving_since_s = math.inf  # since an admission first waited for the present backlog
 
     def look_up(self, sequence: Sequence, num_blocks_held: int) -> None:
-        """Has the disk asked about a waiting sequence, once for its request."""
-        if self.has_disk and sequence.request.num_blocks_on_disk is None:
-            sequence.request.num_blocks_on_disk = 0
-            if num_blocks_held < len(self._limits.reusable(sequence)):
-                self._unasked[sequence] = num_blocks_held
+        """Has the disk asked about a waiting sequence, once for its request. What the device has
+        of it counts as stored too, in case that is evicted during the wait.
+        """
+        if not self.has_disk:
+            return
+        known = sequence.request.num_blocks_on_disk
+        sequence.request.num_blocks_on_disk = max(known or 0, num_blocks_held)
+        if known is None and num_blocks_held < len(self._limits.reusable(sequence)):
+            self._unasked[sequence] = num_blocks_held
 
     def begin_lookup(self, now_s: float) -> None:
         """Before each plan. One is under way at a time, so a disk that hangs holds up only that."""
@@ -113,8 +117,8 @@ class TransferPlanner:
 
     def end_lookup(self, lookup: Lookup, counts: list[int]) -> None:
         self._lookup = None
-        for sequence, count in zip(lookup.starts, counts, strict=False):
-            sequence.request.num_blocks_on_disk = count
+        for (sequence, start), count in zip(lookup.starts.items(), counts, strict=False):
+            sequence.request.num_blocks_on_disk = max(start, count)
 
     def call_off_lookup(self, sequence: Sequence) -> None:
         self._unasked.pop(sequence, None)
@@ -149,11 +153,9 @@ class TransferPlanner:
         count = min(num_filled, int(slots.rows["num_hashed"][slot]))
         if count and slots.publishes[slot]:
             ends = frozenset(end for end in (*sequence.marks, count) if end <= count)
-            reuse = sequence.request.reuse
-            was_reused = reuse is not None and any(
-                (reuse.local, reuse.host, reuse.peer, reuse.disk)
-            )
-            self.served.append(Prefix(slots.chains[slot, 1 : 1 + count].copy(), ends, was_reused))
+            reuse, keep = sequence.request.reuse, sequence.request.submission.keep
+            is_proven = bool(keep or (reuse and reuse.local + reuse.host + reuse.peer + reuse.disk))
+            self.served.append(Prefix(slots.chains[slot, 1 : 1 + count].copy(), ends, is_proven))
 
     def adopt(self, peer: PullSource, prefix: Hashes, on_adopted: Callable[[int], None]) -> None:
         """Orders a leaving peer's prefix into the cache, if that leaves room for what runs."""
@@ -191,9 +193,11 @@ class TransferPlanner:
         """
         request = sequence.request
         self.call_off_lookup(sequence)
+        start = int(self._slots.num_sealed[sequence.slot])
+        if request.num_blocks_on_disk and request.num_blocks_on_disk <= start:
+            request.num_blocks_on_disk = 0
         if self._host is None and request.source is None and not request.num_blocks_on_disk:
             return False
-        start = int(self._slots.num_sealed[sequence.slot])
         first_hash = self._first_missing(sequence, start)
         if not first_hash or first_hash in self._by_first_hash:
             return False
@@ -201,13 +205,10 @@ class TransferPlanner:
         if self._host is not None and sequence.may_restore:
             fetch = self._prepare(sequence, self._on_host(hashes, start, self._host), self._host)
         while fetch is None and (request.source or request.num_blocks_on_disk):
-            if (peer := request.source) and not (
-                request.num_blocks_on_disk and self._disk_beats(peer)
-            ):
-                fetch, request.source = (
-                    self._prepare(sequence, hashes[: peer.num_blocks], peer),
-                    None,
-                )
+            peer = request.source
+            if peer and not (request.num_blocks_on_disk and self._disk_beats(peer)):
+                request.source = None
+                fetch = self._prepare(sequence, hashes[: peer.num_blocks], peer)
             else:
                 fetch = self._prepare_read(sequence, hashes[: request.num_blocks_on_disk], start)
         if fetch is None:

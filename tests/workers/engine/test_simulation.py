@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import random
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from warmfleet.messages.placement import CacheHint, PullSource
 
 
 class Simulation:
-    def __init__(self, seed, block_size, finishes_late, groups=FULL_ONLY):
+    def __init__(self, seed, block_size, finishes_late, groups=FULL_ONLY, directory=None):
+        self.directory = directory
         self.finishes_late, self.groups = finishes_late, groups
         self.rng = rng = random.Random(seed)
         self.block_size = block_size
@@ -41,6 +43,7 @@ class Simulation:
             host_blocks=scale * rng.choice([0, 5, 40]),
             eviction=rng.choice(["lru", "adaptive"]),
             enable_prefix_caching=rng.random() < 0.9,
+            disk_cache_dir=self.directory,
         )
 
     def _maybe_fail(self, share):
@@ -92,10 +95,22 @@ class Simulation:
             driver.engine.reset_cache()
             driver.read_news()
             assert not driver.index
+        elif 0.215 <= draw < 0.24 and self.directory:
+            self.damage_a_file() if rng.random() < 0.3 else self.adopt(driver)
         elif draw < 0.45 and driver.mover.jobs:
             driver.mover.finish(rng.randrange(len(driver.mover.jobs)), fail=rng.random() < 0.15)
         else:
             driver.step()
+
+    def damage_a_file(self):
+        if files := sorted(self.directory.glob("*/*.kv")):
+            data = bytearray((file := self.rng.choice(files)).read_bytes())
+            data[self.rng.randrange(len(data))] ^= 1
+            file.write_bytes(data)
+
+    def adopt(self, driver):
+        for prefix in driver.mover.peers["peer"].engine.list_legacy()[:2]:
+            driver.engine.adopt("peer", prefix, Future())
 
     def give_back(self):
         driver, lease, data = self.leases.pop(0)
@@ -169,4 +184,24 @@ def test_no_sequence_reads_an_unwritten_block_and_none_is_lost(
     for name in ("hit_local", "hit_host", "hit_peer"):
         assert any(getattr(report, name) for report in reports), name
     for name in ("preemptions", "evictions", "host_evictions", "failed_pulls"):
+        assert any(getattr(driver.stats, name) for driver in drivers), name
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        FULL_ONLY,
+        CacheGroups(window=7, num_lanes=2),
+        CacheGroups(has_full=False, window=9, num_lanes=1),
+        CacheGroups(num_lanes=3),
+    ],
+)
+def test_a_shared_disk_with_damage_and_handovers_changes_no_answer(groups, tmp_path, caplog):
+    caplog.set_level(logging.CRITICAL, "warmfleet")
+    drivers = []
+    for seed in range(2):
+        simulation = Simulation(seed, 4, seed % 2 == 0, groups, tmp_path / str(seed))
+        simulation.run(300)
+        drivers += simulation.drivers
+    for name in ("disk_read_blocks", "failed_disk_writes", "adopted_blocks"):
         assert any(getattr(driver.stats, name) for driver in drivers), name
