@@ -13,7 +13,7 @@ from warmfleet.core.arrays import BlockIds, Bytes, Hashes, Ints
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.tasks import in_daemon_thread
-from warmfleet.workers.kv.disk_runs import Run, RunFiles
+from warmfleet.workers.kv.disk_runs import BlockRun, RunFiles
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.scheduler.transfers import DiskSource, Prefix
 
@@ -42,13 +42,13 @@ class Disk(Protocol):
     def load(self, source: DiskSource, hashes: Hashes, block_ids: BlockIds) -> Future[int]:
         """How many leading blocks arrived whole. It ends even if the disk hangs."""
 
-    def survey(self, prefixes: Sequence[Prefix]) -> Future[list[Run]]:
+    def survey(self, prefixes: Sequence[Prefix]) -> Future[list[BlockRun]]:
         """`RunFiles.list_missing`."""
 
     def stage(self, tiers: Bytes, places: Ints) -> Future[None]:
         """Copies blocks to memory, so that no block is pinned while the disk is waited for."""
 
-    def write(self, runs: Sequence[Run]) -> Future[Written]:
+    def write(self, runs: Sequence[BlockRun]) -> Future[Written]:
         """Writes what was staged, which is the blocks of `runs` in turn, and lets go of it."""
 
     def clear(self) -> Future[int]:
@@ -79,7 +79,7 @@ class RankDisk:
     def load(self, source: DiskSource, hashes: Hashes, block_ids: BlockIds) -> Future[int]:
         return self._loaders.submit(self._load, source, hashes, block_ids)
 
-    def survey(self, prefixes: Sequence[Prefix]) -> Future[list[Run]]:
+    def survey(self, prefixes: Sequence[Prefix]) -> Future[list[BlockRun]]:
         return in_daemon_thread(lambda: self._files.list_missing(prefixes))
 
     def stage(self, tiers: Bytes, places: Ints) -> Future[None]:
@@ -88,7 +88,7 @@ class RankDisk:
 
         return in_daemon_thread(copy)
 
-    def write(self, runs: Sequence[Run]) -> Future[Written]:
+    def write(self, runs: Sequence[BlockRun]) -> Future[Written]:
         data, self._staged = self._staged, np.empty(0, np.uint8)
         return in_daemon_thread(lambda: self._write(runs, data))
 
@@ -138,7 +138,7 @@ class RankDisk:
             self._overdue = call
             raise
 
-    def _write(self, runs: Sequence[Run], data: Bytes) -> Written:
+    def _write(self, runs: Sequence[BlockRun], data: Bytes) -> Written:
         num_blocks = num_failures = 0
         for run in runs:
             blocks, data = data[: len(run.hashes)], data[len(run.hashes) :]

@@ -34,7 +34,7 @@ _NONE: Hashes = np.empty((0, 2), np.uint64)
 _Listings = dict[bytes, Hashes]  # the hashes in each file that one call has opened, by its first
 
 
-class Run(NamedTuple):
+class BlockRun(NamedTuple):
     hashes: Hashes
     used_ns: int  # earlier than that of the runs before it, so that a prefix outlives its tail
 
@@ -73,13 +73,13 @@ class RunFiles:
             runs += [prefix[first:end] for first, end in self._walk(prefix, start, {})]
         return runs
 
-    def list_missing(self, prefixes: Sequence[Prefix]) -> list[Run]:
+    def list_missing(self, prefixes: Sequence[Prefix]) -> list[BlockRun]:
         """The runs to write. Those that are there count as used now."""
         listings: _Listings = {}
         missing, seen, now_ns = [], set(), time.time_ns()
         for prefix in prefixes:
             for position, hashes, is_there in self._cut(prefix, listings):
-                run, name = Run(hashes, now_ns - 1000 * position), hashes[0].tobytes()
+                run, name = BlockRun(hashes, now_ns - 1000 * position), hashes[0].tobytes()
                 if not is_there:
                     listings[name] = hashes
                     missing.append(run)
@@ -88,7 +88,7 @@ class RunFiles:
                 seen.add(name)
         return missing
 
-    def write(self, run: Run, data: Bytes) -> None:
+    def write(self, run: BlockRun, data: Bytes) -> None:
         parts: list[bytes | Bytes] = [self._head + run.hashes.tobytes(), data.reshape(-1)]
         checksum = xxhash.xxh3_128()
         for part in parts:

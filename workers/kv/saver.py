@@ -10,7 +10,7 @@ import numpy as np
 
 from warmfleet.core.errors import UnavailableError
 from warmfleet.workers.kv.disk import Disk, Written
-from warmfleet.workers.kv.disk_runs import Run
+from warmfleet.workers.kv.disk_runs import BlockRun
 from warmfleet.workers.kv.leases import Lease, Leases
 from warmfleet.workers.kv.served import ServedPrefixes
 from warmfleet.workers.scheduler.transfers import TransferPlanner
@@ -42,9 +42,9 @@ class Saver:
         self._wake = wake
         self.queue = ServedPrefixes()
         self._num_due = 0  # blocks in the survey under way, or in its runs that are left
-        self._runs: deque[Run] = deque()
+        self._runs: deque[BlockRun] = deque()
         self._call: tuple[Future[Any], Callable[[Any], None]] | None = None
-        self._staged: list[tuple[Run, Lease]] = []
+        self._staged: list[tuple[BlockRun, Lease]] = []
         self._resets: list[Future[None]] = []  # that wait for a clearing to begin
         self._flushes: list[Future[None]] = []
         self.num_written_blocks = self.num_failed_writes = self.used_bytes = 0
@@ -106,7 +106,7 @@ class Saver:
         self._call = call, then
         call.add_done_callback(lambda _: self._wake())
 
-    def _surveyed(self, runs: list[Run] | None) -> None:
+    def _surveyed(self, runs: list[BlockRun] | None) -> None:
         self._runs.extend(runs if runs and not self._resets else ())
         self._num_due = sum(len(run.hashes) for run in self._runs)
 

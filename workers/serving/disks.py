@@ -12,7 +12,7 @@ from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import DiskServiceServicer, DiskServiceStub
 from warmfleet.rpc.packing import unpack, unpack_hashes
 from warmfleet.workers.kv.disk import RankDisk, Written
-from warmfleet.workers.kv.disk_runs import Run
+from warmfleet.workers.kv.disk_runs import BlockRun
 from warmfleet.workers.scheduler.transfers import DiskSource, Prefix
 from warmfleet.workers.serving.blocks import Channels, decode_places, encode_places
 from warmfleet.workers.serving.mover import all_of
@@ -50,8 +50,8 @@ class WorkerDisk:
 
         return self._start(load())
 
-    def survey(self, prefixes: Sequence[Prefix]) -> Future[list[Run]]:
-        async def survey() -> list[Run]:
+    def survey(self, prefixes: Sequence[Prefix]) -> Future[list[BlockRun]]:
+        async def survey() -> list[BlockRun]:
             request = pb.SurveyRequest(
                 prefixes=[pb.Prefix(hashes=p.hashes.tobytes(), ends=p.ends) for p in prefixes]
             )
@@ -68,7 +68,7 @@ class WorkerDisk:
 
         return self._start(stage())
 
-    def write(self, runs: Sequence[Run]) -> Future[Written]:
+    def write(self, runs: Sequence[BlockRun]) -> Future[Written]:
         async def write() -> Written:
             request = pb.WriteRequest(runs=_encode_runs(runs))
             own, others = await self._ask(self._own.write(runs), "Write", request)
@@ -122,9 +122,9 @@ class DiskService(DiskServiceServicer):
         return pb.ClearResponse()
 
 
-def _encode_runs(runs: Iterable[Run]) -> list[pb.Run]:
+def _encode_runs(runs: Iterable[BlockRun]) -> list[pb.Run]:
     return [pb.Run(hashes=run.hashes.tobytes(), used_ns=run.used_ns) for run in runs]
 
 
-def _decode_runs(messages: Iterable[pb.Run]) -> list[Run]:
-    return [Run(unpack_hashes(message.hashes), message.used_ns) for message in messages]
+def _decode_runs(messages: Iterable[pb.Run]) -> list[BlockRun]:
+    return [BlockRun(unpack_hashes(message.hashes), message.used_ns) for message in messages]
