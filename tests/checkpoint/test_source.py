@@ -6,8 +6,16 @@ import sys
 import pytest
 
 from support.families import edit_config, edit_tensors, write_family
-from warmfleet.checkpoint import fetch_weights, fingerprint, identity, open_checkpoint
-from warmfleet.core.errors import ModelError
+from warmfleet.checkpoint import (
+    checkpoint_of,
+    fetch_weights,
+    fingerprint,
+    identity,
+    open_checkpoint,
+)
+from warmfleet.checkpoint.arithmetic import arithmetic_digest
+from warmfleet.core.errors import ConfigError, ModelError
+from warmfleet.core.options import EngineOptions
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +127,53 @@ def test_a_large_model_is_sampled_in_every_tensor(folder, monkeypatch):
         edit_tensors(folder, lambda tensors, name=name: tensors[name].view(-1)[-1].add_(1))
         seen.add(fingerprint_of(folder))
     assert len(seen) == len(names) + 1
+
+
+def test_the_identity_of_stored_blocks_covers_what_a_fingerprint_skips(folder, monkeypatch):
+    def names():
+        checkpoint = open_checkpoint(str(folder))
+        return fingerprint(checkpoint), arithmetic_digest(checkpoint)
+
+    monkeypatch.setattr(identity, "WHOLE_MODEL_BYTES", 0)
+    monkeypatch.setattr(identity, "_SAMPLE_BYTES", 4)
+    before = names()
+    edit_config(folder, transformers_version="9.9")
+    assert names() == before
+    tensor = fetch_weights(open_checkpoint(str(folder)))["model.layers.0.self_attn.k_proj.weight"]
+    data = bytearray(tensor.path.read_bytes())
+    data[tensor.offset + 8] ^= 1
+    tensor.path.write_bytes(data)
+    after = names()
+    assert after[0] == before[0] and after[1] != before[1]
+    edit_config(folder, rms_norm_eps=0.01)
+    assert names()[1] != after[1]
+
+
+def compressed(kind, bits):
+    weights = {"type": kind, "num_bits": bits, "strategy": "channel"}
+    return {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("stored", "names"),
+    [
+        (None, []),
+        ({"quant_method": "awq"}, ["awq", "awq_marlin", "AWQ"]),
+        ({"quant_method": "gptq"}, ["gptq", "gptq_marlin"]),
+        ({"quant_method": "gptq", "checkpoint_format": "gptq_v2"}, ["gptq"]),
+        ({"quant_method": "mxfp4"}, ["mxfp4"]),
+        ({"quant_method": "fp8"}, ["fp8"]),
+        (compressed("float", 8), ["compressed-tensors", "fp8"]),
+        (compressed("int", 4), ["compressed-tensors"]),
+    ],
+)
+def test_the_option_quantization_may_only_name_what_the_checkpoint_has(folder, stored, names):
+    def open_as(name):
+        return checkpoint_of(EngineOptions(model=str(folder), quantization=name))
+
+    edit_config(folder, quantization_config=stored)
+    for name in (*names, "None"):
+        assert open_as(name).config.quantization == open_as(None).config.quantization
+    for name in {"awq", "gptq", "mxfp4", "fp8", "bitsandbytes"} - set(names):
+        with pytest.raises(ConfigError, match=f"quantization is '{name}', but .* is "):
+            open_as(name)

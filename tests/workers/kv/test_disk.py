@@ -12,6 +12,7 @@ import pytest
 
 from support.engines import Driver, make_submission, tokens
 from support.fake_runner import FakeRunner
+from warmfleet.cache.hashing import chain_root, hash_blocks
 from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.messages.generation import Keep
 from warmfleet.messages.placement import CacheHint, PullSource
@@ -193,6 +194,21 @@ def test_another_models_files_are_a_miss_even_under_this_ones_names(start, tmp_p
     for source, target in zip(theirs, ours, strict=True):
         shutil.copy(source, target)
     assert from_disk(start()) == 0
+
+
+def test_tenants_and_salts_share_no_file_and_none_names_them(start, tmp_path):
+    def read_by(tenant, salt):
+        driver = start()
+        root = chain_root(driver.spec.digest(), tenant, salt)
+        hashes, submission = hash_blocks(root, PROMPT, 16), make_submission(driver.spec, PROMPT)
+        answer = driver.send(dataclasses.replace(submission, root=root, hashes=hashes))
+        driver.run()
+        return answer.report.hit_disk
+
+    callers = [("alice", ""), ("bob", ""), ("alice", "pepper"), ("", "alice")]
+    assert [read_by(*caller) for caller in callers * 2] == [0] * 4 + [192] * 4
+    stored = b"".join(bytes(file) + file.read_bytes() for file in files_in(tmp_path))
+    assert b"alice" not in stored and b"pepper" not in stored
 
 
 def test_what_changes_no_block_changes_no_identity(start):
