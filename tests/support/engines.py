@@ -18,6 +18,7 @@ from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.kv.disk import RankDisk
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.kv.transfers import Pull
+from warmfleet.workers.scheduler.drafter import GUESSED_TOKENS, Guesses
 
 _keys = itertools.count(1)
 
@@ -27,7 +28,16 @@ def tokens(count, seed=0):
 
 
 def make_submission(
-    spec, prompt, max_tokens=4, n=1, choices=None, salt="", batch=False, hint=None, **sampling
+    spec,
+    prompt,
+    max_tokens=4,
+    n=1,
+    choices=None,
+    salt="",
+    batch=False,
+    hint=None,
+    states_seed=False,
+    **sampling,
 ):
     root, key = chain_root(spec.digest(), "", salt), next(_keys)
     return Submission(
@@ -40,6 +50,8 @@ def make_submission(
         tuple(map(Choice, range(n))) if choices is None else tuple(choices),
         Priority.BATCH if batch else Priority.ONLINE,
         hint=hint or CacheHint(),
+        is_private=bool(salt),
+        states_seed=states_seed,
     )
 
 
@@ -68,6 +80,29 @@ class Answer:
             and [*each.generated, *self.tokens[each.index]] == self.expected(each.index)
             for each in self.submission.choices
         )
+
+
+class Oracle:
+    """A drafter that knows whole answers, and gets a share of their tokens wrong."""
+
+    def __init__(self, wrong=0.15, seed=0):
+        self.texts = []  # prompts with their answers
+        self._wrong, self._rng = wrong, np.random.default_rng(seed)
+
+    def guess(self, tokens, slots, lengths):
+        token_ids = np.zeros((len(slots), GUESSED_TOKENS), np.int32)
+        for row, slot, length in zip(token_ids, slots, lengths, strict=True):
+            known = tokens[slot, :length].tolist()
+            rest = next((text[length:] for text in self.texts if text[:length] == known), [])
+            row[: len(rest)] = rest[:GUESSED_TOKENS]
+        token_ids[self._rng.random(token_ids.shape) < self._wrong] = 20
+        is_offered = np.arange(GUESSED_TOKENS) < self._rng.integers(0, 24, (len(slots), 1))
+        return Guesses(token_ids, is_offered.astype(np.float32))
+
+    def begin(self, *arguments):
+        pass
+
+    end = forget = begin
 
 
 class ManualMover:
@@ -147,6 +182,7 @@ class Driver:
         grammars=None,
         finishes_late=False,
         groups=FULL_ONLY,
+        drafter=None,
         **options,
     ):
         sizes = ("num_blocks", "block_size", "max_num_batched_tokens", "max_model_len")
@@ -163,6 +199,7 @@ class Driver:
             self.mover,
             self.store.num_host_slots,
             grammars=grammars,
+            drafter=drafter,
             disk=self.disk and ManualDisk(self.disk, self.mover.jobs),
             clock=lambda: self.now_s,
         )
@@ -244,3 +281,22 @@ class Driver:
         for failure in output.failures:
             answer = self.answers[failure.key]
             answer.failure, answer.open = failure, set()
+
+
+def assert_drafts_change_nothing(runner, prompts, num_tokens=24, tolerance=1e-3):
+    """On a runner with a model, in float32: the same tokens and log-probabilities."""
+    cases = [{"temperature": 0.8, "seed": 3, "repetition_penalty": 1.2, "n": 2}, {}]
+    oracle, answers = Oracle(), []
+    for options in ({"speculation": "off"}, {"drafter": oracle}):
+        driver = Driver(runner, max_num_seqs=8, **options)
+        pairs = zip(prompts, itertools.cycle(cases))
+        answers.append([driver.submit(p, num_tokens, logprobs=2, **case) for p, case in pairs])
+        driver.run()
+        for prompt, answer in zip(prompts, answers[0], strict=True):
+            oracle.texts += [prompt + text for text in answer.tokens.values()]
+    for plain, drafted in zip(*answers, strict=True):
+        assert drafted.tokens == plain.tokens
+        for choice, expected in plain.logprobs.items():
+            ours, theirs = ([e.top for e in each] for each in (drafted.logprobs[choice], expected))
+            np.testing.assert_allclose(ours, theirs, atol=tolerance)
+    assert 0 < driver.stats.accepted_tokens < driver.stats.drafted_tokens

@@ -171,6 +171,9 @@ class EngineOptions(Options):
         gt=0,
         le=2**30,
     )
+    speculation: Literal["auto", "off"] = option(
+        "auto", "Check guessed tokens, several in one step, whenever that is faster."
+    )
     enforce_eager: bool = option(False, "Do not use CUDA graphs.")
 
     @property

@@ -251,6 +251,8 @@ class Frontend:
             choices=tuple(Choice(index) for index in range(prepared.n)),
             priority=prepared.request.priority,
             call_token_ids=prepared.call_ids,
+            is_private=prepared.is_private,
+            states_seed=prepared.states_seed,
             keep=Keep(tenant_number(prepared.request.tenant), seconds) if seconds else None,
         )
 

@@ -103,7 +103,16 @@ class Preparer:
                 options = replace(options, echo=echo, marker_ids=plan.marker_ids)
             salt, reader = params.cache_salt or "", plan.new_reader if params.detokenize else None
             yield Prepared(
-                request, tokens, text, sampling, params.n, salt, options, reader, plan.call_ids
+                request,
+                tokens,
+                text,
+                sampling,
+                params.n,
+                salt,
+                options,
+                reader,
+                plan.call_ids,
+                states_seed=params.seed is not None,
             )
 
     def _plan(

@@ -38,6 +38,9 @@ class Chat:
 Prompt: TypeAlias = str | Sequence[int] | Tokens | Chat
 
 
+SHARED_TENANT = "shared"  # of every `--shared-api-key`
+
+
 def new_request_id() -> str:
     return secrets.token_hex(12)
 
@@ -88,3 +91,8 @@ class Prepared:
     text: TextOptions
     new_reader: "Callable[[str], AnswerReader] | None" = None  # takes the echo; None for plain text
     call_ids: tuple[int, ...] = ()
+    states_seed: bool = False
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.salt) or self.request.tenant not in ("", SHARED_TENANT)

@@ -8,10 +8,9 @@ from pydantic import SecretStr
 
 from warmfleet.core.errors import AuthenticationError, ConfigError
 from warmfleet.core.options import GatewayOptions
-from warmfleet.frontend.request import tenant_label
+from warmfleet.frontend.request import SHARED_TENANT, tenant_label
 
 _KEY = re.compile(r"[!-~]{1,1024}")
-_SHARED_TENANT = "shared"
 
 
 class Keyring:
@@ -28,7 +27,7 @@ class Keyring:
             raise ConfigError("--admin-key must differ from every API key.")
         # A tenant's name follows from its key alone, so all gateways agree on it.
         self._tenants = [(digest, digest.hex()) for digest in own]
-        self._tenants += [(digest, _SHARED_TENANT) for digest in shared]
+        self._tenants += [(digest, SHARED_TENANT) for digest in shared]
 
     def describe(self) -> str:
         """For start-up to say. A tenant is named as in the logs, in the order of the keys."""

@@ -89,6 +89,8 @@ class Submission:
     hint: CacheHint = field(default_factory=CacheHint)
     call_token_ids: tuple[int, ...] = ()  # an answer with one of them calls a tool
     keep: Keep | None = None
+    is_private: bool = False  # only callers who trust each other have its `root`
+    states_seed: bool = False
 
 
 @dataclass(frozen=True, slots=True)

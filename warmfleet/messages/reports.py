@@ -36,6 +36,8 @@ class WorkerStats:
     pulled_blocks: int = 0
     prompt_tokens: CacheReport = field(default_factory=CacheReport)  # the sum of its reports
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
     adopted_blocks: int = 0  # of the pulled ones, those that a leaving peer handed over
     disk_used_bytes: int = 0  # in the whole directory, as of this worker's last write
     disk_tokens_per_s: float = 0.0

@@ -53,6 +53,7 @@ def _add_workers(scrape: Scrape, reporting: Mapping[str, WorkerStats]) -> None:
     gauge, counter = scrape.gauge, scrape.counter
     add(counter, "prompt_tokens", "Prompt tokens, by cache outcome.", _prompt_tokens, "outcome")
     add(counter, "generated_tokens", "Tokens generated.", lambda s: {(): s.generated_tokens})
+    add(counter, "drafted_tokens", "Guessed tokens that a step checked.", _drafts, "outcome")
     add(gauge, "blocks", "KV blocks.", _blocks, "tier", "state")
     add(gauge, "sequences", "Sequences; `waiting` is the queue's length.", _sequences, "state")
     add(gauge, "queued_tokens", "Prompt tokens still to compute.", lambda s: {(): s.queued_tokens})
@@ -83,6 +84,11 @@ def _add_workers(scrape: Scrape, reporting: Mapping[str, WorkerStats]) -> None:
 
 def _prompt_tokens(stats: WorkerStats) -> _ByLabels:
     return {(outcome,): count for outcome, count in asdict(stats.prompt_tokens).items()}
+
+
+def _drafts(stats: WorkerStats) -> _ByLabels:
+    accepted = stats.accepted_tokens
+    return {("accepted",): accepted, ("rejected",): stats.drafted_tokens - accepted}
 
 
 def _blocks(stats: WorkerStats) -> _ByLabels:

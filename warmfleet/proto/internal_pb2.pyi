@@ -73,6 +73,8 @@ class WorkerStats(_message.Message):
     PULLED_BLOCKS_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     ADOPTED_BLOCKS_FIELD_NUMBER: _builtins.int
     DISK_USED_BYTES_FIELD_NUMBER: _builtins.int
     DISK_TOKENS_PER_S_FIELD_NUMBER: _builtins.int
@@ -101,6 +103,8 @@ class WorkerStats(_message.Message):
     failed_pulls: _builtins.int
     pulled_blocks: _builtins.int
     generated_tokens: _builtins.int
+    drafted_tokens: _builtins.int
+    accepted_tokens: _builtins.int
     adopted_blocks: _builtins.int
     disk_used_bytes: _builtins.int
     disk_tokens_per_s: _builtins.float
@@ -139,6 +143,8 @@ class WorkerStats(_message.Message):
         pulled_blocks: _builtins.int = ...,
         prompt_tokens: Global___CacheReport | None = ...,
         generated_tokens: _builtins.int = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
         adopted_blocks: _builtins.int = ...,
         disk_used_bytes: _builtins.int = ...,
         disk_tokens_per_s: _builtins.float = ...,
@@ -150,7 +156,7 @@ class WorkerStats(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopted_blocks", b"adopted_blocks", "blocks_by_worth", b"blocks_by_worth", "cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "disk_read_blocks", b"disk_read_blocks", "disk_tokens_per_s", b"disk_tokens_per_s", "disk_used_bytes", b"disk_used_bytes", "disk_written_blocks", b"disk_written_blocks", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_disk_reads", b"failed_disk_reads", "failed_disk_writes", b"failed_disk_writes", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prompt_tokens", b"prompt_tokens", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adopted_blocks", b"adopted_blocks", "blocks_by_worth", b"blocks_by_worth", "cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "disk_read_blocks", b"disk_read_blocks", "disk_tokens_per_s", b"disk_tokens_per_s", "disk_used_bytes", b"disk_used_bytes", "disk_written_blocks", b"disk_written_blocks", "drafted_tokens", b"drafted_tokens", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_disk_reads", b"failed_disk_reads", "failed_disk_writes", b"failed_disk_writes", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prompt_tokens", b"prompt_tokens", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -751,6 +757,8 @@ class Submission(_message.Message):
     HINT_FIELD_NUMBER: _builtins.int
     CALL_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
+    IS_PRIVATE_FIELD_NUMBER: _builtins.int
+    STATES_SEED_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     request_id: _builtins.str
     prompt: _builtins.bytes
@@ -760,6 +768,8 @@ class Submission(_message.Message):
     """uint64, two for each block"""
     priority: _builtins.int
     attempt: _builtins.int
+    is_private: _builtins.bool
+    states_seed: _builtins.bool
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -785,10 +795,12 @@ class Submission(_message.Message):
         hint: Global___CacheHint | None = ...,
         call_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         keep: Global___Keep | None = ...,
+        is_private: _builtins.bool = ...,
+        states_seed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "keep", b"keep", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "keep", b"keep", "key", b"key", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "is_private", b"is_private", "keep", b"keep", "key", b"key", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling", "states_seed", b"states_seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,6 +36,8 @@ def encode_submission(submission: Submission) -> pb.Submission:
         attempt=submission.attempt,
         hint=encode_hint(submission.hint),
         call_token_ids=submission.call_token_ids,
+        is_private=submission.is_private,
+        states_seed=submission.states_seed,
         keep=pb.Keep(**fields_of(submission.keep)) if submission.keep else None,
     )
 

@@ -22,6 +22,7 @@ _PIECE_COLUMNS = 192  # query rows times the heads of a key head
 _TASKS_PER_THREAD = 4
 _MIN_SPLIT_KEYS = 128
 _MIN_SHARED_KEYS = 32
+_FEW_ROWS = 16  # of a sequence that decodes, with its drafts
 _NO_WINDOW = 2**40
 
 
@@ -53,14 +54,14 @@ class Planner:
         group = shape.num_heads // shape.num_kv_heads
         self.max_piece_rows = max(PANEL, _PIECE_COLUMNS // group // PANEL * PANEL)
         enough = self._enough_pieces(threads.max_threads)
-        self.num_output_rows = 3 * max_num_rows + 2 * enough * (1 + self.max_piece_rows)
+        self.num_output_rows = 3 * max_num_rows + 2 * enough * (_FEW_ROWS + self.max_piece_rows)
 
     def _enough_pieces(self, num_threads: int) -> int:
         num_tasks = _TASKS_PER_THREAD * min(num_threads, self._threads.max_threads)
         return -(-num_tasks // self._num_kv_heads) if num_threads > 1 else 1
 
     def find_shared(self, plan: StepPlan) -> SharedSpans:
-        """Of decoding sequences only: a prefill has enough queries of its own for each key read.
+        """Not of a long prefill, which has enough queries of its own for each key read.
 
         Windows start at different keys, so they share none.
         """
@@ -68,7 +69,7 @@ class Planner:
             plan,
             self._block_size,
             min_keys=_MIN_SHARED_KEYS,
-            max_query_len=1 if self.window == _NO_WINDOW else 0,
+            max_query_len=_FEW_ROWS if self.window == _NO_WINDOW else 0,
             max_tokens=self._max_num_rows,
         )
 
@@ -92,7 +93,8 @@ class Planner:
         for sequence, (rows, first_own) in enumerate(zip(rows_of, first_keys, strict=True)):
             for run in _runs(rows, height):
                 first = max(first_own, positions[run[0]] + 1 - self.window)
-                cuts = _cuts(first, positions[run[-1]] + 1, max_parts if len(rows) == 1 else 1)
+                end = positions[run[-1]] + 1
+                cuts = _cuts(first, end, max_parts if len(rows) <= _FEW_ROWS else 1)
                 spans += [(run, sequence, *keys) for keys in cuts]
         return self._flatten(plan, spans)
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -28,6 +29,7 @@ from warmfleet.workers.kv.transfers import BlockMover, Transfers
 from warmfleet.workers.runner.base import Launch, Runner, RunnerBrokenError
 from warmfleet.workers.runner.plan import NO_RULES, StepPlan, StepResult
 from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler.drafter import Drafter, SuffixDrafter
 from warmfleet.workers.scheduler.requests import Limits, check_submission
 from warmfleet.workers.scheduler.scheduler import Scheduler, warm_up
 from warmfleet.workers.scheduler.step import Step
@@ -59,6 +61,7 @@ class Engine:
         *,
         grammars: Grammars | None = None,
         disk: Disk | None = None,
+        drafter: Drafter | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         warm_up()
@@ -77,6 +80,7 @@ class Engine:
             info.max_num_batched_tokens,
             options.enable_prefix_caching,
             info.spec.groups,
+            rounds=info.spec.kv_dtype != "float32",
         )
         if not self._limits.capacity:
             least = info.spec.groups.blocks_to_run(1, info.spec.block_size)
@@ -85,7 +89,9 @@ class Engine:
         host = HostTier(self.pool, num_host_slots, options.eviction) if num_host_slots else None
         self._host_pool = host.pool if host else None
         self._pools = [self.pool, host.pool] if host else [self.pool]
-        self._scheduler = Scheduler(self._limits, self.pool, host)
+        if drafter is None and options.speculation == "auto":
+            drafter = SuffixDrafter(options.max_num_seqs, secrets.randbits(64))
+        self._scheduler = Scheduler(self._limits, self.pool, host, drafter)
         self._admission, self._ledger = self._scheduler.admission, self._scheduler.ledger
         self._transfers = Transfers(self._admission, mover, disk, clock, lambda: self.wake())
         self._leases = Leases(self.pool, self._host_pool, self._ledger.unsettled)
@@ -98,6 +104,7 @@ class Engine:
         self._grammar_queue = GrammarQueue(grammars, lambda: self.wake())
         self._launched: Launch | None = None  # sampled, and not yet collected
         self._began_s = 0.0  # when the device came to the oldest step in flight
+        self._last: tuple[Step, float] | None = None  # collected, and when it began; until a pause
         self._prefill_rate, self._decode_rate = self._planner.prefill_rate, Rate()
         self._num_computed_prompt_tokens = self._num_generated_tokens = 0
 
@@ -144,6 +151,8 @@ class Engine:
             except _StepFailedError as failure:
                 self._undo(failure.__cause__)
             self._leases.tend(self._clock())
+        if not self.is_busy:
+            self._last = None
         return self.take_output()
 
     def take_output(self) -> StepOutput:
@@ -248,6 +257,8 @@ class Engine:
             computed_prompt_tokens=self._num_computed_prompt_tokens,
             prompt_tokens=self._ledger.prompt_tokens,
             generated_tokens=self._num_generated_tokens,
+            drafted_tokens=self._scheduler.num_drafted,
+            accepted_tokens=self._scheduler.num_accepted,
             blocks_by_worth=pool.blocks_by_worth,
             evictions=pool.evictions,
             host_evictions=host.evictions if host else 0,
@@ -347,6 +358,9 @@ class Engine:
             raise
         began_s, self._began_s = self._began_s, self._clock()
         seconds, num_tokens = self._began_s - began_s, len(step.plan.token_ids)
+        if self._last is not None and (speculation := self._scheduler.speculation):
+            speculation.note_time(self._last[0], began_s - self._last[1])
+        self._last = step, began_s
         if step.num_prompt_tokens >= _LONG_PREFILL_TOKENS:
             self._prefill_rate.add(num_tokens, seconds)
         elif not step.num_prompt_tokens and num_tokens == len(step.slots):

@@ -77,6 +77,10 @@ class GrammarState:
         shared.saved_s = min(shared.saved_s + shared.mask_s - self.cost_s, _MAX_SAVED_S)
         return self._matcher.is_stopped()
 
+    def copy(self) -> "GrammarState":
+        """What the copy spends is not held against the request."""
+        return GrammarState(self._matcher, self.mask, dataclasses.replace(self._shared))
+
 
 def _mask_of(matcher: LLMatcher, vocab_size: int) -> tuple[Ints, bool]:
     """With whether the text may end here."""

@@ -76,7 +76,8 @@ def _check_sequences(scheduler: Scheduler) -> None:
 def _check_slot(scheduler: Scheduler, pool: BlockPool, sequence: Sequence) -> None:
     slots, block_size = scheduler.admission.slots, scheduler.limits.block_size
     row = slots.rows[sequence.slot]
-    assert row["num_unseen"] <= min(1, row["num_holds"])
+    num_drafts = sum(step.num_drafts for step in scheduler.in_flight)
+    assert row["num_unseen"] <= min(1 + num_drafts, row["num_holds"])
     assert row["num_computed"] < row["num_tokens"] + bool(row["num_holds"])
     assert row["num_tokens"] <= row["max_len"]
     assert row["num_computed"] <= row["num_blocks"] * block_size

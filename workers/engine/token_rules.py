@@ -4,6 +4,7 @@ A choice's state depends on its tokens alone, so one that is resumed elsewhere g
 """
 
 import codecs
+import copy
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
@@ -13,7 +14,7 @@ import numpy as np
 from warmfleet.core.arrays import Ints
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.messages.generation import Sampling, ThinkingBudget
-from warmfleet.workers.scheduler.requests import TokenConstraint
+from warmfleet.workers.scheduler.requests import TokenConstraint, allows
 
 Spell: TypeAlias = Callable[[int], bytes]
 
@@ -22,10 +23,6 @@ def _bits(token_ids: Iterable[int], vocab_size: int) -> Ints:
     flags = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
     flags[:vocab_size][np.fromiter(token_ids, np.int64)] = True
     return np.packbits(flags, bitorder="little").view(np.int32)
-
-
-def _allows(mask: Ints, token_id: int) -> bool:
-    return bool(mask[token_id // 32] >> token_id % 32 & 1)
 
 
 class _Prefix:
@@ -107,7 +104,7 @@ class RuledChoice:
         self.mask = self._next_mask()
 
     def advance(self, token_id: int) -> bool:
-        if not _allows(self.mask, token_id):  # `min_tokens` has barred the rest.
+        if not allows(self.mask, token_id):  # `min_tokens` has barred the rest.
             raise self._no_token_left()
         began_s = time.thread_time()
         is_complete = self._grammar is not None and self._grammar.advance(token_id)
@@ -116,6 +113,12 @@ class RuledChoice:
             self.mask = self._next_mask()
         self.cost_s = time.thread_time() - began_s
         return is_complete
+
+    def copy(self) -> "RuledChoice":
+        twin = copy.copy(self)
+        twin._thinking = copy.copy(self._thinking)
+        twin._grammar = self._grammar and self._grammar.copy()
+        return twin
 
     def _note(self, token_id: int) -> None:
         begun = (prefix.longer.get(token_id) for prefix in (self._rules.words, *self._prefixes))
@@ -126,7 +129,7 @@ class RuledChoice:
     def _next_mask(self) -> Ints:
         rules, grammar = self._rules, self._grammar
         forced = self._thinking.forced if self._thinking else None
-        if forced is not None and (grammar is None or _allows(grammar.mask, forced)):
+        if forced is not None and (grammar is None or allows(grammar.mask, forced)):
             return _bits([forced], rules.vocab_size)
         mask = rules.mask if grammar is None else rules.mask & grammar.mask
         if barred := [token_id for prefix in self._prefixes for token_id in prefix.barred]:

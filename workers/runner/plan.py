@@ -11,6 +11,8 @@ from warmfleet.core.arrays import BlockIds, Floats, Ints, Longs, Tokens, Words
 from warmfleet.messages.generation import Logprobs
 
 NO_TOKENS: Tokens = np.zeros(0, np.int32)
+# A step samples at most `max_num_seqs` rows, or with drafts this many if that is more.
+MIN_SAMPLED_ROWS = 64
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,13 @@ from torch import Tensor
 from warmfleet.core.arrays import BlockIds, Bytes, Ints
 from warmfleet.messages.generation import Logprobs
 from warmfleet.workers.runner.base import Launch, RunnerInfo
-from warmfleet.workers.runner.plan import NO_TOKENS, LogitRules, StepPlan, StepResult
+from warmfleet.workers.runner.plan import (
+    MIN_SAMPLED_ROWS,
+    NO_TOKENS,
+    LogitRules,
+    StepPlan,
+    StepResult,
+)
 from warmfleet.workers.runner.reference import DeviceState, PlainKernels
 from warmfleet.workers.runner.torch_model import TorchModel
 
@@ -37,7 +43,7 @@ def new_state(model: TorchModel, info: RunnerInfo, max_num_seqs: int) -> DeviceS
         kv[layer] = view(layout.places[layer].offset, model.kv_dtype, *shape).transpose(0, 1)
     row_size = max((each.row_size for each in config.delta_nets.values()), default=0)
     state_rows = view(0, torch.float32, layout.rows_per_block, row_size)
-    sampled = blocks.new_zeros(max_num_seqs, dtype=torch.int32)
+    sampled = blocks.new_zeros(max(max_num_seqs, MIN_SAMPLED_ROWS), dtype=torch.int32)
     return DeviceState(layout, blocks.view(model.kv_dtype), kv, state_rows, sampled)
 
 

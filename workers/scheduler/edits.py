@@ -3,10 +3,11 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from warmfleet.core.arrays import Tokens
+from warmfleet.core.arrays import Floats, Tokens
 from warmfleet.messages.generation import Sampling
 from warmfleet.workers.runner.plan import LogitEdits
 
@@ -19,6 +20,20 @@ def needs_edits(sampling: Sampling) -> bool:
         or sampling.logit_bias
         or (sampling.min_tokens and sampling.stop_token_ids)
     )
+
+
+class Entries(NamedTuple):
+    """One row of `LogitEdits`."""
+
+    token_ids: Tokens
+    penalties: Floats
+    biases: Floats
+
+
+def join_entries(by_row: dict[int, Entries]) -> LogitEdits:
+    sizes = [len(each.token_ids) for each in by_row.values()]
+    columns = map(np.concatenate, zip(*by_row.values(), strict=True))
+    return LogitEdits(np.repeat(np.array(list(by_row), np.int32), sizes), *columns)
 
 
 class Edits:
@@ -35,6 +50,7 @@ class Edits:
         self._index = dict(zip(listed, itertools.count()))
         self._token_ids = np.fromiter(listed, repeated.dtype)
         self._penalties = np.ones(len(listed), np.float32)
+        self._num_in_prompt = len(repeated)
         self._penalties[: len(repeated)] = sampling.repetition_penalty
         self._biases = np.fromiter(map(self._given.get, listed, itertools.repeat(0.0)), np.float32)
         self._stops = frozenset(sampling.stop_token_ids)
@@ -44,10 +60,27 @@ class Edits:
             self._update(token_id)
 
     def append(self, token_id: int) -> None:
-        self._counts[token_id] += 1
-        self._num_generated += 1
+        self._count(token_id, 1)
+
+    def along(self, draft: Sequence[int]) -> list[Entries]:
+        """Its entries now, and after each drafted token. Good until it changes."""
+        ahead = []
+        for token_id in draft:
+            self._count(token_id, 1)
+            ahead.append(Entries(*(column.copy() for column in self._entries())))
+        for token_id in reversed(draft):
+            self._count(token_id, -1)
+        return [self._entries(), *ahead]
+
+    def _entries(self) -> Entries:
+        size = len(self._index)
+        return Entries(self._token_ids[:size], self._penalties[:size], self._biases[:size])
+
+    def _count(self, token_id: int, change: int) -> None:
+        self._counts[token_id] += change
+        self._num_generated += change
         self._update(token_id)
-        if self._num_generated == self._sampling.min_tokens:
+        if self._num_generated + (change < 0) == self._sampling.min_tokens:
             for stop in self._sampling.stop_token_ids:
                 self._update(stop)
 
@@ -57,8 +90,9 @@ class Edits:
         if i is None:
             i = self._add(token_id)
         bias = self._given.get(token_id, 0.0)
-        if count := self._counts[token_id]:
-            self._penalties[i] = sampling.repetition_penalty
+        count = self._counts[token_id]
+        self._penalties[i] = sampling.repetition_penalty if count or i < self._num_in_prompt else 1
+        if count:
             bias -= sampling.presence_penalty + sampling.frequency_penalty * count
         if self._num_generated < sampling.min_tokens and token_id in self._stops:
             bias = -np.inf
@@ -72,13 +106,3 @@ class Edits:
             self._biases = np.resize(self._biases, 2 * i + 16)
         self._token_ids[i], self._penalties[i] = token_id, 1.0
         return i
-
-    @staticmethod
-    def join(by_row: dict[int, "Edits"]) -> LogitEdits:
-        parts = [(edits, len(edits._index)) for edits in by_row.values()]
-        return LogitEdits(
-            np.repeat(np.array(list(by_row), np.int32), [size for _, size in parts]),
-            np.concatenate([edits._token_ids[:size] for edits, size in parts]),
-            np.concatenate([edits._penalties[:size] for edits, size in parts]),
-            np.concatenate([edits._biases[:size] for edits, size in parts]),
-        )

@@ -10,6 +10,7 @@ from warmfleet.core.jit import compiled
 
 NO_SLOT = -1
 NO_LOGPROBS = -1
+NO_DRAFT = -1
 
 ROW = np.dtype(
     [
@@ -33,6 +34,7 @@ ROW = np.dtype(
         ("num_sealed", np.int32),  # leading blocks that are full, and that it never writes again
         ("num_computed", np.int32),  # or being computed
         ("num_scheduled", np.int32),  # in the step being planned
+        ("num_drafts", np.int32),  # of those, guesses that follow its last token
         ("query_start", np.int32),
         ("num_unseen", np.int32),  # last tokens, whose steps have not been collected
         ("sampled_row", np.int32),  # of its last token, in the step that samples it
@@ -192,35 +194,56 @@ def build_inputs(
             kv_slots[at] = tables[slot, block] * block_size + position % block_size
             at += 1
         if row.num_unseen:
-            token_ids[at - 1] = 0
-            carried[num_carried, 0], carried[num_carried, 1] = at - 1, row.sampled_row
+            last = at - 1 - row.num_drafts
+            token_ids[last] = 0
+            carried[num_carried, 0], carried[num_carried, 1] = last, row.sampled_row
             num_carried += 1
     inputs = token_ids, positions, kv_slots, query_starts, context_lens, block_tables
     return inputs, carried[:num_carried]
 
 
 @compiled()
-def list_sampled(rows: Rows, slots: Ints) -> tuple[Ints, Ints, Ints, Ints, int]:
-    """Who samples, and from which token of the step. Then those rows that are watched, those that
-    want log-probabilities, and the most alternatives that any of them wants.
+def list_sampled(
+    rows: Rows, tokens: Tokens, slots: Ints
+) -> tuple[Ints, Ints, Tokens, Ints, Ints, int, int]:
+    """Who samples, from which token of the step, and which draft that checks. Then those rows that
+    are watched, those that want log-probabilities, the most alternatives that any of them wants,
+    and the count of drafts.
     """
-    sampled, token_rows = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
-    watched, scored = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    num_drafts = 0
+    for slot in slots:
+        num_drafts += rows[slot].num_drafts
+    size = len(rows) + num_drafts
+    sampled, token_rows = np.empty(size, np.int32), np.empty(size, np.int32)
+    drafts, watched, scored = np.empty((3, size), np.int32)
     count = num_watched = num_scored = num_top = 0
     for slot in slots:
         row = rows[slot]
-        if not row.num_computed + row.num_scheduled == row.num_tokens < row.max_len:
+        end = row.num_computed + row.num_scheduled - row.num_drafts
+        if not end == row.num_tokens < row.max_len:
             continue
+        ahead = 0  # A sequence has drafts or forks, but never both.
         while slot != NO_SLOT:
             sampled[count] = slot
-            token_rows[count] = row.query_start + row.num_scheduled - 1
+            token_rows[count] = row.query_start + row.num_scheduled - 1 - row.num_drafts + ahead
             watched[num_watched] = scored[num_scored] = count
             num_watched += row.is_watched
             num_scored += row.num_logprobs != NO_LOGPROBS
             num_top = max(num_top, row.num_logprobs)
+            if ahead < row.num_drafts:
+                drafts[count], ahead = tokens[slot, end + ahead], ahead + 1
+            else:
+                drafts[count], slot = NO_DRAFT, rows[slot].next_fork
             count += 1
-            slot = rows[slot].next_fork
-    return sampled[:count], token_rows[:count], watched[:num_watched], scored[:num_scored], num_top
+    return (
+        sampled[:count],
+        token_rows[:count],
+        drafts[:count],
+        watched[:num_watched],
+        scored[:num_scored],
+        num_top,
+        num_drafts,
+    )
 
 
 @compiled()
@@ -235,7 +258,8 @@ def build_sampling(
     choices, positions = np.empty(count, np.int32), np.empty(count, np.int32)
     for i, slot in enumerate(slots):
         row = rows[slot]
-        keys[i], seeds[i], choices[i], positions[i] = row.key, row.seed, row.choice, row.num_tokens
+        keys[i], seeds[i], choices[i] = row.key, row.seed, row.choice
+        positions[i] = positions[i - 1] + 1 if i and slots[i - 1] == slot else row.num_tokens
         temperatures[i], top_ks[i] = row.temperature, row.top_k
         top_ps[i], min_ps[i] = row.top_p, row.min_p
     return keys, (temperatures, top_ks, top_ps, min_ps, seeds, choices, positions)
@@ -245,8 +269,9 @@ def build_sampling(
 def advance(
     rows: Rows, slots: Ints, sampled: Ints, block_size: int
 ) -> tuple[Ints, Ints, Ints, int]:
-    """Moves on as if the step had run. Returns what `rewind` needs, the slots whose prefill the
-    step ends, those whose answer fills a block, and how many of the tokens are prefill.
+    """Moves on as if the step had run, and every draft were right. Returns what `rewind` needs,
+    the slots whose prefill the step ends, those whose answer fills a block, and how many of the
+    tokens are prefill.
     """
     before = np.empty((len(slots), 3), np.int32)
     caught_up, filling = np.empty(len(slots), np.int32), np.empty(len(slots), np.int32)
@@ -257,7 +282,7 @@ def advance(
         before[i, 2] = row.is_prefilling
         num_prefill_tokens += row.num_scheduled * row.is_prefilling
         row.num_computed += row.num_scheduled
-        row.num_scheduled = 0
+        row.num_scheduled = row.num_drafts = 0
         num_full = row.num_computed // block_size
         row.num_sealed = max(row.num_sealed, num_full)
         caught_up[num_caught_up] = filling[num_filling] = slot
@@ -285,6 +310,29 @@ def rewind(rows: Rows, slots: Ints, sampled: Ints, before: Ints) -> None:
 
 
 @compiled()
+def reject(
+    rows: Rows, sampled: Ints, drafts: Tokens, new: Tokens, block_size: int
+) -> tuple[Ints, Ints]:
+    """Takes back all that follows a wrong draft. Returns the rows kept, and the slots set back."""
+    kept, set_back = np.empty((2, len(sampled)), np.int32)
+    num_kept = num_set_back = 0
+    is_right = True
+    for i, slot in enumerate(sampled):
+        was_right = is_right
+        is_right = not i or sampled[i - 1] != slot or (is_right and new[i - 1] == drafts[i - 1])
+        kept[num_kept], set_back[num_set_back] = i, slot
+        num_kept += is_right
+        num_set_back += was_right and not is_right
+        if not is_right:
+            row = rows[slot]
+            row.num_tokens -= 1
+            row.num_unseen -= 1
+            row.num_computed -= 1
+            row.num_sealed = row.num_computed // block_size
+    return kept[:num_kept], set_back[:num_set_back]
+
+
+@compiled()
 def change_holds(rows: Rows, slots: Ints, change: int) -> Ints:
     """A slot may be named more than once. Returns those that are over, and no longer held."""
     vacant = np.empty(len(slots), np.int32)
@@ -299,19 +347,19 @@ def change_holds(rows: Rows, slots: Ints, change: int) -> Ints:
 
 @compiled()
 def append_tokens(
-    rows: Rows, tokens: Tokens, slots: Ints, positions: Ints, new: Tokens, stops: Ints
+    rows: Rows, tokens: Tokens, slots: Ints, kept: Ints, positions: Ints, new: Tokens, stops: Ints
 ) -> tuple[Ints, Ints]:
-    """Returns the rows whose sequences are still there, and those of them that may end.
+    """Returns the `kept` rows whose sequences are still there, and those of them that may end.
 
     `stops` counts the requests that stop at each token.
     """
     live, notable = np.empty(len(slots), np.int32), np.empty(len(slots), np.int32)
     num_live = num_notable = 0
-    for i, slot in enumerate(slots):
-        row = rows[slot]
+    for i in kept:
+        row = rows[slots[i]]
         row.num_unseen -= 1
         if not row.is_over:
-            tokens[slot, positions[i]] = new[i]
+            tokens[slots[i], positions[i]] = new[i]
             live[num_live] = notable[num_notable] = i
             num_live += 1
             num_notable += row.is_watched or stops[new[i]] > 0 or positions[i] + 1 == row.max_len

@@ -50,7 +50,8 @@ class LaneHolder(abc.ABC):
     def add_to(self, plan: StepPlan, slots: Ints) -> StepPlan: ...
 
     @abc.abstractmethod
-    def commit(self, plan: StepPlan, slots: Ints) -> None: ...
+    def commit(self, slots: Ints, ends: Ints) -> None:
+        """The oldest launched step has taken these slots to so many tokens."""
 
     @abc.abstractmethod
     def count_to_branch(self, leader: int) -> int: ...
@@ -75,6 +76,13 @@ class LaneHolder(abc.ABC):
 
     def grow(self, slots: Ints) -> None:
         """Allocates what `count_missing` counts."""
+
+    def prepare_draft(self, slot: int) -> bool:
+        """Returns whether it can be taken back, and so may run."""
+        return True
+
+    def set_back(self, slots: Ints) -> None:
+        """The step that is about to be committed has rejected drafts of theirs."""
 
     def publish_answers(self, slots: Ints, hashes: Hashes) -> None:
         """Each slot's last block with a hash has just got it."""
@@ -157,9 +165,9 @@ class Windows(LaneHolder):
         blocks = self._tables[slots, self._rows["num_hashed"][slots] - 1].ravel()
         self._pool.register(blocks, lane_hashes(self._groups, hashes), written=True)
 
-    def commit(self, plan: StepPlan, slots: Ints) -> None:
+    def commit(self, slots: Ints, ends: Ints) -> None:
         # One block more than the window, for an answer that turns out to have ended before.
-        firsts = plan.context_lens // self._block_size - 1 - self._span
+        firsts = ends // self._block_size - 1 - self._span
         has_moved = firsts > self._firsts[slots]
         for slot, first in zip(slots[has_moved].tolist(), firsts[has_moved].tolist(), strict=True):
             start, self._firsts[slot] = int(self._firsts[slot]), first
@@ -220,7 +228,8 @@ class _Run:
 
 class States(LaneHolder):
     """A snapshot costs no copy: the next step reads the old blocks, and writes to new ones. So a
-    prefill ends a chunk at each mark.
+    prefill ends a chunk at each mark. A step with drafts does the same, and if one is rejected the
+    next step starts from the old state again.
     """
 
     def __init__(self, limits: Limits, pool: BlockPool, rows: Rows, chains: Words) -> None:
@@ -229,6 +238,7 @@ class States(LaneHolder):
         self._runs: dict[int, _Run] = {}
         self._sources: dict[int, _Snapshot] = {}  # for a slot's next step, if not its target
         self._being_read: deque[dict[int, _Snapshot]] = deque()  # by each launched step
+        self._drafted_from = np.zeros(len(rows), np.int32)  # counts of tokens
         self._coming: dict[bytes, int] = {}  # a mark's hash, and the slot that will reach it
 
     def count_to_start(self, num_shared: int, num_new_blocks: int) -> int:
@@ -262,6 +272,17 @@ class States(LaneHolder):
             num_put_off += wanted - end
         return num_put_off, NO_BLOCKS
 
+    def prepare_draft(self, slot: int) -> bool:
+        if slot not in self._sources and self._pool.num_available >= self._width:
+            self._set_aside(slot)
+        self._drafted_from[slot] = self._rows["num_computed"][slot]
+        return slot in self._sources
+
+    def set_back(self, slots: Ints) -> None:
+        self._rows["num_computed"][slots] = self._drafted_from[slots]
+        for slot in slots.tolist():
+            self._sources[slot] = self._being_read[0].pop(slot)
+
     def add_to(self, plan: StepPlan, slots: Ints) -> StepPlan:
         sources, targets, read = self._targets[slots], self._targets[slots], {}
         for index, slot in enumerate(slots.tolist() if self._sources else ()):
@@ -271,7 +292,7 @@ class States(LaneHolder):
         self._being_read.append(read)
         return replace(plan, states=StatePlan(sources, targets))
 
-    def commit(self, plan: StepPlan, slots: Ints) -> None:
+    def commit(self, slots: Ints, ends: Ints) -> None:
         for slot, snapshot in self._being_read.popleft().items():
             run = self._runs[slot]
             if not snapshot.num_blocks or snapshot.num_blocks in run.marks:

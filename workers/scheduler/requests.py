@@ -16,6 +16,7 @@ from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.generation import Choice, Logprobs, Priority, Submission
 from warmfleet.messages.placement import CacheHint, PullSource
+from warmfleet.workers.runner.plan import MIN_SAMPLED_ROWS
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.edits import Edits, needs_edits
 from warmfleet.workers.scheduler.kernels import NO_SLOT
@@ -77,6 +78,13 @@ class TokenConstraint(Protocol):
 
     def advance(self, token_id: int) -> bool:
         """Returns whether the text is complete. Raises `InvalidRequestError` if it cannot go on."""
+
+    def copy(self) -> "TokenConstraint":
+        """To advance along a draft. It is good only until this one advances."""
+
+
+def allows(mask: Ints, token_id: int) -> bool:
+    return bool(mask[token_id // 32] >> token_id % 32 & 1)
 
 
 class State(Enum):
@@ -144,6 +152,11 @@ class Limits:
     max_num_batched_tokens: int
     enable_prefix_caching: bool = True
     groups: CacheGroups = FULL_ONLY
+    rounds: bool = False  # to fewer bits than float32's
+
+    @property
+    def max_sampled_rows(self) -> int:
+        return max(self.max_num_seqs, MIN_SAMPLED_ROWS)
 
     @functools.cached_property
     def capacity(self) -> int:

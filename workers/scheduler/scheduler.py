@@ -22,6 +22,7 @@ from warmfleet.messages.placement import CacheHint
 from warmfleet.workers.runner.plan import LogitRules, StepResult
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.admission import Admission
+from warmfleet.workers.scheduler.drafter import Drafter, SuffixDrafter
 from warmfleet.workers.scheduler.lanes import NO_BLOCKS
 from warmfleet.workers.scheduler.ledger import Ledger
 from warmfleet.workers.scheduler.requests import (
@@ -31,6 +32,7 @@ from warmfleet.workers.scheduler.requests import (
     State,
     check_submission,
 )
+from warmfleet.workers.scheduler.speculation import Speculation
 from warmfleet.workers.scheduler.step import (
     Step,
     begin_step,
@@ -49,16 +51,27 @@ class Scheduler:
 
     A step may be planned while the one before it is in flight. It then counts on that step's
     blocks and tokens, and so falls with it. What cannot count on them waits: `plan` gives nothing
-    while a step is in flight if it would have to preempt, or to find the cause of a failure.
+    while a step is in flight if it would have to preempt, or to find the cause of a failure, or
+    if that step has drafts.
     """
 
-    def __init__(self, limits: Limits, pool: BlockPool, host: HostTier | None = None) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        pool: BlockPool,
+        host: HostTier | None = None,
+        drafter: Drafter | None = None,
+    ) -> None:
         self.limits = limits
         self._pool = pool
         self.admission = Admission(limits, pool, host)
         self.ledger = Ledger(limits, self.admission)
         self.in_flight: deque[Step] = deque()
         self._slots = self.admission.slots
+        self.speculation = drafter and Speculation(
+            limits, self._slots, drafter, self.ledger.stop_counts
+        )
+        self.num_drafted = self.num_accepted = 0
         # Sequences of a failed step run alone until they are past where it would have left them.
         self._suspects: dict[Sequence, int] = {}
         self._mask_costs_s: defaultdict[LiveRequest, float] = defaultdict(float)  # of the last step
@@ -70,7 +83,9 @@ class Scheduler:
         is_idle = not self.in_flight
         if self._mask_costs_s or admission.resting:
             self._update_rests(now_s)
-        if (self._suspects and not is_idle) or not admission.make_way_for_online(is_idle):
+        if not is_idle and (self._suspects or self.in_flight[0].num_drafts):
+            return None
+        if not admission.make_way_for_online(is_idle):
             return None
         num_preemptions = admission.num_preemptions
         while True:
@@ -97,6 +112,8 @@ class Scheduler:
             candidates = admission.ready_slots()
         if not len(candidates):
             return None
+        if self.speculation and suspect is None:
+            self.speculation.add_drafts(candidates, budget)
         seated = (slots.occupants[slot] for slot in candidates) if self.ledger.num_scoring else ()
         scoring = [sequence for sequence in seated if sequence.request.scores is not None]
         self.in_flight.append(begin_step(slots, candidates, promised, scoring, limits.block_size))
@@ -112,12 +129,13 @@ class Scheduler:
         step, slots, ledger = self.in_flight.popleft(), self._slots, self.ledger
         self.admission.prefill_tokens_per_s = prefill_tokens_per_s
         self._pool.mark_written(step.promised)
-        if len(step.filling):
-            slots.publish_answers(step.filling)
+        kept, filling, ends_at = self._check_drafts(step, result)
+        if len(filling):
+            slots.publish_answers(filling)
         for copy in step.copies.values():
             self._pool.free(copy[0])
         if slots.lanes:
-            slots.lanes.commit(step.plan, step.slots)
+            slots.lanes.commit(step.slots, ends_at)
         slots.let_go(step.held)
         if result.scores is not None:
             store_scores(step, result.scores)
@@ -126,7 +144,7 @@ class Scheduler:
             if not sequence.request.has_started:
                 self.admission.transfers.note_served(sequence)
                 ledger.start(sequence.request, prefill_tokens_per_s)
-        ends, failures = self._append_tokens(step, result)
+        ends, failures = self._append_tokens(step, result, kept)
         for sequence in prefilled:
             if len(sequence.tokens) == sequence.max_len:
                 ends |= dict.fromkeys((sequence, *sequence.forks), EndReason.LENGTH)
@@ -175,6 +193,8 @@ class Scheduler:
     def forget_cache(self) -> None:
         """Call it after the pools were reset. What runs now goes on, but leaves nothing behind."""
         self._slots.publishes[:] = False
+        if self.speculation:
+            self.speculation.forget()
         if self._slots.lanes:
             self._slots.lanes.forget_cache()
         for request in self.ledger.requests.values():
@@ -250,8 +270,25 @@ class Scheduler:
                 promised.append(blocks)
         return promised
 
+    def _check_drafts(self, step: Step, result: StepResult) -> tuple[Ints, Ints, Ints]:
+        """The sampled rows that count, and then `step.filling` and `context_lens` as they are."""
+        slots, sampled = self._slots, step.sampled_slots
+        if not step.num_drafts:
+            return np.arange(len(sampled), dtype=np.int32), step.filling, step.plan.context_lens
+        kept, set_back = kernels.reject(
+            slots.rows, sampled, step.drafts, result.token_ids, self.limits.block_size
+        )
+        self.num_drafted += step.num_drafts
+        self.num_accepted += step.num_drafts - (len(sampled) - len(kept))
+        if slots.lanes:
+            slots.lanes.set_back(set_back)
+        filling = step.filling
+        if len(filling) and len(set_back):
+            filling = np.setdiff1d(filling, set_back)
+        return kept, filling, slots.num_computed[step.slots]
+
     def _append_tokens(
-        self, step: Step, result: StepResult
+        self, step: Step, result: StepResult, kept: Ints
     ) -> tuple[dict[Sequence, EndReason], list[Failure]]:
         slots, ends, failures = self._slots, {}, []
         sampling, sampled, token_ids = step.plan.sampling, step.sampled_slots, result.token_ids
@@ -259,6 +296,7 @@ class Scheduler:
             slots.rows,
             slots.tokens,
             sampled,
+            kept,
             sampling.positions,
             token_ids,
             self.ledger.stop_counts,
@@ -305,16 +343,17 @@ class Scheduler:
 @functools.cache
 def warm_up() -> None:
     """Takes one toy request through a toy scheduler."""
-    limits = Limits(2, 4, 2, 8, 2, 8)
-    scheduler = Scheduler(limits, BlockPool(limits.num_blocks))
-    prompt, root = np.zeros(3, np.int32), bytes(HASH_BYTES)
+    limits = Limits(8, 4, 2, 32, 2, 8)
+    scheduler = Scheduler(limits, BlockPool(limits.num_blocks), drafter=SuffixDrafter(2, 0, 256))
+    prompt, root = np.zeros(9, np.int32), bytes(range(HASH_BYTES))
     hashes = hash_blocks(root, prompt, limits.block_size)
-    submission = Submission(RequestKey(0), "", prompt, root, hashes, Sampling(max_tokens=3))
+    sampling = Sampling(max_tokens=9)
+    submission = Submission(RequestKey(0), "", prompt, root, hashes, sampling, is_private=True)
     check_submission(submission, limits)
     scheduler.ledger.accept(submission)
     scheduler.ledger.add(submission, {}, 0.0)
     scheduler.plan(0.0)
     scheduler.undo("")
-    while scheduler.plan(0.0) is not None:
-        scheduler.commit(StepResult(np.zeros(1, np.int32)), 0.0)
-    assert not scheduler.num_queued_tokens
+    while (step := scheduler.plan(0.0)) is not None:
+        scheduler.commit(StepResult(np.zeros(len(step.sampled_slots), np.int32)), 0.0)
+    assert scheduler.num_accepted and not scheduler.num_queued_tokens

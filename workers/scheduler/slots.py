@@ -1,6 +1,7 @@
 """The arrays that hold admitted sequences, and the blocks that each of them references."""
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from warmfleet.cache.hashing import hash_next_blocks
 from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import closing_hashes, longest_prefix
-from warmfleet.core.arrays import BlockIds, Hashes, Ints
+from warmfleet.core.arrays import BlockIds, Hashes, Ints, Tokens
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.kernels import NO_LOGPROBS, NO_SLOT, ROW
 from warmfleet.workers.scheduler.lanes import NO_BLOCKS, LaneHolder, States, Windows
@@ -40,6 +41,8 @@ class Slots:
         self.num_tokens = self.rows["num_tokens"]
         self.num_computed = self.rows["num_computed"]
         self.num_scheduled = self.rows["num_scheduled"]
+        self.num_unseen = self.rows["num_unseen"]
+        self._num_drafts = self.rows["num_drafts"]
         self.num_blocks = self.rows["num_blocks"]
         self.num_sealed = self.rows["num_sealed"]
         self.publishes = self.rows["publishes"]
@@ -55,6 +58,8 @@ class Slots:
         # For the next step to make, by slot: [2, copies], from blocks that are referenced.
         self.copies: dict[int, BlockIds] = {}
         self.sampled: Ints = np.empty(0, np.int32)  # the newest step's `sampled_slots`
+        self.on_seat: Callable[[Sequence], None] = lambda _: None
+        self.on_release: Callable[[Sequence], None] = lambda _: None
 
     @property
     def num_vacant(self) -> int:
@@ -115,7 +120,7 @@ class Slots:
 
     def trade_tokens(self, leader: Sequence, fork: Sequence) -> None:
         """Gives each the first token that a launched step samples for the other, if one does."""
-        if leader.slot != NO_SLOT and self.rows["num_unseen"][leader.slot]:
+        if leader.slot != NO_SLOT and self.num_unseen[leader.slot]:
             pair, sampled_rows = [leader.slot, fork.slot], self.rows["sampled_row"]
             sampled_rows[pair] = sampled_rows[pair[::-1]]
             self.sampled[sampled_rows[pair]] = pair
@@ -139,6 +144,11 @@ class Slots:
             self.copies[fork] = np.stack([shared, np.concatenate(open_ends)])
         return True
 
+    def add_draft(self, slot: int, draft: Tokens) -> None:
+        """To the token that it is scheduled with."""
+        self.tokens[slot, self.num_tokens[slot] :][: len(draft)] = draft
+        self.num_scheduled[slot], self._num_drafts[slot] = 1 + len(draft), len(draft)
+
     def save(self, sequence: Sequence) -> None:
         """Moves a sequence's tokens and hashes out of its slot."""
         slot, block_size = sequence.slot, self._limits.block_size
@@ -154,6 +164,7 @@ class Slots:
         self._endings[slot] = TOOL_USE if has_called else END_TURN
 
     def release(self, sequence: Sequence) -> None:
+        self.on_release(sequence)
         slot, sequence.slot = sequence.slot, NO_SLOT
         del self.occupants[slot]
         self._is_over[slot], self.publishes[slot] = True, False
@@ -215,10 +226,11 @@ class Slots:
             leads,
             next_fork,
             *progress,
-            *(0,) * 6,
+            *(0,) * 7,
         )
         self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
         if sequence.request.is_cacheable:
             self.chains[slot, 0] = np.frombuffer(submission.root, "<u8")
             self.chains[slot, 1 : 1 + len(sequence.hashes)] = sequence.hashes
+        self.on_seat(sequence)
         return slot

@@ -1,10 +1,12 @@
 """Builds one step's plan from the slot arrays, and remembers what its rows mean."""
 
+import contextlib
 from dataclasses import dataclass
 
 import numpy as np
 
-from warmfleet.core.arrays import BlockIds, Ints, Longs
+from warmfleet.core.arrays import BlockIds, Ints, Longs, Tokens
+from warmfleet.core.errors import InvalidRequestError
 from warmfleet.messages.generation import Logprobs
 from warmfleet.workers.runner.plan import (
     NO_RULES,
@@ -15,11 +17,14 @@ from warmfleet.workers.runner.plan import (
     TokenMasks,
 )
 from warmfleet.workers.scheduler import kernels
-from warmfleet.workers.scheduler.edits import Edits
-from warmfleet.workers.scheduler.requests import Sequence
+from warmfleet.workers.scheduler.edits import Entries, join_entries
+from warmfleet.workers.scheduler.kernels import NO_DRAFT
+from warmfleet.workers.scheduler.requests import Sequence, TokenConstraint, allows
 from warmfleet.workers.scheduler.slots import Slots
 
 _NO_COPIES: BlockIds = np.empty((0, 2), np.int32)
+# Everyone waits for masks, so one sequence's drafts get this long, and the rest go unchecked.
+_DRAFT_MASKS_S = 0.005
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +37,8 @@ class Step:
     held: Ints  # every slot whose blocks or token it writes
     sampled_slots: Ints
     sampled_keys: Longs
+    drafts: Tokens  # what each sampled row must give, for the next to count as its sequence's too
+    num_drafts: int
     watched_rows: Ints
     scored: list[tuple[Logprobs, slice]]  # where each run of the scoring rows belongs
     # As `kernels.advance` returns them.
@@ -48,7 +55,9 @@ def begin_step(
     rows = slots.rows
     scheduled, num_prompt_tokens = kernels.select_scheduled(rows, candidates)
     inputs, carried = kernels.build_inputs(rows, slots.tokens, slots.tables, scheduled, block_size)
-    sampled, token_rows, watched, logprob_rows, num_top = kernels.list_sampled(rows, scheduled)
+    sampled, token_rows, drafts, watched, logprob_rows, num_top, num_drafts = kernels.list_sampled(
+        rows, slots.tokens, scheduled
+    )
     keys, settings = kernels.build_sampling(rows, sampled)
     sampling = SamplingPlan(
         token_rows, *settings, logprob_rows if len(logprob_rows) else None, num_top
@@ -71,6 +80,8 @@ def begin_step(
         held,
         sampled,
         keys,
+        drafts,
+        num_drafts,
         watched,
         scored,
         *progress,
@@ -81,13 +92,37 @@ def build_rules(slots: Slots, step: Step) -> LogitRules:
     rows = step.watched_rows
     if not len(rows):
         return NO_RULES
-    found = zip(
-        rows.tolist(), map(slots.occupants.get, step.sampled_slots[rows].tolist()), strict=True
-    )
-    watched = {row: sequence for row, sequence in found if sequence is not None}
-    edits = {row: each.edits for row, each in watched.items() if each.edits is not None}
-    masks = {row: each.constraint.mask for row, each in watched.items() if each.constraint}
-    return LogitRules(Edits.join(edits) if edits else None, _join_masks(masks) if masks else None)
+    edits: dict[int, Entries] = {}
+    masks: dict[int, Ints] = {}
+    drafts, end = step.drafts.tolist(), 0
+    for row, slot in zip(rows.tolist(), step.sampled_slots[rows].tolist(), strict=True):
+        if row < end or (sequence := slots.occupants.get(slot)) is None:
+            continue
+        end = drafts.index(NO_DRAFT, row) + 1
+        draft = drafts[row : end - 1]
+        if sequence.constraint:
+            found = _masks_along(sequence.constraint, draft)
+            masks.update(enumerate(found, row))
+            draft, step.drafts[row + len(found) - 1] = draft[: len(found) - 1], NO_DRAFT
+        if sequence.edits is not None:
+            edits.update(enumerate(sequence.edits.along(draft), row))
+    return LogitRules(join_entries(edits) if edits else None, _join_masks(masks) if masks else None)
+
+
+def _masks_along(constraint: TokenConstraint, draft: list[int]) -> list[Ints]:
+    """Its mask now, and after each drafted token for as long as the text can go on."""
+    masks, cost_s = [constraint.mask], 0.0
+    if draft:
+        ahead = constraint.copy()
+        with contextlib.suppress(InvalidRequestError):
+            for token_id in draft:
+                if cost_s > _DRAFT_MASKS_S or not allows(ahead.mask, token_id):
+                    break
+                if ahead.advance(token_id):
+                    break
+                masks.append(ahead.mask)
+                cost_s += ahead.cost_s
+    return masks
 
 
 def store_scores(step: Step, scores: Logprobs) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from support.engines import Driver
+from support.engines import Driver, assert_drafts_change_nothing
 from support.families import family_folder
 from support.reference import assert_greedy
 from support.stepping import random_prompts, small_options
@@ -16,7 +16,7 @@ PROMPTS = random_prompts(3, 12, 29, shared=40)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "mistral-window", "gemma-4", "gpt-oss", "qwen3.5-moe"])
-def test_cold_warm_forked_pulled_restored_preempted_and_failed_over(name):
+def test_drafted_cold_warm_forked_pulled_restored_preempted_and_failed_over(name):
     folder = family_folder(name)
     options = small_options(folder, device="cpu", num_blocks=512, max_num_batched_tokens=37)
     first, second = build_runner(options), build_runner(options)
@@ -31,6 +31,7 @@ def test_cold_warm_forked_pulled_restored_preempted_and_failed_over(name):
                 assert_greedy(folder, prompt, whole)
         return answers[-1]
 
+    assert_drafts_change_nothing(first, PROMPTS)
     driver = Driver(first)
     cold = run(driver)
     assert run(driver).report.hit_local == 64

@@ -8,7 +8,7 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import AddedToken, Tokenizer
 
-from support.engines import Driver, tokens
+from support.engines import Driver, Oracle, tokens
 from support.fake_runner import FakeRunner
 from warmfleet.messages.generation import Choice, EndReason
 from warmfleet.workers.engine import grammar as grammar_module
@@ -50,6 +50,26 @@ def constrained(driver, grammar, **settings):
     answer = driver.submit(tokens(10), 60, grammar=grammar, **settings)
     assert compiled.wait(30)
     return answer
+
+
+@pytest.mark.parametrize("finishes_late", [False, True])
+def test_drafts_change_no_constrained_answer(grammars, tokenizer, finishes_late):
+    digits = tuple(tokenizer.token_to_id(str(digit)) for digit in range(10))
+    cases = [
+        {"grammar": LLMatcher.grammar_from_regex(r"([0-9]{3}-[a-f]{2} ){4}"), "n": 2},
+        {"grammar": DIGITS, "frequency_penalty": 2.0},
+        {"grammar": None, "allowed_token_ids": digits[:3], "bad_words": (digits[:2], digits[1:3])},
+    ]
+    oracle, answers = Oracle(), []
+    for options in ({"speculation": "off"}, {"drafter": oracle}):
+        runner = FakeRunner(vocab_size=VOCAB_SIZE, finishes_late=finishes_late)
+        driver = Driver(runner, grammars=grammars, **options)
+        answers.append([constrained(driver, **case) for case in cases])
+        driver.run()
+        oracle.texts = [tokens(10) + text for each in answers[0] for text in each.tokens.values()]
+    for plain, drafted in zip(*answers, strict=True):
+        assert (drafted.tokens, drafted.ends) == (plain.tokens, plain.ends) and plain.ends
+    assert 20 < driver.stats.accepted_tokens < driver.stats.drafted_tokens
 
 
 def test_each_choice_follows_the_grammar_and_stops_at_its_end(driver, decode):

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from tokenizers import Tokenizer
 
-from support.engines import Driver
+from support.engines import Driver, assert_drafts_change_nothing
 from support.reference import PROMPTS, assert_greedy
 from warmfleet.core.options import EngineOptions
 from warmfleet.messages.placement import CacheHint, PullSource
@@ -54,6 +54,11 @@ def test_batched_cold_then_warm(runner, real_model, prompts):
     run_batch(driver, real_model, prompts)
     for prompt, report in zip(prompts, run_batch(driver, real_model, prompts), strict=True):
         assert report.hit_local >= (len(prompt) - 1) // 16 * 16
+
+
+def test_drafted(runner, prompts):
+    long = (prompts[18] * 3)[:300]  # whose keys are split between threads
+    assert_drafts_change_nothing(runner, [long, long[:290], prompts[0]], 16)
 
 
 def test_chunked(runner, real_model, prompts):

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from support.engines import Driver, tokens
+from support.engines import Driver, Oracle, tokens
 from support.fake_runner import expected_logprobs, expected_tokens
 from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.messages.generation import Choice, Sampling
@@ -23,6 +23,7 @@ class Simulation:
         self.block_size = block_size
         self.prefixes = [tokens(rng.randint(2, 6) * block_size, seed + i) for i in range(4)]
         self.failure_rate = rng.choice([0, 0.03, 0.15])
+        self.oracle = Oracle(seed=seed) if seed % 2 else None
         self.drivers = [self._new_driver() for _ in range(2)]
         self.leases = []
         for driver, peer in zip(self.drivers, self.drivers[::-1], strict=True):
@@ -36,6 +37,7 @@ class Simulation:
             finishes_late=self.finishes_late,
             block_size=size,
             groups=self.groups,
+            drafter=self.oracle,
             num_blocks=self.groups.blocks_to_run(7 * size + 24, size)
             + scale * rng.choice([0, 3, 12]),
             max_num_batched_tokens=rng.choice([size // 2 + 1, 3 * size + 1, 20 * size]),
@@ -73,7 +75,11 @@ class Simulation:
                 choices[i] = Choice(i, tuple(whole[: rng.randrange(len(whole))]))
         source = PullSource("peer", rng.randint(1, 7)) if rng.random() < 0.4 else None
         hint = CacheHint(rng.randrange(4), rng.randrange(8), source)
-        driver.submit(prompt, choices=choices, batch=rng.random() < 0.3, hint=hint, **settings)
+        answer = driver.submit(
+            prompt, choices=choices, batch=rng.random() < 0.3, hint=hint, **settings
+        )
+        if self.oracle:
+            self.oracle.texts += [prompt + answer.expected(each.index) for each in choices]
 
     def act(self):
         rng = self.rng
@@ -185,6 +191,7 @@ def test_no_sequence_reads_an_unwritten_block_and_none_is_lost(
         assert any(getattr(report, name) for report in reports), name
     for name in ("preemptions", "evictions", "host_evictions", "failed_pulls"):
         assert any(getattr(driver.stats, name) for driver in drivers), name
+    assert any(0 < each.stats.accepted_tokens < each.stats.drafted_tokens for each in drivers)
 
 
 @pytest.mark.parametrize(

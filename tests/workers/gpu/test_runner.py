@@ -1,5 +1,6 @@
 """Whole steps on the fused kernels: graphs, overlap, flash-attn and block copies."""
 
+import dataclasses
 import threading
 from dataclasses import asdict, replace
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from support.engines import assert_drafts_change_nothing
 from support.families import write_family
 from support.stepping import (
     assert_carries_tokens,
@@ -42,6 +44,12 @@ def test_a_16_bit_model_stays_close(gpu, model, torch_dtype):
 
 def test_sampled_tokens_reach_the_next_step_without_the_host(gpu, model):
     assert_carries_tokens(fused_runner(gpu, model, graphs=[4]))
+
+
+def test_a_graph_checks_drafts_in_overlapped_steps(gpu, model):
+    runner = fused_runner(gpu, model, graphs=[32])
+    runner.info = dataclasses.replace(runner.info, finishes_late=True)
+    assert_drafts_change_nothing(runner, random_prompts(3), 7)
 
 
 def test_rows_are_sampled_and_scored_in_parts(gpu, model, monkeypatch):
