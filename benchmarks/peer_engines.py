@@ -39,16 +39,16 @@ class Process:
             raise
         self._signal(signal.SIGSTOP)
 
-    def run(self, prompts, max_tokens):
+    def run(self, prompts, max_tokens, **ending):
         """Returns the seconds taken, and each prompt's new tokens."""
         self._signal(signal.SIGCONT)
         try:
             began = time.perf_counter()
-            outputs = self._generate(prompts, max_tokens)
+            outputs = self._generate(prompts, max_tokens, **ending)
             seconds = time.perf_counter() - began
         finally:
             self._signal(signal.SIGSTOP)
-        assert [len(output) for output in outputs] == [max_tokens] * len(prompts)
+        assert ending or [len(output) for output in outputs] == [max_tokens] * len(prompts)
         return seconds, outputs
 
     def close(self):
@@ -73,8 +73,8 @@ class OfflineLlm(Process):
         if not self._process.stdout.readline():
             raise RuntimeError(f"{self._process.args} did not start; see the log.")
 
-    def _generate(self, prompts, max_tokens):
-        print(json.dumps([prompts, max_tokens]), file=self._process.stdin, flush=True)
+    def _generate(self, prompts, max_tokens, may_end=False):
+        print(json.dumps([prompts, max_tokens, may_end]), file=self._process.stdin, flush=True)
         outputs, self.peak_bytes = json.loads(self._process.stdout.readline())
         return outputs
 
@@ -127,8 +127,8 @@ def hold_llm(package, model, settings):
     llm = api.LLM(model, **json.loads(settings))
     print("ready", file=answers, flush=True)
     for line in sys.stdin:
-        prompts, max_tokens = json.loads(line)
-        params = api.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+        prompts, max_tokens, may_end = json.loads(line)
+        params = api.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=not may_end)
         results = llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
         outputs = [list(result.outputs[0].token_ids) for result in results]
         peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -94,11 +94,16 @@ def start_engines(stack, arguments, folder, log):
         stack.enter_context(contextlib.closing(engine)).run(WARM_UP.prompts(0), WARM_UP.max_tokens)
         return engine
 
-    ours = (sys.executable, "warmfleet", folder, {"num_blocks": NUM_BLOCKS}, log)
-    engines = {"warmfleet": started(OfflineLlm(*ours))}
-    for checkout in arguments.checkout:
-        other = OfflineLlm(*ours, {"PYTHONPATH": str(checkout.resolve())})
-        engines[f"warmfleet in {checkout}"] = started(other)
+    def ours(checkout):
+        # Forced lengths make a small model loop, which would flatter drafts.
+        settings = {"num_blocks": NUM_BLOCKS}
+        if "speculation" in (checkout / "warmfleet/core/options.py").read_text():
+            settings["speculation"] = "off"
+        variables = {"PYTHONPATH": str(checkout.resolve())}
+        return started(OfflineLlm(sys.executable, "warmfleet", folder, settings, log, variables))
+
+    engines = {"warmfleet": ours(Path(__file__).resolve().parent.parent)}
+    engines |= {f"warmfleet in {checkout}": ours(checkout) for checkout in arguments.checkout}
     for text in (arguments.vllm_settings or VLLM_SETTINGS) if arguments.vllm else ():
         settings = {"max_model_len": 1024} | json.loads(text)
         variables = VLLM_ENVIRONMENT | {"LD_PRELOAD": settings.pop("LD_PRELOAD", arguments.preload)}
