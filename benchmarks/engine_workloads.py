@@ -81,7 +81,7 @@ def metered_llm(with_model=True, **options):
             (Engine, "take_news", meter("news", Engine.take_news)),
         ]:
             stack.enter_context(mock.patch.object(owner, name, replacement))
-        yield stack.enter_context(LLM(**options)), spent
+        yield stack.enter_context(LLM(speculation="off", **options)), spent
 
 
 def show_bookkeeping(prompts, with_model=True):

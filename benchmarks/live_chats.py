@@ -63,7 +63,7 @@ async def chat(fleets):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         traces = [Path(folder) / f"{routing}.jsonl" for routing in ROUTINGS]
-        size = ["--workers", 2, "--num-blocks", NUM_BLOCKS]
+        size = ["--workers", 2, "--num-blocks", NUM_BLOCKS, "--speculation", "off"]
         with contextlib.ExitStack() as stack:
             fleets = [
                 stack.enter_context(Served("serve", *size, "--routing", r, "--record-trace", trace))

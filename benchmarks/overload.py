@@ -125,6 +125,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=600)
     duration_s = parser.parse_args().seconds
     flags = ["--workers", 2, "--num-blocks", 256, "--max-num-seqs", MAX_SEQS // 2]
+    flags += ["--speculation", "off"]
     with Served("serve", *flags, "--max-queued-requests", MAX_QUEUED) as served:
         settle_heap()
         uvloop.run(run(served, duration_s))

@@ -46,9 +46,7 @@ VLLM_SETTINGS = [{}] + [
 
 def rewrite(number):
     path, old, new = EDITS[number % len(EDITS)]
-    ask = (
-        f"Rename the class `{old}` to `{new}`. Change nothing else, and reply with the whole file."
-    )
+    ask = f"Rename the class `{old}` to `{new}`. Change nothing else. Reply with the whole file."
     return [f"```python\n{(SOURCE / path).read_text()}```\n\n{ask}"], 768
 
 

@@ -47,6 +47,8 @@ def measure_card():
 def open_engine(name, folder, options):
     """Yields something with `generate`, and its `SamplingParams`."""
     library = importlib.import_module("vllm" if name == "vllm" else "warmfleet")
+    if name != "vllm":  # Forced lengths make a model loop, which would flatter drafts.
+        options = options | {"speculation": "off"}
     if name != "served":
         yield library.LLM(folder, **options), library.SamplingParams
         return

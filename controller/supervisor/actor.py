@@ -114,7 +114,7 @@ class Supervisor(FleetActor):
         )
 
     async def locate_store(self) -> str | None:
-        """None while it starts. A fleet that stores nothing never pays for the process."""
+        """None while it starts. A fleet with no gateway never pays for the process."""
         if self._store is None:
             self._store = StoreMonitor(self._shared)
             self._tasks.start(self._store.run(lambda failure: None))

@@ -49,6 +49,20 @@ def serving() -> model.Dashboard:
                         ),
                     },
                 ),
+                graph(
+                    "Drafted tokens",
+                    "Guessed tokens a second. Each accepted one saves its sequence a step.",
+                    "short",
+                    {
+                        outcome: total(
+                            shared(
+                                rate("worker_drafted_tokens_total", f'outcome="{outcome}"'),
+                                "worker",
+                            )
+                        )
+                        for outcome in ("accepted", "rejected")
+                    },
+                ),
             ],
             "Queues": [
                 graph("Waiting sequences", "Each worker's queue.", "short", sequences("waiting")),

@@ -57,7 +57,8 @@ class Fleet:
     async def status(self) -> FleetStatus:
         with contextlib.suppress(UnavailableError):
             self.view = await self._call(self._supervisor.view)
-        status = self.view.status
+        causes = await self.store.adviser.causes()
+        status = dataclasses.replace(self.view.status, miss_causes=causes)
         self.router.follow(self.view.controller_address)
         try:
             index = await self.router.read_index()
@@ -78,6 +79,7 @@ class Fleet:
 
     async def reset_cache(self) -> None:
         await self.router.reset_cache()
+        self.store.adviser.forget()
 
     async def pin(self, tenant: str, submissions: Sequence[Submission]) -> Pin:
         return cast(
