@@ -35,7 +35,7 @@ from warmfleet.store.table import RecordTable
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.serving.server import WorkerServer
 
-ROUND_S, ROUNDS = 0.25, 13
+ROUND_S, ROUNDS = 0.4, 9
 WORDS = " ".join(topics.values()).split()
 RNG, NUMBERS = random.Random(0), itertools.count()
 
@@ -132,7 +132,7 @@ async def run_round(client, processes, make, max_tokens, in_flight):
 async def measure(processes, addresses):
     print(f"{'':34}in flight  µs without  added  store's µs  advised")
     async with AsyncClient(addresses[0]) as plain, AsyncClient(addresses[1]) as advised:
-        for (name, work), in_flight in itertools.product(WORKLOADS.items(), (32, 1)):
+        for (name, work), in_flight in itertools.product(WORKLOADS.items(), (16, 1)):
             rounds = [
                 [await run_round(each, processes, *work, in_flight) for each in (plain, advised)]
                 for _ in range(1 + ROUNDS)

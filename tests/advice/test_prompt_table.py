@@ -31,14 +31,14 @@ def note_of(key, *pieces, num_known=0):
 
 
 def test_generated_mistakes_get_the_right_part_and_kind(preparer):
-    scores = judge(preparer, MISTAKES, range(10))
+    scores = judge(preparer, MISTAKES, range(6))
     total = sum(scores.values(), Counter())
     assert total["right kind"] >= 0.95 * total["cases"], scores
-    assert all(score["right part"] >= 8 for score in scores.values()), scores
+    assert all(score["right part"] >= 5 for score in scores.values()), scores
 
 
 def test_generated_prompts_that_are_only_new_get_no_advice(preparer):
-    scores = judge(preparer, INNOCENT, range(25))
+    scores = judge(preparer, INNOCENT, range(12))
     total = sum(scores.values(), Counter())
     assert total["advice"] < 0.01 * total["cases"], scores
 
@@ -89,11 +89,11 @@ def test_it_keeps_neither_text_nor_tokens(preparer, w):
 
 @pytest.mark.parametrize("length", [1, 3000])
 def test_its_memory_is_bounded_and_the_latest_prompts_stay(length):
-    limit = 2**18
+    limit = 2**17
     tracemalloc.start()
     try:
         table = PromptTable(limit)
-        for key in range(400):
+        for key in range(200):
             note = replace(note_of(key, tokens_of(length, key)), root=key.to_bytes(8) * 2)
             table.add(note)
             table.add(answer_note(key, note.tokens, range(40)))

@@ -7,19 +7,27 @@ import random
 import re
 import uuid
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pydoc_data.topics import topics
 
 import numpy as np
 
 from warmfleet.advice.table import PromptTable, answer_note
 from warmfleet.cache.hashing import chain_root, hash_blocks
+from warmfleet.checkpoint import open_checkpoint
+from warmfleet.core.options import DEFAULT_MODEL
 from warmfleet.frontend.advising import prompt_note
 from warmfleet.frontend.params import SamplingParams
+from warmfleet.frontend.prepare import Preparer
 from warmfleet.frontend.request import Chat, Request
 
 BLOCK_SIZE = 16
 _TOOLS = "{% for t in tools or [] %}{{ t | tojson }}\n{% endfor %}"
+_HOW_TO_CALL = (
+    "{% if tools %}Each tool is described by one line of JSON. To use one, write its name and its "
+    "arguments as a JSON object between <tool_call> and </tool_call>, and then wait for the "
+    "result. Use a tool only when the question cannot be answered without it.\n{% endif %}"
+)
 _DOCUMENTS = "{% for d in documents or [] %}# {{ d.title }}\n{{ d.text }}\n{% endfor %}"
 _CALLS = "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
 _THOUGHT = (
@@ -39,7 +47,10 @@ def _template(head, after_system):
 
 
 # Both drop the reasoning that came before a user's last message, as Qwen's do.
-TEMPLATES = [_template("", f"\n\n{_TOOLS}{_DOCUMENTS}"), _template(_TOOLS + _DOCUMENTS, "")]
+TEMPLATES = [
+    _template("", f"\n\n{_HOW_TO_CALL}{_TOOLS}{_DOCUMENTS}"),
+    _template(_TOOLS + _DOCUMENTS + _HOW_TO_CALL, ""),
+]
 
 
 @functools.cache
@@ -136,6 +147,12 @@ def stamp_in_a_text(w):
     return Case([f"{head} {w.stamp()} {rest} {w.text()}" for _ in range(2)], "prompt", "changed")
 
 
+def stamp_before_a_repeated_phrase(w):
+    phrase = " ".join(w.text().split()[: w.rng.randint(1, 8)]) + " "
+    stamped = [{"role": "system", "content": f"{w.stamp()} {phrase * 100}"} for _ in range(2)]
+    return Case([w.chat(system, w.say("user")) for system in stamped], "messages[0]", "changed")
+
+
 def _listed(w, name, old, new, index, kind):
     system = w.system()
     prompts = [w.chat(system, w.say("user"), **{name: each}) for each in (old, new)]
@@ -168,6 +185,32 @@ def sorted_keys_of_tools(w):
     index = w.rng.randrange(len(tools) - 1)
     resorted = tools[:index] + json.loads(json.dumps(tools[index:], sort_keys=True))
     return _listed(w, "tools", tools, resorted, index, "reordered")
+
+
+def _terse(w):
+    """Tools that are nearly all syntax."""
+    tools = w.tools()
+    for function in (tool["function"] for tool in tools):
+        function["description"] = " ".join(function["description"].split()[:3])
+        for each in function["parameters"]["properties"].values():
+            del each["description"]
+    return tools
+
+
+def reordered_terse_tools(w):
+    return _listed(w, "tools", tools := _terse(w), *w.shuffled(tools), "reordered")
+
+
+def sorted_keys_of_terse_tools(w):
+    resorted = json.loads(json.dumps(tools := _terse(w), sort_keys=True))
+    return _listed(w, "tools", tools, resorted, 0, "reordered")
+
+
+def reordered_keys_of_a_record(w):
+    system, items = w.system(), [(w.name(), w.rng.randrange(1000)) for _ in range(30)]
+    records = [json.dumps(dict(order)) for order in (items, sorted(items))]
+    prompts = [w.chat(system, {"role": "user", "content": each}) for each in records]
+    return Case(prompts, "messages[1]", "reordered")
 
 
 def reordered_keys_of_a_result(w):
@@ -255,6 +298,17 @@ def new_record_of_one_shape(w):
     return Case([w.chat(system, {"role": "user", "content": record}) for record in records])
 
 
+def new_question_after_a_repeated_phrase(w):
+    phrase = " ".join(w.text().split()[: w.rng.randint(1, 8)]) + " "
+    system = {"role": "system", "content": phrase * 100}
+    return Case([w.chat(system, w.say("user", 2, 4)) for _ in range(3)])
+
+
+def other_terse_tools(w):
+    system, w.template = w.system(), TEMPLATES[0]  # The other shows them before it.
+    return Case([w.chat(system, w.say("user"), tools=_terse(w)) for _ in range(2)])
+
+
 def next_turn(w):
     return Case(_growing(w, [w.system(), *w.turns(2, 5)]))
 
@@ -276,11 +330,15 @@ MISTAKES = [
     stamp_at_the_end_of_a_system_prompt,
     stamp_in_a_later_message,
     stamp_in_a_text,
+    stamp_before_a_repeated_phrase,
     reordered_tools,
     reordered_documents,
     inserted_tool,
     reordered_documents_in_a_message,
     sorted_keys_of_tools,
+    reordered_terse_tools,
+    sorted_keys_of_terse_tools,
+    reordered_keys_of_a_record,
     reordered_keys_of_a_result,
     edited_turn,
     dropped_turn,
@@ -293,6 +351,8 @@ INNOCENT = [
     question_that_quotes_the_prefix,
     same_question_on_a_new_document,
     new_record_of_one_shape,
+    new_question_after_a_repeated_phrase,
+    other_terse_tools,
     next_turn,
     other_agent,
     file_that_another_agent_read,
@@ -325,14 +385,23 @@ class Sender:
         return advice
 
 
+def _others(w, sent, count):
+    """Chats of other users in between, with the same system prompt and tools."""
+    chat = sent[0] if isinstance(sent, tuple) else sent
+    if not isinstance(chat, Chat):
+        return [w.text(3, 6) for _ in range(count)]
+    return [replace(chat, messages=[chat.messages[0], w.say("user", 2, 4)]) for _ in range(count)]
+
+
 def judge(preparer, kinds, seeds):
     """For each kind: its `cases`, and those with `advice`, the `right part` and `right kind`."""
     sender, scores = Sender(preparer), {kind.__name__: Counter() for kind in kinds}
     for kind in kinds:
         for seed in seeds:
             salt = f"{kind.__name__} {seed}"
-            case = kind(Writer(random.Random(salt)))
-            for sent in case.prompts:
+            case = kind(w := Writer(random.Random(salt)))
+            *earlier, last = case.prompts
+            for sent in [*earlier, *_others(w, earlier[-1], seed % 3), last]:
                 advice = sender.send(*sent if isinstance(sent, tuple) else [sent], salt=salt)
             is_right = advice is not None and advice.where == case.where
             scores[kind.__name__].update(
@@ -344,3 +413,10 @@ def judge(preparer, kinds, seeds):
                 }
             )
     return scores
+
+
+if __name__ == "__main__":  # With other seeds than the tests have.
+    for kinds in (MISTAKES, INNOCENT):
+        scores = judge(Preparer(open_checkpoint(DEFAULT_MODEL)), kinds, range(1000, 1100))
+        for name, score in {**scores, "all": sum(scores.values(), Counter())}.items():
+            print(f"{name:40}", *(f"{key}: {score[key]:<5}" for key in scores[kinds[0].__name__]))

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from warmfleet.messages.advice import Cause, Kind
@@ -31,7 +31,8 @@ class Difference:
     field: str = "prompt"  # or `messages`, `tools`, `documents`
     index: int = 0
     role: str = ""
-    same_bytes: int = 0  # for `key_order`, of the parts from here on that mean what they did
+    same_bytes: int = 0  # of the parts from here on that mean what they did
+    lone_bytes: int | None = None  # for `changed`, its size if no later part is known either
 
     @property
     def where(self) -> str:
@@ -59,20 +60,26 @@ def first_difference(new_parts: bytes, old_parts: bytes) -> Difference | None:
     for role in dict.fromkeys(suspects):
         listed, was = ([part for part in parts if part.role == role] for parts in (new, old))
         if (at := _first_other_value(listed, was)) is not None:
-            cause = _cause(listed[at:], was[at:])
-            same = _same_bytes(new, old, listed[at]) if cause == "key_order" else 0
-            return Difference(cause, ROLES[role], at, same_bytes=same)
+            found = Difference(_cause(listed[at:], was[at:]), ROLES[role], at)
+            return _measured(found, new, old, listed[at]) if listed[at:] else found
 
     if index == len(ours):
         return None
-    part, same = ours[index], 0
+    part = ours[index]
+    cause: Cause
     if index == len(theirs):
         cause = "answer" if part.role == ASSISTANT else "inserted"
     elif part.value == theirs[index].value:
         cause = "reasoning" if theirs[index].has_reasoning else "rendering"
-    elif (cause := _cause(ours[index:], theirs[index:])) == "key_order":
-        same = _same_bytes(new, old, part)
-    return Difference(cause, "messages", index, ROLES[part.role], same)
+    else:
+        cause = _cause(ours[index:], theirs[index:])
+    found = _measured(Difference(cause, "messages", index, ROLES[part.role]), new, old, part)
+    # The old prompt's answer is none of its parts, and may be what follows.
+    return replace(found, lone_bytes=None) if index + 1 == len(theirs) < len(ours) else found
+
+
+def meanings(parts: bytes) -> list[int]:
+    return [meaning for _, _, meaning, *_ in PART.iter_unpack(parts)]
 
 
 def _lists_before(parts: Sequence[Part], index: int) -> list[int]:
@@ -105,6 +112,8 @@ def _cause(new: Sequence[Part], old: Sequence[Part]) -> Cause:
     return kinds[is_later + 2 * was_later]
 
 
-def _same_bytes(new: list[Part], old: list[Part], first: Part) -> int:
+def _measured(found: Difference, new: list[Part], old: list[Part], first: Part) -> Difference:
     known = {part.meaning for part in old}
-    return sum(part.num_bytes for part in new[new.index(first) :] if part.meaning in known)
+    same = sum(part.num_bytes for part in new[new.index(first) :] if part.meaning in known)
+    is_lone = found.cause == "changed" and not same
+    return replace(found, same_bytes=same, lone_bytes=first.num_bytes if is_lone else None)

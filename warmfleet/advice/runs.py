@@ -18,6 +18,7 @@ _MIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
 _HALF = np.uint64(32)
 _CUT_BELOW = np.uint64(2**62)  # A quarter of the places may end a run, which then averages 9.5.
 _MIN_RUN = 4
+_MAX_RUN = 64
 _MIN_STRETCH = 12  # tokens in a row; fewer are often alike by chance
 _MIN_MOVED = 16
 _EDGES = 32  # tokens that a change spoils beside itself, at the most
@@ -49,9 +50,20 @@ def cut(tokens: Tokens, root: bytes) -> Runs:
     pairs *= _MIX[1]
     places = (pairs[:-1] < _CUT_BELOW).nonzero()[0] + 1
     starts = np.concatenate([[0], places[1:][places[1:] - places[:-1] >= _MIN_RUN]])
+    ends = np.concatenate([starts[1:], [len(tokens)]])
+    if len(long := (ends - starts > _MAX_RUN).nonzero()[0]):
+        cuts = [starts[i] + _cuts_of_repeats(pairs[starts[i] : ends[i]]) for i in long]
+        starts = np.unique(np.concatenate([starts, *cuts]))
+        ends = np.concatenate([starts[1:], [len(tokens)]])
     sums = np.add.reduceat(pairs, starts) ^ np.uint64(int.from_bytes(root[:8]))
     digests = (sums * _MIX[0] >> _HALF).astype(np.uint32)
-    return Runs(digests, np.concatenate([starts[1:], [len(tokens)]], dtype=np.int32))
+    return Runs(digests, ends.astype(np.int32))
+
+
+def _cuts_of_repeats(pairs: NDArray[np.uint64]) -> NDArray[np.intp]:
+    """A phrase that repeats may have no place to end a run. It gets one in each repeat."""
+    quarter = len(pairs) // 4
+    return (pairs == pairs[quarter:-quarter].min()).nonzero()[0]
 
 
 def num_shared(new: Runs, old: Runs) -> int:
@@ -72,7 +84,8 @@ class Overlap:
     shift: int  # how much later the first of them stands in the new prompt
 
     def num_between(self, start: int, end: int) -> int:
-        return int((self.ends.clip(start, end) - self.starts.clip(start, end)).sum())
+        sizes = np.minimum(self.ends, end) - np.maximum(self.starts, start)
+        return int(np.maximum(sizes, 0).sum())
 
 
 def overlap(new: Runs, old: Runs, first: int) -> Overlap | None:
