@@ -97,6 +97,7 @@ def test_its_memory_is_bounded_and_the_latest_prompts_stay(length):
             note = replace(note_of(key, tokens_of(length, key)), root=key.to_bytes(8) * 2)
             table.add(note)
             table.add(answer_note(key, note.tokens, range(40)))
+        del note
         gc.collect()
         used, _ = tracemalloc.get_traced_memory()
     finally:
