@@ -73,22 +73,25 @@ def test_a_failed_start_of_ray_is_repeated_and_ctrl_c_then_leaves_no_process(tin
         assert "Traceback" not in served.log
 
 
-def test_a_fleet_scales_under_traffic_and_sigterm_drains_it(tiny_model):
+def test_a_fleet_scales_under_traffic_and_sigterm_drains_it_to_disk(tiny_model, tmp_path):
+    flags = ["--drain-timeout", 120, "--disk-cache-dir", "blocks"]
     with (
-        Served("serve", tiny_model, *SMALL, "--drain-timeout", 120) as served,
+        Served("serve", tiny_model, *SMALL, *flags, cwd=tmp_path) as served,
         Client(served.address) as client,
     ):
         warmfleet("scale", 2, "--address", served.address)
         assert [worker.state for worker in client.status().workers] == ["ready"] * 2
-        leaver = psutil.Process(client.status().workers[1].pid)
+        both = [psutil.Process(worker.pid) for worker in client.status().workers]
         streams = [long_stream(client, prompt=f"Story {number}") for number in range(4)]
-        assert eventually(lambda: client.status().workers[1].stats.generated_tokens)
+        eventually(lambda: all(w.stats.generated_tokens for w in client.status().workers))
         client.scale(1)
         assert [len(finish(*stream)) for stream in streams] == [600] * 4
-        eventually(lambda: len(client.status().workers) == 1 and not is_alive(leaver))
+        eventually(lambda: len(client.status().workers) == sum(map(is_alive, both)) == 1)
+        eventually(lambda: client.status().workers[0].stats.adopted_blocks >= 600 // 16)
         assert "Moving a request" not in served.log
 
         processes = served.descendants()
+        history = client.tokenize("Hello")
         stream = long_stream(client)
         worker = psutil.Process(client.status().workers[0].pid)
         worker.suspend()  # so that the stream is sure to outlast the signal
@@ -96,10 +99,15 @@ def test_a_fleet_scales_under_traffic_and_sigterm_drains_it(tiny_model):
         eventually(lambda: httpx.get(f"{served.url}/health").status_code == 503)
         time.sleep(4)  # longer than Ray's own handler of SIGTERM would let the process live
         worker.resume()
-        assert len(finish(*stream)) == 600
-        assert served.process.wait(60) == 0
+        history += finish(*stream)
+        assert len(history) == 601 and served.process.wait(60) == 0
         assert not list(filter(is_alive, processes))
         assert "Traceback" not in served.log
+
+    with LLM(tiny_model, dtype="float32", num_blocks=64, disk_cache_dir=tmp_path / "blocks") as llm:
+        (result,) = llm.generate({"prompt_token_ids": history}, SamplingParams(temperature=0))
+    assert result.cache_report.hit_disk == 592
+    assert_greedy(tiny_model, history, result.outputs[0].token_ids)
 
 
 def test_ranks_give_one_ranks_tokens_pull_rank_to_rank_and_restart_as_a_group(tiny_model):
