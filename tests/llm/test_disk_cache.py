@@ -45,12 +45,13 @@ def test_a_script_that_never_closes_leaves_the_next_a_hit(tiny_model, tmp_path, 
         assert not list(tmp_path.glob("*/*")) and generate(llm) == (0, token_ids)
 
 
-def test_two_types_of_one_width_share_a_directory_and_no_block(tiny_model, tmp_path):
-    answers = []
-    for dtype in ("bfloat16", "float16") * 2:
+def test_another_type_shares_the_directory_and_no_block(tiny_model, tmp_path):
+    def num_read(dtype):
         with LLM(tiny_model, disk_cache_dir=tmp_path, **SMALL | {"dtype": dtype}) as llm:
-            answers.append(generate(llm)[0])
-    assert answers == [0, 0, 96, 96]
+            return generate(llm)[0]
+
+    assert list(map(num_read, ["float32", "float16"] * 2)) == [0, 0, 96, 96]
+    assert len(list(tmp_path.glob("v1-*"))) == 2
 
 
 def test_a_start_that_cannot_work_says_why(tiny_model, tmp_path):

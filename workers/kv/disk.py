@@ -49,7 +49,7 @@ class Disk(Protocol):
         """Copies blocks to memory, so that no block is pinned while the disk is waited for."""
 
     def write(self, runs: Sequence[BlockRun]) -> Future[Written]:
-        """Writes what was staged, which is the blocks of `runs` in turn, and lets go of it."""
+        """Writes what was staged, which is the blocks of `runs` in turn."""
 
     def clear(self) -> Future[int]:
         """Returns the bytes that other models still take."""
@@ -62,7 +62,7 @@ class RankDisk:
         self._store = store
         self._files = files
         self._loaders = ThreadPoolExecutor(2, "warmfleet-load")
-        self._staged: Bytes = np.empty(0, np.uint8)
+        self._staged: Bytes = np.empty(0, np.uint8)  # kept, since fresh pages cost more than a copy
         self._overdue: Future[Any] | None = None
         self._is_failing = False
 
@@ -84,13 +84,14 @@ class RankDisk:
 
     def stage(self, tiers: Bytes, places: Ints) -> Future[None]:
         def copy() -> None:
-            self._staged = self._store.read(tiers, places)
+            if len(self._staged) < len(places):
+                self._staged = np.empty((len(places), self._store.block_bytes), np.uint8)
+            self._store.read(tiers, places, self._staged[: len(places)])
 
         return in_daemon_thread(copy)
 
     def write(self, runs: Sequence[BlockRun]) -> Future[Written]:
-        data, self._staged = self._staged, np.empty(0, np.uint8)
-        return in_daemon_thread(lambda: self._write(runs, data))
+        return in_daemon_thread(lambda: self._write(runs, self._staged))
 
     def clear(self) -> Future[int]:
         def clear() -> int:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import io
+import mmap
 import os
 import re
 import secrets
@@ -12,6 +13,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from warmfleet.core.arrays import Bytes
 from warmfleet.core.errors import ConfigError
 
@@ -19,6 +22,7 @@ PAGE_BYTES = 4096
 ABANDONED_AFTER_S = 600.0  # for a file that was begun and never renamed
 
 _KEPT_SHARE = 0.9  # Making room reads the whole directory, so it makes more than is needed.
+_O_DIRECT, _LEAST_DIRECT_BYTES = getattr(os, "O_DIRECT", 0), 2**18
 # Nothing else in the directory is counted or deleted.
 _FOLDER = re.compile(r"v[0-9]+-[0-9a-f]{32}")
 _FILE = re.compile(r"[0-9a-f]{32}\.([0-9]+\.kv|tmp)")
@@ -51,6 +55,7 @@ class DiskDirectory:
         self.used_bytes = 0  # by all models, as of this process's last write
         self._path = path
         self._has_counted = False
+        self._pages = mmap.mmap(-1, PAGE_BYTES, mmap.MAP_PRIVATE)
         if self.folder.exists():
             _check_private(self.folder)
 
@@ -67,15 +72,15 @@ class DiskDirectory:
 
     def write(self, name: str, parts: Sequence[bytes | Bytes], used_ns: int) -> None:
         """The file appears whole or not at all. Those with the oldest `used_ns` make room."""
-        size = sum(memoryview(part).nbytes for part in parts)
+        size = sum(map(len, parts))
         temporary = self.folder / f"{secrets.token_hex(16)}.tmp"
         try:
             self._reserve(temporary, size)
-            with temporary.open("r+b") as file:
-                for part in parts:
-                    file.write(memoryview(part))
-            os.utime(temporary, ns=(used_ns, used_ns))
+            with temporary.open("r+b", buffering=0) as file:
+                _write_pages(file, self._as_pages(parts, size))
+                file.truncate(size)
             with _locked_tally(self._path):  # Else one who is counting could miss both names.
+                os.utime(temporary, ns=(used_ns, used_ns))
                 temporary.replace(self.folder / name)
         except OSError as error:
             temporary.unlink(missing_ok=True)
@@ -95,6 +100,15 @@ class DiskDirectory:
         self._has_counted = False
         self.used_bytes = self._shrink_to(self.max_bytes)
 
+    def _as_pages(self, parts: Sequence[bytes | Bytes], size: int) -> memoryview:
+        if len(self._pages) < size:
+            self._pages = mmap.mmap(-1, _on_disk(size), mmap.MAP_PRIVATE)
+        pages, start = np.frombuffer(self._pages, np.uint8, _on_disk(size)), 0
+        for part in parts:  # NumPy copies without the GIL.
+            pages[start : (start := start + len(part))] = np.frombuffer(part, np.uint8)
+        pages[size:] = 0
+        return pages.data
+
     def _reserve(self, temporary: Path, size: int) -> None:
         """Creates the file at its full size, so that the next to count sees it."""
         for directory in (self._path, self.folder):  # Its user may delete the cache at any time.
@@ -106,32 +120,46 @@ class DiskDirectory:
             used = int(text) if is_known else self._shrink_to(self.max_bytes)
             if used > room:
                 used = self._shrink_to(min(room, self.max_bytes * _KEPT_SHARE))
+            if used > room:
+                raise OSError(errno.EBUSY, "Files that are being written take all its room")
             self._has_counted, self.used_bytes = True, used + _on_disk(size)
             os.pwrite(tally, b"%020d" % self.used_bytes, 0)
             file = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             try:
-                os.ftruncate(file, size)
+                os.ftruncate(file, _on_disk(size))
             finally:
                 os.close(file)
 
     def _shrink_to(self, num_bytes: float) -> int:
         """Deletes the files that were used longest ago. Returns the bytes that are left."""
-        files, abandoned_before = [], time.time() - ABANDONED_AFTER_S
+        files, used, abandoned_before = [], 0, time.time() - ABANDONED_AFTER_S
         for folder in _entries(self._path, _FOLDER):
             for entry in _entries(Path(folder), _FILE):
                 with contextlib.suppress(FileNotFoundError):
                     facts = entry.stat(follow_symlinks=False)
-                    if entry.name.endswith(".tmp") and facts.st_mtime < abandoned_before:
-                        Path(entry).unlink()
-                    else:
+                    if not entry.name.endswith(".tmp"):
                         files.append((facts.st_mtime_ns, _on_disk(facts.st_size), entry.path))
-        used = sum(size for _, size, _ in files)
+                    elif facts.st_mtime < abandoned_before:
+                        Path(entry).unlink()
+                        continue
+                    used += _on_disk(facts.st_size)
         for _, size, path in sorted(files):
             if used <= num_bytes:
                 break
             Path(path).unlink(missing_ok=True)
             used -= size
         return used
+
+
+def _write_pages(file: io.FileIO, pages: memoryview) -> None:
+    """Past the page cache where that works, since filling it takes most of a write's CPU time."""
+    if _O_DIRECT and len(pages) >= _LEAST_DIRECT_BYTES:
+        with contextlib.suppress(OSError):  # An error that has another cause comes again below.
+            fcntl.fcntl(file, fcntl.F_SETFL, _O_DIRECT)
+            pages = pages[file.write(pages) :]
+        fcntl.fcntl(file, fcntl.F_SETFL, 0)
+    while pages:
+        pages = pages[file.write(pages) :]
 
 
 def _check_private(path: Path) -> None:

@@ -36,9 +36,9 @@ class BlockStore:
         for rows, run in _runs(slots):
             self.runner.write_blocks(block_ids[rows], self._host[run])
 
-    def read(self, tiers: Bytes, places: Ints) -> Bytes:
+    def read(self, tiers: Bytes, places: Ints, out: Bytes | None = None) -> Bytes:
         """[blocks, block_bytes], from a lease or a slice of one."""
-        data = np.empty((len(places), self.block_bytes), np.uint8)
+        data = np.empty((len(places), self.block_bytes), np.uint8) if out is None else out
         for rows in _split(np.diff(tiers) != 0, len(tiers)):
             if tiers[rows.start] == DEVICE:
                 self.runner.read_blocks(np.array(places[rows], np.int32), data[rows])

@@ -1,13 +1,16 @@
 """The shared directory: its owner, its size, and writers that race or die."""
 
 import errno
+import fcntl
 import os
+import resource
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from support.engines import Driver
@@ -81,6 +84,40 @@ def test_the_path_means_the_same_in_every_process(tmp_path, monkeypatch):
     assert paths == [tmp_path / "kv", tmp_path / "home" / "kv", None]
 
 
+@pytest.mark.parametrize("refuses_direct", [False, True])
+def test_a_file_has_exactly_its_parts_however_it_is_written(tmp_path, monkeypatch, refuses_direct):
+    def refuse(file, command, flags, fcntl=fcntl.fcntl):
+        if flags:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        fcntl(file, command, flags)
+
+    if refuses_direct:
+        monkeypatch.setattr(fcntl, "fcntl", refuse)
+    directory, random = directory_at(tmp_path, 1000), np.random.default_rng(0)
+    for number, size in enumerate([1, 2**18 - 8, 2**20 + 77, 5000, 2**19]):
+        blocks = random.integers(0, 256, size, np.uint8)
+        directory.write(name_of(number), [b"head", blocks, b"tail"], 1)
+        with directory.open(name_of(number)) as (file, stored_size):
+            assert (file.read(), stored_size) == (b"head" + blocks.tobytes() + b"tail", size + 8)
+
+
+def test_a_write_that_the_system_cuts_short_leaves_no_file(tmp_path):
+    directory, limits = directory_at(tmp_path, 1000), resource.getrlimit(resource.RLIMIT_FSIZE)
+    write_pages = disk_directory._write_pages
+
+    def write_with_little_room(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**18, limits[1]))
+        try:
+            write_pages(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="too large"):
+        patch.setattr(disk_directory, "_write_pages", write_with_little_room)
+        write(directory, 0, 100)
+    assert not list(directory.folder.iterdir())
+
+
 def test_several_writers_of_two_models_never_pass_the_bound(tmp_path):
     sizes = []
 
@@ -109,6 +146,14 @@ def test_a_new_writer_counts_for_itself_and_deletes_nothing_but_blocks(tmp_path,
     assert pages_in(tmp_path) == 10
     smaller.clear()
     assert pages_in(tmp_path) == 0 and all(other.exists() for other in others)
+
+
+def test_a_file_that_another_is_writing_counts_and_is_not_deleted(tmp_path):
+    write(directory := directory_at(tmp_path, 10), 0)
+    (directory.folder / f"{1:032x}.tmp").write_bytes(bytes(8 * PAGE_BYTES))
+    with pytest.raises(OSError, match="being written"):
+        write(directory_at(tmp_path, 10), 2, num_pages=3)
+    assert pages_in(tmp_path) == 8
 
 
 def test_a_file_system_that_is_smaller_than_the_bound_still_turns_over(tmp_path, monkeypatch):
