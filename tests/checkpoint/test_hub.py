@@ -5,10 +5,12 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from support.adapters import adapter_folder
 from support.families import write_family
 from support.mock_hub import COMMIT, MODEL, MockHub
 from warmfleet.checkpoint import fetch_weights, fingerprint, open_checkpoint
 from warmfleet.checkpoint import hub as downloads
+from warmfleet.checkpoint.adapter import read_adapter
 from warmfleet.core.errors import ModelError
 
 
@@ -170,3 +172,16 @@ def test_a_shard_that_the_hub_lacks_is_named(hub):
     del hub.files[shard]
     with pytest.raises(ModelError, match=f"lacks its weight file {shard}"):
         fetch_weights(open_checkpoint(MODEL))
+
+
+def test_an_adapter_comes_from_the_hub_or_its_cache_and_only_as_safetensors(hub, folder):
+    adapter = adapter_folder(str(folder))
+    hub.files = {path.name: path.read_bytes() for path in Path(adapter).iterdir()}
+    hub.files["adapter_model.bin"] = b"a pickle"
+    with pytest.raises(ModelError, match=r"^Adapter acme/other is neither a folder nor"):
+        read_adapter("acme/other", 8)
+    expected = read_adapter(adapter, 8).digest
+    assert read_adapter(MODEL, 8).digest == expected
+    assert sorted(hub.downloads) == ["adapter_config.json", "adapter_model.safetensors"]
+    hub.status = 503
+    assert read_adapter(MODEL, 8).digest == expected

@@ -24,16 +24,18 @@ from support.matrices import FORMS, random_matrix
 from warmfleet.checkpoint.config import DeltaNetShape
 from warmfleet.checkpoint.families import parse_config
 from warmfleet.core.groups import FULL_ONLY
-from warmfleet.workers.gpu import checks, experts, linear, rowwise
+from warmfleet.workers.gpu import adapters, checks, experts, linear, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.kernels import GpuKernels, StepBounds, Tuning
 from warmfleet.workers.gpu.launch import Launcher
+from warmfleet.workers.models.adapters import AdapterRoom
 from warmfleet.workers.models.builder import SILU, Activation, AttentionSpec, Linear, Mlp
-from warmfleet.workers.models.matrix import Matrix
+from warmfleet.workers.models.matrix import Matrix, Origin
 from warmfleet.workers.models.shard import WHOLE
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.plan import LogitEdits, LogitRules, TokenMasks
+from warmfleet.workers.runner.torch_adapters import TorchAdapters
 from warmfleet.workers.runner.torch_matrix import TorchMatrix
 from warmfleet.workers.runner.torch_model import (
     AttentionLayer,
@@ -160,6 +162,14 @@ def routing(gpu, dtype, launch):
     experts.combine(launch, absent(dtype, 72, 2048), weights, shared, shared.result)
 
 
+def lora(gpu, dtype, launch):
+    """Queries, keys and values of Llama-3.1-8B."""
+    sizes = {"q": 4096, "k": 1024, "v": 1024}
+    parts = [Origin.of(name, (n, 4096), range(n), range(4096)) for name, n in sizes.items()]
+    site = TorchAdapters(AdapterRoom(8, 64), gpu.where, dtype).add(Origin.join(parts))
+    adapters.adapt(launch, WORDS, site, absent(dtype, 9, 4096), absent(dtype, 9, 6144))
+
+
 def attention(shape, is_fp8, gpu, dtype, launch):
     """A layer with a window has sinks."""
     heads, kv_heads, size = shape.num_heads, shape.num_kv_heads, shape.head_size
@@ -192,6 +202,7 @@ _ATTENTIONS = {
 CASES = {
     "llama": llama,
     "routing": routing,
+    "lora": lora,
     "delta-net": delta_net,
     **{
         f"{name}{'-fp8' * is_fp8}-attention": functools.partial(attention, shape, is_fp8)

@@ -26,19 +26,26 @@ def _runner(kernels, block_size=16):
     spec = FleetSpec("", str(model.dtype), KV_LAYOUT, block_size, 1, BOUNDS.max_len, layout.groups)
     num_blocks = 96 * (1 + layout.groups.num_lanes)
     info = RunnerInfo(
-        spec, model.config.vocab_size, num_blocks, layout.block_bytes, BOUNDS.max_tokens, "", True
+        spec,
+        model.config.vocab_size,
+        num_blocks,
+        layout.block_bytes,
+        BOUNDS.max_tokens,
+        "",
+        True,
+        model.adapter_room,
     )
     return TorchRunner(kernels, info, BOUNDS.max_num_seqs)
 
 
-def _model(folder, where, dtype, shard=WHOLE, kv_dtype=None):
+def _model(folder, where, dtype, shard=WHOLE, kv_dtype=None, adapters=None):
     return TorchModel(
-        Weights(open_checkpoint(folder), shard), where, dtype, BOUNDS.max_len, kv_dtype
+        Weights(open_checkpoint(folder), shard), where, dtype, BOUNDS.max_len, kv_dtype, adapters
     )
 
 
-def plain_runner(folder, shard=WHOLE, kv_dtype=None):
-    model = _model(folder, Device().where, torch.float32, shard, kv_dtype)
+def plain_runner(folder, shard=WHOLE, kv_dtype=None, adapters=None):
+    model = _model(folder, Device().where, torch.float32, shard, kv_dtype, adapters)
     return _runner(PlainKernels(model, Device()))
 
 
@@ -61,8 +68,8 @@ class _ThreadPeers:
         return parts
 
 
-def _plain_rank(folder, shard, peers):
-    runner = plain_runner(folder, shard)
+def _plain_rank(folder, shard, peers, adapters=None):
+    runner = plain_runner(folder, shard, adapters=adapters)
     runner.kernels.model.peers = peers
     return runner
 
@@ -70,13 +77,17 @@ def _plain_rank(folder, shard, peers):
 class ThreadRanks:
     """Runners as the ranks of one worker, each in a thread. It answers as its first rank."""
 
-    def __init__(self, folder, size, start_rank=_plain_rank):
+    def __init__(self, folder, size, start_rank=_plain_rank, **more):
         self._barrier, parts = threading.Barrier(size), [None] * size
         self._runners = [
-            start_rank(folder, Shard(rank, size), _ThreadPeers(rank, parts, self._barrier))
+            start_rank(folder, Shard(rank, size), _ThreadPeers(rank, parts, self._barrier), **more)
             for rank in range(size)
         ]
         self.info = self._runners[0].info
+
+    def load_adapter(self, slot, adapter):
+        for runner in self._runners:
+            runner.load_adapter(slot, adapter)
 
     def launch(self, plan):
         def step(runner):
@@ -93,9 +104,11 @@ class ThreadRanks:
         return types.SimpleNamespace(sample=lambda rules: None, result=lambda: first)
 
 
-def fused_runner(gpu, folder, dtype=torch.float32, graphs=(), block_size=16, **tuning):
+def fused_runner(
+    gpu, folder, dtype=torch.float32, graphs=(), block_size=16, adapters=None, **tuning
+):
     bounds = dataclasses.replace(BOUNDS, block_size=block_size)
-    kernels = GpuKernels(_model(folder, gpu.where, dtype), gpu, bounds)
+    kernels = GpuKernels(_model(folder, gpu.where, dtype, adapters=adapters), gpu, bounds)
     kernels.tuning = Tuning(**{"thin_products": True} | tuning)
     runner = _runner(kernels, block_size)
     if graphs:

@@ -8,6 +8,7 @@ from warmfleet.core.errors import ModelError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER = "tokenizer.json"
 # The forms that a tokenizer comes in, best first.
 VOCABULARIES = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"))

@@ -9,7 +9,14 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from warmfleet.checkpoint.files import SETTINGS, TOKENIZER, VOCABULARIES, WEIGHTS_INDEX
+from warmfleet.checkpoint.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    SETTINGS,
+    TOKENIZER,
+    VOCABULARIES,
+    WEIGHTS_INDEX,
+)
 from warmfleet.core.errors import ModelError
 
 _log = logging.getLogger(__name__)
@@ -86,8 +93,26 @@ def fetch_files(model: str, commit: str, names: Sequence[str]) -> None:
         snapshot_download(model, revision=commit, allow_patterns=list(names))
 
 
+def fetch_adapter(name: str) -> Path:
+    """The snapshot folder of its newest commit, or of the cached one if the hub does not answer."""
+    with _hub_call(name, None, "Adapter"):
+        import huggingface_hub as hub
+
+        files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+        found = [hub.try_to_load_from_cache(name, file) for file in files]
+        cached = Path(str(found[0])).parent if all(isinstance(f, str) for f in found) else None
+        try:
+            hub.model_info(name, timeout=_PROBE_TIMEOUT_S * (1 if cached else 10))
+            return Path(hub.snapshot_download(name, allow_patterns=files))
+        except Exception as error:
+            if cached is None:
+                raise
+            _log.info("Using the cached copy of %s (%s).", name, type(error).__name__)
+            return cached
+
+
 @contextlib.contextmanager
-def _hub_call(model: str, revision: str | None) -> Iterator[None]:
+def _hub_call(model: str, revision: str | None, kind: str = "Model") -> Iterator[None]:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import constants
 
@@ -95,36 +120,36 @@ def _hub_call(model: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ModelError(_explain(model, revision, error)) from error
+        raise ModelError(_explain(f"{kind} {model}", revision, error)) from error
 
 
-def _explain(model: str, revision: str | None, error: Exception) -> str:
+def _explain(what: str, revision: str | None, error: Exception) -> str:
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.HFValidationError):
-        return f"Model {model} is neither a folder nor a valid name on the hub."
+        return f"{what} is neither a folder nor a valid name on the hub."
     if constants.is_offline_mode():
-        return f"Model {model} is not fully in the hub cache, and HF_HUB_OFFLINE is set."
+        return f"{what} is not fully in the hub cache, and HF_HUB_OFFLINE is set."
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
     cause = cause or error
     if isinstance(cause, errors.GatedRepoError):
         return (
-            f"Model {model} is gated: accept its licence on the hub, "
+            f"{what} is gated: accept its licence on the hub, "
             "then set HF_TOKEN to a token that may read it."
         )
     if isinstance(cause, errors.RevisionNotFoundError):
-        return f"Model {model} has no revision {revision!r}."
+        return f"{what} has no revision {revision!r}."
     if isinstance(cause, errors.HfHubHTTPError):
         status = cause.response.status_code
         if status in (401, 403, 404):
             return (
-                f"Model {model} is neither a folder nor a model on the hub "
+                f"{what} is neither a folder nor a model on the hub "
                 "(if it is private, set HF_TOKEN to a token that may read it)."
             )
-        return f"Model {model} cannot be downloaded: the hub answered with status {status}."
+        return f"{what} cannot be downloaded: the hub answered with status {status}."
     if isinstance(cause, OSError) and cause.strerror:
-        return f"Model {model} cannot be saved in {constants.HF_HUB_CACHE}: {cause.strerror}."
+        return f"{what} cannot be saved in {constants.HF_HUB_CACHE}: {cause.strerror}."
     return (
-        f"Model {model} is not fully in the hub cache, "
+        f"{what} is not fully in the hub cache, "
         f"and the hub cannot be reached ({type(cause).__name__})."
     )

@@ -6,6 +6,7 @@ The safetensors library needs torch for bfloat16 and FP8, and a CPU worker start
 import json
 import math
 import mmap
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,10 @@ NUMPY_TYPES = {
 }
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+# How the text model's names start beside a vision tower, in older and newer checkpoints.
+_NESTED = re.compile(r"^(?:model\.)?(?:language_model\.)+(?:model\.)?")
+# Towers for images and sound, what joins them to the text model, and a head that drafts tokens.
+_OTHER_MODELS = re.compile(r"(model\.)?(visual|mtp|multi_modal_\w+|(embed_)?(vision|audio)\w*)\.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +82,12 @@ class Tensors:
         count = math.prod(tensor.shape)
         flat = np.frombuffer(pages, NUMPY_TYPES[tensor.dtype], count, tensor.offset)
         return flat.reshape(tensor.shape)
+
+
+def text_model_name(name: str) -> str | None:
+    """As in a checkpoint of the text model alone. None for a part of another model."""
+    name = _NESTED.sub("model.", name).replace("model.lm_head", "lm_head")
+    return None if _OTHER_MODELS.match(name) else name
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from warmfleet.core.arrays import Floats, Ints, Longs
 from warmfleet.workers.cpu import amx
 from warmfleet.workers.cpu.activation import Function, activate
+from warmfleet.workers.cpu.low_rank import NO_CHANGES, Changes, project_up
 from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
 from warmfleet.workers.cpu.packing import MAX_GROUP, PackedMatrix
 from warmfleet.workers.cpu.program import Cell, KernelCall
@@ -74,6 +75,7 @@ class _Linear(NamedTuple):
     limit: float
     ups: Floats
     ups_stride: int
+    changes: Cell[Changes]
 
 
 class _Block(NamedTuple):
@@ -99,6 +101,7 @@ def linear(
     activation: Activation = SILU,
     ups: Floats = _NO_FLOATS,
     groups: ExpertRows | None = None,
+    changes: Cell[Changes] = NO_CHANGES,
 ) -> KernelCall:
     """Multiplies the first `num_rows[0]` rows of `x`, whose padding must be finite.
 
@@ -136,6 +139,7 @@ def linear(
         limit=float(activation.limit),
         ups=ups[:1],
         ups_stride=ups.strides[0] // ups.itemsize,
+        changes=changes,
     )
     gathers = sources is not None or matrix.orders is not None
     gathered = round_up(block_rows(matrix.depth), amx.ROWS) * (round_up(matrix.depth, 64) + 32)
@@ -162,6 +166,8 @@ def _gathered(op: _Linear, block: _Block, room: Floats, is_there: bool) -> _Bloc
 @subroutine
 def _finish(op: _Linear, block: _Block, sums: Floats, panel: int) -> None:
     count, out = block.num_rows, at(op.out, block.first_row * op.out_stride)
+    if op.changes[0].num_pairs[0]:
+        project_up(op.changes, sums, block.first_row, count, panel)
     bias = at(op.bias, (block.expert * op.num_panels + panel) * PANEL)
     for index in range(0, count * PANEL if op.has_bias else 0, LANES):
         store(sums, index, load(sums, index) + load(bias, index % PANEL))

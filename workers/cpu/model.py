@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.core.arrays import Floats, Ints, Tokens
+from warmfleet.workers.cpu.adapters import CpuAdapters
 from warmfleet.workers.cpu.attention import Attention
 from warmfleet.workers.cpu.bfloat16 import Input, has_fast_products
 from warmfleet.workers.cpu.delta_net import DeltaStates
@@ -54,10 +55,12 @@ class CpuModel(Builder[Input]):
         max_num_rows: int,
         threads: Threads,
         peers: Peers | None,
+        adapters: CpuAdapters | None = None,
     ) -> None:
         self._config = config = weights.config
         self._pool, self._max_num_rows = pool, max_num_rows
         self._threads, self._peers, self._vocab_rows = threads, peers, weights.vocab_rows
+        self._adapters = adapters
         self._rounds = dtype == "bfloat16" and has_fast_products()
 
         # What changes at each step. Past its cache write, the last layer has only the wanted rows.
@@ -66,7 +69,7 @@ class CpuModel(Builder[Input]):
 
         num_rows = max(max_num_rows, LOGIT_ROWS)
         self._products = Products(
-            self._num_rows, num_rows, config.norm_eps, COMPUTE_TYPES[dtype], self._rounds
+            self._num_rows, num_rows, config.norm_eps, COMPUTE_TYPES[dtype], self._rounds, adapters
         )
         self._stream = self._products.buffer("stream", config.hidden_size)
         self._last_states = self._products.buffer("last states", config.hidden_size, LOGIT_ROWS)
@@ -81,6 +84,10 @@ class CpuModel(Builder[Input]):
         """Writes the step's keys and values, and keeps the last states of the rows `wanted`."""
         self._num_rows[0], self._num_wanted[0] = len(plan.token_ids), len(wanted)
         self._wanted[: len(wanted)] = wanted
+        if self._adapters:
+            slots = plan.token_adapters()
+            self._adapters.all_rows.set(slots)
+            self._adapters.wanted_rows.set(None if slots is None else slots[wanted])
         for table in self._tables:
             self._look_up(table, plan.token_ids)
         for attention, _ in self._attentions.values():
@@ -228,4 +235,6 @@ class CpuModel(Builder[Input]):
 
         self._products.stages.append(move_wanted_rows_to_the_top)
         self._products.rows = count
+        if self._adapters:
+            self._adapters.rows = self._adapters.wanted_rows
         self._products.forget_norm()

@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from warmfleet.core.arrays import Floats, Longs
+from warmfleet.workers.cpu.adapters import CpuAdapters
 from warmfleet.workers.cpu.bfloat16 import Input
 from warmfleet.workers.cpu.experts import ExpertChooser
 from warmfleet.workers.cpu.linear import ExpertRows, Finish, block_rows, linear
+from warmfleet.workers.cpu.low_rank import NO_CHANGES
 from warmfleet.workers.cpu.memory import Arena, activations
 from warmfleet.workers.cpu.packing import PackedMatrix, gated_rows, pack, pack_gated, pack_vector
 from warmfleet.workers.cpu.program import Stage
@@ -23,19 +25,25 @@ from warmfleet.workers.models.builder import (
     Normed,
     Product,
 )
-from warmfleet.workers.models.matrix import Matrix, can_stack
+from warmfleet.workers.models.matrix import Matrix, Origin, can_stack, origin_of
 
 
 class Products:
     """Calls go to `stages`, and are over the first `rows[0]` rows. All layers share the buffers."""
 
     def __init__(
-        self, rows: Longs, max_num_rows: int, eps: float, dtype: DTypeLike, rounds: bool
+        self,
+        rows: Longs,
+        max_num_rows: int,
+        eps: float,
+        dtype: DTypeLike,
+        rounds: bool,
+        adapters: CpuAdapters | None = None,
     ) -> None:
         self.stages: list[Stage] = []
         self.rows = rows
         self._max_num_rows, self._eps, self._dtype, self._rounds = max_num_rows, eps, dtype, rounds
-        self._arena = Arena()
+        self._arena, self._adapters = Arena(), adapters
         self._buffers: dict[tuple[str, int, int], Input] = {}
         self._routers: dict[tuple[int, int], ExpertChooser] = {}
         self._last_norm: tuple[Normed[Input], NDArray[Any]] | None = None
@@ -72,7 +80,7 @@ class Products:
         matrix, bias = self.pack(term.matrix), _biases([Linear(term.matrix, term.bias)])
         x = self.feed(term.x, matrix)
         assert x is not out
-        self.stages.append(linear(self.rows, x, matrix, out, finish, bias))
+        self._multiply(term.matrix.origin, x, matrix, out, finish, bias)
 
     def feed(
         self, x: Input | Normed[Input] | Gated[Input] | GatedInput[Input], matrix: PackedMatrix
@@ -89,13 +97,21 @@ class Products:
         elif isinstance(x, GatedInput):
             out, gate = self.buffer("inner", len(x.columns)).to(matrix), self.pack(x.gate)
             source, ups = self.feed(x.x, gate), x.inputs.floats[:, x.columns.start :]
-            self.stages.append(
-                linear(self.rows, source, gate, out, Finish.GATE, activation=x.activation, ups=ups)
+            self._multiply(
+                x.gate.origin, source, gate, out, Finish.GATE, activation=x.activation, ups=ups
             )
         else:
             out = x.to(matrix)
             self.stages += x.round_for(matrix, self.rows)
         return out
+
+    def _multiply(self, origin: Origin | None, x: NDArray[Any], *rest: Any, **more: Any) -> None:
+        """`linear`, with each row's adapter. Experts have none."""
+        changes = NO_CHANGES
+        if self._adapters and origin and not more.get("groups"):
+            project_down, changes = self._adapters.add(origin, x)
+            self.stages.append(project_down)
+        self.stages.append(linear(self.rows, x, *rest, **more, changes=changes))
 
     def _gate(
         self,
@@ -108,25 +124,23 @@ class Products:
     ) -> None:
         """One product where gate and up have one form, and else two."""
 
-        def multiply(matrix: PackedMatrix, *rest: Any, **more: Any) -> None:
+        def multiply(origin: Origin | None, matrix: PackedMatrix, *rest: Any, **more: Any) -> None:
             source = self.feed(x, matrix)
-            self.stages.append(
-                linear(
-                    self.rows, source, matrix, *rest, activation=activation, groups=groups, **more
-                )
+            self._multiply(
+                origin, source, matrix, *rest, activation=activation, groups=groups, **more
             )
 
         left, right = ([each.matrix for each in side] for side in (gates, ups))
         width = left[0].shape[0]
         if all(map(can_stack, zip(left, right, strict=True))):
             bias = _biases(gates, ups, columns=gated_rows(width))
-            multiply(
-                pack_gated(left, right, self._arena, self._dtype), out, Finish.GATE_PAIRS, bias
-            )
+            both = origin_of([left[0], right[0]])
+            paired = pack_gated(left, right, self._arena, self._dtype)
+            multiply(both and both.take(gated_rows(width)), paired, out, Finish.GATE_PAIRS, bias)
         else:
             held = self.buffer("ups", width, len(out) if groups else 0).floats
-            multiply(self.pack(*right), held, Finish.SET, _biases(ups))
-            multiply(self.pack(*left), out, Finish.GATE, _biases(gates), ups=held)
+            multiply(right[0].origin, self.pack(*right), held, Finish.SET, _biases(ups))
+            multiply(left[0].origin, self.pack(*left), out, Finish.GATE, _biases(gates), ups=held)
 
     def _mix(self, mixture: Mixture[Input], out: Floats, adds: bool) -> None:
         x, routing, experts = mixture.x, mixture.routing, mixture.experts

@@ -1,23 +1,27 @@
 """Runs step plans on the CPU."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.core.errors import ModelError
+from warmfleet.workers.cpu.adapters import CpuAdapters
 from warmfleet.workers.cpu.machine import HAS_FLOAT16
 from warmfleet.workers.cpu.memory import aligned_zeros
 from warmfleet.workers.cpu.model import CpuModel, PoolMemory
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
-from warmfleet.workers.cpu.sizing import LOGIT_ROWS, kv_type, pool_layout
+from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS, kv_type, pool_layout
 from warmfleet.workers.models.shard import Peers
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.base import FinishedLaunch, Launch, RunnerInfo
 from warmfleet.workers.runner.plan import (
+    NO_ADAPTER,
     NO_TOKENS,
     LogitRules,
     StepPlan,
@@ -37,12 +41,14 @@ class CpuRunner:
         dtype, item = spec.kv_dtype.partition("+")[0], kv_type(spec.kv_dtype)
         if dtype == "float16" and not HAS_FLOAT16:
             raise ModelError("This CPU cannot convert float16; use --dtype bfloat16 or float32.")
-        self._info = info
         layout = pool_layout(weights.config, spec.block_size, spec.kv_dtype)
         self._blocks: Bytes = aligned_zeros((info.num_blocks, layout.block_bytes), np.uint8)
         pool = PoolMemory(self._blocks.view(item), spec.block_size, layout)
         self._threads = threads = Threads(num_threads)
-        self._model = CpuModel(weights, dtype, pool, info.max_num_batched_tokens, threads, peers)
+        num_rows, room = info.max_num_batched_tokens, info.adapters
+        self._adapters = CpuAdapters(room, num_rows, COMPUTE_TYPES[dtype]) if room else None
+        self._model = CpuModel(weights, dtype, pool, num_rows, threads, peers, self._adapters)
+        self._info = replace(info, adapters=self._adapters.room) if self._adapters else info
         self._sampler = Sampler(info.vocab_size, threads)
         probe = probe_step(info, [1], [1], np.zeros((1, 1), np.int32))
         find_shared_spans(probe, 1, min_keys=1, max_query_len=1, max_tokens=1)  # to compile it
@@ -62,6 +68,10 @@ class CpuRunner:
         if len(plan.token_ids):
             self._model.forward(plan, plan.wanted_rows())
         return FinishedLaunch(functools.partial(self._finish, plan))
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        assert self._adapters
+        self._adapters.load(slot, adapter)
 
     def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
         for row, block_id in enumerate(block_ids.tolist()):
@@ -87,6 +97,9 @@ class CpuRunner:
             for blocks in (plan.states.sources, plan.states.targets):
                 assert blocks.shape == (len(plan.context_lens), groups.num_lanes)
                 assert _below(blocks, info.num_blocks)
+        if plan.adapters is not None:
+            assert info.adapters
+            assert _below(plan.adapters[plan.adapters != NO_ADAPTER], info.adapters.num_slots)
         assert not len(plan.carried)
         assert plan.scoring is None or _below(plan.scoring.target_ids, info.vocab_size)
 

@@ -28,6 +28,7 @@ def start_cpu(setup: RankSetup) -> Started:
         max_model_len=setup.max_model_len,
         num_blocks=options.num_blocks,
         groups=layout.groups,
+        adapter_bytes=setup.adapter_bytes(4 if dtype == "float32" else 2),
     )
     info = RunnerInfo(
         spec=setup.agreed_spec(kv_dtype, sizing.KV_LAYOUT, block_size, layout.groups),
@@ -38,6 +39,7 @@ def start_cpu(setup: RankSetup) -> Started:
         block_bytes=needs.block_bytes,
         max_num_batched_tokens=num_tokens,
         description=sizing.describe(kv_dtype, num_threads),
+        adapters=setup.adapters,
     )
     if setup.links.size == 1:
         return Started(CpuRunner(weights, info=info, num_threads=num_threads), needs)

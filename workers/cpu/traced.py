@@ -1,5 +1,7 @@
 """Starts a rank on the CPU for a model that transformers' modules run."""
 
+from dataclasses import replace
+
 import torch
 
 from warmfleet.workers.cpu import sizing
@@ -39,6 +41,7 @@ def start_traced(setup: RankSetup) -> Started:
         max_model_len=setup.max_model_len,
         num_blocks=options.num_blocks,
         groups=layout.groups,
+        adapter_bytes=setup.adapter_bytes(dtype.itemsize),
     )
     info = RunnerInfo(
         spec=setup.agreed_spec(name + "+fp8" * is_fp8, KV_LAYOUT, block_size, layout.groups),
@@ -51,8 +54,15 @@ def start_traced(setup: RankSetup) -> Started:
     torch.set_num_threads(setup.share.threads())
     device = Device()
     model = TransformersModel(
-        setup.checkpoint, setup.shard, device.where, dtype, setup.max_model_len, kv_dtype
+        setup.checkpoint,
+        setup.shard,
+        device.where,
+        dtype,
+        setup.max_model_len,
+        kv_dtype,
+        setup.adapters,
     )
+    info = replace(info, adapters=model.adapter_room)
     if links.size > 1:
         model.peers = Collectives(links, device.where, config.vocab_size)
     kernels = PlainKernels(model, device)

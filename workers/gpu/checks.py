@@ -13,10 +13,12 @@ from torch import Tensor
 from warmfleet.core.spec import FleetSpec
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.linear import TILE_ROWS
+from warmfleet.workers.models.builder import Activation
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.plan import LogitEdits, LogitRules, StepPlan, TokenMasks
-from warmfleet.workers.runner.probes import PROBED_POSITIONS, probe_step
+from warmfleet.workers.runner.probes import PROBED_POSITIONS, probe_step, with_adapters
 from warmfleet.workers.runner.reference import DeviceState, PlainKernels, PlainStep
+from warmfleet.workers.runner.torch_adapters import AdapterSite
 from warmfleet.workers.runner.torch_model import (
     AttentionLayer,
     DeltaNetLayer,
@@ -111,6 +113,7 @@ class _ComparedStep:
         self._plain = PlainStep(PlainKernels(kernels.model, kernels.gpu), plan, state)
         self._fused = kernels.begin(plan, state)
         self._fused.launch_every_kernel()
+        self.has_adapters = self._plain.has_adapters
 
     def inputs(self) -> tuple[Tensor, Tensor]:
         return self._plain.inputs()
@@ -133,6 +136,16 @@ class _ComparedStep:
 
         form = None if projection.weight.scales is None else _form(projection)
         return self._add(fused, self._plain.project(projection, x), onto, form)
+
+    def adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
+        expected = torch.zeros_like(out)
+        self._plain.adapt(site, x, expected)
+        self._fused.adapt(site, x, found := expected / 2)
+        self._compare(found, expected * 1.5)
+        out.add_(expected)
+
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._compare(self._fused.gate(x, activation), self._plain.gate(x, activation))
 
     def mix(
         self,
@@ -211,11 +224,20 @@ def _form(projection: Projection) -> object:
     return *kinds, weight.group, projection.activation
 
 
+def _both_ways(kernels: GpuKernels, plans: Sequence[StepPlan]) -> list[StepPlan]:
+    """Where the model has slots, the plans come again with made-up adapters."""
+    if (adapters := kernels.model.adapters) is None:
+        return list(plans)
+    with kernels.gpu.stepping():
+        adapters.make_up()
+    return [*plans, *(with_adapters(plan, adapters.room.num_slots) for plan in plans)]
+
+
 def kernel_error(kernels: GpuKernels, plans: Sequence[StepPlan], state: DeviceState) -> float:
     """The worst of all operations in all layers."""
     errors, seen = [], set[object]()
     with kernels.gpu.stepping():
-        for plan in plans:
+        for plan in _both_ways(kernels, plans):
             fill(state, plan)
             step = _ComparedStep(kernels, plan, state, seen)
             step.project(kernels.model.head, kernels.model.forward(step)[:MAX_TOKENS])
@@ -266,7 +288,7 @@ def graph_error(
     """Captures the graphs and leaves them in use. Each then runs a step unlike the one that it was
     captured with, which is compared with the same step without it.
     """
-    plans = [plan_of(info, graph_shape(size)) for size in sizes]
+    plans = _both_ways(kernels, [plan_of(info, graph_shape(size)) for size in sizes])
     num_blocks = blocks_for(graph_shape(max(sizes)), info.spec)
 
     def run(plan: StepPlan) -> Tensor:

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.core.arrays import Ints
-from warmfleet.workers.gpu import experts, inputs, linear, rowwise
+from warmfleet.workers.gpu import adapters, experts, inputs, linear, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import TILES, DeltaRule
 from warmfleet.workers.gpu.device import Gpu
@@ -22,6 +23,7 @@ from warmfleet.workers.gpu.sampler import GpuSampler
 from warmfleet.workers.models.builder import Activation
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.runner.reference import DeviceState, PlainKernels, PlainStep
+from warmfleet.workers.runner.torch_adapters import AdapterSite
 from warmfleet.workers.runner.torch_model import (
     AttentionLayer,
     DeltaNetLayer,
@@ -119,9 +121,12 @@ class GpuKernels(PlainKernels):
                 shape, num_lanes, gpu, bounds.max_tokens, bounds.max_num_seqs
             )
             self.run_words = _new_words(self.delta_net.max_words, gpu)
+        if room := model.adapter_room:
+            count = adapters.max_words(bounds.max_tokens, room.num_slots)
+            self.adapter_words = _new_words(count, gpu)
         self.hidden = model.embedding.new_zeros((bounds.max_tokens, config.hidden_size))
         self._sampler = GpuSampler(config.vocab_size, gpu)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}  # by size and adapters
         self._graph_sizes: list[int] = []
 
     @property
@@ -139,7 +144,7 @@ class GpuKernels(PlainKernels):
             self._upload(kind.inputs.build(plan, size), kind.words)
         if self.delta_net:
             self._upload(self.delta_net.build(plan), self.run_words)
-        self._graphs[size].replay()
+        self._graphs[size, self._upload_adapters(plan)].replay()
         return self.hidden[:num_tokens] if rows is None else self.hidden.index_select(0, rows)
 
     def begin(self, plan: StepPlan, state: DeviceState) -> "GpuStep":
@@ -147,7 +152,7 @@ class GpuKernels(PlainKernels):
         flash, fla, step = (
             self.tuning.flash,
             self.tuning.fla,
-            GpuStep(self, state, len(plan.token_ids)),
+            GpuStep(self, state, len(plan.token_ids), self._upload_adapters(plan)),
         )
         step.plan = plan
         if flash and (chunks := long_chunks(plan)):
@@ -166,10 +171,15 @@ class GpuKernels(PlainKernels):
         return step
 
     def capture(self, sizes: Sequence[int], state: DeviceState) -> None:
-        """Records a graph for each of these numbers of tokens, with the tuning as it is now."""
+        """Records a graph for each of these numbers of tokens, with the tuning as it is now.
+
+        Steps with adapters have graphs of their own, so that others pay nothing for them.
+        """
         self.drop_graphs()
         ordered = sorted(sizes, reverse=True)
-        steps = [GpuStep(self, state, size) for size in ordered]
+        kinds = [True, False] if self.model.adapters else [False]
+        keys = list(itertools.product(ordered, kinds))
+        steps = [GpuStep(self, state, *key) for key in keys]
         for step in steps:
             for kind in self.kinds:
                 step.counts[kind] = kind.attention.counts_for_graph(
@@ -182,10 +192,12 @@ class GpuKernels(PlainKernels):
                 self._upload(inputs.padding(ordered[0], kind.inputs.num_lanes), kind.words)
             if self.delta_net:
                 self._upload(np.zeros(inputs.HEADER_WORDS, np.int32), self.run_words)
+            if self.model.adapters:
+                self.adapter_words.zero_()
             graphs = self.gpu.capture(
                 [functools.partial(self.model.forward, step) for step in steps]
             )
-        self._graphs, self._graph_sizes = dict(zip(ordered, graphs, strict=True)), ordered[::-1]
+        self._graphs, self._graph_sizes = dict(zip(keys, graphs, strict=True)), ordered[::-1]
 
     def drop_graphs(self) -> None:
         self._graph_sizes = []
@@ -244,6 +256,12 @@ class GpuKernels(PlainKernels):
         score = self._sampler.score if self.tuning.fused_sampler else super().score
         return score(logits, token_ids, num_top)
 
+    def _upload_adapters(self, plan: StepPlan) -> bool:
+        """Returns whether it has any."""
+        if (slots := plan.token_adapters()) is not None:
+            self.gpu.upload(adapters.list_tiles(slots), into=self.adapter_words.view(torch.uint8))
+        return slots is not None
+
     def _upload(self, words: Ints, into: Tensor) -> tuple[int, ...]:
         self.gpu.upload(words, into=into.view(torch.uint8))
         return inputs.counts_of(words)
@@ -252,9 +270,11 @@ class GpuKernels(PlainKernels):
 class GpuStep:
     """Reads all else about its tokens from the kernels' words, when they run."""
 
-    def __init__(self, kernels: GpuKernels, state: DeviceState, size: int) -> None:
+    def __init__(
+        self, kernels: GpuKernels, state: DeviceState, size: int, has_adapters: bool
+    ) -> None:
         self.project, self.normalize, self.mix = kernels.project, kernels.normalize, kernels.mix
-        self.size = size
+        self.gate, self.size, self.has_adapters = kernels.gate, size, has_adapters
         self.plan: StepPlan | None = None  # A graph has none.
         # For each of the three lists in some words, how many entries to launch programs for.
         self.counts: dict[AttentionKind | DeltaRule, tuple[int, ...]] = {}
@@ -274,6 +294,9 @@ class GpuStep:
         words, first_id = self._kernels.words, self._kernels.model.first_token_id
         out = table.new_empty((self.size, table.shape[1])) if out is None else out
         return rowwise.embed(self._launch, words, self._state.sampled, table, first_id, out)
+
+    def adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
+        adapters.adapt(self._launch, self._kernels.adapter_words, site, x, out)
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         launch, kind = self._launch, self._kernels.kind_of[layer.index]

@@ -71,15 +71,17 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     kv_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
     kv_name = f"{dtype_name}+fp8" if options.kv_cache_dtype == "fp8" else dtype_name
     layout = block_layout(config, block_size, kv_dtype.itemsize)
+    num_graph_sets = 0 if options.enforce_eager else 2 if setup.adapters else 1
     needs = MemoryNeeds(
         weight_bytes=weights.num_bytes(dtype.itemsize) if weights else traced_bytes,
-        working_bytes=4 * COPY_BYTES + GRAPH_BYTES * (not options.enforce_eager),
+        working_bytes=4 * COPY_BYTES + GRAPH_BYTES * num_graph_sets,
         host_cache_bytes=0,
         block_bytes=layout.block_bytes,
         block_size=block_size,
         max_model_len=setup.max_model_len,
         num_blocks=options.num_blocks,
         groups=layout.groups,
+        adapter_bytes=setup.adapter_bytes(dtype.itemsize),
     )
     gpu_blocks(needs, budget)  # Refuses what cannot fit before it is loaded.
     info = RunnerInfo(
@@ -96,10 +98,11 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
         from warmfleet.workers.runner import transformers_model
 
         model: TorchModel = transformers_model.TransformersModel(
-            setup.checkpoint, setup.shard, *placing
+            setup.checkpoint, setup.shard, *placing, setup.adapters
         )
     else:
-        model = TorchModel(weights, *placing)
+        model = TorchModel(weights, *placing, setup.adapters)
+    info = replace(info, adapters=model.adapter_room)
     tuner = _tune(setup, check, gpu, model, info)
     kernels = tuner.kernels if tuner else PlainKernels(model, gpu)
     if setup.links.size > 1:
@@ -111,7 +114,7 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
         TorchRunner(kernels, info, options.max_num_seqs), gpu, options.max_num_seqs
     )
     # The kernels' buffers, and what NCCL and cuBLAS took for themselves, show in the free memory.
-    other_bytes = max(0, free_at_start - gpu.memory()[0] - needs.weight_bytes)
+    other_bytes = max(0, free_at_start - gpu.memory()[0] - needs.weight_bytes - needs.adapter_bytes)
     needs = replace(needs, working_bytes=needs.working_bytes + step_bytes + other_bytes)
     num_blocks = min(setup.links.share(gpu_blocks(needs, budget)))
     held = replace(info, num_blocks=max(num_blocks, tuner.least_blocks if tuner else 0))

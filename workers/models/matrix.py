@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,41 @@ from warmfleet.core.arrays import Bytes, Floats, Ints
 E2M1 = np.array([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 _LEAST_GROUP = 8  # of 4-bit columns; the scales of fewer would take more room than padding does
 _PADDED_GROUP = 16
+
+
+class Module(NamedTuple):
+    """A linear layer of a checkpoint."""
+
+    name: str
+    shape: tuple[int, int]
+    columns: range  # that a matrix has of it
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a matrix's outputs come from, however it was cut and fused. Adapters name modules."""
+
+    modules: tuple[Module, ...]
+    owners: Ints  # [outputs]: into `modules`
+    rows: Ints  # [outputs]: within the owner
+
+    @staticmethod
+    def of(name: str, shape: tuple[int, int], rows: range, columns: range) -> "Origin":
+        own = np.arange(rows.start, rows.stop, rows.step, np.int32)
+        return Origin((Module(name, shape, columns),), np.zeros_like(own), own)
+
+    @staticmethod
+    def join(parts: Sequence["Origin"]) -> "Origin":
+        modules = tuple(dict.fromkeys(module for part in parts for module in part.modules))
+        owners = [np.array([*map(modules.index, p.modules)], np.int32)[p.owners] for p in parts]
+        return Origin(modules, np.concatenate(owners), np.concatenate([p.rows for p in parts]))
+
+    @property
+    def num_inputs(self) -> int:
+        return len(self.modules[0].columns)
+
+    def take(self, outputs: slice | Ints) -> "Origin":
+        return Origin(self.modules, self.owners[outputs], self.rows[outputs])
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +64,7 @@ class Matrix:
     # The input that each column multiplies, where groups are not runs of inputs. Columns that only
     # fill a group up stand for 0, and repeat the input before them.
     order: Ints | None = None
+    origin: Origin | None = None  # `rows` and `stack` keep it
 
     @property
     def is_4bit(self) -> bool:
@@ -65,7 +101,8 @@ class Matrix:
     def rows(self, chosen: range | slice | Ints) -> "Matrix":
         at = slice(chosen.start, chosen.stop, chosen.step) if isinstance(chosen, range) else chosen
         scales, zeros = (None if each is None else each[at] for each in (self.scales, self.zeros))
-        return replace(self, values=self.values[at], scales=scales, zeros=zeros)
+        origin = self.origin and self.origin.take(at)
+        return replace(self, values=self.values[at], scales=scales, zeros=zeros, origin=origin)
 
     def columns(self, chosen: range) -> "Matrix":
         """For a run of the inputs, which may cut through groups."""
@@ -137,13 +174,21 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     if len(matrices) == 1:
         return matrices[0]
     if not can_stack(matrices):
-        return Matrix(np.concatenate([matrix.float32() for matrix in matrices]))
+        return Matrix(
+            np.concatenate([matrix.float32() for matrix in matrices]), origin=origin_of(matrices)
+        )
     parts: dict[str, Any] = {
         name: np.concatenate([getattr(matrix, name) for matrix in matrices])
         for name in ("values", "scales", "zeros")
         if getattr(matrices[0], name) is not None
     }
-    return replace(matrices[0], **parts)
+    return replace(matrices[0], **parts, origin=origin_of(matrices))
+
+
+def origin_of(matrices: Sequence[Matrix]) -> Origin | None:
+    """Of their stack."""
+    origins = [each.origin for each in matrices if each.origin]
+    return Origin.join(origins) if len(origins) == len(matrices) else None
 
 
 def made_alike(matrices: Sequence[Matrix]) -> Sequence[Matrix]:

@@ -1,26 +1,22 @@
 """Reads one rank's shard of a checkpoint, a layer at a time, without torch."""
 
-import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from warmfleet.checkpoint import Checkpoint, fetch_weights
-from warmfleet.checkpoint.tensors import StoredTensor, Tensors
+from warmfleet.checkpoint.tensors import StoredTensor, Tensors, text_model_name
 from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.models.builder import Activation, Builder, Linear, Mlp, V
-from warmfleet.workers.models.matrix import Matrix, stack
+from warmfleet.workers.models.matrix import Matrix, Origin, stack
 from warmfleet.workers.models.quantized import MatrixReader
 from warmfleet.workers.models.shard import WHOLE, Shard, check_tensor_parallel, shifted
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
-# How the text model's names start beside a vision tower, in older and newer checkpoints.
-_NESTED = re.compile(r"^(?:model\.)?(?:language_model\.)+(?:model\.)?")
-# Towers for images and sound, what joins them to the text model, and a head that drafts tokens.
-_OTHER_MODELS = re.compile(r"(model\.)?(visual|mtp|multi_modal_\w+|(embed_)?(vision|audio)\w*)\.")
 
 
 class Weights:
@@ -81,7 +77,8 @@ class Weights:
         rows: range | None = None,
         columns: range | None = None,
     ) -> Matrix:
-        return self.reader.matrix(name, shape, rows or range(shape[0]), columns or range(shape[1]))
+        part = name, shape, rows or range(shape[0]), columns or range(shape[1])
+        return replace(self.reader.matrix(*part), origin=Origin.of(*part))
 
     def _is_void(self, bias: str) -> bool:
         """Some quantizers write zeros for every bias that a model lacks."""
@@ -228,8 +225,4 @@ def joined(parts: Sequence[Linear]) -> Linear:
 
 def _text_model(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Its tensors alone, under the names that they would have in a checkpoint of their own."""
-    renamed = {
-        _NESTED.sub("model.", name).replace(f"model.{_HEAD}", _HEAD): each
-        for name, each in stored.items()
-    }
-    return {name: each for name, each in renamed.items() if not _OTHER_MODELS.match(name)}
+    return {own: each for name, each in stored.items() if (own := text_model_name(name))}

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from warmfleet.checkpoint.adapter import Adapter, pack_adapter, unpack_adapter
 from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.workers.parallel.links import Links, RankLostError
 from warmfleet.workers.runner.base import Launch, Runner, RunnerInfo
@@ -24,6 +25,7 @@ from warmfleet.workers.runner.plan import (
 )
 
 _GOODBYE = b""
+_ADAPTER = b"adapter"  # and a slot. Its content is the next message. No plan is so short.
 
 
 class _Rank:
@@ -63,6 +65,12 @@ class Leader(_Rank):
             self._links.send(encode_plan(plan))
             return _LeaderLaunch(self._local.launch(plan), self._in_step)
 
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        with self._in_step():
+            self._links.send(_ADAPTER + slot.to_bytes(4))
+            self._links.send(pack_adapter(adapter))
+            self._local.load_adapter(slot, adapter)
+
     def close(self) -> None:
         """Makes `follow` return on the other ranks. No step may be running."""
         self._links.close(_GOODBYE)
@@ -86,11 +94,18 @@ class Follower(_Rank):
     def launch(self, plan: StepPlan) -> Launch:
         raise AssertionError("Only rank 0 plans steps.")
 
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        raise AssertionError("Only rank 0 fills slots.")
+
     def follow(self) -> None:
         """Runs rank 0's plans until it closes. Raises `RankLostError` when any rank dies."""
         earlier = None
         with self._in_step():
             while (message := self._links.receive()) != _GOODBYE:
+                if len(message) == len(_ADAPTER) + 4:
+                    adapter = unpack_adapter(self._links.receive())
+                    self._local.load_adapter(int.from_bytes(message[-4:]), adapter)
+                    continue
                 launch = self._local.launch(decode_plan(message))
                 launch.sample(NO_RULES)  # It only hands its logits to rank 0, which has the rules.
                 if earlier is not None:

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.core.spec import FleetSpec
+from warmfleet.workers.models.adapters import AdapterRoom
 from warmfleet.workers.runner.plan import NO_RULES, LogitRules, StepPlan, StepResult
 
 
@@ -24,6 +26,7 @@ class RunnerInfo:
     max_num_batched_tokens: int
     description: str  # device, dtype and back end, for people
     finishes_late: bool = False  # `launch` returns while the step runs, so steps can overlap
+    adapters: AdapterRoom | None = None  # with `--enable-lora`
 
 
 class Launch(Protocol):
@@ -55,6 +58,9 @@ class Runner(Protocol):
 
     def launch(self, plan: StepPlan) -> Launch:
         """Starts the model. Steps run in the order of their launches, mostly without the GIL."""
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        """For later launches, from their thread. It has passed `info.adapters.check`."""
 
     def set_num_threads(self, num_threads: int) -> None:
         """From the next step on. Any thread may call it. A GPU ignores it."""

@@ -29,10 +29,11 @@ class MemoryNeeds:
     max_model_len: int
     num_blocks: int | None  # as the user set it
     groups: CacheGroups = FULL_ONLY
+    adapter_bytes: int = 0
 
     @property
     def fixed_bytes(self) -> int:
-        return self.weight_bytes + self.working_bytes + self.host_cache_bytes
+        return self.weight_bytes + self.adapter_bytes + self.working_bytes + self.host_cache_bytes
 
     @property
     def least_blocks(self) -> int:
@@ -51,6 +52,7 @@ class MemoryNeeds:
             return
         parts = {
             "weights": self.weight_bytes,
+            "--max-loras of --max-lora-rank": self.adapter_bytes,
             "working memory": self.working_bytes,
             "--host-cache-gb": self.host_cache_bytes,
             "--num-blocks" if self.num_blocks else "the smallest pool": (

@@ -13,6 +13,7 @@ from warmfleet.messages.generation import Logprobs
 NO_TOKENS: Tokens = np.zeros(0, np.int32)
 # A step samples at most `max_num_seqs` rows, or with drafts this many if that is more.
 MIN_SAMPLED_ROWS = 64
+NO_ADAPTER = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +152,12 @@ class StepPlan:
     carried: Ints = field(default_factory=lambda: np.zeros((0, 2), np.int32))
     windows: WindowPlan | None = None
     states: StatePlan | None = None
+    adapters: Ints | None = None  # [sequences]: a slot or NO_ADAPTER; None if all have none
+
+    def token_adapters(self) -> Ints | None:
+        if self.adapters is None:
+            return None
+        return np.repeat(self.adapters, np.diff(self.query_starts))
 
     def for_lane(self, lane: int, block_size: int) -> "StepPlan":
         """The step as a window layer's attention sees it. Positions count from each table's start,

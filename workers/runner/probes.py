@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from warmfleet.core.arrays import BlockIds, Ints, Tokens
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.plan import (
+    NO_ADAPTER,
     LogitRules,
     SamplingPlan,
     ScoringPlan,
@@ -91,6 +92,12 @@ def _with_lanes(plan: StepPlan, info: RunnerInfo, num_blocks: int) -> StepPlan:
     return replace(plan, windows=windows)
 
 
+def with_adapters(plan: StepPlan, num_slots: int) -> StepPlan:
+    """From the last sequence back, they take turns: the first slot, the second, and none."""
+    turns = np.array([0, min(1, num_slots - 1), NO_ADAPTER], np.int32)
+    return replace(plan, adapters=np.resize(turns, len(plan.context_lens))[::-1].copy())
+
+
 def largest_step(info: RunnerInfo, max_num_seqs: int) -> tuple[StepPlan, LogitRules]:
     """The full token budget, the longest context and every sampling feature, all in block 0."""
     longest = info.spec.max_model_len
@@ -99,6 +106,8 @@ def largest_step(info: RunnerInfo, max_num_seqs: int) -> tuple[StepPlan, LogitRu
     query_lens = [num_tokens // count + (index < num_tokens % count) for index in range(count)]
     tables = np.zeros((count, -(-longest // info.spec.block_size)), np.int32)
     plan = probe_step(info, query_lens, [longest, *query_lens[1:]], tables)
+    if info.adapters:
+        plan = with_adapters(plan, info.adapters.num_slots)
     rows: Ints = np.arange(count, dtype=np.int32)
     sampling = replace(
         plan.sampling,

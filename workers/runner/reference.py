@@ -15,8 +15,9 @@ from warmfleet.workers.models.builder import Activation
 from warmfleet.workers.models.layout import BlockLayout
 from warmfleet.workers.runner import reference_sampler
 from warmfleet.workers.runner.device import Device
-from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
+from warmfleet.workers.runner.plan import NO_ADAPTER, LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.runner.reference_recurrence import Recurrence
+from warmfleet.workers.runner.torch_adapters import AdapterSite
 from warmfleet.workers.runner.torch_matrix import TorchMatrix
 from warmfleet.workers.runner.torch_model import (
     AttentionLayer,
@@ -124,6 +125,7 @@ class PlainKernels:
 class PlainStep:
     def __init__(self, kernels: PlainKernels, plan: StepPlan, state: DeviceState) -> None:
         self.project, self.normalize, self.mix = kernels.project, kernels.normalize, kernels.mix
+        self.gate, self.has_adapters = kernels.gate, plan.adapters is not None
         self._model, self._device = kernels.model, kernels.device
         self._plan, self._state = plan, state
         self._token_ids, self._positions, self._carried = self._device.upload(
@@ -143,6 +145,19 @@ class PlainStep:
         rows = self._token_ids - self._model.first_token_id
         held = rows.clamp(0, len(table) - 1)
         return functional.embedding(held, table) * (held == rows)[:, None]
+
+    def adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
+        for slot, rows in self._rows_by_slot.items():
+            lows = x[rows] @ site.downs[slot].mT  # [modules, rows, rank]
+            parts = [lows[at] @ site.ups[slot, :, start:stop] for start, stop, at in site.runs]
+            out.index_add_(0, rows, torch.cat(parts, 1))
+
+    @functools.cached_property
+    def _rows_by_slot(self) -> dict[int, Tensor]:
+        slots = self._plan.token_adapters()
+        assert slots is not None
+        used = np.unique(slots[slots != NO_ADAPTER]).tolist()
+        return {slot: self._device.upload(np.flatnonzero(slots == slot))[0] for slot in used}
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         shape, pool, eps = layer.shape, self._state.kv[layer.index], self._model.config.norm_eps

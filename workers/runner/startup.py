@@ -9,6 +9,7 @@ from warmfleet.core.errors import StartupError
 from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
+from warmfleet.workers.models.adapters import AdapterRoom
 from warmfleet.workers.models.shard import Shard
 from warmfleet.workers.parallel.links import Links
 from warmfleet.workers.runner.base import Runner, RunnerBrokenError
@@ -29,6 +30,7 @@ class RankSetup:
     share: MachineShare
     links: Links
     arithmetic_digest: str = ""
+    adapters: AdapterRoom | None = None
 
     @property
     def shard(self) -> Shard:
@@ -38,6 +40,10 @@ class RankSetup:
     def host_cache_bytes(self) -> int:
         """This rank's part."""
         return int(self.options.host_cache_gb * 2**30) // self.links.size
+
+    def adapter_bytes(self, item_bytes: int) -> int:
+        config = self.shard.of(self.checkpoint.config)
+        return self.adapters.num_bytes(config, item_bytes) if self.adapters else 0
 
     def agreed_spec(
         self, dtype: str, kv_layout: str, block_size: int, groups: CacheGroups = FULL_ONLY

@@ -4,7 +4,7 @@ What carries an operation out is chosen for each step: plain torch, or a GPU's k
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from warmfleet.checkpoint.config import AttentionShape, DeltaNetShape, Rope
 from warmfleet.core.arrays import Floats
+from warmfleet.workers.models.adapters import AdapterRoom
 from warmfleet.workers.models.builder import (
     Activation,
     AttentionSpec,
@@ -29,8 +30,9 @@ from warmfleet.workers.models.builder import (
     Term,
 )
 from warmfleet.workers.models.layout import BlockLayout, block_layout
-from warmfleet.workers.models.matrix import Matrix, stack
+from warmfleet.workers.models.matrix import Matrix, origin_of, stack
 from warmfleet.workers.models.weights import Weights
+from warmfleet.workers.runner.torch_adapters import AdapterSite, TorchAdapters
 from warmfleet.workers.runner.torch_matrix import TorchMatrix
 
 
@@ -51,6 +53,7 @@ class Projection:
     eps: float = 0.0
     bias: Tensor | None = None
     activation: Activation | None = None
+    site: AdapterSite | None = None  # `project` leaves it to its caller
 
     def expert(self, index: int) -> "Projection":
         """Of a layer's experts, whose weights and biases have a first axis more."""
@@ -102,6 +105,8 @@ class SharedExpert(NamedTuple):
 class StepOps(Protocol):
     """Carries out the operations for one step's tokens."""
 
+    has_adapters: bool
+
     def inputs(self) -> tuple[Tensor, Tensor]:
         """The tokens, with those that the step before has sampled, and their positions."""
 
@@ -113,6 +118,11 @@ class StepOps(Protocol):
 
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """Adds the result to `onto` in place, if there is one."""
+
+    def adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
+        """Adds to `out`, a product of `x`, what each token's adapter changes in it."""
+
+    def gate(self, x: Tensor, activation: Activation) -> Tensor: ...
 
     def normalize(
         self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
@@ -145,6 +155,18 @@ class _Pass:
     wanted: Tensor | None
     layer_inputs: list[Tensor] = field(default_factory=list)
 
+    def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """Adapters come between a product and its norm and gate, which then cannot be fused."""
+        ops, activation = self.ops, projection.activation
+        if projection.site is None or not ops.has_adapters:
+            return ops.project(projection, x, onto)
+        if projection.norm is not None:
+            x = ops.normalize(x, projection.norm, projection.eps)
+        assert onto is None or not activation
+        out = ops.project(replace(projection, norm=None, activation=None), x, onto)
+        ops.adapt(projection.site, x, out)
+        return ops.gate(out, activation) if activation else out
+
 
 _Value: TypeAlias = Callable[[_Pass], Tensor]
 _Addend: TypeAlias = Callable[[_Pass, _Value | None], Tensor]  # added to the value, if there is one
@@ -160,6 +182,7 @@ class TorchModel(Builder[_Value]):
         dtype: torch.dtype,
         max_positions: int,
         kv_dtype: torch.dtype | None = None,
+        adapters: AdapterRoom | None = None,
     ) -> None:
         self.config = weights.config
         self.dtype, self.kv_dtype = dtype, kv_dtype or dtype
@@ -171,17 +194,24 @@ class TorchModel(Builder[_Value]):
         self._rotations: dict[Rope, Tensor] = {}
         self._is_sharded = weights.shard.size > 1
         self.attention_layers: list[AttentionLayer] = []
+        self.adapters = TorchAdapters(adapters, where, dtype) if adapters else None
         weights.build(self)
+
+    @property
+    def adapter_room(self) -> AdapterRoom | None:
+        return self.adapters.room if self.adapters else None
 
     def layout(self, block_size: int) -> BlockLayout:
         return block_layout(self.config, block_size, self.kv_dtype.itemsize)
 
     def forward(self, ops: StepOps, wanted: Tensor | None = None) -> Tensor:
         """The last hidden state of the rows `wanted`, or of all. `head` makes logits of it."""
-        run = _Pass(ops, self._summed(ops.embed()), wanted)
+        # A step knows its adapters by token, so with any, all rows go on to the end.
+        early, late = (None, wanted) if ops.has_adapters else (wanted, None)
+        run = _Pass(ops, self._summed(ops.embed()), early)
         for stage in self._stages:
             stage(run)
-        return run.hidden
+        return run.hidden if late is None else run.hidden.index_select(0, late)
 
     def logits_of(
         self, hidden: Tensor, project: Callable[[Projection, Tensor], Tensor]
@@ -297,9 +327,7 @@ class TorchModel(Builder[_Value]):
                 x(run), weight, self._eps, onto(run) if onto else None
             )
         source, projection = self._fuse(term)
-        return lambda run, onto: run.ops.project(
-            projection, source(run), onto(run) if onto else None
-        )
+        return lambda run, onto: run.project(projection, source(run), onto(run) if onto else None)
 
     def _mixture(self, mixture: Mixture[_Value]) -> _Addend:
         routing, layer = mixture.routing, self._experts(mixture)
@@ -310,7 +338,7 @@ class TorchModel(Builder[_Value]):
         shared = mixture.shared and self._shared_expert(mixture.shared, mixture.shared_gate)
 
         def mix(run: _Pass, onto: _Value | None) -> Tensor:
-            x, project, own = normed(run), run.ops.project, None
+            x, project, own = normed(run), run.project, None
             scores = project(router, routed(run) if routed else x)
             if shared:
                 inward, outward, gate = shared
@@ -343,7 +371,7 @@ class TorchModel(Builder[_Value]):
         if isinstance(x, Gated):
             source = x.x.x
             gated = self._projection(x.gate, x.up, norm=x.x.weight, activation=x.activation)
-            return lambda run: run.ops.project(gated, source(run)), self._projection(linear)
+            return lambda run: run.project(gated, source(run)), self._projection(linear)
         if isinstance(x, GatedInput):
             return self._gated_input(x), self._projection(linear)
         return x, self._projection(linear)
@@ -363,7 +391,9 @@ class TorchModel(Builder[_Value]):
         gains, bias = None if norm is None else self._vector(norm), None
         if biases is not None:
             bias = biases[0]
-        return Projection(weight, gains, self._eps, bias, activation)
+        origin = origin_of([part.matrix for part in parts])
+        site = self.adapters.add(origin) if self.adapters and origin else None
+        return Projection(weight, gains, self._eps, bias, activation, site)
 
     def _load(self, *matrices: Matrix) -> TorchMatrix:
         """With the rows of all."""

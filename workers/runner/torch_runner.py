@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import BlockIds, Bytes, Ints
 from warmfleet.messages.generation import Logprobs
 from warmfleet.workers.runner.base import Launch, RunnerInfo
@@ -70,6 +71,12 @@ class TorchRunner:
             wanted = plan.wanted_rows()
             wanted = wanted if len(wanted) else np.zeros(1, np.int32)  # No kernel takes no rows.
             return _TorchLaunch(self, plan, wanted, self.kernels.forward(plan, wanted, self.state))
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        adapters = self.kernels.model.adapters
+        assert adapters
+        with self._device.stepping():
+            adapters.load(slot, adapter, self._device)
 
     def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
         arriving: list[tuple[Callable[[], None], slice, Tensor]] = []

@@ -1,6 +1,5 @@
 """Runs a model with transformers' own modules, around our paged attention."""
 
-import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -14,13 +13,17 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from warmfleet.checkpoint import Checkpoint, fetch_weights
+from warmfleet.checkpoint.tensors import text_model_name
 from warmfleet.core.errors import ModelError
+from warmfleet.workers.models.adapters import AdapterRoom
+from warmfleet.workers.models.matrix import Origin
 from warmfleet.workers.models.shard import Shard
 from warmfleet.workers.models.traced import ATTENTION, AttentionCall, Traced, attending, inputs_of
 from warmfleet.workers.runner.base import RunnerInfo, run_step
 from warmfleet.workers.runner.probes import probe_step, probe_tokens
 from warmfleet.workers.runner.reference import PlainKernels
 from warmfleet.workers.runner.startup import Check, RankSetup
+from warmfleet.workers.runner.torch_adapters import AdapterSite, TorchAdapters
 from warmfleet.workers.runner.torch_matrix import TorchMatrix
 from warmfleet.workers.runner.torch_model import AttentionLayer, Projection, StepOps, TorchModel
 from warmfleet.workers.runner.torch_runner import TorchRunner
@@ -44,6 +47,7 @@ class TransformersModel(TorchModel):
         dtype: torch.dtype,
         max_positions: int,
         kv_dtype: torch.dtype,
+        adapters: AdapterRoom | None = None,
     ) -> None:
         self._where, self.max_positions, self._rotations = where, max_positions, {}
         self.config, self._shard = shard.of(checkpoint.config), shard
@@ -56,8 +60,13 @@ class TransformersModel(TorchModel):
             self.expected = logits[0, :, : self.config.vocab_size].float().log_softmax(1).numpy()
         model.set_attn_implementation(ATTENTION)
         decoder = model.get_decoder()
-        if shard.size > 1:
-            self._split(decoder)
+        self.adapters = TorchAdapters(adapters, where, dtype) if adapters else None
+        inside = set(decoder.modules()) - {model.get_output_embeddings()}
+        for name, module in model.named_modules():
+            # A router's weights are often read past its `forward`.
+            is_linear = type(module) in (nn.Linear, Conv1D)
+            if is_linear and module in inside and not name.endswith((".gate", ".router")):
+                self._take_over(name, module)
         self.embedding = model.to(where).get_input_embeddings().weight
         self.head = Projection(TorchMatrix(model.get_output_embeddings().weight))
         self.attention_layers = [
@@ -70,9 +79,10 @@ class TransformersModel(TorchModel):
         decoder.forward = lambda *arguments, **keywords: self._decoded
 
     def forward(self, ops: StepOps, wanted: Tensor | None = None) -> Tensor:
-        layers = itertools.count()
+        layers, self._ops = itertools.count(), ops
         with attending(lambda call: self._attend(ops, next(layers), call)):
             tokens, positions = (row[None].long() for row in ops.inputs())
+            self._num_tokens = tokens.shape[1]
             # A GPU's start-up checks go past the model's length.
             positions = positions.clamp(max=self.config.max_positions - 1)
             self._decoded = self._decode(**inputs_of(tokens, positions))
@@ -101,20 +111,28 @@ class TransformersModel(TorchModel):
         out = self._joined(out, heads.start * value_size, num_heads * value_size)
         return out.view(1, len(out), num_heads, value_size)
 
-    def _split(self, decoder: nn.Module) -> None:
-        for name, module in decoder.named_modules():
-            # A router's weights are often read past its `forward`.
-            if type(module) not in (nn.Linear, Conv1D) or name.endswith((".gate", ".router")):
-                continue
-            linear: Any = module
-            axis = int(type(module) is Conv1D)
-            own = self._shard.part(width := linear.weight.shape[axis])
+    def _take_over(self, name: str, linear: Any) -> None:
+        """Leaves a linear layer this rank's outputs, and has adapters change them."""
+        axis = int(type(linear) is Conv1D)
+        width, depth = linear.weight.shape[axis], linear.weight.shape[1 - axis]
+        own = self._shard.part(width)
+        if self.adapters and (known := text_model_name(name)):
+            site = self.adapters.add(Origin.of(known, (width, depth), own, range(depth)))
+            linear.register_forward_hook(lambda _module, given, out: self._adapt(site, *given, out))
+        if self._shard.size > 1:
             linear.weight = nn.Parameter(linear.weight.narrow(axis, own.start, len(own)).clone())
             if linear.bias is not None:
                 linear.bias = nn.Parameter(linear.bias[own.start : own.stop].clone())
             linear.nf = len(own)
-            join = functools.partial(self._joined, start=own.start, width=width)
-            module.register_forward_hook(lambda _module, _inputs, out, join=join: join(out))
+            linear.register_forward_hook(
+                lambda _module, _given, out: self._joined(out, own.start, width)
+            )
+
+    def _adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
+        if self._ops.has_adapters:
+            rows = x.reshape(-1, x.shape[-1]).contiguous()
+            assert len(rows) == self._num_tokens, f"{site.origin.modules[0].name} takes no tokens"
+            self._ops.adapt(site, rows, out.view(len(rows), -1))
 
     def _joined(self, part: Tensor, start: int, width: int) -> Tensor:
         """The columns of all ranks."""

@@ -42,7 +42,7 @@ def test_each_kernel_compiles_and_fits(capability):
     ("capability", "cases"),
     [
         (80, "gpt-oss-fp8-attention int4-16 block-fp8-experts-16"),  # with no type for FP8
-        (90, "routing delta-net mxfp4-experts-64 block-fp8-experts-16"),
+        (90, "routing lora delta-net mxfp4-experts-64 block-fp8-experts-16"),
     ],
 )
 def test_the_kernels_of_other_families_compile_and_fit(capability, cases):

@@ -1,0 +1,226 @@
+"""Several LoRA adapters and none in one step, on each kind of runner, against PEFT."""
+
+import copy
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from support.adapters import adapter_folder, peft_logprobs, write_adapter
+from support.families import FAMILIES, SHAPE, family_folder, randomize, write_family
+from support.formats import write_4bit
+from support.stepping import (
+    plan_of,
+    random_prompts,
+    reference_logprobs,
+    small_options,
+    tables_for,
+)
+from support.torch_runners import ThreadRanks, fused_runner, plain_runner
+from warmfleet.checkpoint.adapter import read_adapter
+from warmfleet.core.errors import ModelError
+from warmfleet.workers.gpu import adapters as gpu_adapters
+from warmfleet.workers.gpu import checks
+from warmfleet.workers.gpu.kernels import GpuKernels
+from warmfleet.workers.gpu.launch import Launcher
+from warmfleet.workers.models.adapters import AdapterRoom
+from warmfleet.workers.models.matrix import Origin
+from warmfleet.workers.runner.base import run_step
+from warmfleet.workers.runner.build import MachineShare, RankGroup, build_runner
+from warmfleet.workers.runner.plan import NO_ADAPTER, ScoringPlan
+from warmfleet.workers.runner.torch_adapters import TorchAdapters
+
+ROOM = AdapterRoom(num_slots=3, max_rank=20)
+PROMPTS = random_prompts(19, 4, 7, 2)
+
+
+def on_cpu(folder, ranks=None, **changes):
+    changes = {"device": "cpu", "num_blocks": 256} | changes
+    share = MachineShare(2, 1) if ranks else MachineShare()
+    return build_runner(small_options(folder, **changes), share, ranks, ROOM)
+
+
+def in_torch(folder):
+    return plain_runner(folder, adapters=ROOM)
+
+
+def load(runner, slot, folder):
+    adapter = read_adapter(folder, ROOM.max_rank)
+    runner.info.adapters.check(folder, adapter)
+    runner.load_adapter(slot, adapter)
+
+
+def assert_like_peft(runner, base, first, second=None, tolerance=1e-3):
+    """A step of prefill that wants every other row, and then one of decoding."""
+    second = second or first
+    load(runner, 2, first)
+    load(runner, 0, second)
+    slots, tables = np.array([2, NO_ADAPTER, 0, 2], np.int32), tables_for(runner.info, PROMPTS, 0)
+    expected = [
+        peft_logprobs(folder, prompt) if folder else reference_logprobs(base, prompt)
+        for folder, prompt in zip([first, None, second, first], PROMPTS, strict=True)
+    ]
+    assert np.abs(expected[0] - reference_logprobs(base, PROMPTS[0])).mean() > 2 * tolerance
+    steps = [
+        ([each[:-1] for each in PROMPTS], [0] * 4, np.concatenate([e[:-1] for e in expected])),
+        (PROMPTS, [len(each) - 1 for each in PROMPTS], np.stack([e[-1] for e in expected])),
+    ]
+    for stride, (sequences, starts, logprobs) in zip((2, 1), steps, strict=True):
+        rows = np.arange(0, len(logprobs), stride, np.int32)
+        best = logprobs[rows].argmax(1).astype(np.int32)
+        plan = plan_of(runner.info, sequences, starts, tables)
+        plan = replace(plan, adapters=slots, scoring=ScoringPlan(rows, best, 1))
+        found = run_step(runner, plan).scores
+        np.testing.assert_allclose(found.chosen, logprobs[rows, best], atol=tolerance)
+        assert tolerance > 1e-3 or found.top_ids[:, 0].tolist() == best.tolist()
+
+
+@pytest.mark.parametrize("start", [on_cpu, in_torch])
+def test_adapters_of_different_ranks_scales_and_modules_share_a_step(start):
+    base = family_folder("biases")
+    patterned = write_adapter(
+        base,
+        1,
+        r=3,
+        target_modules=["q_proj", "v_proj", "up_proj", "down_proj"],
+        rank_pattern={"v_proj": 20, r"^model\.layers\.1\.mlp\.up_proj": 6},
+        alpha_pattern={"layers.0.self_attn.q_proj": 2},
+    )
+    stabilized = write_adapter(base, 2, use_rslora=True, layers_to_transform=[1])
+    runner = start(base)
+    runner.set_num_threads(3)
+    assert_like_peft(runner, base, adapter_folder(base), patterned)
+    assert_like_peft(runner, base, patterned, stabilized)  # Nothing stays of a slot's last one.
+
+
+# Between them they fuse, split, repeat and rename projections in every way that a family does.
+@pytest.mark.parametrize(
+    "name", ["phi3", "granite-shared", "gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe"]
+)
+def test_a_family_matches_peft_alone_and_on_two_ranks(name):
+    base = family_folder(name)
+    for runner in (on_cpu(base), ThreadRanks(base, 2, adapters=ROOM)):
+        assert_like_peft(runner, base, adapter_folder(base))
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-act-order"])
+def test_a_quantised_base_takes_adapters(tmp_path, name):
+    folder, twin = write_4bit(tmp_path, "llama-3", name)
+    for start in (on_cpu, in_torch):
+        assert_like_peft(start(folder), twin, adapter_folder(twin))
+
+
+def test_slots_are_narrow_in_a_16_bit_model():
+    base = family_folder("llama-3")
+    assert_like_peft(on_cpu(base, dtype="bfloat16"), base, adapter_folder(base), tolerance=0.15)
+
+
+@pytest.mark.parametrize(("name", "impl"), [("qwen2", "auto"), ("phi3", "transformers")])
+def test_rank_0_hands_its_adapters_to_the_other_ranks(name, impl):
+    base = family_folder(name)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        groups = [RankGroup(rank, 2, *probe.getsockname()) for rank in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        leader, follower = threads.map(
+            lambda group: on_cpu(base, group, tensor_parallel_size=2, model_impl=impl), groups
+        )
+        following = threads.submit(follower.follow)
+        try:
+            assert_like_peft(leader, base, adapter_folder(base), adapter_folder(base, 1))
+        finally:
+            leader.close()
+        following.result(30)
+
+
+def test_an_adapter_of_a_model_with_a_vision_tower_changes_its_text_model(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
+    parts = {"text_config": SHAPE | FAMILIES["gemma-3"][2], "vision_config": tower}
+    config = transformers.AutoConfig.for_model("gemma3", **copy.deepcopy(parts))
+    randomize(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(
+        tmp_path
+    )
+    base, names = str(tmp_path), ["q_proj", "down_proj"]
+    adapter = write_adapter(base, auto="AutoModelForImageTextToText", target_modules=names)
+    assert_like_peft(in_torch(base), base, adapter)
+
+
+def test_an_adapter_that_does_not_fit_the_model_is_refused_by_name():
+    runner = in_torch(family_folder("llama-3"))
+    shape = r"another model: it gives model.layers.0.self_attn.k_proj the shape \[64, 64\].*32, 64"
+    with pytest.raises(ModelError, match=shape):
+        load(runner, 0, write_adapter(family_folder("llama-2"), target_modules=["k_proj"]))
+    with pytest.raises(ModelError, match=r"changes model.layers.0.mlp.gate_up_proj, which is no"):
+        load(runner, 0, write_adapter(family_folder("phi3"), target_modules=["gate_up_proj"]))
+
+
+@pytest.mark.parametrize("name", ["llama-3", "qwen3.5-moe"])
+def test_the_memory_that_is_planned_for_slots_is_about_what_they_take(name):
+    model = in_torch(family_folder(name)).kernels.model
+    taken = sum(site.downs.nbytes + site.ups.nbytes for site in model.adapters.sites)
+    assert 0.8 < ROOM.num_bytes(model.config, 4) / taken < 1.2
+
+
+@pytest.fixture(scope="module")
+def one_layer(tmp_path_factory):
+    """The interpreter takes a second for each."""
+    return write_family(tmp_path_factory.mktemp("one-layer"), "llama-3", num_hidden_layers=1)
+
+
+def test_one_graph_serves_every_mix_of_adapters(gpu, monkeypatch, one_layer):
+    runner = fused_runner(gpu, one_layer, graphs=[30], adapters=ROOM, thin_products=False)
+    monkeypatch.delattr(GpuKernels, "begin")  # so that no step can run without a graph
+    wide = write_adapter(one_layer, 1, r=20, target_modules=["k_proj", "up_proj"])
+    assert_like_peft(runner, one_layer, write_adapter(one_layer, size=0.2), wide)
+
+
+def test_a_step_without_adapters_launches_what_it_does_with_lora_off(gpu, monkeypatch):
+    launched = []
+    monkeypatch.setattr(
+        Launcher,
+        "__call__",
+        lambda _, function, grid, *values, **options: launched[-1].append(
+            (function, grid, options)
+        ),
+    )
+    for room in (None, ROOM):
+        launched.append([])
+        runner = fused_runner(gpu, family_folder("llama-3"), adapters=room)
+        runner.launch(checks.plan_of(runner.info, checks.FEW_TOKENS))
+    assert launched[0] and launched[0] == launched[1]
+
+
+@pytest.mark.parametrize("depth", [24, 600])
+def test_the_kernels_split_deep_inputs_and_match_plain_torch(gpu, torch_dtype, depth):
+    slots = TorchAdapters(ROOM, gpu.where, torch_dtype)
+    parts = [Origin.of(str(n), (150, depth), range(n), range(depth)) for n in (140, 5)]
+    site = slots.add(Origin.join(parts))
+    slots.make_up()
+    rng = np.random.default_rng(0)
+    owners = rng.permutation(np.array([0] * 17 + [1] * 2 + [NO_ADAPTER] * 2, np.int32))
+    x = torch.from_numpy(rng.normal(size=(24, depth))).to(gpu.where, torch_dtype)
+    out = x.new_ones((24, 145))
+    gpu_adapters.adapt(Launcher(), *gpu.upload(gpu_adapters.list_tiles(owners)), site, x, out)
+    expected = torch.ones((24, 145), dtype=torch.float64, device=gpu.where)
+    for row, slot in enumerate(owners.tolist()):
+        for start, stop, module in site.runs if slot != NO_ADAPTER else ():
+            low = site.downs[slot, module].double() @ x[row].double()
+            expected[row, start:stop] += low @ site.ups[slot, :, start:stop].double()
+    assert checks.row_error(out, expected) < 4 * torch.finfo(torch_dtype).eps
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_start_up_passes_right_adapter_kernels_and_finds_wrong_ones(
+    gpu, monkeypatch, one_layer, is_right
+):
+    runner = fused_runner(gpu, one_layer, torch.float16, adapters=ROOM, thin_products=False)
+    if not is_right:
+        tiles = gpu_adapters.list_tiles
+        monkeypatch.setattr(gpu_adapters, "list_tiles", lambda slots: tiles(slots[::-1]))
+    plans = [checks.plan_of(runner.info, [(1, 0, 5), (2, 0, 2)])]
+    error = checks.kernel_error(runner.kernels, plans, runner.state)
+    assert (error <= checks.tolerance(torch.float16)) == is_right
