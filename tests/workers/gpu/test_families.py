@@ -13,8 +13,10 @@ from warmfleet.checkpoint.config import DeltaNetShape
 from warmfleet.workers.gpu import checks, fla, flash, linear
 from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.kernels import GpuKernels
+from warmfleet.workers.models.adapters import AdapterRoom
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import MachineShare, start_runner
+from warmfleet.workers.runner.probes import with_adapters
 
 # Between them these have every operation. The interpreter would take minutes over the others.
 FEW = ["gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe"]
@@ -58,9 +60,9 @@ def start_dry(monkeypatch):
     monkeypatch.setattr(checks, "sampler_error", lambda *arguments: measure(*arguments) and 0.0)
     monkeypatch.setattr("warmfleet.workers.gpu.kernels._GRAPH_SIZES", (1, 8))
 
-    def start(folder, **changes):
+    def start(folder, adapters=None, **changes):
         values = {"dtype": "float16", "max_model_len": 320, "num_blocks": 200} | changes
-        return start_runner(small_options(folder, **values), MachineShare(), None)
+        return start_runner(small_options(folder, **values), MachineShare(), None, adapters)
 
     return start
 
@@ -83,6 +85,18 @@ def test_no_step_compiles_after_start_up(start_dry, monkeypatch, tmp_path, famil
     for count in (1, 7, 13, 17, 50, 70, 256):
         run_step(runner, checks.plan_of(runner.info, checks.graph_shape(count)))
     assert forms == at_start
+
+
+def test_no_step_with_adapters_compiles_after_start_up(start_dry, monkeypatch, tmp_path):
+    forms, folder = note_kernel_forms(monkeypatch), write_4bit(tmp_path, "llama-3", "awq")[0]
+    started = start_dry(folder, AdapterRoom(2, 8), max_num_batched_tokens=640, max_model_len=700)
+    runner, at_start = started.runner, set(forms)
+    assert runner.info.description.endswith("CUDA graphs") and started.memory.adapter_bytes
+    for count in (1, 7, 17, 70, 640):
+        plan = checks.plan_of(runner.info, checks.graph_shape(count))
+        run_step(runner, plan)
+        run_step(runner, with_adapters(plan, 2))
+    assert forms == at_start and any(form[0] == "_project_up" for form in forms)
 
 
 @pytest.mark.parametrize(
