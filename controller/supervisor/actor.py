@@ -13,6 +13,7 @@ from warmfleet.controller.supervisor.controller_monitor import ControllerMonitor
 from warmfleet.controller.supervisor.pins import PinKeeper
 from warmfleet.controller.supervisor.plan import FleetPlan, Shared, order_leavers
 from warmfleet.controller.supervisor.store_monitor import StoreMonitor
+from warmfleet.controller.supervisor.updates import WeightUpdater
 from warmfleet.controller.supervisor.worker_monitor import WorkerMonitor
 from warmfleet.core.errors import InvalidRequestError, StartupError, UnavailableError
 from warmfleet.core.options import MAX_WORKERS
@@ -28,6 +29,7 @@ from warmfleet.rpc.actor import FleetActor
 from warmfleet.rpc.channels import Credentials
 
 RANKING_S = 2.0
+DRAINING_S = 0.02
 GATEWAY_HOLD_S = 3.0
 GATEWAY_SILENCE_S = GATEWAY_HOLD_S + 3.0
 
@@ -55,6 +57,12 @@ class FleetView:
     gateways: tuple[Addresses, ...]
     startup_failure: str | None  # the first failure before the fleet was ever whole
     stopping: bool
+    hold: int = 0  # while the weights change: gateways hold new requests, and tell when none runs
+
+    @property
+    def news(self) -> tuple[object, ...]:
+        """What a gateway has to hear of at once."""
+        return self.controller_address, self.stopping, self.spec, self.hold
 
 
 class Supervisor(FleetActor):
@@ -72,6 +80,7 @@ class Supervisor(FleetActor):
         self._stopping = False
         self._scaling = asyncio.Lock()
         self._pins = PinKeeper(self._ready_workers)
+        self._updater = WeightUpdater(self._shared, self._monitors, self._list_gateways, self._pins)
         self._tasks = Tasks()
 
     async def start(self) -> None:
@@ -83,16 +92,20 @@ class Supervisor(FleetActor):
         return self._shared.plan, self.credentials
 
     async def attend(
-        self, gateway: Addresses | None, known: tuple[str | None, bool] | None = None
+        self, gateway: Addresses | None, known: tuple[object, ...] = (), drained: int = 0
     ) -> FleetView:
-        """`view`, held back for a while if its `controller_address` and `stopping` are `known`.
+        """`view`, held back for a while if its `news` are `known`.
 
-        A gateway that is serving passes its addresses, to be listed and waited for.
+        A gateway that is serving passes its addresses, to be listed and waited for, and the `hold`
+        under which its last request has ended.
         """
         if gateway is not None:
             self._gateways[gateway] = time.monotonic()
-        if known == (self._shared.controller_address, self._stopping):
-            await wait_for_event(self._shared.changed, GATEWAY_HOLD_S)
+            self._updater.note_drained(gateway, drained)
+        if known != (view := await self.view()).news:
+            return view
+        is_draining = view.hold != drained
+        await wait_for_event(self._shared.changed, DRAINING_S if is_draining else GATEWAY_HOLD_S)
         return await self.view()
 
     async def view(self) -> FleetView:
@@ -101,7 +114,15 @@ class Supervisor(FleetActor):
         controller = self._controller.status()
         block_size = spec.block_size if spec else 0
         name, model = self.options.name, self.options.model
-        status = FleetStatus(name, model, block_size, self._wanted, controller, workers)
+        status = FleetStatus(
+            name,
+            model,
+            block_size,
+            self._wanted,
+            controller,
+            workers,
+            weights_version=spec.weights_version if spec else "",
+        )
         self._was_whole |= status.is_whole
         return FleetView(
             status,
@@ -111,6 +132,7 @@ class Supervisor(FleetActor):
             self._list_gateways(),
             self._startup_failure,
             self._stopping,
+            self._updater.hold,
         )
 
     async def locate_store(self) -> str | None:
@@ -128,6 +150,9 @@ class Supervisor(FleetActor):
 
     async def pins(self, tenant: str) -> tuple[Pin, ...]:
         return self._pins.pins(tenant)
+
+    async def update_weights(self, model: str, revision: str | None) -> str:
+        return await self._updater.update(model, revision)
 
     async def leave(self, gateway: Addresses) -> None:
         self._gateways.pop(gateway, None)
@@ -156,9 +181,13 @@ class Supervisor(FleetActor):
             await asyncio.gather(*(monitor.flush() for monitor, _ in self._workers.values()))
         await self._tasks.close()
 
+    def _monitors(self) -> list[WorkerMonitor]:
+        return [monitor for monitor, _ in self._workers.values()]
+
     def _ready_workers(self) -> dict[int, WorkerMonitor]:
-        monitors = (monitor for monitor, _ in self._workers.values())
-        return {each.slot: each for each in monitors if each.ready_since and not each.draining}
+        return {
+            each.slot: each for each in self._monitors() if each.ready_since and not each.draining
+        }
 
     def _list_gateways(self) -> tuple[Addresses, ...]:
         heard_after = time.monotonic() - GATEWAY_SILENCE_S

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
+from warmfleet.cache.hashing import chain_root, hash_blocks
 from warmfleet.core.errors import InvalidRequestError, UnavailableError
+from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import wait_for_event
 from warmfleet.messages.generation import Keep, Submission, tenant_number
 from warmfleet.messages.pins import MAX_PINNED_PROMPTS, MAX_PINNED_TOKENS, Pin
@@ -44,17 +46,21 @@ class PinKeeper:
         self._pins: dict[str, dict[str, list[_PinnedPrompt]]] = {}  # by tenant and id
         self._changed = asyncio.Event()
         self._placing = asyncio.Lock()  # One prompt at a time, so that tenants take turns.
+        self._updated: FleetSpec | None = None
 
     async def pin(self, tenant: str, submissions: Sequence[Submission]) -> Pin:
         """Returns once every prompt is warm. If one cannot be, none is kept."""
-        unique = {hashlib.sha256(s.root + s.prompt.tobytes()).digest(): s for s in submissions}
+        unique = {
+            hashlib.sha256(_root(b"", tenant, s) + s.prompt.tobytes()).digest(): s
+            for s in submissions
+        }
         pin_id = "pin_" + hashlib.sha256(b"".join(sorted(unique))).hexdigest()[:16]
         if pin_id in self._pins.get(tenant, ()):
             return _describe(pin_id, self._pins[tenant][pin_id])
         prompts = []
         for number, each in enumerate(unique.values()):
             keep = Keep(tenant_number(tenant), pin=f"{pin_id}/{number}")
-            prompts.append(_PinnedPrompt(keep.pin, replace(each, keep=keep)))
+            prompts.append(_PinnedPrompt(keep.pin, self._current(tenant, replace(each, keep=keep))))
         self._check_bounds(tenant, prompts)
         self._pins.setdefault(tenant, {})[pin_id] = prompts
         self._changed.set()
@@ -93,6 +99,27 @@ class PinKeeper:
                     with contextlib.suppress(UnavailableError):
                         await self._place(prompt)
             await wait_for_event(self._changed, CHECK_S)
+
+    @contextlib.asynccontextmanager
+    async def rehashed(self, spec: FleetSpec) -> AsyncIterator[None]:
+        """Nothing is computed during the block. After it everything is, with the new weights."""
+        async with self._placing:
+            self._updated = spec
+            for tenant, pins in list(self._pins.items()):
+                for prompt in (each for pin in pins.values() for each in pin):
+                    prompt.submission = self._current(tenant, prompt.submission)
+                    if prompt.is_warm:
+                        prompt.worker, prompt.is_warm, prompt.checks_to_wait = None, False, 0
+                await asyncio.sleep(0)
+            yield
+        self._changed.set()
+
+    def _current(self, tenant: str, submission: Submission) -> Submission:
+        if (spec := self._updated) is None or spec.num_updates == submission.num_updates:
+            return submission
+        root = _root(spec.digest(), tenant, submission)
+        hashes = hash_blocks(root, submission.prompt, spec.block_size)
+        return replace(submission, root=root, hashes=hashes, num_updates=spec.num_updates)
 
     def _prompts(self) -> list[_PinnedPrompt]:
         return [each for pins in self._pins.values() for pin in pins.values() for each in pin]
@@ -156,6 +183,10 @@ class PinKeeper:
                     count = int(np.count_nonzero(theirs == hashes[: len(theirs)]))
                     shared[other.worker] = max(shared[other.worker], count)
         return sorted(slots, key=lambda slot: (-shared[slot], load[slot]))
+
+
+def _root(spec_digest: bytes, tenant: str, submission: Submission) -> bytes:
+    return chain_root(spec_digest, tenant, submission.salt)
 
 
 def _describe(pin_id: str, prompts: list[_PinnedPrompt]) -> Pin:

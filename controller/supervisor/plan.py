@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from warmfleet.core.errors import StartupError
-from warmfleet.core.options import FleetOptions
+from warmfleet.core.options import EngineOptions, FleetOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.rpc.channels import Credentials
 
@@ -35,7 +35,8 @@ class Shared:
     plan: FleetPlan
     credentials: Credentials
     controller_address: str | None = None
-    spec: FleetSpec | None = None  # the first loaded worker's
+    spec: FleetSpec | None = None  # the first loaded worker's, until the weights are updated
+    updated: EngineOptions | None = None  # which then load them
     runner_description: str = ""
     resolved: asyncio.Event = field(default_factory=asyncio.Event)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -56,6 +57,19 @@ class Shared:
         self.resolved.set()
         if differences := self.spec.differences(spec):
             raise StartupError(f"it does not match the fleet: its {', '.join(differences)}")
+
+    def change_weights(self, spec: FleetSpec, model: str, revision: str | None) -> None:
+        changes = {"model": model, "revision": revision, "dtype": spec.kv_dtype.partition("+")[0]}
+        self.spec, self.updated = spec, self.engine_options.model_copy(update=changes)
+
+    @property
+    def engine_options(self) -> EngineOptions:
+        """For a worker that starts now."""
+        return self.updated or EngineOptions.part_of(self.plan.options)
+
+    @property
+    def num_updates(self) -> int:
+        return self.spec.num_updates if self.spec else 0
 
     def count_ranks_on(self, node_id: str) -> int:
         return sum(nodes.count(node_id) for nodes in self.nodes.values())

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, cast
 
@@ -10,10 +11,17 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, Monitor, watch
+from warmfleet.controller.supervisor.monitor import (
+    LOADING_SILENCE_S,
+    Monitor,
+    UnhealthyError,
+    cause_of,
+    watch,
+)
 from warmfleet.controller.supervisor.plan import Shared
-from warmfleet.core.errors import StartupError, UnavailableError
+from warmfleet.core.errors import StartupError, UnavailableError, WarmfleetError
 from warmfleet.core.options import FAREWELL_S
+from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import first_of, wait_until
 from warmfleet.messages.generation import Submission
 from warmfleet.messages.placement import WorkerSlot
@@ -36,6 +44,9 @@ class WorkerMonitor(Monitor):
         self._group: Any = None
         self._ranks: list[Any] = []
         self._locations: list[ActorLocation] = []
+        self._num_updates: int | None = None  # of the weights that this life has, or is loading
+        self._has_staged = False
+        self._outdated = asyncio.Event()
         shared.nodes[slot] = []
 
     def title(self) -> str:
@@ -64,10 +75,10 @@ class WorkerMonitor(Monitor):
         self._shared.nodes[self.slot] = []
         await self._place()
         loading = (watch(rank.heartbeat, LOADING_SILENCE_S) for rank in self._ranks)
-        await first_of(self._load(), *loading)
+        await first_of(self._load(), self._end_if_outdated(), *loading)
         self.ready_since = time.monotonic()
         serving = (watch(rank.check, self._options.hang_timeout) for rank in self._ranks)
-        await first_of(self._inform(), *serving)
+        await first_of(self._inform(), self._end_if_outdated(), *serving)
 
     def bury(self) -> None:
         for rank in self._ranks:
@@ -75,6 +86,7 @@ class WorkerMonitor(Monitor):
         if self._group is not None:
             ray.util.remove_placement_group(self._group)
         self._group, self._ranks, self._locations, self._address = None, [], [], ""
+        self._num_updates, self._has_staged, self._outdated = None, False, asyncio.Event()
         self._shared.nodes.pop(self.slot, None)
         self._shared.announce()
 
@@ -93,6 +105,43 @@ class WorkerMonitor(Monitor):
 
     async def keep_pins(self, wanted: set[str]) -> set[str]:
         return cast(set[str], await self._ask("keep_pins", wanted))
+
+    async def stage_weights(
+        self, model: str, revision: str | None
+    ) -> list[tuple[FleetSpec, str | None]]:
+        if not self.ready_since:
+            return []
+        ranks = self._ranks
+        staging = (call(rank.stage_weights, model, revision) for rank in ranks)
+        outcomes: list[Any] = await asyncio.gather(*staging, return_exceptions=True)
+        self._has_staged = ranks is self._ranks
+        for outcome in outcomes:
+            if isinstance(outcome, RayError):
+                problem = f"{self.name} failed while it loaded the weights: {cause_of(outcome)}"
+                raise UnavailableError(f"{problem}. The fleet's are unchanged.")
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return outcomes
+
+    async def settle_weights(self) -> None:
+        ranks, outdated, wanted = self._ranks, self._outdated, self._shared.num_updates
+        has_staged, self._has_staged = self._has_staged, False
+        with contextlib.suppress(RayError, WarmfleetError, TimeoutError):
+            async with asyncio.timeout(self._options.step_timeout):
+                if has_staged and self._num_updates == wanted:
+                    await asyncio.gather(*(call(rank.discard_weights) for rank in ranks))
+                elif has_staged:
+                    await call(ranks[0].swap_weights, wanted)
+                    await asyncio.gather(*(call(rank.swap_weights, wanted) for rank in ranks[1:]))
+                    if ranks is self._ranks:
+                        self._num_updates = wanted
+        if ranks is self._ranks and self._num_updates not in (None, wanted):
+            outdated.set()
+            await wait_until(lambda: ranks is not self._ranks)
+
+    async def _end_if_outdated(self) -> None:
+        await self._outdated.wait()
+        raise UnhealthyError("it does not have the fleet's new weights")
 
     async def _ask(self, method: str, argument: object) -> object:
         if self.ready_since:
@@ -150,17 +199,19 @@ class WorkerMonitor(Monitor):
         # A rank's share of its machine's memory depends on who else lands there.
         await wait_until(lambda: all(self._shared.nodes.values()), NEIGHBOUR_WAIT_S)
         meeting = (self._locations[0].host, await call(self._ranks[0].free_port))
+        options = self._shared.engine_options
+        self._num_updates = num_updates = self._shared.num_updates
         loaded = await asyncio.gather(
             *(
-                call(actor.load, rank, meeting, self._count_neighbours(rank))
+                call(actor.load, options, rank, meeting, self._count_neighbours(rank))
                 for rank, actor in enumerate(self._ranks)
             )
         )
         for info, _ in loaded:
-            self._shared.admit(info.spec)
+            self._shared.admit(replace(info.spec, num_updates=num_updates))
             self._shared.runner_description = info.description
         self._address, *others = (address for _, address in loaded)
-        await call(self._ranks[0].serve, self.slot, self._epoch, others)
+        await call(self._ranks[0].serve, self.slot, self._epoch, others, num_updates)
 
     def _count_neighbours(self, rank: int) -> int:
         return self._shared.count_ranks_on(self._locations[rank].node_id)

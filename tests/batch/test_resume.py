@@ -1,9 +1,11 @@
 """Running the same command again, on a local file."""
 
+import itertools
 import json
 import re
 import signal
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -73,6 +75,22 @@ def test_a_changed_input_setting_or_model_is_refused_and_nothing_is_lost(job, tm
         job.write(questions(2)).run()
     assert job.output.read_bytes() == data
     assert len(job.run(overwrite=True)) == len(job.run()) == 2
+
+
+def test_a_job_stops_when_the_fleet_s_weights_change(job, engine, monkeypatch):
+    backend, submit, count = engine.backend, engine.backend.submit, itertools.count(1)
+
+    def submit_and_change(*arguments):
+        if next(count) == 2:
+            monkeypatch.setattr(backend, "spec", replace(backend.spec, model_fingerprint="new"))
+        return submit(*arguments)
+
+    monkeypatch.setattr(backend, "submit", submit_and_change)
+    with pytest.raises(ConfigError, match=r"weights changed from version 0-\w+ to 0-new"):
+        job.write(questions(4)).run(max_concurrency=1)
+    assert len(job.output.read_text().splitlines()) == 2
+    monkeypatch.undo()
+    assert len(job.run()) == 4
 
 
 def test_a_file_that_is_not_this_job_s_is_left_alone(job):

@@ -7,16 +7,18 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
+from support.checkpoints import write_tiny_llama
 from support.reference import assert_greedy
 from support.served import FREE_PORTS, Served, assert_one_sentence, eventually, is_alive, warmfleet
 from support.wired import prompt_of
-from warmfleet import LLM, Client, SamplingParams
+from warmfleet import LLM, Client, InvalidRequestError, SamplingParams
 from warmfleet.frontend.request import Request
 
 pytestmark = pytest.mark.ray
@@ -110,16 +112,52 @@ def test_a_fleet_scales_under_traffic_and_sigterm_drains_it_to_disk(tiny_model, 
     assert_greedy(tiny_model, history, result.outputs[0].token_ids)
 
 
-def test_ranks_give_one_ranks_tokens_pull_rank_to_rank_and_restart_as_a_group(tiny_model):
+def update_under_traffic(served, client, old, folder):
+    """Returns the new model, which has no tokenizer."""
+    new, first = write_tiny_llama(folder, seed=1), client.model_info().weights_version
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    (folder / "empty").mkdir()
+    (folder / "empty" / "model.safetensors").touch()
+    with pytest.raises(InvalidRequestError, match=r"no config\.json"):
+        client.update_weights(folder / "empty")
+    with pytest.raises(InvalidRequestError, match="allowed-model-dirs"):
+        client.update_weights(old)
+
+    def ask_until_it_changes():
+        params, results = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True), []
+        while not results or results[-1].weights_version == first:
+            results += client.generate("Hello", params, use_tqdm=False)
+        return results
+
+    with ThreadPoolExecutor() as threads:
+        askers = [threads.submit(ask_until_it_changes) for _ in range(3)]
+        done = warmfleet("update-weights", new, "--address", served.address, "--admin-key", "admin")
+    second = client.status().weights_version
+    assert second in done.stdout and second == client.model_info().weights_version != first
+    answers = {
+        (result.weights_version, tuple(result.outputs[0].token_ids))
+        for asker in askers
+        for result in asker.result()
+    }
+    for version, token_ids in answers:
+        assert_greedy({first: old, second: new}[version], client.tokenize("Hello"), list(token_ids))
+    body = httpx.post(f"{served.url}/v1/completions", json={"prompt": "Hi"}, timeout=60).json()
+    assert body["system_fingerprint"] == body["weights_version"] == second
+    return new
+
+
+def test_ranks_pull_rank_to_rank_take_new_weights_and_restart_as_a_group(tiny_model, tmp_path):
     flags = ["--tensor-parallel-size", 2, "--workers", 2, "--host-cache-gb", 0.01, "--internal-tls"]
+    flags += ["--admin-key", "admin", "--allowed-model-dirs", tmp_path, "--drain-timeout", 300]
     params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
     with Served("serve", tiny_model, *flags, "--num-blocks", 200, *FLOAT32) as served:
-        client = Client(served.address)
+        client, model = Client(served.address, api_key="admin"), tiny_model
 
         def generate(prompts):
             results = client.generate(prompt_token_ids=prompts, sampling_params=params)
             for result in results:
-                assert_greedy(tiny_model, result.prompt_token_ids, result.outputs[0].token_ids)
+                assert_greedy(model, result.prompt_token_ids, result.outputs[0].token_ids)
             return [result.cache_report for result in results]
 
         prefix = prompt_of(1024)
@@ -129,12 +167,15 @@ def test_ranks_give_one_ranks_tokens_pull_rank_to_rank_and_restart_as_a_group(ti
         assert any(report.hit_host for tail in tails[:4] for report in generate([tail]))
 
         pinned = client.pin_requests([Request(prompt_of(170, 99))])
+        model = update_under_traffic(served, client, tiny_model, tmp_path)
+        assert generate([prefix])[0].num_cached_tokens == 0
+        eventually(lambda: 10 in [w.stats.running_blocks for w in client.status().workers])
         stream = long_stream(client)
         workers = client.status().workers
         ranks = [psutil.Process(pid) for worker in workers for pid in worker.rank_pids]
         ranks[1].kill()
         ranks[3].kill()
-        assert_greedy(tiny_model, client.tokenize("Hello"), finish(*stream))
+        assert_greedy(model, client.tokenize("Hello"), finish(*stream))
         eventually(lambda: not any(map(is_alive, ranks)))
         eventually(
             lambda: [(w.state, w.restarts) for w in client.status().workers] == [("ready", 1)] * 2
@@ -148,12 +189,14 @@ def test_ranks_give_one_ranks_tokens_pull_rank_to_rank_and_restart_as_a_group(ti
         eventually(lambda: not any(map(is_alive, processes)))
 
 
-def test_llm_with_two_workers_starts_a_fleet_and_ends_it(tiny_model):
+def test_llm_with_two_workers_starts_a_fleet_updates_and_ends_it(tiny_model, tmp_path):
     before = set(psutil.Process().children(recursive=True))
     with LLM(tiny_model, workers=2, num_blocks=64, dtype="float32") as llm:
         started = set(psutil.Process().children(recursive=True)) - before
+        version = llm.update_weights(new := write_tiny_llama(tmp_path, seed=1))
         (result,) = llm.generate("Hello", SamplingParams(temperature=0, max_tokens=8))
-    assert_greedy(tiny_model, result.prompt_token_ids, result.outputs[0].token_ids)
+    assert_greedy(new, result.prompt_token_ids, result.outputs[0].token_ids)
+    assert result.weights_version == version
     assert len(started) >= 4
     assert not list(filter(is_alive, started))
 

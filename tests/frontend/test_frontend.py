@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import logging
 import threading
 
@@ -217,3 +218,24 @@ async def test_each_request_logs_one_line_with_its_id_and_no_text(rig, caplog, m
     ended = caplog.records[0]
     assert (ended.tenant, ended.worker, ended.cache_report["miss_new"]) == ("12345678", 7, 1)
     assert "secret" not in str([vars(record) for record in caplog.records])
+
+
+async def test_new_requests_wait_while_the_weights_change_and_running_ones_end_first(rig):
+    running, first = await rig.start()
+
+    async def update():
+        async with rig.frontend.gate.emptied():
+            rig.backend.spec = dataclasses.replace(rig.backend.spec, num_updates=1)
+
+    updating = asyncio.create_task(update())
+    await until(lambda: not rig.frontend.gate.is_open)
+    held = asyncio.create_task(rig.start())
+    with pytest.raises(DeadlineExceededError):
+        await rig.start(timeout_s=0.05)
+    assert len(rig.backend.calls) == 1 and not updating.done()
+    first.end()
+    later, second = await held
+    second.end()
+    versions = [(await each.result()).weights_version for each in (running, later)]
+    assert versions == ["0-scripted", "1-scripted"] and not rig.frontend.gate.num_inside
+    assert second.submission.num_updates == 1 and second.submission.root != first.submission.root

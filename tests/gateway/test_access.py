@@ -77,6 +77,14 @@ async def test_each_method_needs_its_own_kind_of_key(tiny_model, keys, may_gener
     assert gateway.heard.refusals == ["unauthenticated"] * 4 * (3 - len(may_generate))
 
 
+async def test_weights_are_loaded_only_with_an_admin_key(tiny_model):
+    async with grpc_gateway(
+        ScriptedBackend(), tiny_model, allowed_model_dirs=[tiny_model]
+    ) as open_:
+        with pytest.raises(AuthenticationError, match="--admin-key"):
+            await open_.client.update_weights(tiny_model)
+
+
 def test_start_up_says_what_is_open_and_warns_if_that_is_to_other_machines(caplog, monkeypatch):
     assert re.match("API keys are off.*Admin service is open", keyring().describe())
     assert re.match("API keys are off.*needs the admin key", keyring(admin_key="a").describe())

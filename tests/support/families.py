@@ -3,6 +3,7 @@
 import atexit
 import functools
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -188,3 +189,16 @@ def write_fp8(folder, kind):
     write_family(wide, "llama-3")
     edit_tensors(wide, lambda tensors: tensors.update(widened))
     return str(narrow), str(wide)
+
+
+def trained(folder, target, but=("layer_scalar",)):
+    """A copy with every tensor moved."""
+
+    def change(tensors):
+        generator = torch.Generator().manual_seed(1)
+        for name, tensor in tensors.items():
+            if not name.endswith(but):
+                tensor += 0.1 * torch.randn(tensor.shape, generator=generator)
+
+    edit_tensors(Path(shutil.copytree(folder, target)), change)
+    return str(target)

@@ -19,6 +19,7 @@ from warmfleet.cli import (
     serve,
     simulate,
     status,
+    update_weights,
 )
 from warmfleet.cli.spellings import VllmSpellings
 from warmfleet.core.errors import WarmfleetError
@@ -40,6 +41,7 @@ for name, command in {
     "generate": generate.generate,
     "status": status.status,
     "scale": scale.scale,
+    "update-weights": update_weights.update_weights,
     "pin": pins.pin,
     "unpin": pins.unpin,
     "pins": pins.pins,

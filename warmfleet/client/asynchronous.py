@@ -1,6 +1,7 @@
 """The client for asyncio."""
 
 import functools
+import os
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
@@ -123,6 +124,12 @@ class AsyncClient(BaseClient):
 
     async def reset_cache(self) -> None:
         await self._call(self._admin.ResetCache, pb.ResetCacheRequest())
+
+    async def update_weights(
+        self, model: str | os.PathLike[str], revision: str | None = None
+    ) -> str:
+        message = pb.UpdateWeightsRequest(model=os.fspath(model), revision=revision)
+        return str((await self._call(self._admin.UpdateWeights, message)).weights_version)
 
     async def run(self, request: Request) -> RequestOutput:
         """For warmfleet's own use: `Frontend.generate` at a distance."""

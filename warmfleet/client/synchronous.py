@@ -1,6 +1,7 @@
 """The client for scripts without an event loop."""
 
 import functools
+import os
 import queue
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
@@ -127,6 +128,11 @@ class Client(BaseClient):
 
     def reset_cache(self) -> None:
         self._call(self._admin.ResetCache, pb.ResetCacheRequest())
+
+    def update_weights(self, model: str | os.PathLike[str], revision: str | None = None) -> str:
+        """Swaps in weights of the same shape, and returns their version once they are served."""
+        message = pb.UpdateWeightsRequest(model=os.fspath(model), revision=revision)
+        return str(self._call(self._admin.UpdateWeights, message).weights_version)
 
     def pin_requests(self, requests: Sequence[Request]) -> Pin:
         """For warmfleet's own use, as are `unpin` and `pins`."""

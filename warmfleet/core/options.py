@@ -253,6 +253,9 @@ class GatewayOptions(LogOptions, PromptOptions):
         [], "A key that clients may send. All such keys share one cache."
     )
     admin_key: SecretStr | None = option(None, "The key for the Admin service.")
+    allowed_model_dirs: list[Path] = option(
+        [], "A folder in which the admin key may name adapters and weights to load."
+    )
     tls_cert: Path | None = option(
         None, "A PEM certificate chain; turns on TLS for both ports.", ["ssl_certfile"]
     )

@@ -20,6 +20,11 @@ class FleetSpec:
     groups: CacheGroups = FULL_ONLY
     protocol_version: int = PROTOCOL_VERSION
     arithmetic_digest: str = ""  # of the config and all of the weights; only with a disk tier
+    num_updates: int = 0  # of the weights, since the fleet started
+
+    @property
+    def weights_version(self) -> str:
+        return f"{self.num_updates}-{self.model_fingerprint[:12]}"
 
     def digest(self) -> bytes:
         """The identity of its keys and values, which every hash chain grows from. Files on disk
@@ -28,7 +33,11 @@ class FleetSpec:
         Those files outlive the fleet. So whatever joins it, here or in `chain_root`, has to be a
         digest of content, and never a name or a counter that a later fleet could use again.
         """
-        model, groups = self.arithmetic_digest or self.model_fingerprint, self.groups
+        # Without a disk nothing outlives it. The fingerprint only samples large weights.
+        model, groups = (
+            self.arithmetic_digest or f"{self.num_updates} {self.model_fingerprint}",
+            self.groups,
+        )
         layout = self.kv_layout, self.block_size, self.tensor_parallel_size
         parts = model, self.kv_dtype, *layout, groups.has_full, groups.window, groups.num_lanes
         return hashlib.sha256(json.dumps(parts).encode()).digest()

@@ -14,7 +14,7 @@ from warmfleet.messages.cache_report import CacheReport
 from warmfleet.openai_api.codec import Json, decode_object
 from warmfleet.openai_api.errors import describe
 from warmfleet.openai_api.logprobs import TokenBytes
-from warmfleet.openai_api.responses import cache_fields
+from warmfleet.openai_api.responses import own_fields
 from warmfleet.openai_api.retention import granted
 
 _SIGNATURE = "unsigned"  # Some clients do not send back thinking whose signature is empty.
@@ -122,8 +122,8 @@ class MessagesTranslation(BlockTranslation):
         assert end and end.usage and end.cache_report
         usage = self._usage(end.cache_report, end.usage.completion_tokens)
         usage["output_tokens_details"] = {"thinking_tokens": end.reasoning_tokens}
-        cache = cache_fields(end.cache_report, end.cache_advice)
-        return {"usage": usage} | cache | granted(end.usage)
+        ours = own_fields(end.cache_report, end.cache_advice, end.weights_version)
+        return {"usage": usage} | ours | granted(end.usage)
 
     def _usage(self, report: CacheReport, num_generated: int = 0) -> Json:
         """Unlike OpenAI's, the counts of the input add up to the prompt."""

@@ -22,7 +22,7 @@ from warmfleet.messages.cache_report import CacheReport
 from warmfleet.openai_api.codec import Json, encode
 from warmfleet.openai_api.errors import describe, error_body
 from warmfleet.openai_api.logprobs import TokenBytes
-from warmfleet.openai_api.responses import cache_fields
+from warmfleet.openai_api.responses import own_fields
 from warmfleet.openai_api.retention import granted
 
 MAX_KEY_CHARS = 256
@@ -161,7 +161,10 @@ class ResponsesTranslation(BlockTranslation):
                 "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
                 "total_tokens": end.usage.total_tokens,
             }
-            self._answer |= cache_fields(end.cache_report, end.cache_advice) | self._body.settings
+            self._answer |= (
+                own_fields(end.cache_report, end.cache_advice, end.weights_version)
+                | self._body.settings
+            )
             self._answer |= granted(end.usage)
         return self._answer
 

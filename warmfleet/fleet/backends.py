@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator
 
 from warmfleet.core.options import EngineOptions, FleetOptions
 from warmfleet.fleet.job import in_ray_job
-from warmfleet.messages.backend import Backend
+from warmfleet.messages.backend import OwnBackend
 
 
 @contextlib.asynccontextmanager
-async def open_backend(options: FleetOptions) -> AsyncIterator[Backend]:
+async def open_backend(options: FleetOptions) -> AsyncIterator[OwnBackend]:
     """For one caller's own use; everything that it starts ends with the block."""
     alone = options.workers == 1 and options.tensor_parallel_size == 1
     if alone and options.ray_address is None and not in_ray_job():
@@ -30,4 +30,4 @@ async def open_backend(options: FleetOptions) -> AsyncIterator[Backend]:
     defaults = FleetOptions()
     unset = {k: v for k, v in private.items() if getattr(options, k) == getattr(defaults, k)}
     async with launch_fleet(FleetOptions.part_of(options).model_copy(update=unset)) as fleet:
-        yield fleet.router
+        yield fleet

@@ -10,8 +10,10 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from warmfleet.controller.supervisor.actor import Addresses, FleetView
 from warmfleet.core.errors import UnavailableError
+from warmfleet.core.gate import Gate
 from warmfleet.core.options import FleetOptions
-from warmfleet.core.tasks import Tasks
+from warmfleet.core.spec import FleetSpec
+from warmfleet.core.tasks import Tasks, wait_until
 from warmfleet.fleet.router import Router
 from warmfleet.messages.generation import Submission
 from warmfleet.messages.pins import Pin
@@ -36,6 +38,9 @@ class Fleet:
         self.view = view
         self.router = Router(view.spec, options, credentials)
         self.router.follow(view.controller_address)
+        self.enable_prefix_caching, self.submit = options.enable_prefix_caching, self.router.submit
+        self.gate = Gate()  # for a gateway's requests
+        self.gate.set_open(not view.hold)
         self.store = StoreLink(credentials, lambda: self._call(supervisor.locate_store))
         self.ending = asyncio.Event()  # the fleet is being stopped, or is lost
         self.lost = False
@@ -43,6 +48,10 @@ class Fleet:
         self._gateway: Addresses | None = None
         self._tasks = Tasks()
         self._tasks.start(self._attend())
+
+    @property
+    def spec(self) -> FleetSpec:
+        return self.router.spec
 
     @property
     def gateway(self) -> Addresses | None:
@@ -81,6 +90,12 @@ class Fleet:
         await self.router.reset_cache()
         self.store.adviser.forget()
 
+    async def update_weights(self, model: str, revision: str | None) -> str:
+        before = self.spec
+        version = await self._call(self._supervisor.update_weights, model, revision, timeout_s=None)
+        await wait_until(lambda: self.spec != before or self.ending.is_set())
+        return cast(str, version)
+
     async def pin(self, tenant: str, submissions: Sequence[Submission]) -> Pin:
         return cast(
             Pin, await self._call(self._supervisor.pin, tenant, submissions, timeout_s=None)
@@ -109,19 +124,25 @@ class Fleet:
             raise UnavailableError("The fleet's supervisor does not answer.") from None
 
     async def _attend(self) -> None:
+        view = self.view  # `status` also sets that, and its answers may come out of order.
         while True:
-            known = self.view.controller_address, self.view.stopping
+            drained = 0 if self.gate.num_inside else view.hold
             try:
-                self.view = await call(self._supervisor.attend, self._gateway, known)
+                self.view = view = await call(
+                    self._supervisor.attend, self._gateway, view.news, drained
+                )
             except ActorUnavailableError:  # Ray is not sure yet, and the workers may be serving.
                 await asyncio.sleep(RETRY_S)
             except RayError:
                 break
-            self.router.follow(self.view.controller_address)
-            if self.view.stopping:
+            self.router.spec = view.spec or self.spec
+            self.gate.set_open(not view.hold)
+            self.router.follow(view.controller_address)
+            if view.stopping:
                 self.ending.set()
         self.lost = not self.view.stopping
         self.ending.set()
+        self.gate.set_open(True)
         await self.router.close("The fleet's supervisor is gone, and its workers with it.")
 
 

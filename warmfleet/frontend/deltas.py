@@ -68,9 +68,10 @@ class EndDelta:
     reason: Literal["stop", "length", "tool_calls"]
     stop_reason: str | int | None  # the caller's stop string or stop token that ended the choice
     reasoning_tokens: int  # of the choice
-    usage: Usage | None  # these three are the request's, and come with the last choice to end
+    usage: Usage | None  # these four are the request's, and come with the last choice to end
     cache_report: CacheReport | None
     cache_advice: CacheAdvice | None = None
+    weights_version: str = ""
 
 
 Part: TypeAlias = TextDelta | ReasoningDelta | ToolNameDelta | ToolArgumentsDelta

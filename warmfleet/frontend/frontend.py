@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 import secrets
 import threading
@@ -17,7 +18,9 @@ from warmfleet.checkpoint import Checkpoint
 from warmfleet.core import errors
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import OverloadedError, UnavailableError, WarmfleetError
+from warmfleet.core.gate import Gate
 from warmfleet.core.options import GatewayOptions, PromptOptions
+from warmfleet.core.spec import FleetSpec
 from warmfleet.frontend.advising import Advising, prompt_note
 from warmfleet.frontend.budget import Account, Budget
 from warmfleet.frontend.generation import Generation, deadline_error
@@ -41,6 +44,8 @@ from warmfleet.messages.generation import (
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
+
+_digest_of = functools.lru_cache(4)(FleetSpec.digest)
 
 _QUICK_TOKENS = 16384  # are hashed in about a millisecond
 _MAX_QUEUED_PROMPTS = 64  # of one call
@@ -68,10 +73,11 @@ class Frontend:
         options: PromptOptions | None = None,
         observers: Sequence[Observer] = (),
         adviser: Adviser | None = None,
+        gate: Gate | None = None,
     ) -> None:
         spec = backend.spec
         self.preparer = Preparer(checkpoint, options, spec.max_model_len)
-        self.info = ModelInfo(
+        self._info = ModelInfo(
             name=self.preparer.model_name,
             max_model_len=spec.max_model_len,
             vocab_size=self.preparer.vocab_size,
@@ -82,12 +88,12 @@ class Frontend:
             fingerprint=spec.model_fingerprint,
         )
         self.adviser = adviser or LocalAdviser()
+        self.gate = gate or Gate()
         self.budget = Budget()
         self.lanes = Lanes()
         self.draining = False
         self.num_queued = 0  # requests that have no token yet
         self._backend = backend
-        self._spec_digest = spec.digest()
         self._observers = tuple(observers)
         self._max_queued = (
             options.max_queued_requests if isinstance(options, GatewayOptions) else None
@@ -97,6 +103,16 @@ class Frontend:
         self._running: set[Generation] = set()
         self._idle = asyncio.Event()
         self._closed = False
+
+    @property
+    def info(self) -> ModelInfo:
+        spec = self._backend.spec
+        if self._info.weights_version != spec.weights_version:
+            fingerprint, version = spec.model_fingerprint, spec.weights_version
+            self._info = dataclasses.replace(
+                self._info, fingerprint=fingerprint, weights_version=version
+            )
+        return self._info
 
     @property
     def num_active(self) -> int:
@@ -125,7 +141,13 @@ class Frontend:
         first = requests.request if isinstance(requests, Prepared) else requests[0]
         generations: list[Generation] = []
         queued: deque[Generation] = deque()
-        with self._admitted(first), contextlib.ExitStack() as unless_all_start:
+        with (
+            self._admitted(first),
+            contextlib.ExitStack() as inside,
+            contextlib.ExitStack() as unless_all_start,
+        ):
+            await self._enter_gate(first)
+            inside.callback(self.gate.leave)
             with self.noting_refusals(first.request_id, first.tenant):
                 built = await self._build_all(requests, account)
             for prepared, submission in built:
@@ -204,6 +226,14 @@ class Frontend:
             self._num_preparing -= 1
             self._idle.set()
 
+    async def _enter_gate(self, request: Request) -> None:
+        try:
+            while not self.gate.is_open:
+                await asyncio.wait_for(self.gate.opened.wait(), request.timeout_s)
+        except TimeoutError:
+            raise deadline_error() from None
+        self.gate.enter()
+
     def _is_half_full(self) -> bool:
         return self._max_queued is not None and 2 * self.num_queued >= self._max_queued
 
@@ -238,21 +268,23 @@ class Frontend:
         return built
 
     def _build(self, prepared: Prepared) -> tuple[Prepared, Submission]:
-        root = chain_root(self._spec_digest, prepared.request.tenant, prepared.salt)
-        hashed = prepared.tokens if self.info.enable_prefix_caching else prepared.tokens[:0]
+        spec = self._backend.spec
+        root = chain_root(_digest_of(spec), prepared.request.tenant, prepared.salt)
+        hashed = prepared.tokens if self._info.enable_prefix_caching else prepared.tokens[:0]
         seconds = min(int(prepared.request.params.cache_retention_s or 0), MAX_RETENTION_S)
         return prepared, Submission(
             key=RequestKey(secrets.randbits(63)),
             request_id=prepared.request.request_id,
             prompt=prepared.tokens,
             root=root,
-            hashes=hash_blocks(root, hashed, self.info.block_size),
+            hashes=hash_blocks(root, hashed, spec.block_size),
             sampling=prepared.sampling,
             choices=tuple(Choice(index) for index in range(prepared.n)),
             priority=prepared.request.priority,
             call_token_ids=prepared.call_ids,
             is_private=prepared.is_private,
             states_seed=prepared.states_seed,
+            num_updates=spec.num_updates,
             keep=Keep(tenant_number(prepared.request.tenant), seconds) if seconds else None,
         )
 
@@ -277,6 +309,7 @@ class Frontend:
         )
         self.num_queued += 1
         self._running.add(generation)
+        self.gate.enter()
         return generation
 
     def _on_dequeued(self) -> None:
@@ -284,6 +317,7 @@ class Frontend:
 
     def _on_finished(self, generation: Generation, record: RequestRecord) -> None:
         self._running.discard(generation)
+        self.gate.leave()
         self._idle.set()
         for observer in self._observers:
             if record.outcome == "refused":

@@ -61,6 +61,7 @@ class Generation:
         self.error: WarmfleetError | None = None
         self._submission = submission
         self._block_size = backend.spec.block_size
+        self._weights_version = backend.spec.weights_version
         self._tokenizer = tokenizer
         self._observers = observers
         self._advising = advising
@@ -133,6 +134,7 @@ class Generation:
             prompt_logprobs=chunks[0].prompt_logprobs,
             cache_retention_s=self._retention_s(),
             cache_advice=await self._advising.advice(),
+            weights_version=self._weights_version,
         )
 
     def __aiter__(self) -> Self:
@@ -176,6 +178,7 @@ class Generation:
             sum(each.reasoning_tokens for each in self._answers),
             self._retention_s(),
         )
+        chunk.weights_version = self._weights_version
         chunk.cache_advice = await self._advising.advice()
         return chunk
 

@@ -92,6 +92,7 @@ class Chunk(_Said):
     cache_report: CacheReport | None = None
     parsed: ParsedText | None = field(default=None, repr=False)  # None for plain text
     cache_advice: CacheAdvice | None = None  # on the last chunk too, if there is any
+    weights_version: str = ""  # on the last chunk too
 
     def split_end(self) -> "Chunk":
         """Moves the choice's end to a chunk that has nothing else."""
@@ -112,6 +113,7 @@ class Chunk(_Said):
             self.usage,
             self.cache_report,
             self.cache_advice,
+            self.weights_version,
         )
         return [*self._parts(), end]
 
@@ -159,6 +161,7 @@ class RequestOutput:
     finished: bool = field(default=True, repr=False)
     cache_retention_s: int | None = field(default=None, repr=False)  # as in `Usage`
     cache_advice: CacheAdvice | None = None
+    weights_version: str = ""
 
     @property
     def num_cached_tokens(self) -> int:
@@ -185,6 +188,7 @@ class RequestOutput:
         chunks[0].prompt_logprobs = self.prompt_logprobs
         chunks[-1].usage, chunks[-1].cache_report = self.usage, self.cache_report
         chunks[-1].cache_advice = self.cache_advice
+        chunks[-1].weights_version = self.weights_version
         return chunks
 
     def deltas(self) -> list[Delta]:
@@ -202,3 +206,4 @@ class ModelInfo:
     has_chat_template: bool
     eos_token_ids: tuple[int, ...]
     fingerprint: str  # of weights, config and tokenizer
+    weights_version: str = ""

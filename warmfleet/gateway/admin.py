@@ -1,16 +1,21 @@
 """The public `Admin` service."""
 
+import re
 from typing import Protocol
 
-from warmfleet.core.options import MAX_WORKERS
+from warmfleet.checkpoint.allowed import allowed_source
+from warmfleet.core.errors import InvalidRequestError, ModelError
+from warmfleet.core.options import MAX_WORKERS, GatewayOptions
 from warmfleet.frontend import checks
 from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service, authorization
 from warmfleet.gateway.wire.records import write_record
 from warmfleet.messages.status import FleetStatus
 from warmfleet.proto import warmfleet_pb2 as pb
+from warmfleet.rpc.packing import optional
 
 ADMIN = pb.DESCRIPTOR.services_by_name["Admin"].full_name
+_REVISION = re.compile(r"\w[\w.-]{0,63}(/\w[\w.-]{0,63}){0,3}", re.ASCII)
 
 
 class FleetAdmin(Protocol):
@@ -22,14 +27,22 @@ class FleetAdmin(Protocol):
 
     async def reset_cache(self) -> None: ...
 
+    async def update_weights(self, model: str, revision: str | None, /) -> str: ...
+
 
 class AdminServicer:
-    def __init__(self, fleet: FleetAdmin, keyring: Keyring) -> None:
+    def __init__(self, fleet: FleetAdmin, keyring: Keyring, options: GatewayOptions) -> None:
+        self._options = options
         self._fleet = fleet
         self._keyring = keyring
 
     def service(self) -> Service:
-        methods = {"GetStatus": self.status, "Scale": self.scale, "ResetCache": self.reset_cache}
+        methods = {
+            "GetStatus": self.status,
+            "Scale": self.scale,
+            "ResetCache": self.reset_cache,
+            "UpdateWeights": self.update_weights,
+        }
         return Service(ADMIN, self._tenant_of, methods)
 
     async def status(self, call: GrpcCall) -> None:
@@ -45,6 +58,20 @@ class AdminServicer:
         await call.read(pb.ResetCacheRequest)
         await self._fleet.reset_cache()
         await call.write(pb.ResetCacheResponse())
+
+    async def update_weights(self, call: GrpcCall) -> None:
+        message, options = await call.read(pb.UpdateWeightsRequest), self._options
+        is_admin = options.admin_key is not None  # and so the caller has shown it
+        model = allowed_source(
+            "model", message.model, options.allowed_model_dirs, is_admin=is_admin
+        )
+        if (revision := optional(message, "revision")) and not _REVISION.fullmatch(revision):
+            raise InvalidRequestError("revision", "must be a branch, a tag or a commit.")
+        try:
+            version = await self._fleet.update_weights(model, revision or None)
+        except ModelError as error:
+            raise InvalidRequestError("model", str(error)) from None
+        await call.write(pb.UpdateWeightsResponse(weights_version=version))
 
     def _tenant_of(self, context: Context) -> str:
         self._keyring.check_admin(authorization(context))

@@ -51,7 +51,13 @@ class PinsServicer:
             except InvalidRequestError as error:
                 raise at_position(error, index, len(prompts)) from None
             submissions.append(
-                replace(whole, sampling=Sampling(0), choices=(Choice(0),), priority=Priority.BATCH)
+                replace(
+                    whole,
+                    sampling=Sampling(0),
+                    choices=(Choice(0),),
+                    priority=Priority.BATCH,
+                    salt=request.params.cache_salt or "",
+                )
             )
         response = pb.CreatePinResponse()
         write_record(response.pin, await self._fleet.pin(tenant, submissions))

@@ -61,7 +61,7 @@ async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[A
             recorder = TraceRecorder(options.record_trace, router.spec.block_size)
             observers.append(stack.enter_context(contextlib.closing(recorder)))
         frontend = await asyncio.to_thread(
-            Frontend, router, checkpoint, options, observers, adviser
+            Frontend, router, checkpoint, options, observers, adviser, fleet.gate
         )
         await asyncio.wait([store_is_up], timeout=_STORE_START_S)
 

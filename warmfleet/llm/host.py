@@ -9,10 +9,10 @@ from typing import Any, NoReturn, TypeVar
 
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.tasks import first_of
-from warmfleet.messages.backend import Backend
+from warmfleet.messages.backend import OwnBackend
 
 _T = TypeVar("_T")
-Opener = Callable[[], contextlib.AbstractAsyncContextManager[Backend]]
+Opener = Callable[[], contextlib.AbstractAsyncContextManager[OwnBackend]]
 
 _open_hosts: set["Host"] = set()
 
@@ -22,7 +22,7 @@ class Host:
 
     def __init__(self, open_backend: Opener) -> None:
         self._loop = asyncio.new_event_loop()
-        self._opened: concurrent.futures.Future[Backend] = concurrent.futures.Future()
+        self._opened: concurrent.futures.Future[OwnBackend] = concurrent.futures.Future()
         self._closing = asyncio.Event()
         self._lock = threading.RLock()
         self._is_closed = False

@@ -1,5 +1,6 @@
 """The offline API, as vLLM spells it."""
 
+import asyncio
 import functools
 import itertools
 import os
@@ -131,6 +132,22 @@ class LLM:
 
         self._host.call(reset())
         return True
+
+    def update_weights(self, model: str | os.PathLike[str], revision: str | None = None) -> str:
+        """Swaps in weights of the same shape, from a folder or the hub, and returns their version.
+
+        Other threads' running requests end first. After an error, the weights are as they were.
+        """
+        source = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
+
+        async def update() -> str:
+            async with self._frontend.gate.emptied():
+                return await self._host.backend.update_weights(source, revision)
+
+        async def shielded() -> str:  # An interrupt must not let requests in halfway.
+            return await asyncio.shield(update())
+
+        return self._host.call(shielded())
 
     def get_default_sampling_params(self) -> SamplingParams:
         defaults: Mapping[str, Any] = self._checkpoint.generation_defaults

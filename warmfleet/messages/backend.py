@@ -43,3 +43,10 @@ class Backend(Protocol):
 
     async def reset_cache(self) -> None:
         """Empties every tier of every worker."""
+
+
+class OwnBackend(Backend, Protocol):
+    """One that its caller has started."""
+
+    async def update_weights(self, model: str, revision: str | None) -> str:
+        """While none of the caller's requests runs. Returns the version; `spec` has changed."""

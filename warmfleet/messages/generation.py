@@ -91,6 +91,8 @@ class Submission:
     keep: Keep | None = None
     is_private: bool = False  # only callers who trust each other have its `root`
     states_seed: bool = False
+    num_updates: int = 0  # of the weights that it was hashed for, and that alone may run it
+    salt: str = ""  # only of a pin, which is hashed again for new weights
 
 
 @dataclass(frozen=True, slots=True)

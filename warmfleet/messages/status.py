@@ -58,6 +58,7 @@ class FleetStatus:
     controller: ControllerStatus
     workers: tuple[WorkerStatus, ...]
     miss_causes: tuple[MissCause, ...] = ()  # since the store started, the costliest first
+    weights_version: str = ""
 
     @property
     def is_whole(self) -> bool:

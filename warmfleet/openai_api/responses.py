@@ -58,6 +58,7 @@ class Reply:
         self._reports: list[CacheReport] = []
         self._advice: list[CacheAdvice | None] = []
         self._usages: list[Usage] = []
+        self._version = ""
         self._num_prompt_tokens = sum(map(len, prompts))
         self._num_generated = self._num_reasoned = 0
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
@@ -75,6 +76,7 @@ class Reply:
             self._reports.append(result.cache_report)
             self._advice.append(result.cache_advice)
             self._usages.append(result.usage)
+            self._version = result.weights_version
             for chunk in result.chunks():
                 self._add_choice(body, number, chunk)
         return body | self._totals()
@@ -94,6 +96,7 @@ class Reply:
             self._advice.append(chunk.cache_advice)
         if chunk.usage is not None:
             self._usages.append(chunk.usage)
+            self._version = chunk.weights_version
         event: Json = {**self._head, "choices": []}
         self._add_choice(event, number, chunk)
         if call.include_usage:
@@ -196,12 +199,14 @@ class Reply:
             details["completion_tokens_details"] = {"reasoning_tokens": self._num_reasoned}
         advice = max(filter(None, self._advice), key=lambda each: each.lost_tokens, default=None)
         usage = self._usage() | details
-        return {"usage": usage} | cache_fields(report, advice) | granted(*self._usages)
+        ours = own_fields(report, advice, self._version) | granted(*self._usages)
+        return {"usage": usage, "system_fingerprint": self._version} | ours
 
 
-def cache_fields(report: CacheReport, advice: CacheAdvice | None) -> Json:
-    """What an answer of any dialect says about the cache."""
-    return {"cache_report": asdict(report), "cache_advice": advice and asdict(advice)}
+def own_fields(report: CacheReport, advice: CacheAdvice | None, weights_version: str) -> Json:
+    """What an answer of any dialect has beside that dialect's fields."""
+    cache = {"cache_report": asdict(report), "cache_advice": advice and asdict(advice)}
+    return cache | {"weights_version": weights_version}
 
 
 def new_call_id() -> str:

@@ -420,6 +420,11 @@ class AdminStub:
                 request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ResetCacheRequest.SerializeToString,
                 response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ResetCacheResponse.FromString,
                 _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/warmfleet.v1.Admin/UpdateWeights',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -447,6 +452,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeights(self, request, context):
+        """Swaps in weights of the same shape. It needs the admin key. After an error, nothing has changed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -464,6 +476,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.ResetCache,
                     request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ResetCacheRequest.FromString,
                     response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ResetCacheResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -548,6 +565,33 @@ class Admin:
             '/warmfleet.v1.Admin/ResetCache',
             warmfleet_dot_proto_dot_warmfleet__pb2.ResetCacheRequest.SerializeToString,
             warmfleet_dot_proto_dot_warmfleet__pb2.ResetCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Admin/UpdateWeights',
+            warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -160,6 +160,8 @@ class AdminStub:
     """Sets the wanted number of workers. GetStatus shows them come and go."""
     ResetCache: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.ResetCacheRequest, _warmfleet_pb2.ResetCacheResponse]
     """Empties every tier of every worker's cache, and the index."""
+    UpdateWeights: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.UpdateWeightsRequest, _warmfleet_pb2.UpdateWeightsResponse]
+    """Swaps in weights of the same shape. It needs the admin key. After an error, nothing has changed."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -172,6 +174,8 @@ class AdminAsyncStub(AdminStub):
     """Sets the wanted number of workers. GetStatus shows them come and go."""
     ResetCache: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.ResetCacheRequest, _warmfleet_pb2.ResetCacheResponse]  # type: ignore[assignment]
     """Empties every tier of every worker's cache, and the index."""
+    UpdateWeights: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.UpdateWeightsRequest, _warmfleet_pb2.UpdateWeightsResponse]  # type: ignore[assignment]
+    """Swaps in weights of the same shape. It needs the admin key. After an error, nothing has changed."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     """Operates the fleet. Needs the admin key whenever the gateway has any key."""
@@ -199,5 +203,13 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_warmfleet_pb2.ResetCacheResponse, _abc.Awaitable[_warmfleet_pb2.ResetCacheResponse]]:
         """Empties every tier of every worker's cache, and the index."""
+
+    @_abc_1.abstractmethod
+    def UpdateWeights(
+        self,
+        request: _warmfleet_pb2.UpdateWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.UpdateWeightsResponse, _abc.Awaitable[_warmfleet_pb2.UpdateWeightsResponse]]:
+        """Swaps in weights of the same shape. It needs the admin key. After an error, nothing has changed."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

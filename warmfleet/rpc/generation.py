@@ -38,6 +38,7 @@ def encode_submission(submission: Submission) -> pb.Submission:
         call_token_ids=submission.call_token_ids,
         is_private=submission.is_private,
         states_seed=submission.states_seed,
+        num_updates=submission.num_updates,
         keep=pb.Keep(**fields_of(submission.keep)) if submission.keep else None,
     )
 
@@ -51,6 +52,7 @@ def decode_submission(message: pb.Submission) -> Submission:
         sampling=_decode_sampling(message.sampling),
         choices=tuple(Choice(choice.index, tuple(choice.generated)) for choice in message.choices),
         priority=Priority(message.priority),
+        salt="",
         hint=decode_hint(message.hint),
         call_token_ids=tuple(message.call_token_ids),
         keep=flat_from(Keep, message.keep) if message.HasField("keep") else None,

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import Floats, Ints, Longs
+from warmfleet.core.errors import ModelError
 from warmfleet.core.jit import compiled
 from warmfleet.workers.cpu.low_rank import RANKS_AT_ONCE, Changes, project_down
 from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
@@ -63,14 +64,26 @@ class CpuAdapters:
         self.wanted_rows = AdapterRows(max_num_rows)
         self._arena = Arena()
         self._sites: list[_Site] = []
+        self._unused: list[_Site] = []  # by a model that is being built again
         self._lows: dict[int, Floats] = {}
 
     @property
     def room(self) -> AdapterRoom:
         return self._room.reaching(site.origin for site in self._sites)
 
+    def rewind(self) -> None:
+        """For the same model with other weights, whose products then share the first's slots."""
+        self.rows, self._unused = self.all_rows, self._sites[::-1]
+
     def add(self, origin: Origin, x: NDArray[Any]) -> tuple[KernelCall, Cell[Changes]]:
         """For a product of `x`: the call that goes before it, and what it takes itself."""
+        site = self._unused.pop() if self._unused else self._new_site(origin)
+        if not np.array_equal(site.origin.owners, origin.owners):
+            raise ModelError("The new weights are stored in another form than the served ones.")
+        cell = Cell(site.changes)
+        return project_down(cell, x), cell
+
+    def _new_site(self, origin: Origin) -> _Site:
         num_slots, rank, rows = self._room.num_slots, self._room.padded_rank, self.rows
         count, width = len(origin.modules), len(origin.rows)
         depth = round_up(origin.num_inputs, LANES)
@@ -97,8 +110,7 @@ class CpuAdapters:
             ups_stride=outputs.size * rank,
         )
         self._sites.append(_Site(origin, changes, outputs))
-        cell = Cell(changes)
-        return project_down(cell, x), cell
+        return self._sites[-1]
 
     def load(self, slot: int, adapter: Adapter) -> None:
         for origin, changes, outputs in self._sites:

@@ -1,12 +1,14 @@
 """Runs step plans on the CPU."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmfleet.checkpoint import Checkpoint
 from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.core.errors import ModelError
@@ -20,6 +22,7 @@ from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS, kv_type, poo
 from warmfleet.workers.models.shard import Peers
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.base import FinishedLaunch, Launch, RunnerInfo
+from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
     NO_ADAPTER,
     NO_TOKENS,
@@ -47,7 +50,8 @@ class CpuRunner:
         self._threads = threads = Threads(num_threads)
         num_rows, room = info.max_num_batched_tokens, info.adapters
         self._adapters = CpuAdapters(room, num_rows, COMPUTE_TYPES[dtype]) if room else None
-        self._model = CpuModel(weights, dtype, pool, num_rows, threads, peers, self._adapters)
+        self._setting = dtype, pool, num_rows, threads, peers, self._adapters
+        self._model, self._shard = CpuModel(weights, *self._setting), weights.shard
         self._info = replace(info, adapters=self._adapters.room) if self._adapters else info
         self._sampler = Sampler(info.vocab_size, threads)
         probe = probe_step(info, [1], [1], np.zeros((1, 1), np.int32))
@@ -72,6 +76,13 @@ class CpuRunner:
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         assert self._adapters
         self._adapters.load(slot, adapter)
+
+    def stage_weights(self, checkpoint: Checkpoint) -> Callable[[], None]:
+        weights = Weights(checkpoint, self._shard)
+        check_room_to_stage(weights.num_bytes())
+        if self._adapters:
+            self._adapters.rewind()
+        return functools.partial(setattr, self, "_model", CpuModel(weights, *self._setting))
 
     def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
         for row, block_id in enumerate(block_ids.tolist()):

@@ -39,6 +39,7 @@ _log = logging.getLogger(__name__)
 
 # A step with this many prompt tokens takes much longer than one that decodes, and times a prefill.
 _LONG_PREFILL_TOKENS = 32
+_OTHER_WEIGHTS = "The weights that the request began on have been replaced."
 
 
 class _StepFailedError(Exception):
@@ -70,6 +71,7 @@ class Engine:
         self.wake: Callable[[], None] = lambda: None  # called by any thread: a step has work
         self.is_busy = False  # whether the last call of `step` launched or collected one
         self._runner = runner
+        self._num_updates = 0
         self._clock = clock
         self._limits = Limits(
             info.spec.block_size,
@@ -117,6 +119,9 @@ class Engine:
         self._ledger.accept(submission)
         if is_repeated:
             self._refuse(Failure(key, "Two submissions have the same key."))
+            return
+        if submission.num_updates != self._num_updates:
+            self._refuse(Failure(key, _OTHER_WEIGHTS))
             return
         try:
             check_submission(submission, self._limits)
@@ -207,17 +212,22 @@ class Engine:
         The disk is empty only once `done` resolves, and is not read until then.
         """
         done = done or Future()
-        self._served.clear()
-        self._leases.revoke_all()
-        self._admission.kept.clear()
-        for pool in self._pools:
-            pool.reset()
-        self._scheduler.forget_cache()
-        self._transfers.abort_unwanted()
+        self._forget_cache()
         if self._saver is None:
             done.set_result(None)
         else:
             self._saver.clear(done)
+
+    def expect_weights(self, num_updates: int) -> None:
+        """Drops all that came of the weights so far, and runs only what is meant for these.
+
+        Gateways have drained before, but for one that was cut off from the fleet.
+        """
+        self._num_updates = num_updates
+        for key in [*self._grammar_queue.pending, *self._ledger.requests]:
+            self._ledger.outbox.failures.append(Failure(key, _OTHER_WEIGHTS))
+            self.cancel(key)
+        self._forget_cache()
 
     def take_news(self, snapshot: bool = False, digest: bool = False) -> EngineNews:
         """It is a snapshot unasked, too, if more events piled up than the pools keep."""
@@ -295,6 +305,15 @@ class Engine:
         if self._launched is not None:
             with contextlib.suppress(Exception):
                 self._launched.result()
+
+    def _forget_cache(self) -> None:
+        self._served.clear()
+        self._leases.revoke_all()
+        self._admission.kept.clear()
+        for pool in self._pools:
+            pool.reset()
+        self._scheduler.forget_cache()
+        self._transfers.abort_unwanted()
 
     def _refuse(self, failure: Failure) -> None:
         self._ledger.outbox.failures.append(failure)

@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
-from warmfleet.checkpoint import checkpoint_of
+from warmfleet.checkpoint import Checkpoint, checkpoint_of
 from warmfleet.core.errors import (
     UnavailableError,
     WarmfleetError,
 )
 from warmfleet.core.options import FAREWELL_S, EngineOptions
-from warmfleet.core.spec import FleetSpec
 from warmfleet.messages.backend import Sink, Ticket
 from warmfleet.messages.delivery import Delivery, deliver, error_of
 from warmfleet.messages.generation import StepOutput, Submission
@@ -19,6 +19,7 @@ from warmfleet.messages.reports import EngineNews, WorkerStats
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.loop import EngineLoop
+from warmfleet.workers.engine.updates import WeightSwap
 from warmfleet.workers.kv.disk import RankDisk
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.kv.transfers import LocalMover
@@ -29,8 +30,15 @@ WAVE_SUBMISSIONS = 128
 class LocalBackend:
     """Serves one event loop at a time."""
 
-    def __init__(self, engine: Engine, on_close: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        on_close: Callable[[], None] = lambda: None,
+        weights: tuple[WeightSwap, Checkpoint] | None = None,
+    ) -> None:
+        self.spec = engine.info.spec
         self._engine = engine
+        self._weights = weights
         self._on_close = on_close
         self._stats = engine.stats()
         self._deliveries: dict[int, Delivery] = {}
@@ -55,11 +63,8 @@ class LocalBackend:
             if disk is not None:
                 disk.close()
 
-        return cls(assemble_engine(store, mover, options, checkpoint, disk), close)
-
-    @property
-    def spec(self) -> FleetSpec:
-        return self._engine.info.spec
+        engine = assemble_engine(store, mover, options, checkpoint, disk)
+        return cls(engine, close, (WeightSwap(runner, options, disk), checkpoint))
 
     @property
     def enable_prefix_caching(self) -> bool:
@@ -85,6 +90,22 @@ class LocalBackend:
     async def reset_cache(self) -> None:
         self._send()
         await asyncio.wrap_future(self.loop.reset_cache())
+
+    async def update_weights(self, model: str, revision: str | None) -> str:
+        assert self._weights is not None
+        weights, served = self._weights
+        staged, _ = await asyncio.to_thread(weights.stage, served, model, revision)
+        spec = replace(staged, num_updates=self.spec.num_updates + 1)
+
+        def swap(engine: Engine) -> None:
+            engine.expect_weights(spec.num_updates)
+            weights.swap()
+
+        # The engine takes calls in order. So an interrupt cannot part the spec from the weights.
+        self._send()
+        swapped, self.spec = self.loop.call(swap), spec
+        await asyncio.shield(asyncio.wrap_future(swapped))
+        return spec.weights_version
 
     def close(self) -> None:
         """Waits for the current step, and for the disk. Requests that have not ended get an

@@ -116,6 +116,9 @@ class EngineLoop:
 
         return self._begin(reset)
 
+    def expect_weights(self, num_updates: int) -> Future[None]:
+        return self.call(lambda engine: engine.expect_weights(num_updates))
+
     def flush(self) -> Future[None]:
         return self._begin(Engine.flush)
 

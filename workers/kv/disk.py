@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 from warmfleet.core.arrays import BlockIds, Bytes, Hashes, Ints
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
+from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import in_daemon_thread
 from warmfleet.workers.kv.disk_runs import BlockRun, RunFiles
 from warmfleet.workers.kv.tiers import BlockStore
@@ -58,9 +59,10 @@ class Disk(Protocol):
 class RankDisk:
     """A mount can hang, so files are touched only by daemon threads that never write a block."""
 
-    def __init__(self, store: BlockStore, files: RunFiles) -> None:
+    def __init__(self, store: BlockStore, files_of: Callable[[FleetSpec], RunFiles]) -> None:
         self._store = store
-        self._files = files
+        self._files_of = files_of
+        self._files = files_of(store.runner.info.spec)
         self._loaders = ThreadPoolExecutor(2, "warmfleet-load")
         self._staged: Bytes = np.empty(0, np.uint8)  # kept, since fresh pages cost more than a copy
         self._overdue: Future[Any] | None = None
@@ -70,8 +72,12 @@ class RankDisk:
     def open(cls, store: BlockStore, options: EngineOptions, rank: int = 0) -> Self | None:
         if (path := options.disk_cache_dir) is None:
             return None
-        spec, size = store.runner.info.spec, options.disk_cache_bytes
-        return cls(store, RunFiles(path, size, spec, store.block_bytes, rank))
+        size = options.disk_cache_bytes
+        return cls(store, lambda spec: RunFiles(path, size, spec, store.block_bytes, rank))
+
+    def switch_to(self, spec: FleetSpec) -> None:
+        """The files of new weights. A write that is under way has hashes that these never get."""
+        self._files = self._files_of(spec)
 
     def look_up(self, questions: Sequence[tuple[Hashes, int]]) -> Future[list[int]]:
         return in_daemon_thread(lambda: self._files.count_stored(questions))

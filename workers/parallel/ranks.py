@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from warmfleet.checkpoint import Checkpoint
 from warmfleet.checkpoint.adapter import Adapter, pack_adapter, unpack_adapter
 from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.workers.parallel.links import Links, RankLostError
@@ -41,6 +42,9 @@ class _Rank:
 
     def write_blocks(self, block_ids: BlockIds, data: Bytes) -> None:
         self._local.write_blocks(block_ids, data)
+
+    def stage_weights(self, checkpoint: Checkpoint) -> Callable[[], None]:
+        return self._local.stage_weights(checkpoint)
 
     def set_num_threads(self, num_threads: int) -> None:
         self._local.set_num_threads(num_threads)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from warmfleet.checkpoint import Checkpoint
 from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.core.spec import FleetSpec
@@ -61,6 +62,11 @@ class Runner(Protocol):
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         """For later launches, from their thread. It has passed `info.adapters.check`."""
+
+    def stage_weights(self, checkpoint: Checkpoint) -> Callable[[], None]:
+        """Loads weights of the same model into host memory, from any thread, or raises
+        `ModelError`. What it returns makes them those of later launches.
+        """
 
     def set_num_threads(self, num_threads: int) -> None:
         """From the next step on. Any thread may call it. A GPU ignores it."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from warmfleet.core.errors import ModelError
 from warmfleet.core.groups import FULL_ONLY, CacheGroups
-from warmfleet.workers.runner.machine import HostMemory
+from warmfleet.workers.runner.machine import HostMemory, host_memory
 
 CPU_POOL_SHARE = 0.25  # of what is left for this rank: a CPU machine usually has other work too
 MAX_CPU_POOL_TOKENS = 1 << 20
@@ -83,3 +83,11 @@ def cpu_blocks(needs: MemoryNeeds, memory: HostMemory, num_processes: int) -> in
 def gpu_blocks(needs: MemoryNeeds, budget: int) -> int:
     needs.require(budget, "--gpu-memory-utilization and other users of the GPU leave only")
     return needs.num_blocks or (budget - needs.fixed_bytes) // needs.block_bytes
+
+
+def check_room_to_stage(num_bytes: int) -> None:
+    if num_bytes > (available := host_memory().available):
+        raise ModelError(
+            f"Too little memory: new weights take {size_text(num_bytes)} beside the served ones, "
+            f"but a worker's machine has {size_text(available)} available."
+        )

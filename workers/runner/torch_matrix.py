@@ -42,7 +42,7 @@ class TorchMatrix:
         whole: dict[str, Any] = {}
         for index, matrix in enumerate(made_alike(matrices)):
             one = TorchMatrix.of(matrix, where, dtype)
-            for name, tensor in one._tensors().items():
+            for name, tensor in one.tensors().items():
                 if not index:
                     whole[name] = tensor.new_empty((len(matrices), *tensor.shape))
                 whole[name][index] = tensor
@@ -61,7 +61,7 @@ class TorchMatrix:
         return self.values.shape[-1] * (1 + self.is_4bit)
 
     def expert(self, index: int) -> "TorchMatrix":
-        parts: dict[str, Any] = {name: each[index] for name, each in self._tensors().items()}
+        parts: dict[str, Any] = {name: each[index] for name, each in self.tensors().items()}
         return replace(self, **parts)
 
     def plain(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,7 +83,7 @@ class TorchMatrix:
             return each.T
         return each.T.repeat_interleave(self.group, 1)[:, : self.num_columns]
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         fields = {name: getattr(self, name) for name in ("values", "scales", "zeros", "order")}
         return {name: each for name, each in fields.items() if each is not None}
 

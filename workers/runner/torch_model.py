@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warmfleet.checkpoint import Checkpoint
 from warmfleet.checkpoint.config import AttentionShape, DeltaNetShape, Rope
 from warmfleet.core.arrays import Floats
+from warmfleet.core.errors import ModelError
 from warmfleet.workers.models.adapters import AdapterRoom
 from warmfleet.workers.models.builder import (
     Activation,
@@ -33,7 +35,7 @@ from warmfleet.workers.models.layout import BlockLayout, block_layout
 from warmfleet.workers.models.matrix import Matrix, origin_of, stack
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.torch_adapters import AdapterSite, TorchAdapters
-from warmfleet.workers.runner.torch_matrix import TorchMatrix
+from warmfleet.workers.runner.torch_matrix import TorchMatrix, to_device
 
 
 class TensorPeers(Protocol):
@@ -192,7 +194,9 @@ class TorchModel(Builder[_Value]):
         self._eps = self.config.norm_eps
         self._stages: list[Callable[[_Pass], object]] = []
         self._rotations: dict[Rope, Tensor] = {}
-        self._is_sharded = weights.shard.size > 1
+        self._shard = weights.shard
+        self._tensors: list[Tensor] = []
+        self._scales: list[float] = []
         self.attention_layers: list[AttentionLayer] = []
         self.adapters = TorchAdapters(adapters, where, dtype) if adapters else None
         weights.build(self)
@@ -200,6 +204,17 @@ class TorchModel(Builder[_Value]):
     @property
     def adapter_room(self) -> AdapterRoom | None:
         return self.adapters.room if self.adapters else None
+
+    def tensors(self) -> list[Tensor]:
+        """All that its weights have become, in an order that its config decides."""
+        return self._tensors
+
+    def twin(self, checkpoint: Checkpoint) -> "TorchModel":
+        """The same model with other weights, on the host. It is good only for its `tensors`."""
+        twin = TorchModel(Weights(checkpoint, self._shard), torch.device("cpu"), self.dtype, 1)
+        if twin._scales != self._scales:
+            raise ModelError(f"The layer_scalar values of {checkpoint.name} cannot be updated.")
+        return twin
 
     def layout(self, block_size: int) -> BlockLayout:
         return block_layout(self.config, block_size, self.kv_dtype.itemsize)
@@ -263,7 +278,7 @@ class TorchModel(Builder[_Value]):
         return self._mixer(spec.layer, lambda run: run.ops.recur(layer, wide(run), narrow(run)))
 
     def add(self, x: _Value, *terms: Term[_Value], scale: float = 1.0) -> _Value:
-        if len(terms) == 1 and (isinstance(terms[0], Normed) or not self._is_sharded):
+        if len(terms) == 1 and (isinstance(terms[0], Normed) or self._shard.size == 1):
             addend = self._addend(terms[0])
             self._stages.append(lambda run: addend(run, x))
         else:
@@ -274,6 +289,7 @@ class TorchModel(Builder[_Value]):
                 x(run).add_(branch)
 
             self._stages.append(add_total)
+        self._scales.append(scale)
         if scale != 1:
             self._stages.append(lambda run: x(run).mul_(scale))
         return x
@@ -397,7 +413,9 @@ class TorchModel(Builder[_Value]):
 
     def _load(self, *matrices: Matrix) -> TorchMatrix:
         """With the rows of all."""
-        return TorchMatrix.of(stack(matrices), self._where, self.dtype)
+        matrix = TorchMatrix.of(stack(matrices), self._where, self.dtype)
+        self._tensors += matrix.tensors().values()
+        return matrix
 
     def _table(self, table: Matrix) -> Tensor:
         return self._load(table if table.scales is None else Matrix(table.float32())).values
@@ -407,6 +425,7 @@ class TorchModel(Builder[_Value]):
     ) -> Projection:
         matrices = [stack([part.matrix for part in parts]) for parts in experts]
         weight = TorchMatrix.of_experts(matrices, self._where, self.dtype)
+        self._tensors += weight.tensors().values()
         return Projection(weight, bias=self._biases(experts), activation=activation)
 
     def _biases(self, rows: Sequence[Sequence[Linear]]) -> Tensor | None:
@@ -417,16 +436,17 @@ class TorchModel(Builder[_Value]):
     def _rotations_for(self, rope: Rope) -> Tensor:
         if rope not in self._rotations:
             # The product is rounded to float32 as in transformers, which shows at far positions.
-            frequencies = self._floats(np.array(rope.frequencies, np.float32))
+            frequencies = to_device(np.array(rope.frequencies, np.float32), self._where)
             angles = torch.arange(self.max_positions, device=self._where)[:, None] * frequencies
             self._rotations[rope] = torch.cat([angles.cos(), angles.sin()], 1).mul_(rope.factor)
         return self._rotations[rope]
 
     def _vector(self, values: Floats) -> Tensor:
-        return self._floats(values).to(self.dtype)
+        return self._floats(values, self.dtype)
 
-    def _floats(self, values: Floats) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(values)).to(self._where)
+    def _floats(self, values: Floats, dtype: torch.dtype = torch.float32) -> Tensor:
+        self._tensors.append(to_device(values, self._where).to(dtype))
+        return self._tensors[-1]
 
 
 def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:

@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warmfleet.checkpoint import Checkpoint
 from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import BlockIds, Bytes, Ints
+from warmfleet.core.errors import ModelError
 from warmfleet.messages.generation import Logprobs
 from warmfleet.workers.runner.base import Launch, RunnerInfo
+from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
     MIN_SAMPLED_ROWS,
     NO_TOKENS,
@@ -77,6 +80,25 @@ class TorchRunner:
         assert adapters
         with self._device.stepping():
             adapters.load(slot, adapter, self._device)
+
+    def stage_weights(self, checkpoint: Checkpoint) -> Callable[[], None]:
+        """Graphs have the weights' addresses built in, so they are overwritten in place."""
+        model = self.kernels.model
+        ours = model.tensors()
+        check_room_to_stage(sum(each.nbytes for each in ours))
+        theirs = model.twin(checkpoint).tensors()
+        if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
+            raise ModelError(
+                f"The weights of {checkpoint.name} are stored in another form than the served ones."
+            )
+
+        def swap() -> None:
+            with self._device.stepping():
+                for old, new in zip(ours, theirs, strict=True):
+                    old.copy_(new)
+                self._device.mark()()
+
+        return swap
 
     def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
         arriving: list[tuple[Callable[[], None], slice, Tensor]] = []

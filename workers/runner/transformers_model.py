@@ -78,6 +78,13 @@ class TransformersModel(TorchModel):
         self._decoded: Any = None
         decoder.forward = lambda *arguments, **keywords: self._decoded
 
+    def tensors(self) -> list[Tensor]:
+        return [each.data for each in (*self._model.parameters(), *self._model.buffers())]
+
+    def twin(self, checkpoint: Checkpoint) -> TorchModel:
+        where = torch.device("cpu")
+        return TransformersModel(checkpoint, self._shard, where, self.dtype, 1, self.kv_dtype)
+
     def forward(self, ops: StepOps, wanted: Tensor | None = None) -> Tensor:
         layers, self._ops = itertools.count(), ops
         with attending(lambda call: self._attend(ops, next(layers), call)):

@@ -1,5 +1,6 @@
 """One sequence's penalties, biases and `min_tokens`, kept up to date token by token."""
 
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -67,7 +68,7 @@ class Edits:
         ahead = []
         for token_id in draft:
             self._count(token_id, 1)
-            ahead.append(Entries(*(column.copy() for column in self._entries())))
+            ahead.append(copy.deepcopy(self._entries()))
         for token_id in reversed(draft):
             self._count(token_id, -1)
         return [self._entries(), *ahead]

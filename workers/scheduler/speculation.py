@@ -5,6 +5,7 @@ passes no boundary at which a hash or a snapshot is due.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Tokens
 from warmfleet.core.jit import compiled
@@ -125,7 +126,7 @@ class Speculation:
 
 @compiled()
 def _list_able(
-    rows: Rows, may_draft: Ints, scheduled: Ints, block_size: int
+    rows: Rows, may_draft: NDArray[np.bool_], scheduled: Ints, block_size: int
 ) -> tuple[Ints, Ints, Ints]:
     """The slots, their counts of known tokens, and the range of guesses that each could check.
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import EngineOptions
+from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import in_daemon_thread
 from warmfleet.messages.generation import Submission
 from warmfleet.messages.placement import WorkerSlot
@@ -32,13 +33,17 @@ class WorkerActor(FleetActor):
             return int(probe.getsockname()[1])
 
     async def load(
-        self, rank: int, meeting: tuple[str, int], num_neighbours: int
+        self, options: EngineOptions, rank: int, meeting: tuple[str, int], num_neighbours: int
     ) -> tuple[RunnerInfo, str]:
-        """Loads the model, as one of `num_neighbours` ranks on its machine. Returns its address."""
+        """Loads the weights of `options`, as one of `num_neighbours` ranks on its machine. Returns
+        its address. The tokenizer is always that of the model which the fleet started with.
+        """
         self._share = MachineShare(num_neighbours, self.options.cpus_per_worker)
-        self._runner = runner = await asyncio.to_thread(self._build_runner, rank, meeting)
+        self._runner = runner = await asyncio.to_thread(self._build_runner, options, rank, meeting)
+        from warmfleet.checkpoint import checkpoint_of
         from warmfleet.workers.serving.server import RankServer, WorkerServer
 
+        self._served = await asyncio.to_thread(checkpoint_of, self.options)
         arguments = (runner, self.options, self.credentials, self.host)
         if rank == 0:
             self._server = self._leader = WorkerServer(*arguments)
@@ -48,13 +53,24 @@ class WorkerActor(FleetActor):
             self._following = asyncio.wrap_future(in_daemon_thread(runner.follow))
         return runner.info, self._server.address
 
-    async def serve(self, slot: WorkerSlot, epoch: int, other_ranks: list[str]) -> None:
-        from warmfleet.checkpoint import checkpoint_of
-
+    async def serve(
+        self, slot: WorkerSlot, epoch: int, other_ranks: list[str], num_updates: int
+    ) -> None:
         assert self._leader is not None
-        model = await asyncio.to_thread(checkpoint_of, self.options)
         settle_heap()
-        await self._leader.start(slot, epoch, other_ranks, model)
+        await self._leader.start(slot, epoch, other_ranks, self._served, num_updates)
+
+    async def stage_weights(self, model: str, revision: str | None) -> tuple[FleetSpec, str | None]:
+        return await asyncio.to_thread(self._server.weights.stage, self._served, model, revision)
+
+    async def discard_weights(self) -> None:
+        self._server.weights.discard()
+
+    async def swap_weights(self, num_updates: int) -> None:
+        """Rank 0 first, so that no other swaps under a request."""
+        if self._leader is not None:
+            await asyncio.wrap_future(self._leader.engine.expect_weights(num_updates))
+        await asyncio.to_thread(self._server.weights.swap)
 
     async def inform(self, controller_address: str | None, num_neighbours: int) -> None:
         if num_neighbours != self._share.num_processes:
@@ -87,7 +103,7 @@ class WorkerActor(FleetActor):
         assert self._leader is not None
         await self._leader.flush()
 
-    def _build_runner(self, rank: int, meeting: tuple[str, int]) -> Any:
+    def _build_runner(self, options: EngineOptions, rank: int, meeting: tuple[str, int]) -> Any:
         import warmfleet.workers.serving.server  # noqa: F401  (slow, so not on the event loop)
         from warmfleet.workers.runner.build import RankGroup, build_runner
 
@@ -95,4 +111,4 @@ class WorkerActor(FleetActor):
         leader_host, port = meeting
         secret = self.credentials.secret
         ranks = RankGroup(rank, size, self.host, port, leader_host, secret) if size > 1 else None
-        return build_runner(EngineOptions.part_of(self.options), self._share, ranks)
+        return build_runner(options, self._share, ranks)

@@ -18,6 +18,7 @@ from warmfleet.proto import internal_pb2_grpc as services
 from warmfleet.rpc.channels import Credentials
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.loop import EngineLoop
+from warmfleet.workers.engine.updates import WeightSwap
 from warmfleet.workers.kv.disk import Disk, RankDisk
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.runner.base import Runner
@@ -47,6 +48,7 @@ class RankServer:
         self._credentials = credentials
         self._store = BlockStore(runner, options.host_cache_gb, options.tensor_parallel_size)
         self._disk = RankDisk.open(self._store, options, rank)
+        self.weights = WeightSwap(runner, options, self._disk)
         self._channels = Channels(credentials)
         self._blocks = BlockService(self._store, self._channels)
         self._server, self.address = credentials.listen(host)
@@ -75,6 +77,7 @@ class WorkerServer(RankServer):
         epoch: int,
         other_ranks: Sequence[str] = (),
         checkpoint: Checkpoint | None = None,
+        num_updates: int = 0,
     ) -> None:
         mover = FleetMover(self._blocks, self._channels, other_ranks)
         disk: Disk | None = self._disk
@@ -83,6 +86,8 @@ class WorkerServer(RankServer):
         engine = await asyncio.to_thread(
             assemble_engine, self._store, mover, self._options, checkpoint, disk
         )
+        if num_updates:
+            engine.expect_weights(num_updates)
         on_loop: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
         self._streams = Streams()
         self.engine = EngineLoop(

@@ -1,6 +1,5 @@
 """Whole steps on the fused kernels: graphs, overlap, flash-attn and block copies."""
 
-import dataclasses
 import threading
 from dataclasses import asdict, replace
 
@@ -8,17 +7,19 @@ import numpy as np
 import pytest
 import torch
 
-from support.engines import assert_drafts_change_nothing
-from support.families import write_family
+from support.engines import Driver, Oracle
+from support.families import trained, write_family
 from support.stepping import (
     assert_carries_tokens,
     assert_like_transformers,
+    generate,
     plan_of,
     random_prompts,
     reference_logprobs,
     score,
 )
-from support.torch_runners import fused_runner
+from support.torch_runners import fused_runner, plain_runner
+from warmfleet.checkpoint import open_checkpoint
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.runner import torch_runner
 from warmfleet.workers.runner.base import run_step
@@ -47,9 +48,19 @@ def test_sampled_tokens_reach_the_next_step_without_the_host(gpu, model):
 
 
 def test_a_graph_checks_drafts_in_overlapped_steps(gpu, model):
-    runner = fused_runner(gpu, model, graphs=[32])
-    runner.info = dataclasses.replace(runner.info, finishes_late=True)
-    assert_drafts_change_nothing(runner, random_prompts(3), 7)
+    runner = fused_runner(gpu, model, graphs=[8])
+    (prompt,), oracle = random_prompts(2), Oracle(wrong=0)
+    answer = generate(plain_runner(model), [prompt], 5)[0][0].tolist()
+    oracle.texts.append(prompt + answer[:3] + [answer[3] ^ 1])
+    driver = Driver(runner, drafter=oracle, max_num_seqs=8)
+    assert driver.generate(prompt, 5).tokens[0] == answer
+    assert (driver.stats.drafted_tokens, driver.stats.accepted_tokens) == (3, 2)
+
+
+def test_a_graph_reads_new_weights(gpu, model, tmp_path):
+    runner, new = fused_runner(gpu, model, graphs=[4]), trained(model, tmp_path / "new")
+    runner.stage_weights(open_checkpoint(new))()
+    assert_like_transformers(runner, new, random_prompts(2), num_tokens=1)
 
 
 def test_rows_are_sampled_and_scored_in_parts(gpu, model, monkeypatch):

@@ -39,6 +39,7 @@ def write_output(output: RequestOutput, request: Request) -> pb.GenerateResponse
         prompt_token_ids=output.prompt_token_ids,
         prompt_logprobs=map(_write_position, output.prompt_logprobs or ()),
         rendered_prompt=output.prompt if isinstance(request.prompt, Chat) else None,
+        weights_version=output.weights_version,
     )
     for choice in output.outputs:
         _write_choice(message.choices.add(), choice)
@@ -61,6 +62,7 @@ def read_output(message: pb.GenerateResponse, request: Request) -> RequestOutput
         prompt_logprobs=_read_prompt_logprobs(message.prompt_logprobs),
         cache_retention_s=optional(message.usage, "cache_retention_s"),
         cache_advice=_read_advice(message),
+        weights_version=message.weights_version,
     )
 
 
@@ -71,6 +73,7 @@ def write_chunk(chunk: Chunk, request: Request) -> pb.GenerateStreamResponse:
         message.prompt_logprobs.extend(map(_write_position, chunk.prompt_logprobs))
     if chunk.usage is not None:
         message.request_id = request.request_id
+        message.weights_version = chunk.weights_version
         write_record(message.usage, chunk.usage)
         write_record(message.cache_report, chunk.cache_report)
         if chunk.cache_advice is not None:
@@ -85,6 +88,7 @@ def read_chunk(message: pb.GenerateStreamResponse, request: Request) -> Chunk:
         chunk.usage = read_record(Usage, message.usage)
         chunk.cache_report = read_record(CacheReport, message.cache_report)
         chunk.cache_advice = _read_advice(message)
+        chunk.weights_version = message.weights_version
     return chunk
 
 

@@ -1,0 +1,47 @@
+"""Brings new weights to one rank, in two parts. Only the first is slow, or can be refused."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from warmfleet.checkpoint import Checkpoint, fingerprint, open_checkpoint
+from warmfleet.checkpoint.arithmetic import arithmetic_digest
+from warmfleet.checkpoint.update import reading_update
+from warmfleet.core.options import EngineOptions
+from warmfleet.core.spec import FleetSpec
+from warmfleet.workers.kv.disk import RankDisk
+from warmfleet.workers.runner.base import Runner
+
+
+class WeightSwap:
+    """Both calls block."""
+
+    def __init__(self, runner: Runner, options: EngineOptions, disk: RankDisk | None) -> None:
+        self._runner, self._options, self._disk = runner, options, disk
+        self._staged: tuple[Callable[[], None], FleetSpec] | None = None
+
+    def stage(
+        self, served: Checkpoint, model: str, revision: str | None
+    ) -> tuple[FleetSpec, str | None]:
+        """Loads them into host memory, while steps go on. Returns their spec, and their commit."""
+        self.discard()
+        new = open_checkpoint(model, revision, self._options.model_impl)
+        with reading_update(served, new):
+            swap = self._runner.stage_weights(new)
+            spec = replace(
+                self._runner.info.spec,
+                model_fingerprint=fingerprint(new),
+                arithmetic_digest=arithmetic_digest(new) if self._disk else "",
+            )
+        self._staged = swap, spec
+        return spec, new.revision
+
+    def swap(self) -> None:
+        """Once the engine has been told, so that nothing runs that counts."""
+        assert self._staged is not None
+        (swap, spec), self._staged = self._staged, None
+        swap()
+        if self._disk is not None:
+            self._disk.switch_to(spec)
+
+    def discard(self) -> None:
+        self._staged = None
