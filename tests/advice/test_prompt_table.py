@@ -97,14 +97,16 @@ def test_its_memory_is_bounded_and_the_latest_prompts_stay(length):
             note = replace(note_of(key, tokens_of(length, key)), root=key.to_bytes(8) * 2)
             table.add(note)
             table.add(answer_note(key, note.tokens, range(40)))
-        del note
+        assert table.add(note_of(200, tokens_of(500, 0))) is None
+        assert table.add(note_of(201, tokens_of(9, 1), tokens_of(500, 0))).lost_tokens > 450
         gc.collect()
-        used, _ = tracemalloc.get_traced_memory()
+        with_table, _ = tracemalloc.get_traced_memory()
+        del table
+        gc.collect()
+        used = with_table - tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert limit / 2 < used < 1.1 * limit
-    assert table.add(note_of(400, tokens_of(500, 0))) is None
-    assert table.add(note_of(401, tokens_of(9, 1), tokens_of(500, 0))).lost_tokens > 450
+    assert limit / 2 < used <= limit
 
 
 def test_a_prompt_larger_than_the_table_is_not_kept():
