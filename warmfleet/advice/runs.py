@@ -63,7 +63,7 @@ def cut(tokens: Tokens, root: bytes) -> Runs:
 def _cuts_of_repeats(pairs: NDArray[np.uint64]) -> NDArray[np.intp]:
     """A phrase that repeats may have no place to end a run. It gets one in each repeat."""
     quarter = len(pairs) // 4
-    return (pairs == pairs[quarter:-quarter].min()).nonzero()[0]
+    return np.flatnonzero(pairs == pairs[quarter:-quarter].min())
 
 
 def num_shared(new: Runs, old: Runs) -> int:

@@ -15,6 +15,6 @@ def add_miss_causes(scrape: Scrape, causes: Sequence[MissCause]) -> None:
         ("advice_lost_tokens", "lost_tokens", "Known prompt tokens that a change kept from reuse."),
         ("advice_requests", "requests", "Prompts that lost reuse to a change."),
     ):
-        counts = dict.fromkeys(_LABELS, 0)
+        counts: dict[tuple[str, ...], float] = dict.fromkeys(_LABELS, 0)
         counts |= {(each.cause, each.part): getattr(each, field) for each in causes}
         scrape.counter(name, text, counts, "cause", "part")
