@@ -24,6 +24,7 @@ class AdapterRows:
 
     def __init__(self, max_num_rows: int) -> None:
         self.slots = np.zeros(max_num_rows, np.int32)
+        self.run_lens = np.zeros(max_num_rows, np.int32)
         self.pairs = np.zeros((max_num_rows, 2), np.int32)  # An odd row is paired with itself.
         self.num_pairs = np.zeros(1, np.int64)
         self.set(self.slots[:0])  # to compile it
@@ -34,6 +35,14 @@ class AdapterRows:
             return
         self.slots[: len(slots)] = slots
         self.num_pairs[0] = _pair_up(slots, np.argsort(slots, kind="stable"), self.pairs)
+        _count_runs(slots, self.run_lens)
+
+
+@compiled()
+def _count_runs(slots: Ints, run_lens: Ints) -> None:
+    for row in range(len(slots) - 1, -1, -1):
+        goes_on = row + 1 < len(slots) and slots[row + 1] == slots[row]
+        run_lens[row] = run_lens[row + 1] + 1 if goes_on else 1
 
 
 @compiled()
@@ -98,6 +107,7 @@ class CpuAdapters:
             num_pairs=rows.num_pairs,
             pairs=rows.pairs,
             slots=rows.slots,
+            run_lens=rows.run_lens,
             num_modules=count,
             max_rank=rank,
             ranks=np.zeros((num_slots, count + 1), np.int32),

@@ -4,16 +4,34 @@ Before a product, one kernel projects each row down with its own adapter. The pr
 projects that up into its sums, ahead of whatever it fuses after them.
 """
 
+import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Longs
-from warmfleet.workers.cpu.machine import LANES, PANEL
+from warmfleet.workers.cpu.machine import LANES, PANEL, TILE_ROWS
 from warmfleet.workers.cpu.program import Cell, KernelCall
-from warmfleet.workers.cpu.simd import at, fma, lane_sum, load, splat, store
+from warmfleet.workers.cpu.simd import (
+    FLOATS,
+    I64,
+    Pointer,
+    at,
+    broadcast,
+    fma,
+    instruction,
+    lane_sum,
+    load,
+    multiply_add,
+    splat,
+)
 from warmfleet.workers.cpu.tasks import subroutine, take_task, task_of
+from warmfleet.workers.cpu.tiles import each_height
 
 RANKS_AT_ONCE = 4
 
@@ -24,6 +42,7 @@ class Changes(NamedTuple):
     num_pairs: Longs
     pairs: Ints
     slots: Ints  # [rows]; negative for none
+    run_lens: Ints  # [rows]: how many from here on have the same slot
     num_modules: int
     max_rank: int
     ranks: Ints  # [slots, modules + 1], with their largest last
@@ -36,24 +55,9 @@ class Changes(NamedTuple):
     ups_stride: int
 
 
-_ZERO, _INTS, _FLOATS = np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(0, np.float32)
-NO_CHANGES = Cell(
-    Changes(
-        np.zeros(1, np.int64),
-        _INTS,
-        _INTS,
-        0,
-        0,
-        _INTS,
-        0,
-        _FLOATS,
-        _FLOATS,
-        _INTS,
-        _INTS,
-        _FLOATS,
-        0,
-    )
-)
+_INTS, _FLOATS = np.zeros(0, np.int32), np.zeros(0, np.float32)
+_NO_ROWS = np.zeros(1, np.int64), _INTS, _INTS, _INTS
+NO_CHANGES = Cell(Changes(*_NO_ROWS, 0, 0, _INTS, 0, _FLOATS, _FLOATS, _INTS, _INTS, _FLOATS, 0))
 
 
 class _Down(NamedTuple):
@@ -103,26 +107,29 @@ def _project_down(arguments: Cell[_Down], thread: Floats) -> int:
     return num_tasks
 
 
-@subroutine
-def _up_one_row(sums: Floats, low: Floats, ups: NDArray[Any], rank: int) -> None:
-    a, b = load(sums, 0), splat(0)
-    for k in range(0, rank, 2):
-        a = fma(splat(low[k]), load(ups, k * LANES), a)
-        b = fma(splat(low[k + 1]), load(ups, (k + 1) * LANES), b)
-    store(sums, 0, a + b)
-
-
-@subroutine
-def _up_four_rows(sums: Floats, low: Floats, stride: int, ups: NDArray[Any], rank: int) -> None:
-    a, b, c, d = load(sums, 0), load(sums, PANEL), load(sums, 2 * PANEL), load(sums, 3 * PANEL)
-    for k in range(rank):
-        up = load(ups, k * LANES)
-        a, b = fma(splat(low[k]), up, a), fma(splat(low[stride + k]), up, b)
-        c, d = fma(splat(low[2 * stride + k]), up, c), fma(splat(low[3 * stride + k]), up, d)
-    store(sums, 0, a)
-    store(sums, PANEL, b)
-    store(sums, 2 * PANEL, c)
-    store(sums, 3 * PANEL, d)
+@instruction(types.void, None, None, types.int64, None, types.int64, types.int64, types.int64)
+def _add_tile(builder: Any, sums: Pointer, low: Pointer, stride: Any, *rest: Any) -> None:
+    """`(sums, low, stride, ups, ahead, rank, rows)`: a vector of each row's sums += low @ ups."""
+    ups, ahead, rank, num_rows = rest
+    for height in each_height(builder, num_rows, TILE_ROWS):
+        # Few rows would wait for each product before the next, so they keep several sums.
+        num_ways = max(1, RANKS_AT_ONCE // height)
+        places = list(itertools.product(range(height), range(num_ways)))
+        totals = {place: cgutils.alloca_once_value(builder, FLOATS(0.0)) for place in places}
+        lows = [low + builder.mul(stride, I64(row)) for row in range(height)]
+        with cgutils.for_range_slice(builder, I64(0), rank, I64(RANKS_AT_ONCE)) as (start, _):
+            for k in range(RANKS_AT_ONCE):
+                vector = ups + builder.mul(start, I64(LANES)) + k * LANES
+                (vector + ahead).prefetch(is_near=False)
+                right = vector.load()
+                for row in range(height):
+                    left = broadcast(builder, (lows[row] + start + k).read(ir.FloatType()))
+                    total = totals[row, k % num_ways]
+                    builder.store(multiply_add(builder, left, right, builder.load(total)), total)
+        for row in range(height):
+            parts = (builder.load(totals[row, way]) for way in range(num_ways))
+            target = sums + row * PANEL
+            target.store(functools.reduce(builder.fadd, parts, target.load()))
 
 
 @subroutine
@@ -131,20 +138,23 @@ def project_up(
 ) -> None:
     """Adds to `sums`, which is [rows, PANEL]."""
     site = changes[0]
-    slots, count, row = at(site.slots, first_row), site.num_modules, 0
-    stride = count * site.max_rank
-    while row < num_rows:
-        slot = slots[row]
-        is_run = row + 4 <= num_rows and slot == slots[row + 1] == slots[row + 2] == slots[row + 3]
-        ranks, lows = at(site.ranks, slot * (count + 1)), at(site.lows, (first_row + row) * stride)
-        for half in range(0 if slot < 0 else 2):
-            target, vector = at(sums, row * PANEL + half * LANES), 2 * panel + half
-            for part in range(site.first_parts[vector], site.first_parts[vector + 1]):
-                module = site.part_modules[part]
-                low = at(lows, module * site.max_rank)
-                ups = at(site.ups, slot * site.ups_stride + part * ranks[count] * LANES)
-                if is_run:
-                    _up_four_rows(target, low, stride, ups, ranks[module])
-                else:
-                    _up_one_row(target, low, ups, ranks[module])
-        row += 4 if is_run else 1
+    count, stride = site.num_modules, site.num_modules * site.max_rank
+    middle = site.first_parts[2 * panel + 1]
+    for part in range(site.first_parts[2 * panel], site.first_parts[2 * panel + 2]):
+        module, target, row = site.part_modules[part], at(sums, (part >= middle) * LANES), 0
+        lows = at(site.lows, first_row * stride + module * site.max_rank)
+        while row < num_rows:
+            slot = site.slots[first_row + row]
+            height = min(site.run_lens[first_row + row], num_rows - row, TILE_ROWS)
+            if slot >= 0:
+                ranks = at(site.ranks, slot * (count + 1))
+                size = ranks[count] * LANES
+                ups, low = (
+                    at(site.ups, slot * site.ups_stride + part * size),
+                    at(lows, row * stride),
+                )
+                # Each adapter is a stream of its own, which the hardware is slow to follow.
+                _add_tile(
+                    at(target, row * PANEL), low, stride, ups, 2 * size, ranks[module], height
+                )
+            row += height
