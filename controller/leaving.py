@@ -15,7 +15,7 @@ _LEAST_CHANCE = 0.05  # of a block of which nothing has been learned
 def rank_leavers(state: ControllerState) -> list[int]:
     """By the blocks of its work and pins, and the hits that those only it has would get soon."""
     sole = state.index.count_sole_blocks()
-    costs = {
+    costs: dict[int, float] = {
         view.member.slot: sole[view.member.slot] * _chance_of_reuse(view.stats)
         + view.stats.running_blocks
         + view.stats.queued_tokens / state.block_size

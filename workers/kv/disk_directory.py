@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 
-from warmfleet.core.arrays import Bytes
 from warmfleet.core.errors import ConfigError
 
 PAGE_BYTES = 4096
@@ -70,24 +69,20 @@ class DiskDirectory:
                 raise PermissionError(errno.EPERM, "It belongs to another user", file.name)
             yield file, facts.st_size
 
-    def write(self, name: str, parts: Sequence[bytes | Bytes], used_ns: int) -> None:
-        """The file appears whole or not at all. Those with the oldest `used_ns` make room."""
+    def write(self, name: str, parts: Sequence[bytes | memoryview], used_ns: int) -> None:
+        """The file appears whole or not at all. Those with the oldest `used_ns` make room,
+        also on a file system that fills up before the bound is reached.
+        """
         size = sum(map(len, parts))
-        temporary = self.folder / f"{secrets.token_hex(16)}.tmp"
+        pages = self._as_pages(parts, size)
         try:
-            self._reserve(temporary, size)
-            with temporary.open("r+b", buffering=0) as file:
-                _write_pages(file, self._as_pages(parts, size))
-                file.truncate(size)
-            with _locked_tally(self._path):  # Else one who is counting could miss both names.
-                os.utime(temporary, ns=(used_ns, used_ns))
-                temporary.replace(self.folder / name)
+            self._write(name, pages, size, used_ns)
         except OSError as error:
-            temporary.unlink(missing_ok=True)
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # Else it would never turn over again.
-                self._has_counted = False
-                self.used_bytes = self._shrink_to(self._shrink_to(self.max_bytes) * _KEPT_SHARE)
-            raise
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            used, self._has_counted = self._shrink_to(self.max_bytes), False
+            self.used_bytes = self._shrink_to(min(used * _KEPT_SHARE, used - size))
+            self._write(name, pages, size, used_ns)
 
     def touch(self, name: str, used_ns: int) -> None:
         with contextlib.suppress(OSError):
@@ -100,12 +95,27 @@ class DiskDirectory:
         self._has_counted = False
         self.used_bytes = self._shrink_to(self.max_bytes)
 
-    def _as_pages(self, parts: Sequence[bytes | Bytes], size: int) -> memoryview:
+    def _write(self, name: str, pages: memoryview, size: int, used_ns: int) -> None:
+        temporary = self.folder / f"{secrets.token_hex(16)}.tmp"
+        try:
+            self._reserve(temporary, size)
+            with temporary.open("r+b", buffering=0) as file:
+                _write_pages(file, pages)
+                file.truncate(size)
+            with _locked_tally(self._path):  # Else one who is counting could miss both names.
+                os.utime(temporary, ns=(used_ns, used_ns))
+                temporary.replace(self.folder / name)
+        except OSError:
+            temporary.unlink(missing_ok=True)
+            raise
+
+    def _as_pages(self, parts: Sequence[bytes | memoryview], size: int) -> memoryview:
         if len(self._pages) < size:
             self._pages = mmap.mmap(-1, _on_disk(size), mmap.MAP_PRIVATE)
         pages, start = np.frombuffer(self._pages, np.uint8, _on_disk(size)), 0
         for part in parts:  # NumPy copies without the GIL.
-            pages[start : (start := start + len(part))] = np.frombuffer(part, np.uint8)
+            pages[start : start + len(part)] = np.frombuffer(part, np.uint8)
+            start += len(part)
         pages[size:] = 0
         return pages.data
 

@@ -89,11 +89,11 @@ class RunFiles:
         return missing
 
     def write(self, run: BlockRun, data: Bytes) -> None:
-        parts: list[bytes | Bytes] = [self._head + run.hashes.tobytes(), data.reshape(-1)]
-        checksum = xxhash.xxh3_128()
-        for part in parts:
-            checksum.update(memoryview(part))
-        self.directory.write(self._name_of(run.hashes), [*parts, checksum.digest()], run.used_ns)
+        top, blocks = self._head + run.hashes.tobytes(), data.reshape(-1).data
+        checksum = xxhash.xxh3_128(top)
+        checksum.update(blocks)
+        parts = top, blocks, checksum.digest()
+        self.directory.write(self._name_of(run.hashes), parts, run.used_ns)
 
     def read(self, run: Hashes) -> Bytes | None:
         """[blocks, block_bytes]. A damaged file is deleted, so that it gets written again."""
@@ -101,9 +101,9 @@ class RunFiles:
         with contextlib.suppress(OSError), self.directory.open(name) as (file, size):
             count = self._count_in(size)
             content = np.empty(size if count else 0, np.uint8)
-            file.readinto(memoryview(content))
+            file.readinto(content.data)
             body, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:].tobytes()
-            if xxhash.xxh3_128_digest(memoryview(body)) != checksum:
+            if xxhash.xxh3_128_digest(body.data) != checksum:
                 (self.directory.folder / name).unlink()
             elif body[: _HEAD.size + run.nbytes].tobytes() == self._head + run.tobytes():
                 return body[_HEAD.size + count * HASH_BYTES :].reshape(count, -1)[: len(run)]

@@ -96,7 +96,7 @@ def test_a_file_has_exactly_its_parts_however_it_is_written(tmp_path, monkeypatc
     directory, random = directory_at(tmp_path, 1000), np.random.default_rng(0)
     for number, size in enumerate([1, 2**18 - 8, 2**20 + 77, 5000, 2**19]):
         blocks = random.integers(0, 256, size, np.uint8)
-        directory.write(name_of(number), [b"head", blocks, b"tail"], 1)
+        directory.write(name_of(number), [b"head", blocks.data, b"tail"], 1)
         with directory.open(name_of(number)) as (file, stored_size):
             assert (file.read(), stored_size) == (b"head" + blocks.tobytes() + b"tail", size + 8)
 
@@ -163,14 +163,10 @@ def test_a_file_system_that_is_smaller_than_the_bound_still_turns_over(tmp_path,
         ftruncate(file, size)
 
     monkeypatch.setattr(os, "ftruncate", resize)
-    directory, failed = directory_at(tmp_path, 1000), []
+    directory = directory_at(tmp_path, 1000)
     for number in range(80):
-        try:
-            write(directory, number)
-        except OSError:
-            failed.append(number)
-    assert failed == list(range(20, 80, 3))
-    assert not list(tmp_path.glob("*/*.tmp"))
+        write(directory, number)
+    assert sorted(os.listdir(directory.folder)) == [*map(name_of, range(60, 80))]
 
 
 _DIES_IN_A_WRITE = """
