@@ -3,6 +3,10 @@
 One gateway process serves two gRPC ports, with advice and without, and they take turns. The
 controller, the store and two workers that have no model run in processes of their own. Tokens that
 take no time share messages, so a real gateway works more for each request, and the share is less.
+
+How many tokens share a message varies with scheduling, so `added` comes with its quartiles. `alone`
+is steadier: the same notes sent to the same store with nothing else running, as a share of the time
+without. It leaves out the message that ends a stream whose last token came before its advice.
 """
 
 import asyncio
@@ -19,13 +23,16 @@ from ceilings import NUM_WORKERS, OPTIONS, SPEC, controller, spawn
 from fleets import random_tokens
 from null_runner import NullRunner
 
-from warmfleet import AsyncClient, SamplingParams
+from warmfleet import AsyncClient, CacheReport, SamplingParams
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.options import DEFAULT_MODEL, GatewayOptions
 from warmfleet.core.tasks import wait_until
 from warmfleet.fleet.router import Router
 from warmfleet.frontend import frontend as module
-from warmfleet.frontend.advising import Advising
+from warmfleet.frontend.advising import Advising, prompt_note
+from warmfleet.frontend.arguments import chat_requests, prompt_requests
+from warmfleet.frontend.prepare import Preparer
+from warmfleet.frontend.request import Chat
 from warmfleet.gateway.grpc_server import start_grpc
 from warmfleet.metrics import Metrics
 from warmfleet.rpc.channels import Credentials
@@ -129,17 +136,47 @@ async def run_round(client, processes, make, max_tokens, in_flight):
     return *(each / len(advised) * 1e6 for each in spent), statistics.mean(advised)
 
 
-async def measure(processes, addresses):
-    print(f"{'':34}in flight  µs without  added  store's µs  advised")
+async def alone_us(adviser, preparer, make, max_tokens, in_flight):
+    costs, params, answer = [], SamplingParams(), random_tokens(max_tokens, 0)
+    for _ in range(ROUNDS):
+        prompts = [make() for _ in range(in_flight)]
+        is_chat = isinstance(prompts[0], list)
+        requests = (
+            chat_requests(prompts, params, Chat([]))
+            if is_chat
+            else prompt_requests(prompts, params, None)
+        )
+        wave, began_s, advisings = list(map(preparer.prepare, requests)), time.process_time(), []
+        for prepared in wave:
+            note = prompt_note(next(NUMBERS), bytes(16), prepared, preparer.template, 0)
+            advisings.append(Advising(adviser, note))
+            advisings[-1].on_start(CacheReport(miss_new=len(prepared.tokens)))
+        for advising in advisings:
+            await advising.advice()
+            advising.on_end(answer)
+        await asyncio.sleep(0.07)
+        costs.append((time.process_time() - began_s) / in_flight * 1e6)
+    return statistics.median(costs)
+
+
+async def measure(processes, addresses, link):
+    preparer, works = Preparer(open_checkpoint(DEFAULT_MODEL)), WORKLOADS.items()
+    print(f"{'':33}in flight  µs without  added (quartiles)  alone  store's µs  advised")
     async with AsyncClient(addresses[0]) as plain, AsyncClient(addresses[1]) as advised:
-        for (name, work), in_flight in itertools.product(WORKLOADS.items(), (16, 1)):
+        for (name, work), in_flight in itertools.product(works, (16, 1)):
             rounds = [
                 [await run_round(each, processes, *work, in_flight) for each in (plain, advised)]
                 for _ in range(1 + ROUNDS)
             ][1:]
-            rows = ((off[0], on[0] / off[0] - 1, *on[1:]) for off, on in rounds)
-            without, added, in_store, share = map(statistics.median, zip(*rows, strict=True))
-            print(f"{name:34}{in_flight:9}{without:12.0f}{added:7.1%}{in_store:12.0f}{share:9.0%}")
+            rows = ((off[0], *on[1:]) for off, on in rounds)
+            without, in_store, share = map(statistics.median, zip(*rows, strict=True))
+            low, added, high = statistics.quantiles(on[0] / off[0] - 1 for off, on in rounds)
+            alone = await alone_us(link.adviser, preparer, *work, in_flight) / without
+            print(
+                f"{name:33}{in_flight:9}{without:12.0f}{added:7.1%} ({low:4.0%},{high:4.0%})"
+                f"{alone:7.1%}{in_store:12.0f}{share:9.0%}"
+            )
+    await link.close()
 
 
 def main():
@@ -150,7 +187,8 @@ def main():
         for slot in range(NUM_WORKERS):
             spawn(stack, worker, credentials, controller_address, slot)
         process, addresses = spawn(stack, gateway, credentials, controller_address, store_address)
-        uvloop.run(measure([process, store_process], addresses))
+        link = StoreLink(credentials, lambda: asyncio.sleep(0, store_address))
+        uvloop.run(measure([process, store_process], addresses, link))
 
 
 if __name__ == "__main__":
