@@ -37,8 +37,14 @@ class Ours:
 
         self.pool = pool = BlockPool(num_blocks, age_bounds_s=EVICTION_AGE_BOUNDS_S)
         self.allocate, self.lookup = pool.allocate, pool.lookup
-        self.touch, self.free, self.between_calls = pool.touch, pool.free, pool.drain_events
+        self.touch, self.free = pool.touch, pool.free
         self._random = np.random.default_rng(0)
+        self._now_s = 0.0
+
+    def between_calls(self):
+        self._now_s += 0.1
+        self.pool.set_time(self._now_s)
+        self.pool.drain_events()
 
     def new_hashes(self, count):
         return self._random.integers(0, 2**64, (count, 2), np.uint64)

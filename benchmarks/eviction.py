@@ -1,14 +1,17 @@
 """Hit rates of one pool under `lru` and `adaptive`, beside the clairvoyant bound.
 
     python benchmarks/eviction.py conversation_trace.jsonl
-    python benchmarks/eviction.py agent_trace.jsonl --fleet 400,600,900 --shuffles 2
+    python benchmarks/eviction.py agent_trace.jsonl --fleet 400,600,900
+    python benchmarks/eviction.py agent_trace.jsonl --fleet 400,600 --vary halves,pace,shuffles
 
 Each request runs whole at its arrival, so the figures are the same on every machine. `--simulated`
 runs them on the simulator's clock instead, where running sequences hold their blocks. `--fleet`
-simulates 8 workers with pools of these sizes.
+simulates 8 workers with pools of these sizes, and `--vary` does so on other traffic made from the
+trace, to show that nothing was fitted to it. Without a trace, the traffic is generated.
 """
 
 import argparse
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +27,7 @@ from warmfleet.simulator.workloads import generate
 
 SIZES = (500, 1000, 2000, 4000, 8000, 16_000, 32_000, 64_000)  # in blocks of 512 tokens
 POLICIES = ("lru", "adaptive")
+WORKLOADS = ("chat", "agent", "scan", "shifting")
 
 
 def in_turn(trace, num_blocks, eviction):
@@ -53,13 +57,16 @@ def simulated(trace, num_blocks, eviction):
 
 
 def print_row(*cells):
-    print("| " + " | ".join(f"{c:.3f}" if isinstance(c, float) else c for c in cells) + " |")
+    print(
+        "| " + " | ".join(f"{c:.3f}" if isinstance(c, float) else c for c in cells) + " |",
+        flush=True,
+    )
 
 
 def print_head(*cells):
     print()
     print_row(*cells)
-    print("|---" * len(cells) + "|", flush=True)
+    print("|---" * len(cells) + "|")
 
 
 def compare_policies(trace, hit_rate):
@@ -89,7 +96,7 @@ def compare_curve(trace, lru_rates):
 def compare_on_generated(hit_rate, seed):
     sizes = SIZES[:6]
     print_head("lru, and adaptive's gain", *(f"{size * 512:,} tokens" for size in sizes))
-    for workload in ("chat", "agent", "scan", "shifting"):
+    for workload in WORKLOADS:
         for block_size in (512, 16):
             trace, cells = generate(workload, block_size=block_size, seed=seed), []
             for size in sizes:
@@ -98,47 +105,82 @@ def compare_on_generated(hit_rate, seed):
             print_row(f"{workload}, blocks of {block_size}", *cells)
 
 
-def shuffled(trace, seed):
-    """Requests with the same first block are a session. Sessions trade their starting times."""
-    starts = {}
-    for request in trace.requests:
-        starts.setdefault(request.hashes[:1].tobytes(), request.arrival_s)
+def session_of(request):
+    """Requests with the same first block are a session."""
+    return request.hashes[:1].tobytes()
+
+
+def starts_of(trace):
+    return {session_of(each): each.arrival_s for each in reversed(trace.requests)}
+
+
+def halves(trace, seed):
+    """Half of the sessions on half of the workers."""
+    sessions = list(starts_of(trace))
+    order = np.random.default_rng(seed).permutation(len(sessions))
+    for half in 0, 1:
+        chosen = {sessions[index] for index in order[half::2]}
+        requests = (each for each in trace.requests if session_of(each) in chosen)
+        yield f"half {half + 1}", Trace.of(trace.block_size, requests), {"workers": 4}
+
+
+def pace(trace, seed):
+    """Users, tools and workers that are all faster, or all slower."""
+    usual = SimulationOptions()
+    for factor in 0.2, 5:
+        rates = {
+            "prefill_tokens_per_s": factor * usual.prefill_tokens_per_s,
+            "decode_tokens_per_s": factor * usual.decode_tokens_per_s,
+        }
+        yield f"{factor} times as fast", trace.sped_up(factor), rates
+
+
+def shuffles(trace, seed):
+    """Sessions trade their starting times."""
+    starts, random = starts_of(trace), np.random.default_rng(seed)
     old = np.array(list(starts.values()))
-    shifts = dict(zip(starts, np.random.default_rng(seed).permutation(old) - old, strict=True))
-    return Trace.of(
-        trace.block_size,
-        (
-            replace(each, arrival_s=each.arrival_s + float(shifts[each.hashes[:1].tobytes()]))
+    for number in 1, 2:
+        shifts = dict(zip(starts, (random.permutation(old) - old).tolist(), strict=True))
+        requests = (
+            replace(each, arrival_s=each.arrival_s + shifts[session_of(each)])
             for each in trace.requests
-        ),
-    )
+        )
+        yield f"shuffle {number}", Trace.of(trace.block_size, requests), {}
 
 
-def compare_in_fleet(trace, sizes, num_shuffles):
+VARIATIONS = {each.__name__: each for each in (halves, pace, shuffles)}
+
+
+def compare_in_fleet(cases, sizes):
     print_head("hit rate, mean time to first token", *(f"{size:,} blocks" for size in sizes))
-    for seed in range(1 + num_shuffles):
-        name, requests = (f", shuffle {seed}", shuffled(trace, seed)) if seed else ("", trace)
+    for name, trace, changes in cases:
         for policy in POLICIES:
-            fleets = (SimulationOptions(num_blocks=size, eviction=policy) for size in sizes)
-            outcomes = (replay(requests, options) for options in fleets)
-            print_row(
-                policy + name, *(f"{o.hit_rate:.3f}, {o.mean_ttft_s:.2f} s" for o in outcomes)
-            )
+            fleets = (SimulationOptions(num_blocks=n, eviction=policy, **changes) for n in sizes)
+            outcomes = (replay(trace, options) for options in fleets)
+            cells = (f"{o.hit_rate:.3f}, {o.mean_ttft_s:.2f} s" for o in outcomes)
+            print_row(f"{name}, {policy}", *cells)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("trace", nargs="?", help="without one, generated workloads are compared")
     parser.add_argument("--simulated", action="store_true")
-    parser.add_argument("--seed", type=int, default=0, help="of the generated workloads")
+    parser.add_argument("--seed", type=int, default=0, help="of generated and varied traffic")
     parser.add_argument("--fleet", type=lambda text: [int(size) for size in text.split(",")])
-    parser.add_argument("--shuffles", type=int, default=0, help="of the sessions, with --fleet")
+    parser.add_argument("--vary", type=lambda text: text.split(","), help=",".join(VARIATIONS))
     arguments = parser.parse_args()
     hit_rate = simulated if arguments.simulated else in_turn
-    if arguments.fleet:
-        if not arguments.trace:
-            parser.error("--fleet needs a trace")
-        compare_in_fleet(read_trace(arguments.trace), arguments.fleet, arguments.shuffles)
+    if arguments.vary:
+        if not (arguments.fleet and arguments.trace and VARIATIONS.keys() >= set(arguments.vary)):
+            parser.error(f"--vary needs a trace, --fleet, and names among {', '.join(VARIATIONS)}")
+        trace = read_trace(arguments.trace)
+        varied = (VARIATIONS[name](trace, arguments.seed) for name in arguments.vary)
+        compare_in_fleet(itertools.chain(*varied), arguments.fleet)
+    elif arguments.fleet and arguments.trace:
+        compare_in_fleet([("the trace", read_trace(arguments.trace), {})], arguments.fleet)
+    elif arguments.fleet:
+        cases = ((name, generate(name, 4000, seed=arguments.seed), {}) for name in WORKLOADS)
+        compare_in_fleet(cases, arguments.fleet)
     elif arguments.trace:
         trace = read_trace(arguments.trace)
         compare_curve(trace, compare_policies(trace, hit_rate))

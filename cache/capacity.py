@@ -88,5 +88,5 @@ def _replay(state: Longs, hashes: Hashes, scratch: BlockIdsOut) -> int:
     ops.touch(state, scratch[:num_hit], True)
     ops.allocate(state, scratch[num_hit:count])
     ops.register(state, scratch[num_hit:count], hashes[num_hit:count], True)
-    ops.free(state, scratch[:count], False, UNCHANGED)
+    ops.free(state, scratch[:count], UNCHANGED)
     return num_hit

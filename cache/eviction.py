@@ -11,7 +11,7 @@ from warmfleet.cache.layout import (
     block_at,
     header_of,
 )
-from warmfleet.cache.memory import leading_zeros, leaf
+from warmfleet.cache.memory import leading_zeros, leaf, operation
 from warmfleet.cache.outlooks import AWAITED, NUM_ENDINGS, SHARED
 from warmfleet.core.arrays import Longs
 
@@ -30,6 +30,12 @@ def age_bin(epoch: int, now: int) -> int:
     shift = max(0, 61 - leading_zeros(now - epoch))
     shift += (now >> shift) - (epoch >> shift) >= 8
     return int(min(4 * shift + (now >> shift) - (epoch >> shift), NUM_AGE_BINS - 1))
+
+
+@operation
+def age_of(state: Longs, time_s: float) -> int:
+    """The bin of what was last used then."""
+    return age_bin(epoch_at(time_s), header_of(state).epoch)
 
 
 @leaf
@@ -52,6 +58,17 @@ def queue_of(state: Longs, block_class: int) -> int:
 
 
 @leaf
+def counts_alike(state: Longs, block_id: int, other_id: int) -> bool:
+    """Whether two resting blocks are in the same statistics. Long runs are, and count as one."""
+    block, other = block_at(state, block_id), block_at(state, other_id)
+    return bool(
+        (block.freed_s == other.freed_s)
+        & (block.block_class == other.block_class)
+        & (block.fate == other.fate)
+    )
+
+
+@leaf
 def count_resting(state: Longs, block_id: int, change: int) -> None:
     header, block = header_of(state), block_at(state, block_id)
     if block.fate == SPARE:
@@ -61,19 +78,30 @@ def count_resting(state: Longs, block_id: int, change: int) -> None:
 
 
 @leaf
-def start_waiting(state: Longs, block_class: int) -> None:
-    header_of(state).waiting[0, block_class] += 1
+def stop_waiting(state: Longs, block_class: int, epoch: int, count: int, reused: bool) -> None:
+    """So many hashes, last used in `epoch`, were reused, or are no longer watched."""
+    header = header_of(state)
+    age = age_bin(epoch, header.epoch)
+    header.waiting[age, block_class] -= count
+    if reused:
+        header.hits[age, block_class] += count
+        header.exposure[age, block_class] += count / 2  # of the epoch that has begun
 
 
 @leaf
-def stop_waiting(state: Longs, block_class: int, epoch: int, reused: bool) -> None:
-    """A hash last used in `epoch` was reused, or is no longer watched."""
-    header = header_of(state)
-    age = age_bin(epoch, header.epoch)
-    header.waiting[age, block_class] -= 1
-    if reused:
-        header.hits[age, block_class] += 1
-        header.exposure[age, block_class] += 0.5  # of the epoch that has begun
+def count_in(state: Longs, block_id: int, count: int) -> None:
+    """So many blocks like this one have begun to rest."""
+    if count:
+        count_resting(state, block_id, count)
+        header_of(state).waiting[0, block_at(state, block_id).block_class] += count
+
+
+@leaf
+def count_out(state: Longs, block_id: int, count: int, reused: bool) -> None:
+    if count:
+        block = block_at(state, block_id)
+        count_resting(state, block_id, -count)
+        stop_waiting(state, block.block_class, epoch_at(block.freed_s), count, reused)
 
 
 @leaf

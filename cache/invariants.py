@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from warmfleet.cache import ops
+from warmfleet.cache.eviction import age_of
 from warmfleet.cache.layout import (
     BLANK,
     FREE_QUEUE,
@@ -20,12 +21,12 @@ from warmfleet.core.arrays import Longs
 
 def check_invariants(state: Longs) -> None:
     views = Views.of(state)
-    _check_counts(views)
+    _check_counts(state, views)
     _check_queues(views)
     _check_table(state, views)
 
 
-def _check_counts(views: Views) -> None:
+def _check_counts(state: Longs, views: Views) -> None:
     header, blocks = views.header, views.blocks
     assert (blocks["refs"] >= 0).all() and (blocks["pins"] >= 0).all()
     is_idle = (blocks["refs"] == 0) & (blocks["pins"] == 0)
@@ -37,7 +38,12 @@ def _check_counts(views: Views) -> None:
     assert blocks["queued"][is_idle].all(), "a block is lost"
     assert not blocks["queued"][blocks["refs"] > 0].any(), "a block in use can be handed out"
     assert (header["waiting"] >= header["resting"]).all() and (header["resting"] >= 0).all()
-    assert header["resting"].sum() + header["num_spare"] == is_resting.sum()
+    counted = np.zeros_like(header["resting"])
+    kept = blocks[is_resting & (blocks["fate"] != SPARE)]
+    times_s, which = np.unique(kept["freed_s"], return_inverse=True)
+    ages = np.array([age_of(state, time_s) for time_s in times_s.tolist()], np.int64)
+    np.add.at(counted, (ages[which], kept["block_class"]), 1)
+    assert (header["resting"] == counted).all(), "a block is counted at another age, or not at all"
 
 
 def _check_queues(views: Views) -> None:

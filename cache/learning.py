@@ -12,12 +12,7 @@ _LAST = NUM_AGE_BINS - 1  # has no end, and is worth nothing
 # Evidence halves once the pool has turned over so many times, and so many sequences have ended.
 _HALF_LIFE_TURNOVERS = 24
 _HALF_LIFE_SEQUENCES = 512
-_SPREAD = 3  # An age shares its evidence with so many bins on each side.
-# Blocks come back a whole prompt at a time, so hits are far less evidence than their number says.
-# It takes about so many prompts for the pool, an outlook and a class to differ from the level
-# above: at one age, and as a whole.
-_SHAPE_PRIORS = (2, 3, 8)
-_SCALE_PRIORS = (1, 1, 2)
+_SPREAD = 6  # An age shares its evidence with so many bins on each side.
 
 
 @leaf
@@ -45,9 +40,12 @@ def _grow_older(state: Longs, num_epochs: int) -> None:
 def _refine(state: Longs, first: int, end: int, level: int, run: float) -> None:
     """Fits `rates[level]` to some classes: the level above, scaled, except at ages where many hits
     say otherwise.
+
+    Blocks come back a whole prompt at a time, so hits are far less evidence than their number says.
+    The level above therefore weighs as much as one prompt of `run` blocks.
     """
     header = header_of(state)
-    all_hits = all_expected = _SCALE_PRIORS[level - 1] * run
+    all_hits = all_expected = run
     for age in range(_LAST):
         hits = exposure = 0.0
         for c in range(first, end):
@@ -59,7 +57,7 @@ def _refine(state: Longs, first: int, end: int, level: int, run: float) -> None:
         all_expected += header.expected[age]
     scale = all_hits / all_expected
     for age in range(_LAST):
-        hits = expected = _SHAPE_PRIORS[level - 1] * run
+        hits = expected = run
         for near in range(max(age - _SPREAD, 0), min(age + _SPREAD + 1, _LAST)):
             weight = 1 - abs(near - age) / (_SPREAD + 1)
             hits += weight * header.observed[near]

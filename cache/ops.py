@@ -21,7 +21,7 @@ from warmfleet.cache.layout import (
     prefetch_block,
 )
 from warmfleet.cache.memory import BlockIdsOut, HashesOut, leaf, operation, word_at
-from warmfleet.cache.outlooks import AWAITED, UNCHANGED, UNFINISHED
+from warmfleet.cache.outlooks import AWAITED, NUM_ENDINGS, UNFINISHED, UNWANTED
 from warmfleet.core.arrays import BlockIds, Hashes, Longs
 
 _AHEAD = 8  # blocks between a prefetch and its use
@@ -60,15 +60,19 @@ def _queue_of(state: Longs, block_id: int) -> int:
 
 
 @leaf
-def _start_resting(state: Longs, block_id: int, spare: bool) -> None:
+def _enqueue(state: Longs, block_id: int, spare: bool) -> None:
     header, block = header_of(state), block_at(state, block_id)
     block.freed_tick, block.freed_s = header.tick, header.now_s
     block.fate = SPARE if spare else KEPT
     block.block_class = eviction.class_of(state, block_id)
-    eviction.count_resting(state, block_id, 1)
     queues.push_newest(state, _queue_of(state, block_id), block_id)
-    eviction.start_waiting(state, block.block_class)
-    header.num_cached += block.pins == 0
+
+
+@leaf
+def _start_resting(state: Longs, block_id: int, spare: bool) -> None:
+    _enqueue(state, block_id, spare)
+    eviction.count_in(state, block_id, 1)
+    header_of(state).num_cached += block_at(state, block_id).pins == 0
 
 
 @leaf
@@ -76,9 +80,8 @@ def _stop_resting(state: Longs, block_id: int, reused: bool) -> None:
     block = block_at(state, block_id)
     if block.queued:
         queues.unlink(state, block_id)
-    eviction.stop_waiting(state, block.block_class, eviction.epoch_at(block.freed_s), reused)
+    eviction.count_out(state, block_id, 1, reused)
     header_of(state).num_cached -= block.pins == 0
-    eviction.count_resting(state, block_id, -1)
 
 
 @leaf
@@ -122,37 +125,55 @@ def _next_victim(state: Longs, last_id: int) -> int:
 
 @leaf
 def _evict(state: Longs, block_id: int) -> None:
-    header, block = header_of(state), block_at(state, block_id)
+    block = block_at(state, block_id)
     epoch = eviction.epoch_at(block.freed_s)
     has_twin = block.next_twin != block_id
-    eviction.count_resting(state, block_id, -1)
     table.forget(state, block_id)
     if has_twin:
-        eviction.stop_waiting(state, block.block_class, epoch, False)
+        eviction.stop_waiting(state, block.block_class, epoch, 1, False)
     else:
         dropped = history.remember(
             state, block.hash_low, block.hash_high, block.block_class, block.reuses, epoch
         )
         if dropped:
             eviction.stop_waiting(
-                state, history.class_of(dropped), history.epoch_of(dropped), False
+                state, history.class_of(dropped), history.epoch_of(dropped), 1, False
             )
-    age_s, bucket = header.now_s - block.freed_s, 0
-    while bucket < header.num_age_bounds and age_s > header.age_bounds_s[bucket]:
-        bucket += 1
-    header.age_counts[bucket] += 1
-    header.age_sum_s += age_s
 
 
 @leaf
-def _notice_sharing(state: Longs, prefix: BlockIds) -> None:
-    """A block is shared if another sequence has ended on it since one did on the whole prefix."""
-    last = block_at(state, _id_at(state, prefix, len(prefix) - 1))
-    if last.refs == 0:
-        for index in range(len(prefix)):
-            block = block_at(state, _id_at(state, prefix, index))
-            is_shared = block.last_holder != last.last_holder
-            block.sharing = _SHARED_FOR if is_shared else max(0, block.sharing - 1)
+def _count_evicted(state: Longs, block_id: int, count: int) -> None:
+    """So many blocks like this one."""
+    header = header_of(state)
+    eviction.count_resting(state, block_id, -count)
+    age_s, bucket = header.now_s - block_at(state, block_id).freed_s, 0
+    while bucket < header.num_age_bounds and age_s > header.age_bounds_s[bucket]:
+        bucket += 1
+    header.age_counts[bucket] += count
+    header.age_sum_s += count * age_s
+
+
+@leaf
+def _free_unusual(state: Longs, block_id: int, ending: int) -> None:
+    """Of a block that has lost its last reference, and is not written or has a twin."""
+    block, spare = block_at(state, block_id), ending == UNWANTED
+    if block.status == WRITTEN:
+        twin_id = table.written_twin(state, block_id)
+        if twin_id < 0:
+            _start_resting(state, block_id, spare)
+            return
+        twin = block_at(state, twin_id)
+        if twin.refs == 0:
+            _stop_resting(state, twin_id, False)
+        twin.reuses = max(twin.reuses, block.reuses)
+        if ending >= 0:
+            twin.outlook, twin.last_holder = ending, block.last_holder
+        if twin.refs == 0:
+            _start_resting(state, twin_id, spare and twin.fate == SPARE)
+    if block.status != BLANK:
+        table.forget(state, block_id)
+    if block.pins == 0:
+        _make_free(state, block_id)
 
 
 @operation
@@ -191,6 +212,7 @@ def allocate(state: Longs, out: BlockIdsOut) -> None:
             block.refs = 1
             out[taken] = block_id
             taken += 1
+    run_start = num_free
     for index in range(num_free - _AHEAD, count):
         if index + _AHEAD < count:
             block = block_at(state, out[index + _AHEAD])
@@ -198,60 +220,75 @@ def allocate(state: Longs, out: BlockIdsOut) -> None:
             history.prefetch_bucket(state, block.hash_low, block.hash_high)
         if index >= num_free:
             _evict(state, out[index])
+            if index + 1 == count or not eviction.counts_alike(state, out[index], out[index + 1]):
+                _count_evicted(state, out[index], index + 1 - run_start)
+                run_start = index + 1
 
 
 @operation
-def free(state: Longs, block_ids: BlockIds, spare: bool, ending: int) -> None:
-    header = header_of(state)
+def free(state: Longs, block_ids: BlockIds, ending: int) -> None:
+    """`ending` may also be `UNCHANGED` or `UNWANTED`."""
+    header, has_ended, spare = header_of(state), ending >= 0, ending == UNWANTED
     header.tick += 1
-    if ending != UNCHANGED:
+    if has_ended:
         header.num_new_sequences += 1
         header.runs += len(block_ids)
         header.squared_runs += len(block_ids) ** 2
+    tick, run_id, run_class, run_length, num_cached = header.tick, 0, -1, 0, 0
     for index in range(len(block_ids) - 1, -1, -1):
         block_id = _id_at(state, block_ids, index)
         block = block_at(state, block_id)
         assert block.refs > 0, "the block has no reference"
         block.refs -= 1
-        if ending != UNCHANGED:
-            block.outlook, block.last_holder = ending, header.tick
+        if has_ended:
+            block.outlook, block.last_holder = ending, tick
         if block.refs:
             continue
         block.ahead = block_ids[max(index - _AHEAD, 0)]
-        if block.status == WRITTEN:
-            twin_id = table.written_twin(state, block_id)
-            if twin_id < 0:
-                _start_resting(state, block_id, spare)
-                continue
-            twin = block_at(state, twin_id)
-            if twin.refs == 0:
-                _stop_resting(state, twin_id, False)
-            twin.reuses = max(twin.reuses, block.reuses)
-            if ending != UNCHANGED:
-                twin.outlook, twin.last_holder = ending, block.last_holder
-            if twin.refs == 0:
-                _start_resting(state, twin_id, spare and twin.fate == SPARE)
-        if block.status != BLANK:
-            table.forget(state, block_id)
-        if block.pins == 0:
-            _make_free(state, block_id)
+        if block.status == WRITTEN and block.next_twin == block_id:
+            _enqueue(state, block_id, spare)
+            num_cached += block.pins == 0
+            if block.block_class != run_class:
+                eviction.count_in(state, run_id, run_length)
+                run_id, run_class, run_length = block_id, block.block_class, 0
+            run_length += 1
+        else:
+            _free_unusual(state, block_id, ending)
+    eviction.count_in(state, run_id, run_length)
+    header.num_cached += num_cached
 
 
 @operation
 def touch(state: Longs, block_ids: BlockIds, reuse: bool) -> None:
-    if reuse and len(block_ids):
-        _notice_sharing(state, block_ids)
+    if not len(block_ids):
+        return
+    # A block is shared if another sequence has ended on it since one did on the whole prefix.
+    last = block_at(state, _id_at(state, block_ids, len(block_ids) - 1))
+    shows_sharing, holder = reuse and last.refs == 0, last.last_holder
+    run_id, run_length, num_cached = 0, 0, 0
     for index in range(len(block_ids)):
         block_id = _id_at(state, block_ids, index)
         block = block_at(state, block_id)
-        if block.refs == 0:
-            if block.status == WRITTEN:
-                _stop_resting(state, block_id, reuse)
-            else:
-                assert block.pins > 0, "the block is free"
+        if block.refs == 0 and block.status == WRITTEN:
+            if block.queued:
+                queues.unlink(state, block_id)
+            num_cached += block.pins == 0
+            if not eviction.counts_alike(state, run_id, block_id):
+                eviction.count_out(state, run_id, run_length, reuse)
+                run_length = 0
+            run_id, run_length = block_id, run_length + 1
+            if block.outlook >= NUM_ENDINGS:  # What was foreseen has come.
+                block.outlook = UNFINISHED
+        else:
+            assert block.refs > 0 or block.pins > 0, "the block is free"
         block.refs += 1
         if reuse:
             block.reuses = _one_more(block.reuses)
+        if shows_sharing:
+            is_shared = block.last_holder != holder
+            block.sharing = _SHARED_FOR if is_shared else max(0, block.sharing - 1)
+    eviction.count_out(state, run_id, run_length, reuse)
+    header_of(state).num_cached -= num_cached
 
 
 @operation
@@ -321,7 +358,9 @@ def register(state: Longs, block_ids: BlockIds, hashes: Hashes, written: bool) -
         else:
             entry = history.recall(state, low, high, True)
             if entry:
-                eviction.stop_waiting(state, history.class_of(entry), history.epoch_of(entry), True)
+                eviction.stop_waiting(
+                    state, history.class_of(entry), history.epoch_of(entry), 1, True
+                )
                 block.reuses = _one_more(history.reuses_of(entry))
         if written:
             table.keep_promise(state, block_id)

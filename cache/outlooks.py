@@ -14,7 +14,9 @@ AWAITED = 4  # A request that would reuse it is waiting.
 LENT = 5  # A peer has pulled it, and the conversation may have moved there.
 NUM_OUTLOOKS = 6
 
+# In place of an ending, for blocks that no sequence has ended on.
 UNCHANGED = -1
+UNWANTED = -2  # They are spare, and go before any other.
 
 # A pool counts its cached blocks by their worth: level `i` promises `2 ** -i` hits a second.
 NUM_WORTH_LEVELS = 16

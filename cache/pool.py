@@ -7,7 +7,7 @@ import numpy as np
 from warmfleet.cache import layout, learning, ops
 from warmfleet.cache.events import DEVICE, NO_EVENTS, CacheEvents
 from warmfleet.cache.invariants import check_invariants
-from warmfleet.cache.outlooks import NUM_WORTH_LEVELS, UNCHANGED
+from warmfleet.cache.outlooks import NUM_WORTH_LEVELS, UNCHANGED, UNWANTED
 from warmfleet.core.arrays import BlockIds, Hashes
 from warmfleet.core.options import Eviction
 
@@ -61,7 +61,7 @@ class BlockPool:
         with its block's last reference. A `spare` block is evicted first, and never nominated.
         A sequence that frees its blocks says how it ended, by one of `outlooks`.
         """
-        ops.free(self.state, block_ids, spare, ending)
+        ops.free(self.state, block_ids, UNWANTED if spare else ending)
 
     def foresee(self, block_ids: BlockIds, outlook: int) -> None:
         """Tells eviction that a prefix is `AWAITED`, or has been `LENT`. Skips blocks in use."""

@@ -25,9 +25,11 @@ DUPLICATE_WEIGHT = 2.0
 # Eviction learns from the blocks that come back to the worker that evicted them. Another worker
 # takes them for new.
 STRANGER_WEIGHT = 1.0
-# For each token that a request evicts and that would have been reused. Whoever computes it again
-# evicts others in turn.
-DISPLACED_WEIGHT = 4.0
+# For each token that a request evicts and that would have been reused within so much of one
+# turnover of the pools. Whoever computes it again evicts others in turn, and so on. The weight is
+# that of a prompt as large as a pool: small ones even out by intake, which is the steadier measure.
+DISPLACED_WEIGHT = 100.0
+DISPLACED_HORIZON = 0.15
 # A sequence's share of one decode step, in prompt tokens.
 DECODE_WEIGHT = 0.5
 # For each token that a pool has lately taken in beyond the fleet's least. Pools that turn over at
@@ -125,7 +127,8 @@ def cheapest(
         cost += DECODE_WEIGHT * load.num_sequences * demand.num_output_tokens * demand.token_s
         new_blocks = demand.num_tokens / demand.block_size - own
         cost += COMPUTE_WEIGHT * max(0.0, new_blocks - load.available_blocks) * block_s
-        cost += DISPLACED_WEIGHT * _displaced(loads, slot, new_blocks, demand.turnover_s) * block_s
+        lost_blocks = _displaced(loads, slot, new_blocks, DISPLACED_HORIZON * demand.turnover_s)
+        cost += DISPLACED_WEIGHT * demand.num_tokens / load.pool_tokens * lost_blocks * block_s
         surplus = load.intake_tokens - least_intake * load.pool_tokens
         cost += min(INTAKE_WEIGHT * surplus, MAX_INTAKE_COST * demand.num_tokens) * demand.token_s
         if cost < least_cost:
@@ -134,14 +137,14 @@ def cheapest(
 
 
 @compiled()
-def _displaced(loads: Loads, slot: int, new_blocks: float, turnover_s: float) -> float:
+def _displaced(loads: Loads, slot: int, new_blocks: float, horizon_s: float) -> float:
     """The hits, in blocks, that are lost when the worker makes room for so many more."""
     load = loads[slot]
     # From the most valuable down, the pool keeps `left` blocks, and would have kept `right`.
     left, right = load.available_blocks - new_blocks, load.available_blocks
     lost, start = min(new_blocks, max(0.0, -left)), 0.0
     for level in range(NUM_WORTH_LEVELS):
-        end, odds = start + load.blocks_by_worth[level], turnover_s / (1 << level)
+        end, odds = start + load.blocks_by_worth[level], horizon_s / (1 << level)
         lost += max(0.0, min(end, right) - max(start, left)) * odds / (1 + odds)
         start = end
     return float(lost)

@@ -3,8 +3,18 @@ import itertools
 import numpy as np
 import pytest
 
-from support.pools import hit_rate, prefix, serve
+from support.pools import hit_rate, outlooks_of, prefix, serve
 from warmfleet.cache.layout import MIN_HISTORY
+from warmfleet.cache.outlooks import (
+    AWAITED,
+    END_TURN,
+    LENT,
+    NUM_ENDINGS,
+    NUM_WORTH_LEVELS,
+    SHARED,
+    TOOL_USE,
+    UNFINISHED,
+)
 from warmfleet.cache.pool import BlockPool
 
 
@@ -60,3 +70,80 @@ def test_the_nominated_blocks_are_those_that_are_evicted_next(eviction):
     nominated = pool.nominate(150, 200)
     assert len(pool.nominate(150, 200)) == 0
     assert pool.allocate(150).tolist() == nominated[::-1].tolist()
+
+
+def agents(seed, pauses_s):
+    """Turns by time. After each, a session pauses for about as long as its ending says."""
+    rng, turns = np.random.default_rng(seed), []
+    for name in range(40):
+        now_s = 0.0
+        while now_s < 15 * max(pauses_s.values()):
+            ending = list(pauses_s)[rng.random() < 0.3]
+            turns.append((now_s, name, ending))
+            now_s += pauses_s[ending] * rng.lognormal(0, 0.5)
+    return sorted(turns)
+
+
+def agent_hit_rate(turns, eviction, is_told=True):
+    pool, num_reused = BlockPool(60, eviction), 0
+    for now_s, name, ending in turns:
+        pool.set_time(now_s)
+        num_reused += serve(pool, prefix(name, 10), ending if is_told else UNFINISHED)
+    pool.check_invariants()
+    return num_reused / 10 / len(turns)
+
+
+@pytest.mark.parametrize("soon_s", [2, 30, 600])
+@pytest.mark.parametrize(("soon", "late"), [(TOOL_USE, END_TURN), (END_TURN, TOOL_USE)])
+def test_adaptive_learns_which_ending_comes_back_soon_at_any_pace(soon, late, soon_s):
+    turns = agents(soon_s, {soon: soon_s, late: 20 * soon_s})
+    blind = max(agent_hit_rate(turns, "lru"), agent_hit_rate(turns, "adaptive", is_told=False))
+    assert agent_hit_rate(turns, "adaptive") > blind + 0.1
+
+
+def test_a_pool_that_has_learned_nothing_evicts_as_lru_does():
+    pool = BlockPool(30)
+    for name, ending in enumerate([TOOL_USE, END_TURN, UNFINISHED]):
+        serve(pool, prefix(name, 10), ending)
+    assert not any(pool.blocks_by_worth)
+    pool.allocate(15)
+    assert [len(pool.lookup(prefix(name, 10))) for name in range(3)] == [0, 5, 10]
+
+
+def test_the_end_of_one_conversation_says_nothing_of_a_prefix_that_others_share():
+    pool, system = BlockPool(100), prefix(0, 4)
+    for user, length, ending in (1, 2, END_TURN), (2, 2, END_TURN), (1, 3, END_TURN):
+        serve(pool, np.concatenate([system, prefix(user, length)]), ending)
+    assert outlooks_of(pool, system) == {SHARED}
+    assert outlooks_of(pool, prefix(1, 3)) == {END_TURN}
+
+
+@pytest.mark.parametrize("outlook", [AWAITED, LENT])
+def test_what_was_foreseen_of_a_block_ends_with_its_next_use(outlook):
+    pool = BlockPool(4)
+    serve(pool, prefix(1, 4), TOOL_USE)
+    pool.foresee(block_ids := pool.lookup(prefix(1, 4)), outlook)
+    assert outlooks_of(pool, prefix(1, 4)) == {outlook}
+    pool.touch(block_ids)
+    pool.free(block_ids)  # as a window or a state is freed, with no ending
+    assert outlooks_of(pool, prefix(1, 4)) == {UNFINISHED}
+
+
+def test_blocks_lose_worth_as_their_time_to_come_back_passes():
+    def mean_level():
+        return np.average(np.arange(NUM_WORTH_LEVELS), weights=pool.blocks_by_worth)
+
+    pool = BlockPool(200)
+    hit_rate(pool, only_twice(0, 1000))
+    fresh = mean_level()
+    pool.set_time(1100)
+    assert mean_level() > fresh + 2
+
+
+def test_counts_by_age_stay_right_through_any_gap_of_time():
+    rng, pool, now_s = np.random.default_rng(0), BlockPool(50), 0.0
+    for _ in range(300):
+        now_s += 10 ** rng.uniform(-2, 7)
+        pool.set_time(now_s)
+        serve(pool, prefix(rng.integers(12), rng.integers(1, 10)), rng.integers(NUM_ENDINGS))
+        pool.check_invariants()

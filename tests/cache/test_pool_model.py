@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from support.pools import keys, prefix
 from warmfleet.cache.events import DEVICE_REMOVED, DEVICE_STORED
+from warmfleet.cache.outlooks import AWAITED, LENT, NUM_ENDINGS, UNWANTED
 from warmfleet.cache.pool import BlockPool
 
 NUM_BLOCKS = 10
@@ -35,6 +36,7 @@ class PoolMachine(RuleBasedStateMachine):
     @initialize(eviction=st.sampled_from(["lru", "adaptive"]))
     def start(self, eviction):
         self.pool = BlockPool(NUM_BLOCKS, eviction)
+        self.now_s = 0.0
         self.blocks = [Block() for _ in range(NUM_BLOCKS)]
         self.sequences, self.pinned, self.replayed = [], [], set()
 
@@ -87,12 +89,21 @@ class PoolMachine(RuleBasedStateMachine):
             elif not block.is_written:
                 block.forget()
 
-    @rule(number=st.integers(0, 9))
-    def finish(self, number):
+    @rule(gap_s=st.sampled_from([0.3, 5, 1e4]))
+    def wait(self, gap_s):
+        self.now_s += gap_s
+        self.pool.set_time(self.now_s)
+
+    @rule(chain=chains, outlook=st.sampled_from([AWAITED, LENT]))
+    def foresee(self, chain, outlook):
+        self.pool.foresee(self.pool.lookup(chain), outlook)
+
+    @rule(number=st.integers(0, 9), ending=st.integers(UNWANTED, NUM_ENDINGS - 1))
+    def finish(self, number, ending):
         if not self.sequences:
             return
         block_ids = self.sequences.pop(number % len(self.sequences))
-        self.pool.free(block_ids)
+        self.pool.free(block_ids, ending == UNWANTED, ending)
         for block in self.of(block_ids):
             block.refs -= 1
             copies = sum(other.is_written and other.key == block.key for other in self.blocks)

@@ -68,3 +68,9 @@ def test_a_model_and_a_gpu_size_the_pools(trace, tiny_model):
 def test_a_mistake_is_named(trace, arguments, message):
     with pytest.raises(ConfigError, match=message):
         simulate(trace, *arguments)
+
+
+def test_what_came_from_a_tier_is_printed(trace):
+    fleet = "--workers", 2, "--routing", "round-robin", "--disk-blocks", 8
+    assert "46.5% from disk" in simulate(trace, *fleet)
+    assert json.loads(simulate(trace, *fleet, "--json"))["disk_hit_rate"] == 1024 / 2200

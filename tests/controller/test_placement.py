@@ -4,6 +4,7 @@ import pytest
 
 from support.placement import ScriptedFleet, prompt
 from warmfleet.cache.events import DEVICE_REMOVED, HOST_STORED
+from warmfleet.cache.outlooks import NUM_WORTH_LEVELS
 from warmfleet.controller import costs, flights
 from warmfleet.controller.state import PULL_RATE_LIFE_S
 from warmfleet.messages.placement import CacheHint, PullSource
@@ -250,3 +251,19 @@ def test_no_placement_waits_for_a_compilation(new_fleet):
         fleet.place(LONG, max_tokens=10**6, num_choices=4)
     kernels = costs.cheapest, costs.queue_time, costs.take_in, costs.token_times
     assert [len(kernel.signatures) for kernel in kernels] == [1] * 4
+
+
+def test_a_new_prompt_goes_where_it_evicts_the_least_worth(new_fleet):
+    def full(level):
+        by_worth = tuple(300 * (each == level) for each in range(NUM_WORTH_LEVELS))
+        return {"free_blocks": 0, "cached_blocks": 300, "blocks_by_worth": by_worth}
+
+    fleet = new_fleet(2, free_blocks=300)
+    for n in range(10):
+        fleet.now += 10
+        fleet.serve(prompt(**{f"user{n}": 64}))
+    for due_soon in 0, 1, 1, 0:
+        fleet.report(due_soon, stats=full(3))
+        fleet.report(1 - due_soon, stats=full(12) | busy(fleet, num_blocks=20))
+        assert fleet.place(prompt(newcomer=64)).member.slot == 1 - due_soon
+        fleet.state.release(fleet.key)

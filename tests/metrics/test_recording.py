@@ -1,3 +1,4 @@
+import json
 import time
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.monitoring import request_record
+from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.metrics.recording import TraceRecorder
 from warmfleet.simulator.trace import read_trace
@@ -59,3 +61,11 @@ def test_a_full_disk_ends_the_recording_and_no_request(caplog):
         recorder.on_finished(turn(40, 1, 2))
     recorder.close()
     assert caplog.text.count("Stopped recording") == 1
+
+
+def test_a_line_says_how_its_turn_ended(tmp_path):
+    records = turn(40, 9, 3, has_called=True), turn(40, 9, 3), turn(40, 9, 3, outcome="cancelled")
+    requests = recorded(tmp_path / "trace", *records)
+    lines = map(json.loads, (tmp_path / "trace").read_text().splitlines())
+    assert [line.get("stop") for line in lines] == ["tool_use", "end_turn", None]
+    assert [request.ending for request in requests] == [TOOL_USE, END_TURN, UNFINISHED]

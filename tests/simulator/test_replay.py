@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from support.families import family_folder
 from support.placement import prompt
+from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.checkpoint.families import parse_config
 from warmfleet.checkpoint.quantization import Quantization
@@ -17,7 +18,13 @@ from warmfleet.core.errors import ConfigError
 from warmfleet.simulator.clairvoyant import clairvoyant_hit_rates
 from warmfleet.simulator.options import SimulationOptions, Workload
 from warmfleet.simulator.replay import replay
-from warmfleet.simulator.sizing import GIB, WORKING_BYTES, blocks_that_fit, count_weight_bytes
+from warmfleet.simulator.sizing import (
+    GIB,
+    WORKING_BYTES,
+    blocks_that_fit,
+    count_weight_bytes,
+    tier_blocks,
+)
 from warmfleet.simulator.trace import Trace, TraceRequest
 from warmfleet.simulator.workloads import generate
 
@@ -163,3 +170,79 @@ def test_a_hit_needs_a_window_or_a_state(name, num_reused):
     outcome = run(requests, model=family_folder(name), gpu_memory_gb=80)
     num_tokens = sum(each.num_prompt_tokens for each in requests)
     assert outcome.hit_rate == 16 * num_reused / num_tokens
+
+
+def there_and_back(**options):
+    """A prompt of 100 tokens is pushed out of its pool by another, and comes again."""
+    requests = [ask(100 * i, prompt(**{name: 6})) for i, name in enumerate("aba")]
+    return run(requests, num_blocks=7, **options)
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_an_evicted_prefix_comes_back_from_a_tier_at_its_rate(tier):
+    outcome = there_and_back(**{f"{tier}_blocks": 12, f"{tier}_tokens_per_s": 960})
+    assert outcome.hit_rate == getattr(outcome, f"{tier}_hit_rate") == 96 / 300
+    assert outcome.mean_ttft_s == pytest.approx((1 + 1 + (0.1 + 0.04)) / 3)
+    assert there_and_back().hit_rate == 0
+
+
+def test_the_host_is_asked_before_the_disk_and_a_disk_slower_than_computing_is_not():
+    both = there_and_back(host_blocks=12, disk_blocks=12)
+    assert (both.host_hit_rate, both.disk_hit_rate) == (96 / 300, 0)
+    assert there_and_back(disk_blocks=12, disk_tokens_per_s=90).hit_rate == 0
+
+
+def test_a_full_disk_drops_the_tail_of_what_was_used_longest_ago():
+    assert there_and_back(disk_blocks=10).disk_hit_rate == 64 / 300
+
+
+def test_workers_share_the_disk_but_not_their_host_memory():
+    requests = [ask(0, prompt(a=6)), ask(100, prompt(a=6))]
+    fleet = {"workers": 2, "routing": "round-robin"}
+    assert run(requests, **fleet, disk_blocks=12).disk_hit_rate == 96 / 200
+    assert run(requests, **fleet, host_blocks=12).hit_rate == 0
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+@pytest.mark.parametrize("name", ["gemma-3", "qwen3.5"])
+def test_a_window_or_a_state_comes_back_from_a_tier_too(name, tier):
+    prompts = [prompt(**{f"user{n}": 20}) for n in [*range(30), 0]]
+    requests = [ask(100 * i, hashes) for i, hashes in enumerate(prompts)]
+    fleet = {"model": family_folder(name), "gpu_memory_gb": 80, "num_blocks": 200}
+    assert run(requests, **fleet).hit_rate == 0
+    assert run(requests, **fleet, **{f"{tier}_blocks": 10_000}).hit_rate == 320 / (31 * 324)
+
+
+def test_tiers_are_sized_in_gib_from_the_model():
+    folder = family_folder("mistral-window")
+    sizes = {"model": folder, "host_cache_gb": 1, "disk_cache_gb": 4}
+    host, disk = tier_blocks(SimulationOptions(**sizes), 16)
+    config = open_checkpoint(folder).config
+    budget = GIB + WORKING_BYTES + count_weight_bytes(config, 1)
+    assert host == disk // 4 == blocks_that_fit(config, budget, 1, 16)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"host_cache_gb": 1}, "needs --model"),
+        ({"disk_cache_gb": 1, "disk_blocks": 5}, "not both"),
+        ({"disk_blocks": 2**27}, "more than"),
+    ],
+)
+def test_a_tier_that_cannot_be_sized_is_refused(options, message):
+    with pytest.raises(ConfigError, match=message):
+        there_and_back(**options)
+
+
+def test_a_fleet_gains_from_knowing_how_turns_end():
+    random, requests = np.random.default_rng(0), []
+    for user in range(24):
+        now_s = 0.0
+        while now_s < 1500:
+            ending, pause_s = (END_TURN, 200) if random.random() < 0.3 else (TOOL_USE, 10)
+            requests.append(replace(ask(now_s, prompt(**{f"user{user}": 10})), ending=ending))
+            now_s += pause_s * random.lognormal(0, 0.5)
+    fleet = {"workers": 2, "num_blocks": 35, "prefill_tokens_per_s": 1000}
+    blind = run([replace(each, ending=UNFINISHED) for each in requests], **fleet)
+    assert run(requests, **fleet).hit_rate > blind.hit_rate + 0.03

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmfleet.cache.hashing import hash_blocks
+from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.core.errors import ConfigError
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.recorder import TraceWriter
@@ -153,3 +154,9 @@ def test_a_full_disk_ends_the_recording_with_whole_lines(tmp_path, caplog):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert len(read_trace(path).requests) == 2
     assert caplog.text.count("Stopped recording") == 1
+
+
+def test_a_line_may_say_how_its_turn_ended_and_any_other_stop_says_nothing():
+    stops = ["tool_use", "end_turn", "", "max_tokens", None, ["</s>"], 3]
+    trace = read(GOOD, *(GOOD | {"stop": stop} for stop in stops))
+    assert [r.ending for r in trace.requests] == [UNFINISHED, TOOL_USE, END_TURN, *[UNFINISHED] * 5]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from warmfleet.cache.layout import Views
-from warmfleet.cache.outlooks import UNFINISHED
+from warmfleet.cache.layout import NUM_COUNTS, Views
+from warmfleet.cache.outlooks import NUM_ENDINGS, NUM_OUTLOOKS, UNFINISHED
 from warmfleet.simulator.trace import chain
 
 
@@ -33,6 +33,14 @@ def hit_rate(pool, prompts, gap_s=1.0):
         pool.set_time(Views.of(pool.state).header["now_s"] + gap_s)
         num_reused += serve(pool, hashes)
     return num_reused / sum(map(len, prompts))
+
+
+def outlooks_of(pool, hashes):
+    """What eviction takes these cached blocks for."""
+    outlook_of = [*sorted(NUM_COUNTS * [*range(NUM_ENDINGS)]), *range(NUM_ENDINGS, NUM_OUTLOOKS)]
+    block_ids = pool.find(hashes)
+    assert (block_ids >= 0).all()
+    return {outlook_of[each] for each in Views.of(pool.state).blocks["block_class"][block_ids]}
 
 
 def keys(hashes):

@@ -26,6 +26,8 @@ from warmfleet.simulator.trace import TraceRequest
 from warmfleet.workers.scheduler.waiting import WaitingLine, should_hold_back
 
 _STEP_S = 0.25  # how often a long prefill's blocks are written
+_BUSY_REPORT_S = 1.0
+_IDLE_REPORT_S = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,8 @@ class SimulatedWorker:
         self.member = member
         self.pool = BlockPool(machine.num_blocks, machine.eviction)
         self.computed_tokens = 0
-        self.has_news = True
+        self._has_changed = True
+        self._reported_s = 0.0
         self._machine = machine
         self._clock = clock
         self._host = (
@@ -145,6 +148,14 @@ class SimulatedWorker:
         end = (job.request.num_prompt_tokens - 1) // size if groups.num_lanes else None
         return longest_prefix(groups, size, job.hashes[:end][:limit], is_held, start)[0]
 
+    @property
+    def has_news(self) -> bool:
+        """Its blocks also lose worth as time passes. A real worker tells so after each step, and
+        with each digest.
+        """
+        interval_s = _BUSY_REPORT_S if self._num_running else _IDLE_REPORT_S
+        return self._has_changed or self._clock.now_s - self._reported_s >= interval_s
+
     def report(self, snapshot: bool = False) -> WorkerReport:
         self._set_time()
         drained = [pool.drain_events() for pool in self._pools]
@@ -165,8 +176,8 @@ class SimulatedWorker:
             blocks_by_worth=self.pool.blocks_by_worth,
         )
         accepted, settled = tuple(self._accepted), tuple(self._settled)
-        self._accepted, self._settled, self.has_news = [], [], False
-        self._sequence += 1
+        self._accepted, self._settled, self._has_changed = [], [], False
+        self._sequence, self._reported_s = self._sequence + 1, self._clock.now_s
         news = EngineNews(stats, events, snapshot, accepted=accepted, settled=settled)
         return WorkerReport(self.member, self._sequence, news)
 
@@ -219,7 +230,7 @@ class SimulatedWorker:
             self._step(job, blocks, job.reused_tokens)
 
     def _is_held_back(self, job: SimulatedRequest, num_held: int) -> bool:
-        if not self._num_running or self._host:
+        if not self._num_running or self._host or self._disk:
             return False
         machine, now_s = self._machine, self._clock.now_s
         num_new = -(-job.request.num_prompt_tokens // machine.block_size) - num_held
@@ -287,7 +298,7 @@ class SimulatedWorker:
         self._store(job.request.hashes[: last * self._machine.groups.has_full])
         self._leave_lanes(job.request.hashes)
         self._num_running -= 1
-        self.has_news = True
+        self._has_changed = True
         self._admit()
 
     def _leave_lanes(self, prefix: Hashes, reuse: bool = False, spare: bool = False) -> None:
@@ -335,7 +346,7 @@ class SimulatedWorker:
     def _set_queued(self, job: SimulatedRequest, num_tokens: int) -> None:
         self._queued_tokens += num_tokens - job.queued_tokens
         job.queued_tokens = num_tokens
-        self.has_news = True
+        self._has_changed = True
 
     def _tokens_in(self, job: SimulatedRequest, num_blocks: int) -> int:
         """The tokens that so many cached blocks save. A prompt's last is always computed."""

@@ -228,8 +228,10 @@ class Admission:
         request, limits = sequence.request, self._limits
         if not self.running or not self.prefill_tokens_per_s or request.reuse is not None:
             return False
-        if self._has_host:  # What it evicts is not lost.
+        if self._has_host or self.transfers.has_disk:  # What it evicts is not lost.
             return False
+        if sequence.priority is Priority.BATCH and next(self.waiting.online(), None):
+            return False  # It has the turn of an online sequence, which would wait with it.
         num_held = max(hit.num_blocks, request.source.num_blocks if request.source else 0)
         num_new = limits.blocks_for(len(sequence.tokens)) - num_held
         block_s = limits.block_size / self.prefill_tokens_per_s

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from support.engines import Driver, make_submission, tokens
+from support.pools import outlooks_of
+from warmfleet.cache.outlooks import AWAITED, END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.messages.generation import Choice, EndReason
 from warmfleet.workers.scheduler import kernels
-from warmfleet.workers.scheduler.waiting import ONLINE_TURNS, PASSES_ALLOWED
+from warmfleet.workers.scheduler.waiting import ONLINE_TURNS, PASSES_ALLOWED, PATIENCE
 
 
 def test_a_long_prefill_is_chunked_and_stalls_no_stream():
@@ -39,6 +41,105 @@ def test_a_hot_prefix_passes_a_waiting_request_a_bounded_number_of_times():
         driver.step()
         num_passes += 1
     assert num_passes == PASSES_ALLOWED + 2 * 2
+
+
+def test_cached_sessions_go_first_but_pass_a_new_one_a_bounded_number_of_times():
+    driver, sessions = Driver(max_num_seqs=1), [tokens(40, seed) for seed in range(3)]
+    for prompt in sessions:
+        driver.generate(prompt, 1)
+    new, num_passes = driver.submit(tokens(40, seed=9), 1), -1
+    while new.start is None and num_passes < 1000:
+        num_passes += 1
+        driver.submit(sessions[num_passes % 3], 1)  # It shares nothing with the last one.
+        driver.step()
+    assert num_passes == PASSES_ALLOWED + 2 * 2
+
+
+def test_the_cached_session_with_the_least_to_compute_goes_first():
+    driver, sessions = Driver(max_num_seqs=1), [tokens(65, seed) for seed in range(3)]
+    for prompt in sessions:
+        driver.generate(prompt, 1)
+    long, short = driver.submit(sessions[0] + tokens(30), 1), driver.submit(sessions[1], 1)
+    assert outlooks_of(driver.engine.pool, short.submission.hashes) == {AWAITED}
+    driver.step()
+    assert short.start is not None and long.start is None
+
+
+def take_turn(driver, prompt, ending):
+    """An answer of one token, which opens a tool call, ends the turn, or does neither."""
+    token_id = {TOOL_USE: 7, END_TURN: 8, UNFINISHED: 9}[ending]
+    plain = make_submission(
+        driver.spec, prompt, 1, stop_token_ids=(7, 8), logit_bias=((token_id, 100.0),)
+    )
+    answer = driver.send(dataclasses.replace(plain, call_token_ids=(7,)))
+    driver.run()
+    return answer
+
+
+@pytest.mark.parametrize("finishes_late", [False, True])
+@pytest.mark.parametrize("ending", [TOOL_USE, END_TURN, UNFINISHED])
+def test_the_pool_is_told_how_a_turn_ended(ending, finishes_late):
+    driver = Driver(finishes_late=finishes_late)
+    answer = take_turn(driver, [7, *tokens(40)], ending)  # An earlier turn's call does not count.
+    assert outlooks_of(driver.engine.pool, answer.submission.hashes) == {ending}
+
+
+@pytest.mark.parametrize(("soon", "late"), [(TOOL_USE, END_TURN), (END_TURN, TOOL_USE)])
+@pytest.mark.parametrize("eviction", ["adaptive", "lru"])
+def test_a_worker_learns_to_keep_the_turns_that_go_on(eviction, soon, late):
+    """Between a session's two turns come three that never go on. The pool holds three turns."""
+    driver, num_hits = Driver(num_blocks=10, eviction=eviction), 0
+    for session in range(12):
+        for seed, ending in enumerate([soon, late, late, late, late]):
+            driver.now_s += 1
+            answer = take_turn(driver, tokens(49, 4 * session + seed % 4), ending)
+        num_hits += session >= 6 and answer.report.hit_local == 48
+    assert num_hits == (6 if eviction == "adaptive" else 0)
+
+
+def crowded(**options):
+    """A worker that computes 100 tokens a second, has a stream running, and whose pool is full of
+    sessions that come back every few seconds.
+    """
+
+    def take_time(plan):
+        driver.now_s += max(0.1, len(plan.token_ids) / 100)
+
+    driver = Driver(num_blocks=24, **options)
+    driver.runner.before_run = take_time
+    for turn in range(40):
+        take_turn(driver, tokens(81, turn % 4), TOOL_USE)
+    stream = driver.submit(tokens(1, seed=8), 60)
+    driver.step()
+    return driver, stream
+
+
+def test_a_prompt_that_would_evict_sessions_about_to_return_waits_but_not_for_long():
+    driver, stream = crowded()
+    new = driver.submit(tokens(160, seed=9), 1)
+    limit_s, turn = PATIENCE * 160 / 100, 0
+    while new.start is None:
+        turn += 1
+        session = driver.submit(tokens(81, turn % 4), 1)
+        driver.step()
+        assert turn > 8 or session.report.hit_local == 80
+    assert not stream.ends
+    assert limit_s <= new.start.queued_s <= limit_s + 0.4  # It is seen to at the next step.
+
+
+@pytest.mark.parametrize("reason", ["nothing runs", "host tier", "disk tier", "lru"])
+def test_no_prompt_is_held_back_for_nothing(reason, tmp_path):
+    options = {
+        "host tier": {"host_blocks": 64},
+        "disk tier": {"disk_cache_dir": tmp_path / "disk"},
+        "lru": {"eviction": "lru"},
+    }
+    driver, stream = crowded(**options.get(reason, {}))
+    if reason == "nothing runs":
+        driver.cancel(stream)
+    new = driver.submit(tokens(160, seed=9), 1)
+    driver.run()
+    assert new.start.queued_s < 0.5
 
 
 @pytest.mark.parametrize(
