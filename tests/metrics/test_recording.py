@@ -64,7 +64,7 @@ def test_a_full_disk_ends_the_recording_and_no_request(caplog):
 
 
 def test_a_line_says_how_its_turn_ended(tmp_path):
-    records = turn(40, 9, 3, has_called=True), turn(40, 9, 3), turn(40, 9, 3, outcome="cancelled")
+    records = turn(40, 9, 3, has_called=True), turn(40, 9, 3, has_stopped=True), turn(40, 9, 3)
     requests = recorded(tmp_path / "trace", *records)
     lines = map(json.loads, (tmp_path / "trace").read_text().splitlines())
     assert [line.get("stop") for line in lines] == ["tool_use", "end_turn", None]

@@ -318,6 +318,7 @@ class Generation:
             num_generated_tokens=self._num_tokens,
             num_choices=self.prepared.n,
             report=None if self._start is None else self._start.report,
+            has_stopped=self._answers[0].finish_reason == "stop",
             has_called=self._answers[0].has_called,
         )
         self._on_finished(self, record)

@@ -27,7 +27,8 @@ class RequestRecord:
     num_generated_tokens: int  # of all choices
     num_choices: int
     report: CacheReport | None  # None if it never started
-    has_called: bool = False  # its first choice stopped after a tool call
+    has_stopped: bool = False  # its first choice ended its turn, and was not cut short
+    has_called: bool = False  # and did so after a tool call
 
 
 class Observer(Protocol):

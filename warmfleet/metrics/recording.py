@@ -26,11 +26,7 @@ class TraceRecorder:
             record.num_prompt_tokens,
             record.num_generated_tokens // record.num_choices,
             record.hashes[:0] if record.report.miss_bypassed else record.hash_with_answer(),
-            TOOL_USE
-            if record.has_called
-            else END_TURN
-            if record.outcome == "completed"
-            else UNFINISHED,
+            TOOL_USE if record.has_called else END_TURN if record.has_stopped else UNFINISHED,
         )
 
     def close(self) -> None:

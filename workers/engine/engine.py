@@ -322,7 +322,8 @@ class Engine:
     def _catch_up(self) -> float:
         """Takes in what time and other threads have done since the last step."""
         now_s = self._clock()
-        self.pool.set_time(now_s)
+        for pool in self._pools:
+            pool.set_time(now_s)
         self._transfers.take_in_ended()
         self._leases.tend(now_s)
         self._admission.kept.expire(now_s)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from warmfleet.cache.events import DEVICE, HOST
+from warmfleet.cache.outlooks import LENT
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import Bytes, Hashes, Ints
 from warmfleet.messages.generation import RequestKey, Submission
@@ -139,6 +140,7 @@ class Leases:
         lease = Lease(next(self._ids), tiers, places)
         if len(places):
             self.active[lease.id] = (lease, now_s + LEASE_S)
+            self._pools[DEVICE].foresee(places[tiers == DEVICE], LENT)
             for tier, pool in self._pools.items():
                 pool.pin(places[tiers == tier])
                 self._count(tier, places[tiers == tier], 1)

@@ -5,7 +5,9 @@ import pytest
 
 from support.engines import Driver, make_submission, tokens
 from support.fake_runner import FakeRunner
+from support.pools import outlooks_of
 from warmfleet.cache.events import DEVICE, HOST
+from warmfleet.cache.outlooks import LENT, UNFINISHED
 from warmfleet.core.errors import ConfigError
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.placement import CacheHint, PullSource
@@ -197,3 +199,21 @@ def test_the_host_cache_is_shared_among_ranks_and_checked_against_the_nodes_memo
         BlockStore(runner, 100_000)
     with pytest.raises(ConfigError, match="holds no KV block"):
         BlockStore(runner, 1e-6)
+
+
+def test_eviction_is_told_which_blocks_were_lent():
+    driver = Driver()
+    hashes = driver.generate(tokens(65), 1).submission.hashes
+    driver.engine.give_back(driver.engine.lend(hashes[2:]).result().id)
+    assert outlooks_of(driver.engine.pool, hashes[:2]) == {UNFINISHED}
+    assert outlooks_of(driver.engine.pool, hashes[2:]) == {LENT}
+
+
+@pytest.mark.parametrize("eviction", ["adaptive", "lru"])
+def test_the_host_tier_learns_to_keep_a_prefix_through_a_scan(eviction):
+    driver, num_hits = Driver(num_blocks=5, host_blocks=16, eviction=eviction), 0
+    for turn in range(120):
+        driver.now_s += 1
+        answer = driver.generate(tokens(65, seed=turn if turn % 8 else 0), 1)
+        num_hits += turn >= 80 and answer.report.hit_host == 64
+    assert num_hits == (5 if eviction == "adaptive" else 0)
