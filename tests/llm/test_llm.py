@@ -219,6 +219,6 @@ def test_keywords_of_vllm_are_translated_ignored_or_refused_by_name():
         9,
         True,
     )
-    for name, value in [("quantization", "awq"), ("tokenizer", "other"), ("max_num_seq", 1)]:
+    for name, value in [("load_format", "gguf"), ("tokenizer", "other"), ("max_num_seq", 1)]:
         with pytest.raises(ConfigError, match=name):
             read_options("m", {name: value})

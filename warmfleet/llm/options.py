@@ -33,7 +33,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "hf_overrides": ({},),
     "load_format": ("auto", "safetensors"),
     "pipeline_parallel_size": (1,),
-    "quantization": (),
     "runner": ("auto", "generate"),
     "skip_tokenizer_init": (False,),
     "speculative_config": (),
