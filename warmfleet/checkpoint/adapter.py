@@ -118,7 +118,7 @@ def read_adapter(source: str, max_rank: int) -> Adapter:
         )
         digest.update(repr((name, scale, down.dtype, down.shape, up.dtype, up.shape)).encode())
         for values in modules[name][:2]:
-            digest.update(xxhash.xxh3_128_digest(values.view(np.uint8)))
+            digest.update(xxhash.xxh3_128_digest(values.view(np.uint8).data))
     return Adapter(digest.hexdigest()[:32], modules)
 
 
@@ -209,7 +209,7 @@ def _pairs_of(
 def _values(source: str, module: str, tensor: StoredTensor, scale: float = 1) -> NDArray[Any]:
     try:
         data = np.fromfile(tensor.path, np.uint8, tensor.num_bytes, offset=tensor.offset)
-        values = data.view(NUMPY_TYPES[tensor.dtype]).reshape(tensor.shape)
+        values: NDArray[Any] = data.view(NUMPY_TYPES[tensor.dtype]).reshape(tensor.shape)
     except (OSError, ValueError):
         raise ModelError(f"Adapter {source} changed while it was read.") from None
     if not abs(scale) * float(np.abs(values.astype(np.float32, copy=False)).max()) < _LARGEST:

@@ -33,7 +33,7 @@ class Origin:
 
     @staticmethod
     def of(name: str, shape: tuple[int, int], rows: range, columns: range) -> "Origin":
-        own = np.arange(rows.start, rows.stop, rows.step, np.int32)
+        own = np.arange(rows.start, rows.stop, rows.step, dtype=np.int32)
         return Origin((Module(name, shape, columns),), np.zeros_like(own), own)
 
     @staticmethod

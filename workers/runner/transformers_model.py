@@ -125,7 +125,7 @@ class TransformersModel(TorchModel):
         own = self._shard.part(width)
         if self.adapters and (known := text_model_name(name)):
             site = self.adapters.add(Origin.of(known, (width, depth), own, range(depth)))
-            linear.register_forward_hook(lambda _module, given, out: self._adapt(site, *given, out))
+            linear.register_forward_hook(lambda _, given, out: self._adapt(site, given[0], out))
         if self._shard.size > 1:
             linear.weight = nn.Parameter(linear.weight.narrow(axis, own.start, len(own)).clone())
             if linear.bias is not None:
