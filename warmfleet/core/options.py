@@ -201,6 +201,15 @@ class FleetOptions(LogOptions, NamedFleetOptions, EngineOptions):
     """What a fleet needs: its workers, its controller and the Ray cluster under them."""
 
     workers: int = option(1, "Number of workers.", ge=1, le=MAX_WORKERS)
+    min_workers: int | None = option(
+        None, "The fewest workers; turns autoscaling on. Unset: 1.", ge=1, le=MAX_WORKERS
+    )
+    max_workers: int | None = option(
+        None, "The most workers; turns autoscaling on.", ge=1, le=MAX_WORKERS
+    )
+    prefill_workers: int = option(
+        0, "Of the workers, how many only compute prompts.", ge=0, lt=MAX_WORKERS
+    )
     routing: Routing = option("cache-aware", "How the controller places requests.")
     cpus_per_worker: int | None = option(
         None, "Cores for each rank of a worker. Unset: an equal share of its machine.", ge=1
@@ -272,3 +281,7 @@ class AttachOptions(GatewayOptions, NamedFleetOptions):
 
 class ServeOptions(GatewayOptions, FleetOptions):
     """A fleet and its first gateway."""
+
+    gateways: int = option(
+        1, "Gateway processes behind the two ports.", ["api_server_count"], ge=1, le=64
+    )
