@@ -20,21 +20,21 @@ class Heat:
         self._total = 0.0
         self._half_lives = 0.0
 
-    def count(self, prefix: Hashes, share_of_pool: float, num_workers: int) -> float:
-        """Counts a request. Returns how many times cheaper than usual a copy of `prefix` is.
+    def count(self, prefix: Hashes, share_of_pool: float, num_workers: int, weight: int) -> float:
+        """Counts `weight` requests. Returns how many times cheaper a copy of `prefix` now is.
 
         That is at most its share of the traffic over the share of a pool that it would take. So
         documents that just fit the fleet's pools are not copied, however often each is asked for.
         """
-        step = 1 / (_HALF_LIFE * num_workers)
+        step = weight / (_HALF_LIFE * num_workers)
         self._half_lives += step
-        self._total = 1 + self._total * 0.5**step
+        self._total = weight + self._total * 0.5**step
         if not len(prefix):
             return 1.0
         key = int(prefix[-1, 0])
         count, date = self._counts.pop(key, (0.0, 0.0))
-        count = 1 + count * 0.5 ** (self._half_lives - date)
+        count = weight + count * 0.5 ** (self._half_lives - date)
         self._counts[key] = count, self._half_lives
         if len(self._counts) > MAX_PREFIXES:
             self._counts.popitem(last=False)
-        return max(1.0, min(count * count, count / self._total / share_of_pool))
+        return max(1.0, min(count * count, count / max(1.0, self._total) / share_of_pool))

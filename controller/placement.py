@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmfleet.controller import costs
+from warmfleet.controller import costs, split
 from warmfleet.controller.flights import Flight, Flights
 from warmfleet.controller.heat import Heat
 from warmfleet.controller.index import Match, PrefixIndex
@@ -32,10 +32,18 @@ class _Plan(NamedTuple):
     slot: int
     pull: _Offer = _Offer()
     wait_s: float = 0.0  # until the worker starts to compute
+    is_prefill_only: bool = False
 
 
 class Placer:
-    def __init__(self, routing: Routing | Rule, block_size: int, index: PrefixIndex) -> None:
+    def __init__(
+        self,
+        routing: Routing | Rule,
+        block_size: int,
+        index: PrefixIndex,
+        num_prefill_workers: int = 0,
+    ) -> None:
+        self._num_prefill_workers = num_prefill_workers
         self._rule = routing if callable(routing) else RULES.get(routing)
         self._block_size = block_size
         self._index = index
@@ -93,6 +101,8 @@ class Placer:
         for slot in request.excluded:
             if 0 <= slot < num_slots:  # It may be dead, so it is no lender either.
                 candidates[slot] = match.stored[slot] = match.expected[slot] = 0
+        if (origin := request.prefilled_on) in self._workers:  # Its report may not be in yet.
+            match.stored[origin] = match.expected[origin] = len(request.hashes)
         if not np.count_nonzero(candidates):
             return None
         if self._rule:
@@ -105,7 +115,7 @@ class Placer:
             plan = self._plan(request, loads, candidates, match, now_s)
         hint = self._hint(plan, loads, match)
         self._launch(request, plan, loads, match, now_s)
-        return Placement(self._workers[plan.slot][0], hint)
+        return Placement(self._workers[plan.slot][0], hint, plan.is_prefill_only)
 
     def _plan(
         self,
@@ -118,11 +128,17 @@ class Placer:
         token_s, pull_token_s = costs.token_times(loads)
         stored = self._stored_offer(match)
         expected = self._expected_offer(request.hashes, stored, loads, match, token_s, now_s)
+        prefillers = candidates[: self._num_prefill_workers].copy()
+        if candidates[len(prefillers) :].any():
+            candidates[: len(prefillers)] = False
+        else:
+            prefillers[:] = False
         held = match.expected * candidates
         holder = int(held.argmax())
         held_blocks = int(held[holder])
         pool_tokens = max(1.0, self._columns["pool_tokens"].item(holder))
         share_of_pool = held_blocks * self._block_size / pool_tokens
+        origin, prefix = request.prefilled_on, request.hashes[:held_blocks]
         demand = costs.Demand(
             now_s=float(now_s),
             block_size=self._block_size,
@@ -130,7 +146,7 @@ class Placer:
             num_output_tokens=_guess_output(request),
             token_s=token_s,
             pull_token_s=pull_token_s,
-            heat=self._heat.count(request.hashes[:held_blocks], share_of_pool, len(self._workers)),
+            heat=self._heat.count(prefix, share_of_pool, len(self._workers), origin is None),
             held_blocks=held_blocks,
             holder=holder,
             evicted_blocks=max(0, match.num_seen - held_blocks),
@@ -140,13 +156,52 @@ class Placer:
             expected_wait_s=expected.wait_s,
             turnover_s=self._turnover_s,
         )
-        slot, num_pulled, wait_s = costs.cheapest(
-            loads, candidates, match.on_device, match.stored, match.expected, demand
+
+        def cheapest(among: Bools, demand: costs.Demand) -> _Plan:
+            slot, num_pulled, wait_s = costs.cheapest(
+                loads[: len(among)], among, match.on_device, match.stored, match.expected, demand
+            )
+            offer = stored if num_pulled == stored.num_blocks else expected
+            return _Plan(slot, offer if num_pulled else _Offer(), wait_s)
+
+        plan = cheapest(candidates, demand)
+        if origin is None and prefillers.any():
+            held = match.expected[: len(prefillers)] * prefillers
+            holder = int(held.argmax())
+            demand = demand._replace(
+                num_output_tokens=0, held_blocks=int(held[holder]), holder=holder
+            )
+            apart = cheapest(prefillers, demand)
+            if split.pays(self._forecast(demand, match, plan, apart)):
+                plan = apart._replace(is_prefill_only=request.max_tokens > 1)
+        elif origin in self._workers and match.stored[plan.slot] < len(request.hashes):
+            plan = plan._replace(pull=_Offer(origin, len(request.hashes)))
+        if not plan.pull.num_blocks:
+            return plan._replace(pull=self._shared_pull(request.hashes, plan.slot, match))
+        self._columns["pulling_until_s"][plan.slot] = now_s + plan.wait_s
+        return plan
+
+    def _forecast(
+        self, demand: costs.Demand, match: Match, together: _Plan, apart: _Plan
+    ) -> split.Forecast:
+        def count_left(plan: _Plan) -> int:
+            reused = max(int(match.expected[plan.slot]), plan.pull.num_blocks)
+            return demand.num_tokens - reused * self._block_size
+
+        stats, token_s = self._workers[together.slot][1], demand.token_s
+        step_s = split.PRIOR_STEP_TOKENS * token_s
+        if stats.decode_tokens_per_s:
+            step_s = max(1, stats.num_running) / stats.decode_tokens_per_s
+        tail = demand.num_tokens % self._block_size  # The decode worker computes it again.
+        num_pulled = demand.num_tokens - tail - match.expected[together.slot] * self._block_size
+        return split.Forecast(
+            num_streams=self._columns["num_sequences"][together.slot],
+            step_s=step_s,
+            stall_s=(count_left(together) - tail) * token_s,
+            together_s=together.wait_s + count_left(together) * token_s,
+            apart_s=apart.wait_s + count_left(apart) * token_s,
+            pull_s=costs.PULL_SETUP_S + num_pulled * demand.pull_token_s,
         )
-        if not num_pulled:
-            return _Plan(slot, self._shared_pull(request.hashes, slot, match), wait_s)
-        self._columns["pulling_until_s"][slot] = now_s + wait_s
-        return _Plan(slot, stored if num_pulled == stored.num_blocks else expected, wait_s)
 
     def _stored_offer(self, match: Match) -> _Offer:
         """The longest stored prefix. Its holders lend it in turn."""

@@ -48,11 +48,13 @@ class ControllerState:
         block_size: int,
         hang_timeout_s: float,
         groups: CacheGroups = FULL_ONLY,
+        num_prefill_workers: int = 0,
     ) -> None:
+        """The slots below `num_prefill_workers` only compute prompts; see `place`."""
         self._hang_timeout_s = hang_timeout_s
         self.block_size = block_size
         self.index = PrefixIndex(groups, block_size)
-        self._placer = Placer(routing, block_size, self.index)
+        self._placer = Placer(routing, block_size, self.index, num_prefill_workers)
         self._curve = FleetCurve(block_size)
         self._streams: dict[int, _ReportStream] = {}
         self._epochs: dict[int, int] = {}  # outlive the streams, so that no old epoch comes back
@@ -81,8 +83,16 @@ class ControllerState:
         return False
 
     def place(self, request: PlaceRequest, now: float) -> Placement | None:
-        """None when no worker can take the request."""
-        if placement := self._placer.place(request, now):
+        """None when no worker can take the request.
+
+        If the placement `is_prefill_only`, its worker computes the prompt and one token. The caller
+        then places the rest under a new key, with that token counted in `num_tokens` and with
+        `prefilled_on` set, and gets a decode worker whose hint has it pull the prompt's blocks.
+        `split.pays` decides, from the workers' sequences, queues and measured rates. While no
+        decode worker is up, prefill workers take whole requests. Only cache-aware routing splits.
+        """
+        placement = self._placer.place(request, now)
+        if placement and request.prefilled_on is None:
             self._curve.note_prompt(request)
         return placement
 

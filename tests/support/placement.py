@@ -29,9 +29,15 @@ class ScriptedFleet:
     """Workers that report only what a test tells them to. A worker's address is its slot."""
 
     def __init__(
-        self, num_workers=2, routing="cache-aware", block_size=16, groups=FULL_ONLY, **stats
+        self,
+        num_workers=2,
+        routing="cache-aware",
+        block_size=16,
+        groups=FULL_ONLY,
+        prefill_workers=0,
+        **stats,
     ):
-        self.state = ControllerState(routing, block_size, 10, groups)
+        self.state = ControllerState(routing, block_size, 10, groups, prefill_workers)
         self.block_size = block_size
         self.now = 0.0
         self.key = 0  # of the last request

@@ -24,6 +24,8 @@ class PlaceRequest:
     max_tokens: int
     num_choices: int = 1
     excluded: tuple[WorkerSlot, ...] = ()  # workers that this gateway cannot reach
+    # Set when it goes on from a prefill worker, which has all of `hashes`.
+    prefilled_on: WorkerSlot | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,3 +49,5 @@ class CacheHint:
 class Placement:
     member: Member
     hint: CacheHint
+    # The worker gives one token. Then the request is placed again, with `prefilled_on`.
+    is_prefill_only: bool = False

@@ -246,12 +246,14 @@ class Question(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_CHOICES_FIELD_NUMBER: _builtins.int
     EXCLUDED_FIELD_NUMBER: _builtins.int
+    PREFILLED_ON_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     hashes: _builtins.bytes
     """uint64, two for each block"""
     num_tokens: _builtins.int
     max_tokens: _builtins.int
     num_choices: _builtins.int
+    prefilled_on: _builtins.int
     @_builtins.property
     def excluded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -263,12 +265,15 @@ class Question(_message.Message):
         max_tokens: _builtins.int = ...,
         num_choices: _builtins.int = ...,
         excluded: _abc.Iterable[_builtins.int] | None = ...,
+        prefilled_on: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefilled_on", b"_prefilled_on", "prefilled_on", b"prefilled_on"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["excluded", b"excluded", "hashes", b"hashes", "key", b"key", "max_tokens", b"max_tokens", "num_choices", b"num_choices", "num_tokens", b"num_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefilled_on", b"_prefilled_on", "excluded", b"excluded", "hashes", b"hashes", "key", b"key", "max_tokens", b"max_tokens", "num_choices", b"num_choices", "num_tokens", b"num_tokens", "prefilled_on", b"prefilled_on"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__prefilled_on: _TypeAlias = _typing.Literal["prefilled_on"]  # noqa: Y015
+    _WhichOneofArgType__prefilled_on: _TypeAlias = _typing.Literal["_prefilled_on", b"_prefilled_on"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefilled_on) -> _WhichOneofReturnType__prefilled_on | None: ...
 
 Global___Question: _TypeAlias = Question  # noqa: Y015
 
@@ -359,7 +364,9 @@ class Answer(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     MEMBER_FIELD_NUMBER: _builtins.int
     HINT_FIELD_NUMBER: _builtins.int
+    IS_PREFILL_ONLY_FIELD_NUMBER: _builtins.int
     key: _builtins.int
+    is_prefill_only: _builtins.bool
     @_builtins.property
     def member(self) -> Global___Member:
         """Absent when no worker can take the request."""
@@ -372,10 +379,11 @@ class Answer(_message.Message):
         key: _builtins.int = ...,
         member: Global___Member | None = ...,
         hint: Global___CacheHint | None = ...,
+        is_prefill_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "member", b"member"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "key", b"key", "member", b"member"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "is_prefill_only", b"is_prefill_only", "key", b"key", "member", b"member"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

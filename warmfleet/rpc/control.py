@@ -69,7 +69,13 @@ def encode_question(request: PlaceRequest) -> pb.Question:
 
 def decode_question(message: pb.Question) -> PlaceRequest:
     hashes = unpack_hashes(message.hashes)
-    return flat_from(PlaceRequest, message, hashes=hashes, excluded=tuple(message.excluded))
+    return flat_from(
+        PlaceRequest,
+        message,
+        hashes=hashes,
+        excluded=tuple(message.excluded),
+        prefilled_on=optional(message, "prefilled_on"),
+    )
 
 
 def encode_hint(hint: CacheHint) -> pb.CacheHint:
@@ -86,10 +92,12 @@ def encode_answer(key: int, placement: Placement | None) -> pb.Answer:
     if placement is None:
         return pb.Answer(key=key)
     member, hint = encode_member(placement.member), encode_hint(placement.hint)
-    return pb.Answer(key=key, member=member, hint=hint)
+    return pb.Answer(key=key, member=member, hint=hint, is_prefill_only=placement.is_prefill_only)
 
 
 def decode_answer(message: pb.Answer) -> Placement | None:
     if not message.HasField("member"):
         return None
-    return Placement(decode_member(message.member), decode_hint(message.hint))
+    return Placement(
+        decode_member(message.member), decode_hint(message.hint), message.is_prefill_only
+    )
