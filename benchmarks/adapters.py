@@ -13,7 +13,6 @@ import numpy as np
 
 from warmfleet.checkpoint.adapter import Adapter, Factors
 from warmfleet.core.options import DEFAULT_MODEL, EngineOptions
-from warmfleet.workers.models.adapters import AdapterRoom
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import build_runner
 from warmfleet.workers.runner.probes import probe_step
@@ -65,9 +64,14 @@ def main():
     arguments = parser.parse_args()
     context = PROMPT_TOKENS + OUTPUT_TOKENS // 2
     options = EngineOptions(
-        model=arguments.model, dtype=arguments.dtype, num_blocks=max(BATCHES) * context // 16
+        model=arguments.model,
+        dtype=arguments.dtype,
+        num_blocks=max(BATCHES) * context // 16,
+        enable_lora=True,
+        max_loras=NUM_ADAPTERS,
+        max_lora_rank=RANK,
     )
-    runner = build_runner(options, adapters=AdapterRoom(NUM_ADAPTERS, RANK))
+    runner = build_runner(options)
     info, loads = runner.info, []
     clock = time.perf_counter if info.finishes_late else time.process_time
     for slot in range(NUM_ADAPTERS):

@@ -22,6 +22,7 @@ from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.request import Chat, Request
 from warmfleet.gateway.grpc_server import start_grpc
 from warmfleet.gateway.wire.results import write_chunk
+from warmfleet.messages.adapters import EmptyShelf
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.generation import EndReason, Start
 from warmfleet.openai_api.calls import CHAT, parse_call
@@ -44,6 +45,7 @@ class IdleBackend:
 
     spec = FleetSpec("none", "float32", "none", 16, 1, CONTEXT)
     enable_prefix_caching = True
+    adapters = EmptyShelf()
     worker = None
 
     def __init__(self):

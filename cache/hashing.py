@@ -14,10 +14,13 @@ _TOKEN = np.dtype("<i4")
 _WORD = np.dtype("<u8")
 
 
-def chain_root(spec_digest: bytes, tenant: str, salt: str) -> bytes:
-    """The parent of a prompt's first block. Prompts with different roots share no block."""
+def chain_root(spec_digest: bytes, tenant: str, salt: str, adapter: str = "") -> bytes:
+    """The parent of a prompt's first block. Prompts with different roots share no block.
+
+    `adapter` is the digest of one's content.
+    """
     digest = sha256()
-    for part in (spec_digest, _encode(tenant), _encode(salt)):
+    for part in (spec_digest, *map(_encode, [tenant, salt] + [adapter] * bool(adapter))):
         digest.update(len(part).to_bytes(8, "little") + part)
     return digest.digest()[:HASH_BYTES]
 

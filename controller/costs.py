@@ -48,6 +48,7 @@ LOAD = np.dtype(
         ("pull_tokens_per_s", "f8"),
         ("pulling_until_s", "f8"),
         ("intake_tokens", "f8"),  # written to the pool, fading over one turnover of the fleet's
+        ("adapter_s", "f8"),  # to have the adapter of the request in hand
         ("blocks_by_worth", "f8", NUM_WORTH_LEVELS),
     ]
 )
@@ -122,6 +123,7 @@ def cheapest(
         # Room is cheaper in a pool that lags the holder's, and free in a new worker's.
         lag = min(1.0, max(0.0, _intake(loads, demand.holder) - _intake(loads, slot)))
         cost += DUPLICATE_WEIGHT * (1 - lag) * (demand.held_blocks - own) * block_s / demand.heat
+        cost += load.adapter_s
         if slot != demand.evicted_by:
             cost += STRANGER_WEIGHT * demand.evicted_blocks * block_s
         cost += DECODE_WEIGHT * load.num_sequences * demand.num_output_tokens * demand.token_s

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.controller import costs, split
+from warmfleet.controller.adapters import AdapterCosts
 from warmfleet.controller.flights import Flight, Flights
 from warmfleet.controller.heat import Heat
 from warmfleet.controller.index import Match, PrefixIndex
@@ -52,6 +53,7 @@ class Placer:
         self._workers: dict[int, tuple[Member, WorkerStats]] = {}
         self._accepts = np.zeros(MAX_WORKERS, np.bool_)
         self._heat = Heat()
+        self._adapters = AdapterCosts()
         self._num_placed = 0
         self._last_slot = -1
         # The mean age of what the pools took in, as of the last placement.
@@ -83,6 +85,7 @@ class Placer:
     def remove(self, slot: int) -> None:
         self.flights.end_on(slot)
         self._workers.pop(slot, None)
+        self._adapters.forget(slot)
         self._accepts[slot] = False
         self._loads[slot] = 0
 
@@ -164,6 +167,11 @@ class Placer:
             offer = stored if num_pulled == stored.num_blocks else expected
             return _Plan(slot, offer if num_pulled else _Offer(), wait_s)
 
+        loads["adapter_s"] = 0
+        if request.adapter:
+            workers = {slot: stats for slot, (_, stats) in self._workers.items()}
+            costs_s = self._adapters.of(request.adapter, workers, token_s, now_s)
+            loads["adapter_s"][list(workers)] = costs_s
         plan = cheapest(candidates, demand)
         if origin is None and prefillers.any():
             held = match.expected[: len(prefillers)] * prefillers
@@ -280,6 +288,9 @@ class Placer:
             num_blocks=-(-num_new_tokens // self._block_size),
         )
         self.flights.add(flight)
+        if request.adapter:
+            stats = self._workers[plan.slot][1]
+            self._adapters.note_placed(request.adapter, plan.slot, stats, now_s)
         kept = costs.take_in(loads, plan.slot, num_new_tokens + _guess_output(request))
         self._turnover_s = kept * (self._turnover_s + max(0.0, now_s - self._placed_s))
         self._placed_s = now_s

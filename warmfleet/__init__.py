@@ -27,7 +27,7 @@ if TYPE_CHECKING:
         StructuredOutputsParams,
     )
     from warmfleet.frontend.results import Chunk, CompletionOutput, Logprob, RequestOutput
-    from warmfleet.llm import LLM
+    from warmfleet.llm import LLM, LoRARequest
     from warmfleet.messages.advice import CacheAdvice
     from warmfleet.messages.cache_report import CacheReport
 
@@ -45,6 +45,7 @@ __all__ = [
     "GenerationError",
     "GuidedDecodingParams",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "OverloadedError",
@@ -71,7 +72,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name):
         if name in __all__:
-            for module in ("llm",) if name == "LLM" else _MODULES:
+            for module in ("llm",) if name in ("LLM", "LoRARequest") else _MODULES:
                 found = vars(importlib.import_module(f"warmfleet.{module}"))
                 if name in found:
                     return globals().setdefault(name, found[name])

@@ -19,6 +19,7 @@ from warmfleet.core.errors import InvalidRequestError, StartupError, Unavailable
 from warmfleet.core.options import MAX_WORKERS
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, wait_for_event, wait_until
+from warmfleet.messages.adapters import AdapterInfo
 from warmfleet.messages.generation import Submission
 from warmfleet.messages.pins import Pin
 from warmfleet.messages.placement import WorkerSlot
@@ -27,6 +28,7 @@ from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
 from warmfleet.rpc.actor import FleetActor
 from warmfleet.rpc.channels import Credentials
+from warmfleet.workers.engine.adapter_keeper import GRACE_S
 
 RANKING_S = 2.0
 DRAINING_S = 0.02
@@ -58,11 +60,12 @@ class FleetView:
     startup_failure: str | None  # the first failure before the fleet was ever whole
     stopping: bool
     hold: int = 0  # while the weights change: gateways hold new requests, and tell when none runs
+    adapters: tuple[AdapterInfo, ...] = ()
 
     @property
     def news(self) -> tuple[object, ...]:
         """What a gateway has to hear of at once."""
-        return self.controller_address, self.stopping, self.spec, self.hold
+        return self.controller_address, self.stopping, self.spec, self.hold, self.adapters
 
 
 class Supervisor(FleetActor):
@@ -86,6 +89,8 @@ class Supervisor(FleetActor):
     async def start(self) -> None:
         self._tasks.start(self._controller.run(self._note_failure))
         self._tasks.start(self._pins.run())
+        if self.options.enable_lora:
+            self._tasks.start(self._sweep_adapters())
         self._reconcile()
 
     async def describe(self) -> tuple[FleetPlan, Credentials]:
@@ -133,6 +138,7 @@ class Supervisor(FleetActor):
             self._startup_failure,
             self._stopping,
             self._updater.hold,
+            tuple(self._shared.adapters.listed.values()) if self._shared.adapters else (),
         )
 
     async def locate_store(self) -> str | None:
@@ -153,6 +159,16 @@ class Supervisor(FleetActor):
 
     async def update_weights(self, model: str, revision: str | None) -> str:
         return await self._updater.update(model, revision)
+
+    async def add_adapter(self, info: AdapterInfo, packed: bytes, replaces: bool) -> None:
+        assert self._shared.adapters is not None
+        await self._shared.adapters.add(info, packed, replaces)
+        self._shared.announce()
+
+    async def remove_adapter(self, name: str) -> None:
+        assert self._shared.adapters is not None
+        await self._shared.adapters.remove(name)
+        self._shared.announce()
 
     async def leave(self, gateway: Addresses) -> None:
         self._gateways.pop(gateway, None)
@@ -180,6 +196,12 @@ class Supervisor(FleetActor):
         if self.options.disk_cache_dir is not None:
             await asyncio.gather(*(monitor.flush() for monitor, _ in self._workers.values()))
         await self._tasks.close()
+
+    async def _sweep_adapters(self) -> None:
+        while True:
+            await asyncio.sleep(GRACE_S)
+            if self._shared.adapters is not None:
+                await self._shared.adapters.sweep()
 
     def _monitors(self) -> list[WorkerMonitor]:
         return [monitor for monitor, _ in self._workers.values()]

@@ -186,7 +186,7 @@ class PinKeeper:
 
 
 def _root(spec_digest: bytes, tenant: str, submission: Submission) -> bytes:
-    return chain_root(spec_digest, tenant, submission.salt)
+    return chain_root(spec_digest, tenant, submission.salt, submission.adapter)
 
 
 def _describe(pin_id: str, prompts: list[_PinnedPrompt]) -> Pin:

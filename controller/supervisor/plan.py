@@ -8,6 +8,7 @@ from warmfleet.core.errors import StartupError
 from warmfleet.core.options import EngineOptions, FleetOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.rpc.channels import Credentials
+from warmfleet.workers.engine.adapter_keeper import AdapterKeeper
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,7 @@ class Shared:
     spec: FleetSpec | None = None  # the first loaded worker's, until the weights are updated
     updated: EngineOptions | None = None  # which then load them
     runner_description: str = ""
+    adapters: AdapterKeeper | None = None  # with LoRA, once a worker has said what fits the model
     resolved: asyncio.Event = field(default_factory=asyncio.Event)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     last_epoch: int = 0

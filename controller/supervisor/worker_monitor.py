@@ -27,6 +27,7 @@ from warmfleet.messages.generation import Submission
 from warmfleet.messages.placement import WorkerSlot
 from warmfleet.messages.status import WorkerState, WorkerStatus
 from warmfleet.rpc.actor import ActorLocation, call, start_actor
+from warmfleet.workers.engine.adapter_keeper import AdapterKeeper
 from warmfleet.workers.serving.actor import WorkerActor
 
 NEIGHBOUR_WAIT_S = 10.0
@@ -81,6 +82,8 @@ class WorkerMonitor(Monitor):
         await first_of(self._inform(), self._end_if_outdated(), *serving)
 
     def bury(self) -> None:
+        if self._shared.adapters is not None:
+            self._shared.adapters.leave(self)
         for rank in self._ranks:
             ray.kill(rank)
         if self._group is not None:
@@ -105,6 +108,12 @@ class WorkerMonitor(Monitor):
 
     async def keep_pins(self, wanted: set[str]) -> set[str]:
         return cast(set[str], await self._ask("keep_pins", wanted))
+
+    async def add_adapter(self, packed: bytes) -> None:
+        await self._ask("add_adapter", packed)
+
+    async def keep_adapters(self, digests: set[str]) -> set[str]:
+        return cast(set[str], await self._ask("keep_adapters", digests))
 
     async def stage_weights(
         self, model: str, revision: str | None
@@ -144,7 +153,7 @@ class WorkerMonitor(Monitor):
         raise UnhealthyError("it does not have the fleet's new weights")
 
     async def _ask(self, method: str, argument: object) -> object:
-        if self.ready_since:
+        if self._address:
             with contextlib.suppress(RayError):
                 return await call(getattr(self._ranks[0], method), argument)
         raise UnavailableError(f"{self.name} has stopped.")
@@ -207,11 +216,16 @@ class WorkerMonitor(Monitor):
                 for rank, actor in enumerate(self._ranks)
             )
         )
+        if room := loaded[0][0].adapters:
+            shared = self._shared
+            shared.adapters = shared.adapters or AdapterKeeper(room, options.lora_memory_gb)
         for info, _ in loaded:
             self._shared.admit(replace(info.spec, num_updates=num_updates))
             self._shared.runner_description = info.description
         self._address, *others = (address for _, address in loaded)
         await call(self._ranks[0].serve, self.slot, self._epoch, others, num_updates)
+        if self._shared.adapters is not None:  # before the controller hears of this worker
+            await self._shared.adapters.join(self)
 
     def _count_neighbours(self, rank: int) -> int:
         return self._shared.count_ranks_on(self._locations[rank].node_id)

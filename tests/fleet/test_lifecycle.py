@@ -14,6 +14,7 @@ import httpx
 import psutil
 import pytest
 
+from support.adapters import adapter_folder, assert_greedy_with, write_adapter
 from support.checkpoints import write_tiny_llama
 from support.reference import assert_greedy
 from support.served import FREE_PORTS, Served, assert_one_sentence, eventually, is_alive, warmfleet
@@ -147,9 +148,10 @@ def update_under_traffic(served, client, old, folder):
     return new
 
 
-def test_ranks_pull_rank_to_rank_take_new_weights_and_restart_as_a_group(tiny_model, tmp_path):
+def test_ranks_pull_take_weights_and_adapters_and_restart_as_a_group(tiny_model, tmp_path):
     flags = ["--tensor-parallel-size", 2, "--workers", 2, "--host-cache-gb", 0.01, "--internal-tls"]
     flags += ["--admin-key", "admin", "--allowed-model-dirs", tmp_path, "--drain-timeout", 300]
+    flags += ["--enable-lora", "--lora-modules", f"first={adapter_folder(tiny_model, 0)}"]
     params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
     with Served("serve", tiny_model, *flags, "--num-blocks", 200, *FLOAT32) as served:
         client, model = Client(served.address, api_key="admin"), tiny_model
@@ -167,6 +169,9 @@ def test_ranks_pull_rank_to_rank_take_new_weights_and_restart_as_a_group(tiny_mo
         assert any(report.hit_host for tail in tails[:4] for report in generate([tail]))
 
         pinned = client.pin_requests([Request(prompt_of(170, 99))])
+        live = shutil.copytree(adapter_folder(tiny_model, 1), tmp_path / "adapter")
+        client.load_lora_adapter("live", live)
+        shutil.rmtree(live)
         model = update_under_traffic(served, client, tiny_model, tmp_path)
         assert generate([prefix])[0].num_cached_tokens == 0
         eventually(lambda: 10 in [w.stats.running_blocks for w in client.status().workers])
@@ -183,6 +188,10 @@ def test_ranks_pull_rank_to_rank_take_new_weights_and_restart_as_a_group(tiny_mo
         eventually(lambda: 10 in [w.stats.running_blocks for w in client.status().workers])
         assert generate([prompt_of(170, 99)])[0].num_cached_tokens == 160
         eventually(lambda: client.pins() == [pinned])
+        for seed, name in enumerate(["first", "live"]):
+            judge = write_adapter(model, seed)  # the same factors, over the new weights
+            for result in client.generate(["Hello", "Hi"], params, model=name):
+                assert_greedy_with(judge, result.prompt_token_ids, result.outputs[0].token_ids)
 
         processes = served.descendants()
         served.process.kill()

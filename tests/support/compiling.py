@@ -31,7 +31,7 @@ from warmfleet.workers.gpu.kernels import GpuKernels, StepBounds, Tuning
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.models.adapters import AdapterRoom
 from warmfleet.workers.models.builder import SILU, Activation, AttentionSpec, Linear, Mlp
-from warmfleet.workers.models.matrix import Matrix, Origin
+from warmfleet.workers.models.matrix import Matrix, Provenance
 from warmfleet.workers.models.shard import WHOLE
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.plan import LogitEdits, LogitRules, TokenMasks
@@ -165,8 +165,8 @@ def routing(gpu, dtype, launch):
 def lora(gpu, dtype, launch):
     """Queries, keys and values of Llama-3.1-8B."""
     sizes = {"q": 4096, "k": 1024, "v": 1024}
-    parts = [Origin.of(name, (n, 4096), range(n), range(4096)) for name, n in sizes.items()]
-    site = TorchAdapters(AdapterRoom(8, 64), gpu.where, dtype).add(Origin.join(parts))
+    parts = [Provenance.of(name, (n, 4096), range(n), range(4096)) for name, n in sizes.items()]
+    site = TorchAdapters(AdapterRoom(8, 64), gpu.where, dtype).add(Provenance.join(parts))
     adapters.adapt(launch, WORDS, site, absent(dtype, 9, 4096), absent(dtype, 9, 6144))
 
 

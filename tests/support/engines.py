@@ -37,9 +37,10 @@ def make_submission(
     batch=False,
     hint=None,
     states_seed=False,
+    adapter="",
     **sampling,
 ):
-    root, key = chain_root(spec.digest(), "", salt), next(_keys)
+    root, key = chain_root(spec.digest(), "", salt, adapter), next(_keys)
     return Submission(
         key,
         f"request-{key}",
@@ -52,6 +53,7 @@ def make_submission(
         hint=hint or CacheHint(),
         is_private=bool(salt),
         states_seed=states_seed,
+        adapter=adapter,
     )
 
 
@@ -70,7 +72,8 @@ class Answer:
         return self.start.report
 
     def expected(self, choice=0):
-        return expected_tokens(self.submission.prompt, self.submission.sampling, choice)
+        asked = self.submission
+        return expected_tokens(asked.prompt, asked.sampling, choice, adapter=asked.adapter)
 
     @property
     def is_right(self):
@@ -185,7 +188,7 @@ class Driver:
         drafter=None,
         **options,
     ):
-        sizes = ("num_blocks", "block_size", "max_num_batched_tokens", "max_model_len")
+        sizes = ("num_blocks", "block_size", "max_num_batched_tokens", "max_model_len", "max_loras")
         sized = {k: options[k] for k in sizes if k in options}
         self.runner = runner or FakeRunner(finishes_late=finishes_late, groups=groups, **sized)
         self.spec = self.runner.info.spec

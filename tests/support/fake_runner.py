@@ -10,9 +10,11 @@ import functools
 
 import numpy as np
 
+from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.groups import FULL_ONLY
 from warmfleet.core.spec import FleetSpec
 from warmfleet.messages.generation import Logprobs
+from warmfleet.workers.models.adapters import AdapterRoom
 from warmfleet.workers.runner.base import FinishedLaunch, RunnerInfo
 from warmfleet.workers.runner.plan import StepResult
 
@@ -29,8 +31,13 @@ def _next_state(state, token_id):
     return (state * _BASE + int(token_id) + 1) & _MASK
 
 
-def state_of(token_ids):
-    state = 1
+def fake_adapter(number):
+    """Its digest is a number, which changes the state that a sequence starts from."""
+    return Adapter(str(number), {})
+
+
+def state_of(token_ids, adapter=""):
+    state = 1 + int(adapter or 0)
     for token_id in token_ids:
         state = _next_state(state, token_id)
     return state
@@ -51,9 +58,9 @@ def _pick(logits, temperature, seed, choice, position):
     return int(logits.argmax())
 
 
-def expected_tokens(prompt, sampling, choice=0, vocab_size=VOCAB_SIZE):
+def expected_tokens(prompt, sampling, choice=0, vocab_size=VOCAB_SIZE, adapter=""):
     """One sequence's whole answer, worked out plainly. It knows no grammar."""
-    state, output = state_of(prompt), []
+    state, output = state_of(prompt, adapter), []
     while len(output) < sampling.max_tokens:
         logits, biases = logits_of(state, vocab_size), np.zeros(vocab_size)
         if (penalty := np.float32(sampling.repetition_penalty)) != 1:
@@ -140,6 +147,7 @@ class FakeRunner:
         before_run=None,
         finishes_late=False,
         groups=FULL_ONLY,
+        max_loras=0,
     ):
         self.info = RunnerInfo(
             FleetSpec("fake", "uint64", "fake", block_size, 1, max_model_len, groups),
@@ -149,7 +157,9 @@ class FakeRunner:
             max_num_batched_tokens,
             "no model",
             finishes_late,
+            AdapterRoom(max_loras, 8) if max_loras else None,
         )
+        self._adapters = [None] * max_loras + [""]  # The last is NO_ADAPTER's.
         self.before_run = before_run
         self.before_call = lambda: None
         self.unfinished = []  # late steps, oldest first
@@ -168,6 +178,9 @@ class FakeRunner:
         self.num_overlapped += earlier is not None
         self.unfinished.append(_LateLaunch(self, plan, earlier))
         return self.unfinished[-1]
+
+    def load_adapter(self, slot, adapter):
+        self._adapters[slot] = adapter.digest
 
     def scribble(self, plan, value):
         for each in self._lanes(plan):
@@ -195,7 +208,10 @@ class FakeRunner:
         # The second "layer": any token of the step can be read now, but no state yet.
         states = []
         for i, rows in enumerate(map(slice, plan.query_starts, plan.query_starts[1:])):
-            states.append(self._states(lanes[0], i, plan.positions[rows.start]))
+            adapter = "" if plan.adapters is None else self._adapters[plan.adapters[i]]
+            if adapter is None:
+                raise BadRead(f"sequence {i} has a slot with no adapter")
+            states.append(self._states(lanes[0], i, plan.positions[rows.start], adapter))
             for each in lanes:
                 flat[each.kv_slots[rows], 1] = states[i][rows.start - rows.stop :]
         for i, expected in enumerate(states):
@@ -251,13 +267,14 @@ class FakeRunner:
     def _stored(self, plan, i):
         return self._kv[plan.block_tables[i]].reshape(-1, 2)[: plan.context_lens[i]]
 
-    def _states(self, plan, i, position):
+    def _states(self, plan, i, position, adapter):
         """Those that the tokens imply which sequence `i` finds through its table.
 
         With only a window to see, it trusts the first state in it.
         """
         query = plan.token_ids[plan.query_starts[i] : plan.query_starts[i + 1]]
-        stored, known = self._stored(plan, i)[: -len(query)], np.ones(1, np.uint64)
+        stored = self._stored(plan, i)[: -len(query)]
+        known = np.array([state_of([], adapter)], np.uint64)
         is_cut = not self.info.spec.groups.has_full and position >= self._window
         if is_cut:
             known, stored = stored[1 - self._window :][:1, 1], stored[1 - self._window :][1:]

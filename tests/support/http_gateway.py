@@ -143,7 +143,7 @@ class FaultyBackend:
 
     def __init__(self, backend, fault=lambda request_id: HOLD):
         self.spec, self.enable_prefix_caching = backend.spec, True
-        self._backend, self.fault = backend, fault
+        self._backend, self.fault, self.adapters = backend, fault, backend.adapters
 
     def submit(self, submission, sink):
         self.last_sink = sink

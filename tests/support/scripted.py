@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from warmfleet.core.spec import FleetSpec
+from warmfleet.messages.adapters import EmptyShelf
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.generation import EndReason, Start
 
@@ -55,6 +56,7 @@ class ScriptedBackend:
     """Answers each submission with `answer(submission)`, or with nothing while that is None."""
 
     enable_prefix_caching = True
+    adapters = EmptyShelf()
 
     def __init__(self, answer=None, max_model_len=8192):
         self.spec = FleetSpec("scripted", "float32", "none", 16, 1, max_model_len)

@@ -30,7 +30,8 @@ def prompt_of(length, seed=0):
 
 
 def submission_of(spec, prompt, sampling, n=1, salt="", **fields):
-    tokens, root = np.array(prompt, np.int32), chain_root(spec.digest(), "", salt)
+    root = chain_root(spec.digest(), "", salt, fields.get("adapter", ""))
+    tokens = np.array(prompt, np.int32)
     hashes = hash_blocks(root, tokens, spec.block_size)
     choices = tuple(map(Choice, range(n)))
     return Submission(secrets.randbits(63), "id", tokens, root, hashes, sampling, choices, **fields)
@@ -111,7 +112,11 @@ class Wired(contextlib.AsyncExitStack):
         self.runners[slot] = runner = FakeRunner(**self._runner)
         self.workers[slot] = WorkerServer(runner, self.options, self.credentials, "127.0.0.1")
         await self.workers[slot].start(slot, next(self._epochs))
+        await self.before_requests(slot)
         self.workers[slot].follow(self.controller.address)
+
+    async def before_requests(self, slot):
+        pass
 
     async def stop_worker(self, slot):
         await self.workers.pop(slot).stop()
@@ -122,10 +127,10 @@ class Wired(contextlib.AsyncExitStack):
         await until(lambda: router.num_usable_workers == len(self.workers))
         return router
 
-    def submit(self, prompt, n=1, router=None, salt="", **sampling):
+    def submit(self, prompt, n=1, router=None, salt="", adapter="", **sampling):
         heard = Heard(n)
         sampling = Sampling(**{"max_tokens": 4} | sampling)
-        submission = submission_of(self.spec, prompt, sampling, n, salt)
+        submission = submission_of(self.spec, prompt, sampling, n, salt, adapter=adapter)
         heard.ticket = (router or self.router).submit(submission, heard)
         return heard
 

@@ -1,6 +1,6 @@
 """Checks every line against a model, and forecasts the reuse, without loading weights."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,6 @@ from warmfleet.batch.records import error_record
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend.prepare import Preparer
 from warmfleet.frontend.request import Prepared
-from warmfleet.openai_api.calls import check_model
 
 
 @dataclass(slots=True)
@@ -19,18 +18,19 @@ class Forecast:
     """Give it the items in prefix order, where no earlier prompt matches better than the last."""
 
     preparer: Preparer
-    model_names: Collection[str]
+    model_names: Sequence[str]
+    adapters: Collection[str]
     block_size: int
     enable_prefix_caching: bool
     tally: Tally = field(default_factory=Tally)
     prompt_tokens: int = 0
     cached_tokens: int = 0
     max_generated_tokens: int = 0
-    _last: Prepared | None = None
+    _last: dict[str, Prepared] = field(default_factory=dict)  # by adapter
 
     def add(self, item: Item) -> None:
         try:
-            check_model(item.model, self.model_names)
+            item.pick_model(self.model_names, self.adapters)
             with item.translation.naming_fields():
                 prompts = [self.preparer.prepare(request) for request in item.requests]
         except InvalidRequestError as error:
@@ -41,10 +41,10 @@ class Forecast:
             self.prompt_tokens += len(prepared.tokens)
             self.cached_tokens += self._reuse(prepared)
             self.max_generated_tokens += prepared.n * prepared.sampling.max_tokens
-            self._last = prepared
+            self._last[prepared.request.model] = prepared
 
     def _reuse(self, prepared: Prepared) -> int:
-        last, tokens = self._last, prepared.tokens
+        last, tokens = self._last.get(prepared.request.model), prepared.tokens
         is_bypassed = prepared.sampling.prompt_logprobs is not None
         if last is None or last.salt != prepared.salt or is_bypassed:
             return 0

@@ -18,6 +18,7 @@ from warmfleet.batch.runner import BatchRunner, Totals
 from warmfleet.batch.targets import open_target, options_of_fleet
 from warmfleet.checkpoint import checkpoint_of
 from warmfleet.core.errors import ConfigError
+from warmfleet.core.options import split_module
 from warmfleet.core.textfile import read_text
 from warmfleet.fleet.job import ray_job_working_dir
 from warmfleet.frontend.prepare import Preparer
@@ -58,6 +59,7 @@ def check_job(source: str, destination: str, options: BatchOptions) -> None:
     forecast = Forecast(
         preparer,
         _model_names(preparer.model_name, options),
+        dict(map(split_module, options.lora_modules)),
         options.block_size or _DEFAULT_BLOCK_SIZE,
         options.enable_prefix_caching,
     )
@@ -127,7 +129,9 @@ async def _run(
     say(f"Read {plan.num_rows:,} lines. Using {options.address or options.model}.")
     async with open_target(options) as target:
         info = target.info
-        _begin(plan, output, facts | {"model": info.name, "model_fingerprint": info.fingerprint})
+        used = {each.name: each.digest for each in info.adapters if plan.names(each.name)}
+        model = {"model": info.name, "model_fingerprint": info.fingerprint}
+        _begin(plan, output, facts | model | {"adapters": used or None})
         runner = BatchRunner(
             target,
             output,

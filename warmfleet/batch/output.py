@@ -17,6 +17,7 @@ _ERRORS_KEPT = 5
 _CHANGES = {
     "input_sha256": "from another input",
     "model_fingerprint": "by another model",
+    "adapters": "with other adapters",
     "chat_template_sha256": "with another --chat-template",
     "max_tokens": "with another --max-tokens",
     "temperature": "with another --temperature",

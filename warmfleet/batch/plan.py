@@ -6,7 +6,7 @@ whatever the number and the length of the lines.
 
 import hashlib
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -16,6 +16,7 @@ from warmfleet.core.errors import ConfigError, InvalidRequestError
 from warmfleet.core.textfile import Line
 from warmfleet.dialects.translation import Translation
 from warmfleet.frontend.request import Request
+from warmfleet.openai_api.calls import check_model
 from warmfleet.openai_api.codec import decode_object, encode
 
 _SCHEMA = """
@@ -24,6 +25,7 @@ PRAGMA temp_store = FILE;
 PRAGMA cache_size = -131072;  -- KiB, for the tables and again for the sort
 CREATE TABLE ids (id BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
 CREATE TABLE good (row INTEGER PRIMARY KEY, number INTEGER, key BLOB, text TEXT);
+CREATE TABLE models (name BLOB PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE bad (row INTEGER PRIMARY KEY, number INTEGER, facts BLOB);
 """
 
@@ -35,6 +37,13 @@ class Item:
     place: Place
     translation: Translation
     model: object
+
+    def pick_model(self, own_names: Sequence[str], adapters: Collection[str]) -> None:
+        """Raises `InvalidRequestError` if it names none of them."""
+        if isinstance(self.model, str) and self.model in adapters:
+            self.translation.call.use_adapter(self.model)
+        else:
+            check_model(self.model, own_names)
 
     @property
     def requests(self) -> list[Request]:
@@ -68,6 +77,11 @@ class Plan:
                 self._digest.update(line.text.strip().encode() + b"\n")
                 self._add(self.num_rows, line)
 
+    def names(self, model: str) -> bool:
+        """Whether any line asks for it."""
+        with _disk_errors():
+            return any(self._db.execute("SELECT 1 FROM models WHERE name = ?", (encode(model),)))
+
     def bad_lines(self) -> Iterator[tuple[Place, InvalidRequestError]]:
         with _disk_errors():
             for row, number, data in self._db.execute("SELECT * FROM bad ORDER BY row"):
@@ -92,7 +106,7 @@ class Plan:
                 raise InvalidRequestError("line", f"{line.problem}.")
             entry = decode_object(line.text, "line")
             custom_id = self._claim(take_custom_id(entry, row), line.number)
-            translation, _ = read_call(entry, row, self._defaults)
+            translation, model = read_call(entry, row, self._defaults)
             key = prefix_key(translation.call.requests[0])
         except InvalidRequestError as error:
             self.num_bad += 1
@@ -101,6 +115,8 @@ class Plan:
         else:
             values = (row, line.number, key, line.text)
             self._db.execute("INSERT INTO good VALUES (?, ?, ?, ?)", values)
+            if isinstance(model, str):
+                self._db.execute("INSERT OR IGNORE INTO models VALUES (?)", (encode(model),))
 
     def _claim(self, custom_id: CustomId, number: int) -> CustomId:
         key = encode(custom_id)

@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -20,7 +20,6 @@ from warmfleet.core.errors import (
 )
 from warmfleet.frontend.request import Request
 from warmfleet.frontend.results import ModelInfo, RequestOutput
-from warmfleet.openai_api.calls import check_model
 
 OUTAGE_LIMIT_S = 300.0  # how long the fleet may be away before the job gives up
 OUTAGE_PAUSE_S = 2.0
@@ -73,7 +72,7 @@ class BatchRunner:
         target: Target,
         output: Output,
         *,
-        model_names: Collection[str],
+        model_names: Sequence[str],
         max_concurrency: int,
         max_errors: int | None,
     ) -> None:
@@ -82,6 +81,7 @@ class BatchRunner:
         self._target = target
         self._output = output
         self._model_names = model_names
+        self._adapters = {each.name for each in target.info.adapters}
         self._max_concurrency = max_concurrency
         self._max_errors = max_errors
         self._window = float(max_concurrency)
@@ -133,7 +133,7 @@ class BatchRunner:
 
     async def _generate(self, work: _Work) -> RequestOutput:
         item = work.line.item
-        check_model(item.model, self._model_names)
+        item.pick_model(self._model_names, self._adapters)
         with item.translation.naming_fields():
             return await self._target.generate(item.requests[work.prompt])
 
@@ -171,7 +171,7 @@ class BatchRunner:
         translation, target = line.item.translation, self._target
         results = [line.results[prompt] for prompt in range(len(line.item.requests))]
         prompts = [result.prompt_token_ids for result in results]
-        translation.begin(target.info.name, prompts, target.token_bytes)
+        translation.begin(translation.call.adapter or target.info.name, prompts, target.token_bytes)
         body = translation.whole(results)
         self._output.write(answer_record(line.item.place, translation.call.id, body))
         for usage in (result.usage for result in results):

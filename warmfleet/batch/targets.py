@@ -1,6 +1,7 @@
 """What runs a job's requests: workers of its own, or a fleet that is running already."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -99,6 +100,7 @@ async def options_of_fleet(options: BatchOptions) -> BatchOptions:
     theirs = {
         "model": options.model if "model" in options.model_fields_set else info.name,
         "served_model_name": options.served_names or info.name,
+        "lora_modules": [json.dumps({"name": a.name, "path": a.digest}) for a in info.adapters],
         "max_model_len": info.max_model_len,
         "block_size": info.block_size,
         "enable_prefix_caching": info.enable_prefix_caching,

@@ -63,7 +63,7 @@ def pins(
 
 def _read_requests(file: Path) -> "list[Request]":
     from warmfleet.batch.lines import read_call, take_custom_id
-    from warmfleet.openai_api.codec import decode_object
+    from warmfleet.openai_api.codec import decode_object, expect
 
     requests: list[Request] = []
     for row, line in enumerate(one_object_a_line(read_lines(file), str(file)), start=1):
@@ -71,7 +71,9 @@ def _read_requests(file: Path) -> "list[Request]":
             raise ConfigError(f"{file}: line {line.number} {line.problem}.")
         try:
             take_custom_id(entry := decode_object(line.text, "line"), row)
-            requests += read_call(entry, row, {})[0].call.requests
+            translation, model = read_call(entry, row, {})
+            translation.call.use_adapter(expect("model", model or "", str))
+            requests += translation.call.requests
         except InvalidRequestError as error:
             raise ConfigError(f"{file}, line {line.number}: {error}") from None
         if len(requests) > MAX_PINNED_PROMPTS:

@@ -17,6 +17,7 @@ _IGNORED = {
     "--enable-log-requests": False,
     "--enable-prompt-tokens-details": False,
     "--guided-decoding-backend": True,
+    "--max-cpu-loras": True,
     "--no-enable-log-requests": False,
     "--swap-space": True,
     "--uvicorn-log-level": True,

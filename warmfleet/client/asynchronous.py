@@ -7,7 +7,13 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from warmfleet.client.base import BaseClient, one_request, tokenize_message
+from warmfleet.client.base import (
+    BaseClient,
+    load_message,
+    one_request,
+    tokenize_message,
+    with_model,
+)
 from warmfleet.frontend import checks
 from warmfleet.frontend.arguments import (
     ChatSettings,
@@ -28,6 +34,7 @@ from warmfleet.frontend.request import Request
 from warmfleet.frontend.results import Chunk, ModelInfo, RequestOutput
 from warmfleet.gateway.wire.records import read_record
 from warmfleet.gateway.wire.results import read_chunk, read_output
+from warmfleet.messages.adapters import AdapterInfo
 from warmfleet.messages.status import FleetStatus
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.proto.warmfleet_pb2_grpc import AdminStub, InferenceStub
@@ -65,9 +72,11 @@ class AsyncClient(BaseClient):
         sampling_params: ParamsArgument = None,
         prompt_token_ids: TokenIdsArgument = None,
         use_tqdm: bool = False,
+        *,
+        model: str | None = None,
     ) -> list[RequestOutput]:
         requests = prompt_requests(prompts, sampling_params, prompt_token_ids)
-        return await self._run_all(requests, use_tqdm)
+        return await self._run_all(with_model(requests, model), use_tqdm)
 
     async def chat(
         self,
@@ -79,6 +88,7 @@ class AsyncClient(BaseClient):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        model: str | None = None,
         **settings: Unpack[ChatSettings],
     ) -> list[RequestOutput]:
         chat = chat_of(
@@ -88,15 +98,19 @@ class AsyncClient(BaseClient):
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return await self._run_all(chat_requests(messages, sampling_params, chat), use_tqdm)
+        return await self._run_all(
+            with_model(chat_requests(messages, sampling_params, chat), model), use_tqdm
+        )
 
     async def stream(
         self,
         prompt: PromptArgument | Conversation,
         sampling_params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
         **settings: Unpack[StreamSettings],
     ) -> AsyncGenerator[Chunk, None]:
-        request = one_request(prompt, sampling_params, settings)
+        [request] = with_model([one_request(prompt, sampling_params, settings)], model)
         message = self._message(pb.GenerateStreamRequest, request)
         call = self._inference.GenerateStream(message, **self._call_options())
         try:
@@ -124,6 +138,17 @@ class AsyncClient(BaseClient):
 
     async def reset_cache(self) -> None:
         await self._call(self._admin.ResetCache, pb.ResetCacheRequest())
+
+    async def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], load_inplace: bool = False
+    ) -> AdapterInfo:
+        message = load_message(lora_name, lora_path, load_inplace)
+        response = await self._call(self._admin.LoadLoraAdapter, message)
+        return read_record(AdapterInfo, response.adapter)
+
+    async def unload_lora_adapter(self, lora_name: str) -> None:
+        message = pb.UnloadLoraAdapterRequest(lora_name=checks.text("lora_name", lora_name))
+        await self._call(self._admin.UnloadLoraAdapter, message)
 
     async def update_weights(
         self, model: str | os.PathLike[str], revision: str | None = None

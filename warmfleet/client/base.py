@@ -119,6 +119,20 @@ def one_request(
     return prompt_request(prompt, params)
 
 
+def with_model(requests: Sequence[Request], model: str | None) -> Sequence[Request]:
+    return [replace(request, model=model) for request in requests] if model else requests
+
+
+def load_message(
+    name: str, path: str | os.PathLike[str], replaces: bool
+) -> pb.LoadLoraAdapterRequest:
+    return pb.LoadLoraAdapterRequest(
+        lora_name=checks.text("lora_name", name),
+        lora_path=checks.text("lora_path", os.fspath(path)),
+        load_inplace=checks.flag("load_inplace", replaces),
+    )
+
+
 def tokenize_message(prompt: PromptArgument | Conversation, spell: bool) -> pb.TokenizeRequest:
     values = write_prompt(one_request(prompt, None, {}))
     return within_limit(pb.TokenizeRequest(**values, return_token_bytes=spell))

@@ -8,7 +8,14 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from warmfleet.client.base import BaseClient, one_request, tokenize_message, within_limit
+from warmfleet.client.base import (
+    BaseClient,
+    load_message,
+    one_request,
+    tokenize_message,
+    with_model,
+    within_limit,
+)
 from warmfleet.frontend import checks
 from warmfleet.frontend.arguments import (
     ChatSettings,
@@ -28,6 +35,7 @@ from warmfleet.frontend.request import Request
 from warmfleet.frontend.results import Chunk, ModelInfo, RequestOutput
 from warmfleet.gateway.wire.records import read_record
 from warmfleet.gateway.wire.results import read_chunk, read_output
+from warmfleet.messages.adapters import AdapterInfo
 from warmfleet.messages.pins import Pin
 from warmfleet.messages.status import FleetStatus
 from warmfleet.proto import warmfleet_pb2 as pb
@@ -67,9 +75,12 @@ class Client(BaseClient):
         sampling_params: ParamsArgument = None,
         prompt_token_ids: TokenIdsArgument = None,
         use_tqdm: bool = False,
+        *,
+        model: str | None = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. The first error cancels the rest."""
-        return self._run(prompt_requests(prompts, sampling_params, prompt_token_ids), use_tqdm)
+        requests = prompt_requests(prompts, sampling_params, prompt_token_ids)
+        return self._run(with_model(requests, model), use_tqdm)
 
     def chat(
         self,
@@ -81,6 +92,7 @@ class Client(BaseClient):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        model: str | None = None,
         **settings: Unpack[ChatSettings],
     ) -> list[RequestOutput]:
         """One result for each conversation, in order."""
@@ -91,16 +103,20 @@ class Client(BaseClient):
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return self._run(chat_requests(messages, sampling_params, chat), use_tqdm)
+        return self._run(
+            with_model(chat_requests(messages, sampling_params, chat), model), use_tqdm
+        )
 
     def stream(
         self,
         prompt: PromptArgument | Conversation,
         sampling_params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
         **settings: Unpack[StreamSettings],
     ) -> Generator[Chunk, None, None]:
         """The answer to one prompt or conversation, as it comes. Closing it cancels the rest."""
-        request = one_request(prompt, sampling_params, settings)
+        [request] = with_model([one_request(prompt, sampling_params, settings)], model)
         message = self._message(pb.GenerateStreamRequest, request)
         call = self._inference.GenerateStream(message, **self._call_options())
         try:
@@ -128,6 +144,17 @@ class Client(BaseClient):
 
     def reset_cache(self) -> None:
         self._call(self._admin.ResetCache, pb.ResetCacheRequest())
+
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], load_inplace: bool = False
+    ) -> AdapterInfo:
+        message = load_message(lora_name, lora_path, load_inplace)
+        response = self._call(self._admin.LoadLoraAdapter, message)
+        return read_record(AdapterInfo, response.adapter)
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        message = pb.UnloadLoraAdapterRequest(lora_name=checks.text("lora_name", lora_name))
+        self._call(self._admin.UnloadLoraAdapter, message)
 
     def update_weights(self, model: str | os.PathLike[str], revision: str | None = None) -> str:
         """Swaps in weights of the same shape, and returns their version once they are served."""

@@ -33,6 +33,14 @@ class TooLargeError(InvalidRequestError):
     """The body is past the limit."""
 
 
+class UnknownModelError(InvalidRequestError):
+    """The request names neither the model that is served nor an adapter."""
+
+
+class NoRoomError(InvalidRequestError):
+    """No further adapter can be loaded until one is unloaded."""
+
+
 # Clients such as LiteLLM and LangChain know a prompt that is too long by these words.
 PAST_CONTEXT = "This model's maximum context length is"
 

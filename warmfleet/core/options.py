@@ -1,6 +1,7 @@
 """Every option, declared once. Its flag, variable, config key and line in the docs follow."""
 
 import difflib
+import json
 import logging
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -24,6 +26,7 @@ from warmfleet.core.errors import ConfigError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_WORKERS = 1024
 DISK_CACHE_GB = 16
+ADAPTER_NAME_RULE = "must be 1 to 256 printable characters"
 FAREWELL_S = 10.0  # the longest that a stopping worker spends on its peers' caches and on the disk
 
 Eviction = Literal["adaptive", "lru"]
@@ -64,6 +67,29 @@ def _read_directory(value: object, as_path: Callable[[object], Path | None]) -> 
 
 def _read_names(value: object) -> object:
     return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
+def is_adapter_name(name: str) -> bool:
+    return 0 < len(name) <= 256 and name.isprintable()
+
+
+def split_module(text: str) -> tuple[str, str]:
+    """An adapter's name and source, from `NAME=PATH` or from vLLM's JSON object."""
+    if text.lstrip().startswith("{"):
+        name, source = map(json.loads(text).get, ("name", "path"))
+    else:
+        name, _, source = text.partition("=")
+    if not (isinstance(name, str) and isinstance(source, str) and source):
+        raise ValueError("each is a name, an equals sign and a path")
+    if not is_adapter_name(name):
+        raise ValueError(f"a name {ADAPTER_NAME_RULE}")
+    return name, source
+
+
+def _check_modules(texts: list[str]) -> list[str]:
+    if len(dict(map(split_module, texts))) < len(texts):
+        raise ValueError("two have one name")
+    return texts
 
 
 class Options(BaseModel):
@@ -173,6 +199,15 @@ class EngineOptions(Options):
     )
     speculation: Literal["auto", "off"] = option(
         "auto", "Check guessed tokens, several in one step, whenever that is faster."
+    )
+    enable_lora: bool = option(False, "Keep room for LoRA adapters.")
+    lora_modules: Annotated[list[str], AfterValidator(_check_modules)] = option(
+        [], "An adapter to load at start, as `NAME=PATH`. A request picks it by `model`."
+    )
+    max_loras: int = option(8, "Adapters in one model step.", ge=1, le=256)
+    max_lora_rank: int = option(16, "The highest rank of an adapter.", ge=1, le=512)
+    lora_memory_gb: float = option(
+        4.0, "GiB of host memory that all loaded adapters may take, in each worker.", gt=0, le=2**20
     )
     enforce_eager: bool = option(False, "Do not use CUDA graphs.")
 

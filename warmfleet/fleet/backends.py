@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 
 from warmfleet.core.options import EngineOptions, FleetOptions
 from warmfleet.fleet.job import in_ray_job
+from warmfleet.frontend.adapters import add_modules, read_modules
 from warmfleet.messages.backend import OwnBackend
 
 
@@ -17,8 +18,10 @@ async def open_backend(options: FleetOptions) -> AsyncIterator[OwnBackend]:
     if alone and options.ray_address is None and not in_ray_job():
         from warmfleet.workers.engine.local import LocalBackend
 
+        modules = await asyncio.to_thread(read_modules, options)
         backend = await asyncio.to_thread(LocalBackend.start, EngineOptions.part_of(options))
         try:
+            await add_modules(backend.adapters, modules)
             yield backend
         finally:
             await asyncio.to_thread(backend.close)

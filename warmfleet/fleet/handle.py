@@ -14,6 +14,7 @@ from warmfleet.core.gate import Gate
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, wait_until
+from warmfleet.fleet.adapters import FleetShelf
 from warmfleet.fleet.router import Router
 from warmfleet.messages.generation import Submission
 from warmfleet.messages.pins import Pin
@@ -39,6 +40,10 @@ class Fleet:
         self.router = Router(view.spec, options, credentials)
         self.router.follow(view.controller_address)
         self.enable_prefix_caching, self.submit = options.enable_prefix_caching, self.router.submit
+        self._shelf = FleetShelf(supervisor, options.max_lora_rank, self._call)
+        self._shelf.hear(view.adapters)
+        self.adapters = self._shelf if options.enable_lora else self.router.adapters
+        self.router.adapters = self.adapters
         self.gate = Gate()  # for a gateway's requests
         self.gate.set_open(not view.hold)
         self.store = StoreLink(credentials, lambda: self._call(supervisor.locate_store))
@@ -135,6 +140,7 @@ class Fleet:
                 await asyncio.sleep(RETRY_S)
             except RayError:
                 break
+            self._shelf.hear(view.adapters)
             self.router.spec = view.spec or self.spec
             self.gate.set_open(not view.hold)
             self.router.follow(view.controller_address)

@@ -21,6 +21,7 @@ from warmfleet.fleet import cluster, registry
 from warmfleet.fleet.handle import Fleet
 from warmfleet.fleet.job import ray_job_working_dir
 from warmfleet.fleet.registry import ask_supervisor
+from warmfleet.frontend.adapters import add_modules, read_modules
 from warmfleet.rpc.actor import ON_HEAD, start_actor
 from warmfleet.workers.models.shard import check_tensor_parallel
 
@@ -40,6 +41,7 @@ async def launch_fleet(
 ) -> AsyncIterator[Fleet]:
     """The fleet stops with the block, unless it is detached and the block ends without an error."""
     progress(f"Reading {options.model}")
+    modules = await asyncio.to_thread(read_modules, options)
     options = await asyncio.to_thread(_pin_model, options)
     progress(
         "Starting Ray" if cluster.named_address(options.ray_address) is None else "Joining Ray"
@@ -53,6 +55,7 @@ async def launch_fleet(
             # The head may first have to install a job's environment.
             await ask_supervisor(options.name, supervisor.start, options.placement_timeout)
             async with _hold(options.name, supervisor, progress, whole=True) as fleet:
+                await add_modules(fleet.adapters, modules)
                 yield fleet
             leave_running = detach
         finally:

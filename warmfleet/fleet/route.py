@@ -51,6 +51,7 @@ class Route(Delivery):
             max_tokens=submission.sampling.max_tokens - done,
             num_choices=len(self.generated),
             excluded=excluded,
+            adapter=submission.adapter,
         )
 
     def submission(self, hint: CacheHint) -> Submission:

@@ -12,6 +12,7 @@ from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, first_of, wait_for_event
 from warmfleet.fleet.dispatch import Dispatcher
 from warmfleet.fleet.links import ControllerLink, WorkerLink
+from warmfleet.messages.adapters import AdapterShelf, EmptyShelf
 from warmfleet.messages.backend import Sink, Ticket
 from warmfleet.messages.generation import Submission
 from warmfleet.messages.placement import Member
@@ -30,6 +31,7 @@ class Router:
     def __init__(self, spec: FleetSpec, options: FleetOptions, credentials: Credentials) -> None:
         self.spec = spec
         self.enable_prefix_caching = options.enable_prefix_caching
+        self.adapters: AdapterShelf = EmptyShelf()
         self.dispatcher = Dispatcher(self._new_controller_link(), time.monotonic)
         self._options = options
         self._credentials = credentials

@@ -21,6 +21,7 @@ from warmfleet.core.errors import OverloadedError, UnavailableError, WarmfleetEr
 from warmfleet.core.gate import Gate
 from warmfleet.core.options import GatewayOptions, PromptOptions
 from warmfleet.core.spec import FleetSpec
+from warmfleet.frontend.adapters import ServedModels
 from warmfleet.frontend.advising import Advising, prompt_note
 from warmfleet.frontend.budget import Account, Budget
 from warmfleet.frontend.generation import Generation, deadline_error
@@ -87,6 +88,9 @@ class Frontend:
             eos_token_ids=self.preparer.eos_token_ids,
             fingerprint=spec.model_fingerprint,
         )
+        names = [self.preparer.model_name, *(options.served_names if options else ())]
+        self.models = ServedModels(names, backend.adapters)
+        self._listed: object = None  # the adapters that `_info` has
         self.adviser = adviser or LocalAdviser()
         self.gate = gate or Gate()
         self.budget = Budget()
@@ -112,6 +116,9 @@ class Frontend:
             self._info = dataclasses.replace(
                 self._info, fingerprint=fingerprint, weights_version=version
             )
+        if self._listed is not (listed := self.models.adapters):
+            self._listed = listed
+            self._info = dataclasses.replace(self._info, adapters=tuple(listed.values()))
         return self._info
 
     @property
@@ -268,8 +275,8 @@ class Frontend:
         return built
 
     def _build(self, prepared: Prepared) -> tuple[Prepared, Submission]:
-        spec = self._backend.spec
-        root = chain_root(_digest_of(spec), prepared.request.tenant, prepared.salt)
+        spec, adapter = self._backend.spec, self.models.digest_of(prepared.request.model)
+        root = chain_root(_digest_of(spec), prepared.request.tenant, prepared.salt, adapter)
         hashed = prepared.tokens if self._info.enable_prefix_caching else prepared.tokens[:0]
         seconds = min(int(prepared.request.params.cache_retention_s or 0), MAX_RETENTION_S)
         return prepared, Submission(
@@ -285,6 +292,7 @@ class Frontend:
             is_private=prepared.is_private,
             states_seed=prepared.states_seed,
             num_updates=spec.num_updates,
+            adapter=adapter,
             keep=Keep(tenant_number(prepared.request.tenant), seconds) if seconds else None,
         )
 

@@ -63,6 +63,7 @@ class Request:
     add_special_tokens: bool | None = None  # None: for text, but not for a chat
     fit_max_tokens: bool = False  # lower `max_tokens` to what the context holds; do not refuse
     repeats_prompt: bool = False  # the reply gives the prompt's ids or scores with every choice
+    model: str = ""  # an adapter's name; empty or one of its own for the model itself
 
 
 @dataclass(frozen=True, slots=True)

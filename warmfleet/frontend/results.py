@@ -15,6 +15,7 @@ from warmfleet.frontend.deltas import (
     ToolNameDelta,
 )
 from warmfleet.frontend.deltas import Usage as Usage
+from warmfleet.messages.adapters import AdapterInfo
 from warmfleet.messages.advice import CacheAdvice
 from warmfleet.messages.cache_report import CacheReport
 
@@ -207,3 +208,4 @@ class ModelInfo:
     eos_token_ids: tuple[int, ...]
     fingerprint: str  # of weights, config and tokenizer
     weights_version: str = ""
+    adapters: tuple[AdapterInfo, ...] = ()

@@ -7,6 +7,8 @@ from warmfleet.checkpoint.allowed import allowed_source
 from warmfleet.core.errors import InvalidRequestError, ModelError
 from warmfleet.core.options import MAX_WORKERS, GatewayOptions
 from warmfleet.frontend import checks
+from warmfleet.frontend.frontend import Frontend
+from warmfleet.gateway.adapters import AdapterAdmin
 from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service, authorization
 from warmfleet.gateway.wire.records import write_record
@@ -31,7 +33,10 @@ class FleetAdmin(Protocol):
 
 
 class AdminServicer:
-    def __init__(self, fleet: FleetAdmin, keyring: Keyring, options: GatewayOptions) -> None:
+    def __init__(
+        self, frontend: Frontend, fleet: FleetAdmin, keyring: Keyring, options: GatewayOptions
+    ) -> None:
+        self._adapters = AdapterAdmin(frontend, keyring, options)
         self._options = options
         self._fleet = fleet
         self._keyring = keyring
@@ -42,6 +47,8 @@ class AdminServicer:
             "Scale": self.scale,
             "ResetCache": self.reset_cache,
             "UpdateWeights": self.update_weights,
+            "LoadLoraAdapter": self._adapters.load_over_grpc,
+            "UnloadLoraAdapter": self._adapters.unload_over_grpc,
         }
         return Service(ADMIN, self._tenant_of, methods)
 

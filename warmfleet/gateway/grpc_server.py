@@ -72,7 +72,7 @@ async def start_grpc(
     checker, calls = health.aio.HealthServicer(), GrpcCalls(frontend)
     services = [
         InferenceServicer(frontend, keyring).service(),
-        AdminServicer(fleet, keyring, options).service(),
+        AdminServicer(frontend, fleet, keyring, options).service(),
         PinsServicer(frontend, fleet, keyring).service(),
     ]
     services += standard_services(checker, [service.name for service in services])

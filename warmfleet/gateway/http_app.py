@@ -16,6 +16,7 @@ from warmfleet.core.options import GatewayOptions
 from warmfleet.dialects import DIALECTS, ChatTranslation, MessagesTranslation, ResponsesTranslation
 from warmfleet.dialects.translation import Translation
 from warmfleet.frontend.frontend import Frontend
+from warmfleet.gateway.adapters import AdapterAdmin
 from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.http_exchange import (
     Door,
@@ -27,6 +28,7 @@ from warmfleet.gateway.http_exchange import (
 from warmfleet.gateway.http_generate import generate, look_up
 from warmfleet.gateway.http_tokens import count_tokens, detokenize, tokenize
 from warmfleet.openai_api.calls import check_model
+from warmfleet.openai_api.codec import Json
 from warmfleet.openai_api.errors import error_body
 from warmfleet.openai_api.responses import model_card
 from warmfleet.store.link import StoreLink
@@ -45,8 +47,8 @@ class FleetAccess:
 def create_app(frontend: Frontend, options: GatewayOptions, fleet: FleetAccess) -> FastAPI:
     # FastAPI's documentation pages would load their scripts from other hosts.
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(_HANDLED, _on_error))
-    door, now = Door(frontend, Keyring(options), options.served_names), int(time.time())
-    cards = {name: model_card(name, frontend.info.max_model_len, now) for name in door.model_names}
+    door, now = Door(frontend, Keyring(options)), int(time.time())
+    adapters = AdapterAdmin(frontend, door.keyring, options)
     release = {"version": version("warmfleet")}
 
     def add(path: str, dialect: type[Translation], answer: Handler, *methods: str) -> None:
@@ -61,16 +63,23 @@ def create_app(frontend: Frontend, options: GatewayOptions, fleet: FleetAccess) 
     add("/tokenize", ChatTranslation, tokenize)
     add("/detokenize", ChatTranslation, detokenize)
 
+    app.add_route("/v1/load_lora_adapter", adapters.load_over_http, ["POST"])
+    app.add_route("/v1/unload_lora_adapter", adapters.unload_over_http, ["POST"])
+
+    def card(name: str) -> Json:
+        parent = None if name in frontend.models.own_names else frontend.info.name
+        return model_card(name, frontend.info.max_model_len, now, parent)
+
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         door.tenant_of(request)
-        return json_response({"object": "list", "data": list(cards.values())})
+        return json_response({"object": "list", "data": list(map(card, frontend.models))})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
         door.tenant_of(request)
-        check_model(name, cards)
-        return json_response(cards[name or frontend.info.name])
+        check_model(name, frontend.models)
+        return json_response(card(name or frontend.info.name))
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:

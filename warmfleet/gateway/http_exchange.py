@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import TypeAlias, TypeVar
 
@@ -64,12 +64,11 @@ def request_id_of(request: HttpRequest) -> str:
 
 
 class Door:
-    """Says whose a request is, and whether the model that it names is served."""
+    """Says whose a request is."""
 
-    def __init__(self, frontend: Frontend, keyring: Keyring, names: Sequence[str]) -> None:
+    def __init__(self, frontend: Frontend, keyring: Keyring) -> None:
         self.frontend = frontend
         self.keyring = keyring
-        self.model_names = list(dict.fromkeys([frontend.info.name, *names]))
 
     def tenant_of(self, request: HttpRequest, key_header: str | None = None) -> str:
         """A client that is set up for two services sends both headers, and one is not for us."""
@@ -133,7 +132,7 @@ class HttpExchange:
     async def json(self) -> Json:
         def read() -> Json:
             body = decode_object(self._body, max_values=MAX_JSON_VALUES)
-            check_model(body.get("model"), self._door.model_names)
+            check_model(body.get("model"), self.frontend.models)
             return body
 
         return await self.parse(read)

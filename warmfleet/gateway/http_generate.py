@@ -26,7 +26,8 @@ async def generate(store: StoreLink, exchange: HttpExchange) -> None:
         started = await frontend.start_all(translation.call.requests, exchange.account)
         generations = list(map(running.enter_context, started))
         prompts = [generation.prepared.tokens for generation in generations]
-        translation.begin(frontend.info.name, prompts, frontend.preparer.tokenizer.token_bytes)
+        model = translation.call.adapter or frontend.info.name
+        translation.begin(model, prompts, frontend.preparer.tokenizer.token_bytes)
         if translation.call.stream:
             await _stream(exchange, translation, generations)
             await _keep(store, exchange, translation)
@@ -57,7 +58,11 @@ async def _read(store: StoreLink, exchange: HttpExchange) -> Translation:
         key = dialect.continued_key(body)
     earlier = None if key is None else await _fetch(store, exchange, key)
     origin = Origin(exchange.request_id, exchange.tenant, earlier=earlier)
-    return await exchange.parse(lambda: dialect(body, origin))
+    model = body.get("model")
+    translation = await exchange.parse(lambda: dialect(body, origin))
+    if model and model not in exchange.frontend.models.own_names:
+        translation.call.use_adapter(model)
+    return translation
 
 
 async def _fetch(store: StoreLink, exchange: HttpExchange, key: str) -> list[bytes] | None:

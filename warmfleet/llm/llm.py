@@ -33,6 +33,7 @@ from warmfleet.frontend.params import SamplingParams
 from warmfleet.frontend.progress import progress_bar
 from warmfleet.frontend.request import Chat, Prepared, Request
 from warmfleet.frontend.results import RequestOutput
+from warmfleet.llm.adapters import AdapterCache, LoRAArgument, one_each
 from warmfleet.llm.host import Host
 from warmfleet.llm.options import read_options
 
@@ -66,6 +67,7 @@ class LLM:
         weakref.finalize(self, self._host.close, wait=False)
         try:
             self._frontend = Frontend(self._host.backend, self._checkpoint, parsed)
+            self._adapters = AdapterCache(self._host.backend.adapters)
         except BaseException:
             self.close()
             raise
@@ -87,13 +89,14 @@ class LLM:
         prompt_token_ids: TokenIdsArgument = None,
         use_tqdm: bool = True,
         *,
+        lora_request: LoRAArgument = None,
         priority: Sequence[int] | None = None,
         **unimplemented: object,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. All prompts are checked before any runs."""
         _refuse(unimplemented)
         requests = prompt_requests(prompts, sampling_params, prompt_token_ids)
-        return self._run(with_priorities(requests, priority), use_tqdm)
+        return self._run(with_priorities(requests, priority), use_tqdm, lora_request)
 
     def chat(
         self,
@@ -106,6 +109,7 @@ class LLM:
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
+        lora_request: LoRAArgument = None,
         **settings: Any,
     ) -> list[RequestOutput]:
         """One result for each conversation, in order.
@@ -123,7 +127,7 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
         )
         chat = replace(chat, template=chat_template)
-        return self._run(chat_requests(messages, sampling_params, chat), use_tqdm)
+        return self._run(chat_requests(messages, sampling_params, chat), use_tqdm, lora_request)
 
     def reset_prefix_cache(self) -> bool:
         async def reset() -> None:
@@ -163,14 +167,22 @@ class LLM:
 
         return AutoTokenizer.from_pretrained(self._checkpoint.folder, trust_remote_code=False)
 
-    def _run(self, requests: list[Request], show: bool) -> list[RequestOutput]:
+    def _run(self, requests: list[Request], show: bool, lora: LoRAArgument) -> list[RequestOutput]:
+        wanted = one_each(lora, len(requests))
         prepared = self._prepare([self._complete(request) for request in requests])
 
         async def run(index: int) -> RequestOutput:
             return await self._frontend.generate(prepared[index])
 
+        async def run_all() -> list[RequestOutput]:
+            async with self._adapters.using(wanted) as names:
+                for index, (each, name) in enumerate(zip(prepared, names, strict=True)):
+                    if name:
+                        prepared[index] = replace(each, request=replace(each.request, model=name))
+                return await run_many(run, len(prepared), self._max_in_flight, advance)
+
         with progress_bar(len(prepared), bool(show)) as advance:
-            return self._host.call(run_many(run, len(prepared), self._max_in_flight, advance))
+            return self._host.call(run_all())
 
     def _complete(self, request: Request) -> Request:
         params = request.params

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from warmfleet.core.errors import WarmfleetError
 from warmfleet.core.spec import FleetSpec
+from warmfleet.messages.adapters import AdapterShelf
 from warmfleet.messages.generation import EndReason, Logprobs, Start, Submission
 
 
@@ -37,6 +38,9 @@ class Backend(Protocol):
 
     @property
     def enable_prefix_caching(self) -> bool: ...
+
+    @property
+    def adapters(self) -> AdapterShelf: ...
 
     def submit(self, submission: Submission, sink: Sink) -> Ticket:
         """Returns at once, before any call to `sink`. Call it on the event loop."""

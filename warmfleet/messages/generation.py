@@ -92,6 +92,7 @@ class Submission:
     is_private: bool = False  # only callers who trust each other have its `root`
     states_seed: bool = False
     num_updates: int = 0  # of the weights that it was hashed for, and that alone may run it
+    adapter: str = ""  # its digest, which `root` covers too
     salt: str = ""  # only of a pin, which is hashed again for new weights
 
 

@@ -26,6 +26,7 @@ class PlaceRequest:
     excluded: tuple[WorkerSlot, ...] = ()  # workers that this gateway cannot reach
     # Set when it goes on from a prefill worker, which has all of `hashes`.
     prefilled_on: WorkerSlot | None = None
+    adapter: str = ""  # its digest
 
 
 @dataclass(frozen=True, slots=True)

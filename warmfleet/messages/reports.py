@@ -46,6 +46,10 @@ class WorkerStats:
     failed_disk_reads: int = 0
     failed_disk_writes: int = 0
     blocks_by_worth: tuple[int, ...] = ()  # as `BlockPool` counts them
+    adapters: tuple[str, ...] = ()  # the digests of those in its slots
+    idle_adapter_slots: int = 0
+    adapter_loads: int = 0  # into a slot
+    adapter_load_s: float = 0.0  # what one takes; 0 until known
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeAlias
 
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend.adapters import not_served
 from warmfleet.frontend.arguments import priority_of
 from warmfleet.frontend.params import SamplingParams, check_unimplemented
 from warmfleet.frontend.request import Chat, Prompt, Request
 from warmfleet.messages.generation import Priority
 from warmfleet.openai_api.codec import Json, expect
 from warmfleet.openai_api.constraints import take_constraint
-from warmfleet.openai_api.errors import UnknownModelError
 from warmfleet.openai_api.retention import asked_retention_s
 
 Endpoint: TypeAlias = Literal["/v1/completions", "/v1/chat/completions"]
@@ -77,6 +77,13 @@ class Call:
     def params(self) -> SamplingParams:
         return self.requests[0].params
 
+    @property
+    def adapter(self) -> str:
+        return self.requests[0].model
+
+    def use_adapter(self, name: str) -> None:
+        self.requests = [replace(request, model=name) for request in self.requests]
+
     @contextmanager
     def naming_fields(self) -> Iterator[None]:
         """Makes the shared model's refusals name a field as the body did."""
@@ -90,8 +97,7 @@ class Call:
 
 def check_model(name: object, served: Collection[str]) -> None:
     if name is not None and name != "" and expect("model", name, str) not in served:
-        problem = f"{str(name)[:200]!r} is not served; the model is {next(iter(served))!r}"
-        raise UnknownModelError("model", f"{problem} (see --served-model-name).")
+        raise not_served(str(name), next(iter(served)))
 
 
 def parse_call(

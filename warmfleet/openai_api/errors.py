@@ -8,14 +8,10 @@ from warmfleet.core.errors import (
     OverloadedError,
     TooLargeError,
     UnavailableError,
+    UnknownModelError,
     WarmfleetError,
 )
 from warmfleet.openai_api.codec import Json
-
-
-class UnknownModelError(InvalidRequestError):
-    """The request names a model other than the one that is served."""
-
 
 _STATUSES: tuple[tuple[type[WarmfleetError], int, str], ...] = (  # subclasses first
     (UnknownModelError, 404, "model_not_found"),

@@ -213,11 +213,13 @@ def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-def model_card(name: str, max_model_len: int, created: int) -> Json:
+def model_card(name: str, max_model_len: int, created: int, parent: str | None) -> Json:
+    """An adapter has the model as its `parent`."""
     return {
         "id": name,
         "object": "model",
         "created": created,
         "owned_by": "warmfleet",
         "max_model_len": max_model_len,
+        "parent": parent,
     }

@@ -83,6 +83,10 @@ class WorkerStats(_message.Message):
     FAILED_DISK_READS_FIELD_NUMBER: _builtins.int
     FAILED_DISK_WRITES_FIELD_NUMBER: _builtins.int
     BLOCKS_BY_WORTH_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    IDLE_ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
+    ADAPTER_LOADS_FIELD_NUMBER: _builtins.int
+    ADAPTER_LOAD_S_FIELD_NUMBER: _builtins.int
     num_waiting: _builtins.int
     num_running: _builtins.int
     queued_tokens: _builtins.int
@@ -112,12 +116,17 @@ class WorkerStats(_message.Message):
     disk_written_blocks: _builtins.int
     failed_disk_reads: _builtins.int
     failed_disk_writes: _builtins.int
+    idle_adapter_slots: _builtins.int
+    adapter_loads: _builtins.int
+    adapter_load_s: _builtins.float
     @_builtins.property
     def eviction_ages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def prompt_tokens(self) -> Global___CacheReport: ...
     @_builtins.property
     def blocks_by_worth(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -153,10 +162,14 @@ class WorkerStats(_message.Message):
         failed_disk_reads: _builtins.int = ...,
         failed_disk_writes: _builtins.int = ...,
         blocks_by_worth: _abc.Iterable[_builtins.int] | None = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
+        idle_adapter_slots: _builtins.int = ...,
+        adapter_loads: _builtins.int = ...,
+        adapter_load_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adopted_blocks", b"adopted_blocks", "blocks_by_worth", b"blocks_by_worth", "cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "disk_read_blocks", b"disk_read_blocks", "disk_tokens_per_s", b"disk_tokens_per_s", "disk_used_bytes", b"disk_used_bytes", "disk_written_blocks", b"disk_written_blocks", "drafted_tokens", b"drafted_tokens", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_disk_reads", b"failed_disk_reads", "failed_disk_writes", b"failed_disk_writes", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prompt_tokens", b"prompt_tokens", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_load_s", b"adapter_load_s", "adapter_loads", b"adapter_loads", "adapters", b"adapters", "adopted_blocks", b"adopted_blocks", "blocks_by_worth", b"blocks_by_worth", "cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "disk_read_blocks", b"disk_read_blocks", "disk_tokens_per_s", b"disk_tokens_per_s", "disk_used_bytes", b"disk_used_bytes", "disk_written_blocks", b"disk_written_blocks", "drafted_tokens", b"drafted_tokens", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_disk_reads", b"failed_disk_reads", "failed_disk_writes", b"failed_disk_writes", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "idle_adapter_slots", b"idle_adapter_slots", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prompt_tokens", b"prompt_tokens", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -247,6 +260,7 @@ class Question(_message.Message):
     NUM_CHOICES_FIELD_NUMBER: _builtins.int
     EXCLUDED_FIELD_NUMBER: _builtins.int
     PREFILLED_ON_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     hashes: _builtins.bytes
     """uint64, two for each block"""
@@ -254,6 +268,7 @@ class Question(_message.Message):
     max_tokens: _builtins.int
     num_choices: _builtins.int
     prefilled_on: _builtins.int
+    adapter: _builtins.str
     @_builtins.property
     def excluded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -266,10 +281,11 @@ class Question(_message.Message):
         num_choices: _builtins.int = ...,
         excluded: _abc.Iterable[_builtins.int] | None = ...,
         prefilled_on: _builtins.int | None = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prefilled_on", b"_prefilled_on", "prefilled_on", b"prefilled_on"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefilled_on", b"_prefilled_on", "excluded", b"excluded", "hashes", b"hashes", "key", b"key", "max_tokens", b"max_tokens", "num_choices", b"num_choices", "num_tokens", b"num_tokens", "prefilled_on", b"prefilled_on"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefilled_on", b"_prefilled_on", "adapter", b"adapter", "excluded", b"excluded", "hashes", b"hashes", "key", b"key", "max_tokens", b"max_tokens", "num_choices", b"num_choices", "num_tokens", b"num_tokens", "prefilled_on", b"prefilled_on"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prefilled_on: _TypeAlias = _typing.Literal["prefilled_on"]  # noqa: Y015
     _WhichOneofArgType__prefilled_on: _TypeAlias = _typing.Literal["_prefilled_on", b"_prefilled_on"]  # noqa: Y015
@@ -768,6 +784,7 @@ class Submission(_message.Message):
     IS_PRIVATE_FIELD_NUMBER: _builtins.int
     STATES_SEED_FIELD_NUMBER: _builtins.int
     NUM_UPDATES_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     request_id: _builtins.str
     prompt: _builtins.bytes
@@ -780,6 +797,7 @@ class Submission(_message.Message):
     is_private: _builtins.bool
     states_seed: _builtins.bool
     num_updates: _builtins.int
+    adapter: _builtins.str
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -808,10 +826,11 @@ class Submission(_message.Message):
         is_private: _builtins.bool = ...,
         states_seed: _builtins.bool = ...,
         num_updates: _builtins.int = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "keep", b"keep", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "is_private", b"is_private", "keep", b"keep", "key", b"key", "num_updates", b"num_updates", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling", "states_seed", b"states_seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "is_private", b"is_private", "keep", b"keep", "key", b"key", "num_updates", b"num_updates", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling", "states_seed", b"states_seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -425,6 +425,16 @@ class AdminStub:
                 request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsResponse.FromString,
                 _registered_method=True)
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/warmfleet.v1.Admin/LoadLoraAdapter',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.LoadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/warmfleet.v1.Admin/UnloadLoraAdapter',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -459,6 +469,20 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadLoraAdapter(self, request, context):
+        """Returns once every worker has the adapter. It needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Requests that have begun with the adapter finish with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -481,6 +505,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.UpdateWeights,
                     request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.LoadLoraAdapterResponse.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -592,6 +626,60 @@ class Admin:
             '/warmfleet.v1.Admin/UpdateWeights',
             warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsRequest.SerializeToString,
             warmfleet_dot_proto_dot_warmfleet__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Admin/LoadLoraAdapter',
+            warmfleet_dot_proto_dot_warmfleet__pb2.LoadLoraAdapterRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.LoadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Admin/UnloadLoraAdapter',
+            warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

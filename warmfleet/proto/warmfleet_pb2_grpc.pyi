@@ -162,6 +162,10 @@ class AdminStub:
     """Empties every tier of every worker's cache, and the index."""
     UpdateWeights: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.UpdateWeightsRequest, _warmfleet_pb2.UpdateWeightsResponse]
     """Swaps in weights of the same shape. It needs the admin key. After an error, nothing has changed."""
+    LoadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.LoadLoraAdapterRequest, _warmfleet_pb2.LoadLoraAdapterResponse]
+    """Returns once every worker has the adapter. It needs the admin key."""
+    UnloadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.UnloadLoraAdapterRequest, _warmfleet_pb2.UnloadLoraAdapterResponse]
+    """Requests that have begun with the adapter finish with it."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -176,6 +180,10 @@ class AdminAsyncStub(AdminStub):
     """Empties every tier of every worker's cache, and the index."""
     UpdateWeights: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.UpdateWeightsRequest, _warmfleet_pb2.UpdateWeightsResponse]  # type: ignore[assignment]
     """Swaps in weights of the same shape. It needs the admin key. After an error, nothing has changed."""
+    LoadLoraAdapter: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.LoadLoraAdapterRequest, _warmfleet_pb2.LoadLoraAdapterResponse]  # type: ignore[assignment]
+    """Returns once every worker has the adapter. It needs the admin key."""
+    UnloadLoraAdapter: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.UnloadLoraAdapterRequest, _warmfleet_pb2.UnloadLoraAdapterResponse]  # type: ignore[assignment]
+    """Requests that have begun with the adapter finish with it."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     """Operates the fleet. Needs the admin key whenever the gateway has any key."""
@@ -211,5 +219,21 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_warmfleet_pb2.UpdateWeightsResponse, _abc.Awaitable[_warmfleet_pb2.UpdateWeightsResponse]]:
         """Swaps in weights of the same shape. It needs the admin key. After an error, nothing has changed."""
+
+    @_abc_1.abstractmethod
+    def LoadLoraAdapter(
+        self,
+        request: _warmfleet_pb2.LoadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.LoadLoraAdapterResponse, _abc.Awaitable[_warmfleet_pb2.LoadLoraAdapterResponse]]:
+        """Returns once every worker has the adapter. It needs the admin key."""
+
+    @_abc_1.abstractmethod
+    def UnloadLoraAdapter(
+        self,
+        request: _warmfleet_pb2.UnloadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.UnloadLoraAdapterResponse, _abc.Awaitable[_warmfleet_pb2.UnloadLoraAdapterResponse]]:
+        """Requests that have begun with the adapter finish with it."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

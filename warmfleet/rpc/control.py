@@ -29,6 +29,7 @@ def decode_stats(message: pb.WorkerStats) -> WorkerStats:
         message,
         eviction_ages=tuple(message.eviction_ages),
         blocks_by_worth=tuple(message.blocks_by_worth),
+        adapters=tuple(message.adapters),
         prompt_tokens=flat_from(CacheReport, message.prompt_tokens),
     )
 

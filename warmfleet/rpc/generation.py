@@ -39,6 +39,7 @@ def encode_submission(submission: Submission) -> pb.Submission:
         is_private=submission.is_private,
         states_seed=submission.states_seed,
         num_updates=submission.num_updates,
+        adapter=submission.adapter,
         keep=pb.Keep(**fields_of(submission.keep)) if submission.keep else None,
     )
 

@@ -15,7 +15,7 @@ from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
 from warmfleet.workers.cpu.memory import Arena, aligned_zeros
 from warmfleet.workers.cpu.program import Cell, KernelCall
 from warmfleet.workers.models.adapters import AdapterRoom, cut
-from warmfleet.workers.models.matrix import Origin
+from warmfleet.workers.models.matrix import Provenance
 from warmfleet.workers.runner.plan import NO_ADAPTER
 
 
@@ -59,7 +59,7 @@ def _pair_up(slots: Ints, order: Longs, pairs: Ints) -> int:
 
 
 class _Site(NamedTuple):
-    origin: Origin
+    origin: Provenance
     changes: Changes
     part_outputs: Ints  # [parts, LANES]; past the last output for a lane that is not the part's
 
@@ -84,7 +84,7 @@ class CpuAdapters:
         """For the same model with other weights, whose products then share the first's slots."""
         self.rows, self._unused = self.all_rows, self._sites[::-1]
 
-    def add(self, origin: Origin, x: NDArray[Any]) -> tuple[KernelCall, Cell[Changes]]:
+    def add(self, origin: Provenance, x: NDArray[Any]) -> tuple[KernelCall, Cell[Changes]]:
         """For a product of `x`: the call that goes before it, and what it takes itself."""
         site = self._unused.pop() if self._unused else self._new_site(origin)
         if not np.array_equal(site.origin.owners, origin.owners):
@@ -92,7 +92,7 @@ class CpuAdapters:
         cell = Cell(site.changes)
         return project_down(cell, x), cell
 
-    def _new_site(self, origin: Origin) -> _Site:
+    def _new_site(self, origin: Provenance) -> _Site:
         num_slots, rank, rows = self._room.num_slots, self._room.padded_rank, self.rows
         count, width = len(origin.modules), len(origin.rows)
         depth = round_up(origin.num_inputs, LANES)

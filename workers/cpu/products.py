@@ -25,7 +25,7 @@ from warmfleet.workers.models.builder import (
     Normed,
     Product,
 )
-from warmfleet.workers.models.matrix import Matrix, Origin, can_stack, origin_of
+from warmfleet.workers.models.matrix import Matrix, Provenance, can_stack, origin_of
 
 
 class Products:
@@ -105,7 +105,9 @@ class Products:
             self.stages += x.round_for(matrix, self.rows)
         return out
 
-    def _multiply(self, origin: Origin | None, x: NDArray[Any], *rest: Any, **more: Any) -> None:
+    def _multiply(
+        self, origin: Provenance | None, x: NDArray[Any], *rest: Any, **more: Any
+    ) -> None:
         """`linear`, with each row's adapter. Experts have none."""
         changes = NO_CHANGES
         if self._adapters and origin and not more.get("groups"):
@@ -124,7 +126,9 @@ class Products:
     ) -> None:
         """One product where gate and up have one form, and else two."""
 
-        def multiply(origin: Origin | None, matrix: PackedMatrix, *rest: Any, **more: Any) -> None:
+        def multiply(
+            origin: Provenance | None, matrix: PackedMatrix, *rest: Any, **more: Any
+        ) -> None:
             source = self.feed(x, matrix)
             self._multiply(
                 origin, source, matrix, *rest, activation=activation, groups=groups, **more

@@ -12,6 +12,7 @@ from typing import TypeVar
 from warmfleet.cache.events import CacheEvents, digest_of
 from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
+from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import ConfigError, GenerationError, InvalidRequestError
 from warmfleet.core.options import EngineOptions
@@ -19,6 +20,7 @@ from warmfleet.core.rate import Rate
 from warmfleet.messages.generation import Failure, RequestKey, StepOutput, Submission
 from warmfleet.messages.placement import PullSource
 from warmfleet.messages.reports import EVICTION_AGE_BOUNDS_S, EngineNews, WorkerStats
+from warmfleet.workers.engine.adapters import HeldAdapters
 from warmfleet.workers.engine.grammar import GrammarQueue, Grammars
 from warmfleet.workers.engine.invariants import check_invariants
 from warmfleet.workers.kv.disk import Disk
@@ -83,6 +85,7 @@ class Engine:
             options.enable_prefix_caching,
             info.spec.groups,
             rounds=info.spec.kv_dtype != "float32",
+            num_adapter_slots=info.adapters.num_slots if info.adapters else 0,
         )
         if not self._limits.capacity:
             least = info.spec.groups.blocks_to_run(1, info.spec.block_size)
@@ -95,6 +98,7 @@ class Engine:
             drafter = SuffixDrafter(options.max_num_seqs, secrets.randbits(64))
         self._scheduler = Scheduler(self._limits, self.pool, host, drafter)
         self._admission, self._ledger = self._scheduler.admission, self._scheduler.ledger
+        self._adapters = HeldAdapters(runner, self._admission.slots.adapters, clock)
         self._transfers = Transfers(self._admission, mover, disk, clock, lambda: self.wake())
         self._leases = Leases(self.pool, self._host_pool, self._ledger.unsettled)
         self._planner, self._served = self._admission.transfers, ServedPrefixes()
@@ -125,6 +129,7 @@ class Engine:
             return
         try:
             check_submission(submission, self._limits)
+            self._adapters.check(submission)
             if submission.sampling.grammar is None and not submission.sampling.has_token_rules:
                 self._ledger.add(submission, {}, self._clock())
             else:
@@ -189,6 +194,14 @@ class Engine:
     def keep_pins(self, wanted: set[str]) -> set[str]:
         """Lets all other pins go, and returns those of them that it holds."""
         return self._admission.kept.keep_pins(wanted)
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        self._adapters.add(adapter)
+
+    def keep_adapters(self, digests: set[str]) -> set[str]:
+        """Drops the others, but for those that requests use. Returns all that requests use."""
+        started = (request.submission for request in self._ledger.requests.values())
+        return self._adapters.keep(digests, [*started, *self._ledger.unsettled.values()])
 
     def list_legacy(self) -> list[Hashes]:
         """The prefixes that it would leave to its peers, most valuable first."""
@@ -285,6 +298,10 @@ class Engine:
             disk_written_blocks=saver.num_written_blocks if saver else 0,
             failed_disk_reads=transfers.num_failed_reads,
             failed_disk_writes=saver.num_failed_writes if saver else 0,
+            adapters=tuple(filter(None, self._admission.slots.adapters.digests)),
+            idle_adapter_slots=self._admission.slots.adapters.num_idle,
+            adapter_loads=self._adapters.num_loads,
+            adapter_load_s=self._adapters.load_s,
         )
 
     def check_invariants(self) -> None:
@@ -351,6 +368,8 @@ class Engine:
         if earlier is None:
             self._began_s = self._clock()
         try:
+            if step and step.plan.adapters is not None:
+                _attempt(self._adapters.fill_slots, step.plan.adapters)
             launch = _attempt(self._runner.launch, step.plan) if step else None
         except _StepFailedError:
             self._collect(earlier)  # It does not depend on its successor.

@@ -23,6 +23,7 @@ def check_invariants(
 ) -> None:
     _check_sequences(scheduler)
     slots = scheduler.admission.slots
+    slots.adapters.check_invariants(slots.occupants, _taken_slots(scheduler))
     forks_copies = [slots.copies, *(step.copies for step in scheduler.in_flight)]
     held = {int(block) for each in forks_copies for copy in each.values() for block in copy[0]}
     held_on_host: set[int] = set()
@@ -61,6 +62,7 @@ def _check_sequences(scheduler: Scheduler) -> None:
     states = [sequence.state for sequence in sequences]
     assert len(sequences) == ledger.num_sequences and State.ENDED not in states
     assert states.count(State.WAITING) == len(admission.waiting)
+    assert states.count(State.ASIDE) == sum(map(len, admission.slots.adapters.aside.values()))
     assert admission.running == {s.slot: s for s in sequences if s.state is State.RUNNING}
     assert admission.slots.occupants == {s.slot: s for s in sequences if s.slot != NO_SLOT}
     assert (

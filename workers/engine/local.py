@@ -12,10 +12,12 @@ from warmfleet.core.errors import (
     WarmfleetError,
 )
 from warmfleet.core.options import FAREWELL_S, EngineOptions
+from warmfleet.messages.adapters import AdapterShelf, EmptyShelf
 from warmfleet.messages.backend import Sink, Ticket
 from warmfleet.messages.delivery import Delivery, deliver, error_of
 from warmfleet.messages.generation import StepOutput, Submission
 from warmfleet.messages.reports import EngineNews, WorkerStats
+from warmfleet.workers.engine.adapter_keeper import AdapterKeeper
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.loop import EngineLoop
@@ -46,6 +48,9 @@ class LocalBackend:
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self.loop = EngineLoop(engine, self._on_output, self._on_news)
         self.loop.done.add_done_callback(lambda _: self._on_event_loop(self._fail_all))
+        self.adapters: AdapterShelf = EmptyShelf()
+        if room := engine.info.adapters:
+            self.adapters = AdapterKeeper(room, engine.options.lora_memory_gb, [self.loop])
         self.loop.start()
 
     @classmethod

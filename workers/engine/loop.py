@@ -1,5 +1,6 @@
 """The engine's thread, and the ways in which other threads reach it."""
 
+import asyncio
 import logging
 import threading
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from warmfleet.checkpoint.adapter import unpack_adapter
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import UnavailableError
 from warmfleet.messages.generation import RequestKey, StepOutput, Submission
@@ -105,6 +107,14 @@ class EngineLoop:
 
     def give_back(self, lease_id: int) -> Future[bool]:
         return self.call(lambda engine: engine.give_back(lease_id))
+
+    async def add_adapter(self, packed: bytes) -> None:
+        """With `keep_adapters`, this makes it an `AdapterHolder`."""
+        adapter = unpack_adapter(packed)
+        await asyncio.wrap_future(self.call(lambda engine: engine.add_adapter(adapter)))
+
+    async def keep_adapters(self, digests: set[str]) -> set[str]:
+        return await asyncio.wrap_future(self.call(lambda engine: engine.keep_adapters(digests)))
 
     def reset_cache(self) -> Future[None]:
         """Resolves after `on_news` has had the removals."""

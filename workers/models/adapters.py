@@ -10,7 +10,7 @@ from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.checkpoint.config import AttentionShape, ModelConfig
 from warmfleet.core.arrays import Floats, Ints
 from warmfleet.core.errors import ModelError
-from warmfleet.workers.models.matrix import Origin
+from warmfleet.workers.models.matrix import Provenance
 
 RANK_STEP = 16  # A slot has room for a multiple of this.
 
@@ -28,26 +28,26 @@ class AdapterRoom:
     def padded_rank(self) -> int:
         return -(-self.max_rank // RANK_STEP) * RANK_STEP
 
-    def reaching(self, origins: Iterable[Origin]) -> "AdapterRoom":
+    def reaching(self, origins: Iterable[Provenance]) -> "AdapterRoom":
         modules = (module for origin in origins for module in origin.modules)
         return replace(self, targets={module.name: module.shape for module in modules})
 
-    def check(self, name: str, adapter: Adapter) -> None:
+    def check(self, adapter: Adapter) -> None:
         """Raises `ModelError` unless a slot can take it."""
         for module, (down, up, _) in adapter.modules.items():
             if module not in self.targets:
                 raise ModelError(
-                    f"Adapter {name} changes {module}, which is no linear layer of this model that "
+                    f"The adapter changes {module}, which is no linear layer of this model that "
                     "warmfleet can adapt (experts, embeddings and the head are not)."
                 )
             if (shape := (len(up), down.shape[1])) != self.targets[module]:
                 raise ModelError(
-                    f"Adapter {name} is for another model: it gives {module} the shape "
+                    f"The adapter is for another model: it gives {module} the shape "
                     f"{list(shape)}, but this model's is {list(self.targets[module])}."
                 )
             if len(down) > self.max_rank:
                 raise ModelError(
-                    f"Adapter {name} has the rank {len(down)} in {module}, "
+                    f"The adapter has the rank {len(down)} in {module}, "
                     f"but --max-lora-rank is {self.max_rank}."
                 )
 
@@ -71,7 +71,7 @@ class Cut(NamedTuple):
     ups: Floats  # [rank, outputs], with the scale
 
 
-def cut(adapter: Adapter, origin: Origin, rank_step: int) -> Cut:
+def cut(adapter: Adapter, origin: Provenance, rank_step: int) -> Cut:
     """Ranks are rounded up to `rank_step`.
 
     A rank of a worker has some outputs, or some inputs. The latter's sums add up over the ranks

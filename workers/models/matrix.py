@@ -24,7 +24,7 @@ class Module(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class Provenance:
     """Where a matrix's outputs come from, however it was cut and fused. Adapters name modules."""
 
     modules: tuple[Module, ...]
@@ -32,22 +32,22 @@ class Origin:
     rows: Ints  # [outputs]: within the owner
 
     @staticmethod
-    def of(name: str, shape: tuple[int, int], rows: range, columns: range) -> "Origin":
+    def of(name: str, shape: tuple[int, int], rows: range, columns: range) -> "Provenance":
         own = np.arange(rows.start, rows.stop, rows.step, dtype=np.int32)
-        return Origin((Module(name, shape, columns),), np.zeros_like(own), own)
+        return Provenance((Module(name, shape, columns),), np.zeros_like(own), own)
 
     @staticmethod
-    def join(parts: Sequence["Origin"]) -> "Origin":
+    def join(parts: Sequence["Provenance"]) -> "Provenance":
         modules = tuple(dict.fromkeys(module for part in parts for module in part.modules))
         owners = [np.array([*map(modules.index, p.modules)], np.int32)[p.owners] for p in parts]
-        return Origin(modules, np.concatenate(owners), np.concatenate([p.rows for p in parts]))
+        return Provenance(modules, np.concatenate(owners), np.concatenate([p.rows for p in parts]))
 
     @property
     def num_inputs(self) -> int:
         return len(self.modules[0].columns)
 
-    def take(self, outputs: slice | Ints) -> "Origin":
-        return Origin(self.modules, self.owners[outputs], self.rows[outputs])
+    def take(self, outputs: slice | Ints) -> "Provenance":
+        return Provenance(self.modules, self.owners[outputs], self.rows[outputs])
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +64,7 @@ class Matrix:
     # The input that each column multiplies, where groups are not runs of inputs. Columns that only
     # fill a group up stand for 0, and repeat the input before them.
     order: Ints | None = None
-    origin: Origin | None = None  # `rows` and `stack` keep it
+    origin: Provenance | None = None  # `rows` and `stack` keep it
 
     @property
     def is_4bit(self) -> bool:
@@ -185,10 +185,10 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     return replace(matrices[0], **parts, origin=origin_of(matrices))
 
 
-def origin_of(matrices: Sequence[Matrix]) -> Origin | None:
+def origin_of(matrices: Sequence[Matrix]) -> Provenance | None:
     """Of their stack."""
     origins = [each.origin for each in matrices if each.origin]
-    return Origin.join(origins) if len(origins) == len(matrices) else None
+    return Provenance.join(origins) if len(origins) == len(matrices) else None
 
 
 def made_alike(matrices: Sequence[Matrix]) -> Sequence[Matrix]:

@@ -10,7 +10,7 @@ from warmfleet.checkpoint.tensors import StoredTensor, Tensors, text_model_name
 from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.models.builder import Activation, Builder, Linear, Mlp, V
-from warmfleet.workers.models.matrix import Matrix, Origin, stack
+from warmfleet.workers.models.matrix import Matrix, Provenance, stack
 from warmfleet.workers.models.quantized import MatrixReader
 from warmfleet.workers.models.shard import WHOLE, Shard, check_tensor_parallel, shifted
 
@@ -78,7 +78,7 @@ class Weights:
         columns: range | None = None,
     ) -> Matrix:
         part = name, shape, rows or range(shape[0]), columns or range(shape[1])
-        return replace(self.reader.matrix(*part), origin=Origin.of(*part))
+        return replace(self.reader.matrix(*part), origin=Provenance.of(*part))
 
     def _is_void(self, bias: str) -> bool:
         """Some quantizers write zeros for every bias that a model lacks."""

@@ -32,29 +32,21 @@ ALONE = MachineShare()
 
 
 def build_runner(
-    options: EngineOptions,
-    share: MachineShare = ALONE,
-    ranks: RankGroup | None = None,
-    adapters: AdapterRoom | None = None,
+    options: EngineOptions, share: MachineShare = ALONE, ranks: RankGroup | None = None
 ) -> Runner:
     """Loads the model and warms it up.
 
     All `ranks` call this at once. Rank 0 gets a `Leader`, and each of the others a `Follower`.
     """
-    return start_runner(options, share, ranks, adapters).runner
+    return start_runner(options, share, ranks).runner
 
 
-def start_runner(
-    options: EngineOptions,
-    share: MachineShare,
-    ranks: RankGroup | None,
-    adapters: AdapterRoom | None = None,
-) -> Started:
+def start_runner(options: EngineOptions, share: MachineShare, ranks: RankGroup | None) -> Started:
     """`build_runner`, with its memory plan and the results of its checks."""
     assert options.tensor_parallel_size == (ranks.size if ranks else 1)
     links = Links(ranks)
     try:
-        started = _start_rank(options, share, links, adapters)
+        started = _start_rank(options, share, links)
         links.share("ready")
     except BaseException:
         links.close()  # so that the other ranks stop waiting
@@ -79,14 +71,13 @@ def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
     return wanted or config.max_positions
 
 
-def _start_rank(
-    options: EngineOptions, share: MachineShare, links: Links, adapters: AdapterRoom | None
-) -> Started:
+def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> Started:
     checkpoint = checkpoint_of(options)
     max_model_len = check_model(options, checkpoint)
     num_gpus = count_gpus(options.device)
     setup = RankSetup(options, checkpoint, fingerprint(checkpoint), max_model_len, share, links)
-    setup = replace(setup, adapters=adapters)
+    if options.enable_lora:
+        setup = replace(setup, adapters=AdapterRoom(options.max_loras, options.max_lora_rank))
     if options.disk_cache_dir is not None:
         claim_directory(options.disk_cache_dir.expanduser())
         setup = replace(setup, arithmetic_digest=arithmetic_digest(checkpoint))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.workers.models.adapters import RANK_STEP, AdapterRoom, cut
-from warmfleet.workers.models.matrix import Origin
+from warmfleet.workers.models.matrix import Provenance
 from warmfleet.workers.runner.device import Device
 
 STRIP = 128
@@ -22,7 +22,7 @@ class AdapterSite:
     Graphs have these tensors' addresses built in, so a slot is only ever written in place.
     """
 
-    origin: Origin
+    origin: Provenance
     runs: list[tuple[int, int, int]]  # of outputs: start, stop, and their module
     strips: Tensor  # int32 [strips, 3]: the runs again, in pieces of at most STRIP
     ranks: Tensor  # int32 [slots, modules]
@@ -39,7 +39,7 @@ class TorchAdapters:
     def room(self) -> AdapterRoom:
         return self._room.reaching(site.origin for site in self.sites)
 
-    def add(self, origin: Origin) -> AdapterSite:
+    def add(self, origin: Provenance) -> AdapterSite:
         num_slots, rank, count = self._room.num_slots, self._room.padded_rank, len(origin.modules)
         edges = np.flatnonzero(np.diff(origin.owners, prepend=-1, append=-1)).tolist()
         runs = [(a, b, int(origin.owners[a])) for a, b in itertools.pairwise(edges)]

@@ -16,7 +16,7 @@ from warmfleet.checkpoint import Checkpoint, fetch_weights
 from warmfleet.checkpoint.tensors import text_model_name
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.models.adapters import AdapterRoom
-from warmfleet.workers.models.matrix import Origin
+from warmfleet.workers.models.matrix import Provenance
 from warmfleet.workers.models.shard import Shard
 from warmfleet.workers.models.traced import ATTENTION, AttentionCall, Traced, attending, inputs_of
 from warmfleet.workers.runner.base import RunnerInfo, run_step
@@ -124,7 +124,7 @@ class TransformersModel(TorchModel):
         width, depth = linear.weight.shape[axis], linear.weight.shape[1 - axis]
         own = self._shard.part(width)
         if self.adapters and (known := text_model_name(name)):
-            site = self.adapters.add(Origin.of(known, (width, depth), own, range(depth)))
+            site = self.adapters.add(Provenance.of(known, (width, depth), own, range(depth)))
             linear.register_forward_hook(lambda _, given, out: self._adapt(site, given[0], out))
         if self._shard.size > 1:
             linear.weight = nn.Parameter(linear.weight.narrow(axis, own.start, len(own)).clone())

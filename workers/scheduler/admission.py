@@ -52,8 +52,14 @@ class Admission:
         self.waiting.push(sequence, num_blocks_held, front)
 
     def admit(self, sequence: Sequence, now_s: float) -> bool:
-        """Makes the next waiting sequence run, fetch or follow. False if it has to wait on."""
+        """Makes the next waiting sequence run, fetch, follow or step aside. False if it has to
+        wait on.
+        """
         pool, request = self._pool, sequence.request
+        if not self.slots.adapters.has_room(sequence):
+            self.remove(sequence)
+            self.slots.adapters.set_aside(sequence)
+            return True
         if sequence.num_seats > self.slots.num_vacant:
             return False
         hit, num_fresh = self._find_blocks(sequence)
@@ -152,6 +158,22 @@ class Admission:
                 self.preempt(victim)
         return True
 
+    def share_adapter_slots(self, now_s: float, may_preempt: bool) -> bool:
+        """Calls back those whose adapter can have a slot. Returns False if batch sequences would
+        have to be preempted for that, and may not.
+        """
+        adapters = self.slots.adapters
+        while adapters.are_contested:
+            for sequence in reversed(adapters.call_back(now_s)):
+                self.enqueue(sequence, front=True)
+            if not (victims := adapters.in_the_way(self.running)):
+                break
+            if not may_preempt:
+                return False
+            for victim in reversed(victims):
+                self.preempt(victim)
+        return True
+
     def split(self, leader: Sequence) -> None:
         """Lets a leader's forks run by themselves, now that each has a token of its own."""
         forks, leader.forks = leader.forks, []
@@ -176,6 +198,7 @@ class Admission:
     def remove(self, sequence: Sequence) -> None:
         """Takes a sequence from wherever it is, and frees all that it and its forks hold."""
         self.transfers.call_off_lookup(sequence)
+        self.slots.adapters.forget(sequence)
         if sequence.state is State.RUNNING:
             del self.running[sequence.slot]
             self.transfers.note_served(sequence)

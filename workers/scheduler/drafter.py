@@ -182,7 +182,7 @@ def _guess(
         if match.is_earlier and scopes[match.source] != match.scope:  # The ring has moved on.
             match.length = 0
         _follow(match, own, memory, scopes, odds)
-        _index(table, own, np.int64(match.num_seen), len(own), match.salt)
+        _index(table, own, int(match.num_seen), len(own), match.salt)
         match.num_seen = len(own)
         _search(match, table, own, own, scopes[:0], match.salt)
         if match.scope != NO_SCOPE:

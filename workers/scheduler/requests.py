@@ -91,6 +91,7 @@ class State(Enum):
     HELD = auto()  # until the request's first sequence has computed the prompt
     FORK = auto()  # goes wherever its leader goes, until their first tokens are sampled
     WAITING = auto()
+    ASIDE = auto()  # until its adapter can have a slot
     FOLLOWING = auto()  # waits for blocks that another sequence is fetching
     FETCHING = auto()  # has a slot and blocks, some of which are being copied in
     RUNNING = auto()
@@ -153,6 +154,7 @@ class Limits:
     enable_prefix_caching: bool = True
     groups: CacheGroups = FULL_ONLY
     rounds: bool = False  # to fewer bits than float32's
+    num_adapter_slots: int = 0
 
     @property
     def max_sampled_rows(self) -> int:

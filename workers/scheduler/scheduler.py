@@ -85,6 +85,8 @@ class Scheduler:
             self._update_rests(now_s)
         if not is_idle and (self._suspects or self.in_flight[0].num_drafts):
             return None
+        if not admission.share_adapter_slots(now_s, is_idle):
+            return None
         if not admission.make_way_for_online(is_idle):
             return None
         num_preemptions = admission.num_preemptions
@@ -208,6 +210,7 @@ class Scheduler:
     def num_queued_tokens(self) -> int:
         left = kernels.count_prefill_left(self._slots.rows, self.admission.running_slots())
         left += sum(step.num_prefill_tokens for step in self.in_flight)
+        left += sum(len(s.tokens) for each in self._slots.adapters.aside.values() for s in each)
         return left + self.admission.waiting.num_tokens
 
     def _start_over(self, sequence: Sequence) -> None:

@@ -12,6 +12,7 @@ from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import closing_hashes, longest_prefix
 from warmfleet.core.arrays import BlockIds, Hashes, Ints, Tokens
 from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler.adapters import AdapterSlots
 from warmfleet.workers.scheduler.kernels import NO_LOGPROBS, NO_SLOT, ROW
 from warmfleet.workers.scheduler.lanes import NO_BLOCKS, LaneHolder, States, Windows
 from warmfleet.workers.scheduler.requests import Limits, Sequence, extend_hashes
@@ -48,6 +49,7 @@ class Slots:
         self.publishes = self.rows["publishes"]
         self._is_over, self._num_holds = self.rows["is_over"], self.rows["num_holds"]
         self.occupants: dict[int, Sequence] = {}
+        self.adapters = AdapterSlots(limits.num_adapter_slots, count)
         self._vacant = list(reversed(range(count)))
         self._endings: dict[int, int] = {}  # by slot, from a stop until its blocks are freed
         self._has_full = limits.groups.has_full  # If not, `tables` stays all zeros.
@@ -198,6 +200,7 @@ class Slots:
         self._pool.free(self.blocks_of(slot), ending=self._endings.pop(slot, UNFINISHED))
         if (copy := self.copies.pop(slot, None)) is not None:
             self._pool.free(copy[0])
+        self.adapters.vacate(slot)
         self._vacant.append(slot)
 
     def _write(
@@ -232,5 +235,6 @@ class Slots:
         if sequence.request.is_cacheable:
             self.chains[slot, 0] = np.frombuffer(submission.root, "<u8")
             self.chains[slot, 1 : 1 + len(sequence.hashes)] = sequence.hashes
+        self.adapters.seat(sequence)
         self.on_seat(sequence)
         return slot

@@ -65,7 +65,8 @@ def begin_step(
     scoring_plan, scored = _plan_scoring(slots, scoring)
     copies, slots.copies, slots.sampled = slots.copies, {}, sampled
     pairs = np.hstack(list(copies.values())).T.copy() if copies else _NO_COPIES
-    plan = StepPlan(*inputs, pairs, sampling, scoring_plan, carried)
+    adapters = slots.adapters.of_step(scheduled)
+    plan = StepPlan(*inputs, pairs, sampling, scoring_plan, carried, adapters=adapters)
     if slots.lanes:
         plan = slots.lanes.add_to(plan, scheduled)
     held = np.concatenate([scheduled, sampled, np.fromiter(copies, np.int32)])

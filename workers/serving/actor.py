@@ -95,6 +95,14 @@ class WorkerActor(FleetActor):
         assert self._leader is not None
         return await self._leader.keep_pins(wanted)
 
+    async def add_adapter(self, packed: bytes) -> None:
+        assert self._leader is not None
+        await self._leader.engine.add_adapter(packed)
+
+    async def keep_adapters(self, digests: set[str]) -> set[str]:
+        assert self._leader is not None
+        return await self._leader.engine.keep_adapters(digests)
+
     async def drain(self) -> None:
         assert self._leader is not None
         await self._leader.drain()

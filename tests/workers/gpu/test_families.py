@@ -13,7 +13,6 @@ from warmfleet.checkpoint.config import DeltaNetShape
 from warmfleet.workers.gpu import checks, fla, flash, linear
 from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.kernels import GpuKernels
-from warmfleet.workers.models.adapters import AdapterRoom
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import MachineShare, start_runner
 from warmfleet.workers.runner.probes import with_adapters
@@ -60,9 +59,9 @@ def start_dry(monkeypatch):
     monkeypatch.setattr(checks, "sampler_error", lambda *arguments: measure(*arguments) and 0.0)
     monkeypatch.setattr("warmfleet.workers.gpu.kernels._GRAPH_SIZES", (1, 8))
 
-    def start(folder, adapters=None, **changes):
+    def start(folder, **changes):
         values = {"dtype": "float16", "max_model_len": 320, "num_blocks": 200} | changes
-        return start_runner(small_options(folder, **values), MachineShare(), None, adapters)
+        return start_runner(small_options(folder, **values), MachineShare(), None)
 
     return start
 
@@ -89,7 +88,14 @@ def test_no_step_compiles_after_start_up(start_dry, monkeypatch, tmp_path, famil
 
 def test_no_step_with_adapters_compiles_after_start_up(start_dry, monkeypatch, tmp_path):
     forms, folder = note_kernel_forms(monkeypatch), write_4bit(tmp_path, "llama-3", "awq")[0]
-    started = start_dry(folder, AdapterRoom(2, 8), max_num_batched_tokens=640, max_model_len=700)
+    started = start_dry(
+        folder,
+        enable_lora=True,
+        max_loras=2,
+        max_lora_rank=8,
+        max_num_batched_tokens=640,
+        max_model_len=700,
+    )
     runner, at_start = started.runner, set(forms)
     assert runner.info.description.endswith("CUDA graphs") and started.memory.adapter_bytes
     for count in (1, 7, 17, 70, 640):

@@ -28,7 +28,7 @@ from warmfleet.workers.gpu import checks
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.models.adapters import AdapterRoom
-from warmfleet.workers.models.matrix import Origin
+from warmfleet.workers.models.matrix import Provenance
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import MachineShare, RankGroup, build_runner
 from warmfleet.workers.runner.plan import NO_ADAPTER, ScoringPlan
@@ -39,9 +39,10 @@ PROMPTS = random_prompts(19, 4, 7, 2)
 
 
 def on_cpu(folder, ranks=None, **changes):
-    changes = {"device": "cpu", "num_blocks": 256} | changes
+    changes = {"device": "cpu", "num_blocks": 256, "enable_lora": True} | changes
+    changes |= {"max_loras": ROOM.num_slots, "max_lora_rank": ROOM.max_rank}
     share = MachineShare(2, 1) if ranks else MachineShare()
-    return build_runner(small_options(folder, **changes), share, ranks, ROOM)
+    return build_runner(small_options(folder, **changes), share, ranks)
 
 
 def in_torch(folder):
@@ -50,7 +51,7 @@ def in_torch(folder):
 
 def load(runner, slot, folder):
     adapter = read_adapter(folder, ROOM.max_rank)
-    runner.info.adapters.check(folder, adapter)
+    runner.info.adapters.check(adapter)
     runner.load_adapter(slot, adapter)
 
 
@@ -197,8 +198,8 @@ def test_a_step_without_adapters_launches_what_it_does_with_lora_off(gpu, monkey
 @pytest.mark.parametrize("depth", [24, 600])
 def test_the_kernels_split_deep_inputs_and_match_plain_torch(gpu, torch_dtype, depth):
     slots = TorchAdapters(ROOM, gpu.where, torch_dtype)
-    parts = [Origin.of(str(n), (150, depth), range(n), range(depth)) for n in (140, 5)]
-    site = slots.add(Origin.join(parts))
+    parts = [Provenance.of(str(n), (150, depth), range(n), range(depth)) for n in (140, 5)]
+    site = slots.add(Provenance.join(parts))
     slots.make_up()
     rng = np.random.default_rng(0)
     owners = rng.permutation(np.array([0] * 17 + [1] * 2 + [NO_ADAPTER] * 2, np.int32))

@@ -42,6 +42,7 @@ def read_request(message: PromptMessage, tenant: str, timeout_s: float | None) -
         priority=_PRIORITIES[message.priority],
         timeout_s=timeout_s,
         add_special_tokens=special,
+        model=message.model,
     )
 
 
@@ -122,6 +123,7 @@ def write_request(request: Request) -> dict[str, Any]:
         **write_prompt(request),
         "sampling_params": _write_params(validate(request.params)),
         "request_id": checks.text("request_id", request.request_id),
+        "model": checks.text("model", request.model),
         "priority": pb.PRIORITY_BATCH if is_batch else pb.PRIORITY_ONLINE,
     }
 

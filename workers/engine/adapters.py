@@ -1,0 +1,42 @@
+"""The adapters that an engine has in host memory, and their way into the runner's slots."""
+
+from collections.abc import Callable, Iterable
+
+from warmfleet.checkpoint.adapter import Adapter
+from warmfleet.core.arrays import Ints
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.messages.generation import Submission
+from warmfleet.workers.runner.base import Runner
+from warmfleet.workers.runner.plan import NO_ADAPTER
+from warmfleet.workers.scheduler.adapters import AdapterSlots
+
+
+class HeldAdapters:
+    def __init__(self, runner: Runner, slots: AdapterSlots, clock: Callable[[], float]) -> None:
+        self.num_loads = 0
+        self.load_s = 0.0  # a fading mean of the time that filling a slot holds the engine up
+        self._runner, self._slots, self._clock = runner, slots, clock
+        self._contents: dict[str, Adapter] = {}
+        self._in_runner = [""] * len(slots.digests)
+
+    def add(self, adapter: Adapter) -> None:
+        self._contents.setdefault(adapter.digest, adapter)
+
+    def keep(self, digests: set[str], live: Iterable[Submission]) -> set[str]:
+        used = {each.adapter for each in live if each.adapter}
+        self._contents = {k: v for k, v in self._contents.items() if k in digests or k in used}
+        return used
+
+    def check(self, submission: Submission) -> None:
+        if submission.adapter and submission.adapter not in self._contents:
+            raise InvalidRequestError("model", "names an adapter that has been unloaded.")
+
+    def fill_slots(self, used: Ints) -> None:
+        """Those that a step uses, where the runner still has another."""
+        for slot in set(used.tolist()) - {NO_ADAPTER}:
+            if self._in_runner[slot] != (digest := self._slots.digests[slot]):
+                began_s, self._in_runner[slot] = self._clock(), ""
+                self._runner.load_adapter(slot, self._contents[digest])
+                self._in_runner[slot] = digest
+                self.num_loads += 1
+                self.load_s += (self._clock() - began_s - self.load_s) / min(self.num_loads, 4)
