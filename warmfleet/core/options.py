@@ -27,6 +27,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_WORKERS = 1024
 DISK_CACHE_GB = 16
 ADAPTER_NAME_RULE = "must be 1 to 256 printable characters"
+SCALE_DOWN_DELAY_S = 300.0
 FAREWELL_S = 10.0  # the longest that a stopping worker spends on its peers' caches and on the disk
 
 Eviction = Literal["adaptive", "lru"]
@@ -237,10 +238,16 @@ class FleetOptions(LogOptions, NamedFleetOptions, EngineOptions):
 
     workers: int = option(1, "Number of workers.", ge=1, le=MAX_WORKERS)
     min_workers: int | None = option(
-        None, "The fewest workers; turns autoscaling on. Unset: 1.", ge=1, le=MAX_WORKERS
+        None,
+        "The fewest workers; turns autoscaling on. Unset: one, and the prefill workers.",
+        ge=1,
+        le=MAX_WORKERS,
     )
     max_workers: int | None = option(
-        None, "The most workers; turns autoscaling on.", ge=1, le=MAX_WORKERS
+        None, "The most workers; turns autoscaling on. Unset: `--workers`.", ge=1, le=MAX_WORKERS
+    )
+    scale_down_delay: float = option(
+        SCALE_DOWN_DELAY_S, "Seconds for which a worker must be spare before it goes.", ge=1
     )
     prefill_workers: int = option(
         0, "Of the workers, how many only compute prompts.", ge=0, lt=MAX_WORKERS
