@@ -80,8 +80,8 @@ def main():
         loads.append(clock() - started)
     print(f"{info.description}; filling a slot takes {statistics.median(loads) * 1e3:.0f} ms")
     # Pages that nothing has written are all one page, which would flatter attention.
-    for block in np.arange(info.num_blocks, dtype=np.int32):
-        runner.write_blocks(block[None], np.zeros((1, info.block_bytes), np.uint8))
+    if runner.blocks.in_host is not None:
+        runner.blocks.in_host[:] = 0
 
     chunk = PROMPT_TOKENS // 4
     plan = step_of(info, NUM_ADAPTERS, chunk, PROMPT_TOKENS // 2 + chunk // 2)

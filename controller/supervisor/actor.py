@@ -43,6 +43,7 @@ class Addresses:
     grpc: str
     http: str
     node: str
+    process: int = 0  # tells apart those that share the ports
 
     def __str__(self) -> str:
         return f"gRPC {self.grpc}, HTTP {self.http}"

@@ -129,6 +129,25 @@ class _LateLaunch:
         return self.outcome
 
 
+class _PaddedBlocks:
+    """As on a GPU, they are reached only by copies."""
+
+    in_host = None
+
+    def __init__(self, kv, block_bytes):
+        self._used, self._block_bytes = kv.view(np.uint8).reshape(len(kv), -1), block_bytes
+
+    def allocate(self, num_blocks):
+        return np.empty((num_blocks, self._block_bytes), np.uint8)
+
+    def read(self, block_ids, out, rows):
+        out[rows] = 0
+        out[rows, : self._used.shape[1]] = self._used[block_ids]
+
+    def write(self, block_ids, data, rows):
+        self._used[block_ids] = data[rows, : self._used.shape[1]]
+
+
 class FakeRunner:
     """`before_run(plan)` may sleep, or raise to fail the step. `block_bytes` pads the blocks.
 
@@ -236,13 +255,9 @@ class FakeRunner:
     def _window(self):
         return self.info.spec.groups.window
 
-    def read_blocks(self, block_ids, out):
-        data = self._kv[block_ids].view(np.uint8).reshape(len(block_ids), self._kv[0].nbytes)
-        out[:, : data.shape[1]], out[:, data.shape[1] :] = data, 0
-
-    def write_blocks(self, block_ids, data):
-        used = np.array(data[:, : self._kv[0].nbytes])
-        self._kv[block_ids] = used.view(np.uint64).reshape(len(block_ids), *self._kv.shape[1:])
+    @property
+    def blocks(self):
+        return _PaddedBlocks(self._kv, self.info.block_bytes)
 
     def _check_plan(self, plan):
         info, lengths = self.info, np.diff(plan.query_starts)

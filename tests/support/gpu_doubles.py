@@ -94,6 +94,7 @@ class PretendCuda:
         self.runs_kernels = True
         self.is_faster = True  # whether each way that start-up times is
         self._streams, self._pinned = [_Stream()], {}
+        self.registered, self.pin_error = {}, 0  # sizes by address; what pinning returns
         self._extents = np.zeros((0, 2), np.uint64)
         cuda = self
 
@@ -130,6 +131,9 @@ class PretendCuda:
             "get_device_properties": properties,
             "get_arch_list": ["sm_75", "sm_90a", "sm_120", "compute_120"],
             "set_device": None,
+            "cudart": types.SimpleNamespace(
+                cudaHostRegister=self._register, cudaHostUnregister=self.registered.pop
+            ),
             "device": contextlib.nullcontext(),
             "Stream": lambda index: _Stream(),
             "stream": self._using,
@@ -148,6 +152,7 @@ class PretendCuda:
         monkeypatch.setattr(device.Device, "mark", lambda _: self._streams[-1].synchronize)
         monkeypatch.setattr(torch.Tensor, "copy_", lambda *a, **k: self._copy(*a, **k))
         monkeypatch.setattr(torch.Tensor, "to", lambda *a, **k: self._to(*a, **k))
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: self._is_pinned(tensor))
         for kind in (device.Gpu, device.Device):
             monkeypatch.setattr(kind, "host_buffer", self._pin)
         monkeypatch.setattr(device, "Gpu", Gpu)
@@ -183,8 +188,16 @@ class PretendCuda:
         self._pinned[buffer.data_ptr()] = buffer
         return buffer
 
+    def _register(self, address, num_bytes, flags):
+        if not self.pin_error:
+            self.registered[address] = num_bytes
+        return self.pin_error
+
     def _is_pinned(self, tensor):
-        return tensor.untyped_storage().data_ptr() in self._pinned
+        address = tensor.untyped_storage().data_ptr()
+        return address in self._pinned or any(
+            start <= address < start + size for start, size in self.registered.copy().items()
+        )
 
     def _copy(self, target, source, non_blocking=False):
         if not (non_blocking and source.numel()):

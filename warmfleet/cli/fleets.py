@@ -42,7 +42,7 @@ def list_fleets(
             return
         table = Table("fleet", "workers", "gateways", "model", box=None)
         for row, view in zip(rows, views, strict=True):
-            gateways = "\n".join(f"{gateway} on {gateway.node}" for gateway in view.gateways)
+            gateways = "\n".join(dict.fromkeys(f"{each} on {each.node}" for each in view.gateways))
             workers = f"{row['ready_workers']} of {row['wanted_workers']}"
             table.add_row(*map(Text, (view.status.name, workers, gateways, view.status.model)))
         Console(width=400).print(table if views else "This Ray cluster has no fleet.")

@@ -582,6 +582,11 @@ class BlockServiceStub:
                 request_serializer=warmfleet_dot_proto_dot_internal__pb2.ReadRequest.SerializeToString,
                 response_deserializer=warmfleet_dot_proto_dot_internal__pb2.ReadResponse.FromString,
                 _registered_method=True)
+        self.Locate = channel.unary_unary(
+                '/warmfleet.internal.v1.BlockService/Locate',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.LocateRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.LocateResponse.FromString,
+                _registered_method=True)
         self.Fetch = channel.unary_unary(
                 '/warmfleet.internal.v1.BlockService/Fetch',
                 request_serializer=warmfleet_dot_proto_dot_internal__pb2.FetchRequest.SerializeToString,
@@ -600,6 +605,13 @@ class BlockServiceServicer:
 
     def Read(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Locate(self, request, context):
+        """Blocks themselves do not travel over gRPC: see workers/serving/transport.py.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -625,6 +637,11 @@ def add_BlockServiceServicer_to_server(servicer, server):
                     servicer.Read,
                     request_deserializer=warmfleet_dot_proto_dot_internal__pb2.ReadRequest.FromString,
                     response_serializer=warmfleet_dot_proto_dot_internal__pb2.ReadResponse.SerializeToString,
+            ),
+            'Locate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Locate,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.LocateRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.LocateResponse.SerializeToString,
             ),
             'Fetch': grpc.unary_unary_rpc_method_handler(
                     servicer.Fetch,
@@ -665,6 +682,33 @@ class BlockService:
             '/warmfleet.internal.v1.BlockService/Read',
             warmfleet_dot_proto_dot_internal__pb2.ReadRequest.SerializeToString,
             warmfleet_dot_proto_dot_internal__pb2.ReadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Locate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.BlockService/Locate',
+            warmfleet_dot_proto_dot_internal__pb2.LocateRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.LocateResponse.FromString,
             options,
             channel_credentials,
             insecure,

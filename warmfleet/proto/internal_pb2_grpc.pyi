@@ -193,6 +193,8 @@ class BlockServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> BlockServiceAsyncStub: ...
     Read: _grpc.UnaryUnaryMultiCallable[_internal_pb2.ReadRequest, _internal_pb2.ReadResponse]
+    Locate: _grpc.UnaryUnaryMultiCallable[_internal_pb2.LocateRequest, _internal_pb2.LocateResponse]
+    """Blocks themselves do not travel over gRPC: see workers/serving/transport.py."""
     Fetch: _grpc.UnaryUnaryMultiCallable[_internal_pb2.FetchRequest, _internal_pb2.FetchResponse]
     """Rank 0 tells another rank of its worker to read from the same rank of a peer."""
     Copy: _grpc.UnaryUnaryMultiCallable[_internal_pb2.CopyRequest, _internal_pb2.CopyResponse]
@@ -204,6 +206,8 @@ class BlockServiceAsyncStub(BlockServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Read: _aio.UnaryUnaryMultiCallable[_internal_pb2.ReadRequest, _internal_pb2.ReadResponse]  # type: ignore[assignment]
+    Locate: _aio.UnaryUnaryMultiCallable[_internal_pb2.LocateRequest, _internal_pb2.LocateResponse]  # type: ignore[assignment]
+    """Blocks themselves do not travel over gRPC: see workers/serving/transport.py."""
     Fetch: _aio.UnaryUnaryMultiCallable[_internal_pb2.FetchRequest, _internal_pb2.FetchResponse]  # type: ignore[assignment]
     """Rank 0 tells another rank of its worker to read from the same rank of a peer."""
     Copy: _aio.UnaryUnaryMultiCallable[_internal_pb2.CopyRequest, _internal_pb2.CopyResponse]  # type: ignore[assignment]
@@ -218,6 +222,14 @@ class BlockServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _internal_pb2.ReadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_internal_pb2.ReadResponse, _abc.Awaitable[_internal_pb2.ReadResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Locate(
+        self,
+        request: _internal_pb2.LocateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.LocateResponse, _abc.Awaitable[_internal_pb2.LocateResponse]]:
+        """Blocks themselves do not travel over gRPC: see workers/serving/transport.py."""
 
     @_abc_1.abstractmethod
     def Fetch(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from warmfleet.checkpoint import Checkpoint
 from warmfleet.checkpoint.adapter import Adapter
-from warmfleet.core.arrays import BlockIds, Bytes
+from warmfleet.core.arrays import Bytes
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.cpu.adapters import CpuAdapters
 from warmfleet.workers.cpu.machine import HAS_FLOAT16
@@ -22,6 +22,7 @@ from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS, kv_type, poo
 from warmfleet.workers.models.shard import Peers
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.base import FinishedLaunch, Launch, RunnerInfo
+from warmfleet.workers.runner.blocks import HostBlocks
 from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
     NO_ADAPTER,
@@ -46,6 +47,7 @@ class CpuRunner:
             raise ModelError("This CPU cannot convert float16; use --dtype bfloat16 or float32.")
         layout = pool_layout(weights.config, spec.block_size, spec.kv_dtype)
         self._blocks: Bytes = aligned_zeros((info.num_blocks, layout.block_bytes), np.uint8)
+        self.blocks = HostBlocks(self._blocks)
         pool = PoolMemory(self._blocks.view(item), spec.block_size, layout)
         self._threads = threads = Threads(num_threads)
         num_rows, room = info.max_num_batched_tokens, info.adapters
@@ -83,13 +85,6 @@ class CpuRunner:
         if self._adapters:
             self._adapters.rewind()
         return functools.partial(setattr, self, "_model", CpuModel(weights, *self._setting))
-
-    def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
-        for row, block_id in enumerate(block_ids.tolist()):
-            out[row] = self._blocks[block_id]
-
-    def write_blocks(self, block_ids: BlockIds, data: Bytes) -> None:
-        self._blocks[block_ids] = data
 
     def _check_bounds(self, plan: StepPlan) -> None:
         """The kernels check nothing, and a wrong index would spoil other requests' memory."""

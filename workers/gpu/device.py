@@ -1,17 +1,26 @@
 """One GPU: its streams, memory and graphs."""
 
 import contextlib
+import logging
+import mmap
 import statistics
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from warmfleet.core.arrays import Bytes
+from warmfleet.core.tasks import in_daemon_thread
 from warmfleet.workers.runner.base import RunnerBrokenError
 from warmfleet.workers.runner.device import Device
 
 _TIMED_RUNS = 5
+_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
+
+_log = logging.getLogger(__name__)
 
 
 class Gpu(Device):
@@ -24,7 +33,9 @@ class Gpu(Device):
         self.num_processors: int = properties.multi_processor_count
         self.shared_memory_bytes: int = properties.shared_memory_per_block_optin
         torch.cuda.set_device(index)
-        self._copy_stream = torch.cuda.Stream(index)
+        # The bus carries both ways at once. A gather goes before the waiting part of a step's
+        # kernel, or the bus would be idle until that has ended.
+        self._copy_streams = [torch.cuda.Stream(index, priority=-1) for _ in range(2)]
 
     def oldest_capability(self) -> tuple[int, int]:
         """That this build of torch has code for."""
@@ -34,6 +45,29 @@ class Gpu(Device):
     def host_buffer(self, num_bytes: int) -> Tensor:
         """torch keeps pinned memory for reuse, and holds it back until its queued copies end."""
         return torch.empty(num_bytes, dtype=torch.uint8, pin_memory=True)
+
+    def pinned_array(self, num_bytes: int) -> Bytes:
+        """Not from torch, which rounds a size up to a power of two and never gives it back."""
+        pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # Only some Linux kernels have them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        array = np.frombuffer(pages, np.uint8)
+        cuda: Any = torch.cuda.cudart()
+
+        def pin() -> int:
+            with torch.cuda.device(self._index):
+                return int(cuda.cudaHostRegister(array.ctypes.data, num_bytes, _FOR_ALL_DEVICES))
+
+        # CUDA keeps a thread's last error, and torch would raise it at that thread's next launch.
+        if error := in_daemon_thread(pin).result():
+            facts = {"bytes": num_bytes, "cuda_error": error}
+            _log.warning("Cannot pin host memory, so copies of blocks are slower.", extra=facts)
+        else:
+            weakref.finalize(array, cuda.cudaHostUnregister, array.ctypes.data).atexit = False
+        return array
+
+    def is_pinned(self, array: Bytes) -> bool:
+        return array.flags.writeable and torch.from_numpy(array).is_pinned()
 
     def mark(self) -> Callable[[], None]:
         event = torch.cuda.Event(blocking=True)  # The next step is queued, so waking is no hurry.
@@ -53,16 +87,13 @@ class Gpu(Device):
                 raise
 
     @contextlib.contextmanager
-    def copying(self) -> Iterator[None]:
-        with (
-            torch.inference_mode(),
-            torch.cuda.device(self._index),
-            torch.cuda.stream(self._copy_stream),
-        ):
+    def copying(self, to_host: bool) -> Iterator[None]:
+        stream = self._copy_streams[to_host]
+        with torch.inference_mode(), torch.cuda.device(self._index), torch.cuda.stream(stream):
             try:
                 yield
             finally:
-                self._copy_stream.synchronize()
+                stream.synchronize()
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes, once torch has given back what it does not use."""

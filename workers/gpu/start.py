@@ -22,9 +22,10 @@ from warmfleet.workers.runner.memory import MemoryNeeds, gpu_blocks, size_text
 from warmfleet.workers.runner.probes import PROBED_POSITIONS, largest_step, probe_step
 from warmfleet.workers.runner.reference import PlainKernels, multiply_fp8
 from warmfleet.workers.runner.startup import DEFAULT_BLOCK_SIZE, RankSetup, SelfCheck, Started
+from warmfleet.workers.runner.torch_blocks import COPY_BYTES
 from warmfleet.workers.runner.torch_matrix import TorchMatrix
 from warmfleet.workers.runner.torch_model import TorchModel
-from warmfleet.workers.runner.torch_runner import COPY_BYTES, KV_LAYOUT, TorchRunner
+from warmfleet.workers.runner.torch_runner import KV_LAYOUT, TorchRunner
 
 if TYPE_CHECKING:
     from warmfleet.workers.gpu.tuning import Tuner

@@ -1,13 +1,12 @@
 """One rank's host memory for KV blocks, and copies between it, the device and the caller."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from warmfleet.cache.events import DEVICE
 from warmfleet.core.arrays import BlockIds, Bytes, Ints
 from warmfleet.core.errors import ConfigError
 from warmfleet.workers.runner.base import Runner
+from warmfleet.workers.runner.blocks import runs_of, split_at
 from warmfleet.workers.runner.machine import host_memory
 
 _GIB = 2**30
@@ -26,29 +25,43 @@ class BlockStore:
         self.num_host_slots = min(num_bytes // self.block_bytes, 2**31 - 1)
         if host_cache_gb:
             self._check_size(host_cache_gb, num_bytes * tensor_parallel_size)
-        self._host: Bytes = np.empty((self.num_host_slots, self.block_bytes), np.uint8)
+        self._host: Bytes = np.empty((0, self.block_bytes), np.uint8)
+        if self.num_host_slots:
+            self._host = runner.blocks.allocate(self.num_host_slots)
 
     def offload(self, block_ids: BlockIds, slots: Ints) -> None:
-        for rows, run in _runs(slots):
-            self.runner.read_blocks(block_ids[rows], self._host[run])
+        self.runner.blocks.read(block_ids, self._host, slots)
 
     def restore(self, slots: Ints, block_ids: BlockIds) -> None:
-        for rows, run in _runs(slots):
-            self.runner.write_blocks(block_ids[rows], self._host[run])
+        self.runner.blocks.write(block_ids, self._host, slots)
 
     def read(self, tiers: Bytes, places: Ints, out: Bytes | None = None) -> Bytes:
         """[blocks, block_bytes], from a lease or a slice of one."""
         data = np.empty((len(places), self.block_bytes), np.uint8) if out is None else out
-        for rows in _split(np.diff(tiers) != 0, len(tiers)):
-            if tiers[rows.start] == DEVICE:
-                self.runner.read_blocks(np.array(places[rows], np.int32), data[rows])
-            else:
-                for row in range(rows.start, rows.stop):
-                    data[row] = self._host[places[row]]
+        if len(rows := np.flatnonzero(tiers == DEVICE).astype(np.int32)):
+            self.runner.blocks.read(places[rows], data, rows)
+        for row in np.flatnonzero(tiers != DEVICE).tolist():
+            data[row] = self._host[places[row]]
         return data
 
     def write(self, block_ids: BlockIds, data: Bytes) -> None:
-        self.runner.write_blocks(block_ids, data.reshape(len(block_ids), self.block_bytes))
+        rows = np.arange(len(block_ids), dtype=np.int32)
+        self.runner.blocks.write(block_ids, data.reshape(len(rows), self.block_bytes), rows)
+
+    def holds(self, tiers: Bytes, places: Ints) -> bool:
+        """Whether there are such places."""
+        sizes = np.where(tiers == DEVICE, self.runner.info.num_blocks, self.num_host_slots)
+        return bool(((places >= 0) & (places < sizes)).all())
+
+    def views(self, tiers: Bytes, places: Ints) -> list[Bytes] | None:
+        """The blocks' own memory in their order, or None if some are not in host memory."""
+        views = []
+        for part in split_at(np.diff(tiers) != 0, len(tiers)):
+            memory = self.runner.blocks.in_host if tiers[part.start] == DEVICE else self._host
+            if memory is None:
+                return None
+            views += [memory[run] for _, run in runs_of(places[part])]
+        return views
 
     def _check_size(self, host_cache_gb: float, num_bytes: int) -> None:
         if not self.num_host_slots:
@@ -58,14 +71,3 @@ class BlockStore:
                 f"Option host_cache_gb: {host_cache_gb:g} GiB is more than the "
                 f"{available / _GIB:.1f} GiB of memory that this node has available."
             )
-
-
-def _runs(slots: Ints) -> Iterator[tuple[slice, slice]]:
-    """Consecutive slots are copied in one call, with no buffer in between."""
-    for rows in _split(np.diff(slots) != 1, len(slots)):
-        yield rows, slice(int(slots[rows.start]), int(slots[rows.stop - 1]) + 1)
-
-
-def _split(is_break: np.typing.NDArray[np.bool_], length: int) -> Iterator[slice]:
-    starts = [0, *(np.flatnonzero(is_break) + 1).tolist()] if length else []
-    return map(slice, starts, [*starts[1:], length])

@@ -11,9 +11,9 @@ import numpy as np
 
 from warmfleet.checkpoint import Checkpoint
 from warmfleet.checkpoint.adapter import Adapter, pack_adapter, unpack_adapter
-from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.workers.parallel.links import Links, RankLostError
 from warmfleet.workers.runner.base import Launch, Runner, RunnerInfo
+from warmfleet.workers.runner.blocks import BlockMemory
 from warmfleet.workers.runner.plan import (
     NO_RULES,
     LogitRules,
@@ -37,11 +37,9 @@ class _Rank:
     def info(self) -> RunnerInfo:
         return self._local.info
 
-    def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
-        self._local.read_blocks(block_ids, out)
-
-    def write_blocks(self, block_ids: BlockIds, data: Bytes) -> None:
-        self._local.write_blocks(block_ids, data)
+    @property
+    def blocks(self) -> BlockMemory:
+        return self._local.blocks
 
     def stage_weights(self, checkpoint: Checkpoint) -> Callable[[], None]:
         return self._local.stage_weights(checkpoint)

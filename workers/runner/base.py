@@ -6,9 +6,9 @@ from typing import Protocol
 
 from warmfleet.checkpoint import Checkpoint
 from warmfleet.checkpoint.adapter import Adapter
-from warmfleet.core.arrays import BlockIds, Bytes
 from warmfleet.core.spec import FleetSpec
 from warmfleet.workers.models.adapters import AdapterRoom
+from warmfleet.workers.runner.blocks import BlockMemory
 from warmfleet.workers.runner.plan import NO_RULES, LogitRules, StepPlan, StepResult
 
 
@@ -57,6 +57,9 @@ class Runner(Protocol):
     @property
     def info(self) -> RunnerInfo: ...
 
+    @property
+    def blocks(self) -> BlockMemory: ...
+
     def launch(self, plan: StepPlan) -> Launch:
         """Starts the model. Steps run in the order of their launches, mostly without the GIL."""
 
@@ -70,15 +73,6 @@ class Runner(Protocol):
 
     def set_num_threads(self, num_threads: int) -> None:
         """From the next step on. Any thread may call it. A GPU ignores it."""
-
-    def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
-        """Copies this rank's part of blocks to `out`, [blocks, block_bytes].
-
-        Like `write_blocks`, it may be called from another thread during a step, on blocks that no
-        running step writes.
-        """
-
-    def write_blocks(self, block_ids: BlockIds, data: Bytes) -> None: ...
 
 
 def run_step(runner: Runner, plan: StepPlan, rules: LogitRules = NO_RULES) -> StepResult:

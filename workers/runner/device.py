@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from warmfleet.core.arrays import Bytes
+
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that has less.
 _TYPES: dict[np.dtype[Any], torch.dtype] = {
     np.dtype(np.int32): torch.int32,
@@ -28,6 +30,13 @@ class Device:
     def host_buffer(self, num_bytes: int) -> Tensor:
         """It may be dropped while a copy of it is queued."""
         return torch.empty(num_bytes, dtype=torch.uint8)
+
+    def pinned_array(self, num_bytes: int) -> Bytes:
+        """Host memory to keep, which the device reads and writes by itself if `is_pinned`."""
+        return np.empty(num_bytes, np.uint8)
+
+    def is_pinned(self, array: Bytes) -> bool:
+        return False
 
     def upload(self, *arrays: NDArray[Any], into: Tensor | None = None) -> list[Tensor]:
         """Queues one copy for them all, to new memory or to the start of the bytes `into`."""
@@ -63,7 +72,7 @@ class Device:
             yield
 
     @contextlib.contextmanager
-    def copying(self) -> Iterator[None]:
+    def copying(self, to_host: bool) -> Iterator[None]:
         """Work queued inside neither waits for a step nor holds one up, and is done on leaving."""
         with torch.inference_mode():
             yield

@@ -1,8 +1,6 @@
 """Runs step plans on a torch device, with the kernels that it is given. Only a result waits."""
 
-import itertools
 import math
-import threading
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,7 +9,7 @@ from torch import Tensor
 
 from warmfleet.checkpoint import Checkpoint
 from warmfleet.checkpoint.adapter import Adapter
-from warmfleet.core.arrays import BlockIds, Bytes, Ints
+from warmfleet.core.arrays import Ints
 from warmfleet.core.errors import ModelError
 from warmfleet.messages.generation import Logprobs
 from warmfleet.workers.runner.base import Launch, RunnerInfo
@@ -24,11 +22,11 @@ from warmfleet.workers.runner.plan import (
     StepResult,
 )
 from warmfleet.workers.runner.reference import DeviceState, PlainKernels
+from warmfleet.workers.runner.torch_blocks import DeviceBlocks
 from warmfleet.workers.runner.torch_model import TorchModel
 
 KV_LAYOUT = "layer,kv,token,head,dim"  # of a block
 LOGIT_ROWS = 512  # logits exist for this many rows at a time
-COPY_BYTES = 32 << 20  # of blocks that are copied at a time, or one block
 
 
 def new_state(model: TorchModel, info: RunnerInfo, max_num_seqs: int) -> DeviceState:
@@ -57,20 +55,12 @@ class TorchRunner:
         self.kernels = kernels
         self._device = device = kernels.device
         self.state = new_state(kernels.model, info, max_num_seqs)
-        self._blocks = self.state.pool.view(torch.int32)
-        self._part_blocks = max(1, COPY_BYTES // self._blocks[0].nbytes)
-        # While one is filled or emptied by the host, the other is on the bus.
-        self._buffers = [
-            device.host_buffer(self._part_blocks * self._blocks[0].nbytes) for _ in "ab"
-        ]
-        self._buffers_lock = threading.Lock()
+        self.blocks = DeviceBlocks(self.state.pool, device)
         device.mark()()  # Copies are not ordered after the zeros.
 
     def launch(self, plan: StepPlan) -> Launch:
         with self._device.stepping():
-            for part in self._parts(len(plan.block_copies)):
-                (pairs,) = self._device.upload(plan.block_copies[part])
-                self._blocks[pairs[:, 1]] = self._blocks[pairs[:, 0]]
+            self.blocks.copy_within(plan.block_copies)
             wanted = plan.wanted_rows()
             wanted = wanted if len(wanted) else np.zeros(1, np.int32)  # No kernel takes no rows.
             return _TorchLaunch(self, plan, wanted, self.kernels.forward(plan, wanted, self.state))
@@ -100,49 +90,8 @@ class TorchRunner:
 
         return swap
 
-    def read_blocks(self, block_ids: BlockIds, out: Bytes) -> None:
-        arriving: list[tuple[Callable[[], None], slice, Tensor]] = []
-
-        def take_oldest() -> None:
-            wait, part, buffer = arriving.pop(0)
-            wait()
-            out[part] = buffer.view(torch.uint8).numpy()
-
-        with self._buffers_lock, self._device.copying():
-            for part, index, buffer in self._transfers(block_ids):
-                buffer.copy_(self._blocks[index], non_blocking=True)
-                arriving.append((self._device.mark(), part, buffer))
-                if len(arriving) == len(self._buffers):
-                    take_oldest()
-            while arriving:
-                take_oldest()
-
-    def write_blocks(self, block_ids: BlockIds, data: Bytes) -> None:
-        leaving: list[Callable[[], None]] = []
-        with self._buffers_lock, self._device.copying():
-            for part, index, buffer in self._transfers(block_ids):
-                if len(leaving) == len(self._buffers):
-                    leaving.pop(0)()
-                buffer.view(torch.uint8).numpy()[...] = data[part]
-                self._blocks[index] = buffer.to(self._device.where, non_blocking=True)
-                leaving.append(self._device.mark())
-
     def set_num_threads(self, num_threads: int) -> None:
         """A GPU's steps are launched by one thread."""
-
-    def _transfers(self, block_ids: BlockIds) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Parts of `block_ids`, each with its ids on the device and the next buffer in turn."""
-        for part, buffer in zip(self._parts(len(block_ids)), itertools.cycle(self._buffers)):
-            (index,) = self._device.upload(block_ids[part])
-            yield (
-                part,
-                index,
-                buffer.view(torch.int32).view(-1, self._blocks.shape[1])[: len(index)],
-            )
-
-    def _parts(self, num_blocks: int) -> list[slice]:
-        step = self._part_blocks
-        return [slice(start, start + step) for start in range(0, num_blocks, step)]
 
 
 class _TorchLaunch:

@@ -21,7 +21,7 @@ from support.stepping import (
 from support.torch_runners import fused_runner, plain_runner
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.workers.gpu.kernels import GpuKernels
-from warmfleet.workers.runner import torch_runner
+from warmfleet.workers.runner import torch_blocks, torch_runner
 from warmfleet.workers.runner.base import run_step
 
 
@@ -81,14 +81,14 @@ def test_a_step_may_sample_nothing(gpu, model):
 
 
 def test_blocks_survive_a_trip_through_the_host_and_a_copy_in_the_pool(gpu, model, monkeypatch):
-    monkeypatch.setattr(torch_runner, "COPY_BYTES", 2 * fused_runner(gpu, model).info.block_bytes)
+    monkeypatch.setattr(torch_blocks, "COPY_BYTES", 2 * fused_runner(gpu, model).info.block_bytes)
     runner, (prompt,) = fused_runner(gpu, model), random_prompts(104)
     info, (first, second, third) = runner.info, np.arange(21, dtype=np.int32).reshape(3, 7)
     run_step(runner, plan_of(info, [prompt[:-1]], [0], first[None]))
     data = np.zeros((7, info.block_bytes), np.uint8)
-    runner.read_blocks(first, data)
+    runner.blocks.read(first, data, first)
     data.flags.writeable = False
-    writer = threading.Thread(target=runner.write_blocks, args=(second, data))
+    writer = threading.Thread(target=runner.blocks.write, args=(second, data, first))
     writer.start()
     writer.join()
     plan = plan_of(info, [prompt] * 3, [103] * 3, np.stack([first, second, third]))

@@ -155,9 +155,9 @@ def test_each_rank_moves_its_own_part_of_a_block(model, threads):
     tables = np.array([[3], [5]], np.int32)
     run_step(ranks[0], plan_of(info, [prompt[:-1]], [0], tables[:1]))
     for rank in ranks:
-        data = np.zeros((1, info.block_bytes), np.uint8)
-        rank.read_blocks(tables[0], data)
-        rank.write_blocks(tables[1], data)
+        data, rows = rank.blocks.allocate(1), np.zeros(1, np.int32)
+        rank.blocks.read(tables[0], data, rows)
+        rank.blocks.write(tables[1], data, rows)
     top = run_step(ranks[0], plan_of(info, [prompt] * 2, [11] * 2, tables)).logprobs.top
     np.testing.assert_allclose(top[0], top[1], atol=1e-5)
     ranks[0].close()

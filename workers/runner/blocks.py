@@ -1,0 +1,58 @@
+"""A pool's blocks as bytes, for copies to and from host memory."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from warmfleet.core.arrays import BlockIds, Bools, Bytes, Ints
+
+
+class BlockMemory(Protocol):
+    """One rank's part of each block. Arrays are [blocks, block_bytes].
+
+    Any thread may use it during a step, on blocks that no running step writes.
+    """
+
+    @property
+    def in_host(self) -> Bytes | None:
+        """The pool itself, if it lies in host memory."""
+
+    def allocate(self, num_blocks: int) -> Bytes:
+        """The kind of host memory that copies reach fastest. It may take seconds."""
+
+    def read(self, block_ids: BlockIds, out: Bytes, rows: Ints) -> None:
+        """`out[rows] = pool[block_ids]`"""
+
+    def write(self, block_ids: BlockIds, data: Bytes, rows: Ints) -> None:
+        """`pool[block_ids] = data[rows]`"""
+
+
+class HostBlocks:
+    """Copies a block at a time, since indexing with an array would copy each twice."""
+
+    def __init__(self, pool: Bytes) -> None:
+        self.in_host = pool
+
+    def allocate(self, num_blocks: int) -> Bytes:
+        return np.empty((num_blocks, self.in_host.shape[1]), np.uint8)
+
+    def read(self, block_ids: BlockIds, out: Bytes, rows: Ints) -> None:
+        for block_id, row in zip(block_ids.tolist(), rows.tolist(), strict=True):
+            out[row] = self.in_host[block_id]
+
+    def write(self, block_ids: BlockIds, data: Bytes, rows: Ints) -> None:
+        for block_id, row in zip(block_ids.tolist(), rows.tolist(), strict=True):
+            self.in_host[block_id] = data[row]
+
+
+def runs_of(places: Ints) -> Iterator[tuple[slice, slice]]:
+    """Each stretch of consecutive places: where it is in `places`, and the places themselves."""
+    for part in split_at(np.diff(places) != 1, len(places)):
+        yield part, slice(int(places[part.start]), int(places[part.stop - 1]) + 1)
+
+
+def split_at(is_break: Bools, length: int) -> Iterator[slice]:
+    """`is_break[i]` parts item i from the next."""
+    starts = [0, *(np.flatnonzero(is_break) + 1).tolist()] if length else []
+    return map(slice, starts, [*starts[1:], length])
