@@ -101,7 +101,11 @@ class Wired(contextlib.AsyncExitStack):
     async def start_controller(self):
         options = self.options
         self.state = ControllerState(
-            options.routing, self.spec.block_size, options.hang_timeout, self.spec.groups
+            options.routing,
+            self.spec.block_size,
+            options.hang_timeout,
+            self.spec.groups,
+            options.prefill_workers,
         )
         self.controller = ControllerService(self.state, self.credentials, "127.0.0.1")
         await self.controller.start()

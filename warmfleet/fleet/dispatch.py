@@ -1,4 +1,4 @@
-"""Sends each request to a worker, and on to another when that one is lost. It does no I/O."""
+"""Sends each request to a worker, and on to another after a loss or a prefill. It does no I/O."""
 
 import logging
 from collections import Counter
@@ -40,12 +40,17 @@ class Controller(Protocol):
 class Dispatcher:
     """A live route is in exactly one of `_asking`, `_running`, `_parked` and `_suspects`."""
 
-    def __init__(self, controller: Controller, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, controller: Controller, clock: Callable[[], float], num_prefill_workers: int = 0
+    ) -> None:
         self.controller = controller
-        self.workers: dict[Member, Worker] = {}
+        self.workers: dict[Member, Worker] = {}  # Call `on_workers_changed` after a change.
         self.on_failover: Callable[[], None] = lambda: None
         self.on_placed: Callable[[float], None] = lambda seconds: None
         self._clock = clock
+        self._num_prefill_workers = num_prefill_workers
+        self._usable: list[Worker] = []
+        self._unusable: tuple[WorkerSlot, ...] = ()
         self._asking: dict[int, tuple[Route, float]] = {}
         self._running: dict[int, Route] = {}
         self._worker_of: dict[int, Worker] = {}  # each running route
@@ -55,7 +60,7 @@ class Dispatcher:
         self._load: Counter[Member] = Counter()
 
     def usable_workers(self) -> list[Worker]:
-        return [worker for worker in self.workers.values() if worker.up and not worker.draining]
+        return self._usable
 
     def submit(self, submission: Submission, sink: Sink) -> Route:
         route = Route(submission, sink, self._cancel)
@@ -67,7 +72,7 @@ class Dispatcher:
         worker = self.workers.get(placement.member) if placement else None
         if route and placement and worker and worker.up:
             self.on_placed(self._clock() - asked_at)
-            self._send(route, worker, placement.hint)
+            self._send(route, worker, placement.hint, placement.is_prefill_only)
             return
         if placement:
             self.controller.release(key)
@@ -80,12 +85,16 @@ class Dispatcher:
             self._place_blindly(route)
 
     def on_workers_changed(self) -> None:
-        if self.usable_workers():
+        self._usable = [each for each in self.workers.values() if each.up and not each.draining]
+        usable = {worker.member.slot for worker in self._usable}
+        self._unusable = tuple({member.slot for member in self.workers} - usable)
+        if usable:
             parked, self._parked = self._parked, {}
             for route, _ in parked.values():
                 self._place(route)
 
     def on_worker_lost(self, worker: Worker) -> None:
+        self.on_workers_changed()
         for route in [r for key, r in self._running.items() if self._worker_of[key] is worker]:
             self._retry(route, "its worker was lost")
         self._try_next_suspect()
@@ -94,6 +103,9 @@ class Dispatcher:
         deliver(output, self._running.get, lambda key: self._forget(self._running[key]))
         for failure in output.failures:
             self._on_failure(failure)
+        for end in output.ends:
+            if (route := self._running.get(end.key)) and end.choice in route.generated:
+                self._hand_on(route)
         self._try_next_suspect()
 
     def expire(self, timeout_s: float) -> None:
@@ -110,28 +122,45 @@ class Dispatcher:
             self._fail(route, error)
 
     def _place(self, route: Route) -> None:
-        usable = {worker.member.slot for worker in self.usable_workers()}
-        if not (usable and self.controller.up):
+        if not (self._usable and self.controller.up):
             self._place_blindly(route)
             return
-        usable = usable - {route.failed_on} or usable
-        excluded: set[WorkerSlot] = {member.slot for member in self.workers} - usable
+        excluded, avoided = self._unusable, route.failed_on
+        if avoided is not None and any(each.member.slot != avoided for each in self._usable):
+            excluded += (avoided,)
         self._asking[route.key] = route, self._clock()
-        self.controller.ask(route.question(tuple(excluded)))
+        self.controller.ask(route.question(excluded))
 
     def _place_blindly(self, route: Route) -> None:
         """From the last known membership, by this gateway's own count of requests."""
         route.renew_key()
-        if workers := self.usable_workers():
-            self._send(route, min(workers, key=lambda w: self._load[w.member]), CacheHint())
+        if self._usable:
+            worker = min(self._usable, key=self._blind_cost)
+            self._send(route, worker, route.blind_hint(worker.member))
         else:
             self._parked[route.key] = route, self._clock()
 
-    def _send(self, route: Route, worker: Worker, hint: CacheHint) -> None:
+    def _blind_cost(self, worker: Worker) -> tuple[bool, int]:
+        return worker.member.slot < self._num_prefill_workers, self._load[worker.member]
+
+    def _send(
+        self, route: Route, worker: Worker, hint: CacheHint, is_prefill_only: bool = False
+    ) -> None:
         self._running[route.key], self._worker_of[route.key] = route, worker
         self._load[worker.member] += 1
         route.worker = worker.member.slot
+        route.is_prefill_only, route.prefilled_on = is_prefill_only, None
         worker.submit(route.submission(hint))
+
+    def _hand_on(self, route: Route) -> None:
+        """A failover that was planned: it is no attempt, and its prefix is there to be pulled."""
+        worker = self._worker_of[route.key]
+        if len(route.generated) > 1:  # Some choices may not have had their turn.
+            worker.cancel(route.key, None)
+        self._forget(route)
+        route.prefilled_on = worker.member
+        route.renew_key()
+        self._place(route)
 
     def _cancel(self, route: Route, choice: int | None) -> None:
         if worker := self._worker_of.get(route.key):

@@ -32,7 +32,9 @@ class Router:
         self.spec = spec
         self.enable_prefix_caching = options.enable_prefix_caching
         self.adapters: AdapterShelf = EmptyShelf()
-        self.dispatcher = Dispatcher(self._new_controller_link(), time.monotonic)
+        self.dispatcher = Dispatcher(
+            self._new_controller_link(), time.monotonic, options.prefill_workers
+        )
         self._options = options
         self._credentials = credentials
         self._address: str | None = None
@@ -106,10 +108,12 @@ class Router:
         while member in self._members:
             link = WorkerLink(member, dispatcher.on_workers_changed, dispatcher.on_step)
             dispatcher.workers[member] = link
+            dispatcher.on_workers_changed()
             await link.run(self._credentials, self._options.hang_timeout)
             dispatcher.on_worker_lost(link)
             await asyncio.sleep(RECONNECT_S)
         dispatcher.workers.pop(member, None)
+        dispatcher.on_workers_changed()
         self._kept.remove(member)
 
     async def _expire(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from warmfleet.core.errors import GenerationError, InvalidRequestError, WarmfleetError
 from warmfleet.messages.backend import Sink
-from warmfleet.messages.generation import Failure, StepOutput, Submission
+from warmfleet.messages.generation import End, Failure, StepOutput, Submission
 
 
 class Delivery:
@@ -31,6 +31,10 @@ class Delivery:
             return
         self._on_cancel(self, choice if self.generated else None)
 
+    def is_final(self, end: End) -> bool:
+        """False if the choice has ended only on this worker."""
+        return True
+
     def fail(self, error: WarmfleetError) -> None:
         if self.generated:
             self.generated.clear()
@@ -52,7 +56,11 @@ def deliver(
             delivery.strikes = 0
             delivery.sink.on_token(choice, token_id, output.logprobs.get(row))
     for end in output.ends:
-        if (delivery := find(end.key)) and end.choice in delivery.generated:
+        if (
+            (delivery := find(end.key))
+            and end.choice in delivery.generated
+            and delivery.is_final(end)
+        ):
             del delivery.generated[end.choice]
             if not delivery.generated:
                 forget(end.key)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import secrets
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -102,6 +103,8 @@ class Engine:
         self._transfers = Transfers(self._admission, mover, disk, clock, lambda: self.wake())
         self._leases = Leases(self.pool, self._host_pool, self._ledger.unsettled)
         self._planner, self._served = self._admission.transfers, ServedPrefixes()
+        self._pools_lock = threading.Lock()  # held but while the model runs; see `lend_meanwhile`
+        self._pools_lock.acquire()
         self._saver: Saver | None = None
         if disk is not None:
             self._planner.has_disk = True
@@ -186,6 +189,23 @@ class Engine:
         answer = answer or Future()
         self._leases.lend(hashes, wait_s, self._clock(), answer)
         return answer
+
+    def lend_meanwhile(self, hashes: Hashes, answer: Future[Lease]) -> bool:
+        """For any thread: lends at once if the engine's thread is waiting for the model.
+
+        A prefill worker's steps are long and follow each other, and a stream waits for its blocks.
+        """
+        if not self._pools_lock.acquire(blocking=False):
+            return False
+        try:
+            self.lend(hashes, 0.0, answer)
+        finally:
+            self._pools_lock.release()
+        return True
+
+    def is_lent(self, lease_id: int) -> bool:
+        """For any thread: whether the lease has held so far."""
+        return lease_id in self._leases.active
 
     def give_back(self, lease_id: int) -> bool:
         """Whether the lease was still valid. One with no blocks never is."""
@@ -370,7 +390,7 @@ class Engine:
         try:
             if step and step.plan.adapters is not None:
                 _attempt(self._adapters.fill_slots, step.plan.adapters)
-            launch = _attempt(self._runner.launch, step.plan) if step else None
+            launch = self._await_model(self._runner.launch, step.plan) if step else None
         except _StepFailedError:
             self._collect(earlier)  # It does not depend on its successor.
             raise
@@ -387,7 +407,7 @@ class Engine:
             return
         step = self._scheduler.in_flight[0]
         try:
-            result = _attempt(launch.result)
+            result = self._await_model(launch.result)
             _attempt(self._check, step.plan, result)
         except _StepFailedError:
             if successor is not None:  # It must be over before its blocks are handed out again.
@@ -407,6 +427,13 @@ class Engine:
         self._scheduler.commit(result, self._prefill_rate.tokens_per_s)
         self._num_computed_prompt_tokens += step.num_prompt_tokens
         self._num_generated_tokens += len(self._ledger.outbox.tokens[0])
+
+    def _await_model(self, work: Callable[..., _T], *arguments: object) -> _T:
+        self._pools_lock.release()
+        try:
+            return _attempt(work, *arguments)
+        finally:
+            self._pools_lock.acquire()
 
     def _undo(self, error: BaseException | None) -> None:
         facts = {"num_sequences": len(self._scheduler.in_flight[0].slots)}

@@ -96,17 +96,26 @@ class EngineLoop:
         return future
 
     def lend(self, hashes: Hashes, wait_s: float = 0.0) -> Future[Lease]:
-        """Cancelling the future ends the wait, and pins nothing."""
+        """Cancelling the future ends the wait, and pins nothing. With no wait, it may be answered
+        during a step, and so ahead of earlier calls.
+        """
         answer: Future[Lease] = Future()
 
         def ask() -> None:
             self._engine.lend(hashes, wait_s, answer)
 
-        self._post(ask, answer)
+        if wait_s or not self._engine.lend_meanwhile(hashes, answer):
+            self._post(ask, answer)
         return answer
 
     def give_back(self, lease_id: int) -> Future[bool]:
-        return self.call(lambda engine: engine.give_back(lease_id))
+        """That a lease has held is known at once, though its blocks are let go between steps."""
+        has_held = self._engine.is_lent(lease_id)
+        returned = self.call(lambda engine: engine.give_back(lease_id))
+        if has_held:
+            returned = Future()
+            returned.set_result(True)
+        return returned
 
     async def add_adapter(self, packed: bytes) -> None:
         """With `keep_adapters`, this makes it an `AdapterHolder`."""

@@ -61,7 +61,7 @@ class Ledger:
         self.unsettled: dict[RequestKey, Submission] = {}  # whose prompts are not written yet
         self.accepted: list[int] = []
         self.settled: list[int] = []
-        self.prompt_tokens = CacheReport()  # over all starts
+        self.prompt_tokens = CacheReport()  # over the requests that started here
 
     def take_output(self) -> StepOutput:
         news, self.outbox = self.outbox, OutputBuffer()
@@ -98,7 +98,8 @@ class Ledger:
             report = request.reuse.report(len(submission.prompt), request.hint, block_size)
         else:
             report = CacheReport(miss_bypassed=len(submission.prompt))
-        self.prompt_tokens = add_reports(self.prompt_tokens, report)
+        if not request.is_resumed:
+            self.prompt_tokens = add_reports(self.prompt_tokens, report)
         saved_s = report.num_cached_tokens / prefill_tokens_per_s if prefill_tokens_per_s else 0.0
         is_kept = request.is_cacheable and self._admission.keep(submission)
         self.outbox.starts.append(

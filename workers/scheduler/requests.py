@@ -114,6 +114,11 @@ class LiveRequest:
     has_started: bool = False
 
     @property
+    def is_resumed(self) -> bool:
+        """Another worker has started it, and has said what its prompt reused."""
+        return any(choice.generated for choice in self.submission.choices)
+
+    @property
     def may_reuse(self) -> bool:
         return self.is_cacheable and self.scores is None
 

@@ -153,7 +153,8 @@ class TransferPlanner:
         count = min(num_filled, int(slots.rows["num_hashed"][slot]))
         if count and slots.publishes[slot]:
             ends = frozenset(end for end in (*sequence.marks, count) if end <= count)
-            reuse, keep = sequence.request.reuse, sequence.request.submission.keep
+            request = sequence.request
+            reuse, keep = None if request.is_resumed else request.reuse, request.submission.keep
             is_proven = bool(keep or (reuse and reuse.local + reuse.host + reuse.peer + reuse.disk))
             self.served.append(Prefix(slots.chains[slot, 1 : 1 + count].copy(), ends, is_proven))
 

@@ -25,10 +25,10 @@ class Simulation:
         self.failure_rate = rng.choice([0, 0.03, 0.15])
         self.oracle = Oracle(seed=seed) if seed % 2 else None
         self.drivers = [self._new_driver() for _ in range(2)]
-        self.leases = []
+        self.leases, self.lending_rate = [], 0.02
         for driver, peer in zip(self.drivers, self.drivers[::-1], strict=True):
             driver.mover.peers["peer"] = peer
-            driver.runner.before_run = lambda plan: self._maybe_fail(1)
+            driver.runner.before_run = lambda plan, driver=driver: self._during_step(driver)
             driver.runner.before_call = lambda: self._maybe_fail(0.2)
 
     def _new_driver(self):
@@ -47,6 +47,14 @@ class Simulation:
             enable_prefix_caching=rng.random() < 0.9,
             disk_cache_dir=self.directory,
         )
+
+    def _during_step(self, driver):
+        self._maybe_fail(1)
+        if self.rng.random() < self.lending_rate:
+            hashes = self.rng.choice(list(driver.answers.values())).submission.hashes
+            if driver.engine.lend_meanwhile(hashes, answer := Future()):
+                lease = answer.result()
+                self.leases.append((driver, lease, driver.store.read(lease.tiers, lease.places)))
 
     def _maybe_fail(self, share):
         if self.rng.random() < share * self.failure_rate:
@@ -128,7 +136,7 @@ class Simulation:
             self.act()
         while self.leases:
             self.give_back()
-        self.failure_rate = 0
+        self.failure_rate = self.lending_rate = 0
         for driver in self.drivers:
             driver.run()
             assert driver.stats.running_blocks == driver.stats.queued_tokens == 0
