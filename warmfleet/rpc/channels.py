@@ -3,6 +3,8 @@
 import asyncio
 import hmac
 import secrets
+import ssl
+import tempfile
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -10,6 +12,7 @@ from typing import Any
 
 import grpc
 
+TLS_NAME = "warmfleet.internal"
 CONTROLLER_HEARTBEAT_S = 1.0
 CONTROLLER_SILENCE_S = 3.0  # Then a gateway places requests without it.
 
@@ -17,7 +20,6 @@ CONTROLLER_SILENCE_S = 3.0  # Then a gateway places requests without it.
 STREAM_ERRORS = (grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
 _SECRET_HEADER = "warmfleet-secret"
-_TLS_NAME = "warmfleet.internal"
 _OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", 2**31 - 1),
@@ -30,7 +32,7 @@ _CHANNEL_OPTIONS = (
     *_OPTIONS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),  # A new channel inherits no reconnection backoff.
-    ("grpc.ssl_target_name_override", _TLS_NAME),
+    ("grpc.ssl_target_name_override", TLS_NAME),
 )
 
 
@@ -71,6 +73,18 @@ class Credentials:
             port = server.add_secure_port(join_address(host, 0), identity)
         return server, join_address(host, port)
 
+    def tls_contexts(self) -> tuple[ssl.SSLContext, ssl.SSLContext] | None:
+        """A client's and a server's, for connections that are not gRPC's."""
+        if self.certificate is None or self.private_key is None:
+            return None
+        client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        client.load_verify_locations(cadata=self.certificate.decode())
+        server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        with tempfile.NamedTemporaryFile(buffering=0) as file:  # `ssl` reads keys only from files.
+            file.write(self.certificate + _locked(self.private_key, self.secret))
+            server.load_cert_chain(file.name, password=self.secret)
+        return client, server
+
 
 class _SecretCheck(grpc.aio.ServerInterceptor):
     def __init__(self, secret: str) -> None:
@@ -90,19 +104,29 @@ async def _refuse(requests: Any, context: Any) -> Any:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "This service needs its fleet's secret.")
 
 
+def _locked(private_key: bytes, password: str) -> bytes:
+    from cryptography.hazmat.primitives import serialization
+
+    return serialization.load_pem_private_key(private_key, None).private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.BestAvailableEncryption(password.encode()),
+    )
+
+
 def _self_signed() -> tuple[bytes, bytes]:
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
 
     key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _TLS_NAME)])
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, TLS_NAME)])
     now = datetime.now(UTC)
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
         .not_valid_before(now - timedelta(days=1))  # Nodes' clocks differ.
         .not_valid_after(now + timedelta(days=3650))
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(_TLS_NAME)]), critical=False)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(TLS_NAME)]), critical=False)
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM

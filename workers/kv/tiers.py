@@ -1,12 +1,13 @@
 """One rank's host memory for KV blocks, and copies between it, the device and the caller."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from warmfleet.cache.events import DEVICE
 from warmfleet.core.arrays import BlockIds, Bytes, Ints
 from warmfleet.core.errors import ConfigError
 from warmfleet.workers.runner.base import Runner
-from warmfleet.workers.runner.blocks import runs_of, split_at
 from warmfleet.workers.runner.machine import host_memory
 
 _GIB = 2**30
@@ -53,15 +54,19 @@ class BlockStore:
         sizes = np.where(tiers == DEVICE, self.runner.info.num_blocks, self.num_host_slots)
         return bool(((places >= 0) & (places < sizes)).all())
 
-    def views(self, tiers: Bytes, places: Ints) -> list[Bytes] | None:
-        """The blocks' own memory in their order, or None if some are not in host memory."""
-        views = []
-        for part in split_at(np.diff(tiers) != 0, len(tiers)):
-            memory = self.runner.blocks.in_host if tiers[part.start] == DEVICE else self._host
-            if memory is None:
+    def views(self, tiers: Sequence[int], places: Sequence[int]) -> list[Bytes] | None:
+        """The blocks' own memory in their order, or None if some are not in host memory.
+
+        Plain Python: between two large copies no code is in the CPU's cache, and NumPy has much.
+        """
+        pool = self.runner.blocks.in_host
+        runs: list[tuple[Bytes, int, int]] = []
+        for tier, place in zip(tiers, places, strict=True):
+            if (memory := pool if tier == DEVICE else self._host) is None:
                 return None
-            views += [memory[run] for _, run in runs_of(places[part])]
-        return views
+            goes_on = runs and runs[-1][0] is memory and runs[-1][2] == place
+            runs.append((memory, runs.pop()[1] if goes_on else place, place + 1))
+        return [memory[start:stop] for memory, start, stop in runs]
 
     def _check_size(self, host_cache_gb: float, num_bytes: int) -> None:
         if not self.num_host_slots:

@@ -1,11 +1,12 @@
 """A pool's blocks as bytes, for copies to and from host memory."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
 
-from warmfleet.core.arrays import BlockIds, Bools, Bytes, Ints
+from warmfleet.core.arrays import BlockIds, Bytes, Ints
 
 
 class BlockMemory(Protocol):
@@ -48,11 +49,6 @@ class HostBlocks:
 
 def runs_of(places: Ints) -> Iterator[tuple[slice, slice]]:
     """Each stretch of consecutive places: where it is in `places`, and the places themselves."""
-    for part in split_at(np.diff(places) != 1, len(places)):
-        yield part, slice(int(places[part.start]), int(places[part.stop - 1]) + 1)
-
-
-def split_at(is_break: Bools, length: int) -> Iterator[slice]:
-    """`is_break[i]` parts item i from the next."""
-    starts = [0, *(np.flatnonzero(is_break) + 1).tolist()] if length else []
-    return map(slice, starts, [*starts[1:], length])
+    starts = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist()] if len(places) else []
+    for start, stop in itertools.pairwise([*starts, len(places)]):
+        yield slice(start, stop), slice(int(places[start]), int(places[stop - 1]) + 1)

@@ -41,14 +41,15 @@ class WorkerActor(FleetActor):
         self._share = MachineShare(num_neighbours, self.options.cpus_per_worker)
         self._runner = runner = await asyncio.to_thread(self._build_runner, options, rank, meeting)
         from warmfleet.checkpoint import checkpoint_of
-        from warmfleet.workers.serving.server import RankServer, WorkerServer
+        from warmfleet.workers.serving.server import RankServer, WorkerServer, open_store
 
         self._served = await asyncio.to_thread(checkpoint_of, self.options)
-        arguments = (runner, self.options, self.credentials, self.host)
+        store = await asyncio.to_thread(open_store, runner, self.options)
+        arguments = (runner, self.options, self.credentials, self.host, rank, store)
         if rank == 0:
             self._server = self._leader = WorkerServer(*arguments)
         else:
-            self._server = RankServer(*arguments, rank)
+            self._server = RankServer(*arguments)
             await self._server.listen()
             self._following = asyncio.wrap_future(in_daemon_thread(runner.follow))
         return runner.info, self._server.address

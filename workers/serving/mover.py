@@ -50,6 +50,12 @@ class FleetMover:
 
         return Pull(asyncio.run_coroutine_threadsafe(work, self._loop), abort)
 
+    async def locate_ranks(self) -> list[str]:
+        """The addresses that a peer reads a lease's blocks at."""
+        request, metadata = pb.LocateRequest(), self._channels.metadata
+        others = [stub.Locate(request, metadata=metadata) for stub in self._ranks()]
+        return [each.address for each in await all_of(self._own.Locate(request, None), *others)]
+
     def _start_copy(self, block_ids: BlockIds, host_slots: Ints, to_host: bool) -> Future[None]:
         request = pb.CopyRequest(
             block_ids=block_ids.tobytes(), host_slots=host_slots.tobytes(), to_host=to_host

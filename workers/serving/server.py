@@ -29,8 +29,13 @@ from warmfleet.workers.serving.handover import hand_over
 from warmfleet.workers.serving.mover import FleetMover
 from warmfleet.workers.serving.reporter import Reporter
 from warmfleet.workers.serving.service import Stream, Streams, WorkerService
+from warmfleet.workers.serving.transport import BlockTransport
 
 DRAIN_NOTICE_S = 1.0  # for the news to spread, and placed requests to come
+
+
+def open_store(runner: Runner, options: FleetOptions) -> BlockStore:
+    return BlockStore(runner, options.host_cache_gb, options.tensor_parallel_size)
 
 
 class RankServer:
@@ -43,24 +48,29 @@ class RankServer:
         credentials: Credentials,
         host: str,
         rank: int = 0,
+        store: BlockStore | None = None,
     ) -> None:
+        """Pass a `store` to keep the pinning of a large host tier off the event loop."""
         self._options = options
         self._credentials = credentials
-        self._store = BlockStore(runner, options.host_cache_gb, options.tensor_parallel_size)
+        self._store = store or open_store(runner, options)
         self._disk = RankDisk.open(self._store, options, rank)
         self.weights = WeightSwap(runner, options, self._disk)
         self._channels = Channels(credentials)
-        self._blocks = BlockService(self._store, self._channels)
+        self._transport = BlockTransport(self._store, credentials, host)
+        self._blocks = BlockService(self._store, self._transport)
         self._server, self.address = credentials.listen(host)
         services.add_BlockServiceServicer_to_server(self._blocks, self._server)
         if self._disk is not None and rank:
             services.add_DiskServiceServicer_to_server(DiskService(self._disk), self._server)
 
     async def listen(self) -> None:
+        self._transport.start()
         await self._server.start()
 
     async def stop(self) -> None:
         await self._server.stop(None)
+        await self._transport.close()
         await self._channels.close()
         if self._disk is not None:
             await asyncio.to_thread(self._disk.close)
@@ -80,6 +90,7 @@ class WorkerServer(RankServer):
         num_updates: int = 0,
     ) -> None:
         mover = FleetMover(self._blocks, self._channels, other_ranks)
+        ranks = await mover.locate_ranks()
         disk: Disk | None = self._disk
         if self._disk is not None and other_ranks:
             disk = WorkerDisk(self._disk, self._channels, other_ranks)
@@ -98,7 +109,6 @@ class WorkerServer(RankServer):
         self._member = member = Member(slot, epoch, self.address)
         beat_s = heartbeat_s(self._options.hang_timeout)
         self._reporter = Reporter(member, self._credentials, self.engine.report, beat_s)
-        ranks = [self.address, *other_ranks]
         self._service = WorkerService(self.engine, self._streams, self._reporter, ranks, beat_s)
         services.add_WorkerServiceServicer_to_server(self._service, self._server)
         self.engine.start()

@@ -63,6 +63,7 @@ def test_memory_is_unpinned_with_its_last_view(monkeypatch):
 
 @only_doubles
 def test_memory_that_cannot_be_pinned_still_works(monkeypatch, caplog):
+    monkeypatch.setattr(device._log, "handlers", [caplog.handler])
     pretend_gpu(monkeypatch).pin_error = 2
     values, _, blocks = pool_on(device.Gpu(0))
     host, rows = blocks.allocate(3), np.arange(3, dtype=np.int32)

@@ -12,13 +12,14 @@ from support.wired import Wired, prompt_of, submission_of, submit_to, until
 from warmfleet.messages.generation import Sampling
 from warmfleet.messages.placement import PullSource
 from warmfleet.proto import internal_pb2 as pb
+from warmfleet.rpc.bulk import BulkConnection
 from warmfleet.workers.kv.tiers import BlockStore
-from warmfleet.workers.serving import blocks
-from warmfleet.workers.serving.blocks import BlockService
+from warmfleet.workers.serving import transport
+from warmfleet.workers.serving.transport import BlockTransport
 
 FOUR = Sampling(max_tokens=4)
 PROMPT = prompt_of(16 * 12 + 1)
-ONE_BLOCK_A_CHUNK = {"block_bytes": blocks.CHUNK_BYTES, "num_blocks": 32}
+ONE_BLOCK_A_CHUNK = {"block_bytes": transport.CHUNK_BYTES, "num_blocks": 32}
 
 
 def run_on(fleet, slot, prompt=PROMPT, source=None, wait_s=0.0):
@@ -33,17 +34,18 @@ async def pull_prompt(fleet):
 
 async def test_blocks_of_a_70b_model_arrive_within_the_cap_on_bytes_in_flight(monkeypatch):
     block_bytes, in_flight, peaks = 16 * 320 * 1024, [], []
-    read_chunk = BlockService._read_chunk
+    receive_chunk = BlockTransport._receive_chunk
 
-    async def counted(self, stub, request, block_ids, stop):
+    def counted(self, connection, block_ids):
         in_flight.append(len(block_ids) * block_bytes)
         peaks.append(sum(in_flight))
         try:
-            return await read_chunk(self, stub, request, block_ids, stop)
+            receive_chunk(self, connection, block_ids)
         finally:
             in_flight.pop()
 
-    monkeypatch.setattr(BlockService, "_read_chunk", counted)
+    monkeypatch.setattr(BlockTransport, "_receive_chunk", counted)
+    monkeypatch.setattr(transport, "MAX_BYTES_IN_FLIGHT", 2 * block_bytes)
     async with Wired(runner={"block_bytes": block_bytes, "num_blocks": 128}) as fleet:
         prompts = [prompt_of(len(PROMPT), seed) for seed in range(3)]
         await asyncio.gather(*[run_on(fleet, 0, prompt) for prompt in prompts])
@@ -51,7 +53,7 @@ async def test_blocks_of_a_70b_model_arrive_within_the_cap_on_bytes_in_flight(mo
         answers = await asyncio.gather(*[run_on(fleet, 1, p, source) for p in prompts])
         assert [a.tokens[0] for a in answers] == [expected_tokens(p, FOUR) for p in prompts]
         assert [answer.report.hit_peer for answer in answers] == [192] * 3
-        assert block_bytes < max(peaks) <= blocks.MAX_BYTES_IN_FLIGHT
+        assert block_bytes < max(peaks) <= transport.MAX_BYTES_IN_FLIGHT
         await fleet.settle()
 
 
@@ -65,15 +67,13 @@ async def test_a_pull_waits_for_a_prefix_that_the_peer_is_still_computing():
 
 
 async def test_a_damaged_chunk_is_computed_and_those_before_it_are_kept(monkeypatch):
-    pack = BlockService._pack
+    send = BulkConnection.send
 
-    def damage_the_sixth(self, tiers, places):
-        chunk = pack(self, tiers, places)
-        if chunk.data[:8] == PROMPT[5 * 16].to_bytes(8, "little"):
-            return pb.ReadResponse(data=b"\xff" + chunk.data[1:], checksum=chunk.checksum)
-        return chunk
+    def damage_the_sixth(self, data):
+        is_sixth = bytes(data)[:8] == PROMPT[5 * 16].to_bytes(8, "little")
+        send(self, ~data if is_sixth else data)
 
-    monkeypatch.setattr(BlockService, "_pack", damage_the_sixth)
+    monkeypatch.setattr(BulkConnection, "send", damage_the_sixth)
     async with Wired(runner=ONE_BLOCK_A_CHUNK) as fleet:
         answer = await pull_prompt(fleet)
         assert answer.tokens == [expected_tokens(PROMPT, FOUR)]
@@ -96,10 +96,10 @@ def held_reads(monkeypatch):
     """Reads at the source begin, and end only once the test lets them."""
     begun, released, read = threading.Event(), threading.Event(), BlockStore.read
 
-    def held(self, tiers, places):
+    def held(self, *arguments):
         begun.set()
         released.wait(30)
-        return read(self, tiers, places)
+        return read(self, *arguments)
 
     monkeypatch.setattr(BlockStore, "read", held)
     yield begun, released
