@@ -15,6 +15,8 @@ _FINGERPRINT = 2**_FINGERPRINT_BITS - 1
 _REUSE_BITS = 3
 _CLASS_BITS = 5
 
+FOREIGN = 2**_CLASS_BITS - 1  # in place of a class: it was cached elsewhere, and nobody here waits
+
 
 @leaf
 def _bucket(state: Longs, key: int) -> int:

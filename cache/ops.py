@@ -124,6 +124,13 @@ def _next_victim(state: Longs, last_id: int) -> int:
 
 
 @leaf
+def _close_entry(state: Longs, entry: int, reused: bool) -> None:
+    """An entry, or 0, has left the history."""
+    if entry and history.class_of(entry) != history.FOREIGN:
+        eviction.stop_waiting(state, history.class_of(entry), history.epoch_of(entry), 1, reused)
+
+
+@leaf
 def _evict(state: Longs, block_id: int) -> None:
     block = block_at(state, block_id)
     epoch = eviction.epoch_at(block.freed_s)
@@ -135,10 +142,7 @@ def _evict(state: Longs, block_id: int) -> None:
         dropped = history.remember(
             state, block.hash_low, block.hash_high, block.block_class, block.reuses, epoch
         )
-        if dropped:
-            eviction.stop_waiting(
-                state, history.class_of(dropped), history.epoch_of(dropped), 1, False
-            )
+        _close_entry(state, dropped, False)
 
 
 @leaf
@@ -306,6 +310,16 @@ def foresee(state: Longs, block_ids: BlockIds, outlook: int) -> None:
 
 
 @operation
+def note_seen(state: Longs, hashes: Hashes) -> None:
+    header = header_of(state)
+    for index in range(len(hashes) * header.adaptive):
+        low, high = _hash(hashes, index)
+        if not history.recall(state, low, high, False) and table.probe(state, low, high)[1] < 0:
+            dropped = history.remember(state, low, high, history.FOREIGN, 0, header.epoch)
+            _close_entry(state, dropped, False)
+
+
+@operation
 def lookup(state: Longs, hashes: Hashes, out: BlockIdsOut) -> int:
     """Writes at most `len(out)` blocks, and returns their number."""
     count = min(len(hashes), len(out))
@@ -358,9 +372,7 @@ def register(state: Longs, block_ids: BlockIds, hashes: Hashes, written: bool) -
         else:
             entry = history.recall(state, low, high, True)
             if entry:
-                eviction.stop_waiting(
-                    state, history.class_of(entry), history.epoch_of(entry), 1, True
-                )
+                _close_entry(state, entry, True)
                 block.reuses = _one_more(history.reuses_of(entry))
         if written:
             table.keep_promise(state, block_id)
@@ -450,7 +462,9 @@ def count_evicted(state: Longs, hashes: Hashes) -> int:
     for index in range(len(hashes)):
         low, high = _hash(hashes, index)
         # A block may outlive its parent. It is then of no use, as if it had been evicted too.
-        if not history.recall(state, low, high, False) and table.probe(state, low, high)[1] < 0:
+        entry = history.recall(state, low, high, False)
+        is_known = entry != 0 and history.class_of(entry) != history.FOREIGN
+        if not is_known and table.probe(state, low, high)[1] < 0:
             return index
     return len(hashes)
 

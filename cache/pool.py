@@ -67,6 +67,10 @@ class BlockPool:
         """Tells eviction that a prefix is `AWAITED`, or has been `LENT`. Skips blocks in use."""
         ops.foresee(self.state, block_ids, outlook)
 
+    def note_seen(self, hashes: Hashes) -> None:
+        """Tells eviction that another worker has cached these, so that storing them is a reuse."""
+        ops.note_seen(self.state, hashes)
+
     def touch(self, block_ids: BlockIds, reuse: bool = True) -> None:
         """Adds a reference to blocks that `lookup` found or that are running.
 

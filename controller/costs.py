@@ -23,7 +23,7 @@ COMPUTE_WEIGHT = 2.0
 # A second copy of a token pushes out another, which somebody may then have to compute.
 DUPLICATE_WEIGHT = 2.0
 # Eviction learns from the blocks that come back to the worker that evicted them. Another worker
-# takes them for new.
+# knows only that they were seen before.
 STRANGER_WEIGHT = 1.0
 # For each token that a request evicts and that would have been reused within so much of one
 # turnover of the pools. Whoever computes it again evicts others in turn, and so on. The weight is

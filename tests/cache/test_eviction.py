@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.pools import hit_rate, outlooks_of, prefix, serve
-from warmfleet.cache.layout import MIN_HISTORY
+from warmfleet.cache.layout import MIN_HISTORY, Views
 from warmfleet.cache.outlooks import (
     AWAITED,
     END_TURN,
@@ -147,3 +147,14 @@ def test_counts_by_age_stay_right_through_any_gap_of_time():
         pool.set_time(now_s)
         serve(pool, prefix(rng.integers(12), rng.integers(1, 10)), rng.integers(NUM_ENDINGS))
         pool.check_invariants()
+
+
+def test_what_was_only_seen_elsewhere_is_no_eviction_and_no_hit():
+    pool = BlockPool(4)
+    pool.note_seen(prefix(1, 4))
+    assert pool.count_evicted(prefix(1, 4)) == 0
+    serve(pool, prefix(1, 4))
+    assert not Views.of(pool.state).header["hits"].any()
+    pool.allocate(4)
+    pool.note_seen(prefix(1, 4))
+    assert pool.count_evicted(prefix(1, 4)) == 4

@@ -94,6 +94,10 @@ class PoolMachine(RuleBasedStateMachine):
         self.now_s += gap_s
         self.pool.set_time(self.now_s)
 
+    @rule(chain=chains)
+    def note_seen(self, chain):
+        self.pool.note_seen(chain)
+
     @rule(chain=chains, outlook=st.sampled_from([AWAITED, LENT]))
     def foresee(self, chain, outlook):
         self.pool.foresee(self.pool.lookup(chain), outlook)

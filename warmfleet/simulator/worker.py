@@ -217,6 +217,7 @@ class SimulatedWorker:
             return
         self._waiting.pop(job)
         pool.touch(found)
+        pool.note_seen(named[len(found) : job.fork])
         fetch_s = self._fetch(job, num_held)
         self._leave_lanes(job.hashes[:num_held], reuse=True)
         blocks = np.concatenate([found, self._allocate(num_blocks - len(found))])

@@ -89,6 +89,7 @@ class Admission:
         if request.reuse is None:
             num_reused = min(hit.num_blocks * self._limits.block_size, len(sequence.tokens) - 1)
             request.reuse = sequence.reuse = Reuse(num_reused, num_seen, hit.num_matched)
+            pool.note_seen(sequence.hashes[hit.num_blocks : request.hint.num_blocks_seen])
             request.queued_s = now_s - request.arrived_s
         self.slots.seat(sequence, hit, num_fresh, marks)
         sequence.marks = frozenset(marks)

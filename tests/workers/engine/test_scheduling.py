@@ -7,8 +7,10 @@ import pytest
 
 from support.engines import Driver, make_submission, tokens
 from support.pools import outlooks_of
+from warmfleet.cache.layout import Views
 from warmfleet.cache.outlooks import AWAITED, END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.messages.generation import Choice, EndReason
+from warmfleet.messages.placement import CacheHint
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.waiting import ONLINE_TURNS, PASSES_ALLOWED, PATIENCE
 
@@ -95,6 +97,13 @@ def test_a_worker_learns_to_keep_the_turns_that_go_on(eviction, soon, late):
             answer = take_turn(driver, tokens(49, 4 * session + seed % 4), ending)
         num_hits += session >= 6 and answer.report.hit_local == 48
     assert num_hits == (6 if eviction == "adaptive" else 0)
+
+
+def test_a_prefix_that_another_worker_has_had_counts_as_reused():
+    driver = Driver()
+    answer = driver.generate(tokens(65), 1, hint=CacheHint(num_blocks_seen=3))
+    block_ids = driver.engine.pool.lookup(answer.submission.hashes)
+    assert Views.of(driver.engine.pool.state).blocks["reuses"][block_ids].tolist() == [1, 1, 1, 0]
 
 
 def crowded(**options):
