@@ -1262,7 +1262,7 @@ class LendResponse(_message.Message):
     def blocks(self) -> Global___Places: ...
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of each rank's BlockService."""
+        """Of each rank's transport."""
 
     def __init__(
         self,
@@ -1317,49 +1317,6 @@ class GiveBackResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GiveBackResponse: _TypeAlias = GiveBackResponse  # noqa: Y015
-
-@_typing.final
-class ReadRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    BLOCKS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def blocks(self) -> Global___Places: ...
-    def __init__(
-        self,
-        *,
-        blocks: Global___Places | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ReadRequest: _TypeAlias = ReadRequest  # noqa: Y015
-
-@_typing.final
-class ReadResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    DATA_FIELD_NUMBER: _builtins.int
-    CHECKSUM_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
-    checksum: _builtins.int
-    """XXH3 of `data`."""
-    def __init__(
-        self,
-        *,
-        data: _builtins.bytes = ...,
-        checksum: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "data", b"data"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ReadResponse: _TypeAlias = ReadResponse  # noqa: Y015
 
 @_typing.final
 class LocateRequest(_message.Message):

@@ -577,11 +577,6 @@ class BlockServiceStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Read = channel.unary_unary(
-                '/warmfleet.internal.v1.BlockService/Read',
-                request_serializer=warmfleet_dot_proto_dot_internal__pb2.ReadRequest.SerializeToString,
-                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.ReadResponse.FromString,
-                _registered_method=True)
         self.Locate = channel.unary_unary(
                 '/warmfleet.internal.v1.BlockService/Locate',
                 request_serializer=warmfleet_dot_proto_dot_internal__pb2.LocateRequest.SerializeToString,
@@ -602,12 +597,6 @@ class BlockServiceStub:
 class BlockServiceServicer:
     """Served by every rank, for its own part of each block.
     """
-
-    def Read(self, request, context):
-        """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
 
     def Locate(self, request, context):
         """Blocks themselves do not travel over gRPC: see workers/serving/transport.py.
@@ -633,11 +622,6 @@ class BlockServiceServicer:
 
 def add_BlockServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Read': grpc.unary_unary_rpc_method_handler(
-                    servicer.Read,
-                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.ReadRequest.FromString,
-                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.ReadResponse.SerializeToString,
-            ),
             'Locate': grpc.unary_unary_rpc_method_handler(
                     servicer.Locate,
                     request_deserializer=warmfleet_dot_proto_dot_internal__pb2.LocateRequest.FromString,
@@ -664,33 +648,6 @@ def add_BlockServiceServicer_to_server(servicer, server):
 class BlockService:
     """Served by every rank, for its own part of each block.
     """
-
-    @staticmethod
-    def Read(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/warmfleet.internal.v1.BlockService/Read',
-            warmfleet_dot_proto_dot_internal__pb2.ReadRequest.SerializeToString,
-            warmfleet_dot_proto_dot_internal__pb2.ReadResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
 
     @staticmethod
     def Locate(request,

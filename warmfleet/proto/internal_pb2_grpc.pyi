@@ -192,7 +192,6 @@ class BlockServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> BlockServiceAsyncStub: ...
-    Read: _grpc.UnaryUnaryMultiCallable[_internal_pb2.ReadRequest, _internal_pb2.ReadResponse]
     Locate: _grpc.UnaryUnaryMultiCallable[_internal_pb2.LocateRequest, _internal_pb2.LocateResponse]
     """Blocks themselves do not travel over gRPC: see workers/serving/transport.py."""
     Fetch: _grpc.UnaryUnaryMultiCallable[_internal_pb2.FetchRequest, _internal_pb2.FetchResponse]
@@ -205,7 +204,6 @@ class BlockServiceAsyncStub(BlockServiceStub):
     """Served by every rank, for its own part of each block."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Read: _aio.UnaryUnaryMultiCallable[_internal_pb2.ReadRequest, _internal_pb2.ReadResponse]  # type: ignore[assignment]
     Locate: _aio.UnaryUnaryMultiCallable[_internal_pb2.LocateRequest, _internal_pb2.LocateResponse]  # type: ignore[assignment]
     """Blocks themselves do not travel over gRPC: see workers/serving/transport.py."""
     Fetch: _aio.UnaryUnaryMultiCallable[_internal_pb2.FetchRequest, _internal_pb2.FetchResponse]  # type: ignore[assignment]
@@ -215,13 +213,6 @@ class BlockServiceAsyncStub(BlockServiceStub):
 
 class BlockServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every rank, for its own part of each block."""
-
-    @_abc_1.abstractmethod
-    def Read(
-        self,
-        request: _internal_pb2.ReadRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_internal_pb2.ReadResponse, _abc.Awaitable[_internal_pb2.ReadResponse]]: ...
 
     @_abc_1.abstractmethod
     def Locate(
