@@ -30,4 +30,7 @@ class ControllerActor(FleetActor):
     def _new_state(self, block_size: int, groups: CacheGroups) -> "ControllerState":
         from warmfleet.controller.state import ControllerState
 
-        return ControllerState(self.options.routing, block_size, self.options.hang_timeout, groups)
+        options = self.options
+        return ControllerState(
+            options.routing, block_size, options.hang_timeout, groups, options.prefill_workers
+        )
