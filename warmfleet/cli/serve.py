@@ -24,24 +24,26 @@ Detach = Annotated[
 
 @with_options(ServeOptions)
 def serve(model: Model = None, detach: Detach = False, *, options: ServeOptions) -> None:
-    """Run a fleet with one gateway, until SIGINT or SIGTERM."""
+    """Run a fleet and its gateway, until SIGINT or SIGTERM."""
 
     async def main(interrupt: Interrupt) -> None:
         from warmfleet.fleet.cluster import named_address
         from warmfleet.fleet.launch import launch_fleet
         from warmfleet.gateway.actor import start_detached_gateway
+        from warmfleet.gateway.processes import check_processes
         from warmfleet.gateway.server import check_gateway
 
         if detach and named_address(options.ray_address) is None:
             raise ConfigError("--detach needs a Ray cluster to leave the fleet on: --ray-address.")
-        gateway_options = GatewayOptions.part_of(options)
+        gateway_options, count = GatewayOptions.part_of(options), options.gateways
+        check_processes(gateway_options, count)
         check_gateway(gateway_options)
         async with launch_fleet(FleetOptions.part_of(options), progress, detach) as fleet:
             if detach:
-                addresses = await start_detached_gateway(options.name, gateway_options)
+                addresses = await start_detached_gateway(options.name, gateway_options, count)
                 _announce(fleet, addresses, options, progress)
             else:
-                await _serve_until_stopped(fleet, gateway_options, progress, interrupt)
+                await _serve_until_stopped(fleet, gateway_options, progress, interrupt, count)
 
     configure_logs(options.log_level, fleet=options.name, part="gateway")
     with contextlib.closing(Progress()) as progress:
@@ -68,11 +70,15 @@ def gateway(*, options: AttachOptions) -> None:
 
 
 async def _serve_until_stopped(
-    fleet: "Fleet", options: GatewayOptions, progress: Progress, interrupt: Interrupt
+    fleet: "Fleet",
+    options: GatewayOptions,
+    progress: Progress,
+    interrupt: Interrupt,
+    count: int = 1,
 ) -> None:
-    from warmfleet.gateway.server import open_gateway
+    from warmfleet.gateway.processes import open_gateways
 
-    async with open_gateway(fleet, options) as addresses:
+    async with open_gateways(fleet, options, count) as addresses:
         _announce(fleet, addresses, options, progress)
         await first_of(interrupt.wait(), fleet.ending.wait())
     if fleet.lost:

@@ -1,12 +1,10 @@
-"""The gateway that `serve --detach` leaves behind, as a Ray actor that Ray restarts."""
+"""What `serve --detach` leaves behind: a gateway, or the owner of several. Ray restarts it."""
 
 import asyncio
 import functools
-from pathlib import Path
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from warmfleet.controller.supervisor.actor import Addresses
 from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, cause_of
@@ -16,26 +14,23 @@ from warmfleet.core.options import GatewayOptions
 from warmfleet.core.tasks import first_of
 from warmfleet.fleet import cluster, registry
 from warmfleet.fleet.launch import attach_fleet
-from warmfleet.gateway.server import open_gateway
+from warmfleet.gateway.processes import on_this_node, open_gateways, with_absolute_paths
 from warmfleet.rpc.actor import call, start_actor
 
 
-async def start_detached_gateway(name: str, options: GatewayOptions) -> Addresses:
+async def start_detached_gateway(name: str, options: GatewayOptions, count: int) -> Addresses:
     """On this node, for as long as the node lasts."""
-    paths = {k: v.resolve() for k, v in options if isinstance(v, Path)}
-    here = ray.get_runtime_context().get_node_id()
     start = functools.partial(
         start_actor,
         _GatewayActor,
         name,
-        options.model_copy(update=paths),
+        with_absolute_paths(options),
+        count,
         name=registry.GATEWAY,
         namespace=registry.namespace_of(name),
         lifetime="detached",
-        num_cpus=0,
         max_restarts=-1,
-        # Ray ignores a soft affinity for an actor that asks for no resources.
-        scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
+        **on_this_node(),
     )
     actor = await cluster.ask(start)
     try:
@@ -48,16 +43,16 @@ async def start_detached_gateway(name: str, options: GatewayOptions) -> Addresse
 
 
 class _GatewayActor:
-    async def __init__(self, name: str, options: GatewayOptions) -> None:  # type: ignore[misc]
+    async def __init__(self, name: str, options: GatewayOptions, count: int) -> None:  # type: ignore[misc]
         configure_logs(options.log_level, fleet=name, part="gateway")
         self._addresses: asyncio.Future[Addresses] = asyncio.Future()
-        self._running = asyncio.create_task(self._run(name, options))
+        self._running = asyncio.create_task(self._run(name, options, count))
 
     async def addresses(self) -> Addresses | None:
         return await first_of(asyncio.shield(self._addresses), asyncio.shield(self._running))
 
-    async def _run(self, name: str, options: GatewayOptions) -> None:
-        async with attach_fleet(name) as fleet, open_gateway(fleet, options) as addresses:
+    async def _run(self, name: str, options: GatewayOptions, count: int) -> None:
+        async with attach_fleet(name) as fleet, open_gateways(fleet, options, count) as addresses:
             self._addresses.set_result(addresses)
             await fleet.ending.wait()
         ray.kill(ray.get_runtime_context().current_actor)

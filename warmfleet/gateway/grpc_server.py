@@ -15,7 +15,7 @@ from warmfleet.gateway.grpc_methods import GrpcCalls
 from warmfleet.gateway.grpc_standard import standard_services
 from warmfleet.gateway.inference import INFERENCE, InferenceServicer
 from warmfleet.gateway.pins import FleetPins, PinsServicer
-from warmfleet.gateway.sockets import listen, max_connections
+from warmfleet.gateway.sockets import listen, max_connections, resolve
 from warmfleet.gateway.tls import check_tls
 from warmfleet.rpc.channels import join_address
 
@@ -23,7 +23,6 @@ from warmfleet.rpc.channels import join_address
 # word. Ours is the limit that should answer a burst, because it comes with a retry hint.
 _MAX_PENDING_CALLS = 100_000
 _OPTIONS = (
-    ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", -1),
     ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
@@ -62,13 +61,13 @@ class GrpcServer:
 
 
 async def start_grpc(
-    frontend: Frontend, fleet: FleetServices, options: GatewayOptions
+    frontend: Frontend, fleet: FleetServices, options: GatewayOptions, shared: bool = False
 ) -> GrpcServer:
     """Returns once the port is served."""
     check_tls(options)
     keyring = Keyring(options)
     bound = ("grpc.max_allowed_incoming_connections", max_connections())
-    server = grpc.aio.server(options=[*_OPTIONS, bound])
+    server = grpc.aio.server(options=[*_OPTIONS, bound, ("grpc.so_reuseport", int(shared))])
     checker, calls = health.aio.HealthServicer(), GrpcCalls(frontend)
     services = [
         InferenceServicer(frontend, keyring).service(),
@@ -77,17 +76,20 @@ async def start_grpc(
     ]
     services += standard_services(checker, [service.name for service in services])
     server.add_generic_rpc_handlers(list(map(calls.handler, services)))
-    running = GrpcServer(server, checker, _bind(server, options))
+    running = GrpcServer(server, checker, _bind(server, options, shared))
     await checker.set(ADMIN, health_pb2.HealthCheckResponse.SERVING)
     await running.set_serving(True)
     await server.start()
     return running
 
 
-def _bind(server: grpc.aio.Server, options: GatewayOptions) -> int:
-    # gRPC is content with any one of a name's addresses, and hides why it failed. So try one first.
-    with listen(options.host, options.grpc_port, "gRPC") as trial:
-        address = join_address(trial.getsockname()[0], options.grpc_port)
+def _bind(server: grpc.aio.Server, options: GatewayOptions, shared: bool) -> int:
+    # gRPC is content with any one of a name's addresses, and hides why it failed. So try one first,
+    # unless the port is shared: its owner has, and a trial now would be dealt clients.
+    if not shared:
+        listen(options.host, options.grpc_port, "gRPC").close()
+    _, (host, *_) = resolve(options.host, options.grpc_port, "gRPC")
+    address = join_address(host, options.grpc_port)
     try:
         if options.tls_cert is None or options.tls_key is None:
             return server.add_insecure_port(address)

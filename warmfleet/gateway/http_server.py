@@ -50,7 +50,9 @@ class HttpServer:
         self._serving.result()
 
 
-async def start_http(frontend: Frontend, options: GatewayOptions, fleet: FleetAccess) -> HttpServer:
+async def start_http(
+    frontend: Frontend, options: GatewayOptions, fleet: FleetAccess, shared: bool = False
+) -> HttpServer:
     """Returns once the port is served."""
     check_tls(options)
     config = uvicorn.Config(
@@ -66,7 +68,7 @@ async def start_http(frontend: Frontend, options: GatewayOptions, fleet: FleetAc
         ssl_keyfile=options.tls_key,
     )
     config.load()
-    listener = listen(options.host, options.http_port, "HTTP", _BACKLOG)
+    listener = listen(options.host, options.http_port, "HTTP", _BACKLOG, shared)
     # Each connection inherits this. Without it, a response's second write waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     server = _Uvicorn(config)

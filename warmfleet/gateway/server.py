@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 
 from warmfleet.checkpoint import checkpoint_of
 from warmfleet.controller.supervisor.actor import Addresses
@@ -23,6 +24,7 @@ from warmfleet.gateway.sockets import listen
 from warmfleet.gateway.tls import check_tls
 from warmfleet.metrics import Metrics
 from warmfleet.metrics.recording import TraceRecorder
+from warmfleet.metrics.shared import SharedCounts
 from warmfleet.rpc.channels import join_address
 
 _FLUSH_S = 2.0  # for the last chunks of drained streams to reach their clients
@@ -30,6 +32,14 @@ _HEALTH_INTERVAL_S = 0.1
 _STORE_START_S = 10.0  # Then a gateway serves without it, and with no cache advice for now.
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """The place of one among several processes that share the ports."""
+
+    number: int
+    counts: SharedCounts
 
 
 def check_gateway(options: GatewayOptions) -> None:
@@ -45,13 +55,16 @@ def check_gateway(options: GatewayOptions) -> None:
 
 
 @contextlib.asynccontextmanager
-async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[Addresses]:
+async def open_gateway(
+    fleet: Fleet, options: GatewayOptions, seat: Seat | None = None
+) -> AsyncIterator[Addresses]:
     """Serves during the block. After it, health goes down and running streams may finish."""
     router, adviser = fleet.router, fleet.store.adviser
     store_is_up = fleet.store.prepare()
     adviser.start()
     checkpoint = await asyncio.to_thread(checkpoint_of, fleet.options)
-    metrics = Metrics(fleet.options.name, fleet.status)
+    rows, number = (seat.counts.open_rows(), seat.number) if seat else ([], 0)
+    metrics = Metrics(fleet.options.name, fleet.status, rows, number)
     router.dispatcher.on_placed = metrics.on_placed
     router.dispatcher.on_failover = metrics.on_failover
 
@@ -69,10 +82,10 @@ async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[A
             return router.num_usable_workers > 0 and not frontend.draining
 
         settle_heap()
-        grpc_server = await start_grpc(frontend, fleet, options)
+        grpc_server = await start_grpc(frontend, fleet, options, shared=seat is not None)
         stack.push_async_callback(grpc_server.stop, _FLUSH_S)
         access = FleetAccess(is_ready, metrics.render, fleet.reset_cache, fleet.store)
-        http_server = await start_http(frontend, options, access)
+        http_server = await start_http(frontend, options, access, shared=seat is not None)
         stack.push_async_callback(http_server.stop, _FLUSH_S)
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
@@ -82,6 +95,7 @@ async def open_gateway(fleet: Fleet, options: GatewayOptions) -> AsyncIterator[A
             join_address(options.host, grpc_server.port),
             join_address(options.host, http_server.port),
             socket.gethostname(),
+            number,
         )
         where = {"grpc": addresses.grpc, "http": addresses.http}
         _log.info("Serving.", extra=where | {"access": Keyring(options).describe()})

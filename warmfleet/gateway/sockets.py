@@ -1,21 +1,61 @@
-"""Opens a listening socket that no other process shares."""
+"""Listening sockets. None shares its port with a stranger, such as a second `serve`."""
 
+import contextlib
 import os
 import resource
 import socket
+from collections.abc import Iterator
+from typing import Any
 
 from warmfleet.core.errors import StartupError
 from warmfleet.frontend import limits
 
 
-def listen(host: str, port: int, protocol: str, backlog: int | None = None) -> socket.socket:
-    """`protocol` is "gRPC" or "HTTP", for the error."""
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4 if it has both
+def listen(
+    host: str, port: int, protocol: str, backlog: int | None = None, shared: bool = False
+) -> socket.socket:
+    """`protocol` is "gRPC" or "HTTP", for the error. `shared` is for a port under `reserve`."""
+    family, address = resolve(host, port, protocol)
+    with _explained(host, port, protocol):
+        dualstack = address[0] == "::"
         return socket.create_server(
-            address, family=family, backlog=backlog, dualstack_ipv6=address[0] == "::"
+            address, family=family, backlog=backlog, reuse_port=shared, dualstack_ipv6=dualstack
         )
+
+
+@contextlib.contextmanager
+def reserve(host: str, port: int, protocol: str) -> Iterator[int]:
+    """Holds a free port for shared listeners, even while there is none. Gives its number.
+
+    Two sockets with SO_REUSEADDR can bind one port, so only listening proves it ours. The holder
+    drops that option before the trial ends, and from then on any other trial fails.
+    """
+    family, address = resolve(host, port, protocol)
+    with contextlib.ExitStack() as stack:
+        with _explained(host, port, protocol):
+            holder = stack.enter_context(socket.socket(family))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past old connections
+            if address[0] == "::":
+                holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            holder.bind(address)
+        with listen(host, port := holder.getsockname()[1], protocol):
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        yield port
+
+
+def resolve(host: str, port: int, protocol: str) -> tuple[socket.AddressFamily, Any]:
+    """One of the host's addresses: IPv4, if it has both."""
+    with _explained(host, port, protocol):
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    family, _, _, _, address = min(found, key=lambda entry: entry[0])
+    return family, address
+
+
+@contextlib.contextmanager
+def _explained(host: str, port: int, protocol: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None) or 0
         reason = os.strerror(code) if code > 0 else "no such host"

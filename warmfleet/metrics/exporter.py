@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from prometheus_client import CollectorRegistry, generate_latest
 
@@ -10,7 +10,7 @@ from warmfleet.core.errors import WarmfleetError
 from warmfleet.messages.status import FleetStatus
 from warmfleet.metrics.fleet import add_fleet
 from warmfleet.metrics.misses import add_miss_causes
-from warmfleet.metrics.requests import RequestMetrics
+from warmfleet.metrics.requests import Cells, RequestMetrics
 from warmfleet.metrics.series import Scrape
 
 STATUS_TIMEOUT_S = 3.0  # well within a scrape's timeout, so the gateway's own series get through
@@ -21,8 +21,14 @@ _log = logging.getLogger(__name__)
 class Metrics(RequestMetrics):
     """Counts this gateway's requests, and reads the rest of the fleet at each scrape."""
 
-    def __init__(self, fleet_name: str, read_status: Callable[[], Awaitable[FleetStatus]]) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        fleet_name: str,
+        read_status: Callable[[], Awaitable[FleetStatus]],
+        rows: Sequence[Cells] = (),
+        own_row: int = 0,
+    ) -> None:
+        super().__init__(rows, own_row)
         self._fleet_name = fleet_name
         self._read_status = read_status
 

@@ -1,7 +1,13 @@
-"""The series of one gateway's own requests. Queries add them up over a fleet's gateways."""
+"""The series of one gateway's own requests. Queries add them up over a fleet's gateways.
 
+All of its counts are cells of one row of numbers, so that processes can add theirs up.
+"""
+
+import itertools
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import fields
-from typing import get_args
+from typing import TypeAlias, get_args
 
 from warmfleet.core.arrays import Hashes
 from warmfleet.frontend.observer import Outcome, Refusal, RequestRecord
@@ -11,74 +17,98 @@ from warmfleet.metrics.series import Histogram, Scrape
 
 CACHE_OUTCOMES = tuple(field.name for field in fields(CacheReport))
 
+Cells: TypeAlias = "list[float] | memoryview[float]"
 
-def _bounds(low_s: float, high_s: float) -> tuple[float, ...]:
-    steps = (float(f"{step}e{power}") for power in range(-5, 4) for step in (1, 1.5, 2.5, 4, 6))
-    return tuple(step for step in steps if low_s <= step <= high_s)
+_free_cells = itertools.count()
+
+
+def _cells_for(keys: Sequence[str]) -> dict[str, int]:
+    return {key: next(_free_cells) for key in keys}
+
+
+class _Durations:
+    """The cells of a histogram: one for each bound, one for the rest, and the total."""
+
+    def __init__(self, low_s: float, high_s: float) -> None:
+        steps = (float(f"{s}e{power}") for power in range(-5, 4) for s in (1, 1.5, 2.5, 4, 6))
+        self._bounds = tuple(step for step in steps if low_s <= step <= high_s)
+        self._first, *_, self._total = itertools.islice(_free_cells, len(self._bounds) + 2)
+
+    def observe(self, cells: Cells, seconds: float) -> None:
+        cells[self._first + bisect_left(self._bounds, seconds)] += 1.0
+        cells[self._total] += seconds
+
+    def read(self, cells: Cells) -> Histogram:
+        counts = [int(count) for count in cells[self._first : self._total]]
+        return Histogram(self._bounds, counts, cells[self._total])
+
+
+_PROMPT_TOKENS = _cells_for(CACHE_OUTCOMES)
+_REQUESTS = _cells_for(get_args(Outcome))
+_REFUSALS = _cells_for(get_args(Refusal))
+_GENERATED_TOKENS, _FAILOVERS, _SAVED_S = itertools.islice(_free_cells, 3)
+_FIRST_TOKEN = _Durations(0.001, 600)
+_BETWEEN_TOKENS = _Durations(0.001, 60)
+_QUEUED = _Durations(0.001, 600)
+_DURATION = _Durations(0.01, 4000)
+_PLACEMENT = _Durations(0.0001, 2.5)
+NUM_CELLS = next(_free_cells)
 
 
 class RequestMetrics:
-    """An `Observer` that counts. For one event loop."""
+    """An `Observer` that counts in one of `rows`, and shows the sums of all. For one event loop."""
 
-    def __init__(self) -> None:
-        self._prompt_tokens = dict.fromkeys(CACHE_OUTCOMES, 0)
-        self._requests = dict.fromkeys(get_args(Outcome), 0)
-        self._refusals = dict.fromkeys(get_args(Refusal), 0)
-        self._generated_tokens = 0
-        self._failovers = 0
-        self._saved_s = 0.0
-        self._first_token = Histogram(_bounds(0.001, 600))
-        self._between_tokens = Histogram(_bounds(0.001, 60))
-        self._queued = Histogram(_bounds(0.001, 600))
-        self._duration = Histogram(_bounds(0.01, 4000))
-        self._placement = Histogram(_bounds(0.0001, 2.5))
+    def __init__(self, rows: Sequence[Cells] = (), own_row: int = 0) -> None:
+        self._rows = rows or [[0.0] * NUM_CELLS]
+        self._cells = self._rows[own_row]
 
     def on_refused(self, reason: Refusal) -> None:
-        self._refusals[reason] += 1
+        self._cells[_REFUSALS[reason]] += 1.0
 
     def on_placed(self, seconds: float) -> None:
-        self._placement.observe(seconds)
+        _PLACEMENT.observe(self._cells, seconds)
 
     def on_failover(self) -> None:
-        self._failovers += 1
+        self._cells[_FAILOVERS] += 1.0
 
     def on_started(self, start: Start, hashes: Hashes, num_prompt_tokens: int) -> None:
-        for outcome in CACHE_OUTCOMES:
-            self._prompt_tokens[outcome] += getattr(start.report, outcome)
-        self._queued.observe(start.queued_s)
-        self._saved_s += start.saved_s
+        for outcome, cell in _PROMPT_TOKENS.items():
+            self._cells[cell] += getattr(start.report, outcome)
+        _QUEUED.observe(self._cells, start.queued_s)
+        self._cells[_SAVED_S] += start.saved_s
 
     def on_first_token(self, ttft_s: float) -> None:
-        self._first_token.observe(ttft_s)
+        _FIRST_TOKEN.observe(self._cells, ttft_s)
 
     def on_token(self, gap_s: float | None) -> None:
-        self._generated_tokens += 1
+        self._cells[_GENERATED_TOKENS] += 1.0
         if gap_s is not None:
-            self._between_tokens.observe(gap_s)
+            _BETWEEN_TOKENS.observe(self._cells, gap_s)
 
     def on_finished(self, record: RequestRecord) -> None:
-        self._requests[record.outcome] += 1
+        self._cells[_REQUESTS[record.outcome]] += 1.0
         if record.outcome == "completed":
-            self._duration.observe(record.duration_s)
+            _DURATION.observe(self._cells, record.duration_s)
 
     def add_to(self, scrape: Scrape) -> None:
-        for name, label, counts, text in (
-            ("prompt_tokens", "outcome", self._prompt_tokens, "Prompt tokens, by cache outcome."),
-            ("requests", "outcome", self._requests, "Admitted requests, by how they ended."),
-            ("refusals", "reason", self._refusals, "Requests that were turned away."),
+        sums: list[float] = [sum(column) for column in zip(*self._rows, strict=True)]
+        for name, label, cells, text in (
+            ("prompt_tokens", "outcome", _PROMPT_TOKENS, "Prompt tokens, by cache outcome."),
+            ("requests", "outcome", _REQUESTS, "Admitted requests, by how they ended."),
+            ("refusals", "reason", _REFUSALS, "Requests that were turned away."),
         ):
-            scrape.counter(name, text, {(key,): count for key, count in counts.items()}, label)
-        for name, total, text in (
-            ("generated_tokens", self._generated_tokens, "Tokens generated, of all choices."),
-            ("failovers", self._failovers, "Times that a request moved to another worker."),
-            ("prefill_saved_seconds", self._saved_s, "Estimated prefill time that reuse saved."),
+            scrape.counter(name, text, {(key,): sums[cell] for key, cell in cells.items()}, label)
+        for name, cell, text in (
+            ("generated_tokens", _GENERATED_TOKENS, "Tokens generated, of all choices."),
+            ("failovers", _FAILOVERS, "Times that a request moved to another worker."),
+            ("prefill_saved_seconds", _SAVED_S, "Estimated prefill time that reuse saved."),
         ):
-            scrape.counter(name, text, total)
-        for name, histogram, text in (
-            ("time_to_first_token", self._first_token, "From arrival to the first token."),
-            ("inter_token_latency", self._between_tokens, "Between two tokens of a choice."),
-            ("request_queue_time", self._queued, "Time in a worker's queue."),
-            ("e2e_request_latency", self._duration, "From arrival to a completed request's end."),
-            ("placement", self._placement, "From asking the controller to hearing its choice."),
+            scrape.counter(name, text, sums[cell])
+        for name, durations, text in (
+            ("time_to_first_token", _FIRST_TOKEN, "From arrival to the first token."),
+            ("inter_token_latency", _BETWEEN_TOKENS, "Between two tokens of a choice."),
+            ("request_queue_time", _QUEUED, "Time in a worker's queue."),
+            ("e2e_request_latency", _DURATION, "From arrival to a completed request's end."),
+            ("placement", _PLACEMENT, "From asking the controller to hearing its choice."),
         ):
-            scrape.histogram(f"{name}_seconds", text, histogram)
+            scrape.histogram(f"{name}_seconds", text, durations.read(sums))

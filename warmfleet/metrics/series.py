@@ -1,7 +1,7 @@
 """Builds metric families from plain numbers, at scrape time, so that counting takes no lock."""
 
-from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -14,21 +14,13 @@ PREFIX = "warmfleet_"
 Values = float | Mapping[tuple[str, ...], float]
 
 
+@dataclass(frozen=True, slots=True)
 class Histogram:
     """Counts for each upper bound, then for the rest."""
 
-    __slots__ = ("bounds", "counts", "total")
-
-    def __init__(
-        self, bounds: Sequence[float], counts: Iterable[int] | None = None, total: float = 0.0
-    ) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1) if counts is None else list(counts)
-        self.total = total
-
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
+    bounds: Sequence[float]
+    counts: Sequence[int]
+    total: float
 
 
 class Scrape:
