@@ -24,7 +24,7 @@ TARGET = 3
 
 async def time_tokens(client, prompt, max_tokens):
     """When the request was sent, and then when each of its tokens came."""
-    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    params = SamplingParams(temperature=1, seed=0, max_tokens=max_tokens, ignore_eos=True)
     times = [time.perf_counter()]
     async for chunk in client.stream({"prompt_token_ids": prompt}, params):
         times += [time.perf_counter()] * len(chunk.token_ids)
