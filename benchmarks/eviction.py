@@ -52,6 +52,7 @@ def simulated(trace, num_blocks, eviction):
         eviction=eviction,
         prefill_tokens_per_s=1e6,
         decode_tokens_per_s=1e3,
+        interference=False,
     )
     return replay(trace, options).hit_rate
 
@@ -155,7 +156,8 @@ def compare_in_fleet(cases, sizes):
     print_head("hit rate, mean time to first token", *(f"{size:,} blocks" for size in sizes))
     for name, trace, changes in cases:
         for policy in POLICIES:
-            fleets = (SimulationOptions(num_blocks=n, eviction=policy, **changes) for n in sizes)
+            fleet = {"eviction": policy, "interference": False, **changes}
+            fleets = (SimulationOptions(num_blocks=n, **fleet) for n in sizes)
             outcomes = (replay(trace, options) for options in fleets)
             cells = (f"{o.hit_rate:.3f}, {o.mean_ttft_s:.2f} s" for o in outcomes)
             print_row(f"{name}, {policy}", *cells)

@@ -55,6 +55,7 @@ def run_all(trace: Trace, num_blocks: int) -> Iterator[tuple[str, Outcome]]:
             "workers": WORKERS,
             "num_blocks": num_blocks,
             "prefill_tokens_per_s": PREFILL_TOKENS_PER_S,
+            "interference": False,  # One pool would decode all the fleet's sequences in each step.
         }
         return replay(trace, SimulationOptions.parse(fleet | changes), rule)
 

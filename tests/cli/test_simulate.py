@@ -60,6 +60,9 @@ def test_a_model_and_a_gpu_size_the_pools(trace, tiny_model):
         (["--workload", "chat"], "not both"),
         (["--gpu-memory-gb", 80], "give both"),
         (["--workers", 0], "workers"),
+        (["--prefill-workers", 8], "none to decode"),
+        (["--min-workers", 3, "--max-workers", 2], "more than --max-workers"),
+        (["--max-workers", 1000, "--num-blocks", 10**6], "1000 workers"),
         (["--block-size", 16], "line 1 .*--block-size"),
         (["--num-blocks", 10**9], "more than"),
         (["--sweep", 10**9], "more than"),
@@ -74,3 +77,12 @@ def test_what_came_from_a_tier_is_printed(trace):
     fleet = "--workers", 2, "--routing", "round-robin", "--disk-blocks", 8
     assert "46.5% from disk" in simulate(trace, *fleet)
     assert json.loads(simulate(trace, *fleet, "--json"))["disk_hit_rate"] == 1024 / 2200
+
+
+def test_an_autoscaled_fleet_with_a_prefill_worker_is_described(trace):
+    fleet = "--min-workers", 2, "--max-workers", 3, "--prefill-workers", 1
+    text = simulate(trace, *fleet)
+    assert all(words in text for words in ("Token gap", "1 prefill workers", "at most 3 workers"))
+    result = json.loads(simulate(trace, *fleet, "--json", "--no-interference"))
+    assert result["worker_hours"] == pytest.approx(3 * 9 / 3600, rel=0.02)
+    assert (result["workers"], result["p99_gap_s"]) == (3, 0.02)

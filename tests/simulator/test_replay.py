@@ -60,7 +60,8 @@ def test_times_and_hits_are_those_worked_out_by_hand():
 
 def test_a_running_sequence_holds_its_blocks():
     requests = [ask(0, prompt(a=6), num_output=21), ask(1, prompt(b=6))]
-    roomy, tight = (run(requests, num_blocks=n, decode_tokens_per_s=2) for n in (15, 14))
+    pace = {"decode_tokens_per_s": 2, "interference": False}
+    roomy, tight = (run(requests, num_blocks=n, **pace) for n in (15, 14))
     assert (roomy.mean_ttft_s, tight.mean_ttft_s) == pytest.approx((1, (1 + 11) / 2))
 
 
@@ -97,6 +98,7 @@ def test_chats_that_fit_two_pools_but_not_one_stay_cached():
 def test_a_fleet_is_close_to_one_pool_and_below_the_bound(workload):
     trace = generate(workload, 600)
     fleet = SimulationOptions(workers=4, num_blocks=500, eviction="lru", prefill_tokens_per_s=2e4)
+    fleet = fleet.model_copy(update={"interference": False})  # It would slow one pool the most.
     outcome = replay(trace, fleet)
     blind = replay(trace, fleet.model_copy(update={"routing": "round-robin"}))
     # As fast as the fleet, because a long queue is served cached prompts first, and hits more.

@@ -44,6 +44,7 @@ def simulate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Replay a trace through the real cache and placement, to size a fleet before renting it."""
+    from warmfleet.controller.scaling import SizeLimits
     from warmfleet.simulator import sweep as sweeps
     from warmfleet.simulator.replay import replay
     from warmfleet.simulator.sizing import pool_blocks
@@ -51,6 +52,10 @@ def simulate(
     sizes = _parse_sizes(sweep) if sweep is not None else []
     if plot:
         _check_plot(plot)
+    limits = SizeLimits.of(options)
+    if limits.is_automatic:
+        sizes_of_fleet = {"workers": limits.first, "max_workers": limits.most}
+        options = options.model_copy(update=sizes_of_fleet)
     requests = _load(trace, workload, speedup, options)
     num_blocks = pool_blocks(options, requests.block_size)
     options = options.model_copy(update={"num_blocks": num_blocks})
@@ -126,6 +131,17 @@ def _print_outcome(
         "Balance": f"the busiest worker computes {outcome.load_imbalance:.2f} times the mean",
         "Utilization": f"prefill takes {outcome.utilization:.0%} of the fleet's time",
     }
+    if options.interference:
+        rows["Token gap"] = f"99th percentile {outcome.p99_gap_s:.3f} s"
+    if options.prefill_workers:
+        rows["Split"] = (
+            f"{outcome.split_rate:.1%} of requests went on from one of "
+            f"{options.prefill_workers} prefill workers"
+        )
+    if options.max_workers:
+        rows["Autoscaling"] = (
+            f"{outcome.worker_hours:,.2f} worker-hours, and at most {outcome.peak_workers} workers"
+        )
     if outcome.host_hit_rate or outcome.disk_hit_rate:
         rows["Tiers"] = (
             f"{outcome.host_hit_rate:.1%} of prompt tokens came from host memory, "

@@ -12,7 +12,10 @@ class Clock:
         self._order = count()
 
     def after(self, delay_s: float, callback: Callable[[], None]) -> None:
-        heapq.heappush(self._due, (self.now_s + delay_s, next(self._order), callback))
+        self.at(self.now_s + delay_s, callback)
+
+    def at(self, time_s: float, callback: Callable[[], None]) -> None:
+        heapq.heappush(self._due, (time_s, next(self._order), callback))
 
     def run_until(self, time_s: float) -> None:
         while self._due and self._due[0][0] <= time_s:

@@ -2,7 +2,14 @@
 
 from typing import Literal
 
-from warmfleet.core.options import MAX_WORKERS, Eviction, Options, Routing, option
+from warmfleet.core.options import (
+    MAX_WORKERS,
+    SCALE_DOWN_DELAY_S,
+    Eviction,
+    Options,
+    Routing,
+    option,
+)
 
 Workload = Literal["chat", "agent", "scan", "shifting"]
 
@@ -13,6 +20,21 @@ MAX_FLEET_BLOCKS = 2**26  # about 12 GiB of pools and index
 
 class SimulationOptions(Options):
     workers: int = option(8, "Number of workers.", ge=1, le=MAX_WORKERS)
+    min_workers: int | None = option(
+        None, "The fewest workers; turns autoscaling on.", ge=1, le=MAX_WORKERS
+    )
+    max_workers: int | None = option(
+        None, "The most workers; turns autoscaling on.", ge=1, le=MAX_WORKERS
+    )
+    scale_down_delay: float = option(
+        SCALE_DOWN_DELAY_S, "Seconds for which a worker must be spare before it goes.", ge=1
+    )
+    startup_time: float = option(
+        180.0, "Seconds from asking for a worker until it serves.", ge=0, le=1e9
+    )
+    prefill_workers: int = option(
+        0, "Of the workers, how many only compute prompts.", ge=0, lt=MAX_WORKERS
+    )
     num_blocks: int | None = option(
         None,
         "KV blocks in each worker's pool. Unset: by `--gpu-memory-gb`, or for 1,024,000 tokens.",
@@ -28,7 +50,11 @@ class SimulationOptions(Options):
         10_000.0, "Prompt tokens that a worker computes in a second.", ge=0.001
     )
     decode_tokens_per_s: float = option(
-        50.0, "Tokens that each running sequence generates in a second.", ge=0.001
+        50.0, "Tokens that a sequence generates in a second, when it runs alone.", ge=0.001
+    )
+    interference: bool = option(True, "Prompts and running sequences slow each other.")
+    max_num_batched_tokens: int = option(
+        8192, "Prompt tokens in one step, which running sequences wait for.", ge=16, le=2**20
     )
     pull_tokens_per_s: float | None = option(
         None, "Tokens that a pull moves in a second; 0 for no pulls. Unset: 10 times prefill.", ge=0

@@ -7,20 +7,20 @@ import numpy as np
 
 from warmfleet.controller.costs import PRIOR_PULL_SPEEDUP
 from warmfleet.controller.rules import Rule
+from warmfleet.controller.scaling import Autoscaler, SizeLimits
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.errors import ConfigError
-from warmfleet.messages.placement import Member, PlaceRequest, WorkerSlot
 from warmfleet.simulator.clock import Clock
+from warmfleet.simulator.fleet import SLOWEST_PULL, SimulatedFleet
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.sizing import cache_groups, pool_blocks, tier_blocks
 from warmfleet.simulator.tiers import SimulatedDisk
 from warmfleet.simulator.trace import Trace
-from warmfleet.simulator.worker import Machine, SimulatedRequest, SimulatedWorker
+from warmfleet.simulator.worker import Machine, SimulatedRequest
 
-_REPORT_INTERVAL_S = 0.02
 _HOST_SPEEDUP = 20  # over prefill, unless a rate is given
 _DISK_SPEEDUP = 5
-_SLOWEST_PULL = 1e-9  # tokens a second: no placement will choose it
+_MAX_READINGS = 2**17  # by the autoscaler, however long the trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,42 +36,44 @@ class Outcome:
     num_refused: int  # prompts that are larger than a pool; they count as misses
     host_hit_rate: float = 0.0  # further parts of `hit_rate`
     disk_hit_rate: float = 0.0
+    p99_gap_s: float = 0.0  # between two tokens of a stream
+    split_rate: float = 0.0  # the share of requests that went from a prefill worker to another
+    worker_hours: float = 0.0  # until the last first token, with starting and draining
+    peak_workers: int = 0
 
 
 def replay(trace: Trace, options: SimulationOptions, rule: Rule | None = None) -> Outcome:
     """`rule` places the requests instead of `options.routing`."""
-    host_blocks, disk_blocks = tier_blocks(options, trace.block_size)
-    machine = _machine(options, trace.block_size, host_blocks)
+    limits, size = SizeLimits.of(options), trace.block_size
+    host_blocks, disk_blocks = tier_blocks(options, size)
+    machine, clock = _machine(options, size, host_blocks), Clock()
     disk = SimulatedDisk(disk_blocks) if disk_blocks else None
-    clock = Clock()
-    state = ControllerState(rule or options.routing, trace.block_size, math.inf, machine.groups)
-    members = [Member(WorkerSlot(slot), 1, str(slot)) for slot in range(options.workers)]
-    workers = {member.address: SimulatedWorker(member, machine, clock, disk) for member in members}
-    jobs, reported_s = [], -math.inf
-    for key, request in enumerate(trace.requests):
-        num_tokens = request.num_prompt_tokens
-        if machine.groups.blocks_to_run(num_tokens, trace.block_size) > machine.num_blocks:
-            continue
-        clock.run_until(request.arrival_s)
-        if clock.now_s - reported_s >= _REPORT_INTERVAL_S:
-            reported_s = clock.now_s
-            for worker in workers.values():
-                if worker.has_news:
-                    state.apply(worker.report(), clock.now_s)
-        jobs.append(
-            SimulatedRequest(key, request, request.hashes[: num_tokens // trace.block_size])
-        )
-        question = PlaceRequest(key, jobs[-1].hashes, num_tokens, request.num_output_tokens)
-        placement = state.place(question, clock.now_s)
-        assert placement is not None
-        jobs[-1].fork = max(placement.hint.num_blocks_seen, placement.hint.num_blocks_matched)
-        source = placement.hint.source if machine.pull_tokens_per_s > _SLOWEST_PULL else None
-        pull = (workers[source.address], source) if source else None
-        workers[placement.member.address].submit(jobs[-1], pull)
+    routing = rule or options.routing
+    state = ControllerState(routing, size, math.inf, machine.groups, limits.num_prefill)
+    fleet = SimulatedFleet(state, limits, machine, clock, disk, options.startup_time)
+    if limits.is_automatic:
+        _autoscale(fleet, Autoscaler(limits, math.inf, options.scale_down_delay), clock, trace)
+    jobs = []
+    for request in trace.requests:
+        if machine.groups.blocks_to_run(request.num_prompt_tokens, size) <= machine.num_blocks:
+            clock.run_until(request.arrival_s)
+            jobs.append(fleet.submit(request))
     if not jobs:
         raise ConfigError(f"No prompt of the trace fits in a pool of {machine.num_blocks} blocks.")
-    clock.run_until(math.inf)
-    return _outcome(trace, jobs, [worker.computed_tokens for worker in workers.values()], machine)
+    fleet.close()
+    return _outcome(trace, jobs, fleet, machine)
+
+
+def _autoscale(fleet: SimulatedFleet, scaler: Autoscaler, clock: Clock, trace: Trace) -> None:
+    interval_s = max(scaler.interval_s, trace.duration_s / _MAX_READINGS)
+
+    def look() -> None:
+        if resize := scaler.decide(fleet.read(), fleet.size, clock.now_s):
+            fleet.scale(resize.size)
+        if clock.now_s + interval_s < trace.duration_s:
+            clock.after(interval_s, look)
+
+    clock.after(0, look)
 
 
 def _machine(options: SimulationOptions, block_size: int, host_blocks: int) -> Machine:
@@ -84,7 +86,8 @@ def _machine(options: SimulationOptions, block_size: int, host_blocks: int) -> M
         eviction=options.eviction,
         prefill_tokens_per_s=options.prefill_tokens_per_s,
         decode_tokens_per_s=options.decode_tokens_per_s,
-        pull_tokens_per_s=max(pull_rate, _SLOWEST_PULL),
+        step_tokens=options.max_num_batched_tokens if options.interference else None,
+        pull_tokens_per_s=max(pull_rate, SLOWEST_PULL),
         groups=cache_groups(options, block_size),
         host_blocks=host_blocks,
         host_tokens_per_s=options.host_tokens_per_s or _HOST_SPEEDUP * options.prefill_tokens_per_s,
@@ -93,23 +96,38 @@ def _machine(options: SimulationOptions, block_size: int, host_blocks: int) -> M
 
 
 def _outcome(
-    trace: Trace, jobs: list[SimulatedRequest], computed: list[int], machine: Machine
+    trace: Trace, jobs: list[SimulatedRequest], fleet: SimulatedFleet, machine: Machine
 ) -> Outcome:
     ttfts_s = np.array([job.ttft_s for job in jobs])
     assert not np.isnan(ttfts_s).any()
     peer_tokens = sum(job.peer_tokens for job in jobs)
     span_s = max(job.request.arrival_s + job.ttft_s for job in jobs)
-    mean_computed = sum(computed) / len(computed)
+    tenures = [each for each in fleet.tenures if each.asked_s < min(span_s, each.left_s)]
+    computed = np.array([each.computed_tokens for each in tenures])
+    shares = np.array([min(span_s, each.left_s) - each.asked_s for each in tenures]) / span_s
+    mean_computed = float(computed.sum() / shares.sum())  # by a worker that was there throughout
     return Outcome(
         hit_rate=sum(job.reused_tokens for job in jobs) / trace.num_prompt_tokens,
         peer_hit_rate=peer_tokens / trace.num_prompt_tokens,
         mean_ttft_s=float(ttfts_s.mean()),
         p50_ttft_s=float(np.quantile(ttfts_s, 0.5)),
         p99_ttft_s=float(np.quantile(ttfts_s, 0.99)),
-        load_imbalance=max(computed) / mean_computed,
-        utilization=mean_computed / machine.prefill_tokens_per_s / span_s if span_s else 0.0,
+        load_imbalance=float(max(computed / shares)) / mean_computed,
+        utilization=mean_computed / machine.prefill_tokens_per_s / span_s,
         num_requests=len(trace.requests),
         num_refused=len(trace.requests) - len(jobs),
         host_hit_rate=sum(job.host_tokens for job in jobs) / trace.num_prompt_tokens,
         disk_hit_rate=sum(job.disk_tokens for job in jobs) / trace.num_prompt_tokens,
+        p99_gap_s=_quantile(fleet.gaps, 0.99),
+        split_rate=fleet.num_split / len(trace.requests),
+        worker_hours=float(shares.sum()) * span_s / 3600,
+        peak_workers=fleet.largest,
     )
+
+
+def _quantile(counts: dict[float, float], share: float) -> float:
+    values = sorted(value for value, count in counts.items() if count)
+    if not values:
+        return 0.0
+    totals = np.cumsum([counts[value] for value in values])
+    return values[int(np.searchsorted(totals, share * totals[-1]))]

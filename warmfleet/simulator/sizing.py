@@ -28,9 +28,10 @@ def pool_blocks(options: SimulationOptions, block_size: int) -> int:
             options.kv_cache_dtype,
         )
     num_blocks = num_blocks or max(1, DEFAULT_POOL_TOKENS // block_size)
-    if options.workers * num_blocks > MAX_FLEET_BLOCKS:
+    num_workers = _most_workers(options)
+    if num_workers * num_blocks > MAX_FLEET_BLOCKS:
         raise ConfigError(
-            f"{options.workers} workers of {num_blocks:,} blocks are more than the "
+            f"{num_workers} workers of {num_blocks:,} blocks are more than the "
             f"{MAX_FLEET_BLOCKS:,} blocks that a simulation can hold."
         )
     return num_blocks
@@ -40,12 +41,16 @@ def tier_blocks(options: SimulationOptions, block_size: int) -> tuple[int, int]:
     """The blocks of each worker's host tier, and of the fleet's disk."""
     host = _blocks_of(options, "host", options.host_blocks, options.host_cache_gb, block_size)
     disk = _blocks_of(options, "disk", options.disk_blocks, options.disk_cache_gb, block_size)
-    if (total := options.workers * host + disk) > MAX_FLEET_BLOCKS:
+    if (total := _most_workers(options) * host + disk) > MAX_FLEET_BLOCKS:
         raise ConfigError(
             f"The host and disk tiers have {total:,} blocks, more than the "
             f"{MAX_FLEET_BLOCKS:,} that a simulation can hold."
         )
     return host, disk
+
+
+def _most_workers(options: SimulationOptions) -> int:
+    return options.max_workers or options.workers
 
 
 def _blocks_of(

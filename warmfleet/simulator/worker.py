@@ -1,18 +1,20 @@
 """A worker with a real block pool and no model.
 
-It prefills one prompt at a time, in a real worker's order, while its other sequences decode at a
-fixed rate. A sequence holds the blocks for its prompt and its whole output until it ends. Its
-windows or recurrent states enter the cache together, when its prompt is done.
+It prefills one prompt at a time, in a real worker's order, while its other sequences decode. A
+sequence holds the blocks for its prompt and its whole output until it ends. Its windows or
+recurrent states enter the cache together, when its prompt is done.
 """
 
 import math
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from warmfleet.cache.events import NO_EVENTS, CacheEvents
-from warmfleet.cache.outlooks import AWAITED, LENT
+from warmfleet.cache.outlooks import AWAITED, LENT, UNFINISHED
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import closing_hashes, longest_prefix, prompt_ends
 from warmfleet.core.arrays import BlockIds, Bools, Hashes
@@ -21,6 +23,7 @@ from warmfleet.core.options import Eviction
 from warmfleet.messages.placement import Member, PullSource
 from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
 from warmfleet.simulator.clock import Clock
+from warmfleet.simulator.streams import Streams
 from warmfleet.simulator.tiers import SimulatedDisk, SimulatedHost
 from warmfleet.simulator.trace import TraceRequest
 from warmfleet.workers.scheduler.waiting import WaitingLine, should_hold_back
@@ -28,6 +31,7 @@ from warmfleet.workers.scheduler.waiting import WaitingLine, should_hold_back
 _STEP_S = 0.25  # how often a long prefill's blocks are written
 _BUSY_REPORT_S = 1.0
 _IDLE_REPORT_S = 5.0
+_MAX_LEGACY = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +40,8 @@ class Machine:
     block_size: int
     eviction: Eviction
     prefill_tokens_per_s: float
-    decode_tokens_per_s: float  # of each sequence
+    decode_tokens_per_s: float  # of a sequence that runs alone
+    step_tokens: int | None  # None if prompts and running sequences do not slow each other
     pull_tokens_per_s: float
     groups: CacheGroups
     host_blocks: int
@@ -60,6 +65,12 @@ class SimulatedRequest:
     peer_tokens: int = 0
     disk_tokens: int = 0
     ttft_s: float = math.nan
+    on_prefilled: Callable[[], None] | None = None  # set if it only gets its first token here
+    resumed_from_s: float | None = None  # when its stream had its last token, on another worker
+
+    @property
+    def num_to_decode(self) -> int:
+        return 0 if self.on_prefilled else max(0, self.request.num_output_tokens - 1)
 
     @property
     def reused_tokens(self) -> int:
@@ -73,6 +84,14 @@ class SimulatedWorker:
         self.member = member
         self.pool = BlockPool(machine.num_blocks, machine.eviction)
         self.computed_tokens = 0
+        self.streams = Streams(
+            clock,
+            1 / machine.prefill_tokens_per_s,
+            1 / machine.decode_tokens_per_s,
+            machine.step_tokens,
+        )
+        self.served: deque[Hashes] = deque(maxlen=_MAX_LEGACY)  # prefixes, the newest last
+        self._on_drained: Callable[[], None] | None = None
         self._has_changed = True
         self._reported_s = 0.0
         self._machine = machine
@@ -122,6 +141,39 @@ class SimulatedWorker:
         self._clock.after(source.wait_s, partial(self._send, job, source, borrower, is_due=True))
         self._serve_borrowers()
 
+    @property
+    def is_draining(self) -> bool:
+        return self._on_drained is not None
+
+    def drain(self, on_drained: Callable[[], None]) -> None:
+        self._on_drained, self._has_changed = on_drained, True
+        self._check_drained()
+
+    def adopt(self, prefix: Hashes) -> int:
+        """Caches a leaving peer's prefix if there is room. Returns the blocks that it copied."""
+        self._set_time()
+        pool, names = self.pool, self._names(prefix)
+        blocks = pool.find(names)
+        is_new = blocks < 0
+        if is_new.sum() + pool.count_idle(blocks[~is_new]) > pool.num_available:
+            return 0
+        pool.pin(held := blocks[~is_new])
+        copies = self._allocate(int(is_new.sum()))
+        pool.register(copies, names[is_new], written=True)
+        pool.free(copies)
+        pool.unpin(held)
+        self.served.append(prefix)
+        self._has_changed = True
+        return len(copies)
+
+    def count_prefix(self, prefix: Hashes) -> int:
+        """The leading blocks that it could lend."""
+
+        def is_held(names: Hashes) -> Bools:
+            return np.max([pool.find_written(names) for pool in self._pools], axis=0) >= 0
+
+        return longest_prefix(self._machine.groups, self._machine.block_size, prefix, is_held, 0)[0]
+
     def count_held(
         self, job: SimulatedRequest, limit: int | None = None, written: bool = False
     ) -> int:
@@ -163,6 +215,8 @@ class SimulatedWorker:
         if snapshot:
             drained = [pool.snapshot() for pool in self._pools]
         events = CacheEvents.join(*(each or NO_EVENTS for each in drained))
+        self.streams.count_steps()
+        host = self._host.pool if self._host else None
         stats = WorkerStats(
             num_waiting=self._num_waiting,
             num_running=self._num_running,
@@ -171,7 +225,12 @@ class SimulatedWorker:
             cached_blocks=self.pool.num_cached,
             free_blocks=self.pool.num_free,
             prefill_tokens_per_s=self._machine.prefill_tokens_per_s,
+            decode_tokens_per_s=self.streams.tokens_per_s,
             pull_tokens_per_s=self._machine.pull_tokens_per_s,
+            host_cached_blocks=host.num_blocks - host.num_free if host else 0,
+            host_free_blocks=host.num_free if host else 0,
+            computed_prompt_tokens=self.computed_tokens,
+            generated_tokens=int(self.streams.num_generated),
             pulls=self._num_pulls,
             blocks_by_worth=self.pool.blocks_by_worth,
         )
@@ -179,7 +238,7 @@ class SimulatedWorker:
         self._accepted, self._settled, self._has_changed = [], [], False
         self._sequence, self._reported_s = self._sequence + 1, self._clock.now_s
         news = EngineNews(stats, events, snapshot, accepted=accepted, settled=settled)
-        return WorkerReport(self.member, self._sequence, news)
+        return WorkerReport(self.member, self._sequence, news, self.is_draining)
 
     def _serve_borrowers(self) -> None:
         for borrowing in self._borrowers:
@@ -206,7 +265,7 @@ class SimulatedWorker:
         self._set_time()
         job, pool, machine = self._waiting.peek(), self.pool, self._machine
         request = job.request
-        num_tokens = request.num_prompt_tokens + max(0, request.num_output_tokens - 1)
+        num_tokens = request.num_prompt_tokens + job.num_to_decode
         groups, num_held = machine.groups, self._count_in(job, [pool])
         num_blocks = min(pool.num_blocks, groups.blocks_to_run(num_tokens, machine.block_size))
         named = job.hashes[: len(job.hashes) * groups.has_full]
@@ -270,10 +329,11 @@ class SimulatedWorker:
         self._serve_borrowers()
         if job.queued_tokens:
             budget = max(machine.block_size, int(_STEP_S * machine.prefill_tokens_per_s))
-            chunk = min(job.queued_tokens, max(budget, job.request.num_prompt_tokens // 64))
+            budget = machine.step_tokens or max(budget, job.request.num_prompt_tokens // 64)
+            chunk = min(job.queued_tokens, budget)
             self.computed_tokens += chunk
             next_step = partial(self._step, job, blocks, num_done + chunk)
-            self._clock.after(chunk / machine.prefill_tokens_per_s, next_step)
+            self._clock.after(self.streams.prefill_s(chunk), next_step)
             return
         job.ttft_s = self._clock.now_s - job.request.arrival_s
         self._settled.append(job.key)
@@ -285,22 +345,32 @@ class SimulatedWorker:
                 self._leave_lanes(job.hashes[:end], spare=True)
         for mark in prompt_ends(job.request.num_prompt_tokens, machine.block_size) | {job.fork}:
             self._leave_lanes(job.hashes[: max(0, mark)])
-        decode_s = max(0, job.request.num_output_tokens - 1) / machine.decode_tokens_per_s
-        self._clock.after(decode_s, partial(self._finish, job, blocks))
+        if job.resumed_from_s is not None:
+            self.streams.note_gap(self._clock.now_s - job.resumed_from_s)
+        self.streams.start(job.num_to_decode, partial(self._finish, job, blocks))
         self._is_prefilling = False
         self._admit()
 
     def _finish(self, job: SimulatedRequest, blocks: BlockIds) -> None:
         self._set_time()
-        first, last = len(job.hashes), min(len(blocks), len(job.request.hashes))
+        hashes = job.hashes if job.on_prefilled else job.request.hashes
+        first, last = len(job.hashes), min(len(blocks), len(hashes))
         if self._machine.groups.has_full:
-            self.pool.register(blocks[first:last], job.request.hashes[first:last], written=True)
-        self.pool.free(blocks, ending=job.request.ending)
-        self._store(job.request.hashes[: last * self._machine.groups.has_full])
-        self._leave_lanes(job.request.hashes)
+            self.pool.register(blocks[first:last], hashes[first:last], written=True)
+        self.pool.free(blocks, ending=UNFINISHED if job.on_prefilled else job.request.ending)
+        self._store(hashes[: last * self._machine.groups.has_full])
+        self._leave_lanes(hashes)
+        self.served.append(hashes)
         self._num_running -= 1
         self._has_changed = True
         self._admit()
+        if job.on_prefilled:
+            job.on_prefilled()
+        self._check_drained()
+
+    def _check_drained(self) -> None:
+        if self._on_drained and not self._num_running + self._num_waiting:
+            self._clock.after(0, self._on_drained)
 
     def _leave_lanes(self, prefix: Hashes, reuse: bool = False, spare: bool = False) -> None:
         """Caches the window or state that closes a prefix, or renews it."""
