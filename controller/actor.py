@@ -3,6 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
+from warmfleet.controller.scaling import Reading, read_load
 from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.heap import settle_heap
 from warmfleet.rpc.actor import FleetActor
@@ -21,11 +22,14 @@ class ControllerActor(FleetActor):
     async def serve(self, block_size: int, groups: CacheGroups) -> str:
         from warmfleet.controller.service import ControllerService
 
-        state = await asyncio.to_thread(self._new_state, block_size, groups)
+        self._state = state = await asyncio.to_thread(self._new_state, block_size, groups)
         self._service = ControllerService(state, self.credentials, self.host)
         settle_heap()
         await self._service.start()
         return self._service.address
+
+    async def read_load(self) -> Reading:
+        return read_load(self._state)
 
     def _new_state(self, block_size: int, groups: CacheGroups) -> "ControllerState":
         from warmfleet.controller.state import ControllerState

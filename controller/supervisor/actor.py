@@ -3,20 +3,29 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import grpc
 
+from warmfleet.checkpoint.adapter import pack_adapter, read_adapter
+from warmfleet.controller.scaling import Autoscaler, SizeLimits
 from warmfleet.controller.supervisor.controller_monitor import ControllerMonitor
 from warmfleet.controller.supervisor.pins import PinKeeper
-from warmfleet.controller.supervisor.plan import FleetPlan, Shared, order_leavers
+from warmfleet.controller.supervisor.plan import FleetPlan, Shared
+from warmfleet.controller.supervisor.record import FleetRecord, RecordKeeper
 from warmfleet.controller.supervisor.store_monitor import StoreMonitor
 from warmfleet.controller.supervisor.updates import WeightUpdater
 from warmfleet.controller.supervisor.worker_monitor import WorkerMonitor
-from warmfleet.core.errors import InvalidRequestError, StartupError, UnavailableError
-from warmfleet.core.options import MAX_WORKERS
+from warmfleet.core.errors import (
+    InvalidRequestError,
+    StartupError,
+    UnavailableError,
+    WarmfleetError,
+)
+from warmfleet.core.options import MAX_WORKERS, split_module
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, wait_for_event, wait_until
 from warmfleet.messages.adapters import AdapterInfo
@@ -34,6 +43,8 @@ RANKING_S = 2.0
 DRAINING_S = 0.02
 GATEWAY_HOLD_S = 3.0
 GATEWAY_SILENCE_S = GATEWAY_HOLD_S + 3.0
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,28 +81,43 @@ class FleetView:
 
 
 class Supervisor(FleetActor):
-    def __init__(self, plan: FleetPlan) -> None:
-        credentials = Credentials.create(plan.options.internal_tls)
-        super().__init__(plan.options, credentials, {"part": "supervisor"})
-        self._shared = Shared(plan, credentials)
+    async def __init__(self, plan: FleetPlan, is_detached: bool) -> None:  # type: ignore[misc]
+        self._limits = SizeLimits.of(plan.options)
+        first = FleetRecord(Credentials.create(plan.options.internal_tls), self._limits.first)
+        self._records = RecordKeeper(first, is_detached)
+        record = self._records.record
+        super().__init__(plan.options, record.credentials, {"part": "supervisor"})
+        self._shared = Shared(plan, record.credentials, spec=record.spec, updated=record.updated)
         self._controller = ControllerMonitor(self._shared)
         self._store: StoreMonitor | None = None
         self._workers: dict[int, tuple[WorkerMonitor, asyncio.Task[None]]] = {}
-        self._wanted = plan.options.workers
+        self._wanted = record.size
+        self._modules = dict(record.modules)
         self._gateways: dict[Addresses, float] = {}  # when each was last heard
         self._startup_failure: str | None = None
         self._was_whole = False
         self._stopping = False
         self._scaling = asyncio.Lock()
         self._pins = PinKeeper(self._ready_workers)
-        self._updater = WeightUpdater(self._shared, self._monitors, self._list_gateways, self._pins)
+        self._updater = WeightUpdater(
+            self._shared, self._monitors, self._list_gateways, self._pins, self._records.write
+        )
         self._tasks = Tasks()
+        if self._records.is_resumed:
+            version = record.spec and record.spec.weights_version
+            _log.warning("Resuming.", extra={"workers": record.size, "version": version})
+            self._was_whole = True
+            self._tasks.start(self._reload_modules())
+            await self.start()
 
     async def start(self) -> None:
+        self._tasks.start(self._record_spec())
         self._tasks.start(self._controller.run(self._note_failure))
         self._tasks.start(self._pins.run())
         if self.options.enable_lora:
             self._tasks.start(self._sweep_adapters())
+        if self._limits.is_automatic:
+            self._tasks.start(self._autoscale())
         self._reconcile()
 
     async def describe(self) -> tuple[FleetPlan, Credentials]:
@@ -164,11 +190,13 @@ class Supervisor(FleetActor):
     async def add_adapter(self, info: AdapterInfo, packed: bytes, replaces: bool) -> None:
         assert self._shared.adapters is not None
         await self._shared.adapters.add(info, packed, replaces)
+        await self._record_module(info.name)
         self._shared.announce()
 
     async def remove_adapter(self, name: str) -> None:
         assert self._shared.adapters is not None
         await self._shared.adapters.remove(name)
+        await self._record_module(name)
         self._shared.announce()
 
     async def leave(self, gateway: Addresses) -> None:
@@ -177,16 +205,14 @@ class Supervisor(FleetActor):
     async def scale(self, num_workers: int) -> None:
         if self._stopping:
             raise UnavailableError("The fleet is stopping.")
-        if not 1 <= num_workers <= MAX_WORKERS:
-            raise InvalidRequestError("workers", f"must be from 1 to {MAX_WORKERS}")
+        if refusal := self._limits.refusal(num_workers):
+            raise InvalidRequestError("workers", refusal)
         try:
             self._shared.plan.check_size(num_workers)
         except StartupError as error:
             raise InvalidRequestError("workers", str(error)) from None
         async with self._scaling:  # so that calls take effect in their order
-            cheapest_first = await self._rank_leavers() if num_workers < self._wanted else ()
-            self._wanted = num_workers
-            self._reconcile(cheapest_first)
+            await self._resize(num_workers, "it was asked for")
 
     async def stop(self) -> None:
         """Lets the gateways finish their streams, then kills every actor but itself."""
@@ -197,6 +223,51 @@ class Supervisor(FleetActor):
         if self.options.disk_cache_dir is not None:
             await asyncio.gather(*(monitor.flush() for monitor, _ in self._workers.values()))
         await self._tasks.close()
+        await self._records.erase()
+
+    async def _autoscale(self) -> None:
+        options = self.options
+        scaler = Autoscaler(self._limits, options.max_num_seqs, options.scale_down_delay)
+        while not self._stopping:
+            # A fleet that is starting or changing its weights holds its requests back.
+            is_serving = self._was_whole and not self._updater.hold
+            reading = await self._controller.read_load() if is_serving else None
+            async with self._scaling:
+                resize = scaler.decide(reading, self._wanted, time.monotonic())
+                if resize and not self._stopping:
+                    await self._resize(*resize)
+            await asyncio.sleep(scaler.interval_s)
+
+    async def _resize(self, size: int, reason: str) -> None:
+        cheapest_first = await self._rank_leavers() if size < self._wanted else ()
+        _log.info("Scaling.", extra={"before": self._wanted, "workers": size, "reason": reason})
+        self._wanted = size
+        self._reconcile(cheapest_first)
+        await self._records.write(size=size)
+
+    async def _record_spec(self) -> None:
+        await self._shared.resolved.wait()
+        await self._records.write(spec=self._shared.spec)
+
+    async def _record_module(self, name: str) -> None:
+        assert self._shared.adapters is not None
+        if name in dict(map(split_module, self.options.lora_modules)):
+            listed = self._shared.adapters.listed.get(name)
+            self._modules[name] = listed.digest if listed else None
+            await self._records.write(modules=dict(self._modules))
+
+    async def _reload_modules(self) -> None:
+        """Those of `--lora-modules` whose files still hold what their names last stood for."""
+        for name, source in map(split_module, self.options.lora_modules):
+            try:
+                adapter = await asyncio.to_thread(read_adapter, source, self.options.max_lora_rank)
+                if self._modules.get(name, adapter.digest) != adapter.digest:
+                    raise StartupError("it was unloaded or replaced, or its files have changed")
+                packed = await asyncio.to_thread(pack_adapter, adapter)
+                await self._shared.resolved.wait()
+                await self.add_adapter(AdapterInfo(name, adapter.digest), packed, False)
+            except WarmfleetError as error:
+                _log.warning("An adapter is gone.", extra={"adapter": name, "cause": str(error)})
 
     async def _sweep_adapters(self) -> None:
         while True:
@@ -229,7 +300,7 @@ class Supervisor(FleetActor):
         for slot in itertools.islice(free, max(0, self._wanted - len(self._workers))):
             monitor = WorkerMonitor(WorkerSlot(slot), self._shared)
             self._workers[slot] = monitor, self._tasks.start(monitor.run(self._note_failure))
-        leavers = order_leavers(staying, self._ready_workers(), cheapest_first)
+        leavers = self._limits.order_leavers(staying, self._ready_workers(), cheapest_first)
         for slot in leavers[: max(0, len(staying) - self._wanted)]:
             monitor, running = self._workers[slot]
             monitor.draining = True

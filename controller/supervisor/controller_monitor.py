@@ -1,16 +1,22 @@
 """Keeps the controller alive."""
 
+import asyncio
+import contextlib
 import time
-from typing import Any
+from typing import Any, cast
 
 import ray
+from ray.exceptions import RayError
 
 from warmfleet.controller.actor import ControllerActor
+from warmfleet.controller.scaling import Reading
 from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, Monitor, watch
 from warmfleet.controller.supervisor.plan import Shared
 from warmfleet.core.tasks import first_of
 from warmfleet.messages.status import ControllerStatus
 from warmfleet.rpc.actor import ON_HEAD, call, start_actor
+
+READING_S = 5.0
 
 
 class ControllerMonitor(Monitor):
@@ -24,6 +30,13 @@ class ControllerMonitor(Monitor):
         if self.ready_since:
             return ControllerStatus("ready", self._pid, self.restarts)
         return ControllerStatus("restarting" if self.restarts else "starting", None, self.restarts)
+
+    async def read_load(self) -> Reading | None:
+        """None while the controller is down, or does not answer."""
+        if self.ready_since:
+            with contextlib.suppress(RayError, TimeoutError):
+                return cast(Reading, await asyncio.wait_for(call(self._actor.read_load), READING_S))
+        return None
 
     async def live(self) -> None:
         options, credentials = self._shared.plan.options, self._shared.credentials

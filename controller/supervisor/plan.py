@@ -1,7 +1,6 @@
 """What the parts of one fleet share."""
 
 import asyncio
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from warmfleet.core.errors import StartupError
@@ -60,9 +59,10 @@ class Shared:
         if differences := self.spec.differences(spec):
             raise StartupError(f"it does not match the fleet: its {', '.join(differences)}")
 
-    def change_weights(self, spec: FleetSpec, model: str, revision: str | None) -> None:
+    def options_for(self, spec: FleetSpec, model: str, revision: str | None) -> EngineOptions:
+        """With which a worker loads other weights."""
         changes = {"model": model, "revision": revision, "dtype": spec.kv_dtype.partition("+")[0]}
-        self.spec, self.updated = spec, self.engine_options.model_copy(update=changes)
+        return self.engine_options.model_copy(update=changes)
 
     @property
     def engine_options(self) -> EngineOptions:
@@ -75,11 +75,3 @@ class Shared:
 
     def count_ranks_on(self, node_id: str) -> int:
         return sum(nodes.count(node_id) for nodes in self.nodes.values())
-
-
-def order_leavers(
-    slots: Collection[int], ready: Collection[int], cheapest_first: Sequence[int]
-) -> list[int]:
-    """Those that are not up go first, then the cheapest. Unranked, the highest numbers do."""
-    ranks = {slot: rank for rank, slot in enumerate(cheapest_first)}
-    return sorted(slots, key=lambda slot: (slot in ready, ranks.get(slot, -1), -slot))

@@ -8,7 +8,7 @@ worker that cannot swap is replaced by one that loads the new weights.
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -40,7 +40,9 @@ class WeightUpdater:
         workers: Callable[[], Collection[Updatable]],
         gateways: Callable[[], Collection[Hashable]],
         pins: PinKeeper,
+        record: Callable[..., Awaitable[None]],
     ) -> None:
+        self._record = record
         self._shared, self._workers, self._gateways, self._pins = shared, workers, gateways, pins
         self.hold = 0  # while gateways are to hold new requests, a number of its own
         self._holds = itertools.count(1)
@@ -60,11 +62,14 @@ class WeightUpdater:
             try:
                 spec, commit = await self._stage(model, revision)
                 await self._drain()
+                # First, so that a restarted supervisor never goes back behind an answer.
+                updated = self._shared.options_for(spec, model, commit)
+                await self._record(spec=spec, updated=updated)
             except Exception:
                 await self._settle()
                 raise
             async with self._pins.rehashed(spec):
-                self._shared.change_weights(spec, model, commit)
+                self._shared.spec, self._shared.updated = spec, updated
                 await self._settle()
         finally:
             self._is_busy, self.hold = False, 0

@@ -3,11 +3,12 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: warmfleet
-data:  # Any option of `warmfleet serve`. Head and gateways read them when they start.
+data:  # Any option of `warmfleet serve`. A fleet and a gateway read them when they start.
   WARMFLEET_NAME: default
   WARMFLEET_MODEL: HuggingFaceTB/SmolLM2-135M-Instruct
   WARMFLEET_DEVICE: cuda
-  WARMFLEET_WORKERS: "2"
+  WARMFLEET_MIN_WORKERS: "2"
+  WARMFLEET_MAX_WORKERS: "16"
   WARMFLEET_TENSOR_PARALLEL_SIZE: "1"
   WARMFLEET_PLACEMENT_TIMEOUT: "1800"  # GPU nodes may have to start and pull the image.
 ---
@@ -20,6 +21,15 @@ spec:
   authOptions:
     mode: token
     secretName: warmfleet
+  enableInTreeAutoscaling: true  # adds a pod for each worker that waits, and removes empty pods
+  autoscalerOptions:
+    version: v2
+    idleTimeoutSeconds: 60
+  gcsFaultToleranceOptions:
+    redisAddress: warmfleet-redis:6379
+    redisPassword:
+      valueFrom:
+        secretKeyRef: {name: warmfleet, key: redis_password}
   headGroupSpec:
     rayStartParams:
       num-cpus: "0"
@@ -34,14 +44,15 @@ spec:
         containers:
           - name: head
             image: warmfleet:0.1.0-cuda
-            # The fleet starts whenever the head does, and logs here. Its own gateway stays on
-            # loopback, for `kubectl exec`. KubeRay's probes ask Ray, so no load outlasts them.
+            # The first head starts the fleet. A later one finds it there, and only adds a gateway.
+            # Either gateway stays on loopback, for `kubectl exec`.
             command: [/bin/bash, -ec]
             args:
               - |
                 ulimit -n 65536
-                eval "${KUBERAY_GEN_RAY_START_CMD/--block/}"
-                exec warmfleet serve --ray-address auto
+                until warmfleet serve --detach --ray-address auto \
+                  || warmfleet gateway --ray-address auto; do sleep 5; done &
+                eval "exec $KUBERAY_GEN_RAY_START_CMD"
             envFrom:
               - configMapRef: {name: warmfleet}
             env:
@@ -53,9 +64,9 @@ spec:
               limits: {memory: 8Gi}
   workerGroupSpecs:
     - groupName: gpu
-      replicas: 2  # WARMFLEET_WORKERS; each pod has WARMFLEET_TENSOR_PARALLEL_SIZE GPUs.
-      minReplicas: 0
-      maxReplicas: 16
+      replicas: 2  # Each pod has WARMFLEET_TENSOR_PARALLEL_SIZE GPUs.
+      minReplicas: 2  # WARMFLEET_MIN_WORKERS
+      maxReplicas: 16  # WARMFLEET_MAX_WORKERS
       rayStartParams: {}
       template:
         spec:
@@ -111,6 +122,8 @@ spec:
           envFrom:
             - configMapRef: {name: warmfleet}
           env:
+            - name: RAY_gcs_rpc_server_reconnect_timeout_s  # to wait for a new head, as workers do
+              value: "600"
             - name: RAY_AUTH_MODE
               value: token
             - name: RAY_AUTH_TOKEN
@@ -179,3 +192,56 @@ spec:
     app.kubernetes.io/component: gateway
   ports:
     - {name: http, port: 8000, targetPort: http}
+---
+# What Ray's head knows, so that a new head can go on from it.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: warmfleet-redis
+spec:
+  serviceName: warmfleet-redis
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: warmfleet
+      app.kubernetes.io/component: redis
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: warmfleet
+        app.kubernetes.io/component: redis
+    spec:
+      containers:
+        - name: redis
+          image: redis:7.4
+          args: [--requirepass, $(REDIS_PASSWORD), --appendonly, "yes", --appendfsync, always]
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: warmfleet, key: redis_password}
+          ports:
+            - {name: redis, containerPort: 6379}
+          readinessProbe:
+            tcpSocket: {port: redis}
+          resources:
+            requests: {cpu: 250m, memory: 1Gi}
+            limits: {memory: 1Gi}
+          volumeMounts:
+            - {name: data, mountPath: /data}
+  volumeClaimTemplates:
+    - metadata:
+        name: data
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 4Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: warmfleet-redis
+spec:
+  selector:
+    app.kubernetes.io/name: warmfleet
+    app.kubernetes.io/component: redis
+  ports:
+    - {name: redis, port: 6379, targetPort: redis}

@@ -8,7 +8,8 @@ from warmfleet.cache.events import HOST_STORED, CacheEvents
 from warmfleet.controller import index
 from warmfleet.controller.index import PrefixIndex
 from warmfleet.controller.leaving import Heirs, rank_leavers
-from warmfleet.controller.supervisor.plan import order_leavers
+from warmfleet.controller.scaling import SizeLimits
+from warmfleet.core.options import FleetOptions
 
 
 def test_sole_blocks_are_those_that_plain_sets_give_and_a_sample_is_close(monkeypatch):
@@ -49,6 +50,7 @@ def test_blocks_that_will_be_reused_and_work_count_for_more_than_one_offs():
 
 
 def test_workers_that_are_not_up_leave_before_any_and_a_silent_controller_means_the_highest():
+    order_leavers = SizeLimits.of(FleetOptions()).order_leavers
     assert order_leavers(range(4), {0, 1, 3}, [1, 3, 0]) == [2, 1, 3, 0]
     assert order_leavers(range(4), {0, 1, 3}, []) == [2, 3, 1, 0]
 

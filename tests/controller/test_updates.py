@@ -30,10 +30,16 @@ class Worker:
         self.settled_on = self.shared.spec.weights_version
 
 
-def updating(*found, gateways=()):
+def updating(*found, gateways=(), can_record=True):
     shared = Shared(FleetPlan(FleetOptions(model="base", drain_timeout=0), 1, 0), None, spec=OLD)
     workers = [Worker(shared, each) for each in found]
-    updater = WeightUpdater(shared, lambda: workers, lambda: gateways, PinKeeper(dict))
+
+    async def record(spec, updated):
+        assert shared.spec == OLD and (spec.num_updates, updated.model) == (1, "next")
+        if not can_record:
+            raise UnavailableError("not recorded")
+
+    updater = WeightUpdater(shared, lambda: workers, lambda: gateways, PinKeeper(dict), record)
     return updater, shared, workers
 
 
@@ -62,10 +68,13 @@ async def test_nothing_changes_until_every_gateway_has_drained():
         ((NEW, OLD), "", "the same weights"),
         ((None, None), "", "No worker is up"),
         ((NEW, NEW), "a", "still running"),
+        ((NEW, NEW), "", "not recorded"),
     ],
 )
 async def test_a_failure_leaves_the_old_version_and_holds_nothing(found, gateways, words):
-    updater, shared, workers = updating(*found, gateways=gateways)
+    updater, shared, workers = updating(
+        *found, gateways=gateways, can_record=words != "not recorded"
+    )
     with pytest.raises((ModelError, UnavailableError), match=words):
         await updater.update("next", None)
     assert (shared.spec, shared.engine_options.model, updater.hold) == (OLD, "base", 0)

@@ -13,6 +13,7 @@ import yaml
 from support.manifests import COMPOSE_FILES, DOCKERFILE, containers, named, resources
 from support.monitoring import DEPLOY, ROOT, check
 from warmfleet.cli.main import app
+from warmfleet.controller.scaling import SizeLimits
 from warmfleet.core.options import ServeOptions
 
 MANUAL = [ROOT / "docs" / "deployment.md", ROOT / "docs" / "monitoring.md"]
@@ -33,14 +34,14 @@ def parse(program, name, *arguments):
 
 
 def lines_of(container):
-    """Runs a container's script with `ray`, `warmfleet` and `exec` only printing their words."""
+    """Runs a container's script with its programs only printing their words. `serve` fails."""
     printing = (
-        'ray() { echo ray "${@@Q}"; }; warmfleet() { echo warmfleet "${@@Q}"; }; '
+        'ray() { echo ray "${@@Q}"; }; warmfleet() { echo warmfleet "${@@Q}"; [ $1 != serve ]; }; '
         'exec() { "$@"; }; ulimit() { :; }\n'
     )
     generated = {"KUBERAY_GEN_RAY_START_CMD": "ray start --head  --block  --num-cpus=0 "}
     printed = check(*container["command"], printing + container["args"][0], env=generated)
-    return [shlex.split(line) for line in printed.splitlines()]
+    return sorted(map(shlex.split, printed.splitlines()))
 
 
 def test_the_parser_refuses_what_does_not_exist():
@@ -56,15 +57,15 @@ def test_the_images_and_composes_commands_exist():
         assert parse("warmfleet", *arguments)["option_host"] == "0.0.0.0"
 
 
-def test_pods_join_ray_without_blocking_and_then_run_warmfleet():
+def test_pods_start_ray_and_warmfleet_and_a_head_that_finds_a_fleet_adds_a_gateway():
     scripts = {c["name"]: lines_of(c) for c in containers() if "command" in c}
     assert {name: [line[:2] for line in lines] for name, lines in scripts.items()} == {
-        "head": [["ray", "start"], ["warmfleet", "serve"]],
+        "head": [["ray", "start"], ["warmfleet", "gateway"], ["warmfleet", "serve"]],
         "gateway": [["ray", "start"], ["warmfleet", "gateway"]],
     }
-    for joining, running in scripts.values():
-        assert not parse(*joining)["block"] and parse(*joining)["num_cpus"] == 0
-        assert parse(*running)["option_ray_address"] == "auto"
+    for name, (joining, *running) in scripts.items():
+        assert (parse(*joining)["block"], parse(*joining)["num_cpus"]) == (name == "head", 0)
+        assert all(parse(*line)["option_ray_address"] == "auto" for line in running)
 
 
 def test_the_batch_job_asks_for_the_gpus_that_its_cluster_has():
@@ -80,7 +81,10 @@ def test_the_serving_fleets_options_are_valid_and_fit_its_cluster():
     )
     (group,) = cluster["spec"]["workerGroupSpecs"]
     gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
-    assert (options.workers, options.tensor_parallel_size) == (group["replicas"], int(gpus))
+    limits = SizeLimits.of(options)
+    sizes = [group[key] for key in ("replicas", "minReplicas", "maxReplicas")]
+    assert [limits.first, limits.least, limits.most] == sizes
+    assert options.tensor_parallel_size == int(gpus) and cluster["spec"]["enableInTreeAutoscaling"]
 
 
 def test_ray_has_every_start_parameter():

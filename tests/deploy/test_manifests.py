@@ -90,7 +90,7 @@ def test_kuberays_schemas_accept_its_resources(kind):
 
 def test_versions_are_those_of_this_release():
     tag = f"warmfleet:{PROJECT['project']['version']}"
-    assert {container["image"] for container in containers()} == {f"{tag}-cuda"}
+    assert {container["image"] for container in containers()} == {f"{tag}-cuda", "redis:7.4"}
     for path in (DOCKERFILE, *COMPOSE_FILES, ROOT / "docs" / "deployment.md"):
         assert set(re.findall(r"warmfleet:\d+\.[\d.]+", path.read_text())) == {tag}
     (ray_version,) = set(named("rayVersion"))
@@ -103,7 +103,8 @@ def test_services_probes_and_scrapes_reach_the_gateways_ports():
     (gateway,) = template["spec"]["containers"]
     ports = {port["name"]: port["containerPort"] for port in gateway["ports"]}
     assert ports == {"http": GatewayOptions().http_port, "grpc": GatewayOptions().grpc_port}
-    for service in resources("Service"):
+    *services, _ = resources("Service")  # The last is Redis's.
+    for service in services:
         assert service["spec"]["selector"] == template["metadata"]["labels"]
         assert {port["targetPort"] for port in service["spec"]["ports"]} <= {*ports}
     (job,) = yaml.safe_load((DEPLOY / "prometheus/kubernetes.yml").read_text())["scrape_configs"]
@@ -113,6 +114,16 @@ def test_services_probes_and_scrapes_reach_the_gateways_ports():
     assert discovery["port"] == ports["http"]
     (cluster,) = resources("RayCluster")
     assert f"--address={cluster['metadata']['name']}-head-svc:6379" in gateway["args"][0]
+
+
+def test_the_head_reaches_redis_with_its_password():
+    (cluster,), (redis,) = resources("RayCluster"), resources("StatefulSet")
+    wanted, template = cluster["spec"]["gcsFaultToleranceOptions"], redis["spec"]["template"]
+    service, (container,) = resources("Service")[-1], template["spec"]["containers"]
+    (port,), (password,) = service["spec"]["ports"], container["env"]
+    assert wanted["redisAddress"] == f"{service['metadata']['name']}:{port['port']}"
+    assert service["spec"]["selector"] == template["metadata"]["labels"]
+    assert wanted["redisPassword"]["valueFrom"] == password["valueFrom"]
 
 
 def test_the_start_up_probe_outlasts_a_load_and_the_grace_period_a_drain():

@@ -14,7 +14,8 @@ from warmfleet.messages.backend import OwnBackend
 @contextlib.asynccontextmanager
 async def open_backend(options: FleetOptions) -> AsyncIterator[OwnBackend]:
     """For one caller's own use; everything that it starts ends with the block."""
-    alone = options.workers == 1 and options.tensor_parallel_size == 1
+    sizes = options.workers, options.min_workers, options.max_workers, options.prefill_workers
+    alone = sizes == (1, None, None, 0) and options.tensor_parallel_size == 1
     if alone and options.ray_address is None and not in_ray_job():
         from warmfleet.workers.engine.local import LocalBackend
 

@@ -12,6 +12,7 @@ import ray
 
 from warmfleet.checkpoint import checkpoint_of
 from warmfleet.checkpoint.tokenizer import load_tokenizer
+from warmfleet.controller.scaling import SizeLimits
 from warmfleet.controller.supervisor.actor import FleetView, Supervisor
 from warmfleet.controller.supervisor.plan import FleetPlan
 from warmfleet.core.errors import StartupError
@@ -40,6 +41,7 @@ async def launch_fleet(
     options: FleetOptions, progress: Progress = _silently, detach: bool = False
 ) -> AsyncIterator[Fleet]:
     """The fleet stops with the block, unless it is detached and the block ends without an error."""
+    SizeLimits.of(options)
     progress(f"Reading {options.model}")
     modules = await asyncio.to_thread(read_modules, options)
     options = await asyncio.to_thread(_pin_model, options)
@@ -101,7 +103,8 @@ def _plan(options: FleetOptions, num_gpus: int, embedded: bool) -> FleetPlan:
         gpus_per_rank=int(on_gpus),
         max_gpus=num_gpus if embedded else None,
     )
-    plan.check_size(options.workers)
+    limits = SizeLimits.of(options)
+    plan.check_size(limits.most if limits.is_automatic else limits.first)
     return plan
 
 
@@ -112,6 +115,8 @@ async def _start_supervisor(plan: FleetPlan, detach: bool) -> Any:
         return start_actor(
             Supervisor,
             plan,
+            detach,
+            max_restarts=-1 if detach else 0,
             name=registry.SUPERVISOR,
             namespace=registry.namespace_of(name),
             lifetime="detached" if detach else "non_detached",
