@@ -129,16 +129,16 @@ class Autoscaler:
         # What the curve's LRU would miss in a second: now, at each size, and with half the cache.
         self._misses = self._misses_at_half = 0.0
         self._misses_by_size = np.zeros(len(self._sizes))
-        self._size = limits.first
         self._needs: deque[tuple[float, int]] = deque()  # of the last `delay_s`, and when
 
     def decide(self, reading: Reading | None, size: int, now_s: float) -> Resize | None:
-        """`size` counts workers that are still starting. With no reading, it is to stay."""
+        """`size` counts workers that are still starting.
+
+        With no reading it is to stay, and the delay before shrinking starts again.
+        """
         before, self._last = self._last, (reading, now_s) if reading and reading.workers else None
-        if before is None or self._last is None or size != self._size:
-            # Load that was not seen may have needed them all, and so may whoever set the size.
-            self._needs, self._size = deque([(now_s, size)]), size
-        if before is None or reading is None or self._last is None or now_s <= before[1]:
+        if before is None or reading is None or not reading.workers:
+            self._needs = deque([(now_s, size)])  # Load that was not seen may have needed them all.
             return None
         self._learn(before[0], reading, now_s - before[1])
         waits = self._predict(reading, size)
@@ -147,11 +147,11 @@ class Autoscaler:
         self._needs.append((now_s, need))
         while self._needs[0][0] < now_s - self._delay_s:
             self._needs.popleft()
-        self._size = need if need > size else min(size, max(need for _, need in self._needs))
-        if self._size == size:
+        wanted = need if need > size else min(size, max(need for _, need in self._needs))
+        if wanted == size:
             return None
-        now, then = (self._describe(each, waits) for each in (size, self._size))
-        return Resize(self._size, f"{now}; {then}")
+        now, then = (self._describe(each, waits) for each in (size, wanted))
+        return Resize(wanted, f"{now}; {then}")
 
     def _learn(self, before: Reading, after: Reading, seconds: float) -> None:
         weight = 1 - math.exp(-seconds / self._window_s)

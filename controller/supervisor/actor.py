@@ -98,6 +98,8 @@ class Supervisor(FleetActor):
         self._was_whole = False
         self._stopping = False
         self._scaling = asyncio.Lock()
+        options = plan.options
+        self._scaler = Autoscaler(self._limits, options.max_num_seqs, options.scale_down_delay)
         self._pins = PinKeeper(self._ready_workers)
         self._updater = WeightUpdater(
             self._shared, self._monitors, self._list_gateways, self._pins, self._records.write
@@ -213,6 +215,7 @@ class Supervisor(FleetActor):
             raise InvalidRequestError("workers", str(error)) from None
         async with self._scaling:  # so that calls take effect in their order
             await self._resize(num_workers, "it was asked for")
+            self._scaler.decide(None, num_workers, time.monotonic())  # so that it stands a while
 
     async def stop(self) -> None:
         """Lets the gateways finish their streams, then kills every actor but itself."""
@@ -226,17 +229,15 @@ class Supervisor(FleetActor):
         await self._records.erase()
 
     async def _autoscale(self) -> None:
-        options = self.options
-        scaler = Autoscaler(self._limits, options.max_num_seqs, options.scale_down_delay)
         while not self._stopping:
             # A fleet that is starting or changing its weights holds its requests back.
             is_serving = self._was_whole and not self._updater.hold
             reading = await self._controller.read_load() if is_serving else None
             async with self._scaling:
-                resize = scaler.decide(reading, self._wanted, time.monotonic())
+                resize = self._scaler.decide(reading, self._wanted, time.monotonic())
                 if resize and not self._stopping:
                     await self._resize(*resize)
-            await asyncio.sleep(scaler.interval_s)
+            await asyncio.sleep(self._scaler.interval_s)
 
     async def _resize(self, size: int, reason: str) -> None:
         cheapest_first = await self._rank_leavers() if size < self._wanted else ()

@@ -50,8 +50,10 @@ spec:
             args:
               - |
                 ulimit -n 65536
-                until warmfleet serve --detach --ray-address auto \
-                  || warmfleet gateway --ray-address auto; do sleep 5; done &
+                while sleep 5; do
+                  warmfleet serve --detach --ray-address auto && break
+                  warmfleet gateway --ray-address auto && break
+                done &
                 eval "exec $KUBERAY_GEN_RAY_START_CMD"
             envFrom:
               - configMapRef: {name: warmfleet}

@@ -107,13 +107,6 @@ def test_a_controller_whose_totals_start_again_changes_nothing():
     assert (fleet.run(1000, work=1, work_at_half=7.5), fleet.resizes) == (8, [])
 
 
-def test_a_size_that_was_set_by_hand_stands_for_the_delay():
-    fleet = Loaded(1)
-    fleet.run(1000)
-    fleet.size = 6
-    assert fleet.run(DELAY_S - 5) == 6 > fleet.run(30)
-
-
 def test_idle_prefill_workers_neither_hide_the_others_load_nor_leave():
     fleet = Loaded(5, prefill_workers=4)
     assert fleet.run(600, work=1, slots=[4]) == 6

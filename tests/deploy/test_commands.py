@@ -37,7 +37,7 @@ def lines_of(container):
     """Runs a container's script with its programs only printing their words. `serve` fails."""
     printing = (
         'ray() { echo ray "${@@Q}"; }; warmfleet() { echo warmfleet "${@@Q}"; [ $1 != serve ]; }; '
-        'exec() { "$@"; }; ulimit() { :; }\n'
+        'exec() { "$@"; }; ulimit() { :; }; sleep() { :; }\n'
     )
     generated = {"KUBERAY_GEN_RAY_START_CMD": "ray start --head  --block  --num-cpus=0 "}
     printed = check(*container["command"], printing + container["args"][0], env=generated)

@@ -14,34 +14,34 @@ from support.served import START_TIMEOUT_S, Served, eventually
 
 pytestmark = pytest.mark.ray
 
-# Changes the fleet and looks at it, and looks again when a line says that the head is a new one.
+# Changes the fleet and looks at it. From a line that says that the head is gone, until one that
+# says that there is another, it sends one request after another. Then it looks again.
 CLIENT = """
-import json, sys, time, httpx
+import json, select, sys, httpx
 from warmfleet import Client, SamplingParams
 address, url, weights, other_adapter = sys.argv[1:]
-client = Client(address, api_key="secret")
-http = httpx.Client(base_url=url, trust_env=False, timeout=300)
-def look():
-    status, names = client.status(), [each["id"] for each in http.get("/v1/models").json()["data"]]
+client, http = Client(address, api_key="secret"), httpx.Client(base_url=url, trust_env=False)
+def generate():
     params = SamplingParams(temperature=0.8, seed=5, max_tokens=32, ignore_eos=True)
     (result,) = client.generate("Hello", params)
-    return {
-        "tokens": result.outputs[0].token_ids, "version": status.weights_version,
-        "size": status.wanted_workers, "adapters": sorted(names[1:]),
-    }
+    return result.outputs[0].token_ids
+def adapters():
+    return sorted(each["id"] for each in http.get("/v1/models", timeout=99).json()["data"][1:])
+def look():
+    status = client.status()
+    seen = {"version": status.weights_version, "size": status.wanted_workers}
+    print(json.dumps(seen | {"tokens": generate(), "adapters": adapters()}), flush=True)
 client.update_weights(weights)
 client.scale(2)
 client.load_lora_adapter("live", other_adapter)
 client.load_lora_adapter("replaced", other_adapter, load_inplace=True)
-print(json.dumps(look()), flush=True)
+expected = generate()
+look()
 input()
-while True:
-    status = client.status()
-    is_back = status.controller.state == status.workers[0].state == "ready"
-    if is_back and len(http.get("/v1/models").json()["data"]) > 1:
-        break
-    time.sleep(0.2)
-print(json.dumps(look()), flush=True)
+print(generate() == expected, flush=True)
+while not select.select([sys.stdin], [], [], 0.3)[0] or "live" in adapters() or not adapters():
+    assert generate() == expected
+look()
 """
 
 
@@ -78,6 +78,8 @@ def test_a_new_head_resumes_the_fleet_with_its_weights_under_the_same_gateway(ti
             assert before["adapters"] == ["kept", "live", "replaced"]
 
             cluster.head.stop()
+            print(file=client.stdin, flush=True)
+            assert client.stdout.readline() == "True\n"
             cluster.start_head(script, log, **variables)
             await_gateways(2)
             after = json.loads(client.communicate("\n", START_TIMEOUT_S)[0])
