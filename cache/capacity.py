@@ -46,7 +46,7 @@ class CapacityCurve:
             self._resize(capacity_blocks)
         self.prompt_tokens += num_tokens
         num_blocks = min(len(hashes), num_tokens // block_size)
-        is_sampled = self._is_sampled(hashes)
+        is_sampled = self.is_sampled(hashes)
         sample, num_asked = hashes[is_sampled], int(np.count_nonzero(is_sampled[:num_blocks]))
         reusable_tokens = num_blocks * block_size
         for index, pool in enumerate(self._pools):
@@ -57,7 +57,7 @@ class CapacityCurve:
             self._overcounted_tokens[index] = max(missed - reusable_tokens, 0)
             self._hit_tokens[index] += max(min(reusable_tokens - missed, num_tokens - 1), 0)
 
-    def _is_sampled(self, hashes: Hashes) -> Bools:
+    def is_sampled(self, hashes: Hashes) -> Bools:
         is_sampled: Bools = hashes[:, 1] & (self._stride - 1) == 0
         return is_sampled
 
@@ -73,7 +73,7 @@ class CapacityCurve:
         if self._pools:
             largest = self._pools[-1]
             held = largest.hashes_of(largest.nominate(largest.num_blocks, largest.num_blocks))
-        held = held[self._is_sampled(held)]
+        held = held[self.is_sampled(held)]
         sizes = [max(round(scale * capacity_blocks / self._stride), 1) for scale in SCALES]
         self._pools = [BlockPool(size, "lru") for size in sizes]
         for pool in self._pools:
