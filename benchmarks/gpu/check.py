@@ -1,8 +1,8 @@
 """All that a GPU has to show, in ten minutes and with no network: `make gpu-check`.
 
 The GPU tests, the start-up checks, the workloads through `LLM` after that first start has filled
-the kernel cache, and some of them through `warmfleet serve` and gRPC. The model with experts
-takes a run of its own: `--shapes qwen3-30b-a3b`.
+the kernel cache, and some of them through `warmfleet serve` and gRPC; then the transfers. The model
+with experts takes a run of its own: `--shapes qwen3-30b-a3b`.
 """
 
 import os
@@ -48,6 +48,7 @@ def main():
         if shape == arguments.shapes[0]:
             results.job("served", "served", shape, *SERVED, "--rounds=1")
         sections.append(results.table(shape, "served", ["served"]))
+    show("Transfers", sys.executable, "benchmarks/transfers.py", "--rounds=3")
     show("Tests of whole workers", *PYTEST, ALONE)
     results.finish("check.md", sections)
 
