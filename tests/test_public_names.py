@@ -9,7 +9,7 @@ import pytest
 import warmfleet
 
 PUBLIC = """
-    LLM Client AsyncClient
+    LLM Client AsyncClient LoRARequest
     SamplingParams StructuredOutputsParams GuidedDecodingParams TextPrompt TokensPrompt
     RequestOutput CompletionOutput Chunk Logprob CacheAdvice CacheReport
     WarmfleetError ConfigError ModelError StartupError InvalidRequestError AuthenticationError

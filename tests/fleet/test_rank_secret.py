@@ -24,7 +24,7 @@ async def test_rank_0_admits_only_a_rank_with_the_fleets_secret(tiny_model, monk
         with contextlib.closing(Links(RankGroup(1, 2, HOST, port, secret=secret))) as links:
             return links.share("mine")
 
-    loading = asyncio.create_task(actor.load(0, (HOST, port), 2))
+    loading = asyncio.create_task(actor.load(options, 0, (HOST, port), 2))
     with pytest.raises(RankLostError):
         await asyncio.to_thread(vote, "")
     assert (await asyncio.to_thread(vote, actor.credentials.secret))[1] == "mine"

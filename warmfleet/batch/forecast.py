@@ -14,7 +14,7 @@ from warmfleet.frontend.request import Prepared
 
 
 @dataclass(slots=True)
-class Forecast:
+class BatchForecast:
     """Give it the items in prefix order, where no earlier prompt matches better than the last."""
 
     preparer: Preparer

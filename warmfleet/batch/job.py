@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import uvloop
 
-from warmfleet.batch.forecast import Forecast
+from warmfleet.batch.forecast import BatchForecast
 from warmfleet.batch.location import Location
 from warmfleet.batch.options import BatchOptions
 from warmfleet.batch.output import Output, Tally
@@ -56,7 +56,7 @@ def check_job(source: str, destination: str, options: BatchOptions) -> None:
     options = uvloop.run(options_of_fleet(options))
     checkpoint = checkpoint_of(options)
     preparer = Preparer(checkpoint, options, options.max_model_len)
-    forecast = Forecast(
+    forecast = BatchForecast(
         preparer,
         _model_names(preparer.model_name, options),
         dict(map(split_module, options.lora_modules)),

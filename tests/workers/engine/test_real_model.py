@@ -19,8 +19,7 @@ class Narrowed:
 
     def __init__(self, runner, **limits):
         self.info = dataclasses.replace(runner.info, **limits)
-        self.launch = runner.launch
-        self.read_blocks, self.write_blocks = runner.read_blocks, runner.write_blocks
+        self.launch, self.blocks = runner.launch, runner.blocks
 
 
 @pytest.fixture(scope="module")

@@ -54,7 +54,8 @@ def test_a_graph_checks_drafts_in_overlapped_steps(gpu, model):
     oracle.texts.append(prompt + answer[:3] + [answer[3] ^ 1])
     driver = Driver(runner, drafter=oracle, max_num_seqs=8)
     assert driver.generate(prompt, 5).tokens[0] == answer
-    assert (driver.stats.drafted_tokens, driver.stats.accepted_tokens) == (3, 2)
+    # The oracle's first offer ends with the second token, and its next is the wrong fourth.
+    assert (driver.stats.drafted_tokens, driver.stats.accepted_tokens) == (2, 1)
 
 
 def test_a_graph_reads_new_weights(gpu, model, tmp_path):
