@@ -31,16 +31,16 @@ class _Durations:
 
     def __init__(self, low_s: float, high_s: float) -> None:
         steps = (float(f"{s}e{power}") for power in range(-5, 4) for s in (1, 1.5, 2.5, 4, 6))
-        self._bounds = tuple(step for step in steps if low_s <= step <= high_s)
-        self._first, *_, self._total = itertools.islice(_free_cells, len(self._bounds) + 2)
+        self.bounds = tuple(step for step in steps if low_s <= step <= high_s)
+        self.first, *_, self.total = itertools.islice(_free_cells, len(self.bounds) + 2)
 
     def observe(self, cells: Cells, seconds: float) -> None:
-        cells[self._first + bisect_left(self._bounds, seconds)] += 1.0
-        cells[self._total] += seconds
+        cells[self.first + bisect_left(self.bounds, seconds)] += 1.0
+        cells[self.total] += seconds
 
     def read(self, cells: Cells) -> Histogram:
-        counts = [int(count) for count in cells[self._first : self._total]]
-        return Histogram(self._bounds, counts, cells[self._total])
+        counts = [int(count) for count in cells[self.first : self.total]]
+        return Histogram(self.bounds, counts, cells[self.total])
 
 
 _PROMPT_TOKENS = _cells_for(CACHE_OUTCOMES)
@@ -81,9 +81,11 @@ class RequestMetrics:
         _FIRST_TOKEN.observe(self._cells, ttft_s)
 
     def on_token(self, gap_s: float | None) -> None:
-        self._cells[_GENERATED_TOKENS] += 1.0
-        if gap_s is not None:
-            _BETWEEN_TOKENS.observe(self._cells, gap_s)
+        cells, gaps = self._cells, _BETWEEN_TOKENS
+        cells[_GENERATED_TOKENS] += 1.0
+        if gap_s is not None:  # `observe`, less a call for each token
+            cells[gaps.first + bisect_left(gaps.bounds, gap_s)] += 1.0
+            cells[gaps.total] += gap_s
 
     def on_finished(self, record: RequestRecord) -> None:
         self._cells[_REQUESTS[record.outcome]] += 1.0
