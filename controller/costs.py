@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.cache.outlooks import NUM_WORTH_LEVELS
-from warmfleet.core.arrays import Bools, Longs
+from warmfleet.controller.table import internal
+from warmfleet.core.arrays import Longs
 from warmfleet.core.jit import compiled
 
 # Until a worker has measured them. Only their ratio decides a placement; the rate itself sets how
@@ -43,12 +44,13 @@ LOAD = np.dtype(
         ("queued_tokens", "f8"),  # these three count requests that are placed and not yet reported
         ("num_sequences", "f8"),
         ("available_blocks", "f8"),
+        ("num_accepted", "i8"),  # flights that a report has counted
         ("pool_tokens", "f8"),
         ("prefill_tokens_per_s", "f8"),  # 0 until measured
         ("pull_tokens_per_s", "f8"),
+        ("decode_step_s", "f8"),
         ("pulling_until_s", "f8"),
         ("intake_tokens", "f8"),  # written to the pool, fading over one turnover of the fleet's
-        ("adapter_s", "f8"),  # to have the adapter of the request in hand
         ("blocks_by_worth", "f8", NUM_WORTH_LEVELS),
     ]
 )
@@ -72,48 +74,54 @@ class Demand(NamedTuple):
     stored_blocks: int  # the longest prefix that a peer can lend now
     expected_blocks: int  # and the longest that one can lend after `expected_wait_s`
     expected_wait_s: float
-    turnover_s: float = 0.0  # how long the fleet takes to write as much as its pools hold
+    turnover_s: float  # how long the fleet takes to write as much as its pools hold
 
 
-@compiled()
-def token_times(loads: Loads) -> tuple[float, float]:
-    """Seconds to compute a token and to pull one, from the mean of the measured rates."""
-    prefill, num_prefill, pull, num_pull = 0.0, 0, 0.0, 0
+@compiled(_nrt=False)
+def sum_up(loads: Loads) -> tuple[float, float, float, int]:
+    """Seconds to compute a token and to pull one, from the mean of the measured rates; the tokens
+    that all pools hold; and the count of workers.
+    """
+    prefill, num_prefill, pull, num_pull, fleet_tokens, count = 0.0, 0, 0.0, 0, 0.0, 0
     for load in loads:
+        fleet_tokens += load.pool_tokens
+        count += load.pool_tokens > 0
         prefill += load.prefill_tokens_per_s
         num_prefill += load.prefill_tokens_per_s > 0
         pull += load.pull_tokens_per_s
         num_pull += load.pull_tokens_per_s > 0
     token_s = num_prefill / prefill if num_prefill else 1 / PRIOR_PREFILL_TOKENS_PER_S
-    return token_s, num_pull / pull if num_pull else token_s / PRIOR_PULL_SPEEDUP
+    pull_token_s = num_pull / pull if num_pull else token_s / PRIOR_PULL_SPEEDUP
+    return token_s, pull_token_s, fleet_tokens, count
 
 
-@compiled()
+@internal
 def queue_time(loads: Loads, slot: int, token_s: float) -> float:
     rate: float = loads[slot].prefill_tokens_per_s
     queued: float = loads[slot].queued_tokens
     return queued / rate if rate > 0 else queued * token_s
 
 
-@compiled()
+@internal
 def cheapest(
     loads: Loads,
-    candidates: Bools,
+    slots: Longs,
+    extra_s: NDArray[np.float64],
     on_device: Longs,
     stored: Longs,
     expected: Longs,
     demand: Demand,
 ) -> tuple[int, int, float]:
-    """The best worker, the prefix it should pull (0 for none), and the wait until it computes."""
+    """The best of `slots`, the prefix it should pull (0 for none), and the wait until it computes.
+
+    `extra_s` is added to the costs. Like the lengths, it is by slot.
+    """
     block_s = demand.block_size * demand.token_s
     least_intake = np.inf
-    for slot in range(len(loads)):
-        if candidates[slot]:
-            least_intake = min(least_intake, _intake(loads, slot))
+    for slot in slots:
+        least_intake = min(least_intake, _intake(loads, slot))
     best, least_cost = (0, 0, 0.0), np.inf
-    for slot in range(len(loads)):
-        if not candidates[slot]:
-            continue
+    for slot in slots:
         load, own = loads[slot], expected[slot]
         free_s = queue_time(loads, slot, demand.token_s)
         if own > stored[slot]:
@@ -123,12 +131,14 @@ def cheapest(
         # Room is cheaper in a pool that lags the holder's, and free in a new worker's.
         lag = min(1.0, max(0.0, _intake(loads, demand.holder) - _intake(loads, slot)))
         cost += DUPLICATE_WEIGHT * (1 - lag) * (demand.held_blocks - own) * block_s / demand.heat
-        cost += load.adapter_s
+        cost += extra_s[slot]
         if slot != demand.evicted_by:
             cost += STRANGER_WEIGHT * demand.evicted_blocks * block_s
         cost += DECODE_WEIGHT * load.num_sequences * demand.num_output_tokens * demand.token_s
         new_blocks = demand.num_tokens / demand.block_size - own
         cost += COMPUTE_WEIGHT * max(0.0, new_blocks - load.available_blocks) * block_s
+        if cost >= least_cost:
+            continue
         lost_blocks = _displaced(loads, slot, new_blocks, DISPLACED_HORIZON * demand.turnover_s)
         cost += DISPLACED_WEIGHT * demand.num_tokens / load.pool_tokens * lost_blocks * block_s
         surplus = load.intake_tokens - least_intake * load.pool_tokens
@@ -138,7 +148,7 @@ def cheapest(
     return best
 
 
-@compiled()
+@internal
 def _displaced(loads: Loads, slot: int, new_blocks: float, horizon_s: float) -> float:
     """The hits, in blocks, that are lost when the worker makes room for so many more."""
     load = loads[slot]
@@ -146,19 +156,21 @@ def _displaced(loads: Loads, slot: int, new_blocks: float, horizon_s: float) -> 
     left, right = load.available_blocks - new_blocks, load.available_blocks
     lost, start = min(new_blocks, max(0.0, -left)), 0.0
     for level in range(NUM_WORTH_LEVELS):
-        end, odds = start + load.blocks_by_worth[level], horizon_s / (1 << level)
-        lost += max(0.0, min(end, right) - max(start, left)) * odds / (1 + odds)
+        end = start + load.blocks_by_worth[level]
+        if end > left and start < right:
+            odds = horizon_s / (1 << level)
+            lost += max(0.0, min(end, right) - max(start, left)) * odds / (1 + odds)
         start = end
     return float(lost)
 
 
-@compiled()
+@internal
 def _intake(loads: Loads, slot: int) -> float:
     """In pools: about 1 for each worker of an even fleet whose cache is full."""
     return float(loads[slot].intake_tokens / max(1.0, loads[slot].pool_tokens))
 
 
-@compiled()
+@internal
 def _prefill_cost(demand: Demand, own_blocks: int, free_s: float) -> tuple[float, int, float]:
     """The cheapest of computing, pulling what is stored, and waiting to pull what is expected."""
     token_cost = COMPUTE_WEIGHT * demand.token_s
@@ -177,12 +189,9 @@ def _prefill_cost(demand: Demand, own_blocks: int, free_s: float) -> tuple[float
     return best
 
 
-@compiled()
-def take_in(loads: Loads, slot: int, num_tokens: int) -> float:
+@internal
+def take_in(loads: Loads, slot: int, num_tokens: int, fleet_tokens: float) -> float:
     """Counts tokens that a worker's pool is about to get. Returns how earlier ones fade."""
-    fleet_tokens = 0.0
-    for load in loads:
-        fleet_tokens += load.pool_tokens
     kept = max(0.0, 1 - num_tokens / fleet_tokens)
     for load in loads:
         load.intake_tokens *= kept

@@ -1,40 +1,45 @@
-"""Tells a prefix that deserves a copy on many workers from one that should stay on one."""
+"""Tells a prefix that deserves a copy on many workers from one that should stay on one.
 
-from collections import OrderedDict
+It counts the recent requests whose cached prefix ended at each block. For a system prompt these are
+many. For a conversation it is one, since it grows at each turn.
+"""
 
-from warmfleet.core.arrays import Hashes
+from typing import Any, TypeAlias
 
-MAX_PREFIXES = 4096
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.controller.table import internal
+
+MAX_PREFIXES = 2**14
 
 _HALF_LIFE = 16  # in requests for each worker
+_HOT = 2.0  # A prefix with so high a count keeps its row from one that collides with it.
+_ROW = np.dtype([("word", "i8"), ("count", "f8"), ("half_lives", "f8")])
+
+Heat: TypeAlias = NDArray[Any]  # of _ROW: one for each prefix, and a last one for all requests
 
 
-class Heat:
-    """Counts the recent requests whose cached prefix ended at each block.
+def new_heat() -> Heat:
+    return np.zeros(MAX_PREFIXES + 1, _ROW)
 
-    For a system prompt these are many. For a conversation it is one, since it grows at each turn.
+
+@internal
+def count(heat: Heat, word: int, share_of_pool: float, num_workers: int, weight: int) -> float:
+    """Counts `weight` requests for the prefix whose last hash starts with `word`. Returns how many
+    times cheaper than usual a copy of it is.
+
+    That is at most its share of the traffic over the share of a pool that it would take. So
+    documents that just fit the fleet's pools are not copied, however often each is asked for.
     """
-
-    def __init__(self) -> None:
-        self._counts: OrderedDict[int, tuple[float, float]] = OrderedDict()  # and their dates
-        self._total = 0.0
-        self._half_lives = 0.0
-
-    def count(self, prefix: Hashes, share_of_pool: float, num_workers: int, weight: int) -> float:
-        """Counts `weight` requests. Returns how many times cheaper a copy of `prefix` now is.
-
-        That is at most its share of the traffic over the share of a pool that it would take. So
-        documents that just fit the fleet's pools are not copied, however often each is asked for.
-        """
-        step = weight / (_HALF_LIFE * num_workers)
-        self._half_lives += step
-        self._total = weight + self._total * 0.5**step
-        if not len(prefix):
-            return 1.0
-        key = int(prefix[-1, 0])
-        count, date = self._counts.pop(key, (0.0, 0.0))
-        count = weight + count * 0.5 ** (self._half_lives - date)
-        self._counts[key] = count, self._half_lives
-        if len(self._counts) > MAX_PREFIXES:
-            self._counts.popitem(last=False)
-        return max(1.0, min(count * count, count / max(1.0, self._total) / share_of_pool))
+    total, step = heat[MAX_PREFIXES], weight / (_HALF_LIFE * num_workers)
+    total.half_lives += step
+    total["count"] = weight + total["count"] * 0.5**step
+    row = heat[word % MAX_PREFIXES]
+    recent: float = row["count"] * 0.5 ** (total.half_lives - row.half_lives)
+    if not share_of_pool or (row.word != word and recent >= _HOT):
+        return 1.0
+    recent = weight + recent * (row.word == word)
+    row.word, row["count"], row.half_lives = word, recent, total.half_lives
+    share_of_traffic: float = recent / max(1.0, total["count"])
+    return max(1.0, min(recent * recent, share_of_traffic / share_of_pool))

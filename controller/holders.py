@@ -57,6 +57,18 @@ def contains(holders: int, bitmaps: Longs, worker: int, tier: int) -> bool:
 
 
 @inlined
+def are_equal(first: int, second: int, bitmaps: Longs) -> bool:
+    """It may miss two small sets that differ only in their order."""
+    if first >= 0 or second >= 0:
+        return first == second
+    differences = 0
+    for word in range(bitmaps.shape[1]):
+        for tier in range(NUM_TIERS):
+            differences |= bitmaps[-first >> 16, word, tier] ^ bitmaps[-second >> 16, word, tier]
+    return differences == 0
+
+
+@inlined
 def may_involve(holders: int, worker: int) -> bool:
     """False only if `worker` is not in the set. It has no branch, for scans."""
     found = holders < 0

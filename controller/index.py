@@ -1,13 +1,13 @@
 """The fleet's prefix index: which worker holds which block, in which tier."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from warmfleet.cache.events import DEVICE_STORED, CacheEvents, digest_of
 from warmfleet.cache.prefixes import last_lane_hashes
 from warmfleet.controller import holders, index_ops, table
-from warmfleet.controller.index_ops import DIGEST, NUM_ENTRIES
+from warmfleet.controller.index_ops import DIGEST, NUM_ENTRIES, NUM_KEYS, NUM_PROMISES, IndexArrays
 from warmfleet.core.arrays import Hashes, Longs
 from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.options import MAX_WORKERS
@@ -18,8 +18,7 @@ _SAMPLED_ROWS = 2**17
 _FEW_EVENTS = 512  # Room for them all costs less than counting those that need it.
 
 
-@dataclass(frozen=True, slots=True)
-class Match:
+class Match(NamedTuple):
     """For each worker slot, how many of a prompt's leading blocks it can go on from."""
 
     on_device: Longs
@@ -38,7 +37,8 @@ class PrefixIndex:
     """
 
     def __init__(self, groups: CacheGroups = FULL_ONLY, block_size: int = 1) -> None:
-        self.groups, self._span = groups, groups.span(block_size)
+        self.groups, span = groups, groups.span(block_size)
+        self._shape = span, groups.has_full, bool(groups.num_lanes), bool(groups.is_recurrent)
         self.num_slots = 0  # one more than the highest worker slot so far
         self.clear()
         self._warm_up()
@@ -46,12 +46,17 @@ class PrefixIndex:
     def clear(self) -> None:
         """Forgets every block, promise and eviction."""
         self._table = table.new_table()
-        self._num_keys = 0
+        self._counts = np.zeros(2, np.int64)
         self._bitmaps = holders.with_room(holders.new_bitmaps(), 0, self.num_slots)
+        self._scratch = np.empty((3, *self._bitmaps.shape[1:]), np.int64)
         self._promises = table.new_table()
-        self._num_promises = 0
         self._evicted = np.zeros(MIN_EVICTED_HASHES, np.int64)
         self._totals = np.zeros((MAX_WORKERS, 2), np.int64)
+
+    @property
+    def arrays(self) -> IndexArrays:
+        tables = self._table, self._bitmaps, self._promises, self._evicted
+        return IndexArrays(*tables, self._counts, self._scratch, *self._shape)
 
     @property
     def num_bytes(self) -> int:
@@ -60,7 +65,7 @@ class PrefixIndex:
 
     @property
     def num_promises(self) -> int:
-        return self._num_promises
+        return int(self._counts[NUM_PROMISES])
 
     def num_entries(self, slot: int | None = None) -> int:
         """One for each hash, worker and tier; of one worker, or of all."""
@@ -72,12 +77,12 @@ class PrefixIndex:
 
     def apply(self, slot: int, events: CacheEvents) -> None:
         """Storing what is there, or removing what is not, changes nothing."""
-        keys, kinds = _keys(events.hashes), np.array(events.kinds, np.uint8)
+        keys, kinds = keys_of(events.hashes), np.array(events.kinds, np.uint8)
         if len(keys) != len(kinds):
             raise ValueError(f"{len(keys)} hashes came with {len(kinds)} kinds of event.")
         num_removals = int(np.count_nonzero(kinds & 1)) if len(kinds) > _FEW_EVENTS else 0
         self._make_room(slot, len(kinds) - num_removals)
-        self._num_keys += index_ops.apply_events(
+        self._counts[NUM_KEYS] += index_ops.apply_events(
             self._table, self._bitmaps, self._evicted, self._totals, slot, keys, kinds
         )
 
@@ -104,41 +109,34 @@ class PrefixIndex:
     def promise(self, slot: int, hashes: Hashes, ticket: int) -> None:
         """Counts blocks as expected on a worker. Tickets start at 1, rise, and stay under 2**39."""
         self._make_room(slot, len(hashes))
-        self._promises = table.with_room(self._promises, self._num_promises + len(hashes))
-        self._change_promises(slot, hashes, ticket, 1)
+        self._promises = table.with_room(self._promises, self.num_promises + len(hashes))
+        index_ops.change_promises(self.arrays, slot, keys_of(hashes), ticket, 1)
 
     def withdraw(self, slot: int, hashes: Hashes) -> None:
         """Undoes one `promise`. A block stays expected while another promise covers it."""
-        self._change_promises(slot, hashes, 0, -1)
-
-    def first_ticket(self, slots: Longs, block: Hashes) -> int:
-        """Of the promises of one block on `slots`, the earliest one's ticket, or 0."""
-        first, second = block.view(np.int64).tolist()
-        return index_ops.first_ticket(self._promises, slots, first, second)
+        index_ops.change_promises(self.arrays, slot, keys_of(hashes), 0, -1)
 
     def match(self, hashes: Hashes) -> Match:
-        lengths = np.zeros((holders.NUM_TIERS, self.num_slots), np.int64)
-        keys, scratch = _keys(hashes), np.empty((3, *self._bitmaps.shape[1:]), np.int64)
-        longest = index_ops.match(self._table, self._bitmaps, keys, scratch, lengths)
-        num_seen, slot = index_ops.last_seen(
-            self._table, self._bitmaps, self._evicted, keys, scratch, longest
+        runs = self.new_runs()
+        num_seen, slot, num_matched = index_ops.look_up(
+            self.arrays, keys_of(hashes), self.lanes_of(hashes), runs
         )
-        num_matched = 0
-        if self.groups.num_lanes:
-            # A prompt in flight leaves windows all along, but hardly any state.
-            num_matched = int(lengths[2].max(initial=0)) if self.groups.is_recurrent else longest
-            runs = np.zeros((3, *lengths.shape), np.int64)
-            runs[0] = lengths if self.groups.has_full else len(keys)
-            lanes = _keys(last_lane_hashes(self.groups, hashes))
-            index_ops.match_lanes(
-                self._table, self._bitmaps, keys, lanes, self._span, scratch, runs
-            )
-            lengths = runs[2]
-        evicted_by = slot if slot >= 0 else None
-        return Match(lengths[0], lengths[1], lengths[2], num_seen, evicted_by, num_matched)
+        on_device, stored, expected = runs[0]
+        return Match(
+            on_device, stored, expected, num_seen, slot if slot >= 0 else None, num_matched
+        )
+
+    def new_runs(self) -> Longs:
+        return np.empty((3, holders.NUM_TIERS, self.num_slots), np.int64)
+
+    def lanes_of(self, hashes: Hashes) -> Longs:
+        return keys_of(last_lane_hashes(self.groups, hashes) if self.groups.num_lanes else hashes)
 
     def check_invariants(self) -> None:
-        for rows, count in (self._table, self._num_keys), (self._promises, self._num_promises):
+        for rows, count in (
+            (self._table, self._counts.item(NUM_KEYS)),
+            (self._promises, self.num_promises),
+        ):
             used = np.flatnonzero(rows[:, table.VALUE])
             assert len(used) == count and table.has_room(rows, count)
             assert all(table.find(rows, rows[row, 0], rows[row, 1]) == row for row in used)
@@ -153,29 +151,25 @@ class PrefixIndex:
         if not 0 <= slot < MAX_WORKERS:
             raise ValueError(f"Worker slot {slot} is not below {MAX_WORKERS}.")
         self.num_slots = max(self.num_slots, slot + 1)
-        self._table = table.with_room(self._table, self._num_keys + num_more)
+        self._table = table.with_room(self._table, self._counts.item(NUM_KEYS) + num_more)
         self._bitmaps = holders.with_room(self._bitmaps, num_more, self.num_slots)
-        while 2 * len(self._evicted) < self._num_keys:
+        if self._scratch.shape[1] != self._bitmaps.shape[1]:
+            self._scratch = np.empty((3, *self._bitmaps.shape[1:]), np.int64)
+        while 2 * len(self._evicted) < self._counts.item(NUM_KEYS):
             self._evicted = self._evicted.repeat(2)  # What was at i is looked for at 2i or 2i + 1.
-
-    def _change_promises(self, slot: int, hashes: Hashes, ticket: int, sign: int) -> None:
-        growth, promises_growth = index_ops.change_promises(
-            self._table, self._bitmaps, self._promises, slot, _keys(hashes), ticket, sign
-        )
-        self._num_keys += growth
-        self._num_promises += promises_growth
 
     def _warm_up(self) -> None:
         hashes = np.arange(2 * len(self._table), dtype=np.uint64).reshape(-1, 2)  # makes it grow
         self.apply(0, CacheEvents.of(hashes, DEVICE_STORED))
         self.promise(0, hashes, 1)
-        self.first_ticket(np.zeros(1, np.int64), hashes[0])
         self.match(hashes)
         self.drop(0)
         self.num_slots = 0
         self.clear()
 
 
-def _keys(hashes: Hashes) -> Longs:
-    """A copy has one type for the compiled loops, whatever the strides and flags of `hashes`."""
+def keys_of(hashes: Hashes) -> Longs:
+    """One type for the compiled loops, whatever the strides and flags of `hashes`."""
+    if hashes.flags.carray and hashes.ndim == 2:
+        return hashes.view(np.int64)
     return np.array(hashes, np.uint64, order="C").view(np.int64).reshape(-1, 2)

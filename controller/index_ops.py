@@ -4,26 +4,45 @@ A large index is far bigger than the CPU's caches, and each key lands somewhere 
 loop asks for the memory of a later key while it works on this one.
 """
 
+from typing import NamedTuple
+
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from warmfleet.cache.events import DEVICE, HOST
 from warmfleet.cache.memory import prefetch
 from warmfleet.controller import holders
-from warmfleet.controller.table import MIXER, VALUE, find, home, inlined, put
+from warmfleet.controller.table import MIXER, VALUE, find, home, inlined, internal, put
 from warmfleet.core.arrays import Bytes, Longs
 from warmfleet.core.jit import compiled
 
 PROMISED = 2  # the tier of a block that a placed request is going to write
 NUM_ENTRIES, DIGEST = 0, 1  # columns of `totals`, which has a row for each worker
+NUM_KEYS, NUM_PROMISES = 0, 1  # of `IndexArrays.counts`
 
 _AHEAD = 16
+_LAST_EVICTED = 16
 _WORKER_BITS = 12
 _COUNT_BITS = 24  # A promise's value is `ticket << _COUNT_BITS | count`.
 _COUNT = 2**_COUNT_BITS - 1
 
 
+class IndexArrays(NamedTuple):
+    """An index as compiled code sees it, until it next grows."""
+
+    table: Longs
+    bitmaps: Longs
+    promises: Longs
+    evicted: Longs
+    counts: Longs
+    scratch: Longs  # three bitmaps
+    span: int  # these four are the model's `CacheGroups`
+    has_full: bool
+    has_lanes: bool
+    is_recurrent: bool
+
+
 @inlined
-def _prefetch_row(table: Longs, first: int, second: int) -> None:
+def prefetch_row(table: Longs, first: int, second: int) -> None:
     offset = 3 * home(first, second, len(table))
     prefetch(table, offset)
     prefetch(table, offset + 8)  # A probe often runs on into the next cache line.
@@ -50,7 +69,7 @@ def apply_events(
     for i in range(-_AHEAD, len(keys)):
         later = i + _AHEAD
         if later < len(keys):
-            _prefetch_row(table, keys[later, 0], keys[later, 1])
+            prefetch_row(table, keys[later, 0], keys[later, 1])
             if kinds[later] & 1:
                 prefetch(evicted, home(keys[later, 0], keys[later, 1], len(evicted)))
         if i < 0 or kinds[i] >> 1 > HOST:
@@ -89,16 +108,19 @@ def list_blocks(table: Longs, bitmaps: Longs, worker: int, keys: Longs, kinds: B
 
 
 @compiled(_nrt=False)
-def change_promises(
-    table: Longs, bitmaps: Longs, promises: Longs, worker: int, keys: Longs, ticket: int, sign: int
-) -> tuple[int, int]:
-    """Counts one promise more or less for each key. Returns the growth of both tables."""
-    growth, promises_growth, salt = 0, 0, (worker + 1) * MIXER
+def change_promises(index: IndexArrays, worker: int, keys: Longs, ticket: int, sign: int) -> None:
+    """Counts one promise more or less for each key."""
+    table, bitmaps, promises, salt = (
+        index.table,
+        index.bitmaps,
+        index.promises,
+        (worker + 1) * MIXER,
+    )
     for i in range(-_AHEAD, len(keys)):
         later = i + _AHEAD
         if later < len(keys):
-            _prefetch_row(table, keys[later, 0], keys[later, 1])
-            _prefetch_row(promises, keys[later, 0] ^ salt, keys[later, 1])
+            prefetch_row(table, keys[later, 0], keys[later, 1])
+            prefetch_row(promises, keys[later, 0] ^ salt, keys[later, 1])
         if i < 0:
             continue
         first, second = keys[i, 0], keys[i, 1]
@@ -108,7 +130,7 @@ def change_promises(
             promises[row, VALUE] += sign
             continue
         put(promises, row, first ^ salt, second, 0 if promise else ticket << _COUNT_BITS | 1)
-        promises_growth += sign
+        index.counts[NUM_PROMISES] += sign
         row = find(table, first, second)
         before = table[row, VALUE]
         if promise:
@@ -116,38 +138,65 @@ def change_promises(
         else:
             after = holders.added(before, bitmaps, worker, PROMISED)
         put(table, row, first, second, after)
-        growth += (before == 0) - (after == 0)
-    return growth, promises_growth
+        index.counts[NUM_KEYS] += (before == 0) - (after == 0)
+
+
+@internal
+def ticket_of(promises: Longs, worker: int, key: Longs) -> int:
+    """Under which a worker was first promised a key, or 0."""
+    return int(
+        promises[find(promises, key[0] ^ (worker + 1) * MIXER, key[1]), VALUE] >> _COUNT_BITS
+    )
 
 
 @compiled(_nrt=False)
-def first_ticket(promises: Longs, workers: Longs, first: int, second: int) -> int:
-    """The lowest ticket under which one of `workers` was promised a key, or 0."""
-    lowest = 0
-    for worker in workers:
-        row = find(promises, first ^ (worker + 1) * MIXER, second)
-        ticket = promises[row, VALUE] >> _COUNT_BITS
-        if ticket and (lowest == 0 or ticket < lowest):
-            lowest = ticket
-    return lowest
+def look_up(index: IndexArrays, keys: Longs, lanes: Longs, runs: Longs) -> tuple[int, int, int]:
+    """Writes a `Match`'s lengths to `runs[0]`, and returns its other fields, with -1 for None.
+
+    `runs` is [3, tiers, workers].
+    """
+    table, bitmaps, scratch, lengths = index.table, index.bitmaps, index.scratch, runs[0]
+    for tier in range(holders.NUM_TIERS):
+        for worker in range(lengths.shape[1]):
+            lengths[tier, worker] = 0
+    longest = _match(table, bitmaps, keys, scratch, lengths)
+    # Full attention loses a prefix from its end, so its next blocks are the last to be forgotten.
+    # If none of them is known, the rest is new too.
+    near = keys[: longest + _LAST_EVICTED if index.has_full else len(keys)]
+    num_seen, evicted_by = _last_seen(table, bitmaps, index.evicted, near, scratch, longest)
+    if num_seen > longest and len(near) < len(keys):
+        num_seen, evicted_by = _last_seen(table, bitmaps, index.evicted, keys, scratch, longest)
+    if not index.has_lanes:
+        return num_seen, evicted_by, 0
+    for tier in range(holders.NUM_TIERS):
+        for worker in range(lengths.shape[1]):
+            if index.is_recurrent:  # A prompt in flight leaves windows all along, but few states.
+                longest = max(longest, lengths[tier, worker])
+            runs[2, tier, worker] = lengths[tier, worker] if index.has_full else len(keys)
+            runs[0, tier, worker] = runs[1, tier, worker] = 0
+    _match_lanes(table, bitmaps, keys, lanes, index.span, scratch, runs)
+    return num_seen, evicted_by, longest
 
 
-@compiled(_nrt=False)
-def match(table: Longs, bitmaps: Longs, keys: Longs, scratch: Longs, lengths: Longs) -> int:
+@internal
+def _match(table: Longs, bitmaps: Longs, keys: Longs, scratch: Longs, lengths: Longs) -> int:
     """Sets `lengths[t, worker]`, zero so far, to the leading keys that it holds in tiers 0 to t.
 
     The workers still in the running are a bitmap, so a step costs the same for one as for all.
     Returns the longest prefix that a worker has stored.
     """
     block, running = 0, 1  # the two bitmaps of `scratch`
-    longest = 0
+    longest = previous = 0
     for i in range(-_AHEAD, len(keys) + 1):
         later = i + _AHEAD
         if later < len(keys):
-            _prefetch_row(table, keys[later, 0], keys[later, 1])
+            prefetch_row(table, keys[later, 0], keys[later, 1])
         if i < 0:
             continue
         value = table[find(table, keys[i, 0], keys[i, 1]), VALUE] if i < len(keys) else 0
+        if i and holders.are_equal(value, previous, bitmaps):  # as nearly always
+            continue
+        previous = value
         holders.expand(value, bitmaps, scratch, block)
         anyone = 0
         for word in range(scratch.shape[1]):
@@ -168,18 +217,18 @@ def match(table: Longs, bitmaps: Longs, keys: Longs, scratch: Longs, lengths: Lo
     return longest
 
 
-@compiled(_nrt=False)
-def match_lanes(
+@internal
+def _match_lanes(
     table: Longs, bitmaps: Longs, keys: Longs, lanes: Longs, span: int, scratch: Longs, runs: Longs
 ) -> None:
-    """`runs` is [3, tiers, workers]: the longest prefix to consider, room to work in, and zeros
-    that become the longest whose last `span` blocks have their `lanes`. A promised key will.
+    """`runs` is [3, tiers, workers]: zeros that become the longest prefix whose last `span` blocks
+    have their `lanes`, room to work in, and the longest to consider. A promised key will have them.
     """
     lane, key, running = 0, 1, 2  # the bitmaps of `scratch`
-    limits, starts, lengths = runs[0], runs[1], runs[2]
+    lengths, starts, limits = runs[0], runs[1], runs[2]
     for i in range(-_AHEAD, len(keys) + 1):
         if i + _AHEAD < len(keys):
-            _prefetch_row(table, lanes[i + _AHEAD, 0], lanes[i + _AHEAD, 1])
+            prefetch_row(table, lanes[i + _AHEAD, 0], lanes[i + _AHEAD, 1])
         if i < 0:
             continue
         for number, names in ((lane, lanes), (key, keys)):
@@ -201,8 +250,8 @@ def match_lanes(
                     changed &= changed - 1
 
 
-@compiled(_nrt=False)
-def last_seen(
+@internal
+def _last_seen(
     table: Longs, bitmaps: Longs, evicted: Longs, keys: Longs, scratch: Longs, at_least: int
 ) -> tuple[int, int]:
     """Leading keys up to the last that is stored or remembered, and who evicted that, or -1.
@@ -212,7 +261,7 @@ def last_seen(
     for i in range(len(keys) - 1 + _AHEAD, at_least - 1, -1):
         later = i - _AHEAD
         if later >= at_least:
-            _prefetch_row(table, keys[later, 0], keys[later, 1])
+            prefetch_row(table, keys[later, 0], keys[later, 1])
             prefetch(evicted, home(keys[later, 0], keys[later, 1], len(evicted)))
         if i >= len(keys):
             continue

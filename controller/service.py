@@ -11,6 +11,7 @@ from warmfleet.controller.leaving import Heirs, rank_leavers
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.tasks import Outbox, Tasks, first_of, wait_until
 from warmfleet.messages.placement import Member
+from warmfleet.messages.reports import MIN_REPORT_INTERVAL_S, report_interval_s
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
 from warmfleet.rpc import control
@@ -31,8 +32,8 @@ class ControllerService(services.ControllerServiceServicer):
         self._server, self.address = credentials.listen(host)
         self._applied: dict[Member, int] = {}  # the last report of each connected worker
         self._streams: dict[Member, object] = {}
-        self._gateways: set[Outbox[pb.Answer]] = set()
-        self._members: tuple[Member, ...] = ()
+        self._gateways: set[Outbox[pb.Answers]] = set()
+        self._members: frozenset[Member] = frozenset()
         self._tasks = Tasks()
 
     async def start(self) -> None:
@@ -45,7 +46,7 @@ class ControllerService(services.ControllerServiceServicer):
         await self._server.stop(None)
 
     async def Report(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
-        member = None
+        member, interval_s = None, MIN_REPORT_INTERVAL_S
         try:
             async for message in request_iterator:
                 report = control.decode_report(message)
@@ -54,10 +55,14 @@ class ControllerService(services.ControllerServiceServicer):
                     self._streams[member] = context
                 wants_snapshot = self._state.apply(report, time.monotonic())
                 self._applied[member] = report.sequence
-                if report.news.is_snapshot or report.draining or wants_snapshot:
+                has_left = report.draining and member in self._members
+                if report.news.is_snapshot or has_left or wants_snapshot:
                     self._note_members()
-                if wants_snapshot:
-                    await context.write(pb.ReportResponse())
+                told_s, interval_s = interval_s, report_interval_s(len(self._streams))
+                if wants_snapshot or interval_s != told_s:
+                    await context.write(
+                        pb.ReportResponse(wants_snapshot=wants_snapshot, interval_s=interval_s)
+                    )
         except STREAM_ERRORS:
             pass  # The worker is gone.
         finally:
@@ -68,7 +73,7 @@ class ControllerService(services.ControllerServiceServicer):
                 self._note_members()
 
     async def Place(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
-        outbox: Outbox[pb.Answer] = Outbox()
+        outbox: Outbox[pb.Answers] = Outbox()
         self._gateways.add(outbox)
         try:
             await first_of(self._answer(request_iterator, outbox), self._send(context, outbox))
@@ -122,32 +127,32 @@ class ControllerService(services.ControllerServiceServicer):
         sequence = reply.sequence
         await wait_until(lambda: self._applied.get(member, sequence) >= sequence, RESET_TIMEOUT_S)
 
-    async def _answer(self, messages: Any, outbox: Outbox[pb.Answer]) -> None:
+    async def _answer(self, messages: Any, outbox: Outbox[pb.Answers]) -> None:
         async for message in messages:
-            for key in message.released:
-                self._state.release(key)
-            now = time.monotonic()
-            for question in message.questions:
-                placement = self._state.place(control.decode_question(question), now)
-                outbox.put(control.encode_answer(question.key, placement))
+            self._state.release(*message.released)
+            for questions in map(control.decode_questions, message.questions):
+                answers = self._state.place_all(questions, time.monotonic())
+                outbox.put(control.encode_answers(answers))
 
-    async def _send(self, context: Any, outbox: Outbox[pb.Answer]) -> None:
-        told = None
-        answers: list[pb.Answer] = []
+    async def _send(self, context: Any, outbox: Outbox[pb.Answers]) -> None:
+        told: frozenset[Member] = frozenset()
+        answers: list[pb.Answers] = []
         while True:
             response = pb.PlaceResponse(answers=answers)
             if told is not self._members:
+                response.joined.extend(map(control.encode_member, self._members - told))
+                response.left.extend(map(control.encode_member, told - self._members))
                 told = self._members
-                response.membership.SetInParent()
-                response.membership.members.extend(map(control.encode_member, told))
             await context.write(response)
             answers = await outbox.take(CONTROLLER_HEARTBEAT_S)
 
     def _note_members(self) -> None:
-        members = tuple(self._state.members())
+        members = frozenset(self._state.members())
         if members != self._members:
+            joined, left = members - self._members, self._members - members
             self._members = members
-            _log.info("Membership changed.", extra={"workers": [m.slot for m in members]})
+            slots = {"joined": [m.slot for m in joined], "left": [m.slot for m in left]}
+            _log.info("Membership changed.", extra=slots)
             for outbox in self._gateways:
                 outbox.wake()
 

@@ -6,6 +6,8 @@ that, but the request must queue there, and then have its blocks pulled.
 
 from typing import NamedTuple
 
+from warmfleet.controller.table import internal
+
 # A prompt that takes no longer than so many decode steps makes no gap worth a pull.
 SHORT_STEPS = 2.0
 PRIOR_STEP_TOKENS = 32  # take as long to compute as one decode step, until that is measured
@@ -25,6 +27,7 @@ class Forecast(NamedTuple):
     pull_s: float  # for the decode worker to get the blocks afterwards
 
 
+@internal
 def pays(forecast: Forecast) -> bool:
     """Whether the streams gain more time than the request loses.
 

@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
-from warmfleet.controller.index import PrefixIndex
+from warmfleet.controller.index import Match, PrefixIndex
 from warmfleet.controller.placement import Placer
 from warmfleet.controller.rules import Rule
 from warmfleet.controller.traffic import FleetCurve
+from warmfleet.core.arrays import Hashes
 from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.options import MAX_WORKERS, Routing
-from warmfleet.messages.placement import Member, Placement, PlaceRequest
+from warmfleet.messages.placement import Answers, Member, Placement, PlaceRequest, Questions
 from warmfleet.messages.reports import WorkerReport, WorkerStats
 from warmfleet.messages.status import IndexStats
 
@@ -91,14 +92,23 @@ class ControllerState:
         `split.pays` decides, from the workers' sequences, queues and measured rates. While no
         decode worker is up, prefill workers take whole requests. Only cache-aware routing splits.
         """
-        placement = self._placer.place(request, now)
-        if placement and request.prefilled_on is None:
-            self._curve.note_prompt(request)
+        ((_, placement),) = self.place_all(Questions.of([request]), now).placements()
         return placement
 
-    def release(self, key: int) -> None:
-        """Forgets a placement that never reached its worker."""
-        self._placer.flights.end(key)
+    def place_all(self, questions: Questions, now: float) -> Answers:
+        """As `place` would one after another, at a fraction of the cost."""
+        answers = self._placer.place(questions, now)
+        if answers.members:
+            self._curve.note_prompts(questions)
+        return answers
+
+    def match(self, hashes: Hashes) -> Match:
+        """The index alone may not know all that is expected."""
+        return self._placer.match(hashes)
+
+    def release(self, *keys: int) -> None:
+        """Forgets placements that never reached their workers."""
+        self._placer.flights.note((), keys)
 
     def disconnect(self, member: Member) -> None:
         """Forgets a worker whose stream has ended. It can join again with a snapshot."""
@@ -180,10 +190,7 @@ class ControllerState:
         if stats.pull_tokens_per_s and now - stream.pulled_s > PULL_RATE_LIFE_S:
             stats = replace(stats, pull_tokens_per_s=0.0)
         stream.latest, stream.heard_s = report, now
-        for key in report.news.accepted:
-            self._placer.flights.accept(key)
-        for key in report.news.settled:
-            self._placer.flights.end(key)
+        self._placer.flights.note(report.news.accepted, report.news.settled)
         if stream.has_joined:
             self._placer.update(report.member, stats, accepts=not report.draining)
 

@@ -17,6 +17,8 @@ _GROWTH = 1.5  # With doubling, a table that has just grown would take 69 bytes 
 
 # These loops allocate nothing, so they can do without numba's reference counts.
 inlined = compiled(_nrt=False, forceinline=True)
+# For a function that only compiled code calls, and that divides by no zero.
+internal = compiled(_nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def new_table(num_rows: int = 1024) -> Longs:

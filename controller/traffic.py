@@ -1,10 +1,17 @@
 """Feeds the fleet's traffic to the capacity curve."""
 
+from bisect import bisect_left
+
+import numpy as np
+
 from warmfleet.cache.capacity import CapacityCurve
 from warmfleet.cache.events import DEVICE_STORED, CacheEvents
 from warmfleet.cache.scales import SCALES
-from warmfleet.messages.placement import PlaceRequest
+from warmfleet.core.arrays import Hashes
+from warmfleet.messages.placement import NOBODY, Questions
 from warmfleet.messages.reports import WorkerStats
+
+_PROMPT = ["num_blocks", "num_tokens", "prefilled_on"]
 
 
 class FleetCurve:
@@ -31,15 +38,31 @@ class FleetCurve:
     def remove_worker(self, slot: int) -> None:
         self._capacity_blocks -= self._blocks_by_slot.pop(slot, 0)
 
-    def note_prompt(self, request: PlaceRequest) -> None:
-        num_tokens = request.num_tokens
-        self._curve.record(request.hashes, num_tokens, self._block_size, self._capacity_blocks)
+    def note_prompts(self, questions: Questions) -> None:
+        """Those that the curve samples nothing of count as one. In a large fleet that is most."""
+        hashes, rows = questions.hashes, questions.rows
+        sampled = self._curve.is_sampled(hashes).nonzero()[0].tolist()
+        others, end, other_tokens = [], 0, 0
+        for num_blocks, num_tokens, origin in rows[_PROMPT].tolist():
+            start, end = end, end + num_blocks
+            if origin != NOBODY:  # It was counted on its way to the prefill worker.
+                continue
+            if sampled and bisect_left(sampled, start) < bisect_left(sampled, end):
+                self._record(hashes[start:end], num_tokens)
+            else:
+                others.append(hashes[start:end])
+                other_tokens += num_tokens
+        if others:
+            self._record(np.concatenate(others), other_tokens)
 
     def note_events(self, events: CacheEvents) -> None:
         """Stored events are all that the controller sees of the blocks of answers."""
         stored = events.hashes.compress(events.kinds == DEVICE_STORED, axis=0)
         if len(stored):
-            self._curve.record(stored, 0, self._block_size, self._capacity_blocks)
+            self._record(stored, 0)
 
     def reset(self) -> None:
         self._earlier, self._curve = self.totals, CapacityCurve()
+
+    def _record(self, hashes: Hashes, num_tokens: int) -> None:
+        self._curve.record(hashes, num_tokens, self._block_size, self._capacity_blocks)

@@ -116,7 +116,7 @@ def test_no_layout_of_hashes_needs_another_compilation():
     for variant in unaligned, np.asfortranarray(hashes), hashes.repeat(2, axis=0)[::2]:
         index.apply(0, CacheEvents(variant, np.frombuffer(bytes(8), np.uint8)))
         assert index.match(variant).stored[0] == 8
-    assert len(index_ops.apply_events.signatures) == len(index_ops.match.signatures) == 1
+    assert len(index_ops.apply_events.signatures) == len(index_ops.look_up.signatures) == 1
 
 
 def test_events_that_could_corrupt_the_index_are_refused():

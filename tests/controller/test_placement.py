@@ -5,7 +5,7 @@ import pytest
 from support.placement import ScriptedFleet, prompt
 from warmfleet.cache.events import DEVICE_REMOVED, HOST_STORED
 from warmfleet.cache.outlooks import NUM_WORTH_LEVELS
-from warmfleet.controller import costs, flights
+from warmfleet.controller import flights, index_ops, placement_ops
 from warmfleet.controller.state import PULL_RATE_LIFE_S
 from warmfleet.messages.placement import CacheHint, PullSource
 
@@ -198,9 +198,9 @@ def test_a_prefix_in_flight_is_forgotten_when_its_request_ends_without_it(ending
     fleet.place(LONG)
     fleet.now = 10
     fleet.report(0)
-    assert fleet.state.index.match(LONG).expected[0] == 64
+    assert fleet.state.match(LONG).expected[0] == 64
     ENDINGS[ending](fleet)
-    match = fleet.state.index.match(LONG)
+    match = fleet.state.match(LONG)
     assert (match.expected[0], match.num_seen) == (0, 0)
     fleet.state.check_invariants()
 
@@ -218,9 +218,11 @@ def test_flights_are_bounded(monkeypatch):
     monkeypatch.setattr(flights, "MAX_PROMISED_BLOCKS", 100)
     fleet = ScriptedFleet(2)
     for size, bound in (1, 10), (50, 100):
-        for n in range(30):
-            fleet.place(prompt(**{f"user{size}_{n}": size}))
-        assert fleet.state.index.num_promises == bound
+        prompts = [prompt(**{f"user{size}_{n}": size}) for n in range(30)]
+        for hashes in prompts:
+            fleet.place(hashes)
+        expected = [fleet.state.match(hashes).expected.max() for hashes in prompts]
+        assert sum(expected) == sum(expected[-bound // size :]) == bound
     fleet.state.check_invariants()
 
 
@@ -249,7 +251,7 @@ def test_no_placement_waits_for_a_compilation(new_fleet):
     fleet.now = 3
     for _ in range(40):
         fleet.place(LONG, max_tokens=10**6, num_choices=4)
-    kernels = costs.cheapest, costs.queue_time, costs.take_in, costs.token_times
+    kernels = placement_ops.place_all, flights._note, flights._file, index_ops.change_promises
     assert [len(kernel.signatures) for kernel in kernels] == [1] * 4
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from dataclasses import replace
 
 import httpx
 import numpy as np
@@ -13,7 +14,7 @@ from support.fake_runner import expected_logprobs, expected_tokens
 from support.http_gateway import Site
 from support.wired import Wired, prompt_of, until
 from warmfleet.checkpoint import open_checkpoint
-from warmfleet.controller import split
+from warmfleet.controller.placement import Placer
 from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.generation import Sampling
@@ -24,9 +25,15 @@ SAMPLED = {"max_tokens": 20, "temperature": 0.8, "seed": 7, "frequency_penalty":
 
 
 @pytest.fixture(autouse=True)
-def always_pays(monkeypatch):
-    """Whatever rates the workers measure on a busy machine."""
-    monkeypatch.setattr(split, "pays", lambda forecast: forecast.stall_s > 0)
+def busy_fleet(monkeypatch):
+    """To the controller each worker has streams, and rates that no busy machine can upset."""
+    update = Placer.update
+    rates = {"prefill_tokens_per_s": 300.0, "pull_tokens_per_s": 1e5, "decode_tokens_per_s": 0.0}
+
+    def update_as_busy(placer, member, stats, accepts):
+        update(placer, member, replace(stats, num_running=8, **rates), accepts)
+
+    monkeypatch.setattr(Placer, "update", update_as_busy)
 
 
 def expected(prompt=PROMPT, n=1, **sampling):

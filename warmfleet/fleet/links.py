@@ -1,11 +1,12 @@
 """A gateway's streams: one to the controller, and one to each worker."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
 from warmfleet.core.tasks import Outbox, Silence, first_of
 from warmfleet.messages.generation import StepOutput, Submission
-from warmfleet.messages.placement import Member, Placement, PlaceRequest
+from warmfleet.messages.placement import Member, Placement, PlaceRequest, Questions
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub, WorkerServiceStub
 from warmfleet.rpc import control
@@ -67,17 +68,23 @@ class WorkerLink:
 
 
 class ControllerLink:
-    """One connection to the controller, which answers questions in the order they were asked."""
+    """One connection to the controller, for placements and membership.
+
+    Questions wait until those before them are answered, and then share a message. A message costs
+    the controller several times as much as a question, so the busier it is, the less each costs.
+    """
 
     def __init__(
         self,
-        on_members: Callable[[list[Member]], None],
+        on_members: Callable[[frozenset[Member]], None],
         on_answer: Callable[[int, Placement | None], None],
     ) -> None:
         self.up = False
         self._on_members = on_members
         self._on_answer = on_answer
         self._outbox: Outbox[PlaceRequest | int] = Outbox()
+        self._num_unanswered = 0
+        self._answered = asyncio.Event()
         self._silence = Silence()
 
     def ask(self, request: PlaceRequest) -> None:
@@ -101,18 +108,32 @@ class ControllerLink:
     async def _send(self, call: Any) -> None:
         while True:
             message = pb.PlaceRequest()
+            alike: dict[object, list[PlaceRequest]] = {}
             for item in await self._outbox.take(limit=MAX_BATCH):
                 if isinstance(item, PlaceRequest):
-                    message.questions.append(control.encode_question(item))
+                    alike.setdefault((item.excluded, item.adapter), []).append(item)
                 else:
                     message.released.append(item)
+            for requests in alike.values():
+                message.questions.append(control.encode_questions(Questions.of(requests)))
+            self._num_unanswered = len(alike)
+            self._answered.clear()
             await call.write(message)
+            if self._num_unanswered:
+                await self._answered.wait()
 
     async def _receive(self, call: Any) -> None:
+        members: frozenset[Member] = frozenset()
         async for message in call:
             self._silence.broken()
-            self.up = True
-            if message.HasField("membership"):
-                self._on_members([control.decode_member(m) for m in message.membership.members])
-            for answer in message.answers:
-                self._on_answer(answer.key, control.decode_answer(answer))
+            was_up, self.up = self.up, True
+            if message.joined or message.left or not was_up:
+                members = members.difference(map(control.decode_member, message.left))
+                members = members.union(map(control.decode_member, message.joined))
+                self._on_members(members)
+            self._num_unanswered -= len(message.answers)
+            if not self._num_unanswered:
+                self._answered.set()
+            for answers in map(control.decode_answers, message.answers):
+                for key, placement in answers.placements():
+                    self._on_answer(key, placement)

@@ -39,7 +39,7 @@ class Router:
         self._credentials = credentials
         self._address: str | None = None
         self._moved = asyncio.Event()
-        self._members: list[Member] = []
+        self._members: frozenset[Member] = frozenset()
         self._kept: set[Member] = set()
         self._closed: UnavailableError | None = None
         self._tasks = Tasks()
@@ -96,9 +96,9 @@ class Router:
                 self.dispatcher.on_controller_lost()
             await wait_for_event(self._moved, RECONNECT_S)
 
-    def _on_members(self, members: list[Member]) -> None:
+    def _on_members(self, members: frozenset[Member]) -> None:
         self._members = members
-        for member in set(members) - self._kept:
+        for member in members - self._kept:
             self._kept.add(member)
             self._tasks.start(self._keep_worker(member))
 

@@ -1,5 +1,6 @@
 """What a worker tells the controller."""
 
+import math
 from dataclasses import dataclass, field
 
 from warmfleet.cache.events import NO_EVENTS, CacheEvents
@@ -7,6 +8,15 @@ from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.placement import Member
 
 EVICTION_AGE_BOUNDS_S = (1.0, 4.0, 15.0, 60.0, 240.0, 900.0, 3600.0, 14400.0)
+MIN_REPORT_INTERVAL_S = 0.02  # A fast GPU's steps share a report.
+_WORKERS_AT_FULL_RATE = 20  # So a fleet of any size sends at most 1,000 reports a second.
+
+
+def report_interval_s(num_workers: int) -> float:
+    """The least time between a worker's reports. Until the next, the controller counts what it has
+    placed there.
+    """
+    return MIN_REPORT_INTERVAL_S * max(1, math.ceil(num_workers / _WORKERS_AT_FULL_RATE))
 
 
 @dataclass(frozen=True, slots=True)

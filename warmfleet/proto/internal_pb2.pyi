@@ -234,64 +234,57 @@ Global___ReportRequest: _TypeAlias = ReportRequest  # noqa: Y015
 
 @_typing.final
 class ReportResponse(_message.Message):
-    """Asks for a snapshot."""
-
     DESCRIPTOR: _descriptor.Descriptor
 
+    WANTS_SNAPSHOT_FIELD_NUMBER: _builtins.int
+    INTERVAL_S_FIELD_NUMBER: _builtins.int
+    wants_snapshot: _builtins.bool
+    interval_s: _builtins.float
+    """The least time between the worker's reports from now on."""
     def __init__(
         self,
+        *,
+        wants_snapshot: _builtins.bool = ...,
+        interval_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["interval_s", b"interval_s", "wants_snapshot", b"wants_snapshot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReportResponse: _TypeAlias = ReportResponse  # noqa: Y015
 
 @_typing.final
-class Question(_message.Message):
+class Questions(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    KEY_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
     HASHES_FIELD_NUMBER: _builtins.int
-    NUM_TOKENS_FIELD_NUMBER: _builtins.int
-    MAX_TOKENS_FIELD_NUMBER: _builtins.int
-    NUM_CHOICES_FIELD_NUMBER: _builtins.int
     EXCLUDED_FIELD_NUMBER: _builtins.int
-    PREFILLED_ON_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
-    key: _builtins.int
+    rows: _builtins.bytes
+    """QUESTION, in warmfleet/messages/placement.py"""
     hashes: _builtins.bytes
     """uint64, two for each block"""
-    num_tokens: _builtins.int
-    max_tokens: _builtins.int
-    num_choices: _builtins.int
-    prefilled_on: _builtins.int
     adapter: _builtins.str
     @_builtins.property
     def excluded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        key: _builtins.int = ...,
+        rows: _builtins.bytes = ...,
         hashes: _builtins.bytes = ...,
-        num_tokens: _builtins.int = ...,
-        max_tokens: _builtins.int = ...,
-        num_choices: _builtins.int = ...,
         excluded: _abc.Iterable[_builtins.int] | None = ...,
-        prefilled_on: _builtins.int | None = ...,
         adapter: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefilled_on", b"_prefilled_on", "prefilled_on", b"prefilled_on"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefilled_on", b"_prefilled_on", "adapter", b"adapter", "excluded", b"excluded", "hashes", b"hashes", "key", b"key", "max_tokens", b"max_tokens", "num_choices", b"num_choices", "num_tokens", b"num_tokens", "prefilled_on", b"prefilled_on"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "excluded", b"excluded", "hashes", b"hashes", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__prefilled_on: _TypeAlias = _typing.Literal["prefilled_on"]  # noqa: Y015
-    _WhichOneofArgType__prefilled_on: _TypeAlias = _typing.Literal["_prefilled_on", b"_prefilled_on"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefilled_on) -> _WhichOneofReturnType__prefilled_on | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Question: _TypeAlias = Question  # noqa: Y015
+Global___Questions: _TypeAlias = Questions  # noqa: Y015
 
 @_typing.final
 class PlaceRequest(_message.Message):
@@ -300,7 +293,7 @@ class PlaceRequest(_message.Message):
     QUESTIONS_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def questions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Question]: ...
+    def questions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Questions]: ...
     @_builtins.property
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Placed, but never sent to the worker."""
@@ -308,7 +301,7 @@ class PlaceRequest(_message.Message):
     def __init__(
         self,
         *,
-        questions: _abc.Iterable[Global___Question] | None = ...,
+        questions: _abc.Iterable[Global___Questions] | None = ...,
         released: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
@@ -374,56 +367,28 @@ class CacheHint(_message.Message):
 Global___CacheHint: _TypeAlias = CacheHint  # noqa: Y015
 
 @_typing.final
-class Answer(_message.Message):
+class Answers(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    KEY_FIELD_NUMBER: _builtins.int
-    MEMBER_FIELD_NUMBER: _builtins.int
-    HINT_FIELD_NUMBER: _builtins.int
-    IS_PREFILL_ONLY_FIELD_NUMBER: _builtins.int
-    key: _builtins.int
-    is_prefill_only: _builtins.bool
-    @_builtins.property
-    def member(self) -> Global___Member:
-        """Absent when no worker can take the request."""
-
-    @_builtins.property
-    def hint(self) -> Global___CacheHint: ...
-    def __init__(
-        self,
-        *,
-        key: _builtins.int = ...,
-        member: Global___Member | None = ...,
-        hint: Global___CacheHint | None = ...,
-        is_prefill_only: _builtins.bool = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "member", b"member"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "is_prefill_only", b"is_prefill_only", "key", b"key", "member", b"member"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Answer: _TypeAlias = Answer  # noqa: Y015
-
-@_typing.final
-class Membership(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
+    ROWS_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    rows: _builtins.bytes
+    """ANSWER, in warmfleet/messages/placement.py"""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
     def __init__(
         self,
         *,
+        rows: _builtins.bytes = ...,
         members: _abc.Iterable[Global___Member] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Membership: _TypeAlias = Membership  # noqa: Y015
+Global___Answers: _TypeAlias = Answers  # noqa: Y015
 
 @_typing.final
 class PlaceResponse(_message.Message):
@@ -431,23 +396,27 @@ class PlaceResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    MEMBERSHIP_FIELD_NUMBER: _builtins.int
     ANSWERS_FIELD_NUMBER: _builtins.int
+    JOINED_FIELD_NUMBER: _builtins.int
+    LEFT_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def membership(self) -> Global___Membership:
-        """Present when it has changed."""
+    def answers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Answers]: ...
+    @_builtins.property
+    def joined(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
+        """Changes of membership since the last response. A stream starts with no members."""
 
     @_builtins.property
-    def answers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Answer]: ...
+    def left(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
     def __init__(
         self,
         *,
-        membership: Global___Membership | None = ...,
-        answers: _abc.Iterable[Global___Answer] | None = ...,
+        answers: _abc.Iterable[Global___Answers] | None = ...,
+        joined: _abc.Iterable[Global___Member] | None = ...,
+        left: _abc.Iterable[Global___Member] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["membership", b"membership"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "membership", b"membership"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "joined", b"joined", "left", b"left"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -77,7 +77,7 @@ class ControllerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Place(self, request_iterator, context):
-        """One stream for each gateway: placements, in order, and membership.
+        """One stream for each gateway: placements and membership.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

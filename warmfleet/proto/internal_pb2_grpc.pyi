@@ -38,7 +38,7 @@ class ControllerServiceStub:
     Report: _grpc.StreamStreamMultiCallable[_internal_pb2.ReportRequest, _internal_pb2.ReportResponse]
     """One stream for each worker: its cache events and load."""
     Place: _grpc.StreamStreamMultiCallable[_internal_pb2.PlaceRequest, _internal_pb2.PlaceResponse]
-    """One stream for each gateway: placements, in order, and membership."""
+    """One stream for each gateway: placements and membership."""
     GetIndex: _grpc.UnaryUnaryMultiCallable[_internal_pb2.GetIndexRequest, _internal_pb2.GetIndexResponse]
     ResetFleet: _grpc.UnaryUnaryMultiCallable[_internal_pb2.ResetFleetRequest, _internal_pb2.ResetFleetResponse]
     """Returns when every worker is empty and the index knows."""
@@ -53,7 +53,7 @@ class ControllerServiceAsyncStub(ControllerServiceStub):
     Report: _aio.StreamStreamMultiCallable[_internal_pb2.ReportRequest, _internal_pb2.ReportResponse]  # type: ignore[assignment]
     """One stream for each worker: its cache events and load."""
     Place: _aio.StreamStreamMultiCallable[_internal_pb2.PlaceRequest, _internal_pb2.PlaceResponse]  # type: ignore[assignment]
-    """One stream for each gateway: placements, in order, and membership."""
+    """One stream for each gateway: placements and membership."""
     GetIndex: _aio.UnaryUnaryMultiCallable[_internal_pb2.GetIndexRequest, _internal_pb2.GetIndexResponse]  # type: ignore[assignment]
     ResetFleet: _aio.UnaryUnaryMultiCallable[_internal_pb2.ResetFleetRequest, _internal_pb2.ResetFleetResponse]  # type: ignore[assignment]
     """Returns when every worker is empty and the index knows."""
@@ -77,7 +77,7 @@ class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_internal_pb2.PlaceRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_internal_pb2.PlaceResponse], _abc.AsyncIterator[_internal_pb2.PlaceResponse]]:
-        """One stream for each gateway: placements, in order, and membership."""
+        """One stream for each gateway: placements and membership."""
 
     @_abc_1.abstractmethod
     def GetIndex(

@@ -1,16 +1,30 @@
 """The controller's messages: reports and placements."""
 
+import functools
+
 import numpy as np
 
 from warmfleet.cache.events import CacheEvents
+from warmfleet.core.options import MAX_WORKERS
 from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.placement import CacheHint, Member, Placement, PlaceRequest, PullSource
+from warmfleet.messages.placement import (
+    ANSWER,
+    QUESTION,
+    Answers,
+    CacheHint,
+    Member,
+    PullSource,
+    Questions,
+    WorkerSlot,
+)
 from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.rpc.packing import fields_of, flat_from, optional, unpack, unpack_hashes
 
 
+@functools.lru_cache(2 * MAX_WORKERS)
 def encode_member(member: Member) -> pb.Member:
+    """Shared, so not to be changed. A message that is given it makes a copy."""
     return pb.Member(**fields_of(member))
 
 
@@ -64,19 +78,15 @@ def decode_report(message: pb.ReportRequest) -> WorkerReport:
     return flat_from(WorkerReport, message, member=decode_member(message.member), news=news)
 
 
-def encode_question(request: PlaceRequest) -> pb.Question:
-    return pb.Question(**fields_of(request, hashes=request.hashes.tobytes()))
+def encode_questions(questions: Questions) -> pb.Questions:
+    rows, hashes = questions.rows.tobytes(), questions.hashes.tobytes()
+    return pb.Questions(**fields_of(questions, rows=rows, hashes=hashes))
 
 
-def decode_question(message: pb.Question) -> PlaceRequest:
-    hashes = unpack_hashes(message.hashes)
-    return flat_from(
-        PlaceRequest,
-        message,
-        hashes=hashes,
-        excluded=tuple(message.excluded),
-        prefilled_on=optional(message, "prefilled_on"),
-    )
+def decode_questions(message: pb.Questions) -> Questions:
+    rows = np.frombuffer(bytearray(message.rows), QUESTION)
+    excluded = tuple(map(WorkerSlot, message.excluded))
+    return Questions(rows, unpack_hashes(message.hashes), excluded, message.adapter)
 
 
 def encode_hint(hint: CacheHint) -> pb.CacheHint:
@@ -89,16 +99,11 @@ def decode_hint(message: pb.CacheHint) -> CacheHint:
     return flat_from(CacheHint, message, source=source)
 
 
-def encode_answer(key: int, placement: Placement | None) -> pb.Answer:
-    if placement is None:
-        return pb.Answer(key=key)
-    member, hint = encode_member(placement.member), encode_hint(placement.hint)
-    return pb.Answer(key=key, member=member, hint=hint, is_prefill_only=placement.is_prefill_only)
+def encode_answers(answers: Answers) -> pb.Answers:
+    members = map(encode_member, answers.members.values())
+    return pb.Answers(rows=answers.rows.tobytes(), members=members)
 
 
-def decode_answer(message: pb.Answer) -> Placement | None:
-    if not message.HasField("member"):
-        return None
-    return Placement(
-        decode_member(message.member), decode_hint(message.hint), message.is_prefill_only
-    )
+def decode_answers(message: pb.Answers) -> Answers:
+    members = {member.slot: decode_member(member) for member in message.members}
+    return Answers(np.frombuffer(message.rows, ANSWER), members)

@@ -1,6 +1,5 @@
 """Arrays as bytes, and flat dataclasses as the messages whose fields have their names."""
 
-import dataclasses
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,8 +21,7 @@ def unpack_hashes(data: bytes) -> Hashes:
 
 
 def fields_of(value: Any, **converted: Any) -> dict[str, Any]:
-    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return fields | converted
+    return {name: getattr(value, name) for name in value.__dataclass_fields__} | converted
 
 
 def flat_from(kind: type[_T], message: Any, **converted: Any) -> _T:

@@ -9,13 +9,12 @@ from typing import Any
 from warmfleet.cache.events import CacheEvents
 from warmfleet.core.tasks import Outbox, first_of, wait_for_event, wait_until
 from warmfleet.messages.placement import Member
-from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
+from warmfleet.messages.reports import MIN_REPORT_INTERVAL_S, EngineNews, WorkerReport, WorkerStats
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
 from warmfleet.rpc.channels import STREAM_ERRORS, Credentials
 from warmfleet.rpc.control import encode_report
 
 DIGEST_INTERVAL_S = 5.0
-MIN_REPORT_INTERVAL_S = 0.02  # A fast GPU's steps share a report.
 MAX_UNSENT_NEWS = 4096
 RECONNECT_S = 0.5
 
@@ -50,6 +49,7 @@ class Reporter:
         """`ask(snapshot=..., digest=...)` makes the engine send news, idle or not."""
         self.draining = False
         self._beat_s = beat_s
+        self._interval_s = MIN_REPORT_INTERVAL_S
         self._sequence = 0
         self._member = member
         self._credentials = credentials
@@ -103,6 +103,7 @@ class Reporter:
         self._outbox = Outbox()
         outbox = self._outbox
         self._overflowed.clear()
+        self._interval_s = MIN_REPORT_INTERVAL_S
         self._ask(snapshot=True)
         try:
             async with self._credentials.connect(address) as channel:
@@ -133,11 +134,13 @@ class Reporter:
                 report = WorkerReport(self._member, self._sequence, news, self.draining, age_s)
                 await call.write(encode_report(report))
             self._last_snapshot_at = max([self._last_snapshot_at, *snapshots_at])
-            await asyncio.sleep(MIN_REPORT_INTERVAL_S)
+            await asyncio.sleep(self._interval_s)
 
     async def _answer(self, call: Any) -> None:
-        async for _ in call:
-            self._ask(snapshot=True)
+        async for response in call:
+            self._interval_s = min(response.interval_s, self._beat_s)
+            if response.wants_snapshot:
+                self._ask(snapshot=True)
 
     async def _ask_for_digests(self) -> None:
         while True:
