@@ -81,7 +81,7 @@ def test_what_came_from_a_tier_is_printed(trace):
 
 def test_an_autoscaled_fleet_with_a_prefill_worker_is_described(trace):
     fleet = "--min-workers", 2, "--max-workers", 3, "--prefill-workers", 1
-    text = simulate(trace, *fleet)
+    text = simulate(trace, *fleet, "--sweep", 8)
     assert all(words in text for words in ("Token gap", "1 prefill workers", "at most 3 workers"))
     result = json.loads(simulate(trace, *fleet, "--json", "--no-interference"))
     assert result["worker_hours"] == pytest.approx(3 * 9 / 3600, rel=0.02)

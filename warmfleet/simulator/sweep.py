@@ -36,10 +36,13 @@ def sweep(trace: Trace, options: SimulationOptions, sizes: Sequence[int]) -> Ite
     ]
     if options.workers > 1 and options.routing != "round-robin":
         policies.append(("round-robin", "lru"))
-    bounds = clairvoyant_hit_rates(trace, [options.workers * size for size in sizes])
+    num_workers = options.max_workers or options.workers
+    bounds = clairvoyant_hit_rates(trace, [num_workers * size for size in sizes])
     for size, bound in zip(sizes, bounds, strict=True):
         runs = []
         for routing, eviction in policies:
             changes = {"num_blocks": size, "routing": routing, "eviction": eviction}
+            if routing != options.routing:  # Round robin makes no split.
+                changes["prefill_workers"] = 0
             runs.append(Run(routing, eviction, replay(trace, options.model_copy(update=changes))))
         yield Point(size, bound, tuple(runs))
