@@ -98,7 +98,8 @@ class SizeLimits:
         return sorted(others, key=lambda slot: (slot in ready, ranks.get(slot, -1), -slot))
 
 
-class Reading(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Reading:
     """What the controller knows of the load."""
 
     workers: dict[Member, WorkerStats]

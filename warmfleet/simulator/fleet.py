@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -42,7 +42,7 @@ class SimulatedFleet:
     ) -> None:
         self.size = self.largest = limits.first
         self.tenures: list[Tenure] = []
-        self.gaps: dict[float, float] = Counter()  # as `Streams` has them; whole after `close`
+        self.gaps: dict[float, float] = defaultdict(float)  # as in `Streams`; whole after `close`
         self.num_split = 0
         self._state, self._limits, self._machine = state, limits, machine
         self._clock, self._disk, self._startup_s = clock, disk, startup_s

@@ -1,7 +1,7 @@
 """The sequences that a simulated worker decodes, and how they and its prompts slow each other."""
 
 import heapq
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -18,7 +18,8 @@ class Streams:
 
     def __init__(self, clock: Clock, token_s: float, alone_s: float, step_tokens: int | None):
         """With no `step_tokens`, the most in a step, nothing slows anything else."""
-        self.gaps: dict[float, float] = Counter()  # tokens, by the time since their stream's last
+        # Tokens, by the time since their stream's last.
+        self.gaps: dict[float, float] = defaultdict(float)
         self.num_generated = 0.0
         self._clock = clock
         self._token_s, self._alone_s, self._step_tokens = token_s, alone_s, step_tokens

@@ -168,11 +168,8 @@ class SimulatedWorker:
 
     def count_prefix(self, prefix: Hashes) -> int:
         """The leading blocks that it could lend."""
-
-        def is_held(names: Hashes) -> Bools:
-            return np.max([pool.find_written(names) for pool in self._pools], axis=0) >= 0
-
-        return longest_prefix(self._machine.groups, self._machine.block_size, prefix, is_held, 0)[0]
+        is_held = partial(_is_held, self._pools, BlockPool.find_written)
+        return longest_prefix(self._machine.groups, self._machine.block_size, prefix, is_held)[0]
 
     def count_held(
         self, job: SimulatedRequest, limit: int | None = None, written: bool = False
@@ -192,11 +189,8 @@ class SimulatedWorker:
         if not groups.num_lanes and len(pools) == 1:
             found = pools[0].lookup(job.hashes[:limit])
             return pools[0].count_written(found) if written else len(found)
-
-        def is_held(names: Hashes) -> Bools:
-            find = BlockPool.find_written if written or groups.num_lanes else BlockPool.find
-            return np.max([find(pool, names) for pool in pools], axis=0) >= 0
-
+        find = BlockPool.find_written if written or groups.num_lanes else BlockPool.find
+        is_held = partial(_is_held, pools, find)
         end = (job.request.num_prompt_tokens - 1) // size if groups.num_lanes else None
         return longest_prefix(groups, size, job.hashes[:end][:limit], is_held, start)[0]
 
@@ -422,3 +416,10 @@ class SimulatedWorker:
     def _tokens_in(self, job: SimulatedRequest, num_blocks: int) -> int:
         """The tokens that so many cached blocks save. A prompt's last is always computed."""
         return min(num_blocks * self._machine.block_size, job.request.num_prompt_tokens - 1)
+
+
+def _is_held(
+    pools: list[BlockPool], find: Callable[[BlockPool, Hashes], BlockIds], names: Hashes
+) -> Bools:
+    is_held: Bools = np.max([find(pool, names) for pool in pools], axis=0) >= 0
+    return is_held
