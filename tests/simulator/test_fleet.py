@@ -8,7 +8,7 @@ from support.placement import prompt
 from warmfleet.simulator.clock import Clock
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.replay import replay
-from warmfleet.simulator.streams import Streams
+from warmfleet.simulator.streams import SimulatedStreams
 from warmfleet.simulator.trace import Trace, TraceRequest
 
 
@@ -37,7 +37,7 @@ def test_a_prompt_and_a_stream_slow_each_other_as_worked_out_by_hand(options, ga
 
 def test_streams_slow_each_other_and_short_prompts_share_a_step():
     clock, ends = Clock(), []
-    streams = Streams(clock, token_s=0.01, alone_s=0.1, step_tokens=50)
+    streams = SimulatedStreams(clock, token_s=0.01, alone_s=0.1, step_tokens=50)
     for num_tokens in 12, 22:
         streams.start(num_tokens, lambda: ends.append(clock.now_s))
     for expected_s in 0.11 + 0.2, 0.2, 0.11 + 0.2:

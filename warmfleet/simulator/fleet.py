@@ -42,7 +42,7 @@ class SimulatedFleet:
     ) -> None:
         self.size = self.largest = limits.first
         self.tenures: list[Tenure] = []
-        self.gaps: dict[float, float] = defaultdict(float)  # as in `Streams`; whole after `close`
+        self.gaps: dict[float, float] = defaultdict(float)  # of all workers, after `close`
         self.num_split = 0
         self._state, self._limits, self._machine = state, limits, machine
         self._clock, self._disk, self._startup_s = clock, disk, startup_s

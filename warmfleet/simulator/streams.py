@@ -9,7 +9,7 @@ from itertools import count
 from warmfleet.simulator.clock import Clock
 
 
-class Streams:
+class SimulatedStreams:
     """A step gives each stream one token, and may compute prompt tokens too.
 
     It takes as long as one stream's token would alone, and a prompt token's time for every other

@@ -23,7 +23,7 @@ from warmfleet.core.options import Eviction
 from warmfleet.messages.placement import Member, PullSource
 from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
 from warmfleet.simulator.clock import Clock
-from warmfleet.simulator.streams import Streams
+from warmfleet.simulator.streams import SimulatedStreams
 from warmfleet.simulator.tiers import SimulatedDisk, SimulatedHost
 from warmfleet.simulator.trace import TraceRequest
 from warmfleet.workers.scheduler.waiting import WaitingLine, should_hold_back
@@ -84,7 +84,7 @@ class SimulatedWorker:
         self.member = member
         self.pool = BlockPool(machine.num_blocks, machine.eviction)
         self.computed_tokens = 0
-        self.streams = Streams(
+        self.streams = SimulatedStreams(
             clock,
             1 / machine.prefill_tokens_per_s,
             1 / machine.decode_tokens_per_s,
