@@ -11,14 +11,13 @@ from warmfleet.controller.scaling import Reading, SizeLimits, read_load
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.options import FAREWELL_S, MAX_WORKERS
 from warmfleet.messages.placement import Member, Placement, PlaceRequest, WorkerSlot
+from warmfleet.messages.reports import report_interval_s
 from warmfleet.simulator.clock import Clock
 from warmfleet.simulator.tiers import SimulatedDisk
 from warmfleet.simulator.trace import TraceRequest
 from warmfleet.simulator.worker import Machine, SimulatedRequest, SimulatedWorker
 
 SLOWEST_PULL = 1e-9  # tokens a second: no placement will choose it
-
-_REPORT_INTERVAL_S = 0.02
 
 
 @dataclass(slots=True)
@@ -118,7 +117,7 @@ class SimulatedFleet:
         self._send(job, placement)
 
     def _report(self) -> None:
-        if self._clock.now_s - self._reported_s >= _REPORT_INTERVAL_S:
+        if self._clock.now_s - self._reported_s >= report_interval_s(len(self._workers)):
             self._reported_s = self._clock.now_s
             for worker in self._workers.values():
                 if worker.has_news:
