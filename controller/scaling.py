@@ -152,6 +152,8 @@ class Autoscaler:
         if wanted == size:
             return None
         now, then = (self._describe(each, waits) for each in (size, wanted))
+        if wanted < size:
+            now = f"no more than {wanted} were needed for {self._delay_s:g} s"
         return Resize(wanted, f"{now}; {then}")
 
     def _learn(self, before: Reading, after: Reading, seconds: float) -> None:

@@ -61,6 +61,7 @@ def test_it_grows_to_the_load_stays_there_and_shrinks_only_after_the_delay():
     assert (fleet.run(3000, work=6), len(fleet.resizes)) == (8, count)
     assert fleet.run(DELAY_S - 5, work=0) == 8
     assert fleet.run(4 * DELAY_S, work=0) == 1
+    assert "no more than 1 were needed for 300 s" in fleet.resizes[-1].reason
 
 
 def test_it_keeps_workers_whose_cache_spares_more_than_the_others_could_compute():

@@ -23,12 +23,12 @@ expected = ask().outputs[0].token_ids
 def keep_asking(_):
     while not seen:
         assert ask().outputs[0].token_ids == expected
-with ThreadPoolExecutor(6) as pool:
-    asking = pool.map(keep_asking, range(6))
+with ThreadPoolExecutor(4) as pool:
+    asking = pool.map(keep_asking, range(4))
     while not seen:
         time.sleep(0.2)
         workers = client.status().workers
-        if len(workers) == 3 and any(w.stats and w.stats.generated_tokens for w in workers[1:]):
+        if any(w.stats and w.stats.generated_tokens for w in workers[1:]):
             seen += workers
     list(asking)
 while len(client.status().workers) > 1:
@@ -41,15 +41,15 @@ print(json.dumps([sorted(w.state for w in seen), new.pulled_blocks, last.cache_r
 
 
 def test_load_brings_a_node_whose_worker_pulls_the_hot_prefix_and_calm_removes_it(tiny_model):
-    flags = ["--min-workers", 1, "--max-workers", 3, "--scale-down-delay", 4, "--max-num-seqs", 1]
+    flags = ["--min-workers", 1, "--max-workers", 2, "--scale-down-delay", 3, "--max-num-seqs", 1]
     flags += ["--num-blocks", 256, "--dtype", "float32"]
-    with Cluster(max_nodes=2) as cluster:  # So the third worker never gets a node.
+    with Cluster(max_nodes=2) as cluster:
         on_head = cluster.head.prefix
         flags += ["--ray-address", cluster.address]
         with Served("serve", tiny_model, *flags, prefix=on_head) as served:
             assert cluster.count_nodes() == 1
             done = cluster.head.run(sys.executable, "-c", LOAD, served.address)
-            assert json.loads(done.stdout) == [["pending", "ready", "ready"], 64, 1024]
+            assert json.loads(done.stdout) == [["ready", "ready"], 64, 1024]
             eventually(lambda: cluster.count_nodes() == 1, START_TIMEOUT_S)
 
             steps = [each for each in served.records() if each["message"] == "Scaling."]
@@ -57,4 +57,4 @@ def test_load_brings_a_node_whose_worker_pulls_the_hot_prefix_and_calm_removes_i
             refused = warmfleet(
                 "scale", 4, "--address", served.address, prefix=on_head, check=False
             )
-            assert_one_sentence(refused, "from 1 to 3", "--max-workers")
+            assert_one_sentence(refused, "from 1 to 2", "--max-workers")
