@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import multiprocessing
 import socket
-import statistics
 import time
 
 import numpy as np
@@ -92,7 +91,7 @@ class Timings:
         for clock, unit in enumerate(["a second", "a second of both ends' CPU time"]):
             if clock == 0 or self._processes:
                 rates = [self._num_bytes / np.median(s[:, clock]) / 1e9 for s in (ours, plain)]
-                share = statistics.median(plain[:, clock] / ours[:, clock])
+                share = rates[0] / rates[1]
                 print(f"{name}: {rates[0]:.2f} GB {unit}; {plain_name} {rates[1]:.2f}: {share:.0%}")
 
     def _now(self):
@@ -169,7 +168,7 @@ def time_host_tier(num_blocks, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--rounds", type=int, default=9, help="after one to warm up")
+    parser.add_argument("--rounds", type=int, default=25, help="after one to warm up")
     parser.add_argument("--tls", action="store_true", help="for the pull; the socket stays plain")
     parser.add_argument("--rehearse", action="store_true", help="the GPU's part, on its doubles")
     arguments = parser.parse_args()
