@@ -73,7 +73,7 @@ def main():
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--prefill-workers", type=int, default=1)
     parser.add_argument("--streams", type=int, default=8, help="of short chats")
-    parser.add_argument("--prompts", type=int, default=10)
+    parser.add_argument("--prompts", type=int, default=6)
     parser.add_argument("--prompt-tokens", type=int, default=1500)
     parser.add_argument("--load", type=float, default=0.7, help="of the prompts, in workers")
     parser.add_argument("--interval", type=float, help="mean seconds between them, instead")
