@@ -45,7 +45,8 @@ class IndexArrays(NamedTuple):
 def prefetch_row(table: Longs, first: int, second: int) -> None:
     offset = 3 * home(first, second, len(table))
     prefetch(table, offset)
-    prefetch(table, offset + 8)  # A probe often runs on into the next cache line.
+    prefetch(table, offset + 8)  # A probe, or a deletion, often runs on into the next cache lines.
+    prefetch(table, offset + 16)
 
 
 @inlined

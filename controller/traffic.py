@@ -57,9 +57,9 @@ class FleetCurve:
 
     def note_events(self, events: CacheEvents) -> None:
         """Stored events are all that the controller sees of the blocks of answers."""
-        stored = events.hashes.compress(events.kinds == DEVICE_STORED, axis=0)
-        if len(stored):
-            self._record(stored, 0)
+        places = (self._curve.is_sampled(events.hashes) & (events.kinds == DEVICE_STORED)).nonzero()
+        if len(places[0]):
+            self._record(events.hashes[places], 0)
 
     def reset(self) -> None:
         self._earlier, self._curve = self.totals, CapacityCurve()

@@ -1,6 +1,8 @@
 """The controller's messages: reports and placements."""
 
+import dataclasses
 import functools
+import operator
 
 import numpy as np
 
@@ -21,6 +23,14 @@ from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.rpc.packing import fields_of, flat_from, optional, unpack, unpack_hashes
 
+_STATS = [field.name for field in dataclasses.fields(WorkerStats)]
+_REPEATED_STATS = [
+    i for i, name in enumerate(_STATS) if isinstance(getattr(WorkerStats(), name), tuple)
+]
+_PROMPT_TOKENS = _STATS.index("prompt_tokens")
+_read_stats = operator.attrgetter(*_STATS)
+_read_report = operator.attrgetter(*(field.name for field in dataclasses.fields(CacheReport)))
+
 
 @functools.lru_cache(2 * MAX_WORKERS)
 def encode_member(member: Member) -> pb.Member:
@@ -38,14 +48,12 @@ def encode_stats(stats: WorkerStats) -> pb.WorkerStats:
 
 
 def decode_stats(message: pb.WorkerStats) -> WorkerStats:
-    return flat_from(
-        WorkerStats,
-        message,
-        eviction_ages=tuple(message.eviction_ages),
-        blocks_by_worth=tuple(message.blocks_by_worth),
-        adapters=tuple(message.adapters),
-        prompt_tokens=flat_from(CacheReport, message.prompt_tokens),
-    )
+    """By position, since the controller does this for every report."""
+    values = list(_read_stats(message))
+    for place in _REPEATED_STATS:
+        values[place] = tuple(values[place][:])
+    values[_PROMPT_TOKENS] = CacheReport(*_read_report(message.prompt_tokens))
+    return WorkerStats(*values)
 
 
 def encode_report(report: WorkerReport) -> pb.ReportRequest:
