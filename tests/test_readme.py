@@ -51,11 +51,12 @@ def test_the_script_reuses_its_prefix(real_model):
     assert first == 0 and second >= 16
 
 
-def test_the_batch_and_the_simulation_run(real_model, tmp_path):
+def test_the_commands_that_need_no_server_run(real_model, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (batch,), (simulate,) = commands("warmfleet batch"), commands("warmfleet simulate")
     assert "0 with errors" in run(batch, tmp_path)
     assert "Hit rate" in run(simulate, tmp_path)
+    assert "can be reused" in run(commands("warmfleet explain")[0], tmp_path)
 
 
 def anchors(page):

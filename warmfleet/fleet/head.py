@@ -16,7 +16,7 @@ from ray import _raylet
 from ray._private import log_monitor, node, parameter, ray_constants, services, utils
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
-_OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least. Nothing of ours goes through it.
+_OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least. Adapters that do not fit go through its disk.
 _LOG_INTERVAL_S = 0.5
 _AGENT_PORTS = (
     _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
