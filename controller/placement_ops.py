@@ -42,7 +42,7 @@ class Board(NamedTuple):
     slots: Longs  # and for a list of all workers
 
 
-class _Prompt(NamedTuple):
+class _Lookup(NamedTuple):
     """A request, what the index has of it by slot, and the fleet's rates."""
 
     question: Any
@@ -110,7 +110,7 @@ def place_all(
             stored[origin] = expected[origin] = len(keys)  # Its report may not be in yet.
         else:
             origin = -1
-        prompt = _Prompt(
+        prompt = _Lookup(
             question, keys, on_device, stored, expected, _most(stored), num_seen, evicted_by,
             token_s, pull_token_s,
         )  # fmt: skip
@@ -129,7 +129,7 @@ def place_all(
 
 @internal
 def _plan(
-    board: Board, index: IndexArrays, log: FlightLog, prompt: _Prompt, origin: int, num_workers: int
+    board: Board, index: IndexArrays, log: FlightLog, prompt: _Lookup, origin: int, num_workers: int
 ) -> tuple[_Plan, bool]:
     """With whether it is on a prefill worker. `origin` is the one that it comes from, or -1."""
     keys, seed = prompt.keys, board.history[0].num_placed
@@ -164,7 +164,7 @@ def _plan(
 @internal
 def _cheapest(
     board: Board,
-    prompt: _Prompt,
+    prompt: _Lookup,
     count: int,
     holder: int,
     coming: _Offer,
@@ -203,7 +203,7 @@ def _cheapest(
 
 
 @internal
-def _expected_offer(board: Board, index: IndexArrays, log: FlightLog, prompt: _Prompt) -> _Offer:
+def _expected_offer(board: Board, index: IndexArrays, log: FlightLog, prompt: _Lookup) -> _Offer:
     """A longer prefix than any stored, from the worker that is going to compute it."""
     longest = _most(prompt.expected)
     # No snapshot is known to come at any given block.
@@ -224,7 +224,7 @@ def _expected_offer(board: Board, index: IndexArrays, log: FlightLog, prompt: _P
 
 
 @internal
-def _shared_pull(index: IndexArrays, log: FlightLog, prompt: _Prompt, slot: int) -> _Offer:
+def _shared_pull(index: IndexArrays, log: FlightLog, prompt: _Lookup, slot: int) -> _Offer:
     """The pull of an earlier request that this one counts on, so that it does not compute."""
     num_stored = prompt.stored[slot]
     ticket = index_ops.ticket_of(index.promises, slot, prompt.keys[num_stored])
@@ -235,7 +235,7 @@ def _shared_pull(index: IndexArrays, log: FlightLog, prompt: _Prompt, slot: int)
 
 
 @internal
-def _forecast(board: Board, prompt: _Prompt, together: _Plan, apart: _Plan) -> split.Forecast:
+def _forecast(board: Board, prompt: _Lookup, together: _Plan, apart: _Plan) -> split.Forecast:
     size, num_tokens, token_s = board.block_size, prompt.question.num_tokens, prompt.token_s
     load, own_blocks = board.loads[together.slot], prompt.expected[together.slot]
     left_together = num_tokens - max(own_blocks, together.pull.num_blocks) * size
@@ -252,7 +252,7 @@ def _forecast(board: Board, prompt: _Prompt, together: _Plan, apart: _Plan) -> s
 
 
 @internal
-def _write_answer(answer: Any, loads: costs.Loads, prompt: _Prompt, plan: _Plan) -> None:
+def _write_answer(answer: Any, loads: costs.Loads, prompt: _Lookup, plan: _Plan) -> None:
     stored, pull = prompt.stored, plan.pull
     elsewhere = max(_most(stored[: plan.slot]), _most(stored[plan.slot + 1 :]), pull.num_blocks)
     answer.slot, answer.lender, answer.num_blocks_pulled = plan.slot, pull.lender, pull.num_blocks
@@ -264,7 +264,7 @@ def _write_answer(answer: Any, loads: costs.Loads, prompt: _Prompt, plan: _Plan)
 
 
 @internal
-def _launch(board: Board, index: IndexArrays, log: FlightLog, prompt: _Prompt, plan: _Plan) -> int:
+def _launch(board: Board, index: IndexArrays, log: FlightLog, prompt: _Lookup, plan: _Plan) -> int:
     """Returns the tokens of the prompt that are new to its worker."""
     question, size, own_blocks = prompt.question, board.block_size, prompt.expected[plan.slot]
     num_new_tokens: int = max(1, question.num_tokens - own_blocks * size)

@@ -7,15 +7,15 @@ import pytest
 
 from warmfleet.cache.events import CacheEvents
 from warmfleet.messages import generation as g
+from warmfleet.messages import placement as p
 from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.placement import CacheHint, Member, Placement, PlaceRequest, PullSource
 from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
 from warmfleet.rpc import control, generation
 
 HASHES = np.array([[1, 2**64 - 1], [3, 4]], np.uint64)
 INTS = np.array([5, 6], np.int32)
-MEMBER = Member(3, 2**40, "[::1]:9")
-HINT = CacheHint(1, 2, PullSource("127.0.0.1:9", 2, 0.5))
+MEMBER = p.Member(3, 2**40, "[::1]:9")
+HINT = p.CacheHint(1, 2, p.PullSource("127.0.0.1:9", 2, 0.5))
 REPORT = CacheReport(*range(1, 9))
 KEY = 2**63 - 1
 FULL = g.Sampling(9, 2**64 - 1, 0.7, 5, 0.9, 0.1, 2, (1, 2), 0.1, 0.2, 1.3, ((4, -1.5),), 0, 3, "")
@@ -56,7 +56,6 @@ SUBMISSION = g.Submission(
         (generation, "step", STEP),
         (control, "report", WorkerReport(MEMBER, 7, NEWS, True, 0.25)),
         (control, "report", WorkerReport(MEMBER, 8, EngineNews(WorkerStats()))),
-        (control, "question", PlaceRequest(KEY, HASHES, 40, 9, 2, (1, 5))),
     ],
 )
 def test_a_value_survives_the_wire(module, kind, value):
@@ -65,6 +64,19 @@ def test_a_value_survives_the_wire(module, kind, value):
     np.testing.assert_equal(dataclasses.asdict(decoded), dataclasses.asdict(value))
 
 
-@pytest.mark.parametrize("placement", [None, Placement(MEMBER, HINT)])
-def test_an_answer_may_name_no_worker(placement):
-    assert control.decode_answer(control.encode_answer(KEY, placement)) == placement
+def test_questions_share_a_message():
+    requests = [
+        p.PlaceRequest(KEY, HASHES, 40, 9, 2, (1, 5), 0, "digest"),
+        p.PlaceRequest(1, HASHES[:0], 3, 1, 1, (1, 5), None, "digest"),
+        p.PlaceRequest(2, HASHES[1:], 20, 0, 1, (1, 5), 7, "digest"),
+    ]
+    decoded = control.decode_questions(control.encode_questions(p.Questions.of(requests)))
+    for found, request in zip(decoded.requests(), requests, strict=True):
+        np.testing.assert_equal(dataclasses.asdict(found), dataclasses.asdict(request))
+
+
+def test_an_answer_names_a_worker_and_its_lender_or_nobody():
+    rows = [(KEY, 3, 1, 1, 2, 0, 0, 2, 0.5), (1, p.NOBODY, 0, 0, 0, 0, p.NOBODY, 0, 0)]
+    answers = p.Answers(np.array(rows, p.ANSWER), {3: MEMBER, 0: p.Member(0, 1, "127.0.0.1:9")})
+    decoded = control.decode_answers(control.encode_answers(answers))
+    assert dict(decoded.placements()) == {KEY: p.Placement(MEMBER, HINT, True), 1: None}
