@@ -22,6 +22,7 @@ VLLM_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",  # Its clock runs on while it is stopped.
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
 }
