@@ -14,7 +14,7 @@ from warmfleet.controller import index_ops, table
 from warmfleet.controller.costs import Loads
 from warmfleet.controller.index import PrefixIndex
 from warmfleet.controller.index_ops import IndexArrays
-from warmfleet.controller.table import VALUE, find, internal, put
+from warmfleet.controller.table import VALUE, as_long, find, internal, put
 from warmfleet.core.arrays import Longs
 from warmfleet.core.jit import compiled
 
@@ -108,7 +108,8 @@ class Flights:
     def _live(self) -> NDArray[Any]:
         rows = self.log.rows
         places = np.arange(self.log.ends[_OLDEST], self.log.ends[_NEXT]) % len(rows)
-        return rows.take(places[rows["ticket"][places] != 0])
+        live: NDArray[Any] = rows.take(places[rows["ticket"][places] != 0])
+        return live
 
     def _end(self, flights: NDArray[Any]) -> None:
         _note(self.log, self._index.arrays, flights["key"].copy(), 0)
@@ -167,9 +168,9 @@ def end(log: FlightLog, index: IndexArrays, key: int) -> None:
         count_load(log.loads, flight, -1)
     promised = log.promised[flight.start % len(log.promised) :][: flight.num_promised]
     if flight.is_indexed:
-        index_ops.change_promises(index, flight.slot, promised, np.int64(0), np.int64(-1))
+        index_ops.change_promises(index, flight.slot, promised, as_long(0), as_long(-1))
     elif len(promised):
-        _file(log.unindexed, promised, np.int64(0))
+        _file(log.unindexed, promised, as_long(0))
 
 
 @compiled(_nrt=False)

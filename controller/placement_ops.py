@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from warmfleet.controller import costs, flights, heat, index_ops, shortlist, split
 from warmfleet.controller.flights import FlightLog
 from warmfleet.controller.index_ops import IndexArrays
-from warmfleet.controller.table import internal
+from warmfleet.controller.table import as_long, internal
 from warmfleet.core.arrays import Longs
 from warmfleet.core.jit import compiled
 
@@ -94,7 +94,7 @@ def place_all(
         if number < first:
             continue
         keys = all_keys[start:end]
-        flights.end(log, index, np.int64(question.key))
+        flights.end(log, index, as_long(question.key))
         ticket = flights.find_unindexed(log.unindexed, keys)
         if ticket:
             return number, ticket
@@ -148,7 +148,7 @@ def _plan(
         count, holder = shortlist.draw(
             board.prefillers, prompt.expected, prompt.evicted_by, seed, board.slots
         )
-        apart = _cheapest(board, prompt, count, holder, coming, warmth, np.int64(0))
+        apart = _cheapest(board, prompt, count, holder, coming, warmth, as_long(0))
         is_apart = split.pays(_forecast(board, prompt, plan, apart))
         if is_apart:
             plan = apart
@@ -269,7 +269,7 @@ def _launch(board: Board, index: IndexArrays, log: FlightLog, prompt: _Lookup, p
     question, size, own_blocks = prompt.question, board.block_size, prompt.expected[plan.slot]
     num_new_tokens: int = max(1, question.num_tokens - own_blocks * size)
     promised = prompt.keys[prompt.stored[plan.slot] :]
-    flight = log.rows[flights.begin(log, index, np.int64(question.key), promised)]
+    flight = log.rows[flights.begin(log, index, as_long(question.key), promised)]
     flight.slot, flight.placed_s, flight.starts_s = (
         plan.slot,
         board.now_s,

@@ -4,6 +4,9 @@ A table is an int64 array of rows (key, key, value), probed linearly; a value of
 row. Deleting shifts later rows back, so there are no tombstones and a table never needs cleaning.
 """
 
+from collections.abc import Callable
+from typing import cast
+
 import numpy as np
 
 from warmfleet.core.arrays import Longs
@@ -19,6 +22,8 @@ _GROWTH = 1.5  # With doubling, a table that has just grown would take 69 bytes 
 inlined = compiled(_nrt=False, forceinline=True)
 # For a function that only compiled code calls, and that divides by no zero.
 internal = compiled(_nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# For an argument. Numba would compile the function again for a constant, or an unsigned value.
+as_long = cast(Callable[[int], int], np.int64)
 
 
 def new_table(num_rows: int = 1024) -> Longs:
