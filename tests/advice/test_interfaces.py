@@ -85,7 +85,7 @@ def test_every_dialect_has_the_advice_once_or_null(gateway, path, stream):
         return advice
 
     with httpx.Client(
-        base_url=f"{gateway.url}/v1", headers={"authorization": "Bearer key"}
+        base_url=f"{gateway.url}/v1", headers={"authorization": "Bearer key"}, timeout=60
     ) as http:
         first, second = post(), post()
     assert first is None

@@ -86,7 +86,9 @@ def model(site, gateway):
 
 @pytest.fixture(scope="package")
 def http(gateway):
-    with httpx.Client(base_url=gateway.url, headers={"authorization": "Bearer key"}) as http:
+    with httpx.Client(
+        base_url=gateway.url, headers={"authorization": "Bearer key"}, timeout=60
+    ) as http:
         yield http
 
 

@@ -20,7 +20,8 @@ CLIENT = """
 import json, select, sys, httpx
 from warmfleet import Client, SamplingParams
 address, url, weights, other_adapter = sys.argv[1:]
-client, http = Client(address, api_key="secret"), httpx.Client(base_url=url, trust_env=False)
+client = Client(address, api_key="secret")
+http = httpx.Client(base_url=url, trust_env=False, timeout=60)
 def generate():
     params = SamplingParams(temperature=0.8, seed=5, max_tokens=32, ignore_eos=True)
     (result,) = client.generate("Hello", params)

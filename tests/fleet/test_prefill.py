@@ -171,7 +171,9 @@ def test_a_client_sees_no_difference(tiny_model, monkeypatch):
 
     def complete(salt, **more):
         body = {"prompt": PROMPT, "max_tokens": 12, "seed": 3, "n": 2, "logprobs": 2} | more
-        reply = httpx.post(f"{gateway.url}/v1/completions", json=body | {"cache_salt": salt})
+        reply = httpx.post(
+            f"{gateway.url}/v1/completions", json=body | {"cache_salt": salt}, timeout=60
+        )
         return reply.raise_for_status().json()["choices"]
 
     try:

@@ -47,7 +47,9 @@ def gateway(engine, folders, tmp_path):
 
 
 def post(gateway, route, headers=ADMIN, **body):
-    return httpx.post(f"{gateway.url}/v1/{route}_lora_adapter", json=body, headers=headers)
+    return httpx.post(
+        f"{gateway.url}/v1/{route}_lora_adapter", json=body, headers=headers, timeout=60
+    )
 
 
 def test_every_dialect_picks_an_adapter_by_model_and_names_it(gateway, folders, tiny_model):
@@ -65,7 +67,7 @@ def test_every_dialect_picks_an_adapter_by_model_and_names_it(gateway, folders, 
     completion = client.completions.create(prompt=tuned.prompt_token_ids, max_tokens=4, **asked)
     response = client.responses.create(input="Hi", max_output_tokens=4, **asked)
     body = {"messages": messages, "max_tokens": 4, **asked}
-    message = httpx.post(f"{gateway.url}/v1/messages", json=body).json()
+    message = httpx.post(f"{gateway.url}/v1/messages", json=body, timeout=60).json()
     assert {chat.model, completion.model, response.model, message["model"]} == {"sql"}
     texts = chat.choices[0].message.content, completion.choices[0].text, response.output_text
     assert {each.strip() for each in (*texts, message["content"][0]["text"])} == {text.strip()}

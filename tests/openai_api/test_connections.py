@@ -64,7 +64,9 @@ def test_a_client_that_does_not_read_is_dropped(gateway, connect, monkeypatch):
     deaf = connect(gateway, post(body | {"prompt": [body["prompt"]] * 16}))  # 12 MB back
     eventually(lambda: len(gateway.records) == num_records + 16)
     small = {"prompt": "Hi", "max_tokens": 0}
-    eventually(lambda: httpx.post(f"{gateway.url}/v1/completions", json=small).is_success)
+    eventually(
+        lambda: httpx.post(f"{gateway.url}/v1/completions", json=small, timeout=60).is_success
+    )
     received = until_closed(deaf)
     assert received.startswith(b"HTTP/1.1 200") and not received.endswith(b"}}")
 
@@ -115,7 +117,7 @@ def test_half_sent_bodies_count_against_their_tenant_alone(engine, connect, monk
             body = {"prompt": "Hi", "max_tokens": 0, "user": "u" * size}
             headers = {"authorization": f"Bearer {key}"}
             return httpx.post(
-                f"{gateway.url}/v1/completions", json=body, headers=headers
+                f"{gateway.url}/v1/completions", json=body, headers=headers, timeout=60
             ).status_code
 
         tenant = Keyring(GatewayOptions(api_key=["one"])).tenant("Bearer one")

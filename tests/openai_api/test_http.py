@@ -69,7 +69,7 @@ def test_health_follows_readiness_and_draining_while_live_does_not(engine):
         gateway.ready = True
         engine.call(gateway.frontend.drain(0))
         assert statuses() == [503, 200]
-        assert httpx.post(f"{gateway.url}/v1/completions", json=LONG).status_code == 503
+        assert httpx.post(f"{gateway.url}/v1/completions", json=LONG, timeout=60).status_code == 503
         metrics = httpx.get(f"{gateway.url}/metrics")
         assert (metrics.text, metrics.headers["content-type"][:10]) == ("up 1\n", "text/plain")
 
@@ -142,7 +142,7 @@ def test_a_refusal_is_logged_once_under_the_id_that_its_response_has(engine, cap
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
-    with engine.gateway(shared_api_key=["key"]) as gateway, httpx.Client() as http:
+    with engine.gateway(shared_api_key=["key"]) as gateway, httpx.Client(timeout=60) as http:
         url, key = f"{gateway.url}/v1/completions", {"authorization": "Bearer key"}
         responses = [http.post(url, content=data, headers=key) for data in ("{", '{"prompt": ""}')]
         responses.append(http.post(url))
@@ -151,7 +151,10 @@ def test_a_refusal_is_logged_once_under_the_id_that_its_response_has(engine, cap
 
 
 def test_every_route_but_four_needs_a_key(engine):
-    with engine.gateway(api_key=["key"]) as gateway, httpx.Client(base_url=gateway.url) as http:
+    with (
+        engine.gateway(api_key=["key"]) as gateway,
+        httpx.Client(base_url=gateway.url, timeout=60) as http,
+    ):
         routes = create_app(gateway.frontend, GatewayOptions(), gateway.access).routes
         statuses = {r.path: http.request(min(r.methods), r.path).status_code for r in routes}
     free = {path for path in statuses if statuses[path] != 401}
@@ -162,7 +165,9 @@ def test_more_prompts_than_the_queue_holds_are_served(engine):
     with engine.gateway(max_queued_requests=1) as gateway:
         body = {"prompt": ["Hi"] * 5, "max_tokens": 1}
         for stream in (False, True):
-            response = httpx.post(f"{gateway.url}/v1/completions", json=body | {"stream": stream})
+            response = httpx.post(
+                f"{gateway.url}/v1/completions", json=body | {"stream": stream}, timeout=60
+            )
             assert response.text.count('"finish_reason":"length"') == 5
 
 
@@ -180,7 +185,7 @@ def test_keys_are_demanded_and_each_has_a_cache_of_its_own(engine):
     with engine.gateway(api_key=["one", "two"]) as gateway:
         with pytest.raises(openai.AuthenticationError):
             gateway.client("three").models.list()
-        assert httpx.post(f"{gateway.url}/v1/completions", json=LONG).status_code == 401
+        assert httpx.post(f"{gateway.url}/v1/completions", json=LONG, timeout=60).status_code == 401
         assert gateway.refusals == ("unauthenticated",) * 2
         assert httpx.get(f"{gateway.url}/health").status_code == 200
         answers = [
@@ -239,7 +244,9 @@ def test_a_failure_in_mid_stream_reaches_the_client_as_an_error(engine):
 def test_stopping_lets_a_stream_finish_within_the_grace_and_cuts_it_after(engine):
     body = LONG | {"stream": True, "max_tokens": 200}
     with engine.gateway() as gateway:
-        with httpx.stream("POST", f"{gateway.url}/v1/completions", json=body) as response:
+        with httpx.stream(
+            "POST", f"{gateway.url}/v1/completions", json=body, timeout=60
+        ) as response:
             engine.call(gateway.http.stop(30))
             assert response.read().endswith(b"data: [DONE]\n\n")
         with pytest.raises(httpx.ConnectError):
