@@ -151,10 +151,11 @@ class Autoscaler:
         wanted = need if need > size else min(size, max(need for _, need in self._needs))
         if wanted == size:
             return None
-        now, then = (self._describe(each, waits) for each in (size, wanted))
         if wanted < size:
-            now = f"no more than {wanted} were needed for {self._delay_s:g} s"
-        return Resize(wanted, f"{now}; {then}")
+            cause = f"no more than {wanted} were needed for {self._delay_s:g} s"
+        else:
+            cause = self._describe(size, waits)
+        return Resize(wanted, f"{cause}; {self._describe(wanted, waits)}")
 
     def _learn(self, before: Reading, after: Reading, seconds: float) -> None:
         weight = 1 - math.exp(-seconds / self._window_s)
