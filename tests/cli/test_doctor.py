@@ -1,16 +1,29 @@
 import re
+import shutil
+import weakref
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 import typer
 from typer.testing import CliRunner
 
-from support.families import write_family
+from support.families import edit_tensors, family_folder, write_family
 from support.gpu_doubles import pretend_gpu
+from support.stepping import reference_logprobs, small_options
+from warmfleet.checkpoint import open_checkpoint
 from warmfleet.cli.doctor import doctor
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.cpu.runner import CpuRunner
-from warmfleet.workers.gpu import checks, tuning
+from warmfleet.workers.gpu import checks
+from warmfleet.workers.models.weights import Weights
+from warmfleet.workers.runner import diagnosis, streamed_reference
+from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.runner.probes import probe_tokens
+from warmfleet.workers.runner.startup import Deviation
+from warmfleet.workers.runner.torch_matrix import TorchMatrix
 
 
 @pytest.fixture
@@ -30,28 +43,81 @@ def test_it_shows_the_machine_the_memory_plan_and_the_check(run, ranks):
         assert re.search(row, result.output)
 
 
-def test_a_runner_that_computes_wrongly_fails_it(run, monkeypatch):
+def forgetting_its_keys(plan):
+    return replace(plan, kv_slots=plan.kv_slots * 0)
+
+
+def decoding_at_the_wrong_position(plan):
+    return replace(plan, positions=plan.positions - 1) if len(plan.token_ids) == 1 else plan
+
+
+def sampling_at_random(plan):
+    hot = replace(plan.sampling, temperatures=plan.sampling.temperatures + 100)
+    return replace(plan, sampling=hot)
+
+
+@pytest.mark.parametrize(
+    "fault", [forgetting_its_keys, decoding_at_the_wrong_position, sampling_at_random]
+)
+def test_a_runner_that_computes_wrongly_fails_it(run, monkeypatch, fault):
     step = CpuRunner.launch
-
-    def forgetful(runner, plan):
-        return step(runner, replace(plan, kv_slots=plan.kv_slots * 0))
-
-    monkeypatch.setattr(CpuRunner, "launch", forgetful)
-    result = run("--device", "cpu", "--dtype", "float32")
+    monkeypatch.setattr(CpuRunner, "launch", lambda runner, plan: step(runner, fault(plan)))
+    result = run("--device", "cpu", "--dtype", "bfloat16")
     assert re.search("whole model +FAILED", result.output)
     assert isinstance(result.exception, ModelError)
 
 
+@pytest.mark.parametrize("family", ["llama-3", "gemma-4", "gpt-oss", "qwen3.5-moe"])
+@pytest.mark.parametrize("pool", ["auto", "fp8"])
+def test_other_weights_of_the_same_kind_fail_even_the_loosest_limit(
+    tmp_path, monkeypatch, family, pool
+):
+    """Their best log-probabilities are as large as the right ones, but belong to other tokens."""
+
+    def draw_afresh(tensors):
+        generator = torch.Generator().manual_seed(1)
+        for name, tensor in tensors.items():
+            if ".layers." in name and tensor.dim() > 1:
+                tensor.normal_(0, 0.2, generator=generator)
+
+    folder = family_folder(family)
+    edit_tensors(Path(shutil.copytree(folder, tmp_path / "other")), draw_afresh)
+    options = small_options(folder, device="cpu", dtype="bfloat16", kv_cache_dtype=pool)
+    assert diagnosis.diagnose(options).checks[-1].passed
+    other = Weights(open_checkpoint(tmp_path / "other"))
+    monkeypatch.setattr(diagnosis, "Weights", lambda checkpoint: other)
+    assert diagnosis.diagnose(options).checks[-1].passed is False
+
+
+@pytest.mark.parametrize("family", ["llama-3", "gemma-4", "qwen3.5-moe"])
+def test_its_reference_is_transformers_with_one_layer_in_memory(monkeypatch, family):
+    loaded, most_alive, load = [], [], TorchMatrix.of
+
+    def noting(*arguments):
+        matrix = load(*arguments)
+        loaded.append(weakref.ref(matrix.values))
+        most_alive.append(sum(each() is not None for each in loaded))
+        return matrix
+
+    monkeypatch.setattr(TorchMatrix, "of", noting)
+    folder = family_folder(family)
+    info = build_runner(small_options(folder, device="cpu")).info
+    found = streamed_reference.reference_logprobs(Weights(open_checkpoint(folder)), info, 40)
+    expected = reference_logprobs(folder, probe_tokens(np.arange(40), 0, info.vocab_size))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+    assert max(most_alive) <= 6 < len(loaded)
+
+
 def test_on_a_gpu_it_prints_the_start_up_checks(run, monkeypatch):
     pretend_gpu(monkeypatch, (8, 0))
-    monkeypatch.setattr(checks, "kernel_error", lambda *_: 0.0)
-    monkeypatch.setattr(checks, "sampler_error", lambda *_: 1 / 0)
-    monkeypatch.setattr(tuning.Tuner, "add_graphs", lambda *_: False)
-    result = run("--dtype", "float32", "--max-num-batched-tokens", "4")
+    monkeypatch.setattr(checks, "kernel_deviation", lambda *_, **__: Deviation(0.0, 1.0))
+    monkeypatch.setattr(checks, "sampler_deviation", lambda *_: 1 / 0)
+    result = run("--dtype", "float32", "--max-num-batched-tokens", "32", "--enforce-eager")
     for row in (
         "Triton kernels +ok",
         "fused sampler +FAILED",
         "thin products +ok.*; used: a step takes",
+        "the full pool +ok",
         "whole model +ok",
     ):
         assert re.search(row, result.output)

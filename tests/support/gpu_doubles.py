@@ -1,7 +1,7 @@
 """A GPU made of CPU tensors: Triton's interpreter, and strict doubles for `torch.cuda`.
 
-Beside wrong values it catches a kernel that leaves its arguments' memory, a read of memory that
-nothing wrote, a graph that needs the host, and pinned memory that is used while its copy is queued.
+Beside wrong values it catches a read of memory that nothing wrote, a graph that needs the host,
+and pinned memory that is used while its copy is queued.
 """
 
 import contextlib
@@ -19,14 +19,15 @@ from torch.utils._python_dispatch import (
 )
 from triton.runtime import interpreter
 
-from warmfleet.workers.gpu import device, launch
+from support import fp8_products
+from support.interpreter import StrictInterpreter
+from warmfleet.workers.gpu import device
 from warmfleet.workers.runner import build
 
 GIB = 1 << 30
 HAS_GPU = torch.cuda.is_available()
 _SYNCHRONISING = ("item", "_local_scalar_dense", "is_nonzero", "nonzero", "lift_fresh")
-_copy, _to, _interpret = torch.Tensor.copy_, torch.Tensor.to, interpreter.InterpretedFunction.run
-_patch_lang = interpreter._patch_lang
+_copy, _to = torch.Tensor.copy_, torch.Tensor.to
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -81,13 +82,6 @@ class _Stream:
                 self.num_ended += 1
 
 
-def _extent(tensor):
-    last = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
-
-
 class PretendCuda:
     def __init__(self, monkeypatch, capability, memory, peak):
         self.graphs = []
@@ -95,7 +89,8 @@ class PretendCuda:
         self.is_faster = True  # whether each way that start-up times is
         self._streams, self._pinned = [_Stream()], {}
         self.registered, self.pin_error = {}, 0  # sizes by address; what pinning returns
-        self._extents = np.zeros((0, 2), np.uint64)
+        self._interpreter = StrictInterpreter(monkeypatch)
+        fp8_products.install(monkeypatch)
         cuda = self
 
         class Event:
@@ -160,16 +155,8 @@ class PretendCuda:
         monkeypatch.setattr(
             interpreter.InterpretedFunction, "run", lambda *a, **k: self._launch(*a, **k)
         )
-        monkeypatch.setattr(interpreter, "_patch_lang", self._patch_once)
-        for name in ("gdc_wait", "gdc_launch_dependents"):
-            monkeypatch.setattr(launch, name, lambda: None)
-        for name, mask_at in (("create_masked_load", 0), ("create_masked_store", 1)):
-            access = getattr(interpreter.InterpreterBuilder, name)
-            monkeypatch.setattr(
-                interpreter.InterpreterBuilder, name, self._bounded(access, mask_at)
-            )
         for owner, name in ((torch, "empty_like"), (torch.Tensor, "new_empty")):
-            monkeypatch.setattr(owner, name, _poisoning(getattr(owner, name)))
+            monkeypatch.setattr(owner, name, self._poisoning(getattr(owner, name)))
 
     def _new_graph(self):
         self.graphs.append(RecordedGraph())
@@ -210,38 +197,23 @@ class PretendCuda:
             return self._copy(torch.empty_like(tensor), tensor, True)
         return _to(tensor, *args, **kwargs)
 
+    def _poisoning(self, allocate):
+        def poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if tensor.is_floating_point():
+                return tensor.fill_(torch.nan)
+            return tensor if self.runs_kernels else tensor.zero_()  # torch may index with it.
+
+        return poisoned
+
     def _launch(self, function, *args, **kwargs):
         if isinstance(graph := _get_current_dispatch_mode(), RecordedGraph):
             graph.operations.append((self._launch, ((function, *args), kwargs), None))
             return
-        assert min(kwargs["grid"]) > 0
-        if not self.runs_kernels:
-            return
-        self._patched = {}
-        tensors = [each for each in args if isinstance(each, torch.Tensor)]
-        # Parts of the pool's blocks, and some columns of a tensor, have a stride of their own.
-        assert all(t.numel() and (t[0] if t.dim() > 1 else t).is_contiguous() for t in tensors)
-        self._extents = np.array([_extent(each) for each in tensors], np.uint64)
-        with _disable_current_modes(), np.errstate(all="ignore"):
-            _interpret(function, *args, **kwargs)
-
-    def _patch_once(self, function):
-        """The interpreter would spend most of its time doing so again for each inner call."""
-        if function.__module__ not in self._patched:
-            self._patched[function.__module__] = _patch_lang(function)
-        return self._patched[function.__module__]
-
-    def _bounded(self, access, mask_at):
-        def checked(builder, pointers, *args):
-            used = pointers.data[
-                np.broadcast_to(args[mask_at].data, pointers.data.shape).astype(bool)
-            ]
-            if used.size:
-                is_inside = (self._extents[:, 0] <= used.min()) & (used.max() < self._extents[:, 1])
-                assert is_inside.any(), "a kernel left its arguments' memory"
-            return access(builder, pointers, *args)
-
-        return checked
+        assert callable(kwargs["grid"]) or min(kwargs["grid"]) > 0
+        if self.runs_kernels:
+            with _disable_current_modes():
+                self._interpreter.run(function, *args, **kwargs)
 
 
 def _double(real, behaviour):
@@ -258,14 +230,6 @@ def _double(real, behaviour):
         if isinstance(real, type)
         else call
     )
-
-
-def _poisoning(allocate):
-    def poisoned(*args, **kwargs):
-        tensor = allocate(*args, **kwargs)
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
-
-    return poisoned
 
 
 def note_kernel_forms(monkeypatch):

@@ -41,11 +41,14 @@ def tables_for(info, prompts, num_tokens, shared=0):
     return tables
 
 
-def generate(runner, prompts, num_tokens, shared=0):
-    """Greedy tokens and their log-probabilities, both [prompts, num_tokens]."""
+def generate(runner, prompts, num_tokens, shared=0, is_cached=False):
+    """Greedy tokens and their log-probabilities, both [prompts, num_tokens].
+
+    The first prompt computes the `shared` tokens, unless an earlier call has.
+    """
     tables = tables_for(runner.info, prompts, num_tokens, shared)
     sequences = [list(prompt) for prompt in prompts]
-    starts = [0] + [shared] * (len(prompts) - 1)
+    starts = [shared * is_cached] + [shared] * (len(prompts) - 1)
     results = []
     for _ in range(num_tokens):
         results.append(run_step(runner, plan_of(runner.info, sequences, starts, tables)))
@@ -124,9 +127,11 @@ def reference_logprobs(folder, token_ids):
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
-def assert_like_transformers(runner, folder, prompts, shared=0, tolerance=1e-3, num_tokens=4):
+def assert_like_transformers(
+    runner, folder, prompts, shared=0, tolerance=1e-3, num_tokens=4, is_cached=False
+):
     """Each token is the reference's best, and has its log-probability, within `tolerance`."""
-    outputs, logprobs = generate(runner, prompts, num_tokens, shared)
+    outputs, logprobs = generate(runner, prompts, num_tokens, shared, is_cached)
     for prompt, tokens, found in zip(prompts, outputs, logprobs, strict=True):
         expected = reference_logprobs(folder, [*prompt, *tokens[:-1]])[-num_tokens:]
         np.testing.assert_allclose(found, expected[range(num_tokens), tokens], atol=tolerance)

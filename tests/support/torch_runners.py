@@ -107,6 +107,7 @@ class ThreadRanks:
 def fused_runner(
     gpu, folder, dtype=torch.float32, graphs=(), block_size=16, adapters=None, **tuning
 ):
+    """`tuning` has fields of `Tuning`."""
     bounds = dataclasses.replace(BOUNDS, block_size=block_size)
     kernels = GpuKernels(_model(folder, gpu.where, dtype, adapters=adapters), gpu, bounds)
     kernels.tuning = Tuning(**{"thin_products": True} | tuning)

@@ -63,4 +63,4 @@ def _section(title: str) -> None:
 
 
 def _row(name: str, value: object) -> None:
-    typer.echo(f"  {name:<20}{value}")
+    typer.echo(f"  {name:<20} {value}")

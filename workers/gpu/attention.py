@@ -1,7 +1,11 @@
 """Paged attention over the tasks that `inputs` lists, and the merge of their partial results.
 
 A program takes one task for one key head. Its rows are the task's tokens times the query heads
-that share that key head, so each key is read once for all of them.
+that share that key head, so each key is read once for all of them. It goes through the task's
+keys in turns, and keeps a running softmax.
+
+Keys are copied with `cp.async`, not TMA. A TMA copy takes one box of memory, and a turn of 64 keys
+lies in four blocks that can be anywhere in the pool.
 """
 
 import math
@@ -23,22 +27,21 @@ _MERGE, _MERGES = tl.constexpr(inputs.MERGE_WORDS), tl.constexpr(MERGES)
 _LANE_BLOCKS, _LOG2_E = tl.constexpr(inputs.LANE_BLOCKS), tl.constexpr(math.log2(math.e))
 _NOTHING = tl.constexpr(-1e30)  # the peak before any key; finite, so that no difference is NaN
 _FEW_TOKENS = 16  # have many partial results each, where more tokens have few
+_WGMMA_ROWS = 64  # From here up, Hopper's products run beside other instructions.
 
 
 class Tile(NamedTuple):
     rows: int
-    keys: int
+    keys: int  # in a turn
     num_warps: int
     per_processor: int  # programs that run at once
-    # A block's id is loaded before its keys, and each load gets half the stages. With 3, Triton
-    # starts a turn's copy only as the turn before it ends; with 5, a whole turn earlier.
-    num_stages: int = 5
+    num_stages: int = 3  # Keys are copied two turns before they are used.
 
 
 def default_tiles(
     group: int, head_size: int, item_bytes: int, shared_memory_bytes: int
 ) -> tuple[Tile, Tile]:
-    """Narrow tasks are bound by memory, and wide ones by the matrix units."""
+    """Returns the tiles of narrow tasks, which memory bounds, and of wide ones."""
     head_bytes = head_size * item_bytes
 
     def fitted(tile: Tile, num_buffers: int) -> Tile:
@@ -59,12 +62,14 @@ def default_tiles(
         wide = Tile(max(rows, 32), 32, 8, 1)
     elif head_size > 128:
         wide = Tile(max(rows, 64), 32, 4, 1)
-    else:
+    else:  # It fills a processor's shared memory, so it may as well take all the registers.
         wide = Tile(max(rows, 128), 64, 8, 1)
     return fitted(Tile(rows, 64, 4 if head_size <= 256 else 8, 3), 2), fitted(wide, 3)
 
 
 class PagedAttention:
+    """Launches the attention of the layers that have one shape."""
+
     def __init__(
         self,
         shape: AttentionShape,
@@ -78,6 +83,8 @@ class PagedAttention:
         cap = float(shape.soft_cap)
         self._scale = math.log2(math.e) * (cap or shape.scale)
         self._scoring = {"WINDOW": shape.window, "TO_CAP": shape.scale / cap if cap else None}
+        # Larger heads leave no registers for a second turn's weights.
+        self._may_lag = gpu.capability[0] == 9 and padded <= 128
         self._tiles = narrow, wide = tiles or default_tiles(
             group, padded, dtype.itemsize, gpu.shared_memory_bytes
         )
@@ -110,49 +117,50 @@ class PagedAttention:
     ) -> None:
         """`out` is [rows, heads, size] and `log_sums` [rows, heads], partial results included."""
         for kind in (WIDE, NARROW):
-            if counts[kind]:
-                tile = self._tiles[kind]
-                launch(
-                    _attend,
-                    (counts[kind] * self._kv_heads,),
-                    words,
-                    queries,
-                    as_bits(keys),
-                    as_bits(values),
-                    out,
-                    log_sums,
-                    sinks,
-                    lane,
-                    self._scale,
-                    KIND=kind,
-                    KV_HEADS=self._kv_heads,
-                    BLOCK=keys.shape[1],
-                    BLOCK_STRIDE=keys.stride(0),
-                    ROWS=tile.rows,
-                    KEYS=tile.keys,
-                    num_warps=tile.num_warps,
-                    num_stages=tile.num_stages,
-                    **self._shape,
-                    **self._scoring,
-                )
-        if counts[MERGES]:
-            heads, parts = (
-                (1, 32)
-                if len(queries) <= _FEW_TOKENS
-                else (min(8, next_power_of_2(self._heads)), 4)
-            )
-            grid = (counts[MERGES], -(-self._heads // heads))
+            if not counts[kind]:
+                continue
+            tile = self._tiles[kind]
             launch(
-                _merge,
-                grid,
+                _attend,
+                (counts[kind] * self._kv_heads,),
                 words,
+                queries,
+                as_bits(keys),
+                as_bits(values),
                 out,
                 log_sums,
                 sinks,
-                SOME_HEADS=heads,
-                PARTS=parts,
+                lane,
+                self._scale,
+                KIND=kind,
+                KV_HEADS=self._kv_heads,
+                BLOCK=keys.shape[1],
+                BLOCK_STRIDE=keys.stride(0),
+                ROWS=tile.rows,
+                KEYS=tile.keys,
+                VALUES_LAG=self._may_lag and tile.rows >= _WGMMA_ROWS and keys.itemsize == 2,
+                num_warps=tile.num_warps,
+                num_stages=tile.num_stages,
                 **self._shape,
+                **self._scoring,
             )
+        if not counts[MERGES]:
+            return
+        if len(queries) <= _FEW_TOKENS:
+            heads_at_once, parts_at_once = 1, 32
+        else:
+            heads_at_once, parts_at_once = min(8, next_power_of_2(self._heads)), 2
+        launch(
+            _merge,
+            (counts[MERGES], -(-self._heads // heads_at_once)),
+            words,
+            out,
+            log_sums,
+            sinks,
+            SOME_HEADS=heads_at_once,
+            PARTS=parts_at_once,
+            **self._shape,
+        )
 
 
 @kernel
@@ -164,47 +172,84 @@ def _load_heads(places: tl.tensor, held: tl.tensor, like: tl.tensor) -> tl.tenso
 
 
 @kernel
-def _attend_range(
-    state: tl.tensor,
-    operands: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    IS_MASKED: tl.constexpr,
-    TOKEN_STRIDE: tl.constexpr,
+def _keys_of_turn(first: tl.tensor, end: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """Returns a turn's positions as a column. Past the task's end, its last key is repeated.
+
+    So no load needs a mask, and none reads past a sequence, where values need not even be finite.
+    """
+    return tl.minimum(first + tl.arange(0, KEYS)[:, None], end - 1).to(tl.uint32)
+
+
+@kernel
+def _offsets(blocks: tl.tensor, keys: tl.tensor, POOL: tl.constexpr) -> tl.tensor:
+    """`POOL` is the tokens in a block, the stride of blocks, and the stride of tokens."""
+    return blocks.to(tl.int64) * POOL[1] + keys % POOL[0] * POOL[2]
+
+
+@kernel
+def _attend_task(
+    queries: tl.tensor,
+    positions: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    task: tl.tensor,
+    scale: tl.tensor,
     SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
+    POOL: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     TO_CAP: tl.constexpr,
+    VALUES_LAG: tl.constexpr,
 ) -> tl.tensor:
-    """Carries the running softmax on over some keys: whole turns that every row sees, or any."""
-    total, peak, mass = state
-    queries, keys, values, table, positions, scale = operands
-    lanes, dims = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :]
+    """Returns each row's weighted sum of values, its highest score, and the sum of its weights.
+
+    With `VALUES_LAG`, a turn multiplies the values of the turn before. That product does not
+    depend on this turn's softmax, so the matrix units run it meanwhile, where they would
+    otherwise wait. It takes one turn more, whose keys are all masked.
+    """
+    ROWS: tl.constexpr = queries.shape[0]
+    start, seen_by_all, end = tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
+    lanes = tl.arange(0, KEYS)[None, :]
+    dims = tl.arange(0, queries.shape[1])[None, :]
     last_seen = tl.minimum(positions, end - 1)
-    for first in range(start, end, KEYS):
-        at = first + lanes
-        inside = at < end if IS_MASKED else lanes < KEYS
-        blocks = tl.load(table + at // BLOCK, inside, 0).to(tl.int64)
-        # What lies past a sequence's end is anyone's, and may not even be finite.
-        places = (blocks * BLOCK_STRIDE + at % BLOCK * TOKEN_STRIDE)[:, None] + dims
-        held = inside[:, None] & (dims < SIZE)
-        scores = tl.dot(
-            queries, _load_heads(keys + places, held, queries).T, input_precision="ieee"
-        )
+
+    total = tl.zeros(queries.shape, tl.float32)
+    peak = tl.full((ROWS,), _NOTHING, tl.float32)
+    mass = tl.zeros((ROWS,), tl.float32)
+    shares = tl.zeros((ROWS, KEYS), tl.float32)
+    fade = tl.zeros((ROWS,), tl.float32)
+    blocks = tl.load(table + _keys_of_turn(start, end, KEYS) // POOL[0])
+    earlier_offsets = _offsets(blocks, _keys_of_turn(start, end, KEYS), POOL)
+    for first in range(start, end + KEYS * VALUES_LAG, KEYS):
+        offsets = _offsets(blocks, _keys_of_turn(first, end, KEYS), POOL)
+        # Block ids are read a turn early, so that the copies of keys never wait for them.
+        blocks = tl.load(table + _keys_of_turn(first + KEYS, end, KEYS) // POOL[0])
+        found = _load_heads(keys + offsets + dims, dims < SIZE, queries)
+        scores = tl.dot(queries, found.T, input_precision="ieee")
+        if VALUES_LAG:
+            found = _load_heads(values + earlier_offsets + dims, dims < SIZE, queries)
+            total *= fade[:, None]
+            total = tl.dot(shares.to(found.dtype), found, total, input_precision="ieee")
+            earlier_offsets = offsets
+
         if TO_CAP is not None:
             scores = tanh(scores * TO_CAP)
-        if IS_MASKED:
-            is_seen = at[None, :] <= last_seen[:, None]
-            if WINDOW:
-                is_seen &= at[None, :] > positions[:, None] - WINDOW
+        if WINDOW:
+            is_seen = lanes > (positions - WINDOW - first)[:, None]
             scores = tl.where(is_seen, scores, -float("inf"))
+        if first + KEYS > seen_by_all:
+            scores = tl.where(lanes <= (last_seen - first)[:, None], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * scale)
-        shares, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
-        peak, mass = higher, mass * fade + tl.sum(shares, 1)
-        found = _load_heads(values + places, held, queries)
-        total = tl.dot(shares.to(found.dtype), found, total * fade[:, None], input_precision="ieee")
+        shares = tl.exp2(scores * scale - higher[:, None])
+        fade = tl.exp2(peak - higher)
+        peak = higher
+        mass = mass * fade + tl.sum(shares, 1)
+
+        if not VALUES_LAG:
+            found = _load_heads(values + offsets + dims, dims < SIZE, queries)
+            total *= fade[:, None]
+            total = tl.dot(shares.to(found.dtype), found, total, input_precision="ieee")
     return total, peak, mass
 
 
@@ -236,12 +281,13 @@ def _attend(
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     TO_CAP: tl.constexpr,
+    VALUES_LAG: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A product, or its `tanh(product * TO_CAP)`, times `scale` is a score to the base 2."""
     follow(EARLY)
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    STRIDE: tl.constexpr = KV_HEADS * SIZE
+    POOL: tl.constexpr = (BLOCK, BLOCK_STRIDE, KV_HEADS * SIZE)
     tasks, num_tasks = words + tl.load(words + 2 * KIND), tl.load(words + 2 * KIND + 1)
     tables = words + lane * tl.load(words + _LANE_BLOCKS) if WINDOW else words
     lanes, dims = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
@@ -249,48 +295,23 @@ def _attend(
         task, kv_head = tasks + item // KV_HEADS * _TASK, item % KV_HEADS
         members = words + tl.load(task) + lanes // GROUP * _MEMBER
         live = lanes // GROUP < tl.load(task + 1)
-        table, start, end = tables + tl.load(task + 2), tl.load(task + 3), tl.load(task + 5)
         heads = kv_head * GROUP + lanes % GROUP
         held = live[:, None] & (dims < SIZE)
         sources = tl.load(members, live, 0).to(tl.int64) * HEADS + heads
-        rows = tl.load(queries + sources[:, None] * SIZE + dims, held, 0.0)
-        positions = tl.load(members + 1, live, 0)
-        operands = rows, keys + kv_head * SIZE, values + kv_head * SIZE, table, positions, scale
-        state = (
-            tl.zeros((ROWS, PADDED), tl.float32),
-            tl.full((ROWS,), _NOTHING, tl.float32),
-            tl.zeros((ROWS,), tl.float32),
-        )
-        if ROWS > 16 and WINDOW == 0:  # A narrow task's masks cost nothing beside its reads.
-            middle = start + (tl.load(task + 4) - start) // KEYS * KEYS
-            state = _attend_range(
-                state,
-                operands,
-                start,
-                middle,
-                False,
-                STRIDE,
-                SIZE,
-                BLOCK,
-                BLOCK_STRIDE,
-                KEYS,
-                0,
-                TO_CAP,
-            )
-            start = middle
-        total, peak, mass = _attend_range(
-            state,
-            operands,
-            start,
-            end,
-            True,
-            STRIDE,
+        total, peak, mass = _attend_task(
+            tl.load(queries + sources[:, None] * SIZE + dims, held, 0.0),
+            tl.load(members + 1, live, 0),
+            keys + kv_head * SIZE,
+            values + kv_head * SIZE,
+            tables + tl.load(task + 2),
+            task,
+            scale,
             SIZE,
-            BLOCK,
-            BLOCK_STRIDE,
+            POOL,
             KEYS,
             WINDOW,
             TO_CAP,
+            VALUES_LAG,
         )
         targets = tl.load(members + 2, live, 0).to(tl.int64) * HEADS + heads
         if sinks is not None:  # For a token with several tasks, the merge counts it.
@@ -313,7 +334,7 @@ def _merge(
     PARTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Tiles are [partial results, heads, size]."""
+    """Joins each token's partial results. Tiles are [partial results, heads, size]."""
     follow(EARLY)
     merges, num_merges = words + tl.load(words + 2 * _MERGES), tl.load(words + 2 * _MERGES + 1)
     heads = tl.program_id(1) * SOME_HEADS + tl.arange(0, SOME_HEADS)[:, None]
@@ -322,16 +343,12 @@ def _merge(
         merge = merges + item * _MERGE
         first, count = tl.load(merge + 1).to(tl.int64), tl.load(merge + 2)
         total = tl.zeros((SOME_HEADS, PADDED), tl.float32)
-        peak, mass = (
-            tl.full((SOME_HEADS, 1), _NOTHING, tl.float32),
-            tl.zeros((SOME_HEADS, 1), tl.float32),
-        )
+        peak = tl.full((SOME_HEADS, 1), _NOTHING, tl.float32)
+        mass = tl.zeros((SOME_HEADS, 1), tl.float32)
         for start in range(0, count, PARTS):
             parts = start + tl.arange(0, PARTS)[:, None, None]
-            rows, live = (
-                (first + parts) * HEADS + heads[None],
-                (parts < count) & (heads[None] < HEADS),
-            )
+            rows = (first + parts) * HEADS + heads[None]
+            live = (parts < count) & (heads[None] < HEADS)
             sums = tl.load(log_sums + rows, live, -float("inf"))
             found = tl.load(out + rows * SIZE + dims[None], live & (dims[None] < SIZE), 0.0)
             higher = tl.maximum(peak, tl.max(sums, 0))

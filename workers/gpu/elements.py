@@ -4,6 +4,9 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 from warmfleet.workers.gpu.launch import kernel
+from warmfleet.workers.models.builder import Activation
+
+FP8_MAX = tl.constexpr(448.0)
 
 
 @kernel
@@ -14,6 +17,11 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 @kernel
 def tanh(x: tl.tensor) -> tl.tensor:
     return 2 * sigmoid(2 * x) - 1
+
+
+def activation_fields(activation: Activation) -> tuple[str, float, float]:
+    """Returns what `activate` takes as `ACTIVATION`."""
+    return activation.name, activation.alpha, activation.limit
 
 
 @kernel
@@ -52,7 +60,7 @@ def from_fp8(bits: tl.tensor) -> tl.tensor:
 @kernel
 def to_fp8(x: tl.tensor) -> tl.tensor:
     """The bytes of the nearest e4m3 to each float32, and of the even one at a tie."""
-    size = tl.minimum(tl.abs(x), 448.0)
+    size = tl.minimum(tl.abs(x), FP8_MAX)
     bits = size.to(tl.int32, bitcast=True)
     normal = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3)
     # At 2**14, float32 has the steps that e4m3 has below 2**-6.

@@ -1,7 +1,9 @@
-"""Around the experts' products: each token's choice, the groups by expert, and the weighted sum.
+"""Around the experts' products: each token's choice, the sort by expert, and the weighted sum.
 
-No count comes back to the host. The products are launched for the most tiles that there can be.
+No count comes back to the host. The products are launched for the most rows that there can be.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -10,18 +12,24 @@ from torch import Tensor
 from warmfleet.workers.gpu import inputs
 from warmfleet.workers.gpu.elements import sigmoid
 from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of_2
-from warmfleet.workers.gpu.linear import ExpertPairs
+from warmfleet.workers.gpu.linear import ExpertRows
 from warmfleet.workers.gpu.rowwise import place, tile
 from warmfleet.workers.runner.torch_model import ExpertsLayer, SharedExpert
 
 _NUM_TOKENS = tl.constexpr(inputs.NUM_TOKENS)
-_SCORES, _PAIRS = 512, 2048  # that a program takes at a time
+_SCORES, _CHOICES = 512, 2048  # that a program takes at a time
 
 
-def route(
-    launch: Launcher, words: Tensor, layer: ExpertsLayer, scores: Tensor
-) -> tuple[ExpertPairs, Tensor]:
-    """Also returns the weights, [tokens, per token]. Padding goes to no expert, and weighs 0."""
+class Routes(NamedTuple):
+    """Where a step's tokens go. Padding goes to no expert, and weighs 0."""
+
+    rows: ExpertRows
+    places: Tensor  # [tokens, per token]: the row of each choice
+    weights: Tensor  # float32 [tokens, per token]
+
+
+def route(launch: Launcher, words: Tensor, layer: ExpertsLayer, scores: Tensor) -> Routes:
+    """Chooses each token's experts, and sorts the choices by expert."""
     per_token = layer.per_token
     num_tokens, num_experts = scores.shape
     choices = scores.new_empty((num_tokens, per_token), dtype=torch.int32)
@@ -44,11 +52,18 @@ def route(
         RENORMALIZES=layer.renormalizes,
         ROWS=rows,
     )
-    counts, pairs = choices.new_empty(num_experts), choices.new_empty((num_experts, num_tokens))
+    # Padding is sorted as one expert more, so that every row names a token that can be gathered.
+    ends = choices.new_empty(num_experts + 1)
+    tokens = choices.new_empty(choices.numel())
+    places = torch.empty_like(choices)
     launch(
-        _group, (num_experts,), choices, counts, pairs, num_tokens, PER_TOKEN=per_token, TURN=_PAIRS
+        _sort,
+        (len(ends),),
+        *(choices, ends, tokens, places, choices.numel()),
+        PER_TOKEN=per_token,
+        TURN=_CHOICES,
     )
-    return ExpertPairs(counts, pairs, per_token), weights
+    return Routes(ExpertRows(ends[:-1], tokens), places, weights)
 
 
 @kernel
@@ -88,50 +103,59 @@ def _choose(
     if scales is not None:
         shares *= tl.load(scales + chosen).to(tl.float32)
     at, held = rows * PER_TOKEN + turns, (rows < num_rows) & (turns < PER_TOKEN)
-    tl.store(choices + at, tl.where(is_real, chosen, -1), held)
+    tl.store(choices + at, tl.where(is_real, chosen, EXPERTS), held)
     tl.store(weights + at, tl.where(is_real, shares, 0.0), held)
 
 
 @kernel
-def _group(
+def _sort(
     choices: tl.tensor,
-    counts: tl.tensor,
-    pairs: tl.tensor,
-    num_tokens: int,
+    ends: tl.tensor,
+    tokens: tl.tensor,
+    places: tl.tensor,
+    num_choices: int,
     PER_TOKEN: tl.constexpr,
     TURN: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A program lists the pairs of one expert."""
+    """A program gives rows to the choices of one expert, after those of all earlier experts."""
     follow(EARLY)
-    expert, count = tl.program_id(0), 0
-    for first in range(0, num_tokens * PER_TOKEN, TURN):
+    expert = tl.program_id(0)
+    num_earlier = tl.zeros((TURN,), tl.int32)
+    for first in range(0, num_choices, TURN):
         at = first + tl.arange(0, TURN)
-        is_mine = tl.load(choices + at, at < num_tokens * PER_TOKEN, -1) == expert
+        num_earlier += (tl.load(choices + at, at < num_choices, expert) < expert).to(tl.int32)
+    end = tl.sum(num_earlier, 0)
+    for first in range(0, num_choices, TURN):
+        at = first + tl.arange(0, TURN)
+        is_mine = tl.load(choices + at, at < num_choices, -1) == expert
         ranks = tl.cumsum(is_mine.to(tl.int32), 0)
-        tl.store(pairs + expert * num_tokens + count + ranks - 1, at, is_mine)
-        count += tl.max(ranks, 0)
-    tl.store(counts + expert, count)
+        tl.store(tokens + end + ranks - 1, at // PER_TOKEN, is_mine)
+        tl.store(places + at, end + ranks - 1, is_mine)
+        end += tl.max(ranks, 0)
+    tl.store(ends + expert, end)
 
 
 def combine(
     launch: Launcher,
     parts: Tensor,
-    weights: Tensor,
+    routes: Routes,
     shared: SharedExpert | None,
     onto: Tensor | None,
 ) -> Tensor:
-    """`parts` has a row for each pair. Adds the result to `onto` in place, if there is one."""
-    out = parts.new_empty((len(weights), parts.shape[1])) if onto is None else onto
-    grid, options = tile(len(out), out.shape[1], whole_rows=False)
-    operands = parts, weights, *(shared or (None, None)), out, len(out)
-    launch(_combine, grid, *operands, PER_TOKEN=weights.shape[1], ADDS=onto is not None, **options)
+    """Sums each token's rows of `parts` by their weights, onto `onto` if there is one."""
+    num_tokens, per_token = routes.weights.shape
+    out = parts.new_empty((num_tokens, parts.shape[1])) if onto is None else onto
+    grid, options = tile(num_tokens, out.shape[1], whole_rows=False)
+    operands = parts, routes.places, routes.weights, *(shared or (None, None)), out, num_tokens
+    launch(_combine, grid, *operands, PER_TOKEN=per_token, ADDS=onto is not None, **options)
     return out
 
 
 @kernel
 def _combine(
     parts: tl.tensor,
+    places: tl.tensor,
     weights: tl.tensor,
     shared: tl.tensor,
     shared_gates: tl.tensor,
@@ -151,12 +175,11 @@ def _combine(
         total = tl.load(shared + rows * WIDTH + columns, live, 0.0).to(tl.float32)
         total *= sigmoid(tl.load(shared_gates + rows, rows < num_rows, 0.0).to(tl.float32))
     for turn in tl.static_range(PER_TOKEN):
-        pairs = rows * PER_TOKEN + turn
-        shares = tl.load(weights + pairs, rows < num_rows, 0.0)
+        shares = tl.load(weights + rows * PER_TOKEN + turn, rows < num_rows, 0.0)
+        sources = tl.load(places + rows * PER_TOKEN + turn, rows < num_rows, 0).to(tl.int64)
         # Nothing has written the parts of padding.
-        total += shares * tl.load(parts + pairs * WIDTH + columns, live & (shares != 0), 0.0).to(
-            tl.float32
-        )
+        found = tl.load(parts + sources * WIDTH + columns, live & (shares != 0), 0.0)
+        total += shares * found.to(tl.float32)
     if ADDS:
         total += tl.load(out + rows * WIDTH + columns, live, 0.0).to(tl.float32)
     tl.store(out + rows * WIDTH + columns, total, live)

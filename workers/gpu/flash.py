@@ -1,43 +1,29 @@
-"""flash-attn-4 and flash-attn 2 over the paged pool, for long chunks of prompts."""
+"""flash-attn-4 and flash-attn 2, behind one call over the paged pool.
+
+`flash_calls` decides what of a step they get.
+"""
 
 import abc
 import importlib.metadata
-import itertools
 import os
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.core.jit import cache_root
-from warmfleet.workers.gpu.inputs import MAX_SHARING_QUERY_LEN
-from warmfleet.workers.runner.device import Device
-from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.runner.torch_model import TorchModel
 
-MIN_CHUNK_TOKENS = 2 * MAX_SHARING_QUERY_LEN
-MIN_TOKENS = 1024  # It does not split keys, so fewer queries would leave the GPU idle.
-_MAX_CHUNKS = 256  # For more, flash-attn-4 compiles another kernel.
 
-# Takes a layer's queries, keys and values, the output to write its rows of, and the scores' scale.
-FlashCall: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, float], None]
+class Sequences(NamedTuple):
+    """The sequences of one call, on the device. Some may have no queries."""
 
-
-def long_chunks(plan: StepPlan) -> range:
-    """The run of sequences with long chunks that has the most tokens, if it has enough."""
-    best, most, first = range(0), MIN_TOKENS - 1, 0
-    for is_long, run in itertools.groupby(
-        (np.diff(plan.query_starts) >= MIN_CHUNK_TOKENS).tolist()
-    ):
-        count = len(list(run))
-        stop = first + min(count, _MAX_CHUNKS)
-        if is_long and (num_tokens := plan.query_starts[stop] - plan.query_starts[first]) > most:
-            best, most = range(first, stop), num_tokens
-        first += count
-    return best
+    query_starts: Tensor  # [sequences + 1]
+    key_starts: Tensor  # [sequences + 1]: the running sum of `key_lens`
+    key_lens: Tensor  # [sequences]
+    block_tables: Tensor  # [sequences, width]
+    max_query_len: int
 
 
 def model_refusal(model: TorchModel) -> str | None:
@@ -61,7 +47,8 @@ class FlashLibrary(abc.ABC):
     _varlen: Callable[..., Any]
 
     def __init__(self, max_query_len: int, max_key_len: int) -> None:
-        self._bounds = {"max_seqlen_q": max_query_len, "max_seqlen_k": max_key_len}
+        self._max_query_len = max_query_len
+        self._max_key_len = max_key_len
 
     def load(self, head_size: int, block_size: int, dtype: torch.dtype, major: int) -> str | None:
         """Imports the library, or says why it is of no use on this major compute capability."""
@@ -83,30 +70,37 @@ class FlashLibrary(abc.ABC):
             return f"it fails to import ({type(error).__name__}: {error})"
         return None
 
-    def prepare(self, plan: StepPlan, chunks: range, device: Device) -> FlashCall:
-        starts = plan.query_starts[chunks.start : chunks.stop + 1]
-        rows, chosen = slice(starts[0], starts[-1]), slice(chunks.start, chunks.stop)
-        arguments = self._arguments(
-            starts - starts[0], plan.context_lens[chosen], plan.block_tables[chosen], device
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        sequences: Sequences,
+        scale: float,
+        is_causal: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the result, and the natural log of each row's sum of weights, [heads, rows].
+
+        Rows that belong to no sequence are left unwritten in both.
+        """
+        found = self._varlen(
+            queries,
+            keys,
+            values,
+            cu_seqlens_q=sequences.query_starts,
+            max_seqlen_k=self._max_key_len,
+            softmax_scale=scale,
+            causal=is_causal,
+            **self._arguments(sequences),
         )
-
-        def attend(
-            queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, scale: float
-        ) -> None:
-            found = self._varlen(
-                queries[rows], keys, values, softmax_scale=scale, causal=True, **arguments
-            )
-            out[rows] = found[0] if isinstance(found, tuple) else found
-
-        return attend
+        return found[0], found[1]
 
     @abc.abstractmethod
     def _refusal(self, head_size: int, block_size: int, major: int) -> str | None: ...
 
     @abc.abstractmethod
-    def _arguments(
-        self, starts: Ints, key_lens: Ints, tables: BlockIds, device: Device
-    ) -> dict[str, Any]: ...
+    def _arguments(self, sequences: Sequences) -> dict[str, Any]:
+        """Returns the arguments that the two libraries name differently."""
 
 
 class FlashAttention4(FlashLibrary):
@@ -121,14 +115,14 @@ class FlashAttention4(FlashLibrary):
             return f"it does not take heads of size {head_size} with small blocks"
         return None
 
-    def _arguments(
-        self, starts: Ints, key_lens: Ints, tables: BlockIds, device: Device
-    ) -> dict[str, Any]:
-        # It picks its tiling by the bounds. With the same ones for every step, it compiles once.
-        names = ("cu_seqlens_q", "seqused_k", "page_table")
-        return dict(
-            zip(names, device.upload(starts, key_lens, tables), strict=True), **self._bounds
-        )
+    def _arguments(self, sequences: Sequences) -> dict[str, Any]:
+        return {
+            "seqused_k": sequences.key_lens,
+            "page_table": sequences.block_tables,
+            # It picks its tiling by the bounds. With the same for every step, it compiles once.
+            "max_seqlen_q": self._max_query_len,
+            "return_lse": True,
+        }
 
 
 class FlashAttention2(FlashLibrary):
@@ -141,12 +135,10 @@ class FlashAttention2(FlashLibrary):
             return f"it does not take heads of size {head_size}"
         return None
 
-    def _arguments(
-        self, starts: Ints, key_lens: Ints, tables: BlockIds, device: Device
-    ) -> dict[str, Any]:
-        names, key_starts = (
-            ("cu_seqlens_q", "cu_seqlens_k", "block_table"),
-            np.cumsum([0, *key_lens], dtype=np.int32),
-        )
-        bounds = {"max_seqlen_q": int(np.diff(starts).max()), "max_seqlen_k": int(key_lens.max())}
-        return dict(zip(names, device.upload(starts, key_starts, tables), strict=True), **bounds)
+    def _arguments(self, sequences: Sequences) -> dict[str, Any]:
+        return {
+            "cu_seqlens_k": sequences.key_starts,
+            "block_table": sequences.block_tables,
+            "max_seqlen_q": sequences.max_query_len,
+            "return_attn_probs": True,
+        }

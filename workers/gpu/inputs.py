@@ -31,7 +31,7 @@ NUM_TOKENS, LANE_BLOCKS = 6, 7
 HEADER_WORDS, TOKEN_WORDS, TASK_WORDS, MEMBER_WORDS, MERGE_WORDS = 8, 3, 6, 3, 3
 
 MIN_SHARED_KEYS = 64
-MIN_SPLIT_KEYS = 128  # A split's keys are also a multiple of this.
+MIN_SPLIT_KEYS = 128  # A split's keys are also a multiple of this, and of any larger block.
 _TASK_COST_KEYS = 128  # What a task costs beside its keys, as a number of keys.
 _MAX_WAVES = 4
 MAX_SHARING_QUERY_LEN = 32
@@ -45,6 +45,16 @@ class Tiling(NamedTuple):
     num_at_once: tuple[int, int]  # tasks that fill the GPU
 
 
+class UnmaskedTasks(NamedTuple):
+    """Tasks in which every token sees every key, as flat arrays."""
+
+    token_starts: Ints  # [tasks + 1], into the next two
+    tokens: Ints
+    targets: Ints  # rows of the output
+    key_lens: Ints  # [tasks]
+    block_tables: BlockIds  # [tasks, width], each from its task's first key
+
+
 class InputBuilder:
     def __init__(
         self,
@@ -56,11 +66,13 @@ class InputBuilder:
         num_lanes: int = 1,
     ) -> None:
         """`max_blocks` bounds the blocks that a step's sequences read, in one lane."""
-        self._tiling, self._block_size = tiling, block_size
+        self.tiling, self._block_size = tiling, block_size
         self._window, self.num_lanes = window, num_lanes
+        self._split_unit = max(MIN_SPLIT_KEYS, block_size)
         self._max_sharing = min(_MAX_SHARING_TOKENS, 8 * max_tokens)
         split_rows = _MAX_WAVES * int(np.dot(*tiling))
-        self.max_output_rows = max_tokens + 2 * self._max_sharing + split_rows
+        self.spare_row = max_tokens + 2 * self._max_sharing + split_rows  # No task writes it.
+        self.max_output_rows = self.spare_row + 1
         row_words = TASK_WORDS + MEMBER_WORDS + MERGE_WORDS
         lane_words = max_tokens * TOKEN_WORDS + max_blocks
         self.max_words = HEADER_WORDS + self.max_output_rows * row_words + num_lanes * lane_words
@@ -77,7 +89,7 @@ class InputBuilder:
             self._block_size,
             min_keys=MIN_SHARED_KEYS,
             # A longer chunk fills a task by itself, and would gain nothing.
-            max_query_len=min(max(1, self._tiling.num_tokens[WIDE] // 2), MAX_SHARING_QUERY_LEN),
+            max_query_len=min(max(1, self.tiling.num_tokens[WIDE] // 2), MAX_SHARING_QUERY_LEN),
             max_tokens=self._max_sharing,
         )
         tiles, entries, blocks = _list_tiles(
@@ -86,15 +98,44 @@ class InputBuilder:
             seen.positions,
             *shared,
             (skipped.start, skipped.stop),
-            self._tiling.num_tokens,
+            self.tiling.num_tokens,
             self._block_size,
             self._window or 1 << 30,
         )
-        tasks = _split(tiles, self._tiling.num_at_once)
+        tasks = _split(tiles, self.tiling.num_at_once, self._split_unit)
         words = _write(tasks, entries, blocks, seen.positions, size)
         slots = np.ascontiguousarray(slots)
         _write_tokens(words, plan.token_ids, plan.positions, slots, plan.carried, size)
         return words
+
+    def take_unmasked(self, words: Ints, max_tasks: int, min_pairs: int) -> UnmaskedTasks | None:
+        """Takes the longest wide tasks that need no mask out of `words`, for another kernel.
+
+        Their merges stay. It takes none if they have fewer than `min_pairs` of a token and a key.
+        """
+        first_word, count = words[2 * WIDE : 2 * WIDE + 2]
+        tasks = words[first_word : first_word + count * TASK_WORDS].reshape(-1, TASK_WORDS)
+        members_at, num_members, tables_at, starts, seen_by_all, ends = tasks.T
+        is_unmasked = (seen_by_all == ends) & (starts % self._block_size == 0)
+        chosen = np.flatnonzero(is_unmasked)[:max_tasks]
+        key_lens, counts = (ends - starts)[chosen], num_members[chosen]
+        if not len(chosen) or np.dot(key_lens.astype(np.int64), counts) < min_pairs:
+            return None
+
+        token_starts = np.cumsum([0, *counts], dtype=np.int32)
+        ranks = np.arange(token_starts[-1]) - np.repeat(token_starts[:-1], counts)
+        members = np.repeat(members_at[chosen], counts) + ranks * MEMBER_WORDS
+        # A shorter task's table repeats its last block, so that every id is one of the pool's.
+        last_columns = (key_lens - 1) // self._block_size
+        columns = np.minimum(np.arange(last_columns.max() + 1), last_columns[:, None])
+        first_blocks = (tables_at + starts // self._block_size)[chosen]
+        tables = words[first_blocks[:, None] + columns]
+        taken = UnmaskedTasks(token_starts, words[members], words[members + 2], key_lens, tables)
+
+        left = np.delete(tasks, chosen, 0)
+        tasks[: len(left)] = left
+        words[2 * WIDE + 1] = len(left)
+        return taken
 
 
 # A tile, or a task before it is written: its kind, first entry, number of entries, where block 0
@@ -163,13 +204,13 @@ def _list_tiles(
 
 
 @compiled()
-def _count_parts(lengths: Longs, num_at_once: int) -> Longs:
+def _count_parts(lengths: Longs, num_at_once: int, unit: int) -> Longs:
     """How many tasks to make of each tile: what ends soonest, over one wave of tasks or a few."""
     total, best, best_cost = lengths.sum(), lengths, np.inf
     for waves in range(1, _MAX_WAVES + 1):
         parts, longest = np.empty_like(lengths), 0
         for i, length in enumerate(lengths):
-            parts[i] = max(1, min(length * waves * num_at_once // total, length // MIN_SPLIT_KEYS))
+            parts[i] = max(1, min(length * waves * num_at_once // total, length // unit))
             longest = max(longest, length // parts[i])
         count = max(1, parts.sum())
         rounds = -(-count // num_at_once)
@@ -180,21 +221,21 @@ def _count_parts(lengths: Longs, num_at_once: int) -> Longs:
 
 
 @compiled()
-def _split(tiles: Ints, num_at_once: tuple[int, int]) -> Ints:
+def _split(tiles: Ints, num_at_once: tuple[int, int], unit: int) -> Ints:
     """Cuts long tiles along their keys. Narrow tasks come first, and of each kind the longest."""
     tasks = np.empty((len(tiles) + _MAX_WAVES * (num_at_once[0] + num_at_once[1]), 6), np.int32)
     ranks, count = np.empty(len(tasks), np.int64), 0
     for kind in (NARROW, WIDE):
         chosen = np.flatnonzero(tiles[:, _KIND] == kind)
         lengths = np.array([tiles[i, _END] - tiles[i, _START] for i in chosen], np.int64)
-        for i, parts in enumerate(_count_parts(lengths, num_at_once[kind])):
-            index, length, units = chosen[i], lengths[i], -(-lengths[i] // MIN_SPLIT_KEYS)
+        for i, parts in enumerate(_count_parts(lengths, num_at_once[kind], unit)):
+            index, length, units = chosen[i], lengths[i], -(-lengths[i] // unit)
             for part in range(parts):
                 task, start = tasks[count], tiles[index, _START]
                 for field in range(_START):
                     task[field] = tiles[index, field]
-                task[_START] = start + units * part // parts * MIN_SPLIT_KEYS
-                task[_END] = start + min(length, units * (part + 1) // parts * MIN_SPLIT_KEYS)
+                task[_START] = start + units * part // parts * unit
+                task[_END] = start + min(length, units * (part + 1) // parts * unit)
                 ranks[count] = (kind << 32) - (task[_END] - task[_START])
                 count += 1
     ordered: Ints = tasks[np.argsort(ranks[:count], kind="mergesort")]

@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,13 +11,16 @@ from torch import Tensor
 
 from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.core.arrays import Ints
-from warmfleet.workers.gpu import adapters, experts, inputs, linear, rowwise
+from warmfleet.workers.gpu import adapters, flash_calls, inputs, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import TILES, DeltaRule
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.fla import LinearAttentionLibrary, LongRunsCall, long_runs
-from warmfleet.workers.gpu.flash import FlashCall, FlashLibrary, long_chunks
+from warmfleet.workers.gpu.flash_calls import LongChunks, SharedPrefixes
+from warmfleet.workers.gpu.graphs import StepForm
 from warmfleet.workers.gpu.launch import Launcher
+from warmfleet.workers.gpu.linear import ProductKernel
+from warmfleet.workers.gpu.products import TORCH_WAYS, Products, Way
 from warmfleet.workers.gpu.sampler import GpuSampler
 from warmfleet.workers.models.builder import Activation
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
@@ -33,20 +35,6 @@ from warmfleet.workers.runner.torch_model import (
     TorchModel,
 )
 
-# In tokens. Past the last, a step takes the GPU longer than its launches take Python.
-_GRAPH_SIZES = (
-    *(1, 2, 4),
-    *range(8, 64, 8),
-    *range(64, 256, 16),
-    *range(256, 512, 32),
-    *range(512, 2049, 128),
-)
-
-
-def graph_sizes(max_tokens: int) -> list[int]:
-    largest = min(max_tokens, _GRAPH_SIZES[-1])
-    return [size for size in _GRAPH_SIZES if size < largest] + [largest]
-
 
 @dataclass(frozen=True, slots=True)
 class StepBounds:
@@ -55,21 +43,30 @@ class StepBounds:
     max_num_seqs: int
     max_len: int
 
+    @property
+    def max_blocks(self) -> int:
+        """Of one sequence."""
+        return -(-self.max_len // self.block_size)
+
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
     """What start-up has found to be right, and faster, on this GPU and model."""
 
+    refused_ways: frozenset[Way] = frozenset()
     fused_sampler: bool = True
-    thin_products: bool = False  # a few rows are multiplied by our kernel, and not by cuBLAS
+    thin_products: bool = False  # a few rows are multiplied by our kernel, and not by torch's
     early_launches: bool = False
-    flash: FlashLibrary | None = None
+    flash_chunks: LongChunks | None = None
+    flash_prefixes: SharedPrefixes | None = None
+    min_prefix_pairs: int = flash_calls.MIN_PREFIX_PAIRS  # Checks lower it, for small steps.
     fla: LinearAttentionLibrary | None = None
 
-    def names(self) -> list[str]:
-        flags = {"thin products": self.thin_products, "early launches": self.early_launches}
-        libraries = [each.name for each in (self.flash, self.fla) if each]
-        return ["Triton", *filter(flags.get, flags), *libraries]
+    def library_names(self) -> list[str]:
+        return [each.name for each in (self.flash_chunks, self.flash_prefixes, self.fla) if each]
+
+    def without_libraries(self) -> "Tuning":
+        return replace(self, flash_chunks=None, flash_prefixes=None, fla=None)
 
 
 class AttentionKind:
@@ -80,7 +77,7 @@ class AttentionKind:
     ) -> None:
         self.shape, self.attention = shape, PagedAttention(shape, model.dtype, gpu)
         size, num_seqs = bounds.block_size, bounds.max_num_seqs
-        max_blocks = num_seqs * -(-bounds.max_len // size)
+        max_blocks = num_seqs * bounds.max_blocks
         if shape.window:
             in_windows = num_seqs * (shape.window // size + 3) + bounds.max_tokens // size
             max_blocks = min(max_blocks, in_windows)
@@ -114,6 +111,7 @@ class GpuKernels(PlainKernels):
         }
         self.kinds = list(kinds.values())
         self.kind_of = {layer: kinds[shape] for layer, shape in shapes.items()}
+        self.flash_kind = next((kind for kind in self.kinds if not kind.shape.window), None)
         self.words = self.kinds[0].words  # Each kind's have the step's tokens.
         self.delta_net: DeltaRule | None = None
         if shape := next(iter(config.delta_nets.values()), None):
@@ -125,13 +123,41 @@ class GpuKernels(PlainKernels):
             count = adapters.max_words(bounds.max_tokens, room.num_slots)
             self.adapter_words = _new_words(count, gpu)
         self.hidden = model.embedding.new_zeros((bounds.max_tokens, config.hidden_size))
+        self._product_kernel = ProductKernel(gpu)
         self._sampler = GpuSampler(config.vocab_size, gpu)
-        self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}  # by size and adapters
+        self._graphs: dict[StepForm, torch.cuda.CUDAGraph] = {}
         self._graph_sizes: list[int] = []
 
     @property
     def launcher(self) -> Launcher:
         return Launcher(self.tuning.early_launches)
+
+    @property
+    def products(self) -> Products:
+        return Products(
+            self.gpu,
+            self._product_kernel,
+            self.launcher,
+            self.model.dtype,
+            self.tuning.refused_ways,
+            self.tuning.thin_products,
+        )
+
+    def torch_ways(self) -> list[Way]:
+        """Returns those of torch's special kernels that the model's largest steps would use."""
+        products, num_tokens = replace(self.products, thin_is_ours=False), self.bounds.max_tokens
+        used = {products.way(each, num_tokens) for each in self.model.projections}
+        used |= {products.experts_way(each, num_tokens) for each in self.model.experts_layers}
+        return [way for way in TORCH_WAYS if way in used]
+
+    def names(self) -> list[str]:
+        """Says what it runs on, for people."""
+        names = ["Triton", *(way.value for way in self.torch_ways())]
+        if self.tuning.thin_products:
+            names.append("thin products")
+        if self.tuning.early_launches:
+            names.append("early launches")
+        return names + self.tuning.library_names()
 
     def forward(self, plan: StepPlan, wanted: Ints, state: DeviceState) -> Tensor:
         num_tokens = len(plan.token_ids)
@@ -139,114 +165,61 @@ class GpuKernels(PlainKernels):
         index = bisect.bisect_left(self._graph_sizes, num_tokens)
         if index == len(self._graph_sizes):
             return self.model.forward(self.begin(plan, state), rows)
-        size = self._graph_sizes[index]
-        for kind in self.kinds:
-            self._upload(kind.inputs.build(plan, size), kind.words)
-        if self.delta_net:
-            self._upload(self.delta_net.build(plan), self.run_words)
-        self._graphs[size, self._upload_adapters(plan)].replay()
+        step = self._upload_step(plan, state, self._graph_sizes[index], long_runs=[])
+        self._graphs[step.form].replay()
         return self.hidden[:num_tokens] if rows is None else self.hidden.index_select(0, rows)
 
     def begin(self, plan: StepPlan, state: DeviceState) -> "GpuStep":
         """Uploads a step that runs without a graph."""
-        flash, fla, step = (
-            self.tuning.flash,
-            self.tuning.fla,
-            GpuStep(self, state, len(plan.token_ids), self._upload_adapters(plan)),
-        )
+        fla = self.tuning.fla
+        runs = long_runs(plan) if fla else []
+        step = self._upload_step(plan, state, len(plan.token_ids), runs)
         step.plan = plan
-        if flash and (chunks := long_chunks(plan)):
-            step.flash = flash.prepare(plan, chunks, self.gpu)
-        for kind in self.kinds:
-            skipped = chunks if step.flash and not kind.shape.window else range(0)
-            step.counts[kind] = self._upload(
-                kind.inputs.build(plan, step.size, skipped), kind.words
-            )
-        if self.delta_net:
-            runs = long_runs(plan) if fla else []
-            step.fla = fla.prepare(plan, runs, self.gpu) if fla and runs else None
-            step.counts[self.delta_net] = self._upload(
-                self.delta_net.build(plan, runs), self.run_words
-            )
+        if fla and runs:
+            step.fla = fla.prepare(plan, runs, self.gpu)
         return step
 
-    def capture(self, sizes: Sequence[int], state: DeviceState) -> None:
-        """Records a graph for each of these numbers of tokens, with the tuning as it is now.
+    def forms(self, sizes: Sequence[int]) -> list[StepForm]:
+        """Returns the graphs that steps of these sizes need, the largest first.
 
-        Steps with adapters have graphs of their own, so that others pay nothing for them.
+        Adapters and flash-attn's prefixes have graphs of their own, so that steps without them
+        launch nothing for them.
         """
+        forms = [StepForm(size) for size in sizes]
+        if self.tuning.flash_prefixes:
+            some = [form for form in forms if form.size in flash_calls.PREFIX_STEP_SIZES]
+            forms += [form._replace(has_flash_prefixes=True) for form in some]
+        if self.model.adapters:
+            forms += [form._replace(has_adapters=True) for form in forms]
+        return sorted(forms, reverse=True)
+
+    def capture(self, sizes: Sequence[int], state: DeviceState) -> None:
+        """Records the graphs for these numbers of tokens, with the tuning as it is now."""
         self.drop_graphs()
-        ordered = sorted(sizes, reverse=True)
-        kinds = [True, False] if self.model.adapters else [False]
-        keys = list(itertools.product(ordered, kinds))
-        steps = [GpuStep(self, state, *key) for key in keys]
-        for step in steps:
-            for kind in self.kinds:
-                step.counts[kind] = kind.attention.counts_for_graph(
-                    step.size, self.bounds.max_num_seqs
-                )
-            if self.delta_net:
-                step.counts[self.delta_net] = self.delta_net.counts_for_graph(step.size)
+        forms = self.forms(sizes)
         with self.gpu.stepping():
-            for kind in self.kinds:
-                self._upload(inputs.padding(ordered[0], kind.inputs.num_lanes), kind.words)
-            if self.delta_net:
-                self._upload(np.zeros(inputs.HEADER_WORDS, np.int32), self.run_words)
-            if self.model.adapters:
-                self.adapter_words.zero_()
+            self._upload_padding(max(sizes))
+            steps = [self._graph_step(form, state) for form in forms]
             graphs = self.gpu.capture(
                 [functools.partial(self.model.forward, step) for step in steps]
             )
-        self._graphs, self._graph_sizes = dict(zip(keys, graphs, strict=True)), ordered[::-1]
+        self._graphs = dict(zip(forms, graphs, strict=True))
+        self._graph_sizes = sorted(sizes)
+
+    def graph_bytes(self, size: int, state: DeviceState) -> int:
+        """Measures the temporaries of the graphs up to this size, which all of them share."""
+        with self.gpu.stepping():
+            self._upload_padding(size)
+            step = self._graph_step(self.forms([size])[0], state)
+            return self.gpu.peak_bytes(lambda: self.model.forward(step))
 
     def drop_graphs(self) -> None:
         self._graph_sizes = []
         while self._graphs:
             self._graphs.popitem()[1].reset()
 
-    def project(
-        self, projection: Projection, x: Tensor, onto: Tensor | None = None, tile_rows: int = 0
-    ) -> Tensor:
-        """`tile_rows` overrides the tile that suits so many rows."""
-        weight, tile_rows = projection.weight, tile_rows or linear.tile_rows_for(len(x))
-        is_thin = self.tuning.thin_products and tile_rows == linear.THIN_ROWS
-        if self.rounds_inputs(weight) or (weight.scales is None and not is_thin):
-            return super().project(projection, x, onto)
-        fuses_norm = is_thin and linear.may_fuse_norm(x.dtype) and weight.order is None
-        if projection.norm is not None and not fuses_norm:
-            x = self.normalize(x, projection.norm, projection.eps)
-            projection = replace(projection, norm=None)
-        if weight.order is not None:  # once, and not for each strip of the weights
-            x = x.index_select(1, weight.order)
-            projection = replace(projection, weight=replace(weight, order=None))
-        return linear.project(self.launcher, self.gpu, tile_rows, projection, x, onto)
-
-    def mix(
-        self,
-        layer: ExpertsLayer,
-        x: Tensor,
-        scores: Tensor,
-        shared: SharedExpert | None = None,
-        onto: Tensor | None = None,
-        tile_rows: int = 0,
-    ) -> Tensor:
-        launch = self.launcher
-        # Twice an even share, so that most experts' weights are read once.
-        tile_rows = tile_rows or linear.tile_rows_for(
-            2 * len(x) * layer.per_token / scores.shape[1]
-        )
-        groups, weights = experts.route(launch, self.words, layer, scores)
-        for projection in (layer.inward, layer.outward):
-            x = linear.project(launch, self.gpu, tile_rows, projection, x, groups=groups)
-        return experts.combine(launch, x, weights, shared, onto)
-
-    def normalize(
-        self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
-    ) -> Tensor:
-        return rowwise.normalize(self.launcher, x, weight, eps, onto)
-
-    def gate(self, x: Tensor, activation: Activation) -> Tensor:
-        return rowwise.gate(self.launcher, activation, *x.chunk(2, 1))
+    def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        return self.products.project(projection, x, onto)
 
     def sample(self, logits: Tensor, plan: SamplingPlan, rules: LogitRules, out: Tensor) -> None:
         sample = self._sampler.sample if self.tuning.fused_sampler else super().sample
@@ -256,11 +229,50 @@ class GpuKernels(PlainKernels):
         score = self._sampler.score if self.tuning.fused_sampler else super().score
         return score(logits, token_ids, num_top)
 
-    def _upload_adapters(self, plan: StepPlan) -> bool:
-        """Returns whether it has any."""
+    def _upload_step(
+        self, plan: StepPlan, state: DeviceState, size: int, long_runs: list[int]
+    ) -> "GpuStep":
+        """Uploads all that the kernels read about a step, which is padded to `size` tokens."""
+        step, tuning = GpuStep(self, state, StepForm(size)), self.tuning
         if (slots := plan.token_adapters()) is not None:
             self.gpu.upload(adapters.list_tiles(slots), into=self.adapter_words.view(torch.uint8))
-        return slots is not None
+            step.form = step.form._replace(has_adapters=True)
+        for kind in self.kinds:
+            is_flash_kind, chunks = kind is self.flash_kind, range(0)
+            if is_flash_kind and tuning.flash_chunks and LongChunks.most_in(size):
+                chunks = tuning.flash_chunks.take(plan)
+                step.num_flash_chunks = len(chunks)
+            words = kind.inputs.build(plan, size, chunks)
+            if is_flash_kind and tuning.flash_prefixes and size in flash_calls.PREFIX_STEP_SIZES:
+                is_taken = tuning.flash_prefixes.take(words, tuning.min_prefix_pairs)
+                step.form = step.form._replace(has_flash_prefixes=is_taken)
+            step.counts[kind] = self._upload(words, kind.words)
+        if net := self.delta_net:
+            step.counts[net] = self._upload(net.build(plan, long_runs), self.run_words)
+        return step
+
+    def _upload_padding(self, size: int) -> None:
+        """Uploads a step that reads and writes no block. A capture runs each step once."""
+        for kind in self.kinds:
+            self._upload(inputs.padding(size, kind.inputs.num_lanes), kind.words)
+        if self.delta_net:
+            self._upload(np.zeros(inputs.HEADER_WORDS, np.int32), self.run_words)
+        if self.model.adapters:
+            self.adapter_words.zero_()
+        for call in (self.tuning.flash_chunks, self.tuning.flash_prefixes):
+            if call:
+                call.clear()
+
+    def _graph_step(self, form: StepForm, state: DeviceState) -> "GpuStep":
+        """Returns a step whose launches serve any plan of this form."""
+        step = GpuStep(self, state, form)
+        for kind in self.kinds:
+            step.counts[kind] = kind.attention.counts_for_graph(form.size, self.bounds.max_num_seqs)
+        if self.delta_net:
+            step.counts[self.delta_net] = self.delta_net.counts_for_graph(form.size)
+        if self.tuning.flash_chunks:
+            step.num_flash_chunks = LongChunks.most_in(form.size)
+        return step
 
     def _upload(self, words: Ints, into: Tensor) -> tuple[int, ...]:
         self.gpu.upload(words, into=into.view(torch.uint8))
@@ -268,32 +280,60 @@ class GpuKernels(PlainKernels):
 
 
 class GpuStep:
-    """Reads all else about its tokens from the kernels' words, when they run."""
+    """Launches one step's kernels. They read all else about its tokens from their words."""
 
-    def __init__(
-        self, kernels: GpuKernels, state: DeviceState, size: int, has_adapters: bool
-    ) -> None:
-        self.project, self.normalize, self.mix = kernels.project, kernels.normalize, kernels.mix
-        self.gate, self.size, self.has_adapters = kernels.gate, size, has_adapters
+    def __init__(self, kernels: GpuKernels, state: DeviceState, form: StepForm) -> None:
+        self.form = form
         self.plan: StepPlan | None = None  # A graph has none.
         # For each of the three lists in some words, how many entries to launch programs for.
         self.counts: dict[AttentionKind | DeltaRule, tuple[int, ...]] = {}
-        self.flash: FlashCall | None = None
+        self.num_flash_chunks = 0
         self.fla: LongRunsCall | None = None
-        self._kernels, self._state, self._launch = kernels, state, kernels.launcher
+        self._kernels, self._state, self._tuning = kernels, state, kernels.tuning
+        self._launch, self._products = kernels.launcher, kernels.products
         self._eps = kernels.model.config.norm_eps
+
+    @property
+    def has_adapters(self) -> bool:
+        return self.form.has_adapters
 
     def inputs(self) -> tuple[Tensor, Tensor]:
         assert self.plan is not None
         return PlainStep(self._kernels, self.plan, self._state).inputs()
 
     def embed(self) -> Tensor:
-        return self.look_up(self._kernels.model.embedding, self._kernels.hidden[: self.size])
+        return self.look_up(self._kernels.model.embedding, self._kernels.hidden[: self.form.size])
 
     def look_up(self, table: Tensor, out: Tensor | None = None) -> Tensor:
         words, first_id = self._kernels.words, self._kernels.model.first_token_id
-        out = table.new_empty((self.size, table.shape[1])) if out is None else out
+        out = table.new_empty((self.form.size, table.shape[1])) if out is None else out
         return rowwise.embed(self._launch, words, self._state.sampled, table, first_id, out)
+
+    def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        return self._products.project(projection, x, onto)
+
+    def mlp(
+        self, inward: Projection, outward: Projection, x: Tensor, onto: Tensor | None = None
+    ) -> Tensor:
+        return self._products.mlp(inward, outward, x, onto)
+
+    def mix(
+        self,
+        layer: ExpertsLayer,
+        x: Tensor,
+        scores: Tensor,
+        shared: SharedExpert | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        return self._products.mix(self._kernels.words, layer, x, scores, shared, onto)
+
+    def normalize(
+        self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
+    ) -> Tensor:
+        return rowwise.normalize(self._launch, x, weight, eps, onto)
+
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        return rowwise.gate(self._launch, activation, *x.chunk(2, 1))
 
     def adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
         adapters.adapt(self._launch, self._kernels.adapter_words, site, x, out)
@@ -304,12 +344,16 @@ class GpuStep:
         lane = self._state.layout.places[layer.index].lane or 0
         queries = rowwise.rotate_and_store(launch, words, lane, layer, qkv, self._eps, keys, values)
         operands = queries, keys, values, kind.attended
-        if self.flash is not None and not layer.shape.window:
-            self.flash(*operands, layer.shape.scale)
+        if kind is self._kernels.flash_kind:
+            chunks, prefixes = self._tuning.flash_chunks, self._tuning.flash_prefixes
+            if chunks and self.num_flash_chunks:
+                chunks.attend(self.num_flash_chunks, *operands, layer.shape.scale)
+            if prefixes and self.form.has_flash_prefixes:
+                prefixes.attend(*operands, kind.log_sums, layer.shape.scale)
         kind.attention(
             launch, words, self.counts[kind], *operands, kind.log_sums, layer.sinks, lane
         )
-        out = kind.attended[: self.size].flatten(1)
+        out = kind.attended[: self.form.size].flatten(1)
         return rowwise.gate(launch, None, qkv[:, -out.shape[1] :], out) if layer.is_gated else out
 
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:

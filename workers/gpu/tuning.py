@@ -1,148 +1,255 @@
 """Chooses a GPU's kernels at start-up: a way is used if it is right here, and faster."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
-from warmfleet.workers.gpu import checks
-from warmfleet.workers.gpu.checks import FEW_TOKENS, MANY_TOKENS, Shape, plan_of
+from warmfleet.workers.gpu import checks, flash_calls, graphs, linear, probe_steps
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.fla import LinearAttentionLibrary
-from warmfleet.workers.gpu.flash import FlashAttention2, FlashAttention4, model_refusal
-from warmfleet.workers.gpu.kernels import GpuKernels, StepBounds, Tuning, graph_sizes
+from warmfleet.workers.gpu.flash import (
+    FlashAttention2,
+    FlashAttention4,
+    FlashLibrary,
+    model_refusal,
+)
+from warmfleet.workers.gpu.kernels import GpuKernels, StepBounds, Tuning
+from warmfleet.workers.gpu.probe_steps import FEW_TOKENS, LONG_CHUNKS, MANY_TOKENS, Shape, plan_of
+from warmfleet.workers.gpu.products import TORCH_WAYS, Way, tokens_that_fill
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.probes import PROBED_POSITIONS
 from warmfleet.workers.runner.reference import DeviceState
-from warmfleet.workers.runner.startup import RankSetup, SelfCheck
+from warmfleet.workers.runner.startup import Deviation, RankSetup, SelfCheck
 from warmfleet.workers.runner.torch_model import TorchModel
 from warmfleet.workers.runner.torch_runner import new_state
 
-LONG_CHUNKS: Shape = [(1, 0, 70), (1030, 0, 1100), (100, 0, 100)]
+_PLAIN_TORCH = "the model runs in plain torch, which is many times slower"
 _TIMED_DECODING: Shape = [(1, 0, 512)] * 4
-_TIMED_PREFILL: Shape = [(2048, 0, PROBED_POSITIONS)]
+_TIMED_CHUNK = 2048
+_TIMED_PREFILL: Shape = [(_TIMED_CHUNK, 0, PROBED_POSITIONS)]
+_TIMED_SHARERS = 256
+# Tokens in the steps that check the full pool. Only the second has a chunk that libraries take.
+_FULL_POOL_SIZES = (200, 1200)
 
 
 class Tuner:
+    """Checks and times the ways to run one rank's model, and leaves `kernels` set to the best.
+
+    `choose` comes first, on a small pool of its own. The rest need the worker's real pool.
+    """
+
     def __init__(
         self, setup: RankSetup, check: SelfCheck, gpu: Gpu, model: TorchModel, info: RunnerInfo
     ) -> None:
-        self._setup, self._check, self._info = setup, check, info
-        self._tolerance = checks.tolerance(model.dtype)
+        self._setup, self._check = setup, check
         max_tokens = info.max_num_batched_tokens
-        bounds = StepBounds(
+        self._bounds = StepBounds(
             info.spec.block_size,
-            max(max_tokens, checks.MAX_TOKENS),
-            max(min(setup.options.max_num_seqs, max_tokens), checks.MAX_SEQUENCES),
+            max(max_tokens, probe_steps.MAX_TOKENS),
+            max(min(setup.options.max_num_seqs, max_tokens), probe_steps.MAX_SEQUENCES),
             model.max_positions,
         )
-        self.kernels = GpuKernels(model, gpu, bounds)
+        self.kernels = GpuKernels(model, gpu, self._bounds)
+        self._graph_sizes: list[int] = []
         # transformers' modules may wait for the device, which a graph cannot.
-        is_eager = setup.options.enforce_eager or model.config.is_traced
-        self._graph_sizes = [] if is_eager else graph_sizes(max_tokens)
+        if not (setup.options.enforce_eager or model.config.is_traced):
+            own = graphs.graph_sizes(model.config, gpu.num_processors, max_tokens)
+            self._graph_sizes = min(setup.links.share(own), key=len)  # Ranks replay together.
+        self._has_long_steps = max_tokens > _TIMED_CHUNK
 
-    @property
-    def least_blocks(self) -> int:
-        """That the pool needs for `add_graphs`."""
-        shapes = map(checks.graph_shape, self._graph_sizes)
-        return max((checks.blocks_for(shape, self._info.spec) for shape in shapes), default=0)
+        window = info.spec.groups.window
+        self._whole_steps = [FEW_TOKENS, MANY_TOKENS]
+        if window > 128:
+            self._whole_steps.append(probe_steps.past_window(window))
+        context = min(probe_steps.LONG_CONTEXT, max(setup.max_model_len, 512))
+        self._long_steps = [
+            probe_steps.sharing_a_prefix(min(size, self._bounds.max_tokens), context)
+            for size in _FULL_POOL_SIZES
+        ]
+        num_sharers = min(_TIMED_SHARERS, self._bounds.max_num_seqs)
+        self._timed_sharing = [(1, context - 64, context)] * num_sharers
+        shapes = [*self._whole_steps, *self._tile_steps(linear.TILE_ROWS), _TIMED_DECODING]
+        if self._has_long_steps:
+            shapes += [LONG_CHUNKS, _TIMED_PREFILL, self._timed_sharing]
+        self._info = replace(info, num_blocks=self._blocks_for(shapes, info))
 
     def choose(self) -> bool:
-        """Returns whether the kernels can be used at all. The model must have no peers yet, so
-        that no rank waits in a collective for one that has failed.
-        """
-        kernels, info, check = self.kernels, self._info, self._check
-        has_long_steps = info.max_num_batched_tokens > _TIMED_PREFILL[0][0]
-        window = info.spec.groups.window
-        checked = [FEW_TOKENS, MANY_TOKENS, *[checks.past_window(window)] * (window > 128)]
-        shapes = [*checked, _TIMED_DECODING, *[LONG_CHUNKS, _TIMED_PREFILL] * has_long_steps]
-        num_blocks = max(checks.blocks_for(shape, info.spec) for shape in shapes)
-        state = new_state(kernels.model, replace(info, num_blocks=num_blocks), 1)
-
-        slowly = "the model runs in plain torch, which is many times slower"
-        if not self._is_right("Triton kernels", state, checked, slowly):
+        """Returns whether the kernels can be used at all."""
+        kernels, check = self.kernels, self._check
+        state = new_state(kernels.model, self._info, 1)
+        every_tile = self._tile_steps(linear.TILE_ROWS)
+        for way in TORCH_WAYS:
+            if check.agree(way not in kernels.torch_ways()):
+                continue
+            measure = functools.partial(self._deviation, state, made_up=every_tile, way=way)
+            if not check.passes(way.value, measure, "our own kernel multiplies"):
+                refused = kernels.tuning.refused_ways | {way}
+                kernels.tuning = replace(kernels.tuning, refused_ways=refused)
+        measure = functools.partial(self._deviation, state, self._whole_steps, every_tile)
+        if not check.passes("Triton kernels", measure, _PLAIN_TORCH):
             return False
-        measure = functools.partial(checks.sampler_error, kernels, info)
-        if not check.passes(
-            "fused sampler", measure, checks.SAMPLER_TOLERANCE, "sampling runs in plain torch"
-        ):
+        measure = functools.partial(checks.sampler_deviation, kernels, self._info)
+        if not check.passes("fused sampler", measure, "sampling runs in plain torch"):
             kernels.tuning = replace(kernels.tuning, fused_sampler=False)
-        self._try(
-            "thin products",
-            replace(kernels.tuning, thin_products=True),
-            state,
-            [FEW_TOKENS],
-            _TIMED_DECODING,
-        )
+
+        thin = replace(kernels.tuning, thin_products=True)
+        thin_tiles = self._tile_steps([linear.THIN_ROWS])
+        self._try("thin products", thin, state, _TIMED_DECODING, thin_tiles, whole=[FEW_TOKENS])
         if check.agree(kernels.gpu.capability >= (9, 0)):
             early = replace(kernels.tuning, early_launches=True)
-            self._try("early launches", early, state, [FEW_TOKENS, MANY_TOKENS], _TIMED_DECODING)
-        if has_long_steps:
+            whole = [FEW_TOKENS, MANY_TOKENS]
+            self._try("early launches", early, state, _TIMED_DECODING, every_tile, whole)
+        if self._has_long_steps:
             self._try_libraries(state)
         return True
 
+    def graph_bytes(self, state: DeviceState) -> int:
+        """Returns the memory to set aside for graphs, which need the real pool to be captured."""
+        if not self._graph_sizes:
+            return 0
+        temporaries = self.kernels.graph_bytes(self._graph_sizes[-1], state)
+        return temporaries + graphs.BYTES_EACH * len(self.kernels.forms(self._graph_sizes))
+
+    def fit_to(self, num_blocks: int) -> int:
+        """Drops the graphs of steps that such a pool cannot hold. Returns the blocks to allocate.
+
+        That is more only for a pool too small for the checks.
+        """
+        most = max(graphs.ALWAYS_UP_TO, num_blocks * self._bounds.block_size)
+        self._graph_sizes = [size for size in self._graph_sizes if size <= most]
+        shapes = map(checks.shape_for, self.kernels.forms(self._graph_sizes))
+        return max(num_blocks, self._blocks_for([*self._long_steps, *shapes], self._info))
+
+    def check_full_pool(self, state: DeviceState) -> bool:
+        """Checks long contexts in the pool's last blocks. Returns whether our kernels passed.
+
+        Only here are offsets large enough to overflow 32 bits.
+        """
+        kernels, chosen = self.kernels, self.kernels.tuning
+        measure = functools.partial(self._deviation, state, made_up=self._long_steps[:1])
+        kernels.tuning = chosen.without_libraries()
+        if not self._check.passes("the full pool", measure, _PLAIN_TORCH):
+            return False
+        if chosen.library_names():
+            kernels.tuning = chosen
+            measure = functools.partial(self._deviation, state, made_up=self._long_steps)
+            if not self._check.passes("libraries, full pool", measure, "they are not used"):
+                kernels.tuning = chosen.without_libraries()
+        return True
+
     def add_graphs(self, state: DeviceState) -> bool:
+        """Captures the graphs, and returns whether they passed their check and are in use."""
         if not self._graph_sizes:
             return False
-        kernels = self.kernels
+        kernels, info = self.kernels, replace(self._info, num_blocks=len(state.pool))
         self._setup.links.on_leaving(kernels.drop_graphs)  # NCCL's abort would wait for them.
-        measure = functools.partial(
-            checks.graph_error, kernels, self._info, self._graph_sizes, state
+        measure = functools.partial(checks.graph_deviation, kernels, info, self._graph_sizes, state)
+        passed = self._check.passes(
+            "CUDA graphs", measure, "they are not used", has_collectives=True
         )
-        if not (
-            passed := self._check.passes(
-                "CUDA graphs", measure, self._tolerance, "they are not used", has_collectives=True
-            )
-        ):
+        if not passed:
             kernels.drop_graphs()
         return passed
+
+    def _tile_steps(self, tiles: Sequence[int]) -> list[Shape]:
+        """Returns steps that fill each of these tiles of products, and a second, ragged one."""
+        sizes = {rows + 37 if rows == linear.TILE_ROWS[-1] else rows for rows in tiles}
+        for layer in self.kernels.model.experts_layers:
+            sizes |= {max(1, tokens_that_fill(layer, rows)) for rows in tiles}
+        sizes = {min(size, self._bounds.max_tokens, graphs.SIZES[-1]) for size in sizes}
+        return [probe_steps.of_size(size) for size in sorted(sizes)]
 
     def _try_libraries(self, state: DeviceState) -> None:
         kernels, model, info = self.kernels, self.kernels.model, self._info
         for kind in (FlashAttention4, FlashAttention2):
-            flash = kind(info.max_num_batched_tokens, kernels.bounds.max_len)
-            sizes = [each.shape.head_size for each in kernels.kinds if not each.shape.window]
-            refusal = model_refusal(model) or flash.load(
-                max(sizes), info.spec.block_size, model.dtype, kernels.gpu.capability[0]
-            )
-            if self._check.allows(flash.name, refusal):
-                tuning = replace(kernels.tuning, flash=flash)
-                self._try(flash.name, tuning, state, [LONG_CHUNKS], _TIMED_PREFILL)
+            library = kind(info.max_num_batched_tokens, self._bounds.max_len)
+            refusal = model_refusal(model)
+            if kernels.flash_kind and not refusal:
+                sizes = kernels.flash_kind.shape.head_size, info.spec.block_size
+                refusal = library.load(*sizes, model.dtype, kernels.gpu.capability[0])
+            if self._check.allows(library.name, refusal):
+                self._try_flash(library, state)
         if shape := next(iter(model.config.delta_nets.values()), None):
             fla = LinearAttentionLibrary()
             if self._check.allows(fla.name, fla.load(shape, model.dtype)):
                 tuning = replace(kernels.tuning, fla=fla)
-                self._try(fla.name, tuning, state, [LONG_CHUNKS], _TIMED_PREFILL)
+                self._try(fla.name, tuning, state, _TIMED_PREFILL, [LONG_CHUNKS], has_graph=False)
 
-    def _is_right(self, name: str, state: DeviceState, shapes: list[Shape], otherwise: str) -> bool:
-        def measure() -> float:
-            return checks.kernel_error(
-                self.kernels, [plan_of(self._info, shape) for shape in shapes], state
+    def _try_flash(self, library: FlashLibrary, state: DeviceState) -> None:
+        kernels, max_blocks = self.kernels, self._bounds.max_blocks
+        assert kernels.flash_kind is not None
+        chunks = flash_calls.LongChunks(library, kernels.gpu, max_blocks)
+        tuning = replace(kernels.tuning, flash_chunks=chunks)
+        self._try(chunks.name, tuning, state, _TIMED_PREFILL, [LONG_CHUNKS])
+
+        builder = kernels.flash_kind.inputs
+        prefixes = flash_calls.SharedPrefixes(library, kernels.gpu, max_blocks, builder)
+        num_pairs = sum(shared for _, shared, _ in self._timed_sharing)
+        is_too_small = num_pairs < flash_calls.MIN_PREFIX_PAIRS
+        refusal = "--max-num-seqs and --max-model-len leave it too little to do"
+        if self._check.allows(prefixes.name, refusal if is_too_small else None):
+            tuning = replace(kernels.tuning, flash_prefixes=prefixes)
+            self._try(prefixes.name, tuning, state, self._timed_sharing, [self._timed_sharing])
+
+    def _deviation(
+        self,
+        state: DeviceState,
+        whole: Sequence[Shape] = (),
+        made_up: Sequence[Shape] = (),
+        way: Way | None = None,
+    ) -> Deviation:
+        kernels, info = self.kernels, replace(self._info, num_blocks=len(state.pool))
+        tuning, peers = kernels.tuning, kernels.model.peers
+        kernels.tuning = replace(tuning, min_prefix_pairs=0)
+        kernels.model.peers = None  # so that no rank waits in a collective for one that has failed
+        try:
+            return checks.kernel_deviation(
+                kernels,
+                state,
+                whole=[plan_of(info, shape) for shape in whole],
+                made_up=[plan_of(info, shape, has_own_blocks=True) for shape in made_up],
+                way=way,
             )
-
-        return self._check.passes(name, measure, self._tolerance, otherwise)
+        finally:
+            kernels.tuning, kernels.model.peers = tuning, peers
 
     def _try(
-        self, name: str, tuning: Tuning, state: DeviceState, checked: list[Shape], timed: Shape
+        self,
+        name: str,
+        tuning: Tuning,
+        state: DeviceState,
+        timed: Shape,
+        made_up: Sequence[Shape],
+        whole: Sequence[Shape] = (),
+        has_graph: bool = True,
     ) -> None:
+        """Keeps `tuning` if it is right, and runs the step `timed` faster than the present one."""
         kernels, before = self.kernels, self.kernels.tuning
-        kernels.tuning = tuning
-        is_kept = self._is_right(
-            name, state, checked, "that is not used"
-        ) and self._check.is_faster(
-            lambda: (self._seconds(tuning, timed, state), self._seconds(before, timed, state))
-        )
-        kernels.tuning = tuning if is_kept else before
 
-    def _seconds(self, tuning: Tuning, shape: Shape, state: DeviceState) -> float:
+        def time_both() -> tuple[float, float]:
+            with_s = self._seconds(tuning, timed, state, has_graph)
+            return with_s, self._seconds(before, timed, state, has_graph)
+
+        kernels.tuning = tuning
+        measure = functools.partial(self._deviation, state, whole, made_up)
+        is_right = self._check.passes(name, measure, "that is not used")
+        kernels.tuning = tuning if is_right and self._check.is_faster(time_both) else before
+
+    def _seconds(self, tuning: Tuning, shape: Shape, state: DeviceState, has_graph: bool) -> float:
         kernels, plan = self.kernels, plan_of(self._info, shape)
         kernels.tuning, wanted = tuning, plan.wanted_rows()
+
+        def step() -> None:
+            kernels.project(kernels.model.head, kernels.forward(plan, wanted, state))
+
         try:
-            if self._graph_sizes and shape is _TIMED_DECODING:
+            if has_graph and self._graph_sizes:  # Or else Python's launches would be timed.
                 kernels.capture([len(plan.token_ids)], state)
             with kernels.gpu.stepping():
-                return kernels.gpu.seconds(
-                    lambda: kernels.project(
-                        kernels.model.head, kernels.forward(plan, wanted, state)
-                    )
-                )
+                return kernels.gpu.seconds(step)
         finally:
             kernels.drop_graphs()
+
+    @staticmethod
+    def _blocks_for(shapes: Sequence[Shape], info: RunnerInfo) -> int:
+        return max(probe_steps.blocks_for(shape, info.spec) for shape in shapes)

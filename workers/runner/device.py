@@ -22,8 +22,6 @@ _TYPES: dict[np.dtype[Any], torch.dtype] = {
 class Device:
     """The CPU, where work is done by the time a call returns. On a GPU it is only queued."""
 
-    multiplies_fp8 = False  # once start-up has found that it can
-
     def __init__(self) -> None:
         self.where = torch.device("cpu")
 

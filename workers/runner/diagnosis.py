@@ -1,6 +1,7 @@
 """Starts a worker as `serve` would, and finds out whether it computes the right thing."""
 
 import contextlib
+import itertools
 import logging
 import multiprocessing
 import secrets
@@ -8,78 +9,122 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from warmfleet.checkpoint import checkpoint_of
+from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import ModelError, WarmfleetError
 from warmfleet.core.options import EngineOptions
 from warmfleet.workers.gpu.driver import count_gpus
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.parallel.links import RankGroup, listen
 from warmfleet.workers.parallel.ranks import Follower, Leader
-from warmfleet.workers.runner.base import Runner, run_step
+from warmfleet.workers.runner.base import Runner, RunnerInfo, run_step
 from warmfleet.workers.runner.build import build_runner, check_model, start_runner
-from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.machine import MachineShare, host_memory
-from warmfleet.workers.runner.probes import probe_step
-from warmfleet.workers.runner.reference import PlainKernels
-from warmfleet.workers.runner.startup import Check, Started
-from warmfleet.workers.runner.torch_model import TorchModel
-from warmfleet.workers.runner.torch_runner import TorchRunner
+from warmfleet.workers.runner.memory import size_text
+from warmfleet.workers.runner.plan import ScoringPlan
+from warmfleet.workers.runner.probes import at_top_of_pool, probe_step
+from warmfleet.workers.runner.startup import Check, Deviation, Started
+from warmfleet.workers.runner.streamed_reference import reference_bytes, reference_logprobs
 
 _log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _NAME = "whole model"
-_TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.05}
-_FP8_TOLERANCE = 0.1  # A GPU rounds the activations to FP8 too.
-# The reference runs on the CPU in float32: beyond this it takes minutes.
-_MAX_REFERENCE_BYTES = 8 << 30
+_LENGTH = 88  # tokens: a prefill, a second chunk, and some that are decoded
+_CHUNK_TOKENS, _DECODED_TOKENS = 9, 7
+_NUM_TOP = 20
+# An error is in standard deviations of the reference's logits. Unrelated results give 2 to 4.
+# Rounding gave at most 0.08 in bfloat16, on real models and on an 8B with random weights. With
+# activations in FP8 its median was 0.08 on a real one, and 0.64 on that 8B.
+_LIMITS = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.25, "fp8": 0.8}
 
 
 def diagnose(options: EngineOptions) -> Started:
-    """The start-up checks, and the whole model against plain torch on the CPU in float32."""
+    """Runs the start-up checks, and compares the whole model with plain torch on the CPU."""
     checkpoint = checkpoint_of(options)
     check_model(options, checkpoint)
     with _worker(options.model_copy(update={"revision": checkpoint.revision})) as started:
         if checkpoint.config.is_traced:  # Its start has compared it with transformers.
             return started
-        check = _compare(started.runner, Weights(checkpoint))
+        weights = Weights(checkpoint)
+        rounds_to_fp8 = weights.is_fp8 and count_gpus(options.device) > 0
+        check = _compare(started.runner, weights, rounds_to_fp8)
     return replace(started, checks=(*started.checks, check))
 
 
-def _compare(runner: Runner, weights: Weights) -> Check:
-    info, device = runner.info, Device()
-    if weights.num_bytes(4) > min(_MAX_REFERENCE_BYTES, host_memory().available // 2):
-        return Check(_NAME, None, "it is too large for a reference in float32")
-    block_size, groups = info.spec.block_size, info.spec.groups
-    # A probe keeps every block of a window, and one state.
-    spare = info.num_blocks - groups.num_lanes * groups.is_recurrent
-    room = spare // (1 + groups.num_lanes * bool(groups.window)) * block_size
-    length = min(40, info.spec.max_model_len, room, info.max_num_batched_tokens + 1)
-    if length < 1:
+def _compare(runner: Runner, weights: Weights, rounds_to_fp8: bool) -> Check:
+    """Compares a runner's log-probabilities with the reference's, token id by token id."""
+    info = runner.info
+    if (needed := reference_bytes(weights)) > host_memory().available:
+        return Check(_NAME, None, f"its reference needs {size_text(needed)} of free memory")
+    if (length := _longest_probe(info)) < 1:
         return Check(_NAME, None, "the pool is too small")
-    tables = np.arange(-(-length // block_size), dtype=np.int32)[None, ::-1].copy()
+    errors = _errors(runner, reference_logprobs(weights, info, length))
+
     dtype, _, pool_dtype = info.spec.kv_dtype.partition("+")
-    kv_dtype = torch.float8_e4m3fn if pool_dtype else None
-    model = TorchModel(weights, device.where, torch.float32, length, kv_dtype)
-    layout = model.layout(block_size)
-    own = replace(
-        info,
-        spec=replace(info.spec, groups=layout.groups),
-        num_blocks=tables.size * (1 + layout.groups.num_lanes),
+    precision = "fp8" if rounds_to_fp8 or pool_dtype else dtype
+    limit = _LIMITS[precision]
+    # Coarse rounding, or a router that it tips to another expert, can move one token a long way.
+    has_experts = any(layer.experts for layer in weights.config.layers)
+    has_outliers = precision == "fp8" or (has_experts and precision != "float32")
+    summary = np.median if has_outliers else np.max
+    deviations = (
+        Deviation(float(summary(errors[part.start : part.stop])), limit, name)
+        for name, part in _parts(length).items()
+        if part
     )
-    runners = runner, TorchRunner(PlainKernels(model, device), own, 1)
-    errors = []
-    for query_len, context_len in ((max(1, length - 1),) * 2, (1, length)):
-        found, expected = (
-            run_step(each, probe_step(each.info, [query_len], [context_len], tables)).logprobs
-            for each in runners
-        )
-        assert found is not None and expected is not None
-        errors.append(np.linalg.norm(found.top - expected.top) / np.linalg.norm(expected.top))
-    tolerance = _FP8_TOLERANCE if weights.is_fp8 or pool_dtype else _TOLERANCES[dtype]
-    return Check.of(_NAME, float(np.max(errors)), tolerance)
+    return Check.of(_NAME, Deviation.worst(deviations))
+
+
+def _longest_probe(info: RunnerInfo) -> int:
+    """A probe keeps every block of a window, and one state."""
+    groups = info.spec.groups
+    spare = info.num_blocks - groups.num_lanes * groups.is_recurrent
+    num_blocks = spare // (1 + groups.num_lanes * bool(groups.window))
+    return min(_LENGTH, info.spec.max_model_len, num_blocks * info.spec.block_size)
+
+
+def _parts(length: int) -> dict[str, range]:
+    """Returns the positions that take each of a runner's paths."""
+    first_decoded = max(1, length - _DECODED_TOKENS)
+    first_of_chunk = max(1, first_decoded - _CHUNK_TOKENS)
+    return {
+        "prefill": range(first_of_chunk),
+        "a chunk after cached tokens": range(first_of_chunk, first_decoded),
+        "decoding": range(first_decoded, length),
+    }
+
+
+def _errors(runner: Runner, expected: Floats) -> Floats:
+    """Runs the probe in the pool's last blocks, and returns the error at each position.
+
+    It covers the runner's best tokens, the reference's best, and the token that was sampled.
+    """
+    info, length = runner.info, len(expected)
+    prefill, chunk, decoding = _parts(length).values()
+    budget = info.max_num_batched_tokens
+    starts = [*prefill[::budget], *chunk[::budget], *decoding]
+    table = np.arange(-(-length // info.spec.block_size), dtype=np.int32)[None, ::-1].copy()
+    groups = info.spec.groups
+    num_used = table.size + groups.num_lanes * (table.size if groups.window else 1)
+
+    errors = np.empty(length, np.float32)
+    for start, end in itertools.pairwise([*starts, length]):
+        theirs = expected[start:end]
+        plan = probe_step(info, [end - start], [end], table, num_used)
+        rows = np.arange(end - start, dtype=np.int32)
+        scoring = ScoringPlan(rows, theirs.argmax(1).astype(np.int32), _NUM_TOP)
+        result = run_step(runner, replace(at_top_of_pool(plan, info, num_used), scoring=scoring))
+        assert result.scores is not None
+        of_ours = result.scores.top - np.take_along_axis(theirs, result.scores.top_ids, 1)
+        of_theirs = result.scores.chosen - theirs.max(1)
+        errors[start:end] = np.sqrt(np.square(np.c_[of_ours, of_theirs]).mean(1))
+        # Two tokens can change places if each is off by half of what lies between them.
+        shortfall = theirs[-1].max() - theirs[-1, result.token_ids[0]]
+        errors[end - 1] = np.maximum(errors[end - 1], shortfall / 2)
+    relative: Floats = errors / expected.std(1)
+    return relative
 
 
 @contextlib.contextmanager

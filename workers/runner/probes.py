@@ -92,6 +92,26 @@ def _with_lanes(plan: StepPlan, info: RunnerInfo, num_blocks: int) -> StepPlan:
     return replace(plan, windows=windows)
 
 
+def at_top_of_pool(plan: StepPlan, info: RunnerInfo, num_used: int) -> StepPlan:
+    """Moves a plan from the pool's first `num_used` blocks to its last."""
+    offset = np.int32(info.num_blocks - num_used)
+    assert offset >= 0
+    slot_offset = int(offset) * info.spec.block_size
+    windows, states = plan.windows, plan.states
+    if windows:
+        tables, slots = windows.block_tables + offset, windows.kv_slots + slot_offset
+        windows = WindowPlan(windows.first_blocks, tables, slots)
+    if states:
+        states = StatePlan(states.sources + offset, states.targets + offset)
+    return replace(
+        plan,
+        kv_slots=plan.kv_slots + slot_offset,
+        block_tables=plan.block_tables + offset,
+        windows=windows,
+        states=states,
+    )
+
+
 def with_adapters(plan: StepPlan, num_slots: int) -> StepPlan:
     """From the last sequence back, they take turns: the first slot, the second, and none."""
     turns = np.array([0, min(1, num_slots - 1), NO_ADAPTER], np.int32)

@@ -18,7 +18,6 @@ from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.plan import NO_ADAPTER, LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.runner.reference_recurrence import Recurrence
 from warmfleet.workers.runner.torch_adapters import AdapterSite
-from warmfleet.workers.runner.torch_matrix import TorchMatrix
 from warmfleet.workers.runner.torch_model import (
     AttentionLayer,
     DeltaNetLayer,
@@ -30,7 +29,7 @@ from warmfleet.workers.runner.torch_model import (
 )
 
 TILE_ELEMENTS = 1 << 26  # bounds attention's temporaries
-_FP8_MAX, _FP8_ALIGNMENT = 448.0, 16
+_FP8_MAX = 448.0
 # cuDNN's attention would compile for each new shape.
 _PREBUILT = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -60,24 +59,14 @@ class PlainKernels:
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         if projection.norm is not None:
             x = self.normalize(x, projection.norm, projection.eps)
-        weight, bias = projection.weight, projection.bias
-        if self.rounds_inputs(weight):
-            out = multiply_fp8(x, weight)
-            out = out if bias is None else out.add_(bias)
-        elif onto is not None and bias is None and not projection.activation:
-            x, wide = weight.plain(x)
-            return onto.addmm_(x, wide.T)
-        else:
-            out = functional.linear(*weight.plain(x), bias)
-        if projection.activation:
-            out = self.gate(out, projection.activation)
-        return _added(out, onto)
+        if projection.activation is None:
+            return multiply(projection, x, onto)
+        return _added(self.gate(multiply(projection, x), projection.activation), onto)
 
-    def rounds_inputs(self, weight: TorchMatrix) -> bool:
-        """Whether a product with it is in FP8 on both sides."""
-        has_row_scales = weight.scales is not None and not weight.group
-        is_aligned = not any(size % _FP8_ALIGNMENT for size in weight.values.shape)
-        return self.device.multiplies_fp8 and has_row_scales and is_aligned
+    def mlp(
+        self, inward: Projection, outward: Projection, x: Tensor, onto: Tensor | None = None
+    ) -> Tensor:
+        return self.project(outward, self.project(inward, x), onto)
 
     def normalize(
         self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
@@ -125,7 +114,8 @@ class PlainKernels:
 class PlainStep:
     def __init__(self, kernels: PlainKernels, plan: StepPlan, state: DeviceState) -> None:
         self.project, self.normalize, self.mix = kernels.project, kernels.normalize, kernels.mix
-        self.gate, self.has_adapters = kernels.gate, plan.adapters is not None
+        self.gate, self.mlp = kernels.gate, kernels.mlp
+        self.has_adapters = plan.adapters is not None
         self._model, self._device = kernels.model, kernels.device
         self._plan, self._state = plan, state
         self._token_ids, self._positions, self._carried = self._device.upload(
@@ -199,6 +189,14 @@ class PlainStep:
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
 
 
+def multiply(projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
+    """Applies a projection's weights and bias, but not its norm or its activation."""
+    x, weight = projection.weight.plain(x)
+    if onto is not None and projection.bias is None:
+        return onto.addmm_(x, weight.T)
+    return _added(functional.linear(x, weight, projection.bias), onto)
+
+
 def route(layer: ExpertsLayer, scores: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's weights, in float32, and its experts: both [tokens, experts for a token]."""
     ranked = scores.float().sort(descending=True, stable=True)
@@ -221,17 +219,6 @@ def _store(pool: Tensor, slots: Tensor, kv: Tensor) -> None:
 def _gather(pool: Tensor, blocks: Tensor, dtype: torch.dtype) -> Tensor:
     bits = pool.view(torch.uint8) if pool.dtype == torch.float8_e4m3fn else pool
     return bits[blocks].view(pool.dtype).to(dtype)
-
-
-def multiply_fp8(x: Tensor, weight: TorchMatrix) -> Tensor:
-    """Each token's activations are scaled to FP8 to meet the weights."""
-    scales = x.abs().amax(-1, keepdim=True).float().clamp_(min=1e-12) / _FP8_MAX
-    narrow = (x / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(weight.values.dtype)
-    assert weight.scales is not None
-    out = torch._scaled_mm(
-        narrow, weight.values.T, scale_a=scales, scale_b=weight.scales, out_dtype=torch.bfloat16
-    )
-    return out.to(x.dtype)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
 """What starting a runner works from, and what it finds out, on any device."""
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 
 from warmfleet.checkpoint import Checkpoint
@@ -61,6 +62,22 @@ class RankSetup:
 
 
 @dataclass(frozen=True, slots=True)
+class Deviation:
+    """How far a result is from its reference, how far rounding could take it, and where it is."""
+
+    error: float
+    limit: float
+    place: str = ""
+
+    @staticmethod
+    def worst(deviations: Iterable["Deviation"]) -> "Deviation":
+        def excess(each: Deviation) -> float:
+            return math.inf if math.isnan(each.error) else each.error / each.limit
+
+        return max(deviations, key=excess)
+
+
+@dataclass(frozen=True, slots=True)
 class Check:
     """One part compared with a plain reference."""
 
@@ -69,9 +86,13 @@ class Check:
     detail: str
 
     @classmethod
-    def of(cls, name: str, error: float, tolerance: float) -> "Check":
-        """An error of NaN fails."""
-        return cls(name, error <= tolerance, f"error {error:.2g}, limit {tolerance:.2g}")
+    def of(cls, name: str, deviation: Deviation) -> "Check":
+        """An error of NaN fails. A failure says where it is."""
+        passed = deviation.error <= deviation.limit
+        detail = f"error {deviation.error:.2g}, limit {deviation.limit:.2g}"
+        if deviation.place and not passed:
+            detail += f", at {deviation.place}"
+        return cls(name, passed, detail)
 
 
 class SelfCheck:
@@ -94,13 +115,12 @@ class SelfCheck:
     def passes(
         self,
         name: str,
-        measure: Callable[[], float],
-        tolerance: float,
+        measure: Callable[[], Deviation],
         fallback: str,
         has_collectives: bool = False,
     ) -> bool:
         try:
-            check = Check.of(name, measure(), tolerance)
+            check = Check.of(name, measure())
         except self._fatal:
             raise
         except Exception as error:  # A kernel library can raise anything.

@@ -98,6 +98,10 @@ class ExpertsLayer:
     renormalizes: bool
     scales: Tensor | None  # float32 [experts]
 
+    @property
+    def count(self) -> int:
+        return len(self.inward.weight.values)
+
 
 class SharedExpert(NamedTuple):
     result: Tensor
@@ -107,7 +111,8 @@ class SharedExpert(NamedTuple):
 class StepOps(Protocol):
     """Carries out the operations for one step's tokens."""
 
-    has_adapters: bool
+    @property
+    def has_adapters(self) -> bool: ...
 
     def inputs(self) -> tuple[Tensor, Tensor]:
         """The tokens, with those that the step before has sampled, and their positions."""
@@ -120,6 +125,11 @@ class StepOps(Protocol):
 
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """Adds the result to `onto` in place, if there is one."""
+
+    def mlp(
+        self, inward: Projection, outward: Projection, x: Tensor, onto: Tensor | None = None
+    ) -> Tensor:
+        """A gated projection and the one after it, together so that the gate can join either."""
 
     def adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
         """Adds to `out`, a product of `x`, what each token's adapter changes in it."""
@@ -151,7 +161,9 @@ class StepOps(Protocol):
 
 
 @dataclass(slots=True)
-class _Pass:
+class ForwardPass:
+    """One step on its way through the stages."""
+
     ops: StepOps
     hidden: Tensor
     wanted: Tensor | None
@@ -169,9 +181,19 @@ class _Pass:
         ops.adapt(projection.site, x, out)
         return ops.gate(out, activation) if activation else out
 
+    def mlp(
+        self, inward: Projection, outward: Projection, x: Tensor, onto: Tensor | None = None
+    ) -> Tensor:
+        if self.ops.has_adapters:
+            return self.project(outward, self.project(inward, x), onto)
+        return self.ops.mlp(inward, outward, x, onto)
 
-_Value: TypeAlias = Callable[[_Pass], Tensor]
-_Addend: TypeAlias = Callable[[_Pass, _Value | None], Tensor]  # added to the value, if there is one
+
+Stage: TypeAlias = Callable[[ForwardPass], object]  # changes the residual stream
+_Value: TypeAlias = Callable[[ForwardPass], Tensor]
+_Addend: TypeAlias = Callable[
+    [ForwardPass, _Value | None], Tensor
+]  # added to the value, if there is one
 
 
 class TorchModel(Builder[_Value]):
@@ -192,12 +214,14 @@ class TorchModel(Builder[_Value]):
         self.peers: TensorPeers | None = None  # Without them, a rank's sums are only its own.
         self._where, self.max_positions = where, max_positions
         self._eps = self.config.norm_eps
-        self._stages: list[Callable[[_Pass], object]] = []
+        self._stages: list[Stage] = []
         self._rotations: dict[Rope, Tensor] = {}
         self._shard = weights.shard
         self._tensors: list[Tensor] = []
         self._scales: list[float] = []
         self.attention_layers: list[AttentionLayer] = []
+        self.projections: list[Projection] = []
+        self.experts_layers: list[ExpertsLayer] = []
         self.adapters = TorchAdapters(adapters, where, dtype) if adapters else None
         weights.build(self)
 
@@ -223,7 +247,7 @@ class TorchModel(Builder[_Value]):
         """The last hidden state of the rows `wanted`, or of all. `head` makes logits of it."""
         # A step knows its adapters by token, so with any, all rows go on to the end.
         early, late = (None, wanted) if ops.has_adapters else (wanted, None)
-        run = _Pass(ops, self._summed(ops.embed()), early)
+        run = ForwardPass(ops, self._summed(ops.embed()), early)
         for stage in self._stages:
             stage(run)
         return run.hidden if late is None else run.hidden.index_select(0, late)
@@ -240,7 +264,7 @@ class TorchModel(Builder[_Value]):
     def embed(self, table: Matrix, scale: float = 1.0) -> _Value:
         self.embedding = self._table(table)
         if scale != 1:
-            self._stages.append(lambda run: run.hidden.mul_(scale))
+            self._add_stage(lambda run: run.hidden.mul_(scale))
         return lambda run: run.hidden
 
     def layer_inputs(
@@ -249,12 +273,12 @@ class TorchModel(Builder[_Value]):
         rows, weight = self._table(table), self._vector(norm)
         projected = self._value(context)
 
-        def compute(run: _Pass) -> None:
+        def compute(run: ForwardPass) -> None:
             own = self._summed(run.ops.look_up(rows))
             normed = run.ops.normalize(projected(run).view(-1, len(weight)), weight, eps)
             run.layer_inputs.append(normed.view_as(own).add_(own, alpha=scale))
 
-        self._stages.append(compute)
+        self._add_stage(compute)
         return lambda run: run.layer_inputs[0]
 
     def attention(self, qkv: Product[_Value], spec: AttentionSpec) -> _Value:
@@ -280,25 +304,25 @@ class TorchModel(Builder[_Value]):
     def add(self, x: _Value, *terms: Term[_Value], scale: float = 1.0) -> _Value:
         if len(terms) == 1 and (isinstance(terms[0], Normed) or self._shard.size == 1):
             addend = self._addend(terms[0])
-            self._stages.append(lambda run: addend(run, x))
+            self._add_stage(lambda run: addend(run, x))
         else:
             total = self.total(*terms)
 
-            def add_total(run: _Pass) -> None:
+            def add_total(run: ForwardPass) -> None:
                 branch = total(run)  # first, as it may leave the stream only its wanted rows
                 x(run).add_(branch)
 
-            self._stages.append(add_total)
+            self._add_stage(add_total)
         self._scales.append(scale)
         if scale != 1:
-            self._stages.append(lambda run: x(run).mul_(scale))
+            self._add_stage(lambda run: x(run).mul_(scale))
         return x
 
     def total(self, *terms: Term[_Value]) -> _Value:
         first, *others = map(self._value, terms)
         is_whole = isinstance(terms[0], Normed)
 
-        def compute(run: _Pass) -> Tensor:
+        def compute(run: ForwardPass) -> Tensor:
             total = first(run)
             for other in others:
                 total.add_(other(run))
@@ -309,7 +333,11 @@ class TorchModel(Builder[_Value]):
     def logits(self, x: Normed[_Value], head: Matrix | None, soft_cap: float = 0.0) -> None:
         weight = TorchMatrix(self.embedding) if head is None else self._load(head)
         self.head = Projection(weight, self._vector(x.weight), self._eps)
+        self.projections.append(self.head)
         self._logit_cap = soft_cap
+
+    def _add_stage(self, stage: Stage) -> None:
+        self._stages.append(stage)
 
     def _summed(self, part: Tensor) -> Tensor:
         if self.peers:
@@ -317,7 +345,7 @@ class TorchModel(Builder[_Value]):
         return part
 
     def _mixer(self, layer: int, mixed: _Value) -> _Value:
-        def keep_wanted(run: _Pass) -> Tensor:
+        def keep_wanted(run: ForwardPass) -> Tensor:
             out = mixed(run)
             if run.wanted is not None:
                 tensors = (out, run.hidden, *run.layer_inputs)
@@ -342,23 +370,31 @@ class TorchModel(Builder[_Value]):
             return lambda run, onto: run.ops.normalize(
                 x(run), weight, self._eps, onto(run) if onto else None
             )
+        if isinstance(gated := term.x, Gated):
+            stream, norm = gated.x.x, gated.x.weight
+            inward = self._projection(gated.gate, gated.up, norm=norm, activation=gated.activation)
+            outward = self._projection(Linear(term.matrix, term.bias))
+            return lambda run, onto: run.mlp(
+                inward, outward, stream(run), onto(run) if onto else None
+            )
         source, projection = self._fuse(term)
         return lambda run, onto: run.project(projection, source(run), onto(run) if onto else None)
 
     def _mixture(self, mixture: Mixture[_Value]) -> _Addend:
         routing, layer = mixture.routing, self._experts(mixture)
+        self.experts_layers.append(layer)
         normed = self._value(mixture.x)
         router = self._projection(Linear(routing.scores.matrix, routing.scores.bias))
         assert isinstance(routing.scores.x, Normed)
         routed = None if routing.scores.x is mixture.x else self._value(routing.scores.x)
         shared = mixture.shared and self._shared_expert(mixture.shared, mixture.shared_gate)
 
-        def mix(run: _Pass, onto: _Value | None) -> Tensor:
+        def mix(run: ForwardPass, onto: _Value | None) -> Tensor:
             x, project, own = normed(run), run.project, None
             scores = project(router, routed(run) if routed else x)
             if shared:
                 inward, outward, gate = shared
-                own = SharedExpert(project(outward, project(inward, x)), project(gate, x))
+                own = SharedExpert(run.mlp(inward, outward, x), project(gate, x))
             return run.ops.mix(layer, x, scores, own, onto(run) if onto else None)
 
         return mix
@@ -384,10 +420,7 @@ class TorchModel(Builder[_Value]):
         x, linear = product.x, Linear(product.matrix, product.bias)
         if isinstance(x, Normed):
             return x.x, self._projection(linear, norm=x.weight)
-        if isinstance(x, Gated):
-            source = x.x.x
-            gated = self._projection(x.gate, x.up, norm=x.x.weight, activation=x.activation)
-            return lambda run: run.project(gated, source(run)), self._projection(linear)
+        assert not isinstance(x, Gated)
         if isinstance(x, GatedInput):
             return self._gated_input(x), self._projection(linear)
         return x, self._projection(linear)
@@ -409,7 +442,8 @@ class TorchModel(Builder[_Value]):
             bias = biases[0]
         origin = origin_of([part.matrix for part in parts])
         site = self.adapters.add(origin) if self.adapters and origin else None
-        return Projection(weight, gains, self._eps, bias, activation, site)
+        self.projections.append(Projection(weight, gains, self._eps, bias, activation, site))
+        return self.projections[-1]
 
     def _load(self, *matrices: Matrix) -> TorchMatrix:
         """With the rows of all."""

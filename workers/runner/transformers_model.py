@@ -22,7 +22,7 @@ from warmfleet.workers.models.traced import ATTENTION, AttentionCall, Traced, at
 from warmfleet.workers.runner.base import RunnerInfo, run_step
 from warmfleet.workers.runner.probes import probe_step, probe_tokens
 from warmfleet.workers.runner.reference import PlainKernels
-from warmfleet.workers.runner.startup import Check, RankSetup
+from warmfleet.workers.runner.startup import Check, Deviation, RankSetup
 from warmfleet.workers.runner.torch_adapters import AdapterSite, TorchAdapters
 from warmfleet.workers.runner.torch_matrix import TorchMatrix
 from warmfleet.workers.runner.torch_model import AttentionLayer, Projection, StepOps, TorchModel
@@ -52,6 +52,7 @@ class TransformersModel(TorchModel):
         self._where, self.max_positions, self._rotations = where, max_positions, {}
         self.config, self._shard = shard.of(checkpoint.config), shard
         self.dtype, self.kv_dtype, self.peers = dtype, kv_dtype, None
+        self.projections, self.experts_layers = [], []  # Its modules multiply by themselves.
         self._model = model = _load(checkpoint, dtype)
         with torch.inference_mode():
             length = min(_CHECKED_LENS[-1], self.config.max_positions)
@@ -165,7 +166,8 @@ def check_in_steps(setup: RankSetup, kernels: PlainKernels, info: RunnerInfo) ->
     # Rounding may tip a router at one position or another.
     error = setup.links.share(float(np.median(errors)) if errors else 0.0)[0]
     is_exact = model.kv_dtype == torch.float32
-    check = Check.of("transformers in steps", error, _TOLERANCE if is_exact else _ROUNDED_TOLERANCE)
+    limit = _TOLERANCE if is_exact else _ROUNDED_TOLERANCE
+    check = Check.of("transformers in steps", Deviation(error, limit))
     if not check.passed:
         raise ModelError(
             f"Model {setup.checkpoint.name} cannot run through transformers: over a cache of keys "

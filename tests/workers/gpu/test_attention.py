@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -7,13 +9,18 @@ from support.attention import (
     attention_shape,
     nested_step,
     random_pool,
+    step_info,
     step_of,
     with_windows,
     written_out_attention,
 )
+from warmfleet.workers.gpu import probe_steps
 from warmfleet.workers.gpu.attention import PagedAttention
+from warmfleet.workers.gpu.compared_step import row_error
 from warmfleet.workers.gpu.inputs import InputBuilder, counts_of
 from warmfleet.workers.gpu.launch import Launcher
+
+BLOCK_ITEMS = 2 * 16 * 8 * 128  # of one layer of an 8B model
 
 
 def check(
@@ -90,3 +97,32 @@ def test_a_graphs_fixed_launches_take_more_tasks_than_they_have_programs(gpu):
     plan = nested_step(np.random.default_rng(1), 16, [1] * 12 + [40, 40], most_own=30)
     narrow, wide, merges = check(gpu, torch.float32, plan, (8, 2, 16), graph_size=96)
     assert narrow > 4 and wide > 2 and merges > 2
+
+
+@pytest.mark.slow
+def test_an_8b_models_heads_over_8192_keys_at_offsets_past_2_31(gpu):
+    """A decoding token, tokens that share a prefix, and a chunk, in the last blocks of a pool."""
+    shape, dtype = attention_shape(32, 8, 128), torch.bfloat16
+    info = step_info(16)
+    info.num_blocks = 2**31 // BLOCK_ITEMS + 600
+    step = probe_steps.sharing_a_prefix(53, 8192)
+    plan = probe_steps.plan_of(info, step, has_own_blocks=True)
+    first = int(plan.block_tables.min())
+    assert first * BLOCK_ITEMS > 2**31 and len(set(plan.block_tables[0])) == 512
+    # Pages that nothing touches take no memory on a CPU.
+    pool = torch.empty((info.num_blocks, 2, 16, 8, 128), dtype=dtype, device=gpu.where)
+    generator = torch.Generator(gpu.where).manual_seed(0)
+    pool[first:].normal_(generator=generator)
+    keys, values = pool.transpose(0, 1)
+    queries = pool.new_empty((53, 32, 128)).normal_(0, 2, generator=generator)
+
+    attention = PagedAttention(shape, dtype, gpu)
+    builder = InputBuilder(attention.tiling, 16, 53, 10**6)
+    words = builder.build(plan, 53)
+    out = queries.new_full((builder.max_output_rows, 32, 128), torch.nan)
+    log_sums = out.new_full(out.shape[:2], torch.nan, dtype=torch.float32)
+    operands = queries, keys, values, out, log_sums
+    attention(Launcher(), *gpu.upload(words), counts_of(words), *operands)
+    low = dataclasses.replace(plan, block_tables=plan.block_tables - first)
+    expected = written_out_attention(queries, keys[first:], values[first:], low)
+    assert row_error(out[:53].flatten(0, 1).cpu(), expected.flatten(0, 1)) < 0.01

@@ -1,4 +1,4 @@
-"""Every kernel compiles for real GPUs, which catches what the interpreter lets through."""
+"""With no GPU: Triton's real launcher makes every launch, and the machine code is read."""
 
 import json
 import os
@@ -8,47 +8,130 @@ from pathlib import Path
 
 import pytest
 
-from support.compiling import SHARED_MEMORY_BYTES
+from support.flash_stand_in import UNPACKED
+from support.machine_code import Listing
 
-KERNELS = (
+DENSE_KERNELS = (
     "_embed _normalize _gate _rotate_and_store _project _attend _merge _edit _mask _sample _score"
 )
+# The samplers run once in a step, and keep a few values outside their loops on the stack.
+MAY_SPILL = {"_sample": 32, "_score": 32}
 
 
-def compile_all(capability, *cases):
+def run(module, *arguments):
+    """Returns the lines of JSON that a module of `support` prints."""
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "support.compiling", str(capability), "bfloat16", *cases]
+    command = [sys.executable, "-m", f"support.{module}", *map(str, arguments)]
     done = subprocess.run(
         command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    return list(map(json.loads, done.stdout.splitlines()))
+    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
 
 
+def scanned(capability, *cases, may_spill=MAY_SPILL):
+    """Returns the kernels that the cases launch, none of which may race or spill."""
+    kernels = run("compiling", capability, *cases)
+    for kernel in kernels:
+        assert kernel["races"] == [], kernel
+        assert kernel["spilled_bytes"] <= may_spill.get(kernel["name"], 0), kernel
+        assert kernel["registers"] * 32 * kernel["warps"] <= 1 << 16, kernel
+        if kernel["name"] in ("_attend", "_project"):  # They copy ahead, for the matrix units.
+            assert "LDGSTS" in kernel["instructions"], kernel
+            assert {"HMMA", "HGMMA"} & set(kernel["instructions"]), kernel
+    return kernels
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
-def test_each_kernel_compiles_and_fits(capability):
-    kernels = compile_all(capability, "llama")
-    assert {kernel["name"] for kernel in kernels} == set(KERNELS.split())
-    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY_BYTES[capability]
-    wide, narrow = (kernel for kernel in kernels if kernel["name"] == "_attend")
-    assert ("wgmma" if capability == 90 else "mma.sync") in wide["uses"]
-    for kernel in (wide, narrow, *(each for each in kernels if each["name"] == "_project")):
-        assert "cp.async" in kernel["uses"] and kernel["spilled_bytes"] <= 32, kernel
+def test_an_8b_models_kernels_neither_race_nor_spill(capability):
+    kernels = scanned(capability, "llama-8b+short")
+    assert {kernel["name"] for kernel in kernels} == set(DENSE_KERNELS.split())
+    assert max(kernel["registers"] for kernel in kernels if kernel["name"] == "_merge") <= 64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        "llama-8b+short+fp8",
+        "llama-8b+short+fp8:ours",
+        "llama-8b+short+block-fp8",
+        "llama-8b+short+block-fp8:ours",
+        "llama-8b+short+int4",
+        "qwen3-30b-a3b+short",
+        "qwen3-30b-a3b+short:ours",
+        "qwen3-30b-a3b+short+fp8",
+        "qwen3-30b-a3b+short+fp8:ours",
+        "qwen3-30b-a3b+short+block-fp8",
+        "qwen3-30b-a3b+short+int4",
+    ],
+)
+def test_nor_do_those_of_each_weight_format_and_of_experts(case):
+    names = {kernel["name"] for kernel in scanned(90, case)}
+    assert "_project" in names and ("_sort" in names) == case.startswith("qwen")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "cases"),
+    [
+        (80, "gpt-oss-fp8-attention mxfp4-experts"),  # with no type for FP8
+        (90, "shared-expert lora delta-net mxfp4-experts act-order-experts"),
+        (90, "gpt-oss-attention gemma-2-attention gemma-4-attention qwen3.5-attention"),
+        (90, "llama-fp8-attention gpt-oss-fp8-attention qwen3.5-fp8-attention"),
+    ],
+)
+def test_nor_do_those_of_other_families(capability, cases):
+    kernels = scanned(capability, *cases.split(), may_spill={"_attend": 32})
+    assert {kernel["case"] for kernel in kernels} == set(cases.split())
+
+
+def test_wide_attention_takes_its_softmax_while_the_matrix_units_work():
+    wide, narrow = (each for each in scanned(90, "llama-attention") if each["name"] == "_attend")
+    assert wide["exps_beside_products"] >= 32  # a thread's share of 128 rows by 64 keys
     # Two turns of keys and values, or the next turn's copy would wait for this turn's arithmetic.
     assert narrow["shared_bytes"] >= 2 * 2 * 64 * 128 * 2
 
 
+def test_the_scan_finds_the_race_in_products_that_do_not_wait():
+    thin, *large = run("compiling", 90, "without-the-wait", "mxfp4-experts")
+    assert not thin["races"] and len(large) == 2 and all(each["races"] for each in large)
+
+
+def listing(*lines):
+    return Listing(
+        "\n".join(
+            line if line.startswith(".L") else f"  /*{number:04x}*/ {line} ;"
+            for number, line in enumerate(lines)
+        )
+    )
+
+
+PRODUCT = "HGMMA.64x64x16.F32.BF16 R24, R4, gdesc[UR4], R24, gsb0"
+
+
 @pytest.mark.parametrize(
-    ("capability", "cases"),
+    ("wait", "write", "is_race"),
     [
-        (80, "gpt-oss-fp8-attention int4-16 block-fp8-experts-16"),  # with no type for FP8
-        (90, "routing lora delta-net mxfp4-experts-64 block-fp8-experts-16"),
+        ("WARPGROUP.DEPBAR.LE gsb0, 0x1", "LDS.64 R6, [R2]", True),
+        ("WARPGROUP.DEPBAR.LE gsb0, 0x1", "LDSM.16.M88.4 R1, [R9]", True),
+        ("WARPGROUP.DEPBAR.LE gsb0, 0x1", "LOP3.LUT P1, R7, R9, R9, RZ, 0xc0, !PT", True),
+        ("WARPGROUP.DEPBAR.LE gsb0, 0x1", "LDS.128 R8, [R4]", False),
+        ("WARPGROUP.DEPBAR.LE gsb0, 0x1", "STS [R4], R5", False),
+        ("WARPGROUP.DEPBAR.LE gsb0, 0x0", "LDS.64 R6, [R2]", False),
     ],
 )
-def test_the_kernels_of_other_families_compile_and_fit(capability, cases):
-    kernels = compile_all(capability, *cases.split())
-    assert {kernel["case"] for kernel in kernels} == set(cases.split())
-    for kernel in kernels:
-        assert kernel["shared_bytes"] <= SHARED_MEMORY_BYTES[capability], kernel
-        assert kernel["spilled_bytes"] <= 32, kernel
-        assert kernel["name"] not in ("_attend", "_project") or "cp.async" in kernel["uses"], kernel
+def test_a_race_is_a_write_to_a_running_products_operand_in_the_next_turn(wait, write, is_race):
+    loop = listing(".L_x_0:", write, PRODUCT, wait, "@P0 BRA `(.L_x_0)", "EXIT")
+    assert bool(loop.races()) == is_race
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not (UNPACKED / "4" / "nvidia_cutlass_dsl").exists(), reason="needs .tools/flash-attn/4"
+)
+def test_flash_attn_4_itself_takes_our_calls_and_compiles_only_at_start_up():
+    (found,) = run("flash_compiling", UNPACKED / "4")
+    assert "for long chunks" in found["runs_on"] and "for shared prefixes" in found["runs_on"]
+    assert found["compiled"] == [2, 2]

@@ -93,6 +93,45 @@ def test_a_window_layer_reads_each_window_once_and_nothing_before(
         assert sorted(ranges[token]) == list(range(max(0, position - window + 1), position + 1))
 
 
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 999),
+    block_size=st.sampled_from([1, 16, 48, 256]),
+    query_lens=st.lists(st.sampled_from([1, 1, 2, 5, 70]), min_size=1, max_size=40),
+    max_tasks=st.sampled_from([1, 3, 32]),
+)
+def test_the_tasks_that_another_kernel_takes_and_those_left_are_all_of_them(
+    seed, block_size, query_lens, max_tasks
+):
+    def work(members, blocks, num_keys):
+        return [(token, target, tuple(blocks), num_keys) for token, target in members]
+
+    def work_of(words):
+        return [
+            each
+            for members, table, start, end in tasks_of(words)
+            for each in work(
+                [(token, target) for token, _, target in members],
+                words[table + start // block_size : table - (-end // block_size)],
+                end - start,
+            )
+        ]
+
+    plan = nested_step(np.random.default_rng(seed), block_size, query_lens, (300, 64), 600)
+    builder = InputBuilder(H100, block_size, len(plan.token_ids), plan.block_tables.size)
+    words = builder.build(plan, len(plan.token_ids))
+    before = work_of(words)
+    assert builder.take_unmasked(words, max_tasks, 1 << 40) is None
+    taken = builder.take_unmasked(words, max_tasks, 0)
+    after = work_of(words)
+    for task, num_keys in enumerate(taken.key_lens if taken else ()):
+        rows = slice(*taken.token_starts[task : task + 2])
+        assert task < max_tasks and plan.positions[taken.tokens[rows]].min() + 1 >= num_keys
+        members = zip(taken.tokens[rows], taken.targets[rows], strict=True)
+        after += work(members, taken.block_tables[task, : -(-num_keys // block_size)], num_keys)
+    assert sorted(after) == sorted(before)
+
+
 def test_agents_read_each_prefix_once_for_each_full_task_and_fill_the_gpu():
     tables = [
         [*range(512 * (i % 4), 512 * (i % 4 + 1)), *range(4000 + 9 * i, 4009 + 9 * i)]

@@ -3,18 +3,23 @@
 import pytest
 import torch
 
-from support import flash_doubles
+from support import flash_stand_in
 from support.families import family_folder, write_family, write_fp8
 from support.gpu_doubles import GIB, HAS_GPU, pretend_gpu
+from support.shapes import SHAPES, config_of
 from support.stepping import assert_like_transformers, generate, random_prompts, small_options
+from warmfleet.checkpoint.families import parse_config
 from warmfleet.core.errors import ModelError
-from warmfleet.workers.gpu import checks
+from warmfleet.workers.gpu import checks, graphs
 from warmfleet.workers.gpu import start as start_gpu
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.runner.base import RunnerBrokenError
 from warmfleet.workers.runner.build import MachineShare, start_runner
+from warmfleet.workers.runner.startup import Deviation
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="test_on_gpu.py starts the real thing")
+
+RIGHT, WRONG = Deviation(0.0, 0.1), Deviation(0.5, 0.1)
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +34,8 @@ def pretend(monkeypatch):
     def set_up(*args, **kwargs):
         cuda = pretend_gpu(monkeypatch, *args, **kwargs)
         cuda.runs_kernels = False
-        for name in ("kernel_error", "sampler_error", "graph_error"):
-            monkeypatch.setattr(checks, name, lambda *_: 0.0)
+        for name in ("kernel_deviation", "sampler_deviation", "graph_deviation"):
+            monkeypatch.setattr(checks, name, lambda *_, **__: RIGHT)
         return cuda
 
     return set_up
@@ -51,12 +56,13 @@ def ways(started):
 
 def test_each_way_is_used_only_if_it_is_faster(model, pretend, monkeypatch, tmp_path, caplog):
     cuda = pretend()
-    flash_doubles.install(monkeypatch, tmp_path, 4)
-    fastest = ["Triton", "thin products", "early launches", "flash-attn-4", "CUDA graphs"]
+    flash_stand_in.install(monkeypatch, tmp_path, 4)
+    flash = "flash-attn-4 for long chunks"
+    fastest = ["Triton", "thin products", "early launches", flash, "CUDA graphs"]
     assert ways(start(model, max_num_batched_tokens=2049)) == fastest
     cuda.is_faster = False
     started = start(model, max_num_batched_tokens=2049)
-    assert ways(started) == ["Triton", "CUDA graphs"] and verdicts(started)["flash-attn-4"]
+    assert ways(started) == ["Triton", "CUDA graphs"] and verdicts(started)[flash]
     assert not caplog.records
 
 
@@ -73,36 +79,41 @@ def test_enforce_eager_captures_nothing(model, pretend):
     assert "CUDA graphs" not in ways(start(model, enforce_eager=True)) and not cuda.graphs
 
 
-@pytest.mark.parametrize("fault", [lambda: 0.5, lambda: float("nan"), lambda: 1 / 0])
+@pytest.mark.parametrize(
+    "fault", [lambda: WRONG, lambda: Deviation(float("nan"), 0.1), lambda: 1 / 0]
+)
 def test_a_way_that_is_wrong_is_dropped_loudly_and_alone(
     model, pretend, monkeypatch, caplog, fault
 ):
     pretend()
     monkeypatch.setattr(
-        checks, "kernel_error", lambda k, *_: fault() if k.tuning.thin_products else 0
+        checks, "kernel_deviation", lambda k, *_, **__: fault() if k.tuning.thin_products else RIGHT
     )
     assert ways(start(model)) == ["Triton", "early launches", "CUDA graphs"]
     assert "thin products FAILED" in caplog.text
 
 
-def test_wrong_kernels_leave_plain_torch_with_a_warning(model, pretend, monkeypatch, caplog):
-    cuda = pretend()
-    monkeypatch.setattr(checks, "kernel_error", lambda *_: 1.0)
-    started = start(model)
-    assert (
-        ways(started) == ["plain torch"] and not cuda.graphs and "many times slower" in caplog.text
-    )
+@pytest.mark.parametrize("name", ["Triton kernels", "the full pool"])
+def test_wrong_kernels_leave_plain_torch_with_a_warning(model, pretend, monkeypatch, caplog, name):
+    def deviation(kernels, state, **plans):
+        return RIGHT if name == "the full pool" and len(state.pool) < 1000 else WRONG
+
+    pretend()
+    monkeypatch.setattr(checks, "kernel_deviation", deviation)
+    started = start(model, num_blocks=1000)
+    assert ways(started) == ["plain torch"] and verdicts(started)[name] is False
+    assert "many times slower" in caplog.text
     assert_like_transformers(started.runner, model, random_prompts(5, 20), tolerance=0.03)
 
 
 def test_wrong_graphs_and_a_wrong_sampler_are_dropped_loudly(model, pretend, monkeypatch, caplog):
     def capture_wrongly(kernels, info, sizes, state):
         kernels.capture(sizes, state)
-        return 1.0
+        return WRONG
 
     cuda = pretend()
-    monkeypatch.setattr(checks, "graph_error", capture_wrongly)
-    monkeypatch.setattr(checks, "sampler_error", lambda *_: 1.0)
+    monkeypatch.setattr(checks, "graph_deviation", capture_wrongly)
+    monkeypatch.setattr(checks, "sampler_deviation", lambda *_: WRONG)
     started = start(model, max_num_batched_tokens=32)
     assert "CUDA graphs FAILED (error" in caplog.text and "fused sampler FAILED" in caplog.text
     assert cuda.graphs and all(graph.operations is None for graph in cuda.graphs)
@@ -122,10 +133,10 @@ def test_a_gpu_too_old_for_the_kernels_or_for_torch_is_named(model, pretend, mon
 
 
 def test_the_pool_takes_what_the_largest_step_leaves_of_the_budget(model, pretend, monkeypatch):
-    pretend(free=2 * GIB, total=4 * GIB, peak=1100 << 20)
+    pretend(free=2 * GIB, total=4 * GIB, peak=700 << 20)
     started = start(model, num_blocks=None, gpu_memory_utilization=0.5)
     info, needs = started.runner.info, started.memory
-    assert needs.working_bytes > 1100 << 20
+    assert needs.working_bytes > 2 * 700 << 20  # The graphs keep temporaries of their own.
     assert 0 <= 2 * GIB - needs.fixed_bytes - info.num_blocks * info.block_bytes < info.block_bytes
 
 
@@ -157,26 +168,58 @@ def test_the_default_dtype_is_not_float16_for_a_model_that_overflows_it(pretend)
     assert start(family_folder("granite"), dtype="auto").runner.info.spec.kv_dtype == "float32"
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs FP8 row scales on the CPU")
-def test_fp8_stays_in_8_bits_and_meets_fp8_activations_only_where_that_works(
+def test_fp8_stays_in_8_bits_and_goes_to_torchs_kernel_only_where_that_works(
     pretend, monkeypatch, tmp_path, caplog
 ):
+    def assert_starts(uses_torchs, tolerance):
+        cuda.runs_kernels = False
+        started = start(narrow, enforce_eager=True)
+        assert ("torch's scaled_mm" in ways(started)) == uses_torchs
+        cuda.runs_kernels = True
+        assert_like_transformers(started.runner, wide, random_prompts(20), 0, tolerance, 1)
+        return started
+
     narrow, wide = write_fp8(tmp_path, "channel")
-    prompts, cuda = random_prompts(5, 20), pretend((8, 0))
-    monkeypatch.setattr(checks, "kernel_error", lambda *_: 1.0)  # Plain torch is quicker here.
-    widened = start(narrow)
-    assert_like_transformers(widened.runner, wide, prompts, tolerance=0.03)
-    assert widened.memory.weight_bytes < 0.75 * start(wide).memory.weight_bytes
-
+    cuda = pretend((8, 0))
+    wide_bytes = start(wide, enforce_eager=True).memory.weight_bytes
+    assert assert_starts(False, 0.03).memory.weight_bytes < 0.75 * wide_bytes
     cuda.properties.minor = 9
-    kept = start(narrow)
-    assert verdicts(kept)["FP8 multiplication"]
-    assert_like_transformers(kept.runner, wide, prompts, tolerance=0.6)
+    assert_starts(True, 0.6)
+    monkeypatch.setattr(checks, "kernel_deviation", lambda *_, way, **__: WRONG if way else RIGHT)
+    assert_starts(False, 0.03)
+    assert "scaled_mm FAILED" in caplog.text
 
-    multiply = torch._scaled_mm
-    monkeypatch.setattr(torch, "_scaled_mm", lambda *a, **k: 1.1 * multiply(*a, **k))
-    assert_like_transformers(start(narrow).runner, wide, prompts, tolerance=0.03)
-    assert "FP8 multiplication FAILED" in caplog.text
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "family", "is_torchs"),
+    [
+        ((9, 0), "bfloat16", "mixtral", True),
+        ((8, 0), "bfloat16", "mixtral", False),
+        ((9, 0), "float16", "mixtral", False),
+        ((9, 0), "bfloat16", "gpt-oss", False),  # Its experts have biases.
+    ],
+)
+def test_experts_go_to_torchs_kernel_wherever_it_has_one(
+    pretend, capability, dtype, family, is_torchs
+):
+    pretend(capability)
+    started = start(family_folder(family), dtype=dtype, enforce_eager=True)
+    assert ("torch's grouped_mm" in ways(started)) == is_torchs
+
+
+@pytest.mark.parametrize(
+    ("shape", "max_tokens", "largest"),
+    [
+        ("llama-8b", 8192, 2048),
+        ("llama-8b", 1000, 1000),
+        ("qwen3-0.6b", 8192, 8192),
+        ("qwen3-0.6b", 16384, 8192),
+        ("qwen3-30b-a3b", 8192, 7168),
+    ],
+)
+def test_a_model_with_small_layers_has_graphs_for_larger_steps(shape, max_tokens, largest):
+    config = parse_config(shape, config_of(SHAPES[shape]))
+    assert graphs.graph_sizes(config, 132, max_tokens)[-1] == largest
 
 
 @pytest.mark.parametrize("is_fault", [True, False])

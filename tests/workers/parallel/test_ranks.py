@@ -32,7 +32,7 @@ from warmfleet.workers.parallel.ranks import Follower, Leader, decode_plan, enco
 from warmfleet.workers.runner.base import RunnerBrokenError, run_step
 from warmfleet.workers.runner.build import MachineShare, RankGroup, RankLostError, build_runner
 from warmfleet.workers.runner.probes import largest_step
-from warmfleet.workers.runner.startup import SelfCheck
+from warmfleet.workers.runner.startup import Deviation, SelfCheck
 
 HOST = "127.0.0.1"
 PROMPTS = random_prompts(1, 17, 60)
@@ -209,18 +209,19 @@ def test_a_rank_that_raises_in_a_check_fails_the_others_out_of_their_collective(
             peers.all_reduce(torch.ones(1))
 
         with contextlib.closing(links):
-            SelfCheck(links).passes("graphs", measure, 1, "", has_collectives=True)
+            SelfCheck(links).passes("graphs", measure, "", has_collectives=True)
 
     waiting, raising = (threads.submit(check, group) for group in new_group(2))
     assert "rank 1: ZeroDivisionError" in str(raising.exception(30))
     assert isinstance(waiting.exception(30), StartupError | RankLostError)
 
 
-@pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: 2.0])
+@pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: Deviation(2.0, 1.0)])
 def test_all_ranks_fall_back_from_what_is_wrong_on_one(threads, fault):
     def check(group):
         links = Links(group)
-        passed = SelfCheck(links).passes("kernels", fault if group.rank == 1 else float, 1, "")
+        measure = fault if group.rank == 1 else lambda: Deviation(0.0, 1.0)
+        passed = SelfCheck(links).passes("kernels", measure, "")
         return passed, links
 
     assert [passed for passed, _ in threads.map(check, new_group(3))] == [False] * 3

@@ -24,7 +24,8 @@ from support.torch_runners import ThreadRanks, fused_runner, plain_runner
 from warmfleet.checkpoint.adapter import read_adapter
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.gpu import adapters as gpu_adapters
-from warmfleet.workers.gpu import checks
+from warmfleet.workers.gpu import probe_steps
+from warmfleet.workers.gpu.compared_step import row_error
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.models.adapters import AdapterRoom
@@ -191,7 +192,7 @@ def test_a_step_without_adapters_launches_what_it_does_with_lora_off(gpu, monkey
     for room in (None, ROOM):
         launched.append([])
         runner = fused_runner(gpu, family_folder("llama-3"), adapters=room)
-        runner.launch(checks.plan_of(runner.info, checks.FEW_TOKENS))
+        runner.launch(probe_steps.plan_of(runner.info, probe_steps.FEW_TOKENS))
     assert launched[0] and launched[0] == launched[1]
 
 
@@ -211,17 +212,4 @@ def test_the_kernels_split_deep_inputs_and_match_plain_torch(gpu, torch_dtype, d
         for start, stop, module in site.runs if slot != NO_ADAPTER else ():
             low = site.downs[slot, module].double() @ x[row].double()
             expected[row, start:stop] += low @ site.ups[slot, :, start:stop].double()
-    assert checks.row_error(out, expected) < 4 * torch.finfo(torch_dtype).eps
-
-
-@pytest.mark.parametrize("is_right", [True, False])
-def test_start_up_passes_right_adapter_kernels_and_finds_wrong_ones(
-    gpu, monkeypatch, one_layer, is_right
-):
-    runner = fused_runner(gpu, one_layer, torch.float16, adapters=ROOM, thin_products=False)
-    if not is_right:
-        tiles = gpu_adapters.list_tiles
-        monkeypatch.setattr(gpu_adapters, "list_tiles", lambda slots: tiles(slots[::-1]))
-    plans = [checks.plan_of(runner.info, [(1, 0, 5), (2, 0, 2)])]
-    error = checks.kernel_error(runner.kernels, plans, runner.state)
-    assert (error <= checks.tolerance(torch.float16)) == is_right
+    assert row_error(out, expected) < 4 * torch.finfo(torch_dtype).eps

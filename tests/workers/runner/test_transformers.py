@@ -17,6 +17,7 @@ from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.gpu import checks
 from warmfleet.workers.runner.build import MachineShare, RankGroup, build_runner
+from warmfleet.workers.runner.startup import Deviation
 
 _LATENT = {
     **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim"), 16),
@@ -86,8 +87,8 @@ def test_a_gpu_runs_its_attention_in_our_kernels(tmp_path, monkeypatch):
     if not HAS_GPU:
         pretend_gpu(monkeypatch, (8, 0))
         # These two have tests of their own. The model is still compared with transformers.
-        monkeypatch.setattr(checks, "kernel_error", lambda *_: 0.0)
-        monkeypatch.setattr(checks, "sampler_error", lambda *_: 1.0)
+        monkeypatch.setattr(checks, "kernel_deviation", lambda *_, **__: Deviation(0.0, 1.0))
+        monkeypatch.setattr(checks, "sampler_deviation", lambda *_: Deviation(2.0, 1.0))
     write(tmp_path, "gpt2")
     edit_config(tmp_path, n_layer=1, num_hidden_layers=1)
     options = small_options(tmp_path, max_num_batched_tokens=32, max_num_seqs=4, max_model_len=32)

@@ -1,0 +1,304 @@
+"""Steps that carry each operation out twice on the same input: in our kernels, and in plain torch.
+
+The model goes on from the plain result, so errors do not add up, and a fault is found where it is.
+An error is that of the worst row, relative to the row's size: 0 for equal results, and about 1 for
+unrelated ones.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmfleet.workers.gpu.kernels import GpuKernels
+from warmfleet.workers.gpu.products import Way
+from warmfleet.workers.models.builder import Activation
+from warmfleet.workers.runner.plan import StepPlan
+from warmfleet.workers.runner.reference import DeviceState, PlainKernels, PlainStep
+from warmfleet.workers.runner.torch_adapters import AdapterSite
+from warmfleet.workers.runner.torch_model import (
+    AttentionLayer,
+    DeltaNetLayer,
+    ExpertsLayer,
+    Projection,
+    SharedExpert,
+)
+
+
+class Limits(NamedTuple):
+    """The largest errors that rounding explains."""
+
+    ordinary: float
+    rough: float  # of long chains of arithmetic, and of what passes through an FP8 pool
+    fp8: float  # of products whose activations keep 3 bits, which costs 0.03 at each rounding
+
+
+class Comparison(NamedTuple):
+    error: Tensor  # still on the device, so that nothing waits for it
+    limit: float
+    place: str
+    way: Way | None = None
+
+
+def loose_limits(dtype: torch.dtype) -> Limits:
+    """For a model's own activations, whose outliers make rounding hard to foresee.
+
+    They are far above it, since a false alarm would cost most of a GPU's speed.
+    """
+    limit = 0.01 if dtype == torch.float32 else 0.1
+    return Limits(limit, limit, 0.3)
+
+
+def tight_limits(dtype: torch.dtype) -> Limits:
+    """For made-up activations, whose rounding is known: about a third of these."""
+    limit = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 0.02}[dtype]
+    return Limits(limit, 0.05, 0.12)
+
+
+def row_error(found: Tensor, expected: Tensor) -> Tensor:
+    """Returns the worst row's error: NaN if a value is, unless the plain way overflows too."""
+    found, expected = found.flatten(1).float(), expected.flatten(1).float()
+    sizes = expected.norm(dim=1)
+    errors = (found - expected).norm(dim=1) / (sizes + 1e-6)
+    return torch.where(sizes.isfinite(), errors, 0).max()
+
+
+class ComparedStep:
+    """Compares every operation of every layer, on the model's own activations."""
+
+    def __init__(self, kernels: GpuKernels, plan: StepPlan, state: DeviceState) -> None:
+        self.comparisons: list[Comparison] = []
+        self._kernels, self._plan, self._state = kernels, plan, state
+        self._limits = loose_limits(kernels.model.dtype)
+        self._plain = PlainStep(PlainKernels(kernels.model, kernels.gpu), plan, state)
+        self._fused = kernels.begin(plan, state)
+        self._fused.launch_every_kernel()
+
+    @property
+    def has_adapters(self) -> bool:
+        return self._plain.has_adapters
+
+    def inputs(self) -> tuple[Tensor, Tensor]:
+        return self._plain.inputs()
+
+    def embed(self) -> Tensor:
+        return self._compare("the embedding", self._fused.embed(), self._plain.embed())
+
+    def look_up(self, table: Tensor) -> Tensor:
+        return self._compare("an embedding", self._fused.look_up(table), self._plain.look_up(table))
+
+    def normalize(
+        self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
+    ) -> Tensor:
+        expected = self._plain.normalize(x, weight, eps)
+        return self._add(
+            "a norm", lambda to: self._fused.normalize(x, weight, eps, to), expected, onto
+        )
+
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        found, expected = self._fused.gate(x, activation), self._plain.gate(x, activation)
+        return self._compare("a gate", found, expected)
+
+    def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        way = self._kernels.products.way(projection, len(x))
+        place = f"a product with {projection.weight.num_outputs:,} outputs, by {way.value}"
+        expected = self._plain.project(projection, x)
+        return self._add(
+            place, lambda to: self._fused.project(projection, x, to), expected, onto, way
+        )
+
+    def mlp(
+        self, inward: Projection, outward: Projection, x: Tensor, onto: Tensor | None = None
+    ) -> Tensor:
+        ways = [self._kernels.products.way(each, len(x)) for each in (inward, outward)]
+        way = Way.SCALED_MM if Way.SCALED_MM in ways else ways[0]
+        return self._add(
+            f"an MLP, by {way.value}",
+            lambda to: self._fused.mlp(inward, outward, x, to),
+            self._plain.mlp(inward, outward, x),
+            onto,
+            way,
+        )
+
+    def mix(
+        self,
+        layer: ExpertsLayer,
+        x: Tensor,
+        scores: Tensor,
+        shared: SharedExpert | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        way = self._kernels.products.experts_way(layer, len(x))
+        return self._add(
+            f"experts, by {way.value}",
+            lambda to: self._fused.mix(layer, x, scores, shared, to),
+            self._plain.mix(layer, x, scores, shared),
+            onto,
+            way,
+        )
+
+    def adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
+        def fused(to: Tensor | None) -> Tensor:
+            assert to is not None
+            self._fused.adapt(site, x, to)
+            return to
+
+        expected = torch.zeros_like(out)
+        self._plain.adapt(site, x, expected)
+        self._add("an adapter", fused, expected, out)
+
+    def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        pool, lane = self._state.kv[layer.index], self._state.layout.places[layer.index].lane
+        plan = self._plan if lane is None else self._plan.for_lane(lane, pool.shape[2])
+        tokens = pool.view(torch.uint8).movedim(0, 2)  # Not every torch can index FP8.
+        at = tuple(self._kernels.gpu.upload(*np.divmod(plan.kv_slots, pool.shape[2])))
+        expected, stored = self._plain.attend(layer, qkv), tokens[at]
+        # Spoil what the kernels should write, so that writing nothing is found too.
+        if layer.shape.kv_layer is None:
+            tokens[at] = 0
+        self._kernels.kind_of[layer.index].attended.fill_(torch.nan)
+        found = self._fused.attend(layer, qkv)
+
+        limit = self._limits.rough if pool.itemsize == 1 else self._limits.ordinary
+        ours, plain = (each.view(pool.dtype).flatten(0, 1) for each in (tokens[at], stored))
+        self._compare(f"the keys and values of layer {layer.index}", ours, plain, limit)
+        rows = (-1, self._attention_row_size(layer))
+        place = f"the attention of layer {layer.index}"
+        self._compare(place, found.reshape(rows), expected.reshape(rows), limit)
+        return expected
+
+    def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
+        assert self._plan.states is not None
+        pool, shape, limit = self._state.state_rows, layer.shape, self._limits.rough
+        lanes, rows = np.divmod(layer.first_row + np.arange(shape.num_state_rows), pool.shape[1])
+        at = tuple(self._kernels.gpu.upload(self._plan.states.targets[:, lanes], rows))
+        before = pool[at]
+        expected = self._plain.recur(layer, qkvz, ba)
+        after = pool[at].flatten(1)
+        pool[at] = before
+        found = self._fused.recur(layer, qkvz, ba)
+        end = shape.num_value_heads * shape.row_size
+        for part in (slice(end), slice(end, end + (shape.conv_size - 1) * shape.num_channels)):
+            self._compare("a recurrent state", pool[at].flatten(1)[:, part], after[:, part], limit)
+        return self._compare("a recurrent layer", found, expected, limit)
+
+    def _attention_row_size(self, layer: AttentionLayer) -> int:
+        """A trained head's result can be nearly 0, and so all error. A token's whole row cannot."""
+        return layer.shape.num_heads * layer.shape.head_size
+
+    def _add(
+        self,
+        place: str,
+        fused: Callable[[Tensor | None], Tensor],
+        expected: Tensor,
+        onto: Tensor | None,
+        way: Way | None = None,
+    ) -> Tensor:
+        """Compares an operation that adds its result to `onto`, if there is one."""
+        limit = self._limits.fp8 if way is Way.SCALED_MM else self._limits.ordinary
+        if onto is None:
+            return self._compare(place, fused(None), expected, limit, way)
+        # Not onto the residual stream itself, which could be large enough to hide any error.
+        self._compare(place, fused(expected / 2), expected * 1.5, limit, way)
+        return onto.add_(expected)
+
+    def _compare(
+        self,
+        place: str,
+        found: Tensor,
+        expected: Tensor,
+        limit: float | None = None,
+        way: Way | None = None,
+    ) -> Tensor:
+        place = f"{place}, in a step of {len(self._plan.token_ids):,} tokens"
+        error = row_error(found, expected)
+        self.comparisons.append(Comparison(error, limit or self._limits.ordinary, place, way))
+        return expected
+
+
+class MadeUpStep(ComparedStep):
+    """Compares one operation of each form, with the model's weights and random activations.
+
+    Their rounding is known, so the limits are tight enough to show one key of 8,192 that is left
+    out. The layers after the first cost nothing, so its steps can be large enough to fill any tile.
+    """
+
+    def __init__(self, kernels: GpuKernels, plan: StepPlan, state: DeviceState) -> None:
+        super().__init__(kernels, plan, state)
+        self._limits = tight_limits(kernels.model.dtype)
+        self._results: dict[Hashable, Tensor] = {}
+
+    def normalize(
+        self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
+    ) -> Tensor:
+        compare = super().normalize
+        return self._once(("norm", x.shape), lambda to: compare(_random(x), weight, eps, to), onto)
+
+    def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        compare = super().project
+        return self._once(_form(projection), lambda to: compare(projection, _random(x), to), onto)
+
+    def mlp(
+        self, inward: Projection, outward: Projection, x: Tensor, onto: Tensor | None = None
+    ) -> Tensor:
+        compare, form = super().mlp, (_form(inward), _form(outward))
+        return self._once(form, lambda to: compare(inward, outward, _random(x), to), onto)
+
+    def mix(
+        self,
+        layer: ExpertsLayer,
+        x: Tensor,
+        scores: Tensor,
+        shared: SharedExpert | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        compare, form = super().mix, (_form(layer.inward), _form(layer.outward))
+        return self._once(
+            form, lambda to: compare(layer, _random(x), _random(scores), shared, to), onto
+        )
+
+    def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        # Scores get a deviation of 2. With much less, no single key would matter to a long context.
+        shape, qkv = layer.shape, _random(qkv)
+        gain = 2 / (shape.scale * shape.head_size**0.5)
+        qkv[:, : shape.num_heads * shape.head_size] *= gain
+        if layer.head_norms is not None:
+            norms = torch.ones_like(layer.head_norms)
+            norms[0] = gain
+            layer = replace(layer, head_norms=norms)
+        compare = super().attend
+        form = shape, self._state.layout.places[layer.index].lane
+        return self._once(form, lambda _: compare(layer, qkv), None)
+
+    def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
+        compare = super().recur
+        return self._once(layer.shape, lambda _: compare(layer, _random(qkvz), _random(ba)), None)
+
+    def _attention_row_size(self, layer: AttentionLayer) -> int:
+        return layer.shape.head_size
+
+    def _once(
+        self, form: Hashable, compare: Callable[[Tensor | None], Tensor], onto: Tensor | None
+    ) -> Tensor:
+        """Compares the first operation of a form. Later ones only need a result of its shape."""
+        key = form, onto is None
+        if key not in self._results:
+            self._results[key] = compare(None if onto is None else torch.zeros_like(onto))
+        return self._results[key].clone() if onto is None else onto
+
+
+def _random(like: Tensor) -> Tensor:
+    """Returns normal values, the same at every start, so that a check never passes by luck."""
+    generator = torch.Generator(like.device).manual_seed(like.shape[1])
+    return torch.empty_like(like).normal_(generator=generator)
+
+
+def _form(projection: Projection) -> Hashable:
+    """Returns all that a product's kernel is compiled for."""
+    weight = projection.weight
+    tensors = (*weight.tensors().values(), projection.bias, projection.norm)
+    kinds = (None if each is None else (each.shape, each.dtype) for each in tensors)
+    return *kinds, weight.group, projection.activation
