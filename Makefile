@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= .
 
-.PHONY: install demo test lint proto docs gpu-check
+.PHONY: install demo test test-slow lint proto docs gpu-check gpu-bundle
 
 install: .venv/.installed
 
@@ -15,7 +15,10 @@ demo: install
 	$(BIN)/warmfleet demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist=load -m slow
 
 lint: install
 	$(BIN)/ruff check
@@ -26,6 +29,9 @@ lint: install
 # It installs nothing, since a GPU machine may have no network.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu/check.py $(GPU_CHECK)
+
+gpu-bundle: install
+	$(BIN)/python benchmarks/gpu/bundle/pack.py $(GPU_BUNDLE)
 
 docs: install
 	$(BIN)/python docs/write_options.py

@@ -27,8 +27,8 @@ from warmfleet.messages.generation import Sampling
 from warmfleet.messages.placement import PullSource
 from warmfleet.rpc.channels import Credentials
 from warmfleet.workers.cpu.memory import aligned_zeros
-from warmfleet.workers.gpu.driver import count_gpus
 from warmfleet.workers.kv.tiers import BlockStore
+from warmfleet.workers.runner import build
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.blocks import HostBlocks
 from warmfleet.workers.serving.server import WorkerServer
@@ -170,19 +170,13 @@ def main():
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--rounds", type=int, default=25, help="after one to warm up")
     parser.add_argument("--tls", action="store_true", help="for the pull; the socket stays plain")
-    parser.add_argument("--rehearse", action="store_true", help="the GPU's part, on its doubles")
     arguments = parser.parse_args()
     sizes = arguments.tokens // BLOCK_SIZE, arguments.rounds
-    if arguments.rehearse:
-        import pytest
-
-        from support.gpu_doubles import pretend_gpu
-
-        with pytest.MonkeyPatch.context() as monkeypatch:
-            pretend_gpu(monkeypatch)
-            return time_host_tier(min(sizes[0], 20), 1)
     uvloop.run(time_pulls(*sizes, arguments.tls))
-    return time_host_tier(*sizes) if count_gpus() else print("There is no GPU for the host tier.")
+    if build.count_gpus("auto"):
+        time_host_tier(*sizes)
+    else:
+        print("There is no GPU for the host tier.")
 
 
 if __name__ == "__main__":

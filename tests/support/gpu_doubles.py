@@ -202,7 +202,9 @@ class PretendCuda:
             tensor = allocate(*args, **kwargs)
             if tensor.is_floating_point():
                 return tensor.fill_(torch.nan)
-            return tensor if self.runs_kernels else tensor.zero_()  # torch may index with it.
+            # No kernel will write it now, and torch may index with it.
+            is_unwritten = not self.runs_kernels or _get_current_dispatch_mode()
+            return tensor.zero_() if is_unwritten else tensor
 
         return poisoned
 

@@ -42,6 +42,9 @@ def _model(folder):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
     if getattr(model.config, "attn_logit_softcapping", None):  # which its default leaves out
         model.set_attn_implementation("eager")
+    if model.config.model_type == "gpt_oss":  # transformers 5.17 takes 7, whatever the config says.
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit
     return model
 
 

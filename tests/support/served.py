@@ -54,13 +54,21 @@ def is_alive(process):
 class Served:
     """`warmfleet serve` or `warmfleet gateway` on free ports. A context manager."""
 
-    def __init__(self, *arguments, prefix=(), wait=True, **popen):
+    def __init__(
+        self,
+        *arguments,
+        prefix=(),
+        wait=True,
+        program=(WARMFLEET,),
+        timeout_s=START_TIMEOUT_S,
+        **popen,
+    ):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
-        command = [*prefix, WARMFLEET, *map(str, arguments), *FREE_PORTS]
+        command = [*prefix, *program, *map(str, arguments), *FREE_PORTS]
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, **popen)
         if wait:
             try:
-                self.address, self.http_address = eventually(self._addresses, START_TIMEOUT_S)
+                self.address, self.http_address = eventually(self._addresses, timeout_s)
             except BaseException:
                 self.stop()
                 raise

@@ -61,7 +61,8 @@ def default_tiles(
     elif head_size > 256:
         wide = Tile(max(rows, 32), 32, 8, 1)
     elif head_size > 128:
-        wide = Tile(max(rows, 64), 32, 4, 1)
+        is_roomy = shared_memory_bytes >= 200 << 10
+        wide = Tile(max(rows, 128), 32, 8, 1) if is_roomy else Tile(max(rows, 64), 32, 4, 1)
     else:  # It fills a processor's shared memory, so it may as well take all the registers.
         wide = Tile(max(rows, 128), 64, 8, 1)
     return fitted(Tile(rows, 64, 4 if head_size <= 256 else 8, 3), 2), fitted(wide, 3)

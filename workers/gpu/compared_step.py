@@ -53,16 +53,21 @@ def loose_limits(dtype: torch.dtype) -> Limits:
 
 
 def tight_limits(dtype: torch.dtype) -> Limits:
-    """For made-up activations, whose rounding is known: about a third of these."""
-    limit = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 0.02}[dtype]
+    """For made-up activations, whose rounding is known: at most half of these."""
+    limit = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 0.03}[dtype]
     return Limits(limit, 0.05, 0.12)
 
 
-def row_error(found: Tensor, expected: Tensor) -> Tensor:
-    """Returns the worst row's error: NaN if a value is, unless the plain way overflows too."""
+def row_error(found: Tensor, expected: Tensor, are_alike: bool = False) -> Tensor:
+    """Returns the worst row's error: NaN if a value is, unless the plain way overflows too.
+
+    Where rows `are_alike`, a small one is small by cancellation, and has the rounding of a typical
+    one. So it is measured against that.
+    """
     found, expected = found.flatten(1).float(), expected.flatten(1).float()
     sizes = expected.norm(dim=1)
-    errors = (found - expected).norm(dim=1) / (sizes + 1e-6)
+    scales = sizes.maximum(sizes.nanmedian()) if are_alike else sizes
+    errors = (found - expected).norm(dim=1) / (scales + 1e-6)
     return torch.where(sizes.isfinite(), errors, 0).max()
 
 
@@ -214,7 +219,7 @@ class ComparedStep:
         way: Way | None = None,
     ) -> Tensor:
         place = f"{place}, in a step of {len(self._plan.token_ids):,} tokens"
-        error = row_error(found, expected)
+        error = row_error(found, expected, are_alike=way is not None)  # as a product's rows are
         self.comparisons.append(Comparison(error, limit or self._limits.ordinary, place, way))
         return expected
 

@@ -132,6 +132,7 @@ class SelfCheck:
         if failure := self._first_objection(None if check.passed else check.detail):
             check = Check(name, False, failure)
             _log.warning("The start-up check of %s FAILED (%s), so %s.", name, failure, fallback)
+        _log.debug("Checked %s: %s", name, check.detail, extra={"check": asdict(check)})
         self.checks.append(check)
         return not failure
 

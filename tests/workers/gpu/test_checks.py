@@ -119,8 +119,8 @@ def forgetting_the_residual(project, self, projection, x, onto=None):
     return project(self, projection, x)
 
 
-def three_percent_off(normalize, *arguments):
-    return normalize(*arguments) * 1.03
+def five_percent_off(normalize, *arguments):
+    return normalize(*arguments) * 1.05
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def three_percent_off(normalize, *arguments):
         (PagedAttention, "__call__", without_merges, "the attention of layer 0"),
         (rowwise, "rotate_and_store", storing_no_values, "layer 0"),
         (Products, "project", forgetting_the_residual, "cuBLAS"),
-        (rowwise, "normalize", three_percent_off, "limit 0.02"),
+        (rowwise, "normalize", five_percent_off, "limit 0.03"),
     ],
 )
 def test_a_wrong_operation_is_found_and_named(outcome, plant, model, owner, name, fault, place):

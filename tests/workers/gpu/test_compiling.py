@@ -52,24 +52,20 @@ def test_an_8b_models_kernels_neither_race_nor_spill(capability):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case",
+    ("shape", "formats"),
     [
-        "llama-8b+short+fp8",
-        "llama-8b+short+fp8:ours",
-        "llama-8b+short+block-fp8",
-        "llama-8b+short+block-fp8:ours",
-        "llama-8b+short+int4",
-        "qwen3-30b-a3b+short",
-        "qwen3-30b-a3b+short:ours",
-        "qwen3-30b-a3b+short+fp8",
-        "qwen3-30b-a3b+short+fp8:ours",
-        "qwen3-30b-a3b+short+block-fp8",
-        "qwen3-30b-a3b+short+int4",
+        ("llama-8b+short", ["+fp8", "+fp8:ours", "+int4"]),
+        ("llama-8b+short", ["+block-fp8", "+block-fp8:ours"]),
+        ("qwen3-30b-a3b+short", ["", ":ours", "+int4"]),
+        ("qwen3-30b-a3b+short", ["+fp8", "+fp8:ours", "+block-fp8"]),
     ],
+    ids=str,
 )
-def test_nor_do_those_of_each_weight_format_and_of_experts(case):
-    names = {kernel["name"] for kernel in scanned(90, case)}
-    assert "_project" in names and ("_sort" in names) == case.startswith("qwen")
+def test_nor_do_those_of_each_weight_format_and_of_experts(shape, formats):
+    cases = [shape + each for each in formats]
+    kernels = scanned(90, *cases)
+    assert {kernel["case"] for kernel in kernels if kernel["name"] == "_project"} == set(cases)
+    assert any(kernel["name"] == "_sort" for kernel in kernels) == shape.startswith("qwen")
 
 
 @pytest.mark.slow
@@ -79,11 +75,12 @@ def test_nor_do_those_of_each_weight_format_and_of_experts(case):
         (80, "gpt-oss-fp8-attention mxfp4-experts"),  # with no type for FP8
         (90, "shared-expert lora delta-net mxfp4-experts act-order-experts"),
         (90, "gpt-oss-attention gemma-2-attention gemma-4-attention qwen3.5-attention"),
-        (90, "llama-fp8-attention gpt-oss-fp8-attention qwen3.5-fp8-attention"),
+        (90, "llama-fp8-attention gemma-2-fp8-attention qwen3.5-fp8-attention"),
     ],
 )
-def test_nor_do_those_of_other_families(capability, cases):
-    kernels = scanned(capability, *cases.split(), may_spill={"_attend": 32})
+def test_those_of_other_families_do_not_race_and_hardly_spill(capability, cases):
+    # Heads of 256 over an FP8 pool, and the delta rule, have more live values than registers.
+    kernels = scanned(capability, *cases.split(), may_spill={"_attend": 48, "_recur": 16})
     assert {kernel["case"] for kernel in kernels} == set(cases.split())
 
 

@@ -12,6 +12,7 @@ from warmfleet.checkpoint.config import DeltaNetShape
 from warmfleet.workers.gpu import checks, fla, graphs
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.probe_steps import of_size, plan_of
+from warmfleet.workers.gpu.products import Way
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import MachineShare, start_runner
 from warmfleet.workers.runner.probes import with_adapters
@@ -31,6 +32,14 @@ def test_one_graph_serves_a_familys_padded_and_mixed_steps(gpu, name, monkeypatc
     runner = fused_runner(gpu, folder, graphs=[28], thin_products=False)
     monkeypatch.delattr(GpuKernels, "begin")  # so that no step can run without a graph
     assert_scores_like_transformers(runner, twin, random_prompts(28, 5), sizes=(26, 1, 3))
+
+
+def test_a_graph_serves_experts_through_torchs_kernel(gpu, monkeypatch):
+    folder = family_folder("granite-moe")
+    runner = fused_runner(gpu, folder, torch.bfloat16, graphs=[28], thin_products=False)
+    assert HAS_GPU or runner.kernels.torch_ways() == [Way.GROUPED_MM]
+    monkeypatch.delattr(GpuKernels, "begin")
+    assert_scores_like_transformers(runner, folder, random_prompts(20, 5), (17, 1, 3), 0.1)
 
 
 def test_long_runs_go_to_flash_linear_attention_and_the_rest_to_triton(
