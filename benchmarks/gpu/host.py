@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
@@ -29,6 +30,7 @@ from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.startup import Deviation
 
 H100 = Card(bytes_per_s=3.0e12, flops=800e12)
+ROUNDS = 3
 TIMED_STEPS = {"1 token": [(1, 0, 512)], "256 tokens": [(1, 0, 512)] * 256}
 TIMED_STEPS["8,192 tokens"] = probe_steps.of_size(8192)
 
@@ -44,6 +46,11 @@ class Products:
         self.count += 1
         torch.nn.functional.linear(self._one, self._one)
         return x.new_empty((len(x), projection.weight.num_outputs)) if onto is None else onto
+
+
+def new_empty(like, shape, dtype=None, device=None):
+    """On the meta device torch's own goes through Python, which on a GPU it does not."""
+    return torch.empty(shape, dtype=dtype or like.dtype, device=device or like.device)
 
 
 class ClockedRunner:
@@ -99,6 +106,7 @@ def show_steps(runners, count_launches):
         cells = []
         for runner in runners:
             plan, times = probe_steps.plan_of(runner.info, shape), []
+            plan = replace(plan, sampling=replace(plan.sampling, logprob_rows=None))
             for _ in range(30):
                 before, began = count_launches(), time.perf_counter()
                 run_step(runner.runner, plan)
@@ -109,11 +117,14 @@ def show_steps(runners, count_launches):
 
 def show_workloads(llms, runners, vocab_size):
     for name, workload in workloads_of(is_rehearsal=False).items():
-        prompts, cells = workload.prompts(vocab_size, name), []
-        for llm, runner in zip(llms, runners, strict=True):
-            runner.busy_s = 0.0
-            seconds = seconds_for(llm, SamplingParams, workload, prompts)
-            cells.append(f"{seconds:6.2f} s, {runner.busy_s / seconds:4.0%}")
+        shares = [[] for _ in runners]
+        for turn in range(ROUNDS):
+            prompts = workload.prompts(vocab_size, f"{name} {turn}")
+            for llm, runner, own in zip(llms, runners, shares, strict=True):
+                runner.busy_s = 0.0
+                seconds = seconds_for(llm, SamplingParams, workload, prompts)
+                own.append(runner.busy_s / seconds)
+        cells = [f"{statistics.median(own):4.0%}" for own in shares]
         print(f"  {name:14}", " / ".join(cells), flush=True)
 
 
@@ -121,9 +132,9 @@ def main():
     monkeypatch, products = pytest.MonkeyPatch(), Products()
     stub, build_runner = absent_gpu.install(monkeypatch), build.build_runner
     monkeypatch.setattr(reference, "multiply", products)
-    monkeypatch.setattr(checks, "kernel_deviation", lambda *_, **__: Deviation(0.0, 1.0))
-    # This one is Python on the meta device too.
-    monkeypatch.setattr(torch, "empty_like", lambda x, **keys: x.new_empty(x.shape, **keys))
+    monkeypatch.setattr(checks, "kernel_deviation", lambda *_: Deviation(0.0, 1.0))
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    monkeypatch.setattr(torch, "empty_like", lambda x, **keys: new_empty(x, x.shape, **keys))
     for name in sys.argv[1:] or ["llama-8b", "qwen3-0.6b"]:
         shape, runners = shape_named(name), []
 
@@ -144,7 +155,7 @@ def main():
                     seconds_for(llm, SamplingParams, small, small.prompts(shape.vocab_size, 0))
                 print(f"{name}: a step's Python and its launches, with graphs / with none")
                 show_steps(runners, lambda: stub.num_launches + products.count)
-                print(f"{name}: seconds, and the share of them that the GPU works, likewise")
+                print(f"{name}: the share of the time that the GPU works, likewise")
                 show_workloads((first, second), runners, shape.vocab_size)
 
 

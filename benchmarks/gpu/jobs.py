@@ -32,7 +32,7 @@ REHEARSAL_OPTIONS = {
     "max_model_len": 256,
     "num_blocks": 64,
 }
-# Prompts for a real model, whose answers are beyond doubt.
+# Two prompts for a real model, with a prefix that is long enough to be read once for both.
 _FACTS = (
     "The island ferry leaves the north harbour every morning at six. The crossing takes forty "
     "minutes in calm weather, and longer in winter. A ticket costs twelve pounds, and bicycles "

@@ -110,7 +110,7 @@ def test_its_reference_is_transformers_with_one_layer_in_memory(monkeypatch, fam
 
 def test_on_a_gpu_it_prints_the_start_up_checks(run, monkeypatch):
     pretend_gpu(monkeypatch, (8, 0))
-    monkeypatch.setattr(checks, "kernel_deviation", lambda *_, **__: Deviation(0.0, 1.0))
+    monkeypatch.setattr(checks, "kernel_deviation", lambda *_: Deviation(0.0, 1.0))
     monkeypatch.setattr(checks, "sampler_deviation", lambda *_: 1 / 0)
     result = run("--dtype", "float32", "--max-num-batched-tokens", "32", "--enforce-eager")
     for row in (

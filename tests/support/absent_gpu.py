@@ -40,7 +40,8 @@ class AbsentGpu(Device):
         return (8, 0)
 
     def download(self, tensor):
-        return torch.full(tensor.shape, 300, dtype=tensor.dtype).numpy()
+        """Gives numbers that any vocabulary has as tokens."""
+        return torch.randint(300, 2000, tensor.shape, dtype=tensor.dtype).numpy()
 
     def memory(self):
         return 79 << 30, 79 << 30

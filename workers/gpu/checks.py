@@ -11,7 +11,6 @@ from warmfleet.workers.gpu import probe_steps
 from warmfleet.workers.gpu.compared_step import (
     ComparedStep,
     Comparison,
-    MadeUpStep,
     loose_limits,
     row_error,
 )
@@ -32,22 +31,18 @@ _SAMPLER_LIMIT = 1e-3
 def kernel_deviation(
     kernels: GpuKernels,
     state: DeviceState,
-    *,
-    whole: Sequence[StepPlan] = (),
-    made_up: Sequence[StepPlan] = (),
+    steps: Sequence[tuple[type[ComparedStep], StepPlan]],
     way: Way | None = None,
 ) -> Deviation:
-    """Returns the worst of all operations, or of the products that take this `way`.
+    """Compares each plan by its kind of step, and returns the worst of all operations.
 
-    The plans `whole` go through every layer. The others go through each form of operation once,
-    with made-up activations and tight limits.
+    With a `way`, only the products that take it count.
     """
     model, comparisons = kernels.model, []
-    steps = [(ComparedStep, plan) for plan in whole] + [(MadeUpStep, plan) for plan in made_up]
     with kernels.gpu.stepping():
         if model.adapters:
             model.adapters.make_up()
-            steps += [(kind, _with_adapters(kernels, plan)) for kind, plan in steps]
+            steps = [*steps, *((kind, _with_adapters(kernels, plan)) for kind, plan in steps)]
         for kind, plan in steps:
             fill(state, plan)
             step = kind(kernels, plan, state)

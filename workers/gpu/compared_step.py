@@ -32,6 +32,7 @@ class Limits(NamedTuple):
     """The largest errors that rounding explains."""
 
     ordinary: float
+    attention: float
     rough: float  # of long chains of arithmetic, and of what passes through an FP8 pool
     fp8: float  # of products whose activations keep 3 bits, which costs 0.03 at each rounding
 
@@ -49,13 +50,17 @@ def loose_limits(dtype: torch.dtype) -> Limits:
     They are far above it, since a false alarm would cost most of a GPU's speed.
     """
     limit = 0.01 if dtype == torch.float32 else 0.1
-    return Limits(limit, limit, 0.3)
+    return Limits(limit, limit, limit, 0.3)
 
 
 def tight_limits(dtype: torch.dtype) -> Limits:
     """For made-up activations, whose rounding is known: at most half of these."""
-    limit = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 0.03}[dtype]
-    return Limits(limit, 0.05, 0.12)
+    ordinary, attention = {
+        torch.float32: (1e-4, 1e-4),
+        torch.float16: (4e-3, 3e-3),
+        torch.bfloat16: (0.03, 0.02),
+    }[dtype]
+    return Limits(ordinary, attention, 0.05, 0.12)
 
 
 def row_error(found: Tensor, expected: Tensor, are_alike: bool = False) -> Tensor:
@@ -167,7 +172,7 @@ class ComparedStep:
         self._kernels.kind_of[layer.index].attended.fill_(torch.nan)
         found = self._fused.attend(layer, qkv)
 
-        limit = self._limits.rough if pool.itemsize == 1 else self._limits.ordinary
+        limit = self._limits.rough if pool.itemsize == 1 else self._limits.attention
         ours, plain = (each.view(pool.dtype).flatten(0, 1) for each in (tokens[at], stored))
         self._compare(f"the keys and values of layer {layer.index}", ours, plain, limit)
         rows = (-1, self._attention_row_size(layer))
@@ -293,6 +298,32 @@ class MadeUpStep(ComparedStep):
         if key not in self._results:
             self._results[key] = compare(None if onto is None else torch.zeros_like(onto))
         return self._results[key].clone() if onto is None else onto
+
+
+class MixersStep(MadeUpStep):
+    """Compares only attention and recurrent layers, which are all that touch the pool.
+
+    Plain products widen whole matrices, for which a full pool leaves no room.
+    """
+
+    def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        width = projection.weight.num_outputs // (2 if projection.activation else 1)
+        return x.new_zeros((len(x), width)) if onto is None else onto
+
+    def mlp(
+        self, inward: Projection, outward: Projection, x: Tensor, onto: Tensor | None = None
+    ) -> Tensor:
+        return self.project(outward, x, onto)
+
+    def mix(
+        self,
+        layer: ExpertsLayer,
+        x: Tensor,
+        scores: Tensor,
+        shared: SharedExpert | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        return self.project(layer.outward, x, onto)
 
 
 def _random(like: Tensor) -> Tensor:

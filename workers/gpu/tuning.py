@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from warmfleet.workers.gpu import checks, flash_calls, graphs, linear, probe_steps
+from warmfleet.workers.gpu.compared_step import ComparedStep, MadeUpStep, MixersStep
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.fla import LinearAttentionLibrary
 from warmfleet.workers.gpu.flash import (
@@ -28,8 +30,15 @@ _TIMED_DECODING: Shape = [(1, 0, 512)] * 4
 _TIMED_CHUNK = 2048
 _TIMED_PREFILL: Shape = [(_TIMED_CHUNK, 0, PROBED_POSITIONS)]
 _TIMED_SHARERS = 256
+_RAGGED_ROWS = 37
 # Tokens in the steps that check the full pool. Only the second has a chunk that libraries take.
 _FULL_POOL_SIZES = (200, 1200)
+
+_Trial: TypeAlias = tuple[type[ComparedStep], Shape]  # a step, and how much of it to compare
+
+
+def _trials(kind: type[ComparedStep], *shapes: Shape) -> list[_Trial]:
+    return [(kind, shape) for shape in shapes]
 
 
 class Tuner:
@@ -77,15 +86,16 @@ class Tuner:
         """Returns whether the kernels can be used at all."""
         kernels, check = self.kernels, self._check
         state = new_state(kernels.model, self._info, 1)
-        every_tile = self._tile_steps(linear.TILE_ROWS)
+        every_tile = _trials(MadeUpStep, *self._tile_steps(linear.TILE_ROWS))
+        every_kernel = _trials(ComparedStep, *self._whole_steps) + every_tile
         for way in TORCH_WAYS:
             if check.agree(way not in kernels.torch_ways()):
                 continue
-            measure = functools.partial(self._deviation, state, made_up=every_tile, way=way)
+            measure = functools.partial(self._deviation, state, every_tile, way)
             if not check.passes(way.value, measure, "our own kernel multiplies"):
                 refused = kernels.tuning.refused_ways | {way}
                 kernels.tuning = replace(kernels.tuning, refused_ways=refused)
-        measure = functools.partial(self._deviation, state, self._whole_steps, every_tile)
+        measure = functools.partial(self._deviation, state, every_kernel)
         if not check.passes("Triton kernels", measure, _PLAIN_TORCH):
             return False
         measure = functools.partial(checks.sampler_deviation, kernels, self._info)
@@ -93,12 +103,12 @@ class Tuner:
             kernels.tuning = replace(kernels.tuning, fused_sampler=False)
 
         thin = replace(kernels.tuning, thin_products=True)
-        thin_tiles = self._tile_steps([linear.THIN_ROWS])
-        self._try("thin products", thin, state, _TIMED_DECODING, thin_tiles, whole=[FEW_TOKENS])
+        thin_tiles = _trials(MadeUpStep, *self._tile_steps([linear.THIN_ROWS]))
+        trials = [(ComparedStep, FEW_TOKENS), *thin_tiles]
+        self._try("thin products", thin, state, trials, _TIMED_DECODING)
         if check.agree(kernels.gpu.capability >= (9, 0)):
             early = replace(kernels.tuning, early_launches=True)
-            whole = [FEW_TOKENS, MANY_TOKENS]
-            self._try("early launches", early, state, _TIMED_DECODING, every_tile, whole)
+            self._try("early launches", early, state, every_kernel, _TIMED_DECODING)
         if self._has_long_steps:
             self._try_libraries(state)
         return True
@@ -126,13 +136,14 @@ class Tuner:
         Only here are offsets large enough to overflow 32 bits.
         """
         kernels, chosen = self.kernels, self.kernels.tuning
-        measure = functools.partial(self._deviation, state, made_up=self._long_steps[:1])
+        trials = _trials(MixersStep, *self._long_steps)
+        measure = functools.partial(self._deviation, state, trials[:1])
         kernels.tuning = chosen.without_libraries()
         if not self._check.passes("the full pool", measure, _PLAIN_TORCH):
             return False
         if chosen.library_names():
             kernels.tuning = chosen
-            measure = functools.partial(self._deviation, state, made_up=self._long_steps)
+            measure = functools.partial(self._deviation, state, trials)
             if not self._check.passes("libraries, full pool", measure, "they are not used"):
                 kernels.tuning = chosen.without_libraries()
         return True
@@ -152,8 +163,8 @@ class Tuner:
         return passed
 
     def _tile_steps(self, tiles: Sequence[int]) -> list[Shape]:
-        """Returns steps that fill each of these tiles of products, and a second, ragged one."""
-        sizes = {rows + 37 if rows == linear.TILE_ROWS[-1] else rows for rows in tiles}
+        """Returns steps that fill each of these tiles. The largest gets a second, ragged one."""
+        sizes = {rows + _RAGGED_ROWS * (rows == linear.TILE_ROWS[-1]) for rows in tiles}
         for layer in self.kernels.model.experts_layers:
             sizes |= {max(1, tokens_that_fill(layer, rows)) for rows in tiles}
         sizes = {min(size, self._bounds.max_tokens, graphs.SIZES[-1]) for size in sizes}
@@ -161,6 +172,7 @@ class Tuner:
 
     def _try_libraries(self, state: DeviceState) -> None:
         kernels, model, info = self.kernels, self.kernels.model, self._info
+        trials = _trials(MixersStep, LONG_CHUNKS)
         for kind in (FlashAttention4, FlashAttention2):
             library = kind(info.max_num_batched_tokens, self._bounds.max_len)
             refusal = model_refusal(model)
@@ -173,14 +185,14 @@ class Tuner:
             fla = LinearAttentionLibrary()
             if self._check.allows(fla.name, fla.load(shape, model.dtype)):
                 tuning = replace(kernels.tuning, fla=fla)
-                self._try(fla.name, tuning, state, _TIMED_PREFILL, [LONG_CHUNKS], has_graph=False)
+                self._try(fla.name, tuning, state, trials, _TIMED_PREFILL, has_graph=False)
 
     def _try_flash(self, library: FlashLibrary, state: DeviceState) -> None:
         kernels, max_blocks = self.kernels, self._bounds.max_blocks
         assert kernels.flash_kind is not None
         chunks = flash_calls.LongChunks(library, kernels.gpu, max_blocks)
         tuning = replace(kernels.tuning, flash_chunks=chunks)
-        self._try(chunks.name, tuning, state, _TIMED_PREFILL, [LONG_CHUNKS])
+        self._try(chunks.name, tuning, state, _trials(MixersStep, LONG_CHUNKS), _TIMED_PREFILL)
 
         builder = kernels.flash_kind.inputs
         prefixes = flash_calls.SharedPrefixes(library, kernels.gpu, max_blocks, builder)
@@ -189,27 +201,19 @@ class Tuner:
         refusal = "--max-num-seqs and --max-model-len leave it too little to do"
         if self._check.allows(prefixes.name, refusal if is_too_small else None):
             tuning = replace(kernels.tuning, flash_prefixes=prefixes)
-            self._try(prefixes.name, tuning, state, self._timed_sharing, [self._timed_sharing])
+            trials = _trials(MixersStep, self._timed_sharing)
+            self._try(prefixes.name, tuning, state, trials, self._timed_sharing)
 
     def _deviation(
-        self,
-        state: DeviceState,
-        whole: Sequence[Shape] = (),
-        made_up: Sequence[Shape] = (),
-        way: Way | None = None,
+        self, state: DeviceState, trials: Sequence[_Trial], way: Way | None = None
     ) -> Deviation:
         kernels, info = self.kernels, replace(self._info, num_blocks=len(state.pool))
         tuning, peers = kernels.tuning, kernels.model.peers
         kernels.tuning = replace(tuning, min_prefix_pairs=0)
         kernels.model.peers = None  # so that no rank waits in a collective for one that has failed
         try:
-            return checks.kernel_deviation(
-                kernels,
-                state,
-                whole=[plan_of(info, shape) for shape in whole],
-                made_up=[plan_of(info, shape, has_own_blocks=True) for shape in made_up],
-                way=way,
-            )
+            steps = [(kind, plan_of(info, shape, has_own_blocks=True)) for kind, shape in trials]
+            return checks.kernel_deviation(kernels, state, steps, way)
         finally:
             kernels.tuning, kernels.model.peers = tuning, peers
 
@@ -218,9 +222,8 @@ class Tuner:
         name: str,
         tuning: Tuning,
         state: DeviceState,
+        trials: Sequence[_Trial],
         timed: Shape,
-        made_up: Sequence[Shape],
-        whole: Sequence[Shape] = (),
         has_graph: bool = True,
     ) -> None:
         """Keeps `tuning` if it is right, and runs the step `timed` faster than the present one."""
@@ -231,7 +234,7 @@ class Tuner:
             return with_s, self._seconds(before, timed, state, has_graph)
 
         kernels.tuning = tuning
-        measure = functools.partial(self._deviation, state, whole, made_up)
+        measure = functools.partial(self._deviation, state, trials)
         is_right = self._check.passes(name, measure, "that is not used")
         kernels.tuning = tuning if is_right and self._check.is_faster(time_both) else before
 

@@ -35,7 +35,7 @@ def pretend(monkeypatch):
         cuda = pretend_gpu(monkeypatch, *args, **kwargs)
         cuda.runs_kernels = False
         for name in ("kernel_deviation", "sampler_deviation", "graph_deviation"):
-            monkeypatch.setattr(checks, name, lambda *_, **__: RIGHT)
+            monkeypatch.setattr(checks, name, lambda *_: RIGHT)
         return cuda
 
     return set_up
@@ -87,7 +87,7 @@ def test_a_way_that_is_wrong_is_dropped_loudly_and_alone(
 ):
     pretend()
     monkeypatch.setattr(
-        checks, "kernel_deviation", lambda k, *_, **__: fault() if k.tuning.thin_products else RIGHT
+        checks, "kernel_deviation", lambda k, *_: fault() if k.tuning.thin_products else RIGHT
     )
     assert ways(start(model)) == ["Triton", "early launches", "CUDA graphs"]
     assert "thin products FAILED" in caplog.text
@@ -95,7 +95,7 @@ def test_a_way_that_is_wrong_is_dropped_loudly_and_alone(
 
 @pytest.mark.parametrize("name", ["Triton kernels", "the full pool"])
 def test_wrong_kernels_leave_plain_torch_with_a_warning(model, pretend, monkeypatch, caplog, name):
-    def deviation(kernels, state, **plans):
+    def deviation(kernels, state, *_):
         return RIGHT if name == "the full pool" and len(state.pool) < 1000 else WRONG
 
     pretend()
@@ -185,7 +185,7 @@ def test_fp8_stays_in_8_bits_and_goes_to_torchs_kernel_only_where_that_works(
     assert assert_starts(False, 0.03).memory.weight_bytes < 0.75 * wide_bytes
     cuda.properties.minor = 9
     assert_starts(True, 0.6)
-    monkeypatch.setattr(checks, "kernel_deviation", lambda *_, way, **__: WRONG if way else RIGHT)
+    monkeypatch.setattr(checks, "kernel_deviation", lambda *args: WRONG if args[-1] else RIGHT)
     assert_starts(False, 0.03)
     assert "scaled_mm FAILED" in caplog.text
 

@@ -87,7 +87,7 @@ def test_a_gpu_runs_its_attention_in_our_kernels(tmp_path, monkeypatch):
     if not HAS_GPU:
         pretend_gpu(monkeypatch, (8, 0))
         # These two have tests of their own. The model is still compared with transformers.
-        monkeypatch.setattr(checks, "kernel_deviation", lambda *_, **__: Deviation(0.0, 1.0))
+        monkeypatch.setattr(checks, "kernel_deviation", lambda *_: Deviation(0.0, 1.0))
         monkeypatch.setattr(checks, "sampler_deviation", lambda *_: Deviation(2.0, 1.0))
     write(tmp_path, "gpt2")
     edit_config(tmp_path, n_layer=1, num_hidden_layers=1)
