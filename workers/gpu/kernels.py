@@ -1,4 +1,4 @@
-"""Carries a model's operations out with fused kernels; a small step replays a CUDA graph."""
+"""Carries a model's operations out with fused kernels. Most steps replay a CUDA graph."""
 
 import bisect
 import functools

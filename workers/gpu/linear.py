@@ -139,9 +139,8 @@ class ProductKernel:
             # Strips of 32 weight rows, unless that would leave half the processors without one.
             strip = 32 if is_broad or weight.num_outputs >= 16 * gpu.num_processors else 16
             turn, warps = _THIN_TURN_BYTES // item_bytes, strip // 8
-        elif (
-            item_bytes == 4
-        ):  # The matrix units would round float32; without them registers run out.
+        elif item_bytes == 4:
+            # The matrix units would round float32, and without them registers run out sooner.
             strip, turn, warps = 64, 32, 8
         else:
             strip, turn, warps = rows, 64, rows // 16
