@@ -1,6 +1,6 @@
 """Which steps replay a CUDA graph.
 
-A step without one costs Python about a third of a millisecond for each layer, whatever its size
+A step without one costs Python 0.2 to 0.4 ms for each layer, whatever its size
 (`benchmarks/gpu/host.py`). That is hidden only where the GPU takes well over as long, so a model
 with small layers needs graphs for larger steps than one with large layers does.
 """
