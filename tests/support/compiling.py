@@ -84,7 +84,7 @@ def experts_product(form, gpu, launch):
     )
     activation = Activation("clamped", 1.702, 7.0) if form == "mxfp4" else SILU
     projection = Projection(weight, bias=absent(DTYPE, 128, outputs), activation=activation)
-    rows = linear.ExpertRows(absent(torch.int32, 128), absent(torch.int32, 72))
+    rows = linear.RowsByExpert(absent(torch.int32, 128), absent(torch.int32, 72))
     for tile_rows in linear.TILE_ROWS:
         kernel = linear.ProductKernel(gpu)
         kernel(launch, tile_rows, projection, absent(DTYPE, 9, inputs), experts=rows)

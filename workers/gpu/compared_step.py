@@ -28,7 +28,7 @@ from warmfleet.workers.runner.torch_model import (
 )
 
 
-class Limits(NamedTuple):
+class Tolerances(NamedTuple):
     """The largest errors that rounding explains."""
 
     ordinary: float
@@ -44,23 +44,23 @@ class Comparison(NamedTuple):
     way: Way | None = None
 
 
-def loose_limits(dtype: torch.dtype) -> Limits:
+def loose_limits(dtype: torch.dtype) -> Tolerances:
     """For a model's own activations, whose outliers make rounding hard to foresee.
 
     They are far above it, since a false alarm would cost most of a GPU's speed.
     """
     limit = 0.01 if dtype == torch.float32 else 0.1
-    return Limits(limit, limit, limit, 0.3)
+    return Tolerances(limit, limit, limit, 0.3)
 
 
-def tight_limits(dtype: torch.dtype) -> Limits:
+def tight_limits(dtype: torch.dtype) -> Tolerances:
     """For made-up activations, whose rounding is known: at most half of these."""
     ordinary, attention = {
         torch.float32: (1e-4, 1e-4),
         torch.float16: (4e-3, 3e-3),
         torch.bfloat16: (0.03, 0.02),
     }[dtype]
-    return Limits(ordinary, attention, 0.05, 0.12)
+    return Tolerances(ordinary, attention, 0.05, 0.12)
 
 
 def row_error(found: Tensor, expected: Tensor, are_alike: bool = False) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from warmfleet.workers.gpu import inputs
 from warmfleet.workers.gpu.elements import sigmoid
 from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of_2
-from warmfleet.workers.gpu.linear import ExpertRows
+from warmfleet.workers.gpu.linear import RowsByExpert
 from warmfleet.workers.gpu.rowwise import place, tile
 from warmfleet.workers.runner.torch_model import ExpertsLayer, SharedExpert
 
@@ -23,7 +23,7 @@ _SCORES, _CHOICES = 512, 2048  # that a program takes at a time
 class Routes(NamedTuple):
     """Where a step's tokens go. Padding goes to no expert, and weighs 0."""
 
-    rows: ExpertRows
+    rows: RowsByExpert
     places: Tensor  # [tokens, per token]: the row of each choice
     weights: Tensor  # float32 [tokens, per token]
 
@@ -63,7 +63,7 @@ def route(launch: Launcher, words: Tensor, layer: ExpertsLayer, scores: Tensor) 
         PER_TOKEN=per_token,
         TURN=_CHOICES,
     )
-    return Routes(ExpertRows(ends[:-1], tokens), places, weights)
+    return Routes(RowsByExpert(ends[:-1], tokens), places, weights)
 
 
 @kernel

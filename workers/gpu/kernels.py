@@ -20,7 +20,7 @@ from warmfleet.workers.gpu.flash_calls import LongChunks, SharedPrefixes
 from warmfleet.workers.gpu.graphs import StepForm
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.gpu.linear import ProductKernel
-from warmfleet.workers.gpu.products import TORCH_WAYS, Products, Way
+from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
 from warmfleet.workers.gpu.sampler import GpuSampler
 from warmfleet.workers.models.builder import Activation
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
@@ -133,8 +133,8 @@ class GpuKernels(PlainKernels):
         return Launcher(self.tuning.early_launches)
 
     @property
-    def products(self) -> Products:
-        return Products(
+    def products(self) -> GpuProducts:
+        return GpuProducts(
             self.gpu,
             self._product_kernel,
             self.launcher,

@@ -32,7 +32,7 @@ _MAX_SPLITS = 8
 _MIN_SPLIT_TURNS = 4  # With fewer, adding the splits up would cost more than they save.
 
 
-class ExpertRows(NamedTuple):
+class RowsByExpert(NamedTuple):
     """A step's rows sorted by expert. Each token has a row for each expert that it chose."""
 
     ends: Tensor  # [experts]: where each one's rows end. Those of padding come after the last.
@@ -78,7 +78,7 @@ class ProductKernel:
         projection: Projection,
         x: Tensor,
         onto: Tensor | None = None,
-        experts: ExpertRows | None = None,
+        experts: RowsByExpert | None = None,
     ) -> Tensor:
         """Returns the product, or adds it to `onto`.
 

@@ -35,7 +35,7 @@ TORCH_WAYS = (Way.SCALED_MM, Way.GROUPED_MM)  # Each has a check, and our kernel
 
 
 @dataclass(frozen=True, slots=True)
-class Products:
+class GpuProducts:
     """A step's products, with what start-up has allowed."""
 
     gpu: Gpu

@@ -24,7 +24,7 @@ from warmfleet.workers.gpu.inputs import NARROW, TASK_WORDS, InputBuilder
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.launch import Launcher, kernel
 from warmfleet.workers.gpu.linear import ProductKernel
-from warmfleet.workers.gpu.products import Products
+from warmfleet.workers.gpu.products import GpuProducts
 from warmfleet.workers.gpu.sampler import GpuSampler
 from warmfleet.workers.runner.build import MachineShare, build_runner, start_runner
 from warmfleet.workers.runner.startup import Deviation, SelfCheck
@@ -128,7 +128,7 @@ def five_percent_off(normalize, *arguments):
     [
         (PagedAttention, "__call__", without_merges, "the attention of layer 0"),
         (rowwise, "rotate_and_store", storing_no_values, "layer 0"),
-        (Products, "project", forgetting_the_residual, "cuBLAS"),
+        (GpuProducts, "project", forgetting_the_residual, "cuBLAS"),
         (rowwise, "normalize", five_percent_off, "limit 0.03"),
     ],
 )

@@ -12,7 +12,7 @@ from support.matrices import FORMS, random_matrix
 from warmfleet.workers.gpu import experts, inputs, linear, products, rowwise
 from warmfleet.workers.gpu.compared_step import row_error
 from warmfleet.workers.gpu.launch import Launcher
-from warmfleet.workers.gpu.products import TORCH_WAYS, Products, Way
+from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
 from warmfleet.workers.models.builder import SILU, Activation
 from warmfleet.workers.runner.reference import PlainKernels
 from warmfleet.workers.runner.torch_matrix import TorchMatrix
@@ -32,7 +32,7 @@ def random(gpu, torch_dtype):
 
 
 def products_on(gpu, dtype, thin=True, refused=TORCH_WAYS):
-    return Products(gpu, linear.ProductKernel(gpu), Launcher(), dtype, frozenset(refused), thin)
+    return GpuProducts(gpu, linear.ProductKernel(gpu), Launcher(), dtype, frozenset(refused), thin)
 
 
 def words_for(gpu, num_tokens):
