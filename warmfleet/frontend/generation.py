@@ -135,6 +135,7 @@ class Generation:
             cache_retention_s=self._retention_s(),
             cache_advice=await self._advising.advice(),
             weights_version=self._weights_version,
+            adapter_digest=self._submission.adapter,
         )
 
     def __aiter__(self) -> Self:

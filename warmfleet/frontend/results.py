@@ -163,6 +163,8 @@ class RequestOutput:
     cache_retention_s: int | None = field(default=None, repr=False)  # as in `Usage`
     cache_advice: CacheAdvice | None = None
     weights_version: str = ""
+    # Of the adapter that answered, whatever its name means by now. Empty for the model itself.
+    adapter_digest: str = field(default="", repr=False)
 
     @property
     def num_cached_tokens(self) -> int:
@@ -209,3 +211,7 @@ class ModelInfo:
     fingerprint: str  # of weights, config and tokenizer
     weights_version: str = ""
     adapters: tuple[AdapterInfo, ...] = ()
+    # The fingerprint as batch states of version 1 hold it, from samples of weights over 1 GiB.
+    sampled_fingerprint: str = field(default="", repr=False)
+    # Of the chat template, the tokens that end an answer and the defaults for sampling.
+    settings_digest: str = field(default="", repr=False)
