@@ -1,22 +1,21 @@
 """`--record-trace`: a gateway's requests as a trace for `warmfleet simulate`."""
 
-import time
 from pathlib import Path
 
 from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.core.arrays import Hashes
 from warmfleet.frontend.observer import Refusal, RequestRecord
 from warmfleet.messages.generation import Start
-from warmfleet.simulator.recorder import TraceWriter
+from warmfleet.simulator.recorder import Recording, TraceWriter
 
 
 class TraceRecorder:
     """An `Observer` that writes a line for each request that a worker began."""
 
-    def __init__(self, path: Path, block_size: int) -> None:
-        """Raises `ConfigError` if `path` holds something already, or cannot be written."""
-        self._writer = TraceWriter(path, block_size)
-        self._began_s = time.monotonic()
+    def __init__(self, path: Path, block_size: int, recording: Recording | None = None) -> None:
+        """Joins `recording`, or begins one. Raises `ConfigError` as `Recording.begin` does."""
+        self._writer = TraceWriter(path, block_size, recording)
+        self._began_s = self._writer.recording.began_s
 
     def on_finished(self, record: RequestRecord) -> None:
         if record.report is None:

@@ -2,6 +2,9 @@
 
 import logging
 import os
+import time
+from dataclasses import dataclass, field
+from io import FileIO
 from pathlib import Path
 
 import numpy as np
@@ -18,27 +21,41 @@ logger = logging.getLogger(__name__)
 _ID_BITS = 53  # what every JSON reader keeps exact
 
 
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """What the processes of one machine share, so that their lines make one trace."""
+
+    key: bytes = field(repr=False)  # With one key, equal blocks get equal ids in every process.
+    began_s: float  # on the machine's monotonic clock
+
+    @staticmethod
+    def begin(path: Path) -> "Recording":
+        """Raises `ConfigError` if `path` holds something already, or cannot be written."""
+        # Opening a named pipe and closing it again would end the program that reads it.
+        if not os.path.exists(path) or path.is_file():
+            with _open_to_append(path) as file:
+                if os.fstat(file.fileno()).st_size:
+                    problem = f"The trace {path} exists; move it away or name another file."
+                    raise ConfigError(problem)
+        return Recording(os.urandom(32), time.monotonic())
+
+
 class TraceWriter:
     """Appends one line for each request, and keeps nothing in memory. For one thread.
 
     A block's id is its hash encrypted under a key that is never stored, so that nobody can hash a
-    guessed prompt and look for it in the file.
+    guessed prompt and look for it in the file. Each line is one write in append mode, so several
+    processes can write to one file without a lock.
     """
 
-    def __init__(self, path: Path, block_size: int) -> None:
-        """Raises `ConfigError` if `path` holds something already, or cannot be written."""
+    def __init__(self, path: Path, block_size: int, recording: Recording | None = None) -> None:
+        """Joins `recording`, or begins one. Raises `ConfigError` as `Recording.begin` does."""
+        self.recording = recording or Recording.begin(path)
         self._path = path
         self._block_size = block_size
         # ECB maps equal hashes to equal ids, which is the one thing that a trace has to tell.
-        self._cipher = Cipher(algorithms.AES(os.urandom(32)), modes.ECB()).encryptor()
-        try:
-            self._file = path.open("ab", buffering=0)
-        except OSError as error:
-            raise ConfigError(f"Cannot write the trace {path}: {error.strerror}.") from None
-        self._size = 0
-        if os.fstat(self._file.fileno()).st_size:
-            self._file.close()
-            raise ConfigError(f"The trace {path} exists; move it away or name another file.")
+        self._cipher = Cipher(algorithms.AES(self.recording.key), modes.ECB()).encryptor()
+        self._file = _open_to_append(path)
 
     def record(
         self,
@@ -78,13 +95,21 @@ class TraceWriter:
 
     def _append(self, line: bytes) -> None:
         try:
-            if self._file.write(line) != len(line):
-                self._file.truncate(self._size)  # Half a line would make the file unreadable.
+            num_written = self._file.write(line)
+            if num_written != len(line):
+                # Half a line would make the file unreadable. The lines before it stay.
+                self._file.truncate(self._file.tell() - num_written)
                 raise OSError("there is no room for another line")
-            self._size += len(line)
         except OSError as error:
             logger.error("Stopped recording the trace %s: %s", self._path, error)
             self.close()
+
+
+def _open_to_append(path: Path) -> FileIO:
+    try:
+        return path.open("ab", buffering=0)
+    except OSError as error:
+        raise ConfigError(f"Cannot write the trace {path}: {error.strerror}.") from None
 
 
 def _as_ids(blocks: bytes) -> list[int]:
