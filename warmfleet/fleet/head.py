@@ -27,6 +27,9 @@ _RAY_CONFIG = {
     "enable_metrics_collection": False,
     "enable_pipe_based_agent_to_parent_health_check": True,
     "worker_maximum_startup_concurrency": os.cpu_count() or 1,
+    # Ray adds this to the niceness that an actor inherits. Its default of 15 would let any other
+    # busy program on the machine starve the workers.
+    "worker_niceness": 0,
     # An idle fleet should not wake for the upkeep of objects, tasks and other nodes: it has none.
     "event_stats": False,
     "task_events_report_interval_ms": 0,
