@@ -10,12 +10,13 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER = "tokenizer.json"
+GENERATION_CONFIG = "generation_config.json"
 # The forms that a tokenizer comes in, best first.
 VOCABULARIES = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 # A model may lack any of these but the first, and people edit them.
 SETTINGS = (
     "config.json",
-    "generation_config.json",
+    GENERATION_CONFIG,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -10,6 +10,12 @@ from warmfleet.checkpoint import hub
 from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.checkpoint.families import parse_config, text_keys
 from warmfleet.checkpoint.files import WEIGHTS, WEIGHTS_INDEX, read_json
+from warmfleet.checkpoint.generation import (
+    GenerationSettings,
+    read_generation_config,
+    stated_generation_keys,
+)
+from warmfleet.checkpoint.keys import Json
 from warmfleet.checkpoint.tensors import StoredTensor, read_header
 from warmfleet.core.errors import ConfigError, ModelError
 from warmfleet.core.options import EngineOptions, ModelImpl
@@ -35,6 +41,21 @@ class Checkpoint:
     eos_token_ids: tuple[int, ...]
     # Those of temperature, top_k, top_p, min_p and repetition_penalty that the model suggests.
     generation_defaults: Mapping[str, float]
+    generation_keys: Json  # as the model states them, not yet checked
+    # Set once the weights have been identified, so that a loader reads those very files.
+    tensors: Mapping[str, StoredTensor] | None = None
+
+    def generation_settings(
+        self, source: str = "auto", overrides: Json | None = None
+    ) -> GenerationSettings:
+        """Reads the model's generation config, or what the operator has put in its place.
+
+        The arguments are the options `generation_config` and `override_generation_config`.
+        """
+        vocab_size = self.config.vocab_size
+        return read_generation_config(
+            self.name, self.generation_keys, vocab_size, source, overrides
+        )
 
 
 def checkpoint_of(options: EngineOptions) -> Checkpoint:
@@ -61,7 +82,7 @@ def open_checkpoint(
     if raw is None:
         raise ModelError(f"Model {model} has no config.json.")
     config = parse_config(model, raw, impl)
-    generation = read_json(model, folder / "generation_config.json") or {}
+    generation = stated_generation_keys(model, folder, raw)
     sources = (generation, raw, text_keys(raw))
     eos = [token for source in sources for token in _listed(source.get("eos_token_id"))]
     eos = [token for token in eos if isinstance(token, int) and 0 <= token < config.vocab_size]
@@ -70,11 +91,15 @@ def open_checkpoint(
         for key in _SAMPLING_KEYS
         if isinstance(generation.get(key), int | float)
     }
-    return Checkpoint(model, folder, commit, config, tuple(dict.fromkeys(eos)), defaults)
+    return Checkpoint(
+        model, folder, commit, config, tuple(dict.fromkeys(eos)), defaults, generation
+    )
 
 
 def fetch_weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """Downloads the weight files that this node lacks, checks all, and lists their tensors."""
+    if checkpoint.tensors is not None:
+        return dict(checkpoint.tensors)
     names = _weight_files(checkpoint)
     missing = [name for name in names if not (checkpoint.folder / name).is_file()]
     if missing and checkpoint.revision:
