@@ -23,6 +23,7 @@ FULL = dataclasses.replace(
     FULL,
     allowed_token_ids=(3, 4),
     bad_words=((1,), (2, 3)),
+    bad_openings=((4,), (5, 6)),
     thinking_budget=g.ThinkingBudget(0, "", "</think>", (5, 6)),
 )
 STATS = WorkerStats(*range(1, 15), (1,) * 9, *range(16, 21), REPORT, 22)

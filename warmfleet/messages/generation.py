@@ -48,10 +48,12 @@ class Sampling:
     allowed_token_ids: tuple[int, ...] = ()  # none: all
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that an answer must not hold
     thinking_budget: ThinkingBudget | None = None
+    bad_openings: tuple[tuple[int, ...], ...] = ()  # runs that an answer must not start with
 
     @property
     def has_token_rules(self) -> bool:
-        return bool(self.allowed_token_ids or self.bad_words or self.thinking_budget)
+        bars_tokens = self.allowed_token_ids or self.bad_words or self.bad_openings
+        return bool(bars_tokens or self.thinking_budget)
 
 
 @dataclass(frozen=True, slots=True)

@@ -93,6 +93,7 @@ def _encode_sampling(sampling: Sampling) -> pb.Sampling:
         sampling,
         logit_bias=dict(sampling.logit_bias),
         bad_words=[pb.TokenRun(ids=word) for word in sampling.bad_words],
+        bad_openings=[pb.TokenRun(ids=run) for run in sampling.bad_openings],
         thinking_budget=budget and pb.ThinkingBudget(**fields_of(budget)),
     )
     return pb.Sampling(**values)
@@ -110,6 +111,7 @@ def _decode_sampling(message: pb.Sampling) -> Sampling:
         grammar=optional(message, "grammar"),
         allowed_token_ids=tuple(message.allowed_token_ids),
         bad_words=tuple(tuple(word.ids) for word in message.bad_words),
+        bad_openings=tuple(tuple(run.ids) for run in message.bad_openings),
         thinking_budget=budget and flat_from(ThinkingBudget, budget, closing=tuple(budget.closing)),
     )
 

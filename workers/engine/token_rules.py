@@ -33,6 +33,17 @@ class _Prefix:
         self.barred: list[int] = []  # would complete one
 
 
+def _prefix_tree(words: Iterable[Sequence[int]]) -> _Prefix:
+    """Returns the empty prefix, from which those of all `words` are reached."""
+    root = _Prefix()
+    for *start, last in words:
+        prefix = root
+        for token_id in start:
+            prefix = prefix.longer.setdefault(token_id, _Prefix())
+        prefix.barred.append(last)
+    return root
+
+
 class TokenRules:
     """What the choices of one submission share."""
 
@@ -41,12 +52,8 @@ class TokenRules:
         self.vocab_size = vocab_size
         self.spell = spell
         self.field = "allowed_token_ids" if sampling.allowed_token_ids else "bad_words"
-        self.words = _Prefix()
-        for *start, last in sampling.bad_words:
-            prefix = self.words
-            for token_id in start:
-                prefix = prefix.longer.setdefault(token_id, _Prefix())
-            prefix.barred.append(last)
+        self.words = _prefix_tree(sampling.bad_words)
+        self.openings = _prefix_tree(sampling.bad_openings)
         allowed = _bits(sampling.allowed_token_ids or range(vocab_size), vocab_size)
         self.mask = allowed & ~_bits(self.words.barred, vocab_size)
 
@@ -97,7 +104,8 @@ class RuledChoice:
         self.cost_s = 0.0
         self._rules = rules
         self._grammar = grammar
-        self._prefixes: list[_Prefix] = []
+        # A bad word may begin at any token, but a bad opening only here, before the first.
+        self._prefixes = [rules.openings]
         self._thinking = rules.budget and _Thinking(rules.budget)
         for token_id in generated:
             self._note(token_id)
