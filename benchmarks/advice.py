@@ -104,7 +104,11 @@ async def gateway(credentials, controller_address, store_address):
     router.follow(controller_address)
     await wait_until(lambda: router.num_usable_workers == NUM_WORKERS)
     link = StoreLink(credentials, lambda: asyncio.sleep(0, store_address))
-    module.Advising = lambda to, note: Advising(to, note) if to is link.adviser else NoAdvising()
+
+    def advising(to, *arguments, **named):
+        return Advising(to, *arguments, **named) if to is link.adviser else NoAdvising()
+
+    module.Advising = advising
     checkpoint, options = open_checkpoint(DEFAULT_MODEL), GatewayOptions(grpc_port=0)
     servers = []
     for adviser in (None, link.adviser):
@@ -122,7 +126,7 @@ def cpu_s(process):
 
 async def run_round(client, processes, make, max_tokens, in_flight):
     """Each process's µs for a request, and the share of the requests that got advice."""
-    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, cache_salt="a")
     advised, ends_s, before = [], time.monotonic() + ROUND_S, list(map(cpu_s, processes))
 
     async def send():
@@ -149,7 +153,7 @@ async def alone_us(adviser, preparer, make, max_tokens, in_flight):
         wave, began_s, advisings = list(map(preparer.prepare, requests)), time.process_time(), []
         for prepared in wave:
             note = prompt_note(next(NUMBERS), bytes(16), prepared, preparer.template, 0)
-            advisings.append(Advising(adviser, note))
+            advisings.append(Advising(adviser, note, prepared, preparer.tokenizer, 16, True))
             advisings[-1].on_start(CacheReport(miss_new=len(prepared.tokens)))
         for advising in advisings:
             await advising.advice()

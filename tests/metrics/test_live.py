@@ -28,6 +28,7 @@ pytestmark = [needs_prometheus, pytest.mark.ray]
 
 NAME = "watched"
 NUM_BLOCKS = 32
+SALT = "ours"  # With no key, only salted prompts are compared for advice.
 QUERIES = panel_queries(NAME, "10m")
 HIT_RATE = QUERIES["Hit rate", "Hit rate"]
 
@@ -35,7 +36,7 @@ HIT_RATE = QUERIES["Hit rate", "Hit rate"]
 def talk(client):
     """Six chats that together outgrow the pools, then the last turn with n=2, and with a change."""
     rng = random.Random(0)
-    params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, cache_salt=SALT)
     chats = [rng.choices(range(100, 9000), k=130) for _ in range(6)]
     results = []
     for _ in range(4):
@@ -45,9 +46,10 @@ def talk(client):
                 for chat, answer in zip(pair, answers, strict=True):
                     chat += [*answer.outputs[0].token_ids, rng.randrange(100, 9000)]
                 results += answers
-    twice = SamplingParams(n=2, seed=1, max_tokens=5)
+    twice = SamplingParams(n=2, seed=1, max_tokens=5, cache_salt=SALT)
     results += client.generate([{"prompt_token_ids": chats[-1]}], twice)
-    long = SamplingParams(max_tokens=100, ignore_eos=True)  # A busy store has time to answer.
+    # A busy store has time to answer.
+    long = SamplingParams(max_tokens=100, ignore_eos=True, cache_salt=SALT)
     return results + client.generate([{"prompt_token_ids": [5, *chats[-1]]}], long)
 
 

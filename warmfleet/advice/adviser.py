@@ -11,6 +11,7 @@ from warmfleet.messages.advice import CacheAdvice, Note, PromptNote
 Pending: TypeAlias = asyncio.Future[CacheAdvice | None]
 
 _T = TypeVar("_T")
+_Subject = TypeVar("_Subject")
 _log = logging.getLogger(__name__)
 
 
@@ -29,10 +30,10 @@ class Adviser(Protocol):
         """For when the cache has been emptied."""
 
 
-def guarded(work: Callable[[Note], _T], note: Note) -> _T | None:
+def guarded(work: Callable[[_Subject], _T], subject: _Subject) -> _T | None:
     """A fault in explaining a request must not fail it, or any other."""
     try:
-        return work(note)
+        return work(subject)
     except Exception:
         _log.exception("A prompt could not be examined for cache advice.")
         return None

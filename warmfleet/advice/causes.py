@@ -42,6 +42,11 @@ _SENTENCES: dict[Cause, tuple[Kind, str]] = {
         "{} is the same but is rendered differently; "
         "keep the chat template's date, its options and any ids the same.",
     ),
+    "suspected": (
+        "changed",
+        "{} stops matching the cache at what looks like a time, an id or a path; if that varies, "
+        "move it to the end, or send a cache_salt to have the loss measured.",
+    ),
 }
 _CHANGED_LIST = "{} differs from the one sent before; keep it the same, and put what varies last."
 
@@ -56,6 +61,14 @@ def advice_for(difference: Difference, token: int, lost_tokens: int) -> CacheAdv
     elif difference.cause == "changed" and difference.field != "messages":
         sentence = _CHANGED_LIST
     return CacheAdvice(where, kind, token, lost_tokens, sentence.format(subject))
+
+
+def with_offset(advice: CacheAdvice, char_offset: int | None) -> CacheAdvice:
+    """Adds where the difference is within its part, both as a field and to the message."""
+    if char_offset is None:
+        return advice
+    message = f"{advice.message} Look from character {char_offset:,} of it."
+    return replace(advice, message=message, char_offset=char_offset)
 
 
 class Ranking:
@@ -74,6 +87,12 @@ class Ranking:
             lost_tokens=known.lost_tokens + advice.lost_tokens,
             costliest=max(known.costliest, advice, key=lambda each: each.lost_tokens),
         )
+
+    def complete(self, advice: CacheAdvice) -> None:
+        """Gives a cause's costliest advice its offset, if `advice` is that one with the offset."""
+        for key, cause in self._causes.items():
+            if with_offset(cause.costliest, advice.char_offset) == advice:
+                self._causes[key] = replace(cause, costliest=advice)
 
     def causes(self) -> tuple[MissCause, ...]:
         """The costliest first."""

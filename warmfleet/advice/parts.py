@@ -51,9 +51,18 @@ def first_difference(new_parts: bytes, old_parts: bytes) -> Difference | None:
 
     # Tools and documents are blamed only where the rendered text begins to differ, since a template
     # may show two spellings of one alike.
-    suspects = [*_lists_before(new, index), *_lists_before(old, index)]
+    ahead_in_new = _lists_before(new, index)
+    ahead_in_old = _lists_before(old, index)
+    suspects = [*ahead_in_new, *ahead_in_old]
     if index < min(len(ours), len(theirs)):
-        if ours[index].shown == theirs[index].shown:
+        # A template that shows the tools after the system message has them first in a chat with
+        # no such message. If just one chat has it, the message comes first, whatever the tools do.
+        has_system_first = [
+            message.role == SYSTEM and not ahead
+            for message, ahead in ((ours[index], ahead_in_new), (theirs[index], ahead_in_old))
+        ]
+        is_system_in_one = (ours[index].role == SYSTEM) != (theirs[index].role == SYSTEM)
+        if ours[index].shown == theirs[index].shown or (is_system_in_one and any(has_system_first)):
             suspects = []
         elif ours[index].value == theirs[index].value and not theirs[index].has_reasoning:
             suspects += [TOOLS, DOCUMENTS]
@@ -106,6 +115,11 @@ def _cause(new: Sequence[Part], old: Sequence[Part]) -> Cause:
         return "inserted" if new else "removed"
     if new[0].meaning == old[0].meaning:
         return "key_order"
+    if (new[0].role == SYSTEM) != (old[0].role == SYSTEM):
+        # Whatever else has changed, a system message is no edit of a turn.
+        system, others = (new[0], old) if new[0].role == SYSTEM else (old[0], new)
+        if all(part.meaning != system.meaning for part in others):
+            return "inserted" if new[0].role == SYSTEM else "removed"
     was_later = any(part.meaning == new[0].meaning for part in old)
     is_later = any(part.meaning == old[0].meaning for part in new)
     kinds: tuple[Kind, ...] = ("changed", "inserted", "removed", "reordered")

@@ -12,7 +12,7 @@ from warmfleet.advice.causes import Ranking, advice_for
 from warmfleet.advice.parts import Difference, first_difference, meanings
 from warmfleet.advice.runs import Overlap, Runs, cut, num_shared, overlap
 from warmfleet.core.arrays import Tokens
-from warmfleet.messages.advice import AnswerNote, CacheAdvice, Note, PromptNote
+from warmfleet.messages.advice import AdviceNote, AnswerNote, CacheAdvice, Note, PromptNote
 
 MAX_TABLE_BYTES = 64 * 2**20
 MIN_LOST_TOKENS = 32
@@ -82,6 +82,9 @@ class PromptTable:
         if isinstance(note, AnswerNote):
             self._add_answer(note)
             return None
+        if isinstance(note, AdviceNote):
+            self._rank(note)
+            return None
         if note.key in self._numbers:  # It was sent again.
             return None
         runs = cut(note.tokens, note.root)
@@ -95,6 +98,12 @@ class PromptTable:
         """For when the cache is emptied. The ranking stays."""
         for number in list(self._entries):
             self._remove(number)
+
+    def _rank(self, note: AdviceNote) -> None:
+        if note.is_suspected:
+            self.ranking.add("suspected", note.advice)
+        else:
+            self.ranking.complete(note.advice)
 
     def _add_answer(self, note: AnswerNote) -> None:
         if (number := self._numbers.get(note.key)) is not None:

@@ -116,9 +116,11 @@ async def _ask(client: "AsyncClient", document: str, question: str) -> _Answer:
     from warmfleet import SamplingParams
 
     messages = [{"role": "system", "content": document}, {"role": "user", "content": question}]
+    # With no key, only prompts that share a salt are compared, which measures a miss's cost.
+    params = SamplingParams(temperature=0, max_tokens=32, cache_salt="demo")
     sent_at = time.perf_counter()
     chunks, ttft_s = [], 0.0
-    async for chunk in client.stream(messages, SamplingParams(temperature=0, max_tokens=32)):
+    async for chunk in client.stream(messages, params):
         ttft_s = ttft_s or time.perf_counter() - sent_at
         chunks.append(chunk)
     usage, advice = chunks[-1].usage, chunks[-1].cache_advice

@@ -55,4 +55,6 @@ def generate(
                 )
             if advice := chunk.cache_advice:
                 said = _CONTROLS.sub("", advice.message)
-                print(f"{advice.lost_tokens} more could have been cached. {said}", file=sys.stderr)
+                if advice.lost_tokens:
+                    said = f"{advice.lost_tokens} more could have been cached. {said}"
+                print(said, file=sys.stderr)

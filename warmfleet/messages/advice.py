@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from warmfleet.core.arrays import Tokens
 
 Kind: TypeAlias = Literal["changed", "reordered", "inserted", "removed"]
-Cause: TypeAlias = Literal[Kind, "key_order", "reasoning", "answer", "rendering"]
+Cause: TypeAlias = Literal[Kind, "key_order", "reasoning", "answer", "rendering", "suspected"]
 # The first message is the operator's own text, and the others move with each turn.
 PromptPart: TypeAlias = Literal["messages[0]", "messages", "tools", "documents", "prompt"]
 
@@ -21,6 +21,7 @@ class CacheAdvice:
     token: int  # where the difference begins, or a few tokens before
     lost_tokens: int  # later ones that were seen before, and could not be reused
     message: str
+    char_offset: int | None = None  # where `token` is in the text of that part, if it can be told
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,4 +55,12 @@ class AnswerNote:
     tokens: Tokens
 
 
-Note: TypeAlias = PromptNote | AnswerNote
+@dataclass(frozen=True, slots=True)
+class AdviceNote:
+    """Advice as a caller got it, for the ranking. Only the gateway has the text to complete it."""
+
+    advice: CacheAdvice
+    is_suspected: bool  # True if the gateway gave it alone, so that the table has not counted it
+
+
+Note: TypeAlias = PromptNote | AnswerNote | AdviceNote

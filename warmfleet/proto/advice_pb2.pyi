@@ -20,7 +20,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Note(_message.Message):
-    """A prompt, or with no root the answer to one."""
+    """A prompt; with no root, the answer to one; or with `advice`, what a caller was told."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -30,6 +30,8 @@ class Note(_message.Message):
     PARTS_FIELD_NUMBER: _builtins.int
     NUM_KNOWN_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
+    ADVICE_FIELD_NUMBER: _builtins.int
+    IS_SUSPECTED_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     root: _builtins.bytes
     tokens: _builtins.bytes
@@ -37,6 +39,9 @@ class Note(_message.Message):
     parts: _builtins.bytes
     num_known: _builtins.int
     start: _builtins.int
+    is_suspected: _builtins.bool
+    @_builtins.property
+    def advice(self) -> Global___Advice: ...
     def __init__(
         self,
         *,
@@ -46,10 +51,12 @@ class Note(_message.Message):
         parts: _builtins.bytes = ...,
         num_known: _builtins.int = ...,
         start: _builtins.int = ...,
+        advice: Global___Advice | None = ...,
+        is_suspected: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "num_known", b"num_known", "parts", b"parts", "root", b"root", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "is_suspected", b"is_suspected", "key", b"key", "num_known", b"num_known", "parts", b"parts", "root", b"root", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -64,11 +71,13 @@ class Advice(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     LOST_TOKENS_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    CHAR_OFFSET_FIELD_NUMBER: _builtins.int
     where: _builtins.str
     kind: _builtins.str
     token: _builtins.int
     lost_tokens: _builtins.int
     message: _builtins.str
+    char_offset: _builtins.int
     def __init__(
         self,
         *,
@@ -77,12 +86,15 @@ class Advice(_message.Message):
         token: _builtins.int = ...,
         lost_tokens: _builtins.int = ...,
         message: _builtins.str = ...,
+        char_offset: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_char_offset", b"_char_offset", "char_offset", b"char_offset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "lost_tokens", b"lost_tokens", "message", b"message", "token", b"token", "where", b"where"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_char_offset", b"_char_offset", "char_offset", b"char_offset", "kind", b"kind", "lost_tokens", b"lost_tokens", "message", b"message", "token", b"token", "where", b"where"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__char_offset: _TypeAlias = _typing.Literal["char_offset"]  # noqa: Y015
+    _WhichOneofArgType__char_offset: _TypeAlias = _typing.Literal["_char_offset", b"_char_offset"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__char_offset) -> _WhichOneofReturnType__char_offset | None: ...
 
 Global___Advice: _TypeAlias = Advice  # noqa: Y015
 

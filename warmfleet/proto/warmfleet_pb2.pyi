@@ -1003,6 +1003,7 @@ class CacheAdvice(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     LOST_TOKENS_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    CHAR_OFFSET_FIELD_NUMBER: _builtins.int
     where: _builtins.str
     """The first part that differs: "messages[0]", "tools[2]", "documents[1]" or "prompt"."""
     kind: _builtins.str
@@ -1010,9 +1011,13 @@ class CacheAdvice(_message.Message):
     token: _builtins.int
     """Where in the prompt the difference begins, or a few tokens before."""
     lost_tokens: _builtins.int
-    """Later tokens that were seen before, and could not be reused."""
+    """Later tokens that were seen before, and could not be reused. It is 0 for a caller with neither
+    a key of its own nor a cache_salt, whose prompts are never compared with others.
+    """
     message: _builtins.str
-    """One sentence on what to change."""
+    """What to change."""
+    char_offset: _builtins.int
+    """Where `token` is in the text of that part, in Unicode characters. Unset if it cannot be told."""
     def __init__(
         self,
         *,
@@ -1021,12 +1026,15 @@ class CacheAdvice(_message.Message):
         token: _builtins.int = ...,
         lost_tokens: _builtins.int = ...,
         message: _builtins.str = ...,
+        char_offset: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_char_offset", b"_char_offset", "char_offset", b"char_offset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "lost_tokens", b"lost_tokens", "message", b"message", "token", b"token", "where", b"where"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_char_offset", b"_char_offset", "char_offset", b"char_offset", "kind", b"kind", "lost_tokens", b"lost_tokens", "message", b"message", "token", b"token", "where", b"where"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__char_offset: _TypeAlias = _typing.Literal["char_offset"]  # noqa: Y015
+    _WhichOneofArgType__char_offset: _TypeAlias = _typing.Literal["_char_offset", b"_char_offset"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__char_offset) -> _WhichOneofReturnType__char_offset | None: ...
 
 Global___CacheAdvice: _TypeAlias = CacheAdvice  # noqa: Y015
 
@@ -1538,7 +1546,7 @@ class MissCause(_message.Message):
     LOST_TOKENS_FIELD_NUMBER: _builtins.int
     COSTLIEST_FIELD_NUMBER: _builtins.int
     cause: _builtins.str
-    """A kind of advice, or "key_order", "reasoning", "answer" or "rendering"."""
+    """A kind of advice, or "key_order", "reasoning", "answer", "rendering" or "suspected"."""
     part: _builtins.str
     """"messages[0]", "messages" for all the later ones, "tools", "documents" or "prompt"."""
     requests: _builtins.int

@@ -15,11 +15,18 @@ from warmfleet.advice.adviser import Pending, guarded
 from warmfleet.advice.table import PromptTable
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.tasks import Tasks
-from warmfleet.messages.advice import AnswerNote, CacheAdvice, MissCause, Note, PromptNote
+from warmfleet.messages.advice import (
+    AdviceNote,
+    AnswerNote,
+    CacheAdvice,
+    MissCause,
+    Note,
+    PromptNote,
+)
 from warmfleet.proto import advice_pb2 as pb
 from warmfleet.proto import advice_pb2_grpc as services
 from warmfleet.rpc.channels import STREAM_ERRORS, Credentials
-from warmfleet.rpc.packing import fields_of, flat_from
+from warmfleet.rpc.packing import fields_of, flat_from, optional
 
 WAIT_S = 0.25  # the most that a finished response waits for its advice
 MAX_QUEUED_TOKENS = 2**21  # Later notes are dropped.
@@ -46,6 +53,7 @@ class AdviceServicer(services.AdviceServiceServicer):
             response = pb.AddResponse()
             for note in map(_read_note, request.notes):
                 if advice := guarded(self._table.add, note):
+                    assert isinstance(note, PromptNote)
                     response.advice[note.key].CopyFrom(pb.Advice(**fields_of(advice)))
             yield response
 
@@ -128,7 +136,7 @@ class AdviceLink:
             self._store.drop(channel)
             return
         self._causes = tuple(
-            flat_from(MissCause, each, costliest=flat_from(CacheAdvice, each.costliest))
+            flat_from(MissCause, each, costliest=_read_advice(each.costliest))
             for each in reply.causes
         )
 
@@ -136,7 +144,7 @@ class AdviceLink:
         if self._num_queued_tokens >= MAX_QUEUED_TOKENS:
             return False
         self._queue.append((note, pending))
-        self._num_queued_tokens += _NOTE_TOKENS + len(note.tokens)
+        self._num_queued_tokens += _NOTE_TOKENS + _num_tokens(note)
         if self._timer is None:
             self.start()
             self._timer = asyncio.get_running_loop().call_later(_GATHER_S, self._is_due.set)
@@ -146,7 +154,7 @@ class AdviceLink:
         batch, left = [], max(self._num_queued_tokens - _BATCH_TOKENS, 0)
         while self._num_queued_tokens > left:
             batch.append(self._queue.popleft())
-            self._num_queued_tokens -= _NOTE_TOKENS + len(batch[-1][0].tokens)
+            self._num_queued_tokens -= _NOTE_TOKENS + _num_tokens(batch[-1][0])
         return batch
 
     async def _send(self) -> None:
@@ -166,7 +174,7 @@ class AdviceLink:
             packed = (guarded(_write_note, note) for note in notes)
             return pb.AddRequest(notes=filter(None, packed), forget=forget)
 
-        is_quick = sum(len(note.tokens) for note in notes) <= _QUICK_TOKENS
+        is_quick = sum(map(_num_tokens, notes)) <= _QUICK_TOKENS
         request = pack() if is_quick else await asyncio.to_thread(pack)
         began_s = time.monotonic()
         # A stream whose store has been replaced fails only when it is used. The table ignores a
@@ -201,11 +209,22 @@ class AdviceLink:
 def _answer(batch: Sequence[tuple[Note, Pending | None]], response: pb.AddResponse) -> None:
     for note, pending in batch:
         if pending is not None:
+            assert isinstance(note, PromptNote)
             found = response.advice.get(note.key)
-            pending.set_result(None if found is None else flat_from(CacheAdvice, found))
+            pending.set_result(None if found is None else _read_advice(found))
+
+
+def _num_tokens(note: Note) -> int:
+    return 0 if isinstance(note, AdviceNote) else len(note.tokens)
+
+
+def _read_advice(message: pb.Advice) -> CacheAdvice:
+    return flat_from(CacheAdvice, message, char_offset=optional(message, "char_offset"))
 
 
 def _write_note(note: Note) -> pb.Note:
+    if isinstance(note, AdviceNote):
+        return pb.Note(advice=pb.Advice(**fields_of(note.advice)), is_suspected=note.is_suspected)
     tokens = note.tokens.tobytes()
     if isinstance(note, AnswerNote):
         return pb.Note(key=note.key, tokens=tokens, start=note.start)
@@ -216,6 +235,8 @@ def _write_note(note: Note) -> pb.Note:
 
 
 def _read_note(message: pb.Note) -> Note:
+    if message.HasField("advice"):
+        return AdviceNote(_read_advice(message.advice), message.is_suspected)
     tokens = np.frombuffer(message.tokens, np.int32)
     if not message.root:
         return AnswerNote(message.key, message.start, tokens)
