@@ -14,7 +14,7 @@ def with_tables(page):
         lines += ["", f"### {title}", "", "| flag | default | meaning |", "|---|---|---|"]
         for name, field in group.model_fields.items():
             if name not in listed:
-                default = "" if field.default in (None, []) else f"`{field.default}`"
+                default = "" if field.default in (None, [], {}) else f"`{field.default}`"
                 words = [
                     word for word in getattr(field.annotation, "__args__", ()) if str(word) == word
                 ]

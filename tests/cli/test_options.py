@@ -4,15 +4,12 @@ import json
 import logging
 
 import pytest
-import typer
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import SecretStr
-from typer.testing import CliRunner
 
-from warmfleet.cli.options import flag_of, variable_of, with_options
-from warmfleet.cli.serve import Model
-from warmfleet.cli.spellings import VllmSpellings
+from support.options import parse
+from warmfleet.cli.options import flag_of, variable_of
 from warmfleet.core.config_file import read_config
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import AttachOptions, ServeOptions
@@ -34,22 +31,18 @@ WORDS = {
     "internal_tls": "true",
     "enable_auto_tool_choice": "true",
     "trust_remote_code": "true",
+    "runner": "generate",
+    "scheduling_policy": "fcfs",
+    "speculative_config": '{"method": "ngram", "num_speculative_tokens": 3}',
+    "default_chat_template_kwargs": '{"enable_thinking": false, "style": {"words": [1, "2"]}}',
+    "override_generation_config": '{"temperature": 0.5, "max_new_tokens": 9}',
+    "limit_mm_per_prompt": '{"image": 0}',
+    "allowed_origins": '["https://a.example", "http://localhost:3000"]',
+    "enable_request_id_headers": "true",
 }
+# No value of these but the default is taken; test_vllm_options.py has their refusals.
+REFUSED = {"enable_expert_parallel", "allowed_media_domains", "otlp_traces_endpoint"}
 CLEAN = "version: 1\nworkers: 3\nserved-model-name: café\napi_key: [a, b]\n"
-
-
-def parse(*arguments, env=None):
-    parsed = []
-
-    @with_options(ServeOptions)
-    def command(model: Model = None, *, options: ServeOptions):
-        parsed.append(options)
-
-    app = typer.Typer()
-    app.command(cls=VllmSpellings)(command)
-    result = CliRunner().invoke(app, list(map(str, arguments)), env=env, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return parsed[0]
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +56,7 @@ def config(tmp_path_factory):
     return write
 
 
-@pytest.mark.parametrize("name", ServeOptions.model_fields)
+@pytest.mark.parametrize("name", sorted(ServeOptions.model_fields.keys() - REFUSED))
 def test_an_option_can_be_given_in_each_of_three_ways(name, config):
     word, flag = WORDS.get(name, "7"), flag_of(name)
     flags = {"true": [flag], "false": [f"--no-{flag[2:]}"]}.get(word, [flag, word])

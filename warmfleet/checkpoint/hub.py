@@ -25,9 +25,12 @@ _PROBE_TIMEOUT_S = 3.0
 _SMALL_FILES = [*SETTINGS, *itertools.chain(*VOCABULARIES), WEIGHTS_INDEX]
 
 
-def fetch_description(model: str, revision: str | None) -> Path:
-    """The snapshot folder, named after its commit, with every file that we read but the weights."""
-    with _hub_call(model, revision):
+def fetch_description(model: str, revision: str | None, cache_dir: Path | None = None) -> Path:
+    """The snapshot folder, named after its commit, with every file that we read but the weights.
+
+    It is made in `cache_dir`, or without one in the hub's own cache.
+    """
+    with _hub_call(model, revision, cache_dir=cache_dir):
         import huggingface_hub as hub
         from huggingface_hub.utils.tqdm import (
             are_progress_bars_disabled,
@@ -35,7 +38,7 @@ def fetch_description(model: str, revision: str | None) -> Path:
             enable_progress_bars,
         )
 
-        config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+        config = hub.try_to_load_from_cache(model, "config.json", cache_dir, revision)
         cached = Path(config).parent if isinstance(config, str) else None
         if cached and (missing := _missing_files(model, cached)):
             _log.info("The cached copy of %s lacks %s.", model, ", ".join(missing))
@@ -50,7 +53,7 @@ def fetch_description(model: str, revision: str | None) -> Path:
                     disable_progress_bars()
                     stack.callback(enable_progress_bars)
                 folder = hub.snapshot_download(
-                    model, revision=revision, allow_patterns=_SMALL_FILES
+                    model, revision=revision, cache_dir=cache_dir, allow_patterns=_SMALL_FILES
                 )
         except Exception as error:
             if cached is None:
@@ -63,34 +66,43 @@ def fetch_description(model: str, revision: str | None) -> Path:
     return Path(folder)
 
 
-def listed_files(model: str, commit: str) -> list[str]:
+def cache_dir_of(snapshot: Path) -> Path:
+    """The cache that holds a snapshot, whose path is `CACHE/models--NAME/snapshots/COMMIT`."""
+    return snapshot.parents[2]
+
+
+def listed_files(model: str, commit: str, cache_dir: Path | None = None) -> list[str]:
     """What the commit holds, if a download left its listing in the cache. Sends no request."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     try:
-        return [file.path for file in get_cached_repo_tree(model, revision=commit)]
+        tree = get_cached_repo_tree(model, revision=commit, cache_dir=cache_dir)
     except errors.CachedRepoTreeNotFoundError:
         return []
+    return [file.path for file in tree]
 
 
 def _missing_files(model: str, snapshot: Path) -> list[str]:
     """Those that the model may well have, and without which it would run, but differently."""
     from huggingface_hub import try_to_load_from_cache
 
-    if listed := listed_files(model, snapshot.name):
+    cache_dir, commit = cache_dir_of(snapshot), snapshot.name
+    if listed := listed_files(model, commit, cache_dir):
         names = [name for each in (*SETTINGS, TOKENIZER) for name in fnmatch.filter(listed, each)]
     else:  # transformers keeps no listing, but notes a file that it asked for in vain.
         names = ["generation_config.json", "tokenizer_config.json"]
-    return [name for name in names if not try_to_load_from_cache(model, name, None, snapshot.name)]
+    return [name for name in names if not try_to_load_from_cache(model, name, cache_dir, commit)]
 
 
-def fetch_files(model: str, commit: str, names: Sequence[str]) -> None:
+def fetch_files(
+    model: str, commit: str, names: Sequence[str], cache_dir: Path | None = None
+) -> None:
     """The hub's cache locks each file, so processes that ask at once share one download."""
-    with _hub_call(model, commit):
+    with _hub_call(model, commit, cache_dir=cache_dir):
         from huggingface_hub import snapshot_download
 
         _log.info("Downloading the weights of %s.", model)
-        snapshot_download(model, revision=commit, allow_patterns=list(names))
+        snapshot_download(model, revision=commit, cache_dir=cache_dir, allow_patterns=list(names))
 
 
 def fetch_adapter(name: str) -> Path:
@@ -112,7 +124,9 @@ def fetch_adapter(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def _hub_call(model: str, revision: str | None, kind: str = "Model") -> Iterator[None]:
+def _hub_call(
+    model: str, revision: str | None, kind: str = "Model", cache_dir: Path | None = None
+) -> Iterator[None]:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import constants
 
@@ -120,10 +134,10 @@ def _hub_call(model: str, revision: str | None, kind: str = "Model") -> Iterator
     try:
         yield
     except Exception as error:
-        raise ModelError(_explain(f"{kind} {model}", revision, error)) from error
+        raise ModelError(_explain(f"{kind} {model}", revision, cache_dir, error)) from error
 
 
-def _explain(what: str, revision: str | None, error: Exception) -> str:
+def _explain(what: str, revision: str | None, cache_dir: Path | None, error: Exception) -> str:
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.HFValidationError):
@@ -148,7 +162,7 @@ def _explain(what: str, revision: str | None, error: Exception) -> str:
             )
         return f"{what} cannot be downloaded: the hub answered with status {status}."
     if isinstance(cause, OSError) and cause.strerror:
-        return f"{what} cannot be saved in {constants.HF_HUB_CACHE}: {cause.strerror}."
+        return f"{what} cannot be saved in {cache_dir or constants.HF_HUB_CACHE}: {cause.strerror}."
     return (
         f"{what} is not fully in the hub cache, "
         f"and the hub cannot be reached ({type(cause).__name__})."

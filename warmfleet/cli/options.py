@@ -24,6 +24,8 @@ from warmfleet.core.options import (
 
 Command = Callable[..., None]
 
+JSON_METAVAR = "<json>"  # what the help shows after a flag that takes an object
+
 # In the help and in the manual, an option is listed under the first of these that has it.
 HEADINGS: dict[str, type[Options]] = {
     "Engine": EngineOptions,
@@ -103,7 +105,9 @@ def _parameter(group: type[Options], name: str) -> inspect.Parameter:
         kind = typing.get_args(kind)[0]
     kind = {SecretStr: str, list[SecretStr]: list[str]}.get(kind, kind)
     flag, metavar = flag_of(name), None
-    if kind != list[str] and any(isinstance(each, BeforeValidator) for each in field.metadata):
+    if name in group.object_names():
+        kind, metavar = str, JSON_METAVAR
+    elif kind != list[str] and any(isinstance(each, BeforeValidator) for each in field.metadata):
         # The option reads more spellings than its type has.
         kind, metavar = str, f"<{'|'.join(typing.get_args(kind)) or kind.__name__}>"
 
@@ -120,7 +124,7 @@ def _parameter(group: type[Options], name: str) -> inspect.Parameter:
         metavar=metavar,
         callback=whole if kind == list[str] and name not in group.key_names() else None,
         help=field.description,
-        show_default=False if field.default in (None, []) else str(field.default).strip(),
+        show_default=False if field.default in (None, [], {}) else str(field.default).strip(),
         rich_help_panel=heading_of(group, name),
     )
     return _keyword(f"option_{name}", kind, declaration)

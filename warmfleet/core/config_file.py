@@ -1,5 +1,6 @@
 """Reads `--config` files: a YAML (or JSON) mapping from option names to values."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Collection
@@ -16,6 +17,7 @@ CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 2**20
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_MAX_OBJECT_DEPTH = 32
 _VARIABLE = re.compile(r"\$\{.+\}|^\$\(.+\)$|^\$[A-Z_][A-Z0-9_]*$")
 
 _log = logging.getLogger(__name__)
@@ -61,12 +63,13 @@ def _read_mapping(path: Path, key_names: Collection[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, node in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in (key, *items)):
-            raise ConfigError(f"{where}: an option takes a value or a list, and cannot be nested.")
         name = ServeOptions.own_name(_text(where, key).lstrip("-").replace("-", "_"))
         if name in values:
             raise ConfigError(f"{where}: {name!r} is set twice.")
+        if isinstance(node, yaml.MappingNode) and name in ServeOptions.object_names():
+            values[name] = _json_value(where, node, set())
+            continue
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         texts = [_text(where, item) for item in items]
         if name in key_names and (not items or any(map(_is_null, items))):
             raise ConfigError(
@@ -82,12 +85,38 @@ def _read_mapping(path: Path, key_names: Collection[str]) -> dict[str, Any]:
     return values
 
 
+def _json_value(where: str, node: yaml.Node, seen: set[yaml.Node], depth: int = 0) -> Any:
+    """Reads a part of an option that is an object. Here `false` and `0.5` have their types."""
+    # A few aliases of aliases would unfold to more values than memory holds.
+    if node in seen or depth > _MAX_OBJECT_DEPTH:
+        raise ConfigError(f"{where}: an object cannot use a YAML alias, or be nested so deep.")
+    seen.add(node)
+    if isinstance(node, yaml.SequenceNode):
+        return [_json_value(where, item, seen, depth + 1) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        members = {}
+        for key, value in node.value:
+            if (name := _text(where, key)) in members:
+                raise ConfigError(f"{where}: {name!r} is set twice.")
+            members[name] = _json_value(where, value, seen, depth + 1)
+        return members
+    text = _text(where, node)
+    if isinstance(node, yaml.ScalarNode) and not node.style:  # It is not in quotes.
+        with contextlib.suppress(yaml.YAMLError, ValueError):
+            typed = yaml.safe_load(text)
+            if isinstance(typed, int | float) or text in _NULLS:
+                return typed
+    return text
+
+
 def _is_null(node: yaml.ScalarNode) -> bool:
     return not node.style and node.value in _NULLS
 
 
-def _text(where: str, node: yaml.ScalarNode) -> str:
+def _text(where: str, node: yaml.Node) -> str:
     """JSON escapes an emoji as two halves, which PyYAML leaves apart."""
+    if not isinstance(node, yaml.ScalarNode):
+        raise ConfigError(f"{where}: an option takes a value or a list, and cannot be nested.")
     try:
         return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
     except UnicodeDecodeError:

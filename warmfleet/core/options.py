@@ -18,13 +18,26 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
+    ValidationInfo,
     WrapValidator,
+    field_validator,
 )
 
 from warmfleet.core.errors import ConfigError
+from warmfleet.core.option_values import (
+    JSON_OBJECT,
+    JsonObject,
+    SpeculativeConfig,
+    check_runner,
+    not_implemented,
+    read_generation_source,
+    read_origins,
+    read_root_path,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_WORKERS = 1024
+MOST_LOGPROBS = 1024  # the highest that `--max-logprobs` can raise its limit to
 DISK_CACHE_GB = 16
 ADAPTER_NAME_RULE = "must be 1 to 256 printable characters"
 SCALE_DOWN_DELAY_S = 300.0
@@ -104,19 +117,34 @@ class Options(BaseModel):
         try:
             options = cls.model_validate(values)
         except ValidationError as error:
-            first = error.errors()[0]
-            name = str(first["loc"][0]) if first["loc"] else "options"
-            if first["type"] == "extra_forbidden":
-                close = difflib.get_close_matches(name, cls.model_fields, n=1)
-                hint = f"; did you mean {close[0]!r}?" if close else "."
-                raise ConfigError(f"There is no option {name!r}{hint}") from None
-            raise ConfigError(f"Option {name}: {first['msg'].lower()}.") from None
+            raise ConfigError(cls._explain(error)) from None
         for name in cls.key_names():
             value = getattr(options, name)
             keys = value if isinstance(value, list) else [value]
             if any(key is not None and not key.get_secret_value().strip() for key in keys):
                 raise ConfigError(f"Option {name} is set, but a key is missing from it.")
         return options
+
+    @classmethod
+    def _explain(cls, error: ValidationError) -> str:
+        """Says what is wrong with the first wrong value, and never quotes a key."""
+        first = error.errors()[0]
+        name, *inner = map(str, first["loc"] or ["options"])
+        if first["type"] == "extra_forbidden" and inner:
+            return f"Option {name}: the key {inner[0]!r} is not implemented."
+        if first["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(name, cls.model_fields, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else "."
+            return f"There is no option {name!r}{hint}"
+        if inner and name in cls.object_names():
+            name = f"{name}.{inner[0]}"
+        is_ours = first["type"] == "value_error"
+        return f"Option {name}: {first['ctx']['error'] if is_ours else first['msg'].lower()}."
+
+    @classmethod
+    def object_names(cls) -> list[str]:
+        """Lists the options whose value is a JSON object."""
+        return [name for name, field in cls.model_fields.items() if JSON_OBJECT in field.metadata]
 
     @classmethod
     def key_names(cls) -> list[str]:
@@ -147,6 +175,14 @@ class EngineOptions(Options):
 
     model: str = option(DEFAULT_MODEL, "A model's name on the hub, or a folder.", min_length=1)
     revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
+    download_dir: Annotated[Path | None, WrapValidator(_read_directory)] = option(
+        None, "The folder that models from the hub are kept in. Unset: the hub's own cache."
+    )
+    runner: Annotated[Literal["auto", "generate", "pooling"], AfterValidator(check_runner)] = (
+        option(
+            "auto", "What the model is run for. `pooling` is refused: a worker only generates text."
+        )
+    )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Where the model runs.")
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_read_dtype)
@@ -163,6 +199,9 @@ class EngineOptions(Options):
     tensor_parallel_size: int = option(
         1, "Ranks that share one worker's model.", ["-tp"], ge=1, le=64
     )
+    enable_expert_parallel: Annotated[
+        bool, not_implemented("ranks share a model only by --tensor-parallel-size")
+    ] = option(False, "Refused: ranks share a model only by `--tensor-parallel-size`.", ["-ep"])
     block_size: int | None = option(None, "Tokens in a KV block. Unset: 16.", ge=1)
     num_blocks: int | None = option(
         None,
@@ -177,6 +216,14 @@ class EngineOptions(Options):
     max_num_seqs: int = option(256, "Sequences that a worker runs at once.", ge=1, le=16384)
     max_num_batched_tokens: Annotated[int | None, BeforeValidator(_read_count)] = option(
         None, "Tokens in one model step. Unset: chosen for the device.", ge=1, le=2**20
+    )
+    long_prefill_token_threshold: Annotated[int, BeforeValidator(_read_count)] = option(
+        0, "Most tokens of one prompt in a step, so that others get the rest. 0: no limit.", ge=0
+    )
+    scheduling_policy: Literal["cache-aware", "fcfs", "priority"] = option(
+        "cache-aware",
+        "Which waiting request a worker takes next: one with a cached prefix, or with `fcfs` the "
+        "oldest. `priority` is not needed: a request with a positive priority always yields.",
     )
     max_model_len: Annotated[int | None, BeforeValidator(_read_length)] = option(
         None,
@@ -201,6 +248,12 @@ class EngineOptions(Options):
     speculation: Literal["auto", "off"] = option(
         "auto", "Check guessed tokens, several in one step, whenever that is faster."
     )
+    speculative_config: Annotated[SpeculativeConfig | None, JSON_OBJECT] = option(
+        None,
+        "JSON with the `method` `ngram`, and `num_speculative_tokens` as the longest draft. "
+        "Draft models are refused.",
+        ["-sc"],
+    )
     enable_lora: bool = option(False, "Keep room for LoRA adapters.")
     lora_modules: Annotated[list[str], AfterValidator(_check_modules)] = option(
         [], "An adapter to load at start, as `NAME=PATH`. A request picks it by `model`."
@@ -212,9 +265,36 @@ class EngineOptions(Options):
     )
     enforce_eager: bool = option(False, "Do not use CUDA graphs.")
 
+    @field_validator("speculative_config")
+    @classmethod
+    def _check_speculation_is_on(cls, value: object, info: ValidationInfo) -> object:
+        if value is not None and info.data.get("speculation") == "off":
+            raise ValueError("asks for drafts, but the option speculation is off")
+        return value
+
     @property
     def disk_cache_bytes(self) -> int:
         return int((self.disk_cache_gb or DISK_CACHE_GB) * 2**30)
+
+    @property
+    def max_draft_tokens(self) -> int | None:
+        """The longest draft that was asked for, if any was."""
+        config = self.speculative_config
+        return config.num_speculative_tokens if config else None
+
+    def warn(self) -> None:
+        super().warn()
+        if self.scheduling_policy == "priority":
+            _log.warning(
+                "--scheduling-policy priority is not needed: a request with a positive priority "
+                "always yields to the others. There are only those two levels."
+            )
+        config = self.speculative_config
+        if config and (config.prompt_lookup_min or config.prompt_lookup_max):
+            _log.warning(
+                "--speculative-config needs no prompt_lookup_min or prompt_lookup_max: a worker "
+                "takes the longest match, and learns which lengths are worth a draft."
+            )
 
 
 class LogOptions(Options):
@@ -236,7 +316,9 @@ class NamedFleetOptions(ClusterOptions):
 class FleetOptions(LogOptions, NamedFleetOptions, EngineOptions):
     """What a fleet needs: its workers, its controller and the Ray cluster under them."""
 
-    workers: int = option(1, "Number of workers.", ge=1, le=MAX_WORKERS)
+    workers: int = option(
+        1, "Number of workers.", ["data_parallel_size", "-dp"], ge=1, le=MAX_WORKERS
+    )
     min_workers: int | None = option(
         None,
         "The fewest workers; turns autoscaling on. Unset: one, and the prefill workers.",
@@ -265,6 +347,9 @@ class FleetOptions(LogOptions, NamedFleetOptions, EngineOptions):
         30.0, "Seconds that running streams get to finish when something stops.", ge=0
     )
     internal_tls: bool = option(False, "Encrypt the fleet's own traffic, with a key made at start.")
+    otlp_traces_endpoint: Annotated[
+        str | None, not_implemented("no traces are made; see /metrics and the log of requests")
+    ] = option(None, "Refused: no OpenTelemetry traces are made.")
 
 
 class PromptOptions(Options):
@@ -274,6 +359,26 @@ class PromptOptions(Options):
         None, "The model's names in the API; answers give the first. Unset: MODEL."
     )
     chat_template: Path | None = option(None, "A Jinja file to use in place of the model's own.")
+    default_chat_template_kwargs: JsonObject = option(
+        {}, "JSON with variables for the chat template. A request's `chat_template_kwargs` win."
+    )
+    generation_config: Annotated[str, BeforeValidator(read_generation_source)] = option(
+        "auto",
+        "Where sampling defaults come from: `auto` for the model's `generation_config.json`, "
+        "`vllm` for none, or a folder with such a file.",
+    )
+    override_generation_config: JsonObject = option(
+        {}, "JSON with keys that replace those of the generation config, such as `temperature`."
+    )
+    seed: int | None = option(
+        None, "Makes the seeds of requests that have none the same on every run, in their order."
+    )
+    max_logprobs: int = option(
+        20,
+        f"Most alternatives that a request may ask for at a token, up to {MOST_LOGPROBS:,}, "
+        "which -1 also stands for.",
+        ge=-1,
+    )
     reasoning_parser: str | None = option(
         None, "With any name, chat completions give thinking apart from `content`."
     )
@@ -282,6 +387,17 @@ class PromptOptions(Options):
     )
     enable_auto_tool_choice: bool = option(False, "Does nothing: a model may always call tools.")
     trust_remote_code: bool = option(False, "Only warns: a checkpoint's code is never run.")
+    limit_mm_per_prompt: Annotated[JsonObject, not_implemented("a model is given only text")] = (
+        option({}, "Refused unless every count in this JSON is 0: a model is given only text.")
+    )
+    allowed_media_domains: Annotated[
+        list[str], not_implemented("a model is given only text, and no URL is ever fetched")
+    ] = option([], "Refused: a model is given only text, and no URL is ever fetched.")
+
+    @property
+    def logprobs_limit(self) -> int:
+        """The most alternatives that `logprobs` and `prompt_logprobs` may ask for."""
+        return MOST_LOGPROBS if self.max_logprobs == -1 else min(self.max_logprobs, MOST_LOGPROBS)
 
     @property
     def served_names(self) -> list[str]:
@@ -289,6 +405,7 @@ class PromptOptions(Options):
         return list(dict.fromkeys(filter(None, given if isinstance(given, list) else [given])))
 
     def warn(self) -> None:
+        super().warn()
         if self.trust_remote_code:
             _log.warning("--trust-remote-code does nothing: a checkpoint's code is never run.")
 
@@ -311,6 +428,15 @@ class GatewayOptions(LogOptions, PromptOptions):
         None, "A PEM certificate chain; turns on TLS for both ports.", ["ssl_certfile"]
     )
     tls_key: Path | None = option(None, "The PEM private key of `--tls-cert`.", ["ssl_keyfile"])
+    root_path: Annotated[str | None, AfterValidator(read_root_path)] = option(
+        None, "The path under which a proxy shows the HTTP routes. They answer with it and without."
+    )
+    allowed_origins: Annotated[list[str], AfterValidator(read_origins)] = option(
+        [], "An origin whose web pages may call the HTTP routes, `*`, or a JSON list of them."
+    )
+    enable_request_id_headers: bool = option(
+        False, "Send `X-Request-Id` with every HTTP response, and not only with a model's answers."
+    )
     max_queued_requests: int = option(
         2048, "Requests that may wait for their first token at this gateway.", ge=1
     )

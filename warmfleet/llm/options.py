@@ -16,7 +16,6 @@ _IGNORED = frozenset(
         "enable_chunked_prefill",
         "guided_decoding_backend",
         "max_cpu_loras",
-        "max_logprobs",
         "max_seq_len_to_capture",
         "num_scheduler_steps",
         "swap_space",
@@ -27,15 +26,10 @@ _IGNORED = frozenset(
 # These are not implemented, and are accepted only at the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "cpu_offload_gb": (0,),
-    "data_parallel_size": (1,),
-    "download_dir": (),
-    "generation_config": ("auto",),
     "hf_overrides": ({},),
     "load_format": ("auto", "safetensors"),
     "pipeline_parallel_size": (1,),
-    "runner": ("auto", "generate"),
     "skip_tokenizer_init": (False,),
-    "speculative_config": (),
     "task": ("auto", "generate"),
     "tokenizer": (),  # or the model itself
     "tokenizer_mode": ("auto",),
@@ -53,6 +47,8 @@ def read_options(model: str, keywords: Mapping[str, object]) -> LLMOptions:
         if name in _NEUTRAL:
             if value not in (None, *((model,) if name == "tokenizer" else _NEUTRAL[name])):
                 raise ConfigError(f"Option {name}={value!r} is not implemented.")
+        elif name == "data_parallel_size" and value == 1:
+            continue  # This is vLLM's default, which must not undo a `workers` beside it.
         elif name not in _IGNORED:
             name = LLMOptions.own_name(name)
             if value is not None or name not in LLMOptions.model_fields:

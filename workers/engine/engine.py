@@ -87,6 +87,9 @@ class Engine:
             info.spec.groups,
             rounds=info.spec.kv_dtype != "float32",
             num_adapter_slots=info.adapters.num_slots if info.adapters else 0,
+            long_prefill_token_threshold=options.long_prefill_token_threshold,
+            max_draft_tokens=options.max_draft_tokens,
+            admits_by_arrival=options.scheduling_policy == "fcfs",
         )
         if not self._limits.capacity:
             least = info.spec.groups.blocks_to_run(1, info.spec.block_size)

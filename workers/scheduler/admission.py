@@ -30,7 +30,7 @@ class Admission:
         self.slots = Slots(limits, pool)
         self.transfers = TransferPlanner(limits, pool, host, self.slots)
         self.kept = KeptPrefixes(pool)
-        self.waiting = WaitingQueue(limits.block_size)
+        self.waiting = WaitingQueue(limits.block_size, limits.admits_by_arrival)
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.num_preemptions = 0
         self.prefill_tokens_per_s = 0.0  # until it is measured

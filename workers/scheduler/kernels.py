@@ -72,10 +72,16 @@ def count_missing_blocks(rows: Rows, slots: Ints, block_size: int) -> int:
 
 @compiled()
 def schedule(
-    rows: Rows, tables: BlockIds, slots: Ints, new_blocks: BlockIds, block_size: int, budget: int
+    rows: Rows,
+    tables: BlockIds,
+    slots: Ints,
+    new_blocks: BlockIds,
+    block_size: int,
+    budget: int,
+    max_chunk_tokens: int,
 ) -> int:
     """Hands out blocks, then the token budget: a token each first, so that no prefill stalls a
-    stream. Returns what is left.
+    stream. No prefill gets more than `max_chunk_tokens`. Returns what is left.
     """
     taken = 0
     for slot in slots:
@@ -89,7 +95,8 @@ def schedule(
     for slot in slots:
         row = rows[slot]
         if not row.num_scheduled:
-            row.num_scheduled = min(budget, row.num_tokens - row.num_computed)
+            most = min(budget, max_chunk_tokens) if row.is_prefilling else budget
+            row.num_scheduled = min(most, row.num_tokens - row.num_computed)
             budget -= row.num_scheduled
     return budget
 

@@ -160,6 +160,15 @@ class Limits:
     groups: CacheGroups = FULL_ONLY
     rounds: bool = False  # to fewer bits than float32's
     num_adapter_slots: int = 0
+    long_prefill_token_threshold: int = 0  # 0 for none
+    max_draft_tokens: int | None = None
+    admits_by_arrival: bool = False
+
+    @property
+    def max_chunk_tokens(self) -> int:
+        """The most tokens of one prompt that a step computes."""
+        budget = self.max_num_batched_tokens
+        return min(self.long_prefill_token_threshold or budget, budget)
 
     @property
     def max_sampled_rows(self) -> int:

@@ -104,6 +104,7 @@ class Scheduler:
             new_blocks,
             limits.block_size,
             limits.max_num_batched_tokens,
+            limits.max_chunk_tokens,
         )
         num_put_off, promised = self._publish(candidates)
         budget += num_put_off
@@ -258,7 +259,9 @@ class Scheduler:
         return num_put_off, np.append(block_ids, lanes) if len(lanes) else block_ids
 
     def _admit(self, budget: int, now_s: float) -> list[BlockIds]:
-        """Admits only while tokens are left. So all that runs is published, and can be shared."""
+        """Admits only while tokens are left. So all that runs is published, and can be shared,
+        unless `max_chunk_tokens` has cut a prompt short.
+        """
         admission, slots, promised = self.admission, self._slots, [NO_BLOCKS]
         while (
             budget
@@ -266,7 +269,8 @@ class Scheduler:
             and admission.admit(sequence := admission.waiting.peek(), now_s)
         ):
             if sequence.state is State.RUNNING:
-                count = min(budget, len(sequence.tokens) - int(slots.num_computed[sequence.slot]))
+                num_left = len(sequence.tokens) - int(slots.num_computed[sequence.slot])
+                count = min(budget, num_left, self.limits.max_chunk_tokens)
                 slots.num_scheduled[sequence.slot] = count
                 num_put_off, blocks = self._publish(np.array([sequence.slot], np.int32))
                 budget -= count - num_put_off

@@ -82,6 +82,9 @@ class Speculation:
         )
         if not len(able):
             return
+        if limits.max_draft_tokens is not None:
+            num_allowed = min(limits.max_draft_tokens, GUESSED_TOKENS)
+            bounds[:, 1] = np.minimum(bounds[:, 1], bounds[:, 0] + num_allowed)
         guesses = self._drafter.guess(slots.tokens, able, lengths)
         costs = self._costs.of(num_seqs)
         if limits.groups.is_recurrent:  # After a rejection, the tokens kept are computed again.

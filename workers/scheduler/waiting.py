@@ -51,9 +51,11 @@ class WaitingLine(Generic[_T]):
     left to compute, then the first to come.
 
     Sorted by their hash chains, sequences stand next to those they share the longest prefix with.
+    With `by_arrival`, nobody passes anybody.
     """
 
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, block_size: int, by_arrival: bool = False) -> None:
+        self._by_arrival = by_arrival
         self.entries: OrderedDict[_T, _Entry] = OrderedDict()
         self.num_tokens = 0
         self._block_size = block_size
@@ -86,7 +88,7 @@ class WaitingLine(Generic[_T]):
     def peek(self) -> _T:
         self._date()
         head, entry = next(iter(self.entries.items()))
-        if self._passes < entry.due and len(self.entries) > 1:
+        if not self._by_arrival and self._passes < entry.due and len(self.entries) > 1:
             num_shared, serial = self.nearest(self._last)
             if num_shared and num_shared > _count_shared(self._last, entry.sort_key[0]):
                 return self._by_serial[serial]
@@ -147,10 +149,10 @@ def _count_shared(first: bytes, second: bytes) -> int:
 class WaitingQueue:
     """Online sequences go before batch ones, which still get a turn now and then."""
 
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, block_size: int, by_arrival: bool = False) -> None:
         self._online, self._batch = self._lines = (
-            WaitingLine[Sequence](block_size),
-            WaitingLine[Sequence](block_size),
+            WaitingLine[Sequence](block_size, by_arrival),
+            WaitingLine[Sequence](block_size, by_arrival),
         )
         self._online_turns = 0
 
