@@ -623,11 +623,14 @@ class GenerateResponse(_message.Message):
     RENDERED_PROMPT_FIELD_NUMBER: _builtins.int
     CACHE_ADVICE_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     rendered_prompt: _builtins.str
     """What the template made of a chat."""
     weights_version: _builtins.str
     """The weights that gave all of it."""
+    adapter_digest: _builtins.str
+    """Of the adapter that gave all of it, as in AdapterInfo. Empty for the model itself."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """In the order of their indices."""
@@ -658,10 +661,11 @@ class GenerateResponse(_message.Message):
         rendered_prompt: _builtins.str | None = ...,
         cache_advice: Global___CacheAdvice | None = ...,
         weights_version: _builtins.str = ...,
+        adapter_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "cache_advice", b"cache_advice", "cache_report", b"cache_report", "rendered_prompt", b"rendered_prompt", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "cache_advice", b"cache_advice", "cache_report", b"cache_report", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "rendered_prompt", b"rendered_prompt", "request_id", b"request_id", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "adapter_digest", b"adapter_digest", "cache_advice", b"cache_advice", "cache_report", b"cache_report", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "rendered_prompt", b"rendered_prompt", "request_id", b"request_id", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rendered_prompt: _TypeAlias = _typing.Literal["rendered_prompt"]  # noqa: Y015
     _WhichOneofArgType__rendered_prompt: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt"]  # noqa: Y015
@@ -1284,6 +1288,8 @@ class GetModelInfoResponse(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    SAMPLED_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SETTINGS_DIGEST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     max_model_len: _builtins.int
     """Most tokens in prompt and output together."""
@@ -1296,6 +1302,10 @@ class GetModelInfoResponse(_message.Message):
     """Of weights, config and tokenizer."""
     weights_version: _builtins.str
     """The count of updates since the fleet started, a dash, and the start of the fingerprint."""
+    sampled_fingerprint: _builtins.str
+    """The fingerprint as batch states of version 1 hold it, from samples of weights over 1 GiB."""
+    settings_digest: _builtins.str
+    """Of the chat template, the tokens that end an answer and the defaults for sampling."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1313,10 +1323,12 @@ class GetModelInfoResponse(_message.Message):
         fingerprint: _builtins.str = ...,
         weights_version: _builtins.str = ...,
         adapters: _abc.Iterable[Global___AdapterInfo] | None = ...,
+        sampled_fingerprint: _builtins.str = ...,
+        settings_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "enable_prefix_caching", b"enable_prefix_caching", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "max_model_len", b"max_model_len", "name", b"name", "vocab_size", b"vocab_size", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "enable_prefix_caching", b"enable_prefix_caching", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "max_model_len", b"max_model_len", "name", b"name", "sampled_fingerprint", b"sampled_fingerprint", "settings_digest", b"settings_digest", "vocab_size", b"vocab_size", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
