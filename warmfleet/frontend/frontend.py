@@ -92,6 +92,8 @@ class Frontend:
         self.models = ServedModels(names, backend.adapters)
         self._listed: object = None  # the adapters that `_info` has
         self.adviser = adviser or LocalAdviser()
+        # An `LLM` or a batch job has one caller, so every prompt in its own table is that caller's.
+        self._has_one_caller = adviser is None and not isinstance(options, GatewayOptions)
         self.gate = gate or Gate()
         self.budget = Budget()
         self.lanes = Lanes()
@@ -302,13 +304,21 @@ class Frontend:
         if self._closed:
             raise _shutting_down()
         note = prompt_note(submission.key, submission.root, prepared, self.preparer.template, 0)
+        advising = Advising(
+            self.adviser,
+            note,
+            prepared,
+            self.preparer.tokenizer,
+            self._info.block_size,
+            may_compare=prepared.is_private or self._has_one_caller,
+        )
         generation = Generation(
             prepared,
             submission,
             self._backend,
             tokenizer=self.preparer.tokenizer,
             observers=self._observers,
-            advising=Advising(self.adviser, note),
+            advising=advising,
             turns=self._turns,
             account=account,
             arrived_s=arrived_s,
