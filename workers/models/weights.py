@@ -11,6 +11,7 @@ from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.models.builder import Activation, Builder, Linear, Mlp, V
 from warmfleet.workers.models.matrix import Matrix, Provenance, stack
+from warmfleet.workers.models.norms import NormWeight
 from warmfleet.workers.models.quantized import MatrixReader
 from warmfleet.workers.models.shard import WHOLE, Shard, check_tensor_parallel, shifted
 
@@ -68,7 +69,9 @@ class Weights:
         return self.floats("model.norm.weight", self.whole.hidden_size)
 
     def floats(self, name: str, *shape: int) -> Floats:
-        return self.tensors.mapped(name, shape).astype(np.float32)
+        """Returns a small tensor in float32. A norm's remembers its name, for adapters."""
+        values = self.tensors.mapped(name, shape).astype(np.float32)
+        return NormWeight.of(name, values) if "norm" in name else values
 
     def matrix(
         self,
