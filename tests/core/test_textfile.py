@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmfleet.core.errors import ConfigError
+from warmfleet.core.json_lines import one_object_a_line
 from warmfleet.core.textfile import Line, read_lines, read_text
 
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
@@ -72,10 +73,25 @@ def test_a_line_past_the_limit_is_skipped_in_bounded_memory(tmp_path):
         read_text(path, max_chars=100)
 
 
-def test_files_that_were_joined_lose_each_mark():
-    assert [line.text for line in read_lines(io.BytesIO("a\n".encode("utf-8-sig") * 2))] == [
-        "a"
-    ] * 2
+def test_json_lines_that_were_joined_lose_each_mark():
+    data = b"".join(part.encode("utf-8-sig") for part in ["{}\n", "\n", "{}\n"])
+    lines = one_object_a_line(read_lines(io.BytesIO(data)), "joined")
+    assert list(lines) == [Line(1, "{}"), Line(3, "{}")]
+
+
+def test_a_replacement_character_that_was_saved_is_text():
+    assert read_text(io.BytesIO("a \ufffd".encode())) == "a \ufffd"
+
+
+def test_half_a_pair_in_big_endian_utf_16_does_not_shift_the_later_lines():
+    data = "\ufeffa\n\ud83d\nc\n".encode("utf-16-be", "surrogatepass")
+    problem = "is not valid UTF-16"
+    assert list(read_lines(io.BytesIO(data))) == [Line(1, "a"), Line(2, "", problem), Line(3, "c")]
+
+
+def test_utf_16_that_ends_inside_a_character_is_refused():
+    with pytest.raises(ConfigError, match="is not valid UTF-16-LE: truncated data"):
+        list(read_lines(io.BytesIO("\ufeffa\nb".encode("utf-16-le")[:-1])))
 
 
 @pytest.mark.parametrize("name", ["missing.txt", "."])

@@ -12,6 +12,7 @@ _MAX_EXACT = 2**53  # A float from here on may have been any of several integers
 
 def one_object_a_line(lines: Iterator[Line], name: str) -> Iterator[Line]:
     """Passes `lines` on, unless they are plain JSON, of which every line would be an error."""
+    lines = _without_seams(lines)
     head = list(itertools.islice(lines, 2))
     first = head[0].text.strip() if head else ""
     if first == "{":
@@ -23,6 +24,15 @@ def one_object_a_line(lines: Iterator[Line], name: str) -> Iterator[Line]:
     raise ConfigError(
         f"{name} {what}, but must have one JSON object on each line; `jq -c '{query}'` converts it."
     )
+
+
+def _without_seams(lines: Iterator[Line]) -> Iterator[Line]:
+    """Drops the U+FEFF that stands before an object where `cat` has joined two files with BOMs."""
+    for line in lines:
+        if not line.text.startswith("\ufeff"):
+            yield line
+        elif (text := line.text.lstrip("\ufeff")).strip():
+            yield Line(line.number, text)
 
 
 def as_integers(value: Any) -> Any:

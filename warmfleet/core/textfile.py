@@ -1,9 +1,9 @@
 """Reads text files as people save them: any Unicode encoding, any line ending, a BOM or none."""
 
-import codecs
 import io
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,11 +16,8 @@ MAX_TEXT_CHARS = 16 * 2**20
 
 Source: TypeAlias = str | os.PathLike[str] | io.BufferedIOBase
 
-_BOM = "\ufeff"
-# Stands for bytes that do not decode, so that they cost one line and not the rest of the file.
-# No valid text decodes to a lone surrogate.
-_UNDECODABLE = "\udcff"
-codecs.register_error(__name__, lambda error: (_UNDECODABLE, error.end))
+# Python keeps bytes that do not decode as lone surrogates, which no valid text has.
+_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +32,7 @@ def read_lines(source: Source, max_chars: int = MAX_LINE_CHARS) -> Iterator[Line
 
     Only LF, CRLF and CR end a line. A line that is too long or does not decode comes with a
     `problem`, and reading goes on. A file object need not be seekable, and is closed. A file that
-    cannot be read raises `ConfigError`.
+    cannot be read, or UTF-16 that ends inside a character, raises `ConfigError`.
     """
     with _opened(source) as file:
         pieces = iter(lambda: file.readline(max_chars + 1), "")
@@ -45,10 +42,9 @@ def read_lines(source: Source, max_chars: int = MAX_LINE_CHARS) -> Iterator[Line
                 while piece and not piece.endswith("\n"):
                     piece = next(pieces, "")
                 yield Line(number, "", f"is longer than {max_chars:,} characters")
-            elif _UNDECODABLE in text:
+            elif _UNDECODED.search(text):
                 yield Line(number, "", _not_valid(file))
-            # Files that were joined with `cat` have a mark at the start of each part.
-            elif (text := text.lstrip(_BOM)) and not text.isspace():
+            elif text and not text.isspace():
                 yield Line(number, text)
 
 
@@ -56,12 +52,12 @@ def read_text(source: Source, max_chars: int = MAX_TEXT_CHARS) -> str:
     """A whole small file, with LF line endings and no BOM. Any problem raises `ConfigError`."""
     with _opened(source) as file:
         text = file.read(max_chars + 1)
-    if _UNDECODABLE in text:
-        number = text.count("\n", 0, text.index(_UNDECODABLE)) + 1
+    if undecoded := _UNDECODED.search(text):
+        number = text.count("\n", 0, undecoded.start()) + 1
         raise ConfigError(f"{name_of(source)}: line {number} {_not_valid(file)}.")
     if len(text) > max_chars:
         raise ConfigError(f"{name_of(source)} is longer than {max_chars:,} characters.")
-    return text.lstrip(_BOM)
+    return text
 
 
 def name_of(source: Source) -> str:
@@ -77,9 +73,16 @@ def _not_valid(file: io.TextIOWrapper) -> str:
 
 @contextmanager
 def _opened(source: Source) -> Iterator[io.TextIOWrapper]:
+    """Opens `source` as text, in the encoding that `json.loads` would take it to have."""
     try:
         with open(source, "rb") if isinstance(source, str | os.PathLike) else source as file:
             data = io.BufferedReader(file)
-            yield io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors=__name__)
+            encoding = json.detect_encoding(data.peek(4))
+            # A damaged line must not cost a batch file its other lines.
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+            yield io.TextIOWrapper(data, encoding, errors)
+    except UnicodeDecodeError as error:
+        problem = f"is not valid {error.encoding.upper()}: {error.reason}"
+        raise ConfigError(f"{name_of(source)} {problem}.") from None
     except OSError as error:
         raise ConfigError(f"Cannot read {name_of(source)}: {error.strerror or error}.") from None
