@@ -89,7 +89,8 @@ def test_every_dialect_has_the_advice_once_or_null(gateway, path, stream):
     ) as http:
         first, second = post(), post()
     assert first is None
-    assert list(second) == ["where", "kind", "token", "lost_tokens", "message"]
+    assert list(second) == ["where", "kind", "token", "lost_tokens", "message", "char_offset"]
+    assert 0 <= second["char_offset"] <= len("Request 100")
     assert second["where"] == ("prompt" if path == "completions" else "messages[0]")
     assert second["kind"] == "changed" and second["token"] < 16 and second["lost_tokens"] > 100
 

@@ -39,10 +39,10 @@ class Advising:
         self,
         adviser: Adviser,
         note: PromptNote,
-        prepared: Prepared | None = None,
-        tokenizer: Tokenizer | None = None,
-        block_size: int = 16,
-        may_compare: bool = True,
+        prepared: Prepared,
+        tokenizer: Tokenizer,
+        block_size: int,
+        may_compare: bool,
     ) -> None:
         self._adviser = adviser
         self._note = note
@@ -104,7 +104,6 @@ class Advising:
         return self._suspected
 
     def _suspect(self, num_known: int) -> CacheAdvice | None:
-        assert self._prepared and self._tokenizer
         index = message_with_varying_value(
             self._prepared, self._tokenizer, num_known, self._block_size
         )
@@ -114,6 +113,4 @@ class Advising:
         return advice_for(difference, num_known, lost_tokens=0)
 
     def _offset_of(self, advice: CacheAdvice) -> int | None:
-        if not (self._prepared and self._tokenizer):
-            return None
         return char_offset(self._prepared, self._tokenizer, advice.where, advice.token)
