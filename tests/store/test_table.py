@@ -36,6 +36,16 @@ def test_a_flood_costs_only_the_tenant_that_sends_it_and_its_oldest_first():
     assert table.get("loud", "0", 1) is None
 
 
+def test_a_few_huge_records_do_not_push_out_the_small_ones_of_the_same_tenant():
+    table, removed = RecordTable(max_bytes=1_000_000), []
+    table.on_removed = lambda tenant, key: removed.append(key)
+    table.put("shared", "small", [b"s" * 1000], 0)
+    for number in range(20):
+        assert table.put("shared", str(number), [bytes([number]) * 200_000], 1)
+    assert table.get("shared", "small", 1)
+    assert removed == [str(number) for number in range(16)]
+
+
 PARTS = st.lists(st.sampled_from([b"", b"a" * 100, b"b" * 300, b"c" * 900]), max_size=4)
 
 
