@@ -300,7 +300,9 @@ class ChatMessage(_message.Message):
     """Such as "system", "user", "assistant" or "tool"."""
     content: _builtins.str
     extra_json: _builtins.str
-    """A JSON object of the message's other keys, such as `tool_calls` and `tool_call_id`."""
+    """A JSON object of the message's other keys, such as `tool_calls` and `tool_call_id`.
+    A `content` here, a list of parts, stands for an empty `content` above.
+    """
     def __init__(
         self,
         *,
@@ -624,6 +626,7 @@ class GenerateResponse(_message.Message):
     CACHE_ADVICE_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     rendered_prompt: _builtins.str
     """What the template made of a chat."""
@@ -649,6 +652,10 @@ class GenerateResponse(_message.Message):
     def cache_advice(self) -> Global___CacheAdvice:
         """Set if a change in the prompt cost reuse."""
 
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What was changed in a chat so that the model could take it, such as an image left out."""
+
     def __init__(
         self,
         *,
@@ -662,10 +669,11 @@ class GenerateResponse(_message.Message):
         cache_advice: Global___CacheAdvice | None = ...,
         weights_version: _builtins.str = ...,
         adapter_digest: _builtins.str = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "cache_advice", b"cache_advice", "cache_report", b"cache_report", "rendered_prompt", b"rendered_prompt", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "adapter_digest", b"adapter_digest", "cache_advice", b"cache_advice", "cache_report", b"cache_report", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "rendered_prompt", b"rendered_prompt", "request_id", b"request_id", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "adapter_digest", b"adapter_digest", "cache_advice", b"cache_advice", "cache_report", b"cache_report", "choices", b"choices", "notes", b"notes", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "rendered_prompt", b"rendered_prompt", "request_id", b"request_id", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rendered_prompt: _TypeAlias = _typing.Literal["rendered_prompt"]  # noqa: Y015
     _WhichOneofArgType__rendered_prompt: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt"]  # noqa: Y015
@@ -686,6 +694,7 @@ class GenerateStreamResponse(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CACHE_ADVICE_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     weights_version: _builtins.str
     @_builtins.property
@@ -704,6 +713,10 @@ class GenerateStreamResponse(_message.Message):
     def cache_report(self) -> Global___CacheReport: ...
     @_builtins.property
     def cache_advice(self) -> Global___CacheAdvice: ...
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What was changed in a chat so that the model could take it, such as an image left out."""
+
     def __init__(
         self,
         *,
@@ -714,10 +727,11 @@ class GenerateStreamResponse(_message.Message):
         request_id: _builtins.str = ...,
         cache_advice: Global___CacheAdvice | None = ...,
         weights_version: _builtins.str = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache_advice", b"cache_advice", "cache_report", b"cache_report", "choice", b"choice", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_advice", b"cache_advice", "cache_report", b"cache_report", "choice", b"choice", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_advice", b"cache_advice", "cache_report", b"cache_report", "choice", b"choice", "notes", b"notes", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
