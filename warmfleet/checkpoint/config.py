@@ -92,6 +92,13 @@ class ModelConfig:
     quantization: Quantization | None = None
     num_parameters: int = 0  # where the layers do not tell
 
+    def describe(self) -> str:
+        """Returns all that changes the arithmetic, in the same words in every release."""
+        # FP8 that config.json does not mention has always been read from its tensors alone.
+        quantization = self.quantization
+        stated = quantization if quantization and quantization.is_in_config else None
+        return f"{self.family.describe()} {self.dtype} {stated}"
+
     @property
     def is_traced(self) -> bool:
         """Whether transformers' modules run it. Its layers then say only what it caches."""

@@ -12,8 +12,10 @@ from dataclasses import replace
 from typing import Protocol
 
 from warmfleet.checkpoint.config import ModelConfig
+from warmfleet.checkpoint.files import MODELOPT_CONFIG
 from warmfleet.checkpoint.keys import Json, RefusedKeyError
-from warmfleet.checkpoint.quantization import parse_quantization
+from warmfleet.checkpoint.quantization import modelopt_algorithm, parse_quantization
+from warmfleet.checkpoint.rope_keys import refuse_misplaced_scaling
 from warmfleet.core.errors import ModelError
 from warmfleet.core.options import ModelImpl
 
@@ -42,18 +44,22 @@ def known_families() -> dict[str, ConfigReader]:
     return found
 
 
-def parse_config(name: str, raw: Json, impl: ModelImpl = "auto") -> ModelConfig:
-    """`name` is the model's, for messages."""
+def parse_config(
+    name: str, raw: Json, impl: ModelImpl = "auto", modelopt: Json | None = None
+) -> ModelConfig:
+    """Reads the config.json `raw` of the model `name`, and its hf_quant_config.json, if any."""
     family, keys = _family(raw), text_keys(raw)
     if family is None and impl == "warmfleet":
         raise _unknown_family(name, raw)
-    if family is None or impl == "transformers":
-        return _traced(name, raw)
     try:
+        if keys is not raw:
+            refuse_misplaced_scaling(raw, keys)
+        if family is None or impl == "transformers":
+            return _traced(name, raw, modelopt)
         return replace(
             family.read(keys),
             dtype=str(keys.get("dtype") or keys.get("torch_dtype") or "float32"),
-            quantization=parse_quantization(keys.get("quantization_config")),
+            quantization=parse_quantization(keys.get("quantization_config"), modelopt),
         )
     except RefusedKeyError as error:
         raise ModelError(error.about(name)) from None
@@ -80,9 +86,11 @@ def _family(raw: Json) -> ConfigReader | None:
     return family if inner_type in (*family.ARCHITECTURES, f"{model_type}_text") else None
 
 
-def _traced(name: str, raw: Json) -> ModelConfig:
+def _traced(name: str, raw: Json, modelopt: Json | None) -> ModelConfig:
     tracer = importlib.import_module(_TRACER)
     try:
+        if modelopt_algorithm(modelopt):
+            raise tracer.UntraceableError(f"its {MODELOPT_CONFIG} says that it is quantized")
         config: ModelConfig = tracer.trace(raw)
     except tracer.UntraceableError as error:
         raise ModelError(

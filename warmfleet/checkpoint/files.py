@@ -11,12 +11,14 @@ WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER = "tokenizer.json"
 GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"  # where NVIDIA's Model Optimizer says what it quantized
 # The forms that a tokenizer comes in, best first.
 VOCABULARIES = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 # A model may lack any of these but the first, and people edit them.
 SETTINGS = (
     "config.json",
     GENERATION_CONFIG,
+    MODELOPT_CONFIG,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -1,9 +1,13 @@
-"""Reads a config.json's `quantization_config`, and refuses by name what cannot be served."""
+"""Reads how a model says that it is quantized, and refuses by name what cannot be served."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from warmfleet.checkpoint.keys import Json, invalid, unsupported
+from warmfleet.checkpoint.files import MODELOPT_CONFIG
+from warmfleet.checkpoint.keys import Json, RefusedKeyError, invalid, unsupported
+
+# Model Optimizer's names for FP8 weights with a scale for each tensor, or for each row.
+_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,12 +20,24 @@ class Quantization:
     method: Literal["fp8", "awq", "gptq", "gptq_v2", "compressed-tensors", "mxfp4"]
     block: tuple[int, int] | None = None  # the rows and columns that share one FP8 scale
     group: int = 0  # the 4-bit columns that share a scale; 0 for all of a row
+    is_in_config: bool = field(default=True, repr=False)  # else only hf_quant_config.json tells
 
 
-def parse_quantization(quantization: Json | None) -> Quantization | None:
+def parse_quantization(
+    quantization: Json | None, modelopt: Json | None = None
+) -> Quantization | None:
+    """Reads a config.json's `quantization_config`, and the file hf_quant_config.json."""
+    algorithm = modelopt_algorithm(modelopt)
+    if algorithm not in (None, *_MODELOPT_FP8):
+        raise unsupported(f"quant_algo in its {MODELOPT_CONFIG}", algorithm)
     if not quantization:
-        return None
+        return Quantization("fp8", is_in_config=False) if algorithm else None
     try:
+        if "quant_algo" in quantization and quantization.get("quant_method") in (None, "modelopt"):
+            # Its scales for keys and values are not needed, as the pool does not store them so.
+            if quantization["quant_algo"] not in _MODELOPT_FP8:
+                raise unsupported("quantization_config.quant_algo", quantization["quant_algo"])
+            return Quantization("fp8")
         for key in (
             "kv_cache_scheme",
             "transform_config",
@@ -43,6 +59,16 @@ def parse_quantization(quantization: Json | None) -> Quantization | None:
         raise unsupported("quantization_config.quant_method", method)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise invalid("quantization_config") from None
+
+
+def modelopt_algorithm(modelopt: Json | None) -> object:
+    """Returns how an hf_quant_config.json says the weights are stored, or None for unquantized."""
+    if not modelopt:
+        return None
+    keys = modelopt.get("quantization", modelopt)  # Later releases have no such level.
+    if not isinstance(keys, dict) or "quant_algo" not in keys:
+        raise RefusedKeyError(f"The {MODELOPT_CONFIG} of {{model}} has no quant_algo.")
+    return keys["quant_algo"]
 
 
 def _require(keys: Json, key: str, *allowed: object) -> Any:

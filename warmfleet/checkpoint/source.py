@@ -9,7 +9,7 @@ from typing import Any
 from warmfleet.checkpoint import hub
 from warmfleet.checkpoint.config import ModelConfig
 from warmfleet.checkpoint.families import parse_config, text_keys
-from warmfleet.checkpoint.files import WEIGHTS, WEIGHTS_INDEX, read_json
+from warmfleet.checkpoint.files import MODELOPT_CONFIG, WEIGHTS, WEIGHTS_INDEX, read_json
 from warmfleet.checkpoint.generation import (
     GenerationSettings,
     read_generation_config,
@@ -18,7 +18,7 @@ from warmfleet.checkpoint.generation import (
 from warmfleet.checkpoint.keys import Json
 from warmfleet.checkpoint.tensors import StoredTensor, read_header
 from warmfleet.core.errors import ConfigError, ModelError
-from warmfleet.core.options import EngineOptions, ModelImpl
+from warmfleet.core.options import EngineOptions, ModelImpl, PromptOptions
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # What vLLM calls each method, or one of its kernels for it.
@@ -27,7 +27,7 @@ _QUANTIZATION_NAMES = {
     "gptq": ("gptq", "gptq_marlin", "moe_wna16"),
     "gptq_v2": ("gptq", "gptq_marlin", "moe_wna16"),
     "compressed-tensors": ("compressed-tensors",),
-    "fp8": ("fp8", "fbgemm_fp8", "compressed-tensors"),
+    "fp8": ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"),
     "mxfp4": ("mxfp4",),
 }
 
@@ -59,14 +59,23 @@ class Checkpoint:
 
 
 def checkpoint_of(options: EngineOptions) -> Checkpoint:
-    checkpoint = open_checkpoint(options.model, options.revision, options.model_impl)
+    checkpoint = open_checkpoint(
+        options.model, options.revision, options.model_impl, options.download_dir
+    )
     if options.quantization is not None:
         _check_quantization(checkpoint, options.quantization)
+    if isinstance(options, PromptOptions):  # A refusal should come before the weights download.
+        checkpoint.generation_settings(
+            options.generation_config, options.override_generation_config
+        )
     return checkpoint
 
 
 def open_checkpoint(
-    model: str, revision: str | None = None, impl: ModelImpl = "auto"
+    model: str,
+    revision: str | None = None,
+    impl: ModelImpl = "auto",
+    download_dir: Path | None = None,
 ) -> Checkpoint:
     """Reads a model's description. From the hub it fetches only config and tokenizer files."""
     folder = Path(os.path.abspath(os.path.expanduser(model)))
@@ -76,12 +85,12 @@ def open_checkpoint(
             raise ModelError(f"Model {model} is a file; give the folder that has its config.json.")
         if model.startswith(("/", ".", "~")):
             raise ModelError(f"The model folder {model} does not exist.")
-        folder = hub.fetch_description(model, revision)
+        folder = hub.fetch_description(model, revision, download_dir)
         commit = folder.name
     raw = read_json(model, folder / "config.json")
     if raw is None:
         raise ModelError(f"Model {model} has no config.json.")
-    config = parse_config(model, raw, impl)
+    config = parse_config(model, raw, impl, read_json(model, folder / MODELOPT_CONFIG))
     generation = stated_generation_keys(model, folder, raw)
     sources = (generation, raw, text_keys(raw))
     eos = [token for source in sources for token in _listed(source.get("eos_token_id"))]
@@ -103,7 +112,8 @@ def fetch_weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     names = _weight_files(checkpoint)
     missing = [name for name in names if not (checkpoint.folder / name).is_file()]
     if missing and checkpoint.revision:
-        hub.fetch_files(checkpoint.name, checkpoint.revision, missing)
+        cache_dir = hub.cache_dir_of(checkpoint.folder)
+        hub.fetch_files(checkpoint.name, checkpoint.revision, missing, cache_dir)
     tensors: dict[str, StoredTensor] = {}
     for name in names:
         if not (checkpoint.folder / name).is_file():
@@ -125,9 +135,10 @@ def _check_quantization(checkpoint: Checkpoint, name: str) -> None:
 
 def _weight_files(checkpoint: Checkpoint) -> list[str]:
     """As in transformers, a single file beats an index, which may be left from an earlier save."""
-    published = (
-        hub.listed_files(checkpoint.name, checkpoint.revision) if checkpoint.revision else []
-    )
+    published = []
+    if checkpoint.revision:
+        cache_dir = hub.cache_dir_of(checkpoint.folder)
+        published = hub.listed_files(checkpoint.name, checkpoint.revision, cache_dir)
     if WEIGHTS in published or (checkpoint.folder / WEIGHTS).is_file():
         return [WEIGHTS]
     index = read_json(checkpoint.name, checkpoint.folder / WEIGHTS_INDEX)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 from warmfleet.checkpoint.config import AttentionShape, ExpertsShape, LayerShape, ModelConfig
 from warmfleet.checkpoint.keys import Json, invalid, unsupported
 from warmfleet.checkpoint.rope import read_rope, stretched_positions
+from warmfleet.checkpoint.rope_keys import gather_rope_keys
 from warmfleet.workers.models.builder import SILU, Activation, Builder, V
 from warmfleet.workers.models.weights import Weights
 
@@ -33,6 +34,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "mlp_bias": (False,),
     "rope_interleaved": (False,),
     "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "output_gate_type": ("silu", "swish"),
     "use_bidirectional_attention": (False,),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
@@ -54,6 +57,8 @@ class Family(BaseModel):
     ARCHITECTURES: ClassVar[Mapping[str, str]]
     LAYER_TYPES: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
     MAY_OVERFLOW_FLOAT16: ClassVar[bool] = False
+    # Other names that transformers takes for a key. Where a config has both, the other name wins.
+    ALIASES: ClassVar[Mapping[str, str]] = {}
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -143,7 +148,7 @@ class Family(BaseModel):
         for key, neutral in _NEUTRAL.items():
             if key not in cls.model_fields and keys.get(key) not in (None, *neutral):
                 raise unsupported(key, keys[key])
-        family = cls._validated(keys)
+        family = cls._validated(cls.keys_in_effect(keys))
         if family.num_hidden_layers > _MAX_LAYERS:
             raise unsupported("num_hidden_layers", family.num_hidden_layers)
         for kind in family.layer_types or ():
@@ -152,6 +157,19 @@ class Family(BaseModel):
         if family.layer_types and len(family.layer_types) < family.num_hidden_layers:
             raise invalid("layer_types (it must name every layer)")
         return family.shape()
+
+    @classmethod
+    def keys_in_effect(cls, keys: Json) -> Json:
+        """Returns a config's keys under our fields' names, without those that must not apply.
+
+        Put a rule here, and not in the methods that read a field, when it corrects what an
+        earlier release computed. `describe` then changes with it, so no stale block is reused.
+        """
+        renamed = {key: keys[alias] for alias, key in cls.ALIASES.items() if keys.get(alias)}
+        rope_defaults = {
+            key: cls.model_fields[key].default for key in ("rope_theta", "partial_rotary_factor")
+        }
+        return gather_rope_keys({**keys, **renamed}, rope_defaults)
 
     @classmethod
     def _validated(cls, keys: Json) -> Self:
@@ -168,6 +186,11 @@ class Family(BaseModel):
             if first["type"] == "literal_error":
                 raise unsupported(str(first["loc"][0]), first["input"]) from None
             raise invalid(f"{first['loc'][0]} ({first['msg'].lower()})") from None
+
+
+def without_key(keys: Json, unwanted: str) -> Json:
+    """Returns a config's keys but for one."""
+    return {key: value for key, value in keys.items() if key != unwanted}
 
 
 def experts_shape(count: int, per_token: int, size: int) -> ExpertsShape:

@@ -11,12 +11,22 @@ from pydantic import PositiveFloat, PositiveInt
 from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.checkpoint.keys import Json, invalid
 from warmfleet.workers.models.builder import Activation, AttentionSpec, Builder, V
-from warmfleet.workers.models.family import ACTIVATIONS, FULL, SLIDING, ActivationName, Family
+from warmfleet.workers.models.family import (
+    ACTIVATIONS,
+    FULL,
+    SLIDING,
+    ActivationName,
+    Family,
+    without_key,
+)
 from warmfleet.workers.models.weights import LayerWeights, Weights
 
 
 class GemmaKeys(Family):
     """A published config leaves out whatever has its default."""
+
+    # Whether, without `layer_types`, the model ignores `sliding_window_pattern` and keeps its own.
+    HAS_FIXED_PATTERN: ClassVar[bool] = True
 
     hidden_size: PositiveInt = 2304
     intermediate_size: PositiveInt = 9216
@@ -36,10 +46,21 @@ class GemmaKeys(Family):
     def activation(self) -> Activation:
         return ACTIVATIONS[self.hidden_activation]
 
+    @classmethod
+    def keys_in_effect(cls, keys: Json) -> Json:
+        keys = super().keys_in_effect(keys)
+        if cls.HAS_FIXED_PATTERN and not keys.get("layer_types"):
+            return without_key(keys, "sliding_window_pattern")
+        return keys
+
     def layer_type(self, index: int) -> str:
         return FULL if self.is_full(index, self.sliding_window_pattern) else SLIDING
 
     def rope_of(self, layer_type: str) -> Json:
+        """Returns what `rope_parameters` says of one type of layer."""
+        for key in self.rope_parameters or {}:
+            if key not in (FULL, SLIDING):
+                raise invalid(f"rope_parameters ({key} must be inside {FULL} or {SLIDING})")
         keys = (self.rope_parameters or {}).get(layer_type) or {}
         if not isinstance(keys, dict):
             raise invalid(f"rope_parameters for {layer_type}")
@@ -94,10 +115,16 @@ class Gemma3(_Gemma):
         "gemma3_text": "Gemma3ForCausalLM",
         "gemma3": "Gemma3ForConditionalGeneration",
     }
+    HAS_FIXED_PATTERN: ClassVar = False
 
     vocab_size: PositiveInt = 262208
     rope_theta: PositiveFloat = 1e6
     rope_local_base_freq: PositiveFloat = 1e4
+
+    @classmethod
+    def keys_in_effect(cls, keys: Json) -> Json:
+        """With rotary settings for each type of layer, the original length counts only inside."""
+        return super().keys_in_effect(without_key(keys, "original_max_position_embeddings"))
 
     def rope_keys(self, index: int) -> Json:
         if self.layer_type(index) == SLIDING:

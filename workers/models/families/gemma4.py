@@ -58,6 +58,19 @@ class Gemma4(GemmaKeys):
     top_k_experts: NonNegativeInt = 0
     moe_intermediate_size: NonNegativeInt = 0
 
+    @classmethod
+    def keys_in_effect(cls, keys: Json) -> Json:
+        """As in transformers, `rope_scaling` is another name for all of `rope_parameters`."""
+        keys = super().keys_in_effect(keys)
+        if keys.get("partial_rotary_factor") not in (None, 1):
+            raise invalid(f"partial_rotary_factor (it must be inside rope_parameters.{FULL})")
+        scaling = keys.get("rope_scaling")
+        if not scaling or scaling == keys.get("rope_parameters"):
+            return keys
+        if not isinstance(scaling, dict) or scaling.keys() != {FULL, SLIDING}:
+            raise invalid(f"rope_scaling (it needs a part for each of {FULL} and {SLIDING})")
+        return {**keys, "rope_parameters": scaling}
+
     def layer_type(self, index: int) -> str:
         return FULL if index == self.num_hidden_layers - 1 else super().layer_type(index)
 

@@ -33,6 +33,7 @@ _YARN = {
 
 class GptOss(Llama):
     ARCHITECTURES: ClassVar = {"gpt_oss": "GptOssForCausalLM"}
+    ALIASES: ClassVar = {"num_experts": "num_local_experts"}
 
     num_key_value_heads: PositiveInt | None = 8
     head_dim: PositiveInt | None = 64

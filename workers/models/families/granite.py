@@ -80,6 +80,7 @@ class GraniteMoeHybrid(GraniteMoe):
     """Those of Granite 4 that have no Mamba layer."""
 
     ARCHITECTURES: ClassVar = {"granitemoehybrid": "GraniteMoeHybridForCausalLM"}
+    ALIASES: ClassVar = {"layers_block_type": "layer_types"}
 
     shared_intermediate_size: NonNegativeInt = 1024
     position_embedding_type: Literal["rope", "nope"] = "nope"

@@ -5,9 +5,10 @@ from typing import ClassVar
 from pydantic import PositiveFloat, PositiveInt
 
 from warmfleet.checkpoint.config import LayerShape
+from warmfleet.checkpoint.keys import Json
 from warmfleet.workers.models.builder import Builder, Mixture, Normed, Routing, Term, V
 from warmfleet.workers.models.families.llama import Llama
-from warmfleet.workers.models.family import FULL, experts_shape
+from warmfleet.workers.models.family import FULL, experts_shape, without_key
 from warmfleet.workers.models.weights import LayerWeights
 
 
@@ -28,12 +29,22 @@ class Mistral(Llama):
 
 class Mixtral(Mistral):
     ARCHITECTURES: ClassVar = {"mixtral": "MixtralForCausalLM"}
+    ALIASES: ClassVar = {"num_experts": "num_local_experts"}
 
     rms_norm_eps: PositiveFloat = 1e-5
     rope_theta: PositiveFloat = 1e6
     sliding_window: PositiveInt | None = None
     num_local_experts: PositiveInt = 8
     num_experts_per_tok: PositiveInt = 2
+
+    @classmethod
+    def keys_in_effect(cls, keys: Json) -> Json:
+        """Mixtral has its window in every layer, whatever `layer_types` says."""
+        keys = super().keys_in_effect(keys)
+        layer_types = keys.get("layer_types")
+        if keys.get("sliding_window") and isinstance(layer_types, list) and FULL in layer_types:
+            return without_key(keys, "layer_types")
+        return keys
 
     def layer_shape(self, index: int) -> LayerShape:
         counts = self.num_local_experts, self.num_experts_per_tok

@@ -6,6 +6,7 @@ from typing import ClassVar
 from pydantic import PositiveFloat, PositiveInt
 
 from warmfleet.checkpoint.config import LayerShape
+from warmfleet.checkpoint.keys import Json
 from warmfleet.workers.models.builder import (
     AttentionSpec,
     Builder,
@@ -16,7 +17,7 @@ from warmfleet.workers.models.builder import (
     V,
 )
 from warmfleet.workers.models.families.llama import Llama
-from warmfleet.workers.models.family import SLIDING, experts_shape
+from warmfleet.workers.models.family import SLIDING, experts_shape, without_key
 from warmfleet.workers.models.weights import LayerWeights
 
 
@@ -67,6 +68,11 @@ class Qwen3Vl(Qwen3):
 
     max_position_embeddings: PositiveInt = 128000
     rope_theta: PositiveFloat = 5e5
+
+    @classmethod
+    def keys_in_effect(cls, keys: Json) -> Json:
+        """Unlike Qwen3, it never has a window."""
+        return without_key(super().keys_in_effect(keys), "use_sliding_window")
 
 
 class Qwen3Moe(Qwen3):
