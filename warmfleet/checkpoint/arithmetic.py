@@ -1,23 +1,22 @@
 """Names all that a model computes from, for keys and values that outlive their fleet."""
 
-import functools
 import hashlib
-from concurrent.futures import ThreadPoolExecutor
 
-from warmfleet.checkpoint.identity import content_digest
+from warmfleet.checkpoint.contents import Contents, whole_contents
 from warmfleet.checkpoint.source import Checkpoint, fetch_weights
 
-_READERS = 8
 
+def arithmetic_digest(checkpoint: Checkpoint, contents: Contents | None = None) -> str:
+    """Returns a digest of the config and the weights, which it reads unless `contents` is given.
 
-def arithmetic_digest(checkpoint: Checkpoint) -> str:
-    """Unlike the fingerprint it reads every byte of the weights, and leaves out the tokenizer."""
+    Unlike the fingerprint it leaves out the tokenizer. The disk tier's files are found by it, so a
+    model's must never change.
+    """
     config = checkpoint.config
     described = f"{config.family.describe()} {config.dtype} {config.quantization}"
     digest = hashlib.sha256(described.encode())
-    tensors = dict(sorted(fetch_weights(checkpoint).items()))
-    with ThreadPoolExecutor(_READERS) as readers:
-        contents = readers.map(functools.partial(content_digest, whole=True), tensors.values())
-        for (name, tensor), content in zip(tensors.items(), contents, strict=True):
-            digest.update(repr((name, tensor.dtype, tensor.shape)).encode() + content)
+    tensors = fetch_weights(checkpoint)
+    contents = contents or whole_contents(tensors)
+    for name, tensor in sorted(tensors.items()):
+        digest.update(repr((name, tensor.dtype, tensor.shape)).encode() + contents[name])
     return digest.hexdigest()

@@ -1,36 +1,42 @@
 """A model's fingerprint: from its content alone, so that every copy has the same one."""
 
 import hashlib
-import os
-
-import xxhash
 
 from warmfleet.checkpoint.config import ModelConfig
+from warmfleet.checkpoint.contents import Contents, sampled_contents, whole_contents
 from warmfleet.checkpoint.files import read_json, vocabulary_files
 from warmfleet.checkpoint.keys import Json
 from warmfleet.checkpoint.source import Checkpoint, fetch_weights
-from warmfleet.checkpoint.tensors import StoredTensor
 
-WHOLE_MODEL_BYTES = 1 << 30  # A larger model's tensors are sampled.
-_NUM_SAMPLES = 16
-_SAMPLE_BYTES = 16 << 10
-_READ_BYTES = 1 << 20
+WHOLE_MODEL_BYTES = 1 << 30  # `sampled_fingerprint` samples the tensors of a larger model.
 
 
-def fingerprint(checkpoint: Checkpoint) -> str:
-    """Covers config, tokenizer and each tensor, however the tensors are split over files.
+def fingerprint(checkpoint: Checkpoint, contents: Contents | None = None) -> str:
+    """Returns a digest of the config, the tokenizer and every byte of every tensor.
 
-    Batch jobs store it, so a model's must never change.
+    It reads the tensors unless their `contents` are given. How they are split over files does not
+    count. Batch jobs store it, so a model's must never change.
     """
     digest = hashlib.sha256(_description(checkpoint).encode())
     for path in vocabulary_files(checkpoint.folder):
         digest.update(path.read_bytes())
     tensors = fetch_weights(checkpoint)
-    whole = sum(tensor.num_bytes for tensor in tensors.values()) <= WHOLE_MODEL_BYTES
+    contents = contents or whole_contents(tensors)
     for name, tensor in sorted(tensors.items()):
         digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
-        digest.update(content_digest(tensor, whole))
+        digest.update(contents[name])
     return digest.hexdigest()[:32]
+
+
+def sampled_fingerprint(checkpoint: Checkpoint, contents: Contents) -> str:
+    """Returns the fingerprint as batch states of version 1 hold it, and is good for nothing else.
+
+    It differs from `fingerprint` only for a large model, in which it misses an edit to a few rows.
+    """
+    tensors = fetch_weights(checkpoint)
+    if sum(tensor.num_bytes for tensor in tensors.values()) > WHOLE_MODEL_BYTES:
+        contents = sampled_contents(tensors, contents)
+    return fingerprint(checkpoint, contents)
 
 
 def _description(checkpoint: Checkpoint) -> str:
@@ -80,17 +86,3 @@ def _first_description(raw: Json, config: ModelConfig) -> str:
         "fp8_block": config.quantization and config.quantization.block,
     }
     return f"ModelConfig({', '.join(f'{key}={value!r}' for key, value in values.items())})"
-
-
-def content_digest(tensor: StoredTensor, whole: bool) -> bytes:
-    size = tensor.num_bytes
-    if whole or size <= _NUM_SAMPLES * _SAMPLE_BYTES:
-        spans = [(at, min(_READ_BYTES, size - at)) for at in range(0, size, _READ_BYTES)]
-    else:
-        last = size - _SAMPLE_BYTES
-        spans = [(last * i // (_NUM_SAMPLES - 1), _SAMPLE_BYTES) for i in range(_NUM_SAMPLES)]
-    digest = xxhash.xxh3_128()
-    with tensor.path.open("rb", buffering=0) as file:
-        for start, length in spans:
-            digest.update(os.pread(file.fileno(), length, tensor.offset + start))
-    return digest.digest()

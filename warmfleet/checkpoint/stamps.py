@@ -28,6 +28,8 @@ class FileStamp(NamedTuple):
 class FileChangedError(ModelError):
     @staticmethod
     def of(path: Path) -> "FileChangedError":
+        if not os.path.exists(path):
+            return FileChangedError(f"The file {path} is gone; it went while it was being read.")
         return FileChangedError(
             f"The file {path} changed while it was being read; try again once it has been written."
         )

@@ -3,19 +3,22 @@
 The safetensors library needs torch for bfloat16 and FP8, and a CPU worker starts without torch.
 """
 
+import contextlib
 import json
 import math
 import mmap
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy.typing import NDArray
 
+from warmfleet.checkpoint.stamps import FileChangedError, FileStamp
 from warmfleet.core.errors import ModelError
 
 NUMPY_TYPES = {
@@ -43,12 +46,27 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
     num_bytes: int
+    stamp: FileStamp  # of the file whose header gave the fields above
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        """Opens its file, and raises `FileChangedError` if that is another one by now."""
+        try:
+            file = self.path.open("rb", buffering=0)
+        except FileNotFoundError:
+            raise FileChangedError.of(self.path) from None
+        with file:
+            if FileStamp.of(file.fileno()) != self.stamp:
+                raise FileChangedError.of(self.path)
+            yield file
 
 
 class Tensors:
-    """A model's tensors by name, as views of their files that no write reaches.
+    """A model's tensors by name, as views of their files.
 
-    Only the pages that are touched are read, and a file is open only while a view of it lasts.
+    Only the pages that are touched are read, and a file is open only while a view of it lasts. A
+    write to a view never reaches the file, but a write to the file shows in the view. So a model
+    copies whatever it keeps.
     """
 
     def __init__(self, model: str, stored: dict[str, StoredTensor]) -> None:
@@ -76,7 +94,7 @@ class Tensors:
             )
         self.used.add(name)
         if (pages := self._files.get(tensor.path)) is None:
-            with tensor.path.open("rb") as file:
+            with tensor.opened() as file:
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
             self._files[tensor.path] = pages
         count = math.prod(tensor.shape)
@@ -92,14 +110,15 @@ def text_model_name(name: str) -> str | None:
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
-        size = path.stat().st_size
         with path.open("rb") as file:
+            stamp = FileStamp.of(file.fileno())
+            size = stamp.num_bytes
             length = int.from_bytes(file.read(8), "little")
             if length > min(size, _MAX_HEADER_BYTES):
                 raise ValueError("no header")
             header = json.loads(file.read(length))
         header.pop("__metadata__", None)
-        tensors = {name: _stored(path, 8 + length, entry) for name, entry in header.items()}
+        tensors = {name: _stored(path, stamp, 8 + length, entry) for name, entry in header.items()}
     except OSError as error:
         raise ModelError(f"The weight file {path} cannot be read: {error.strerror}.") from None
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -115,7 +134,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _stored(path: Path, data_offset: int, entry: dict[str, Any]) -> StoredTensor:
+def _stored(path: Path, stamp: FileStamp, data_offset: int, entry: dict[str, Any]) -> StoredTensor:
     start, stop = map(int, entry["data_offsets"])
     dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
     if not 0 <= start <= stop:
@@ -124,4 +143,4 @@ def _stored(path: Path, data_offset: int, entry: dict[str, Any]) -> StoredTensor
         expected = math.prod(shape) * np.dtype(NUMPY_TYPES[dtype]).itemsize
         if stop - start != expected:
             raise ValueError("size and shape disagree")
-    return StoredTensor(path, dtype, shape, data_offset + start, stop - start)
+    return StoredTensor(path, dtype, shape, data_offset + start, stop - start, stamp)

@@ -8,6 +8,7 @@ import numpy as np
 from ml_dtypes import finfo
 
 from warmfleet.checkpoint.files import read_json, vocabulary_files
+from warmfleet.checkpoint.loading import IdentifiedModel, identified
 from warmfleet.checkpoint.source import Checkpoint, fetch_weights
 from warmfleet.checkpoint.tensors import NUMPY_TYPES, Tensors
 from warmfleet.checkpoint.tokenizer import load_tokenizer
@@ -19,18 +20,13 @@ _SAVING_KEYS = {"dtype", "torch_dtype", "transformers_version", "_name_or_path",
 
 
 @contextlib.contextmanager
-def reading_update(served: Checkpoint, new: Checkpoint) -> Iterator[None]:
+def reading_update(served: Checkpoint, new: Checkpoint) -> Iterator[IdentifiedModel]:
     """Refuses another model, weights that have diverged, and files that change during the block."""
     _check_config(served, new)
     _check_tokenizer(served, new)
-    tensors = Tensors(new.name, fetch_weights(new))
-    before = _stamps(tensors)
-    for name, stored in tensors.stored.items():
-        if stored.dtype in _FLOATS and name.endswith("weight") and not _is_finite(tensors, name):
-            raise ModelError(f"Tensor {name} of {new.name} has values that are not finite.")
-    yield
-    if _stamps(tensors) != before:
-        raise ModelError(f"The weight files of {new.name} changed while they were being read.")
+    with identified(new) as model:
+        _check_finite(Tensors(new.name, fetch_weights(model.checkpoint)))
+        yield model
 
 
 def _check_config(served: Checkpoint, new: Checkpoint) -> None:
@@ -61,6 +57,12 @@ def _check_tokenizer(served: Checkpoint, new: Checkpoint) -> None:
             raise ModelError(f"Model {new.name} has another vocabulary than {served.name}.")
 
 
+def _check_finite(tensors: Tensors) -> None:
+    for name, stored in tensors.stored.items():
+        if stored.dtype in _FLOATS and name.endswith("weight") and not _is_finite(tensors, name):
+            raise ModelError(f"Tensor {name} of {tensors.model} has values that are not finite.")
+
+
 def _is_finite(tensors: Tensors, name: str) -> bool:
     """By the bits without the sign, which order as the values do."""
     kind = np.dtype(NUMPY_TYPES[tensors.stored[name].dtype])
@@ -69,11 +71,3 @@ def _is_finite(tensors: Tensors, name: str) -> bool:
     unsigned = np.iinfo(bits.dtype).max >> 1
     starts = range(0, len(bits), _PART_ITEMS)
     return all((bits[at : at + _PART_ITEMS] & unsigned).max() <= largest for at in starts)
-
-
-def _stamps(tensors: Tensors) -> list[tuple[int, int, int]]:
-    try:
-        found = [path.stat() for path in sorted({each.path for each in tensors.stored.values()})]
-    except OSError as error:
-        raise ModelError(f"A weight file of {tensors.model} is gone: {error.filename}.") from None
-    return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in found]

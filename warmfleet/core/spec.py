@@ -21,6 +21,7 @@ class FleetSpec:
     protocol_version: int = PROTOCOL_VERSION
     arithmetic_digest: str = ""  # of the config and all of the weights; only with a disk tier
     num_updates: int = 0  # of the weights, since the fleet started
+    sampled_fingerprint: str = ""  # what batch states of version 1 call the model
 
     @property
     def weights_version(self) -> str:
@@ -33,7 +34,7 @@ class FleetSpec:
         Those files outlive the fleet. So whatever joins it, here or in `chain_root`, has to be a
         digest of content, and never a name or a counter that a later fleet could use again.
         """
-        # Without a disk nothing outlives it. The fingerprint only samples large weights.
+        # Without a disk nothing outlives the fleet, so each update may start a chain of its own.
         model, groups = (
             self.arithmetic_digest or f"{self.num_updates} {self.model_fingerprint}",
             self.groups,

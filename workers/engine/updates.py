@@ -1,10 +1,8 @@
 """Brings new weights to one rank, in two parts. Only the first is slow, or can be refused."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
-from warmfleet.checkpoint import Checkpoint, fingerprint, open_checkpoint
-from warmfleet.checkpoint.arithmetic import arithmetic_digest
+from warmfleet.checkpoint import Checkpoint, open_checkpoint
 from warmfleet.checkpoint.update import reading_update
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
@@ -25,13 +23,9 @@ class WeightSwap:
         """Loads them into host memory, while steps go on. Returns their spec, and their commit."""
         self.discard()
         new = open_checkpoint(model, revision, self._options.model_impl)
-        with reading_update(served, new):
-            swap = self._runner.stage_weights(new)
-            spec = replace(
-                self._runner.info.spec,
-                model_fingerprint=fingerprint(new),
-                arithmetic_digest=arithmetic_digest(new) if self._disk else "",
-            )
+        with reading_update(served, new) as named:
+            swap = self._runner.stage_weights(named.checkpoint)
+        spec = named.named_in(self._runner.info.spec, has_disk_tier=self._disk is not None)
         self._staged = swap, spec
         return spec, new.revision
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from warmfleet.checkpoint import Checkpoint, checkpoint_of, fingerprint
-from warmfleet.checkpoint.arithmetic import arithmetic_digest
+from warmfleet.checkpoint import Checkpoint, checkpoint_of
+from warmfleet.checkpoint.loading import identified
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.workers.gpu.driver import count_gpus
@@ -75,19 +75,24 @@ def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> St
     checkpoint = checkpoint_of(options)
     max_model_len = check_model(options, checkpoint)
     num_gpus = count_gpus(options.device)
-    setup = RankSetup(options, checkpoint, fingerprint(checkpoint), max_model_len, share, links)
+    adapters = None
     if options.enable_lora:
-        setup = replace(setup, adapters=AdapterRoom(options.max_loras, options.max_lora_rank))
+        adapters = AdapterRoom(options.max_loras, options.max_lora_rank)
     if options.disk_cache_dir is not None:
         claim_directory(options.disk_cache_dir.expanduser())
-        setup = replace(setup, arithmetic_digest=arithmetic_digest(checkpoint))
+    with identified(checkpoint, links) as model:
+        setup = RankSetup(options, model, max_model_len, share, links, adapters)
+        return _start_on_device(setup, num_gpus)
+
+
+def _start_on_device(setup: RankSetup, num_gpus: int) -> Started:
     # Each start imports its own libraries, which take seconds.
     if num_gpus:
         from warmfleet.workers.gpu.device import Gpu
         from warmfleet.workers.gpu.start import start_gpu
 
-        return start_gpu(setup, Gpu(links.rank % num_gpus))
-    if checkpoint.config.is_traced:
+        return start_gpu(setup, Gpu(setup.links.rank % num_gpus))
+    if setup.checkpoint.config.is_traced:
         from warmfleet.workers.cpu.traced import start_traced
 
         return start_traced(setup)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 
 from warmfleet.checkpoint import Checkpoint
+from warmfleet.checkpoint.loading import IdentifiedModel
 from warmfleet.core.errors import StartupError
 from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.options import EngineOptions
@@ -25,13 +26,15 @@ DEFAULT_BLOCK_SIZE = 16
 @dataclass(frozen=True, slots=True)
 class RankSetup:
     options: EngineOptions
-    checkpoint: Checkpoint
-    fingerprint: str
+    model: IdentifiedModel
     max_model_len: int
     share: MachineShare
     links: Links
-    arithmetic_digest: str = ""
     adapters: AdapterRoom | None = None
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.model.checkpoint
 
     @property
     def shard(self) -> Shard:
@@ -50,8 +53,8 @@ class RankSetup:
         self, dtype: str, kv_layout: str, block_size: int, groups: CacheGroups = FULL_ONLY
     ) -> FleetSpec:
         sizes = block_size, self.links.size, self.max_model_len
-        spec = FleetSpec(self.fingerprint, dtype, kv_layout, *sizes, groups)
-        spec = replace(spec, arithmetic_digest=self.arithmetic_digest)
+        spec = FleetSpec(self.model.fingerprint, dtype, kv_layout, *sizes, groups)
+        spec = self.model.named_in(spec, has_disk_tier=self.options.disk_cache_dir is not None)
         for rank, fields in enumerate(self.links.share(asdict(spec))):
             theirs = FleetSpec(**fields | {"groups": CacheGroups(**fields["groups"])})
             if differences := spec.differences(theirs):
