@@ -58,3 +58,13 @@ def test_bad_lines_are_named_and_skipped_and_salts_stay_apart(explain):
 def test_a_file_with_no_prompt_is_an_error(explain, text, problem):
     with pytest.raises(ConfigError, match=problem):
         explain(text)
+
+
+def test_lines_of_different_adapters_share_nothing(explain):
+    def cached_tokens(*models, flags=()):
+        lines = [json.dumps({"prompt": list(range(40)), "model": each}) for each in models]
+        return json.loads(explain("\n".join(lines), "--json", *flags).stdout)["cached_tokens"]
+
+    assert cached_tokens(None, "sql", "legal") == 0
+    assert cached_tokens("sql", "legal", "sql") == 32
+    assert cached_tokens(None, "gpt", flags=["--served-model-name", "gpt"]) == 32

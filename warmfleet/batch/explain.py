@@ -1,9 +1,11 @@
 """Finds what costs a batch file's prompts their reuse, as if they came in the file's order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from warmfleet.advice.causes import with_offset
 from warmfleet.advice.table import PromptTable
 from warmfleet.batch.lines import Place, read_call, take_custom_id
 from warmfleet.batch.location import Location
@@ -14,10 +16,11 @@ from warmfleet.cache.hashing import chain_root, hash_blocks
 from warmfleet.core.errors import ConfigError, InvalidRequestError
 from warmfleet.core.textfile import Line
 from warmfleet.frontend.advising import prompt_note
+from warmfleet.frontend.offsets import char_offset
 from warmfleet.frontend.prepare import Preparer
 from warmfleet.frontend.request import Prepared
 from warmfleet.messages.advice import CacheAdvice, MissCause
-from warmfleet.openai_api.codec import decode_object
+from warmfleet.openai_api.codec import decode_object, expect
 
 _NUM_SLOTS = 2**22
 
@@ -31,10 +34,15 @@ class Explanation:
 
 
 class Explainer:
-    """Its memory is fixed, so in a very long file it forgets the earliest prompts."""
+    """Its memory is fixed, so in a very long file it forgets the earliest prompts.
 
-    def __init__(self, preparer: Preparer, block_size: int) -> None:
+    A line whose `model` is none of `model_names` is taken to name an adapter, and shares blocks
+    only with lines that name the same one.
+    """
+
+    def __init__(self, preparer: Preparer, block_size: int, model_names: Sequence[str]) -> None:
         self._preparer = preparer
+        self._model_names = model_names
         self._block_size = block_size
         self._table = PromptTable()
         # Each block's hash, until another takes its slot. It vouches for the blocks before it too.
@@ -65,7 +73,9 @@ class Explainer:
         if line.problem:
             raise InvalidRequestError("line", f"{line.problem}.")
         take_custom_id(entry := decode_object(line.text, "line"), row)
-        translation, _ = read_call(entry, row, {})
+        translation, model = read_call(entry, row, {})
+        if model and model not in self._model_names:
+            translation.call.use_adapter(expect("model", model, str))
         with translation.naming_fields():
             return [self._preparer.prepare(request) for request in translation.call.requests]
 
@@ -74,7 +84,7 @@ class Explainer:
         self._found.prompt_tokens += len(tokens)
         if prepared.sampling.prompt_logprobs is not None:  # It would bypass the cache.
             return
-        root = chain_root(b"", "", prepared.salt)
+        root = chain_root(b"", "", prepared.salt, prepared.request.model)
         hashes = hash_blocks(root, tokens, size)
         slots, marks = hashes[:, 0] % _NUM_SLOTS, hashes[:, 1]
         known = np.flatnonzero(self._blocks[slots] == marks)
@@ -84,7 +94,10 @@ class Explainer:
         self._num_prompts += 1
         num_known = cached if cached + size < len(tokens) else len(tokens)  # A tail is no loss.
         note = prompt_note(self._num_prompts, root, prepared, self._preparer.template, num_known)
-        if advice := self._table.add(note):
+        if found := self._table.add(note):
+            offset = char_offset(prepared, self._preparer.tokenizer, found.where, found.token)
+            advice = with_offset(found, offset)
+            self._table.ranking.complete(advice)
             self._lines.setdefault(advice, number)
             costliest = (cause.costliest for cause in self._table.ranking.causes())
             self._lines = {each: self._lines[each] for each in costliest}

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 class ExplainOptions(Options):
     model: str = option(DEFAULT_MODEL, "Whose tokenizer and chat template to use.", min_length=1)
     revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
+    served_model_name: list[str] = option(
+        [], "Other names of the model. Any further name in a line is taken for an adapter's."
+    )
     chat_template: Path | None = option(None, "A Jinja file to use in place of the model's own.")
     block_size: int = option(16, "Tokens in a KV block.", ge=1)
 
@@ -40,7 +43,8 @@ def explain(
     source = Location(file)
     checkpoint = open_checkpoint(options.model, options.revision)
     preparer = Preparer(checkpoint, PromptOptions(chat_template=options.chat_template))
-    found = Explainer(preparer, options.block_size).explain(source)
+    names = [options.model, *options.served_model_name]
+    found = Explainer(preparer, options.block_size, names).explain(source)
     for line in found.tally.error_lines():
         print(line, file=sys.stderr)
     if not found.tally.answers:
