@@ -116,9 +116,9 @@ def test_the_state_has_a_version_and_a_later_one_is_refused(job):
     job.write(questions(1)).run()
     path = job.output.with_name("out.jsonl.state.json")
     state = json.loads(path.read_text())
-    assert (state["version"], state["model"]) == (1, "tiny")
-    path.write_text(json.dumps(state | {"version": 2}))
-    with pytest.raises(ConfigError, match="is in format 2"):
+    assert (state["version"], state["model"]) == (2, "tiny")
+    path.write_text(json.dumps(state | {"version": 3}))
+    with pytest.raises(ConfigError, match="is in format 3"):
         job.run()
 
 

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from support.batches import Job, parse_records
 from support.surface import key_paths
 from warmfleet.checkpoint import fingerprint, open_checkpoint
+from warmfleet.checkpoint.loading import identified
 from warmfleet.cli.main import app
 from warmfleet.core.config_file import read_config
 from warmfleet.core.options import ServeOptions
@@ -60,6 +61,7 @@ def test_a_half_done_batch_job_is_finished_with_the_same_answers(tmp_path, model
     records = job.run(chat_template=folder / "chat.jinja", max_tokens=6)
     assert "6 were done by an earlier run" in capsys.readouterr().out
     assert job.output.read_bytes().startswith(half)
+    assert json.loads((folder / "out.jsonl.state.json").read_bytes())["version"] == 2
     expected = parse_records((folder / "out.expected.jsonl").read_bytes())
     assert list(map(gist, records)) == list(map(gist, expected))
     assert set(key_paths(records)) >= set(key_paths(expected))
@@ -75,7 +77,7 @@ def test_every_kind_of_config_keeps_the_fingerprint_that_batch_jobs_stored(model
         assert fingerprint(open_checkpoint(str(model))) == expected, keys
 
 
-def test_a_model_that_is_large_enough_to_be_sampled_keeps_its_fingerprint(model):
+def test_a_model_that_is_large_enough_to_be_sampled_keeps_the_fingerprint_of_its_states(model):
     spans = {"varied": [0, 2**20], "hollow": [2**20, 2**20 + 2**30]}
     entries = {
         name: {"dtype": "U8", "shape": [stop - start], "data_offsets": [start, stop]}
@@ -85,4 +87,5 @@ def test_a_model_that_is_large_enough_to_be_sampled_keeps_its_fingerprint(model)
     with (model / "model.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header + hashlib.shake_128().digest(2**20))
         file.truncate(file.tell() + 2**30)  # A hole takes no room on the disk.
-    assert fingerprint(open_checkpoint(str(model))) == "7b02711244ac580636f255c3c087169a"
+    with identified(open_checkpoint(str(model))) as named:
+        assert named.sampled_fingerprint == "7b02711244ac580636f255c3c087169a" != named.fingerprint

@@ -24,6 +24,14 @@ from warmfleet.fleet.job import ray_job_working_dir
 from warmfleet.frontend.prepare import Preparer
 
 _DEFAULT_BLOCK_SIZE = 16
+# These shape the answers, and a running fleet has chosen its own.
+_OPTIONS_OF_A_FLEET = (
+    "chat_template",
+    "default_chat_template_kwargs",
+    "generation_config",
+    "override_generation_config",
+    "seed",
+)
 
 
 def run_job(source: str, destination: str, options: BatchOptions, overwrite: bool) -> None:
@@ -90,8 +98,11 @@ def _locate(source: str, destination: str, options: BatchOptions) -> tuple[Locat
             f"The output {writing.name} is in the job's working directory, which Ray deletes; "
             "give an absolute path elsewhere, or a URL."
         )
-    if options.address and options.chat_template:
-        raise ConfigError("The fleet at --address has its own chat template; drop --chat-template.")
+    for name in _OPTIONS_OF_A_FLEET:
+        is_set = getattr(options, name) != BatchOptions.model_fields[name].default
+        if options.address and is_set:
+            flag = "--" + name.replace("_", "-")
+            raise ConfigError(f"The fleet at --address has its own settings; drop {flag}.")
     return reading, writing
 
 
@@ -130,8 +141,14 @@ async def _run(
     async with open_target(options) as target:
         info = target.info
         used = {each.name: each.digest for each in info.adapters if plan.names(each.name)}
-        model = {"model": info.name, "model_fingerprint": info.fingerprint}
-        _begin(plan, output, facts | model | {"adapters": used or None})
+        output.migrate(info)
+        model: dict[str, object] = {
+            "model": info.name,
+            "model_fingerprint": info.fingerprint,
+            "settings_digest": info.settings_digest,
+            "adapters": used or None,
+        }
+        _begin(plan, output, facts | model)
         runner = BatchRunner(
             target,
             output,

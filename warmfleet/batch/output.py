@@ -9,9 +9,12 @@ from warmfleet.batch.parts import PartsStore
 from warmfleet.batch.records import ForeignOutputError, Record
 from warmfleet.batch.store import STATE_SUFFIX, FileStore, Store
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.frontend.results import ModelInfo
 from warmfleet.openai_api.codec import Json, decode_object, encode
 
-FORMAT_VERSION = 1  # of the records, the state file and the parts together
+# Of the records, the state file and the parts together. Version 1 differs only in its state, whose
+# fingerprint is made from samples of a large model, and which has no `settings_digest`.
+FORMAT_VERSION = 2
 
 _ERRORS_KEPT = 5
 _CHANGES = {
@@ -19,6 +22,7 @@ _CHANGES = {
     "model_fingerprint": "by another model",
     "adapters": "with other adapters",
     "chat_template_sha256": "with another --chat-template",
+    "settings_digest": "with another chat template or generation config",
     "max_tokens": "with another --max-tokens",
     "temperature": "with another --temperature",
 }
@@ -50,13 +54,14 @@ class Tally:
 
 
 class Output:
-    """Call `recover`, then `begin`, then `write`, then `finish`."""
+    """Call `recover`, `migrate`, `begin`, `write` and `finish`, in that order."""
 
     def __init__(self, location: Location, say: Callable[[str], None]) -> None:
         self.tally = Tally()
         self._location = location
         self._earlier_rows: set[int] = set()
         self._state: Json | None = None  # of the job that is being resumed
+        self._is_migrated = False
         with location.errors("write"):
             self._store: Store = (
                 FileStore(location) if location.local else PartsStore(location, say)
@@ -88,6 +93,19 @@ class Output:
         if tally.answers:
             self._state, self.tally, self._earlier_rows = state, tally, rows
 
+    def migrate(self, model: ModelInfo) -> None:
+        """Brings a state of version 1 up to date in memory. `begin` stores it if the job goes on.
+
+        Such a state cannot say more about its model than it recorded. So `model` is taken to be the
+        job's if that much agrees, and every later run is held to all of it.
+        """
+        if self._state is None or self._state["version"] == FORMAT_VERSION:
+            return
+        if self._state.get("model_fingerprint") == model.sampled_fingerprint:
+            self._state["model_fingerprint"] = model.fingerprint
+        self._state["settings_digest"] = model.settings_digest
+        self._is_migrated = True
+
     def check(self, facts: Mapping[str, object]) -> None:
         """Refuses to mix this job's answers with those of a job that differs in `facts`."""
         for name, how in _CHANGES.items():
@@ -99,6 +117,8 @@ class Output:
         state = encode({"version": FORMAT_VERSION, **facts}) + b"\n"
         with self._location.errors("write"):
             self._store.begin(None if self._state else state)
+            if self._is_migrated:
+                self._store.replace_state(state)
 
     def write(self, record: Record) -> None:
         with self._location.errors("write"):
@@ -117,7 +137,7 @@ class Output:
             state = decode_object(data)
         except InvalidRequestError:
             raise ForeignOutputError(name, f"has a damaged {STATE_SUFFIX} file") from None
-        if (version := state.get("version")) != FORMAT_VERSION:
-            reason = f"is in format {version!r}, and this warmfleet resumes format {FORMAT_VERSION}"
+        if (version := state.get("version")) not in (1, FORMAT_VERSION):
+            reason = f"is in format {version!r}, and this warmfleet resumes up to {FORMAT_VERSION}"
             raise ForeignOutputError(name, reason)
         return state

@@ -66,7 +66,10 @@ class PartsStore:
             self._remove(self._sources())
             self._joined.seek(0)
             self._joined.truncate()
-            self._fs.pipe_file(self._location.path + STATE_SUFFIX, state)
+            self.replace_state(state)
+
+    def replace_state(self, state: bytes) -> None:
+        self._fs.pipe_file(self._location.path + STATE_SUFFIX, state)
 
     def append(self, data: bytes) -> None:
         if self._failure:

@@ -10,6 +10,7 @@ from typing import Protocol
 from warmfleet.batch.output import Output
 from warmfleet.batch.plan import Item
 from warmfleet.batch.records import Record, answer_record, error_record
+from warmfleet.batch.sameness import SameAnswers
 from warmfleet.core.errors import (
     DeadlineExceededError,
     GenerationError,
@@ -82,6 +83,7 @@ class BatchRunner:
         self._output = output
         self._model_names = model_names
         self._adapters = {each.name for each in target.info.adapters}
+        self._same_answers = SameAnswers(target.info)
         self._max_concurrency = max_concurrency
         self._max_errors = max_errors
         self._window = float(max_concurrency)
@@ -134,8 +136,15 @@ class BatchRunner:
     async def _generate(self, work: _Work) -> RequestOutput:
         item = work.line.item
         item.pick_model(self._model_names, self._adapters)
+        request = item.requests[work.prompt]
         with item.translation.naming_fields():
-            return await self._target.generate(item.requests[work.prompt])
+            try:
+                result = await self._target.generate(request)
+            except InvalidRequestError as error:
+                self._same_answers.check_refusal(request, error)
+                raise
+        self._same_answers.check_answer(request, result)
+        return result
 
     def _settle(self, task: asyncio.Task[RequestOutput], work: _Work) -> None:
         self.waiting_for = None

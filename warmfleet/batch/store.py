@@ -31,6 +31,9 @@ class Store(Protocol):
     def begin(self, state: bytes | None) -> None:
         """With a new job's state it drops every record; with None, all but the recovered ones."""
 
+    def replace_state(self, state: bytes) -> None:
+        """Keeps the records. A kill meanwhile leaves either the old state or the new one."""
+
     def append(self, data: bytes) -> None: ...
 
     def finish(self) -> None:
@@ -78,10 +81,12 @@ class FileStore:
         self._file.truncate(self._kept_bytes if state is None else 0)
         if state is not None:
             os.fsync(self._file.fileno())  # No old record may be found under the new state.
-            with self._state.open("wb") as file:
-                file.write(state)
-                file.flush()
-                os.fsync(file.fileno())
+            _write_durably(self._state, state)
+
+    def replace_state(self, state: bytes) -> None:
+        draft = Path(f"{self._state}.new")
+        _write_durably(draft, state)
+        draft.replace(self._state)
 
     def append(self, data: bytes) -> None:
         while data:
@@ -94,3 +99,10 @@ class FileStore:
         if self._is_needless:
             self._path.unlink(missing_ok=True)
         self._file.close()
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from warmfleet.batch.options import BatchOptions
 from warmfleet.batch.runner import Target
+from warmfleet.batch.sameness import check_same_model
 from warmfleet.checkpoint import checkpoint_of
 from warmfleet.client import AsyncClient
 from warmfleet.core.errors import PAST_CONTEXT, ConfigError, InvalidRequestError, UnavailableError
@@ -29,23 +30,15 @@ class _RunningFleet:
     def __init__(self, client: AsyncClient, info: ModelInfo) -> None:
         self.info = info
         self._client = client
-        self._weights = info.weights_version.partition("-")[2]  # whichever update loaded them
         self._was_away = False
         self._token_bytes: dict[int, bytes] = {}
 
     async def generate(self, request: Request) -> RequestOutput:
         try:
             if self._was_away:
-                if (await self._client.model_info()).fingerprint != self.info.fingerprint:
-                    raise ConfigError("The fleet at --address came back with another model.")
+                check_same_model(self.info, await self._client.model_info())
                 self._was_away = False
             result = await self._run(request)
-            if result.weights_version.partition("-")[2] != self._weights:
-                raise ConfigError(
-                    f"The fleet's weights changed from version {self.info.weights_version} to "
-                    f"{result.weights_version}, so the job stopped. Its output has only answers of "
-                    "the first; load those again to resume it, or start over with --overwrite."
-                )
             if result.prompt_logprobs is not None and request.params.echo:
                 await self._learn(result.prompt_token_ids[0])
             return result

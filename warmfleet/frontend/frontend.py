@@ -32,6 +32,7 @@ from warmfleet.frontend.prepare import Preparer, is_request_id, may_compile
 from warmfleet.frontend.reply_size import prompt_size
 from warmfleet.frontend.request import Prepared, Request, tenant_label
 from warmfleet.frontend.results import ModelInfo, RequestOutput
+from warmfleet.frontend.settings_digest import settings_digest
 from warmfleet.frontend.turns import Turns
 from warmfleet.messages.backend import Backend
 from warmfleet.messages.generation import (
@@ -87,6 +88,7 @@ class Frontend:
             has_chat_template=self.preparer.template.source is not None,
             eos_token_ids=self.preparer.eos_token_ids,
             fingerprint=spec.model_fingerprint,
+            settings_digest=settings_digest(self.preparer, checkpoint, options or PromptOptions()),
         )
         names = [self.preparer.model_name, *(options.served_names if options else ())]
         self.models = ServedModels(names, backend.adapters)
@@ -114,9 +116,11 @@ class Frontend:
     def info(self) -> ModelInfo:
         spec = self._backend.spec
         if self._info.weights_version != spec.weights_version:
-            fingerprint, version = spec.model_fingerprint, spec.weights_version
             self._info = dataclasses.replace(
-                self._info, fingerprint=fingerprint, weights_version=version
+                self._info,
+                fingerprint=spec.model_fingerprint,
+                sampled_fingerprint=spec.sampled_fingerprint,
+                weights_version=spec.weights_version,
             )
         if self._listed is not (listed := self.models.adapters):
             self._listed = listed

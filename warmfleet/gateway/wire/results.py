@@ -40,6 +40,7 @@ def write_output(output: RequestOutput, request: Request) -> pb.GenerateResponse
         prompt_logprobs=map(_write_position, output.prompt_logprobs or ()),
         rendered_prompt=output.prompt if isinstance(request.prompt, Chat) else None,
         weights_version=output.weights_version,
+        adapter_digest=output.adapter_digest,
     )
     for choice in output.outputs:
         _write_choice(message.choices.add(), choice)
@@ -63,6 +64,7 @@ def read_output(message: pb.GenerateResponse, request: Request) -> RequestOutput
         cache_retention_s=optional(message.usage, "cache_retention_s"),
         cache_advice=_read_advice(message),
         weights_version=message.weights_version,
+        adapter_digest=message.adapter_digest,
     )
 
 
