@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -92,7 +93,14 @@ def _load(
     if path and workload:
         raise ConfigError("Give a trace or --workload, not both.")
     if path:
-        return read_trace(path, options.block_size).sped_up(speedup)
+        trace = read_trace(path, options.block_size, options.timestamp_unit)
+        if trace.is_unit_assumed:
+            print(
+                f"{path.name} does not state the unit of its timestamps. Read as milliseconds, "
+                f"they span {trace.duration_s:,g} s; --timestamp-unit s reads them as seconds.",
+                file=sys.stderr,
+            )
+        return trace.sped_up(speedup)
     block_size = options.block_size or MOONCAKE_BLOCK_SIZE
     # Small blocks mean many hashes for each request, so there are fewer requests.
     trace = generate(workload or "chat", min(NUM_REQUESTS, 250 * block_size), block_size)

@@ -12,6 +12,7 @@ from warmfleet.core.options import (
 )
 
 Workload = Literal["chat", "agent", "scan", "shifting"]
+TimeUnit = Literal["s", "ms", "us", "ns"]
 
 MAX_TOKENS = 2**24  # of a prompt, an output or a block
 DEFAULT_POOL_TOKENS = 1_024_000
@@ -45,6 +46,9 @@ class SimulationOptions(Options):
         "Tokens in a block of the trace. Unset: what it states, else 512.",
         ge=1,
         le=MAX_TOKENS,
+    )
+    timestamp_unit: TimeUnit | None = option(
+        None, "What the trace's timestamps count. Unset: ms, unless that is in doubt."
     )
     prefill_tokens_per_s: float = option(
         10_000.0, "Prompt tokens that a worker computes in a second.", ge=0.001

@@ -1,7 +1,11 @@
 """A trace of requests, and its reader: Mooncake's JSON lines, plain or with our added fields."""
 
-from collections.abc import Iterable
+import contextlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from operator import attrgetter
 from typing import Any
 
@@ -13,13 +17,20 @@ from warmfleet.core.arrays import Hashes, Words
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.json_lines import as_integers, one_object_a_line
 from warmfleet.core.textfile import Line, Source, name_of, read_lines
-from warmfleet.simulator.options import MAX_TOKENS
+from warmfleet.simulator.options import MAX_TOKENS, TimeUnit
+from warmfleet.simulator.timestamps import UNITS_PER_SECOND, Timestamp, unit_of
 
 FORMAT_VERSION = 1
 MOONCAKE_BLOCK_SIZE = 512
-MAX_TIMESTAMP_MS = 1e15
+BAILIAN_BLOCK_SIZE = 16
+MAX_ARRIVAL_S = 1e12
 STOPS = {END_TURN: "end_turn", TOOL_USE: "tool_use"}
 
+_REQUIRED_FIELDS = ("timestamp", "input_length", "output_length", "hash_ids")
+_BAILIAN_FIELDS = {"chat_id", "parent_chat_id"}
+_QUOTED_NUMBER = re.compile(r"\s*[0-9]{1,20}(\.[0-9]{1,20})?\s*")
+_COLUMN_SEPARATOR = re.compile(r"[,;|\t]")
+_MAX_TITLE_LINES = 5  # above the header of a table
 _LANES = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
 
 
@@ -38,6 +49,7 @@ class TraceRequest:
 class Trace:
     block_size: int
     requests: tuple[TraceRequest, ...]  # by arrival, the first at 0
+    is_unit_assumed: bool = False  # Nothing said that its timestamps were milliseconds.
 
     @staticmethod
     def of(block_size: int, requests: Iterable[TraceRequest]) -> "Trace":
@@ -57,7 +69,7 @@ class Trace:
 
     def sped_up(self, factor: float) -> "Trace":
         requests = tuple(replace(r, arrival_s=r.arrival_s / factor) for r in self.requests)
-        return Trace(self.block_size, requests)
+        return replace(self, requests=requests)
 
 
 def chain(ids: Words) -> Hashes:
@@ -73,22 +85,50 @@ def _scramble(words: Words) -> Words:
     return words ^ (words >> np.uint64(29))
 
 
-def read_trace(source: Source, block_size: int | None = None) -> Trace:
+def read_trace(
+    source: Source, block_size: int | None = None, timestamp_unit: TimeUnit | None = None
+) -> Trace:
     """Reads a whole trace, or raises a `ConfigError` that names its first bad line.
 
-    `block_size` is for a file that does not state its own, and defaults to Mooncake's.
+    `block_size` and `timestamp_unit` are for a file that does not state its own. They default to
+    Mooncake's, but a file whose unit is in doubt is refused.
     """
-    requests = []
-    for line in one_object_a_line(read_lines(source), name_of(source)):
+    name = name_of(source)
+    requests, stamps = [], []
+    for line in _unless_a_table(one_object_a_line(read_lines(source), name), name):
         try:
             record = _record(line)
             block_size = _block_size(record, block_size)
+            stamps.append(_timestamp(record))
             requests.append(_request(record, block_size))
         except _BadLineError as error:
-            raise ConfigError(f"{name_of(source)}: line {line.number} {error}.") from None
+            raise ConfigError(f"{name}: line {line.number} {error}.") from None
     if block_size is None or not requests:
-        raise ConfigError(f"{name_of(source)} holds no request.")
-    return Trace.of(block_size, requests)
+        raise ConfigError(f"{name} holds no request.")
+
+    # Only all the timestamps together can cast doubt on their unit, so arrivals are set last.
+    unit = unit_of(name, stamps, timestamp_unit)
+    arrivals_s = [stamp.value / UNITS_PER_SECOND[unit or "ms"] for stamp in stamps]
+    if max(arrivals_s) > MAX_ARRIVAL_S:
+        raise ConfigError(f"{name} has a `timestamp` of more than {MAX_ARRIVAL_S:g} seconds.")
+    timed = (replace(r, arrival_s=at_s) for r, at_s in zip(requests, arrivals_s, strict=True))
+    return replace(Trace.of(block_size, timed), is_unit_assumed=unit is None)
+
+
+def _unless_a_table(lines: Iterator[Line], name: str) -> Iterator[Line]:
+    """Passes `lines` on, unless they are a CSV file, such as Azure's or BurstGPT's traces."""
+    head = list(itertools.islice(lines, _MAX_TITLE_LINES + 1))
+    rows = [line.text.strip() for line in head]
+    has_json = any(row.startswith(("{", "[")) for row in rows)
+    if has_json or not any(map(_COLUMN_SEPARATOR.search, rows)):
+        return itertools.chain(head, lines)
+    form = "a trace has a JSON object on each line, with `" + "`, `".join(_REQUIRED_FIELDS) + "`"
+    if any("hash_ids" in row for row in rows):
+        raise ConfigError(f"{name} is a CSV table, but {form}.")
+    raise ConfigError(
+        f"{name} is a CSV table with no `hash_ids`, so it does not say which prompts share a "
+        f"prefix; {form}, and --workload generates traffic in place of one."
+    )
 
 
 class _BadLineError(Exception):
@@ -107,22 +147,49 @@ def _record(line: Line) -> dict[str, Any]:
     record = {name: as_integers(value) for name, value in record.items() if value is not None}
     if "version" in record and (version := _count(record, "version", 1)) > FORMAT_VERSION:
         raise _BadLineError(f"is in format version {version}, which needs a newer warmfleet")
+    if missing := [f"`{name}`" for name in _REQUIRED_FIELDS if name not in record]:
+        raise _BadLineError(f"has no {' and no '.join(missing)}")
+    if isinstance(record["hash_ids"], dict):
+        raise _BadLineError(
+            "has `hash_ids` for the parts of its prompt, as RAGPulse's trace does, and lacks the "
+            "lengths of those parts; a trace needs a list with an id for each block of "
+            "--block-size tokens"
+        )
     return record
 
 
 def _block_size(record: dict[str, Any], expected: int | None) -> int:
     if "block_size" not in record:
-        return expected or MOONCAKE_BLOCK_SIZE
+        return expected or (BAILIAN_BLOCK_SIZE if _is_bailian(record) else MOONCAKE_BLOCK_SIZE)
     stated = _count(record, "block_size", 1)
     if expected not in (None, stated):
         raise _BadLineError(f"was recorded with blocks of {stated} tokens, not {expected}")
     return stated
 
 
+def _is_bailian(record: dict[str, Any]) -> bool:
+    return record.keys() >= _BAILIAN_FIELDS
+
+
+def _timestamp(record: dict[str, Any]) -> Timestamp:
+    value, doubt = record["timestamp"], None
+    if isinstance(value, str) and _QUOTED_NUMBER.fullmatch(value):
+        value, doubt = float(value), "it is in quotes, as RAGPulse writes seconds"
+    elif isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            date = datetime.fromisoformat(value.strip())
+            return Timestamp(date.replace(tzinfo=date.tzinfo or UTC).timestamp(), "s")
+    if type(value) not in (int, float) or value < 0:
+        raise _BadLineError("needs a `timestamp` that is a number, 0 or more, or an ISO 8601 date")
+    if "version" in record:
+        return Timestamp(value, "ms")
+    if _is_bailian(record):
+        doubt = "it has the fields of Bailian's traces, which count seconds"
+    return Timestamp(value, doubt=doubt)
+
+
 def _request(record: dict[str, Any], block_size: int) -> TraceRequest:
-    timestamp = _field(record, "timestamp")
-    if type(timestamp) not in (int, float) or not 0 <= timestamp <= MAX_TIMESTAMP_MS:
-        raise _BadLineError("needs a `timestamp` that is a number of milliseconds, 0 or more")
+    """Returns all of a request but its time of arrival."""
     num_prompt = _count(record, "input_length", 1)
     num_output = _count(record, "output_length", 0)
     ids = _ids(record, "hash_ids")
@@ -138,7 +205,7 @@ def _request(record: dict[str, Any], block_size: int) -> TraceRequest:
     # The last token of an output never enters the model, so it fills no block.
     ids = ids[: (num_prompt + max(num_output - 1, 0)) // block_size]
     hashes = chain(np.array([each % 2**64 for each in ids], np.uint64))
-    return TraceRequest(timestamp / 1000, num_prompt, num_output, hashes, _ending(record))
+    return TraceRequest(0.0, num_prompt, num_output, hashes, _ending(record))
 
 
 def _ending(record: dict[str, Any]) -> int:
@@ -146,21 +213,15 @@ def _ending(record: dict[str, Any]) -> int:
     return next((key for key, name in STOPS.items() if name == record.get("stop")), UNFINISHED)
 
 
-def _field(record: dict[str, Any], name: str) -> Any:
-    if name not in record:
-        raise _BadLineError(f"has no `{name}`")
-    return record[name]
-
-
 def _count(record: dict[str, Any], name: str, least: int) -> int:
-    value = _field(record, name)
+    value = record[name]
     if type(value) is not int or not least <= value <= MAX_TOKENS:
         raise _BadLineError(f"needs a whole number from {least} to {MAX_TOKENS:,} as `{name}`")
     return value
 
 
 def _ids(record: dict[str, Any], name: str) -> list[int]:
-    ids = _field(record, name)
+    ids = record[name]
     if not isinstance(ids, list) or any(type(each) is not int for each in ids):
         raise _BadLineError(f"needs a list of 64-bit integers as `{name}`")
     return ids
