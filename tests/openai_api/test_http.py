@@ -150,15 +150,16 @@ def test_a_refusal_is_logged_once_under_the_id_that_its_response_has(engine, cap
     assert [record.tenant for record in caplog.records] == ["shared", "shared", None]
 
 
-def test_every_route_but_four_needs_a_key(engine):
+def test_only_the_routes_that_tell_of_no_model_or_tenant_need_no_key(engine):
     with (
         engine.gateway(api_key=["key"]) as gateway,
         httpx.Client(base_url=gateway.url, timeout=60) as http,
     ):
         routes = create_app(gateway.frontend, GatewayOptions(), gateway.access).routes
+        routes = [route for route in routes if hasattr(route, "methods")]  # not the WebSocket
         statuses = {r.path: http.request(min(r.methods), r.path).status_code for r in routes}
     free = {path for path in statuses if statuses[path] != 401}
-    assert free == {"/health", "/live", "/metrics", "/version"}
+    assert free == {"/health", "/live", "/metrics", "/openapi.json", "/ping", "/version"}
 
 
 def test_more_prompts_than_the_queue_holds_are_served(engine):

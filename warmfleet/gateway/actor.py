@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 
 import ray
 from ray.exceptions import RayError
@@ -16,6 +17,8 @@ from warmfleet.fleet import cluster, registry
 from warmfleet.fleet.launch import attach_fleet
 from warmfleet.gateway.processes import on_this_node, open_gateways, with_absolute_paths
 from warmfleet.rpc.actor import call, start_actor
+
+_log = logging.getLogger(__name__)
 
 
 async def start_detached_gateway(name: str, options: GatewayOptions, count: int) -> Addresses:
@@ -45,6 +48,12 @@ async def start_detached_gateway(name: str, options: GatewayOptions, count: int)
 class _GatewayActor:
     async def __init__(self, name: str, options: GatewayOptions, count: int) -> None:  # type: ignore[misc]
         configure_logs(options.log_level, fleet=name, part="gateway")
+        is_restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        if is_restarted and options.record_trace is not None:
+            # The trace's key was never stored, so new lines would share no prefix with its own.
+            problem = "Stopped recording the trace %s: the gateway was restarted."
+            _log.error(problem, options.record_trace)
+            options = options.model_copy(update={"record_trace": None})
         self._addresses: asyncio.Future[Addresses] = asyncio.Future()
         self._running = asyncio.create_task(self._run(name, options, count))
 

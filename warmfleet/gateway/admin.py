@@ -9,6 +9,7 @@ from warmfleet.core.options import MAX_WORKERS, GatewayOptions
 from warmfleet.frontend import checks
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.adapters import AdapterAdmin
+from warmfleet.gateway.audit import Caller, audited
 from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service, authorization
 from warmfleet.gateway.wire.records import write_record
@@ -36,7 +37,7 @@ class AdminServicer:
     def __init__(
         self, frontend: Frontend, fleet: FleetAdmin, keyring: Keyring, options: GatewayOptions
     ) -> None:
-        self._adapters = AdapterAdmin(frontend, keyring, options)
+        self._adapters = AdapterAdmin(frontend, options)
         self._options = options
         self._fleet = fleet
         self._keyring = keyring
@@ -50,36 +51,44 @@ class AdminServicer:
             "LoadLoraAdapter": self._adapters.load_over_grpc,
             "UnloadLoraAdapter": self._adapters.unload_over_grpc,
         }
-        return Service(ADMIN, self._tenant_of, methods)
+        return Service(ADMIN, self._tenant_of, methods, is_strict=True)
 
     async def status(self, call: GrpcCall) -> None:
         await call.read(pb.GetStatusRequest)
         await call.write(write_record(pb.GetStatusResponse(), await self._fleet.status()))
 
     async def scale(self, call: GrpcCall) -> None:
-        wanted = (await call.read(pb.ScaleRequest)).workers
-        await self._fleet.scale(checks.integer("workers", wanted, 1, MAX_WORKERS))
+        with audited("scale", Caller.of_grpc(call)) as details:
+            wanted = (await call.read(pb.ScaleRequest)).workers
+            details["workers"] = wanted
+            await self._fleet.scale(checks.integer("workers", wanted, 1, MAX_WORKERS))
         await call.write(pb.ScaleResponse())
 
     async def reset_cache(self, call: GrpcCall) -> None:
-        await call.read(pb.ResetCacheRequest)
-        await self._fleet.reset_cache()
+        with audited("reset_cache", Caller.of_grpc(call)):
+            await call.read(pb.ResetCacheRequest)
+            await self._fleet.reset_cache()
         await call.write(pb.ResetCacheResponse())
 
     async def update_weights(self, call: GrpcCall) -> None:
-        message, options = await call.read(pb.UpdateWeightsRequest), self._options
-        is_admin = options.admin_key is not None  # and so the caller has shown it
-        model = allowed_source(
-            "model", message.model, options.allowed_model_dirs, is_admin=is_admin
-        )
-        if (revision := optional(message, "revision")) and not _REVISION.fullmatch(revision):
-            raise InvalidRequestError("revision", "must be a branch, a tag or a commit.")
-        try:
-            version = await self._fleet.update_weights(model, revision or None)
-        except ModelError as error:
-            raise InvalidRequestError("model", str(error)) from None
+        caller = Caller.of_grpc(call)
+        with audited("update_weights", caller) as details:
+            message = await call.read(pb.UpdateWeightsRequest)
+            revision = optional(message, "revision") or None
+            details.update(source=message.model, revision=revision)
+            version = await self._update_weights(message.model, revision, caller)
+            details["weights_version"] = version
         await call.write(pb.UpdateWeightsResponse(weights_version=version))
 
+    async def _update_weights(self, source: str, revision: str | None, caller: Caller) -> str:
+        folders = self._options.allowed_model_dirs
+        model = allowed_source("model", source, folders, is_admin=caller.has_admin_key)
+        if revision and not _REVISION.fullmatch(revision):
+            raise InvalidRequestError("revision", "must be a branch, a tag or a commit.")
+        try:
+            return await self._fleet.update_weights(model, revision)
+        except ModelError as error:
+            raise InvalidRequestError("model", str(error)) from None
+
     def _tenant_of(self, context: Context) -> str:
-        self._keyring.check_admin(authorization(context))
-        return "admin"
+        return self._keyring.check_admin(authorization(context))

@@ -10,11 +10,16 @@ from warmfleet.core.errors import AuthenticationError, ConfigError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.frontend.request import SHARED_TENANT, tenant_label
 
+ADMIN_TENANT = "admin"  # whoever shows the admin key
+# Whoever makes an admin call that needs no key. A name of its own keeps such calls from sharing
+# the limits of keyless generation.
+OPEN_ADMIN_TENANT = "anyone"
+
 _KEY = re.compile(r"[!-~]{1,1024}")
 
 
 class Keyring:
-    """Both methods take the `authorization` header, and raise `AuthenticationError`."""
+    """Checks an `authorization` header, and raises `AuthenticationError` for a wrong one."""
 
     def __init__(self, options: GatewayOptions) -> None:
         own = [_digest_of("--api-key", key) for key in options.api_key]
@@ -28,6 +33,20 @@ class Keyring:
         # A tenant's name follows from its key alone, so all gateways agree on it.
         self._tenants = [(digest, digest.hex()) for digest in own]
         self._tenants += [(digest, SHARED_TENANT) for digest in shared]
+
+    @property
+    def has_api_keys(self) -> bool:
+        return bool(self._tenants)
+
+    @property
+    def is_admin_open(self) -> bool:
+        """Whether admin calls need no key, which is so only where no key of any kind is set."""
+        return self._admin is None and not self._tenants
+
+    def take_keys_of(self, other: "Keyring") -> None:
+        """From now on, accepts only the keys that `other` accepts."""
+        self._admin = other._admin
+        self._tenants = other._tenants
 
     def describe(self) -> str:
         """For start-up to say. A tenant is named as in the logs, in the order of the keys."""
@@ -45,12 +64,15 @@ class Keyring:
             raise AuthenticationError("The API key is wrong.")
         return matches[0]
 
-    def check_admin(self, authorization: str | None) -> None:
-        if self._admin is not None:
-            if not hmac.compare_digest(self._admin, _offered(authorization)):
-                raise AuthenticationError("The Admin service needs the admin key, and no other.")
-        elif self._tenants:
+    def check_admin(self, authorization: str | None) -> str:
+        """Returns `ADMIN_TENANT` for the admin key, or `OPEN_ADMIN_TENANT` if none is needed."""
+        if self.is_admin_open:
+            return OPEN_ADMIN_TENANT
+        if self._admin is None:
             raise AuthenticationError("The Admin service is off: the gateway has no --admin-key.")
+        if not hmac.compare_digest(self._admin, _offered(authorization)):
+            raise AuthenticationError("The Admin service needs the admin key, and no other.")
+        return ADMIN_TENANT
 
 
 def _digest_of(flag: str, key: SecretStr) -> bytes:

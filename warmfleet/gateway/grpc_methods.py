@@ -16,7 +16,7 @@ from warmfleet.frontend.budget import Account
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.lanes import Lanes
 from warmfleet.gateway.grpc_status import to_status
-from warmfleet.gateway.wire.parsing import parse
+from warmfleet.gateway.wire.parsing import parse, refuse_unknown_fields
 
 _log = logging.getLogger(__name__)
 _M = TypeVar("_M", bound=Message)
@@ -35,6 +35,7 @@ class Service:
     name: str
     tenant_of: Callable[[Context], str]  # checks the key, before any method reads anything
     methods: Mapping[str, Method]
+    is_strict: bool = False  # whether a request with an unknown field is refused
 
 
 def authorization(context: Context) -> str | None:
@@ -46,13 +47,19 @@ def authorization(context: Context) -> str | None:
 
 class GrpcCall:
     def __init__(
-        self, context: Context, account: Account, lanes: Lanes, reads: asyncio.Semaphore
+        self,
+        context: Context,
+        account: Account,
+        lanes: Lanes,
+        reads: asyncio.Semaphore,
+        is_strict: bool,
     ) -> None:
         self.context = context
         self.account = account
         self.is_small = True  # the last message that was read
         self._lanes = lanes
         self._reads = reads
+        self._is_strict = is_strict
 
     async def read(self, kind: type[_M]) -> _M:
         """Raises `EOFError`, which ends the call, if the client has no more to send."""
@@ -62,8 +69,14 @@ class GrpcCall:
             raise EOFError
         self.account.hold(len(data))
         self.is_small = len(data) <= limits.SMALL_BYTES
-        tenant = self.account.tenant
-        return await self._lanes.run(tenant, "parse", self.is_small, lambda: parse(kind, data))
+
+        def decode() -> _M:
+            message = parse(kind, data)
+            if self._is_strict:
+                refuse_unknown_fields(message)
+            return message
+
+        return await self._lanes.run(self.account.tenant, "parse", self.is_small, decode)
 
     async def write(self, message: Message) -> None:
         await self.context.write(message.SerializeToString())
@@ -100,7 +113,7 @@ class GrpcCalls:
     def _method_handler(self, service: Service, name: str) -> Any:
         async def handle(_: object, context: Context) -> None:
             try:
-                await self._serve(service.methods[name], service.tenant_of(context), context)
+                await self._serve(service, name, context)
                 return
             except WarmfleetError as error:
                 code, details, trailers = to_status(error)
@@ -115,9 +128,11 @@ class GrpcCalls:
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    async def _serve(self, method: Method, tenant: str, context: Context) -> None:
+    async def _serve(self, service: Service, name: str, context: Context) -> None:
+        tenant = service.tenant_of(context)
         with self._frontend.noting_refusals(None, tenant):
             account = self._frontend.budget.open(tenant)
         with account:
             reads = self._reads.setdefault(context.peer(), asyncio.Semaphore(_READS_AT_ONCE))
-            await method(GrpcCall(context, account, self._frontend.lanes, reads))
+            call = GrpcCall(context, account, self._frontend.lanes, reads, service.is_strict)
+            await service.methods[name](call)

@@ -9,14 +9,14 @@ from warmfleet.core.errors import StartupError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
+from warmfleet.gateway.access import GatewayAccess
 from warmfleet.gateway.admin import ADMIN, AdminServicer, FleetAdmin
-from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.grpc_methods import GrpcCalls
 from warmfleet.gateway.grpc_standard import standard_services
 from warmfleet.gateway.inference import INFERENCE, InferenceServicer
 from warmfleet.gateway.pins import FleetPins, PinsServicer
 from warmfleet.gateway.sockets import listen, max_connections, resolve
-from warmfleet.gateway.tls import check_tls
+from warmfleet.gateway.tls import ServedCertificate
 from warmfleet.rpc.channels import join_address
 
 # Past its own limit of calls not yet handed to us, 1,000 by default, gRPC cancels them without a
@@ -61,11 +61,15 @@ class GrpcServer:
 
 
 async def start_grpc(
-    frontend: Frontend, fleet: FleetServices, options: GatewayOptions, shared: bool = False
+    frontend: Frontend,
+    fleet: FleetServices,
+    options: GatewayOptions,
+    shared: bool = False,
+    access: GatewayAccess | None = None,
 ) -> GrpcServer:
-    """Returns once the port is served."""
-    check_tls(options)
-    keyring = Keyring(options)
+    """Returns once the port is served. Without `access`, the keys of `options` stay for good."""
+    access = access or GatewayAccess(options)
+    keyring = access.keyring
     bound = ("grpc.max_allowed_incoming_connections", max_connections())
     server = grpc.aio.server(options=[*_OPTIONS, bound, ("grpc.so_reuseport", int(shared))])
     checker, calls = health.aio.HealthServicer(), GrpcCalls(frontend)
@@ -76,14 +80,19 @@ async def start_grpc(
     ]
     services += standard_services(checker, [service.name for service in services])
     server.add_generic_rpc_handlers(list(map(calls.handler, services)))
-    running = GrpcServer(server, checker, _bind(server, options, shared))
+    running = GrpcServer(server, checker, _bind(server, options, shared, access.certificate))
     await checker.set(ADMIN, health_pb2.HealthCheckResponse.SERVING)
     await running.set_serving(True)
     await server.start()
     return running
 
 
-def _bind(server: grpc.aio.Server, options: GatewayOptions, shared: bool) -> int:
+def _bind(
+    server: grpc.aio.Server,
+    options: GatewayOptions,
+    shared: bool,
+    certificate: ServedCertificate | None,
+) -> int:
     # gRPC is content with any one of a name's addresses, and hides why it failed. So try one first,
     # unless the port is shared: its owner has, and a trial now would be dealt clients.
     if not shared:
@@ -91,9 +100,8 @@ def _bind(server: grpc.aio.Server, options: GatewayOptions, shared: bool) -> int
     _, (host, *_) = resolve(options.host, options.grpc_port, "gRPC")
     address = join_address(host, options.grpc_port)
     try:
-        if options.tls_cert is None or options.tls_key is None:
+        if certificate is None:
             return server.add_insecure_port(address)
-        pair = (options.tls_key.read_bytes(), options.tls_cert.read_bytes())
-        return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        return server.add_secure_port(address, certificate.grpc_credentials())
     except RuntimeError:
         raise StartupError(f"Cannot listen for gRPC on {address}.") from None

@@ -18,6 +18,7 @@ from warmfleet.dialects.translation import Translation
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.adapters import AdapterAdmin
 from warmfleet.gateway.auth import Keyring
+from warmfleet.gateway.http_admin import reset_route
 from warmfleet.gateway.http_exchange import (
     Door,
     ExchangeRoute,
@@ -26,7 +27,9 @@ from warmfleet.gateway.http_exchange import (
     json_response,
 )
 from warmfleet.gateway.http_generate import generate, look_up
-from warmfleet.gateway.http_tokens import count_tokens, detokenize, tokenize
+from warmfleet.gateway.http_middleware import middleware_for
+from warmfleet.gateway.http_openapi import describe_routes
+from warmfleet.gateway.http_tokens import count_tokens, describe_tokenizer, detokenize, tokenize
 from warmfleet.openai_api.calls import check_model
 from warmfleet.openai_api.codec import Json
 from warmfleet.openai_api.errors import error_body
@@ -44,11 +47,17 @@ class FleetAccess:
     store: StoreLink
 
 
-def create_app(frontend: Frontend, options: GatewayOptions, fleet: FleetAccess) -> FastAPI:
-    # FastAPI's documentation pages would load their scripts from other hosts.
-    app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(_HANDLED, _on_error))
-    door, now = Door(frontend, Keyring(options)), int(time.time())
-    adapters = AdapterAdmin(frontend, door.keyring, options)
+def create_app(
+    frontend: Frontend, options: GatewayOptions, fleet: FleetAccess, keyring: Keyring | None = None
+) -> FastAPI:
+    """Builds every route. Without a `keyring`, the keys of `options` stay for good."""
+    app = FastAPI(
+        openapi_url=None,  # FastAPI's documentation pages would load scripts from other hosts.
+        exception_handlers=dict.fromkeys(_HANDLED, _on_error),
+        middleware=middleware_for(options),
+    )
+    door = Door(frontend, keyring or Keyring(options))
+    now = int(time.time())
     release = {"version": version("warmfleet")}
 
     def add(path: str, dialect: type[Translation], answer: Handler, *methods: str) -> None:
@@ -63,8 +72,11 @@ def create_app(frontend: Frontend, options: GatewayOptions, fleet: FleetAccess) 
     add("/tokenize", ChatTranslation, tokenize)
     add("/detokenize", ChatTranslation, detokenize)
 
-    app.add_route("/v1/load_lora_adapter", adapters.load_over_http, ["POST"])
-    app.add_route("/v1/unload_lora_adapter", adapters.unload_over_http, ["POST"])
+    admin_routes = [reset_route(fleet.reset_cache), *AdapterAdmin(frontend, options).http_routes()]
+    for admin_route in admin_routes:
+        app.add_route(
+            admin_route.path, functools.partial(admin_route.serve, door.keyring), ["POST"]
+        )
 
     def card(name: str) -> Json:
         parent = None if name in frontend.models.own_names else frontend.info.name
@@ -81,16 +93,24 @@ def create_app(frontend: Frontend, options: GatewayOptions, fleet: FleetAccess) 
         check_model(name, frontend.models)
         return json_response(card(name or frontend.info.name))
 
-    @app.post("/reset_prefix_cache")
-    async def reset_prefix_cache(request: Request) -> Response:
-        door.keyring.check_admin(request.headers.get("authorization"))
-        await fleet.reset_cache()
-        return json_response({"success": True})
+    @app.get("/tokenizer_info")
+    async def tokenizer_info(request: Request) -> Response:
+        door.tenant_of(request)
+        return json_response(describe_tokenizer(frontend))
+
+    @functools.cache
+    def document() -> Json:
+        return describe_routes(app.routes, admin_routes, release["version"], options.root_path)
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_response(document())
 
     @app.get("/version")
     async def get_version() -> Response:
         return json_response(release)
 
+    @app.api_route("/ping", methods=["GET", "HEAD", "POST"])
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if frontend.draining:
@@ -115,7 +135,8 @@ _HANDLED = (WarmfleetError, HTTPException, Exception)
 
 async def _on_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
-    dialect = DIALECTS.get("/".join(path.split("/")[:3]), ChatTranslation)
+    route_path = path.removeprefix(request.scope.get("root_path", ""))
+    dialect = DIALECTS.get("/".join(route_path.split("/")[:3]), ChatTranslation)
     if isinstance(error, WarmfleetError):
         return error_response(error, dialect)
     if not isinstance(error, HTTPException):

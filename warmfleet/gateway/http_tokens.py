@@ -5,6 +5,7 @@ from warmfleet.core.errors import InvalidRequestError
 from warmfleet.dialects import ChatTranslation, CompletionTranslation
 from warmfleet.dialects.translation import Origin, Translation
 from warmfleet.frontend import checks
+from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.limits import MAX_TEXT_TOKENS
 from warmfleet.frontend.reply_size import TEXT_BYTES, TOKEN_BYTES
 from warmfleet.gateway.http_exchange import HttpExchange
@@ -52,6 +53,20 @@ async def detokenize(exchange: HttpExchange) -> None:
         lambda is_large: encode({"prompt": tokenizer.decode(ids)}, is_large)
     )
     await exchange.respond(data)
+
+
+def describe_tokenizer(frontend: Frontend) -> Json:
+    """Returns vLLM's `/tokenizer_info`, from which lm-eval learns the tokens that end a text."""
+    template = frontend.preparer.template
+    # A client may look for a name before it asks whether the model has such a token.
+    special_tokens = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"))
+    return {
+        **special_tokens,
+        **template.special_tokens,
+        "tokenizer_class": "TokenizersBackend",  # in transformers, of every tokenizer that we run
+        "model_max_length": frontend.info.max_model_len,
+        "chat_template": template.source,
+    }
 
 
 async def _tokens(exchange: HttpExchange, dialect: type[Translation], body: Json) -> Tokens:

@@ -9,6 +9,7 @@ from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import checks
 from warmfleet.frontend.arguments import at_position
 from warmfleet.frontend.frontend import Frontend
+from warmfleet.gateway.audit import Caller, audited
 from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service, authorization
 from warmfleet.gateway.wire.records import write_record
@@ -34,9 +35,18 @@ class PinsServicer:
 
     def service(self) -> Service:
         methods = {"CreatePin": self.create, "DeletePin": self.delete, "ListPins": self.list_all}
-        return Service(PINS, self._tenant_of, methods)
+        return Service(PINS, self._tenant_of, methods, is_strict=True)
 
     async def create(self, call: GrpcCall) -> None:
+        with audited("pin", Caller.of_grpc(call)) as details:
+            submissions = await self._read_prompts(call)
+            pin = await self._fleet.pin(call.account.tenant, submissions)
+            details.update(pin=pin.id, prompts=pin.num_prompts, tokens=pin.num_tokens)
+        response = pb.CreatePinResponse()
+        write_record(response.pin, pin)
+        await call.write(response)
+
+    async def _read_prompts(self, call: GrpcCall) -> list[Submission]:
         frontend, tenant, submissions = self._frontend, call.account.tenant, []
         prompts = (await call.read(pb.CreatePinRequest)).prompts
         if not frontend.info.enable_prefix_caching:
@@ -59,12 +69,13 @@ class PinsServicer:
                     salt=request.params.cache_salt or "",
                 )
             )
-        response = pb.CreatePinResponse()
-        write_record(response.pin, await self._fleet.pin(tenant, submissions))
-        await call.write(response)
+        return submissions
 
     async def delete(self, call: GrpcCall) -> None:
-        await self._fleet.unpin(call.account.tenant, (await call.read(pb.DeletePinRequest)).id[:64])
+        with audited("unpin", Caller.of_grpc(call)) as details:
+            pin_id = (await call.read(pb.DeletePinRequest)).id[:64]
+            await self._fleet.unpin(call.account.tenant, pin_id)
+            details["pin"] = pin_id  # Only now is it known to be an id, and not the caller's text.
         await call.write(pb.DeletePinResponse())
 
     async def list_all(self, call: GrpcCall) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ipaddress
 import logging
+import random
 import socket
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -16,16 +17,16 @@ from warmfleet.core.tasks import Tasks
 from warmfleet.fleet.handle import Fleet
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.observer import Observer
-from warmfleet.gateway.auth import Keyring
+from warmfleet.gateway.access import GatewayAccess
 from warmfleet.gateway.grpc_server import GrpcServer, start_grpc
 from warmfleet.gateway.http_app import FleetAccess
 from warmfleet.gateway.http_server import start_http
 from warmfleet.gateway.sockets import listen
-from warmfleet.gateway.tls import check_tls
 from warmfleet.metrics import Metrics
 from warmfleet.metrics.recording import TraceRecorder
 from warmfleet.metrics.shared import SharedCounts
 from warmfleet.rpc.channels import join_address
+from warmfleet.simulator.recorder import Recording
 
 _FLUSH_S = 2.0  # for the last chunks of drained streams to reach their clients
 _HEALTH_INTERVAL_S = 0.1
@@ -40,12 +41,12 @@ class Seat:
 
     number: int
     counts: SharedCounts
+    recording: Recording | None = None  # with `--record-trace`
 
 
 def check_gateway(options: GatewayOptions) -> None:
     """Finds the mistakes that would otherwise show only after the model has loaded."""
-    check_tls(options)
-    Keyring(options)
+    GatewayAccess(options)
     with listen(options.host, options.grpc_port, "gRPC") as trial:
         listen(options.host, options.http_port, "HTTP").close()
         is_local = ipaddress.ip_address(trial.getsockname()[0]).is_loopback
@@ -56,9 +57,20 @@ def check_gateway(options: GatewayOptions) -> None:
 
 @contextlib.asynccontextmanager
 async def open_gateway(
-    fleet: Fleet, options: GatewayOptions, seat: Seat | None = None
+    fleet: Fleet,
+    options: GatewayOptions,
+    seat: Seat | None = None,
+    access: GatewayAccess | None = None,
 ) -> AsyncIterator[Addresses]:
-    """Serves during the block. After it, health goes down and running streams may finish."""
+    """Serves during the block. After it, health goes down and running streams may finish.
+
+    Whoever passes `access` can reload the keys and the certificate through it.
+    """
+    access = access or GatewayAccess(options)
+    if seat and seat.number and options.seed is not None:
+        # With one seed, the processes would give equal requests the very same sampled answers.
+        own_seed = random.Random(f"{options.seed} {seat.number}").getrandbits(64)
+        options = options.model_copy(update={"seed": own_seed})
     router, adviser = fleet.router, fleet.store.adviser
     store_is_up = fleet.store.prepare()
     adviser.start()
@@ -71,7 +83,8 @@ async def open_gateway(
     async with contextlib.AsyncExitStack() as stack:
         observers: list[Observer] = [metrics]
         if options.record_trace is not None:
-            recorder = TraceRecorder(options.record_trace, router.spec.block_size)
+            recording = seat.recording if seat else None
+            recorder = TraceRecorder(options.record_trace, router.spec.block_size, recording)
             observers.append(stack.enter_context(contextlib.closing(recorder)))
         frontend = await asyncio.to_thread(
             Frontend, router, checkpoint, options, observers, adviser, fleet.gate
@@ -82,10 +95,11 @@ async def open_gateway(
             return router.num_usable_workers > 0 and not frontend.draining
 
         settle_heap()
-        grpc_server = await start_grpc(frontend, fleet, options, shared=seat is not None)
+        is_shared = seat is not None
+        grpc_server = await start_grpc(frontend, fleet, options, is_shared, access)
         stack.push_async_callback(grpc_server.stop, _FLUSH_S)
-        access = FleetAccess(is_ready, metrics.render, fleet.reset_cache, fleet.store)
-        http_server = await start_http(frontend, options, access, shared=seat is not None)
+        for_routes = FleetAccess(is_ready, metrics.render, fleet.reset_cache, fleet.store)
+        http_server = await start_http(frontend, options, for_routes, is_shared)
         stack.push_async_callback(http_server.stop, _FLUSH_S)
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
@@ -98,7 +112,7 @@ async def open_gateway(
             number,
         )
         where = {"grpc": addresses.grpc, "http": addresses.http}
-        _log.info("Serving.", extra=where | {"access": Keyring(options).describe()})
+        _log.info("Serving.", extra=where | {"access": access.keyring.describe()})
         yield addresses
         _log.info("Draining.", extra={"requests": frontend.num_active})
         await frontend.drain(fleet.options.drain_timeout)

@@ -3,9 +3,11 @@
 Two bytes on the wire can become 64 in memory, and parsing holds the interpreter's lock.
 """
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend.limits import MAX_PROTOBUF_FIELDS
@@ -24,6 +26,25 @@ def parse(kind: type[_M], data: bytes) -> _M:
     except (DecodeError, IndexError):
         problem = f"is not a {kind.DESCRIPTOR.name}, or has a string that is not valid UTF-8."
         raise InvalidRequestError("request", problem) from None
+
+
+def refuse_unknown_fields(message: Message, path: str = "") -> None:
+    """Raises `InvalidRequestError` for a field that this release's proto lacks, at any depth.
+
+    protobuf would skip it, though a later release's client may mean it to narrow the call. Only
+    the field's number is sent, so that is its name here.
+    """
+    for unknown in UnknownFieldSet(message):
+        problem = f"{message.DESCRIPTOR.name} has no such field in this release; nothing was done."
+        raise InvalidRequestError(f"{path}field {unknown.field_number}", problem)
+    for field, value in message.ListFields():
+        if isinstance(value, Message):
+            refuse_unknown_fields(value, f"{path}{field.name}.")
+        elif field.message_type is not None:
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            for place, item in items:
+                if isinstance(item, Message):
+                    refuse_unknown_fields(item, f"{path}{field.name}[{place}].")
 
 
 def _check_count(descriptor: Any, data: bytes) -> None:
