@@ -8,10 +8,11 @@ from huggingface_hub import constants
 from support.adapters import adapter_folder
 from support.families import write_family
 from support.mock_hub import COMMIT, MODEL, MockHub
-from warmfleet.checkpoint import fetch_weights, fingerprint, open_checkpoint
+from warmfleet.checkpoint import checkpoint_of, fetch_weights, fingerprint, open_checkpoint
 from warmfleet.checkpoint import hub as downloads
 from warmfleet.checkpoint.adapter import read_adapter
 from warmfleet.core.errors import ModelError
+from warmfleet.core.options import EngineOptions
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +57,16 @@ def test_workers_that_start_together_download_each_shard_once(hub, folder):
 
 def test_the_hub_copy_and_a_folder_copy_have_one_fingerprint(hub, folder):
     assert fingerprint(open_checkpoint(MODEL)) == fingerprint(open_checkpoint(str(folder)))
+
+
+def test_download_dir_takes_the_place_of_the_hubs_cache(hub, tmp_path, tmp_path_factory):
+    options = EngineOptions(model=MODEL, download_dir=tmp_path_factory.mktemp("models"))
+    checkpoint = checkpoint_of(options)
+    assert checkpoint.folder.is_relative_to(options.download_dir)
+    assert fetch_weights(checkpoint)
+    assert not list(tmp_path.iterdir())
+    hub.status = 503
+    assert fingerprint(checkpoint_of(options)) == fingerprint(checkpoint)
 
 
 def test_a_cached_commit_opens_without_a_request(hub):

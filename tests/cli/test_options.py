@@ -173,15 +173,18 @@ def test_a_key_in_quotes_may_start_with_any_character(config):
     assert options == ServeOptions(api_key=["!9f", "&a", "null"], admin_key="#Z")
 
 
-@pytest.mark.parametrize(
-    ("key", "num_warnings"),
-    [("${SEARCH_KEY}", 1), ("$SEARCH_KEY", 1), ("$(pass)", 1), ("$2b$x", 0)],
-)
-def test_a_variable_in_a_file_stays_text_with_a_warning(key, num_warnings, config, caplog):
-    path = config(f"api-key: {key}")
-    assert parse("--config", path).api_key == [SecretStr(key)]
-    expected = f"{path}, line 1: variables are not expanded, so api-key is that text."
-    assert caplog.messages == [expected] * num_warnings
+@pytest.mark.parametrize("name", KEYS)
+@pytest.mark.parametrize("text", ["${SEARCH_KEY}", "$SEARCH_KEY", "$(pass)", "'${A:-b}'"])
+def test_the_name_of_a_variable_never_becomes_a_key(name, text, config):
+    with pytest.raises(ConfigError, match=f"line 1: {name} names a variable"):
+        parse("--config", config(f"{name}: {text}"))
+
+
+def test_a_variable_in_another_option_stays_text_with_a_warning(config, caplog):
+    path = config("revision: $TAG\napi-key: $2b$x")
+    assert parse("--config", path) == ServeOptions(revision="$TAG", api_key=["$2b$x"])
+    expected = f"{path}, line 1: variables are not expanded, so revision is that text."
+    assert caplog.messages == [expected]
 
 
 def test_one_file_serves_several_commands(config):

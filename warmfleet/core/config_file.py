@@ -77,6 +77,11 @@ def _read_mapping(path: Path, key_names: Collection[str]) -> dict[str, Any]:
                 "put a key that starts with !, & or # in quotes."
             )
         if any(map(_VARIABLE.search, texts)):
+            if name in key_names:  # That text would be the key, and anybody could guess it.
+                raise ConfigError(
+                    f"{where}: {key.value} names a variable, but a config file expands none; "
+                    f"write the key itself, or set WARMFLEET_{name.upper()}."
+                )
             _log.warning("%s: variables are not expanded, so %s is that text.", where, key.value)
         if isinstance(node, yaml.SequenceNode):
             values[name] = texts

@@ -59,6 +59,9 @@ class LLM:
     ) -> None:
         parsed = read_options(os.fspath(model), options)
         self._checkpoint = checkpoint_of(parsed)
+        self._generation = self._checkpoint.generation_settings(
+            parsed.generation_config, parsed.override_generation_config
+        )
         self._seeds = None if seed is None else random.Random(int(seed))
         self._request_ids = itertools.count()
         self._max_in_flight = max(_MIN_IN_FLIGHT, 2 * parsed.workers * parsed.max_num_seqs)
@@ -154,7 +157,7 @@ class LLM:
         return self._host.call(shielded())
 
     def get_default_sampling_params(self) -> SamplingParams:
-        defaults: Mapping[str, Any] = self._checkpoint.generation_defaults
+        defaults: Mapping[str, Any] = self._generation.defaults
         return SamplingParams(**defaults)
 
     def get_tokenizer(self) -> Any:
