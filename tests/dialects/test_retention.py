@@ -2,6 +2,8 @@ import pytest
 
 QUESTION = [{"role": "user", "content": "Hi"}]
 MARKED = [{"role": "user", "content": [{"type": "text", "text": "Hi", "cache_control": {}}]}]
+PART = {"type": "input_text", "text": "Hi", "prompt_cache_breakpoint": {"mode": "explicit"}}
+BREAKPOINT = [{"role": "user", "content": [PART]}]
 
 
 @pytest.mark.parametrize(
@@ -11,6 +13,13 @@ MARKED = [{"role": "user", "content": [{"type": "text", "text": "Hi", "cache_con
         ("chat/completions", {"messages": MARKED}, 300),
         ("completions", {"prompt": "Hi", "prompt_cache_retention": "90s"}, 90),
         ("responses", {"input": "Hi", "store": False, "prompt_cache_retention": "24h"}, 86400),
+        ("responses", {"input": "Hi", "prompt_cache_retention": "999999999h"}, 86400),
+        ("completions", {"prompt": "Hi", "prompt_cache_retention": "9" * 5000 + "s"}, 86400),
+        ("completions", {"prompt": "Hi", "cache_retention_s": 10**30}, 86400),
+        ("responses", {"input": "Hi", "prompt_cache_options": {"ttl": "12h"}}, 43200),
+        ("responses", {"input": "Hi", "prompt_cache_options": {"mode": "explicit"}}, None),
+        ("responses", {"input": BREAKPOINT, "prompt_cache_options": {"mode": "explicit"}}, 1800),
+        ("chat/completions", {"messages": QUESTION, "prompt_cache_options": {"ttl": "30m"}}, 1800),
         ("messages", {"messages": MARKED, "max_tokens": 9}, 300),
         ("messages", {"messages": QUESTION, "max_tokens": 9}, None),
     ],

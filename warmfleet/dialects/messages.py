@@ -6,8 +6,10 @@ from typing import ClassVar
 
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError, WarmfleetError
-from warmfleet.dialects.blocks import Block, BlockTranslation
-from warmfleet.dialects.messages_body import messages_as_chat
+from warmfleet.dialects.blocks import BlockTranslation
+from warmfleet.dialects.messages_body import read_messages_body
+from warmfleet.dialects.opaque import pack_text
+from warmfleet.dialects.transcript import Block
 from warmfleet.dialects.translation import Origin
 from warmfleet.frontend import checks
 from warmfleet.messages.cache_report import CacheReport
@@ -48,7 +50,9 @@ class MessagesTranslation(BlockTranslation):
     }
 
     def __init__(self, body: Json, origin: Origin) -> None:
-        self.read_as_chat(messages_as_chat(body), origin)
+        read = read_messages_body(body)
+        self._hides_thinking = read.hides_thinking
+        self.read_as_chat(read.chat, origin, read.notes)
         if self.call.params.max_tokens is None:
             raise InvalidRequestError("max_tokens", "is missing.")
 
@@ -74,20 +78,30 @@ class MessagesTranslation(BlockTranslation):
 
     def opening(self, report: CacheReport, is_large: bool) -> bytes:
         rest = {"stop_reason": None, "stop_sequence": None, "usage": self._usage(report)}
-        message: Json = {**self._head, "content": [], **rest}
+        message: Json = {**self._head, "content": [], **rest, **self.call.notes_field()}
         return self.frame([{"type": "message_start", "message": message}])
 
     def started(self, block: Block) -> list[Json]:
-        return [self._event("content_block_start", content_block=_content(block, is_whole=False))]
+        if block.kind == "call":
+            empty = _tool_use(block, {})
+        elif block.kind == "text":
+            empty = {"type": "text", "text": ""}
+        else:
+            empty = {"type": "thinking", "thinking": "", "signature": ""}
+        return [self._event("content_block_start", content_block=empty)]
 
-    def grown(self, block: Block, text: str) -> Json:
+    def grown(self, block: Block, text: str) -> list[Json]:
+        if block.kind == "reasoning" and self._hides_thinking:
+            return []
         kind, name = _DELTAS[block.kind]
-        return self._event("content_block_delta", delta={"type": kind, name: text})
+        return [self._event("content_block_delta", delta={"type": kind, name: text})]
 
     def stopped(self, block: Block) -> list[Json]:
-        signature = {"type": "signature_delta", "signature": _SIGNATURE}
-        signed = [self._event("content_block_delta", delta=signature)] * (block.kind == "reasoning")
-        return [*signed, self._event("content_block_stop")]
+        events = []
+        if block.kind == "reasoning":
+            signature = {"type": "signature_delta", "signature": self._signature(block)}
+            events.append(self._event("content_block_delta", delta=signature))
+        return [*events, self._event("content_block_stop")]
 
     def ending(self, is_large: bool) -> bytes:
         last = {"type": "message_delta", "delta": self._stop(), **self._totals()}
@@ -97,8 +111,23 @@ class MessagesTranslation(BlockTranslation):
         return self.frame([self.describe(error)[1]])
 
     def answer(self) -> Json:
-        content = [_content(block, is_whole=True) for block in self.blocks]
+        content = [self._content(block) for block in self.blocks]
         return {**self._head, "content": content, **self._stop(), **self._totals()}
+
+    def _content(self, block: Block) -> Json:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            shown = "" if self._hides_thinking else block.text
+            return {"type": "thinking", "thinking": shown, "signature": self._signature(block)}
+        if (arguments := _arguments(block)) is not None:
+            return _tool_use(block, arguments)
+        # An agent would run the tool with whatever `input` it is given, so this is not a call.
+        return {"type": "text", "text": f"{block.name}({block.text})"}
+
+    def _signature(self, block: Block) -> str:
+        """Hidden thinking travels in the signature, so that the model sees it on the next turn."""
+        return pack_text(block.text) if self._hides_thinking else _SIGNATURE
 
     def _event(self, kind: str, **fields: Json) -> Json:
         return {"type": kind, "index": len(self.blocks) - 1, **fields}
@@ -107,7 +136,8 @@ class MessagesTranslation(BlockTranslation):
         end, sequence = self.end, None
         assert end and end.usage
         if end.reason == "tool_calls":
-            reason = "tool_use"
+            calls = (_arguments(block) for block in self.blocks if block.kind == "call")
+            reason = "tool_use" if any(each is not None for each in calls) else "end_turn"
         elif end.reason == "length":
             is_own = end.usage.completion_tokens == self.call.params.max_tokens
             reason = "max_tokens" if is_own else "model_context_window_exceeded"
@@ -123,7 +153,7 @@ class MessagesTranslation(BlockTranslation):
         usage = self._usage(end.cache_report, end.usage.completion_tokens)
         usage["output_tokens_details"] = {"thinking_tokens": end.reasoning_tokens}
         ours = own_fields(end.cache_report, end.cache_advice, end.weights_version)
-        return {"usage": usage} | ours | granted(end.usage)
+        return {"usage": usage} | ours | granted(end.usage) | self.call.notes_field()
 
     def _usage(self, report: CacheReport, num_generated: int = 0) -> Json:
         """Unlike OpenAI's, the counts of the input add up to the prompt."""
@@ -135,15 +165,16 @@ class MessagesTranslation(BlockTranslation):
         }
 
 
-def _content(block: Block, is_whole: bool) -> Json:
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE * is_whole}
+def _arguments(call: Block) -> Json | None:
+    """Returns a call's arguments, or None if they were cut short or are not a JSON object."""
     try:
-        arguments = decode_object(block.text)
-        checks.json_size("input", arguments, len(block.text))
+        arguments = decode_object(call.text)
+        checks.json_size("input", arguments, len(call.text))
         checks.dump_json("input", arguments)
-    except InvalidRequestError:  # It has not begun, was cut short, or is not JSON.
-        arguments = {}
-    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+    except InvalidRequestError:
+        return None
+    return arguments
+
+
+def _tool_use(call: Block, arguments: Json) -> Json:
+    return {"type": "tool_use", "id": f"toolu_{call.id}", "name": call.name, "input": arguments}

@@ -1,161 +1,154 @@
 """Rewrites a body of Anthropic's Messages API as one of chat completions."""
 
-import json
-import re
-from itertools import groupby
+from dataclasses import dataclass
 
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.dialects.blocks import (
-    Block,
-    Transcript,
+from warmfleet.dialects.messages_input import MessagesInput, system_text
+from warmfleet.dialects.transcript import (
     chat_tool,
-    objects,
-    present,
-    string,
-    texts,
-    unimplemented,
+    check_direct_calls,
+    tool_description,
     with_system,
+    without_old_reasoning,
 )
 from warmfleet.frontend import checks
-from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
 from warmfleet.openai_api.codec import Json, expect
-from warmfleet.openai_api.retention import asked_retention_s
+from warmfleet.openai_api.reading import (
+    objects,
+    one_of,
+    present,
+    refuse_unimplemented,
+    string,
+    unimplemented,
+)
+from warmfleet.openai_api.retention import cache_parameters
 
-# Coding agents put it first, and change it on every request.
-_BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header[^\n]*\n*")
-
-# These say how to bill, route, cache or shorten a request.
+# These say how to bill or route a request, or what to do when a safety filter declines it.
 _IGNORED = (
     "billing_policy",
-    "cache_control",
-    "context_management",
     "diagnostics",
+    "fallback_credit_token",
+    "fallbacks",
     "inference_geo",
     "speed",
     "user_profile_id",
     "workspace_id",
 )
-_UNIMPLEMENTED = ("compaction", "container", "mcp_servers", "thread")
+_UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
+    "compaction": (),
+    "container": (),
+    "mcp_servers": (),
+    "resumption": ({"type": "disabled"},),
+    "server_timeout_minutes": (),
+    "thread": (),
+}
+_DISPLAYS = ("summarized", "omitted", "updates", "titles")
 
 
-def messages_as_chat(body: Json) -> Json:
+@dataclass(frozen=True, slots=True)
+class MessagesBody:
+    chat: Json
+    hides_thinking: bool
+    notes: list[str]
+
+
+def read_messages_body(body: Json) -> MessagesBody:
+    """Takes out each field that is Anthropic's own. Chat's reader checks the ones that are left."""
     rest = {name: value for name, value in present("body", body).items() if name not in _IGNORED}
-    rest.setdefault("cache_retention_s", asked_retention_s(body))
-    for name in _UNIMPLEMENTED:
-        if rest.pop(name, None):
-            raise InvalidRequestError(name, "is not implemented.")
+    rest |= cache_parameters(body)
+    refuse_unimplemented("", rest, _UNIMPLEMENTED)
     if "messages" not in rest:
         raise InvalidRequestError("messages", "is missing.")
-    messages = _conversation(rest["messages"])
+    conversation = MessagesInput(rest["messages"])
+    notes = conversation.notes
+    messages = _edited(conversation.messages, rest.pop("context_management", {}), notes)
     if not messages:
         raise InvalidRequestError("messages", "must not be empty.")
-    rest["messages"] = with_system(_system("system", rest.pop("system", "")), messages)
+    rest["messages"] = with_system(system_text("system", rest.pop("system", "")), messages)
     if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
         rest.setdefault("continue_final_message", True)  # The client has begun the answer.
     if "stop_sequences" in rest:
         rest["stop"] = checks.items("stop_sequences", rest.pop("stop_sequences"))
-    rest["tools"] = [_tool(where, tool) for where, tool in objects("tools", rest.get("tools", []))]
-    _take_tool_choice(rest)
-    _take_output(rest)
-    _take_thinking(rest)
-    return rest
+    chosen_tools = _take_tool_choice(rest)
+    rest["tools"] = _tools(rest.get("tools", []), conversation.used_tools | chosen_tools)
+    _take_output(rest, conversation.effort, notes)
+    hides_thinking = _take_thinking(rest)
+    return MessagesBody(rest, hides_thinking, notes)
 
 
-def _system(field: str, content: object) -> str:
-    kept = (_BILLING_LINE.sub("", text) for text in texts(field, content, ["text"]))
-    return "\n".join(filter(None, kept))
-
-
-def _conversation(messages: object) -> list[Json]:
-    transcript = Transcript()
-    # Messages in a row from one role are one turn.
-    for role, run in groupby(objects("messages", messages), lambda each: _role(*each)):
-        contents = [(f"{where}.content", message.get("content")) for where, message in run]
-        if role == "system":
-            if text := "\n".join(filter(None, (_system(*content) for content in contents))):
-                transcript.add("system", text)
+def _edited(messages: list[Json], config: object, notes: list[str]) -> list[Json]:
+    """Applies `context_management`. Only the edit that clears thinking is implemented."""
+    edits = present("context_management", config).get("edits", [])
+    kept_turns = []
+    for where, edit in objects("context_management.edits", edits):
+        if not string(where, edit, "type").startswith("clear_thinking"):
+            notes.append(
+                "context_management: only clear_thinking edits are applied; "
+                "a prompt past the context is refused."
+            )
             continue
-        blocks = [block for content in contents for block in _blocks(*content)]
-        if role == "assistant":
-            for where, block in blocks:
-                transcript.say(_said(where, block))
-        else:
-            _add_user_turn(transcript, blocks)
-    return transcript.messages()
-
-
-def _role(where: str, message: Json) -> str:
-    if (role := message.get("role")) not in ("user", "assistant", "system"):
-        raise InvalidRequestError(f"{where}.role", "must be user, assistant or system.")
-    return str(role)
-
-
-def _blocks(field: str, content: object) -> list[tuple[str, Json]]:
-    if isinstance(content, str):
-        return [(field, {"type": "text", "text": checks.text(field, content)})]
-    if not isinstance(content, list):
-        raise InvalidRequestError(field, "must be a string or a list of blocks.")
-    return list(objects(field, content))
-
-
-def _said(where: str, block: Json) -> Block:
-    match kind := string(where, block, "type"):
-        case "text":
-            return Block("text", [string(where, block, "text")])
-        case "thinking":
-            return Block("reasoning", [string(where, block, "thinking")])
-        case "redacted_thinking":  # Only the service that wrote it can read it.
-            return Block("reasoning")
-        case "tool_use":
-            arguments = expect(f"{where}.input", block.get("input", {}), dict)
-            checks.json_size(f"{where}.input", arguments, MAX_MESSAGE_BYTES)
-            text = json.dumps(arguments, ensure_ascii=False)
-            return Block("call", [text], string(where, block, "name"), string(where, block, "id"))
-    raise unimplemented(f"{where}.type", kind, "an assistant has text, thinking and tool_use")
-
-
-def _add_user_turn(transcript: Transcript, blocks: list[tuple[str, Json]]) -> None:
-    """Results come first, since templates want them right after their calls."""
-    said = []
-    for where, block in blocks:
-        match kind := string(where, block, "type"):
-            case "text":
-                said.append(string(where, block, "text"))
-            case "tool_result":
-                text = "\n".join(texts(f"{where}.content", block.get("content", ""), ["text"]))
-                text = f"Error: {text}" if block.get("is_error") else text
-                transcript.add("tool", text, tool_call_id=string(where, block, "tool_use_id"))
+        match edit.get("keep", {"value": 1}):
+            case "all" | {"type": "all"}:
+                pass
+            case {"value": value}:
+                kept_turns.append(checks.integer(f"{where}.keep.value", value, 1))
             case _:
-                raise unimplemented(f"{where}.type", kind, "a user has text and tool_result")
-    if said or not blocks:
-        transcript.add("user", "\n".join(said))
+                raise InvalidRequestError(f"{where}.keep", "must be all, or a number of turns.")
+    if not (kept_turns and messages):
+        return messages
+    # A user's message at the end opens a turn in which the assistant has not thought yet.
+    num_unanswered = int(messages[-1]["role"] == "user")
+    return without_old_reasoning(messages, min(kept_turns) + num_unanswered)
+
+
+def _tools(tools: object, used_names: set[str]) -> list[Json]:
+    """Returns the tools that the model sees. A deferred one waits until something names it."""
+    shown, hidden = [], []
+    for where, tool in objects("tools", tools):
+        function = _tool(where, tool)
+        if tool.get("defer_loading") and tool["name"] not in used_names:
+            hidden.append(function)
+        else:
+            shown.append(function)
+    return shown or hidden  # With no tool to search with, the model could never find the others.
 
 
 def _tool(where: str, tool: Json) -> Json:
     if (kind := tool.get("type", "custom")) != "custom":
         raise unimplemented(f"{where}.type", kind, "only tools with an input_schema are")
+    check_direct_calls(where, tool)
     schema = expect(f"{where}.input_schema", tool.get("input_schema"), dict)
-    return chat_tool(string(where, tool, "name"), tool, schema)
+    field = f"{where}.input_examples"
+    examples = [
+        f"Example input: {checks.dump_json(field, example)}"
+        for example in checks.items(field, tool.get("input_examples", []))
+    ]
+    description = tool_description(where, tool, "\n".join(examples))
+    return chat_tool(string(where, tool, "name"), description, schema, tool.get("strict"))
 
 
-def _take_tool_choice(body: Json) -> None:
+def _take_tool_choice(body: Json) -> set[str]:
+    """Rewrites `tool_choice`, and returns the names of the tools that it asks for."""
     choice = present("tool_choice", body.pop("tool_choice", {"type": "auto"}))
+    flag = "disable_parallel_tool_use"
+    if checks.flag(f"tool_choice.{flag}", choice.get(flag, False)):
+        body["parallel_tool_calls"] = False
     match choice:
         case {"type": "auto" | "none" | "any" as kind}:
             body["tool_choice"] = "required" if kind == "any" else kind
+            return set()
         case {"type": "tool", "name": str(name)}:
             body["tool_choice"] = {"type": "function", "function": {"name": name}}
-        case _:
-            raise InvalidRequestError("tool_choice", "must be auto, any, none, or a named tool.")
-    name = "disable_parallel_tool_use"
-    if checks.flag(f"tool_choice.{name}", choice.get(name, False)):
-        body["parallel_tool_calls"] = False
+            return {name}
+    raise InvalidRequestError("tool_choice", "must be auto, any, none, or a named tool.")
 
 
-def _take_output(body: Json) -> None:
+def _take_output(body: Json, later_effort: object, notes: list[str]) -> None:
     config = present("output_config", body.pop("output_config", {}))
-    if "effort" in config:
-        body["reasoning_effort"] = config["effort"]
+    if (effort := later_effort or config.get("effort")) is not None:
+        body["reasoning_effort"] = effort
+    if "task_budget" in config:
+        notes.append("output_config.task_budget: is not applied; only max_tokens bounds an answer.")
     match config.get("format", body.pop("output_format", None)):  # the older name
         case {"type": "json_schema", "schema": dict(schema)}:
             body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
@@ -165,8 +158,12 @@ def _take_output(body: Json) -> None:
             raise InvalidRequestError("output_config.format", "must be json_schema, with a schema.")
 
 
-def _take_thinking(body: Json) -> None:
-    match body.pop("thinking", None):
+def _take_thinking(body: Json) -> bool:
+    """Rewrites `thinking`, and returns whether the client wants the thinking's text left out."""
+    if "thinking" not in body:
+        return False
+    thinking = present("thinking", body.pop("thinking"))
+    match thinking:
         case {"type": "disabled"}:
             body["reasoning_effort"] = "none"
         case {"type": "enabled", "budget_tokens": int(budget)}:
@@ -174,8 +171,9 @@ def _take_thinking(body: Json) -> None:
         case {"type": "adaptive" | "between_tools"}:
             variables = expect("chat_template_kwargs", body.get("chat_template_kwargs", {}), dict)
             body["chat_template_kwargs"] = {"enable_thinking": True, **variables}
-        case None:
-            pass
         case _:
             problem = "must be disabled, adaptive, or enabled with budget_tokens."
             raise InvalidRequestError("thinking", problem)
+    # `updates` and `titles` ask for less than the whole text, and no model here writes either.
+    display = one_of("thinking.display", thinking.get("display", "summarized"), _DISPLAYS)
+    return display != "summarized"

@@ -1,8 +1,4 @@
-"""OpenAI's Responses API: its response, its stream of events, and what is stored of it.
-
-A stored record is the response, the settings that it repeats, and then each message of the whole
-conversation. So it needs no earlier record, and the store keeps the repeated parts once.
-"""
+"""OpenAI's Responses API: its response, its stream of events, and what is stored of it."""
 
 import itertools
 import secrets
@@ -13,13 +9,18 @@ from typing import ClassVar
 
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError, WarmfleetError
-from warmfleet.dialects.blocks import Block, BlockTranslation, Transcript
+from warmfleet.dialects.blocks import BlockTranslation
 from warmfleet.dialects.responses_body import read_responses_body
+from warmfleet.dialects.responses_output import OutputItem, call_id_of, output_item
+from warmfleet.dialects.responses_record import stored_conversation, write_record
+from warmfleet.dialects.transcript import Block, Transcript
 from warmfleet.dialects.translation import Origin
 from warmfleet.frontend import checks
-from warmfleet.frontend.json_reader import JsonReader
+from warmfleet.frontend.call_arguments import NOT_JSON, parse_json
+from warmfleet.frontend.deltas import EndDelta
+from warmfleet.frontend.request import Prepared
 from warmfleet.messages.cache_report import CacheReport
-from warmfleet.openai_api.codec import Json, encode
+from warmfleet.openai_api.codec import Json
 from warmfleet.openai_api.errors import describe, error_body
 from warmfleet.openai_api.logprobs import TokenBytes
 from warmfleet.openai_api.responses import own_fields
@@ -28,11 +29,6 @@ from warmfleet.openai_api.retention import granted
 MAX_KEY_CHARS = 256
 
 _PREVIOUS = "previous_response_id"
-_STREAMS = {
-    "text": "response.output_text",
-    "reasoning": "response.reasoning_text",
-    "call": "response.function_call_arguments",
-}
 
 
 class UnknownResponseError(InvalidRequestError):
@@ -44,16 +40,11 @@ class UnknownResponseError(InvalidRequestError):
         return cls(field, f"response {key!r} is not found; if it was yours, {causes}.")
 
 
-def stored_response(record: Sequence[bytes]) -> bytes:
-    response, settings = record[:2]
-    return b"%b,%b" % (response[:-1], settings[1:])
-
-
 class ResponsesTranslation(BlockTranslation):
     path = "/v1/responses"
     body_copies = 3
     field_names: ClassVar = {
-        r"\.function\b": "",
+        r"\.(function|custom|grammar)\b": "",
         r"^messages.*": "input",
         r"^max_tokens$": "max_output_tokens",
         r"^response_format(\.json_schema)?": "text.format",
@@ -64,14 +55,15 @@ class ResponsesTranslation(BlockTranslation):
         self._previous = self.continued_key(body)
         if self._previous is not None and origin.earlier is None:
             raise UnknownResponseError.of(_PREVIOUS, self._previous)
-        reader = JsonReader()
-        earlier = [reader.read(_PREVIOUS, part) for part in (origin.earlier or [])[2:]]
+        earlier = None if origin.earlier is None else stored_conversation(_PREVIOUS, origin.earlier)
         self._body = read_responses_body(body, earlier)
-        self.read_as_chat(self._body.chat, origin)
-        self._id = f"resp_{secrets.token_hex(24)}"
-        self.key = self._id if self._body.store else None
+        self.generates = self._body.generates
+        self.read_as_chat(self._body.chat, origin, self._body.notes)
+        self.id = f"resp_{secrets.token_hex(24)}"
+        self.key = self.id if self._body.store else None
         self._numbers = itertools.count()
         self._items: list[Json] = []
+        self._open_item: OutputItem | None = None
         self._answer: Json = {}
 
     @staticmethod
@@ -87,10 +79,17 @@ class ResponsesTranslation(BlockTranslation):
         status, code = (400, "previous_response_not_found") if is_previous else (404, "not_found")
         return status, error_body(status, code, str(error), error.field)
 
+    def note_prepared(self, prepared: Prepared) -> None:
+        """Fills in the sampling settings that the request left to the model's defaults."""
+        super().note_prepared(prepared)
+        for name in ("temperature", "top_p"):
+            if self._body.settings[name] is None:
+                self._body.settings[name] = getattr(prepared.sampling, name)
+
     def begin(
         self, model: str, prompts: Sequence[list[int] | Tokens], token_bytes: TokenBytes
     ) -> None:
-        self._head = {"id": self._id, "object": "response", "created_at": int(time.time())}
+        self._head = {"id": self.id, "object": "response", "created_at": int(time.time())}
         self._head["model"] = model
 
     def opening(self, report: CacheReport, is_large: bool) -> bytes:
@@ -99,26 +98,20 @@ class ResponsesTranslation(BlockTranslation):
         return self.frame([{"type": kind, "response": response} for kind in kinds], is_large)
 
     def started(self, block: Block) -> list[Json]:
-        added = self._event("response.output_item.added", item=self._item(block, "in_progress"))
-        if block.kind == "call":
-            return [added]
-        return [added, self._within("response.content_part.added", block, part=_part(block))]
+        self._open_item = output_item(block, len(self._items), self._body.call_fields)
+        return self._open_item.started()
 
-    def grown(self, block: Block, text: str) -> Json:
-        return self._within(f"{_STREAMS[block.kind]}.delta", block, delta=text)
+    def grown(self, block: Block, text: str) -> list[Json]:
+        assert self._open_item
+        return self._open_item.grown(text)
 
     def stopped(self, block: Block) -> list[Json]:
-        is_cut = self.end is not None and self.end.reason == "length"
-        self._items.append(item := self._item(block, "incomplete" if is_cut else "completed"))
-        done = f"{_STREAMS[block.kind]}.done"
-        if block.kind == "call":
-            events = [self._within(done, block, name=item["name"], arguments=item["arguments"])]
-        else:
-            events = [
-                self._within(done, block, text=block.text),
-                self._within("response.content_part.done", block, part=_part(block)),
-            ]
-        return [*events, self._event("response.output_item.done", item=item)]
+        assert self._open_item
+        is_broken_call = block.kind == "call" and parse_json(block.text) is NOT_JSON
+        is_whole = not (self._is_cut_short() or is_broken_call)
+        item = self._open_item.item("completed" if is_whole else "incomplete")
+        self._items.append(item)
+        return self._open_item.stopped(item)
 
     def ending(self, is_large: bool) -> bytes:
         response = self.answer()
@@ -142,25 +135,22 @@ class ResponsesTranslation(BlockTranslation):
     def frame(self, events: list[Json], is_large: bool = False) -> bytes:
         for event in events:
             event["sequence_number"] = next(self._numbers)
+        return self.delimit(events, is_large)
+
+    def delimit(self, events: list[Json], is_large: bool) -> bytes:
+        """Writes numbered events in the form that their transport takes."""
         return super().frame(events, is_large)
 
     def answer(self) -> Json:
         if not self._answer:
             end = self.end
             assert end and end.usage and end.cache_report
-            self._answer = self._response("incomplete" if end.reason == "length" else "completed")
-            if end.reason == "length":
+            self._answer = self._response("incomplete" if self._is_cut_short() else "completed")
+            if self._is_cut_short():
                 self._answer["incomplete_details"] = {"reason": "max_output_tokens"}
             else:
                 self._answer["completed_at"] = int(time.time())
-            cached = {"cached_tokens": end.usage.cached_tokens, "cache_write_tokens": 0}
-            self._answer["usage"] = {
-                "input_tokens": end.usage.prompt_tokens,
-                "input_tokens_details": cached,
-                "output_tokens": end.usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
-                "total_tokens": end.usage.total_tokens,
-            }
+            self._answer["usage"] = responses_usage(end)
             self._answer |= (
                 own_fields(end.cache_report, end.cache_advice, end.weights_version)
                 | self._body.settings
@@ -169,61 +159,46 @@ class ResponsesTranslation(BlockTranslation):
         return self._answer
 
     def record(self) -> list[bytes]:
-        said, settings = Transcript(), self._body.settings
+        said = Transcript()
         for block in self.blocks:
-            said.say(replace(block, id=_call_id(block)))
-        response = {name: value for name, value in self.answer().items() if name not in settings}
-        return list(map(encode, [response, settings, *self._body.messages, *said.messages()]))
+            said.say(replace(block, id=call_id_of(block)))
+        asked = self._body.conversation
+        conversation = replace(asked, messages=asked.messages + said.messages())
+        return write_record(self.answer(), self._body.settings, conversation)
 
     def note_unkept(self) -> None:
         super().note_unkept()
         self.answer()["store"] = False
 
+    def _is_cut_short(self) -> bool:
+        return self.generates and self.end is not None and self.end.reason == "length"
+
     def _response(self, status: str) -> Json:
         return {
             **self._head,
             "status": status,
+            "completed_at": None,
             "error": None,
             "incomplete_details": None,
             "output": self._items,
             "usage": None,
             _PREVIOUS: self._previous,
             "store": self.key is not None,
+            "background": False,
+            "service_tier": "default",
+            "top_logprobs": 0,
             "truncation": "disabled",
+            **self.call.notes_field(),
         }
 
-    def _item(self, block: Block, status: str) -> Json:
-        head = {"id": _item_id(block), "status": status}
-        if block.kind == "call":
-            names = self._body.namespaced.get(block.name, {"name": block.name})
-            call = {"call_id": _call_id(block), **names, "arguments": block.text}
-            return {**head, "type": "function_call", **call}
-        content = [] if status == "in_progress" else [_part(block)]
-        if block.kind == "text":
-            return {**head, "type": "message", "role": "assistant", "content": content}
-        return {**head, "type": "reasoning", "summary": [], "content": content}
 
-    def _event(self, kind: str, **fields: object) -> Json:
-        return {"type": kind, "output_index": len(self.blocks) - 1, **fields}
-
-    def _within(self, kind: str, block: Block, **fields: object) -> Json:
-        event = self._event(kind, item_id=_item_id(block), **fields)
-        if block.kind != "call":
-            event["content_index"] = 0
-        if kind.startswith(_STREAMS["text"]):
-            event["logprobs"] = []
-        return event
-
-
-def _item_id(block: Block) -> str:
-    return {"text": "msg_", "reasoning": "rs_", "call": "fc_"}[block.kind] + block.id
-
-
-def _call_id(block: Block) -> str:
-    return f"call_{block.id}"
-
-
-def _part(block: Block) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+def responses_usage(end: EndDelta) -> Json:
+    """Returns the counts of a finished answer, under the names of this API."""
+    assert end.usage
+    return {
+        "input_tokens": end.usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": end.usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": end.usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
+        "total_tokens": end.usage.total_tokens,
+    }

@@ -1,53 +1,50 @@
-"""Rewrites a body of OpenAI's Responses API as one of chat completions."""
+"""Rewrites a body of OpenAI's Responses API as one of chat completions.
+
+A response repeats the settings of its request, and is stored with them. So each one is rebuilt
+here from values that were checked, and nothing that is ignored is kept.
+"""
 
 from dataclasses import dataclass
 
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.dialects.blocks import (
-    Block,
-    Transcript,
-    chat_tool,
-    objects,
-    present,
-    string,
-    texts,
-    unimplemented,
-    with_system,
-)
+from warmfleet.dialects.responses_input import ResponsesInput
+from warmfleet.dialects.responses_record import StoredConversation
+from warmfleet.dialects.responses_tools import ResponsesTools, read_tool_choice
+from warmfleet.dialects.transcript import with_system, without_old_reasoning
 from warmfleet.frontend import checks
-from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
 from warmfleet.openai_api.calls import CHAT
 from warmfleet.openai_api.codec import Json, expect
+from warmfleet.openai_api.reading import one_of, present, refuse_unimplemented
+from warmfleet.openai_api.retention import OPENAI_TTL, cache_parameters
 
 MAX_METADATA_CHARS = 2**14
+MAX_LABEL_CHARS = 1024  # a name or an id that the response only repeats
 
-_TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
-_ROLES = ("user", "assistant", "system", "developer")
-
-# These say how to bill, route or shorten a request, or bound tools that are not implemented.
+# These say how to bill or route a request, or tune features that are refused where they are used.
 _IGNORED = (
     "access_programs",
+    "background_options",
     "client_metadata",
-    "context_management",
-    "max_tool_calls",
+    "image",
     "previous_response_id",  # The caller has looked it up.
     "storage_routing",
     "stream_options",
-    "truncation",
 )
-_UNIMPLEMENTED = ("background", "conversation", "prompt")
+_UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
+    "background": (),
+    "conversation": (),
+    "personality": (),
+    "prompt": (),
+}
 
-# What a response repeats of its request, with the defaults.
-_SETTINGS: Json = {
+# Chat's reader checks these, and a response repeats them as they came, or with these defaults.
+_REPEATED: Json = {
+    "frequency_penalty": 0,
     "instructions": None,
     "max_output_tokens": None,
-    "metadata": {},
     "parallel_tool_calls": True,
-    "reasoning": None,
+    "presence_penalty": 0,
     "temperature": None,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
     "top_p": None,
 }
 
@@ -55,137 +52,126 @@ _SETTINGS: Json = {
 @dataclass(frozen=True, slots=True)
 class ResponsesBody:
     chat: Json
-    messages: list[Json]  # without the instructions, which a later response does not inherit
-    settings: Json
-    namespaced: dict[str, Json]  # by the name that the model sees: a tool's name and namespace
+    conversation: StoredConversation  # without the instructions, which are not inherited
+    settings: Json  # what the response repeats
+    call_fields: dict[str, Json]  # how an output item names each tool, by the name the model sees
     store: bool
+    generates: bool  # False for a request that only warms the cache
+    notes: list[str]
 
 
-def read_responses_body(body: Json, earlier: list[Json]) -> ResponsesBody:
+def read_responses_body(body: Json, earlier: StoredConversation | None) -> ResponsesBody:
+    """Takes out each field that is this API's own. Chat's reader checks the ones that are left."""
     rest = {name: value for name, value in present("body", body).items() if name not in _IGNORED}
-    for name in _UNIMPLEMENTED:
-        if rest.pop(name, None):
-            raise InvalidRequestError(name, "is not implemented.")
+    rest |= cache_parameters(body)
+    refuse_unimplemented("", rest, _UNIMPLEMENTED)
     if "messages" in rest:
         raise InvalidRequestError("messages", f"go to {CHAT}; this route takes input.")
     if "message.output_text.logprobs" in checks.items("include", rest.pop("include", [])):
         raise InvalidRequestError("include", f"log-probabilities are implemented for {CHAT}.")
-    settings = _settings(rest)
-    if not ("input" in rest or earlier):
+    if "input" not in rest and earlier is None:
         raise InvalidRequestError("input", "is missing.")
-    messages = earlier + _conversation(rest.pop("input", []))
+
+    notes = _take_shortening(rest)
+    settings = {name: rest.get(name, default) for name, default in _REPEATED.items()}
+    settings |= _take_labels(rest)
+    settings["text"] = _take_text(rest, notes)
+    settings["reasoning"] = _take_reasoning(rest)
+    rest["tool_choice"], settings["tool_choice"] = read_tool_choice(rest.get("tool_choice", "auto"))
+
+    tools = ResponsesTools(rest.get("tools", []), dict(earlier.tools) if earlier else {})
+    earlier_messages = earlier.messages if earlier else None
+    messages = ResponsesInput(rest.pop("input", []), earlier_messages, tools).messages
+    if settings["reasoning"].get("context") == "current_turn":
+        messages = without_old_reasoning(messages, 1)
+    offered = tools.offered()
+    rest["tools"] = [tool.chat for _, tool in offered]
+    settings["tools"] = tools.repeated
     instructions = checks.text("instructions", rest.pop("instructions", ""))
     rest["messages"] = with_system(instructions, messages)
+
     if "max_output_tokens" in rest:
         rest["max_tokens"] = rest.pop("max_output_tokens")
-    if effort := present("reasoning", rest.pop("reasoning", {})).get("effort"):
-        rest["reasoning_effort"] = effort
-    _take_format(rest)
-    namespaced = _take_tools(rest)
-    store = checks.flag("store", rest.pop("store", True))
-    return ResponsesBody(rest, messages, settings, namespaced, store)
+    generates = _take_cache_options(rest, settings)
+    if not generates:
+        rest["max_tokens"] = 0
+        rest["messages"] = rest["messages"] or [{"role": "user", "content": ""}]
+    return ResponsesBody(
+        chat=rest,
+        conversation=StoredConversation(messages, tools.loaded),
+        settings=settings,
+        call_fields={name: tool.call_fields for name, tool in offered},
+        store=checks.flag("store", rest.pop("store", True)),
+        generates=generates,
+        notes=notes,
+    )
 
 
-def _settings(body: Json) -> Json:
-    settings = {name: body.get(name, default) for name, default in _SETTINGS.items()}
-    for name, value in settings.items():
-        limit = MAX_METADATA_CHARS if name == "metadata" else MAX_MESSAGE_BYTES
-        if checks.json_size(name, value, limit) > limit:
-            raise InvalidRequestError(name, f"has more than the limit of {limit} characters.")
-    expect("metadata", settings["metadata"], dict)
-    return settings
+def _take_shortening(body: Json) -> list[str]:
+    """Returns a note for each field that asks to shorten a long prompt, which is never done."""
+    notes = []
+    if one_of("truncation", body.pop("truncation", "disabled"), ("auto", "disabled")) == "auto":
+        notes.append("truncation: auto is not applied; a prompt past the context is refused.")
+    if body.pop("context_management", None):
+        notes.append("context_management: is not applied; call /v1/responses/compact instead.")
+    return notes
 
 
-def _conversation(items: object) -> list[Json]:
-    if isinstance(items, str):
-        return [{"role": "user", "content": items}]
-    if not isinstance(items, list):
-        raise InvalidRequestError("input", "must be a string or a list of items.")
-    transcript = Transcript()
-    for where, item in objects("input", items):
-        is_reference = "id" in item and "role" not in item
-        match kind := item.get("type", "item_reference" if is_reference else "message"):
-            case "message":
-                _add_message(transcript, where, item)
-            case "reasoning":
-                name = "content" if item.get("content") else "summary"
-                kinds = ("reasoning_text", "summary_text", "text")
-                transcript.say(
-                    Block("reasoning", texts(f"{where}.{name}", item.get(name, ""), kinds))
-                )
-            case "function_call":
-                arguments, call_id = (string(where, item, key) for key in ("arguments", "call_id"))
-                transcript.say(Block("call", [arguments], _full_name(where, item), call_id))
-            case "function_call_output":
-                text = "\n".join(texts(f"{where}.output", item.get("output"), _TEXT_PARTS))
-                transcript.add("tool", text, tool_call_id=string(where, item, "call_id"))
-            case "item_reference":
-                hint = "send the item itself, as clients do with store set to false"
-                raise unimplemented(f"{where}.type", kind, hint)
-            case _:
-                hint = "message, reasoning, function_call and function_call_output are"
-                raise unimplemented(f"{where}.type", kind, hint)
-    return transcript.messages()
+def _take_labels(body: Json) -> Json:
+    """Returns the settings that change nothing here, and that a response has to repeat."""
+    metadata = expect("metadata", body.pop("metadata", {}), dict)
+    checks.json_size("metadata", metadata, MAX_METADATA_CHARS)
+    checks.text("metadata", checks.dump_json("metadata", metadata), MAX_METADATA_CHARS)
+    labels: Json = {"metadata": metadata, "max_tool_calls": None}
+    if "max_tool_calls" in body:  # It counts only the tools that a server runs.
+        labels["max_tool_calls"] = checks.integer("max_tool_calls", body.pop("max_tool_calls"), 0)
+    for name in ("prompt_cache_key", "safety_identifier"):
+        labels[name] = checks.text(name, body.pop(name), MAX_LABEL_CHARS) if name in body else None
+    return labels
 
 
-def _add_message(transcript: Transcript, where: str, item: Json) -> None:
-    if (role := item.get("role")) not in _ROLES:
-        raise InvalidRequestError(f"{where}.role", f"must be one of {', '.join(_ROLES)}.")
-    text = "\n".join(texts(f"{where}.content", item.get("content"), _TEXT_PARTS))
-    if role == "assistant":
-        transcript.say(Block("text", [text]))
-    else:
-        transcript.add("user" if role == "user" else "system", text)
-
-
-def _take_format(body: Json) -> None:
-    shape = present("text", body.pop("text", {})).get("format")
-    if shape is not None:
-        kind = expect("text.format", shape, dict).get("type")
-        if kind not in ("text", "json_object", "json_schema"):
-            raise InvalidRequestError(
-                "text.format.type", "must be text, json_object or json_schema."
-            )
+def _take_text(body: Json, notes: list[str]) -> Json:
+    text = present("text", body.pop("text", {}))
+    levels = ("low", "medium", "high")
+    if one_of("text.verbosity", text.get("verbosity", "medium"), levels) != "medium":
+        notes.append("text.verbosity: is not applied; ask for a length in the instructions.")
+    shape = present("text.format", text.get("format", {"type": "text"}))
+    kind = one_of("text.format.type", shape.get("type"), ("text", "json_object", "json_schema"))
+    if "format" in text:
         body["response_format"] = {"type": kind, "json_schema": shape}
+    if kind != "json_schema":
+        return {"format": {"type": kind}}
+    repeated = {
+        "type": kind,
+        "name": checks.text("text.format.name", shape.get("name", ""), MAX_LABEL_CHARS),
+        "description": None,  # The model is not shown it.
+        "schema": shape.get("schema", {}),
+        "strict": True,  # A schema is always enforced.
+    }
+    return {"format": repeated}
 
 
-def _full_name(where: str, item: Json) -> str:
-    name = string(where, item, "name")
-    return f"{string(where, item, 'namespace')}__{name}" if item.get("namespace") else name
+def _take_reasoning(body: Json) -> Json:
+    reasoning = present("reasoning", body.pop("reasoning", {}))
+    refuse_unimplemented("reasoning", reasoning, {"experimental": (), "mode": ("standard",)})
+    repeated: Json = {"effort": None, "summary": None}  # Reasoning is given whole, not summarised.
+    if effort := reasoning.get("effort"):
+        body["reasoning_effort"] = repeated["effort"] = effort
+    contexts = ("auto", "current_turn", "all_turns")
+    if one_of("reasoning.context", reasoning.get("context", "auto"), contexts) == "current_turn":
+        repeated["context"] = "current_turn"
+    return repeated
 
 
-def _take_tools(body: Json) -> dict[str, Json]:
-    tools, namespaced = [], {}
-    for where, tool in objects("tools", body.get("tools", [])):
-        members = [(where, tool)]
-        if tool.get("type") == "namespace":
-            space = {"namespace": checks.text(f"{where}.name", tool.get("name"), 256)}
-            members = [
-                (at, each | space) for at, each in objects(f"{where}.tools", tool.get("tools"))
-            ]
-        for at, member in members:
-            name = _function_name(at, member)
-            tools.append(chat_tool(name, member, member.get("parameters")))
-            if member.get("namespace"):
-                namespaced[name] = {"name": member["name"], "namespace": member["namespace"]}
-    body["tools"] = tools
-    match choice := body.get("tool_choice", "auto"):
-        case {"type": "allowed_tools"}:
-            listed = objects("tool_choice.tools", choice.get("tools"))
-            allowed = {"mode": choice.get("mode"), "tools": [_chosen(*each) for each in listed]}
-            body["tool_choice"] = {"type": "allowed_tools", "allowed_tools": allowed}
-        case dict():
-            body["tool_choice"] = _chosen("tool_choice", choice)
-    return namespaced
-
-
-def _function_name(where: str, tool: Json) -> str:
-    if (kind := string(where, tool, "type")) != "function":
-        raise unimplemented(
-            f"{where}.type", kind, "only function tools, which the client runs, are"
-        )
-    return _full_name(where, tool)
-
-
-def _chosen(where: str, tool: Json) -> Json:
-    return {"type": "function", "function": {"name": _function_name(where, tool)}}
+def _take_cache_options(body: Json, settings: Json) -> bool:
+    """Adds `prompt_cache_options` to `settings`, and returns whether an answer is wanted."""
+    options = present("prompt_cache_options", body.pop("prompt_cache_options", {}))
+    if options:
+        settings["prompt_cache_options"] = {
+            "mode": "explicit" if options.get("mode") == "explicit" else "implicit",
+            "ttl": "12h" if options.get("ttl") == "12h" else OPENAI_TTL,
+        }
+    if "comparison_response_id" in options:  # `cache_advice` explains a miss with no id to go by.
+        settings["prompt_cache_diagnostics"] = {"type": "unavailable"}
+    is_prewarm = checks.flag("prompt_cache_options.prewarm", options.get("prewarm", False))
+    return checks.flag("generate", body.pop("generate", True)) and not is_prewarm

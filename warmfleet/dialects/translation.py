@@ -1,13 +1,14 @@
 """All that the HTTP path and batch files know of a dialect."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import WarmfleetError
+from warmfleet.frontend.request import Prepared
 from warmfleet.frontend.results import Chunk, RequestOutput
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.generation import Priority
@@ -65,6 +66,14 @@ class Translation(abc.ABC):
         """Makes the shared model's refusals name a field as the body did."""
         with self.call.naming_fields():
             yield
+
+    def add_notes(self, notes: Iterable[str]) -> None:
+        """Has the reply mention what was left out of the request, or was not applied."""
+        self.call.add_notes(notes)
+
+    def note_prepared(self, prepared: Prepared) -> None:
+        """Tells the reply, before `begin`, what became of a request. A batch does not call this."""
+        self.add_notes(())
 
     @abc.abstractmethod
     def begin(

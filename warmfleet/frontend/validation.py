@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from numbers import Integral
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import checks, limits
@@ -58,13 +59,22 @@ def validate(params: SamplingParams, vocab_size: int = checks.MAX_INT) -> Sampli
         truncate_prompt_tokens=integer("truncate_prompt_tokens", -1),
         allowed_token_ids=_allowed_token_ids(params.allowed_token_ids, vocab_size),
         bad_words=_bad_words(params.bad_words),
-        cache_retention_s=integer("cache_retention_s", 0),
+        cache_retention_s=_retention_s(params.cache_retention_s),
     )
     if valid.truncate_prompt_tokens == 0:
         raise InvalidRequestError("truncate_prompt_tokens", "must be positive, or -1.")
     if valid.stop and not valid.detokenize:
         raise InvalidRequestError("stop", "needs text, but detokenize is false.")
     return valid
+
+
+def _retention_s(value: object) -> int | None:
+    """Shortens a time that is too long, since asking to keep a prompt never fails a request."""
+    if value is None:
+        return None
+    if isinstance(value, Integral) and int(value) > limits.MAX_RETENTION_S:
+        return limits.MAX_RETENTION_S
+    return checks.integer("cache_retention_s", value, 0)
 
 
 def _stop(value: object) -> tuple[str, ...]:

@@ -8,23 +8,33 @@ from contextlib import ExitStack, aclosing
 
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.tasks import Tasks
-from warmfleet.dialects.responses import MAX_KEY_CHARS, UnknownResponseError, stored_response
+from warmfleet.dialects.responses import MAX_KEY_CHARS, UnknownResponseError
+from warmfleet.dialects.responses_record import stored_response
 from warmfleet.dialects.translation import Origin, Translation
 from warmfleet.frontend.generation import Generation
 from warmfleet.frontend.results import Chunk
 from warmfleet.gateway.http_exchange import HttpExchange
-from warmfleet.openai_api.codec import encode
+from warmfleet.openai_api.codec import Json, encode
 from warmfleet.store.link import StoreLink
 
 _log = logging.getLogger(__name__)
 
 
 async def generate(store: StoreLink, exchange: HttpExchange) -> None:
+    """Answers the request of `exchange`, in the dialect of its route."""
+    body = await exchange.json()
+    earlier = await fetch_continued(store, exchange, body)
+    await send_answer(store, exchange, await translate(exchange, body, earlier))
+
+
+async def send_answer(store: StoreLink, exchange: HttpExchange, translation: Translation) -> None:
+    """Runs a body that has been read, and sends its reply whole or as a stream."""
     frontend = exchange.frontend
-    translation = await _read(store, exchange)
     with translation.naming_fields(), ExitStack() as running:
         started = await frontend.start_all(translation.call.requests, exchange.account)
         generations = list(map(running.enter_context, started))
+        for generation in generations:
+            translation.note_prepared(generation.prepared)
         prompts = [generation.prepared.tokens for generation in generations]
         model = translation.call.adapter or frontend.info.name
         translation.begin(model, prompts, frontend.preparer.tokenizer.token_bytes)
@@ -52,14 +62,20 @@ async def look_up(store: StoreLink, exchange: HttpExchange) -> None:
     raise UnknownResponseError.of("id", key)
 
 
-async def _read(store: StoreLink, exchange: HttpExchange) -> Translation:
-    body, dialect = await exchange.json(), exchange.dialect
+async def fetch_continued(
+    store: StoreLink, exchange: HttpExchange, body: Json
+) -> list[bytes] | None:
+    """Returns the stored record that `body` continues, if it names one and the store has it."""
     with exchange.frontend.noting_refusals(exchange.request_id, exchange.tenant):
-        key = dialect.continued_key(body)
-    earlier = None if key is None else await _fetch(store, exchange, key)
+        key = exchange.dialect.continued_key(body)
+    return None if key is None else await _fetch(store, exchange, key)
+
+
+async def translate(exchange: HttpExchange, body: Json, earlier: list[bytes] | None) -> Translation:
+    """Reads `body` in the dialect of `exchange`, as a continuation of the record `earlier`."""
     origin = Origin(exchange.request_id, exchange.tenant, earlier=earlier)
     model = body.get("model")
-    translation = await exchange.parse(lambda: dialect(body, origin))
+    translation = await exchange.parse(lambda: exchange.dialect(body, origin))
     if model and model not in exchange.frontend.models.own_names:
         translation.call.use_adapter(model)
     return translation

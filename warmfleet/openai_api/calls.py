@@ -1,6 +1,6 @@
 """Turns a request body into the shared request model, which then checks the values."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeAlias
@@ -8,18 +8,22 @@ from typing import Any, Literal, TypeAlias
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend.adapters import not_served
 from warmfleet.frontend.arguments import priority_of
+from warmfleet.frontend.limits import MAX_CHAT_ITEMS, MAX_TOOLS
 from warmfleet.frontend.params import SamplingParams, check_unimplemented
 from warmfleet.frontend.request import Chat, Prompt, Request
 from warmfleet.messages.generation import Priority
 from warmfleet.openai_api.codec import Json, expect
 from warmfleet.openai_api.constraints import take_constraint
-from warmfleet.openai_api.retention import asked_retention_s
+from warmfleet.openai_api.custom_tools import CustomTools, function_choice
+from warmfleet.openai_api.history import plain_message
+from warmfleet.openai_api.retention import cache_parameters
 
 Endpoint: TypeAlias = Literal["/v1/completions", "/v1/chat/completions"]
 COMPLETIONS: Endpoint = "/v1/completions"
 CHAT: Endpoint = "/v1/chat/completions"
 
 MAX_ANSWERS = 2048  # prompts times `n`, in one body
+MAX_NOTES = 64
 
 _SAMPLING = frozenset(item.name for item in fields(SamplingParams))
 
@@ -72,6 +76,16 @@ class Call:
     return_token_ids: bool = False
     hides_reasoning: bool = False
     body_names: dict[str, str] = field(default_factory=dict)  # by the shared model's name
+    custom_tools: Collection[str] = ()  # the names of the tools whose input is free text
+    notes: list[str] = field(default_factory=list)
+
+    def add_notes(self, notes: Iterable[str]) -> None:
+        """Adds the notes that are new. Past `MAX_NOTES`, the rest are dropped."""
+        self.notes = list(dict.fromkeys([*self.notes, *notes]))[:MAX_NOTES]
+
+    def notes_field(self) -> Json:
+        """Returns the reply's `notes`, which it has only when there are any."""
+        return {"notes": self.notes} if self.notes else {}
 
     @property
     def params(self) -> SamplingParams:
@@ -112,7 +126,8 @@ def parse_call(
     call = Call(endpoint, request_id)
     _take_delivery(call, rest)
     priority = max(priority, priority_of(rest.pop("priority", None)))
-    rest.setdefault("cache_retention_s", asked_retention_s(rest))
+    rest |= cache_parameters(rest)
+    _note_unread_description(call, rest)
     constraint = take_constraint(rest)
     prompts: list[Prompt]
     if endpoint == CHAT:
@@ -154,6 +169,12 @@ def _take_delivery(call: Call, body: Json) -> None:
     call.continuous_usage = continuous and call.include_usage
 
 
+def _note_unread_description(call: Call, body: Json) -> None:
+    match body.get("response_format"):
+        case {"type": "json_schema", "json_schema": {"description": str(text)}} if text:
+            call.add_notes(["The format's description is not shown to the model."])
+
+
 def _take_prompts(body: Json) -> list[Prompt]:
     if "prompt" not in body:
         hint = f"; messages go to {CHAT}." if "messages" in body else "."
@@ -176,19 +197,34 @@ def _take_chat(call: Call, body: Json) -> Chat:
     call.hides_reasoning = not _take_flag(body, "include_reasoning", True)
     continues = _take_flag(body, "continue_final_message")
     variables = expect("chat_template_kwargs", body.pop("chat_template_kwargs", {}), dict)
+    messages = expect("messages", body.pop("messages"), list)
+    if len(messages) <= MAX_CHAT_ITEMS:  # The shared model refuses more.
+        messages = [plain_message(message) for message in messages]
     return Chat(
-        messages=expect("messages", body.pop("messages"), list),
-        tools=body.pop("tools", None) or None,
+        messages=messages,
+        tools=_take_tools(call, body),
         add_generation_prompt=_take_flag(body, "add_generation_prompt", not continues),
         continue_final_message=continues,
         template_kwargs=variables,
-        tool_choice=body.pop("tool_choice", "auto"),
+        tool_choice=function_choice(body.pop("tool_choice", "auto")),
         parallel_tool_calls=_take_flag(body, "parallel_tool_calls", True),
         reasoning_effort=body.pop("reasoning_effort", None),
         split_reasoning=split_reasoning,
         documents=body.pop("documents", None),
         echo=_take_flag(body, "echo"),
     )
+
+
+def _take_tools(call: Call, body: Json) -> Any:
+    """Returns `tools` with each custom tool as a function. The shared model checks the rest."""
+    tools = body.pop("tools", None) or None
+    if not isinstance(tools, list) or len(tools) > MAX_TOOLS:
+        return tools
+    custom = CustomTools()
+    functions = [custom.as_function(f"tools[{index}]", tool) for index, tool in enumerate(tools)]
+    call.custom_tools = custom.names
+    call.add_notes(custom.notes)
+    return functions
 
 
 def _rename_chat_sampling(call: Call, body: Json) -> None:

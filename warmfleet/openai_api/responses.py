@@ -19,6 +19,7 @@ from warmfleet.messages.advice import CacheAdvice
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.openai_api.calls import CHAT, Call
 from warmfleet.openai_api.codec import Json
+from warmfleet.openai_api.custom_tools import CustomInputReader
 from warmfleet.openai_api.logprobs import (
     TokenBytes,
     chat_logprobs,
@@ -42,6 +43,7 @@ class _Choice:
 
     is_new: bool = True
     text_offset: int = 0
+    custom_input: CustomInputReader | None = None  # while the call being written is a custom one
 
 
 class Reply:
@@ -164,13 +166,9 @@ class Reply:
                 case ReasoningDelta() if not call.hides_reasoning:
                     reasoning += delta.text
                 case ToolNameDelta(index, name):
-                    function = {"name": name, "arguments": ""}
-                    entry = {"id": new_call_id(), "type": "function", "function": function}
-                    calls.append({"index": index, **entry} if call.stream else entry)
-                case ToolArgumentsDelta(index, text) if calls:
-                    calls[-1]["function"]["arguments"] += text
+                    calls.append(self._begin_call(state, index, name))
                 case ToolArgumentsDelta(index, text):
-                    calls.append({"index": index, "function": {"arguments": text}})
+                    _extend_call(calls, state, index, text)
                 case EndDelta():
                     choice["finish_reason"] = delta.reason
                     self._num_reasoned += delta.reasoning_tokens
@@ -184,6 +182,15 @@ class Reply:
             choice["logprobs"] = chat_logprobs(
                 chunk.token_ids, chunk.logprobs or [], call.params.logprobs
             )
+
+    def _begin_call(self, state: _Choice, index: int, name: str) -> Json:
+        entry: Json = {"index": index} if self._call.stream else {}
+        entry["id"] = new_call_id()
+        if name in self._call.custom_tools:
+            state.custom_input = CustomInputReader()
+            return entry | {"type": "custom", "custom": {"name": name, "input": ""}}
+        state.custom_input = None
+        return entry | {"type": "function", "function": {"name": name, "arguments": ""}}
 
     def _usage(self) -> Json:
         return {
@@ -200,7 +207,20 @@ class Reply:
         advice = max(filter(None, self._advice), key=lambda each: each.lost_tokens, default=None)
         usage = self._usage() | details
         ours = own_fields(report, advice, self._version) | granted(*self._usages)
-        return {"usage": usage, "system_fingerprint": self._version} | ours
+        return (
+            {"usage": usage, "system_fingerprint": self._version} | ours | self._call.notes_field()
+        )
+
+
+def _extend_call(calls: list[Json], state: _Choice, index: int, arguments: str) -> None:
+    """Adds a piece to the last of a chunk's calls, or goes on with a call of an earlier chunk."""
+    kind, key, text = "function", "arguments", arguments
+    if state.custom_input is not None:
+        kind, key, text = "custom", "input", state.custom_input.feed(arguments)
+    if calls:
+        calls[-1][kind][key] += text
+    else:
+        calls.append({"index": index, kind: {key: text}})
 
 
 def own_fields(report: CacheReport, advice: CacheAdvice | None, weights_version: str) -> Json:

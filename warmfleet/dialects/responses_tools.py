@@ -1,0 +1,165 @@
+"""Reads the tools of OpenAI's Responses API as chat's, and writes them back for the response."""
+
+from dataclasses import dataclass
+
+from warmfleet.dialects.transcript import (
+    chat_tool,
+    check_direct_calls,
+    tool_description,
+)
+from warmfleet.frontend import checks
+from warmfleet.openai_api.codec import Json
+from warmfleet.openai_api.reading import objects, one_of, present, string, unimplemented
+
+SEARCH_TOOL = "tool_search"  # the function that stands for a client's own tool search
+
+_MAX_NAME_CHARS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class OfferedTool:
+    """A tool as the model is offered it, with what a call to it looks like to the client."""
+
+    chat: Json  # an entry of chat's `tools`
+    call_fields: Json  # the `type`, `name` and `namespace` of an output item
+
+
+class ResponsesTools:
+    """Collects the tools of one request: those of `tools`, and those that `input` items load.
+
+    `loaded` is stored with the conversation, since a later turn does not send those items again.
+    """
+
+    def __init__(self, tools: object, loaded: dict[str, OfferedTool]) -> None:
+        self.loaded = loaded
+        self.repeated: list[Json] = []  # what the response says of `tools`
+        self._declared: list[tuple[str, OfferedTool]] = []
+        listed = list(objects("tools", tools))
+        # With no tool to search with, the model could never find a deferred one.
+        self._defers = any(tool.get("type") == "tool_search" for _, tool in listed)
+        for where, tool in listed:
+            members = _members(where, tool)
+            self._declared += [
+                (name, offered) for name, offered, member in members if not self._is_hidden(member)
+            ]
+            self.repeated.append(self._repeat(where, tool))
+
+    def load(self, field: str, tools: object) -> list[str]:
+        """Adds the tools of an input item, and returns the names that the model sees."""
+        members = [each for where, tool in objects(field, tools) for each in _members(where, tool)]
+        self.loaded |= {name: offered for name, offered, _ in members}
+        return [name for name, _, _ in members]
+
+    def offered(self) -> list[tuple[str, OfferedTool]]:
+        """Returns each tool that the model sees, after the name that it sees."""
+        declared_names = {name for name, _ in self._declared}
+        later = [each for each in self.loaded.items() if each[0] not in declared_names]
+        return self._declared + later
+
+    def _is_hidden(self, tool: Json) -> bool:
+        return self._defers and bool(tool.get("defer_loading"))
+
+    def _repeat(self, where: str, tool: Json) -> Json:
+        """Keeps only what reaches the prompt, so that the context bounds what is stored."""
+        shown = {} if self._is_hidden(tool) else tool
+        kind = tool["type"]
+        if kind == "tool_search":
+            details = {name: tool.get(name) for name in ("description", "parameters")}
+            return {"type": kind, "execution": "client", **details}
+        repeated = {"type": kind, "name": tool["name"], "description": shown.get("description")}
+        if kind == "namespace":
+            members = list(objects(f"{where}.tools", tool["tools"]))
+            is_described = members and not self._is_hidden(members[0][1])
+            repeated["description"] = tool.get("description", "") if is_described else ""
+            return repeated | {"tools": [self._repeat(*member) for member in members]}
+        if tool.get("defer_loading"):
+            repeated["defer_loading"] = True
+        if kind == "custom":
+            return repeated | {"format": _custom_format(where, shown)}
+        return repeated | {
+            "parameters": shown.get("parameters"),
+            "strict": bool(tool.get("strict")),
+        }
+
+
+def full_name(where: str, item: Json) -> str:
+    """Returns the name under which the model knows a tool: `NAMESPACE__NAME`, or just its own."""
+    name = string(where, item, "name")
+    return f"{string(where, item, 'namespace')}__{name}" if item.get("namespace") else name
+
+
+def _members(where: str, tool: Json) -> list[tuple[str, OfferedTool, Json]]:
+    """Reads one tool, or each tool of a namespace, as its name, its offer and its own fields."""
+    if tool.get("type") == "tool_search":
+        return [(SEARCH_TOOL, _search_tool(where, tool), tool)]
+    if tool.get("type") != "namespace":
+        return [(_checked_name(where, tool), _offer(where, tool, ""), tool)]
+    namespace = checks.text(f"{where}.name", tool.get("name"), _MAX_NAME_CHARS)
+    about = tool_description(where, tool)
+    introduction = f"About the tools of {namespace}: {about}" if about else ""
+    members = []
+    for at, member in objects(f"{where}.tools", tool.get("tools")):
+        member["namespace"] = namespace
+        members.append((_checked_name(at, member), _offer(at, member, introduction), member))
+        introduction = ""  # The model needs to read it only once.
+    return members
+
+
+def _checked_name(where: str, tool: Json) -> str:
+    if (kind := string(where, tool, "type")) not in ("function", "custom"):
+        hint = "only function and custom tools, which the client runs, are"
+        raise unimplemented(f"{where}.type", kind, hint)
+    checks.text(f"{where}.name", tool.get("name"), _MAX_NAME_CHARS)
+    return full_name(where, tool)
+
+
+def _offer(where: str, tool: Json, introduction: str) -> OfferedTool:
+    check_direct_calls(where, tool)
+    name = full_name(where, tool)
+    names = {key: tool[key] for key in ("name", "namespace") if tool.get(key)}
+    returns = ""
+    if "output_schema" in tool:
+        schema = checks.dump_json(f"{where}.output_schema", tool["output_schema"])
+        returns = f"Its result has this JSON schema: {schema}"
+    description = tool_description(where, tool, returns, introduction)
+    if tool["type"] == "function":
+        function = chat_tool(name, description, tool.get("parameters"), tool.get("strict"))
+        return OfferedTool(function, {"type": "function_call", **names})
+    shape = _custom_format(where, tool)
+    if shape["type"] == "grammar":
+        shape = {"type": shape.pop("type"), "grammar": shape}
+    custom = {"name": name, "description": description, "format": shape}
+    return OfferedTool({"type": "custom", "custom": custom}, {"type": "custom_tool_call", **names})
+
+
+def _custom_format(where: str, tool: Json) -> Json:
+    where = f"{where}.format"
+    shape = present(where, tool.get("format", {"type": "text"}))
+    if one_of(f"{where}.type", shape.get("type"), ("text", "grammar")) == "text":
+        return {"type": "text"}
+    return {"type": "grammar"} | {name: shape.get(name) for name in ("syntax", "definition")}
+
+
+def _search_tool(where: str, tool: Json) -> OfferedTool:
+    if (execution := tool.get("execution", "server")) != "client":
+        raise unimplemented(f"{where}.execution", execution, "a search that the client runs is")
+    function = chat_tool(SEARCH_TOOL, tool_description(where, tool), tool.get("parameters"), None)
+    return OfferedTool(function, {"type": "tool_search_call", "execution": "client"})
+
+
+def read_tool_choice(choice: object) -> tuple[object, object]:
+    """Returns `tool_choice` as chat takes it, and as the response repeats it."""
+    if not isinstance(choice, dict):
+        return choice, choice
+    if choice.get("type") != "allowed_tools":
+        return _chosen("tool_choice", present("tool_choice", choice))
+    pairs = [_chosen(*each) for each in objects("tool_choice.tools", choice.get("tools"))]
+    mode = choice.get("mode") or "auto"
+    allowed = {"mode": mode, "tools": [chat for chat, _ in pairs]}
+    repeated = {"type": "allowed_tools", "mode": mode, "tools": [own for _, own in pairs]}
+    return {"type": "allowed_tools", "allowed_tools": allowed}, repeated
+
+
+def _chosen(where: str, tool: Json) -> tuple[Json, Json]:
+    chat = {"type": "function", "function": {"name": _checked_name(where, tool)}}
+    return chat, {key: tool[key] for key in ("type", "name", "namespace") if tool.get(key)}
