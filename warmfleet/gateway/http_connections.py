@@ -6,17 +6,24 @@ the newest, which lets silent ones shut everybody out.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 from collections import deque
+from collections.abc import Iterator
+from typing import Any, cast
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from warmfleet.core.errors import OverloadedError
 from warmfleet.frontend import limits
+from warmfleet.frontend.budget import Account
 from warmfleet.gateway.sockets import max_connections
 
 KEEP_ALIVE_S = 75  # longer than clients and balancers keep a connection, so that they close it
+SOCKET_EXTENSION = "warmfleet.watch"  # where an ASGI scope's `extensions` have the `SocketWatch`
 
 _log = logging.getLogger(__name__)
 
@@ -61,6 +68,7 @@ class _Connection(HttpToolsProtocol):
         awaited: dict["_Connection", asyncio.TimerHandle],
     ) -> None:
         super().__init__(server.config, server.server_state, {})
+        self.ws_protocol_class = cast(Any, functools.partial(SocketWatch, self))
         self._everyone = everyone
         self._awaited = awaited
         self._cycles: deque[RequestResponseCycle] = deque()  # that are not answered yet
@@ -69,12 +77,12 @@ class _Connection(HttpToolsProtocol):
 
     def open(self, client: socket.socket) -> None:
         self._everyone.add(self)
-        self._await_client(limits.CLIENT_TIMEOUT_S)
+        self.await_client(limits.CLIENT_TIMEOUT_S)
         self._client = client
         self._handshake = self.loop.create_task(self._connect())
 
     def drop(self) -> None:
-        self._forget()
+        self.forget()
         if self.transport is None:
             # If the handshake were cancelled, uvloop could make the connection and never lose it.
             with contextlib.suppress(OSError):
@@ -86,13 +94,13 @@ class _Connection(HttpToolsProtocol):
         try:
             await self.loop.connect_accepted_socket(lambda: self, self._client, ssl=self.config.ssl)
         except OSError:
-            self._forget()
+            self.forget()
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         self._everyone.discard(self)
-        self._await_client(None)
+        self.await_client(None)
 
-    def _await_client(self, timeout_s: float | None) -> None:
+    def await_client(self, timeout_s: float | None) -> None:
         if timer := self._awaited.pop(self, None):
             timer.cancel()
         if timeout_s is not None and self in self._everyone:
@@ -104,14 +112,14 @@ class _Connection(HttpToolsProtocol):
             self._cycles.popleft()
         if self.flow.write_paused:
             if self not in self._awaited:
-                self._await_client(limits.CLIENT_TIMEOUT_S)
+                self.await_client(limits.CLIENT_TIMEOUT_S)
         elif self._cycles and not self._cycles[0].more_body:
-            self._await_client(None)
+            self.await_client(None)
         else:
-            self._await_client(limits.CLIENT_TIMEOUT_S if self._is_receiving else KEEP_ALIVE_S)
+            self.await_client(limits.CLIENT_TIMEOUT_S if self._is_receiving else KEEP_ALIVE_S)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._forget()
+        self.forget()
         for cycle in self._cycles:  # uvicorn tells only the last.
             cycle.disconnected = True
             cycle.message_event.set()
@@ -131,7 +139,12 @@ class _Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if len(self._cycles) > _MAX_PIPELINED:
             raise ValueError("too many pipelined requests")
+        last_cycle = self.cycle
         super().on_headers_complete()
+        if self.cycle is last_cycle:  # uvicorn starts no cycle for a WebSocket's handshake.
+            if self._cycles:
+                raise ValueError("a WebSocket's handshake behind a request that is not answered")
+            return
         self._cycles.append(self.cycle)
         if self.pipeline:
             self.flow.resume_reading()  # or a client that leaves would not be noticed
@@ -151,6 +164,80 @@ class _Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self._review()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._review()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._review()
+
+
+class SocketWatch(WebSocketsSansIOProtocol):
+    """Keeps a connection that became a WebSocket within the bounds of the others.
+
+    It keeps its place in their count, may be dropped for a newcomer while it is idle, and is
+    dropped when it stops reading. A message counts against its tenant from its first byte.
+    """
+
+    def __init__(self, upgraded: _Connection, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._upgraded = upgraded
+        self._account: Account | None = None
+        self._idle_timeout_s: float | None = limits.CLIENT_TIMEOUT_S
+        self._num_unfinished_bytes = 0  # that came since the last whole message
+        self._num_charged_bytes = 0
+
+    @contextlib.contextmanager
+    def charging(self, account: Account) -> Iterator[None]:
+        """Has the part of a message that has arrived count against `account`."""
+        self._account = account
+        try:
+            yield
+        finally:
+            self._account = None
+
+    @contextlib.contextmanager
+    def idle(self, timeout_s: float) -> Iterator[None]:
+        """Marks the time in which the application waits for the client's next request."""
+        self._idle_timeout_s = timeout_s + limits.CLIENT_TIMEOUT_S
+        self._review()
+        try:
+            yield
+        finally:
+            self._idle_timeout_s = None
+            self._review()
+
+    def _review(self) -> None:
+        is_blocked = not self.writable.is_set()
+        self._upgraded.await_client(limits.CLIENT_TIMEOUT_S if is_blocked else self._idle_timeout_s)
+
+    async def run_asgi(self) -> None:
+        extensions = cast(dict[str, object], self.scope["extensions"])
+        extensions[SOCKET_EXTENSION] = self
+        await super().run_asgi()
+
+    def data_received(self, data: bytes) -> None:
+        self._num_unfinished_bytes += len(data)
+        super().data_received(data)
+        # The library bounds a message's payload, but not the number of its fragments or of pings.
+        if self._num_unfinished_bytes > 2 * limits.MAX_MESSAGE_BYTES:
+            self._upgraded.drop()
+        elif self._account is not None:
+            try:
+                self._account.hold(self._num_unfinished_bytes - self._num_charged_bytes)
+                self._num_charged_bytes = self._num_unfinished_bytes
+            except OverloadedError:
+                self._upgraded.drop()
+
+    def send_receive_event_to_app(self) -> None:
+        self._num_unfinished_bytes = 0
+        super().send_receive_event_to_app()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._upgraded.forget()
+        super().connection_lost(exc)
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -10,6 +10,7 @@ import uvicorn
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.core.tasks import Tasks, wait_until
+from warmfleet.frontend import limits
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.http_app import FleetAccess, create_app
 from warmfleet.gateway.http_connections import KEEP_ALIVE_S, accept_connections
@@ -57,7 +58,10 @@ async def start_http(
     check_tls(options)
     config = uvicorn.Config(
         create_app(frontend, options, fleet),
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=limits.MAX_MESSAGE_BYTES,
+        ws_ping_timeout=limits.CLIENT_TIMEOUT_S,
+        ws_per_message_deflate=False,  # A few bytes could unpack to a message of the largest size.
         lifespan="off",
         log_config=None,
         access_log=False,
