@@ -60,7 +60,7 @@ def test_an_adapter_outlives_its_files_and_crosses_processes(tmp_path):
         ({"peft_type": "IA3"}, "peft_type to 'IA3'"),
         ({"task_type": "SEQ_CLS"}, "task_type"),
         ({"bias": "all"}, "bias to 'all'"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"modules_to_save": "lm_head"}, "no valid modules_to_save"),
         ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"use_a_later_variant": True}, "use_a_later_variant"),
@@ -87,6 +87,9 @@ def test_settings_that_cannot_be_served_are_refused_by_name(tmp_path, settings, 
         ({UP: np.ones(4, "f")}, "not a matrix"),
         ({UP: np.full((5, 4), np.inf, "f")}, f"values in {MODULE} that are not finite"),
         ({"model.embed_tokens.lora_embedding_A": np.ones(1, "f")}, "lora_embedding_A"),
+        ({f"{MODULE}.lora_magnitude_vector": np.ones(5, "f")}, "lora_magnitude_vector"),
+        ({"lm_head.weight": np.ones((5, 4), "b")}, "lm_head.weight of adapter .* is I8"),
+        ({"model.norm.weight": np.full(4, np.nan, "f")}, "model.norm.weight that are not finite"),
     ],
 )
 def test_tensors_that_cannot_be_served_are_refused_by_name(tmp_path, tensors, cause):

@@ -24,12 +24,23 @@ def _base(folder, auto="AutoModelForCausalLM"):
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def write_adapter(base, seed=0, auto="AutoModelForCausalLM", size=0.1, **settings):
-    """For every linear layer, unless `target_modules` says otherwise. Returns its folder."""
+def write_adapter(
+    base, seed=0, auto="AutoModelForCausalLM", size=0.1, num_tokens=None, tables=False, **settings
+):
+    """For every linear layer, unless `target_modules` says otherwise. Returns its folder.
+
+    With `tables`, the model's own embedding and head are trained and saved too. With `num_tokens`,
+    they are resized first.
+    """
     import peft
     import torch
 
     model, generator = _base(base, auto), torch.Generator().manual_seed(seed)
+    if num_tokens:
+        model.resize_token_embeddings(num_tokens, mean_resizing=False)
+    if tables:
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            table.weight.data += size * torch.randn(table.weight.shape, generator=generator)
     linear = [
         name
         for name, module in model.named_modules()
@@ -42,7 +53,9 @@ def write_adapter(base, seed=0, auto="AutoModelForCausalLM", size=0.1, **setting
         for name, parameter in model.named_parameters():
             if "lora_" in name:
                 parameter.data.normal_(0, size, generator=generator)
-        model.save_pretrained(folder)
+            elif "modules_to_save" in name:
+                parameter.data += 2 * size * torch.randn(parameter.shape, generator=generator)
+        model.save_pretrained(folder, save_embedding_layers=tables or "auto")
     _MODELS[folder] = model
     return folder
 
@@ -65,6 +78,15 @@ def peft_logprobs(folder, token_ids):
     with torch.inference_mode():
         logits = _MODELS[folder](input_ids=torch.tensor([list(map(int, token_ids))])).logits[0]
         return logits.double().log_softmax(1).numpy()
+
+
+def reload_with_peft(base, folder):
+    """From now on the judge is PEFT's reading of the files, and not the model that wrote them."""
+    import peft
+
+    with warnings.catch_warnings(action="ignore"):
+        _MODELS[folder] = peft.PeftModel.from_pretrained(_base(base), folder).eval()
+    return folder
 
 
 def assert_greedy_with(folder, prompt, output):

@@ -14,6 +14,8 @@ from warmfleet.workers.cpu.low_rank import RANKS_AT_ONCE, Changes, project_down
 from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
 from warmfleet.workers.cpu.memory import Arena, aligned_zeros
 from warmfleet.workers.cpu.program import Cell, KernelCall
+from warmfleet.workers.cpu.replaced_norms import SlotWeights
+from warmfleet.workers.cpu.replacements import CpuReplacements
 from warmfleet.workers.models.adapters import AdapterRoom, cut
 from warmfleet.workers.models.matrix import Provenance
 from warmfleet.workers.runner.plan import NO_ADAPTER
@@ -71,6 +73,7 @@ class CpuAdapters:
         self._room, self._max_num_rows, self._dtype = room, max_num_rows, np.dtype(dtype)
         self.rows = self.all_rows = AdapterRows(max_num_rows)
         self.wanted_rows = AdapterRows(max_num_rows)
+        self.replacements = CpuReplacements(room.num_slots, dtype)
         self._arena = Arena()
         self._sites: list[_Site] = []
         self._unused: list[_Site] = []  # by a model that is being built again
@@ -78,7 +81,8 @@ class CpuAdapters:
 
     @property
     def room(self) -> AdapterRoom:
-        return self._room.reaching(site.origin for site in self._sites)
+        origins = [site.origin for site in self._sites]
+        return self._room.reaching(origins, self.replacements.replaceable)
 
     def rewind(self) -> None:
         """For the same model with other weights, whose products then share the first's slots."""
@@ -91,6 +95,10 @@ class CpuAdapters:
             raise ModelError("The new weights are stored in another form than the served ones.")
         cell = Cell(site.changes)
         return project_down(cell, x), cell
+
+    def offer_norm(self, weight: Floats) -> Cell[SlotWeights]:
+        """Lets adapters replace a norm over the present `rows`. Its kernel takes the result."""
+        return self.replacements.offer_norm(weight, self.rows.num_pairs, self.rows.slots)
 
     def _new_site(self, origin: Provenance) -> _Site:
         num_slots, rank, rows = self._room.num_slots, self._room.padded_rank, self.rows
@@ -123,6 +131,7 @@ class CpuAdapters:
         return self._sites[-1]
 
     def load(self, slot: int, adapter: Adapter) -> None:
+        self.replacements.load(slot, adapter)
         for origin, changes, outputs in self._sites:
             ranks, downs, ups = cut(adapter, origin, RANKS_AT_ONCE)
             changes.ranks[slot] = *ranks, len(ups)

@@ -5,6 +5,7 @@ share that key head. Their number decides whether the wide or the narrow kernel 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from warmfleet.workers.cpu.attention_wide import WIDE_KEYS, attend_wide
 from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
 from warmfleet.workers.cpu.memory import activations, aligned_zeros
 from warmfleet.workers.cpu.program import Cell, KernelCall, Threads
+from warmfleet.workers.cpu.replaced_norms import SlotWeights
 from warmfleet.workers.cpu.rotary import Rotary
 from warmfleet.workers.cpu.rowwise import Change, change
 from warmfleet.workers.cpu.simd import as_longs, at, fma, load, splat, store
@@ -85,9 +87,15 @@ class Attention:
                 cell.set(planned[len(rows)]._replace(block_tables=tables))
 
     def calls(
-        self, spec: AttentionSpec, place: KvPlace, num_rows: Longs, qkv: Floats, only_wanted: bool
+        self,
+        spec: AttentionSpec,
+        place: KvPlace,
+        num_rows: Longs,
+        qkv: Floats,
+        only_wanted: bool,
+        replaced_norms: Sequence[Cell[SlotWeights]] = (),
     ) -> list[KernelCall]:
-        """They leave the result in `output`."""
+        """They leave the result in `output`. `replaced_norms` go with the spec's `head_norms`."""
         shape, queries, size = self._shape, self._rotary.queries, stored_head_size(self._shape)
         heads = Heads(self._pool, place.offset // self._pool.itemsize, self._block_size)
         slots = self._slots.setdefault(place.lane, np.zeros(self._max_num_rows, np.int64))
@@ -116,7 +124,7 @@ class Attention:
         rest = max(WIDE_KEYS * (2 * size + PANEL), NARROW_KEYS * columns)
         scratch_floats = columns * (2 * size + 4) + 4 * NARROW_KEYS + rest
         calls = [
-            self._rotary.call(spec, num_rows, qkv, heads, slots),
+            self._rotary.call(spec, num_rows, qkv, heads, slots, replaced_norms),
             KernelCall(_attend, _Arguments(Cell(layer), Cell(out)), scratch_floats),
             KernelCall(_merge, out, self._planner.num_output_rows),
         ]

@@ -14,6 +14,7 @@ from warmfleet.core.arrays import BlockIds, Floats, Ints
 from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
 from warmfleet.workers.cpu.packing import pack_vector
 from warmfleet.workers.cpu.program import Cell, KernelCall
+from warmfleet.workers.cpu.replaced_norms import NOT_REPLACED, SlotWeights, weight_of_row
 from warmfleet.workers.cpu.rowwise import normalize
 from warmfleet.workers.cpu.simd import at, fma, lane_sum, load, splat, store, times_sigmoid
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
@@ -52,6 +53,7 @@ class _Layer(NamedTuple):
     decay: Floats
     decay_bias: Floats
     norm: Floats
+    replaced_norm: Cell[SlotWeights]
     eps: float
     qkvz: Floats
     qkvz_stride: int
@@ -77,7 +79,13 @@ class DeltaStates:
         self._step.set(_Sequences(count, starts, positions, sources, targets, num_lanes))
 
     def call(
-        self, spec: DeltaNetSpec, first_row: int, qkvz: Floats, ba: Floats, out: Floats
+        self,
+        spec: DeltaNetSpec,
+        first_row: int,
+        qkvz: Floats,
+        ba: Floats,
+        out: Floats,
+        replaced_norm: Cell[SlotWeights] = NOT_REPLACED,
     ) -> KernelCall:
         shape = spec.shape
         num_heads, group = shape.num_key_heads, shape.num_value_heads // shape.num_key_heads
@@ -113,6 +121,7 @@ class DeltaStates:
             decay=pack_vector(spec.decay),
             decay_bias=pack_vector(spec.decay_bias),
             norm=pack_vector(spec.norm),
+            replaced_norm=replaced_norm,
             eps=float(self._eps),
             qkvz=qkvz,
             qkvz_stride=qkvz.shape[1],
@@ -228,7 +237,7 @@ def _take_token(op: _Layer, row: int, key_head: int, scratch: Floats) -> None:
         fade = math.exp(power) if power > -60 else 0.0  # Subnormal numbers are slow.
         state = at(q, op.width + member * op.key_size * (op.value_room + PANEL))
         _update(op, q, v, state, fade, 1 / (1 + math.exp(-ba[head])))
-        normalize(v, op.norm, v, op.value_size, op.eps)
+        normalize(v, weight_of_row(op.replaced_norm, row, op.norm), v, op.value_size, op.eps)
         gates = at(op.qkvz, row * op.qkvz_stride + op.num_channels + head * op.value_size)
         for index in range(0, op.value_size, LANES):
             store(v, index, times_sigmoid(load(v, index) * load(gates, index), load(gates, index)))

@@ -1,7 +1,9 @@
 """Builds a model as lists of kernel calls over buffers that are made once."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,7 @@ from warmfleet.workers.cpu.memory import activations
 from warmfleet.workers.cpu.packing import PackedMatrix
 from warmfleet.workers.cpu.products import Products
 from warmfleet.workers.cpu.program import Threads
+from warmfleet.workers.cpu.replacements import CpuHead
 from warmfleet.workers.cpu.rowwise import Change, change
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS
 from warmfleet.workers.models.builder import (
@@ -29,9 +32,10 @@ from warmfleet.workers.models.builder import (
 )
 from warmfleet.workers.models.layout import BlockLayout
 from warmfleet.workers.models.matrix import Matrix
+from warmfleet.workers.models.replacements import ABSENT_TOKEN_LOGIT, Replaceable
 from warmfleet.workers.models.shard import Peers
 from warmfleet.workers.models.weights import Weights
-from warmfleet.workers.runner.plan import StepPlan
+from warmfleet.workers.runner.plan import NO_ADAPTER, StepPlan
 
 
 class PoolMemory(NamedTuple):
@@ -60,7 +64,10 @@ class CpuModel(Builder[Input]):
         self._config = config = weights.config
         self._pool, self._max_num_rows = pool, max_num_rows
         self._threads, self._peers, self._vocab_rows = threads, peers, weights.vocab_rows
-        self._adapters = adapters
+        self._adapters, self._item_bytes = adapters, np.dtype(COMPUTE_TYPES[dtype]).itemsize
+        self._slots: Ints | None = None  # of the step's tokens, if any has an adapter
+        # A program goes when its adapter leaves the slot, and the head's memory with it.
+        self._adapter_heads: WeakKeyDictionary[CpuHead, Callable[[], None]] = WeakKeyDictionary()
         self._rounds = dtype == "bfloat16" and has_fast_products()
 
         # What changes at each step. Past its cache write, the last layer has only the wanted rows.
@@ -85,11 +92,10 @@ class CpuModel(Builder[Input]):
         self._num_rows[0], self._num_wanted[0] = len(plan.token_ids), len(wanted)
         self._wanted[: len(wanted)] = wanted
         if self._adapters:
-            slots = plan.token_adapters()
+            self._slots = slots = plan.token_adapters()
             self._adapters.all_rows.set(slots)
             self._adapters.wanted_rows.set(None if slots is None else slots[wanted])
-        for table in self._tables:
-            self._look_up(table, plan.token_ids)
+        self._embed_tokens(plan.token_ids)
         for attention, _ in self._attentions.values():
             attention.prepare(plan, wanted)
         if self._delta_net is not None:
@@ -101,17 +107,56 @@ class CpuModel(Builder[Input]):
 
         The result may be padded, and is valid until the next call.
         """
+        heads = self._adapters.replacements.heads if self._adapters else {}
+        if not heads or self._slots is None:
+            return self._logits_of(rows, self._run_head)
+        slots = self._slots[rows]
+        slots[~np.isin(slots, list(heads))] = NO_ADAPTER
+
+        # Each head runs on its own rows, and in the same order on all ranks.
+        logits = None
+        for slot in np.unique(slots).tolist():
+            head, is_own = heads.get(slot), slots == slot
+            part = self._logits_of(rows[is_own], self._program_of(head) if head else self._run_head)
+            if part is None:
+                continue
+            if logits is None:
+                logits = np.empty((len(rows), part.shape[1]), np.float32)
+            logits[is_own] = part
+            if head and head.num_tokens is not None:
+                logits[is_own, head.num_tokens : self._config.vocab_size] = ABSENT_TOKEN_LOGIT
+        return logits
+
+    def _program_of(self, head: CpuHead) -> Callable[[], None]:
+        if head not in self._adapter_heads:
+            norm = self._final_norm if head.norm is None else head.norm
+            self._adapter_heads[head] = self._head_program(norm, head.matrix or self._head_matrix)
+        return self._adapter_heads[head]
+
+    def _logits_of(self, rows: Ints, run_head: Callable[[], None]) -> Floats | None:
         self._num_logits[0] = len(rows)
         places = np.searchsorted(self._wanted[: self._num_wanted[0]], rows)
         self._last_states.floats[: len(rows)] = self._stream.floats[places]
-        self._run_head()
+        run_head()
         logits = self._logits[: len(rows)]
         if self._peers is None:
             return logits
         return self._peers.gather_columns(np.ascontiguousarray(logits[:, : len(self._vocab_rows)]))
 
-    def _look_up(self, table: _Table, token_ids: Tokens) -> None:
-        out, size, scale = table.out[: len(token_ids)], table.matrix.depth, np.float32(table.scale)
+    def _embed_tokens(self, token_ids: Tokens) -> None:
+        for table in self._tables:
+            self._look_up(table, token_ids, table.out[: len(token_ids)])
+        if self._adapters is None or self._slots is None:
+            return
+        embedding = self._tables[0]
+        for slot, matrix in sorted(self._adapters.replacements.embeddings.items()):
+            if len(rows := np.flatnonzero(self._slots == slot)):
+                own = np.zeros((len(rows), embedding.out.shape[1]), np.float32)
+                self._look_up(embedding._replace(matrix=matrix), token_ids[rows], own)
+                embedding.out[rows] = own
+
+    def _look_up(self, table: _Table, token_ids: Tokens, out: Floats) -> None:
+        size, scale = table.matrix.depth, np.float32(table.scale)
         if self._peers is None:
             np.multiply(table.matrix.rows(token_ids), scale, out=out[:, :size])
             return
@@ -150,7 +195,8 @@ class CpuModel(Builder[Input]):
         (attention, out), place = self._attentions[shape], pool.layout.places[spec.layer]
         is_last = spec.layer == self._config.num_layers - 1
         projected = products.into("projected", qkv)
-        products.stages += attention.calls(spec, place, products.rows, projected, is_last)
+        norms = [products.offer_norm(weight) for weight in spec.head_norms or ()]
+        products.stages += attention.calls(spec, place, products.rows, projected, is_last, norms)
         if is_last:
             self._keep_wanted_rows(out)
         return out
@@ -163,7 +209,8 @@ class CpuModel(Builder[Input]):
         inputs = products.into("projected", qkvz), products.into("rates", ba)
         out = products.buffer("recalled", spec.shape.num_value_heads * spec.shape.value_size)
         first_row = config.first_state_row(spec.layer)
-        products.stages.append(self._delta_net.call(spec, first_row, *inputs, out.floats))
+        norm = products.offer_norm(spec.norm)
+        products.stages.append(self._delta_net.call(spec, first_row, *inputs, out.floats, norm))
         if spec.layer == config.num_layers - 1:
             self._keep_wanted_rows(out)
         return out
@@ -196,17 +243,27 @@ class CpuModel(Builder[Input]):
         return total
 
     def logits(self, x: Normed[Input], head: Matrix | None, soft_cap: float = 0.0) -> None:
-        products, out = self._products, self._logits
-        self._run_layers = self._threads.program(products.stages)
-        # The head is a program of its own, over the rows that `compute_logits` has gathered.
+        self._run_layers = self._threads.program(self._products.stages)
+        self._head_matrix = self._tables[0].matrix if head is None else self._products.pack(head)
+        # A plain array has no origin. An adapter's final norm is part of its head's program.
+        self._final_norm, self._soft_cap = np.asarray(x.weight), soft_cap
+        self._run_head = self._head_program(self._final_norm, self._head_matrix)
+        if self._adapters:
+            rows, is_tied = self._vocab_rows, head is None
+            tables = Replaceable.of_family(self._config, rows, is_tied, self._item_bytes)
+            self._adapters.replacements.offer_tables(tables, rows, x.weight)
+
+    def _head_program(self, norm: Floats, matrix: PackedMatrix) -> Callable[[], None]:
+        """Returns a program of its own, over the rows that `_logits_of` has gathered."""
+        products, out, soft_cap = self._products, self._logits, self._soft_cap
         products.stages, products.rows = [], self._num_logits
-        matrix = self._tables[0].matrix if head is None else products.pack(head)
-        normed = products.feed(Normed(self._last_states, x.weight), matrix)
+        normed = products.feed(Normed(self._last_states, norm), matrix)
         products.stages.append(linear(products.rows, normed, matrix, out))
         if soft_cap:
             width = len(self._vocab_rows)
             products.stages.append(change(products.rows, Change.CAP, out, width, out, soft_cap))
-        self._run_head = self._threads.program(products.stages)
+        stages, products.stages = products.stages, []
+        return self._threads.program(stages)
 
     def _add_table(self, table: Matrix, scale: float, out: Input) -> None:
         floats = table if table.scales is None else Matrix(table.float32())

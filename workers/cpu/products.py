@@ -14,7 +14,8 @@ from warmfleet.workers.cpu.linear import ExpertRows, Finish, block_rows, linear
 from warmfleet.workers.cpu.low_rank import NO_CHANGES
 from warmfleet.workers.cpu.memory import Arena, activations
 from warmfleet.workers.cpu.packing import PackedMatrix, gated_rows, pack, pack_gated, pack_vector
-from warmfleet.workers.cpu.program import Stage
+from warmfleet.workers.cpu.program import Cell, Stage
+from warmfleet.workers.cpu.replaced_norms import NOT_REPLACED, SlotWeights
 from warmfleet.workers.cpu.rowwise import rms_norm
 from warmfleet.workers.models.builder import (
     Activation,
@@ -60,7 +61,12 @@ class Products:
 
     def norm(self, x: Normed[Input], out: NDArray[Any]) -> None:
         weight, size = pack_vector(x.weight), len(x.weight)
-        self.stages.append(rms_norm(self.rows, x.x.floats, weight, out, size, self._eps))
+        replaced = self.offer_norm(x.weight)
+        self.stages.append(rms_norm(self.rows, x.x.floats, weight, out, size, self._eps, replaced))
+
+    def offer_norm(self, weight: Floats) -> Cell[SlotWeights]:
+        """Lets adapters replace a norm's weight, if it has an origin."""
+        return self._adapters.offer_norm(weight) if self._adapters else NOT_REPLACED
 
     def forget_norm(self) -> None:
         """Until this is called, products of one `Normed` in a row compute it once."""

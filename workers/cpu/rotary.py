@@ -1,5 +1,6 @@
 """Turns projected rows into scaled, rotated queries, and into keys and values in the pool."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from warmfleet.workers.cpu.machine import LANES
 from warmfleet.workers.cpu.memory import activations
 from warmfleet.workers.cpu.packing import pack_vector
 from warmfleet.workers.cpu.program import Cell, KernelCall
+from warmfleet.workers.cpu.replaced_norms import NOT_REPLACED, SlotWeights, weight_of_row
 from warmfleet.workers.cpu.rowwise import normalize
 from warmfleet.workers.cpu.simd import at, load, splat, store
 from warmfleet.workers.cpu.sizing import stored_head_size
@@ -37,6 +39,8 @@ class _Rotate(NamedTuple):
     norms_values: int
     norms: Floats  # [3, norm_stride]: of queries, keys and values
     norm_stride: int
+    replaced_query_norm: Cell[SlotWeights]
+    replaced_key_norm: Cell[SlotWeights]
     eps: float
     scale: float
     num_heads: int
@@ -71,10 +75,17 @@ class Rotary:
         self._sines[:num_rows, :num_pairs] = np.sin(angles) * factor
 
     def call(
-        self, spec: AttentionSpec, num_rows: Longs, qkv: Floats, heads: Heads, slots: Longs
+        self,
+        spec: AttentionSpec,
+        num_rows: Longs,
+        qkv: Floats,
+        heads: Heads,
+        slots: Longs,
+        replaced_norms: Sequence[Cell[SlotWeights]] = (),
     ) -> KernelCall:
         shape, ones = spec.shape, np.ones(spec.shape.head_size, np.float32)
         norms = pack_vector(np.stack([*(spec.head_norms or (ones, ones)), ones]))
+        query_norm, key_norm = replaced_norms or (NOT_REPLACED, NOT_REPLACED)
         arguments = _Rotate(
             num_rows=num_rows,
             qkv=qkv,
@@ -87,6 +98,8 @@ class Rotary:
             norms_values=spec.norms_values,
             norms=norms,
             norm_stride=norms.shape[1],
+            replaced_query_norm=query_norm,
+            replaced_key_norm=key_norm,
             eps=float(self._eps),
             scale=float(shape.scale),
             num_heads=shape.num_heads,
@@ -115,7 +128,12 @@ def _finished_head(op: _Rotate, row: int, head: int, scratch: Floats) -> Floats:
         store(x, index, splat(0))
     kind = (head >= op.num_heads) + (head >= op.num_heads + op.num_kv_heads)
     if op.norms_values if kind == 2 else op.norms_keys:
-        normalize(x, at(op.norms, kind * op.norm_stride), x, size, op.eps)
+        weight = at(op.norms, kind * op.norm_stride)
+        if kind == 0:
+            weight = weight_of_row(op.replaced_query_norm, row, weight)
+        elif kind == 1:
+            weight = weight_of_row(op.replaced_key_norm, row, weight)
+        normalize(x, weight, x, size, op.eps)
     if kind == 2:
         return x
     out: Floats = at(scratch, op.stored_size + 2 * LANES)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from warmfleet.core.arrays import Floats, Longs
 from warmfleet.workers.cpu.machine import LANES
 from warmfleet.workers.cpu.program import Cell, KernelCall
+from warmfleet.workers.cpu.replaced_norms import NOT_REPLACED, SlotWeights, weight_of_row
 from warmfleet.workers.cpu.simd import (
     at,
     fma,
@@ -31,14 +32,22 @@ class _Norm(NamedTuple):
     out_stride: int
     size: int
     eps: float
+    replaced: Cell[SlotWeights]
 
 
 def rms_norm(
-    num_rows: Longs, x: Floats, weight: Floats, out: NDArray[Any], size: int, eps: float
+    num_rows: Longs,
+    x: Floats,
+    weight: Floats,
+    out: NDArray[Any],
+    size: int,
+    eps: float,
+    replaced: Cell[SlotWeights] = NOT_REPLACED,
 ) -> KernelCall:
     """Over the first `size` columns. The padding of `x` and `weight` is zero."""
     return KernelCall(
-        _rms_norm, _Norm(num_rows, x, weight, out, x.shape[1], out.shape[1], size, float(eps))
+        _rms_norm,
+        _Norm(num_rows, x, weight, out, x.shape[1], out.shape[1], size, float(eps), replaced),
     )
 
 
@@ -58,7 +67,7 @@ def _rms_norm(arguments: Cell[_Norm], thread: Floats) -> int:
     while take_task(thread, num_tasks):
         for row in rows_of_task(thread, op.num_rows[0]):
             x, out = at(op.x, row * op.stride), at(op.out, row * op.out_stride)
-            normalize(x, op.weight, out, op.size, op.eps)
+            normalize(x, weight_of_row(op.replaced, row, op.weight), out, op.size, op.eps)
     return num_tasks
 
 

@@ -3,9 +3,10 @@
 from warmfleet.workers.cpu import sizing
 from warmfleet.workers.cpu.runner import CpuRunner
 from warmfleet.workers.models.weights import Weights
+from warmfleet.workers.runner.adapter_room import with_adapter_limits
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.machine import host_memory
-from warmfleet.workers.runner.memory import MemoryNeeds, cpu_blocks
+from warmfleet.workers.runner.memory import MemoryNeeds, cpu_adapter_bytes, cpu_blocks
 from warmfleet.workers.runner.startup import DEFAULT_BLOCK_SIZE, RankSetup, Started
 
 
@@ -30,17 +31,18 @@ def start_cpu(setup: RankSetup) -> Started:
         groups=layout.groups,
         adapter_bytes=setup.adapter_bytes(4 if dtype == "float32" else 2),
     )
+    memory, num_processes = host_memory(), setup.share.num_processes
     info = RunnerInfo(
         spec=setup.agreed_spec(kv_dtype, sizing.KV_LAYOUT, block_size, layout.groups),
         vocab_size=weights.config.vocab_size,
-        num_blocks=min(
-            setup.links.share(cpu_blocks(needs, host_memory(), setup.share.num_processes))
-        ),
+        num_blocks=min(setup.links.share(cpu_blocks(needs, memory, num_processes))),
         block_bytes=needs.block_bytes,
         max_num_batched_tokens=num_tokens,
         description=sizing.describe(kv_dtype, num_threads),
         adapters=setup.adapters,
     )
+    spare_bytes = cpu_adapter_bytes(needs, memory.available // num_processes, info.num_blocks)
+    info = with_adapter_limits(info, setup, spare_bytes)
     if setup.links.size == 1:
         return Started(CpuRunner(weights, info=info, num_threads=num_threads), needs)
 

@@ -7,10 +7,11 @@ import torch
 from warmfleet.workers.cpu import sizing
 from warmfleet.workers.models.layout import block_layout
 from warmfleet.workers.parallel.collectives import Collectives
+from warmfleet.workers.runner.adapter_room import with_adapter_limits
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.machine import host_memory
-from warmfleet.workers.runner.memory import MemoryNeeds, cpu_blocks
+from warmfleet.workers.runner.memory import MemoryNeeds, cpu_adapter_bytes, cpu_blocks
 from warmfleet.workers.runner.reference import TILE_ELEMENTS, PlainKernels
 from warmfleet.workers.runner.startup import DEFAULT_BLOCK_SIZE, RankSetup, Started
 from warmfleet.workers.runner.torch_runner import KV_LAYOUT, LOGIT_ROWS, TorchRunner
@@ -43,10 +44,11 @@ def start_traced(setup: RankSetup) -> Started:
         groups=layout.groups,
         adapter_bytes=setup.adapter_bytes(dtype.itemsize),
     )
+    memory, num_processes = host_memory(), setup.share.num_processes
     info = RunnerInfo(
         spec=setup.agreed_spec(name + "+fp8" * is_fp8, KV_LAYOUT, block_size, layout.groups),
         vocab_size=config.vocab_size,
-        num_blocks=min(links.share(cpu_blocks(needs, host_memory(), setup.share.num_processes))),
+        num_blocks=min(links.share(cpu_blocks(needs, memory, num_processes))),
         block_bytes=layout.block_bytes,
         max_num_batched_tokens=num_tokens,
         description=f"cpu, {name}, transformers",
@@ -62,7 +64,8 @@ def start_traced(setup: RankSetup) -> Started:
         kv_dtype,
         setup.adapters,
     )
-    info = replace(info, adapters=model.adapter_room)
+    spare_bytes = cpu_adapter_bytes(needs, memory.available // num_processes, info.num_blocks)
+    info = with_adapter_limits(replace(info, adapters=model.adapter_room), setup, spare_bytes)
     if links.size > 1:
         model.peers = Collectives(links, device.where, config.vocab_size)
     kernels = PlainKernels(model, device)

@@ -16,6 +16,7 @@ from warmfleet.core.errors import (
 from warmfleet.core.tasks import wait_until
 from warmfleet.messages.adapters import AdapterInfo
 from warmfleet.workers.models.adapters import AdapterRoom
+from warmfleet.workers.runner.memory import size_text
 
 MAX_NAMES = 4096
 # A request that has named an adapter may not have reached a worker yet, or be between two.
@@ -52,6 +53,7 @@ class AdapterKeeper:
         self.listed: Mapping[str, AdapterInfo] = {}
         self._room, self._max_bytes, self._clock = room, memory_gb * 2**30, clock
         self._contents: dict[str, bytes] = {}
+        self._saved_bytes: dict[str, int] = {}  # what each content's saved tensors take in a slot
         self._used_s: dict[str, float] = {}  # when each that has no name was last in use
         self._holders = list(holders)
         self._lock = asyncio.Lock()
@@ -68,7 +70,9 @@ class AdapterKeeper:
         self._used_s = dict.fromkeys(self._used_s, self._clock())
 
     async def add(self, info: AdapterInfo, packed: bytes, replaces: bool) -> None:
-        self._room.check(unpack_adapter(packed))
+        adapter = unpack_adapter(packed)
+        self._room.check(adapter)
+        saved_bytes = self._room.saved_bytes(adapter)
         async with self._lock:
             if info.name in self.listed and not replaces:
                 problem = f"{info.name!r} is loaded; unload it first, or set load_inplace."
@@ -76,9 +80,10 @@ class AdapterKeeper:
             if info.name not in self.listed and len(self.listed) == MAX_NAMES:
                 raise NoRoomError("lora_name", f"at most {MAX_NAMES} adapters can be loaded.")
             if info.digest not in self._contents:
-                await self._make_room(len(packed))
+                await self._make_room(len(packed), saved_bytes)
             # Should this be cancelled or fail, a sweep takes the content back.
             self._contents[info.digest] = packed
+            self._saved_bytes[info.digest] = saved_bytes
             self._list(self.listed)
             if None in await self._ask_all(lambda holder: _added(holder, packed)):
                 raise UnavailableError("A worker did not take the adapter; try again.")
@@ -100,18 +105,31 @@ class AdapterKeeper:
         nameless = self._contents.keys() - {each.digest for each in listed.values()}
         self._used_s = {digest: self._used_s.get(digest, self._clock()) for digest in nameless}
 
-    async def _make_room(self, num_bytes: int) -> None:
-        def total() -> int:
-            return num_bytes + sum(map(len, self._contents.values()))
-
-        if total() > self._max_bytes:
+    async def _make_room(self, num_bytes: int, saved_bytes: int) -> None:
+        if self._shortage(num_bytes, saved_bytes):
             await self._sweep(0)
-        if total() > self._max_bytes:
-            raise NoRoomError(
-                "lora_path",
-                f"adapters would take {total() / 2**30:.3g} GiB, but --lora-memory-gb is "
-                f"{self._max_bytes / 2**30:.3g}; unload one.",
+        if shortage := self._shortage(num_bytes, saved_bytes):
+            raise NoRoomError("lora_path", shortage)
+
+    def _shortage(self, num_bytes: int, saved_bytes: int) -> str | None:
+        """Says which memory would run out with one more adapter of these sizes, if any would."""
+        total = num_bytes + sum(map(len, self._contents.values()))
+        if total > self._max_bytes:
+            return (
+                f"adapters would take {total / 2**30:.3g} GiB, but --lora-memory-gb is "
+                f"{self._max_bytes / 2**30:.3g}; unload one."
             )
+        # Requests choose which adapters have slots, so the largest ones must fit together.
+        largest_first = sorted([saved_bytes, *self._saved_bytes.values()], reverse=True)
+        in_slots = sum(largest_first[: self._room.num_slots])
+        if in_slots > self._room.spare_bytes:
+            return (
+                f"the tensors that adapters save whole (modules_to_save) would take "
+                f"{size_text(in_slots)}, but a worker has {size_text(self._room.spare_bytes)} "
+                "beside its pool; unload one, or lower --gpu-memory-utilization (on a CPU, "
+                "--num-blocks)."
+            )
+        return None
 
     async def _sweep(self, grace_s: float) -> None:
         if not self._used_s:
@@ -123,7 +141,7 @@ class AdapterKeeper:
             if not is_known or any(digest in (used or ()) for used in answers):
                 self._used_s[digest] = now_s
             elif now_s - self._used_s[digest] >= grace_s:
-                del self._used_s[digest], self._contents[digest]
+                del self._used_s[digest], self._contents[digest], self._saved_bytes[digest]
         if nameless.keys() - self._contents.keys():
             await self._ask_all(lambda holder: holder.keep_adapters(set(self._contents)))
 

@@ -10,6 +10,8 @@ from warmfleet.workers.runner.base import Runner
 from warmfleet.workers.runner.plan import NO_ADAPTER
 from warmfleet.workers.scheduler.adapters import AdapterSlots
 
+_EMPTY = Adapter("", {})
+
 
 class HeldAdapters:
     def __init__(self, runner: Runner, slots: AdapterSlots, clock: Callable[[], float]) -> None:
@@ -18,6 +20,7 @@ class HeldAdapters:
         self._runner, self._slots, self._clock = runner, slots, clock
         self._contents: dict[str, Adapter] = {}
         self._in_runner = [""] * len(slots.digests)
+        self._with_saved: set[int] = set()  # the slots that hold saved tensors in the runner
 
     def add(self, adapter: Adapter) -> None:
         self._contents.setdefault(adapter.digest, adapter)
@@ -25,7 +28,16 @@ class HeldAdapters:
     def keep(self, digests: set[str], live: Iterable[Submission]) -> set[str]:
         used = {each.adapter for each in live if each.adapter}
         self._contents = {k: v for k, v in self._contents.items() if k in digests or k in used}
+        self._free_dropped()
         return used
+
+    def _free_dropped(self) -> None:
+        """Frees the saved tensors of dropped adapters, whose memory others may now take."""
+        for slot in sorted(self._with_saved):
+            if self._in_runner[slot] not in self._contents:
+                self._in_runner[slot] = ""
+                self._runner.load_adapter(slot, _EMPTY)
+                self._with_saved.remove(slot)
 
     def check(self, submission: Submission) -> None:
         if submission.adapter and submission.adapter not in self._contents:
@@ -36,7 +48,10 @@ class HeldAdapters:
         for slot in set(used.tolist()) - {NO_ADAPTER}:
             if self._in_runner[slot] != (digest := self._slots.digests[slot]):
                 began_s, self._in_runner[slot] = self._clock(), ""
-                self._runner.load_adapter(slot, self._contents[digest])
+                adapter = self._contents[digest]
+                if adapter.saved:
+                    self._with_saved.add(slot)
+                self._runner.load_adapter(slot, adapter)
                 self._in_runner[slot] = digest
                 self.num_loads += 1
                 self.load_s += (self._clock() - began_s - self.load_s) / min(self.num_loads, 4)

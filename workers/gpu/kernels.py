@@ -25,6 +25,7 @@ from warmfleet.workers.gpu.sampler import GpuSampler
 from warmfleet.workers.models.builder import Activation
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.runner.reference import DeviceState, PlainKernels, PlainStep
+from warmfleet.workers.runner.replacing_step import ReplacingStep
 from warmfleet.workers.runner.torch_adapters import AdapterSite
 from warmfleet.workers.runner.torch_model import (
     AttentionLayer,
@@ -162,6 +163,10 @@ class GpuKernels(PlainKernels):
     def forward(self, plan: StepPlan, wanted: Ints, state: DeviceState) -> Tensor:
         num_tokens = len(plan.token_ids)
         rows = None if len(wanted) == num_tokens else self.gpu.upload(wanted)[0]
+        if groups := self.replaced_rows(plan):
+            # A graph would have the addresses of these adapters' tensors built in.
+            replacing = ReplacingStep(self.begin(plan, state), self.model, groups)
+            return self.model.forward(replacing, rows)
         index = bisect.bisect_left(self._graph_sizes, num_tokens)
         if index == len(self._graph_sizes):
             return self.model.forward(self.begin(plan, state), rows)

@@ -15,6 +15,7 @@ from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.models.layout import block_layout
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.parallel.collectives import Collectives
+from warmfleet.workers.runner.adapter_room import with_adapter_limits
 from warmfleet.workers.runner.base import RunnerBrokenError, RunnerInfo, run_step
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, gpu_blocks, size_text
@@ -32,6 +33,8 @@ _log = logging.getLogger(__name__)
 
 DEFAULT_BATCHED_TOKENS = 8192
 SWITCH_INTERVAL_S = 1e-4
+# What adapters' saved tensors leave free, for the temporaries of the steps that use them.
+_ADAPTER_STEP_BYTES = 1 << 30
 
 
 def start_gpu(setup: RankSetup, gpu: Gpu) -> Started:
@@ -127,6 +130,8 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     if tuner and tuner.add_graphs(runner.state):
         parts.append("CUDA graphs")
     runner.info = replace(runner.info, description=", ".join(parts))
+    spare_bytes = measured.spare_bytes(free_at_start, runner.info.num_blocks) - _ADAPTER_STEP_BYTES
+    runner.info = with_adapter_limits(runner.info, setup, spare_bytes)
     return Started(runner, measured, tuple(check.checks))
 
 

@@ -1,5 +1,6 @@
 """Fits adapters to a model: which modules they may change, and a fused product's part of each."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from warmfleet.checkpoint.config import AttentionShape, ModelConfig
 from warmfleet.core.arrays import Floats, Ints
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.models.matrix import Provenance
+from warmfleet.workers.models.replacements import Replaceable, not_replaceable, other_shape
 
 RANK_STEP = 16  # A slot has room for a multiple of this.
 
@@ -23,33 +25,61 @@ class AdapterRoom:
     max_rank: int
     # The whole [outputs, inputs] of each module that can be changed, once the model is built.
     targets: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    replaceable: Replaceable | None = None  # the tensors that an adapter may bring whole
+    spare_bytes: float = math.inf  # that those may take in all slots together, on each rank
+    added_tokens: Mapping[int, str] = field(default_factory=dict)  # of the served tokenizer
 
     @property
     def padded_rank(self) -> int:
         return -(-self.max_rank // RANK_STEP) * RANK_STEP
 
-    def reaching(self, origins: Iterable[Provenance]) -> "AdapterRoom":
+    def reaching(
+        self, origins: Iterable[Provenance], replaceable: Replaceable | None
+    ) -> "AdapterRoom":
+        """Returns the room of a model that has been built with these products and tensors."""
         modules = (module for origin in origins for module in origin.modules)
-        return replace(self, targets={module.name: module.shape for module in modules})
+        targets = {module.name: module.shape for module in modules}
+        return replace(self, targets=targets, replaceable=replaceable)
 
     def check(self, adapter: Adapter) -> None:
         """Raises `ModelError` unless a slot can take it."""
-        for module, (down, up, _) in adapter.modules.items():
+        if self.replaceable:
+            self.replaceable.check(adapter)
+        elif adapter.saved:
+            raise not_replaceable(next(iter(adapter.saved)))
+        self._check_tokens(adapter)
+        tables = self.replaceable.table_modules if self.replaceable else ()
+        for module, factors in adapter.modules.items():
+            if module in tables:
+                continue
             if module not in self.targets:
                 raise ModelError(
                     f"The adapter changes {module}, which is no linear layer of this model that "
-                    "warmfleet can adapt (experts, embeddings and the head are not)."
+                    "warmfleet can adapt (routed experts are not)."
                 )
-            if (shape := (len(up), down.shape[1])) != self.targets[module]:
+            if factors.shape != self.targets[module]:
+                raise other_shape(module, factors.shape, self.targets[module])
+            if len(factors.down) > self.max_rank:
                 raise ModelError(
-                    f"The adapter is for another model: it gives {module} the shape "
-                    f"{list(shape)}, but this model's is {list(self.targets[module])}."
-                )
-            if len(down) > self.max_rank:
-                raise ModelError(
-                    f"The adapter has the rank {len(down)} in {module}, "
+                    f"The adapter has the rank {len(factors.down)} in {module}, "
                     f"but --max-lora-rank is {self.max_rank}."
                 )
+
+    def _check_tokens(self, adapter: Adapter) -> None:
+        """Refuses tokens that the served tokenizer would split in prompts and drop from answers."""
+        if not self.added_tokens:  # Its files do not list them, so nothing can be compared.
+            return
+        for token_id, text in sorted(adapter.added_tokens.items()):
+            if self.added_tokens.get(token_id) != text:
+                raise ModelError(
+                    f"The tokenizer beside the adapter adds the token {text!r:.80} ({token_id}), "
+                    "which the served one lacks. A fleet has one tokenizer, so serve a copy of the "
+                    "model that has the adapter's."
+                )
+
+    def saved_bytes(self, adapter: Adapter) -> int:
+        """Returns what the adapter's saved tensors take of `spare_bytes`, while it has a slot."""
+        return self.replaceable.num_bytes(adapter) if self.replaceable else 0
 
     def num_bytes(self, config: ModelConfig, item_bytes: int) -> int:
         """About what all slots take, for a rank's config."""

@@ -53,16 +53,16 @@ class NormWeight(np.ndarray[Any, np.dtype[np.float32]]):
         weight.origin = NormOrigin(name, stored.shape)
         return weight
 
-    def __array_ufunc__(self, function: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
         if "out" in options:
             options["out"] = tuple(map(_forget_origin, options["out"]))
         plain = [np.asarray(each) if isinstance(each, NormWeight) else each for each in inputs]
-        result = getattr(function, method)(*plain, **options)
+        result = getattr(ufunc, method)(*plain, **options)
 
         has_only_numbers = all(each is self or isinstance(each, int | float) for each in inputs)
         if self.origin is None or method != "__call__" or options or not has_only_numbers:
             return result
-        step = _Arithmetic(function, tuple(None if each is self else each for each in inputs))
+        step = _Arithmetic(ufunc, tuple(None if each is self else each for each in inputs))
         derived = result.view(NormWeight)
         derived.origin = replace(self.origin, steps=(*self.origin.steps, step))
         return derived

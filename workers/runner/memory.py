@@ -47,6 +47,10 @@ class MemoryNeeds:
         # The engine keeps one block for itself.
         return self.groups.blocks_to_run(num_tokens, self.block_size) + 1
 
+    def spare_bytes(self, available: int, num_blocks: int) -> int:
+        """Returns what is left of a rank's memory beside a pool of so many blocks."""
+        return available - self.fixed_bytes - num_blocks * self.block_bytes
+
     def require(self, available: int, where: str, num_ranks: int = 1) -> None:
         if num_ranks * self.least_bytes <= available:
             return
@@ -78,6 +82,14 @@ def cpu_blocks(needs: MemoryNeeds, memory: HostMemory, num_processes: int) -> in
     modest = min(int(room * CPU_POOL_SHARE), MAX_CPU_POOL_TOKENS // needs.block_size)
     one_context = min(needs.blocks_for(needs.max_model_len), room * 3 // 4)
     return max(modest, one_context, needs.least_blocks)
+
+
+def cpu_adapter_bytes(needs: MemoryNeeds, available: int, num_blocks: int) -> int:
+    """Returns the memory that adapters' saved tensors may take in a CPU rank's slots.
+
+    That is half of what is spare, since the same memory also holds the adapters as they were read.
+    """
+    return needs.spare_bytes(available, num_blocks) // 2
 
 
 def gpu_blocks(needs: MemoryNeeds, budget: int) -> int:

@@ -17,6 +17,7 @@ from warmfleet.workers.runner import reference_sampler
 from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.plan import NO_ADAPTER, LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.runner.reference_recurrence import Recurrence
+from warmfleet.workers.runner.replacing_step import ReplacingStep
 from warmfleet.workers.runner.torch_adapters import AdapterSite
 from warmfleet.workers.runner.torch_model import (
     AttentionLayer,
@@ -24,9 +25,11 @@ from warmfleet.workers.runner.torch_model import (
     ExpertsLayer,
     Projection,
     SharedExpert,
+    StepOps,
     TorchModel,
     activate,
 )
+from warmfleet.workers.runner.torch_replacements import RowGroup
 
 TILE_ELEMENTS = 1 << 26  # bounds attention's temporaries
 _FP8_MAX = 448.0
@@ -54,7 +57,18 @@ class PlainKernels:
 
     def forward(self, plan: StepPlan, wanted: Ints, state: DeviceState) -> Tensor:
         """The last hidden state of the rows `wanted`, valid until the next call."""
-        return self.model.forward(PlainStep(self, plan, state), *self.device.upload(wanted))
+        step: StepOps = PlainStep(self, plan, state)
+        if groups := self.replaced_rows(plan):
+            step = ReplacingStep(step, self.model, groups)
+        return self.model.forward(step, *self.device.upload(wanted))
+
+    def replaced_rows(self, plan: StepPlan) -> list[RowGroup]:
+        """Groups the step's tokens whose adapters replace the embedding or a norm of the layers."""
+        adapters = self.model.adapters
+        if adapters is None or adapters.replacements.is_empty:
+            return []
+        slots = plan.token_adapters()
+        return [] if slots is None else adapters.replacements.layer_groups(slots, self.device)
 
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         if projection.norm is not None:

@@ -11,6 +11,7 @@ from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.workers.models.adapters import RANK_STEP, AdapterRoom, cut
 from warmfleet.workers.models.matrix import Provenance
 from warmfleet.workers.runner.device import Device
+from warmfleet.workers.runner.torch_replacements import TorchReplacements
 
 STRIP = 128
 
@@ -34,10 +35,12 @@ class TorchAdapters:
     def __init__(self, room: AdapterRoom, where: torch.device, dtype: torch.dtype) -> None:
         self._room, self._where, self._dtype = room, where, dtype
         self.sites: list[AdapterSite] = []
+        self.replacements = TorchReplacements(where, dtype)
 
     @property
     def room(self) -> AdapterRoom:
-        return self._room.reaching(site.origin for site in self.sites)
+        origins = [site.origin for site in self.sites]
+        return self._room.reaching(origins, self.replacements.replaceable)
 
     def add(self, origin: Provenance) -> AdapterSite:
         num_slots, rank, count = self._room.num_slots, self._room.padded_rank, len(origin.modules)
@@ -61,6 +64,7 @@ class TorchAdapters:
 
     def load(self, slot: int, adapter: Adapter, device: Device) -> None:
         """Queues the copies, behind any step that still reads the slot."""
+        self.replacements.load(slot, adapter)
         for site in self.sites:
             ranks, downs, ups = device.upload(*cut(adapter, site.origin, RANK_STEP))
             site.ranks[slot] = ranks

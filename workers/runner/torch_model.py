@@ -33,9 +33,12 @@ from warmfleet.workers.models.builder import (
 )
 from warmfleet.workers.models.layout import BlockLayout, block_layout
 from warmfleet.workers.models.matrix import Matrix, origin_of, stack
+from warmfleet.workers.models.norms import NormOrigin, norm_origin
+from warmfleet.workers.models.replacements import Replaceable
 from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.torch_adapters import AdapterSite, TorchAdapters
 from warmfleet.workers.runner.torch_matrix import TorchMatrix, to_device
+from warmfleet.workers.runner.torch_replacements import TorchReplacement
 
 
 class TensorPeers(Protocol):
@@ -223,6 +226,9 @@ class TorchModel(Builder[_Value]):
         self.projections: list[Projection] = []
         self.experts_layers: list[ExpertsLayer] = []
         self.adapters = TorchAdapters(adapters, where, dtype) if adapters else None
+        self._vocab_rows = weights.vocab_rows
+        self.norm_origins: dict[Tensor, NormOrigin] = {}  # of those that adapters may replace
+        self.qk_norms: dict[int, tuple[Tensor, ...]] = {}  # the rows of each layer's `head_norms`
         weights.build(self)
 
     @property
@@ -253,10 +259,19 @@ class TorchModel(Builder[_Value]):
         return run.hidden if late is None else run.hidden.index_select(0, late)
 
     def logits_of(
-        self, hidden: Tensor, project: Callable[[Projection, Tensor], Tensor]
+        self,
+        hidden: Tensor,
+        project: Callable[[Projection, Tensor], Tensor],
+        replacement: TorchReplacement | None = None,
     ) -> Tensor | None:
-        """On rank 0 only."""
-        logits = project(self.head, hidden)
+        """Returns the logits on rank 0, from the model's head or from what an adapter replaces."""
+        head = self.head
+        if replacement is not None:
+            if replacement.head is not None:
+                head = replace(head, weight=TorchMatrix(replacement.head))
+            for norm in replacement.head_norms.values():  # There is one at most.
+                head = replace(head, norm=norm)
+        logits = project(head, hidden)
         if cap := self._logit_cap:
             logits = torch.tanh(logits.float() / cap).mul_(cap).to(logits.dtype)
         return self.peers.gather_columns(logits) if self.peers else logits
@@ -291,6 +306,9 @@ class TorchModel(Builder[_Value]):
             None if spec.sinks is None else self._floats(spec.sinks),
             spec.is_gated,
         )
+        if spec.head_norms is not None and layer.head_norms is not None:
+            rows = zip(spec.head_norms, layer.head_norms, strict=True)
+            self.qk_norms[spec.layer] = tuple(self._offered(*row) for row in rows)
         self.attention_layers.append(layer)
         projected = self._value(qkv)
         return self._mixer(spec.layer, lambda run: run.ops.attend(layer, projected(run)))
@@ -298,6 +316,7 @@ class TorchModel(Builder[_Value]):
     def recurrent(self, qkvz: Product[_Value], ba: Product[_Value], spec: DeltaNetSpec) -> _Value:
         vectors = map(self._floats, (spec.conv, spec.decay, spec.decay_bias, spec.norm))
         layer = DeltaNetLayer(self.config.first_state_row(spec.layer), spec.shape, *vectors)
+        self._offered(spec.norm, layer.norm)
         wide, narrow = self._value(qkvz), self._value(ba)
         return self._mixer(spec.layer, lambda run: run.ops.recur(layer, wide(run), narrow(run)))
 
@@ -332,9 +351,21 @@ class TorchModel(Builder[_Value]):
 
     def logits(self, x: Normed[_Value], head: Matrix | None, soft_cap: float = 0.0) -> None:
         weight = TorchMatrix(self.embedding) if head is None else self._load(head)
-        self.head = Projection(weight, self._vector(x.weight), self._eps)
+        norm = self._offered(x.weight, self._vector(x.weight), is_in_head=True)
+        self.head = Projection(weight, norm, self._eps)
         self.projections.append(self.head)
         self._logit_cap = soft_cap
+        if self.adapters:
+            rows, is_tied = self._vocab_rows, head is None
+            tables = Replaceable.of_family(self.config, rows, is_tied, self.dtype.itemsize)
+            self.adapters.replacements.offer_tables(tables, rows)
+
+    def _offered(self, weight: Floats, on_device: Tensor, is_in_head: bool = False) -> Tensor:
+        """Lets adapters replace a norm's weight, and returns its tensor."""
+        if self.adapters and (origin := norm_origin(weight)):
+            self.norm_origins[on_device] = origin
+            self.adapters.replacements.offer_norm(origin, on_device.dtype, is_in_head)
+        return on_device
 
     def _add_stage(self, stage: Stage) -> None:
         self._stages.append(stage)
@@ -366,7 +397,7 @@ class TorchModel(Builder[_Value]):
         if isinstance(term, Mixture):
             return self._mixture(term)
         if isinstance(term, Normed):
-            x, weight = term.x, self._vector(term.weight)
+            x, weight = term.x, self._offered(term.weight, self._vector(term.weight))
             return lambda run, onto: run.ops.normalize(
                 x(run), weight, self._eps, onto(run) if onto else None
             )
@@ -437,9 +468,8 @@ class TorchModel(Builder[_Value]):
     ) -> Projection:
         """With the outputs of all `parts`."""
         weight, biases = self._load(*(part.matrix for part in parts)), self._biases([parts])
-        gains, bias = None if norm is None else self._vector(norm), None
-        if biases is not None:
-            bias = biases[0]
+        gains = None if norm is None else self._offered(norm, self._vector(norm))
+        bias = None if biases is None else biases[0]
         origin = origin_of([part.matrix for part in parts])
         site = self.adapters.add(origin) if self.adapters and origin else None
         self.projections.append(Projection(weight, gains, self._eps, bias, activation, site))

@@ -12,6 +12,7 @@ from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import Ints
 from warmfleet.core.errors import ModelError
 from warmfleet.messages.generation import Logprobs
+from warmfleet.workers.models.replacements import ABSENT_TOKEN_LOGIT
 from warmfleet.workers.runner.base import Launch, RunnerInfo
 from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
@@ -24,6 +25,7 @@ from warmfleet.workers.runner.plan import (
 from warmfleet.workers.runner.reference import DeviceState, PlainKernels
 from warmfleet.workers.runner.torch_blocks import DeviceBlocks
 from warmfleet.workers.runner.torch_model import TorchModel
+from warmfleet.workers.runner.torch_replacements import HeadGroup
 
 KV_LAYOUT = "layer,kv,token,head,dim"  # of a block
 LOGIT_ROWS = 512  # logits exist for this many rows at a time
@@ -142,7 +144,30 @@ class _TorchLaunch:
             hidden = hidden.index_select(
                 0, *self._device.upload(np.searchsorted(self._wanted, rows))
             )
+        if groups := self._head_groups(rows):
+            return self._logits_by_group(hidden, groups)
         return self._kernels.model.logits_of(hidden, self._kernels.project)
+
+    def _head_groups(self, rows: Ints) -> list[HeadGroup]:
+        adapters = self._kernels.model.adapters
+        if adapters is None or adapters.replacements.is_empty:
+            return []
+        slots = self._plan.token_adapters()
+        return [] if slots is None else adapters.replacements.head_groups(slots[rows], self._device)
+
+    def _logits_by_group(self, hidden: Tensor, groups: list[HeadGroup]) -> Tensor | None:
+        """Runs each head on its own rows. Other ranks than the first only compute their parts."""
+        logits = None
+        for replacement, rows in groups:
+            part = self._kernels.model.logits_of(hidden[rows], self._kernels.project, replacement)
+            if part is None:
+                continue
+            if replacement is not None and replacement.num_tokens is not None:
+                part[:, replacement.num_tokens :] = ABSENT_TOKEN_LOGIT
+            if logits is None:
+                logits = part.new_empty((len(hidden), part.shape[1]))
+            logits[rows] = part
+        return logits
 
     def _logprobs(self, logits: Tensor, token_ids: Tensor, num_top: int) -> Logprobs:
         return Logprobs(
