@@ -12,10 +12,10 @@ from warmfleet.core.options import GatewayOptions
 from warmfleet.core.tasks import Tasks, wait_until
 from warmfleet.frontend import limits
 from warmfleet.frontend.frontend import Frontend
+from warmfleet.gateway.access import GatewayAccess
 from warmfleet.gateway.http_app import FleetAccess, create_app
 from warmfleet.gateway.http_connections import KEEP_ALIVE_S, accept_connections
 from warmfleet.gateway.sockets import listen
-from warmfleet.gateway.tls import check_tls
 
 _BACKLOG = 8192  # a burst should be refused with 429, and not by the kernel
 
@@ -52,12 +52,16 @@ class HttpServer:
 
 
 async def start_http(
-    frontend: Frontend, options: GatewayOptions, fleet: FleetAccess, shared: bool = False
+    frontend: Frontend,
+    options: GatewayOptions,
+    fleet: FleetAccess,
+    shared: bool = False,
+    access: GatewayAccess | None = None,
 ) -> HttpServer:
-    """Returns once the port is served."""
-    check_tls(options)
+    """Returns once the port is served. Without `access`, the keys of `options` stay for good."""
+    access = access or GatewayAccess(options)
     config = uvicorn.Config(
-        create_app(frontend, options, fleet),
+        create_app(frontend, options, fleet, access.keyring),
         ws="websockets-sansio",
         ws_max_size=limits.MAX_MESSAGE_BYTES,
         ws_ping_timeout=limits.CLIENT_TIMEOUT_S,
@@ -68,10 +72,9 @@ async def start_http(
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_S,
-        ssl_certfile=options.tls_cert,
-        ssl_keyfile=options.tls_key,
     )
     config.load()
+    config.ssl = access.certificate.http_context() if access.certificate else None
     listener = listen(options.host, options.http_port, "HTTP", _BACKLOG, shared)
     # Each connection inherits this. Without it, a response's second write waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
