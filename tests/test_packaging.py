@@ -1,5 +1,6 @@
 """warmfleet installed outside its checkout."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 ROOT = Path(__file__).parents[1]
 
@@ -44,6 +46,15 @@ def test_every_package_is_listed():
         for path in (ROOT / top).rglob("*.py")
     }
     assert set(listed) == found - {"warmfleet.warmfleet"} | {"warmfleet"}
+
+
+def test_python_is_allowed_only_in_the_versions_that_ray_is_built_for():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    allowed = SpecifierSet(project["requires-python"])
+    classifiers = importlib.metadata.metadata("ray").get_all("Classifier")
+    rays = {each.rpartition(" ")[2] for each in classifiers if " :: Python :: 3." in each}
+    ours = set(allowed.filter(f"3.{minor}" for minor in range(30)))
+    assert "3.11" in ours and ours <= rays
 
 
 def install(target, folder):
