@@ -16,6 +16,10 @@ apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
   name: warmfleet
+  annotations:
+    # Once the head has ended, KubeRay would wait 300 s for a job that cleans Redis. Deleting this
+    # file deletes Redis and the ConfigMap too, so that job could never succeed.
+    ray.io/gcs-ft-deletion-timeout: "1"
 spec:
   rayVersion: 2.61.0
   authOptions:
@@ -61,6 +65,10 @@ spec:
               - name: HF_TOKEN
                 valueFrom:
                   secretKeyRef: {name: warmfleet, key: hf_token, optional: true}
+            lifecycle:
+              preStop:  # Keeps serving while a gateway drains.
+                exec:
+                  command: [python, -m, warmfleet.cli.await_drain]
             resources:
               requests: {cpu: "2", memory: 8Gi}
               limits: {memory: 8Gi}
@@ -73,6 +81,7 @@ spec:
       template:
         spec:
           enableServiceLinks: false
+          terminationGracePeriodSeconds: 60
           tolerations:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
@@ -82,6 +91,10 @@ spec:
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: warmfleet, key: hf_token, optional: true}
+              lifecycle:
+                preStop:  # Keeps serving while a gateway drains.
+                  exec:
+                    command: [python, -m, warmfleet.cli.await_drain]
               resources:  # Add --host-cache-gb to the memory.
                 requests: {cpu: "4", memory: 24Gi, nvidia.com/gpu: "1"}
                 limits: {cpu: "4", memory: 24Gi, nvidia.com/gpu: "1"}
@@ -202,6 +215,8 @@ metadata:
   name: warmfleet-redis
 spec:
   serviceName: warmfleet-redis
+  persistentVolumeClaimRetentionPolicy:
+    whenDeleted: Delete  # The volume holds users' prompts, and is of no use to another RayCluster.
   selector:
     matchLabels:
       app.kubernetes.io/name: warmfleet
@@ -212,6 +227,7 @@ spec:
         app.kubernetes.io/name: warmfleet
         app.kubernetes.io/component: redis
     spec:
+      terminationGracePeriodSeconds: 75  # longer than the head's
       containers:
         - name: redis
           image: redis:7.4
@@ -224,9 +240,18 @@ spec:
             - {name: redis, containerPort: 6379}
           readinessProbe:
             tcpSocket: {port: redis}
-          resources:
-            requests: {cpu: 250m, memory: 1Gi}
-            limits: {memory: 1Gi}
+          lifecycle:
+            preStop:  # The head ends without Redis, so wait until this hook is the only client.
+              exec:
+                command:
+                  - /bin/sh
+                  - -c
+                  - |
+                    export REDISCLI_AUTH="$REDIS_PASSWORD"
+                    while [ "$(redis-cli client list | wc -l)" -gt 1 ]; do sleep 1; done
+          resources:  # for --lora-memory-gb of adapters, and about 1 GiB of responses and pins
+            requests: {cpu: 250m, memory: 2Gi}
+            limits: {memory: 8Gi}
           volumeMounts:
             - {name: data, mountPath: /data}
   volumeClaimTemplates:
@@ -235,7 +260,7 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: {storage: 4Gi}
+          requests: {storage: 24Gi}  # The log grows to twice the data, and is rewritten beside itself.
 ---
 apiVersion: v1
 kind: Service
