@@ -5,10 +5,12 @@ import random
 import unicodedata
 
 import pytest
+from typer.testing import CliRunner
 
 from support.misses import TEMPLATES, Sender, Writer
 from warmfleet.advice.causes import Ranking, advice_for, with_offset
 from warmfleet.advice.parts import Difference
+from warmfleet.cli.main import app
 from warmfleet.frontend.offsets import char_offset
 from warmfleet.frontend.params import SamplingParams
 from warmfleet.frontend.request import Chat, Request
@@ -107,3 +109,16 @@ def test_the_ranking_takes_the_offset_of_its_costliest_advice_and_counts_it_once
         ranking.complete(with_offset(advice, offset))
     [cause] = ranking.causes()
     assert (cause.requests, cause.lost_tokens, cause.costliest.char_offset) == (2, 540, 70)
+
+
+def test_explain_gives_the_offset(real_model, tmp_path, w):
+    head, rest = f"{w.text(8, 8)} Working directory: /home/me/", w.text(8, 8)
+    bodies = [
+        {"messages": [{"role": "system", "content": f"{head}{folder}\n{rest}"}, w.say("user")]}
+        for folder in ("shop", "blog")
+    ]
+    path = tmp_path / "in.jsonl"
+    path.write_text("\n".join(map(json.dumps, bodies)))
+    done = CliRunner().invoke(app, ["explain", str(path), "--model", str(real_model), "--json"])
+    [cause] = json.loads(done.stdout)["causes"]
+    assert len(head) - 80 <= cause["costliest"]["char_offset"] <= len(head)

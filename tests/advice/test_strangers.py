@@ -9,6 +9,7 @@ import pytest
 from support.http_gateway import Engine
 from support.misses import Writer
 from warmfleet import Client, SamplingParams
+from warmfleet.frontend import advising
 from warmfleet.messages.advice import PromptNote
 from warmfleet.store import advice as link
 
@@ -111,6 +112,19 @@ def test_an_agent_in_two_folders_is_told_the_offset_of_the_folder(gateway, calle
     assert advice.where == "messages[0]"
     assert len(head) - 80 <= advice.char_offset <= len(head)
     assert f"character {advice.char_offset:,} " in advice.message
+
+
+def test_the_ranking_has_the_offset_of_a_place_deep_in_a_prompt(gateway, callers, w, monkeypatch):
+    monkeypatch.setattr(advising, "_QUICK_TOKENS", 0)  # Any place is then decoded in a thread.
+    head, rest = w.text(3, 3), w.text(8, 8)
+    gateway.engine.call(gateway.engine.stop_store())  # The next store has an empty ranking.
+    for name in ("Ann", "Bob"):
+        params = SamplingParams(max_tokens=1, cache_salt="deep")
+        *_, end = callers[0].stream(chat(f"{head} You talk to {name}. {rest}"), params)
+
+    ranking(gateway)
+    [cause] = gateway.engine.call(gateway.frontend.adviser.causes())
+    assert cause.costliest == end.cache_advice and end.cache_advice.char_offset > 0
 
 
 def test_a_time_in_a_question_or_in_a_cached_system_message_is_not_suspected(callers, w):
