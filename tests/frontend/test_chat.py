@@ -3,12 +3,18 @@ import json
 import pytest
 from tokenizers import Tokenizer, models
 
+from support.histories import ordinary_chat
+from support.templates import byte_tokenizer
 from warmfleet import ConfigError, InvalidRequestError
 from warmfleet.checkpoint import open_checkpoint
 from warmfleet.checkpoint.tokenizer import LoadedTokenizer, load_tokenizer
+from warmfleet.core.options import PromptOptions
 from warmfleet.frontend.chat import ChatTemplate, read_chat_template
+from warmfleet.frontend.control_tokens import ControlTokens
 from warmfleet.frontend.prepare import Preparer
 from warmfleet.frontend.request import Chat, Request
+from warmfleet.frontend.template_traits import learn_traits
+from warmfleet.frontend.tokenizer import Tokenizer as OurTokenizer
 
 # Uses everything that transformers adds to Jinja.
 TEMPLATE = """{{ bos_token }}
@@ -50,21 +56,32 @@ def reference(tiny_model):
 
 
 def render(source, messages, **settings):
-    return ChatTemplate(source, {}).render(Chat(messages, **settings), 10_000)
+    return text_of(ChatTemplate(source, {}), Chat(messages, **settings))
 
 
-@pytest.mark.parametrize("template", [None, TEMPLATE], ids=["own", "rich"])
+def text_of(template, chat):
+    source = template.source_for(chat)
+    controls = ControlTokens(OurTokenizer(byte_tokenizer()), source, learn_traits(source), ())
+    return template.render(chat, controls, 10_000).text
+
+
 @pytest.mark.parametrize("tools", [None, TOOLS], ids=["plain", "tools"])
 @pytest.mark.parametrize(("add", "keep_open"), [(True, False), (False, False), (False, True)])
-def test_text_and_tokens_equal_those_of_transformers(
-    preparer, reference, template, tools, add, keep_open
-):
-    chat = Chat(MESSAGES, tools, add, keep_open, {"mood": "calm"}, template)
-    tokens, text = preparer.tokenize(Request(chat))
+def test_text_and_tokens_equal_those_of_transformers(preparer, reference, tools, add, keep_open):
+    chat = Chat(MESSAGES, tools, add, keep_open, {"mood": "calm"}, TEMPLATE)
+    prompt = preparer.tokenize(Request(chat))
+    tokens, text = prompt.tokens, prompt.text
     settings = {"add_generation_prompt": add, "continue_final_message": keep_open, "mood": "calm"}
-    settings |= {"tools": tools, "chat_template": template}
+    settings |= {"tools": tools, "chat_template": TEMPLATE}
     assert text == reference.apply_chat_template(MESSAGES, tokenize=False, **settings)
     assert tokens.tolist() == reference.apply_chat_template(MESSAGES, **settings)["input_ids"]
+
+
+def test_a_chat_in_the_model_s_own_template_has_the_tokens_of_transformers(preparer, reference):
+    for seed in range(20):
+        messages = ordinary_chat(seed, has_system=seed % 2)
+        expected = reference.apply_chat_template(messages, add_generation_prompt=True)
+        assert preparer.tokenize(Request(Chat(messages))).tokens.tolist() == expected["input_ids"]
 
 
 def test_messages_as_openai_clients_send_them_render_like_plain_ones():
@@ -85,7 +102,7 @@ def test_messages_as_openai_clients_send_them_render_like_plain_ones():
         (None, [USER], "--chat-template"),
         (TEMPLATE, [], "must not be empty"),
         (TEMPLATE, [{"content": "Hi"}], "messages.role"),
-        (TEMPLATE, [{"role": "user", "content": [{"type": "image_url"}]}], "type 'text'"),
+        (TEMPLATE, [{"role": "user", "content": [{"type": "smell"}]}], "a part must be text"),
         (TEMPLATE, [{"role": "user", "content": "\ud800"}], "surrogate"),
         (TEMPLATE, [{"role": "wrong"}], "No such role"),
         ("{{ messages.__class__.__mro__[1] }}", [USER], "unsafe"),
@@ -112,13 +129,13 @@ def test_template_variables_cannot_replace_the_messages():
 def test_a_template_file_may_be_saved_on_windows(tmp_path, encoding):
     path = tmp_path / "chat.jinja"
     path.write_text(TEMPLATE, encoding=encoding, newline="\r\n")
-    assert read_chat_template(BARE, path).source == TEMPLATE
+    assert read_chat_template(BARE, PromptOptions(chat_template=path)).source == TEMPLATE
 
 
 def test_a_broken_template_file_is_refused_at_start_with_its_line(tmp_path):
     (tmp_path / "chat.jinja").write_text("fine\n{% for %}")
     with pytest.raises(ConfigError, match="line 2"):
-        read_chat_template(BARE, tmp_path / "chat.jinja")
+        read_chat_template(BARE, PromptOptions(chat_template=tmp_path / "chat.jinja"))
 
 
 NAMED = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
@@ -145,24 +162,14 @@ def test_a_model_s_templates_are_found_wherever_it_keeps_them(
     for name, text in {"tokenizer_config.json": settings, **files}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
-    template = read_chat_template(load_tokenizer(tmp_path), None)
-    assert [template.render(Chat([USER], tools), 999) for tools in (None, TOOLS)] == texts
-
-
-@pytest.mark.parametrize(("source", "num_warnings"), [("I use no tools.", 1), (TEMPLATE, 0)])
-def test_tools_that_a_template_has_no_place_for_get_one_warning(source, num_warnings, caplog):
-    template = ChatTemplate(source, {})
-    template.render(Chat([USER]), 999)
-    assert not caplog.messages
-    for _ in range(2):
-        template.render(Chat([USER], TOOLS), 999)
-    assert caplog.text.count("no place for tools") == num_warnings
+    template = read_chat_template(load_tokenizer(tmp_path), PromptOptions())
+    assert [text_of(template, Chat([USER], tools)) for tools in (None, TOOLS)] == texts
 
 
 def test_a_model_s_broken_template_fails_only_its_chats():
     template = ChatTemplate("{% for %}", {})
     with pytest.raises(InvalidRequestError, match="the chat template failed"):
-        template.render(Chat([USER], TOOLS), 999)
+        text_of(template, Chat([USER], TOOLS))
 
 
 def test_a_late_system_message_keeps_its_place_where_a_template_has_none_for_it():
@@ -188,10 +195,20 @@ def test_a_late_system_message_keeps_its_place_where_a_template_has_none_for_it(
         assert render(source, messages) == "s:0|u:1\n\n2|a:3|u:4\n\n5|a:6|t:7\n\n8|"
 
 
-def test_documents_reach_the_template_or_are_warned_of_once(caplog):
-    documents = [{"title": "A", "text": "B"}]
-    assert render("{{ documents[0].text }}", [USER], documents=documents) == "B"
-    template = ChatTemplate("x", {})
-    for _ in range(2):
-        template.render(Chat([USER], documents=documents), 10_000)
-    assert caplog.text.count("no place for documents") == 1
+def test_documents_reach_a_template_that_reads_them():
+    assert render("{{ documents[0].text }}", [USER], documents=[{"text": "B"}]) == "B"
+
+
+def test_the_operators_variables_are_defaults_that_a_request_beats(tiny_model):
+    defaults = {"mood": "calm", "enable_thinking": False}
+    options = PromptOptions(default_chat_template_kwargs=defaults)
+    preparer = Preparer(open_checkpoint(tiny_model), options)
+
+    def shown(**settings):
+        chat = Chat([USER], template="{{ mood }} {{ enable_thinking }}", **settings)
+        return preparer.tokenize(Request(chat)).text
+
+    assert shown() == "calm False"
+    assert shown(template_kwargs={"mood": "glad"}, reasoning_effort="low") == "glad True"
+    with pytest.raises(ConfigError, match="default_chat_template_kwargs must not set tools"):
+        read_chat_template(BARE, PromptOptions(default_chat_template_kwargs={"tools": []}))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from warmfleet import InvalidRequestError, SamplingParams
 from warmfleet import StructuredOutputsParams as Constraint
 from warmfleet.checkpoint import open_checkpoint
+from warmfleet.core.options import PromptOptions
 from warmfleet.frontend import limits
 from warmfleet.frontend.prepare import Preparer
 from warmfleet.frontend.request import Chat, Request
@@ -50,8 +51,8 @@ def refusal(preparer, prompt="Hi", **params):
         "logit_bias": [{-1: 1}, {VOCABULARY: 1}, {1: math.nan}, {1: 101}, {"x": 1}, [1]],
         "stop": ["", ["a", ""], ["a"] * 65, "a" * 1025, [1], "\ud800", 3],
         "stop_token_ids": [[-1], [VOCABULARY], [2**80], [1.0], 1, [1] * 1025],
-        "logprobs": [-1, limits.MAX_LOGPROBS + 1, True],
-        "prompt_logprobs": [-1, limits.MAX_LOGPROBS + 1],
+        "logprobs": [-1, 21, True],
+        "prompt_logprobs": [-1, 21],
         "echo": ["yes"],
         "cache_salt": [1, "\ud800", "s" * 1025],
         "structured_outputs": [{}, Constraint(), Constraint(regex="a", choice=["a"])],
@@ -90,7 +91,7 @@ def test_what_is_past_a_limit_is_refused_before_tokenising(preparer, monkeypatch
 
 def test_unset_parameters_come_from_the_model_and_zero_counts_as_set(tiny_model):
     defaults = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1}
-    preparer = Preparer(replace(open_checkpoint(tiny_model), generation_defaults=defaults))
+    preparer = Preparer(replace(open_checkpoint(tiny_model), generation_keys=defaults))
     unset = sampling(preparer)
     assert {name: getattr(unset, name) for name in defaults} == defaults
     assert sampling(preparer, top_k=0).top_k == sampling(preparer, top_k=-1).top_k == 0
@@ -220,3 +221,19 @@ def test_any_json_is_either_prepared_within_the_context_or_refused(preparer, pro
     except InvalidRequestError:
         return
     assert 0 < len(prepared.tokens) <= 128 - prepared.sampling.max_tokens
+
+
+def test_the_operators_seed_gives_unseeded_requests_the_same_seeds_on_every_run(tiny_model):
+    def seeds(**options):
+        preparer = Preparer(open_checkpoint(tiny_model), PromptOptions(**options))
+        return [preparer.prepare(Request([1, 2])).sampling.seed for _ in range(2)]
+
+    first, second = seeds(seed=7)
+    assert first != second and seeds(seed=7) == [first, second] != seeds()
+
+
+def test_the_operator_sets_the_limit_on_alternatives(tiny_model):
+    preparer = Preparer(open_checkpoint(tiny_model), PromptOptions(max_logprobs=50))
+    assert preparer.prepare(Request([1, 2], SamplingParams(logprobs=50))).sampling.logprobs == 50
+    with pytest.raises(InvalidRequestError, match="prompt_logprobs: must be from 0 to 50"):
+        preparer.prepare(Request([1, 2], SamplingParams(prompt_logprobs=51)))

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import formats
 from warmfleet.frontend.answer_grammar import write_answer
-from warmfleet.frontend.chat import TemplateTraits
 from warmfleet.frontend.constraints import check_schema
 from warmfleet.frontend.formats import AnswerShape, Stage, ThinkingFormat
 from warmfleet.frontend.params import SamplingParams, StructuredOutputsParams
 from warmfleet.frontend.reader import AnswerReader
 from warmfleet.frontend.request import Chat
 from warmfleet.frontend.schemas import closed
+from warmfleet.frontend.template_traits import TemplateTraits
 from warmfleet.frontend.tokenizer import Tokenizer
 from warmfleet.frontend.tools import Schema, ToolUse, tool_use
 from warmfleet.messages.generation import ThinkingBudget

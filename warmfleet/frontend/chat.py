@@ -1,114 +1,187 @@
-"""Renders a conversation with the model's Jinja template, in a sandbox."""
+"""Turns a chat into a prompt with the model's Jinja template."""
 
+import contextlib
 import functools
-import logging
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import jinja2.nodes
 
 from warmfleet.checkpoint.tokenizer import LoadedTokenizer
-from warmfleet.core.errors import ConfigError, InvalidRequestError, past_context
+from warmfleet.core.errors import ConfigError, InvalidRequestError
+from warmfleet.core.options import PromptOptions
 from warmfleet.core.textfile import read_text
-from warmfleet.frontend import checks, conversation
-from warmfleet.frontend.formats import CHANNELS, Formats
+from warmfleet.frontend import conversation, tool_text
+from warmfleet.frontend.control_tokens import MAX_GROWTH, ControlTokens, unmark
+from warmfleet.frontend.fitting import Fitter
+from warmfleet.frontend.jinja import TemplateFailedError, compile_template, run_template, too_long
 from warmfleet.frontend.request import Chat
+from warmfleet.frontend.template_traits import TemplateTraits, learn_traits
 
-_log = logging.getLogger(__name__)
-
-
-def compile_template(source: str) -> jinja2.Template:
-    """In transformers' sandbox, which keeps the result. Raises `jinja2.TemplateSyntaxError`."""
-    # Its public functions render in one piece, which leaves no way to bound the output.
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    template: jinja2.Template = _compile_jinja_template(source)
-    return template
+_COMMON_ROLES = frozenset({"system", "user", "assistant", "tool"})
 
 
 @dataclass(frozen=True, slots=True)
-class TemplateTraits:
-    formats: Formats
-    variables: frozenset[str]  # that it reads
-    efforts: tuple[str, ...]  # that it accepts, if it reads one
-    shows_late_system: bool
+class RenderedChat:
+    text: str
+    marked: str  # the same, with marks in the caller's text, for `ControlTokens`
+    notes: tuple[str, ...]  # what the caller should know of how the chat was changed
 
 
-@functools.lru_cache(maxsize=8)
-def _traits(source: str) -> TemplateTraits:
-    """From its source, and from what it makes of a few small chats."""
+@dataclass(frozen=True, slots=True)
+class _Attempt:
+    """One way to give a chat to its template."""
 
-    def shown(*roles: str, **values: object) -> str:
-        messages = [{"role": role, "content": f"<{i}>"} for i, role in enumerate(roles)]
-        values |= {"messages": messages, "add_generation_prompt": True, "tools": None}
-        try:
-            return _render(source, {"bos_token": "", "eos_token": "", **values}, 2**20)
-        except InvalidRequestError:
-            return ""
-
-    try:
-        tree = compile_template(source).environment.parse(source)
-    except jinja2.TemplateSyntaxError:  # which rendering reports
-        return TemplateTraits(Formats(), frozenset(), (), True)
-    variables = frozenset(node.name for node in tree.find_all(jinja2.nodes.Name))
-    efforts = conversation.EFFORTS if "reasoning_effort" in variables else ()
-    return TemplateTraits(
-        Formats.of(source),
-        variables,
-        tuple(effort for effort in efforts if shown("user", reasoning_effort=effort)),
-        "<2>" in shown("user", "assistant", "system", "user").partition("<1>")[2],
-    )
+    chat: Chat
+    fitter: Fitter
 
 
 class ChatTemplate:
     def __init__(
-        self, source: str | None, special_tokens: Mapping[str, str], tool_source: str | None = None
+        self,
+        source: str | None,
+        special_tokens: Mapping[str, str],
+        tool_source: str | None = None,
+        default_variables: Mapping[str, Any] | None = None,
     ) -> None:
         self.source = source
         self.special_tokens = special_tokens
         self._tool_source = tool_source  # Some models keep a second template for chats with tools.
-        self._unread: set[str] = set()  # fields that a warning has been given for
-        for known in filter(None, (source, tool_source)):
-            _traits(known)  # So that no request waits for it to compile.
+        self._default_variables = default_variables or {}  # the operator's; a request's win
 
-    def traits(self, chat: Chat) -> TemplateTraits:
-        return _traits(self._source_for(chat))
+    @property
+    def sources(self) -> list[str]:
+        return [source for source in (self.source, self._tool_source) if source]
 
-    def render(self, chat: Chat, max_chars: int, thinking_budget: int | None = None) -> str:
-        source = self._source_for(chat)
-        if conversation.chat_size(chat, max_chars) > max_chars:
-            raise _too_long(max_chars)
-        chat, traits = conversation.normalize(chat), _traits(source)
-        variables = {
-            **self.special_tokens,
-            **_reasoning_variables(chat.reasoning_effort, thinking_budget, traits),
-            **({"documents": chat.documents} if chat.documents else {}),
-            **(chat.template_kwargs or {}),
-            "messages": _adapted(chat.messages, traits),
-            "tools": chat.tools,
-            "add_generation_prompt": chat.add_generation_prompt,
-        }
-        show = _render_unfinished if chat.continue_final_message else _render
-        text = show(source, variables, max_chars)
-        for field in ("tools", "documents"):
-            if getattr(chat, field) and field not in traits.variables | self._unread:
-                self._unread.add(field)
-                _log.warning(
-                    f"The chat template has no place for {field}, so the model does not see them; "
-                    "give one that has with --chat-template."
-                )
-        return text
-
-    def _source_for(self, chat: Chat) -> str:
+    def source_for(self, chat: Chat) -> str:
         source = chat.template or (self._tool_source if chat.tools else None) or self.source
         if source is None:
             problem = "this model has no chat template; give one with --chat-template."
             raise InvalidRequestError("messages", problem)
         return source
+
+    def traits(self, chat: Chat) -> TemplateTraits:
+        return learn_traits(self.source_for(chat))
+
+    def render(
+        self,
+        chat: Chat,
+        controls: ControlTokens,
+        max_chars: int,
+        thinking_budget: int | None = None,
+    ) -> RenderedChat:
+        """Checks a chat, fits it to the template, and renders it."""
+        source = self.source_for(chat)
+        traits = learn_traits(source)
+        if conversation.chat_size(chat, max_chars) > max_chars:
+            raise too_long(max_chars)
+        chat = conversation.normalize(chat)
+        messages, notes = conversation.replace_media(chat)
+        chat = replace(chat, messages=messages)
+        _check_roles(chat, source, traits)
+
+        settings = {
+            **self.special_tokens,
+            **self._default_variables,
+            **_reasoning_variables(chat.reasoning_effort, thinking_budget, traits),
+        }
+        run = functools.partial(_run, source, traits, settings)
+        failures = []
+        for attempt in _attempts(chat, traits):
+            try:
+                text, marked = _render_twice(run, attempt, controls, max_chars)
+            except TemplateFailedError as failure:
+                failures.append(failure)
+            else:
+                return RenderedChat(text, marked, notes)
+        # The first names the cause in the chat as it was sent.
+        raise InvalidRequestError("messages", unmark(failures[0].problem))
+
+
+def _check_roles(chat: Chat, source: str, traits: TemplateTraits) -> None:
+    """Refuses a role that the template would pass over in silence."""
+    if traits.shows_any_role:
+        return
+    for role in sorted({message["role"] for message in chat.messages} - _COMMON_ROLES):
+        if f"'{role}'" not in source and f'"{role}"' not in source:
+            problem = f"the chat template has no place for a message of the role {role!r}."
+            raise InvalidRequestError("messages.role", problem)
+
+
+def _attempts(chat: Chat, traits: TemplateTraits) -> Iterator[_Attempt]:
+    """Yields the chat as it is, and then in ever plainer forms, for a template that fails.
+
+    No probe can tell which schemas a template trips over. Its failure on one depends on the tools
+    alone, so every turn of a conversation ends up with the same form.
+    """
+    if chat.documents and "documents" not in traits.variables:
+        messages = tool_text.with_documents_in_system(chat.messages, chat.documents)
+        chat = replace(chat, messages=messages, documents=None)
+    if chat.tools and "tools" in traits.variables:
+        yield _Attempt(chat, traits.tools_fitter)
+        for simplify in (tool_text.completed, tool_text.flattened):
+            simpler = [simplify(tool) for tool in chat.tools]
+            yield _Attempt(replace(chat, tools=simpler), traits.tools_fitter)
+    if chat.tools:
+        messages = tool_text.with_tools_in_system(chat.messages, chat.tools, traits.formats.calls)
+        chat = replace(chat, messages=messages, tools=None)
+    yield _Attempt(chat, traits.fitter)
+    yield _Attempt(chat, traits.plain_fitter)
+
+
+def _render_twice(
+    run: Callable[[_Attempt, int], str], attempt: _Attempt, controls: ControlTokens, max_chars: int
+) -> tuple[str, str]:
+    """Returns the plain prompt and the marked one."""
+    chat = attempt.chat
+    marked_chat = replace(
+        chat,
+        messages=[controls.mark_message(message) for message in chat.messages],
+        tools=controls.mark(chat.tools),
+        documents=controls.mark(chat.documents),
+        template_kwargs=controls.mark(chat.template_kwargs),
+    )
+    if marked_chat == chat:  # The caller's text has no bracket.
+        text = run(attempt, max_chars)
+        return text, text
+    plain = None
+    with contextlib.suppress(TemplateFailedError):  # gpt-oss refuses text that spells its tokens.
+        plain = run(attempt, max_chars)
+    marked = run(replace(attempt, chat=marked_chat), max_chars * MAX_GROWTH)
+    return plain or unmark(marked), marked
+
+
+def _run(
+    source: str,
+    traits: TemplateTraits,
+    settings: Mapping[str, Any],
+    attempt: _Attempt,
+    max_chars: int,
+) -> str:
+    chat = attempt.chat
+    messages = chat.messages
+    end_of_text = secrets.token_hex(16) if chat.continue_final_message else ""
+    if end_of_text:
+        last = messages[-1]
+        messages = [*messages[:-1], {**last, "content": last["content"] + end_of_text}]
+    variables = {
+        **settings,
+        "documents": chat.documents,
+        **(chat.template_kwargs or {}),
+        "messages": attempt.fitter.fit(messages),
+        "tools": chat.tools or traits.no_tools,
+        "add_generation_prompt": chat.add_generation_prompt,
+    }
+    text = run_template(source, variables, max_chars)
+    if not end_of_text:
+        return text
+    if end_of_text not in text:
+        problem = "the template does not show the last message."
+        raise InvalidRequestError("continue_final_message", problem)
+    return text.partition(end_of_text)[0]
 
 
 def _reasoning_variables(
@@ -116,7 +189,9 @@ def _reasoning_variables(
 ) -> dict[str, object]:
     variables: dict[str, object] = {}
     if effort is not None or budget is not None:
-        variables["enable_thinking"] = effort != "none" and budget != 0
+        is_on = effort != "none" and budget != 0
+        variables["enable_thinking"] = is_on
+        variables["thinking"] = is_on  # as DeepSeek, Kimi and Granite name it
     if budget is not None:
         variables["thinking_budget"] = budget
     if effort is not None:
@@ -127,63 +202,26 @@ def _reasoning_variables(
     return variables
 
 
-def _adapted(
-    messages: Sequence[Mapping[str, Any]], traits: TemplateTraits
-) -> list[Mapping[str, Any]]:
-    if not traits.shows_late_system:
-        messages = conversation.without_late_system(messages)
-    if traits.formats.calls.gap is None:
-        messages = conversation.with_single_calls(messages)
-    adapted = map(conversation.with_reasoning, messages)
-    if traits.formats.calls is CHANNELS:
-        adapted = map(conversation.with_one_thought, adapted)
-    if traits.formats.calls.has_ids:
-        adapted = map(conversation.with_short_ids, adapted)
-    return list(adapted)
+def read_chat_template(model: LoadedTokenizer, options: PromptOptions) -> ChatTemplate:
+    """Takes the model's own templates, or the file that the operator has put in their place."""
+    try:
+        defaults = conversation.check_template_kwargs(options.default_chat_template_kwargs)
+    except InvalidRequestError as error:
+        raise ConfigError(f"Option default_chat_template_kwargs {error.problem}") from None
+    sources = model.chat_templates
+    if options.chat_template is not None:
+        sources = {"default": _read_source(options.chat_template)}
+    tool_source = sources.get("tool_use")
+    return ChatTemplate(sources.get("default"), model.special_tokens, tool_source, defaults)
 
 
-def read_chat_template(model: LoadedTokenizer, override: Path | None) -> ChatTemplate:
-    if override is None:
-        sources = model.chat_templates
-        return ChatTemplate(sources.get("default"), model.special_tokens, sources.get("tool_use"))
-    source = read_text(override)
+def _read_source(path: Path) -> str:
+    source = read_text(path)
     if not source.strip():
-        raise ConfigError(f"The chat template {override} is empty.")
+        raise ConfigError(f"The chat template {path} is empty.")
     try:
         compile_template(source)
     except jinja2.TemplateSyntaxError as error:
         problem = str(error.message).rstrip(".")
-        raise ConfigError(f"Chat template {override}, line {error.lineno}: {problem}.") from None
-    return ChatTemplate(source, model.special_tokens)
-
-
-def _render_unfinished(source: str, variables: dict[str, Any], max_chars: int) -> str:
-    """Up to the end of the last message's content."""
-    *earlier, last = variables["messages"]
-    mark = secrets.token_hex(16)
-    marked = {"messages": [*earlier, {**last, "content": last["content"] + mark}]}
-    text, found, _ = _render(source, variables | marked, max_chars).partition(mark)
-    if not found:
-        problem = "the template does not show the last message."
-        raise InvalidRequestError("continue_final_message", problem)
-    return text
-
-
-def _render(source: str, variables: dict[str, Any], max_chars: int) -> str:
-    parts, size = [], 0
-    try:
-        for part in compile_template(source).generate({"documents": None, **variables}):
-            parts.append(part)
-            size += len(part)
-            if size > max_chars:
-                break
-    except Exception as error:  # A template is a program, and odd messages can fail it in any way.
-        reason = str(error)[:300].rstrip(".").encode(errors="replace").decode()
-        raise InvalidRequestError("messages", f"the chat template failed: {reason}.") from None
-    if size > max_chars:
-        raise _too_long(max_chars)
-    return checks.text("messages", "".join(parts), empty=False)
-
-
-def _too_long(max_chars: int) -> InvalidRequestError:
-    return past_context("messages", f"{max_chars} characters", "the messages have more")
+        raise ConfigError(f"Chat template {path}, line {error.lineno}: {problem}.") from None
+    return source

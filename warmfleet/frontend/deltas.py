@@ -72,6 +72,7 @@ class EndDelta:
     cache_report: CacheReport | None
     cache_advice: CacheAdvice | None = None
     weights_version: str = ""
+    notes: tuple[str, ...] = ()
 
 
 Part: TypeAlias = TextDelta | ReasoningDelta | ToolNameDelta | ToolArgumentsDelta

@@ -175,8 +175,8 @@ class Frontend:
     async def tokenize(self, request: Request) -> Tokens:
         with self._admitted(request), self.noting_refusals(request.request_id, request.tenant):
             is_quick = self.preparer.is_quick(request)
-            tokens, _ = await self._run(request, is_quick, lambda: self.preparer.tokenize(request))
-            return tokens
+            prompt = await self._run(request, is_quick, lambda: self.preparer.tokenize(request))
+            return prompt.tokens
 
     async def submission_of(self, request: Request, account: Account) -> Submission:
         """What `start` would submit. Its prompt counts against `account`."""

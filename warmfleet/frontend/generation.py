@@ -136,6 +136,7 @@ class Generation:
             cache_advice=await self._advising.advice(),
             weights_version=self._weights_version,
             adapter_digest=self._submission.adapter,
+            notes=self.prepared.notes,
         )
 
     def __aiter__(self) -> Self:
@@ -180,6 +181,7 @@ class Generation:
             self._retention_s(),
         )
         chunk.weights_version = self._weights_version
+        chunk.notes = self.prepared.notes
         chunk.cache_advice = await self._advising.advice()
         return chunk
 

@@ -15,7 +15,6 @@ MAX_LOGIT_BIASES = 4096
 MAX_ALLOWED_TOKEN_IDS = 2**18
 MAX_BAD_WORDS = 512
 MAX_BAD_WORD_CHARS = 128
-MAX_LOGPROBS = 20  # alternatives for each token
 MAX_SALT_CHARS = 1024
 MAX_REQUEST_ID_CHARS = 128
 MAX_CONSTRAINT_CHARS = 256 * 2**10  # a schema, a grammar, or all choices together

@@ -1,9 +1,10 @@
 """Checks a request against a model and tokenises it. Needs neither weights nor a backend."""
 
+import functools
+import random
 import re
-import secrets
 import threading
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import replace
 
 from warmfleet.checkpoint import Checkpoint
@@ -14,10 +15,13 @@ from warmfleet.core.options import PromptOptions
 from warmfleet.frontend import checks, limits
 from warmfleet.frontend.answer_plan import AnswerPlan, plan_answer
 from warmfleet.frontend.chat import read_chat_template
+from warmfleet.frontend.control_tokens import ControlTokens, unmark
 from warmfleet.frontend.conversation import chat_size, echo_of
 from warmfleet.frontend.grammar import compile_grammar
+from warmfleet.frontend.model_rules import with_model_defaults, with_model_rules
 from warmfleet.frontend.params import SamplingParams
-from warmfleet.frontend.request import Chat, Prepared, Prompt, Request, TextOptions
+from warmfleet.frontend.request import Chat, Prepared, Prompt, Request, TextOptions, TokenizedPrompt
+from warmfleet.frontend.template_traits import learn_traits
 from warmfleet.frontend.tokenizer import Tokenizer
 from warmfleet.frontend.tools import may_be_enforced
 from warmfleet.frontend.validation import validate
@@ -46,16 +50,27 @@ class Preparer:
         self.model_name = next(iter(options.served_names), checkpoint.name)
         self.max_model_len = max_model_len or checkpoint.config.max_positions
         self.vocab_size = checkpoint.config.vocab_size
+        self.generation = checkpoint.generation_settings(
+            options.generation_config, options.override_generation_config
+        )
         loaded = load_tokenizer(checkpoint.folder)
         self.tokenizer = Tokenizer(loaded.backend)
-        self.template = read_chat_template(loaded, options.chat_template)
+        self.template = read_chat_template(loaded, options)
         # A chat model's config may lack the token that its template ends a turn with.
         turn_end = self.tokenizer.token_id(self.template.special_tokens.get("eos_token", ""))
         extra = [turn_end] if turn_end is not None and turn_end < self.vocab_size else []
-        self.eos_token_ids = tuple(dict.fromkeys([*checkpoint.eos_token_ids, *extra]))
+        eos_token_ids = [*checkpoint.eos_token_ids, *self.generation.eos_token_ids, *extra]
+        self.eos_token_ids = tuple(dict.fromkeys(eos_token_ids))
         self.always_splits_reasoning = bool(options.reasoning_parser)
-        self._defaults = checkpoint.generation_defaults
         self._max_chars = self.max_model_len * limits.MAX_CHARS_PER_TOKEN
+        self._max_logprobs = options.logprobs_limit
+        self._seeds = random.SystemRandom() if options.seed is None else random.Random(options.seed)
+        self._control_tokens = functools.lru_cache(maxsize=8)(self._find_control_tokens)
+        for source in self.template.sources:
+            self._control_tokens(source)  # So that no request waits for a template's probes.
+
+    def _find_control_tokens(self, source: str) -> ControlTokens:
+        return ControlTokens(self.tokenizer, source, learn_traits(source), self.eos_token_ids)
 
     def is_quick(self, request: Request) -> bool:
         """Whether `prepare` would return or refuse within about a millisecond."""
@@ -83,7 +98,8 @@ class Preparer:
         if not is_request_id(requests[0].request_id):
             problem = f"must be 1 to {limits.MAX_REQUEST_ID_CHARS} visible ASCII characters."
             raise InvalidRequestError("request_id", problem)
-        params = validate(requests[0].params, self.vocab_size)
+        params = validate(requests[0].params, self.vocab_size, self._max_logprobs)
+        params = with_model_defaults(params, self.generation)
         options = TextOptions(
             stop=tuple(params.stop or ()),
             stop_token_ids=frozenset(params.stop_token_ids or ()),
@@ -93,11 +109,13 @@ class Preparer:
         )
         shared: tuple[AnswerPlan, Sampling] | None = None
         for request in requests:
-            tokens, text = self.tokenize(request)
+            tokenized = self.tokenize(request)
+            tokens, text = tokenized.tokens, tokenized.text
             max_tokens = self._max_tokens(request, params, len(tokens))
             plan, sampling = shared = shared or self._plan(request.prompt, text, params, left)
-            seed = secrets.randbits(64) if params.seed is None else params.seed
+            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
             sampling = replace(sampling, max_tokens=max_tokens, seed=seed)
+            sampling = with_model_rules(sampling, params, tokens, self.generation)
             echo = self._echo(request.prompt, params, tokens, text)
             if echo != options.echo or plan.marker_ids:
                 options = replace(options, echo=echo, marker_ids=plan.marker_ids)
@@ -113,6 +131,7 @@ class Preparer:
                 reader,
                 plan.call_ids,
                 states_seed=params.seed is not None,
+                notes=tokenized.notes,
             )
 
     def _plan(
@@ -138,30 +157,51 @@ class Preparer:
             return text if text and is_whole else self.tokenizer.decode(tokens)
         return echo_of(prompt) if isinstance(prompt, Chat) and prompt.echo else ""
 
-    def tokenize(self, request: Request) -> tuple[Tokens, str | None]:
-        """The prompt's tokens, and its text unless it came as tokens. Text may pass the context."""
-        prompt, special = request.prompt, request.add_special_tokens
+    def tokenize(self, request: Request) -> TokenizedPrompt:
+        """Turns a request's prompt into tokens. A text or a chat may pass the context."""
+        prompt = request.prompt
         kept = self._kept(request.params)
-        if isinstance(prompt, Chat):
-            budget = _setting(request.params, "thinking_token_budget", 0)
-            text = self.template.render(prompt, self._max_chars, budget)
-        elif isinstance(prompt, str):
-            if len(prompt) > self._max_chars:
-                limit = f"{self._max_chars} characters"
-                raise past_context("prompt", limit, f"the prompt has {len(prompt)}")
-            text = checks.text("prompt", prompt)
-        else:
+        if not isinstance(prompt, Chat | str):
             ids = checks.items("prompt", prompt)
             ids = ids[-kept:] if kept else ids
             self._check_length("prompt", len(ids))
-            return checks.token_ids("prompt", ids, self.vocab_size), None
-        if special is None:
-            special = not isinstance(prompt, Chat)
-        self._check_cost(_field(request), text)
-        tokens = self.tokenizer.encode(text, checks.flag("add_special_tokens", special))
-        if tokens.max(initial=0) >= self.vocab_size:
+            return TokenizedPrompt(checks.token_ids("prompt", ids, self.vocab_size))
+
+        special = request.add_special_tokens
+        if special is not None:
+            special = checks.flag("add_special_tokens", special)
+        if isinstance(prompt, Chat):
+            budget = _setting(request.params, "thinking_token_budget", 0)
+            whole = self._tokenize_chat(prompt, budget, add_special_tokens=special is True)
+        else:
+            whole = self._tokenize_text(prompt, add_special_tokens=special is not False)
+        if whole.tokens.max(initial=0) >= self.vocab_size:
             raise InvalidRequestError(_field(request), "has a token that the model does not have.")
-        return tokens[-kept:] if kept else tokens, text
+        return replace(whole, tokens=whole.tokens[-kept:]) if kept else whole
+
+    def _tokenize_text(self, prompt: str, add_special_tokens: bool) -> TokenizedPrompt:
+        """Takes a raw prompt for its caller's own template, control tokens and all."""
+        if len(prompt) > self._max_chars:
+            limit = f"{self._max_chars} characters"
+            raise past_context("prompt", limit, f"the prompt has {len(prompt)}")
+        text = checks.text("prompt", prompt)
+        self._check_cost("prompt", text, self.tokenizer.encode)
+        return TokenizedPrompt(self.tokenizer.encode(text, add_special_tokens), text)
+
+    def _tokenize_chat(
+        self, chat: Chat, thinking_budget: int | None, add_special_tokens: bool
+    ) -> TokenizedPrompt:
+        controls = self._control_tokens(self.template.source_for(chat))
+        rendered = self.template.render(chat, controls, self._max_chars, thinking_budget)
+        self._check_cost("messages", rendered.text, self.tokenizer.encode)
+        tokens = self.tokenizer.encode(rendered.text, add_special_tokens)
+        if controls.are_the_templates(tokens, rendered.marked):
+            return TokenizedPrompt(tokens, rendered.text, rendered.notes)
+        # The caller's text spells a control token. As text, that takes more tokens.
+        text = unmark(rendered.marked)
+        self._check_cost("messages", text, controls.encode_as_text)
+        tokens = controls.encode(rendered.marked, add_special_tokens)
+        return TokenizedPrompt(tokens, text, rendered.notes)
 
     def _kept(self, params: SamplingParams) -> int | None:
         """How many of a prompt's last tokens to keep."""
@@ -170,7 +210,7 @@ class Preparer:
         max_tokens = _setting(params, "max_tokens", 0)
         return max(self.max_model_len - (1 if max_tokens is None else max_tokens), 1)
 
-    def _check_cost(self, field: str, text: str) -> None:
+    def _check_cost(self, field: str, text: str, encode: Callable[[str, bool], Tokens]) -> None:
         """Finds a text that is far too long, without the memory that tokenising it whole takes."""
         size = len(text.encode())
         max_bytes = max(limits.MAX_TEXT_BYTES, self.max_model_len * limits.MAX_BYTES_PER_TOKEN)
@@ -180,7 +220,7 @@ class Preparer:
             return
         count, max_count = 0, max(limits.MAX_TEXT_TOKENS, self.max_model_len)
         for start in range(0, len(text), _PIECE_CHARS):
-            count += len(self.tokenizer.encode(text[start : start + _PIECE_CHARS], False))
+            count += len(encode(text[start : start + _PIECE_CHARS], False))
             if (count := count - _TOKENS_A_CUT) > max_count:
                 raise self._past_context(field, f"the prompt has more than {max_count}")
 
@@ -212,7 +252,7 @@ class Preparer:
 
         def setting(name: str, neutral: float) -> float:
             value = getattr(params, name)
-            return float(self._defaults.get(name, neutral) if value is None else value)
+            return float(self.generation.defaults.get(name, neutral) if value is None else value)
 
         eos = () if params.ignore_eos else (*self.eos_token_ids, *plan.end_ids)
         prompt_logprobs = params.prompt_logprobs

@@ -80,6 +80,13 @@ class TextOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class TokenizedPrompt:
+    tokens: Tokens
+    text: str | None = None  # a chat as rendered; None for token ids
+    notes: tuple[str, ...] = ()  # as in `Prepared`
+
+
+@dataclass(frozen=True, slots=True)
 class Prepared:
     """A valid request with its prompt tokenised and every default filled in."""
 
@@ -93,6 +100,7 @@ class Prepared:
     new_reader: "Callable[[str], AnswerReader] | None" = None  # takes the echo; None for plain text
     call_ids: tuple[int, ...] = ()
     states_seed: bool = False
+    notes: tuple[str, ...] = ()  # what was changed in a chat so that the model could take it
 
     @property
     def is_private(self) -> bool:

@@ -94,6 +94,7 @@ class Chunk(_Said):
     parsed: ParsedText | None = field(default=None, repr=False)  # None for plain text
     cache_advice: CacheAdvice | None = None  # on the last chunk too, if there is any
     weights_version: str = ""  # on the last chunk too
+    notes: tuple[str, ...] = ()  # on the last chunk too, as in `RequestOutput`
 
     def split_end(self) -> "Chunk":
         """Moves the choice's end to a chunk that has nothing else."""
@@ -115,6 +116,7 @@ class Chunk(_Said):
             self.cache_report,
             self.cache_advice,
             self.weights_version,
+            self.notes,
         )
         return [*self._parts(), end]
 
@@ -165,6 +167,8 @@ class RequestOutput:
     weights_version: str = ""
     # Of the adapter that answered, whatever its name means by now. Empty for the model itself.
     adapter_digest: str = field(default="", repr=False)
+    # What was changed in a chat so that the model could take it, such as an image left out.
+    notes: tuple[str, ...] = ()
 
     @property
     def num_cached_tokens(self) -> int:
@@ -192,6 +196,7 @@ class RequestOutput:
         chunks[-1].usage, chunks[-1].cache_report = self.usage, self.cache_report
         chunks[-1].cache_advice = self.cache_advice
         chunks[-1].weights_version = self.weights_version
+        chunks[-1].notes = self.notes
         return chunks
 
     def deltas(self) -> list[Delta]:

@@ -35,6 +35,7 @@ class Tokenizer:
     def __init__(self, inner: tokenizers.Tokenizer) -> None:
         self._inner = inner
         added = self._inner.get_added_tokens_decoder()
+        self.added_tokens: dict[int, tokenizers.AddedToken] = added
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self.special_by_text = {added[i].content: i for i in self.special_ids}
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
@@ -54,6 +55,14 @@ class Tokenizer:
         # Unlike `encode`, this releases the GIL and skips the offsets.
         [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return np.array(encoding.ids, dtype=np.int32)
+
+    def without_added_tokens(self) -> tokenizers.Tokenizer:
+        """Makes a tokenizer with the same rules, which shares this one's vocabulary in memory."""
+        bare = tokenizers.Tokenizer(self._inner.model)
+        bare.normalizer = self._inner.normalizer
+        bare.pre_tokenizer = self._inner.pre_tokenizer
+        bare.post_processor = self._inner.post_processor
+        return bare
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         """The text of a whole prompt."""

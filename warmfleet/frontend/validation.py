@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from numbers import Integral
 
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.core.options import MOST_LOGPROBS
 from warmfleet.frontend import checks, limits
 from warmfleet.frontend.constraints import validate_constraint
 from warmfleet.frontend.params import SamplingParams
@@ -13,7 +14,9 @@ _RANDOM_SEED = -1  # what vLLM and llama.cpp take for "none"
 _DIGITS = re.compile(r"-?[0-9]{1,20}")  # a token id as a key in JSON
 
 
-def validate(params: SamplingParams, vocab_size: int = checks.MAX_INT) -> SamplingParams:
+def validate(
+    params: SamplingParams, vocab_size: int = checks.MAX_INT, max_logprobs: int = MOST_LOGPROBS
+) -> SamplingParams:
     """A copy of `params` in plain types: `stop` a tuple, `seed` unsigned, a schema a string."""
     if not isinstance(params, SamplingParams):
         raise InvalidRequestError("sampling_params", "must be a SamplingParams.")
@@ -48,8 +51,8 @@ def validate(params: SamplingParams, vocab_size: int = checks.MAX_INT) -> Sampli
         stop_token_ids=_stop_token_ids(params.stop_token_ids, vocab_size),
         include_stop_str_in_output=flag("include_stop_str_in_output"),
         ignore_eos=flag("ignore_eos"),
-        logprobs=integer("logprobs", 0, limits.MAX_LOGPROBS),
-        prompt_logprobs=integer("prompt_logprobs", 0, limits.MAX_LOGPROBS),
+        logprobs=integer("logprobs", 0, max_logprobs),
+        prompt_logprobs=integer("prompt_logprobs", 0, max_logprobs),
         echo=flag("echo"),
         detokenize=flag("detokenize"),
         skip_special_tokens=flag("skip_special_tokens"),

@@ -68,15 +68,17 @@ def _read_chat(chat: pb.Chat) -> Chat:
             raise InvalidRequestError(field, "must be a JSON object.")
         return value
 
+    def read_message(message: pb.ChatMessage) -> dict[str, Any]:
+        extra = read_object("extra_json", message.extra_json)
+        content = message.content or extra.get("content", "")
+        return {**extra, "role": message.role, "content": content}
+
     messages = checks.items("messages", chat.messages, limits.MAX_CHAT_ITEMS)
     tools = checks.items("tools_json", chat.tools_json, limits.MAX_CHAT_ITEMS)
     documents = checks.items("documents_json", chat.documents_json, limits.MAX_CHAT_ITEMS)
     choice = optional(chat, "tool_choice")
     return Chat(
-        messages=[
-            {**read_object("extra_json", m.extra_json), "role": m.role, "content": m.content}
-            for m in messages
-        ],
+        messages=[read_message(message) for message in messages],
         tools=[read_object("tools_json", tool) for tool in tools],
         add_generation_prompt=chat.add_generation_prompt
         or not chat.HasField("add_generation_prompt"),
@@ -133,10 +135,12 @@ def _write_chat(chat: Chat) -> pb.Chat:
         raise InvalidRequestError("chat_template", "is the gateway's to set, with --chat-template.")
     messages = []
     for message in chat.messages:
-        extra = {key: value for key, value in message.items() if key not in ("role", "content")}
+        extra = {key: value for key, value in message.items() if key != "role"}
+        # A list of parts, which a message with an image has, travels with the other keys.
+        content = extra.pop("content") if isinstance(extra["content"], str) else ""
         extra_json = checks.dump_json("messages", extra) if extra else ""
         messages.append(
-            pb.ChatMessage(role=message["role"], content=message["content"], extra_json=extra_json)
+            pb.ChatMessage(role=message["role"], content=content, extra_json=extra_json)
         )
     kwargs, choice = chat.template_kwargs, chat.tool_choice
     if choice is not None:

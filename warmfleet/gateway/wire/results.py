@@ -40,6 +40,7 @@ def write_output(output: RequestOutput, request: Request) -> pb.GenerateResponse
         prompt_logprobs=map(_write_position, output.prompt_logprobs or ()),
         rendered_prompt=output.prompt if isinstance(request.prompt, Chat) else None,
         weights_version=output.weights_version,
+        notes=output.notes,
         adapter_digest=output.adapter_digest,
     )
     for choice in output.outputs:
@@ -64,6 +65,7 @@ def read_output(message: pb.GenerateResponse, request: Request) -> RequestOutput
         cache_retention_s=optional(message.usage, "cache_retention_s"),
         cache_advice=_read_advice(message),
         weights_version=message.weights_version,
+        notes=tuple(message.notes),
         adapter_digest=message.adapter_digest,
     )
 
@@ -76,6 +78,7 @@ def write_chunk(chunk: Chunk, request: Request) -> pb.GenerateStreamResponse:
     if chunk.usage is not None:
         message.request_id = request.request_id
         message.weights_version = chunk.weights_version
+        message.notes.extend(chunk.notes)
         write_record(message.usage, chunk.usage)
         write_record(message.cache_report, chunk.cache_report)
         if chunk.cache_advice is not None:
@@ -91,6 +94,7 @@ def read_chunk(message: pb.GenerateStreamResponse, request: Request) -> Chunk:
         chunk.cache_report = read_record(CacheReport, message.cache_report)
         chunk.cache_advice = _read_advice(message)
         chunk.weights_version = message.weights_version
+        chunk.notes = tuple(message.notes)
     return chunk
 
 
