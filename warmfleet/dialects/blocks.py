@@ -75,6 +75,7 @@ class BlockTranslation(Translation):
             raise type(error)(name, error.problem) from None
 
     def whole(self, results: Sequence[RequestOutput]) -> Json:
+        self.add_notes(results[0].notes)
         [chunk] = results[0].chunks()
         self._hear(chunk)
         return self.answer()

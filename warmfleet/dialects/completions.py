@@ -27,6 +27,8 @@ class CompletionTranslation(Translation):
         self._reply = Reply(self.call, model, prompts, token_bytes)
 
     def whole(self, results: Sequence[RequestOutput]) -> Json:
+        for result in results:
+            self.add_notes(result.notes)
         return self._reply.whole(results)
 
     def is_quick(self, number: int, chunk: Chunk) -> bool:

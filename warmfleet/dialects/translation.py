@@ -73,7 +73,7 @@ class Translation(abc.ABC):
 
     def note_prepared(self, prepared: Prepared) -> None:
         """Tells the reply, before `begin`, what became of a request. A batch does not call this."""
-        self.add_notes(())
+        self.add_notes(prepared.notes)
 
     @abc.abstractmethod
     def begin(
