@@ -5,17 +5,19 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import grpc
+import ray
 
 from warmfleet.checkpoint.adapter import pack_adapter, read_adapter
 from warmfleet.controller.scaling import Autoscaler, SizeLimits
+from warmfleet.controller.supervisor.adapters import FleetAdapters
 from warmfleet.controller.supervisor.controller_monitor import ControllerMonitor
+from warmfleet.controller.supervisor.desired import DesiredState, FleetRecord
 from warmfleet.controller.supervisor.pins import PinKeeper
 from warmfleet.controller.supervisor.plan import FleetPlan, Shared
-from warmfleet.controller.supervisor.record import FleetRecord, RecordKeeper
 from warmfleet.controller.supervisor.store_monitor import StoreMonitor
 from warmfleet.controller.supervisor.updates import WeightUpdater
 from warmfleet.controller.supervisor.worker_monitor import WorkerMonitor
@@ -37,10 +39,13 @@ from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
 from warmfleet.rpc.actor import FleetActor
 from warmfleet.rpc.channels import Credentials
+from warmfleet.store.archive import Archive, RayKeyValues
 from warmfleet.workers.engine.adapter_keeper import GRACE_S
 
 RANKING_S = 2.0
+LISTING_S = 2.0  # the longest that a list of pins waits for a worker
 DRAINING_S = 0.02
+RETRY_S = 1.0
 GATEWAY_HOLD_S = 3.0
 GATEWAY_SILENCE_S = GATEWAY_HOLD_S + 3.0
 
@@ -80,19 +85,35 @@ class FleetView:
         return self.controller_address, self.stopping, self.spec, self.hold, self.adapters
 
 
+async def _open_archive(plan: FleetPlan, is_detached: bool) -> Archive | None:
+    """A fleet that ends with its command, on a cluster that does not, has no archive.
+
+    If that command were killed, nobody would be left to erase the users' text.
+    """
+    if not (is_detached or plan.is_embedded):
+        return None
+    # An actor keeps its id when Ray restarts it.
+    archive_id = str(ray.get_runtime_context().get_actor_id())
+    archive = Archive(RayKeyValues(), plan.options.name, archive_id)
+    await archive.open()
+    return archive
+
+
 class Supervisor(FleetActor):
     async def __init__(self, plan: FleetPlan, is_detached: bool) -> None:  # type: ignore[misc]
         self._limits = SizeLimits.of(plan.options)
         first = FleetRecord(Credentials.create(plan.options.internal_tls), self._limits.first)
-        self._records = RecordKeeper(first, is_detached)
-        record = self._records.record
+        self._archive = await _open_archive(plan, is_detached)
+        # Only a detached supervisor is restarted, but the store of any fleet is.
+        self._desired = DesiredState(first, self._archive if is_detached else None)
+        resumed = await self._desired.resume()
+        record = self._desired.record
         super().__init__(plan.options, record.credentials, {"part": "supervisor"})
         self._shared = Shared(plan, record.credentials, spec=record.spec, updated=record.updated)
         self._controller = ControllerMonitor(self._shared)
         self._store: StoreMonitor | None = None
         self._workers: dict[int, tuple[WorkerMonitor, asyncio.Task[None]]] = {}
         self._wanted = record.size
-        self._modules = dict(record.modules)
         self._gateways: dict[Addresses, float] = {}  # when each was last heard
         self._startup_failure: str | None = None
         self._was_whole = False
@@ -100,20 +121,27 @@ class Supervisor(FleetActor):
         self._scaling = asyncio.Lock()
         options = plan.options
         self._scaler = Autoscaler(self._limits, options.max_num_seqs, options.scale_down_delay)
-        self._pins = PinKeeper(self._ready_workers)
+        if options.enable_lora:
+            contents = resumed.adapter_contents if resumed else {}
+            self._shared.adapters = FleetAdapters(self._desired, options, contents)
+        self._pins = PinKeeper(
+            self._ready_workers, lambda: self._shared.spec, self._listed_adapters, self._desired
+        )
         self._updater = WeightUpdater(
-            self._shared, self._monitors, self._list_gateways, self._pins, self._records.write
+            self._shared, self._monitors, self._list_gateways, self._pins, self._desired.write
         )
         self._tasks = Tasks()
-        if self._records.is_resumed:
+        if resumed is not None:
             version = record.spec and record.spec.weights_version
             _log.warning("Resuming.", extra={"workers": record.size, "version": version})
             self._was_whole = True
-            self._tasks.start(self._reload_modules())
+            self._shared.model_files = resumed.model_files
+            self._pins.restore(resumed.pins)
+            self._tasks.start(self._add_missing_modules())
             await self.start()
 
     async def start(self) -> None:
-        self._tasks.start(self._record_spec())
+        self._tasks.start(self._record_first_model())
         self._tasks.start(self._controller.run(self._note_failure))
         self._tasks.start(self._pins.run())
         if self.options.enable_lora:
@@ -167,46 +195,53 @@ class Supervisor(FleetActor):
             self._startup_failure,
             self._stopping,
             self._updater.hold,
-            tuple(self._shared.adapters.listed.values()) if self._shared.adapters else (),
+            tuple(self._listed_adapters().values()),
         )
 
     async def locate_store(self) -> str | None:
         """None while it starts. A fleet with no gateway never pays for the process."""
         if self._store is None:
-            self._store = StoreMonitor(self._shared)
+            self._store = StoreMonitor(self._shared, self._archive.id if self._archive else None)
             self._tasks.start(self._store.run(lambda failure: None))
         return self._store.address
 
-    async def pin(self, tenant: str, submissions: list[Submission]) -> Pin:
-        return await self._pins.pin(tenant, submissions)
+    async def pin(
+        self, tenant: str, submissions: Sequence[Submission], adapter_names: Sequence[str]
+    ) -> Pin:
+        self._check_running()
+        return await self._pins.pin(tenant, submissions, adapter_names)
 
     async def unpin(self, tenant: str, pin_id: str) -> None:
         await self._pins.unpin(tenant, pin_id)
 
     async def pins(self, tenant: str) -> tuple[Pin, ...]:
+        if self._pins.pins(tenant):
+            await self._pins.check(LISTING_S)  # A reset, say, may have emptied the workers.
         return self._pins.pins(tenant)
 
-    async def update_weights(self, model: str, revision: str | None) -> str:
-        return await self._updater.update(model, revision)
+    async def update_weights(self, model: str, revision: str | None) -> FleetSpec:
+        """Returns the fleet's new spec."""
+        self._check_running()
+        await self._updater.update(model, revision)
+        assert self._shared.spec is not None
+        return self._shared.spec
 
     async def add_adapter(self, info: AdapterInfo, packed: bytes, replaces: bool) -> None:
         assert self._shared.adapters is not None
+        self._check_running()
         await self._shared.adapters.add(info, packed, replaces)
-        await self._record_module(info.name)
         self._shared.announce()
 
     async def remove_adapter(self, name: str) -> None:
         assert self._shared.adapters is not None
         await self._shared.adapters.remove(name)
-        await self._record_module(name)
         self._shared.announce()
+        await self._pins.end_orphans()
 
     async def leave(self, gateway: Addresses) -> None:
         self._gateways.pop(gateway, None)
 
     async def scale(self, num_workers: int) -> None:
-        if self._stopping:
-            raise UnavailableError("The fleet is stopping.")
         if refusal := self._limits.refusal(num_workers):
             raise InvalidRequestError("workers", refusal)
         try:
@@ -214,6 +249,7 @@ class Supervisor(FleetActor):
         except StartupError as error:
             raise InvalidRequestError("workers", str(error)) from None
         async with self._scaling:  # so that calls take effect in their order
+            self._check_running()
             await self._resize(num_workers, "it was asked for")
             self._scaler.decide(None, num_workers, time.monotonic())  # so that it stands a while
 
@@ -225,8 +261,15 @@ class Supervisor(FleetActor):
         await wait_until(lambda: not self._list_gateways(), grace_s)
         if self.options.disk_cache_dir is not None:
             await asyncio.gather(*(monitor.flush() for monitor, _ in self._workers.values()))
-        await self._tasks.close()
-        await self._records.erase()
+        async with self._scaling:  # or a resize that is under way would start workers afterwards
+            await self._tasks.close()
+        if self._archive is not None:
+            await self._archive.erase()
+
+    def _check_running(self) -> None:
+        """Refuses a change that the fleet would not live to keep."""
+        if self._stopping:
+            raise UnavailableError("The fleet is stopping.")
 
     async def _autoscale(self) -> None:
         while not self._stopping:
@@ -236,39 +279,47 @@ class Supervisor(FleetActor):
             async with self._scaling:
                 resize = self._scaler.decide(reading, self._wanted, time.monotonic())
                 if resize and not self._stopping:
-                    await self._resize(*resize)
+                    with contextlib.suppress(UnavailableError):  # The next reading decides anew.
+                        await self._resize(*resize)
             await asyncio.sleep(self._scaler.interval_s)
 
     async def _resize(self, size: int, reason: str) -> None:
         cheapest_first = await self._rank_leavers() if size < self._wanted else ()
         _log.info("Scaling.", extra={"before": self._wanted, "workers": size, "reason": reason})
+        await self._desired.write(size=size)
         self._wanted = size
         self._reconcile(cheapest_first)
-        await self._records.write(size=size)
 
-    async def _record_spec(self) -> None:
+    async def _record_first_model(self) -> None:
+        """Stores the first worker's spec, and the config and tokenizer that it has read."""
         await self._shared.resolved.wait()
-        await self._records.write(spec=self._shared.spec)
+        if self._desired.record.spec is None:
+            await self._desired.write(spec=self._shared.spec)
+        while not self._shared.model_files:
+            await wait_until(self._ready_workers)
+            for worker in self._ready_workers().values():
+                with contextlib.suppress(UnavailableError):
+                    self._shared.model_files = await worker.read_model_files()
+                    await self._desired.write_model_files(self._shared.model_files)
+                    return
+            await asyncio.sleep(RETRY_S)
 
-    async def _record_module(self, name: str) -> None:
-        assert self._shared.adapters is not None
-        if name in dict(map(split_module, self.options.lora_modules)):
-            listed = self._shared.adapters.listed.get(name)
-            self._modules[name] = listed.digest if listed else None
-            await self._records.write(modules=dict(self._modules))
-
-    async def _reload_modules(self) -> None:
-        """Those of `--lora-modules` whose files still hold what their names last stood for."""
+    async def _add_missing_modules(self) -> None:
+        """Loads those of `--lora-modules` that a start which was cut short did not get to."""
         for name, source in map(split_module, self.options.lora_modules):
+            if name in self._desired.record.added_modules:
+                continue
             try:
                 adapter = await asyncio.to_thread(read_adapter, source, self.options.max_lora_rank)
-                if self._modules.get(name, adapter.digest) != adapter.digest:
-                    raise StartupError("it was unloaded or replaced, or its files have changed")
                 packed = await asyncio.to_thread(pack_adapter, adapter)
-                await self._shared.resolved.wait()
+                await wait_until(self._ready_workers)
                 await self.add_adapter(AdapterInfo(name, adapter.digest), packed, False)
             except WarmfleetError as error:
-                _log.warning("An adapter is gone.", extra={"adapter": name, "cause": str(error)})
+                facts = {"adapter": name, "cause": str(error)}
+                _log.warning("An adapter could not be loaded.", extra=facts)
+
+    def _listed_adapters(self) -> Mapping[str, AdapterInfo]:
+        return self._shared.adapters.listed if self._shared.adapters else {}
 
     async def _sweep_adapters(self) -> None:
         while True:

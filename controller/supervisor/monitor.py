@@ -10,7 +10,7 @@ from typing import Any
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from warmfleet.core.errors import WarmfleetError
-from warmfleet.core.tasks import Silence, first_of, heartbeat_s
+from warmfleet.core.tasks import Silence, first_of, heartbeat_s, wait_for_event
 from warmfleet.rpc.actor import call
 
 LOADING_SILENCE_S = 120.0  # Imports and compilation can hold an actor's event loop for long.
@@ -64,6 +64,7 @@ class Monitor(abc.ABC):
         self.last_failure = ""
         self.ready_since: float | None = None
         self.backing_off = False
+        self._hurry = asyncio.Event()
 
     @abc.abstractmethod
     async def live(self) -> None:
@@ -75,6 +76,10 @@ class Monitor(abc.ABC):
 
     def title(self) -> str:
         return self.name
+
+    def hurry(self) -> None:
+        """Starts the next life without a back-off, because what ended the last ones has changed."""
+        self._hurry.set()
 
     async def run(self, on_failure: Callable[[str], None]) -> None:
         short_lives = 0
@@ -95,5 +100,8 @@ class Monitor(abc.ABC):
                 self.bury()
             self.restarts += 1
             self.backing_off = True
-            await asyncio.sleep(backoff_s(short_lives))
+            await asyncio.sleep(0)  # A life that fails at once must not hold the event loop.
+            if await wait_for_event(self._hurry, backoff_s(short_lives)):
+                self._hurry.clear()
+                short_lives = 0
             self.backing_off = False

@@ -1,194 +1,323 @@
-"""Keeps pinned prompts on workers. It has their tokens, to compute again what a worker loses."""
+"""Keeps the tenants' pins warm, by computing again whatever is lost or out of date.
+
+A prompt is warm only if a worker holds it for the fleet's present weights, and for what its
+adapter's name means now. So a weight update or a replaced adapter needs no handling of its own:
+the prompts stop being warm, as if their worker had died.
+"""
 
 import asyncio
 import contextlib
-import hashlib
-import math
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import itertools
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
-import numpy as np
-
-from warmfleet.cache.hashing import chain_root, hash_blocks
-from warmfleet.core.errors import InvalidRequestError, UnavailableError
+from warmfleet.controller.supervisor.pin_places import Place
+from warmfleet.controller.supervisor.pin_prompts import (
+    PinBudget,
+    PinRecord,
+    PromptRecord,
+    pin_id_of,
+)
+from warmfleet.controller.supervisor.pin_workers import PinHolder, PinWorkers
+from warmfleet.core.errors import (
+    InvalidRequestError,
+    UnavailableError,
+    UnknownModelError,
+    WarmfleetError,
+)
 from warmfleet.core.spec import FleetSpec
-from warmfleet.core.tasks import wait_for_event
-from warmfleet.messages.generation import Keep, Submission, tenant_number
-from warmfleet.messages.pins import MAX_PINNED_PROMPTS, MAX_PINNED_TOKENS, Pin
+from warmfleet.core.tasks import Tasks
+from warmfleet.messages.adapters import AdapterInfo
+from warmfleet.messages.generation import Submission
+from warmfleet.messages.pins import Pin
 
 CHECK_S = 1.0
 RETRY_CHECKS = 10  # after no worker had room
 _ANSWER_S = 10.0
+_MAX_PASSES = 3  # over a pin whose earlier prompts are lost while its later ones are computed
+
+_log = logging.getLogger(__name__)
 
 
-class PinHolder(Protocol):
-    """A worker. Its calls raise `UnavailableError` if it has gone."""
+class PinStorage(Protocol):
+    async def write_pin(self, pin: PinRecord) -> None: ...
 
-    async def pin(self, submission: Submission) -> str | None:
-        """Computes the prompt and holds it, or says why it cannot."""
-
-    async def keep_pins(self, wanted: set[str]) -> set[str]: ...
+    async def delete_pin(self, pin: PinRecord) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
-class _PinnedPrompt:
-    name: str
-    submission: Submission
-    worker: int | None = None  # that has it, or is computing it
-    is_warm: bool = False
-    checks_to_wait: float = math.inf  # before it is placed again
+class _KeptPrompt:
+    record: PromptRecord
+    submission: Submission | None  # as it was last hashed; None after a restart
+    place: Place | None = None
+
+
+@dataclass(eq=False, slots=True)
+class _KeptPin:
+    record: PinRecord
+    prompts: list[_KeptPrompt]
+    is_granted: bool  # It has been warm once, and is stored. Until then a failure removes it.
+    # Computes the cold prompts. Every caller who asks for the pin meanwhile gets its outcome.
+    warming: asyncio.Task[WarmfleetError | None] | None = None
+    checks_to_wait: int = 0  # before it is tried again
+
+
+@dataclass(slots=True)
+class _TenantPins:
+    by_id: dict[str, _KeptPin] = field(default_factory=dict)
+    # A tenant has one prompt in the workers' queue at a time, so that tenants take turns.
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class PinKeeper:
-    def __init__(self, ready_workers: Callable[[], Mapping[int, PinHolder]]) -> None:
-        self._ready_workers = ready_workers
-        self._pins: dict[str, dict[str, list[_PinnedPrompt]]] = {}  # by tenant and id
-        self._changed = asyncio.Event()
-        self._placing = asyncio.Lock()  # One prompt at a time, so that tenants take turns.
-        self._updated: FleetSpec | None = None
+    """`spec` gives the fleet's present weights, and `adapters` its adapters by name."""
 
-    async def pin(self, tenant: str, submissions: Sequence[Submission]) -> Pin:
-        """Returns once every prompt is warm. If one cannot be, none is kept."""
-        unique = {
-            hashlib.sha256(_root(b"", tenant, s) + s.prompt.tobytes()).digest(): s
-            for s in submissions
-        }
-        pin_id = "pin_" + hashlib.sha256(b"".join(sorted(unique))).hexdigest()[:16]
-        if pin_id in self._pins.get(tenant, ()):
-            return _describe(pin_id, self._pins[tenant][pin_id])
-        prompts = []
-        for number, each in enumerate(unique.values()):
-            keep = Keep(tenant_number(tenant), pin=f"{pin_id}/{number}")
-            prompts.append(_PinnedPrompt(keep.pin, self._current(tenant, replace(each, keep=keep))))
-        self._check_bounds(tenant, prompts)
-        self._pins.setdefault(tenant, {})[pin_id] = prompts
-        self._changed.set()
-        try:
-            for prompt in prompts:
-                refusal = await self._place(prompt)
-                if self._pins.get(tenant, {}).get(pin_id) is not prompts:
-                    raise UnavailableError("The pin was removed while it was being computed.")
-                if refusal is not None:
-                    raise InvalidRequestError("prompts", refusal)
-        except BaseException:
-            if self._pins.get(tenant, {}).get(pin_id) is prompts:
-                await self.unpin(tenant, pin_id)
-            self._changed.set()  # A worker may have taken a prompt since.
-            raise
-        return _describe(pin_id, prompts)
+    def __init__(
+        self,
+        ready_workers: Callable[[], Mapping[int, PinHolder]],
+        spec: Callable[[], FleetSpec | None] = lambda: None,
+        adapters: Callable[[], Mapping[str, AdapterInfo]] = dict,
+        storage: PinStorage | None = None,
+    ) -> None:
+        self._ready_workers = ready_workers
+        self._spec = spec
+        self._adapters = adapters
+        self._storage = storage
+        self._workers = PinWorkers(ready_workers)
+        self._tenants: dict[str, _TenantPins] = {}
+        self._budget = PinBudget()
+        self._numbers = itertools.count()
+        self._storing = asyncio.Lock()  # A pin's write and its deletion must not cross.
+        self._tasks = Tasks()
+
+    def restore(self, records: Collection[PinRecord]) -> None:
+        """Takes over the pins of an earlier supervisor. All their prompts are cold."""
+        for record in sorted(records, key=lambda each: each.number):
+            prompts = [_KeptPrompt(each, submission=None) for each in record.prompts]
+            self._add(_KeptPin(record, prompts, is_granted=True))
+            self._numbers = itertools.count(record.number + 1)
+
+    async def pin(
+        self, tenant: str, submissions: Sequence[Submission], adapter_names: Sequence[str] = ()
+    ) -> Pin:
+        """Returns once every prompt is warm. If one of a new pin cannot be, none is kept.
+
+        `adapter_names` has the name under which each submission asked for its adapter, if any did.
+        """
+        prompts: dict[bytes, _KeptPrompt] = {}
+        names = adapter_names or [""] * len(submissions)
+        for submission, name in zip(submissions, names, strict=True):
+            record = PromptRecord(submission.prompt, submission.salt, name)
+            prompts[record.identity(tenant)] = _KeptPrompt(record, submission)
+        pin_id = pin_id_of(prompts)
+        if self._find(tenant, pin_id) is not None:
+            await self._workers.check(_ANSWER_S)  # What was warm may have been lost since.
+        if (pin := self._find(tenant, pin_id)) is None:
+            records = tuple(each.record for each in prompts.values())
+            pin_record = PinRecord(tenant, pin_id, next(self._numbers), records)
+            self._budget.check(pin_record)
+            pin = _KeptPin(pin_record, list(prompts.values()), is_granted=False)
+            self._add(pin)
+        warming = self._start_warming(pin)
+        await asyncio.wait(
+            [warming]
+        )  # Unlike `await warming`, a caller who leaves cancels nothing.
+        if warming.cancelled():
+            raise UnavailableError("The pin was removed while it was being computed.")
+        if (error := warming.result()) is not None:
+            raise error
+        return self._describe(pin, self._ready_workers())
 
     async def unpin(self, tenant: str, pin_id: str) -> None:
-        if self._pins.get(tenant, {}).pop(pin_id, None) is None:
+        pin = self._find(tenant, pin_id)
+        if pin is None or not await self._remove(pin):
             raise InvalidRequestError("id", f"there is no pin {pin_id[:40]!r}.")
-        if not self._pins[tenant]:
-            del self._pins[tenant]
-        await self._compare()
+        await self._workers.check(_ANSWER_S)
 
     def pins(self, tenant: str) -> tuple[Pin, ...]:
-        return tuple(_describe(*entry) for entry in self._pins.get(tenant, {}).items())
+        """As of the last `check`."""
+        ready = self._ready_workers()
+        kept = self._tenants[tenant].by_id.values() if tenant in self._tenants else ()
+        return tuple(self._describe(pin, ready) for pin in kept)
+
+    async def check(self, timeout_s: float) -> None:
+        """Asks the workers which prompts they still hold."""
+        await self._workers.check(timeout_s)
+
+    async def end_orphans(self) -> None:
+        """Ends the pins that can compute nothing, since all their adapters have been unloaded."""
+        for pin in self._all_pins():
+            if pin.is_granted and not any(map(self._can_compute, pin.prompts)):
+                await self._remove(pin)
+                _log.info("A pin has ended with its adapter.", extra={"pin": pin.record.id})
+
+    def paused(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """No worker computes a pin during the block, so the weights can change in it."""
+        return self._workers.paused()
 
     async def run(self) -> None:
-        while True:
-            self._changed.clear()
-            if await self._compare() and not self._pins:
-                await self._changed.wait()
-            for prompt in self._prompts():
-                prompt.checks_to_wait -= prompt.worker is None
-                if prompt.worker is None and prompt.checks_to_wait <= 0:
-                    with contextlib.suppress(UnavailableError):
-                        await self._place(prompt)
-            await wait_for_event(self._changed, CHECK_S)
+        try:
+            while True:
+                await self._reconcile()
+                await asyncio.sleep(CHECK_S)
+        finally:
+            await self._tasks.close()
 
-    @contextlib.asynccontextmanager
-    async def rehashed(self, spec: FleetSpec) -> AsyncIterator[None]:
-        """Nothing is computed during the block. After it everything is, with the new weights."""
-        async with self._placing:
-            self._updated = spec
-            for tenant, pins in list(self._pins.items()):
-                for prompt in (each for pin in pins.values() for each in pin):
-                    prompt.submission = self._current(tenant, prompt.submission)
-                    if prompt.is_warm:
-                        prompt.worker, prompt.is_warm, prompt.checks_to_wait = None, False, 0
-                await asyncio.sleep(0)
-            yield
-        self._changed.set()
+    async def _reconcile(self) -> None:
+        with contextlib.suppress(UnavailableError):
+            await self.end_orphans()
+        for pin in self._all_pins():
+            self._release_outdated(pin)
+        await self._workers.check(_ANSWER_S)
+        if not self._ready_workers():
+            return
+        for pin in self._all_pins():
+            if pin.checks_to_wait:
+                pin.checks_to_wait -= 1
+            elif any(map(self._needs_computing, pin.prompts)):
+                self._start_warming(pin)
 
-    def _current(self, tenant: str, submission: Submission) -> Submission:
-        if (spec := self._updated) is None or spec.num_updates == submission.num_updates:
-            return submission
-        root = _root(spec.digest(), tenant, submission)
-        hashes = hash_blocks(root, submission.prompt, spec.block_size)
-        return replace(submission, root=root, hashes=hashes, num_updates=spec.num_updates)
+    def _start_warming(self, pin: _KeptPin) -> asyncio.Task[WarmfleetError | None]:
+        if pin.warming is None or pin.warming.done():
+            warm = self._warm_again if pin.is_granted else self._warm_first_time
+            pin.warming = self._tasks.start(warm(pin))
+        return pin.warming
 
-    def _prompts(self) -> list[_PinnedPrompt]:
-        return [each for pins in self._pins.values() for pin in pins.values() for each in pin]
+    async def _warm_first_time(self, pin: _KeptPin) -> WarmfleetError | None:
+        """Grants the pin, or drops it and returns the reason."""
+        try:
+            for prompt in self._cold_prompts(pin, lambda each: not self._is_warm(each)):
+                await self._compute(pin, prompt)
+            async with self._storing:
+                if self._storage is not None:
+                    await self._storage.write_pin(pin.record)
+                pin.is_granted = True
+        except WarmfleetError as error:
+            self._forget(pin)
+            await self._workers.check(_ANSWER_S)
+            return error
+        except BaseException:
+            self._forget(pin)
+            raise
+        return None
 
-    def _check_bounds(self, tenant: str, more: list[_PinnedPrompt]) -> None:
-        prompts = [each for pin in self._pins.get(tenant, {}).values() for each in pin] + more
-        num_tokens = sum(len(each.submission.prompt) for each in prompts)
-        if len(prompts) > MAX_PINNED_PROMPTS or num_tokens > MAX_PINNED_TOKENS:
-            raise InvalidRequestError(
-                "prompts",
-                f"would make {len(prompts)} pinned prompts of {num_tokens} tokens, but a tenant "
-                f"may have {MAX_PINNED_PROMPTS} of {MAX_PINNED_TOKENS} in all.",
-            )
-
-    async def _compare(self) -> bool:
-        """Tells each worker what to keep, and learns what it has lost. True if all answered."""
-        workers, prompts = self._ready_workers(), self._prompts()
-        warm = [each for each in prompts if each.is_warm]
-
-        async def ask(slot: int) -> set[str] | None:
-            wanted = {each.name for each in self._prompts() if each.worker == slot}
-            with contextlib.suppress(UnavailableError, TimeoutError):
-                async with asyncio.timeout(_ANSWER_S):
-                    return await workers[slot].keep_pins(wanted)
-            return None
-
-        held = dict(zip(workers, await asyncio.gather(*map(ask, workers)), strict=True))
-        for prompt in warm:
-            names = held.get(-1 if prompt.worker is None else prompt.worker, set())
-            if prompt.is_warm and names is not None and prompt.name not in names:
-                prompt.worker, prompt.is_warm, prompt.checks_to_wait = None, False, 0
-        return None not in held.values()
-
-    async def _place(self, prompt: _PinnedPrompt) -> str | None:
-        """Tries the workers in turn. Returns the reason if none has room."""
+    async def _warm_again(self, pin: _KeptPin) -> WarmfleetError | None:
+        """Computes the prompts that it can, and returns the reason for the first that it cannot."""
         refusal = None
-        async with self._placing:
-            prompt.checks_to_wait = RETRY_CHECKS
-            workers = self._ready_workers()
-            for slot in self._rank(prompt, list(workers)):
-                prompt.worker = slot
-                with contextlib.suppress(UnavailableError):
-                    if (refusal := await workers[slot].pin(prompt.submission)) is None:
-                        prompt.is_warm = True
-                        return None
-            prompt.worker = None
-        if refusal is None:
-            prompt.checks_to_wait = 0
-            raise UnavailableError("No worker is ready to compute the prompts.")
+        refused: set[_KeptPrompt] = set()
+
+        def is_due(prompt: _KeptPrompt) -> bool:
+            return prompt not in refused and self._needs_computing(prompt)
+
+        for prompt in self._cold_prompts(pin, is_due):
+            try:
+                await self._compute(pin, prompt)
+            except UnavailableError as error:
+                return error
+            except InvalidRequestError as error:
+                refusal = refusal or error
+                refused.add(prompt)
+        pin.checks_to_wait = RETRY_CHECKS if refusal else 0
         return refusal
 
-    def _rank(self, prompt: _PinnedPrompt, slots: list[int]) -> list[int]:
-        """Those that hold most of it for another pin come first, then those with the least."""
-        hashes = prompt.submission.hashes[:, 0]
-        shared, load = dict.fromkeys(slots, 0), dict.fromkeys(slots, 0)
-        for other in self._prompts():
-            if other.worker in load and other.is_warm:
-                theirs = other.submission.hashes[: len(hashes), 0]
-                load[other.worker] += len(other.submission.hashes)
-                if len(theirs) and theirs[0] == hashes[0]:
-                    count = int(np.count_nonzero(theirs == hashes[: len(theirs)]))
-                    shared[other.worker] = max(shared[other.worker], count)
-        return sorted(slots, key=lambda slot: (-shared[slot], load[slot]))
+    def _cold_prompts(
+        self, pin: _KeptPin, is_due: Callable[[_KeptPrompt], bool]
+    ) -> Iterable[_KeptPrompt]:
+        """Yields the prompts that are due when their turn comes, in several passes."""
+        for _ in range(_MAX_PASSES):
+            self._release_outdated(pin)
+            yield from filter(is_due, pin.prompts)
 
+    async def _compute(self, pin: _KeptPin, prompt: _KeptPrompt) -> None:
+        tenant = pin.record.tenant
+        self._release(prompt)
+        async with self._tenants[tenant].turn:
+            prompt.place = await self._workers.place(tenant, lambda: self._rehash(tenant, prompt))
 
-def _root(spec_digest: bytes, tenant: str, submission: Submission) -> bytes:
-    return chain_root(spec_digest, tenant, submission.salt, submission.adapter)
+    def _rehash(self, tenant: str, prompt: _KeptPrompt) -> Submission:
+        """Returns the prompt's submission, hashed again first if it is out of date."""
+        if prompt.submission is not None and self._is_current(prompt):
+            return prompt.submission
+        if (digest := self._adapter_digest(prompt)) is None:
+            name = prompt.record.adapter_name
+            raise UnknownModelError("model", f"the adapter {name!r} has been unloaded.")
+        spec = self._spec()
+        assert spec is not None  # Nothing is pinned, and no worker is ready, before there is one.
+        prompt.submission = prompt.record.submission(tenant, spec, digest)
+        return prompt.submission
 
+    def _adapter_digest(self, prompt: _KeptPrompt) -> str | None:
+        """Empty for the model itself, and None if the adapter is not loaded."""
+        if not prompt.record.adapter_name:
+            return ""
+        adapter = self._adapters().get(prompt.record.adapter_name)
+        return adapter.digest if adapter else None
 
-def _describe(pin_id: str, prompts: list[_PinnedPrompt]) -> Pin:
-    num_tokens = sum(len(each.submission.prompt) for each in prompts)
-    return Pin(pin_id, len(prompts), num_tokens, sum(each.is_warm for each in prompts))
+    def _is_current(self, prompt: _KeptPrompt) -> bool:
+        """Whether a request for this prompt would now have the hashes that it has."""
+        submission, spec = prompt.submission, self._spec()
+        if submission is None or submission.adapter != self._adapter_digest(prompt):
+            return False
+        return spec is None or spec.num_updates == submission.num_updates
+
+    def _is_warm(self, prompt: _KeptPrompt) -> bool:
+        return prompt.place is not None and prompt.place.is_warm and self._is_current(prompt)
+
+    def _can_compute(self, prompt: _KeptPrompt) -> bool:
+        return self._adapter_digest(prompt) is not None
+
+    def _needs_computing(self, prompt: _KeptPrompt) -> bool:
+        return not self._is_warm(prompt) and self._can_compute(prompt)
+
+    def _release_outdated(self, pin: _KeptPin) -> None:
+        for prompt in pin.prompts:
+            if prompt.place is not None and not self._is_warm(prompt):
+                self._release(prompt)
+
+    def _release(self, prompt: _KeptPrompt) -> None:
+        # A place that is no longer warm is one that its worker has lost already.
+        if prompt.place is not None and prompt.place.is_warm:
+            self._workers.release(prompt.place)
+        prompt.place = None
+
+    async def _remove(self, pin: _KeptPin) -> bool:
+        """Ends a pin, and tells whoever waits for it. False if another call has ended it."""
+        async with self._storing:
+            if self._find(pin.record.tenant, pin.record.id) is not pin:
+                return False
+            if pin.is_granted and self._storage is not None:
+                await self._storage.delete_pin(pin.record)
+            self._forget(pin)
+            if pin.warming is not None:
+                pin.warming.cancel()
+        if pin.warming is not None:
+            await asyncio.wait([pin.warming])  # It releases the prompt that it was computing.
+        return True
+
+    def _add(self, pin: _KeptPin) -> None:
+        self._tenants.setdefault(pin.record.tenant, _TenantPins()).by_id[pin.record.id] = pin
+        self._budget.add(pin.record)
+
+    def _forget(self, pin: _KeptPin) -> None:
+        tenant = pin.record.tenant
+        if self._find(tenant, pin.record.id) is not pin:
+            return
+        del self._tenants[tenant].by_id[pin.record.id]
+        if not self._tenants[tenant].by_id:
+            del self._tenants[tenant]
+        self._budget.remove(pin.record)
+        for prompt in pin.prompts:
+            self._release(prompt)
+
+    def _find(self, tenant: str, pin_id: str) -> _KeptPin | None:
+        return self._tenants[tenant].by_id.get(pin_id) if tenant in self._tenants else None
+
+    def _all_pins(self) -> list[_KeptPin]:
+        return [pin for tenant in self._tenants.values() for pin in tenant.by_id.values()]
+
+    def _describe(self, pin: _KeptPin, ready_workers: Collection[int]) -> Pin:
+        warm = [each.place for each in pin.prompts if self._is_warm(each)]
+        num_warm = sum(place is not None and place.worker in ready_workers for place in warm)
+        return Pin(pin.record.id, len(pin.prompts), pin.record.num_tokens, num_warm)

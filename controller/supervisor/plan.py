@@ -3,11 +3,11 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from warmfleet.controller.supervisor.adapters import FleetAdapters
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import EngineOptions, FleetOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.rpc.channels import Credentials
-from warmfleet.workers.engine.adapter_keeper import AdapterKeeper
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,10 @@ class FleetPlan:
     cpus_per_rank: int  # as Ray counts them
     gpus_per_rank: int
     max_gpus: int | None = None  # set where the cluster cannot grow
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.max_gpus is not None
 
     def check_size(self, num_workers: int) -> None:
         wanted = num_workers * self.options.tensor_parallel_size * self.gpus_per_rank
@@ -38,7 +42,9 @@ class Shared:
     spec: FleetSpec | None = None  # the first loaded worker's, until the weights are updated
     updated: EngineOptions | None = None  # which then load them
     runner_description: str = ""
-    adapters: AdapterKeeper | None = None  # with LoRA, once a worker has said what fits the model
+    adapters: FleetAdapters | None = None  # with LoRA
+    # The config and tokenizer of the first model, if that is a folder, which may be deleted.
+    model_files: dict[str, bytes] = field(default_factory=dict)
     resolved: asyncio.Event = field(default_factory=asyncio.Event)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     last_epoch: int = 0

@@ -13,17 +13,19 @@ from warmfleet.store.service import StoreActor
 
 
 class StoreMonitor(Monitor):
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: Shared, archive_id: str | None) -> None:
         super().__init__("The store")
         self.address: str | None = None
         self._shared = shared
+        self._archive_id = archive_id
         self._actor: Any = None
 
     async def live(self) -> None:
         options, credentials = self._shared.plan.options, self._shared.credentials
         context = {"part": "store"}
         self._actor = actor = start_actor(StoreActor, options, credentials, context, **ON_HEAD)
-        self.address = await first_of(call(actor.serve), watch(actor.heartbeat, LOADING_SILENCE_S))
+        serving = call(actor.serve, self._archive_id)
+        self.address = await first_of(serving, watch(actor.heartbeat, LOADING_SILENCE_S))
         self.ready_since = time.monotonic()
         await watch(actor.heartbeat, options.hang_timeout)
 

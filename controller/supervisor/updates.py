@@ -3,6 +3,9 @@
 Every worker first loads the new weights beside its own. Then gateways hold new requests until the
 running ones have ended. Up to there any failure calls the update off. After that it stands, and a
 worker that cannot swap is replaced by one that loads the new weights.
+
+If the workers cannot start, say because the folder of their weights is gone, the update is a
+rescue: one worker starts on the new weights, and the update stands once it has loaded them.
 """
 
 import asyncio
@@ -10,13 +13,19 @@ import itertools
 import logging
 from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from warmfleet.controller.supervisor.pins import PinKeeper
 from warmfleet.controller.supervisor.plan import Shared
 from warmfleet.core.errors import ModelError, UnavailableError
+from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import wait_until
+
+_HEARING_S = 1.0  # the least that gateways get, to hear of a hold and to answer
+_FIXED_FIELDS = ("kv_dtype", "kv_layout", "block_size", "max_model_len", "groups")  # of the spec
+
+Staged: TypeAlias = tuple[FleetSpec, str | None]  # what a rank has loaded, and its commit
 
 _log = logging.getLogger(__name__)
 
@@ -24,10 +33,16 @@ _log = logging.getLogger(__name__)
 class Updatable(Protocol):
     """A worker, in whatever state."""
 
-    async def stage_weights(
-        self, model: str, revision: str | None
-    ) -> Sequence[tuple[FleetSpec, str | None]]:
-        """For each rank, the spec and commit of what it has loaded. Nothing if it is not up."""
+    cannot_start: bool
+
+    @property
+    def is_up(self) -> bool: ...
+
+    async def stage_weights(self, model: str, revision: str | None) -> Sequence[Staged]:
+        """Loads them on each rank, beside its own. It returns nothing if it is not up."""
+
+    async def start_on_weights(self, model: str, revision: str | None) -> Sequence[Staged]:
+        """Starts a worker that is not up on these weights. It serves only once it is settled."""
 
     async def settle_weights(self) -> None:
         """Makes it serve the fleet's version, or end. It drops any other that it has staged."""
@@ -59,42 +74,79 @@ class WeightUpdater:
             raise UnavailableError("Another update of the weights is under way.")
         self._is_busy = True
         try:
-            try:
-                spec, commit = await self._stage(model, revision)
-                await self._drain()
-                # First, so that a restarted supervisor never goes back behind an answer.
-                updated = self._shared.options_for(spec, model, commit)
-                await self._record(spec=spec, updated=updated)
-            except Exception:
-                await self._settle()
-                raise
-            async with self._pins.rehashed(spec):
-                self._shared.spec, self._shared.updated = spec, updated
-                await self._settle()
+            spec, commit = await self._stage(model, revision)
+            # Before the hold: a step of a long pin would keep a worker from swapping, and with
+            # that every held request waiting.
+            async with self._pins.paused():
+                await self._switch(spec, self._shared.options_for(spec, model, commit))
+        except Exception:
+            await self._settle()
+            raise
         finally:
-            self._is_busy, self.hold = False, 0
-            self._shared.announce()
+            self._is_busy = False
         _log.info("The weights were updated.", extra={"version": spec.weights_version})
         return spec.weights_version
 
-    async def _stage(self, model: str, revision: str | None) -> tuple[FleetSpec, str | None]:
+    async def _switch(self, spec: FleetSpec, updated: EngineOptions) -> None:
+        try:
+            # In a rescue nothing runs, and the requests that wait for a worker would never end.
+            if self._is_any_up():
+                await self._drain()
+            # First, so that a restarted supervisor never goes back behind an answer.
+            await self._record(spec=spec, updated=updated)
+            self._shared.spec, self._shared.updated = spec, updated
+            await self._settle()
+        finally:
+            self.hold = 0
+            self._shared.announce()
+
+    async def _stage(self, model: str, revision: str | None) -> Staged:
+        # Workers that are only starting are waited for, since a rescue fails waiting requests.
+        await wait_until(
+            lambda: self._is_any_up() or any(each.cannot_start for each in self._workers()),
+            self._shared.plan.options.placement_timeout,
+        )
+        if (current := self._shared.spec) is None:
+            raise UnavailableError("No worker has been up yet, so there are no weights to update.")
+        if self._is_any_up():
+            staged = await self._stage_beside(model, revision)
+        else:
+            staged = await self._rescue(current, model, revision)
+        if len(staged) > 1:
+            raise ModelError(f"The workers do not all find the same weights in {model}.")
+        spec, commit = staged.pop()
+        return replace(spec, num_updates=current.num_updates + 1), commit
+
+    async def _stage_beside(self, model: str, revision: str | None) -> set[Staged]:
         staging = (worker.stage_weights(model, revision) for worker in self._workers())
-        staged: set[tuple[FleetSpec, str | None]] = set()
+        staged: set[Staged] = set()
         for outcome in await asyncio.gather(*staging, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
             staged.update(outcome)
-        if not staged or self._shared.spec is None:
+        if not staged:
             raise UnavailableError("No worker is up to load the weights.")
-        if len(staged) > 1:
-            raise ModelError(f"The workers do not all find the same weights in {model}.")
-        spec, commit = staged.pop()
-        return replace(spec, num_updates=self._shared.spec.num_updates + 1), commit
+        return staged
+
+    async def _rescue(self, current: FleetSpec, model: str, revision: str | None) -> set[Staged]:
+        worker = next((each for each in self._workers() if each.cannot_start), None)
+        if worker is None:
+            raise UnavailableError("No worker is up to load the weights.")
+        staged = set(await worker.start_on_weights(model, revision))
+        for spec, _ in staged:
+            # A worker that starts afresh could lay out its blocks otherwise, as on another device.
+            expected = replace(spec, **{name: getattr(current, name) for name in _FIXED_FIELDS})
+            if differences := expected.differences(spec):
+                raise ModelError(f"{model} does not match the fleet: its {', '.join(differences)}.")
+        return staged
+
+    def _is_any_up(self) -> bool:
+        return any(worker.is_up for worker in self._workers())
 
     async def _drain(self) -> None:
         self.hold, self._drained = next(self._holds), set()
         self._shared.announce()
-        timeout_s = self._shared.plan.options.drain_timeout + 1  # for the gateways to hear of it
+        timeout_s = max(self._shared.plan.options.drain_timeout, _HEARING_S)
         if not await wait_until(lambda: self._drained.issuperset(self._gateways()), timeout_s):
             raise UnavailableError(
                 "Requests were still running after --drain-timeout, so the weights are unchanged."

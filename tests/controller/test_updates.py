@@ -5,6 +5,7 @@ import dataclasses
 
 import pytest
 
+from support.pin_holders import Holder, submission, until
 from warmfleet.controller.supervisor.pins import PinKeeper
 from warmfleet.controller.supervisor.plan import FleetPlan, Shared
 from warmfleet.controller.supervisor.updates import WeightUpdater
@@ -18,20 +19,33 @@ NEW = dataclasses.replace(OLD, model_fingerprint="new")
 
 
 class Worker:
+    """It is up unless it `finds` nothing. One that cannot start finds `starts_on` in a rescue."""
+
     def __init__(self, shared, finds):
         self.shared, self.finds, self.settled_on = shared, finds, None
+        self.cannot_start, self.starts_on = False, None
+
+    @property
+    def is_up(self):
+        return self.finds is not None
 
     async def stage_weights(self, model, revision):
         if isinstance(self.finds, Exception):
             raise self.finds
         return [(self.finds, "commit")] if self.finds else []
 
+    async def start_on_weights(self, model, revision):
+        if isinstance(self.starts_on, Exception):
+            raise self.starts_on
+        return [(self.starts_on, "commit")]
+
     async def settle_weights(self):
         self.settled_on = self.shared.spec.weights_version
 
 
-def updating(*found, gateways=(), can_record=True):
-    shared = Shared(FleetPlan(FleetOptions(model="base", drain_timeout=0), 1, 0), None, spec=OLD)
+def updating(*found, gateways=(), can_record=True, pins=None, placement_timeout=0.05):
+    options = FleetOptions(model="base", drain_timeout=0, placement_timeout=placement_timeout)
+    shared = Shared(FleetPlan(options, 1, 0), None, spec=OLD)
     workers = [Worker(shared, each) for each in found]
 
     async def record(spec, updated):
@@ -39,7 +53,8 @@ def updating(*found, gateways=(), can_record=True):
         if not can_record:
             raise UnavailableError("not recorded")
 
-    updater = WeightUpdater(shared, lambda: workers, lambda: gateways, PinKeeper(dict), record)
+    pins = pins or PinKeeper(dict)
+    updater = WeightUpdater(shared, lambda: workers, lambda: gateways, pins, record)
     return updater, shared, workers
 
 
@@ -79,6 +94,60 @@ async def test_a_failure_leaves_the_old_version_and_holds_nothing(found, gateway
         await updater.update("next", None)
     assert (shared.spec, shared.engine_options.model, updater.hold) == (OLD, "base", 0)
     assert [worker.settled_on for worker in workers] == ["0-old"] * 2
+
+
+async def test_an_update_rescues_workers_that_cannot_start_though_requests_wait_for_them():
+    updater, shared, workers = updating(None, None, gateways="a")  # which never drains
+    workers[1].cannot_start, workers[1].starts_on = True, NEW
+    assert await updater.update("next", None) == "1-new"
+    assert shared.engine_options.model == "next"
+    assert [worker.settled_on for worker in workers] == ["1-new"] * 2
+
+
+@pytest.mark.parametrize(
+    ("starts_on", "words"),
+    [
+        (ModelError("truncated"), "truncated"),
+        (dataclasses.replace(NEW, block_size=32), "block_size"),
+    ],
+)
+async def test_a_rescue_that_is_refused_changes_nothing_and_can_be_repeated(starts_on, words):
+    updater, shared, (worker,) = updating(None)
+    worker.cannot_start, worker.starts_on = True, starts_on
+    with pytest.raises(ModelError, match=words):
+        await updater.update("next", None)
+    assert (shared.spec, shared.engine_options.model, worker.settled_on) == (OLD, "base", "0-old")
+    worker.starts_on = NEW
+    assert await updater.update("next", None) == "1-new"
+
+
+async def test_an_update_waits_for_workers_that_are_only_starting():
+    updater, _, (worker,) = updating(None, placement_timeout=60)
+    update = asyncio.create_task(updater.update("next", None))
+    await asyncio.sleep(0.05)
+    worker.finds = NEW
+    assert await update == "1-new"
+
+
+async def test_requests_are_held_only_once_a_long_pin_has_left_its_worker():
+    holder = Holder()
+    holder.computing.clear()  # The pin's prompt takes for ever.
+    pins = PinKeeper(lambda: {0: holder}, lambda: shared.spec)
+    updater, shared, _ = updating(NEW, gateways="a", pins=pins)
+    pinning = asyncio.create_task(pins.pin("", [submission(OLD, range(64))]))
+    await until(lambda: holder.offered)
+    holder.between_steps.clear()
+    update = asyncio.create_task(updater.update("next", None))
+    await until(lambda: holder.num_checks)
+    assert not updater.hold
+    holder.between_steps.set()
+    await until(lambda: updater.hold)
+    updater.note_drained("a", updater.hold)
+    assert await asyncio.wait_for(update, 60) == "1-new"
+
+    holder.computing.set()
+    assert (await pinning).num_warm_prompts == 1
+    assert holder.roots() == {submission(shared.spec, range(64)).root}
 
 
 def test_weights_with_one_fingerprint_share_blocks_only_if_all_of_them_were_read():

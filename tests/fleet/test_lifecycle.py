@@ -1,5 +1,6 @@
 """An embedded fleet's start, size and end, with a tiny model."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ from support.reference import assert_greedy
 from support.served import FREE_PORTS, Served, assert_one_sentence, eventually, is_alive, warmfleet
 from support.wired import prompt_of
 from warmfleet import LLM, Client, InvalidRequestError, SamplingParams
+from warmfleet.core.errors import ModelError
 from warmfleet.frontend.request import Request
 
 pytestmark = pytest.mark.ray
@@ -198,14 +200,47 @@ def test_ranks_pull_take_weights_and_adapters_and_restart_as_a_group(tiny_model,
         eventually(lambda: not any(map(is_alive, processes)))
 
 
-def test_llm_with_two_workers_starts_a_fleet_updates_and_ends_it(tiny_model, tmp_path):
+def test_llm_with_two_workers_starts_a_fleet_updates_rescues_and_ends_it(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("RAY_worker_niceness", raising=False)
+    first = shutil.copytree(tiny_model, tmp_path / "first")
+    second, third, damaged = (tmp_path / name for name in ("second", "third", "damaged"))
+    for seed, folder in enumerate((second, third, damaged), start=1):
+        folder.mkdir()
+        write_tiny_llama(folder, seed=seed)
+    config = json.loads((damaged / "config.json").read_text())
+    (damaged / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
     before = set(psutil.Process().children(recursive=True))
-    with LLM(tiny_model, workers=2, num_blocks=64, dtype="float32") as llm:
-        started = set(psutil.Process().children(recursive=True)) - before
-        version = llm.update_weights(new := write_tiny_llama(tmp_path, seed=1))
+
+    def worker_processes():
+        for process in set(psutil.Process().children(recursive=True)) - before:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "WorkerActor" in "".join(process.cmdline()):
+                    yield process
+
+    def assert_serves(folder, version):
         (result,) = llm.generate("Hello", SamplingParams(temperature=0, max_tokens=8))
-    assert_greedy(new, result.prompt_token_ids, result.outputs[0].token_ids)
-    assert result.weights_version == version
+        assert_greedy(folder, result.prompt_token_ids, result.outputs[0].token_ids)
+        assert result.weights_version == version
+
+    with LLM(first, workers=2, num_blocks=64, dtype="float32") as llm:
+        started = set(psutil.Process().children(recursive=True)) - before
+        workers = list(worker_processes())
+        assert [worker.nice() for worker in workers] == [psutil.Process().nice()] * 2
+        assert_serves(second, llm.update_weights(second))
+
+        # A trainer deletes its old checkpoints, and then the workers die.
+        shutil.rmtree(first)
+        shutil.rmtree(second)
+        for worker in workers:
+            worker.kill()
+        eventually(lambda: len(set(worker_processes()) - set(workers)) == 2, 120)
+        with pytest.raises(ModelError, match="differs in rms_norm_eps"):
+            llm.update_weights(damaged)
+        version = llm.update_weights(third)
+        assert version.startswith("2-")
+        assert_serves(third, version)
     assert len(started) >= 4
     assert not list(filter(is_alive, started))
 

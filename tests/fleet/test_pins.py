@@ -2,17 +2,21 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
+import threading
 
 import pytest
 from typer.testing import CliRunner
 
 from support.grpc_gateway import grpc_gateway
-from support.wired import Wired, prompt_of, until
+from support.wired import Wired, prompt_of, submission_of, until
 from warmfleet import Client, ConfigError, InvalidRequestError, SamplingParams
 from warmfleet.cli.main import app
 from warmfleet.controller.supervisor import pins
+from warmfleet.core.errors import UnavailableError
 from warmfleet.core.tasks import Tasks
+from warmfleet.messages.generation import Keep, Sampling
 from warmfleet.openai_api.retention import asked_retention_s
 
 PROMPTS = [prompt_of(320) + prompt_of(20, seed) for seed in (1, 2)]
@@ -89,6 +93,38 @@ async def test_a_tenant_has_only_its_own_pins_and_share(tiny_model, tmp_path):
         assert [each["id"] for each in json.loads(await command("pins", "--json"))] == [pin_id]
         with pytest.raises(ConfigError, match="line 3: prompt"):
             await command("pin", prompts=["Hi", 5])
+
+
+async def test_a_pin_that_is_removed_while_it_is_computed_leaves_its_worker():
+    may_step = threading.Event()
+    runner = {"before_run": lambda _: may_step.wait(60)}
+    async with Wired(1, runner=runner) as fleet:
+        fleet.callback(may_step.set)
+        worker = fleet.workers[0]
+        prompt = submission_of(fleet.spec, prompt_of(900), Sampling(0), keep=Keep(1, pin="a"))
+        pinning = asyncio.create_task(worker.pin(prompt))
+        await until(lambda: worker.engine.step_age_s)
+        keeping = asyncio.create_task(worker.keep_pins(set()))
+        await asyncio.sleep(0)
+        may_step.set()
+        assert await keeping == set()
+        (stats,) = await fleet.stats()
+        assert (stats.num_running, stats.running_blocks) == (0, 0)
+        assert 0 < stats.computed_prompt_tokens < 900
+        with pytest.raises(UnavailableError, match="no longer wanted"):
+            await pinning
+
+
+async def test_a_request_that_waits_for_a_worker_is_told_when_the_weights_change():
+    async with Wired(1) as fleet:
+        await fleet.stop_worker(0)
+        await until(lambda: not fleet.router.num_usable_workers)
+        waiting = fleet.submit(PROMPTS[0])
+        fleet.router.use_spec(fleet.spec)
+        assert not waiting.done.done()
+        fleet.router.use_spec(dataclasses.replace(fleet.spec, num_updates=1))
+        with pytest.raises(UnavailableError, match="send it again"):
+            await waiting
 
 
 async def test_a_response_says_what_retention_it_got(tiny_model, tmp_path):

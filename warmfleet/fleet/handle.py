@@ -96,15 +96,17 @@ class Fleet:
         self.store.adviser.forget()
 
     async def update_weights(self, model: str, revision: str | None) -> str:
-        before = self.spec
-        version = await self._call(self._supervisor.update_weights, model, revision, timeout_s=None)
-        await wait_until(lambda: self.spec != before or self.ending.is_set())
-        return cast(str, version)
+        """Returns the new version once this gateway's requests run on it, or on a later one."""
+        update = self._supervisor.update_weights
+        spec: FleetSpec = await self._call(update, model, revision, timeout_s=None)
+        await wait_until(lambda: self.spec.num_updates >= spec.num_updates or self.ending.is_set())
+        return spec.weights_version
 
-    async def pin(self, tenant: str, submissions: Sequence[Submission]) -> Pin:
-        return cast(
-            Pin, await self._call(self._supervisor.pin, tenant, submissions, timeout_s=None)
-        )
+    async def pin(
+        self, tenant: str, submissions: Sequence[Submission], adapter_names: Sequence[str] = ()
+    ) -> Pin:
+        arguments = tenant, submissions, adapter_names
+        return cast(Pin, await self._call(self._supervisor.pin, *arguments, timeout_s=None))
 
     async def unpin(self, tenant: str, pin_id: str) -> None:
         await self._call(self._supervisor.unpin, tenant, pin_id, timeout_s=None)
@@ -141,7 +143,7 @@ class Fleet:
             except RayError:
                 break
             self._shelf.hear(view.adapters)
-            self.router.spec = view.spec or self.spec
+            self.router.use_spec(view.spec or self.spec)
             self.gate.set_open(not view.hold)
             self.router.follow(view.controller_address)
             if view.stopping:

@@ -10,10 +10,11 @@ from ray.exceptions import RayError
 
 from warmfleet.controller.supervisor.actor import FleetView
 from warmfleet.controller.supervisor.monitor import cause_of
-from warmfleet.core.errors import StartupError
+from warmfleet.core.errors import StartupError, UnavailableError
 from warmfleet.core.options import FAREWELL_S
 from warmfleet.fleet import cluster
 from warmfleet.rpc.actor import call
+from warmfleet.store.archive import RayKeyValues, archives_of
 
 SUPERVISOR = "supervisor"
 GATEWAY = "gateway"  # the one that `serve --detach` leaves running
@@ -62,8 +63,12 @@ async def list_fleets() -> list[FleetView]:
 
 
 async def stop_fleet(name: str, supervisor: Any) -> None:
-    """Drains the fleet's gateways, and returns when its actors are dead."""
+    """Drains the fleet's gateways, and returns when its actors are dead and its state erased."""
     gateway = await cluster.ask(lambda: _find(GATEWAY, name), _STOP_TIMEOUT_S)
+    archives = []
+    # Found now, because a new fleet may take the name as soon as this one is dead.
+    with contextlib.suppress(UnavailableError, TimeoutError):
+        archives = await asyncio.wait_for(archives_of(RayKeyValues(), name), _STOP_TIMEOUT_S)
     with contextlib.suppress(RayError, TimeoutError):
         plan, _ = await asyncio.wait_for(call(supervisor.describe), _STOP_TIMEOUT_S)
         grace_s = plan.options.drain_timeout + FAREWELL_S * bool(plan.options.disk_cache_dir)
@@ -74,6 +79,10 @@ async def stop_fleet(name: str, supervisor: Any) -> None:
         async with asyncio.timeout(_STOP_TIMEOUT_S):
             while True:
                 await call(supervisor.locate)
+    # The supervisor has done this, unless it hung, or a write of the store was still on its way.
+    for archive in archives:
+        with contextlib.suppress(UnavailableError, TimeoutError):
+            await asyncio.wait_for(archive.erase(), _STOP_TIMEOUT_S)
 
 
 def _find(actor: str, fleet: str) -> Any:

@@ -55,6 +55,17 @@ class Router:
             self._address = controller_address
             self._moved.set()
 
+    def use_spec(self, spec: FleetSpec) -> None:
+        """Fails the requests that were hashed for earlier weights, which no worker would run.
+
+        An update waits for all requests, but for one that rescues a fleet with no worker up.
+        """
+        is_update = spec.num_updates != self.spec.num_updates
+        self.spec = spec
+        if is_update:
+            problem = "The weights were replaced while the request waited; send it again."
+            self.dispatcher.fail_all(UnavailableError(problem))
+
     def submit(self, submission: Submission, sink: Sink) -> Ticket:
         route = self.dispatcher.submit(submission, sink)
         if self._closed:

@@ -1,10 +1,14 @@
 """The store's gRPC server, and the Ray actor that it runs in."""
 
 import asyncio
+import logging
 import time
 from typing import Any
 
+import grpc
+
 from warmfleet.advice.table import PromptTable
+from warmfleet.core.errors import UnavailableError
 from warmfleet.core.tasks import Tasks
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
@@ -12,19 +16,37 @@ from warmfleet.proto.advice_pb2_grpc import add_AdviceServiceServicer_to_server
 from warmfleet.rpc.actor import FleetActor
 from warmfleet.rpc.channels import Credentials
 from warmfleet.store.advice import AdviceServicer
+from warmfleet.store.archive import Archive, RayKeyValues
+from warmfleet.store.mirror import RecordMirror
 from warmfleet.store.table import RecordTable
 
 _SWEEP_S = 60.0
 
+_log = logging.getLogger(__name__)
+
 
 class StoreService(services.StoreServiceServicer):
-    def __init__(self, table: RecordTable, credentials: Credentials, host: str) -> None:
+    """With an `archive`, it starts with the records there, and answers a change once it is there.
+
+    Records are dated by the wall clock, since they may come back on another machine.
+    """
+
+    def __init__(
+        self,
+        table: RecordTable,
+        credentials: Credentials,
+        host: str,
+        archive: Archive | None = None,
+    ) -> None:
         self.prompts = PromptTable()
         self._table = table
+        self._mirror = RecordMirror(table, archive) if archive else None
         self._server, self.address = credentials.listen(host)
         self._tasks = Tasks()
 
     async def start(self) -> None:
+        if self._mirror is not None:
+            await self._mirror.restore(time.time())
         services.add_StoreServiceServicer_to_server(self, self._server)
         add_AdviceServiceServicer_to_server(AdviceServicer(self.prompts), self._server)
         await self._server.start()
@@ -35,28 +57,61 @@ class StoreService(services.StoreServiceServicer):
         await self._server.stop(None)
 
     async def PutRecord(self, request: pb.PutRecordRequest, context: Any) -> pb.PutRecordResponse:
-        kept = self._table.put(request.tenant, request.key, list(request.parts), time.monotonic())
+        parts, now_s = list(request.parts), time.time()
+        kept = self._table.put(request.tenant, request.key, parts, now_s)
+        if kept and self._mirror is not None:
+            self._mirror.note_put(request.tenant, request.key, parts, now_s)
+        await self._await_archive(request.tenant, context)
         return pb.PutRecordResponse(kept=kept)
 
     async def GetRecord(self, request: pb.GetRecordRequest, context: Any) -> pb.GetRecordResponse:
-        parts = self._table.get(request.tenant, request.key, time.monotonic())
+        parts = self._table.get(request.tenant, request.key, time.time())
         return pb.GetRecordResponse(found=parts is not None, parts=parts)
 
     async def DeleteRecord(
         self, request: pb.DeleteRecordRequest, context: Any
     ) -> pb.DeleteRecordResponse:
-        return pb.DeleteRecordResponse(found=self._table.delete(request.tenant, request.key))
+        found = self._table.delete(request.tenant, request.key)
+        await self._await_archive(request.tenant, context)
+        return pb.DeleteRecordResponse(found=found)
+
+    async def _await_archive(self, tenant: str, context: Any) -> None:
+        """Waits until the tenant's changes are archived, or fails the call so that it is repeated.
+
+        Other tenants, whose records a put has evicted, are flushed meanwhile.
+        """
+        flush = self._start_flushes().get(tenant)
+        # Shielded, because the writes have to end in their order even if the caller leaves.
+        if flush is not None and not await asyncio.shield(flush):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "The change could not be archived.")
+
+    def _start_flushes(self) -> dict[str, asyncio.Task[bool]]:
+        if (mirror := self._mirror) is None:
+            return {}
+        tenants = mirror.tenants_with_changes()
+        return {tenant: self._tasks.start(_try_flush(mirror, tenant)) for tenant in tenants}
 
     async def _expire(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_S)
-            self._table.expire(time.monotonic())
+            self._table.expire(time.time())
+            await asyncio.gather(*self._start_flushes().values())
+
+
+async def _try_flush(mirror: RecordMirror, tenant: str) -> bool:
+    try:
+        await mirror.flush(tenant)
+    except UnavailableError as error:
+        _log.warning("Stored responses could not be archived.", extra={"cause": str(error)})
+        return False
+    return True
 
 
 class StoreActor(FleetActor):
     """A process of its own: its tables outlive the controller, and never delay a placement."""
 
-    async def serve(self) -> str:
-        self._service = StoreService(RecordTable(), self.credentials, self.host)
+    async def serve(self, archive_id: str | None) -> str:
+        archive = Archive(RayKeyValues(), self.options.name, archive_id) if archive_id else None
+        self._service = StoreService(RecordTable(), self.credentials, self.host, archive)
         await self._service.start()
         return self._service.address

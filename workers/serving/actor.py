@@ -3,8 +3,14 @@
 import asyncio
 import copy
 import socket
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import ray
+
+from warmfleet.checkpoint import Checkpoint, open_checkpoint
+from warmfleet.checkpoint.update import reading_update
 from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
@@ -14,9 +20,17 @@ from warmfleet.messages.placement import WorkerSlot
 from warmfleet.rpc.actor import FleetActor
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.machine import MachineShare
+from warmfleet.workers.serving.first_model import open_first_model, read_model_files
 
 if TYPE_CHECKING:
     from warmfleet.workers.serving.server import RankServer, WorkerServer
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedRank:
+    info: RunnerInfo
+    address: str
+    commit: str | None  # of the weights, if they are from the hub
 
 
 class WorkerActor(FleetActor):
@@ -33,17 +47,26 @@ class WorkerActor(FleetActor):
             return int(probe.getsockname()[1])
 
     async def load(
-        self, options: EngineOptions, rank: int, meeting: tuple[str, int], num_neighbours: int
-    ) -> tuple[RunnerInfo, str]:
-        """Loads the weights of `options`, as one of `num_neighbours` ranks on its machine. Returns
-        its address. The tokenizer is always that of the model which the fleet started with.
+        self,
+        options: EngineOptions,
+        rank: int,
+        meeting: tuple[str, int],
+        num_neighbours: int,
+        model_files: dict[str, bytes],
+        is_trial: bool,
+    ) -> LoadedRank:
+        """Loads the weights of `options`, as one of `num_neighbours` ranks on its machine.
+
+        The tokenizer is always that of the model which the fleet started with, whose `model_files`
+        stand in for its folder. A trial's weights are new to the fleet, and checked as an update.
         """
         self._share = MachineShare(num_neighbours, self.options.cpus_per_worker)
-        self._runner = runner = await asyncio.to_thread(self._build_runner, options, rank, meeting)
-        from warmfleet.checkpoint import checkpoint_of
+        self._served = await asyncio.to_thread(self._open_first_model, model_files)
+        build = self._build_checked_runner if is_trial else self._build_runner
+        self._commit = options.revision
+        self._runner = runner = await asyncio.to_thread(build, options, rank, meeting)
         from warmfleet.workers.serving.server import RankServer, WorkerServer, open_store
 
-        self._served = await asyncio.to_thread(checkpoint_of, self.options)
         store = await asyncio.to_thread(open_store, runner, self.options)
         arguments = (runner, self.options, self.credentials, self.host, rank, store)
         if rank == 0:
@@ -52,7 +75,7 @@ class WorkerActor(FleetActor):
             self._server = RankServer(*arguments)
             await self._server.listen()
             self._following = asyncio.wrap_future(in_daemon_thread(runner.follow))
-        return runner.info, self._server.address
+        return LoadedRank(runner.info, self._server.address, self._commit)
 
     async def serve(
         self, slot: WorkerSlot, epoch: int, other_ranks: list[str], num_updates: int
@@ -61,8 +84,17 @@ class WorkerActor(FleetActor):
         settle_heap()
         await self._leader.start(slot, epoch, other_ranks, self._served, num_updates)
 
-    async def stage_weights(self, model: str, revision: str | None) -> tuple[FleetSpec, str | None]:
-        return await asyncio.to_thread(self._server.weights.stage, self._served, model, revision)
+    async def read_model_files(self) -> dict[str, bytes]:
+        """Returns nothing for a model from the hub, which can be fetched again."""
+        if self._served.revision is not None:
+            return {}
+        return await asyncio.to_thread(read_model_files, self._served.folder)
+
+    async def stage_weights(
+        self, model: str, revision: str | None, model_files: dict[str, bytes]
+    ) -> tuple[FleetSpec, str | None]:
+        served = await asyncio.to_thread(self._open_first_model, model_files)
+        return await asyncio.to_thread(self._server.weights.stage, served, model, revision)
 
     async def discard_weights(self) -> None:
         self._server.weights.discard()
@@ -111,6 +143,20 @@ class WorkerActor(FleetActor):
     async def flush(self) -> None:
         assert self._leader is not None
         await self._leader.flush()
+
+    def _open_first_model(self, model_files: dict[str, bytes]) -> Checkpoint:
+        context = ray.get_runtime_context()
+        session_folder = Path(context.get_temp_dir(), context.get_session_name())
+        return open_first_model(self.options, model_files, session_folder)
+
+    def _build_checked_runner(
+        self, options: EngineOptions, rank: int, meeting: tuple[str, int]
+    ) -> Any:
+        new = open_checkpoint(options.model, options.revision, options.model_impl)
+        self._commit = new.revision
+        pinned = options.model_copy(update={"revision": new.revision})  # A branch may move on.
+        with reading_update(self._served, new):
+            return self._build_runner(pinned, rank, meeting)
 
     def _build_runner(self, options: EngineOptions, rank: int, meeting: tuple[str, int]) -> Any:
         import warmfleet.workers.serving.server  # noqa: F401  (slow, so not on the event loop)

@@ -101,6 +101,7 @@ class WorkerServer(RankServer):
             engine.expect_weights(num_updates)
         on_loop: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
         self._streams = Streams()
+        self._pinning: dict[RequestKey, str] = {}  # the names of the pins that are being computed
         self.engine = EngineLoop(
             engine,
             on_output=functools.partial(on_loop, self._streams.deliver),
@@ -144,20 +145,27 @@ class WorkerServer(RankServer):
             return no_room
         submission, stream = replace(submission, key=RequestKey(secrets.randbits(63))), Stream()
         self._streams.add(submission, stream)
+        assert submission.keep is not None
+        self._pinning[submission.key] = submission.keep.pin
         self.engine.submit(submission)
         try:
-            while not self._running.done():
+            while submission.key in self._pinning and not self._running.done():
                 for output in await stream.take(DRAIN_NOTICE_S):
                     for failure in output.failures:
                         return failure.message
                     for start in output.starts:
                         return None if start.is_kept else no_room
         finally:
+            self._pinning.pop(submission.key, None)
             for key in self._streams.close(stream):
                 self.engine.cancel(key)
-        raise UnavailableError("The worker has stopped.")
+        raise UnavailableError("The worker has stopped, or the pin is no longer wanted.")
 
     async def keep_pins(self, wanted: set[str]) -> set[str]:
+        """Drops all other pins, also those that are being computed. Returns those that it holds."""
+        for key in [key for key, name in self._pinning.items() if name not in wanted]:
+            del self._pinning[key]
+            self.engine.cancel(key)
         return await asyncio.wrap_future(self.engine.call(lambda engine: engine.keep_pins(wanted)))
 
     async def drain(self) -> None:

@@ -1,0 +1,159 @@
+"""What a fleet should hold: its size, weights, adapters and pins.
+
+Every change to any of them is written here before its caller is answered. A detached fleet keeps it
+in an archive, from which a restarted supervisor resumes. The entries are
+
+    desired/fleet                    the `FleetRecord`, as JSON
+    desired/adapters/DIGEST/NUMBER   a chunk of an adapter; `--lora-memory-gb` bounds them all
+    desired/pins/TENANT/ID           a line of JSON and then the tokens; see `messages/pins.py`
+    desired/model/PATH               a config or tokenizer file of the fleet's first model
+
+The record says which adapters and files count. So it is written after them and replaced before they
+are deleted, and a crash leaves at worst entries that nothing names.
+"""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from warmfleet.controller.supervisor.pin_prompts import PinRecord, PromptRecord
+from warmfleet.core.options import EngineOptions
+from warmfleet.core.spec import FleetSpec
+from warmfleet.messages.adapters import AdapterInfo
+from warmfleet.messages.generation import tenant_number
+from warmfleet.rpc.channels import Credentials
+from warmfleet.store.archive import Archive
+
+CHUNK_BYTES = 8 * 2**20  # An adapter can be larger than Ray's messages and Redis's values.
+
+_FLEET = "desired/fleet"
+_ADAPTERS = "desired/adapters/"
+_PINS = "desired/pins/"
+_MODEL = "desired/model/"
+_STORED_TOKEN = np.dtype("<i4")
+
+
+@dataclass(frozen=True, slots=True)
+class FleetRecord:
+    credentials: Credentials  # with which the gateways go on
+    size: int
+    spec: FleetSpec | None = None
+    updated: EngineOptions | None = None  # with which a worker loads the last weight update
+    adapters: tuple[AdapterInfo, ...] = ()
+    added_modules: frozenset[str] = frozenset()  # the names of `--lora-modules` that were loaded
+    model_files: tuple[str, ...] = ()
+
+
+_RECORD_JSON = TypeAdapter(FleetRecord)
+
+
+@dataclass(frozen=True, slots=True)
+class Resumed:
+    """What an earlier supervisor left beside the record."""
+
+    adapter_contents: dict[str, bytes]  # by digest
+    pins: list[PinRecord]
+    model_files: dict[str, bytes]
+
+
+class DesiredState:
+    """Without an archive it keeps the record in memory, and stores nothing."""
+
+    def __init__(self, first: FleetRecord, archive: Archive | None = None) -> None:
+        self.record = first
+        self._archive = archive
+        self._chunk_keys: dict[str, list[str]] = {}  # of each archived adapter, by its digest
+        self._writing = asyncio.Lock()
+
+    async def resume(self) -> Resumed | None:
+        """Takes over the archived state. For a new fleet it archives the first record instead."""
+        if (archive := self._archive) is None:
+            return None
+        stored = (await archive.read(_FLEET)).get("")
+        if stored is None:
+            await archive.write({_FLEET: _RECORD_JSON.dump_json(self.record)})
+            return None
+        self.record = _RECORD_JSON.validate_json(stored)
+        files = await archive.read(_MODEL)
+        return Resumed(
+            await self._read_adapters(archive),
+            [_decode_pin(entry) for entry in (await archive.read(_PINS)).values()],
+            {path: files[path] for path in self.record.model_files},
+        )
+
+    async def write(self, **changes: Any) -> None:
+        """Changes fields of the record, and returns once they are stored."""
+        async with self._writing:
+            record = replace(self.record, **changes)
+            if self._archive is not None and record != self.record:
+                await self._archive.write({_FLEET: _RECORD_JSON.dump_json(record)})
+            self.record = record
+
+    async def write_adapter_content(self, digest: str, packed: bytes) -> None:
+        """Stores what an adapter holds. Call it before the record names the adapter."""
+        if self._archive is None or any(each.digest == digest for each in self.record.adapters):
+            return
+        starts = range(0, len(packed), CHUNK_BYTES)
+        keys = [f"{_ADAPTERS}{digest}/{number:06}" for number in range(len(starts))]
+        self._chunk_keys[digest] = keys
+        for key, start in zip(keys, starts, strict=True):
+            await self._archive.write({key: packed[start : start + CHUNK_BYTES]})
+
+    async def delete_unnamed_adapters(self) -> None:
+        named = {each.digest for each in self.record.adapters}
+        for digest in self._chunk_keys.keys() - named:
+            assert self._archive is not None
+            await self._archive.delete(self._chunk_keys[digest])
+            del self._chunk_keys[digest]
+
+    async def write_model_files(self, files: Mapping[str, bytes]) -> None:
+        if self._archive is not None:
+            await self._archive.write({_MODEL + path: data for path, data in files.items()})
+        await self.write(model_files=tuple(files))
+
+    async def write_pin(self, pin: PinRecord) -> None:
+        if self._archive is not None:
+            await self._archive.write({_pin_key(pin): _encode_pin(pin)})
+
+    async def delete_pin(self, pin: PinRecord) -> None:
+        if self._archive is not None:
+            await self._archive.delete([_pin_key(pin)])
+
+    async def _read_adapters(self, archive: Archive) -> dict[str, bytes]:
+        chunks = await archive.read(_ADAPTERS)
+        for name in sorted(chunks):
+            digest = name.partition("/")[0]
+            self._chunk_keys.setdefault(digest, []).append(_ADAPTERS + name)
+        await self.delete_unnamed_adapters()
+        # Each chunk is let go once it is joined, so that the adapters are not in memory twice.
+        return {
+            digest: b"".join(chunks.pop(key.removeprefix(_ADAPTERS)) for key in keys)
+            for digest, keys in self._chunk_keys.items()
+        }
+
+
+def _pin_key(pin: PinRecord) -> str:
+    return f"{_PINS}{tenant_number(pin.tenant)}/{pin.id}"
+
+
+def _encode_pin(pin: PinRecord) -> bytes:
+    prompts = [[len(each.tokens), each.salt, each.adapter_name] for each in pin.prompts]
+    header = {"tenant": pin.tenant, "id": pin.id, "number": pin.number, "prompts": prompts}
+    tokens = [each.tokens.astype(_STORED_TOKEN).tobytes() for each in pin.prompts]
+    return b"".join([json.dumps(header).encode(), b"\n", *tokens])
+
+
+def _decode_pin(entry: bytes) -> PinRecord:
+    line, _, data = entry.partition(b"\n")
+    header = json.loads(line)
+    tokens = np.frombuffer(data, _STORED_TOKEN).astype(np.int32)
+    prompts, start = [], 0
+    for num_tokens, salt, adapter_name in header["prompts"]:
+        prompts.append(PromptRecord(tokens[start : start + num_tokens], salt, adapter_name))
+        start += num_tokens
+    return PinRecord(header["tenant"], header["id"], header["number"], tuple(prompts))

@@ -1,0 +1,101 @@
+"""What a pin is made of, and the bounds on all pins."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from warmfleet.cache.hashing import chain_root, hash_blocks
+from warmfleet.core.arrays import Tokens
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.core.spec import FleetSpec
+from warmfleet.messages.generation import Priority, RequestKey, Sampling, Submission
+from warmfleet.messages.pins import (
+    MAX_FLEET_PINNED_PROMPTS,
+    MAX_FLEET_PINNED_TOKENS,
+    MAX_PINNED_PROMPTS,
+    MAX_PINNED_TOKENS,
+)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PromptRecord:
+    """A pinned prompt, without what can change under it: the weights and an adapter's content."""
+
+    tokens: Tokens
+    salt: str
+    adapter_name: str  # empty for the model itself
+
+    def identity(self, tenant: str) -> bytes:
+        scope = chain_root(b"", tenant, self.salt, self.adapter_name)
+        return hashlib.sha256(scope + self.tokens.tobytes()).digest()
+
+    def submission(self, tenant: str, spec: FleetSpec, adapter_digest: str) -> Submission:
+        """Hashes the prompt as a gateway would, for these weights and this content."""
+        root = chain_root(spec.digest(), tenant, self.salt, adapter_digest)
+        return Submission(
+            key=RequestKey(0),  # The worker draws one.
+            request_id="pin",
+            prompt=self.tokens,
+            root=root,
+            hashes=hash_blocks(root, self.tokens, spec.block_size),
+            sampling=Sampling(max_tokens=0),
+            priority=Priority.BATCH,
+            num_updates=spec.num_updates,
+            adapter=adapter_digest,
+            salt=self.salt,
+        )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PinRecord:
+    tenant: str
+    id: str
+    number: int  # Pins are listed in this order.
+    prompts: tuple[PromptRecord, ...]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(each.tokens) for each in self.prompts)
+
+
+def pin_id_of(identities: Iterable[bytes]) -> str:
+    """The same prompts have the same id, in any order."""
+    return "pin_" + hashlib.sha256(b"".join(sorted(identities))).hexdigest()[:16]
+
+
+class PinBudget:
+    """Counts the pinned prompts and tokens of each tenant."""
+
+    def __init__(self) -> None:
+        self._num_prompts: Counter[str] = Counter()
+        self._num_tokens: Counter[str] = Counter()
+
+    def check(self, pin: PinRecord) -> None:
+        """Refuses a pin that would take its tenant or the fleet past a bound."""
+        num_prompts = self._num_prompts[pin.tenant] + len(pin.prompts)
+        num_tokens = self._num_tokens[pin.tenant] + pin.num_tokens
+        if num_prompts > MAX_PINNED_PROMPTS or num_tokens > MAX_PINNED_TOKENS:
+            raise InvalidRequestError(
+                "prompts",
+                f"would make {num_prompts} pinned prompts of {num_tokens} tokens, but a tenant "
+                f"may have {MAX_PINNED_PROMPTS} of {MAX_PINNED_TOKENS} in all.",
+            )
+        if (
+            self._num_prompts.total() + len(pin.prompts) > MAX_FLEET_PINNED_PROMPTS
+            or self._num_tokens.total() + pin.num_tokens > MAX_FLEET_PINNED_TOKENS
+        ):
+            raise InvalidRequestError(
+                "prompts",
+                f"would take the fleet past its {MAX_FLEET_PINNED_PROMPTS} pinned prompts or "
+                f"{MAX_FLEET_PINNED_TOKENS} pinned tokens, which all tenants share.",
+            )
+
+    def add(self, pin: PinRecord) -> None:
+        self._num_prompts[pin.tenant] += len(pin.prompts)
+        self._num_tokens[pin.tenant] += pin.num_tokens
+
+    def remove(self, pin: PinRecord) -> None:
+        # Subtracting a counter also drops the tenants that reach zero.
+        self._num_prompts -= Counter({pin.tenant: len(pin.prompts)})
+        self._num_tokens -= Counter({pin.tenant: pin.num_tokens})

@@ -1,0 +1,154 @@
+"""Has workers compute and hold pinned prompts, and finds out which they have lost."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from warmfleet.controller.supervisor.pin_places import PinPlaces, Place
+from warmfleet.core.errors import InvalidRequestError, UnavailableError
+from warmfleet.core.tasks import first_of
+from warmfleet.messages.generation import Keep, Submission, tenant_number
+
+
+class PinHolder(Protocol):
+    """A worker. Its calls raise `UnavailableError` if it has gone."""
+
+    async def pin(self, submission: Submission) -> str | None:
+        """Computes the prompt and holds it, or says why it cannot."""
+
+    async def keep_pins(self, wanted: set[str]) -> set[str]:
+        """Drops all others, computed or not, and returns those that it holds.
+
+        It answers between two steps of the model.
+        """
+
+
+@dataclass(slots=True)
+class _Checks:
+    """The state of the `keep_pins` calls to one worker."""
+
+    # Ray may reorder calls, and an older list of wanted pins would drop a newer prompt. So a
+    # prompt is sent only while no list is on its way.
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    num_begun: int = 0
+    may_hold_pins: bool = False
+    has_unwanted: bool = False  # It holds or computes a prompt that has been released.
+
+
+class PinWorkers:
+    """Computes one prompt at a time in the whole fleet, in the order in which they come."""
+
+    def __init__(self, ready_workers: Callable[[], Mapping[int, PinHolder]]) -> None:
+        self._ready_workers = ready_workers
+        self._places = PinPlaces()
+        self._checks: defaultdict[int, _Checks] = defaultdict(_Checks)
+        self._computing = asyncio.Lock()
+        self._pause_wanted = asyncio.Event()
+
+    async def place(self, tenant: str, current: Callable[[], Submission]) -> Place:
+        """Has some worker compute and hold a prompt, or raises the reason why none does.
+
+        `current` is called when the prompt's turn comes, since the weights may change until then.
+        """
+        while True:
+            async with self._computing:
+                if self._pause_wanted.is_set():
+                    continue  # to the back of the queue, and so behind the pause
+                offer = asyncio.create_task(self._offer(tenant, current()))
+                try:
+                    await first_of(offer, self._pause_wanted.wait())
+                except asyncio.CancelledError:
+                    # The offer may have succeeded at the last moment, and nobody will own it.
+                    if offer.done() and not offer.cancelled() and not offer.exception():
+                        self.release(offer.result())
+                    raise
+                if not offer.cancelled():
+                    return offer.result()
+
+    def release(self, place: Place) -> None:
+        """The worker hears of it with the next check."""
+        self._places.release(place)
+        self._checks[place.worker].has_unwanted = True
+
+    async def check(self, timeout_s: float) -> None:
+        """Tells each worker what to keep, and releases the places that have been lost."""
+        ready = self._ready_workers()
+        for worker in self._checks.keys() - ready.keys():
+            for place in self._places.on(worker):
+                self._places.release(place)
+        holding = [worker for worker in ready if self._checks[worker].may_hold_pins]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await asyncio.gather(*map(self._check_worker, holding))
+
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """No worker computes a pin during the block. One that had begun starts again after it."""
+        self._pause_wanted.set()
+        try:
+            await self._computing.acquire()
+        finally:
+            self._pause_wanted.clear()
+        try:
+            # The answers come once the workers are out of the steps that they had begun.
+            holding = [worker for worker, checks in self._checks.items() if checks.may_hold_pins]
+            await asyncio.gather(*map(self._check_worker, holding))
+            yield
+        finally:
+            self._computing.release()
+
+    async def _offer(self, tenant: str, submission: Submission) -> Place:
+        """Tries the workers in turn."""
+        refusal = None
+        workers = self._ready_workers()
+        for worker in self._places.rank(submission.hashes, workers):
+            checks = self._checks[worker]
+            if checks.has_unwanted:  # It may need the room.
+                await self._check_worker(worker)
+            async with checks.lock:
+                place = self._places.reserve(worker, submission.hashes)
+                checks.may_hold_pins = True
+            keep = Keep(tenant_number(tenant), pin=place.name)
+            try:
+                refusal = await workers[worker].pin(replace(submission, keep=keep))
+            except UnavailableError:
+                self.release(place)
+                continue
+            except BaseException:
+                self.release(place)
+                raise
+            if refusal is None:
+                self._places.mark_warm(place)
+                return place
+            self._places.release(place)
+        if refusal is None:
+            raise UnavailableError("No worker is ready to compute the prompts.")
+        raise InvalidRequestError("prompts", refusal)
+
+    async def _check_worker(self, worker: int) -> None:
+        checks = self._checks[worker]
+        num_begun = checks.num_begun
+        async with checks.lock:
+            holder = self._ready_workers().get(worker)
+            # A check that began after this one was asked for serves as well.
+            if holder is None or (checks.num_begun > num_begun and not checks.has_unwanted):
+                return
+            checks.num_begun += 1
+            places = self._places.on(worker)
+            warm = [place for place in places if place.is_warm]
+            checks.has_unwanted = False
+            held = None
+            try:
+                with contextlib.suppress(UnavailableError):
+                    held = await holder.keep_pins({place.name for place in places})
+            finally:
+                checks.has_unwanted |= held is None
+            if held is None:
+                return
+            checks.may_hold_pins = bool(places)
+            for place in warm:
+                if place.name not in held:
+                    self._places.release(place)
