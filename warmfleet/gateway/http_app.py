@@ -29,6 +29,7 @@ from warmfleet.gateway.http_exchange import (
 from warmfleet.gateway.http_generate import generate, look_up
 from warmfleet.gateway.http_middleware import middleware_for
 from warmfleet.gateway.http_openapi import describe_routes
+from warmfleet.gateway.http_responses import responses_routes
 from warmfleet.gateway.http_tokens import count_tokens, describe_tokenizer, detokenize, tokenize
 from warmfleet.openai_api.calls import check_model
 from warmfleet.openai_api.codec import Json
@@ -66,6 +67,8 @@ def create_app(
 
     for path, dialect in DIALECTS.items():
         add(path, dialect, functools.partial(generate, fleet.store))
+    # These come first, or `compact` would be taken for the key of a stored response.
+    app.router.routes.extend(responses_routes(door, fleet.store, options.allowed_origins))
     stored = functools.partial(look_up, fleet.store)
     add("/v1/responses/{key}", ResponsesTranslation, stored, "GET", "DELETE")
     add("/v1/messages/count_tokens", MessagesTranslation, count_tokens)
