@@ -163,7 +163,7 @@ def test_each_change_over_http_or_grpc_leaves_one_line(gateway, http, folder, lo
 
 
 async def test_a_pin_is_logged_under_its_tenant_and_without_its_text(tiny_model, logged):
-    async def pin(tenant, submissions):
+    async def pin(tenant, submissions, adapter_names):
         return Pin("pin-1", len(submissions), len(submissions[0].prompt), 1)
 
     async def unpin(tenant, pin_id):

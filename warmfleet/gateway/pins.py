@@ -22,7 +22,9 @@ PINS = pb.DESCRIPTOR.services_by_name["Pins"].full_name
 
 
 class FleetPins(Protocol):
-    async def pin(self, tenant: str, submissions: Sequence[Submission], /) -> Pin: ...
+    async def pin(
+        self, tenant: str, submissions: Sequence[Submission], adapter_names: Sequence[str], /
+    ) -> Pin: ...
 
     async def unpin(self, tenant: str, pin_id: str, /) -> None: ...
 
@@ -39,14 +41,16 @@ class PinsServicer:
 
     async def create(self, call: GrpcCall) -> None:
         with audited("pin", Caller.of_grpc(call)) as details:
-            submissions = await self._read_prompts(call)
-            pin = await self._fleet.pin(call.account.tenant, submissions)
+            submissions, adapter_names = await self._read_prompts(call)
+            pin = await self._fleet.pin(call.account.tenant, submissions, adapter_names)
             details.update(pin=pin.id, prompts=pin.num_prompts, tokens=pin.num_tokens)
         response = pb.CreatePinResponse()
         write_record(response.pin, pin)
         await call.write(response)
 
-    async def _read_prompts(self, call: GrpcCall) -> list[Submission]:
+    async def _read_prompts(self, call: GrpcCall) -> tuple[list[Submission], list[str]]:
+        """Also returns the name of each prompt's adapter, since a pin follows what that means."""
+        adapter_names = []
         frontend, tenant, submissions = self._frontend, call.account.tenant, []
         prompts = (await call.read(pb.CreatePinRequest)).prompts
         if not frontend.info.enable_prefix_caching:
@@ -60,6 +64,7 @@ class PinsServicer:
                 whole = await frontend.submission_of(request, call.account)
             except InvalidRequestError as error:
                 raise at_position(error, index, len(prompts)) from None
+            adapter_names.append(request.model if whole.adapter else "")
             submissions.append(
                 replace(
                     whole,
@@ -69,7 +74,7 @@ class PinsServicer:
                     salt=request.params.cache_salt or "",
                 )
             )
-        return submissions
+        return submissions, adapter_names
 
     async def delete(self, call: GrpcCall) -> None:
         with audited("unpin", Caller.of_grpc(call)) as details:
