@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from warmfleet.checkpoint.added_tokens import ADDED_TOKEN_FILES
 from warmfleet.checkpoint.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -115,7 +116,7 @@ def fetch_adapter(name: str) -> Path:
         cached = Path(str(found[0])).parent if all(isinstance(f, str) for f in found) else None
         try:
             hub.model_info(name, timeout=_PROBE_TIMEOUT_S * (1 if cached else 10))
-            return Path(hub.snapshot_download(name, allow_patterns=files))
+            return Path(hub.snapshot_download(name, allow_patterns=[*files, *ADDED_TOKEN_FILES]))
         except Exception as error:
             if cached is None:
                 raise
