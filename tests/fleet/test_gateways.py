@@ -55,9 +55,11 @@ def one_for_each(served, address, connect, stack):
     return clients
 
 
-def test_recording_a_trace_is_refused_with_the_reason(tmp_path):
+def test_a_trace_that_exists_is_refused_before_the_model_loads(tmp_path):
+    (tmp_path / "trace").write_text("mine")
     done = warmfleet("serve", *TWO, "--record-trace", tmp_path / "trace", *FREE_PORTS, check=False)
-    assert_one_sentence(done, "--record-trace needs --gateways 1", "key of its own")
+    assert_one_sentence(done, "trace exists")
+    assert (tmp_path / "trace").read_text() == "mine"
 
 
 def test_two_processes_act_as_one_gateway_through_a_death_and_a_drain(tiny_model, tmp_path):
@@ -65,6 +67,7 @@ def test_two_processes_act_as_one_gateway_through_a_death_and_a_drain(tiny_model
     authority.cert_pem.write_to_path(ca)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
     flags = [*TWO, "--tls-cert", "pem", "--tls-key", "pem", "--hang-timeout", 60]
+    flags += ["--record-trace", "trace"]
     trust = ssl.create_default_context(cafile=ca)
 
     @contextlib.contextmanager
@@ -119,6 +122,8 @@ def test_two_processes_act_as_one_gateway_through_a_death_and_a_drain(tiny_model
         eventually(lambda: sum(r["message"] == "Serving." for r in served.records()) == 3, 120)
         clients = one_for_each(served, served.http_address, over_http, stack)
         assert [completed(client) for client in clients.values()] == [count + 1] * 2
+        for client in clients.values():
+            respond(client, "Monday")
 
         callers = list(one_for_each(served, served.address, over_grpc, stack).values())
         worker, processes = psutil.Process(callers[0].status().workers[0].pid), served.descendants()
@@ -134,6 +139,14 @@ def test_two_processes_act_as_one_gateway_through_a_death_and_a_drain(tiny_model
         assert served.process.wait(60) == 0
         assert not list(filter(is_alive, processes))
         assert "Traceback" not in served.log
+
+    # The killed process, the survivor and the replacement each recorded the first prompt.
+    lines = [json.loads(line) for line in (tmp_path / "trace").read_text().splitlines()]
+    assert len(lines) == count + 5
+    repeats = [line for line in lines if line["hash_ids"][0] == lines[0]["hash_ids"][0]]
+    assert repeats == [lines[0], *lines[-4:-2]]
+    times = [line["timestamp"] for line in lines[:-2]]
+    assert times == sorted(times)
 
 
 def test_on_a_cluster_they_end_with_a_killed_serve_and_outlive_a_detached_one(tiny_model):

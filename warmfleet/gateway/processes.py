@@ -31,6 +31,7 @@ from warmfleet.gateway.sockets import reserve
 from warmfleet.metrics.shared import share_counts
 from warmfleet.rpc.actor import call, start_actor
 from warmfleet.rpc.channels import join_address
+from warmfleet.simulator.recorder import Recording
 
 _CLOSING_S = 10.0  # for a drained process to close its ports and say goodbye
 
@@ -38,11 +39,8 @@ _CLOSING_S = 10.0  # for a drained process to close its ports and say goodbye
 def check_processes(options: GatewayOptions, count: int) -> None:
     if count > 1 and sys.platform != "linux":
         raise ConfigError("--gateways needs Linux, whose kernel spreads connections over them.")
-    if count > 1 and options.record_trace is not None:
-        raise ConfigError(
-            "--record-trace needs --gateways 1: a process names blocks under a key of its own, so "
-            "the lines of several would not show which prefixes are equal."
-        )
+    if options.record_trace is not None:
+        Recording.begin(options.record_trace)  # A bad path shows before the model has loaded.
 
 
 def open_gateways(
@@ -67,7 +65,9 @@ async def _open_processes(
         http_port = stack.enter_context(reserve(options.host, options.http_port, "HTTP"))
         options = options.model_copy(update={"grpc_port": grpc_port, "http_port": http_port})
         counts, failures = stack.enter_context(share_counts(count)), list[str]()
-        monitors = [_ProcessMonitor(fleet.options, options, Seat(n, counts)) for n in range(count)]
+        recording = Recording.begin(options.record_trace) if options.record_trace else None
+        seats = [Seat(number, counts, recording) for number in range(count)]
+        monitors = [_ProcessMonitor(fleet.options, options, seat) for seat in seats]
         fleet.store.prepare()
 
         def note_first(failure: str) -> None:
@@ -88,14 +88,16 @@ class _ProcessMonitor(Monitor):
     def __init__(self, fleet: FleetOptions, options: GatewayOptions, seat: Seat) -> None:
         super().__init__(f"Gateway process {seat.number}")
         self._fleet = fleet
-        self._arguments = fleet.name, with_absolute_paths(options), seat
+        self._arguments = fleet.name, with_absolute_paths(options), seat.number
+        self._seat = seat
         self._actor: Any = None
         self._burial: asyncio.Task[None] | None = None
 
     async def live(self) -> None:
         start = functools.partial(start_actor, _GatewayProcess, *self._arguments, **on_this_node())
         self._actor = actor = await cluster.ask(start)
-        await first_of(call(actor.open), watch(actor.heartbeat, LOADING_SILENCE_S))
+        # Ray's head stores a constructor's arguments, and the seat has the key of the trace.
+        await first_of(call(actor.open, self._seat), watch(actor.heartbeat, LOADING_SILENCE_S))
         self.ready_since = time.monotonic()
         # One that hangs would still be dealt its share of the connections.
         await watch(actor.heartbeat, self._fleet.hang_timeout)
@@ -131,14 +133,14 @@ def with_absolute_paths(options: GatewayOptions) -> GatewayOptions:
 
 
 class _GatewayProcess:
-    def __init__(self, name: str, options: GatewayOptions, seat: Seat) -> None:
-        configure_logs(options.log_level, fleet=name, part="gateway", gateway=seat.number)
-        self._name, self._options, self._seat = name, options, seat
+    def __init__(self, name: str, options: GatewayOptions, number: int) -> None:
+        configure_logs(options.log_level, fleet=name, part="gateway", gateway=number)
+        self._name, self._options = name, options
         self._stack = contextlib.AsyncExitStack()
 
-    async def open(self) -> None:
+    async def open(self, seat: Seat) -> None:
         fleet = await self._stack.enter_async_context(attach_fleet(self._name))
-        await self._stack.enter_async_context(open_gateway(fleet, self._options, self._seat))
+        await self._stack.enter_async_context(open_gateway(fleet, self._options, seat))
 
     async def heartbeat(self, hold_s: float) -> None:
         await asyncio.sleep(hold_s)
