@@ -19,13 +19,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from warmfleet.controller.supervisor.actor import Addresses
 from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, Monitor, watch
-from warmfleet.core.errors import ConfigError, StartupError
+from warmfleet.core.errors import ConfigError, StartupError, WarmfleetError
 from warmfleet.core.logs import configure_logs
 from warmfleet.core.options import FleetOptions, GatewayOptions
 from warmfleet.core.tasks import Tasks, first_of, wait_until
 from warmfleet.fleet import cluster
 from warmfleet.fleet.handle import Fleet
 from warmfleet.fleet.launch import attach_fleet
+from warmfleet.gateway.access import RELOADED_OPTIONS, GatewayAccess
 from warmfleet.gateway.server import Seat, open_gateway
 from warmfleet.gateway.sockets import reserve
 from warmfleet.metrics.shared import share_counts
@@ -44,10 +45,12 @@ def check_processes(options: GatewayOptions, count: int) -> None:
 
 
 def open_gateways(
-    fleet: Fleet, options: GatewayOptions, count: int
+    fleet: Fleet, options: GatewayOptions, count: int, access: GatewayAccess | None = None
 ) -> contextlib.AbstractAsyncContextManager[Addresses]:
     """As `open_gateway`. A lone one runs in this process."""
-    return open_gateway(fleet, options) if count == 1 else _open_processes(fleet, options, count)
+    if count == 1:
+        return open_gateway(fleet, options, access=access)
+    return _open_processes(fleet, options, count, access)
 
 
 def on_this_node() -> dict[str, Any]:
@@ -58,7 +61,7 @@ def on_this_node() -> dict[str, Any]:
 
 @contextlib.asynccontextmanager
 async def _open_processes(
-    fleet: Fleet, options: GatewayOptions, count: int
+    fleet: Fleet, options: GatewayOptions, count: int, access: GatewayAccess | None
 ) -> AsyncIterator[Addresses]:
     async with contextlib.AsyncExitStack() as stack:
         grpc_port = stack.enter_context(reserve(options.host, options.grpc_port, "gRPC"))
@@ -68,6 +71,9 @@ async def _open_processes(
         recording = Recording.begin(options.record_trace) if options.record_trace else None
         seats = [Seat(number, counts, recording) for number in range(count)]
         monitors = [_ProcessMonitor(fleet.options, options, seat) for seat in seats]
+        if access is not None:
+            for monitor in monitors:
+                access.add_follower(monitor.reload)
         fleet.store.prepare()
 
         def note_first(failure: str) -> None:
@@ -88,7 +94,8 @@ class _ProcessMonitor(Monitor):
     def __init__(self, fleet: FleetOptions, options: GatewayOptions, seat: Seat) -> None:
         super().__init__(f"Gateway process {seat.number}")
         self._fleet = fleet
-        self._arguments = fleet.name, with_absolute_paths(options), seat.number
+        self._arguments = fleet.name, options.log_level, seat.number
+        self._options = with_absolute_paths(options)
         self._seat = seat
         self._actor: Any = None
         self._burial: asyncio.Task[None] | None = None
@@ -96,11 +103,23 @@ class _ProcessMonitor(Monitor):
     async def live(self) -> None:
         start = functools.partial(start_actor, _GatewayProcess, *self._arguments, **on_this_node())
         self._actor = actor = await cluster.ask(start)
-        # Ray's head stores a constructor's arguments, and the seat has the key of the trace.
-        await first_of(call(actor.open, self._seat), watch(actor.heartbeat, LOADING_SILENCE_S))
+        # Ray's head stores a constructor's arguments, so the API keys and the trace's key go here.
+        opening = call(actor.open, self._options, self._seat)
+        await first_of(opening, watch(actor.heartbeat, LOADING_SILENCE_S))
         self.ready_since = time.monotonic()
         # One that hangs would still be dealt its share of the connections.
         await watch(actor.heartbeat, self._fleet.hang_timeout)
+
+    async def reload(self, options: GatewayOptions) -> None:
+        """Gives the process, and any replacement of it, the keys and certificate of `options`."""
+        reloaded = {name: getattr(options, name) for name in RELOADED_OPTIONS}
+        self._options = with_absolute_paths(self._options.model_copy(update=reloaded))
+        if (actor := self._actor) is None:
+            return
+        try:
+            await asyncio.wait_for(call(actor.reload, self._options), LOADING_SILENCE_S)
+        except (RayError, WarmfleetError, TimeoutError):
+            await _kill(actor)  # It must not go on with the old keys. `live` then replaces it.
 
     def bury(self) -> None:
         if self._actor is not None:
@@ -133,14 +152,18 @@ def with_absolute_paths(options: GatewayOptions) -> GatewayOptions:
 
 
 class _GatewayProcess:
-    def __init__(self, name: str, options: GatewayOptions, number: int) -> None:
-        configure_logs(options.log_level, fleet=name, part="gateway", gateway=number)
-        self._name, self._options = name, options
+    def __init__(self, name: str, log_level: str, number: int) -> None:
+        configure_logs(log_level, fleet=name, part="gateway", gateway=number)
+        self._name = name
         self._stack = contextlib.AsyncExitStack()
 
-    async def open(self, seat: Seat) -> None:
+    async def open(self, options: GatewayOptions, seat: Seat) -> None:
+        self._access = GatewayAccess(options)  # before any wait, since a reload may come next
         fleet = await self._stack.enter_async_context(attach_fleet(self._name))
-        await self._stack.enter_async_context(open_gateway(fleet, self._options, seat))
+        await self._stack.enter_async_context(open_gateway(fleet, options, seat, self._access))
+
+    async def reload(self, options: GatewayOptions) -> None:
+        await self._access.reload(options)
 
     async def heartbeat(self, hold_s: float) -> None:
         await asyncio.sleep(hold_s)
