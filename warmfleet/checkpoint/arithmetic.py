@@ -12,9 +12,7 @@ def arithmetic_digest(checkpoint: Checkpoint, contents: Contents | None = None) 
     Unlike the fingerprint it leaves out the tokenizer. The disk tier's files are found by it, so a
     model's must never change.
     """
-    config = checkpoint.config
-    described = f"{config.family.describe()} {config.dtype} {config.quantization}"
-    digest = hashlib.sha256(described.encode())
+    digest = hashlib.sha256(checkpoint.config.describe().encode())
     tensors = fetch_weights(checkpoint)
     contents = contents or whole_contents(tensors)
     for name, tensor in sorted(tensors.items()):

@@ -44,7 +44,7 @@ def _description(checkpoint: Checkpoint) -> str:
     raw = read_json(checkpoint.name, checkpoint.folder / "config.json") or {}
     if _was_served_at_first(raw, config):
         return _first_description(raw, config)
-    return f"{config.family.describe()} {config.dtype} {config.quantization}"
+    return config.describe()
 
 
 def _was_served_at_first(raw: Json, config: ModelConfig) -> bool:

@@ -22,7 +22,7 @@ class WeightSwap:
     ) -> tuple[FleetSpec, str | None]:
         """Loads them into host memory, while steps go on. Returns their spec, and their commit."""
         self.discard()
-        new = open_checkpoint(model, revision, self._options.model_impl)
+        new = open_checkpoint(model, revision, self._options.model_impl, self._options.download_dir)
         with reading_update(served, new) as named:
             swap = self._runner.stage_weights(named.checkpoint)
         spec = named.named_in(self._runner.info.spec, has_disk_tier=self._disk is not None)
