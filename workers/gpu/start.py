@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 DEFAULT_BATCHED_TOKENS = 8192
 SWITCH_INTERVAL_S = 1e-4
 # What adapters' saved tensors leave free, for the temporaries of the steps that use them.
-_ADAPTER_STEP_BYTES = 1 << 30
+_ADAPTER_STEP_BYTES = 512 << 20
 
 
 def start_gpu(setup: RankSetup, gpu: Gpu) -> Started:
