@@ -1,9 +1,12 @@
 """Fields of Messages and Responses do what the `anthropic` and `openai` packages say of them."""
 
+import json
+
 import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
-from openai.types.responses import Response
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
 
 from support.dialects import SCHEMA, TURN, WEATHER, call_text
 
@@ -122,6 +125,7 @@ SEARCH = {"type": "tool_search", "execution": "client"}
     [
         ({"text": {"verbosity": HUGE}}, "text.verbosity"),
         ({"text": {"format": FORMAT | {"name": HUGE}}}, "text.format.name"),
+        ({"generate": False, "max_output_tokens": HUGE}, "max_output_tokens"),
         ({"prompt_cache_key": HUGE}, "prompt_cache_key"),
         ({"metadata": {"a": [10**4000] * 100}}, "metadata"),
         ({"text": {"other": HUGE, "format": {"type": "text", "schema": HUGE}}}, None),
@@ -132,7 +136,7 @@ SEARCH = {"type": "tool_search", "execution": "client"}
         ({"tools": [SEARCH, FUNCTION | {"description": HUGE, "defer_loading": True}]}, None),
         ({"input": [QUESTION | {"id": HUGE}]}, None),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_huge_field_is_refused_or_is_not_stored(http, site, model, change, refused):
     reply = http.post(RESPONSES, json={"input": "Hi"} | change)
@@ -154,6 +158,35 @@ def test_a_response_has_the_fields_that_open_responses_requires(events, model):
         assert response.keys() >= nullable | {"background", "service_tier"}
         assert response["reasoning"].keys() == {"effort", "summary"}
         assert response["tools"][0].keys() >= {"description", "parameters", "strict"}
+
+
+def test_the_settings_that_a_response_repeats_have_the_packages_types(http, events, model):
+    custom = {"type": "custom", "name": "note"}
+    space = {"type": "namespace", "name": "sky", "description": "Up.", "tools": [FUNCTION, custom]}
+    asked = {
+        "input": "Hi",
+        "tools": [space, FUNCTION, custom, SEARCH],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [FUNCTION, custom]},
+        "text": {"format": FORMAT},
+        "reasoning": {"effort": "low", "summary": "auto", "context": "current_turn"},
+        "prompt_cache_options": {"comparison_response_id": "resp_1"},
+        "metadata": {"a": "b"},
+    }
+    seen = events(RESPONSES, **asked)
+    pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(seen, strict=True)
+    stored = http.get(f"{RESPONSES}/{seen[-1]['response']['id']}").json()
+    assert stored == seen[-1]["response"] and len(stored["tools"]) == 4
+
+
+def test_chats_reply_and_chunks_have_the_packages_types(http, model):
+    model.text = TURN
+    asked = {"messages": [QUESTION], "tools": [{"type": "function", "function": WEATHER}]}
+    ChatCompletion.model_validate(http.post(CHAT, json=asked).json(), strict=True)
+    stream = http.post(
+        CHAT, json=asked | {"stream": True, "stream_options": {"include_usage": True}}
+    )
+    chunks = [json.loads(event[6:]) for event in stream.text.split("\n\n")[:-2]]
+    assert pydantic.TypeAdapter(list[ChatCompletionChunk]).validate_python(chunks, strict=True)
 
 
 def test_a_hint_that_is_not_applied_is_named_in_the_notes(http, model):

@@ -198,6 +198,7 @@ IMAGE = {"role": "user", "content": [{"type": "input_image", "image_url": "data:
         ),
         ({"metadata": {"a": "b" * 2**15}}, "metadata", "limit"),
         ({"background": True}, "background", "not implemented"),
+        ({"include": ["message.output_text.logprobs"]}, "include", "log-probabilities"),
         ({"n": 2}, "n", "not here"),
         ({"temprature": 1}, "temprature", "did you mean"),
     ],

@@ -91,14 +91,14 @@ def read_responses_body(body: Json, earlier: StoredConversation | None) -> Respo
     rest["messages"] = with_system(instructions, messages)
 
     if "max_output_tokens" in rest:
-        rest["max_tokens"] = rest.pop("max_output_tokens")
+        rest["max_tokens"] = checks.integer("max_output_tokens", rest.pop("max_output_tokens"), 0)
     generates = _take_cache_options(rest, settings)
     if not generates:
         rest["max_tokens"] = 0
         rest["messages"] = rest["messages"] or [{"role": "user", "content": ""}]
     return ResponsesBody(
         chat=rest,
-        conversation=StoredConversation(messages, tools.loaded),
+        conversation=StoredConversation(messages, tools.loaded()),
         settings=settings,
         call_fields={name: tool.call_fields for name, tool in offered},
         store=checks.flag("store", rest.pop("store", True)),

@@ -24,62 +24,53 @@ class OfferedTool:
     call_fields: Json  # the `type`, `name` and `namespace` of an output item
 
 
+@dataclass(frozen=True, slots=True)
+class _ReadTool:
+    """One tool of a body, which may have stood in a namespace."""
+
+    where: str
+    fields: Json
+    name: str  # as the model sees it
+    offered: OfferedTool
+
+
 class ResponsesTools:
     """Collects the tools of one request: those of `tools`, and those that `input` items load.
 
-    `loaded` is stored with the conversation, since a later turn does not send those items again.
+    The latter are stored with the conversation, since a later turn does not send the items again.
     """
 
     def __init__(self, tools: object, loaded: dict[str, OfferedTool]) -> None:
-        self.loaded = loaded
         self.repeated: list[Json] = []  # what the response says of `tools`
+        self._loaded = loaded
         self._declared: list[tuple[str, OfferedTool]] = []
         listed = list(objects("tools", tools))
         # With no tool to search with, the model could never find a deferred one.
-        self._defers = any(tool.get("type") == "tool_search" for _, tool in listed)
+        defers = any(tool.get("type") == "tool_search" for _, tool in listed)
         for where, tool in listed:
-            members = _members(where, tool)
-            self._declared += [
-                (name, offered) for name, offered, member in members if not self._is_hidden(member)
-            ]
-            self.repeated.append(self._repeat(where, tool))
+            members = _members(where, tool, skips_deferred=defers)
+            self._declared += [(member.name, member.offered) for member in members]
+            # Only what reaches the prompt is repeated, so the context bounds what is stored.
+            repeated = [_repeated(member.where, member.fields) for member in members]
+            if repeated and tool["type"] == "namespace":
+                head = {"type": "namespace", "name": tool["name"]}
+                repeated = [head | {"description": tool.get("description", ""), "tools": repeated}]
+            self.repeated += repeated
 
     def load(self, field: str, tools: object) -> list[str]:
         """Adds the tools of an input item, and returns the names that the model sees."""
         members = [each for where, tool in objects(field, tools) for each in _members(where, tool)]
-        self.loaded |= {name: offered for name, offered, _ in members}
-        return [name for name, _, _ in members]
+        self._loaded |= {member.name: member.offered for member in members}
+        return [member.name for member in members]
+
+    def loaded(self) -> dict[str, OfferedTool]:
+        """Returns the tools that only input items brought, now or on an earlier turn."""
+        declared_names = {name for name, _ in self._declared}
+        return {name: tool for name, tool in self._loaded.items() if name not in declared_names}
 
     def offered(self) -> list[tuple[str, OfferedTool]]:
         """Returns each tool that the model sees, after the name that it sees."""
-        declared_names = {name for name, _ in self._declared}
-        later = [each for each in self.loaded.items() if each[0] not in declared_names]
-        return self._declared + later
-
-    def _is_hidden(self, tool: Json) -> bool:
-        return self._defers and bool(tool.get("defer_loading"))
-
-    def _repeat(self, where: str, tool: Json) -> Json:
-        """Keeps only what reaches the prompt, so that the context bounds what is stored."""
-        shown = {} if self._is_hidden(tool) else tool
-        kind = tool["type"]
-        if kind == "tool_search":
-            details = {name: tool.get(name) for name in ("description", "parameters")}
-            return {"type": kind, "execution": "client", **details}
-        repeated = {"type": kind, "name": tool["name"], "description": shown.get("description")}
-        if kind == "namespace":
-            members = list(objects(f"{where}.tools", tool["tools"]))
-            is_described = members and not self._is_hidden(members[0][1])
-            repeated["description"] = tool.get("description", "") if is_described else ""
-            return repeated | {"tools": [self._repeat(*member) for member in members]}
-        if tool.get("defer_loading"):
-            repeated["defer_loading"] = True
-        if kind == "custom":
-            return repeated | {"format": _custom_format(where, shown)}
-        return repeated | {
-            "parameters": shown.get("parameters"),
-            "strict": bool(tool.get("strict")),
-        }
+        return [*self._declared, *self.loaded().items()]
 
 
 def full_name(where: str, item: Json) -> str:
@@ -88,21 +79,36 @@ def full_name(where: str, item: Json) -> str:
     return f"{string(where, item, 'namespace')}__{name}" if item.get("namespace") else name
 
 
-def _members(where: str, tool: Json) -> list[tuple[str, OfferedTool, Json]]:
-    """Reads one tool, or each tool of a namespace, as its name, its offer and its own fields."""
+def _members(where: str, tool: Json, skips_deferred: bool = False) -> list[_ReadTool]:
+    """Reads one tool, or each tool of a namespace."""
     if tool.get("type") == "tool_search":
-        return [(SEARCH_TOOL, _search_tool(where, tool), tool)]
-    if tool.get("type") != "namespace":
-        return [(_checked_name(where, tool), _offer(where, tool, ""), tool)]
-    namespace = checks.text(f"{where}.name", tool.get("name"), _MAX_NAME_CHARS)
-    about = tool_description(where, tool)
-    introduction = f"About the tools of {namespace}: {about}" if about else ""
+        return [_ReadTool(where, tool, SEARCH_TOOL, _search_tool(where, tool))]
+    listed = [(where, tool)]
+    introduction = ""
+    if tool.get("type") == "namespace":
+        namespace = checks.text(f"{where}.name", tool.get("name"), _MAX_NAME_CHARS)
+        inner = objects(f"{where}.tools", tool.get("tools"))
+        listed = [(at, member | {"namespace": namespace}) for at, member in inner]
+        if about := tool_description(where, tool):
+            introduction = f"About the tools of {namespace}: {about}"
     members = []
-    for at, member in objects(f"{where}.tools", tool.get("tools")):
-        member["namespace"] = namespace
-        members.append((_checked_name(at, member), _offer(at, member, introduction), member))
-        introduction = ""  # The model needs to read it only once.
+    for at, member in listed:
+        name = _checked_name(at, member)
+        if not (skips_deferred and member.get("defer_loading")):
+            members.append(_ReadTool(at, member, name, _offer(at, member, introduction)))
+            introduction = ""  # The model needs to read it only once.
     return members
+
+
+def _repeated(where: str, tool: Json) -> Json:
+    """Writes a tool as a response repeats it, with every field that Open Responses requires."""
+    head = {"type": tool["type"], "description": tool.get("description")}
+    if tool["type"] == "tool_search":
+        return head | {"execution": "client", "parameters": tool.get("parameters")}
+    head["name"] = tool["name"]
+    if tool["type"] == "custom":
+        return head | {"format": _custom_format(where, tool)}
+    return head | {"parameters": tool.get("parameters"), "strict": bool(tool.get("strict"))}
 
 
 def _checked_name(where: str, tool: Json) -> str:
