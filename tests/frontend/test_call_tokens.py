@@ -13,6 +13,11 @@ CALLS = {
     "gemma": "<|tool_call>",
     "function gemma": "<start_function_call>",
     "channels": "<|call|>",
+    "glm 4.5": "<tool_call><|observation|>",
+    "minimax": "<minimax:tool_call>",
+    "deepseek 3.1": "<｜tool▁calls▁begin｜>",  # noqa: RUF001
+    "deepseek 3.2": "｜DSML｜",  # noqa: RUF001
+    "kimi": "<|tool_calls_section_begin|>",
 }
 
 

@@ -1,13 +1,17 @@
 """Each format, from its template through a worker's masks to what a client reads."""
 
+import functools
 import random
+import re
 
 import jsonschema
 import pytest
 
-from support.speakers import END, HELLO, MARKERS, TEMPLATES, calls_of, tool, turn
+import support.speakers
+from support.speakers import HELLO, MARKERS, TEMPLATES, calls_of, tool, turn
 from warmfleet import InvalidRequestError
 from warmfleet import StructuredOutputsParams as Constraint
+from warmfleet.frontend.formats import Formats, numbered_id
 
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}, "n": {"enum": [1, 10]}}}
 TRIP = {
@@ -32,7 +36,9 @@ ARGUMENTS = {
     "tags": ["b c", "a"],
 }
 SEVEN = {"structured_outputs": Constraint(json={"const": {"a": 7}})}
-THINKERS = ["tagged", "xml", "mistral", "gemma", "channels"]
+THINKERS = [
+    name for name, source in TEMPLATES.items() if re.search("m.(reasoning|thinking)", source)
+]
 
 every_format = pytest.mark.parametrize("name", TEMPLATES)
 
@@ -42,12 +48,7 @@ def calls_for(name):
     return calls[:1] if name in ("llama", "channels") else calls
 
 
-def written(speaker, name, message):
-    """The part of the next turn's prompt that the model would have written."""
-    before = speaker.prepare(name, tools=TOOLS).prompt_text
-    after = speaker.prepare(name, [*HELLO, message], tools=TOOLS).prompt_text
-    assert after.startswith(before)
-    return after.removeprefix(before).rpartition(END)[0]
+written = functools.partial(support.speakers.written, tools=TOOLS)
 
 
 def said(speaker, name, calls=(), content=""):
@@ -146,7 +147,7 @@ def test_arguments_are_passed_on_as_they_are_written(speakers, name):
     assert (called.name, arguments.text) == ("trip", '{"city": "Long')
 
 
-@pytest.mark.parametrize("name", ["tagged", "xml", "gemma"])
+@pytest.mark.parametrize("name", ["tagged", "xml", "gemma", "glm 4.7", "deepseek 3.2"])
 def test_an_enforced_call_has_only_the_stated_keys_unless_more_are_allowed(speaker, name):
     def accepts(arguments, **schema):
         named = {"type": "function", "function": {"name": "f"}}
@@ -170,17 +171,17 @@ def test_an_enforced_call_has_only_the_stated_keys_unless_more_are_allowed(speak
         ("tagged", tool("f", properties={"a": {"type": "x"}}), "cannot be enforced"),
         ("xml", tool("f g", properties={}), "cannot spell the name 'f g'"),
         ("xml", tool("f", properties={"a>": {}}), "cannot spell the key 'a>'"),
-        ("gemma", tool("f", properties={"a": {"$ref": "#/no"}}), "leads nowhere"),
+        ("gemma", tool("f", properties={"a": {"$ref": "#/no"}}), "'/no' does not exist"),
         ("gemma", tool("f", properties={"a": {"$ref": "#/properties/a"}}), "refers to itself"),
         ("gemma", tool("f", properties={"a": {"enum": list(range(2000))}}), "more than 1024"),
     ],
 )
-def test_a_tool_that_cannot_be_enforced_is_refused_only_when_it_must_be(
+def test_a_tool_that_cannot_be_enforced_is_refused_only_if_it_is_strict(
     speaker, name, wrong, cause
 ):
     assert speaker.prepare(name, tools=[wrong]).sampling.grammar is None
     with pytest.raises(InvalidRequestError, match=f"tools: .*{cause}"):
-        speaker.prepare(name, tools=[wrong], tool_choice="required")
+        speaker.prepare(name, tools=[{**wrong, "function": wrong["function"] | {"strict": True}}])
 
 
 def test_gpt_oss_may_name_its_tool_after_the_channel_and_speak_before_a_call(speaker):
@@ -214,3 +215,14 @@ def test_parallel_calls_reach_a_template_that_takes_one_each_with_its_result(spe
         for call in reversed(message["tool_calls"])
     ]
     assert speaker.prepare(template, [*HELLO, message, *results]).prompt_text == "So a|A|b|B|"
+
+
+def test_glm_may_begin_a_required_call_on_a_new_line_without_reasoning(speakers):
+    for speaker in speakers:
+        prepared = speaker.prepare("glm 4.5", tools=TOOLS, tool_choice="required")
+        assert speaker.accepts(prepared, written(speaker, "glm 4.5", turn([("clock", {})])))
+
+
+def test_only_kimi_asks_for_numbered_ids():
+    numbered = [name for name in TEMPLATES if Formats.of(TEMPLATES[name]).calls.has_numbered_ids]
+    assert (numbered, numbered_id("clock", 3)) == (["kimi"], "functions.clock:3")

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from warmfleet.frontend.cursor import Ending
 from warmfleet.frontend.formats import AnswerShape, Formats
 from warmfleet.frontend.reader import AnswerReader
 from warmfleet.frontend.results import CompletionOutput
@@ -21,11 +22,11 @@ def new_reader(clue=""):
     return AnswerReader(AnswerShape(Formats.of(clue), "before", True, TOOLS))
 
 
-def read(pieces, clue=""):
+def read(pieces, clue="", ending=Ending.NATURAL):
     reader = new_reader(clue)
     for piece in pieces:
         reader.feed(piece)
-    reader.finish()
+    reader.finish(ending)
     return CompletionOutput(0, "", [], parsed=reader.take())
 
 
@@ -96,7 +97,8 @@ def test_what_is_no_call_stays_content_to_the_character(text):
 
 
 def test_a_call_that_is_cut_short_keeps_the_arguments_that_it_has():
-    [call] = read('<tool_call>\n{"name": "weather", "arguments": {"ci').tool_calls
+    text = '<tool_call>\n{"name": "weather", "arguments": {"ci'
+    [call] = read(text, ending=Ending.OUT_OF_TOKENS).tool_calls
     assert (call.name, call.arguments) == ("weather", '{"ci')
 
 

@@ -1,4 +1,5 @@
 """Small chat templates in each family's format, and a model of bytes that speaks through them."""
+# ruff: noqa: RUF001 (DeepSeek's tokens have full-width bars.)
 
 import json
 import random
@@ -21,7 +22,11 @@ END = "<|done|>"
 MARKERS = """<think> </think> <tool_call> </tool_call> <|python_tag|> <|tool_call|> [THINK] [/THINK]
 [TOOL_CALLS] [ARGS] [CALL_ID] <|tool_call> <tool_call|> <|"|> <|channel> <channel|> <|channel|>
 <|message|> <|start|> <|end|> <|call|> <|constrain|> <escape> <start_function_call>
-<end_function_call>""".split()  # noqa: SIM905
+<end_function_call> <arg_key> </arg_key> <arg_value> </arg_value> <|observation|>
+<minimax:tool_call> </minimax:tool_call> ｜DSML｜ <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜>
+<｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜> <|tool_calls_section_begin|>
+<|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_end|>
+<|tool_call_argument_begin|>""".split()  # noqa: SIM905
 
 
 def _template(call, before="", gap="", after="", thought="", prompt="", head=""):
@@ -51,6 +56,30 @@ def _quoted(opener, closer, quote, thought=""):
     return _template(call, thought=thought, head=macro)
 
 
+def _each_argument(text):
+    """`text` sees `k`, the key, and `x`, the value. VALUE is that value, raw if it is a string."""
+    text = text.replace("VALUE", "{{ x if x is string else x | tojson }}")
+    return f"{{% for k, x in f.arguments.items() %}}{text}{{% endfor %}}"
+
+
+def _dsml(group):
+    argument = '<｜DSML｜parameter name="{{ k }}" string="{{ (x is string) | tojson }}">'
+    arguments = _each_argument(argument + "VALUE</｜DSML｜parameter>\n")
+    return _template(
+        f'<｜DSML｜invoke name="{{{{ f.name }}}}">\n{arguments}</｜DSML｜invoke>\n',
+        before=f"{{{{ '\n\n' }}}}<｜DSML｜{group}>{{{{ '\n' }}}}",
+        after=f"</｜DSML｜{group}>",
+        thought=_TIGHT_THINK,
+        prompt="<think>",
+    )
+
+
+def _deepseek(call, gap=""):
+    call = f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>"
+    return _template(call, "<｜tool▁calls▁begin｜>", gap, "<｜tool▁calls▁end｜>", _TIGHT_THINK)
+
+
+_TIGHT_THINK = _thought("reasoning_content", "<think>", "</think>")
 _OBJECT, _ARGUMENTS = "{{ f | tojson }}", "{{ f.arguments | tojson }}"
 _WITH_ID = "{{ dict(f, id=c.id) | tojson }}"
 _THINK = _thought("reasoning_content", "<think>\n", "\n</think>\n\n")
@@ -85,6 +114,48 @@ TEMPLATES = {
     "channels": _template(
         " to=functions.{{ f.name }}<|channel|>commentary json<|message|>" + _ARGUMENTS,
         thought=_thought("thinking", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    ),
+    "glm 4.5": _template(
+        "{{ '\n' }}<tool_call>{{ f.name }}\n"
+        + _each_argument("<arg_key>{{ k }}</arg_key>\n<arg_value>VALUE</arg_value>\n")
+        + "</tool_call>",
+        thought=_thought("reasoning_content", "{{ '\n' }}<think>", "</think>"),
+    ),
+    "glm 4.7": _template(
+        "<tool_call>{{ f.name }}"
+        + _each_argument("<arg_key>{{ k }}</arg_key><arg_value>VALUE</arg_value>")
+        + "</tool_call>",
+        thought=_TIGHT_THINK,
+        prompt="<think>",
+    ),
+    "seed": _template(
+        "{{ '\n' }}<seed:tool_call>\n<function={{ f.name }}>\n"
+        + _each_argument("<parameter={{ k }}>VALUE</parameter>\n")
+        + "</function>\n</seed:tool_call>",
+        thought=_thought("reasoning_content", "<seed:think>", "</seed:think>"),
+    ),
+    "minimax": _template(
+        '<invoke name="{{ f.name }}">\n'
+        + _each_argument('<parameter name="{{ k }}">VALUE</parameter>\n')
+        + "</invoke>\n",
+        before="<minimax:tool_call>\n",
+        after="</minimax:tool_call>",
+        thought=_THINK,
+        prompt="{{ '<think>\n' }}",
+    ),
+    "deepseek 3": _deepseek(
+        "function<｜tool▁sep｜>{{ f.name }}\n```json\n" + _ARGUMENTS + "\n```", gap="\n"
+    ),
+    "deepseek 3.1": _deepseek("{{ f.name }}<｜tool▁sep｜>" + _ARGUMENTS),
+    "deepseek 3.2": _dsml("function_calls"),
+    "deepseek 4": _dsml("tool_calls"),
+    "kimi": _template(
+        "<|tool_call_begin|>functions.{{ f.name }}:{{ loop.index0 }}<|tool_call_argument_begin|>"
+        + _ARGUMENTS
+        + "<|tool_call_end|>",
+        before="<|tool_calls_section_begin|>",
+        after="<|tool_calls_section_end|>",
+        thought=_TIGHT_THINK,
     ),
 }
 
@@ -136,7 +207,8 @@ class Speaker:
     def ramble(self, prepared, seed):
         """A random answer that a worker allows. It likes markers, and so gets to an end."""
         rng, state = random.Random(seed), self.state(prepared)
-        liked = [self.encode(text) for text in [*MARKERS, "\n</parameter>", END, *'"]},\n']]
+        closers = ["\n</parameter>", "</parameter>", "</｜DSML｜parameter>"]
+        liked = [self.encode(text) for text in [*MARKERS, *closers, END, *'"]},\n']]
         token_ids, wish = [], []
         while len(token_ids) < 20_000:
             allowed = self.allowed(state)
@@ -149,14 +221,22 @@ class Speaker:
                 return token_ids
         raise AssertionError(self.tokenizer.decode(token_ids))
 
-    def read(self, prepared, said):
+    def read(self, prepared, said, finish_reason="stop"):
         """What a client gets for this text, or these tokens."""
         answer = Answer(0, prepared, self.tokenizer, frozenset(prepared.sampling.stop_token_ids))
         for token_id in self.encode(said) if isinstance(said, str) else said:
             if answer.add(token_id):
                 break
-        answer.finish("stop")
+        answer.finish(finish_reason)
         return CompletionOutput.of(answer.take()[0])
+
+
+def written(speaker, name, message, tools):
+    """The part of the next turn's prompt that the model would have written."""
+    before = speaker.prepare(name, tools=tools, tool_choice="none").prompt_text
+    after = speaker.prepare(name, [*HELLO, message], tools=tools, tool_choice="none").prompt_text
+    assert after.startswith(before)
+    return after.removeprefix(before).rpartition(END)[0]
 
 
 def calls_of(output):

@@ -2,6 +2,7 @@
 
 from array import array
 
+from warmfleet.frontend.cursor import Ending
 from warmfleet.frontend.reader import AnswerReader
 from warmfleet.frontend.request import Prepared
 from warmfleet.frontend.results import Chunk, FinishReason
@@ -102,7 +103,12 @@ class Answer:
         held = self._release()
         if self._reader is not None:
             self._reader.feed(held, len(self.token_ids))
-            self._reader.finish()
+            self._reader.finish(self._ending())
+
+    def _ending(self) -> Ending:
+        if self.finish_reason == "length":
+            return Ending.OUT_OF_TOKENS
+        return Ending.NATURAL if self.stop_reason is None else Ending.STOPPED
 
     def take(self) -> tuple[Chunk, list[Logprobs]]:
         """The news, with its log-probabilities still as arrays: wording them can take long."""

@@ -5,18 +5,16 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import formats
-from warmfleet.frontend.answer_grammar import write_answer
-from warmfleet.frontend.constraints import check_schema
+from warmfleet.frontend.answer_frame import AnswerFrame
 from warmfleet.frontend.formats import AnswerShape, Stage, ThinkingFormat
+from warmfleet.frontend.loose_schemas import ANY_ARGUMENTS
 from warmfleet.frontend.params import SamplingParams, StructuredOutputsParams
 from warmfleet.frontend.reader import AnswerReader
 from warmfleet.frontend.request import Chat
-from warmfleet.frontend.schemas import closed
 from warmfleet.frontend.template_traits import TemplateTraits
 from warmfleet.frontend.tokenizer import Tokenizer
-from warmfleet.frontend.tools import Schema, ToolUse, tool_use
+from warmfleet.frontend.tools import ToolUse, tool_use
 from warmfleet.messages.generation import ThinkingBudget
 
 # In tokens, where the template has no use for an effort. Higher ones have no bound.
@@ -26,7 +24,7 @@ _EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
 @dataclass(frozen=True, slots=True)
 class AnswerPlan:
     constraint: StructuredOutputsParams | None = None
-    frame: str | None = None  # a Lark grammar around the constraint, or in its place
+    frame: AnswerFrame | None = None  # a grammar around the constraint, or in its place
     budget: ThinkingBudget | None = None
     barred: tuple[tuple[int, ...], ...] = ()  # runs of tokens
     end_ids: tuple[int, ...] = ()
@@ -61,16 +59,9 @@ def plan_answer(
     bound = _bound_tools(tools, constraint) if chat.tool_choice is not None else None
     splits = is_asked or chat.split_reasoning is None
     shape = AnswerShape(known, stage, splits, tools, is_enforced=bound is not None)
-    if bound and constraint and known.calls.is_bare:  # Only one schema can tell two JSONs apart.
-        constraint, bound = StructuredOutputsParams(json=_call_or_answer(bound, constraint)), None
     plan = AnswerPlan(constraint)
     if bound or (constraint and may_think):
-        try:
-            frame = write_answer(
-                shape, bound, bool(constraint), may_think, tokenizer.special_by_text
-            )
-        except ValueError as error:
-            raise InvalidRequestError("tools", f"cannot be enforced: {error}.") from None
+        frame = AnswerFrame(shape, bound, constraint, may_think, tokenizer.special_by_text)
         plan = replace(plan, frame=frame)
     if may_think and (num_tokens := _budget(chat, params, traits)) is not None:
         plan = _with_budget(plan, num_tokens, shape, tokenizer)
@@ -92,39 +83,19 @@ def _stage(chat: Chat, prompt: str, thinking: ThinkingFormat) -> Stage:
 
 
 def _bound_tools(tools: ToolUse | None, answer: StructuredOutputsParams | None) -> ToolUse | None:
-    """If calls are enforced, the tools, of which those in `strict` are bound by their schemas."""
+    """Returns the tools if their calls are enforced, each with the schema that binds it."""
     if tools is None or (answer and answer.json is None):  # No call fits a regex or a choice.
         return None
     if tools.required or answer:
-        tools = replace(tools, strict=frozenset(tools.schemas))
+        return tools
     if not tools.strict:
         return None
-    check_schema(
-        "tools", {"anyOf": [_embedded(tools.schemas[name], name) for name in tools.strict]}
-    )
-    return tools
-
-
-def _call_or_answer(tools: ToolUse, answer: StructuredOutputsParams) -> str:
-    assert isinstance(answer.json, str)
-    calls = [
-        {
-            "type": "object",
-            "properties": {
-                "name": {"const": name},
-                "parameters": _embedded(closed(schema), f"tool{index}"),
-            },
-            "required": ["name", "parameters"],
-            "additionalProperties": False,
-        }
-        for index, (name, schema) in enumerate(tools.schemas.items())
-    ]
-    return json.dumps({"anyOf": [*calls, _embedded(json.loads(answer.json), "answer")]})
-
-
-def _embedded(schema: Schema, name: str) -> Schema:
-    """With an id of its own, a schema's `#/...` references hold inside another."""
-    return {"$id": f"urn:warmfleet:{name}"} | {k: v for k, v in schema.items() if k != "$schema"}
+    # The grammar is only there for the strict tools, so it leaves the others' arguments alone.
+    schemas = {
+        name: schema if name in tools.strict else ANY_ARGUMENTS
+        for name, schema in tools.schemas.items()
+    }
+    return replace(tools, schemas=schemas)
 
 
 def _budget(chat: Chat, params: SamplingParams, traits: TemplateTraits) -> int | None:
@@ -160,7 +131,7 @@ def _with_reader(
     markers = frozenset(shape.formats.markers(shape.tools is not None) & special.keys())
     hidden = markers if params.skip_special_tokens else frozenset()
     calls = shape.formats.calls
-    signs = (calls.opener, *calls.ends[:1]) if shape.tools else ()
+    signs = (formats.first_marker(calls.opener), *calls.ends[:1]) if shape.tools else ()
     spelled = (tokenizer.token_id(sign) for sign in filter(None, signs))
     return replace(
         plan,

@@ -1,12 +1,13 @@
 """Lets a parser be written as plain sequential code, for text that arrives in pieces.
 
-Each step is a generator that yields while it needs more text. No step looks back, or further ahead
-than one marker, so the time is linear and the result is the same wherever the text was cut.
+Each step is a generator that yields while it needs more text. No step looks further ahead than one
+marker, so the time is linear and the result is the same wherever the text was cut.
 """
 
 import functools
 import re
 from collections.abc import Callable, Generator
+from enum import Enum, auto
 from typing import TypeAlias, TypeVar
 
 _T = TypeVar("_T")
@@ -25,12 +26,24 @@ def _search_for(markers: tuple[str, ...]) -> Callable[[str, int], re.Match[str] 
     return re.compile(rf"({whole})|(?:{begun})\Z").search
 
 
+class Ending(Enum):
+    """Why no more text will come."""
+
+    NATURAL = auto()  # the model ended its turn
+    STOPPED = auto()  # by a stop string or a stop token of the caller's
+    OUT_OF_TOKENS = auto()
+
+
 class Cursor:
     def __init__(self) -> None:
-        self.has_ended = False
+        self.ending: Ending | None = None
         self.passed: list[str] | None = None  # While this is a list, it gets the text that is read.
         self._text = ""
         self._at = 0
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ending is not None
 
     def add(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
@@ -89,6 +102,14 @@ class Cursor:
         """As `until`, and reads the marker too."""
         found = yield from self.until(markers, emit)
         return self.read(len(found))
+
+    def unread(self, text: str) -> None:
+        """Puts back the text that was read last, for a parser that had to look far ahead."""
+        self._text = text + self._text[self._at :]
+        self._at = 0
+        num_chars = len(text)
+        while self.passed and num_chars > 0:
+            num_chars -= len(self.passed.pop())
 
     def read(self, num_chars: int) -> str:
         """Of text that a step has seen."""

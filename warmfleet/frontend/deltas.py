@@ -15,8 +15,9 @@ one translation serves both:
             case ToolArgumentsDelta(index, text): ...  # of the call that began last
             case EndDelta(): ...                       # once for each choice, and last
 
-No text is empty. Text may also follow a call. A call's arguments join to a JSON object, unless the
-answer was cut short or the model broke its format. A chunk may have no deltas at all.
+No text is empty, and a chunk may have no deltas at all. Text may also follow a call. A finished
+call's arguments join to a JSON object. Those of an unfinished one never parse as JSON: it ran out
+of tokens, or the model broke it after a stream had sent its start.
 """
 
 from collections.abc import Iterable
@@ -85,7 +86,7 @@ class ParsedText:
 
     parts: list[Part]  # no two neighbours could be one
     reasoning_tokens: int = 0
-    num_tool_calls: int = 0
+    num_tool_calls: int = 0  # without a call that the model broke
 
 
 def joined(parts: Iterable[Part]) -> list[Part]:

@@ -3,41 +3,93 @@
 `reader` parses by these tables and `answer_grammar` enforces by them. An entry spells its format as
 the family's template does, so that the next turn's prompt repeats an enforced call exactly.
 """
+# ruff: noqa: RUF001 (DeepSeek's tokens have full-width bars.)
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Literal, Self
 
 from warmfleet.frontend.tools import ToolUse
 
-NAME, ID = "\0name", "\0id"  # stand for a tool's name and a call's id
+# Placeholders in a format, for a tool's name, a call's id, and a call's number in its conversation.
+NAME, ID, INDEX = "\0name", "\0id", "\0index"
 ID_CHARS = 9  # letters and digits, in every format that has ids
+NAMESPACE = "functions."  # gpt-oss and Kimi write this before a tool's name
 
-_MARKER = re.compile(rf"(<[^<>\s=]+>|\[/?[A-Z_]+\]|{NAME}|{ID})")
+TOOL_NAME = re.compile(r'[^\s<>\[{"]*')  # what a name may hold, where it is not a JSON string
+KEY = re.compile(r'[^<>"\n]*')  # what an argument's key may hold, in an XML call
+
+_DSML = "｜DSML｜"  # a token of DeepSeek's that stands inside its tags, after the `<` or `</`
+_MARKER = re.compile(rf"(<(?!/?{_DSML})[^<>\s=]+>|{_DSML}|\[/?[A-Z_]+\]|{NAME}|{ID}|{INDEX})")
 
 
 def split_markers(text: str) -> list[str]:
-    """Into what may be a special token, `NAME`, `ID`, and the text between those."""
+    """Splits a format's text into possible special tokens, placeholders, and what lies between."""
     return list(filter(None, _MARKER.split(text)))
 
 
+def first_marker(text: str) -> str:
+    """Returns the first piece of a format's text that may be a special token, if there is one."""
+    found = _MARKER.search(text)
+    return found[0] if found else ""
+
+
+def numbered_id(name: str, index: int) -> str:
+    """Returns the id that Kimi gives a call. `index` counts a conversation's calls from 0."""
+    return f"{NAMESPACE}{name}:{index}"
+
+
 class Syntax(Enum):
-    """Of a call's arguments."""
+    """How a call's arguments are written."""
 
     OBJECT = auto()  # JSON, inside an object that also has the name
     JSON = auto()
-    XML = auto()  # a `PARAMETER` for each
+    XML = auto()  # each in its own `ParameterTags`
     QUOTED = auto()  # like JSON, with bare keys, and raw strings between two `quote`s
 
 
-PARAMETER = ("<parameter=", ">\n", "</parameter>")  # a key, then a value on lines of its own
 CHANNEL, MESSAGE, START, END = "<|channel|>", "<|message|>", "<|start|>", "<|end|>"
 
 
 @dataclass(frozen=True, slots=True)
+class ParameterTags:
+    """The tags around one argument of an XML call. Strings are raw, and other values are JSON.
+
+    An argument is `opener + key + key_closer + value_opener + pad + value + pad + closer + gap`.
+    """
+
+    opener: str
+    key_closer: str
+    closer: str
+    value_opener: str = ""
+    json_opener: str = ""  # replaces `value_opener` where the value is not a string
+    pad: str = ""
+    gap: str = "\n"
+
+
+@dataclass(frozen=True, slots=True)
+class ValueEndings:
+    """The texts that end a raw string in an enforced XML call.
+
+    Models sometimes skip a closing tag. If the grammar took what they write next for more of the
+    string, the tool would get the following arguments as part of this one.
+    """
+
+    closed: str
+    next_argument: str
+    call_end: str
+
+    def all(self) -> tuple[str, ...]:
+        return self.closed, self.next_argument, self.call_end
+
+
+@dataclass(frozen=True, slots=True)
 class CallFormat:
-    """A call is `opener + head + arguments + tail + closer`."""
+    """A call is `opener + head + arguments + tail + closer`.
+
+    In a grouped format, all the calls of a turn stand between one opener and one closer.
+    """
 
     clue: str  # in the source of a template that writes it
     syntax: Syntax
@@ -51,10 +103,48 @@ class CallFormat:
     ends: tuple[str, ...] = ()  # tokens that end a turn with a call
     is_bare: bool = False  # the opener is mostly left out, and the call is the whole answer
     other_heads: tuple[str, ...] = ()  # that the model writes, and its template does not
+    second_clue: str = ""  # must be in the template's source too
+    tags: ParameterTags | None = None  # for `Syntax.XML`
+    is_grouped: bool = False
+    lead: str = ""  # line breaks that the template puts before reasoning or the first call
+    ends_reasoning: bool = False  # the model may go from reasoning to a call without closing it
 
     @property
     def has_ids(self) -> bool:
+        """Whether each call has an id of `ID_CHARS` letters and digits."""
         return ID in self.head + self.tail
+
+    @property
+    def has_numbered_ids(self) -> bool:
+        """Whether the model expects earlier calls to have the ids that `numbered_id` makes."""
+        return INDEX in self.head
+
+    @property
+    def name_tag(self) -> str:
+        """The tag that comes before a tool's name, such as `<function=`, if the head has one."""
+        before_name = self.head.partition(NAME)[0].strip().removesuffix(NAMESPACE)
+        return before_name if before_name.startswith("<") else ""
+
+    @property
+    def after_arguments(self) -> str:
+        """The text that ends each call."""
+        return self.tail if self.is_grouped else self.tail + self.closer
+
+    def value_endings(self) -> ValueEndings:
+        tags = self.tags
+        assert tags
+        return ValueEndings(
+            closed=tags.pad + tags.closer,
+            next_argument=tags.gap + tags.opener,
+            call_end=tags.gap + self.after_arguments,
+        )
+
+    def texts(self) -> list[str]:
+        """Returns all the fixed text of this format."""
+        texts = [self.opener, self.head, self.tail, self.closer, self.quote]
+        if tags := self.tags:
+            texts += [tags.opener, tags.key_closer, tags.value_opener, tags.closer]
+        return [*texts, *self.ends, *self.other_heads]
 
 
 _OBJECT = f'{{"name": "{NAME}", "arguments": '
@@ -86,13 +176,117 @@ CHANNELS = CallFormat(  # gpt-oss
     ),
 )
 
-# fmt: off
-_CALLS = (  # The first whose clue is found.
-    CHANNELS,
-    CallFormat(  # Qwen 3.5, Qwen3-Coder, Nemotron 3
-        PARAMETER[0], Syntax.XML, "<tool_call>", f"\n<function={NAME}>\n", "</function>\n",
-        "</tool_call>", "\n",
+_QWEN_XML = CallFormat(  # Qwen 3.5, Qwen3-Coder, Nemotron 3
+    clue="<parameter=",
+    syntax=Syntax.XML,
+    opener="<tool_call>",
+    head=f"\n<function={NAME}>\n",
+    tags=ParameterTags("<parameter=", ">", "</parameter>", pad="\n"),
+    tail="</function>\n",
+    closer="</tool_call>",
+    gap="\n",
+)
+_SEED_OSS = replace(
+    _QWEN_XML,
+    clue="<seed:tool_call>",
+    opener="<seed:tool_call>",
+    tags=ParameterTags("<parameter=", ">", "</parameter>"),
+    closer="</seed:tool_call>",
+    lead="\n",
+)
+_GLM_4_5 = CallFormat(  # and 4.6
+    clue="<arg_key>",
+    syntax=Syntax.XML,
+    opener="<tool_call>",
+    head=f"{NAME}\n",
+    tags=ParameterTags("<arg_key>", "</arg_key>", "</arg_value>", value_opener="\n<arg_value>"),
+    closer="</tool_call>",
+    gap="\n",
+    lead="\n",
+    ends=("<|observation|>",),
+)
+_GLM_4_7 = replace(  # and 5: the same tags, without the line breaks
+    _GLM_4_5,
+    clue="</arg_key><arg_value>",
+    head=NAME,
+    tags=ParameterTags("<arg_key>", "</arg_key>", "</arg_value>", "<arg_value>", gap=""),
+    gap="",
+    lead="",
+)
+_MINIMAX_M2 = CallFormat(
+    clue="<minimax:tool_call>",
+    syntax=Syntax.XML,
+    opener="<minimax:tool_call>",
+    head=f'\n<invoke name="{NAME}">\n',
+    tags=ParameterTags('<parameter name="', '">', "</parameter>"),
+    tail="</invoke>",
+    closer="\n</minimax:tool_call>",
+    is_grouped=True,
+)
+_DEEPSEEK_V3_1 = CallFormat(
+    clue="<｜tool▁calls▁begin｜>",
+    syntax=Syntax.JSON,
+    opener="<｜tool▁calls▁begin｜>",
+    head=f"<｜tool▁call▁begin｜>{NAME}<｜tool▁sep｜>",
+    tail="<｜tool▁call▁end｜>",
+    closer="<｜tool▁calls▁end｜>",
+    is_grouped=True,
+)
+_DEEPSEEK_V3 = replace(  # and R1
+    _DEEPSEEK_V3_1,
+    second_clue="```json",
+    head=f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{NAME}\n```json\n",
+    tail="\n```<｜tool▁call▁end｜>",
+    gap="\n",
+)
+_DEEPSEEK_V3_2 = CallFormat(
+    clue=_DSML,
+    second_clue="function_calls>",
+    syntax=Syntax.XML,
+    opener=f"<{_DSML}function_calls>",
+    head=f'\n<{_DSML}invoke name="{NAME}">\n',
+    tags=ParameterTags(
+        opener=f'<{_DSML}parameter name="',
+        key_closer='"',
+        closer=f"</{_DSML}parameter>",
+        value_opener=' string="true">',
+        json_opener=' string="false">',
     ),
+    tail=f"</{_DSML}invoke>",
+    closer=f"\n</{_DSML}function_calls>",
+    is_grouped=True,
+    lead="\n\n",
+)
+_DEEPSEEK_V4 = replace(
+    _DEEPSEEK_V3_2,
+    second_clue="tool_calls>",
+    opener=f"<{_DSML}tool_calls>",
+    closer=f"\n</{_DSML}tool_calls>",
+)
+_KIMI_K2 = CallFormat(
+    clue="<|tool_calls_section_begin|>",
+    syntax=Syntax.JSON,
+    opener="<|tool_calls_section_begin|>",
+    head=f"<|tool_call_begin|>{NAMESPACE}{NAME}:{INDEX}<|tool_call_argument_begin|>",
+    tail="<|tool_call_end|>",
+    closer="<|tool_calls_section_end|>",
+    is_grouped=True,
+    ends_reasoning=True,
+)
+
+# fmt: off
+_CALLS = (  # A template has the first of these whose clues it holds.
+    CHANNELS,
+    _SEED_OSS,
+    _QWEN_XML,
+    _GLM_4_7,
+    _GLM_4_5,
+    _MINIMAX_M2,
+    _DEEPSEEK_V3_2,
+    _DEEPSEEK_V4,
+    _DEEPSEEK_V3,
+    _DEEPSEEK_V3_1,
+    _KIMI_K2,
     CallFormat(  # Gemma 4
         "<|tool_call>", Syntax.QUOTED, "<|tool_call>", f"call:{NAME}", closer="<tool_call|>",
         quote='<|"|>', ends=("<|tool_response>",),
@@ -137,6 +331,7 @@ _THINKING = (
     ),
     ThinkingFormat("<channel|>", "<|channel>thought", "<channel|>", "\n", may_be_inline=False),
     ThinkingFormat("[/THINK]", "[THINK]", "[/THINK]"),
+    ThinkingFormat("</seed:think>", "<seed:think>", "</seed:think>", "\n"),
     _THINK,
 )
 
@@ -149,17 +344,17 @@ class Formats:
 
     @classmethod
     def of(cls, template: str) -> Self:
-        calls = next((each for each in _CALLS if each.clue in template), TAGGED)
+        """Finds the formats that a chat template writes, from its source."""
+        fitting = (each for each in _CALLS if each.clue in template)
+        calls = next((each for each in fitting if each.second_clue in template), TAGGED)
         thinking = next((each for each in _THINKING if each.clue in template), None)
         return cls(calls, thinking or _THINK, thinking is not None)
 
     def markers(self, with_calls: bool) -> set[str]:
-        """All that may be a special token, and that a reader must see."""
+        """Returns all that may be a special token, and that a reader must see."""
         texts = [self.thinking.opener, self.thinking.closer]
         if with_calls or self.calls is CHANNELS:
-            for form in (self.calls, TAGGED):
-                texts += form.opener, form.head, form.closer, form.quote
-                texts += form.ends + form.other_heads
+            texts += self.calls.texts() + TAGGED.texts()
         return {piece for text in texts for piece in split_markers(text)}
 
 

@@ -18,15 +18,16 @@ from llguidance import LLMatcher
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend import grammar_trial, limits
-from warmfleet.frontend.answer_grammar import ANSWER, literal
+from warmfleet.frontend.answer_frame import AnswerFrame
+from warmfleet.frontend.answer_grammar import ANSWER, JSON_WHITESPACE
 from warmfleet.frontend.constraints import FIELD
+from warmfleet.frontend.grammar_rules import literal
 from warmfleet.frontend.params import StructuredOutputsParams
 
-# Unbounded whitespace lets a weak model pad an answer until its tokens run out.
-_JSON_WHITESPACE = r"[ \n\t]{1,40}"
 _MAX_VERDICTS = 64
 _MAX_IDLE_TRIALS = 2
 _POLL_S = 0.05
+_SCHEMA_PLACE = re.compile(r"^at \d+\(\d+\): failed to compile JSON schema: ")
 _KINDS = ("json", "regex", "choice", "grammar")
 
 _Question: TypeAlias = tuple[str, bool]  # these two as in `grammar_trial`
@@ -40,11 +41,13 @@ _idle: list["_Trial"] = []
 
 
 def compile_grammar(
-    constraint: StructuredOutputsParams | None, frame: str | None, left: threading.Event | None
+    constraint: StructuredOutputsParams | None,
+    frame: AnswerFrame | None,
+    left: threading.Event | None,
 ) -> str | None:
-    """Of a constraint that `validate` returned, in a `frame` that `write_answer` did.
+    """Returns the grammar for a worker: a valid constraint, inside the frame of a chat's answer.
 
-    Gives up once `left` is set.
+    Either may be missing. It gives up once `left` is set.
     """
     field, grammar = "tools", None
     try:
@@ -53,16 +56,30 @@ def compile_grammar(
             field = f"{FIELD}.{kind}"
             grammar = _tried(_translate(constraint), kind == "grammar", left)
         if frame is not None:
-            field = "tools" if constraint is None or "%json" in frame else field
-            grammar = _tried(_framed(frame, grammar), False, left)
+            field = "tools" if frame.tools else field
+            grammar = _tightest(frame, grammar, left)
     except ValueError as error:
         raise InvalidRequestError(field, f"cannot be enforced: {_reason(str(error))}.") from None
     return grammar
 
 
+def _tightest(frame: AnswerFrame, inner: str | None, left: threading.Event | None) -> str:
+    """Returns the first of the frame's grammars that llguidance accepts."""
+    if strict_schemas := frame.strict_schemas():
+        _tried(f"start: %json {strict_schemas}", False, left)
+    refusal = None
+    for tools in frame.ever_looser_tools():
+        try:
+            return _tried(_framed(frame.write(tools), inner), False, left)
+        except (ValueError, InvalidRequestError) as error:
+            refusal = error
+    assert refusal
+    raise refusal
+
+
 def _translate(constraint: StructuredOutputsParams) -> str:
     if isinstance(schema := constraint.json, str):
-        return LLMatcher.grammar_from_json_schema(schema, {"whitespace_pattern": _JSON_WHITESPACE})
+        return LLMatcher.grammar_from_json_schema(schema, {"whitespace_pattern": JSON_WHITESPACE})
     if constraint.regex is not None:
         return LLMatcher.grammar_from_regex(constraint.regex)
     if constraint.grammar is not None:
@@ -78,9 +95,13 @@ def _framed(frame: str, inner: str | None) -> str:
 
 
 def _reason(message: str) -> str:
-    """After a quotation of a wrong pattern comes a line that says what is wrong with it."""
-    found = re.search(r"^error: (.*)", message, re.MULTILINE)
-    return (found[1] if found else message.partition("\n")[0])[:300].strip(" .")
+    """Returns the cause of a refusal of llguidance's, in one line."""
+    # After a quotation of a wrong pattern comes a line that says what is wrong with it.
+    if found := re.search(r"^error: (.*)", message, re.MULTILINE):
+        cause = f"in a pattern, {found[1]}"
+    else:  # A schema's place in our own grammar would mean nothing to the caller.
+        cause = _SCHEMA_PLACE.sub("", message.partition("\n")[0])
+    return cause[:300].strip(" .")
 
 
 def _tried(source: str, is_ebnf: bool, left: threading.Event | None) -> str:

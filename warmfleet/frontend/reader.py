@@ -1,133 +1,165 @@
 """Takes an answer's text apart while it is written: reasoning, text and tool calls.
 
-What may be a call is held back until its name is known. If it turns out to be none, it is text,
-to the character. From its name on it is a call, and its arguments are passed on as they come.
+What may be a call is held back until its arguments begin. If it turns out to be none, it is text,
+to the character. From there on its arguments are passed on as they come. If the model then breaks
+the call, it is withdrawn (see `AnswerParts`), and it is text after all, with all that follows it.
 """
 
 import re
 from typing import Any
 
 from warmfleet.frontend import call_arguments
-from warmfleet.frontend.cursor import Cursor, Step
-from warmfleet.frontend.deltas import (
-    ParsedText,
-    Part,
-    ReasoningDelta,
-    TextDelta,
-    ToolArgumentsDelta,
-    ToolNameDelta,
-    joined,
-)
+from warmfleet.frontend.answer_parts import AnswerParts
+from warmfleet.frontend.cursor import Cursor, Ending, Step
+from warmfleet.frontend.deltas import ParsedText
 from warmfleet.frontend.formats import (
     BARE,
     CHANNEL,
     CHANNELS,
     END,
     ID,
+    INDEX,
     MESSAGE,
     NAME,
+    NAMESPACE,
     START,
     TAGGED,
+    TOOL_NAME,
     AnswerShape,
     CallFormat,
     Syntax,
 )
-
-TOOL_NAME = re.compile(r"[^\s<>\[{]*")  # where it is not a JSON string
+from warmfleet.frontend.schemas import allows_key
+from warmfleet.frontend.tagged_arguments import TaggedArguments
+from warmfleet.frontend.tools import Schema
 
 _GAP = re.compile(r"[\s;,]*")
 _NEWLINES = re.compile(r"\n*")
 _ID = re.compile(r"[\w-]*")
+_USUAL_NAME = re.compile(r"[\w./-]+")
+_INDEX = re.compile(r":\d+\Z")
 _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_CALL_KEYS = ("name", "type", "id")  # of a call that is a JSON object, beside its arguments
 
 
 class AnswerReader:
-    """For one choice. `hidden` are markers that it is fed, and must not pass on as text."""
+    """Reads one choice. `hidden` are markers that it is fed, and must not pass on as text."""
 
     def __init__(
         self, shape: AnswerShape, hidden: frozenset[str] = frozenset(), echo: str = ""
     ) -> None:
+        self.reasoning_tokens = 0
         self._shape = shape
-        self._hidden = hidden
         self._cursor = Cursor()
-        self._parts: list[Part] = [TextDelta(echo)] if echo else []
-        self._space: list[str] = []  # after the last text; dropped before a call or a closer
-        self.num_calls = 0
-        self._is_dropping = False  # a call past the only one that is wanted
+        self._parts = AnswerParts(shape, hidden, echo)
         self._is_thinking = False
-        self._num_tokens = self.reasoning_tokens = 0
+        self._num_tokens = 0
         is_channelled = shape.formats.calls is CHANNELS
         self._steps = self._read_channels() if is_channelled else self._read_answer()
         next(self._steps)
 
+    @property
+    def num_calls(self) -> int:
+        return self._parts.num_calls
+
     def feed(self, text: str, num_tokens: int = 0) -> None:
-        """`num_tokens` is how many the choice has, with this text's."""
+        """Reads more text. `num_tokens` is how many the choice has, with this text's."""
         self._num_tokens = num_tokens
         if self._is_thinking:
             self.reasoning_tokens = num_tokens
         self._cursor.add(text)
         next(self._steps, None)
 
-    def finish(self) -> None:
-        self._cursor.has_ended = True
+    def finish(self, ending: Ending = Ending.NATURAL) -> None:
+        """Reads what was held back, now that no more text will come."""
+        self._cursor.ending = ending
         next(self._steps, None)
-        if self._space and not self.num_calls:
-            self._parts.append(TextDelta("".join(self._space)))
+        self._parts.finish()
 
     def take(self) -> ParsedText:
-        """What is new since the last time."""
-        parts, self._parts = self._parts, []
-        parts = joined(parts) if len(parts) > 1 else parts
-        return ParsedText(parts, self.reasoning_tokens, self.num_calls)
+        """Returns what is new since the last time."""
+        return ParsedText(self._parts.take(), self.reasoning_tokens, self.num_calls)
 
     def _read_answer(self) -> Step[None]:
-        shape, cursor, calls = self._shape, self._cursor, self._shape.formats.calls
+        shape, cursor, parts = self._shape, self._cursor, self._parts
+        calls = shape.formats.calls
         if shape.stage != "after":
             yield from self._read_thinking()
         if shape.tools is None:
-            yield from cursor.until((), self._text)
+            yield from cursor.until((), parts.add_text)
             return
         # A model that is free to stray often writes one of the two commonest formats.
         strays = not shape.is_enforced
-        self._text((yield from cursor.run()))
+        parts.add_text((yield from cursor.run()))
         if (calls.is_bare or strays) and not (yield from cursor.sees(calls.opener)):
             cursor.passed = []
-            yield from self._read_objects(only_known=True)
-            self._give_back()
+            if (yield from self._read_objects(only_known=True)):
+                yield from self._skip(TAGGED.closer)
+            yield from self._settle()
         known = (TAGGED, BARE, calls) if strays else (calls,)
         by_opener = {each.opener: each for each in known}
-        while opener := (yield from cursor.until(tuple(by_opener), self._text)):
+        # It may also leave out the opener, and begin with the tag that names the tool.
+        starts = (*by_opener, calls.name_tag) if strays and calls.name_tag else tuple(by_opener)
+        while start := (yield from cursor.until(starts, parts.add_text)):
             cursor.passed = []
-            cursor.read(len(opener))
-            yield from self._read_call(by_opener[opener])
-            self._give_back()
+            if start in by_opener:
+                cursor.read(len(start))
+                yield from self._read_calls(by_opener[start], only_known=False)
+            else:
+                yield from self._read_calls(calls, only_known=True)
+            yield from self._settle()
+
+    def _settle(self) -> Step[None]:
+        """Gives back, as text, what was read as a possible call and did not become a whole one."""
+        cursor, parts = self._cursor, self._parts
+        passed = "".join(cursor.passed or ())
+        cursor.passed = None
+        if not parts.is_in_call:
+            parts.add_text(passed)
+            return
+        # Running out of tokens is no fault of the call's, and the finish reason tells the client.
+        is_at_end = not (yield from cursor.peek())
+        if is_at_end and cursor.ending is Ending.OUT_OF_TOKENS:
+            return
+        parts.withdraw_call()
+        parts.add_text(passed)
+        # Nobody knows where a malformed call ends, so what looks like the next may be its argument.
+        yield from cursor.until((), parts.add_text)
 
     def _read_thinking(self) -> Step[None]:
-        shape, cursor, thinking = self._shape, self._cursor, self._shape.formats.thinking
+        shape, cursor, parts = self._shape, self._cursor, self._parts
+        thinking, calls = shape.formats.thinking, shape.formats.calls
         lead = yield from cursor.run()
         opener = yield from cursor.take(thinking.opener)
+        ends: tuple[str, ...] = (thinking.closer,)
+        if calls.ends_reasoning and shape.tools and not shape.is_enforced:
+            ends += (calls.opener,)
         if not opener and shape.stage == "before":
-            self._text(lead)
+            parts.add_text(lead)
         elif not shape.splits_reasoning:
-            self._text(lead + opener)
-            self._text((yield from cursor.through((thinking.closer,), self._text)))
+            parts.add_text(lead + opener)
+            yield from cursor.until(ends, parts.add_text)
+            parts.add_text((yield from cursor.take(thinking.closer)))
         else:
             if thinking.pad:
                 yield from cursor.run(_NEWLINES)
-            yield from self._read_reasoning((thinking.closer,), "" if opener else lead)
+            yield from self._read_reasoning(ends, "" if opener else lead)
             if thinking.pad:
                 yield from cursor.run(_NEWLINES)
 
-    def _read_reasoning(self, closers: tuple[str, ...], lead: str = "") -> Step[None]:
-        self._is_thinking, self.reasoning_tokens = True, self._num_tokens
-        self._reasoning(lead.lstrip(self._shape.formats.thinking.pad))
-        yield from self._cursor.through(closers, self._reasoning)
+    def _read_reasoning(self, ends: tuple[str, ...], lead: str = "") -> Step[None]:
+        """Reads up to one of `ends`. The first is the reasoning's own closer, which is read too."""
+        self._is_thinking = True
+        self.reasoning_tokens = self._num_tokens
+        self._parts.add_reasoning(lead.lstrip(self._shape.formats.thinking.pad))
+        yield from self._cursor.until(ends, self._parts.add_reasoning)
+        yield from self._cursor.take(ends[0])
         self._is_thinking = False
-        self._space.clear()
+        self._parts.drop_space()
 
     def _read_channels(self) -> Step[None]:
-        """Each message has a header, which names its channel and maybe a tool."""
+        """Reads gpt-oss's messages. Each has a header that names its channel, and maybe a tool."""
         cursor, ends = self._cursor, (END, *CHANNELS.ends)
         if self._shape.stage == "inside":
             yield from self._read_reasoning((END,))
@@ -135,143 +167,207 @@ class AnswerReader:
             pieces: list[str] = []
             has_header = yield from cursor.sees(CHANNEL, START, " to=", "to=")
             if has_header and not (yield from cursor.through((MESSAGE,), pieces.append)):
+                if cursor.ending is Ending.NATURAL and "{" in "".join(pieces):
+                    self._parts.add_text("".join(pieces))  # a call that lacks the marker
                 return
             header = "".join(pieces)
-            if (tool := _RECIPIENT.search(header)) and self._begin_call(tool[1]):
-                yield from cursor.run()
-                yield from call_arguments.read_json(cursor, self._arguments)
-                yield from cursor.through(ends, len)
+            tool = _RECIPIENT.search(header)
+            if tool and self._expect_call(tool[1], only_known=CHANNEL not in header):
+                cursor.passed = []
+                if (yield from self._read_arguments(CHANNELS, tool[1])):
+                    yield from cursor.through(ends, len)
+                    cursor.passed = None
+                else:
+                    yield from self._settle()
+                    yield from cursor.through(ends, self._parts.add_text)
             elif f"{CHANNEL}analysis" in header:
                 yield from self._read_reasoning((END,))
             else:
-                yield from cursor.through(ends, self._text)
+                yield from cursor.through(ends, self._parts.add_text)
 
-    def _read_call(self, form: CallFormat) -> Step[None]:
+    def _read_calls(self, form: CallFormat, only_known: bool) -> Step[None]:
+        """Reads the calls that follow one opener, and then the closer."""
         cursor = self._cursor
-        if form.syntax is Syntax.OBJECT:
-            yield from self._read_objects(only_known=False)
-        elif name := (yield from self._read_head(form)):
-            assert self._shape.tools
-            if form.syntax is Syntax.XML:
-                schema = self._shape.tools.schemas.get(name, {})
-                yield from call_arguments.read_xml(cursor, self._arguments, form.tail, schema)
-                yield from cursor.take(form.tail.strip())
-            elif form.syntax is Syntax.QUOTED:
-                yield from call_arguments.read_quoted(cursor, self._arguments, form.quote)
-            else:
-                yield from call_arguments.read_json(cursor, self._arguments)
-        if cursor.passed is None and form.closer:
-            self._space.clear()
-            yield from cursor.take_after_space(form.closer)
+        yield from cursor.run()
+        strays_to_json = form.opener == TAGGED.opener and (yield from cursor.peek()) == "{"
+        if form.syntax is Syntax.OBJECT or strays_to_json:
+            if (yield from self._read_objects(only_known=False)):
+                yield from self._skip(form.closer)
+            return
+        while name := (yield from self._read_head(form, only_known)):
+            if not (yield from self._read_arguments(form, name)):
+                return
+            yield from self._skip(form.tail)
+            if form.is_grouped:
+                yield from cursor.run()
+            if not (form.is_grouped and (yield from cursor.sees(form.name_tag))):
+                yield from self._skip(form.closer)
+                return
 
-    def _read_head(self, form: CallFormat) -> Step[str]:
-        """Begins the call and returns its name, if it is one."""
+    def _skip(self, marker: str) -> Step[None]:
+        """Drops a marker that follows a finished call, if the model wrote it."""
+        marker = marker.strip()
+        if marker and (yield from self._cursor.take_after_space(marker)):
+            self._cursor.passed = []
+
+    def _read_head(self, form: CallFormat, only_known: bool) -> Step[str]:
+        """Reads a call's head. Returns the tool's name, or nothing if this is no call."""
         cursor = self._cursor
         before, after = form.head.strip().split(NAME)
-        if (yield from cursor.take_after_space(before)) != before:
+        before = before.removesuffix(NAMESPACE)
+        if (yield from cursor.take(before)) != before:
             return ""
+        yield from cursor.run()
         name = yield from cursor.run(TOOL_NAME)
-        before_id, _, after = after.rpartition(ID)
-        if before_id and (yield from cursor.take(before_id)):
+        is_whole = True
+        if form.has_numbered_ids:
+            is_whole = bool(_INDEX.search(name))
+            name = _INDEX.sub("", name.removeprefix(NAMESPACE))
+            after = after.partition(INDEX)[2]
+        if form.has_ids:
+            before_id, _, after = after.partition(ID)
+            is_whole = bool((yield from cursor.take(before_id)))
             yield from cursor.run(_ID)
-        is_whole = (yield from cursor.take_after_space(after)) == after
-        if form.syntax is not Syntax.XML:
-            yield from cursor.run()
-            is_whole = (yield from cursor.peek()) == "{"
-        return name if is_whole and self._begin_call(name) else ""
+        if after and not (yield from cursor.take_after_space(after.strip())):
+            is_whole = False
+        # Where a marker is missing, other text may have run into the name.
+        is_doubtful = not (is_whole and _USUAL_NAME.fullmatch(name))
+        return name if self._expect_call(name, only_known or is_doubtful) else ""
 
-    def _read_objects(self, only_known: bool) -> Step[None]:
-        """Calls as JSON objects, in a list or one after the other."""
+    def _read_arguments(self, form: CallFormat, name: str) -> Step[bool]:
+        """Reads the arguments that follow a head, and returns whether the call is finished."""
+        shape, cursor, emit = self._shape, self._cursor, self._parts.add_arguments
+        if form.syntax is Syntax.XML:
+            assert shape.tools
+            arguments = TaggedArguments(cursor, form, shape.tools, name, shape.is_enforced)
+            return (yield from arguments.read(emit)) and self._finish_call()
+        yield from cursor.run()
+        if (yield from cursor.peek()) != "{":
+            return False
+        if form.syntax is Syntax.QUOTED:
+            yield from call_arguments.read_quoted(cursor, emit, form.quote)
+        else:
+            yield from call_arguments.read_json(cursor, emit)
+        # A stray brace or an unescaped quote closes the object early, and then its rest follows.
+        space = yield from cursor.run()
+        if (yield from cursor.sees(",", '"', "]", form.quote)) or not self._finish_call():
+            return False
+        cursor.passed = [space]
+        return True
+
+    def _read_objects(self, only_known: bool) -> Step[bool]:
+        """Reads calls that are JSON objects, in a list or in a row. Returns whether all were."""
         cursor = self._cursor
         is_list = yield from cursor.take_after_space("[")
         yield from cursor.run()
         while (yield from self._read_object(only_known)):
             gap = yield from cursor.run(_GAP)
             if (yield from cursor.peek()) != "{":
-                if not (is_list and (yield from cursor.take("]"))):
-                    self._space.append(gap if gap.isspace() else "")
-                return
-            cursor.passed = [gap]
+                has_list_ended = is_list and (yield from cursor.take("]"))
+                cursor.passed = [gap] if gap.isspace() and not has_list_ended else []
+                return True
+        return False
 
     def _read_object(self, only_known: bool) -> Step[bool]:
-        """Whether it was a call. Without a tag, only a tool's name tells one from an answer."""
-        cursor = self._cursor
-        name: object = None
-        early: object = {}  # arguments that cannot be passed on as they come
-        has_begun = False
+        """Reads `{"name": …, "arguments": …}`, and returns whether that was a whole call.
+
+        Without an opener before it, only a known tool's name tells a call from an answer in JSON.
+        """
+        cursor, parts = self._cursor, self._parts
+        members: dict[str, Any] = {}  # all but arguments that are passed on as they come
         if not (yield from cursor.take("{")):
             return False
-        while True:
-            yield from cursor.run(_GAP)
-            if (yield from cursor.peek()) != '"':
-                break
+        yield from cursor.run(_GAP)
+        while (yield from cursor.peek()) == '"':
             key = yield from self._read_value()
-            if not (yield from cursor.take_after_space(":")):
-                return has_begun
-            yield from cursor.run()
-            is_expected = key in ("name", "type", "id") or (name and key in _ARGUMENT_KEYS)
-            if only_known and not (has_begun or is_expected):
+            if not (isinstance(key, str) and (yield from cursor.take_after_space(":"))):
                 return False
-            is_arguments = key in _ARGUMENT_KEYS and not has_begun
+            yield from cursor.run()
+            name = members.get("name")
+            is_expected = key in _CALL_KEYS or (name and key in _ARGUMENT_KEYS)
+            if only_known and not (parts.is_in_call or is_expected):
+                return False
+            is_arguments = key in _ARGUMENT_KEYS and not parts.is_in_call
             if is_arguments and name and (yield from cursor.peek()) == "{":
-                if not (has_begun := self._begin_call(name)):
+                if not self._expect_call(name, only_known):
                     return False
-                yield from call_arguments.read_json(cursor, self._arguments)
-                continue
-            value = yield from self._read_value()
-            if is_arguments:
-                early = call_arguments.parse_json(value) if isinstance(value, str) else value
-            elif key == "name" and not has_begun:
-                name = value
-                if only_known and not (isinstance(name, str) and self._is_known(name)):
+                yield from call_arguments.read_json(cursor, parts.add_arguments)
+            else:
+                members[key] = yield from self._read_value()
+                if key == "name" and only_known and not self._is_known(members[key]):
                     return False
-        is_closed = yield from cursor.take("}")
-        if not has_begun and is_closed and isinstance(early, dict) and self._begin_call(name):
-            self._arguments(call_arguments.write_json(early))
-            return True
-        return has_begun
+            yield from cursor.run(_GAP)
+        is_closed = bool((yield from cursor.take("}")))
+        if parts.is_in_call:
+            return (yield from self._finish_object(members, is_closed))
+        return is_closed and self._call_at_once(members, only_known)
+
+    def _finish_object(self, members: dict[str, Any], is_closed: bool) -> Step[bool]:
+        """Finishes a call whose arguments have been passed on, unless a brace was out of place."""
+        assert self._shape.tools
+        schema = self._shape.tools.schemas.get(str(members["name"]), {})
+        if any(allows_key(key, schema) for key in members.keys() - _CALL_KEYS):
+            return False  # The arguments were closed early, and some are left outside.
+        if not (is_closed or self._shape.is_enforced):
+            if (yield from self._cursor.peek()) not in ("", "<", "]", "{"):
+                return False
+            if _may_lack_inner_brace(call_arguments.parse_json(self._parts.arguments), schema):
+                return False
+        return self._finish_call()
+
+    def _call_at_once(self, members: dict[str, Any], only_known: bool) -> bool:
+        """Makes a call of an object whose arguments came before its name, as a string, or never."""
+        given = [members[key] for key in _ARGUMENT_KEYS if key in members]
+        if members.keys() - {*_CALL_KEYS, *_ARGUMENT_KEYS}:  # These may be meant as arguments.
+            return False
+        arguments = given[0] if given else {}
+        if isinstance(arguments, str):
+            arguments = call_arguments.parse_json(arguments)
+        if not (isinstance(arguments, dict) and self._expect_call(members.get("name"), only_known)):
+            return False
+        self._parts.add_arguments(call_arguments.write_json(arguments))
+        return self._finish_call()
 
     def _read_value(self) -> Step[Any]:
         pieces: list[str] = []
         yield from call_arguments.read_json(self._cursor, pieces.append)
         return call_arguments.parse_json("".join(pieces))
 
-    def _is_known(self, name: str) -> bool:
-        return self._shape.tools is not None and name in self._shape.tools.schemas
+    def _is_known(self, name: object) -> bool:
+        tools = self._shape.tools
+        return tools is not None and isinstance(name, str) and name in tools.schemas
 
-    def _begin_call(self, name: object) -> bool:
+    def _expect_call(self, name: object, only_known: bool) -> bool:
+        """Returns whether a call to `name` is allowed, and if so makes ready for its arguments."""
         tools = self._shape.tools
         if tools is None or not (name and isinstance(name, str)) or name in tools.barred:
             return False
-        self._cursor.passed = None
-        self._space.clear()
-        self._is_dropping = self.num_calls > 0 and not tools.parallel
-        if not self._is_dropping:
-            self._parts.append(ToolNameDelta(self.num_calls, name))
-            self.num_calls += 1
+        if only_known and name not in tools.schemas:
+            return False
+        self._parts.expect_call(name)
         return True
 
-    def _give_back(self) -> None:
-        """What was read as a possible call, and is none."""
-        passed, self._cursor.passed = self._cursor.passed, None
-        self._text("".join(passed or ()))
+    def _finish_call(self) -> bool:
+        """Finishes the current call if its arguments are a JSON object, and returns whether so."""
+        if not isinstance(call_arguments.parse_json(self._parts.arguments), dict):
+            return False
+        self._parts.finish_call()
+        self._cursor.passed = []
+        return True
 
-    def _arguments(self, text: str) -> None:
-        if not self._is_dropping:
-            self._parts.append(ToolArgumentsDelta(self.num_calls - 1, text))
 
-    def _text(self, text: str) -> None:
-        self._add(TextDelta, text, None if self._shape.tools else "")
+def _may_lack_inner_brace(arguments: object, schema: Schema) -> bool:
+    """Whether a call that is one closing brace short could have been meant in two ways.
 
-    def _reasoning(self, text: str) -> None:
-        self._add(ReasoningDelta, text, self._shape.formats.thinking.pad)
-
-    def _add(self, kind: type[TextDelta | ReasoningDelta], text: str, space: str | None) -> None:
-        """Holds back the characters of `space` at the end; None is all whitespace."""
-        for marker in self._hidden:
-            text = text.replace(marker, "")
-        if body := text.rstrip(space):
-            self._parts.append(kind("".join([*self._space, body]) if self._space else body))
-            self._space.clear()
-        if len(body) < len(text):
-            self._space.append(text[len(body) :])
+    The arguments `{"a": {"b": 1, "c": 2}}` are right if the missing brace is the call's own. But
+    they may also be `{"a": {"b": 1}, "c": 2}`, closed with the call's brace.
+    """
+    if not isinstance(arguments, dict) or not arguments:
+        return False
+    last_key = next(reversed(arguments))
+    if last_key in _CALL_KEYS and not allows_key(last_key, schema):
+        return True
+    inner = arguments[last_key]
+    while isinstance(inner, dict) and len(inner) == 1:
+        [inner] = inner.values()
+    return isinstance(inner, dict) and len(inner) > 1

@@ -1,4 +1,4 @@
-"""What reading and enforcing a call need to know of its JSON schema."""
+"""Answers the questions about a JSON schema that reading and enforcing a call raise."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -23,12 +23,13 @@ _QUICK_STEPS = 32  # on the event loop, for a schema whose size nothing has chec
 _MAX_REFERENCE_CHARS = 1024
 _MAX_KEYWORDS = 64
 _JOINING = ("allOf", "anyOf", "oneOf", "$ref")
+_CONDITIONAL = ("then", "else", "dependentSchemas", "dependencies")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
 
 def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> Iterator[Schema]:
-    """Schemas with no reference or union at their top, and with at most one type.
+    """Yields schemas with no reference or union at their top, and with at most one type.
 
     Raises `ValueError` for one that cannot be taken apart so.
     """
@@ -48,7 +49,7 @@ def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> I
             continue
         value = merged.pop(key or "type")
         if key == "$ref":
-            pending.append((_target(value, root), merged))
+            pending.append((resolve(value, root), merged))
         elif not isinstance(value, list) or len(value) > max_steps:
             raise ValueError(f"{key or 'type'} must be a list of at most {max_steps} entries")
         elif key == "allOf":
@@ -70,7 +71,8 @@ def _merged(outer: Schema, inner: Schema) -> dict[str, Any]:
     return merged
 
 
-def _target(reference: object, root: Schema) -> object:
+def resolve(reference: object, root: Schema) -> object:
+    """Returns the part of `root` that a `$ref` points to. Raises `ValueError` if there is none."""
     if not isinstance(reference, str) or len(reference) > _MAX_REFERENCE_CHARS:
         raise ValueError(
             f"a reference must be a string of at most {_MAX_REFERENCE_CHARS} characters"
@@ -79,21 +81,24 @@ def _target(reference: object, root: Schema) -> object:
     start, *path = reference.split("/")
     for step in path:
         key = unquote(step).replace("~1", "/").replace("~0", "~")
-        node = node.get(key) if isinstance(node, Mapping) else None
+        if isinstance(node, list):
+            node = node[int(key)] if key.isdecimal() and int(key) < len(node) else None
+        else:
+            node = node.get(key) if isinstance(node, Mapping) else None
     if start != "#" or node is None:
         raise ValueError(f"the reference {reference[:100]!r} leads nowhere")
     return node
 
 
 def constants(schema: Schema) -> list[Any] | None:
-    """All the values that one of `alternatives` allows, if it lists them."""
+    """Returns all the values that one of `alternatives` allows, if it lists them."""
     if "const" in schema:
         return [schema["const"]]
     return schema["enum"] if isinstance(schema.get("enum"), list) else None
 
 
 def types_of(key: str, root: Schema) -> set[str]:
-    """That the argument `key` may have. Empty if its schema does not say."""
+    """Returns the types that the argument `key` may have, or none if its schema does not say."""
     found: set[str] = set()
     with contextlib.suppress(ValueError):
         for whole in alternatives(root, root, _QUICK_STEPS):
@@ -109,8 +114,25 @@ def types_of(key: str, root: Schema) -> set[str]:
     return set()
 
 
+def embedded(schema: Schema, name: str) -> Schema:
+    """Gives a schema an id of its own, so that its `#/...` references hold inside another."""
+    return {"$id": f"urn:warmfleet:{name}"} | {k: v for k, v in schema.items() if k != "$schema"}
+
+
+def allows_key(key: str, root: Schema) -> bool:
+    """Whether `key` is an argument that the schema states. One that states none allows any."""
+    states_keys = False
+    with contextlib.suppress(ValueError):
+        for whole in alternatives(root, root, _QUICK_STEPS):
+            if isinstance(listed := whole.get("properties"), Mapping) and listed:
+                if key in listed:
+                    return True
+                states_keys = True
+    return not states_keys
+
+
 def closed(schema: Schema) -> Schema:
-    """With no keys but the stated ones, wherever it states `properties` and allows no more."""
+    """Returns a schema that allows only the stated keys, unless `schema` asks for more."""
     # Each part of a schema that is put together from several states only some of the keys.
     is_assembled = False
 
@@ -123,6 +145,7 @@ def closed(schema: Schema) -> Schema:
         result, stated = dict(node), node.get("properties")
         num_parts = sum(key in node for key in ("properties", *_JOINING))
         has_parts = num_parts > 1 or (isinstance(node.get("allOf"), list) and node["allOf"][1:])
+        has_parts = has_parts or any(key in node for key in _CONDITIONAL)
         is_assembled |= bool(has_parts)
         for key in _BY_NAME:
             if isinstance(named := node.get(key), Mapping):
