@@ -11,6 +11,7 @@ from support.speakers import calls_of, tool, turn, written
 from warmfleet import InvalidRequestError
 from warmfleet import StructuredOutputsParams as Constraint
 from warmfleet.frontend.string_formats import FORMAT_PATTERNS, is_plain_pattern
+from warmfleet.frontend.tools import may_be_enforced
 
 TEXT, COUNT = {"type": "string"}, {"type": "integer"}
 ONE_OF_EACH_SYNTAX = ["tagged", "xml", "gemma"]
@@ -139,3 +140,10 @@ def test_the_pattern_for_dates_agrees_with_the_calendar():
 def test_look_around_is_told_from_text_that_only_resembles_it():
     assert not any(map(is_plain_pattern, ["(?=a)", "(?<!a)b", r"\bword", r"(a)\1"]))
     assert all(map(is_plain_pattern, [r"\(?=", r"[\b(?=]", r"\\b", "(?:a)(?<name>b)"]))
+
+
+def test_a_strict_tool_is_enforced_without_a_tool_choice(speaker):
+    prepared = speaker.prepare("tagged", tools=[with_argument(COUNT, True)], tool_choice=None)
+    assert may_be_enforced(prepared.request.prompt)
+    assert accepts(speaker, "tagged", prepared, {"a": 1, "b": 2})
+    assert not accepts(speaker, "tagged", prepared, {"a": 1})

@@ -250,3 +250,23 @@ def test_kimi_may_call_without_closing_its_reasoning_or_naming_the_namespace(spe
     text = client.text_of([EDIT_CALL]).replace("</think>", "").replace("functions.", "")
     for output in client.both_ways(text):
         assert (output.reasoning, output.content, calls_of(output)) == ("Hm.", "", [EDIT_CALL])
+
+
+def test_beside_a_strict_tool_a_call_without_its_opener_is_still_read_and_bound(speakers):
+    tools = [tool("edit", True, properties=EDIT)]
+    text = "</think>Now.\n<function=edit>\n<parameter=lines>\n12\n</parameter>\n</function>\n"
+    text += "</tool_call>"
+    for speaker in speakers:
+        prepared = speaker.prepare("xml", tools=tools)
+        output = speaker.read(prepared, text)
+        assert (output.content, calls_of(output)) == ("Now.", [("edit", {"lines": 12})])
+        assert speaker.accepts(prepared, text)
+        assert not speaker.accepts(prepared, text.replace("12", "many"))
+
+
+def test_an_object_in_python_s_spelling_is_read_and_a_malformed_one_is_text(speakers):
+    client = Client(speakers[1], "xml")
+    calls = [("edit", {"mode": {"a": [True]}})]
+    text = client.text_of(calls)
+    assert calls_of(client.read([text.replace('"a": [true]', "'a': [True]")])) == calls
+    assert not client.read([text.replace("[true]", "[true")]).tool_calls

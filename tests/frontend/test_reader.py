@@ -30,6 +30,18 @@ def read(pieces, clue="", ending=Ending.NATURAL):
     return CompletionOutput(0, "", [], parsed=reader.take())
 
 
+def count_steps(pieces, clue=""):
+    """The calls of functions that reading takes."""
+    read(pieces[:3], clue)  # so that no pattern is compiled while counting
+    steps = []
+    sys.setprofile(lambda *event: steps.append(None))
+    try:
+        read(pieces, clue)
+    finally:
+        sys.setprofile(None)
+    return len(steps)
+
+
 def tagged(call):
     return f"<tool_call>\n{call}\n</tool_call>"
 
@@ -116,17 +128,15 @@ def test_content_is_not_held_back_until_the_end():
 @pytest.mark.parametrize("start", ["", "<think>", "<tool_call>", '<tool_call>{"name": "'])
 @pytest.mark.parametrize("piece", [" \n", "<tool_call>", '{"a":', "<tool_call>{"])
 def test_the_work_for_a_piece_does_not_grow_with_the_answer(start, piece):
-    def steps_for(count):
-        steps = []
-        sys.setprofile(lambda *event: steps.append(None))
-        try:
-            read([start, *[piece] * count])
-        finally:
-            sys.setprofile(None)
-        return len(steps)
-
-    assert steps_for(200) <= 4 * steps_for(50)
+    assert count_steps([start, *[piece] * 200]) <= 4 * count_steps([start, *[piece] * 50])
     reader = new_reader()
     for each in [start, *[piece] * 200]:
         reader.feed(each)
     assert len(reader._cursor._text) < 2 * len("<|python_tag|>")  # so no step rereads much
+
+
+@pytest.mark.parametrize("piece", ["\n</function>", "\n<parameter=s>", "a</parameter>b", "\n"])
+def test_the_work_for_tags_inside_a_value_does_not_grow_with_the_value(piece):
+    start = "<tool_call>\n<function=weather>\n<parameter=s>\n"
+    short, long = (count_steps([start, *[piece] * count], "<parameter=") for count in (50, 200))
+    assert long <= 4.2 * short

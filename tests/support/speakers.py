@@ -26,7 +26,8 @@ MARKERS = """<think> </think> <tool_call> </tool_call> <|python_tag|> <|tool_cal
 <minimax:tool_call> </minimax:tool_call> ｜DSML｜ <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜>
 <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜> <|tool_calls_section_begin|>
 <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_end|>
-<|tool_call_argument_begin|>""".split()  # noqa: SIM905
+<|tool_call_argument_begin|> <seed:think> </seed:think>
+<seed:tool_call> </seed:tool_call>""".split()  # noqa: SIM905
 
 
 def _template(call, before="", gap="", after="", thought="", prompt="", head=""):

@@ -90,12 +90,15 @@ def _text_or_calls(rules: GrammarRules, shape: AnswerShape, tools: ToolUse, lead
         text = rules.free([form.opener], [*not_first, r'/(\[\s*)?\{\s*"(name|type|id)"/'])
         tag = rules.spell(form.opener)
         return f"{text} | ({tag})? {_calls(rules, form, tools)}"
-    text = rules.free([form.opener], not_first)
-    return f"{text} | {_calls(rules, form, tools, rules.through(text, form.opener))}"
+    starts = [form.opener, form.name_tag] if form.may_skip_opener else [form.opener]
+    text = rules.free(starts, not_first)
+    return f"{text} | {_calls(rules, form, tools, text)}"
 
 
-def _calls(rules: GrammarRules, form: CallFormat, tools: ToolUse, opener: str | None = None) -> str:
-    """Returns the symbols for one call or more. `opener` replaces the first one's."""
+def _calls(rules: GrammarRules, form: CallFormat, tools: ToolUse, text: str = "") -> str:
+    """Returns the symbols for one call or more, after the terminal `text` if there is one."""
+    # Where the opener may be skipped, the tag before the name counts as part of a call's start.
+    before_name = form.head.partition(formats.NAME)[0] if form.may_skip_opener else ""
     options = []
     for name, schema in tools.schemas.items():
         if form.syntax is Syntax.OBJECT:
@@ -103,11 +106,15 @@ def _calls(rules: GrammarRules, form: CallFormat, tools: ToolUse, opener: str | 
         elif not TOOL_NAME.fullmatch(name_text := name):
             raise ValueError(f"this model's format cannot spell the name {name[:100]!r}")
         arguments = ArgumentRules(rules, form, schema).write()
-        heads = (form.head, *(() if tools.required else form.other_heads))
+        heads = (form.head.removeprefix(before_name), *(() if tools.required else form.other_heads))
         options.append(f"{either([rules.spell(head, name_text) for head in heads])} {arguments}")
     call = rules.add(either(options))
-    if opener is None:
-        opener = "" if form.is_bare else rules.spell(form.opener)
+    if not text:
+        opener = "" if form.is_bare else rules.spell(form.opener + before_name)
+    else:
+        opener = f"{rules.through(text, form.opener)} {rules.spell(before_name)}"
+        if form.may_skip_opener:
+            opener = either([opener, rules.through(text, form.name_tag)])
     if form.bracket:
         more = f'(", " {call})*' if tools.parallel else ""
         return f'{opener} {literal(form.bracket)} {call} {more} "]"'
@@ -118,4 +125,5 @@ def _calls(rules: GrammarRules, form: CallFormat, tools: ToolUse, opener: str | 
         return f"{opener} {call}"
     # Some models write the gap after their last call too, and must not be held to another.
     last_gap = f"{literal(form.gap)}?" if form.gap else ""
-    return f"{opener} {call} ({rules.spell(form.gap + form.opener)} {call})* {last_gap}"
+    next_opener = rules.spell(form.gap + form.opener + before_name)
+    return f"{opener} {call} ({next_opener} {call})* {last_gap}"

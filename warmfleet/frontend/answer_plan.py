@@ -56,7 +56,8 @@ def plan_answer(
     if constraint and not is_asked:  # This caller expects the whole text to fit.
         stage = "after"
     may_think = stage == "inside" or (stage == "before" and known.thinks)
-    bound = _bound_tools(tools, constraint) if chat.tool_choice is not None else None
+    may_bind = chat.tool_choice is not None or (tools is not None and tools.strict)
+    bound = _bound_tools(tools, constraint) if may_bind else None
     splits = is_asked or chat.split_reasoning is None
     shape = AnswerShape(known, stage, splits, tools, is_enforced=bound is not None)
     plan = AnswerPlan(constraint)

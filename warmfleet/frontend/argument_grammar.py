@@ -20,6 +20,7 @@ from warmfleet.frontend.tools import Schema
 # As templates print JSON.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
+_ALL_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 # llguidance can enforce these on a JSON object, and the rules here cannot.
 _ONLY_FOR_JSON = ("patternProperties", "minProperties", "maxProperties")
@@ -110,8 +111,7 @@ class ArgumentRules:
         others: list[str] = []
         for each in alternatives(schema, self._root):
             kind = _type_of(each)
-            values = {"boolean": [True, False], "null": [None]}.get(str(kind))
-            if (values := constants(each) or values) is not None:
+            if (values := constants(each) or _ALL_VALUES.get(str(kind))) is not None:
                 for value in values:
                     spelled = [rules.spell(formats.NAME + closer, s) for s in _spellings(value)]
                     options = texts if isinstance(value, str) else others

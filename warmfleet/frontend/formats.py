@@ -126,6 +126,11 @@ class CallFormat:
         return before_name if before_name.startswith("<") else ""
 
     @property
+    def may_skip_opener(self) -> bool:
+        """Whether an enforced call may begin at its `name_tag`, as Qwen's models often make it."""
+        return bool(self.name_tag) and not self.is_grouped
+
+    @property
     def after_arguments(self) -> str:
         """The text that ends each call."""
         return self.tail if self.is_grouped else self.tail + self.closer

@@ -100,7 +100,9 @@ class AnswerReader:
         known = (TAGGED, BARE, calls) if strays else (calls,)
         by_opener = {each.opener: each for each in known}
         # It may also leave out the opener, and begin with the tag that names the tool.
-        starts = (*by_opener, calls.name_tag) if strays and calls.name_tag else tuple(by_opener)
+        starts = tuple(by_opener)
+        if calls.name_tag and (strays or calls.may_skip_opener):
+            starts += (calls.name_tag,)
         while start := (yield from cursor.until(starts, parts.add_text)):
             cursor.passed = []
             if start in by_opener:

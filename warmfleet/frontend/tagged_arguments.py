@@ -14,7 +14,9 @@ them apart by the tool's schema, by where a tag stands on its line, and by what 
 those do not settle it, the call is malformed: a guess could hand a tool the wrong arguments.
 """
 
+import ast
 import re
+import warnings
 from enum import Enum, auto
 from typing import TypeAlias
 
@@ -24,6 +26,7 @@ from warmfleet.frontend.formats import KEY, TOOL_NAME, CallFormat
 from warmfleet.frontend.schemas import JSON_TYPES, allows_key, types_of
 from warmfleet.frontend.tools import ToolUse
 
+_MAX_PYTHON_CHARS = 2**16  # A syntax tree takes a hundred times the memory of its source.
 _LAST_CLOSING_TAG = re.compile(r"</([^<>\s]*)>?\s*\Z")
 
 
@@ -137,8 +140,12 @@ class TaggedArguments:
             following = yield from self._read_enforced_value(value, types)
         else:
             following = yield from self._read_free_value(value, is_padded)
-        if following is not _Outcome.MALFORMED:
-            emit('"' if is_string else _typed(value.text, types))
+        if following is _Outcome.MALFORMED:
+            return following
+        rest = '"' if is_string else _typed(value.text, types)
+        if rest is None:
+            return _Outcome.MALFORMED
+        emit(rest)
         return following
 
     def _read_types(self, key: str) -> Step[set[str] | None]:
@@ -279,10 +286,29 @@ class TaggedArguments:
         return following
 
 
-def _typed(text: str, types: set[str]) -> str:
-    """Returns a raw value as JSON. Only the schema can tell the number 7 from the string "7"."""
-    value = parse_json(text.strip())
+def _typed(text: str, types: set[str]) -> str | None:
+    """Returns a raw value as JSON, or None for a list or an object that is malformed.
+
+    Only the schema can tell the number 7 from the string "7".
+    """
+    bare = text.strip()
+    value = parse_json(bare)
+    if value is NOT_JSON and bare.startswith(("[", "{")) and types and "string" not in types:
+        value = _parse_python(bare)
+        if value is NOT_JSON:
+            return None
     kind = JSON_TYPES.get(type(value))
     fits = kind in types or (kind == "integer" and "number" in types)
     is_text = value is NOT_JSON or kind == "string" or ("string" in types and not fits)
     return write_json(text if is_text else value)
+
+
+def _parse_python(text: str) -> object:
+    """Parses a list or a dict in Python's spelling, which some templates teach their models."""
+    if len(text) > _MAX_PYTHON_CHARS:
+        return NOT_JSON
+    try:
+        with warnings.catch_warnings(action="ignore"):  # An unknown escape would be logged.
+            return parse_json(write_json(ast.literal_eval(text)))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return NOT_JSON

@@ -24,11 +24,14 @@ class ToolUse:
 
 
 def tool_use(chat: Chat) -> ToolUse | None:
-    """None when no tool may be called."""
+    """Returns the calls that a chat's answer may hold, or None if no tool may be called."""
     tools = () if chat.tools is None else checks.items("tools", chat.tools, MAX_CHAT_ITEMS)
     parallel = checks.flag("parallel_tool_calls", chat.parallel_tool_calls)
     if chat.tool_choice is None:
-        return ToolUse(_any_schemas(tools), parallel=parallel) if tools else None
+        functions = _any_functions(tools)
+        schemas = {name: _schema(function) for name, function in functions.items()}
+        strict = _strict_names(functions)
+        return ToolUse(schemas, parallel=parallel, strict=strict) if tools else None
     functions = _functions(tools)
     match choice := chat.tool_choice:
         case "none":
@@ -53,18 +56,22 @@ def tool_use(chat: Chat) -> ToolUse | None:
         {name: _schema(functions[name]) for name in allowed},
         required=mode == "required",
         parallel=parallel,
-        strict=frozenset(name for name in allowed if functions[name].get("strict") is True),
+        strict=_strict_names(functions).intersection(allowed),
         barred=frozenset(functions.keys() - allowed),
     )
 
 
 def may_be_enforced(chat: Chat) -> bool:
-    """A quick look, at a chat that nothing has checked."""
-    if chat.tool_choice in (None, "none") or not isinstance(chat.tools, Sequence):
+    """Takes a quick look at a chat that nothing has checked, to see if it may need a grammar."""
+    if chat.tool_choice == "none" or not isinstance(chat.tools, Sequence):
         return False
-    functions = (t.get("function") for t in chat.tools[:MAX_TOOLS] if isinstance(t, Mapping))
-    is_strict = any(isinstance(each, Mapping) and each.get("strict") for each in functions)
-    return is_strict or chat.tool_choice != "auto"
+    if chat.tool_choice not in (None, "auto") or len(chat.tools) > MAX_TOOLS:
+        return True
+    return bool(_strict_names(_any_functions(chat.tools)))
+
+
+def _strict_names(functions: Mapping[str, Mapping[str, Any]]) -> frozenset[str]:
+    return frozenset(name for name, each in functions.items() if each.get("strict") is True)
 
 
 def _schema(function: Mapping[str, Any]) -> Schema:
@@ -75,11 +82,11 @@ def _schema(function: Mapping[str, Any]) -> Schema:
     }
 
 
-def _any_schemas(tools: Sequence[Any]) -> dict[str, Schema]:
-    """Of tools in whatever shape their template takes, those that can be understood."""
+def _any_functions(tools: Sequence[Any]) -> dict[str, Mapping[str, Any]]:
+    """Returns those tools that can be understood, in whatever shape their template takes."""
     functions = (tool.get("function", tool) for tool in tools if isinstance(tool, Mapping))
     return {
-        function["name"]: _schema(function)
+        function["name"]: function
         for function in functions
         if isinstance(function, Mapping) and isinstance(function.get("name"), str)
     }
