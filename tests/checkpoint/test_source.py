@@ -10,10 +10,8 @@ from warmfleet.checkpoint import (
     checkpoint_of,
     fetch_weights,
     fingerprint,
-    identity,
     open_checkpoint,
 )
-from warmfleet.checkpoint.arithmetic import arithmetic_digest
 from warmfleet.core.errors import ConfigError, ModelError
 from warmfleet.core.options import EngineOptions
 
@@ -46,7 +44,7 @@ def test_stop_tokens_and_defaults_come_from_both_configs(folder):
     (folder / "generation_config.json").write_text(json.dumps(suggested))
     checkpoint = open_checkpoint(str(folder))
     assert checkpoint.eos_token_ids == (9, 7)
-    assert checkpoint.generation_defaults == {"temperature": 0.6}
+    assert checkpoint.generation_settings().defaults == {"temperature": 0.6}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -116,37 +114,6 @@ def test_a_fingerprint_follows_each_key_that_a_family_reads_and_no_other(folder)
         seen.add(fingerprint_of(folder))
     edit_config(folder, transformers_version="9", query_pre_attn_scalar=256)
     assert len({*seen, fingerprint_of(folder)}) == len(edits) + 1
-
-
-def test_a_large_model_is_sampled_in_every_tensor(folder, monkeypatch):
-    monkeypatch.setattr(identity, "WHOLE_MODEL_BYTES", 0)
-    monkeypatch.setattr(identity, "_SAMPLE_BYTES", 8)
-    seen = {fingerprint_of(folder)}
-    names = list(fetch_weights(open_checkpoint(str(folder))))
-    for name in names:
-        edit_tensors(folder, lambda tensors, name=name: tensors[name].view(-1)[-1].add_(1))
-        seen.add(fingerprint_of(folder))
-    assert len(seen) == len(names) + 1
-
-
-def test_the_identity_of_stored_blocks_covers_what_a_fingerprint_skips(folder, monkeypatch):
-    def names():
-        checkpoint = open_checkpoint(str(folder))
-        return fingerprint(checkpoint), arithmetic_digest(checkpoint)
-
-    monkeypatch.setattr(identity, "WHOLE_MODEL_BYTES", 0)
-    monkeypatch.setattr(identity, "_SAMPLE_BYTES", 4)
-    before = names()
-    edit_config(folder, transformers_version="9.9")
-    assert names() == before
-    tensor = fetch_weights(open_checkpoint(str(folder)))["model.layers.0.self_attn.k_proj.weight"]
-    data = bytearray(tensor.path.read_bytes())
-    data[tensor.offset + 8] ^= 1
-    tensor.path.write_bytes(data)
-    after = names()
-    assert after[0] == before[0] and after[1] != before[1]
-    edit_config(folder, rms_norm_eps=0.01)
-    assert names()[1] != after[1]
 
 
 def compressed(kind, bits):

@@ -25,8 +25,8 @@ def gather_rope_keys(keys: Json, defaults: Json) -> Json:
 
     `defaults` has the model's `rope_theta` and `partial_rotary_factor` for a config with none.
     """
-    name = next((name for name in _DICT_KEYS if keys.get(name)), None)
-    if name is None or not isinstance(keys[name], dict):
+    name = _name_in_effect(keys)
+    if name is None:
         return keys
     rope = dict(keys[name])
     if any(isinstance(value, dict) for value in rope.values()):  # one for each type of layer
@@ -41,14 +41,21 @@ def gather_rope_keys(keys: Json, defaults: Json) -> Json:
             is_stated = rope.get(key) is not None or keys.get(key) is not None
             if not is_stated and replaced.get(key) not in (None, default):
                 rope[key] = replaced[key]
-
-    # As in transformers, this one key counts for more at the top level than inside. Models with
-    # rotary settings for each type of layer do not read it there.
-    if rope_kind(rope) in ("llama3", "yarn") and keys.get(_ORIGINAL_LENGTH) is not None:
-        inner_length = rope.get(_ORIGINAL_LENGTH, keys.get("max_position_embeddings"))
-        if keys[_ORIGINAL_LENGTH] != inner_length:
-            rope[_ORIGINAL_LENGTH] = keys[_ORIGINAL_LENGTH]
     return {**keys, name: _with_attention_factor(rope)}
+
+
+def with_top_level_length(keys: Json) -> Json:
+    """Moves a top-level original length into the rotary settings, where it beats their own.
+
+    transformers does the same, so only our families need this.
+    """
+    name = _name_in_effect(keys)
+    if name is None or rope_kind(keys[name]) not in ("llama3", "yarn"):
+        return keys
+    inner_length = keys[name].get(_ORIGINAL_LENGTH, keys.get("max_position_embeddings"))
+    if keys.get(_ORIGINAL_LENGTH) in (None, inner_length):
+        return keys
+    return {**keys, name: keys[name] | {_ORIGINAL_LENGTH: keys[_ORIGINAL_LENGTH]}}
 
 
 def refuse_misplaced_scaling(outer: Json, text: Json) -> None:
@@ -65,6 +72,12 @@ def refuse_misplaced_scaling(outer: Json, text: Json) -> None:
                 f"Model {{model}} sets {name} beside text_config, where its text model does not "
                 "read it; move it into text_config."
             )
+
+
+def _name_in_effect(keys: Json) -> str | None:
+    """Returns the key of the rotary settings that take effect, if there are any."""
+    name = next((name for name in _DICT_KEYS if keys.get(name)), None)
+    return name if name and isinstance(keys[name], dict) else None
 
 
 def _with_attention_factor(rope: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,11 @@ from warmfleet.checkpoint.files import SETTINGS, TOKENIZER, read_json, vocabular
 from warmfleet.core.errors import ModelError
 from warmfleet.core.textfile import read_text
 
+_MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
+_MIN_TEKKEN_TOKENS = 100_000  # Mistral's earlier vocabularies have about 32,000.
+# Marks of Llama 3's and Qwen's vocabularies, which some models of Mistral's shape have.
+_OTHER_VOCABULARIES = {"<|begin_of_text|>": 128000, "<|endoftext|>": 151643}
+
 
 @dataclass(frozen=True, slots=True)
 class LoadedTokenizer:
@@ -34,6 +39,13 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
         templates |= _by_name((read_json(str(folder), folder / name) or {}).get("chat_template"))
     templates |= _by_name(loaded.chat_template)
     return LoadedTokenizer(loaded.backend_tokenizer, loaded.special_tokens_map, templates)
+
+
+def load_auto_tokenizer(folder: Path) -> Any:
+    """Returns transformers' `AutoTokenizer` for a model, with Mistral's split pattern mended."""
+    import transformers
+
+    return _with_own_split_pattern(transformers.AutoTokenizer, folder)
 
 
 def _copy_clean(folder: Path, clean: Path) -> None:
@@ -61,7 +73,7 @@ def _from_pretrained(folder: Path, clean: Path) -> Any:
     is_whole = (clean / TOKENIZER).exists()
     loader = transformers.TokenizersBackend if is_whole else transformers.AutoTokenizer
     try:
-        loaded = loader.from_pretrained(clean, local_files_only=True, trust_remote_code=False)
+        loaded = _with_own_split_pattern(loader, clean)
         # A class that finds none of its own files makes do with its special tokens.
         if loaded.backend_tokenizer.get_vocab_size() <= len(loaded.added_tokens_decoder):
             raise ValueError(f"{type(loaded).__name__} finds no vocabulary in its files")
@@ -69,6 +81,35 @@ def _from_pretrained(folder: Path, clean: Path) -> Any:
         reason = str(error).strip().partition("\n")[0].replace(str(clean), str(folder)).rstrip(".")
         raise ModelError(f"Cannot read the tokenizer in {folder}: {reason}.") from None
     return loaded
+
+
+def _with_own_split_pattern(loader: Any, folder: Path) -> Any:
+    """Loads a tokenizer, and has transformers mend the split pattern of Mistral's Tekken.
+
+    The tokenizer.json of Mistral Small 3.1 and its kin was converted with another tokenizer's
+    pattern, so it cuts some text where the model never saw it cut. transformers mends that only
+    when asked, and then mends any large vocabulary of such a model, so we choose when to ask.
+    """
+    keywords = {"local_files_only": True, "trust_remote_code": False}
+    config = read_json(str(folder), folder / "config.json") or {}
+    settings = read_json(str(folder), folder / "tokenizer_config.json") or {}
+    if config.get("model_type") not in _MISTRAL_TYPES or "fix_mistral_regex" in settings:
+        return loader.from_pretrained(folder, **keywords)
+    loaded = loader.from_pretrained(folder, fix_mistral_regex=False, **keywords)
+    if _is_tekken(loaded.backend_tokenizer):
+        return loader.from_pretrained(folder, fix_mistral_regex=True, **keywords)
+    return loaded
+
+
+def _is_tekken(backend: tokenizers.Tokenizer) -> bool:
+    """Tells whether a Mistral's tokenizer is the byte-level one that Mistral calls Tekken."""
+    steps = backend.pre_tokenizer
+    return (
+        backend.get_vocab_size() > _MIN_TEKKEN_TOKENS
+        and isinstance(steps, tokenizers.pre_tokenizers.Sequence)
+        and isinstance(steps[0], tokenizers.pre_tokenizers.Split)
+        and all(backend.token_to_id(mark) != at for mark, at in _OTHER_VOCABULARIES.items())
+    )
 
 
 def _by_name(templates: object) -> dict[str, str]:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from warmfleet.checkpoint import checkpoint_of
+from warmfleet.checkpoint.tokenizer import load_auto_tokenizer
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.options import DEFAULT_MODEL, FleetOptions
 from warmfleet.fleet import open_backend
@@ -166,9 +167,7 @@ class LLM:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(self._checkpoint.folder, trust_remote_code=False)
+        return load_auto_tokenizer(self._checkpoint.folder)
 
     def _run(self, requests: list[Request], show: bool, lora: LoRAArgument) -> list[RequestOutput]:
         wanted = one_each(lora, len(requests))

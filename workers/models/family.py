@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 from warmfleet.checkpoint.config import AttentionShape, ExpertsShape, LayerShape, ModelConfig
 from warmfleet.checkpoint.keys import Json, invalid, unsupported
 from warmfleet.checkpoint.rope import read_rope, stretched_positions
-from warmfleet.checkpoint.rope_keys import gather_rope_keys
+from warmfleet.checkpoint.rope_keys import gather_rope_keys, with_top_level_length
 from warmfleet.workers.models.builder import SILU, Activation, Builder, V
 from warmfleet.workers.models.weights import Weights
 
@@ -169,7 +169,7 @@ class Family(BaseModel):
         rope_defaults = {
             key: cls.model_fields[key].default for key in ("rope_theta", "partial_rotary_factor")
         }
-        return gather_rope_keys({**keys, **renamed}, rope_defaults)
+        return with_top_level_length(gather_rope_keys({**keys, **renamed}, rope_defaults))
 
     @classmethod
     def _validated(cls, keys: Json) -> Self:

@@ -7,6 +7,7 @@ import numpy as np
 from ml_dtypes import float8_e4m3fn, float8_e8m0fnu
 from numpy.typing import NDArray
 
+from warmfleet.checkpoint.companions import Companions
 from warmfleet.checkpoint.quantization import Quantization
 from warmfleet.checkpoint.tensors import Tensors
 from warmfleet.core.arrays import Bytes
@@ -25,6 +26,7 @@ class MatrixReader:
     def __init__(self, tensors: Tensors, quantization: Quantization | None) -> None:
         self._tensors = tensors
         self._format = quantization or Quantization("fp8")
+        self._companions = Companions(tensors)
 
     @property
     def is_fp8(self) -> bool:
@@ -50,6 +52,7 @@ class MatrixReader:
             whole = self._compressed(name, *shape)
         else:
             (whole,) = self._floats(f"{name}.weight", shape)
+        self._refuse_unread(f"{name}.")
         return whole.rows(rows).columns(columns)
 
     def experts(
@@ -75,7 +78,16 @@ class MatrixReader:
             wholes = [Matrix(each.T) for each in self._typed(name, (count, width, height), *_WIDE)]
         else:
             wholes = self._floats(name, shape)
+        self._refuse_unread(f"{name}_")
+        self._refuse_unread(f"{name}.")
         return [whole.rows(rows).columns(columns) for whole in wholes]
+
+    def _refuse_unread(self, prefix: str) -> None:
+        """Refuses a matrix that has a scale or the like which reading it did not use."""
+        bias = f"{prefix}bias"  # The family reads this one itself.
+        names = self._companions.starting_with(prefix)
+        read = {name for name in names if name in self._tensors.used or name == bias}
+        self._companions.refuse_unread(prefix, read)
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> list[Matrix]:
         """One matrix or several. FP8 has a scale for the matrix, each row or each block."""

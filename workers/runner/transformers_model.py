@@ -1,8 +1,9 @@
 """Runs a model with transformers' own modules, around our paged attention."""
 
+import contextlib
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +14,21 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from warmfleet.checkpoint import Checkpoint, fetch_weights
-from warmfleet.checkpoint.tensors import text_model_name
-from warmfleet.core.errors import ModelError
+from warmfleet.checkpoint.companions import Companions
+from warmfleet.checkpoint.tensors import Tensors, text_model_name
+from warmfleet.core.errors import ModelError, WarmfleetError
 from warmfleet.workers.models.adapters import AdapterRoom
 from warmfleet.workers.models.matrix import Provenance
 from warmfleet.workers.models.shard import Shard
-from warmfleet.workers.models.traced import ATTENTION, AttentionCall, Traced, attending, inputs_of
+from warmfleet.workers.models.traced import (
+    ATTENTION,
+    AttentionCall,
+    ModelHalves,
+    Traced,
+    attending,
+    describe_failure,
+)
+from warmfleet.workers.parallel.links import RankLostError
 from warmfleet.workers.runner.base import RunnerInfo, run_step
 from warmfleet.workers.runner.probes import probe_step, probe_tokens
 from warmfleet.workers.runner.reference import PlainKernels
@@ -29,6 +39,7 @@ from warmfleet.workers.runner.torch_model import AttentionLayer, Projection, Ste
 from warmfleet.workers.runner.torch_runner import TorchRunner
 
 _loading = threading.Lock()  # transformers patches its own classes while it loads.
+_WIDE_TYPES = ("F64", "F32", "F16", "BF16")
 _CHECKED_LENS = (5, 9, 10, 11, 14)  # of one sequence, after each step of the start-up check
 _TOLERANCE, _ROUNDED_TOLERANCE = 0.01, 0.3  # on log-probabilities
 
@@ -54,15 +65,19 @@ class TransformersModel(TorchModel):
         self.dtype, self.kv_dtype, self.peers = dtype, kv_dtype, None
         self.projections, self.experts_layers = [], []  # Its modules multiply by themselves.
         self._model = model = _load(checkpoint, dtype)
-        with torch.inference_mode():
+        if where.type == "cpu":
+            # transformers leaves views of the files, which would follow a later write to them.
+            for tensor in (*model.parameters(), *model.buffers()):
+                tensor.data = tensor.data.clone()
+        with torch.inference_mode(), _refusing_failures(checkpoint):
             length = min(_CHECKED_LENS[-1], self.config.max_positions)
             tokens = probe_tokens(np.arange(length), 0, self.config.vocab_size)
             logits = model(input_ids=torch.from_numpy(tokens)[None].long(), use_cache=False).logits
             self.expected = logits[0, :, : self.config.vocab_size].float().log_softmax(1).numpy()
         model.set_attn_implementation(ATTENTION)
-        decoder = model.get_decoder()
+        self._halves = ModelHalves(model)
         self.adapters = TorchAdapters(adapters, where, dtype) if adapters else None
-        inside = set(decoder.modules()) - {model.get_output_embeddings()}
+        inside = set(self._halves.decoder.modules()) - {model.get_output_embeddings()}
         for name, module in model.named_modules():
             # A router's weights are often read past its `forward`.
             is_linear = type(module) in (nn.Linear, Conv1D)
@@ -74,10 +89,6 @@ class TransformersModel(TorchModel):
             AttentionLayer(index, shape, self._rotations_for(shape.rope))
             for index, shape in self.config.attentions.items()
         ]
-        # The model then does what follows its decoder, for any rows that it is handed.
-        self._decode = decoder.forward
-        self._decoded: Any = None
-        decoder.forward = lambda *arguments, **keywords: self._decoded
 
     def tensors(self) -> list[Tensor]:
         return [each.data for each in (*self._model.parameters(), *self._model.buffers())]
@@ -93,17 +104,13 @@ class TransformersModel(TorchModel):
             self._num_tokens = tokens.shape[1]
             # A GPU's start-up checks go past the model's length.
             positions = positions.clamp(max=self.config.max_positions - 1)
-            self._decoded = self._decode(**inputs_of(tokens, positions))
-        hidden: Tensor = self._decoded.last_hidden_state[0]
+            hidden = self._halves.hidden_states(tokens, positions)
         return hidden if wanted is None else hidden.index_select(0, wanted)
 
     def logits_of(self, hidden: Tensor, project: Callable[..., Tensor]) -> Tensor | None:
         if self._shard.rank:
             return None
-        self._decoded.last_hidden_state = hidden[None]
-        ignored = hidden.new_zeros((1, len(hidden)), dtype=torch.long)
-        logits: Tensor = self._model(input_ids=ignored, use_cache=False).logits[0]
-        return logits[:, : self.config.vocab_size]
+        return self._halves.logits(hidden)[:, : self.config.vocab_size]
 
     def _attend(self, ops: StepOps, index: int, call: AttentionCall) -> Tensor:
         shape, num_heads = self.config.attentions[index], call.queries.shape[1]
@@ -158,7 +165,8 @@ def check_in_steps(setup: RankSetup, kernels: PlainKernels, info: RunnerInfo) ->
     runner, errors = TorchRunner(kernels, info, 1), []
     for start, end in itertools.pairwise([0, *_CHECKED_LENS]):
         if end <= len(model.expected):
-            found = run_step(runner, probe_step(info, [end - start], [end], table)).logprobs
+            with _refusing_failures(setup.checkpoint):
+                found = run_step(runner, probe_step(info, [end - start], [end], table)).logprobs
             if found is not None:
                 errors.append(
                     np.abs(found.top[0] - model.expected[end - 1, found.top_ids[0]]).mean()
@@ -179,9 +187,9 @@ def check_in_steps(setup: RankSetup, kernels: PlainKernels, info: RunnerInfo) ->
 def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     traced = checkpoint.config.family
     assert isinstance(traced, Traced)
-    fetch_weights(checkpoint)
+    tensors = Tensors(checkpoint.name, fetch_weights(checkpoint))
     kind, config = traced.parts()
-    with _loading:
+    with _loading, _refusing_failures(checkpoint):
         model, report = kind.from_pretrained(
             checkpoint.folder,
             config=config,
@@ -197,4 +205,43 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
             f"The weights of {checkpoint.name} lack the tensor {wrong[0]}, in the shape that its "
             "config.json calls for."
         )
+    _refuse_quantized(tensors, model, set(report["unexpected_keys"]))
     return model.eval().requires_grad_(False)
+
+
+def _refuse_quantized(tensors: Tensors, model: Any, unexpected: set[str]) -> None:
+    """Refuses quantized weights that no config declares, as transformers drops their scales."""
+
+    def last_part(name: str) -> str:
+        return name.rpartition(".")[2]
+
+    # transformers reports a tensor that it dropped after renaming its modules, so such a tensor is
+    # also known by a last part that none of the model's own has.
+    dropped_parts = set(map(last_part, unexpected)) - set(map(last_part, model.state_dict()))
+    read = {name for name in tensors.stored if last_part(name) not in dropped_parts} - unexpected
+    companions = Companions(tensors)
+    for name, stored in tensors.stored.items():
+        if len(stored.shape) < 2 or name not in read or text_model_name(name) is None:
+            continue
+        is_weight = name.endswith(".weight")
+        if stored.dtype.startswith("F8") or (is_weight and stored.dtype not in _WIDE_TYPES):
+            raise ModelError(
+                f"Model {tensors.model} cannot run through transformers: its tensor {name} is "
+                f"quantized, as {stored.dtype}."
+            )
+        companions.refuse_unread(name.removesuffix("weight") if is_weight else f"{name}_", read)
+
+
+@contextlib.contextmanager
+def _refusing_failures(checkpoint: Checkpoint) -> Iterator[None]:
+    """Turns a failure of transformers' modules, of whatever type, into the model's refusal."""
+    try:
+        yield
+    except (WarmfleetError, RankLostError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        assert isinstance(checkpoint.config.family, Traced)
+        raise ModelError(
+            f"Model {checkpoint.name} (model_type {checkpoint.config.family.model_type}) cannot "
+            f"run through transformers: {describe_failure(error)}."
+        ) from error
