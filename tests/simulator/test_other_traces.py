@@ -71,6 +71,13 @@ def test_a_trace_that_states_its_unit_takes_no_other(timestamps, fields, duratio
         read(text_of(timestamps, fields), "us")
 
 
+def test_numbers_in_quotes_read_as_numbers():
+    quoted = {"input_length": "600", "output_length": "9", "hash_ids": ["0", "1"]}
+    ours, plain = read(text_of([0], quoted) + text_of([0])).requests
+    assert (ours.num_prompt_tokens, ours.num_output_tokens) == (600, 9)
+    assert np.array_equal(ours.hashes, plain.hashes)
+
+
 def test_dates_and_numbers_do_not_mix():
     with pytest.raises(ConfigError, match="both dates and numbers"):
         read(text_of(["2024-03-01", 5]))

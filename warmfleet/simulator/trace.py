@@ -29,6 +29,7 @@ STOPS = {END_TURN: "end_turn", TOOL_USE: "tool_use"}
 _REQUIRED_FIELDS = ("timestamp", "input_length", "output_length", "hash_ids")
 _BAILIAN_FIELDS = {"chat_id", "parent_chat_id"}
 _QUOTED_NUMBER = re.compile(r"\s*[0-9]{1,20}(\.[0-9]{1,20})?\s*")
+_QUOTED_INTEGER = re.compile(r"-?[0-9]{1,20}")
 _COLUMN_SEPARATOR = re.compile(r"[,;|\t]")
 _MAX_TITLE_LINES = 5  # above the header of a table
 _LANES = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
@@ -214,14 +215,20 @@ def _ending(record: dict[str, Any]) -> int:
 
 
 def _count(record: dict[str, Any], name: str, least: int) -> int:
-    value = record[name]
+    value = _unquoted(record[name])
     if type(value) is not int or not least <= value <= MAX_TOKENS:
         raise _BadLineError(f"needs a whole number from {least} to {MAX_TOKENS:,} as `{name}`")
     return value
 
 
 def _ids(record: dict[str, Any], name: str) -> list[int]:
-    ids = record[name]
-    if not isinstance(ids, list) or any(type(each) is not int for each in ids):
+    value = record[name]
+    ids = list(map(_unquoted, value)) if isinstance(value, list) else None
+    if ids is None or any(type(each) is not int for each in ids):
         raise _BadLineError(f"needs a list of 64-bit integers as `{name}`")
     return ids
+
+
+def _unquoted(value: Any) -> Any:
+    """Returns 3 for "3", as some exporters write every number, and any other value as it is."""
+    return int(value) if isinstance(value, str) and _QUOTED_INTEGER.fullmatch(value) else value
