@@ -182,14 +182,11 @@ def in_ranks(work, size):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         groups = [RankGroup(rank, size, *probe.getsockname()) for rank in range(size)]
 
-    def run(group):
-        with contextlib.closing(Links(group)) as links:
-            result = work(links)
-            links.share("done")
-            return result
-
-    with ThreadPoolExecutor(size) as threads:
-        return list(threads.map(run, groups))
+    with ThreadPoolExecutor(size) as threads, contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(contextlib.closing(each)) for each in threads.map(Links, groups)
+        ]
+        return list(threads.map(work, ranks))
 
 
 def test_ranks_divide_the_reading_only_of_files_that_they_share(original, other, monkeypatch):
@@ -246,3 +243,14 @@ def test_both_names_follow_one_bit_of_a_large_model_and_its_arithmetic(folder, m
     second = names()
     edit_config(folder, rms_norm_eps=0.01)
     assert len(first | second | names()) == 6
+
+
+def test_workers_whose_layers_have_other_windows_share_no_blocks_and_no_fleet(tmp_path):
+    def spec_with(*layer_types):
+        edit_config(tmp_path, layer_types=layer_types)
+        return build.build_runner(small_options(tmp_path, device="cpu")).info.spec
+
+    write_family(tmp_path, "qwen2", use_sliding_window=True, sliding_window=24)
+    first = spec_with("full_attention", "sliding_attention")
+    second = spec_with("sliding_attention", "full_attention")
+    assert first.differences(second) and first.digest() != second.digest()

@@ -33,13 +33,13 @@ class IdentifiedModel:
     sampled_fingerprint: str
     arithmetic_digest: str
 
-    def named_in(self, spec: FleetSpec, has_disk_tier: bool) -> FleetSpec:
+    def named_in(self, spec: FleetSpec) -> FleetSpec:
         """Returns `spec` with this model's names."""
         return replace(
             spec,
             model_fingerprint=self.fingerprint,
             sampled_fingerprint=self.sampled_fingerprint,
-            arithmetic_digest=self.arithmetic_digest if has_disk_tier else "",
+            arithmetic_digest=self.arithmetic_digest,
         )
 
 

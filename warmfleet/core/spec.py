@@ -19,7 +19,7 @@ class FleetSpec:
     max_model_len: int
     groups: CacheGroups = FULL_ONLY
     protocol_version: int = PROTOCOL_VERSION
-    arithmetic_digest: str = ""  # of the config and all of the weights; only with a disk tier
+    arithmetic_digest: str = ""  # of the config and all of the weights
     num_updates: int = 0  # of the weights, since the fleet started
     sampled_fingerprint: str = ""  # what batch states of version 1 call the model
 
@@ -34,11 +34,9 @@ class FleetSpec:
         Those files outlive the fleet. So whatever joins it, here or in `chain_root`, has to be a
         digest of content, and never a name or a counter that a later fleet could use again.
         """
-        # Without a disk nothing outlives the fleet, so each update may start a chain of its own.
-        model, groups = (
-            self.arithmetic_digest or f"{self.num_updates} {self.model_fingerprint}",
-            self.groups,
-        )
+        # A spec that no loader has filled in has only its fingerprint to go by.
+        model = self.arithmetic_digest or f"{self.num_updates} {self.model_fingerprint}"
+        groups = self.groups
         layout = self.kv_layout, self.block_size, self.tensor_parallel_size
         parts = model, self.kv_dtype, *layout, groups.has_full, groups.window, groups.num_lanes
         return hashlib.sha256(json.dumps(parts).encode()).digest()

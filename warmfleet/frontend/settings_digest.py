@@ -1,4 +1,4 @@
-"""Names what shapes a model's answers beside its weights, its config and its vocabulary."""
+"""Names what shapes a model's answers beside all that its fingerprint covers."""
 
 import hashlib
 import json
@@ -22,6 +22,8 @@ def settings_digest(preparer: Preparer, checkpoint: Checkpoint, options: PromptO
         "chat_template": preparer.template.source,
         "chat_template_kwargs": options.default_chat_template_kwargs,
         "special_tokens": dict(preparer.template.special_tokens),
+        # The fingerprint of a Llama-like model does not say which of its layers have a window.
+        "windows": [each.window for each in checkpoint.config.attentions.values()],
     }
     # Leaving out what is not set lets a later release add a setting, and keep these digests.
     in_force = {name: value for name, value in settings.items() if value}

@@ -25,7 +25,7 @@ class WeightSwap:
         new = open_checkpoint(model, revision, self._options.model_impl, self._options.download_dir)
         with reading_update(served, new) as named:
             swap = self._runner.stage_weights(named.checkpoint)
-        spec = named.named_in(self._runner.info.spec, has_disk_tier=self._disk is not None)
+        spec = named.named_in(self._runner.info.spec)
         self._staged = swap, spec
         return spec, new.revision
 

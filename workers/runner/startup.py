@@ -54,7 +54,7 @@ class RankSetup:
     ) -> FleetSpec:
         sizes = block_size, self.links.size, self.max_model_len
         spec = FleetSpec(self.model.fingerprint, dtype, kv_layout, *sizes, groups)
-        spec = self.model.named_in(spec, has_disk_tier=self.options.disk_cache_dir is not None)
+        spec = self.model.named_in(spec)
         for rank, fields in enumerate(self.links.share(asdict(spec))):
             theirs = FleetSpec(**fields | {"groups": CacheGroups(**fields["groups"])})
             if differences := spec.differences(theirs):
