@@ -66,24 +66,24 @@ def write_task(folder):
 def score(lm_eval, folder, backend, settings):
     """Each choice's log-likelihood, and whether it is the greedy continuation."""
     task = ["--tasks", "quiz", "--include_path", folder, "--batch_size", "4", "--device", "cpu"]
-    output = ["--output_path", folder / backend, "--log_samples"]
+    results = Path(tempfile.mkdtemp(dir=folder))
+    output = ["--output_path", results, "--log_samples"]
     run(folder, lm_eval, "--model", backend, "--model_args", settings, *task, *output)
-    [path] = (folder / backend).rglob("samples_quiz*.jsonl")
+    [path] = results.rglob("samples_quiz*.jsonl")
     samples = sorted(map(json.loads, path.read_text().splitlines()), key=lambda s: s["doc_id"])
     return [(float(value), greedy) for s in samples for value, greedy in s["filtered_resps"]]
 
 
-def check_lm_eval(lm_eval, folder, model, url):
-    write_task(folder)
+def check_lm_eval(lm_eval, folder, model, url, tokenizer, theirs):
+    """Compares the scores with one of lm-eval's tokenizer back ends to those of its hf back end."""
     settings = f"model={model},base_url={url}/v1/completions,num_concurrent=2"
-    ours = score(lm_eval, folder, "local-completions", settings)
-    theirs = score(lm_eval, folder, "hf", f"pretrained={model},dtype=float32")
+    ours = score(lm_eval, folder, "local-completions", f"{settings},tokenizer_backend={tokenizer}")
     pairs = list(zip(ours, theirs, strict=True))
     gap = max(abs(our[0] - their[0]) for our, their in pairs)
     agreed = sum(our[1] == their[1] for our, their in pairs)
     print(
-        f"lm-eval: {len(pairs)} log-likelihoods, at most {gap:.1e} from its hf back end's; "
-        f"{agreed} agree on being greedy."
+        f"lm-eval, {tokenizer} tokenizer: {len(pairs)} log-likelihoods, "
+        f"at most {gap:.1e} from its hf back end's; {agreed} agree on being greedy."
     )
     return gap <= TOLERANCE and agreed == len(pairs)
 
@@ -120,8 +120,11 @@ def main():
     engine = ["--dtype", "float32", "--num-blocks", 512]
     with tempfile.TemporaryDirectory() as name, Served("serve", model, *engine) as fleet:
         folder = Path(name)
-        if arguments.lm_eval:
-            passed.append(check_lm_eval(arguments.lm_eval, folder, model, fleet.url))
+        if lm_eval := arguments.lm_eval:
+            write_task(folder)
+            theirs = score(lm_eval, folder, "hf", f"pretrained={model},dtype=float32")
+            for tokenizer in ["huggingface", "remote"]:
+                passed.append(check_lm_eval(lm_eval, folder, model, fleet.url, tokenizer, theirs))
         if arguments.guidellm:
             for route in ["/v1/completions", "/v1/chat/completions"]:
                 passed.append(check_guidellm(arguments.guidellm, folder, route, fleet.url))

@@ -5,7 +5,8 @@ import inspect
 import os
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,16 +50,33 @@ def heading_of(group: type[Options], name: str) -> str | None:
     return next((title for title, shared in HEADINGS.items() if issubclass(shared, owner)), None)
 
 
+@dataclass(frozen=True, slots=True)
+class OptionSources:
+    """Where a command's options came from. Of those places, only the config file can change."""
+
+    group: type[Options]
+    config: Path | None
+    given: Mapping[str, object]  # by flags, variables and arguments
+
+    def read_file(self) -> dict[str, Any]:
+        return read_config(self.config, self.group) if self.config else {}
+
+    def options_with(self, in_file: Mapping[str, object]) -> Options:
+        return self.group.parse({**in_file, **self.given})
+
+
 def with_options(group: type[Options]) -> Callable[[Command], Command]:
     """Gives a command one flag for each of `group`'s fields, and calls it with `options`.
 
     A flag beats a variable, which beats the config file. A parameter of the command that has a
-    field's name, such as a positional `model`, beats them all when it is given.
+    field's name, such as a positional `model`, beats them all when it is given. A command that
+    wants to read its options again later takes a parameter `sources`.
     """
 
     def decorate(command: Command) -> Command:
         own = dict(inspect.signature(command, eval_str=True).parameters)
         del own["options"]
+        wants_sources = own.pop("sources", None) is not None
         added = [_parameter(group, name) for name in group.model_fields]
 
         @functools.wraps(command)
@@ -66,14 +84,17 @@ def with_options(group: type[Options]) -> Callable[[Command], Command]:
             for variable in map(variable_of, group.key_names()):
                 if variable in os.environ and not os.environ[variable].strip():
                     raise ConfigError(f"{variable} is set, but a key is missing from it.")
-            values = read_config(config, group) if config else {}
+            given = {}
             for name in group.model_fields:
                 flagged = arguments.pop(f"option_{name}")
                 for value in (*_other_variables(group, name), flagged, arguments.get(name)):
                     if value is not None:
-                        values[name] = value
-            options = group.parse(values)
+                        given[name] = value
+            sources = OptionSources(group, config, given)
+            options = sources.options_with(sources.read_file())
             options.warn()
+            if wants_sources:
+                arguments["sources"] = sources
             command(options=options, **arguments)
 
         parameters = [*own.values(), *added, _CONFIG]

@@ -19,7 +19,7 @@ class Interrupt:
         self._waiting = False
         self._arrived = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+            asyncio.get_running_loop().add_signal_handler(number, self.arrive)
 
     async def wait(self) -> None:
         """Afterwards, one more signal cuts the draining short."""
@@ -29,7 +29,8 @@ class Interrupt:
         finally:
             self._waiting = False
 
-    def _on_signal(self) -> None:
+    def arrive(self) -> None:
+        """Acts as either signal does."""
         self._arrived.set()
         if not self._waiting and self._task is not None and not self._task.cancelling():
             self._task.cancel()

@@ -1,11 +1,13 @@
 """`warmfleet serve` and `warmfleet gateway`."""
 
+import asyncio
 import contextlib
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from warmfleet.cli.options import with_options
+from warmfleet.cli.options import OptionSources, with_options
+from warmfleet.cli.reload import Reloader
 from warmfleet.cli.runtime import Interrupt, Progress, run
 from warmfleet.core.errors import ConfigError, UnavailableError
 from warmfleet.core.logs import configure_logs
@@ -23,10 +25,15 @@ Detach = Annotated[
 
 
 @with_options(ServeOptions)
-def serve(model: Model = None, detach: Detach = False, *, options: ServeOptions) -> None:
-    """Run a fleet and its gateway, until SIGINT or SIGTERM."""
+def serve(
+    model: Model = None, detach: Detach = False, *, options: ServeOptions, sources: OptionSources
+) -> None:
+    """Run a fleet and its gateway, until SIGINT or SIGTERM. SIGHUP reloads its keys."""
 
     async def main(interrupt: Interrupt) -> None:
+        reloader = None if detach else Reloader(options, sources, interrupt)
+
+        from warmfleet.checkpoint import checkpoint_of
         from warmfleet.fleet.cluster import named_address
         from warmfleet.fleet.launch import launch_fleet
         from warmfleet.gateway.actor import start_detached_gateway
@@ -38,12 +45,17 @@ def serve(model: Model = None, detach: Detach = False, *, options: ServeOptions)
         gateway_options, count = GatewayOptions.part_of(options), options.gateways
         check_processes(gateway_options, count)
         check_gateway(gateway_options)
+        # The gateway would refuse a wrong generation config only after the workers have loaded.
+        progress(f"Reading {options.model}")
+        await asyncio.to_thread(checkpoint_of, options)
         async with launch_fleet(FleetOptions.part_of(options), progress, detach) as fleet:
-            if detach:
+            if reloader is None:
                 addresses = await start_detached_gateway(options.name, gateway_options, count)
                 _announce(fleet, addresses, options, progress)
             else:
-                await _serve_until_stopped(fleet, gateway_options, progress, interrupt, count)
+                await _serve_until_stopped(
+                    fleet, gateway_options, progress, interrupt, reloader, count
+                )
 
     configure_logs(options.log_level, fleet=options.name, part="gateway")
     with contextlib.closing(Progress()) as progress:
@@ -51,10 +63,12 @@ def serve(model: Model = None, detach: Detach = False, *, options: ServeOptions)
 
 
 @with_options(AttachOptions)
-def gateway(*, options: AttachOptions) -> None:
+def gateway(*, options: AttachOptions, sources: OptionSources) -> None:
     """Add a gateway to a running fleet. Run it on a node of the fleet's Ray cluster."""
 
     async def main(interrupt: Interrupt) -> None:
+        reloader = Reloader(options, sources, interrupt)
+
         from warmfleet.fleet import cluster
         from warmfleet.fleet.launch import attach_fleet
         from warmfleet.gateway.server import check_gateway
@@ -62,7 +76,7 @@ def gateway(*, options: AttachOptions) -> None:
         check_gateway(options)
         progress("Joining Ray")
         async with cluster.join(options.ray_address), attach_fleet(options.name, progress) as fleet:
-            await _serve_until_stopped(fleet, options, progress, interrupt)
+            await _serve_until_stopped(fleet, options, progress, interrupt, reloader)
 
     configure_logs(options.log_level, fleet=options.name, part="gateway")
     with contextlib.closing(Progress()) as progress:
@@ -74,13 +88,16 @@ async def _serve_until_stopped(
     options: GatewayOptions,
     progress: Progress,
     interrupt: Interrupt,
+    reloader: Reloader,
     count: int = 1,
 ) -> None:
+    from warmfleet.gateway.access import GatewayAccess
     from warmfleet.gateway.processes import open_gateways
 
-    async with open_gateways(fleet, options, count) as addresses:
+    access = GatewayAccess(options)
+    async with open_gateways(fleet, options, count, access) as addresses:
         _announce(fleet, addresses, options, progress)
-        await first_of(interrupt.wait(), fleet.ending.wait())
+        await first_of(interrupt.wait(), fleet.ending.wait(), reloader.run(access))
     if fleet.lost:
         raise UnavailableError("The fleet's supervisor is gone, and its workers with it.")
 

@@ -99,7 +99,7 @@ async def open_gateway(
         grpc_server = await start_grpc(frontend, fleet, options, is_shared, access)
         stack.push_async_callback(grpc_server.stop, _FLUSH_S)
         for_routes = FleetAccess(is_ready, metrics.render, fleet.reset_cache, fleet.store)
-        http_server = await start_http(frontend, options, for_routes, is_shared)
+        http_server = await start_http(frontend, options, for_routes, is_shared, access)
         stack.push_async_callback(http_server.stop, _FLUSH_S)
         tasks = Tasks()
         stack.push_async_callback(tasks.close)

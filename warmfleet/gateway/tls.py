@@ -47,7 +47,8 @@ class ServedCertificate:
             given = self.current
             return given.for_grpc
 
-        return grpc.dynamic_ssl_server_credentials(given.for_grpc, fetch)
+        # gRPC's type stubs leave out the None that its documentation describes.
+        return grpc.dynamic_ssl_server_credentials(given.for_grpc, fetch)  # type: ignore[arg-type]
 
 
 def check_tls(options: GatewayOptions) -> Certificate | None:

@@ -34,9 +34,9 @@ def refuse_unknown_fields(message: Message, path: str = "") -> None:
     protobuf would skip it, though a later release's client may mean it to narrow the call. Only
     the field's number is sent, so that is its name here.
     """
-    for unknown in UnknownFieldSet(message):
+    if len(unknown := UnknownFieldSet(message)):
         problem = f"{message.DESCRIPTOR.name} has no such field in this release; nothing was done."
-        raise InvalidRequestError(f"{path}field {unknown.field_number}", problem)
+        raise InvalidRequestError(f"{path}field {unknown[0].field_number}", problem)
     for field, value in message.ListFields():
         if isinstance(value, Message):
             refuse_unknown_fields(value, f"{path}{field.name}.")
