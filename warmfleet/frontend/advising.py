@@ -23,7 +23,7 @@ _QUICK_TOKENS = 4096  # are decoded in about a millisecond
 def prompt_note(
     key: int, root: bytes, prepared: Prepared, template: ChatTemplate, num_known: int
 ) -> PromptNote:
-    parts = functools.partial(outline, prepared, template, root)
+    parts = functools.partial(outline, prepared, root)
     return PromptNote(key, root, prepared.tokens, parts, num_known)
 
 

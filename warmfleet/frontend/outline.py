@@ -9,7 +9,6 @@ from xxhash import xxh3_64_intdigest as digest
 
 from warmfleet.advice import parts
 from warmfleet.advice.parts import PART, ROLES
-from warmfleet.frontend.chat import ChatTemplate
 from warmfleet.frontend.conversation import content_text
 from warmfleet.frontend.request import Chat, Prepared
 
@@ -20,7 +19,7 @@ _MAX_JSON_CHARS = 2**16  # Parsing holds the interpreter's lock.
 _MAX_SEARCHED_CHARS = 2**24  # in vain, for messages that a template does not show as they are
 
 
-def outline(prepared: Prepared, template: ChatTemplate, root: bytes) -> bytes:
+def outline(prepared: Prepared, root: bytes) -> bytes:
     """Nothing for a prompt that is not a whole chat."""
     chat, text = prepared.request.prompt, prepared.prompt_text
     if not (isinstance(chat, Chat) and text) or prepared.request.params.truncate_prompt_tokens:
@@ -29,7 +28,7 @@ def outline(prepared: Prepared, template: ChatTemplate, root: bytes) -> bytes:
     lists = [
         _listed(role, items, text, seed)
         for role, items in ((parts.TOOLS, chat.tools), (parts.DOCUMENTS, chat.documents))
-        if items and ROLES[role] in template.traits(chat).variables
+        if items
     ]
     lists.sort(reverse=True)
     rows, cursor, searched = [], 0, 0
