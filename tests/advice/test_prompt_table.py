@@ -139,7 +139,7 @@ def test_causes_are_ranked_by_their_loss_and_outlast_a_reset(preparer, w):
         ({"content": [{"type": "text", "text": "Hi"}, "there"]}, {}),
         ({"role": "assistant", "content": None, "refusal": "No."}, {}),
         ({"role": "critic", "content": "[" * 5000}, {}),
-        ({"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}, {}),
+        ({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}, {}),
         ({"content": ""}, {"tools": [{"function": "f", "n": 2**70}], "tool_choice": None}),
         ({"content": ""}, {"documents": [{}, {"text": "\u00e9"}]}),
     ],
