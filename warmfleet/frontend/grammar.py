@@ -37,7 +37,7 @@ _lock = threading.Lock()
 _verdicts: OrderedDict[bytes, _Verdict] = (
     OrderedDict()
 )  # by the question's digest, the last used last
-_idle: list["_Trial"] = []
+_idle: list["_TrialProcess"] = []
 
 
 def compile_grammar(
@@ -120,7 +120,7 @@ def _verdict(question: _Question, left: threading.Event | None) -> _Verdict:
             return _verdicts[key]
         trial = _idle.pop() if _idle else None
     if trial is None or not trial.is_alive():
-        trial = _Trial()
+        trial = _TrialProcess()
     try:
         verdict = trial.run(question, left)
     except BaseException:
@@ -140,7 +140,7 @@ def _verdict(question: _Question, left: threading.Event | None) -> _Verdict:
     return verdict
 
 
-class _Trial:
+class _TrialProcess:
     """A running `grammar_trial`. It ends by itself when this process does."""
 
     def __init__(self) -> None:
