@@ -20,7 +20,6 @@ from warmfleet.checkpoint.tensors import StoredTensor, read_header
 from warmfleet.core.errors import ConfigError, ModelError
 from warmfleet.core.options import EngineOptions, ModelImpl, PromptOptions
 
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # What vLLM calls each method, or one of its kernels for it.
 _QUANTIZATION_NAMES = {
     "awq": ("awq", "awq_marlin", "moe_wna16"),
@@ -39,8 +38,6 @@ class Checkpoint:
     revision: str | None  # the commit on the hub; None for a folder
     config: ModelConfig
     eos_token_ids: tuple[int, ...]
-    # Those of temperature, top_k, top_p, min_p and repetition_penalty that the model suggests.
-    generation_defaults: Mapping[str, float]
     generation_keys: Json  # as the model states them, not yet checked
     # Set once the weights have been identified, so that a loader reads those very files.
     tensors: Mapping[str, StoredTensor] | None = None
@@ -95,14 +92,7 @@ def open_checkpoint(
     sources = (generation, raw, text_keys(raw))
     eos = [token for source in sources for token in _listed(source.get("eos_token_id"))]
     eos = [token for token in eos if isinstance(token, int) and 0 <= token < config.vocab_size]
-    defaults = {
-        key: generation[key]
-        for key in _SAMPLING_KEYS
-        if isinstance(generation.get(key), int | float)
-    }
-    return Checkpoint(
-        model, folder, commit, config, tuple(dict.fromkeys(eos)), defaults, generation
-    )
+    return Checkpoint(model, folder, commit, config, tuple(dict.fromkeys(eos)), generation)
 
 
 def fetch_weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:

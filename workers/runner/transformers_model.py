@@ -36,7 +36,9 @@ from warmfleet.workers.runner.startup import Check, Deviation, RankSetup
 from warmfleet.workers.runner.torch_adapters import AdapterSite, TorchAdapters
 from warmfleet.workers.runner.torch_matrix import TorchMatrix
 from warmfleet.workers.runner.torch_model import AttentionLayer, Projection, StepOps, TorchModel
+from warmfleet.workers.runner.torch_replacements import TorchReplacement
 from warmfleet.workers.runner.torch_runner import TorchRunner
+from warmfleet.workers.runner.transformers_replacements import ModuleReplacer
 
 _loading = threading.Lock()  # transformers patches its own classes while it loads.
 _WIDE_TYPES = ("F64", "F32", "F16", "BF16")
@@ -69,14 +71,19 @@ class TransformersModel(TorchModel):
             # transformers leaves views of the files, which would follow a later write to them.
             for tensor in (*model.parameters(), *model.buffers()):
                 tensor.data = tensor.data.clone()
-        with torch.inference_mode(), _refusing_failures(checkpoint):
-            length = min(_CHECKED_LENS[-1], self.config.max_positions)
+        self.adapters = TorchAdapters(adapters, where, dtype) if adapters else None
+        self._replacer = ModuleReplacer(model, self.adapters)
+        length = min(_CHECKED_LENS[-1], self.config.max_positions)
+        with (
+            torch.inference_mode(),
+            self._replacer.learning(length),
+            _refusing_failures(checkpoint),
+        ):
             tokens = probe_tokens(np.arange(length), 0, self.config.vocab_size)
             logits = model(input_ids=torch.from_numpy(tokens)[None].long(), use_cache=False).logits
             self.expected = logits[0, :, : self.config.vocab_size].float().log_softmax(1).numpy()
         model.set_attn_implementation(ATTENTION)
         self._halves = ModelHalves(model)
-        self.adapters = TorchAdapters(adapters, where, dtype) if adapters else None
         inside = set(self._halves.decoder.modules()) - {model.get_output_embeddings()}
         for name, module in model.named_modules():
             # A router's weights are often read past its `forward`.
@@ -104,13 +111,20 @@ class TransformersModel(TorchModel):
             self._num_tokens = tokens.shape[1]
             # A GPU's start-up checks go past the model's length.
             positions = positions.clamp(max=self.config.max_positions - 1)
-            hidden = self._halves.hidden_states(tokens, positions)
+            with self._replacer.in_layers(ops):
+                hidden = self._halves.hidden_states(tokens, positions)
         return hidden if wanted is None else hidden.index_select(0, wanted)
 
-    def logits_of(self, hidden: Tensor, project: Callable[..., Tensor]) -> Tensor | None:
+    def logits_of(
+        self,
+        hidden: Tensor,
+        project: Callable[..., Tensor],
+        replacement: TorchReplacement | None = None,
+    ) -> Tensor | None:
         if self._shard.rank:
             return None
-        return self._halves.logits(hidden)[:, : self.config.vocab_size]
+        with self._replacer.in_head(replacement):
+            return self._halves.logits(hidden)[:, : self.config.vocab_size]
 
     def _attend(self, ops: StepOps, index: int, call: AttentionCall) -> Tensor:
         shape, num_heads = self.config.attentions[index], call.queries.shape[1]
