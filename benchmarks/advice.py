@@ -152,7 +152,7 @@ async def alone_us(adviser, preparer, make, max_tokens, in_flight):
         )
         wave, began_s, advisings = list(map(preparer.prepare, requests)), time.process_time(), []
         for prepared in wave:
-            note = prompt_note(next(NUMBERS), bytes(16), prepared, preparer.template, 0)
+            note = prompt_note(next(NUMBERS), bytes(16), prepared, 0)
             advisings.append(Advising(adviser, note, prepared, preparer.tokenizer, 16, True))
             advisings[-1].on_start(CacheReport(miss_new=len(prepared.tokens)))
         for advising in advisings:

@@ -58,6 +58,19 @@ async def gateway(tiny_model):
         yield running
 
 
+async def test_an_earlier_image_is_left_out_and_the_answer_says_so(gateway, connect):
+    gateway.backend.answer = lambda submission: submission.prompt[-2:]
+    client = connect(gateway.address)
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+    messages = [image, {"role": "assistant", "content": "A cat"}, *CHAT]
+    [result] = await client.chat(messages)
+    chunks = [chunk async for chunk in client.stream(messages)]
+    assert "[image left out" in result.prompt and "1 image part" in result.notes[0]
+    assert chunks[-1].notes == result.notes
+    with pytest.raises(InvalidRequestError, match="newest user turn has image"):
+        await client.chat([image])
+
+
 async def test_every_method_gives_its_result(gateway, connect):
     gateway.backend.answer = lambda submission: submission.prompt[-2:]
     client = connect(gateway.address, priority="batch")

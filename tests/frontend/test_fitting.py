@@ -218,3 +218,14 @@ def test_an_image_in_the_newest_user_turn_is_refused(prompt, later, is_open):
     messages = [{"role": "user", "content": [IMAGE]}, *later]
     with pytest.raises(InvalidRequestError, match="newest user turn has image"):
         prompt("tagged", messages, continue_final_message=is_open)
+
+
+def test_kimi_gets_ids_that_count_the_conversations_calls(prompt):
+    template = (
+        "{# <|tool_calls_section_begin|> #}{% for m in messages %}{{ m.content }} "
+        "{% for c in m.tool_calls or [] %}{{ c.id }} {{ c.function.arguments | tojson }} "
+        "{% endfor %}{{ m.tool_call_id }} {% endfor %}"
+    )
+    messages = [USER, calls("a"), result("a", "A"), calls("b"), result("b", "B")]
+    expected = "Go functions.fa:0 {} A functions.fa:0 functions.fb:1 {} B functions.fb:1"
+    assert prompt(template, messages).text.split() == expected.split()

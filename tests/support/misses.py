@@ -377,8 +377,7 @@ class Sender:
         hashes = [each.tobytes() for each in whole]
         num_known = BLOCK_SIZE * len(self.cached.intersection(hashes[: len(tokens) // BLOCK_SIZE]))
         self.cached.update(hashes)
-        template = self.preparer.template
-        advice = self.table.add(prompt_note(self.num_sent, root, prepared, template, num_known))
+        advice = self.table.add(prompt_note(self.num_sent, root, prepared, num_known))
         if note := answer_note(self.num_sent, tokens, said.tolist()):
             self.table.add(note)
         assert advice is None or advice.lost_tokens <= len(tokens) - num_known

@@ -7,7 +7,7 @@ import numpy as np
 
 from warmfleet.advice.causes import with_offset
 from warmfleet.advice.table import PromptTable
-from warmfleet.batch.lines import Place, read_call, take_custom_id
+from warmfleet.batch.lines import LinePlace, read_call, take_custom_id
 from warmfleet.batch.location import Location
 from warmfleet.batch.output import Tally
 from warmfleet.batch.progress import showing_progress
@@ -58,7 +58,7 @@ class Explainer:
                 try:
                     prompts = self._read(row, line)
                 except InvalidRequestError as error:
-                    tally.add(error_record(Place(row, line.number, None), error).error)
+                    tally.add(error_record(LinePlace(row, line.number, None), error).error)
                     continue
                 tally.add(None)
                 for prepared in prompts:
@@ -93,7 +93,7 @@ class Explainer:
         self._found.cached_tokens += cached
         self._num_prompts += 1
         num_known = cached if cached + size < len(tokens) else len(tokens)  # A tail is no loss.
-        note = prompt_note(self._num_prompts, root, prepared, self._preparer.template, num_known)
+        note = prompt_note(self._num_prompts, root, prepared, num_known)
         if found := self._table.add(note):
             offset = char_offset(prepared, self._preparer.tokenizer, found.where, found.token)
             advice = with_offset(found, offset)

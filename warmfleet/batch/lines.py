@@ -23,7 +23,7 @@ CustomId: TypeAlias = str | int
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class LinePlace:
     """Which line a record is about."""
 
     row: int  # from 1, among the lines that are not blank: the same however the file was saved

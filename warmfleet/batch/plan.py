@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
-from warmfleet.batch.lines import CustomId, Place, prefix_key, read_call, take_custom_id
+from warmfleet.batch.lines import CustomId, LinePlace, prefix_key, read_call, take_custom_id
 from warmfleet.core.errors import ConfigError, InvalidRequestError
 from warmfleet.core.textfile import Line
 from warmfleet.dialects.translation import Translation
@@ -34,7 +34,7 @@ CREATE TABLE bad (row INTEGER PRIMARY KEY, number INTEGER, facts BLOB);
 class Item:
     """A line that holds a call. Its values have yet to be checked against the model."""
 
-    place: Place
+    place: LinePlace
     translation: Translation
     model: object
 
@@ -82,12 +82,12 @@ class Plan:
         with _disk_errors():
             return any(self._db.execute("SELECT 1 FROM models WHERE name = ?", (encode(model),)))
 
-    def bad_lines(self) -> Iterator[tuple[Place, InvalidRequestError]]:
+    def bad_lines(self) -> Iterator[tuple[LinePlace, InvalidRequestError]]:
         with _disk_errors():
             for row, number, data in self._db.execute("SELECT * FROM bad ORDER BY row"):
                 facts = decode_object(data)
                 error = InvalidRequestError(facts["field"], facts["problem"])
-                yield Place(row, number, facts["id"]), error
+                yield LinePlace(row, number, facts["id"]), error
 
     def items(self, is_done: Callable[[int], bool] = lambda row: False) -> Iterator[Item]:
         """The other lines in prefix order, but for the rows that are done."""
@@ -96,7 +96,7 @@ class Plan:
         with _disk_errors():
             for row, number, text in self._db.execute(query):
                 entry = decode_object(text)
-                place = Place(row, number, take_custom_id(entry, row))
+                place = LinePlace(row, number, take_custom_id(entry, row))
                 yield Item(place, *read_call(entry, row, self._defaults))
 
     def _add(self, row: int, line: Line) -> None:

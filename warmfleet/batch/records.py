@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from warmfleet.batch.lines import Place
+from warmfleet.batch.lines import LinePlace
 from warmfleet.core.errors import ConfigError, InvalidRequestError, WarmfleetError
 from warmfleet.openai_api.codec import Json, decode_object, encode
 from warmfleet.openai_api.errors import describe
@@ -25,12 +25,12 @@ class Record:
     error: str | None = None
 
 
-def answer_record(place: Place, request_id: str, body: Json) -> Record:
+def answer_record(place: LinePlace, request_id: str, body: Json) -> Record:
     response = {"status_code": 200, "request_id": request_id, "body": body}
     return Record(place.row, _line(place, response, None))
 
 
-def error_record(place: Place, error: WarmfleetError) -> Record:
+def error_record(place: LinePlace, error: WarmfleetError) -> Record:
     facts = describe(error)[1]["error"]
     if isinstance(error, InvalidRequestError) and error.field == "line":
         message, param = f"Line {place.number} {error.problem}", None
@@ -40,7 +40,7 @@ def error_record(place: Place, error: WarmfleetError) -> Record:
     return Record(place.row, _line(place, None, shape), message)
 
 
-def _line(place: Place, response: Json | None, error: Json | None) -> bytes:
+def _line(place: LinePlace, response: Json | None, error: Json | None) -> bytes:
     head = {"id": f"batch_req_{place.row}", "custom_id": place.custom_id}
     return encode(head | {"response": response, "error": error}) + b"\n"
 

@@ -32,7 +32,7 @@ def read_lines(source: Source, max_chars: int = MAX_LINE_CHARS) -> Iterator[Line
 
     Only LF, CRLF and CR end a line. A line that is too long or does not decode comes with a
     `problem`, and reading goes on. A file object need not be seekable, and is closed. A file that
-    cannot be read, or UTF-16 that ends inside a character, raises `ConfigError`.
+    cannot be read, or damaged UTF-16, raises `ConfigError`.
     """
     with _opened(source) as file:
         pieces = iter(lambda: file.readline(max_chars + 1), "")
@@ -77,10 +77,8 @@ def _opened(source: Source) -> Iterator[io.TextIOWrapper]:
     try:
         with open(source, "rb") if isinstance(source, str | os.PathLike) else source as file:
             data = io.BufferedReader(file)
-            encoding = json.detect_encoding(data.peek(4))
-            # A damaged line must not cost a batch file its other lines.
-            errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-            yield io.TextIOWrapper(data, encoding, errors)
+            # Bytes that do not decode are kept, so that a batch file loses only their line.
+            yield io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), "surrogateescape")
     except UnicodeDecodeError as error:
         problem = f"is not valid {error.encoding.upper()}: {error.reason}"
         raise ConfigError(f"{name_of(source)} {problem}.") from None

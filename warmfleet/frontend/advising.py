@@ -8,7 +8,6 @@ from warmfleet.advice.adviser import Adviser, Pending, guarded
 from warmfleet.advice.causes import advice_for, with_offset
 from warmfleet.advice.parts import Difference
 from warmfleet.advice.table import answer_note, may_have_lost
-from warmfleet.frontend.chat import ChatTemplate
 from warmfleet.frontend.offsets import char_offset
 from warmfleet.frontend.outline import outline
 from warmfleet.frontend.request import Prepared
@@ -20,9 +19,7 @@ from warmfleet.messages.cache_report import CacheReport
 _QUICK_TOKENS = 4096  # are decoded in about a millisecond
 
 
-def prompt_note(
-    key: int, root: bytes, prepared: Prepared, template: ChatTemplate, num_known: int
-) -> PromptNote:
+def prompt_note(key: int, root: bytes, prepared: Prepared, num_known: int) -> PromptNote:
     parts = functools.partial(outline, prepared, root)
     return PromptNote(key, root, prepared.tokens, parts, num_known)
 

@@ -192,7 +192,7 @@ def _tool_call(call: object, reader: JsonReader) -> dict[str, Any]:
     field = "messages.tool_calls"
     if not (isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)):
         raise InvalidRequestError(field, "each call must have a function.")
-    name = checks.text(f"{field}.function.name", call["function"].get("name"))
+    name = checks.text(f"{field}.function.name", call["function"].get("name") or "")
     arguments = call["function"].get("arguments")
     if arguments is None or arguments == "":
         arguments = {}

@@ -50,6 +50,7 @@ def _all_repairs(form: CallFormat) -> dict[str, Repair]:
         "system_in_last_user": repairs.system_in_last_user,
         # Last, the keys of each message.
         "give_ids": repairs.give_ids,
+        "number_ids": repairs.number_ids,
         "shorten_ids": repairs.shorten_ids,
         "name_results": repairs.name_results,
         "arguments_as_objects": repairs.arguments_as_objects,

@@ -307,7 +307,7 @@ class Frontend:
     ) -> Generation:
         if self._closed:
             raise _shutting_down()
-        note = prompt_note(submission.key, submission.root, prepared, self.preparer.template, 0)
+        note = prompt_note(submission.key, submission.root, prepared, 0)
         advising = Advising(
             self.adviser,
             note,

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from warmfleet.frontend.conversation import Message
-from warmfleet.frontend.formats import ID_CHARS
+from warmfleet.frontend.formats import ID_CHARS, numbered_id
 from warmfleet.frontend.pairing import missing_result
 
 History: TypeAlias = Sequence[Message]
@@ -148,9 +148,27 @@ def give_ids(messages: History) -> Iterator[Message]:
             {**call, "id": str(call.get("id") or f"call_{next(numbers)}")}
             for call in message.get("tool_calls", ())
         ]
-        yield {**message, "tool_calls": calls} if calls else message
-        for call, result in zip(calls, results, strict=False):
-            yield {**result, "tool_call_id": call["id"]}
+        yield from _with_ids(message, calls, results)
+
+
+def number_ids(messages: History) -> Iterator[Message]:
+    """Gives every call the id that Kimi's models write, which they expect to see."""
+    numbers = itertools.count()
+    for message, results in _with_results(messages):
+        calls = [
+            {**call, "id": numbered_id(call["function"]["name"], next(numbers))}
+            for call in message.get("tool_calls", ())
+        ]
+        yield from _with_ids(message, calls, results)
+
+
+def _with_ids(
+    message: Message, calls: Sequence[Mapping[str, Any]], results: History
+) -> Iterator[Message]:
+    """Yields `message` with these calls, and then its results with their ids."""
+    yield {**message, "tool_calls": calls} if calls else message
+    for call, result in zip(calls, results, strict=False):
+        yield {**result, "tool_call_id": call["id"]}
 
 
 def shorten_ids(messages: History) -> Iterator[Message]:

@@ -118,6 +118,8 @@ def _repairs_of_format(formats: Formats) -> set[str]:
         needed.add("one_call_a_message")
     if formats.calls.has_ids:
         needed |= {"give_ids", "shorten_ids"}
+    if formats.calls.has_numbered_ids:
+        needed.add("number_ids")
     if formats.calls is CHANNELS:
         needed.add("text_into_reasoning")
     return needed

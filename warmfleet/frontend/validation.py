@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from numbers import Integral
 
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.core.options import MOST_LOGPROBS
 from warmfleet.frontend import checks, limits
 from warmfleet.frontend.constraints import validate_constraint
 from warmfleet.frontend.params import SamplingParams
@@ -15,7 +14,7 @@ _DIGITS = re.compile(r"-?[0-9]{1,20}")  # a token id as a key in JSON
 
 
 def validate(
-    params: SamplingParams, vocab_size: int = checks.MAX_INT, max_logprobs: int = MOST_LOGPROBS
+    params: SamplingParams, vocab_size: int = checks.MAX_INT, max_logprobs: int = checks.MAX_INT
 ) -> SamplingParams:
     """A copy of `params` in plain types: `stop` a tuple, `seed` unsigned, a schema a string."""
     if not isinstance(params, SamplingParams):
