@@ -262,7 +262,7 @@ def test_an_agent_s_next_turn_reuses_the_blocks_of_its_call(agent, gateway):
     ("body", "param"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"max_completion_tokens": -1}, "max_completion_tokens"),
@@ -275,7 +275,8 @@ def test_an_agent_s_next_turn_reuses_the_blocks_of_its_call(agent, gateway):
             "tool_choice",
         ),
         ({"tools": TOOLS * 2}, "tools[2].function.name"),
-        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].custom"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
