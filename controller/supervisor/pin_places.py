@@ -10,7 +10,7 @@ from warmfleet.core.arrays import Hashes
 
 
 @dataclass(slots=True, eq=False)
-class Place:
+class PinPlace:
     """One prompt on one worker, which is computing it or holds it."""
 
     worker: int
@@ -21,7 +21,7 @@ class Place:
 
 @dataclass(slots=True)
 class _WorkerPlaces:
-    by_name: dict[str, Place] = field(default_factory=dict)
+    by_name: dict[str, PinPlace] = field(default_factory=dict)
     # How many warm prompts have each block. The first word of a hash is enough to rank by.
     block_uses: Counter[int] = field(default_factory=Counter)
     num_blocks: int = 0  # of the warm prompts; a shared block counts for each
@@ -47,15 +47,15 @@ class PinPlaces:
 
         return sorted(workers, key=cost)
 
-    def on(self, worker: int) -> list[Place]:
+    def on(self, worker: int) -> list[PinPlace]:
         return list(self._workers[worker].by_name.values())
 
-    def reserve(self, worker: int, hashes: Hashes) -> Place:
-        place = Place(worker, str(next(self._numbers)), hashes)
+    def reserve(self, worker: int, hashes: Hashes) -> PinPlace:
+        place = PinPlace(worker, str(next(self._numbers)), hashes)
         self._workers[worker].by_name[place.name] = place
         return place
 
-    def mark_warm(self, place: Place) -> None:
+    def mark_warm(self, place: PinPlace) -> None:
         """Does nothing if the place was released while its prompt was being computed."""
         places = self._workers[place.worker]
         if place.name in places.by_name:
@@ -63,7 +63,7 @@ class PinPlaces:
             places.block_uses.update(place.hashes[:, 0].tolist())
             places.num_blocks += len(place.hashes)
 
-    def release(self, place: Place) -> None:
+    def release(self, place: PinPlace) -> None:
         places = self._workers[place.worker]
         places.by_name.pop(place.name, None)
         if not place.is_warm:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from warmfleet.controller.supervisor.pin_places import PinPlaces, Place
+from warmfleet.controller.supervisor.pin_places import PinPlace, PinPlaces
 from warmfleet.core.errors import InvalidRequestError, UnavailableError
 from warmfleet.core.tasks import first_of
 from warmfleet.messages.generation import Keep, Submission, tenant_number
@@ -48,7 +48,7 @@ class PinWorkers:
         self._computing = asyncio.Lock()
         self._pause_wanted = asyncio.Event()
 
-    async def place(self, tenant: str, current: Callable[[], Submission]) -> Place:
+    async def place(self, tenant: str, current: Callable[[], Submission]) -> PinPlace:
         """Has some worker compute and hold a prompt, or raises the reason why none does.
 
         `current` is called when the prompt's turn comes, since the weights may change until then.
@@ -68,7 +68,7 @@ class PinWorkers:
                 if not offer.cancelled():
                     return offer.result()
 
-    def release(self, place: Place) -> None:
+    def release(self, place: PinPlace) -> None:
         """The worker hears of it with the next check."""
         self._places.release(place)
         self._checks[place.worker].has_unwanted = True
@@ -100,7 +100,7 @@ class PinWorkers:
         finally:
             self._computing.release()
 
-    async def _offer(self, tenant: str, submission: Submission) -> Place:
+    async def _offer(self, tenant: str, submission: Submission) -> PinPlace:
         """Tries the workers in turn."""
         refusal = None
         workers = self._ready_workers()

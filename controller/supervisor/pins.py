@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from warmfleet.controller.supervisor.pin_places import Place
+from warmfleet.controller.supervisor.pin_places import PinPlace
 from warmfleet.controller.supervisor.pin_prompts import (
     PinBudget,
     PinRecord,
@@ -51,7 +51,7 @@ class PinStorage(Protocol):
 class _KeptPrompt:
     record: PromptRecord
     submission: Submission | None  # as it was last hashed; None after a restart
-    place: Place | None = None
+    place: PinPlace | None = None
 
 
 @dataclass(eq=False, slots=True)

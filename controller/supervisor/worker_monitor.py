@@ -34,7 +34,7 @@ NEIGHBOUR_WAIT_S = 10.0
 
 
 @dataclass(slots=True)
-class _Trial:
+class _WeightsTrial:
     """A life on the weights of an update that is not decided yet."""
 
     options: EngineOptions
@@ -59,7 +59,7 @@ class WorkerMonitor(Monitor):
         self._num_updates: int | None = None  # of the weights that this life has, or is loading
         self._has_staged = False
         self._outdated = asyncio.Event()
-        self._trial: _Trial | None = None  # from when it is asked for, until it is decided
+        self._trial: _WeightsTrial | None = None  # from when it is asked for, until it is decided
         shared.nodes[slot] = []
 
     @property
@@ -163,7 +163,7 @@ class WorkerMonitor(Monitor):
     async def start_on_weights(self, model: str, revision: str | None) -> list[Staged]:
         assert self._shared.spec is not None
         options = self._shared.options_for(self._shared.spec, model, revision)
-        self._trial = trial = _Trial(options, self._shared.num_updates + 1)
+        self._trial = trial = _WeightsTrial(options, self._shared.num_updates + 1)
         if not self.backing_off:  # It is in another attempt to start, which is no use any more.
             self._outdated.set()
         self.hurry()
@@ -196,7 +196,7 @@ class WorkerMonitor(Monitor):
         await self._outdated.wait()
         raise UnhealthyError("it does not have the fleet's new weights")
 
-    def _fail_trial(self, trial: _Trial, error: Exception) -> None:
+    def _fail_trial(self, trial: _WeightsTrial, error: Exception) -> None:
         if self._trial is trial:
             self._trial = None
         if not trial.loaded.done():
@@ -236,7 +236,7 @@ class WorkerMonitor(Monitor):
         waiting = f"waiting for {' and '.join(needs) or 'its process'}"
         return f"{waiting}; it stopped because {self.last_failure}" if self.restarts else waiting
 
-    async def _start(self, trial: _Trial | None) -> None:
+    async def _start(self, trial: _WeightsTrial | None) -> None:
         # An update's caller is waiting for a trial. Any other life can wait for room for ever.
         timeout_s = self._options.placement_timeout if trial else None
         try:
@@ -269,7 +269,7 @@ class WorkerMonitor(Monitor):
             if location.version != (ours := version("warmfleet")):
                 raise StartupError(f"{location.node} has warmfleet {location.version}, not {ours}")
 
-    async def _load(self, trial: _Trial | None) -> None:
+    async def _load(self, trial: _WeightsTrial | None) -> None:
         # A rank's share of its machine's memory depends on who else lands there.
         await wait_until(lambda: all(self._shared.nodes.values()), NEIGHBOUR_WAIT_S)
         meeting = (self._locations[0].host, await call(self._ranks[0].free_port))

@@ -17,7 +17,7 @@ from warmfleet.controller.supervisor import pins
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.tasks import Tasks
 from warmfleet.messages.generation import Keep, Sampling
-from warmfleet.openai_api.retention import asked_retention_s
+from warmfleet.openai_api.retention import cache_parameters
 
 PROMPTS = [prompt_of(320) + prompt_of(20, seed) for seed in (1, 2)]
 ONE = SamplingParams(max_tokens=1, detokenize=False)
@@ -115,6 +115,21 @@ async def test_a_pin_that_is_removed_while_it_is_computed_leaves_its_worker():
             await pinning
 
 
+async def test_a_reset_while_a_pin_is_computed_does_not_refuse_it():
+    may_step = threading.Event()
+    async with Wired(1, runner={"before_run": lambda _: may_step.wait(60)}) as fleet:
+        fleet.callback(may_step.set)
+        worker = fleet.workers[0]
+        prompt = submission_of(fleet.spec, prompt_of(900), Sampling(0), keep=Keep(1, pin="a"))
+        pinning = asyncio.create_task(worker.pin(prompt))
+        await until(lambda: worker.engine.step_age_s)
+        reset = worker.engine.reset_cache()
+        may_step.set()
+        await asyncio.wrap_future(reset)
+        assert await pinning is None
+        assert await held(fleet) == [900 // 16]
+
+
 async def test_a_request_that_waits_for_a_worker_is_told_when_the_weights_change():
     async with Wired(1) as fleet:
         await fleet.stop_worker(0)
@@ -147,4 +162,4 @@ async def test_a_response_says_what_retention_it_got(tiny_model, tmp_path):
     ],
 )
 def test_a_body_asks_for_retention_in_either_apis_words(body, seconds):
-    assert asked_retention_s(body) == seconds
+    assert cache_parameters(body).get("cache_retention_s") == seconds

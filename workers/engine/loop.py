@@ -51,6 +51,7 @@ class EngineLoop:
         self._thread = threading.Thread(target=self._run, name="warmfleet-engine", daemon=True)
         self.done: Future[None] = Future()  # holds the exception, if the thread died of one
         self.done.set_running_or_notify_cancel()
+        self.num_resets = 0  # of the cache, counted when each begins
         engine.wake = self._awake.set
 
     def start(self) -> None:
@@ -129,6 +130,7 @@ class EngineLoop:
         """Resolves after `on_news` has had the removals."""
 
         def reset(engine: Engine, done: Future[None]) -> None:
+            self.num_resets += 1
             engine.reset_cache(emptied := Future[None]())
             self._tell_news()
             emptied.add_done_callback(lambda _: _pass_on(emptied, done))

@@ -32,6 +32,7 @@ from warmfleet.workers.serving.service import Stream, Streams, WorkerService
 from warmfleet.workers.serving.transport import BlockTransport
 
 DRAIN_NOTICE_S = 1.0  # for the news to spread, and placed requests to come
+_PIN_ATTEMPTS = 4
 
 
 def open_store(runner: Runner, options: FleetOptions) -> BlockStore:
@@ -135,6 +136,15 @@ class WorkerServer(RankServer):
 
     async def pin(self, submission: Submission) -> str | None:
         """Computes a prompt that asks to be kept. Returns the reason if it is not."""
+        for _ in range(_PIN_ATTEMPTS):
+            num_resets = self.engine.num_resets
+            refusal = await self._try_to_pin(submission)
+            # A reset discards the blocks that were computed so far, which is no lack of room.
+            if refusal is None or self.engine.num_resets == num_resets:
+                return refusal
+        raise UnavailableError("The cache was reset each time that the prompt was computed.")
+
+    async def _try_to_pin(self, submission: Submission) -> str | None:
         info, num_tokens = self._store.runner.info, len(submission.prompt)
         no_room = (
             f"no worker has room to pin one of {num_tokens} tokens: of a pool's {info.num_blocks} "
