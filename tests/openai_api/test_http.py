@@ -75,7 +75,7 @@ def test_health_follows_readiness_and_draining_while_live_does_not(engine):
 
 
 @pytest.mark.parametrize(
-    ("path", "status"), [("/docs", 404), ("/openapi.json", 404), ("/v1/completions", 405)]
+    ("path", "status"), [("/docs", 404), ("/redoc", 404), ("/v1/completions", 405)]
 )
 def test_other_routes_have_openai_s_error_shape(http, path, status):
     response = http.get(path)
