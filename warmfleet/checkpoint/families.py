@@ -22,7 +22,13 @@ from warmfleet.core.options import ModelImpl
 _PACKAGE = "warmfleet.workers.models.families"
 _TRACER = "warmfleet.workers.models.traced"  # It imports torch.
 # What a checkpoint with a vision tower says of all its parts.
-_OUTER_KEYS = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+_OUTER_KEYS = (
+    "tie_word_embeddings",
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    "is_encoder_decoder",
+)
 
 
 class ConfigReader(Protocol):

@@ -88,7 +88,7 @@ class ModelHalves:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self.decoder = _decoder_of(model)
+        self.decoder = decoder_of(model)
         self._decode = self.decoder.forward
         self._decoded: Any = None
         self.decoder.forward = lambda *arguments, **keywords: self._decoded
@@ -116,7 +116,7 @@ class ModelHalves:
         return logits
 
 
-def _decoder_of(model: Any) -> Any:
+def decoder_of(model: Any) -> Any:
     """Finds the part of a model that turns tokens into hidden states."""
     decoder = model.get_decoder()
     head = model.get_output_embeddings()

@@ -14,6 +14,7 @@ from support.gpu_doubles import HAS_GPU, pretend_gpu
 from support.reference import PROMPTS, assert_greedy
 from support.stepping import assert_carries_tokens, random_prompts, small_options
 from warmfleet.checkpoint import open_checkpoint
+from warmfleet.checkpoint.families import parse_config
 from warmfleet.core.errors import ModelError
 from warmfleet.workers.gpu import checks
 from warmfleet.workers.runner.build import MachineShare, RankGroup, build_runner
@@ -34,11 +35,16 @@ MODELS = {
     "gemma2": {"sliding_window": 12, "head_dim": 16, "attn_logit_softcapping": 2.0},
     "deepseek_v3": _LATENT,  # experts, and values narrower than keys
 }
+_LLAMA_4 = {"head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 2, "moe_layers": [1]}
+# transformers does not find the decoder of this one.
+MODELS["llama4_text"] = _LLAMA_4 | {"no_rope_layers": [0, 0], "attn_temperature_tuning": False}
 
 
-def write(folder, name):
+def write(folder, name, **changes):
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
-    config = transformers.AutoConfig.for_model(name, **SHAPE | tokens | MODELS[name])
+    config = transformers.AutoConfig.for_model(
+        name, **SHAPE | tokens | MODELS.get(name, {}) | changes
+    )
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
     for key, parameter in model.named_parameters():
@@ -66,6 +72,33 @@ def test_a_model_gives_transformers_own_tokens(name, tmp_path):
     runner = build_runner(options_for(write(tmp_path, name), max_num_batched_tokens=23))
     assert runner.info.spec.groups.window == MODELS[name].get("sliding_window", 0)
     assert_right_cold_and_warm(runner, tmp_path, random_prompts(1, 7, 31, shared=18))
+
+
+@pytest.mark.parametrize("name", ["olmoe", "llama"])
+def test_a_window_that_the_forward_pass_ignores_is_ignored(name, tmp_path):
+    write(tmp_path, name, sliding_window=12, num_experts=4, num_experts_per_tok=2)
+    runner = build_runner(options_for(tmp_path))
+    assert runner.info.spec.groups.window == 0
+    assert_right_cold_and_warm(runner, tmp_path, random_prompts(40))
+
+
+def test_only_a_window_other_than_the_configs_renames_a_models_stored_blocks():
+    for model_type, is_same in [("mistral", True), ("llama", False)]:
+        raw = SHAPE | {"model_type": model_type, "sliding_window": 12}
+        described = parse_config("m", raw, "transformers").family.describe()
+        assert (described == json.dumps(raw, sort_keys=True)) == is_same
+
+
+def test_a_failure_of_the_modules_on_real_data_names_the_model(tmp_path, monkeypatch):
+    forward = transformers.GPT2Model.forward
+
+    def failing(model, input_ids, **keywords):
+        return forward(model, input_ids, **keywords) if input_ids.is_meta else model.absent
+
+    write(tmp_path, "gpt2")
+    monkeypatch.setattr(transformers.GPT2Model, "forward", failing)
+    with pytest.raises(ModelError, match=r"model_type gpt2\) cannot run through transformers"):
+        build_runner(options_for(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "cohere2"])
@@ -110,6 +143,8 @@ def test_the_real_gpt2_is_chosen_by_itself():
     [
         ({"model_type": "mamba2"}, "layers of the type|recurrent"),
         ({"model_type": "bloom"}, "registered attention"),
+        ({"model_type": "llama4_text"}, "chunked_attention"),
+        ({"model_type": "llama4_text", "no_rope_layers": [0] * 48}, "attn_temperature_tuning"),
         ({"model_type": "t5"}, "no decoder"),
         ({"model_type": "bert", "num_hidden_layers": 1}, "not causal"),
         ({"model_type": "gpt2", "architectures": ["GPT2ForTokenClassification"]}, "no decoder"),
