@@ -19,7 +19,7 @@ def settings_digest(preparer: Preparer, checkpoint: Checkpoint, options: PromptO
     )
     settings = asdict(generation) | {
         "eos_token_ids": sorted(preparer.eos_token_ids),
-        "chat_template": preparer.template.source,
+        "chat_templates": preparer.template.sources,
         "chat_template_kwargs": options.default_chat_template_kwargs,
         "special_tokens": dict(preparer.template.special_tokens),
         # The fingerprint of a Llama-like model does not say which of its layers have a window.
