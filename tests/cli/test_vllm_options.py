@@ -140,7 +140,6 @@ def test_vllms_default_of_one_replica_does_not_undo_workers():
 def test_what_is_not_needed_is_accepted_with_the_reason(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("warmfleet"), "propagate", True)
     lookup = {"method": "ngram", "prompt_lookup_max": 4}
-    ServeOptions(scheduling_policy="priority", speculative_config=lookup).warn()
-    policy, speculation = caplog.messages
-    assert "only those two levels" in policy
+    ServeOptions(speculative_config=lookup).warn()
+    (speculation,) = caplog.messages
     assert "needs no prompt_lookup_min or prompt_lookup_max" in speculation

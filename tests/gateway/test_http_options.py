@@ -5,7 +5,8 @@ import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
-from support.http_gateway import Engine
+from support.http_gateway import Engine, FaultyBackend
+from warmfleet.rpc.generation import decode_submission, encode_submission
 
 PAGE = "https://app.example"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
@@ -103,6 +104,21 @@ def test_only_a_listed_origin_may_read_answers(plain, tuned):
     assert allowed(tuned, PAGE) == [PAGE] * 3
     assert allowed(tuned, "https://other.example") == [None] * 3
     assert allowed(plain, PAGE) == [None] * 3
+
+
+def test_a_requests_priority_reaches_the_worker_as_a_number(engine):
+    received = []
+
+    class OverTheWire(FaultyBackend):
+        def submit(self, submission, sink):
+            received.append(decode_submission(encode_submission(submission)).priority_value)
+            return super().submit(submission, sink)
+
+    with engine.gateway(OverTheWire(engine.backend, lambda _: None)) as gateway:
+        for priority in (-3, 7, 10**30, None):
+            url, body = f"{gateway.url}/v1/chat/completions", CHAT | {"priority": priority}
+            httpx.post(url, json=body, timeout=60).raise_for_status()
+    assert received == [-3, 7, 2**63 - 1, 0]
 
 
 def test_every_response_can_carry_the_request_id(plain, tuned):

@@ -46,6 +46,7 @@ FAREWELL_S = 10.0  # the longest that a stopping worker spends on its peers' cac
 Eviction = Literal["adaptive", "lru"]
 ModelImpl = Literal["auto", "warmfleet", "transformers"]
 Routing = Literal["cache-aware", "round-robin", "least-loaded"]
+SchedulingPolicy = Literal["cache-aware", "fcfs", "priority"]
 
 _UNITS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
@@ -220,10 +221,10 @@ class EngineOptions(Options):
     long_prefill_token_threshold: Annotated[int, BeforeValidator(_read_count)] = option(
         0, "Most tokens of one prompt in a step, so that others get the rest. 0: no limit.", ge=0
     )
-    scheduling_policy: Literal["cache-aware", "fcfs", "priority"] = option(
+    scheduling_policy: SchedulingPolicy = option(
         "cache-aware",
-        "Which waiting request a worker takes next: one with a cached prefix, or with `fcfs` the "
-        "oldest. `priority` is not needed: a request with a positive priority always yields.",
+        "Which waiting request a worker takes next: one with a cached prefix, the oldest, or the "
+        "one with the lowest `priority`.",
     )
     max_model_len: Annotated[int | None, BeforeValidator(_read_length)] = option(
         None,
@@ -284,11 +285,6 @@ class EngineOptions(Options):
 
     def warn(self) -> None:
         super().warn()
-        if self.scheduling_policy == "priority":
-            _log.warning(
-                "--scheduling-policy priority is not needed: a request with a positive priority "
-                "always yields to the others. There are only those two levels."
-            )
         config = self.speculative_config
         if config and (config.prompt_lookup_min or config.prompt_lookup_max):
             _log.warning(

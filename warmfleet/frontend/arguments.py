@@ -19,6 +19,7 @@ ParamsArgument: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 TokenIdsArgument: TypeAlias = Sequence[int] | Sequence[Sequence[int]] | None
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 
+_MAX_PRIORITY = 2**63 - 1
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
 
@@ -103,13 +104,23 @@ def priority_of(value: object) -> Priority:
     )
 
 
+def priority_value_of(value: object) -> int:
+    """Returns the number as an integer that a worker can be sent. Anything else counts as 0."""
+    if not isinstance(value, int | float | np.integer) or value != value:  # The second is for NaN.
+        return 0
+    return int(max(-_MAX_PRIORITY, min(_MAX_PRIORITY, value)))
+
+
 def with_priorities(requests: list[Request], priorities: Sequence[int] | None) -> list[Request]:
     if priorities is None:
         return requests
     if len(listed := _listed("priority", priorities)) != len(requests):
         raise InvalidRequestError("priority", f"{len(listed)} given for {len(requests)} prompts.")
     pairs = zip(requests, listed, strict=True)
-    return [replace(request, priority=priority_of(value)) for request, value in pairs]
+    return [
+        replace(request, priority=priority_of(value), priority_value=priority_value_of(value))
+        for request, value in pairs
+    ]
 
 
 def at_position(error: InvalidRequestError, index: int, total: int) -> InvalidRequestError:

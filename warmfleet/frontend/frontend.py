@@ -294,6 +294,7 @@ class Frontend:
             sampling=prepared.sampling,
             choices=tuple(Choice(index) for index in range(prepared.n)),
             priority=prepared.request.priority,
+            priority_value=prepared.request.priority_value,
             call_token_ids=prepared.call_ids,
             is_private=prepared.is_private,
             states_seed=prepared.states_seed,

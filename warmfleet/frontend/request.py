@@ -64,6 +64,7 @@ class Request:
     fit_max_tokens: bool = False  # lower `max_tokens` to what the context holds; do not refuse
     repeats_prompt: bool = False  # the reply gives the prompt's ids or scores with every choice
     model: str = ""  # an adapter's name; empty or one of its own for the model itself
+    priority_value: int = 0  # vLLM's number. With `--scheduling-policy priority`, lower goes first.
 
 
 @dataclass(frozen=True, slots=True)

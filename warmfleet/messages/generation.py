@@ -96,6 +96,7 @@ class Submission:
     num_updates: int = 0  # of the weights that it was hashed for, and that alone may run it
     adapter: str = ""  # its digest, which `root` covers too
     salt: str = ""  # only of a pin, which is hashed again for new weights
+    priority_value: int = 0  # as `Request` has it
 
 
 @dataclass(frozen=True, slots=True)

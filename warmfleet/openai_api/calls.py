@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend.adapters import not_served
-from warmfleet.frontend.arguments import priority_of
+from warmfleet.frontend.arguments import priority_of, priority_value_of
 from warmfleet.frontend.limits import MAX_CHAT_ITEMS, MAX_TOOLS
 from warmfleet.frontend.params import SamplingParams, check_unimplemented
 from warmfleet.frontend.request import Chat, Prompt, Request
@@ -125,7 +125,8 @@ def parse_call(
     rest = {name: value for name, value in body.items() if value is not None and name != "model"}
     call = Call(endpoint, request_id)
     _take_delivery(call, rest)
-    priority = max(priority, priority_of(rest.pop("priority", None)))
+    asked_priority = rest.pop("priority", None)
+    priority = max(priority, priority_of(asked_priority))
     rest |= cache_parameters(rest)
     _note_unread_description(call, rest)
     constraint = take_constraint(rest)
@@ -147,7 +148,8 @@ def parse_call(
         raise InvalidRequestError("prompt", f"prompts times n must be at most {MAX_ANSWERS}.")
     is_scored = params.prompt_logprobs is not None or (params.echo and params.logprobs is not None)
     repeats = (endpoint == COMPLETIONS or call.stream) and (is_scored or call.return_token_ids)
-    first = Request(prompts[0], params, request_id, tenant, priority)
+    value = priority_value_of(asked_priority)
+    first = Request(prompts[0], params, request_id, tenant, priority, priority_value=value)
     call.requests = [
         replace(first, prompt=prompt, add_special_tokens=add_special_tokens, repeats_prompt=repeats)
         for prompt in prompts

@@ -758,6 +758,7 @@ class Submission(_message.Message):
     STATES_SEED_FIELD_NUMBER: _builtins.int
     NUM_UPDATES_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    PRIORITY_VALUE_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     request_id: _builtins.str
     prompt: _builtins.bytes
@@ -771,6 +772,7 @@ class Submission(_message.Message):
     states_seed: _builtins.bool
     num_updates: _builtins.int
     adapter: _builtins.str
+    priority_value: _builtins.int
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -800,10 +802,11 @@ class Submission(_message.Message):
         states_seed: _builtins.bool = ...,
         num_updates: _builtins.int = ...,
         adapter: _builtins.str = ...,
+        priority_value: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "keep", b"keep", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "is_private", b"is_private", "keep", b"keep", "key", b"key", "num_updates", b"num_updates", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling", "states_seed", b"states_seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "is_private", b"is_private", "keep", b"keep", "key", b"key", "num_updates", b"num_updates", "priority", b"priority", "priority_value", b"priority_value", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling", "states_seed", b"states_seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

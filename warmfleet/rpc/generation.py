@@ -33,6 +33,7 @@ def encode_submission(submission: Submission) -> pb.Submission:
         sampling=_encode_sampling(submission.sampling),
         choices=[pb.Choice(index=c.index, generated=c.generated) for c in submission.choices],
         priority=submission.priority,
+        priority_value=submission.priority_value,
         attempt=submission.attempt,
         hint=encode_hint(submission.hint),
         call_token_ids=submission.call_token_ids,

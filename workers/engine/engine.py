@@ -89,7 +89,7 @@ class Engine:
             num_adapter_slots=info.adapters.num_slots if info.adapters else 0,
             long_prefill_token_threshold=options.long_prefill_token_threshold,
             max_draft_tokens=options.max_draft_tokens,
-            admits_by_arrival=options.scheduling_policy == "fcfs",
+            scheduling_policy=options.scheduling_policy,
         )
         if not self._limits.capacity:
             least = info.spec.groups.blocks_to_run(1, info.spec.block_size)

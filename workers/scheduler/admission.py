@@ -30,7 +30,7 @@ class Admission:
         self.slots = Slots(limits, pool)
         self.transfers = TransferPlanner(limits, pool, host, self.slots)
         self.kept = KeptPrefixes(pool)
-        self.waiting = WaitingQueue(limits.block_size, limits.admits_by_arrival)
+        self.waiting = WaitingQueue(limits.block_size, limits.scheduling_policy)
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.num_preemptions = 0
         self.prefill_tokens_per_s = 0.0  # until it is measured
@@ -136,7 +136,7 @@ class Admission:
             if self.transfers.num_offloading or not may_preempt:
                 return None
             newest_first = reversed(self.running.values())
-            self.preempt(max(newest_first, key=lambda sequence: sequence.priority))
+            self.preempt(max(newest_first, key=self.waiting.urgency_key))
 
     def make_way_for_online(self, may_preempt: bool) -> bool:
         """Preempts the batch sequences that would keep online ones out of the next step. Returns

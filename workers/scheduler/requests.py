@@ -13,6 +13,7 @@ from warmfleet.cache.hashing import hash_blocks
 from warmfleet.core.arrays import Hashes, Ints, Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.groups import FULL_ONLY, CacheGroups
+from warmfleet.core.options import SchedulingPolicy
 from warmfleet.messages.cache_report import CacheReport
 from warmfleet.messages.generation import Choice, Logprobs, Priority, Submission
 from warmfleet.messages.placement import CacheHint, PullSource
@@ -162,7 +163,7 @@ class Limits:
     num_adapter_slots: int = 0
     long_prefill_token_threshold: int = 0  # 0 for none
     max_draft_tokens: int | None = None
-    admits_by_arrival: bool = False
+    scheduling_policy: SchedulingPolicy = "cache-aware"
 
     @property
     def max_chunk_tokens(self) -> int:

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from warmfleet.cache.hashing import HASH_BYTES
 from warmfleet.cache.pool import BlockPool
+from warmfleet.core.options import SchedulingPolicy
 from warmfleet.messages.generation import Priority
 from warmfleet.workers.scheduler.requests import Sequence, State
 
@@ -43,6 +44,7 @@ class _Entry:
     sort_key: tuple[bytes, int]  # the hashes, then a serial number
     num_tokens: int  # that it is expected to compute
     is_cached: bool  # for the most part
+    turn: tuple[int, int, int]  # in a strict line: priority value, place and serial number
     due: int = 0  # the count of passes at which nothing may pass it any more
 
 
@@ -51,11 +53,14 @@ class WaitingLine(Generic[_T]):
     left to compute, then the first to come.
 
     Sorted by their hash chains, sequences stand next to those they share the longest prefix with.
-    With `by_arrival`, nobody passes anybody.
+
+    A line that `is_strict` ignores the cache: the lowest priority value goes next, and of equal
+    ones the first to come.
     """
 
-    def __init__(self, block_size: int, by_arrival: bool = False) -> None:
-        self._by_arrival = by_arrival
+    def __init__(self, block_size: int, is_strict: bool = False) -> None:
+        self._is_strict = is_strict
+        self._turns: list[tuple[int, int, int]] = []  # sorted; empty unless it is strict
         self.entries: OrderedDict[_T, _Entry] = OrderedDict()
         self.num_tokens = 0
         self._block_size = block_size
@@ -68,13 +73,23 @@ class WaitingLine(Generic[_T]):
         self._passes = self._last_due = 0
 
     def push(
-        self, sequence: _T, chain: bytes, length: int, num_blocks_held: int, front: bool = False
+        self,
+        sequence: _T,
+        chain: bytes,
+        length: int,
+        num_blocks_held: int,
+        front: bool = False,
+        priority_value: int = 0,
     ) -> None:
         """`chain` is the hashes that it may reuse, and `length` is in tokens."""
         num_blocks = max(num_blocks_held, self.nearest(chain)[0])
         num_tokens = max(1, length - num_blocks * self._block_size)
         is_cached = 2 * num_blocks_held * self._block_size > length
-        entry = self.entries[sequence] = _Entry((chain, next(self._serials)), num_tokens, is_cached)
+        serial = next(self._serials)
+        turn = (priority_value, -serial if front else serial, serial)
+        entry = self.entries[sequence] = _Entry((chain, serial), num_tokens, is_cached, turn)
+        if self._is_strict:
+            bisect.insort(self._turns, turn)
         if is_cached:
             bisect.insort(self._cached, (num_tokens, entry.sort_key[1]))
         self.num_tokens += num_tokens
@@ -86,9 +101,11 @@ class WaitingLine(Generic[_T]):
             self._undated.append(entry)
 
     def peek(self) -> _T:
+        if self._is_strict:
+            return self._by_serial[self._turns[0][2]]
         self._date()
         head, entry = next(iter(self.entries.items()))
-        if not self._by_arrival and self._passes < entry.due and len(self.entries) > 1:
+        if self._passes < entry.due and len(self.entries) > 1:
             num_shared, serial = self.nearest(self._last)
             if num_shared and num_shared > _count_shared(self._last, entry.sort_key[0]):
                 return self._by_serial[serial]
@@ -105,6 +122,8 @@ class WaitingLine(Generic[_T]):
         entry = self.entries.pop(sequence)
         self.num_tokens -= entry.num_tokens
         del self._sorted[bisect.bisect_left(self._sorted, entry.sort_key)]
+        if self._is_strict:
+            del self._turns[bisect.bisect_left(self._turns, entry.turn)]
         if entry.is_cached:
             del self._cached[
                 bisect.bisect_left(self._cached, (entry.num_tokens, entry.sort_key[1]))
@@ -149,10 +168,12 @@ def _count_shared(first: bytes, second: bytes) -> int:
 class WaitingQueue:
     """Online sequences go before batch ones, which still get a turn now and then."""
 
-    def __init__(self, block_size: int, by_arrival: bool = False) -> None:
+    def __init__(self, block_size: int, policy: SchedulingPolicy = "cache-aware") -> None:
+        self._heeds_values = policy == "priority"
+        is_strict = policy != "cache-aware"
         self._online, self._batch = self._lines = (
-            WaitingLine[Sequence](block_size, by_arrival),
-            WaitingLine[Sequence](block_size, by_arrival),
+            WaitingLine[Sequence](block_size, is_strict),
+            WaitingLine[Sequence](block_size, is_strict),
         )
         self._online_turns = 0
 
@@ -168,6 +189,13 @@ class WaitingQueue:
         """Online sequences by arrival, each with the tokens it is expected to compute."""
         return ((sequence, entry.num_tokens) for sequence, entry in self._online.entries.items())
 
+    def urgency_key(self, sequence: Sequence) -> tuple[Priority, int]:
+        """Sorts the most urgent sequence first, and so the one to preempt last."""
+        return sequence.priority, self._value_of(sequence)
+
+    def _value_of(self, sequence: Sequence) -> int:
+        return sequence.request.submission.priority_value if self._heeds_values else 0
+
     def count_shared(self, sequence: Sequence) -> int:
         """The most leading blocks that one who waits shares with a sequence that does not."""
         return max(line.nearest(sequence.hashes.tobytes())[0] for line in self._lines)
@@ -176,7 +204,9 @@ class WaitingQueue:
         sequence.state = State.WAITING
         chain = sequence.hashes.tobytes() if sequence.request.may_reuse else b""
         line = self._lines[sequence.priority]
-        line.push(sequence, chain, len(sequence.tokens), num_blocks_held, front)
+        line.push(
+            sequence, chain, len(sequence.tokens), num_blocks_held, front, self._value_of(sequence)
+        )
 
     def peek(self) -> Sequence:
         is_batch_turn = self._batch.entries and self._online_turns >= ONLINE_TURNS

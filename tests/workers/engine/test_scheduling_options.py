@@ -1,8 +1,10 @@
 """vLLM's options for the scheduler. The fake runner raises on any read of a wrong block."""
 
+from dataclasses import replace
+
 import pytest
 
-from support.engines import Driver, Oracle, tokens
+from support.engines import Driver, Oracle, make_submission, tokens
 from warmfleet.core.groups import FULL_ONLY, CacheGroups
 
 GROUPS = [FULL_ONLY, CacheGroups(window=7, num_lanes=2), CacheGroups(num_lanes=3)]
@@ -39,15 +41,47 @@ def test_prompts_with_one_prefix_are_right_when_computed_side_by_side(groups, fi
 
 
 @pytest.mark.parametrize(
-    ("policy", "first"), [("cache-aware", "cached"), ("priority", "cached"), ("fcfs", "older")]
+    ("policy", "first"), [("cache-aware", "cached"), ("priority", "older"), ("fcfs", "older")]
 )
-def test_only_fcfs_keeps_a_cached_prompt_from_passing_an_older_one(policy, first):
+def test_only_by_default_may_a_cached_prompt_pass_an_older_one(policy, first):
     driver = Driver(max_num_seqs=1, scheduling_policy=policy)
     driver.generate(tokens(100))
     answers = {"older": driver.submit(tokens(100, seed=1)), "cached": driver.submit(tokens(100))}
     while not (started := [name for name, answer in answers.items() if answer.start]):
         driver.step()
     assert started == [first]
+
+
+def submit_with_values(driver, values, num_tokens, max_tokens):
+    prompts = [tokens(num_tokens, seed) for seed in range(len(values))]
+    plain = [make_submission(driver.spec, prompt, max_tokens) for prompt in prompts]
+    pairs = zip(plain, values, strict=True)
+    return [driver.send(replace(each, priority_value=value)) for each, value in pairs]
+
+
+def order_of_ending(driver, answers):
+    ended = []
+    while len(ended) < len(answers):
+        driver.step()
+        ended += [i for i, answer in enumerate(answers) if answer.ends and i not in ended]
+    assert all(answer.is_right for answer in answers)
+    return ended
+
+
+@pytest.mark.parametrize(("policy", "order"), [("priority", [3, 1, 2, 0]), ("fcfs", [0, 1, 2, 3])])
+def test_only_the_priority_policy_admits_the_lowest_value_first(policy, order):
+    driver = Driver(max_num_seqs=1, scheduling_policy=policy)
+    assert order_of_ending(driver, submit_with_values(driver, [0, -1, -1, -7], 20, 2)) == order
+
+
+@pytest.mark.parametrize(("policy", "order"), [("priority", [1, 0]), ("fcfs", [0, 1])])
+def test_only_the_priority_policy_preempts_an_older_sequence_for_a_lower_value(policy, order):
+    driver = Driver(num_blocks=5, scheduling_policy=policy, speculation="off")
+    older = driver.submit(tokens(20, seed=9), 40)
+    driver.step()
+    answers = [older, *submit_with_values(driver, [-1], 20, 40)]
+    assert order_of_ending(driver, answers) == order
+    assert driver.stats.preemptions
 
 
 def test_no_draft_is_longer_than_num_speculative_tokens():
