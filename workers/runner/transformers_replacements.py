@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from warmfleet.checkpoint.tensors import text_model_name
 from warmfleet.workers.models.norms import NormOrigin
 from warmfleet.workers.models.replacements import Replaceable, TablePlace
+from warmfleet.workers.models.traced import decoder_of
 from warmfleet.workers.runner.replacing_step import ReplacingStep
 from warmfleet.workers.runner.torch_adapters import TorchAdapters
 from warmfleet.workers.runner.torch_model import StepOps
@@ -49,7 +50,7 @@ class ModuleReplacer:
             axes = tuple(axis for axis, size in enumerate(sizes) if size == num_tokens)
             seen.setdefault(module, set()).add(axes)
 
-        inside = self._model.get_decoder().modules()
+        inside = decoder_of(self._model).modules()
         norms = [module for module in inside if type(module).__name__.endswith("Norm")]
         with _hooked([(module, note) for module in (self._embedding, *norms)]):
             yield
