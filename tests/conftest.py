@@ -18,7 +18,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not count_gpus():  # Triton reads it on its first import.
     os.environ["TRITON_INTERPRET"] = "1"
 # Tests share the cores. A thread that spins for one that is not running makes a step ten times
-# dearer, and Ray's actors, which it makes nice, would starve beside any other test.
+# dearer, and the actors of a `ray start`, which are nice, would starve beside any other test.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1", RAY_worker_niceness="0")
 os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools" / "bin")
 for name in [name for name in os.environ if name.startswith("WARMFLEET_") or name == "RAY_ADDRESS"]:
