@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from warmfleet.checkpoint.adapter import Adapter, Factors
 from warmfleet.core.options import DEFAULT_MODEL, EngineOptions
+from warmfleet.models.lora import Adapter, Factors
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import build_runner
 from warmfleet.workers.runner.probes import probe_step

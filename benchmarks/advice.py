@@ -24,21 +24,21 @@ from fleets import random_tokens
 from null_runner import NullRunner
 
 from warmfleet import AsyncClient, CacheReport, SamplingParams
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.api.arguments import chat_requests, prompt_requests
+from warmfleet.api.request import Chat
+from warmfleet.controller.store.link import StoreLink
+from warmfleet.controller.store.service import StoreService
+from warmfleet.controller.store.table import RecordTable
 from warmfleet.core.options import DEFAULT_MODEL, GatewayOptions
 from warmfleet.core.tasks import wait_until
 from warmfleet.fleet.router import Router
 from warmfleet.frontend import frontend as module
 from warmfleet.frontend.advising import Advising, prompt_note
-from warmfleet.frontend.arguments import chat_requests, prompt_requests
 from warmfleet.frontend.prepare import Preparer
-from warmfleet.frontend.request import Chat
 from warmfleet.gateway.grpc_server import start_grpc
-from warmfleet.metrics import Metrics
-from warmfleet.rpc.channels import Credentials
-from warmfleet.store.link import StoreLink
-from warmfleet.store.service import StoreService
-from warmfleet.store.table import RecordTable
+from warmfleet.gateway.metrics.exporter import Metrics
+from warmfleet.models import open_checkpoint
+from warmfleet.wire.channels import Credentials
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.serving.server import WorkerServer
 

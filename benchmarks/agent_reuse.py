@@ -21,12 +21,12 @@ from pathlib import Path
 import uvloop
 from agent_clients import CLIENTS
 
-from warmfleet.checkpoint import open_checkpoint
-from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.core.options import FleetOptions, GatewayOptions
 from warmfleet.fleet.launch import launch_fleet
 from warmfleet.gateway.http_exchange import HttpExchange
 from warmfleet.gateway.server import open_gateway
+from warmfleet.models import open_checkpoint
+from warmfleet.models.tokenizer import load_tokenizer
 
 MODEL = "ibm-granite/granite-4.0-350m"
 SERVED = "granite"  # The Agents SDK reads what stands before a slash as a provider.

@@ -33,7 +33,7 @@ _ANSWER = "samples: "
 class Ours:
     def __init__(self, num_blocks):
         from warmfleet.cache.pool import BlockPool
-        from warmfleet.messages.reports import EVICTION_AGE_BOUNDS_S
+        from warmfleet.wire.reports import EVICTION_AGE_BOUNDS_S
 
         self.pool = pool = BlockPool(num_blocks, age_bounds_s=EVICTION_AGE_BOUNDS_S)
         self.allocate, self.lookup = pool.allocate, pool.lookup

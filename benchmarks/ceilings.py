@@ -17,20 +17,19 @@ from fleets import random_tokens, submission_of, submit_to
 from null_runner import NullRunner
 
 from warmfleet import AsyncClient, SamplingParams
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.controller.service import ControllerService
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.options import DEFAULT_MODEL, FleetOptions, GatewayOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import wait_until
-from warmfleet.fleet.links import ControllerLink
-from warmfleet.fleet.router import Router
+from warmfleet.fleet.router import ControllerLink, Router
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.grpc_server import start_grpc
-from warmfleet.messages.generation import Sampling
-from warmfleet.messages.placement import PlaceRequest
-from warmfleet.metrics import Metrics
-from warmfleet.rpc.channels import Credentials
+from warmfleet.gateway.metrics.exporter import Metrics
+from warmfleet.models import open_checkpoint
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.generation import Sampling
+from warmfleet.wire.placement import PlaceRequest
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.serving.server import WorkerServer
 

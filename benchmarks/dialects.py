@@ -11,11 +11,11 @@ import time
 import uvloop
 from frontend import SENTENCE, IdleBackend
 
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.options import DEFAULT_MODEL, GatewayOptions
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.http_app import FleetAccess, create_app
-from warmfleet.messages.generation import EndReason
+from warmfleet.models import open_checkpoint
+from warmfleet.wire.generation import EndReason
 
 TOKENS, ROUNDS = 1000, 20
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": TOKENS + 1}

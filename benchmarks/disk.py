@@ -19,7 +19,7 @@ from fleets import random_tokens, submission_of
 from support.wired import Heard
 from warmfleet.cache.events import DEVICE
 from warmfleet.core.options import DEFAULT_MODEL, EngineOptions
-from warmfleet.messages.generation import Sampling
+from warmfleet.wire.generation import Sampling
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.local import LocalBackend
 from warmfleet.workers.kv.disk import RankDisk

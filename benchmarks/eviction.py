@@ -19,9 +19,9 @@ import numpy as np
 from warmfleet.cache.capacity import CapacityCurve
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.scales import SCALES
-from warmfleet.simulator.clairvoyant import clairvoyant_hit_rates
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.replay import replay
+from warmfleet.simulator.sweep import clairvoyant_hit_rates
 from warmfleet.simulator.trace import Trace, read_trace
 from warmfleet.simulator.workloads import generate
 

@@ -15,19 +15,19 @@ import numpy as np
 import uvloop
 
 from warmfleet import Client, InvalidRequestError, SamplingParams
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.api.grpc_results import write_chunk
+from warmfleet.api.request import Chat, Request
 from warmfleet.core.options import DEFAULT_MODEL, GatewayOptions
 from warmfleet.core.spec import FleetSpec
+from warmfleet.dialects.chat_body import CHAT, parse_call
+from warmfleet.dialects.chat_reply import Reply
+from warmfleet.dialects.json_body import encode
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.frontend.request import Chat, Request
 from warmfleet.gateway.grpc_server import start_grpc
-from warmfleet.gateway.wire.results import write_chunk
-from warmfleet.messages.adapters import EmptyShelf
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import EndReason, Start
-from warmfleet.openai_api.calls import CHAT, parse_call
-from warmfleet.openai_api.codec import encode
-from warmfleet.openai_api.responses import Reply
+from warmfleet.models import open_checkpoint
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import EndReason, Start
+from warmfleet.wire.lora import EmptyShelf
 
 STREAMS, STEPS, CONTEXT = 5000, 40, 2**17
 SENTENCE = "Cheap books changed who could learn to read, and how fast an idea could travel. "

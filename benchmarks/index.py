@@ -13,8 +13,8 @@ import psutil
 
 from warmfleet.cache.events import DEVICE_REMOVED, DEVICE_STORED, NO_EVENTS, CacheEvents
 from warmfleet.controller.state import ControllerState
-from warmfleet.messages.placement import Member, PlaceRequest
-from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
+from warmfleet.wire.placement import Member, PlaceRequest
+from warmfleet.wire.reports import EngineNews, WorkerReport, WorkerStats
 
 BLOCK_SIZE = 16
 PROMPT_BLOCKS = 512

@@ -29,13 +29,13 @@ from warmfleet.controller.service import ControllerService
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.heap import settle_heap
 from warmfleet.core.tasks import wait_until
-from warmfleet.fleet.links import ControllerLink
-from warmfleet.messages.placement import Member, PlaceRequest
-from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats, report_interval_s
+from warmfleet.fleet.router import ControllerLink
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
-from warmfleet.rpc.channels import Credentials
-from warmfleet.rpc.control import encode_report
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.control_codec import encode_report
+from warmfleet.wire.placement import Member, PlaceRequest
+from warmfleet.wire.reports import EngineNews, WorkerReport, WorkerStats, report_interval_s
 
 BLOCK_SIZE, PLACEMENTS_PER_S, STATUS_INTERVAL_S = 16, 10_000, 5
 TURN_GAP_S = 2

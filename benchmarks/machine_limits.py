@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, LANES, PANEL, TILE_ROWS
-from warmfleet.workers.cpu.memory import aligned_zeros
+from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, LANES, PANEL, TILE_ROWS, aligned_zeros
 from warmfleet.workers.cpu.program import KernelCall, Threads
 from warmfleet.workers.cpu.simd import at, load, store
 from warmfleet.workers.cpu.tasks import scratch_of, take_task, task_of

@@ -14,14 +14,14 @@ from fleets import Served, random_tokens
 
 from warmfleet import Client, SamplingParams
 from warmfleet.cache.hashing import hash_blocks
-from warmfleet.controller.traffic import FleetCurve
+from warmfleet.controller.state import FleetCurve
 from warmfleet.frontend.observer import RequestRecord
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import Priority, Start
-from warmfleet.messages.placement import PlaceRequest
-from warmfleet.messages.reports import WorkerStats
-from warmfleet.messages.status import ControllerStatus, FleetStatus, WorkerStatus
-from warmfleet.metrics import Metrics
+from warmfleet.gateway.metrics.exporter import Metrics
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import Priority, Start
+from warmfleet.wire.placement import PlaceRequest
+from warmfleet.wire.reports import WorkerStats
+from warmfleet.wire.status import ControllerStatus, FleetStatus, WorkerStatus
 
 REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS = 64, 64, 64
 BLOCK_SIZE, NUM_BLOCKS = 16, 1024

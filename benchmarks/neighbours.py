@@ -27,7 +27,7 @@ import psutil
 from fleets import Served, random_tokens, write_tiny_llama
 
 from warmfleet import Client, SamplingParams, StructuredOutputsParams
-from warmfleet.frontend import limits
+from warmfleet.api import limits
 from warmfleet.proto import warmfleet_pb2 as pb
 
 CONTEXT, FULL = 2**17, limits.MAX_MESSAGE_BYTES - 1024

@@ -8,8 +8,8 @@ from fleets import random_tokens, submission_of, submit_to
 
 from warmfleet.core.options import FleetOptions
 from warmfleet.fleet.launch import launch_fleet
-from warmfleet.messages.generation import Sampling
-from warmfleet.messages.placement import PullSource
+from warmfleet.wire.generation import Sampling
+from warmfleet.wire.placement import PullSource
 
 PREFIX_TOKENS, ROUNDS = 1024, 5
 

@@ -19,8 +19,8 @@ from fleets import random_tokens
 from machine_limits import Limits
 from peer_engines import CORES, VLLM_ENVIRONMENT, LlamaServer, OfflineLlm
 
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.options import DEFAULT_MODEL
+from warmfleet.models import open_checkpoint
 from warmfleet.workers.cpu import sizing
 
 NUM_BLOCKS = 1200

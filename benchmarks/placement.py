@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from warmfleet.controller.rules import Rule
+from warmfleet.controller.placement import Rule
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.replay import Outcome, replay
 from warmfleet.simulator.trace import Trace, read_trace

@@ -57,7 +57,7 @@ def ours():
     from warmfleet.cache.hashing import hash_blocks
     from warmfleet.core.options import EngineOptions
     from warmfleet.core.spec import FleetSpec
-    from warmfleet.messages.generation import Sampling, Submission
+    from warmfleet.wire.generation import Sampling, Submission
     from warmfleet.workers.engine.engine import Engine
     from warmfleet.workers.kv.tiers import BlockStore
     from warmfleet.workers.kv.transfers import LocalMover

@@ -16,9 +16,9 @@ from pathlib import Path
 
 from peer_engines import VLLM_ENVIRONMENT, OfflineLlm
 
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.api.request import Chat, Request
 from warmfleet.frontend.prepare import Preparer
-from warmfleet.frontend.request import Chat, Request
+from warmfleet.models import open_checkpoint
 from warmfleet.workers.cpu import sizing
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -23,14 +23,13 @@ from warmfleet.core.options import FleetOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import wait_until
 from warmfleet.fleet.router import Router
-from warmfleet.messages.generation import Sampling
-from warmfleet.messages.placement import PullSource
-from warmfleet.rpc.channels import Credentials
-from warmfleet.workers.cpu.memory import aligned_zeros
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.generation import Sampling
+from warmfleet.wire.placement import PullSource
+from warmfleet.workers.cpu.machine import aligned_zeros
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.runner import build
-from warmfleet.workers.runner.base import RunnerInfo
-from warmfleet.workers.runner.blocks import HostBlocks
+from warmfleet.workers.runner.base import HostBlocks, RunnerInfo
 from warmfleet.workers.serving.server import WorkerServer
 
 BLOCK_SIZE = 16
@@ -138,7 +137,7 @@ def time_host_tier(num_blocks, rounds):
     import torch
 
     from warmfleet.workers.gpu.device import Gpu
-    from warmfleet.workers.runner.torch_blocks import DeviceBlocks
+    from warmfleet.workers.torch.blocks import DeviceBlocks
 
     gpu, num_bytes = Gpu(0), num_blocks * BLOCK_BYTES
     pool = torch.randint(256, (2 * num_blocks, BLOCK_BYTES), dtype=torch.uint8, device=gpu.where)

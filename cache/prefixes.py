@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from warmfleet.core.arrays import Bools, Hashes
-from warmfleet.core.groups import CacheGroups
+from warmfleet.core.spec import CacheGroups
 
 # A chat template ends a prompt with at most so many tokens that the next turn may render otherwise.
 GENERATION_PROMPT_TOKENS = 8

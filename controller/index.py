@@ -9,8 +9,8 @@ from warmfleet.cache.prefixes import last_lane_hashes
 from warmfleet.controller import holders, index_ops, table
 from warmfleet.controller.index_ops import DIGEST, NUM_ENTRIES, NUM_KEYS, NUM_PROMISES, IndexArrays
 from warmfleet.core.arrays import Hashes, Longs
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.options import MAX_WORKERS
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
 
 MIN_EVICTED_HASHES = 2**20
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.arrays import Hashes
-from warmfleet.messages.placement import Member
-from warmfleet.messages.reports import WorkerStats
+from warmfleet.wire.placement import Member
+from warmfleet.wire.reports import WorkerStats
 
 _HORIZON_S = 60.0
 _LEAST_CHANCE = 0.05  # of a block of which nothing has been learned

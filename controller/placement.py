@@ -1,19 +1,41 @@
 """Keeps the workers' loads, and has the compiled loop place requests by them."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.controller import costs, flights, heat, placement_ops, shortlist
-from warmfleet.controller.adapters import AdapterCosts
+from warmfleet.controller.adapter_costs import AdapterCosts
+from warmfleet.controller.costs import Loads
 from warmfleet.controller.index import Match, PrefixIndex, keys_of
-from warmfleet.controller.rules import RULES, Rule
 from warmfleet.core.arrays import Hashes, Longs
 from warmfleet.core.options import MAX_WORKERS, Routing
-from warmfleet.messages.placement import ANSWER, NOBODY, Answers, Member, PlaceRequest, Questions
-from warmfleet.messages.reports import WorkerStats
+from warmfleet.wire.placement import ANSWER, NOBODY, Answers, Member, PlaceRequest, Questions
+from warmfleet.wire.reports import WorkerStats
+
+# Placement rules that only pick a worker, and make no pulls: the cache-blind baselines.
+
+# Gets the slots that can take the request, in the order of their next turns, and returns one.
+Rule: TypeAlias = Callable[[PlaceRequest, Longs, Loads, Match], int]
+
+
+def round_robin(request: PlaceRequest, slots: Longs, loads: Loads, match: Match) -> int:
+    return int(slots[0])
+
+
+def least_loaded(request: PlaceRequest, slots: Longs, loads: Loads, match: Match) -> int:
+    """The fewest prompt tokens to compute, then the fewest sequences."""
+    order = np.lexsort((loads["num_sequences"][slots], loads["queued_tokens"][slots]))
+    return int(slots[order[0]])
+
+
+RULES: dict[str, Rule] = {"round-robin": round_robin, "least-loaded": least_loaded}
+
+
+# Keeps the workers' loads, and has the compiled loop place requests by them.
 
 _MAX_CANDIDATE_LISTS = 64
 _MAX_ADAPTER_HOMES = 2**14

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from warmfleet.cache.scales import SCALES
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import MAX_WORKERS, Routing
-from warmfleet.messages.placement import Member
-from warmfleet.messages.reports import WorkerStats
-from warmfleet.messages.status import IndexStats
+from warmfleet.wire.placement import Member
+from warmfleet.wire.reports import WorkerStats
+from warmfleet.wire.status import IndexStats
 
 if TYPE_CHECKING:  # The supervisor does not load the compiled index.
     from warmfleet.controller.state import ControllerState

@@ -3,20 +3,24 @@
 import asyncio
 import logging
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
 from warmfleet.controller.leaving import Heirs, rank_leavers
+from warmfleet.controller.scaling import Reading, read_load
 from warmfleet.controller.state import ControllerState
+from warmfleet.core.heap import settle_heap
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
 from warmfleet.core.tasks import Outbox, Tasks, first_of, wait_until
-from warmfleet.messages.placement import Member
-from warmfleet.messages.reports import MIN_REPORT_INTERVAL_S, report_interval_s
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
-from warmfleet.rpc import control
-from warmfleet.rpc.channels import CONTROLLER_HEARTBEAT_S, STREAM_ERRORS, Credentials
-from warmfleet.rpc.packing import fields_of, unpack_hashes
+from warmfleet.wire import control_codec
+from warmfleet.wire.actor import FleetActor
+from warmfleet.wire.channels import CONTROLLER_HEARTBEAT_S, STREAM_ERRORS, Credentials
+from warmfleet.wire.codec import fields_of, unpack_hashes
+from warmfleet.wire.placement import Member
+from warmfleet.wire.reports import MIN_REPORT_INTERVAL_S, report_interval_s
 
 RESET_TIMEOUT_S = 60.0
 
@@ -49,7 +53,7 @@ class ControllerService(services.ControllerServiceServicer):
         member, interval_s = None, MIN_REPORT_INTERVAL_S
         try:
             async for message in request_iterator:
-                report = control.decode_report(message)
+                report = control_codec.decode_report(message)
                 if member is None:
                     member = report.member
                     self._streams[member] = context
@@ -85,8 +89,8 @@ class ControllerService(services.ControllerServiceServicer):
     async def GetIndex(self, request: pb.GetIndexRequest, context: Any) -> pb.GetIndexResponse:
         workers = [
             pb.IndexedWorker(
-                member=control.encode_member(worker.member),
-                stats=control.encode_stats(worker.stats),
+                member=control_codec.encode_member(worker.member),
+                stats=control_codec.encode_stats(worker.stats),
                 indexed_blocks=worker.indexed_blocks,
             )
             for worker in self._state.workers()
@@ -130,9 +134,9 @@ class ControllerService(services.ControllerServiceServicer):
     async def _answer(self, messages: Any, outbox: Outbox[pb.Answers]) -> None:
         async for message in messages:
             self._state.release(*message.released)
-            for questions in map(control.decode_questions, message.questions):
+            for questions in map(control_codec.decode_questions, message.questions):
                 answers = self._state.place_all(questions, time.monotonic())
-                outbox.put(control.encode_answers(answers))
+                outbox.put(control_codec.encode_answers(answers))
 
     async def _send(self, context: Any, outbox: Outbox[pb.Answers]) -> None:
         told: frozenset[Member] = frozenset()
@@ -140,8 +144,8 @@ class ControllerService(services.ControllerServiceServicer):
         while True:
             response = pb.PlaceResponse(answers=answers)
             if told is not self._members:
-                response.joined.extend(map(control.encode_member, self._members - told))
-                response.left.extend(map(control.encode_member, told - self._members))
+                response.joined.extend(map(control_codec.encode_member, self._members - told))
+                response.left.extend(map(control_codec.encode_member, told - self._members))
                 told = self._members
             await context.write(response)
             answers = await outbox.take(CONTROLLER_HEARTBEAT_S)
@@ -161,3 +165,36 @@ class ControllerService(services.ControllerServiceServicer):
             await asyncio.sleep(CONTROLLER_HEARTBEAT_S)
             self._state.expire(time.monotonic())
             self._note_members()
+
+
+# The controller's Ray actor. Ray starts, checks and stops it; all its traffic is gRPC.
+
+if TYPE_CHECKING:
+    from warmfleet.controller.state import ControllerState
+
+
+class ControllerActor(FleetActor):
+    """The supervisor imports this class, so the compiled index is imported only when it starts."""
+
+    async def prepare(self) -> None:
+        """Loads the compiled code while the workers load the model."""
+        await asyncio.to_thread(self._new_state, 1, FULL_ONLY)
+
+    async def serve(self, block_size: int, groups: CacheGroups) -> str:
+
+        self._state = state = await asyncio.to_thread(self._new_state, block_size, groups)
+        self._service = ControllerService(state, self.credentials, self.host)
+        settle_heap()
+        await self._service.start()
+        return self._service.address
+
+    async def read_load(self) -> Reading:
+        return read_load(self._state)
+
+    def _new_state(self, block_size: int, groups: CacheGroups) -> "ControllerState":
+        from warmfleet.controller.state import ControllerState
+
+        options = self.options
+        return ControllerState(
+            options.routing, block_size, options.hang_timeout, groups, options.prefill_workers
+        )

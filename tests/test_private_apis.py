@@ -56,7 +56,7 @@ def test_rays_names_that_the_source_spells_out_are_unchanged():
     from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
 
     from warmfleet.fleet import job
-    from warmfleet.rpc.actor import ON_HEAD
+    from warmfleet.wire.actor import ON_HEAD
 
     assert list(ON_HEAD["resources"]) == [HEAD_NODE_RESOURCE_NAME]
     assert job._JOB_CONFIG == RAY_JOB_CONFIG_JSON_ENV_VAR

@@ -7,6 +7,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from warmfleet.api.arguments import TextPrompt, TokensPrompt
+    from warmfleet.api.params import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
+    from warmfleet.api.results import Chunk, CompletionOutput, Logprob, RequestOutput
     from warmfleet.client import AsyncClient, Client
     from warmfleet.core.errors import (
         AuthenticationError,
@@ -20,16 +23,9 @@ if TYPE_CHECKING:
         UnavailableError,
         WarmfleetError,
     )
-    from warmfleet.frontend.arguments import TextPrompt, TokensPrompt
-    from warmfleet.frontend.params import (
-        GuidedDecodingParams,
-        SamplingParams,
-        StructuredOutputsParams,
-    )
-    from warmfleet.frontend.results import Chunk, CompletionOutput, Logprob, RequestOutput
     from warmfleet.llm import LLM, LoRARequest
-    from warmfleet.messages.advice import CacheAdvice
-    from warmfleet.messages.cache_report import CacheReport
+    from warmfleet.wire.advice import CacheAdvice
+    from warmfleet.wire.cache_report import CacheReport
 
 __all__ = [
     "LLM",
@@ -62,9 +58,9 @@ __all__ = [
 # The lightest first: a name comes from the first of these that has it.
 _MODULES = (
     "core.errors",
-    "frontend.params",
-    "frontend.results",
-    "frontend.arguments",
+    "api.params",
+    "api.results",
+    "api.arguments",
     "client",
 )
 

@@ -111,7 +111,7 @@ class Plan:
 
     def tests(self):
         workers = f"--numprocesses={min(12, os.cpu_count())}"  # Most of their time is compiling.
-        folders = "tests/workers/gpu", "tests/workers/models"
+        folders = "tests/workers/gpu", "tests/models/arithmetic"
         left_out = f"--ignore={_WHOLE_WORKERS}", "--ignore=tests/workers/gpu/test_compiling.py"
         return self.script("tests", 300, *_PYTEST, workers, "--dist=load", *folders, *left_out)
 

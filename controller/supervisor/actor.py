@@ -11,14 +11,13 @@ from dataclasses import dataclass
 import grpc
 import ray
 
-from warmfleet.checkpoint.adapter import pack_adapter, read_adapter
 from warmfleet.controller.scaling import Autoscaler, SizeLimits
-from warmfleet.controller.supervisor.adapters import FleetAdapters
-from warmfleet.controller.supervisor.controller_monitor import ControllerMonitor
+from warmfleet.controller.store.archive import Archive, RayKeyValues
 from warmfleet.controller.supervisor.desired import DesiredState, FleetRecord
+from warmfleet.controller.supervisor.monitor import ControllerMonitor, StoreMonitor
+from warmfleet.controller.supervisor.named_adapters import FleetAdapters
 from warmfleet.controller.supervisor.pins import PinKeeper
 from warmfleet.controller.supervisor.plan import FleetPlan, Shared
-from warmfleet.controller.supervisor.store_monitor import StoreMonitor
 from warmfleet.controller.supervisor.updates import WeightUpdater
 from warmfleet.controller.supervisor.worker_monitor import WorkerMonitor
 from warmfleet.core.errors import (
@@ -30,17 +29,16 @@ from warmfleet.core.errors import (
 from warmfleet.core.options import MAX_WORKERS, split_module
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, wait_for_event, wait_until
-from warmfleet.messages.adapters import AdapterInfo
-from warmfleet.messages.generation import Submission
-from warmfleet.messages.pins import Pin
-from warmfleet.messages.placement import WorkerSlot
-from warmfleet.messages.status import FleetStatus
+from warmfleet.models.lora import pack_adapter, read_adapter
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
-from warmfleet.rpc.actor import FleetActor
-from warmfleet.rpc.channels import Credentials
-from warmfleet.store.archive import Archive, RayKeyValues
-from warmfleet.workers.engine.adapter_keeper import GRACE_S
+from warmfleet.wire.actor import FleetActor
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.generation import Submission
+from warmfleet.wire.lora import AdapterInfo
+from warmfleet.wire.placement import WorkerSlot
+from warmfleet.wire.status import FleetStatus, Pin
+from warmfleet.workers.engine.lora_keeper import GRACE_S
 
 RANKING_S = 2.0
 LISTING_S = 2.0  # the longest that a list of pins waits for a worker

@@ -5,7 +5,7 @@ in an archive, from which a restarted supervisor resumes. The entries are
 
     desired/fleet                    the `FleetRecord`, as JSON
     desired/adapters/DIGEST/NUMBER   a chunk of an adapter; `--lora-memory-gb` bounds them all
-    desired/pins/TENANT/ID           a line of JSON and then the tokens; see `messages/pins.py`
+    desired/pins/TENANT/ID           a line of JSON and then the tokens; see `wire/status.py`
     desired/model/PATH               a config or tokenizer file of the fleet's first model
 
 The record says which adapters and files count. So it is written after them and replaced before they
@@ -21,13 +21,13 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
+from warmfleet.controller.store.archive import Archive
 from warmfleet.controller.supervisor.pin_prompts import PinRecord, PromptRecord
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
-from warmfleet.messages.adapters import AdapterInfo
-from warmfleet.messages.generation import tenant_number
-from warmfleet.rpc.channels import Credentials
-from warmfleet.store.archive import Archive
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.generation import tenant_number
+from warmfleet.wire.lora import AdapterInfo
 
 CHUNK_BYTES = 8 * 2**20  # An adapter can be larger than Ray's messages and Redis's values.
 

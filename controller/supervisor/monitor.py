@@ -2,16 +2,23 @@
 
 import abc
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
+from warmfleet.controller.scaling import Reading
+from warmfleet.controller.service import ControllerActor
+from warmfleet.controller.store.service import StoreActor
+from warmfleet.controller.supervisor.plan import Shared
 from warmfleet.core.errors import WarmfleetError
 from warmfleet.core.tasks import Silence, first_of, heartbeat_s, wait_for_event
-from warmfleet.rpc.actor import call
+from warmfleet.wire.actor import ON_HEAD, call, start_actor
+from warmfleet.wire.status import ControllerStatus
 
 LOADING_SILENCE_S = 120.0  # Imports and compilation can hold an actor's event loop for long.
 STEADY_AFTER_S = 10.0
@@ -105,3 +112,77 @@ class Monitor(abc.ABC):
                 self._hurry.clear()
                 short_lives = 0
             self.backing_off = False
+
+
+# Keeps the controller alive.
+
+READING_S = 5.0
+
+
+class ControllerMonitor(Monitor):
+    def __init__(self, shared: Shared) -> None:
+        super().__init__("The controller")
+        self._shared = shared
+        self._actor: Any = None
+        self._pid: int | None = None
+
+    def status(self) -> ControllerStatus:
+        if self.ready_since:
+            return ControllerStatus("ready", self._pid, self.restarts)
+        return ControllerStatus("restarting" if self.restarts else "starting", None, self.restarts)
+
+    async def read_load(self) -> Reading | None:
+        """None while the controller is down, or does not answer."""
+        if self.ready_since:
+            with contextlib.suppress(RayError, TimeoutError):
+                return cast(Reading, await asyncio.wait_for(call(self._actor.read_load), READING_S))
+        return None
+
+    async def live(self) -> None:
+        options, credentials = self._shared.plan.options, self._shared.credentials
+        context = {"part": "controller"}
+        self._actor = actor = start_actor(ControllerActor, options, credentials, context, **ON_HEAD)
+        await first_of(self._start(), watch(actor.heartbeat, LOADING_SILENCE_S))
+        self.ready_since = time.monotonic()
+        await watch(actor.heartbeat, options.hang_timeout)
+
+    def bury(self) -> None:
+        self._shared.move_controller(None)
+        if self._actor is not None:
+            ray.kill(self._actor)
+        self._actor = None
+
+    async def _start(self) -> None:
+        self._pid = (await call(self._actor.locate)).pid
+        if self._shared.spec is None:
+            await call(self._actor.prepare)
+        await self._shared.resolved.wait()
+        assert self._shared.spec is not None
+        spec = self._shared.spec
+        self._shared.move_controller(await call(self._actor.serve, spec.block_size, spec.groups))
+
+
+# Keeps the store alive, from the first time that a gateway asks for it.
+
+
+class StoreMonitor(Monitor):
+    def __init__(self, shared: Shared, archive_id: str | None) -> None:
+        super().__init__("The store")
+        self.address: str | None = None
+        self._shared = shared
+        self._archive_id = archive_id
+        self._actor: Any = None
+
+    async def live(self) -> None:
+        options, credentials = self._shared.plan.options, self._shared.credentials
+        context = {"part": "store"}
+        self._actor = actor = start_actor(StoreActor, options, credentials, context, **ON_HEAD)
+        serving = call(actor.serve, self._archive_id)
+        self.address = await first_of(serving, watch(actor.heartbeat, LOADING_SILENCE_S))
+        self.ready_since = time.monotonic()
+        await watch(actor.heartbeat, options.hang_timeout)
+
+    def bury(self) -> None:
+        if self._actor is not None:
+            ray.kill(self._actor)
+        self._actor = self.address = None

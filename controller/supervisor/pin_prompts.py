@@ -9,8 +9,8 @@ from warmfleet.cache.hashing import chain_root, hash_blocks
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.spec import FleetSpec
-from warmfleet.messages.generation import Priority, RequestKey, Sampling, Submission
-from warmfleet.messages.pins import (
+from warmfleet.wire.generation import Priority, RequestKey, Sampling, Submission
+from warmfleet.wire.status import (
     MAX_FLEET_PINNED_PROMPTS,
     MAX_FLEET_PINNED_TOKENS,
     MAX_PINNED_PROMPTS,

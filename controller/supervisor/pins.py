@@ -13,14 +13,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from warmfleet.controller.supervisor.pin_places import PinPlace
 from warmfleet.controller.supervisor.pin_prompts import (
     PinBudget,
     PinRecord,
     PromptRecord,
     pin_id_of,
 )
-from warmfleet.controller.supervisor.pin_workers import PinHolder, PinWorkers
+from warmfleet.controller.supervisor.pin_workers import PinHolder, PinPlace, PinWorkers
 from warmfleet.core.errors import (
     InvalidRequestError,
     UnavailableError,
@@ -29,9 +28,9 @@ from warmfleet.core.errors import (
 )
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks
-from warmfleet.messages.adapters import AdapterInfo
-from warmfleet.messages.generation import Submission
-from warmfleet.messages.pins import Pin
+from warmfleet.wire.generation import Submission
+from warmfleet.wire.lora import AdapterInfo
+from warmfleet.wire.status import Pin
 
 CHECK_S = 1.0
 RETRY_CHECKS = 10  # after no worker had room

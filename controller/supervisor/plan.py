@@ -3,11 +3,11 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from warmfleet.controller.supervisor.adapters import FleetAdapters
+from warmfleet.controller.supervisor.named_adapters import FleetAdapters
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import EngineOptions, FleetOptions
 from warmfleet.core.spec import FleetSpec
-from warmfleet.rpc.channels import Credentials
+from warmfleet.wire.channels import Credentials
 
 
 @dataclass(frozen=True, slots=True)

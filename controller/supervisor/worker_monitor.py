@@ -24,10 +24,10 @@ from warmfleet.controller.supervisor.updates import Staged
 from warmfleet.core.errors import ModelError, StartupError, UnavailableError, WarmfleetError
 from warmfleet.core.options import FAREWELL_S, EngineOptions
 from warmfleet.core.tasks import first_of, wait_until
-from warmfleet.messages.generation import Submission
-from warmfleet.messages.placement import WorkerSlot
-from warmfleet.messages.status import WorkerState, WorkerStatus
-from warmfleet.rpc.actor import ActorLocation, call, start_actor
+from warmfleet.wire.actor import ActorLocation, call, start_actor
+from warmfleet.wire.generation import Submission
+from warmfleet.wire.placement import WorkerSlot
+from warmfleet.wire.status import WorkerState, WorkerStatus
 from warmfleet.workers.serving.actor import LoadedRank, WorkerActor
 
 NEIGHBOUR_WAIT_S = 10.0

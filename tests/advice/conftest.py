@@ -1,7 +1,7 @@
 import pytest
 
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.frontend.prepare import Preparer
+from warmfleet.models import open_checkpoint
 
 
 @pytest.fixture(scope="package")

@@ -13,8 +13,8 @@ from support.batches import Job
 from support.http_gateway import Engine
 from support.misses import Writer
 from warmfleet import Client, SamplingParams
+from warmfleet.controller.store import advice as link
 from warmfleet.frontend import advising
-from warmfleet.store import advice as link
 
 RULES = Writer(random.Random(0)).text(8, 8)
 _numbers = itertools.count()

@@ -8,12 +8,11 @@ import pytest
 from typer.testing import CliRunner
 
 from support.misses import TEMPLATES, Sender, Writer
-from warmfleet.advice.causes import Ranking, advice_for, with_offset
-from warmfleet.advice.parts import Difference
+from warmfleet.advice.parts import Difference, Ranking, advice_for, with_offset
+from warmfleet.api.params import SamplingParams
+from warmfleet.api.request import Chat, Request
 from warmfleet.cli.main import app
-from warmfleet.frontend.offsets import char_offset
-from warmfleet.frontend.params import SamplingParams
-from warmfleet.frontend.request import Chat, Request
+from warmfleet.frontend.outline import char_offset
 
 # As Qwen's: the tools follow the system message, or stand first if there is none.
 SYSTEM_THEN_TOOLS = (

@@ -12,7 +12,7 @@ from support import misses
 from support.misses import INNOCENT, MISTAKES, Sender, Writer, judge
 from warmfleet.advice.runs import cut
 from warmfleet.advice.table import PromptTable, answer_note
-from warmfleet.messages.advice import PromptNote
+from warmfleet.wire.advice import PromptNote
 
 ROOT = bytes(range(16))
 

@@ -9,9 +9,9 @@ import pytest
 from support.http_gateway import Engine
 from support.misses import Writer
 from warmfleet import Client, SamplingParams
+from warmfleet.controller.store import advice as link
 from warmfleet.frontend import advising
-from warmfleet.messages.advice import PromptNote
-from warmfleet.store import advice as link
+from warmfleet.wire.advice import PromptNote
 
 ONE_TOKEN = SamplingParams(max_tokens=1)
 KEYS = {"no key": {}, "shared keys": {"shared_api_key": ["first", "second"]}}

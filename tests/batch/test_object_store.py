@@ -13,7 +13,7 @@ from support import object_store
 from support.batches import choices, parse_records, questions
 from support.http_gateway import HOLD, FaultyBackend
 from support.served import eventually
-from warmfleet.batch import parts
+from warmfleet.batch import store as parts
 from warmfleet.batch.job import run_job
 from warmfleet.batch.location import Location
 from warmfleet.batch.options import BatchOptions
@@ -23,7 +23,7 @@ from warmfleet.core.errors import ConfigError
 INPUT, OUTPUT = "objects://bucket/in.jsonl", "objects://bucket/out.jsonl"
 STATE = "bucket/out.jsonl.state.json"
 QUICK_CLI = (
-    "import support.object_store, warmfleet.batch.parts as p, warmfleet.cli.main as m;"
+    "import support.object_store, warmfleet.batch.store as p, warmfleet.cli.main as m;"
     "p.UPLOAD_EVERY_S = 0.02; m.main()"
 )
 

@@ -12,9 +12,9 @@ from support.adapters import adapter_folder
 from support.batches import Job, choices, questions
 from support.http_gateway import Engine
 from warmfleet import AsyncClient
-from warmfleet.checkpoint import identity, open_checkpoint
-from warmfleet.checkpoint.loading import identified
 from warmfleet.core.errors import ConfigError
+from warmfleet.models import identity, open_checkpoint
+from warmfleet.models.loading import identified
 
 
 @pytest.fixture(scope="module")

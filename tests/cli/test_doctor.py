@@ -13,17 +13,18 @@ from typer.testing import CliRunner
 from support.families import edit_tensors, family_folder, write_family
 from support.gpu_doubles import pretend_gpu
 from support.stepping import reference_logprobs, small_options
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.cli.doctor import doctor
 from warmfleet.core.errors import ModelError
+from warmfleet.models import open_checkpoint
+from warmfleet.models.weights import Weights
 from warmfleet.workers.cpu.runner import CpuRunner
 from warmfleet.workers.gpu import checks
-from warmfleet.workers.models.weights import Weights
-from warmfleet.workers.runner import diagnosis, streamed_reference
+from warmfleet.workers.runner import diagnosis
 from warmfleet.workers.runner.build import build_runner
 from warmfleet.workers.runner.probes import probe_tokens
 from warmfleet.workers.runner.startup import Deviation
-from warmfleet.workers.runner.torch_matrix import TorchMatrix
+from warmfleet.workers.torch import streamed_reference
+from warmfleet.workers.torch.matrix import TorchMatrix
 
 
 @pytest.fixture

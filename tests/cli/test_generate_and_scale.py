@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 from support.grpc_gateway import grpc_gateway
 from support.scripted import ScriptedBackend
 from warmfleet import AuthenticationError, DeadlineExceededError
+from warmfleet.cli.admin import scale
 from warmfleet.cli.generate import generate
-from warmfleet.cli.scale import scale
 
 app = typer.Typer()
 app.command()(generate)

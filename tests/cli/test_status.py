@@ -11,10 +11,9 @@ from rich.console import Console
 from support.monitoring import fleet_status
 from support.served import WARMFLEET, warmfleet
 from warmfleet.cli import status as command
-from warmfleet.cli.status_counts import Window
-from warmfleet.cli.status_view import draw
+from warmfleet.cli.status import Window, draw
 from warmfleet.core.errors import UnavailableError
-from warmfleet.messages.status import IndexStats
+from warmfleet.wire.status import IndexStats
 
 
 def lines(*arguments):

@@ -19,8 +19,8 @@ from warmfleet import (
     SamplingParams,
     UnavailableError,
 )
-from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
-from warmfleet.messages.generation import Priority
+from warmfleet.api.limits import MAX_MESSAGE_BYTES
+from warmfleet.wire.generation import Priority
 
 CHAT = [{"role": "user", "content": "Hi"}]
 

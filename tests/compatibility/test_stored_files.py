@@ -15,11 +15,11 @@ from typer.testing import CliRunner
 
 from support.batches import Job, parse_records
 from support.surface import key_paths
-from warmfleet.checkpoint import fingerprint, open_checkpoint
-from warmfleet.checkpoint.loading import identified
 from warmfleet.cli.main import app
 from warmfleet.core.config_file import read_config
 from warmfleet.core.options import ServeOptions
+from warmfleet.models import fingerprint, open_checkpoint
+from warmfleet.models.loading import identified
 
 RELEASE = Path(__file__).with_name("0.1.0")
 

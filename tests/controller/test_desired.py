@@ -9,17 +9,16 @@ import numpy as np
 import pytest
 
 from support.key_values import DictKeyValues
-from warmfleet.checkpoint.adapter import Adapter, Factors, pack_adapter
 from warmfleet.controller.supervisor import desired as desired_module
-from warmfleet.controller.supervisor.adapters import FleetAdapters
 from warmfleet.controller.supervisor.desired import DesiredState, FleetRecord
+from warmfleet.controller.supervisor.named_adapters import FleetAdapters
 from warmfleet.core.errors import InvalidRequestError, UnavailableError, UnknownModelError
-from warmfleet.core.groups import CacheGroups
 from warmfleet.core.options import EngineOptions
-from warmfleet.core.spec import FleetSpec
-from warmfleet.messages.adapters import AdapterInfo
-from warmfleet.rpc.channels import Credentials
-from warmfleet.workers.models.adapters import AdapterRoom
+from warmfleet.core.spec import CacheGroups, FleetSpec
+from warmfleet.models.lora import Adapter, Factors, pack_adapter
+from warmfleet.models.lora_fitting import AdapterRoom
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.lora import AdapterInfo
 
 ROOM = AdapterRoom(1, 8, {"module": (8, 8)})
 OPTIONS = EngineOptions(enable_lora=True, lora_modules=["sql=./sql"])

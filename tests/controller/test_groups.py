@@ -7,7 +7,7 @@ from support.placement import ScriptedFleet, prompt
 from warmfleet.cache.events import DEVICE_STORED, HOST_STORED, CacheEvents
 from warmfleet.cache.prefixes import closing_hashes, lane_hashes, longest_prefix
 from warmfleet.controller.index import PrefixIndex
-from warmfleet.core.groups import CacheGroups
+from warmfleet.core.spec import CacheGroups
 
 RECURRENT = CacheGroups(num_lanes=3)
 

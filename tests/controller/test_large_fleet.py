@@ -11,10 +11,10 @@ import pytest
 from support.placement import ScriptedFleet, prompt
 from support.wired import Wired, prompt_of, until
 from warmfleet.controller import service, shortlist
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
-from warmfleet.messages.placement import PlaceRequest, Questions
-from warmfleet.messages.reports import MIN_REPORT_INTERVAL_S, report_interval_s
-from warmfleet.rpc import control
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.wire import control_codec
+from warmfleet.wire.placement import PlaceRequest, Questions
+from warmfleet.wire.reports import MIN_REPORT_INTERVAL_S, report_interval_s
 
 NUM_WORKERS = 300
 
@@ -33,10 +33,12 @@ def test_a_batch_is_placed_as_its_requests_would_be_one_by_one(num_workers, grou
             hashes, origin = prompt(**parts), rng.choice([None, None, None, 0])
             request = PlaceRequest(next(keys), hashes, 16 * len(hashes) + 3, 50)
             requests.append(replace(request, excluded=(2,), prefilled_on=origin))
-        questions = control.decode_questions(control.encode_questions(Questions.of(requests)))
-        answers = control.encode_answers(fleets[0].state.place_all(questions, turn))
+        questions = control_codec.decode_questions(
+            control_codec.encode_questions(Questions.of(requests))
+        )
+        answers = control_codec.encode_answers(fleets[0].state.place_all(questions, turn))
         alone = [(request.key, fleets[1].state.place(request, turn)) for request in requests]
-        assert list(control.decode_answers(answers).placements()) == alone
+        assert list(control_codec.decode_answers(answers).placements()) == alone
         for request, (key, placement) in list(zip(requests, alone, strict=True))[::2]:
             for fleet in fleets:
                 fleet.store(placement.member.slot, request.hashes, accepted=(key,), settled=(key,))

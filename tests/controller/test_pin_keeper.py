@@ -13,8 +13,8 @@ from warmfleet.controller.supervisor.desired import DesiredState, FleetRecord
 from warmfleet.core.errors import InvalidRequestError, UnavailableError
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks
-from warmfleet.messages.adapters import AdapterInfo
-from warmfleet.rpc.channels import Credentials
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.lora import AdapterInfo
 
 SPEC = FleetSpec("model", "float32", "none", 16, 1, 4096)
 

@@ -7,7 +7,7 @@ from warmfleet.cache.events import DEVICE_REMOVED, HOST_STORED
 from warmfleet.cache.outlooks import NUM_WORTH_LEVELS
 from warmfleet.controller import flights, index_ops, placement_ops
 from warmfleet.controller.state import PULL_RATE_LIFE_S
-from warmfleet.messages.placement import CacheHint, PullSource
+from warmfleet.wire.placement import CacheHint, PullSource
 
 MACHINES = {
     "unmeasured": {"block_size": 16},

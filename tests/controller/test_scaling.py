@@ -6,9 +6,9 @@ from support.placement import ScriptedFleet, prompt
 from warmfleet.controller.scaling import Autoscaler, Reading, SizeLimits
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import FleetOptions
-from warmfleet.messages.placement import Member
-from warmfleet.messages.reports import WorkerStats
-from warmfleet.messages.status import IndexStats
+from warmfleet.wire.placement import Member
+from warmfleet.wire.reports import WorkerStats
+from warmfleet.wire.status import IndexStats
 
 RATE = 1000  # prompt tokens that a worker computes in a second
 DELAY_S = 300

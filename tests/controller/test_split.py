@@ -4,7 +4,7 @@ import pytest
 
 from support.placement import ScriptedFleet, prompt
 from warmfleet.controller.split import MAX_STREAMS_SPARED
-from warmfleet.messages.placement import PullSource
+from warmfleet.wire.placement import PullSource
 
 MACHINES = {
     "unmeasured": {},

@@ -7,8 +7,8 @@ from support.placement import ScriptedFleet, entries, prompt
 from warmfleet.cache.events import DEVICE_REMOVED, DEVICE_STORED, CacheEvents, digest_of
 from warmfleet.cache.pool import BlockPool
 from warmfleet.controller.state import ASK_AGAIN_S, ControllerState
-from warmfleet.messages.placement import CacheHint, Member, PlaceRequest
-from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
+from warmfleet.wire.placement import CacheHint, Member, PlaceRequest
+from warmfleet.wire.reports import EngineNews, WorkerReport, WorkerStats
 
 CHAT = prompt(chat=8)
 STORED = CacheEvents.of(CHAT, DEVICE_STORED)

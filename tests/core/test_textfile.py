@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmfleet.core.errors import ConfigError
-from warmfleet.core.json_lines import one_object_a_line
-from warmfleet.core.textfile import Line, read_lines, read_text
+from warmfleet.core.textfile import Line, one_object_a_line, read_lines, read_text
 
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 

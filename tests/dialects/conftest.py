@@ -9,7 +9,7 @@ import pytest
 
 from support.http_gateway import Site
 from support.scripted import ScriptedBackend
-from warmfleet.messages.generation import EndReason
+from warmfleet.wire.generation import EndReason
 
 TEMPLATE = """\
 {%- if tools %}<|im_start|>tools

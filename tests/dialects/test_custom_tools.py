@@ -12,8 +12,8 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 
 from support.dialects import SCHEMA, WEATHER, call_text
-from warmfleet.openai_api.custom_tools import CustomInputReader
-from warmfleet.openai_api.lark_regex import regex_of_lark
+from warmfleet.dialects.custom_tools import CustomInputReader
+from warmfleet.dialects.lark_regex import regex_of_lark
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 

@@ -15,10 +15,10 @@ from support.dialects import TURN
 from support.http_gateway import Site
 from support.served import eventually
 from support.wired import Wired
+from warmfleet.api.limits import MAX_MESSAGE_BYTES
 from warmfleet.core.errors import InvalidRequestError, OverloadedError
 from warmfleet.dialects import DIALECTS
 from warmfleet.dialects.translation import Origin
-from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
 
 CHAT, RESPONSES, MESSAGES = PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
 each_dialect = pytest.mark.parametrize("path", PATHS)

@@ -16,15 +16,14 @@ from openai.types.responses import InputTokenCountParams, ResponseCompactParams
 from openai.types.responses import response_create_params as responses
 
 from support.request_types import FieldWalk, Refused
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.api.results import Chunk, ParsedText, ReasoningDelta, TextDelta, Usage
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.options import PromptOptions
 from warmfleet.dialects import DIALECTS
 from warmfleet.dialects.translation import Origin
-from warmfleet.frontend.deltas import ParsedText, ReasoningDelta, TextDelta, Usage
 from warmfleet.frontend.prepare import Preparer
-from warmfleet.frontend.results import Chunk
-from warmfleet.messages.cache_report import CacheReport
+from warmfleet.models import open_checkpoint
+from warmfleet.wire.cache_report import CacheReport
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"

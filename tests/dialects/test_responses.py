@@ -9,8 +9,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from support.dialects import NEXT_CHAT, TURN, WEATHER, call_text
+from warmfleet.controller.store import link
 from warmfleet.core.errors import GenerationError
-from warmfleet.store import link
 
 PATH = "/v1/responses"
 TOOL = {"type": "function", **WEATHER}

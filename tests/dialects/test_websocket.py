@@ -10,8 +10,8 @@ from websockets.sync.client import connect
 
 from support.dialects import TURN, WEATHER
 from support.served import eventually
+from warmfleet.api import limits
 from warmfleet.core.errors import GenerationError
-from warmfleet.frontend import limits
 from warmfleet.gateway import http_connections, http_websocket
 
 EVENT = pydantic.TypeAdapter(ResponsesServerEvent)

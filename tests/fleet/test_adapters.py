@@ -8,18 +8,18 @@ import pytest
 from support.fake_runner import expected_tokens
 from support.placement import ScriptedFleet, prompt
 from support.wired import Wired, prompt_of, until
-from warmfleet.checkpoint.adapter import Adapter, Factors, pack_adapter
 from warmfleet.core.errors import (
     InvalidRequestError,
     NoRoomError,
     UnavailableError,
     UnknownModelError,
 )
-from warmfleet.messages.adapters import AdapterInfo
-from warmfleet.messages.generation import Sampling
-from warmfleet.workers.engine import adapter_keeper
-from warmfleet.workers.engine.adapter_keeper import GRACE_S, AdapterKeeper
-from warmfleet.workers.models.adapters import AdapterRoom
+from warmfleet.models.lora import Adapter, Factors, pack_adapter
+from warmfleet.models.lora_fitting import AdapterRoom
+from warmfleet.wire.generation import Sampling
+from warmfleet.wire.lora import AdapterInfo
+from warmfleet.workers.engine import lora_keeper as adapter_keeper
+from warmfleet.workers.engine.lora_keeper import GRACE_S, AdapterKeeper
 
 PROMPT = prompt_of(40)
 WIDTH = 4000

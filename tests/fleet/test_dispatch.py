@@ -8,11 +8,10 @@ import pytest
 from support.fake_runner import FakeRunner
 from support.wired import Heard, submission_of
 from warmfleet.core.errors import GenerationError
-from warmfleet.fleet.dispatch import Dispatcher
-from warmfleet.fleet.route import MAX_STRIKES
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import End, EndReason, Sampling, Start, StepOutput
-from warmfleet.messages.placement import CacheHint, Member, Placement
+from warmfleet.fleet.dispatch import MAX_STRIKES, Dispatcher
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import End, EndReason, Sampling, Start, StepOutput
+from warmfleet.wire.placement import CacheHint, Member, Placement
 
 SPEC = FakeRunner().info.spec
 POISON = 666

@@ -21,8 +21,8 @@ from support.reference import assert_greedy
 from support.served import FREE_PORTS, Served, assert_one_sentence, eventually, is_alive, warmfleet
 from support.wired import prompt_of
 from warmfleet import LLM, Client, InvalidRequestError, SamplingParams
+from warmfleet.api.request import Request
 from warmfleet.core.errors import ModelError
-from warmfleet.frontend.request import Request
 
 pytestmark = pytest.mark.ray
 

@@ -8,8 +8,8 @@ import pytest
 from support.fake_runner import expected_tokens
 from support.wired import Wired, prompt_of, until
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.core.groups import CacheGroups
-from warmfleet.messages.generation import Sampling
+from warmfleet.core.spec import CacheGroups
+from warmfleet.wire.generation import Sampling
 from warmfleet.workers.serving import reporter
 
 FOUR = Sampling(max_tokens=4)

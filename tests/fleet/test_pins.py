@@ -16,8 +16,8 @@ from warmfleet.cli.main import app
 from warmfleet.controller.supervisor import pins
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.tasks import Tasks
-from warmfleet.messages.generation import Keep, Sampling
-from warmfleet.openai_api.retention import cache_parameters
+from warmfleet.dialects.retention import cache_parameters
+from warmfleet.wire.generation import Keep, Sampling
 
 PROMPTS = [prompt_of(320) + prompt_of(20, seed) for seed in (1, 2)]
 ONE = SamplingParams(max_tokens=1, detokenize=False)

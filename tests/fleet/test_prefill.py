@@ -13,11 +13,11 @@ import pytest
 from support.fake_runner import expected_logprobs, expected_tokens
 from support.http_gateway import Site
 from support.wired import Wired, prompt_of, until
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.controller.placement import Placer
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import Sampling
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.models import open_checkpoint
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import Sampling
 from warmfleet.workers.serving.server import WorkerServer
 
 PROMPT = prompt_of(200)

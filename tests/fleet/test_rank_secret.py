@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from warmfleet.core.options import FleetOptions
-from warmfleet.rpc.channels import Credentials
+from warmfleet.wire.channels import Credentials
 from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError
 from warmfleet.workers.serving.actor import WorkerActor
 
@@ -15,7 +15,7 @@ HOST = "127.0.0.1"
 
 async def test_rank_0_admits_only_a_rank_with_the_fleets_secret(tiny_model, monkeypatch):
     monkeypatch.setattr("ray.util.get_node_ip_address", lambda: HOST)
-    monkeypatch.setattr("warmfleet.rpc.actor.configure_logs", lambda *_, **__: None)
+    monkeypatch.setattr("warmfleet.wire.actor.configure_logs", lambda *_, **__: None)
     options = FleetOptions(model=tiny_model, device="cpu", tensor_parallel_size=2)
     actor = WorkerActor(options, Credentials.create(), {})
     port = await actor.free_port()

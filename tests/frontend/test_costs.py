@@ -10,14 +10,14 @@ import pytest
 from support.scripted import ScriptedBackend, until
 from warmfleet import InvalidRequestError, OverloadedError, SamplingParams
 from warmfleet import StructuredOutputsParams as Constraint
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.api import limits
+from warmfleet.api.request import Request
 from warmfleet.core.options import GatewayOptions
-from warmfleet.frontend import limits
 from warmfleet.frontend.budget import Budget
+from warmfleet.frontend.fairness import Lanes
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.frontend.lanes import Lanes
-from warmfleet.frontend.request import Request
-from warmfleet.messages.generation import Logprobs
+from warmfleet.models import open_checkpoint
+from warmfleet.wire.generation import Logprobs
 
 WORD = 1000
 PATTERNS = {f"p{i}": {"pattern": f"(?i){i}" + r"\p{Any}" * 290} for i in range(4)}

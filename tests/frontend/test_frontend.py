@@ -15,13 +15,13 @@ from warmfleet import (
     SamplingParams,
     UnavailableError,
 )
+from warmfleet.api.limits import MAX_UNREAD_TOKENS
+from warmfleet.api.request import Request
 from warmfleet.cache.hashing import hash_blocks
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.options import GatewayOptions
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.frontend.limits import MAX_UNREAD_TOKENS
-from warmfleet.frontend.request import Request
-from warmfleet.messages.generation import EndReason, Priority
+from warmfleet.models import open_checkpoint
+from warmfleet.wire.generation import EndReason, Priority
 
 EOS = 2
 WORD = 1000

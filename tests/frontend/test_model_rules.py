@@ -15,9 +15,9 @@ import transformers
 from support.engines import Driver
 from support.stepping import small_options
 from warmfleet import InvalidRequestError, SamplingParams
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.api.request import Request
 from warmfleet.frontend.prepare import Preparer
-from warmfleet.frontend.request import Request
+from warmfleet.models import open_checkpoint
 from warmfleet.workers.engine.grammar import Grammars
 from warmfleet.workers.runner.build import build_runner
 

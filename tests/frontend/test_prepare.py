@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from warmfleet import InvalidRequestError, SamplingParams
 from warmfleet import StructuredOutputsParams as Constraint
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.api import limits
+from warmfleet.api.request import Chat, Request
 from warmfleet.core.options import PromptOptions
-from warmfleet.frontend import limits
 from warmfleet.frontend.prepare import Preparer
-from warmfleet.frontend.request import Chat, Request
+from warmfleet.models import open_checkpoint
 
 VOCABULARY = 49152
 EOS = 2

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
-from warmfleet.checkpoint.tokenizer import load_tokenizer
+from warmfleet.chat.tokenizer import Tokenizer
 from warmfleet.core.errors import ModelError
-from warmfleet.frontend.text import Detokenizer, StopScanner
-from warmfleet.frontend.tokenizer import Tokenizer
+from warmfleet.frontend.answer import Detokenizer, StopScanner
+from warmfleet.models.tokenizer import load_tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 import asyncio
 
-from warmfleet.frontend.turns import PASSES_A_TURN, Turns
+from warmfleet.frontend.fairness import PASSES_A_TURN, Turns
 
 
 async def test_turns_are_passes_apart_in_order_and_skip_the_cancelled():

@@ -11,9 +11,8 @@ from support.grpc_gateway import grpc_gateway
 from support.scripted import ScriptedBackend
 from warmfleet import AsyncClient, AuthenticationError, Client, ConfigError, UnavailableError
 from warmfleet.core.options import GatewayOptions
-from warmfleet.gateway.auth import Keyring
+from warmfleet.gateway.access import Keyring, check_tls
 from warmfleet.gateway.server import check_gateway
-from warmfleet.gateway.tls import check_tls
 
 
 def keyring(**keys):

@@ -15,10 +15,10 @@ from support.scripted import ScriptedBackend
 from warmfleet import AsyncClient, Client, InvalidRequestError, UnavailableError
 from warmfleet.core.logs import JsonFormatter
 from warmfleet.core.options import GatewayOptions
-from warmfleet.gateway.auth import Keyring
-from warmfleet.messages.pins import Pin
+from warmfleet.gateway.access import Keyring
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.proto.warmfleet_pb2_grpc import PinsStub
+from warmfleet.wire.status import Pin
 
 ADMIN_KEY, API_KEY = "operators-secret", "tenants-secret"
 FIELD_99 = b"\x9a\x06\x01a"  # the string "a", under a number that no message has

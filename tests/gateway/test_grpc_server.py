@@ -15,8 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from support.grpc_gateway import grpc_gateway
 from support.scripted import ScriptedBackend, until
 from warmfleet import SamplingParams, StartupError
-from warmfleet.frontend import limits
-from warmfleet.frontend.limits import MAX_MESSAGE_BYTES, MAX_UNREAD_TOKENS
+from warmfleet.api import limits
+from warmfleet.api.limits import MAX_MESSAGE_BYTES, MAX_UNREAD_TOKENS
 from warmfleet.gateway import grpc_methods
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.proto.warmfleet_pb2_grpc import InferenceStub

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from support.http_gateway import Engine, FaultyBackend
-from warmfleet.rpc.generation import decode_submission, encode_submission
+from warmfleet.wire.generation_codec import decode_submission, encode_submission
 
 PAGE = "https://app.example"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}

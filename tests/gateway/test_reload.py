@@ -18,9 +18,8 @@ import trustme
 from support.grpc_gateway import ScriptedFleet
 from support.scripted import ScriptedBackend
 from warmfleet import AsyncClient, AuthenticationError, UnavailableError
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.cli.options import OptionSources
-from warmfleet.cli.reload import Reloader
+from warmfleet.cli.serve import Reloader
 from warmfleet.core.options import ServeOptions
 from warmfleet.core.tasks import Tasks, wait_until
 from warmfleet.frontend.frontend import Frontend
@@ -28,6 +27,7 @@ from warmfleet.gateway.access import GatewayAccess
 from warmfleet.gateway.grpc_server import start_grpc
 from warmfleet.gateway.http_app import FleetAccess
 from warmfleet.gateway.http_server import start_http
+from warmfleet.models import open_checkpoint
 
 ENDINGS = ("Reloaded.", "Nothing was reloaded.")
 
@@ -35,7 +35,7 @@ ENDINGS = ("Reloaded.", "Nothing was reloaded.")
 @pytest.fixture
 def serve(tiny_model, tmp_path, caplog, monkeypatch):
     """Starts both ports from a config file's text, with what `serve` does on SIGHUP."""
-    logger = logging.getLogger("warmfleet.cli.reload")
+    logger = logging.getLogger("warmfleet.cli.serve")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)

@@ -6,9 +6,9 @@ import pytest
 
 from support.monitoring import samples, values
 from warmfleet.core.errors import StartupError, UnavailableError
+from warmfleet.gateway.metrics.exporter import Metrics
+from warmfleet.gateway.metrics.requests import SharedCounts, share_counts
 from warmfleet.gateway.sockets import listen, reserve
-from warmfleet.metrics import Metrics
-from warmfleet.metrics.shared import SharedCounts, share_counts
 
 HOST = "127.0.0.1"
 

@@ -5,18 +5,18 @@ from dataclasses import fields, is_dataclass
 import pytest
 
 from warmfleet import SamplingParams, StructuredOutputsParams
+from warmfleet.api.conversation import normalize
+from warmfleet.api.grpc_requests import read_request, write_request
+from warmfleet.api.grpc_status import from_status, to_status
+from warmfleet.api.request import Chat, Request
+from warmfleet.api.results import ModelInfo
+from warmfleet.api.validation import validate
 from warmfleet.core import errors
-from warmfleet.frontend.conversation import normalize
-from warmfleet.frontend.request import Chat, Request
-from warmfleet.frontend.results import ModelInfo
-from warmfleet.frontend.validation import validate
-from warmfleet.gateway.grpc_status import from_status, to_status
-from warmfleet.gateway.wire.records import read_record, write_record
-from warmfleet.gateway.wire.requests import read_request, write_request
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import Priority
-from warmfleet.messages.status import FleetStatus
 from warmfleet.proto import warmfleet_pb2 as pb
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.codec import read_record, write_record
+from warmfleet.wire.generation import Priority
+from warmfleet.wire.status import FleetStatus
 
 
 def filled(kind, numbers):

@@ -5,10 +5,9 @@ import pytest
 
 from support.families import family_folder
 from support.placement import prompt
-from warmfleet.simulator.clock import Clock
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.replay import replay
-from warmfleet.simulator.streams import SimulatedStreams
+from warmfleet.simulator.streams import Clock, SimulatedStreams
 from warmfleet.simulator.trace import Trace, TraceRequest
 
 

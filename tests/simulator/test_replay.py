@@ -11,11 +11,10 @@ from safetensors import safe_open
 from support.families import family_folder
 from support.placement import prompt
 from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
-from warmfleet.checkpoint import open_checkpoint
-from warmfleet.checkpoint.families import parse_config
-from warmfleet.checkpoint.quantization import Quantization
 from warmfleet.core.errors import ConfigError
-from warmfleet.simulator.clairvoyant import clairvoyant_hit_rates
+from warmfleet.models import open_checkpoint
+from warmfleet.models.quantization import Quantization
+from warmfleet.models.registry import parse_config
 from warmfleet.simulator.options import SimulationOptions, Workload
 from warmfleet.simulator.replay import replay
 from warmfleet.simulator.sizing import (
@@ -25,6 +24,7 @@ from warmfleet.simulator.sizing import (
     count_weight_bytes,
     tier_blocks,
 )
+from warmfleet.simulator.sweep import clairvoyant_hit_rates
 from warmfleet.simulator.trace import Trace, TraceRequest
 from warmfleet.simulator.workloads import generate
 

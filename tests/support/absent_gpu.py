@@ -17,9 +17,10 @@ from triton.backends.nvidia import driver as nvidia
 
 from warmfleet.core.jit import cache_root
 from warmfleet.workers.gpu import checks, compared_step, device
-from warmfleet.workers.runner import build, reference
-from warmfleet.workers.runner.device import Device
+from warmfleet.workers.runner import build
 from warmfleet.workers.runner.startup import Deviation
+from warmfleet.workers.torch import reference
+from warmfleet.workers.torch.device import Device
 
 SHARED_MEMORY_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 _STUB_SOURCE = Path(__file__).with_name("stub_driver.c")

@@ -13,8 +13,8 @@ from support.stepping import (
     tables_for,
 )
 from support.torch_runners import plain_runner
-from warmfleet.checkpoint.adapter import read_adapter
-from warmfleet.workers.models.adapters import AdapterRoom
+from warmfleet.models.lora import read_adapter
+from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import MachineShare, build_runner
 from warmfleet.workers.runner.plan import NO_ADAPTER, ScoringPlan

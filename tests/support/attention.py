@@ -6,8 +6,8 @@ import types
 import numpy as np
 import torch
 
-from warmfleet.checkpoint.config import AttentionShape, Rope
-from warmfleet.core.groups import FULL_ONLY
+from warmfleet.core.spec import FULL_ONLY
+from warmfleet.models.config import AttentionShape, Rope
 from warmfleet.workers.runner.plan import WindowPlan
 from warmfleet.workers.runner.probes import probe_step
 

@@ -20,20 +20,21 @@ from support import absent_gpu, machine_code
 from support.attention import attention_shape
 from support.matrices import random_matrix
 from support.shapes import shape_named, write_model
-from warmfleet.checkpoint.config import DeltaNetShape
 from warmfleet.core.options import EngineOptions
-from warmfleet.workers.gpu import adapters, experts, linear, probe_steps, rowwise
+from warmfleet.models.builder import SILU, Activation
+from warmfleet.models.config import DeltaNetShape
+from warmfleet.models.lora_fitting import AdapterRoom
+from warmfleet.models.matrix import Provenance
+from warmfleet.workers.gpu import experts, linear, probe_steps, rowwise
+from warmfleet.workers.gpu import lora as adapters
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.launch import Launcher
-from warmfleet.workers.models.adapters import AdapterRoom
-from warmfleet.workers.models.builder import SILU, Activation
-from warmfleet.workers.models.matrix import Provenance
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import MachineShare, start_runner
-from warmfleet.workers.runner.torch_adapters import TorchAdapters
-from warmfleet.workers.runner.torch_matrix import TorchMatrix
-from warmfleet.workers.runner.torch_model import (
+from warmfleet.workers.torch.lora_slots import TorchAdapters
+from warmfleet.workers.torch.matrix import TorchMatrix
+from warmfleet.workers.torch.model import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,

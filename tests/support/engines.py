@@ -10,10 +10,10 @@ import numpy as np
 from support.fake_runner import FakeRunner, expected_tokens
 from warmfleet.cache.events import digest_of
 from warmfleet.cache.hashing import chain_root, hash_blocks
-from warmfleet.core.groups import FULL_ONLY
 from warmfleet.core.options import EngineOptions
-from warmfleet.messages.generation import Choice, Priority, Sampling, Submission
-from warmfleet.messages.placement import CacheHint
+from warmfleet.core.spec import FULL_ONLY
+from warmfleet.wire.generation import Choice, Priority, Sampling, Submission
+from warmfleet.wire.placement import CacheHint
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.kv.disk import RankDisk
 from warmfleet.workers.kv.tiers import BlockStore

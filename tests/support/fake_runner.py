@@ -10,11 +10,10 @@ import functools
 
 import numpy as np
 
-from warmfleet.checkpoint.adapter import Adapter
-from warmfleet.core.groups import FULL_ONLY
-from warmfleet.core.spec import FleetSpec
-from warmfleet.messages.generation import Logprobs
-from warmfleet.workers.models.adapters import AdapterRoom
+from warmfleet.core.spec import FULL_ONLY, FleetSpec
+from warmfleet.models.lora import Adapter
+from warmfleet.models.lora_fitting import AdapterRoom
+from warmfleet.wire.generation import Logprobs
 from warmfleet.workers.runner.base import FinishedLaunch, RunnerInfo
 from warmfleet.workers.runner.plan import StepResult
 

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import grpc
 
 from support.scripted import Heard
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.client import AsyncClient
 from warmfleet.core.options import GatewayOptions
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.grpc_server import start_grpc
-from warmfleet.messages.status import ControllerStatus, FleetStatus, WorkerStatus
+from warmfleet.models import open_checkpoint
 from warmfleet.proto.warmfleet_pb2_grpc import InferenceStub
+from warmfleet.wire.status import ControllerStatus, FleetStatus, WorkerStatus
 
 
 class ScriptedFleet:

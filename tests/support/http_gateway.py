@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import openai
 import uvloop
 
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.controller.store.link import StoreLink
+from warmfleet.controller.store.service import StoreService
+from warmfleet.controller.store.table import RecordTable
 from warmfleet.core.options import EngineOptions, GatewayOptions
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.grpc_server import start_grpc
 from warmfleet.gateway.http_app import FleetAccess
 from warmfleet.gateway.http_server import start_http
-from warmfleet.rpc.channels import Credentials
-from warmfleet.store.link import StoreLink
-from warmfleet.store.service import StoreService
-from warmfleet.store.table import RecordTable
+from warmfleet.models import open_checkpoint
+from warmfleet.wire.channels import Credentials
 from warmfleet.workers.engine.local import LocalBackend
 
 

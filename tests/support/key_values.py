@@ -3,8 +3,8 @@
 import asyncio
 import math
 
+from warmfleet.controller.store.archive import Archive
 from warmfleet.core.errors import UnavailableError
-from warmfleet.store.archive import Archive
 
 
 class DictKeyValues:

@@ -3,7 +3,7 @@
 import numpy as np
 from ml_dtypes import float8_e4m3fn, float8_e8m0fnu
 
-from warmfleet.workers.models.matrix import Matrix
+from warmfleet.models.matrix import Matrix
 
 FORMS = ("float", "fp8", "block-fp8", "int4", "act-order", "mxfp4")
 

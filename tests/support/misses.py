@@ -13,13 +13,13 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from warmfleet.advice.table import PromptTable, answer_note
+from warmfleet.api.params import SamplingParams
+from warmfleet.api.request import Chat, Request
 from warmfleet.cache.hashing import chain_root, hash_blocks
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.options import DEFAULT_MODEL
 from warmfleet.frontend.advising import prompt_note
-from warmfleet.frontend.params import SamplingParams
 from warmfleet.frontend.prepare import Preparer
-from warmfleet.frontend.request import Chat, Request
+from warmfleet.models import open_checkpoint
 
 BLOCK_SIZE = 16
 _TOOLS = "{% for t in tools or [] %}{{ t | tojson }}\n{% endfor %}"

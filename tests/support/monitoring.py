@@ -14,12 +14,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.served import eventually
 from warmfleet.frontend.observer import RequestRecord
-from warmfleet.messages.advice import CacheAdvice, MissCause
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import Priority, Start
-from warmfleet.messages.reports import WorkerStats
-from warmfleet.messages.status import ControllerStatus, FleetStatus, IndexStats, WorkerStatus
-from warmfleet.metrics import Metrics
+from warmfleet.gateway.metrics.exporter import Metrics
+from warmfleet.wire.advice import CacheAdvice, MissCause
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import Priority, Start
+from warmfleet.wire.reports import WorkerStats
+from warmfleet.wire.status import ControllerStatus, FleetStatus, IndexStats, WorkerStatus
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

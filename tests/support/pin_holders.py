@@ -7,7 +7,7 @@ import numpy as np
 
 from warmfleet.cache.hashing import chain_root, hash_blocks
 from warmfleet.core.tasks import wait_until
-from warmfleet.messages.generation import Sampling, Submission
+from warmfleet.wire.generation import Sampling, Submission
 
 
 async def until(condition):

@@ -8,10 +8,10 @@ import numpy as np
 
 from warmfleet.cache.events import DEVICE_STORED, NO_EVENTS, CacheEvents
 from warmfleet.controller.state import ControllerState
-from warmfleet.core.groups import FULL_ONLY
-from warmfleet.messages.placement import Member, PlaceRequest
-from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
+from warmfleet.core.spec import FULL_ONLY
 from warmfleet.simulator.trace import chain
+from warmfleet.wire.placement import Member, PlaceRequest
+from warmfleet.wire.reports import EngineNews, WorkerReport, WorkerStats
 
 
 def prompt(**parts):

@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import dataclass, field
 
 from warmfleet.core.spec import FleetSpec
-from warmfleet.messages.adapters import EmptyShelf
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import EndReason, Start
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import EndReason, Start
+from warmfleet.wire.lora import EmptyShelf
 
 
 class ScriptedCall:

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.api.params import SamplingParams
+from warmfleet.api.request import Chat, Request
+from warmfleet.api.results import CompletionOutput
 from warmfleet.frontend.answer import Answer
-from warmfleet.frontend.params import SamplingParams
 from warmfleet.frontend.prepare import Preparer
-from warmfleet.frontend.request import Chat, Request
-from warmfleet.frontend.results import CompletionOutput
-from warmfleet.messages.generation import Choice, Submission
+from warmfleet.models import open_checkpoint
+from warmfleet.wire.generation import Choice, Submission
 from warmfleet.workers.engine.grammar import Grammars
 
 HELLO = [{"role": "user", "content": "Hello"}]

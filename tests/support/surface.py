@@ -16,9 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import warmfleet
 from support.monitoring import fleet_status, scrape
+from warmfleet.api.results import ModelInfo, Usage
 from warmfleet.cli.main import app
-from warmfleet.frontend.results import ModelInfo, Usage
-from warmfleet.llm.options import LLMOptions
+from warmfleet.llm import LLMOptions
 from warmfleet.proto import warmfleet_pb2
 
 _PROTOCOLS = {"__init__", "__enter__", "__exit__", "__aenter__", "__aexit__"}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.frontend.prepare import Preparer
+from warmfleet.models import open_checkpoint
 
 END = "<|end|>"
 _OPEN = "<|turn|>{{ m.role }}\n"

@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.spec import FleetSpec
+from warmfleet.models import open_checkpoint
+from warmfleet.models.shard import WHOLE, Shard
+from warmfleet.models.weights import Weights
 from warmfleet.workers.gpu.kernels import GpuKernels, StepBounds, Tuning
-from warmfleet.workers.models.shard import WHOLE, Shard
-from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.base import RunnerInfo, run_step
-from warmfleet.workers.runner.device import Device
-from warmfleet.workers.runner.reference import PlainKernels
-from warmfleet.workers.runner.torch_model import TorchModel
-from warmfleet.workers.runner.torch_runner import KV_LAYOUT, TorchRunner
+from warmfleet.workers.torch.device import Device
+from warmfleet.workers.torch.model import TorchModel
+from warmfleet.workers.torch.reference import PlainKernels
+from warmfleet.workers.torch.runner import KV_LAYOUT, TorchRunner
 
 BOUNDS = StepBounds(block_size=16, max_tokens=512, max_num_seqs=8, max_len=512)
 

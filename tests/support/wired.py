@@ -13,11 +13,11 @@ from warmfleet.controller.service import ControllerService
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.tasks import wait_until
-from warmfleet.fleet.route import Route
+from warmfleet.fleet.dispatch import Route
 from warmfleet.fleet.router import Router
-from warmfleet.messages.generation import Choice, Sampling, Submission
-from warmfleet.messages.placement import CacheHint
-from warmfleet.rpc.channels import Credentials
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.generation import Choice, Sampling, Submission
+from warmfleet.wire.placement import CacheHint
 from warmfleet.workers.serving.server import WorkerServer
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeAlias, TypeVar
 
 from warmfleet.advice.table import PromptTable
-from warmfleet.messages.advice import CacheAdvice, Note, PromptNote
+from warmfleet.wire.advice import CacheAdvice, Note, PromptNote
 
 Pending: TypeAlias = asyncio.Future[CacheAdvice | None]
 

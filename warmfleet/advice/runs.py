@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Ints, Tokens
-from warmfleet.messages.advice import Kind
+from warmfleet.wire.advice import Kind
 
 _MIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
 _HALF = np.uint64(32)

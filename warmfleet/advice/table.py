@@ -8,11 +8,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.advice.causes import Ranking, advice_for
-from warmfleet.advice.parts import Difference, first_difference, meanings
+from warmfleet.advice.parts import Difference, Ranking, advice_for, first_difference, meanings
 from warmfleet.advice.runs import Overlap, Runs, cut, num_shared, overlap
 from warmfleet.core.arrays import Tokens
-from warmfleet.messages.advice import AdviceNote, AnswerNote, CacheAdvice, Note, PromptNote
+from warmfleet.wire.advice import AdviceNote, AnswerNote, CacheAdvice, Note, PromptNote
 
 MAX_TABLE_BYTES = 64 * 2**20
 MIN_LOST_TOKENS = 32

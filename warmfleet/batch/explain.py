@@ -5,22 +5,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from warmfleet.advice.causes import with_offset
+from warmfleet.advice.parts import with_offset
 from warmfleet.advice.table import PromptTable
-from warmfleet.batch.lines import LinePlace, read_call, take_custom_id
+from warmfleet.batch.lines import LinePlace, error_record, read_call, take_custom_id
 from warmfleet.batch.location import Location
 from warmfleet.batch.output import Tally
 from warmfleet.batch.progress import showing_progress
-from warmfleet.batch.records import error_record
 from warmfleet.cache.hashing import chain_root, hash_blocks
 from warmfleet.core.errors import ConfigError, InvalidRequestError
 from warmfleet.core.textfile import Line
+from warmfleet.dialects.json_body import decode_object, expect
 from warmfleet.frontend.advising import prompt_note
-from warmfleet.frontend.offsets import char_offset
+from warmfleet.frontend.outline import char_offset
 from warmfleet.frontend.prepare import Preparer
-from warmfleet.frontend.request import Prepared
-from warmfleet.messages.advice import CacheAdvice, MissCause
-from warmfleet.openai_api.codec import decode_object, expect
+from warmfleet.frontend.prepared import Prepared
+from warmfleet.wire.advice import CacheAdvice, MissCause
 
 _NUM_SLOTS = 2**22
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from warmfleet.batch.lines import error_record
 from warmfleet.batch.output import Tally
 from warmfleet.batch.plan import Item
-from warmfleet.batch.records import error_record
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend.prepare import Preparer
-from warmfleet.frontend.request import Prepared
+from warmfleet.frontend.prepared import Prepared
 
 
 @dataclass(slots=True)

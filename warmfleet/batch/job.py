@@ -8,20 +8,20 @@ from contextlib import contextmanager
 import uvloop
 
 from warmfleet.batch.forecast import BatchForecast
+from warmfleet.batch.lines import error_record
 from warmfleet.batch.location import Location
 from warmfleet.batch.options import BatchOptions
 from warmfleet.batch.output import Output, Tally
 from warmfleet.batch.plan import Plan
 from warmfleet.batch.progress import say, showing_progress
-from warmfleet.batch.records import error_record
 from warmfleet.batch.runner import BatchRunner, Totals
 from warmfleet.batch.targets import open_target, options_of_fleet
-from warmfleet.checkpoint import checkpoint_of
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import split_module
 from warmfleet.core.textfile import read_text
 from warmfleet.fleet.job import ray_job_working_dir
 from warmfleet.frontend.prepare import Preparer
+from warmfleet.models import checkpoint_of
 
 _DEFAULT_BLOCK_SIZE = 16
 # These shape the answers, and a running fleet has chosen its own.

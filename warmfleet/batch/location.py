@@ -10,10 +10,9 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
+from warmfleet.api.limits import MAX_MESSAGE_BYTES
 from warmfleet.core.errors import ConfigError, WarmfleetError
-from warmfleet.core.json_lines import one_object_a_line
-from warmfleet.core.textfile import Line, read_lines
-from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
+from warmfleet.core.textfile import Line, one_object_a_line, read_lines
 
 _SECRETS = re.compile(r"(?<=://)[^/@]*@|\?.*")  # a URL's password, and its signature
 

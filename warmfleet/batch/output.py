@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
+from warmfleet.api.results import ModelInfo
+from warmfleet.batch.lines import ForeignOutputError, Record
 from warmfleet.batch.location import Location
-from warmfleet.batch.parts import PartsStore
-from warmfleet.batch.records import ForeignOutputError, Record
-from warmfleet.batch.store import STATE_SUFFIX, FileStore, Store
+from warmfleet.batch.store import STATE_SUFFIX, FileStore, PartsStore, Store
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.frontend.results import ModelInfo
-from warmfleet.openai_api.codec import Json, decode_object, encode
+from warmfleet.dialects.json_body import Json, decode_object, encode
 
 # Of the records, the state file and the parts together. Version 1 differs only in its state, whose
 # fingerprint is made from samples of a large model, and which has no `settings_digest`.

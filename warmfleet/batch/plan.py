@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
+from warmfleet.api.request import Request
 from warmfleet.batch.lines import CustomId, LinePlace, prefix_key, read_call, take_custom_id
 from warmfleet.core.errors import ConfigError, InvalidRequestError
 from warmfleet.core.textfile import Line
+from warmfleet.dialects.chat_body import check_model
+from warmfleet.dialects.json_body import decode_object, encode
 from warmfleet.dialects.translation import Translation
-from warmfleet.frontend.request import Request
-from warmfleet.openai_api.calls import check_model
-from warmfleet.openai_api.codec import decode_object, encode
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;

@@ -6,17 +6,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+from warmfleet.api.request import Request
+from warmfleet.api.results import ModelInfo, RequestOutput
 from warmfleet.batch.options import BatchOptions
-from warmfleet.batch.runner import Target
-from warmfleet.batch.sameness import check_same_model
-from warmfleet.checkpoint import checkpoint_of
+from warmfleet.batch.runner import Target, check_same_model
 from warmfleet.client import AsyncClient
 from warmfleet.core.errors import PAST_CONTEXT, ConfigError, InvalidRequestError, UnavailableError
 from warmfleet.core.options import FleetOptions
 from warmfleet.fleet import open_backend
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.frontend.request import Request
-from warmfleet.frontend.results import ModelInfo, RequestOutput
+from warmfleet.models import checkpoint_of
 
 
 class _OwnWorkers:

@@ -14,7 +14,7 @@ from warmfleet.cli.options import with_options
 from warmfleet.cli.runtime import Interrupt, Progress, run
 from warmfleet.core.logs import configure_logs
 from warmfleet.core.options import FleetOptions, GatewayOptions
-from warmfleet.messages.advice import CacheAdvice
+from warmfleet.wire.advice import CacheAdvice
 
 if TYPE_CHECKING:
     from warmfleet.client import AsyncClient

@@ -37,8 +37,8 @@ def explain(
     """List what costs a file's prompts their reuse, largest first. Needs no fleet."""
     from warmfleet.batch.explain import Explainer
     from warmfleet.batch.location import Location
-    from warmfleet.checkpoint import open_checkpoint
     from warmfleet.frontend.prepare import Preparer
+    from warmfleet.models import open_checkpoint
 
     source = Location(file)
     checkpoint = open_checkpoint(options.model, options.revision)

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from warmfleet.api.params import SamplingParams
 from warmfleet.cli.connection import ConnectionOptions
 from warmfleet.cli.options import with_options
 from warmfleet.core.errors import ConfigError
-from warmfleet.frontend.params import SamplingParams
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -7,20 +7,10 @@ from typing import Annotated
 
 import typer
 
-from warmfleet.cli import (
-    batch,
-    demo,
-    doctor,
-    explain,
-    fleets,
-    generate,
-    pins,
-    scale,
-    serve,
-    simulate,
-    status,
-    update_weights,
-)
+from warmfleet.cli import admin as pins
+from warmfleet.cli import admin as scale
+from warmfleet.cli import admin as update_weights
+from warmfleet.cli import batch, demo, doctor, explain, fleets, generate, serve, simulate, status
 from warmfleet.cli.spellings import VllmSpellings
 from warmfleet.core.errors import WarmfleetError
 from warmfleet.core.tasks import unfinished

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from warmfleet.messages.advice import MissCause
+from warmfleet.wire.advice import MissCause
 
 _ROW = "{:>11}  {:>9}  {:11}  {}"
 _INDENT = " " * 24

@@ -7,20 +7,22 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import ClassVar
 
-from warmfleet.core.errors import InvalidRequestError
-from warmfleet.dialects.transcript import Block, Kind
-from warmfleet.dialects.translation import Origin, Translation
-from warmfleet.frontend.deltas import (
+from warmfleet.api.request import Chat
+from warmfleet.api.results import (
+    Chunk,
     EndDelta,
     ReasoningDelta,
+    RequestOutput,
     TextDelta,
     ToolArgumentsDelta,
     ToolNameDelta,
+    is_small,
 )
-from warmfleet.frontend.request import Chat
-from warmfleet.frontend.results import Chunk, RequestOutput, is_small
-from warmfleet.openai_api.calls import CHAT, parse_call
-from warmfleet.openai_api.codec import Json, encode
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.dialects.chat_body import CHAT, parse_call
+from warmfleet.dialects.json_body import Json, encode
+from warmfleet.dialects.transcript import Block, Kind
+from warmfleet.dialects.translation import Origin, Translation
 
 # What these ask for has no place in a list of blocks. Each has the value that asks for nothing.
 _CHAT_ONLY = {

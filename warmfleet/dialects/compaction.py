@@ -8,15 +8,14 @@ import json
 import secrets
 from dataclasses import replace
 
+from warmfleet.api.request import Chat
 from warmfleet.core.errors import GenerationError, InvalidRequestError
-from warmfleet.dialects.opaque import pack_text
+from warmfleet.dialects.chat_reply import own_fields
+from warmfleet.dialects.json_body import Json
 from warmfleet.dialects.responses import ResponsesTranslation, responses_usage
-from warmfleet.dialects.transcript import PARAGRAPH, pieces_of
+from warmfleet.dialects.retention import granted
+from warmfleet.dialects.transcript import PARAGRAPH, pack_text, pieces_of
 from warmfleet.dialects.translation import Origin
-from warmfleet.frontend.request import Chat
-from warmfleet.openai_api.codec import Json
-from warmfleet.openai_api.responses import own_fields
-from warmfleet.openai_api.retention import granted
 
 _MAX_SUMMARY_TOKENS = 4096
 # The user's own words may take a quarter of the conversation's size, and always this much.

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from warmfleet.api.results import Chunk, RequestOutput
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import WarmfleetError
+from warmfleet.dialects.chat_body import CHAT, COMPLETIONS, Endpoint, parse_call
+from warmfleet.dialects.chat_reply import Reply, TokenBytes
+from warmfleet.dialects.json_body import Json, encode
 from warmfleet.dialects.translation import Origin, Translation
-from warmfleet.frontend.results import Chunk, RequestOutput
-from warmfleet.openai_api.calls import CHAT, COMPLETIONS, Endpoint, parse_call
-from warmfleet.openai_api.codec import Json, encode
-from warmfleet.openai_api.logprobs import TokenBytes
-from warmfleet.openai_api.responses import Reply
 
 _DONE = b"data: [DONE]\n\n"
 

@@ -4,20 +4,18 @@ import secrets
 from collections.abc import Sequence
 from typing import ClassVar
 
+from warmfleet.api import checks
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError, WarmfleetError
 from warmfleet.dialects.blocks import BlockTranslation
+from warmfleet.dialects.chat_reply import TokenBytes, own_fields
+from warmfleet.dialects.errors import describe
+from warmfleet.dialects.json_body import Json, decode_object
 from warmfleet.dialects.messages_body import read_messages_body
-from warmfleet.dialects.opaque import pack_text
-from warmfleet.dialects.transcript import Block
+from warmfleet.dialects.retention import granted
+from warmfleet.dialects.transcript import Block, pack_text
 from warmfleet.dialects.translation import Origin
-from warmfleet.frontend import checks
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.openai_api.codec import Json, decode_object
-from warmfleet.openai_api.errors import describe
-from warmfleet.openai_api.logprobs import TokenBytes
-from warmfleet.openai_api.responses import own_fields
-from warmfleet.openai_api.retention import granted
+from warmfleet.wire.cache_report import CacheReport
 
 _SIGNATURE = "unsigned"  # Some clients do not send back thinking whose signature is empty.
 _DELTAS = {

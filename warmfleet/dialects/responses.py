@@ -7,24 +7,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+from warmfleet.api import checks
+from warmfleet.api.results import EndDelta
+from warmfleet.chat.call_arguments import NOT_JSON, parse_json
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError, WarmfleetError
 from warmfleet.dialects.blocks import BlockTranslation
-from warmfleet.dialects.responses_body import read_responses_body
+from warmfleet.dialects.chat_reply import TokenBytes, own_fields
+from warmfleet.dialects.errors import describe, error_body
+from warmfleet.dialects.json_body import Json, encode
+from warmfleet.dialects.responses_body import read_responses_body, stored_conversation, write_record
 from warmfleet.dialects.responses_output import OutputItem, call_id_of, output_item
-from warmfleet.dialects.responses_record import stored_conversation, write_record
+from warmfleet.dialects.retention import granted
 from warmfleet.dialects.transcript import Block, Transcript
 from warmfleet.dialects.translation import Origin
-from warmfleet.frontend import checks
-from warmfleet.frontend.call_arguments import NOT_JSON, parse_json
-from warmfleet.frontend.deltas import EndDelta
-from warmfleet.frontend.request import Prepared
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.openai_api.codec import Json
-from warmfleet.openai_api.errors import describe, error_body
-from warmfleet.openai_api.logprobs import TokenBytes
-from warmfleet.openai_api.responses import own_fields
-from warmfleet.openai_api.retention import granted
+from warmfleet.frontend.prepared import Prepared
+from warmfleet.wire.cache_report import CacheReport
 
 MAX_KEY_CHARS = 256
 
@@ -202,3 +200,40 @@ def responses_usage(end: EndDelta) -> Json:
         "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
         "total_tokens": end.usage.total_tokens,
     }
+
+
+# The Responses API as a WebSocket carries it: one JSON message for a request, and one an event.
+
+_MAX_STREAM_ID_CHARS = 256
+
+
+def stream_id_of(message: Json) -> str | None:
+    """Returns the label that a client gave its request, which each of the events repeats."""
+    label = message.get("stream_id")
+    return None if label is None else checks.text("stream_id", label, _MAX_STREAM_ID_CHARS)
+
+
+def error_event(status: int, body: Json, stream_id: str | None = None) -> Json:
+    """Wraps the status and the body of an HTTP error as the event that ends a failed turn."""
+    label = {} if stream_id is None else {"stream_id": stream_id}
+    return {"type": "error", "status": status, **body, **label}
+
+
+class SocketTranslation(ResponsesTranslation):
+    """Reads a `response.create` message, and writes each event as one line of JSON."""
+
+    def __init__(self, body: Json, origin: Origin) -> None:
+        if body.get("type") != "response.create":
+            raise InvalidRequestError("type", "must be response.create; no other is implemented.")
+        self._stream_id = stream_id_of(body)
+        request = {name: value for name, value in body.items() if name not in ("type", "stream_id")}
+        super().__init__(request | {"stream": True}, origin)
+
+    def delimit(self, events: list[Json], is_large: bool) -> bytes:
+        label = {} if self._stream_id is None else {"stream_id": self._stream_id}
+        return b"".join(encode(event | label, is_large) + b"\n" for event in events)
+
+    def failure(self, error: WarmfleetError) -> bytes:
+        """Gives one event. A client ends the turn at it, and would count a second to its next."""
+        self.key = None
+        return self.frame([error_event(*self.describe(error))])

@@ -4,18 +4,61 @@ A response repeats the settings of its request, and is stored with them. So each
 here from values that were checked, and nothing that is ignored is kept.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
+from warmfleet.api import checks
+from warmfleet.api.checks import JsonReader
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.dialects.chat_body import CHAT
+from warmfleet.dialects.json_body import Json, encode, expect, one_of, present, refuse_unimplemented
 from warmfleet.dialects.responses_input import ResponsesInput
-from warmfleet.dialects.responses_record import StoredConversation
-from warmfleet.dialects.responses_tools import ResponsesTools, read_tool_choice
+from warmfleet.dialects.responses_tools import OfferedTool, ResponsesTools, read_tool_choice
+from warmfleet.dialects.retention import OPENAI_TTL, cache_parameters
 from warmfleet.dialects.transcript import with_system, without_old_reasoning
-from warmfleet.frontend import checks
-from warmfleet.openai_api.calls import CHAT
-from warmfleet.openai_api.codec import Json, expect
-from warmfleet.openai_api.reading import one_of, present, refuse_unimplemented
-from warmfleet.openai_api.retention import OPENAI_TTL, cache_parameters
+
+# The record that is stored for a response: a list of parts, each one JSON object.
+#
+# The parts are the response, the settings that it repeats, the tools that its conversation loaded,
+# and then each message of the whole conversation. So a record needs no earlier one, and the store
+# keeps the parts that several records share only once.
+
+
+@dataclass(frozen=True, slots=True)
+class StoredConversation:
+    """What a later response inherits through `previous_response_id`."""
+
+    messages: list[Json]
+    tools: dict[str, OfferedTool]  # those that input items loaded, by the name the model sees
+
+
+def write_record(response: Json, settings: Json, conversation: StoredConversation) -> list[bytes]:
+    """Returns the parts to store. `response` may hold the settings too."""
+    own = {name: value for name, value in response.items() if name not in settings}
+    parts = [own, settings]
+    if conversation.tools:
+        parts.append({"tools": {name: asdict(tool) for name, tool in conversation.tools.items()}})
+    return [encode(part) for part in (*parts, *conversation.messages)]
+
+
+def stored_response(record: Sequence[bytes]) -> bytes:
+    """Returns the response's body, by joining the two objects that hold it."""
+    response, settings = record[:2]
+    return b"%b,%b" % (response[:-1], settings[1:])
+
+
+def stored_conversation(field: str, record: Sequence[bytes]) -> StoredConversation:
+    """Reads the conversation back. `field` is named if it is too large to read."""
+    reader = JsonReader()
+    parts = [reader.read(field, part) for part in record[2:]]
+    tools = parts.pop(0)["tools"] if parts and "role" not in parts[0] else {}
+    return StoredConversation(parts, {name: OfferedTool(**tool) for name, tool in tools.items()})
+
+
+# Rewrites a body of OpenAI's Responses API as one of chat completions.
+#
+# A response repeats the settings of its request, and is stored with them. So each one is rebuilt
+# here from values that were checked, and nothing that is ignored is kept.
 
 MAX_METADATA_CHARS = 2**14
 MAX_LABEL_CHARS = 1024  # a name or an id that the response only repeats

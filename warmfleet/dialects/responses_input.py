@@ -2,8 +2,19 @@
 
 import json
 
+from warmfleet.api import checks
+from warmfleet.api.checks import JsonReader
+from warmfleet.api.limits import MAX_MESSAGE_BYTES
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.dialects.opaque import unpack_text
+from warmfleet.dialects.custom_tools import arguments_of_input
+from warmfleet.dialects.json_body import (
+    Json,
+    objects,
+    one_of,
+    optional_string,
+    string,
+    unimplemented,
+)
 from warmfleet.dialects.responses_tools import SEARCH_TOOL, ResponsesTools, full_name
 from warmfleet.dialects.transcript import (
     PARAGRAPH,
@@ -12,13 +23,8 @@ from warmfleet.dialects.transcript import (
     Transcript,
     texts,
     typed_parts,
+    unpack_text,
 )
-from warmfleet.frontend import checks
-from warmfleet.frontend.json_reader import JsonReader
-from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
-from warmfleet.openai_api.codec import Json
-from warmfleet.openai_api.custom_tools import arguments_of_input
-from warmfleet.openai_api.reading import objects, one_of, optional_string, string, unimplemented
 
 _ROLES = ("user", "assistant", "system", "developer")
 _MEDIA = {

@@ -2,10 +2,10 @@
 
 import abc
 
+from warmfleet.chat.call_arguments import NOT_JSON, parse_json
+from warmfleet.dialects.custom_tools import CustomInputReader
+from warmfleet.dialects.json_body import Json
 from warmfleet.dialects.transcript import Block
-from warmfleet.frontend.call_arguments import NOT_JSON, parse_json
-from warmfleet.openai_api.codec import Json
-from warmfleet.openai_api.custom_tools import CustomInputReader
 
 
 class OutputItem(abc.ABC):

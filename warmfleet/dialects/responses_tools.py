@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
+from warmfleet.api import checks
+from warmfleet.dialects.json_body import Json, objects, one_of, present, string, unimplemented
 from warmfleet.dialects.transcript import (
     chat_tool,
     check_direct_calls,
     tool_description,
 )
-from warmfleet.frontend import checks
-from warmfleet.openai_api.codec import Json
-from warmfleet.openai_api.reading import objects, one_of, present, string, unimplemented
 
 SEARCH_TOOL = "tool_search"  # the function that stands for a client's own tool search
 

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
+from warmfleet.api.results import Chunk, RequestOutput
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import WarmfleetError
-from warmfleet.frontend.request import Prepared
-from warmfleet.frontend.results import Chunk, RequestOutput
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import Priority
-from warmfleet.openai_api.calls import Call
-from warmfleet.openai_api.codec import Json
-from warmfleet.openai_api.errors import describe
-from warmfleet.openai_api.logprobs import TokenBytes
+from warmfleet.dialects.chat_body import Call
+from warmfleet.dialects.chat_reply import TokenBytes
+from warmfleet.dialects.errors import describe
+from warmfleet.dialects.json_body import Json
+from warmfleet.frontend.prepared import Prepared
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import Priority
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 
 from warmfleet.core.options import EngineOptions, FleetOptions
 from warmfleet.fleet.job import in_ray_job
-from warmfleet.frontend.adapters import add_modules, read_modules
-from warmfleet.messages.backend import OwnBackend
+from warmfleet.frontend.served_models import add_modules, read_modules
+from warmfleet.wire.backend import OwnBackend
 
 
 @contextlib.asynccontextmanager

@@ -3,28 +3,54 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, cast
 
 from ray.exceptions import ActorUnavailableError, RayError
 
+from warmfleet.controller.store.link import StoreLink
 from warmfleet.controller.supervisor.actor import Addresses, FleetView
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.gate import Gate
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, wait_until
-from warmfleet.fleet.adapters import FleetShelf
 from warmfleet.fleet.router import Router
-from warmfleet.messages.generation import Submission
-from warmfleet.messages.pins import Pin
-from warmfleet.messages.status import FleetStatus, IndexStats, WorkerStatus
 from warmfleet.proto import internal_pb2 as pb
-from warmfleet.rpc import control
-from warmfleet.rpc.actor import call
-from warmfleet.rpc.channels import Credentials
-from warmfleet.rpc.packing import flat_from
-from warmfleet.store.link import StoreLink
+from warmfleet.wire import control_codec
+from warmfleet.wire.actor import call
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.codec import flat_from
+from warmfleet.wire.generation import Submission
+from warmfleet.wire.lora import AdapterInfo
+from warmfleet.wire.status import FleetStatus, IndexStats, Pin, WorkerStatus
+
+# A fleet's adapters, as one gateway or one caller sees them. The supervisor keeps them.
+
+_HEARING_S = 5.0
+
+
+class FleetShelf:
+    """An `AdapterShelf`."""
+
+    def __init__(self, supervisor: Any, max_rank: int, call: Callable[..., Awaitable[Any]]) -> None:
+        self.max_rank = max_rank
+        self.listed: Mapping[str, AdapterInfo] = {}
+        self._supervisor, self._call = supervisor, call
+
+    def hear(self, adapters: tuple[AdapterInfo, ...]) -> None:
+        self.listed = {each.name: each for each in adapters}
+
+    async def add(self, info: AdapterInfo, packed: bytes, replaces: bool) -> None:
+        await self._call(self._supervisor.add_adapter, info, packed, replaces, timeout_s=None)
+        await wait_until(lambda: self.listed.get(info.name) == info, _HEARING_S)
+
+    async def remove(self, name: str) -> None:
+        await self._call(self._supervisor.remove_adapter, name, timeout_s=None)
+        await wait_until(lambda: name not in self.listed, _HEARING_S)
+
+
+# A running fleet, as one gateway or one caller holds it.
 
 RETRY_S = 0.25
 SUPERVISOR_TIMEOUT_S = 5.0
@@ -167,5 +193,5 @@ def _with_load(worker: WorkerStatus, indexed: pb.IndexedWorker | None) -> Worker
         if worker.state != "ready":
             return worker
         return dataclasses.replace(worker, state="starting", detail="not heard by the controller")
-    stats = control.decode_stats(indexed.stats)
+    stats = control_codec.decode_stats(indexed.stats)
     return dataclasses.replace(worker, stats=stats, indexed_blocks=indexed.indexed_blocks)

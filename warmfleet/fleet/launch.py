@@ -10,8 +10,6 @@ from typing import Any
 
 import ray
 
-from warmfleet.checkpoint import checkpoint_of
-from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.controller.scaling import SizeLimits
 from warmfleet.controller.supervisor.actor import FleetView, Supervisor
 from warmfleet.controller.supervisor.plan import FleetPlan
@@ -22,9 +20,11 @@ from warmfleet.fleet import cluster, registry
 from warmfleet.fleet.handle import Fleet
 from warmfleet.fleet.job import ray_job_working_dir
 from warmfleet.fleet.registry import ask_supervisor
-from warmfleet.frontend.adapters import add_modules, read_modules
-from warmfleet.rpc.actor import ON_HEAD, start_actor
-from warmfleet.workers.models.shard import check_tensor_parallel
+from warmfleet.frontend.served_models import add_modules, read_modules
+from warmfleet.models import checkpoint_of
+from warmfleet.models.shard import check_tensor_parallel
+from warmfleet.models.tokenizer import load_tokenizer
+from warmfleet.wire.actor import ON_HEAD, start_actor
 
 Progress = Callable[[str], None]
 

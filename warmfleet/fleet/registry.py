@@ -8,13 +8,13 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from warmfleet.controller.store.archive import RayKeyValues, archives_of
 from warmfleet.controller.supervisor.actor import FleetView
 from warmfleet.controller.supervisor.monitor import cause_of
 from warmfleet.core.errors import StartupError, UnavailableError
 from warmfleet.core.options import FAREWELL_S
 from warmfleet.fleet import cluster
-from warmfleet.rpc.actor import call
-from warmfleet.store.archive import RayKeyValues, archives_of
+from warmfleet.wire.actor import call
 
 SUPERVISOR = "supervisor"
 GATEWAY = "gateway"  # the one that `serve --detach` leaves running

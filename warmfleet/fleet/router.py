@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any, cast
 
 import grpc
@@ -9,16 +10,147 @@ import grpc
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.spec import FleetSpec
-from warmfleet.core.tasks import Tasks, first_of, wait_for_event
+from warmfleet.core.tasks import Outbox, Silence, Tasks, first_of, wait_for_event
 from warmfleet.fleet.dispatch import Dispatcher
-from warmfleet.fleet.links import ControllerLink, WorkerLink
-from warmfleet.messages.adapters import AdapterShelf, EmptyShelf
-from warmfleet.messages.backend import Sink, Ticket
-from warmfleet.messages.generation import Submission
-from warmfleet.messages.placement import Member
 from warmfleet.proto import internal_pb2 as pb
-from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
-from warmfleet.rpc.channels import CONTROLLER_SILENCE_S, Credentials
+from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub, WorkerServiceStub
+from warmfleet.wire import control_codec
+from warmfleet.wire.backend import Sink, Ticket
+from warmfleet.wire.channels import CONTROLLER_SILENCE_S, STREAM_ERRORS, Credentials
+from warmfleet.wire.generation import StepOutput, Submission
+from warmfleet.wire.generation_codec import decode_step, encode_submission
+from warmfleet.wire.lora import AdapterShelf, EmptyShelf
+from warmfleet.wire.placement import Member, Placement, PlaceRequest, Questions
+
+# A gateway's streams: one to the controller, and one to each worker.
+
+MAX_BATCH = 256  # items in one message
+
+
+class WorkerLink:
+    """One connection to one worker. It is up from the worker's first word until `run` returns."""
+
+    def __init__(
+        self, member: Member, on_change: Callable[[], None], on_step: Callable[[StepOutput], None]
+    ) -> None:
+        self.member = member
+        self.up = False
+        self.draining = False
+        self._on_change = on_change
+        self._on_step = on_step
+        self._outbox: Outbox[Submission | pb.Cancellation] = Outbox()
+        self._silence = Silence()
+
+    def submit(self, submission: Submission) -> None:
+        self._outbox.put(submission)
+
+    def cancel(self, key: int, choice: int | None) -> None:
+        self._outbox.put(pb.Cancellation(key=key, choice=choice))
+
+    async def run(self, credentials: Credentials, hang_timeout_s: float) -> None:
+        try:
+            async with credentials.connect(self.member.address) as channel:
+                call = WorkerServiceStub(channel).Generate(metadata=credentials.metadata)
+                silence = self._silence.lasted(hang_timeout_s)
+                await first_of(self._send(call), self._receive(call), silence)
+        except STREAM_ERRORS:
+            pass
+        finally:
+            self.up = False
+
+    async def _send(self, call: Any) -> None:
+        while True:
+            message = pb.GenerateRequest()
+            for item in await self._outbox.take(limit=MAX_BATCH):
+                if isinstance(item, Submission):
+                    message.submissions.append(encode_submission(item))
+                else:
+                    message.cancellations.append(item)
+            await call.write(message)
+
+    async def _receive(self, call: Any) -> None:
+        async for message in call:
+            self._silence.broken()
+            if not self.up or message.draining != self.draining:
+                self.up, self.draining = True, message.draining
+                self._on_change()
+            for step in message.steps:
+                self._on_step(decode_step(step))
+
+
+class ControllerLink:
+    """One connection to the controller, for placements and membership.
+
+    Questions wait until those before them are answered, and then share a message. A message costs
+    the controller several times as much as a question, so the busier it is, the less each costs.
+    """
+
+    def __init__(
+        self,
+        on_members: Callable[[frozenset[Member]], None],
+        on_answer: Callable[[int, Placement | None], None],
+    ) -> None:
+        self.up = False
+        self._on_members = on_members
+        self._on_answer = on_answer
+        self._outbox: Outbox[PlaceRequest | int] = Outbox()
+        self._num_unanswered = 0
+        self._answered = asyncio.Event()
+        self._silence = Silence()
+
+    def ask(self, request: PlaceRequest) -> None:
+        self._outbox.put(request)
+
+    def release(self, key: int) -> None:
+        self._outbox.put(key)
+
+    async def run(self, credentials: Credentials, address: str, timeout_s: float) -> None:
+        try:
+            async with credentials.connect(address) as channel:
+                call = ControllerServiceStub(channel).Place(metadata=credentials.metadata)
+                await first_of(
+                    self._send(call), self._receive(call), self._silence.lasted(timeout_s)
+                )
+        except STREAM_ERRORS:
+            pass
+        finally:
+            self.up = False
+
+    async def _send(self, call: Any) -> None:
+        while True:
+            message = pb.PlaceRequest()
+            alike: dict[object, list[PlaceRequest]] = {}
+            for item in await self._outbox.take(limit=MAX_BATCH):
+                if isinstance(item, PlaceRequest):
+                    alike.setdefault((item.excluded, item.adapter), []).append(item)
+                else:
+                    message.released.append(item)
+            for requests in alike.values():
+                message.questions.append(control_codec.encode_questions(Questions.of(requests)))
+            self._num_unanswered = len(alike)
+            self._answered.clear()
+            await call.write(message)
+            if self._num_unanswered:
+                await self._answered.wait()
+
+    async def _receive(self, call: Any) -> None:
+        members: frozenset[Member] = frozenset()
+        async for message in call:
+            self._silence.broken()
+            was_up, self.up = self.up, True
+            if message.joined or message.left or not was_up:
+                members = members.difference(map(control_codec.decode_member, message.left))
+                members = members.union(map(control_codec.decode_member, message.joined))
+                self._on_members(members)
+            self._num_unanswered -= len(message.answers)
+            if not self._num_unanswered:
+                self._answered.set()
+            for answers in map(control_codec.decode_answers, message.answers):
+                for key, placement in answers.placements():
+                    self._on_answer(key, placement)
+
+
+# A fleet as a `Backend`: keeps a gateway connected to the controller and to every worker.
 
 RECONNECT_S = 0.25
 INDEX_TIMEOUT_S = 2.0

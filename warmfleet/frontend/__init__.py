@@ -1,1 +1,1 @@
-"""The one request model, validation and generation path behind gRPC, HTTP, `LLM` and batch."""
+"""Prepares a request, submits it, and follows its generation."""

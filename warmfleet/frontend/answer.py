@@ -1,14 +1,139 @@
 """One choice of a request: what it has gained that its reader has not yet taken."""
 
+import asyncio
+import bisect
+import codecs
 from array import array
+from collections.abc import Sequence
 
-from warmfleet.frontend.cursor import Ending
-from warmfleet.frontend.reader import AnswerReader
-from warmfleet.frontend.request import Prepared
-from warmfleet.frontend.results import Chunk, FinishReason
-from warmfleet.frontend.text import Detokenizer, StopScanner
-from warmfleet.frontend.tokenizer import Tokenizer
-from warmfleet.messages.generation import Logprobs
+from warmfleet.api.results import Chunk, FinishReason, Logprob, TokenLogprobs
+from warmfleet.chat.cursor import Ending
+from warmfleet.chat.reader import AnswerReader
+from warmfleet.chat.tokenizer import Tokenizer
+from warmfleet.core.arrays import Tokens
+from warmfleet.frontend.prepared import Prepared
+from warmfleet.wire.generation import Logprobs
+
+# Turns one choice's tokens into text as they come: whole characters only, cut at stop strings.
+
+
+class Detokenizer:
+    """Holds back the bytes of an unfinished character, and drops them if the answer ends there."""
+
+    __slots__ = ("_pending", "_skipped", "_tokenizer", "_whole")
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._whole = tokenizer.whole
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._pending = b""
+
+    def add(self, token_id: int) -> str:
+        if token_id in self._skipped:
+            return ""
+        if not self._pending:
+            text = self._whole.get(token_id)
+            if text is None:
+                text = self._tokenizer.token_text(token_id)
+                if "\ufffd" in text:
+                    return self._add_bytes(token_id)
+            return text
+        return self._add_bytes(token_id)
+
+    def _add_bytes(self, token_id: int) -> str:
+        data = self._pending + self._tokenizer.token_bytes(token_id)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text
+
+
+class StopScanner:
+    """Lets text through once no stop string can begin in it."""
+
+    __slots__ = ("_first_chars", "_include_stop", "_stops", "held", "match")
+
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+        self._stops = sorted(stops)
+        self._first_chars = frozenset(stop[0] for stop in stops)
+        self._include_stop = include_stop
+        self.held = ""  # the longest end of the text that starts a stop string
+        self.match: str | None = None
+
+    def add(self, text: str, may_stop: bool = True) -> str:
+        """The text that is now safe to send. Sets `match` when a stop string ends in `text`."""
+        if not self.held and self._first_chars.isdisjoint(text):
+            return text
+        window = self.held + text
+        if may_stop:
+            for stop in self._stops:
+                if stop in window and (found := self._find(window)):
+                    start, self.match = found
+                    self.held = ""
+                    return window[: start + len(self.match) if self._include_stop else start]
+        start = self._open_end(window)
+        self.held = window[start:]
+        return window[:start]
+
+    def _find(self, window: str) -> tuple[int, str] | None:
+        """Of the stop strings that end in the new text, the first to end; then the longest."""
+        old = len(self.held)
+        starts = ((window.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
+        found = [(start, stop) for start, stop in starts if start >= 0]
+        return min(found, key=lambda match: (match[0] + len(match[1]), match[0]), default=None)
+
+    def _open_end(self, window: str) -> int:
+        stops = self._stops
+        for start, char in enumerate(window):
+            if char in self._first_chars:
+                end = window[start:]
+                after = bisect.bisect_right(stops, end)
+                if after < len(stops) and stops[after].startswith(end):
+                    return start
+        return len(window)
+
+
+# Gives the workers' arrays of log-probabilities the shape that callers read.
+
+_ENTRIES_AT_ONCE = 512  # about a millisecond; other streams get their turn in between
+
+
+async def describe_output(
+    tokenizer: Tokenizer, token_ids: list[int], runs: Sequence[Logprobs]
+) -> list[TokenLogprobs]:
+    """One entry for each of `token_ids`, which are the tokens at the positions of `runs`."""
+
+    def entry(token_id: int, logprob: float, rank: int | None) -> Logprob:
+        text, data = tokenizer.token_text(token_id), tokenizer.token_bytes(token_id)
+        return Logprob(logprob, rank, text, data)
+
+    positions: list[TokenLogprobs] = []
+    num_entries = 0
+    for run in runs:
+        for chosen, top_ids, top in zip(run.chosen.tolist(), run.top_ids, run.top, strict=True):
+            token_id = token_ids[len(positions)]
+            position = {token_id: entry(token_id, chosen, None)}
+            best = zip(top_ids.tolist(), top.tolist(), strict=True)
+            for rank, (other, logprob) in enumerate(best, start=1):
+                position[other] = entry(other, logprob, rank)
+            positions.append(position)
+            num_entries += len(position)
+            if num_entries > _ENTRIES_AT_ONCE:
+                num_entries = 0
+                await asyncio.sleep(0)
+    if len(positions) > 1:  # A reply may have thousands of short choices.
+        await asyncio.sleep(0)
+    return positions
+
+
+async def describe_prompt(
+    tokenizer: Tokenizer, prompt: Tokens, values: Logprobs | None
+) -> list[TokenLogprobs | None]:
+    """The first token has no value, since nothing comes before it."""
+    runs = [] if values is None else [values]
+    return [None, *await describe_output(tokenizer, prompt[1:].tolist(), runs)]
+
+
+# One choice of a request: what it has gained that its reader has not yet taken.
 
 
 class Answer:

@@ -4,45 +4,65 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import json
 import logging
 import secrets
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from typing import TypeVar
 
 from warmfleet.advice.adviser import Adviser, LocalAdviser
+from warmfleet.api.limits import MAX_RETENTION_S
+from warmfleet.api.request import Request, tenant_label
+from warmfleet.api.results import ModelInfo, RequestOutput
 from warmfleet.cache.hashing import chain_root, hash_blocks
-from warmfleet.checkpoint import Checkpoint
 from warmfleet.core import errors
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import OverloadedError, UnavailableError, WarmfleetError
 from warmfleet.core.gate import Gate
 from warmfleet.core.options import GatewayOptions, PromptOptions
 from warmfleet.core.spec import FleetSpec
-from warmfleet.frontend.adapters import ServedModels
 from warmfleet.frontend.advising import Advising, prompt_note
-from warmfleet.frontend.budget import Account, Budget
+from warmfleet.frontend.budget import Account, Budget, prompt_size
+from warmfleet.frontend.fairness import Lane, Lanes, Turns
 from warmfleet.frontend.generation import Generation, deadline_error
-from warmfleet.frontend.lanes import Lane, Lanes
-from warmfleet.frontend.limits import MAX_RETENTION_S
 from warmfleet.frontend.observer import Observer, Refusal, RequestRecord
 from warmfleet.frontend.prepare import Preparer, is_request_id, may_compile
-from warmfleet.frontend.reply_size import prompt_size
-from warmfleet.frontend.request import Prepared, Request, tenant_label
-from warmfleet.frontend.results import ModelInfo, RequestOutput
-from warmfleet.frontend.settings_digest import settings_digest
-from warmfleet.frontend.turns import Turns
-from warmfleet.messages.backend import Backend
-from warmfleet.messages.generation import (
-    Choice,
-    Keep,
-    Priority,
-    RequestKey,
-    Submission,
-    tenant_number,
-)
+from warmfleet.frontend.prepared import Prepared
+from warmfleet.frontend.served_models import ServedModels
+from warmfleet.models import Checkpoint
+from warmfleet.wire.backend import Backend
+from warmfleet.wire.generation import Choice, Keep, Priority, RequestKey, Submission, tenant_number
+
+# Names what shapes a model's answers beside all that its fingerprint covers.
+
+
+def settings_digest(preparer: Preparer, checkpoint: Checkpoint, options: PromptOptions) -> str:
+    """Returns a digest of the chat template and the generation config that are in force.
+
+    Batch jobs store it, so it must stay the same for the same settings in every release.
+    """
+    generation = checkpoint.generation_settings(
+        options.generation_config, options.override_generation_config
+    )
+    settings = asdict(generation) | {
+        "eos_token_ids": sorted(preparer.eos_token_ids),
+        "chat_templates": preparer.template.sources,
+        "chat_template_kwargs": options.default_chat_template_kwargs,
+        "special_tokens": dict(preparer.template.special_tokens),
+        # The fingerprint of a Llama-like model does not say which of its layers have a window.
+        "windows": [each.window for each in checkpoint.config.attentions.values()],
+    }
+    # Leaving out what is not set lets a later release add a setting, and keep these digests.
+    in_force = {name: value for name, value in settings.items() if value}
+    return hashlib.sha256(json.dumps(in_force, sort_keys=True).encode()).hexdigest()[:32]
+
+
+# Admits requests, prepares them off the event loop when they are large, and submits them.
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")

@@ -8,7 +8,10 @@ from typing import Self
 
 import numpy as np
 
+from warmfleet.api.limits import MAX_UNREAD_TOKENS
+from warmfleet.api.results import Chunk, CompletionOutput, RequestOutput, Usage
 from warmfleet.cache.hashing import hash_blocks
+from warmfleet.chat.tokenizer import Tokenizer
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import (
     DeadlineExceededError,
@@ -16,20 +19,16 @@ from warmfleet.core.errors import (
     OverloadedError,
     WarmfleetError,
 )
-from warmfleet.frontend import reply_size
+from warmfleet.frontend import budget
 from warmfleet.frontend.advising import Advising
-from warmfleet.frontend.answer import Answer
+from warmfleet.frontend.answer import Answer, describe_output, describe_prompt
 from warmfleet.frontend.budget import Account
-from warmfleet.frontend.limits import MAX_UNREAD_TOKENS
-from warmfleet.frontend.logprobs import describe_output, describe_prompt
+from warmfleet.frontend.fairness import Turns
 from warmfleet.frontend.observer import Observer, Outcome, RequestRecord
-from warmfleet.frontend.request import Prepared
-from warmfleet.frontend.results import Chunk, CompletionOutput, RequestOutput, Usage
-from warmfleet.frontend.tokenizer import Tokenizer
-from warmfleet.frontend.turns import Turns
-from warmfleet.messages.backend import Backend
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import EndReason, Logprobs, Start, Submission
+from warmfleet.frontend.prepared import Prepared
+from warmfleet.wire.backend import Backend
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import EndReason, Logprobs, Start, Submission
 
 # A caller whose own clock runs out hangs up a moment before our timer fires.
 _DEADLINE_SLACK_S = 0.05
@@ -230,8 +229,8 @@ class Generation:
 
     def on_start(self, start: Start) -> None:
         if start.prompt_logprobs is not None:
-            size = reply_size.alternatives_size(self._tokenizer, start.prompt_logprobs)
-            if not self._hold("prompt", size * reply_size.prompt_copies(self.prepared)):
+            size = budget.alternatives_size(self._tokenizer, start.prompt_logprobs)
+            if not self._hold("prompt", size * budget.prompt_copies(self.prepared)):
                 return
         self._start = start
         self._advising.on_start(start.report)
@@ -243,11 +242,11 @@ class Generation:
         now_s = time.monotonic()
         answer = self._answers[choice]
         if self._account is not None:
-            size = reply_size.TEXT_BYTES * len(self._tokenizer.token_bytes(token_id))
+            size = budget.TEXT_BYTES * len(self._tokenizer.token_bytes(token_id))
             if logprobs is not None:
-                size += reply_size.position_size(self._tokenizer, logprobs)
+                size += budget.position_size(self._tokenizer, logprobs)
             # The token itself is kept even once it is sent, in case the request must move.
-            if not self._hold("max_tokens", reply_size.TOKEN_BYTES + size):
+            if not self._hold("max_tokens", budget.TOKEN_BYTES + size):
                 return
             answer.unread_bytes += size
         if not self._num_tokens:

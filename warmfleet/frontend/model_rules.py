@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from warmfleet.checkpoint.generation import GenerationSettings
+from warmfleet.api.params import SamplingParams
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.frontend.params import SamplingParams
-from warmfleet.messages.generation import Sampling
+from warmfleet.models.generation import GenerationSettings
+from warmfleet.wire.generation import Sampling
 
 
 def with_model_defaults(params: SamplingParams, model: GenerationSettings) -> SamplingParams:

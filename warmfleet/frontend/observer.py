@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
 from warmfleet.core.arrays import Hashes
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import Priority, Start
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import Priority, Start
 
 Refusal: TypeAlias = Literal["invalid", "too_large", "unauthenticated", "overloaded", "draining"]
 Outcome: TypeAlias = Literal["completed", "cancelled", "deadline", "refused", "failed"]

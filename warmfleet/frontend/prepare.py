@@ -7,25 +7,26 @@ import threading
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import replace
 
-from warmfleet.checkpoint import Checkpoint
-from warmfleet.checkpoint.tokenizer import load_tokenizer
+from warmfleet.api import checks, limits
+from warmfleet.api.conversation import chat_size, echo_of
+from warmfleet.api.params import SamplingParams
+from warmfleet.api.request import Chat, Prompt, Request
+from warmfleet.api.validation import validate
+from warmfleet.chat.answer_plan import AnswerPlan, plan_answer
+from warmfleet.chat.control_tokens import ControlTokens, unmark
+from warmfleet.chat.grammar import compile_grammar
+from warmfleet.chat.template import read_chat_template
+from warmfleet.chat.template_traits import learn_traits
+from warmfleet.chat.tokenizer import Tokenizer
+from warmfleet.chat.tools import may_be_enforced
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError, past_context
 from warmfleet.core.options import PromptOptions
-from warmfleet.frontend import checks, limits
-from warmfleet.frontend.answer_plan import AnswerPlan, plan_answer
-from warmfleet.frontend.chat import read_chat_template
-from warmfleet.frontend.control_tokens import ControlTokens, unmark
-from warmfleet.frontend.conversation import chat_size, echo_of
-from warmfleet.frontend.grammar import compile_grammar
 from warmfleet.frontend.model_rules import with_model_defaults, with_model_rules
-from warmfleet.frontend.params import SamplingParams
-from warmfleet.frontend.request import Chat, Prepared, Prompt, Request, TextOptions, TokenizedPrompt
-from warmfleet.frontend.template_traits import learn_traits
-from warmfleet.frontend.tokenizer import Tokenizer
-from warmfleet.frontend.tools import may_be_enforced
-from warmfleet.frontend.validation import validate
-from warmfleet.messages.generation import Sampling
+from warmfleet.frontend.prepared import Prepared, TextOptions, TokenizedPrompt
+from warmfleet.models import Checkpoint
+from warmfleet.models.tokenizer import load_tokenizer
+from warmfleet.wire.generation import Sampling
 
 _GREEDY_TEMPERATURE = 1e-5
 _QUICK_SIZE = 2048  # characters or token ids that take under a millisecond

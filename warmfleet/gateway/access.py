@@ -1,12 +1,174 @@
 """A gateway's keys and certificate, which its two ports share and a reload replaces."""
 
 import asyncio
+import hashlib
+import hmac
+import os
+import re
+import ssl
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import NoReturn
 
-from warmfleet.core.errors import ConfigError
+import grpc
+from pydantic import SecretStr
+
+from warmfleet.api.request import SHARED_TENANT, tenant_label
+from warmfleet.core.errors import AuthenticationError, ConfigError
 from warmfleet.core.options import GatewayOptions
-from warmfleet.gateway.auth import Keyring
-from warmfleet.gateway.tls import ServedCertificate, check_tls
+
+# Checks keys, and names the tenant that each belongs to.
+
+ADMIN_TENANT = "admin"  # whoever shows the admin key
+# Whoever makes an admin call that needs no key. A name of its own keeps such calls from sharing
+# the limits of keyless generation.
+OPEN_ADMIN_TENANT = "anyone"
+
+_KEY = re.compile(r"[!-~]{1,1024}")
+
+
+class Keyring:
+    """Checks an `authorization` header, and raises `AuthenticationError` for a wrong one."""
+
+    def __init__(self, options: GatewayOptions) -> None:
+        own = [_digest_of("--api-key", key) for key in options.api_key]
+        shared = {_digest_of("--shared-api-key", key) for key in options.shared_api_key}
+        admin = options.admin_key
+        self._admin = None if admin is None else _digest_of("--admin-key", admin)
+        if shared.intersection(own):
+            raise ConfigError("One key is given both as --api-key and as --shared-api-key.")
+        if self._admin in shared.union(own):
+            raise ConfigError("--admin-key must differ from every API key.")
+        # A tenant's name follows from its key alone, so all gateways agree on it.
+        self._tenants = [(digest, digest.hex()) for digest in own]
+        self._tenants += [(digest, SHARED_TENANT) for digest in shared]
+
+    @property
+    def has_api_keys(self) -> bool:
+        return bool(self._tenants)
+
+    @property
+    def is_admin_open(self) -> bool:
+        """Whether admin calls need no key, which is so only where no key of any kind is set."""
+        return self._admin is None and not self._tenants
+
+    def take_keys_of(self, other: "Keyring") -> None:
+        """From now on, accepts only the keys that `other` accepts."""
+        self._admin = other._admin
+        self._tenants = other._tenants
+
+    def describe(self) -> str:
+        """For start-up to say. A tenant is named as in the logs, in the order of the keys."""
+        labels = ", ".join(dict.fromkeys(tenant_label(name) for _, name in self._tenants))
+        api = f"on (tenants: {labels})" if labels else "off: anyone who can connect may generate"
+        admin = "needs the admin key" if self._admin else "is off" if labels else "is open"
+        return f"API keys are {api}. The Admin service {admin}."
+
+    def tenant(self, authorization: str | None) -> str:
+        if not self._tenants:
+            return ""
+        offered = _offered(authorization)
+        matches = [name for digest, name in self._tenants if hmac.compare_digest(digest, offered)]
+        if not matches:
+            raise AuthenticationError("The API key is wrong.")
+        return matches[0]
+
+    def check_admin(self, authorization: str | None) -> str:
+        """Returns `ADMIN_TENANT` for the admin key, or `OPEN_ADMIN_TENANT` if none is needed."""
+        if self.is_admin_open:
+            return OPEN_ADMIN_TENANT
+        if self._admin is None:
+            raise AuthenticationError("The Admin service is off: the gateway has no --admin-key.")
+        if not hmac.compare_digest(self._admin, _offered(authorization)):
+            raise AuthenticationError("The Admin service needs the admin key, and no other.")
+        return ADMIN_TENANT
+
+
+def _digest_of(flag: str, key: SecretStr) -> bytes:
+    if not _KEY.fullmatch(key.get_secret_value()):
+        raise ConfigError(f"A key given as {flag} must be 1 to 1024 visible ASCII characters.")
+    return _digest(key.get_secret_value())
+
+
+def _offered(authorization: str | None) -> bytes:
+    scheme, _, key = (authorization or "").strip().partition(" ")
+    if scheme.lower() != "bearer" or not key:
+        raise AuthenticationError("A key is needed: send it as `authorization: Bearer KEY`.")
+    return _digest(key.strip())
+
+
+def _digest(key: str) -> bytes:
+    """Digests have one length, so comparing them does not even tell a key's length."""
+    return hashlib.sha256(b"warmfleet key\0" + key.encode(errors="surrogatepass")).digest()
+
+
+# The certificate that both of a gateway's ports show, which can be replaced while they serve.
+
+
+@dataclass(frozen=True, slots=True)
+class Certificate:
+    """A certificate chain and its key, in the form that each of the two servers takes."""
+
+    for_http: ssl.SSLContext
+    for_grpc: grpc.ServerCertificateConfiguration
+
+
+class ServedCertificate:
+    """Gives each new connection the `current` certificate. Open connections keep theirs."""
+
+    def __init__(self, first: Certificate) -> None:
+        self.current = first
+
+    def http_context(self) -> ssl.SSLContext:
+        """Returns a context with no certificate of its own, which hands each handshake on."""
+
+        # OpenSSL calls this at the start of every handshake, also if the client names no server.
+        def choose(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+            connection.context = self.current.for_http
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.sni_callback = choose
+        return context
+
+    def grpc_credentials(self) -> grpc.ServerCredentials:
+        given = self.current
+
+        # gRPC calls this before every handshake, and takes None to mean that nothing has changed.
+        def fetch() -> grpc.ServerCertificateConfiguration | None:
+            nonlocal given
+            if given is self.current:
+                return None
+            given = self.current
+            return given.for_grpc
+
+        # gRPC's type stubs leave out the None that its documentation describes.
+        return grpc.dynamic_ssl_server_credentials(given.for_grpc, fetch)  # type: ignore[arg-type]
+
+
+def check_tls(options: GatewayOptions) -> Certificate | None:
+    """Reads both files, if they are set. Raises `ConfigError` unless they make a usable pair."""
+    cert, key = options.tls_cert, options.tls_key
+    if cert is None and key is None:
+        return None
+    if cert is None or key is None:
+        raise ConfigError("TLS needs both --tls-cert and --tls-key.")
+    for flag, path in (("--tls-cert", cert), ("--tls-key", key)):
+        if not (path.is_file() and os.access(path, os.R_OK)):
+            raise ConfigError(f"{flag} {path} is not a file that can be read.")
+
+    def refuse_password() -> NoReturn:
+        raise ConfigError(f"--tls-key {key} is encrypted; give one without a passphrase.")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(cert, key, refuse_password)
+        pair = (key.read_bytes(), cert.read_bytes())
+    except OSError:  # An `SSLError` is one too.
+        raise ConfigError(f"{cert} and {key} are not a PEM certificate and its key.") from None
+    return Certificate(context, grpc.ssl_server_certificate_configuration([pair]))
+
+
+# A gateway's keys and certificate, which its two ports share and a reload replaces.
 
 RELOADED_OPTIONS = ("api_key", "shared_api_key", "admin_key", "tls_cert", "tls_key")
 

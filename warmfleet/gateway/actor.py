@@ -16,7 +16,7 @@ from warmfleet.core.tasks import first_of
 from warmfleet.fleet import cluster, registry
 from warmfleet.fleet.launch import attach_fleet
 from warmfleet.gateway.processes import on_this_node, open_gateways, with_absolute_paths
-from warmfleet.rpc.actor import call, start_actor
+from warmfleet.wire.actor import call, start_actor
 
 _log = logging.getLogger(__name__)
 

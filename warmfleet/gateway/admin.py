@@ -3,19 +3,18 @@
 import re
 from typing import Protocol
 
-from warmfleet.checkpoint.allowed import allowed_source
+from warmfleet.api import checks
 from warmfleet.core.errors import InvalidRequestError, ModelError
 from warmfleet.core.options import MAX_WORKERS, GatewayOptions
-from warmfleet.frontend import checks
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.gateway.adapters import AdapterAdmin
+from warmfleet.gateway.access import Keyring
 from warmfleet.gateway.audit import Caller, audited
-from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service, authorization
-from warmfleet.gateway.wire.records import write_record
-from warmfleet.messages.status import FleetStatus
+from warmfleet.gateway.lora_routes import AdapterAdmin
+from warmfleet.models.source import allowed_source
 from warmfleet.proto import warmfleet_pb2 as pb
-from warmfleet.rpc.packing import optional
+from warmfleet.wire.codec import optional, write_record
+from warmfleet.wire.status import FleetStatus
 
 ADMIN = pb.DESCRIPTOR.services_by_name["Admin"].full_name
 _REVISION = re.compile(r"\w[\w.-]{0,63}(/\w[\w.-]{0,63}){0,3}", re.ASCII)

@@ -9,12 +9,12 @@ from urllib.parse import unquote
 
 from starlette.requests import Request
 
+from warmfleet.api.request import tenant_label
 from warmfleet.core.errors import AuthenticationError, InvalidRequestError
-from warmfleet.frontend.request import tenant_label
-from warmfleet.gateway.auth import ADMIN_TENANT, OPEN_ADMIN_TENANT
+from warmfleet.gateway.access import ADMIN_TENANT, OPEN_ADMIN_TENANT
 from warmfleet.gateway.grpc_methods import GrpcCall
 from warmfleet.gateway.http_exchange import request_id_of
-from warmfleet.rpc.channels import join_address
+from warmfleet.wire.channels import join_address
 
 _MAX_FACT_CHARS = 256
 

@@ -1,23 +1,60 @@
 """Runs the public gRPC services on the current event loop, with health checks and reflection."""
 
-from typing import Protocol
+from collections.abc import AsyncIterator
+from typing import Any, Protocol
 
 import grpc
 from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from warmfleet.api.limits import MAX_MESSAGE_BYTES
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.frontend.limits import MAX_MESSAGE_BYTES
-from warmfleet.gateway.access import GatewayAccess
+from warmfleet.gateway.access import GatewayAccess, ServedCertificate
 from warmfleet.gateway.admin import ADMIN, AdminServicer, FleetAdmin
-from warmfleet.gateway.grpc_methods import GrpcCalls
-from warmfleet.gateway.grpc_standard import standard_services
+from warmfleet.gateway.grpc_methods import Context, GrpcCall, GrpcCalls, Service
 from warmfleet.gateway.inference import INFERENCE, InferenceServicer
 from warmfleet.gateway.pins import FleetPins, PinsServicer
 from warmfleet.gateway.sockets import listen, max_connections, resolve
-from warmfleet.gateway.tls import ServedCertificate
-from warmfleet.rpc.channels import join_address
+from warmfleet.wire.channels import join_address
+
+# Health checks and reflection, which need no key, under the bounds of every other call.
+
+
+def standard_services(checker: health.aio.HealthServicer, others: list[str]) -> list[Service]:
+    names = [*others, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    # Their stubs ask for a whole context, of which they use only what they are given here.
+    checks: Any = checker
+    reflector: Any = reflection.aio.ReflectionServicer(names)
+
+    async def check(call: GrpcCall) -> None:
+        request = await call.read(health_pb2.HealthCheckRequest)
+        await call.write(await checks.Check(request, call.context))
+
+    async def watch(call: GrpcCall) -> None:
+        await checks.Watch(await call.read(health_pb2.HealthCheckRequest), call)
+
+    async def reflect(call: GrpcCall) -> None:
+        async def requests() -> AsyncIterator[object]:
+            while True:
+                yield await call.read(reflection_pb2.ServerReflectionRequest)
+
+        async for response in reflector.ServerReflectionInfo(requests(), None):
+            await call.write(response)
+
+    return [
+        Service(health.SERVICE_NAME, _host_of, {"Check": check, "Watch": watch}),
+        Service(reflection.SERVICE_NAME, _host_of, {"ServerReflectionInfo": reflect}),
+    ]
+
+
+def _host_of(context: Context) -> str:
+    """In place of a tenant, so that one stranger cannot use up what a balancer's probes need."""
+    return context.peer().rpartition(":")[0]
+
+
+# Runs the public gRPC services on the current event loop, with health checks and reflection.
 
 # Past its own limit of calls not yet handed to us, 1,000 by default, gRPC cancels them without a
 # word. Ours is the limit that should answer a burst, because it comes with a retry hint.

@@ -12,10 +12,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from warmfleet.core.errors import InvalidRequestError, TooLargeError
+from warmfleet.dialects.json_body import Json, decode_object
+from warmfleet.gateway.access import Keyring
 from warmfleet.gateway.audit import Caller, audited
-from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.http_exchange import json_response
-from warmfleet.openai_api.codec import Json, decode_object
 
 _MAX_BODY_BYTES = 1 << 16
 _MAX_NAME_CHARS = 100

@@ -11,13 +11,17 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
+from warmfleet.controller.store.link import StoreLink
 from warmfleet.core.errors import UnavailableError, WarmfleetError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.dialects import DIALECTS, ChatTranslation, MessagesTranslation, ResponsesTranslation
+from warmfleet.dialects.chat_body import check_model
+from warmfleet.dialects.chat_reply import model_card
+from warmfleet.dialects.errors import error_body
+from warmfleet.dialects.json_body import Json
 from warmfleet.dialects.translation import Translation
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.gateway.adapters import AdapterAdmin
-from warmfleet.gateway.auth import Keyring
+from warmfleet.gateway.access import Keyring
 from warmfleet.gateway.http_admin import reset_route
 from warmfleet.gateway.http_exchange import (
     Door,
@@ -31,11 +35,7 @@ from warmfleet.gateway.http_middleware import middleware_for
 from warmfleet.gateway.http_openapi import describe_routes
 from warmfleet.gateway.http_responses import responses_routes
 from warmfleet.gateway.http_tokens import count_tokens, describe_tokenizer, detokenize, tokenize
-from warmfleet.openai_api.calls import check_model
-from warmfleet.openai_api.codec import Json
-from warmfleet.openai_api.errors import error_body
-from warmfleet.openai_api.responses import model_card
-from warmfleet.store.link import StoreLink
+from warmfleet.gateway.lora_routes import AdapterAdmin
 
 
 @dataclass(frozen=True, slots=True)

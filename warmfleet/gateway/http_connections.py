@@ -17,8 +17,8 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from warmfleet.api import limits
 from warmfleet.core.errors import OverloadedError
-from warmfleet.frontend import limits
 from warmfleet.frontend.budget import Account
 from warmfleet.gateway.sockets import max_connections
 

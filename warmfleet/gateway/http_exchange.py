@@ -11,6 +11,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from warmfleet.api.limits import MAX_JSON_VALUES, MAX_MESSAGE_BYTES, SMALL_BYTES
+from warmfleet.api.request import new_request_id
 from warmfleet.core.errors import (
     AuthenticationError,
     GenerationError,
@@ -19,15 +21,13 @@ from warmfleet.core.errors import (
     WarmfleetError,
 )
 from warmfleet.core.tasks import first_of
+from warmfleet.dialects.chat_body import check_model
+from warmfleet.dialects.json_body import Json, decode_object, encode
 from warmfleet.dialects.translation import Translation
 from warmfleet.frontend.budget import Account
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.frontend.limits import MAX_JSON_VALUES, MAX_MESSAGE_BYTES, SMALL_BYTES
 from warmfleet.frontend.prepare import is_request_id
-from warmfleet.frontend.request import new_request_id
-from warmfleet.gateway.auth import Keyring
-from warmfleet.openai_api.calls import check_model
-from warmfleet.openai_api.codec import Json, decode_object, encode
+from warmfleet.gateway.access import Keyring
 
 Handler: TypeAlias = Callable[["HttpExchange"], Awaitable[None]]
 

@@ -6,16 +6,16 @@ import logging
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 
+from warmfleet.api.results import Chunk
+from warmfleet.controller.store.link import StoreLink
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.tasks import Tasks
+from warmfleet.dialects.json_body import Json, encode
 from warmfleet.dialects.responses import MAX_KEY_CHARS, UnknownResponseError
-from warmfleet.dialects.responses_record import stored_response
+from warmfleet.dialects.responses_body import stored_response
 from warmfleet.dialects.translation import Origin, Translation
 from warmfleet.frontend.generation import Generation
-from warmfleet.frontend.results import Chunk
 from warmfleet.gateway.http_exchange import HttpExchange
-from warmfleet.openai_api.codec import Json, encode
-from warmfleet.store.link import StoreLink
 
 _log = logging.getLogger(__name__)
 

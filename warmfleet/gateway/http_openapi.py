@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 from starlette.routing import BaseRoute, Route
 
-from warmfleet.frontend.params import SamplingParams
+from warmfleet.api.params import SamplingParams
+from warmfleet.dialects.json_body import Json
 from warmfleet.gateway.http_admin import AdminRoute
-from warmfleet.openai_api.codec import Json
 
 _TEXT: Json = {"type": "string"}
 _FLAG: Json = {"type": "boolean"}

@@ -5,13 +5,13 @@ from collections.abc import Collection
 
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
+from warmfleet.controller.store.link import StoreLink
 from warmfleet.dialects.compaction import CompactionTranslation
+from warmfleet.dialects.json_body import encode
 from warmfleet.dialects.responses import ResponsesTranslation
 from warmfleet.gateway.http_exchange import Door, ExchangeRoute, HttpExchange
 from warmfleet.gateway.http_generate import fetch_continued, generate, translate
 from warmfleet.gateway.http_websocket import ResponsesSocketRoute
-from warmfleet.openai_api.codec import encode
-from warmfleet.store.link import StoreLink
 
 
 def responses_routes(

@@ -7,10 +7,10 @@ from collections.abc import Generator
 
 import uvicorn
 
+from warmfleet.api import limits
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.core.tasks import Tasks, wait_until
-from warmfleet.frontend import limits
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.access import GatewayAccess
 from warmfleet.gateway.http_app import FleetAccess, create_app

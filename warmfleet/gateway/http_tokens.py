@@ -1,15 +1,15 @@
 """The routes that turn text into tokens and back, and run no model."""
 
+from warmfleet.api import checks
+from warmfleet.api.limits import MAX_TEXT_TOKENS
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.dialects import ChatTranslation, CompletionTranslation
+from warmfleet.dialects.json_body import Json, encode
 from warmfleet.dialects.translation import Origin, Translation
-from warmfleet.frontend import checks
+from warmfleet.frontend.budget import TEXT_BYTES, TOKEN_BYTES
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.frontend.limits import MAX_TEXT_TOKENS
-from warmfleet.frontend.reply_size import TEXT_BYTES, TOKEN_BYTES
 from warmfleet.gateway.http_exchange import HttpExchange
-from warmfleet.openai_api.codec import Json, encode
 
 
 async def tokenize(exchange: HttpExchange) -> None:

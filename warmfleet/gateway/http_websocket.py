@@ -16,16 +16,16 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
+from warmfleet.controller.store.link import StoreLink
 from warmfleet.core.errors import OverloadedError, WarmfleetError
 from warmfleet.core.tasks import first_of
-from warmfleet.dialects.responses_socket import SocketTranslation, error_event, stream_id_of
+from warmfleet.dialects.errors import error_body
+from warmfleet.dialects.json_body import Json, encode
+from warmfleet.dialects.responses import SocketTranslation, error_event, stream_id_of
 from warmfleet.frontend.budget import Account
 from warmfleet.gateway.http_connections import SOCKET_EXTENSION, SocketWatch
 from warmfleet.gateway.http_exchange import Door, HttpExchange, error_response, json_response
 from warmfleet.gateway.http_generate import fetch_continued, send_answer, translate
-from warmfleet.openai_api.codec import Json, encode
-from warmfleet.openai_api.errors import error_body
-from warmfleet.store.link import StoreLink
 
 LIFETIME_S = 3600.0  # as the Open Responses specification has it
 MAX_WAITING_TURNS = 16

@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 from google.protobuf.message import Message
 
+from warmfleet.api.grpc_requests import PromptMessage, read_request
+from warmfleet.api.grpc_results import write_chunk, write_output
+from warmfleet.api.limits import SMALL_BYTES
+from warmfleet.api.request import Request
+from warmfleet.api.results import is_small
+from warmfleet.frontend.budget import TOKEN_BYTES
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.frontend.limits import SMALL_BYTES
-from warmfleet.frontend.reply_size import TOKEN_BYTES
-from warmfleet.frontend.request import Request
-from warmfleet.frontend.results import is_small
-from warmfleet.gateway.auth import Keyring
+from warmfleet.gateway.access import Keyring
 from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service, authorization
-from warmfleet.gateway.wire.records import write_record
-from warmfleet.gateway.wire.requests import PromptMessage, read_request
-from warmfleet.gateway.wire.results import write_chunk, write_output
 from warmfleet.proto import warmfleet_pb2 as pb
+from warmfleet.wire.codec import write_record
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from warmfleet.api import checks
+from warmfleet.api.arguments import at_position
+from warmfleet.api.grpc_requests import read_request
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.frontend import checks
-from warmfleet.frontend.arguments import at_position
 from warmfleet.frontend.frontend import Frontend
+from warmfleet.gateway.access import Keyring
 from warmfleet.gateway.audit import Caller, audited
-from warmfleet.gateway.auth import Keyring
 from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service, authorization
-from warmfleet.gateway.wire.records import write_record
-from warmfleet.gateway.wire.requests import read_request
-from warmfleet.messages.generation import Choice, Priority, Sampling, Submission
-from warmfleet.messages.pins import MAX_PINNED_PROMPTS, Pin
 from warmfleet.proto import warmfleet_pb2 as pb
+from warmfleet.wire.codec import write_record
+from warmfleet.wire.generation import Choice, Priority, Sampling, Submission
+from warmfleet.wire.status import MAX_PINNED_PROMPTS, Pin
 
 PINS = pb.DESCRIPTOR.services_by_name["Pins"].full_name
 

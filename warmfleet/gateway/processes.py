@@ -27,12 +27,12 @@ from warmfleet.fleet import cluster
 from warmfleet.fleet.handle import Fleet
 from warmfleet.fleet.launch import attach_fleet
 from warmfleet.gateway.access import RELOADED_OPTIONS, GatewayAccess
+from warmfleet.gateway.metrics.requests import share_counts
 from warmfleet.gateway.server import Seat, open_gateway
 from warmfleet.gateway.sockets import reserve
-from warmfleet.metrics.shared import share_counts
-from warmfleet.rpc.actor import call, start_actor
-from warmfleet.rpc.channels import join_address
 from warmfleet.simulator.recorder import Recording
+from warmfleet.wire.actor import call, start_actor
+from warmfleet.wire.channels import join_address
 
 _CLOSING_S = 10.0  # for a drained process to close its ports and say goodbye
 

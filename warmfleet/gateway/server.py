@@ -9,7 +9,6 @@ import socket
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from warmfleet.checkpoint import checkpoint_of
 from warmfleet.controller.supervisor.actor import Addresses
 from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import GatewayOptions
@@ -21,12 +20,13 @@ from warmfleet.gateway.access import GatewayAccess
 from warmfleet.gateway.grpc_server import GrpcServer, start_grpc
 from warmfleet.gateway.http_app import FleetAccess
 from warmfleet.gateway.http_server import start_http
+from warmfleet.gateway.metrics.exporter import Metrics
+from warmfleet.gateway.metrics.recording import TraceRecorder
+from warmfleet.gateway.metrics.requests import SharedCounts
 from warmfleet.gateway.sockets import listen
-from warmfleet.metrics import Metrics
-from warmfleet.metrics.recording import TraceRecorder
-from warmfleet.metrics.shared import SharedCounts
-from warmfleet.rpc.channels import join_address
+from warmfleet.models import checkpoint_of
 from warmfleet.simulator.recorder import Recording
+from warmfleet.wire.channels import join_address
 
 _FLUSH_S = 2.0  # for the last chunks of drained streams to reach their clients
 _HEALTH_INTERVAL_S = 0.1

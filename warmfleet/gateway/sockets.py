@@ -7,8 +7,8 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
+from warmfleet.api import limits
 from warmfleet.core.errors import StartupError
-from warmfleet.frontend import limits
 
 
 def listen(

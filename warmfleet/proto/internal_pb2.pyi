@@ -264,7 +264,7 @@ class Questions(_message.Message):
     EXCLUDED_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     rows: _builtins.bytes
-    """QUESTION, in warmfleet/messages/placement.py"""
+    """QUESTION, in warmfleet/wire/placement.py"""
     hashes: _builtins.bytes
     """uint64, two for each block"""
     adapter: _builtins.str
@@ -373,7 +373,7 @@ class Answers(_message.Message):
     ROWS_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
     rows: _builtins.bytes
-    """ANSWER, in warmfleet/messages/placement.py"""
+    """ANSWER, in warmfleet/wire/placement.py"""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
     def __init__(

@@ -10,12 +10,12 @@ from warmfleet.controller.leaving import Heirs, rank_leavers
 from warmfleet.controller.scaling import Reading, SizeLimits, read_load
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.options import FAREWELL_S, MAX_WORKERS
-from warmfleet.messages.placement import Member, Placement, PlaceRequest, WorkerSlot
-from warmfleet.messages.reports import report_interval_s
-from warmfleet.simulator.clock import Clock
+from warmfleet.simulator.streams import Clock
 from warmfleet.simulator.tiers import SimulatedDisk
 from warmfleet.simulator.trace import TraceRequest
 from warmfleet.simulator.worker import Machine, SimulatedRequest, SimulatedWorker
+from warmfleet.wire.placement import Member, Placement, PlaceRequest, WorkerSlot
+from warmfleet.wire.reports import report_interval_s
 
 SLOWEST_PULL = 1e-9  # tokens a second: no placement will choose it
 

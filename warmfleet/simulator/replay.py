@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from warmfleet.controller.costs import PRIOR_PULL_SPEEDUP
-from warmfleet.controller.rules import Rule
+from warmfleet.controller.placement import Rule
 from warmfleet.controller.scaling import Autoscaler, SizeLimits
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.errors import ConfigError
-from warmfleet.simulator.clock import Clock
 from warmfleet.simulator.fleet import SLOWEST_PULL, SimulatedFleet
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.sizing import cache_groups, pool_blocks, tier_blocks
+from warmfleet.simulator.streams import Clock
 from warmfleet.simulator.tiers import SimulatedDisk
 from warmfleet.simulator.trace import Trace
 from warmfleet.simulator.worker import Machine, SimulatedRequest

@@ -1,12 +1,12 @@
 """Works out how many KV blocks a worker has, from a model's shape and a GPU's memory."""
 
-from warmfleet.checkpoint import ModelConfig, open_checkpoint
-from warmfleet.checkpoint.config import AttentionShape, LayerShape
 from warmfleet.core.errors import ConfigError
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.models import ModelConfig, open_checkpoint
+from warmfleet.models.config import AttentionShape, LayerShape
+from warmfleet.models.layout import BlockLayout, block_layout
+from warmfleet.models.shard import Shard, check_tensor_parallel
 from warmfleet.simulator.options import DEFAULT_POOL_TOKENS, MAX_FLEET_BLOCKS, SimulationOptions
-from warmfleet.workers.models.layout import BlockLayout, block_layout
-from warmfleet.workers.models.shard import Shard, check_tensor_parallel
 
 GIB = 2**30
 WORKING_BYTES = 2 * GIB  # a guess at what a real worker measures: activations, logits and graphs

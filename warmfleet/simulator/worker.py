@@ -18,14 +18,13 @@ from warmfleet.cache.outlooks import AWAITED, LENT, UNFINISHED
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import closing_hashes, longest_prefix, prompt_ends
 from warmfleet.core.arrays import BlockIds, Bools, Hashes
-from warmfleet.core.groups import CacheGroups
 from warmfleet.core.options import Eviction
-from warmfleet.messages.placement import Member, PullSource
-from warmfleet.messages.reports import EngineNews, WorkerReport, WorkerStats
-from warmfleet.simulator.clock import Clock
-from warmfleet.simulator.streams import SimulatedStreams
+from warmfleet.core.spec import CacheGroups
+from warmfleet.simulator.streams import Clock, SimulatedStreams
 from warmfleet.simulator.tiers import SimulatedDisk, SimulatedHost
 from warmfleet.simulator.trace import TraceRequest
+from warmfleet.wire.placement import Member, PullSource
+from warmfleet.wire.reports import EngineNews, WorkerReport, WorkerStats
 from warmfleet.workers.scheduler.waiting import WaitingLine, should_hold_back
 
 _STEP_S = 0.25  # how often a long prefill's blocks are written

@@ -11,14 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.core.arrays import Floats, Ints, Longs
+from warmfleet.models.builder import AttentionSpec
+from warmfleet.models.config import AttentionShape
+from warmfleet.models.layout import KvPlace
 from warmfleet.workers.cpu.attention_narrow import NARROW_KEYS, attend_narrow
-from warmfleet.workers.cpu.attention_plan import NO_PIECES, Pieces, Planner
-from warmfleet.workers.cpu.attention_task import NOTHING, Heads, Layer, Task
+from warmfleet.workers.cpu.attention_plan import (
+    NO_PIECES,
+    NOTHING,
+    Heads,
+    Layer,
+    Pieces,
+    Planner,
+    Task,
+)
 from warmfleet.workers.cpu.attention_wide import WIDE_KEYS, attend_wide
-from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
-from warmfleet.workers.cpu.memory import activations, aligned_zeros
+from warmfleet.workers.cpu.machine import LANES, PANEL, activations, aligned_zeros, round_up
 from warmfleet.workers.cpu.program import Cell, KernelCall, Threads
 from warmfleet.workers.cpu.replaced_norms import SlotWeights
 from warmfleet.workers.cpu.rotary import Rotary
@@ -26,8 +34,6 @@ from warmfleet.workers.cpu.rowwise import Change, change
 from warmfleet.workers.cpu.simd import as_longs, at, fma, load, splat, store
 from warmfleet.workers.cpu.sizing import stored_head_size
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
-from warmfleet.workers.models.builder import AttentionSpec
-from warmfleet.workers.models.layout import KvPlace
 from warmfleet.workers.runner.plan import StepPlan
 
 

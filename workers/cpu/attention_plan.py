@@ -7,14 +7,17 @@ from each, and these are merged by their log-sum-exp.
 
 import collections
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from warmfleet.checkpoint.config import AttentionShape
-from warmfleet.core.arrays import BlockIds, Ints
+from warmfleet.core.arrays import BlockIds, Floats, Ints, Longs
+from warmfleet.models.config import AttentionShape
 from warmfleet.workers.cpu.machine import PANEL
-from warmfleet.workers.cpu.program import Threads
+from warmfleet.workers.cpu.program import Cell, Threads
+from warmfleet.workers.cpu.simd import at, per_line, prefetch
+from warmfleet.workers.cpu.tasks import subroutine
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.runner.prefixes import SharedSpans, find_shared_spans
 
@@ -135,3 +138,74 @@ def _cuts(first_key: int, end_key: int, max_parts: int) -> list[tuple[int, int]]
     if (parts := min(max_parts, num_keys // _MIN_SPLIT_KEYS)) <= 1:
         return [(first_key, end_key)]
     return list(itertools.pairwise(first_key + num_keys * i // parts for i in range(parts + 1)))
+
+
+# What the attention kernels are given: one piece of a step, for one key head.
+
+NOTHING = -1e30  # the score of a masked key; finite, so that differences are never NaN
+
+
+class Heads(NamedTuple):
+    """Where a layer's [key heads, 2, block size, stored head size] lie in each block."""
+
+    pool: NDArray[Any]  # [blocks, items]
+    start: int
+    block_size: int
+
+
+class Layer(NamedTuple):
+    step: Cell[Pieces]
+    queries: Floats
+    query_stride: int
+    pool: NDArray[Any]
+    layer_start: int
+    block_stride: int
+    block_size: int
+    num_kv_heads: int
+    group: int
+    head_size: int
+    size: int  # of a stored head
+    in_pairs: int  # whether wide tasks multiply bfloat16
+    window: int  # the most keys that a query sees
+    cap: float  # of scores; 0 for none
+    sinks: Floats  # [heads]: the score of a key with no value
+
+
+class Task(NamedTuple):
+    rows: Ints
+    table: Ints
+    kv_head: int
+    first_key: int
+    end_key: int
+    num_columns: int
+    # Scratch. `queries` and `sums` start and end as [columns, size].
+    queries: Floats
+    sums: Floats
+    peaks: Floats  # the highest score so far
+    masses: Floats  # the sum of exp(score - peak)
+    floors: Floats  # a column sees the keys from its floor to its limit, counted from `first_key`
+    limits: Floats
+    offsets: Longs
+    rest: Floats
+
+
+@subroutine
+def find_keys(op: Layer, task: Task, start: int, count: int, padded: int) -> None:
+    """Fills `task.offsets` with where `count` keys lie in the pool, and repeats the last."""
+    head = op.layer_start + task.kv_head * 2 * op.block_size * op.size
+    block, offset = divmod(start, op.block_size)
+    for key in range(count):
+        task.offsets[key] = task.table[block] * op.block_stride + head + offset * op.size
+        offset += 1
+        if offset == op.block_size:
+            block, offset = block + 1, 0
+    for key in range(count, padded):
+        task.offsets[key] = task.offsets[count - 1]
+
+
+@subroutine
+def prefetch_token(op: Layer, offset: int) -> None:
+    """The key that `find_keys` put at `offset`, and its value."""
+    for index in range(offset, offset + op.size, per_line(op.pool)):
+        prefetch(at(op.pool, index))
+        prefetch(at(op.pool, index + op.block_size * op.size))

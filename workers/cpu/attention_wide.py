@@ -5,7 +5,7 @@ values are bfloat16, as in transformers; scores and sums are always float32.
 """
 
 from warmfleet.core.arrays import Floats
-from warmfleet.workers.cpu.attention_task import NOTHING, Layer, Task, find_keys, prefetch_token
+from warmfleet.workers.cpu.attention_plan import NOTHING, Layer, Task, find_keys, prefetch_token
 from warmfleet.workers.cpu.machine import DEPTH_STEP, LANES, PANEL
 from warmfleet.workers.cpu.simd import (
     as_bfloat16,

@@ -9,14 +9,21 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Longs
+from warmfleet.models.matrix import Matrix
 from warmfleet.workers.cpu import amx, linear
-from warmfleet.workers.cpu.machine import HAS_AMX, HAS_BFLOAT16_DOT, LANES, round_up
-from warmfleet.workers.cpu.memory import Arena, activations, aligned_zeros
+from warmfleet.workers.cpu.machine import (
+    HAS_AMX,
+    HAS_BFLOAT16_DOT,
+    LANES,
+    Arena,
+    activations,
+    aligned_zeros,
+    round_up,
+)
 from warmfleet.workers.cpu.packing import PackedMatrix, pack
 from warmfleet.workers.cpu.program import Cell, KernelCall, Threads
 from warmfleet.workers.cpu.simd import load, store
 from warmfleet.workers.cpu.tasks import num_row_tasks, rows_of_task, take_task
-from warmfleet.workers.models.matrix import Matrix
 
 _log = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Floats, Ints
+from warmfleet.models.builder import DeltaNetSpec
 from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
 from warmfleet.workers.cpu.packing import pack_vector
 from warmfleet.workers.cpu.program import Cell, KernelCall
@@ -18,7 +19,6 @@ from warmfleet.workers.cpu.replaced_norms import NOT_REPLACED, SlotWeights, weig
 from warmfleet.workers.cpu.rowwise import normalize
 from warmfleet.workers.cpu.simd import at, fma, lane_sum, load, splat, store, times_sigmoid
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
-from warmfleet.workers.models.builder import DeltaNetSpec
 from warmfleet.workers.runner.plan import StepPlan
 
 

@@ -1,5 +1,6 @@
 """The linear layer: one kernel for prefill, decode and experts, with what follows it fused in."""
 
+import math
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -7,16 +8,76 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Longs
+from warmfleet.models.builder import SILU, Activation
 from warmfleet.workers.cpu import amx
-from warmfleet.workers.cpu.activation import Function, activate
 from warmfleet.workers.cpu.low_rank import NO_CHANGES, Changes, project_up
 from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
 from warmfleet.workers.cpu.packing import MAX_GROUP, PackedMatrix
 from warmfleet.workers.cpu.program import Cell, KernelCall
-from warmfleet.workers.cpu.simd import at, copy_line, load, per_line, store, typed_like
+from warmfleet.workers.cpu.simd import (
+    at,
+    copy_line,
+    exp,
+    fma,
+    load,
+    maximum,
+    minimum,
+    per_line,
+    splat,
+    store,
+    times_sigmoid,
+    typed_like,
+)
 from warmfleet.workers.cpu.tasks import num_threads_of, scratch_of, subroutine, take_task, task_of
 from warmfleet.workers.cpu.tiles import THIN_PANELS, THIN_ROWS, multiply_thin, multiply_weights
-from warmfleet.workers.models.builder import SILU, Activation
+
+# The functions that join a gate and what it gates.
+
+# The normal distribution's tail, to within 1e-7: Abramowitz and Stegun, formula 26.2.17.
+_TAIL_RATE = 0.2316419
+_TAIL_SERIES = (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530)
+_DENSITY_AT_0 = 1 / math.sqrt(2 * math.pi)
+_TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+class Function(IntEnum):
+    """By the names of `Activation`."""
+
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2
+    RELU = 3
+    CLAMPED = 4
+
+
+@subroutine
+def activate(
+    function: int, alpha: float, limit: float, gates: Floats, ups: Floats, stride: int, count: int
+) -> None:
+    """In place, on a vector from each of `count` rows. Gates are PANEL apart, and ups `stride`."""
+    for row in range(count):
+        gate, up = load(gates, row * PANEL), load(ups, row * stride)
+        if function == Function.SILU.value:
+            result = times_sigmoid(gate * up, gate)
+        elif function == Function.GELU_TANH.value:
+            slope = fma(gate * gate, splat(0.044715 * _TANH_SLOPE), splat(_TANH_SLOPE))
+            result = times_sigmoid(gate * up, gate * slope)
+        elif function == Function.CLAMPED.value:
+            gate, up = minimum(gate, splat(limit)), minimum(up, splat(limit))
+            up = maximum(up, splat(-limit)) + splat(1)
+            result = times_sigmoid(gate * up, gate * splat(alpha))
+        elif function == Function.GELU.value:
+            size = maximum(gate, splat(0) - gate)
+            t, series = splat(1) / fma(size, splat(_TAIL_RATE), splat(1)), splat(0)
+            for coefficient in _TAIL_SERIES:
+                series = (series + splat(coefficient * _DENSITY_AT_0)) * t
+            result = (maximum(gate, splat(0)) - size * series * exp(size * size * splat(-0.5))) * up
+        else:
+            result = maximum(gate, splat(0)) * up
+        store(gates, row * PANEL, result)
+
+
+# The linear layer: one kernel for prefill, decode and experts, with what follows it fused in.
 
 # A task multiplies a block of rows, which stays in the second-level cache, by a few panels.
 _BLOCK_FLOATS = 80_000

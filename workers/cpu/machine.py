@@ -1,6 +1,15 @@
 """What the CPU that numba compiles for can do, and the shapes that follow from it."""
 
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
 from numba.core import codegen, config
+from numpy.typing import DTypeLike, NDArray
+
+from warmfleet.core.arrays import Bytes, Floats
 
 _FLAGS = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 FEATURES = frozenset(flag[1:] for flag in _FLAGS.split(",") if flag.startswith("+"))
@@ -20,3 +29,47 @@ DEPTH_STEP = 4
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+# Arrays for the kernels: zeroed, aligned, and on huge pages where the system gives them.
+
+_LINE_BYTES = 64
+_HUGE_PAGE_BYTES = 2**21
+_ARENA_BYTES = 2**26
+
+
+def _zero_bytes(num_bytes: int) -> Bytes:
+    if num_bytes < _HUGE_PAGE_BYTES // 2:
+        raw, alignment = np.zeros(num_bytes + _LINE_BYTES, np.uint8), _LINE_BYTES
+    else:
+        size = round_up(num_bytes, _HUGE_PAGE_BYTES) + _HUGE_PAGE_BYTES
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # Only some Linux kernels have them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        raw, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE_BYTES
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + num_bytes]
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """A large array takes memory only as it is written."""
+    return _zero_bytes(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
+
+
+def activations(num_rows: int, width: int) -> Floats:
+    """Rows of whole panels. The odd line keeps a column out of a single cache set."""
+    return aligned_zeros((num_rows, round_up(width, 32) + 16))
+
+
+class Arena:
+    """Puts arrays one after the other, so that small ones share huge pages and waste none."""
+
+    def __init__(self) -> None:
+        self._rest: Bytes = np.zeros(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        num_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if num_bytes > len(self._rest):
+            self._rest = _zero_bytes(max(num_bytes, _ARENA_BYTES))
+        taken, self._rest = self._rest[:num_bytes], self._rest[round_up(num_bytes, _LINE_BYTES) :]
+        return taken.view(dtype).reshape(shape)

@@ -8,33 +8,26 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.core.arrays import Floats, Ints, Tokens
-from warmfleet.workers.cpu.adapters import CpuAdapters
+from warmfleet.models.builder import AttentionSpec, Builder, DeltaNetSpec, Normed, Product, Term
+from warmfleet.models.config import AttentionShape
+from warmfleet.models.layout import BlockLayout
+from warmfleet.models.matrix import Matrix
+from warmfleet.models.replacements import ABSENT_TOKEN_LOGIT, Replaceable
+from warmfleet.models.shard import Peers
+from warmfleet.models.weights import Weights
 from warmfleet.workers.cpu.attention import Attention
 from warmfleet.workers.cpu.bfloat16 import Input, has_fast_products
 from warmfleet.workers.cpu.delta_net import DeltaStates
 from warmfleet.workers.cpu.linear import Finish, linear
-from warmfleet.workers.cpu.memory import activations
+from warmfleet.workers.cpu.lora_slots import CpuAdapters
+from warmfleet.workers.cpu.machine import activations
 from warmfleet.workers.cpu.packing import PackedMatrix
 from warmfleet.workers.cpu.products import Products
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.replacements import CpuHead
 from warmfleet.workers.cpu.rowwise import Change, change
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS
-from warmfleet.workers.models.builder import (
-    AttentionSpec,
-    Builder,
-    DeltaNetSpec,
-    Normed,
-    Product,
-    Term,
-)
-from warmfleet.workers.models.layout import BlockLayout
-from warmfleet.workers.models.matrix import Matrix
-from warmfleet.workers.models.replacements import ABSENT_TOKEN_LOGIT, Replaceable
-from warmfleet.workers.models.shard import Peers
-from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.runner.plan import NO_ADAPTER, StepPlan
 
 

@@ -10,10 +10,17 @@ from ml_dtypes import bfloat16, float8_e8m0fnu
 from numpy.typing import DTypeLike, NDArray
 
 from warmfleet.core.arrays import Floats, Ints
-from warmfleet.workers.cpu.machine import DEPTH_STEP, HAS_FLOAT16, LANES, PANEL, round_up
-from warmfleet.workers.cpu.memory import Arena, aligned_zeros
+from warmfleet.models.matrix import Matrix, stack
+from warmfleet.workers.cpu.machine import (
+    DEPTH_STEP,
+    HAS_FLOAT16,
+    LANES,
+    PANEL,
+    Arena,
+    aligned_zeros,
+    round_up,
+)
 from warmfleet.workers.cpu.quantized import Code
-from warmfleet.workers.models.matrix import Matrix, stack
 
 _LEAST_GROUP, MAX_GROUP = 8, 128
 

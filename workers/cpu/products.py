@@ -7,26 +7,18 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from warmfleet.core.arrays import Floats, Longs
-from warmfleet.workers.cpu.adapters import CpuAdapters
+from warmfleet.models.builder import Activation, Gated, GatedInput, Linear, Mixture, Normed, Product
+from warmfleet.models.matrix import Matrix, Provenance, can_stack, origin_of
 from warmfleet.workers.cpu.bfloat16 import Input
 from warmfleet.workers.cpu.experts import ExpertChooser
 from warmfleet.workers.cpu.linear import ExpertRows, Finish, block_rows, linear
+from warmfleet.workers.cpu.lora_slots import CpuAdapters
 from warmfleet.workers.cpu.low_rank import NO_CHANGES
-from warmfleet.workers.cpu.memory import Arena, activations
+from warmfleet.workers.cpu.machine import Arena, activations
 from warmfleet.workers.cpu.packing import PackedMatrix, gated_rows, pack, pack_gated, pack_vector
 from warmfleet.workers.cpu.program import Cell, Stage
 from warmfleet.workers.cpu.replaced_norms import NOT_REPLACED, SlotWeights
 from warmfleet.workers.cpu.rowwise import rms_norm
-from warmfleet.workers.models.builder import (
-    Activation,
-    Gated,
-    GatedInput,
-    Linear,
-    Mixture,
-    Normed,
-    Product,
-)
-from warmfleet.workers.models.matrix import Matrix, Provenance, can_stack, origin_of
 
 
 class Products:

@@ -23,8 +23,7 @@ import numpy as np
 from numba import types
 
 from warmfleet.core.arrays import Floats
-from warmfleet.workers.cpu.machine import round_up
-from warmfleet.workers.cpu.memory import aligned_zeros
+from warmfleet.workers.cpu.machine import aligned_zeros, round_up
 from warmfleet.workers.cpu.simd import FLOAT16
 from warmfleet.workers.cpu.tasks import HEADER_FLOATS, LINE, Schedule, work
 

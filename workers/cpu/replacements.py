@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import DTypeLike
 
-from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import Floats, Ints, Longs
-from warmfleet.workers.cpu.memory import Arena
+from warmfleet.models.lora import Adapter
+from warmfleet.models.matrix import Matrix
+from warmfleet.models.norms import NormOrigin, norm_origin
+from warmfleet.models.replacements import AdapterTable, Replaceable
+from warmfleet.workers.cpu.machine import Arena
 from warmfleet.workers.cpu.packing import PackedMatrix, pack, pack_vector
 from warmfleet.workers.cpu.program import Cell
 from warmfleet.workers.cpu.replaced_norms import NO_WEIGHTS, NOT_REPLACED, SlotWeights
-from warmfleet.workers.models.matrix import Matrix
-from warmfleet.workers.models.norms import NormOrigin, norm_origin
-from warmfleet.workers.models.replacements import AdapterTable, Replaceable
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.core.arrays import Floats, Ints, Longs
-from warmfleet.workers.cpu.attention_task import Heads
-from warmfleet.workers.cpu.machine import LANES
-from warmfleet.workers.cpu.memory import activations
+from warmfleet.models.builder import AttentionSpec
+from warmfleet.models.config import AttentionShape
+from warmfleet.workers.cpu.attention_plan import Heads
+from warmfleet.workers.cpu.machine import LANES, activations
 from warmfleet.workers.cpu.packing import pack_vector
 from warmfleet.workers.cpu.program import Cell, KernelCall
 from warmfleet.workers.cpu.replaced_norms import NOT_REPLACED, SlotWeights, weight_of_row
@@ -24,7 +24,6 @@ from warmfleet.workers.cpu.tasks import (
     subroutine,
     take_task,
 )
-from warmfleet.workers.models.builder import AttentionSpec
 
 
 class _Rotate(NamedTuple):

@@ -8,21 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.checkpoint import Checkpoint
-from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import Bytes
 from warmfleet.core.errors import ModelError
-from warmfleet.workers.cpu.adapters import CpuAdapters
-from warmfleet.workers.cpu.machine import HAS_FLOAT16
-from warmfleet.workers.cpu.memory import aligned_zeros
+from warmfleet.models import Checkpoint
+from warmfleet.models.lora import Adapter
+from warmfleet.models.shard import Peers
+from warmfleet.models.weights import Weights
+from warmfleet.workers.cpu.lora_slots import CpuAdapters
+from warmfleet.workers.cpu.machine import HAS_FLOAT16, aligned_zeros
 from warmfleet.workers.cpu.model import CpuModel, PoolMemory
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS, kv_type, pool_layout
-from warmfleet.workers.models.shard import Peers
-from warmfleet.workers.models.weights import Weights
-from warmfleet.workers.runner.base import FinishedLaunch, Launch, RunnerInfo
-from warmfleet.workers.runner.blocks import HostBlocks
+from warmfleet.workers.runner.base import FinishedLaunch, HostBlocks, Launch, RunnerInfo
 from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
     NO_ADAPTER,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.core.arrays import Floats, Ints, Tokens, Words
-from warmfleet.messages.generation import Logprobs
+from warmfleet.wire.generation import Logprobs
 from warmfleet.workers.cpu.machine import LANES, round_up
 from warmfleet.workers.cpu.program import Cell, KernelCall, Threads
 from warmfleet.workers.cpu.simd import (

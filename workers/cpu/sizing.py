@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 from ml_dtypes import bfloat16
 
-from warmfleet.checkpoint.config import AttentionShape, ModelConfig
+from warmfleet.models.config import AttentionShape, ModelConfig
+from warmfleet.models.layout import BlockLayout, block_layout
 from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, LANES, round_up
-from warmfleet.workers.models.layout import BlockLayout, block_layout
 
 KV_LAYOUT = "cpu-1:layer,head,kv,token,dim"
 COMPUTE_TYPES = {"float32": np.float32, "bfloat16": bfloat16, "float16": np.float16}

@@ -1,13 +1,17 @@
 """Starts a rank on the CPU. Only a tensor-parallel one imports torch, for its collectives."""
 
+from warmfleet.models.weights import Weights
 from warmfleet.workers.cpu import sizing
 from warmfleet.workers.cpu.runner import CpuRunner
-from warmfleet.workers.models.weights import Weights
-from warmfleet.workers.runner.adapter_room import with_adapter_limits
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, cpu_adapter_bytes, cpu_blocks
-from warmfleet.workers.runner.startup import DEFAULT_BLOCK_SIZE, RankSetup, Started
+from warmfleet.workers.runner.startup import (
+    DEFAULT_BLOCK_SIZE,
+    RankSetup,
+    Started,
+    with_adapter_limits,
+)
 
 
 def start_cpu(setup: RankSetup) -> Started:

@@ -4,21 +4,22 @@ from dataclasses import replace
 
 import torch
 
+from warmfleet.models.layout import block_layout
 from warmfleet.workers.cpu import sizing
-from warmfleet.workers.models.layout import block_layout
 from warmfleet.workers.parallel.collectives import Collectives
-from warmfleet.workers.runner.adapter_room import with_adapter_limits
 from warmfleet.workers.runner.base import RunnerInfo
-from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, cpu_adapter_bytes, cpu_blocks
-from warmfleet.workers.runner.reference import TILE_ELEMENTS, PlainKernels
-from warmfleet.workers.runner.startup import DEFAULT_BLOCK_SIZE, RankSetup, Started
-from warmfleet.workers.runner.torch_runner import KV_LAYOUT, LOGIT_ROWS, TorchRunner
-from warmfleet.workers.runner.transformers_model import (
-    TransformersModel,
-    check_in_steps,
+from warmfleet.workers.runner.startup import (
+    DEFAULT_BLOCK_SIZE,
+    RankSetup,
+    Started,
+    with_adapter_limits,
 )
+from warmfleet.workers.torch.device import Device
+from warmfleet.workers.torch.reference import TILE_ELEMENTS, PlainKernels
+from warmfleet.workers.torch.runner import KV_LAYOUT, LOGIT_ROWS, TorchRunner
+from warmfleet.workers.torch.transformers_model import TransformersModel, check_in_steps
 
 _HIDDEN_STATES = 32  # a guess at the widths that a layer has alive at once
 

@@ -1,7 +1,7 @@
 """Puts an engine together, the same way in the caller's process and in a fleet's worker."""
 
-from warmfleet.checkpoint import Checkpoint
 from warmfleet.core.options import EngineOptions
+from warmfleet.models import Checkpoint
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.grammar import Grammars
 from warmfleet.workers.kv.disk import Disk

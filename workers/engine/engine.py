@@ -13,21 +13,20 @@ from typing import TypeVar
 from warmfleet.cache.events import CacheEvents, digest_of
 from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
-from warmfleet.checkpoint.adapter import Adapter
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import ConfigError, GenerationError, InvalidRequestError
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.rate import Rate
-from warmfleet.messages.generation import Failure, RequestKey, StepOutput, Submission
-from warmfleet.messages.placement import PullSource
-from warmfleet.messages.reports import EVICTION_AGE_BOUNDS_S, EngineNews, WorkerStats
-from warmfleet.workers.engine.adapters import HeldAdapters
+from warmfleet.models.lora import Adapter
+from warmfleet.wire.generation import Failure, RequestKey, StepOutput, Submission
+from warmfleet.wire.placement import PullSource
+from warmfleet.wire.reports import EVICTION_AGE_BOUNDS_S, EngineNews, WorkerStats
 from warmfleet.workers.engine.grammar import GrammarQueue, Grammars
 from warmfleet.workers.engine.invariants import check_invariants
+from warmfleet.workers.engine.lora_loading import HeldAdapters
 from warmfleet.workers.kv.disk import Disk
 from warmfleet.workers.kv.leases import Lease, Leases
-from warmfleet.workers.kv.saver import BATCH_BYTES, Saver
-from warmfleet.workers.kv.served import ServedPrefixes
+from warmfleet.workers.kv.saver import BATCH_BYTES, Saver, ServedPrefixes
 from warmfleet.workers.kv.transfers import BlockMover, Transfers
 from warmfleet.workers.runner.base import Launch, Runner, RunnerBrokenError
 from warmfleet.workers.runner.plan import NO_RULES, StepPlan, StepResult

@@ -15,10 +15,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from warmfleet.checkpoint.tokenizer import load_tokenizer
 from warmfleet.core.arrays import Ints
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.messages.generation import Failure, RequestKey, Submission
+from warmfleet.models.tokenizer import load_tokenizer
+from warmfleet.wire.generation import Failure, RequestKey, Submission
 from warmfleet.workers.engine.token_rules import RuledChoice, TokenRules
 from warmfleet.workers.scheduler.requests import TokenConstraint
 

@@ -6,21 +6,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
-from warmfleet.checkpoint import Checkpoint, checkpoint_of
 from warmfleet.core.errors import (
     UnavailableError,
     WarmfleetError,
 )
 from warmfleet.core.options import FAREWELL_S, EngineOptions
-from warmfleet.messages.adapters import AdapterShelf, EmptyShelf
-from warmfleet.messages.backend import Sink, Ticket
-from warmfleet.messages.delivery import Delivery, deliver, error_of
-from warmfleet.messages.generation import StepOutput, Submission
-from warmfleet.messages.reports import EngineNews, WorkerStats
-from warmfleet.workers.engine.adapter_keeper import AdapterKeeper
+from warmfleet.models import Checkpoint, checkpoint_of
+from warmfleet.wire.backend import Sink, Ticket
+from warmfleet.wire.delivery import Delivery, deliver, error_of
+from warmfleet.wire.generation import StepOutput, Submission
+from warmfleet.wire.lora import AdapterShelf, EmptyShelf
+from warmfleet.wire.reports import EngineNews, WorkerStats
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.loop import EngineLoop
+from warmfleet.workers.engine.lora_keeper import AdapterKeeper
 from warmfleet.workers.engine.updates import WeightSwap
 from warmfleet.workers.kv.disk import RankDisk
 from warmfleet.workers.kv.tiers import BlockStore

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from warmfleet.checkpoint.adapter import unpack_adapter
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import UnavailableError
-from warmfleet.messages.generation import RequestKey, StepOutput, Submission
-from warmfleet.messages.reports import EngineNews, WorkerStats
+from warmfleet.models.lora import unpack_adapter
+from warmfleet.wire.generation import RequestKey, StepOutput, Submission
+from warmfleet.wire.reports import EngineNews, WorkerStats
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.kv.leases import Lease
 from warmfleet.workers.scheduler.ledger import is_empty

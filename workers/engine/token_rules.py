@@ -13,7 +13,7 @@ import numpy as np
 
 from warmfleet.core.arrays import Ints
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.messages.generation import Sampling, ThinkingBudget
+from warmfleet.wire.generation import Sampling, ThinkingBudget
 from warmfleet.workers.scheduler.requests import TokenConstraint, allows
 
 Spell: TypeAlias = Callable[[int], bytes]

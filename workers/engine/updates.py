@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from warmfleet.checkpoint import Checkpoint, open_checkpoint
-from warmfleet.checkpoint.update import reading_update
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
+from warmfleet.models import Checkpoint, open_checkpoint
+from warmfleet.models.loading import reading_update
 from warmfleet.workers.kv.disk import RankDisk
 from warmfleet.workers.runner.base import Runner
 

@@ -15,7 +15,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from warmfleet.checkpoint.config import AttentionShape
+from warmfleet.models.config import AttentionShape
 from warmfleet.workers.gpu import inputs
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.elements import from_fp8, tanh

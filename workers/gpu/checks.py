@@ -21,9 +21,9 @@ from warmfleet.workers.gpu.products import Way
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.plan import LogitEdits, LogitRules, StepPlan, TokenMasks
 from warmfleet.workers.runner.probes import with_adapters
-from warmfleet.workers.runner.reference import DeviceState, PlainKernels
 from warmfleet.workers.runner.startup import Deviation
-from warmfleet.workers.runner.torch_runner import LOGIT_ROWS
+from warmfleet.workers.torch.reference import DeviceState, PlainKernels
+from warmfleet.workers.torch.runner import LOGIT_ROWS
 
 _SAMPLER_LIMIT = 1e-3
 

@@ -13,19 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warmfleet.models.builder import Activation
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.products import Way
-from warmfleet.workers.models.builder import Activation
 from warmfleet.workers.runner.plan import StepPlan
-from warmfleet.workers.runner.reference import DeviceState, PlainKernels, PlainStep
-from warmfleet.workers.runner.torch_adapters import AdapterSite
-from warmfleet.workers.runner.torch_model import (
+from warmfleet.workers.torch.lora_slots import AdapterSite
+from warmfleet.workers.torch.model import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
     Projection,
     SharedExpert,
 )
+from warmfleet.workers.torch.reference import DeviceState, PlainKernels, PlainStep
 
 
 class Tolerances(NamedTuple):

@@ -15,14 +15,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from warmfleet.checkpoint.config import DeltaNetShape
 from warmfleet.core.arrays import Ints
+from warmfleet.models.config import DeltaNetShape
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.elements import sigmoid
 from warmfleet.workers.gpu.inputs import HEADER_WORDS
 from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of_2
 from warmfleet.workers.runner.plan import StepPlan
-from warmfleet.workers.runner.torch_model import DeltaNetLayer
+from warmfleet.workers.torch.model import DeltaNetLayer
 
 SINGLES, RUNS, TILES = range(3)
 _RUN_WORDS, _TILE_WORDS = 4, 2

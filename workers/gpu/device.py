@@ -15,7 +15,7 @@ from torch import Tensor
 from warmfleet.core.arrays import Bytes
 from warmfleet.core.tasks import in_daemon_thread
 from warmfleet.workers.runner.base import RunnerBrokenError
-from warmfleet.workers.runner.device import Device
+from warmfleet.workers.torch.device import Device
 
 _TIMED_RUNS = 5
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable

@@ -3,8 +3,8 @@
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from warmfleet.models.builder import Activation
 from warmfleet.workers.gpu.launch import kernel
-from warmfleet.workers.models.builder import Activation
 
 FP8_MAX = tl.constexpr(448.0)
 

@@ -14,7 +14,7 @@ from warmfleet.workers.gpu.elements import sigmoid
 from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of_2
 from warmfleet.workers.gpu.linear import RowsByExpert
 from warmfleet.workers.gpu.rowwise import place, tile
-from warmfleet.workers.runner.torch_model import ExpertsLayer, SharedExpert
+from warmfleet.workers.torch.model import ExpertsLayer, SharedExpert
 
 _NUM_TOKENS = tl.constexpr(inputs.NUM_TOKENS)
 _SCORES, _CHOICES = 512, 2048  # that a program takes at a time

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmfleet.checkpoint.config import DeltaNetShape
-from warmfleet.workers.runner.device import Device
+from warmfleet.models.config import DeltaNetShape
 from warmfleet.workers.runner.plan import StepPlan
-from warmfleet.workers.runner.torch_model import DeltaNetLayer
+from warmfleet.workers.torch.device import Device
+from warmfleet.workers.torch.model import DeltaNetLayer
 
 # Each run is a call of its own: for several, the library would copy their lengths to the host.
 MIN_RUN_TOKENS = 1024

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from warmfleet.core.jit import cache_root
-from warmfleet.workers.runner.torch_model import TorchModel
+from warmfleet.workers.torch.model import TorchModel
 
 
 class Sequences(NamedTuple):

@@ -14,8 +14,8 @@ from torch import Tensor
 from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.workers.gpu import inputs
 from warmfleet.workers.gpu.flash import FlashLibrary, Sequences
-from warmfleet.workers.runner.device import Device
 from warmfleet.workers.runner.plan import StepPlan
+from warmfleet.workers.torch.device import Device
 
 MIN_CHUNK_TOKENS = 2 * inputs.MAX_SHARING_QUERY_LEN
 MIN_TOKENS = 1024  # of all long chunks. It does not split keys, so fewer would leave the GPU idle.

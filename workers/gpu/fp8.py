@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmfleet.workers.runner.torch_matrix import TorchMatrix
+from warmfleet.workers.torch.matrix import TorchMatrix
 
 GROUP = 128  # The columns that share a scale, unless a whole row does. cuBLAS takes no other size.
 _ALIGNMENT = 16  # of a matrix's sizes

@@ -7,7 +7,7 @@ with small layers needs graphs for larger steps than one with large layers does.
 
 from typing import NamedTuple
 
-from warmfleet.checkpoint.config import AttentionShape, LayerShape, ModelConfig
+from warmfleet.models.config import AttentionShape, LayerShape, ModelConfig
 
 # In tokens. A step is padded to the next of them.
 SIZES = (

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmfleet.checkpoint.config import AttentionShape
 from warmfleet.core.arrays import Ints
-from warmfleet.workers.gpu import adapters, flash_calls, inputs, rowwise
+from warmfleet.models.builder import Activation
+from warmfleet.models.config import AttentionShape
+from warmfleet.workers.gpu import flash_calls, inputs, lora, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import TILES, DeltaRule
 from warmfleet.workers.gpu.device import Gpu
@@ -22,12 +23,9 @@ from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.gpu.linear import ProductKernel
 from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
 from warmfleet.workers.gpu.sampler import GpuSampler
-from warmfleet.workers.models.builder import Activation
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
-from warmfleet.workers.runner.reference import DeviceState, PlainKernels, PlainStep
-from warmfleet.workers.runner.replacing_step import ReplacingStep
-from warmfleet.workers.runner.torch_adapters import AdapterSite
-from warmfleet.workers.runner.torch_model import (
+from warmfleet.workers.torch.lora_slots import AdapterSite
+from warmfleet.workers.torch.model import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
@@ -35,6 +33,8 @@ from warmfleet.workers.runner.torch_model import (
     SharedExpert,
     TorchModel,
 )
+from warmfleet.workers.torch.reference import DeviceState, PlainKernels, PlainStep
+from warmfleet.workers.torch.replacing_step import ReplacingStep
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +121,7 @@ class GpuKernels(PlainKernels):
             )
             self.run_words = _new_words(self.delta_net.max_words, gpu)
         if room := model.adapter_room:
-            count = adapters.max_words(bounds.max_tokens, room.num_slots)
+            count = lora.max_words(bounds.max_tokens, room.num_slots)
             self.adapter_words = _new_words(count, gpu)
         self.hidden = model.embedding.new_zeros((bounds.max_tokens, config.hidden_size))
         self._product_kernel = ProductKernel(gpu)
@@ -240,7 +240,7 @@ class GpuKernels(PlainKernels):
         """Uploads all that the kernels read about a step, which is padded to `size` tokens."""
         step, tuning = GpuStep(self, state, StepForm(size)), self.tuning
         if (slots := plan.token_adapters()) is not None:
-            self.gpu.upload(adapters.list_tiles(slots), into=self.adapter_words.view(torch.uint8))
+            self.gpu.upload(lora.list_tiles(slots), into=self.adapter_words.view(torch.uint8))
             step.form = step.form._replace(has_adapters=True)
         for kind in self.kinds:
             is_flash_kind, chunks = kind is self.flash_kind, range(0)
@@ -341,7 +341,7 @@ class GpuStep:
         return rowwise.gate(self._launch, activation, *x.chunk(2, 1))
 
     def adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
-        adapters.adapt(self._launch, self._kernels.adapter_words, site, x, out)
+        lora.adapt(self._launch, self._kernels.adapter_words, site, x, out)
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         launch, kind = self._launch, self._kernels.kind_of[layer.index]

@@ -10,7 +10,7 @@ from warmfleet.core.spec import FleetSpec
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.runner.probes import PROBED_POSITIONS, at_top_of_pool, probe_step
-from warmfleet.workers.runner.reference import DeviceState
+from warmfleet.workers.torch.reference import DeviceState
 
 # For each sequence of a step: its query tokens, those of a prefix that is shared, and all of them.
 Shape: TypeAlias = Sequence[tuple[int, int, int]]

@@ -4,12 +4,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from warmfleet.models.builder import Activation
 from warmfleet.workers.gpu import inputs
 from warmfleet.workers.gpu.elements import FP8_MAX, activate, activation_fields, sigmoid, to_fp8
 from warmfleet.workers.gpu.fp8 import Rounded
 from warmfleet.workers.gpu.launch import Launcher, as_bits, follow, kernel, next_power_of_2
-from warmfleet.workers.models.builder import Activation
-from warmfleet.workers.runner.torch_model import AttentionLayer
+from warmfleet.workers.torch.model import AttentionLayer
 
 _HEADER, _TOKEN = tl.constexpr(inputs.HEADER_WORDS), tl.constexpr(inputs.TOKEN_WORDS)
 _TILE = 2048  # elements for a program of four warps: two loads of 16 bytes a thread

@@ -11,20 +11,25 @@ import torch
 
 from warmfleet.core.errors import ModelError
 from warmfleet.core.options import EngineOptions
+from warmfleet.models.layout import block_layout
+from warmfleet.models.weights import Weights
 from warmfleet.workers.gpu.device import Gpu
-from warmfleet.workers.models.layout import block_layout
-from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.parallel.collectives import Collectives
-from warmfleet.workers.runner.adapter_room import with_adapter_limits
 from warmfleet.workers.runner.base import RunnerBrokenError, RunnerInfo, run_step
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, gpu_blocks, size_text
 from warmfleet.workers.runner.probes import PROBED_POSITIONS, largest_step, probe_step
-from warmfleet.workers.runner.reference import PlainKernels
-from warmfleet.workers.runner.startup import DEFAULT_BLOCK_SIZE, RankSetup, SelfCheck, Started
-from warmfleet.workers.runner.torch_blocks import COPY_BYTES
-from warmfleet.workers.runner.torch_model import TorchModel
-from warmfleet.workers.runner.torch_runner import KV_LAYOUT, TorchRunner
+from warmfleet.workers.runner.startup import (
+    DEFAULT_BLOCK_SIZE,
+    RankSetup,
+    SelfCheck,
+    Started,
+    with_adapter_limits,
+)
+from warmfleet.workers.torch.blocks import COPY_BYTES
+from warmfleet.workers.torch.model import TorchModel
+from warmfleet.workers.torch.reference import PlainKernels
+from warmfleet.workers.torch.runner import KV_LAYOUT, TorchRunner
 
 if TYPE_CHECKING:
     from warmfleet.workers.gpu.tuning import Tuner
@@ -93,7 +98,7 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     )
     placing = gpu.where, dtype, max(setup.max_model_len, PROBED_POSITIONS), kv_dtype
     if weights is None:
-        from warmfleet.workers.runner import transformers_model
+        from warmfleet.workers.torch import transformers_model
 
         model: TorchModel = transformers_model.TransformersModel(
             setup.checkpoint, setup.shard, *placing, setup.adapters

@@ -20,10 +20,10 @@ from warmfleet.workers.gpu.probe_steps import FEW_TOKENS, LONG_CHUNKS, MANY_TOKE
 from warmfleet.workers.gpu.products import TORCH_WAYS, Way, tokens_that_fill
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.probes import PROBED_POSITIONS
-from warmfleet.workers.runner.reference import DeviceState
 from warmfleet.workers.runner.startup import Deviation, RankSetup, SelfCheck
-from warmfleet.workers.runner.torch_model import TorchModel
-from warmfleet.workers.runner.torch_runner import new_state
+from warmfleet.workers.torch.model import TorchModel
+from warmfleet.workers.torch.reference import DeviceState
+from warmfleet.workers.torch.runner import new_state
 
 _PLAIN_TORCH = "the model runs in plain torch, which is many times slower"
 _TIMED_DECODING: Shape = [(1, 0, 512)] * 4

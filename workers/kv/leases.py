@@ -12,7 +12,7 @@ from warmfleet.cache.events import DEVICE, HOST
 from warmfleet.cache.outlooks import LENT
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import Bytes, Hashes, Ints
-from warmfleet.messages.generation import RequestKey, Submission
+from warmfleet.wire.generation import RequestKey, Submission
 
 LEASE_S = 30.0
 MAX_WAIT_S = 30.0

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from warmfleet.cache.host_tier import Offload
 from warmfleet.core.arrays import BlockIds, Hashes, Ints
-from warmfleet.messages.placement import PullSource
+from warmfleet.wire.placement import PullSource
 from warmfleet.workers.kv.disk import Disk
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.scheduler.admission import Admission

@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import FileStore, Store, TCPStore
 from torch.nn import functional
 
 from warmfleet.core.arrays import Floats
-from warmfleet.workers.models.shard import Shard
+from warmfleet.models.shard import Shard
 from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError, listen
 
 _TIMEOUT = timedelta(minutes=10)  # for one collective; no rank idles in one

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from warmfleet.checkpoint import Checkpoint
-from warmfleet.checkpoint.adapter import Adapter, pack_adapter, unpack_adapter
+from warmfleet.models import Checkpoint
+from warmfleet.models.lora import Adapter, pack_adapter, unpack_adapter
 from warmfleet.workers.parallel.links import Links, RankLostError
-from warmfleet.workers.runner.base import Launch, Runner, RunnerInfo
-from warmfleet.workers.runner.blocks import BlockMemory
+from warmfleet.workers.runner.base import BlockMemory, Launch, Runner, RunnerInfo
 from warmfleet.workers.runner.plan import (
     NO_RULES,
     LogitRules,

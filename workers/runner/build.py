@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from warmfleet.checkpoint import Checkpoint, checkpoint_of
-from warmfleet.checkpoint.loading import identified
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
+from warmfleet.models import Checkpoint, checkpoint_of
+from warmfleet.models.loading import identified
+from warmfleet.models.lora_fitting import AdapterRoom
+from warmfleet.models.shard import check_tensor_parallel
 from warmfleet.workers.gpu.driver import count_gpus
 from warmfleet.workers.kv.disk_directory import claim_directory
-from warmfleet.workers.models.adapters import AdapterRoom
-from warmfleet.workers.models.shard import check_tensor_parallel
 from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError
 from warmfleet.workers.parallel.ranks import Follower, Leader
 from warmfleet.workers.runner.base import Runner

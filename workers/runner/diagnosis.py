@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from warmfleet.checkpoint import checkpoint_of
 from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import ModelError, WarmfleetError
 from warmfleet.core.options import EngineOptions
+from warmfleet.models import checkpoint_of
+from warmfleet.models.weights import Weights
 from warmfleet.workers.gpu.driver import count_gpus
-from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.parallel.links import RankGroup, listen
 from warmfleet.workers.parallel.ranks import Follower, Leader
 from warmfleet.workers.runner.base import Runner, RunnerInfo, run_step
@@ -25,7 +25,7 @@ from warmfleet.workers.runner.memory import size_text
 from warmfleet.workers.runner.plan import ScoringPlan
 from warmfleet.workers.runner.probes import at_top_of_pool, probe_step
 from warmfleet.workers.runner.startup import Check, Deviation, Started
-from warmfleet.workers.runner.streamed_reference import reference_bytes, reference_logprobs
+from warmfleet.workers.torch.streamed_reference import reference_bytes, reference_logprobs
 
 _log = logging.getLogger(__name__)
 

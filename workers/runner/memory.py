@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from warmfleet.core.errors import ModelError
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
 from warmfleet.workers.runner.machine import HostMemory, host_memory
 
 CPU_POOL_SHARE = 0.25  # of what is left for this rank: a CPU machine usually has other work too

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import BlockIds, Floats, Ints, Longs, Tokens, Words
-from warmfleet.messages.generation import Logprobs
+from warmfleet.wire.generation import Logprobs
 
 NO_TOKENS: Tokens = np.zeros(0, np.int32)
 # A step samples at most `max_num_seqs` rows, or with drafts this many if that is more.

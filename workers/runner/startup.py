@@ -5,16 +5,16 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 
-from warmfleet.checkpoint import Checkpoint
-from warmfleet.checkpoint.loading import IdentifiedModel
 from warmfleet.core.errors import StartupError
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.options import EngineOptions
-from warmfleet.core.spec import FleetSpec
-from warmfleet.workers.models.adapters import AdapterRoom
-from warmfleet.workers.models.shard import Shard
+from warmfleet.core.spec import FULL_ONLY, CacheGroups, FleetSpec
+from warmfleet.models import Checkpoint
+from warmfleet.models.files import read_added_tokens
+from warmfleet.models.loading import IdentifiedModel
+from warmfleet.models.lora_fitting import AdapterRoom
+from warmfleet.models.shard import Shard
 from warmfleet.workers.parallel.links import Links
-from warmfleet.workers.runner.base import Runner, RunnerBrokenError
+from warmfleet.workers.runner.base import Runner, RunnerBrokenError, RunnerInfo
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.memory import MemoryNeeds
 
@@ -167,3 +167,23 @@ class Started:
     runner: Runner
     memory: MemoryNeeds
     checks: tuple[Check, ...] = ()
+
+
+# Completes what a started worker tells its fleet about the adapters that it can take.
+
+
+def with_adapter_limits(info: RunnerInfo, setup: RankSetup, spare_bytes: int) -> RunnerInfo:
+    """Adds the memory that adapters' saved tensors may take, and the served tokenizer's tokens.
+
+    No memory is set aside for those tensors, so a fleet without any keeps its whole pool. They get
+    `spare_bytes`, which the pool has left on this rank. All ranks must call this.
+    """
+    if info.adapters is None:
+        return info
+    checkpoint = setup.checkpoint
+    room = replace(
+        info.adapters,
+        spare_bytes=max(0, min(setup.links.share(spare_bytes))),
+        added_tokens=read_added_tokens(checkpoint.name, checkpoint.folder),
+    )
+    return replace(info, adapters=room)

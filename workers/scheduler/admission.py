@@ -7,7 +7,7 @@ from warmfleet.cache.outlooks import AWAITED
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import prompt_ends
 from warmfleet.core.arrays import BlockIds, Ints
-from warmfleet.messages.generation import Priority, Submission
+from warmfleet.wire.generation import Priority, Submission
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.kept import KeptPrefixes
 from warmfleet.workers.scheduler.kernels import NO_SLOT

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.core.arrays import Floats, Tokens
-from warmfleet.messages.generation import Sampling
+from warmfleet.wire.generation import Sampling
 from warmfleet.workers.runner.plan import LogitEdits
 
 

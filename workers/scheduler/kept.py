@@ -6,7 +6,7 @@ import numpy as np
 
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import BlockIds, Bools
-from warmfleet.messages.generation import Keep
+from warmfleet.wire.generation import Keep
 from warmfleet.workers.scheduler.slots import Hit
 
 # Of a pool. Pins have these shares, and so has retention.

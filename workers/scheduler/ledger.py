@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from warmfleet.core.arrays import Ints, Longs, Tokens
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import (
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import (
     End,
     EndReason,
     Failure,

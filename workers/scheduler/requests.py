@@ -12,11 +12,11 @@ import numpy as np
 from warmfleet.cache.hashing import hash_blocks
 from warmfleet.core.arrays import Hashes, Ints, Tokens
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
 from warmfleet.core.options import SchedulingPolicy
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import Choice, Logprobs, Priority, Submission
-from warmfleet.messages.placement import CacheHint, PullSource
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import Choice, Logprobs, Priority, Submission
+from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.runner.plan import MIN_SAMPLED_ROWS
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.edits import Edits, needs_edits

@@ -10,15 +10,8 @@ from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.messages.generation import (
-    EndReason,
-    Failure,
-    Logprobs,
-    RequestKey,
-    Sampling,
-    Submission,
-)
-from warmfleet.messages.placement import CacheHint
+from warmfleet.wire.generation import EndReason, Failure, Logprobs, RequestKey, Sampling, Submission
+from warmfleet.wire.placement import CacheHint
 from warmfleet.workers.runner.plan import LogitRules, StepResult
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.admission import Admission

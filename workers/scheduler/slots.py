@@ -12,9 +12,9 @@ from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import closing_hashes, longest_prefix
 from warmfleet.core.arrays import BlockIds, Hashes, Ints, Tokens
 from warmfleet.workers.scheduler import kernels
-from warmfleet.workers.scheduler.adapters import AdapterSlots
 from warmfleet.workers.scheduler.kernels import NO_LOGPROBS, NO_SLOT, ROW
 from warmfleet.workers.scheduler.lanes import NO_BLOCKS, LaneHolder, States, Windows
+from warmfleet.workers.scheduler.lora_slots import AdapterSlots
 from warmfleet.workers.scheduler.requests import Limits, Sequence, extend_hashes
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Ints, Longs, Tokens
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.messages.generation import Logprobs
+from warmfleet.wire.generation import Logprobs
 from warmfleet.workers.runner.plan import (
     NO_RULES,
     LogitRules,

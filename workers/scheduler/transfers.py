@@ -13,7 +13,7 @@ from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import closing_hashes, longest_prefix
 from warmfleet.core.arrays import BlockIds, Bools, Hashes, Ints
 from warmfleet.core.rate import Rate
-from warmfleet.messages.placement import PullSource
+from warmfleet.wire.placement import PullSource
 from warmfleet.workers.scheduler.lanes import NO_BLOCKS
 from warmfleet.workers.scheduler.requests import Limits, Sequence, State
 from warmfleet.workers.scheduler.slots import Slots

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from warmfleet.cache.hashing import HASH_BYTES
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.options import SchedulingPolicy
-from warmfleet.messages.generation import Priority
+from warmfleet.wire.generation import Priority
 from warmfleet.workers.scheduler.requests import Sequence, State
 
 # A sequence is passed over at most this often, and twice more for each that waits with it.

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from warmfleet.checkpoint import Checkpoint, open_checkpoint
-from warmfleet.checkpoint.update import reading_update
 from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import in_daemon_thread
-from warmfleet.messages.generation import Submission
-from warmfleet.messages.placement import WorkerSlot
-from warmfleet.rpc.actor import FleetActor
+from warmfleet.models import Checkpoint, open_checkpoint
+from warmfleet.models.loading import reading_update
+from warmfleet.wire.actor import FleetActor
+from warmfleet.wire.generation import Submission
+from warmfleet.wire.placement import WorkerSlot
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.serving.first_model import open_first_model, read_model_files

@@ -11,8 +11,8 @@ from warmfleet.core.arrays import BlockIds, Bytes, Ints
 from warmfleet.core.tasks import Tasks
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import BlockServiceServicer
-from warmfleet.rpc.channels import Credentials
-from warmfleet.rpc.packing import unpack
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.codec import unpack
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.serving.transport import BlockTransport
 

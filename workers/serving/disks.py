@@ -10,7 +10,7 @@ import numpy as np
 from warmfleet.core.arrays import BlockIds, Bytes, Hashes, Ints
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import DiskServiceServicer, DiskServiceStub
-from warmfleet.rpc.packing import unpack, unpack_hashes
+from warmfleet.wire.codec import unpack, unpack_hashes
 from warmfleet.workers.kv.disk import RankDisk, Written
 from warmfleet.workers.kv.disk_runs import BlockRun
 from warmfleet.workers.scheduler.transfers import DiskSource, Prefix

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from warmfleet.checkpoint import Checkpoint, checkpoint_of
-from warmfleet.checkpoint.files import SETTINGS, vocabulary_files
 from warmfleet.core.options import EngineOptions
+from warmfleet.models import Checkpoint, checkpoint_of
+from warmfleet.models.files import SETTINGS, vocabulary_files
 
 MAX_FILES_BYTES = 128 * 2**20  # The largest tokenizers take about a quarter of this.
 

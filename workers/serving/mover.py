@@ -10,9 +10,9 @@ import grpc
 
 from warmfleet.core.arrays import BlockIds, Hashes, Ints
 from warmfleet.core.tasks import first_of
-from warmfleet.messages.placement import PullSource
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import BlockServiceStub, WorkerServiceStub
+from warmfleet.wire.placement import PullSource
 from warmfleet.workers.kv.transfers import Pull
 from warmfleet.workers.serving.blocks import BlockService, Channels
 

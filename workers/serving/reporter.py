@@ -8,11 +8,11 @@ from typing import Any
 
 from warmfleet.cache.events import CacheEvents
 from warmfleet.core.tasks import Outbox, first_of, wait_for_event, wait_until
-from warmfleet.messages.placement import Member
-from warmfleet.messages.reports import MIN_REPORT_INTERVAL_S, EngineNews, WorkerReport, WorkerStats
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
-from warmfleet.rpc.channels import STREAM_ERRORS, Credentials
-from warmfleet.rpc.control import encode_report
+from warmfleet.wire.channels import STREAM_ERRORS, Credentials
+from warmfleet.wire.control_codec import encode_report
+from warmfleet.wire.placement import Member
+from warmfleet.wire.reports import MIN_REPORT_INTERVAL_S, EngineNews, WorkerReport, WorkerStats
 
 DIGEST_INTERVAL_S = 5.0
 MAX_UNSENT_NEWS = 4096

@@ -3,20 +3,27 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from warmfleet.checkpoint import Checkpoint
+import grpc
+
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.options import FAREWELL_S, FleetOptions
 from warmfleet.core.tasks import Tasks, first_of, heartbeat_s, wait_until
-from warmfleet.messages.generation import RequestKey, Submission
-from warmfleet.messages.placement import Member, WorkerSlot
+from warmfleet.models import Checkpoint
+from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
-from warmfleet.rpc.channels import Credentials
+from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub, WorkerServiceStub
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.generation import RequestKey, Submission
+from warmfleet.wire.placement import Member, WorkerSlot
 from warmfleet.workers.engine.assembly import assemble_engine
+from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.loop import EngineLoop
 from warmfleet.workers.engine.updates import WeightSwap
 from warmfleet.workers.kv.disk import Disk, RankDisk
@@ -25,11 +32,51 @@ from warmfleet.workers.runner.base import Runner
 from warmfleet.workers.scheduler.kept import TENANT_SHARE, TOTAL_SHARE
 from warmfleet.workers.serving.blocks import BlockService, Channels
 from warmfleet.workers.serving.disks import DiskService, WorkerDisk
-from warmfleet.workers.serving.handover import hand_over
 from warmfleet.workers.serving.mover import FleetMover
 from warmfleet.workers.serving.reporter import Reporter
 from warmfleet.workers.serving.service import Stream, Streams, WorkerService
 from warmfleet.workers.serving.transport import BlockTransport
+
+# Has a leaving worker's peers pull its prefixes.
+
+_log = logging.getLogger(__name__)
+
+
+async def hand_over(
+    engine: EngineLoop, leaver: Member, controller_address: str | None, channels: Channels
+) -> None:
+    """The most valuable go first, and what has not gone within `FAREWELL_S` is lost."""
+    counts: list[int] = []
+    causes: list[str] = []
+
+    async def bequeath(address: str, prefixes: list[bytes]) -> None:
+        heir = WorkerServiceStub(channels.to(address))
+        try:
+            for prefix in prefixes:  # In turn, so that what they share is copied once.
+                request = pb.AdoptRequest(address=leaver.address, prefix=prefix)
+                counts.append((await heir.Adopt(request, metadata=channels.metadata)).num_blocks)
+        except grpc.aio.AioRpcError as error:
+            causes.append(error.code().name)
+
+    if controller_address is None:
+        return
+    controller = ControllerServiceStub(channels.to(controller_address))
+    try:
+        async with asyncio.timeout(FAREWELL_S):
+            legacy = await asyncio.wrap_future(engine.call(Engine.list_legacy))
+            prefixes = [prefix.tobytes() for prefix in legacy]
+            request = pb.NameHeirsRequest(slot=leaver.slot, prefixes=prefixes)
+            heirs = await controller.NameHeirs(request, metadata=channels.metadata)
+            shares = defaultdict(list)
+            for address, prefix in zip(heirs.addresses, prefixes, strict=True):
+                shares[address].append(prefix)
+            await asyncio.gather(*(bequeath(*share) for share in shares.items() if share[0]))
+    except (grpc.aio.AioRpcError, UnavailableError, TimeoutError) as error:
+        causes.append(type(error).__name__)
+    _log.info("Handed over.", extra={"blocks": sum(counts), "stopped_by": sorted(set(causes))})
+
+
+# One rank's gRPC server, and on rank 0 the engine behind it. It knows nothing of Ray.
 
 DRAIN_NOTICE_S = 1.0  # for the news to spread, and placed requests to come
 _PIN_ATTEMPTS = 4

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from warmfleet.core.tasks import Outbox, first_of
-from warmfleet.messages.generation import End, Failure, RequestKey, Start, StepOutput, Submission
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import WorkerServiceServicer
-from warmfleet.rpc.channels import STREAM_ERRORS
-from warmfleet.rpc.generation import decode_submission, encode_step
-from warmfleet.rpc.packing import optional, unpack_hashes
+from warmfleet.wire.channels import STREAM_ERRORS
+from warmfleet.wire.codec import optional, unpack_hashes
+from warmfleet.wire.generation import End, Failure, RequestKey, Start, StepOutput, Submission
+from warmfleet.wire.generation_codec import decode_submission, encode_step
 from warmfleet.workers.engine.loop import EngineLoop
 from warmfleet.workers.kv.leases import Lease
 from warmfleet.workers.serving.blocks import encode_places

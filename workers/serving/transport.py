@@ -17,8 +17,8 @@ import xxhash
 from warmfleet.cache.events import DEVICE
 from warmfleet.core.arrays import BlockIds, Bytes, Ints
 from warmfleet.core.tasks import first_of
-from warmfleet.rpc.bulk import BulkConnection, BulkPort
-from warmfleet.rpc.channels import Credentials
+from warmfleet.wire.bulk import BulkConnection, BulkPort
+from warmfleet.wire.channels import Credentials
 from warmfleet.workers.kv.tiers import BlockStore
 
 CHUNK_BYTES = 2 * 2**20  # or one block, if that is larger

@@ -14,12 +14,12 @@ from support.stepping import (
     small_options,
 )
 from support.torch_runners import ThreadRanks, plain_runner
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.models import open_checkpoint
+from warmfleet.models.weights import Weights
 from warmfleet.workers.cpu import amx
 from warmfleet.workers.cpu.machine import HAS_AMX
 from warmfleet.workers.cpu.runner import CpuRunner
 from warmfleet.workers.cpu.sizing import pool_layout
-from warmfleet.workers.models.weights import Weights
 from warmfleet.workers.parallel.collectives import ArrayPeers
 from warmfleet.workers.runner.build import build_runner
 

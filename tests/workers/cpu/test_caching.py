@@ -8,8 +8,8 @@ from support.engines import Driver, assert_drafts_change_nothing
 from support.families import family_folder
 from support.reference import assert_greedy
 from support.stepping import random_prompts, small_options
-from warmfleet.messages.generation import Choice
-from warmfleet.messages.placement import CacheHint, PullSource
+from warmfleet.wire.generation import Choice
+from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.runner.build import build_runner
 
 PROMPTS = random_prompts(3, 12, 29, shared=40)

@@ -10,15 +10,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from support.matrices import random_matrix
-from warmfleet.workers.cpu import amx, program
-from warmfleet.workers.cpu.bfloat16 import Input
-from warmfleet.workers.cpu.linear import Finish
-from warmfleet.workers.cpu.machine import HAS_AMX
-from warmfleet.workers.cpu.memory import Arena, activations
-from warmfleet.workers.cpu.packing import pack
-from warmfleet.workers.cpu.products import Products
-from warmfleet.workers.cpu.program import Threads
-from warmfleet.workers.models.builder import (
+from warmfleet.models.builder import (
     SILU,
     Activation,
     Gated,
@@ -30,7 +22,14 @@ from warmfleet.workers.models.builder import (
     Product,
     Routing,
 )
-from warmfleet.workers.models.matrix import Matrix
+from warmfleet.models.matrix import Matrix
+from warmfleet.workers.cpu import amx, program
+from warmfleet.workers.cpu.bfloat16 import Input
+from warmfleet.workers.cpu.linear import Finish
+from warmfleet.workers.cpu.machine import HAS_AMX, Arena, activations
+from warmfleet.workers.cpu.packing import pack
+from warmfleet.workers.cpu.products import Products
+from warmfleet.workers.cpu.program import Threads
 
 FLOATS = {"float32": np.float32, "float16": np.float16, "bfloat16": bfloat16}
 BITS = {"fp8": 8.25, "block-fp8": 8.25, "int4": 4.25, "act-order": 4.25, "mxfp4": 4.07}

@@ -7,15 +7,15 @@ import pytest
 from ml_dtypes import float8_e4m3fn
 
 from support.attention import step_of
-from warmfleet.checkpoint.config import AttentionShape, DeltaNetShape, Rope
-from warmfleet.core.groups import CacheGroups
+from warmfleet.core.spec import CacheGroups
+from warmfleet.models.builder import AttentionSpec, DeltaNetSpec
+from warmfleet.models.config import AttentionShape, DeltaNetShape, Rope
+from warmfleet.models.layout import KvPlace
 from warmfleet.workers.cpu.attention import Attention
 from warmfleet.workers.cpu.delta_net import DeltaStates
-from warmfleet.workers.cpu.memory import activations
+from warmfleet.workers.cpu.machine import activations
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sizing import stored_head_size
-from warmfleet.workers.models.builder import AttentionSpec, DeltaNetSpec
-from warmfleet.workers.models.layout import KvPlace
 from warmfleet.workers.runner.plan import StatePlan, WindowPlan
 
 BLOCK, EPS, MAX_ROWS = 16, 1e-6, 800

@@ -6,8 +6,8 @@ import pytest
 
 from support.engines import Driver, tokens
 from support.fake_runner import fake_adapter
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
-from warmfleet.workers.scheduler.adapters import PATIENCE_S
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.workers.scheduler.lora_slots import PATIENCE_S
 
 PROMPT = tokens(40)
 ONLINE_S, BATCH_S = PATIENCE_S.values()

@@ -7,9 +7,9 @@ import pytest
 
 from support.engines import Driver, tokens
 from support.fake_runner import expected_logprobs
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.generation import Choice, EndReason
-from warmfleet.messages.placement import CacheHint
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import Choice, EndReason
+from warmfleet.wire.placement import CacheHint
 
 block_sizes = pytest.mark.parametrize("size", [16, 256])
 

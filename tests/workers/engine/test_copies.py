@@ -9,8 +9,8 @@ from support.pools import outlooks_of
 from warmfleet.cache.events import DEVICE, HOST
 from warmfleet.cache.outlooks import LENT, UNFINISHED
 from warmfleet.core.errors import ConfigError
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.placement import CacheHint, PullSource
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.kv.leases import ARRIVAL_GRACE_S, LEASE_S
 from warmfleet.workers.kv.tiers import BlockStore
 

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from support.engines import Driver, Oracle, tokens
 from support.fake_runner import FakeRunner
-from warmfleet.messages.generation import Choice, EndReason
+from warmfleet.wire.generation import Choice, EndReason
 from warmfleet.workers.engine import grammar as grammar_module
 from warmfleet.workers.engine.grammar import Grammars, GrammarState
 

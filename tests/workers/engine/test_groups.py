@@ -4,9 +4,9 @@ import pytest
 
 from support.engines import Driver, tokens
 from warmfleet.core.errors import ConfigError
-from warmfleet.core.groups import CacheGroups
-from warmfleet.messages.cache_report import CacheReport
-from warmfleet.messages.placement import CacheHint, PullSource
+from warmfleet.core.spec import CacheGroups
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.placement import CacheHint, PullSource
 
 WINDOW = CacheGroups(window=40, num_lanes=5)
 ONLY_WINDOW = CacheGroups(has_full=False, window=40, num_lanes=1)

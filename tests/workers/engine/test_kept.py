@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from support.engines import Driver, make_submission, tokens
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
-from warmfleet.messages.generation import Keep
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.wire.generation import Keep
 
 
 def keep(driver, prompt, tenant=1, **how):

@@ -12,7 +12,7 @@ from support.fake_runner import FakeRunner, expected_tokens
 from support.served import eventually
 from warmfleet.core.errors import GenerationError, InvalidRequestError, UnavailableError
 from warmfleet.core.options import EngineOptions
-from warmfleet.messages.generation import StepOutput
+from warmfleet.wire.generation import StepOutput
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.local import WAVE_SUBMISSIONS, LocalBackend
 from warmfleet.workers.engine.loop import EngineLoop

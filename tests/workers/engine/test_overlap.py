@@ -3,7 +3,7 @@
 import pytest
 
 from support.engines import Driver, tokens
-from warmfleet.messages.generation import EndReason
+from warmfleet.wire.generation import EndReason
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from support.engines import Driver, assert_drafts_change_nothing
 from support.reference import PROMPTS, assert_greedy
 from warmfleet.core.options import EngineOptions
-from warmfleet.messages.placement import CacheHint, PullSource
+from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.runner.build import build_runner
 
 NUM_TOKENS = 32

@@ -9,8 +9,8 @@ from support.engines import Driver, make_submission, tokens
 from support.pools import outlooks_of
 from warmfleet.cache.layout import Views
 from warmfleet.cache.outlooks import AWAITED, END_TURN, TOOL_USE, UNFINISHED
-from warmfleet.messages.generation import Choice, EndReason
-from warmfleet.messages.placement import CacheHint
+from warmfleet.wire.generation import Choice, EndReason
+from warmfleet.wire.placement import CacheHint
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.waiting import ONLINE_TURNS, PASSES_ALLOWED, PATIENCE
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from support.engines import Driver, Oracle, make_submission, tokens
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
 
 GROUPS = [FULL_ONLY, CacheGroups(window=7, num_lanes=2), CacheGroups(num_lanes=3)]
 

@@ -10,9 +10,9 @@ import pytest
 
 from support.engines import Driver, Oracle, tokens
 from support.fake_runner import expected_logprobs, expected_tokens
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
-from warmfleet.messages.generation import Choice, Sampling
-from warmfleet.messages.placement import CacheHint, PullSource
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.wire.generation import Choice, Sampling
+from warmfleet.wire.placement import CacheHint, PullSource
 
 
 class Simulation:

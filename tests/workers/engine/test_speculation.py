@@ -7,8 +7,8 @@ import pytest
 
 from support.engines import Driver, Oracle, tokens
 from support.fake_runner import FakeRunner, expected_tokens
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
-from warmfleet.messages.generation import Sampling
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.wire.generation import Sampling
 from warmfleet.workers.scheduler.drafter import GUESSED_TOKENS, NO_SCOPE, SuffixDrafter
 from warmfleet.workers.scheduler.edits import Edits
 

@@ -8,8 +8,8 @@ import torch
 
 from support.gpu_doubles import HAS_GPU, pretend_gpu
 from warmfleet.workers.gpu import device
-from warmfleet.workers.runner import torch_blocks
-from warmfleet.workers.runner.torch_blocks import DeviceBlocks
+from warmfleet.workers.torch import blocks as torch_blocks
+from warmfleet.workers.torch.blocks import DeviceBlocks
 
 only_doubles = pytest.mark.skipif(HAS_GPU, reason="It looks into the doubles.")
 

@@ -16,7 +16,8 @@ from support.families import family_folder, write_family, write_fp8
 from support.formats import write_4bit
 from support.gpu_doubles import HAS_GPU, note_kernel_forms, pretend_gpu
 from support.stepping import random_prompts, small_options
-from warmfleet.workers.gpu import adapters, attention, flash_calls, graphs, probe_steps, rowwise
+from warmfleet.workers.gpu import attention, flash_calls, graphs, probe_steps, rowwise
+from warmfleet.workers.gpu import lora as adapters
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.fla import LinearAttentionLibrary

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from support.attention import assert_close, step_of
-from warmfleet.checkpoint.config import DeltaNetShape
+from warmfleet.models.config import DeltaNetShape
 from warmfleet.workers.gpu import rowwise
 from warmfleet.workers.gpu.delta_net import TILES, DeltaRule
 from warmfleet.workers.gpu.inputs import counts_of
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.runner.plan import StatePlan
-from warmfleet.workers.runner.reference_recurrence import Recurrence
-from warmfleet.workers.runner.torch_model import DeltaNetLayer
+from warmfleet.workers.torch.model import DeltaNetLayer
+from warmfleet.workers.torch.reference import Recurrence
 
 FIRST_ROW, ROWS_PER_BLOCK = 2, 3
 

@@ -8,7 +8,7 @@ from support.formats import write_4bit
 from support.gpu_doubles import HAS_GPU, note_kernel_forms, pretend_gpu
 from support.stepping import assert_scores_like_transformers, random_prompts, small_options
 from support.torch_runners import fused_runner
-from warmfleet.checkpoint.config import DeltaNetShape
+from warmfleet.models.config import DeltaNetShape
 from warmfleet.workers.gpu import checks, fla, graphs
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.probe_steps import of_size, plan_of

@@ -9,20 +9,20 @@ import torch
 from support.attention import assert_close, attention_shape
 from support.gpu_doubles import HAS_GPU
 from support.matrices import FORMS, random_matrix
+from warmfleet.models.builder import SILU, Activation
 from warmfleet.workers.gpu import experts, inputs, linear, products, rowwise
 from warmfleet.workers.gpu.compared_step import row_error
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
-from warmfleet.workers.models.builder import SILU, Activation
-from warmfleet.workers.runner.reference import PlainKernels
-from warmfleet.workers.runner.torch_matrix import TorchMatrix
-from warmfleet.workers.runner.torch_model import (
+from warmfleet.workers.torch.matrix import TorchMatrix
+from warmfleet.workers.torch.model import (
     AttentionLayer,
     ExpertsLayer,
     Projection,
     SharedExpert,
     activate,
 )
+from warmfleet.workers.torch.reference import PlainKernels
 
 
 @pytest.fixture

@@ -19,10 +19,11 @@ from support.stepping import (
     score,
 )
 from support.torch_runners import fused_runner, plain_runner
-from warmfleet.checkpoint import open_checkpoint
+from warmfleet.models import open_checkpoint
 from warmfleet.workers.gpu.kernels import GpuKernels
-from warmfleet.workers.runner import torch_blocks, torch_runner
 from warmfleet.workers.runner.base import run_step
+from warmfleet.workers.torch import blocks as torch_blocks
+from warmfleet.workers.torch import runner as torch_runner
 
 
 @pytest.fixture(scope="module")

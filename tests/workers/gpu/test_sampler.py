@@ -11,7 +11,7 @@ from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
 from warmfleet.workers.gpu import sampler as fused
 from warmfleet.workers.runner.plan import NO_RULES, LogitEdits, LogitRules, SamplingPlan, TokenMasks
-from warmfleet.workers.runner.reference import PlainKernels
+from warmfleet.workers.torch.reference import PlainKernels
 
 VOCAB_SIZE = 1003
 

@@ -8,8 +8,8 @@ from support.families import family_folder, write_family, write_fp8
 from support.gpu_doubles import GIB, HAS_GPU, pretend_gpu
 from support.shapes import SHAPES, config_of
 from support.stepping import assert_like_transformers, generate, random_prompts, small_options
-from warmfleet.checkpoint.families import parse_config
 from warmfleet.core.errors import ModelError
+from warmfleet.models.registry import parse_config
 from warmfleet.workers.gpu import checks, graphs
 from warmfleet.workers.gpu import start as start_gpu
 from warmfleet.workers.gpu.kernels import GpuKernels

@@ -13,9 +13,9 @@ import pytest
 from support.engines import Driver, make_submission, tokens
 from support.fake_runner import FakeRunner
 from warmfleet.cache.hashing import chain_root, hash_blocks
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
-from warmfleet.messages.generation import Keep
-from warmfleet.messages.placement import CacheHint, PullSource
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.wire.generation import Keep
+from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.kv import disk, disk_runs
 from warmfleet.workers.kv.disk_runs import RunFiles
 from warmfleet.workers.scheduler.transfers import DISK_PATIENCE_S

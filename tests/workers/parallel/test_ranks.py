@@ -25,7 +25,7 @@ from support.stepping import (
 )
 from support.torch_runners import plain_runner
 from warmfleet.core.errors import ModelError, StartupError
-from warmfleet.workers.models.shard import Shard
+from warmfleet.models.shard import Shard
 from warmfleet.workers.parallel.collectives import Collectives
 from warmfleet.workers.parallel.links import Links
 from warmfleet.workers.parallel.ranks import Follower, Leader, decode_plan, encode_plan

@@ -15,15 +15,15 @@ from support.families import FAMILIES, SHAPE, family_folder, randomize, write_fa
 from support.formats import write_4bit
 from support.torch_runners import ThreadRanks, fused_runner
 from warmfleet.core.errors import ModelError
-from warmfleet.workers.gpu import adapters as gpu_adapters
+from warmfleet.models.matrix import Provenance
+from warmfleet.workers.gpu import lora as gpu_adapters
 from warmfleet.workers.gpu import probe_steps
 from warmfleet.workers.gpu.compared_step import row_error
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.launch import Launcher
-from warmfleet.workers.models.matrix import Provenance
 from warmfleet.workers.runner.build import RankGroup
 from warmfleet.workers.runner.plan import NO_ADAPTER
-from warmfleet.workers.runner.torch_adapters import TorchAdapters
+from warmfleet.workers.torch.lora_slots import TorchAdapters
 
 
 @pytest.mark.parametrize("start", [on_cpu, in_torch])

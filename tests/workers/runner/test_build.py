@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from support.stepping import small_options
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ConfigError, ModelError
+from warmfleet.models import open_checkpoint
 from warmfleet.workers.gpu.driver import count_gpus
 from warmfleet.workers.runner.build import build_runner, check_model
 

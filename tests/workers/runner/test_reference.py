@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.attention import assert_close, nested_step, random_pool, written_out_attention
-from warmfleet.workers.runner import reference
 from warmfleet.workers.runner.plan import LogitEdits, LogitRules, SamplingPlan, TokenMasks
+from warmfleet.workers.torch import reference
 
 
 @settings(max_examples=40)

@@ -16,9 +16,9 @@ from support.adapters import adapter_folder, peft_logprobs, reload_with_peft, wr
 from support.families import SHAPE, VOCAB_SIZE, family_folder, randomize, write_family
 from support.stepping import plan_of, tables_for
 from support.torch_runners import ThreadRanks, fused_runner
-from warmfleet.checkpoint import open_checkpoint
-from warmfleet.checkpoint.adapter import read_adapter
 from warmfleet.core.errors import ModelError
+from warmfleet.models import open_checkpoint
+from warmfleet.models.lora import read_adapter
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import RankGroup

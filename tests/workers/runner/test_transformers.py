@@ -13,9 +13,9 @@ from support.families import SHAPE, edit_config, edit_tensors
 from support.gpu_doubles import HAS_GPU, pretend_gpu
 from support.reference import PROMPTS, assert_greedy
 from support.stepping import assert_carries_tokens, random_prompts, small_options
-from warmfleet.checkpoint import open_checkpoint
-from warmfleet.checkpoint.families import parse_config
 from warmfleet.core.errors import ModelError
+from warmfleet.models import open_checkpoint
+from warmfleet.models.registry import parse_config
 from warmfleet.workers.gpu import checks
 from warmfleet.workers.runner.build import MachineShare, RankGroup, build_runner
 from warmfleet.workers.runner.startup import Deviation

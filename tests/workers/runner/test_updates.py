@@ -6,8 +6,8 @@ from support.engines import Driver, tokens
 from support.families import trained, write_family
 from support.stepping import assert_like_transformers, random_prompts, small_options
 from support.torch_runners import plain_runner
-from warmfleet.checkpoint import open_checkpoint
 from warmfleet.core.errors import ModelError
+from warmfleet.models import open_checkpoint
 from warmfleet.workers.runner.build import build_runner
 
 RUNNERS = {

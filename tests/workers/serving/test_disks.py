@@ -5,7 +5,7 @@ import dataclasses
 
 from support.fake_runner import FakeRunner, expected_tokens
 from support.wired import Wired, prompt_of
-from warmfleet.messages.generation import Sampling
+from warmfleet.wire.generation import Sampling
 from warmfleet.workers.serving.server import RankServer, WorkerServer
 
 PROMPT = prompt_of(16 * 70 + 1)

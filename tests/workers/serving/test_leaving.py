@@ -9,11 +9,12 @@ import pytest
 from support.engines import Driver, make_submission
 from support.fake_runner import expected_tokens
 from support.wired import Wired, prompt_of, submission_of, submit_to, until
-from warmfleet.core.groups import FULL_ONLY, CacheGroups
-from warmfleet.messages.generation import Keep, Sampling
-from warmfleet.workers.kv import served
+from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.wire.generation import Keep, Sampling
+from warmfleet.workers.kv import saver as served
 from warmfleet.workers.kv.disk import RankDisk
-from warmfleet.workers.serving import handover, server
+from warmfleet.workers.serving import server
+from warmfleet.workers.serving import server as handover
 from warmfleet.workers.serving.service import WorkerService
 
 FOUR = Sampling(max_tokens=4)

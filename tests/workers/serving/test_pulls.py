@@ -9,10 +9,10 @@ import pytest
 
 from support.fake_runner import expected_tokens
 from support.wired import Wired, prompt_of, submission_of, submit_to, until
-from warmfleet.messages.generation import Sampling
-from warmfleet.messages.placement import PullSource
 from warmfleet.proto import internal_pb2 as pb
-from warmfleet.rpc.bulk import BulkConnection
+from warmfleet.wire.bulk import BulkConnection
+from warmfleet.wire.generation import Sampling
+from warmfleet.wire.placement import PullSource
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.serving import transport
 from warmfleet.workers.serving.transport import BlockTransport

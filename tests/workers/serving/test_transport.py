@@ -13,10 +13,10 @@ import pytest
 from support.fake_runner import FakeRunner
 from support.wired import until
 from warmfleet.cache.events import DEVICE, HOST
-from warmfleet.rpc import bulk
-from warmfleet.rpc.channels import Credentials
+from warmfleet.wire import bulk
+from warmfleet.wire.channels import Credentials
 from warmfleet.workers.kv.tiers import BlockStore
-from warmfleet.workers.runner.blocks import HostBlocks
+from warmfleet.workers.runner.base import HostBlocks
 from warmfleet.workers.serving import transport
 from warmfleet.workers.serving.transport import BlockTransport
 

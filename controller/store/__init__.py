@@ -1,0 +1,1 @@
+"""The fleet's store: stored responses, the table of recent prompts, and the archive."""

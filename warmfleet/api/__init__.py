@@ -1,0 +1,1 @@
+"""The request, its parameters and its results, as Python and gRPC callers see them."""

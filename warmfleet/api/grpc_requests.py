@@ -1,0 +1,169 @@
+"""Requests to and from protobuf."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, TypeAlias
+
+from warmfleet.api import checks, limits
+from warmfleet.api.checks import JsonReader
+from warmfleet.api.conversation import normalize
+from warmfleet.api.params import SamplingParams, StructuredOutputsParams
+from warmfleet.api.request import Chat, Prompt, Request, new_request_id
+from warmfleet.api.validation import validate
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.proto import warmfleet_pb2 as pb
+from warmfleet.wire.codec import optional
+from warmfleet.wire.generation import Priority
+
+GenerateMessage: TypeAlias = pb.GenerateRequest | pb.GenerateStreamRequest
+PromptMessage: TypeAlias = GenerateMessage | pb.TokenizeRequest
+
+_PRIORITIES = {
+    pb.PRIORITY_UNSPECIFIED: Priority.ONLINE,
+    pb.PRIORITY_ONLINE: Priority.ONLINE,
+    pb.PRIORITY_BATCH: Priority.BATCH,
+}
+
+
+def read_request(message: PromptMessage, tenant: str, timeout_s: float | None) -> Request:
+    """Checks only what the message's types leave open; the frontend checks the values."""
+    special = message.add_special_tokens if message.HasField("add_special_tokens") else None
+    if isinstance(message, pb.TokenizeRequest):
+        return Request(
+            _read_prompt(message), tenant=tenant, timeout_s=timeout_s, add_special_tokens=special
+        )
+    if message.priority not in _PRIORITIES:
+        raise InvalidRequestError("priority", f"has no value {message.priority}.")
+    return Request(
+        _read_prompt(message),
+        _read_params(message.sampling_params),
+        request_id=message.request_id or new_request_id(),
+        tenant=tenant,
+        priority=_PRIORITIES[message.priority],
+        timeout_s=timeout_s,
+        add_special_tokens=special,
+        model=message.model,
+    )
+
+
+def _read_prompt(message: PromptMessage) -> Prompt:
+    match message.WhichOneof("input"):
+        case "prompt":
+            return message.prompt
+        case "prompt_token_ids":
+            return message.prompt_token_ids.ids
+        case "chat":
+            return _read_chat(message.chat)
+    raise InvalidRequestError("prompt", "set one of prompt, prompt_token_ids and chat.")
+
+
+def _read_chat(chat: pb.Chat) -> Chat:
+    reader = JsonReader()
+
+    def read_object(field: str, source: str) -> dict[str, Any]:
+        if not source:
+            return {}
+        value = reader.read(field, checks.text(field, source, limits.MAX_JSON_FIELD_CHARS))
+        if not isinstance(value, dict):
+            raise InvalidRequestError(field, "must be a JSON object.")
+        return value
+
+    def read_message(message: pb.ChatMessage) -> dict[str, Any]:
+        extra = read_object("extra_json", message.extra_json)
+        content = message.content or extra.get("content", "")
+        return {**extra, "role": message.role, "content": content}
+
+    messages = checks.items("messages", chat.messages, limits.MAX_CHAT_ITEMS)
+    tools = checks.items("tools_json", chat.tools_json, limits.MAX_CHAT_ITEMS)
+    documents = checks.items("documents_json", chat.documents_json, limits.MAX_CHAT_ITEMS)
+    choice = optional(chat, "tool_choice")
+    return Chat(
+        messages=[read_message(message) for message in messages],
+        tools=[read_object("tools_json", tool) for tool in tools],
+        add_generation_prompt=chat.add_generation_prompt
+        or not chat.HasField("add_generation_prompt"),
+        continue_final_message=chat.continue_final_message,
+        template_kwargs=read_object("template_kwargs_json", chat.template_kwargs_json),
+        tool_choice=read_object("tool_choice", choice) if choice and "{" in choice else choice,
+        parallel_tool_calls=optional(chat, "parallel_tool_calls") is not False,
+        reasoning_effort=optional(chat, "reasoning_effort"),
+        split_reasoning=optional(chat, "split_reasoning"),
+        documents=[read_object("documents_json", document) for document in documents],
+        echo=chat.echo,
+    )
+
+
+def _read_params(message: pb.SamplingParams) -> SamplingParams:
+    values: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
+    if message.HasField("structured_outputs"):
+        parts = {field.name: value for field, value in message.structured_outputs.ListFields()}
+        values["structured_outputs"] = StructuredOutputsParams(**parts)
+    values.setdefault("max_tokens", None)
+    return SamplingParams(**values)
+
+
+def write_prompt(request: Request) -> dict[str, Any]:
+    """The fields that every message with a prompt has."""
+    prompt, special = request.prompt, request.add_special_tokens
+    values: dict[str, Any] = {}
+    if special is not None:
+        values["add_special_tokens"] = checks.flag("add_special_tokens", special)
+    if isinstance(prompt, str):
+        values["prompt"] = checks.text("prompt", prompt)
+    elif isinstance(prompt, Chat):
+        values["chat"] = _write_chat(normalize(prompt))
+    else:
+        ids = checks.token_ids("prompt", prompt, checks.MAX_INT)
+        values["prompt_token_ids"] = pb.TokenIds(ids=ids.tolist())
+    return values
+
+
+def write_request(request: Request) -> dict[str, Any]:
+    """The fields of either `GenerateMessage`."""
+    is_batch = request.priority is Priority.BATCH
+    return {
+        **write_prompt(request),
+        "sampling_params": _write_params(validate(request.params)),
+        "request_id": checks.text("request_id", request.request_id),
+        "model": checks.text("model", request.model),
+        "priority": pb.PRIORITY_BATCH if is_batch else pb.PRIORITY_ONLINE,
+    }
+
+
+def _write_chat(chat: Chat) -> pb.Chat:
+    if chat.template is not None:
+        raise InvalidRequestError("chat_template", "is the gateway's to set, with --chat-template.")
+    messages = []
+    for message in chat.messages:
+        extra = {key: value for key, value in message.items() if key != "role"}
+        # A list of parts, which a message with an image has, travels with the other keys.
+        content = extra.pop("content") if isinstance(extra["content"], str) else ""
+        extra_json = checks.dump_json("messages", extra) if extra else ""
+        messages.append(
+            pb.ChatMessage(role=message["role"], content=content, extra_json=extra_json)
+        )
+    kwargs, choice = chat.template_kwargs, chat.tool_choice
+    if choice is not None:
+        write = checks.dump_json if isinstance(choice, Mapping) else checks.text
+        choice = write("tool_choice", choice)
+    return pb.Chat(
+        messages=messages,
+        tools_json=[checks.dump_json("tools", tool) for tool in chat.tools or ()],
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+        template_kwargs_json=checks.dump_json("chat_template_kwargs", kwargs) if kwargs else "",
+        tool_choice=choice,
+        parallel_tool_calls=checks.flag("parallel_tool_calls", chat.parallel_tool_calls),
+        reasoning_effort=chat.reasoning_effort,
+        split_reasoning=chat.split_reasoning,
+        documents_json=[checks.dump_json("documents", each) for each in chat.documents or ()],
+        echo=chat.echo,
+    )
+
+
+def _write_params(params: SamplingParams) -> pb.SamplingParams:
+    values = {field.name: getattr(params, field.name) for field in fields(params)}
+    if (constraint := params.structured_outputs) is not None:
+        parts = {field.name: getattr(constraint, field.name) for field in fields(constraint)}
+        values["structured_outputs"] = pb.StructuredOutputs(**parts)
+    return pb.SamplingParams(**values)

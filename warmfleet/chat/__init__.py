@@ -1,0 +1,1 @@
+"""What is particular to chats: templates, formats, and reading and enforcing an answer."""

@@ -1,0 +1,289 @@
+"""Writes the grammar of one tool's arguments, in the syntax of a model's calls.
+
+llguidance enforces a schema on JSON by itself. Raw strings, and all of Gemma's values, are not
+JSON, so their rules are written here.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from warmfleet.chat import formats
+from warmfleet.chat.formats import CallFormat, Syntax
+from warmfleet.chat.grammar_rules import ANY_TEXT, GrammarRules, either, literal, regex
+from warmfleet.chat.loose_schemas import FORMAT_PATTERNS, is_plain_pattern
+from warmfleet.chat.schemas import alternatives, closed, constants
+from warmfleet.chat.tools import Schema
+
+# As templates print JSON.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_ALL_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+# llguidance can enforce these on a JSON object, and the rules here cannot.
+_ONLY_FOR_JSON = ("patternProperties", "minProperties", "maxProperties")
+
+
+@dataclass(frozen=True, slots=True)
+class _Rest:
+    """What may follow a value in an XML call."""
+
+    after_opener: str  # the rule for further arguments, from their first key on; empty if none may
+    may_end: bool
+
+
+class ArgumentRules:
+    """Writes the rules for one schema. Raises `ValueError` for what it cannot enforce."""
+
+    def __init__(self, rules: GrammarRules, form: CallFormat, schema: Schema) -> None:
+        self._rules = rules
+        self._form = form
+        self._root = closed(schema)
+        self._values: dict[int, str] = {}  # by the id of a part of `_root`
+        self._pending: list[tuple[str, object]] = []
+
+    def write(self) -> str:
+        """Returns the symbols for the arguments, and for the text that ends their call."""
+        form = self._form
+        call_end = self._rules.spell(form.after_arguments)
+        if form.syntax in (Syntax.OBJECT, Syntax.JSON):
+            return f"{self._json(self._root)} {call_end}"
+        wholes = alternatives(self._root, self._root)
+        if form.syntax is Syntax.XML:
+            return either([self._tagged(each) for each in wholes])
+        arguments = either([self._quoted(each) for each in wholes])
+        while self._pending:
+            name, schema = self._pending.pop()
+            options = [self._quoted(each) for each in alternatives(schema, self._root)]
+            self._rules.define(name, either(options))
+        return f"{arguments} {call_end}"
+
+    def _json(self, schema: Schema) -> str:
+        own = {key: value for key, value in schema.items() if key != "$schema"}
+        source = json.dumps(own | {"x-guidance": _JSON_STYLE})
+        if schema is not self._root and '"$ref": "#' in source:
+            source = json.dumps(own | {"x-guidance": _JSON_STYLE, "$defs": {"root": self._root}})
+            source = source.replace('"$ref": "#', '"$ref": "#/$defs/root')
+        return self._rules.add(f"%json {source}")
+
+    def _tagged(self, schema: Schema) -> str:
+        """Returns the rule for an XML call's arguments, in the schema's order, and for its end.
+
+        Each argument's rule goes on to all that may follow it, so they are written last to first.
+        """
+        rules, stated = self._rules, _stated(schema)
+        rest = _Rest(after_opener="", may_end=True)
+        if (more := schema.get("additionalProperties", True)) is not False:
+            rest = _Rest(after_opener=rules.new_name(), may_end=True)
+            other_key = rules.add(_other_key(schema, r'/[^\s<>"]+/'), "T")
+            rules.define(rest.after_opener, f"{other_key} {self._argument('', more, rest)}")
+        required = set(schema.get("required", ()))
+        for key in reversed(list(stated)):
+            _check_key(key, formats.KEY.pattern)
+            if stated[key] is False and key not in required:
+                continue
+            own = self._argument(key, stated[key], rest)
+            if key in required:
+                rest = _Rest(rules.add(own), may_end=False)
+            else:
+                options = [own, rest.after_opener] if rest.after_opener else [own]
+                rest = _Rest(rules.add(either(options)), rest.may_end)
+        return self._following(rest)
+
+    def _following(self, rest: _Rest) -> str:
+        """Returns the rule for `rest`, at a place where a tag is due."""
+        rules, tags = self._rules, self._form.tags
+        assert tags
+        options = [rules.spell(self._form.after_arguments)] if rest.may_end else []
+        if rest.after_opener:
+            options.append(f"{rules.spell(tags.opener)} {rest.after_opener}")
+        return rules.add(either(options))
+
+    def _argument(self, key: str, schema: object, rest: _Rest) -> str:
+        """Returns the symbols for an argument from its key on, and for the `rest` of the call."""
+        rules, tags = self._rules, self._form.tags
+        assert tags
+        closer = self._form.value_endings().closed
+        following = f"{rules.spell(tags.gap)} {self._following(rest)}"
+        texts: list[str] = []
+        others: list[str] = []
+        for each in alternatives(schema, self._root):
+            kind = _type_of(each)
+            if (values := constants(each) or _ALL_VALUES.get(str(kind))) is not None:
+                for value in values:
+                    spelled = [rules.spell(formats.NAME + closer, s) for s in _spellings(value)]
+                    options = texts if isinstance(value, str) else others
+                    options.append(f"{either(spelled)} {following}")
+                continue
+            if kind in ("string", None):
+                texts.append(self._raw_string(each, rest, following))
+            if kind is None and tags.json_opener:  # This format says which values are not strings.
+                each = {**each, "type": [name for name in _TYPES if name != "string"]}
+            elif kind in ("string", None):
+                continue
+            others.append(f"{self._json({'type': kind, **each})} {rules.spell(closer)} {following}")
+        by_opener = {tags.value_opener: texts + others}
+        if tags.json_opener:
+            by_opener = {tags.value_opener: texts, tags.json_opener: others}
+        arguments = []
+        for opener, options in by_opener.items():
+            if options:
+                head = rules.spell(formats.NAME + tags.key_closer + opener + tags.pad, key)
+                arguments.append(f"{head} {either(options)}")
+        return either(arguments)
+
+    def _raw_string(self, schema: Schema, rest: _Rest, following: str) -> str:
+        """Returns the symbols for a string in an XML call, whose closing tag may be left out."""
+        rules, endings = self._rules, self._form.value_endings()
+        barred = [endings.closed.strip(), endings.next_argument, endings.call_end]
+        text = rules.free(barred, pattern=_string_pattern(schema))
+        options = [f"{rules.through(text, endings.closed)} {following}"]
+        if rest.after_opener:
+            options.append(f"{rules.through(text, endings.next_argument)} {rest.after_opener}")
+        if rest.may_end:
+            options.append(rules.through(text, endings.call_end))
+        return either(options)
+
+    def _value(self, schema: object) -> str:
+        """Names a rule that is written later, so that a schema may refer to itself."""
+        if id(schema) not in self._values:
+            name = self._values[id(schema)] = self._rules.new_name()
+            self._pending.append((name, schema))
+        return self._values[id(schema)]
+
+    def _quoted(self, schema: Schema) -> str:
+        rules, quote = self._rules, self._form.quote
+        if (values := constants(schema)) is not None:
+            return rules.add(either([self._constant(value) for value in values]))
+        match _type_of(schema):
+            case "string":
+                text = rules.free([quote], pattern=_string_pattern(schema))
+                return rules.through(text, quote, quote)
+            case "integer" | "number" as kind:
+                return self._json({"type": kind, **{k: schema[k] for k in _BOUNDS if k in schema}})
+            case "boolean":
+                return '("true" | "false")'
+            case "null":
+                return self._constant(None)
+            case "array":
+                return self._quoted_array(schema)
+            case "object":
+                return self._quoted_object(schema)
+            case None:
+                return rules.add(either([self._quoted({**schema, "type": t}) for t in _TYPES]))
+        raise ValueError("a schema has an unknown type")
+
+    def _constant(self, value: Any) -> str:
+        if isinstance(value, str):
+            quote = self._rules.spell(self._form.quote)
+            return f"{quote} {literal(value) if value else ''} {quote}"
+        if isinstance(value, list):
+            return '"[" ' + ' "," '.join(map(self._constant, value)) + ' "]"'
+        if isinstance(value, dict):
+            keys = sorted(value, key=str.lower)
+            members = (f"{literal(key + ':')} {self._constant(value[key])}" for key in keys)
+            return '"{" ' + ' "," '.join(members) + ' "}"'
+        return '("null" | "None")' if value is None else literal(json.dumps(value))
+
+    def _quoted_array(self, schema: Schema) -> str:
+        fixed = schema.get("prefixItems", [])
+        low, high = schema.get("minItems", 0), schema.get("maxItems")
+        if not (isinstance(fixed, list) and type(low) is int and type(high) in (int, type(None))):
+            raise ValueError("prefixItems must be a list, and minItems and maxItems integers")
+        if (more := schema.get("items", True)) is False:
+            high = len(fixed) if high is None else min(high, len(fixed))
+        if high == 0:
+            return '"[" "]"'
+        first = [self._value(each) for each in fixed[:high] or [more]]
+        items = ' "," '.join(first)
+        if high is None or high > len(first):
+            most = "" if high is None else high - len(first)
+            items += f' ("," {self._value(more)}){{{max(low - len(first), 0)},{most}}}'
+        return f'"[" ({items}){"" if low else "?"} "]"'
+
+    def _quoted_object(self, schema: Schema) -> str:
+        members = self._quoted_members(schema)
+        may_be_empty = "" if schema.get("required") else "?"
+        if (more := schema.get("additionalProperties", True)) is not False:
+            key = self._rules.add(_other_key(schema, r"/[A-Za-z0-9_.-]+/") + ' ":"', "T")
+            other = self._rules.add(f"{key} {self._value(more)}")
+            first = [members] * bool(members) + [other] * bool(may_be_empty)
+            members = f'{either(first)} ("," {other})*'
+        return f'"{{" ({members}){may_be_empty} "}}"' if members else '"{" "}"'
+
+    def _quoted_members(self, schema: Schema) -> str:
+        """Returns the rule for one stated key or more, in the alphabet's order."""
+        stated, required = _stated(schema), set(schema.get("required", ()))
+        first = later = ""  # the members from one key on, without and with one before them
+        for key in sorted(stated, key=str.lower)[::-1]:
+            _check_key(key, r'[^,:{}\[\]<"]+')
+            own = self._rules.add(f"{literal(key + ':')} {self._value(stated[key])}")
+            if key in required:
+                first = f"{own} {later}"
+                later = f'"," {own} {later}'
+            else:
+                first = f"{own} {later} | {first}" if first else own
+                later = f'("," {own})? {later}'
+            first = self._rules.add(first)
+            later = self._rules.add(later)
+        return first
+
+
+def _type_of(schema: Schema) -> object:
+    """Returns a schema's type, also where only its keywords show that it is no scalar."""
+    implied = "object" if "properties" in schema else "array" if "items" in schema else None
+    return schema.get("type", implied)
+
+
+def _spellings(value: object) -> list[str]:
+    """Returns the ways to write a constant in an XML call. Some templates print as Python does."""
+    if isinstance(value, str):
+        return [value]
+    as_json = json.dumps(value, ensure_ascii=False)
+    return [as_json, str(value)] if value is None or isinstance(value, bool) else [as_json]
+
+
+def _string_pattern(schema: Schema) -> str:
+    """Returns the terminal for a raw string of a schema's length, pattern and format."""
+    low, high = schema.get("minLength", 0), schema.get("maxLength", "")
+    if not (type(low) is int and (high == "" or type(high) is int)):
+        raise ValueError("minLength and maxLength must be integers")
+    parts = [f"/(?s:.{{{low},{high}}})/" if low or high != "" else ANY_TEXT]
+    if isinstance(wanted := schema.get("pattern"), str):
+        if not is_plain_pattern(wanted):
+            raise ValueError(f"the pattern {wanted[:100]!r} looks around, or refers back")
+        start = "" if wanted.startswith("^") else "(?s:.*)"
+        end = "" if wanted.endswith("$") and not wanted.endswith("\\$") else "(?s:.*)"
+        core = wanted[0 if start else 1 : None if end else -1]
+        parts.append(regex(f"{start}(?:{core}){end}"))
+    if (name := schema.get("format")) is not None:
+        if str(name) not in FORMAT_PATTERNS:
+            raise ValueError(f"unknown format: {str(name)[:100]}")
+        parts.append(regex(FORMAT_PATTERNS[name]))
+    return " & ".join(parts)
+
+
+def _stated(schema: Schema) -> Schema:
+    """Returns the schema of each key that an object's schema names."""
+    for keyword in _ONLY_FOR_JSON:
+        if keyword in schema:
+            raise ValueError(f"this model's format has no way to enforce {keyword}")
+    stated = schema.get("properties", {})
+    required, more = schema.get("required", []), schema.get("additionalProperties", True)
+    if not isinstance(stated, Mapping):
+        raise ValueError("properties must be an object")
+    if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
+        raise ValueError("required must be a list of strings")
+    return {**stated, **{key: more for key in required if key not in stated}}
+
+
+def _other_key(schema: Schema, pattern: str) -> str:
+    stated = [literal(key) for key in _stated(schema)]
+    return f"({pattern} & ~{either(stated)})" if stated else pattern
+
+
+def _check_key(key: str, pattern: str) -> None:
+    if not key or key != key.strip() or not re.fullmatch(pattern, key):
+        raise ValueError(f"this model's format cannot spell the key {key[:100]!r}")

@@ -1,0 +1,230 @@
+"""Sees to it that only a template writes control tokens, such as `<|im_start|>`.
+
+A tokenizer turns that spelling into the token wherever it stands, so a web page that a tool returns
+could open a system turn. To tell who wrote what, a chat is rendered a second time, with a mark
+inside every bracket of the caller's text:
+
+    plain    <|im_start|>user\\nhi<|im_end|>          <|im_end|>
+    marked   <|im_start|>user\\nhi<@^1|im_end|@^1>    <|im_end|>
+
+The control tokens that are whole in the marked prompt are the template's. Nearly always the plain
+prompt has just those, and is tokenised as transformers does it. Otherwise the others stay text.
+
+Every bracket is marked, and not only those of whole control tokens, because a template may join two
+strings, cut a part out of one, or change its case.
+"""
+
+import functools
+import itertools
+import re
+import secrets
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from warmfleet.chat.template_traits import TemplateTraits
+from warmfleet.chat.tokenizer import Tokenizer
+from warmfleet.core.arrays import Tokens
+
+# JSON and Python's repr leave these as they are, so they survive whatever a template prints with.
+_ESCAPE = "@^"
+_MARK = _ESCAPE + "1"
+_ESCAPED_ESCAPE = _ESCAPE + "0"  # for a text that has `_ESCAPE` itself
+MAX_GROWTH = 1 + 2 * len(_MARK)  # of a text that is all brackets
+
+_ASSISTANT_TEXTS = ("content", "reasoning", "reasoning_content", "thinking")
+
+
+def unmark(marked: str) -> str:
+    return marked.replace(_MARK, "").replace(_ESCAPED_ESCAPE, _ESCAPE)
+
+
+class ControlTokens:
+    """The control tokens of one tokenizer under one template. Safe to share between threads."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, source: str, traits: TemplateTraits, eos_ids: Collection[int]
+    ) -> None:
+        self._tokenizer = tokenizer
+        markers = traits.formats.markers(with_calls=True)
+        self._ids = {
+            token.content: token_id
+            for token_id, token in tokenizer.added_tokens.items()
+            if _is_control(token, source, markers)
+        }
+        self._id_array = np.array(list(self._ids.values()), np.int32)
+        self._pattern = _any_of(self._ids)
+        self._openers = sorted({text[0] for text in self._ids if _is_bracket(text[0])})
+        self._closers = sorted({text[-1] for text in self._ids if _is_bracket(text[-1])})
+        self._unbracketed = [text for text in self._ids if not _is_bracket(text[0])]
+        # What is left of each when a template supplies the brackets, as in `"<" + key + ">"`.
+        self._insides = {
+            text[width:-width] for text in self._ids for width in (1, 2) if len(text) > 2 * width
+        }
+
+        # An assistant keeps the markers that its model wrote, but for those that end a turn.
+        thinking = traits.formats.thinking
+        own = (markers & self._ids.keys()) | ({thinking.opener, thinking.closer} & markers)
+        self._assistant_markers = {
+            self._marked(marker): marker
+            for marker in sorted(own)
+            if marker not in traits.between_turns
+            and marker not in traits.formats.calls.ends
+            and self._ids.get(marker) not in eos_ids
+        }
+
+    def mark(self, value: Any) -> Any:
+        """Copies a JSON value of the caller's, with a mark inside every bracket of its strings."""
+        if isinstance(value, str):
+            return self._marked(value)
+        if isinstance(value, list | tuple):
+            return [self.mark(item) for item in value]
+        if isinstance(value, Mapping):
+            return {self.mark(key): self.mark(item) for key, item in value.items()}
+        return value
+
+    def mark_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """Does the same for a message, which may be an assistant's."""
+        marked: dict[str, Any] = self.mark(message)
+        if message["role"] != "assistant":
+            return marked
+        for key in _ASSISTANT_TEXTS:
+            if isinstance(marked.get(key), str):
+                marked[key] = self._with_assistant_markers(marked[key])
+        for call in marked.get("tool_calls", ()):
+            call["function"]["name"] = self._with_names_marked(call["function"]["name"])
+            call["function"]["arguments"] = self._with_keys_marked(call["function"]["arguments"])
+        return marked
+
+    def _marked(self, text: str) -> str:
+        text = text.replace(_ESCAPE, _ESCAPED_ESCAPE)
+        for word in self._unbracketed:
+            text = text.replace(word, word[0] + _MARK + word[1:])
+        for opener in self._openers:
+            text = text.replace(opener, opener + _MARK)
+        for closer in self._closers:
+            text = text.replace(closer, _MARK + closer)
+        return text
+
+    def _with_assistant_markers(self, marked: str) -> str:
+        if _MARK in marked:
+            for marked_marker, marker in self._assistant_markers.items():
+                marked = marked.replace(marked_marker, marker)
+        return marked
+
+    def _with_names_marked(self, name: str) -> str:
+        """Marks a name that would make a control token if a template used it as a tag."""
+        return _MARK + name if name in self._insides else name
+
+    def _with_keys_marked(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._with_keys_marked(item) for item in value]
+        if isinstance(value, dict):
+            return {self._with_names_marked(k): self._with_keys_marked(v) for k, v in value.items()}
+        return value
+
+    def are_the_templates(self, tokens: Tokens, marked: str) -> bool:
+        """Tells whether the control tokens among `tokens` are just the template's."""
+        written = [self._ids[text] for text in self._pattern.findall(marked)]
+        return bool(tokens[np.isin(tokens, self._id_array)].tolist() == written)
+
+    def encode(self, marked: str, add_special_tokens: bool) -> Tokens:
+        """Tokenises a marked prompt, so that only the template's control tokens become such."""
+        literal = self._literal
+        renamed = self._pattern.sub(lambda found: literal.aliases[found[0]], marked)
+        return literal.encode(unmark(renamed), add_special_tokens)
+
+    def encode_as_text(self, text: str, add_special_tokens: bool) -> Tokens:
+        """Tokenises a text that may make no control token at all."""
+        return self._literal.encode(text, add_special_tokens)
+
+    @functools.cached_property
+    def _literal(self) -> "_LiteralTokenizer":
+        return _LiteralTokenizer(self._tokenizer, self._ids)
+
+
+def _is_control(token: tokenizers.AddedToken, source: str, markers: Collection[str]) -> bool:
+    """Tells a token that gives a chat its structure from one that only shortens common text.
+
+    Not all of the first kind are flagged as special: Qwen's `<tool_response>` and DeepSeek's user
+    turn are not. Of the second kind are runs of spaces, and Gemma's `<table>`.
+    """
+    text = token.content
+    if len(text) < 2 or text.isspace():
+        return False
+    if token.special:
+        return True
+    is_tag = _is_bracket(text[0]) and _is_bracket(text[-1]) and any(map(str.isalpha, text))
+    has_bars = "|" in text or "\N{FULLWIDTH VERTICAL LINE}" in text
+    return is_tag and (has_bars or text in markers or text in source)
+
+
+def _is_bracket(char: str) -> bool:
+    # Marking a letter, a quote or an underscore would change the keys that templates look for.
+    return not (char.isalnum() or char.isspace() or char in f"{_ESCAPE}_'\"")
+
+
+def _any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `words`, as a tokenizer does. No marked bracket starts one."""
+    branches = []
+    for first, group in itertools.groupby(sorted(words), lambda word: word[0]):
+        rests = sorted((word[1:] for word in group), key=len, reverse=True)
+        alternatives = "|".join(map(re.escape, rests))
+        branches.append(f"{re.escape(first)}(?!{re.escape(_MARK)})(?:{alternatives})")
+    return re.compile("|".join(branches) or "(?!)")
+
+
+class _LiteralTokenizer:
+    """A tokenizer that knows each control token only by a secret alias, and its spelling as text.
+
+    It has the model's own vocabulary and rules, and cuts at an alias as the model's tokenizer cuts
+    at the token, so the text around the template's tokens keeps its ids.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, control_ids: Mapping[str, int]) -> None:
+        secret = secrets.token_hex(16)
+        self.aliases = {text: f"<{secret}:{token_id}>" for text, token_id in control_ids.items()}
+        self._spellings = {token_id: text for text, token_id in control_ids.items()}
+        self._inner = tokenizer.without_added_tokens()
+        renamed = {
+            token_id: tokenizers.AddedToken(
+                self.aliases.get(token.content, token.content),
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for token_id, token in tokenizer.added_tokens.items()
+        }
+        self._inner.add_tokens(list(renamed.values()))
+        self._real_ids = {
+            self._inner.token_to_id(token.content): token_id for token_id, token in renamed.items()
+        }
+
+    def encode(self, text: str, add_special_tokens: bool) -> Tokens:
+        [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+
+        @functools.cache
+        def is_spelled(token_id: int) -> bool:
+            """The token for an unknown character is the one control token that text may make."""
+            normalizer = self._inner.normalizer
+            seen = normalizer.normalize_str(text) if normalizer else text
+            return self._spellings[token_id] in seen
+
+        token_ids = []
+        for token_id, is_framing in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+            if is_framing:  # `add_special_tokens` put it there, under its real id.
+                token_ids.append(token_id)
+            elif token_id in self._real_ids:
+                token_ids.append(self._real_ids[token_id])
+            elif token_id in self._spellings and is_spelled(token_id):
+                # The vocabulary itself made it from its spelling, as a Unigram model can.
+                token_ids += self._spelled_out(self._spellings[token_id])
+            else:
+                token_ids.append(token_id)
+        return np.array(token_ids, np.int32)
+
+    def _spelled_out(self, text: str) -> list[int]:
+        return [piece.id for char in text for piece in self._inner.model.tokenize(char)]

@@ -1,0 +1,375 @@
+"""Takes an answer's text apart while it is written: reasoning, text and tool calls.
+
+What may be a call is held back until its arguments begin. If it turns out to be none, it is text,
+to the character. From there on its arguments are passed on as they come. If the model then breaks
+the call, it is withdrawn (see `AnswerParts`), and it is text after all, with all that follows it.
+"""
+
+import re
+from typing import Any
+
+from warmfleet.api.results import ParsedText
+from warmfleet.chat import call_arguments
+from warmfleet.chat.answer_parts import AnswerParts
+from warmfleet.chat.cursor import Cursor, Ending, Step
+from warmfleet.chat.formats import (
+    BARE,
+    CHANNEL,
+    CHANNELS,
+    END,
+    ID,
+    INDEX,
+    MESSAGE,
+    NAME,
+    NAMESPACE,
+    START,
+    TAGGED,
+    TOOL_NAME,
+    AnswerShape,
+    CallFormat,
+    Syntax,
+)
+from warmfleet.chat.schemas import allows_key
+from warmfleet.chat.tagged_arguments import TaggedArguments
+from warmfleet.chat.tools import Schema
+
+_GAP = re.compile(r"[\s;,]*")
+_NEWLINES = re.compile(r"\n*")
+_ID = re.compile(r"[\w-]*")
+_USUAL_NAME = re.compile(r"[\w./-]+")
+_INDEX = re.compile(r":\d+\Z")
+_RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_CALL_KEYS = ("name", "type", "id")  # of a call that is a JSON object, beside its arguments
+
+
+class AnswerReader:
+    """Reads one choice. `hidden` are markers that it is fed, and must not pass on as text."""
+
+    def __init__(
+        self, shape: AnswerShape, hidden: frozenset[str] = frozenset(), echo: str = ""
+    ) -> None:
+        self.reasoning_tokens = 0
+        self._shape = shape
+        self._cursor = Cursor()
+        self._parts = AnswerParts(shape, hidden, echo)
+        self._is_thinking = False
+        self._num_tokens = 0
+        is_channelled = shape.formats.calls is CHANNELS
+        self._steps = self._read_channels() if is_channelled else self._read_answer()
+        next(self._steps)
+
+    @property
+    def num_calls(self) -> int:
+        return self._parts.num_calls
+
+    def feed(self, text: str, num_tokens: int = 0) -> None:
+        """Reads more text. `num_tokens` is how many the choice has, with this text's."""
+        self._num_tokens = num_tokens
+        if self._is_thinking:
+            self.reasoning_tokens = num_tokens
+        self._cursor.add(text)
+        next(self._steps, None)
+
+    def finish(self, ending: Ending = Ending.NATURAL) -> None:
+        """Reads what was held back, now that no more text will come."""
+        self._cursor.ending = ending
+        next(self._steps, None)
+        self._parts.finish()
+
+    def take(self) -> ParsedText:
+        """Returns what is new since the last time."""
+        return ParsedText(self._parts.take(), self.reasoning_tokens, self.num_calls)
+
+    def _read_answer(self) -> Step[None]:
+        shape, cursor, parts = self._shape, self._cursor, self._parts
+        calls = shape.formats.calls
+        if shape.stage != "after":
+            yield from self._read_thinking()
+        if shape.tools is None:
+            yield from cursor.until((), parts.add_text)
+            return
+        # A model that is free to stray often writes one of the two commonest formats.
+        strays = not shape.is_enforced
+        parts.add_text((yield from cursor.run()))
+        if (calls.is_bare or strays) and not (yield from cursor.sees(calls.opener)):
+            cursor.passed = []
+            if (yield from self._read_objects(only_known=True)):
+                yield from self._skip(TAGGED.closer)
+            yield from self._settle()
+        known = (TAGGED, BARE, calls) if strays else (calls,)
+        by_opener = {each.opener: each for each in known}
+        # It may also leave out the opener, and begin with the tag that names the tool.
+        starts = tuple(by_opener)
+        if calls.name_tag and (strays or calls.may_skip_opener):
+            starts += (calls.name_tag,)
+        while start := (yield from cursor.until(starts, parts.add_text)):
+            cursor.passed = []
+            if start in by_opener:
+                cursor.read(len(start))
+                yield from self._read_calls(by_opener[start], only_known=False)
+            else:
+                yield from self._read_calls(calls, only_known=True)
+            yield from self._settle()
+
+    def _settle(self) -> Step[None]:
+        """Gives back, as text, what was read as a possible call and did not become a whole one."""
+        cursor, parts = self._cursor, self._parts
+        passed = "".join(cursor.passed or ())
+        cursor.passed = None
+        if not parts.is_in_call:
+            parts.add_text(passed)
+            return
+        # Running out of tokens is no fault of the call's, and the finish reason tells the client.
+        is_at_end = not (yield from cursor.peek())
+        if is_at_end and cursor.ending is Ending.OUT_OF_TOKENS:
+            return
+        parts.withdraw_call()
+        parts.add_text(passed)
+        # Nobody knows where a malformed call ends, so what looks like the next may be its argument.
+        yield from cursor.until((), parts.add_text)
+
+    def _read_thinking(self) -> Step[None]:
+        shape, cursor, parts = self._shape, self._cursor, self._parts
+        thinking, calls = shape.formats.thinking, shape.formats.calls
+        lead = yield from cursor.run()
+        opener = yield from cursor.take(thinking.opener)
+        ends: tuple[str, ...] = (thinking.closer,)
+        if calls.ends_reasoning and shape.tools and not shape.is_enforced:
+            ends += (calls.opener,)
+        if not opener and shape.stage == "before":
+            parts.add_text(lead)
+        elif not shape.splits_reasoning:
+            parts.add_text(lead + opener)
+            yield from cursor.until(ends, parts.add_text)
+            parts.add_text((yield from cursor.take(thinking.closer)))
+        else:
+            if thinking.pad:
+                yield from cursor.run(_NEWLINES)
+            yield from self._read_reasoning(ends, "" if opener else lead)
+            if thinking.pad:
+                yield from cursor.run(_NEWLINES)
+
+    def _read_reasoning(self, ends: tuple[str, ...], lead: str = "") -> Step[None]:
+        """Reads up to one of `ends`. The first is the reasoning's own closer, which is read too."""
+        self._is_thinking = True
+        self.reasoning_tokens = self._num_tokens
+        self._parts.add_reasoning(lead.lstrip(self._shape.formats.thinking.pad))
+        yield from self._cursor.until(ends, self._parts.add_reasoning)
+        yield from self._cursor.take(ends[0])
+        self._is_thinking = False
+        self._parts.drop_space()
+
+    def _read_channels(self) -> Step[None]:
+        """Reads gpt-oss's messages. Each has a header that names its channel, and maybe a tool."""
+        cursor, ends = self._cursor, (END, *CHANNELS.ends)
+        if self._shape.stage == "inside":
+            yield from self._read_reasoning((END,))
+        while (yield from cursor.peek()):
+            pieces: list[str] = []
+            has_header = yield from cursor.sees(CHANNEL, START, " to=", "to=")
+            if has_header and not (yield from cursor.through((MESSAGE,), pieces.append)):
+                if cursor.ending is Ending.NATURAL and "{" in "".join(pieces):
+                    self._parts.add_text("".join(pieces))  # a call that lacks the marker
+                return
+            header = "".join(pieces)
+            tool = _RECIPIENT.search(header)
+            if tool and self._expect_call(tool[1], only_known=CHANNEL not in header):
+                cursor.passed = []
+                if (yield from self._read_arguments(CHANNELS, tool[1])):
+                    yield from cursor.through(ends, len)
+                    cursor.passed = None
+                else:
+                    yield from self._settle()
+                    yield from cursor.through(ends, self._parts.add_text)
+            elif f"{CHANNEL}analysis" in header:
+                yield from self._read_reasoning((END,))
+            else:
+                yield from cursor.through(ends, self._parts.add_text)
+
+    def _read_calls(self, form: CallFormat, only_known: bool) -> Step[None]:
+        """Reads the calls that follow one opener, and then the closer."""
+        cursor = self._cursor
+        yield from cursor.run()
+        strays_to_json = form.opener == TAGGED.opener and (yield from cursor.peek()) == "{"
+        if form.syntax is Syntax.OBJECT or strays_to_json:
+            if (yield from self._read_objects(only_known=False)):
+                yield from self._skip(form.closer)
+            return
+        while name := (yield from self._read_head(form, only_known)):
+            if not (yield from self._read_arguments(form, name)):
+                return
+            yield from self._skip(form.tail)
+            if form.is_grouped:
+                yield from cursor.run()
+            if not (form.is_grouped and (yield from cursor.sees(form.name_tag))):
+                yield from self._skip(form.closer)
+                return
+
+    def _skip(self, marker: str) -> Step[None]:
+        """Drops a marker that follows a finished call, if the model wrote it."""
+        marker = marker.strip()
+        if marker and (yield from self._cursor.take_after_space(marker)):
+            self._cursor.passed = []
+
+    def _read_head(self, form: CallFormat, only_known: bool) -> Step[str]:
+        """Reads a call's head. Returns the tool's name, or nothing if this is no call."""
+        cursor = self._cursor
+        before, after = form.head.strip().split(NAME)
+        before = before.removesuffix(NAMESPACE)
+        if (yield from cursor.take(before)) != before:
+            return ""
+        yield from cursor.run()
+        name = yield from cursor.run(TOOL_NAME)
+        is_whole = True
+        if form.has_numbered_ids:
+            is_whole = bool(_INDEX.search(name))
+            name = _INDEX.sub("", name.removeprefix(NAMESPACE))
+            after = after.partition(INDEX)[2]
+        if form.has_ids:
+            before_id, _, after = after.partition(ID)
+            is_whole = bool((yield from cursor.take(before_id)))
+            yield from cursor.run(_ID)
+        if after and not (yield from cursor.take_after_space(after.strip())):
+            is_whole = False
+        # Where a marker is missing, other text may have run into the name.
+        is_doubtful = not (is_whole and _USUAL_NAME.fullmatch(name))
+        return name if self._expect_call(name, only_known or is_doubtful) else ""
+
+    def _read_arguments(self, form: CallFormat, name: str) -> Step[bool]:
+        """Reads the arguments that follow a head, and returns whether the call is finished."""
+        shape, cursor, emit = self._shape, self._cursor, self._parts.add_arguments
+        if form.syntax is Syntax.XML:
+            assert shape.tools
+            arguments = TaggedArguments(cursor, form, shape.tools, name, shape.is_enforced)
+            return (yield from arguments.read(emit)) and self._finish_call()
+        yield from cursor.run()
+        if (yield from cursor.peek()) != "{":
+            return False
+        if form.syntax is Syntax.QUOTED:
+            yield from call_arguments.read_quoted(cursor, emit, form.quote)
+        else:
+            yield from call_arguments.read_json(cursor, emit)
+        # A stray brace or an unescaped quote closes the object early, and then its rest follows.
+        space = yield from cursor.run()
+        if (yield from cursor.sees(",", '"', "]", form.quote)) or not self._finish_call():
+            return False
+        cursor.passed = [space]
+        return True
+
+    def _read_objects(self, only_known: bool) -> Step[bool]:
+        """Reads calls that are JSON objects, in a list or in a row. Returns whether all were."""
+        cursor = self._cursor
+        is_list = yield from cursor.take_after_space("[")
+        yield from cursor.run()
+        while (yield from self._read_object(only_known)):
+            gap = yield from cursor.run(_GAP)
+            if (yield from cursor.peek()) != "{":
+                has_list_ended = is_list and (yield from cursor.take("]"))
+                cursor.passed = [gap] if gap.isspace() and not has_list_ended else []
+                return True
+        return False
+
+    def _read_object(self, only_known: bool) -> Step[bool]:
+        """Reads `{"name": …, "arguments": …}`, and returns whether that was a whole call.
+
+        Without an opener before it, only a known tool's name tells a call from an answer in JSON.
+        """
+        cursor, parts = self._cursor, self._parts
+        members: dict[str, Any] = {}  # all but arguments that are passed on as they come
+        if not (yield from cursor.take("{")):
+            return False
+        yield from cursor.run(_GAP)
+        while (yield from cursor.peek()) == '"':
+            key = yield from self._read_value()
+            if not (isinstance(key, str) and (yield from cursor.take_after_space(":"))):
+                return False
+            yield from cursor.run()
+            name = members.get("name")
+            is_expected = key in _CALL_KEYS or (name and key in _ARGUMENT_KEYS)
+            if only_known and not (parts.is_in_call or is_expected):
+                return False
+            is_arguments = key in _ARGUMENT_KEYS and not parts.is_in_call
+            if is_arguments and name and (yield from cursor.peek()) == "{":
+                if not self._expect_call(name, only_known):
+                    return False
+                yield from call_arguments.read_json(cursor, parts.add_arguments)
+            else:
+                members[key] = yield from self._read_value()
+                if key == "name" and only_known and not self._is_known(members[key]):
+                    return False
+            yield from cursor.run(_GAP)
+        is_closed = bool((yield from cursor.take("}")))
+        if parts.is_in_call:
+            return (yield from self._finish_object(members, is_closed))
+        return is_closed and self._call_at_once(members, only_known)
+
+    def _finish_object(self, members: dict[str, Any], is_closed: bool) -> Step[bool]:
+        """Finishes a call whose arguments have been passed on, unless a brace was out of place."""
+        assert self._shape.tools
+        schema = self._shape.tools.schemas.get(str(members["name"]), {})
+        if any(allows_key(key, schema) for key in members.keys() - _CALL_KEYS):
+            return False  # The arguments were closed early, and some are left outside.
+        if not (is_closed or self._shape.is_enforced):
+            if (yield from self._cursor.peek()) not in ("", "<", "]", "{"):
+                return False
+            if _may_lack_inner_brace(call_arguments.parse_json(self._parts.arguments), schema):
+                return False
+        return self._finish_call()
+
+    def _call_at_once(self, members: dict[str, Any], only_known: bool) -> bool:
+        """Makes a call of an object whose arguments came before its name, as a string, or never."""
+        given = [members[key] for key in _ARGUMENT_KEYS if key in members]
+        if members.keys() - {*_CALL_KEYS, *_ARGUMENT_KEYS}:  # These may be meant as arguments.
+            return False
+        arguments = given[0] if given else {}
+        if isinstance(arguments, str):
+            arguments = call_arguments.parse_json(arguments)
+        if not (isinstance(arguments, dict) and self._expect_call(members.get("name"), only_known)):
+            return False
+        self._parts.add_arguments(call_arguments.write_json(arguments))
+        return self._finish_call()
+
+    def _read_value(self) -> Step[Any]:
+        pieces: list[str] = []
+        yield from call_arguments.read_json(self._cursor, pieces.append)
+        return call_arguments.parse_json("".join(pieces))
+
+    def _is_known(self, name: object) -> bool:
+        tools = self._shape.tools
+        return tools is not None and isinstance(name, str) and name in tools.schemas
+
+    def _expect_call(self, name: object, only_known: bool) -> bool:
+        """Returns whether a call to `name` is allowed, and if so makes ready for its arguments."""
+        tools = self._shape.tools
+        if tools is None or not (name and isinstance(name, str)) or name in tools.barred:
+            return False
+        if only_known and name not in tools.schemas:
+            return False
+        self._parts.expect_call(name)
+        return True
+
+    def _finish_call(self) -> bool:
+        """Finishes the current call if its arguments are a JSON object, and returns whether so."""
+        if not isinstance(call_arguments.parse_json(self._parts.arguments), dict):
+            return False
+        self._parts.finish_call()
+        self._cursor.passed = []
+        return True
+
+
+def _may_lack_inner_brace(arguments: object, schema: Schema) -> bool:
+    """Whether a call that is one closing brace short could have been meant in two ways.
+
+    The arguments `{"a": {"b": 1, "c": 2}}` are right if the missing brace is the call's own. But
+    they may also be `{"a": {"b": 1}, "c": 2}`, closed with the call's brace.
+    """
+    if not isinstance(arguments, dict) or not arguments:
+        return False
+    last_key = next(reversed(arguments))
+    if last_key in _CALL_KEYS and not allows_key(last_key, schema):
+        return True
+    inner = arguments[last_key]
+    while isinstance(inner, dict) and len(inner) == 1:
+        [inner] = inner.values()
+    return isinstance(inner, dict) and len(inner) > 1

@@ -1,0 +1,228 @@
+"""Turns a chat into a prompt with the model's Jinja template."""
+
+import contextlib
+import functools
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from warmfleet.api import conversation
+from warmfleet.api.request import Chat
+from warmfleet.chat import tool_text
+from warmfleet.chat.control_tokens import MAX_GROWTH, ControlTokens, unmark
+from warmfleet.chat.fitting import Fitter
+from warmfleet.chat.jinja import TemplateFailedError, compile_template, run_template, too_long
+from warmfleet.chat.template_traits import TemplateTraits, learn_traits
+from warmfleet.core.errors import ConfigError, InvalidRequestError
+from warmfleet.core.options import PromptOptions
+from warmfleet.core.textfile import read_text
+from warmfleet.models.tokenizer import LoadedTokenizer
+
+_COMMON_ROLES = frozenset({"system", "user", "assistant", "tool"})
+
+
+@dataclass(frozen=True, slots=True)
+class RenderedChat:
+    text: str
+    marked: str  # the same, with marks in the caller's text, for `ControlTokens`
+    notes: tuple[str, ...]  # what the caller should know of how the chat was changed
+
+
+@dataclass(frozen=True, slots=True)
+class _Attempt:
+    """One way to give a chat to its template."""
+
+    chat: Chat
+    fitter: Fitter
+
+
+class ChatTemplate:
+    def __init__(
+        self,
+        source: str | None,
+        special_tokens: Mapping[str, str],
+        tool_source: str | None = None,
+        default_variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.source = source
+        self.special_tokens = special_tokens
+        self._tool_source = tool_source  # Some models keep a second template for chats with tools.
+        self._default_variables = default_variables or {}  # the operator's; a request's win
+
+    @property
+    def sources(self) -> list[str]:
+        return [source for source in (self.source, self._tool_source) if source]
+
+    def source_for(self, chat: Chat) -> str:
+        source = chat.template or (self._tool_source if chat.tools else None) or self.source
+        if source is None:
+            problem = "this model has no chat template; give one with --chat-template."
+            raise InvalidRequestError("messages", problem)
+        return source
+
+    def traits(self, chat: Chat) -> TemplateTraits:
+        return learn_traits(self.source_for(chat))
+
+    def render(
+        self,
+        chat: Chat,
+        controls: ControlTokens,
+        max_chars: int,
+        thinking_budget: int | None = None,
+    ) -> RenderedChat:
+        """Checks a chat, fits it to the template, and renders it."""
+        source = self.source_for(chat)
+        traits = learn_traits(source)
+        if conversation.chat_size(chat, max_chars) > max_chars:
+            raise too_long(max_chars)
+        chat = conversation.normalize(chat)
+        messages, notes = conversation.replace_media(chat)
+        chat = replace(chat, messages=messages)
+        _check_roles(chat, source, traits)
+
+        settings = {
+            **self.special_tokens,
+            **self._default_variables,
+            **_reasoning_variables(chat.reasoning_effort, thinking_budget, traits),
+        }
+        run = functools.partial(_run, source, traits, settings)
+        failures = []
+        for attempt in _attempts(chat, traits):
+            try:
+                text, marked = _render_twice(run, attempt, controls, max_chars)
+            except TemplateFailedError as failure:
+                failures.append(failure)
+            else:
+                return RenderedChat(text, marked, notes)
+        # The first names the cause in the chat as it was sent.
+        raise InvalidRequestError("messages", unmark(failures[0].problem))
+
+
+def _check_roles(chat: Chat, source: str, traits: TemplateTraits) -> None:
+    """Refuses a role that the template would pass over in silence."""
+    if traits.shows_any_role:
+        return
+    for role in sorted({message["role"] for message in chat.messages} - _COMMON_ROLES):
+        if f"'{role}'" not in source and f'"{role}"' not in source:
+            problem = f"the chat template has no place for a message of the role {role!r}."
+            raise InvalidRequestError("messages.role", problem)
+
+
+def _attempts(chat: Chat, traits: TemplateTraits) -> Iterator[_Attempt]:
+    """Yields the chat as it is, and then in ever plainer forms, for a template that fails.
+
+    No probe can tell which schemas a template trips over. Its failure on one depends on the tools
+    alone, so every turn of a conversation ends up with the same form.
+    """
+    if chat.documents and "documents" not in traits.variables:
+        messages = tool_text.with_documents_in_system(chat.messages, chat.documents)
+        chat = replace(chat, messages=messages, documents=None)
+    if chat.tools and "tools" in traits.variables:
+        yield _Attempt(chat, traits.tools_fitter)
+        for simplify in (tool_text.completed, tool_text.flattened):
+            simpler = [simplify(tool) for tool in chat.tools]
+            yield _Attempt(replace(chat, tools=simpler), traits.tools_fitter)
+    if chat.tools:
+        messages = tool_text.with_tools_in_system(chat.messages, chat.tools, traits.formats.calls)
+        chat = replace(chat, messages=messages, tools=None)
+    yield _Attempt(chat, traits.fitter)
+    yield _Attempt(chat, traits.plain_fitter)
+
+
+def _render_twice(
+    run: Callable[[_Attempt, int], str], attempt: _Attempt, controls: ControlTokens, max_chars: int
+) -> tuple[str, str]:
+    """Returns the plain prompt and the marked one."""
+    chat = attempt.chat
+    marked_chat = replace(
+        chat,
+        messages=[controls.mark_message(message) for message in chat.messages],
+        tools=controls.mark(chat.tools),
+        documents=controls.mark(chat.documents),
+        template_kwargs=controls.mark(chat.template_kwargs),
+    )
+    if marked_chat == chat:  # The caller's text has no bracket.
+        text = run(attempt, max_chars)
+        return text, text
+    plain = None
+    with contextlib.suppress(TemplateFailedError):  # gpt-oss refuses text that spells its tokens.
+        plain = run(attempt, max_chars)
+    marked = run(replace(attempt, chat=marked_chat), max_chars * MAX_GROWTH)
+    return plain or unmark(marked), marked
+
+
+def _run(
+    source: str,
+    traits: TemplateTraits,
+    settings: Mapping[str, Any],
+    attempt: _Attempt,
+    max_chars: int,
+) -> str:
+    chat = attempt.chat
+    messages = chat.messages
+    end_of_text = secrets.token_hex(16) if chat.continue_final_message else ""
+    if end_of_text:
+        last = messages[-1]
+        messages = [*messages[:-1], {**last, "content": last["content"] + end_of_text}]
+    variables = {
+        **settings,
+        "documents": chat.documents,
+        **(chat.template_kwargs or {}),
+        "messages": attempt.fitter.fit(messages),
+        "tools": chat.tools or traits.no_tools,
+        "add_generation_prompt": chat.add_generation_prompt,
+    }
+    text = run_template(source, variables, max_chars)
+    if not end_of_text:
+        return text
+    if end_of_text not in text:
+        problem = "the template does not show the last message."
+        raise InvalidRequestError("continue_final_message", problem)
+    return text.partition(end_of_text)[0]
+
+
+def _reasoning_variables(
+    effort: str | None, budget: int | None, traits: TemplateTraits
+) -> dict[str, object]:
+    variables: dict[str, object] = {}
+    if effort is not None or budget is not None:
+        is_on = effort != "none" and budget != 0
+        variables["enable_thinking"] = is_on
+        variables["thinking"] = is_on  # as DeepSeek, Kimi and Granite name it
+    if budget is not None:
+        variables["thinking_budget"] = budget
+    if effort is not None:
+        # The least that the template accepts and that is no less, or else its most.
+        enough = conversation.EFFORTS[conversation.EFFORTS.index(effort) :]
+        accepted = traits.efforts or (effort,)
+        variables["reasoning_effort"] = next((e for e in enough if e in accepted), accepted[-1])
+    return variables
+
+
+def read_chat_template(model: LoadedTokenizer, options: PromptOptions) -> ChatTemplate:
+    """Takes the model's own templates, or the file that the operator has put in their place."""
+    try:
+        defaults = conversation.check_template_kwargs(options.default_chat_template_kwargs)
+    except InvalidRequestError as error:
+        raise ConfigError(f"Option default_chat_template_kwargs {error.problem}") from None
+    sources = model.chat_templates
+    if options.chat_template is not None:
+        sources = {"default": _read_source(options.chat_template)}
+    tool_source = sources.get("tool_use")
+    return ChatTemplate(sources.get("default"), model.special_tokens, tool_source, defaults)
+
+
+def _read_source(path: Path) -> str:
+    source = read_text(path)
+    if not source.strip():
+        raise ConfigError(f"The chat template {path} is empty.")
+    try:
+        compile_template(source)
+    except jinja2.TemplateSyntaxError as error:
+        problem = str(error.message).rstrip(".")
+        raise ConfigError(f"Chat template {path}, line {error.lineno}: {problem}.") from None
+    return source

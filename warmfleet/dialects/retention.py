@@ -1,0 +1,69 @@
+"""Reads what a body asks of the prefix cache. What is not understood asks for nothing."""
+
+import re
+import secrets
+from collections.abc import Iterator
+
+from warmfleet.api.limits import MAX_CHAT_ITEMS, MAX_RETENTION_S
+from warmfleet.api.results import Usage
+from warmfleet.dialects.json_body import Json
+
+OPENAI_TTL = "30m"  # of `prompt_cache_options` that state none
+
+_ANTHROPIC_TTL = "5m"  # of a `cache_control` that states none
+_DURATION = re.compile(r"([0-9]+)([smh])")
+_UNIT_S = {"s": 1, "m": 60, "h": 3600}
+_MAX_DIGITS = 9
+_MAX_NESTING = 4  # a message, a tool's result, a search result, and its text
+
+
+def cache_parameters(body: Json) -> Json:
+    """Returns the sampling parameters that stand for the caching fields of any dialect's body.
+
+    The prompt is kept for the longest time that any of those fields states.
+    """
+    options = body.get("prompt_cache_options")
+    options = options if isinstance(options, dict) else {}
+    default_ttl = options.get("ttl") or OPENAI_TTL
+    durations = list(_marked_durations(body, default_ttl))
+    parameters: Json = {}
+    if options and options.get("mode") != "explicit":
+        durations.append(default_ttl)
+    elif options and not durations and body.get("previous_response_id") is None:
+        # In OpenAI's explicit mode, a prompt with no breakpoint does not use the cache at all.
+        parameters["cache_salt"] = secrets.token_hex(16)
+    durations.append(body.get("prompt_cache_retention"))
+    seconds = [each for each in map(_seconds, durations) if each is not None]
+    if seconds and body.get("cache_retention_s") is None:
+        parameters["cache_retention_s"] = max(seconds)
+    return parameters
+
+
+def granted(*usages: Usage) -> Json:
+    """Returns the reply's field for how long its prompt is kept, if its body asked."""
+    seconds = [usage.cache_retention_s for usage in usages if usage.cache_retention_s is not None]
+    return {"cache_retention_s": min(seconds)} if seconds else {}
+
+
+def _seconds(duration: object) -> int | None:
+    found = _DURATION.fullmatch(duration) if isinstance(duration, str) else None
+    if found is None:
+        return None
+    # Python refuses to convert thousands of digits, and the first few already pass the limit.
+    count = int(found[1].lstrip("0")[:_MAX_DIGITS] or 0)
+    return min(count * _UNIT_S[found[2]], MAX_RETENTION_S)
+
+
+def _marked_durations(item: Json, default_ttl: object, depth: int = 0) -> Iterator[object]:
+    """Yields the time of each cache mark on `item`, and on the messages, tools and parts in it."""
+    if isinstance(mark := item.get("cache_control"), dict):
+        yield mark.get("ttl") or _ANTHROPIC_TTL
+    if isinstance(mark := item.get("prompt_cache_breakpoint"), dict):
+        yield mark.get("ttl") or default_ttl
+    if depth == _MAX_NESTING:
+        return
+    for name in ("content", "output") if depth else ("system", "tools", "messages", "input"):
+        if isinstance(children := item.get(name), list):
+            for child in children[:MAX_CHAT_ITEMS]:
+                if isinstance(child, dict):
+                    yield from _marked_durations(child, default_ttl, depth + 1)

@@ -1,1 +1,0 @@
-"""Our values as public protobuf messages and back, for the servicers and the clients alike."""

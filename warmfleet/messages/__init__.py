@@ -1,1 +1,0 @@
-"""The frozen values that gateways, workers and the controller send each other."""

@@ -1,0 +1,131 @@
+"""Qwen3.5: gated DeltaNet in most layers and gated attention in the rest, dense or with experts.
+
+Its norms store a weight's difference from 1, but for the one inside a DeltaNet layer. Its rotary
+embedding has three axes, which for text are all the position.
+"""
+
+from typing import ClassVar, Literal
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from warmfleet.models.builder import (
+    SILU,
+    AttentionSpec,
+    Builder,
+    DeltaNetSpec,
+    Mixture,
+    Normed,
+    Routing,
+    Term,
+    V,
+)
+from warmfleet.models.config import DeltaNetShape, LayerShape
+from warmfleet.models.family import FULL, Family, experts_shape
+from warmfleet.models.keys import invalid
+from warmfleet.models.weights import LayerWeights, Weights, joined
+
+
+class Qwen35(Family):
+    ARCHITECTURES: ClassVar = {
+        "qwen3_5_text": "Qwen3_5ForCausalLM",
+        "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    }
+    LAYER_TYPES: ClassVar = (FULL, "linear_attention")
+
+    num_key_value_heads: PositiveInt | None = 4
+    head_dim: PositiveInt | None = 256
+    max_position_embeddings: PositiveInt = 32768
+    partial_rotary_factor: PositiveFloat = 0.25
+    hidden_act: Literal["silu", "swish"] = "silu"
+    attn_output_gate: Literal[True] = True
+    full_attention_interval: PositiveInt = 4
+    linear_num_key_heads: PositiveInt = 16
+    linear_num_value_heads: PositiveInt = 32
+    linear_key_head_dim: PositiveInt = 128
+    linear_value_head_dim: PositiveInt = 128
+    linear_conv_kernel_dim: PositiveInt = 4
+
+    def layer_shape(self, index: int) -> LayerShape:
+        if self.is_full(index, self.full_attention_interval):
+            return super().layer_shape(index)
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise invalid("linear_num_key_heads (it must divide linear_num_value_heads)")
+        heads = self.linear_num_key_heads, self.linear_num_value_heads
+        sizes = self.linear_key_head_dim, self.linear_value_head_dim, self.linear_conv_kernel_dim
+        return LayerShape(DeltaNetShape(*heads, *sizes), self.intermediate_size)
+
+    def build(self, ops: Builder[V], weights: Weights) -> None:
+        x = ops.embed(weights.embedding())
+        for layer in weights.layers():
+            mix = self._recur if isinstance(layer.whole.mixer, DeltaNetShape) else self._attend
+            x = ops.add(x, mix(ops, layer, ops.norm(x, 1 + layer.norm("input_layernorm"))))
+            normed = ops.norm(x, 1 + layer.norm("post_attention_layernorm"))
+            x = ops.add(x, self.feed_forward(ops, layer, normed))
+        ops.logits(ops.norm(x, 1 + weights.final_norm()), weights.head())
+
+    def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
+        return ops.gated_mlp(x, layer.mlp("mlp", SILU))
+
+    def _attend(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
+        whole, shape = self.attention_shape(layer.index), layer.config.attentions[layer.index]
+        size = shape.head_size
+        # Each head's query is followed by its gate.
+        both = layer.fused("self_attn.q_proj", [(whole.num_heads, 2 * size)])
+        rows = np.arange(2 * shape.num_heads * size, dtype=np.int32).reshape(-1, 2, size)
+        q, gates = (both._replace(matrix=both.matrix.rows(rows[:, at].ravel())) for at in (0, 1))
+        k, v = (layer.fused(f"self_attn.{n}_proj", [(whole.num_kv_heads, size)]) for n in "kv")
+        queries, keys = layer.head_norms()
+        spec = AttentionSpec(layer.index, shape, (1 + queries, 1 + keys), is_gated=True)
+        return ops.linear(ops.attention(ops.linear(x, joined([q, k, v, gates])), spec), layer.out())
+
+    def _recur(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
+        whole, shape = layer.whole.mixer, layer.config.delta_nets[layer.index]
+        assert isinstance(whole, DeltaNetShape)
+        count, heads = whole.num_value_heads, layer.shard.heads(whole.num_value_heads)
+        keys, values = (whole.num_key_heads, whole.key_size), (count, whole.value_size)
+        qkv = layer.fused("linear_attn.in_proj_qkv", [keys, keys, values])
+        z = layer.fused("linear_attn.in_proj_z", [values])
+        ba = joined([layer.inward(f"linear_attn.in_proj_{name}", count, heads) for name in "ba"])
+        conv = layer.floats("linear_attn.conv1d.weight", whole.num_channels, 1, whole.conv_size)
+        spec = DeltaNetSpec(
+            layer.index,
+            shape,
+            conv=conv[np.concatenate(layer.shard.runs([keys, keys, values])), 0],
+            decay=np.exp(layer.floats("linear_attn.A_log", count)[heads]),
+            decay_bias=layer.floats("linear_attn.dt_bias", count)[heads],
+            norm=layer.floats("linear_attn.norm.weight", whole.value_size),
+        )
+        mixed = ops.recurrent(ops.linear(x, joined([qkv, z])), ops.linear(x, ba), spec)
+        return ops.linear(mixed, layer.outward("linear_attn.out_proj", count * whole.value_size))
+
+
+class Qwen35Moe(Qwen35):
+    ARCHITECTURES: ClassVar = {
+        "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+        "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    }
+
+    intermediate_size: PositiveInt = 1  # It has none.
+    num_key_value_heads: PositiveInt | None = 2
+    num_experts: PositiveInt = 256
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt = 512
+    shared_expert_intermediate_size: PositiveInt = 512
+
+    def layer_shape(self, index: int) -> LayerShape:
+        mixer, counts = (
+            super().layer_shape(index).mixer,
+            (self.num_experts, self.num_experts_per_tok),
+        )
+        experts = experts_shape(*counts, self.moe_intermediate_size)
+        return LayerShape(mixer, self.shared_expert_intermediate_size, experts)
+
+    def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
+        return Mixture(
+            x,
+            Routing(ops.linear(x, layer.router("mlp.gate")), self.num_experts_per_tok),
+            layer.experts("mlp.experts", SILU),
+            shared=layer.mlp("mlp.shared_expert", SILU),
+            shared_gate=layer.inward("mlp.shared_expert_gate", 1).matrix,
+        )

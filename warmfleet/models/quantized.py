@@ -1,0 +1,245 @@
+"""Reads a part of a matrix, in whichever format its checkpoint stores it."""
+
+import bisect
+import math
+from collections.abc import Container, Iterator
+from typing import Any
+
+import numpy as np
+from ml_dtypes import float8_e4m3fn, float8_e8m0fnu
+from numpy.typing import NDArray
+
+from warmfleet.core.arrays import Bytes
+from warmfleet.core.errors import ModelError
+from warmfleet.models.matrix import Matrix, unpack
+from warmfleet.models.quantization import Quantization
+from warmfleet.models.tensors import Tensors
+
+# Finds the tensors that are stored beside a matrix, such as its scales, so that none is dropped.
+#
+# A quantizer stores `q_proj.weight_scale` or `q_proj.pre_quant_scale` beside `q_proj.weight`. A
+# loader that reads only the names it knows gets a matrix of the right shape and the wrong values.
+
+# The ends of names whose tensors do not change what a matrix is.
+_WITHOUT_EFFECT = (
+    # How to round activations, keys and values. We leave them wider, or work out fresh scales.
+    "input_scale",
+    "input_scale_ub",
+    "input_zero_point",
+    "activation_scale",
+    "output_scale",
+    "output_zero_point",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".k_bias",
+    ".v_bias",
+    "input_quantizer._amax",
+    # The shape before packing, which the config gives too.
+    ".weight_shape",
+)
+
+
+class Companions:
+    """Looks up a checkpoint's tensors by the matrix that they belong to."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._names = sorted(tensors.stored)
+
+    def starting_with(self, prefix: str) -> Iterator[str]:
+        """Lists the names of the tensors that start with `prefix`."""
+        for index in range(bisect.bisect_left(self._names, prefix), len(self._names)):
+            if not self._names[index].startswith(prefix):
+                return
+            yield self._names[index]
+
+    def refuse_unread(self, prefix: str, read: Container[str]) -> None:
+        """Refuses a tensor under `prefix` that changes the arithmetic and is not among `read`."""
+        for name in self.starting_with(prefix):
+            if name in read or name.endswith(_WITHOUT_EFFECT):
+                continue
+            # Some quantizers write zeros for every offset or bias that a model lacks.
+            if name.endswith(("zero_point", "bias")) and not self._tensors.mapped(name).any():
+                continue
+            raise ModelError(
+                f"Model {self._tensors.model} has the tensor {name}, which changes "
+                f"{prefix[:-1]} in a way that its config.json does not call for, or that "
+                "warmfleet does not implement."
+            )
+
+
+# Reads a part of a matrix, in whichever format its checkpoint stores it.
+
+_FP8 = "F8_E4M3"
+_WIDE = ("F32", "F16", "BF16")
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of each of a word's eight outputs
+_MX_GROUP = 32
+
+
+class MatrixReader:
+    """A shape is [outputs, inputs] of the whole matrix. A range of rows may have a step."""
+
+    def __init__(self, tensors: Tensors, quantization: Quantization | None) -> None:
+        self._tensors = tensors
+        self._format = quantization or Quantization("fp8")
+        self._companions = Companions(tensors)
+
+    @property
+    def is_fp8(self) -> bool:
+        return any(tensor.dtype == _FP8 for tensor in self._tensors.stored.values())
+
+    def num_bytes(self, item_bytes: int | None) -> int:
+        """About what all tensors take once loaded. Wide floats take `item_bytes`, if given."""
+        return sum(
+            math.prod(each.shape) * item_bytes
+            if item_bytes and each.dtype in _WIDE
+            else each.num_bytes
+            for each in self._tensors.stored.values()
+        )
+
+    def matrix(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Matrix:
+        """`name` is the module's, without `.weight`."""
+        method = self._format.method
+        if method == "awq" and f"{name}.qweight" in self._tensors:
+            whole = self._awq(name, *shape)
+        elif method.startswith("gptq") and f"{name}.qweight" in self._tensors:
+            whole = self._gptq(name, *shape)
+        elif method == "compressed-tensors" and f"{name}.weight_packed" in self._tensors:
+            whole = self._compressed(name, *shape)
+        else:
+            (whole,) = self._floats(f"{name}.weight", shape)
+        self._refuse_unread(f"{name}.")
+        return whole.rows(rows).columns(columns)
+
+    def experts(
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        rows: range,
+        columns: range,
+        is_transposed: bool = False,
+    ) -> list[Matrix]:
+        """From the one tensor `name` that holds them all.
+
+        `shape` is [experts, outputs, inputs]. Unquantized, a transposed one has its inputs first.
+        """
+        count, height, width = shape
+        if self._format.method == "mxfp4" and f"{name}_blocks" in self._tensors:
+            groups = (count, height, -(-width // _MX_GROUP))
+            blocks = self._typed(f"{name}_blocks", (*groups, _MX_GROUP // 2), "U8")
+            exponents = self._typed(f"{name}_scales", groups, "U8").view(float8_e8m0fnu)
+            pairs = zip(blocks.reshape(count, height, -1), exponents, strict=True)
+            wholes = [Matrix(codes, scales, _MX_GROUP) for codes, scales in pairs]
+        elif is_transposed:
+            wholes = [Matrix(each.T) for each in self._typed(name, (count, width, height), *_WIDE)]
+        else:
+            wholes = self._floats(name, shape)
+        self._refuse_unread(f"{name}_")
+        self._refuse_unread(f"{name}.")
+        return [whole.rows(rows).columns(columns) for whole in wholes]
+
+    def _refuse_unread(self, prefix: str) -> None:
+        """Refuses a matrix that has a scale or the like which reading it did not use."""
+        bias = f"{prefix}bias"  # The family reads this one itself.
+        names = self._companions.starting_with(prefix)
+        read = {name for name in names if name in self._tensors.used or name == bias}
+        self._companions.refuse_unread(prefix, read)
+
+    def _floats(self, name: str, shape: tuple[int, ...]) -> list[Matrix]:
+        """One matrix or several. FP8 has a scale for the matrix, each row or each block."""
+        height, width = shape[-2:]
+        values = self._typed(name, shape, *_WIDE, _FP8).reshape(-1, height, width)
+        if values.dtype != float8_e4m3fn:
+            return list(map(Matrix, values))
+        key = f"{name}_scale_inv"  # Despite the name, it multiplies too.
+        key, block = key if key in self._tensors else f"{name}_scale", self._format.block
+        scales = self._typed(key, None, *_WIDE).astype(np.float32)
+        if scales.size == len(values) or (scales.size == len(values) * height and block is None):
+            each = np.broadcast_to(scales.reshape(len(values), -1), values.shape[:2])
+            return list(map(Matrix, values, each.copy()))
+        rows, group = block or (height, width)
+        self._tensors.mapped(key, (*shape[:-2], -(-height // rows), -(-width // group)))
+        grids = scales.reshape(-1, *scales.shape[-2:])[:, np.arange(height) // rows]
+        return [Matrix(one, grid, group) for one, grid in zip(values, grids, strict=True)]
+
+    def _awq(self, name: str, height: int, width: int) -> Matrix:
+        """A word holds eight outputs of one input."""
+        words = self._words(f"{name}.qweight", width, height // 8)
+        even, odd, mask = words[0::2], words[1::2], np.uint32(0x0F0F0F0F)
+        # Each byte now has two inputs of one output: from a word's even places, and its odd ones.
+        halves = (even & mask) | (odd & mask) << 4, (even >> 4 & mask) | (odd & ~mask)
+        pairs = np.empty((height // 8, 8, width // 2), np.uint8)
+        for parity, half in enumerate(halves):
+            turned = np.ascontiguousarray(half.T).view(np.uint8).reshape(height // 8, -1, 4)
+            for place in range(parity, 8, 2):
+                pairs[:, _AWQ_PLACES.index(place)] = turned[:, :, place // 2]
+        scales = self._scales(f"{name}.scales", height, width, is_transposed=True)
+        zeros = _codes(self._words(f"{name}.qzeros", scales.shape[1], height // 8))
+        zeros = zeros.reshape(len(zeros), -1, 8)[:, :, _AWQ_PLACES].reshape(len(zeros), -1)
+        return self._grouped(pairs.reshape(height, -1), scales, zeros.T)
+
+    def _gptq(self, name: str, height: int, width: int) -> Matrix:
+        """A word holds eight inputs of one output."""
+        pairs = np.ascontiguousarray(self._words(f"{name}.qweight", width // 8, height).T)
+        scales = self._scales(f"{name}.scales", height, width, is_transposed=True)
+        zeros = self._words(f"{name}.qzeros", scales.shape[1], height // 8)
+        if self._format.method == "gptq":  # Its zeros are one less, and a 0 borrows from the next.
+            zeros = zeros + np.uint32(0x11111111)
+        return self._grouped(pairs.view(np.uint8), scales, _codes(zeros).T, f"{name}.g_idx")
+
+    def _compressed(self, name: str, height: int, width: int) -> Matrix:
+        """Codes and zeros are signed, and stored with 8 added."""
+        pairs = self._words(f"{name}.weight_packed", height, -(-width // 8)).view(np.uint8)
+        scales = self._scales(f"{name}.weight_scale", height, width)
+        zeros = np.full(scales.shape, 8, np.uint8)
+        if (key := f"{name}.weight_zero_point") in self._tensors:
+            if self._tensors.stored[key].dtype == "I8":  # as early releases wrote it
+                zeros += self._tensors.mapped(key, scales.shape).view(np.uint8)
+            else:
+                zeros = _codes(self._words(key, -(-height // 8), scales.shape[1]).T).T[:height]
+        return self._grouped(pairs[:, : width // 2], scales, zeros, f"{name}.weight_g_idx")
+
+    def _scales(
+        self, key: str, height: int, width: int, is_transposed: bool = False
+    ) -> NDArray[Any]:
+        """[outputs, groups]. A module may have another size of group than the config's."""
+        step = -1 if is_transposed else 1
+        count = -(-width // (self._format.group or width))
+        stored = self._tensors.mapped(key).size // height
+        shape = (height, stored if stored and width % stored == 0 else count)
+        scales = self._typed(key, shape[::step], *_WIDE)
+        return scales.T if is_transposed else scales
+
+    def _grouped(self, pairs: Bytes, scales: NDArray[Any], zeros: Bytes, order: str = "") -> Matrix:
+        """The tensor `order`, if it is there, has the group of each input."""
+        width, count, group = 2 * pairs.shape[1], scales.shape[1], self._format.group
+        group = group if group and -(-width // group) == count else width // count
+        matrix, inputs = Matrix(pairs, scales, group, zeros), np.arange(width)
+        if order not in self._tensors:
+            return matrix
+        groups = self._typed(order, (width,), "I32", "I64")
+        if (groups == -1).all() or (groups == inputs // group).all():
+            return matrix
+        if not 0 <= groups.min() <= groups.max() < count:
+            raise ModelError(
+                f"Tensor {order} of {self._tensors.model} names a group that has no scale."
+            )
+        return matrix.regrouped(inputs, groups)
+
+    def _words(self, name: str, *shape: int) -> NDArray[np.uint32]:
+        return self._typed(name, shape, "I32").view(np.uint32)
+
+    def _typed(self, name: str, shape: tuple[int, ...] | None, *types: str) -> NDArray[Any]:
+        values = self._tensors.mapped(name, shape)
+        if (found := self._tensors.stored[name].dtype) not in types:
+            raise ModelError(
+                f"Tensor {name} of {self._tensors.model} has the type {found}, "
+                "which warmfleet does not implement there."
+            )
+        return values
+
+
+def _codes(words: NDArray[Any]) -> Bytes:
+    return unpack(np.ascontiguousarray(words).view(np.uint8))

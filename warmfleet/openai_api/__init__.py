@@ -1,1 +1,0 @@
-"""The OpenAI API's request and response bodies, apart from any transport."""

@@ -1,1 +1,0 @@
-"""What a fleet keeps for its tenants between requests, whichever gateway they reach."""

@@ -1,0 +1,84 @@
+"""The state of a whole fleet, for `warmfleet status` and for metrics."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from warmfleet.wire.advice import MissCause
+from warmfleet.wire.placement import WorkerSlot
+from warmfleet.wire.reports import WorkerStats
+
+# A set of prompts that a tenant keeps warm.
+
+MAX_PINNED_PROMPTS = 4096  # of a tenant
+MAX_PINNED_TOKENS = 2**24
+# Of all tenants together. The supervisor has the tokens in memory, and a detached one stores them.
+MAX_FLEET_PINNED_PROMPTS = 16 * MAX_PINNED_PROMPTS
+MAX_FLEET_PINNED_TOKENS = 8 * MAX_PINNED_TOKENS
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    id: str
+    num_prompts: int
+    num_tokens: int
+    num_warm_prompts: int  # The others are being computed again, or wait for room.
+
+
+# The state of a whole fleet, for `warmfleet status` and for metrics.
+
+# `pending` waits for room on the cluster; `restarting` waits out its backoff.
+WorkerState = Literal["pending", "starting", "ready", "draining", "restarting"]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    id: WorkerSlot
+    state: WorkerState
+    epoch: int = 0
+    pid: int | None = None
+    rank_pids: tuple[int, ...] = ()
+    node: str = ""
+    address: str = ""
+    detail: str = ""  # what it waits for, or why it last stopped
+    restarts: int = 0
+    indexed_blocks: int = 0  # its entries in the index, one for each hash and tier
+    stats: WorkerStats | None = None  # None unless it is reporting
+
+
+@dataclass(frozen=True, slots=True)
+class IndexStats:
+    """Totals are since the controller started."""
+
+    entries: int = 0
+    lag_s: float = 0.0  # the oldest news among each worker's latest report, when it was applied
+    events: int = 0
+    gap_repairs: int = 0  # snapshots asked for because a report was missing
+    drift_repairs: int = 0  # and because a digest differed
+    # The capacity curve: prompt tokens placed, and how many of them would have been hits with each
+    # of `cache.capacity.SCALES` times the fleet's cache.
+    curve_prompt_tokens: int = 0
+    curve_hit_tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ControllerStatus:
+    state: Literal["starting", "ready", "restarting"]
+    pid: int | None = None
+    restarts: int = 0
+    index: IndexStats = field(default_factory=IndexStats)
+
+
+@dataclass(frozen=True, slots=True)
+class FleetStatus:
+    name: str
+    model: str
+    block_size: int
+    wanted_workers: int
+    controller: ControllerStatus
+    workers: tuple[WorkerStatus, ...]
+    miss_causes: tuple[MissCause, ...] = ()  # since the store started, the costliest first
+    weights_version: str = ""
+
+    @property
+    def is_whole(self) -> bool:
+        return {self.controller.state, *(worker.state for worker in self.workers)} == {"ready"}

@@ -1,0 +1,95 @@
+"""A `Matrix` on a torch device, in as few bits as it came in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from warmfleet.models.matrix import E2M1, Matrix, made_alike
+
+# Types that torch does not know from NumPy. Both libraries give them the same names.
+_BITS = {"bfloat16": np.uint16, "float8_e4m3fn": np.uint8, "float8_e8m0fnu": np.uint8}
+
+
+@dataclass(frozen=True, slots=True)
+class TorchMatrix:
+    """The fields of `Matrix`. A layer's experts are one, with a first axis more on each tensor."""
+
+    values: Tensor  # [outputs, columns]
+    scales: Tensor | None = None  # [groups, outputs]
+    group: int = 0
+    zeros: Tensor | None = None  # [groups, outputs]
+    order: Tensor | None = None  # [columns]
+
+    @staticmethod
+    def of(matrix: Matrix, where: torch.device, dtype: torch.dtype) -> "TorchMatrix":
+        """Floats with no scales become `dtype`."""
+        if matrix.scales is None:
+            return TorchMatrix(to_device(matrix.values, where).to(dtype))
+        scales = to_device(matrix.scales.T if matrix.group else matrix.scales[None], where)
+        zeros = None if matrix.zeros is None else to_device(matrix.zeros.T, where)
+        order = None if matrix.order is None else to_device(matrix.order, where)
+        return TorchMatrix(to_device(matrix.values, where), scales, matrix.group, zeros, order)
+
+    @staticmethod
+    def of_experts(
+        matrices: Sequence[Matrix], where: torch.device, dtype: torch.dtype
+    ) -> "TorchMatrix":
+        whole: dict[str, Any] = {}
+        for index, matrix in enumerate(made_alike(matrices)):
+            one = TorchMatrix.of(matrix, where, dtype)
+            for name, tensor in one.tensors().items():
+                if not index:
+                    whole[name] = tensor.new_empty((len(matrices), *tensor.shape))
+                whole[name][index] = tensor
+        return replace(one, **whole)
+
+    @property
+    def is_4bit(self) -> bool:
+        return self.values.dtype == torch.uint8
+
+    @property
+    def num_outputs(self) -> int:
+        return self.values.shape[-2]
+
+    @property
+    def num_columns(self) -> int:
+        return self.values.shape[-1] * (1 + self.is_4bit)
+
+    def expert(self, index: int) -> "TorchMatrix":
+        parts: dict[str, Any] = {name: each[index] for name, each in self.tensors().items()}
+        return replace(self, **parts)
+
+    def plain(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The columns of `x` and the weights in its type, for an ordinary product."""
+        if self.scales is None:
+            return x, self.values
+        wide = self.values
+        if self.is_4bit:
+            wide = torch.stack([wide & 15, wide >> 4], -1).flatten(1)
+            if self.zeros is None:
+                wide = torch.from_numpy(E2M1).to(wide.device)[wide.int()]
+            else:
+                wide = wide.float() - self._spread(self.zeros)
+        wide = wide.float() * self._spread(self.scales.float())
+        return x if self.order is None else x.index_select(1, self.order), wide.to(x.dtype)
+
+    def _spread(self, each: Tensor) -> Tensor:
+        if len(each) == 1:
+            return each.T
+        return each.T.repeat_interleave(self.group, 1)[:, : self.num_columns]
+
+    def tensors(self) -> dict[str, Tensor]:
+        fields = {name: getattr(self, name) for name in ("values", "scales", "zeros", "order")}
+        return {name: each for name, each in fields.items() if each is not None}
+
+
+def to_device(values: NDArray[Any], where: torch.device) -> Tensor:
+    """Goes straight from a file's pages, in the type that it has there."""
+    values, name = np.require(values, None, ["C", "A", "W"]), values.dtype.name
+    tensor = torch.from_numpy(values.view(_BITS.get(name, values.dtype)))
+    return tensor.to(where, copy=True).view(getattr(torch, name))

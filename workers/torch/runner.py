@@ -1,0 +1,175 @@
+"""Runs step plans on a torch device, with the kernels that it is given. Only a result waits."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmfleet.core.arrays import Ints
+from warmfleet.core.errors import ModelError
+from warmfleet.models import Checkpoint
+from warmfleet.models.lora import Adapter
+from warmfleet.models.replacements import ABSENT_TOKEN_LOGIT
+from warmfleet.wire.generation import Logprobs
+from warmfleet.workers.runner.base import Launch, RunnerInfo
+from warmfleet.workers.runner.memory import check_room_to_stage
+from warmfleet.workers.runner.plan import (
+    MIN_SAMPLED_ROWS,
+    NO_TOKENS,
+    LogitRules,
+    StepPlan,
+    StepResult,
+)
+from warmfleet.workers.torch.blocks import DeviceBlocks
+from warmfleet.workers.torch.model import TorchModel
+from warmfleet.workers.torch.reference import DeviceState, PlainKernels
+from warmfleet.workers.torch.replacements import HeadGroup
+
+KV_LAYOUT = "layer,kv,token,head,dim"  # of a block
+LOGIT_ROWS = 512  # logits exist for this many rows at a time
+
+
+def new_state(model: TorchModel, info: RunnerInfo, max_num_seqs: int) -> DeviceState:
+    config, block_size = model.config, info.spec.block_size
+    layout = model.layout(block_size)
+    # Zeros, because flash-attn multiplies the unused end of a block by 0.
+    blocks = model.embedding.new_zeros((info.num_blocks, layout.block_bytes), dtype=torch.uint8)
+
+    def view(offset: int, dtype: torch.dtype, *shape: int) -> Tensor:
+        part = blocks[:, offset : offset + math.prod(shape) * dtype.itemsize]
+        return torch.unflatten(part.view(dtype), 1, shape)
+
+    kv = {}
+    for layer, each in config.attentions.items():
+        shape = (2, block_size, each.num_kv_heads, each.head_size)
+        kv[layer] = view(layout.places[layer].offset, model.kv_dtype, *shape).transpose(0, 1)
+    row_size = max((each.row_size for each in config.delta_nets.values()), default=0)
+    state_rows = view(0, torch.float32, layout.rows_per_block, row_size)
+    sampled = blocks.new_zeros(max(max_num_seqs, MIN_SAMPLED_ROWS), dtype=torch.int32)
+    return DeviceState(layout, blocks.view(model.kv_dtype), kv, state_rows, sampled)
+
+
+class TorchRunner:
+    def __init__(self, kernels: PlainKernels, info: RunnerInfo, max_num_seqs: int) -> None:
+        self.info = info
+        self.kernels = kernels
+        self._device = device = kernels.device
+        self.state = new_state(kernels.model, info, max_num_seqs)
+        self.blocks = DeviceBlocks(self.state.pool, device)
+        device.mark()()  # Copies are not ordered after the zeros.
+
+    def launch(self, plan: StepPlan) -> Launch:
+        with self._device.stepping():
+            self.blocks.copy_within(plan.block_copies)
+            wanted = plan.wanted_rows()
+            wanted = wanted if len(wanted) else np.zeros(1, np.int32)  # No kernel takes no rows.
+            return _TorchLaunch(self, plan, wanted, self.kernels.forward(plan, wanted, self.state))
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        adapters = self.kernels.model.adapters
+        assert adapters
+        with self._device.stepping():
+            adapters.load(slot, adapter, self._device)
+
+    def stage_weights(self, checkpoint: Checkpoint) -> Callable[[], None]:
+        """Graphs have the weights' addresses built in, so they are overwritten in place."""
+        model = self.kernels.model
+        ours = model.tensors()
+        check_room_to_stage(sum(each.nbytes for each in ours))
+        theirs = model.twin(checkpoint).tensors()
+        if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
+            raise ModelError(
+                f"The weights of {checkpoint.name} are stored in another form than the served ones."
+            )
+
+        def swap() -> None:
+            with self._device.stepping():
+                for old, new in zip(ours, theirs, strict=True):
+                    old.copy_(new)
+                self._device.mark()()
+
+        return swap
+
+    def set_num_threads(self, num_threads: int) -> None:
+        """A GPU's steps are launched by one thread."""
+
+
+class _TorchLaunch:
+    def __init__(self, runner: TorchRunner, plan: StepPlan, wanted: Ints, hidden: Tensor) -> None:
+        self._kernels, self._device = runner.kernels, runner.kernels.device
+        self._sampled = runner.state.sampled
+        self._plan, self._wanted = plan, wanted
+        self._hidden: Tensor | None = hidden
+
+    def sample(self, rules: LogitRules) -> None:
+        with self._device.stepping():
+            self._parts = [*self._sample(rules), *self._score()]
+            self._wait, self._hidden = self._device.mark(), None
+
+    def result(self) -> StepResult:
+        with self._device.stepping():
+            self._wait()
+        return StepResult.join(self._parts)
+
+    def _sample(self, rules: LogitRules) -> Iterator[StepResult]:
+        kernels, device, sampling = self._kernels, self._device, self._plan.sampling
+        for index, (part, its_rules) in enumerate(sampling.parts(rules, LOGIT_ROWS)):
+            tokens = self._sampled[index * LOGIT_ROWS :][: len(part.rows)]
+            if (logits := self._logits(part.rows)) is None:
+                tokens.zero_()
+            else:
+                kernels.sample(logits, part, its_rules, tokens)
+                logprobs = None
+                if part.logprob_rows is not None:
+                    (rows,) = device.upload(part.logprob_rows)
+                    logprobs = self._logprobs(logits[rows], tokens[rows], part.num_top_logprobs)
+                yield StepResult(device.download(tokens), logprobs)
+            if peers := kernels.model.peers:
+                peers.all_reduce(tokens)  # Every rank's next step reads rank 0's.
+
+    def _score(self) -> Iterator[StepResult]:
+        for part in self._plan.scoring.parts(LOGIT_ROWS) if self._plan.scoring else ():
+            if (logits := self._logits(part.rows)) is not None:
+                (targets,) = self._device.upload(part.target_ids)
+                scores = self._logprobs(logits, targets, part.num_top_logprobs)
+                yield StepResult(NO_TOKENS, scores=scores)
+
+    def _logits(self, rows: Ints) -> Tensor | None:
+        """On rank 0 only."""
+        hidden = self._hidden
+        assert hidden is not None
+        if not np.array_equal(rows, self._wanted):
+            hidden = hidden.index_select(
+                0, *self._device.upload(np.searchsorted(self._wanted, rows))
+            )
+        if groups := self._head_groups(rows):
+            return self._logits_by_group(hidden, groups)
+        return self._kernels.model.logits_of(hidden, self._kernels.project)
+
+    def _head_groups(self, rows: Ints) -> list[HeadGroup]:
+        adapters = self._kernels.model.adapters
+        if adapters is None or adapters.replacements.is_empty:
+            return []
+        slots = self._plan.token_adapters()
+        return [] if slots is None else adapters.replacements.head_groups(slots[rows], self._device)
+
+    def _logits_by_group(self, hidden: Tensor, groups: list[HeadGroup]) -> Tensor | None:
+        """Runs each head on its own rows. Other ranks than the first only compute their parts."""
+        logits = None
+        for replacement, rows in groups:
+            part = self._kernels.model.logits_of(hidden[rows], self._kernels.project, replacement)
+            if part is None:
+                continue
+            if replacement is not None and replacement.num_tokens is not None:
+                part[:, replacement.num_tokens :] = ABSENT_TOKEN_LOGIT
+            if logits is None:
+                logits = part.new_empty((len(hidden), part.shape[1]))
+            logits[rows] = part
+        return logits
+
+    def _logprobs(self, logits: Tensor, token_ids: Tensor, num_top: int) -> Logprobs:
+        return Logprobs(
+            *map(self._device.download, self._kernels.score(logits, token_ids, num_top))
+        )
