@@ -1,1 +1,1 @@
-"""What every layer shares: options, errors, limits and small utilities."""
+"""Holds what every layer shares: options, errors, limits and small utilities."""

@@ -1,4 +1,4 @@
-"""Names for the NumPy arrays that cross module boundaries. All are C-contiguous."""
+"""Names the types of the NumPy arrays that cross module boundaries. All are C-contiguous."""
 
 from typing import TypeAlias
 
@@ -12,6 +12,6 @@ Ints: TypeAlias = NDArray[np.int32]
 Longs: TypeAlias = NDArray[np.int64]
 Words: TypeAlias = NDArray[np.uint64]
 
-Tokens: TypeAlias = NDArray[np.int32]
-BlockIds: TypeAlias = NDArray[np.int32]
+Tokens: TypeAlias = NDArray[np.int32]  # [tokens]: ids in the vocabulary
+BlockIds: TypeAlias = NDArray[np.int32]  # [blocks]: indices into a pool
 Hashes: TypeAlias = NDArray[np.uint64]  # [blocks, 2]: 128 bits for each block

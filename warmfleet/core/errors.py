@@ -1,8 +1,11 @@
-"""The errors that are someone else's to fix. Each message is one sentence that names the cause."""
+"""Defines the errors that the caller or the operator has to fix. Our own bugs are assertions.
+
+Each message is one sentence that names the cause.
+"""
 
 
 class WarmfleetError(Exception):
-    """Base of every error that warmfleet raises on purpose."""
+    """Every error that warmfleet raises on purpose derives from this class."""
 
 
 class ConfigError(WarmfleetError, ValueError):
@@ -30,7 +33,7 @@ class InvalidRequestError(WarmfleetError, ValueError):
 
 
 class TooLargeError(InvalidRequestError):
-    """The body is past the limit."""
+    """A request's body is larger than the limit."""
 
 
 class UnknownModelError(InvalidRequestError):
@@ -46,6 +49,10 @@ PAST_CONTEXT = "This model's maximum context length is"
 
 
 def past_context(field: str, limit: str, problem: str) -> InvalidRequestError:
+    """Returns the error for a request that does not fit the model's context.
+
+    `limit` includes its unit ("4096 tokens"), and `problem` follows "but" ("the prompt has 5000").
+    """
     return InvalidRequestError(field, f"{PAST_CONTEXT} {limit}, but {problem}.")
 
 

@@ -4,8 +4,10 @@ import gc
 
 
 def settle_heap() -> None:
-    """Call it once start-up is over. A full collection would otherwise go through every object of
-    every library again, and hold all requests up for 0.2 s.
+    """Exempts all live objects from later collections. Call it once start-up is over.
+
+    A full collection would otherwise go through every object of every library again, and hold all
+    requests up for 0.2 s.
     """
     gc.collect()
     gc.freeze()

@@ -1,18 +1,23 @@
-"""Structured logs: one JSON object a line, on standard error."""
+"""Writes structured logs: one JSON object a line, on standard error."""
 
 import json
 import logging
 from datetime import UTC, datetime
 
+# The attributes that every log record has, as against those given with `extra`.
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
-def _is_fact(name: str) -> bool:
+def _is_extra(name: str) -> bool:
+    """Tells whether a record's attribute was given with `extra`."""
     return name not in _STANDARD and not name.startswith("_")  # Ray adds private attributes.
 
 
 class JsonFormatter(logging.Formatter):
-    """Writes a record's `extra` facts as fields. JSON keeps users' text from forging a line."""
+    """Formats a record as JSON, with a field for each of its `extra` values.
+
+    JSON escapes line breaks, so text that came from a user cannot forge a line of the log.
+    """
 
     def __init__(self, **context: object) -> None:
         super().__init__()
@@ -24,7 +29,7 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "message": record.getMessage(),
             **self._context,
-            **{name: value for name, value in vars(record).items() if _is_fact(name)},
+            **{name: value for name, value in vars(record).items() if _is_extra(name)},
         }
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
@@ -32,7 +37,10 @@ class JsonFormatter(logging.Formatter):
 
 
 def configure_logs(level: str, **context: object) -> None:
-    """For processes that warmfleet owns. `context` is added to every line."""
+    """Sends warmfleet's logs to standard error as JSON, with `context` added to every line.
+
+    Call it only in a process that warmfleet owns: a user's program configures its own logs.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter(**context))
     logger = logging.getLogger("warmfleet")

@@ -1,4 +1,4 @@
-"""Small asyncio tools for long-lived streams."""
+"""Provides small asyncio tools for long-lived streams."""
 
 import asyncio
 import contextlib
@@ -18,18 +18,20 @@ unfinished: set[Future[Any]] = set()  # what `in_daemon_thread` is still running
 
 
 class Tasks:
-    """Background tasks that are kept alive, have their failures logged, and end together."""
+    """Keeps background tasks alive, logs their failures, and cancels them together."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        """Runs `work` in the background. The loop itself holds only a weak reference to a task."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._forget)
         return task
 
     async def close(self) -> None:
+        """Cancels every task, and waits until all have ended."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -51,6 +53,7 @@ class Outbox(Generic[_T]):
         return len(self._items)
 
     def put(self, item: _T) -> None:
+        """Adds an item, and wakes the sender."""
         self._items.append(item)
         self._filled.set()
 
@@ -59,7 +62,7 @@ class Outbox(Generic[_T]):
         self._filled.set()
 
     async def take(self, timeout_s: float | None = None, limit: int | None = None) -> list[_T]:
-        """Waits for an item. Returns none if `timeout_s` passes first."""
+        """Waits for an item and returns up to `limit` items, or none if `timeout_s` passes."""
         if not self._items:
             await wait_for_event(self._filled, timeout_s)
         self._filled.clear()
@@ -78,22 +81,26 @@ class Silence:
         self.broken()
 
     def broken(self) -> None:
+        """Records that the peer has just been heard from."""
         self._heard_at = time.monotonic()
 
     async def lasted(self, timeout_s: float) -> None:
+        """Returns once the peer has been silent for `timeout_s`."""
         silent_s = 0.0
         while silent_s < timeout_s:
             tick_s = min(_TICK_S, timeout_s / 4, timeout_s - silent_s + 0.01)
             await asyncio.sleep(tick_s)
+            # Count the sleep that was asked for, not the time that passed, which may hold a pause.
             silent_s = min(silent_s + tick_s, time.monotonic() - self._heard_at)
 
 
 def heartbeat_s(timeout_s: float) -> float:
-    """How often to speak to a peer that bears `timeout_s` of silence."""
+    """Returns the heartbeat interval for a peer that gives up after `timeout_s` of silence."""
     return timeout_s / 5
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float | None) -> bool:
+    """Waits for the event for at most `timeout_s`, and returns whether it is set."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
             await event.wait()
@@ -101,7 +108,10 @@ async def wait_for_event(event: asyncio.Event, timeout_s: float | None) -> bool:
 
 
 async def wait_until(condition: Callable[[], object], timeout_s: float | None = None) -> bool:
-    """Polls, for start-up and shutdown, where 20 ms do not matter."""
+    """Polls `condition` for at most `timeout_s`, and returns whether it holds.
+
+    This is for start-up and shutdown, where a delay of 20 ms does not matter.
+    """
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
             while not condition():
@@ -110,7 +120,10 @@ async def wait_until(condition: Callable[[], object], timeout_s: float | None = 
 
 
 def in_daemon_thread(work: Callable[[], _T]) -> Future[_T]:
-    """For a call that may never return. Unlike a pool's thread, this one does not delay an exit."""
+    """Runs a call that may never return in a thread of its own, and returns its future.
+
+    Unlike a pool's thread, this one does not delay the exit of the process.
+    """
     outcome: Future[_T] = Future()
     outcome.set_running_or_notify_cancel()
     unfinished.add(outcome)
@@ -127,7 +140,7 @@ def in_daemon_thread(work: Callable[[], _T]) -> Future[_T]:
 
 
 async def first_of(*work: Awaitable[_T]) -> _T:
-    """The outcome of whichever ends first. The others are cancelled and waited for."""
+    """Returns the outcome of whichever ends first, once the others have been cancelled."""
     tasks = [asyncio.ensure_future(item) for item in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -135,4 +148,6 @@ async def first_of(*work: Awaitable[_T]) -> _T:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    return next(task for task in tasks if task in done).result()
+    # Of several that ended together, the earliest argument wins.
+    first = next(task for task in tasks if task in done)
+    return first.result()

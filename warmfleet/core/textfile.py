@@ -1,4 +1,8 @@
-"""Reads text files as people save them: any Unicode encoding, any line ending, a BOM or none."""
+"""Reads text files as people save them: any Unicode encoding, any line ending, a BOM or none.
+
+Batch files and traces are JSON Lines, and share the allowances made here for the tools that
+write them.
+"""
 
 import io
 import itertools
@@ -15,6 +19,8 @@ from warmfleet.core.errors import ConfigError
 MAX_LINE_CHARS = 64 * 2**20
 MAX_TEXT_CHARS = 16 * 2**20
 
+_MAX_EXACT = 2**53  # A float from here on may have been any of several integers.
+
 Source: TypeAlias = str | os.PathLike[str] | io.BufferedIOBase
 
 # Python keeps bytes that do not decode as lone surrogates, which no valid text has.
@@ -23,6 +29,8 @@ _UNDECODED = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True, slots=True)
 class Line:
+    """Holds one line of a file, or the reason why it could not be read."""
+
     number: int  # from 1, as an editor counts
     text: str  # without its ending; empty when there is a problem
     problem: str | None = None  # completes "line 7 ...", as in "is not valid UTF-8"
@@ -40,6 +48,7 @@ def read_lines(source: Source, max_chars: int = MAX_LINE_CHARS) -> Iterator[Line
         for number, piece in enumerate(pieces, start=1):
             text = piece.removesuffix("\n")
             if len(text) > max_chars:
+                # Skip the rest of the line, a piece at a time.
                 while piece and not piece.endswith("\n"):
                     piece = next(pieces, "")
                 yield Line(number, "", f"is longer than {max_chars:,} characters")
@@ -50,7 +59,7 @@ def read_lines(source: Source, max_chars: int = MAX_LINE_CHARS) -> Iterator[Line
 
 
 def read_text(source: Source, max_chars: int = MAX_TEXT_CHARS) -> str:
-    """A whole small file, with LF line endings and no BOM. Any problem raises `ConfigError`."""
+    """Returns a small file's text, with LF endings and no BOM. A problem raises `ConfigError`."""
     with _opened(source) as file:
         text = file.read(max_chars + 1)
     if undecoded := _UNDECODED.search(text):
@@ -62,14 +71,16 @@ def read_text(source: Source, max_chars: int = MAX_TEXT_CHARS) -> str:
 
 
 def name_of(source: Source) -> str:
-    """What to call `source` in a message."""
+    """Returns what to call `source` in a message."""
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
     return str(getattr(source, "name", "The input"))
 
 
 def _not_valid(file: io.TextIOWrapper) -> str:
-    return f"is not valid UTF-{file.encoding.split('-')[1]}"
+    """Returns the problem of a line that does not decode in the file's encoding."""
+    num_bits = file.encoding.split("-")[1]  # of a name such as "utf-8-sig" or "utf-16-le"
+    return f"is not valid UTF-{num_bits}"
 
 
 @contextmanager
@@ -87,20 +98,20 @@ def _opened(source: Source) -> Iterator[io.TextIOWrapper]:
         raise ConfigError(f"Cannot read {name_of(source)}: {error.strerror or error}.") from None
 
 
-# What batch files and traces share: JSON Lines, as people's tools write them.
-
-_MAX_EXACT = 2**53  # A float from here on may have been any of several integers.
-
-
 def one_object_a_line(lines: Iterator[Line], name: str) -> Iterator[Line]:
-    """Passes `lines` on, unless they are plain JSON, of which every line would be an error."""
-    lines = _without_seams(lines)
+    """Returns the lines of a JSON Lines file, and refuses a file of plain JSON as a whole.
+
+    Every line of such a file would be an error, so one `ConfigError` says how to convert it.
+    """
+    lines = _without_inner_boms(lines)
     head = list(itertools.islice(lines, 2))
     first = head[0].text.strip() if head else ""
     if first == "{":
-        what, query = "spreads an object over several lines", "."
+        what = "spreads an object over several lines"
+        query = "."
     elif first.startswith("[") and (len(head) == 1 or not first.endswith("]")):
-        what, query = "is a JSON array", ".[]"
+        what = "is a JSON array"
+        query = ".[]"
     else:
         return itertools.chain(head, lines)
     raise ConfigError(
@@ -108,17 +119,22 @@ def one_object_a_line(lines: Iterator[Line], name: str) -> Iterator[Line]:
     )
 
 
-def _without_seams(lines: Iterator[Line]) -> Iterator[Line]:
+def _without_inner_boms(lines: Iterator[Line]) -> Iterator[Line]:
     """Drops the U+FEFF that stands before an object where `cat` has joined two files with BOMs."""
     for line in lines:
         if not line.text.startswith("\ufeff"):
             yield line
-        elif (text := line.text.lstrip("\ufeff")).strip():
+            continue
+        text = line.text.lstrip("\ufeff")
+        if text.strip():
             yield Line(line.number, text)
 
 
 def as_integers(value: Any) -> Any:
-    """3 for 3.0, alone or in a list: a dataframe's column with a gap in it holds floats."""
+    """Turns whole floats such as 3.0 into integers, alone or in a list.
+
+    A dataframe writes a column of integers as floats if the column has a gap in it.
+    """
     if isinstance(value, list):
         return [_as_integer(item) for item in value]
     return _as_integer(value)
