@@ -1,56 +1,179 @@
-"""The fleet spec: everything that must be equal for two workers to share KV blocks."""
+"""The fleet spec: everything that must be equal for two workers to share KV blocks.
+
+Part of it is the model's list of *cache groups*. A group is a set of layers that share a layout
+in the pool and a rule for a hit. All groups take blocks of one size from one pool, and each says:
+
+- its `width`: how many blocks of the pool one of its entries takes. These are its *columns*.
+- its `span`: how many of a prefix's last blocks of tokens need an entry, for the prefix to be a
+  hit. Full attention needs them all. A *tail group* needs only the last few.
+
+With blocks of 16 tokens, a hit of 160 tokens takes 10 blocks for `FullAttentionGroup()`, 3 x 2 for
+`WindowGroup(window=40, width=2)`, and 1 x 3 for `RecurrentGroup(width=3)`.
+"""
 
 import bisect
 import hashlib
 import json
-from dataclasses import asdict, dataclass
-
-# What a model keeps in the pool beside one block of full attention for each block of tokens.
-
-
-@dataclass(frozen=True, slots=True)
-class CacheGroups:
-    """All groups take blocks of one size from one pool.
-
-    Window layers take `num_lanes` of them for each block of tokens, while it is in the window.
-    Recurrent layers take `num_lanes` for a whole state. No model has both.
-    """
-
-    has_full: bool = True  # whether any layer attends to every token
-    window: int = 0  # the keys that a window layer's query sees, its own included
-    num_lanes: int = 0
-
-    @property
-    def is_recurrent(self) -> bool:
-        return self.num_lanes > 0 and not self.window
-
-    def span(self, block_size: int) -> int:
-        """A prefix can be continued if the lanes of so many of its last blocks are there."""
-        return max(1, -(-(self.window - 1) // block_size))
-
-    def blocks_to_run(self, num_tokens: int, block_size: int) -> int:
-        """The least that lets a sequence grow to so many tokens."""
-        count = -(-num_tokens // block_size)
-        # A window keeps one block more than it needs. A state is written beside its snapshot.
-        num_rows = min(count, self.span(block_size) + 2) if self.window else 2
-        return count * self.has_full + num_rows * self.num_lanes
-
-    def capacity(self, num_blocks: int, block_size: int, max_len: int) -> int:
-        """The most tokens, up to `max_len`, that a sequence can grow to in so many blocks."""
-        lengths = range(1, max_len + 1)
-        return bisect.bisect(lengths, num_blocks, key=lambda n: self.blocks_to_run(n, block_size))
-
-
-FULL_ONLY = CacheGroups()
-
-
-# The fleet spec: everything that must be equal for two workers to share KV blocks.
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
 
 PROTOCOL_VERSION = 1
 
 
 @dataclass(frozen=True, slots=True)
+class FullAttentionGroup:
+    """Layers that attend to every token. They fill one block for each block of tokens."""
+
+    kind: Literal["full"] = field(default="full", repr=False)
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def span(self, block_size: int) -> None:
+        """Returns None, since a hit needs every block of the prefix."""
+
+    def blocks_to_run(self, num_tokens: int, block_size: int) -> int:
+        """Returns the fewest blocks that let a sequence grow to `num_tokens`."""
+        return -(-num_tokens // block_size)
+
+
+@dataclass(frozen=True, slots=True)
+class WindowGroup:
+    """Sliding-window layers. They keep an entry for each block of tokens that is in the window."""
+
+    window: int  # the keys that a query sees, its own included
+    width: int
+    kind: Literal["window"] = field(default="window", repr=False)
+
+    def span(self, block_size: int) -> int:
+        """Returns how many blocks before a block boundary the next token's window reaches into."""
+        return max(1, -(-(self.window - 1) // block_size))
+
+    def blocks_to_run(self, num_tokens: int, block_size: int) -> int:
+        """Returns the fewest blocks that let a sequence grow to `num_tokens`."""
+        # Beside its span, a sequence holds the block that it writes, and one more in case its
+        # answer turns out to have ended earlier.
+        num_entries = min(-(-num_tokens // block_size), self.span(block_size) + 2)
+        return num_entries * self.width
+
+
+@dataclass(frozen=True, slots=True)
+class RecurrentGroup:
+    """Recurrent layers. An entry is a snapshot of their whole state at a block boundary."""
+
+    width: int
+    kind: Literal["recurrent"] = field(default="recurrent", repr=False)
+
+    def span(self, block_size: int) -> int:
+        """Returns 1, since a hit needs only the snapshot at its end."""
+        return 1
+
+    def blocks_to_run(self, num_tokens: int, block_size: int) -> int:
+        """Returns the blocks of two states: a step reads a snapshot, and writes beside it."""
+        return 2 * self.width
+
+
+TailGroup: TypeAlias = WindowGroup | RecurrentGroup
+CacheGroup: TypeAlias = FullAttentionGroup | TailGroup
+
+_GROUP_TYPES: dict[str, type[CacheGroup]] = {
+    "full": FullAttentionGroup,
+    "window": WindowGroup,
+    "recurrent": RecurrentGroup,
+}
+
+
+@dataclass(frozen=True, init=False)
+class CacheGroups:
+    """A model's list of cache groups, with full attention first if the model has any.
+
+    The order names the groups' blocks (see `cache/prefixes.py`), so it is part of the disk format.
+    """
+
+    entries: tuple[CacheGroup, ...]
+
+    def __init__(self, *args: Any, **named: Any) -> None:
+        if "entries" in named:
+            entries = [
+                _GROUP_TYPES[each["kind"]](**each) if isinstance(each, dict) else each
+                for each in named["entries"]
+            ]
+        elif args and isinstance(args[0], tuple):
+            entries = list(args[0])
+        else:
+            old = dict(zip(("has_full", "window", "num_lanes"), args, strict=False)) | named
+            entries = [FullAttentionGroup()] if old.get("has_full", True) else []
+            if old.get("window"):
+                entries.append(WindowGroup(old["window"], old.get("num_lanes", 0)))
+            elif old.get("num_lanes"):
+                entries.append(RecurrentGroup(old["num_lanes"]))
+        object.__setattr__(self, "entries", tuple(entries))
+
+    @property
+    def num_lanes(self) -> int:
+        return self.tail_width
+
+    @classmethod
+    def of(cls, *groups: CacheGroup) -> "CacheGroups":
+        """Returns the list of the given groups."""
+        made = cls(groups)
+        assert made.entries[int(made.has_full) :] == made.tails, "full attention comes first"
+        # The spec's digest and the runners' plans have room for one tail group.
+        assert len(made.tails) <= 1
+        return made
+
+    def __iter__(self) -> Iterator[CacheGroup]:
+        return iter(self.entries)
+
+    @cached_property
+    def has_full(self) -> bool:
+        """Whether any layer attends to every token."""
+        return any(isinstance(group, FullAttentionGroup) for group in self)
+
+    @cached_property
+    def tails(self) -> tuple[TailGroup, ...]:
+        """The groups that need only the end of a prefix."""
+        return tuple(group for group in self if not isinstance(group, FullAttentionGroup))
+
+    @cached_property
+    def tail_width(self) -> int:
+        """The columns of all tail groups together."""
+        return sum(group.width for group in self.tails)
+
+    @cached_property
+    def window(self) -> int:
+        """The size of the sliding window, or 0 if no layer has one."""
+        return max((group.window for group in self if isinstance(group, WindowGroup)), default=0)
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        """Whether any layer has a recurrent state."""
+        return any(isinstance(group, RecurrentGroup) for group in self)
+
+    def span(self, block_size: int) -> int:
+        """Returns the longest span of a tail group, or 1 if there is none."""
+        return max((group.span(block_size) for group in self.tails), default=1)
+
+    def blocks_to_run(self, num_tokens: int, block_size: int) -> int:
+        """Returns the fewest blocks that let a sequence grow to `num_tokens`."""
+        return sum(group.blocks_to_run(num_tokens, block_size) for group in self.entries)
+
+    def capacity(self, num_blocks: int, block_size: int, max_len: int) -> int:
+        """Returns the most tokens, up to `max_len`, that a sequence can reach in `num_blocks`."""
+        lengths = range(1, max_len + 1)
+        return bisect.bisect(lengths, num_blocks, key=lambda n: self.blocks_to_run(n, block_size))
+
+
+FULL_ONLY = CacheGroups.of(FullAttentionGroup())
+
+
+@dataclass(frozen=True, slots=True)
 class FleetSpec:
+    """What a worker has loaded, and how it lays out a block. All workers of a fleet agree on it."""
+
     model_fingerprint: str  # of weights, config and tokenizer
     kv_dtype: str
     kv_layout: str  # names the order of a block's bytes
@@ -63,24 +186,40 @@ class FleetSpec:
     num_updates: int = 0  # of the weights, since the fleet started
     sampled_fingerprint: str = ""  # what batch states of version 1 call the model
 
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "FleetSpec":
+        """Rebuilds a spec from what `dataclasses.asdict` made of it, also by way of JSON."""
+        groups = [_GROUP_TYPES[entry["kind"]](**entry) for entry in fields["groups"]["entries"]]
+        return cls(**{**fields, "groups": CacheGroups.of(*groups)})
+
     @property
     def weights_version(self) -> str:
+        """A short name for the loaded weights, which changes with every update."""
         return f"{self.num_updates}-{self.model_fingerprint[:12]}"
 
     def digest(self) -> bytes:
-        """The identity of its keys and values, which every hash chain grows from. Files on disk
-        are found by it, so it covers what changes a block's bytes and nothing else.
+        """Returns the identity of the fleet's keys and values, which every hash chain grows from.
 
+        Files on disk are found by it, so it covers what changes a block's bytes and nothing else.
         Those files outlive the fleet. So whatever joins it, here or in `chain_root`, has to be a
         digest of content, and never a name or a counter that a later fleet could use again.
         """
         # A spec that no loader has filled in has only its fingerprint to go by.
         model = self.arithmetic_digest or f"{self.num_updates} {self.model_fingerprint}"
-        groups = self.groups
-        layout = self.kv_layout, self.block_size, self.tensor_parallel_size
-        parts = model, self.kv_dtype, *layout, groups.has_full, groups.window, groups.num_lanes
+        parts = [
+            model,
+            self.kv_dtype,
+            self.kv_layout,
+            self.block_size,
+            self.tensor_parallel_size,
+            self.groups.has_full,
+            self.groups.window,
+            self.groups.tail_width,
+        ]
         return hashlib.sha256(json.dumps(parts).encode()).digest()
 
     def differences(self, other: "FleetSpec") -> list[str]:
-        ours, theirs = asdict(self), asdict(other)
+        """Describes each field in which `other` differs from this spec."""
+        ours = asdict(self)
+        theirs = asdict(other)
         return [f"{k} is {theirs[k]}, not {ours[k]}" for k in ours if ours[k] != theirs[k]]
