@@ -10,6 +10,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import reporting
 
 from warmfleet.core.options import DEFAULT_MODEL, EngineOptions
 from warmfleet.models.lora import Adapter, Factors
@@ -78,7 +79,9 @@ def main():
         adapter, started = random_adapter(info.adapters.targets, slot), clock()
         runner.load_adapter(slot, adapter)
         loads.append(clock() - started)
-    print(f"{info.description}; filling a slot takes {statistics.median(loads) * 1e3:.0f} ms")
+    reporting.figure(
+        f"{info.description}; filling a slot takes {statistics.median(loads) * 1e3:.0f} ms"
+    )
     # Pages that nothing has written are all one page, which would flatter attention.
     if runner.blocks.in_host is not None:
         runner.blocks.in_host[:] = 0
@@ -86,14 +89,17 @@ def main():
     chunk = PROMPT_TOKENS // 4
     plan = step_of(info, NUM_ADAPTERS, chunk, PROMPT_TOKENS // 2 + chunk // 2)
     chunk_s, prefill = compare(runner, plan, max(1, arguments.rounds // 3), clock)
-    print(f"prefill of {len(plan.token_ids)} tokens: {chunk_s * 1e3:.0f} ms, {prefill:+.0%}")
-    print(f"batch  decoding step  with adapters  requests of {PROMPT_TOKENS} + {OUTPUT_TOKENS}")
+    reporting.figure(
+        f"prefill of {len(plan.token_ids)} tokens: {chunk_s * 1e3:.0f} ms, {prefill:+.0%}"
+    )
+    request = f"requests of {PROMPT_TOKENS} + {OUTPUT_TOKENS}"
+    table = reporting.Table("batch", "decoding step", "with adapters", request, "target")
     for count in BATCHES:
         step_s, decode = compare(runner, step_of(info, count, 1, context), arguments.rounds, clock)
         times = chunk_s * count * PROMPT_TOKENS / len(plan.token_ids), step_s * OUTPUT_TOKENS
         whole = np.average([prefill, decode], weights=times)
         verdict = "met" if whole < TARGET else "MISSED"
-        print(f"{count:5}  {step_s * 1e3:10.1f} ms  {decode:+13.0%}  {whole:+9.0%}  {verdict}")
+        table.row(count, f"{step_s * 1e3:.1f} ms", f"{decode:+.0%}", f"{whole:+.0%}", verdict)
 
 
 if __name__ == "__main__":

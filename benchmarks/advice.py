@@ -18,6 +18,7 @@ import statistics
 import time
 from pydoc_data.topics import topics
 
+import reporting
 import uvloop
 from ceilings import NUM_WORKERS, OPTIONS, SPEC, controller, spawn
 from fleets import random_tokens
@@ -165,7 +166,9 @@ async def alone_us(adviser, preparer, make, max_tokens, in_flight):
 
 async def measure(processes, addresses, link):
     preparer, works = Preparer(open_checkpoint(DEFAULT_MODEL)), WORKLOADS.items()
-    print(f"{'':33}in flight  µs without  added (quartiles)  alone  store's µs  advised")
+    table = reporting.Table(
+        "request", "in flight", "µs without", "added (quartiles)", "alone", "store's µs", "advised"
+    )
     async with AsyncClient(addresses[0]) as plain, AsyncClient(addresses[1]) as advised:
         for (name, work), in_flight in itertools.product(works, (16, 1)):
             rounds = [
@@ -176,9 +179,14 @@ async def measure(processes, addresses, link):
             without, in_store, share = map(statistics.median, zip(*rows, strict=True))
             low, added, high = statistics.quantiles(on[0] / off[0] - 1 for off, on in rounds)
             alone = await alone_us(link.adviser, preparer, *work, in_flight) / without
-            print(
-                f"{name:33}{in_flight:9}{without:12.0f}{added:7.1%} ({low:4.0%},{high:4.0%})"
-                f"{alone:7.1%}{in_store:12.0f}{share:9.0%}"
+            table.row(
+                name,
+                in_flight,
+                round(without),
+                f"{added:.1%} ({low:.0%}, {high:.0%})",
+                f"{alone:.1%}",
+                round(in_store),
+                f"{share:.0%}",
             )
     await link.close()
 

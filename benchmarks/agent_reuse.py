@@ -18,6 +18,7 @@ import os
 import sys
 from pathlib import Path
 
+import reporting
 import uvloop
 from agent_clients import CLIENTS
 
@@ -121,14 +122,16 @@ async def main(arguments):
     passed = []
     async with launch_fleet(engine) as fleet, open_gateway(fleet, ports) as addresses:
         turns, routes = record(fleet.router), record_routes()
-        print(f"{'client':22}{'route':22}requests  calls  prompt tokens  reused  turns that pass")
+        table = reporting.Table(
+            "client", "route", "requests", "calls", "prompt tokens", "reused", "turns that pass"
+        )
         for name in arguments.only or CLIENTS:
             await fleet.reset_cache()
             turns.clear()
             routes.clear()
             result = await run_client(arguments.python, name, f"http://{addresses.http}")
             if result is None:
-                print(f"{name:22}failed")
+                table.row(name, "failed", "", "", "", "", "")
                 passed.append(False)
                 continue
             count, notes = judge(
@@ -136,12 +139,18 @@ async def main(arguments):
             )
             total = sum(len(turn.prompt) for turn in turns)
             share = sum(turn.cached for turn in turns) / total
-            line = f"{name:22}{' '.join(routes):22}"
-            line += f"{len(turns):8}{len(result['calls']):7}{total:15,}{share:8.1%}"
-            line += f"  {count} of {len(turns) - 1}"
-            print(line, *notes, sep="\n    ", flush=True)
+            verdict = "; ".join([f"{count} of {len(turns) - 1}", *notes])
+            table.row(
+                name,
+                " ".join(routes),
+                len(turns),
+                len(result["calls"]),
+                total,
+                f"{share:.1%}",
+                verdict,
+            )
             if arguments.verbose:
-                print(f"    {result}")
+                print(result, file=sys.stderr)
             passed.append(bool(result["calls"]) and count == len(turns) - 1)
     return all(passed)
 

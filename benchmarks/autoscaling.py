@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import reporting
 
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.replay import Outcome, replay
@@ -71,16 +72,19 @@ def main() -> None:
 
     day = swinging(trace, arguments.copies, period_s, 0, period_s)
     counts, _ = np.histogram([request.arrival_s for request in day.requests], 12)
-    print(f"{len(day.requests):,} requests; in each twelfth of the time: {counts.tolist()}\n")
-    print("| fleet | worker-hours | p99 TTFT | mean TTFT | hit rate |\n|---|---|---|---|---|")
+    reporting.figure(
+        f"{len(day.requests):,} requests; in each twelfth of the time: {counts.tolist()}"
+    )
+    table = reporting.Table("fleet", "worker-hours", "p99 TTFT", "mean TTFT", "hit rate")
 
     def run(name: str, **options) -> Outcome:
         outcome = replay(day, SimulationOptions(startup_time=arguments.startup_time, **options))
-        print(
-            f"| {name.format(outcome.peak_workers)} | {outcome.worker_hours:.1f} "
-            f"| {outcome.p99_ttft_s:.1f} s | {outcome.mean_ttft_s:.2f} s "
-            f"| {outcome.hit_rate:.3f} |",
-            flush=True,
+        table.row(
+            name.format(outcome.peak_workers),
+            f"{outcome.worker_hours:.1f}",
+            f"{outcome.p99_ttft_s:.1f} s",
+            f"{outcome.mean_ttft_s:.2f} s",
+            outcome.hit_rate,
         )
         return outcome
 
@@ -88,8 +92,8 @@ def main() -> None:
     busiest = (period_s - HOUR_S) / 2 - RAMP_S, (period_s + HOUR_S) / 2
     size = size_for(swinging(trace, arguments.copies, period_s, *busiest), scaled.peak_workers)
     fixed = run("{} workers, for the peak", workers=size)
-    print(
-        f"\nAutoscaling takes {1 - scaled.worker_hours / fixed.worker_hours:.1%} fewer worker-hours"
+    reporting.figure(
+        f"Autoscaling takes {1 - scaled.worker_hours / fixed.worker_hours:.1%} fewer worker-hours"
         f" (target: 30%), at {scaled.p99_ttft_s / fixed.p99_ttft_s:.2f} times the 99th percentile"
         " (target: 1.5)."
     )

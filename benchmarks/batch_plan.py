@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import orjson
+import reporting
 
 from warmfleet.batch.location import Location
 from warmfleet.batch.plan import Plan
@@ -54,18 +55,22 @@ def main():
     parser.add_argument("--lines", type=int, nargs="+", default=[100_000, 300_000, 1_000_000])
     parser.add_argument("--document-chars", type=int, default=600)
     arguments = parser.parse_args()
-    print("| lines | file | first request after | all lines | a line (CPU) | peak memory |")
-    print("|---|---|---|---|---|---|")
+    table = reporting.Table(
+        "lines", "file", "first request after", "all lines", "a line (CPU)", "peak memory"
+    )
     for num_lines in arguments.lines:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "in.jsonl")
             write_file(path, num_lines, arguments.document_chars)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 first_s, total_s, cpu_s, peak_mib = process.submit(plan_file, path).result()
-            print(
-                f"| {num_lines:,} | {path.stat().st_size / 2**20:,.0f} MiB | {first_s:.1f} s "
-                f"| {total_s:.1f} s | {cpu_s / num_lines * 1e6:.0f} µs | {peak_mib:.0f} MiB |",
-                flush=True,
+            table.row(
+                num_lines,
+                f"{path.stat().st_size / 2**20:,.0f} MiB",
+                f"{first_s:.1f} s",
+                f"{total_s:.1f} s",
+                f"{cpu_s / num_lines * 1e6:.0f} µs",
+                f"{peak_mib:.0f} MiB",
             )
 
 

@@ -20,6 +20,7 @@ from time import perf_counter_ns
 from types import SimpleNamespace
 
 import numpy as np
+import reporting
 
 NUM_BLOCKS = 100_000
 CHAIN_BLOCKS = 1000
@@ -210,15 +211,6 @@ def medians_us(drivers):
     return [{name: statistics.median(t) / 1000 for name, t in kept.items()} for kept in samples]
 
 
-def print_row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |")
-
-
-def print_head(*cells):
-    print_row(*cells)
-    print("|---" * len(cells) + "|")
-
-
 def compare(python):
     peers = [Peer(python)] if python else []
     ours, *theirs = medians_us([Driver(Ours(NUM_BLOCKS), NUM_BLOCKS), *peers])
@@ -230,14 +222,13 @@ def compare(python):
             return f"{ours[name]:.2f}"
         return f"{ours[name]:.2f} / {theirs[0][name]:.2f} ({theirs[0][name] / ours[name]:.1f}x)"
 
-    print("Microseconds a call" + (": ours / vLLM's (ratio)\n" if theirs else "\n"))
-    print_head("blocks", *OPERATIONS)
+    reporting.heading("Microseconds a call" + (": ours / vLLM's (ratio)" if theirs else ""))
+    table = reporting.Table("blocks", *OPERATIONS)
     for size in SIZES:
-        print_row(size, *(cell(f"{operation} {size}") for operation in OPERATIONS))
-    print()
+        table.row(size, *(cell(f"{operation} {size}") for operation in OPERATIONS))
     for name in ours:
         if name.startswith("a "):
-            print(f"{name}: {cell(name)}")
+            reporting.figure(f"{name}: {cell(name)}")
 
 
 def scale():
@@ -245,8 +236,8 @@ def scale():
     from support.pools import mean_probes, records_changed
 
     drivers = [Driver(Ours(size), size) for size in (10_000, 1_000_000)]
-    print("\nFor each block, in calls of 1,000\n")
-    print_head(
+    reporting.heading("For each block, in calls of 1,000")
+    table = reporting.Table(
         "pool",
         "probes, hit",
         "probes, miss",
@@ -259,7 +250,7 @@ def scale():
         side, pool = driver.side, driver.side.pool
         before = pool.state.copy()
         side.life(side.new_hashes(1000))
-        print_row(
+        table.row(
             f"{pool.num_blocks:,}",
             *(f"{probes:.2f}" for probes in mean_probes(pool.state)),
             f"{records_changed(before, pool.state) / 1000:.2f}",

@@ -12,6 +12,7 @@ import statistics
 import time
 
 import psutil
+import reporting
 import uvloop
 from fleets import random_tokens, submission_of, submit_to
 from null_runner import NullRunner
@@ -97,7 +98,9 @@ def rate_of(what, count, process):
     began, cpu_s = time.perf_counter(), sum(process.cpu_times()[:2])
     yield
     wall_s, cpu_s = time.perf_counter() - began, sum(process.cpu_times()[:2]) - cpu_s
-    print(f"{what}: {count / wall_s:,.0f} a second; {count / cpu_s:,.0f} a second of its CPU")
+    reporting.figure(
+        f"{what}: {count / wall_s:,.0f} a second; {count / cpu_s:,.0f} a second of its CPU"
+    )
 
 
 async def time_first_tokens(credentials, controller_address, address):
@@ -126,10 +129,8 @@ async def time_first_tokens(credentials, controller_address, address):
                 await submit_to(router, 0, submission).done
                 direct_s.append(time.perf_counter() - began)
             through, direct = (statistics.median(each) * 1e3 for each in (through_s, direct_s))
-            print(
-                f"first token, {length} tokens in, after {pause_s * 1e3:.0f} ms of rest:", end=" "
-            )
-            print(f"{through:.2f} ms; {direct:.2f} ms directly")
+            what = f"first token, {length} tokens in, after {pause_s * 1e3:.0f} ms of rest"
+            reporting.figure(f"{what}: {through:.2f} ms; {direct:.2f} ms directly")
     await router.close()
 
 
@@ -169,7 +170,9 @@ async def count_tokens(process, address):
         with rate_of(f"tokens, {NUM_STREAMS} streams", NUM_STREAMS * STREAM_TOKENS, process):
             sizes = await asyncio.gather(*(read(client, seed) for seed in range(NUM_STREAMS)))
     assert all(sum(stream) == STREAM_TOKENS for stream in sizes)
-    print(f"tokens in a message: {NUM_STREAMS * STREAM_TOKENS / sum(map(len, sizes)):.1f}")
+    reporting.figure(
+        f"tokens in a message: {NUM_STREAMS * STREAM_TOKENS / sum(map(len, sizes)):.1f}"
+    )
 
 
 def main():

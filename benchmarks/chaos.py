@@ -21,6 +21,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import reporting
 from fleets import Served
 
 from warmfleet import AsyncClient, SamplingParams, StructuredOutputsParams, WarmfleetError
@@ -219,7 +220,8 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         results = serve_and_run(arguments, Path(folder))
-    print(json.dumps(results, indent=2))
+    for name, value in results.items():
+        reporting.figure(f"{name}: {json.dumps(value)}")
     sys.exit(bool(results["failed"] or results["different"]))
 
 

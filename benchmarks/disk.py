@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import reporting
 from fleets import random_tokens, submission_of
 
 from support.wired import Heard
@@ -127,10 +128,10 @@ async def main(arguments, directory):
     options = EngineOptions(model=arguments.model, num_blocks=256, disk_cache_dir=directory)
     store = BlockStore(build_runner(options))
     disk = RankDisk.open(store, options)
-    print(store.runner.info.description)
+    reporting.figure(store.runner.info.description)
     reads = [await read_once(store, options, seed, disk) for seed in range(arguments.reads)]
     computed_s, read_s, num_bytes, plain_s = map(statistics.median, zip(*reads, strict=True))
-    print(
+    reporting.figure(
         f"first token: computed {computed_s:.3f} s, from disk {read_s:.3f} s: "
         f"{computed_s / read_s:.1f} times\n"
         f"the disk itself, cold: {num_bytes / 1e6:.0f} MB at {num_bytes / plain_s / 1e6:.0f} MB/s"
@@ -144,10 +145,14 @@ async def main(arguments, directory):
     names = "all steps", "CPU time", f"the {ANSWER_TOKENS} steps that follow the prompt"
     for name, column in zip(names, zip(*ratios, strict=True), strict=True):
         low, median, high = statistics.quantiles(column, n=4)
-        print(f"writing adds to {name}: {median:+.1%} (quartiles {low:+.1%}, {high:+.1%})")
+        reporting.figure(
+            f"writing adds to {name}: {median:+.1%} (quartiles {low:+.1%}, {high:+.1%})"
+        )
     save_s = statistics.median(save_once(store, disk, seed) for seed in range(5))
     share = save_s / statistics.median(steps_cpu_s)
-    print(f"by itself, writing takes {save_s * 1e3:.0f} ms of CPU time: {share:.1%} of the steps'")
+    reporting.figure(
+        f"by itself, writing takes {save_s * 1e3:.0f} ms of CPU time: {share:.1%} of the steps'"
+    )
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import time
 from collections import Counter, defaultdict
 from unittest import mock
 
+import reporting
 from null_runner import NullRunner
 
 from warmfleet import LLM, SamplingParams
@@ -89,9 +90,11 @@ def show_bookkeeping(prompts, with_model=True):
         seconds, results = timed(llm, prompts)
     ours = spent["hashing"] + spent["submit"] + spent["step"] + spent["news"] - spent["model"]
     reused = sum(result.num_cached_tokens for result in results) / sum(map(len, prompts))
-    print(f"{len(prompts)} prompts in {seconds:.2f} s: {len(prompts) / seconds:,.1f} a second")
-    print(f"{reused:.1%} of their tokens reused")
-    print(f"hashing, pool and scheduler: {ours:.3f} s, {ours / seconds:.2%} of the time")
+    reporting.figure(
+        f"{len(prompts)} prompts in {seconds:.2f} s: {len(prompts) / seconds:,.1f} a second"
+    )
+    reporting.figure(f"{reused:.1%} of their tokens reused")
+    reporting.figure(f"hashing, pool and scheduler: {ours:.3f} s, {ours / seconds:.2%} of the time")
 
 
 def classification():
@@ -99,7 +102,7 @@ def classification():
     most = (
         (NUM_PROMPTS - NUM_PREFIXES) * PREFIX_TOKENS / NUM_PROMPTS / (PREFIX_TOKENS + TAIL_TOKENS)
     )
-    print(f"with each prefix computed once, {most:.1%} would be reused")
+    reporting.figure(f"with each prefix computed once, {most:.1%} would be reused")
 
 
 def unshared():
@@ -122,14 +125,13 @@ def cold_batch(rounds=5):
                 for kind in ("cold", "warm"):
                     times[kind, max_tokens].append(timed(llm, [prompt] * 32, max_tokens)[0])
     prefill = statistics.median(times["prefill"])
-    print(f"one prefill: {prefill:.3f} s")
+    reporting.figure(f"one prefill: {prefill:.3f} s")
     for max_tokens in (1, 200):
         cold, warm = (statistics.median(times[kind, max_tokens]) for kind in ("cold", "warm"))
-        print(
-            f"{max_tokens} out: cold {cold:.2f} s, warm {warm:.2f} s, {cold / warm:.3f} times;",
-            end=" ",
+        reporting.figure(
+            f"{max_tokens} out: cold {cold:.2f} s, warm {warm:.2f} s, {cold / warm:.3f} times; "
+            f"cold costs {(cold - warm) / prefill:.2f} prefills more"
         )
-        print(f"cold costs {(cold - warm) / prefill:.2f} prefills more")
 
 
 def host(rounds=3):
@@ -147,8 +149,10 @@ def host(rounds=3):
                 assert report.num_cached_tokens == 1024 and report.hit_host >= 1008, report
                 restored.append(seconds)
     compute_s, restore_s = statistics.median(computed), statistics.median(restored)
-    print(f"first token: computed {compute_s * 1e3:.0f} ms, restored {restore_s * 1e3:.0f} ms")
-    print(f"the host tier is {compute_s / restore_s:.1f} times as fast")
+    reporting.figure(
+        f"first token: computed {compute_s * 1e3:.0f} ms, restored {restore_s * 1e3:.0f} ms"
+    )
+    reporting.figure(f"the host tier is {compute_s / restore_s:.1f} times as fast")
 
 
 def main():
@@ -159,7 +163,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("workloads", nargs="+", choices=workloads)
     for name in parser.parse_args().workloads:
-        print(f"-- {name}")
+        reporting.heading(name)
         workloads[name]()
 
 

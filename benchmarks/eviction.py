@@ -15,6 +15,7 @@ import itertools
 from dataclasses import replace
 
 import numpy as np
+import reporting
 
 from warmfleet.cache.capacity import CapacityCurve
 from warmfleet.cache.pool import BlockPool
@@ -57,32 +58,19 @@ def simulated(trace, num_blocks, eviction):
     return replay(trace, options).hit_rate
 
 
-def print_row(*cells):
-    print(
-        "| " + " | ".join(f"{c:.3f}" if isinstance(c, float) else c for c in cells) + " |",
-        flush=True,
-    )
-
-
-def print_head(*cells):
-    print()
-    print_row(*cells)
-    print("|---" * len(cells) + "|")
-
-
 def compare_policies(trace, hit_rate):
     """Prints a row for each size, and returns LRU's hit rates."""
-    print_head("blocks", *POLICIES, "ratio", "clairvoyant")
+    table = reporting.Table("blocks", *POLICIES, "ratio", "clairvoyant")
     lru_rates = {}
     for size, bound in zip(SIZES, clairvoyant_hit_rates(trace, SIZES), strict=True):
         lru, adaptive = (hit_rate(trace, size, policy) for policy in POLICIES)
-        print_row(f"{size:,}", lru, adaptive, f"{adaptive / lru:.2f}" if lru else "", bound)
+        table.row(f"{size:,}", lru, adaptive, f"{adaptive / lru:.2f}" if lru else "", bound)
         lru_rates[size] = lru
     return lru_rates
 
 
 def compare_curve(trace, lru_rates):
-    print_head("capacity curve", *(f"{scale}x, error" for scale in SCALES))
+    table = reporting.Table("capacity curve", *(f"{scale}x, error" for scale in SCALES))
     for capacity, max_sample in ((2000, 4096), (8000, 4096), (8000, 512)):
         curve = CapacityCurve(max_sample)
         for request in trace.requests:
@@ -91,19 +79,21 @@ def compare_curve(trace, lru_rates):
             f"{tokens / curve.prompt_tokens - lru_rates[int(scale * capacity)]:+.3f}"
             for scale, tokens in zip(SCALES, curve.hit_tokens, strict=True)
         )
-        print_row(f"{capacity:,} blocks, a sample of at most {max_sample:,}", *errors)
+        table.row(f"{capacity:,} blocks, a sample of at most {max_sample:,}", *errors)
 
 
 def compare_on_generated(hit_rate, seed):
     sizes = SIZES[:6]
-    print_head("lru, and adaptive's gain", *(f"{size * 512:,} tokens" for size in sizes))
+    table = reporting.Table(
+        "lru, and adaptive's gain", *(f"{size * 512:,} tokens" for size in sizes)
+    )
     for workload in WORKLOADS:
         for block_size in (512, 16):
             trace, cells = generate(workload, block_size=block_size, seed=seed), []
             for size in sizes:
                 lru, adaptive = (hit_rate(trace, size * 512 // block_size, p) for p in POLICIES)
                 cells.append(f"{lru:.3f} {adaptive - lru:+.3f}")
-            print_row(f"{workload}, blocks of {block_size}", *cells)
+            table.row(f"{workload}, blocks of {block_size}", *cells)
 
 
 def session_of(request):
@@ -153,14 +143,16 @@ VARIATIONS = {each.__name__: each for each in (halves, pace, shuffles)}
 
 
 def compare_in_fleet(cases, sizes):
-    print_head("hit rate, mean time to first token", *(f"{size:,} blocks" for size in sizes))
+    table = reporting.Table(
+        "hit rate, mean time to first token", *(f"{size:,} blocks" for size in sizes)
+    )
     for name, trace, changes in cases:
         for policy in POLICIES:
             fleet = {"eviction": policy, "interference": False, **changes}
             fleets = (SimulationOptions(num_blocks=n, **fleet) for n in sizes)
             outcomes = (replay(trace, options) for options in fleets)
             cells = (f"{o.hit_rate:.3f}, {o.mean_ttft_s:.2f} s" for o in outcomes)
-            print_row(f"{name}, {policy}", *cells)
+            table.row(f"{name}, {policy}", *cells)
 
 
 def main():

@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import psutil
+import reporting
 import uvloop
 from fleets import Served, random_tokens, write_tiny_llama
 
@@ -77,8 +78,8 @@ async def measure(served):
             wall_s, spent = time.perf_counter() - began, cpu_seconds(gateways + carriers) - before
             own, count = spent[: len(gateways)], NUM_STREAMS * num_turns * num_tokens
             if name != "warm-up":
-                print(
-                    f"  {name}: {count / own.sum():,.0f} a second of the gateways' CPU time, "
+                reporting.figure(
+                    f"{name}: {count / own.sum():,.0f} a second of the gateways' CPU time, "
                     f"{count / wall_s:,.0f} by the clock; {count / num_messages:.1f} tokens a "
                     f"message; shares {', '.join(f'{s:.0%}' for s in own / own.sum())}; "
                     f"logs and upkeep {spent.sum() / own.sum() - 1:.0%} more"
@@ -99,7 +100,7 @@ def main():
         flags = ["--max-num-seqs", NUM_STREAMS, "--num-blocks", 16384, "--speculation", "off"]
         flags += ["--max-num-batched-tokens", 8192]
         for count in counts:
-            print(f"--gateways {count}", flush=True)
+            reporting.heading(f"--gateways {count}")
             with Served("serve", model, "--gateways", count, *flags, env=environment) as served:
                 assert "(no model)" in served.log
                 uvloop.run(measure(served))

@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 import psutil
+import reporting
 from fleets import Served, eventually
 
 from warmfleet import Client
@@ -33,14 +34,15 @@ def title(process):
 
 def measure_idle(served, seconds):
     processes = [psutil.Process(served.process.pid), *served.descendants()]
-    print(f"starting took {sum(map(cpu_s, processes)):.1f} s of CPU time")
+    reporting.figure(f"starting took {sum(map(cpu_s, processes)):.1f} s of CPU time")
     time.sleep(SETTLE_S)
     before = list(map(cpu_s, processes))
     time.sleep(seconds)
     shares = [(cpu_s(p) - was) / seconds for p, was in zip(processes, before, strict=True)]
+    table = reporting.Table("process", "share of a core")
     for process, share in zip(processes, shares, strict=True):
-        print(f"{title(process):<24}{share:7.2%}")
-    print(f"{'all':<24}{sum(shares):7.2%} of a core")
+        table.row(title(process), f"{share:.2%}")
+    table.row("all", f"{sum(shares):.2%}")
 
 
 def measure_fault(served, client, slot, number):
@@ -53,7 +55,7 @@ def measure_fault(served, client, slot, number):
     os.kill((status.controller if slot is None else status.workers[slot]).pid, number)
     record = eventually(lambda: restarts()[earlier:])[0]
     noticed_s = datetime.fromisoformat(record["time"]).timestamp() - began
-    print(f"{record['part']}, {number.name}: noticed after {noticed_s:.2f} s")
+    reporting.figure(f"{record['part']}, {number.name}: noticed after {noticed_s:.2f} s")
 
 
 def main():

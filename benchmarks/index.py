@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import psutil
+import reporting
 
 from warmfleet.cache.events import DEVICE_REMOVED, DEVICE_STORED, NO_EVENTS, CacheEvents
 from warmfleet.controller.state import ControllerState
@@ -87,13 +88,15 @@ def main() -> None:
         fleet.report(slot, CacheEvents.of(held[slot], DEVICE_STORED), is_snapshot=True)
         for slot in range(num_workers)
     ]
-    print(f"rebuild from snapshots: {sum(fills):.2f} s; longest stall {max(fills):.2f} s")
+    reporting.figure(
+        f"rebuild from snapshots: {sum(fills):.2f} s; longest stall {max(fills):.2f} s"
+    )
     for batch in 64, 256, 1024, 4096:
         rate = events_per_s(fleet, held, min(batch, per_worker))
-        print(f"events, {batch} in a report: {rate / 1e6:.1f} million a second")
+        reporting.figure(f"events, {batch} in a report: {rate / 1e6:.1f} million a second")
     entries = fleet.state.index_stats().entries
     resident = psutil.Process().memory_info().rss - resident
-    print(
+    reporting.figure(
         f"{entries:,} entries: {fleet.state.index.num_bytes / entries:.1f} bytes each in arrays, "
         f"{resident / entries:.1f} resident"
     )
@@ -113,11 +116,13 @@ def main() -> None:
     }
     for name, prompts in cases.items():
         median, tail = placement_us(fleet, prompts)
-        print(f"place a prompt that {name}: median {median:.0f} us, 99th percentile {tail:.0f} us")
+        reporting.figure(
+            f"place a prompt that {name}: median {median:.0f} us, 99th percentile {tail:.0f} us"
+        )
 
     start = time.perf_counter()
     fleet.state.disconnect(fleet.members[0])
-    print(f"forget a worker: {1e3 * (time.perf_counter() - start):.0f} ms")
+    reporting.figure(f"forget a worker: {1e3 * (time.perf_counter() - start):.0f} ms")
 
 
 if __name__ == "__main__":

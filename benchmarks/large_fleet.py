@@ -21,6 +21,7 @@ import sys
 import time
 
 import numpy as np
+import reporting
 import uvloop
 from ceilings import spawn
 
@@ -212,19 +213,20 @@ async def measure(credentials, process, address, arguments):
         began_s = cpu_s()
         await load.connect(stack)
         entries = (await load.catch_up()).entries
-        print(
+        reporting.figure(
             f"{arguments.workers:,} workers join with {entries:,} blocks: {cpu_s() - began_s:.1f} s"
         )
         await load.run(TURN_GAP_S, True, True)
-        print("\n| a second of | placements | reports | events | controller's CPU | by the clock |")
-        print("|---|---|---|---|---|---|")
+        table = reporting.Table(
+            "a second of", "placements", "reports", "events", "controller's CPU", "by the clock"
+        )
         for name, parts in ROWS.items():
             began_s, clock_s = cpu_s(), time.perf_counter()
             counts = await load.run(seconds, *parts)
             spent_s, clock_s = (cpu_s() - began_s) / seconds, time.perf_counter() - clock_s
             most_s = max(most_s, spent_s)
-            rates = " | ".join(f"{count / seconds:,.0f}" for count in counts)
-            print(f"| {name} | {rates} | {spent_s:.2f} s | {clock_s / seconds:.1f} s |", flush=True)
+            rates = [round(count / seconds) for count in counts]
+            table.row(name, *rates, f"{spent_s:.2f} s", f"{clock_s / seconds:.1f} s")
     return most_s
 
 

@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import reporting
 from fleets import Served, random_tokens, warmfleet
 
 from warmfleet import AsyncClient, SamplingParams
@@ -72,13 +73,14 @@ def main():
             runs, stats = asyncio.run(chat(fleets))
         rates = ["--prefill-tokens-per-s", stats.prefill_tokens_per_s]
         rates += ["--decode-tokens-per-s", stats.decode_tokens_per_s]
-        print("| routing | mean time to first token | hit rate | simulated |\n|---|---|---|---|")
+        table = reporting.Table("routing", "mean time to first token", "hit rate", "simulated")
         for routing, trace, run in zip(ROUTINGS, traces, runs, strict=True):
             simulated = warmfleet("simulate", trace, *size, *rates, "--routing", routing, "--json")
-            print(
-                f"| {routing} | {statistics.mean(run.ttfts_s):.3f} s "
-                f"| {run.cached_tokens / run.prompt_tokens:.3f} "
-                f"| {json.loads(simulated.stdout)['hit_rate']:.3f} |"
+            table.row(
+                routing,
+                f"{statistics.mean(run.ttfts_s):.3f} s",
+                run.cached_tokens / run.prompt_tokens,
+                json.loads(simulated.stdout)["hit_rate"],
             )
 
 

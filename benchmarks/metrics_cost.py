@@ -10,6 +10,7 @@ import time
 
 import httpx
 import psutil
+import reporting
 from fleets import Served, random_tokens
 
 from warmfleet import Client, SamplingParams
@@ -116,15 +117,21 @@ def main():
         "a call of the capacity curve": (curve_cost_s(), REQUESTS * (1 + num_blocks)),
         "a scrape, in all processes": (scrape_s, wall_s / SCRAPE_INTERVAL_S),
     }
-    print(f"{num_tokens / wall_s:,.0f} generated tokens/s; {cpu_s:.1f} CPU s in {wall_s:.1f} s")
+    reporting.figure(
+        f"{num_tokens / wall_s:,.0f} generated tokens/s; {cpu_s:.1f} CPU s in {wall_s:.1f} s"
+    )
+    table = reporting.Table("what", "each", "share of the CPU time")
     for name, (each_s, count) in parts.items():
-        print(f"{name:30} {each_s * 1e6:10,.2f} us {each_s * count / cpu_s:9.3%}")
-    print(f"{'all':44} {sum(each_s * count for each_s, count in parts.values()) / cpu_s:9.3%}")
-    print(
+        table.row(name, f"{each_s * 1e6:,.2f} µs", f"{each_s * count / cpu_s:.3%}")
+    total_s = sum(each_s * count for each_s, count in parts.values())
+    table.row("all", "", f"{total_s / cpu_s:.3%}")
+    reporting.figure(
         f"Counting {GPU_TOKENS_PER_S:,} tokens/s takes {token_s * GPU_TOKENS_PER_S:.2%} of a core."
     )
     for num_workers in (8, 64):
-        print(f"Rendering {num_workers} workers takes {render_cost_s(num_workers) * 1e3:.1f} ms.")
+        reporting.figure(
+            f"Rendering {num_workers} workers takes {render_cost_s(num_workers) * 1e3:.1f} ms."
+        )
 
 
 if __name__ == "__main__":

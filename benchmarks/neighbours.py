@@ -24,6 +24,7 @@ from pathlib import Path
 import grpc
 import httpx
 import psutil
+import reporting
 from fleets import Served, random_tokens, write_tiny_llama
 
 from warmfleet import Client, SamplingParams, StructuredOutputsParams
@@ -226,9 +227,9 @@ def measure(served, client, rude, name):
     take_peak_mb(gateway)
     before_mb = take_peak_mb(gateway)
     sending = rude.submit(send, name, {"http": served.http_address, "grpc": served.address})
-    delays = "".join(f"{delay:9.2f} s" for delay in steady.worst_delays_s(sending.done))
+    delays = [f"{delay:.2f} s" for delay in steady.worst_delays_s(sending.done)]
     growth_mb = take_peak_mb(gateway) - before_mb
-    print(f"{name:40}{delays}{growth_mb:7.0f} MB  {sending.result()}", flush=True)
+    return [*delays, f"{growth_mb:.0f} MB", sending.result()]
 
 
 def main():
@@ -243,13 +244,13 @@ def main():
         path.write_text(json.dumps(config))
         flags = ["--api-key", "rude", "--api-key", "steady", "--log-level", "warning"]
         flags += ["--num-blocks", 16384, "--cpus-per-worker", 1]
-        print(f"{'':40}{'gateway':>11}{'generation':>11}{'memory':>10}")
+        table = reporting.Table("what is sent", "gateway", "generation", "memory", "outcome")
         for name in names:
             with (
                 Served("serve", folder, *flags) as served,
                 Client(served.address, api_key="steady") as client,
             ):
-                measure(served, client, rude, name)
+                table.row(name, *measure(served, client, rude, name))
 
 
 if __name__ == "__main__":

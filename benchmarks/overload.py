@@ -10,6 +10,7 @@ import time
 from collections import Counter
 
 import psutil
+import reporting
 import uvloop
 from fleets import Served, random_tokens
 
@@ -86,11 +87,10 @@ class Load:
 def show(name, spent):
     """The load comes from this process, so it competes with the fleet for the cores."""
     cores = ", ".join(f"{k} {spent[k] / spent['s']:.2f}" for k in ("workers", "gateway", "load"))
-    print(
+    reporting.figure(
         f"{name}: {spent['done'] / spent['s']:.2f} requests a second, "
         f"{spent['done'] / spent['workers']:.2f} a second of the workers' CPU time; "
-        f"{spent['refused'] / spent['s']:.0f} refusals a second; cores: {cores}",
-        flush=True,
+        f"{spent['refused'] / spent['s']:.0f} refusals a second; cores: {cores}"
     )
 
 
@@ -105,12 +105,14 @@ async def run(served, duration_s):
             tenfold = functools.partial(load.offer, 10 * peak["done"] / peak["s"])
             show("ten times that", spent := await load.measure(tenfold, duration_s / ROUNDS))
             overload += spent
-            print(f"memory: {sum(p.memory_info().rss for p in processes) / 2**20:.0f} MiB")
+            reporting.figure(
+                f"memory: {sum(p.memory_info().rss for p in processes) / 2**20:.0f} MiB"
+            )
     for clock, name in ("s", "by the clock"), ("workers", "for a second of the workers' CPU time"):
         share = overload["done"] / overload[clock] / (peak["done"] / peak[clock])
-        print(f"goodput {name}: {share:.0%} of the peak")
+        reporting.figure(f"goodput {name}: {share:.0%} of the peak")
     cuts = statistics.quantiles(load.refusals_s, n=1000)
-    print(
+    reporting.figure(
         f"{len(load.refusals_s)} refusals: median {cuts[499] * 1e3:.1f} ms, "
         f"99.9th percentile {cuts[998] * 1e3:.1f} ms, longest {max(load.refusals_s) * 1e3:.1f} ms"
     )

@@ -4,6 +4,7 @@ import asyncio
 import statistics
 import time
 
+import reporting
 from fleets import random_tokens, submission_of, submit_to
 
 from warmfleet.core.options import FleetOptions
@@ -29,7 +30,7 @@ async def main():
         prompts = [random_tokens(PREFIX_TOKENS + 1, seed) for seed in range(ROUNDS)]
         pairs = [(await time_on(0, p), await time_on(1, p, source)) for p in prompts]
     computed_s, pulled_s = map(statistics.median, zip(*pairs, strict=True))
-    print(
+    reporting.figure(
         f"computed {computed_s:.3f} s, pulled {pulled_s:.3f} s: {computed_s / pulled_s:.1f} times"
     )
 

@@ -15,6 +15,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import reporting
 from fleets import random_tokens
 from machine_limits import Limits
 from peer_engines import CORES, VLLM_ENVIRONMENT, LlamaServer, OfflineLlm
@@ -129,15 +130,15 @@ def compare(name, engines, rounds, limits, config):
             agreed.setdefault(label, []).extend(same)
     flops_per_s, bytes_per_s = map(max, zip(*rates, strict=True))
     limit_s = workload.least_seconds(config, flops_per_s, bytes_per_s)
-    print(f"\n{name}: the limit is {limit_s:.2f} s", end=" ")
-    print(f"({flops_per_s / 1e9:.0f} GFLOPS, {bytes_per_s / 1e9:.1f} GB/s)")
+    reporting.heading(name)
+    rates_text = f"{flops_per_s / 1e9:.0f} GFLOPS, {bytes_per_s / 1e9:.1f} GB/s"
+    reporting.figure(f"the limit is {limit_s:.2f} s ({rates_text})")
+    table = reporting.Table("engine", "seconds", "range", "times ours", "first tokens as ours")
     for label, times in seconds.items():
-        ratio = statistics.median(times) / statistics.median(seconds["warmfleet"])
-        print(
-            f"  {statistics.median(times):7.2f} s ({min(times):.2f} to {max(times):.2f}) "
-            f"{ratio:5.2f}x, first tokens as ours {statistics.mean(agreed[label]):4.0%}  {label}",
-            flush=True,
-        )
+        median_s = statistics.median(times)
+        ratio = median_s / statistics.median(seconds["warmfleet"])
+        spread = f"{min(times):.2f} to {max(times):.2f}"
+        table.row(label, median_s, spread, ratio, f"{statistics.mean(agreed[label]):.0%}")
 
 
 def main():
@@ -176,8 +177,8 @@ def main():
         NUM_BLOCKS * sizing.pool_layout(checkpoint.config, 16, sizing.preferred_dtype()).block_bytes
     )
     peak = engines["warmfleet"].peak_bytes
-    print(
-        f"\nwarmfleet's peak memory: {peak >> 20} MiB; weights {weights >> 20}, pool {pool >> 20}"
+    reporting.figure(
+        f"warmfleet's peak memory: {peak >> 20} MiB; weights {weights >> 20}, pool {pool >> 20}"
     )
 
 

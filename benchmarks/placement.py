@@ -9,6 +9,7 @@ import argparse
 from collections.abc import Iterator
 
 import numpy as np
+import reporting
 
 from warmfleet.controller.placement import Rule
 from warmfleet.simulator.options import SimulationOptions
@@ -83,15 +84,15 @@ def main() -> None:
     is_generated = arguments.trace in ("chat", "agent", "scan", "shifting")
     trace = generate(arguments.trace) if is_generated else read_trace(arguments.trace)
     for num_blocks in arguments.num_blocks:
-        print(f"\n{WORKERS} workers of {num_blocks:,} blocks\n")
-        print(
-            "| policy | hit rate | mean TTFT | p99 TTFT | busiest / mean |\n|---|---|---|---|---|"
-        )
+        reporting.heading(f"{WORKERS} workers of {num_blocks:,} blocks")
+        table = reporting.Table("policy", "hit rate", "mean TTFT", "p99 TTFT", "busiest / mean")
         for name, outcome in run_all(trace, num_blocks):
-            print(
-                f"| {name} | {outcome.hit_rate:.4f} | {outcome.mean_ttft_s:.3f} s "
-                f"| {outcome.p99_ttft_s:.1f} s | {outcome.load_imbalance:.3f} |",
-                flush=True,
+            table.row(
+                name,
+                f"{outcome.hit_rate:.4f}",
+                f"{outcome.mean_ttft_s:.3f} s",
+                f"{outcome.p99_ttft_s:.1f} s",
+                outcome.load_imbalance,
             )
 
 

@@ -16,6 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import reporting
 from fleets import Served
 
 from support.checkpoints import real_model
@@ -81,7 +82,7 @@ def check_lm_eval(lm_eval, folder, model, url, tokenizer, theirs):
     pairs = list(zip(ours, theirs, strict=True))
     gap = max(abs(our[0] - their[0]) for our, their in pairs)
     agreed = sum(our[1] == their[1] for our, their in pairs)
-    print(
+    reporting.figure(
         f"lm-eval, {tokenizer} tokenizer: {len(pairs)} log-likelihoods, "
         f"at most {gap:.1e} from its hf back end's; {agreed} agree on being greedy."
     )
@@ -103,7 +104,9 @@ def check_guidellm(guidellm, folder, route, url, count=16, output_tokens=16):
         request["output_tokens"] == output_tokens and bool(request["time_to_first_token_ms"])
         for request in requests["successful"]
     )
-    print(f"guidellm, {route}: {whole} of {count} whole, {len(requests['errored'])} errors.")
+    reporting.figure(
+        f"guidellm, {route}: {whole} of {count} whole, {len(requests['errored'])} errors."
+    )
     return whole == count
 
 

@@ -15,6 +15,8 @@ import subprocess
 import sys
 import time
 
+import reporting
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_SEQUENCES = 512
 NUM_BLOCKS = 100_000
@@ -187,10 +189,10 @@ def main():
     rounds = [{name: side() for name, side in sides.items()} for _ in range(1 + ROUNDS)][1:]
     medians = {name: statistics.median(each[name] for each in rounds) for name in sides}
     for name, seconds in medians.items():
-        print(f"{name:10} {seconds * 1e3:7.3f} ms a step")
+        reporting.figure(f"{name}: {seconds * 1e3:.3f} ms a step")
     if peer is not None:
         peer.communicate()
-        print(f"warmfleet is {medians['vLLM'] / medians['warmfleet']:.1f} times as fast")
+        reporting.figure(f"warmfleet is {medians['vLLM'] / medians['warmfleet']:.1f} times as fast")
 
 
 if __name__ == "__main__":

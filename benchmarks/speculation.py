@@ -10,10 +10,12 @@ import argparse
 import contextlib
 import json
 import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import reporting
 from peer_engines import VLLM_ENVIRONMENT, OfflineLlm
 
 from warmfleet.api.request import Chat, Request
@@ -22,7 +24,8 @@ from warmfleet.models import open_checkpoint
 from warmfleet.workers.cpu import sizing
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-SOURCE = Path(__file__).parent.parent / "warmfleet"
+# The files to rewrite are our own, as one commit has them, so that the workload never changes.
+COMMIT = "451b536"
 EDITS = [
     ("core/rate.py", "Rate", "Speed"),
     ("messages/pins.py", "Pin", "Hold"),
@@ -47,7 +50,9 @@ VLLM_SETTINGS = [{}] + [
 def rewrite(number):
     path, old, new = EDITS[number % len(EDITS)]
     ask = f"Rename the class `{old}` to `{new}`. Change nothing else. Reply with the whole file."
-    return [f"```python\n{(SOURCE / path).read_text()}```\n\n{ask}"], 768
+    show = ["git", "show", f"{COMMIT}:warmfleet/{path}"]
+    source = subprocess.check_output(show, cwd=Path(__file__).parent, text=True)
+    return [f"```python\n{source}```\n\n{ask}"], 768
 
 
 def open_ended(number):
@@ -70,13 +75,17 @@ def compare(name, engines, rounds, tokenize):
             seconds, outputs = engine.run(list(map(tokenize, texts)), max_tokens, may_end=True)
             rates[label].append(sum(map(len, outputs)) / seconds)
             counts[label] += sum(map(len, outputs))
-    print(f"\n{name}")
+    reporting.heading(name)
+    table = reporting.Table("engine", "tokens a second", "times as fast", "range", "tokens")
     for label, found in rates.items():
         ratios = [ours / off for ours, off in zip(found, rates["warmfleet, off"], strict=True)]
-        print(
-            f"  {statistics.median(found):7.1f} tokens/s {statistics.median(ratios):5.2f}x "
-            f"({min(ratios):.2f} to {max(ratios):.2f}) {counts[label]:6} tokens  {label}",
-            flush=True,
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        table.row(
+            label,
+            f"{statistics.median(found):.1f}",
+            statistics.median(ratios),
+            spread,
+            counts[label],
         )
 
 

@@ -13,6 +13,7 @@ import sys
 import time
 
 import numpy as np
+import reporting
 from fleets import Served, random_tokens
 
 from warmfleet import AsyncClient, SamplingParams
@@ -83,13 +84,15 @@ def main():
         flags = ["--workers", arguments.workers, "--prefill-workers", count, "--num-blocks", 2048]
         with Served("serve", arguments.model, *flags) as served:
             results = asyncio.run(measure(served.address, arguments))
-        print(f"\n--prefill-workers {count}, a long prompt every {arguments.interval:.1f} s\n")
-        print("| seconds | count | median | mean | p99 | longest |\n|---|---|---|---|---|---|")
+        reporting.heading(
+            f"--prefill-workers {count}, a long prompt every {arguments.interval:.1f} s"
+        )
+        table = reporting.Table("seconds", "count", "median", "mean", "p99", "longest")
         for name, seconds in results.items():
             figures = np.median(seconds), np.mean(seconds), np.quantile(seconds, 0.99), max(seconds)
-            print(f"| {name} | {len(seconds)} |", " | ".join(f"{x:.3f}" for x in figures), "|")
+            table.row(name, len(seconds), *figures)
         tails.append(np.quantile(results["gap between tokens"], 0.99))
-    print(f"\nThe split divides the 99th-percentile gap by {tails[0] / tails[1]:.1f}.")
+    reporting.figure(f"The split divides the 99th-percentile gap by {tails[0] / tails[1]:.1f}.")
     sys.exit(bool(tails[0] < TARGET * tails[1]))
 
 

@@ -13,6 +13,7 @@ import time
 
 import numpy as np
 import psutil
+import reporting
 import uvloop
 from fleets import random_tokens, submission_of, submit_to
 from null_runner import NullRunner
@@ -91,7 +92,9 @@ class Timings:
             if clock == 0 or self._processes:
                 rates = [self._num_bytes / np.median(s[:, clock]) / 1e9 for s in (ours, plain)]
                 share = rates[0] / rates[1]
-                print(f"{name}: {rates[0]:.2f} GB {unit}; {plain_name} {rates[1]:.2f}: {share:.0%}")
+                reporting.figure(
+                    f"{name}: {rates[0]:.2f} GB {unit}; {plain_name} {rates[1]:.2f}: {share:.0%}"
+                )
 
     def _now(self):
         cpu_s = sum(sum(process.cpu_times()[:2]) for process in self._processes)
@@ -158,7 +161,7 @@ def time_host_tier(num_blocks, rounds):
         for way, target, source in (("to", pinned, plain), ("from", plain, pinned)):
             with timings.of(f"{way} pinned memory"), gpu.copying(way == "to"):
                 target.copy_(source, non_blocking=True)
-    print(f"The host tier of {gpu.name}")
+    reporting.heading(f"The host tier of {gpu.name}")
     for kind in kinds:
         for way in ("to", "from"):
             timings.show(f"{way} {kind} slots", f"{way} pinned memory")
@@ -175,7 +178,7 @@ def main():
     if build.count_gpus("auto"):
         time_host_tier(*sizes)
     else:
-        print("There is no GPU for the host tier.")
+        reporting.figure("There is no GPU for the host tier.")
 
 
 if __name__ == "__main__":
