@@ -1,6 +1,6 @@
 """Blocks that a CPU stored in version 1 of the disk format are still a hit, and still right.
 
-Never write `disk-1` again. A release that has to raise the version tests that it is a miss, and
+Never write these files again. A release that has to raise the version tests that it is a miss, and
 adds a sample of its own.
 """
 
@@ -16,7 +16,7 @@ PROMPT = {"prompt_token_ids": list(range(3, 150, 3))}
 
 
 def test_stored_blocks_give_the_scores_of_computed_ones(tmp_path):
-    directory = shutil.copytree(HERE / "disk-1", tmp_path / "disk")
+    directory = shutil.copytree(HERE / "451b536" / "disk", tmp_path / "disk")
     for each in (directory, *directory.iterdir()):
         each.chmod(0o700)
     options = {"device": "cpu", "dtype": "float32", "num_blocks": 64, "disk_cache_dir": directory}

@@ -1,7 +1,7 @@
-"""What users stored with release 0.1.0 opens whole.
+"""What users stored with each release opens whole.
 
-That release recorded the trace, was killed in the batch job, and wrote all that is expected. Never
-write these files again with a later one.
+A release recorded its folder's trace, wrote half of the batch job's output, and wrote all that is
+expected. Never write these files again with a later one.
 """
 
 import hashlib
@@ -21,41 +21,49 @@ from warmfleet.core.options import ServeOptions
 from warmfleet.models import fingerprint, open_checkpoint
 from warmfleet.models.loading import identified
 
-RELEASE = Path(__file__).with_name("0.1.0")
+FIRST = Path(__file__).with_name("0.1.0")
+
+
+@pytest.fixture(params=["0.1.0", "451b536"])
+def release(request):
+    return Path(__file__).with_name(request.param)
 
 
 @pytest.fixture
 def model(tmp_path):
-    return shutil.copytree(RELEASE / "model", tmp_path / "model")
+    return shutil.copytree(FIRST / "model", tmp_path / "model")
 
 
-def test_a_config_gives_every_option_the_same_value():
+def test_a_config_gives_every_option_the_same_value(release):
     def plain(value):
         return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
 
-    expected = json.loads((RELEASE / "config.expected.json").read_bytes())
-    options = ServeOptions.parse(read_config(RELEASE / "config.yaml", ServeOptions))
+    expected = json.loads((release / "config.expected.json").read_bytes())
+    options = ServeOptions.parse(read_config(release / "config.yaml", ServeOptions))
     values = options.model_dump(include=set(expected))
     assert json.loads(json.dumps(values, default=plain)) == expected
 
 
-def test_a_trace_is_simulated_with_the_same_hits_and_fields():
-    expected = json.loads((RELEASE / "trace.expected.json").read_bytes())
+def test_a_trace_is_simulated_with_the_same_hits_and_fields(release):
+    expected = json.loads((release / "trace.expected.json").read_bytes())
     flags = ["--workers", "1", "--num-blocks", "64", "--speedup", "0.01", "--sweep", "32", "--json"]
-    done = CliRunner().invoke(app, ["simulate", str(RELEASE / "trace.jsonl"), *flags])
+    done = CliRunner().invoke(app, ["simulate", str(release / "trace.jsonl"), *flags])
     result = json.loads(done.stdout)
     assert set(key_paths(result)) >= set(key_paths(expected))
     for name in ["num_requests", "block_size", "hit_rate", "utilization"]:
         assert result[name] == pytest.approx(expected[name])
 
 
-def test_a_half_done_batch_job_is_finished_with_the_same_answers(tmp_path, model, capsys):
+def test_a_half_done_batch_job_is_finished_with_the_same_answers(release, tmp_path, model, capsys):
     def gist(record):
-        choices = record["response"]["body"]["choices"] if record["response"] else []
+        body = record["response"]["body"] if record["response"] else {}
+        choices = body.get("choices", [])
         texts = [each["text"] if "text" in each else each["message"]["content"] for each in choices]
+        for message in [body, *body.get("output", [])]:  # of Messages, and of Responses
+            texts += [block["text"] for block in message.get("content", [])]
         return record["id"], record["custom_id"], record["error"], texts
 
-    folder = shutil.copytree(RELEASE / "batch", tmp_path / "batch")
+    folder = shutil.copytree(release / "batch", tmp_path / "batch")
     job = Job(folder, model=str(model), served_model_name="small", dtype="float32", num_blocks=64)
     half = job.output.read_bytes()
     records = job.run(chat_template=folder / "chat.jinja", max_tokens=6)
@@ -70,7 +78,7 @@ def test_a_half_done_batch_job_is_finished_with_the_same_answers(tmp_path, model
 def test_every_kind_of_config_keeps_the_fingerprint_that_batch_jobs_stored(model):
     """Each line changes some keys of the model's config, and leaves out those that are null."""
     base = json.loads((model / "config.json").read_text())
-    for line in (RELEASE / "fingerprints.jsonl").read_text().splitlines():
+    for line in (FIRST / "fingerprints.jsonl").read_text().splitlines():
         expected, keys = json.loads(line)
         config = {key: value for key, value in (base | keys).items() if value is not None}
         (model / "config.json").write_text(json.dumps(config))
