@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= .
 
-.PHONY: install demo test test-slow lint proto docs gpu-check gpu-bundle
+.PHONY: install demo test test-all lint proto docs gpu-check gpu-bundle
 
 install: .venv/.installed
 
@@ -17,8 +17,8 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses 2 -m 'not slow'
 
-test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist=load -m slow
+test-all: test
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 lint: install
 	$(BIN)/ruff check
