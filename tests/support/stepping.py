@@ -34,7 +34,7 @@ def tables_for(info, prompts, num_tokens, shared=0):
     size = info.spec.block_size
     width = -(-(max(map(len, prompts)) + num_tokens) // size)
     # Windows and states take the blocks that are left, as `probe_step` places them.
-    num_blocks = info.num_blocks // (1 + info.spec.groups.num_lanes)
+    num_blocks = info.num_blocks // (1 + info.spec.groups.tail_width)
     ids = np.random.default_rng(0).permutation(num_blocks)[: len(prompts) * width]
     tables = ids.reshape(len(prompts), width).astype(np.int32)
     tables[:, : shared // size] = tables[0, : shared // size]
@@ -120,6 +120,25 @@ def score(runner, prompt):
     plan = plan_of(runner.info, [prompt], [0], tables_for(runner.info, [prompt], 0))
     rows = np.arange(len(prompt) - 1, dtype=np.int32)
     return run_step(runner, replace(plan, scoring=ScoringPlan(rows, plan.token_ids[1:], 2))).scores
+
+
+def assert_hidden_states_like_transformers(runner, folder):
+    """A step gives the final states of the rows that it names, in that order, and only if asked."""
+    import torch
+    import transformers
+
+    prompts = random_prompts(7, 20)
+    plan = plan_of(runner.info, prompts, [0, 0], tables_for(runner.info, prompts, 0))
+    rows = np.array([9, 0, 26, 3], np.int32)
+    plain, asked = run_step(runner, plan), run_step(runner, replace(plan, hidden_rows=rows))
+    assert plain.hidden_states is None
+    np.testing.assert_array_equal(asked.token_ids, plain.token_ids)
+
+    model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32).eval()
+    with torch.inference_mode():
+        expected = torch.cat([model(torch.tensor([each])).last_hidden_state[0] for each in prompts])
+    assert asked.hidden_states.dtype == np.float32
+    np.testing.assert_allclose(asked.hidden_states, expected.numpy()[rows], atol=1e-3)
 
 
 def reference_logprobs(folder, token_ids):

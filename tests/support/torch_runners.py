@@ -24,7 +24,7 @@ BOUNDS = StepBounds(block_size=16, max_tokens=512, max_num_seqs=8, max_len=512)
 def _runner(kernels, block_size=16):
     model, layout = kernels.model, kernels.model.layout(block_size)
     spec = FleetSpec("", str(model.dtype), KV_LAYOUT, block_size, 1, BOUNDS.max_len, layout.groups)
-    num_blocks = 96 * (1 + layout.groups.num_lanes)
+    num_blocks = 96 * (1 + layout.groups.tail_width)
     info = RunnerInfo(
         spec,
         model.config.vocab_size,

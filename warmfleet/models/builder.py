@@ -1,7 +1,14 @@
 """The operations that a family of models is written in. A device is a builder of them.
 
-A family's function runs once, when the model is loaded. Norms, gates, products and experts are
-only noted when it asks for them, so that the builder can fuse each into whatever takes its result.
+A family's `build` runs once, when the model is loaded, and no tokens flow through it. It calls a
+`Builder`, which makes the program that a device runs at each step.
+
+Norms, gates, products and experts are not computed when the family asks for them. They are small
+records that nest, so that a builder can fuse each into the operation that takes its result:
+
+    x = ops.add(x, ops.gated_mlp(ops.norm(x, weight), mlp))
+
+Here `add` gets `Product(Gated(Normed(x, weight), gate, up), down)`, and so sees the whole branch.
 """
 
 import abc
@@ -9,7 +16,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
 from warmfleet.core.arrays import Floats
+from warmfleet.core.errors import ModelError
 from warmfleet.models.config import AttentionShape, DeltaNetShape
 from warmfleet.models.matrix import Matrix
 
@@ -17,6 +27,8 @@ V = TypeVar("V")  # a builder's name for [tokens, width] activations
 
 
 class Linear(NamedTuple):
+    """The weights of a linear layer: a matrix of [outputs, inputs], and maybe a bias of [outputs]."""
+
     matrix: Matrix
     bias: Floats | None = None
 
@@ -39,7 +51,10 @@ SILU = Activation()
 
 @dataclass(frozen=True, slots=True)
 class Mlp:
-    """`down(activation(gate(x), up(x)))`. Gate and up both have a bias, or neither has."""
+    """The weights of `down(activation(gate(x), up(x)))`.
+
+    Gate and up both have a bias, or neither has.
+    """
 
     gate: Linear
     up: Linear
@@ -95,7 +110,7 @@ class DeltaNetSpec:
 
 @dataclass(frozen=True, slots=True)
 class Normed(Generic[V]):
-    """`x / sqrt(mean(x**2) + eps) * weight`. Every norm takes the config's `norm_eps`."""
+    """An RMS norm, `x / sqrt(mean(x**2) + eps) * weight`, with the config's `norm_eps`."""
 
     x: V
     weight: Floats
@@ -103,7 +118,7 @@ class Normed(Generic[V]):
 
 @dataclass(frozen=True, slots=True)
 class Gated(Generic[V]):
-    """`activation(gate(x), up(x))`"""
+    """The first half of an MLP, `activation(gate(x), up(x))`."""
 
     x: Normed[V]
     gate: Linear
@@ -113,7 +128,10 @@ class Gated(Generic[V]):
 
 @dataclass(frozen=True, slots=True)
 class GatedInput(Generic[V]):
-    """`activation(gate(x), inputs[:, columns])`, with the result of `layer_inputs`."""
+    """A gate on a layer's own embedding, `activation(gate(x), inputs[:, columns])`.
+
+    `inputs` is what `Builder.layer_inputs` returned.
+    """
 
     x: V
     gate: Matrix
@@ -124,53 +142,139 @@ class GatedInput(Generic[V]):
 
 @dataclass(frozen=True, slots=True)
 class Product(Generic[V]):
-    """`x @ matrix.T + bias`"""
+    """A matrix product, `x @ matrix.T + bias`."""
 
     x: V | Normed[V] | Gated[V] | GatedInput[V]
     matrix: Matrix
     bias: Floats | None = None
 
 
+ScoreFunction: TypeAlias = Literal["softmax", "sigmoid"]
+
+
 @dataclass(frozen=True, slots=True)
-class Routing(Generic[V]):
-    """A token goes to the `per_token` experts that score highest. Their weights are the softmax of
-    their scores alone if it `renormalizes`, and else their part of the softmax of all scores.
-    Each weight is then multiplied by its expert's scale.
+class ExpertGroups:
+    """Limits a token to the experts of its best groups, as DeepSeek does.
+
+    The experts form `count` equal runs. A group's score is the sum of its `num_summed` best
+    experts' scores, with their bias.
     """
 
-    scores: Product[V]  # of a `Normed`, often the experts' own; every rank has the whole matrix
+    count: int
+    per_token: int
+    num_summed: int = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Routing(Generic[V]):
+    """Says, as data, which experts a token goes to and how much each of them weighs.
+
+    1. `score_function` turns the router's logits into a score for each expert.
+    2. The token goes to the `per_token` experts with the highest `score + bias`, within its best
+       `groups`. Of equal ones, the first wins.
+    3. An expert's weight is its score, without the bias. If it `renormalizes`, a token's weights
+       are divided by their sum.
+    4. Each weight is multiplied by `scale`, and by its expert's entry in `scales`.
+
+    Mixtral is `Routing(logits, per_token=2)`. DeepSeek V3 would be `Routing(logits, per_token=8,
+    score_function="sigmoid", groups=ExpertGroups(8, 4), bias=bias, scale=2.5)`.
+
+    `route` in `workers/torch/reference.py` implements every field. A device whose kernels lack one
+    falls back to that, or calls `require_plain_softmax`.
+    """
+
+    # The router's logits, [tokens, experts]. Their input is a `Normed`, often the experts' own.
+    # Every rank has the whole matrix.
+    scores: Product[V]
     per_token: int
     renormalizes: bool = True
     scales: Floats | None = None  # [experts]
+    score_function: ScoreFunction = "softmax"
+    groups: ExpertGroups | None = None
+    bias: Floats | None = None  # [experts]
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        groups = self.groups
+        if groups is None:
+            return
+        group_size, num_left = divmod(self.num_experts, groups.count)
+        can_rank = 0 < groups.num_summed <= group_size and groups.per_token <= groups.count
+        if num_left or not can_rank or groups.per_token * group_size < self.per_token:
+            raise ModelError(
+                f"The model cannot choose {self.per_token} of its {self.num_experts} experts from "
+                f"{groups.per_token} of {groups.count} equal groups, "
+                f"each ranked by its best {groups.num_summed}."
+            )
+
+    @property
+    def num_experts(self) -> int:
+        return self.scores.matrix.shape[0]
+
+    def expert_scales(self) -> Floats | None:
+        """Returns `scale * scales` as one factor for each expert, or None if there is neither."""
+        if self.scale == 1:
+            return self.scales
+        scales = np.ones(self.num_experts, np.float32) if self.scales is None else self.scales
+        return scales * np.float32(self.scale)
+
+    def require_plain_softmax(self, device: str) -> None:
+        """Refuses, by name, what a kernel that only takes the top of a softmax would ignore."""
+        features = []
+        if self.score_function != "softmax":
+            features.append(f"{self.score_function} scores")
+        if self.groups is not None:
+            features.append("groups of experts")
+        if self.bias is not None:
+            features.append("a bias on the scores")
+        if features:
+            raise ModelError(
+                f"The model routes tokens to its experts with {' and '.join(features)}, "
+                f"which warmfleet does not implement on {device}."
+            )
 
 
 @dataclass(frozen=True, slots=True)
 class Mixture(Generic[V]):
-    """The weighted sum of each token's experts, plus `sigmoid(shared_gate(x)) * shared(x)`."""
+    """The weighted sum of each token's experts, plus `sigmoid(shared_gate(x)) * shared(x)`.
+
+    A shared expert that has no gate is an ordinary MLP, so it is one more term beside the mixture:
+    `ops.add(stream, mixture, ops.gated_mlp(x, shared))`.
+    """
 
     x: Normed[V]
     routing: Routing[V]
     experts: Sequence[Mlp]  # alike in shape, format and activation
     shared: Mlp | None = None
-    shared_gate: Matrix | None = None  # [1, hidden], where there is a `shared`
+    shared_gate: Matrix | None = None  # [1, hidden]
+
+    def __post_init__(self) -> None:
+        assert (self.shared is None) == (self.shared_gate is None)
 
 
-# Of a product or a mixture, a rank computes a part that is summed over the ranks. So on all but the
-# first, a bias that would count twice is zeros. A norm is whole on every rank.
+# What can be added to the residual stream. Each rank computes a part of a product or a mixture, and
+# the parts are summed, so only the first rank has their bias. A norm is whole on every rank.
 Term: TypeAlias = Product[V] | Mixture[V] | Normed[V]
 
 
 class Builder(abc.ABC, Generic[V]):
-    """The matrices are one rank's shards. A builder sums and gathers over the ranks by itself."""
+    """Makes a device's program from a family's calls.
+
+    The matrices are one rank's shards. A builder sums and gathers over the ranks by itself.
+    """
 
     def norm(self, x: V, weight: Floats) -> Normed[V]:
+        """Describes an RMS norm of `x`."""
         return Normed(x, weight)
 
     def linear(self, x: V | Normed[V] | GatedInput[V], linear: Linear) -> Product[V]:
-        return Product(x, *linear)
+        """Describes a linear layer on `x`."""
+        return Product(x, linear.matrix, linear.bias)
 
     def gated_mlp(self, x: Normed[V], mlp: Mlp) -> Product[V]:
-        return Product(Gated(x, mlp.gate, mlp.up, mlp.activation), *mlp.down)
+        """Describes an MLP on `x`."""
+        gated = Gated(x, mlp.gate, mlp.up, mlp.activation)
+        return Product(gated, mlp.down.matrix, mlp.down.bias)
 
     @abc.abstractmethod
     def embed(self, table: Matrix, scale: float = 1.0) -> V:
@@ -180,19 +284,26 @@ class Builder(abc.ABC, Generic[V]):
     def layer_inputs(
         self, table: Matrix, scale: float, context: Product[V], norm: Floats, eps: float
     ) -> V:
-        """`scale * table[token]`, plus `context` with each run of `len(norm)` columns normed.
+        """Computes the embeddings that each of Gemma 4's layers has of its own.
 
-        It is computed now, from the stream as it is, and kept to the end. A rank has the same rows
-        of `table` as of the embedding, and the whole matrix of `context`.
+        They are `scale * table[token]`, plus `context` with each run of `len(norm)` columns normed.
+        They come from the stream as it is at this call, and last to the end of the step. A rank has
+        the same rows of `table` as of the embedding, and the whole matrix of `context`.
         """
 
     @abc.abstractmethod
     def attention(self, qkv: Product[V], spec: AttentionSpec) -> V:
-        """Past the last layer's attention or recurrence, only the wanted rows need go on."""
+        """Runs an attention mixer, and returns [tokens, heads * head size].
+
+        Past the last layer's mixer, only the rows that a step wants outputs for need go on.
+        """
 
     @abc.abstractmethod
     def recurrent(self, qkvz: Product[V], ba: Product[V], spec: DeltaNetSpec) -> V:
-        """Both products are of one `Normed`. Their matrices may differ in format."""
+        """Runs a recurrent mixer, and returns [tokens, value heads * value size].
+
+        Both products are of one `Normed`. Their matrices may differ in format.
+        """
 
     @abc.abstractmethod
     def add(self, x: V, *terms: Term[V], scale: float = 1.0) -> V:
@@ -203,7 +314,7 @@ class Builder(abc.ABC, Generic[V]):
 
     @abc.abstractmethod
     def total(self, *terms: Term[V]) -> V:
-        """`sum(terms)` beside the stream, for a norm to take. It lasts until the next `add`."""
+        """Computes `sum(terms)` beside the stream, for a norm to take before the next `add`."""
 
     @abc.abstractmethod
     def logits(self, x: Normed[V], head: Matrix | None, soft_cap: float = 0.0) -> None:

@@ -1,23 +1,39 @@
 """The shape of a model, layer by layer: all that sizes its weights, its buffers and its cache."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from warmfleet.models.quantization import Quantization
 
 
 @dataclass(frozen=True, slots=True)
 class Rope:
-    """Turns pair `i` of a head, its elements `i` and `i + len(frequencies)`, by the angle
+    """A rotary position embedding.
+
+    Pair `i` of a head is its elements `i` and `i + len(frequencies)`, and turns by the angle
     `position * frequencies[i]`. Elements past the pairs stay as they are.
     """
 
     frequencies: tuple[float, ...]  # with any scaling applied; zeros in a layer with no rotation
     factor: float = 1.0  # on every cosine and sine
 
+    @staticmethod
+    def identity(head_size: int) -> "Rope":
+        """Returns the embedding that turns nothing."""
+        return Rope((0.0,) * (head_size // 2))
+
+
+class HeadCounts(NamedTuple):
+    """A mixer's heads, as tensor parallelism divides them."""
+
+    num_heads: int  # attention's query heads, or a recurrent layer's value heads
+    num_shared: int  # the key heads, each of which serves an equal run of those
+
 
 @dataclass(frozen=True, slots=True)
 class AttentionShape:
+    """A mixer that attends to every token so far, or to a sliding window of them."""
+
     num_heads: int
     num_kv_heads: int
     head_size: int
@@ -27,11 +43,30 @@ class AttentionShape:
     soft_cap: float = 0.0  # a scaled score becomes `soft_cap * tanh(score / soft_cap)`
     kv_layer: int | None = None  # an earlier layer of this shape, whose keys and values it reads
 
+    @property
+    def num_stored_heads(self) -> int:
+        """The KV heads that this layer computes and stores itself."""
+        return self.num_kv_heads if self.kv_layer is None else 0
+
+    @property
+    def heads(self) -> HeadCounts:
+        return HeadCounts(self.num_heads, self.num_kv_heads)
+
+    def with_heads(self, heads: HeadCounts) -> "AttentionShape":
+        """Returns this mixer with only one rank's heads."""
+        return replace(self, num_heads=heads.num_heads, num_kv_heads=heads.num_shared)
+
+    def describe_heads(self) -> str:
+        """Names its heads, for an error message."""
+        return f"{self.num_heads} attention heads and {self.num_kv_heads} key-value heads"
+
 
 @dataclass(frozen=True, slots=True)
 class DeltaNetShape:
-    """Its state is `num_state_rows` rows of `row_size` floats. First comes a row for each value
-    head, [key size, value size]. The rest, read as one run, begin with the convolution's last
+    """A recurrent mixer, gated DeltaNet, which keeps a state in place of keys and values.
+
+    The state is `num_state_rows` rows of `row_size` floats. First comes a row for each value head,
+    [key size, value size]. The other rows, read as one run, begin with the convolution's last
     inputs, [conv size - 1, channels], the oldest first.
     """
 
@@ -43,6 +78,7 @@ class DeltaNetShape:
 
     @property
     def num_channels(self) -> int:
+        """The width of the convolution, which runs over queries, keys and values."""
         return 2 * self.num_key_heads * self.key_size + self.num_value_heads * self.value_size
 
     @property
@@ -51,11 +87,34 @@ class DeltaNetShape:
 
     @property
     def num_state_rows(self) -> int:
-        return self.num_value_heads + -(-(self.conv_size - 1) * self.num_channels // self.row_size)
+        num_conv_floats = (self.conv_size - 1) * self.num_channels
+        return self.num_value_heads + -(-num_conv_floats // self.row_size)
+
+    @property
+    def heads(self) -> HeadCounts:
+        return HeadCounts(self.num_value_heads, self.num_key_heads)
+
+    def with_heads(self, heads: HeadCounts) -> "DeltaNetShape":
+        """Returns this mixer with only one rank's heads."""
+        return replace(self, num_value_heads=heads.num_heads, num_key_heads=heads.num_shared)
+
+    def describe_heads(self) -> str:
+        """Names its heads, for an error message."""
+        return (
+            f"{self.num_value_heads} value heads and {self.num_key_heads} key heads "
+            "of linear attention"
+        )
+
+
+# The part of a layer that carries information between tokens, and so the only part that caches
+# anything. `models/layout.py` gives each kind its cache group.
+Mixer: TypeAlias = AttentionShape | DeltaNetShape
 
 
 @dataclass(frozen=True, slots=True)
 class ExpertsShape:
+    """The routed experts of one layer."""
+
     count: int
     per_token: int
     size: int  # the inner width of each
@@ -63,7 +122,9 @@ class ExpertsShape:
 
 @dataclass(frozen=True, slots=True)
 class LayerShape:
-    mixer: AttentionShape | DeltaNetShape
+    """One layer: a mixer, and then an MLP, experts or both."""
+
+    mixer: Mixer
     mlp_size: int  # the inner width of the MLP that every token takes, beside any experts; or 0
     experts: ExpertsShape | None = None
 
@@ -71,14 +132,17 @@ class LayerShape:
 class Definition(Protocol):
     """What a model computes: one of `models/families`, with the values of its config."""
 
-    def build(self, ops: Any, weights: Any) -> None: ...
+    def build(self, ops: Any, weights: Any) -> None:
+        """Calls the `Builder` `ops` for each operation of the model, with its `Weights`."""
 
     def describe(self) -> str:
-        """All that changes the arithmetic, in the same words in every release."""
+        """Returns all that changes the arithmetic, in the same words in every release."""
 
 
 @dataclass(frozen=True, slots=True)
 class ModelConfig:
+    """A parsed config.json, in terms that do not depend on the model's family."""
+
     family: Definition
     vocab_size: int
     hidden_size: int
@@ -90,7 +154,7 @@ class ModelConfig:
     layer_input_size: int = 0  # of the embedding that each layer has of its own, if any
     dtype: str = "bfloat16"  # what the checkpoint was saved to compute in
     quantization: Quantization | None = None
-    num_parameters: int = 0  # where the layers do not tell
+    num_parameters: int = 0  # set only for a traced model, whose layers do not tell
 
     def describe(self) -> str:
         """Returns all that changes the arithmetic, in the same words in every release."""
@@ -110,16 +174,16 @@ class ModelConfig:
 
     @property
     def attentions(self) -> dict[int, AttentionShape]:
-        """By layer."""
+        """The attention mixers, by the index of their layer."""
         mixers = enumerate(layer.mixer for layer in self.layers)
         return {index: each for index, each in mixers if isinstance(each, AttentionShape)}
 
     @property
     def delta_nets(self) -> dict[int, DeltaNetShape]:
-        """By layer. All have one shape."""
+        """The recurrent mixers, by the index of their layer. All have one shape."""
         mixers = enumerate(layer.mixer for layer in self.layers)
         return {index: each for index, each in mixers if isinstance(each, DeltaNetShape)}
 
     def first_state_row(self, layer: int) -> int:
-        """Of a recurrent layer's, in a sequence's whole state."""
+        """Returns where a recurrent layer's rows start in a sequence's whole state."""
         return sum(each.num_state_rows for index, each in self.delta_nets.items() if index < layer)

@@ -1,73 +1,126 @@
-"""Where each layer keeps its keys, values or state in the pool, whose blocks all have one size."""
+"""Builds a model's list of cache groups, and says where in the pool's blocks each layer's data is.
+
+A layer's mixer decides its group: full attention, a window, or a recurrent state. All groups take
+blocks of one size from one pool. That size is what the full attention layers need for one block of
+tokens, and another group takes as many such blocks, its columns, as it needs.
+
+Take six layers that each need 4 KiB for a block of tokens, where every third has full attention:
+
+    layer    0       1       2      3       4       5
+    group    window  window  full   window  window  full
+    column   0       0       -      1       1       -
+    offset   0       4 KiB   0      0       4 KiB   4 KiB
+
+A block has 8 KiB, and the groups are `FullAttentionGroup()` and `WindowGroup(window, width=2)`.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmfleet.core.spec import CacheGroups
-from warmfleet.models.config import ModelConfig
+from warmfleet.core.spec import (
+    CacheGroup,
+    CacheGroups,
+    FullAttentionGroup,
+    RecurrentGroup,
+    WindowGroup,
+)
+from warmfleet.models.config import AttentionShape, ModelConfig
 
-
-class KvNeed(NamedTuple):
-    num_bytes: int  # of one block of tokens
-    window: int = 0
+_STATE_ITEM_BYTES = 4  # A recurrent state is always float32.
 
 
 class KvPlace(NamedTuple):
-    lane: int | None  # of the step's `WindowPlan`; None for full attention
+    """Where an attention layer's keys and values are."""
+
+    column: int | None  # of the window group; None for full attention
     offset: int  # in bytes, from the start of a block
+
+    @property
+    def lane(self) -> int | None:
+        return self.column
 
 
 @dataclass(frozen=True, slots=True)
 class BlockLayout:
-    """A state is rows of float32, all layers' after one another. Row `r` is row
-    `r % rows_per_block` of the state's block number `r // rows_per_block`.
+    """A model's cache groups, and the layout of each within the pool's blocks.
+
+    A recurrent state is rows of float32, one layer's after another's. Row `r` is row
+    `r % rows_per_block` of the block in column `r // rows_per_block`.
     """
 
     block_bytes: int
     groups: CacheGroups
-    places: Mapping[int, KvPlace]  # by layer
+    places: Mapping[int, KvPlace]  # by attention layer
     rows_per_block: int = 0
-
-
-def lay_out(
-    layers: Mapping[int, KvNeed], num_state_rows: int = 0, row_bytes: int = 0
-) -> BlockLayout:
-    """A block holds every full attention layer. Window layers and states fill further ones."""
-    full = [need.num_bytes for need in layers.values() if not need.window]
-    sliding = [need.num_bytes for need in layers.values() if need.window]
-    windows = {need.window for need in layers.values() if need.window}
-    assert len(windows) + bool(num_state_rows) <= 1
-    block_bytes = max(sum(full or sliding), row_bytes, *sliding)
-    places, full_end, lane, lane_end = {}, 0, -1, block_bytes
-    for layer, (num_bytes, window) in layers.items():
-        if not window:
-            places[layer] = KvPlace(None, full_end)
-            full_end += num_bytes
-            continue
-        if lane_end + num_bytes > block_bytes:
-            lane, lane_end = lane + 1, 0
-        places[layer] = KvPlace(lane, lane_end)
-        lane_end += num_bytes
-    rows_per_block = block_bytes // row_bytes if num_state_rows else 0
-    num_lanes = -(-num_state_rows // rows_per_block) if num_state_rows else lane + 1
-    groups = CacheGroups(bool(full), max(windows, default=0), num_lanes)
-    return BlockLayout(block_bytes, groups, places, rows_per_block)
 
 
 def block_layout(
     config: ModelConfig, block_size: int, item_bytes: int, head_multiple: int = 1
 ) -> BlockLayout:
-    """For a rank's config. A stored head is padded to a multiple of `head_multiple` items.
-
-    A layer that reads another's keys and values has that layer's place.
-    """
-    needs, sources = {}, {}
-    for index, shape in config.attentions.items():
-        sources[index] = index if shape.kv_layer is None else shape.kv_layer
+    """Lays out a rank's layers. A stored head is padded to a multiple of `head_multiple` items."""
+    # The bytes that each layer needs for one block of tokens, by group.
+    full_bytes: dict[int, int] = {}
+    window_bytes: dict[int, int] = {}
+    for layer, shape in config.attentions.items():
         if shape.kv_layer is None:
-            head_bytes = -(-shape.head_size // head_multiple) * head_multiple * item_bytes
-            needs[index] = KvNeed(2 * block_size * shape.num_kv_heads * head_bytes, shape.window)
-    row_bytes = max((4 * shape.row_size for shape in config.delta_nets.values()), default=0)
-    layout = lay_out(needs, config.first_state_row(config.num_layers), row_bytes)
-    return replace(layout, places={index: layout.places[at] for index, at in sources.items()})
+            of_group = window_bytes if shape.window else full_bytes
+            of_group[layer] = block_size * _num_token_items(shape, head_multiple) * item_bytes
+    row_size = max((shape.row_size for shape in config.delta_nets.values()), default=0)
+    row_bytes = row_size * _STATE_ITEM_BYTES
+
+    # With no full attention, the window layers set the size. No layer or row is ever split.
+    usual_bytes = sum((full_bytes or window_bytes).values())
+    block_bytes = max(usual_bytes, row_bytes, *window_bytes.values())
+
+    groups: list[CacheGroup] = []
+    places: dict[int, KvPlace] = {}
+    rows_per_block = 0
+    if full_bytes:
+        groups.append(FullAttentionGroup())
+        places |= _place_in_one_block(full_bytes)
+    if window_bytes:
+        (window,) = {shape.window for shape in config.attentions.values() if shape.window}
+        window_places = _place_in_columns(window_bytes, block_bytes)
+        width = len({place.column for place in window_places.values()})
+        groups.append(WindowGroup(window, width))
+        places |= window_places
+    if row_bytes:
+        rows_per_block = block_bytes // row_bytes
+        num_rows = config.first_state_row(config.num_layers)
+        groups.append(RecurrentGroup(width=-(-num_rows // rows_per_block)))
+
+    # A layer that reads another's keys and values has that layer's place.
+    for layer, shape in config.attentions.items():
+        if shape.kv_layer is not None:
+            places[layer] = places[shape.kv_layer]
+    return BlockLayout(block_bytes, CacheGroups.of(*groups), places, rows_per_block)
+
+
+def _num_token_items(shape: AttentionShape, head_multiple: int) -> int:
+    """Counts the items of one token's keys and values."""
+    padded_head_size = -(-shape.head_size // head_multiple) * head_multiple
+    return 2 * shape.num_kv_heads * padded_head_size
+
+
+def _place_in_one_block(layer_bytes: Mapping[int, int]) -> dict[int, KvPlace]:
+    places = {}
+    offset = 0
+    for layer, num_bytes in layer_bytes.items():
+        places[layer] = KvPlace(None, offset)
+        offset += num_bytes
+    return places
+
+
+def _place_in_columns(layer_bytes: Mapping[int, int], block_bytes: int) -> dict[int, KvPlace]:
+    """Places layers in order, and starts a new column for one that does not fit."""
+    places = {}
+    column = 0
+    offset = 0
+    for layer, num_bytes in layer_bytes.items():
+        if offset + num_bytes > block_bytes:
+            column += 1
+            offset = 0
+        places[layer] = KvPlace(column, offset)
+        offset += num_bytes
+    return places

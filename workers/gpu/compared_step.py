@@ -161,8 +161,8 @@ class ComparedStep:
         self._add("an adapter", fused, expected, out)
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        pool, lane = self._state.kv[layer.index], self._state.layout.places[layer.index].lane
-        plan = self._plan if lane is None else self._plan.for_lane(lane, pool.shape[2])
+        pool, lane = self._state.kv[layer.index], self._state.layout.places[layer.index].column
+        plan = self._plan if lane is None else self._plan.for_column(lane, pool.shape[2])
         tokens = pool.view(torch.uint8).movedim(0, 2)  # Not every torch can index FP8.
         at = tuple(self._kernels.gpu.upload(*np.divmod(plan.kv_slots, pool.shape[2])))
         expected, stored = self._plain.attend(layer, qkv), tokens[at]
@@ -280,7 +280,7 @@ class MadeUpStep(ComparedStep):
             norms[0] = gain
             layer = replace(layer, head_norms=norms)
         compare = super().attend
-        form = shape, self._state.layout.places[layer.index].lane
+        form = shape, self._state.layout.places[layer.index].column
         return self._once(form, lambda _: compare(layer, qkv), None)
 
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from warmfleet.workers.gpu.elements import sigmoid
 from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of_2
 from warmfleet.workers.gpu.linear import RowsByExpert
 from warmfleet.workers.gpu.rowwise import place, tile
+from warmfleet.workers.torch import reference
 from warmfleet.workers.torch.model import ExpertsLayer, SharedExpert
 
 _NUM_TOKENS = tl.constexpr(inputs.NUM_TOKENS)
@@ -30,6 +31,38 @@ class Routes(NamedTuple):
 
 def route(launch: Launcher, words: Tensor, layer: ExpertsLayer, scores: Tensor) -> Routes:
     """Chooses each token's experts, and sorts the choices by expert."""
+    if layer.is_plain_softmax:
+        weights, choices = _choose_in_triton(launch, words, layer, scores)
+    else:
+        weights, choices = _choose_in_torch(words, layer, scores)
+    # Padding is sorted as one expert more, so that every row names a token that can be gathered.
+    ends = choices.new_empty(scores.shape[1] + 1)
+    tokens = choices.new_empty(choices.numel())
+    places = torch.empty_like(choices)
+    launch(
+        _sort,
+        (len(ends),),
+        *(choices, ends, tokens, places, choices.numel()),
+        PER_TOKEN=layer.per_token,
+        TURN=_CHOICES,
+    )
+    return Routes(RowsByExpert(ends[:-1], tokens), places, weights)
+
+
+def _choose_in_torch(words: Tensor, layer: ExpertsLayer, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Stands in for `_choose`, which has no sigmoid, groups or bias. A graph can capture it."""
+    num_tokens, num_experts = scores.shape
+    weights, choices = reference.route(layer, scores)
+    is_real = torch.arange(num_tokens, device=scores.device)[:, None] < words[inputs.NUM_TOKENS]
+    weights = torch.where(is_real, weights, 0.0)
+    choices = torch.where(is_real, choices, num_experts).int()
+    return weights.contiguous(), choices.contiguous()
+
+
+def _choose_in_triton(
+    launch: Launcher, words: Tensor, layer: ExpertsLayer, scores: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns each token's weights and its experts, both [tokens, per token]."""
     per_token = layer.per_token
     num_tokens, num_experts = scores.shape
     choices = scores.new_empty((num_tokens, per_token), dtype=torch.int32)
@@ -52,18 +85,7 @@ def route(launch: Launcher, words: Tensor, layer: ExpertsLayer, scores: Tensor) 
         RENORMALIZES=layer.renormalizes,
         ROWS=rows,
     )
-    # Padding is sorted as one expert more, so that every row names a token that can be gathered.
-    ends = choices.new_empty(num_experts + 1)
-    tokens = choices.new_empty(choices.numel())
-    places = torch.empty_like(choices)
-    launch(
-        _sort,
-        (len(ends),),
-        *(choices, ends, tokens, places, choices.numel()),
-        PER_TOKEN=per_token,
-        TURN=_CHOICES,
-    )
-    return Routes(RowsByExpert(ends[:-1], tokens), places, weights)
+    return weights, choices
 
 
 @kernel

@@ -82,7 +82,7 @@ class InputBuilder:
         seen, tables, slots = plan, plan.block_tables[None], plan.kv_slots[None]
         if self._window:
             assert plan.windows is not None
-            seen = plan.for_lane(0, self._block_size)
+            seen = plan.for_column(0, self._block_size)
             tables, slots = plan.windows.block_tables, plan.windows.kv_slots
         shared = find_shared_spans(
             seen,

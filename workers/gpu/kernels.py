@@ -25,6 +25,7 @@ from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
 from warmfleet.workers.gpu.sampler import GpuSampler
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.torch.lora_slots import AdapterSite
+from warmfleet.workers.torch.lora_step import ReplacingStep
 from warmfleet.workers.torch.model import (
     AttentionLayer,
     DeltaNetLayer,
@@ -34,7 +35,6 @@ from warmfleet.workers.torch.model import (
     TorchModel,
 )
 from warmfleet.workers.torch.reference import DeviceState, PlainKernels, PlainStep
-from warmfleet.workers.torch.replacing_step import ReplacingStep
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,7 @@ class GpuKernels(PlainKernels):
     def __init__(self, model: TorchModel, gpu: Gpu, bounds: StepBounds) -> None:
         super().__init__(model, gpu)
         self.gpu, self.bounds, self.tuning = gpu, bounds, Tuning()
-        config, num_lanes = model.config, model.layout(bounds.block_size).groups.num_lanes
+        config, num_lanes = model.config, model.layout(bounds.block_size).groups.tail_width
         shapes = {at: replace(shape, kv_layer=None) for at, shape in config.attentions.items()}
         kinds = {
             s: AttentionKind(s, model, gpu, bounds, num_lanes)
@@ -346,7 +346,7 @@ class GpuStep:
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         launch, kind = self._launch, self._kernels.kind_of[layer.index]
         words, (keys, values) = kind.words, self._state.kv[layer.index]
-        lane = self._state.layout.places[layer.index].lane or 0
+        lane = self._state.layout.places[layer.index].column or 0
         queries = rowwise.rotate_and_store(launch, words, lane, layer, qkv, self._eps, keys, values)
         operands = queries, keys, values, kind.attended
         if kind is self._kernels.flash_kind:

@@ -66,7 +66,7 @@ def plan_of(info: RunnerInfo, shape: Shape, has_own_blocks: bool = False) -> Ste
     num_read = _FEW_BLOCKS
     if has_own_blocks:
         spare = info.num_blocks - blocks_for(shape, info.spec)
-        num_read += min(width, spare // (1 + info.spec.groups.num_lanes))
+        num_read += min(width, spare // (1 + info.spec.groups.tail_width))
     is_own = (columns + 1) * size > shared_lens[:, None]
     tables = num_written + (columns + is_own * (3 + 7 * sequences)) % num_read
     tables[is_written] = np.arange(num_written)
@@ -82,7 +82,7 @@ def blocks_for(shape: Shape, spec: FleetSpec, num_read: int = _FEW_BLOCKS) -> in
     size, groups = spec.block_size, spec.groups
     num_written = sum(-(-total // size) - (total - new) // size for new, _, total in shape)
     count = num_read + num_written
-    return count + groups.num_lanes * (count if groups.window else len(shape))
+    return count + groups.tail_width * (count if groups.window else len(shape))
 
 
 def fill(state: DeviceState, plan: StepPlan) -> None:

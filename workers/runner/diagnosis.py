@@ -80,8 +80,8 @@ def _compare(runner: Runner, weights: Weights, rounds_to_fp8: bool) -> Check:
 def _longest_probe(info: RunnerInfo) -> int:
     """A probe keeps every block of a window, and one state."""
     groups = info.spec.groups
-    spare = info.num_blocks - groups.num_lanes * groups.is_recurrent
-    num_blocks = spare // (1 + groups.num_lanes * bool(groups.window))
+    spare = info.num_blocks - groups.tail_width * groups.is_recurrent
+    num_blocks = spare // (1 + groups.tail_width * bool(groups.window))
     return min(_LENGTH, info.spec.max_model_len, num_blocks * info.spec.block_size)
 
 
@@ -107,7 +107,7 @@ def _errors(runner: Runner, expected: Floats) -> Floats:
     starts = [*prefill[::budget], *chunk[::budget], *decoding]
     table = np.arange(-(-length // info.spec.block_size), dtype=np.int32)[None, ::-1].copy()
     groups = info.spec.groups
-    num_used = table.size + groups.num_lanes * (table.size if groups.window else 1)
+    num_used = table.size + groups.tail_width * (table.size if groups.window else 1)
 
     errors = np.empty(length, np.float32)
     for start, end in itertools.pairwise([*starts, length]):

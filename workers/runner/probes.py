@@ -76,7 +76,7 @@ def probe_step(
 def _with_lanes(plan: StepPlan, info: RunnerInfo, num_blocks: int) -> StepPlan:
     """Windows and states take the pool's last blocks. In too small a pool, blocks collide."""
     groups, size, count = info.spec.groups, info.spec.block_size, len(plan.context_lens)
-    lanes, last = np.arange(groups.num_lanes, dtype=np.int32), num_blocks - 1
+    lanes, last = np.arange(groups.tail_width, dtype=np.int32), num_blocks - 1
     if groups.is_recurrent:
         states = last - (np.arange(count, dtype=np.int32)[:, None] * len(lanes) + lanes)
         states %= num_blocks

@@ -56,7 +56,7 @@ class RankSetup:
         spec = FleetSpec(self.model.fingerprint, dtype, kv_layout, *sizes, groups)
         spec = self.model.named_in(spec)
         for rank, fields in enumerate(self.links.share(asdict(spec))):
-            theirs = FleetSpec(**fields | {"groups": CacheGroups(**fields["groups"])})
+            theirs = FleetSpec.from_dict(fields)
             if differences := spec.differences(theirs):
                 raise StartupError(
                     f"Rank {rank} does not match rank {self.links.rank}: its {differences[0]}."

@@ -11,7 +11,7 @@ from warmfleet.models.lora import Adapter
 from warmfleet.models.lora_fitting import RANK_STEP, AdapterRoom, cut
 from warmfleet.models.matrix import Provenance
 from warmfleet.workers.torch.device import Device
-from warmfleet.workers.torch.replacements import TorchReplacements
+from warmfleet.workers.torch.lora_replacements import TorchReplacements
 
 STRIP = 128
 

@@ -20,6 +20,7 @@ from warmfleet.models.builder import (
     AttentionSpec,
     Builder,
     DeltaNetSpec,
+    ExpertGroups,
     Gated,
     GatedInput,
     Linear,
@@ -27,6 +28,7 @@ from warmfleet.models.builder import (
     Mlp,
     Normed,
     Product,
+    ScoreFunction,
     Term,
 )
 from warmfleet.models.config import AttentionShape, DeltaNetShape, Rope
@@ -36,9 +38,9 @@ from warmfleet.models.matrix import Matrix, origin_of, stack
 from warmfleet.models.norms import NormOrigin, norm_origin
 from warmfleet.models.replacements import Replaceable
 from warmfleet.models.weights import Weights
+from warmfleet.workers.torch.lora_replacements import TorchReplacement
 from warmfleet.workers.torch.lora_slots import AdapterSite, TorchAdapters
 from warmfleet.workers.torch.matrix import TorchMatrix, to_device
-from warmfleet.workers.torch.replacements import TorchReplacement
 
 
 class TensorPeers(Protocol):
@@ -93,13 +95,21 @@ class DeltaNetLayer:
 
 @dataclass(frozen=True, slots=True)
 class ExpertsLayer:
-    """The routed part of a `Mixture`, on the device."""
+    """The routed experts of a `Mixture` and the fields of its `Routing`, on the device."""
 
     inward: Projection  # of all experts, with the activation
     outward: Projection
     per_token: int
     renormalizes: bool
-    scales: Tensor | None  # float32 [experts]
+    scales: Tensor | None  # float32 [experts], with the routing's `scale` in them
+    score_function: ScoreFunction = "softmax"
+    groups: ExpertGroups | None = None
+    score_bias: Tensor | None = None  # float32 [experts]
+
+    @property
+    def is_plain_softmax(self) -> bool:
+        """Whether a token's experts are simply those with the highest logits."""
+        return self.score_function == "softmax" and self.groups is None and self.score_bias is None
 
     @property
     def count(self) -> int:
@@ -265,16 +275,32 @@ class TorchModel(Builder[_Value]):
         replacement: TorchReplacement | None = None,
     ) -> Tensor | None:
         """Returns the logits on rank 0, from the model's head or from what an adapter replaces."""
-        head = self.head
-        if replacement is not None:
-            if replacement.head is not None:
-                head = replace(head, weight=TorchMatrix(replacement.head))
-            for norm in replacement.head_norms.values():  # There is one at most.
-                head = replace(head, norm=norm)
-        logits = project(head, hidden)
+        logits = project(self._head_of(replacement), hidden)
         if cap := self._logit_cap:
             logits = torch.tanh(logits.float() / cap).mul_(cap).to(logits.dtype)
         return self.peers.gather_columns(logits) if self.peers else logits
+
+    def final_states(
+        self,
+        hidden: Tensor,
+        normalize: Callable[[Tensor, Tensor, float], Tensor],
+        replacement: TorchReplacement | None = None,
+    ) -> Tensor:
+        """Applies the final norm, or an adapter's own, to rows that `forward` returned."""
+        head = self._head_of(replacement)
+        assert head.norm is not None
+        return normalize(hidden, head.norm, head.eps)
+
+    def _head_of(self, replacement: TorchReplacement | None) -> Projection:
+        """Returns the final norm and the head, with whichever of them an adapter replaces."""
+        head = self.head
+        if replacement is None:
+            return head
+        if replacement.head is not None:
+            head = replace(head, weight=TorchMatrix(replacement.head))
+        for norm in replacement.head_norms.values():  # There is one at most.
+            head = replace(head, norm=norm)
+        return head
 
     def embed(self, table: Matrix, scale: float = 1.0) -> _Value:
         self.embedding = self._table(table)
@@ -436,14 +462,19 @@ class TorchModel(Builder[_Value]):
         return inward, self._projection(mlp.down), self._projection(Linear(gate))
 
     def _experts(self, mixture: Mixture[_Value]) -> ExpertsLayer:
-        experts, routing = mixture.experts, mixture.routing
-        inward, outward = [(e.gate, e.up) for e in experts], [(e.down,) for e in experts]
+        experts = mixture.experts
+        routing = mixture.routing
+        scales = routing.expert_scales()
+        gates_and_ups = [(expert.gate, expert.up) for expert in experts]
         return ExpertsLayer(
-            self._of_experts(inward, experts[0].activation),
-            self._of_experts(outward, None),
-            routing.per_token,
-            routing.renormalizes,
-            None if routing.scales is None else self._floats(routing.scales),
+            inward=self._of_experts(gates_and_ups, experts[0].activation),
+            outward=self._of_experts([(expert.down,) for expert in experts], None),
+            per_token=routing.per_token,
+            renormalizes=routing.renormalizes,
+            scales=None if scales is None else self._floats(scales),
+            score_function=routing.score_function,
+            groups=routing.groups,
+            score_bias=None if routing.bias is None else self._floats(routing.bias),
         )
 
     def _fuse(self, product: Product[_Value]) -> tuple[_Value, Projection]:

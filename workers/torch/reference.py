@@ -11,12 +11,14 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warmfleet.core.arrays import Ints
-from warmfleet.models.builder import Activation
+from warmfleet.models.builder import Activation, ExpertGroups
 from warmfleet.models.layout import BlockLayout
 from warmfleet.workers.runner.plan import NO_ADAPTER, LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.torch import sampler
 from warmfleet.workers.torch.device import Device
+from warmfleet.workers.torch.lora_replacements import RowGroup
 from warmfleet.workers.torch.lora_slots import AdapterSite
+from warmfleet.workers.torch.lora_step import ReplacingStep
 from warmfleet.workers.torch.model import (
     AttentionLayer,
     DeltaNetLayer,
@@ -27,8 +29,6 @@ from warmfleet.workers.torch.model import (
     TorchModel,
     activate,
 )
-from warmfleet.workers.torch.replacements import RowGroup
-from warmfleet.workers.torch.replacing_step import ReplacingStep
 
 # The gated delta rule in plain torch, a token at a time, over states that are in the pool.
 
@@ -248,9 +248,9 @@ class PlainStep:
 
     def _lane(self, layer: int, block_size: int) -> tuple[StepPlan, list[Tensor]]:
         """The step as this layer sees it, with its positions, slots and tables on the device."""
-        lane = self._state.layout.places[layer].lane
+        lane = self._state.layout.places[layer].column
         if lane not in self._lanes:
-            plan = self._plan if lane is None else self._plan.for_lane(lane, block_size)
+            plan = self._plan if lane is None else self._plan.for_column(lane, block_size)
             arrays = self._device.upload(plan.positions, plan.kv_slots, plan.block_tables)
             self._lanes[lane] = plan, arrays
         return self._lanes[lane]
@@ -271,12 +271,46 @@ def multiply(projection: Projection, x: Tensor, onto: Tensor | None = None) -> T
     return _added(functional.linear(x, weight, projection.bias), onto)
 
 
-def route(layer: ExpertsLayer, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's weights, in float32, and its experts: both [tokens, experts for a token]."""
-    ranked = scores.float().sort(descending=True, stable=True)
-    best, chosen = (each[:, : layer.per_token] for each in ranked)
-    weights = best.softmax(1) if layer.renormalizes else scores.float().softmax(1).gather(1, chosen)
-    return weights if layer.scales is None else weights * layer.scales[chosen], chosen
+def route(layer: ExpertsLayer, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Carries out a `Routing` on the router's `logits`, [tokens, experts], without a wait.
+
+    Returns each token's weights, in float32, and its experts: both [tokens, per token].
+    """
+    logits = logits.float()
+    is_softmax = layer.score_function == "softmax"
+    scores = logits.softmax(1) if is_softmax else logits.sigmoid()
+
+    # Logits rank as their scores do, and still differ where those have rounded to 0 or 1.
+    ranking = logits
+    if layer.score_bias is not None or layer.groups is not None:
+        ranking = scores if layer.score_bias is None else scores + layer.score_bias
+    if layer.groups is not None:
+        ranking = _within_best_groups(ranking, layer.groups)
+    chosen = _first_highest(ranking, layer.per_token)
+
+    if layer.renormalizes:
+        # This is `score / sum(scores)`, but cannot divide by scores that have all rounded to 0.
+        log_scores = logits if is_softmax else functional.logsigmoid(logits)
+        weights = log_scores.gather(1, chosen).softmax(1)
+    else:
+        weights = scores.gather(1, chosen)
+    if layer.scales is not None:
+        weights = weights * layer.scales[chosen]
+    return weights, chosen
+
+
+def _within_best_groups(ranking: Tensor, groups: ExpertGroups) -> Tensor:
+    """Returns `ranking` with -inf for the experts outside each token's best groups."""
+    by_group = ranking.unflatten(1, (groups.count, -1))  # [tokens, groups, experts of a group]
+    group_scores = by_group.topk(groups.num_summed, 2).values.sum(2)
+    best_groups = _first_highest(group_scores, groups.per_token)
+    is_out = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, best_groups, False)
+    return by_group.masked_fill(is_out[:, :, None], -torch.inf).flatten(1)
+
+
+def _first_highest(values: Tensor, count: int) -> Tensor:
+    """Returns the columns of each row's highest values. Unlike `topk`, it breaks ties in order."""
+    return values.sort(descending=True, stable=True).indices[:, :count]
 
 
 def _added(x: Tensor, onto: Tensor | None) -> Tensor:

@@ -23,9 +23,9 @@ from warmfleet.workers.runner.plan import (
     StepResult,
 )
 from warmfleet.workers.torch.blocks import DeviceBlocks
+from warmfleet.workers.torch.lora_replacements import HeadGroup
 from warmfleet.workers.torch.model import TorchModel
 from warmfleet.workers.torch.reference import DeviceState, PlainKernels
-from warmfleet.workers.torch.replacements import HeadGroup
 
 KV_LAYOUT = "layer,kv,token,head,dim"  # of a block
 LOGIT_ROWS = 512  # logits exist for this many rows at a time
@@ -105,7 +105,7 @@ class _TorchLaunch:
 
     def sample(self, rules: LogitRules) -> None:
         with self._device.stepping():
-            self._parts = [*self._sample(rules), *self._score()]
+            self._parts = [*self._sample(rules), *self._score(), *self._hidden_states()]
             self._wait, self._hidden = self._device.mark(), None
 
     def result(self) -> StepResult:
@@ -136,14 +136,29 @@ class _TorchLaunch:
                 scores = self._logprobs(logits, targets, part.num_top_logprobs)
                 yield StepResult(NO_TOKENS, scores=scores)
 
+    def _hidden_states(self) -> Iterator[StepResult]:
+        rows = self._plan.hidden_rows
+        if rows is None or not len(rows):
+            return
+        model = self._kernels.model
+        hidden = self._hidden_of(rows)
+        states = model.final_states(hidden, self._kernels.normalize)
+        for replacement, own_rows in self._head_groups(rows):
+            own = model.final_states(hidden[own_rows], self._kernels.normalize, replacement)
+            states[own_rows] = own
+        yield StepResult(NO_TOKENS, hidden_states=self._device.download(states.float()))
+
+    def _hidden_of(self, rows: Ints) -> Tensor:
+        """Picks some of the wanted rows from the last layer's output."""
+        assert self._hidden is not None
+        if np.array_equal(rows, self._wanted):
+            return self._hidden
+        (places,) = self._device.upload(np.searchsorted(self._wanted, rows))
+        return self._hidden.index_select(0, places)
+
     def _logits(self, rows: Ints) -> Tensor | None:
-        """On rank 0 only."""
-        hidden = self._hidden
-        assert hidden is not None
-        if not np.array_equal(rows, self._wanted):
-            hidden = hidden.index_select(
-                0, *self._device.upload(np.searchsorted(self._wanted, rows))
-            )
+        """Returns [rows, vocabulary] on rank 0. The other ranks only compute their parts of it."""
+        hidden = self._hidden_of(rows)
         if groups := self._head_groups(rows):
             return self._logits_by_group(hidden, groups)
         return self._kernels.model.logits_of(hidden, self._kernels.project)

@@ -38,7 +38,7 @@ class _StreamedModel(TorchModel):
         kv_dtype = torch.float8_e4m3fn if info.spec.kv_dtype.endswith("+fp8") else torch.float32
         groups = block_layout(weights.config, info.spec.block_size, kv_dtype.itemsize).groups
         table = np.arange(-(-length // info.spec.block_size), dtype=np.int32)[None]
-        num_blocks = table.size * (1 + groups.num_lanes)
+        num_blocks = table.size * (1 + groups.tail_width)
         self._info = replace(info, spec=replace(info.spec, groups=groups), num_blocks=num_blocks)
         self._plan = probe_step(self._info, [length], [length], table)
         self._kernels = PlainKernels(self, Device())

@@ -32,13 +32,13 @@ from warmfleet.workers.parallel.links import RankLostError
 from warmfleet.workers.runner.base import RunnerInfo, run_step
 from warmfleet.workers.runner.probes import probe_step, probe_tokens
 from warmfleet.workers.runner.startup import Check, Deviation, RankSetup
+from warmfleet.workers.torch.lora_replacements import TorchReplacement
 from warmfleet.workers.torch.lora_slots import AdapterSite, TorchAdapters
 from warmfleet.workers.torch.matrix import TorchMatrix
 from warmfleet.workers.torch.model import AttentionLayer, Projection, StepOps, TorchModel
 from warmfleet.workers.torch.reference import PlainKernels
-from warmfleet.workers.torch.replacements import TorchReplacement
 from warmfleet.workers.torch.runner import TorchRunner
-from warmfleet.workers.torch.transformers_replacements import ModuleReplacer
+from warmfleet.workers.torch.transformers_lora import ModuleReplacer
 
 _loading = threading.Lock()  # transformers patches its own classes while it loads.
 _WIDE_TYPES = ("F64", "F32", "F16", "BF16")
@@ -126,6 +126,15 @@ class TransformersModel(TorchModel):
         with self._replacer.in_head(replacement):
             return self._halves.logits(hidden)[:, : self.config.vocab_size]
 
+    def final_states(
+        self,
+        hidden: Tensor,
+        normalize: Callable[[Tensor, Tensor, float], Tensor],
+        replacement: TorchReplacement | None = None,
+    ) -> Tensor:
+        """Returns `hidden`, since transformers' decoder has applied the final norm."""
+        return hidden
+
     def _attend(self, ops: StepOps, index: int, call: AttentionCall) -> Tensor:
         shape, num_heads = self.config.attentions[index], call.queries.shape[1]
         heads, kv_heads = (self._shard.heads(each.shape[1]) for each in (call.queries, call.keys))
@@ -175,7 +184,7 @@ def check_in_steps(setup: RankSetup, kernels: PlainKernels, info: RunnerInfo) ->
     model = kernels.model
     assert isinstance(model, TransformersModel)
     table = np.arange(-(-_CHECKED_LENS[-1] // info.spec.block_size), dtype=np.int32)[None]
-    info = replace(info, num_blocks=table.size * (1 + info.spec.groups.num_lanes))
+    info = replace(info, num_blocks=table.size * (1 + info.spec.groups.tail_width))
     runner, errors = TorchRunner(kernels, info, 1), []
     for start, end in itertools.pairwise([0, *_CHECKED_LENS]):
         if end <= len(model.expected):

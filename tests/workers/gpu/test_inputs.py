@@ -89,7 +89,7 @@ def test_a_window_layer_reads_each_window_once_and_nothing_before(
         for token, position, _ in members:
             assert (words[table + words[LANE_BLOCKS] + blocks] == tables[token, blocks]).all()
             ranges[token] += range(max(start, position - window + 1), min(end, position + 1))
-    for token, position in enumerate(plan.for_lane(0, block_size).positions):
+    for token, position in enumerate(plan.for_column(0, block_size).positions):
         assert sorted(ranges[token]) == list(range(max(0, position - window + 1), position + 1))
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from warmfleet.models.builder import Activation
+from warmfleet.workers.torch.lora_replacements import RowGroup
 from warmfleet.workers.torch.lora_slots import AdapterSite
 from warmfleet.workers.torch.model import (
     AttentionLayer,
@@ -18,7 +19,6 @@ from warmfleet.workers.torch.model import (
     StepOps,
     TorchModel,
 )
-from warmfleet.workers.torch.replacements import RowGroup
 
 
 class ReplacingStep:

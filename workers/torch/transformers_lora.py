@@ -16,10 +16,10 @@ from warmfleet.models.norms import NormOrigin
 from warmfleet.models.replacements import Replaceable, TablePlace
 from warmfleet.models.tensors import text_model_name
 from warmfleet.models.traced import decoder_of
+from warmfleet.workers.torch.lora_replacements import TorchReplacement
 from warmfleet.workers.torch.lora_slots import TorchAdapters
+from warmfleet.workers.torch.lora_step import ReplacingStep
 from warmfleet.workers.torch.model import StepOps
-from warmfleet.workers.torch.replacements import TorchReplacement
-from warmfleet.workers.torch.replacing_step import ReplacingStep
 
 _Hook = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], Any]
 
