@@ -4,6 +4,7 @@ isort:skip_file
 What a fleet's processes tell each other. Not for clients: it may change in any release, and all
 processes of a fleet run the same one. Every call carries the fleet's secret.
 
+A message has the fields of the dataclass that it carries, by name: see warmfleet/wire/codec.py.
 A `bytes` field whose comment names a type is a packed little-endian array of it.
 """
 

@@ -1,132 +1,164 @@
 """A request as a worker gets it, and what the worker sends back after each step."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum
-from typing import NewType
+from typing import Annotated, NewType
 
 from warmfleet.core.arrays import Floats, Hashes, Ints, Longs, Tokens
 from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.markers import NotSent, Packed
 from warmfleet.wire.placement import CacheHint
+from warmfleet.wire.sampling import SamplerParams
 
 # A random 63-bit number for one attempt at one request. Never the client's id, which may repeat.
 RequestKey = NewType("RequestKey", int)
 
+# A gateway only reads a step's arrays, so it need not copy them out of their message.
+_VIEW = Packed(is_view=True)
+_MATRIX_VIEW = Packed(shape=("num_positions", "num_alternatives"), is_view=True)
+
 
 class Priority(IntEnum):
+    """Says who goes first when requests wait."""
+
     ONLINE = 0
     BATCH = 1
 
 
 @dataclass(frozen=True, slots=True)
 class ThinkingBudget:
+    """Bounds the reasoning of an answer, and says how to make the model end it."""
+
     num_tokens: int  # after `opener`; then the model is made to write `closing`
     opener: str  # starts an answer that reasons; empty if the prompt has opened the reasoning
     closer: str  # by which the model ends its reasoning itself
     closing: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """Validated sampling settings with every default filled in. Stop strings stay with the text."""
+@dataclass(slots=True, unsafe_hash=True)
+class Sampling(SamplerParams):
+    """Holds all that a worker needs to sample, validated and with every default filled in.
+
+    The fields below are those that the frontend works out from the request and the model. Stop
+    strings are not here, since only the gateway has the text.
+
+    Never change one in place. It is not frozen only because it shares its base with
+    `SamplingParams`, which callers may change.
+    """
 
     max_tokens: int  # may be 0; prompt + max_tokens is within the context
     seed: int = 0  # unsigned, 64 bits
+    _: KW_ONLY
     temperature: float = 0.0  # exactly 0 for greedy
     top_k: int = 0  # 0 for no limit
     top_p: float = 1.0
     min_p: float = 0.0
-    min_tokens: int = 0  # until then, `stop_token_ids` cannot be sampled
-    stop_token_ids: tuple[int, ...] = ()  # end-of-sequence tokens included, unless ignored
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    logprobs: int | None = None  # how many alternatives come with each output token
-    prompt_logprobs: int | None = None
+    stop_token_ids: tuple[int, ...] = ()  # end-of-sequence tokens included, unless ignored
+    logit_bias: tuple[tuple[int, float], ...] = ()  # pairs of a token id and its bias
     grammar: str | None = None  # in llguidance's format
-    allowed_token_ids: tuple[int, ...] = ()  # none: all
+    allowed_token_ids: tuple[int, ...] = ()  # If it is empty, all are allowed.
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that an answer must not hold
-    thinking_budget: ThinkingBudget | None = None
     bad_openings: tuple[tuple[int, ...], ...] = ()  # runs that an answer must not start with
+    thinking_budget: ThinkingBudget | None = None
 
     @property
     def has_token_rules(self) -> bool:
+        """Says whether a rule other than the grammar limits which tokens may come next."""
         bars_tokens = self.allowed_token_ids or self.bad_words or self.bad_openings
         return bool(bars_tokens or self.thinking_budget)
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """One of a request's `n` answers that is not finished."""
+    """Names one of a request's `n` answers that is not finished."""
 
     index: int
-    generated: tuple[int, ...] = ()  # by earlier attempts
+    generated: tuple[int, ...] = ()  # the tokens that earlier attempts gave
 
 
 @dataclass(frozen=True, slots=True)
 class Keep:
     """Asks a worker to hold a prompt's blocks: for some time, or as a pin until told otherwise."""
 
-    tenant: int
+    tenant: int  # as `tenant_number` gives it
     seconds: int = 0
-    pin: str = ""
+    pin: str = ""  # the id of the pin
 
 
 def tenant_number(tenant: str) -> int:
+    """Returns the number by which a worker knows a tenant, which is a digest of its name."""
     return int.from_bytes(hashlib.sha256(tenant.encode()).digest()[:7])
 
 
 @dataclass(frozen=True, slots=True)
 class Submission:
+    """Holds one attempt at a request, as a worker gets it: tokenised, hashed and validated."""
+
     key: RequestKey
     request_id: str  # for logs
-    prompt: Tokens
+    prompt: Tokens  # [prompt tokens]
     root: bytes  # where the hash chain starts: covers fleet spec, tenant and salt
-    hashes: Hashes  # of the prompt's full blocks; none when prefix caching is off
+    hashes: Hashes  # [full blocks of the prompt, 2]; empty when prefix caching is off
     sampling: Sampling
     choices: tuple[Choice, ...] = (Choice(0),)
     priority: Priority = Priority.ONLINE
-    attempt: int = 0
+    attempt: int = 0  # how often it has been sent before
     hint: CacheHint = field(default_factory=CacheHint)
-    call_token_ids: tuple[int, ...] = ()  # an answer with one of them calls a tool
+    call_token_ids: tuple[int, ...] = ()  # An answer with one of them calls a tool.
     keep: Keep | None = None
-    is_private: bool = False  # only callers who trust each other have its `root`
-    states_seed: bool = False
-    num_updates: int = 0  # of the weights that it was hashed for, and that alone may run it
-    adapter: str = ""  # its digest, which `root` covers too
-    salt: str = ""  # only of a pin, which is hashed again for new weights
+    is_private: bool = False  # Only callers who trust each other have its `root`.
+    states_seed: bool = False  # The caller chose the seed.
+    num_updates: int = 0  # names the weights that it was hashed for; no others may run it
+    adapter: str = ""  # the digest of a LoRA adapter, which `root` covers too
+    salt: Annotated[str, NotSent()] = ""  # Only a pin has it, to be hashed again for new weights.
     priority_value: int = 0  # as `Request` has it
 
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
-    """Log-probabilities at consecutive positions, before temperature, penalties and masks."""
+    """Holds log-probabilities at consecutive positions, before temperature, penalties and masks."""
 
-    chosen: Floats  # [positions]
-    top_ids: Ints  # [positions, k], best first
-    top: Floats  # [positions, k]
+    chosen: Annotated[Floats, _VIEW]  # [positions]
+    top_ids: Annotated[Ints, _MATRIX_VIEW]  # [positions, alternatives], best first
+    top: Annotated[Floats, _MATRIX_VIEW]  # [positions, alternatives]
+
+    @property
+    def num_positions(self) -> int:
+        return len(self.chosen)
+
+    @property
+    def num_alternatives(self) -> int:
+        return int(self.top.shape[1])
 
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    """Sent once for a submission, no later than its first token or its end."""
+    """Says that a worker has begun a submission. It comes once, no later than its first token.
+
+    A submission that generates no token gets it no later than its end.
+    """
 
     key: RequestKey
     report: CacheReport
     queued_s: float
     saved_s: float  # the prefill time that reuse saved, at the worker's measured rate
     prompt_logprobs: Logprobs | None = None  # for every prompt token but the first
-    is_kept: bool = False  # as its submission asked
+    is_kept: bool = False  # The worker holds the prompt, as `Submission.keep` asked.
 
 
 class EndReason(IntEnum):
+    """Says why a choice ended."""
+
     STOP = 0  # the last token is a stop token, or completes the grammar
     LENGTH = 1
 
 
 @dataclass(frozen=True, slots=True)
 class End:
+    """Says that one choice has ended."""
+
     key: RequestKey
     choice: int
     reason: EndReason
@@ -134,7 +166,7 @@ class End:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """Ends all of a submission's choices."""
+    """Ends all of a submission's choices with an error."""
 
     key: RequestKey
     message: str
@@ -143,12 +175,15 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class StepOutput:
-    """One step's news, to be read in the order of the fields. A cancelled choice gets none."""
+    """Holds what one step produced, to be read in the order of the fields.
+
+    It has nothing for a choice that was cancelled.
+    """
 
     starts: tuple[Start, ...]
-    keys: Longs  # [sampled tokens]
-    choices: Ints
-    token_ids: Tokens
-    logprobs: dict[int, Logprobs]  # by row of `token_ids`; one position each
+    keys: Annotated[Longs, _VIEW]  # [sampled tokens]
+    choices: Annotated[Ints, _VIEW]  # [sampled tokens]
+    token_ids: Annotated[Tokens, _VIEW]  # [sampled tokens]
+    logprobs: dict[int, Logprobs]  # by index in `token_ids`; one position each
     ends: tuple[End, ...]
     failures: tuple[Failure, ...]

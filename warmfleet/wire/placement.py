@@ -1,19 +1,23 @@
-"""What a gateway asks the controller, and the answer."""
+"""What a gateway asks the controller about where a request should run, and the answer.
+
+One request is a `PlaceRequest`, and gets a `Placement`. They travel in batches, as `Questions` and
+`Answers`. Those are arrays of records, so that the controller makes no object for each request.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NewType
+from typing import Annotated, Any, NewType
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Hashes
+from warmfleet.wire.markers import Packed
 
-# A worker's stable number in its fleet. A restarted worker keeps its slot and gets a new epoch.
+# A worker's stable number in its fleet. A restarted worker keeps its id and gets a new epoch.
 WorkerSlot = NewType("WorkerSlot", int)
 
-# The controller takes questions and gives answers as rows of arrays, and makes no object for each.
-NOBODY = -1  # in place of a slot
+NOBODY = -1  # in place of a worker's id
 QUESTION = np.dtype(
     [
         ("key", "<u8"),
@@ -42,26 +46,36 @@ _NO_HASHES = np.empty((0, 2), np.uint64)
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    slot: WorkerSlot
-    epoch: int  # rises with each start of the slot
+    """Names one run of a worker, and says where to reach it."""
+
+    worker_id: WorkerSlot
+    epoch: int  # rises with each start of the worker
     address: str  # of its gRPC server
+
+    @property
+    def slot(self) -> WorkerSlot:
+        return self.worker_id
 
 
 @dataclass(frozen=True, slots=True)
 class PlaceRequest:
+    """Asks the controller which worker should run a request."""
+
     key: int  # the submission's
-    hashes: Hashes  # the prompt's full blocks; none when the cache is bypassed
+    hashes: Hashes  # [full blocks of the prompt, 2]; empty when the cache is bypassed
     num_tokens: int  # prompt, and what earlier attempts generated
     max_tokens: int
     num_choices: int = 1
     excluded: tuple[WorkerSlot, ...] = ()  # workers that this gateway cannot reach
     # Set when it goes on from a prefill worker, which has all of `hashes`.
     prefilled_on: WorkerSlot | None = None
-    adapter: str = ""  # its digest
+    adapter: str = ""  # the digest of a LoRA adapter
 
 
 @dataclass(frozen=True, slots=True)
 class PullSource:
+    """Names a peer from which a worker should pull a prompt's prefix."""
+
     address: str
     num_blocks: int  # leading blocks of the prompt that the peer holds, or is computing
     wait_s: float = 0.0  # how long the peer may take to finish computing them
@@ -69,7 +83,7 @@ class PullSource:
 
 @dataclass(frozen=True, slots=True)
 class CacheHint:
-    """What the fleet knows about a prompt, in leading blocks."""
+    """Tells a worker what the fleet knows about a prompt. Each count is of leading blocks."""
 
     num_blocks_elsewhere: int = 0  # cached on some other worker
     num_blocks_seen: int = 0  # cached anywhere, now or once
@@ -79,6 +93,8 @@ class CacheHint:
 
 @dataclass(frozen=True, slots=True)
 class Placement:
+    """Says which worker runs a request, and what to tell that worker."""
+
     member: Member
     hint: CacheHint
     # The worker gives one token. Then the request is placed again, with `prefilled_on`.
@@ -87,63 +103,74 @@ class Placement:
 
 @dataclass(frozen=True, slots=True)
 class Questions:
-    """`PlaceRequest`s that have the same `excluded` and `adapter`."""
+    """Holds a batch of `PlaceRequest`s that have the same `excluded` and `adapter`."""
 
-    rows: NDArray[Any]  # of QUESTION
-    hashes: Hashes  # of each in turn
+    rows: Annotated[NDArray[Any], Packed(QUESTION)]  # [requests]
+    hashes: Hashes  # [blocks, 2]: those of the first request, then the second's, and so on
     excluded: tuple[WorkerSlot, ...] = ()
     adapter: str = ""
 
     def __post_init__(self) -> None:
+        # Compiled code indexes `hashes` by these counts, and checks no bounds.
         counts = self.rows["num_blocks"].tolist()
         if sum(counts) != len(self.hashes) or min(counts, default=0) < 0:
             raise ValueError(f"{len(self.hashes)} hashes came with questions for {counts}.")
 
     @staticmethod
     def of(requests: Sequence[PlaceRequest]) -> "Questions":
+        """Packs requests that have the same `excluded` and `adapter`."""
+        if not requests:
+            return Questions(np.empty(0, QUESTION), _NO_HASHES)
         rows = [
             (
-                r.key,
-                len(r.hashes),
-                r.num_tokens,
-                r.max_tokens,
-                r.num_choices,
-                NOBODY if r.prefilled_on is None else r.prefilled_on,
+                request.key,
+                len(request.hashes),
+                request.num_tokens,
+                request.max_tokens,
+                request.num_choices,
+                NOBODY if request.prefilled_on is None else request.prefilled_on,
             )
-            for r in requests
+            for request in requests
         ]
-        hashes = np.concatenate([_NO_HASHES, *(request.hashes for request in requests)])
-        excluded, adapter = (requests[0].excluded, requests[0].adapter) if requests else ((), "")
-        return Questions(np.array(rows, QUESTION), hashes, excluded, adapter)
+        return Questions(
+            rows=np.array(rows, QUESTION),
+            hashes=np.concatenate([_NO_HASHES, *(request.hashes for request in requests)]),
+            excluded=requests[0].excluded,
+            adapter=requests[0].adapter,
+        )
 
     def requests(self) -> Iterator[PlaceRequest]:
-        end = 0
-        for key, num_blocks, num_tokens, max_tokens, num_choices, origin in self.rows.tolist():
-            hashes, end = self.hashes[end : end + num_blocks], end + num_blocks
-            origin = None if origin == NOBODY else origin
+        """Unpacks the requests, in order."""
+        start = 0
+        for row in self.rows.tolist():
+            key, num_blocks, num_tokens, max_tokens, num_choices, prefilled_on = row
             yield PlaceRequest(
-                key,
-                hashes,
-                num_tokens,
-                max_tokens,
-                num_choices,
-                self.excluded,
-                origin,
-                self.adapter,
+                key=key,
+                hashes=self.hashes[start : start + num_blocks],
+                num_tokens=num_tokens,
+                max_tokens=max_tokens,
+                num_choices=num_choices,
+                excluded=self.excluded,
+                prefilled_on=None if prefilled_on == NOBODY else prefilled_on,
+                adapter=self.adapter,
             )
+            start += num_blocks
 
 
 @dataclass(frozen=True, slots=True)
 class Answers:
-    rows: NDArray[Any]  # of ANSWER
-    members: Mapping[int, Member]  # those that the rows name, by slot
+    """Holds the placements for a batch of `Questions`."""
+
+    rows: Annotated[NDArray[Any], Packed(ANSWER, is_view=True)]  # [requests]
+    members: Mapping[int, Member]  # those that the rows name, by id
 
     def placements(self) -> Iterator[tuple[int, Placement | None]]:
-        """By key. None when no worker can take the request."""
-        for key, slot, is_apart, elsewhere, seen, matched, lender, *pull in self.rows.tolist():
-            source = PullSource(self.members[lender].address, *pull) if pull[0] else None
+        """Yields each request's key with its placement, or with None if no worker can take it."""
+        for row in self.rows.tolist():
+            key, worker_id, is_prefill_only, elsewhere, seen, matched, lender, pulled, wait_s = row
+            if worker_id == NOBODY:
+                yield key, None
+                continue
+            source = PullSource(self.members[lender].address, pulled, wait_s) if pulled else None
             hint = CacheHint(elsewhere, seen, source, matched)
-            yield (
-                key,
-                None if slot == NOBODY else Placement(self.members[slot], hint, bool(is_apart)),
-            )
+            yield key, Placement(self.members[worker_id], hint, bool(is_prefill_only))

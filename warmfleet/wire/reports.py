@@ -13,15 +13,16 @@ _WORKERS_AT_FULL_RATE = 20  # So a fleet of any size sends at most 1,000 reports
 
 
 def report_interval_s(num_workers: int) -> float:
-    """The least time between a worker's reports. Until the next, the controller counts what it has
-    placed there.
+    """Returns the least time between two reports of a worker.
+
+    Until the next one, the controller adds what it has placed there to the worker's load.
     """
     return MIN_REPORT_INTERVAL_S * max(1, math.ceil(num_workers / _WORKERS_AT_FULL_RATE))
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerStats:
-    """A worker's load now, and its totals since it started."""
+    """Holds a worker's present load, and its totals since it started."""
 
     num_waiting: int = 0  # sequences
     num_running: int = 0
@@ -47,7 +48,7 @@ class WorkerStats:
     prompt_tokens: CacheReport = field(default_factory=CacheReport)  # the sum of its reports
     generated_tokens: int = 0
     drafted_tokens: int = 0
-    accepted_tokens: int = 0  # of those
+    accepted_tokens: int = 0  # of the drafted ones
     adopted_blocks: int = 0  # of the pulled ones, those that a leaving peer handed over
     disk_used_bytes: int = 0  # in the whole directory, as of this worker's last write
     disk_tokens_per_s: float = 0.0
@@ -56,26 +57,28 @@ class WorkerStats:
     failed_disk_reads: int = 0
     failed_disk_writes: int = 0
     blocks_by_worth: tuple[int, ...] = ()  # as `BlockPool` counts them
-    adapters: tuple[str, ...] = ()  # the digests of those in its slots
+    adapters: tuple[str, ...] = ()  # the digests of those in its LoRA slots
     idle_adapter_slots: int = 0
-    adapter_loads: int = 0  # into a slot
-    adapter_load_s: float = 0.0  # what one takes; 0 until known
+    adapter_loads: int = 0  # into a LoRA slot
+    adapter_load_s: float = 0.0  # the time of one load; 0 until known
 
 
 @dataclass(frozen=True, slots=True)
 class EngineNews:
-    """What changed in an engine since it was last asked, as of one moment between steps."""
+    """Holds what changed in an engine since it was last asked, as of one moment between steps."""
 
     stats: WorkerStats
     events: CacheEvents = NO_EVENTS
     is_snapshot: bool = False  # `events` lists every block, and replaces all that came before
-    digest: int | None = None  # `digest_of` all blocks, after `events`
+    digest: int | None = None  # of all the cached blocks, after `events`
     accepted: tuple[int, ...] = ()  # keys of submissions that `stats` now counts
-    settled: tuple[int, ...] = ()  # keys whose prompt is written, or that ended without
+    settled: tuple[int, ...] = ()  # keys whose prompt is written, or that ended before it was
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerReport:
+    """Carries an engine's news to the controller. A gap in `sequence` shows a lost report."""
+
     member: Member
     sequence: int  # rises by one with each report of an epoch
     news: EngineNews

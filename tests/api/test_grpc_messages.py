@@ -14,7 +14,7 @@ from warmfleet.api.validation import validate
 from warmfleet.core import errors
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.wire.cache_report import CacheReport
-from warmfleet.wire.codec import read_record, write_record
+from warmfleet.wire.codec import decode, encode
 from warmfleet.wire.generation import Priority
 from warmfleet.wire.status import FleetStatus
 
@@ -41,7 +41,7 @@ def filled(kind, numbers):
 )
 def test_every_field_of_a_record_is_in_the_public_proto(kind, message):
     record = filled(kind, itertools.count(1))
-    assert read_record(kind, write_record(message(), record)) == record
+    assert decode(kind, encode(message, record)) == record
 
 
 def test_every_part_of_a_request_crosses_the_wire():
