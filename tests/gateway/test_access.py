@@ -11,7 +11,7 @@ from support.grpc_gateway import grpc_gateway
 from support.scripted import ScriptedBackend
 from warmfleet import AsyncClient, AuthenticationError, Client, ConfigError, UnavailableError
 from warmfleet.core.options import GatewayOptions
-from warmfleet.gateway.access import Keyring, check_tls
+from warmfleet.gateway.access import Keyring, read_certificate
 from warmfleet.gateway.server import check_gateway
 
 
@@ -142,4 +142,4 @@ async def test_tls_serves_only_clients_that_trust_its_authority(tiny_model, pems
 )
 def test_wrong_tls_files_are_named(pems, cert, key, problem):
     with pytest.raises(ConfigError, match=problem):
-        check_tls(GatewayOptions(tls_cert=pems / cert, tls_key=key and pems / key))
+        read_certificate(GatewayOptions(tls_cert=pems / cert, tls_key=key and pems / key))

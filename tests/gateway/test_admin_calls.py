@@ -52,7 +52,7 @@ def http(gateway):
 @pytest.fixture
 def logged(caplog, monkeypatch):
     """Returns the lines about changes so far, as a reader of the log would get them."""
-    logger = logging.getLogger("warmfleet.gateway.audit")
+    logger = logging.getLogger("warmfleet.gateway.admin")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)

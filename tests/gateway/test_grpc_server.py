@@ -17,7 +17,7 @@ from support.scripted import ScriptedBackend, until
 from warmfleet import SamplingParams, StartupError
 from warmfleet.api import limits
 from warmfleet.api.limits import MAX_MESSAGE_BYTES, MAX_UNREAD_TOKENS
-from warmfleet.gateway import grpc_methods
+from warmfleet.gateway import grpc_calls
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.proto.warmfleet_pb2_grpc import InferenceStub
 
@@ -137,7 +137,7 @@ async def test_what_would_take_much_memory_is_refused_with_the_limit(gateway):
 
 @pytest.mark.parametrize("method", [GENERATE, "/grpc.health.v1.Health/Check"])
 async def test_a_message_that_does_not_come_is_charged_and_times_out(gateway, monkeypatch, method):
-    monkeypatch.setattr(grpc_methods, "_SLOW_READ_S", 0.05)
+    monkeypatch.setattr(grpc_calls, "_SLOW_READ_S", 0.05)
     monkeypatch.setattr(limits, "CLIENT_TIMEOUT_S", 0.5)
     monkeypatch.setattr(limits, "MAX_TENANT_BYTES", 2 * MAX_MESSAGE_BYTES)
     calls = [gateway.channel.stream_unary(method)() for _ in range(3)]

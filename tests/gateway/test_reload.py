@@ -24,9 +24,11 @@ from warmfleet.core.options import ServeOptions
 from warmfleet.core.tasks import Tasks, wait_until
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.access import GatewayAccess
-from warmfleet.gateway.grpc_server import start_grpc
-from warmfleet.gateway.http_app import FleetAccess
-from warmfleet.gateway.http_server import start_http
+from warmfleet.gateway.catalog import Catalog, ServedFleet
+from warmfleet.gateway.grpc_server import serve_grpc
+from warmfleet.gateway.http_app import Probes, build_app
+from warmfleet.gateway.http_connections import serve_http
+from warmfleet.gateway.http_exchange import RouteContext
 from warmfleet.models import open_checkpoint
 
 ENDINGS = ("Reloaded.", "Nothing was reloaded.")
@@ -57,11 +59,13 @@ def serve(tiny_model, tmp_path, caplog, monkeypatch):
         options = sources.options_with(sources.read_file())
         access, fleet, tasks = GatewayAccess(options), ScriptedFleet(), Tasks()
         frontend = Frontend(ScriptedBackend(), open_checkpoint(tiny_model), options)
-        routes = FleetAccess(lambda: True, None, fleet.reset_cache, None)
+        catalog = Catalog([ServedFleet.of(frontend, fleet, options)])
+        context = RouteContext(catalog, access.keyring, store=None)
+        app = build_app(context, Probes(lambda: True, render_metrics=None), options)
         async with contextlib.AsyncExitStack() as stack:
-            grpc = await start_grpc(frontend, fleet, options, access=access)
+            grpc = await serve_grpc(catalog, options, access)
             stack.push_async_callback(grpc.stop)
-            http = await start_http(frontend, options, routes, access=access)
+            http = await serve_http(app, options, access)
             stack.push_async_callback(http.stop)
             tasks.start(Reloader(options, sources, None).run(access))
             stack.push_async_callback(tasks.close)
@@ -179,7 +183,7 @@ async def test_new_connections_get_the_new_certificate_on_both_ports(serve, tmp_
 ON_A_TERMINAL = """
 import os, signal, sys
 from warmfleet.cli.options import OptionSources
-from warmfleet.cli.reload import Reloader
+from warmfleet.cli.serve import Reloader
 from warmfleet.cli.runtime import run
 from warmfleet.core.options import GatewayOptions
 from warmfleet.core.tasks import first_of

@@ -22,7 +22,7 @@ def assert_taken(port):
 def test_a_reserved_port_is_taken_before_between_and_while_processes_listen():
     with reserve(HOST, 0, "HTTP") as port:
         assert_taken(port)
-        with listen(HOST, port, "HTTP", shared=True), listen(HOST, port, "HTTP", shared=True):
+        with listen(HOST, port, "HTTP", is_shared=True), listen(HOST, port, "HTTP", is_shared=True):
             assert_taken(port)
         assert_taken(port)
         with pytest.raises(ConnectionRefusedError):
@@ -31,14 +31,14 @@ def test_a_reserved_port_is_taken_before_between_and_while_processes_listen():
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_port_with_a_listener_cannot_be_reserved(shared):
-    with listen(HOST, 0, "HTTP", shared=shared) as listener:
+    with listen(HOST, 0, "HTTP", is_shared=shared) as listener:
         assert_taken(listener.getsockname()[1])
 
 
 def test_a_port_can_be_reserved_again_while_its_old_connections_linger():
     with (
         reserve(HOST, 0, "HTTP") as port,
-        listen(HOST, port, "HTTP", shared=True) as listener,
+        listen(HOST, port, "HTTP", is_shared=True) as listener,
         socket.create_connection((HOST, port)),
     ):
         listener.accept()[0].close()

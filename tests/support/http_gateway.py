@@ -13,9 +13,12 @@ from warmfleet.controller.store.service import StoreService
 from warmfleet.controller.store.table import RecordTable
 from warmfleet.core.options import EngineOptions, GatewayOptions
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.gateway.grpc_server import start_grpc
-from warmfleet.gateway.http_app import FleetAccess
-from warmfleet.gateway.http_server import start_http
+from warmfleet.gateway.access import GatewayAccess
+from warmfleet.gateway.catalog import Catalog, ServedFleet
+from warmfleet.gateway.grpc_server import serve_grpc
+from warmfleet.gateway.http_app import FleetAccess, Probes, build_app
+from warmfleet.gateway.http_connections import serve_http
+from warmfleet.gateway.http_exchange import RouteContext
 from warmfleet.models import open_checkpoint
 from warmfleet.wire.channels import Credentials
 from warmfleet.workers.engine.local import LocalBackend
@@ -64,12 +67,13 @@ class Site:
         async def metrics():
             return b"up 1\n"
 
-        async def reset():
-            gateway.resets += 1
-
-        gateway.access = FleetAccess(lambda: gateway.ready, metrics, reset, store)
-        gateway.http = self.call(start_http(frontend, options, gateway.access))
-        gateway.grpc = self.call(start_grpc(frontend, None, options))
+        access = GatewayAccess(options)
+        catalog = Catalog([ServedFleet.of(frontend, gateway, options)])
+        context = RouteContext(catalog, access.keyring, store)
+        gateway.access = FleetAccess(None, None, None, None)
+        gateway.app = build_app(context, Probes(lambda: gateway.ready, metrics), options)
+        gateway.http = self.call(serve_http(gateway.app, options, access))
+        gateway.grpc = self.call(serve_grpc(catalog, options, access))
         try:
             yield gateway
         finally:
@@ -93,7 +97,7 @@ class Engine(Site):
 
 @dataclass
 class Gateway:
-    """Also the frontend's observer."""
+    """Also the frontend's observer, and the fleet whose cache an admin call resets."""
 
     engine: Site
     records: list
@@ -101,6 +105,7 @@ class Gateway:
     ready: bool = True
     resets: int = 0
     access: FleetAccess = None
+    app: object = None
     frontend: Frontend = None
     http: object = None
     grpc: object = None
@@ -120,6 +125,9 @@ class Gateway:
         import anthropic  # It takes a second, which most tests can do without.
 
         return anthropic.Anthropic(base_url=self.url, api_key=api_key, max_retries=0)
+
+    async def reset_cache(self):
+        self.resets += 1
 
     def on_finished(self, record):
         self.records.append(record)

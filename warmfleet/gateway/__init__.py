@@ -1,1 +1,6 @@
-"""The public servers: gRPC and HTTP, with their keys and TLS."""
+"""Serves a fleet to the network, over gRPC and HTTP.
+
+`server.open_gateway` builds a gateway. Each port checks a call's key (`access`), reads the call
+within bounds (`grpc_calls`, `http_exchange`), and asks the `catalog` for the model that it names.
+A generation then goes to that model's `Frontend`, and an admin call to its `Admin`.
+"""

@@ -16,59 +16,73 @@ from pydantic import SecretStr
 from warmfleet.api.request import SHARED_TENANT, tenant_label
 from warmfleet.core.errors import AuthenticationError, ConfigError
 from warmfleet.core.options import GatewayOptions
+from warmfleet.gateway.admin import ADMIN_TENANT, OPEN_ADMIN_TENANT
 
-# Checks keys, and names the tenant that each belongs to.
+RELOADED_OPTIONS = ("api_key", "shared_api_key", "admin_key", "tls_cert", "tls_key")
 
-ADMIN_TENANT = "admin"  # whoever shows the admin key
-# Whoever makes an admin call that needs no key. A name of its own keeps such calls from sharing
-# the limits of keyless generation.
-OPEN_ADMIN_TENANT = "anyone"
+ReloadListener = Callable[[GatewayOptions], Awaitable[None]]
 
 _KEY = re.compile(r"[!-~]{1,1024}")
 
 
 class Keyring:
-    """Checks an `authorization` header, and raises `AuthenticationError` for a wrong one."""
+    """Checks the key in an `authorization` header, and names the tenant that it belongs to.
+
+    It keeps only the keys' digests. A wrong key raises `AuthenticationError`.
+    """
 
     def __init__(self, options: GatewayOptions) -> None:
-        own = [_digest_of("--api-key", key) for key in options.api_key]
-        shared = {_digest_of("--shared-api-key", key) for key in options.shared_api_key}
-        admin = options.admin_key
-        self._admin = None if admin is None else _digest_of("--admin-key", admin)
+        own = [_digest_of_option("--api-key", key) for key in options.api_key]
+        shared = {_digest_of_option("--shared-api-key", key) for key in options.shared_api_key}
+        self._admin_digest: bytes | None = None
+        if options.admin_key is not None:
+            self._admin_digest = _digest_of_option("--admin-key", options.admin_key)
         if shared.intersection(own):
             raise ConfigError("One key is given both as --api-key and as --shared-api-key.")
-        if self._admin in shared.union(own):
+        if self._admin_digest in shared.union(own):
             raise ConfigError("--admin-key must differ from every API key.")
         # A tenant's name follows from its key alone, so all gateways agree on it.
-        self._tenants = [(digest, digest.hex()) for digest in own]
-        self._tenants += [(digest, SHARED_TENANT) for digest in shared]
+        self._tenants = {digest: digest.hex() for digest in own}
+        self._tenants |= dict.fromkeys(shared, SHARED_TENANT)
 
     @property
     def has_api_keys(self) -> bool:
+        """Tells whether generating needs a key."""
         return bool(self._tenants)
 
     @property
     def is_admin_open(self) -> bool:
-        """Whether admin calls need no key, which is so only where no key of any kind is set."""
-        return self._admin is None and not self._tenants
+        """Tells whether admin calls need no key, which is so only if no key of any kind is set."""
+        return self._admin_digest is None and not self._tenants
 
     def take_keys_of(self, other: "Keyring") -> None:
-        """From now on, accepts only the keys that `other` accepts."""
-        self._admin = other._admin
+        """Replaces the accepted keys with those that `other` accepts."""
+        self._admin_digest = other._admin_digest
         self._tenants = other._tenants
 
     def describe(self) -> str:
-        """For start-up to say. A tenant is named as in the logs, in the order of the keys."""
-        labels = ", ".join(dict.fromkeys(tenant_label(name) for _, name in self._tenants))
+        """Says what needs a key, for the log. Tenants are listed in the order of their keys."""
+        labels = ", ".join(dict.fromkeys(map(tenant_label, self._tenants.values())))
         api = f"on (tenants: {labels})" if labels else "off: anyone who can connect may generate"
-        admin = "needs the admin key" if self._admin else "is off" if labels else "is open"
+        if self._admin_digest is not None:
+            admin = "needs the admin key"
+        elif self.is_admin_open:
+            admin = "is open"
+        else:
+            admin = "is off"
         return f"API keys are {api}. The Admin service {admin}."
 
     def tenant(self, authorization: str | None) -> str:
+        """Returns the tenant whose API key the header holds, or "" if no key is needed."""
         if not self._tenants:
             return ""
-        offered = _offered(authorization)
-        matches = [name for digest, name in self._tenants if hmac.compare_digest(digest, offered)]
+        offered = _digest_of_header(authorization)
+        # Every key is compared, so that the time taken does not tell which one matched.
+        matches = [
+            tenant
+            for digest, tenant in self._tenants.items()
+            if hmac.compare_digest(digest, offered)
+        ]
         if not matches:
             raise AuthenticationError("The API key is wrong.")
         return matches[0]
@@ -77,20 +91,20 @@ class Keyring:
         """Returns `ADMIN_TENANT` for the admin key, or `OPEN_ADMIN_TENANT` if none is needed."""
         if self.is_admin_open:
             return OPEN_ADMIN_TENANT
-        if self._admin is None:
+        if self._admin_digest is None:
             raise AuthenticationError("The Admin service is off: the gateway has no --admin-key.")
-        if not hmac.compare_digest(self._admin, _offered(authorization)):
+        if not hmac.compare_digest(self._admin_digest, _digest_of_header(authorization)):
             raise AuthenticationError("The Admin service needs the admin key, and no other.")
         return ADMIN_TENANT
 
 
-def _digest_of(flag: str, key: SecretStr) -> bytes:
+def _digest_of_option(flag: str, key: SecretStr) -> bytes:
     if not _KEY.fullmatch(key.get_secret_value()):
         raise ConfigError(f"A key given as {flag} must be 1 to 1024 visible ASCII characters.")
     return _digest(key.get_secret_value())
 
 
-def _offered(authorization: str | None) -> bytes:
+def _digest_of_header(authorization: str | None) -> bytes:
     scheme, _, key = (authorization or "").strip().partition(" ")
     if scheme.lower() != "bearer" or not key:
         raise AuthenticationError("A key is needed: send it as `authorization: Bearer KEY`.")
@@ -98,16 +112,13 @@ def _offered(authorization: str | None) -> bytes:
 
 
 def _digest(key: str) -> bytes:
-    """Digests have one length, so comparing them does not even tell a key's length."""
+    """Hashes a key. Digests have one length, so comparing them does not even tell a key's."""
     return hashlib.sha256(b"warmfleet key\0" + key.encode(errors="surrogatepass")).digest()
-
-
-# The certificate that both of a gateway's ports show, which can be replaced while they serve.
 
 
 @dataclass(frozen=True, slots=True)
 class Certificate:
-    """A certificate chain and its key, in the form that each of the two servers takes."""
+    """Holds a certificate chain and its key, in the form that each of the two servers takes."""
 
     for_http: ssl.SSLContext
     for_grpc: grpc.ServerCertificateConfiguration
@@ -131,9 +142,10 @@ class ServedCertificate:
         return context
 
     def grpc_credentials(self) -> grpc.ServerCredentials:
+        """Returns credentials that look for a new certificate before each handshake."""
         given = self.current
 
-        # gRPC calls this before every handshake, and takes None to mean that nothing has changed.
+        # gRPC takes None to mean that nothing has changed.
         def fetch() -> grpc.ServerCertificateConfiguration | None:
             nonlocal given
             if given is self.current:
@@ -145,9 +157,10 @@ class ServedCertificate:
         return grpc.dynamic_ssl_server_credentials(given.for_grpc, fetch)  # type: ignore[arg-type]
 
 
-def check_tls(options: GatewayOptions) -> Certificate | None:
-    """Reads both files, if they are set. Raises `ConfigError` unless they make a usable pair."""
-    cert, key = options.tls_cert, options.tls_key
+def read_certificate(options: GatewayOptions) -> Certificate | None:
+    """Reads `--tls-cert` and `--tls-key`, if set. Raises `ConfigError` unless they make a pair."""
+    cert = options.tls_cert
+    key = options.tls_key
     if cert is None and key is None:
         return None
     if cert is None or key is None:
@@ -156,6 +169,7 @@ def check_tls(options: GatewayOptions) -> Certificate | None:
         if not (path.is_file() and os.access(path, os.R_OK)):
             raise ConfigError(f"{flag} {path} is not a file that can be read.")
 
+    # Without this, OpenSSL would ask for the passphrase on the terminal.
     def refuse_password() -> NoReturn:
         raise ConfigError(f"--tls-key {key} is encrypted; give one without a passphrase.")
 
@@ -168,25 +182,18 @@ def check_tls(options: GatewayOptions) -> Certificate | None:
     return Certificate(context, grpc.ssl_server_certificate_configuration([pair]))
 
 
-# A gateway's keys and certificate, which its two ports share and a reload replaces.
-
-RELOADED_OPTIONS = ("api_key", "shared_api_key", "admin_key", "tls_cert", "tls_key")
-
-Follower = Callable[[GatewayOptions], Awaitable[None]]
-
-
 class GatewayAccess:
-    """Raises `ConfigError` for keys or a certificate that could not work."""
+    """Holds the keys and the certificate in force. Raises `ConfigError` for unusable ones."""
 
     def __init__(self, options: GatewayOptions) -> None:
         self.keyring = Keyring(options)
-        first = check_tls(options)
+        first = read_certificate(options)
         self.certificate = None if first is None else ServedCertificate(first)
-        self._followers: list[Follower] = []
+        self._listeners: list[ReloadListener] = []
 
-    def add_follower(self, follower: Follower) -> None:
-        """Has every reload wait for `follower`, which passes it on to another process."""
-        self._followers.append(follower)
+    def add_listener(self, listener: ReloadListener) -> None:
+        """Has every reload wait for `listener`, which passes it on to another process."""
+        self._listeners.append(listener)
 
     async def reload(self, options: GatewayOptions) -> None:
         """Takes the keys of `options`, and reads its certificate. After an error, nothing changed.
@@ -194,7 +201,8 @@ class GatewayAccess:
         A config file that is read while it is half written has too few keys. So a reload never
         opens to everybody what needed a key before.
         """
-        keyring, certificate = Keyring(options), check_tls(options)
+        keyring = Keyring(options)
+        certificate = read_certificate(options)
         if self.keyring.has_api_keys and not keyring.has_api_keys:
             raise ConfigError("No API key would be left; serving without keys needs a restart.")
         if keyring.is_admin_open and not self.keyring.is_admin_open:
@@ -204,4 +212,4 @@ class GatewayAccess:
         self.keyring.take_keys_of(keyring)
         if self.certificate is not None and certificate is not None:
             self.certificate.current = certificate
-        await asyncio.gather(*(follower(options) for follower in self._followers))
+        await asyncio.gather(*(listener(options) for listener in self._listeners))

@@ -1,93 +1,288 @@
-"""The public `Admin` service."""
+"""The calls that inspect or change a fleet: their rules, their checks and their line in the log.
 
+gRPC, HTTP and `LLM` only translate to `Admin`. `LLM` imports this module, so it must import
+neither a server nor Ray.
+"""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
 import re
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Generic, Literal, Protocol, TypeAlias, TypeVar
 
 from warmfleet.api import checks
-from warmfleet.core.errors import InvalidRequestError, ModelError
-from warmfleet.core.options import MAX_WORKERS, GatewayOptions
+from warmfleet.api.arguments import at_position
+from warmfleet.api.request import Request, tenant_label
+from warmfleet.core.errors import AuthenticationError, InvalidRequestError, ModelError
+from warmfleet.core.options import MAX_WORKERS
+from warmfleet.frontend.budget import Account
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.gateway.access import Keyring
-from warmfleet.gateway.audit import Caller, audited
-from warmfleet.gateway.grpc_methods import Context, GrpcCall, Service, authorization
-from warmfleet.gateway.lora_routes import AdapterAdmin
 from warmfleet.models.source import allowed_source
-from warmfleet.proto import warmfleet_pb2 as pb
-from warmfleet.wire.codec import optional, write_record
-from warmfleet.wire.status import FleetStatus
+from warmfleet.wire.generation import Choice, Priority, Sampling, Submission
+from warmfleet.wire.lora import AdapterInfo
+from warmfleet.wire.status import MAX_PINNED_PROMPTS, FleetStatus, Pin
 
-ADMIN = pb.DESCRIPTOR.services_by_name["Admin"].full_name
+ADMIN_TENANT = "admin"  # whoever shows the admin key
+# Whoever makes an admin call that needs no key. A name of its own keeps such calls from sharing
+# the limits of keyless generation.
+OPEN_ADMIN_TENANT = "anyone"
+
+# A change to the fleet, as the log names it.
+AdminAction: TypeAlias = Literal[
+    "scale", "reset_cache", "update_weights", "load_adapter", "unload_adapter", "pin", "unpin"
+]
+
 _REVISION = re.compile(r"\w[\w.-]{0,63}(/\w[\w.-]{0,63}){0,3}", re.ASCII)
+_MAX_PIN_ID_CHARS = 64
+_MAX_LOGGED_CHARS = 256
+
+_log = logging.getLogger(__name__)
 
 
-class FleetAdmin(Protocol):
-    """A `WarmfleetError` from any of these reaches the caller."""
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Says who made a call. A caller from the network has had its key accepted already."""
 
-    async def status(self) -> FleetStatus: ...
+    tenant: str  # as the `Keyring` names it
+    interface: Literal["grpc", "http", "python"]
+    address: str = ""
+    request_id: str | None = None
 
-    async def scale(self, num_workers: int, /) -> None: ...
+    @property
+    def has_admin_key(self) -> bool:
+        """Tells whether the caller showed the key of `--admin-key`."""
+        return self.tenant == ADMIN_TENANT
 
-    async def reset_cache(self) -> None: ...
 
-    async def update_weights(self, model: str, revision: str | None, /) -> str: ...
+# The program that made an `LLM`. It runs in this process, so it may load whatever it can read.
+LOCAL_CALLER = Caller(ADMIN_TENANT, "python")
 
 
-class AdminServicer:
+class EngineControl(Protocol):
+    """Carries out the changes that both a single engine and a fleet support."""
+
+    async def reset_cache(self) -> None:
+        """Empties every tier of every worker."""
+
+    async def update_weights(self, model: str, revision: str | None, /) -> str:
+        """Swaps in new weights, and returns their version."""
+
+
+class FleetControl(EngineControl, Protocol):
+    """Carries out every admin call. A `WarmfleetError` from any method reaches the caller."""
+
+    async def status(self) -> FleetStatus:
+        """Returns the state of the controller and of every worker."""
+
+    async def scale(self, num_workers: int, /) -> None:
+        """Sets the wanted number of workers."""
+
+    async def pin(
+        self, tenant: str, submissions: Sequence[Submission], adapter_names: Sequence[str], /
+    ) -> Pin:
+        """Computes the prompts and keeps them cached."""
+
+    async def unpin(self, tenant: str, pin_id: str, /) -> None:
+        """Lets a pin's prompts be evicted again."""
+
+    async def pins(self, tenant: str, /) -> Sequence[Pin]:
+        """Returns the tenant's pins."""
+
+
+_Control_co = TypeVar("_Control_co", bound=EngineControl, covariant=True)
+_Prompt = TypeVar("_Prompt")
+
+
+class Admin(Generic[_Control_co]):
+    """Checks admin calls, has `control` carry them out, and logs one line for each change.
+
+    `LLM` may run a single engine, which has no status, size or pins. So those methods are typed to
+    need an `Admin[FleetControl]`, which is what a gateway has.
+    """
+
     def __init__(
-        self, frontend: Frontend, fleet: FleetAdmin, keyring: Keyring, options: GatewayOptions
+        self, frontend: Frontend, control: _Control_co, allowed_model_dirs: Sequence[Path] = ()
     ) -> None:
-        self._adapters = AdapterAdmin(frontend, options)
-        self._options = options
-        self._fleet = fleet
-        self._keyring = keyring
+        self._frontend = frontend
+        self._control = control
+        self._allowed_model_dirs = allowed_model_dirs
 
-    def service(self) -> Service:
-        methods = {
-            "GetStatus": self.status,
-            "Scale": self.scale,
-            "ResetCache": self.reset_cache,
-            "UpdateWeights": self.update_weights,
-            "LoadLoraAdapter": self._adapters.load_over_grpc,
-            "UnloadLoraAdapter": self._adapters.unload_over_grpc,
-        }
-        return Service(ADMIN, self._tenant_of, methods, is_strict=True)
+    async def status(self: "Admin[FleetControl]") -> FleetStatus:
+        """Returns the state of the controller and of every worker."""
+        return await self._control.status()
 
-    async def status(self, call: GrpcCall) -> None:
-        await call.read(pb.GetStatusRequest)
-        await call.write(write_record(pb.GetStatusResponse(), await self._fleet.status()))
+    async def scale(self: "Admin[FleetControl]", caller: Caller, num_workers: int) -> None:
+        """Sets the wanted number of workers, and returns before they come or go."""
+        with _logged("scale", caller, workers=num_workers):
+            await self._control.scale(checks.integer("workers", num_workers, 1, MAX_WORKERS))
 
-    async def scale(self, call: GrpcCall) -> None:
-        with audited("scale", Caller.of_grpc(call)) as details:
-            wanted = (await call.read(pb.ScaleRequest)).workers
-            details["workers"] = wanted
-            await self._fleet.scale(checks.integer("workers", wanted, 1, MAX_WORKERS))
-        await call.write(pb.ScaleResponse())
+    async def reset_cache(self, caller: Caller) -> None:
+        """Empties the prefix cache of every tenant, in every tier."""
+        with _logged("reset_cache", caller):
+            await self._control.reset_cache()
+            # Otherwise advice would blame the next misses on changes to the prompts.
+            self._frontend.adviser.forget()
 
-    async def reset_cache(self, call: GrpcCall) -> None:
-        with audited("reset_cache", Caller.of_grpc(call)):
-            await call.read(pb.ResetCacheRequest)
-            await self._fleet.reset_cache()
-        await call.write(pb.ResetCacheResponse())
-
-    async def update_weights(self, call: GrpcCall) -> None:
-        caller = Caller.of_grpc(call)
-        with audited("update_weights", caller) as details:
-            message = await call.read(pb.UpdateWeightsRequest)
-            revision = optional(message, "revision") or None
-            details.update(source=message.model, revision=revision)
-            version = await self._update_weights(message.model, revision, caller)
+    async def update_weights(self, caller: Caller, source: str, revision: str | None) -> str:
+        """Swaps in weights of the same shape, and returns their version once they are served."""
+        with _logged("update_weights", caller, source=source, revision=revision) as details:
+            if caller is LOCAL_CALLER:
+                # An interrupt must not let requests in while the weights are half swapped.
+                version = await asyncio.shield(self._update_for_local_caller(source, revision))
+            else:
+                version = await self._update_for_remote_caller(caller, source, revision)
             details["weights_version"] = version
-        await call.write(pb.UpdateWeightsResponse(weights_version=version))
+            return version
 
-    async def _update_weights(self, source: str, revision: str | None, caller: Caller) -> str:
-        folders = self._options.allowed_model_dirs
-        model = allowed_source("model", source, folders, is_admin=caller.has_admin_key)
+    async def load_adapter(
+        self, caller: Caller, name: str, source: str, load_inplace: bool
+    ) -> AdapterInfo:
+        """Loads a LoRA adapter on every worker. With `load_inplace`, the name may be in use."""
+        with _logged(
+            "load_adapter", caller, adapter=name, source=source, load_inplace=load_inplace
+        ) as details:
+            allowed = self._check_source("lora_path", source, caller)
+            adapter = await self._frontend.models.load(name, allowed, load_inplace)
+            details["digest"] = adapter.digest
+            return adapter
+
+    async def unload_adapter(self, caller: Caller, name: str) -> None:
+        """Unloads a LoRA adapter. Requests that have begun with it finish with it."""
+        with _logged("unload_adapter", caller, adapter=name):
+            await self._frontend.models.unload(name)
+
+    async def pin(
+        self: "Admin[FleetControl]",
+        caller: Caller,
+        prompts: Sequence[_Prompt],
+        read: Callable[[_Prompt], Request],
+        account: Account,
+    ) -> Pin:
+        """Computes `prompts` and keeps them cached for the caller's tenant.
+
+        `read` makes a request of a prompt. It runs off the event loop, for one prompt at a time,
+        and each prompt's tokens count against `account`.
+        """
+        with _logged("pin", caller) as details:
+            frontend = self._frontend
+            if not frontend.info.enable_prefix_caching:
+                problem = "cannot be pinned, since prefix caching is off."
+                raise InvalidRequestError("prompts", problem)
+            if not checks.items("prompts", prompts, MAX_PINNED_PROMPTS):
+                raise InvalidRequestError("prompts", "must not be empty.")
+            submissions = []
+            adapter_names = []  # A pin follows its adapter's name when that is loaded anew.
+            for index, prompt in enumerate(prompts):
+                try:
+                    read_prompt = functools.partial(read, prompt)
+                    request = await frontend.lanes.run(caller.tenant, "parse", False, read_prompt)
+                    submission = await frontend.submission_of(request, account)
+                except InvalidRequestError as error:
+                    raise at_position(error, index, len(prompts)) from None
+                submissions.append(_prefill_only(submission, request))
+                adapter_names.append(request.model if submission.adapter else "")
+            pin = await self._control.pin(caller.tenant, submissions, adapter_names)
+            details.update(pin=pin.id, prompts=pin.num_prompts, tokens=pin.num_tokens)
+            return pin
+
+    async def unpin(self: "Admin[FleetControl]", caller: Caller, pin_id: str) -> None:
+        """Deletes a pin of the caller's tenant."""
+        with _logged("unpin", caller) as details:
+            pin_id = pin_id[:_MAX_PIN_ID_CHARS]
+            await self._control.unpin(caller.tenant, pin_id)
+            # Only success shows it to be an id. The caller's own text must stay out of the log.
+            details["pin"] = pin_id
+
+    async def pins(self: "Admin[FleetControl]", caller: Caller) -> Sequence[Pin]:
+        """Returns the pins of the caller's tenant."""
+        return await self._control.pins(caller.tenant)
+
+    async def _update_for_local_caller(self, source: str, revision: str | None) -> str:
+        if os.path.isdir(source):
+            source = os.path.abspath(source)  # Workers have another working directory.
+        # A supervisor holds back the requests of its gateways, but nobody holds back an `LLM`'s.
+        async with self._frontend.gate.emptied():
+            return await self._control.update_weights(source, revision)
+
+    async def _update_for_remote_caller(
+        self, caller: Caller, source: str, revision: str | None
+    ) -> str:
+        allowed = self._check_source("model", source, caller)
         if revision and not _REVISION.fullmatch(revision):
             raise InvalidRequestError("revision", "must be a branch, a tag or a commit.")
         try:
-            return await self._fleet.update_weights(model, revision)
+            return await self._control.update_weights(allowed, revision)
         except ModelError as error:
             raise InvalidRequestError("model", str(error)) from None
 
-    def _tenant_of(self, context: Context) -> str:
-        return self._keyring.check_admin(authorization(context))
+    def _check_source(self, field: str, source: str, caller: Caller) -> str:
+        """Returns the hub name or the real path of `source`, if the caller may load from there."""
+        return allowed_source(
+            field, source, self._allowed_model_dirs, is_admin=caller.has_admin_key
+        )
+
+
+def _prefill_only(submission: Submission, request: Request) -> Submission:
+    """Returns a submission that computes the same prompt at batch priority, and samples nothing."""
+    return replace(
+        submission,
+        sampling=Sampling(0),
+        choices=(Choice(0),),
+        priority=Priority.BATCH,
+        salt=request.params.cache_salt or "",
+    )
+
+
+@contextlib.contextmanager
+def reading_call(action: AdminAction, caller: Caller) -> Iterator[None]:
+    """Logs a change that ends in the block, where a port reads it, and so never reaches `Admin`.
+
+    Call `Admin` after the block. Each change then leaves exactly one line.
+    """
+    try:
+        yield
+    except BaseException as error:
+        _log_change(action, caller, _outcome_of(error), {})
+        raise
+
+
+@contextlib.contextmanager
+def _logged(action: AdminAction, caller: Caller, **details: object) -> Iterator[dict[str, object]]:
+    """Logs the change when the block ends. The block may add to the details that it is given."""
+    try:
+        yield details
+    except BaseException as error:
+        _log_change(action, caller, _outcome_of(error), details)
+        raise
+    _log_change(action, caller, "done", details)
+
+
+def _outcome_of(error: BaseException) -> str:
+    """Names how a change ended. The error's message is never logged: it may quote a prompt."""
+    if isinstance(error, InvalidRequestError | AuthenticationError):
+        return "refused"
+    if isinstance(error, Exception):
+        return "failed"
+    # The call was cancelled, as when its caller leaves. The supervisor may still carry it out.
+    return "abandoned"
+
+
+def _log_change(
+    action: AdminAction, caller: Caller, outcome: str, details: dict[str, object]
+) -> None:
+    facts: dict[str, object] = {
+        "action": action,
+        "outcome": outcome,
+        "caller": tenant_label(caller.tenant) or OPEN_ADMIN_TENANT,
+        "address": caller.address,
+        "interface": caller.interface,
+        "request_id": caller.request_id,
+    }
+    for name, value in details.items():
+        facts[name] = value[:_MAX_LOGGED_CHARS] if isinstance(value, str) else value
+    _log.info("A change to the fleet was asked for.", extra=facts)

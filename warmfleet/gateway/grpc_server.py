@@ -1,7 +1,7 @@
 """Runs the public gRPC services on the current event loop, with health checks and reflection."""
 
 from collections.abc import AsyncIterator
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2
@@ -12,49 +12,17 @@ from warmfleet.core.errors import StartupError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.access import GatewayAccess, ServedCertificate
-from warmfleet.gateway.admin import ADMIN, AdminServicer, FleetAdmin
-from warmfleet.gateway.grpc_methods import Context, GrpcCall, GrpcCalls, Service
-from warmfleet.gateway.inference import INFERENCE, InferenceServicer
-from warmfleet.gateway.pins import FleetPins, PinsServicer
+from warmfleet.gateway.catalog import Catalog, ServedFleet
+from warmfleet.gateway.grpc_calls import Context, GrpcCall, GrpcHandlers, Service
+from warmfleet.gateway.grpc_services import (
+    ADMIN,
+    INFERENCE,
+    AdminServicer,
+    InferenceServicer,
+    PinsServicer,
+)
 from warmfleet.gateway.sockets import listen, max_connections, resolve
 from warmfleet.wire.channels import join_address
-
-# Health checks and reflection, which need no key, under the bounds of every other call.
-
-
-def standard_services(checker: health.aio.HealthServicer, others: list[str]) -> list[Service]:
-    names = [*others, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    # Their stubs ask for a whole context, of which they use only what they are given here.
-    checks: Any = checker
-    reflector: Any = reflection.aio.ReflectionServicer(names)
-
-    async def check(call: GrpcCall) -> None:
-        request = await call.read(health_pb2.HealthCheckRequest)
-        await call.write(await checks.Check(request, call.context))
-
-    async def watch(call: GrpcCall) -> None:
-        await checks.Watch(await call.read(health_pb2.HealthCheckRequest), call)
-
-    async def reflect(call: GrpcCall) -> None:
-        async def requests() -> AsyncIterator[object]:
-            while True:
-                yield await call.read(reflection_pb2.ServerReflectionRequest)
-
-        async for response in reflector.ServerReflectionInfo(requests(), None):
-            await call.write(response)
-
-    return [
-        Service(health.SERVICE_NAME, _host_of, {"Check": check, "Watch": watch}),
-        Service(reflection.SERVICE_NAME, _host_of, {"ServerReflectionInfo": reflect}),
-    ]
-
-
-def _host_of(context: Context) -> str:
-    """In place of a tenant, so that one stranger cannot use up what a balancer's probes need."""
-    return context.peer().rpartition(":")[0]
-
-
-# Runs the public gRPC services on the current event loop, with health checks and reflection.
 
 # Past its own limit of calls not yet handed to us, 1,000 by default, gRPC cancels them without a
 # word. Ours is the limit that should answer a burst, because it comes with a retry hint.
@@ -75,70 +43,116 @@ _OPTIONS = (
 )
 
 
-class FleetServices(FleetAdmin, FleetPins, Protocol):
-    pass
-
-
 class GrpcServer:
-    def __init__(self, server: grpc.aio.Server, checker: health.aio.HealthServicer, port: int):
+    """Controls a gRPC port that is being served."""
+
+    def __init__(
+        self, server: grpc.aio.Server, health_servicer: health.aio.HealthServicer, port: int
+    ) -> None:
         self._server = server
-        self._checker = checker
+        self._health = health_servicer
         self.port = port
 
     async def set_serving(self, serving: bool) -> None:
-        """What health checks answer, for the server as a whole and for `Inference`."""
+        """Sets what health checks answer, for the server as a whole and for `Inference`."""
         states = health_pb2.HealthCheckResponse
         for service in ("", INFERENCE):
-            await self._checker.set(service, states.SERVING if serving else states.NOT_SERVING)
+            await self._health.set(service, states.SERVING if serving else states.NOT_SERVING)
 
     async def stop(self, grace_s: float = 0.0) -> None:
         """Stops listening, and cancels the calls that still run after `grace_s`."""
-        await self._checker.enter_graceful_shutdown()
+        await self._health.enter_graceful_shutdown()
         await self._server.stop(grace_s)
 
 
-async def start_grpc(
-    frontend: Frontend,
-    fleet: FleetServices,
-    options: GatewayOptions,
-    shared: bool = False,
-    access: GatewayAccess | None = None,
+async def serve_grpc(
+    catalog: Catalog, options: GatewayOptions, access: GatewayAccess, *, is_shared: bool = False
 ) -> GrpcServer:
-    """Returns once the port is served. Without `access`, the keys of `options` stay for good."""
-    access = access or GatewayAccess(options)
-    keyring = access.keyring
-    bound = ("grpc.max_allowed_incoming_connections", max_connections())
-    server = grpc.aio.server(options=[*_OPTIONS, bound, ("grpc.so_reuseport", int(shared))])
-    checker, calls = health.aio.HealthServicer(), GrpcCalls(frontend)
+    """Starts to serve the gRPC port. With `is_shared`, other processes listen on it too."""
+    server = grpc.aio.server(
+        options=[
+            *_OPTIONS,
+            ("grpc.max_allowed_incoming_connections", max_connections()),
+            ("grpc.so_reuseport", int(is_shared)),
+        ]
+    )
+    health_servicer = health.aio.HealthServicer()
     services = [
-        InferenceServicer(frontend, keyring).service(),
-        AdminServicer(frontend, fleet, keyring, options).service(),
-        PinsServicer(frontend, fleet, keyring).service(),
+        InferenceServicer(catalog, access.keyring).service(),
+        AdminServicer(catalog, access.keyring).service(),
+        PinsServicer(catalog, access.keyring).service(),
+        _health_service(health_servicer),
     ]
-    services += standard_services(checker, [service.name for service in services])
-    server.add_generic_rpc_handlers(list(map(calls.handler, services)))
-    running = GrpcServer(server, checker, _bind(server, options, shared, access.certificate))
-    await checker.set(ADMIN, health_pb2.HealthCheckResponse.SERVING)
+    services.append(_reflection_service([service.name for service in services]))
+    handlers = GrpcHandlers(catalog.intake)
+    server.add_generic_rpc_handlers([handlers.for_service(service) for service in services])
+    port = _bind(server, options, is_shared, access.certificate)
+    running = GrpcServer(server, health_servicer, port)
+    await health_servicer.set(ADMIN, health_pb2.HealthCheckResponse.SERVING)
     await running.set_serving(True)
     await server.start()
     return running
 
 
+def _health_service(servicer: Any) -> Service:
+    """Returns gRPC's health service, which needs no key but has the bounds of every other call.
+
+    The library's types ask for a whole context, of which it uses only what it is given here.
+    """
+
+    async def check(call: GrpcCall) -> None:
+        request = await call.read(health_pb2.HealthCheckRequest)
+        await call.write(await servicer.Check(request, call.context))
+
+    async def watch(call: GrpcCall) -> None:
+        await servicer.Watch(await call.read(health_pb2.HealthCheckRequest), call)
+
+    return Service(health.SERVICE_NAME, _host_of, {"Check": check, "Watch": watch})
+
+
+def _reflection_service(other_services: list[str]) -> Service:
+    """Returns gRPC's reflection service, on the same terms as the health service."""
+    servicer: Any = reflection.aio.ReflectionServicer([*other_services, reflection.SERVICE_NAME])
+
+    async def reflect(call: GrpcCall) -> None:
+        async def requests() -> AsyncIterator[object]:
+            while True:
+                yield await call.read(reflection_pb2.ServerReflectionRequest)
+
+        async for response in servicer.ServerReflectionInfo(requests(), None):
+            await call.write(response)
+
+    return Service(reflection.SERVICE_NAME, _host_of, {"ServerReflectionInfo": reflect})
+
+
+def _host_of(context: Context) -> str:
+    """Makes each host its own tenant, so that no stranger uses up what a balancer's probes need."""
+    host, _, _ = context.peer().rpartition(":")
+    return host
+
+
 def _bind(
     server: grpc.aio.Server,
     options: GatewayOptions,
-    shared: bool,
+    is_shared: bool,
     certificate: ServedCertificate | None,
 ) -> int:
+    """Binds the server to its port, and returns the port's number."""
     # gRPC is content with any one of a name's addresses, and hides why it failed. So try one first,
-    # unless the port is shared: its owner has, and a trial now would be dealt clients.
-    if not shared:
+    # unless the port is shared: its owner has tried, and clients would be dealt to the trial.
+    if not is_shared:
         listen(options.host, options.grpc_port, "gRPC").close()
-    _, (host, *_) = resolve(options.host, options.grpc_port, "gRPC")
-    address = join_address(host, options.grpc_port)
+    _, socket_address = resolve(options.host, options.grpc_port, "gRPC")
+    address = join_address(socket_address[0], options.grpc_port)
     try:
         if certificate is None:
             return server.add_insecure_port(address)
         return server.add_secure_port(address, certificate.grpc_credentials())
     except RuntimeError:
         raise StartupError(f"Cannot listen for gRPC on {address}.") from None
+
+
+async def start_grpc(frontend: Frontend, control: Any, options: GatewayOptions) -> GrpcServer:
+    """Serves the gRPC port for one fleet, with keys that are never reloaded."""
+    catalog = Catalog([ServedFleet.of(frontend, control, options)])
+    return await serve_grpc(catalog, options, GatewayAccess(options))

@@ -1,63 +1,32 @@
-"""What every admin route of HTTP shares: the admin key, its line in the log, and strict reading.
+"""The admin routes of HTTP, which check the admin key, read strictly, and call `Admin`.
 
-Elsewhere a parameter that changes nothing may be ignored. Here it never is: whoever sends
+Other routes may ignore a parameter that changes nothing. These never do: whoever sends
 `cache_salt` to a reset expects it to spare everybody else.
 """
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 from urllib.parse import parse_qsl
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
+from warmfleet.api import checks
 from warmfleet.core.errors import InvalidRequestError, TooLargeError
 from warmfleet.dialects.json_body import Json, decode_object
 from warmfleet.gateway.access import Keyring
-from warmfleet.gateway.audit import Caller, audited
-from warmfleet.gateway.http_exchange import json_response
+from warmfleet.gateway.admin import Admin, AdminAction, Caller, FleetControl, reading_call
+from warmfleet.gateway.http_exchange import json_response, request_id_of
+from warmfleet.wire.channels import join_address
+
+# Makes a change whose parameters have been checked, and returns the response.
+_Change: TypeAlias = Callable[[Admin[FleetControl], Caller], Awaitable[Response]]
+_Query: TypeAlias = list[tuple[str, str]]
 
 _MAX_BODY_BYTES = 1 << 16
 _MAX_NAME_CHARS = 100
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-
-
-@dataclass(frozen=True, slots=True)
-class AdminRequest:
-    """A request whose key was accepted, and that has only parameters that its route knows."""
-
-    caller: Caller
-    query: list[tuple[str, str]]
-    body: Json  # without its nulls
-    details: dict[str, object]  # for the route to fill; they go into the log
-
-
-@dataclass(frozen=True, slots=True)
-class AdminRoute:
-    """One admin route. `query` and `body` give each parameter that it takes a JSON schema."""
-
-    path: str
-    action: str  # its name in the log
-    summary: str
-    answer: Callable[[AdminRequest], Awaitable[Response]]
-    query: Mapping[str, Json] = field(default_factory=dict)
-    body: Mapping[str, Json] = field(default_factory=dict)
-
-    async def serve(self, keyring: Keyring, request: Request) -> Response:
-        tenant = keyring.check_admin(request.headers.get("authorization"))
-        caller = Caller.of_http(request, tenant)
-        with audited(self.action, caller) as details:
-            query = request.query_params.multi_items()
-            for name, _ in query:
-                if name not in self.query:
-                    raise _unknown(name, "this route's query")
-            body = await _read_body(request)
-            for name in body:
-                if name not in self.body:
-                    raise _unknown(name, "this route's body")
-            given = {name: value for name, value in body.items() if value is not None}
-            return await self.answer(AdminRequest(caller, query, given, details))
-
 
 # vLLM's parameters of a reset. Each is taken only at the value that says what a reset does here.
 _RESET_FLAGS = {
@@ -66,22 +35,115 @@ _RESET_FLAGS = {
 }
 
 
-def reset_route(reset_cache: Callable[[], Awaitable[None]]) -> AdminRoute:
-    async def answer(request: AdminRequest) -> Response:
-        for name, word in request.query:
-            expected, cause = _RESET_FLAGS[name]
-            if _BOOLEANS.get(word.lower()) is not expected:
-                problem = f"can only be {str(expected).lower()}, because {cause}."
-                raise InvalidRequestError(name, problem)
-        await reset_cache()
+@dataclass(frozen=True, slots=True)
+class AdminRoute:
+    """Describes and serves one admin route. `query` and `body` give each parameter's schema."""
+
+    path: str
+    action: AdminAction
+    summary: str
+    read: Callable[[_Query, Json], _Change]  # checks the values of the query and the body
+    query: Mapping[str, Json] = field(default_factory=dict)
+    body: Mapping[str, Json] = field(default_factory=dict)
+
+    async def serve(
+        self, admin: Admin[FleetControl], keyring: Keyring, request: Request
+    ) -> Response:
+        """Answers a request to this route."""
+        tenant = keyring.check_admin(request.headers.get("authorization"))
+        address = join_address(*request.client) if request.client else ""
+        caller = Caller(tenant, "http", address=address, request_id=request_id_of(request))
+        with reading_call(self.action, caller):
+            change = await self._read_change(request)
+        return await change(admin, caller)
+
+    async def _read_change(self, request: Request) -> _Change:
+        query = request.query_params.multi_items()
+        for name, _ in query:
+            if name not in self.query:
+                raise _unknown_parameter(name, "this route's query")
+        body = await _read_body(request)
+        for name in body:
+            if name not in self.body:
+                raise _unknown_parameter(name, "this route's body")
+        return self.read(query, {name: value for name, value in body.items() if value is not None})
+
+
+def _read_reset(query: _Query, body: Json) -> _Change:
+    for name, word in query:
+        expected, cause = _RESET_FLAGS[name]
+        if _BOOLEANS.get(word.lower()) is not expected:
+            problem = f"can only be {str(expected).lower()}, because {cause}."
+            raise InvalidRequestError(name, problem)
+
+    async def reset(admin: Admin[FleetControl], caller: Caller) -> Response:
+        await admin.reset_cache(caller)
         return json_response({"success": True})
 
-    query = {name: {"const": value} for name, (value, _) in _RESET_FLAGS.items()}
-    summary = "Empties the prefix cache of every tenant, in every tier."
-    return AdminRoute("/reset_prefix_cache", "reset_cache", summary, answer, query)
+    return reset
+
+
+def _read_load(query: _Query, body: Json) -> _Change:
+    name = checks.text("lora_name", body.get("lora_name"))
+    source = checks.text("lora_path", body.get("lora_path"))
+    load_inplace = checks.flag("load_inplace", body.get("load_inplace", False))
+    if body.get("is_3d_lora_weight"):
+        raise InvalidRequestError("is_3d_lora_weight", "is not implemented.")
+
+    async def load(admin: Admin[FleetControl], caller: Caller) -> Response:
+        await admin.load_adapter(caller, name, source, load_inplace)
+        return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
+
+    return load
+
+
+def _read_unload(query: _Query, body: Json) -> _Change:
+    name = checks.text("lora_name", body.get("lora_name"))
+
+    async def unload(admin: Admin[FleetControl], caller: Caller) -> Response:
+        await admin.unload_adapter(caller, name)
+        return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
+
+    return unload
+
+
+ADMIN_ROUTES = (
+    AdminRoute(
+        path="/reset_prefix_cache",
+        action="reset_cache",
+        summary="Empties the prefix cache of every tenant, in every tier.",
+        read=_read_reset,
+        query={name: {"const": value} for name, (value, _) in _RESET_FLAGS.items()},
+    ),
+    AdminRoute(
+        path="/v1/load_lora_adapter",
+        action="load_adapter",
+        summary="Loads a LoRA adapter on every worker.",
+        read=_read_load,
+        body={
+            "lora_name": {"type": "string"},
+            "lora_path": {"type": "string"},
+            "load_inplace": {"type": "boolean"},
+            "is_3d_lora_weight": {"const": False},  # vLLM's, at its default
+        },
+    ),
+    AdminRoute(
+        path="/v1/unload_lora_adapter",
+        action="unload_adapter",
+        summary="Unloads a LoRA adapter.",
+        read=_read_unload,
+        # vLLM's clients also send the last two. The name alone says which adapter is meant.
+        body={
+            "lora_name": {"type": "string"},
+            "lora_int_id": {"type": "integer"},
+            "lora_path": {"type": "string"},
+        },
+    ),
+)
 
 
 async def _read_body(request: Request) -> Json:
+    """Returns the request's JSON object, which is empty if it has no body."""
     data = bytearray()
     async for piece in request.stream():
         data += piece
@@ -93,13 +155,14 @@ async def _read_body(request: Request) -> Json:
         return decode_object(bytes(data))
     except InvalidRequestError:
         # `curl -d cache_salt=a` sends a form, whose parameter can be named too.
-        for name, _ in parse_qsl(data.decode(errors="replace"))[:1]:
-            if name.isidentifier():
-                problem = "is in a form, but a body must be JSON; nothing was done."
-                raise InvalidRequestError(name[:_MAX_NAME_CHARS], problem) from None
+        form = parse_qsl(data.decode(errors="replace"))
+        first_name = form[0][0] if form else ""
+        if first_name.isidentifier():
+            problem = "is in a form, but a body must be JSON; nothing was done."
+            raise InvalidRequestError(first_name[:_MAX_NAME_CHARS], problem) from None
         raise
 
 
-def _unknown(name: str, place: str) -> InvalidRequestError:
+def _unknown_parameter(name: str, place: str) -> InvalidRequestError:
     problem = f"there is no such parameter in {place}; nothing was done."
     return InvalidRequestError(name[:_MAX_NAME_CHARS], problem)

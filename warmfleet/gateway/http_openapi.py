@@ -11,7 +11,7 @@ from starlette.routing import BaseRoute, Route
 
 from warmfleet.api.params import SamplingParams
 from warmfleet.dialects.json_body import Json
-from warmfleet.gateway.http_admin import AdminRoute
+from warmfleet.gateway.http_admin import ADMIN_ROUTES, AdminRoute
 
 _TEXT: Json = {"type": "string"}
 _FLAG: Json = {"type": "boolean"}
@@ -25,21 +25,18 @@ _NOT_AS_IN_PYTHON = ("detokenize", "logprobs", "structured_outputs")
 
 @dataclass(frozen=True, slots=True)
 class _Operation:
+    """Says what a route is for, and what it takes."""
+
     summary: str
     needs_key: bool = True
     parameters: Json | None = None  # the main ones of its body, each with its schema
     required: Sequence[str] = ()
 
 
-def describe_routes(
-    routes: Sequence[BaseRoute],
-    admin_routes: Sequence[AdminRoute],
-    version: str,
-    root_path: str | None,
-) -> Json:
+def describe_routes(routes: Sequence[BaseRoute], version: str, root_path: str | None) -> Json:
     """Returns the document. OpenAPI has no way to describe a WebSocket, so that is left out."""
     operations = _operations()
-    admin = {route.path: route for route in admin_routes}
+    admin = {route.path: route for route in ADMIN_ROUTES}
     paths: dict[str, Json] = {}
     for route in routes:
         if not isinstance(route, Route):
@@ -133,6 +130,7 @@ _RESPONSES: Json = {
 
 
 def _describe(operation: _Operation) -> Json:
+    """Returns the OpenAPI operation of a route that is not an admin route."""
     described: Json = {"summary": operation.summary}
     if operation.needs_key:
         described["security"] = [{"api_key": []}]
@@ -143,6 +141,7 @@ def _describe(operation: _Operation) -> Json:
 
 
 def _describe_admin(route: AdminRoute) -> Json:
+    """Returns the OpenAPI operation of an admin route, which lists all of its parameters."""
     query = [{"name": name, "in": "query", "schema": kind} for name, kind in route.query.items()]
     described: Json = {
         "summary": route.summary,

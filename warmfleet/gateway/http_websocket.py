@@ -16,16 +16,20 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from warmfleet.controller.store.link import StoreLink
 from warmfleet.core.errors import OverloadedError, WarmfleetError
 from warmfleet.core.tasks import first_of
 from warmfleet.dialects.errors import error_body
 from warmfleet.dialects.json_body import Json, encode
 from warmfleet.dialects.responses import SocketTranslation, error_event, stream_id_of
 from warmfleet.frontend.budget import Account
-from warmfleet.gateway.http_connections import SOCKET_EXTENSION, SocketWatch
-from warmfleet.gateway.http_exchange import Door, HttpExchange, error_response, json_response
-from warmfleet.gateway.http_generate import fetch_continued, send_answer, translate
+from warmfleet.gateway.http_connections import SOCKET_EXTENSION, BoundedSocket
+from warmfleet.gateway.http_exchange import (
+    HttpExchange,
+    RouteContext,
+    error_response,
+    json_response,
+)
+from warmfleet.gateway.http_inference import fetch_continued, send_answer, translate
 
 LIFETIME_S = 3600.0  # as the Open Responses specification has it
 MAX_WAITING_TURNS = 16
@@ -38,33 +42,35 @@ _TRY_LATER = 1013
 
 
 class ResponsesSocketRoute:
-    """An ASGI application that checks a handshake, and then serves the connection."""
+    """Checks a handshake and then serves the connection, as an ASGI application."""
 
-    def __init__(self, door: Door, store: StoreLink, allowed_origins: Collection[str]) -> None:
-        self._door = door
-        self._store = store
+    def __init__(self, context: RouteContext, allowed_origins: Collection[str]) -> None:
+        self._context = context
         self._allowed_origins = allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         socket = WebSocket(scope, receive, send)
-        frontend = self._door.frontend
+        intake = self._context.catalog.intake
         if not self._is_origin_allowed(socket):
             body = error_body(403, "forbidden", "This origin is not among --allowed-origins.")
             await socket.send_denial_response(json_response(body, 403))
             return
         try:
-            tenant = self._door.tenant_of(HttpRequest(_http_scope(scope)))
-            with frontend.noting_refusals(tenant=tenant):
-                account = frontend.budget.open(tenant)
+            tenant = self._context.tenant_of(HttpRequest(_http_scope(scope)))
+            with intake.noting_refusals(tenant=tenant):
+                account = intake.budget.open(tenant)
         except WarmfleetError as error:
             await socket.send_denial_response(error_response(error, SocketTranslation))
             return
         with account, contextlib.suppress(OSError):  # uvicorn's error for a client that has left
             await socket.accept()
-            await _SocketSession(scope, send, self._door, self._store, account).serve(receive)
+            await _SocketSession(scope, send, self._context, account).serve(receive)
 
     def _is_origin_allowed(self, socket: WebSocket) -> bool:
-        """Browsers apply no CORS to a WebSocket, so any page could use a gateway with no key."""
+        """Tells whether the page that opens the socket is the gateway's own or an allowed one.
+
+        Browsers apply no CORS to a WebSocket, so without this any page could use a keyless gateway.
+        """
         origin = socket.headers.get("origin")
         if origin is None or origin in self._allowed_origins or "*" in self._allowed_origins:
             return True
@@ -81,31 +87,32 @@ def _http_scope(scope: Scope) -> Scope:
 
 
 class _SocketSession:
-    """One open connection. All that it holds between turns counts against `account`."""
+    """Serves one open connection. All that it holds between turns counts against `account`."""
 
-    def __init__(
-        self, scope: Scope, send: Send, door: Door, store: StoreLink, account: Account
-    ) -> None:
+    def __init__(self, scope: Scope, send: Send, context: RouteContext, account: Account) -> None:
         self._scope = scope
         self._send = send
-        self._door = door
-        self._store = store
+        self._context = context
         self._account = account
-        self._watch: SocketWatch = scope["extensions"][SOCKET_EXTENSION]
+        self._socket: BoundedSocket = scope["extensions"][SOCKET_EXTENSION]
         self._waiting: asyncio.Queue[bytes] = asyncio.Queue()
-        self._memory = _RecentResponses(account)
+        self._recent = _RecentResponses(account)
 
     async def serve(self, receive: Receive) -> None:
         """Returns when the client leaves, which cancels its turn, or when we close."""
         try:
-            with self._watch.charging(self._account):
+            with self._socket.charging(self._account):
                 await first_of(self._listen(receive), self._answer_turns())
         except OverloadedError as error:
             await self._send_event(error_event(*SocketTranslation.describe(error)))
             await self._close(_TRY_LATER)
 
     async def _listen(self, receive: Receive) -> None:
-        while (message := await receive())["type"] == "websocket.receive":
+        """Queues the client's messages, and returns when it leaves."""
+        while True:
+            message = await receive()
+            if message["type"] != "websocket.receive":
+                return
             if self._waiting.qsize() >= MAX_WAITING_TURNS:
                 raise OverloadedError(f"This connection has {MAX_WAITING_TURNS} requests waiting.")
             data = message.get("bytes") or message.get("text", "").encode()
@@ -113,14 +120,18 @@ class _SocketSession:
             self._waiting.put_nowait(data)
 
     async def _answer_turns(self) -> None:
+        """Answers queued messages in order, until the gateway drains or the lifetime ends."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + LIFETIME_S
-        while (data := await self._next_request(deadline - loop.time())) is not None:
+        while True:
+            data = await self._next_request(deadline - loop.time())
+            if data is None:
+                break
             self._account.hold(-len(data))  # The turn's own account takes it over.
-            await _SocketTurn(data, self._send, self._store, self._memory).run(
-                _http_scope(self._scope), self._door
-            )
-            if self._door.frontend.draining:  # Only a new connection can reach another gateway.
+            turn = _SocketTurn(data, self._send, self._recent)
+            await turn.run(_http_scope(self._scope), self._context)
+            if self._context.catalog.intake.draining:
+                # Only a new connection can reach another gateway.
                 await self._close(_RESTARTING)
                 return
         problem = f"A connection lasts {LIFETIME_S / 60:g} minutes; open a new one."
@@ -129,8 +140,9 @@ class _SocketSession:
         await self._close(_NORMAL)
 
     async def _next_request(self, timeout_s: float) -> bytes | None:
+        """Returns the next message, or None if none comes within `timeout_s`."""
         if timeout_s > 0:
-            with contextlib.suppress(TimeoutError), self._watch.idle(timeout_s):
+            with contextlib.suppress(TimeoutError), self._socket.idle(timeout_s):
                 async with asyncio.timeout(timeout_s):
                     return await self._waiting.get()
         return None
@@ -143,7 +155,7 @@ class _SocketSession:
 
 
 class _RecentResponses:
-    """The record of the latest response under each `stream_id` of a connection."""
+    """Keeps the record of the latest response under each `stream_id` of a connection."""
 
     def __init__(self, account: Account) -> None:
         self._account = account
@@ -151,66 +163,77 @@ class _RecentResponses:
         self._latest: dict[str | None, str] = {}  # the response's id, by `stream_id`
 
     def get(self, key: str | None) -> list[bytes] | None:
+        """Returns the record of the response `key`, if it is kept."""
         return None if key is None else self._records.get(key)
 
     def put(self, stream_id: str | None, key: str, record: list[bytes]) -> None:
-        """If the tenant has no room, nothing is kept, and the client sends its history again."""
+        """Keeps `record` in place of the last one of its stream.
+
+        If the tenant has no room, nothing is kept, and the client sends its history again.
+        """
         self.forget(self._latest.pop(stream_id, None))
         if len(self._latest) >= MAX_REMEMBERED:
-            self.forget(self._latest.pop(next(iter(self._latest))))
+            oldest_stream = next(iter(self._latest))
+            self.forget(self._latest.pop(oldest_stream))
         with contextlib.suppress(OverloadedError):
             self._account.hold(sum(map(len, record)))
             self._records[key] = record
             self._latest[stream_id] = key
 
     def forget(self, key: str | None) -> None:
+        """Drops the record of the response `key`, if it is kept, and gives its bytes back."""
         if key is not None and key in self._records:
-            self._account.hold(-sum(map(len, self._records.pop(key))))
+            record = self._records.pop(key)
+            self._account.hold(-sum(map(len, record)))
 
 
 class _SocketTurn:
     """Plays the HTTP server for one message: it gives the body, and turns the reply into events."""
 
-    def __init__(self, data: bytes, send: Send, store: StoreLink, memory: _RecentResponses) -> None:
+    def __init__(self, data: bytes, send: Send, recent: _RecentResponses) -> None:
         self._data: bytes | None = data
         self._send = send
-        self._store = store
-        self._memory = memory
+        self._recent = recent
         self._stream_id: str | None = None
         self._status = 200
         self._unsent = bytearray()
 
-    async def run(self, scope: Scope, door: Door) -> None:
+    async def run(self, scope: Scope, context: RouteContext) -> None:
+        """Answers the message as the HTTP request that `scope` describes."""
         request = HttpRequest(scope, self._receive_body)
-        await HttpExchange(request, self._send_reply, door, SocketTranslation).run(self._answer)
+        await HttpExchange(request, self._send_reply, context, SocketTranslation).run(self._answer)
 
     async def _answer(self, exchange: HttpExchange) -> None:
-        body = await exchange.json()
+        body = await exchange.read_json()
         self._stream_id = await exchange.parse(lambda: stream_id_of(body))
         previous = await exchange.parse(lambda: SocketTranslation.continued_key(body))
         try:
-            if (earlier := self._memory.get(previous)) is None:
-                earlier = await fetch_continued(self._store, exchange, body)
+            earlier = self._recent.get(previous)
+            if earlier is None:
+                earlier = await fetch_continued(exchange, body)
             else:
                 exchange.hold_input(sum(map(len, earlier)))
             translation = await translate(exchange, body, earlier)
-            await send_answer(self._store, exchange, translation)
+            await send_answer(exchange, translation)
         except WarmfleetError:
-            self._memory.forget(previous)  # The specification asks for this after a failed turn.
+            self._recent.forget(previous)  # The specification asks for this after a failed turn.
             raise
         assert isinstance(translation, SocketTranslation)
         # A stored response is read from the store each time, so that deleting it takes effect.
         if translation.key is None:
-            record = await exchange.shape(lambda _: translation.record())
-            self._memory.put(self._stream_id, translation.id, record)
+            record = await exchange.build_reply(lambda _: translation.record())
+            self._recent.put(self._stream_id, translation.id, record)
 
     async def _receive_body(self) -> Message:
-        data, self._data = self._data, None
+        """Plays ASGI's `receive`: gives the whole body, and then never returns again."""
+        data = self._data
+        self._data = None
         if data is None:  # The session hears when the client leaves, and then cancels this turn.
             await asyncio.Event().wait()
         return {"type": "http.request", "body": data}
 
     async def _send_reply(self, message: Message) -> None:
+        """Plays ASGI's `send`: passes on each line of a stream, or an error, as one event."""
         if message["type"] == "http.response.start":
             self._status = message["status"]
             return

@@ -28,7 +28,7 @@ from warmfleet.fleet.handle import Fleet
 from warmfleet.fleet.launch import attach_fleet
 from warmfleet.gateway.access import RELOADED_OPTIONS, GatewayAccess
 from warmfleet.gateway.metrics.requests import share_counts
-from warmfleet.gateway.server import Seat, open_gateway
+from warmfleet.gateway.server import ProcessPlace, open_gateway
 from warmfleet.gateway.sockets import reserve
 from warmfleet.simulator.recorder import Recording
 from warmfleet.wire.actor import call, start_actor
@@ -69,11 +69,11 @@ async def _open_processes(
         options = options.model_copy(update={"grpc_port": grpc_port, "http_port": http_port})
         counts, failures = stack.enter_context(share_counts(count)), list[str]()
         recording = Recording.begin(options.record_trace) if options.record_trace else None
-        seats = [Seat(number, counts, recording) for number in range(count)]
-        monitors = [_ProcessMonitor(fleet.options, options, seat) for seat in seats]
+        places = [ProcessPlace(number, counts, recording) for number in range(count)]
+        monitors = [_ProcessMonitor(fleet.options, options, place) for place in places]
         if access is not None:
             for monitor in monitors:
-                access.add_follower(monitor.reload)
+                access.add_listener(monitor.reload)
         fleet.store.prepare()
 
         def note_first(failure: str) -> None:
@@ -91,12 +91,12 @@ async def _open_processes(
 
 
 class _ProcessMonitor(Monitor):
-    def __init__(self, fleet: FleetOptions, options: GatewayOptions, seat: Seat) -> None:
-        super().__init__(f"Gateway process {seat.number}")
+    def __init__(self, fleet: FleetOptions, options: GatewayOptions, place: ProcessPlace) -> None:
+        super().__init__(f"Gateway process {place.number}")
         self._fleet = fleet
-        self._arguments = fleet.name, options.log_level, seat.number
+        self._arguments = fleet.name, options.log_level, place.number
         self._options = with_absolute_paths(options)
-        self._seat = seat
+        self._place = place
         self._actor: Any = None
         self._burial: asyncio.Task[None] | None = None
 
@@ -104,7 +104,7 @@ class _ProcessMonitor(Monitor):
         start = functools.partial(start_actor, _GatewayProcess, *self._arguments, **on_this_node())
         self._actor = actor = await cluster.ask(start)
         # Ray's head stores a constructor's arguments, so the API keys and the trace's key go here.
-        opening = call(actor.open, self._options, self._seat)
+        opening = call(actor.open, self._options, self._place)
         await first_of(opening, watch(actor.heartbeat, LOADING_SILENCE_S))
         self.ready_since = time.monotonic()
         # One that hangs would still be dealt its share of the connections.
@@ -157,10 +157,10 @@ class _GatewayProcess:
         self._name = name
         self._stack = contextlib.AsyncExitStack()
 
-    async def open(self, options: GatewayOptions, seat: Seat) -> None:
+    async def open(self, options: GatewayOptions, place: ProcessPlace) -> None:
         self._access = GatewayAccess(options)  # before any wait, since a reload may come next
         fleet = await self._stack.enter_async_context(attach_fleet(self._name))
-        await self._stack.enter_async_context(open_gateway(fleet, options, seat, self._access))
+        await self._stack.enter_async_context(open_gateway(fleet, options, place, self._access))
 
     async def reload(self, options: GatewayOptions) -> None:
         await self._access.reload(options)

@@ -1,4 +1,4 @@
-"""One gateway: the generation path over a fleet, behind a gRPC port and an HTTP port."""
+"""Builds and runs one gateway: a catalog of models behind a gRPC port and an HTTP port."""
 
 import asyncio
 import contextlib
@@ -17,9 +17,11 @@ from warmfleet.fleet.handle import Fleet
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.observer import Observer
 from warmfleet.gateway.access import GatewayAccess
-from warmfleet.gateway.grpc_server import GrpcServer, start_grpc
-from warmfleet.gateway.http_app import FleetAccess
-from warmfleet.gateway.http_server import start_http
+from warmfleet.gateway.catalog import Catalog, ServedFleet
+from warmfleet.gateway.grpc_server import GrpcServer, serve_grpc
+from warmfleet.gateway.http_app import Probes, build_app
+from warmfleet.gateway.http_connections import serve_http
+from warmfleet.gateway.http_exchange import RouteContext
 from warmfleet.gateway.metrics.exporter import Metrics
 from warmfleet.gateway.metrics.recording import TraceRecorder
 from warmfleet.gateway.metrics.requests import SharedCounts
@@ -30,14 +32,14 @@ from warmfleet.wire.channels import join_address
 
 _FLUSH_S = 2.0  # for the last chunks of drained streams to reach their clients
 _HEALTH_INTERVAL_S = 0.1
-_STORE_START_S = 10.0  # Then a gateway serves without it, and with no cache advice for now.
+_STORE_START_S = 10.0  # After this a gateway serves without it, and with no cache advice yet.
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
-    """The place of one among several processes that share the ports."""
+class ProcessPlace:
+    """Tells one of several processes that share the ports which one it is, and what they share."""
 
     number: int
     counts: SharedCounts
@@ -59,7 +61,7 @@ def check_gateway(options: GatewayOptions) -> None:
 async def open_gateway(
     fleet: Fleet,
     options: GatewayOptions,
-    seat: Seat | None = None,
+    place: ProcessPlace | None = None,
     access: GatewayAccess | None = None,
 ) -> AsyncIterator[Addresses]:
     """Serves during the block. After it, health goes down and running streams may finish.
@@ -67,58 +69,91 @@ async def open_gateway(
     Whoever passes `access` can reload the keys and the certificate through it.
     """
     access = access or GatewayAccess(options)
-    if seat and seat.number and options.seed is not None:
-        # With one seed, the processes would give equal requests the very same sampled answers.
-        own_seed = random.Random(f"{options.seed} {seat.number}").getrandbits(64)
-        options = options.model_copy(update={"seed": own_seed})
-    router, adviser = fleet.router, fleet.store.adviser
-    store_is_up = fleet.store.prepare()
-    adviser.start()
-    checkpoint = await asyncio.to_thread(checkpoint_of, fleet.options)
-    rows, number = (seat.counts.open_rows(), seat.number) if seat else ([], 0)
-    metrics = Metrics(fleet.options.name, fleet.status, rows, number)
-    router.dispatcher.on_placed = metrics.on_placed
-    router.dispatcher.on_failover = metrics.on_failover
-
+    number = 0 if place is None else place.number
+    options = _with_own_seed(options, number)
     async with contextlib.AsyncExitStack() as stack:
+        metrics = _start_metrics(fleet, place)
         observers: list[Observer] = [metrics]
         if options.record_trace is not None:
-            recording = seat.recording if seat else None
-            recorder = TraceRecorder(options.record_trace, router.spec.block_size, recording)
-            observers.append(stack.enter_context(contextlib.closing(recorder)))
-        frontend = await asyncio.to_thread(
-            Frontend, router, checkpoint, options, observers, adviser, fleet.gate
-        )
-        await asyncio.wait([store_is_up], timeout=_STORE_START_S)
+            recording = None if place is None else place.recording
+            recorder = TraceRecorder(options.record_trace, fleet.spec.block_size, recording)
+            stack.callback(recorder.close)
+            observers.append(recorder)
+        frontend = await _build_frontend(fleet, options, observers)
+        catalog = Catalog([ServedFleet.of(frontend, fleet, options)])
 
         def is_ready() -> bool:
-            return router.num_usable_workers > 0 and not frontend.draining
+            return fleet.router.num_usable_workers > 0 and not frontend.draining
 
         settle_heap()
-        is_shared = seat is not None
-        grpc_server = await start_grpc(frontend, fleet, options, is_shared, access)
+        is_shared = place is not None
+        grpc_server = await serve_grpc(catalog, options, access, is_shared=is_shared)
         stack.push_async_callback(grpc_server.stop, _FLUSH_S)
-        for_routes = FleetAccess(is_ready, metrics.render, fleet.reset_cache, fleet.store)
-        http_server = await start_http(frontend, options, for_routes, is_shared, access)
+        context = RouteContext(catalog, access.keyring, fleet.store)
+        app = build_app(context, Probes(is_ready, metrics.render), options)
+        http_server = await serve_http(app, options, access, is_shared=is_shared)
         stack.push_async_callback(http_server.stop, _FLUSH_S)
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
         tasks.start(_report_health(grpc_server, is_ready))
 
-        fleet.gateway = addresses = Addresses(
+        addresses = Addresses(
             join_address(options.host, grpc_server.port),
             join_address(options.host, http_server.port),
             socket.gethostname(),
             number,
         )
-        where = {"grpc": addresses.grpc, "http": addresses.http}
-        _log.info("Serving.", extra=where | {"access": access.keyring.describe()})
+        fleet.gateway = addresses
+        facts = {"grpc": addresses.grpc, "http": addresses.http}
+        _log.info("Serving.", extra=facts | {"access": access.keyring.describe()})
         yield addresses
         _log.info("Draining.", extra={"requests": frontend.num_active})
         await frontend.drain(fleet.options.drain_timeout)
 
 
+def _with_own_seed(options: GatewayOptions, number: int) -> GatewayOptions:
+    """Derives a seed for process `number` from `--seed`, which the first process keeps.
+
+    With one seed, the processes would give equal requests the very same sampled answers.
+    """
+    if number == 0 or options.seed is None:
+        return options
+    own_seed = random.Random(f"{options.seed} {number}").getrandbits(64)
+    return options.model_copy(update={"seed": own_seed})
+
+
+def _start_metrics(fleet: Fleet, place: ProcessPlace | None) -> Metrics:
+    """Returns this process's metrics, which from here on count placements and failovers."""
+    if place is None:
+        metrics = Metrics(fleet.options.name, fleet.status)
+    else:
+        metrics = Metrics(fleet.options.name, fleet.status, place.counts.open_rows(), place.number)
+    fleet.router.dispatcher.on_placed = metrics.on_placed
+    fleet.router.dispatcher.on_failover = metrics.on_failover
+    return metrics
+
+
+async def _build_frontend(
+    fleet: Fleet, options: GatewayOptions, observers: list[Observer]
+) -> Frontend:
+    """Loads the tokenizer and the chat template off the event loop, while the store starts."""
+    store_is_up = fleet.store.prepare()
+    adviser = fleet.store.adviser
+    adviser.start()
+
+    def build() -> Frontend:
+        checkpoint = checkpoint_of(fleet.options)
+        return Frontend(
+            fleet.router, checkpoint, options, observers, adviser=adviser, gate=fleet.gate
+        )
+
+    frontend = await asyncio.to_thread(build)
+    await asyncio.wait([store_is_up], timeout=_STORE_START_S)
+    return frontend
+
+
 async def _report_health(server: GrpcServer, is_ready: Callable[[], bool]) -> None:
+    """Keeps gRPC's health service in step with `is_ready`, until it is cancelled."""
     reported = None
     while True:
         if reported != is_ready():

@@ -1,4 +1,4 @@
-"""Listening sockets. None shares its port with a stranger, such as a second `serve`."""
+"""Opens listening sockets. None shares its port with a stranger, such as a second `serve`."""
 
 import contextlib
 import os
@@ -12,20 +12,23 @@ from warmfleet.core.errors import StartupError
 
 
 def listen(
-    host: str, port: int, protocol: str, backlog: int | None = None, shared: bool = False
+    host: str, port: int, protocol: str, backlog: int | None = None, is_shared: bool = False
 ) -> socket.socket:
-    """`protocol` is "gRPC" or "HTTP", for the error. `shared` is for a port under `reserve`."""
+    """Returns a listening socket, or raises a `StartupError` that names the flags to change.
+
+    `protocol` is "gRPC" or "HTTP", for that error. `is_shared` is for a port under `reserve`.
+    """
     family, address = resolve(host, port, protocol)
     with _explained(host, port, protocol):
         dualstack = address[0] == "::"
         return socket.create_server(
-            address, family=family, backlog=backlog, reuse_port=shared, dualstack_ipv6=dualstack
+            address, family=family, backlog=backlog, reuse_port=is_shared, dualstack_ipv6=dualstack
         )
 
 
 @contextlib.contextmanager
 def reserve(host: str, port: int, protocol: str) -> Iterator[int]:
-    """Holds a free port for shared listeners, even while there is none. Gives its number.
+    """Holds a free port for shared listeners, even while there is none, and yields its number.
 
     Two sockets with SO_REUSEADDR can bind one port, so only listening proves it ours. The holder
     drops that option before the trial ends, and from then on any other trial fails.
@@ -38,14 +41,15 @@ def reserve(host: str, port: int, protocol: str) -> Iterator[int]:
             if address[0] == "::":
                 holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
             holder.bind(address)
-        with listen(host, port := holder.getsockname()[1], protocol):
+        port = holder.getsockname()[1]
+        with listen(host, port, protocol):
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         yield port
 
 
 def resolve(host: str, port: int, protocol: str) -> tuple[socket.AddressFamily, Any]:
-    """One of the host's addresses: IPv4, if it has both."""
+    """Returns the family and the socket address of the host: its IPv4 one, if it has both."""
     with _explained(host, port, protocol):
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     family, _, _, _, address = min(found, key=lambda entry: entry[0])
@@ -54,6 +58,7 @@ def resolve(host: str, port: int, protocol: str) -> tuple[socket.AddressFamily, 
 
 @contextlib.contextmanager
 def _explained(host: str, port: int, protocol: str) -> Iterator[None]:
+    """Turns a failure to resolve or to bind into a `StartupError`."""
     try:
         yield
     except (OSError, UnicodeError) as error:
@@ -66,6 +71,8 @@ def _explained(host: str, port: int, protocol: str) -> Iterator[None]:
 
 
 def max_connections() -> int:
-    """For each of the two ports, which leaves a third of the process's files to the rest."""
+    """Returns the limit for each of the two ports, which spares a third of the open files."""
     max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return min(limits.MAX_CONNECTIONS, max_files // 3) if max_files > 0 else limits.MAX_CONNECTIONS
+    if max_files <= 0:  # There is no limit.
+        return limits.MAX_CONNECTIONS
+    return min(limits.MAX_CONNECTIONS, max_files // 3)

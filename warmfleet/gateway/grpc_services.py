@@ -1,0 +1,206 @@
+"""The public gRPC services, which translate messages to calls of a `Frontend` or an `Admin`."""
+
+import functools
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+from urllib.parse import unquote
+
+from google.protobuf.message import Message
+
+from warmfleet.api.grpc_requests import PromptMessage, read_request
+from warmfleet.api.grpc_results import write_chunk, write_output
+from warmfleet.api.limits import SMALL_BYTES
+from warmfleet.api.request import Request
+from warmfleet.api.results import is_small
+from warmfleet.frontend.budget import TOKEN_BYTES
+from warmfleet.gateway.access import Keyring
+from warmfleet.gateway.admin import AdminAction, Caller, reading_call
+from warmfleet.gateway.catalog import Catalog, CatalogEntry
+from warmfleet.gateway.grpc_calls import Context, GrpcCall, Service, authorization
+from warmfleet.proto import warmfleet_pb2 as pb
+from warmfleet.wire.codec import optional, write_record
+
+INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+ADMIN = pb.DESCRIPTOR.services_by_name["Admin"].full_name
+PINS = pb.DESCRIPTOR.services_by_name["Pins"].full_name
+
+_M = TypeVar("_M", bound=Message)
+_P = TypeVar("_P", bound=PromptMessage)
+
+
+@dataclass(frozen=True, slots=True)
+class _ReadPrompt(Generic[_P]):
+    """Holds a message with a prompt, the request that it makes, and the model that it names."""
+
+    message: _P
+    request: Request
+    model: CatalogEntry
+
+
+class InferenceServicer:
+    """Serves `Inference`, for callers with an API key."""
+
+    def __init__(self, catalog: Catalog, keyring: Keyring) -> None:
+        self._catalog = catalog
+        self._keyring = keyring
+
+    def service(self) -> Service:
+        """Returns the service, for a server to register."""
+        methods = {
+            "Generate": self._generate,
+            "GenerateStream": self._generate_stream,
+            "Tokenize": self._tokenize,
+            "GetModelInfo": self._get_model_info,
+        }
+        return Service(INFERENCE, self._tenant_of, methods)
+
+    async def _generate(self, call: GrpcCall) -> None:
+        asked = await self._read(call, pb.GenerateRequest)
+        output = await asked.model.frontend.generate(asked.request, call.account)
+        build = functools.partial(write_output, output, asked.request)
+        await call.build_and_write(build, is_quick=call.account.reply_bytes <= SMALL_BYTES)
+
+    async def _generate_stream(self, call: GrpcCall) -> None:
+        asked = await self._read(call, pb.GenerateStreamRequest)
+        request = asked.request
+        with await asked.model.frontend.start(request, call.account) as generation:
+            async for chunk in generation:
+                build = functools.partial(write_chunk, chunk, request)
+                await call.build_and_write(build, is_small(chunk))
+
+    async def _tokenize(self, call: GrpcCall) -> None:
+        asked = await self._read(call, pb.TokenizeRequest)
+        tokens = await asked.model.frontend.tokenize(asked.request)
+        call.account.hold_reply("prompt", TOKEN_BYTES * len(tokens))
+
+        def build() -> Message:
+            token_ids = tokens.tolist()
+            response = pb.TokenizeResponse(token_ids=token_ids)
+            if asked.message.return_token_bytes:
+                response.token_bytes.extend(map(asked.model.tokenizer.token_bytes, token_ids))
+            return response
+
+        await call.build_and_write(build, is_quick=call.account.reply_bytes <= SMALL_BYTES)
+
+    async def _get_model_info(self, call: GrpcCall) -> None:
+        await call.read(pb.GetModelInfoRequest)
+        info = self._catalog.find().frontend.info
+        await call.write(write_record(pb.GetModelInfoResponse(), info))
+
+    def _tenant_of(self, context: Context) -> str:
+        with self._catalog.intake.noting_refusals():
+            return self._keyring.tenant(authorization(context))
+
+    async def _read(self, call: GrpcCall, kind: type[_P]) -> _ReadPrompt[_P]:
+        intake = self._catalog.intake
+        with intake.noting_refusals(None, call.tenant):
+            intake.check_admission()  # A full queue refuses a call before its message is read.
+            message = await call.read(kind)
+        read = functools.partial(read_request, message, call.tenant, call.context.time_remaining())
+        with intake.noting_refusals(getattr(message, "request_id", None), call.tenant):
+            request = await call.parse(read)
+        with intake.noting_refusals(request.request_id, call.tenant):
+            return _ReadPrompt(message, request, self._catalog.find(request.model))
+
+
+class AdminServicer:
+    """Serves `Admin`, for callers with the admin key."""
+
+    def __init__(self, catalog: Catalog, keyring: Keyring) -> None:
+        self._admin = catalog.default.admin
+        self._keyring = keyring
+
+    def service(self) -> Service:
+        """Returns the service, for a server to register."""
+        methods = {
+            "GetStatus": self._get_status,
+            "Scale": self._scale,
+            "ResetCache": self._reset_cache,
+            "UpdateWeights": self._update_weights,
+            "LoadLoraAdapter": self._load_adapter,
+            "UnloadLoraAdapter": self._unload_adapter,
+        }
+        return Service(ADMIN, self._tenant_of, methods, is_strict=True)
+
+    async def _get_status(self, call: GrpcCall) -> None:
+        await call.read(pb.GetStatusRequest)
+        await call.write(write_record(pb.GetStatusResponse(), await self._admin.status()))
+
+    async def _scale(self, call: GrpcCall) -> None:
+        message = await _read_change(call, "scale", pb.ScaleRequest)
+        await self._admin.scale(_caller_of(call), message.workers)
+        await call.write(pb.ScaleResponse())
+
+    async def _reset_cache(self, call: GrpcCall) -> None:
+        await _read_change(call, "reset_cache", pb.ResetCacheRequest)
+        await self._admin.reset_cache(_caller_of(call))
+        await call.write(pb.ResetCacheResponse())
+
+    async def _update_weights(self, call: GrpcCall) -> None:
+        message = await _read_change(call, "update_weights", pb.UpdateWeightsRequest)
+        revision = optional(message, "revision") or None
+        version = await self._admin.update_weights(_caller_of(call), message.model, revision)
+        await call.write(pb.UpdateWeightsResponse(weights_version=version))
+
+    async def _load_adapter(self, call: GrpcCall) -> None:
+        message = await _read_change(call, "load_adapter", pb.LoadLoraAdapterRequest)
+        adapter = await self._admin.load_adapter(
+            _caller_of(call), message.lora_name, message.lora_path, message.load_inplace
+        )
+        response = pb.LoadLoraAdapterResponse()
+        write_record(response.adapter, adapter)
+        await call.write(response)
+
+    async def _unload_adapter(self, call: GrpcCall) -> None:
+        message = await _read_change(call, "unload_adapter", pb.UnloadLoraAdapterRequest)
+        await self._admin.unload_adapter(_caller_of(call), message.lora_name)
+        await call.write(pb.UnloadLoraAdapterResponse())
+
+    def _tenant_of(self, context: Context) -> str:
+        return self._keyring.check_admin(authorization(context))
+
+
+class PinsServicer:
+    """Serves `Pins`. A pin belongs to a tenant, so these calls need an API key."""
+
+    def __init__(self, catalog: Catalog, keyring: Keyring) -> None:
+        self._admin = catalog.default.admin
+        self._keyring = keyring
+
+    def service(self) -> Service:
+        """Returns the service, for a server to register."""
+        methods = {"CreatePin": self._create, "DeletePin": self._delete, "ListPins": self._list}
+        return Service(PINS, self._tenant_of, methods, is_strict=True)
+
+    async def _create(self, call: GrpcCall) -> None:
+        message = await _read_change(call, "pin", pb.CreatePinRequest)
+        read = functools.partial(read_request, tenant=call.tenant, timeout_s=None)
+        pin = await self._admin.pin(_caller_of(call), message.prompts, read, call.account)
+        response = pb.CreatePinResponse()
+        write_record(response.pin, pin)
+        await call.write(response)
+
+    async def _delete(self, call: GrpcCall) -> None:
+        message = await _read_change(call, "unpin", pb.DeletePinRequest)
+        await self._admin.unpin(_caller_of(call), message.id)
+        await call.write(pb.DeletePinResponse())
+
+    async def _list(self, call: GrpcCall) -> None:
+        await call.read(pb.ListPinsRequest)
+        pins = await self._admin.pins(_caller_of(call))
+        await call.write(pb.ListPinsResponse(pins=[write_record(pb.Pin(), pin) for pin in pins]))
+
+    def _tenant_of(self, context: Context) -> str:
+        return self._keyring.tenant(authorization(context))
+
+
+async def _read_change(call: GrpcCall, action: AdminAction, kind: type[_M]) -> _M:
+    """Reads the message of a call that changes the fleet, which is logged even if that fails."""
+    with reading_call(action, _caller_of(call)):
+        return await call.read(kind)
+
+
+def _caller_of(call: GrpcCall) -> Caller:
+    # gRPC writes a peer as a URI, such as `ipv6:%5B::1%5D:5000`.
+    _, _, address = call.context.peer().partition(":")
+    return Caller(call.tenant, "grpc", unquote(address))
