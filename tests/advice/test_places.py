@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from support.misses import TEMPLATES, Sender, Writer
-from warmfleet.advice.parts import Difference, Ranking, advice_for, with_offset
+from warmfleet.advice.causes import Difference, Ranking, advice_for, with_offset
 from warmfleet.api.params import SamplingParams
 from warmfleet.api.request import Chat, Request
 from warmfleet.cli.main import app

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from support.batches import choices, questions
 from support.bodies import ANYTHING, bodies
 from support.reference import assert_greedy
-from warmfleet.batch.lines import error_record, read_records
 from warmfleet.batch.plan import Plan
+from warmfleet.batch.records import error_record, read_records
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.textfile import read_lines
 

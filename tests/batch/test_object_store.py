@@ -13,11 +13,10 @@ from support import object_store
 from support.batches import choices, parse_records, questions
 from support.http_gateway import HOLD, FaultyBackend
 from support.served import eventually
-from warmfleet.batch import store as parts
 from warmfleet.batch.job import run_job
 from warmfleet.batch.location import Location
 from warmfleet.batch.options import BatchOptions
-from warmfleet.batch.store import SecondWriterError
+from warmfleet.batch.store import PartsStore, SecondWriterError
 from warmfleet.core.errors import ConfigError
 
 INPUT, OUTPUT = "objects://bucket/in.jsonl", "objects://bucket/out.jsonl"
@@ -31,8 +30,8 @@ QUICK_CLI = (
 @pytest.fixture
 def store(tmp_path, monkeypatch, job):
     monkeypatch.setenv(object_store.FOLDER, str(tmp_path / "objects"))
-    monkeypatch.setattr(parts, "UPLOAD_EVERY_S", 0.02)
-    monkeypatch.setattr(parts, "LEASE_S", 0.5)
+    monkeypatch.setattr("warmfleet.batch.store.UPLOAD_EVERY_S", 0.02)
+    monkeypatch.setattr("warmfleet.batch.store.LEASE_S", 0.5)
     store = object_store.ObjectStore()
     store.makedirs("bucket")
     store.pipe_file(INPUT, job.write(questions(80)).input.read_bytes())
@@ -81,8 +80,8 @@ def test_a_kill_during_the_join_repeats_nothing(store, run, gateway):
 
 
 def test_a_live_writer_keeps_the_output(store, run, monkeypatch):
-    monkeypatch.setattr(parts, "LEASE_S", 30)
-    first = parts.PartsStore(Location(OUTPUT), print)
+    monkeypatch.setattr("warmfleet.batch.store.LEASE_S", 30)
+    first = PartsStore(Location(OUTPUT), print)
     with pytest.raises(SecondWriterError):
         run(overwrite=True)
     first.append(b"still mine\n")
@@ -93,8 +92,8 @@ def test_a_live_writer_keeps_the_output(store, run, monkeypatch):
 
 def test_a_writer_that_was_taken_for_dead_stops(store, run, monkeypatch):
     with monkeypatch.context() as stalled:
-        stalled.setattr(parts.PartsStore, "_keep_uploading", lambda self: None)
-        first = parts.PartsStore(Location(OUTPUT), print)
+        stalled.setattr(PartsStore, "_keep_uploading", lambda self: None)
+        first = PartsStore(Location(OUTPUT), print)
     run()
     first.append(b"too late\n")
     with pytest.raises(SecondWriterError):
@@ -126,7 +125,7 @@ def test_a_store_with_real_folders_gets_those_that_are_missing(tmp_path):
         "old/new/out.jsonl",
     )
     (tmp_path / "old").mkdir()
-    with contextlib.closing(parts.PartsStore(location, print)) as output:
+    with contextlib.closing(PartsStore(location, print)) as output:
         output.append(b"a record\n")
         output.finish()
     assert (tmp_path / location.path).read_bytes() == b"a record\n"

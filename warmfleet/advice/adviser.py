@@ -1,4 +1,4 @@
-"""The seam between the generation path and a table of prompts: its own, or its fleet's."""
+"""Connects the generation path to a table of prompts: its own, or its fleet's."""
 
 import asyncio
 import logging
@@ -16,22 +16,32 @@ _log = logging.getLogger(__name__)
 
 
 class Adviser(Protocol):
-    """Called on the event loop. No call may block or raise."""
+    """Takes notes about prompts, and gives advice. It runs on the event loop.
 
-    def tell(self, note: Note) -> None: ...
+    No call may block or raise.
+    """
+
+    def tell(self, note: Note) -> None:
+        """Adds a note to the table, and expects no answer."""
 
     def ask(self, note: PromptNote) -> Pending:
-        """Tells it too. The answer is None if there is no advice, or nobody to give it."""
+        """Adds a prompt to the table, and returns a future of its advice.
+
+        The result is None if there is no advice, or nobody to give it.
+        """
 
     async def wait(self, pending: Pending) -> None:
-        """For a response that has nothing else to wait for. It may give up."""
+        """Waits for advice on behalf of a response that is otherwise complete. It may give up."""
 
     def forget(self) -> None:
-        """For when the cache has been emptied."""
+        """Forgets every prompt. Call it when the cache has been emptied."""
 
 
 def guarded(work: Callable[[_Subject], _T], subject: _Subject) -> _T | None:
-    """A fault in explaining a request must not fail it, or any other."""
+    """Returns `work(subject)`, or logs its error and returns None.
+
+    A fault in explaining a request must not fail it, or any other.
+    """
     try:
         return work(subject)
     except Exception:
@@ -40,7 +50,7 @@ def guarded(work: Callable[[_Subject], _T], subject: _Subject) -> _T | None:
 
 
 class LocalAdviser:
-    """For a process that is the only one to use its workers."""
+    """Keeps the table in this process, which must be the only one to use its workers."""
 
     def __init__(self) -> None:
         self.table = PromptTable()

@@ -1,21 +1,32 @@
-"""Digests of a chat's messages, tools and documents, and the first that differs in two chats."""
+"""Finds which message, tool or document is the first to differ between two chats, and how.
+
+No text is kept. A chat is a list of *parts*, each of which is a few digests of one message, tool
+or document, in the order in which the chat's template shows them.
+"""
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from dataclasses import replace
+from typing import NamedTuple
 
-from warmfleet.wire.advice import CacheAdvice, Cause, Kind, MissCause, PromptPart
+from warmfleet.advice.causes import Difference as Difference
+from warmfleet.advice.causes import advice_for as advice_for
+from warmfleet.advice.causes import with_offset as with_offset
+from warmfleet.wire.advice import Cause
 
 # A part's `role` is a position here. The last stands for any other role of a message.
 ROLES = ("tools", "documents", "system", "user", "assistant", "tool", "")
-TOOLS, DOCUMENTS, SYSTEM, _, ASSISTANT, _, OTHER = range(len(ROLES))
+TOOLS = ROLES.index("tools")
+DOCUMENTS = ROLES.index("documents")
+SYSTEM = ROLES.index("system")  # Roles from this one on are those of messages.
+ASSISTANT = ROLES.index("assistant")
+OTHER = ROLES.index("")
 
-PART = struct.Struct("<BQQQI?")
+PART = struct.Struct("<BQQQI?")  # packs the fields of a `Part`
 
 
 class Part(NamedTuple):
-    """A chat's parts are listed in the order that its template shows them."""
+    """Stands for one message, tool or document of a chat."""
 
     role: int
     value: int  # a digest of what the caller sent
@@ -25,53 +36,102 @@ class Part(NamedTuple):
     has_reasoning: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Difference:
-    cause: Cause
-    field: str = "prompt"  # or `messages`, `tools`, `documents`
-    index: int = 0
-    role: str = ""
-    same_bytes: int = 0  # of the parts from here on that mean what they did
-    lone_bytes: int | None = None  # for `changed`, its size if no later part is known either
-
-    @property
-    def where(self) -> str:
-        return self.field if self.field == "prompt" else f"{self.field}[{self.index}]"
-
-
 def first_difference(new_parts: bytes, old_parts: bytes) -> Difference | None:
-    """None unless both are chats, and the new one has a part to blame."""
-    new, old = (list(map(Part._make, PART.iter_unpack(data))) for data in (new_parts, old_parts))
+    """Returns the first part of the new chat that is to blame for a miss.
+
+    Returns None if there is no such part, or if either prompt is not a chat.
+    """
+    new = _unpack(new_parts)
+    old = _unpack(old_parts)
     if not (new and old):
         return None
-    ours, theirs = ([part for part in parts if part.role >= SYSTEM] for parts in (new, old))
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    differing = (i for i, (a, b) in pairs if a.value != b.value or a.shown != b.shown)
-    index = next(differing, min(len(ours), len(theirs)))
+    index = _count_equal_messages(_messages(new), _messages(old))
+    for role in _lists_to_check(new, old, index):
+        difference = _difference_in_list(new, old, role)
+        if difference is not None:
+            return difference
+    return _difference_in_message(new, old, index)
 
-    # Tools and documents are blamed only where the rendered text begins to differ, since a template
-    # may show two spellings of one alike.
+
+def meanings(parts: bytes) -> list[int]:
+    """Returns the `meaning` of each of a chat's packed parts."""
+    return [meaning for _, _, meaning, *_ in PART.iter_unpack(parts)]
+
+
+def _unpack(parts: bytes) -> list[Part]:
+    return list(map(Part._make, PART.iter_unpack(parts)))
+
+
+def _messages(parts: Sequence[Part]) -> list[Part]:
+    return [part for part in parts if part.role >= SYSTEM]
+
+
+def _count_equal_messages(new: Sequence[Part], old: Sequence[Part]) -> int:
+    """Counts the leading messages that were both sent alike and rendered alike."""
+    for index, (ours, theirs) in enumerate(zip(new, old, strict=False)):
+        if ours.value != theirs.value or ours.shown != theirs.shown:
+            return index
+    return min(len(new), len(old))
+
+
+def _lists_to_check(new: Sequence[Part], old: Sequence[Part], index: int) -> list[int]:
+    """Returns which of `TOOLS` and `DOCUMENTS` may be to blame, ahead of message `index`.
+
+    They are blamed only where the rendered text begins to differ, since a template may show two
+    spellings of one alike.
+    """
     ahead_in_new = _lists_before(new, index)
     ahead_in_old = _lists_before(old, index)
-    suspects = [*ahead_in_new, *ahead_in_old]
-    if index < min(len(ours), len(theirs)):
-        # A template that shows the tools after the system message has them first in a chat with
-        # no such message. If just one chat has it, the message comes first, whatever the tools do.
-        has_system_first = [
-            message.role == SYSTEM and not ahead
-            for message, ahead in ((ours[index], ahead_in_new), (theirs[index], ahead_in_old))
-        ]
-        is_system_in_one = (ours[index].role == SYSTEM) != (theirs[index].role == SYSTEM)
-        if ours[index].shown == theirs[index].shown or (is_system_in_one and any(has_system_first)):
-            suspects = []
-        elif ours[index].value == theirs[index].value and not theirs[index].has_reasoning:
-            suspects += [TOOLS, DOCUMENTS]
-    for role in dict.fromkeys(suspects):
-        listed, was = ([part for part in parts if part.role == role] for parts in (new, old))
-        if (at := _first_other_value(listed, was)) is not None:
-            found = Difference(_cause(listed[at:], was[at:]), ROLES[role], at)
-            return _measured(found, new, old, listed[at]) if listed[at:] else found
+    roles = list(dict.fromkeys([*ahead_in_new, *ahead_in_old]))
+    new_messages = _messages(new)
+    old_messages = _messages(old)
+    if index == min(len(new_messages), len(old_messages)):
+        return roles
+    ours = new_messages[index]
+    theirs = old_messages[index]
+    if ours.shown == theirs.shown:
+        return []
+    # A template that shows the tools after the system message has them first in a chat with no
+    # such message. If just one chat has it, the message comes first, whatever the tools do.
+    if ours.role == SYSTEM and theirs.role != SYSTEM and not ahead_in_new:
+        return []
+    if theirs.role == SYSTEM and ours.role != SYSTEM and not ahead_in_old:
+        return []
+    if ours.value == theirs.value and not theirs.has_reasoning:
+        # The message is the same but is rendered otherwise, so it may hold either list.
+        return list(dict.fromkeys([*roles, TOOLS, DOCUMENTS]))
+    return roles
 
+
+def _lists_before(parts: Sequence[Part], index: int) -> list[int]:
+    """Returns the roles of the parts between message `index` and the one before it."""
+    roles = []
+    num_messages = 0
+    for part in parts:
+        if part.role >= SYSTEM:
+            num_messages += 1
+        elif num_messages == index:
+            roles.append(part.role)
+    return roles
+
+
+def _difference_in_list(new: list[Part], old: list[Part], role: int) -> Difference | None:
+    """Returns the first difference between two chats' tools, or between their documents."""
+    ours = [part for part in new if part.role == role]
+    theirs = [part for part in old if part.role == role]
+    index = _first_other_value(ours, theirs)
+    if index is None:
+        return None
+    difference = Difference(_cause(ours[index:], theirs[index:]), ROLES[role], index)
+    if index == len(ours):
+        return difference
+    return _with_sizes(difference, new, old, ours[index])
+
+
+def _difference_in_message(new: list[Part], old: list[Part], index: int) -> Difference | None:
+    """Says how message `index` of the new chat differs, or returns None if it has no such one."""
+    ours = _messages(new)
+    theirs = _messages(old)
     if index == len(ours):
         return None
     part = ours[index]
@@ -82,27 +142,15 @@ def first_difference(new_parts: bytes, old_parts: bytes) -> Difference | None:
         cause = "reasoning" if theirs[index].has_reasoning else "rendering"
     else:
         cause = _cause(ours[index:], theirs[index:])
-    found = _measured(Difference(cause, "messages", index, ROLES[part.role]), new, old, part)
-    # The old prompt's answer is none of its parts, and may be what follows.
-    return replace(found, lone_bytes=None) if index + 1 == len(theirs) < len(ours) else found
-
-
-def meanings(parts: bytes) -> list[int]:
-    return [meaning for _, _, meaning, *_ in PART.iter_unpack(parts)]
-
-
-def _lists_before(parts: Sequence[Part], index: int) -> list[int]:
-    """The roles of the parts between message `index` and the one before it."""
-    roles = []
-    for part in parts:
-        if part.role >= SYSTEM:
-            index -= 1
-        elif not index:
-            roles.append(part.role)
-    return roles
+    difference = _with_sizes(Difference(cause, "messages", index, ROLES[part.role]), new, old, part)
+    if index + 1 == len(theirs) < len(ours):
+        # The old prompt's answer is none of its parts, and may be what follows.
+        return replace(difference, lone_bytes=None)
+    return difference
 
 
 def _first_other_value(new: Sequence[Part], old: Sequence[Part]) -> int | None:
+    """Returns the first position at which two lists differ, or None if they are equal."""
     for index, (ours, theirs) in enumerate(zip(new, old, strict=False)):
         if ours.value != theirs.value:
             return index
@@ -110,119 +158,26 @@ def _first_other_value(new: Sequence[Part], old: Sequence[Part]) -> int | None:
 
 
 def _cause(new: Sequence[Part], old: Sequence[Part]) -> Cause:
-    """For two lists that differ in their first parts."""
+    """Names the edit that makes two lists differ in their first parts."""
     if not (new and old):
         return "inserted" if new else "removed"
     if new[0].meaning == old[0].meaning:
         return "key_order"
-    if (new[0].role == SYSTEM) != (old[0].role == SYSTEM):
-        # Whatever else has changed, a system message is no edit of a turn.
-        system, others = (new[0], old) if new[0].role == SYSTEM else (old[0], new)
-        if all(part.meaning != system.meaning for part in others):
-            return "inserted" if new[0].role == SYSTEM else "removed"
-    was_later = any(part.meaning == new[0].meaning for part in old)
-    is_later = any(part.meaning == old[0].meaning for part in new)
-    kinds: tuple[Kind, ...] = ("changed", "inserted", "removed", "reordered")
-    return kinds[is_later + 2 * was_later]
+    new_came_later = any(part.meaning == new[0].meaning for part in old)
+    old_comes_later = any(part.meaning == old[0].meaning for part in new)
+    # Whatever else has changed, a system message is no edit of a turn.
+    if new[0].role == SYSTEM and old[0].role != SYSTEM and not new_came_later:
+        return "inserted"
+    if old[0].role == SYSTEM and new[0].role != SYSTEM and not old_comes_later:
+        return "removed"
+    if new_came_later:
+        return "reordered" if old_comes_later else "removed"
+    return "inserted" if old_comes_later else "changed"
 
 
-def _measured(found: Difference, new: list[Part], old: list[Part], first: Part) -> Difference:
+def _with_sizes(found: Difference, new: list[Part], old: list[Part], first: Part) -> Difference:
+    """Adds how much of the new chat, from its part `first` on, the old chat had too."""
     known = {part.meaning for part in old}
     same = sum(part.num_bytes for part in new[new.index(first) :] if part.meaning in known)
     is_lone = found.cause == "changed" and not same
     return replace(found, same_bytes=same, lone_bytes=first.num_bytes if is_lone else None)
-
-
-# What to tell a caller about each cause of a miss, and the causes' ranking.
-
-_SENTENCES: dict[Cause, tuple[Kind, str]] = {
-    "changed": (
-        "changed",
-        "{} changes ahead of text that stays the same; "
-        "keep it as it was, or move what varies, such as a time or an id, to the end.",
-    ),
-    "reordered": (
-        "reordered",
-        "{} is where known text comes in another order; keep one order, for example by sorting.",
-    ),
-    "inserted": (
-        "inserted",
-        "{} puts new text ahead of text that stays the same; add what is new at the end.",
-    ),
-    "removed": (
-        "removed",
-        "{} is where earlier text was taken out; keep it, or drop text rarely and much at a time.",
-    ),
-    "key_order": (
-        "reordered",
-        "{} is the same JSON with other key order or spacing; serialise it the same way each time.",
-    ),
-    "reasoning": (
-        "removed",
-        "{} has lost the reasoning that it was cached with; "
-        "send the reasoning back, and use a chat template that keeps it.",
-    ),
-    "answer": (
-        "changed",
-        "{} is not written as the model generated it; send each answer back unchanged.",
-    ),
-    "rendering": (
-        "changed",
-        "{} is the same but is rendered differently; "
-        "keep the chat template's date, its options and any ids the same.",
-    ),
-    "suspected": (
-        "changed",
-        "{} stops matching the cache at what looks like a time, an id or a path; if that varies, "
-        "move it to the end, or send a cache_salt to have the loss measured.",
-    ),
-}
-_CHANGED_LIST = "{} differs from the one sent before; keep it the same, and put what varies last."
-
-
-def advice_for(difference: Difference, token: int, lost_tokens: int) -> CacheAdvice:
-    kind, sentence = _SENTENCES[difference.cause]
-    where = subject = difference.where
-    if where == "prompt":
-        subject = f"The prompt, near token {token},"
-    elif difference.role:
-        subject = f"The {difference.role} message {where}"
-    elif difference.cause == "changed" and difference.field != "messages":
-        sentence = _CHANGED_LIST
-    return CacheAdvice(where, kind, token, lost_tokens, sentence.format(subject))
-
-
-def with_offset(advice: CacheAdvice, char_offset: int | None) -> CacheAdvice:
-    """Adds where the difference is within its part, both as a field and to the message."""
-    if char_offset is None:
-        return advice
-    message = f"{advice.message} Look from character {char_offset:,} of it."
-    return replace(advice, message=message, char_offset=char_offset)
-
-
-class Ranking:
-    """Its size is bounded, since there are only so many causes and parts."""
-
-    def __init__(self) -> None:
-        self._causes: dict[tuple[Cause, str], MissCause] = {}
-
-    def add(self, cause: Cause, advice: CacheAdvice) -> None:
-        name = advice.where if advice.where == "messages[0]" else advice.where.partition("[")[0]
-        part = cast(PromptPart, name)
-        known = self._causes.get((cause, part)) or MissCause(cause, part, 0, 0, advice)
-        self._causes[cause, part] = replace(
-            known,
-            requests=known.requests + 1,
-            lost_tokens=known.lost_tokens + advice.lost_tokens,
-            costliest=max(known.costliest, advice, key=lambda each: each.lost_tokens),
-        )
-
-    def complete(self, advice: CacheAdvice) -> None:
-        """Gives a cause's costliest advice its offset, if `advice` is that one with the offset."""
-        for key, cause in self._causes.items():
-            if with_offset(cause.costliest, advice.char_offset) == advice:
-                self._causes[key] = replace(cause, costliest=advice)
-
-    def causes(self) -> tuple[MissCause, ...]:
-        """The costliest first."""
-        return tuple(sorted(self._causes.values(), key=lambda cause: -cause.lost_tokens))

@@ -3,6 +3,9 @@
 A block's hash covers everything before it, so one changed token renames all later blocks. A run's
 digest covers only the run, and where it ends depends only on the last few tokens. So the same text
 gives the same runs wherever it stands.
+
+If an old prompt is the runs `A B C D` and a new one `A X C D`, the cache gives only `A`. Their
+overlap is `C D`: the tokens that the change from `B` to `X` has cost.
 """
 
 from dataclasses import dataclass
@@ -11,29 +14,33 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.core.arrays import Ints, Tokens
+from warmfleet.core.arrays import Bools, Ints, Tokens
 from warmfleet.wire.advice import Kind
 
-_MIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
+_MIX = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93))  # odd multipliers
 _HALF = np.uint64(32)
 _CUT_BELOW = np.uint64(2**62)  # A quarter of the places may end a run, which then averages 9.5.
-_MIN_RUN = 4
+_MIN_RUN = 4  # tokens
 _MAX_RUN = 64
 _MIN_STRETCH = 12  # tokens in a row; fewer are often alike by chance
-_MIN_MOVED = 16
+_MIN_MOVED = 16  # tokens; a smaller move counts as a change in place
 _EDGES = 32  # tokens that a change spoils beside itself, at the most
 
 
 class Runs(NamedTuple):
+    """Holds a prompt as runs of tokens. Both arrays are [runs]."""
+
     digests: NDArray[np.uint32]
     ends: Ints  # the position after each; the last run ends with the tokens, wherever that is
 
     def start_of(self, index: int) -> int:
+        """Returns the position of a run's first token."""
         return int(self.ends[index - 1]) if index else 0
 
     def continued(self, later: "Runs", start: int) -> "Runs":
-        """With those of tokens that begin at `start`, a little before these end."""
+        """Appends the runs of later tokens that begin at `start`, a little before these end."""
         ends = later.ends + np.int32(start)
+        # Our last run was cut short by the end of the tokens, so it is replaced.
         is_new = ends > self.start_of(len(self.ends) - 1)
         return Runs(
             np.concatenate([self.digests[:-1], later.digests[is_new]]),
@@ -42,32 +49,38 @@ class Runs(NamedTuple):
 
 
 def cut(tokens: Tokens, root: bytes) -> Runs:
-    """Prompts with different roots share no digest."""
-    pairs = tokens.astype(np.uint64)
+    """Cuts tokens into runs, and digests each. Prompts with different roots share no digest."""
+    # Hash each token with the one before it.
+    pairs = tokens.astype(np.uint64)  # [tokens]
     pairs[1:] |= pairs[:-1] << _HALF
     pairs *= _MIX[0]
     pairs ^= pairs >> _HALF
     pairs *= _MIX[1]
+
+    # A run may start after any small hash, if the last such place is far enough behind.
     places = (pairs[:-1] < _CUT_BELOW).nonzero()[0] + 1
-    starts = np.concatenate([[0], places[1:][places[1:] - places[:-1] >= _MIN_RUN]])
+    is_far_enough = places[1:] - places[:-1] >= _MIN_RUN
+    starts = np.concatenate([[0], places[1:][is_far_enough]])  # [runs]
     ends = np.concatenate([starts[1:], [len(tokens)]])
-    if len(long := (ends - starts > _MAX_RUN).nonzero()[0]):
-        cuts = [starts[i] + _cuts_of_repeats(pairs[starts[i] : ends[i]]) for i in long]
+    too_long = (ends - starts > _MAX_RUN).nonzero()[0]
+    if len(too_long):
+        cuts = [starts[i] + _cuts_of_repeats(pairs[starts[i] : ends[i]]) for i in too_long]
         starts = np.unique(np.concatenate([starts, *cuts]))
         ends = np.concatenate([starts[1:], [len(tokens)]])
+
     sums = np.add.reduceat(pairs, starts) ^ np.uint64(int.from_bytes(root[:8]))
     digests = (sums * _MIX[0] >> _HALF).astype(np.uint32)
     return Runs(digests, ends.astype(np.int32))
 
 
 def _cuts_of_repeats(pairs: NDArray[np.uint64]) -> NDArray[np.intp]:
-    """A phrase that repeats may have no place to end a run. It gets one in each repeat."""
+    """Returns a cut in each repeat of a phrase that has no place to end a run of its own."""
     quarter = len(pairs) // 4
     return np.flatnonzero(pairs == pairs[quarter:-quarter].min())
 
 
 def num_shared(new: Runs, old: Runs) -> int:
-    """How many runs both begin with."""
+    """Counts the runs that both prompts begin with."""
     size = min(len(new.digests), len(old.digests))
     differs = new.digests[:size] != old.digests[:size]
     first = int(differs.argmax())
@@ -76,7 +89,7 @@ def num_shared(new: Runs, old: Runs) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Overlap:
-    """What follows the first difference between a new prompt and an old one, in both of them."""
+    """Holds the text that a new prompt and an old one both have, after their first difference."""
 
     starts: Ints  # of each stretch of such tokens, in the new prompt
     ends: Ints
@@ -84,58 +97,84 @@ class Overlap:
     shift: int  # how much later the first of them stands in the new prompt
 
     def num_between(self, start: int, end: int) -> int:
+        """Counts the tokens of that text from position `start` up to `end` of the new prompt."""
         sizes = np.minimum(self.ends, end) - np.maximum(self.starts, start)
         return int(np.maximum(sizes, 0).sum())
 
 
 def overlap(new: Runs, old: Runs, first: int) -> Overlap | None:
-    """`first` is their `num_shared`. Text that only repeats the shared part does not count."""
-    ours, theirs = new.digests[first:], old.digests[first:]
-    if not (len(ours) and len(theirs)):
-        return None
-    # A run that repeats is paired in order, and so is found no more often than it was there.
-    our_order, their_order = ours.argsort(kind="stable"), theirs.argsort(kind="stable")
-    ours, theirs = ours[our_order], theirs[their_order]
-    repeat = np.arange(len(ours)) - ours.searchsorted(ours)
-    at = theirs.searchsorted(ours) + repeat
-    is_found = (at < len(theirs)) & (theirs.take(at, mode="clip") == ours)
-    if not is_found.any():
-        return None
-    source = np.full(len(ours) + 2, -1)  # the old run of each new one, between two that have none
-    source[our_order[is_found] + 1] = their_order[at[is_found]]
+    """Finds the text that both prompts have after their first difference, if there is any.
 
-    bounds = np.concatenate([[new.start_of(first)], new.ends[first:]], dtype=np.int32)
-    is_known = source >= 0
-    edges = bounds[(is_known[1:] != is_known[:-1]).nonzero()[0]]
-    starts, ends = edges[::2], edges[1::2]
+    `first` is their `num_shared`. Text that only repeats the shared part does not count.
+    """
+    if first == len(new.digests) or first == len(old.digests):
+        return None
+    # From here on, runs are counted from `first`.
+    sources, is_single = _pair_up(new.digests[first:], old.digests[first:])
+    bounds = np.concatenate([[new.start_of(first)], new.ends[first:]], dtype=np.int32)  # [runs + 1]
+
+    # A stretch starts or ends where a known run meets an unknown one, or the edge.
+    is_known = np.concatenate([[False], sources >= 0, [False]])
+    edges = bounds[is_known[1:] != is_known[:-1]]
+    starts = edges[::2]
+    ends = edges[1::2]
     is_long = ends - starts >= _MIN_STRETCH
     if not is_long.any():
         return None
 
-    # Only a run that each has once tells where its text came from.
-    is_single = is_found & (theirs.searchsorted(ours, "right") - at + repeat == 1)
-    is_single &= ours.searchsorted(ours, "right") - ours.searchsorted(ours) == 1
-    single = np.sort(our_order[is_single])
+    # Only a run that each prompt has once tells where its text came from.
+    single = is_single.nonzero()[0]
     kind, shift = _movement(
-        bounds[single + 1] - bounds[0],
-        old.ends[first + source[single + 1]] - bounds[0],
-        bounds[single + 1] - bounds[single],
+        new_ends=bounds[single + 1] - bounds[0],
+        old_ends=old.ends[first + sources[single]] - bounds[0],
+        sizes=bounds[single + 1] - bounds[single],
     )
     return Overlap(starts[is_long], ends[is_long], kind, shift)
 
 
+def _pair_up(new: NDArray[np.uint32], old: NDArray[np.uint32]) -> tuple[NDArray[np.intp], Bools]:
+    """Returns for each new digest its position in `old` or -1, and whether both have it just once.
+
+    A digest that repeats is paired in order, and so is found no more often than `old` has it.
+    """
+    new_order = new.argsort(kind="stable")
+    old_order = old.argsort(kind="stable")
+    new = new[new_order]
+    old = old[old_order]
+    # Each of these is [new runs], in sorted order.
+    first_in_new = new.searchsorted(new)
+    first_in_old = old.searchsorted(new)
+    count_in_new = new.searchsorted(new, "right") - first_in_new
+    count_in_old = old.searchsorted(new, "right") - first_in_old
+    num_before = np.arange(len(new)) - first_in_new  # earlier runs with the same digest
+    is_found = num_before < count_in_old
+
+    sources = np.full(len(new), -1)
+    sources[new_order[is_found]] = old_order[(first_in_old + num_before)[is_found]]
+    is_single = np.empty(len(new), np.bool_)
+    is_single[new_order] = (count_in_new == 1) & (count_in_old == 1)
+    return sources, is_single
+
+
 def _movement(new_ends: Ints, old_ends: Ints, sizes: Ints) -> tuple[Kind, int]:
-    """From the runs that both have, with their ends counted from the first difference."""
+    """Returns the kind of edit that moved the runs that both prompts have, and by how many tokens.
+
+    The arrays are [runs] in the new prompt's order, with ends counted from the first difference.
+    """
     shifts = new_ends - old_ends
+    # One run alone may match by chance, so go by the first two that moved together.
     together = (shifts[1:] == shifts[:-1]).nonzero()[0]
     if not len(together):
         return "changed", 0
     first = together[0]
     shift = int(shifts[first])
-    added, skipped = (int(ends[first] - sizes[first]) for ends in (new_ends, old_ends))
+    added = int(new_ends[first] - sizes[first])  # tokens ahead of that run, in the new prompt
+    skipped = int(old_ends[first] - sizes[first])  # and in the old one
+    # These were ahead of it in the old prompt, and come after it in the new.
     overtaken = int(sizes[first:][old_ends[first:] <= skipped].sum())
     if overtaken >= max(_MIN_MOVED, skipped // 4):
         return "reordered", shift
     if abs(shift) >= _MIN_MOVED and min(added, skipped) <= _EDGES:
-        return "inserted" if shift > 0 else "removed", shift
+        kind: Kind = "inserted" if shift > 0 else "removed"
+        return kind, shift
     return "changed", shift

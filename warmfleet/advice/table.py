@@ -3,12 +3,13 @@
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.advice.parts import Difference, Ranking, advice_for, first_difference, meanings
+from warmfleet.advice.causes import Difference, Ranking, advice_for
+from warmfleet.advice.parts import first_difference, meanings
 from warmfleet.advice.runs import Overlap, Runs, cut, num_shared, overlap
 from warmfleet.core.arrays import Tokens
 from warmfleet.wire.advice import AdviceNote, AnswerNote, CacheAdvice, Note, PromptNote
@@ -28,6 +29,8 @@ _BYTES_A_TOKEN = 4  # a little more than JSON has
 
 @dataclass(slots=True)
 class _Remembered:
+    """Holds the digests of one prompt."""
+
     key: int
     root: bytes
     runs: Runs  # with the answer's, once that is known
@@ -36,27 +39,43 @@ class _Remembered:
 
     @property
     def num_bytes(self) -> int:
+        """Returns the memory that it takes in the table."""
         return _ENTRY_BYTES + self.runs.digests.nbytes + self.runs.ends.nbytes + len(self.parts)
 
 
 @dataclass(frozen=True, slots=True)
 class _Match:
+    """Holds what a new prompt has in common with one old prompt, past their difference."""
+
     old: _Remembered
     shared: int  # leading runs
     overlap: Overlap
     lost_tokens: int
 
 
-_Suspects: TypeAlias = list[tuple[_Remembered, int]]  # each with its shared runs, the most first
-_Finding: TypeAlias = tuple[Difference, int, int]  # with the shared runs and the lost tokens
+class _Candidate(NamedTuple):
+    """Names an old prompt that a new one may have been meant to reuse."""
+
+    old: _Remembered
+    shared: int  # leading runs
+
+
+@dataclass(frozen=True, slots=True)
+class _Finding:
+    """Holds the explanation of a miss."""
+
+    difference: Difference
+    shared: int  # leading runs, ahead of the difference
+    lost_tokens: int
 
 
 def may_have_lost(note: PromptNote) -> bool:
+    """Tells whether a prompt missed enough tokens to be worth explaining."""
     return len(note.tokens) - note.num_known >= MIN_LOST_TOKENS
 
 
 def answer_note(key: int, prompt: Tokens, answer: Sequence[int]) -> AnswerNote | None:
-    """None for an answer that is too short to be missed."""
+    """Returns the note that adds an answer to its prompt, or None if it is too short to matter."""
     if len(answer) < MIN_LOST_TOKENS:
         return None
     start = max(len(prompt) - _LAST_RUN_TOKENS, 0)
@@ -64,7 +83,11 @@ def answer_note(key: int, prompt: Tokens, answer: Sequence[int]) -> AnswerNote |
 
 
 class PromptTable:
-    """It keeps no token and no text, and compares only prompts of one root. The oldest go first."""
+    """Finds the earlier prompt that a new one nearly repeats, and says what the difference cost.
+
+    It keeps no token and no text, and compares only prompts of one root: one tenant, salt and
+    adapter. Past `max_bytes`, the oldest prompts go first.
+    """
 
     def __init__(self, max_bytes: int = MAX_TABLE_BYTES) -> None:
         self.ranking = Ranking()
@@ -78,6 +101,7 @@ class PromptTable:
         self.num_bytes = self._latest.nbytes
 
     def add(self, note: Note) -> CacheAdvice | None:
+        """Takes in a note. Returns advice if it is of a prompt whose miss was avoidable."""
         if isinstance(note, AnswerNote):
             self._add_answer(note)
             return None
@@ -87,39 +111,48 @@ class PromptTable:
         if note.key in self._numbers:  # It was sent again.
             return None
         runs = cut(note.tokens, note.root)
-        entry = _Remembered(note.key, note.root, runs, note.outline(), len(note.tokens))
+        entry = _Remembered(
+            note.key, note.root, runs, parts=note.outline(), num_prompt_tokens=len(note.tokens)
+        )
         advice = self._explain(entry, note.num_known) if may_have_lost(note) else None
+        # A number must fit `_latest`, where 0 means no prompt.
         self._last_number = self._last_number % (2**32 - 1) + 1
         self._keep(self._last_number, entry)
         return advice
 
     def forget(self) -> None:
-        """For when the cache is emptied. The ranking stays."""
+        """Forgets every prompt, for when the cache is emptied. The ranking stays."""
         for number in list(self._entries):
             self._remove(number)
 
     def _rank(self, note: AdviceNote) -> None:
+        """Adds advice that a gateway made, or completed, to the ranking."""
         if note.is_suspected:
             self.ranking.add("suspected", note.advice)
         else:
             self.ranking.complete(note.advice)
 
     def _add_answer(self, note: AnswerNote) -> None:
-        if (number := self._numbers.get(note.key)) is not None:
+        """Extends a remembered prompt with its answer, which the next turn should repeat."""
+        number = self._numbers.get(note.key)
+        if number is not None:
             entry = self._remove(number)
             entry.runs = entry.runs.continued(cut(note.tokens, entry.root), note.start)
             self._keep(number, entry)
 
     def _keep(self, number: int, entry: _Remembered) -> None:
-        self._entries[number], self._numbers[entry.key] = entry, number
+        """Stores a prompt as the newest, indexes it, and drops the oldest if the table is full."""
+        self._entries[number] = entry
+        self._numbers[entry.key] = number
         self.num_bytes += entry.num_bytes
         self._latest[entry.runs.digests % len(self._latest)] = number
         self._latest[_prefixes(entry.runs) % len(self._latest)] = number
-        self._latest[self._part_slots(entry)] = number
+        self._latest[self._part_buckets(entry)] = number
         while self.num_bytes > self._max_bytes:
             self._remove(next(iter(self._entries)))
 
-    def _part_slots(self, entry: _Remembered) -> list[int]:
+    def _part_buckets(self, entry: _Remembered) -> list[int]:
+        """Returns the bucket of `_latest` for each of a chat's parts."""
         return [meaning % len(self._latest) for meaning in meanings(entry.parts)]
 
     def _remove(self, number: int) -> _Remembered:
@@ -129,90 +162,108 @@ class PromptTable:
         return entry
 
     def _explain(self, new: _Remembered, num_known: int) -> CacheAdvice | None:
-        alike = [(old, num_shared(new.runs, old.runs)) for old in self._alike(new, num_known)]
-        # The cache's count is in whole blocks, and it forgets.
-        miss = max([num_known, *(new.runs.start_of(shared) for _, shared in alike)])
-        continued = 0  # the runs of a prompt that this one only adds to, which is no mistake
+        """Returns the advice for a prompt of which the cache knew `num_known` tokens, if any."""
+        alike = [
+            _Candidate(old, num_shared(new.runs, old.runs)) for old in self._alike(new, num_known)
+        ]
+        # The cache's count is in whole blocks, and it forgets, so the true miss may begin later.
+        miss = max([num_known, *(new.runs.start_of(each.shared) for each in alike)])
+        num_continued = 0  # the runs of a prompt that this one only adds to, which is no mistake
         for old, shared in alike:
             if shared >= int(old.runs.ends.searchsorted(old.num_prompt_tokens)):
-                continued = max(continued, shared)
-            if shared >= len(old.runs.ends) - 1 and old.runs.ends[-1] > old.num_prompt_tokens:
+                num_continued = max(num_continued, shared)
+            has_answer = old.runs.ends[-1] > old.num_prompt_tokens
+            if has_answer and shared >= len(old.runs.ends) - 1:
                 self._remove(self._numbers[old.key])  # The new prompt tells all that it did.
-        suspects = sorted((each for each in alike if each[1] >= continued), key=lambda e: -e[1])
-        found = _displaced(new, suspects, miss) or _respelled(new, suspects, miss)
+        candidates = [each for each in alike if each.shared >= num_continued]
+        candidates.sort(key=lambda each: -each.shared)
+
+        found = _displaced(new, candidates, miss) or _respelled(new, candidates, miss)
         if found is None:
             return None
-        difference, shared, lost = found
-        start = new.runs.start_of(shared)
-        token = num_known if start <= num_known < new.runs.ends[shared] else start
-        advice = advice_for(difference, token, lost)
-        self.ranking.add(difference.cause, advice)
+        # Where the cache's miss falls inside the first run that differs, it is the closer guess.
+        start = new.runs.start_of(found.shared)
+        token = num_known if start <= num_known < new.runs.ends[found.shared] else start
+        advice = advice_for(found.difference, token, found.lost_tokens)
+        self.ranking.add(found.difference.cause, advice)
         return advice
 
     def _alike(self, new: _Remembered, num_known: int) -> list[_Remembered]:
-        """The prompts that share the longest prefixes, most of what follows, and a late part."""
-        digests, size = new.runs.digests, len(self._latest)
-        missed = int(new.runs.ends.searchsorted(num_known, "right"))
-        by_prefix = self._latest[_prefixes(new.runs)[max(missed - 2, 0) :] % size].tolist()
-        votes = Counter(self._latest[digests[missed:] % size].tolist())
+        """Returns the few remembered prompts that are worth comparing with a new one."""
+        size = len(self._latest)
+        first_missed = int(new.runs.ends.searchsorted(num_known, "right"))
 
-        def own(numbers: list[int]) -> list[int]:
-            entries = self._entries
-            return [n for n in numbers if n in entries and entries[n].root == new.root]
+        # Those that share a long prefix. The first are at the cache's miss. Later ones are prompts
+        # that the cache forgot, or collisions.
+        prefixes = _prefixes(new.runs)[max(first_missed - 2, 0) :]
+        by_prefix = self._of_root(self._latest[prefixes % size].tolist(), new.root)
+        # Those that have the most of the runs that were missed.
+        votes = Counter(self._latest[new.runs.digests[first_missed:] % size].tolist())
+        voted = [number for number, count in votes.most_common(4 * _NUM_ALIKE) if count > 1]
+        by_runs = self._of_root(voted, new.root)
+        # The one that has the latest of its parts, which finds JSON that was respelled.
+        by_part = self._of_root(self._latest[self._part_buckets(new)[::-1]].tolist(), new.root)
 
-        # The first are at the cache's miss. Later ones are prompts that it forgot, or collisions.
-        sharing = own(list(dict.fromkeys(by_prefix)))[:_NUM_ALIKE]
-        voted = own([number for number, count in votes.most_common(4 * _NUM_ALIKE) if count > 1])
-        by_part = own(list(dict.fromkeys(self._latest[self._part_slots(new)[::-1]].tolist())))
-        numbers = dict.fromkeys([*sharing, *voted[:_NUM_ALIKE], *by_part[:1]])
+        numbers = dict.fromkeys([*by_prefix[:_NUM_ALIKE], *by_runs[:_NUM_ALIKE], *by_part[:1]])
         return [self._entries[number] for number in numbers]
 
+    def _of_root(self, numbers: list[int], root: bytes) -> list[int]:
+        """Returns, once each, the numbers whose prompts are still here and have this root."""
+        entries = self._entries
+        return [n for n in dict.fromkeys(numbers) if n in entries and entries[n].root == root]
 
-def _displaced(new: _Remembered, suspects: _Suspects, miss: int) -> _Finding | None:
-    """Known runs that come after a difference."""
+
+def _displaced(new: _Remembered, candidates: list[_Candidate], miss: int) -> _Finding | None:
+    """Looks for known runs that come after a difference, and so could not be reused."""
     matches: list[_Match] = []
-    for old, shared in suspects:
+    for old, shared in candidates:
         if match := _match(new, old, shared, miss):
             matches.append(match)
             if match.lost_tokens >= _ENOUGH * (new.num_prompt_tokens - miss):
                 break
     if not matches:
         return None
-    # Of those that cost about as much, the one that parts nearest to where the cache did.
+    # Of those that cost about as much, take the one that parts nearest to where the cache did.
     enough = _ENOUGH * max(match.lost_tokens for match in matches)
     best = max(matches, key=lambda m: (m.lost_tokens >= enough, m.shared, m.lost_tokens))
-    difference, lost, end = _blame(new, best), best.lost_tokens, new.num_prompt_tokens
+    difference = _blame(new, best)
+    lost = best.lost_tokens
+    end = new.num_prompt_tokens
     if difference.lone_bytes is not None:  # What is known past the part is only the template's.
         end = new.runs.start_of(best.shared) + difference.lone_bytes // _BYTES_A_TOKEN
     if difference.cause == "key_order":
         lost = max(lost, _respelled_tokens(new, difference, miss))
     elif not _stands_out(best.overlap, miss, end):
         return None
-    return (difference, best.shared, lost) if lost >= MIN_LOST_TOKENS else None
+    return _Finding(difference, best.shared, lost) if lost >= MIN_LOST_TOKENS else None
 
 
-def _respelled(new: _Remembered, suspects: _Suspects, miss: int) -> _Finding | None:
-    """JSON with its keys in another order, which can break every run."""
-    for old, shared in suspects:
+def _respelled(new: _Remembered, candidates: list[_Candidate], miss: int) -> _Finding | None:
+    """Looks for JSON with its keys in another order, which can break every run."""
+    for old, shared in candidates:
         if shared == len(new.runs.ends) or new.runs.ends[shared] + _NEAR < miss:
             continue
         difference = first_difference(new.parts, old.parts)
         if difference and difference.cause == "key_order":
             lost = _respelled_tokens(new, difference, miss)
-            return (difference, shared, lost) if lost >= MIN_LOST_TOKENS else None
+            return _Finding(difference, shared, lost) if lost >= MIN_LOST_TOKENS else None
     return None
 
 
 def _respelled_tokens(new: _Remembered, difference: Difference, miss: int) -> int:
+    """Estimates the tokens lost to respelled JSON, from the bytes that mean what they did."""
     return min(difference.same_bytes // _BYTES_A_TOKEN, new.num_prompt_tokens - miss)
 
 
 def _prefixes(runs: Runs) -> NDArray[np.uint32]:
+    """Returns a digest of each prefix of the runs."""
     return runs.digests.cumsum(dtype=np.uint32)
 
 
 def _match(new: _Remembered, old: _Remembered, shared: int, miss: int) -> _Match | None:
-    if (found := overlap(new.runs, old.runs, shared)) is None:
+    """Compares a new prompt with one old one. Returns None if that does not explain the miss."""
+    found = overlap(new.runs, old.runs, shared)
+    if found is None:
         return None
     start = new.runs.start_of(shared)
     # If it went on with another prompt past this difference, that text must be in both.
@@ -223,7 +274,8 @@ def _match(new: _Remembered, old: _Remembered, shared: int, miss: int) -> _Match
 
 
 def _stands_out(found: Overlap, miss: int, end: int) -> bool:
-    """Whether the known text is more than a phrase that a new prompt happens to have too."""
+    """Tells whether the known text is more than a phrase that a new prompt happens to have too."""
+    # Clip each stretch to the tokens from `miss` to `end`. These arrays are [stretches].
     ends = np.maximum(np.minimum(found.ends, end), miss)
     sizes = ends - np.maximum(np.minimum(found.starts, end), miss)
     known = sizes.cumsum()
@@ -232,9 +284,10 @@ def _stands_out(found: Overlap, miss: int, end: int) -> bool:
 
 
 def _blame(new: _Remembered, match: _Match) -> Difference:
-    """The parts say where, and the runs say what happened inside a part."""
+    """Names the difference. The parts say where, and the runs say what happened inside a part."""
     kind = match.overlap.kind
     difference = first_difference(new.parts, match.old.parts) or Difference(kind)
+    # An answer that came back shorter has most likely lost its reasoning.
     if difference.cause == "answer" and match.overlap.shift < 0 and kind != "reordered":
         return replace(difference, cause="reasoning")
     if difference.cause == "changed" and difference.field == "messages" and kind == "reordered":

@@ -1,1 +1,1 @@
-"""Running a file of requests: in prefix order, written as it goes, and resumable."""
+"""Runs a file of requests in prefix order, writes answers as they come, and can resume."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from warmfleet.batch.lines import error_record
 from warmfleet.batch.output import Tally
 from warmfleet.batch.plan import Item
+from warmfleet.batch.records import error_record
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.frontend.prepare import Preparer
 from warmfleet.frontend.prepared import Prepared
@@ -15,7 +15,11 @@ from warmfleet.frontend.prepared import Prepared
 
 @dataclass(slots=True)
 class BatchForecast:
-    """Give it the items in prefix order, where no earlier prompt matches better than the last."""
+    """Adds up a dry run's errors and token counts, one item at a time.
+
+    The items must come in prefix order. Then no earlier prompt shares more with an item than the
+    last one does, and only that has to be remembered.
+    """
 
     preparer: Preparer
     model_names: Sequence[str]
@@ -29,6 +33,7 @@ class BatchForecast:
     _last: dict[str, Prepared] = field(default_factory=dict)  # by adapter
 
     def add(self, item: Item) -> None:
+        """Validates and tokenises one line, and counts it."""
         try:
             item.pick_model(self.model_names, self.adapters)
             with item.translation.naming_fields():
@@ -44,13 +49,15 @@ class BatchForecast:
             self._last[prepared.request.model] = prepared
 
     def _reuse(self, prepared: Prepared) -> int:
-        last, tokens = self._last.get(prepared.request.model), prepared.tokens
-        is_bypassed = prepared.sampling.prompt_logprobs is not None
-        if last is None or last.salt != prepared.salt or is_bypassed:
+        """Returns how many tokens a prompt would reuse from the one before it."""
+        if not self.enable_prefix_caching or prepared.sampling.prompt_logprobs is not None:
             return 0
-        if not self.enable_prefix_caching:
+        last = self._last.get(prepared.request.model)
+        if last is None or last.salt != prepared.salt:
             return 0
+        tokens = prepared.tokens
         size = min(len(tokens), len(last.tokens))
         differences = np.flatnonzero(tokens[:size] != last.tokens[:size])
         shared = int(differences[0]) if len(differences) else size
-        return min(shared - shared % self.block_size, len(tokens) - 1)  # The last token is run.
+        # Only whole blocks are reused, and a prompt's last token is always computed.
+        return min(shared - shared % self.block_size, len(tokens) - 1)

@@ -1,4 +1,4 @@
-"""A batch job from its arguments to its summary."""
+"""Takes a batch job from its arguments to its summary."""
 
 import hashlib
 import time
@@ -7,13 +7,14 @@ from contextlib import contextmanager
 
 import uvloop
 
+from warmfleet.api.results import ModelInfo
 from warmfleet.batch.forecast import BatchForecast
-from warmfleet.batch.lines import error_record
 from warmfleet.batch.location import Location
 from warmfleet.batch.options import BatchOptions
 from warmfleet.batch.output import Output, Tally
 from warmfleet.batch.plan import Plan
 from warmfleet.batch.progress import say, showing_progress
+from warmfleet.batch.records import error_record
 from warmfleet.batch.runner import BatchRunner, Totals
 from warmfleet.batch.targets import open_target, options_of_fleet
 from warmfleet.core.errors import ConfigError
@@ -35,23 +36,26 @@ _OPTIONS_OF_A_FLEET = (
 
 
 def run_job(source: str, destination: str, options: BatchOptions, overwrite: bool) -> None:
-    """Prints the summary, and then raises if the job counts as failed."""
-    reading, writing = _locate(source, destination, options)
+    """Runs or resumes a job and prints its summary. Then raises if the job counts as failed."""
+    reading, writing = _locate(source, destination)
+    _check_options(options)
     with Output(writing, say) as output:
         if not overwrite:
             output.recover()
         with _planned(reading, options) as plan:
             facts = _facts(plan, options)
             output.check(facts)
-            totals, seconds = uvloop.run(_run(plan, output, facts, options))
+            totals = uvloop.run(_run(plan, output, facts, options))
         output.finish()
+
     tally = output.tally
     earlier = f" {output.num_earlier:,} were done by an earlier run." if output.num_earlier else ""
     print(f"{_counts(plan, tally, 'answered')}, in {writing.name}.{earlier}")
     if totals.prompt_tokens:
+        reuse = _reuse(totals.prompt_tokens, totals.cached_tokens)
         print(
-            f"This run took {seconds:,.1f} s: {_reuse(totals.prompt_tokens, totals.cached_tokens)} "
-            f"reused, {totals.generated_tokens:,} generated."
+            f"This run took {totals.elapsed_s:,.1f} s: {reuse} reused, "
+            f"{totals.generated_tokens:,} generated."
         )
     if totals.failures:
         print(f"{totals.failures:,} failed while running; the same command tries them again.")
@@ -59,17 +63,18 @@ def run_job(source: str, destination: str, options: BatchOptions, overwrite: boo
 
 
 def check_job(source: str, destination: str, options: BatchOptions) -> None:
-    """A dry run: reads the model's description and tokenizer, and writes nothing."""
-    reading, _ = _locate(source, destination, options)
+    """Checks every line and forecasts the reuse. It loads no weights, and writes nothing."""
+    reading, _ = _locate(source, destination)
+    _check_options(options)
     options = uvloop.run(options_of_fleet(options))
     checkpoint = checkpoint_of(options)
     preparer = Preparer(checkpoint, options, options.max_model_len)
     forecast = BatchForecast(
-        preparer,
-        _model_names(preparer.model_name, options),
-        dict(map(split_module, options.lora_modules)),
-        options.block_size or _DEFAULT_BLOCK_SIZE,
-        options.enable_prefix_caching,
+        preparer=preparer,
+        model_names=_model_names(preparer.model_name, options),
+        adapters=dict(map(split_module, options.lora_modules)),
+        block_size=options.block_size or _DEFAULT_BLOCK_SIZE,
+        enable_prefix_caching=options.enable_prefix_caching,
     )
     with _planned(reading, options) as plan:
         for place, error in plan.bad_lines():
@@ -86,8 +91,10 @@ def check_job(source: str, destination: str, options: BatchOptions) -> None:
     _judge(plan, forecast.tally, options)
 
 
-def _locate(source: str, destination: str, options: BatchOptions) -> tuple[Location, Location]:
-    reading, writing = Location(source), Location(destination)
+def _locate(source: str, destination: str) -> tuple[Location, Location]:
+    """Returns the input and the output, and refuses an output that would lose data."""
+    reading = Location(source)
+    writing = Location(destination)
     if writing.is_same(reading):
         raise ConfigError(f"The output {writing.name} is the input; choose another.")
     if writing.compression or destination == "-":
@@ -98,16 +105,22 @@ def _locate(source: str, destination: str, options: BatchOptions) -> tuple[Locat
             f"The output {writing.name} is in the job's working directory, which Ray deletes; "
             "give an absolute path elsewhere, or a URL."
         )
+    return reading, writing
+
+
+def _check_options(options: BatchOptions) -> None:
+    """Refuses the options that a running fleet would silently ignore."""
+    if not options.address:
+        return
     for name in _OPTIONS_OF_A_FLEET:
-        is_set = getattr(options, name) != BatchOptions.model_fields[name].default
-        if options.address and is_set:
+        if getattr(options, name) != BatchOptions.model_fields[name].default:
             flag = "--" + name.replace("_", "-")
             raise ConfigError(f"The fleet at --address has its own settings; drop {flag}.")
-    return reading, writing
 
 
 @contextmanager
 def _planned(reading: Location, options: BatchOptions) -> Iterator[Plan]:
+    """Reads the whole input into a plan, which lasts for the block."""
     with Plan(_line_defaults(options)) as plan:
         with showing_progress("Read", lambda: plan.num_rows, None):
             plan.read(reading.lines())
@@ -117,38 +130,47 @@ def _planned(reading: Location, options: BatchOptions) -> Iterator[Plan]:
 
 
 def _line_defaults(options: BatchOptions) -> dict[str, object]:
+    """Returns the values for the lines that do not set their own."""
     return options.model_dump(include={"max_tokens", "temperature"}, exclude_none=True)
 
 
 def _facts(plan: Plan, options: BatchOptions) -> dict[str, object]:
-    """With the model, all that the answers depend on."""
+    """Returns all that the answers depend on but the model. A resumed job must have the same."""
     template = read_text(options.chat_template) if options.chat_template else None
+    # Stored states have null for no template and "" for an empty one.
+    template_digest = hashlib.sha256(template.encode()).hexdigest() if template else template
     return {
         "input_sha256": plan.digest,
-        "chat_template_sha256": template and hashlib.sha256(template.encode()).hexdigest(),
+        "chat_template_sha256": template_digest,
         "max_tokens": options.max_tokens,
         "temperature": options.temperature,
     }
 
 
+def _model_facts(plan: Plan, info: ModelInfo) -> dict[str, object]:
+    """Returns what identifies the model, and those of its adapters that the input uses."""
+    adapters = {each.name: each.digest for each in info.adapters if plan.uses_model(each.name)}
+    return {
+        "model": info.name,
+        "model_fingerprint": info.fingerprint,
+        "settings_digest": info.settings_digest,
+        "adapters": adapters or None,
+    }
+
+
 async def _run(
     plan: Plan, output: Output, facts: dict[str, object], options: BatchOptions
-) -> tuple[Totals, float]:
+) -> Totals:
+    """Starts or reaches the workers, and runs the lines that have no record yet."""
     if not output.num_earlier and _failure(plan, plan.num_bad, options):
-        _begin(plan, output, facts)  # and load no model for a job that has failed already
-        return Totals(), 0.0
+        # The job has failed already, so record its bad lines and load no model.
+        _begin(plan, output, facts)
+        return Totals()
     say(f"Read {plan.num_rows:,} lines. Using {options.address or options.model}.")
     async with open_target(options) as target:
         info = target.info
-        used = {each.name: each.digest for each in info.adapters if plan.names(each.name)}
         output.migrate(info)
-        model: dict[str, object] = {
-            "model": info.name,
-            "model_fingerprint": info.fingerprint,
-            "settings_digest": info.settings_digest,
-            "adapters": used or None,
-        }
-        _begin(plan, output, facts | model)
+        _begin(plan, output, facts | _model_facts(plan, info))
         runner = BatchRunner(
             target,
             output,
@@ -156,20 +178,28 @@ async def _run(
             max_concurrency=options.max_concurrency or 2 * options.max_num_seqs * options.workers,
             max_errors=options.max_errors,
         )
-        totals, tally, started_s = runner.totals, output.tally, time.monotonic()
+        totals = runner.totals
+        tally = output.tally
+        started_s = time.monotonic()
 
         def detail() -> str:
             reused = totals.cached_tokens / max(totals.prompt_tokens, 1)
             return f"{reused:.0%} reused, {tally.errors:,} errors"
 
         with showing_progress(
-            "Finished", lambda: tally.total, plan.num_rows, detail, lambda: runner.waiting_for
+            "Finished",
+            count=lambda: tally.total,
+            total=plan.num_rows,
+            detail=detail,
+            waiting_for=lambda: runner.waiting_for,
         ):
             await runner.run(plan.items(output.had))
-        return totals, time.monotonic() - started_s
+        totals.elapsed_s = time.monotonic() - started_s
+        return totals
 
 
 def _begin(plan: Plan, output: Output, facts: dict[str, object]) -> None:
+    """Opens the output for writing, and records the lines that could not be read."""
     output.begin(facts)
     for place, error in plan.bad_lines():
         if not output.had(place.row):
@@ -177,10 +207,15 @@ def _begin(plan: Plan, output: Output, facts: dict[str, object]) -> None:
 
 
 def _model_names(served: str, options: BatchOptions) -> list[str]:
-    return [served, *options.served_names, *([] if options.address else [options.model])]
+    """Returns the names by which a line may ask for the base model."""
+    names = [served, *options.served_names]
+    if not options.address:
+        names.append(options.model)
+    return names
 
 
 def _counts(plan: Plan, tally: Tally, good: str) -> str:
+    """Describes how the lines fared. `good` is the word for those with no error."""
     unrun = plan.num_rows - tally.total
     counts = f"{plan.num_rows:,} lines: {tally.answers:,} {good}, {tally.errors:,} with errors"
     return counts + (f", {unrun:,} not run" if unrun else "")
@@ -192,6 +227,7 @@ def _reuse(prompt_tokens: int, cached_tokens: int) -> str:
 
 
 def _failure(plan: Plan, num_errors: int, options: BatchOptions) -> str | None:
+    """Returns why a job with so many errors counts as failed, if it does."""
     if num_errors == plan.num_rows:
         return "No line was good."
     if options.max_errors is not None and num_errors > options.max_errors:
@@ -200,6 +236,7 @@ def _failure(plan: Plan, num_errors: int, options: BatchOptions) -> str | None:
 
 
 def _judge(plan: Plan, tally: Tally, options: BatchOptions) -> None:
+    """Prints the first errors, and raises `ConfigError` if the job counts as failed."""
     for line in tally.error_lines():
         print(line)
     if failure := _failure(plan, tally.errors, options):

@@ -1,20 +1,18 @@
-"""One line of a batch file: OpenAI's batch format, or a plain request body."""
+"""Reads one line of a batch file: OpenAI's batch format, or a plain request body."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from warmfleet.api.request import Chat, Request
-from warmfleet.core.errors import ConfigError, InvalidRequestError, WarmfleetError
-from warmfleet.core.textfile import as_integers
+from warmfleet.core.errors import InvalidRequestError
+from warmfleet.core.textfile import Line, as_integers
 from warmfleet.dialects import (
     DIALECTS,
     ChatTranslation,
     CompletionTranslation,
     ResponsesTranslation,
 )
-from warmfleet.dialects.errors import describe
 from warmfleet.dialects.json_body import Json, decode_object, encode, expect
 from warmfleet.dialects.translation import Origin, Translation
 from warmfleet.wire.generation import Priority
@@ -26,15 +24,22 @@ CustomId: TypeAlias = str | int
 
 @dataclass(frozen=True, slots=True)
 class LinePlace:
-    """Which line a record is about."""
+    """Says which line of the input a record is about."""
 
     row: int  # from 1, among the lines that are not blank: the same however the file was saved
     number: int  # as an editor counts
     custom_id: CustomId | None  # None if it cannot be read, or belongs to an earlier line
 
 
+def parse_line(line: Line) -> Json:
+    """Returns the JSON object on a line, or raises `InvalidRequestError`."""
+    if line.problem:
+        raise InvalidRequestError("line", f"{line.problem}.")
+    return decode_object(line.text, "line")
+
+
 def take_custom_id(entry: Json, row: int) -> CustomId:
-    """Removes the line's id from `entry`, or makes one up."""
+    """Removes the line's id from `entry` and returns it, or makes one up from `row`."""
     ids = {name: entry.pop(name, None) for name in ("custom_id", "id")}
     field = "id" if ids["custom_id"] is None else "custom_id"
     value = as_integers(ids[field])
@@ -47,7 +52,10 @@ def take_custom_id(entry: Json, row: int) -> CustomId:
 
 
 def read_call(entry: Json, row: int, defaults: Mapping[str, object]) -> tuple[Translation, object]:
-    """The call of an entry whose id has been taken, and the model that it names."""
+    """Returns the call in an entry whose id has been taken, and the model that it names.
+
+    `defaults` fill in the fields that the body leaves out or sets to null.
+    """
     dialect, body = _unwrap(entry)
     if body.get("stream"):
         raise InvalidRequestError("stream", "cannot be set in a batch.")
@@ -60,19 +68,18 @@ def read_call(entry: Json, row: int, defaults: Mapping[str, object]) -> tuple[Tr
 
 
 def _unwrap(entry: Json) -> tuple[type[Translation], Json]:
-    """A dataframe gives each line all the columns, with null in those that it had not."""
-    body, given = entry, {name for name, value in entry.items() if value is not None}
+    """Returns a line's dialect and its body: by its `url`, or else by the fields of the body."""
+    # A dataframe gives each line all the columns, with null in those that it had not.
+    given = {name for name, value in entry.items() if value is not None}
+    body = entry
     if given & {"body", "url"}:
         body = expect("body", entry.get("body"), dict)
         if str(entry.get("method") or "POST").upper() != "POST":
             raise InvalidRequestError("method", "must be POST.")
-        for name in sorted(given - {"method", "url", "body", "metadata"}):
-            raise InvalidRequestError(name[:100], "does not belong beside the body.")
-        if (url := entry.get("url")) is not None:
-            for path, dialect in DIALECTS.items():
-                if url in (path, path.removeprefix("/v1")):
-                    return dialect, body
-            raise InvalidRequestError("url", f"must be one of {', '.join(DIALECTS)}.")
+        if unknown := given - {"method", "url", "body", "metadata"}:
+            raise InvalidRequestError(min(unknown)[:100], "does not belong beside the body.")
+        if "url" in given:
+            return _dialect_at(entry["url"]), body
     if body.get("messages") is not None:
         return ChatTranslation, body
     if body.get("prompt") is not None:
@@ -82,13 +89,22 @@ def _unwrap(entry: Json) -> tuple[type[Translation], Json]:
     raise InvalidRequestError("line", "has no prompt, messages or body.")
 
 
+def _dialect_at(url: object) -> type[Translation]:
+    """Returns the dialect of a route, which may be written without its `/v1`."""
+    for path, dialect in DIALECTS.items():
+        if url in (path, path.removeprefix("/v1")):
+            return dialect
+    raise InvalidRequestError("url", f"must be one of {', '.join(DIALECTS)}.")
+
+
 def prefix_key(request: Request) -> bytes:
-    """Sorting by this puts requests that share a prefix side by side.
+    """Returns a sort key that puts requests with a shared prefix side by side.
 
     Text that starts alike gives tokens that start alike, so the order needs neither a tokenizer nor
     a chat template. JSON keeps that property, since it escapes each character by itself.
     """
-    salt, prompt = request.params.cache_salt or "", request.prompt
+    salt = request.params.cache_salt or ""
+    prompt = request.prompt
     try:
         return encode([salt, _in_template_order(prompt) if isinstance(prompt, Chat) else prompt])
     except RecursionError:
@@ -96,12 +112,14 @@ def prefix_key(request: Request) -> bytes:
 
 
 def _in_template_order(chat: Chat) -> list[object]:
+    """Lists a chat's parts in the order in which most templates render them."""
     turns = [_turn(message) for message in chat.messages]
     system = turns[:1] if turns and turns[0][0] in ("system", "developer") else []
     return [chat.template_kwargs, system, chat.tools, turns[len(system) :]]
 
 
 def _turn(message: Any) -> list[object]:
+    """Returns a message's role, text and calls, the same however its content is split up."""
     if not isinstance(message, dict):  # Validation refuses it when its turn comes.
         return [None]
     content = message.get("content")
@@ -109,69 +127,3 @@ def _turn(message: Any) -> list[object]:
         texts = [part.get("text") if isinstance(part, dict) else part for part in content]
         content = "\n".join(text for text in texts if isinstance(text, str))
     return [message.get("role"), content, message.get("tool_calls")]
-
-
-# The output's format: one JSON record a line, in the shape of OpenAI's batch output.
-
-_START = b'{"id":"batch_req_'
-_ID = re.compile(r"batch_req_([0-9]{1,18})")
-
-
-class ForeignOutputError(ConfigError):
-    def __init__(self, name: str, reason: str) -> None:
-        super().__init__(f"{name} {reason}; choose another output, or pass --overwrite.")
-
-
-@dataclass(frozen=True, slots=True)
-class Record:
-    row: int
-    data: bytes  # the whole line
-    error: str | None = None
-
-
-def answer_record(place: LinePlace, request_id: str, body: Json) -> Record:
-    response = {"status_code": 200, "request_id": request_id, "body": body}
-    return Record(place.row, _line(place, response, None))
-
-
-def error_record(place: LinePlace, error: WarmfleetError) -> Record:
-    facts = describe(error)[1]["error"]
-    if isinstance(error, InvalidRequestError) and error.field == "line":
-        message, param = f"Line {place.number} {error.problem}", None
-    else:
-        message, param = f"Line {place.number}: {error}", facts["param"]
-    shape = {"code": facts["code"], "message": message, "param": param, "line": place.number}
-    return Record(place.row, _line(place, None, shape), message)
-
-
-def _line(place: LinePlace, response: Json | None, error: Json | None) -> bytes:
-    head = {"id": f"batch_req_{place.row}", "custom_id": place.custom_id}
-    return encode(head | {"response": response, "error": error}) + b"\n"
-
-
-def read_records(lines: Iterable[bytes], name: str) -> Iterator[Record]:
-    """The records that a resumed job keeps.
-
-    They end at a line that a kill cut short, or at the failures that were not a line's own fault.
-    Those are written last, so that they can be cut off and run again.
-    """
-    for number, data in enumerate(lines, start=1):
-        if not data.endswith(b"\n") and (number > 1 or _START.startswith(data[: len(_START)])):
-            return
-        try:
-            entry = decode_object(data)
-        except InvalidRequestError:
-            entry = {}
-        match entry:
-            case {"id": str(text), "error": None} if found := _ID.fullmatch(text):
-                yield Record(int(found[1]), data)
-            case {"id": str(text), "error": {"code": code, "message": str(message)}} if (
-                found := _ID.fullmatch(text)
-            ):
-                if code == "server_error":
-                    return
-                yield Record(int(found[1]), data, message)
-            case _:
-                raise ForeignOutputError(
-                    name, f"has something other than a record on line {number}"
-                )

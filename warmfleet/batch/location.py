@@ -1,4 +1,4 @@
-"""Where a batch file is: a local path, or a URL that fsspec can open."""
+"""Names and opens a batch file: a local path, or a URL that fsspec can open."""
 
 import os
 import re
@@ -18,6 +18,8 @@ _SECRETS = re.compile(r"(?<=://)[^/@]*@|\?.*")  # a URL's password, and its sign
 
 
 class Location:
+    """Holds a file's file system and path, and a `name` with no secret in it for messages."""
+
     def __init__(self, given: str) -> None:
         is_url = "://" in given
         self.name = _SECRETS.sub("", given) if is_url else given
@@ -25,16 +27,19 @@ class Location:
             if is_url:
                 self.fs, self.path = fsspec.url_to_fs(given)
             else:
-                self.fs, self.path = LocalFileSystem(), os.path.abspath(os.path.expanduser(given))
+                self.fs = LocalFileSystem()
+                self.path = os.path.abspath(os.path.expanduser(given))
         self.local = Path(self.path) if isinstance(self.fs, LocalFileSystem) else None
         self.compression: str | None = infer_compression(self.name)
 
     def is_same(self, other: "Location") -> bool:
+        """Tells whether two locations are one file, also through a link."""
         if self.local and other.local:
             return self.local.exists() and other.local.exists() and self.local.samefile(other.local)
         return bool(self.fs.protocol == other.fs.protocol and self.path == other.path)
 
     def lines(self) -> Iterator[Line]:
+        """Yields the lines that are not blank, decompressed if the file's name calls for it."""
         with self.errors("read"):
             # fsspec asks a file for its size, which a pipe does not know.
             raw = self.local.open("rb") if self.local else self.fs.open(self.path, "rb")
@@ -43,6 +48,7 @@ class Location:
 
     @contextmanager
     def errors(self, verb: str) -> Iterator[None]:
+        """Turns any error in the block into a `ConfigError` that begins "Cannot `verb`"."""
         try:
             yield
         except WarmfleetError:

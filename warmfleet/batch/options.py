@@ -1,4 +1,4 @@
-"""The options of `warmfleet batch`."""
+"""Declares the options of `warmfleet batch`."""
 
 from pathlib import Path
 
@@ -8,6 +8,8 @@ from warmfleet.core.options import FleetOptions, PromptOptions, option
 
 
 class BatchOptions(PromptOptions, FleetOptions):
+    """Adds a job's own options to those of the workers that it may start."""
+
     address: str | None = option(
         None, "HOST:GRPC_PORT of a running fleet to use. Unset: the job starts its own workers."
     )

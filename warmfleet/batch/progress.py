@@ -15,6 +15,7 @@ _DRAW_EVERY_S = 0.2
 
 
 def say(message: str) -> None:
+    """Prints a line on standard error, which keeps standard output for the summary."""
     print(message, file=sys.stderr, flush=True)
 
 
@@ -23,25 +24,31 @@ def showing_progress(
     verb: str,
     count: Callable[[], int],
     total: int | None,
-    detail: Callable[[], str] = str,
-    waiting_for: Callable[[], str | None] = str,
+    detail: Callable[[], str] = lambda: "",
+    waiting_for: Callable[[], str | None] = lambda: None,
 ) -> Iterator[None]:
-    """Polls the functions from a thread, so it speaks up even while nothing finishes."""
-    first, started_s = count(), time.monotonic()
-    on_terminal = sys.stderr.isatty()
+    """Shows "`verb` `count` of `total` lines", with the time left, while the block runs.
+
+    A thread polls the functions, so it speaks up even while nothing finishes.
+    """
+    # The pace is measured from this count and this time.
+    first_count = count()
+    started_s = time.monotonic()
     ended = threading.Event()
 
     def describe() -> str:
-        nonlocal first, started_s
+        nonlocal first_count, started_s
         done = count()
         if not total:
             return f"{verb} {done:,} lines"
         parts = [f"{verb} {done:,} of {total:,} lines ({done * 100 // total}%)", detail()]
         if cause := waiting_for():
             parts.append(f"waiting for {cause}")
-            first, started_s = done, time.monotonic()  # The wait says nothing of the pace after it.
-        elif done > first:
-            left_s = (time.monotonic() - started_s) * (total - done) / (done - first)
+            # The wait says nothing of the pace after it.
+            first_count = done
+            started_s = time.monotonic()
+        elif done > first_count:
+            left_s = (time.monotonic() - started_s) * (total - done) / (done - first_count)
             parts.append(f"{timedelta(seconds=round(left_s))} left")
         return ", ".join(filter(None, parts))
 
@@ -50,13 +57,13 @@ def showing_progress(
             say(describe())
 
     def draw() -> None:
-        columns = TextColumn("{task.description}", markup=False), BarColumn(20)
-        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(describe(), total=total, completed=first)
+        text = TextColumn("{task.description}", markup=False)
+        with Progress(text, BarColumn(20), console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(describe(), total=total, completed=first_count)
             while not ended.wait(_DRAW_EVERY_S):
                 bar.update(task, description=describe(), completed=count())
 
-    thread = threading.Thread(target=draw if on_terminal else log, daemon=True)
+    thread = threading.Thread(target=draw if sys.stderr.isatty() else log, daemon=True)
     thread.start()
     try:
         yield

@@ -9,9 +9,9 @@ from typing import Protocol
 
 from warmfleet.api.request import Request
 from warmfleet.api.results import ModelInfo, RequestOutput
-from warmfleet.batch.lines import Record, answer_record, error_record
 from warmfleet.batch.output import Output
 from warmfleet.batch.plan import Item
+from warmfleet.batch.records import Record, answer_record, error_record
 from warmfleet.core.errors import (
     ConfigError,
     DeadlineExceededError,
@@ -22,15 +22,62 @@ from warmfleet.core.errors import (
     WarmfleetError,
 )
 
-# Stops a job before it writes an answer of other weights, or another adapter, than it began with.
-#
-# Each check raises a `ConfigError`, which ends the job and leaves its output ready to be resumed.
+OUTAGE_LIMIT_S = 300.0  # how long the fleet may be away before the job gives up
+OUTAGE_PAUSE_S = 2.0
+MAX_FAILURES = 1000  # of valid requests, in one run; past that, the fault is the fleet's
+
+_WINDOW_GROWTH = 0.25  # requests, for each answer
 
 
-class SameAnswers:
-    """Goes by what each answer says of itself.
+class Target(Protocol):
+    """Runs a job's requests: on workers of its own, or on a running fleet."""
 
-    Asking the fleet now and then would miss an adapter that is replaced and then put back.
+    @property
+    def info(self) -> ModelInfo:
+        """Returns the model as it was when the job began."""
+
+    async def generate(self, request: Request) -> RequestOutput:
+        """Runs one request to its end."""
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Returns the bytes of the first token of a prompt echoed with log-probabilities."""
+
+
+@dataclass(slots=True)
+class Totals:
+    """Counts what this run did, without the runs that it resumes."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    failures: int = 0  # lines that the next run will try again
+    elapsed_s: float = 0.0
+
+
+@dataclass(slots=True)
+class _Line:
+    """Collects the results of one line, which may have several prompts."""
+
+    item: Item
+    results: dict[int, RequestOutput] = field(default_factory=dict)  # by prompt
+    has_failed: bool = False
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class _Work:
+    """Names one prompt of one line. Instances sort in the order in which they are to be sent."""
+
+    turn: int  # its line's position in the plan's order
+    prompt: int  # its position among the line's prompts
+    line: _Line = field(compare=False)
+
+
+class _SameModelCheck:
+    """Stops a job before it writes an answer of other weights, or another adapter, than its first.
+
+    Each check raises a `ConfigError`, which ends the job and leaves its output ready to be resumed.
+    It goes by what each answer says of itself: asking the fleet now and then would miss an adapter
+    that is replaced and then put back.
     """
 
     def __init__(self, first: ModelInfo) -> None:
@@ -38,6 +85,7 @@ class SameAnswers:
         self._adapter_digests = {each.name: each.digest for each in first.adapters}
 
     def check_answer(self, request: Request, result: RequestOutput) -> None:
+        """Raises if an answer came from other weights, or from another version of its adapter."""
         if _weights_of(result.weights_version) != _weights_of(self._weights_version):
             raise ConfigError(
                 f"The fleet's weights changed from version {self._weights_version} to "
@@ -55,7 +103,7 @@ class SameAnswers:
 
 
 def check_same_model(first: ModelInfo, now: ModelInfo) -> None:
-    """Checks a fleet that has been away, and so may have been started anew."""
+    """Raises if a fleet that was away has come back with another model or other settings."""
     if now.fingerprint != first.fingerprint:
         raise ConfigError("The fleet at --address came back with another model.")
     if now.settings_digest != first.settings_digest:
@@ -65,7 +113,7 @@ def check_same_model(first: ModelInfo, now: ModelInfo) -> None:
 
 
 def _weights_of(version: str) -> str:
-    """Leaves out the count of updates: the same weights may have been loaded again."""
+    """Returns a version without its count of updates: the same weights may be loaded again."""
     return version.partition("-")[2]
 
 
@@ -76,54 +124,14 @@ def _adapter_changed(name: str, how: str) -> ConfigError:
     )
 
 
-# Sends a plan's requests in order, as many at once as the fleet will take.
-
-OUTAGE_LIMIT_S = 300.0  # how long the fleet may be away before the job gives up
-OUTAGE_PAUSE_S = 2.0
-MAX_FAILURES = 1000  # of valid requests, in one run; past that, the fault is the fleet's
-
-_WINDOW_GROWTH = 0.25  # requests, for each answer
-
-
-class Target(Protocol):
-    """The job's own workers, or a running fleet."""
-
-    @property
-    def info(self) -> ModelInfo: ...
-
-    async def generate(self, request: Request) -> RequestOutput: ...
-
-    def token_bytes(self, token_id: int) -> bytes:
-        """Of the first token of a prompt that was echoed with log-probabilities."""
-
-
-@dataclass(slots=True)
-class Totals:
-    """Of this run alone."""
-
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    failures: int = 0  # lines that the next run will try again
-
-
-@dataclass(slots=True)
-class _Line:
-    item: Item
-    results: dict[int, RequestOutput] = field(default_factory=dict)  # by prompt
-    has_failed: bool = False
-
-
-@dataclass(frozen=True, slots=True, order=True)
-class _Work:
-    """One prompt of one line."""
-
-    turn: int
-    prompt: int
-    line: _Line = field(compare=False)
-
-
 class BatchRunner:
+    """Keeps a window of requests in flight, and writes each line's record when it ends.
+
+    The window works as TCP's does. It starts at `max_concurrency`. When the fleet refuses a
+    request, it shrinks to those that are still running, and every four answers widen it by one.
+    Refused requests are sent again before any new one, so the prefix order holds.
+    """
+
     def __init__(
         self,
         target: Target,
@@ -139,7 +147,7 @@ class BatchRunner:
         self._output = output
         self._model_names = model_names
         self._adapters = {each.name for each in target.info.adapters}
-        self._same_answers = SameAnswers(target.info)
+        self._same_model = _SameModelCheck(target.info)
         self._max_concurrency = max_concurrency
         self._max_errors = max_errors
         self._window = float(max_concurrency)
@@ -147,20 +155,23 @@ class BatchRunner:
         self._ended: asyncio.Queue[asyncio.Task[RequestOutput]] = asyncio.Queue()
         self._refused: list[_Work] = []  # a heap, so that they keep their place in the order
         self._failures: list[Record] = []
-        self._pause_s = 0.0
-        self._away_since_s: float | None = None
+        self._pause_s = 0.0  # before the next request is sent
+        self._away_since_s: float | None = None  # when the fleet was first found unreachable
 
     async def run(self, items: Iterator[Item]) -> None:
-        """Returns when every item has its record, or there are too many errors."""
+        """Runs the items, until every one has its record or there are too many errors."""
         fresh = (
             _Work(turn, prompt, line)
             for turn, line in enumerate(map(_Line, items))
             for prompt in range(len(line.item.requests))
         )
         try:
-            while not self._has_too_many_errors() and await self._fill(fresh):
+            while not self._has_too_many_errors():
+                await self._fill_window(fresh)
+                if not self._running:
+                    break
                 task = await self._ended.get()
-                self._settle(task, self._running.pop(task))
+                self._take_outcome(task, self._running.pop(task))
         finally:
             for task in self._running:
                 task.cancel()
@@ -172,10 +183,10 @@ class BatchRunner:
         errors = self._output.tally.errors + len(self._failures)
         return self._max_errors is not None and errors > self._max_errors
 
-    async def _fill(self, fresh: Iterator[_Work]) -> bool:
-        """Starts what the window has room for. False when nothing is left to wait for."""
+    async def _fill_window(self, fresh: Iterator[_Work]) -> None:
+        """Starts as many requests as the window has room for, after any pause that is due."""
         if self._pause_s and self._running:
-            return True  # An answer ends the pause sooner than the clock would.
+            return  # An answer ends the pause sooner than the clock would.
         if self._pause_s:
             await asyncio.sleep(self._pause_s)
             self._pause_s = 0.0
@@ -187,9 +198,9 @@ class BatchRunner:
                 task = asyncio.create_task(self._generate(work))
                 task.add_done_callback(self._ended.put_nowait)
                 self._running[task] = work
-        return bool(self._running)
 
     async def _generate(self, work: _Work) -> RequestOutput:
+        """Runs one prompt, and checks that the job's own model answered it."""
         item = work.line.item
         item.pick_model(self._model_names, self._adapters)
         request = item.requests[work.prompt]
@@ -197,12 +208,13 @@ class BatchRunner:
             try:
                 result = await self._target.generate(request)
             except InvalidRequestError as error:
-                self._same_answers.check_refusal(request, error)
+                self._same_model.check_refusal(request, error)
                 raise
-        self._same_answers.check_answer(request, result)
+        self._same_model.check_answer(request, result)
         return result
 
-    def _settle(self, task: asyncio.Task[RequestOutput], work: _Work) -> None:
+    def _take_outcome(self, task: asyncio.Task[RequestOutput], work: _Work) -> None:
+        """Handles a request that has ended: with an answer, an error, or a call to try later."""
         self.waiting_for = None
         try:
             result = task.result()
@@ -214,26 +226,30 @@ class BatchRunner:
                 self.waiting_for = f"room at the fleet ({_reason(error)})"
             self._put_back(work, error.retry_after_s)
         except (UnavailableError, DeadlineExceededError) as error:
-            self._away_since_s = self._away_since_s or time.monotonic()
+            if self._away_since_s is None:
+                self._away_since_s = time.monotonic()
             if time.monotonic() - self._away_since_s > OUTAGE_LIMIT_S:
                 raise _given_up(error) from None
             self.waiting_for = f"the fleet, {OUTAGE_LIMIT_S:g} s at most ({_reason(error)})"
             self._put_back(work, OUTAGE_PAUSE_S)
         else:
-            self._pause_s, self._away_since_s = 0.0, None
+            self._pause_s = 0.0
+            self._away_since_s = None
             self._window = min(self._window + _WINDOW_GROWTH, self._max_concurrency)
             work.line.results[work.prompt] = result
             if len(work.line.results) == len(work.line.item.requests):
                 self._answer(work.line)
 
     def _put_back(self, work: _Work, pause_s: float) -> None:
-        """Narrows the window to what the fleet has taken. Answers widen it again."""
+        """Queues a refused request again, and narrows the window to what the fleet has taken."""
         heapq.heappush(self._refused, work)
         self._window = max(len(self._running), 1)
         self._pause_s = pause_s
 
     def _answer(self, line: _Line) -> None:
-        translation, target = line.item.translation, self._target
+        """Writes the record of a line whose prompts have all been answered."""
+        translation = line.item.translation
+        target = self._target
         results = [line.results[prompt] for prompt in range(len(line.item.requests))]
         prompts = [result.prompt_token_ids for result in results]
         translation.begin(translation.call.adapter or target.info.name, prompts, target.token_bytes)
@@ -245,6 +261,7 @@ class BatchRunner:
             self.totals.generated_tokens += usage.completion_tokens
 
     def _fail(self, line: _Line, error: WarmfleetError) -> None:
+        """Records a line's first error: at once if the line is at fault, else at the end."""
         if line.has_failed:
             return
         line.has_failed = True
@@ -263,5 +280,6 @@ def _reason(error: WarmfleetError) -> str:
 
 
 def _given_up(error: WarmfleetError) -> UnavailableError:
+    """Returns the error that ends a job because of the fleet, and says that it can resume."""
     reason = _reason(error)
     return UnavailableError(f"The job stopped ({reason}); the same command will finish the rest.")

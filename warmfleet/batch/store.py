@@ -1,4 +1,4 @@
-"""What the output needs of the place that it is in, and a local file as such a place."""
+"""Stores a job's records and its state: in a local file, or in an object store."""
 
 import contextlib
 import fcntl
@@ -13,40 +13,54 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-from warmfleet.batch.lines import Record, read_records
 from warmfleet.batch.location import Location
+from warmfleet.batch.records import Record, read_records
 from warmfleet.core.errors import ConfigError
 
 STATE_SUFFIX = ".state.json"
 
+# For an object store.
+UPLOAD_EVERY_S = 5.0
+LEASE_S = 30.0
+_CHUNK_BYTES = 8 * 2**20
+
 
 class SecondWriterError(ConfigError):
+    """Another job that is still alive holds the output."""
+
     def __init__(self, name: str) -> None:
         super().__init__(f"Another job is writing to {name}.")
 
 
 class Store(Protocol):
-    """Belongs to one job from its construction until `close`. Changes nothing before `begin`."""
+    """Holds an output for one job, from its construction until `close`.
 
-    def is_empty(self) -> bool: ...
+    It changes nothing of the output before `begin`.
+    """
 
-    def read_state(self) -> bytes | None: ...
+    def is_empty(self) -> bool:
+        """Tells whether earlier runs have left nothing."""
+
+    def read_state(self) -> bytes | None:
+        """Returns the content of the state file, or None if there is none."""
 
     def recover(self) -> Iterator[Record]:
-        """What earlier runs finished."""
+        """Yields the records that earlier runs finished."""
 
     def begin(self, state: bytes | None) -> None:
-        """With a new job's state it drops every record; with None, all but the recovered ones."""
+        """Prepares to append. A new job's `state` drops every record; None keeps the recovered."""
 
     def replace_state(self, state: bytes) -> None:
-        """Keeps the records. A kill meanwhile leaves either the old state or the new one."""
+        """Replaces the state, and keeps the records. A kill leaves the old state or the new one."""
 
-    def append(self, data: bytes) -> None: ...
+    def append(self, data: bytes) -> None:
+        """Adds one record."""
 
     def finish(self) -> None:
         """Makes the output whole and durable."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Lets another job have the output."""
 
 
 class FileStore:
@@ -61,7 +75,7 @@ class FileStore:
         if location.local.exists() and not location.local.is_file():
             raise ConfigError(f"The output {self._name} must be a regular file.")
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._is_needless = not self._path.exists()
+        self._remove_on_close = not self._path.exists()  # until `begin`: leave no empty file
         self._file = self._path.open("ab", buffering=0)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -84,7 +98,7 @@ class FileStore:
                 yield record
 
     def begin(self, state: bytes | None) -> None:
-        self._is_needless = False
+        self._remove_on_close = False
         self._file.truncate(self._kept_bytes if state is None else 0)
         if state is not None:
             os.fsync(self._file.fileno())  # No old record may be found under the new state.
@@ -97,13 +111,14 @@ class FileStore:
 
     def append(self, data: bytes) -> None:
         while data:
-            data = data[self._file.write(data) :]
+            num_written = self._file.write(data)
+            data = data[num_written:]
 
     def finish(self) -> None:
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        if self._is_needless:
+        if self._remove_on_close:
             self._path.unlink(missing_ok=True)
         self._file.close()
 
@@ -115,19 +130,14 @@ def _write_durably(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-# An output in an object store, which can neither append nor lock.
-#
-# New records go up as parts, in the folder `OUTPUT.parts`, and the end of a run joins them. A job
-# holds the output by rewriting a lease in that folder. Another job watches that lease: if it changes,
-# its holder is alive. So no two clocks are ever compared.
-
-UPLOAD_EVERY_S = 5.0
-LEASE_S = 30.0
-
-_CHUNK_BYTES = 8 * 2**20
-
-
 class PartsStore:
+    """Writes to an object store, which can neither append nor lock.
+
+    New records go up as parts, in the folder `OUTPUT.parts`, and the end of a run joins them. A job
+    holds the output by rewriting a lease in that folder. Another job watches that lease: if it
+    changes, its holder is alive. So no two clocks are ever compared.
+    """
+
     def __init__(self, location: Location, say: Callable[[str], None]) -> None:
         self._location = location
         self._fs = location.fs
@@ -140,6 +150,7 @@ class PartsStore:
         self._uploading = threading.Lock()
         self._closing = threading.Event()
         self._take_lease(say)
+        # Every record so far, from which `finish` writes the whole output.
         self._joined = tempfile.TemporaryFile()  # noqa: SIM115 (lives until `close`)
         self._thread = threading.Thread(target=self._keep_uploading, daemon=True)
         self._thread.start()
@@ -199,18 +210,18 @@ class PartsStore:
                 self._fs.rmdir(self._folder)
 
     def _take_lease(self, say: Callable[[str], None]) -> None:
+        """Writes this job's lease, and removes those of others once they prove to be dead."""
         try:
             self._fs.pipe_file(self._lease, b"new")
         except FileNotFoundError:
             self._make_folder()
             self._fs.pipe_file(self._lease, b"new")
         try:
-            others = {path: self._read(path) for path in self._list("lease-")}
-            others = {k: v for k, v in others.items() if not k.endswith(self._writer)}
+            paths = [path for path in self._list("lease-") if not path.endswith(self._writer)]
+            others = {path: self._read(path) for path in paths}
             if others:
-                say(
-                    f"Waiting up to {LEASE_S:g} s to see whether the output's last writer is alive."
-                )
+                purpose = "to see whether the output's last writer is alive"
+                say(f"Waiting up to {LEASE_S:g} s {purpose}.")
                 self._watch(others)
             self._upload()
             self._remove(list(others))
@@ -219,13 +230,17 @@ class PartsStore:
             raise
 
     def _make_folder(self) -> None:
-        """For a store with real folders. Asked for one, S3 would create its bucket too."""
+        """Makes the parts' folder, in a store that has real folders.
+
+        Asked for a folder, S3 would create its bucket too, so a missing bucket is refused first.
+        """
         bucket, slash, _ = self._folder.partition("/")
         if bucket and slash and not self._fs.exists(bucket):
             raise ConfigError(f"Cannot write {self._location.name}: there is no bucket {bucket}.")
         self._fs.makedirs(self._folder, exist_ok=True)
 
     def _watch(self, leases: dict[str, bytes | None]) -> None:
+        """Raises `SecondWriterError` if any of these leases changes within `LEASE_S`."""
         deadline_s = time.monotonic() + LEASE_S
         while time.monotonic() < deadline_s:
             time.sleep(UPLOAD_EVERY_S / 5)
@@ -233,6 +248,7 @@ class PartsStore:
                 raise SecondWriterError(self._location.name)
 
     def _keep_uploading(self) -> None:
+        """Uploads at intervals, in its own thread. The next `append` raises a lasting failure."""
         last_success_s = time.monotonic()
         while not self._closing.wait(UPLOAD_EVERY_S):
             try:
@@ -251,21 +267,26 @@ class PartsStore:
                 raise SecondWriterError(self._location.name)
             number = next(self._numbers)
             self._fs.pipe_file(self._lease, b"%d" % number)
-            if records := self._unsent[:]:
+            # A copy, because the job's thread appends meanwhile.
+            if records := self._unsent.copy():
                 path = f"{self._folder}/part-{self._writer}-{number:08d}.jsonl"
                 self._fs.pipe_file(path, b"".join(records))
                 del self._unsent[: len(records)]
 
     def _sources(self) -> list[str]:
-        parts, output = self._list("part-"), self._location.path
+        """Returns the paths that may hold records: the output, then its parts."""
+        parts = self._list("part-")
+        output = self._location.path
         return [output, *parts] if self._fs.exists(output) else parts
 
     def _list(self, prefix: str) -> list[str]:
+        """Returns the paths in the parts' folder whose names begin with `prefix`, sorted."""
         self._fs.invalidate_cache()
         paths: list[str] = self._fs.find(self._folder)
         return sorted(path for path in paths if path.rpartition("/")[2].startswith(prefix))
 
     def _read(self, path: str) -> bytes | None:
+        """Returns a file's present content, or None if it does not exist."""
         self._fs.invalidate_cache()
         try:
             return bytes(self._fs.cat_file(path))

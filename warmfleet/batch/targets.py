@@ -1,4 +1,4 @@
-"""What runs a job's requests: workers of its own, or a fleet that is running already."""
+"""Opens what runs a job's requests: workers of its own, or a fleet that is running already."""
 
 import asyncio
 import json
@@ -19,6 +19,8 @@ from warmfleet.models import checkpoint_of
 
 
 class _OwnWorkers:
+    """Runs requests through a frontend in this process."""
+
     def __init__(self, frontend: Frontend) -> None:
         self.info = frontend.info
         self.generate = frontend.generate
@@ -26,6 +28,8 @@ class _OwnWorkers:
 
 
 class _RunningFleet:
+    """Runs requests over gRPC, and checks the fleet's model again after each outage."""
+
     def __init__(self, client: AsyncClient, info: ModelInfo) -> None:
         self.info = info
         self._client = client
@@ -39,7 +43,7 @@ class _RunningFleet:
                 self._was_away = False
             result = await self._run(request)
             if result.prompt_logprobs is not None and request.params.echo:
-                await self._learn(result.prompt_token_ids[0])
+                await self._fetch_token_bytes(result.prompt_token_ids[0])
             return result
         except UnavailableError:
             self._was_away = True
@@ -49,7 +53,10 @@ class _RunningFleet:
         return self._token_bytes[token_id]
 
     async def _run(self, request: Request) -> RequestOutput:
-        """The fleet refuses a `max_tokens` that does not fit. With none, it fills the context."""
+        """Runs a request, again with no `max_tokens` if that was only a ceiling and too high.
+
+        The fleet refuses a `max_tokens` that does not fit. With none, it fills the context.
+        """
         try:
             return await self._client.run(request)
         except InvalidRequestError as error:
@@ -59,13 +66,15 @@ class _RunningFleet:
         unbounded = replace(request.params, max_tokens=None)
         return await self._client.run(replace(request, params=unbounded))
 
-    async def _learn(self, token_id: int) -> None:
+    async def _fetch_token_bytes(self, token_id: int) -> None:
+        """Asks the fleet for a token's bytes ahead of `token_bytes`, which cannot wait."""
         if token_id not in self._token_bytes:
             [self._token_bytes[token_id]] = await self._client.token_bytes([token_id])
 
 
 @asynccontextmanager
 async def open_target(options: BatchOptions) -> AsyncIterator[Target]:
+    """Starts the job's own workers, or connects to the fleet at `--address`, for the block."""
     if options.address is None:
         checkpoint = await asyncio.to_thread(checkpoint_of, options)
         async with open_backend(FleetOptions.part_of(options)) as backend:
@@ -84,7 +93,10 @@ async def open_target(options: BatchOptions) -> AsyncIterator[Target]:
 
 
 async def options_of_fleet(options: BatchOptions) -> BatchOptions:
-    """For a dry run, which needs the model's tokenizer: by its served name, or from `--model`."""
+    """Returns options that describe the fleet at `--address` as if it were the job's own.
+
+    A dry run needs that fleet's tokenizer. It is found by the served name, or from `--model`.
+    """
     if options.address is None:
         return options
     async with _connect(options.address, options) as client:
