@@ -14,7 +14,7 @@ from warmfleet.api import limits
 from warmfleet.api.request import Request
 from warmfleet.core.options import GatewayOptions
 from warmfleet.frontend.budget import Budget
-from warmfleet.frontend.fairness import Lanes
+from warmfleet.frontend.fairness import WorkQueues
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.models import open_checkpoint
 from warmfleet.wire.generation import Logprobs
@@ -58,15 +58,15 @@ async def test_compiling_ends_at_its_limit_or_when_the_caller_leaves(frontend):
 
 
 async def test_a_full_lane_holds_up_no_other_and_stays_full_when_its_caller_leaves():
-    lanes, release, began = Lanes(), threading.Event(), threading.Event()
+    queues, release, began = WorkQueues(), threading.Event(), threading.Event()
     slow = asyncio.create_task(
-        lanes.run("a", "parse", False, lambda: began.set() or release.wait())
+        queues.run("a", "parse", False, lambda: began.set() or release.wait())
     )
     await until(began.is_set)
     slow.cancel()
-    behind = asyncio.create_task(lanes.run("a", "parse", False, release.is_set))
-    assert await lanes.run("b", "parse", False, lambda: "another tenant")
-    assert await lanes.run("a", "reply", False, lambda: "another lane")
+    behind = asyncio.create_task(queues.run("a", "parse", False, release.is_set))
+    assert await queues.run("b", "parse", False, lambda: "another tenant")
+    assert await queues.run("a", "reply", False, lambda: "another lane")
     release.set()
     assert await behind
 

@@ -17,24 +17,29 @@ PromptArgument: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 PromptsArgument: TypeAlias = PromptArgument | Iterable[PromptArgument]
 ParamsArgument: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 TokenIdsArgument: TypeAlias = Sequence[int] | Sequence[Sequence[int]] | None
-Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+MessagesArgument: TypeAlias = Sequence[Mapping[str, Any]]
+Conversation: TypeAlias = MessagesArgument
 
 _MAX_PRIORITY = 2**63 - 1
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
 
 class TextPrompt(TypedDict):
+    """Gives a prompt as text, in the form of a dict that vLLM takes."""
+
     prompt: str
     cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
+    """Gives a prompt as token ids, in the form of a dict that vLLM takes."""
+
     prompt_token_ids: Sequence[int]
     cache_salt: NotRequired[str]
 
 
 class ChatSettings(TypedDict, total=False):
-    """Keywords of `chat`, each as in OpenAI's or vLLM's chat completions."""
+    """Lists further keywords of `chat`, each as in OpenAI's or vLLM's chat completions."""
 
     tool_choice: str | Mapping[str, Any] | None  # None: calls are read, and nothing is enforced
     parallel_tool_calls: bool
@@ -44,6 +49,8 @@ class ChatSettings(TypedDict, total=False):
 
 
 class StreamSettings(ChatSettings, total=False):
+    """Lists the keywords of a streamed chat, which include those that `chat` names itself."""
+
     tools: Sequence[Mapping[str, Any]] | None
     add_generation_prompt: bool
     continue_final_message: bool
@@ -51,25 +58,29 @@ class StreamSettings(ChatSettings, total=False):
 
 
 def chat_of(settings: Mapping[str, Any], **more: Any) -> Chat:
-    """A chat with no messages yet."""
+    """Returns a chat that has these settings and no messages yet. Refuses unknown settings."""
     values = {"tool_choice": None, **settings, **more}
-    for name in sorted(values.keys() - StreamSettings.__optional_keys__):
-        raise InvalidRequestError(name, "is not implemented.")
-    return Chat((), template_kwargs=values.pop("chat_template_kwargs", None), **values)
+    unknown = values.keys() - StreamSettings.__optional_keys__
+    if unknown:
+        raise InvalidRequestError(min(unknown), "is not implemented.")
+    template_kwargs = values.pop("chat_template_kwargs", None)
+    return Chat((), template_kwargs=template_kwargs, **values)
 
 
 def prompt_requests(
     prompts: PromptsArgument | None, params: ParamsArgument, token_ids: TokenIdsArgument = None
 ) -> list[Request]:
+    """Returns a request for each prompt. The arguments may give one prompt, or a list of them."""
     if (prompts is None) == (token_ids is None):
         raise InvalidRequestError("prompts", "give either prompts or prompt_token_ids.")
     listed = _listed("prompts", token_ids if prompts is None else prompts)
     if listed and isinstance(listed[0], Integral):
-        listed = [listed]
+        listed = [listed]  # These are the token ids of one prompt.
     return list(map(prompt_request, listed, _for_each(params, len(listed))))
 
 
 def prompt_request(prompt: Any, params: SamplingParams | None) -> Request:
+    """Returns the request for one prompt, which is text, token ids or a dict."""
     params = SamplingParams() if params is None else params
     if not isinstance(prompt, Mapping):
         return Request(prompt, params)
@@ -85,23 +96,21 @@ def prompt_request(prompt: Any, params: SamplingParams | None) -> Request:
 
 
 def chat_requests(
-    messages: Conversation | Iterable[Conversation], params: ParamsArgument, settings: Chat
+    messages: MessagesArgument | Iterable[MessagesArgument], params: ParamsArgument, settings: Chat
 ) -> list[Request]:
-    """One request for each conversation, with everything but the messages from `settings`."""
+    """Returns a request for each conversation, with all but the messages from `settings`."""
     listed = _listed("messages", messages)
     if listed and not isinstance(listed[0], list | tuple):
-        listed = [listed]
+        listed = [listed]  # These are the messages of one conversation.
     pairs = zip(listed, _for_each(params, len(listed)), strict=True)
     return [Request(replace(settings, messages=chat), own) for chat, own in pairs]
 
 
 def priority_of(value: object) -> Priority:
-    """As in vLLM, a higher number waits longer. No value is refused."""
-    return (
-        Priority.BATCH
-        if isinstance(value, int | float | np.integer) and value > 0
-        else Priority.ONLINE
-    )
+    """Returns the class for vLLM's number, where a higher one waits longer. Refuses nothing."""
+    if isinstance(value, int | float | np.integer) and value > 0:
+        return Priority.BATCH
+    return Priority.ONLINE
 
 
 def priority_value_of(value: object) -> int:
@@ -112,9 +121,11 @@ def priority_value_of(value: object) -> int:
 
 
 def with_priorities(requests: list[Request], priorities: Sequence[int] | None) -> list[Request]:
+    """Returns the requests, each with its number from `priorities`."""
     if priorities is None:
         return requests
-    if len(listed := _listed("priority", priorities)) != len(requests):
+    listed = _listed("priority", priorities)
+    if len(listed) != len(requests):
         raise InvalidRequestError("priority", f"{len(listed)} given for {len(requests)} prompts.")
     pairs = zip(requests, listed, strict=True)
     return [
@@ -124,13 +135,14 @@ def with_priorities(requests: list[Request], priorities: Sequence[int] | None) -
 
 
 def at_position(error: InvalidRequestError, index: int, total: int) -> InvalidRequestError:
-    """Says which of several prompts is the wrong one."""
+    """Returns the error with a note on which of several prompts is the wrong one."""
     if total == 1:
         return error
     return InvalidRequestError(error.field, f"{error.problem.rstrip('.')} (at index {index}).")
 
 
 def _listed(field: str, value: object) -> list[Any]:
+    """Returns an argument as a list. A string or a dict is one item."""
     if isinstance(value, str | Mapping):
         return [value]
     if isinstance(value, bytes) or not isinstance(value, Iterable):
@@ -139,6 +151,7 @@ def _listed(field: str, value: object) -> list[Any]:
 
 
 def _for_each(params: ParamsArgument, count: int) -> Sequence[SamplingParams]:
+    """Returns the sampling parameters of each of `count` prompts."""
     if not isinstance(params, Sequence):
         return [SamplingParams() if params is None else params] * count
     if len(params) != count:

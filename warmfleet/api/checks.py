@@ -1,4 +1,8 @@
-"""Checks one value that a user gave, and names its field when it is wrong."""
+"""Checks values and JSON that a user gave.
+
+Each check takes the name of the field first, returns the value in a plain type, and raises an
+`InvalidRequestError` that names the field.
+"""
 
 import contextlib
 import json
@@ -12,11 +16,11 @@ import numpy as np
 from warmfleet.api.limits import JSON_VALUE_WEIGHT, MAX_JSON_DEPTH, MAX_JSON_VALUES
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError
-
-MAX_INT = 2**31 - 1
+from warmfleet.wire.markers import MAX_INT as MAX_INT
 
 
 def integer(field: str, value: object, low: int, high: int = MAX_INT) -> int:
+    """Checks an integer from `low` to `high`. A bool is not one."""
     if isinstance(value, bool) or not isinstance(value, int | Integral):
         raise InvalidRequestError(field, "must be an integer.")
     if not low <= int(value) <= high:
@@ -25,20 +29,23 @@ def integer(field: str, value: object, low: int, high: int = MAX_INT) -> int:
 
 
 def number(field: str, value: object, low: float, high: float) -> float:
+    """Checks a number from `low` to `high`. A bool is not one."""
     if isinstance(value, bool) or not isinstance(value, float | int | np.floating | np.integer):
         raise InvalidRequestError(field, "must be a number.")
-    if not low <= value <= high:  # NaN too
+    if not low <= value <= high:  # NaN fails this too.
         raise InvalidRequestError(field, f"must be from {low:g} to {high:g}.")
     return float(value)
 
 
 def flag(field: str, value: object) -> bool:
+    """Checks a bool, of Python's or NumPy's."""
     if not isinstance(value, bool | np.bool_):
         raise InvalidRequestError(field, "must be true or false.")
     return bool(value)
 
 
 def text(field: str, value: object, max_chars: int = MAX_INT, *, empty: bool = True) -> str:
+    """Checks a string that UTF-8 can encode. `empty` says whether it may be empty."""
     if not isinstance(value, str):
         raise InvalidRequestError(field, "must be a string.")
     if len(value) > max_chars:
@@ -54,6 +61,7 @@ def text(field: str, value: object, max_chars: int = MAX_INT, *, empty: bool = T
 
 
 def items(field: str, value: object, max_items: int = MAX_INT) -> Sequence[Any]:
+    """Checks a list. A set or an array of one dimension will do, but a string will not."""
     if isinstance(value, set | frozenset):
         value = list(value)
     elif isinstance(value, np.ndarray) and value.ndim == 1:
@@ -66,15 +74,19 @@ def items(field: str, value: object, max_items: int = MAX_INT) -> Sequence[Any]:
 
 
 def mapping(field: str, value: object) -> Mapping[str, Any]:
+    """Checks a JSON object."""
     if not isinstance(value, Mapping):
         raise InvalidRequestError(field, "must be a JSON object.")
     return value
 
 
 def token_ids(field: str, value: object, vocab_size: int, max_items: int = MAX_INT) -> Tokens:
+    """Checks a list of ids within the vocabulary, and returns it as an array."""
     ids = items(field, value, max_items)
-    with contextlib.suppress(struct.error):  # It converts several times as fast as NumPy.
+    # `struct` converts a list several times as fast as NumPy does.
+    with contextlib.suppress(struct.error):
         tokens = np.frombuffer(struct.pack(f"{len(ids)}i", *ids), np.int32).copy()
+        # It takes True and False for 1 and 0, so only those places need a look at the type.
         has_bools = any(type(ids[i]) is bool for i in np.flatnonzero(tokens <= 1).tolist())
         # A negative id is huge when unsigned.
         if not has_bools and tokens.view(np.uint32).max(initial=0) < vocab_size:
@@ -85,7 +97,7 @@ def token_ids(field: str, value: object, vocab_size: int, max_items: int = MAX_I
 
 
 def json_size(field: str, value: object, limit: int, depth: int = 0) -> int:
-    """One for each value and each character, counted only until the total passes `limit`."""
+    """Counts one for each JSON value and each character, and stops once that passes `limit`."""
     if isinstance(value, str):
         return 1 + len(value)
     if value is None or isinstance(value, int | float):
@@ -109,6 +121,7 @@ def json_size(field: str, value: object, limit: int, depth: int = 0) -> int:
 
 
 def dump_json(field: str, value: object) -> str:
+    """Checks that a value is JSON, and returns it as compact text."""
     try:
         source = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError):
@@ -116,13 +129,11 @@ def dump_json(field: str, value: object) -> str:
     return text(field, source)
 
 
-# Parses JSON from a user, and refuses first what would take too long.
-#
-# Parsing holds the interpreter's lock, and three bytes of `[],` become 64 bytes of objects.
-
-
 class JsonReader:
-    """One for each request: the limit is on all that it reads. None is no limit.
+    """Parses a request's JSON, but first refuses what would take too long.
+
+    Parsing holds the interpreter's lock, and three bytes of `[],` become 64 bytes of objects. Use
+    one reader for each request, since `max_values` bounds all that it reads. None is no limit.
 
     NaN and lone surrogates get through, so that validation can name the field they are in.
     """
@@ -131,16 +142,13 @@ class JsonReader:
         self._num_left = max_values
 
     def read(self, field: str, source: bytes | str) -> Any:
+        """Returns the parsed value. Bytes may be in any encoding that `json.loads` takes."""
         try:
             if isinstance(source, bytes):
                 source = source.decode(json.detect_encoding(source), "surrogatepass")
         except UnicodeDecodeError:
             raise InvalidRequestError(field, "is not valid UTF-8.") from None
-        if self._num_left is not None:
-            self._num_left -= _count_values(source, self._num_left)
-            if self._num_left < 0:
-                limit = f"{MAX_JSON_VALUES}, where all but integers count as {JSON_VALUE_WEIGHT}"
-                raise InvalidRequestError(field, f"has too many JSON values; the limit is {limit}.")
+        self._charge(field, source)
         try:
             return json.loads(source)
         except json.JSONDecodeError as error:
@@ -149,13 +157,27 @@ class JsonReader:
             cause = "too deep a nesting or too long a number"
         raise InvalidRequestError(field, f"is not valid JSON ({cause}).")
 
+    def _charge(self, field: str, source: str) -> None:
+        if self._num_left is None:
+            return
+        self._num_left -= _count_values(source, self._num_left)
+        if self._num_left < 0:
+            limit = f"{MAX_JSON_VALUES}, where all but integers count as {JSON_VALUE_WEIGHT}"
+            raise InvalidRequestError(field, f"has too many JSON values; the limit is {limit}.")
+
 
 def _count_values(source: str, limit: int) -> int:
-    """From the punctuation outside strings. It may stop short once the count passes `limit`."""
+    """Estimates the weighted number of JSON values from the punctuation, without parsing.
+
+    It may stop short once the count passes `limit`.
+    """
+    # Once escaped backslashes and quotes are gone, every quote starts or ends a string.
     data = source.encode("ascii", "ignore").replace(b"\\\\", b"").replace(b'\\"', b"")
-    extra = JSON_VALUE_WEIGHT - 1
-    count = data.count(b'"') // 2 * extra
-    if count > limit:
-        return count
-    outside = b"".join(data.split(b'"')[::2])
-    return count + outside.count(b",") + sum(map(outside.count, b"[{.eE")) * extra
+    extra_weight = JSON_VALUE_WEIGHT - 1
+    num_strings = data.count(b'"') // 2
+    if num_strings * extra_weight > limit:
+        return num_strings * extra_weight
+    outside_strings = b"".join(data.split(b'"')[::2])
+    # Each list, object and float has one of these characters, and so have true and false.
+    num_heavy = num_strings + sum(map(outside_strings.count, b"[{.eE"))
+    return outside_strings.count(b",") + num_heavy * extra_weight

@@ -16,12 +16,13 @@ FIELD = "structured_outputs"
 
 
 def validate_constraint(value: object) -> StructuredOutputsParams:
-    """A copy with one field set, and with a schema as a string."""
+    """Returns a checked copy that has one field set. A JSON schema becomes a string."""
     if not isinstance(value, StructuredOutputsParams):
         raise InvalidRequestError(FIELD, "must be a StructuredOutputsParams.")
     any_object = value.json_object is not None and checks.flag(FIELD, value.json_object)
     others = (value.json, value.regex, value.choice, value.grammar)
-    if any_object + sum(part is not None for part in others) != 1:
+    are_set = [any_object, *(part is not None for part in others)]
+    if are_set.count(True) != 1:
         problem = "needs exactly one of json, json_object, regex, choice, grammar."
         raise InvalidRequestError(FIELD, problem)
     if any_object:
@@ -35,12 +36,15 @@ def validate_constraint(value: object) -> StructuredOutputsParams:
         limit = limits.MAX_CONSTRAINT_CHARS
         grammar = checks.text(f"{FIELD}.grammar", value.grammar, limit, empty=False)
         return StructuredOutputsParams(grammar=grammar)
-    field = f"{FIELD}.choice"
-    choices = list(checks.items(field, value.choice, limits.MAX_SCHEMA_VALUES))
+    return StructuredOutputsParams(choice=_check_choices(f"{FIELD}.choice", value.choice))
+
+
+def _check_choices(field: str, value: object) -> list[str]:
+    choices = list(checks.items(field, value, limits.MAX_SCHEMA_VALUES))
     _check_size(field, choices)
     if not choices:
         raise InvalidRequestError(field, "must not be empty.")
-    return StructuredOutputsParams(choice=[checks.text(field, c, empty=False) for c in choices])
+    return [checks.text(field, choice, empty=False) for choice in choices]
 
 
 def _check_size(field: str, value: object) -> None:
@@ -50,7 +54,7 @@ def _check_size(field: str, value: object) -> None:
 
 
 def check_schema(field: str, schema: Any) -> str:
-    """Returns it as a string."""
+    """Checks a JSON schema, given as an object or as text, and returns it as text."""
     if isinstance(schema, str):
         schema = JsonReader().read(field, checks.text(field, schema, limits.MAX_CONSTRAINT_CHARS))
     if not isinstance(schema, Mapping):
@@ -61,17 +65,21 @@ def check_schema(field: str, schema: Any) -> str:
 
 
 def _check_shape(field: str, schema: Mapping[str, Any]) -> None:
+    """Bounds a schema's width, its numbers of values and properties, and its references."""
     # A path through the schema follows each reference at most once, so their depths bound its own.
     reference_depths: dict[tuple[int, str], int] = {}
+    # Each entry is a node, its depth, and the number of the nearest node above that has an id.
     pending: list[tuple[object, int, int]] = [(schema, 1, 0)]
-    num_values = num_properties = 0
+    num_values = 0
+    num_properties = 0
     while pending:
         node, depth, scope = pending.pop()
         num_values += 1
         if isinstance(node, Mapping):
             if any(isinstance(node.get(key), str) for key in ("$id", "id")):
                 scope = num_values  # Below here, the same reference means something else.
-            if isinstance(reference := node.get("$ref"), str):
+            reference = node.get("$ref")
+            if isinstance(reference, str):
                 key = (scope, reference)
                 reference_depths[key] = max(depth, reference_depths.get(key, 0))
             _check_patterns(field, node)
@@ -94,15 +102,17 @@ def _check_shape(field: str, schema: Mapping[str, Any]) -> None:
 
 
 def _listed(node: Mapping[str, Any], key: str) -> Collection[object]:
+    """Returns the entries of a node's list or object, or none if it is something else."""
     value = node.get(key)
     return value if isinstance(value, Mapping | list | tuple) else ()
 
 
 def _check_patterns(field: str, node: Mapping[str, Any]) -> None:
-    patterns = [node.get("pattern"), *_listed(node, "patternProperties")]
-    if len(patterns) - 1 > limits.MAX_PATTERN_PROPERTIES:
+    property_patterns = _listed(node, "patternProperties")
+    if len(property_patterns) > limits.MAX_PATTERN_PROPERTIES:
         problem = f"has more than {limits.MAX_PATTERN_PROPERTIES} patternProperties in an object."
         raise InvalidRequestError(field, problem)
-    if sum(len(p) for p in patterns if isinstance(p, str)) > limits.MAX_REGEX_CHARS:
+    patterns = [node.get("pattern"), *property_patterns]
+    if sum(len(each) for each in patterns if isinstance(each, str)) > limits.MAX_REGEX_CHARS:
         problem = f"has a pattern of more than {limits.MAX_REGEX_CHARS} characters."
         raise InvalidRequestError(field, problem)

@@ -1,4 +1,8 @@
-"""Answers to and from protobuf."""
+"""Converts results to the messages of the public gRPC API, and back.
+
+A gateway writes them and a client reads them. These messages are shaped for callers in any
+language, and not as our classes are, so only their plain records can go through the codec.
+"""
 
 from collections.abc import Iterable
 
@@ -21,7 +25,7 @@ from warmfleet.api.results import (
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.wire.advice import CacheAdvice
 from warmfleet.wire.cache_report import CacheReport
-from warmfleet.wire.codec import optional, read_record, write_record
+from warmfleet.wire.codec import decode, encode_into, optional
 
 _REASONS: dict[pb.FinishReason.ValueType, FinishReason] = {
     pb.FINISH_REASON_STOP: "stop",
@@ -31,6 +35,7 @@ _REASON_VALUES = {name: value for value, name in _REASONS.items()}
 
 
 def write_output(output: RequestOutput, request: Request) -> pb.GenerateResponse:
+    """Returns the reply to `Generate`."""
     message = pb.GenerateResponse(
         request_id=output.request_id,
         prompt_token_ids=output.prompt_token_ids,
@@ -42,14 +47,15 @@ def write_output(output: RequestOutput, request: Request) -> pb.GenerateResponse
     )
     for choice in output.outputs:
         _write_choice(message.choices.add(), choice)
-    write_record(message.usage, output.usage)
-    write_record(message.cache_report, output.cache_report)
+    encode_into(message.usage, output.usage)
+    encode_into(message.cache_report, output.cache_report)
     if output.cache_advice is not None:
-        write_record(message.cache_advice, output.cache_advice)
+        encode_into(message.cache_advice, output.cache_advice)
     return message
 
 
 def read_output(message: pb.GenerateResponse, request: Request) -> RequestOutput:
+    """Returns the result in a reply. The request has what the reply does not repeat."""
     text = request.prompt if isinstance(request.prompt, str) else None
     chunks = (_read_choice(choice, request) for choice in message.choices)
     return RequestOutput(
@@ -57,7 +63,7 @@ def read_output(message: pb.GenerateResponse, request: Request) -> RequestOutput
         prompt=message.rendered_prompt or text,
         prompt_token_ids=list(message.prompt_token_ids),
         outputs=[CompletionOutput.of(chunk) for chunk in chunks],
-        cache_report=read_record(CacheReport, message.cache_report),
+        cache_report=decode(CacheReport, message.cache_report),
         prompt_logprobs=_read_prompt_logprobs(message.prompt_logprobs),
         cache_retention_s=optional(message.usage, "cache_retention_s"),
         cache_advice=_read_advice(message),
@@ -68,6 +74,7 @@ def read_output(message: pb.GenerateResponse, request: Request) -> RequestOutput
 
 
 def write_chunk(chunk: Chunk, request: Request) -> pb.GenerateStreamResponse:
+    """Returns one message of `GenerateStream`. The last also has the request's totals."""
     message = pb.GenerateStreamResponse()
     _write_choice(message.choice, chunk)
     if chunk.prompt_logprobs is not None:
@@ -76,19 +83,20 @@ def write_chunk(chunk: Chunk, request: Request) -> pb.GenerateStreamResponse:
         message.request_id = request.request_id
         message.weights_version = chunk.weights_version
         message.notes.extend(chunk.notes)
-        write_record(message.usage, chunk.usage)
-        write_record(message.cache_report, chunk.cache_report)
+        encode_into(message.usage, chunk.usage)
+        encode_into(message.cache_report, chunk.cache_report)
         if chunk.cache_advice is not None:
-            write_record(message.cache_advice, chunk.cache_advice)
+            encode_into(message.cache_advice, chunk.cache_advice)
     return message
 
 
 def read_chunk(message: pb.GenerateStreamResponse, request: Request) -> Chunk:
+    """Returns the chunk in one message of `GenerateStream`."""
     chunk = _read_choice(message.choice, request)
     chunk.prompt_logprobs = _read_prompt_logprobs(message.prompt_logprobs)
     if message.HasField("usage"):
-        chunk.usage = read_record(Usage, message.usage)
-        chunk.cache_report = read_record(CacheReport, message.cache_report)
+        chunk.usage = decode(Usage, message.usage)
+        chunk.cache_report = decode(CacheReport, message.cache_report)
         chunk.cache_advice = _read_advice(message)
         chunk.weights_version = message.weights_version
         chunk.notes = tuple(message.notes)
@@ -96,8 +104,9 @@ def read_chunk(message: pb.GenerateStreamResponse, request: Request) -> Chunk:
 
 
 def _read_advice(message: pb.GenerateResponse | pb.GenerateStreamResponse) -> CacheAdvice | None:
-    has_any = message.HasField("cache_advice")
-    return read_record(CacheAdvice, message.cache_advice) if has_any else None
+    if not message.HasField("cache_advice"):
+        return None
+    return decode(CacheAdvice, message.cache_advice)
 
 
 def _write_choice(message: pb.Choice, choice: Chunk | CompletionOutput) -> None:
@@ -106,7 +115,8 @@ def _write_choice(message: pb.Choice, choice: Chunk | CompletionOutput) -> None:
     message.token_ids.extend(choice.token_ids)
     if choice.logprobs:
         message.logprobs.extend(map(_write_position, choice.logprobs))
-    if (parsed := choice.parsed) is not None:
+    parsed = choice.parsed
+    if parsed is not None:
         message.parsed.reasoning_tokens = parsed.reasoning_tokens
         message.parsed.num_tool_calls = parsed.num_tool_calls
         message.parsed.parts.extend(map(_write_part, parsed.parts))
@@ -123,12 +133,15 @@ def _read_choice(message: pb.Choice, request: Request) -> Chunk:
     if request.params.logprobs is not None:
         chunk.logprobs = [_read_position(position) for position in message.logprobs]
     chunk.finish_reason = _REASONS.get(message.finish_reason)
-    if which := message.WhichOneof("stop_reason"):
-        chunk.stop_reason = getattr(message, which)
+    stop_field = message.WhichOneof("stop_reason")
+    if stop_field is not None:
+        chunk.stop_reason = getattr(message, stop_field)
     if message.HasField("parsed"):
         parts = list(map(_read_part, message.parsed.parts))
         chunk.parsed = ParsedText(
-            parts, message.parsed.reasoning_tokens, message.parsed.num_tool_calls
+            parts=parts,
+            reasoning_tokens=message.parsed.reasoning_tokens,
+            num_tool_calls=message.parsed.num_tool_calls,
         )
     return chunk
 
@@ -179,4 +192,5 @@ def _read_position(message: pb.TokenLogprobs) -> TokenLogprobs:
 def _read_prompt_logprobs(
     positions: Iterable[pb.TokenLogprobs],
 ) -> list[TokenLogprobs | None] | None:
+    # The first token has no score, and travels as an empty position.
     return [_read_position(position) or None for position in positions] or None

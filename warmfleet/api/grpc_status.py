@@ -1,7 +1,8 @@
-"""Which gRPC status each of our errors is, in both directions."""
+"""Maps our errors to gRPC statuses, and back."""
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from grpc import StatusCode
 
@@ -9,6 +10,7 @@ from warmfleet.core import errors
 
 Trailers = tuple[tuple[str, str], ...]
 
+# The first class that an error is an instance of decides, so the base class comes last.
 _CODES: dict[type[errors.WarmfleetError], StatusCode] = {
     errors.InvalidRequestError: StatusCode.INVALID_ARGUMENT,
     errors.AuthenticationError: StatusCode.UNAUTHENTICATED,
@@ -23,19 +25,30 @@ _PUSHBACK = "grpc-retry-pushback-ms"
 _MAX_DETAIL_BYTES = 1500  # Escaping may triple them, and clients take 8 KiB of trailers.
 
 
-def to_status(error: errors.WarmfleetError) -> tuple[StatusCode, str, Trailers]:
+class GrpcStatus(NamedTuple):
+    """Holds what a failed call ends with."""
+
+    code: StatusCode
+    details: str
+    trailers: Trailers
+
+
+def to_status(error: errors.WarmfleetError) -> GrpcStatus:
+    """Returns the status for an error. A full queue also says when to try again."""
     code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
-    details = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
+    shortened = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES]
+    details = shortened.decode(errors="ignore")  # The cut may fall inside a character.
     if not isinstance(error, errors.OverloadedError):
-        return code, details, ()
+        return GrpcStatus(code, details, trailers=())
     wait_s = error.retry_after_s
     hints = (("retry-after", str(math.ceil(wait_s))), (_PUSHBACK, str(round(wait_s * 1000))))
-    return code, details, hints
+    return GrpcStatus(code, details, trailers=hints)
 
 
 def from_status(
     code: StatusCode, details: str, trailers: Mapping[str, str | bytes]
 ) -> errors.WarmfleetError:
+    """Returns the error that a gateway raised, from the status that its client got."""
     if code is StatusCode.INVALID_ARGUMENT:
         field, _, problem = details.partition(": ")
         return errors.InvalidRequestError(field, problem)

@@ -1,12 +1,18 @@
-"""How to sample, under vLLM's names. `validation` checks the values when a request is made."""
+"""How to sample, under vLLM's names. Each parameter's limits are declared with it.
+
+`validation.py` checks them when a request is made, and not when a `SamplingParams` is built.
+"""
 
 import copy
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
+from warmfleet.api import limits
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.wire.markers import MaxChars, MaxItems, Range
+from warmfleet.wire.sampling import SamplerParams
 
 # Parameters of vLLM that are not implemented, each with the values at which it changes nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -15,17 +21,15 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "extra_args": ({},),
     "length_penalty": (1,),
     "logits_processors": ([],),
-    "spaces_between_special_tokens": (
-        True,
-        False,
-    ),  # no space is ever added, as with vLLM's default
+    # No space is ever added, as with vLLM's default.
+    "spaces_between_special_tokens": (True, False),
     "use_beam_search": (False,),
 }
 
 
 @dataclass(slots=True, kw_only=True)
 class StructuredOutputsParams:
-    """A constraint on the answer. Set exactly one field."""
+    """Constrains the text of an answer. Set exactly one field."""
 
     json: str | Mapping[str, Any] | None = None  # a JSON schema
     json_object: bool | None = None  # any JSON object
@@ -38,41 +42,63 @@ GuidedDecodingParams = StructuredOutputsParams  # its name in older versions of 
 
 
 @dataclass(slots=True, kw_only=True)
-class SamplingParams:
-    """`temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` default to the model's."""
+class SamplingParams(SamplerParams):
+    """Says how to generate the answers to a prompt, with vLLM's names and meanings.
 
-    n: int = 1
-    max_tokens: int | None = 16  # None: until the context is full
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None  # 0 or -1 for no limit
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    include_stop_str_in_output: bool = False
+    The fields below are those that the frontend acts on, or completes from the model. Those that
+    go straight to the sampler are inherited: `min_tokens`, `presence_penalty`,
+    `frequency_penalty`, `logprobs` and `prompt_logprobs`.
+    """
+
+    n: Annotated[int, Range(1, limits.MAX_CHOICES)] = 1
+    max_tokens: Annotated[int | None, Range(0)] = 16  # None: until the context is full
+    seed: Annotated[int | None, Range(-(2**63), 2**64 - 1)] = None  # None or -1: a random one
+
+    # With None, these five come from the model's generation config.
+    temperature: Annotated[float | None, Range(0, 1000)] = None
+    top_p: Annotated[float | None, Range(0, 1)] = None
+    top_k: Annotated[int | None, Range(-1)] = None  # 0 or -1 for no limit
+    min_p: Annotated[float | None, Range(0, 1)] = None
+    repetition_penalty: Annotated[float | None, Range(0.01, 100)] = None
+
+    # Which tokens may be sampled.
+    logit_bias: Annotated[
+        Mapping[int, float] | None, MaxItems(limits.MAX_LOGIT_BIASES), Range(-100, 100)
+    ] = None
+    allowed_token_ids: Annotated[
+        Sequence[int] | None, MaxItems(limits.MAX_ALLOWED_TOKEN_IDS, may_be_empty=False)
+    ] = None
+    bad_words: Annotated[
+        Sequence[str] | None, MaxItems(limits.MAX_BAD_WORDS), MaxChars(limits.MAX_BAD_WORD_CHARS)
+    ] = None
+    structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: Annotated[int | None, Range(0)] = None  # of a chat's reasoning
+
+    # When an answer stops.
+    stop: Annotated[
+        str | Sequence[str] | None,
+        MaxItems(limits.MAX_STOP_STRINGS),
+        MaxChars(limits.MAX_STOP_CHARS),
+    ] = None
+    stop_token_ids: Annotated[Sequence[int] | None, MaxItems(limits.MAX_STOP_TOKEN_IDS)] = None
     ignore_eos: bool = False
-    logprobs: int | None = None  # alternatives for each output token; 0 gives only the chosen one
-    prompt_logprobs: int | None = None  # with `echo`, the default is `logprobs`
-    echo: bool = False  # each answer's text starts with the prompt
+
+    # How its tokens become text.
+    include_stop_str_in_output: bool = False
+    echo: bool = False  # Each answer's text starts with the prompt.
     detokenize: bool = True
     skip_special_tokens: bool = True
-    structured_outputs: StructuredOutputsParams | None = None
-    cache_salt: str | None = None  # only requests with the same salt share cached blocks
-    thinking_token_budget: int | None = None  # of a chat's reasoning
-    truncate_prompt_tokens: int | None = None  # keeps the last so many; -1: as many as fit
-    allowed_token_ids: Sequence[int] | None = None
-    bad_words: Sequence[str] | None = None
-    cache_retention_s: int | None = None  # keeps the prompt cached for so long, if there is room
+
+    # Keeps only the prompt's last so many tokens. -1 keeps as many as fit.
+    truncate_prompt_tokens: Annotated[int | None, Range(-1)] = None
+    # Only requests with the same salt share cached blocks.
+    cache_salt: Annotated[str | None, MaxChars(limits.MAX_SALT_CHARS)] = None
+    # Keeps the prompt cached for so long, if there is room. Asking for too long is no error.
+    cache_retention_s: Annotated[int | None, Range(0, limits.MAX_RETENTION_S, clamps=True)] = None
 
     @property
     def guided_decoding(self) -> StructuredOutputsParams | None:
-        """The older name of `structured_outputs`."""
+        """Returns `structured_outputs`, under the name that older versions of vLLM give it."""
         return self.structured_outputs
 
     @guided_decoding.setter
@@ -80,27 +106,31 @@ class SamplingParams:
         self.structured_outputs = value
 
     def clone(self) -> Self:
+        """Returns a deep copy."""
         return copy.deepcopy(self)
 
 
-_NAMES = frozenset(field.name for field in fields(SamplingParams))
+PARAM_NAMES = frozenset(field.name for field in fields(SamplingParams))
 
 
 def check_unimplemented(name: str, value: object, n: object = 1) -> None:
     """Refuses a parameter that `SamplingParams` lacks, unless its value changes nothing."""
     if name not in _NEUTRAL:
-        close = difflib.get_close_matches(name[:64], _NAMES, n=1)
+        close = difflib.get_close_matches(name[:64], PARAM_NAMES, n=1)
         hint = f"; did you mean {close[0]!r}?" if close else "."
         raise InvalidRequestError(name, f"there is no such parameter{hint}")
-    if value is not None and value not in ((n,) if name == "best_of" else _NEUTRAL[name]):
+    neutral_values = (n,) if name == "best_of" else _NEUTRAL[name]
+    if value is not None and value not in neutral_values:
         raise InvalidRequestError(name, "is not implemented.")
 
 
-if not TYPE_CHECKING:  # Type checkers see the dataclass's own, exact signature.
+# The constructor also takes vLLM's other keywords, to refuse them by name or to ignore them. Type
+# checkers see the dataclass's own, exact signature.
+if not TYPE_CHECKING:
     _set_fields = SamplingParams.__init__
 
     def _init(self, n=1, *, guided_decoding=None, **values):
-        for name in sorted(values.keys() - _NAMES):
+        for name in sorted(values.keys() - PARAM_NAMES):
             check_unimplemented(name, values.pop(name), n)
         if guided_decoding is not None:
             values["structured_outputs"] = guided_decoding

@@ -1,15 +1,14 @@
-"""The progress bar of `generate` and `chat`."""
+"""Runs the many requests of one `generate` or `chat`, and shows their progress."""
 
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
 from warmfleet.api.arguments import at_position
 from warmfleet.api.results import RequestOutput
 from warmfleet.core.errors import InvalidRequestError
-
-# Runs a list of requests, a bounded number at a time.
 
 
 async def run_many(
@@ -18,9 +17,12 @@ async def run_many(
     max_concurrency: int,
     on_output: Callable[[RequestOutput], None],
 ) -> list[RequestOutput]:
-    """`run` of each index, in order. The first error cancels the rest."""
+    """Calls `run` with each index, a bounded number at a time, and returns the results in order.
+
+    The first error cancels the rest.
+    """
     outputs: dict[int, RequestOutput] = {}
-    indices = iter(range(total))
+    indices = iter(range(total))  # The tasks share it, so each takes the next that is left.
 
     async def work() -> None:
         for index in indices:
@@ -39,15 +41,16 @@ async def run_many(
     return [outputs[index] for index in range(total)]
 
 
-# The progress bar of `generate` and `chat`.
-
-
 @contextlib.contextmanager
 def progress_bar(total: int, show: bool) -> Iterator[Callable[[RequestOutput], None]]:
-    """Yields what to call with each result. Draws on standard error; a file gets the last state."""
+    """Draws a bar on standard error, and yields the function to call with each result.
+
+    If standard error is a file, it gets only the last state.
+    """
     if not (show and total):
         yield lambda output: None
         return
+    # Importing rich is slow, and most callers of a client never draw a bar.
     from rich import progress
     from rich.console import Console
 
@@ -64,16 +67,19 @@ def progress_bar(total: int, show: bool) -> Iterator[Callable[[RequestOutput], N
     )
     task = bar.add_task("", total=total)
     started_s = time.monotonic()
-    read = cached = written = 0
+    totals: Counter[str] = Counter()
 
     def advance(output: RequestOutput) -> None:
-        nonlocal read, cached, written
-        usage, elapsed_s = output.usage, time.monotonic() - started_s
-        read += usage.prompt_tokens
-        cached += usage.cached_tokens
-        written += usage.completion_tokens
-        rates = f"{read / elapsed_s:.0f} in, {written / elapsed_s:.0f} out tokens/s"
-        bar.update(task, advance=1, description=f"{rates}, {cached / read:.0%} cached")
+        usage = output.usage
+        totals["prompt"] += usage.prompt_tokens
+        totals["cached"] += usage.cached_tokens
+        totals["generated"] += usage.completion_tokens
+        elapsed_s = time.monotonic() - started_s
+        rate_in = totals["prompt"] / elapsed_s
+        rate_out = totals["generated"] / elapsed_s
+        hit_rate = totals["cached"] / totals["prompt"]
+        description = f"{rate_in:.0f} in, {rate_out:.0f} out tokens/s, {hit_rate:.0%} cached"
+        bar.update(task, advance=1, description=description)
 
     with bar:
         yield advance

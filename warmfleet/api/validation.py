@@ -1,68 +1,48 @@
-"""Checks sampling parameters, as far as that needs no model."""
+"""Checks sampling parameters against the limits that are declared with them.
 
+No parameter's range is written here. Pydantic's validator is built from the type hints and markers
+of `SamplingParams`, on first use, so that importing a client does not load pydantic.
+"""
+
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from numbers import Integral
+from typing import Any
 
-from warmfleet.api import checks, limits
+import numpy as np
+
+from warmfleet.api import checks
 from warmfleet.api.constraints import validate_constraint
-from warmfleet.api.params import SamplingParams
+from warmfleet.api.params import SamplingParams, StructuredOutputsParams
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.wire.markers import MAX_INT, FieldHint, MaxChars, MaxItems, Range, field_hints
 
 _RANDOM_SEED = -1  # what vLLM and llama.cpp take for "none"
 _DIGITS = re.compile(r"-?[0-9]{1,20}")  # a token id as a key in JSON
+_DEFAULTS = {field.name: field.default for field in fields(SamplingParams)}
 
 
 def validate(
-    params: SamplingParams, vocab_size: int = checks.MAX_INT, max_logprobs: int = checks.MAX_INT
+    params: SamplingParams, vocab_size: int = MAX_INT, max_logprobs: int = MAX_INT
 ) -> SamplingParams:
-    """A copy of `params` in plain types: `stop` a tuple, `seed` unsigned, a schema a string."""
+    """Returns a checked copy of `params` in plain types, or raises `InvalidRequestError`.
+
+    In the copy, a list is a tuple (or None if it is empty), the seed is unsigned, and a JSON schema
+    is a string.
+    """
     if not isinstance(params, SamplingParams):
         raise InvalidRequestError("sampling_params", "must be a SamplingParams.")
-
-    def integer(name: str, low: int, high: int = checks.MAX_INT) -> int | None:
+    given = {}
+    for name, default in _DEFAULTS.items():
         value = getattr(params, name)
-        return None if value is None else checks.integer(name, value, low, high)
+        if value is not default:
+            given[name] = value
+    valid = SamplingParams(**_validator(vocab_size, max_logprobs).check(given))
 
-    def number(name: str, low: float, high: float) -> float | None:
-        value = getattr(params, name)
-        return None if value is None else checks.number(name, value, low, high)
-
-    def flag(name: str) -> bool:
-        return checks.flag(name, getattr(params, name))
-
-    seed = integer("seed", -(2**63), 2**64 - 1)
-    salt, constraint = params.cache_salt, params.structured_outputs
-    valid = SamplingParams(
-        n=integer("n", 1, limits.MAX_CHOICES) or 1,
-        max_tokens=integer("max_tokens", 0),
-        min_tokens=integer("min_tokens", 0) or 0,
-        temperature=number("temperature", 0, 1000),
-        top_p=number("top_p", 0, 1),
-        top_k=integer("top_k", -1),
-        min_p=number("min_p", 0, 1),
-        seed=None if seed is None or seed == _RANDOM_SEED else seed % 2**64,
-        presence_penalty=number("presence_penalty", -2, 2) or 0.0,
-        frequency_penalty=number("frequency_penalty", -2, 2) or 0.0,
-        repetition_penalty=number("repetition_penalty", 0.01, 100),
-        logit_bias=_logit_bias(params.logit_bias, vocab_size),
-        stop=_stop(params.stop),
-        stop_token_ids=_stop_token_ids(params.stop_token_ids, vocab_size),
-        include_stop_str_in_output=flag("include_stop_str_in_output"),
-        ignore_eos=flag("ignore_eos"),
-        logprobs=integer("logprobs", 0, max_logprobs),
-        prompt_logprobs=integer("prompt_logprobs", 0, max_logprobs),
-        echo=flag("echo"),
-        detokenize=flag("detokenize"),
-        skip_special_tokens=flag("skip_special_tokens"),
-        structured_outputs=None if constraint is None else validate_constraint(constraint),
-        cache_salt=None if salt is None else checks.text("cache_salt", salt, limits.MAX_SALT_CHARS),
-        thinking_token_budget=integer("thinking_token_budget", 0),
-        truncate_prompt_tokens=integer("truncate_prompt_tokens", -1),
-        allowed_token_ids=_allowed_token_ids(params.allowed_token_ids, vocab_size),
-        bad_words=_bad_words(params.bad_words),
-        cache_retention_s=_retention_s(params.cache_retention_s),
-    )
+    if valid.seed is not None:
+        valid.seed = None if valid.seed == _RANDOM_SEED else valid.seed % 2**64
     if valid.truncate_prompt_tokens == 0:
         raise InvalidRequestError("truncate_prompt_tokens", "must be positive, or -1.")
     if valid.stop and not valid.detokenize:
@@ -70,56 +50,138 @@ def validate(
     return valid
 
 
-def _retention_s(value: object) -> int | None:
-    """Shortens a time that is too long, since asking to keep a prompt never fails a request."""
+def validate_integer(params: object, name: str) -> int | None:
+    """Returns one integer of parameters that nothing has checked yet, or None if it is unset."""
+    value = getattr(params, name, None)
     if value is None:
         return None
-    if isinstance(value, Integral) and int(value) > limits.MAX_RETENTION_S:
-        return limits.MAX_RETENTION_S
-    return checks.integer("cache_retention_s", value, 0)
+    checked: int = _validator(MAX_INT, MAX_INT).check({name: value})[name]
+    return checked
 
 
-def _stop(value: object) -> tuple[str, ...]:
-    if value is None:
-        return ()
-    stops = [value] if isinstance(value, str) else value
-    return tuple(
-        checks.text("stop", stop, limits.MAX_STOP_CHARS, empty=False)
-        for stop in checks.items("stop", stops, limits.MAX_STOP_STRINGS)
-    )
+class _Validator:
+    """Checks values of `SamplingParams` for one vocabulary and one limit on log-probabilities."""
+
+    def __init__(self, vocab_size: int, max_logprobs: int) -> None:
+        from pydantic_core import SchemaValidator, ValidationError, core_schema
+
+        self._vocab_size = vocab_size
+        self._max_logprobs = max_logprobs
+        self._hints = field_hints(SamplingParams)
+        self._error_type = ValidationError
+
+        schemas = {}
+        for name, hint in self._hints.items():
+            schema: core_schema.CoreSchema
+            if hint.kind is bool:
+                schema = core_schema.bool_schema(strict=True)
+            elif hint.kind is int:
+                low, high = self._bounds(hint)
+                schema = core_schema.int_schema(strict=True, ge=int(low), le=int(high))
+            elif hint.kind is float:
+                low, high = self._bounds(hint)
+                schema = core_schema.float_schema(strict=True, ge=low, le=high)
+            else:
+                schema = core_schema.no_info_plain_validator_function(self._reader(name, hint))
+            if hint.is_optional:
+                schema = core_schema.nullable_schema(schema)
+            schemas[name] = core_schema.typed_dict_field(schema, required=False)
+        self._pydantic = SchemaValidator(core_schema.typed_dict_schema(schemas))
+
+    def check(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Returns the values in plain types, or refuses the first that is wrong."""
+        plain = {name: self._plain(name, value) for name, value in values.items()}
+        try:
+            checked: dict[str, Any] = self._pydantic.validate_python(plain)
+        except self._error_type as error:
+            raise self._refusal(error.errors(include_url=False)[0]) from None
+        return checked
+
+    def _plain(self, name: str, value: Any) -> Any:
+        """Converts what callers may pass for a number, and strict validation would refuse."""
+        hint = self._hints[name]
+        if value is None:
+            # JSON bodies write null for a number that they leave unset.
+            return None if hint.is_optional or hint.kind is bool else _DEFAULTS[name]
+        if isinstance(value, np.generic):
+            value = value.item()
+        if hint.kind is int and isinstance(value, int | Integral) and not isinstance(value, bool):
+            value = int(value)
+            limits = _required(hint, Range)
+            if limits.clamps:
+                value = min(value, limits.high)
+        return value
+
+    def _bounds(self, hint: FieldHint) -> tuple[float, float]:
+        limits = _required(hint, Range)
+        return limits.low, self._max_logprobs if limits.high == "max_logprobs" else limits.high
+
+    def _reader(self, name: str, hint: FieldHint) -> Callable[[Any], Any]:
+        """Returns the function that checks a field which is neither a number nor a flag."""
+        if hint.kind is StructuredOutputsParams:
+            return validate_constraint
+        if hint.kind is str:
+            return functools.partial(checks.text, name, max_chars=_required(hint, MaxChars).limit)
+        if hint.kind in (Sequence[str], str | Sequence[str]):
+            return functools.partial(_texts, name, hint)
+        if hint.kind == Sequence[int]:
+            return functools.partial(self._token_ids, name, hint)
+        assert hint.kind == Mapping[int, float], f"Nothing checks the type of {name}."
+        return functools.partial(self._numbers_by_token, name, hint)
+
+    def _token_ids(self, name: str, hint: FieldHint, value: object) -> tuple[int, ...] | None:
+        size = _required(hint, MaxItems)
+        token_ids = checks.token_ids(name, value, self._vocab_size, size.limit)
+        if not len(token_ids) and not size.may_be_empty:
+            raise InvalidRequestError(name, "must not be empty.")
+        return tuple(token_ids.tolist()) or None
+
+    def _numbers_by_token(self, name: str, hint: FieldHint, value: object) -> dict[int, float]:
+        if not isinstance(value, Mapping):
+            raise InvalidRequestError(name, "must map token ids to numbers.")
+        limit = _required(hint, MaxItems).limit
+        if len(value) > limit:
+            raise InvalidRequestError(name, f"has {len(value)} entries; the limit is {limit}.")
+        keys = [
+            int(key) if isinstance(key, str) and _DIGITS.fullmatch(key) else key for key in value
+        ]
+        token_ids = checks.token_ids(name, keys, self._vocab_size).tolist()
+        low, high = self._bounds(hint)
+        numbers = [checks.number(name, number, low, high) for number in value.values()]
+        return dict(zip(token_ids, numbers, strict=True))
+
+    def _refusal(self, error: Mapping[str, Any]) -> InvalidRequestError:
+        """Words one of pydantic's errors so that it names the field, and its type or its range."""
+        cause = error.get("ctx", {}).get("error")
+        if isinstance(cause, InvalidRequestError):
+            return cause
+        name = error["loc"][0]
+        hint = self._hints[name]
+        if hint.kind is bool:
+            return InvalidRequestError(name, "must be true or false.")
+        if hint.kind not in (int, float):
+            return InvalidRequestError(name, f"is not valid ({error['msg']}).")
+        if error["type"] == "int_type":
+            return InvalidRequestError(name, "must be an integer.")
+        # An integer that is too large for a float is a number all the same.
+        if error["type"] == "float_type" and type(error["input"]) is not int:
+            return InvalidRequestError(name, "must be a number.")
+        low, high = self._bounds(hint)
+        return InvalidRequestError(name, f"must be from {low} to {high}.")
 
 
-def _stop_token_ids(value: object, vocab_size: int) -> tuple[int, ...]:
-    if value is None:
-        return ()
-    ids = checks.token_ids("stop_token_ids", value, vocab_size, limits.MAX_STOP_TOKEN_IDS)
-    return tuple(ids.tolist())
+_validator = functools.lru_cache(maxsize=16)(_Validator)
 
 
-def _allowed_token_ids(value: object, vocab_size: int) -> tuple[int, ...] | None:
-    if value is None:
-        return None
-    ids = checks.token_ids("allowed_token_ids", value, vocab_size, limits.MAX_ALLOWED_TOKEN_IDS)
-    if not len(ids):
-        raise InvalidRequestError("allowed_token_ids", "must not be empty.")
-    return tuple(ids.tolist())
+def _required(hint: FieldHint, kind: type[Any]) -> Any:
+    marker = hint.marker(kind)
+    assert marker is not None, f"A parameter of type {hint.kind} must declare its {kind.__name__}."
+    return marker
 
 
-def _bad_words(value: object) -> tuple[str, ...]:
-    words = () if value is None else checks.items("bad_words", value, limits.MAX_BAD_WORDS)
-    limit = limits.MAX_BAD_WORD_CHARS
-    return tuple(checks.text("bad_words", word, limit, empty=False) for word in words)
-
-
-def _logit_bias(value: object, vocab_size: int) -> dict[int, float] | None:
-    if value is None:
-        return None
-    if not isinstance(value, Mapping):
-        raise InvalidRequestError("logit_bias", "must map token ids to numbers.")
-    if len(value) > limits.MAX_LOGIT_BIASES:
-        problem = f"has {len(value)} entries; the limit is {limits.MAX_LOGIT_BIASES}."
-        raise InvalidRequestError("logit_bias", problem)
-    keys = [int(key) if isinstance(key, str) and _DIGITS.fullmatch(key) else key for key in value]
-    ids = checks.token_ids("logit_bias", keys, vocab_size).tolist()
-    biases = [checks.number("logit_bias", bias, -100, 100) for bias in value.values()]
-    return dict(zip(ids, biases, strict=True))
+def _texts(name: str, hint: FieldHint, value: object) -> tuple[str, ...] | None:
+    if isinstance(value, str) and hint.kind != Sequence[str]:
+        value = [value]
+    texts = checks.items(name, value, _required(hint, MaxItems).limit)
+    max_chars = _required(hint, MaxChars).limit
+    return tuple(checks.text(name, text, max_chars, empty=False) for text in texts) or None

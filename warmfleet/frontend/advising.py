@@ -1,4 +1,14 @@
-"""What one request tells the table of recent prompts, and the advice that it gets back."""
+"""Finds the advice for one request: which change to its prompt cost it a cache hit.
+
+A private prompt is compared with earlier ones of its tenant and salt, in the table of recent
+prompts (warmfleet/advice).
+
+Callers with no key or a shared key, and no salt, share one cache. Each can see how long a prefix
+of its prompt was cached, and must learn nothing more. Comparing prompts would tell more: a caller
+could send a guess at the middle of a stranger's prompt, and have it confirmed as "seen before".
+So the advice for such a prompt reads that prompt alone, at the place where the cache stopped
+matching. If a system message has a time, an id or a path right there, that is the likely cause.
+"""
 
 import asyncio
 import functools
@@ -16,15 +26,6 @@ from warmfleet.frontend.prepared import Prepared
 from warmfleet.wire.advice import AdviceNote, CacheAdvice, PromptNote
 from warmfleet.wire.cache_report import CacheReport
 
-# Advice for a prompt that must not be compared with others: it reads that prompt alone.
-#
-# Callers with no key or a shared key, and no salt, share one cache. Each can see how long a prefix
-# of its prompt was cached, and must learn nothing more. Comparing prompts would tell more: a caller
-# could send a guess at the middle of a stranger's prompt, and have it confirmed as "seen before".
-#
-# What is left is the place where the cache stopped matching. If a system message has a time, an id
-# or a path right there, that value is the likely cause.
-
 _VARYING_VALUE = re.compile(
     r"""
       \b\d{1,2}:\d\d(?::\d\d)?                          # a time
@@ -37,8 +38,9 @@ _VARYING_VALUE = re.compile(
     """,
     re.VERBOSE,
 )
-_MARGIN_TOKENS = 40  # hold the rest of a value that reaches out of the block, such as a UUID
+_MARGIN_TOKENS = 40  # enough for the rest of a value that reaches out of the block, such as a UUID
 _CONTEXT_CHARS = 16
+_QUICK_TOKENS = 4096  # So many are decoded in about a millisecond.
 
 
 def message_with_varying_value(
@@ -69,12 +71,9 @@ def message_with_varying_value(
     return None
 
 
-# What one request tells the table of recent prompts, and the advice that it gets back.
-
-_QUICK_TOKENS = 4096  # are decoded in about a millisecond
-
-
 def prompt_note(key: int, root: bytes, prepared: Prepared, num_known: int) -> PromptNote:
+    """Returns what the table of recent prompts is told about a prompt."""
+    # Outlining a chat takes time, so it is left to whoever needs it.
     parts = functools.partial(outline, prepared, root)
     return PromptNote(key, root, prepared.tokens, parts, num_known)
 
@@ -84,7 +83,7 @@ class Advising:
 
     With `may_compare`, the table compares the prompt with the earlier ones of its tenant and salt.
     Without it, those may be strangers'. The table then never hears of the prompt, so that neither a
-    response nor the ranking can depend on its text, and the advice is what `varying.py` can tell.
+    response nor the ranking can depend on its text, and the advice is what can be told from it alone.
     """
 
     def __init__(
@@ -108,19 +107,20 @@ class Advising:
 
     @property
     def is_pending(self) -> bool:
-        """Whether `advice` would have to wait, for the table or for a thread."""
+        """Says whether `advice` would have to wait, for the table or for a thread."""
         if self._pending is not None and not self._pending.done():
             return True
         found = self._found()
         return found is not None and found.token > _QUICK_TOKENS
 
     def on_start(self, report: CacheReport) -> None:
+        """Starts to look for advice, if the report shows that the prompt may have lost reuse."""
         if report.miss_bypassed:
             return
         note = self._note
-        # The tail alone is lost to the size of a block, whatever it holds.
-        unknown = report.miss_new and report.miss_new + report.miss_tail
-        note.num_known = len(note.tokens) - unknown
+        # If only the tail was missed, that is due to the size of a block, whatever it holds.
+        num_unknown = report.miss_new + report.miss_tail if report.miss_new else 0
+        note.num_known = len(note.tokens) - num_unknown
         if not self._may_compare:
             if may_have_lost(note):
                 self._suspected = guarded(self._suspect, note.num_known)
@@ -132,7 +132,11 @@ class Advising:
             self._adviser.tell(note)
 
     def on_end(self, answer: Sequence[int]) -> None:
-        if self._was_told and (note := answer_note(self._note.key, self._note.tokens, answer)):
+        """Tells the table the answer's tokens, since the next turn's prompt may repeat them."""
+        if not self._was_told:
+            return
+        note = answer_note(self._note.key, self._note.tokens, answer)
+        if note is not None:
             self._adviser.tell(note)
 
     async def advice(self) -> CacheAdvice | None:
@@ -156,6 +160,7 @@ class Advising:
         return self._suspected
 
     def _suspect(self, num_known: int) -> CacheAdvice | None:
+        """Returns advice from the prompt alone, if a varying value is where the cache missed."""
         index = message_with_varying_value(
             self._prepared, self._tokenizer, num_known, self._block_size
         )

@@ -1,4 +1,9 @@
-"""One choice of a request: what it has gained that its reader has not yet taken."""
+"""Turns the tokens of one choice into what its caller reads.
+
+`Answer` takes the tokens as they come. Each passes through a `Detokenizer`, which gives whole
+characters, a `StopScanner`, which cuts the text at a stop string, and for a chat a reader, which
+finds reasoning and tool calls. Log-probabilities stay arrays until the caller takes a chunk.
+"""
 
 import asyncio
 import bisect
@@ -14,31 +19,36 @@ from warmfleet.core.arrays import Tokens
 from warmfleet.frontend.prepared import Prepared
 from warmfleet.wire.generation import Logprobs
 
-# Turns one choice's tokens into text as they come: whole characters only, cut at stop strings.
+# So many log-probabilities take about a millisecond to describe. Then other streams get a turn.
+_ENTRIES_AT_ONCE = 512
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character, and drops them if the answer ends there."""
+    """Turns tokens into text one at a time, and gives only whole characters.
+
+    It holds back the bytes of an unfinished character, and drops them if the answer ends there.
+    """
 
     __slots__ = ("_pending", "_skipped", "_tokenizer", "_whole")
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
-        self._whole = tokenizer.whole
+        self._whole = tokenizer.whole  # the text of tokens that are known to be whole characters
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
-        self._pending = b""
+        self._pending = b""  # the start of an unfinished character
 
     def add(self, token_id: int) -> str:
+        """Returns the text that the token completes, which may be none."""
         if token_id in self._skipped:
             return ""
-        if not self._pending:
-            text = self._whole.get(token_id)
-            if text is None:
-                text = self._tokenizer.token_text(token_id)
-                if "\ufffd" in text:
-                    return self._add_bytes(token_id)
-            return text
-        return self._add_bytes(token_id)
+        if self._pending:
+            return self._add_bytes(token_id)
+        text = self._whole.get(token_id)
+        if text is None:
+            text = self._tokenizer.token_text(token_id)
+            if "\ufffd" in text:  # The token may be only part of a character.
+                return self._add_bytes(token_id)
+        return text
 
     def _add_bytes(self, token_id: int) -> str:
         data = self._pending + self._tokenizer.token_bytes(token_id)
@@ -48,7 +58,11 @@ class Detokenizer:
 
 
 class StopScanner:
-    """Lets text through once no stop string can begin in it."""
+    """Finds stop strings in a text that comes in pieces, and holds back what may begin one.
+
+    With the stop string "END", the piece "the E" lets "the " through and holds "E". A next piece
+    "ND" is a match, while "gg" lets "Egg" through.
+    """
 
     __slots__ = ("_first_chars", "_include_stop", "_stops", "held", "match")
 
@@ -60,57 +74,75 @@ class StopScanner:
         self.match: str | None = None
 
     def add(self, text: str, may_stop: bool = True) -> str:
-        """The text that is now safe to send. Sets `match` when a stop string ends in `text`."""
+        """Returns the text that is safe to send. Sets `match` if a stop string ends in `text`."""
         if not self.held and self._first_chars.isdisjoint(text):
             return text
         window = self.held + text
         if may_stop:
             for stop in self._stops:
-                if stop in window and (found := self._find(window)):
-                    start, self.match = found
-                    self.held = ""
-                    return window[: start + len(self.match) if self._include_stop else start]
-        start = self._open_end(window)
+                if stop in window:  # This cheap test nearly always fails.
+                    found = self._find(window)
+                    if found is not None:
+                        return self._cut(window, *found)
+        start = self._start_of_possible_stop(window)
         self.held = window[start:]
         return window[:start]
 
+    def release(self) -> str:
+        """Returns the text that was held back, and holds it no longer."""
+        held = self.held
+        self.held = ""
+        return held
+
     def _find(self, window: str) -> tuple[int, str] | None:
-        """Of the stop strings that end in the new text, the first to end; then the longest."""
-        old = len(self.held)
-        starts = ((window.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
-        found = [(start, stop) for start, stop in starts if start >= 0]
+        """Returns the start and the text of the first stop string that ends in the new text.
+
+        Of two that end together, the longer one counts.
+        """
+        found = []
+        for stop in self._stops:
+            start = window.find(stop, max(0, len(self.held) - len(stop) + 1))
+            if start >= 0:
+                found.append((start, stop))
         return min(found, key=lambda match: (match[0] + len(match[1]), match[0]), default=None)
 
-    def _open_end(self, window: str) -> int:
+    def _cut(self, window: str, start: int, stop: str) -> str:
+        self.match = stop
+        self.held = ""
+        end = start + len(stop) if self._include_stop else start
+        return window[:end]
+
+    def _start_of_possible_stop(self, window: str) -> int:
+        """Returns the first position from which the rest of `window` begins a stop string."""
         stops = self._stops
         for start, char in enumerate(window):
             if char in self._first_chars:
-                end = window[start:]
-                after = bisect.bisect_right(stops, end)
-                if after < len(stops) and stops[after].startswith(end):
+                # The stop strings are sorted, so one that begins with `rest` comes right after it.
+                rest = window[start:]
+                after = bisect.bisect_right(stops, rest)
+                if after < len(stops) and stops[after].startswith(rest):
                     return start
         return len(window)
-
-
-# Gives the workers' arrays of log-probabilities the shape that callers read.
-
-_ENTRIES_AT_ONCE = 512  # about a millisecond; other streams get their turn in between
 
 
 async def describe_output(
     tokenizer: Tokenizer, token_ids: list[int], runs: Sequence[Logprobs]
 ) -> list[TokenLogprobs]:
-    """One entry for each of `token_ids`, which are the tokens at the positions of `runs`."""
+    """Returns a worker's arrays of log-probabilities in the shape that callers read.
+
+    `token_ids` are the tokens at the positions of `runs`, and each gets one entry.
+    """
 
     def entry(token_id: int, logprob: float, rank: int | None) -> Logprob:
-        text, data = tokenizer.token_text(token_id), tokenizer.token_bytes(token_id)
-        return Logprob(logprob, rank, text, data)
+        text = tokenizer.token_text(token_id)
+        return Logprob(logprob, rank, text, tokenizer.token_bytes(token_id))
 
     positions: list[TokenLogprobs] = []
     num_entries = 0
     for run in runs:
         for chosen, top_ids, top in zip(run.chosen.tolist(), run.top_ids, run.top, strict=True):
             token_id = token_ids[len(positions)]
+            # The chosen token comes first. It gets a rank below, if it is among the best.
             position = {token_id: entry(token_id, chosen, None)}
             best = zip(top_ids.tolist(), top.tolist(), strict=True)
             for rank, (other, logprob) in enumerate(best, start=1):
@@ -128,20 +160,20 @@ async def describe_output(
 async def describe_prompt(
     tokenizer: Tokenizer, prompt: Tokens, values: Logprobs | None
 ) -> list[TokenLogprobs | None]:
-    """The first token has no value, since nothing comes before it."""
+    """Does the same for a prompt. Its first token has no value, since nothing comes before it."""
     runs = [] if values is None else [values]
     return [None, *await describe_output(tokenizer, prompt[1:].tolist(), runs)]
 
 
-# One choice of a request: what it has gained that its reader has not yet taken.
-
-
 class Answer:
+    """Collects the tokens and the text of one choice, until its caller takes them as a chunk."""
+
     __slots__ = (
         "_detokenizer",
+        "_marker_ids",
         "_min_tokens",
         "_num_taken",
-        "_options",
+        "_params",
         "_parts",
         "_reader",
         "_scanner",
@@ -160,25 +192,31 @@ class Answer:
     def __init__(
         self, index: int, prepared: Prepared, tokenizer: Tokenizer, stop_ids: frozenset[int]
     ) -> None:
-        options = self._options = prepared.text
+        params = prepared.params
         self.index = index
         self.token_ids = array("i")
-        self.unread_bytes = 0  # what its news counts as in a reply's size
+        self.unread_bytes = 0  # what the part that is not yet taken counts as in a reply's size
         self.last_token_s: float | None = None
-        self.is_listed = False  # among the answers that have news for the reader
+        self.is_listed = False  # among the answers that have something for the caller to take
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
-        self.logprobs: list[Logprobs] = []
-        self._num_taken = 0
-        self._parts = [options.echo]
-        self._stop_ids = stop_ids
-        self._reader = prepared.new_reader(options.echo) if prepared.new_reader else None
+        self.logprobs: list[Logprobs] = []  # of the tokens that are not yet taken
+        self._params = params
         self._tokenizer = tokenizer
+        self._stop_ids = stop_ids  # the caller's, and the end-of-sequence tokens
+        self._marker_ids = prepared.plan.marker_ids  # skipped tokens that the reader still sees
         self._min_tokens = prepared.sampling.min_tokens
-        self._detokenizer = (
-            Detokenizer(tokenizer, options.skip_special_tokens) if options.detokenize else None
-        )
-        self._scanner = StopScanner(options.stop, options.include_stop) if options.stop else None
+        self._num_taken = 0
+        self._parts = [prepared.echo]  # the text that is not yet taken
+
+        self._detokenizer: Detokenizer | None = None
+        if params.detokenize:
+            self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+        self._scanner: StopScanner | None = None
+        if params.stop:
+            self._scanner = StopScanner(params.stop, params.include_stop_str_in_output)
+        new_reader = prepared.new_reader
+        self._reader = None if new_reader is None else new_reader(prepared.echo)
 
     @property
     def reasoning_tokens(self) -> int:
@@ -186,22 +224,23 @@ class Answer:
 
     @property
     def has_called(self) -> bool:
+        """Says whether the choice called a tool, and then ended its turn."""
         return self.finish_reason == "stop" and bool(self._reader and self._reader.num_calls)
 
     def add(self, token_id: int) -> bool:
-        """Whether the token completes a stop string."""
+        """Adds a token, and says whether it completes a stop string."""
         self.token_ids.append(token_id)
         if token_id in self._stop_ids:
-            if token_id in self._options.stop_token_ids:
+            if token_id in (self._params.stop_token_ids or ()):
                 self.stop_reason = token_id
-            if not self._options.include_stop:
+            if not self._params.include_stop_str_in_output:
                 return False
         if self._detokenizer is None:
             return False
         text = self._detokenizer.add(token_id)
         scanner = self._scanner
         if scanner is not None:
-            text = scanner.add(text, len(self.token_ids) > self._min_tokens)
+            text = scanner.add(text, may_stop=len(self.token_ids) > self._min_tokens)
         self._parts.append(text)
         if self._reader is not None:
             self._read(self._reader, token_id, text)
@@ -211,19 +250,21 @@ class Answer:
         return True
 
     def _read(self, reader: AnswerReader, token_id: int, text: str) -> None:
-        if token_id in self._options.marker_ids:
+        """Feeds a token's text to the reader, which needs even the markers that the text skips."""
+        if token_id in self._marker_ids:
             text = self._release() + self._tokenizer.token_text(token_id)
         reader.feed(text, len(self.token_ids))
 
     def _release(self) -> str:
-        """The text that was held as the possible start of a stop string."""
+        """Adds the text that was held as the possible start of a stop string, and returns it."""
         if self._scanner is None:
             return ""
-        held, self._scanner.held = self._scanner.held, ""
+        held = self._scanner.release()
         self._parts.append(held)
         return held
 
     def finish(self, reason: FinishReason) -> None:
+        """Ends the choice, and lets through all the text that was held back."""
         self.finish_reason = reason
         held = self._release()
         if self._reader is not None:
@@ -236,13 +277,19 @@ class Answer:
         return Ending.NATURAL if self.stop_reason is None else Ending.STOPPED
 
     def take(self) -> tuple[Chunk, list[Logprobs]]:
-        """The news, with its log-probabilities still as arrays: wording them can take long."""
+        """Returns what is new since the last call, as a chunk and its log-probabilities.
+
+        Those are still arrays, since describing them can take long.
+        """
         chunk = Chunk(self.index, "".join(self._parts), self.token_ids[self._num_taken :].tolist())
         if self.finish_reason is not None:
-            chunk.finish_reason, chunk.stop_reason = self.finish_reason, self.stop_reason
+            chunk.finish_reason = self.finish_reason
+            chunk.stop_reason = self.stop_reason
         if self._reader is not None:
             chunk.parsed = self._reader.take()
         logprobs = self.logprobs
-        self._parts, self.logprobs, self._num_taken = [], [], len(self.token_ids)
+        self.logprobs = []
+        self._parts = []
+        self._num_taken = len(self.token_ids)
         self.is_listed = False
         return chunk, logprobs

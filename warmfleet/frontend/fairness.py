@@ -1,9 +1,4 @@
-"""Has streams take turns to send, so that they cannot crowd new calls out of the event loop.
-
-grpc.aio hears of one finished operation for each pass of the loop, in order, and asks for the next
-call only when it has heard of the last. If streams sent faster than that, each new call would wait
-behind a write from every one of them. A stream that waits for its turn sends a larger chunk.
-"""
+"""Keeps one caller from crowding others out of a gateway's threads and its event loop."""
 
 import asyncio
 from collections import deque
@@ -12,62 +7,74 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
-# Runs slow work on threads, where it waits only for its own tenant's work of the same kind.
-
 _T = TypeVar("_T")
 
-Lane: TypeAlias = Literal["parse", "compile", "tokenize", "reply"]
+WorkKind: TypeAlias = Literal["parse", "compile", "tokenize", "reply"]
 
-# Threads for each tenant. Parsing and replying hold the interpreter's lock, so more gain nothing.
-_WIDTHS: dict[Lane, int] = {"parse": 1, "compile": 2, "tokenize": 4, "reply": 1}
+# Parsing and replying hold the interpreter's lock, so more threads would gain them nothing.
+_THREADS_PER_TENANT: dict[WorkKind, int] = {"parse": 1, "compile": 2, "tokenize": 4, "reply": 1}
 _MAX_THREADS = 64
 
+PASSES_PER_TURN = 3  # of the event loop
 
-class Lanes:
+
+class WorkQueues:
+    """Runs slow work on threads, where it waits only for its own tenant's work of the same kind."""
+
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_MAX_THREADS, "warmfleet-lane")
-        self._free: WeakValueDictionary[tuple[str, Lane], asyncio.Semaphore] = WeakValueDictionary()
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, "warmfleet-work")
+        # An entry lives only while some work holds it, so an idle tenant costs nothing.
+        self._queues: WeakValueDictionary[tuple[str, WorkKind], asyncio.Semaphore] = (
+            WeakValueDictionary()
+        )
 
-    async def run(self, tenant: str, lane: Lane, is_quick: bool, work: Callable[[], _T]) -> _T:
-        """What `is_quick`, about a millisecond, is done at once on the event loop."""
+    async def run(self, tenant: str, kind: WorkKind, is_quick: bool, work: Callable[[], _T]) -> _T:
+        """Returns the result of `work`. Quick work, of about a millisecond, runs on the loop."""
         if is_quick:
             return work()
-        free = self._free.setdefault((tenant, lane), asyncio.Semaphore(_WIDTHS[lane]))
-        await free.acquire()
+        queue = self._queues.setdefault(
+            (tenant, kind), asyncio.Semaphore(_THREADS_PER_TENANT[kind])
+        )
+        await queue.acquire()
         running = asyncio.get_running_loop().run_in_executor(self._threads, work)
         # A caller who leaves cannot stop the thread, and so does not get its place back sooner.
-        running.add_done_callback(lambda _: free.release())
+        running.add_done_callback(lambda _: queue.release())
         return await asyncio.shield(running)
 
 
-# Has streams take turns to send, so that they cannot crowd new calls out of the event loop.
-#
-# grpc.aio hears of one finished operation for each pass of the loop, in order, and asks for the next
-# call only when it has heard of the last. If streams sent faster than that, each new call would wait
-# behind a write from every one of them. A stream that waits for its turn sends a larger chunk.
-
-PASSES_A_TURN = 3
+Lanes = WorkQueues
 
 
 class Turns:
+    """Has streams take turns to send, so that they cannot crowd new calls out of the event loop.
+
+    grpc.aio hears of one finished operation for each pass of the loop, in order, and asks for the
+    next call only when it has heard of the last. If streams sent faster than that, each new call
+    would wait behind a write from every one of them. So one stream sends every `PASSES_PER_TURN`
+    passes. A stream that has waited for its turn sends a larger chunk.
+    """
+
     def __init__(self) -> None:
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._is_taken = False
 
     async def take(self) -> None:
-        """First come, first served."""
+        """Waits for a turn. Turns are given in the order in which they were asked for."""
         if self._is_taken:
-            self._waiting.append(turn := asyncio.get_running_loop().create_future())
+            turn = asyncio.get_running_loop().create_future()
+            self._waiting.append(turn)
             await turn
         else:
             self._is_taken = True
-            self._count_down(PASSES_A_TURN)
+            self._count_down(PASSES_PER_TURN)
 
     def _count_down(self, num_passes: int) -> None:
+        """Runs once in each pass of the loop, and starts the next turn when this one is over."""
         while not num_passes and self._waiting:
-            if not (turn := self._waiting.popleft()).cancelled():
+            turn = self._waiting.popleft()
+            if not turn.cancelled():
                 turn.set_result(None)
-                num_passes = PASSES_A_TURN
+                num_passes = PASSES_PER_TURN
         if num_passes:
             asyncio.get_running_loop().call_soon(self._count_down, num_passes - 1)
         else:

@@ -1,22 +1,25 @@
-"""Admits requests, prepares them off the event loop when they are large, and submits them."""
+"""Takes a request from any interface to a backend.
+
+`LLM`, batch jobs and every route of a gateway call one `Frontend`. For each request it does this:
+
+1. Admit it, unless the queue is full or the gateway drains.
+2. Prepare it (prepare.py) and hash its prompt, on a thread if that takes long.
+3. Submit it, and return a `Generation` (generation.py), from which the caller reads the answers.
+"""
 
 import asyncio
 import contextlib
 import dataclasses
 import functools
-import hashlib
-import json
 import logging
 import secrets
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from typing import TypeVar
 
 from warmfleet.advice.adviser import Adviser, LocalAdviser
-from warmfleet.api.limits import MAX_RETENTION_S
 from warmfleet.api.request import Request, tenant_label
 from warmfleet.api.results import ModelInfo, RequestOutput
 from warmfleet.cache.hashing import chain_root, hash_blocks
@@ -28,49 +31,24 @@ from warmfleet.core.options import GatewayOptions, PromptOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.frontend.advising import Advising, prompt_note
 from warmfleet.frontend.budget import Account, Budget, prompt_size
-from warmfleet.frontend.fairness import Lane, Lanes, Turns
+from warmfleet.frontend.fairness import Turns, WorkKind, WorkQueues
 from warmfleet.frontend.generation import Generation, deadline_error
 from warmfleet.frontend.observer import Observer, Refusal, RequestRecord
-from warmfleet.frontend.prepare import Preparer, is_request_id, may_compile
+from warmfleet.frontend.prepare import Preparer, is_request_id, may_compile, settings_digest
 from warmfleet.frontend.prepared import Prepared
 from warmfleet.frontend.served_models import ServedModels
 from warmfleet.models import Checkpoint
 from warmfleet.wire.backend import Backend
 from warmfleet.wire.generation import Choice, Keep, Priority, RequestKey, Submission, tenant_number
 
-# Names what shapes a model's answers beside all that its fingerprint covers.
-
-
-def settings_digest(preparer: Preparer, checkpoint: Checkpoint, options: PromptOptions) -> str:
-    """Returns a digest of the chat template and the generation config that are in force.
-
-    Batch jobs store it, so it must stay the same for the same settings in every release.
-    """
-    generation = checkpoint.generation_settings(
-        options.generation_config, options.override_generation_config
-    )
-    settings = asdict(generation) | {
-        "eos_token_ids": sorted(preparer.eos_token_ids),
-        "chat_templates": preparer.template.sources,
-        "chat_template_kwargs": options.default_chat_template_kwargs,
-        "special_tokens": dict(preparer.template.special_tokens),
-        # The fingerprint of a Llama-like model does not say which of its layers have a window.
-        "windows": [each.window for each in checkpoint.config.attentions.values()],
-    }
-    # Leaving out what is not set lets a later release add a setting, and keep these digests.
-    in_force = {name: value for name, value in settings.items() if value}
-    return hashlib.sha256(json.dumps(in_force, sort_keys=True).encode()).hexdigest()[:32]
-
-
-# Admits requests, prepares them off the event loop when they are large, and submits them.
-
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
+# A spec changes only with the weights, and its digest is needed for every request.
 _digest_of = functools.lru_cache(4)(FleetSpec.digest)
 
-_QUICK_TOKENS = 16384  # are hashed in about a millisecond
-_MAX_QUEUED_PROMPTS = 64  # of one call
+_QUICK_TOKENS = 16384  # So many are hashed in about a millisecond
+_MAX_QUEUED_PROMPTS = 64  # of one call, at a time
 _REFUSALS: dict[type[WarmfleetError], Refusal] = {  # subclasses first
     errors.TooLargeError: "too_large",
     errors.InvalidRequestError: "invalid",
@@ -80,12 +58,21 @@ _REFUSALS: dict[type[WarmfleetError], Refusal] = {  # subclasses first
 }
 
 
-class Frontend:
-    """Build it anywhere; call its methods on the backend's event loop.
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Ready:
+    """Holds a request that is ready to submit: what the gateway keeps, and what a worker gets."""
 
-    With `GatewayOptions` it refuses what would pass `max_queued_requests`, and with an account from
-    `budget` it bounds a reply. Without them, that is the caller's business. With no `adviser`
-    it has a table of prompts of its own.
+    prepared: Prepared
+    submission: Submission
+
+
+class Frontend:
+    """Admits, prepares and submits requests, and counts those in flight.
+
+    Build it anywhere, but call its methods on the backend's event loop. With `GatewayOptions` it
+    refuses what would pass `max_queued_requests`, and with an account from `budget` it bounds a
+    reply. Without them, those bounds are the caller's business. With no `adviser` it keeps a table
+    of recent prompts of its own.
     """
 
     def __init__(
@@ -97,6 +84,7 @@ class Frontend:
         adviser: Adviser | None = None,
         gate: Gate | None = None,
     ) -> None:
+        options = options or PromptOptions()
         spec = backend.spec
         self.preparer = Preparer(checkpoint, options, spec.max_model_len)
         self._info = ModelInfo(
@@ -108,17 +96,18 @@ class Frontend:
             has_chat_template=self.preparer.template.source is not None,
             eos_token_ids=self.preparer.eos_token_ids,
             fingerprint=spec.model_fingerprint,
-            settings_digest=settings_digest(self.preparer, checkpoint, options or PromptOptions()),
+            settings_digest=settings_digest(self.preparer, checkpoint, options),
         )
-        names = [self.preparer.model_name, *(options.served_names if options else ())]
+        names = [self.preparer.model_name, *options.served_names]
         self.models = ServedModels(names, backend.adapters)
-        self._listed: object = None  # the adapters that `_info` has
+        self._listed_adapters: object = None  # those that `_info` has
         self.adviser = adviser or LocalAdviser()
         # An `LLM` or a batch job has one caller, so every prompt in its own table is that caller's.
         self._has_one_caller = adviser is None and not isinstance(options, GatewayOptions)
         self.gate = gate or Gate()
         self.budget = Budget()
-        self.lanes = Lanes()
+        self.work_queues = WorkQueues()
+        self.lanes = self.work_queues
         self.draining = False
         self.num_queued = 0  # requests that have no token yet
         self._backend = backend
@@ -129,11 +118,12 @@ class Frontend:
         self._turns = Turns()
         self._num_preparing = 0
         self._running: set[Generation] = set()
-        self._idle = asyncio.Event()
+        self._one_ended = asyncio.Event()  # wakes `drain`
         self._closed = False
 
     @property
     def info(self) -> ModelInfo:
+        """Describes the model, with the weights and the adapters that it has at this moment."""
         spec = self._backend.spec
         if self._info.weights_version != spec.weights_version:
             self._info = dataclasses.replace(
@@ -142,18 +132,21 @@ class Frontend:
                 sampled_fingerprint=spec.sampled_fingerprint,
                 weights_version=spec.weights_version,
             )
-        if self._listed is not (listed := self.models.adapters):
-            self._listed = listed
-            self._info = dataclasses.replace(self._info, adapters=tuple(listed.values()))
+        adapters = self.models.adapters
+        if adapters is not self._listed_adapters:  # The mapping is replaced on every change.
+            self._listed_adapters = adapters
+            self._info = dataclasses.replace(self._info, adapters=tuple(adapters.values()))
         return self._info
 
     @property
     def num_active(self) -> int:
+        """Counts the requests that are being prepared or are running."""
         return self._num_preparing + len(self._running)
 
     async def generate(
         self, request: Request | Prepared, account: Account | None = None
     ) -> RequestOutput:
+        """Runs a request to its end, and returns all its answers."""
         with await self.start(request, account) as generation:
             return await generation.result()
 
@@ -161,50 +154,43 @@ class Frontend:
         self, request: Request | Prepared, account: Account | None = None
     ) -> Generation:
         """Submits the request. A small one gets to the backend without leaving this task."""
-        [generation] = await self.start_all(
-            request if isinstance(request, Prepared) else [request], account
-        )
+        requests = request if isinstance(request, Prepared) else [request]
+        [generation] = await self.start_all(requests, account)
         return generation
 
     async def start_all(
         self, requests: Sequence[Request] | Prepared, account: Account | None = None
     ) -> list[Generation]:
-        """One call's requests, which differ only in their prompts. All are checked first."""
+        """Submits the requests of one call, which differ only in their prompts.
+
+        All are checked before the first is submitted.
+        """
         arrived_s = time.monotonic()
         first = requests.request if isinstance(requests, Prepared) else requests[0]
-        generations: list[Generation] = []
-        queued: deque[Generation] = deque()
-        with (
-            self._admitted(first),
-            contextlib.ExitStack() as inside,
-            contextlib.ExitStack() as unless_all_start,
-        ):
+        with self._admitted(first):
             await self._enter_gate(first)
-            inside.callback(self.gate.leave)
-            with self.noting_refusals(first.request_id, first.tenant):
-                built = await self._build_all(requests, account)
-            for prepared, submission in built:
-                # A long list goes in a part at a time, which leaves the queue to others too.
-                while queued and (len(queued) >= _MAX_QUEUED_PROMPTS or self._is_half_full()):
-                    await queued.popleft().started()
-                queued.append(self._submit(prepared, submission, account, arrived_s))
-                generations.append(unless_all_start.enter_context(queued[-1]))
-            unless_all_start.pop_all()
-        return generations
+            try:
+                with self.noting_refusals(first.request_id, first.tenant):
+                    ready = await self._prepare_all(requests, account)
+                return await self._submit_all(ready, account, arrived_s)
+            finally:
+                self.gate.leave()
 
     async def tokenize(self, request: Request) -> Tokens:
+        """Returns the tokens that `start` would run for the request's prompt."""
         with self._admitted(request), self.noting_refusals(request.request_id, request.tenant):
             is_quick = self.preparer.is_quick(request)
             prompt = await self._run(request, is_quick, lambda: self.preparer.tokenize(request))
             return prompt.tokens
 
     async def submission_of(self, request: Request, account: Account) -> Submission:
-        """What `start` would submit. Its prompt counts against `account`."""
+        """Returns what `start` would submit. Its prompt counts against `account`."""
         with self._admitted(request):
-            return (await self._build_all([request], account))[0][1]
+            [ready] = await self._prepare_all([request], account)
+            return ready.submission
 
     def check_admission(self, priority: Priority = Priority.ONLINE) -> None:
-        """Raises what `start` would for a full queue or a drain."""
+        """Raises what `start` would raise if the queue is full or the gateway drains."""
         if self.draining:
             raise _shutting_down()
         if self._max_queued is None:
@@ -227,10 +213,11 @@ class Frontend:
                 observer.on_refused(reason)
             facts = {
                 "request_id": request_id if is_request_id(request_id) else None,
-                "tenant": tenant and tenant_label(tenant),
+                "tenant": None if tenant is None else tenant_label(tenant),
                 "reason": reason,
             }
-            level = logging.DEBUG if reason == "overloaded" else logging.INFO  # It comes in floods.
+            # Refusals for overload come in floods, which would drown the log.
+            level = logging.DEBUG if reason == "overloaded" else logging.INFO
             _log.log(level, "Request refused.", extra=facts)
             raise
 
@@ -240,14 +227,15 @@ class Frontend:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 while self.num_active:
-                    self._idle.clear()
-                    await self._idle.wait()
+                    self._one_ended.clear()
+                    await self._one_ended.wait()
         self._closed = True
         for generation in list(self._running):
             generation.on_error(_shutting_down())
 
     @contextlib.contextmanager
     def _admitted(self, request: Request) -> Iterator[None]:
+        """Refuses the request, or counts it as queued while it is being prepared."""
         with self.noting_refusals(request.request_id, request.tenant):
             self.check_admission(request.priority)
         self.num_queued += 1
@@ -257,9 +245,10 @@ class Frontend:
         finally:
             self.num_queued -= 1
             self._num_preparing -= 1
-            self._idle.set()
+            self._one_ended.set()
 
     async def _enter_gate(self, request: Request) -> None:
+        """Waits while the weights are being changed, since a prompt's hashes depend on them."""
         try:
             while not self.gate.is_open:
                 await asyncio.wait_for(self.gate.opened.wait(), request.timeout_s)
@@ -271,64 +260,95 @@ class Frontend:
         return self._max_queued is not None and 2 * self.num_queued >= self._max_queued
 
     async def _run(self, request: Request, is_quick: bool, work: Callable[[], _T]) -> _T:
+        """Runs a step of preparing in the tenant's work queue, within the request's deadline."""
         if request.timeout_s is not None and request.timeout_s <= 0:
             raise deadline_error()
-        lane: Lane = "compile" if may_compile(request) else "tokenize"
+        kind: WorkKind = "compile" if may_compile(request) else "tokenize"
         try:
             async with asyncio.timeout(request.timeout_s):
-                return await self.lanes.run(request.tenant, lane, is_quick, work)
+                return await self.work_queues.run(request.tenant, kind, is_quick, work)
         except TimeoutError:
             raise deadline_error() from None
 
-    async def _build_all(
+    async def _prepare_all(
         self, requests: Sequence[Request] | Prepared, account: Account | None
-    ) -> list[tuple[Prepared, Submission]]:
+    ) -> list[_Ready]:
+        """Prepares and hashes the requests of one call, one at a time."""
         left = threading.Event()
+        remaining: Iterator[Prepared]
         if isinstance(requests, Prepared):
-            each: Iterator[Prepared] = iter([requests])
-            is_quick, requests = len(requests.tokens) <= _QUICK_TOKENS, [requests.request]
+            remaining = iter([requests])
+            is_quick = len(requests.tokens) <= _QUICK_TOKENS
+            requests = [requests.request]
         else:
-            each = self.preparer.prepare_each(requests, left)
+            remaining = self.preparer.prepare_each(requests, left)
             is_quick = len(requests) == 1 and self.preparer.is_quick(requests[0])
-        built: list[tuple[Prepared, Submission]] = []
+
+        def prepare_next() -> _Ready:
+            prepared = next(remaining)
+            return _Ready(prepared, self._submission_for(prepared))
+
+        all_ready: list[_Ready] = []
         try:
             for request in requests:
-                built.append(await self._run(request, is_quick, lambda: self._build(next(each))))
+                ready = await self._run(request, is_quick, prepare_next)
                 if account is not None:
-                    account.hold_reply("prompt", prompt_size(built[-1][0]))
+                    account.hold_reply("prompt", prompt_size(ready.prepared))
+                all_ready.append(ready)
         finally:
-            left.set()
-        return built
+            left.set()  # If the caller has gone, this stops a thread that still compiles for it.
+        return all_ready
 
-    def _build(self, prepared: Prepared) -> tuple[Prepared, Submission]:
-        spec, adapter = self._backend.spec, self.models.digest_of(prepared.request.model)
-        root = chain_root(_digest_of(spec), prepared.request.tenant, prepared.salt, adapter)
+    def _submission_for(self, prepared: Prepared) -> Submission:
+        """Hashes the prompt, and returns the request in the form that a worker gets."""
+        request = prepared.request
+        spec = self._backend.spec
+        adapter = self.models.digest_of(request.model)
         hashed = prepared.tokens if self._info.enable_prefix_caching else prepared.tokens[:0]
-        seconds = min(int(prepared.request.params.cache_retention_s or 0), MAX_RETENTION_S)
-        return prepared, Submission(
+        root = chain_root(_digest_of(spec), request.tenant, prepared.salt, adapter)
+        retention_s = prepared.params.cache_retention_s
+        return Submission(
             key=RequestKey(secrets.randbits(63)),
-            request_id=prepared.request.request_id,
+            request_id=request.request_id,
             prompt=prepared.tokens,
             root=root,
             hashes=hash_blocks(root, hashed, spec.block_size),
             sampling=prepared.sampling,
             choices=tuple(Choice(index) for index in range(prepared.n)),
-            priority=prepared.request.priority,
-            priority_value=prepared.request.priority_value,
-            call_token_ids=prepared.call_ids,
+            priority=request.priority,
+            priority_value=request.priority_value,
+            call_token_ids=prepared.plan.call_ids,
             is_private=prepared.is_private,
-            states_seed=prepared.states_seed,
+            states_seed=prepared.params.seed is not None,
             num_updates=spec.num_updates,
             adapter=adapter,
-            keep=Keep(tenant_number(prepared.request.tenant), seconds) if seconds else None,
+            keep=Keep(tenant_number(request.tenant), retention_s) if retention_s else None,
         )
+
+    async def _submit_all(
+        self, all_ready: Sequence[_Ready], account: Account | None, arrived_s: float
+    ) -> list[Generation]:
+        """Submits the requests of one call. If one cannot start, it cancels the others."""
+        generations: list[Generation] = []
+        queued: deque[Generation] = deque()
+        with contextlib.ExitStack() as on_failure:
+            for ready in all_ready:
+                # A long list goes in a part at a time, which leaves the queue to others too.
+                while queued and (len(queued) >= _MAX_QUEUED_PROMPTS or self._is_half_full()):
+                    await queued.popleft().started()
+                generation = self._submit(ready.prepared, ready.submission, account, arrived_s)
+                on_failure.enter_context(generation)
+                queued.append(generation)
+                generations.append(generation)
+            on_failure.pop_all()
+        return generations
 
     def _submit(
         self, prepared: Prepared, submission: Submission, account: Account | None, arrived_s: float
     ) -> Generation:
         if self._closed:
             raise _shutting_down()
-        note = prompt_note(submission.key, submission.root, prepared, 0)
+        note = prompt_note(submission.key, submission.root, prepared, num_known=0)
         advising = Advising(
             self.adviser,
             note,
@@ -352,7 +372,7 @@ class Frontend:
         )
         self.num_queued += 1
         self._running.add(generation)
-        self.gate.enter()
+        self.gate.enter()  # The weights must not change until it has finished.
         return generation
 
     def _on_dequeued(self) -> None:
@@ -361,24 +381,29 @@ class Frontend:
     def _on_finished(self, generation: Generation, record: RequestRecord) -> None:
         self._running.discard(generation)
         self.gate.leave()
-        self._idle.set()
+        self._one_ended.set()
         for observer in self._observers:
             if record.outcome == "refused":
                 is_full = isinstance(generation.error, OverloadedError)
                 observer.on_refused("overloaded" if is_full else "invalid")
             observer.on_finished(record)
-        facts = {
-            "request_id": record.request_id,
-            "tenant": tenant_label(generation.prepared.request.tenant),
-            "worker": generation.worker,
-            "outcome": record.outcome,
-            "prompt_tokens": record.num_prompt_tokens,
-            "cached_tokens": record.report.num_cached_tokens if record.report else 0,
-            "generated_tokens": record.num_generated_tokens,
-            "cache_report": record.report and dataclasses.asdict(record.report),
-            "duration_s": round(record.duration_s, 4),
-        }
-        _log.info("Request ended.", extra=facts)
+        _log_end(generation, record)
+
+
+def _log_end(generation: Generation, record: RequestRecord) -> None:
+    report = record.report
+    facts = {
+        "request_id": record.request_id,
+        "tenant": tenant_label(generation.prepared.request.tenant),
+        "worker": generation.worker,
+        "outcome": record.outcome,
+        "prompt_tokens": record.num_prompt_tokens,
+        "cached_tokens": 0 if report is None else report.num_cached_tokens,
+        "generated_tokens": record.num_generated_tokens,
+        "cache_report": None if report is None else dataclasses.asdict(report),
+        "duration_s": round(record.duration_s, 4),
+    }
+    _log.info("Request ended.", extra=facts)
 
 
 def _shutting_down() -> UnavailableError:

@@ -1,4 +1,4 @@
-"""One running request: hears the backend, and hands its answers to one reader."""
+"""Follows one running request: takes its tokens from the backend, and hands them to one reader."""
 
 import asyncio
 import time
@@ -35,9 +35,11 @@ _DEADLINE_SLACK_S = 0.05
 
 
 class Generation:
-    """Read it once: iterate over it, or await `result`. Use it in a `with` block, or `close` it.
+    """Submits a request to the backend, and gives its answers as chunks or as one result.
 
-    The `on_*` methods are the backend's `Sink`. Nothing here waits for the reader: what it has not
+    Read it once: iterate over it, or await `result`. Use it in a `with` block, or `close` it.
+
+    The `on_*` methods are the backend's `Sink`. They never wait for the reader: what it has not
     read is joined into one chunk for each choice.
     """
 
@@ -64,7 +66,7 @@ class Generation:
         self._tokenizer = tokenizer
         self._observers = observers
         self._advising = advising
-        self._closing: Chunk | None = None  # the stream's last, while it waits for advice
+        self._closing: Chunk | None = None  # the stream's last chunk, while it waits for advice
         self._arrived_s = arrived_s
         self._on_dequeued = on_dequeued
         self._on_finished = on_finished
@@ -77,7 +79,7 @@ class Generation:
         self._num_running = prepared.n
         self._num_tokens = 0
         self._reader_limit: int | None = None  # what `_num_tokens` may reach before the next read
-        self._news: deque[Answer] = deque()
+        self._unread: deque[Answer] = deque()  # the answers that have something to take
         self._start: Start | None = None
         self._prompt_logprobs_due = prepared.sampling.prompt_logprobs is not None
         self._done = False
@@ -85,17 +87,19 @@ class Generation:
         self._loop = asyncio.get_running_loop()
         self._ticket = backend.submit(submission, self)
         self._timer: asyncio.TimerHandle | None = None
-        if (timeout_s := prepared.request.timeout_s) is not None:
+        timeout_s = prepared.request.timeout_s
+        if timeout_s is not None:
             left_s = arrived_s + timeout_s - time.monotonic()
             self._timer = self._loop.call_later(left_s, self.on_error, deadline_error())
 
     @property
     def worker(self) -> int | None:
+        """Returns the id of the worker that it was last sent to, or None outside a fleet."""
         return self._ticket.worker
 
     @property
     def cache_report(self) -> CacheReport:
-        """Once it has `started`."""
+        """Returns what the cache did for the prompt. Call it only once it has `started`."""
         assert self._start is not None
         return self._start.report
 
@@ -120,6 +124,7 @@ class Generation:
             await self._wait()
 
     async def result(self) -> RequestOutput:
+        """Waits for every choice to end, and returns the whole answers."""
         while self._num_running:
             await self._wait()
         assert self._start is not None
@@ -143,14 +148,16 @@ class Generation:
         return self
 
     async def __anext__(self) -> Chunk:
+        # The reader is back, so the last chunk has been sent and no longer counts.
         self._hold("max_tokens", -self._sent_bytes)
         self._sent_bytes = 0
         if self._closing is not None:
-            chunk, self._closing = self._closing, None
+            chunk = self._closing
+            self._closing = None
             return await self._with_totals(chunk)
         has_turn = not self._has_sent  # A first chunk goes at once.
-        while not (self._news and has_turn):
-            if self._news:
+        while not (self._unread and has_turn):
+            if self._unread:
                 await self._turns.take()
                 has_turn = True
             elif self._num_running:
@@ -158,26 +165,29 @@ class Generation:
             else:
                 raise StopAsyncIteration
         self._has_sent = True
-        answer = self._news.popleft()
-        self._sent_bytes, answer.unread_bytes = answer.unread_bytes, 0
-        is_last = not (self._num_running or self._news)
+        answer = self._unread.popleft()
+        self._sent_bytes = answer.unread_bytes
+        answer.unread_bytes = 0
+        is_last = not (self._num_running or self._unread)
         self._reader_limit = self._num_tokens + MAX_UNREAD_TOKENS
         chunk = await self._take(answer)
         if not is_last:
             return chunk
-        if chunk.token_ids and self._advising.is_pending:  # No token waits for advice.
+        if chunk.token_ids and self._advising.is_pending:
+            # No token should wait for advice, so the end follows in a chunk of its own.
             self._closing = chunk.split_end()
             return chunk
         return await self._with_totals(chunk)
 
     async def _with_totals(self, chunk: Chunk) -> Chunk:
-        report = chunk.cache_report = self.cache_report
+        """Adds what is known about the whole request to the stream's last chunk."""
+        chunk.cache_report = self.cache_report
         chunk.usage = Usage(
-            len(self.prepared.tokens),
-            self._num_tokens,
-            report.num_cached_tokens,
-            sum(each.reasoning_tokens for each in self._answers),
-            self._retention_s(),
+            prompt_tokens=len(self.prepared.tokens),
+            completion_tokens=self._num_tokens,
+            cached_tokens=self.cache_report.num_cached_tokens,
+            reasoning_tokens=sum(answer.reasoning_tokens for answer in self._answers),
+            cache_retention_s=self._retention_s(),
         )
         chunk.weights_version = self._weights_version
         chunk.notes = self.prepared.notes
@@ -185,10 +195,15 @@ class Generation:
         return chunk
 
     def _retention_s(self) -> int | None:
+        """Returns how long the prompt is kept, or None if the request did not ask for that."""
         keep = self._submission.keep
-        return keep.seconds * bool(self._start and self._start.is_kept) if keep else None
+        if keep is None:
+            return None
+        is_kept = self._start is not None and self._start.is_kept
+        return keep.seconds if is_kept else 0
 
     async def _take(self, answer: Answer) -> Chunk:
+        """Takes what an answer has gained. The first chunk also gets the prompt's scores."""
         chunk, logprobs = answer.take()
         if self.prepared.sampling.logprobs is not None:
             chunk.logprobs = await describe_output(self._tokenizer, chunk.token_ids, logprobs)
@@ -201,24 +216,26 @@ class Generation:
         return chunk
 
     def _wait(self) -> asyncio.Future[None]:
+        """Returns a future that the next event resolves, or raises the error that ended it all."""
         if self.error is not None:
             raise self.error
         self._waiter = self._loop.create_future()
         return self._waiter
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter = self._waiter
+        self._waiter = None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
 
-    def _list(self, answer: Answer) -> None:
+    def _note_unread(self, answer: Answer) -> None:
         answer.is_listed = True
-        self._news.append(answer)
-        if self._reader_limit is not None:
+        self._unread.append(answer)
+        if self._reader_limit is not None:  # A caller of `result` waits only for the end.
             self._wake()
 
     def _hold(self, field: str, num_bytes: int) -> bool:
-        """Ends the request if its reply may not grow by that much."""
+        """Counts bytes against the reply. If it may not grow, ends the request and says False."""
         try:
             if self._account is not None:
                 self._account.hold_reply(field, num_bytes)
@@ -228,6 +245,7 @@ class Generation:
         return True
 
     def on_start(self, start: Start) -> None:
+        """Notes that a worker has begun, and tells the observers and the adviser."""
         if start.prompt_logprobs is not None:
             size = budget.alternatives_size(self._tokenizer, start.prompt_logprobs)
             if not self._hold("prompt", size * budget.prompt_copies(self.prepared)):
@@ -239,6 +257,7 @@ class Generation:
         self._wake()
 
     def on_token(self, choice: int, token_id: int, logprobs: Logprobs | None) -> None:
+        """Adds a token to its choice, and ends the choice if that completes a stop string."""
         now_s = time.monotonic()
         answer = self._answers[choice]
         if self._account is not None:
@@ -254,29 +273,33 @@ class Generation:
             for observer in self._observers:
                 observer.on_first_token(now_s - self._arrived_s)
         self._num_tokens += 1
-        last_s, answer.last_token_s = answer.last_token_s, now_s
+        last_s = answer.last_token_s
+        answer.last_token_s = now_s
         for observer in self._observers:
             observer.on_token(None if last_s is None else now_s - last_s)
         if logprobs is not None:
             answer.logprobs.append(logprobs)
         if answer.add(token_id):
+            # A worker knows no stop strings, so it has to be told.
             self._ticket.cancel(choice)
             self.on_end(choice, EndReason.STOP)
         elif not answer.is_listed:
-            self._list(answer)
+            self._note_unread(answer)
         elif self._reader_limit is not None and self._num_tokens > self._reader_limit:
             self._drop_reader()
 
     def on_end(self, choice: int, reason: EndReason) -> None:
+        """Ends one choice, and with the last of them the request."""
         answer = self._answers[choice]
         answer.finish("stop" if reason is EndReason.STOP else "length")
         if not answer.is_listed:
-            self._list(answer)
+            self._note_unread(answer)
         self._num_running -= 1
         if not self._num_running:
             self._end("completed")
 
     def on_error(self, error: WarmfleetError) -> None:
+        """Ends the request with an error, which its reader gets next."""
         if isinstance(error, DeadlineExceededError):
             self._end("deadline", error)
         elif isinstance(error, InvalidRequestError | OverloadedError) and self._start is None:
@@ -285,18 +308,22 @@ class Generation:
             self._end("failed", error)
 
     def _drop_reader(self) -> None:
-        while self._news:
-            self._news.pop().take()
+        """Ends a stream whose reader is too far behind, and frees what it has not read."""
+        while self._unread:
+            self._unread.pop().take()
         problem = f"The stream's reader fell more than {MAX_UNREAD_TOKENS} tokens behind."
         self._end("cancelled", OverloadedError(problem))
 
     def _hash_with_answer(self) -> Hashes:
-        known, prompt = self._submission.hashes, self.prepared.tokens
+        """Returns the block hashes of the prompt followed by its first choice's tokens."""
+        known = self._submission.hashes
+        prompt = self.prepared.tokens
         parent = known[-1].tobytes() if len(known) else self._submission.root
         rest = [*prompt[len(known) * self._block_size :].tolist(), *self._answers[0].token_ids]
         return np.concatenate([known, hash_blocks(parent, rest, self._block_size)])
 
     def _end(self, outcome: Outcome, error: WarmfleetError | None = None) -> None:
+        """Ends the request, once, however many reasons for that arrive."""
         if self._done:
             return
         self._done = True
@@ -308,7 +335,11 @@ class Generation:
         if not self._num_tokens:
             self._on_dequeued()
         self._advising.on_end(self._answers[0].token_ids)
-        record = RequestRecord(
+        self._on_finished(self, self._record(outcome))
+        self._wake()
+
+    def _record(self, outcome: Outcome) -> RequestRecord:
+        return RequestRecord(
             request_id=self.prepared.request.request_id,
             outcome=outcome,
             priority=self.prepared.request.priority,
@@ -323,9 +354,8 @@ class Generation:
             has_stopped=self._answers[0].finish_reason == "stop",
             has_called=self._answers[0].has_called,
         )
-        self._on_finished(self, record)
-        self._wake()
 
 
 def deadline_error() -> DeadlineExceededError:
+    """Returns the error for a request whose time is up."""
     return DeadlineExceededError("The deadline passed before the answer was complete.")

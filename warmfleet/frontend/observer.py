@@ -14,7 +14,7 @@ Outcome: TypeAlias = Literal["completed", "cancelled", "deadline", "refused", "f
 
 @dataclass(frozen=True, slots=True)
 class RequestRecord:
-    """A submitted request that has ended. It holds no text."""
+    """Describes a submitted request that has ended. It holds no text."""
 
     request_id: str
     outcome: Outcome  # `refused` when the backend would not take it; `on_refused` hears that too
@@ -32,22 +32,23 @@ class RequestRecord:
 
 
 class Observer(Protocol):
-    """Called on the event loop. No call may block or raise.
+    """Hears about requests, on the event loop. No call may block or raise.
 
     The reports given to `on_started` and the calls to `on_token` add up to exactly what the
     responses say, along with what requests that ended early would have said.
     """
 
-    def on_refused(self, reason: Refusal) -> None: ...
+    def on_refused(self, reason: Refusal) -> None:
+        """Hears that a request was turned away."""
 
     def on_started(self, start: Start, hashes: Hashes, num_prompt_tokens: int) -> None:
-        """Once for a request, whatever its `n` and however often it moves."""
+        """Hears that a worker has begun a request: once, whatever its `n` and its failovers."""
 
     def on_first_token(self, ttft_s: float) -> None:
-        """Once for a request, counted from its arrival."""
+        """Hears the time from a request's arrival to its first token, once for each request."""
 
     def on_token(self, gap_s: float | None) -> None:
-        """For every token, with the time since its choice's last; None for a choice's first."""
+        """Hears every token, with the time since its choice's last, or None for the first."""
 
     def on_finished(self, record: RequestRecord) -> None:
-        """Once for each request that reached the backend."""
+        """Hears the end of each request that reached the backend."""

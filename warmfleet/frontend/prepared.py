@@ -3,48 +3,69 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from warmfleet.api.params import SamplingParams
 from warmfleet.api.request import SHARED_TENANT, Request
+from warmfleet.chat.answer_plan import AnswerPlan
 from warmfleet.chat.reader import AnswerReader
 from warmfleet.core.arrays import Tokens
 from warmfleet.wire.generation import Sampling
 
 
 @dataclass(frozen=True, slots=True)
-class TextOptions:
-    """How an answer's tokens become its text."""
-
-    stop: tuple[str, ...] = ()
-    stop_token_ids: frozenset[int] = frozenset()  # the caller's own, without end-of-sequence tokens
-    include_stop: bool = False
-    skip_special_tokens: bool = True
-    detokenize: bool = True
-    echo: str = ""  # what comes before each answer
-    marker_ids: frozenset[int] = frozenset()  # skipped tokens that an `AnswerReader` still sees
-
-
-@dataclass(frozen=True, slots=True)
 class TokenizedPrompt:
-    tokens: Tokens
-    text: str | None = None  # a chat as rendered; None for token ids
-    notes: tuple[str, ...] = ()  # as in `Prepared`
+    """Holds a prompt's tokens, and the text that they were made from."""
+
+    tokens: Tokens  # [prompt tokens]
+    text: str | None = None  # a chat as rendered; None for a prompt of token ids
+    notes: tuple[str, ...] = ()  # what was changed in a chat so that the model could take it
 
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    """A valid request with its prompt tokenised and every default filled in."""
+    """Holds a valid request together with all that the frontend has worked out for it.
 
-    request: Request
-    tokens: Tokens
-    prompt_text: str | None  # a chat as rendered; None for token ids
-    sampling: Sampling
-    n: int
-    salt: str
-    text: TextOptions
-    new_reader: Callable[[str], AnswerReader] | None = None  # takes the echo; None for plain text
-    call_ids: tuple[int, ...] = ()
-    states_seed: bool = False
-    notes: tuple[str, ...] = ()  # what was changed in a chat so that the model could take it
+    It refers to its parts and copies none of their fields, so a new parameter needs no line here.
+    """
+
+    request: Request  # as the caller gave it
+    params: SamplingParams  # validated, and with the model's stop strings
+    prompt: TokenizedPrompt
+    plan: AnswerPlan  # how a chat's answer is constrained and read
+    sampling: Sampling  # what the worker gets
+    echo: str  # the text that comes before each answer
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.prompt.tokens
+
+    @property
+    def prompt_text(self) -> str | None:
+        return self.prompt.text
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.prompt.notes
+
+    @property
+    def n(self) -> int:
+        return self.params.n
+
+    @property
+    def salt(self) -> str:
+        return self.params.cache_salt or ""
+
+    @property
+    def new_reader(self) -> Callable[[str], AnswerReader] | None:
+        """Returns what makes a reader for one answer from its echo, or None for plain text."""
+        return self.plan.new_reader if self.params.detokenize else None
 
     @property
     def is_private(self) -> bool:
+        """Says whether only callers who trust each other can share this prompt's blocks."""
         return bool(self.salt) or self.request.tenant not in ("", SHARED_TENANT)
+
+    @property
+    def text(self) -> tuple[object, ...]:
+        p = self.params
+        flags = (p.include_stop_str_in_output, p.skip_special_tokens, p.detokenize)
+        return (p.stop, p.stop_token_ids, flags, self.echo)

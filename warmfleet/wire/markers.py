@@ -16,7 +16,7 @@ MAX_INT = 2**31 - 1  # the most that an int32 of the public proto holds
 
 @dataclass(frozen=True, slots=True)
 class Range:
-    """Bounds a number, with both ends included.
+    """Bounds a number, or each value of a mapping, with both ends included.
 
     A `high` of "max_logprobs" stands for the operator's option of that name.
     """
@@ -38,6 +38,7 @@ class MaxItems:
     """Bounds the number of entries in a list or a mapping."""
 
     limit: int
+    may_be_empty: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,10 @@ class FieldHint:
 
     def marker(self, kind: type[_Marker]) -> _Marker | None:
         """Returns the field's marker of that class, if it has one."""
-        return next((each for each in self.markers if isinstance(each, kind)), None)
+        for marker in self.markers:
+            if isinstance(marker, kind):
+                return marker
+        return None
 
 
 def field_hints(kind: type) -> dict[str, FieldHint]:

@@ -1,13 +1,83 @@
-"""Applies a model's generation config to one request: its lengths, stops and barred tokens."""
+"""Works out a worker's `Sampling` from a request's parameters and the model's generation config."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import fields, replace
 
 from warmfleet.api.params import SamplingParams
+from warmfleet.chat.answer_plan import AnswerPlan
+from warmfleet.chat.tokenizer import Tokenizer
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.models.generation import GenerationSettings
 from warmfleet.wire.generation import Sampling
+from warmfleet.wire.sampling import SamplerParams
+
+_GREEDY_TEMPERATURE = 1e-5  # Below it, the best token is taken.
+_SAMPLER_PARAMS = tuple(field.name for field in fields(SamplerParams))
+
+
+def shared_sampling(
+    params: SamplingParams,
+    plan: AnswerPlan,
+    grammar: str | None,
+    *,
+    model: GenerationSettings,
+    tokenizer: Tokenizer,
+    eos_token_ids: Sequence[int],
+    vocab_size: int,
+) -> Sampling:
+    """Returns what all the prompts of one call share, which is all but `max_tokens` and `seed`."""
+
+    def setting(name: str, neutral: float) -> float:
+        """Returns the caller's value, or else the model's, or else one that changes nothing."""
+        value = getattr(params, name)
+        return float(model.defaults.get(name, neutral) if value is None else value)
+
+    as_given = {name: getattr(params, name) for name in _SAMPLER_PARAMS}
+    if params.prompt_logprobs is None and params.echo:
+        as_given["prompt_logprobs"] = params.logprobs
+    end_ids = () if params.ignore_eos else (*eos_token_ids, *plan.end_ids)
+    bad_words = _spellings(params.bad_words or (), tokenizer, vocab_size)
+    greedy = Sampling(
+        **as_given,
+        max_tokens=0,
+        stop_token_ids=tuple(dict.fromkeys([*end_ids, *(params.stop_token_ids or ())])),
+        repetition_penalty=setting("repetition_penalty", 1),
+        logit_bias=tuple((params.logit_bias or {}).items()),
+        grammar=grammar,
+        allowed_token_ids=tuple(params.allowed_token_ids or ()),
+        bad_words=(*bad_words, *plan.barred),
+        thinking_budget=plan.budget,
+    )
+
+    temperature = setting("temperature", 1)
+    top_p = setting("top_p", 1)
+    top_k = int(setting("top_k", 0))
+    # The best token has a probability of at least 1 / vocabulary, so it alone fills such a top_p.
+    if temperature < _GREEDY_TEMPERATURE or top_k == 1 or top_p * vocab_size <= 1:
+        return greedy
+    return replace(
+        greedy,
+        temperature=temperature,
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        top_p=top_p,
+        min_p=setting("min_p", 0),
+    )
+
+
+def _spellings(
+    words: Sequence[str], tokenizer: Tokenizer, vocab_size: int
+) -> list[tuple[int, ...]]:
+    """Lists the tokens of each word, both at the start of a text and after a space."""
+    spellings = []
+    for word in words:
+        bare = word.lstrip(" ") or word
+        for text in (bare, f" {bare}"):
+            token_ids = tokenizer.encode(text, False)
+            if len(token_ids) and token_ids.max() < vocab_size:
+                spellings.append(tuple(token_ids.tolist()))
+    return list(dict.fromkeys(spellings))
 
 
 def with_model_defaults(params: SamplingParams, model: GenerationSettings) -> SamplingParams:

@@ -115,7 +115,7 @@ def test_a_request_beats_the_models_defaults(prepare):
     prepared = prepare(keys, temperature=0.5, max_tokens=9, min_tokens=1, stop="END")
     sampling = prepared.sampling
     assert (sampling.temperature, sampling.max_tokens, sampling.min_tokens) == (0.5, 9, 1)
-    assert prepared.text.stop == ("END",)
+    assert prepared.params.stop == ("END",)
     assert prepare(keys, max_tokens=2).sampling.min_tokens == 2
 
 
