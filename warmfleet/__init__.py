@@ -68,10 +68,12 @@ if not TYPE_CHECKING:
 
     def __getattr__(name):
         if name in __all__:
-            for module in ("llm",) if name in ("LLM", "LoRARequest") else _MODULES:
+            modules = ("llm",) if name in ("LLM", "LoRARequest") else _MODULES
+            for module in modules:
                 found = vars(importlib.import_module(f"warmfleet.{module}"))
                 if name in found:
-                    return globals().setdefault(name, found[name])
+                    globals()[name] = found[name]  # Python then finds it without this function.
+                    return found[name]
         raise AttributeError(f"module 'warmfleet' has no attribute {name!r}")
 
     def __dir__():

@@ -1,4 +1,8 @@
-"""Requests to and from protobuf."""
+"""Converts a request to the messages of the public gRPC API, and back.
+
+A client writes them and a gateway reads them. Sampling parameters are matched by name, so a new one
+needs no line here.
+"""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -26,8 +30,11 @@ _PRIORITIES = {
 
 
 def read_request(message: PromptMessage, tenant: str, timeout_s: float | None) -> Request:
-    """Checks only what the message's types leave open; the frontend checks the values."""
-    special = message.add_special_tokens if message.HasField("add_special_tokens") else None
+    """Returns the request in a message.
+
+    It checks only what the message's types leave open, and the frontend checks the values.
+    """
+    special = optional(message, "add_special_tokens")
     if isinstance(message, pb.TokenizeRequest):
         return Request(
             _read_prompt(message), tenant=tenant, timeout_s=timeout_s, add_special_tokens=special
@@ -58,6 +65,7 @@ def _read_prompt(message: PromptMessage) -> Prompt:
 
 
 def _read_chat(chat: pb.Chat) -> Chat:
+    """Returns a chat in OpenAI's shape. The parts that have no fixed shape come as JSON text."""
     reader = JsonReader()
 
     def read_object(field: str, source: str) -> dict[str, Any]:
@@ -80,8 +88,7 @@ def _read_chat(chat: pb.Chat) -> Chat:
     return Chat(
         messages=[read_message(message) for message in messages],
         tools=[read_object("tools_json", tool) for tool in tools],
-        add_generation_prompt=chat.add_generation_prompt
-        or not chat.HasField("add_generation_prompt"),
+        add_generation_prompt=optional(chat, "add_generation_prompt") is not False,
         continue_final_message=chat.continue_final_message,
         template_kwargs=read_object("template_kwargs_json", chat.template_kwargs_json),
         tool_choice=read_object("tool_choice", choice) if choice and "{" in choice else choice,
@@ -98,13 +105,15 @@ def _read_params(message: pb.SamplingParams) -> SamplingParams:
     if message.HasField("structured_outputs"):
         parts = {field.name: value for field, value in message.structured_outputs.ListFields()}
         values["structured_outputs"] = StructuredOutputsParams(**parts)
+    # Over gRPC an unset `max_tokens` means no limit, where Python's default is 16.
     values.setdefault("max_tokens", None)
     return SamplingParams(**values)
 
 
 def write_prompt(request: Request) -> dict[str, Any]:
-    """The fields that every message with a prompt has."""
-    prompt, special = request.prompt, request.add_special_tokens
+    """Returns the fields that every message with a prompt has, by name."""
+    prompt = request.prompt
+    special = request.add_special_tokens
     values: dict[str, Any] = {}
     if special is not None:
         values["add_special_tokens"] = checks.flag("add_special_tokens", special)
@@ -119,7 +128,7 @@ def write_prompt(request: Request) -> dict[str, Any]:
 
 
 def write_request(request: Request) -> dict[str, Any]:
-    """The fields of either `GenerateMessage`."""
+    """Validates a request, and returns the fields of either `GenerateMessage` by name."""
     is_batch = request.priority is Priority.BATCH
     return {
         **write_prompt(request),
@@ -142,7 +151,8 @@ def _write_chat(chat: Chat) -> pb.Chat:
         messages.append(
             pb.ChatMessage(role=message["role"], content=content, extra_json=extra_json)
         )
-    kwargs, choice = chat.template_kwargs, chat.tool_choice
+    kwargs = chat.template_kwargs
+    choice = chat.tool_choice
     if choice is not None:
         write = checks.dump_json if isinstance(choice, Mapping) else checks.text
         choice = write("tool_choice", choice)
@@ -163,7 +173,8 @@ def _write_chat(chat: Chat) -> pb.Chat:
 
 def _write_params(params: SamplingParams) -> pb.SamplingParams:
     values = {field.name: getattr(params, field.name) for field in fields(params)}
-    if (constraint := params.structured_outputs) is not None:
+    constraint = params.structured_outputs
+    if constraint is not None:
         parts = {field.name: getattr(constraint, field.name) for field in fields(constraint)}
         values["structured_outputs"] = pb.StructuredOutputs(**parts)
     return pb.SamplingParams(**values)

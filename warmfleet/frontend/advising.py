@@ -83,7 +83,7 @@ class Advising:
 
     With `may_compare`, the table compares the prompt with the earlier ones of its tenant and salt.
     Without it, those may be strangers'. The table then never hears of the prompt, so that neither a
-    response nor the ranking can depend on its text, and the advice is what can be told from it alone.
+    response nor the ranking can depend on its text, and the advice comes from that prompt alone.
     """
 
     def __init__(

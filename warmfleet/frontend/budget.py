@@ -1,6 +1,6 @@
 """Bounds what each tenant holds of a gateway: calls, bytes of requests, and bytes of replies.
 
-A reply's size is an estimate from its tokens and text. The memory that it takes is a few times that.
+A reply's size is an estimate from its tokens and text. It takes a few times that in memory.
 """
 
 from dataclasses import dataclass

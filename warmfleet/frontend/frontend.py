@@ -317,7 +317,7 @@ class Frontend:
             choices=tuple(Choice(index) for index in range(prepared.n)),
             priority=request.priority,
             priority_value=request.priority_value,
-            call_token_ids=prepared.plan.call_ids,
+            call_token_ids=prepared.call_ids,
             is_private=prepared.is_private,
             states_seed=prepared.params.seed is not None,
             num_updates=spec.num_updates,

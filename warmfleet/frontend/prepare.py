@@ -177,7 +177,7 @@ class Preparer:
     def tokenize(self, request: Request) -> TokenizedPrompt:
         """Turns a request's prompt into tokens. A text or a chat may come out past the context.
 
-        It also serves requests that generate nothing, so it checks only the parameters that it reads.
+        It also serves requests that generate nothing, so it checks only the parameters it reads.
         """
         prompt = request.prompt
         num_kept = self._num_kept(request.params)

@@ -55,6 +55,11 @@ class Prepared:
         return self.params.cache_salt or ""
 
     @property
+    def call_ids(self) -> tuple[int, ...]:
+        """Returns the tokens that show that an answer calls a tool."""
+        return self.plan.call_ids
+
+    @property
     def new_reader(self) -> Callable[[str], AnswerReader] | None:
         """Returns what makes a reader for one answer from its echo, or None for plain text."""
         return self.plan.new_reader if self.params.detokenize else None

@@ -17,9 +17,8 @@ class ServedModels(Collection[str]):
         self._registry = registry
         clashes = registry.listed.keys() & self.own_names
         if clashes:
-            raise ConfigError(
-                f"An adapter has the name {min(clashes)!r}, which is the model's own."
-            )
+            name = min(clashes)
+            raise ConfigError(f"An adapter has the name {name!r}, which is the model's own.")
 
     @property
     def adapters(self) -> Mapping[str, AdapterInfo]:

@@ -21,6 +21,8 @@ ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 @dataclass(frozen=True, slots=True)
 class ActorLocation:
+    """Says where an actor runs, and which release of warmfleet it runs."""
+
     node_id: str
     hostname: str
     host: str
@@ -29,10 +31,13 @@ class ActorLocation:
 
     @property
     def node(self) -> str:
+        """Returns the name of its machine, for messages."""
         return f"{self.hostname} ({self.host})"
 
 
 class FleetActor:
+    """Is the base of a fleet's actors. It sets up logging, and answers the supervisor's checks."""
+
     def __init__(
         self, options: FleetOptions, credentials: Credentials, log_context: dict[str, object]
     ) -> None:
@@ -42,17 +47,26 @@ class FleetActor:
         self.host: str = ray.util.get_node_ip_address()
 
     async def locate(self) -> ActorLocation:
-        node_id = ray.get_runtime_context().get_node_id()
+        """Returns where this actor runs."""
         return ActorLocation(
-            node_id, socket.gethostname(), self.host, os.getpid(), version("warmfleet")
+            node_id=ray.get_runtime_context().get_node_id(),
+            hostname=socket.gethostname(),
+            host=self.host,
+            pid=os.getpid(),
+            version=version("warmfleet"),
         )
 
     async def heartbeat(self, hold_s: float) -> None:
-        """The supervisor always has one open, so a death fails it at once however rare they are."""
+        """Returns after `hold_s`.
+
+        The supervisor always has one such call open. So it hears of a death at once, as a failed
+        call, however rarely it calls.
+        """
         await asyncio.sleep(hold_s)
 
 
 def start_actor(kind: type, *arguments: object, **options: Any) -> Any:
+    """Starts a Ray actor of that class, with Ray's `options`, and returns its handle."""
     # Ray's head would otherwise keep a record of every heartbeat.
     return ray.remote(kind).options(enable_task_events=False, **options).remote(*arguments)
 

@@ -1,4 +1,4 @@
-"""Why a prompt lost reuse to a change, and what the table that finds out is told."""
+"""Advice on why a prompt missed the cache, and the notes from which the store works it out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ PromptPart: TypeAlias = Literal["messages[0]", "messages", "tools", "documents",
 
 @dataclass(frozen=True, slots=True)
 class CacheAdvice:
-    """The change that kept a prompt from reusing text which was sent before."""
+    """Names the change that kept a prompt from reusing text which was sent before."""
 
     where: str  # the first part that differs: `messages[0]`, `tools[2]`, `documents[1]`, `prompt`
     kind: Kind
@@ -26,7 +26,7 @@ class CacheAdvice:
 
 @dataclass(frozen=True, slots=True)
 class MissCause:
-    """All the advice of one sort."""
+    """Adds up all the advice that has one cause, in one part of the prompt."""
 
     cause: Cause
     part: PromptPart
@@ -37,7 +37,7 @@ class MissCause:
 
 @dataclass(slots=True)
 class PromptNote:
-    """A prompt that a worker has begun."""
+    """Tells the table of recent prompts about one that a worker has begun."""
 
     key: int
     root: bytes  # of its hash chain, which stands for its tenant and salt
@@ -48,7 +48,7 @@ class PromptNote:
 
 @dataclass(slots=True)
 class AnswerNote:
-    """What the model added to the prompt of that key. The cache has it too."""
+    """Tells the table what the model added to the prompt of that key. The cache has it too."""
 
     key: int
     start: int  # the position of the first of `tokens`, which begin with the prompt's last few
@@ -57,7 +57,10 @@ class AnswerNote:
 
 @dataclass(frozen=True, slots=True)
 class AdviceNote:
-    """Advice as a caller got it, for the ranking. Only the gateway has the text to complete it."""
+    """Tells the table the advice as a caller got it, for the ranking of causes.
+
+    Only the gateway has the text that completes a piece of advice.
+    """
 
     advice: CacheAdvice
     is_suspected: bool  # True if the gateway gave it alone, so that the table has not counted it

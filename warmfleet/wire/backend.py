@@ -1,4 +1,4 @@
-"""The seam between the generation path and whatever runs the model: one engine, or a fleet."""
+"""The interface between the frontend and whatever runs the model: one engine, or a fleet."""
 
 from typing import Protocol
 
@@ -16,41 +16,55 @@ class Sink(Protocol):
     more of what it cancelled.
     """
 
-    def on_start(self, start: Start) -> None: ...
+    def on_start(self, start: Start) -> None:
+        """Hears that a worker has begun the request."""
 
-    def on_token(self, choice: int, token_id: int, logprobs: Logprobs | None) -> None: ...
+    def on_token(self, choice: int, token_id: int, logprobs: Logprobs | None) -> None:
+        """Hears a choice's next token."""
 
-    def on_end(self, choice: int, reason: EndReason) -> None: ...
+    def on_end(self, choice: int, reason: EndReason) -> None:
+        """Hears that a choice has ended."""
 
-    def on_error(self, error: WarmfleetError) -> None: ...
+    def on_error(self, error: WarmfleetError) -> None:
+        """Hears that the request has failed."""
 
 
 class Ticket(Protocol):
-    worker: int | None  # the slot that it was last sent to, in a fleet
+    """Lets the sender of a request cancel it."""
+
+    worker: int | None  # the id of the worker that it was last sent to, in a fleet
 
     def cancel(self, choice: int | None = None) -> None:
         """Stops one choice, or all. Does nothing to one that has ended."""
 
 
 class Backend(Protocol):
-    @property
-    def spec(self) -> FleetSpec: ...
+    """Runs submissions, in this process or on a fleet."""
 
     @property
-    def enable_prefix_caching(self) -> bool: ...
+    def spec(self) -> FleetSpec:
+        """Describes the model and the cache that hashes must be made for."""
 
     @property
-    def adapters(self) -> AdapterShelf: ...
+    def enable_prefix_caching(self) -> bool:
+        """Says whether a prompt's blocks can be reused, and so are worth hashing."""
+
+    @property
+    def adapters(self) -> AdapterShelf:
+        """Returns the registry of its LoRA adapters."""
 
     def submit(self, submission: Submission, sink: Sink) -> Ticket:
-        """Returns at once, before any call to `sink`. Call it on the event loop."""
+        """Starts a request, and returns before any call to `sink`. Call it on the event loop."""
 
     async def reset_cache(self) -> None:
         """Empties every tier of every worker."""
 
 
 class OwnBackend(Backend, Protocol):
-    """One that its caller has started."""
+    """Is a backend that its caller has started, and so may give other weights."""
 
     async def update_weights(self, model: str, revision: str | None) -> str:
-        """While none of the caller's requests runs. Returns the version; `spec` has changed."""
+        """Swaps in other weights, which changes `spec`, and returns their version.
+
+        Call it while none of the caller's requests runs.
+        """

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class CacheReport:
-    """Token counts that add up to the prompt's length."""
+    """Counts a prompt's tokens by where they came from. The counts add up to its length."""
 
-    hit_local: int = 0
-    hit_peer: int = 0
-    hit_host: int = 0
-    miss_new: int = 0
-    miss_evicted: int = 0
-    miss_elsewhere: int = 0
-    miss_tail: int = 0
-    miss_bypassed: int = 0
-    hit_disk: int = 0
-    miss_state: int = 0
+    hit_local: int = 0  # reused from the worker's own pool
+    hit_peer: int = 0  # pulled from another worker
+    hit_host: int = 0  # restored from host memory
+    miss_new: int = 0  # not seen before, as far as the fleet remembers
+    miss_evicted: int = 0  # cached once, and evicted since
+    miss_elsewhere: int = 0  # cached on another worker, and computed again
+    miss_tail: int = 0  # after the last block that could be reused
+    miss_bypassed: int = 0  # not looked up: caching is off, or prompt scores were asked for
+    hit_disk: int = 0  # read from the disk tier
+    miss_state: int = 0  # cached, but with no recurrent state or sliding window to go on from
 
     @property
     def num_cached_tokens(self) -> int:
+        """Counts the tokens that were reused, from any tier."""
         return self.hit_local + self.hit_peer + self.hit_host + self.hit_disk

@@ -37,12 +37,16 @@ _CHANNEL_OPTIONS = (
 
 
 def join_address(host: str, port: int) -> str:
+    """Returns `host:port`, with an IPv6 address in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 @dataclass(frozen=True, slots=True)
 class Credentials:
-    """Made when a fleet starts, and handed to its processes through Ray."""
+    """Opens servers and channels that need a fleet's secret, and TLS if it has a certificate.
+
+    They are made when a fleet starts, and handed to its processes through Ray.
+    """
 
     secret: str = field(repr=False)
     certificate: bytes | None = None
@@ -50,21 +54,27 @@ class Credentials:
 
     @staticmethod
     def create(tls: bool = False) -> "Credentials":
-        return Credentials(secrets.token_hex(32), *(_self_signed() if tls else ()))
+        """Draws a new secret, and with `tls` a self-signed certificate."""
+        secret = secrets.token_hex(32)
+        if not tls:
+            return Credentials(secret)
+        certificate, private_key = _self_signed()
+        return Credentials(secret, certificate, private_key)
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        """Goes with every call."""
+        """Returns the gRPC metadata that every call must carry."""
         return ((_SECRET_HEADER, self.secret),)
 
     def connect(self, address: str) -> grpc.aio.Channel:
+        """Returns a channel to another process of the fleet."""
         if self.certificate is None:
             return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         trust = grpc.ssl_channel_credentials(self.certificate)
         return grpc.aio.secure_channel(address, trust, _CHANNEL_OPTIONS)
 
     def listen(self, host: str) -> tuple[grpc.aio.Server, str]:
-        """A server on a free port of `host`, not yet started, and its address."""
+        """Returns a server on a free port of `host`, not yet started, and its address."""
         server = grpc.aio.server(interceptors=[_SecretCheck(self.secret)], options=_SERVER_OPTIONS)
         if self.certificate is None or self.private_key is None:
             port = server.add_insecure_port(join_address(host, 0))
@@ -74,19 +84,22 @@ class Credentials:
         return server, join_address(host, port)
 
     def tls_contexts(self) -> tuple[ssl.SSLContext, ssl.SSLContext] | None:
-        """A client's and a server's, for connections that are not gRPC's."""
+        """Returns a client's and a server's context for connections that are not gRPC's."""
         if self.certificate is None or self.private_key is None:
             return None
         client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         client.load_verify_locations(cadata=self.certificate.decode())
         server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        with tempfile.NamedTemporaryFile(buffering=0) as file:  # `ssl` reads keys only from files.
-            file.write(self.certificate + _locked(self.private_key, self.secret))
+        # `ssl` reads keys only from files, so the key is encrypted before it touches the disk.
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(self.certificate + _encrypted(self.private_key, self.secret))
             server.load_cert_chain(file.name, password=self.secret)
         return client, server
 
 
 class _SecretCheck(grpc.aio.ServerInterceptor):
+    """Refuses every call that lacks the fleet's secret."""
+
     def __init__(self, secret: str) -> None:
         self._secret = secret.encode()
 
@@ -104,7 +117,7 @@ async def _refuse(requests: Any, context: Any) -> Any:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "This service needs its fleet's secret.")
 
 
-def _locked(private_key: bytes, password: str) -> bytes:
+def _encrypted(private_key: bytes, password: str) -> bytes:
     from cryptography.hazmat.primitives import serialization
 
     return serialization.load_pem_private_key(private_key, None).private_bytes(
@@ -115,6 +128,7 @@ def _locked(private_key: bytes, password: str) -> bytes:
 
 
 def _self_signed() -> tuple[bytes, bytes]:
+    """Returns a new certificate and its private key, both as PEM."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec

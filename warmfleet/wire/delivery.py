@@ -9,15 +9,17 @@ from warmfleet.wire.generation import End, Failure, StepOutput, Submission
 
 
 class Delivery:
-    """What one request's sink has heard so far. Also the request's `Ticket`."""
+    """Remembers what one request's sink has heard so far. It is also the request's `Ticket`.
+
+    `on_cancel` gets this delivery and the cancelled choice, or None if no other is left.
+    """
 
     def __init__(
         self, submission: Submission, sink: Sink, on_cancel: Callable[[Any, int | None], None]
     ) -> None:
-        """`on_cancel` gets this delivery, and the choice: None when no other is left."""
         self.sink = sink
         self.key = submission.key
-        # Of the choices that have not ended.
+        # The tokens so far of each choice that has not ended, with which a failover goes on.
         self.generated = {choice.index: list(choice.generated) for choice in submission.choices}
         self.worker: int | None = None
         self.started = False
@@ -25,17 +27,21 @@ class Delivery:
         self._on_cancel = on_cancel
 
     def cancel(self, choice: int | None = None) -> None:
-        if choice is None and self.generated:
+        """Stops one choice, or all. Does nothing to one that has ended."""
+        if choice is None:
+            if not self.generated:
+                return
             self.generated.clear()
-        elif choice is None or self.generated.pop(choice, None) is None:
+        elif self.generated.pop(choice, None) is None:
             return
         self._on_cancel(self, choice if self.generated else None)
 
     def is_final(self, end: End) -> bool:
-        """False if the choice has ended only on this worker."""
+        """Says whether the choice has really ended, and not only on this worker."""
         return True
 
     def fail(self, error: WarmfleetError) -> None:
+        """Ends the request with an error, unless it has ended already."""
         if self.generated:
             self.generated.clear()
             self.sink.on_error(error)
@@ -44,23 +50,30 @@ class Delivery:
 def deliver(
     output: StepOutput, find: Callable[[int], Delivery | None], forget: Callable[[int], object]
 ) -> None:
-    """All but the failures, which a fleet may retry. `forget` gets each key that has ended."""
+    """Passes a step's starts, tokens and ends to their sinks.
+
+    Failures are left to the caller, since a fleet may retry them. `find` gives the delivery of a
+    key, and `forget` is told each key that has ended.
+    """
+    # A sink may cancel from inside any call, so each event looks its request up again.
     for start in output.starts:
-        if (delivery := find(start.key)) and not delivery.started:
+        delivery = find(start.key)
+        if delivery is not None and not delivery.started:
             delivery.started = True
             delivery.sink.on_start(start)
-    columns = output.keys.tolist(), output.choices.tolist(), output.token_ids.tolist()
-    for row, (key, choice, token_id) in enumerate(zip(*columns, strict=True)):
-        if (delivery := find(key)) and choice in delivery.generated:
+
+    keys = output.keys.tolist()
+    tokens = zip(keys, output.choices.tolist(), output.token_ids.tolist(), strict=True)
+    for index, (key, choice, token_id) in enumerate(tokens):
+        delivery = find(key)
+        if delivery is not None and choice in delivery.generated:
             delivery.generated[choice].append(token_id)
             delivery.strikes = 0
-            delivery.sink.on_token(choice, token_id, output.logprobs.get(row))
+            delivery.sink.on_token(choice, token_id, output.logprobs.get(index))
+
     for end in output.ends:
-        if (
-            (delivery := find(end.key))
-            and end.choice in delivery.generated
-            and delivery.is_final(end)
-        ):
+        delivery = find(end.key)
+        if delivery is not None and end.choice in delivery.generated and delivery.is_final(end):
             del delivery.generated[end.choice]
             if not delivery.generated:
                 forget(end.key)
@@ -68,6 +81,7 @@ def deliver(
 
 
 def error_of(failure: Failure) -> WarmfleetError:
+    """Returns the error that a request's caller gets for a worker's failure."""
     if failure.invalid_field is None:
         return GenerationError(failure.message)
     return InvalidRequestError(failure.invalid_field, failure.message)

@@ -9,34 +9,37 @@ from warmfleet.core.errors import InvalidRequestError
 
 @dataclass(frozen=True, slots=True)
 class AdapterInfo:
+    """Names a LoRA adapter that is loaded."""
+
     name: str
     digest: str  # of its content
 
 
 class AdapterShelf(Protocol):
-    """Call it on the backend's event loop."""
+    """Keeps a backend's LoRA adapters by name. Call it on the backend's event loop."""
 
     @property
     def max_rank(self) -> int:
-        """0 where LoRA is off."""
+        """Returns the highest rank that an adapter may have, or 0 if LoRA is off."""
 
     @property
     def listed(self) -> Mapping[str, AdapterInfo]:
-        """By name. It is replaced, and never changed in place."""
+        """Returns the adapters by name. The mapping is replaced, and never changed in place."""
 
     async def add(self, info: AdapterInfo, packed: bytes, replaces: bool) -> None:
-        """Returns once every worker has it. Raises `ModelError` if it does not fit the model."""
+        """Gives an adapter to every worker. Raises `ModelError` if it does not fit the model."""
 
     async def remove(self, name: str) -> None:
-        """Requests that have begun with it finish with it."""
+        """Removes an adapter. Requests that have begun with it finish with it."""
 
 
 def lora_is_off(field: str) -> InvalidRequestError:
+    """Returns the error for a call that needs LoRA, where that is off."""
     return InvalidRequestError(field, "needs --enable-lora, or enable_lora=True.")
 
 
 class EmptyShelf:
-    """Where LoRA is off."""
+    """Stands in for the registry where LoRA is off, and refuses every change."""
 
     def __init__(self) -> None:
         self.max_rank = 0

@@ -1,4 +1,4 @@
-"""The state of a whole fleet, for `warmfleet status` and for metrics."""
+"""What a fleet reports about itself: its processes, its index, and its tenants' pins."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -6,8 +6,6 @@ from typing import Literal
 from warmfleet.wire.advice import MissCause
 from warmfleet.wire.placement import WorkerSlot
 from warmfleet.wire.reports import WorkerStats
-
-# A set of prompts that a tenant keeps warm.
 
 MAX_PINNED_PROMPTS = 4096  # of a tenant
 MAX_PINNED_TOKENS = 2**24
@@ -18,13 +16,13 @@ MAX_FLEET_PINNED_TOKENS = 8 * MAX_PINNED_TOKENS
 
 @dataclass(frozen=True, slots=True)
 class Pin:
+    """Describes a set of prompts that a tenant keeps cached."""
+
     id: str
     num_prompts: int
     num_tokens: int
     num_warm_prompts: int  # The others are being computed again, or wait for room.
 
-
-# The state of a whole fleet, for `warmfleet status` and for metrics.
 
 # `pending` waits for room on the cluster; `restarting` waits out its backoff.
 WorkerState = Literal["pending", "starting", "ready", "draining", "restarting"]
@@ -32,6 +30,8 @@ WorkerState = Literal["pending", "starting", "ready", "draining", "restarting"]
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
+    """Describes one worker, whether or not it is running."""
+
     id: WorkerSlot
     state: WorkerState
     epoch: int = 0
@@ -47,7 +47,7 @@ class WorkerStatus:
 
 @dataclass(frozen=True, slots=True)
 class IndexStats:
-    """Totals are since the controller started."""
+    """Describes the prefix index. Totals are since the controller started."""
 
     entries: int = 0
     lag_s: float = 0.0  # the oldest news among each worker's latest report, when it was applied
@@ -62,6 +62,8 @@ class IndexStats:
 
 @dataclass(frozen=True, slots=True)
 class ControllerStatus:
+    """Describes the process that places requests."""
+
     state: Literal["starting", "ready", "restarting"]
     pid: int | None = None
     restarts: int = 0
@@ -70,6 +72,8 @@ class ControllerStatus:
 
 @dataclass(frozen=True, slots=True)
 class FleetStatus:
+    """Describes a whole fleet, for `warmfleet status` and for metrics."""
+
     name: str
     model: str
     block_size: int
@@ -81,4 +85,5 @@ class FleetStatus:
 
     @property
     def is_whole(self) -> bool:
+        """Says whether the controller and every worker are ready."""
         return {self.controller.state, *(worker.state for worker in self.workers)} == {"ready"}
