@@ -16,7 +16,7 @@ import re
 from collections.abc import Sequence
 
 from warmfleet.advice.adviser import Adviser, Pending, guarded
-from warmfleet.advice.parts import Difference, advice_for, with_offset
+from warmfleet.advice.causes import Difference, advice_for, with_offset
 from warmfleet.advice.table import answer_note, may_have_lost
 from warmfleet.api.conversation import content_text
 from warmfleet.api.request import Chat
