@@ -1,7 +1,9 @@
 """Names each block of a prompt by a digest of everything up to its end."""
 
 import functools
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 
 import numpy as np
@@ -9,49 +11,102 @@ import numpy as np
 from warmfleet.core.arrays import Hashes, Tokens
 
 HASH_BYTES = 16
-_RUN_TOKENS, _REMEMBERED_RUNS = 256, 2048  # 3 MB
+_RUN_TOKENS = 256  # hashed, and remembered, in one piece
+_REMEMBERED_RUNS = 2048  # 3 MB
 _TOKEN = np.dtype("<i4")
 _WORD = np.dtype("<u8")
 
 
-def chain_root(spec_digest: bytes, tenant: str, salt: str, adapter: str = "") -> bytes:
-    """The parent of a prompt's first block. Prompts with different roots share no block.
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Says that a prompt's keys and values depend on more than its token ids, from `start` on."""
 
-    `adapter` is the digest of one's content.
+    start: int  # the position of its first token
+    digest: bytes  # names all that they depend on; two different spans never have the same
+
+
+@dataclass(frozen=True, slots=True)
+class PromptHashes:
+    """Holds the hash chain of a prompt."""
+
+    root: bytes  # the parent of the first block
+    hashes: Hashes  # [full blocks, 2]
+
+
+def scope_span(tenant: str, salt: str, adapter: str = "") -> Span:
+    """Returns the span that covers a whole prompt. Prompts of different scopes share no block.
+
+    `adapter` is the digest of a LoRA adapter's content, or empty for the model itself.
     """
-    digest = sha256()
-    for part in (spec_digest, *map(_encode, [tenant, salt] + [adapter] * bool(adapter))):
-        digest.update(len(part).to_bytes(8, "little") + part)
-    return digest.digest()[:HASH_BYTES]
+    parts = [tenant, salt, adapter] if adapter else [tenant, salt]
+    return Span(start=0, digest=b"".join(_with_length(_encode(part)) for part in parts))
+
+
+def hash_prompt(
+    spec_digest: bytes, tokens: Tokens, spans: Sequence[Span], block_size: int
+) -> PromptHashes:
+    """Hashes each full block of a prompt, which is tokens and spans. The first span is its scope.
+
+    The chain starts at the digest of the fleet's spec. A span's digest enters it just before the
+    block that holds the span's first token, so it changes that block's hash and all later ones.
+    With blocks of 16 tokens and spans at 0 and 40, the order is: spec, first span, block 0,
+    block 1, second span, block 2.
+    """
+    assert spans[0].start == 0
+    spans_by_block: dict[int, list[Span]] = {}
+    for span in spans:
+        spans_by_block.setdefault(span.start // block_size, []).append(span)
+    bounds = [block * block_size for block in sorted(spans_by_block)]
+
+    parent = spec_digest
+    parents: list[bytes] = []
+    runs: list[Hashes] = []
+    for start, end in itertools.pairwise([*bounds, len(tokens)]):
+        for span in spans_by_block[start // block_size]:
+            parent = _enter_span(parent, span)
+        parents.append(parent)
+        hashes = hash_blocks(parent, tokens[start:end], block_size)
+        runs.append(hashes)
+        if len(hashes):
+            parent = hashes[-1].tobytes()
+    return PromptHashes(root=parents[0], hashes=np.concatenate(runs))
+
+
+def chain_root(spec_digest: bytes, tenant: str, salt: str, adapter: str = "") -> bytes:
+    """Returns the parent of the first block of a prompt whose only span is its scope."""
+    return _enter_span(spec_digest, scope_span(tenant, salt, adapter))
 
 
 def hash_blocks(parent: bytes, tokens: Tokens | Sequence[int], block_size: int) -> Hashes:
-    """One hash for each full block of `tokens`.
+    """Returns one hash for each full block of `tokens`: [blocks, 2].
 
     `parent` is a `chain_root`, or `hashes[-1].tobytes()` to continue a chain.
     """
     assert len(parent) == HASH_BYTES
     data = np.asarray(tokens, _TOKEN).tobytes()
-    step = block_size * _TOKEN.itemsize
-    run = max(1, _RUN_TOKENS // block_size) * step
+    block_bytes = block_size * _TOKEN.itemsize
+    run_bytes = max(1, _RUN_TOKENS // block_size) * block_bytes
     chain = bytearray()
-    for start in range(0, len(data) - step + 1, run):
-        part = data[start : start + run]
-        hashes = (_remembered_run if len(part) == run else _hash_run)(parent, part, step)
+    for start in range(0, len(data) - block_bytes + 1, run_bytes):
+        run = data[start : start + run_bytes]
+        # Only a whole run is likely to come again.
+        hash_run = _remembered_run if len(run) == run_bytes else _hash_run
+        hashes = hash_run(parent, run, block_bytes)
         chain += hashes
         parent = hashes[-HASH_BYTES:]
     return np.frombuffer(chain, _WORD).reshape(-1, 2)
 
 
-def _hash_run(parent: bytes, data: bytes, step: int) -> bytes:
+def _hash_run(parent: bytes, data: bytes, block_bytes: int) -> bytes:
     chain = []
-    for end in range(step, len(data) + 1, step):
-        parent = sha256(parent + data[end - step : end]).digest()[:HASH_BYTES]
+    for end in range(block_bytes, len(data) + 1, block_bytes):
+        parent = sha256(parent + data[end - block_bytes : end]).digest()[:HASH_BYTES]
         chain.append(parent)
     return b"".join(chain)
 
 
-# A shared prefix is hashed once, too. The parent covers tenant and salt, so no other gains by it.
+# A shared prefix is hashed only once. The parent covers tenant and salt, so the time that this saves
+# tells nobody about another tenant's prompts.
 _remembered_run = functools.lru_cache(_REMEMBERED_RUNS)(_hash_run)
 
 
@@ -60,9 +115,19 @@ def hash_next_blocks(parents: Hashes, tokens: Tokens) -> Hashes:
     rows = np.hstack(
         (np.ascontiguousarray(parents, _WORD).view(_TOKEN), np.asarray(tokens, _TOKEN))
     )
-    data, step = rows.tobytes(), rows.shape[1] * _TOKEN.itemsize
+    data = rows.tobytes()
+    step = rows.shape[1] * _TOKEN.itemsize
     digests = [sha256(data[at : at + step]).digest() for at in range(0, len(data), step)]
     return np.frombuffer(b"".join(digests), _WORD).reshape(-1, 4)[:, :2].copy()
+
+
+def _enter_span(parent: bytes, span: Span) -> bytes:
+    return sha256(_with_length(parent) + span.digest).digest()[:HASH_BYTES]
+
+
+def _with_length(data: bytes) -> bytes:
+    """Puts the length first, so that ("ab", "c") and ("a", "bc") give different bytes."""
+    return len(data).to_bytes(8, "little") + data
 
 
 def _encode(text: str) -> bytes:
