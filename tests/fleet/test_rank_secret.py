@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +14,9 @@ from warmfleet.workers.serving.actor import WorkerActor
 HOST = "127.0.0.1"
 
 
-async def test_rank_0_admits_only_a_rank_with_the_fleets_secret(tiny_model, monkeypatch):
+async def test_rank_0_admits_only_a_rank_with_the_fleets_secret(tiny_model, monkeypatch, tmp_path):
+    session = SimpleNamespace(get_temp_dir=lambda: tmp_path, get_session_name=lambda: "ray")
+    monkeypatch.setattr("ray.get_runtime_context", lambda: session)
     monkeypatch.setattr("ray.util.get_node_ip_address", lambda: HOST)
     monkeypatch.setattr("warmfleet.wire.actor.configure_logs", lambda *_, **__: None)
     options = FleetOptions(model=tiny_model, device="cpu", tensor_parallel_size=2)
@@ -24,7 +27,7 @@ async def test_rank_0_admits_only_a_rank_with_the_fleets_secret(tiny_model, monk
         with contextlib.closing(Links(RankGroup(1, 2, HOST, port, secret=secret))) as links:
             return links.share("mine")
 
-    loading = asyncio.create_task(actor.load(options, 0, (HOST, port), 2))
+    loading = asyncio.create_task(actor.load(options, 0, (HOST, port), 2, {}, is_trial=False))
     with pytest.raises(RankLostError):
         await asyncio.to_thread(vote, "")
     assert (await asyncio.to_thread(vote, actor.credentials.secret))[1] == "mine"
