@@ -9,8 +9,7 @@ import pytest
 
 import support.speakers
 from support.speakers import HELLO, MARKERS, TEMPLATES, calls_of, tool, turn
-from warmfleet import InvalidRequestError
-from warmfleet import StructuredOutputsParams as Constraint
+from warmfleet import InvalidRequestError, StructuredOutputsParams
 from warmfleet.chat.formats import Formats, numbered_id
 
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}, "n": {"enum": [1, 10]}}}
@@ -35,7 +34,7 @@ ARGUMENTS = {
     "route": {"next": {"n": 10}},
     "tags": ["b c", "a"],
 }
-SEVEN = {"structured_outputs": Constraint(json={"const": {"a": 7}})}
+SEVEN = {"structured_outputs": StructuredOutputsParams(json={"const": {"a": 7}})}
 THINKERS = [
     name for name, source in TEMPLATES.items() if re.search("m.(reasoning|thinking)", source)
 ]

@@ -8,8 +8,7 @@ import uuid
 import pytest
 
 from support.speakers import calls_of, tool, turn, written
-from warmfleet import InvalidRequestError
-from warmfleet import StructuredOutputsParams as Constraint
+from warmfleet import InvalidRequestError, StructuredOutputsParams
 from warmfleet.chat.loose_schemas import FORMAT_PATTERNS, is_plain_pattern
 from warmfleet.chat.tools import may_be_enforced
 
@@ -98,7 +97,7 @@ def test_no_schema_keeps_a_named_tool_from_being_called(speaker, name, schema):
 @pytest.mark.parametrize("name", ["tagged", "llama"])
 def test_a_loose_tool_may_stand_beside_a_response_format(speaker, name):
     schema, value = UNENFORCEABLE["uniqueItems"]
-    params = {"structured_outputs": Constraint(json={"const": {"a": 7}})}
+    params = {"structured_outputs": StructuredOutputsParams(json={"const": {"a": 7}})}
     prepared = speaker.prepare(
         name, params=params, tools=[with_argument(schema)], split_reasoning=True
     )

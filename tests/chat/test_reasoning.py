@@ -3,8 +3,7 @@
 import pytest
 
 from support.speakers import HELLO, tool
-from warmfleet import InvalidRequestError
-from warmfleet import StructuredOutputsParams as Constraint
+from warmfleet import InvalidRequestError, StructuredOutputsParams
 from warmfleet.api.request import Request
 
 THOUGHTS = {  # what comes before the reasoning, and between it and the answer
@@ -17,7 +16,7 @@ THOUGHTS = {  # what comes before the reasoning, and between it and the answer
         "<|end|><|start|>assistant<|channel|>final<|message|>",
     ),
 }
-YES = {"structured_outputs": Constraint(choice=["Yes"])}
+YES = {"structured_outputs": StructuredOutputsParams(choice=["Yes"])}
 
 
 def test_reasoning_is_counted_with_its_markers_and_the_text_stays_whole(speaker):

@@ -1,1 +1,1 @@
-"""What is particular to chats: templates, formats, and reading and enforcing an answer."""
+"""Handles what is particular to chats: templates, formats, and reading and enforcing an answer."""

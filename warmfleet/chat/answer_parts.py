@@ -12,7 +12,7 @@ from warmfleet.chat.formats import AnswerShape
 
 
 class AnswerParts:
-    """The text, reasoning and calls of one choice that have not been taken yet.
+    """Holds the text, reasoning and calls of one choice that have not been taken yet.
 
     Arguments are passed on while they are written, before anyone knows that the call will end well.
     Two rules keep a client from acting on one that does not. The brace that closes the arguments is
@@ -25,7 +25,7 @@ class AnswerParts:
         self.num_calls = 0
         self.is_in_call = False
         self._shape = shape
-        self._hidden = hidden
+        self._hidden = hidden  # markers to remove from the text
         self._parts: list[Part] = [TextDelta(echo)] if echo else []
         self._space: list[str] = []  # after the last text; dropped before a call or a closer
         self._name = ""
@@ -36,7 +36,7 @@ class AnswerParts:
 
     @property
     def arguments(self) -> str:
-        """The arguments of the latest call, so far."""
+        """Returns the arguments of the latest call, so far."""
         return "".join(self._arguments)
 
     def take(self) -> list[Part]:
@@ -47,9 +47,12 @@ class AnswerParts:
         return joined(parts) if len(parts) > 1 else parts
 
     def add_text(self, text: str) -> None:
+        """Adds text of the answer itself."""
+        # With tools, trailing whitespace may turn out to stand before a call.
         self._add(TextDelta, text, None if self._shape.tools else "")
 
     def add_reasoning(self, text: str) -> None:
+        """Adds reasoning, but holds back the padding that may stand before its closer."""
         self._add(ReasoningDelta, text, self._shape.formats.thinking.pad)
 
     def drop_space(self) -> None:
@@ -68,6 +71,7 @@ class AnswerParts:
         self._held_brace = ""
 
     def add_arguments(self, text: str) -> None:
+        """Adds a piece of the current call's JSON, and holds back a brace that may close it."""
         if not self.is_in_call:
             self._begin_call()
         self._arguments.append(text)
@@ -91,6 +95,7 @@ class AnswerParts:
             del self._parts[self._call_start :]
 
     def _begin_call(self) -> None:
+        """Announces the expected call, unless it is a second one and only one is wanted."""
         assert self._shape.tools
         self.is_in_call = True
         self._is_dropping = self.num_calls > 0 and not self._shape.tools.parallel
@@ -107,7 +112,8 @@ class AnswerParts:
         """Adds text, and holds back the `space` at its end. None means all whitespace."""
         for marker in self._hidden:
             text = text.replace(marker, "")
-        if body := text.rstrip(space):
+        body = text.rstrip(space)
+        if body:
             self._parts.append(kind("".join([*self._space, body]) if self._space else body))
             self._space.clear()
         if len(body) < len(text):

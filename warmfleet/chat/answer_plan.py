@@ -23,11 +23,13 @@ _EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
 
 @dataclass(frozen=True, slots=True)
 class AnswerPlan:
+    """Holds the rules that a worker applies to an answer, and the way to read it at the gateway."""
+
     constraint: StructuredOutputsParams | None = None
     frame: AnswerFrame | None = None  # a grammar around the constraint, or in its place
     budget: ThinkingBudget | None = None
-    barred: tuple[tuple[int, ...], ...] = ()  # runs of tokens
-    end_ids: tuple[int, ...] = ()
+    barred: tuple[tuple[int, ...], ...] = ()  # runs of tokens that must not be generated
+    end_ids: tuple[int, ...] = ()  # tokens that end the turn, beside the model's own
     call_ids: tuple[int, ...] = ()  # tokens that only an answer with a tool call has
     marker_ids: frozenset[int] = frozenset()  # special tokens that the reader must see
     new_reader: Callable[[str], AnswerReader] | None = None  # unless the answer is plain text
@@ -41,37 +43,60 @@ def plan_answer(
     tokenizer: Tokenizer,
     always_splits: bool,
 ) -> AnswerPlan:
-    """For a chat that has been rendered as `prompt`, and valid `params`."""
-    known, thinking = traits.formats, traits.formats.thinking
+    """Returns the plan for a chat that has been rendered as `prompt`. `params` must be valid.
+
+    With `always_splits`, reasoning is told apart from the text whatever the request says.
+    """
+    thinking = traits.formats.thinking
     tools = tool_use(chat)
+    # An answer that must be a call has no text to constrain.
     constraint = None if tools and tools.required else params.structured_outputs
-    is_asked = bool(
-        always_splits
-        or chat.split_reasoning
-        or chat.reasoning_effort
-        or params.thinking_token_budget is not None
-        or not thinking.may_be_inline
-    )
+    must_split = always_splits or _must_split_reasoning(chat, params, thinking)
+    splits = must_split or chat.split_reasoning is None
+
     stage = _stage(chat, prompt, thinking)
-    if constraint and not is_asked:  # This caller expects the whole text to fit.
+    if constraint and not must_split:  # This caller expects the whole text to fit.
         stage = "after"
-    may_think = stage == "inside" or (stage == "before" and known.thinks)
-    may_bind = chat.tool_choice is not None or (tools is not None and tools.strict)
-    bound = _bound_tools(tools, constraint) if may_bind else None
-    splits = is_asked or chat.split_reasoning is None
-    shape = AnswerShape(known, stage, splits, tools, is_enforced=bound is not None)
+    may_think = stage == "inside" or (stage == "before" and traits.formats.thinks)
+
+    enforced = None
+    if tools is not None and (chat.tool_choice is not None or tools.strict):
+        enforced = _enforced_tools(tools, constraint)
+    shape = AnswerShape(
+        traits.formats,
+        stage,
+        splits_reasoning=splits,
+        tools=tools,
+        is_enforced=enforced is not None,
+    )
+
     plan = AnswerPlan(constraint)
-    if bound or (constraint and may_think):
-        frame = AnswerFrame(shape, bound, constraint, may_think, tokenizer.special_by_text)
+    if enforced or (constraint and may_think):
+        frame = AnswerFrame(
+            shape,
+            tools=enforced,
+            answer=constraint,
+            may_think=may_think,
+            special=tokenizer.special_by_text,
+        )
         plan = replace(plan, frame=frame)
-    if may_think and (num_tokens := _budget(chat, params, traits)) is not None:
-        plan = _with_budget(plan, num_tokens, shape, tokenizer)
-    if tools or is_asked or (splits and may_think):
+    num_thinking_tokens = _budget(chat, params, traits) if may_think else None
+    if num_thinking_tokens is not None:
+        plan = _with_budget(plan, num_thinking_tokens, shape, tokenizer)
+    if tools or must_split or (splits and may_think):
         plan = _with_reader(plan, shape, params, tokenizer)
     return plan
 
 
+def _must_split_reasoning(chat: Chat, params: SamplingParams, thinking: ThinkingFormat) -> bool:
+    """Tells whether the request shows that it knows of reasoning, or the format forces a split."""
+    if chat.split_reasoning or chat.reasoning_effort:
+        return True
+    return params.thinking_token_budget is not None or not thinking.may_be_inline
+
+
 def _stage(chat: Chat, prompt: str, thinking: ThinkingFormat) -> Stage:
+    """Tells whether the answer begins before, inside or after its reasoning."""
     if chat.continue_final_message:
         message = chat.messages[-1]
         begun = json.dumps(message.get("content"))
@@ -83,9 +108,9 @@ def _stage(chat: Chat, prompt: str, thinking: ThinkingFormat) -> Stage:
     return "after" if end.endswith(thinking.closer) and not thinking.answer_opener else "before"
 
 
-def _bound_tools(tools: ToolUse | None, answer: StructuredOutputsParams | None) -> ToolUse | None:
+def _enforced_tools(tools: ToolUse, answer: StructuredOutputsParams | None) -> ToolUse | None:
     """Returns the tools if their calls are enforced, each with the schema that binds it."""
-    if tools is None or (answer and answer.json is None):  # No call fits a regex or a choice.
+    if answer and answer.json is None:  # No call fits a regex or a choice.
         return None
     if tools.required or answer:
         return tools
@@ -100,17 +125,22 @@ def _bound_tools(tools: ToolUse | None, answer: StructuredOutputsParams | None) 
 
 
 def _budget(chat: Chat, params: SamplingParams, traits: TemplateTraits) -> int | None:
+    """Returns the most tokens that the reasoning may take, or None for no limit."""
     effort = chat.reasoning_effort
     if params.thinking_token_budget is not None:
         return params.thinking_token_budget
-    return _EFFORT_BUDGETS.get(effort or "") if effort == "none" or not traits.efforts else None
+    if traits.efforts and effort != "none":  # The template tells the model of the effort.
+        return None
+    return _EFFORT_BUDGETS.get(effort or "")
 
 
 def _with_budget(
     plan: AnswerPlan, num_tokens: int, shape: AnswerShape, tokenizer: Tokenizer
 ) -> AnswerPlan:
+    """Adds a thinking budget, with the tokens that close the reasoning once it is spent."""
+
     def encode(text: str) -> tuple[int, ...]:
-        return tuple(tokenizer.encode(text, False).tolist())
+        return tuple(tokenizer.encode(text, add_special_tokens=False).tolist())
 
     thinking = shape.formats.thinking
     budget = ThinkingBudget(
@@ -119,24 +149,27 @@ def _with_budget(
         closer=formats.split_markers(thinking.closer)[0],
         closing=encode(thinking.pad + thinking.closer),
     )
-    # With channels, a model could simply begin to reason again.
+    if not thinking.answer_opener or plan.frame is not None:
+        return replace(plan, budget=budget)
+    # With channels and no grammar, a model could simply begin to reason again.
     again = thinking.closer + thinking.opener.removesuffix(formats.MESSAGE)
-    is_needed = thinking.answer_opener and plan.frame is None
-    return replace(plan, budget=budget, barred=(encode(again),) if is_needed else ())
+    return replace(plan, budget=budget, barred=(encode(again),))
 
 
 def _with_reader(
     plan: AnswerPlan, shape: AnswerShape, params: SamplingParams, tokenizer: Tokenizer
 ) -> AnswerPlan:
+    """Adds the reader of the answer, and the special tokens that it needs to see."""
     special = tokenizer.special_by_text
     markers = frozenset(shape.formats.markers(shape.tools is not None) & special.keys())
     hidden = markers if params.skip_special_tokens else frozenset()
     calls = shape.formats.calls
+    # A call shows in an answer's tokens by its opener, or by the token that ends its turn.
     signs = (formats.first_marker(calls.opener), *calls.ends[:1]) if shape.tools else ()
-    spelled = (tokenizer.token_id(sign) for sign in filter(None, signs))
+    sign_ids = (tokenizer.token_id(sign) for sign in signs if sign)
     return replace(
         plan,
-        call_ids=tuple(token_id for token_id in spelled if token_id is not None),
+        call_ids=tuple(token_id for token_id in sign_ids if token_id is not None),
         end_ids=tuple(special[end] for end in calls.ends if end in markers),
         marker_ids=frozenset(special[marker] for marker in hidden),
         new_reader=functools.partial(AnswerReader, shape, hidden),

@@ -28,7 +28,7 @@ _ONLY_FOR_JSON = ("patternProperties", "minProperties", "maxProperties")
 
 @dataclass(frozen=True, slots=True)
 class _Rest:
-    """What may follow a value in an XML call."""
+    """Says what may follow a value in an XML call."""
 
     after_opener: str  # the rule for further arguments, from their first key on; empty if none may
     may_end: bool
@@ -42,7 +42,7 @@ class ArgumentRules:
         self._form = form
         self._root = closed(schema)
         self._values: dict[int, str] = {}  # by the id of a part of `_root`
-        self._pending: list[tuple[str, object]] = []
+        self._pending: list[tuple[str, object]] = []  # rules that are named, but not written
 
     def write(self) -> str:
         """Returns the symbols for the arguments, and for the text that ends their call."""
@@ -61,8 +61,10 @@ class ArgumentRules:
         return f"{arguments} {call_end}"
 
     def _json(self, schema: Schema) -> str:
+        """Returns a rule that leaves a JSON value to llguidance."""
         own = {key: value for key, value in schema.items() if key != "$schema"}
         source = json.dumps(own | {"x-guidance": _JSON_STYLE})
+        # A part of the schema is compiled by itself, so its references need the whole beside it.
         if schema is not self._root and '"$ref": "#' in source:
             source = json.dumps(own | {"x-guidance": _JSON_STYLE, "$defs": {"root": self._root}})
             source = source.replace('"$ref": "#', '"$ref": "#/$defs/root')
@@ -73,9 +75,12 @@ class ArgumentRules:
 
         Each argument's rule goes on to all that may follow it, so they are written last to first.
         """
-        rules, stated = self._rules, _stated(schema)
+        rules = self._rules
+        stated = _stated(schema)
         rest = _Rest(after_opener="", may_end=True)
-        if (more := schema.get("additionalProperties", True)) is not False:
+        more = schema.get("additionalProperties", True)
+        if more is not False:
+            # Keys that the schema does not state come last, any number of them.
             rest = _Rest(after_opener=rules.new_name(), may_end=True)
             other_key = rules.add(_other_key(schema, r'/[^\s<>"]+/'), "T")
             rules.define(rest.after_opener, f"{other_key} {self._argument('', more, rest)}")
@@ -94,7 +99,8 @@ class ArgumentRules:
 
     def _following(self, rest: _Rest) -> str:
         """Returns the rule for `rest`, at a place where a tag is due."""
-        rules, tags = self._rules, self._form.tags
+        rules = self._rules
+        tags = self._form.tags
         assert tags
         options = [rules.spell(self._form.after_arguments)] if rest.may_end else []
         if rest.after_opener:
@@ -103,15 +109,18 @@ class ArgumentRules:
 
     def _argument(self, key: str, schema: object, rest: _Rest) -> str:
         """Returns the symbols for an argument from its key on, and for the `rest` of the call."""
-        rules, tags = self._rules, self._form.tags
+        rules = self._rules
+        tags = self._form.tags
         assert tags
         closer = self._form.value_endings().closed
         following = f"{rules.spell(tags.gap)} {self._following(rest)}"
+        # Each option is a value with all that follows it. Some formats open strings differently.
         texts: list[str] = []
         others: list[str] = []
         for each in alternatives(schema, self._root):
             kind = _type_of(each)
-            if (values := constants(each) or _ALL_VALUES.get(str(kind))) is not None:
+            values = constants(each) or _ALL_VALUES.get(str(kind))
+            if values is not None:
                 for value in values:
                     spelled = [rules.spell(formats.NAME + closer, s) for s in _spellings(value)]
                     options = texts if isinstance(value, str) else others
@@ -119,11 +128,12 @@ class ArgumentRules:
                 continue
             if kind in ("string", None):
                 texts.append(self._raw_string(each, rest, following))
-            if kind is None and tags.json_opener:  # This format says which values are not strings.
+                # A raw string covers a value of any type, unless the format marks the others.
+                if kind == "string" or not tags.json_opener:
+                    continue
                 each = {**each, "type": [name for name in _TYPES if name != "string"]}
-            elif kind in ("string", None):
-                continue
             others.append(f"{self._json({'type': kind, **each})} {rules.spell(closer)} {following}")
+
         by_opener = {tags.value_opener: texts + others}
         if tags.json_opener:
             by_opener = {tags.value_opener: texts, tags.json_opener: others}
@@ -136,7 +146,8 @@ class ArgumentRules:
 
     def _raw_string(self, schema: Schema, rest: _Rest, following: str) -> str:
         """Returns the symbols for a string in an XML call, whose closing tag may be left out."""
-        rules, endings = self._rules, self._form.value_endings()
+        rules = self._rules
+        endings = self._form.value_endings()
         barred = [endings.closed.strip(), endings.next_argument, endings.call_end]
         text = rules.free(barred, pattern=_string_pattern(schema))
         options = [f"{rules.through(text, endings.closed)} {following}"]
@@ -149,13 +160,17 @@ class ArgumentRules:
     def _value(self, schema: object) -> str:
         """Names a rule that is written later, so that a schema may refer to itself."""
         if id(schema) not in self._values:
-            name = self._values[id(schema)] = self._rules.new_name()
+            name = self._rules.new_name()
+            self._values[id(schema)] = name
             self._pending.append((name, schema))
         return self._values[id(schema)]
 
     def _quoted(self, schema: Schema) -> str:
-        rules, quote = self._rules, self._form.quote
-        if (values := constants(schema)) is not None:
+        """Returns the symbols for a value in Gemma's style, given one of the `alternatives`."""
+        rules = self._rules
+        quote = self._form.quote
+        values = constants(schema)
+        if values is not None:
             return rules.add(either([self._constant(value) for value in values]))
         match _type_of(schema):
             case "string":
@@ -176,6 +191,7 @@ class ArgumentRules:
         raise ValueError("a schema has an unknown type")
 
     def _constant(self, value: Any) -> str:
+        """Returns the symbols for one fixed value in Gemma's style."""
         if isinstance(value, str):
             quote = self._rules.spell(self._form.quote)
             return f"{quote} {literal(value) if value else ''} {quote}"
@@ -188,35 +204,48 @@ class ArgumentRules:
         return '("null" | "None")' if value is None else literal(json.dumps(value))
 
     def _quoted_array(self, schema: Schema) -> str:
+        """Returns the symbols for a list in Gemma's style: its `prefixItems`, then its `items`."""
         fixed = schema.get("prefixItems", [])
-        low, high = schema.get("minItems", 0), schema.get("maxItems")
+        low = schema.get("minItems", 0)
+        high = schema.get("maxItems")
         if not (isinstance(fixed, list) and type(low) is int and type(high) in (int, type(None))):
             raise ValueError("prefixItems must be a list, and minItems and maxItems integers")
-        if (more := schema.get("items", True)) is False:
+        more = schema.get("items", True)
+        if more is False:
             high = len(fixed) if high is None else min(high, len(fixed))
         if high == 0:
             return '"[" "]"'
         first = [self._value(each) for each in fixed[:high] or [more]]
         items = ' "," '.join(first)
         if high is None or high > len(first):
+            fewest = max(low - len(first), 0)
             most = "" if high is None else high - len(first)
-            items += f' ("," {self._value(more)}){{{max(low - len(first), 0)},{most}}}'
-        return f'"[" ({items}){"" if low else "?"} "]"'
+            items += f' ("," {self._value(more)}){{{fewest},{most}}}'
+        may_be_empty = "" if low else "?"
+        return f'"[" ({items}){may_be_empty} "]"'
 
     def _quoted_object(self, schema: Schema) -> str:
+        """Returns the symbols for an object in Gemma's style: stated keys, then any others."""
         members = self._quoted_members(schema)
         may_be_empty = "" if schema.get("required") else "?"
-        if (more := schema.get("additionalProperties", True)) is not False:
+        more = schema.get("additionalProperties", True)
+        if more is not False:
             key = self._rules.add(_other_key(schema, r"/[A-Za-z0-9_.-]+/") + ' ":"', "T")
             other = self._rules.add(f"{key} {self._value(more)}")
-            first = [members] * bool(members) + [other] * bool(may_be_empty)
+            first = [members] if members else []
+            if may_be_empty:  # With no key required, one that is not stated may come first.
+                first.append(other)
             members = f'{either(first)} ("," {other})*'
         return f'"{{" ({members}){may_be_empty} "}}"' if members else '"{" "}"'
 
     def _quoted_members(self, schema: Schema) -> str:
         """Returns the rule for one stated key or more, in the alphabet's order."""
-        stated, required = _stated(schema), set(schema.get("required", ()))
-        first = later = ""  # the members from one key on, without and with one before them
+        stated = _stated(schema)
+        required = set(schema.get("required", ()))
+        # The rules for the members from one key on: as the first of the object, and after a comma.
+        # Each builds on those of the next key, so they are written last to first.
+        first = ""
+        later = ""
         for key in sorted(stated, key=str.lower)[::-1]:
             _check_key(key, r'[^,:{}\[\]<"]+')
             own = self._rules.add(f"{literal(key + ':')} {self._value(stated[key])}")
@@ -233,8 +262,11 @@ class ArgumentRules:
 
 def _type_of(schema: Schema) -> object:
     """Returns a schema's type, also where only its keywords show that it is no scalar."""
-    implied = "object" if "properties" in schema else "array" if "items" in schema else None
-    return schema.get("type", implied)
+    if "type" in schema:
+        return schema["type"]
+    if "properties" in schema:
+        return "object"
+    return "array" if "items" in schema else None
 
 
 def _spellings(value: object) -> list[str]:
@@ -247,22 +279,33 @@ def _spellings(value: object) -> list[str]:
 
 def _string_pattern(schema: Schema) -> str:
     """Returns the terminal for a raw string of a schema's length, pattern and format."""
-    low, high = schema.get("minLength", 0), schema.get("maxLength", "")
+    low = schema.get("minLength", 0)
+    high = schema.get("maxLength", "")
     if not (type(low) is int and (high == "" or type(high) is int)):
         raise ValueError("minLength and maxLength must be integers")
     parts = [f"/(?s:.{{{low},{high}}})/" if low or high != "" else ANY_TEXT]
-    if isinstance(wanted := schema.get("pattern"), str):
-        if not is_plain_pattern(wanted):
-            raise ValueError(f"the pattern {wanted[:100]!r} looks around, or refers back")
-        start = "" if wanted.startswith("^") else "(?s:.*)"
-        end = "" if wanted.endswith("$") and not wanted.endswith("\\$") else "(?s:.*)"
-        core = wanted[0 if start else 1 : None if end else -1]
-        parts.append(regex(f"{start}(?:{core}){end}"))
-    if (name := schema.get("format")) is not None:
+    pattern = schema.get("pattern")
+    if isinstance(pattern, str):
+        parts.append(regex(_as_full_match(pattern)))
+    name = schema.get("format")
+    if name is not None:
         if str(name) not in FORMAT_PATTERNS:
             raise ValueError(f"unknown format: {str(name)[:100]}")
         parts.append(regex(FORMAT_PATTERNS[name]))
     return " & ".join(parts)
+
+
+def _as_full_match(pattern: str) -> str:
+    """Rewrites a schema's pattern, which may match anywhere, as one that matches a whole string."""
+    if not is_plain_pattern(pattern):
+        raise ValueError(f"the pattern {pattern[:100]!r} looks around, or refers back")
+    has_end_anchor = pattern.endswith("$") and not pattern.endswith("\\$")
+    before = "" if pattern.startswith("^") else "(?s:.*)"
+    after = "" if has_end_anchor else "(?s:.*)"
+    core = pattern.removeprefix("^")
+    if has_end_anchor:
+        core = core.removesuffix("$")
+    return f"{before}(?:{core}){after}"
 
 
 def _stated(schema: Schema) -> Schema:
@@ -271,7 +314,8 @@ def _stated(schema: Schema) -> Schema:
         if keyword in schema:
             raise ValueError(f"this model's format has no way to enforce {keyword}")
     stated = schema.get("properties", {})
-    required, more = schema.get("required", []), schema.get("additionalProperties", True)
+    required = schema.get("required", [])
+    more = schema.get("additionalProperties", True)
     if not isinstance(stated, Mapping):
         raise ValueError("properties must be an object")
     if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
@@ -280,10 +324,12 @@ def _stated(schema: Schema) -> Schema:
 
 
 def _other_key(schema: Schema, pattern: str) -> str:
+    """Returns the terminal for a key that matches `pattern` and that the schema does not state."""
     stated = [literal(key) for key in _stated(schema)]
     return f"({pattern} & ~{either(stated)})" if stated else pattern
 
 
 def _check_key(key: str, pattern: str) -> None:
+    """Raises `ValueError` unless a key matches `pattern` and has no whitespace around it."""
     if not key or key != key.strip() or not re.fullmatch(pattern, key):
         raise ValueError(f"this model's format cannot spell the key {key[:100]!r}")

@@ -15,9 +15,10 @@ _IN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
 _BETWEEN_BRACKETS = re.compile(r'[^"{}\[\]<]*')
 _SCALAR = re.compile(r"[\w.+-]*")
 _BARE_WORD = re.compile(r"[^,:{}\[\]<]*")
+_DEPTH_CHANGE = {"{": 1, "[": 1, "}": -1, "]": -1}
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
 
-NOT_JSON = object()
+NOT_JSON = object()  # None would mean null.
 
 
 def parse_json(text: str) -> Any:
@@ -31,6 +32,7 @@ def parse_json(text: str) -> Any:
 
 
 def write_json(value: object) -> str:
+    """Returns a value as JSON, with characters outside ASCII left as they are."""
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -49,7 +51,7 @@ def read_json(cursor: Cursor, emit: Emit) -> Step[None]:
         if char == '"':
             yield from _read_string(cursor, emit)
         elif char in ("{", "[") or (depth and char in ("}", "]")):
-            depth += 1 if char in "{[" else -1
+            depth += _DEPTH_CHANGE[char]
             emit(cursor.read(1))
         else:
             yield from cursor.run(_SCALAR, emit)
@@ -59,6 +61,7 @@ def read_json(cursor: Cursor, emit: Emit) -> Step[None]:
 
 
 def _read_string(cursor: Cursor, emit: Emit) -> Step[None]:
+    """Emits one JSON string, from its opening quote, which must come next."""
     emit(cursor.read(1))
     while True:
         yield from cursor.run(_IN_STRING, emit)
@@ -97,15 +100,22 @@ def read_quoted(cursor: Cursor, emit: Emit, quote: str) -> Step[None]:
                 return
         elif mark:
             emit(mark + " " if mark in ",:" else mark)
-            depth += (mark in "{[") - (mark in "}]")
-        elif word := (yield from cursor.run(_BARE_WORD)).strip():
-            following = yield from cursor.peek()
-            if not following:  # The word may be only the start of a key or a number.
-                return
-            is_key = following == ":"
-            value = NOT_JSON if is_key and word[0] != '"' else parse_json(word)
-            emit(write_json(word if value is NOT_JSON else value))
-        else:
+            depth += _DEPTH_CHANGE.get(mark, 0)
+        elif not (yield from _read_bare_word(cursor, emit)):
             return
         if depth <= 0:
             return
+
+
+def _read_bare_word(cursor: Cursor, emit: Emit) -> Step[bool]:
+    """Emits a key or a scalar that has no quotes as JSON, and returns whether there was one."""
+    word = (yield from cursor.run(_BARE_WORD)).strip()
+    if not word:
+        return False
+    following = yield from cursor.peek()
+    if not following:  # The word may be only the start of a key or a number.
+        return False
+    is_bare_key = following == ":" and word[0] != '"'
+    value = NOT_JSON if is_bare_key else parse_json(word)
+    emit(write_json(word if value is NOT_JSON else value))
+    return True

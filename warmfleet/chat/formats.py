@@ -1,4 +1,4 @@
-"""How each family of models writes reasoning and tool calls.
+"""Lists how each family of models writes reasoning and tool calls.
 
 `reader` parses by these tables and `answer_grammar` enforces by them. An entry spells its format as
 the family's template does, so that the next turn's prompt repeats an enforced call exactly.
@@ -13,12 +13,20 @@ from typing import Literal, Self
 from warmfleet.chat.tools import ToolUse
 
 # Placeholders in a format, for a tool's name, a call's id, and a call's number in its conversation.
-NAME, ID, INDEX = "\0name", "\0id", "\0index"
+NAME = "\0name"
+ID = "\0id"
+INDEX = "\0index"
 ID_CHARS = 9  # letters and digits, in every format that has ids
 NAMESPACE = "functions."  # gpt-oss and Kimi write this before a tool's name
 
 TOOL_NAME = re.compile(r'[^\s<>\[{"]*')  # what a name may hold, where it is not a JSON string
 KEY = re.compile(r'[^<>"\n]*')  # what an argument's key may hold, in an XML call
+
+# gpt-oss writes an answer as several messages, each on a channel: analysis, commentary or final.
+CHANNEL = "<|channel|>"
+MESSAGE = "<|message|>"
+START = "<|start|>"
+END = "<|end|>"
 
 _DSML = "｜DSML｜"  # a token of DeepSeek's that stands inside its tags, after the `<` or `</`
 _MARKER = re.compile(rf"(<(?!/?{_DSML})[^<>\s=]+>|{_DSML}|\[/?[A-Z_]+\]|{NAME}|{ID}|{INDEX})")
@@ -41,7 +49,7 @@ def numbered_id(name: str, index: int) -> str:
 
 
 class Syntax(Enum):
-    """How a call's arguments are written."""
+    """Says how a call's arguments are written."""
 
     OBJECT = auto()  # JSON, inside an object that also has the name
     JSON = auto()
@@ -49,12 +57,9 @@ class Syntax(Enum):
     QUOTED = auto()  # like JSON, with bare keys, and raw strings between two `quote`s
 
 
-CHANNEL, MESSAGE, START, END = "<|channel|>", "<|message|>", "<|start|>", "<|end|>"
-
-
 @dataclass(frozen=True, slots=True)
 class ParameterTags:
-    """The tags around one argument of an XML call. Strings are raw, and other values are JSON.
+    """Holds the tags around one argument of an XML call. Strings are raw; other values are JSON.
 
     An argument is `opener + key + key_closer + value_opener + pad + value + pad + closer + gap`.
     """
@@ -70,7 +75,7 @@ class ParameterTags:
 
 @dataclass(frozen=True, slots=True)
 class ValueEndings:
-    """The texts that end a raw string in an enforced XML call.
+    """Holds the texts that end a raw string in an enforced XML call.
 
     Models sometimes skip a closing tag. If the grammar took what they write next for more of the
     string, the tool would get the following arguments as part of this one.
@@ -81,12 +86,18 @@ class ValueEndings:
     call_end: str
 
     def all(self) -> tuple[str, ...]:
+        """Returns the three endings, as markers to search for."""
         return self.closed, self.next_argument, self.call_end
 
 
 @dataclass(frozen=True, slots=True)
 class CallFormat:
-    """A call is `opener + head + arguments + tail + closer`.
+    """Describes how a family writes a call: `opener + head + arguments + tail + closer`.
+
+    For example, Qwen 3's is, with its line breaks left out:
+
+        <tool_call> {"name": "weather", "arguments": {"city": "Oslo"} }    </tool_call>
+        opener      head                             arguments        tail closer
 
     In a grouped format, all the calls of a turn stand between one opener and one closer.
     """
@@ -99,7 +110,7 @@ class CallFormat:
     closer: str = ""
     gap: str | None = ""  # between two calls; None if the template takes only one
     bracket: str = ""  # starts a JSON list of all the calls, which share one opener
-    quote: str = ""
+    quote: str = ""  # for `Syntax.QUOTED`
     ends: tuple[str, ...] = ()  # tokens that end a turn with a call
     is_bare: bool = False  # the opener is mostly left out, and the call is the whole answer
     other_heads: tuple[str, ...] = ()  # that the model writes, and its template does not
@@ -111,31 +122,32 @@ class CallFormat:
 
     @property
     def has_ids(self) -> bool:
-        """Whether each call has an id of `ID_CHARS` letters and digits."""
+        """Tells whether each call has an id of `ID_CHARS` letters and digits."""
         return ID in self.head + self.tail
 
     @property
     def has_numbered_ids(self) -> bool:
-        """Whether the model expects earlier calls to have the ids that `numbered_id` makes."""
+        """Tells whether the model expects earlier calls to have the ids of `numbered_id`."""
         return INDEX in self.head
 
     @property
     def name_tag(self) -> str:
-        """The tag that comes before a tool's name, such as `<function=`, if the head has one."""
+        """Returns the tag before a tool's name, such as `<function=`, if there is one."""
         before_name = self.head.partition(NAME)[0].strip().removesuffix(NAMESPACE)
         return before_name if before_name.startswith("<") else ""
 
     @property
     def may_skip_opener(self) -> bool:
-        """Whether an enforced call may begin at its `name_tag`, as Qwen's models often make it."""
+        """Tells whether an enforced call may begin at its `name_tag`, as Qwen's often do."""
         return bool(self.name_tag) and not self.is_grouped
 
     @property
     def after_arguments(self) -> str:
-        """The text that ends each call."""
+        """Returns the text that ends each call."""
         return self.tail if self.is_grouped else self.tail + self.closer
 
     def value_endings(self) -> ValueEndings:
+        """Returns the texts that may end a raw string, for a format of `Syntax.XML`."""
         tags = self.tags
         assert tags
         return ValueEndings(
@@ -156,23 +168,29 @@ _OBJECT = f'{{"name": "{NAME}", "arguments": '
 _WITH_ID = f', "id": "{ID}"}}'
 
 TAGGED = CallFormat(  # Qwen 2.5 and 3, Granite 4, Hermes
-    "<tool_call>", Syntax.OBJECT, "<tool_call>", "\n" + _OBJECT, "}\n", "</tool_call>", "\n"
+    clue="<tool_call>",
+    syntax=Syntax.OBJECT,
+    opener="<tool_call>",
+    head="\n" + _OBJECT,
+    tail="}\n",
+    closer="</tool_call>",
+    gap="\n",
 )
 BARE = CallFormat(  # Llama 3
-    "ipython",
-    Syntax.OBJECT,
-    "<|python_tag|>",
-    f'{{"name": "{NAME}", "parameters": ',
-    "}",
+    clue="ipython",
+    syntax=Syntax.OBJECT,
+    opener="<|python_tag|>",
+    head=f'{{"name": "{NAME}", "parameters": ',
+    tail="}",
     gap=None,
     ends=("<|eom_id|>",),
     is_bare=True,
 )
 CHANNELS = CallFormat(  # gpt-oss
-    CHANNEL,
-    Syntax.JSON,
-    "",
-    f" to=functions.{NAME}{CHANNEL}commentary json{MESSAGE}",
+    clue=CHANNEL,
+    syntax=Syntax.JSON,
+    opener="",
+    head=f" to=functions.{NAME}{CHANNEL}commentary json{MESSAGE}",
     gap=None,
     ends=("<|call|>", "<|return|>"),
     other_heads=(
@@ -214,7 +232,9 @@ _GLM_4_7 = replace(  # and 5: the same tags, without the line breaks
     _GLM_4_5,
     clue="</arg_key><arg_value>",
     head=NAME,
-    tags=ParameterTags("<arg_key>", "</arg_key>", "</arg_value>", "<arg_value>", gap=""),
+    tags=ParameterTags(
+        "<arg_key>", "</arg_key>", "</arg_value>", value_opener="<arg_value>", gap=""
+    ),
     gap="",
     lead="",
 )
@@ -278,8 +298,47 @@ _KIMI_K2 = CallFormat(
     is_grouped=True,
     ends_reasoning=True,
 )
+_GEMMA_4 = CallFormat(
+    clue="<|tool_call>",
+    syntax=Syntax.QUOTED,
+    opener="<|tool_call>",
+    head=f"call:{NAME}",
+    closer="<tool_call|>",
+    quote='<|"|>',
+    ends=("<|tool_response>",),
+)
+_FUNCTION_GEMMA = CallFormat(
+    clue="<start_function_call>",
+    syntax=Syntax.QUOTED,
+    opener="<start_function_call>",
+    head=f"call:{NAME}",
+    closer="<end_function_call>",
+    quote="<escape>",
+    ends=("<start_function_response>",),
+)
+# Mistral has changed its format with its tokenizer.
+_MISTRAL_WITH_IDS = CallFormat(
+    clue="[CALL_ID]", syntax=Syntax.JSON, opener="[TOOL_CALLS]", head=f"{NAME}[CALL_ID]{ID}[ARGS]"
+)
+_MISTRAL = replace(_MISTRAL_WITH_IDS, clue="[ARGS]", head=f"{NAME}[ARGS]")
+_MISTRAL_SPACED_LIST = CallFormat(
+    clue="[TOOL_CALLS] [",
+    syntax=Syntax.OBJECT,
+    opener="[TOOL_CALLS]",
+    head=_OBJECT,
+    tail=_WITH_ID,
+    bracket=" [",
+)
+_MISTRAL_LIST = replace(_MISTRAL_SPACED_LIST, clue="[TOOL_CALLS]", bracket="[")
+_GRANITE_3 = CallFormat(
+    clue="<|tool_call|>",
+    syntax=Syntax.OBJECT,
+    opener="<|tool_call|>",
+    head=_OBJECT,
+    tail="}",
+    bracket="[",
+)
 
-# fmt: off
 _CALLS = (  # A template has the first of these whose clues it holds.
     CHANNELS,
     _SEED_OSS,
@@ -292,57 +351,56 @@ _CALLS = (  # A template has the first of these whose clues it holds.
     _DEEPSEEK_V3,
     _DEEPSEEK_V3_1,
     _KIMI_K2,
-    CallFormat(  # Gemma 4
-        "<|tool_call>", Syntax.QUOTED, "<|tool_call>", f"call:{NAME}", closer="<tool_call|>",
-        quote='<|"|>', ends=("<|tool_response>",),
-    ),
-    CallFormat(  # FunctionGemma
-        "<start_function_call>", Syntax.QUOTED, "<start_function_call>", f"call:{NAME}",
-        closer="<end_function_call>", quote="<escape>", ends=("<start_function_response>",),
-    ),
-    # Mistral, from its newest tokenizer back
-    CallFormat("[CALL_ID]", Syntax.JSON, "[TOOL_CALLS]", f"{NAME}[CALL_ID]{ID}[ARGS]"),
-    CallFormat("[ARGS]", Syntax.JSON, "[TOOL_CALLS]", f"{NAME}[ARGS]"),
-    CallFormat("[TOOL_CALLS] [", Syntax.OBJECT, "[TOOL_CALLS]", _OBJECT, _WITH_ID, bracket=" ["),
-    CallFormat("[TOOL_CALLS]", Syntax.OBJECT, "[TOOL_CALLS]", _OBJECT, _WITH_ID, bracket="["),
-    # Granite 3
-    CallFormat("<|tool_call|>", Syntax.OBJECT, "<|tool_call|>", _OBJECT, "}", bracket="["),
+    _GEMMA_4,
+    _FUNCTION_GEMMA,
+    _MISTRAL_WITH_IDS,
+    _MISTRAL,
+    _MISTRAL_SPACED_LIST,
+    _MISTRAL_LIST,
+    _GRANITE_3,
     TAGGED,
     BARE,
 )
-# fmt: on
 
 
 @dataclass(frozen=True, slots=True)
 class ThinkingFormat:
-    """Reasoning comes first in an answer, between `opener` and `closer`."""
+    """Describes how a family writes reasoning: first, between `opener` and `closer`."""
 
-    clue: str
+    clue: str  # in the source of a template that writes it
     opener: str
     closer: str
     pad: str = ""  # may stand on either side of those two, and belongs to no text
-    answer_opener: str = ""
+    answer_opener: str = ""  # stands before the text that follows the reasoning
     may_be_inline: bool = True  # it can be left in an answer's text, and be told apart there
 
 
-_THINK = ThinkingFormat("</think>", "<think>", "</think>", "\n")
-_THINKING = (
-    ThinkingFormat(
-        CHANNEL,
-        f"{CHANNEL}analysis{MESSAGE}",
-        f"{END}{START}assistant",
+_THINK = ThinkingFormat(clue="</think>", opener="<think>", closer="</think>", pad="\n")
+_THINKING = (  # A template has the first of these whose clue it holds.
+    ThinkingFormat(  # gpt-oss
+        clue=CHANNEL,
+        opener=f"{CHANNEL}analysis{MESSAGE}",
+        closer=f"{END}{START}assistant",
         answer_opener=f"{CHANNEL}final{MESSAGE}",
         may_be_inline=False,
     ),
-    ThinkingFormat("<channel|>", "<|channel>thought", "<channel|>", "\n", may_be_inline=False),
-    ThinkingFormat("[/THINK]", "[THINK]", "[/THINK]"),
-    ThinkingFormat("</seed:think>", "<seed:think>", "</seed:think>", "\n"),
+    ThinkingFormat(  # Gemma 4
+        clue="<channel|>",
+        opener="<|channel>thought",
+        closer="<channel|>",
+        pad="\n",
+        may_be_inline=False,
+    ),
+    ThinkingFormat(clue="[/THINK]", opener="[THINK]", closer="[/THINK]"),  # Mistral
+    ThinkingFormat(clue="</seed:think>", opener="<seed:think>", closer="</seed:think>", pad="\n"),
     _THINK,
 )
 
 
 @dataclass(frozen=True, slots=True)
 class Formats:
+    """Holds the formats of one chat template, for calls and for reasoning."""
+
     calls: CallFormat = TAGGED
     thinking: ThinkingFormat = _THINK
     thinks: bool = False  # the template knows of reasoning
@@ -353,7 +411,7 @@ class Formats:
         fitting = (each for each in _CALLS if each.clue in template)
         calls = next((each for each in fitting if each.second_clue in template), TAGGED)
         thinking = next((each for each in _THINKING if each.clue in template), None)
-        return cls(calls, thinking or _THINK, thinking is not None)
+        return cls(calls, thinking or _THINK, thinks=thinking is not None)
 
     def markers(self, with_calls: bool) -> set[str]:
         """Returns all that may be a special token, and that a reader must see."""
@@ -368,7 +426,7 @@ Stage = Literal["before", "inside", "after"]
 
 @dataclass(frozen=True, slots=True)
 class AnswerShape:
-    """What one chat's answer can hold."""
+    """Says what one chat's answer can hold. Its reader and its grammar both go by this."""
 
     formats: Formats
     stage: Stage  # where the answer begins, as against its reasoning

@@ -1,4 +1,8 @@
-"""Puts a constraint in llguidance's format, and refuses one that is wrong or costs too much."""
+"""Puts a constraint in llguidance's format, and refuses one that is wrong or costs too much.
+
+Compiling cannot be interrupted, so every grammar is first tried in a child process that has limits
+on its time and memory (`grammar_trial`). Recent verdicts are remembered.
+"""
 
 import atexit
 import contextlib
@@ -12,7 +16,7 @@ import sys
 import threading
 from collections import OrderedDict
 from concurrent.futures import CancelledError
-from typing import TypeAlias
+from typing import NamedTuple
 
 from llguidance import LLMatcher
 
@@ -30,13 +34,24 @@ _POLL_S = 0.05
 _SCHEMA_PLACE = re.compile(r"^at \d+\(\d+\): failed to compile JSON schema: ")
 _KINDS = ("json", "regex", "choice", "grammar")
 
-_Question: TypeAlias = tuple[str, bool]  # these two as in `grammar_trial`
-_Verdict: TypeAlias = tuple[str, str]
 
-_lock = threading.Lock()
-_verdicts: OrderedDict[bytes, _Verdict] = (
-    OrderedDict()
-)  # by the question's digest, the last used last
+class _Question(NamedTuple):
+    """Holds a grammar to try. It is a line of `grammar_trial`'s input."""
+
+    source: str
+    is_ebnf: bool = False
+
+
+class _Verdict(NamedTuple):
+    """Holds the result of a trial."""
+
+    converted: str  # the grammar in Lark if it was EBNF, and otherwise empty
+    error: str  # empty if it was accepted
+
+
+_lock = threading.Lock()  # guards the two below
+# By the question's digest, with the most recently used last.
+_verdicts: OrderedDict[bytes, _Verdict] = OrderedDict()
 _idle: list["_TrialProcess"] = []
 
 
@@ -47,16 +62,18 @@ def compile_grammar(
 ) -> str | None:
     """Returns the grammar for a worker: a valid constraint, inside the frame of a chat's answer.
 
-    Either may be missing. It gives up once `left` is set.
+    Either may be missing. It raises `CancelledError` once the client has `left`.
     """
-    field, grammar = "tools", None
+    field = "tools"  # the one to blame for a refusal
+    grammar = None
     try:
         if constraint is not None:
             kind = next(name for name in _KINDS if getattr(constraint, name))
             field = f"{FIELD}.{kind}"
-            grammar = _tried(_translate(constraint), kind == "grammar", left)
+            grammar = _tried(_Question(_translate(constraint), is_ebnf=kind == "grammar"), left)
         if frame is not None:
-            field = "tools" if frame.tools else field
+            if frame.tools:
+                field = "tools"
             grammar = _tightest(frame, grammar, left)
     except ValueError as error:
         raise InvalidRequestError(field, f"cannot be enforced: {_reason(str(error))}.") from None
@@ -66,11 +83,11 @@ def compile_grammar(
 def _tightest(frame: AnswerFrame, inner: str | None, left: threading.Event | None) -> str:
     """Returns the first of the frame's grammars that llguidance accepts."""
     if strict_schemas := frame.strict_schemas():
-        _tried(f"start: %json {strict_schemas}", False, left)
+        _tried(_Question(f"start: %json {strict_schemas}"), left)
     refusal = None
     for tools in frame.ever_looser_tools():
         try:
-            return _tried(_framed(frame.write(tools), inner), False, left)
+            return _tried(_Question(_framed(frame.write(tools), inner)), left)
         except (ValueError, InvalidRequestError) as error:
             refusal = error
     assert refusal
@@ -78,8 +95,11 @@ def _tightest(frame: AnswerFrame, inner: str | None, left: threading.Event | Non
 
 
 def _translate(constraint: StructuredOutputsParams) -> str:
-    if isinstance(schema := constraint.json, str):
-        return LLMatcher.grammar_from_json_schema(schema, {"whitespace_pattern": JSON_WHITESPACE})
+    """Returns a constraint as llguidance's source, or as it is if it is EBNF."""
+    if isinstance(constraint.json, str):
+        return LLMatcher.grammar_from_json_schema(
+            constraint.json, {"whitespace_pattern": JSON_WHITESPACE}
+        )
     if constraint.regex is not None:
         return LLMatcher.grammar_from_regex(constraint.regex)
     if constraint.grammar is not None:
@@ -88,9 +108,13 @@ def _translate(constraint: StructuredOutputsParams) -> str:
 
 
 def _framed(frame: str, inner: str | None) -> str:
+    """Joins a frame and the caller's grammar, which the frame refers to as `ANSWER`."""
     if inner is None:
         return frame
-    [own] = json.loads(inner)["grammars"] if inner.startswith("{") else [{"lark_grammar": inner}]
+    if inner.startswith("{"):  # llguidance's own list of grammars, with one in it
+        [own] = json.loads(inner)["grammars"]
+    else:
+        own = {"lark_grammar": inner}
     return json.dumps({"grammars": [{"lark_grammar": frame}, own | {"name": ANSWER}]})
 
 
@@ -104,15 +128,16 @@ def _reason(message: str) -> str:
     return cause[:300].strip(" .")
 
 
-def _tried(source: str, is_ebnf: bool, left: threading.Event | None) -> str:
-    """The grammar for a worker. Raises `ValueError` with why it is refused."""
-    grammar, error = _verdict((source, is_ebnf), left)
-    if error:
-        raise ValueError(error)
-    return grammar or source
+def _tried(question: _Question, left: threading.Event | None) -> str:
+    """Returns the grammar for a worker, or raises `ValueError` with why it is refused."""
+    verdict = _verdict(question, left)
+    if verdict.error:
+        raise ValueError(verdict.error)
+    return verdict.converted or question.source
 
 
 def _verdict(question: _Question, left: threading.Event | None) -> _Verdict:
+    """Returns a remembered verdict, or else gets one from an idle or a new trial process."""
     key = hashlib.sha256(json.dumps(question).encode()).digest()
     with _lock:
         if key in _verdicts:
@@ -133,7 +158,8 @@ def _verdict(question: _Question, left: threading.Event | None) -> _Verdict:
             trial.close()
         if verdict is None:  # Not remembered, since the kernel may have ended it for other reasons.
             limit = f"{limits.MAX_COMPILE_S:g} s or {limits.MAX_COMPILE_BYTES // 2**20} MiB"
-            return "", f"compiling it takes more than {limit}, the limit, or it nests too deeply"
+            error = f"compiling it takes more than {limit}, the limit, or it nests too deeply"
+            return _Verdict(converted="", error=error)
         _verdicts[key] = verdict
         if len(_verdicts) > _MAX_VERDICTS:
             _verdicts.popitem(last=False)
@@ -141,10 +167,10 @@ def _verdict(question: _Question, left: threading.Event | None) -> _Verdict:
 
 
 class _TrialProcess:
-    """A running `grammar_trial`. It ends by itself when this process does."""
+    """Runs one `grammar_trial` as a child, which ends by itself when this process does."""
 
     def __init__(self) -> None:
-        bounds = str(limits.MAX_COMPILE_S), str(limits.MAX_COMPILE_BYTES)
+        bounds = [str(limits.MAX_COMPILE_S), str(limits.MAX_COMPILE_BYTES)]
         self._process = subprocess.Popen(
             [sys.executable, "-P", grammar_trial.__file__, *bounds],
             stdin=subprocess.PIPE,
@@ -155,11 +181,13 @@ class _TrialProcess:
         )
 
     def is_alive(self) -> bool:
+        """Tells whether the child can take another question."""
         return self._process.poll() is None
 
     def run(self, question: _Question, left: threading.Event | None) -> _Verdict | None:
-        """None if the process passed a limit."""
-        stdin, stdout = self._process.stdin, self._process.stdout
+        """Tries one grammar. Returns None if the child passed a limit, and so has ended."""
+        stdin = self._process.stdin
+        stdout = self._process.stdout
         assert stdin and stdout
         stdin.write(json.dumps(question).encode() + b"\n")
         stdin.flush()
@@ -168,14 +196,18 @@ class _TrialProcess:
             while not selector.select(_POLL_S):
                 if left is not None and left.is_set():
                     raise CancelledError
-        if (line := stdout.readline()).endswith(b"\n"):
+        line = stdout.readline()
+        if line.endswith(b"\n"):
             converted, error = json.loads(line)
-            return converted, _reason(error)
-        if (status := self._process.wait()) > 0:
+            return _Verdict(converted, _reason(error))
+        # A limit ends the process with a signal, which gives a negative status.
+        status = self._process.wait()
+        if status > 0:
             raise RuntimeError(f"{grammar_trial.__file__} ended with status {status}.")
         return None
 
     def close(self) -> None:
+        """Kills the child, and waits for it."""
         with contextlib.suppress(BrokenPipeError), self._process:
             self._process.kill()
 

@@ -2,6 +2,9 @@
 
 llguidance's lexer takes the longest match and never goes back. So fixed text stays in one literal
 for as long as it can, and free text says which markers it does not hold.
+
+The functions here return *symbols*: Lark text that can stand in the body of a rule. With
+`<tool_call>` as special token 7, `spell("<tool_call>{")` returns `<[7]> "{"`.
 """
 
 import itertools
@@ -14,6 +17,7 @@ from warmfleet.chat import formats
 
 ANY_TEXT = "/(?s:.*)/"
 
+_REGEX_ESCAPES = {"/": r"\/", "\n": r"\n"}
 _PLACEHOLDERS = {
     formats.ID: f"/[0-9A-Za-z]{{{formats.ID_CHARS}}}/",
     formats.INDEX: "/[0-9]{1,5}/",
@@ -21,22 +25,26 @@ _PLACEHOLDERS = {
 
 
 def literal(text: str) -> str:
+    """Returns the symbol for exactly this text."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark wants it escaped.
 
 
 def either(options: Sequence[str]) -> str:
+    """Returns the symbols for any one of `options`. Raises `ValueError` if there is none."""
     if not options:
         raise ValueError("a schema allows no value")
     return f"({' | '.join(options)})"
 
 
 def regex(pattern: str) -> str:
-    escaped = re.sub(r"\\.|[/\n]", lambda m: {"/": r"\/", "\n": r"\n"}.get(m[0], m[0]), pattern)
+    """Returns the symbol for a regular expression."""
+    # The first option steps over what is escaped already.
+    escaped = re.sub(r"\\.|[/\n]", lambda found: _REGEX_ESCAPES.get(found[0], found[0]), pattern)
     return f"/{escaped}/"
 
 
 class GrammarRules:
-    """A grammar in the making. `special` has the id of each special token, by its text."""
+    """Builds a grammar's `lines`. `special` has the id of each special token, by its text."""
 
     def __init__(self, special: Mapping[str, int]) -> None:
         self.lines: list[str] = []
@@ -46,23 +54,25 @@ class GrammarRules:
         self._num_chars = 0
 
     def new_name(self, prefix: str = "r") -> str:
+        """Returns an unused name, for a rule that `define` adds later."""
         return f"{prefix}{next(self._numbers)}"
 
     def define(self, name: str, body: str) -> None:
-        self.count(body)
+        """Adds a rule under a name from `new_name`."""
+        self._count(body)
         self.lines.append(f"{name}: {body}")
 
-    def count(self, text: str) -> str:
+    def _count(self, text: str) -> None:
         """Counts text against the limit, since references let a small schema ask for much work."""
         self._num_chars += len(text)
         if self._num_chars > MAX_CALL_GRAMMAR_CHARS:
             raise ValueError(f"their grammar has more than {MAX_CALL_GRAMMAR_CHARS} characters")
-        return text
 
     def add(self, body: str, prefix: str = "r", options: str = "") -> str:
         """Adds a rule, once, and returns its name. A capital `prefix` makes it a terminal."""
-        if (key := (prefix + options, body)) in self._names:
-            self.count(body)
+        key = (prefix + options, body)
+        if key in self._names:
+            self._count(body)
         else:
             self._names[key] = self.new_name(prefix)
             self.define(self._names[key] + options, body)
@@ -77,7 +87,9 @@ class GrammarRules:
         for is_plain, pieces in itertools.groupby(formats.split_markers(text), self._is_plain):
             if not is_plain:
                 symbols += [_PLACEHOLDERS.get(p) or f"<[{self._special[p]}]>" for p in pieces]
-            elif plain := "".join(pieces).replace(formats.NAME, name):
+                continue
+            plain = "".join(pieces).replace(formats.NAME, name)
+            if plain:
                 symbols.append(literal(plain))
         return " ".join(symbols)
 
@@ -103,4 +115,5 @@ class GrammarRules:
         return f"{self.spell(opener)} {text} {self.spell(rest)}"
 
     def _is_plain(self, piece: str) -> bool:
+        """Tells whether a piece of a format is text, and no special token or placeholder."""
         return piece not in _PLACEHOLDERS and piece not in self._special

@@ -1,4 +1,4 @@
-"""A program that tries grammars out, in a process that can be ended and that limits itself.
+"""Tries grammars out, as a program of its own that can be killed and that limits itself.
 
 llguidance cannot be interrupted, and a pattern of a few hundred characters can take it a minute.
 Lines are JSON. In comes a grammar, and whether it is a user's EBNF. Out goes that EBNF as Lark, and
@@ -20,29 +20,33 @@ _EBNF_STACK_BYTES = 2**20
 
 
 def _verdict(grammar: str, is_ebnf: bool) -> tuple[str, str]:
+    """Compiles a grammar. Returns its form in Lark if it was EBNF, and its error if it has one."""
     if is_ebnf:
         try:
             grammar = "%llguidance {}\n" + grammar_from("ebnf", grammar)
         except ValueError as error:
             return "", str(error)
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    return grammar if is_ebnf else "", messages[0] if failed else ""
+    converted = grammar if is_ebnf else ""
+    return converted, messages[0] if failed else ""
 
 
 def main(max_cpu_s: float, max_bytes: int) -> None:
+    """Answers each line of standard input, with `max_cpu_s` for each, until the input ends."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (max_bytes, max_bytes))
     resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, _STACK_BYTES))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     threading.stack_size(_EBNF_STACK_BYTES)
-    shallow = ThreadPoolExecutor(1)
+    small_stack = ThreadPoolExecutor(1)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, max_cpu_s)
-        grammar, is_ebnf = question = json.loads(line)
-        verdict = (
-            shallow.submit(_verdict, *question).result() if is_ebnf else _verdict(grammar, False)
-        )
+        grammar, is_ebnf = json.loads(line)
+        if is_ebnf:
+            verdict = small_stack.submit(_verdict, grammar, is_ebnf).result()
+        else:
+            verdict = _verdict(grammar, is_ebnf)
         print(json.dumps(verdict), flush=True)
 
 

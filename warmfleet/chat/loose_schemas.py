@@ -1,4 +1,4 @@
-"""Takes out of a tool's schema what a grammar cannot enforce.
+"""Says what of a tool's schema a grammar can enforce, and takes the rest out.
 
 A loosened schema allows every call that the original does, and some more.
 """
@@ -11,8 +11,7 @@ from warmfleet.api.limits import MAX_REGEX_CHARS, MAX_SCHEMA_WIDTH
 from warmfleet.chat.schemas import JSON_TYPES, resolve
 from warmfleet.chat.tools import Schema
 
-# Says which of JSON Schema's string formats and patterns can be enforced, and how.
-
+# The building blocks of `FORMAT_PATTERNS`.
 _MONTH_AND_DAY = (
     "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)"
     "|(?:0[13578]|1[02])-31)"
@@ -63,13 +62,9 @@ _LOOKAROUND = re.compile(r"\\[^bBk1-9]|\[(?:\\.|[^\]\\])*\]?|(\\.|\(\?<?[=!])")
 
 
 def is_plain_pattern(pattern: str) -> bool:
-    """Whether a pattern does without look-around, word boundaries and back-references."""
+    """Tells whether a pattern does without look-around, word boundaries and back-references."""
     return not any(match[1] for match in _LOOKAROUND.finditer(pattern))
 
-
-# Takes out of a tool's schema what a grammar cannot enforce.
-#
-# A loosened schema allows every call that the original does, and some more.
 
 ANY_ARGUMENTS: Schema = {"type": "object"}
 
@@ -103,12 +98,14 @@ LOOSENINGS: tuple[Callable[[Schema], Schema], ...] = (
 
 
 def _loosened(schema: Schema, keeps_limits: bool) -> Schema:
+    """Returns an object's schema with only its structure, and its limits if they are to stay."""
     once = _visit(schema, schema, keeps_limits)
     # A reference may point into a part that the first pass has dropped.
     return {**_visit(once, once, keeps_limits), "type": "object"}
 
 
 def _visit(node: Any, root: Schema, keeps_limits: bool) -> Any:
+    """Loosens one schema, and all the schemas inside it."""
     if not isinstance(node, Mapping):
         return node if isinstance(node, bool) else {}
     result: dict[str, Any] = {}
@@ -141,7 +138,7 @@ def _in_plainer_keywords(node: Schema) -> Schema:
 
 
 def _is_structure(key: str, value: Any, root: Schema) -> bool:
-    """Whether this is a well-formed keyword that gives a value's type, keys or choices."""
+    """Tells whether this is a well-formed keyword that gives a value's type, keys or choices."""
     match key:
         case "type":
             names = value if isinstance(value, list) else [value]
@@ -160,7 +157,7 @@ def _is_structure(key: str, value: Any, root: Schema) -> bool:
 
 
 def _is_limit(key: str, value: Any) -> bool:
-    """Whether this is an enforceable keyword that narrows the values of one type."""
+    """Tells whether this is an enforceable keyword that narrows the values of one type."""
     if key in _COUNTS:
         return type(value) is int and value >= 0
     if key in _BOUNDS:

@@ -39,12 +39,20 @@ _ID = re.compile(r"[\w-]*")
 _USUAL_NAME = re.compile(r"[\w./-]+")
 _INDEX = re.compile(r":\d+\Z")
 _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
+_MESSAGE_ENDS = (END, *CHANNELS.ends)  # of gpt-oss
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", "type", "id")  # of a call that is a JSON object, beside its arguments
 
 
 class AnswerReader:
-    """Reads one choice. `hidden` are markers that it is fed, and must not pass on as text."""
+    """Parses one choice: `feed` it each piece of text, `finish` it, and `take` what it has found.
+
+    `hidden` are markers that it is fed, and must not pass on as text. `echo` begins the output.
+
+    The `_read` methods are steps over a `Cursor`. Before a possible call, they set `cursor.passed`
+    to collect the text that they read, and `_settle` gives that back if no call came of it. With
+    `only_known`, the signs of a call are weak, so it counts only if it names a tool of the request.
+    """
 
     def __init__(
         self, shape: AnswerShape, hidden: frozenset[str] = frozenset(), echo: str = ""
@@ -61,6 +69,7 @@ class AnswerReader:
 
     @property
     def num_calls(self) -> int:
+        """Returns how many calls have begun and have not been withdrawn."""
         return self._parts.num_calls
 
     def feed(self, text: str, num_tokens: int = 0) -> None:
@@ -82,28 +91,41 @@ class AnswerReader:
         return ParsedText(self._parts.take(), self.reasoning_tokens, self.num_calls)
 
     def _read_answer(self) -> Step[None]:
-        shape, cursor, parts = self._shape, self._cursor, self._parts
-        calls = shape.formats.calls
-        if shape.stage != "after":
+        """Reads a whole answer: its reasoning, and then text with calls in it."""
+        if self._shape.stage != "after":
             yield from self._read_thinking()
-        if shape.tools is None:
-            yield from cursor.until((), parts.add_text)
+        if self._shape.tools is None:
+            yield from self._cursor.until((), self._parts.add_text)
             return
+        self._parts.add_text((yield from self._cursor.run()))
+        yield from self._read_bare_calls()
+        yield from self._read_text_and_calls()
+
+    def _read_bare_calls(self) -> Step[None]:
+        """Reads calls in JSON that have no opener, which can stand only at the answer's start."""
+        calls = self._shape.formats.calls
+        if self._shape.is_enforced and not calls.is_bare:
+            return
+        if (yield from self._cursor.sees(calls.opener)):
+            return
+        self._cursor.passed = []
+        if (yield from self._read_objects(only_known=True)):
+            yield from self._skip(TAGGED.closer)
+        yield from self._settle()
+
+    def _read_text_and_calls(self) -> Step[None]:
+        """Reads to the end of the answer, and tries each opener as the start of a call."""
+        cursor = self._cursor
+        calls = self._shape.formats.calls
         # A model that is free to stray often writes one of the two commonest formats.
-        strays = not shape.is_enforced
-        parts.add_text((yield from cursor.run()))
-        if (calls.is_bare or strays) and not (yield from cursor.sees(calls.opener)):
-            cursor.passed = []
-            if (yield from self._read_objects(only_known=True)):
-                yield from self._skip(TAGGED.closer)
-            yield from self._settle()
-        known = (TAGGED, BARE, calls) if strays else (calls,)
+        may_stray = not self._shape.is_enforced
+        known = (TAGGED, BARE, calls) if may_stray else (calls,)
         by_opener = {each.opener: each for each in known}
         # It may also leave out the opener, and begin with the tag that names the tool.
         starts = tuple(by_opener)
-        if calls.name_tag and (strays or calls.may_skip_opener):
+        if calls.name_tag and (may_stray or calls.may_skip_opener):
             starts += (calls.name_tag,)
-        while start := (yield from cursor.until(starts, parts.add_text)):
+        while start := (yield from cursor.until(starts, self._parts.add_text)):
             cursor.passed = []
             if start in by_opener:
                 cursor.read(len(start))
@@ -114,7 +136,8 @@ class AnswerReader:
 
     def _settle(self) -> Step[None]:
         """Gives back, as text, what was read as a possible call and did not become a whole one."""
-        cursor, parts = self._cursor, self._parts
+        cursor = self._cursor
+        parts = self._parts
         passed = "".join(cursor.passed or ())
         cursor.passed = None
         if not parts.is_in_call:
@@ -130,8 +153,12 @@ class AnswerReader:
         yield from cursor.until((), parts.add_text)
 
     def _read_thinking(self) -> Step[None]:
-        shape, cursor, parts = self._shape, self._cursor, self._parts
-        thinking, calls = shape.formats.thinking, shape.formats.calls
+        """Reads the reasoning that may open an answer: as reasoning, or as text if not split."""
+        shape = self._shape
+        cursor = self._cursor
+        parts = self._parts
+        thinking = shape.formats.thinking
+        calls = shape.formats.calls
         lead = yield from cursor.run()
         opener = yield from cursor.take(thinking.opener)
         ends: tuple[str, ...] = (thinking.closer,)
@@ -162,7 +189,7 @@ class AnswerReader:
 
     def _read_channels(self) -> Step[None]:
         """Reads gpt-oss's messages. Each has a header that names its channel, and maybe a tool."""
-        cursor, ends = self._cursor, (END, *CHANNELS.ends)
+        cursor = self._cursor
         if self._shape.stage == "inside":
             yield from self._read_reasoning((END,))
         while (yield from cursor.peek()):
@@ -175,17 +202,22 @@ class AnswerReader:
             header = "".join(pieces)
             tool = _RECIPIENT.search(header)
             if tool and self._expect_call(tool[1], only_known=CHANNEL not in header):
-                cursor.passed = []
-                if (yield from self._read_arguments(CHANNELS, tool[1])):
-                    yield from cursor.through(ends, len)
-                    cursor.passed = None
-                else:
-                    yield from self._settle()
-                    yield from cursor.through(ends, self._parts.add_text)
+                yield from self._read_channel_call(tool[1])
             elif f"{CHANNEL}analysis" in header:
                 yield from self._read_reasoning((END,))
             else:
-                yield from cursor.through(ends, self._parts.add_text)
+                yield from cursor.through(_MESSAGE_ENDS, self._parts.add_text)
+
+    def _read_channel_call(self, name: str) -> Step[None]:
+        """Reads the body of a gpt-oss message that is addressed to a tool."""
+        cursor = self._cursor
+        cursor.passed = []
+        if (yield from self._read_arguments(CHANNELS, name)):
+            yield from cursor.through(_MESSAGE_ENDS, lambda rest: None)  # Drop what is left of it.
+            cursor.passed = None
+        else:
+            yield from self._settle()
+            yield from cursor.through(_MESSAGE_ENDS, self._parts.add_text)
 
     def _read_calls(self, form: CallFormat, only_known: bool) -> Step[None]:
         """Reads the calls that follow one opener, and then the closer."""
@@ -238,11 +270,16 @@ class AnswerReader:
 
     def _read_arguments(self, form: CallFormat, name: str) -> Step[bool]:
         """Reads the arguments that follow a head, and returns whether the call is finished."""
-        shape, cursor, emit = self._shape, self._cursor, self._parts.add_arguments
+        shape = self._shape
+        cursor = self._cursor
+        emit = self._parts.add_arguments
         if form.syntax is Syntax.XML:
             assert shape.tools
-            arguments = TaggedArguments(cursor, form, shape.tools, name, shape.is_enforced)
-            return (yield from arguments.read(emit)) and self._finish_call()
+            arguments = TaggedArguments(
+                cursor, form, shape.tools, name=name, is_enforced=shape.is_enforced
+            )
+            is_whole = yield from arguments.read(emit)
+            return is_whole and self._finish_call()
         yield from cursor.run()
         if (yield from cursor.peek()) != "{":
             return False
@@ -260,12 +297,13 @@ class AnswerReader:
     def _read_objects(self, only_known: bool) -> Step[bool]:
         """Reads calls that are JSON objects, in a list or in a row. Returns whether all were."""
         cursor = self._cursor
-        is_list = yield from cursor.take_after_space("[")
+        is_list = bool((yield from cursor.take_after_space("[")))
         yield from cursor.run()
         while (yield from self._read_object(only_known)):
             gap = yield from cursor.run(_GAP)
             if (yield from cursor.peek()) != "{":
-                has_list_ended = is_list and (yield from cursor.take("]"))
+                has_list_ended = is_list and bool((yield from cursor.take("]")))
+                # Whitespace after the last call belongs to any text that follows.
                 cursor.passed = [gap] if gap.isspace() and not has_list_ended else []
                 return True
         return False
@@ -275,34 +313,43 @@ class AnswerReader:
 
         Without an opener before it, only a known tool's name tells a call from an answer in JSON.
         """
-        cursor, parts = self._cursor, self._parts
+        cursor = self._cursor
         members: dict[str, Any] = {}  # all but arguments that are passed on as they come
         if not (yield from cursor.take("{")):
             return False
         yield from cursor.run(_GAP)
         while (yield from cursor.peek()) == '"':
-            key = yield from self._read_value()
-            if not (isinstance(key, str) and (yield from cursor.take_after_space(":"))):
+            if not (yield from self._read_member(members, only_known)):
                 return False
-            yield from cursor.run()
-            name = members.get("name")
-            is_expected = key in _CALL_KEYS or (name and key in _ARGUMENT_KEYS)
-            if only_known and not (parts.is_in_call or is_expected):
-                return False
-            is_arguments = key in _ARGUMENT_KEYS and not parts.is_in_call
-            if is_arguments and name and (yield from cursor.peek()) == "{":
-                if not self._expect_call(name, only_known):
-                    return False
-                yield from call_arguments.read_json(cursor, parts.add_arguments)
-            else:
-                members[key] = yield from self._read_value()
-                if key == "name" and only_known and not self._is_known(members[key]):
-                    return False
             yield from cursor.run(_GAP)
         is_closed = bool((yield from cursor.take("}")))
-        if parts.is_in_call:
+        if self._parts.is_in_call:
             return (yield from self._finish_object(members, is_closed))
         return is_closed and self._call_at_once(members, only_known)
+
+    def _read_member(self, members: dict[str, Any], only_known: bool) -> Step[bool]:
+        """Reads one key and value of an object, and returns whether it may still be a call."""
+        cursor = self._cursor
+        parts = self._parts
+        key = yield from self._read_value()
+        if not (isinstance(key, str) and (yield from cursor.take_after_space(":"))):
+            return False
+        yield from cursor.run()
+        name = members.get("name")
+        # Give up early on an answer in JSON, so that it is streamed and not held back.
+        is_expected = key in _CALL_KEYS or (bool(name) and key in _ARGUMENT_KEYS)
+        if only_known and not (parts.is_in_call or is_expected):
+            return False
+        is_arguments = key in _ARGUMENT_KEYS and not parts.is_in_call
+        if is_arguments and name and (yield from cursor.peek()) == "{":
+            if not self._expect_call(name, only_known):
+                return False
+            yield from call_arguments.read_json(cursor, parts.add_arguments)
+            return True
+        members[key] = yield from self._read_value()
+        if key == "name" and only_known:
+            return self._is_known(members[key])
+        return True
 
     def _finish_object(self, members: dict[str, Any], is_closed: bool) -> Step[bool]:
         """Finishes a call whose arguments have been passed on, unless a brace was out of place."""
@@ -311,6 +358,7 @@ class AnswerReader:
         if any(allows_key(key, schema) for key in members.keys() - _CALL_KEYS):
             return False  # The arguments were closed early, and some are left outside.
         if not (is_closed or self._shape.is_enforced):
+            # A missing last brace is forgiven where the call clearly ends, and has one meaning.
             if (yield from self._cursor.peek()) not in ("", "<", "]", "{"):
                 return False
             if _may_lack_inner_brace(call_arguments.parse_json(self._parts.arguments), schema):
@@ -331,11 +379,13 @@ class AnswerReader:
         return self._finish_call()
 
     def _read_value(self) -> Step[Any]:
+        """Reads one whole JSON value, and returns it or `NOT_JSON`."""
         pieces: list[str] = []
         yield from call_arguments.read_json(self._cursor, pieces.append)
         return call_arguments.parse_json("".join(pieces))
 
     def _is_known(self, name: object) -> bool:
+        """Tells whether `name` is that of one of the request's tools."""
         tools = self._shape.tools
         return tools is not None and isinstance(name, str) and name in tools.schemas
 
@@ -359,7 +409,7 @@ class AnswerReader:
 
 
 def _may_lack_inner_brace(arguments: object, schema: Schema) -> bool:
-    """Whether a call that is one closing brace short could have been meant in two ways.
+    """Tells whether a call that is one closing brace short could have been meant in two ways.
 
     The arguments `{"a": {"b": 1, "c": 2}}` are right if the missing brace is the call's own. But
     they may also be `{"a": {"b": 1}, "c": 2}`, closed with the call's brace.

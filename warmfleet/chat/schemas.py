@@ -31,8 +31,10 @@ _NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "o
 def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> Iterator[Schema]:
     """Yields schemas with no reference or union at their top, and with at most one type.
 
-    Raises `ValueError` for one that cannot be taken apart so.
+    For example, `{"type": ["string", "null"], "maxLength": 9}` gives one schema for each type, and
+    both keep the `maxLength`. Raises `ValueError` for a schema that cannot be taken apart so.
     """
+    # Each entry is a schema, and the keywords that it inherits from those around it.
     pending: list[tuple[object, Schema]] = [(schema, {})]
     for _ in range(max_steps):
         if not pending:
@@ -44,30 +46,35 @@ def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> I
             node = {}
         merged = _merged(outer, node)
         key = next((key for key in _JOINING if key in merged), None)
-        if key is None and not isinstance(merged.get("type"), list):
+        if key is None and isinstance(merged.get("type"), list):
+            key = "type"
+        if key is None:
             yield merged
             continue
-        value = merged.pop(key or "type")
+        value = merged.pop(key)
         if key == "$ref":
             pending.append((resolve(value, root), merged))
         elif not isinstance(value, list) or len(value) > max_steps:
-            raise ValueError(f"{key or 'type'} must be a list of at most {max_steps} entries")
-        elif key == "allOf":
+            raise ValueError(f"{key} must be a list of at most {max_steps} entries")
+        elif key == "allOf":  # Merge its first entry now, and the others in later steps.
             rest = {"allOf": value[1:]} if value[1:] else {}
             pending.append((value[0] if value else {}, merged | rest))
+        elif key == "type":
+            pending += [({"type": name}, merged) for name in reversed(value)]
         else:
-            pending += [(each if key else {"type": each}, merged) for each in reversed(value)]
+            pending += [(option, merged) for option in reversed(value)]
     raise ValueError("a schema has too many alternatives, or refers to itself")
 
 
 def _merged(outer: Schema, inner: Schema) -> dict[str, Any]:
+    """Returns one schema with the keywords of both. Keys and lists add up; else `inner` wins."""
     merged = {**outer, **inner}
     for key, kind in (("properties", dict), ("required", list), ("allOf", list)):
-        first, second = outer.get(key), inner.get(key)
-        if isinstance(first, dict | list) and type(first) is type(second) is kind:
-            if len(first) + len(inner[key]) > MAX_SCHEMA_WIDTH:
-                raise ValueError(f"a schema joins more than {MAX_SCHEMA_WIDTH} {key}")
-            merged[key] = outer[key] | inner[key] if kind is dict else outer[key] + inner[key]
+        if type(outer.get(key)) is not kind or type(inner.get(key)) is not kind:
+            continue
+        if len(outer[key]) + len(inner[key]) > MAX_SCHEMA_WIDTH:
+            raise ValueError(f"a schema joins more than {MAX_SCHEMA_WIDTH} {key}")
+        merged[key] = outer[key] | inner[key] if kind is dict else outer[key] + inner[key]
     return merged
 
 
@@ -80,6 +87,7 @@ def resolve(reference: object, root: Schema) -> object:
     node: Any = root
     start, *path = reference.split("/")
     for step in path:
+        # A JSON pointer writes "/" as "~1", and "~" as "~0".
         key = unquote(step).replace("~1", "/").replace("~0", "~")
         if isinstance(node, list):
             node = node[int(key)] if key.isdecimal() and int(key) < len(node) else None
@@ -99,19 +107,26 @@ def constants(schema: Schema) -> list[Any] | None:
 
 def types_of(key: str, root: Schema) -> set[str]:
     """Returns the types that the argument `key` may have, or none if its schema does not say."""
-    found: set[str] = set()
     with contextlib.suppress(ValueError):
         for whole in alternatives(root, root, _QUICK_STEPS):
-            if isinstance(listed := whole.get("properties"), Mapping) and key in listed:
-                for each in alternatives(listed[key], root, _QUICK_STEPS):
-                    if isinstance(kind := each.get("type"), str):
-                        found.add(kind)
-                    elif values := constants(each):
-                        found.update(JSON_TYPES.get(type(v), "") for v in values[:_QUICK_STEPS])
-                    else:
-                        return set()
-                return found
+            properties = whole.get("properties")
+            if isinstance(properties, Mapping) and key in properties:
+                return _types_allowed(properties[key], root)
     return set()
+
+
+def _types_allowed(schema: object, root: Schema) -> set[str]:
+    """Returns the types of a schema's alternatives, or none if any of them allows every type."""
+    found: set[str] = set()
+    for each in alternatives(schema, root, _QUICK_STEPS):
+        kind = each.get("type")
+        if isinstance(kind, str):
+            found.add(kind)
+        elif values := constants(each):
+            found.update(JSON_TYPES.get(type(value), "") for value in values[:_QUICK_STEPS])
+        else:
+            return set()
+    return found
 
 
 def embedded(schema: Schema, name: str) -> Schema:
@@ -120,47 +135,72 @@ def embedded(schema: Schema, name: str) -> Schema:
 
 
 def allows_key(key: str, root: Schema) -> bool:
-    """Whether `key` is an argument that the schema states. One that states none allows any."""
+    """Tells whether the schema states the argument `key`. One that states none allows any."""
     states_keys = False
     with contextlib.suppress(ValueError):
         for whole in alternatives(root, root, _QUICK_STEPS):
-            if isinstance(listed := whole.get("properties"), Mapping) and listed:
-                if key in listed:
+            properties = whole.get("properties")
+            if isinstance(properties, Mapping) and properties:
+                if key in properties:
                     return True
                 states_keys = True
     return not states_keys
 
 
 def closed(schema: Schema) -> Schema:
-    """Returns a schema that allows only the stated keys, unless `schema` asks for more."""
-    # Each part of a schema that is put together from several states only some of the keys.
-    is_assembled = False
+    """Returns a schema that allows only the stated keys, unless `schema` asks for more.
 
-    def visit(node: Any, is_part: bool, closes_definitions: bool) -> Any:
-        nonlocal is_assembled
+    JSON Schema allows any other key by default, which would let a model invent arguments. But an
+    object that is put together from several schemas, as by `allOf`, stays open: each of its parts
+    states only some of the keys.
+    """
+    closing = _Closing(closes_definitions=True)
+    result: Schema = closing.visit(schema, is_part=False)
+    if closing.has_met_parts:  # Any definition may be such a part, through a reference.
+        result = _Closing(closes_definitions=False).visit(schema, is_part=False)
+    return result
+
+
+class _Closing:
+    """Makes one pass over a schema for `closed`."""
+
+    def __init__(self, closes_definitions: bool) -> None:
+        self.has_met_parts = False
+        self._closes_definitions = closes_definitions
+
+    def visit(self, node: Any, is_part: bool) -> Any:
+        """Returns a closed copy of a schema, or of a list of them. A part itself stays open."""
         if isinstance(node, list):
-            return [visit(each, is_part, closes_definitions) for each in node]
+            return [self.visit(each, is_part) for each in node]
         if not isinstance(node, Mapping):
             return node
-        result, stated = dict(node), node.get("properties")
-        num_parts = sum(key in node for key in ("properties", *_JOINING))
-        has_parts = num_parts > 1 or (isinstance(node.get("allOf"), list) and node["allOf"][1:])
-        has_parts = has_parts or any(key in node for key in _CONDITIONAL)
-        is_assembled |= bool(has_parts)
+        has_parts = _has_parts(node)
+        self.has_met_parts |= has_parts
+        stays_open = is_part or has_parts
+
+        result = dict(node)
         for key in _BY_NAME:
-            if isinstance(named := node.get(key), Mapping):
-                keeps = key in ("$defs", "definitions") and not closes_definitions
-                result[key] = {k: visit(v, keeps, closes_definitions) for k, v in named.items()}
+            named = node.get(key)
+            if isinstance(named, Mapping):
+                are_parts = key in ("$defs", "definitions") and not self._closes_definitions
+                result[key] = {name: self.visit(each, are_parts) for name, each in named.items()}
         for key in node.keys() & _NESTING:
-            is_own = key in _JOINING and bool(is_part or has_parts)
-            result[key] = visit(node[key], is_own, closes_definitions)
-        if isinstance(stated, Mapping) and not (is_part or has_parts):
-            if isinstance(required := node.get("required"), list):
+            result[key] = self.visit(node[key], is_part=key in _JOINING and stays_open)
+
+        stated = node.get("properties")
+        if isinstance(stated, Mapping) and not stays_open and "additionalProperties" not in node:
+            required = node.get("required")
+            if isinstance(required, list):  # A key that is required but not stated must still fit.
                 unstated = (key for key in required if isinstance(key, str) and key not in stated)
-                if "additionalProperties" not in node:
-                    result["properties"] |= {key: {} for key in unstated}
-            result.setdefault("additionalProperties", node.get("unevaluatedProperties", False))
+                result["properties"] |= {key: {} for key in unstated}
+            result["additionalProperties"] = node.get("unevaluatedProperties", False)
         return result
 
-    result: Schema = visit(schema, False, True)
-    return visit(schema, False, False) if is_assembled else result
+
+def _has_parts(node: Schema) -> bool:
+    """Tells whether an object's keys come from several schemas that apply together."""
+    sources = [key for key in ("properties", *_JOINING) if key in node]
+    all_of = node.get("allOf")
+    if len(sources) > 1 or (isinstance(all_of, list) and len(all_of) > 1):
+        return True
+    return any(key in node for key in _CONDITIONAL)

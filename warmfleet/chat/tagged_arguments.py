@@ -31,6 +31,8 @@ _LAST_CLOSING_TAG = re.compile(r"</([^<>\s]*)>?\s*\Z")
 
 
 class _Outcome(Enum):
+    """Says why no further argument follows."""
+
     CALL_ENDS = auto()
     MALFORMED = auto()
 
@@ -40,21 +42,23 @@ _Next: TypeAlias = str | _Outcome
 
 
 class _Value:
-    """The text of one value. Line breaks at its end are held, since they may belong to a tag."""
+    """Collects one value. It holds back line breaks at the end, which may belong to a tag."""
 
     def __init__(self, emit: Emit | None, starts_line: bool) -> None:
         self.is_at_line_start = starts_line
         self.num_open_tags = 0  # parameter tags that the value quotes, and has not yet closed
-        self.quotes_tags = False
-        self._emit = emit
+        self.quotes_tags = False  # It has quoted a tag where a real one would stand.
+        self._emit = emit  # None unless the value is a string, and so can be streamed
         self._pieces: list[str] = []
         self._held = ""
 
     @property
     def text(self) -> str:
+        """Returns the value so far, without the line breaks that are held back."""
         return "".join(self._pieces)
 
     def add(self, text: str) -> None:
+        """Appends text to the value."""
         self.is_at_line_start = text.endswith("\n")
         text = self._held + text
         # At most two: one that pads the value, and one that follows its missing closing tag.
@@ -90,11 +94,11 @@ class TaggedArguments:
         self._call_start = form.name_tag or form.opener
         self._markers = (self._tags.closer, self._tags.opener, self._call_start, *self._call_ends)
         self._keys: set[str] = set()
-        self._is_lined = False  # each argument of this call starts a line
+        self._has_line_breaks = False  # whether each argument of this call starts a line
 
     def read(self, emit: Emit) -> Step[bool]:
         """Emits the arguments, and returns whether they were whole. The tail stays unread."""
-        self._is_lined = "\n" in (yield from self._cursor.run())
+        self._has_line_breaks = "\n" in (yield from self._cursor.run())
         following = yield from self._read_next_tag()
         if following is _Outcome.CALL_ENDS:
             # GLM has no tag around a name, so `<tool_call> and </tool_call>` may be mere prose.
@@ -109,32 +113,36 @@ class TaggedArguments:
         return True
 
     def _read_next_tag(self) -> Step[_Next]:
+        """Reads the tag of the next argument, or finds the call's end, where one of them is due."""
         if (yield from self._cursor.take(self._tags.opener)):
             return (yield from self._read_key())
         is_end = yield from self._cursor.sees(*self._call_ends)
         return _Outcome.CALL_ENDS if is_end else _Outcome.MALFORMED
 
     def _read_key(self) -> Step[_Next]:
+        """Reads a key and the end of its tag."""
         key = (yield from self._cursor.run(KEY)).strip()
         is_closed = yield from self._cursor.take(self._tags.key_closer)
         return key if key and is_closed else _Outcome.MALFORMED
 
     def _read_argument(self, key: str, emit: Emit) -> Step[_Next]:
-        cursor, tags = self._cursor, self._tags
+        """Reads the value of `key`, emits both as JSON, and says what is next."""
+        cursor = self._cursor
         # A grammar cannot keep a model from repeating a key that the schema does not state.
         if key in self._keys and not self._is_enforced:
             return _Outcome.MALFORMED
         types = yield from self._read_types(key)
         if types is None:
             return _Outcome.MALFORMED
-        emit(f"{', ' if self._keys else '{'}{write_json(key)}: ")
+        before_key = ", " if self._keys else "{"
+        emit(f"{before_key}{write_json(key)}: ")
         self._keys.add(key)
 
         # Only a value that must be a string can be passed on before it is whole.
         is_string = types == {"string"}
         if is_string:
             emit('"')
-        is_padded = bool((yield from cursor.take(tags.pad)))
+        is_padded = bool((yield from cursor.take(self._tags.pad)))
         value = _Value(emit if is_string else None, starts_line=is_padded)
         if self._is_enforced:
             following = yield from self._read_enforced_value(value, types)
@@ -152,11 +160,12 @@ class TaggedArguments:
         """Reads the tag that opens a value, and returns the value's types, or None without it."""
         tags = self._tags
         if tags.value_opener:
-            for_text, for_json = tags.value_opener.strip(), tags.json_opener.strip()
+            for_text = tags.value_opener.strip()
+            for_json = tags.json_opener.strip()
             found = yield from self._cursor.take_after_space(for_text, for_json)
             if not found:
                 return None
-            if for_json:
+            if for_json:  # The tag itself says whether the value is a string.
                 return {"string"} if found == for_text else set(JSON_TYPES.values()) - {"string"}
         return types_of(key, self._schema)
 
@@ -168,12 +177,14 @@ class TaggedArguments:
             if not self._cursor.has_ended:
                 value.add(text)
 
+        # Text that `_is_call_over` put back is read after the end, and all of it counts.
         is_rereading = self._cursor.has_ended
         return (yield from self._cursor.until(markers, value.add if is_rereading else add))
 
     def _read_enforced_value(self, value: _Value, types: set[str]) -> Step[_Next]:
         """Reads a value under a grammar, which lets no raw string hold a tag that could end it."""
-        cursor, tags = self._cursor, self._tags
+        cursor = self._cursor
+        tags = self._tags
         if types and "string" not in types:  # JSON can hold any tag, inside its quotes.
             yield from read_json(cursor, value.add)
         endings = self._form.value_endings()
@@ -204,10 +215,13 @@ class TaggedArguments:
         return _Outcome.MALFORMED
 
     def _is_where_tags_stand(self, value: _Value) -> bool:
-        return value.is_at_line_start or not self._is_lined
+        """Tells whether a tag at this point is laid out as the call's real tags are."""
+        return value.is_at_line_start or not self._has_line_breaks
 
     def _at_closer(self, value: _Value, is_padded: bool) -> Step[_Next | None]:
-        cursor, tags = self._cursor, self._tags
+        """Reads a closing tag, which ends the value if another tag or the call's end follows."""
+        cursor = self._cursor
+        tags = self._tags
         closer = cursor.read(len(tags.closer))
         if value.num_open_tags:
             value.num_open_tags -= 1
@@ -219,7 +233,7 @@ class TaggedArguments:
             return (yield from self._read_next_tag())
         # Other text follows. If the tag stands just where a real one would, that text may as well
         # be the next value, without its opening tag.
-        ends_line = "\n" in space or not self._is_lined
+        ends_line = "\n" in space or not self._has_line_breaks
         looks_real = value.is_at_line_start if is_padded else ends_line
         if looks_real or cursor.has_ended:
             return _Outcome.MALFORMED
@@ -227,7 +241,9 @@ class TaggedArguments:
         return None
 
     def _at_opener(self, value: _Value) -> Step[_Next | None]:
-        cursor, tags = self._cursor, self._tags
+        """Reads an opening tag inside a value: the next argument's, or one that is quoted."""
+        cursor = self._cursor
+        tags = self._tags
         opener = cursor.read(len(tags.opener))
         spelled = yield from cursor.run(KEY)
         key = spelled.strip()
@@ -235,6 +251,7 @@ class TaggedArguments:
         if cursor.has_ended and not is_whole:
             return _Outcome.MALFORMED
         is_awaited = key not in self._keys and allows_key(key, self._schema)
+        # A tag with a key that is still missing most likely begins the next argument.
         if is_whole and is_awaited and not value.quotes_tags:
             if not self._is_where_tags_stand(value):
                 return _Outcome.MALFORMED
@@ -247,6 +264,7 @@ class TaggedArguments:
         return None
 
     def _at_call_end(self, value: _Value, marker: str) -> Step[_Next | None]:
+        """Handles the call's end tag inside a value: the real end, or one that is quoted."""
         if not value.quotes_tags and (yield from self._is_call_over(marker)):
             return self._end_unclosed(value, _Outcome.CALL_ENDS)
         if self._cursor.ending in (Ending.STOPPED, Ending.OUT_OF_TOKENS):
@@ -259,7 +277,8 @@ class TaggedArguments:
 
         It does not if another call follows at once, or if the model ends with no further tag.
         """
-        cursor, form = self._cursor, self._form
+        cursor = self._cursor
+        form = self._form
         ahead = [cursor.read(len(marker))]
         for tag in (form.closer.strip(), form.opener, form.name_tag):
             ahead.append((yield from cursor.run()))
@@ -298,6 +317,7 @@ def _typed(text: str, types: set[str]) -> str | None:
         if value is NOT_JSON:
             return None
     kind = JSON_TYPES.get(type(value))
+    # A value that parses as JSON is still text if the schema allows a string and not its type.
     fits = kind in types or (kind == "integer" and "number" in types)
     is_text = value is NOT_JSON or kind == "string" or ("string" in types and not fits)
     return write_json(text if is_text else value)

@@ -1,4 +1,4 @@
-"""Text to tokens, and each token back to its exact bytes."""
+"""Turns text into tokens, and each token back into its exact bytes."""
 
 import json
 import os
@@ -20,7 +20,10 @@ _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes printable bytes as themselves, and the others from U+0100 up."""
+    """Returns the byte that each character of a byte-level BPE vocabulary stands for.
+
+    Printable bytes are written as themselves, and the others from U+0100 up.
+    """
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)) - set(printable))
     return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
@@ -30,7 +33,7 @@ _ALPHABET = _byte_level_alphabet()
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """Wraps a Hugging Face tokenizer, and knows each token's bytes. Threads may share it."""
 
     def __init__(self, inner: tokenizers.Tokenizer) -> None:
         self._inner = inner
@@ -44,6 +47,7 @@ class Tokenizer:
         self.whole: dict[int, str] = {}
 
     def _is_byte_level(self) -> bool:
+        """Tells byte-level BPE from SentencePiece, and raises `ModelError` for any other kind."""
         decoder = self._inner.decoder
         state = json.loads(decoder.__getstate__()) if decoder is not None else {"type": "none"}
         steps = {step["type"] for step in state.get("decoders", [state])}
@@ -52,6 +56,7 @@ class Tokenizer:
         return "ByteLevel" in steps
 
     def encode(self, text: str, add_special_tokens: bool) -> Tokens:
+        """Returns a text's token ids."""
         # Unlike `encode`, this releases the GIL and skips the offsets.
         [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return np.array(encoding.ids, dtype=np.int32)
@@ -65,27 +70,29 @@ class Tokenizer:
         return bare
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        """The text of a whole prompt."""
+        """Returns the text of a whole prompt."""
         ids = [int(token_id) for token_id in token_ids]
         return str(self._inner.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
 
     def token_id(self, piece: str) -> int | None:
+        """Returns the id of the token that the vocabulary writes as `piece`, if there is one."""
         found: int | None = self._inner.token_to_id(piece)
         return found
 
     def piece(self, token_id: int) -> str:
-        """As the vocabulary writes it."""
+        """Returns a token as the vocabulary writes it."""
         return str(self._inner.id_to_token(token_id) or "")
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a text. Nothing, for an id that only pads the vocabulary."""
+        """Returns what a token adds to a text: nothing, if its id only pads the vocabulary."""
         found = self._bytes.get(token_id)
         if found is None:
-            found = self._bytes[token_id] = self._spell(self.piece(token_id))
+            found = self._spell(self.piece(token_id))
+            self._bytes[token_id] = found
         return found
 
     def token_text(self, token_id: int) -> str:
-        """The token alone, with U+FFFD for a part of a character."""
+        """Returns the text of one token alone, with U+FFFD for a part of a character."""
         text = self.whole.get(token_id)
         if text is None:
             text = self.token_bytes(token_id).decode(errors="replace")
@@ -94,6 +101,7 @@ class Tokenizer:
         return text
 
     def _spell(self, piece: str) -> bytes:
+        """Returns the bytes that a piece of the vocabulary stands for."""
         if self._byte_level:
             known = all(char in _ALPHABET for char in piece)
             return bytes(_ALPHABET[char] for char in piece) if known else piece.encode()
