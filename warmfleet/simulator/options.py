@@ -1,4 +1,4 @@
-"""The fleet that a simulation runs."""
+"""Declares the options of a simulation."""
 
 from typing import Literal
 
@@ -20,6 +20,8 @@ MAX_FLEET_BLOCKS = 2**26  # about 12 GiB of pools and index
 
 
 class SimulationOptions(Options):
+    """Describes the fleet that a simulation runs, and how to read its trace."""
+
     workers: int = option(8, "Number of workers.", ge=1, le=MAX_WORKERS)
     min_workers: int | None = option(
         None, "The fewest workers; turns autoscaling on.", ge=1, le=MAX_WORKERS

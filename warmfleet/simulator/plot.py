@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -15,18 +16,19 @@ _FAINT = "#868e96"
 
 
 def save_plot(points: Sequence[Point], block_size: int, title: str, path: Path) -> None:
+    """Writes a figure of each policy's hit rate and time to first token against the pool's size."""
     figure = Figure(figsize=(10, 4.2), dpi=150, layout="constrained")
     hits, latency = figure.subplots(1, 2)
     sizes = [point.num_blocks for point in points]
     bounds = [point.clairvoyant_hit_rate for point in points]
     hits.plot(sizes, bounds, "--", color=_FAINT, label="clairvoyant bound")
-    for number, runs in enumerate(zip(*(point.runs for point in points), strict=True)):
-        for axes, values in (
-            (hits, [run.outcome.hit_rate for run in runs]),
-            (latency, [run.outcome.mean_ttft_s for run in runs]),
-        ):
-            colour, label = _COLOURS[number], runs[0].policy
-            axes.plot(sizes, values, "o-", color=colour, label=label, ms=4, zorder=9 - number)
+    runs_by_policy = zip(*(point.runs for point in points), strict=True)
+    for number, runs in enumerate(runs_by_policy):
+        # Where lines coincide, that of the earlier policy is on top.
+        style: dict[str, Any] = {"color": _COLOURS[number], "ms": 4, "zorder": 9 - number}
+        label = runs[0].policy
+        hits.plot(sizes, [run.outcome.hit_rate for run in runs], "o-", label=label, **style)
+        latency.plot(sizes, [run.outcome.mean_ttft_s for run in runs], "o-", label=label, **style)
     _style(hits, "Prompt tokens reused", sizes, block_size)
     _style(latency, "Mean time to first token, in seconds", sizes, block_size)
     hits.yaxis.set_major_formatter(PercentFormatter(1))
@@ -40,6 +42,7 @@ def save_plot(points: Sequence[Point], block_size: int, title: str, path: Path) 
 
 
 def _style(axes: Axes, title: str, sizes: list[int], block_size: int) -> None:
+    """Titles one panel, and gives it a logarithmic axis with a tick at each pool size."""
     axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
     axes.set_xscale("log")
     axes.minorticks_off()

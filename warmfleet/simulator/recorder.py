@@ -11,6 +11,7 @@ import numpy as np
 import orjson
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
+from warmfleet.cache.hashing import HASH_BYTES
 from warmfleet.cache.outlooks import UNFINISHED
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import ConfigError
@@ -23,14 +24,17 @@ _ID_BITS = 53  # what every JSON reader keeps exact
 
 @dataclass(frozen=True, slots=True)
 class Recording:
-    """What the processes of one machine share, so that their lines make one trace."""
+    """Holds what the processes of one machine share, so that their lines make one trace."""
 
     key: bytes = field(repr=False)  # With one key, equal blocks get equal ids in every process.
     began_s: float  # on the machine's monotonic clock
 
     @staticmethod
     def begin(path: Path) -> "Recording":
-        """Raises `ConfigError` if `path` holds something already, or cannot be written."""
+        """Starts a recording with a new random key.
+
+        Raises `ConfigError` if `path` holds something already, or cannot be written.
+        """
         # Opening a named pipe and closing it again would end the program that reads it.
         if not os.path.exists(path) or path.is_file():
             with _open_to_append(path) as file:
@@ -41,7 +45,7 @@ class Recording:
 
 
 class TraceWriter:
-    """Appends one line for each request, and keeps nothing in memory. For one thread.
+    """Appends one line for each request, and keeps nothing in memory. It is not thread-safe.
 
     A block's id is its hash encrypted under a key that is never stored, so that nobody can hash a
     guessed prompt and look for it in the file. Each line is one write in append mode, so several
@@ -76,12 +80,14 @@ class TraceWriter:
         num_full = num_prompt_tokens // self._block_size
         ids = _as_ids(self._cipher.update(hashes.tobytes()))
         prompt_ids = ids[:num_full]
+        # A partial last block has no hash, nor has any block if the cache was bypassed. Each gets
+        # a random id, which matches nothing.
         num_unnamed = -(-num_prompt_tokens // self._block_size) - len(prompt_ids)
         line = {
             "timestamp": round(arrival_s * 1000, 3),
             "input_length": num_prompt_tokens,
             "output_length": num_output_tokens,
-            "hash_ids": prompt_ids + _as_ids(os.urandom(16 * num_unnamed)),
+            "hash_ids": prompt_ids + _as_ids(os.urandom(HASH_BYTES * num_unnamed)),
             "output_hash_ids": ids[num_full:],
             "block_size": self._block_size,
             "version": FORMAT_VERSION,
@@ -91,9 +97,11 @@ class TraceWriter:
         self._append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
 
     def close(self) -> None:
+        """Ends the recording. Later requests are ignored."""
         self._file.close()
 
     def _append(self, line: bytes) -> None:
+        """Writes a whole line, or else logs the failure and ends the recording."""
         try:
             num_written = self._file.write(line)
             if num_written != len(line):
@@ -113,5 +121,7 @@ def _open_to_append(path: Path) -> FileIO:
 
 
 def _as_ids(blocks: bytes) -> list[int]:
-    ids: list[int] = (np.frombuffer(blocks, np.uint64)[::2] >> np.uint64(64 - _ID_BITS)).tolist()
+    """Returns an id for each 16 bytes: the top bits of their first word."""
+    first_words = np.frombuffer(blocks, np.uint64)[::2]
+    ids: list[int] = (first_words >> np.uint64(64 - _ID_BITS)).tolist()
     return ids

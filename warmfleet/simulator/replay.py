@@ -10,21 +10,24 @@ from warmfleet.controller.placement import Rule
 from warmfleet.controller.scaling import Autoscaler, SizeLimits
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.errors import ConfigError
-from warmfleet.simulator.fleet import SLOWEST_PULL, SimulatedFleet
+from warmfleet.simulator.cache import SimulatedDisk
+from warmfleet.simulator.fleet import SimulatedFleet
 from warmfleet.simulator.options import SimulationOptions
-from warmfleet.simulator.sizing import cache_groups, pool_blocks, tier_blocks
+from warmfleet.simulator.sizing import SLOWEST_PULL, Machine, cache_groups, pool_blocks, tier_blocks
 from warmfleet.simulator.streams import Clock
-from warmfleet.simulator.tiers import SimulatedDisk
 from warmfleet.simulator.trace import Trace
-from warmfleet.simulator.worker import Machine, SimulatedRequest
+from warmfleet.simulator.worker import SimulatedRequest
 
-_HOST_SPEEDUP = 20  # over prefill, unless a rate is given
+# How many times as fast as prefill each tier is read, unless its rate is given.
+_HOST_SPEEDUP = 20
 _DISK_SPEEDUP = 5
 _MAX_READINGS = 2**17  # by the autoscaler, however long the trace
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """Holds the results of one replay. `warmfleet simulate --json` prints these fields."""
+
     hit_rate: float  # reused tokens over all prompt tokens
     peer_hit_rate: float  # the part of it that was pulled
     mean_ttft_s: float
@@ -43,19 +46,28 @@ class Outcome:
 
 
 def replay(trace: Trace, options: SimulationOptions, rule: Rule | None = None) -> Outcome:
-    """`rule` places the requests instead of `options.routing`."""
-    limits, size = SizeLimits.of(options), trace.block_size
-    host_blocks, disk_blocks = tier_blocks(options, size)
-    machine, clock = _machine(options, size, host_blocks), Clock()
+    """Runs a trace to its end on the fleet that `options` describe, and measures the run.
+
+    A `rule` places the requests instead of `options.routing`.
+    """
+    limits = SizeLimits.of(options)
+    block_size = trace.block_size
+    host_blocks, disk_blocks = tier_blocks(options, block_size)
+    machine = _machine(options, block_size, host_blocks)
     disk = SimulatedDisk(disk_blocks) if disk_blocks else None
+    clock = Clock()
     routing = rule or options.routing
-    state = ControllerState(routing, size, math.inf, machine.groups, limits.num_prefill)
-    fleet = SimulatedFleet(state, limits, machine, clock, disk, options.startup_time)
+    state = ControllerState(routing, block_size, math.inf, machine.groups, limits.num_prefill)
+    fleet = SimulatedFleet(
+        state, limits, machine, clock=clock, disk=disk, startup_s=options.startup_time
+    )
     if limits.is_automatic:
         _autoscale(fleet, Autoscaler(limits, math.inf, options.scale_down_delay), clock, trace)
+
     jobs = []
     for request in trace.requests:
-        if machine.groups.blocks_to_run(request.num_prompt_tokens, size) <= machine.num_blocks:
+        num_blocks = machine.groups.blocks_to_run(request.num_prompt_tokens, block_size)
+        if num_blocks <= machine.num_blocks:
             clock.run_until(request.arrival_s)
             jobs.append(fleet.submit(request))
     if not jobs:
@@ -65,18 +77,20 @@ def replay(trace: Trace, options: SimulationOptions, rule: Rule | None = None) -
 
 
 def _autoscale(fleet: SimulatedFleet, scaler: Autoscaler, clock: Clock, trace: Trace) -> None:
+    """Lets the autoscaler resize the fleet at its interval, until the last request arrives."""
     interval_s = max(scaler.interval_s, trace.duration_s / _MAX_READINGS)
 
-    def look() -> None:
+    def decide() -> None:
         if resize := scaler.decide(fleet.read(), fleet.size, clock.now_s):
             fleet.scale(resize.size)
         if clock.now_s + interval_s < trace.duration_s:
-            clock.after(interval_s, look)
+            clock.after(interval_s, decide)
 
-    clock.after(0, look)
+    clock.after(0, decide)
 
 
 def _machine(options: SimulationOptions, block_size: int, host_blocks: int) -> Machine:
+    """Returns what each worker is like, with defaults for the rates that were not given."""
     pull_rate = options.pull_tokens_per_s
     if pull_rate is None:
         pull_rate = PRIOR_PULL_SPEEDUP * options.prefill_tokens_per_s
@@ -98,17 +112,20 @@ def _machine(options: SimulationOptions, block_size: int, host_blocks: int) -> M
 def _outcome(
     trace: Trace, jobs: list[SimulatedRequest], fleet: SimulatedFleet, machine: Machine
 ) -> Outcome:
+    """Sums up a run that has ended. `jobs` are the requests that were not refused."""
     ttfts_s = np.array([job.ttft_s for job in jobs])
     assert not np.isnan(ttfts_s).any()
-    peer_tokens = sum(job.peer_tokens for job in jobs)
+    num_prompt_tokens = trace.num_prompt_tokens
+
+    # The run lasts until its last first token. Each worker was there for a share of that time.
     span_s = max(job.request.arrival_s + job.ttft_s for job in jobs)
     tenures = [each for each in fleet.tenures if each.asked_s < min(span_s, each.left_s)]
     computed = np.array([each.computed_tokens for each in tenures])
     shares = np.array([min(span_s, each.left_s) - each.asked_s for each in tenures]) / span_s
     mean_computed = float(computed.sum() / shares.sum())  # by a worker that was there throughout
     return Outcome(
-        hit_rate=sum(job.reused_tokens for job in jobs) / trace.num_prompt_tokens,
-        peer_hit_rate=peer_tokens / trace.num_prompt_tokens,
+        hit_rate=sum(job.reused_tokens for job in jobs) / num_prompt_tokens,
+        peer_hit_rate=sum(job.peer_tokens for job in jobs) / num_prompt_tokens,
         mean_ttft_s=float(ttfts_s.mean()),
         p50_ttft_s=float(np.quantile(ttfts_s, 0.5)),
         p99_ttft_s=float(np.quantile(ttfts_s, 0.99)),
@@ -116,8 +133,8 @@ def _outcome(
         utilization=mean_computed / machine.prefill_tokens_per_s / span_s,
         num_requests=len(trace.requests),
         num_refused=len(trace.requests) - len(jobs),
-        host_hit_rate=sum(job.host_tokens for job in jobs) / trace.num_prompt_tokens,
-        disk_hit_rate=sum(job.disk_tokens for job in jobs) / trace.num_prompt_tokens,
+        host_hit_rate=sum(job.host_tokens for job in jobs) / num_prompt_tokens,
+        disk_hit_rate=sum(job.disk_tokens for job in jobs) / num_prompt_tokens,
         p99_gap_s=_quantile(fleet.gaps, 0.99),
         split_rate=fleet.num_split / len(trace.requests),
         worker_hours=float(shares.sum()) * span_s / 3600,
@@ -126,6 +143,7 @@ def _outcome(
 
 
 def _quantile(counts: dict[float, float], share: float) -> float:
+    """Returns a quantile of values that are given with their counts, or 0 if there are none."""
     values = sorted(value for value, count in counts.items() if count)
     if not values:
         return 0.0

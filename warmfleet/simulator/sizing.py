@@ -1,31 +1,61 @@
-"""Works out how many KV blocks a worker has, from a model's shape and a GPU's memory."""
+"""Describes a simulated worker's hardware, and works out its KV blocks from a model's shape."""
+
+from dataclasses import dataclass
 
 from warmfleet.core.errors import ConfigError
+from warmfleet.core.options import Eviction
 from warmfleet.core.spec import FULL_ONLY, CacheGroups
 from warmfleet.models import ModelConfig, open_checkpoint
 from warmfleet.models.config import AttentionShape, LayerShape
 from warmfleet.models.layout import BlockLayout, block_layout
+from warmfleet.models.quantization import Quantization
 from warmfleet.models.shard import Shard, check_tensor_parallel
 from warmfleet.simulator.options import DEFAULT_POOL_TOKENS, MAX_FLEET_BLOCKS, SimulationOptions
 
 GIB = 2**30
 WORKING_BYTES = 2 * GIB  # a guess at what a real worker measures: activations, logits and graphs
+SLOWEST_PULL = 1e-9  # tokens a second, in place of 0: no placement will choose it
 
 _ITEM_BYTES = 2  # A GPU computes and caches in 16 bits.
 
 
+@dataclass(frozen=True, slots=True)
+class Machine:
+    """Holds the sizes and speeds that every worker of a simulated fleet has."""
+
+    num_blocks: int
+    block_size: int
+    eviction: Eviction
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float  # of a sequence that runs alone
+    step_tokens: int | None  # prompt tokens in a step; None if prefill and decode do not interfere
+    pull_tokens_per_s: float
+    groups: CacheGroups
+    host_blocks: int
+    host_tokens_per_s: float
+    disk_tokens_per_s: float
+
+    @property
+    def pulls(self) -> bool:
+        """Tells whether workers copy prefixes from each other for their requests."""
+        return self.pull_tokens_per_s > SLOWEST_PULL
+
+
 def pool_blocks(options: SimulationOptions, block_size: int) -> int:
-    sizes_tiers = options.model and (options.host_cache_gb or options.disk_cache_gb)
-    if (options.model is None) != (options.gpu_memory_gb is None) and not sizes_tiers:
+    """Returns the blocks of each worker's pool: as given, as fit on its GPUs, or the default."""
+    has_only_one = (options.model is None) != (options.gpu_memory_gb is None)
+    # A model alone is of use if it sizes the host tier or the disk.
+    has_tier_in_gb = options.host_cache_gb > 0 or options.disk_cache_gb > 0
+    if has_only_one and not (options.model and has_tier_in_gb):
         raise ConfigError("--model and --gpu-memory-gb size the pools together; give both.")
     num_blocks = options.num_blocks
     if num_blocks is None and options.model and options.gpu_memory_gb:
         num_blocks = blocks_that_fit(
             open_checkpoint(options.model).config,
-            int(options.gpu_memory_gb * options.gpu_memory_utilization * GIB),
-            options.tensor_parallel_size,
-            block_size,
-            options.kv_cache_dtype,
+            budget_bytes=int(options.gpu_memory_gb * options.gpu_memory_utilization * GIB),
+            num_ranks=options.tensor_parallel_size,
+            block_size=block_size,
+            kv_dtype=options.kv_cache_dtype,
         )
     num_blocks = num_blocks or max(1, DEFAULT_POOL_TOKENS // block_size)
     num_workers = _most_workers(options)
@@ -38,10 +68,11 @@ def pool_blocks(options: SimulationOptions, block_size: int) -> int:
 
 
 def tier_blocks(options: SimulationOptions, block_size: int) -> tuple[int, int]:
-    """The blocks of each worker's host tier, and of the fleet's disk."""
+    """Returns the blocks of each worker's host tier, and those of the fleet's disk."""
     host = _blocks_of(options, "host", options.host_blocks, options.host_cache_gb, block_size)
     disk = _blocks_of(options, "disk", options.disk_blocks, options.disk_cache_gb, block_size)
-    if (total := _most_workers(options) * host + disk) > MAX_FLEET_BLOCKS:
+    total = _most_workers(options) * host + disk
+    if total > MAX_FLEET_BLOCKS:
         raise ConfigError(
             f"The host and disk tiers have {total:,} blocks, more than the "
             f"{MAX_FLEET_BLOCKS:,} that a simulation can hold."
@@ -56,6 +87,7 @@ def _most_workers(options: SimulationOptions) -> int:
 def _blocks_of(
     options: SimulationOptions, tier: str, num_blocks: int | None, gb: float, block_size: int
 ) -> int:
+    """Returns the size of a tier that is given either in blocks or in GiB."""
     if not gb:
         return num_blocks or 0
     if num_blocks is not None:
@@ -64,24 +96,30 @@ def _blocks_of(
         raise ConfigError(
             f"--{tier}-cache-gb needs --model, for the size of a block; or give --{tier}-blocks."
         )
-    config, num_ranks = open_checkpoint(options.model).config, options.tensor_parallel_size
+    config = open_checkpoint(options.model).config
+    num_ranks = options.tensor_parallel_size
     layout = _layout(config, num_ranks, block_size, options.kv_cache_dtype)
-    if (block_bytes := num_ranks * layout.block_bytes) > gb * GIB:
+    block_bytes = num_ranks * layout.block_bytes  # A tier holds every rank's part of a block.
+    if block_bytes > gb * GIB:
         raise ConfigError(f"--{tier}-cache-gb holds no block: one takes {block_bytes:,} bytes.")
     return int(gb * GIB) // block_bytes
 
 
 def cache_groups(options: SimulationOptions, block_size: int) -> CacheGroups:
+    """Returns the model's cache groups, or full attention alone if no model is named."""
     if options.model is None:
         return FULL_ONLY
-    config, num_ranks = open_checkpoint(options.model).config, options.tensor_parallel_size
-    return _layout(config, num_ranks, block_size, options.kv_cache_dtype).groups
+    config = open_checkpoint(options.model).config
+    return _layout(config, options.tensor_parallel_size, block_size, options.kv_cache_dtype).groups
 
 
 def blocks_that_fit(
     config: ModelConfig, budget_bytes: int, num_ranks: int, block_size: int, kv_dtype: str = "auto"
 ) -> int:
-    """`budget_bytes` is of one GPU, which holds a rank's weights and its part of every block."""
+    """Returns how many KV blocks fit beside the weights, or raises `ConfigError` if none does.
+
+    `budget_bytes` is of one GPU, which holds a rank's weights and its part of every block.
+    """
     block_bytes = _layout(config, num_ranks, block_size, kv_dtype).block_bytes
     weight_bytes = count_weight_bytes(config, num_ranks)
     num_blocks = (budget_bytes - weight_bytes - WORKING_BYTES) // block_bytes
@@ -95,41 +133,63 @@ def blocks_that_fit(
 
 
 def count_weight_bytes(config: ModelConfig, num_ranks: int) -> int:
-    """Of one rank's matrices."""
+    """Estimates the bytes of the matrices that one rank holds, from the config alone.
+
+    Nearly every matrix has the hidden size as one of its sides, so they are counted in rows of
+    that length.
+    """
     if config.num_parameters:
         return config.num_parameters * _ITEM_BYTES // num_ranks
-    rank, quantization = Shard(0, num_ranks).of(config), config.quantization
-    narrow_bytes: float = _ITEM_BYTES
-    if quantization:  # A group of 4-bit weights has a scale and a zero.
-        narrow_bytes = (
-            1 if quantization.method == "fp8" else 0.5 + 2.5 / (quantization.group or 4096)
-        )
-    only_experts = quantization and quantization.method == "mxfp4"
-    # In rows of the hidden size.
+    rank = Shard(0, num_ranks).of(config)
     experts = [layer.experts for layer in rank.layers if layer.experts]
-    expert_rows = sum(3 * each.count * each.size for each in experts)
+    expert_rows = sum(3 * each.count * each.size for each in experts)  # gate, up and down
     layer_rows = sum(_count_rows(layer, bool(rank.delta_nets)) for layer in rank.layers)
-    wide_rows = (1 if rank.tied_embeddings else 2) * rank.vocab_size / num_ranks
-    wide_rows += sum(each.count for each in experts) + 3 * rank.num_layers * rank.layer_input_size
-    row_bytes = expert_rows * narrow_bytes + wide_rows * _ITEM_BYTES
-    row_bytes += layer_rows * (_ITEM_BYTES if only_experts else narrow_bytes)
-    layer_tables = rank.vocab_size * rank.num_layers * rank.layer_input_size // num_ranks
-    return int(row_bytes * rank.hidden_size) + layer_tables * _ITEM_BYTES
+
+    # Embeddings, routers and the projections of per-layer inputs are never quantized.
+    num_vocab_tables = 1 if rank.tied_embeddings else 2
+    unquantized_rows = num_vocab_tables * rank.vocab_size / num_ranks
+    router_rows = sum(each.count for each in experts)
+    unquantized_rows += router_rows + 3 * rank.num_layers * rank.layer_input_size
+
+    quantization = config.quantization
+    expert_bytes = _bytes_per_weight(quantization)
+    layer_bytes = expert_bytes
+    if quantization and quantization.method == "mxfp4":  # It quantizes only the experts.
+        layer_bytes = _ITEM_BYTES
+    column_bytes = expert_rows * expert_bytes + unquantized_rows * _ITEM_BYTES
+    column_bytes += layer_rows * layer_bytes
+
+    # The embeddings of per-layer inputs have no side of the hidden size.
+    num_input_weights = rank.vocab_size * rank.num_layers * rank.layer_input_size // num_ranks
+    return int(column_bytes * rank.hidden_size) + num_input_weights * _ITEM_BYTES
+
+
+def _bytes_per_weight(quantization: Quantization | None) -> float:
+    """Returns the mean size of one weight of a matrix that `quantization` applies to."""
+    if quantization is None:
+        return _ITEM_BYTES
+    if quantization.method == "fp8":
+        return 1
+    # Each group of 4-bit weights has a 16-bit scale and a 4-bit zero.
+    return 0.5 + 2.5 / (quantization.group or 4096)
 
 
 def _count_rows(layer: LayerShape, has_gates: bool) -> int:
+    """Counts the rows of a layer's mixer, with attention's gates if any, and of its dense MLP."""
     mixer = layer.mixer
-    if isinstance(mixer, AttentionShape):
-        num_heads = (2 + has_gates) * mixer.num_heads + 2 * mixer.num_kv_heads * (
-            mixer.kv_layer is None
-        )
-        return num_heads * mixer.head_size + 3 * layer.mlp_size
-    return (
-        mixer.num_channels + 2 * mixer.num_value_heads * (mixer.value_size + 1) + 3 * layer.mlp_size
-    )
+    mlp_rows = 3 * layer.mlp_size
+    if not isinstance(mixer, AttentionShape):
+        return mixer.num_channels + 2 * mixer.num_value_heads * (mixer.value_size + 1) + mlp_rows
+    num_heads = 2 * mixer.num_heads  # queries and outputs
+    if has_gates:
+        num_heads += mixer.num_heads
+    if mixer.kv_layer is None:  # Otherwise it reads another layer's keys and values.
+        num_heads += 2 * mixer.num_kv_heads
+    return num_heads * mixer.head_size + mlp_rows
 
 
 def _layout(config: ModelConfig, num_ranks: int, block_size: int, kv_dtype: str) -> BlockLayout:
+    """Returns the layout of one rank's part of a block."""
     check_tensor_parallel(config, num_ranks)
     item_bytes = 1 if kv_dtype == "fp8" else _ITEM_BYTES
     return block_layout(Shard(0, num_ranks).of(config), block_size, item_bytes)
