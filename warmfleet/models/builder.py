@@ -27,7 +27,7 @@ V = TypeVar("V")  # a builder's name for [tokens, width] activations
 
 
 class Linear(NamedTuple):
-    """The weights of a linear layer: a matrix of [outputs, inputs], and maybe a bias of [outputs]."""
+    """A linear layer's weights: a matrix of [outputs, inputs], and any bias of [outputs]."""
 
     matrix: Matrix
     bias: Floats | None = None

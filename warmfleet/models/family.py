@@ -18,7 +18,10 @@ from warmfleet.models.rope import (
 )
 from warmfleet.models.weights import Weights
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+# The values of `layer_types`.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+
 _MAX_LAYERS = 4096
 
 ActivationName = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
@@ -50,17 +53,23 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 class Family(BaseModel):
-    """A field is a key of config.json, with the value that transformers gives it by default.
+    """The base of every family: it parses a config.json, and builds the model that it describes.
 
-    A value outside a `Literal` is refused as not implemented.
+    A field is a key of config.json, with the default that transformers gives it. A value outside a
+    `Literal` is refused as not implemented. A subclass sets `ARCHITECTURES`, adds its own keys,
+    overrides the methods for the shapes that differ, and writes `build`. Most start from `Llama`.
+
+    Fields enter the model's fingerprint through `describe`, so never rename one or change its
+    default.
     """
 
     model_config = ConfigDict(allow_inf_nan=False, frozen=True, defer_build=True)
 
-    # By `model_type`, with those of checkpoints that have this model beside a vision tower.
+    # The class that config.json names in `architectures`, by its `model_type`. It includes those of
+    # checkpoints that have this model beside a vision tower. The first type enters `describe`.
     ARCHITECTURES: ClassVar[Mapping[str, str]]
     LAYER_TYPES: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
-    MAY_OVERFLOW_FLOAT16: ClassVar[bool] = False
+    MAY_OVERFLOW_FLOAT16: ClassVar[bool] = False  # in its residual stream
     # Other names that transformers takes for a key. Where a config has both, the other name wins.
     ALIASES: ClassVar[Mapping[str, str]] = {}
 
@@ -82,15 +91,18 @@ class Family(BaseModel):
 
     @abc.abstractmethod
     def build(self, ops: Builder[V], weights: Weights) -> None:
-        """The model, from its embedding to its logits."""
+        """Calls `ops` for each operation of the model, from its embedding to its logits."""
 
     def layer_shape(self, index: int) -> LayerShape:
+        """Returns a layer's mixer, and the sizes of its MLP and its experts."""
         return LayerShape(self.attention_shape(index), self.intermediate_size)
 
     def window(self, index: int) -> int | None:
+        """Returns a layer's sliding window, or None if it has full attention."""
         return None
 
     def rope_keys(self, index: int) -> Json:
+        """Returns all of a layer's rotary settings in one dict, for `read_rope`."""
         given = self.rope_scaling or self.rope_parameters or {}
         if any(isinstance(value, dict) for value in given.values()):
             raise unsupported("rope_parameters", list(given))
@@ -102,53 +114,68 @@ class Family(BaseModel):
         }
 
     def kv_heads(self, index: int) -> tuple[int | None, int | None]:
-        """Their number and their size, where the config gives them."""
+        """Returns the number and the size of a layer's KV heads, where the config gives them."""
         return self.num_key_value_heads, self.head_dim
 
     def attention_shape(self, index: int) -> AttentionShape:
-        num_heads, (count, given_size) = self.num_attention_heads, self.kv_heads(index)
-        num_kv_heads, size = count or num_heads, given_size or self.hidden_size // num_heads
+        """Returns a layer's attention mixer."""
+        num_heads = self.num_attention_heads
+        given_count, given_size = self.kv_heads(index)
+        num_kv_heads = given_count or num_heads
+        size = given_size or self.hidden_size // num_heads
         if num_heads % num_kv_heads:
             raise invalid("num_key_value_heads (it must divide num_attention_heads)")
         if size % 2 or not size:
             raise invalid("head_dim (it must be even)")
         window = self.window(index) or 0
         return AttentionShape(
-            num_heads,
-            num_kv_heads,
-            size,
-            read_rope(self.rope_keys(index), size),
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            head_size=size,
+            rope=read_rope(self.rope_keys(index), size),
             scale=size**-0.5,
+            # A window that covers the whole context is full attention, which is simpler to cache.
             window=window if window < self.max_positions() else 0,
         )
 
     def max_positions(self) -> int:
+        """Returns the longest context, which YaRN may stretch past the stated one."""
         last = self.rope_keys(self.num_hidden_layers - 1)
         return max(self.max_position_embeddings, stretched_positions(last))
 
     def shape(self) -> ModelConfig:
+        """Returns the whole model's shape."""
         return ModelConfig(
-            self,
-            self.vocab_size,
-            self.hidden_size,
-            tuple(map(self.layer_shape, range(self.num_hidden_layers))),
-            self.max_positions(),
-            self.rms_norm_eps,
-            self.tie_word_embeddings,
-            self.MAY_OVERFLOW_FLOAT16,
+            family=self,
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            layers=tuple(self.layer_shape(index) for index in range(self.num_hidden_layers)),
+            max_positions=self.max_positions(),
+            norm_eps=self.rms_norm_eps,
+            tied_embeddings=self.tie_word_embeddings,
+            may_overflow_float16=self.MAY_OVERFLOW_FLOAT16,
         )
 
     def is_full(self, index: int, period: int) -> bool:
-        """Without `layer_types`, the last layer of each `period` has full attention."""
-        return self.layer_types[index] == FULL if self.layer_types else (index + 1) % period == 0
+        """Says whether a layer has full attention.
+
+        Without `layer_types`, the last layer of each `period` has.
+        """
+        if self.layer_types:
+            return self.layer_types[index] == FULL
+        return (index + 1) % period == 0
 
     def describe(self) -> str:
-        """Without defaults, so that a key which a later release reads changes nothing."""
+        """Returns the family and its keys as the text that the model's digests cover.
+
+        Keys with their default are left out, so that adding a field changes no model's name.
+        """
         keys = json.dumps(self.model_dump(exclude_defaults=True), sort_keys=True)
         return f"{next(iter(self.ARCHITECTURES))} {keys}"
 
     @classmethod
     def read(cls, keys: Json) -> ModelConfig:
+        """Parses a config.json's keys, or raises `RefusedKeyError`."""
         for key, neutral in _NEUTRAL.items():
             if key not in cls.model_fields and keys.get(key) not in (None, *neutral):
                 raise unsupported(key, keys[key])
@@ -177,12 +204,12 @@ class Family(BaseModel):
 
     @classmethod
     def _validated(cls, keys: Json) -> Self:
-        """A null stands for the default, where it has no meaning of its own."""
-        given = {
-            key: keys[key]
-            for key, field in cls.model_fields.items()
-            if key in keys and (keys[key] is not None or type(None) in get_args(field.annotation))
-        }
+        """Fills the fields. A null stands for the default, unless the field may be None."""
+        given = {}
+        for key, field in cls.model_fields.items():
+            may_be_none = type(None) in get_args(field.annotation)
+            if key in keys and (keys[key] is not None or may_be_none):
+                given[key] = keys[key]
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -198,6 +225,7 @@ def without_key(keys: Json, unwanted: str) -> Json:
 
 
 def experts_shape(count: int, per_token: int, size: int) -> ExpertsShape:
+    """Returns the shape of a layer's experts, or refuses numbers that make no sense."""
     if not size:
         raise invalid("size of an expert")
     if not 0 < per_token <= count:

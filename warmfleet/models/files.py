@@ -1,4 +1,4 @@
-"""The small files that describe a model, by name or pattern."""
+"""Names and reads the small files that describe a model, and notices when a file changes."""
 
 import contextlib
 import json
@@ -11,10 +11,12 @@ from warmfleet.core.errors import ModelError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TOKENIZER = "tokenizer.json"
 GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"  # where NVIDIA's Model Optimizer says what it quantized
+ADDED_TOKEN_FILES = (TOKENIZER, "tokenizer_config.json", "added_tokens.json")
 # The forms that a tokenizer comes in, best first.
 VOCABULARIES = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 # A model may lack any of these but the first, and people edit them.
@@ -32,12 +34,16 @@ SETTINGS = (
 
 
 def vocabulary_files(folder: Path) -> list[Path]:
-    """Those of the best form that is there, if any is."""
-    forms = ([folder / name for name in names] for names in VOCABULARIES)
-    return next((paths for paths in forms if all(map(Path.is_file, paths))), [])
+    """Returns the files of the best form of tokenizer that the folder has, if it has any."""
+    for names in VOCABULARIES:
+        paths = [folder / name for name in names]
+        if all(path.is_file() for path in paths):
+            return paths
+    return []
 
 
 def read_json(model: str, path: Path) -> dict[str, Any] | None:
+    """Returns the object in a model's JSON file, or None if there is no such file."""
     try:
         value = json.loads(path.read_bytes())  # From bytes, it detects a BOM and UTF-16.
     except FileNotFoundError:
@@ -49,14 +55,11 @@ def read_json(model: str, path: Path) -> dict[str, Any] | None:
     return value
 
 
-# Lists the tokens that a folder's tokenizer adds to its vocabulary, without loading it.
-
-_SETTINGS, _ADDED = "tokenizer_config.json", "added_tokens.json"
-ADDED_TOKEN_FILES = (TOKENIZER, _SETTINGS, _ADDED)
-
-
 def read_added_tokens(name: str, folder: Path, *, with_padding: bool = True) -> dict[int, str]:
-    """Returns their texts by id. Releases of transformers differ in which file lists them."""
+    """Returns, by id, the tokens that a folder's tokenizer adds to its vocabulary.
+
+    It does not load the tokenizer. Releases of transformers differ in which file lists them.
+    """
     tokenizer, settings, added = (read_json(name, folder / f) or {} for f in ADDED_TOKEN_FILES)
     try:
         tokens = {int(token_id): str(text) for text, token_id in added.items()}
@@ -72,9 +75,6 @@ def read_added_tokens(name: str, folder: Path, *, with_padding: bool = True) -> 
     if isinstance(padding, dict):
         padding = padding.get("content")
     return {token_id: text for token_id, text in tokens.items() if text != padding}
-
-
-# Notices that a file was replaced or rewritten while it was being read.
 
 
 class FileStamp(NamedTuple):
@@ -94,8 +94,11 @@ class FileStamp(NamedTuple):
 
 
 class FileChangedError(ModelError):
+    """Says that a file was replaced, rewritten or deleted while it was being read."""
+
     @staticmethod
     def of(path: Path) -> "FileChangedError":
+        """Returns the error that says what became of the file at `path`."""
         if not os.path.exists(path):
             return FileChangedError(f"The file {path} is gone; it went while it was being read.")
         return FileChangedError(

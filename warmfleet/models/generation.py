@@ -157,12 +157,12 @@ def stated_generation_keys(model: str, folder: Path, config: Json) -> Json:
     # Older releases of transformers wrote their own defaults into config.json. Most ask for
     # nothing, but these two would pass for the publisher's choice.
     library_defaults = {"do_sample": False, "top_k": 50}
-    return {
-        key: value
-        for key, value in config.items()
-        if key in _Honoured.model_fields or key in NEUTRAL_VALUES
-        if value != library_defaults.get(key)
-    }
+    stated = {}
+    for key, value in config.items():
+        is_generation_key = key in _Honoured.model_fields or key in NEUTRAL_VALUES
+        if is_generation_key and value != library_defaults.get(key):
+            stated[key] = value
+    return stated
 
 
 def read_generation_config(
@@ -183,10 +183,12 @@ def read_generation_config(
         )
 
     def refusal(key: str, problem: str) -> Exception:
+        """Returns an error that blames the option or the file, whichever set `key`."""
         if key in overrides:
             return ConfigError(f"Option override_generation_config {problem}.")
+        owner = model if source == "auto" else source
         return ModelError(
-            f"The generation config of {model if source == 'auto' else source} {problem}. "
+            f"The generation config of {owner} {problem}. "
             f"To go without it, pass --override-generation-config '{{\"{key}\": null}}'."
         )
 
@@ -214,6 +216,7 @@ def known_generation_keys() -> Iterator[str]:
 
 
 def _keys_of_source(source: str, stated: Json) -> Json:
+    """Returns the model's own keys, none, or a folder's, as `--generation-config` says."""
     if source == "auto":
         return stated
     if source == "vllm":
@@ -228,8 +231,10 @@ def _keys_of_source(source: str, stated: Json) -> Json:
 
 
 def _settings(keys: _Honoured, vocab_size: int, limits_length: bool) -> GenerationSettings:
+    """Turns transformers' keys into the rules that the frontend applies."""
+
     def in_vocabulary(token_ids: tuple[int, ...]) -> tuple[int, ...]:
-        """An id outside the vocabulary is never sampled, so no rule is needed for it."""
+        """Drops ids outside the vocabulary, which are never sampled and so need no rule."""
         return tuple(each for each in token_ids if 0 <= each < vocab_size)
 
     defaults = keys.model_dump(include=_SAMPLING_KEYS, exclude_none=True)

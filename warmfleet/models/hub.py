@@ -1,4 +1,8 @@
-"""Downloads from the model hub into its shared cache, and turns its errors into sentences."""
+"""Downloads from the model hub into its shared cache, and turns its errors into sentences.
+
+`huggingface_hub` is slow to import and a model in a folder does not need it, so each function
+imports it when it is called.
+"""
 
 import contextlib
 import fnmatch
@@ -22,37 +26,25 @@ from warmfleet.models.files import (
 
 _log = logging.getLogger(__name__)
 
-_PROBE_TIMEOUT_S = 3.0
+_PROBE_TIMEOUT_S = 3.0  # for the hub's first answer, when a cached copy could serve instead
 _SMALL_FILES = [*SETTINGS, *itertools.chain(*VOCABULARIES), WEIGHTS_INDEX]
 
 
 def fetch_description(model: str, revision: str | None, cache_dir: Path | None = None) -> Path:
-    """The snapshot folder, named after its commit, with every file that we read but the weights.
+    """Downloads every file that we read but the weights, and returns their snapshot folder.
 
-    It is made in `cache_dir`, or without one in the hub's own cache.
+    The folder is named after its commit. It is made in `cache_dir`, or without one in the hub's own
+    cache. If the hub does not answer, a whole cached copy is used.
     """
     with _hub_call(model, revision, cache_dir=cache_dir):
         import huggingface_hub as hub
-        from huggingface_hub.utils.tqdm import (
-            are_progress_bars_disabled,
-            disable_progress_bars,
-            enable_progress_bars,
-        )
 
-        config = hub.try_to_load_from_cache(model, "config.json", cache_dir, revision)
-        cached = Path(config).parent if isinstance(config, str) else None
-        if cached and (missing := _missing_files(model, cached)):
-            _log.info("The cached copy of %s lacks %s.", model, ", ".join(missing))
-            cached = None
+        cached = _cached_description(model, revision, cache_dir)
+        is_commit = re.fullmatch(r"[0-9a-f]{40}", revision or "") is not None
         try:
-            if not (cached and re.fullmatch(r"[0-9a-f]{40}", revision or "")):
-                # A download waits without limit for a hub that says nothing.
-                timeout_s = _PROBE_TIMEOUT_S * (1 if cached else 10)
-                hub.model_info(model, revision=revision, timeout=timeout_s)
-            with contextlib.ExitStack() as stack:
-                if not are_progress_bars_disabled():
-                    disable_progress_bars()
-                    stack.callback(enable_progress_bars)
+            if cached is None or not is_commit:
+                _probe(model, revision, has_copy=cached is not None)
+            with _without_progress_bars():
                 folder = hub.snapshot_download(
                     model, revision=revision, cache_dir=cache_dir, allow_patterns=_SMALL_FILES
                 )
@@ -67,13 +59,50 @@ def fetch_description(model: str, revision: str | None, cache_dir: Path | None =
     return Path(folder)
 
 
+def _cached_description(model: str, revision: str | None, cache_dir: Path | None) -> Path | None:
+    """Returns the cached snapshot of a revision, if it has all the small files."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(model, "config.json", cache_dir, revision)
+    if not isinstance(config, str):
+        return None
+    snapshot = Path(config).parent
+    if missing := _missing_files(model, snapshot):
+        _log.info("The cached copy of %s lacks %s.", model, ", ".join(missing))
+        return None
+    return snapshot
+
+
+def _probe(name: str, revision: str | None, has_copy: bool) -> None:
+    """Raises unless the hub answers in time. A download would wait for it without limit."""
+    from huggingface_hub import model_info
+
+    timeout_s = _PROBE_TIMEOUT_S if has_copy else 10 * _PROBE_TIMEOUT_S
+    model_info(name, revision=revision, timeout=timeout_s)
+
+
+@contextlib.contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    with contextlib.ExitStack() as stack:
+        if not are_progress_bars_disabled():
+            disable_progress_bars()
+            stack.callback(enable_progress_bars)
+        yield
+
+
 def cache_dir_of(snapshot: Path) -> Path:
-    """The cache that holds a snapshot, whose path is `CACHE/models--NAME/snapshots/COMMIT`."""
+    """Returns the cache of a snapshot, whose path is `CACHE/models--NAME/snapshots/COMMIT`."""
     return snapshot.parents[2]
 
 
 def listed_files(model: str, commit: str, cache_dir: Path | None = None) -> list[str]:
-    """What the commit holds, if a download left its listing in the cache. Sends no request."""
+    """Lists a commit's files, if a download left its listing in the cache. Sends no request."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     try:
@@ -84,10 +113,11 @@ def listed_files(model: str, commit: str, cache_dir: Path | None = None) -> list
 
 
 def _missing_files(model: str, snapshot: Path) -> list[str]:
-    """Those that the model may well have, and without which it would run, but differently."""
+    """Lists the files that a snapshot may well lack, without which a model would run otherwise."""
     from huggingface_hub import try_to_load_from_cache
 
-    cache_dir, commit = cache_dir_of(snapshot), snapshot.name
+    cache_dir = cache_dir_of(snapshot)
+    commit = snapshot.name
     if listed := listed_files(model, commit, cache_dir):
         names = [name for each in (*SETTINGS, TOKENIZER) for name in fnmatch.filter(listed, each)]
     else:  # transformers keeps no listing, but notes a file that it asked for in vain.
@@ -98,7 +128,7 @@ def _missing_files(model: str, snapshot: Path) -> list[str]:
 def fetch_files(
     model: str, commit: str, names: Sequence[str], cache_dir: Path | None = None
 ) -> None:
-    """The hub's cache locks each file, so processes that ask at once share one download."""
+    """Downloads weight files. The cache locks each, so processes that ask at once share it."""
     with _hub_call(model, commit, cache_dir=cache_dir):
         from huggingface_hub import snapshot_download
 
@@ -107,15 +137,20 @@ def fetch_files(
 
 
 def fetch_adapter(name: str) -> Path:
-    """The snapshot folder of its newest commit, or of the cached one if the hub does not answer."""
+    """Downloads an adapter's newest commit, and returns its snapshot folder.
+
+    If the hub does not answer, a cached copy is used.
+    """
     with _hub_call(name, None, "Adapter"):
         import huggingface_hub as hub
 
         files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
         found = [hub.try_to_load_from_cache(name, file) for file in files]
-        cached = Path(str(found[0])).parent if all(isinstance(f, str) for f in found) else None
+        cached = None
+        if all(isinstance(path, str) for path in found):
+            cached = Path(str(found[0])).parent
         try:
-            hub.model_info(name, timeout=_PROBE_TIMEOUT_S * (1 if cached else 10))
+            _probe(name, None, has_copy=cached is not None)
             return Path(hub.snapshot_download(name, allow_patterns=[*files, *ADDED_TOKEN_FILES]))
         except Exception as error:
             if cached is None:
@@ -128,6 +163,7 @@ def fetch_adapter(name: str) -> Path:
 def _hub_call(
     model: str, revision: str | None, kind: str = "Model", cache_dir: Path | None = None
 ) -> Iterator[None]:
+    """Turns the library's telemetry off, and any error of the block into a `ModelError`."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import constants
 
@@ -139,14 +175,17 @@ def _hub_call(
 
 
 def _explain(what: str, revision: str | None, cache_dir: Path | None, error: Exception) -> str:
+    """Says in one sentence why `what` could not be downloaded, and what to do about it."""
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.HFValidationError):
         return f"{what} is neither a folder nor a valid name on the hub."
     if constants.is_offline_mode():
         return f"{what} is not fully in the hub cache, and HF_HUB_OFFLINE is set."
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-    cause = cause or error
+    # The library reports many failures as a miss in its cache, with the real one as the cause.
+    cause: BaseException = error
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        cause = error.__cause__
     if isinstance(cause, errors.GatedRepoError):
         return (
             f"{what} is gated: accept its licence on the hub, "

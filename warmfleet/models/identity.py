@@ -1,4 +1,11 @@
-"""A model's fingerprint: from its content alone, so that every copy has the same one."""
+"""Names a model by its content alone, so that every copy of it has the same names.
+
+- `fingerprint` covers the config, the tokenizer and the weights. Workers of a fleet must agree
+  on it, and batch jobs store it.
+- `arithmetic_digest` leaves out the tokenizer. The disk tier's files are found by it.
+
+Users keep both, so neither may change for a model that a release has served.
+"""
 
 import hashlib
 import os
@@ -8,15 +15,15 @@ from typing import TypeAlias
 
 import xxhash
 
+from warmfleet.models.checkpoint import Checkpoint, fetch_weights
 from warmfleet.models.config import ModelConfig
 from warmfleet.models.files import read_json, vocabulary_files
 from warmfleet.models.keys import Json
-from warmfleet.models.source import Checkpoint, fetch_weights
 from warmfleet.models.tensors import StoredTensor
 
-# Digests the bytes of a model's tensors. The names of a model are made from these digests.
-
 Contents: TypeAlias = Mapping[str, bytes]  # a digest for each tensor, by its name
+
+WHOLE_MODEL_BYTES = 1 << 30  # `sampled_fingerprint` samples the tensors of a larger model.
 
 _NUM_READERS = 8
 _READ_BYTES = 1 << 20
@@ -52,15 +59,13 @@ def _sampled_digest(tensor: StoredTensor) -> bytes:
 
 
 def _digest(tensor: StoredTensor, starts: Iterable[int], max_bytes: int) -> bytes:
+    """Digests up to `max_bytes` of a tensor from each of `starts`."""
     digest = xxhash.xxh3_128()
     with tensor.opened() as file:
         for start in starts:
             num_bytes = min(max_bytes, tensor.num_bytes - start)
             digest.update(os.pread(file.fileno(), num_bytes, tensor.offset + start))
     return digest.digest()
-
-
-# Names all that a model computes from, for keys and values that outlive their fleet.
 
 
 def arithmetic_digest(checkpoint: Checkpoint, contents: Contents | None = None) -> str:
@@ -75,11 +80,6 @@ def arithmetic_digest(checkpoint: Checkpoint, contents: Contents | None = None) 
     for name, tensor in sorted(tensors.items()):
         digest.update(repr((name, tensor.dtype, tensor.shape)).encode() + contents[name])
     return digest.hexdigest()
-
-
-# A model's fingerprint: from its content alone, so that every copy has the same one.
-
-WHOLE_MODEL_BYTES = 1 << 30  # `sampled_fingerprint` samples the tensors of a larger model.
 
 
 def fingerprint(checkpoint: Checkpoint, contents: Contents | None = None) -> str:
@@ -111,6 +111,7 @@ def sampled_fingerprint(checkpoint: Checkpoint, contents: Contents) -> str:
 
 
 def _description(checkpoint: Checkpoint) -> str:
+    """Returns the config as the fingerprint covers it."""
     config = checkpoint.config
     raw = read_json(checkpoint.name, checkpoint.folder / "config.json") or {}
     if _was_served_at_first(raw, config):
@@ -119,7 +120,7 @@ def _description(checkpoint: Checkpoint) -> str:
 
 
 def _was_served_at_first(raw: Json, config: ModelConfig) -> bool:
-    """By release 0.1.0."""
+    """Says whether release 0.1.0 served this model, and so gave it its fingerprint."""
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     return (
         raw.get("model_type") in ("llama", "mistral", "qwen2", "qwen3")
@@ -132,8 +133,12 @@ def _was_served_at_first(raw: Json, config: ModelConfig) -> bool:
 
 
 def _first_description(raw: Json, config: ModelConfig) -> str:
-    """As release 0.1.0 wrote it, which served a model with a window only up to that length."""
-    family, shape = raw["model_type"], config.attentions[0]
+    """Returns the `repr` of the config as release 0.1.0 parsed it.
+
+    That release served a model with a window only up to the window's length.
+    """
+    family = raw["model_type"]
+    shape = config.attentions[0]
     window = None
     if family == "mistral" or raw.get("use_sliding_window"):
         window = raw.get("sliding_window", None if family == "llama" else 4096)
@@ -154,6 +159,7 @@ def _first_description(raw: Json, config: ModelConfig) -> str:
         "qk_norm": family == "qwen3",
         "dtype": config.dtype,
         "sliding_window": window,
-        "fp8_block": config.quantization and config.quantization.block,
+        "fp8_block": config.quantization.block if config.quantization else None,
     }
-    return f"ModelConfig({', '.join(f'{key}={value!r}' for key, value in values.items())})"
+    fields = ", ".join(f"{key}={value!r}" for key, value in values.items())
+    return f"ModelConfig({fields})"

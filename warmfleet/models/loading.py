@@ -3,6 +3,8 @@
 A model is read twice: once to name it, and once to load it. If a file were replaced in between, the
 blocks of the new weights would be shared, and stored on disk, under the name of the old ones. So
 both reads use one listing of the files, and a load during which any of them changed is refused.
+
+New weights for a running fleet are loaded in the same way, once they are known to fit.
 """
 
 import contextlib
@@ -17,6 +19,7 @@ from ml_dtypes import finfo
 
 from warmfleet.core.errors import ModelError
 from warmfleet.core.spec import FleetSpec
+from warmfleet.models.checkpoint import Checkpoint, fetch_weights
 from warmfleet.models.files import (
     WEIGHTS,
     WEIGHTS_INDEX,
@@ -32,7 +35,6 @@ from warmfleet.models.identity import (
     sampled_fingerprint,
     whole_contents,
 )
-from warmfleet.models.source import Checkpoint, fetch_weights
 from warmfleet.models.tensors import NUMPY_TYPES, StoredTensor, Tensors
 from warmfleet.models.tokenizer import load_tokenizer
 
@@ -40,9 +42,16 @@ from warmfleet.models.tokenizer import load_tokenizer
 # can be coarse, and a page of a memory map counts as changed only once until it is flushed.
 _SETTLED_AFTER_NS = 60 * 10**9
 
+_FLOATS = ("F32", "F16", "BF16", "F8_E4M3")
+_ITEMS_AT_ONCE = 1 << 22  # bounds the temporaries of the check for finite values
+# Keys of config.json that say how it was saved, and not what the model computes.
+_SAVING_KEYS = {"dtype", "torch_dtype", "transformers_version", "_name_or_path", "use_cache"}
+
 
 @dataclass(frozen=True, slots=True)
 class IdentifiedModel:
+    """A checkpoint, with the names that `models/identity.py` gives its present files."""
+
     checkpoint: Checkpoint  # to load from; it is bound to the files that were named
     fingerprint: str
     sampled_fingerprint: str
@@ -68,6 +77,8 @@ class LoadingRanks(Protocol):
 
 
 class _OneRank:
+    """The ranks of a worker that has only one."""
+
     rank = 0
 
     def share(self, value: Any) -> list[Any]:
@@ -91,6 +102,7 @@ def identified(
     with unchanged_files([*descriptions, *vocabulary_files(folder)]):
         tensors = fetch_weights(checkpoint)
         with unchanged_files({tensor.path for tensor in tensors.values()}):
+            # The ranks of one machine each digest a part of the tensors, and then swap digests.
             readers = _ranks_with_the_same_files(tensors, ranks)
             own_part = _part_of(tensors, readers.index(ranks.rank), len(readers))
             unsettled = _recently_written(own_part)
@@ -98,11 +110,12 @@ def identified(
             checkpoint = replace(checkpoint, tensors=tensors)
             yield IdentifiedModel(
                 checkpoint,
-                fingerprint(checkpoint, contents),
-                sampled_fingerprint(checkpoint, contents),
-                arithmetic_digest(checkpoint, contents),
+                fingerprint=fingerprint(checkpoint, contents),
+                sampled_fingerprint=sampled_fingerprint(checkpoint, contents),
+                arithmetic_digest=arithmetic_digest(checkpoint, contents),
             )
             ranks.share("loaded")  # This rank's part is checked for the others too.
+            # The stamp of a fresh file proves nothing, so its tensors are read once more.
             for name, digest in whole_contents(unsettled).items():
                 if digest != contents[name]:
                     raise FileChangedError.of(tensors[name].path)
@@ -123,6 +136,7 @@ def _ranks_with_the_same_files(
 def _part_of(
     tensors: Mapping[str, StoredTensor], index: int, num_parts: int
 ) -> dict[str, StoredTensor]:
+    """Returns part number `index` of the tensors."""
     # Dealing them out in the order of their sizes makes the parts about equal.
     names = sorted(tensors, key=lambda name: (tensors[name].num_bytes, name))
     own_names = set(names[index::num_parts])
@@ -141,16 +155,12 @@ def _joined(own_part: Contents, readers: list[int], ranks: LoadingRanks) -> Cont
     return {name: bytes.fromhex(text) for rank in readers for name, text in parts[rank].items()}
 
 
-# Checks that a checkpoint can take the place of the one that is being served.
-
-_FLOATS = ("F32", "F16", "BF16", "F8_E4M3")
-_PART_ITEMS = 1 << 22
-_SAVING_KEYS = {"dtype", "torch_dtype", "transformers_version", "_name_or_path", "use_cache"}
-
-
 @contextlib.contextmanager
 def reading_update(served: Checkpoint, new: Checkpoint) -> Iterator[IdentifiedModel]:
-    """Refuses another model, weights that have diverged, and files that change during the block."""
+    """Names new weights for the block to load in place of the served ones.
+
+    It refuses another model, weights that are not finite, and files that change during the block.
+    """
     _check_config(served, new)
     _check_tokenizer(served, new)
     with identified(new) as model:
@@ -159,16 +169,21 @@ def reading_update(served: Checkpoint, new: Checkpoint) -> Iterator[IdentifiedMo
 
 
 def _check_config(served: Checkpoint, new: Checkpoint) -> None:
-    ours, theirs = served.config, new.config
+    """Refuses a config that computes anything else. It may have been saved in another type."""
+    ours = served.config
+    theirs = new.config
     is_alike = ours.family.describe() == theirs.family.describe()
     if is_alike and replace(theirs, family=ours.family, dtype=ours.dtype) == ours:
         return
-    old, keys = (read_json(each.name, each.folder / "config.json") or {} for each in (served, new))
+    old_keys = read_json(served.name, served.folder / "config.json") or {}
+    new_keys = read_json(new.name, new.folder / "config.json") or {}
     # A library that saves a config adds keys and renames some, so those in both tell most.
-    names = sorted(
-        (old.keys() | keys) - _SAVING_KEYS, key=lambda k: (k not in old or k not in keys, k)
-    )
-    differing = [name for name in names if old.get(name) != keys.get(name)]
+    names = [*sorted(old_keys.keys() & new_keys), *sorted(old_keys.keys() ^ new_keys)]
+    differing = [
+        name
+        for name in names
+        if name not in _SAVING_KEYS and old_keys.get(name) != new_keys.get(name)
+    ]
     raise ModelError(
         f"Model {new.name} is not {served.name} with other weights: its config.json differs in "
         f"{', '.join(differing[:3]) or 'what it computes'}."
@@ -176,14 +191,15 @@ def _check_config(served: Checkpoint, new: Checkpoint) -> None:
 
 
 def _check_tokenizer(served: Checkpoint, new: Checkpoint) -> None:
-    """A trainer often saves none, or the same one in other words."""
-    ours, theirs = (
-        [path.read_bytes() for path in vocabulary_files(each.folder)] for each in (served, new)
-    )
-    if theirs and theirs != ours:
-        old, found = (load_tokenizer(each.folder).backend.get_vocab() for each in (served, new))
-        if old != found:
-            raise ModelError(f"Model {new.name} has another vocabulary than {served.name}.")
+    """Refuses another vocabulary. A trainer often saves none, or the same one in other words."""
+    ours = [path.read_bytes() for path in vocabulary_files(served.folder)]
+    theirs = [path.read_bytes() for path in vocabulary_files(new.folder)]
+    if not theirs or theirs == ours:
+        return
+    old_vocabulary = load_tokenizer(served.folder).backend.get_vocab()
+    new_vocabulary = load_tokenizer(new.folder).backend.get_vocab()
+    if old_vocabulary != new_vocabulary:
+        raise ModelError(f"Model {new.name} has another vocabulary than {served.name}.")
 
 
 def _check_finite(tensors: Tensors) -> None:
@@ -193,10 +209,13 @@ def _check_finite(tensors: Tensors) -> None:
 
 
 def _is_finite(tensors: Tensors, name: str) -> bool:
-    """By the bits without the sign, which order as the values do."""
+    """Says whether all of a tensor's values are finite, without converting them.
+
+    The bits of a float without its sign order as the magnitudes do, with infinity and NaN last.
+    """
     kind = np.dtype(NUMPY_TYPES[tensors.stored[name].dtype])
     bits = tensors.mapped(name).reshape(-1).view(f"u{kind.itemsize}")
     largest = np.array(finfo(kind).max, kind).view(bits.dtype)  # type: ignore[no-untyped-call]
     unsigned = np.iinfo(bits.dtype).max >> 1
-    starts = range(0, len(bits), _PART_ITEMS)
-    return all((bits[at : at + _PART_ITEMS] & unsigned).max() <= largest for at in starts)
+    starts = range(0, len(bits), _ITEMS_AT_ONCE)
+    return all((bits[at : at + _ITEMS_AT_ONCE] & unsigned).max() <= largest for at in starts)

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,12 +33,15 @@ _WHOLE = re.compile(
     r"(.+?)(?:\.(base_layer|original_module|modules_to_save)(?:\.default)?)?\.(\w+)"
 )
 _TYPES = ("F32", "F16", "BF16")
-_LARGEST = float(np.finfo(np.float16).max)  # A slot may hold that type.
+_LARGEST = float(np.finfo(np.float16).max)  # A LoRA slot may hold that type.
 _ITEMS_AT_ONCE = 1 << 22
 
 
 class Factors(NamedTuple):
-    """A module's weights gain `scale * up @ down`. An embedding's outputs count as its tokens."""
+    """The LoRA of one module, whose weights gain `scale * up @ down`.
+
+    An embedding's outputs count as its tokens.
+    """
 
     down: NDArray[Any]  # [rank, inputs]
     up: NDArray[Any]  # [outputs, rank]
@@ -76,6 +79,8 @@ class Adapter:
 
 
 class _StoredFactors(NamedTuple):
+    """A module's `lora_A` and `lora_B` in the adapter's file, not yet read."""
+
     a: StoredTensor
     b: StoredTensor
     scale: float
@@ -83,19 +88,22 @@ class _StoredFactors(NamedTuple):
 
 
 class _StoredWhole(NamedTuple):
+    """A `SavedTensor` in the adapter's file, not yet read."""
+
     tensor: StoredTensor
     is_copy: bool
 
 
 def read_adapter(source: str, max_rank: int) -> Adapter:
-    """Reads an adapter, or raises `ModelError`. All that can be is checked before values are."""
+    """Reads an adapter, or raises `ModelError`. It checks all it can before it reads values."""
     folder = _folder_of(source).resolve()  # A link to the folder may move meanwhile.
     with unchanged_files([folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS]):
         return _read_folder(source, folder, max_rank)
 
 
 def _read_folder(source: str, folder: Path, max_rank: int) -> Adapter:
-    if (keys := read_json(source, folder / ADAPTER_CONFIG)) is None:
+    keys = read_json(source, folder / ADAPTER_CONFIG)
+    if keys is None:
         raise ModelError(f"Adapter {source} has no {ADAPTER_CONFIG}.")
     settings = read_settings(source, keys)
     if not (folder / ADAPTER_WEIGHTS).is_file():
@@ -110,30 +118,45 @@ def _read_folder(source: str, folder: Path, max_rank: int) -> Adapter:
     # Trainers often add a token for padding, which no prompt or answer ever holds.
     added_tokens = read_added_tokens(source, folder, with_padding=False)
 
+    # The digest enters the hashes of stored blocks, so what it covers must never change.
     digest = hashlib.sha256()
-    modules = {}
-    for name, (a, b, scale, is_of_embedding) in sorted(factors.items()):
-        down, up = _values(source, name, a), _values(source, name, b, scale)
-        digest.update(repr((name, scale, a.dtype, a.shape, b.dtype, b.shape)).encode())
-        digest.update(_content_digest(down) + _content_digest(up))
-        if is_of_embedding:  # PEFT stores the factors of the table's transpose.
-            digest.update(b"transposed")
-            down, up = up.T.copy(), down.T.copy()
-        modules[name] = Factors(down, up, scale)
-
-    saved = {}
-    distinct: dict[bytes, NDArray[Any]] = {}
-    for name, (tensor, is_copy) in sorted(wholes.items()):
-        values = _values(source, name, tensor)
-        content = repr((tensor.dtype, tensor.shape)).encode() + _content_digest(values)
-        digest.update(repr((name, is_copy)).encode() + content)
-        saved[name] = SavedTensor(distinct.setdefault(content, values), is_copy)
-
+    modules = _read_factors(source, factors, digest.update)
+    saved = _read_whole_tensors(source, wholes, digest.update)
     return Adapter(digest.hexdigest()[:32], modules, saved, added_tokens)
 
 
+def _read_factors(
+    source: str, factors: Mapping[str, _StoredFactors], add_to_digest: Callable[[bytes], None]
+) -> dict[str, Factors]:
+    modules = {}
+    for name, (a, b, scale, is_of_embedding) in sorted(factors.items()):
+        down = _values(source, name, a)
+        up = _values(source, name, b, scale)
+        add_to_digest(repr((name, scale, a.dtype, a.shape, b.dtype, b.shape)).encode())
+        add_to_digest(_content_digest(down) + _content_digest(up))
+        if is_of_embedding:  # PEFT stores the factors of the table's transpose.
+            add_to_digest(b"transposed")
+            modules[name] = Factors(down=up.T.copy(), up=down.T.copy(), scale=scale)
+        else:
+            modules[name] = Factors(down, up, scale)
+    return modules
+
+
+def _read_whole_tensors(
+    source: str, wholes: Mapping[str, _StoredWhole], add_to_digest: Callable[[bytes], None]
+) -> dict[str, SavedTensor]:
+    saved = {}
+    distinct: dict[bytes, NDArray[Any]] = {}  # by content, so that equal tensors share an array
+    for name, (tensor, is_copy) in sorted(wholes.items()):
+        values = _values(source, name, tensor)
+        content = repr((tensor.dtype, tensor.shape)).encode() + _content_digest(values)
+        add_to_digest(repr((name, is_copy)).encode() + content)
+        saved[name] = SavedTensor(distinct.setdefault(content, values), is_copy)
+    return saved
+
+
 def pack_adapter(adapter: Adapter) -> bytes:
-    """Packs it for another process of the same fleet: a line of JSON, and then the values."""
+    """Packs an adapter for another process of its fleet: a line of JSON, then the values."""
     arrays: dict[int, NDArray[Any]] = {}  # by identity, so that a shared one is sent once
     numbers: dict[int, int] = {}
 
@@ -177,6 +200,7 @@ def unpack_adapter(data: bytes | bytearray) -> Adapter:
 
 
 def _folder_of(source: str) -> Path:
+    """Returns an adapter's folder, after downloading it if `source` is a name on the hub."""
     folder = Path(os.path.abspath(os.path.expanduser(source)))
     if os.path.isdir(folder):
         return folder
@@ -205,7 +229,8 @@ def _find_factors(
     for module, pair in sides.items():
         if missing := {"A", "B"} - set(pair):
             raise ModelError(f"Adapter {source} lacks the tensor lora_{missing.pop()} of {module}.")
-        a, b = pair["A"], pair["B"]
+        a = pair["A"]  # [rank, inputs]
+        b = pair["B"]  # [outputs, rank]
         rank, scale = settings.rank_and_scale(module)
         if (a.shape[0], b.shape[1]) != (rank, rank):
             raise ModelError(
@@ -217,8 +242,9 @@ def _find_factors(
                 f"Adapter {source} has the rank {rank} in {module}, "
                 f"but --max-lora-rank is {max_rank}."
             )
-        if (name := text_model_name(module)) is not None:
-            factors[name] = _StoredFactors(a, b, scale, module in embeddings)
+        name = text_model_name(module)
+        if name is not None:
+            factors[name] = _StoredFactors(a, b, scale, is_of_embedding=module in embeddings)
     return factors
 
 
@@ -258,6 +284,7 @@ def _check_floats(source: str, key: str, tensor: StoredTensor, is_matrix: bool) 
 
 
 def _values(source: str, name: str, tensor: StoredTensor, scale: float = 1) -> NDArray[Any]:
+    """Copies a tensor out of its file, and refuses values that overflow once they are scaled."""
     try:
         data = np.fromfile(tensor.path, np.uint8, tensor.num_bytes, offset=tensor.offset)
         values: NDArray[Any] = data.view(NUMPY_TYPES[tensor.dtype]).reshape(tensor.shape)

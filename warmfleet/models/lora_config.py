@@ -82,9 +82,11 @@ class AdapterSettings(BaseModel):
     ensure_weight_tying: bool = False
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
+        """Returns a module's rank, and the factor on the product of its two matrices."""
         rank = int(_first_match(self.rank_pattern, module, self.r))
         alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
-        return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        divisor = math.sqrt(rank) if self.use_rslora else rank
+        return rank, alpha / divisor
 
     def trains_a_copy(self, module: str) -> bool:
         """Says whether PEFT gave the adapter a copy of the module, untied from any other."""
@@ -93,27 +95,28 @@ class AdapterSettings(BaseModel):
 
 
 def _first_match(patterns: Mapping[str, float], module: str, default: float) -> float:
-    """A pattern is a regular expression for the last parts of a name."""
+    """Returns the value of the first regular expression that matches the name's last parts."""
     found = (value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
     return next(found, default)
 
 
 def read_settings(source: str, keys: Json) -> AdapterSettings:
-    """Raises `ModelError` for a key that is invalid, or that asks for what is not implemented."""
+    """Parses the keys, or raises `ModelError` for one that is invalid or not implemented."""
     given = {key: value for key, value in keys.items() if value is not None}
     for key, value in given.items():
         if _is_refused(key, value):
             feature = UNIMPLEMENTED_KEYS.get(key)
             if key == "init_lora_weights":
                 feature = "it needs a changed base; PEFT can convert it to LoRA"
+            note = f" ({feature})" if feature else ""
             raise ModelError(
-                f"Adapter {source} sets {key} to {value!r:.80}{f' ({feature})' if feature else ''}"
-                ", which warmfleet does not implement."
+                f"Adapter {source} sets {key} to {value!r:.80}{note}, "
+                "which warmfleet does not implement."
             )
     try:
         settings = AdapterSettings.model_validate(given)
         for pattern in (*settings.rank_pattern, *settings.alpha_pattern):
-            _first_match({pattern: 0}, "", 0)
+            _first_match({pattern: 0}, "", 0)  # Only to compile it.
     except ValidationError as error:
         first = error.errors()[0]
         problem = f"{first['loc'][0]} ({first['msg'].lower()})"

@@ -14,12 +14,15 @@ from warmfleet.models.lora import Adapter
 from warmfleet.models.matrix import Provenance
 from warmfleet.models.replacements import Replaceable, not_replaceable, other_shape
 
-RANK_STEP = 16  # A slot has room for a multiple of this.
+RANK_STEP = 16  # A LoRA slot has room for a rank that is a multiple of this.
 
 
 @dataclass(frozen=True, slots=True)
 class AdapterRoom:
-    """What a runner can hold. A step names each sequence's adapter by its slot."""
+    """Describes a runner's LoRA slots, and checks that an adapter fits into one.
+
+    A step names each sequence's adapter by its LoRA slot.
+    """
 
     num_slots: int
     max_rank: int
@@ -42,7 +45,7 @@ class AdapterRoom:
         return replace(self, targets=targets, replaceable=replaceable)
 
     def check(self, adapter: Adapter) -> None:
-        """Raises `ModelError` unless a slot can take it."""
+        """Raises `ModelError` unless a LoRA slot can take the adapter."""
         if self.replaceable:
             self.replaceable.check(adapter)
         elif adapter.saved:
@@ -78,23 +81,29 @@ class AdapterRoom:
                 )
 
     def saved_bytes(self, adapter: Adapter) -> int:
-        """Returns what the adapter's saved tensors take of `spare_bytes`, while it has a slot."""
+        """Returns what the adapter's saved tensors take of `spare_bytes` while it is loaded."""
         return self.replaceable.num_bytes(adapter) if self.replaceable else 0
 
     def num_bytes(self, config: ModelConfig, item_bytes: int) -> int:
-        """About what all slots take, for a rank's config."""
-        hidden, width = config.hidden_size, 0
+        """Estimates the memory of all LoRA slots, for a rank's config."""
+        hidden = config.hidden_size
+        width = 0  # the inputs plus the outputs of all modules, each of which has `rank` items
         for layer in config.layers:
-            if isinstance(mixer := layer.mixer, AttentionShape):
+            mixer = layer.mixer
+            if isinstance(mixer, AttentionShape):
                 width += 4 * hidden + 2 * (mixer.num_heads + mixer.num_kv_heads) * mixer.head_size
             else:
                 width += 5 * hidden + 2 * mixer.num_channels
-            width += 3 * (hidden + layer.mlp_size) * bool(layer.mlp_size)
+            if layer.mlp_size:
+                width += 3 * (hidden + layer.mlp_size)
         return self.num_slots * self.padded_rank * width * item_bytes
 
 
 class Cut(NamedTuple):
-    """A product's output `o` gains `x @ downs[origin.owners[o]].T @ ups[:, o]`."""
+    """An adapter's factors for one fused product, such as QKV, which joins several modules.
+
+    The product's output `o` gains `x @ downs[origin.owners[o]].T @ ups[:, o]`.
+    """
 
     ranks: Ints  # [modules]; 0 for one that stays as it is
     downs: Floats  # [modules, rank, inputs], with zeros past a module's own rank
@@ -102,10 +111,10 @@ class Cut(NamedTuple):
 
 
 def cut(adapter: Adapter, origin: Provenance, rank_step: int) -> Cut:
-    """Ranks are rounded up to `rank_step`.
+    """Cuts out an adapter's factors for one product, with LoRA ranks rounded up to `rank_step`.
 
-    A rank of a worker has some outputs, or some inputs. The latter's sums add up over the ranks
-    with the product's own.
+    Under tensor parallelism a product has only some outputs, or only some inputs. In the second
+    case the adapter's partial sums are added up across the worker together with the product's own.
     """
     found = [adapter.modules.get(module.name) for module in origin.modules]
     ranks = np.array([len(each.down) if each else 0 for each in found], np.int32)
@@ -113,9 +122,11 @@ def cut(adapter: Adapter, origin: Provenance, rank_step: int) -> Cut:
     downs = np.zeros((len(found), ranks.max(), origin.num_inputs), np.float32)
     ups = np.zeros((len(origin.rows), ranks.max()), np.float32)
     for index, (module, factors) in enumerate(zip(origin.modules, found, strict=True)):
-        if factors is not None:
-            (down, up, scale), columns = factors, module.columns
-            downs[index, : len(down)] = down[:, columns.start : columns.stop]
-            own = origin.owners == index
-            ups[own, : len(down)] = up[origin.rows[own]].astype(np.float32) * np.float32(scale)
+        if factors is None:
+            continue
+        rank = len(factors.down)
+        downs[index, :rank] = factors.down[:, module.columns.start : module.columns.stop]
+        is_own = origin.owners == index
+        up = factors.up[origin.rows[is_own]].astype(np.float32)
+        ups[is_own, :rank] = up * np.float32(factors.scale)
     return Cut(ranks, downs, ups.T)

@@ -22,6 +22,8 @@ from warmfleet.core.arrays import Floats
 
 
 class _Arithmetic(NamedTuple):
+    """One NumPy operation that a family did on a weight."""
+
     function: np.ufunc
     operands: tuple[float | None, ...]  # None stands for the weight.
 
@@ -49,11 +51,13 @@ class NormWeight(np.ndarray[Any, np.dtype[np.float32]]):
 
     @classmethod
     def of(cls, name: str, stored: Floats) -> "NormWeight":
+        """Wraps the values of the checkpoint's tensor `name`."""
         weight = stored.view(cls)
         weight.origin = NormOrigin(name, stored.shape)
         return weight
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
+        """Does the arithmetic, and records it if all other operands are plain numbers."""
         if "out" in options:
             options["out"] = tuple(map(_forget_origin, options["out"]))
         plain = [np.asarray(each) if isinstance(each, NormWeight) else each for each in inputs]

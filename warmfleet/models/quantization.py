@@ -8,13 +8,23 @@ from warmfleet.models.keys import Json, RefusedKeyError, invalid, unsupported
 
 # Model Optimizer's names for FP8 weights with a scale for each tensor, or for each row.
 _MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+# Keys that are refused unless they are empty.
+_UNIMPLEMENTED_KEYS = (
+    "kv_cache_scheme",
+    "transform_config",
+    "is_marlin_format",
+    "rotation",
+    "adapter",
+)
+# The types of weight that compressed-tensors may have, and what may share a scale in each.
+_STRATEGIES = {"int4": ("group", "channel"), "float8": ("tensor", "channel", "block")}
 
 
 @dataclass(frozen=True, slots=True)
 class Quantization:
-    """Its `repr` is part of the fingerprint of a model that release 0.1.0 did not serve.
+    """How a checkpoint's matrices are quantized. The names of its tensors tell which ones are.
 
-    Which matrices are quantized, their tensors' names tell.
+    Its `repr` is part of a model's digests, so its name and its fields must stay as they are.
     """
 
     method: Literal["fp8", "awq", "gptq", "gptq_v2", "compressed-tensors", "mxfp4"]
@@ -33,32 +43,31 @@ def parse_quantization(
     if not quantization:
         return Quantization("fp8", is_in_config=False) if algorithm else None
     try:
-        if "quant_algo" in quantization and quantization.get("quant_method") in (None, "modelopt"):
-            # Its scales for keys and values are not needed, as the pool does not store them so.
-            if quantization["quant_algo"] not in _MODELOPT_FP8:
-                raise unsupported("quantization_config.quant_algo", quantization["quant_algo"])
-            return Quantization("fp8")
-        for key in (
-            "kv_cache_scheme",
-            "transform_config",
-            "is_marlin_format",
-            "rotation",
-            "adapter",
-        ):
-            if quantization.get(key):
-                raise unsupported(f"quantization_config.{key}", quantization[key])
-        match method := quantization.get("quant_method"):
-            case "fp8" | "fbgemm_fp8":
-                return Quantization("fp8", _block(quantization.get("weight_block_size")))
-            case "compressed-tensors":
-                return _compressed_tensors(quantization)
-            case "awq" | "gptq":
-                return _awq_or_gptq(method, quantization)
-            case "mxfp4":
-                return Quantization("mxfp4", group=32)
-        raise unsupported("quantization_config.quant_method", method)
+        return _by_method(quantization)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise invalid("quantization_config") from None
+
+
+def _by_method(keys: Json) -> Quantization:
+    method = keys.get("quant_method")
+    if "quant_algo" in keys and method in (None, "modelopt"):
+        # Its scales for keys and values are not needed, as the pool does not store them so.
+        if keys["quant_algo"] not in _MODELOPT_FP8:
+            raise unsupported("quantization_config.quant_algo", keys["quant_algo"])
+        return Quantization("fp8")
+    for key in _UNIMPLEMENTED_KEYS:
+        if keys.get(key):
+            raise unsupported(f"quantization_config.{key}", keys[key])
+    match method:
+        case "fp8" | "fbgemm_fp8":
+            return Quantization("fp8", _block(keys.get("weight_block_size")))
+        case "compressed-tensors":
+            return _compressed_tensors(keys)
+        case "awq" | "gptq":
+            return _awq_or_gptq(method, keys)
+        case "mxfp4":
+            return Quantization("mxfp4", group=32)
+    raise unsupported("quantization_config.quant_method", method)
 
 
 def modelopt_algorithm(modelopt: Json | None) -> object:
@@ -72,14 +81,16 @@ def modelopt_algorithm(modelopt: Json | None) -> object:
 
 
 def _require(keys: Json, key: str, *allowed: object) -> Any:
-    """The first value that is allowed is the default."""
+    """Returns a key's value in lower case, or refuses it. The first allowed one is the default."""
     value = allowed[0] if keys.get(key) is None else keys[key]
-    if (folded := value.lower() if isinstance(value, str) else value) not in allowed:
+    folded = value.lower() if isinstance(value, str) else value
+    if folded not in allowed:
         raise unsupported(f"quantization_config.{key}", value)
     return folded
 
 
 def _block(sizes: Any) -> tuple[int, int] | None:
+    """Reads the rows and columns of an FP8 block, if the config gives any."""
     if sizes is None:
         return None
     rows, columns = map(int, sizes)
@@ -89,6 +100,7 @@ def _block(sizes: Any) -> tuple[int, int] | None:
 
 
 def _awq_or_gptq(method: str, keys: Json) -> Quantization:
+    """Accepts only 4-bit weights, in the packing that each method's own tools write."""
     _require(keys, "pack_dtype", "int32")
     for each in (keys, *(keys.get("dynamic") or {}).values()):  # Some modules may differ.
         for key in ("bits", "w_bit"):
@@ -105,17 +117,19 @@ def _awq_or_gptq(method: str, keys: Json) -> Quantization:
 
 
 def _compressed_tensors(keys: Json) -> Quantization:
-    if (sparsity := (keys.get("sparsity_config") or {}).get("format")) not in (None, "dense"):
+    """Reads llm-compressor's format, whose groups of modules may be FP8 or 4-bit integers."""
+    sparsity = (keys.get("sparsity_config") or {}).get("format")
+    if sparsity not in (None, "dense"):
         raise unsupported("quantization_config.sparsity_config", sparsity)
-    block = group = None
+    block = None
+    group = None  # until a scheme with 4-bit weights is found
     for scheme in keys["config_groups"].values():
         weights = scheme["weights"]
-        kind, strategy = f"{weights['type']}{weights['num_bits']}", weights.get("strategy")
-        if kind not in ("float8", "int4"):
+        kind = f"{weights['type']}{weights['num_bits']}"
+        if kind not in _STRATEGIES:
             raise unsupported("quantization_config's weights", kind)
-        if strategy not in (
-            ("group", "channel") if kind == "int4" else ("tensor", "channel", "block")
-        ):
+        strategy = weights.get("strategy")
+        if strategy not in _STRATEGIES[kind]:
             raise unsupported("quantization_config's strategy", strategy)
         if kind == "float8":
             block = _block(weights.get("block_structure")) or block

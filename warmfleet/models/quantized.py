@@ -15,10 +15,10 @@ from warmfleet.models.matrix import Matrix, unpack
 from warmfleet.models.quantization import Quantization
 from warmfleet.models.tensors import Tensors
 
-# Finds the tensors that are stored beside a matrix, such as its scales, so that none is dropped.
-#
-# A quantizer stores `q_proj.weight_scale` or `q_proj.pre_quant_scale` beside `q_proj.weight`. A
-# loader that reads only the names it knows gets a matrix of the right shape and the wrong values.
+_FP8 = "F8_E4M3"
+_WIDE = ("F32", "F16", "BF16")
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a 32-bit word each of its eight outputs is
+_MX_GROUP = 32  # the inputs that share a scale in MXFP4
 
 # The ends of names whose tensors do not change what a matrix is.
 _WITHOUT_EFFECT = (
@@ -42,7 +42,11 @@ _WITHOUT_EFFECT = (
 
 
 class Companions:
-    """Looks up a checkpoint's tensors by the matrix that they belong to."""
+    """Finds the tensors that are stored beside a matrix, so that none is dropped.
+
+    A quantizer stores `q_proj.weight_scale` or `q_proj.pre_quant_scale` beside `q_proj.weight`. A
+    loader that reads only the names it knows gets a matrix of the right shape and the wrong values.
+    """
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
@@ -70,16 +74,12 @@ class Companions:
             )
 
 
-# Reads a part of a matrix, in whichever format its checkpoint stores it.
-
-_FP8 = "F8_E4M3"
-_WIDE = ("F32", "F16", "BF16")
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of each of a word's eight outputs
-_MX_GROUP = 32
-
-
 class MatrixReader:
-    """A shape is [outputs, inputs] of the whole matrix. A range of rows may have a step."""
+    """Turns a checkpoint's tensors into `Matrix` values, without widening them.
+
+    A shape is [outputs, inputs] of the whole matrix, also called its height and width. A range of
+    rows may have a step.
+    """
 
     def __init__(self, tensors: Tensors, quantization: Quantization | None) -> None:
         self._tensors = tensors
@@ -91,16 +91,17 @@ class MatrixReader:
         return any(tensor.dtype == _FP8 for tensor in self._tensors.stored.values())
 
     def num_bytes(self, item_bytes: int | None) -> int:
-        """About what all tensors take once loaded. Wide floats take `item_bytes`, if given."""
-        return sum(
-            math.prod(each.shape) * item_bytes
-            if item_bytes and each.dtype in _WIDE
-            else each.num_bytes
-            for each in self._tensors.stored.values()
-        )
+        """Estimates what all tensors take once loaded, with wide floats in any `item_bytes`."""
+        total = 0
+        for tensor in self._tensors.stored.values():
+            if item_bytes and tensor.dtype in _WIDE:
+                total += math.prod(tensor.shape) * item_bytes
+            else:
+                total += tensor.num_bytes
+        return total
 
     def matrix(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Matrix:
-        """`name` is the module's, without `.weight`."""
+        """Reads a part of one module's matrix. `name` has no `.weight` at its end."""
         method = self._format.method
         if method == "awq" and f"{name}.qweight" in self._tensors:
             whole = self._awq(name, *shape)
@@ -121,7 +122,7 @@ class MatrixReader:
         columns: range,
         is_transposed: bool = False,
     ) -> list[Matrix]:
-        """From the one tensor `name` that holds them all.
+        """Reads a part of each expert's matrix, from the one tensor `name` that holds them all.
 
         `shape` is [experts, outputs, inputs]. Unquantized, a transposed one has its inputs first.
         """
@@ -148,30 +149,41 @@ class MatrixReader:
         self._companions.refuse_unread(prefix, read)
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> list[Matrix]:
-        """One matrix or several. FP8 has a scale for the matrix, each row or each block."""
+        """Reads the one matrix, or the several, of a tensor of wide floats or FP8."""
         height, width = shape[-2:]
         values = self._typed(name, shape, *_WIDE, _FP8).reshape(-1, height, width)
         if values.dtype != float8_e4m3fn:
             return list(map(Matrix, values))
+
+        # FP8 has a scale for the whole matrix, for each row, or for each block.
         key = f"{name}_scale_inv"  # Despite the name, it multiplies too.
-        key, block = key if key in self._tensors else f"{name}_scale", self._format.block
+        if key not in self._tensors:
+            key = f"{name}_scale"
+        block = self._format.block
         scales = self._typed(key, None, *_WIDE).astype(np.float32)
-        if scales.size == len(values) or (scales.size == len(values) * height and block is None):
-            each = np.broadcast_to(scales.reshape(len(values), -1), values.shape[:2])
-            return list(map(Matrix, values, each.copy()))
+        is_by_matrix = scales.size == len(values)
+        is_by_row = scales.size == len(values) * height and block is None
+        if is_by_matrix or is_by_row:
+            row_scales = np.broadcast_to(scales.reshape(len(values), -1), values.shape[:2])
+            return list(map(Matrix, values, row_scales.copy()))
         rows, group = block or (height, width)
+        # This checks the shape of the scales. Each row then gets a copy of its blocks' scales.
         self._tensors.mapped(key, (*shape[:-2], -(-height // rows), -(-width // group)))
         grids = scales.reshape(-1, *scales.shape[-2:])[:, np.arange(height) // rows]
         return [Matrix(one, grid, group) for one, grid in zip(values, grids, strict=True)]
 
     def _awq(self, name: str, height: int, width: int) -> Matrix:
-        """A word holds eight outputs of one input."""
+        """Reads AWQ's format, in which a 32-bit word holds eight outputs of one input."""
         words = self._words(f"{name}.qweight", width, height // 8)
-        even, odd, mask = words[0::2], words[1::2], np.uint32(0x0F0F0F0F)
-        # Each byte now has two inputs of one output: from a word's even places, and its odd ones.
-        halves = (even & mask) | (odd & mask) << 4, (even >> 4 & mask) | (odd & ~mask)
+        # We need two inputs of one output in a byte. Pairing the codes while they are still in
+        # their words spares a transpose of the unpacked matrix.
+        even_inputs = words[0::2]
+        odd_inputs = words[1::2]
+        mask = np.uint32(0x0F0F0F0F)
+        of_even_places = (even_inputs & mask) | (odd_inputs & mask) << 4
+        of_odd_places = (even_inputs >> 4 & mask) | (odd_inputs & ~mask)
         pairs = np.empty((height // 8, 8, width // 2), np.uint8)
-        for parity, half in enumerate(halves):
+        for parity, half in enumerate((of_even_places, of_odd_places)):
             turned = np.ascontiguousarray(half.T).view(np.uint8).reshape(height // 8, -1, 4)
             for place in range(parity, 8, 2):
                 pairs[:, _AWQ_PLACES.index(place)] = turned[:, :, place // 2]
@@ -181,7 +193,7 @@ class MatrixReader:
         return self._grouped(pairs.reshape(height, -1), scales, zeros.T)
 
     def _gptq(self, name: str, height: int, width: int) -> Matrix:
-        """A word holds eight inputs of one output."""
+        """Reads GPTQ's format, in which a 32-bit word holds eight inputs of one output."""
         pairs = np.ascontiguousarray(self._words(f"{name}.qweight", width // 8, height).T)
         scales = self._scales(f"{name}.scales", height, width, is_transposed=True)
         zeros = self._words(f"{name}.qzeros", scales.shape[1], height // 8)
@@ -190,11 +202,12 @@ class MatrixReader:
         return self._grouped(pairs.view(np.uint8), scales, _codes(zeros).T, f"{name}.g_idx")
 
     def _compressed(self, name: str, height: int, width: int) -> Matrix:
-        """Codes and zeros are signed, and stored with 8 added."""
+        """Reads compressed-tensors' format, whose signed codes and zeros have 8 added."""
         pairs = self._words(f"{name}.weight_packed", height, -(-width // 8)).view(np.uint8)
         scales = self._scales(f"{name}.weight_scale", height, width)
         zeros = np.full(scales.shape, 8, np.uint8)
-        if (key := f"{name}.weight_zero_point") in self._tensors:
+        key = f"{name}.weight_zero_point"
+        if key in self._tensors:
             if self._tensors.stored[key].dtype == "I8":  # as early releases wrote it
                 zeros += self._tensors.mapped(key, scales.shape).view(np.uint8)
             else:
@@ -204,22 +217,27 @@ class MatrixReader:
     def _scales(
         self, key: str, height: int, width: int, is_transposed: bool = False
     ) -> NDArray[Any]:
-        """[outputs, groups]. A module may have another size of group than the config's."""
-        step = -1 if is_transposed else 1
-        count = -(-width // (self._format.group or width))
-        stored = self._tensors.mapped(key).size // height
-        shape = (height, stored if stored and width % stored == 0 else count)
-        scales = self._typed(key, shape[::step], *_WIDE)
-        return scales.T if is_transposed else scales
+        """Reads the scales of a 4-bit matrix, as [outputs, groups]."""
+        # A module may have another size of group than the config's, so what is stored comes first.
+        num_groups = self._tensors.mapped(key).size // height
+        if not num_groups or width % num_groups:
+            num_groups = -(-width // (self._format.group or width))
+        if is_transposed:
+            return self._typed(key, (num_groups, height), *_WIDE).T
+        return self._typed(key, (height, num_groups), *_WIDE)
 
     def _grouped(self, pairs: Bytes, scales: NDArray[Any], zeros: Bytes, order: str = "") -> Matrix:
-        """The tensor `order`, if it is there, has the group of each input."""
-        width, count, group = 2 * pairs.shape[1], scales.shape[1], self._format.group
-        group = group if group and -(-width // group) == count else width // count
-        matrix, inputs = Matrix(pairs, scales, group, zeros), np.arange(width)
+        """Makes a 4-bit matrix. The tensor `order`, if it is there, has the group of each input."""
+        width = 2 * pairs.shape[1]
+        count = scales.shape[1]
+        group = self._format.group
+        if not group or -(-width // group) != count:
+            group = width // count
+        matrix = Matrix(pairs, scales, group, zeros)
         if order not in self._tensors:
             return matrix
         groups = self._typed(order, (width,), "I32", "I64")
+        inputs = np.arange(width)
         if (groups == -1).all() or (groups == inputs // group).all():
             return matrix
         if not 0 <= groups.min() <= groups.max() < count:
@@ -232,8 +250,10 @@ class MatrixReader:
         return self._typed(name, shape, "I32").view(np.uint32)
 
     def _typed(self, name: str, shape: tuple[int, ...] | None, *types: str) -> NDArray[Any]:
+        """Returns a view of a tensor, which must have one of `types`."""
         values = self._tensors.mapped(name, shape)
-        if (found := self._tensors.stored[name].dtype) not in types:
+        found = self._tensors.stored[name].dtype
+        if found not in types:
             raise ModelError(
                 f"Tensor {name} of {self._tensors.model} has the type {found}, "
                 "which warmfleet does not implement there."
@@ -242,4 +262,5 @@ class MatrixReader:
 
 
 def _codes(words: NDArray[Any]) -> Bytes:
+    """Splits each 32-bit word along the last axis into its eight 4-bit codes."""
     return unpack(np.ascontiguousarray(words).view(np.uint8))

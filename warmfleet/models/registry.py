@@ -32,21 +32,29 @@ _OUTER_KEYS = (
 
 
 class ConfigReader(Protocol):
+    """What the registry needs of a family's class."""
+
     @property
     def ARCHITECTURES(self) -> Mapping[str, str]:
-        """By `model_type`."""
+        """The architecture that it serves for each `model_type`."""
 
-    def read(self, keys: Json) -> ModelConfig: ...
+    def read(self, keys: Json) -> ModelConfig:
+        """Parses the keys of a config.json's text model."""
 
 
 @functools.cache
 def known_families() -> dict[str, ConfigReader]:
-    """By `model_type`."""
+    """Imports every file of `models/families`, and returns their classes by `model_type`."""
     found: dict[str, ConfigReader] = {}
-    for module in pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__):
-        for each in vars(importlib.import_module(f"{_PACKAGE}.{module.name}")).values():
-            if isinstance(each, type):
-                found |= dict.fromkeys(vars(each).get("ARCHITECTURES", ()), each)
+    for file in pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__):
+        module = importlib.import_module(f"{_PACKAGE}.{file.name}")
+        for each in vars(module).values():
+            if not isinstance(each, type):
+                continue
+            # Only a class's own table counts, or a helper would take over its base's types.
+            for model_type in vars(each).get("ARCHITECTURES", ()):
+                owner = found.setdefault(model_type, each)
+                assert owner is each, f"Both {owner} and {each} serve the model_type {model_type}."
     return found
 
 
@@ -54,7 +62,8 @@ def parse_config(
     name: str, raw: Json, impl: ModelImpl = "auto", modelopt: Json | None = None
 ) -> ModelConfig:
     """Reads the config.json `raw` of the model `name`, and its hf_quant_config.json, if any."""
-    family, keys = _family(raw), text_keys(raw)
+    family = _family(raw)
+    keys = text_keys(raw)
     if family is None and impl == "warmfleet":
         raise _unknown_family(name, raw)
     try:
@@ -72,8 +81,9 @@ def parse_config(
 
 
 def text_keys(raw: Json) -> Json:
-    """Those of the text model, in a checkpoint that may have others."""
-    if not isinstance(inner := raw.get("text_config"), dict):
+    """Returns the keys of the text model, in a checkpoint that may also have a vision tower."""
+    inner = raw.get("text_config")
+    if not isinstance(inner, dict):
         return raw
     return inner | {key: raw[key] for key in _OUTER_KEYS if raw.get(key) is not None}
 
@@ -84,6 +94,7 @@ def _architecture(raw: Json) -> object:
 
 
 def _family(raw: Json) -> ConfigReader | None:
+    """Finds the family that serves this `model_type`, architecture and text model, if any does."""
     model_type = str(raw.get("model_type"))
     family = known_families().get(model_type)
     if family is None or _architecture(raw) not in (None, family.ARCHITECTURES[model_type]):
@@ -93,6 +104,7 @@ def _family(raw: Json) -> ConfigReader | None:
 
 
 def _traced(name: str, raw: Json, modelopt: Json | None) -> ModelConfig:
+    """Has transformers' modules tell the shape of a model."""
     tracer = importlib.import_module(_TRACER)
     try:
         if modelopt_algorithm(modelopt):
@@ -113,6 +125,7 @@ def _unknown_family(name: str, raw: Json) -> ModelError:
 
 
 def _introduce(name: str, raw: Json) -> str:
+    """Starts an error message that says what kind of model this is."""
     types = dict.fromkeys(str(keys.get("model_type")) for keys in (raw, text_keys(raw)))
     architecture = _architecture(raw) or "unnamed"
     return f"Model {name} has the architecture {architecture} (model_type {' with '.join(types)})"

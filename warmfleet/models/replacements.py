@@ -58,7 +58,7 @@ class AdapterTable:
 
 
 class AdapterTables(NamedTuple):
-    """None stands for the model's own table."""
+    """The embedding and the head that an adapter's requests use. None is the model's own."""
 
     embedding: AdapterTable | None
     head: AdapterTable | None
@@ -71,7 +71,7 @@ class Replaceable:
     embedding: TablePlace
     head: TablePlace
     are_tied: bool
-    row_bytes: int  # of one token in one table, as a slot holds it
+    row_bytes: int  # of one token in one table, as a LoRA slot holds it
     num_rows_on_rank: int
     norms: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # shapes, by tensor name
 
@@ -101,6 +101,7 @@ class Replaceable:
         )
 
     def _table(self, adapter: Adapter, module: str, other_module: str) -> AdapterTable | None:
+        """Returns the adapter's table for `module`, which may be the one that it is tied to."""
         saved = adapter.saved.get(f"{module}.weight")
         if saved is None and self.are_tied:
             # PEFT loads a table that is no copy over the model's own, and so over both of its uses.
@@ -109,9 +110,11 @@ class Replaceable:
         return None if saved is None else AdapterTable(saved.values, adapter.modules.get(module))
 
     def num_bytes(self, adapter: Adapter) -> int:
-        """Returns the memory that the adapter's saved tensors take in one rank's slot."""
+        """Returns the memory that the adapter's saved tensors take on one rank."""
         embedding, head = self.tables_of(adapter)
-        num_tables = int(embedding is not None) + int(bool(head and not head.is_same(embedding)))
+        num_tables = 0 if embedding is None else 1
+        if head is not None and not head.is_same(embedding):
+            num_tables += 1
         num_floats = sum(math.prod(self.norms[name]) for name in adapter.saved.keys() & self.norms)
         return num_tables * self.num_rows_on_rank * self.row_bytes + 4 * num_floats
 
@@ -136,7 +139,8 @@ class Replaceable:
 
 
 def _check_table(place: TablePlace, table: AdapterTable) -> None:
-    shape, (vocab_size, hidden_size) = table.values.shape, place.shape
+    shape = table.values.shape
+    vocab_size, hidden_size = place.shape
     if shape[1:] != (hidden_size,):
         raise other_shape(place.module, shape, place.shape)
     # Fewer rows are usual: resizing a table to its tokenizer removes the model's padding rows.
@@ -151,6 +155,7 @@ def _check_table(place: TablePlace, table: AdapterTable) -> None:
 
 
 def not_replaceable(name: str) -> ModelError:
+    """Returns the error for a saved tensor that no device can swap in."""
     return ModelError(
         f"The adapter saves the whole tensor {name} (modules_to_save), but warmfleet can replace "
         "only this model's embedding, its head, and the norms of its layers."
@@ -158,6 +163,7 @@ def not_replaceable(name: str) -> ModelError:
 
 
 def other_shape(name: str, theirs: tuple[int, ...], ours: tuple[int, ...]) -> ModelError:
+    """Returns the error for a tensor that was trained on a model of another size."""
     return ModelError(
         f"The adapter is for another model: it gives {name} the shape {list(theirs)}, "
         f"but this model's is {list(ours)}."

@@ -1,4 +1,4 @@
-"""Reads the parameters of a rotary embedding."""
+"""Reads the settings of a rotary embedding, and works out its frequencies."""
 
 import math
 from typing import Any
@@ -8,6 +8,9 @@ import numpy as np
 from warmfleet.core.arrays import Floats
 from warmfleet.models.config import Rope
 from warmfleet.models.keys import Json, RefusedKeyError, invalid, unsupported
+
+_DICT_KEYS = ("rope_scaling", "rope_parameters")  # The first that is set takes effect.
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 _COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 _KEYS_BY_KIND = {
@@ -52,8 +55,12 @@ _NEUTRAL = {
 
 
 def read_rope(keys: Json, head_size: int) -> Rope:
-    """In float32, as the models were trained: far positions magnify any other rounding."""
-    kind, share = rope_kind(keys), rope_number(keys, "partial_rotary_factor", 1)
+    """Computes the frequencies that `keys` ask for, or refuses a key that would be dropped.
+
+    It computes in float32, as the models were trained: far positions magnify any other rounding.
+    """
+    kind = rope_kind(keys)
+    share = rope_number(keys, "partial_rotary_factor", 1)
     _refuse_unread_keys(keys, kind)
     # The proportional kind pairs all of a head, and leaves the slowest pairs still.
     size = head_size if kind == "proportional" else int(head_size * share)
@@ -61,21 +68,22 @@ def read_rope(keys: Json, head_size: int) -> Rope:
         raise invalid("partial_rotary_factor (it must leave an even part of a head)")
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     powers = rope_number(keys, "rope_theta") ** exponents.astype(np.float64)
-    turns = np.float32(1) / powers.astype(np.float32)
+    frequencies = np.float32(1) / powers.astype(np.float32)  # [pairs], in radians for a position
     if kind == "linear":
-        turns = turns / rope_number(keys, "factor")
+        frequencies = frequencies / rope_number(keys, "factor")
     elif kind == "proportional":
-        turns = turns / rope_number(keys, "factor", 1)
-        turns[int(share * size // 2) :] = 0
+        frequencies = frequencies / rope_number(keys, "factor", 1)
+        frequencies[int(share * size // 2) :] = 0
     elif kind in ("llama3", "yarn"):
         # Pairs that turn often within the original context stay, slow ones are stretched in full.
-        kept = _kept_by_yarn(keys, size) if kind == "yarn" else _kept_by_llama3(keys, turns)
-        turns = kept * turns + (1 - kept) * turns / rope_number(keys, "factor")
-    return Rope(tuple(turns.tolist()), yarn_factor(keys) if kind == "yarn" else 1.0)
+        kept = _kept_by_yarn(keys, size) if kind == "yarn" else _kept_by_llama3(keys, frequencies)
+        frequencies = kept * frequencies + (1 - kept) * frequencies / rope_number(keys, "factor")
+    factor = _yarn_factor(keys) if kind == "yarn" else 1.0
+    return Rope(tuple(frequencies.tolist()), factor)
 
 
 def stretched_positions(keys: Json) -> int:
-    """The context that YaRN gives, which a config need not repeat as its limit; else 0."""
+    """Returns the context that YaRN gives, or else 0. A config need not repeat it."""
     if rope_kind(keys) != "yarn":
         return 0
     return int(rope_number(keys, "original_max_position_embeddings") * rope_number(keys, "factor"))
@@ -109,56 +117,59 @@ def rope_number(keys: Json, key: str, default: float | None = None) -> float:
 
 
 def _kept_by_llama3(keys: Json, frequencies: Floats) -> Floats:
+    """Returns, for each pair, the share of its frequency that Llama 3 does not stretch."""
     turns = rope_number(keys, "original_max_position_embeddings") * frequencies / (2 * math.pi)
-    low, high = rope_number(keys, "low_freq_factor"), rope_number(keys, "high_freq_factor")
+    low = rope_number(keys, "low_freq_factor")
+    high = rope_number(keys, "high_freq_factor")
     return np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
 
 
 def _kept_by_yarn(keys: Json, size: int) -> Floats:
+    """Returns, for each pair, the share of its frequency that YaRN does not stretch."""
     radians = rope_number(keys, "original_max_position_embeddings") / (2 * math.pi)
-    if (theta := rope_number(keys, "rope_theta")) <= 1:
+    theta = rope_number(keys, "rope_theta")
+    if theta <= 1:
         raise invalid("rope_theta for its rotary embedding")
-    # The pairs that make so many turns within the original context.
-    first, last = (
-        size / 2 * math.log(radians / turns, theta)
-        for turns in (rope_number(keys, "beta_fast", 32), rope_number(keys, "beta_slow", 1))
-    )
+
+    def pair_that_makes(num_turns: float) -> float:
+        """Returns the index of the pair that turns so often within the original context."""
+        return size / 2 * math.log(radians / num_turns, theta)
+
+    # The share falls in a straight line, from 1 at the pair `first` to 0 at the pair `last`.
+    first = pair_that_makes(rope_number(keys, "beta_fast", 32))
+    last = pair_that_makes(rope_number(keys, "beta_slow", 1))
     if keys.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, size - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, size - 1)
     pairs = np.arange(size // 2, dtype=np.float32)
     kept: Floats = 1 - np.clip((pairs - first) / (last - first or 0.001), 0, 1)
     return kept
 
 
-def yarn_factor(keys: Json) -> float:
+def _yarn_factor(keys: Json) -> float:
     """Returns what YaRN multiplies every cosine and sine by."""
     growth = 0.1 * math.log(max(rope_number(keys, "factor"), 1))
     usual = 1 + growth
     if keys.get("mscale") and keys.get("mscale_all_dim"):
-        above, below = (1 + growth * rope_number(keys, key) for key in ("mscale", "mscale_all_dim"))
+        above = 1 + growth * rope_number(keys, "mscale")
+        below = 1 + growth * rope_number(keys, "mscale_all_dim")
         usual = above / below
     return rope_number(keys, "attention_factor", usual)
 
 
-# Gathers a config's rotary settings, which it may spread over several keys, into one of them.
-#
-# A config.json is often edited by hand to lengthen a model's context, following advice that was
-# written for another release of transformers. Given
-#
-#     {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"rope_type": "yarn", "factor": 4}}
-#
-# a reader that takes only `rope_scaling` rotates with the default theta, and answers nonsense. Our
-# families and transformers' modules are therefore both given the gathered keys.
-#
-# A config that loses nothing as it is written stays as it is, since its keys name its stored blocks.
-
-_DICT_KEYS = ("rope_scaling", "rope_parameters")  # The first that is set takes effect.
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
-
-
 def gather_rope_keys(keys: Json, defaults: Json) -> Json:
-    """Returns `keys` with all rotary settings in the dict that takes effect.
+    """Returns a config's `keys` with all rotary settings in the dict that takes effect.
+
+    A config.json is often edited by hand to lengthen a model's context, following advice that was
+    written for another release of transformers. Given
+
+        "rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"rope_type": "yarn", "factor": 4}
+
+    a reader that takes only `rope_scaling` rotates with the default theta, and answers nonsense.
+    Our families and transformers' modules are therefore both given the gathered keys. A config that
+    loses nothing as it is written stays as it is, since its keys name its stored blocks.
 
     `defaults` has the model's `rope_theta` and `partial_rotary_factor` for a config with none.
     """
@@ -202,9 +213,9 @@ def refuse_misplaced_scaling(outer: Json, text: Json) -> None:
         if not isinstance(rope, dict) or rope_kind(rope) == "default":
             continue
         inner = text.get("rope_scaling") or text.get("rope_parameters")
-        if not isinstance(inner, dict) or any(
-            inner.get(key) != rope.get(key) for key in ("factor", _ORIGINAL_LENGTH) if key in rope
-        ):
+        stated = [key for key in ("factor", _ORIGINAL_LENGTH) if key in rope]
+        is_repeated = isinstance(inner, dict) and all(inner.get(key) == rope[key] for key in stated)
+        if not is_repeated:
             raise RefusedKeyError(
                 f"Model {{model}} sets {name} beside text_config, where its text model does not "
                 "read it; move it into text_config."
@@ -229,4 +240,4 @@ def _with_attention_factor(rope: dict[str, Any]) -> dict[str, Any]:
     if rope_kind(rope) != "yarn" or not is_alone:
         raise unsupported("attn_factor", multiplier)
     rest = {key: value for key, value in rope.items() if key != "attn_factor"}
-    return rest | {"attention_factor": yarn_factor(rest) * rope_number(rope, "attn_factor")}
+    return rest | {"attention_factor": _yarn_factor(rest) * rope_number(rope, "attn_factor")}

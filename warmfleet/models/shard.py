@@ -6,51 +6,64 @@ from typing import Protocol
 
 from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import ModelError
-from warmfleet.models.config import AttentionShape, LayerShape, ModelConfig
+from warmfleet.models.config import HeadCounts, LayerShape, ModelConfig
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
+    """One rank of `size`, and the arithmetic that finds its part of each tensor.
+
+    A rank has a run of each mixer's heads, of each MLP's and each expert's inner width, and of the
+    vocabulary.
+    """
+
     rank: int = 0
     size: int = 1
 
     def part(self, count: int) -> range:
-        """This rank's run of `count` rows. Runs differ in length by one at most."""
+        """Returns this rank's run of `count` rows. Runs differ in length by one at most."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def heads(self, count: int, size: int = 1) -> range:
-        """This rank's rows of `count` heads. With more ranks than heads, several hold the same."""
+        """Returns this rank's rows of `count` heads that have `size` rows each.
+
+        With more ranks than heads, several ranks hold the same head.
+        """
         first = self.part(count).start
-        return range(first * size, (first + max(1, count // self.size)) * size)
+        num_own = max(1, count // self.size)
+        return range(first * size, (first + num_own) * size)
 
     def runs(self, groups: Sequence[tuple[int, int]]) -> list[range]:
-        """This rank's rows of groups of heads that follow one another: a count and a size each."""
-        runs, start = [], 0
+        """Returns this rank's rows of a matrix in which groups of heads follow one another.
+
+        A group is a count and a size. For a fused QKV of `[(4, 8), (2, 8), (2, 8)]`, rank 1 of 2
+        gets the rows 16 to 32, 40 to 48 and 56 to 64.
+        """
+        runs = []
+        start = 0
         for count, size in groups:
             runs.append(shifted(self.heads(count, size), start))
             start += count * size
         return runs
 
     def of(self, config: ModelConfig) -> ModelConfig:
-        """The shape of this rank's layers. The vocabulary's size stays whole."""
+        """Returns the config with this rank's heads and widths. `vocab_size` stays whole."""
         return replace(config, layers=tuple(map(self._layer, config.layers)))
 
     def _layer(self, layer: LayerShape) -> LayerShape:
-        """Every rank has a part of each expert."""
-        mixer, experts = layer.mixer, layer.experts
-        many, few = (len(self.heads(count)) for count in _head_counts(layer))
-        if isinstance(mixer, AttentionShape):
-            mixer = replace(mixer, num_heads=many, num_kv_heads=few)
-        else:
-            mixer = replace(mixer, num_value_heads=many, num_key_heads=few)
-        experts = experts and replace(experts, size=len(self.part(experts.size)))
-        return LayerShape(mixer, len(self.part(layer.mlp_size)), experts)
+        whole = layer.mixer.heads
+        own = HeadCounts(len(self.heads(whole.num_heads)), len(self.heads(whole.num_shared)))
+        experts = layer.experts
+        if experts is not None:
+            experts = replace(experts, size=len(self.part(experts.size)))
+        return LayerShape(layer.mixer.with_heads(own), len(self.part(layer.mlp_size)), experts)
 
 
 WHOLE = Shard()
 
 
 def shifted(rows: range, by: int) -> range:
+    """Returns a run of rows moved `by` places on."""
     return range(rows.start + by, rows.stop + by)
 
 
@@ -66,27 +79,20 @@ class Peers(Protocol):
 
 def check_tensor_parallel(config: ModelConfig, size: int) -> None:
     """Raises `ModelError` unless the model's heads divide among `size` ranks."""
-
-    counts = {_head_counts(layer): layer.mixer for layer in config.layers}
-
-    def divides(ranks: int, many: int, few: int) -> bool:
-        return many % ranks == 0 and (few % ranks == 0 or ranks % few == 0)
-
-    for (many, few), mixer in counts.items():
-        if not divides(size, many, few):
-            sizes = [n for n in range(1, many + 1) if all(divides(n, *each) for each in counts)]
-            heads = f"{many} attention heads and {few} key-value heads"
-            if not isinstance(mixer, AttentionShape):
-                heads = f"{many} value heads and {few} key heads of linear attention"
-            raise ModelError(
-                f"The model's {heads} do not divide among {size} ranks; "
-                f"--tensor-parallel-size can be {', '.join(map(str, sizes))}."
-            )
+    mixers = {layer.mixer.heads: layer.mixer for layer in config.layers}
+    for heads, mixer in mixers.items():
+        if _divides(heads, size):
+            continue
+        candidates = range(1, heads.num_heads + 1)
+        sizes = [n for n in candidates if all(_divides(each, n) for each in mixers)]
+        raise ModelError(
+            f"The model's {mixer.describe_heads()} do not divide among {size} ranks; "
+            f"--tensor-parallel-size can be {', '.join(map(str, sizes))}."
+        )
 
 
-def _head_counts(layer: LayerShape) -> tuple[int, int]:
-    """The heads, and the fewer ones that they share."""
-    mixer = layer.mixer
-    if isinstance(mixer, AttentionShape):
-        return mixer.num_heads, mixer.num_kv_heads
-    return mixer.num_value_heads, mixer.num_key_heads
+def _divides(heads: HeadCounts, num_ranks: int) -> bool:
+    """Says whether ranks get equal parts. Shared heads may be split, or copied to several."""
+    if heads.num_heads % num_ranks:
+        return False
+    return heads.num_shared % num_ranks == 0 or num_ranks % heads.num_shared == 0

@@ -41,6 +41,8 @@ _OTHER_MODELS = re.compile(r"(model\.)?(visual|mtp|multi_modal_\w+|(embed_)?(vis
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """Where one tensor's bytes are, as its file's header says."""
+
     path: Path
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
@@ -79,6 +81,7 @@ class Tensors:
         return name in self.stored
 
     def mapped(self, name: str, shape: tuple[int, ...] | None = None) -> NDArray[Any]:
+        """Returns a view of a tensor, and notes that it was used. Checks any `shape` given."""
         tensor = self.stored.get(name)
         if tensor is None:
             raise ModelError(f"The weights of {self.model} lack the tensor {name}.")
@@ -93,7 +96,8 @@ class Tensors:
                 f"but its config.json calls for {list(shape)}."
             )
         self.used.add(name)
-        if (pages := self._files.get(tensor.path)) is None:
+        pages = self._files.get(tensor.path)
+        if pages is None:
             with tensor.opened() as file:
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
             self._files[tensor.path] = pages
@@ -103,16 +107,21 @@ class Tensors:
 
 
 def text_model_name(name: str) -> str | None:
-    """As in a checkpoint of the text model alone. None for a part of another model."""
+    """Returns the name that a tensor would have in a checkpoint of the text model alone.
+
+    Returns None for a part of another model, such as a vision tower.
+    """
     name = _NESTED.sub("model.", name).replace("model.lm_head", "lm_head")
     return None if _OTHER_MODELS.match(name) else name
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
+    """Lists a safetensors file's tensors, or raises `ModelError` if it is damaged or cut short."""
     try:
         with path.open("rb") as file:
             stamp = FileStamp.of(file.fileno())
             size = stamp.num_bytes
+            # The file has the header's length in 8 bytes, the header in JSON, and then the data.
             length = int.from_bytes(file.read(8), "little")
             if length > min(size, _MAX_HEADER_BYTES):
                 raise ValueError("no header")
@@ -135,12 +144,16 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
 
 
 def _stored(path: Path, stamp: FileStamp, data_offset: int, entry: dict[str, Any]) -> StoredTensor:
+    """Reads one entry of a header, or raises `ValueError`."""
     start, stop = map(int, entry["data_offsets"])
-    dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
+    dtype = str(entry["dtype"])
+    shape = tuple(map(int, entry["shape"]))
     if not 0 <= start <= stop:
         raise ValueError("offsets out of order")
     if dtype in NUMPY_TYPES:
         expected = math.prod(shape) * np.dtype(NUMPY_TYPES[dtype]).itemsize
         if stop - start != expected:
             raise ValueError("size and shape disagree")
-    return StoredTensor(path, dtype, shape, data_offset + start, stop - start, stamp)
+    return StoredTensor(
+        path, dtype, shape, offset=data_offset + start, num_bytes=stop - start, stamp=stamp
+    )

@@ -21,13 +21,15 @@ _OTHER_VOCABULARIES = {"<|begin_of_text|>": 128000, "<|endoftext|>": 151643}
 
 @dataclass(frozen=True, slots=True)
 class LoadedTokenizer:
+    """A model's fast tokenizer, with what its chat templates need."""
+
     backend: tokenizers.Tokenizer
     special_tokens: Mapping[str, str]  # `bos_token`, `eos_token` and their kin
     chat_templates: Mapping[str, str]  # by name, such as `default` and `tool_use`
 
 
 def load_tokenizer(folder: Path) -> LoadedTokenizer:
-    """The first call takes a second, to import transformers."""
+    """Loads a folder's tokenizer. The first call takes a second, to import transformers."""
     with tempfile.TemporaryDirectory(prefix="warmfleet-") as clean:
         _copy_clean(folder, Path(clean))
         loaded = _from_pretrained(folder, Path(clean))
@@ -49,8 +51,12 @@ def load_auto_tokenizer(folder: Path) -> Any:
 
 
 def _copy_clean(folder: Path, clean: Path) -> None:
-    """transformers reads only plain UTF-8. The copy also leaves out the model's own code."""
-    if not (vocabulary := vocabulary_files(folder)):
+    """Copies the tokenizer's files to `clean` in plain UTF-8, which is all transformers reads.
+
+    The copy also leaves out the model's own code.
+    """
+    vocabulary = vocabulary_files(folder)
+    if not vocabulary:
         raise ModelError(
             f"The model in {folder} has no tokenizer: it needs {TOKENIZER}, tokenizer.model, "
             "or vocab.json and merges.txt."
@@ -66,6 +72,7 @@ def _copy_clean(folder: Path, clean: Path) -> None:
 
 
 def _from_pretrained(folder: Path, clean: Path) -> Any:
+    """Loads the tokenizer from its `clean` copy. Errors name the `folder` that the user gave."""
     import transformers
 
     # AutoTokenizer imports torch, and replaces a tokenizer.json's rules with those of a class,
@@ -113,6 +120,7 @@ def _is_tekken(backend: tokenizers.Tokenizer) -> bool:
 
 
 def _by_name(templates: object) -> dict[str, str]:
+    """Returns chat templates by name. A lone one is the default."""
     if isinstance(templates, str):
         return {"default": templates}
     return templates if isinstance(templates, dict) else {}

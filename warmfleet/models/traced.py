@@ -25,14 +25,16 @@ _NUM_TOKENS = 3
 
 
 class UntraceableError(Exception):
-    """Says why, as a clause about the model."""
+    """Refuses a model. Its text says why, as a clause such as "it has recurrent layers"."""
 
 
 class AttentionCall(NamedTuple):
+    """The arguments with which one of transformers' layers calls its attention."""
+
     module: Any
     queries: Tensor  # [1, heads, tokens, size], already rotated
-    keys: Tensor
-    values: Tensor
+    keys: Tensor  # [1, KV heads, tokens, size], already rotated
+    values: Tensor  # [1, KV heads, tokens, size of a value]
     mask: Tensor | None
     keywords: dict[str, Any]
     masked_window: int | None = None  # in a trace, that of the mask that transformers made for it
@@ -44,7 +46,9 @@ _attend: ContextVar[Callable[[AttentionCall], Tensor]] = ContextVar("attend")
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **rest: Any
 ) -> tuple[Tensor, None]:
-    return _attend.get()(AttentionCall(module, query, key, value, attention_mask, rest)), None
+    """Is the attention that transformers calls. It hands the call to what `attending` has set."""
+    call = AttentionCall(module, query, key, value, mask=attention_mask, keywords=rest)
+    return _attend.get()(call), None
 
 
 # The masks that a model has asked for while it is traced, each with its window, or 0 for none.
@@ -71,7 +75,10 @@ transformers.AttentionMaskInterface.register(_TRACING, _note_mask)
 
 @contextlib.contextmanager
 def attending(attend: Callable[[AttentionCall], Tensor]) -> Iterator[None]:
-    """`attend` returns [1, tokens, heads, size of a value]."""
+    """Sends this thread's calls of attention to `attend`, during the block.
+
+    `attend` returns [1, tokens, heads, size of a value].
+    """
     token = _attend.set(attend)
     try:
         yield
@@ -132,7 +139,7 @@ def decoder_of(model: Any) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Traced:
-    """The definition of such a model."""
+    """The `Definition` of a model that transformers' modules run: just its config.json."""
 
     config_json: str
     # Each layer's window, if those of the forward pass are not the ones that the config suggests.
@@ -151,7 +158,7 @@ class Traced:
         return str(json.loads(self.config_json)["model_type"])
 
     def parts(self) -> tuple[Any, Any]:
-        """transformers' class and config."""
+        """Returns transformers' class for the model, and its config object."""
         return _parts(json.loads(self.config_json))
 
 
@@ -172,10 +179,10 @@ def trace(raw: Json) -> ModelConfig:
 
 
 def _trace(raw: Json) -> ModelConfig:
-    kind, config = _parts(raw)
+    model_class, config = _parts(raw)
     text = config.get_text_config(decoder=True)
-    _refuse_by_config(kind, config, text)
-    calls, model = _calls(kind, config)
+    _refuse_by_config(model_class, config, text)
+    calls, model = _run_without_data(model_class, config)
     if len(calls) != text.num_hidden_layers:
         raise UntraceableError("not each of its layers makes one call of a registered attention")
     shapes = [_shape(text, call) for call in calls]
@@ -188,7 +195,7 @@ def _trace(raw: Json) -> ModelConfig:
         Traced(json.dumps(raw, sort_keys=True), None if windows == suggested else windows),
         vocab_size=min(vocab_size, model.get_input_embeddings().weight.shape[0]),
         hidden_size=hidden_size,
-        layers=tuple(LayerShape(shape, 0) for shape in shapes),
+        layers=tuple(LayerShape(shape, mlp_size=0) for shape in shapes),
         max_positions=_max_positions(text),
         norm_eps=0.0,
         dtype=str(config.dtype or "float32").removeprefix("torch."),
@@ -200,7 +207,8 @@ def _with_gathered_rope(raw: Json) -> Json:
     """Puts the text model's rotary settings where transformers drops none of them."""
     has_text_config = isinstance(raw.get("text_config"), dict)
     text = raw["text_config"] if has_text_config else raw
-    model_type, usual_theta = str(text.get("model_type")), None
+    model_type = str(text.get("model_type"))
+    usual_theta = None
     if model_type in transformers.CONFIG_MAPPING:
         usual_theta = transformers.CONFIG_MAPPING[model_type].default_theta
     text = gather_rope_keys(text, {"rope_theta": usual_theta, "partial_rotary_factor": None})
@@ -208,6 +216,7 @@ def _with_gathered_rope(raw: Json) -> Json:
 
 
 def _parts(raw: Json) -> tuple[Any, Any]:
+    """Finds transformers' class that generates text for a config.json, and parses the config."""
     if str(raw.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise UntraceableError("it is unknown there, and a checkpoint's own code is never run")
     # A config could otherwise name kernels to download.
@@ -217,21 +226,25 @@ def _parts(raw: Json) -> tuple[Any, Any]:
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     )
-    kinds = [table[type(config)] for table in tables if type(config) in table]
-    named = [kind for kind in kinds if kind.__name__ in (config.architectures or [kind.__name__])]
-    if not named or config.is_encoder_decoder:
+    classes = [table[type(config)] for table in tables if type(config) in table]
+    if config.architectures:
+        classes = [each for each in classes if each.__name__ in config.architectures]
+    if not classes or config.is_encoder_decoder:
         raise UntraceableError("it is no decoder that generates text")
-    kind = named[0]
-    return kind, config if isinstance(config, kind.config_class) else config.get_text_config()
+    model_class = classes[0]
+    if not isinstance(config, model_class.config_class):
+        config = config.get_text_config()
+    return model_class, config
 
 
-def _refuse_by_config(kind: Any, config: Any, text: Any) -> None:
+def _refuse_by_config(model_class: Any, config: Any, text: Any) -> None:
+    """Refuses what a trace would not show. `text` is the config of the text model."""
     if getattr(config, "quantization_config", None):
         raise UntraceableError("it has a quantization_config")
     for layer_type in getattr(text, "layer_types", None) or ():
         if layer_type not in ("full_attention", "sliding_attention"):
             raise UntraceableError(f"it has layers of the type {layer_type}")
-    if getattr(kind, "_is_stateful", False):
+    if getattr(model_class, "_is_stateful", False):
         raise UntraceableError("it has recurrent layers")
     # Llama 4 scales the queries of a layer that has no rotation by their place in the step, which
     # is not their position. That starts too far into a sequence for the start-up check to see it.
@@ -239,7 +252,7 @@ def _refuse_by_config(kind: Any, config: Any, text: Any) -> None:
         raise UntraceableError("it sets attn_temperature_tuning")
 
 
-def _calls(kind: Any, config: Any) -> tuple[list[AttentionCall], Any]:
+def _run_without_data(model_class: Any, config: Any) -> tuple[list[AttentionCall], Any]:
     """Runs a model as a worker will, but on no data. Returns its calls of attention, and itself."""
     calls: list[AttentionCall] = []
     masks: list[tuple[Tensor, int]] = []
@@ -258,10 +271,10 @@ def _calls(kind: Any, config: Any) -> tuple[list[AttentionCall], Any]:
     config._experts_implementation = "batched_mm"
     with torch.device("meta"), torch.inference_mode(), attending(note):
         try:
-            model = kind(config)
+            model = model_class(config)
         except ValueError:  # It has no experts, or none that can be set.
             config._experts_implementation = None
-            model = kind(config)
+            model = model_class(config)
         for module in model.modules():
             if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
                 module.rope_type = "default"
@@ -272,9 +285,13 @@ def _calls(kind: Any, config: Any) -> tuple[list[AttentionCall], Any]:
 
 
 def _shape(text: Any, call: AttentionCall) -> AttentionShape:
-    keywords, (_, heads, _, size) = call.keywords, call.queries.shape
+    """Reads a layer's mixer off its call, or refuses what our attention cannot compute."""
+    keywords = call.keywords
+    _, heads, _, size = call.queries.shape
     is_causal = keywords.get("is_causal")
-    if not (getattr(call.module, "is_causal", True) if is_causal is None else is_causal):
+    if is_causal is None:
+        is_causal = getattr(call.module, "is_causal", True)
+    if not is_causal:
         raise UntraceableError("its attention is not causal")
     if call.mask is not None or keywords.get("position_bias") is not None:
         raise UntraceableError("its attention has a mask or a bias of its own")
@@ -287,7 +304,7 @@ def _shape(text: Any, call: AttentionCall) -> AttentionShape:
         num_heads=heads,
         num_kv_heads=call.keys.shape[1],
         head_size=size,
-        rope=Rope((0.0,) * (size // 2)),
+        rope=Rope.identity(size),  # The modules rotate by themselves.
         scale=float(keywords.get("scaling") or size**-0.5),
         window=_window_in_force(text, window),
         soft_cap=float(keywords.get("softcap") or 0),
@@ -303,15 +320,19 @@ def _suggested_window(text: Any, index: int, call: AttentionCall) -> int:
 
 
 def _window_in_force(text: Any, window: int | None) -> int:
-    """A window that is no shorter than the context counts as none."""
+    """Returns the window, or 0 for none. One that covers the whole context counts as none."""
     return window if window and 0 < window < _max_positions(text) else 0
 
 
 def _max_positions(text: Any) -> int:
-    """Past its first length, `longrope` rotates by a batch's length, which no cache can follow."""
+    """Returns the longest context that can be served.
+
+    Past its first length, `longrope` rotates by a batch's length, which no cache can follow.
+    """
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
-    if not (count := getattr(text, "max_position_embeddings", None)):
+    count = getattr(text, "max_position_embeddings", None)
+    if not count:
         raise UntraceableError("it states no max_position_embeddings")
     return int(count)

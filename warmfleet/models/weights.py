@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from warmfleet.core.arrays import Floats
+from warmfleet.core.arrays import Bytes, Floats
 from warmfleet.core.errors import ModelError
-from warmfleet.models import Checkpoint, fetch_weights
 from warmfleet.models.builder import Activation, Builder, Linear, Mlp, V
+from warmfleet.models.checkpoint import Checkpoint, fetch_weights
 from warmfleet.models.matrix import Matrix, Provenance, stack
 from warmfleet.models.norms import NormWeight
 from warmfleet.models.quantized import MatrixReader
@@ -17,11 +17,17 @@ from warmfleet.models.tensors import StoredTensor, Tensors, text_model_name
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
-_EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
+_EMBEDDING = "model.embed_tokens"
+_HEAD = "lm_head"
+_NUM_COMPARED_PARTS = 64  # Tables are compared in parts, so that two that differ are hardly read.
 
 
 class Weights:
-    """A matrix is a view of its file wherever it can be; nothing is kept here."""
+    """Hands a family one rank's part of each of a checkpoint's tensors.
+
+    `whole` is the model's config, and `config` has this rank's heads and widths. A matrix is a view
+    of its file wherever it can be; nothing is kept here.
+    """
 
     def __init__(self, checkpoint: Checkpoint, shard: Shard = WHOLE) -> None:
         check_tensor_parallel(checkpoint.config, shard.size)
@@ -39,33 +45,37 @@ class Weights:
         return self.reader.is_fp8
 
     def num_bytes(self, item_bytes: int | None = None) -> int:
-        """About what the shard takes once loaded: as stored, or converted to `item_bytes`."""
+        """Estimates what the shard takes once loaded: as stored, or converted to `item_bytes`."""
         return self.reader.num_bytes(item_bytes) // self.shard.size
 
     def build(self, ops: Builder[V]) -> None:
-        """Runs the family's function."""
+        """Has the family build the model on `ops`, and refuses a bias that it left unread."""
         self.whole.family.build(ops, self)
         for name in self.tensors.stored:
-            if name.endswith(".bias") and name not in self.tensors.used and not self._is_void(name):
+            is_unread_bias = name.endswith(".bias") and name not in self.tensors.used
+            # Some quantizers write zeros for every bias that a model lacks.
+            if is_unread_bias and self.tensors.mapped(name).any():
                 raise ModelError(
                     f"Model {self.tensors.model} has the tensor {name}, "
                     "which its config.json does not call for."
                 )
 
     def layers(self) -> Iterator["LayerWeights"]:
+        """Yields the weights of each layer, in order."""
         return (LayerWeights(self, index) for index in range(self.whole.num_layers))
 
     def embedding(self, name: str = _EMBEDDING, width: int | None = None) -> Matrix:
-        """The rows `vocab_rows`."""
+        """Returns the rows `vocab_rows` of a table that has a row for each token."""
         shape = (self.whole.vocab_size, width or self.whole.hidden_size)
         return self.matrix(name, shape, self.vocab_rows)
 
     def head(self) -> Matrix | None:
-        """The rows `vocab_rows` of the output projection. None where that is the embedding."""
+        """Returns the rows `vocab_rows` of the head, or None if that is the embedding."""
         is_tied = self.whole.tied_embeddings and f"{_HEAD}.weight" not in self.tensors
         return None if is_tied else self.embedding(_HEAD)
 
     def final_norm(self) -> Floats:
+        """Returns the weight of the norm before the head."""
         return self.floats("model.norm.weight", self.whole.hidden_size)
 
     def floats(self, name: str, *shape: int) -> Floats:
@@ -80,80 +90,106 @@ class Weights:
         rows: range | None = None,
         columns: range | None = None,
     ) -> Matrix:
-        part = name, shape, rows or range(shape[0]), columns or range(shape[1])
-        return replace(self.reader.matrix(*part), origin=Provenance.of(*part))
-
-    def _is_void(self, bias: str) -> bool:
-        """Some quantizers write zeros for every bias that a model lacks."""
-        return not self.tensors.mapped(bias).any()
+        """Returns these rows and columns of a module's matrix, or all of them."""
+        rows = rows or range(shape[0])
+        columns = columns or range(shape[1])
+        matrix = self.reader.matrix(name, shape, rows, columns)
+        return replace(matrix, origin=Provenance.of(name, shape, rows, columns))
 
     def _tie(self) -> None:
-        """As in transformers: one stored table serves as both, and two that differ stay apart."""
-        stored, embedding, head = self.tensors.stored, f"{_EMBEDDING}.weight", f"{_HEAD}.weight"
+        """Makes one stored table serve as embedding and head, as transformers does.
+
+        Two stored tables that differ stay apart.
+        """
+        stored = self.tensors.stored
+        embedding = f"{_EMBEDDING}.weight"
+        head = f"{_HEAD}.weight"
         if head in stored and embedding not in stored:
             stored[embedding] = stored.pop(head)
-        elif head in stored:
-            tables = [self.tensors.mapped(n).reshape(-1).view(np.uint8) for n in (embedding, head)]
-            if all(map(np.array_equal, *(np.array_split(table, 64) for table in tables))):
-                del stored[head]
+        elif head in stored and self._have_equal_bytes(embedding, head):
+            del stored[head]
+
+    def _have_equal_bytes(self, name: str, other_name: str) -> bool:
+        def parts(tensor: str) -> list[Bytes]:
+            as_bytes = self.tensors.mapped(tensor).reshape(-1).view(np.uint8)
+            return np.array_split(as_bytes, _NUM_COMPARED_PARTS)
+
+        return all(map(np.array_equal, parts(name), parts(other_name)))
 
 
 class LayerWeights:
-    """Takes names within the layer and sizes of the whole model, and gives this rank's parts."""
+    """Reads this rank's parts of one layer.
+
+    Its methods take names within the layer, such as `mlp.up_proj`, and sizes of the whole model. An
+    *inward* projection reads the residual stream and is split by its outputs: vLLM calls it
+    column-parallel. An *outward* one writes to the stream and is split by its inputs: row-parallel.
+    """
 
     def __init__(self, weights: Weights, index: int) -> None:
         self.index = index
         self.whole = weights.whole.layers[index]
         self.shard = weights.shard
         self.config = weights.config
-        self._weights, self._prefix = weights, f"model.layers.{index}."
+        self._weights = weights
+        self._prefix = f"model.layers.{index}."
         self._hidden = weights.whole.hidden_size
 
     def has(self, name: str) -> bool:
+        """Says whether the checkpoint has this tensor."""
         return self._prefix + name in self._weights.tensors
 
     def floats(self, name: str, *shape: int) -> Floats:
+        """Returns a small tensor, whole and in float32."""
         return self._weights.floats(self._prefix + name, *shape)
 
     def norm(self, name: str) -> Floats:
+        """Returns the weight of a norm of the residual stream."""
         return self.floats(f"{name}.weight", self._hidden)
 
     def inward(
         self, name: str, height: int, rows: range | None = None, bias: bool = False
     ) -> Linear:
-        """A projection of the residual stream: these of its rows, or all."""
+        """Reads a projection of the stream to `height` outputs: these of its rows, or all."""
         matrix = self._weights.matrix(self._prefix + name, (height, self._hidden), rows)
-        biases = self.floats(f"{name}.bias", height)[rows or range(height)] if bias else None
-        return Linear(matrix, biases)
+        if not bias:
+            return Linear(matrix)
+        return Linear(matrix, self.floats(f"{name}.bias", height)[rows or range(height)])
 
     def outward(self, name: str, width: int, bias: bool = False) -> Linear:
-        """A projection onto the residual stream, of this rank's part of its inputs."""
-        shape, columns = (self._hidden, width), self.shard.part(width)
-        matrix = self._weights.matrix(self._prefix + name, shape, columns=columns)
-        return Linear(matrix, self.once(self.floats(f"{name}.bias", shape[0])) if bias else None)
+        """Reads a projection onto the stream, for this rank's part of its `width` inputs."""
+        shape = (self._hidden, width)
+        matrix = self._weights.matrix(self._prefix + name, shape, columns=self.shard.part(width))
+        if not bias:
+            return Linear(matrix)
+        return Linear(matrix, self.on_first_rank(self.floats(f"{name}.bias", self._hidden)))
 
-    def once(self, bias: Floats) -> Floats:
-        """For a sum over the ranks."""
+    def on_first_rank(self, bias: Floats) -> Floats:
+        """Returns the bias on rank 0 and zeros elsewhere, so that their sum has it once."""
         return np.zeros_like(bias) if self.shard.rank else bias
 
     def fused(self, name: str, groups: Sequence[tuple[int, int]], bias: bool = False) -> Linear:
-        """A projection to groups of heads, each with a count and a size."""
+        """Reads a projection to groups of heads, each a count and a size, as in `Shard.runs`."""
         height = sum(count * size for count, size in groups)
         return joined([self.inward(name, height, rows, bias) for rows in self.shard.runs(groups)])
 
     def qkv(self, names: Sequence[str] = "qkv", bias: bool = False) -> Linear:
-        """The outputs of the projections that are named."""
+        """Reads `q_proj`, `k_proj` and `v_proj`, or those in `names`, as one projection."""
         shape = self._weights.whole.attentions[self.index]
         counts = {"q": shape.num_heads, "k": shape.num_kv_heads, "v": shape.num_kv_heads}
-        groups = [(f"self_attn.{name}_proj", (counts[name], shape.head_size)) for name in names]
-        return joined([self.fused(name, [heads], bias) for name, heads in groups])
+        parts = [
+            self.fused(f"self_attn.{name}_proj", [(counts[name], shape.head_size)], bias)
+            for name in names
+        ]
+        return joined(parts)
 
     def head_norms(self, names: Sequence[str] = "qk") -> tuple[Floats, Floats]:
+        """Returns the weights of the norms on each query head and each key head."""
         size = self.config.attentions[self.index].head_size
         queries, keys = (self.floats(f"self_attn.{name}_norm.weight", size) for name in names)
         return queries, keys
 
     def out(self, bias: bool = False) -> Linear:
+        """Reads attention's output projection."""
         shape = self._weights.whole.attentions[self.index]
         return self.outward("self_attn.o_proj", shape.num_heads * shape.head_size, bias)
 
@@ -165,7 +201,7 @@ class LayerWeights:
         names: Sequence[str] = MLP_NAMES,
         size: int | None = None,
     ) -> Mlp:
-        """With two `names`, the first matrix has the gate's rows and then the others."""
+        """Reads an MLP. With two `names`, the first has the gate's rows and then the others."""
         size = size or self.whole.mlp_size
         *inward, down = (f"{module}.{name}" for name in names)
         if len(inward) == 1:
@@ -175,6 +211,7 @@ class LayerWeights:
         return Mlp(gate, up, self.outward(down, size, bias), activation)
 
     def router(self, name: str, bias: bool = False) -> Linear:
+        """Reads the projection to a logit for each expert. Every rank has all of it."""
         assert self.whole.experts
         return self.inward(name, self.whole.experts.count, bias=bias)
 
@@ -185,9 +222,10 @@ class LayerWeights:
         names: Sequence[str] = MLP_NAMES,
         stacked: tuple[str, str] = ("gate_up_proj", "down_proj"),
     ) -> list[Mlp]:
-        """From the two tensors `stacked` if they are there, and else from a module for each."""
+        """Reads the experts: from the two tensors `stacked`, or else from a module for each."""
         assert self.whole.experts
-        count, size = self.whole.experts.count, self.whole.experts.size
+        count = self.whole.experts.count
+        size = self.whole.experts.size
         inward, down = (f"{module}.{name}" for name in stacked)
         if not self.has(inward):
             modules = (f"{module}.{index}" for index in range(count))
@@ -199,33 +237,40 @@ class LayerWeights:
         ]
 
     def experts_inward(self, name: str, rows: range, is_transposed: bool = False) -> list[Matrix]:
-        """Of one tensor with all experts' rows for gates and for what those gate."""
+        """Reads these rows of each expert, from one tensor that has all their gates and ups."""
         assert self.whole.experts
         shape = (self.whole.experts.count, 2 * self.whole.experts.size, self._hidden)
         read = self._weights.reader.experts
         return read(self._prefix + name, shape, rows, range(self._hidden), is_transposed)
 
     def experts_outward(self, name: str, is_transposed: bool = False) -> list[Matrix]:
+        """Reads each expert's down projection, from one tensor that has them all."""
         assert self.whole.experts
         shape = (self.whole.experts.count, self._hidden, self.whole.experts.size)
-        read, columns = self._weights.reader.experts, self.shard.part(shape[2])
+        columns = self.shard.part(self.whole.experts.size)
+        read = self._weights.reader.experts
         return read(self._prefix + name, shape, range(self._hidden), columns, is_transposed)
 
     def _halves(self, size: int) -> tuple[range, range]:
+        """Returns this rank's rows of the gate and of the up, in a matrix that has both."""
         rows = self.shard.part(size)
         return rows, shifted(rows, size)
 
 
 def joined(parts: Sequence[Linear]) -> Linear:
-    """One projection with the outputs of all."""
+    """Returns one projection with the outputs of all."""
     if len(parts) == 1:
         return parts[0]
+    matrix = stack([part.matrix for part in parts])
     biases = [part.bias for part in parts if part.bias is not None]
-    return Linear(
-        stack([part.matrix for part in parts]), np.concatenate(biases) if biases else None
-    )
+    return Linear(matrix, np.concatenate(biases) if biases else None)
 
 
 def _text_model(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Its tensors alone, under the names that they would have in a checkpoint of their own."""
-    return {own: each for name, each in stored.items() if (own := text_model_name(name))}
+    """Returns the text model's tensors, under their names in a checkpoint of that model alone."""
+    tensors = {}
+    for name, tensor in stored.items():
+        own_name = text_model_name(name)
+        if own_name:
+            tensors[own_name] = tensor
+    return tensors

@@ -16,7 +16,7 @@ from warmfleet.models.weights import LayerWeights, Weights
 
 
 class GemmaKeys(Family):
-    """A published config leaves out whatever has its default."""
+    """The keys that all Gemmas share. A published config leaves out any that has its default."""
 
     # Whether, without `layer_types`, the model ignores `sliding_window_pattern` and keeps its own.
     HAS_FIXED_PATTERN: ClassVar[bool] = True
@@ -47,6 +47,7 @@ class GemmaKeys(Family):
         return keys
 
     def layer_type(self, index: int) -> str:
+        """Returns `FULL` or `SLIDING` for a layer."""
         return FULL if self.is_full(index, self.sliding_window_pattern) else SLIDING
 
     def rope_of(self, layer_type: str) -> Json:
@@ -63,7 +64,9 @@ class GemmaKeys(Family):
         return self.sliding_window if self.layer_type(index) == SLIDING else None
 
 
-class _Gemma(GemmaKeys):
+class _Gemma2Or3(GemmaKeys):
+    """The layer that Gemma 2 and Gemma 3 share."""
+
     MAY_OVERFLOW_FLOAT16: ClassVar = True
 
     query_pre_attn_scalar: PositiveFloat = 256
@@ -71,7 +74,8 @@ class _Gemma(GemmaKeys):
     def attention_shape(self, index: int) -> AttentionShape:
         return replace(super().attention_shape(index), scale=self.query_pre_attn_scalar**-0.5)
 
-    def spec(self, layer: LayerWeights) -> AttentionSpec:
+    def attention_spec(self, layer: LayerWeights) -> AttentionSpec:
+        """Describes a layer's attention."""
         return AttentionSpec(layer.index, layer.config.attentions[layer.index])
 
     def build(self, ops: Builder[V], weights: Weights) -> None:
@@ -79,7 +83,7 @@ class _Gemma(GemmaKeys):
         for layer in weights.layers():
             normed = ops.norm(x, 1 + layer.norm("input_layernorm"))
             qkv = ops.linear(normed, layer.qkv(bias=self.attention_bias))
-            heads = ops.attention(qkv, self.spec(layer))
+            heads = ops.attention(qkv, self.attention_spec(layer))
             branch = ops.total(ops.linear(heads, layer.out(self.attention_bias)))
             x = ops.add(x, ops.norm(branch, 1 + layer.norm("post_attention_layernorm")))
 
@@ -90,7 +94,9 @@ class _Gemma(GemmaKeys):
         ops.logits(normed, weights.head(), self.final_logit_softcapping or 0.0)
 
 
-class Gemma2(_Gemma):
+class Gemma2(_Gemma2Or3):
+    """Gemma 2, which caps its attention scores and its logits."""
+
     ARCHITECTURES: ClassVar = {"gemma2": "Gemma2ForCausalLM"}
 
     vocab_size: PositiveInt = 256000
@@ -103,7 +109,9 @@ class Gemma2(_Gemma):
         return replace(super().attention_shape(index), soft_cap=self.attn_logit_softcapping or 0.0)
 
 
-class Gemma3(_Gemma):
+class Gemma3(_Gemma2Or3):
+    """Gemma 3, which norms query and key heads, and rotates its two types of layer differently."""
+
     ARCHITECTURES: ClassVar = {
         "gemma3_text": "Gemma3ForCausalLM",
         "gemma3": "Gemma3ForConditionalGeneration",
@@ -116,7 +124,7 @@ class Gemma3(_Gemma):
 
     @classmethod
     def keys_in_effect(cls, keys: Json) -> Json:
-        """With rotary settings for each type of layer, the original length counts only inside."""
+        """Drops a top-level original length, which counts only in a layer type's own settings."""
         return super().keys_in_effect(without_key(keys, "original_max_position_embeddings"))
 
     def rope_keys(self, index: int) -> Json:
@@ -124,6 +132,6 @@ class Gemma3(_Gemma):
             return {"rope_theta": self.rope_local_base_freq, **self.rope_of(SLIDING)}
         return {"rope_theta": self.rope_theta, **self.rope_of(FULL), **(self.rope_scaling or {})}
 
-    def spec(self, layer: LayerWeights) -> AttentionSpec:
+    def attention_spec(self, layer: LayerWeights) -> AttentionSpec:
         queries, keys = layer.head_norms()
-        return replace(super().spec(layer), head_norms=(1 + queries, 1 + keys))
+        return replace(super().attention_spec(layer), head_norms=(1 + queries, 1 + keys))

@@ -33,6 +33,8 @@ _ROPES: dict[str, Json] = {
 
 
 class Gemma4(GemmaKeys):
+    """Gemma 4, in all its sizes."""
+
     ARCHITECTURES: ClassVar = {
         "gemma4_text": "Gemma4ForCausalLM",
         "gemma4": "Gemma4ForConditionalGeneration",
@@ -44,7 +46,7 @@ class Gemma4(GemmaKeys):
     use_bidirectional_attention: Literal["vision", False] = False
     global_head_dim: PositiveInt = 512
     num_global_key_value_heads: PositiveInt | None = None
-    # The last two, as transformers writes them.
+    # The two keys above, as transformers writes them: by the index of a layer.
     per_layer_config: (
         dict[int, dict[Literal["head_dim", "num_key_value_heads"], PositiveInt]] | None
     ) = None
@@ -60,7 +62,7 @@ class Gemma4(GemmaKeys):
 
     @classmethod
     def keys_in_effect(cls, keys: Json) -> Json:
-        """As in transformers, `rope_scaling` is another name for all of `rope_parameters`."""
+        """Takes `rope_scaling` as another name for `rope_parameters`, as transformers does."""
         keys = super().keys_in_effect(keys)
         if keys.get("partial_rotary_factor") not in (None, 1):
             raise invalid(f"partial_rotary_factor (it must be inside rope_parameters.{FULL})")
@@ -83,14 +85,17 @@ class Gemma4(GemmaKeys):
         return replace(super().shape(), layer_input_size=self.hidden_size_per_layer_input)
 
     def layer_shape(self, index: int) -> LayerShape:
-        source, experts = self._kv_layer(index), None
+        source = self._kv_layer(index)
         attention = replace(self.attention_shape(index), scale=1.0, kv_layer=source)
+        experts = None
         if self.enable_moe_block:
             experts = experts_shape(
                 self.num_experts, self.top_k_experts, self.moe_intermediate_size
             )
-        is_double = self.use_double_wide_mlp and source is not None
-        return LayerShape(attention, self.intermediate_size * (1 + is_double), experts)
+        mlp_size = self.intermediate_size
+        if self.use_double_wide_mlp and source is not None:
+            mlp_size *= 2
+        return LayerShape(attention, mlp_size, experts)
 
     def kv_heads(self, index: int) -> tuple[int | None, int | None]:
         count, size = super().kv_heads(index)
@@ -105,6 +110,10 @@ class Gemma4(GemmaKeys):
         return count, self.global_head_dim
 
     def _kv_layer(self, index: int) -> int | None:
+        """Returns the layer whose keys and values this one reads, or None if it has its own.
+
+        That is the last layer of the same type that has its own.
+        """
         num_own = self.num_hidden_layers - self.num_kv_shared_layers
         if index < num_own:
             return None
@@ -127,20 +136,24 @@ class Gemma4(GemmaKeys):
         ops.logits(normed, weights.head(), self.final_logit_softcapping or 0.0)
 
     def _attend(self, ops: Builder[V], layer: LayerWeights, x: V) -> Normed[V]:
+        """Returns the attention branch, normed on both sides."""
         shape = layer.config.attentions[layer.index]
         if shape.kv_layer is None:
             has_values = not self.attention_k_eq_v or self.layer_type(layer.index) == SLIDING
-            names, norms = "qkv" if has_values else "qkk", layer.head_norms()
+            projections = "qkv" if has_values else "qkk"
+            norms = layer.head_norms()
         else:
-            names, norms = "q", layer.head_norms("qq")
-        qkv = ops.linear(
-            ops.norm(x, layer.norm("input_layernorm")), layer.qkv(names, self.attention_bias)
-        )
-        heads = ops.attention(qkv, AttentionSpec(layer.index, shape, norms, norms_values=True))
+            projections = "q"
+            norms = layer.head_norms("qq")  # It has no keys, so the second is never used.
+        normed = ops.norm(x, layer.norm("input_layernorm"))
+        qkv = ops.linear(normed, layer.qkv(projections, self.attention_bias))
+        spec = AttentionSpec(layer.index, shape, head_norms=norms, norms_values=True)
+        heads = ops.attention(qkv, spec)
         branch = ops.total(ops.linear(heads, layer.out(self.attention_bias)))
         return ops.norm(branch, layer.norm("post_attention_layernorm"))
 
     def _feed_forward(self, ops: Builder[V], layer: LayerWeights, x: V) -> Normed[V]:
+        """Returns the branch of the MLP and of any experts, which have norms of their own."""
         normed = ops.norm(x, layer.norm("pre_feedforward_layernorm"))
         branch = ops.total(ops.gated_mlp(normed, layer.mlp("mlp", self.activation)))
         if self.enable_moe_block:
@@ -159,25 +172,35 @@ class Gemma4(GemmaKeys):
         return ops.norm(branch, layer.norm("post_feedforward_layernorm"))
 
     def _layer_inputs(self, ops: Builder[V], weights: Weights, x: V) -> V:
-        """`(sqrt(size) * table[token] + norm(projection(x) / sqrt(hidden))) / sqrt(2)`"""
-        size, hidden = self.hidden_size_per_layer_input, self.hidden_size
+        """Computes every layer's own embedding, side by side: [tokens, layers * size].
+
+        (sqrt(size) * table[token] + norm(projection(x) / sqrt(hidden))) / sqrt(2)
+        """
+        size = self.hidden_size_per_layer_input
+        hidden = self.hidden_size
         width = size * self.num_hidden_layers
         table = weights.embedding("model.embed_tokens_per_layer", width)
         projection = Linear(weights.matrix("model.per_layer_model_projection", (width, hidden)))
         gains = weights.floats("model.per_layer_projection_norm.weight", size) / 2**0.5
-        context, eps = ops.linear(x, projection), self.rms_norm_eps * hidden
+        context = ops.linear(x, projection)
+        # Dividing a norm's input by sqrt(hidden) is the same as multiplying its epsilon by hidden.
+        eps = self.rms_norm_eps * hidden
         return ops.layer_inputs(table, (size / 2) ** 0.5, context, gains, eps)
 
     def _own_input(self, ops: Builder[V], layer: LayerWeights, x: V, inputs: V) -> Normed[V]:
+        """Returns the branch in which the stream gates this layer's own embedding."""
         size = self.hidden_size_per_layer_input
         rows = layer.shard.part(size)
         gate = layer.inward("per_layer_input_gate", size, rows).matrix
-        gated = GatedInput(x, gate, inputs, shifted(rows, layer.index * size), self.activation)
+        columns = shifted(rows, layer.index * size)
+        gated = GatedInput(x, gate, inputs, columns=columns, activation=self.activation)
         branch = ops.total(ops.linear(gated, layer.outward("per_layer_projection", size)))
         return ops.norm(branch, layer.norm("post_per_layer_input_norm"))
 
 
 class Gemma4Unified(Gemma4):
+    """The same model under other names, and with other defaults."""
+
     ARCHITECTURES: ClassVar = {
         "gemma4_unified_text": "Gemma4UnifiedForCausalLM",
         "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",

@@ -32,6 +32,8 @@ _YARN = {
 
 
 class GptOss(Llama):
+    """OpenAI's gpt-oss, whose router and experts have biases."""
+
     ARCHITECTURES: ClassVar = {"gpt_oss": "GptOssForCausalLM"}
     ALIASES: ClassVar = {"num_experts": "num_local_experts"}
 
@@ -55,33 +57,42 @@ class GptOss(Llama):
         return keys if self.rope_scaling or self.rope_parameters else {**keys, **_YARN}
 
     def layer_shape(self, index: int) -> LayerShape:
-        counts = self.num_local_experts, self.num_experts_per_tok
-        experts = experts_shape(*counts, self.intermediate_size)
-        return LayerShape(self.attention_shape(index), 0, experts)
+        experts = experts_shape(
+            self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
+        )
+        return LayerShape(self.attention_shape(index), mlp_size=0, experts=experts)
 
-    def spec(self, layer: LayerWeights) -> AttentionSpec:
+    def attention_spec(self, layer: LayerWeights) -> AttentionSpec:
         heads = self.num_attention_heads
         sinks = layer.floats("self_attn.sinks", heads)[layer.shard.heads(heads)]
-        return replace(super().spec(layer), sinks=sinks)
+        return replace(super().attention_spec(layer), sinks=sinks)
 
     def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> list[Term[V]]:
         scores = ops.linear(x, layer.router("mlp.router", bias=True))
-        return [Mixture(x, Routing(scores, self.num_experts_per_tok), self._experts(layer))]
+        routing = Routing(scores, per_token=self.num_experts_per_tok)
+        return [Mixture(x, routing, self._experts(layer))]
 
     def _experts(self, layer: LayerWeights) -> list[Mlp]:
-        """The rows of gates, and of what they gate, take turns."""
-        inward, outward = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
-        count, own = self.num_local_experts, layer.shard.part(self.intermediate_size)
-        biases = layer.floats(f"{inward}_bias", count, 2 * self.intermediate_size)
-        gates, ups = (
-            map(
-                Linear,
-                layer.experts_inward(inward, rows, is_transposed=True),
-                biases[:, rows].copy(),
-            )
-            for rows in (range(2 * own.start + first, 2 * own.stop, 2) for first in (0, 1))
-        )
-        last_biases = layer.once(layer.floats(f"{outward}_bias", count, self.hidden_size))
-        downs = map(Linear, layer.experts_outward(outward, is_transposed=True), last_biases)
+        """Reads this rank's part of each expert."""
+        # The even rows of `gate_up_proj` are the gate's, and the odd ones are what it gates.
+        own = layer.shard.part(self.intermediate_size)
+        gates = self._inward(layer, range(2 * own.start, 2 * own.stop, 2))
+        ups = self._inward(layer, range(2 * own.start + 1, 2 * own.stop, 2))
+
+        name = "mlp.experts.down_proj"
+        biases = layer.floats(f"{name}_bias", self.num_local_experts, self.hidden_size)
+        matrices = layer.experts_outward(name, is_transposed=True)
+        downs = map(Linear, matrices, layer.on_first_rank(biases))
+
         activation = Activation("clamped", self.swiglu_alpha, self.swiglu_limit)
-        return [Mlp(*each, activation) for each in zip(gates, ups, downs, strict=True)]
+        return [
+            Mlp(gate, up, down, activation)
+            for gate, up, down in zip(gates, ups, downs, strict=True)
+        ]
+
+    def _inward(self, layer: LayerWeights, rows: range) -> list[Linear]:
+        """Reads these rows of each expert's `gate_up_proj`, with their biases."""
+        name = "mlp.experts.gate_up_proj"
+        biases = layer.floats(f"{name}_bias", self.num_local_experts, 2 * self.intermediate_size)
+        matrices = layer.experts_inward(name, rows, is_transposed=True)
+        return list(map(Linear, matrices, biases[:, rows].copy()))

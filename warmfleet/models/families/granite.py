@@ -18,6 +18,8 @@ from warmfleet.models.weights import LayerWeights, Weights
 
 
 class Granite(Llama):
+    """The dense Granite."""
+
     ARCHITECTURES: ClassVar = {"granite": "GraniteForCausalLM"}
     LAYER_TYPES: ClassVar = (FULL, "attention")
     MAY_OVERFLOW_FLOAT16: ClassVar = True  # as ours is the larger stream
@@ -35,11 +37,13 @@ class Granite(Llama):
 
     def build(self, ops: Builder[V], weights: Weights) -> None:
         x = ops.embed(weights.embedding(), self.embedding_multiplier / self.residual_multiplier)
-        x = self.decode(ops, weights, x)
+        x = self.run_layers(ops, weights, x)
         ops.logits(ops.norm(x, weights.final_norm() / self.logits_scaling), weights.head())
 
 
 class GraniteMoe(Granite):
+    """Granite with experts. Every token may also take a shared MLP, which has no gate."""
+
     ARCHITECTURES: ClassVar = {
         "granitemoe": "GraniteMoeForCausalLM",
         "granitemoeshared": "GraniteMoeSharedForCausalLM",
@@ -50,9 +54,11 @@ class GraniteMoe(Granite):
     shared_intermediate_size: NonNegativeInt = 0
 
     def layer_shape(self, index: int) -> LayerShape:
-        experts, counts = None, (self.num_local_experts, self.num_experts_per_tok)
+        experts = None
         if self.num_local_experts or not self.shared_intermediate_size:
-            experts = experts_shape(*counts, self.intermediate_size)
+            experts = experts_shape(
+                self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
+            )
         return LayerShape(self.attention_shape(index), self.shared_intermediate_size, experts)
 
     def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> list[Term[V]]:
@@ -65,6 +71,7 @@ class GraniteMoe(Granite):
         return terms
 
     def _mixture(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Mixture[V]:
+        """Reads the routed experts, under either of the names that checkpoints give them."""
         module = "block_sparse_moe"
         if layer.has(f"{module}.router.weight"):  # as transformers names them in memory
             router = layer.router(f"{module}.router")
@@ -73,11 +80,12 @@ class GraniteMoe(Granite):
             router = layer.router(f"{module}.router.layer")
             stacked = ("input_linear.weight", "output_linear.weight")
             experts = layer.experts(module, self.activation, stacked=stacked)
-        return Mixture(x, Routing(ops.linear(x, router), self.num_experts_per_tok), experts)
+        routing = Routing(ops.linear(x, router), per_token=self.num_experts_per_tok)
+        return Mixture(x, routing, experts)
 
 
 class GraniteMoeHybrid(GraniteMoe):
-    """Those of Granite 4 that have no Mamba layer."""
+    """The models of Granite 4 that have no Mamba layer."""
 
     ARCHITECTURES: ClassVar = {"granitemoehybrid": "GraniteMoeHybridForCausalLM"}
     ALIASES: ClassVar = {"layers_block_type": "layer_types"}
@@ -86,12 +94,12 @@ class GraniteMoeHybrid(GraniteMoe):
     position_embedding_type: Literal["rope", "nope"] = "nope"
 
     def layer_shape(self, index: int) -> LayerShape:
-        if not self.layer_types:
+        if not self.layer_types:  # Every layer is then Mamba.
             raise unsupported("layer_types", "mamba")
         return super().layer_shape(index)
 
     def attention_shape(self, index: int) -> AttentionShape:
         shape = super().attention_shape(index)
         if self.position_embedding_type == "nope":
-            return replace(shape, rope=Rope((0.0,) * (shape.head_size // 2)))
+            return replace(shape, rope=Rope.identity(shape.head_size))
         return shape

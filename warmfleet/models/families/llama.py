@@ -8,6 +8,8 @@ from warmfleet.models.weights import LayerWeights, Weights
 
 
 class Llama(Family):
+    """Llama 2 and 3. Another family overrides `attend`, `attention_spec` or `feed_forward`."""
+
     ARCHITECTURES: ClassVar = {"llama": "LlamaForCausalLM"}
 
     hidden_act: ActivationName = "silu"
@@ -19,10 +21,12 @@ class Llama(Family):
         return ACTIVATIONS[self.hidden_act]
 
     def build(self, ops: Builder[V], weights: Weights) -> None:
-        x = self.decode(ops, weights, ops.embed(weights.embedding()))  # [tokens, hidden]
+        x = ops.embed(weights.embedding())  # the residual stream, [tokens, hidden]
+        x = self.run_layers(ops, weights, x)
         ops.logits(ops.norm(x, weights.final_norm()), weights.head())
 
-    def decode(self, ops: Builder[V], weights: Weights, x: V) -> V:
+    def run_layers(self, ops: Builder[V], weights: Weights, x: V) -> V:
+        """Adds each layer's two branches to the residual stream `x`."""
         for layer in weights.layers():
             normed = ops.norm(x, layer.norm("input_layernorm"))
             x = ops.add(x, self.attend(ops, layer, normed))
@@ -31,11 +35,15 @@ class Llama(Family):
         return x
 
     def attend(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
+        """Returns a layer's attention branch."""
         qkv = ops.linear(x, layer.qkv(bias=self.attention_bias))
-        return ops.linear(ops.attention(qkv, self.spec(layer)), layer.out(self.attention_bias))
+        heads = ops.attention(qkv, self.attention_spec(layer))  # [tokens, heads * head size]
+        return ops.linear(heads, layer.out(self.attention_bias))
 
-    def spec(self, layer: LayerWeights) -> AttentionSpec:
+    def attention_spec(self, layer: LayerWeights) -> AttentionSpec:
+        """Describes a layer's attention, with any weights inside it, such as norms on heads."""
         return AttentionSpec(layer.index, layer.config.attentions[layer.index])
 
     def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> list[Term[V]]:
+        """Returns the terms of a layer's second branch: an MLP, experts, or both."""
         return [ops.gated_mlp(x, layer.mlp("mlp", self.activation, self.mlp_bias))]

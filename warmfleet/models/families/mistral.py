@@ -13,6 +13,8 @@ from warmfleet.models.weights import LayerWeights
 
 
 class Mistral(Llama):
+    """Mistral and Ministral. Each layer has the window, unless `layer_types` says otherwise."""
+
     ARCHITECTURES: ClassVar = {
         "mistral": "MistralForCausalLM",
         "ministral": "MinistralForCausalLM",
@@ -24,10 +26,14 @@ class Mistral(Llama):
     sliding_window: PositiveInt | None = 4096
 
     def window(self, index: int) -> int | None:
-        return None if self.layer_types and self.layer_types[index] == FULL else self.sliding_window
+        if self.layer_types and self.layer_types[index] == FULL:
+            return None
+        return self.sliding_window
 
 
 class Mixtral(Mistral):
+    """Mixtral, which has experts in place of each MLP."""
+
     ARCHITECTURES: ClassVar = {"mixtral": "MixtralForCausalLM"}
     ALIASES: ClassVar = {"num_experts": "num_local_experts"}
 
@@ -39,7 +45,7 @@ class Mixtral(Mistral):
 
     @classmethod
     def keys_in_effect(cls, keys: Json) -> Json:
-        """Mixtral has its window in every layer, whatever `layer_types` says."""
+        """Drops `layer_types`, since Mixtral has its window in every layer whatever that says."""
         keys = super().keys_in_effect(keys)
         layer_types = keys.get("layer_types")
         if keys.get("sliding_window") and isinstance(layer_types, list) and FULL in layer_types:
@@ -47,12 +53,14 @@ class Mixtral(Mistral):
         return keys
 
     def layer_shape(self, index: int) -> LayerShape:
-        counts = self.num_local_experts, self.num_experts_per_tok
-        experts = experts_shape(*counts, self.intermediate_size)
-        return LayerShape(self.attention_shape(index), 0, experts)
+        experts = experts_shape(
+            self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
+        )
+        return LayerShape(self.attention_shape(index), mlp_size=0, experts=experts)
 
     def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> list[Term[V]]:
         module = "mlp" if layer.has("mlp.gate.weight") else "block_sparse_moe"
-        routing = Routing(ops.linear(x, layer.router(f"{module}.gate")), self.num_experts_per_tok)
+        scores = ops.linear(x, layer.router(f"{module}.gate"))
+        routing = Routing(scores, per_token=self.num_experts_per_tok)
         experts = layer.experts(f"{module}.experts", self.activation, ("w1", "w3", "w2"))
         return [Mixture(x, routing, experts)]

@@ -11,6 +11,8 @@ from warmfleet.models.weights import LayerWeights
 
 
 class Phi3(Llama):
+    """Phi-3 and Phi-4, except those that stretch their context with `longrope`."""
+
     ARCHITECTURES: ClassVar = {"phi3": "Phi3ForCausalLM"}
 
     max_position_embeddings: PositiveInt = 4096
@@ -28,9 +30,11 @@ class Phi3(Llama):
 
     def attend(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
         shape = self.attention_shape(layer.index)
-        heads = [(n, shape.head_size) for n in (shape.num_heads, *[shape.num_kv_heads] * 2)]
-        qkv = ops.linear(x, layer.fused("self_attn.qkv_proj", heads))
-        return ops.linear(ops.attention(qkv, self.spec(layer)), layer.out())
+        queries = (shape.num_heads, shape.head_size)
+        keys = (shape.num_kv_heads, shape.head_size)
+        qkv = ops.linear(x, layer.fused("self_attn.qkv_proj", [queries, keys, keys]))
+        heads = ops.attention(qkv, self.attention_spec(layer))
+        return ops.linear(heads, layer.out())
 
     def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> list[Term[V]]:
         mlp = layer.mlp("mlp", self.activation, names=("gate_up_proj", "down_proj"))

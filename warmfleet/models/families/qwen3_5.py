@@ -14,6 +14,7 @@ from warmfleet.models.builder import (
     AttentionSpec,
     Builder,
     DeltaNetSpec,
+    Linear,
     Mixture,
     Normed,
     Routing,
@@ -27,6 +28,8 @@ from warmfleet.models.weights import LayerWeights, Weights, joined
 
 
 class Qwen35(Family):
+    """The dense Qwen3.5."""
+
     ARCHITECTURES: ClassVar = {
         "qwen3_5_text": "Qwen3_5ForCausalLM",
         "qwen3_5": "Qwen3_5ForConditionalGeneration",
@@ -51,42 +54,63 @@ class Qwen35(Family):
             return super().layer_shape(index)
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise invalid("linear_num_key_heads (it must divide linear_num_value_heads)")
-        heads = self.linear_num_key_heads, self.linear_num_value_heads
-        sizes = self.linear_key_head_dim, self.linear_value_head_dim, self.linear_conv_kernel_dim
-        return LayerShape(DeltaNetShape(*heads, *sizes), self.intermediate_size)
+        mixer = DeltaNetShape(
+            num_key_heads=self.linear_num_key_heads,
+            num_value_heads=self.linear_num_value_heads,
+            key_size=self.linear_key_head_dim,
+            value_size=self.linear_value_head_dim,
+            conv_size=self.linear_conv_kernel_dim,
+        )
+        return LayerShape(mixer, self.intermediate_size)
 
     def build(self, ops: Builder[V], weights: Weights) -> None:
         x = ops.embed(weights.embedding())
         for layer in weights.layers():
             mix = self._recur if isinstance(layer.whole.mixer, DeltaNetShape) else self._attend
-            x = ops.add(x, mix(ops, layer, ops.norm(x, 1 + layer.norm("input_layernorm"))))
+            normed = ops.norm(x, 1 + layer.norm("input_layernorm"))
+            x = ops.add(x, mix(ops, layer, normed))
             normed = ops.norm(x, 1 + layer.norm("post_attention_layernorm"))
             x = ops.add(x, self.feed_forward(ops, layer, normed))
         ops.logits(ops.norm(x, 1 + weights.final_norm()), weights.head())
 
     def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
+        """Returns a layer's second branch."""
         return ops.gated_mlp(x, layer.mlp("mlp", SILU))
 
     def _attend(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
-        whole, shape = self.attention_shape(layer.index), layer.config.attentions[layer.index]
+        """Returns the branch of a layer whose mixer is gated attention."""
+        whole = self.attention_shape(layer.index)
+        shape = layer.config.attentions[layer.index]  # with this rank's heads
         size = shape.head_size
-        # Each head's query is followed by its gate.
-        both = layer.fused("self_attn.q_proj", [(whole.num_heads, 2 * size)])
+
+        # In `q_proj` each head's query is followed by its gate. Attention wants the gates last.
+        both = layer.fused("self_attn.q_proj", [(whole.num_heads, 2 * size)]).matrix
         rows = np.arange(2 * shape.num_heads * size, dtype=np.int32).reshape(-1, 2, size)
-        q, gates = (both._replace(matrix=both.matrix.rows(rows[:, at].ravel())) for at in (0, 1))
-        k, v = (layer.fused(f"self_attn.{n}_proj", [(whole.num_kv_heads, size)]) for n in "kv")
-        queries, keys = layer.head_norms()
-        spec = AttentionSpec(layer.index, shape, (1 + queries, 1 + keys), is_gated=True)
-        return ops.linear(ops.attention(ops.linear(x, joined([q, k, v, gates])), spec), layer.out())
+        q = Linear(both.rows(rows[:, 0].ravel()))
+        gates = Linear(both.rows(rows[:, 1].ravel()))
+        k = layer.fused("self_attn.k_proj", [(whole.num_kv_heads, size)])
+        v = layer.fused("self_attn.v_proj", [(whole.num_kv_heads, size)])
+        qkv = ops.linear(x, joined([q, k, v, gates]))
+
+        query_norm, key_norm = layer.head_norms()
+        head_norms = (1 + query_norm, 1 + key_norm)
+        heads = ops.attention(qkv, AttentionSpec(layer.index, shape, head_norms, is_gated=True))
+        return ops.linear(heads, layer.out())
 
     def _recur(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
-        whole, shape = layer.whole.mixer, layer.config.delta_nets[layer.index]
+        """Returns the branch of a layer whose mixer is gated DeltaNet."""
+        whole = layer.whole.mixer
         assert isinstance(whole, DeltaNetShape)
-        count, heads = whole.num_value_heads, layer.shard.heads(whole.num_value_heads)
-        keys, values = (whole.num_key_heads, whole.key_size), (count, whole.value_size)
+        shape = layer.config.delta_nets[layer.index]  # with this rank's heads
+        count = whole.num_value_heads
+        heads = layer.shard.heads(count)
+        keys = (whole.num_key_heads, whole.key_size)  # Queries have the same heads.
+        values = (count, whole.value_size)
+
         qkv = layer.fused("linear_attn.in_proj_qkv", [keys, keys, values])
         z = layer.fused("linear_attn.in_proj_z", [values])
-        ba = joined([layer.inward(f"linear_attn.in_proj_{name}", count, heads) for name in "ba"])
+        b = layer.inward("linear_attn.in_proj_b", count, heads)
+        a = layer.inward("linear_attn.in_proj_a", count, heads)
         conv = layer.floats("linear_attn.conv1d.weight", whole.num_channels, 1, whole.conv_size)
         spec = DeltaNetSpec(
             layer.index,
@@ -96,17 +120,19 @@ class Qwen35(Family):
             decay_bias=layer.floats("linear_attn.dt_bias", count)[heads],
             norm=layer.floats("linear_attn.norm.weight", whole.value_size),
         )
-        mixed = ops.recurrent(ops.linear(x, joined([qkv, z])), ops.linear(x, ba), spec)
+        mixed = ops.recurrent(ops.linear(x, joined([qkv, z])), ops.linear(x, joined([b, a])), spec)
         return ops.linear(mixed, layer.outward("linear_attn.out_proj", count * whole.value_size))
 
 
 class Qwen35Moe(Qwen35):
+    """Qwen3.5 with experts, and a gated shared expert, in place of each MLP."""
+
     ARCHITECTURES: ClassVar = {
         "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
         "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
     }
 
-    intermediate_size: PositiveInt = 1  # It has none.
+    intermediate_size: PositiveInt = 1  # Its config has none, as it has no plain MLP.
     num_key_value_heads: PositiveInt | None = 2
     num_experts: PositiveInt = 256
     num_experts_per_tok: PositiveInt = 8
@@ -114,17 +140,17 @@ class Qwen35Moe(Qwen35):
     shared_expert_intermediate_size: PositiveInt = 512
 
     def layer_shape(self, index: int) -> LayerShape:
-        mixer, counts = (
-            super().layer_shape(index).mixer,
-            (self.num_experts, self.num_experts_per_tok),
+        mixer = super().layer_shape(index).mixer
+        experts = experts_shape(
+            self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
         )
-        experts = experts_shape(*counts, self.moe_intermediate_size)
         return LayerShape(mixer, self.shared_expert_intermediate_size, experts)
 
     def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
+        scores = ops.linear(x, layer.router("mlp.gate"))
         return Mixture(
             x,
-            Routing(ops.linear(x, layer.router("mlp.gate")), self.num_experts_per_tok),
+            Routing(scores, per_token=self.num_experts_per_tok),
             layer.experts("mlp.experts", SILU),
             shared=layer.mlp("mlp.shared_expert", SILU),
             shared_gate=layer.inward("mlp.shared_expert_gate", 1).matrix,
