@@ -34,7 +34,7 @@ from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import MachineShare, start_runner
 from warmfleet.workers.torch.lora_slots import TorchAdapters
 from warmfleet.workers.torch.matrix import TorchMatrix
-from warmfleet.workers.torch.model import (
+from warmfleet.workers.torch.ops import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,

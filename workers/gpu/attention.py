@@ -24,7 +24,7 @@ from warmfleet.workers.gpu.launch import Launcher, as_bits, follow, kernel, next
 
 _TASK, _MEMBER = tl.constexpr(inputs.TASK_WORDS), tl.constexpr(inputs.MEMBER_WORDS)
 _MERGE, _MERGES = tl.constexpr(inputs.MERGE_WORDS), tl.constexpr(MERGES)
-_LANE_BLOCKS, _LOG2_E = tl.constexpr(inputs.LANE_BLOCKS), tl.constexpr(math.log2(math.e))
+_COLUMN_BLOCKS, _LOG2_E = tl.constexpr(inputs.COLUMN_BLOCKS), tl.constexpr(math.log2(math.e))
 _NOTHING = tl.constexpr(-1e30)  # the peak before any key; finite, so that no difference is NaN
 _FEW_TOKENS = 16  # have many partial results each, where more tokens have few
 _WGMMA_ROWS = 64  # From here up, Hopper's products run beside other instructions.
@@ -114,7 +114,7 @@ class PagedAttention:
         out: Tensor,
         log_sums: Tensor,
         sinks: Tensor | None = None,
-        lane: int = 0,
+        column: int = 0,
     ) -> None:
         """`out` is [rows, heads, size] and `log_sums` [rows, heads], partial results included."""
         for kind in (WIDE, NARROW):
@@ -131,7 +131,7 @@ class PagedAttention:
                 out,
                 log_sums,
                 sinks,
-                lane,
+                column,
                 self._scale,
                 KIND=kind,
                 KV_HEADS=self._kv_heads,
@@ -269,7 +269,7 @@ def _attend(
     out: tl.tensor,
     log_sums: tl.tensor,
     sinks: tl.tensor,
-    lane: int,
+    column: int,
     scale: tl.tensor,
     KIND: tl.constexpr,
     HEADS: tl.constexpr,
@@ -290,7 +290,7 @@ def _attend(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     POOL: tl.constexpr = (BLOCK, BLOCK_STRIDE, KV_HEADS * SIZE)
     tasks, num_tasks = words + tl.load(words + 2 * KIND), tl.load(words + 2 * KIND + 1)
-    tables = words + lane * tl.load(words + _LANE_BLOCKS) if WINDOW else words
+    tables = words + column * tl.load(words + _COLUMN_BLOCKS) if WINDOW else words
     lanes, dims = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     for item in range(tl.program_id(0), num_tasks * KV_HEADS, tl.num_programs(0)):
         task, kv_head = tasks + item // KV_HEADS * _TASK, item % KV_HEADS

@@ -18,7 +18,7 @@ from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.products import Way
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.torch.lora_slots import AdapterSite
-from warmfleet.workers.torch.model import (
+from warmfleet.workers.torch.ops import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
@@ -161,8 +161,8 @@ class ComparedStep:
         self._add("an adapter", fused, expected, out)
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        pool, lane = self._state.kv[layer.index], self._state.layout.places[layer.index].column
-        plan = self._plan if lane is None else self._plan.for_column(lane, pool.shape[2])
+        pool, column = self._state.kv[layer.index], self._state.layout.places[layer.index].column
+        plan = self._plan if column is None else self._plan.for_column(column, pool.shape[2])
         tokens = pool.view(torch.uint8).movedim(0, 2)  # Not every torch can index FP8.
         at = tuple(self._kernels.gpu.upload(*np.divmod(plan.kv_slots, pool.shape[2])))
         expected, stored = self._plain.attend(layer, qkv), tokens[at]
@@ -183,8 +183,8 @@ class ComparedStep:
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
         assert self._plan.states is not None
         pool, shape, limit = self._state.state_rows, layer.shape, self._limits.rough
-        lanes, rows = np.divmod(layer.first_row + np.arange(shape.num_state_rows), pool.shape[1])
-        at = tuple(self._kernels.gpu.upload(self._plan.states.targets[:, lanes], rows))
+        columns, rows = np.divmod(layer.first_row + np.arange(shape.num_state_rows), pool.shape[1])
+        at = tuple(self._kernels.gpu.upload(self._plan.states.targets[:, columns], rows))
         before = pool[at]
         expected = self._plain.recur(layer, qkvz, ba)
         after = pool[at].flatten(1)

@@ -22,7 +22,7 @@ from warmfleet.workers.gpu.elements import sigmoid
 from warmfleet.workers.gpu.inputs import HEADER_WORDS
 from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of_2
 from warmfleet.workers.runner.plan import StepPlan
-from warmfleet.workers.torch.model import DeltaNetLayer
+from warmfleet.workers.torch.ops import DeltaNetLayer
 
 SINGLES, RUNS, TILES = range(3)
 _RUN_WORDS, _TILE_WORDS = 4, 2
@@ -34,14 +34,14 @@ _PROGRAMS_PER_PROCESSOR = 16
 
 class DeltaRule:
     def __init__(
-        self, shape: DeltaNetShape, num_lanes: int, gpu: Gpu, max_tokens: int, max_num_seqs: int
+        self, shape: DeltaNetShape, num_columns: int, gpu: Gpu, max_tokens: int, max_num_seqs: int
     ) -> None:
-        self._shape, self._num_lanes = shape, num_lanes
+        self._shape, self._num_columns = shape, num_columns
         self._max_programs = _PROGRAMS_PER_PROCESSOR * gpu.num_processors
         # Only a run's first tile reads the convolution's state, and so it may also write that.
         self._tile_tokens = next_power_of_2(max(4, shape.conv_size - 1))
         self._max_num_seqs = max_num_seqs
-        sequence_words = _RUN_WORDS + 2 * num_lanes
+        sequence_words = _RUN_WORDS + 2 * num_columns
         self.max_words = HEADER_WORDS + max_num_seqs * sequence_words + max_tokens * _TILE_WORDS
 
     def build(self, plan: StepPlan, skipped: Sequence[int] = ()) -> Ints:
@@ -56,7 +56,9 @@ class DeltaRule:
         owners = np.repeat(np.arange(num_runs), counts)
         firsts = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * self._tile_tokens
         tiles_at = HEADER_WORDS + num_runs * _RUN_WORDS
-        blocks_at = tiles_at + len(owners) * _TILE_WORDS + np.arange(num_runs) * 2 * self._num_lanes
+        blocks_at = (
+            tiles_at + len(owners) * _TILE_WORDS + np.arange(num_runs) * 2 * self._num_columns
+        )
         singles, runs, _ = np.bincount(kinds, minlength=3)
         runs_at = HEADER_WORDS + singles * _RUN_WORDS
         parts = [
@@ -132,7 +134,7 @@ class DeltaRule:
         return out
 
     def _pool_form(self, rows: Tensor) -> tuple[int, ...]:
-        return rows.stride(0), rows.shape[1], rows.shape[2], self._num_lanes
+        return rows.stride(0), rows.shape[1], rows.shape[2], self._num_columns
 
 
 @kernel

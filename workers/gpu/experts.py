@@ -15,7 +15,7 @@ from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of
 from warmfleet.workers.gpu.linear import RowsByExpert
 from warmfleet.workers.gpu.rowwise import place, tile
 from warmfleet.workers.torch import reference
-from warmfleet.workers.torch.model import ExpertsLayer, SharedExpert
+from warmfleet.workers.torch.ops import ExpertsLayer, SharedExpert
 
 _NUM_TOKENS = tl.constexpr(inputs.NUM_TOKENS)
 _SCORES, _CHOICES = 512, 2048  # that a program takes at a time

@@ -12,7 +12,7 @@ from torch.nn import functional
 from warmfleet.models.config import DeltaNetShape
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.torch.device import Device
-from warmfleet.workers.torch.model import DeltaNetLayer
+from warmfleet.workers.torch.ops import DeltaNetLayer
 
 # Each run is a call of its own: for several, the library would copy their lengths to the host.
 MIN_RUN_TOKENS = 1024
@@ -51,14 +51,14 @@ class LinearAttentionLibrary:
         def recur(layer: DeltaNetLayer, qkv: Tensor, ba: Tensor, pool: Tensor, out: Tensor) -> None:
             shape = layer.shape
             rows = layer.first_row + torch.arange(shape.num_value_heads, device=qkv.device)
-            lanes, rows = rows // pool.shape[1], rows % pool.shape[1]
+            columns, rows = rows // pool.shape[1], rows % pool.shape[1]
             for sequence in sequences:
                 run = slice(*plan.query_starts[sequence : sequence + 2])
-                state = pool[sources[sequence, lanes], rows]
+                state = pool[sources[sequence, columns], rows]
                 if not plan.positions[run.start]:
                     state.zero_()  # With no state at all, the library would compile other kernels.
                 found, state = self._run(layer, qkv[None, run], ba[None, run], state)
-                out[run], pool[targets[sequence, lanes], rows] = (
+                out[run], pool[targets[sequence, columns], rows] = (
                     found[0].flatten(1),
                     state[0].flatten(1),
                 )

@@ -5,15 +5,15 @@ a tile of a prefill are all tasks, so one captured launch serves any mix of them
 several tasks gets a partial result from each, and a merge joins those.
 
     header    where each of three lists starts, and its length: narrow tasks, wide tasks, merges;
-              the tokens that are not padding; how far one lane's blocks are from the next one's
+              the tokens that are not padding; how far one column's blocks are from the next one's
     tokens    id (or `~row` of the last step's samples), position, slot in the pool (-1: padding);
-              all of them once for each lane
+              all of them once for each column
     task      where its members start, how many, where block 0 of its table would be, first key,
               end of the keys that every member sees, end of keys
     member    token, position, row of the output
     merge     token, row of its first partial result, how many
 
-Window layers have an array of their own. Their lanes share its tasks, in which positions count from
+Window layers have an array of their own. Their columns share its tasks, in which positions count from
 the start of a sequence's table.
 """
 
@@ -27,7 +27,7 @@ from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.runner.prefixes import find_shared_spans
 
 NARROW, WIDE, MERGES = range(3)
-NUM_TOKENS, LANE_BLOCKS = 6, 7
+NUM_TOKENS, COLUMN_BLOCKS = 6, 7
 HEADER_WORDS, TOKEN_WORDS, TASK_WORDS, MEMBER_WORDS, MERGE_WORDS = 8, 3, 6, 3, 3
 
 MIN_SHARED_KEYS = 64
@@ -63,19 +63,21 @@ class InputBuilder:
         max_tokens: int,
         max_blocks: int,
         window: int = 0,
-        num_lanes: int = 1,
+        num_columns: int = 1,
     ) -> None:
-        """`max_blocks` bounds the blocks that a step's sequences read, in one lane."""
+        """`max_blocks` bounds the blocks that a step's sequences read, in one column."""
         self.tiling, self._block_size = tiling, block_size
-        self._window, self.num_lanes = window, num_lanes
+        self._window, self.num_columns = window, num_columns
         self._split_unit = max(MIN_SPLIT_KEYS, block_size)
         self._max_sharing = min(_MAX_SHARING_TOKENS, 8 * max_tokens)
         split_rows = _MAX_WAVES * int(np.dot(*tiling))
         self.spare_row = max_tokens + 2 * self._max_sharing + split_rows  # No task writes it.
         self.max_output_rows = self.spare_row + 1
         row_words = TASK_WORDS + MEMBER_WORDS + MERGE_WORDS
-        lane_words = max_tokens * TOKEN_WORDS + max_blocks
-        self.max_words = HEADER_WORDS + self.max_output_rows * row_words + num_lanes * lane_words
+        column_words = max_tokens * TOKEN_WORDS + max_blocks
+        self.max_words = (
+            HEADER_WORDS + self.max_output_rows * row_words + num_columns * column_words
+        )
 
     def build(self, plan: StepPlan, size: int, skipped: range = range(0)) -> Ints:
         """Padded to `size` tokens. The sequences `skipped`, whose chunks are long, get no tasks."""
@@ -156,7 +158,7 @@ def _list_tiles(
     block_size: int,
     window: int,
 ) -> tuple[Ints, Ints, BlockIds]:
-    """Returns the tiles, the tokens that their entries stand for, and each lane's blocks."""
+    """Returns the tiles, the tokens that their entries stand for, and each column's blocks."""
     # Members from start to stop in `order`, first block and end of blocks, as in `spans`.
     runs = np.empty((len(spans) + len(order), 4), np.int32)
     runs[: len(spans)], num_runs = spans, len(spans)
@@ -182,9 +184,9 @@ def _list_tiles(
     num_entries = num_blocks = num_tiles = 0
     for start, stop, first_block, end_block in runs[:num_runs]:
         first_entry, table = num_entries, num_blocks - first_block
-        for lane in range(len(tables)):
+        for column in range(len(tables)):
             for block in range(first_block, end_block):
-                blocks[lane, table + block] = tables[lane, order[start], block]
+                blocks[column, table + block] = tables[column, order[start], block]
         num_blocks += end_block - first_block
         for sequence in order[start:stop]:
             for token in range(query_starts[sequence], query_starts[sequence + 1]):
@@ -263,7 +265,7 @@ def _write(tasks: Ints, entries: Ints, blocks: BlockIds, positions: Ints, size: 
         len(tasks) - num_narrow,
     )
     words[2 * MERGES], words[2 * MERGES + 1] = merge_at, num_merges
-    words[NUM_TOKENS], words[LANE_BLOCKS] = len(positions), blocks.shape[1]
+    words[NUM_TOKENS], words[COLUMN_BLOCKS] = len(positions), blocks.shape[1]
     for index, block in enumerate(blocks.ravel()):
         words[blocks_at + index] = block
 
@@ -294,13 +296,13 @@ def _write(tasks: Ints, entries: Ints, blocks: BlockIds, positions: Ints, size: 
 def _write_tokens(
     words: Ints, token_ids: Tokens, positions: Ints, slots: Longs, carried: Ints, size: int
 ) -> None:
-    for lane in range(len(slots)):
+    for column in range(len(slots)):
         for token in range(size):
-            at = HEADER_WORDS + (lane * size + token) * TOKEN_WORDS
+            at = HEADER_WORDS + (column * size + token) * TOKEN_WORDS
             words[at + 2] = -1
             if token < len(token_ids):
                 words[at], words[at + 1] = token_ids[token], positions[token]
-                words[at + 2] = slots[lane, token]
+                words[at + 2] = slots[column, token]
     for token, row in carried:
         words[HEADER_WORDS + token * TOKEN_WORDS] = ~row
 
@@ -310,8 +312,8 @@ def counts_of(words: Ints) -> tuple[int, ...]:
     return tuple(words[1:6:2].tolist())
 
 
-def padding(size: int, num_lanes: int = 1) -> Ints:
+def padding(size: int, num_columns: int = 1) -> Ints:
     """A step of `size` tokens that reads and writes no block."""
-    words = np.zeros(HEADER_WORDS + num_lanes * size * TOKEN_WORDS, np.int32)
+    words = np.zeros(HEADER_WORDS + num_columns * size * TOKEN_WORDS, np.int32)
     words[HEADER_WORDS + 2 :: TOKEN_WORDS] = -1
     return words

@@ -26,13 +26,13 @@ from warmfleet.workers.gpu.sampler import GpuSampler
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.torch.lora_slots import AdapterSite
 from warmfleet.workers.torch.lora_step import ReplacingStep
-from warmfleet.workers.torch.model import (
+from warmfleet.workers.torch.model import TorchModel
+from warmfleet.workers.torch.ops import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
     Projection,
     SharedExpert,
-    TorchModel,
 )
 from warmfleet.workers.torch.reference import DeviceState, PlainKernels, PlainStep
 
@@ -74,7 +74,12 @@ class AttentionKind:
     """For the layers of one shape, which work from the same tasks."""
 
     def __init__(
-        self, shape: AttentionShape, model: TorchModel, gpu: Gpu, bounds: StepBounds, num_lanes: int
+        self,
+        shape: AttentionShape,
+        model: TorchModel,
+        gpu: Gpu,
+        bounds: StepBounds,
+        num_columns: int,
     ) -> None:
         self.shape, self.attention = shape, PagedAttention(shape, model.dtype, gpu)
         size, num_seqs = bounds.block_size, bounds.max_num_seqs
@@ -88,7 +93,7 @@ class AttentionKind:
             bounds.max_tokens,
             max_blocks,
             shape.window,
-            num_lanes if shape.window else 1,
+            num_columns if shape.window else 1,
         )
         # A graph has these addresses built in.
         rows, self.words = self.inputs.max_output_rows, _new_words(self.inputs.max_words, gpu)
@@ -104,10 +109,10 @@ class GpuKernels(PlainKernels):
     def __init__(self, model: TorchModel, gpu: Gpu, bounds: StepBounds) -> None:
         super().__init__(model, gpu)
         self.gpu, self.bounds, self.tuning = gpu, bounds, Tuning()
-        config, num_lanes = model.config, model.layout(bounds.block_size).groups.tail_width
+        config, num_columns = model.config, model.layout(bounds.block_size).groups.tail_width
         shapes = {at: replace(shape, kv_layer=None) for at, shape in config.attentions.items()}
         kinds = {
-            s: AttentionKind(s, model, gpu, bounds, num_lanes)
+            s: AttentionKind(s, model, gpu, bounds, num_columns)
             for s in dict.fromkeys(shapes.values())
         }
         self.kinds = list(kinds.values())
@@ -117,7 +122,7 @@ class GpuKernels(PlainKernels):
         self.delta_net: DeltaRule | None = None
         if shape := next(iter(config.delta_nets.values()), None):
             self.delta_net = DeltaRule(
-                shape, num_lanes, gpu, bounds.max_tokens, bounds.max_num_seqs
+                shape, num_columns, gpu, bounds.max_tokens, bounds.max_num_seqs
             )
             self.run_words = _new_words(self.delta_net.max_words, gpu)
         if room := model.adapter_room:
@@ -259,7 +264,7 @@ class GpuKernels(PlainKernels):
     def _upload_padding(self, size: int) -> None:
         """Uploads a step that reads and writes no block. A capture runs each step once."""
         for kind in self.kinds:
-            self._upload(inputs.padding(size, kind.inputs.num_lanes), kind.words)
+            self._upload(inputs.padding(size, kind.inputs.num_columns), kind.words)
         if self.delta_net:
             self._upload(np.zeros(inputs.HEADER_WORDS, np.int32), self.run_words)
         if self.model.adapters:
@@ -346,8 +351,10 @@ class GpuStep:
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         launch, kind = self._launch, self._kernels.kind_of[layer.index]
         words, (keys, values) = kind.words, self._state.kv[layer.index]
-        lane = self._state.layout.places[layer.index].column or 0
-        queries = rowwise.rotate_and_store(launch, words, lane, layer, qkv, self._eps, keys, values)
+        column = self._state.layout.places[layer.index].column or 0
+        queries = rowwise.rotate_and_store(
+            launch, words, column, layer, qkv, self._eps, keys, values
+        )
         operands = queries, keys, values, kind.attended
         if kind is self._kernels.flash_kind:
             chunks, prefixes = self._tuning.flash_chunks, self._tuning.flash_prefixes
@@ -356,7 +363,7 @@ class GpuStep:
             if prefixes and self.form.has_flash_prefixes:
                 prefixes.attend(*operands, kind.log_sums, layer.shape.scale)
         kind.attention(
-            launch, words, self.counts[kind], *operands, kind.log_sums, layer.sinks, lane
+            launch, words, self.counts[kind], *operands, kind.log_sums, layer.sinks, column
         )
         out = kind.attended[: self.form.size].flatten(1)
         return rowwise.gate(launch, None, qkv[:, -out.shape[1] :], out) if layer.is_gated else out

@@ -21,7 +21,7 @@ from warmfleet.workers.gpu.elements import (
 )
 from warmfleet.workers.gpu.launch import Launcher, as_bits, follow, kernel, next_power_of_2
 from warmfleet.workers.torch.matrix import TorchMatrix
-from warmfleet.workers.torch.model import Projection
+from warmfleet.workers.torch.ops import Projection
 
 THIN_ROWS = 16  # So few are bound by reading the weights.
 TILE_ROWS = (THIN_ROWS, 64, 128)

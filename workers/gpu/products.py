@@ -16,7 +16,7 @@ from warmfleet.workers.gpu import experts, fp8, linear, rowwise
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.torch import reference
-from warmfleet.workers.torch.model import ExpertsLayer, Projection, SharedExpert
+from warmfleet.workers.torch.ops import ExpertsLayer, Projection, SharedExpert
 
 _GROUPED_ALIGNMENT = 8  # items: TMA copies rows of a multiple of 16 bytes
 _MAX_GROUPS = 1023  # grouped_mm sets them up with one block of threads

@@ -9,7 +9,7 @@ from warmfleet.workers.gpu import inputs
 from warmfleet.workers.gpu.elements import FP8_MAX, activate, activation_fields, sigmoid, to_fp8
 from warmfleet.workers.gpu.fp8 import Rounded
 from warmfleet.workers.gpu.launch import Launcher, as_bits, follow, kernel, next_power_of_2
-from warmfleet.workers.torch.model import AttentionLayer
+from warmfleet.workers.torch.ops import AttentionLayer
 
 _HEADER, _TOKEN = tl.constexpr(inputs.HEADER_WORDS), tl.constexpr(inputs.TOKEN_WORDS)
 _TILE = 2048  # elements for a program of four warps: two loads of 16 bytes a thread
@@ -243,7 +243,7 @@ def _gate(
 def rotate_and_store(
     launch: Launcher,
     words: Tensor,
-    lane: int,
+    column: int,
     layer: AttentionLayer,
     qkv: Tensor,
     eps: float,
@@ -260,7 +260,7 @@ def rotate_and_store(
         _rotate_and_store,
         (-(-len(qkv) // rows),),
         *(words, qkv, layer.rotations, layer.head_norms, queries, as_bits(keys), as_bits(values)),
-        *(len(qkv), lane, float(eps)),
+        *(len(qkv), column, float(eps)),
         WIDTH=qkv.shape[1],
         HEADS=heads,
         KV_HEADS=kv_heads,
@@ -343,7 +343,7 @@ def _rotate_and_store(
     keys: tl.tensor,
     values: tl.tensor,
     num_rows: int,
-    lane: int,
+    column: int,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
@@ -361,7 +361,7 @@ def _rotate_and_store(
     SIZE: tl.constexpr = HEAD[0]
     NORMS: tl.constexpr = gains is not None
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]).to(tl.int64)
-    token = words + _HEADER + (lane * num_rows + rows) * _TOKEN
+    token = words + _HEADER + (column * num_rows + rows) * _TOKEN
     turns = rotations + tl.load(token + 1, rows < num_rows, 0).to(tl.int64) * (2 * HEAD[1])
     slots = tl.load(token + 2, rows < num_rows, -1).to(tl.int64)
     source, target, live = qkv + rows * WIDTH, queries + rows * HEADS * SIZE, slots >= 0

@@ -1,1 +1,5 @@
-"""Runners execute a step plan on a device. The scheduler sees only `plan` and `base`."""
+"""What every device's runner shares: the plan of a step, the interface, and starting up.
+
+The scheduler and the engine see only `plan` and `base`. `build` and `diagnosis` stand above the
+devices and choose one; the other files are for the devices to use.
+"""

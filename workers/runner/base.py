@@ -1,4 +1,4 @@
-"""What an engine needs from a device."""
+"""What an engine needs from a device: a `Runner` for its steps, and the pool's blocks as bytes."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -14,13 +14,12 @@ from warmfleet.models.lora import Adapter
 from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.workers.runner.plan import NO_RULES, LogitRules, StepPlan, StepResult
 
-# A pool's blocks as bytes, for copies to and from host memory.
-
 
 class BlockMemory(Protocol):
-    """One rank's part of each block. Arrays are [blocks, block_bytes].
+    """Copies one rank's part of the pool's blocks to and from host memory.
 
-    Any thread may use it during a step, on blocks that no running step writes.
+    Arrays are [blocks, block_bytes]. Any thread may use it during a step, on blocks that no running
+    step writes.
     """
 
     @property
@@ -28,17 +27,20 @@ class BlockMemory(Protocol):
         """The pool itself, if it lies in host memory."""
 
     def allocate(self, num_blocks: int) -> Bytes:
-        """The kind of host memory that copies reach fastest. It may take seconds."""
+        """Returns the kind of host memory that copies reach fastest. It may take seconds."""
 
     def read(self, block_ids: BlockIds, out: Bytes, rows: Ints) -> None:
-        """`out[rows] = pool[block_ids]`"""
+        """Copies blocks out of the pool: `out[rows] = pool[block_ids]`."""
 
     def write(self, block_ids: BlockIds, data: Bytes, rows: Ints) -> None:
-        """`pool[block_ids] = data[rows]`"""
+        """Copies blocks into the pool: `pool[block_ids] = data[rows]`."""
 
 
 class HostBlocks:
-    """Copies a block at a time, since indexing with an array would copy each twice."""
+    """The `BlockMemory` of a pool in host memory.
+
+    It copies a block at a time, since indexing with an array would copy each twice.
+    """
 
     def __init__(self, pool: Bytes) -> None:
         self.in_host = pool
@@ -56,17 +58,19 @@ class HostBlocks:
 
 
 def runs_of(places: Ints) -> Iterator[tuple[slice, slice]]:
-    """Each stretch of consecutive places: where it is in `places`, and the places themselves."""
-    starts = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist()] if len(places) else []
-    for start, stop in itertools.pairwise([*starts, len(places)]):
+    """Yields each stretch of consecutive numbers: where it is in `places`, and what it covers.
+
+    For [7, 8, 3] these are (0:2, 7:9) and (2:3, 3:4), so that two copies can do the work of three.
+    """
+    if not len(places):
+        return
+    breaks = np.flatnonzero(np.diff(places) != 1) + 1
+    for start, stop in itertools.pairwise([0, *breaks.tolist(), len(places)]):
         yield slice(start, stop), slice(int(places[start]), int(places[stop - 1]) + 1)
 
 
-# What an engine needs from a device.
-
-
 class RunnerBrokenError(Exception):
-    """No later step can succeed either, so the fault is the worker's and not a request's."""
+    """Says that no later step can succeed either, so the worker is at fault and no request."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,14 +91,14 @@ class Launch(Protocol):
     """A step whose model is running or has run. A call that raises leaves nothing running."""
 
     def sample(self, rules: LogitRules) -> None:
-        """Call it once, before the next step is launched."""
+        """Starts computing the step's outputs. Call it once, before the next step is launched."""
 
     def result(self) -> StepResult:
-        """Waits for the step. The next one may have been launched."""
+        """Waits for the step's outputs. The next step may have been launched."""
 
 
 class FinishedLaunch:
-    """For a runner that has done its work when a call returns."""
+    """The `Launch` of a runner that has done its work when a call returns."""
 
     def __init__(self, sample: Callable[[LogitRules], StepResult]) -> None:
         self._sample = sample
@@ -107,6 +111,13 @@ class FinishedLaunch:
 
 
 class Runner(Protocol):
+    """Holds a model and its pool of KV blocks on one device, and runs step plans.
+
+    A step has three calls, so that the host can work while a device does: `launch` starts the
+    layers, `Launch.sample` adds the rules that came too late for the plan, and `Launch.result`
+    waits.
+    """
+
     @property
     def info(self) -> RunnerInfo: ...
 
@@ -116,20 +127,24 @@ class Runner(Protocol):
     def launch(self, plan: StepPlan) -> Launch:
         """Starts the model. Steps run in the order of their launches, mostly without the GIL."""
 
-    def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        """For later launches, from their thread. It has passed `info.adapters.check`."""
+    def load_adapter(self, lora_slot: int, adapter: Adapter) -> None:
+        """Puts an adapter that has passed `info.adapters.check` into a LoRA slot.
+
+        Call it from the thread that launches steps. It holds for later launches.
+        """
 
     def stage_weights(self, checkpoint: Checkpoint) -> Callable[[], None]:
-        """Loads weights of the same model into host memory, from any thread, or raises
-        `ModelError`. What it returns makes them those of later launches.
+        """Loads other weights of the same model into host memory, or raises `ModelError`.
+
+        Any thread may call it. The function that it returns makes them those of later launches.
         """
 
     def set_num_threads(self, num_threads: int) -> None:
-        """From the next step on. Any thread may call it. A GPU ignores it."""
+        """Sets the threads of later steps. Any thread may call it, and a GPU ignores it."""
 
 
 def run_step(runner: Runner, plan: StepPlan, rules: LogitRules = NO_RULES) -> StepResult:
-    """One step by itself."""
+    """Runs one step to its end, with no other beside it."""
     launch = runner.launch(plan)
     launch.sample(rules)
     return launch.result()

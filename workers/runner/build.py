@@ -1,4 +1,4 @@
-"""From options to a runner that is ready to serve."""
+"""Turns options into a runner that is ready to serve, on the device that they choose."""
 
 from dataclasses import replace
 
@@ -42,7 +42,7 @@ def build_runner(
 
 
 def start_runner(options: EngineOptions, share: MachineShare, ranks: RankGroup | None) -> Started:
-    """`build_runner`, with its memory plan and the results of its checks."""
+    """Does what `build_runner` does, and also returns the memory plan and the checks' results."""
     assert options.tensor_parallel_size == (ranks.size if ranks else 1)
     links = Links(ranks)
     try:
@@ -59,7 +59,8 @@ def start_runner(options: EngineOptions, share: MachineShare, ranks: RankGroup |
 
 def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
     """Checks what needs neither weights nor a device. Returns the longest sequence to serve."""
-    config, wanted = checkpoint.config, options.max_model_len
+    config = checkpoint.config
+    wanted = options.max_model_len
     check_tensor_parallel(config, options.tensor_parallel_size)
     if wanted and wanted > config.max_positions:
         raise ConfigError(
@@ -72,6 +73,7 @@ def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
 
 
 def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> Started:
+    """Checks the options, names the model, and loads this rank's part of it."""
     checkpoint = checkpoint_of(options)
     max_model_len = check_model(options, checkpoint)
     num_gpus = count_gpus(options.device)
@@ -81,12 +83,19 @@ def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> St
     if options.disk_cache_dir is not None:
         claim_directory(options.disk_cache_dir.expanduser())
     with identified(checkpoint, links) as model:
-        setup = RankSetup(options, model, max_model_len, share, links, adapters)
+        setup = RankSetup(
+            options=options,
+            model=model,
+            max_model_len=max_model_len,
+            share=share,
+            links=links,
+            adapters=adapters,
+        )
         return _start_on_device(setup, num_gpus)
 
 
 def _start_on_device(setup: RankSetup, num_gpus: int) -> Started:
-    # Each start imports its own libraries, which take seconds.
+    # Each device's libraries take seconds to import, so only those of the chosen one are.
     if num_gpus:
         from warmfleet.workers.gpu.device import Gpu
         from warmfleet.workers.gpu.start import start_gpu

@@ -32,7 +32,8 @@ _log = logging.getLogger(__name__)
 _LOOPBACK = "127.0.0.1"
 _NAME = "whole model"
 _LENGTH = 88  # tokens: a prefill, a second chunk, and some that are decoded
-_CHUNK_TOKENS, _DECODED_TOKENS = 9, 7
+_CHUNK_TOKENS = 9
+_DECODED_TOKENS = 7
 _NUM_TOP = 20
 # An error is in standard deviations of the reference's logits. Unrelated results give 2 to 4.
 # Rounding gave at most 0.08 in bfloat16, on real models and on an 8B with random weights. With
@@ -56,9 +57,11 @@ def diagnose(options: EngineOptions) -> Started:
 def _compare(runner: Runner, weights: Weights, rounds_to_fp8: bool) -> Check:
     """Compares a runner's log-probabilities with the reference's, token id by token id."""
     info = runner.info
-    if (needed := reference_bytes(weights)) > host_memory().available:
+    needed = reference_bytes(weights)
+    if needed > host_memory().available:
         return Check(_NAME, None, f"its reference needs {size_text(needed)} of free memory")
-    if (length := _longest_probe(info)) < 1:
+    length = _longest_probe(info)
+    if length < 1:
         return Check(_NAME, None, "the pool is too small")
     errors = _errors(runner, reference_logprobs(weights, info, length))
 
@@ -78,10 +81,12 @@ def _compare(runner: Runner, weights: Weights, rounds_to_fp8: bool) -> Check:
 
 
 def _longest_probe(info: RunnerInfo) -> int:
-    """A probe keeps every block of a window, and one state."""
+    """Returns how many tokens the probe can have. It frees no block of a window."""
     groups = info.spec.groups
-    spare = info.num_blocks - groups.tail_width * groups.is_recurrent
-    num_blocks = spare // (1 + groups.tail_width * bool(groups.window))
+    if groups.is_recurrent:
+        num_blocks = info.num_blocks - groups.tail_width
+    else:
+        num_blocks = info.num_blocks // (1 + groups.tail_width)
     return min(_LENGTH, info.spec.max_model_len, num_blocks * info.spec.block_size)
 
 
@@ -101,17 +106,19 @@ def _errors(runner: Runner, expected: Floats) -> Floats:
 
     It covers the runner's best tokens, the reference's best, and the token that was sampled.
     """
-    info, length = runner.info, len(expected)
+    info = runner.info
+    length = len(expected)
     prefill, chunk, decoding = _parts(length).values()
     budget = info.max_num_batched_tokens
     starts = [*prefill[::budget], *chunk[::budget], *decoding]
+    # The blocks are in falling order, so that a kernel that ignored the table would be caught.
     table = np.arange(-(-length // info.spec.block_size), dtype=np.int32)[None, ::-1].copy()
     groups = info.spec.groups
     num_used = table.size + groups.tail_width * (table.size if groups.window else 1)
 
     errors = np.empty(length, np.float32)
     for start, end in itertools.pairwise([*starts, length]):
-        theirs = expected[start:end]
+        theirs = expected[start:end]  # [tokens, vocabulary]
         plan = probe_step(info, [end - start], [end], table, num_used)
         rows = np.arange(end - start, dtype=np.int32)
         scoring = ScoringPlan(rows, theirs.argmax(1).astype(np.int32), _NUM_TOP)
@@ -129,12 +136,13 @@ def _errors(runner: Runner, expected: Floats) -> Floats:
 
 @contextlib.contextmanager
 def _worker(options: EngineOptions) -> Iterator[Started]:
-    """Rank 0 runs here, and any others in processes of their own on this machine."""
+    """Starts a worker with rank 0 in this process, and each other rank in one of its own."""
     size = options.tensor_parallel_size
     if size == 1:
         yield start_runner(options, MachineShare(), None)
         return
-    if 0 < (num_gpus := count_gpus(options.device)) < size:
+    num_gpus = count_gpus(options.device)
+    if 0 < num_gpus < size:
         raise ModelError(f"{size} ranks need {size} GPUs, but this machine has {num_gpus}.")
     with listen(_LOOPBACK, 0) as probe:
         group = RankGroup(0, size, _LOOPBACK, probe.getsockname()[1], secret=secrets.token_hex())
@@ -153,6 +161,7 @@ def _worker(options: EngineOptions) -> Iterator[Started]:
 
 
 def _follow(options: EngineOptions, group: RankGroup) -> None:
+    """Is the process of a rank other than 0."""
     try:
         runner = build_runner(options, MachineShare(group.size), group)
         assert isinstance(runner, Follower)

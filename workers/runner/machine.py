@@ -24,20 +24,25 @@ class MachineShare:
     num_threads: int | None = None  # for this one. Unset: an equal share of the cores.
 
     def threads(self) -> int:
+        """Returns how many threads this rank computes with."""
         cores = usable_cores()
         return max(1, min(self.num_threads or cores // self.num_processes, cores))
 
 
 @dataclass(frozen=True, slots=True)
 class HostMemory:
+    """The machine's memory in bytes, or its container's if that is less."""
+
     available: int
     total: int
 
 
 def usable_cores(root: Path = _ROOT) -> int:
+    """Counts the whole cores that the process's affinity and its cgroups' quotas allow."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     for group in _cgroups(root, "cpu"):
+        # The words are a quota and its period: in one file for cgroup v2, and in two for v1.
         quota = _words(group / "cpu.max") or [
             *_words(group / "cpu.cfs_quota_us"),
             *_words(group / "cpu.cfs_period_us"),
@@ -48,13 +53,16 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def host_memory(root: Path = _ROOT) -> HostMemory:
+    """Measures the memory that this process can use, within its cgroups' limits."""
     machine = psutil.virtual_memory()
-    available, total = machine.available, machine.total
+    available = machine.available
+    total = machine.total
     for group in _cgroups(root, "memory"):
         words = _words(group / "memory.stat")
         stat = dict(zip(words[::2], words[1::2], strict=False))
         for limit_file, usage_file, prefix in _MEMORY_FILES:
-            limit, usage = _words(group / limit_file), _words(group / usage_file)
+            limit = _words(group / limit_file)
+            usage = _words(group / usage_file)
             if limit and usage and limit[0].isdigit():
                 # Usage counts the page cache, such as weights just downloaded, which can go.
                 cache = sum(int(stat.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))
@@ -64,7 +72,7 @@ def host_memory(root: Path = _ROOT) -> HostMemory:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, any of which may set a limit.
+    """Yields this process's cgroup and those above it, any of which may set a limit.
 
     In a container the path may not exist under the mount, whose top is then the container's own.
     """

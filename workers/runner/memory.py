@@ -12,6 +12,7 @@ MIN_POOL_TOKENS = 512
 
 
 def size_text(num_bytes: float) -> str:
+    """Writes a number of bytes for people, in MiB or GiB."""
     if abs(num_bytes) < 1 << 30:
         return f"{num_bytes / (1 << 20):,.0f} MiB"
     return f"{num_bytes / (1 << 30):,.1f} GiB"
@@ -33,10 +34,12 @@ class MemoryNeeds:
 
     @property
     def fixed_bytes(self) -> int:
+        """All that the rank takes beside its pool."""
         return self.weight_bytes + self.adapter_bytes + self.working_bytes + self.host_cache_bytes
 
     @property
     def least_blocks(self) -> int:
+        """The smallest pool that the rank will start with."""
         return self.num_blocks or self.blocks_for(min(self.max_model_len, MIN_POOL_TOKENS))
 
     @property
@@ -44,6 +47,7 @@ class MemoryNeeds:
         return self.fixed_bytes + self.least_blocks * self.block_bytes
 
     def blocks_for(self, num_tokens: int) -> int:
+        """Returns the size of a pool in which one sequence can reach `num_tokens`."""
         # The engine keeps one block for itself.
         return self.groups.blocks_to_run(num_tokens, self.block_size) + 1
 
@@ -52,16 +56,19 @@ class MemoryNeeds:
         return available - self.fixed_bytes - num_blocks * self.block_bytes
 
     def require(self, available: int, where: str, num_ranks: int = 1) -> None:
+        """Raises `ModelError`, with a list of what takes the memory, unless the ranks fit.
+
+        `where` is the part of the message that leads up to the `available` bytes.
+        """
         if num_ranks * self.least_bytes <= available:
             return
+        pool_name = "--num-blocks" if self.num_blocks else "the smallest pool"
         parts = {
             "weights": self.weight_bytes,
             "--max-loras of --max-lora-rank": self.adapter_bytes,
             "working memory": self.working_bytes,
             "--host-cache-gb": self.host_cache_bytes,
-            "--num-blocks" if self.num_blocks else "the smallest pool": (
-                self.least_blocks * self.block_bytes
-            ),
+            pool_name: self.least_blocks * self.block_bytes,
         }
         listed = ", ".join(f"{size_text(size)} for {name}" for name, size in parts.items() if size)
         who = "a worker needs" if num_ranks == 1 else f"each of {num_ranks} worker ranks needs"
@@ -72,6 +79,10 @@ class MemoryNeeds:
 
 
 def cpu_blocks(needs: MemoryNeeds, memory: HostMemory, num_processes: int) -> int:
+    """Sizes the pool of one of `num_processes` CPU ranks on a machine.
+
+    It takes a modest share of the free memory, and more only if one whole context needs it.
+    """
     # The others may or may not have loaded yet, so all of them are held against the total, and
     # only this one against what is available.
     needs.require(memory.available, "this machine has available only")
@@ -85,7 +96,7 @@ def cpu_blocks(needs: MemoryNeeds, memory: HostMemory, num_processes: int) -> in
 
 
 def cpu_adapter_bytes(needs: MemoryNeeds, available: int, num_blocks: int) -> int:
-    """Returns the memory that adapters' saved tensors may take in a CPU rank's slots.
+    """Returns the memory that adapters' saved tensors may take in a CPU rank's LoRA slots.
 
     That is half of what is spare, since the same memory also holds the adapters as they were read.
     """
@@ -93,12 +104,15 @@ def cpu_adapter_bytes(needs: MemoryNeeds, available: int, num_blocks: int) -> in
 
 
 def gpu_blocks(needs: MemoryNeeds, budget: int) -> int:
+    """Sizes a GPU's pool, which takes all that is left of the `budget` in bytes."""
     needs.require(budget, "--gpu-memory-utilization and other users of the GPU leave only")
     return needs.num_blocks or (budget - needs.fixed_bytes) // needs.block_bytes
 
 
 def check_room_to_stage(num_bytes: int) -> None:
-    if num_bytes > (available := host_memory().available):
+    """Raises `ModelError` unless host memory can hold new weights beside the served ones."""
+    available = host_memory().available
+    if num_bytes > available:
         raise ModelError(
             f"Too little memory: new weights take {size_text(num_bytes)} beside the served ones, "
             f"but a worker's machine has {size_text(available)} available."

@@ -10,7 +10,11 @@ from warmfleet.workers.runner.plan import StepPlan
 
 
 class SharedSpans(NamedTuple):
-    """Prefixes nest, so a sequence may be in several spans. They cover its blocks before its own.
+    """The runs of blocks that several sequences share, for cascade attention.
+
+    Prefixes nest, so a sequence may be in several spans, which together cover its blocks before its
+    own. The tables [1, 2, 3], [1, 2, 4] and [1, 5] give block 1 as a span of all three sequences,
+    and block 2 as a span of the first two.
 
     A span lies before all its members' queries, so it needs no causal mask.
     """
@@ -23,12 +27,15 @@ class SharedSpans(NamedTuple):
 def find_shared_spans(
     plan: StepPlan, block_size: int, *, min_keys: int, max_query_len: int, max_tokens: int
 ) -> SharedSpans:
-    """A span has `min_keys` at least, and its members at most `max_query_len` tokens in this step.
+    """Finds a step's shared spans, the outer ones first.
 
-    The query tokens of all spans add up to at most `max_tokens`. Outer spans come first.
+    A span has at least `min_keys`, and its members at most `max_query_len` tokens in this step. The
+    query tokens of all spans add up to at most `max_tokens`.
     """
     tables = np.ascontiguousarray(plan.block_tables)
-    limits = -(-min_keys // block_size), max_query_len, max_tokens
+    min_blocks = -(-min_keys // block_size)
+    limits = (min_blocks, max_query_len, max_tokens)
+    # Compiled code takes its arguments, and returns the fields, by position.
     return SharedSpans(*_find(tables, plan.context_lens, plan.query_starts, block_size, *limits))
 
 
@@ -44,14 +51,16 @@ def _find(
 ) -> tuple[Ints, Ints, Ints]:
     """Walks the trie of the block tables breadth first."""
     count = len(context_lens)
-    order, shareable = np.empty(count, np.int32), np.zeros(count, np.int32)
+    order = np.empty(count, np.int32)
+    shareable = np.zeros(count, np.int32)  # how many of a sequence's blocks lie before its queries
     for sequence in range(count):
         order[sequence] = sequence
         query_len = query_starts[sequence + 1] - query_starts[sequence]
         if query_len <= max_query_len:
             shareable[sequence] = (context_lens[sequence] - query_len) // block_size
     first_own = np.zeros(count, np.int32)
-    spans, num_spans = np.empty((count, 4), np.int32), 0
+    spans = np.empty((count, 4), np.int32)
+    num_spans = 0
     # Members from start to stop in `order`, which are known to share `depth` blocks.
     branches = [(0, count, 0)]
     for start, stop, depth in branches:
@@ -62,11 +71,15 @@ def _find(
             num_tokens += query_starts[sequence + 1] - query_starts[sequence]
         first = first_own[members[0]]
         if len(members) > 1 and depth - first >= min_blocks and num_tokens <= tokens_left:
-            spans[num_spans, 0], spans[num_spans, 1] = start, stop
-            spans[num_spans, 2], spans[num_spans, 3] = first, depth
-            num_spans, tokens_left = num_spans + 1, tokens_left - num_tokens
+            spans[num_spans, 0] = start
+            spans[num_spans, 1] = stop
+            spans[num_spans, 2] = first
+            spans[num_spans, 3] = depth
+            num_spans += 1
+            tokens_left -= num_tokens
             for sequence in members:
                 first_own[sequence] = depth
+        # The members part ways here. Each two or more with the same next block are a new branch.
         next_blocks = _sort_by_block(tables, shareable, members, depth)
         run = 0
         for end in range(1, len(members) + 1):
@@ -79,9 +92,12 @@ def _find(
 
 @compiled()
 def _common_depth(tables: BlockIds, shareable: Ints, members: Ints, known: int) -> int:
-    first, depth = tables[members[0]], int(shareable[members[0]])
+    """Counts the first blocks that all `members` share, of which `known` need no look."""
+    first = tables[members[0]]
+    depth = int(shareable[members[0]])
     for sequence in members[1:]:
-        limit, depth = min(depth, shareable[sequence]), known
+        limit = min(depth, shareable[sequence])
+        depth = known
         while depth < limit and tables[sequence, depth] == first[depth]:
             depth += 1
     return depth
@@ -90,6 +106,7 @@ def _common_depth(tables: BlockIds, shareable: Ints, members: Ints, known: int) 
 @compiled()
 def _sort_by_block(tables: BlockIds, shareable: Ints, members: Ints, depth: int) -> Ints:
     """Sorts `members` by their block at `depth`, and returns those: negative where it has none."""
+    # A block and its sequence share one number, so that a plain sort orders both.
     packed = np.empty(len(members), np.int64)
     for i, sequence in enumerate(members):
         block = tables[sequence, depth] if depth < shareable[sequence] else -1
@@ -97,5 +114,6 @@ def _sort_by_block(tables: BlockIds, shareable: Ints, members: Ints, depth: int)
     packed.sort()
     blocks = np.empty(len(members), np.int32)
     for i, entry in enumerate(packed):
-        blocks[i], members[i] = entry >> 32, entry & 0xFFFFFFFF
+        blocks[i] = entry >> 32
+        members[i] = entry & 0xFFFFFFFF
     return blocks

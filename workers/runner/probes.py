@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.core.arrays import BlockIds, Ints, Tokens
+from warmfleet.core.arrays import BlockIds, Ints, Longs, Tokens
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.plan import (
     NO_ADAPTER,
@@ -25,6 +25,7 @@ _NUM_TOP = 20
 
 
 def probe_tokens(positions: NDArray[Any], owners: NDArray[Any] | int, vocab_size: int) -> Tokens:
+    """Makes up varied tokens, each from its position and the index of its sequence alone."""
     return np.array((positions * 7919 + owners * 104729 + 1000) % vocab_size, np.int32)
 
 
@@ -35,14 +36,15 @@ def probe_step(
     tables: BlockIds,
     num_blocks: int = 0,
 ) -> StepPlan:
-    """Greedy, with log-probabilities. A token depends only on its sequence and position.
+    """Makes a step of these sequences that samples greedily, with log-probabilities.
 
-    It keeps to the pool's first `num_blocks`, if that is given.
+    `tables` are those of full attention. Other cache groups keep to the pool's first `num_blocks`,
+    if that is given.
     """
-    size, count = info.spec.block_size, len(query_lens)
+    count = len(query_lens)
     starts = np.cumsum([0, *query_lens], dtype=np.int32)
     ends = np.array(context_lens, np.int32)
-    owners = np.repeat(np.arange(count), query_lens)
+    owners = np.repeat(np.arange(count), query_lens)  # [tokens]: the sequence of each
     positions = (np.arange(starts[-1]) + (ends - starts[1:])[owners]).astype(np.int32)
 
     def each(value: float, dtype: type) -> np.ndarray:
@@ -63,33 +65,39 @@ def probe_step(
     plan = StepPlan(
         token_ids=probe_tokens(positions, owners, info.vocab_size),
         positions=positions,
-        kv_slots=tables[owners, positions // size].astype(np.int64) * size + positions % size,
+        kv_slots=_kv_slots(tables, owners, positions, info.spec.block_size),
         query_starts=starts,
         context_lens=ends,
         block_tables=tables,
         block_copies=np.zeros((0, 2), np.int32),
         sampling=sampling,
     )
-    return _with_lanes(plan, info, num_blocks or info.num_blocks)
+    return _with_tail_group(plan, info, num_blocks or info.num_blocks)
 
 
-def _with_lanes(plan: StepPlan, info: RunnerInfo, num_blocks: int) -> StepPlan:
-    """Windows and states take the pool's last blocks. In too small a pool, blocks collide."""
-    groups, size, count = info.spec.groups, info.spec.block_size, len(plan.context_lens)
-    lanes, last = np.arange(groups.tail_width, dtype=np.int32), num_blocks - 1
+def _kv_slots(tables: BlockIds, owners: NDArray[Any], positions: Ints, block_size: int) -> Longs:
+    """Looks up each token's slot, in tables of [sequences, width] or in several such."""
+    blocks = tables[..., owners, positions // block_size].astype(np.int64)
+    return np.ascontiguousarray(blocks * block_size + positions % block_size)
+
+
+def _with_tail_group(plan: StepPlan, info: RunnerInfo, num_blocks: int) -> StepPlan:
+    """Gives windows or states the pool's last blocks. In too small a pool, blocks collide."""
+    groups = info.spec.groups
+    count = len(plan.context_lens)
+    columns = np.arange(groups.tail_width, dtype=np.int32)
+    last_block = num_blocks - 1
     if groups.is_recurrent:
-        states = last - (np.arange(count, dtype=np.int32)[:, None] * len(lanes) + lanes)
-        states %= num_blocks
+        from_end = np.arange(count, dtype=np.int32)[:, None] * len(columns) + columns
+        states = (last_block - from_end) % num_blocks  # [sequences, columns]
         return replace(plan, states=StatePlan(states, states))
     if not groups.window:
         return plan
-    tables = (last - (plan.block_tables * len(lanes) + lanes[:, None, None])) % num_blocks
+    from_end = plan.block_tables * len(columns) + columns[:, None, None]
+    tables = (last_block - from_end) % num_blocks  # [columns, sequences, width]
     owners = np.repeat(np.arange(count), np.diff(plan.query_starts))
-    slots = (
-        tables[:, owners, plan.positions // size].astype(np.int64) * size + plan.positions % size
-    )
-    windows = WindowPlan(np.zeros(count, np.int32), tables, np.ascontiguousarray(slots))
-    return replace(plan, windows=windows)
+    slots = _kv_slots(tables, owners, plan.positions, info.spec.block_size)
+    return replace(plan, windows=WindowPlan(np.zeros(count, np.int32), tables, slots))
 
 
 def at_top_of_pool(plan: StepPlan, info: RunnerInfo, num_used: int) -> StepPlan:
@@ -97,10 +105,14 @@ def at_top_of_pool(plan: StepPlan, info: RunnerInfo, num_used: int) -> StepPlan:
     offset = np.int32(info.num_blocks - num_used)
     assert offset >= 0
     slot_offset = int(offset) * info.spec.block_size
-    windows, states = plan.windows, plan.states
+    windows = plan.windows
     if windows:
-        tables, slots = windows.block_tables + offset, windows.kv_slots + slot_offset
-        windows = WindowPlan(windows.first_blocks, tables, slots)
+        windows = replace(
+            windows,
+            block_tables=windows.block_tables + offset,
+            kv_slots=windows.kv_slots + slot_offset,
+        )
+    states = plan.states
     if states:
         states = StatePlan(states.sources + offset, states.targets + offset)
     return replace(
@@ -113,17 +125,21 @@ def at_top_of_pool(plan: StepPlan, info: RunnerInfo, num_used: int) -> StepPlan:
 
 
 def with_adapters(plan: StepPlan, num_slots: int) -> StepPlan:
-    """From the last sequence back, they take turns: the first slot, the second, and none."""
+    """Gives the sequences, from the last one back, the LoRA slots 0, 1 and none in turn."""
     turns = np.array([0, min(1, num_slots - 1), NO_ADAPTER], np.int32)
     return replace(plan, adapters=np.resize(turns, len(plan.context_lens))[::-1].copy())
 
 
 def largest_step(info: RunnerInfo, max_num_seqs: int) -> tuple[StepPlan, LogitRules]:
-    """The full token budget, the longest context and every sampling feature, all in block 0."""
+    """Makes the step that takes the most working memory.
+
+    It has the full token budget, the longest context and every sampling feature, all in block 0.
+    """
     longest = info.spec.max_model_len
     num_tokens = min(info.max_num_batched_tokens, max_num_seqs * longest)
     count = min(max_num_seqs, num_tokens)
-    query_lens = [num_tokens // count + (index < num_tokens % count) for index in range(count)]
+    length, num_longer = divmod(num_tokens, count)
+    query_lens = [length + 1] * num_longer + [length] * (count - num_longer)
     tables = np.zeros((count, -(-longest // info.spec.block_size)), np.int32)
     plan = probe_step(info, query_lens, [longest, *query_lens[1:]], tables)
     if info.adapters:

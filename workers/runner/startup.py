@@ -25,6 +25,8 @@ DEFAULT_BLOCK_SIZE = 16
 
 @dataclass(frozen=True, slots=True)
 class RankSetup:
+    """All that a device needs to start one rank of a worker."""
+
     options: EngineOptions
     model: IdentifiedModel
     max_model_len: int
@@ -42,18 +44,27 @@ class RankSetup:
 
     @property
     def host_cache_bytes(self) -> int:
-        """This rank's part."""
+        """This rank's part of `--host-cache-gb`."""
         return int(self.options.host_cache_gb * 2**30) // self.links.size
 
     def adapter_bytes(self, item_bytes: int) -> int:
+        """Estimates the memory of this rank's LoRA slots."""
         config = self.shard.of(self.checkpoint.config)
         return self.adapters.num_bytes(config, item_bytes) if self.adapters else 0
 
     def agreed_spec(
         self, dtype: str, kv_layout: str, block_size: int, groups: CacheGroups = FULL_ONLY
     ) -> FleetSpec:
-        sizes = block_size, self.links.size, self.max_model_len
-        spec = FleetSpec(self.model.fingerprint, dtype, kv_layout, *sizes, groups)
+        """Returns the worker's spec, once all its ranks have found the same one."""
+        spec = FleetSpec(
+            model_fingerprint=self.model.fingerprint,
+            kv_dtype=dtype,
+            kv_layout=kv_layout,
+            block_size=block_size,
+            tensor_parallel_size=self.links.size,
+            max_model_len=self.max_model_len,
+            groups=groups,
+        )
         spec = self.model.named_in(spec)
         for rank, fields in enumerate(self.links.share(asdict(spec))):
             theirs = FleetSpec.from_dict(fields)
@@ -74,6 +85,8 @@ class Deviation:
 
     @staticmethod
     def worst(deviations: Iterable["Deviation"]) -> "Deviation":
+        """Returns the one that is largest for its limit. An error of NaN is worse than any."""
+
         def excess(each: Deviation) -> float:
             return math.inf if math.isnan(each.error) else each.error / each.limit
 
@@ -82,7 +95,7 @@ class Deviation:
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    """One part compared with a plain reference."""
+    """The outcome of comparing one part with a plain reference."""
 
     name: str
     passed: bool | None  # None where the part is not there to check
@@ -90,7 +103,7 @@ class Check:
 
     @classmethod
     def of(cls, name: str, deviation: Deviation) -> "Check":
-        """An error of NaN fails. A failure says where it is."""
+        """Judges a deviation. An error of NaN fails, and a failure says where it is."""
         passed = deviation.error <= deviation.limit
         detail = f"error {deviation.error:.2g}, limit {deviation.limit:.2g}"
         if deviation.place and not passed:
@@ -99,19 +112,25 @@ class Check:
 
 
 class SelfCheck:
-    """Falls back loudly from what is wrong. All ranks make each choice together."""
+    """Runs a device's start-up checks, and warns of each fallback that they force.
+
+    All ranks make each choice together, so each must call the same methods in the same order.
+    """
 
     def __init__(self, links: Links, fatal: tuple[type[Exception], ...] = ()) -> None:
-        """No fallback would get past the errors `fatal`."""
+        """Takes in `fatal` the errors that no fallback would get past."""
         self.checks: list[Check] = []
         self._links = links
         self._fatal: tuple[type[Exception], ...] = (RunnerBrokenError, *fatal)
 
     def agree(self, is_true_here: bool) -> bool:
+        """Says whether something is true on every rank."""
         return all(self._links.share(is_true_here))
 
     def allows(self, name: str, refusal: str | None) -> bool:
-        if refusal := self._first_objection(refusal):
+        """Says whether no rank has a reason against using a part, and records any reason."""
+        refusal = self._first_objection(refusal)
+        if refusal:
             self.checks.append(Check(name, None, refusal))
         return not refusal
 
@@ -122,6 +141,7 @@ class SelfCheck:
         fallback: str,
         has_collectives: bool = False,
     ) -> bool:
+        """Says whether a part is right on every rank, and warns of the `fallback` if it is not."""
         try:
             check = Check.of(name, measure())
         except self._fatal:
@@ -132,7 +152,8 @@ class SelfCheck:
                 raise StartupError(
                     f"The check of {name} failed on rank {self._links.rank}: {check.detail}"
                 ) from error
-        if failure := self._first_objection(None if check.passed else check.detail):
+        failure = self._first_objection(None if check.passed else check.detail)
+        if failure:
             check = Check(name, False, failure)
             _log.warning("The start-up check of %s FAILED (%s), so %s.", name, failure, fallback)
         _log.debug("Checked %s: %s", name, check.detail, extra={"check": asdict(check)})
@@ -140,7 +161,10 @@ class SelfCheck:
         return not failure
 
     def is_faster(self, measure: Callable[[], tuple[float, float]]) -> bool:
-        """Of what has just passed. `measure` gives a step's seconds with it and without."""
+        """Says whether the part that has just passed speeds up every rank, and records that.
+
+        `measure` gives a step's seconds with the part and without it.
+        """
         try:
             with_s, without_s = measure()
             is_faster = with_s < without_s
@@ -148,13 +172,16 @@ class SelfCheck:
         except self._fatal:
             raise
         except Exception as error:
-            is_faster, detail = False, f"it could not be timed ({_describe(error)})"
-        is_faster, check = self.agree(is_faster), self.checks.pop()
-        detail = f"{check.detail}; {'used' if is_faster else 'not used'}: {detail}"
-        self.checks.append(replace(check, detail=detail))
+            is_faster = False
+            detail = f"it could not be timed ({_describe(error)})"
+        is_faster = self.agree(is_faster)
+        verdict = "used" if is_faster else "not used"
+        check = self.checks[-1]
+        self.checks[-1] = replace(check, detail=f"{check.detail}; {verdict}: {detail}")
         return is_faster
 
     def _first_objection(self, objection: str | None) -> str | None:
+        """Shares this rank's objection, and returns that of the first rank that has one."""
         return next(filter(None, self._links.share(objection)), None)
 
 
@@ -164,12 +191,11 @@ def _describe(error: Exception) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Started:
+    """A runner that is ready, with how it divided its memory and what its checks found."""
+
     runner: Runner
     memory: MemoryNeeds
     checks: tuple[Check, ...] = ()
-
-
-# Completes what a started worker tells its fleet about the adapters that it can take.
 
 
 def with_adapter_limits(info: RunnerInfo, setup: RankSetup, spare_bytes: int) -> RunnerInfo:

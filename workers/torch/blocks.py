@@ -14,9 +14,11 @@ COPY_BYTES = 32 << 20  # of blocks that are gathered at a time, or one block
 
 
 class DeviceBlocks:
-    """With pinned memory, the host only queues work and waits once: a gather or a scatter for
-    each part, and a copy for each run of consecutive rows. Other memory takes a detour through a
-    pinned buffer.
+    """The `BlockMemory` of a pool on a torch device.
+
+    With pinned memory, the host only queues work and waits once: a gather or a scatter for each
+    part, and a copy for each run of consecutive rows. Other memory takes a detour through a pinned
+    buffer.
     """
 
     in_host = None
@@ -28,7 +30,8 @@ class DeviceBlocks:
         self._pool = pool.view(torch.int32 if self._block_bytes % 8 else torch.int64)
         self._part_blocks = max(1, COPY_BYTES // self._block_bytes)
         # So that each direction has one part in the device's memory.
-        self._reading, self._writing = threading.Lock(), threading.Lock()
+        self._reading = threading.Lock()
+        self._writing = threading.Lock()
 
     def allocate(self, num_blocks: int) -> Bytes:
         memory = self._device.pinned_array(num_blocks * self._block_bytes)
@@ -36,31 +39,32 @@ class DeviceBlocks:
 
     def read(self, block_ids: BlockIds, out: Bytes, rows: Ints) -> None:
         if self._device.is_pinned(out):
-            return self._read(block_ids, torch.from_numpy(out), rows)
+            self._read(block_ids, torch.from_numpy(out), rows)
+            return
         for part in self._parts(len(block_ids)):
-            buffer, in_order = self._buffer(), np.arange(len(rows[part]), dtype=np.int32)
-            self._read(block_ids[part], buffer, in_order)
+            buffer = self._buffer()
+            self._read(block_ids[part], buffer, np.arange(len(rows[part]), dtype=np.int32))
             for ours, theirs in runs_of(rows[part]):
                 out[theirs] = buffer.numpy()[ours]
-        return None
 
     def write(self, block_ids: BlockIds, data: Bytes, rows: Ints) -> None:
         if self._device.is_pinned(data):
-            return self._write(block_ids, torch.from_numpy(data), rows)
+            self._write(block_ids, torch.from_numpy(data), rows)
+            return
         for part in self._parts(len(block_ids)):
-            buffer, in_order = self._buffer(), np.arange(len(rows[part]), dtype=np.int32)
+            buffer = self._buffer()
             for ours, theirs in runs_of(rows[part]):
                 buffer.numpy()[ours] = data[theirs]
-            self._write(block_ids[part], buffer, in_order)
-        return None
+            self._write(block_ids[part], buffer, np.arange(len(rows[part]), dtype=np.int32))
 
     def copy_within(self, pairs: Ints) -> None:
-        """Queues [source, target] pairs as part of a step."""
+        """Queues copies inside the pool, given as [source, target] pairs, as part of a step."""
         for part in self._parts(len(pairs)):
             (index,) = self._device.upload(pairs[part])
             self._pool[index[:, 1]] = self._pool[index[:, 0]]
 
     def _read(self, block_ids: BlockIds, host: Tensor, rows: Ints) -> None:
+        """Copies blocks to pinned memory, in the order of its rows, which makes the runs long."""
         order = np.argsort(rows)
         with self._reading, self._device.copying(to_host=True):
             (index,) = self._device.upload(block_ids[order])
@@ -71,6 +75,7 @@ class DeviceBlocks:
                 del gathered  # The next part takes its memory, which the stream's order allows.
 
     def _write(self, block_ids: BlockIds, host: Tensor, rows: Ints) -> None:
+        """Copies blocks from pinned memory, in the order of its rows."""
         order = np.argsort(rows)
         with self._writing, self._device.copying(to_host=False):
             (index,) = self._device.upload(block_ids[order])
@@ -82,7 +87,7 @@ class DeviceBlocks:
                 self._pool[index[part]] = arrived[: len(order[part])]
 
     def _buffer(self) -> Tensor:
-        """Always of one size, so that torch hands out the same few again."""
+        """Returns pinned memory for a part. It has one size, so that torch reuses a few."""
         memory = self._device.host_buffer(self._part_blocks * self._block_bytes)
         return memory.view(self._part_blocks, self._block_bytes)
 

@@ -20,25 +20,31 @@ _TYPES: dict[np.dtype[Any], torch.dtype] = {
 
 
 class Device:
-    """The CPU, where work is done by the time a call returns. On a GPU it is only queued."""
+    """Moves arrays between the host and a torch device, and waits for its work.
+
+    This class is the CPU, where work is done by the time a call returns. A GPU overrides it, and
+    only queues the work.
+    """
 
     def __init__(self) -> None:
         self.where = torch.device("cpu")
 
     def host_buffer(self, num_bytes: int) -> Tensor:
-        """It may be dropped while a copy of it is queued."""
+        """Returns host memory for one transfer. It may be dropped while a copy of it is queued."""
         return torch.empty(num_bytes, dtype=torch.uint8)
 
     def pinned_array(self, num_bytes: int) -> Bytes:
-        """Host memory to keep, which the device reads and writes by itself if `is_pinned`."""
+        """Returns host memory to keep, pinned if the device can do that."""
         return np.empty(num_bytes, np.uint8)
 
     def is_pinned(self, array: Bytes) -> bool:
+        """Says whether the device can read and write this memory by itself."""
         return False
 
     def upload(self, *arrays: NDArray[Any], into: Tensor | None = None) -> list[Tensor]:
-        """Queues one copy for them all, to new memory or to the start of the bytes `into`."""
-        places, end = [], 0
+        """Queues one copy for all the arrays, to new memory or to the start of the bytes `into`."""
+        places = []
+        end = 0
         for array in arrays:
             places.append(slice(end, end + array.nbytes))
             end += array.nbytes + -array.nbytes % _ALIGNMENT
@@ -60,17 +66,17 @@ class Device:
         return array
 
     def mark(self) -> Callable[[], None]:
-        """Returns what waits for the work that has been queued so far."""
+        """Returns a function that waits for the work that has been queued so far."""
         return lambda: None
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        """For a step's work, from any thread. An error leaves none of it running."""
+        """Surrounds a step's work, from any thread. An error leaves none of it running."""
         with torch.inference_mode():
             yield
 
     @contextlib.contextmanager
     def copying(self, to_host: bool) -> Iterator[None]:
-        """Work queued inside neither waits for a step nor holds one up, and is done on leaving."""
+        """Surrounds copies, which neither wait for a step nor hold one up, and waits for them."""
         with torch.inference_mode():
             yield

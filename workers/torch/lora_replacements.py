@@ -1,7 +1,7 @@
 """The whole tensors that adapters have saved, on a torch device.
 
-They take memory only while a slot holds such an adapter. So their addresses change, and no CUDA
-graph reads them.
+They take memory only while a LoRA slot holds such an adapter. So their addresses change, and no
+CUDA graph reads them.
 """
 
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ class _NormPlace(NamedTuple):
     is_in_head: bool  # It is applied to the wanted rows, after the layers have run.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, lora_slots=True)
 class TorchReplacement:
     """One rank's part of one adapter's saved tensors. What it lacks stays the model's own."""
 
@@ -62,10 +62,11 @@ class HeadGroup(NamedTuple):
 
 
 class TorchReplacements:
-    """Learns what can be replaced while the model is built, and then holds each slot's tensors."""
+    """Learns what can be replaced as the model is built, then holds each adapter's tensors."""
 
     def __init__(self, where: torch.device, dtype: torch.dtype) -> None:
-        self._where, self._dtype = where, dtype
+        self._where = where
+        self._dtype = dtype
         self._tables: Replaceable | None = None
         self._token_ids = range(0)
         self._norms: dict[NormOrigin, _NormPlace] = {}
@@ -73,7 +74,8 @@ class TorchReplacements:
 
     def offer_tables(self, tables: Replaceable, token_ids: range) -> None:
         """Lets adapters replace the embedding and the head, of which this rank has these rows."""
-        self._tables, self._token_ids = tables, token_ids
+        self._tables = tables
+        self._token_ids = token_ids
 
     def offer_norm(self, origin: NormOrigin, dtype: torch.dtype, is_in_head: bool) -> None:
         """Lets adapters replace a norm's weight."""
@@ -81,6 +83,7 @@ class TorchReplacements:
 
     @property
     def replaceable(self) -> Replaceable | None:
+        """All that has been offered, or None if the model's tables were not."""
         if self._tables is None:
             return None
         return replace(self._tables, norms={each.name: each.shape for each in self._norms})
@@ -89,18 +92,18 @@ class TorchReplacements:
     def is_empty(self) -> bool:
         return not self._by_slot
 
-    def load(self, slot: int, adapter: Adapter) -> None:
-        """Gives the slot the adapter's saved tensors, if it has any."""
+    def load(self, lora_slot: int, adapter: Adapter) -> None:
+        """Gives the LoRA slot the adapter's saved tensors, if it has any."""
         # The last ones go first, so that the two never take memory together. A step in flight may
         # still read them, but whatever reuses their memory is queued behind it.
-        self._by_slot.pop(slot, None)
+        self._by_slot.pop(lora_slot, None)
         if not adapter.saved:
             return
         assert self._tables is not None
         tables = self._tables.tables_of(adapter)
         embedding = self._upload(tables.embedding)
         is_tied = tables.head is not None and tables.head.is_same(tables.embedding)
-        self._by_slot[slot] = TorchReplacement(
+        self._by_slot[lora_slot] = TorchReplacement(
             embedding=embedding,
             layer_norms=self._upload_norms(adapter, in_head=False),
             head=embedding if is_tied else self._upload(tables.head),
@@ -108,30 +111,36 @@ class TorchReplacements:
             num_tokens=None if tables.head is None else len(tables.head.values),
         )
 
-    def layer_groups(self, slots: Ints, device: Device) -> list[RowGroup]:
+    def layer_groups(self, lora_slots: Ints, device: Device) -> list[RowGroup]:
         """Groups the rows whose adapters replace the embedding or a norm of the layers."""
         return [
-            RowGroup(replacement, *device.upload(np.flatnonzero(slots == slot)))
-            for slot, replacement in self._used(slots).items()
+            RowGroup(replacement, *device.upload(np.flatnonzero(lora_slots == lora_slot)))
+            for lora_slot, replacement in self._used(lora_slots).items()
             if replacement.changes_layers
         ]
 
-    def head_groups(self, slots: Ints, device: Device) -> list[HeadGroup]:
+    def head_groups(self, lora_slots: Ints, device: Device) -> list[HeadGroup]:
         """Groups all rows by the head that they need. Returns none if all need the model's."""
-        own = {slot: each for slot, each in self._used(slots).items() if each.changes_head}
+        own = {
+            lora_slot: each
+            for lora_slot, each in self._used(lora_slots).items()
+            if each.changes_head
+        }
         groups = [
-            HeadGroup(replacement, *device.upload(np.flatnonzero(slots == slot)))
-            for slot, replacement in own.items()
+            HeadGroup(replacement, *device.upload(np.flatnonzero(lora_slots == lora_slot)))
+            for lora_slot, replacement in own.items()
         ]
-        others = np.flatnonzero(~np.isin(slots, list(own)))
+        others = np.flatnonzero(~np.isin(lora_slots, list(own)))
         if groups and len(others):
             groups.append(HeadGroup(None, *device.upload(others)))
         return groups
 
-    def _used(self, slots: Ints) -> dict[int, TorchReplacement]:
-        """In the order of the slots, since all ranks must run their groups in one order."""
-        used = np.unique(slots).tolist()
-        return {slot: self._by_slot[slot] for slot in used if slot in self._by_slot}
+    def _used(self, lora_slots: Ints) -> dict[int, TorchReplacement]:
+        """Returns these LoRA slots' replacements, in order, since all ranks need one order."""
+        used = np.unique(lora_slots).tolist()
+        return {
+            lora_slot: self._by_slot[lora_slot] for lora_slot in used if lora_slot in self._by_slot
+        }
 
     def _upload(self, table: AdapterTable | None) -> Tensor | None:
         if table is None:

@@ -10,14 +10,14 @@ from torch.nn import functional
 from warmfleet.models.builder import Activation
 from warmfleet.workers.torch.lora_replacements import RowGroup
 from warmfleet.workers.torch.lora_slots import AdapterSite
-from warmfleet.workers.torch.model import (
+from warmfleet.workers.torch.model import TorchModel
+from warmfleet.workers.torch.ops import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
     Projection,
     SharedExpert,
     StepOps,
-    TorchModel,
 )
 
 
@@ -32,7 +32,8 @@ class ReplacingStep:
 
     def __init__(self, ops: StepOps, model: TorchModel, groups: Sequence[RowGroup]) -> None:
         self.groups = groups
-        self._ops, self._model = ops, model
+        self._ops = ops
+        self._model = model
 
     def inputs(self) -> tuple[Tensor, Tensor]:
         return self._ops.inputs()
@@ -53,7 +54,8 @@ class ReplacingStep:
     def normalize(
         self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
     ) -> Tensor:
-        if not (replaced := self._replacements_of(weight)):
+        replaced = self._replacements_of(weight)
+        if not replaced:
             return self._ops.normalize(x, weight, eps, onto)
         out = self._ops.normalize(x, weight, eps)
         for rows, own_weight in replaced:
@@ -88,18 +90,18 @@ class ReplacingStep:
         weights = () if layer.head_norms is None else self._model.qk_norms[layer.index]
         if not any(self._replacements_of(weight) for weight in weights):
             return self._ops.attend(layer, qkv)
-        shape, eps = layer.shape, self._model.config.norm_eps
-        num_key_heads = shape.num_kv_heads if shape.kv_layer is None else 0
+        shape = layer.shape
+        eps = self._model.config.norm_eps
         heads = qkv.view(len(qkv), -1, shape.head_size)
         queries = heads[:, : shape.num_heads]
-        keys = heads[:, shape.num_heads : shape.num_heads + num_key_heads]
+        keys = heads[:, shape.num_heads : shape.num_heads + shape.num_stored_heads]
         for part, weight in zip((queries, keys), weights, strict=True):
             normed = functional.rms_norm(part.float(), (shape.head_size,), None, eps)
             part.copy_(normed * self._weight_of_each_row(weight, len(qkv)))
         return self._ops.attend(replace(layer, head_norms=None), qkv)
 
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
-        """The layer's result is a product with its norm's weight, so that can be applied last."""
+        """Applies the norm's weight last if need be, since the result is a product with it."""
         if not self._replacements_of(layer.norm):
             return self._ops.recur(layer, qkvz, ba)
         out = self._ops.recur(replace(layer, norm=torch.ones_like(layer.norm)), qkvz, ba)
@@ -108,7 +110,8 @@ class ReplacingStep:
 
     def _replacements_of(self, weight: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Returns the rows and the weight of each adapter that replaces this norm's weight."""
-        if (origin := self._model.norm_origins.get(weight)) is None:
+        origin = self._model.norm_origins.get(weight)
+        if origin is None:
             return []
         return [
             (rows, replacement.layer_norms[origin])

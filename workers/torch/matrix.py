@@ -17,7 +17,10 @@ _BITS = {"bfloat16": np.uint16, "float8_e4m3fn": np.uint8, "float8_e8m0fnu": np.
 
 @dataclass(frozen=True, slots=True)
 class TorchMatrix:
-    """The fields of `Matrix`. A layer's experts are one, with a first axis more on each tensor."""
+    """The fields of a `Matrix`, as tensors.
+
+    One of these holds all of a layer's experts, with a first axis more on each tensor.
+    """
 
     values: Tensor  # [outputs, columns]
     scales: Tensor | None = None  # [groups, outputs]
@@ -27,7 +30,7 @@ class TorchMatrix:
 
     @staticmethod
     def of(matrix: Matrix, where: torch.device, dtype: torch.dtype) -> "TorchMatrix":
-        """Floats with no scales become `dtype`."""
+        """Copies a matrix to the device. Floats with no scales become `dtype`."""
         if matrix.scales is None:
             return TorchMatrix(to_device(matrix.values, where).to(dtype))
         scales = to_device(matrix.scales.T if matrix.group else matrix.scales[None], where)
@@ -39,6 +42,7 @@ class TorchMatrix:
     def of_experts(
         matrices: Sequence[Matrix], where: torch.device, dtype: torch.dtype
     ) -> "TorchMatrix":
+        """Copies a layer's experts to the device one by one, so that none is there twice."""
         whole: dict[str, Any] = {}
         for index, matrix in enumerate(made_alike(matrices)):
             one = TorchMatrix.of(matrix, where, dtype)
@@ -58,14 +62,18 @@ class TorchMatrix:
 
     @property
     def num_columns(self) -> int:
-        return self.values.shape[-1] * (1 + self.is_4bit)
+        return self.values.shape[-1] * (2 if self.is_4bit else 1)
 
     def expert(self, index: int) -> "TorchMatrix":
+        """Returns a view of one expert's matrix."""
         parts: dict[str, Any] = {name: each[index] for name, each in self.tensors().items()}
         return replace(self, **parts)
 
     def plain(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The columns of `x` and the weights in its type, for an ordinary product."""
+        """Returns the operands of an ordinary product: `x`, and the weights widened to its type.
+
+        The columns of `x` are put in the order of the weights'.
+        """
         if self.scales is None:
             return x, self.values
         wide = self.values
@@ -76,20 +84,25 @@ class TorchMatrix:
             else:
                 wide = wide.float() - self._spread(self.zeros)
         wide = wide.float() * self._spread(self.scales.float())
-        return x if self.order is None else x.index_select(1, self.order), wide.to(x.dtype)
+        if self.order is not None:
+            x = x.index_select(1, self.order)
+        return x, wide.to(x.dtype)
 
     def _spread(self, each: Tensor) -> Tensor:
+        """Repeats scales or zeros, so that they broadcast against [outputs, columns]."""
         if len(each) == 1:
             return each.T
         return each.T.repeat_interleave(self.group, 1)[:, : self.num_columns]
 
     def tensors(self) -> dict[str, Tensor]:
+        """Returns the tensors that it has, by the name of their field."""
         fields = {name: getattr(self, name) for name in ("values", "scales", "zeros", "order")}
         return {name: each for name, each in fields.items() if each is not None}
 
 
 def to_device(values: NDArray[Any], where: torch.device) -> Tensor:
-    """Goes straight from a file's pages, in the type that it has there."""
-    values, name = np.require(values, None, ["C", "A", "W"]), values.dtype.name
+    """Copies an array to the device straight from a file's pages, in the type it has there."""
+    name = values.dtype.name
+    values = np.require(values, None, ["C", "A", "W"])
     tensor = torch.from_numpy(values.view(_BITS.get(name, values.dtype)))
     return tensor.to(where, copy=True).view(getattr(torch, name))

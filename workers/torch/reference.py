@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,81 +16,21 @@ from warmfleet.models.builder import Activation, ExpertGroups
 from warmfleet.models.layout import BlockLayout
 from warmfleet.workers.runner.plan import NO_ADAPTER, LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.torch import sampler
+from warmfleet.workers.torch.delta_net import Recurrence
 from warmfleet.workers.torch.device import Device
 from warmfleet.workers.torch.lora_replacements import RowGroup
 from warmfleet.workers.torch.lora_slots import AdapterSite
 from warmfleet.workers.torch.lora_step import ReplacingStep
-from warmfleet.workers.torch.model import (
+from warmfleet.workers.torch.model import TorchModel
+from warmfleet.workers.torch.ops import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
     Projection,
     SharedExpert,
     StepOps,
-    TorchModel,
     activate,
 )
-
-# The gated delta rule in plain torch, a token at a time, over states that are in the pool.
-
-
-class Recurrence:
-    """Of one step. Its sequences go side by side, the longest first, so that those that have a
-    token at any turn are the first few.
-    """
-
-    def __init__(self, plan: StepPlan, state_rows: Tensor, device: Device) -> None:
-        assert plan.states is not None
-        lengths = np.diff(plan.query_starts)
-        order = np.argsort(-lengths, kind="stable")
-        starts = plan.query_starts[order]
-        self._rows = state_rows
-        self._counts: list[int] = np.searchsorted(
-            -lengths[order], -np.arange(lengths.max())
-        ).tolist()
-        self._starts, positions, self._sources, self._targets = device.upload(
-            starts, plan.positions[starts], plan.states.sources[order], plan.states.targets[order]
-        )
-        self._is_new = (positions == 0)[:, None, None]
-
-    def run(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor, eps: float) -> Tensor:
-        shape, heads = layer.shape, layer.shape.num_value_heads
-        rows = layer.first_row + torch.arange(shape.num_state_rows, device=qkvz.device)
-        lanes, rows = rows // self._rows.shape[1], rows % self._rows.shape[1]
-        held = self._rows[self._sources[:, lanes], rows].masked_fill_(self._is_new, 0)
-        states = held[:, :heads].unflatten(2, (shape.key_size, shape.value_size))
-        recent = held[:, heads:].flatten(1)[:, : (shape.conv_size - 1) * shape.num_channels]
-        recent = recent.unflatten(1, (shape.conv_size - 1, shape.num_channels))
-
-        channels, z = qkvz.float().tensor_split([shape.num_channels], 1)
-        b, a = ba.float().chunk(2, 1)
-        kept = torch.exp(-layer.decay * functional.softplus(a + layer.decay_bias))
-        rates, out = b.sigmoid(), z.new_empty((len(z), heads, shape.value_size))
-        for turn, count in enumerate(self._counts):
-            tokens, state = self._starts[:count] + turn, states[:count]
-            window = torch.cat([recent[:count], channels[tokens, None]], 1)
-            recent[:count] = window[:, 1:]
-            q, k, v = _heads(layer, functional.silu((window * layer.conv.T).sum(1)))
-            state *= kept[tokens, :, None, None]
-            state += k.mT * (rates[tokens, :, None, None] * (v - k @ state))
-            out[tokens] = (q @ state)[:, :, 0] * shape.key_size**-0.5
-
-        self._rows[self._targets[:, lanes], rows] = held
-        normed = functional.rms_norm(out, out.shape[-1:], layer.norm, eps)
-        return (normed.flatten(1) * functional.silu(z)).to(qkvz.dtype)
-
-
-def _heads(layer: DeltaNetLayer, channels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values, each [sequences, value heads, 1, size]."""
-    shape = layer.shape
-    qk, v = channels.tensor_split([2 * shape.num_key_heads * shape.key_size], 1)
-    qk = qk.unflatten(1, (-1, 1, shape.key_size))
-    qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6)
-    q, k = qk.repeat_interleave(shape.num_value_heads // shape.num_key_heads, 1).chunk(2, 1)
-    return q, k, v.unflatten(1, (-1, 1, shape.value_size))
-
-
-# Every operation in plain torch: what kernels are checked against, and what stands in for them.
 
 TILE_ELEMENTS = 1 << 26  # bounds attention's temporaries
 _FP8_MAX = 448.0
@@ -109,14 +50,17 @@ class DeviceState:
 
 
 class PlainKernels:
-    """A device's own kernels replace those of these methods that it has tuned."""
+    """Runs a model's steps in plain torch. A GPU overrides the methods that it has kernels for.
+
+    Those that `StepOps` also has are described there.
+    """
 
     def __init__(self, model: TorchModel, device: Device) -> None:
         self.model = model
         self.device = device
 
     def forward(self, plan: StepPlan, wanted: Ints, state: DeviceState) -> Tensor:
-        """The last hidden state of the rows `wanted`, valid until the next call."""
+        """Returns the last layer's output for the rows `wanted`, valid until the next call."""
         step: StepOps = PlainStep(self, plan, state)
         if groups := self.replaced_rows(plan):
             step = ReplacingStep(step, self.model, groups)
@@ -127,8 +71,12 @@ class PlainKernels:
         adapters = self.model.adapters
         if adapters is None or adapters.replacements.is_empty:
             return []
-        slots = plan.token_adapters()
-        return [] if slots is None else adapters.replacements.layer_groups(slots, self.device)
+        lora_slots = plan.token_adapters()
+        return (
+            []
+            if lora_slots is None
+            else adapters.replacements.layer_groups(lora_slots, self.device)
+        )
 
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         if projection.norm is not None:
@@ -158,15 +106,17 @@ class PlainKernels:
         shared: SharedExpert | None = None,
         onto: Tensor | None = None,
     ) -> Tensor:
-        """It waits for the device, to learn each expert's tokens."""
+        """Runs one expert after another. It waits for the device, to learn each one's tokens."""
         weights, chosen = route(layer, scores)
+        # A choice is an index into the flattened [tokens, per token].
         by_expert = chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount(minlength=scores.shape[1]).tolist()
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert, choices in enumerate(by_expert.split(counts)):
             if len(choices):
                 tokens = choices // layer.per_token
-                inward, outward = layer.inward.expert(expert), layer.outward.expert(expert)
+                inward = layer.inward.expert(expert)
+                outward = layer.outward.expert(expert)
                 assert inward.activation
                 inner = functional.linear(*inward.weight.plain(x[tokens]), inward.bias)
                 inner = activate(inward.activation, *inner.chunk(2, -1))
@@ -181,21 +131,37 @@ class PlainKernels:
         out.copy_(sampler.sample(logits, plan, rules, self.device))
 
     def score(self, logits: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, ...]:
-        """The fields of `Logprobs`."""
+        """Returns the fields of `Logprobs`, for one token of each row and its best few."""
         return sampler.score(logits, token_ids, num_top)
 
 
+class _AttentionView(NamedTuple):
+    """A step as the layers of one block table see it, with the plan's arrays on the device."""
+
+    plan: StepPlan
+    positions: Tensor
+    kv_slots: Tensor
+    block_tables: Tensor
+
+
 class PlainStep:
+    """The `StepOps` of one step in plain torch. It adds the operations that need the plan."""
+
     def __init__(self, kernels: PlainKernels, plan: StepPlan, state: DeviceState) -> None:
-        self.project, self.normalize, self.mix = kernels.project, kernels.normalize, kernels.mix
-        self.gate, self.mlp = kernels.gate, kernels.mlp
+        self.project = kernels.project
+        self.mlp = kernels.mlp
+        self.normalize = kernels.normalize
+        self.gate = kernels.gate
+        self.mix = kernels.mix
         self.has_adapters = plan.adapters is not None
-        self._model, self._device = kernels.model, kernels.device
-        self._plan, self._state = plan, state
+        self._model = kernels.model
+        self._device = kernels.device
+        self._plan = plan
+        self._state = state
         self._token_ids, self._positions, self._carried = self._device.upload(
             plan.token_ids, plan.positions, plan.carried
         )
-        self._lanes: dict[int | None, tuple[StepPlan, list[Tensor]]] = {}
+        self._views: dict[int | None, _AttentionView] = {}  # by `KvPlace.column`
 
     def inputs(self) -> tuple[Tensor, Tensor]:
         self._token_ids[self._carried[:, 0]] = self._state.sampled[self._carried[:, 1]]
@@ -211,33 +177,42 @@ class PlainStep:
         return functional.embedding(held, table) * (held == rows)[:, None]
 
     def adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
-        for slot, rows in self._rows_by_slot.items():
-            lows = x[rows] @ site.downs[slot].mT  # [modules, rows, rank]
-            parts = [lows[at] @ site.ups[slot, :, start:stop] for start, stop, at in site.runs]
+        for lora_slot, rows in self._rows_by_lora_slot.items():
+            lows = x[rows] @ site.downs[lora_slot].mT  # [modules, rows, rank]
+            ups = site.ups[lora_slot]  # [rank, outputs]
+            parts = [lows[module] @ ups[:, start:stop] for start, stop, module in site.runs]
             out.index_add_(0, rows, torch.cat(parts, 1))
 
     @functools.cached_property
-    def _rows_by_slot(self) -> dict[int, Tensor]:
-        slots = self._plan.token_adapters()
-        assert slots is not None
-        used = np.unique(slots[slots != NO_ADAPTER]).tolist()
-        return {slot: self._device.upload(np.flatnonzero(slots == slot))[0] for slot in used}
+    def _rows_by_lora_slot(self) -> dict[int, Tensor]:
+        lora_slots = self._plan.token_adapters()
+        assert lora_slots is not None
+        used = np.unique(lora_slots[lora_slots != NO_ADAPTER]).tolist()
+        return {each: self._device.upload(np.flatnonzero(lora_slots == each))[0] for each in used}
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        shape, pool, eps = layer.shape, self._state.kv[layer.index], self._model.config.norm_eps
-        plan, (positions, slots, tables) = self._lane(layer.index, pool.shape[2])
-        stored = shape.num_kv_heads if shape.kv_layer is None else 0
-        heads = [shape.num_heads, stored, stored, shape.num_heads * layer.is_gated]
-        q, k, v, gates = qkv.unflatten(1, (-1, shape.head_size)).split(heads, 1)
-        norms = (None, None) if layer.head_norms is None else layer.head_norms
-        if stored:
-            k = self._rotate(layer, k, norms[1])
-            v = _rms_norm(v, None, eps).to(v.dtype) if layer.norms_values else v
-            _store(pool, slots, torch.stack([k, v]))
-        q = self._rotate(layer, q, norms[0])
+        shape = layer.shape
+        pool = self._state.kv[layer.index]
+        view = self._view_of(layer.index, block_size=pool.shape[2])
+
+        num_stored = shape.num_stored_heads
+        num_gates = shape.num_heads if layer.is_gated else 0
+        heads = qkv.unflatten(1, (-1, shape.head_size))  # [tokens, heads of all kinds, size]
+        q, k, v, gates = heads.split([shape.num_heads, num_stored, num_stored, num_gates], 1)
+        query_norm, key_norm = (None, None) if layer.head_norms is None else layer.head_norms
+        if num_stored:
+            k = self._rotate(layer, k, key_norm)
+            if layer.norms_values:
+                v = _rms_norm(v, None, self._model.config.norm_eps).to(v.dtype)
+            _store(pool, view.kv_slots, torch.stack([k, v]))
+        q = self._rotate(layer, q, query_norm)
+
         rules = ScoreRules(shape.scale, shape.window, shape.soft_cap, layer.sinks)
-        out = paged_attention(q, pool[0], pool[1], plan, positions, tables, rules)
-        return (out * gates.sigmoid() if layer.is_gated else out).flatten(1)
+        keys, values = pool
+        out = paged_attention(q, keys, values, view.plan, view.positions, view.block_tables, rules)
+        if layer.is_gated:
+            out = out * gates.sigmoid()
+        return out.flatten(1)
 
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
         return self._recurrence.run(layer, qkvz, ba, self._model.config.norm_eps)
@@ -246,16 +221,16 @@ class PlainStep:
     def _recurrence(self) -> Recurrence:
         return Recurrence(self._plan, self._state.state_rows, self._device)
 
-    def _lane(self, layer: int, block_size: int) -> tuple[StepPlan, list[Tensor]]:
-        """The step as this layer sees it, with its positions, slots and tables on the device."""
-        lane = self._state.layout.places[layer].column
-        if lane not in self._lanes:
-            plan = self._plan if lane is None else self._plan.for_column(lane, block_size)
+    def _view_of(self, layer: int, block_size: int) -> _AttentionView:
+        column = self._state.layout.places[layer].column
+        if column not in self._views:
+            plan = self._plan if column is None else self._plan.for_column(column, block_size)
             arrays = self._device.upload(plan.positions, plan.kv_slots, plan.block_tables)
-            self._lanes[lane] = plan, arrays
-        return self._lanes[lane]
+            self._views[column] = _AttentionView(plan, *arrays)
+        return self._views[column]
 
     def _rotate(self, layer: AttentionLayer, x: Tensor, norm: Tensor | None) -> Tensor:
+        """Norms heads, [tokens, heads, size], if they have a norm, and then rotates them."""
         wide = x.float() if norm is None else _rms_norm(x, norm, self._model.config.norm_eps)
         cos, sin = layer.rotations[self._positions, None].chunk(2, -1)
         pairs = cos.shape[-1]
@@ -318,6 +293,7 @@ def _added(x: Tensor, onto: Tensor | None) -> Tensor:
 
 
 def _store(pool: Tensor, slots: Tensor, kv: Tensor) -> None:
+    """Writes `kv`, [2, tokens, KV heads, size], to the tokens' slots."""
     if pool.dtype == torch.float8_e4m3fn:  # as bytes, which every torch can index
         kv = kv.clamp(-_FP8_MAX, _FP8_MAX).to(pool.dtype).view(torch.uint8)
         pool = pool.view(torch.uint8)
@@ -325,13 +301,14 @@ def _store(pool: Tensor, slots: Tensor, kv: Tensor) -> None:
 
 
 def _gather(pool: Tensor, blocks: Tensor, dtype: torch.dtype) -> Tensor:
+    """Reads these blocks of keys or of values, as `dtype`."""
     bits = pool.view(torch.uint8) if pool.dtype == torch.float8_e4m3fn else pool
     return bits[blocks].view(pool.dtype).to(dtype)
 
 
 @dataclass(frozen=True, slots=True)
 class ScoreRules:
-    """As in `AttentionSpec`."""
+    """What attention does to its scores, as `AttentionSpec` describes."""
 
     scale: float
     window: int = 0
@@ -348,40 +325,48 @@ def paged_attention(
     tables: Tensor,
     rules: ScoreRules,
 ) -> Tensor:
-    """Gathers each sequence's blocks. `positions` and `tables` are the plan's, on the device."""
-    (_, block_size, kv_heads, size), heads = keys.shape, queries.shape[1]
+    """Computes causal attention over a copy of each sequence's blocks.
+
+    `queries` are [tokens, heads, size], and `keys` and `values` are [blocks, block size, KV heads,
+    size]. `positions` and `tables` are the plan's, on the device.
+    """
+    _, block_size, kv_heads, size = keys.shape
+    heads = queries.shape[1]
+    group = heads // kv_heads
     out = queries.new_empty(queries.shape)
     for first, stop, key_len in _tiles(plan, heads, 2 * kv_heads * size):
         rows = slice(plan.query_starts[first], plan.query_starts[stop])
-        shape = (stop - first, -1, kv_heads, heads // kv_heads, size)
-        q, tile_out = queries[rows].view(shape), out[rows].view(shape)
-        last_seen = positions[rows].view(shape[:2])
-        places = torch.arange(key_len, device=queries.device)
+        shape = (stop - first, -1, kv_heads, group, size)  # The second axis has the queries.
+        q = queries[rows].view(shape)
+        tile_out = out[rows].view(shape)
+        last_seen = positions[rows].view(shape[:2])  # [sequences, queries]
         first_seen = last_seen - (rules.window or key_len) + 1
+        places = torch.arange(key_len, device=queries.device)
+
         # What no query of a sequence sees is anyone's, and may not even be finite.
         is_foreign = ((places > last_seen[:, -1:]) | (places < first_seen[:, :1]))[..., None, None]
         blocks = tables[first:stop, : -(-key_len // block_size)]
-        k, v = (
+        k, v = (  # [sequences, keys, KV heads, size]
             _gather(pool, blocks, q.dtype).flatten(1, 2)[:, :key_len].masked_fill_(is_foreign, 0)
             for pool in (keys, values)
         )
+
+        # A long prefill is cut into runs of queries, which bounds the scores too.
         step = max(1, TILE_ELEMENTS // ((stop - first) * heads * key_len))
         for start in range(0, q.shape[1], step):
             part = slice(start, start + step)
             # The heads of a group count as more queries, so that no key is repeated for them.
-            low, high = (
-                seen[:, None, part, None].repeat_interleave(shape[3], 2)
-                for seen in (first_seen, last_seen)
-            )
             grouped = q[:, part].transpose(1, 2).flatten(2, 3)
+            low = first_seen[:, None, part, None].repeat_interleave(group, 2)
+            high = last_seen[:, None, part, None].repeat_interleave(group, 2)
             visible = (low <= places) & (places <= high)
             result = _attention(grouped, k.transpose(1, 2), v.transpose(1, 2), visible, rules)
-            tile_out[:, part] = result.unflatten(2, (-1, shape[3])).transpose(1, 2)
+            tile_out[:, part] = result.unflatten(2, (-1, group)).transpose(1, 2)
     return out
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, rules: ScoreRules) -> Tensor:
-    """[sequences, kv heads, rows, size], where a token has a row for each head of a group."""
+    """Returns [sequences, KV heads, rows, size], with a row for each token and grouped head."""
     if not rules.soft_cap and rules.sinks is None:
         with sdpa_kernel(_PREBUILT):
             return functional.scaled_dot_product_attention(q, k, v, visible, scale=rules.scale)
@@ -395,18 +380,28 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, rules: ScoreRul
     return scores.sub_(log_sums[..., None]).exp_().to(v.dtype) @ v
 
 
-def _tiles(plan: StepPlan, heads: int, kv_width: int) -> Iterator[tuple[int, int, int]]:
-    """Runs of sequences with one query length: first, stop and longest context."""
+class _SequenceTile(NamedTuple):
+    """A run of sequences with equally many queries, which attention takes as one batch."""
+
+    first: int
+    stop: int
+    key_len: int  # of the longest context
+
+
+def _tiles(plan: StepPlan, heads: int, kv_width: int) -> Iterator[_SequenceTile]:
+    """Cuts a step into tiles whose scores, and whose gathered keys, fit `TILE_ELEMENTS`."""
     query_lens = np.diff(plan.query_starts).tolist()
-    first, longest = 0, 0
+    first = 0
+    longest = 0
     for index, key_len in enumerate(plan.context_lens.tolist()):
         query_len = query_lens[first]
         cost = (index + 1 - first) * max(longest, key_len) * max(heads * query_len, kv_width)
         if index > first and (query_lens[index] != query_len or cost > TILE_ELEMENTS):
-            yield first, index, longest
-            first, longest = index, 0
+            yield _SequenceTile(first, index, longest)
+            first = index
+            longest = 0
         longest = max(longest, key_len)
-    yield first, len(query_lens), longest
+    yield _SequenceTile(first, len(query_lens), longest)
 
 
 def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:

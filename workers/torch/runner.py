@@ -32,7 +32,9 @@ LOGIT_ROWS = 512  # logits exist for this many rows at a time
 
 
 def new_state(model: TorchModel, info: RunnerInfo, max_num_seqs: int) -> DeviceState:
-    config, block_size = model.config, info.spec.block_size
+    """Allocates the pool, and makes each layer's view of it."""
+    config = model.config
+    block_size = info.spec.block_size
     layout = model.layout(block_size)
     # Zeros, because flash-attn multiplies the unused end of a block by 0.
     blocks = model.embedding.new_zeros((info.num_blocks, layout.block_bytes), dtype=torch.uint8)
@@ -48,33 +50,40 @@ def new_state(model: TorchModel, info: RunnerInfo, max_num_seqs: int) -> DeviceS
     row_size = max((each.row_size for each in config.delta_nets.values()), default=0)
     state_rows = view(0, torch.float32, layout.rows_per_block, row_size)
     sampled = blocks.new_zeros(max(max_num_seqs, MIN_SAMPLED_ROWS), dtype=torch.int32)
-    return DeviceState(layout, blocks.view(model.kv_dtype), kv, state_rows, sampled)
+    pool = blocks.view(model.kv_dtype)
+    return DeviceState(layout=layout, pool=pool, kv=kv, state_rows=state_rows, sampled=sampled)
 
 
 class TorchRunner:
+    """The `Runner` of a torch device. Its `kernels` are plain torch, or a GPU's own."""
+
     def __init__(self, kernels: PlainKernels, info: RunnerInfo, max_num_seqs: int) -> None:
         self.info = info
         self.kernels = kernels
-        self._device = device = kernels.device
+        self._device = kernels.device
         self.state = new_state(kernels.model, info, max_num_seqs)
-        self.blocks = DeviceBlocks(self.state.pool, device)
-        device.mark()()  # Copies are not ordered after the zeros.
+        self.blocks = DeviceBlocks(self.state.pool, self._device)
+        # Copies of blocks are not queued behind the zeros, so those must be there first.
+        wait = self._device.mark()
+        wait()
 
     def launch(self, plan: StepPlan) -> Launch:
         with self._device.stepping():
             self.blocks.copy_within(plan.block_copies)
             wanted = plan.wanted_rows()
-            wanted = wanted if len(wanted) else np.zeros(1, np.int32)  # No kernel takes no rows.
-            return _TorchLaunch(self, plan, wanted, self.kernels.forward(plan, wanted, self.state))
+            if not len(wanted):  # No kernel takes no rows.
+                wanted = np.zeros(1, np.int32)
+            hidden = self.kernels.forward(plan, wanted, self.state)
+            return _TorchLaunch(self, plan, wanted, hidden)
 
-    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+    def load_adapter(self, lora_slot: int, adapter: Adapter) -> None:
         adapters = self.kernels.model.adapters
         assert adapters
         with self._device.stepping():
-            adapters.load(slot, adapter, self._device)
+            adapters.load(lora_slot, adapter, self._device)
 
     def stage_weights(self, checkpoint: Checkpoint) -> Callable[[], None]:
-        """Graphs have the weights' addresses built in, so they are overwritten in place."""
+        """Stages weights to overwrite ours in place, as graphs have their addresses built in."""
         model = self.kernels.model
         ours = model.tensors()
         check_room_to_stage(sum(each.nbytes for each in ours))
@@ -88,25 +97,31 @@ class TorchRunner:
             with self._device.stepping():
                 for old, new in zip(ours, theirs, strict=True):
                     old.copy_(new)
-                self._device.mark()()
+                wait = self._device.mark()
+                wait()
 
         return swap
 
     def set_num_threads(self, num_threads: int) -> None:
-        """A GPU's steps are launched by one thread."""
+        """Does nothing, since one thread launches a GPU's steps."""
 
 
 class _TorchLaunch:
+    """A step whose layers are queued. It turns their output into what the plan asks for."""
+
     def __init__(self, runner: TorchRunner, plan: StepPlan, wanted: Ints, hidden: Tensor) -> None:
-        self._kernels, self._device = runner.kernels, runner.kernels.device
+        self._kernels = runner.kernels
+        self._device = runner.kernels.device
         self._sampled = runner.state.sampled
-        self._plan, self._wanted = plan, wanted
-        self._hidden: Tensor | None = hidden
+        self._plan = plan
+        self._wanted = wanted
+        self._hidden: Tensor | None = hidden  # [wanted rows, hidden]
 
     def sample(self, rules: LogitRules) -> None:
         with self._device.stepping():
             self._parts = [*self._sample(rules), *self._score(), *self._hidden_states()]
-            self._wait, self._hidden = self._device.mark(), None
+            self._wait = self._device.mark()
+            self._hidden = None  # The next step may overwrite it.
 
     def result(self) -> StepResult:
         with self._device.stepping():
@@ -114,24 +129,29 @@ class _TorchLaunch:
         return StepResult.join(self._parts)
 
     def _sample(self, rules: LogitRules) -> Iterator[StepResult]:
-        kernels, device, sampling = self._kernels, self._device, self._plan.sampling
-        for index, (part, its_rules) in enumerate(sampling.parts(rules, LOGIT_ROWS)):
+        """Queues the sampling. The tokens also stay on the device, for the next step to read."""
+        kernels = self._kernels
+        for index, (part, its_rules) in enumerate(self._plan.sampling.parts(rules, LOGIT_ROWS)):
             tokens = self._sampled[index * LOGIT_ROWS :][: len(part.rows)]
-            if (logits := self._logits(part.rows)) is None:
+            logits = self._logits(part.rows)
+            if logits is None:
                 tokens.zero_()
             else:
                 kernels.sample(logits, part, its_rules, tokens)
                 logprobs = None
                 if part.logprob_rows is not None:
-                    (rows,) = device.upload(part.logprob_rows)
+                    (rows,) = self._device.upload(part.logprob_rows)
                     logprobs = self._logprobs(logits[rows], tokens[rows], part.num_top_logprobs)
-                yield StepResult(device.download(tokens), logprobs)
+                yield StepResult(self._device.download(tokens), logprobs)
             if peers := kernels.model.peers:
-                peers.all_reduce(tokens)  # Every rank's next step reads rank 0's.
+                peers.all_reduce(tokens)  # The others have zeros, so every rank gets rank 0's.
 
     def _score(self) -> Iterator[StepResult]:
-        for part in self._plan.scoring.parts(LOGIT_ROWS) if self._plan.scoring else ():
-            if (logits := self._logits(part.rows)) is not None:
+        if self._plan.scoring is None:
+            return
+        for part in self._plan.scoring.parts(LOGIT_ROWS):
+            logits = self._logits(part.rows)
+            if logits is not None:
                 (targets,) = self._device.upload(part.target_ids)
                 scores = self._logprobs(logits, targets, part.num_top_logprobs)
                 yield StepResult(NO_TOKENS, scores=scores)
@@ -164,11 +184,16 @@ class _TorchLaunch:
         return self._kernels.model.logits_of(hidden, self._kernels.project)
 
     def _head_groups(self, rows: Ints) -> list[HeadGroup]:
+        """Groups these rows by their adapter's head. Returns none if all need the model's."""
         adapters = self._kernels.model.adapters
         if adapters is None or adapters.replacements.is_empty:
             return []
-        slots = self._plan.token_adapters()
-        return [] if slots is None else adapters.replacements.head_groups(slots[rows], self._device)
+        lora_slots = self._plan.token_adapters()
+        return (
+            []
+            if lora_slots is None
+            else adapters.replacements.head_groups(lora_slots[rows], self._device)
+        )
 
     def _logits_by_group(self, hidden: Tensor, groups: list[HeadGroup]) -> Tensor | None:
         """Runs each head on its own rows. Other ranks than the first only compute their parts."""
@@ -185,6 +210,6 @@ class _TorchLaunch:
         return logits
 
     def _logprobs(self, logits: Tensor, token_ids: Tensor, num_top: int) -> Logprobs:
-        return Logprobs(
-            *map(self._device.download, self._kernels.score(logits, token_ids, num_top))
-        )
+        on_device = self._kernels.score(logits, token_ids, num_top)
+        chosen, top_ids, top = map(self._device.download, on_device)
+        return Logprobs(chosen, top_ids, top)

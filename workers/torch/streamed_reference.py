@@ -23,7 +23,7 @@ def reference_logprobs(weights: Weights, info: RunnerInfo, length: int) -> Float
 
 
 def reference_bytes(weights: Weights) -> int:
-    """Returns about the most memory that takes: the tables of tokens, and one layer being read."""
+    """Estimates the reference's peak memory: the tables of tokens, and a layer being read."""
     config = weights.config
     width = 2 * config.hidden_size + config.num_layers * config.layer_input_size
     table_bytes = 4 * config.vocab_size * width
@@ -46,6 +46,7 @@ class _StreamedModel(TorchModel):
         super().__init__(weights, self._kernels.device.where, torch.float32, length, kv_dtype)
 
     def logprobs(self) -> Floats:
+        """Returns [tokens, vocabulary] for the prompt, which has run by now."""
         assert self._pass is not None
         logits = self.logits_of(self._pass.hidden, self._kernels.project)
         assert logits is not None

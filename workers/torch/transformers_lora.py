@@ -19,7 +19,7 @@ from warmfleet.models.traced import decoder_of
 from warmfleet.workers.torch.lora_replacements import TorchReplacement
 from warmfleet.workers.torch.lora_slots import TorchAdapters
 from warmfleet.workers.torch.lora_step import ReplacingStep
-from warmfleet.workers.torch.model import StepOps
+from warmfleet.workers.torch.ops import StepOps
 
 _Hook = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], Any]
 
@@ -28,8 +28,10 @@ class ModuleReplacer:
     """Serves the replacements of one model. Without `adapters` it does nothing."""
 
     def __init__(self, model: Any, adapters: TorchAdapters | None) -> None:
-        self._model, self._adapters = model, adapters
-        self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._model = model
+        self._adapters = adapters
+        self._embedding = model.get_input_embeddings()
+        self._head = model.get_output_embeddings()
         self._token_axes: dict[nn.Module, int] = {}
         self._origins: dict[nn.Module, dict[str, NormOrigin]] = {}  # by the parameter's name
 
@@ -63,7 +65,8 @@ class ModuleReplacer:
     def in_layers(self, ops: StepOps) -> contextlib.AbstractContextManager[None]:
         """Gives each of the step's tokens its adapter's embedding and norms, during the block."""
         hooks = []
-        for replacement, rows in ops.groups if isinstance(ops, ReplacingStep) else ():
+        groups = ops.groups if isinstance(ops, ReplacingStep) else ()
+        for replacement, rows in groups:
             for module, axis in self._token_axes.items():
                 parameters = self._parameters(module, replacement.layer_norms)
                 if module is self._embedding and replacement.embedding is not None:
@@ -90,8 +93,10 @@ class ModuleReplacer:
         return _hooked([(self._head, run_own)])
 
     def _offer(self, adapters: TorchAdapters) -> None:
+        """Tells `adapters` which tables and norms of the model they may replace."""
         names = {module: text_model_name(name) for name, module in self._model.named_modules()}
-        embedding, head = self._embedding.weight, self._head.weight
+        embedding = self._embedding.weight
+        head = self._head.weight
         if embedding.shape != head.shape:
             return
         tables = Replaceable(
@@ -113,6 +118,7 @@ class ModuleReplacer:
     def _parameters(
         self, module: nn.Module, norms: Mapping[NormOrigin, Tensor]
     ) -> dict[str, Tensor]:
+        """Returns those of an adapter's `norms` that belong to `module`, by their name in it."""
         origins = self._origins.get(module, {})
         return {name: norms[origin] for name, origin in origins.items() if origin in norms}
 
@@ -132,12 +138,14 @@ def _copy_with(module: nn.Module, parameters: Mapping[str, Tensor]) -> nn.Module
 def _replace_rows(
     own: nn.Module, axis: int, rows: Tensor, _module: Any, given: Any, keywords: Any, out: Tensor
 ) -> Tensor:
+    """Is the hook that takes `rows` of a module's output from the adapter's `own` copy."""
     replaced = own.forward(*given, **keywords).index_select(axis, rows)
     return out.index_copy(axis, rows, replaced)
 
 
 @contextlib.contextmanager
 def _hooked(hooks: Sequence[tuple[nn.Module, _Hook]]) -> Iterator[None]:
+    """Gives each module its forward hook, during the block."""
     with contextlib.ExitStack() as stack:
         for module, hook in hooks:
             stack.callback(module.register_forward_hook(hook, with_kwargs=True).remove)

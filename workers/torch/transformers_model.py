@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import ModelError, WarmfleetError
 from warmfleet.models import Checkpoint, fetch_weights
 from warmfleet.models.lora_fitting import AdapterRoom
@@ -35,7 +36,8 @@ from warmfleet.workers.runner.startup import Check, Deviation, RankSetup
 from warmfleet.workers.torch.lora_replacements import TorchReplacement
 from warmfleet.workers.torch.lora_slots import AdapterSite, TorchAdapters
 from warmfleet.workers.torch.matrix import TorchMatrix
-from warmfleet.workers.torch.model import AttentionLayer, Projection, StepOps, TorchModel
+from warmfleet.workers.torch.model import TorchModel
+from warmfleet.workers.torch.ops import AttentionLayer, Projection, StepOps
 from warmfleet.workers.torch.reference import PlainKernels
 from warmfleet.workers.torch.runner import TorchRunner
 from warmfleet.workers.torch.transformers_lora import ModuleReplacer
@@ -43,13 +45,17 @@ from warmfleet.workers.torch.transformers_lora import ModuleReplacer
 _loading = threading.Lock()  # transformers patches its own classes while it loads.
 _WIDE_TYPES = ("F64", "F32", "F16", "BF16")
 _CHECKED_LENS = (5, 9, 10, 11, 14)  # of one sequence, after each step of the start-up check
-_TOLERANCE, _ROUNDED_TOLERANCE = 0.01, 0.3  # on log-probabilities
+# On log-probabilities: with keys and values in float32, and in any narrower type.
+_TOLERANCE = 0.01
+_ROUNDED_TOLERANCE = 0.3
 
 
 class TransformersModel(TorchModel):
-    """A step is one row of tokens to the modules, which see no cache.
+    """Stands in for a `TorchModel` where no family of ours builds the model.
 
-    Of several ranks, each holds its heads and its outputs of each linear layer, and all else whole.
+    The modules see a step as one sequence with no cache, and our attention keeps its real sequences
+    apart. Of several ranks, each holds its heads and its outputs of each linear layer, and all else
+    whole.
     """
 
     def __init__(
@@ -62,34 +68,31 @@ class TransformersModel(TorchModel):
         kv_dtype: torch.dtype,
         adapters: AdapterRoom | None = None,
     ) -> None:
-        self._where, self.max_positions, self._rotations = where, max_positions, {}
-        self.config, self._shard = shard.of(checkpoint.config), shard
-        self.dtype, self.kv_dtype, self.peers = dtype, kv_dtype, None
-        self.projections, self.experts_layers = [], []  # Its modules multiply by themselves.
-        self._model = model = _load(checkpoint, dtype)
+        # `TorchModel.__init__` would run a family, so its fields are set here.
+        self.config = shard.of(checkpoint.config)
+        self.dtype = dtype
+        self.kv_dtype = kv_dtype
+        self.max_positions = max_positions
+        self.peers = None
+        self.projections = []  # Its modules multiply by themselves.
+        self.experts_layers = []
+        self._where = where
+        self._shard = shard
+        self._rotations = {}
+
+        model = _load(checkpoint, dtype)
+        self._model = model
         if where.type == "cpu":
             # transformers leaves views of the files, which would follow a later write to them.
             for tensor in (*model.parameters(), *model.buffers()):
                 tensor.data = tensor.data.clone()
         self.adapters = TorchAdapters(adapters, where, dtype) if adapters else None
         self._replacer = ModuleReplacer(model, self.adapters)
-        length = min(_CHECKED_LENS[-1], self.config.max_positions)
-        with (
-            torch.inference_mode(),
-            self._replacer.learning(length),
-            _refusing_failures(checkpoint),
-        ):
-            tokens = probe_tokens(np.arange(length), 0, self.config.vocab_size)
-            logits = model(input_ids=torch.from_numpy(tokens)[None].long(), use_cache=False).logits
-            self.expected = logits[0, :, : self.config.vocab_size].float().log_softmax(1).numpy()
+        self.expected = self._run_unchanged(checkpoint)
+
         model.set_attn_implementation(ATTENTION)
         self._halves = ModelHalves(model)
-        inside = set(self._halves.decoder.modules()) - {model.get_output_embeddings()}
-        for name, module in model.named_modules():
-            # A router's weights are often read past its `forward`.
-            is_linear = type(module) in (nn.Linear, Conv1D)
-            if is_linear and module in inside and not name.endswith((".gate", ".router")):
-                self._take_over(name, module)
+        self._take_over_linear_layers()
         self.embedding = model.to(where).get_input_embeddings().weight
         self.head = Projection(TorchMatrix(model.get_output_embeddings().weight))
         self.attention_layers = [
@@ -97,15 +100,41 @@ class TransformersModel(TorchModel):
             for index, shape in self.config.attentions.items()
         ]
 
+    def _run_unchanged(self, checkpoint: Checkpoint) -> Floats:
+        """Returns transformers' own log-probabilities for a short prompt, for `check_in_steps`."""
+        vocab_size = self.config.vocab_size
+        length = min(_CHECKED_LENS[-1], self.config.max_positions)
+        with (
+            torch.inference_mode(),
+            self._replacer.learning(length),
+            _refusing_failures(checkpoint),
+        ):
+            tokens = torch.from_numpy(probe_tokens(np.arange(length), 0, vocab_size))
+            logits = self._model(input_ids=tokens[None].long(), use_cache=False).logits
+            logprobs: Floats = logits[0, :, :vocab_size].float().log_softmax(1).numpy()
+        return logprobs
+
+    def _take_over_linear_layers(self) -> None:
+        inside = set(self._halves.decoder.modules()) - {self._model.get_output_embeddings()}
+        for name, module in self._model.named_modules():
+            is_linear = type(module) in (nn.Linear, Conv1D)
+            # A router's weights are often read past its `forward`, so it has to stay whole.
+            is_router = name.endswith((".gate", ".router"))
+            if is_linear and module in inside and not is_router:
+                self._take_over(name, module)
+
     def tensors(self) -> list[Tensor]:
         return [each.data for each in (*self._model.parameters(), *self._model.buffers())]
 
     def twin(self, checkpoint: Checkpoint) -> TorchModel:
-        where = torch.device("cpu")
-        return TransformersModel(checkpoint, self._shard, where, self.dtype, 1, self.kv_dtype)
+        host = torch.device("cpu")
+        return TransformersModel(
+            checkpoint, self._shard, host, self.dtype, max_positions=1, kv_dtype=self.kv_dtype
+        )
 
     def forward(self, ops: StepOps, wanted: Tensor | None = None) -> Tensor:
-        layers, self._ops = itertools.count(), ops
+        self._ops = ops  # for the hooks of the linear layers
+        layers = itertools.count()  # The trace has shown that each layer calls attention once.
         with attending(lambda call: self._attend(ops, next(layers), call)):
             tokens, positions = (row[None].long() for row in ops.inputs())
             self._num_tokens = tokens.shape[1]
@@ -136,13 +165,18 @@ class TransformersModel(TorchModel):
         return hidden
 
     def _attend(self, ops: StepOps, index: int, call: AttentionCall) -> Tensor:
-        shape, num_heads = self.config.attentions[index], call.queries.shape[1]
-        heads, kv_heads = (self._shard.heads(each.shape[1]) for each in (call.queries, call.keys))
-        value_size, sinks = call.values.shape[-1], call.keywords.get("s_aux")
-        values = functional.pad(call.values, (0, shape.head_size - value_size))
-        parts = zip((call.queries, call.keys, values), (heads, kv_heads, kv_heads), strict=True)
+        """Runs our attention on this rank's heads, and returns [1, tokens, all heads, size]."""
+        num_heads = call.queries.shape[1]
+        heads = self._shard.heads(num_heads)
+        kv_heads = self._shard.heads(call.keys.shape[1])
+        # The pool has values as wide as keys, so narrower ones are padded.
+        value_size = call.values.shape[-1]
+        values = functional.pad(call.values, (0, call.queries.shape[-1] - value_size))
+        parts = ((call.queries, heads), (call.keys, kv_heads), (values, kv_heads))
         qkv = torch.cat([each[0, own.start : own.stop].to(self.dtype) for each, own in parts])
-        sinks = None if sinks is None else sinks[heads.start : heads.stop].float()
+        sinks = call.keywords.get("s_aux")
+        if sinks is not None:
+            sinks = sinks[heads.start : heads.stop].float()
         layer = replace(self.attention_layers[index], sinks=sinks)
         out = ops.attend(layer, qkv.transpose(0, 1).flatten(1))
         out = out.unflatten(1, (len(heads), -1))[..., :value_size].flatten(1)
@@ -151,29 +185,32 @@ class TransformersModel(TorchModel):
 
     def _take_over(self, name: str, linear: Any) -> None:
         """Leaves a linear layer this rank's outputs, and has adapters change them."""
-        axis = int(type(linear) is Conv1D)
-        width, depth = linear.weight.shape[axis], linear.weight.shape[1 - axis]
+        axis = 1 if type(linear) is Conv1D else 0  # of its outputs
+        width = linear.weight.shape[axis]
+        depth = linear.weight.shape[1 - axis]
         own = self._shard.part(width)
-        if self.adapters and (known := text_model_name(name)):
+        known = text_model_name(name)
+        if self.adapters and known:
             site = self.adapters.add(Provenance.of(known, (width, depth), own, range(depth)))
             linear.register_forward_hook(lambda _, given, out: self._adapt(site, given[0], out))
         if self._shard.size > 1:
             linear.weight = nn.Parameter(linear.weight.narrow(axis, own.start, len(own)).clone())
             if linear.bias is not None:
                 linear.bias = nn.Parameter(linear.bias[own.start : own.stop].clone())
-            linear.nf = len(own)
+            linear.nf = len(own)  # `Conv1D` shapes its result by this.
             linear.register_forward_hook(
                 lambda _module, _given, out: self._joined(out, own.start, width)
             )
 
     def _adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
+        """Adds to a linear layer's output what each token's adapter changes in it."""
         if self._ops.has_adapters:
             rows = x.reshape(-1, x.shape[-1]).contiguous()
             assert len(rows) == self._num_tokens, f"{site.origin.modules[0].name} takes no tokens"
             self._ops.adapt(site, rows, out.view(len(rows), -1))
 
     def _joined(self, part: Tensor, start: int, width: int) -> Tensor:
-        """The columns of all ranks."""
+        """Joins the columns of all ranks, as a sum of their parts padded with zeros."""
         if self._shard.size == 1:
             return part.contiguous()
         return self._summed(functional.pad(part, (start, width - start - part.shape[-1])))
@@ -185,16 +222,17 @@ def check_in_steps(setup: RankSetup, kernels: PlainKernels, info: RunnerInfo) ->
     assert isinstance(model, TransformersModel)
     table = np.arange(-(-_CHECKED_LENS[-1] // info.spec.block_size), dtype=np.int32)[None]
     info = replace(info, num_blocks=table.size * (1 + info.spec.groups.tail_width))
-    runner, errors = TorchRunner(kernels, info, 1), []
+    runner = TorchRunner(kernels, info, max_num_seqs=1)
+    errors = []
     for start, end in itertools.pairwise([0, *_CHECKED_LENS]):
-        if end <= len(model.expected):
-            with _refusing_failures(setup.checkpoint):
-                found = run_step(runner, probe_step(info, [end - start], [end], table)).logprobs
-            if found is not None:
-                errors.append(
-                    np.abs(found.top[0] - model.expected[end - 1, found.top_ids[0]]).mean()
-                )
-    # Rounding may tip a router at one position or another.
+        if end > len(model.expected):
+            break
+        with _refusing_failures(setup.checkpoint):
+            found = run_step(runner, probe_step(info, [end - start], [end], table)).logprobs
+        if found is not None:  # Only rank 0 has logits.
+            expected = model.expected[end - 1, found.top_ids[0]]
+            errors.append(np.abs(found.top[0] - expected).mean())
+    # Rounding may tip a router at one position or another, so the median counts.
     error = setup.links.share(float(np.median(errors)) if errors else 0.0)[0]
     is_exact = model.kv_dtype == torch.float32
     limit = _TOLERANCE if is_exact else _ROUNDED_TOLERANCE
@@ -208,12 +246,13 @@ def check_in_steps(setup: RankSetup, kernels: PlainKernels, info: RunnerInfo) ->
 
 
 def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """Has transformers load the model, and refuses one whose weights it had to make up or drop."""
     traced = checkpoint.config.family
     assert isinstance(traced, Traced)
     tensors = Tensors(checkpoint.name, fetch_weights(checkpoint))
-    kind, config = traced.parts()
+    model_class, config = traced.parts()
     with _loading, _refusing_failures(checkpoint):
-        model, report = kind.from_pretrained(
+        model, report = model_class.from_pretrained(
             checkpoint.folder,
             config=config,
             dtype=dtype,
@@ -223,7 +262,9 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    if wrong := sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]):
+    misshapen = [each[0] for each in report["mismatched_keys"]]
+    wrong = sorted([*report["missing_keys"], *misshapen])
+    if wrong:
         raise ModelError(
             f"The weights of {checkpoint.name} lack the tensor {wrong[0]}, in the shape that its "
             "config.json calls for."

@@ -29,22 +29,33 @@ def check(
     """Returns the numbers of narrow tasks, wide tasks and merges."""
     (heads, kv_heads, size), shape = sizes, attention_shape(*sizes, **rules)
     attention, num_tokens = PagedAttention(shape, dtype, gpu), len(plan.token_ids)
-    lane = int(shape.window > 0)
+    column = int(shape.window > 0)
     builder = InputBuilder(
-        attention.tiling, block_size, graph_size or num_tokens, 10**6, shape.window, 1 + lane
+        attention.tiling, block_size, graph_size or num_tokens, 10**6, shape.window, 1 + column
     )
     words = builder.build(with_windows(plan, block_size, shape.window), graph_size or num_tokens)
     pool = random_pool(plan, block_size, kv_heads, size)
-    keys, values = torch.cat([pool[:, :lane] * torch.nan, pool], 1).to(gpu.where, kv_dtype or dtype)
+    keys, values = torch.cat([pool[:, :column] * torch.nan, pool], 1).to(
+        gpu.where, kv_dtype or dtype
+    )
     queries = torch.randn(num_tokens, heads, size, generator=torch.Generator().manual_seed(1))
     queries, sinks = queries.to(gpu.where, dtype), sinks and torch.tensor(sinks, device=gpu.where)
     out = queries.new_full((builder.max_output_rows, heads, size), torch.nan)
     log_sums = out.new_full(out.shape[:2], torch.nan, dtype=torch.float32)
     launched = attention.counts_for_graph(graph_size, 2) if graph_size else counts_of(words)
     attention(
-        Launcher(), *gpu.upload(words), launched, queries, keys, values, out, log_sums, sinks, lane
+        Launcher(),
+        *gpu.upload(words),
+        launched,
+        queries,
+        keys,
+        values,
+        out,
+        log_sums,
+        sinks,
+        column,
     )
-    expected = written_out_attention(queries, keys[lane:], values[lane:], plan, shape, sinks)
+    expected = written_out_attention(queries, keys[column:], values[column:], plan, shape, sinks)
     assert_close(out[:num_tokens], expected)
     return counts_of(words)
 

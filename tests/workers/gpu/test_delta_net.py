@@ -13,8 +13,8 @@ from warmfleet.workers.gpu.delta_net import TILES, DeltaRule
 from warmfleet.workers.gpu.inputs import counts_of
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.runner.plan import StatePlan
-from warmfleet.workers.torch.model import DeltaNetLayer
-from warmfleet.workers.torch.reference import Recurrence
+from warmfleet.workers.torch.delta_net import Recurrence
+from warmfleet.workers.torch.ops import DeltaNetLayer
 
 FIRST_ROW, ROWS_PER_BLOCK = 2, 3
 
@@ -26,9 +26,9 @@ def check(gpu, dtype, shape, lengths, graph_size=None, repeats_a_token=False):
         return torch.randn(*size, generator=generator).to(gpu.where)
 
     generator, count, heads = torch.Generator().manual_seed(0), len(lengths), shape.num_value_heads
-    num_lanes = -(-(FIRST_ROW + shape.num_state_rows) // ROWS_PER_BLOCK)
-    blocks = np.random.default_rng(0).permutation(2 * count * num_lanes).astype(np.int32)
-    sources, targets = blocks.reshape(2, count, num_lanes)
+    num_columns = -(-(FIRST_ROW + shape.num_state_rows) // ROWS_PER_BLOCK)
+    blocks = np.random.default_rng(0).permutation(2 * count * num_columns).astype(np.int32)
+    sources, targets = blocks.reshape(2, count, num_columns)
     targets[::2] = sources[::2]
     plan = step_of(64, lengths, [n + index for index, n in enumerate(lengths)], [[0]] * count)
     plan = dataclasses.replace(plan, states=StatePlan(sources, targets))
@@ -44,7 +44,7 @@ def check(gpu, dtype, shape, lengths, graph_size=None, repeats_a_token=False):
 
     rows, expected_rows = (each[:, :-1] for each in (pool, pool.clone()))
     expected = Recurrence(plan, expected_rows, gpu).run(layer, qkvz[real].float(), ba[real], 0.1)
-    net, launch = DeltaRule(shape, num_lanes, gpu, size, count), Launcher()
+    net, launch = DeltaRule(shape, num_columns, gpu, size, count), Launcher()
     built = net.build(plan)
     assert len(built) <= net.max_words
     counts, (words,) = (1, 1, 2) if graph_size else counts_of(built), gpu.upload(built)

@@ -15,7 +15,7 @@ from warmfleet.workers.gpu.compared_step import row_error
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
 from warmfleet.workers.torch.matrix import TorchMatrix
-from warmfleet.workers.torch.model import (
+from warmfleet.workers.torch.ops import (
     AttentionLayer,
     ExpertsLayer,
     Projection,
@@ -273,7 +273,7 @@ def test_keys_are_rotated_and_stored_and_padding_stores_nothing(gpu, random, has
     heads, kv_heads, size, positions, slots = 9, 3, 24, [7, 0, 3], [5, 2]
     qkv, norms = random(3, heads + 2 * kv_heads, size), random(2, size) if has_norms else None
     angles, pool = random(8, pairs).float(), random(2, 2, 4, kv_heads, size)
-    words = inputs.padding(3, num_lanes=2)
+    words = inputs.padding(3, num_columns=2)
     words[-9:].reshape(3, 3)[:, 1:] = [*zip(positions, [*slots, -1], strict=True)]
 
     wide, expected = qkv.double(), pool.double().flatten(1, 2)

@@ -1,0 +1,163 @@
+"""The operations of a step on a torch device, and the weights that each of them takes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from warmfleet.models.builder import (
+    Activation,
+    ExpertGroups,
+    ScoreFunction,
+)
+from warmfleet.models.config import AttentionShape, DeltaNetShape
+from warmfleet.workers.torch.lora_slots import AdapterSite
+from warmfleet.workers.torch.matrix import TorchMatrix
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """A linear layer with what can be fused into it: `norm(x) @ weight.T + bias`.
+
+    An `activation` joins the first half of the outputs, the gate, to the second.
+    """
+
+    weight: TorchMatrix
+    norm: Tensor | None = None
+    eps: float = 0.0
+    bias: Tensor | None = None
+    activation: Activation | None = None
+    site: AdapterSite | None = None  # `project` leaves it to its caller
+
+    def expert(self, index: int) -> "Projection":
+        """Picks one of a layer's experts, whose weights and biases have a first axis more."""
+        bias = None if self.bias is None else self.bias[index]
+        return Projection(self.weight.expert(index), bias=bias, activation=self.activation)
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionLayer:
+    """An `AttentionSpec`, on the device."""
+
+    index: int
+    shape: AttentionShape
+    rotations: Tensor  # float32 [positions, 2 * pairs]: cosines and then sines, with their factor
+    head_norms: Tensor | None = None  # [2, head size]: of queries and of keys
+    norms_values: bool = False
+    sinks: Tensor | None = None  # float32
+    is_gated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNetLayer:
+    """A `DeltaNetSpec`, on the device and in float32."""
+
+    first_row: int  # in a sequence's state
+    shape: DeltaNetShape
+    conv: Tensor
+    decay: Tensor
+    decay_bias: Tensor
+    norm: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertsLayer:
+    """The routed experts of a `Mixture` and the fields of its `Routing`, on the device."""
+
+    inward: Projection  # of all experts, with the activation
+    outward: Projection
+    per_token: int
+    renormalizes: bool
+    scales: Tensor | None  # float32 [experts], with the routing's `scale` in them
+    score_function: ScoreFunction = "softmax"
+    groups: ExpertGroups | None = None
+    score_bias: Tensor | None = None  # float32 [experts]
+
+    @property
+    def is_plain_softmax(self) -> bool:
+        """Whether a token's experts are simply those with the highest logits."""
+        return self.score_function == "softmax" and self.groups is None and self.score_bias is None
+
+    @property
+    def count(self) -> int:
+        return len(self.inward.weight.values)
+
+
+class SharedExpert(NamedTuple):
+    """What the shared expert gave for a step's tokens, and how much of it each token takes."""
+
+    result: Tensor
+    gates: Tensor  # [tokens, 1], before their sigmoid
+
+
+class StepOps(Protocol):
+    """Carries out the operations for one step's tokens."""
+
+    @property
+    def has_adapters(self) -> bool: ...
+
+    def inputs(self) -> tuple[Tensor, Tensor]:
+        """Returns the tokens, with those that the step before has sampled, and their positions."""
+
+    def embed(self) -> Tensor:
+        """Looks up the tokens' embeddings, with zeros for the tokens that another rank holds."""
+
+    def look_up(self, table: Tensor) -> Tensor:
+        """Looks the tokens up in another table, into new memory. `embed` must have run."""
+
+    def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """Applies a projection. With `onto`, it adds the result to that in place."""
+
+    def mlp(
+        self, inward: Projection, outward: Projection, x: Tensor, onto: Tensor | None = None
+    ) -> Tensor:
+        """Applies a gated projection and the next, so that the gate can be fused into either."""
+
+    def adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
+        """Adds to `out`, a product of `x`, what each token's adapter changes in it."""
+
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        """Joins the first half of the columns, the gate, to the second."""
+
+    def normalize(
+        self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
+    ) -> Tensor:
+        """Applies an RMS norm. With `onto`, it adds the result to that in place."""
+
+    def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        """Stores the keys and values, and returns [tokens, heads * head size]."""
+
+    def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
+        """Carries each sequence's state on, and returns [tokens, value heads * value size]."""
+
+    def mix(
+        self,
+        layer: ExpertsLayer,
+        x: Tensor,
+        scores: Tensor,
+        shared: SharedExpert | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        """Returns the weighted sum of each token's experts, as `Routing` describes it.
+
+        `x` is normed, and `scores` are the router's logits.
+        """
+
+
+def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    """Joins a gate to what it gates, as `Activation` describes."""
+    match activation.name:
+        case "silu":
+            return functional.silu(gate).mul_(up)
+        case "gelu":
+            return functional.gelu(gate).mul_(up)
+        case "gelu_tanh":
+            return functional.gelu(gate, approximate="tanh").mul_(up)
+        case "relu":
+            return gate.relu().mul_(up)
+        case "clamped":
+            gate = gate.clamp(max=activation.limit)
+            up = up.clamp(-activation.limit, activation.limit)
+            return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
