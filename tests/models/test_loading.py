@@ -14,9 +14,7 @@ from support.adapters import adapter_folder
 from support.engines import Driver
 from support.families import edit_config, edit_tensors, write_family
 from support.stepping import random_prompts, small_options
-from warmfleet.models import fetch_weights, fingerprint, identity, loading, open_checkpoint
-from warmfleet.models import identity as contents
-from warmfleet.models import lora as adapter
+from warmfleet.models import fetch_weights, fingerprint, identity, loading, lora, open_checkpoint
 from warmfleet.models.files import FileChangedError, FileStamp
 from warmfleet.models.loading import identified
 from warmfleet.models.weights import Weights
@@ -209,15 +207,15 @@ def test_a_model_keeps_the_digest_that_its_disk_files_are_stored_under():
 
 def test_an_adapter_that_is_replaced_while_it_is_read_is_refused(tiny_model, tmp_path, monkeypatch):
     folder = shutil.copytree(adapter_folder(tiny_model, 0), tmp_path / "adapter")
-    read_header = adapter.read_header
+    read_header = lora.read_header
 
     def replace_and_read(path):
         rename_over(path, Path(adapter_folder(tiny_model, 1)) / path.name)
         return read_header(path)
 
-    monkeypatch.setattr(adapter, "read_header", replace_and_read)
+    monkeypatch.setattr(lora, "read_header", replace_and_read)
     with pytest.raises(FileChangedError, match="adapter_model"):
-        adapter.read_adapter(str(folder), 8)
+        lora.read_adapter(str(folder), 8)
 
 
 def test_both_names_follow_one_bit_of_a_large_model_and_its_arithmetic(folder, monkeypatch):
@@ -226,7 +224,7 @@ def test_both_names_follow_one_bit_of_a_large_model_and_its_arithmetic(folder, m
             return {model.fingerprint, model.arithmetic_digest}
 
     monkeypatch.setattr(identity, "WHOLE_MODEL_BYTES", 0)
-    monkeypatch.setattr(contents, "_SAMPLE_BYTES", 4)
+    monkeypatch.setattr(identity, "_SAMPLE_BYTES", 4)
     first = names()
     edit_config(folder, transformers_version="9.9")
     assert names() == first

@@ -133,6 +133,8 @@ def randomize(model):
     for key, buffer in model.named_buffers():
         if key.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)
+        if key.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2, generator=generator)
     return model
 
 

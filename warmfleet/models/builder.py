@@ -198,7 +198,7 @@ class Routing(Generic[V]):
         groups = self.groups
         if groups is None:
             return
-        group_size, num_left = divmod(self.num_experts, groups.count)
+        group_size, num_left = divmod(self.num_experts, max(1, groups.count))
         can_rank = 0 < groups.num_summed <= group_size and groups.per_token <= groups.count
         if num_left or not can_rank or groups.per_token * group_size < self.per_token:
             raise ModelError(

@@ -15,6 +15,9 @@ from warmfleet.models.matrix import Matrix, unpack
 from warmfleet.models.quantization import Quantization
 from warmfleet.models.tensors import Tensors
 
+# What a module may have beside its matrix: its bias, and a router's bias on the experts' scores.
+BIAS_NAMES = ("bias", "e_score_correction_bias")
+
 _FP8 = "F8_E4M3"
 _WIDE = ("F32", "F16", "BF16")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a 32-bit word each of its eight outputs is
@@ -143,9 +146,10 @@ class MatrixReader:
 
     def _refuse_unread(self, prefix: str) -> None:
         """Refuses a matrix that has a scale or the like which reading it did not use."""
-        bias = f"{prefix}bias"  # The family reads this one itself.
+        # The family reads these itself, maybe later. `Weights.build` checks that it has.
+        biases = [f"{prefix}{name}" for name in BIAS_NAMES]
         names = self._companions.starting_with(prefix)
-        read = {name for name in names if name in self._tensors.used or name == bias}
+        read = {name for name in names if name in self._tensors.used or name in biases}
         self._companions.refuse_unread(prefix, read)
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> list[Matrix]:

@@ -11,7 +11,7 @@ from warmfleet.models.builder import Activation, Builder, Linear, Mlp, V
 from warmfleet.models.checkpoint import Checkpoint, fetch_weights
 from warmfleet.models.matrix import Matrix, Provenance, stack
 from warmfleet.models.norms import NormWeight
-from warmfleet.models.quantized import MatrixReader
+from warmfleet.models.quantized import BIAS_NAMES, MatrixReader
 from warmfleet.models.shard import WHOLE, Shard, check_tensor_parallel, shifted
 from warmfleet.models.tensors import StoredTensor, Tensors, text_model_name
 
@@ -52,7 +52,8 @@ class Weights:
         """Has the family build the model on `ops`, and refuses a bias that it left unread."""
         self.whole.family.build(ops, self)
         for name in self.tensors.stored:
-            is_unread_bias = name.endswith(".bias") and name not in self.tensors.used
+            is_bias = name.rpartition(".")[2] in BIAS_NAMES
+            is_unread_bias = is_bias and name not in self.tensors.used
             # Some quantizers write zeros for every bias that a model lacks.
             if is_unread_bias and self.tensors.mapped(name).any():
                 raise ModelError(

@@ -13,7 +13,7 @@ several tasks gets a partial result from each, and a merge joins those.
     member    token, position, row of the output
     merge     token, row of its first partial result, how many
 
-Window layers have an array of their own. Their columns share its tasks, in which positions count from
+Window layers have an array of their own. Its columns share the tasks, in which positions count from
 the start of a sequence's table.
 """
 

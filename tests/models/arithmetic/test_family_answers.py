@@ -20,7 +20,12 @@ from support.families import (
     write_family,
 )
 from support.reference import assert_greedy
-from support.stepping import assert_scores_like_transformers, random_prompts, score
+from support.stepping import (
+    assert_hidden_states_like_transformers,
+    assert_scores_like_transformers,
+    random_prompts,
+    score,
+)
 from support.torch_runners import ThreadRanks, plain_runner
 from warmfleet.core.errors import ModelError
 from warmfleet.models import open_checkpoint
@@ -44,6 +49,12 @@ def test_a_family_matches_transformers_across_chunks_and_past_its_window(name):
 def test_a_family_splits_over_ranks(name, size):
     folder = family_folder(name)
     assert_scores_like_transformers(ThreadRanks(folder, size), folder, SHORT, sizes=[28])
+
+
+@pytest.mark.parametrize(("name", "size"), [("gemma-3", 1), ("qwen3.5", 1), ("llama-3", 2)])
+def test_a_step_gives_the_hidden_states_that_it_asks_for(name, size):
+    folder = family_folder(name)
+    assert_hidden_states_like_transformers(ThreadRanks(folder, size), folder)
 
 
 def test_every_kind_of_layer_must_divide_among_the_ranks(tmp_path):

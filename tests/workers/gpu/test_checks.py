@@ -16,8 +16,7 @@ from support.families import family_folder, write_family, write_fp8
 from support.formats import write_4bit
 from support.gpu_doubles import HAS_GPU, note_kernel_forms, pretend_gpu
 from support.stepping import random_prompts, small_options
-from warmfleet.workers.gpu import attention, flash_calls, graphs, probe_steps, rowwise
-from warmfleet.workers.gpu import lora as adapters
+from warmfleet.workers.gpu import attention, flash_calls, graphs, lora, probe_steps, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.fla import LinearAttentionLibrary
@@ -165,7 +164,7 @@ def test_a_recurrent_layer_that_keeps_no_state(outcome, plant, monkeypatch, is_r
 @pytest.mark.parametrize("is_right", [True, False])
 def test_adapters_that_go_to_the_wrong_tokens(outcome, plant, model, is_right):
     if not is_right:
-        plant(adapters, "list_tiles", lambda list_tiles, slots: list_tiles(slots[::-1]))
+        plant(lora, "list_tiles", lambda list_tiles, slots: list_tiles(slots[::-1]))
     check = outcome("Triton kernels", model, enable_lora=True, max_loras=2, max_lora_rank=8)
     assert check.passed == is_right and (is_right or "an adapter" in check.detail)
 

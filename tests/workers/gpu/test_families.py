@@ -6,7 +6,12 @@ import torch
 from support.families import FAMILIES, LLAMAS, family_folder, write_family
 from support.formats import write_4bit
 from support.gpu_doubles import HAS_GPU, note_kernel_forms, pretend_gpu
-from support.stepping import assert_scores_like_transformers, random_prompts, small_options
+from support.stepping import (
+    assert_hidden_states_like_transformers,
+    assert_scores_like_transformers,
+    random_prompts,
+    small_options,
+)
 from support.torch_runners import fused_runner
 from warmfleet.models.config import DeltaNetShape
 from warmfleet.workers.gpu import checks, fla, graphs
@@ -32,6 +37,12 @@ def test_one_graph_serves_a_familys_padded_and_mixed_steps(gpu, name, monkeypatc
     runner = fused_runner(gpu, folder, graphs=[28], thin_products=False)
     monkeypatch.delattr(GpuKernels, "begin")  # so that no step can run without a graph
     assert_scores_like_transformers(runner, twin, random_prompts(28, 5), sizes=(26, 1, 3))
+
+
+def test_a_step_in_a_graph_gives_the_hidden_states_that_it_asks_for(gpu):
+    folder = family_folder("llama-3")
+    runner = fused_runner(gpu, folder, graphs=[28], thin_products=False)
+    assert_hidden_states_like_transformers(runner, folder)
 
 
 def test_a_graph_serves_experts_through_torchs_kernel(gpu, monkeypatch):

@@ -16,8 +16,7 @@ from support.formats import write_4bit
 from support.torch_runners import ThreadRanks, fused_runner
 from warmfleet.core.errors import ModelError
 from warmfleet.models.matrix import Provenance
-from warmfleet.workers.gpu import lora as gpu_adapters
-from warmfleet.workers.gpu import probe_steps
+from warmfleet.workers.gpu import lora, probe_steps
 from warmfleet.workers.gpu.compared_step import row_error
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.launch import Launcher
@@ -151,7 +150,7 @@ def test_the_kernels_split_deep_inputs_and_match_plain_torch(gpu, torch_dtype, d
     owners = rng.permutation(np.array([0] * 17 + [1] * 2 + [NO_ADAPTER] * 2, np.int32))
     x = torch.from_numpy(rng.normal(size=(24, depth))).to(gpu.where, torch_dtype)
     out = x.new_ones((24, 145))
-    gpu_adapters.adapt(Launcher(), *gpu.upload(gpu_adapters.list_tiles(owners)), site, x, out)
+    lora.adapt(Launcher(), *gpu.upload(lora.list_tiles(owners)), site, x, out)
     expected = torch.ones((24, 145), dtype=torch.float64, device=gpu.where)
     for row, slot in enumerate(owners.tolist()):
         for start, stop, module in site.runs if slot != NO_ADAPTER else ():

@@ -69,6 +69,21 @@ def test_a_family_takes_saved_norms_and_tables_alone_and_on_two_ranks(name):
         assert_like_peft(runner, base, some, adapter_folder(base))
 
 
+def test_hidden_states_have_the_final_norm_of_their_own_adapter():
+    base = family_folder("llama-3")
+    adapter = read_adapter(saving(base, "norm"), ROOM.max_rank)
+    runner = in_torch(base)
+    runner.load_adapter(0, replace(adapter, modules={}))
+    prompts = [[5, 6, 7]] * 2
+    plan = plan_of(runner.info, prompts, [0, 0], tables_for(runner.info, prompts, 0))
+    asks = {"adapters": np.array([-1, 0], np.int32), "hidden_rows": np.array([2, 5], np.int32)}
+    plain, adapted = run_step(runner, replace(plan, **asks)).hidden_states
+    own_norm = adapter.saved["model.norm.weight"].values.astype(np.float32)
+    models_norm = runner.kernels.model.head.norm.numpy()
+    assert not np.allclose(own_norm, models_norm, atol=0.01)
+    np.testing.assert_allclose(adapted * models_norm, plain * own_norm, atol=1e-4)
+
+
 @pytest.mark.parametrize("impl", ["auto", "transformers"])
 def test_rank_0_hands_saved_tensors_to_the_other_ranks(impl):
     base = family_folder("qwen3")

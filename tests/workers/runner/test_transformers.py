@@ -12,7 +12,12 @@ from support.engines import Driver
 from support.families import SHAPE, edit_config, edit_tensors
 from support.gpu_doubles import HAS_GPU, pretend_gpu
 from support.reference import PROMPTS, assert_greedy
-from support.stepping import assert_carries_tokens, random_prompts, small_options
+from support.stepping import (
+    assert_carries_tokens,
+    assert_hidden_states_like_transformers,
+    random_prompts,
+    small_options,
+)
 from warmfleet.core.errors import ModelError
 from warmfleet.models import open_checkpoint
 from warmfleet.models.registry import parse_config
@@ -72,6 +77,11 @@ def test_a_model_gives_transformers_own_tokens(name, tmp_path):
     runner = build_runner(options_for(write(tmp_path, name), max_num_batched_tokens=23))
     assert runner.info.spec.groups.window == MODELS[name].get("sliding_window", 0)
     assert_right_cold_and_warm(runner, tmp_path, random_prompts(1, 7, 31, shared=18))
+
+
+def test_a_step_gives_the_decoders_own_hidden_states(tmp_path):
+    runner = build_runner(options_for(write(tmp_path, "llama")))
+    assert_hidden_states_like_transformers(runner, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["olmoe", "llama"])
