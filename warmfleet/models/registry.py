@@ -49,10 +49,9 @@ def known_families() -> dict[str, ConfigReader]:
     for file in pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__):
         module = importlib.import_module(f"{_PACKAGE}.{file.name}")
         for each in vars(module).values():
-            if not isinstance(each, type):
-                continue
             # Only a class's own table counts, or a helper would take over its base's types.
-            for model_type in vars(each).get("ARCHITECTURES", ()):
+            own = vars(each) if isinstance(each, type) else {}
+            for model_type in own.get("ARCHITECTURES", ()):
                 owner = found.setdefault(model_type, each)
                 assert owner is each, f"Both {owner} and {each} serve the model_type {model_type}."
     return found

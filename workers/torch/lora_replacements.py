@@ -28,7 +28,7 @@ class _NormPlace(NamedTuple):
     is_in_head: bool  # It is applied to the wanted rows, after the layers have run.
 
 
-@dataclass(frozen=True, lora_slots=True)
+@dataclass(frozen=True, slots=True)
 class TorchReplacement:
     """One rank's part of one adapter's saved tensors. What it lacks stays the model's own."""
 

@@ -285,7 +285,7 @@ def _within_best_groups(ranking: Tensor, groups: ExpertGroups) -> Tensor:
 
 def _first_highest(values: Tensor, count: int) -> Tensor:
     """Returns the columns of each row's highest values. Unlike `topk`, it breaks ties in order."""
-    return values.sort(descending=True, stable=True).indices[:, :count]
+    return values.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
 def _added(x: Tensor, onto: Tensor | None) -> Tensor:
