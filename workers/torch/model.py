@@ -301,7 +301,8 @@ class TorchModel(Builder[_Value]):
 
     def _offered(self, weight: Floats, on_device: Tensor, is_in_head: bool = False) -> Tensor:
         """Lets adapters replace a norm's weight, and returns its tensor."""
-        if self.adapters and (origin := norm_origin(weight)):
+        origin = norm_origin(weight)
+        if self.adapters and origin:
             self.norm_origins[on_device] = origin
             self.adapters.replacements.offer_norm(origin, on_device.dtype, is_in_head)
         return on_device

@@ -280,7 +280,8 @@ def _within_best_groups(ranking: Tensor, groups: ExpertGroups) -> Tensor:
     group_scores = by_group.topk(groups.num_summed, 2).values.sum(2)
     best_groups = _first_highest(group_scores, groups.per_token)
     is_out = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, best_groups, False)
-    return by_group.masked_fill(is_out[:, :, None], -torch.inf).flatten(1)
+    limited: Tensor = by_group.masked_fill(is_out[:, :, None], -torch.inf)
+    return limited.flatten(1)
 
 
 def _first_highest(values: Tensor, count: int) -> Tensor:
