@@ -1,1 +1,1 @@
-"""The ranks of a tensor-parallel worker, and their collectives."""
+"""The ranks of a tensor-parallel worker: their links, rank 0's commands, and the collectives."""

@@ -22,56 +22,69 @@ _TIMEOUT = timedelta(minutes=10)  # for one collective; no rank idles in one
 
 
 class Collectives:
+    """Combines the ranks' partial results. All ranks must make the same calls in one order."""
+
     def __init__(self, links: Links, device: torch.device, vocab_size: int) -> None:
         group = links.group
         assert group is not None
         self._rank = group.rank
         self._widths = [len(Shard(rank, group.size).part(vocab_size)) for rank in range(group.size)]
-        self._group: Any = _nccl(links, group) if device.type == "cuda" else _gloo(links, group)
+        join = _join_nccl if device.type == "cuda" else _join_gloo
+        self._group: Any = join(links, group)
         links.on_leaving(self._abort)
 
     def all_reduce(self, values: Tensor) -> None:
+        """Replaces `values` with their sum over all ranks."""
         self._live().allreduce([values]).wait()
 
     def gather_columns(self, logits: Tensor) -> Tensor | None:
+        """Joins the ranks' [rows, own part of the vocabulary] on rank 0. The others get None."""
+        # A gather needs parts of one size, and the vocabulary may not divide evenly.
         part = functional.pad(logits, (0, max(self._widths) - logits.shape[1]))
-        parts = [] if self._rank else [torch.empty_like(part) for _ in self._widths]
         options = distributed.GatherOptions()
         options.rootRank = 0
-        self._live().gather([parts] if parts else [], [part], options).wait()
         if self._rank:
+            self._live().gather([], [part], options).wait()
             return None
+        parts = [torch.empty_like(part) for _ in self._widths]
+        self._live().gather([parts], [part], options).wait()
         return torch.cat([p[:, :width] for p, width in zip(parts, self._widths, strict=True)], 1)
 
     def _abort(self) -> None:
         """Drops the connections, which fails any collective that a peer waits in."""
-        group, self._group = self._group, None
+        group = self._group
+        self._group = None
         if group is not None:
             group.abort()
 
     def _live(self) -> Any:
+        """Returns the process group, or raises `RankLostError` if it has been aborted."""
         if self._group is None:
             raise RankLostError
         return self._group
 
 
 class ArrayPeers:
-    """The same for NumPy arrays."""
+    """Offers `Collectives` for NumPy arrays, without copying them."""
 
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
 
     def all_reduce(self, values: Floats) -> None:
+        """Replaces `values` with their sum over all ranks."""
         self._collectives.all_reduce(torch.from_numpy(values))
 
     def gather_columns(self, logits: Floats) -> Floats | None:
+        """Returns the logits of the whole vocabulary on rank 0, and None on the others."""
         whole = self._collectives.gather_columns(torch.from_numpy(logits))
         return None if whole is None else whole.numpy()
 
 
 def _tcp_store(links: Links, group: RankGroup) -> Store:
+    """Returns the store in which ranks on several machines find each other. Rank 0 serves it."""
     if group.rank:
-        return TCPStore(group.leader, links.share(None)[0], timeout=_TIMEOUT)
+        leader_port = links.share(None)[0]
+        return TCPStore(group.leader, leader_port, timeout=_TIMEOUT)
     server = listen(group.host, 0)  # Left to itself, the store listens on every interface.
     port = server.getsockname()[1]
     store = TCPStore(
@@ -81,7 +94,8 @@ def _tcp_store(links: Links, group: RankGroup) -> Store:
     return store
 
 
-def _gloo(links: Links, group: RankGroup) -> Any:
+def _join_gloo(links: Links, group: RankGroup) -> Any:
+    """Returns a gloo process group that is bound to this rank's address alone."""
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=group.host)]
@@ -89,14 +103,20 @@ def _gloo(links: Links, group: RankGroup) -> Any:
     # Ranks on one machine meet in a file: a TCP store looks each client up in DNS, and can stall.
     with tempfile.TemporaryDirectory(prefix="warmfleet-ranks-") as own:
         folder = links.share(own)[0]
-        together = all(links.share(os.path.isdir(folder)))
-        store = FileStore(f"{folder}/store", group.size) if together else _tcp_store(links, group)
+        is_one_machine = all(links.share(os.path.isdir(folder)))
+        store: Store
+        if is_one_machine:
+            store = FileStore(f"{folder}/store", group.size)
+        else:
+            store = _tcp_store(links, group)
         joined = gloo(store, group.rank, group.size, options)
         links.share("joined")  # The folder is needed until then.
     return joined
 
 
-def _nccl(links: Links, group: RankGroup) -> Any:
+def _join_nccl(links: Links, group: RankGroup) -> Any:
+    """Returns an NCCL process group of the worker's ranks."""
+    # Keep NCCL to the interface that has this rank's address, unless the user has named one.
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == group.host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")

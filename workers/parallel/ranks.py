@@ -1,36 +1,24 @@
-"""The ranks of a tensor-parallel worker: rank 0 sends each plan, and all of them run it."""
+"""The runners of a tensor-parallel worker: rank 0 posts each step, and all ranks run it."""
 
 import contextlib
-import dataclasses
-import json
-import math
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import numpy as np
+from dataclasses import dataclass
 
 from warmfleet.models import Checkpoint
 from warmfleet.models.lora import Adapter, pack_adapter, unpack_adapter
+from warmfleet.workers.parallel.commands import RankCommands
 from warmfleet.workers.parallel.links import Links, RankLostError
 from warmfleet.workers.runner.base import BlockMemory, Launch, Runner, RunnerInfo
-from warmfleet.workers.runner.plan import (
-    NO_RULES,
-    LogitRules,
-    SamplingPlan,
-    ScoringPlan,
-    StatePlan,
-    StepPlan,
-    StepResult,
-    WindowPlan,
-)
-
-_GOODBYE = b""
-_ADAPTER = b"adapter"  # and a slot. Its content is the next message. No plan is so short.
+from warmfleet.workers.runner.plan import NO_RULES, LogitRules, StepPlan, StepResult
 
 
-class _Rank:
+class ParallelRunner:
+    """Wraps the runner of one rank's shard, and passes on the calls that concern only this rank."""
+
     def __init__(self, local: Runner, links: Links) -> None:
-        self._local, self._links = local, links
+        self.commands = RankCommands(links)
+        self._local = local
+        self._links = links
 
     @property
     def info(self) -> RunnerInfo:
@@ -41,14 +29,16 @@ class _Rank:
         return self._local.blocks
 
     def stage_weights(self, checkpoint: Checkpoint) -> Callable[[], None]:
+        """Loads this rank's shard of new weights. Returns the call that swaps them in."""
         return self._local.stage_weights(checkpoint)
 
     def set_num_threads(self, num_threads: int) -> None:
+        """Sets the threads of this rank's next steps."""
         self._local.set_num_threads(num_threads)
 
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
-        """A failure leaves the ranks at different collectives, so it ends the group."""
+        """Ends the group on any failure, which leaves the ranks at different collectives."""
         try:
             yield
         except BaseException as error:
@@ -60,25 +50,30 @@ class _Rank:
             ) from error
 
 
-class Leader(_Rank):
+class Leader(ParallelRunner):
+    """Runs rank 0. To the engine it is one runner, whose calls reach every rank."""
+
     def launch(self, plan: StepPlan) -> Launch:
+        """Starts the step on every rank."""
         with self._in_step():
-            self._links.send(encode_plan(plan))
+            self.commands.post(_FollowerSteps.run_step, plan)
             return _LeaderLaunch(self._local.launch(plan), self._in_step)
 
-    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+    def load_adapter(self, lora_slot: int, adapter: Adapter) -> None:
+        """Puts the adapter into this LoRA slot on every rank, before the next step."""
         with self._in_step():
-            self._links.send(_ADAPTER + slot.to_bytes(4))
-            self._links.send(pack_adapter(adapter))
-            self._local.load_adapter(slot, adapter)
+            self.commands.post(_FollowerSteps.load_adapter, lora_slot, pack_adapter(adapter))
+            self._local.load_adapter(lora_slot, adapter)
 
     def close(self) -> None:
         """Makes `follow` return on the other ranks. No step may be running."""
-        self._links.close(_GOODBYE)
+        self.commands.dismiss()
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class _LeaderLaunch:
+    """Wraps rank 0's own launch, so that a failure late in the step ends the group too."""
+
     local: Launch
     in_step: Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -91,67 +86,37 @@ class _LeaderLaunch:
             return self.local.result()
 
 
-class Follower(_Rank):
+class Follower(ParallelRunner):
+    """Runs any rank but 0. It has no engine, and does what rank 0 posts."""
+
     def launch(self, plan: StepPlan) -> Launch:
         raise AssertionError("Only rank 0 plans steps.")
 
-    def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        raise AssertionError("Only rank 0 fills slots.")
+    def load_adapter(self, lora_slot: int, adapter: Adapter) -> None:
+        raise AssertionError("Only rank 0 fills LoRA slots.")
 
     def follow(self) -> None:
-        """Runs rank 0's plans until it closes. Raises `RankLostError` when any rank dies."""
-        earlier = None
+        """Runs rank 0's steps until it closes. Raises `RankLostError` when any rank dies."""
         with self._in_step():
-            while (message := self._links.receive()) != _GOODBYE:
-                if len(message) == len(_ADAPTER) + 4:
-                    adapter = unpack_adapter(self._links.receive())
-                    self._local.load_adapter(int.from_bytes(message[-4:]), adapter)
-                    continue
-                launch = self._local.launch(decode_plan(message))
-                launch.sample(NO_RULES)  # It only hands its logits to rank 0, which has the rules.
-                if earlier is not None:
-                    earlier.result()
-                earlier = launch
+            self.commands.run_posted(_FollowerSteps(self._local))
         self._links.close()
 
 
-_PARTS = {
-    "windows": WindowPlan,
-    "states": StatePlan,
-    "sampling": SamplingPlan,
-    "scoring": ScoringPlan,
-}
-_ALIGNMENT = 8
+class _FollowerSteps:
+    """Carries out the commands that rank 0 posts."""
 
+    def __init__(self, local: Runner) -> None:
+        self._local = local
+        self._previous: Launch | None = None
 
-def encode_plan(plan: StepPlan) -> bytes:
-    """The arrays as they are, then a JSON outline."""
-    data = bytearray()
+    def run_step(self, plan: StepPlan) -> None:
+        launch = self._local.launch(plan)
+        launch.sample(NO_RULES)  # This only hands the logits to rank 0, which has the rules.
+        # Wait for the step before and not for this one, so that steps overlap as on rank 0.
+        if self._previous is not None:
+            self._previous.result()
+        self._previous = launch
 
-    def outline(value: Any) -> Any:
-        if dataclasses.is_dataclass(value):
-            return {f.name: outline(getattr(value, f.name)) for f in dataclasses.fields(value)}
-        if not isinstance(value, np.ndarray):
-            return None if value is None else int(value)
-        offset = len(data)
-        data.extend(value.tobytes() + bytes(-value.nbytes % _ALIGNMENT))
-        return [value.dtype.str, value.shape, offset]
-
-    text = json.dumps(outline(plan)).encode()
-    return b"".join([data, text, len(text).to_bytes(4, "little")])
-
-
-def decode_plan(message: bytearray) -> StepPlan:
-    """The arrays are writable views of `message`."""
-
-    def build(name: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return _PARTS.get(name, StepPlan)(**{k: build(k, v) for k, v in value.items()})
-        if not isinstance(value, list):
-            return value
-        dtype, shape, offset = value
-        return np.frombuffer(message, dtype, math.prod(shape), offset).reshape(shape)
-
-    length = int.from_bytes(message[-4:], "little")
-    plan: StepPlan = build("", json.loads(message[-4 - length : -4]))
-    return plan
+    def load_adapter(self, lora_slot: int, packed: bytes) -> None:
+        # In a bytearray its arrays are writable, which torch wants of any array that it wraps.
+        self._local.load_adapter(lora_slot, unpack_adapter(bytearray(packed)))

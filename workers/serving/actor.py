@@ -1,11 +1,15 @@
-"""The Ray actor of one rank. Ray starts, checks and stops it; all its traffic is gRPC."""
+"""The Ray actor of one rank.
+
+Through Ray, the supervisor starts, checks and kills every rank. Whatever else it wants of a worker
+it asks of rank 0, which commands the others. Requests and blocks never pass through Ray.
+"""
 
 import asyncio
 import copy
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ray
 
@@ -13,38 +17,40 @@ from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import in_daemon_thread
-from warmfleet.models import Checkpoint, open_checkpoint
+from warmfleet.models import open_checkpoint
 from warmfleet.models.loading import reading_update
 from warmfleet.wire.actor import FleetActor
 from warmfleet.wire.generation import Submission
 from warmfleet.wire.placement import WorkerSlot
-from warmfleet.workers.runner.base import RunnerInfo
+from warmfleet.workers.parallel.links import RankGroup
+from warmfleet.workers.parallel.ranks import Follower
+from warmfleet.workers.runner.base import Runner, RunnerInfo
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.serving.first_model import open_first_model, read_model_files
 
 if TYPE_CHECKING:
-    from warmfleet.workers.serving.server import RankServer, WorkerServer
+    from warmfleet.workers.serving.server import WorkerServer
 
 
 @dataclass(frozen=True, slots=True)
 class LoadedRank:
+    """Tells the supervisor what a rank has loaded."""
+
     info: RunnerInfo
-    address: str
+    address: str  # of the worker's gRPC server, which only rank 0 has; empty on the others
     commit: str | None  # of the weights, if they are from the hub
 
 
 class WorkerActor(FleetActor):
-    """The supervisor imports this class, so the model's code is imported only by `load`."""
+    """Runs one rank of a worker in a process of its own.
 
-    _server: "RankServer"
-    _leader: "WorkerServer | None" = None
-    _following: asyncio.Future[None]
+    The supervisor imports this class, so the engine and the model's code are imported by `load`.
+    """
 
-    async def free_port(self) -> int:
-        """For the ranks to meet at."""
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        with socket.create_server((self.host, 0), family=family) as probe:
-            return int(probe.getsockname()[1])
+    _server: "WorkerServer | None" = None  # on rank 0
+    _following: asyncio.Future[None]  # on the other ranks: it ends when they leave the group
+
+    # Calls to every rank.
 
     async def load(
         self,
@@ -57,113 +63,176 @@ class WorkerActor(FleetActor):
     ) -> LoadedRank:
         """Loads the weights of `options`, as one of `num_neighbours` ranks on its machine.
 
-        The tokenizer is always that of the model which the fleet started with, whose `model_files`
-        stand in for its folder. A trial's weights are new to the fleet, and checked as an update.
+        The ranks meet at rank 0's host and port. The tokenizer is always that of the model which
+        the fleet started with, whose `model_files` stand in for its folder. A trial's weights are
+        new to the fleet, and are checked as an update's are.
         """
         self._share = MachineShare(num_neighbours, self.options.cpus_per_worker)
-        self._served = await asyncio.to_thread(self._open_first_model, model_files)
-        build = self._build_checked_runner if is_trial else self._build_runner
+        self._first_model = await asyncio.to_thread(
+            open_first_model, self.options, model_files, _session_folder()
+        )
         self._commit = options.revision
-        self._runner = runner = await asyncio.to_thread(build, options, rank, meeting)
-        from warmfleet.workers.serving.server import RankServer, WorkerServer, open_store
+        build = self._build_trial_runner if is_trial else self._build_runner
+        runner = await asyncio.to_thread(build, options, self._rank_group(rank, meeting))
+        await self._set_up_rank(runner)
+        address = self._server.address if self._server else ""
+        return LoadedRank(runner.info, address, self._commit)
 
-        store = await asyncio.to_thread(open_store, runner, self.options)
-        arguments = (runner, self.options, self.credentials, self.host, rank, store)
-        if rank == 0:
-            self._server = self._leader = WorkerServer(*arguments)
-        else:
-            self._server = RankServer(*arguments)
-            await self._server.listen()
-            self._following = asyncio.wrap_future(in_daemon_thread(runner.follow))
-        return LoadedRank(runner.info, self._server.address, self._commit)
+    async def check(self, hold_s: float) -> str | None:
+        """Waits as `heartbeat` does, but ends early with a reason to replace the worker."""
+        if self._server is not None:
+            return await self._server.await_problem(hold_s)
+        await asyncio.wait([self._following], timeout=hold_s)
+        if self._following.done():
+            return f"a rank stopped following: {self._following.exception()!r}"
+        return None
 
+    # Calls to rank 0 alone.
+
+    async def free_port(self) -> int:
+        """Returns a port of this machine at which the ranks can meet."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        with socket.create_server((self.host, 0), family=family) as probe:
+            return int(probe.getsockname()[1])
+
+    async def start_serving(self, worker_id: WorkerSlot, epoch: int, num_updates: int) -> None:
+        """Starts the engine, once every rank has loaded."""
+        settle_heap()
+        await self._worker.start(
+            worker_id, epoch, checkpoint=self._first_model, num_updates=num_updates
+        )
+
+    async def inform_worker(
+        self, controller_address: str | None, num_neighbours: list[int]
+    ) -> None:
+        """Takes note of where the controller is, and of how many ranks each rank's machine has."""
+        self._worker.follow(controller_address)
+        await self._worker.share_machines(num_neighbours)
+
+    async def read_model_files(self) -> dict[str, bytes]:
+        """Returns the first model's config and tokenizer, or nothing if the hub has them."""
+        if self._first_model.revision is not None:
+            return {}
+        return await asyncio.to_thread(read_model_files, self._first_model.folder)
+
+    async def stage_update(
+        self, model: str, revision: str | None, model_files: dict[str, bytes]
+    ) -> list[tuple[FleetSpec, str | None]]:
+        """Loads new weights beside the old on every rank. Returns each rank's spec and commit."""
+        return await self._worker.stage_update(model, revision, model_files)
+
+    async def apply_update(self, num_updates: int) -> None:
+        """Swaps the staged weights in on every rank."""
+        await self._worker.apply_update(num_updates)
+
+    async def discard_update(self) -> None:
+        """Frees the staged weights on every rank."""
+        await self._worker.discard_update()
+
+    async def pin(self, submission: Submission) -> str | None:
+        """Computes a prompt and keeps its blocks. Returns None, or else why they are not kept."""
+        # Ray hands arrays over read-only, which numba would compile for anew.
+        return await self._worker.pin(copy.deepcopy(submission))
+
+    async def keep_pins(self, wanted: set[str]) -> set[str]:
+        """Drops all other pins. Returns those that the worker holds."""
+        return await self._worker.keep_pins(wanted)
+
+    async def add_adapter(self, packed: bytes) -> None:
+        """Keeps a LoRA adapter in host memory, from where a step loads it onto every rank."""
+        await self._worker.engine.add_adapter(packed)
+
+    async def keep_adapters(self, digests: set[str]) -> set[str]:
+        """Drops the other adapters that no request uses. Returns those that are in use."""
+        return await self._worker.engine.keep_adapters(digests)
+
+    async def drain(self) -> None:
+        """Lets the running requests end, and hands the cache over."""
+        await self._worker.drain()
+
+    async def flush(self) -> None:
+        """Writes what is due to the disk."""
+        await self._worker.flush()
+
+    # OLD-BEGIN
     async def serve(
         self, slot: WorkerSlot, epoch: int, other_ranks: list[str], num_updates: int
     ) -> None:
-        assert self._leader is not None
-        settle_heap()
-        await self._leader.start(slot, epoch, other_ranks, self._served, num_updates)
-
-    async def read_model_files(self) -> dict[str, bytes]:
-        """Returns nothing for a model from the hub, which can be fetched again."""
-        if self._served.revision is not None:
-            return {}
-        return await asyncio.to_thread(read_model_files, self._served.folder)
+        await self.start_serving(slot, epoch, num_updates)
 
     async def stage_weights(
         self, model: str, revision: str | None, model_files: dict[str, bytes]
     ) -> tuple[FleetSpec, str | None]:
-        served = await asyncio.to_thread(self._open_first_model, model_files)
-        return await asyncio.to_thread(self._server.weights.stage, served, model, revision)
+        return await self._rank.stage_weights(model, revision, model_files)
 
     async def discard_weights(self) -> None:
-        self._server.weights.discard()
+        await self._rank.discard_weights()
 
     async def swap_weights(self, num_updates: int) -> None:
-        """Rank 0 first, so that no other swaps under a request."""
-        if self._leader is not None:
-            await asyncio.wrap_future(self._leader.engine.expect_weights(num_updates))
-        await asyncio.to_thread(self._server.weights.swap)
+        if self._server is not None:
+            await asyncio.wrap_future(self._server.engine.expect_weights(num_updates))
+        await self._rank.swap_weights()
 
     async def inform(self, controller_address: str | None, num_neighbours: int) -> None:
-        if num_neighbours != self._share.num_processes:
-            self._share = MachineShare(num_neighbours, self.options.cpus_per_worker)
-            self._runner.set_num_threads(self._share.threads())
-        if self._leader is not None:
-            self._leader.follow(controller_address)
+        await self._rank.share_machine([num_neighbours] * self.options.tensor_parallel_size)
+        if self._server is not None:
+            self._server.follow(controller_address)
 
-    async def check(self, hold_s: float) -> str | None:
-        """A loaded rank's `heartbeat`. It ends early with a reason to replace the worker."""
-        if self._leader is not None:
-            return await self._leader.await_problem(hold_s)
-        ended, _ = await asyncio.wait([self._following], timeout=hold_s)
-        return f"a rank stopped following: {self._following.exception()!r}" if ended else None
+    # OLD-END
+    @property
+    def _worker(self) -> "WorkerServer":
+        assert self._server is not None, "Only rank 0 takes this call."
+        return self._server
 
-    async def pin(self, submission: Submission) -> str | None:
-        assert self._leader is not None
-        # Ray hands arrays over read-only, which numba would compile for anew.
-        return await self._leader.pin(copy.deepcopy(submission))
+    def _rank_group(self, rank: int, meeting: tuple[str, int]) -> RankGroup | None:
+        if self.options.tensor_parallel_size == 1:
+            return None
+        leader_host, port = meeting
+        return RankGroup(
+            rank=rank,
+            size=self.options.tensor_parallel_size,
+            host=self.host,
+            port=port,
+            leader_host=leader_host,
+            secret=self.credentials.secret,
+        )
 
-    async def keep_pins(self, wanted: set[str]) -> set[str]:
-        assert self._leader is not None
-        return await self._leader.keep_pins(wanted)
-
-    async def add_adapter(self, packed: bytes) -> None:
-        assert self._leader is not None
-        await self._leader.engine.add_adapter(packed)
-
-    async def keep_adapters(self, digests: set[str]) -> set[str]:
-        assert self._leader is not None
-        return await self._leader.engine.keep_adapters(digests)
-
-    async def drain(self) -> None:
-        assert self._leader is not None
-        await self._leader.drain()
-
-    async def flush(self) -> None:
-        assert self._leader is not None
-        await self._leader.flush()
-
-    def _open_first_model(self, model_files: dict[str, bytes]) -> Checkpoint:
-        context = ray.get_runtime_context()
-        session_folder = Path(context.get_temp_dir(), context.get_session_name())
-        return open_first_model(self.options, model_files, session_folder)
-
-    def _build_checked_runner(
-        self, options: EngineOptions, rank: int, meeting: tuple[str, int]
-    ) -> Any:
+    def _build_trial_runner(self, options: EngineOptions, group: RankGroup | None) -> Runner:
+        """Builds a runner, and refuses weights that could not update the fleet's first model."""
         new = open_checkpoint(options.model, options.revision, options.model_impl)
         self._commit = new.revision
-        pinned = options.model_copy(update={"revision": new.revision})  # A branch may move on.
-        with reading_update(self._served, new):
-            return self._build_runner(pinned, rank, meeting)
+        at_commit = options.model_copy(update={"revision": new.revision})  # A branch may move on.
+        with reading_update(self._first_model, new):
+            return self._build_runner(at_commit, group)
 
-    def _build_runner(self, options: EngineOptions, rank: int, meeting: tuple[str, int]) -> Any:
-        import warmfleet.workers.serving.server  # noqa: F401  (slow, so not on the event loop)
-        from warmfleet.workers.runner.build import RankGroup, build_runner
+    def _build_runner(self, options: EngineOptions, group: RankGroup | None) -> Runner:
+        from warmfleet.workers.runner.build import build_runner
 
-        size = self.options.tensor_parallel_size
-        leader_host, port = meeting
-        secret = self.credentials.secret
-        ranks = RankGroup(rank, size, self.host, port, leader_host, secret) if size > 1 else None
-        return build_runner(options, self._share, ranks)
+        return build_runner(options, self._share, group)
+
+    async def _set_up_rank(self, runner: Runner) -> None:
+        """Makes the worker's server on rank 0. Any other rank starts to follow rank 0."""
+        from warmfleet.workers.serving.rank import Rank, open_store
+        from warmfleet.workers.serving.server import WorkerServer
+
+        options = self.options
+        store = await asyncio.to_thread(open_store, runner, options)
+        self._rank = Rank(
+            store,
+            options,
+            self.credentials,
+            self.host,
+            share=self._share,
+            scratch=_session_folder(),
+        )
+        if isinstance(runner, Follower):
+            await self._rank.start()
+            self._following = asyncio.wrap_future(in_daemon_thread(runner.follow))
+        else:
+            self._server = WorkerServer(runner, options, self.credentials, self.host, self._rank)
+
+
+def _session_folder() -> Path:
+    """Returns the folder of this Ray session on this machine."""
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name())

@@ -19,7 +19,7 @@ MAX_FILES_BYTES = 128 * 2**20  # The largest tokenizers take about a quarter of 
 
 
 def read_model_files(folder: Path) -> dict[str, bytes]:
-    """Returns the files by their paths in the folder, or none if they cannot all be kept."""
+    """Returns the config and tokenizer files by relative path, or none if not all can be kept."""
     with contextlib.suppress(OSError):
         settings = (path for pattern in SETTINGS for path in folder.glob(pattern))
         paths = sorted([*settings, *vocabulary_files(folder)])
@@ -39,13 +39,17 @@ def open_first_model(
 
 
 def _write_copy(files: Mapping[str, bytes], scratch: Path) -> Path:
-    """The copy is named by its content, so a machine has one however often workers restart."""
+    """Writes the files into a folder in `scratch`, unless it is there, and returns the folder.
+
+    The folder is named by its content, so a machine has one however often workers restart.
+    """
     digest = hashlib.sha256()
     for name, data in sorted(files.items()):
         digest.update(f"{name} {len(data)} ".encode() + data)
     folder = scratch / f"warmfleet-model-{digest.hexdigest()[:32]}"
     if folder.is_dir():
         return folder
+    # Write elsewhere and rename, so that no other rank ever opens half a copy.
     with tempfile.TemporaryDirectory(dir=scratch) as temporary:
         draft = Path(temporary, "draft")
         for name, data in files.items():

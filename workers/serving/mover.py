@@ -1,20 +1,23 @@
 """Moves a worker's blocks on all of its ranks: from peers, and to and from host memory."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import grpc
+import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Hashes, Ints
 from warmfleet.core.tasks import first_of
 from warmfleet.proto import internal_pb2 as pb
-from warmfleet.proto.internal_pb2_grpc import BlockServiceStub, WorkerServiceStub
+from warmfleet.proto.internal_pb2_grpc import WorkerServiceStub
+from warmfleet.wire.codec import unpack
 from warmfleet.wire.placement import PullSource
 from warmfleet.workers.kv.transfers import Pull
-from warmfleet.workers.serving.blocks import BlockService, Channels
+from warmfleet.workers.serving.peers import Channels
+from warmfleet.workers.serving.rank import LentBlocks, Rank
 
 LEND_TIMEOUT_S = 15.0  # The peer lends, and takes back, between two of its steps.
 
@@ -22,25 +25,31 @@ _log = logging.getLogger(__name__)
 
 
 class FleetMover:
-    """Rank 0's `BlockMover`. Make it on the event loop; call it from the engine's thread.
+    """Carries out the engine's copies on every rank, as the `BlockMover` of a fleet's worker.
 
-    Calls to the worker's own ranks have no deadline, since a late rank might still write a block
-    that has been handed out again. A rank that hangs gets its whole group replaced.
+    Make it on the event loop, and call it from the engine's thread. Each call copies its arrays,
+    since the work begins later, on the loop.
     """
 
-    def __init__(self, own: BlockService, channels: Channels, other_ranks: Sequence[str]) -> None:
-        self._own = own
+    def __init__(self, rank: Rank, channels: Channels) -> None:
+        self._rank = rank
+        self._commands = rank.commands
         self._channels = channels
-        self._other_ranks = other_ranks
+        self._pull_ids = itertools.count()
         self._loop = asyncio.get_running_loop()
 
-    def offload(self, block_ids: BlockIds, host_slots: Ints) -> Future[None]:
-        return self._start_copy(block_ids, host_slots, to_host=True)
+    def offload(self, block_ids: BlockIds, host_blocks: Ints) -> Future[None]:
+        """Starts to copy blocks from the device to host memory."""
+        work = self._offload(block_ids.copy(), host_blocks.copy())
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def restore(self, host_slots: Ints, block_ids: BlockIds) -> Future[None]:
-        return self._start_copy(block_ids, host_slots, to_host=False)
+    def restore(self, host_blocks: Ints, block_ids: BlockIds) -> Future[None]:
+        """Starts to copy blocks from host memory to the device."""
+        work = self._restore(host_blocks.copy(), block_ids.copy())
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def pull(self, source: PullSource, hashes: Hashes, block_ids: BlockIds) -> Pull:
+        """Starts to fetch the blocks with these hashes from a peer."""
         stop = asyncio.Event()
         request = pb.LendRequest(hashes=hashes.tobytes(), wait_s=source.wait_s)
         work = self._pull(source.address, request, block_ids.copy(), stop)
@@ -50,25 +59,16 @@ class FleetMover:
 
         return Pull(asyncio.run_coroutine_threadsafe(work, self._loop), abort)
 
-    async def locate_ranks(self) -> list[str]:
-        """The addresses that a peer reads a lease's blocks at."""
-        request, metadata = pb.LocateRequest(), self._channels.metadata
-        others = [stub.Locate(request, metadata=metadata) for stub in self._ranks()]
-        return [each.address for each in await all_of(self._own.Locate(request, None), *others)]
+    async def _offload(self, block_ids: BlockIds, host_blocks: Ints) -> None:
+        await self._commands.run_on_all(self._rank.offload, block_ids, host_blocks)
 
-    def _start_copy(self, block_ids: BlockIds, host_slots: Ints, to_host: bool) -> Future[None]:
-        request = pb.CopyRequest(
-            block_ids=block_ids.tobytes(), host_slots=host_slots.tobytes(), to_host=to_host
-        )
-        return asyncio.run_coroutine_threadsafe(self._copy(request), self._loop)
-
-    async def _copy(self, request: pb.CopyRequest) -> None:
-        others = [stub.Copy(request, metadata=self._channels.metadata) for stub in self._ranks()]
-        await all_of(self._own.Copy(request, None), *others)
+    async def _restore(self, host_blocks: Ints, block_ids: BlockIds) -> None:
+        await self._commands.run_on_all(self._rank.restore, host_blocks, block_ids)
 
     async def _pull(
         self, address: str, request: pb.LendRequest, block_ids: BlockIds, stop: asyncio.Event
     ) -> int:
+        """Borrows blocks, reads them and gives them back. Returns how many can be trusted."""
         peer: Any = WorkerServiceStub(self._channels.to(address))
         metadata = self._channels.metadata
         try:
@@ -77,35 +77,35 @@ class FleetMover:
             if not isinstance(loan, pb.LendResponse):
                 return 0
             try:
-                arrived = await self._fetch(loan, block_ids[: len(loan.blocks.tiers)], stop)
+                num_arrived = await self._read_loan(loan, block_ids, stop)
             finally:
                 back = pb.GiveBackRequest(lease=loan.lease)
                 receipt = await peer.GiveBack(back, timeout=LEND_TIMEOUT_S, metadata=metadata)
         except grpc.aio.AioRpcError as error:
             _log.warning("A pull failed; computing instead.", extra={"cause": error.code().name})
             return 0
-        return arrived if receipt.valid else 0
+        # If the lease expired meanwhile, the peer may have overwritten what was being read.
+        return num_arrived if receipt.valid else 0
 
-    async def _fetch(self, loan: pb.LendResponse, block_ids: BlockIds, stop: asyncio.Event) -> int:
-        others = [
-            stub.Fetch(
-                pb.FetchRequest(address=address, blocks=loan.blocks, block_ids=block_ids.tobytes()),
-                metadata=self._channels.metadata,
-            )
-            for stub, address in zip(self._ranks(), loan.addresses[1:], strict=True)
-        ]
-        own = self._own.fetch(loan.addresses[0], loan.blocks, block_ids, stop)
-        arrived, *replies = await all_of(own, *others)
-        return int(min([arrived, *(reply.num_blocks for reply in replies)]))
+    async def _read_loan(
+        self, loan: pb.LendResponse, block_ids: BlockIds, stop: asyncio.Event
+    ) -> int:
+        """Has each rank read its part of the blocks. Returns how many leading ones all have."""
+        lent = LentBlocks(
+            addresses=list(loan.addresses),
+            tiers=unpack(loan.blocks.tiers, np.uint8),
+            places=unpack(loan.blocks.places, np.int32),
+        )
+        targets = block_ids[: len(lent.places)]  # The peer may have fewer than were asked for.
+        pull_id = next(self._pull_ids)
 
-    def _ranks(self) -> list[Any]:
-        return [BlockServiceStub(self._channels.to(address)) for address in self._other_ranks]
+        async def abort_when_stopped() -> None:
+            await stop.wait()
+            await self._commands.run_on_all(self._rank.abort_pull, pull_id)
 
-
-async def all_of(*work: Any) -> list[Any]:
-    """Unlike a plain `gather`, it raises only when every part has stopped writing."""
-    outcomes = await asyncio.gather(*work, return_exceptions=True)
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException):
-            raise outcome
-    return outcomes
+        # An aborted pull is still waited for, since a rank writes its blocks until it returns.
+        aborting = asyncio.create_task(abort_when_stopped())
+        try:
+            return min(await self._commands.run_on_all(self._rank.pull, pull_id, lent, targets))
+        finally:
+            aborting.cancel()

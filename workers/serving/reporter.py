@@ -4,13 +4,14 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmfleet.cache.events import CacheEvents
 from warmfleet.core.tasks import Outbox, first_of, wait_for_event, wait_until
+from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
 from warmfleet.wire.channels import STREAM_ERRORS, Credentials
-from warmfleet.wire.control_codec import encode_report
+from warmfleet.wire.codec import encode
 from warmfleet.wire.placement import Member
 from warmfleet.wire.reports import MIN_REPORT_INTERVAL_S, EngineNews, WorkerReport, WorkerStats
 
@@ -19,8 +20,19 @@ MAX_UNSENT_NEWS = 4096
 RECONNECT_S = 0.5
 
 
+class _PostedNews(NamedTuple):
+    """Holds news that waits to be sent."""
+
+    news: EngineNews
+    posted_at: float
+
+
 def merge_news(items: list[EngineNews]) -> list[EngineNews]:
-    """Fewer reports with the same effect. A snapshot stands alone, and a digest ends its run."""
+    """Joins consecutive news into fewer reports that have the same effect.
+
+    A snapshot stands alone, since it replaces what came before. A digest ends its report, since it
+    describes the cache at that point.
+    """
     runs: list[list[EngineNews]] = [[]]
     for news in items:
         if news.is_snapshot:
@@ -41,7 +53,10 @@ def merge_news(items: list[EngineNews]) -> list[EngineNews]:
 
 
 class Reporter:
-    """Each connection starts with a snapshot, so news that could not be sent is simply dropped."""
+    """Keeps a stream open to the controller, and sends it the worker's cache events and load.
+
+    Each connection starts with a snapshot, so news that could not be sent is simply dropped.
+    """
 
     def __init__(
         self, member: Member, credentials: Credentials, ask: Callable[..., object], beat_s: float
@@ -57,11 +72,12 @@ class Reporter:
         self._address: str | None = None
         self._moved = asyncio.Event()
         self._stats = WorkerStats()
-        self._outbox: Outbox[tuple[float, EngineNews]] | None = None
+        self._outbox: Outbox[_PostedNews] | None = None  # None while there is no connection
         self._overflowed = asyncio.Event()
         self._last_snapshot_at = 0.0
 
     def follow(self, controller_address: str | None) -> None:
+        """Reports to this controller from now on, or to none."""
         if controller_address != self._address:
             self._address = controller_address
             self._moved.set()
@@ -71,28 +87,32 @@ class Reporter:
         return self._address
 
     def drain(self) -> None:
+        """Tells the controller at once that the worker takes no new requests."""
         self.draining = True
         if self._outbox is not None:
             self._outbox.wake()
 
     def post(self, news: EngineNews) -> None:
+        """Queues news for the controller, if there is a connection."""
         self._stats = news.stats
         if self._outbox is None:
             return
         if len(self._outbox) < MAX_UNSENT_NEWS:
-            self._outbox.put((time.monotonic(), news))
+            self._outbox.put(_PostedNews(news, time.monotonic()))
         else:
+            # The controller has fallen behind. Reconnect, so that a snapshot replaces the backlog.
             self._outbox = None
             self._overflowed.set()
 
     async def send_snapshot(self) -> int:
-        """Returns the sequence number of a report that shows all that has happened so far."""
+        """Has a snapshot sent. Returns the number of a report that shows all up to now."""
         asked_at = time.monotonic()
         self._ask(snapshot=True)
         await wait_until(lambda: self._last_snapshot_at >= asked_at)
         return self._sequence
 
     async def run(self) -> None:
+        """Connects to the controller, and again whenever the stream ends. It never returns."""
         while True:
             self._moved.clear()
             if self._address is not None:
@@ -100,6 +120,7 @@ class Reporter:
             await wait_for_event(self._moved, RECONNECT_S)
 
     async def _connect(self, address: str) -> None:
+        """Reports on one stream, until it breaks, falls behind or the controller moves."""
         self._outbox = Outbox()
         outbox = self._outbox
         self._overflowed.clear()
@@ -120,29 +141,35 @@ class Reporter:
         finally:
             self._outbox = None
 
-    async def _send(self, call: Any, outbox: Outbox[tuple[float, EngineNews]]) -> None:
+    async def _send(self, call: Any, outbox: Outbox[_PostedNews]) -> None:
+        """Sends what has gathered in the outbox, no more often than the controller allows."""
         has_snapshot = False
         while True:
-            items = await outbox.take(self._beat_s) or [(time.monotonic(), EngineNews(self._stats))]
-            snapshots_at = [posted_at for posted_at, news in items if news.is_snapshot]
-            has_snapshot = has_snapshot or bool(snapshots_at)
+            items = await outbox.take(self._beat_s)
+            if not items:  # A heartbeat is due.
+                items = [_PostedNews(EngineNews(self._stats), time.monotonic())]
+            snapshots_at = [item.posted_at for item in items if item.news.is_snapshot]
+            if snapshots_at:
+                has_snapshot = True
             if not has_snapshot:
-                continue
-            for news in merge_news([news for _, news in items]):
+                continue  # The snapshot that is on its way will include this news.
+            for news in merge_news([item.news for item in items]):
                 self._sequence += 1
-                age_s = time.monotonic() - items[0][0]
+                age_s = time.monotonic() - items[0].posted_at
                 report = WorkerReport(self._member, self._sequence, news, self.draining, age_s)
-                await call.write(encode_report(report))
+                await call.write(encode(pb.ReportRequest, report))
             self._last_snapshot_at = max([self._last_snapshot_at, *snapshots_at])
             await asyncio.sleep(self._interval_s)
 
     async def _answer(self, call: Any) -> None:
+        """Follows the controller's wishes: how often to report, and when to send a snapshot."""
         async for response in call:
             self._interval_s = min(response.interval_s, self._beat_s)
             if response.wants_snapshot:
                 self._ask(snapshot=True)
 
     async def _ask_for_digests(self) -> None:
+        """Has a digest of the cache sent regularly, by which the controller notices drift."""
         while True:
             await asyncio.sleep(DIGEST_INTERVAL_S)
             self._ask(digest=True)

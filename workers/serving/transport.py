@@ -31,7 +31,10 @@ _log = logging.getLogger(__name__)
 
 
 class BlockTransport:
-    """All that a worker knows of how blocks travel. The leases are its caller's business."""
+    """Sends this rank's part of blocks to peers, and fetches theirs.
+
+    It is all that a worker knows of how blocks travel. The leases are its caller's business.
+    """
 
     def __init__(self, store: BlockStore, credentials: Credentials, host: str) -> None:
         self._store = store
@@ -45,15 +48,21 @@ class BlockTransport:
         self.address = self._port.address
 
     def start(self) -> None:
+        """Starts to answer the pulls of peers."""
         self._port.start()
 
     async def close(self) -> None:
+        """Stops answering, and closes the port."""
         await self._port.close()
 
     async def fetch(
         self, address: str, tiers: Bytes, places: Ints, block_ids: BlockIds, stop: asyncio.Event
     ) -> int:
-        """How many leading blocks arrived whole. Nothing is written after it returns."""
+        """Reads the peer's blocks at `tiers` and `places` into this rank's `block_ids`.
+
+        Returns how many leading blocks arrived whole. Nothing is written after it returns, also if
+        `stop` has cut it short.
+        """
         num_arrived = 0
 
         def ask(connection: BulkConnection) -> None:
@@ -76,7 +85,9 @@ class BlockTransport:
         return num_arrived
 
     def _answer(self, connection: BulkConnection) -> None:
+        """Sends a peer the blocks that it asks for, or hangs up if there are no such places."""
         count = int.from_bytes(connection.receive(4), "little")
+        # The count is checked before anything of that size is read.
         if not 0 < count <= self._store.runner.info.num_blocks + self._store.num_host_slots:
             return
         tiers = np.frombuffer(connection.receive(count), np.uint8)
@@ -86,14 +97,16 @@ class BlockTransport:
                 self._send_chunk(connection, tiers[chunk], places[chunk])
 
     def _send_chunk(self, connection: BulkConnection, tiers: Bytes, places: Ints) -> None:
-        if (views := self._store.views(tiers.tolist(), places.tolist())) is not None:
+        views = self._store.views(tiers.tolist(), places.tolist())
+        if views is not None:
             _send(connection, views)
         else:
             with self._outgoing.borrow(len(places)) as buffer:
                 _send(connection, [self._store.read(tiers, places, buffer)])
 
     def _receive_chunk(self, connection: BulkConnection, block_ids: BlockIds) -> None:
-        if (views := self._store.views([DEVICE] * len(block_ids), block_ids.tolist())) is not None:
+        views = self._store.views([DEVICE] * len(block_ids), block_ids.tolist())
+        if views is not None:
             _receive(connection, views)
         else:
             with self._incoming.borrow(len(block_ids)) as buffer:
@@ -106,6 +119,7 @@ class BlockTransport:
 
 
 def _send(connection: BulkConnection, views: list[Bytes]) -> None:
+    """Sends one chunk, and then its checksum."""
     checksum = xxhash.xxh3_64()
     for view in views:
         checksum.update(view.data)
@@ -114,6 +128,7 @@ def _send(connection: BulkConnection, views: list[Bytes]) -> None:
 
 
 def _receive(connection: BulkConnection, views: list[Bytes]) -> None:
+    """Receives one chunk in place. If it is damaged or short, zeroes it and raises `OSError`."""
     checksum = xxhash.xxh3_64()
     try:
         for view in views:
@@ -128,15 +143,17 @@ def _receive(connection: BulkConnection, views: list[Bytes]) -> None:
 
 
 class _Buffers:
-    """Up to `limit` chunks of the memory that a device copies fastest, made when first needed."""
+    """Lends up to `limit` chunks of the memory that a device copies fastest, made when needed."""
 
     def __init__(self, store: BlockStore, num_blocks: int, limit: int) -> None:
-        self._store, self._num_blocks = store, num_blocks
+        self._store = store
+        self._num_blocks = num_blocks
         self._room = threading.Semaphore(limit)
         self._free: list[Bytes] = []
 
     @contextlib.contextmanager
     def borrow(self, num_blocks: int) -> Iterator[Bytes]:
+        """Waits for a free buffer, and yields [num_blocks, block_bytes] of it."""
         with self._room:
             try:
                 buffer = self._free.pop()

@@ -27,10 +27,12 @@ from support.torch_runners import plain_runner
 from warmfleet.core.errors import ModelError, StartupError
 from warmfleet.models.shard import Shard
 from warmfleet.workers.parallel.collectives import Collectives
-from warmfleet.workers.parallel.links import Links
-from warmfleet.workers.parallel.ranks import Follower, Leader, decode_plan, encode_plan
+from warmfleet.workers.parallel.encoding import decode_message, encode_message
+from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError
+from warmfleet.workers.parallel.ranks import Follower, Leader
 from warmfleet.workers.runner.base import RunnerBrokenError, run_step
-from warmfleet.workers.runner.build import MachineShare, RankGroup, RankLostError, build_runner
+from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.probes import largest_step
 from warmfleet.workers.runner.startup import Deviation, SelfCheck
 
@@ -39,7 +41,9 @@ PROMPTS = random_prompts(1, 17, 60)
 FOLLOWER = """
 import sys
 from warmfleet.core.options import EngineOptions
-from warmfleet.workers.runner.build import MachineShare, RankGroup, build_runner
+from warmfleet.workers.parallel.links import RankGroup
+from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.runner.machine import MachineShare
 options = EngineOptions.model_validate_json(sys.argv[1])
 group = RankGroup(1, 2, sys.argv[2], int(sys.argv[3]))
 build_runner(options, MachineShare(2), group).follow()
@@ -183,7 +187,7 @@ def test_the_first_rank_to_leave_does_not_cut_off_the_farewell_to_the_others(thr
     send = leader.send
 
     def send_late(message):
-        quick._sockets[0].shutdown(socket.SHUT_WR)
+        quick._step_links[0].shutdown(socket.SHUT_WR)
         time.sleep(0.1)  # for the watcher to notice
         send(message)
 
@@ -262,6 +266,6 @@ def test_a_port_in_use_is_an_error():
 def test_a_plan_crosses_the_wire_unchanged(model):
     plan, _ = largest_step(build_runner(on_cpu(model)).info, 7)
     plan = replace(plan, block_tables=np.arange(70, dtype=np.int32).reshape(7, 10)[:, :3])
-    decoded = decode_plan(bytearray(encode_plan(plan)))
+    decoded = decode_message(bytearray(encode_message(plan)))
     np.testing.assert_equal(asdict(decoded), asdict(plan))
     assert decoded.sampling.seeds.dtype == np.uint64 and decoded.kv_slots.flags.aligned

@@ -9,12 +9,17 @@ import pytest
 from support.engines import Driver, make_submission
 from support.fake_runner import expected_tokens
 from support.wired import Wired, prompt_of, submission_of, submit_to, until
-from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.core.spec import (
+    FULL_ONLY,
+    CacheGroups,
+    FullAttentionGroup,
+    RecurrentGroup,
+    WindowGroup,
+)
 from warmfleet.wire.generation import Keep, Sampling
-from warmfleet.workers.kv import saver as served
+from warmfleet.workers.kv import saver
 from warmfleet.workers.kv.disk import RankDisk
-from warmfleet.workers.serving import server
-from warmfleet.workers.serving import server as handover
+from warmfleet.workers.serving import peers, server
 from warmfleet.workers.serving.service import WorkerService
 
 FOUR = Sampling(max_tokens=4)
@@ -38,7 +43,7 @@ async def retire(fleet, slot):
 
 
 def test_a_legacy_has_reused_and_kept_prefixes_first_then_the_newest_and_is_bounded(monkeypatch):
-    monkeypatch.setattr(served, "MAX_PREFIXES", 4)
+    monkeypatch.setattr(saver, "MAX_PREFIXES", 4)
     driver = Driver()
     submissions = [make_submission(driver.spec, prompt) for prompt in PROMPTS]
     driver.generate(prompt_of(50, 9))
@@ -60,9 +65,9 @@ def test_a_legacy_has_reused_and_kept_prefixes_first_then_the_newest_and_is_boun
     "groups",
     [
         FULL_ONLY,
-        CacheGroups(window=40, num_lanes=2),
-        CacheGroups(has_full=False, window=40, num_lanes=1),
-        CacheGroups(num_lanes=3),
+        CacheGroups.of(FullAttentionGroup(), WindowGroup(40, 2)),
+        CacheGroups.of(WindowGroup(40, 1)),
+        CacheGroups.of(FullAttentionGroup(), RecurrentGroup(3)),
     ],
 )
 async def test_a_leavers_prefixes_are_local_hits_on_the_workers_that_stay(groups):
@@ -94,7 +99,8 @@ async def test_a_worker_leaves_even_if_it_cannot_hand_over(monkeypatch, fault):
     async def hang(self, request, context):
         await asyncio.Event().wait()
 
-    monkeypatch.setattr(handover, "FAREWELL_S", 0.2)
+    monkeypatch.setattr(peers, "FAREWELL_S", 0.2)
+    monkeypatch.setattr(server, "FAREWELL_S", 0.2)
     monkeypatch.setattr(WorkerService, "Adopt", hang)
     async with Wired() as fleet:
         await run_on(fleet, 0, PROMPTS[0])
