@@ -127,7 +127,7 @@ def test_a_port_in_use_is_an_error_even_if_its_owner_would_share_it(flag):
     assert "Traceback" not in done.stderr
 
 
-def test_the_store_is_replaced_when_it_dies(fleet):
+def test_the_store_is_replaced_when_it_dies_and_keeps_its_responses(fleet):
     def respond(**body):
         body |= {"input": "Hello", "max_output_tokens": 1}
         return httpx.post(f"{fleet.url}/v1/responses", json=body, timeout=60).json()
@@ -138,4 +138,5 @@ def test_the_store_is_replaced_when_it_dies(fleet):
     [store] = [each for each in fleet.descendants() if "StoreActor" in each.name()]
     store.kill()
     assert respond()["store"]
-    assert respond(previous_response_id=first["id"])["error"]["param"] == "previous_response_id"
+    again = respond(previous_response_id=first["id"])
+    assert again["usage"]["input_tokens"] == second["usage"]["input_tokens"]
