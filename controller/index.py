@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.cache.events import DEVICE_STORED, CacheEvents, digest_of
-from warmfleet.cache.prefixes import last_lane_hashes
+from warmfleet.cache.prefixes import last_column_hashes
 from warmfleet.controller import holders, index_ops, table
 from warmfleet.controller.index_ops import DIGEST, NUM_ENTRIES, NUM_KEYS, NUM_PROMISES, IndexArrays
 from warmfleet.core.arrays import Hashes, Longs
@@ -38,7 +38,7 @@ class PrefixIndex:
 
     def __init__(self, groups: CacheGroups = FULL_ONLY, block_size: int = 1) -> None:
         self.groups, span = groups, groups.span(block_size)
-        self._shape = span, groups.has_full, bool(groups.num_lanes), bool(groups.is_recurrent)
+        self._shape = span, groups.has_full, bool(groups.tail_width), bool(groups.is_recurrent)
         self.num_slots = 0  # one more than the highest worker slot so far
         self.clear()
         self._warm_up()
@@ -130,7 +130,9 @@ class PrefixIndex:
         return np.empty((3, holders.NUM_TIERS, self.num_slots), np.int64)
 
     def lanes_of(self, hashes: Hashes) -> Longs:
-        return keys_of(last_lane_hashes(self.groups, hashes) if self.groups.num_lanes else hashes)
+        return keys_of(
+            last_column_hashes(self.groups, hashes) if self.groups.tail_width else hashes
+        )
 
     def check_invariants(self) -> None:
         for rows, count in (

@@ -16,7 +16,7 @@ def rank_leavers(state: ControllerState) -> list[int]:
     """By the blocks of its work and pins, and the hits that those only it has would get soon."""
     sole = state.index.count_sole_blocks()
     costs: dict[int, float] = {
-        view.member.slot: sole[view.member.slot] * _chance_of_reuse(view.stats)
+        view.member.worker_id: sole[view.member.worker_id] * _chance_of_reuse(view.stats)
         + view.stats.running_blocks
         + view.stats.queued_tokens / state.block_size
         for view in state.workers()
@@ -32,12 +32,13 @@ class Heirs:
     def __init__(self, state: ControllerState, leaver: int) -> None:
         self._index = state.index
         groups = state.index.groups
-        self._has_full, self._num_lanes = groups.has_full, groups.num_lanes
+        self._has_full, self._num_lanes = groups.has_full, groups.tail_width
         self._span = groups.span(state.block_size)
-        views = [v for v in state.workers() if v.member.slot != leaver and not v.draining]
-        self._members = {view.member.slot: view.member for view in views}
+        views = [v for v in state.workers() if v.member.worker_id != leaver and not v.draining]
+        self._members = {view.member.worker_id: view.member for view in views}
         self._room = {
-            view.member.slot: view.stats.free_blocks + view.stats.cached_blocks // (len(views) + 1)
+            view.member.worker_id: view.stats.free_blocks
+            + view.stats.cached_blocks // (len(views) + 1)
             for view in views
         }
         self._named: defaultdict[int, set[int]] = defaultdict(set)  # the blocks that each will get

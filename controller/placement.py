@@ -78,7 +78,7 @@ class Placer:
 
     def update(self, member: Member, stats: WorkerStats, accepts: bool) -> None:
         """Adds a worker, or takes its latest figures."""
-        slot, load = member.slot, self._columns
+        slot, load = member.worker_id, self._columns
         num_used = stats.running_blocks + stats.cached_blocks
         if slot not in self._workers:
             self._index.add_slot(slot)
@@ -149,7 +149,9 @@ class Placer:
         self, request: PlaceRequest, workers: _Candidates, answer: NDArray[Any], now_s: float
     ) -> None:
         """Rules and the costs of adapters are not compiled. They narrow the loop's choice."""
-        end = (request.num_tokens - 1) // self._block_size if self._index.groups.num_lanes else None
+        end = (
+            (request.num_tokens - 1) // self._block_size if self._index.groups.tail_width else None
+        )
         match, loads = self.match(request.hashes, end), self._loads[: self._index.num_slots]
         match.stored[workers.excluded] = match.expected[workers.excluded] = 0
         if self._rule:

@@ -211,7 +211,7 @@ class Autoscaler:
 
     def _decoders(self, reading: Reading) -> dict[Member, WorkerStats]:
         """What overflows from the prefill workers shows in the others' load."""
-        return {m: s for m, s in reading.workers.items() if m.slot >= self._limits.num_prefill}
+        return {m: s for m, s in reading.workers.items() if m.worker_id >= self._limits.num_prefill}
 
 
 def _count_tokens(stats: WorkerStats) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -15,12 +16,15 @@ from warmfleet.core.spec import FULL_ONLY, CacheGroups
 from warmfleet.core.tasks import Outbox, Tasks, first_of, wait_until
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
-from warmfleet.wire import control_codec
 from warmfleet.wire.actor import FleetActor
 from warmfleet.wire.channels import CONTROLLER_HEARTBEAT_S, STREAM_ERRORS, Credentials
-from warmfleet.wire.codec import fields_of, unpack_hashes
-from warmfleet.wire.placement import Member
-from warmfleet.wire.reports import MIN_REPORT_INTERVAL_S, report_interval_s
+from warmfleet.wire.codec import decode, encode, unpack_hashes
+from warmfleet.wire.placement import Member, Questions
+from warmfleet.wire.reports import (
+    MIN_REPORT_INTERVAL_S,
+    WorkerReport,
+    report_interval_s,
+)
 
 RESET_TIMEOUT_S = 60.0
 
@@ -53,7 +57,7 @@ class ControllerService(services.ControllerServiceServicer):
         member, interval_s = None, MIN_REPORT_INTERVAL_S
         try:
             async for message in request_iterator:
-                report = control_codec.decode_report(message)
+                report = decode(WorkerReport, message)
                 if member is None:
                     member = report.member
                     self._streams[member] = context
@@ -89,13 +93,13 @@ class ControllerService(services.ControllerServiceServicer):
     async def GetIndex(self, request: pb.GetIndexRequest, context: Any) -> pb.GetIndexResponse:
         workers = [
             pb.IndexedWorker(
-                member=control_codec.encode_member(worker.member),
-                stats=control_codec.encode_stats(worker.stats),
+                member=encode(pb.Member, worker.member),
+                stats=encode(pb.WorkerStats, worker.stats),
                 indexed_blocks=worker.indexed_blocks,
             )
             for worker in self._state.workers()
         ]
-        index = pb.IndexStats(**fields_of(self._state.index_stats()))
+        index = encode(pb.IndexStats, self._state.index_stats())
         return pb.GetIndexResponse(index=index, workers=workers)
 
     async def ResetFleet(
@@ -134,9 +138,9 @@ class ControllerService(services.ControllerServiceServicer):
     async def _answer(self, messages: Any, outbox: Outbox[pb.Answers]) -> None:
         async for message in messages:
             self._state.release(*message.released)
-            for questions in map(control_codec.decode_questions, message.questions):
+            for questions in map(partial(decode, Questions), message.questions):
                 answers = self._state.place_all(questions, time.monotonic())
-                outbox.put(control_codec.encode_answers(answers))
+                outbox.put(encode(pb.Answers, answers))
 
     async def _send(self, context: Any, outbox: Outbox[pb.Answers]) -> None:
         told: frozenset[Member] = frozenset()
@@ -144,8 +148,8 @@ class ControllerService(services.ControllerServiceServicer):
         while True:
             response = pb.PlaceResponse(answers=answers)
             if told is not self._members:
-                response.joined.extend(map(control_codec.encode_member, self._members - told))
-                response.left.extend(map(control_codec.encode_member, told - self._members))
+                response.joined.extend(map(partial(encode, pb.Member), self._members - told))
+                response.left.extend(map(partial(encode, pb.Member), told - self._members))
                 told = self._members
             await context.write(response)
             answers = await outbox.take(CONTROLLER_HEARTBEAT_S)
@@ -155,7 +159,7 @@ class ControllerService(services.ControllerServiceServicer):
         if members != self._members:
             joined, left = members - self._members, self._members - members
             self._members = members
-            slots = {"joined": [m.slot for m in joined], "left": [m.slot for m in left]}
+            slots = {"joined": [m.worker_id for m in joined], "left": [m.worker_id for m in left]}
             _log.info("Membership changed.", extra=slots)
             for outbox in self._gateways:
                 outbox.wake()

@@ -128,7 +128,7 @@ class ControllerState:
 
     def apply(self, report: WorkerReport, now: float) -> bool:
         """Takes a worker's report. True means: ask that worker for a snapshot."""
-        slot, epoch = report.member.slot, report.member.epoch
+        slot, epoch = report.member.worker_id, report.member.epoch
         if not 0 <= slot < MAX_WORKERS:
             raise ValueError(f"Worker slot {slot} is not below {MAX_WORKERS}.")
         if epoch < self._epochs.get(slot, epoch):
@@ -177,8 +177,8 @@ class ControllerState:
 
     def disconnect(self, member: Member) -> None:
         """Forgets a worker whose stream has ended. It can join again with a snapshot."""
-        if self._epochs.get(member.slot) == member.epoch:
-            self._remove(member.slot)
+        if self._epochs.get(member.worker_id) == member.epoch:
+            self._remove(member.worker_id)
 
     def expire(self, now: float) -> list[Member]:
         """Forgets stale placements and silent workers, and returns those workers."""
@@ -186,7 +186,7 @@ class ControllerState:
         streams = self._streams.values()
         silent = [s.latest.member for s in streams if now - s.heard_s > self._hang_timeout_s]
         for member in silent:
-            self._remove(member.slot)
+            self._remove(member.worker_id)
         return silent
 
     def reset(self) -> None:
@@ -207,7 +207,9 @@ class ControllerState:
     def workers(self) -> tuple[WorkerView, ...]:
         """The workers whose blocks are in the index, by slot."""
         return tuple(
-            WorkerView(r.member, r.news.stats, r.draining, self.index.num_entries(r.member.slot))
+            WorkerView(
+                r.member, r.news.stats, r.draining, self.index.num_entries(r.member.worker_id)
+            )
             for r in self._joined()
         )
 
@@ -230,7 +232,7 @@ class ControllerState:
 
     def _apply_events(self, stream: _ReportStream, report: WorkerReport) -> None:
         """After a gap the events are still applied, since most of them are still true."""
-        slot, news = report.member.slot, report.news
+        slot, news = report.member.worker_id, report.news
         if news.is_snapshot:
             self.index.drop(slot)
             self._curve.add_worker(slot, news.stats)

@@ -19,7 +19,7 @@ from warmfleet.proto import advice_pb2 as pb
 from warmfleet.proto import advice_pb2_grpc as services
 from warmfleet.wire.advice import AdviceNote, AnswerNote, CacheAdvice, MissCause, Note, PromptNote
 from warmfleet.wire.channels import STREAM_ERRORS, Credentials
-from warmfleet.wire.codec import fields_of, flat_from, optional
+from warmfleet.wire.codec import decode, encode, encode_into
 
 WAIT_S = 0.25  # the most that a finished response waits for its advice
 MAX_QUEUED_TOKENS = 2**21  # Later notes are dropped.
@@ -47,15 +47,12 @@ class AdviceServicer(services.AdviceServiceServicer):
             for note in map(_read_note, request.notes):
                 if advice := guarded(self._table.add, note):
                     assert isinstance(note, PromptNote)
-                    response.advice[note.key].CopyFrom(pb.Advice(**fields_of(advice)))
+                    encode_into(response.advice[note.key], advice)
             yield response
 
     async def Rank(self, request: pb.RankRequest, context: Any) -> pb.RankResponse:
         return pb.RankResponse(
-            causes=[
-                pb.RankedCause(**fields_of(cause, costliest=fields_of(cause.costliest)))
-                for cause in self._table.ranking.causes()
-            ]
+            causes=[encode(pb.RankedCause, cause) for cause in self._table.ranking.causes()]
         )
 
 
@@ -128,10 +125,7 @@ class AdviceLink:
         except grpc.aio.AioRpcError:
             self._store.drop(channel)
             return
-        self._causes = tuple(
-            flat_from(MissCause, each, costliest=_read_advice(each.costliest))
-            for each in reply.causes
-        )
+        self._causes = tuple(decode(MissCause, each) for each in reply.causes)
 
     def _put(self, note: Note, pending: Pending | None) -> bool:
         if self._num_queued_tokens >= MAX_QUEUED_TOKENS:
@@ -212,12 +206,12 @@ def _num_tokens(note: Note) -> int:
 
 
 def _read_advice(message: pb.Advice) -> CacheAdvice:
-    return flat_from(CacheAdvice, message, char_offset=optional(message, "char_offset"))
+    return decode(CacheAdvice, message)
 
 
 def _write_note(note: Note) -> pb.Note:
     if isinstance(note, AdviceNote):
-        return pb.Note(advice=pb.Advice(**fields_of(note.advice)), is_suspected=note.is_suspected)
+        return pb.Note(advice=encode(pb.Advice, note.advice), is_suspected=note.is_suspected)
     tokens = note.tokens.tobytes()
     if isinstance(note, AnswerNote):
         return pb.Note(key=note.key, tokens=tokens, start=note.start)

@@ -150,15 +150,12 @@ class WorkerMonitor(Monitor):
         if not self.ready_since:
             return []
         ranks, files = self._ranks, self._shared.model_files
-        staging = (call(rank.stage_weights, model, revision, files) for rank in ranks)
-        outcomes: list[Any] = await asyncio.gather(*staging, return_exceptions=True)
-        self._has_staged = ranks is self._ranks
-        for outcome in outcomes:
-            if isinstance(outcome, RayError):
-                raise self._staging_failure(outcome)
-            if isinstance(outcome, BaseException):
-                raise outcome
-        return outcomes
+        try:
+            return cast(list[Staged], await call(ranks[0].stage_update, model, revision, files))
+        except (RayError, UnavailableError) as error:
+            raise self._staging_failure(error) from None
+        finally:
+            self._has_staged = ranks is self._ranks
 
     async def start_on_weights(self, model: str, revision: str | None) -> list[Staged]:
         assert self._shared.spec is not None
@@ -181,10 +178,9 @@ class WorkerMonitor(Monitor):
         with contextlib.suppress(RayError, WarmfleetError, TimeoutError):
             async with asyncio.timeout(self._options.step_timeout):
                 if has_staged and self._num_updates == wanted:
-                    await asyncio.gather(*(call(rank.discard_weights) for rank in ranks))
+                    await call(ranks[0].discard_update)
                 elif has_staged:
-                    await call(ranks[0].swap_weights, wanted)
-                    await asyncio.gather(*(call(rank.swap_weights, wanted) for rank in ranks[1:]))
+                    await call(ranks[0].apply_update, wanted)
                     if ranks is self._ranks:
                         self._num_updates = wanted
         if ranks is self._ranks and self._num_updates not in (None, wanted):
@@ -288,8 +284,8 @@ class WorkerMonitor(Monitor):
             self._shared.admit(replace(each.info.spec, num_updates=num_updates))
             self._shared.runner_description = each.info.description
         self.cannot_start = False
-        self._address, *others = (each.address for each in loaded)
-        await call(self._ranks[0].serve, self.slot, self._epoch, others, num_updates)
+        self._address = loaded[0].address
+        await call(self._ranks[0].start_serving, self.slot, self._epoch, num_updates)
         room = loaded[0].info.adapters
         if self._shared.adapters is not None and room is not None:
             await self._shared.adapters.join(self, room)  # before the controller hears of it
@@ -314,12 +310,12 @@ class WorkerMonitor(Monitor):
 
     async def _inform(self) -> None:
         """Never returns. Tells each rank where the controller is, and who shares its machine."""
-        told: dict[int, object] = {}
+        told = None
         while True:
             changed = self._shared.changed
-            for rank, actor in enumerate(self._ranks):
-                news = self._shared.controller_address, self._count_neighbours(rank)
-                if news != told.get(rank):
-                    told[rank] = news
-                    await call(actor.inform, *news)
+            num_neighbours = [self._count_neighbours(rank) for rank in range(len(self._ranks))]
+            news = self._shared.controller_address, num_neighbours
+            if news != told:
+                told = news
+                await call(self._ranks[0].inform_worker, *news)
             await changed.wait()

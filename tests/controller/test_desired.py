@@ -14,7 +14,12 @@ from warmfleet.controller.supervisor.desired import DesiredState, FleetRecord
 from warmfleet.controller.supervisor.named_adapters import FleetAdapters
 from warmfleet.core.errors import InvalidRequestError, UnavailableError, UnknownModelError
 from warmfleet.core.options import EngineOptions
-from warmfleet.core.spec import CacheGroups, FleetSpec
+from warmfleet.core.spec import (
+    CacheGroups,
+    FleetSpec,
+    FullAttentionGroup,
+    WindowGroup,
+)
 from warmfleet.models.lora import Adapter, Factors, pack_adapter
 from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.wire.channels import Credentials
@@ -55,7 +60,16 @@ async def test_the_record_and_the_first_models_files_come_back_whole():
     stored = DictKeyValues()
     first = DesiredState(FleetRecord(Credentials.create(tls=True), 2), stored.archive())
     assert await first.resume() is None
-    spec = FleetSpec("model", "float32", "none", 16, 1, 64, CacheGroups(True, 8, 2), num_updates=3)
+    spec = FleetSpec(
+        "model",
+        "float32",
+        "none",
+        16,
+        1,
+        64,
+        CacheGroups.of(FullAttentionGroup(), WindowGroup(8, 2)),
+        num_updates=3,
+    )
     updated = OPTIONS.model_copy(update={"model": "next", "revision": "commit", "num_blocks": 9})
     await asyncio.gather(first.write(size=5), first.write(spec=spec, updated=updated))
     await first.write_model_files({"config.json": b"{}", "a/b.jinja": b"\xff"})

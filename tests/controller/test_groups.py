@@ -5,11 +5,11 @@ import pytest
 
 from support.placement import ScriptedFleet, prompt
 from warmfleet.cache.events import DEVICE_STORED, HOST_STORED, CacheEvents
-from warmfleet.cache.prefixes import closing_hashes, lane_hashes, longest_prefix
+from warmfleet.cache.prefixes import closing_hashes, longest_prefix, tail_hashes
 from warmfleet.controller.index import PrefixIndex
-from warmfleet.core.spec import CacheGroups
+from warmfleet.core.spec import CacheGroups, FullAttentionGroup, RecurrentGroup, WindowGroup
 
-RECURRENT = CacheGroups(num_lanes=3)
+RECURRENT = CacheGroups.of(FullAttentionGroup(), RecurrentGroup(3))
 
 
 def names(hashes):
@@ -26,7 +26,11 @@ def plainly_longest(groups, hashes, held):
 
 @pytest.mark.parametrize(
     "groups",
-    [RECURRENT, CacheGroups(window=10, num_lanes=2), CacheGroups(False, window=13, num_lanes=2)],
+    [
+        RECURRENT,
+        CacheGroups.of(FullAttentionGroup(), WindowGroup(10, 2)),
+        CacheGroups.of(WindowGroup(13, 2)),
+    ],
 )
 def test_the_index_and_a_worker_find_the_same_prefix_as_a_plain_search(groups):
     random, hashes, lengths = np.random.default_rng(0), prompt(chat=20), set()
@@ -37,7 +41,7 @@ def test_the_index_and_a_worker_find_the_same_prefix_as_a_plain_search(groups):
             for kind in (DEVICE_STORED, HOST_STORED):
                 full = hashes[: random.integers(21) * groups.has_full]
                 stored = np.concatenate(
-                    [full, lane_hashes(groups, hashes[random.random(20) < 0.5])]
+                    [full, tail_hashes(groups, hashes[random.random(20) < 0.5])]
                 )
                 index.apply(slot, CacheEvents.of(stored, kind))
                 tiers[slot].append(names(stored))
@@ -64,11 +68,11 @@ def test_a_request_goes_to_the_snapshot_and_learns_where_the_prompts_part():
     fleet.store(0, hashes[:50])
     fleet.store(1, np.concatenate([hashes[:30], closing_hashes(RECURRENT, 16, hashes[:30])]))
     placement = fleet.place(hashes)
-    assert placement.member.slot == 1 and placement.hint.source is None
+    assert placement.member.worker_id == 1 and placement.hint.source is None
     assert (placement.hint.num_blocks_elsewhere, placement.hint.num_blocks_matched) == (0, 50)
 
 
 def test_a_snapshot_after_the_last_token_is_of_no_use():
     fleet, hashes = ScriptedFleet(routing="round-robin", groups=RECURRENT), prompt(chat=8)
-    fleet.store(1, np.concatenate([hashes, lane_hashes(RECURRENT, hashes[[4, 7]])]))
+    fleet.store(1, np.concatenate([hashes, tail_hashes(RECURRENT, hashes[[4, 7]])]))
     assert fleet.place(hashes, tail=0).hint.num_blocks_elsewhere == 5

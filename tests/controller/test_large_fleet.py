@@ -11,15 +11,26 @@ import pytest
 from support.placement import ScriptedFleet, prompt
 from support.wired import Wired, prompt_of, until
 from warmfleet.controller import service, shortlist
-from warmfleet.core.spec import FULL_ONLY, CacheGroups
-from warmfleet.wire import control_codec
-from warmfleet.wire.placement import PlaceRequest, Questions
-from warmfleet.wire.reports import MIN_REPORT_INTERVAL_S, report_interval_s
+from warmfleet.core.spec import (
+    FULL_ONLY,
+    CacheGroups,
+    FullAttentionGroup,
+    WindowGroup,
+)
+from warmfleet.proto import internal_pb2 as pb
+from warmfleet.wire.codec import decode, encode
+from warmfleet.wire.placement import Answers, PlaceRequest, Questions
+from warmfleet.wire.reports import (
+    MIN_REPORT_INTERVAL_S,
+    report_interval_s,
+)
 
 NUM_WORKERS = 300
 
 
-@pytest.mark.parametrize("groups", [FULL_ONLY, CacheGroups(window=40, num_lanes=2)])
+@pytest.mark.parametrize(
+    "groups", [FULL_ONLY, CacheGroups.of(FullAttentionGroup(), WindowGroup(40, 2))]
+)
 @pytest.mark.parametrize("num_workers", [4, 100])
 def test_a_batch_is_placed_as_its_requests_would_be_one_by_one(num_workers, groups):
     rng, keys = random.Random(0), iter(range(2**64 - 999, 2**64))
@@ -33,15 +44,15 @@ def test_a_batch_is_placed_as_its_requests_would_be_one_by_one(num_workers, grou
             hashes, origin = prompt(**parts), rng.choice([None, None, None, 0])
             request = PlaceRequest(next(keys), hashes, 16 * len(hashes) + 3, 50)
             requests.append(replace(request, excluded=(2,), prefilled_on=origin))
-        questions = control_codec.decode_questions(
-            control_codec.encode_questions(Questions.of(requests))
-        )
-        answers = control_codec.encode_answers(fleets[0].state.place_all(questions, turn))
+        questions = decode(Questions, encode(pb.Questions, Questions.of(requests)))
+        answers = encode(pb.Answers, fleets[0].state.place_all(questions, turn))
         alone = [(request.key, fleets[1].state.place(request, turn)) for request in requests]
-        assert list(control_codec.decode_answers(answers).placements()) == alone
+        assert list(decode(Answers, answers).placements()) == alone
         for request, (key, placement) in list(zip(requests, alone, strict=True))[::2]:
             for fleet in fleets:
-                fleet.store(placement.member.slot, request.hashes, accepted=(key,), settled=(key,))
+                fleet.store(
+                    placement.member.worker_id, request.hashes, accepted=(key,), settled=(key,)
+                )
         fleets[0].state.check_invariants()
     assert fleets[0].state.index_stats() == fleets[1].state.index_stats()
 
@@ -69,9 +80,9 @@ def test_a_large_fleet_keeps_conversations_in_place_and_load_even():
     for slot in range(NUM_WORKERS):
         fleet.store(slot, prompt(system=8))
     chats = [{"system": 8, f"user{n}": 20} for n in range(3 * NUM_WORKERS)]
-    slots = [fleet.serve(prompt(**chat)).member.slot for chat in chats]
+    slots = [fleet.serve(prompt(**chat)).member.worker_id for chat in chats]
     assert len(set(slots)) == NUM_WORKERS and max(Counter(slots).values()) <= 4
-    assert [fleet.serve(prompt(**chat, more=2)).member.slot for chat in chats] == slots
+    assert [fleet.serve(prompt(**chat, more=2)).member.worker_id for chat in chats] == slots
 
 
 def test_an_adapter_is_found_again_in_a_large_fleet():

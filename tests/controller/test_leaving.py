@@ -57,7 +57,7 @@ def test_workers_that_are_not_up_leave_before_any_and_a_silent_controller_means_
 
 def name_heirs(fleet, *prefixes):
     heirs = Heirs(fleet.state, 0)
-    return [heir and heir.slot for heir in map(heirs.name, prefixes)]
+    return [heir and heir.worker_id for heir in map(heirs.name, prefixes)]
 
 
 def test_a_prefix_goes_where_most_of_it_is_or_will_be_and_nowhere_if_it_is_whole():

@@ -38,7 +38,7 @@ def test_a_prefix_goes_to_the_worker_that_holds_it(new_fleet):
 def test_load_stays_even_when_every_request_has_one_system_prompt(new_fleet, at_once):
     fleet = new_fleet(4)
     send = fleet.place if at_once else fleet.serve
-    slots = [send(prompt(system=32, **{f"user{n}": 4})).member.slot for n in range(200)]
+    slots = [send(prompt(system=32, **{f"user{n}": 4})).member.worker_id for n in range(200)]
     assert max(Counter(slots).values()) <= 1.1 * 200 / 4
 
 
@@ -48,7 +48,7 @@ def test_one_busy_worker_does_not_scatter_the_prefixes_of_idle_ones(new_fleet):
     for slot in 1, 2, 3:
         fleet.store(slot, prompt(**{f"chat{slot}": 8}))
     for slot in 3, 1, 1, 2, 3:
-        assert fleet.serve(prompt(**{f"chat{slot}": 10})).member.slot == slot
+        assert fleet.serve(prompt(**{f"chat{slot}": 10})).member.worker_id == slot
 
 
 @pytest.mark.parametrize("num_workers", [2, 8])
@@ -83,14 +83,17 @@ def test_a_prefix_behind_a_long_queue_is_not_awaited(new_fleet):
     fleet.report(0, stats=busy(fleet))
     fleet.place(LONG, excluded=(1,))
     placement = fleet.place(LONG)
-    assert (placement.member.slot, placement.hint) == (1, CacheHint())
+    assert (placement.member.worker_id, placement.hint) == (1, CacheHint())
 
 
 def test_a_busy_holder_lends_its_prefix(new_fleet):
     fleet = new_fleet(2)
     fleet.store(0, LONG, stats=busy(fleet))
     placement = fleet.place(prompt(document=70))
-    assert (placement.member.slot, placement.hint) == (1, CacheHint(64, 64, PullSource("0", 64)))
+    assert (placement.member.worker_id, placement.hint) == (
+        1,
+        CacheHint(64, 64, PullSource("0", 64)),
+    )
 
 
 def test_a_draining_worker_lends_but_an_unreachable_one_does_not(new_fleet):
@@ -108,7 +111,7 @@ def test_a_new_worker_warms_up_by_pulling(new_fleet):
         fleet.serve(prompt(system=64, **{f"user{n}": 2}))
     fleet.start(1)
     placement = fleet.serve(prompt(system=64, newcomer=2))
-    assert (placement.member.slot, placement.hint.source) == (1, PullSource("0", 64))
+    assert (placement.member.worker_id, placement.hint.source) == (1, PullSource("0", 64))
 
 
 def test_a_pull_that_is_slower_than_computing_is_not_made_until_its_rate_is_old():
@@ -126,7 +129,7 @@ def test_conversations_share_the_pools_evenly_and_stay_where_they_are(new_fleet)
     fleet, homes = new_fleet(2), {}
     for turn in range(12):
         for n in range(10):
-            slot = fleet.serve(prompt(**{f"user{n}": 10 + 3 * turn})).member.slot
+            slot = fleet.serve(prompt(**{f"user{n}": 10 + 3 * turn})).member.worker_id
             assert homes.setdefault(n, slot) == slot
     assert Counter(homes.values()) == {0: 5, 1: 5}
 
@@ -136,7 +139,7 @@ def test_documents_that_just_fit_the_pools_are_not_copied_however_popular(new_fl
     for turn in range(12):
         for n in range(8):
             hashes = prompt(**{f"document{n}": 64, f"question{turn}": 1})
-            slot = fleet.serve(hashes).member.slot
+            slot = fleet.serve(hashes).member.worker_id
             assert homes.setdefault(n, slot) == slot
             fleet.report(1 - slot)
             fleet.report(slot, stats=busy(fleet, num_blocks=20))
@@ -145,7 +148,7 @@ def test_documents_that_just_fit_the_pools_are_not_copied_however_popular(new_fl
 def test_a_conversation_waits_a_little_rather_than_be_copied(new_fleet):
     fleet = new_fleet(2)
     fleet.store(0, LONG, stats={"queued_tokens": 32 * fleet.block_size, "num_running": 1})
-    assert fleet.place(prompt(document=66)).member.slot == 0
+    assert fleet.place(prompt(document=66)).member.worker_id == 0
 
 
 def test_an_evicted_conversation_returns_to_the_worker_that_knows_it(new_fleet):
@@ -153,15 +156,15 @@ def test_an_evicted_conversation_returns_to_the_worker_that_knows_it(new_fleet):
     fleet.store(1, LONG)
     fleet.store(1, LONG, DEVICE_REMOVED)
     placement = fleet.place(prompt(document=70))
-    assert (placement.member.slot, placement.hint) == (1, CacheHint(0, 64))
+    assert (placement.member.worker_id, placement.hint) == (1, CacheHint(0, 64))
 
 
 def test_the_device_beats_the_host_tier_which_beats_nothing(new_fleet):
     fleet = new_fleet(3)
     fleet.store(1, LONG, HOST_STORED)
     fleet.store(2, LONG)
-    assert fleet.place(LONG).member.slot == 2
-    assert fleet.place(LONG, excluded=(2,)).member.slot == 1
+    assert fleet.place(LONG).member.worker_id == 2
+    assert fleet.place(LONG, excluded=(2,)).member.worker_id == 1
 
 
 @pytest.mark.parametrize(
@@ -172,7 +175,7 @@ def test_the_device_beats_the_host_tier_which_beats_nothing(new_fleet):
 def test_a_new_prompt_avoids_a_loaded_worker(new_fleet, load):
     fleet = new_fleet(2)
     fleet.report(0, stats=load)
-    assert fleet.place(LONG).member.slot == 1
+    assert fleet.place(LONG).member.worker_id == 1
 
 
 def test_an_accepted_request_counts_once():
@@ -180,7 +183,7 @@ def test_an_accepted_request_counts_once():
     fleet.report(1, stats={"queued_tokens": 1500, "num_waiting": 1})
     fleet.place(LONG)
     fleet.report(0, accepted=(fleet.key,), stats={"queued_tokens": 1029, "num_waiting": 1})
-    assert [fleet.place(prompt(**{name: 64})).member.slot for name in "ab"] == [0, 1]
+    assert [fleet.place(prompt(**{name: 64})).member.worker_id for name in "ab"] == [0, 1]
 
 
 ENDINGS = {
@@ -228,13 +231,13 @@ def test_flights_are_bounded(monkeypatch):
 
 def test_requests_that_bypass_the_cache_are_spread(new_fleet):
     fleet = new_fleet(3)
-    assert {fleet.place(prompt(), tail=100).member.slot for _ in range(3)} == {0, 1, 2}
+    assert {fleet.place(prompt(), tail=100).member.worker_id for _ in range(3)} == {0, 1, 2}
 
 
 def test_round_robin_takes_turns_among_those_that_can():
     fleet = ScriptedFleet(4, "round-robin")
     fleet.report(2, draining=True)
-    assert [fleet.place(LONG).member.slot for _ in range(5)] == [0, 1, 3, 0, 1]
+    assert [fleet.place(LONG).member.worker_id for _ in range(5)] == [0, 1, 3, 0, 1]
 
 
 @pytest.mark.parametrize("routing", ["round-robin", "least-loaded"])
@@ -243,7 +246,7 @@ def test_a_baseline_ignores_the_cache_and_makes_no_pull_but_gives_a_hint(routing
     fleet.store(1, LONG)
     fleet.store(1, LONG[40:], DEVICE_REMOVED)
     placement = fleet.place(LONG)
-    assert (placement.member.slot, placement.hint) == (0, CacheHint(40, 64))
+    assert (placement.member.worker_id, placement.hint) == (0, CacheHint(40, 64))
 
 
 def test_no_placement_waits_for_a_compilation(new_fleet):
@@ -267,5 +270,5 @@ def test_a_new_prompt_goes_where_it_evicts_the_least_worth(new_fleet):
     for due_soon in 0, 1, 1, 0:
         fleet.report(due_soon, stats=full(3))
         fleet.report(1 - due_soon, stats=full(12) | busy(fleet, num_blocks=20))
-        assert fleet.place(prompt(newcomer=64)).member.slot == 1 - due_soon
+        assert fleet.place(prompt(newcomer=64)).member.worker_id == 1 - due_soon
         fleet.state.release(fleet.key)

@@ -120,7 +120,7 @@ def test_a_new_worker_is_told_to_pull_a_hot_prefix():
     fleet.store(0, prompt(system=64))
     fleet.start(1)
     placements = [fleet.place(prompt(system=64, **{f"user{n}": 8})) for n in range(8)]
-    first = next(each for each in placements if each.member.slot == 1)
+    first = next(each for each in placements if each.member.worker_id == 1)
     assert (first.hint.source.address, first.hint.source.num_blocks) == ("0", 64)
 
 

@@ -25,7 +25,7 @@ def fleet(request):
 
 
 def is_split(placement):
-    assert placement.is_prefill_only == (placement.member.slot == 0)
+    assert placement.is_prefill_only == (placement.member.worker_id == 0)
     return placement.is_prefill_only
 
 
@@ -58,12 +58,12 @@ def test_a_conversation_that_grows_a_lot_comes_back_to_its_worker(fleet):
     first = fleet.place(longer)
     assert is_split(first)
     assert first.hint.source == PullSource("2", len(LONG))
-    assert fleet.place(longer, prefilled_on=0).member.slot == 2
+    assert fleet.place(longer, prefilled_on=0).member.worker_id == 2
 
 
 def test_an_idle_decode_worker_computes_a_long_prompt_itself(fleet):
     fleet.report(2)
-    assert fleet.place(LONG).member.slot == 2
+    assert fleet.place(LONG).member.worker_id == 2
 
 
 def test_prompts_overflow_from_a_prefill_worker_whose_queue_is_too_long(fleet):
@@ -82,14 +82,14 @@ def test_nothing_is_split_if_pulling_is_slower_than_computing():
 
 def test_a_request_for_one_token_ends_on_the_prefill_worker(fleet):
     placement = fleet.place(LONG, max_tokens=1)
-    assert (placement.member.slot, placement.is_prefill_only) == (0, False)
+    assert (placement.member.worker_id, placement.is_prefill_only) == (0, False)
 
 
 def test_either_kind_of_worker_serves_alone(fleet):
     assert not is_split(fleet.place(LONG, excluded=(0,)))
     for hashes, fields in (prompt(other=256), {}), (prompt(hi=1), {}), (LONG, {"prefilled_on": 0}):
         placement = fleet.place(hashes, excluded=(1, 2), **fields)
-        assert (placement.member.slot, placement.is_prefill_only) == (0, False)
+        assert (placement.member.worker_id, placement.is_prefill_only) == (0, False)
 
 
 def test_a_prefill_worker_that_is_gone_is_not_pulled_from(fleet):

@@ -92,7 +92,7 @@ def test_a_silent_worker_leaves_and_can_join_again():
     assert (fleet.state.members(), fleet.state.index_stats().entries) == ((fleet.members[1],), 0)
     assert fleet.report(0)
     fleet.report(0, STORED, is_snapshot=True)
-    assert fleet.place(CHAT).member.slot == 0
+    assert fleet.place(CHAT).member.worker_id == 0
 
 
 def test_a_draining_worker_is_listed_but_is_no_member():
@@ -160,13 +160,13 @@ def test_after_lost_repeated_and_late_reports_and_restarts_the_index_equals_the_
 
     def deliver(report):
         if state.apply(report, now):
-            workers[report.member.slot].owes_snapshot = True
+            workers[report.member.worker_id].owes_snapshot = True
 
     for key in range(700):
         now += 0.05
         hashes = prompt(system=2, **{f"user{random.integers(30)}": random.integers(1, 20)})
         if placement := state.place(PlaceRequest(key, hashes, 16 * len(hashes) + 1, 8), now):
-            workers[placement.member.slot].serve(key, hashes, tier=random.integers(2))
+            workers[placement.member.worker_id].serve(key, hashes, tier=random.integers(2))
         slot = int(random.integers(len(workers)))
         report = workers[slot].report(with_digest=random.random() < 0.2)
         if random.random() < 0.05:  # A bug that no sequence number shows.

@@ -105,7 +105,7 @@ def test_placement_weighs_filling_a_slot_and_waiting_for_one_against_a_queue():
         fleet = ScriptedFleet(2, idle_adapter_slots=1, **rates)
         fleet.report(0, stats={"idle_adapter_slots": stats.pop("idle", 1)})
         fleet.report(1, stats={"adapters": ("1",)} | stats)
-        return fleet.place(prompt(text=2), adapter=adapter).member.slot
+        return fleet.place(prompt(text=2), adapter=adapter).member.worker_id
 
     assert (chosen(queued_tokens=400), chosen("", queued_tokens=400)) == (1, 0)
     assert (chosen(queued_tokens=600), chosen(queued_tokens=600, idle=0)) == (0, 1)
@@ -113,12 +113,12 @@ def test_placement_weighs_filling_a_slot_and_waiting_for_one_against_a_queue():
 
 def test_a_burst_for_one_adapter_fills_one_slot():
     fleet = ScriptedFleet(4, idle_adapter_slots=1, prefill_tokens_per_s=1000, adapter_load_s=0.5)
-    slots = [fleet.place(prompt(**{name: 1}), adapter="1").member.slot for name in "abcd"]
+    slots = [fleet.place(prompt(**{name: 1}), adapter="1").member.worker_id for name in "abcd"]
     assert len(set(slots)) == 1
-    assert fleet.place(prompt(e=1), adapter="2").member.slot != slots[0]
+    assert fleet.place(prompt(e=1), adapter="2").member.worker_id != slots[0]
 
 
 def test_an_adapter_goes_where_it_is_least_likely_to_push_another_out():
     fleet = ScriptedFleet(2, idle_adapter_slots=1, prefill_tokens_per_s=1000)
     fleet.report(0, stats={"adapters": ("1",), "adapter_load_s": 0.001})
-    assert fleet.place(prompt(text=2), adapter="2").member.slot == 1
+    assert fleet.place(prompt(text=2), adapter="2").member.worker_id == 1

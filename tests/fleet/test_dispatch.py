@@ -76,7 +76,7 @@ class World:
         self.epoch += 1
         worker = Worker(slot, self.epoch)
         workers = self.dispatcher.workers
-        self.dispatcher.workers = {m: w for m, w in workers.items() if m.slot != slot}
+        self.dispatcher.workers = {m: w for m, w in workers.items() if m.worker_id != slot}
         self.dispatcher.workers[worker.member] = worker
         self.dispatcher.on_workers_changed()
 
@@ -89,7 +89,7 @@ class World:
         self.answer()
         for worker in list(self.dispatcher.workers.values()):
             if not worker.up:
-                self.start(worker.member.slot)
+                self.start(worker.member.worker_id)
             elif worker.is_poisoned():
                 self.kill(worker)
             else:

@@ -8,7 +8,7 @@ import pytest
 from support.fake_runner import expected_tokens
 from support.wired import Wired, prompt_of, until
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.core.spec import CacheGroups
+from warmfleet.core.spec import CacheGroups, FullAttentionGroup, RecurrentGroup, WindowGroup
 from warmfleet.wire.generation import Sampling
 from warmfleet.workers.serving import reporter
 
@@ -49,7 +49,13 @@ async def test_a_new_worker_warms_up_by_pulling():
         await fleet.settle()
 
 
-@pytest.mark.parametrize("groups", [CacheGroups(window=40, num_lanes=2), CacheGroups(num_lanes=3)])
+@pytest.mark.parametrize(
+    "groups",
+    [
+        CacheGroups.of(FullAttentionGroup(), WindowGroup(40, 2)),
+        CacheGroups.of(FullAttentionGroup(), RecurrentGroup(3)),
+    ],
+)
 async def test_a_window_or_a_state_is_found_and_pulled_with_its_prefix(groups):
     async with Wired(workers=1, runner=SLOW | {"groups": groups, "num_blocks": 512}) as fleet:
         prompts = [prompt_of(1024) + prompt_of(200, seed + 1) for seed in range(10)]
@@ -61,7 +67,7 @@ async def test_a_window_or_a_state_is_found_and_pulled_with_its_prefix(groups):
         answers = await asyncio.gather(*(fleet.submit(prompt) for prompt in prompts[2:]))
         assert [a.tokens[0] for a in answers] == [expected_tokens(p, FOUR) for p in prompts[2:]]
         assert all(a.report.num_cached_tokens == 1024 for a in answers)
-        assert (await fleet.stats())[1].pulled_blocks == 64 + groups.span(16) * groups.num_lanes
+        assert (await fleet.stats())[1].pulled_blocks == 64 + groups.span(16) * groups.tail_width
 
 
 async def test_the_cache_blind_baseline_reports_what_was_elsewhere_and_pulls_nothing():

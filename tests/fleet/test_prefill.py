@@ -14,7 +14,13 @@ from support.fake_runner import expected_logprobs, expected_tokens
 from support.http_gateway import Site
 from support.wired import Wired, prompt_of, until
 from warmfleet.controller.placement import Placer
-from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.core.spec import (
+    FULL_ONLY,
+    CacheGroups,
+    FullAttentionGroup,
+    RecurrentGroup,
+    WindowGroup,
+)
 from warmfleet.models import open_checkpoint
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import Sampling
@@ -59,9 +65,9 @@ class Gate:
     ("groups", "finishes_late"),
     [
         (FULL_ONLY, True),
-        (CacheGroups(window=40, num_lanes=2), False),
-        (CacheGroups(num_lanes=3), False),
-        (CacheGroups(num_lanes=3), True),
+        (CacheGroups.of(FullAttentionGroup(), WindowGroup(40, 2)), False),
+        (CacheGroups.of(FullAttentionGroup(), RecurrentGroup(3)), False),
+        (CacheGroups.of(FullAttentionGroup(), RecurrentGroup(3)), True),
     ],
 )
 async def test_the_decode_worker_pulls_the_prompt_and_gives_the_same_tokens(
@@ -164,7 +170,7 @@ async def test_without_a_controller_a_prefill_is_still_pulled_and_requests_are_s
 def test_a_client_sees_no_difference(tiny_model, monkeypatch):
     """With logprobs, a grammar and stop strings, which take a tokenizer and a gateway."""
     start, checkpoint = WorkerServer.start, open_checkpoint(tiny_model)
-    monkeypatch.setattr(WorkerServer, "start", lambda *given: start(*given, (), checkpoint))
+    monkeypatch.setattr(WorkerServer, "start", lambda *given: start(*given, checkpoint=checkpoint))
     paced = {"vocab_size": 49152, "before_run": lambda plan: time.sleep(0.001)}
     fleet, site = Wired(prefill_workers=1, runner=paced), Site(tiny_model, None)
     site.call(fleet.__aenter__())

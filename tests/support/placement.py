@@ -70,5 +70,5 @@ class ScriptedFleet:
     def serve(self, hashes, **keywords):
         """Places a request, and has its worker finish it."""
         placement = self.place(hashes, **keywords)
-        self.store(placement.member.slot, hashes, accepted=(self.key,), settled=(self.key,))
+        self.store(placement.member.worker_id, hashes, accepted=(self.key,), settled=(self.key,))
         return placement

@@ -70,7 +70,7 @@ class Heard:
 def submit_to(router, slot, submission, source=None):
     """Past the controller's choice, through the gateway's own stream to one worker."""
     dispatcher, heard = router.dispatcher, Heard()
-    (link,) = (worker for worker in dispatcher.usable_workers() if worker.member.slot == slot)
+    (link,) = (worker for worker in dispatcher.usable_workers() if worker.member.worker_id == slot)
     heard.ticket = Route(submission, heard, dispatcher._cancel)
     dispatcher._send(heard.ticket, link, CacheHint(source=source))
     return heard
@@ -155,7 +155,7 @@ class Wired(contextlib.AsyncExitStack):
             stats = await self.ask_engine(slot, lambda engine: engine.stats())
             await self.ask_engine(slot, lambda engine: engine.check_invariants())
             await asyncio.wrap_future(worker.engine.report(digest=True))
-            indexed = {view.member.slot: view for view in self.state.workers()}.get(slot)
+            indexed = {view.member.worker_id: view for view in self.state.workers()}.get(slot)
             cached = stats.cached_blocks + stats.host_cached_blocks
             if stats.running_blocks or not indexed or indexed.indexed_blocks != cached:
                 return False

@@ -90,7 +90,7 @@ class Route(Delivery):
             num_choices=len(self.generated),
             excluded=excluded,
             adapter=submission.adapter,
-            prefilled_on=self.prefilled_on.slot if self.prefilled_on else None,
+            prefilled_on=self.prefilled_on.worker_id if self.prefilled_on else None,
         )
 
     def submission(self, hint: CacheHint) -> Submission:
@@ -182,8 +182,8 @@ class Dispatcher:
 
     def on_workers_changed(self) -> None:
         self._usable = [each for each in self.workers.values() if each.up and not each.draining]
-        usable = {worker.member.slot for worker in self._usable}
-        self._unusable = tuple({member.slot for member in self.workers} - usable)
+        usable = {worker.member.worker_id for worker in self._usable}
+        self._unusable = tuple({member.worker_id for member in self.workers} - usable)
         if usable:
             parked, self._parked = self._parked, {}
             for route, _ in parked.values():
@@ -222,7 +222,7 @@ class Dispatcher:
             self._place_blindly(route)
             return
         excluded, avoided = self._unusable, route.failed_on
-        if avoided is not None and any(each.member.slot != avoided for each in self._usable):
+        if avoided is not None and any(each.member.worker_id != avoided for each in self._usable):
             excluded += (avoided,)
         self._asking[route.key] = route, self._clock()
         self.controller.ask(route.question(excluded))
@@ -237,14 +237,14 @@ class Dispatcher:
             self._parked[route.key] = route, self._clock()
 
     def _blind_cost(self, worker: Worker) -> tuple[bool, int]:
-        return worker.member.slot < self._num_prefill_workers, self._load[worker.member]
+        return worker.member.worker_id < self._num_prefill_workers, self._load[worker.member]
 
     def _send(
         self, route: Route, worker: Worker, hint: CacheHint, is_prefill_only: bool = False
     ) -> None:
         self._running[route.key], self._worker_of[route.key] = route, worker
         self._load[worker.member] += 1
-        route.worker = worker.member.slot
+        route.worker = worker.member.worker_id
         route.is_prefill_only, route.prefilled_on = is_prefill_only, None
         worker.submit(route.submission(hint))
 
@@ -276,7 +276,7 @@ class Dispatcher:
     def _on_failure(self, failure: Failure) -> None:
         if route := self._running.get(failure.key):
             if failure.invalid_field is None:
-                route.failed_on = self._worker_of[route.key].member.slot
+                route.failed_on = self._worker_of[route.key].member.worker_id
                 self._retry(route, failure.message.rstrip("."))
             else:
                 self._fail(route, error_of(failure))

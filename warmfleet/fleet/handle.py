@@ -17,12 +17,12 @@ from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, wait_until
 from warmfleet.fleet.router import Router
 from warmfleet.proto import internal_pb2 as pb
-from warmfleet.wire import control_codec
 from warmfleet.wire.actor import call
 from warmfleet.wire.channels import Credentials
-from warmfleet.wire.codec import flat_from
+from warmfleet.wire.codec import decode
 from warmfleet.wire.generation import Submission
 from warmfleet.wire.lora import AdapterInfo
+from warmfleet.wire.reports import WorkerStats
 from warmfleet.wire.status import FleetStatus, IndexStats, Pin, WorkerStatus
 
 # A fleet's adapters, as one gateway or one caller sees them. The supervisor keeps them.
@@ -104,9 +104,7 @@ class Fleet:
             index = await self.router.read_index()
         except UnavailableError:
             return _without_index(status)
-        stats = flat_from(
-            IndexStats, index.index, curve_hit_tokens=tuple(index.index.curve_hit_tokens)
-        )
+        stats = decode(IndexStats, index.index)
         reporting = {worker.member.epoch: worker for worker in index.workers}
         return dataclasses.replace(
             status,
@@ -193,5 +191,5 @@ def _with_load(worker: WorkerStatus, indexed: pb.IndexedWorker | None) -> Worker
         if worker.state != "ready":
             return worker
         return dataclasses.replace(worker, state="starting", detail="not heard by the controller")
-    stats = control_codec.decode_stats(indexed.stats)
+    stats = decode(WorkerStats, indexed.stats)
     return dataclasses.replace(worker, stats=stats, indexed_blocks=indexed.indexed_blocks)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import grpc
@@ -14,13 +15,12 @@ from warmfleet.core.tasks import Outbox, Silence, Tasks, first_of, wait_for_even
 from warmfleet.fleet.dispatch import Dispatcher
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub, WorkerServiceStub
-from warmfleet.wire import control_codec
 from warmfleet.wire.backend import Sink, Ticket
 from warmfleet.wire.channels import CONTROLLER_SILENCE_S, STREAM_ERRORS, Credentials
+from warmfleet.wire.codec import decode, encode
 from warmfleet.wire.generation import StepOutput, Submission
-from warmfleet.wire.generation_codec import decode_step, encode_submission
 from warmfleet.wire.lora import AdapterShelf, EmptyShelf
-from warmfleet.wire.placement import Member, Placement, PlaceRequest, Questions
+from warmfleet.wire.placement import Answers, Member, Placement, PlaceRequest, Questions
 
 # A gateway's streams: one to the controller, and one to each worker.
 
@@ -63,7 +63,7 @@ class WorkerLink:
             message = pb.GenerateRequest()
             for item in await self._outbox.take(limit=MAX_BATCH):
                 if isinstance(item, Submission):
-                    message.submissions.append(encode_submission(item))
+                    message.submissions.append(encode(pb.Submission, item))
                 else:
                     message.cancellations.append(item)
             await call.write(message)
@@ -75,7 +75,7 @@ class WorkerLink:
                 self.up, self.draining = True, message.draining
                 self._on_change()
             for step in message.steps:
-                self._on_step(decode_step(step))
+                self._on_step(decode(StepOutput, step))
 
 
 class ControllerLink:
@@ -126,7 +126,7 @@ class ControllerLink:
                 else:
                     message.released.append(item)
             for requests in alike.values():
-                message.questions.append(control_codec.encode_questions(Questions.of(requests)))
+                message.questions.append(encode(pb.Questions, Questions.of(requests)))
             self._num_unanswered = len(alike)
             self._answered.clear()
             await call.write(message)
@@ -139,13 +139,13 @@ class ControllerLink:
             self._silence.broken()
             was_up, self.up = self.up, True
             if message.joined or message.left or not was_up:
-                members = members.difference(map(control_codec.decode_member, message.left))
-                members = members.union(map(control_codec.decode_member, message.joined))
+                members = members.difference(map(partial(decode, Member), message.left))
+                members = members.union(map(partial(decode, Member), message.joined))
                 self._on_members(members)
             self._num_unanswered -= len(message.answers)
             if not self._num_unanswered:
                 self._answered.set()
-            for answers in map(control_codec.decode_answers, message.answers):
+            for answers in map(partial(decode, Answers), message.answers):
                 for key, placement in answers.placements():
                     self._on_answer(key, placement)
 
