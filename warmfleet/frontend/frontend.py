@@ -22,7 +22,7 @@ from typing import TypeVar
 from warmfleet.advice.adviser import Adviser, LocalAdviser
 from warmfleet.api.request import Request, tenant_label
 from warmfleet.api.results import ModelInfo, RequestOutput
-from warmfleet.cache.hashing import chain_root, hash_blocks
+from warmfleet.cache.hashing import hash_prompt, scope_span
 from warmfleet.core import errors
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import OverloadedError, UnavailableError, WarmfleetError
@@ -305,14 +305,15 @@ class Frontend:
         spec = self._backend.spec
         adapter = self.models.digest_of(request.model)
         hashed = prepared.tokens if self._info.enable_prefix_caching else prepared.tokens[:0]
-        root = chain_root(_digest_of(spec), request.tenant, prepared.salt, adapter)
+        spans = [scope_span(request.tenant, prepared.salt, adapter)]
+        chain = hash_prompt(_digest_of(spec), hashed, spans, spec.block_size)
         retention_s = prepared.params.cache_retention_s
         return Submission(
             key=RequestKey(secrets.randbits(63)),
             request_id=request.request_id,
             prompt=prepared.tokens,
-            root=root,
-            hashes=hash_blocks(root, hashed, spec.block_size),
+            root=chain.root,
+            hashes=chain.hashes,
             sampling=prepared.sampling,
             choices=tuple(Choice(index) for index in range(prepared.n)),
             priority=request.priority,
