@@ -1,4 +1,7 @@
-"""Attention for a few columns. Vectors run along a head, and the time goes to reading the pool."""
+"""Attention for a few columns, as in a decode, where the time goes to reading the pool.
+
+Vectors run along a head, and keys and values are read where they lie, LANES of them at a time.
+"""
 
 import contextlib
 import itertools
@@ -10,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from warmfleet.core.arrays import Floats
-from warmfleet.workers.cpu.attention_plan import NOTHING, Layer, Task, find_keys
+from warmfleet.workers.cpu.attention_task import MASKED, Layer, Task, find_keys
 from warmfleet.workers.cpu.machine import LANES
 from warmfleet.workers.cpu.simd import (
     FLOATS,
@@ -34,13 +37,8 @@ from warmfleet.workers.cpu.simd import (
 from warmfleet.workers.cpu.tasks import subroutine
 from warmfleet.workers.cpu.tiles import each_height, fence, prefetch_turn
 
-# The innermost loops of decoding attention: a few vectors against LANES rows of the pool.
-#
-# Both take `(weights, stride, x, count, base, offsets, size, upcoming, pace)`. `x` is [count, size],
-# with `count` up to MAX_VECTORS. `weights` is [count, LANES], with rows `stride` apart. Row `i` of
-# the pool starts at `base + offsets[i]`. For each line read, the prefetch from `upcoming` moves on by
-# `pace` elements.
-
+NARROW_KEYS = 512  # in one round of the running softmax
+_PREFETCH_KEYS = 16
 MAX_VECTORS = 3
 _ROWS = 4  # at a time, which with MAX_VECTORS fills 12 registers
 _LONG = types.int64
@@ -48,6 +46,13 @@ _row_loop = instruction(types.void, None, _LONG, None, _LONG, None, None, _LONG,
 
 
 class _Operands(NamedTuple):
+    """Names the arguments of `dot_rows` and `add_rows`: a few vectors, and LANES rows of the pool.
+
+    `x` is [num_vectors, size], with up to MAX_VECTORS. `weights` is [num_vectors, LANES], with rows
+    `stride` apart. Row `i` of the pool starts at `base + offsets[i]`. For each line read, the
+    prefetch from `upcoming` moves on by `pace` elements.
+    """
+
     weights: Pointer
     stride: Any
     x: Pointer
@@ -72,9 +77,12 @@ def _along_rows(builder: Any, op: _Operands, first: int) -> Iterator[tuple[Any, 
 
 
 def _fold(builder: Any, vectors: list[Any], bit: int) -> Any:
-    """Each round adds the lanes that differ in one bit, which then tells two vectors apart."""
+    """Emits one vector that has the sums across each of `vectors` in different lanes.
+
+    Each round adds the lanes that differ in one bit, which then tells two vectors apart.
+    """
     while len(vectors) > 1:
-        kept = [lane + LANES * bool(lane & bit) for lane in range(LANES)]
+        kept = [lane + LANES if lane & bit else lane for lane in range(LANES)]
         swapped = [lane ^ bit for lane in kept]
         vectors = [
             builder.fadd(shuffle(builder, a, b, kept), shuffle(builder, a, b, swapped))
@@ -86,7 +94,7 @@ def _fold(builder: Any, vectors: list[Any], bit: int) -> Any:
 
 @_row_loop
 def dot_rows(builder: Any, *operands: Any) -> None:
-    """weights = x @ rows.T"""
+    """Computes weights = x @ rows.T."""
     op = _Operands(*operands)
     for count in each_height(builder, op.num_vectors, MAX_VECTORS):
         vectors = [op.x + builder.mul(op.size, I64(vector)) for vector in range(count)]
@@ -114,7 +122,7 @@ def dot_rows(builder: Any, *operands: Any) -> None:
 
 @_row_loop
 def add_rows(builder: Any, *operands: Any) -> None:
-    """x += weights @ rows"""
+    """Computes x += weights @ rows."""
     op = _Operands(*operands)
     for count in each_height(builder, op.num_vectors, MAX_VECTORS):
         vectors = [op.x + builder.mul(op.size, I64(vector)) for vector in range(count)]
@@ -137,26 +145,22 @@ def add_rows(builder: Any, *operands: Any) -> None:
                     (vector + index).store(total)
 
 
-# Attention for a few columns. Vectors run along a head, and the time goes to reading the pool.
-
-NARROW_KEYS = 512  # in one round of the running softmax
-_PREFETCH_KEYS = 16
-
-
 @subroutine
 def _mask_column(scores: Floats, floor: int, limit: int, count: int, cap: float) -> None:
+    """Caps a column's scores, and masks those of the keys outside `floor` to `limit`."""
     for key in range(0, count if cap else 0, LANES):
         store(scores, key, soft_cap(load(scores, key), cap))
     for key in range(min(floor, count)):
-        scores[key] = NOTHING
+        scores[key] = MASKED
     for key in range(max(limit, 0), count):
-        scores[key] = NOTHING
+        scores[key] = MASKED
 
 
 @subroutine
-def _soften_column(task: Task, column: int, scores: Floats, count: int, size: int) -> None:
+def _softmax_column(task: Task, column: int, scores: Floats, count: int, size: int) -> None:
     """Turns scores into weights, and rescales what the column has summed so far."""
-    highest, mass = splat(task.peaks[column]), splat(0)
+    highest = splat(task.peaks[column])
+    mass = splat(0)
     for key in range(0, count, LANES):
         highest = maximum(load(scores, key), highest)
     peak = lane_max(highest)
@@ -164,7 +168,8 @@ def _soften_column(task: Task, column: int, scores: Floats, count: int, size: in
         weights = exp(load(scores, key) - splat(peak))
         store(scores, key, weights)
         mass = mass + weights
-    fade, sums = exp(splat(task.peaks[column] - peak)), at(task.sums, column * size)
+    fade = exp(splat(task.peaks[column] - peak))
+    sums = at(task.sums, column * size)
     task.peaks[column] = peak
     task.masses[column] = task.masses[column] * lane_max(fade) + lane_sum(mass)
     for index in range(0, size, LANES):
@@ -173,31 +178,40 @@ def _soften_column(task: Task, column: int, scores: Floats, count: int, size: in
 
 @subroutine
 def attend_narrow(op: Layer, task: Task) -> None:
-    size, offsets, scores = op.size, task.offsets, task.rest
+    """Runs a task in rounds of keys: all scores, then the softmax, then all values."""
+    size = op.size
+    offsets = task.offsets
+    scores = task.rest
     # Columns go over the rows in a few passes, and each pass prefetches its share of later rows.
     num_passes = (task.num_columns + MAX_VECTORS - 1) // MAX_VECTORS
     height = (task.num_columns + num_passes - 1) // num_passes
-    share, pace = LANES * size // num_passes, (per_line(op.pool) + num_passes - 1) // num_passes
+    share = LANES * size // num_passes
+    pace = (per_line(op.pool) + num_passes - 1) // num_passes
     for start in range(task.first_key, task.end_key, NARROW_KEYS):
         count = min(NARROW_KEYS, task.end_key - start)
         padded = (count + LANES - 1) // LANES * LANES
         find_keys(op, task, start, count, padded)
+        # The values' offsets follow the keys', so that prefetching runs on from one to the other.
         for key in range(padded):
             offsets[padded + key] = offsets[key] + op.block_size * size
         for key in range(0, 2 * padded, LANES):  # the keys, then the values
+            # Between the last key and the first value, turn the scores into weights.
             for column in range(task.num_columns if key == padded else 0):
-                done, row = start - task.first_key, at(scores, column * padded)
+                done = start - task.first_key
+                row = at(scores, column * padded)
                 limit = min(count, int(task.limits[column]) - done)
                 _mask_column(row, int(task.floors[column]) - done, limit, padded, op.cap)
-                _soften_column(task, column, row, padded, size)
+                _softmax_column(task, column, row, padded, size)
             rows = at(offsets, key)
             ahead = at(op.pool, offsets[min(key + _PREFETCH_KEYS, 2 * padded - 1)])
             for first in range(0, task.num_columns, height):
                 columns = min(height, task.num_columns - first)
                 if key < padded:
-                    row, x = at(scores, first * padded + key), at(task.queries, first * size)
+                    row = at(scores, first * padded + key)
+                    x = at(task.queries, first * size)
                     dot_rows(row, padded, x, columns, op.pool, rows, size, ahead, pace)
                 else:
-                    row, x = at(scores, (first - 1) * padded + key), at(task.sums, first * size)
+                    row = at(scores, (first - 1) * padded + key)
+                    x = at(task.sums, first * size)
                     add_rows(row, padded, x, columns, op.pool, rows, size, ahead, pace)
                 ahead = at(ahead, share)

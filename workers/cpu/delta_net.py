@@ -12,26 +12,30 @@ import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Floats, Ints
 from warmfleet.models.builder import DeltaNetSpec
+from warmfleet.models.config import DeltaNetShape
 from warmfleet.workers.cpu.machine import LANES, PANEL, round_up
 from warmfleet.workers.cpu.packing import pack_vector
 from warmfleet.workers.cpu.program import Cell, KernelCall
-from warmfleet.workers.cpu.replaced_norms import NOT_REPLACED, SlotWeights, weight_of_row
-from warmfleet.workers.cpu.rowwise import normalize
+from warmfleet.workers.cpu.rowwise import NOT_REPLACED, ReplacedNorm, normalize, weight_of_row
 from warmfleet.workers.cpu.simd import at, fma, lane_sum, load, splat, store, times_sigmoid
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
 from warmfleet.workers.runner.plan import StepPlan
 
 
 class _Sequences(NamedTuple):
+    """Holds what changes at each step: the sequences, and the blocks of their states."""
+
     num_sequences: int
     query_starts: Ints
     positions: Ints
-    sources: BlockIds
+    sources: BlockIds  # [sequences, blocks_per_state], as is the next
     targets: BlockIds
-    num_lanes: int
+    blocks_per_state: int
 
 
 class _Layer(NamedTuple):
+    """Holds the arguments of `_recur`."""
+
     step: Cell[_Sequences]
     pool: Floats
     block_stride: int
@@ -53,7 +57,7 @@ class _Layer(NamedTuple):
     decay: Floats
     decay_bias: Floats
     norm: Floats
-    replaced_norm: Cell[SlotWeights]
+    replaced_norm: Cell[ReplacedNorm]
     eps: float
     qkvz: Floats
     qkvz_stride: int
@@ -64,19 +68,37 @@ class _Layer(NamedTuple):
 
 
 class DeltaStates:
-    """The recurrent layers of a model. `pool` is [blocks, floats]."""
+    """Makes the calls of a model's recurrent layers. `pool` is [blocks, floats]."""
 
     def __init__(self, pool: Floats, rows_per_block: int, eps: float) -> None:
-        self._pool, self._rows_per_block, self._eps = pool, rows_per_block, eps
+        self._pool = pool
+        self._rows_per_block = rows_per_block
+        self._eps = eps
         none = np.zeros(0, np.int32)
-        self._step = Cell(_Sequences(0, none, none, none, none, 0))
+        self._step = Cell(
+            _Sequences(
+                num_sequences=0,
+                query_starts=none,
+                positions=none,
+                sources=none,
+                targets=none,
+                blocks_per_state=0,
+            )
+        )
 
-    def prepare(self, plan: StepPlan) -> None:
+    def prepare(self, plan: StepPlan, wanted: Ints) -> None:
+        """Gives the calls of all layers the step's sequences. A state needs every row."""
         assert plan.states is not None
-        arrays = (plan.query_starts, plan.positions, plan.states.sources, plan.states.targets)
-        starts, positions, sources, targets = (np.ascontiguousarray(a, np.int32) for a in arrays)
-        count, num_lanes = sources.shape
-        self._step.set(_Sequences(count, starts, positions, sources, targets, num_lanes))
+        num_sequences, num_blocks = plan.states.sources.shape
+        sequences = _Sequences(
+            num_sequences=num_sequences,
+            query_starts=np.ascontiguousarray(plan.query_starts, np.int32),
+            positions=np.ascontiguousarray(plan.positions, np.int32),
+            sources=np.ascontiguousarray(plan.states.sources, np.int32),
+            targets=np.ascontiguousarray(plan.states.targets, np.int32),
+            blocks_per_state=num_blocks,
+        )
+        self._step.set(sequences)
 
     def call(
         self,
@@ -85,18 +107,16 @@ class DeltaStates:
         qkvz: Floats,
         ba: Floats,
         out: Floats,
-        replaced_norm: Cell[SlotWeights] = NOT_REPLACED,
+        replaced_norm: Cell[ReplacedNorm] = NOT_REPLACED,
     ) -> KernelCall:
+        """Returns the call of one layer, whose part of the state begins at `first_row`."""
         shape = spec.shape
-        num_heads, group = shape.num_key_heads, shape.num_value_heads // shape.num_key_heads
-        key_room, value_room = round_up(shape.key_size, PANEL), round_up(shape.value_size, PANEL)
-        width, keys = 2 * key_room + group * value_room, num_heads * shape.key_size
-        runs = np.zeros((num_heads, 2 + group, 3), np.int32)
-        heads = np.arange(num_heads)[:, None]
-        runs[:, :2, 0] = heads * shape.key_size + (0, keys)
-        runs[:, 2:, 0] = 2 * keys + (heads * group + np.arange(group)) * shape.value_size
-        runs[:, :, 1] = [shape.key_size] * 2 + [shape.value_size] * group
-        runs[:, :, 2] = [0, key_room, *range(2 * key_room, width, value_room)]
+        num_heads = shape.num_key_heads
+        group = shape.num_value_heads // shape.num_key_heads
+        key_room = round_up(shape.key_size, PANEL)
+        value_room = round_up(shape.value_size, PANEL)
+        width = 2 * key_room + group * value_room
+        runs = _channel_runs(shape, key_room, value_room)
         conv = np.zeros((num_heads, shape.conv_size, width), np.float32)
         for of_head, its_runs in zip(conv, runs, strict=True):
             for first, length, place in its_runs:
@@ -134,8 +154,23 @@ class DeltaStates:
         return KernelCall(_recur, arguments, (shape.conv_size + 1) * width + state_floats)
 
 
+def _channel_runs(shape: DeltaNetShape, key_room: int, value_room: int) -> Ints:
+    """Returns `_Layer.runs`, which says where each key head finds its q, its k and each v."""
+    group = shape.num_value_heads // shape.num_key_heads
+    key_width = shape.num_key_heads * shape.key_size
+    heads = np.arange(shape.num_key_heads)[:, None]
+    runs = np.zeros((shape.num_key_heads, 2 + group, 3), np.int32)
+    runs[:, :2, 0] = heads * shape.key_size + (0, key_width)
+    runs[:, 2:, 0] = 2 * key_width + (heads * group + np.arange(group)) * shape.value_size
+    runs[:, :, 1] = [shape.key_size] * 2 + [shape.value_size] * group
+    runs[:, :2, 2] = (0, key_room)
+    runs[:, 2:, 2] = 2 * key_room + np.arange(group) * value_room
+    return runs
+
+
 @subroutine
 def _copy(target: Floats, source: Floats, count: int) -> None:
+    """Copies exactly `count` floats, since what follows them may be another task's."""
     whole = count // LANES * LANES
     for index in range(0, whole, LANES):
         store(target, index, load(source, index))
@@ -145,39 +180,48 @@ def _copy(target: Floats, source: Floats, count: int) -> None:
 
 @subroutine
 def _state_row(op: _Layer, blocks: BlockIds, row: int) -> Floats:
-    lane, place = divmod(op.first_row + row, op.rows_per_block)
+    """Returns where a row of the layer's state lies in the pool. A row is one head's matrix."""
+    block, place = divmod(op.first_row + row, op.rows_per_block)
     found: Floats = at(
-        op.pool, blocks[lane] * op.block_stride + place * op.key_size * op.value_size
+        op.pool, blocks[block] * op.block_stride + place * op.key_size * op.value_size
     )
     return found
 
 
 @subroutine
 def _move_state(op: _Layer, blocks: BlockIds, head: int, scratch: Floats, saves: bool) -> None:
-    """Between the pool and the scratch."""
-    matrices, row_size = at(scratch, (op.conv_size + 1) * op.width), op.key_size * op.value_size
+    """Copies a key head's state from the pool to the scratch, or back if it `saves`."""
+    matrices = at(scratch, (op.conv_size + 1) * op.width)
+    row_size = op.key_size * op.value_size
     for member in range(op.group):
         row = _state_row(op, blocks, head * op.group + member)
         for key in range(op.key_size):
-            far = at(row, key * op.value_size)
-            near = at(matrices, (member * op.key_size + key) * (op.value_room + PANEL))
-            _copy(far if saves else near, near if saves else far, op.value_size)
+            in_pool = at(row, key * op.value_size)
+            in_scratch = at(matrices, (member * op.key_size + key) * (op.value_room + PANEL))
+            _copy(in_pool if saves else in_scratch, in_scratch if saves else in_pool, op.value_size)
+    # The convolution's last inputs follow the matrices, in rows of the same size.
     for age in range(op.conv_size - 1):
         for number in range(2 + op.group):
-            run, done = at(op.runs, 3 * (head * (2 + op.group) + number)), 0
+            run = at(op.runs, 3 * (head * (2 + op.group) + number))
+            done = 0
             while done < run[1]:  # A run may go on in the state's next row.
                 index, offset = divmod(age * op.num_channels + run[0] + done, row_size)
-                far = at(_state_row(op, blocks, op.num_key_heads * op.group + index), offset)
-                near = at(scratch, age * op.width + run[2] + done)
+                in_pool = at(_state_row(op, blocks, op.num_key_heads * op.group + index), offset)
+                in_scratch = at(scratch, age * op.width + run[2] + done)
                 count = min(run[1] - done, row_size - offset)
-                _copy(far if saves else near, near if saves else far, count)
+                _copy(in_pool if saves else in_scratch, in_scratch if saves else in_pool, count)
                 done += count
 
 
 @subroutine
 def _convolve(op: _Layer, row: int, head: int, inputs: Floats) -> Floats:
-    """`inputs` is [conv size + 1, width]: the last inputs, room for this one, and the result."""
-    last, conv = op.conv_size - 1, at(op.conv, head * op.conv_size * op.width)
+    """Convolves one token's channels with those before, and returns their SiLU.
+
+    `inputs` is [conv size + 1, width]: the last inputs, room for this one, and the result. The
+    inputs move up by one as they are read.
+    """
+    last = op.conv_size - 1
+    conv = at(op.conv, head * op.conv_size * op.width)
     for number in range(2 + op.group):
         run = at(op.runs, 3 * (head * (2 + op.group) + number))
         source = at(op.qkvz, row * op.qkvz_stride + run[0])
@@ -203,36 +247,53 @@ def _dot(a: Floats, b: Floats, count: int) -> float:
 
 @subroutine
 def _update(op: _Layer, q: Floats, v: Floats, state: Floats, fade: float, beta: float) -> None:
-    """One token of one value head. The key follows `q`, and the result takes the place of `v`."""
-    k, stride, kept = at(q, op.key_room), op.value_room + PANEL, splat(fade)
+    """Applies the delta rule for one token and one value head.
+
+    The key follows `q` in memory, and the result takes the place of `v`.
+    """
+    k = at(q, op.key_room)
+    stride = op.value_room + PANEL
+    kept = splat(fade)
     key_scale = splat(1 / math.sqrt(_dot(k, k, op.key_room) + 1e-6))
     query_scale = splat(1 / math.sqrt((_dot(q, q, op.key_room) + 1e-6) * op.key_size))
     for column in range(0, op.value_room, PANEL):
-        low, high = splat(0), splat(0)
+        # First pass: k @ S, what the state recalls for this key.
+        low = splat(0)
+        high = splat(0)
         for key in range(op.key_size):
-            row, weight = at(state, key * stride + column), splat(k[key])
-            low, high = fma(weight, load(row, 0), low), fma(weight, load(row, LANES), high)
+            row = at(state, key * stride + column)
+            weight = splat(k[key])
+            low = fma(weight, load(row, 0), low)
+            high = fma(weight, load(row, LANES), high)
         rate = splat(beta) * key_scale
         new_low = (load(v, column) - low * kept * key_scale) * rate
         new_high = (load(v, column + LANES) - high * kept * key_scale) * rate
-        low, high = splat(0), splat(0)
+        # Second pass: decay the state, add the correction, and read it with the query.
+        low = splat(0)
+        high = splat(0)
         for key in range(op.key_size):
-            row, weight = at(state, key * stride + column), splat(k[key])
+            row = at(state, key * stride + column)
+            weight = splat(k[key])
             left = fma(weight, new_low, load(row, 0) * kept)
             right = fma(weight, new_high, load(row, LANES) * kept)
             store(row, 0, left)
             store(row, LANES, right)
-            low, high = fma(splat(q[key]), left, low), fma(splat(q[key]), right, high)
+            low = fma(splat(q[key]), left, low)
+            high = fma(splat(q[key]), right, high)
         store(v, column, low * query_scale)
         store(v, column + LANES, high * query_scale)
 
 
 @subroutine
 def _take_token(op: _Layer, row: int, key_head: int, scratch: Floats) -> None:
-    q, ba = _convolve(op, row, key_head, scratch), at(op.ba, row * op.ba_stride)
+    """Updates the states of a key head's value heads with one token, and writes its output."""
+    q = _convolve(op, row, key_head, scratch)
+    ba = at(op.ba, row * op.ba_stride)
     for member in range(op.group):
-        head, v = key_head * op.group + member, at(q, 2 * op.key_room + member * op.value_room)
+        head = key_head * op.group + member
+        v = at(q, 2 * op.key_room + member * op.value_room)
         a = ba[op.num_key_heads * op.group + head] + op.decay_bias[head]
+        # This form of softplus(a) cannot overflow.
         power = -op.decay[head] * (max(a, 0) + math.log1p(math.exp(-abs(a))))
         fade = math.exp(power) if power > -60 else 0.0  # Subnormal numbers are slow.
         state = at(q, op.width + member * op.key_size * (op.value_room + PANEL))
@@ -245,18 +306,23 @@ def _take_token(op: _Layer, row: int, key_head: int, scratch: Floats) -> None:
 
 
 def _recur(arguments: Cell[_Layer], thread: Floats) -> int:
-    op, scratch = arguments[0], scratch_of(thread)
+    """Runs a recurrent layer. A task is one sequence and one key head."""
+    op = arguments[0]
+    scratch = scratch_of(thread)
     step = op.step[0]
     num_floats = (op.conv_size + 1) * op.width + op.group * op.key_size * (op.value_room + PANEL)
     num_tasks = step.num_sequences * op.num_key_heads
     while take_task(thread, num_tasks):
         sequence, head = divmod(task_of(thread), op.num_key_heads)
-        first, stop = step.query_starts[sequence], step.query_starts[sequence + 1]
+        first = step.query_starts[sequence]
+        stop = step.query_starts[sequence + 1]
         for index in range(0, num_floats, LANES):
             store(scratch, index, splat(0))
         if step.positions[first] > 0:
-            _move_state(op, at(step.sources, sequence * step.num_lanes), head, scratch, False)
+            _move_state(
+                op, at(step.sources, sequence * step.blocks_per_state), head, scratch, False
+            )
         for row in range(first, stop):
             _take_token(op, row, head, scratch)
-        _move_state(op, at(step.targets, sequence * step.num_lanes), head, scratch, True)
+        _move_state(op, at(step.targets, sequence * step.blocks_per_state), head, scratch, True)
     return num_tasks

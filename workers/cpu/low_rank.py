@@ -36,12 +36,16 @@ from warmfleet.workers.cpu.tiles import each_height
 RANKS_AT_ONCE = 4
 
 
-class Changes(NamedTuple):
-    """One product's share of every slot. A part is one module's outputs within one vector."""
+class LoraOperands(NamedTuple):
+    """Holds every LoRA slot's factors for one product, and says which rows use which slot.
 
-    num_pairs: Longs
-    pairs: Ints
-    slots: Ints  # [rows]; negative for none
+    A product may stack several modules, such as q, k and v, and each has factors of its own. A part
+    is one module's outputs within one vector of the product's.
+    """
+
+    num_pairs: Longs  # [1]; 0 in a step without adapters
+    pairs: Ints  # [pairs, 2]: rows with the same adapter, which share its loads
+    lora_slots: Ints  # [rows]; negative for none
     run_lens: Ints  # [rows]: how many from here on have the same slot
     num_modules: int
     max_rank: int
@@ -50,57 +54,95 @@ class Changes(NamedTuple):
     downs: NDArray[Any]  # [slots, modules, max_rank, depth]
     lows: Floats  # [rows, modules, max_rank]: the rows, projected down
     first_parts: Ints  # [vectors + 1]
-    part_modules: Ints
+    part_modules: Ints  # [parts]
     ups: NDArray[Any]  # a slot has [parts, its largest rank, LANES], at its start
     ups_stride: int
 
 
-_INTS, _FLOATS = np.zeros(0, np.int32), np.zeros(0, np.float32)
-_NO_ROWS = np.zeros(1, np.int64), _INTS, _INTS, _INTS
-NO_CHANGES = Cell(Changes(*_NO_ROWS, 0, 0, _INTS, 0, _FLOATS, _FLOATS, _INTS, _INTS, _FLOATS, 0))
+_INTS = np.zeros(0, np.int32)
+_FLOATS = np.zeros(0, np.float32)
+NO_LORA = Cell(
+    LoraOperands(
+        num_pairs=np.zeros(1, np.int64),
+        pairs=_INTS,
+        lora_slots=_INTS,
+        run_lens=_INTS,
+        num_modules=0,
+        max_rank=0,
+        ranks=_INTS,
+        depth=0,
+        downs=_FLOATS,
+        lows=_FLOATS,
+        first_parts=_INTS,
+        part_modules=_INTS,
+        ups=_FLOATS,
+        ups_stride=0,
+    )
+)
 
 
 class _Down(NamedTuple):
-    changes: Cell[Changes]
+    """Holds the arguments of `_project_down`."""
+
+    lora: Cell[LoraOperands]
     x: NDArray[Any]
     x_stride: int
 
 
-def project_down(changes: Cell[Changes], x: NDArray[Any]) -> KernelCall:
-    """The padding of `x` must be finite."""
-    assert x.shape[1] >= changes[0].depth
-    return KernelCall(_project_down, _Down(changes, x, x.shape[1]))
+def project_down(lora: Cell[LoraOperands], x: NDArray[Any]) -> KernelCall:
+    """Returns the call that fills `lows` from `x`, whose padding must be finite."""
+    assert x.shape[1] >= lora[0].depth
+    return KernelCall(_project_down, _Down(lora, x, x.shape[1]))
 
 
 @subroutine
 def _four_ranks(
     x: NDArray[Any], y: NDArray[Any], downs: NDArray[Any], depth: int, low: Floats, high: Floats
 ) -> None:
-    """Rows `x` and `y` by four of `downs`, into `low` and `high`."""
+    """Multiplies the rows `x` and `y` by four rows of `downs`, into `low` and `high`."""
     x0 = x1 = x2 = x3 = y0 = y1 = y2 = y3 = splat(0)
     for k in range(0, depth, LANES):
-        first, second = load(x, k), load(y, k)
-        a, b = load(downs, k), load(downs, depth + k)
-        c, d = load(downs, 2 * depth + k), load(downs, 3 * depth + k)
-        x0, x1, x2, x3 = fma(first, a, x0), fma(first, b, x1), fma(first, c, x2), fma(first, d, x3)
-        y0, y1 = fma(second, a, y0), fma(second, b, y1)
-        y2, y3 = fma(second, c, y2), fma(second, d, y3)
-    low[0], low[1], low[2], low[3] = lane_sum(x0), lane_sum(x1), lane_sum(x2), lane_sum(x3)
-    high[0], high[1], high[2], high[3] = lane_sum(y0), lane_sum(y1), lane_sum(y2), lane_sum(y3)
+        first = load(x, k)
+        second = load(y, k)
+        a = load(downs, k)
+        b = load(downs, depth + k)
+        c = load(downs, 2 * depth + k)
+        d = load(downs, 3 * depth + k)
+        x0 = fma(first, a, x0)
+        x1 = fma(first, b, x1)
+        x2 = fma(first, c, x2)
+        x3 = fma(first, d, x3)
+        y0 = fma(second, a, y0)
+        y1 = fma(second, b, y1)
+        y2 = fma(second, c, y2)
+        y3 = fma(second, d, y3)
+    low[0] = lane_sum(x0)
+    low[1] = lane_sum(x1)
+    low[2] = lane_sum(x2)
+    low[3] = lane_sum(x3)
+    high[0] = lane_sum(y0)
+    high[1] = lane_sum(y1)
+    high[2] = lane_sum(y2)
+    high[3] = lane_sum(y3)
 
 
 def _project_down(arguments: Cell[_Down], thread: Floats) -> int:
+    """Projects rows down. A task is one pair of rows and one module."""
     op = arguments[0]
-    site = op.changes[0]
-    count, num_pairs = site.num_modules, site.num_pairs[0]
+    site = op.lora[0]
+    count = site.num_modules
+    num_pairs = site.num_pairs[0]
     num_tasks: int = num_pairs * count
     while take_task(thread, num_tasks):
-        pair, module = task_of(thread) // count, task_of(thread) % count
-        first, second = site.pairs[2 * pair], site.pairs[2 * pair + 1]
-        x, y = at(op.x, first * op.x_stride), at(op.x, second * op.x_stride)
-        slot = site.slots[first]
-        for k in range(0, site.ranks[slot * (count + 1) + module], RANKS_AT_ONCE):
-            downs = at(site.downs, ((slot * count + module) * site.max_rank + k) * site.depth)
+        pair = task_of(thread) // count
+        module = task_of(thread) % count
+        first = site.pairs[2 * pair]
+        second = site.pairs[2 * pair + 1]
+        x = at(op.x, first * op.x_stride)
+        y = at(op.x, second * op.x_stride)
+        lora_slot = site.lora_slots[first]
+        for k in range(0, site.ranks[lora_slot * (count + 1) + module], RANKS_AT_ONCE):
+            downs = at(site.downs, ((lora_slot * count + module) * site.max_rank + k) * site.depth)
             low = at(site.lows, (first * count + module) * site.max_rank + k)
             high = at(site.lows, (second * count + module) * site.max_rank + k)
             _four_ranks(x, y, downs, site.depth, low, high)
@@ -109,7 +151,10 @@ def _project_down(arguments: Cell[_Down], thread: Floats) -> int:
 
 @instruction(types.void, None, None, types.int64, None, types.int64, types.int64, types.int64)
 def _add_tile(builder: Any, sums: Pointer, low: Pointer, stride: Any, *rest: Any) -> None:
-    """`(sums, low, stride, ups, ahead, rank, rows)`: a vector of each row's sums += low @ ups."""
+    """Adds low @ ups to one vector of the sums of each of a few rows.
+
+    _add_tile(sums, low, stride, ups, ahead, rank, rows)
+    """
     ups, ahead, rank, num_rows = rest
     for height in each_height(builder, num_rows, TILE_ROWS):
         # Few rows would wait for each product before the next, so they keep several sums.
@@ -134,25 +179,26 @@ def _add_tile(builder: Any, sums: Pointer, low: Pointer, stride: Any, *rest: Any
 
 @subroutine
 def project_up(
-    changes: Cell[Changes], sums: Floats, first_row: int, num_rows: int, panel: int
+    lora: Cell[LoraOperands], sums: Floats, first_row: int, num_rows: int, panel: int
 ) -> None:
-    """Adds to `sums`, which is [rows, PANEL]."""
-    site = changes[0]
-    count, stride = site.num_modules, site.num_modules * site.max_rank
-    middle = site.first_parts[2 * panel + 1]
+    """Adds what each row's adapter contributes to one panel's `sums`, which is [rows, PANEL]."""
+    site = lora[0]
+    count = site.num_modules
+    stride = site.num_modules * site.max_rank
+    middle = site.first_parts[2 * panel + 1]  # the first part of the panel's second vector
     for part in range(site.first_parts[2 * panel], site.first_parts[2 * panel + 2]):
-        module, target, row = site.part_modules[part], at(sums, (part >= middle) * LANES), 0
+        module = site.part_modules[part]
+        target = at(sums, (part >= middle) * LANES)
+        row = 0
         lows = at(site.lows, first_row * stride + module * site.max_rank)
         while row < num_rows:
-            slot = site.slots[first_row + row]
+            lora_slot = site.lora_slots[first_row + row]
             height = min(site.run_lens[first_row + row], num_rows - row, TILE_ROWS)
-            if slot >= 0:
-                ranks = at(site.ranks, slot * (count + 1))
+            if lora_slot >= 0:
+                ranks = at(site.ranks, lora_slot * (count + 1))
                 size = ranks[count] * LANES
-                ups, low = (
-                    at(site.ups, slot * site.ups_stride + part * size),
-                    at(lows, row * stride),
-                )
+                ups = at(site.ups, lora_slot * site.ups_stride + part * size)
+                low = at(lows, row * stride)
                 # Each adapter is a stream of its own, which the hardware is slow to follow.
                 _add_tile(
                     at(target, row * PANEL), low, stride, ups, 2 * size, ranks[module], height

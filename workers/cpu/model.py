@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -26,24 +26,48 @@ from warmfleet.workers.cpu.packing import PackedMatrix
 from warmfleet.workers.cpu.products import Products
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.replacements import CpuHead
-from warmfleet.workers.cpu.rowwise import Change, change
+from warmfleet.workers.cpu.rowwise import Elementwise, elementwise
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS
 from warmfleet.workers.runner.plan import NO_ADAPTER, StepPlan
 
 
 class PoolMemory(NamedTuple):
+    """Holds the KV pool as the kernels address it."""
+
     blocks: NDArray[Any]  # [blocks, items], in the type of the keys and values
     block_size: int
     layout: BlockLayout
 
 
+class _CpuMixer(Protocol):
+    """Serves the layers whose mixers are of one kind, which share its view of each step."""
+
+    def prepare(self, plan: StepPlan, wanted: Ints) -> None:
+        """Takes from the plan what its kernels read, before the layers run."""
+
+
 class _Table(NamedTuple):
+    """Holds an embedding table, and the buffer that its rows are looked up into."""
+
     matrix: PackedMatrix
     scale: float
     out: Floats
 
 
+class _SharedAttention(NamedTuple):
+    """Holds what the attention layers of one shape share."""
+
+    calls: Attention
+    output: Input
+
+
 class CpuModel(Builder[Input]):
+    """Turns a family's calls into two programs: one for the layers, and one for the head.
+
+    The `Builder` methods run once, at the start, and append kernel calls that are bound to fixed
+    buffers. A step then only fills in its tokens and row counts, and runs the programs.
+    """
+
     def __init__(
         self,
         weights: Weights,
@@ -54,62 +78,76 @@ class CpuModel(Builder[Input]):
         peers: Peers | None,
         adapters: CpuAdapters | None = None,
     ) -> None:
-        self._config = config = weights.config
-        self._pool, self._max_num_rows = pool, max_num_rows
-        self._threads, self._peers, self._vocab_rows = threads, peers, weights.vocab_rows
-        self._adapters, self._item_bytes = adapters, np.dtype(COMPUTE_TYPES[dtype]).itemsize
-        self._slots: Ints | None = None  # of the step's tokens, if any has an adapter
+        config = weights.config
+        self._config = config
+        self._pool = pool
+        self._max_num_rows = max_num_rows
+        self._threads = threads
+        self._peers = peers
+        self._vocab_rows = weights.vocab_rows
+        self._adapters = adapters
+        self._item_bytes = np.dtype(COMPUTE_TYPES[dtype]).itemsize
+        self._lora_slots: Ints | None = None  # of the step's tokens, if any has an adapter
         # A program goes when its adapter leaves the slot, and the head's memory with it.
         self._adapter_heads: WeakKeyDictionary[CpuHead, Callable[[], None]] = WeakKeyDictionary()
         self._rounds = dtype == "bfloat16" and has_fast_products()
 
         # What changes at each step. Past its cache write, the last layer has only the wanted rows.
-        self._num_rows, self._num_wanted, self._num_logits = np.zeros((3, 1), np.int64)
+        self._num_rows = np.zeros(1, np.int64)
+        self._num_wanted = np.zeros(1, np.int64)
+        self._num_logits = np.zeros(1, np.int64)
         self._wanted = np.zeros(max_num_rows, np.int32)
 
         num_rows = max(max_num_rows, LOGIT_ROWS)
         self._products = Products(
-            self._num_rows, num_rows, config.norm_eps, COMPUTE_TYPES[dtype], self._rounds, adapters
+            self._num_rows,
+            num_rows,
+            eps=config.norm_eps,
+            dtype=COMPUTE_TYPES[dtype],
+            rounds=self._rounds,
+            adapters=adapters,
         )
         self._stream = self._products.buffer("stream", config.hidden_size)
         self._last_states = self._products.buffer("last states", config.hidden_size, LOGIT_ROWS)
         self._logits = activations(LOGIT_ROWS, len(self._vocab_rows))
         self._tables: list[_Table] = []  # the embedding first
-        self._attentions: dict[AttentionShape, tuple[Attention, Input]] = {}
+        self._attentions: dict[AttentionShape, _SharedAttention] = {}
         self._delta_net: DeltaStates | None = None
-        self._num_totals = 0
+        self._mixers: list[_CpuMixer] = []  # each of the two above
+        self._num_totals = 0  # buffers that `total` has filled since the last `add`
         weights.build(self)
 
     def forward(self, plan: StepPlan, wanted: Ints) -> None:
         """Writes the step's keys and values, and keeps the last states of the rows `wanted`."""
-        self._num_rows[0], self._num_wanted[0] = len(plan.token_ids), len(wanted)
+        self._num_rows[0] = len(plan.token_ids)
+        self._num_wanted[0] = len(wanted)
         self._wanted[: len(wanted)] = wanted
         if self._adapters:
-            self._slots = slots = plan.token_adapters()
-            self._adapters.all_rows.set(slots)
-            self._adapters.wanted_rows.set(None if slots is None else slots[wanted])
+            lora_slots = plan.token_adapters()
+            self._lora_slots = lora_slots
+            self._adapters.all_rows.set(lora_slots)
+            self._adapters.wanted_rows.set(None if lora_slots is None else lora_slots[wanted])
         self._embed_tokens(plan.token_ids)
-        for attention, _ in self._attentions.values():
-            attention.prepare(plan, wanted)
-        if self._delta_net is not None:
-            self._delta_net.prepare(plan)
+        for mixer in self._mixers:
+            mixer.prepare(plan, wanted)
         self._run_layers()
 
     def compute_logits(self, rows: Ints) -> Floats | None:
-        """For at most LOGIT_ROWS of the wanted rows; None on all ranks but the first.
+        """Returns the logits of at most LOGIT_ROWS wanted rows, or None on all ranks but 0.
 
         The result may be padded, and is valid until the next call.
         """
         heads = self._adapters.replacements.heads if self._adapters else {}
-        if not heads or self._slots is None:
+        if not heads or self._lora_slots is None:
             return self._logits_of(rows, self._run_head)
-        slots = self._slots[rows]
-        slots[~np.isin(slots, list(heads))] = NO_ADAPTER
+        lora_slots = self._lora_slots[rows]
+        lora_slots[~np.isin(lora_slots, list(heads))] = NO_ADAPTER
 
         # Each head runs on its own rows, and in the same order on all ranks.
         logits = None
-        for slot in np.unique(slots).tolist():
-            head, is_own = heads.get(slot), slots == slot
+        for lora_slot in np.unique(lora_slots).tolist():
+            head = heads.get(lora_slot)
+            is_own = lora_slots == lora_slot
             part = self._logits_of(rows[is_own], self._program_of(head) if head else self._run_head)
             if part is None:
                 continue
@@ -120,16 +158,32 @@ class CpuModel(Builder[Input]):
                 logits[is_own, head.num_tokens : self._config.vocab_size] = ABSENT_TOKEN_LOGIT
         return logits
 
+    def compute_hidden_states(self, rows: Ints) -> Floats:
+        """Returns [rows, hidden] after the final norm, for some of the wanted rows."""
+        states = self._stream_rows(rows)[:, : self._config.hidden_size]
+        weights = np.tile(self._final_norm, (len(rows), 1))
+        if self._adapters and self._lora_slots is not None:
+            for lora_slot, head in self._adapters.replacements.heads.items():
+                if head.norm is not None:
+                    weights[self._lora_slots[rows] == lora_slot] = head.norm
+        return _rms_normed(states, weights, self._config.norm_eps)
+
+    def _stream_rows(self, rows: Ints) -> Floats:
+        """Returns the last layer's output for wanted rows, which it has moved to the top."""
+        places = np.searchsorted(self._wanted[: self._num_wanted[0]], rows)
+        return self._stream.floats[places]
+
     def _program_of(self, head: CpuHead) -> Callable[[], None]:
+        """Returns the program of an adapter's own head, which is built at its first use."""
         if head not in self._adapter_heads:
             norm = self._final_norm if head.norm is None else head.norm
             self._adapter_heads[head] = self._head_program(norm, head.matrix or self._head_matrix)
         return self._adapter_heads[head]
 
     def _logits_of(self, rows: Ints, run_head: Callable[[], None]) -> Floats | None:
+        """Runs one head on these rows, and gathers the ranks' parts of the vocabulary."""
         self._num_logits[0] = len(rows)
-        places = np.searchsorted(self._wanted[: self._num_wanted[0]], rows)
-        self._last_states.floats[: len(rows)] = self._stream.floats[places]
+        self._last_states.floats[: len(rows)] = self._stream_rows(rows)
         run_head()
         logits = self._logits[: len(rows)]
         if self._peers is None:
@@ -137,22 +191,27 @@ class CpuModel(Builder[Input]):
         return self._peers.gather_columns(np.ascontiguousarray(logits[:, : len(self._vocab_rows)]))
 
     def _embed_tokens(self, token_ids: Tokens) -> None:
+        """Looks the tokens up in every table, and in their adapter's embedding if it has one."""
         for table in self._tables:
             self._look_up(table, token_ids, table.out[: len(token_ids)])
-        if self._adapters is None or self._slots is None:
+        if self._adapters is None or self._lora_slots is None:
             return
         embedding = self._tables[0]
-        for slot, matrix in sorted(self._adapters.replacements.embeddings.items()):
-            if len(rows := np.flatnonzero(self._slots == slot)):
+        for lora_slot, matrix in sorted(self._adapters.replacements.embeddings.items()):
+            rows = np.flatnonzero(self._lora_slots == lora_slot)
+            if len(rows):
                 own = np.zeros((len(rows), embedding.out.shape[1]), np.float32)
                 self._look_up(embedding._replace(matrix=matrix), token_ids[rows], own)
                 embedding.out[rows] = own
 
     def _look_up(self, table: _Table, token_ids: Tokens, out: Floats) -> None:
-        size, scale = table.matrix.depth, np.float32(table.scale)
+        """Writes the table's scaled row for each token to `out`."""
+        size = table.matrix.depth
+        scale = np.float32(table.scale)
         if self._peers is None:
             np.multiply(table.matrix.rows(token_ids), scale, out=out[:, :size])
             return
+        # Each rank has some rows of the table, and gives zeros for the other tokens.
         rows = token_ids - self._vocab_rows.start
         ours = (rows >= 0) & (rows < len(self._vocab_rows))
         out.fill(0)
@@ -160,32 +219,33 @@ class CpuModel(Builder[Input]):
         self._peers.all_reduce(out)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Input:
+        """Starts the residual stream with a table's rows."""
         self._add_table(table, scale, self._stream)
         return self._stream
 
     def layer_inputs(
         self, table: Matrix, scale: float, context: Product[Input], norm: Floats, eps: float
     ) -> Input:
-        width, count = table.shape[1], self._num_rows
+        """Adds the look-up and the product that make each layer's own embedding."""
+        width = table.shape[1]
+        count = self._num_rows
         inputs = self._products.buffer("layer inputs", width)
         self._add_table(table, scale, inputs)
         projected = self._products.into("context", context)
 
         def add_normed_context() -> None:
             runs = projected[: count[0], :width].reshape(count[0], -1, len(norm))
-            runs = runs / np.sqrt(np.square(runs).mean(2, keepdims=True) + np.float32(eps)) * norm
+            runs = _rms_normed(runs, norm, eps)
             inputs.floats[: count[0], :width] += runs.reshape(count[0], width)
 
         self._products.stages.append(add_normed_context)
         return inputs
 
     def attention(self, qkv: Product[Input], spec: AttentionSpec) -> Input:
-        shape, products, pool = replace(spec.shape, kv_layer=None), self._products, self._pool
-        if shape not in self._attentions:
-            sizes = (pool.blocks, pool.block_size, self._max_num_rows)
-            made = Attention(shape, self._config.norm_eps, *sizes, self._threads, self._rounds)
-            self._attentions[shape] = made, Input(made.output, self._rounds)
-        (attention, out), place = self._attentions[shape], pool.layout.places[spec.layer]
+        """Adds the calls of an attention mixer."""
+        products = self._products
+        attention, out = self._attention_of(spec.shape)
+        place = self._pool.layout.places[spec.layer]
         is_last = spec.layer == self._config.num_layers - 1
         projected = products.into("projected", qkv)
         norms = [products.offer_norm(weight) for weight in spec.head_norms or ()]
@@ -195,21 +255,30 @@ class CpuModel(Builder[Input]):
         return out
 
     def recurrent(self, qkvz: Product[Input], ba: Product[Input], spec: DeltaNetSpec) -> Input:
-        config, products, pool = self._config, self._products, self._pool
+        """Adds the calls of a recurrent mixer."""
+        config = self._config
+        products = self._products
+        pool = self._pool
         if self._delta_net is None:
             floats = pool.blocks.view(np.float32)
             self._delta_net = DeltaStates(floats, pool.layout.rows_per_block, config.norm_eps)
-        inputs = products.into("projected", qkvz), products.into("rates", ba)
+            self._mixers.append(self._delta_net)
+        projected = products.into("projected", qkvz)
+        rates = products.into("rates", ba)
         out = products.buffer("recalled", spec.shape.num_value_heads * spec.shape.value_size)
         first_row = config.first_state_row(spec.layer)
         norm = products.offer_norm(spec.norm)
-        products.stages.append(self._delta_net.call(spec, first_row, *inputs, out.floats, norm))
+        call = self._delta_net.call(spec, first_row, projected, rates, out.floats, norm)
+        products.stages.append(call)
         if spec.layer == config.num_layers - 1:
             self._keep_wanted_rows(out)
         return out
 
     def add(self, x: Input, *terms: Term[Input], scale: float = 1.0) -> Input:
-        products, first = self._products, terms[0]
+        """Adds the calls that add the terms to the stream."""
+        products = self._products
+        first = terms[0]
+        # A lone product adds itself to the stream, unless it must be summed over the ranks first.
         if len(terms) == 1 and scale == 1 and self._peers is None and not isinstance(first, Normed):
             products.write(first, x.floats, Finish.ADD)
         else:
@@ -219,7 +288,9 @@ class CpuModel(Builder[Input]):
         return x
 
     def total(self, *terms: Term[Input]) -> Input:
-        products, size = self._products, self._config.hidden_size
+        """Adds the calls that sum the terms into a buffer of their own."""
+        products = self._products
+        size = self._config.hidden_size
         self._num_totals += 1
         total = products.buffer(f"total {self._num_totals}", size)
         parts = [term for term in terms if not isinstance(term, Normed)]
@@ -231,42 +302,69 @@ class CpuModel(Builder[Input]):
         if not parts:
             products.norm(norms.pop(0), total.floats)
         for normed in norms:
-            products.norm(normed, term := products.buffer("term", size).floats)
-            self._add_to(total.floats, term)
+            addend = products.buffer("term", size).floats
+            products.norm(normed, addend)
+            self._add_to(total.floats, addend)
         return total
 
     def logits(self, x: Normed[Input], head: Matrix | None, soft_cap: float = 0.0) -> None:
-        self._run_layers = self._threads.program(self._products.stages)
+        """Ends the program of the layers, and builds that of the head."""
+        self._run_layers = self._threads.program(self._products.take_stages())
         self._head_matrix = self._tables[0].matrix if head is None else self._products.pack(head)
         # A plain array has no origin. An adapter's final norm is part of its head's program.
-        self._final_norm, self._soft_cap = np.asarray(x.weight), soft_cap
+        self._final_norm = np.asarray(x.weight)
+        self._soft_cap = soft_cap
         self._run_head = self._head_program(self._final_norm, self._head_matrix)
         if self._adapters:
-            rows, is_tied = self._vocab_rows, head is None
+            rows = self._vocab_rows
+            is_tied = head is None
             tables = Replaceable.of_family(self._config, rows, is_tied, self._item_bytes)
             self._adapters.replacements.offer_tables(tables, rows, x.weight)
 
     def _head_program(self, norm: Floats, matrix: PackedMatrix) -> Callable[[], None]:
         """Returns a program of its own, over the rows that `_logits_of` has gathered."""
-        products, out, soft_cap = self._products, self._logits, self._soft_cap
-        products.stages, products.rows = [], self._num_logits
+        products = self._products
+        out = self._logits
+        soft_cap = self._soft_cap
+        products.rows = self._num_logits
         normed = products.feed(Normed(self._last_states, norm), matrix)
         products.stages.append(linear(products.rows, normed, matrix, out))
         if soft_cap:
             width = len(self._vocab_rows)
-            products.stages.append(change(products.rows, Change.CAP, out, width, out, soft_cap))
-        stages, products.stages = products.stages, []
-        return self._threads.program(stages)
+            products.stages.append(
+                elementwise(products.rows, Elementwise.CAP, out, width, out, soft_cap)
+            )
+        return self._threads.program(products.take_stages())
+
+    def _attention_of(self, shape: AttentionShape) -> _SharedAttention:
+        """Returns what the layers of this shape share, which the first of them makes."""
+        shape = replace(shape, kv_layer=None)  # Whose keys a layer reads makes no difference here.
+        if shape not in self._attentions:
+            attention = Attention(
+                shape,
+                eps=self._config.norm_eps,
+                pool=self._pool.blocks,
+                block_size=self._pool.block_size,
+                max_num_rows=self._max_num_rows,
+                threads=self._threads,
+                in_bfloat16=self._rounds,
+            )
+            output = Input(attention.output, self._rounds)
+            self._attentions[shape] = _SharedAttention(attention, output)
+            self._mixers.append(attention)
+        return self._attentions[shape]
 
     def _add_table(self, table: Matrix, scale: float, out: Input) -> None:
         floats = table if table.scales is None else Matrix(table.float32())
         self._tables.append(_Table(self._products.pack(floats), scale, out.floats))
 
     def _add_to(self, x: Floats, other: Floats, scale: float = 1.0) -> None:
-        products, size = self._products, self._config.hidden_size
-        products.stages.append(change(products.rows, Change.ADD, x, size, other, scale))
+        products = self._products
+        size = self._config.hidden_size
+        products.stages.append(elementwise(products.rows, Elementwise.ADD, x, size, other, scale))
 
     def _sum_over_ranks(self, peers: Peers, part: Floats) -> None:
+        """Adds a stage that sums the ranks' parts. It returns to Python, for the collective."""
         count = self._products.rows
 
         def sum_over_ranks() -> None:
@@ -276,8 +374,10 @@ class CpuModel(Builder[Input]):
         self._products.stages.append(sum_over_ranks)
 
     def _keep_wanted_rows(self, mixed: Input) -> None:
+        """Makes all later calls run on the wanted rows alone, which a stage moves to the top."""
         buffers = [mixed.floats, *(table.out for table in self._tables)]
-        wanted, count = self._wanted, self._num_wanted
+        wanted = self._wanted
+        count = self._num_wanted
 
         def move_wanted_rows_to_the_top() -> None:
             for buffer in buffers:
@@ -288,3 +388,9 @@ class CpuModel(Builder[Input]):
         if self._adapters:
             self._adapters.rows = self._adapters.wanted_rows
         self._products.forget_norm()
+
+
+def _rms_normed(x: Floats, weight: Floats, eps: float) -> Floats:
+    """Returns the RMS norm of `x` along its last axis."""
+    normed: Floats = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + np.float32(eps)) * weight
+    return normed

@@ -22,12 +22,13 @@ from warmfleet.workers.cpu.machine import (
 )
 from warmfleet.workers.cpu.quantized import Code
 
-_LEAST_GROUP, MAX_GROUP = 8, 128
+_LEAST_GROUP = 8
+MAX_GROUP = 128
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
-    """One matrix, or one for each expert, padded with zeros.
+    """Holds one matrix, or one for each expert, as panels padded with zeros.
 
     Of floats, `panels[e, p, k, n, j]` is `matrix[e][p * PANEL + n, k * pair + j]`. `pair` is 2 for
     bfloat16, where a shift and a mask widen two rows from one load, and else 1. Of codes,
@@ -42,10 +43,11 @@ class PackedMatrix:
 
     @property
     def width(self) -> int:
+        """The number of outputs, padding included."""
         return int(self.panels.shape[1]) * PANEL
 
     def rows(self, indices: Ints) -> Floats:
-        """Of a matrix of floats, so that an embedding table that is also the head is kept once."""
+        """Reads rows of a matrix of floats, so that a tied embedding table is kept only once."""
         panels = self.panels[0]
         words = panels.view(f"u{panels[0, 0, 0].nbytes}")[..., 0]  # a pair moves as one
         rows = np.ascontiguousarray(words[indices // PANEL, :, indices % PANEL])
@@ -55,27 +57,33 @@ class PackedMatrix:
 
 
 def pack(matrices: Sequence[Matrix], arena: Arena, wide: DTypeLike = np.float32) -> PackedMatrix:
-    """They have one shape. Weights that are float32, or have to be widened, become `wide`."""
+    """Packs matrices of one shape. Weights that are float32, or must be widened, become `wide`."""
     return _pack(matrices, matrices, len(matrices[0].values), arena, wide)
 
 
 def pack_gated(
     gates: Sequence[Matrix], ups: Sequence[Matrix], arena: Arena, wide: DTypeLike = np.float32
 ) -> PackedMatrix:
-    """A panel holds LANES outputs of a gate, then the same of its `up`, with which it can stack."""
+    """Packs each gate with its `up`, so that one product gives both. The two must be stackable.
+
+    A panel holds LANES outputs of the gate, and then the same outputs of the `up`.
+    """
     rows = gated_rows(len(gates[0].values))
     joined = (stack(pair).rows(rows) for pair in zip(gates, ups, strict=True))
     return _pack(gates, joined, len(rows), arena, wide)
 
 
 def gated_rows(num_outputs: int) -> Ints:
-    """Where `pack_gated` takes each output from, with the gate's first. Padding repeats one."""
+    """Returns the row of the stacked gate and `up` that each output of `pack_gated` comes from.
+
+    Padding repeats the last row.
+    """
     rows = np.minimum(np.arange(round_up(num_outputs, LANES), dtype=np.int32), num_outputs - 1)
     return np.hstack([rows.reshape(-1, LANES), rows.reshape(-1, LANES) + num_outputs]).ravel()
 
 
 def pack_vector(vector: Floats) -> Floats:
-    """The last axis is padded with zeros to whole panels."""
+    """Returns an aligned copy whose last axis is padded with zeros to whole panels."""
     packed: Floats = aligned_zeros((*vector.shape[:-1], round_up(vector.shape[-1], PANEL)))
     packed[..., : vector.shape[-1]] = vector
     return packed
@@ -84,47 +92,82 @@ def pack_vector(vector: Floats) -> Floats:
 def _pack(
     models: Sequence[Matrix], matrices: Iterable[Matrix], width: int, arena: Arena, wide: DTypeLike
 ) -> PackedMatrix:
-    """`matrices` are made one at a time, and have the columns and the forms of `models`."""
-    shape = (len(models), -(-width // PANEL))
-    codes = {_code_of(each) for each in models}
-    if len(codes) > 1 or (code := codes.pop()) is None:
-        stored = {each.values.dtype for each in models}
-        dtype = stored.pop() if len(stored) == 1 else None
-        dtype = np.dtype(dtype if dtype in (bfloat16, np.float16) else wide)
-        dtype = np.dtype(np.float32) if dtype == np.float16 and not HAS_FLOAT16 else dtype
-        depth, pair = round_up(models[0].shape[1], DEPTH_STEP), 1 + (dtype == bfloat16)
-        panels = arena.zeros((*shape, depth // pair, PANEL, pair), np.uint16 if pair > 1 else dtype)
-        for target, matrix in zip(panels, matrices, strict=True):
-            values = matrix.values if matrix.values.dtype == dtype else matrix.float32()
-            word = f"u{pair * dtype.itemsize}"
-            words = _padded(values.astype(dtype, copy=False), depth).view(word)
-            target.view(word)[..., 0] = words.reshape(shape[1], PANEL, -1).transpose(0, 2, 1)
-        return PackedMatrix(panels, depth)
+    """Packs `matrices`, which have `width` outputs, and the columns and formats of `models`.
 
+    They are made one at a time, so that no more than one is in memory unpacked.
+    """
+    num_panels = -(-width // PANEL)
+    codes = {_code_of(each) for each in models}
+    code = codes.pop() if len(codes) == 1 else None
+    if code is None:
+        return _pack_floats(models, matrices, num_panels, arena, _packed_dtype(models, wide))
+    return _pack_codes(models, matrices, num_panels, arena, code)
+
+
+def _packed_dtype(models: Sequence[Matrix], wide: DTypeLike) -> np.dtype:
+    """Returns the 16-bit type that all the matrices are stored in, or else `wide`."""
+    stored = {each.values.dtype for each in models}
+    dtype = np.dtype(wide)
+    if len(stored) == 1 and models[0].values.dtype in (bfloat16, np.float16):
+        dtype = models[0].values.dtype
+    if dtype == np.float16 and not HAS_FLOAT16:
+        return np.dtype(np.float32)
+    return dtype
+
+
+def _pack_floats(
+    models: Sequence[Matrix],
+    matrices: Iterable[Matrix],
+    num_panels: int,
+    arena: Arena,
+    dtype: np.dtype,
+) -> PackedMatrix:
+    depth = round_up(models[0].shape[1], DEPTH_STEP)
+    pair = 2 if dtype == bfloat16 else 1
+    shape = (len(models), num_panels, depth // pair, PANEL, pair)
+    panels = arena.zeros(shape, np.uint16 if dtype == bfloat16 else dtype)
+    word = f"u{pair * dtype.itemsize}"  # A pair moves as one.
+    for target, matrix in zip(panels, matrices, strict=True):
+        values = matrix.values if matrix.values.dtype == dtype else matrix.float32()
+        words = _padded(values.astype(dtype, copy=False), depth).view(word)
+        target.view(word)[..., 0] = words.reshape(num_panels, PANEL, -1).transpose(0, 2, 1)
+    return PackedMatrix(panels, depth)
+
+
+def _pack_codes(
+    models: Sequence[Matrix], matrices: Iterable[Matrix], num_panels: int, arena: Arena, code: Code
+) -> PackedMatrix:
     depth = round_up(max(map(_num_columns, models)), _LEAST_GROUP)
+    # A packed group has one scale, so it must lie within a group of every matrix.
     group = math.gcd(MAX_GROUP, depth, *map(_group_of, models))
     group_words = code.scale_words + group * code.bits // 32 * PANEL
-    panels = arena.zeros((*shape, depth // group, group_words), np.uint32)
+    panels = arena.zeros((len(models), num_panels, depth // group, group_words), np.uint32)
     orders = np.zeros((len(models), depth), np.int32)
     for target, order, matrix in zip(panels, orders, matrices, strict=True):
         _fill_groups(target, matrix, code, group)
         count = _num_columns(matrix)
         order[:count] = np.arange(count) if matrix.order is None else matrix.order
     is_ordered = any(each.order is not None for each in models)
-    return PackedMatrix(panels, depth, code, group, orders if is_ordered else None)
+    return PackedMatrix(
+        panels, depth, code=code, group=group, orders=orders if is_ordered else None
+    )
 
 
 def _num_columns(matrix: Matrix) -> int:
-    return int(matrix.values.shape[1]) * (1 + matrix.is_4bit)
+    per_item = 2 if matrix.is_4bit else 1
+    return int(matrix.values.shape[1]) * per_item
 
 
 def _group_of(matrix: Matrix) -> int:
-    """0 where a row has one scale."""
+    """Returns how many columns share a scale, or 0 where a row has only one."""
     return matrix.group if matrix.group < _num_columns(matrix) else 0
 
 
 def _code_of(matrix: Matrix) -> Code | None:
-    """None for floats, and for groups so odd that they do not fill words."""
+    """Returns the kernel's format for the matrix, or None if it is to be packed as floats.
+
+    Groups so odd that they do not fill words have no format.
+    """
     if matrix.scales is None or _group_of(matrix) % _LEAST_GROUP:
         return None
     if not matrix.is_4bit:
@@ -135,8 +178,10 @@ def _code_of(matrix: Matrix) -> Code | None:
 
 
 def _fill_groups(panels: NDArray[np.uint32], matrix: Matrix, code: Code, group: int) -> None:
+    """Writes one quantized matrix's scales and codes into `panels` [panels, groups, words]."""
     assert matrix.scales is not None
-    (num_panels, num_groups, _), (height, num_bytes) = panels.shape, matrix.values.shape
+    num_panels, num_groups, _ = panels.shape
+    height, num_bytes = matrix.values.shape
     codes = _padded(matrix.values.view(np.uint8), num_groups * group * code.bits // 8)
     scales = matrix.scales.reshape(height, -1)
     # Groups past a matrix's own take its last one's scale.
@@ -146,8 +191,9 @@ def _fill_groups(panels: NDArray[np.uint32], matrix: Matrix, code: Code, group: 
     scales = scales.view(np.uint8) if code is Code.MXFP4 else scales.astype("f4").view(np.uint32)
     if matrix.zeros is not None:
         zeros = matrix.zeros.reshape(height, -1).take(owners, 1)
+        # The zero point takes the place of the scale's last four bits.
         scales = scales & ~np.uint32(15) | zeros
-        if num_bytes < codes.shape[1]:
+        if num_bytes < codes.shape[1]:  # Padding gets the zero point, so that it weighs 0.
             codes[:height, num_bytes:] = zeros[:, -1:] * np.uint8(0x11)
     heads = _padded(scales, num_groups).reshape(num_panels, PANEL, num_groups).transpose(0, 2, 1)
     panels[..., : code.scale_words] = np.ascontiguousarray(heads).view(np.uint32)
@@ -156,7 +202,8 @@ def _fill_groups(panels: NDArray[np.uint32], matrix: Matrix, code: Code, group: 
 
 
 def _padded(values: NDArray[Any], num_columns: int) -> NDArray[Any]:
-    """Contiguous, in whole panels."""
-    rows, columns = -len(values) % PANEL, num_columns - values.shape[1]
+    """Returns the values as a contiguous array of whole panels and `num_columns` columns."""
+    rows = -len(values) % PANEL
+    columns = num_columns - values.shape[1]
     padded = np.pad(values, ((0, rows), (0, columns))) if rows or columns else values
     return np.ascontiguousarray(padded)

@@ -1,5 +1,6 @@
 """Packs weights, and lists the kernel calls of products, MLPs and mixtures of experts."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,16 +14,18 @@ from warmfleet.workers.cpu.bfloat16 import Input
 from warmfleet.workers.cpu.experts import ExpertChooser
 from warmfleet.workers.cpu.linear import ExpertRows, Finish, block_rows, linear
 from warmfleet.workers.cpu.lora_slots import CpuAdapters
-from warmfleet.workers.cpu.low_rank import NO_CHANGES
+from warmfleet.workers.cpu.low_rank import NO_LORA
 from warmfleet.workers.cpu.machine import Arena, activations
 from warmfleet.workers.cpu.packing import PackedMatrix, gated_rows, pack, pack_gated, pack_vector
 from warmfleet.workers.cpu.program import Cell, Stage
-from warmfleet.workers.cpu.replaced_norms import NOT_REPLACED, SlotWeights
-from warmfleet.workers.cpu.rowwise import rms_norm
+from warmfleet.workers.cpu.rowwise import NOT_REPLACED, ReplacedNorm, rms_norm
 
 
 class Products:
-    """Calls go to `stages`, and are over the first `rows[0]` rows. All layers share the buffers."""
+    """Appends kernel calls to `stages`, each over the first `rows[0]` rows of its buffers.
+
+    Layers run one after the other, so they all share the buffers.
+    """
 
     def __init__(
         self,
@@ -35,36 +38,51 @@ class Products:
     ) -> None:
         self.stages: list[Stage] = []
         self.rows = rows
-        self._max_num_rows, self._eps, self._dtype, self._rounds = max_num_rows, eps, dtype, rounds
-        self._arena, self._adapters = Arena(), adapters
+        self._max_num_rows = max_num_rows
+        self._eps = eps
+        self._dtype = dtype
+        self._rounds = rounds
+        self._arena = Arena()
+        self._adapters = adapters
         self._buffers: dict[tuple[str, int, int], Input] = {}
         self._routers: dict[tuple[int, int], ExpertChooser] = {}
         self._last_norm: tuple[Normed[Input], NDArray[Any]] | None = None
 
+    def take_stages(self) -> list[Stage]:
+        """Returns the stages so far, and starts a new list."""
+        stages = self.stages
+        self.stages = []
+        return stages
+
     def buffer(self, use: str, width: int, num_rows: int = 0) -> Input:
-        key = (use, width, num_rows or self._max_num_rows)
+        """Returns the buffer of this name and size. By default it has a row for each token."""
+        num_rows = num_rows or self._max_num_rows
+        key = (use, width, num_rows)
         if key not in self._buffers:
-            self._buffers[key] = Input(activations(key[2], width), self._rounds)
+            self._buffers[key] = Input(activations(num_rows, width), self._rounds)
         return self._buffers[key]
 
     def pack(self, *matrices: Matrix) -> PackedMatrix:
-        """A 16-bit dtype narrows float32 weights. Narrower ones stay as they are."""
+        """Packs matrices. A 16-bit dtype narrows float32 weights, and leaves narrower ones be."""
         return pack(matrices, self._arena, self._dtype)
 
     def norm(self, x: Normed[Input], out: NDArray[Any]) -> None:
-        weight, size = pack_vector(x.weight), len(x.weight)
+        """Adds the call that writes an RMS norm to `out`."""
+        weight = pack_vector(x.weight)
+        size = len(x.weight)
         replaced = self.offer_norm(x.weight)
         self.stages.append(rms_norm(self.rows, x.x.floats, weight, out, size, self._eps, replaced))
 
-    def offer_norm(self, weight: Floats) -> Cell[SlotWeights]:
+    def offer_norm(self, weight: Floats) -> Cell[ReplacedNorm]:
         """Lets adapters replace a norm's weight, if it has an origin."""
         return self._adapters.offer_norm(weight) if self._adapters else NOT_REPLACED
 
     def forget_norm(self) -> None:
-        """Until this is called, products of one `Normed` in a row compute it once."""
+        """Makes the next product compute its norm anew, since the stream or the rows changed."""
         self._last_norm = None
 
     def into(self, use: str, product: Product[Input]) -> Floats:
+        """Adds a product that is written to the buffer named `use`, and returns that."""
         out = self.buffer(use, product.matrix.shape[0]).floats
         self.write(product, out)
         return out
@@ -72,20 +90,27 @@ class Products:
     def write(
         self, term: Product[Input] | Mixture[Input], out: Floats, finish: Finish = Finish.SET
     ) -> None:
+        """Adds the calls that write a product or a mixture to `out`, or add it there."""
         if isinstance(term, Mixture):
             self._mix(term, out, finish == Finish.ADD)
             return
-        matrix, bias = self.pack(term.matrix), _biases([Linear(term.matrix, term.bias)])
+        matrix = self.pack(term.matrix)
+        bias = _biases([Linear(term.matrix, term.bias)])
         x = self.feed(term.x, matrix)
         assert x is not out
-        self._multiply(term.matrix.origin, x, matrix, out, finish, bias)
+        self._multiply(term.matrix.origin, x, matrix, out, finish, bias=bias)
 
     def feed(
         self, x: Input | Normed[Input] | Gated[Input] | GatedInput[Input], matrix: PackedMatrix
     ) -> NDArray[Any]:
-        """Has `x` written in the type that `matrix` multiplies fastest, and returns where."""
+        """Adds the calls that write `x` in the type that `matrix` multiplies fastest.
+
+        Returns the array that they write.
+        """
         if isinstance(x, Normed):
-            out, last = self.buffer("normed", len(x.weight)).to(matrix), self._last_norm
+            out = self.buffer("normed", len(x.weight)).to(matrix)
+            last = self._last_norm
+            # Products that follow each other often read one norm, which is then computed once.
             if last is None or last[0] is not x or last[1] is not out:
                 self.norm(x, out)
                 self._last_norm = x, out
@@ -93,8 +118,10 @@ class Products:
             out = self.buffer("inner", x.gate.matrix.shape[0]).to(matrix)
             self._gate(x.x, [x.gate], [x.up], x.activation, out)
         elif isinstance(x, GatedInput):
-            out, gate = self.buffer("inner", len(x.columns)).to(matrix), self.pack(x.gate)
-            source, ups = self.feed(x.x, gate), x.inputs.floats[:, x.columns.start :]
+            out = self.buffer("inner", len(x.columns)).to(matrix)
+            gate = self.pack(x.gate)
+            source = self.feed(x.x, gate)
+            ups = x.inputs.floats[:, x.columns.start :]
             self._multiply(
                 x.gate.origin, source, gate, out, Finish.GATE, activation=x.activation, ups=ups
             )
@@ -104,14 +131,24 @@ class Products:
         return out
 
     def _multiply(
-        self, origin: Provenance | None, x: NDArray[Any], *rest: Any, **more: Any
+        self,
+        origin: Provenance | None,
+        x: NDArray[Any],
+        matrix: PackedMatrix,
+        out: NDArray[Any],
+        finish: Finish,
+        *,
+        groups: ExpertRows | None = None,
+        **options: Any,
     ) -> None:
-        """`linear`, with each row's adapter. Experts have none."""
-        changes = NO_CHANGES
-        if self._adapters and origin and not more.get("groups"):
-            project_down, changes = self._adapters.add(origin, x)
+        """Adds a `linear` call, with each row's adapter. Experts have no adapters."""
+        lora = NO_LORA
+        if self._adapters and origin and groups is None:
+            project_down, lora = self._adapters.add(origin, x)
             self.stages.append(project_down)
-        self.stages.append(linear(self.rows, x, *rest, **more, changes=changes))
+        self.stages.append(
+            linear(self.rows, x, matrix, out, finish, groups=groups, lora=lora, **options)
+        )
 
     def _gate(
         self,
@@ -122,62 +159,81 @@ class Products:
         out: NDArray[Any],
         groups: ExpertRows | None = None,
     ) -> None:
-        """One product where gate and up have one form, and else two."""
+        """Adds the first half of an MLP, or of each expert's.
 
-        def multiply(
-            origin: Provenance | None, matrix: PackedMatrix, *rest: Any, **more: Any
-        ) -> None:
-            source = self.feed(x, matrix)
-            self._multiply(
-                origin, source, matrix, *rest, activation=activation, groups=groups, **more
-            )
+        That is one product where gate and up are stored in one format, and else two.
+        """
+        multiply = functools.partial(self._multiply, activation=activation, groups=groups)
+        gate_matrices = [each.matrix for each in gates]
+        up_matrices = [each.matrix for each in ups]
+        width = gate_matrices[0].shape[0]
+        if all(map(can_stack, zip(gate_matrices, up_matrices, strict=True))):
+            order = gated_rows(width)
+            origin = origin_of([gate_matrices[0], up_matrices[0]])
+            if origin is not None:
+                origin = origin.take(order)
+            both = pack_gated(gate_matrices, up_matrices, self._arena, self._dtype)
+            bias = _biases(gates, ups, columns=order)
+            multiply(origin, self.feed(x, both), both, out, Finish.GATE_PAIRS, bias=bias)
+            return
 
-        left, right = ([each.matrix for each in side] for side in (gates, ups))
-        width = left[0].shape[0]
-        if all(map(can_stack, zip(left, right, strict=True))):
-            bias = _biases(gates, ups, columns=gated_rows(width))
-            both = origin_of([left[0], right[0]])
-            paired = pack_gated(left, right, self._arena, self._dtype)
-            multiply(both and both.take(gated_rows(width)), paired, out, Finish.GATE_PAIRS, bias)
-        else:
-            held = self.buffer("ups", width, len(out) if groups else 0).floats
-            multiply(right[0].origin, self.pack(*right), held, Finish.SET, _biases(ups))
-            multiply(left[0].origin, self.pack(*left), out, Finish.GATE, _biases(gates), ups=held)
+        held = self.buffer("ups", width, len(out) if groups else 0).floats
+        up = self.pack(*up_matrices)
+        multiply(up_matrices[0].origin, self.feed(x, up), up, held, Finish.SET, bias=_biases(ups))
+        gate = self.pack(*gate_matrices)
+        source = self.feed(x, gate)
+        origin = gate_matrices[0].origin
+        multiply(origin, source, gate, out, Finish.GATE, bias=_biases(gates), ups=held)
 
     def _mix(self, mixture: Mixture[Input], out: Floats, adds: bool) -> None:
-        x, routing, experts = mixture.x, mixture.routing, mixture.experts
+        """Adds a mixture of experts: route, run the experts on their groups of rows, combine."""
+        experts = mixture.experts
         downs = [each.down for each in experts]
-        (width, size), down = downs[0].matrix.shape, self.pack(*(each.matrix for each in downs))
-        key = (len(experts), routing.per_token)
-        if key not in self._routers:
-            self._routers[key] = ExpertChooser(
-                *key, self._max_num_rows, block_rows(max(width, size))
-            )
-        router, scores = self._routers[key], self.into("scores", routing.scores)
-        calls, groups = router.route(self.rows, scores, routing.renormalizes, routing.scales)
+        hidden_size, inner_size = downs[0].matrix.shape
+        down = self.pack(*(each.matrix for each in downs))
+
+        router = self._router_for(mixture, max_depth=max(hidden_size, inner_size))
+        scores = self.into("scores", mixture.routing.scores)
+        calls, groups = router.route(self.rows, scores, mixture.routing)
         self.stages += calls
 
-        inner = self.buffer("inner", size, router.num_choices).to(down)
-        results = self.buffer("results", width, router.num_choices).floats
-        gates, ups = [each.gate for each in experts], [each.up for each in experts]
-        self._gate(x, gates, ups, experts[0].activation, inner, groups)
-        groups = groups._replace(sources=None)
+        # Both buffers have a row for each choice of an expert, grouped by expert.
+        inner = self.buffer("inner", inner_size, router.num_choices).to(down)
+        results = self.buffer("results", hidden_size, router.num_choices).floats
+        gates = [each.gate for each in experts]
+        ups = [each.up for each in experts]
+        self._gate(mixture.x, gates, ups, experts[0].activation, inner, groups)
+        in_place = groups._replace(sources=None)
         self.stages.append(
-            linear(self.rows, inner, down, results, bias=_biases(downs), groups=groups)
+            linear(self.rows, inner, down, results, bias=_biases(downs), groups=in_place)
         )
 
-        shared = None
-        if (mlp := mixture.shared) is not None:
-            assert mixture.shared_gate is not None
-            shared = (
-                self.into("shared", Product(Gated(x, mlp.gate, mlp.up, mlp.activation), *mlp.down)),
-                self.into("scores", Product(x, mixture.shared_gate)),
+        shared = self._run_shared_expert(mixture)
+        self.stages.append(router.combine(self.rows, results, out, hidden_size, adds, shared))
+
+    def _router_for(self, mixture: Mixture[Input], max_depth: int) -> ExpertChooser:
+        """Returns the chooser that all layers with these numbers of experts share."""
+        num_experts = len(mixture.experts)
+        per_token = mixture.routing.per_token
+        if (num_experts, per_token) not in self._routers:
+            self._routers[num_experts, per_token] = ExpertChooser(
+                num_experts, per_token, self._max_num_rows, block_rows(max_depth)
             )
-        self.stages.append(router.combine(self.rows, results, out, width, adds, shared))
+        return self._routers[num_experts, per_token]
+
+    def _run_shared_expert(self, mixture: Mixture[Input]) -> tuple[Floats, Floats] | None:
+        """Adds the shared expert, if there is one. Returns its result and its gate's logit."""
+        mlp = mixture.shared
+        if mlp is None:
+            return None
+        assert mixture.shared_gate is not None
+        gated = Gated(mixture.x, mlp.gate, mlp.up, mlp.activation)
+        result = self.into("shared", Product(gated, mlp.down.matrix, mlp.down.bias))
+        return result, self.into("scores", Product(mixture.x, mixture.shared_gate))
 
 
 def _biases(*sides: Sequence[Linear], columns: Any = slice(None)) -> Floats | None:
-    """A row for each expert, of `columns` from the biases of all `sides`."""
+    """Returns the biases of all `sides` next to each other, [experts, `columns`], or None."""
     if sides[0][0].bias is None:
         return None
     rows: list[Any] = [[each.bias for each in side] for side in sides]

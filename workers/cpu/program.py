@@ -27,29 +27,33 @@ from warmfleet.workers.cpu.machine import aligned_zeros, round_up
 from warmfleet.workers.cpu.simd import FLOAT16
 from warmfleet.workers.cpu.tasks import HEADER_FLOATS, LINE, Schedule, work
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _T = TypeVar("_T", bound=tuple[Any, ...])
 _THREAD = types.CPointer(types.float32)
 
 
 def _kind(field: Any) -> Any:
+    """Returns what must stay the same about a field for its compiled code to stay valid."""
     if isinstance(field, np.ndarray):
         return field.dtype
-    return Cell if isinstance(field, Cell) else float if isinstance(field, float) else int
+    if isinstance(field, Cell):
+        return Cell
+    return float if isinstance(field, float) else int
 
 
 def _numba_type(field: Any) -> Any:
+    """Returns the type as which compiled code sees a field."""
     if isinstance(field, np.ndarray):
-        return types.CPointer(
-            FLOAT16 if field.dtype == np.float16 else numba.from_dtype(field.dtype)
-        )
+        element = FLOAT16 if field.dtype == np.float16 else numba.from_dtype(field.dtype)
+        return types.CPointer(element)
     if isinstance(field, Cell):
         return field.numba_type
     return types.float64 if isinstance(field, float) else types.int64
 
 
 def _word(field: Any) -> Any:
+    """Returns the eight bytes' worth that stands for a field: a number or an address."""
     if isinstance(field, np.ndarray):
         assert field.flags.c_contiguous
         return field.ctypes.data
@@ -57,7 +61,7 @@ def _word(field: Any) -> Any:
 
 
 class Cell(Generic[_T]):
-    """A named tuple laid out for compiled code, which reads it as `cell[0]`.
+    """Lays a named tuple out for compiled code, which reads it as `cell[0]`.
 
     It keeps its arrays alive. A cell inside a kernel's arguments holds what changes at each step.
     """
@@ -72,6 +76,7 @@ class Cell(Generic[_T]):
         self.set(value)
 
     def set(self, value: _T) -> None:
+        """Replaces the tuple with one of the same types. No kernel may be reading it."""
         assert [_kind(field) for field in value] == self._kinds
         struct.pack_into(self._format, self._words.data, 0, *map(_word, value))
         self._value = value
@@ -86,7 +91,7 @@ def _compile(function: Callable[..., int], *parameters: Any) -> Any:
 
 
 class KernelCall:
-    """A kernel, compiled for and bound to its arguments, and the scratch that a thread needs."""
+    """Binds a kernel to its arguments, compiles it for them, and notes a thread's scratch."""
 
     def __init__(
         self,
@@ -101,7 +106,7 @@ class KernelCall:
 
 
 def _openmp_libraries() -> Iterator[str]:
-    """torch's own comes first, so that a process that also uses torch has one thread pool."""
+    """Yields OpenMP libraries to try. torch's is first, so that a process has one thread pool."""
     torch = importlib.util.find_spec("torch")
     if torch is not None and torch.origin is not None:
         for pattern in ("torch/lib/lib*omp[.-]*", "torch.libs/libgomp*"):
@@ -111,13 +116,14 @@ def _openmp_libraries() -> Iterator[str]:
 
 @functools.cache
 def _openmp_parallel() -> Any:
+    """Returns OpenMP's call that runs a function on several threads, or None if there is none."""
     for library in _openmp_libraries():
         with contextlib.suppress(OSError, AttributeError):
             parallel = ctypes.CDLL(library).GOMP_parallel
             parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
             parallel.restype = None
             return parallel
-    logger.warning("No OpenMP library was found, so the model runs on one thread. Install libgomp.")
+    _log.warning("No OpenMP library was found, so the model runs on one thread. Install libgomp.")
     return None
 
 
@@ -125,21 +131,24 @@ Stage = KernelCall | Callable[[], None]
 
 
 class Threads:
-    """Threads that run one program at a time. `num_threads` may change between programs."""
+    """Runs one program at a time on several threads. `num_threads` may change in between."""
 
     def __init__(self, num_threads: int) -> None:
         self.max_threads = max(num_threads, os.cpu_count() or 1)
         self.num_threads = num_threads
 
     def program(self, stages: Sequence[Stage]) -> Callable[[], None]:
-        """Runs `stages` in order. Python functions among them run in the caller's thread."""
+        """Returns a function that runs `stages` in order, the Python ones in its own thread."""
         needs = (stage.scratch_floats for stage in stages if isinstance(stage, KernelCall))
         scratch_floats = max(needs, default=0)
         memory = aligned_zeros((self.max_threads, round_up(HEADER_FLOATS + scratch_floats, 16)))
         steps: list[Any] = []
         for is_call, run in itertools.groupby(stages, lambda stage: isinstance(stage, KernelCall)):
             group: list[Any] = list(run)
-            steps += [_Launch(self, group, memory)] if is_call else group
+            if is_call:
+                steps.append(_KernelBatch(self, group, memory))
+            else:
+                steps += group
 
         def run_all() -> None:
             for step in steps:
@@ -148,14 +157,23 @@ class Threads:
         return run_all
 
 
-class _Launch:
+class _KernelBatch:
+    """Runs consecutive kernel calls on all threads, without returning to Python in between."""
+
     def __init__(self, threads: Threads, calls: list[KernelCall], memory: Floats) -> None:
-        self._threads, self._calls = threads, calls
+        self._threads = threads
+        self._calls = calls
         self._counters = aligned_zeros((1 + len(calls) * (1 + len(memory)), LINE), np.int64)
         table = np.array([call.addresses for call in calls], np.int64)
-        self._schedule = Cell(
-            Schedule(table, len(calls), self._counters, memory, memory.shape[1], 1)
+        schedule = Schedule(
+            calls=table,
+            num_calls=len(calls),
+            counters=self._counters,
+            memory=memory,
+            memory_stride=memory.shape[1],
+            num_threads=1,
         )
+        self._schedule = Cell(schedule)
         self._work = _compile(work, self._schedule.numba_type).address
         self._work_alone = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._work)
 

@@ -37,27 +37,32 @@ _PREFETCH_WORDS = 512
 
 
 class Code(IntEnum):
+    """Names the format of a quantized matrix's weights and scales."""
+
     FP8 = 1  # e4m3, with float32 scales
     INT4 = 2  # `code - zero`, with float32 scales whose last four bits are the zero
     MXFP4 = 3  # e2m1, with a byte for each scale: its exponent
 
     @property
     def bits(self) -> int:
+        """The size of one weight."""
         return 8 if self is Code.FP8 else 4
 
     @property
     def scale_words(self) -> int:
+        """The number of words that the scales take at the start of a group."""
         return PANEL // 4 if self is Code.MXFP4 else PANEL
 
 
 class Coding(NamedTuple):
-    """As values of the code that is being emitted."""
+    """Holds a matrix's `Code` and group size, as values of the program that is being emitted."""
 
     code: Any
     group: Any
 
 
 def _scale_and_offset(builder: Any, code: Code, group: Pointer, half: int) -> tuple[Any, Any]:
+    """Emits the loads of half a group's scales. Only INT4 has an offset, for its zero point."""
     if code is Code.MXFP4:
         exponents = builder.zext((group + half // 4).read(ir.VectorType(I8, LANES)), INTS)
         return builder.bitcast(builder.shl(exponents, INTS(23)), FLOATS), None
@@ -70,18 +75,22 @@ def _scale_and_offset(builder: Any, code: Code, group: Pointer, half: int) -> tu
 
 
 def _weights(builder: Any, code: Code, words: Any, place: int, scale: Any, offset: Any) -> Any:
+    """Emits the weights, as float32, that are at `place` in each of a vector's words."""
     if code is Code.INT4:
         codes = builder.and_(builder.lshr(words, INTS(4 * place)), INTS(15))
         return multiply_add(builder, builder.sitofp(codes, FLOATS), scale, offset)
     top = builder.shl(words, INTS(32 - code.bits * (place + 1)))
-    shape = (4, 3) if code is Code.FP8 else (2, 1)
+    shape = (4, 3) if code is Code.FP8 else (2, 1)  # bits of the exponent and of the mantissa
     return builder.fmul(widen_small(builder, top, *shape), scale)
 
 
 def _each_pair(
     builder: Any, coding: Coding, b: Pointer, depth: Any
 ) -> Iterator[tuple[Any, int, list[Any]]]:
-    """Emits a loop over a panel. Yields an even row's number, a half, and it and the next row."""
+    """Emits a loop over a panel, in which the caller emits what it does with two rows of weights.
+
+    It yields the even row's number, which half of the panel, and that half of both rows.
+    """
     for code in each_case(builder, coding.code, Code):
         per_word = 32 // code.bits
         size = builder.mul(coding.group, I64(PANEL // per_word))
@@ -104,7 +113,7 @@ def _each_pair(
 
 
 def widen(builder: Any, out: Pointer, b: Pointer, depth: Any, coding: Coding) -> None:
-    """Writes `depth` rows of a panel as a panel of float32 or bfloat16."""
+    """Emits a loop that writes `depth` rows of a panel as a panel of float32 or bfloat16."""
     for k, half, (even, odd) in _each_pair(builder, coding, b, depth):
         row = out + builder.mul(k, I64(PANEL))
         if out.dtype == BFLOAT16:
@@ -117,18 +126,21 @@ def widen(builder: Any, out: Pointer, b: Pointer, depth: Any, coding: Coding) ->
 def thin_product(
     builder: Any, c: Pointer, rows: list[Pointer], b: Pointer, depth: Any, coding: Coding
 ) -> None:
-    """c[rows, PANEL] = rows @ b, with the weights never leaving the registers."""
+    """Emits c[rows, PANEL] = rows @ b, with the weights never leaving the registers."""
     places = list(itertools.product(range(len(rows)), _HALVES))
-    sums = {at: [cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in "01"] for at in places}
+    # Even and odd terms have a sum each, so that one addition need not wait for the last.
+    sums = {at: [cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in (0, 1)] for at in places}
     for k, half, pair in _each_pair(builder, coding, b, depth):
         for row, odd in itertools.product(range(len(rows)), (0, 1)):
-            left, total = broadcast(builder, _one(rows[row] + k + odd)), sums[row, half][odd]
+            left = broadcast(builder, _one(rows[row] + k + odd))
+            total = sums[row, half][odd]
             builder.store(multiply_add(builder, left, pair[odd], builder.load(total)), total)
     for (row, half), totals in sums.items():
         (c + (row * PANEL + half)).store(builder.fadd(*map(builder.load, totals)))
 
 
 def _one(pointer: Pointer) -> Any:
+    """Emits a load of one element, as float32."""
     if pointer.dtype != BFLOAT16:
         return pointer.read(ir.FloatType())
     builder = pointer.builder

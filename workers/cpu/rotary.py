@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from warmfleet.core.arrays import Floats, Ints, Longs
 from warmfleet.models.builder import AttentionSpec
 from warmfleet.models.config import AttentionShape
-from warmfleet.workers.cpu.attention_plan import Heads
+from warmfleet.workers.cpu.attention_task import Heads
 from warmfleet.workers.cpu.machine import LANES, activations
 from warmfleet.workers.cpu.packing import pack_vector
 from warmfleet.workers.cpu.program import Cell, KernelCall
-from warmfleet.workers.cpu.replaced_norms import NOT_REPLACED, SlotWeights, weight_of_row
-from warmfleet.workers.cpu.rowwise import normalize
+from warmfleet.workers.cpu.rowwise import NOT_REPLACED, ReplacedNorm, normalize, weight_of_row
 from warmfleet.workers.cpu.simd import at, load, splat, store
 from warmfleet.workers.cpu.sizing import stored_head_size
 from warmfleet.workers.cpu.tasks import (
@@ -25,8 +24,14 @@ from warmfleet.workers.cpu.tasks import (
     take_task,
 )
 
+_QUERY = 0
+_KEY = 1
+_VALUE = 2
+
 
 class _Rotate(NamedTuple):
+    """Holds the arguments of `_rotate`."""
+
     num_rows: Longs
     qkv: Floats
     qkv_stride: int
@@ -38,8 +43,8 @@ class _Rotate(NamedTuple):
     norms_values: int
     norms: Floats  # [3, norm_stride]: of queries, keys and values
     norm_stride: int
-    replaced_query_norm: Cell[SlotWeights]
-    replaced_key_norm: Cell[SlotWeights]
+    replaced_query_norm: Cell[ReplacedNorm]
+    replaced_key_norm: Cell[ReplacedNorm]
     eps: float
     scale: float
     num_heads: int
@@ -48,7 +53,7 @@ class _Rotate(NamedTuple):
     stored_size: int
     queries: Floats
     query_stride: int
-    slots: Longs
+    kv_slots: Longs
     pool: NDArray[Any]
     layer_start: int
     block_stride: int
@@ -56,20 +61,22 @@ class _Rotate(NamedTuple):
 
 
 class Rotary:
-    """For the layers of one shape."""
+    """Makes the call that goes before attention, for the layers of one shape."""
 
     def __init__(self, shape: AttentionShape, eps: float, max_num_rows: int) -> None:
-        self._shape, self._eps = shape, eps
+        self._shape = shape
+        self._eps = eps
         self._frequencies = np.array(shape.rope.frequencies, np.float32)
-        self._cosines, self._sines = (
-            activations(max_num_rows, len(self._frequencies)) for _ in "cs"
-        )
+        self._cosines = activations(max_num_rows, len(self._frequencies))
+        self._sines = activations(max_num_rows, len(self._frequencies))
         self.queries = activations(max_num_rows, shape.num_heads * stored_head_size(shape))
 
     def prepare(self, positions: Ints) -> None:
+        """Computes the step's cosines and sines, once for all layers."""
         # The product is rounded to float32 as in transformers, which shows at far positions.
         angles = positions.astype(np.float32)[:, None] * self._frequencies
-        (num_rows, num_pairs), factor = angles.shape, np.float32(self._shape.rope.factor)
+        num_rows, num_pairs = angles.shape
+        factor = np.float32(self._shape.rope.factor)
         self._cosines[:num_rows, :num_pairs] = np.cos(angles) * factor
         self._sines[:num_rows, :num_pairs] = np.sin(angles) * factor
 
@@ -79,10 +86,12 @@ class Rotary:
         num_rows: Longs,
         qkv: Floats,
         heads: Heads,
-        slots: Longs,
-        replaced_norms: Sequence[Cell[SlotWeights]] = (),
+        kv_slots: Longs,
+        replaced_norms: Sequence[Cell[ReplacedNorm]] = (),
     ) -> KernelCall:
-        shape, ones = spec.shape, np.ones(spec.shape.head_size, np.float32)
+        """Returns the call that fills `queries`, and writes keys and values to `kv_slots`."""
+        shape = spec.shape
+        ones = np.ones(spec.shape.head_size, np.float32)
         norms = pack_vector(np.stack([*(spec.head_norms or (ones, ones)), ones]))
         query_norm, key_norm = replaced_norms or (NOT_REPLACED, NOT_REPLACED)
         arguments = _Rotate(
@@ -107,7 +116,7 @@ class Rotary:
             stored_size=stored_head_size(shape),
             queries=self.queries,
             query_stride=self.queries.shape[1],
-            slots=slots,
+            kv_slots=kv_slots,
             pool=heads.pool,
             layer_start=heads.start,
             block_stride=heads.pool.shape[1],
@@ -118,25 +127,29 @@ class Rotary:
 
 @subroutine
 def _finished_head(op: _Rotate, row: int, head: int, scratch: Floats) -> Floats:
-    """One head of a row, padded with zeros, and rotated unless it is a value."""
-    size, half = op.head_size, op.num_pairs
-    source, x = at(op.qkv, row * op.qkv_stride + head * size), scratch
+    """Returns one head of a row in scratch: padded, normed, and rotated unless it is a value."""
+    size = op.head_size
+    half = op.num_pairs
+    source = at(op.qkv, row * op.qkv_stride + head * size)
+    x = scratch
     for index in range(0, size, LANES):
         store(x, index, load(source, index))
     for index in range(size, op.stored_size + 1, LANES):
         store(x, index, splat(0))
+    # A row has its query heads, then its key heads, then its value heads.
     kind = (head >= op.num_heads) + (head >= op.num_heads + op.num_kv_heads)
-    if op.norms_values if kind == 2 else op.norms_keys:
+    if op.norms_values if kind == _VALUE else op.norms_keys:
         weight = at(op.norms, kind * op.norm_stride)
-        if kind == 0:
+        if kind == _QUERY:
             weight = weight_of_row(op.replaced_query_norm, row, weight)
-        elif kind == 1:
+        elif kind == _KEY:
             weight = weight_of_row(op.replaced_key_norm, row, weight)
         normalize(x, weight, x, size, op.eps)
-    if kind == 2:
+    if kind == _VALUE:
         return x
     out: Floats = at(scratch, op.stored_size + 2 * LANES)
-    cosines, sines = at(op.cosines, row * op.angle_stride), at(op.sines, row * op.angle_stride)
+    cosines = at(op.cosines, row * op.angle_stride)
+    sines = at(op.sines, row * op.angle_stride)
     # A last vector may run past its half. What comes next overwrites that.
     for i in range(0, half, LANES):
         store(out, i, load(x, i) * load(cosines, i) - load(x, half + i) * load(sines, i))
@@ -148,8 +161,10 @@ def _finished_head(op: _Rotate, row: int, head: int, scratch: Floats) -> Floats:
 
 
 def _rotate(arguments: Cell[_Rotate], thread: Floats) -> int:
+    """Writes each row's queries, and stores its keys and values in the pool."""
     op = arguments[0]
-    size, num_tasks = op.stored_size, num_row_tasks(op.num_rows[0])
+    size = op.stored_size
+    num_tasks = num_row_tasks(op.num_rows[0])
     while take_task(thread, num_tasks):
         for row in rows_of_task(thread, op.num_rows[0]):
             for head in range(op.num_heads):
@@ -157,7 +172,7 @@ def _rotate(arguments: Cell[_Rotate], thread: Floats) -> int:
                 query = at(op.queries, row * op.query_stride + head * size)
                 for index in range(0, size, LANES):
                     store(query, index, load(x, index) * splat(op.scale))
-            block, offset = divmod(op.slots[row], op.block_size)
+            block, offset = divmod(op.kv_slots[row], op.block_size)
             token = at(op.pool, block * op.block_stride + op.layer_start + offset * size)
             for head in range(2 * op.num_kv_heads):
                 x = _finished_head(op, row, op.num_heads + head, scratch_of(thread))

@@ -26,6 +26,7 @@ from warmfleet.workers.runner.plan import (
     NO_ADAPTER,
     NO_TOKENS,
     LogitRules,
+    ScoringPlan,
     StepPlan,
     StepResult,
 )
@@ -34,26 +35,41 @@ from warmfleet.workers.runner.probes import probe_step
 
 
 class CpuRunner:
-    """Loads the weights and compiles every kernel. The pool takes memory as it is written."""
+    """Runs steps in the compiled kernels, each to its end before the call returns.
+
+    Making it loads the weights and compiles every kernel. The pool takes memory as it is written.
+    """
 
     def __init__(
         self, weights: Weights, *, info: RunnerInfo, num_threads: int, peers: Peers | None = None
     ) -> None:
         spec = info.spec
-        dtype, item = spec.kv_dtype.partition("+")[0], kv_type(spec.kv_dtype)
+        dtype, _, _ = spec.kv_dtype.partition("+")
         if dtype == "float16" and not HAS_FLOAT16:
             raise ModelError("This CPU cannot convert float16; use --dtype bfloat16 or float32.")
         layout = pool_layout(weights.config, spec.block_size, spec.kv_dtype)
         self._blocks: Bytes = aligned_zeros((info.num_blocks, layout.block_bytes), np.uint8)
         self.blocks = HostBlocks(self._blocks)
-        pool = PoolMemory(self._blocks.view(item), spec.block_size, layout)
-        self._threads = threads = Threads(num_threads)
-        num_rows, room = info.max_num_batched_tokens, info.adapters
-        self._adapters = CpuAdapters(room, num_rows, COMPUTE_TYPES[dtype]) if room else None
-        self._setting = dtype, pool, num_rows, threads, peers, self._adapters
-        self._model, self._shard = CpuModel(weights, *self._setting), weights.shard
+        self._threads = Threads(num_threads)
+        self._shard = weights.shard
+        num_rows = info.max_num_batched_tokens
+        self._adapters: CpuAdapters | None = None
+        if info.adapters:
+            self._adapters = CpuAdapters(info.adapters, num_rows, COMPUTE_TYPES[dtype])
+
+        # An update builds the model again, around the same pool, threads and LoRA slots.
+        self._build_model = functools.partial(
+            CpuModel,
+            dtype=dtype,
+            pool=PoolMemory(self._blocks.view(kv_type(spec.kv_dtype)), spec.block_size, layout),
+            max_num_rows=num_rows,
+            threads=self._threads,
+            peers=peers,
+            adapters=self._adapters,
+        )
+        self._model = self._build_model(weights)
         self._info = replace(info, adapters=self._adapters.room) if self._adapters else info
-        self._sampler = Sampler(info.vocab_size, threads)
+        self._sampler = Sampler(info.vocab_size, self._threads)
         probe = probe_step(info, [1], [1], np.zeros((1, 1), np.int32))
         find_shared_spans(probe, 1, min_keys=1, max_query_len=1, max_tokens=1)  # to compile it
 
@@ -62,10 +78,11 @@ class CpuRunner:
         return self._info
 
     def set_num_threads(self, num_threads: int) -> None:
-        """May be called from any thread, also during a step."""
+        """Sets how many threads run the kernels. Any thread may call it, also during a step."""
         self._threads.num_threads = num_threads
 
     def launch(self, plan: StepPlan) -> Launch:
+        """Runs the model's layers. The head runs when the step is sampled."""
         self._check_bounds(plan)
         for source, target in plan.block_copies.tolist():
             self._blocks[target] = self._blocks[source]
@@ -73,55 +90,77 @@ class CpuRunner:
             self._model.forward(plan, plan.wanted_rows())
         return FinishedLaunch(functools.partial(self._finish, plan))
 
-    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+    def load_adapter(self, lora_slot: int, adapter: Adapter) -> None:
+        """Puts an adapter into a LoRA slot, for later steps."""
         assert self._adapters
-        self._adapters.load(slot, adapter)
+        self._adapters.load(lora_slot, adapter)
 
     def stage_weights(self, checkpoint: Checkpoint) -> Callable[[], None]:
+        """Builds a second model from new weights, and returns the call that swaps it in."""
         weights = Weights(checkpoint, self._shard)
         check_room_to_stage(weights.num_bytes())
         if self._adapters:
             self._adapters.rewind()
-        return functools.partial(setattr, self, "_model", CpuModel(weights, *self._setting))
+        model = self._build_model(weights)
+
+        def swap() -> None:
+            self._model = model
+
+        return swap
 
     def _check_bounds(self, plan: StepPlan) -> None:
-        """The kernels check nothing, and a wrong index would spoil other requests' memory."""
-        info, block_size = self._info, self._info.spec.block_size
+        """Checks indices, since a kernel would spoil other requests' memory with a wrong one."""
+        info = self._info
+        block_size = self._info.spec.block_size
         assert len(plan.token_ids) <= info.max_num_batched_tokens
         assert _below(plan.token_ids, info.vocab_size)
         groups = info.spec.groups
         views = [plan] if groups.has_full else []
         if groups.window and len(plan.token_ids):
-            views += [plan.for_lane(lane, block_size) for lane in range(groups.num_lanes)]
+            views += [plan.for_column(each, block_size) for each in range(groups.tail_width)]
         for view in views:
             assert _below(view.block_tables, info.num_blocks)
             assert _below(view.kv_slots, info.num_blocks * block_size)
             assert _below(view.positions, view.block_tables.shape[1] * block_size)
         if plan.states is not None:
             for blocks in (plan.states.sources, plan.states.targets):
-                assert blocks.shape == (len(plan.context_lens), groups.num_lanes)
+                assert blocks.shape == (len(plan.context_lens), groups.tail_width)
                 assert _below(blocks, info.num_blocks)
         if plan.adapters is not None:
             assert info.adapters
             assert _below(plan.adapters[plan.adapters != NO_ADAPTER], info.adapters.num_slots)
         assert not len(plan.carried)
+        assert plan.hidden_rows is None or _below(plan.hidden_rows, len(plan.token_ids))
         assert plan.scoring is None or _below(plan.scoring.target_ids, info.vocab_size)
 
     def _finish(self, plan: StepPlan, rules: LogitRules) -> StepResult:
+        """Computes the outputs that the plan asks for."""
         assert rules.edits is None or _below(rules.edits.token_ids, self._info.vocab_size)
         results = []
+        # The logits are None on every rank but 0, which has gathered them.
         for sampling, its_rules in plan.sampling.parts(rules, LOGIT_ROWS):
-            if (logits := self._model.compute_logits(sampling.rows)) is not None:
+            logits = self._model.compute_logits(sampling.rows)
+            if logits is not None:
                 results.append(self._sampler.sample(logits, sampling, its_rules))
-        for scoring in plan.scoring.parts(LOGIT_ROWS) if plan.scoring else ():
-            if (logits := self._model.compute_logits(scoring.rows)) is not None:
-                rows = np.arange(len(logits), dtype=np.int32)
-                scores = self._sampler.score(
-                    logits, rows, scoring.target_ids, scoring.num_top_logprobs
-                )
-                results.append(StepResult(NO_TOKENS, scores=scores))
+        if plan.scoring is not None:
+            results += self._score(plan.scoring)
+        if plan.hidden_rows is not None:
+            hidden_states = self._model.compute_hidden_states(plan.hidden_rows)
+            results.append(StepResult(NO_TOKENS, hidden_states=hidden_states))
         return StepResult.join(results)
+
+    def _score(self, scoring: ScoringPlan) -> list[StepResult]:
+        """Returns the scores of the plan's prompt positions, in parts."""
+        results = []
+        for part in scoring.parts(LOGIT_ROWS):
+            logits = self._model.compute_logits(part.rows)
+            if logits is not None:
+                rows = np.arange(len(logits), dtype=np.int32)
+                scores = self._sampler.score(logits, rows, part.target_ids, part.num_top_logprobs)
+                results.append(StepResult(NO_TOKENS, scores=scores))
+        return results
 
 
 def _below(indices: NDArray[np.integer[Any]], limit: int) -> bool:
+    """Tells whether every index is at least 0 and less than `limit`."""
     return not indices.size or bool(indices.min() >= 0 and indices.max() < limit)

@@ -1,5 +1,9 @@
 """Vectors of `LANES` floats for compiled code, written in LLVM's portable instructions.
 
+The kernels have two kinds of function. Those that numba compiles look like plain Python over these
+vectors. Those that take a `builder` run only during compilation, and emit LLVM's instructions: a
+Python loop in one of them is unrolled. `instruction` makes the second kind callable from the first.
+
 Kernels see memory as bare pointers. NumPy has no bfloat16 and numba no float16, so a pointer to
 uint16 holds bfloat16, and a pointer to int16 holds float16. One to uint8 holds FP8 (e4m3). `load`
 and `store` convert.
@@ -19,28 +23,37 @@ from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, HAS_FLOAT16, LANES
 
 _N = TypeVar("_N", bound=int)
 
-BFLOAT16, FLOAT16, FLOAT8 = types.uint16, types.int16, types.uint8
+BFLOAT16 = types.uint16
+FLOAT16 = types.int16
+FLOAT8 = types.uint8
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(I32, LANES)
-_BYTES, _SHORTS = ir.VectorType(I8, LANES), ir.VectorType(I16, LANES)
+_BYTES = ir.VectorType(I8, LANES)
+_SHORTS = ir.VectorType(I16, LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 # The cubic with the least relative error from 2**x, for x from -0.5 to 0.5.
 _POWER_OF_TWO = (0.99992807, 0.69326099, 0.24261121, 0.05517168)
 
 
 class BFloat(ir.Type):  # type: ignore[misc]
+    """Names LLVM's bfloat16 type, which llvmlite lacks."""
+
     def _to_string(self) -> str:
         return "bfloat"
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
+    """Is numba's type for a vector of `LANES` floats."""
+
     def __init__(self) -> None:
         super().__init__(f"float32x{LANES}")
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    """Tells numba to keep such a vector in a register."""
+
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, FLOATS)
 
@@ -85,7 +98,7 @@ def call(builder: Any, name: str, result: Any, *values: Any, **options: Any) -> 
 
 
 def each_case(builder: Any, number: Any, cases: Iterable[_N]) -> Iterator[_N]:
-    """What the caller emits for each of `cases` runs when `number` has that value."""
+    """Emits a switch: what the caller emits for a case runs when `number` has that value."""
     done = builder.append_basic_block()
     switch = builder.switch(number, done)
     for value in cases:
@@ -98,15 +111,18 @@ def each_case(builder: Any, number: Any, cases: Iterable[_N]) -> Iterator[_N]:
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    """Emits a vector of the named lanes. Those of `second` are numbered from `LANES`."""
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
 
 
 def broadcast(builder: Any, value: Any) -> Any:
+    """Emits a vector that has `value` in every lane."""
     empty = ir.VectorType(value.type, LANES)(ir.Undefined)
     return shuffle(builder, builder.insert_element(empty, value, I32(0)), empty, [0] * LANES)
 
 
 def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """Emits a * b + c, as one instruction where the CPU has it."""
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
@@ -115,8 +131,9 @@ def _lesser(builder: Any, a: Any, b: Any) -> Any:
 
 
 def widen_small(builder: Any, bits: Any, exponent_bits: int, mantissa_bits: int) -> Any:
-    """From a small float at the top of each 32-bit lane. It has no infinity and no NaN."""
-    bias, width = 2 ** (exponent_bits - 1) - 1, exponent_bits + mantissa_bits
+    """Emits float32 from a small float at the top of each lane. That has no infinity or NaN."""
+    bias = 2 ** (exponent_bits - 1) - 1
+    width = exponent_bits + mantissa_bits
     size = builder.and_(
         builder.lshr(bits, INTS(8 - exponent_bits)), INTS(2**width - 1 << 23 - mantissa_bits)
     )
@@ -128,6 +145,7 @@ def widen_small(builder: Any, bits: Any, exponent_bits: int, mantissa_bits: int)
 
 
 def _widen_float8(builder: Any, codes: Any) -> Any:
+    """Emits float32 from FP8 codes, by way of float16 where the CPU converts that."""
     if not HAS_FLOAT16:
         return widen_small(builder, builder.shl(builder.zext(codes, INTS), INTS(24)), 4, 3)
     # As a float16 whose exponent's first bit is 0, it is 256 times too small.
@@ -136,7 +154,7 @@ def _widen_float8(builder: Any, codes: Any) -> Any:
 
 
 def _narrow_to_float8(builder: Any, vector: Any) -> Any:
-    """To the nearest, ties to even, and at most 448 in size."""
+    """Emits FP8 codes: rounded to the nearest, ties to even, and at most 448 in size."""
     bits = builder.bitcast(vector, INTS)
     size = builder.bitcast(builder.and_(bits, INTS(2**31 - 1)), FLOATS)
     size = _lesser(builder, size, FLOATS(448.0))
@@ -151,23 +169,28 @@ def _narrow_to_float8(builder: Any, vector: Any) -> Any:
 
 
 class Pointer:
-    """A pointer while code is being emitted, with the numba type of what it points to."""
+    """Stands for a pointer while code is emitted, with the numba type of what it points to."""
 
     def __init__(self, builder: Any, value: Any, dtype: Any) -> None:
-        self.builder, self.value, self.dtype = builder, value, dtype
+        self.builder = builder
+        self.value = value
+        self.dtype = dtype
 
     def __add__(self, offset: Any) -> "Pointer":
         offset = I64(offset) if isinstance(offset, int) else offset
         return Pointer(self.builder, self.builder.gep(self.value, [offset]), self.dtype)
 
     def read(self, kind: Any) -> Any:
+        """Emits a load of the LLVM type `kind`, with no conversion."""
         return self.builder.load(self.builder.bitcast(self.value, kind.as_pointer()), align=1)
 
     def write(self, value: Any) -> None:
+        """Emits a store, with no conversion."""
         target = self.builder.bitcast(self.value, value.type.as_pointer())
         self.builder.store(value, target, align=1)
 
     def load(self) -> Any:
+        """Emits a load of `LANES` elements, widened to float32."""
         builder = self.builder
         if self.dtype == BFLOAT16:
             bits = builder.shl(builder.zext(self.read(_SHORTS), INTS), INTS(16))
@@ -179,6 +202,7 @@ class Pointer:
         return self.read(FLOATS)
 
     def store(self, vector: Any) -> None:
+        """Emits a store of a vector, rounded to the type of the elements."""
         builder = self.builder
         if self.dtype == BFLOAT16 and HAS_BFLOAT16_DOT:
             name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
@@ -195,7 +219,7 @@ class Pointer:
         self.write(vector)
 
     def prefetch(self, is_near: bool) -> None:
-        """Into the first-level cache if it will be read soon, else into the second."""
+        """Emits a prefetch: to the first-level cache if it is read soon, else to the second."""
         address = self.builder.bitcast(self.value, I8.as_pointer())
         level = I32(3 if is_near else 2)
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), level, I32(1))
@@ -203,59 +227,69 @@ class Pointer:
 
 @instruction(None, None, types.int64)
 def at(builder: Any, pointer: Pointer, offset: Any) -> Any:
+    """Returns the pointer `offset` elements further on."""
     return (pointer + offset).value
 
 
 @instruction(types.CPointer(types.int64), None)
 def as_longs(builder: Any, pointer: Pointer) -> Any:
+    """Returns the same address as a pointer to int64."""
     return builder.bitcast(pointer.value, I64.as_pointer())
 
 
 @instruction(types.CPointer(BFLOAT16), None)
 def as_bfloat16(builder: Any, pointer: Pointer) -> Any:
+    """Returns the same address as a pointer to bfloat16."""
     return builder.bitcast(pointer.value, I16.as_pointer())
 
 
 @instruction(None, None, None)
 def typed_like(builder: Any, model: Pointer, pointer: Pointer) -> Any:
+    """Returns the address of `pointer`, with the type of `model`."""
     return builder.bitcast(pointer.value, model.value.type)
 
 
 @instruction(VECTOR, None, types.int64)
 def load(builder: Any, pointer: Pointer, offset: Any) -> Any:
+    """Loads a vector from `offset` elements further on, as float32."""
     return (pointer + offset).load()
 
 
 @instruction(types.void, None, types.int64, VECTOR)
 def store(builder: Any, pointer: Pointer, offset: Any, vector: Any) -> None:
+    """Stores a vector `offset` elements further on, in the pointer's type."""
     (pointer + offset).store(vector)
 
 
 def pair_up(builder: Any, first: Any, second: Any) -> Any:
-    """Each 32-bit lane gets both vectors' values as bfloat16, with ties away from zero."""
+    """Emits a vector whose lanes hold both vectors' values as bfloat16, ties away from zero."""
     low, high = (builder.add(builder.bitcast(v, INTS), INTS(0x8000)) for v in (first, second))
     return builder.or_(builder.lshr(low, INTS(16)), builder.and_(high, INTS(-1 << 16)))
 
 
 @instruction(types.void, None, types.int64, VECTOR, VECTOR)
 def store_pairs(builder: Any, pointer: Pointer, offset: Any, first: Any, second: Any) -> None:
+    """Stores two vectors interleaved, as bfloat16."""
     (pointer + offset).write(pair_up(builder, first, second))
 
 
 @instruction(types.void, None, None)
 def copy_line(builder: Any, target: Pointer, source: Pointer) -> None:
+    """Copies one cache line."""
     target.write(source.read(ir.VectorType(I32, 16)))
 
 
 @instruction(types.void, None)
 def prefetch(builder: Any, pointer: Pointer) -> None:
+    """Fetches a line into the second-level cache."""
     pointer.prefetch(is_near=False)
 
 
 @instruction(types.void, None, types.int64, None, types.int64)
 def transpose(builder: Any, target: Pointer, stride: Any, source: Pointer, step: Any) -> None:
-    """A square of LANES rows of 32-bit lanes. They go in `step` apart, and out `stride` apart."""
+    """Transposes LANES x LANES words. Rows are `step` apart in `source`, `stride` in `target`."""
     rows = [(source + builder.mul(step, I64(row))).read(INTS) for row in range(LANES)]
+    # Interleaving the first half of the rows with the second, log2(LANES) times, transposes them.
     zipped = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
     for _ in range(LANES.bit_length() - 1):
         rows = [
@@ -269,7 +303,7 @@ def transpose(builder: Any, target: Pointer, stride: Any, source: Pointer, step:
 
 @instruction(types.int64, None)
 def per_line(builder: Any, pointer: Pointer) -> Any:
-    """The number of elements in a cache line."""
+    """Returns the number of the pointer's elements in a cache line."""
     return I64(512 // pointer.dtype.bitwidth)
 
 
@@ -280,33 +314,39 @@ minimum = instruction(VECTOR, VECTOR, VECTOR)(_lesser)
 
 @instruction(VECTOR, VECTOR, VECTOR)
 def maximum(builder: Any, a: Any, b: Any) -> Any:
+    """Returns the greater value in each lane, or `b` where either is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
 @instruction(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
 def where_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """Returns `then` in the lanes where a < b, and `otherwise` in the rest."""
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
 
 
 @instruction(types.float32, VECTOR)
 def lane_sum(builder: Any, vector: Any) -> Any:
-    name, zero = f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType()(-0.0)
+    """Returns the sum of a vector's lanes."""
+    name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+    zero = ir.FloatType()(-0.0)
     return call(builder, name, ir.FloatType(), zero, vector, fastmath=("reassoc",))
 
 
 @instruction(types.float32, VECTOR)
 def lane_max(builder: Any, vector: Any) -> Any:
+    """Returns the greatest of a vector's lanes, none of which may be NaN."""
     name = f"llvm.vector.reduce.fmax.v{LANES}f32"
     return call(builder, name, ir.FloatType(), vector, fastmath=("nnan",))
 
 
 def _exp(builder: Any, x: Any) -> Any:
-    """Within 3e-7 of e**x for x up to 88. Exactly 0 below -60, so no product is ever subnormal."""
+    """Emits e**x, within 3e-7 for x up to 88. It is 0 below -60, so no product is subnormal."""
     shifter = FLOATS(1.5 * 2**23 + 127)  # adding it leaves a biased exponent in the low bits
     shifted = multiply_add(builder, x, FLOATS(1 / math.log(2)), shifter)
     power = builder.fsub(shifted, shifter)
     rest = multiply_add(builder, power, FLOATS(-355 / 512), x)  # log 2 in two parts; this is exact
     rest = multiply_add(builder, power, FLOATS(355 / 512 - math.log(2)), rest)
+    # e**x = 2**power * e**rest, and `rest` is small enough for a short Taylor series.
     series = FLOATS(1 / math.factorial(6))
     for degree in reversed(range(6)):
         series = multiply_add(builder, series, rest, FLOATS(1 / math.factorial(degree)))
@@ -318,24 +358,31 @@ def _exp(builder: Any, x: Any) -> Any:
 exp = instruction(VECTOR, VECTOR)(_exp)
 
 
-def _over_decay(builder: Any, value: Any, x: Any) -> Any:
+def _times_sigmoid(builder: Any, value: Any, x: Any) -> Any:
+    """Emits value / (1 + e**-x), which is value * sigmoid(x)."""
     decay = _exp(builder, _lesser(builder, FLOATS(80.0), builder.fneg(x)))
     return builder.fdiv(value, builder.fadd(FLOATS(1.0), decay))
 
 
-times_sigmoid = instruction(VECTOR, VECTOR, VECTOR)(_over_decay)  # (value, x): value * sigmoid(x)
+times_sigmoid = instruction(VECTOR, VECTOR, VECTOR)(
+    _times_sigmoid
+)  # (value, x): value * sigmoid(x)
 
 
 @instruction(VECTOR, VECTOR, types.float32)
 def soft_cap(builder: Any, x: Any, cap: Any) -> Any:
-    """cap * tanh(x / cap)"""
-    slope, cap = broadcast(builder, builder.fdiv(cap.type(2.0), cap)), broadcast(builder, cap)
-    return builder.fsub(_over_decay(builder, builder.fadd(cap, cap), builder.fmul(x, slope)), cap)
+    """Returns cap * tanh(x / cap)."""
+    # tanh(y) = 2 * sigmoid(2 * y) - 1
+    slope = broadcast(builder, builder.fdiv(cap.type(2.0), cap))
+    cap = broadcast(builder, cap)
+    return builder.fsub(
+        _times_sigmoid(builder, builder.fadd(cap, cap), builder.fmul(x, slope)), cap
+    )
 
 
 @instruction(VECTOR, VECTOR, VECTOR)
 def rough_exp(builder: Any, x: Any, peak: Any) -> Any:
-    """Within 1e-4 of e**(x - peak), for what is then rounded to bfloat16. At least 2**-100."""
+    """Returns e**(x - peak) within 1e-4, and at least 2**-100, for rounding to bfloat16."""
     power = builder.fmul(builder.fsub(x, peak), FLOATS(1 / math.log(2)))
     power = builder.select(builder.fcmp_ordered(">", power, FLOATS(-100.0)), power, FLOATS(-100.0))
     shifter = FLOATS(1.5 * 2**23)  # adding it leaves a whole number in the low bits
@@ -349,6 +396,8 @@ def rough_exp(builder: Any, x: Any, peak: Any) -> Any:
 
 
 def _define_operator(function: Any, name: str) -> None:
+    """Lets compiled code use a Python operator on two vectors, as LLVM's instruction `name`."""
+
     @type_callable(function)  # type: ignore[untyped-decorator]
     def resolve(context: Any) -> Any:
         return lambda a, b: VECTOR if a == b == VECTOR else None

@@ -20,27 +20,37 @@ LOGIT_ROWS = 96  # logits exist for this many rows at a time
 
 
 def preferred_dtype() -> str:
-    """Without bfloat16 instructions, rounding would cost precision and buy little speed."""
+    """Returns what `--dtype auto` means on this CPU.
+
+    Without bfloat16 instructions, rounding would cost precision and buy little speed.
+    """
     return "bfloat16" if HAS_BFLOAT16_DOT else "float32"
 
 
 def kv_type(kv_dtype: str) -> np.dtype:
-    """Of a spec's `kv_dtype`: the type that is computed in, then any other that is stored."""
+    """Returns the type of the pool's items.
+
+    A spec's `kv_dtype` names the type that is computed in, and then any other that is stored, as in
+    `bfloat16+fp8`.
+    """
     return np.dtype(_KV_TYPES[kv_dtype.rpartition("+")[2]])
 
 
 def stored_head_size(shape: AttentionShape) -> int:
-    """A head is padded with zeros to whole vectors, of the widest kind on any CPU."""
+    """Returns a head's size once padded to whole vectors, of the widest kind on any CPU."""
     return round_up(shape.head_size, _HEAD_MULTIPLE)
 
 
 def pool_layout(config: ModelConfig, block_size: int, kv_dtype: str) -> BlockLayout:
+    """Returns where each layer's keys, values and states lie in a block."""
     return block_layout(config, block_size, kv_type(kv_dtype).itemsize, _HEAD_MULTIPLE)
 
 
 def working_bytes(config: ModelConfig, max_num_batched_tokens: int, num_threads: int) -> int:
-    """The most that a step takes beside weights and pool. Layers of one shape share buffers."""
-    hidden, layers = config.hidden_size, config.layers
+    """Returns the most that a step takes beside weights and pool. Like layers share buffers."""
+    hidden = config.hidden_size
+    layers = config.layers
+    # The floats that the buffers hold for each token.
     token = 7 * hidden + 2 * config.num_layers * config.layer_input_size
     token += sum({layer.mlp_size for layer in layers})
     for shape in {replace(each, kv_layer=None) for each in config.attentions.values()}:
@@ -51,10 +61,11 @@ def working_bytes(config: ModelConfig, max_num_batched_tokens: int, num_threads:
     for experts in {layer.experts for layer in layers if layer.experts}:
         token += experts.count + experts.per_token * (hidden + 2 * experts.size)
     logits = 2 * LOGIT_ROWS * config.vocab_size
-    thread = 2**19 + config.vocab_size
+    thread = 2**19 + config.vocab_size  # its scratch
     return 4 * (max_num_batched_tokens * token + logits + num_threads * thread)
 
 
 def describe(kv_dtype: str, num_threads: int) -> str:
+    """Returns the runner's description, for people."""
     threads = "1 thread" if num_threads == 1 else f"{num_threads} threads"
     return f"cpu, {kv_dtype}, {threads}, {32 * LANES}-bit vectors"

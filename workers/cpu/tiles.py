@@ -1,4 +1,9 @@
-"""The innermost loops: products whose sums stay in vector registers."""
+"""The innermost loops of matrix products, `c = a @ b`, whose sums stay in vector registers.
+
+`b` is one panel, [depth, PANEL], where the depth is the number of terms in each sum. A tile is up
+to TILE_ROWS rows of `c`. For each term it loads two vectors of `b` and one number from each row of
+`a`, so every load of `b` serves the whole tile.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -8,10 +13,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from warmfleet.workers.cpu import amx, quantized
+from warmfleet.workers.cpu import quantized
 from warmfleet.workers.cpu.machine import (
     DEPTH_STEP,
-    HAS_AMX,
     HAS_BFLOAT16_DOT,
     LANES,
     PANEL,
@@ -33,13 +37,12 @@ from warmfleet.workers.cpu.simd import (
 )
 
 # So few rows wait on memory, which gives more to several streams than to one.
-THIN_ROWS, THIN_PANELS = 2, 3
+THIN_ROWS = 2
+THIN_PANELS = 3
 _THIN_PREFETCH_BYTES = 512
 
 _LONG = types.int64
 _HALVES = (0, LANES)  # where a panel's two vectors start
-
-
 _BFLOATS = ir.VectorType(BFloat(), 2 * LANES)
 
 
@@ -58,29 +61,34 @@ def _pinned(builder: Any, pointer: Pointer) -> Pointer:
 def prefetch_turn(
     builder: Any, start: Pointer, pace: Any, turn: Any, per_turn: int, is_near: bool
 ) -> None:
-    """Spread evenly over a loop's turns, prefetches overlap with its work; in bursts they stall."""
+    """Emits one turn's share of prefetches. Spread evenly they overlap; in bursts they stall."""
     for line in range(per_turn):
         count = builder.add(builder.mul(turn, I64(per_turn)), I64(line))
         (start + builder.mul(count, pace)).prefetch(is_near)
 
 
 def _widen(builder: Any, pairs: Any, which: int) -> Any:
-    """The first or the second bfloat16 of each 32-bit lane."""
+    """Emits float32 from the first or the second bfloat16 of each 32-bit lane."""
     bits = builder.and_(pairs, INTS(-1 << 16)) if which else builder.shl(pairs, INTS(16))
     return builder.bitcast(bits, FLOATS)
 
 
 def _dot_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
+    """Emits sums + the dot product of the two bfloat16 pairs in each lane."""
     if HAS_BFLOAT16_DOT:
-        a, b = builder.bitcast(a, _BFLOATS), builder.bitcast(b, _BFLOATS)
+        a = builder.bitcast(a, _BFLOATS)
+        b = builder.bitcast(b, _BFLOATS)
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, a, b)
-    for which in (1, 0):
+    for which in (1, 0):  # in the instruction's own order
         sums = multiply_add(builder, _widen(builder, a, which), _widen(builder, b, which), sums)
     return sums
 
 
 def _panel_row(builder: Any, b: Pointer, k: int, half: int, paired: bool) -> Any:
-    """Half of row `k`. A bfloat16 panel interleaves rows in pairs, as the dot instruction wants."""
+    """Emits a load of half of the panel's row `k`.
+
+    A bfloat16 panel interleaves its rows in pairs, as the dot instruction wants them.
+    """
     if b.dtype != BFLOAT16:
         return (b + (k * PANEL + half)).load()
     pairs = (b + (k // 2 * 2 * PANEL + 2 * half)).read(INTS)
@@ -98,10 +106,16 @@ def _tile(
     accumulate: Any,
     ahead: list[tuple[Pointer, Any]],
 ) -> None:
-    """`c` is [panels, rows, PANEL]. `ahead` has where to prefetch, and how far to go each time."""
+    """Emits the product of `num_rows` rows of `a` and some panels, into `c` [panels, rows, PANEL].
+
+    `strides` are those of `a`, from row to row and from term to term. `ahead` has where to
+    prefetch, and how far to go each time.
+    """
     paired = a.dtype == BFLOAT16
     add = _dot_pairs if paired else multiply_add
+    terms_at_once = 2 if paired else 1
     places = list(itertools.product(range(len(panels)), range(num_rows), _HALVES))
+    # LLVM turns these variables into registers, one for each vector of `c`.
     sums = {place: cgutils.alloca_once_value(builder, FLOATS(0.0)) for place in places}
     with builder.if_then(accumulate):
         for index, total in enumerate(sums.values()):
@@ -114,7 +128,7 @@ def _tile(
     with cgutils.for_range_slice(builder, I64(0), depth, I64(DEPTH_STEP)) as (start, turn):
         for upcoming, pace in ahead:
             prefetch_turn(builder, upcoming, pace, turn, num_lines, is_near=len(panels) > 1)
-        for k, panel in itertools.product(range(0, DEPTH_STEP, 1 + paired), range(len(panels))):
+        for k, panel in itertools.product(range(0, DEPTH_STEP, terms_at_once), range(len(panels))):
             fence(builder)
             b = panels[panel] + builder.mul(start, I64(PANEL))
             right = {half: _panel_row(builder, b, k, half, paired) for half in _HALVES}
@@ -131,6 +145,7 @@ def _tile(
 
 
 def each_height(builder: Any, height: Any, most: int) -> Iterator[int]:
+    """Emits a copy of the caller's code for each number of rows from 1 to `most`."""
     return each_case(builder, height, range(1, most + 1))
 
 
@@ -145,16 +160,18 @@ def _product(
     accumulate: Any,
     upcoming: Pointer | None = None,
 ) -> None:
-    """Cuts the rows into tiles of nearly equal height. Each prefetches its share of `upcoming`."""
+    """Emits a product in tiles of nearly equal height. Each prefetches its share of `upcoming`."""
     num_tiles = builder.udiv(builder.add(num_rows, I64(TILE_ROWS - 1)), I64(TILE_ROWS))
-    least, num_taller = builder.udiv(num_rows, num_tiles), builder.urem(num_rows, num_tiles)
+    least = builder.udiv(num_rows, num_tiles)
+    num_taller = builder.urem(num_rows, num_tiles)
     share = builder.udiv(builder.mul(depth, I64(PANEL)), num_tiles)
     pace = builder.udiv(builder.add(num_tiles, I64(512 // b.dtype.bitwidth - 1)), num_tiles)
     with cgutils.for_range(builder, num_tiles) as loop:
         taller = builder.icmp_unsigned("<", loop.index, num_taller)
         first = builder.mul(loop.index, least)
         first = builder.add(first, builder.select(taller, loop.index, num_taller))
-        tile_c, tile_a = c + builder.mul(first, I64(PANEL)), a + builder.mul(first, strides[0])
+        tile_c = c + builder.mul(first, I64(PANEL))
+        tile_a = a + builder.mul(first, strides[0])
         ahead = [] if upcoming is None else [(upcoming + builder.mul(loop.index, share), pace)]
         tile_rows = builder.add(least, builder.zext(taller, I64))
         for height in each_height(builder, tile_rows, TILE_ROWS):
@@ -163,28 +180,31 @@ def _product(
 
 @instruction(types.void, None, None, _LONG, None, *[_LONG] * 3, types.boolean, _LONG, _LONG, None)
 def multiply_weights(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any) -> None:
-    """`(c, a, stride, b, size, rows, depth, accumulate, code, group, room)`: c (+)= a @ b.
+    """Computes c = a @ b, or adds that to `c` if it is to `accumulate`.
+
+        multiply_weights(c, a, stride, b, size, rows, depth, accumulate, code, group, room)
 
     `c` is [rows, PANEL], `a` is [rows, depth] with rows `stride` apart, and `b` is [depth, PANEL].
-    `depth` is a multiple of DEPTH_STEP. The next panel is `size` further on, and is prefetched.
-    A quantized panel is first widened into `room`, which has the type of `a`.
+    `depth` is a multiple of DEPTH_STEP. The next panel is `size` further on, and is prefetched. A
+    quantized panel is first widened into `room`, which has the type of `a`.
     """
     b, size, num_rows, depth, accumulate, code, group, room = rest
     upcoming = b + size
     if b.dtype == quantized.WORDS:
         quantized.widen(builder, room, b, depth, quantized.Coding(code, group))
-        b, upcoming = room, None
-    if HAS_AMX and a.dtype == BFLOAT16:
-        amx.product(builder, c, a, stride, b, num_rows, depth, accumulate)
-    else:
-        _product(builder, c, a, (stride, I64(1)), b, num_rows, depth, accumulate, upcoming)
+        b = room
+        upcoming = None
+    _product(builder, c, a, (stride, I64(1)), b, num_rows, depth, accumulate, upcoming)
 
 
 @instruction(types.void, None, None, _LONG, None, *[_LONG] * 5)
 def multiply_thin(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any) -> None:
-    """`(c, a, stride, b, size, rows, depth, code, group)`: c[p] = a @ b[p], for THIN_PANELS."""
+    """Computes c[p] = a @ b[p] for THIN_PANELS panels at once, and at most THIN_ROWS rows.
+
+    multiply_thin(c, a, stride, b, size, rows, depth, code, group)
+    """
     b, size, num_rows, depth, code, group = rest
-    if b.dtype == quantized.WORDS:
+    if b.dtype == quantized.WORDS:  # For so few rows, widening a whole panel would not pay.
         coding = quantized.Coding(code, group)
         for height in each_height(builder, num_rows, THIN_ROWS):
             rows = [a + builder.mul(stride, I64(row)) for row in range(height)]
@@ -202,25 +222,22 @@ def multiply_thin(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any)
 
 @instruction(types.void, None, None, _LONG, None, _LONG, _LONG)
 def multiply(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any) -> None:
-    """`(c, a, stride, b, rows, depth)`: c = a @ b, with the shapes of `multiply_weights`."""
+    """Computes c = a @ b, with the shapes of `multiply_weights`.
+
+    multiply(c, a, stride, b, rows, depth)
+    """
     b, num_rows, depth = rest
     _product(builder, c, a, (stride, I64(1)), b, num_rows, depth, cgutils.false_bit)
 
 
 @instruction(types.void, None, None, _LONG, None, _LONG, _LONG)
 def add_transposed(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any) -> None:
-    """`(c, a, stride, b, rows, depth)`: c += a.T @ b, where `a` is [depth, rows].
+    """Computes c += a.T @ b, where `a` is [depth, rows].
+
+        add_transposed(c, a, stride, b, rows, depth)
 
     A bfloat16 `a` interleaves its rows in pairs, as a panel does.
     """
     b, num_rows, depth = rest
-    _product(
-        builder,
-        c,
-        a,
-        (I64(1 + (a.dtype == BFLOAT16)), stride),
-        b,
-        num_rows,
-        depth,
-        cgutils.true_bit,
-    )
+    row_stride = I64(2 if a.dtype == BFLOAT16 else 1)
+    _product(builder, c, a, (row_stride, stride), b, num_rows, depth, cgutils.true_bit)

@@ -5,13 +5,11 @@ from dataclasses import replace
 import torch
 
 from warmfleet.models.layout import block_layout
-from warmfleet.workers.cpu import sizing
+from warmfleet.workers.cpu.start import agree_on_pool, agree_on_settings
 from warmfleet.workers.parallel.collectives import Collectives
 from warmfleet.workers.runner.base import RunnerInfo
-from warmfleet.workers.runner.machine import host_memory
-from warmfleet.workers.runner.memory import MemoryNeeds, cpu_adapter_bytes, cpu_blocks
+from warmfleet.workers.runner.memory import MemoryNeeds
 from warmfleet.workers.runner.startup import (
-    DEFAULT_BLOCK_SIZE,
     RankSetup,
     Started,
     with_adapter_limits,
@@ -25,13 +23,15 @@ _HIDDEN_STATES = 32  # a guess at the widths that a layer has alive at once
 
 
 def start_traced(setup: RankSetup) -> Started:
-    options, links, config = setup.options, setup.links, setup.shard.of(setup.checkpoint.config)
-    name = links.share(sizing.preferred_dtype())[0] if options.dtype == "auto" else options.dtype
-    dtype: torch.dtype = getattr(torch, name)
-    is_fp8 = options.kv_cache_dtype == "fp8"
-    kv_dtype = torch.float8_e4m3fn if is_fp8 else dtype
-    block_size = options.block_size or DEFAULT_BLOCK_SIZE
-    num_tokens = options.max_num_batched_tokens or sizing.DEFAULT_BATCHED_TOKENS
+    """Plans the rank's memory, loads the model's modules and checks them in a few steps."""
+    options = setup.options
+    links = setup.links
+    config = setup.shard.of(setup.checkpoint.config)
+    settings = agree_on_settings(setup)
+    block_size = settings.block_size
+    num_tokens = settings.num_tokens
+    dtype: torch.dtype = getattr(torch, settings.dtype)
+    kv_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
     layout = block_layout(config, block_size, kv_dtype.itemsize)
     num_floats = num_tokens * _HIDDEN_STATES * config.hidden_size + LOGIT_ROWS * config.vocab_size
     needs = MemoryNeeds(
@@ -45,14 +45,15 @@ def start_traced(setup: RankSetup) -> Started:
         groups=layout.groups,
         adapter_bytes=setup.adapter_bytes(dtype.itemsize),
     )
-    memory, num_processes = host_memory(), setup.share.num_processes
+    spec = setup.agreed_spec(settings.kv_dtype, KV_LAYOUT, block_size, layout.groups)
+    pool = agree_on_pool(setup, needs)
     info = RunnerInfo(
-        spec=setup.agreed_spec(name + "+fp8" * is_fp8, KV_LAYOUT, block_size, layout.groups),
+        spec=spec,
         vocab_size=config.vocab_size,
-        num_blocks=min(links.share(cpu_blocks(needs, memory, num_processes))),
+        num_blocks=pool.num_blocks,
         block_bytes=layout.block_bytes,
         max_num_batched_tokens=num_tokens,
-        description=f"cpu, {name}, transformers",
+        description=f"cpu, {settings.dtype}, transformers",
     )
     torch.set_num_threads(setup.share.threads())
     device = Device()
@@ -65,8 +66,7 @@ def start_traced(setup: RankSetup) -> Started:
         kv_dtype,
         setup.adapters,
     )
-    spare_bytes = cpu_adapter_bytes(needs, memory.available // num_processes, info.num_blocks)
-    info = with_adapter_limits(replace(info, adapters=model.adapter_room), setup, spare_bytes)
+    info = with_adapter_limits(replace(info, adapters=model.adapter_room), setup, pool.spare_bytes)
     if links.size > 1:
         model.peers = Collectives(links, device.where, config.vocab_size)
     kernels = PlainKernels(model, device)

@@ -16,8 +16,6 @@ from support.stepping import (
 from support.torch_runners import ThreadRanks, plain_runner
 from warmfleet.models import open_checkpoint
 from warmfleet.models.weights import Weights
-from warmfleet.workers.cpu import amx
-from warmfleet.workers.cpu.machine import HAS_AMX
 from warmfleet.workers.cpu.runner import CpuRunner
 from warmfleet.workers.cpu.sizing import pool_layout
 from warmfleet.workers.parallel.collectives import ArrayPeers
@@ -69,8 +67,6 @@ def test_an_fp8_pool_is_half_a_16_bit_one_and_rounds_as_plain_torch_does(name):
 
 @pytest.mark.parametrize("name", ["gemma-4", "gpt-oss", "qwen3.5-moe"])
 def test_inputs_rounded_to_bfloat16_stay_close(name, monkeypatch):
-    if HAS_AMX and not amx.ask_permission():
-        pytest.skip("this system does not allow the CPU's matrix unit")
     monkeypatch.setattr("warmfleet.workers.cpu.model.has_fast_products", lambda: True)
     folder = family_folder(name)
     narrow, wide = (score(start(folder, dtype=t), PROMPTS[2]) for t in ("bfloat16", "float32"))

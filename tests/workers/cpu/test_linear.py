@@ -10,6 +10,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from support.matrices import random_matrix
+from warmfleet.core.errors import ModelError
 from warmfleet.models.builder import (
     SILU,
     Activation,
@@ -23,10 +24,10 @@ from warmfleet.models.builder import (
     Routing,
 )
 from warmfleet.models.matrix import Matrix
-from warmfleet.workers.cpu import amx, program
-from warmfleet.workers.cpu.bfloat16 import Input
+from warmfleet.workers.cpu import program
+from warmfleet.workers.cpu.bfloat16 import Input, has_fast_products
 from warmfleet.workers.cpu.linear import Finish
-from warmfleet.workers.cpu.machine import HAS_AMX, Arena, activations
+from warmfleet.workers.cpu.machine import Arena, activations
 from warmfleet.workers.cpu.packing import pack
 from warmfleet.workers.cpu.products import Products
 from warmfleet.workers.cpu.program import Threads
@@ -184,6 +185,22 @@ def test_a_mixture_equals_every_expert_computed_and_weighted(form, is_plain):
         assert_gives(mixture, expected, adds=is_plain)
 
 
+def test_routing_that_the_kernel_lacks_is_refused_by_name():
+    rng = np.random.default_rng(0)
+    (x, _), expert = normed(rng, 20, 32), mlp(rng, "bfloat16", 32, 16)
+    routing = Routing(Product(x, Matrix(np.zeros((2, 32), bfloat16))), 1, score_function="sigmoid")
+    products = Products(np.array([20]), 20, 1e-6, np.float32, False)
+    with pytest.raises(ModelError, match="sigmoid scores"):
+        products.write(Mixture(x, routing, [expert] * 2), activations(20, 32))
+
+
+def test_the_routings_scale_multiplies_the_mixture():
+    rng = np.random.default_rng(0)
+    (x, values), expert = normed(rng, 20, 32), mlp(rng, "bfloat16", 32, 16)
+    routing = Routing(Product(x, Matrix(np.zeros((2, 32), bfloat16))), 1, scale=0.5)
+    assert_gives(Mixture(x, routing, [expert] * 2), 0.5 * through(values, expert))
+
+
 def test_an_expert_that_no_token_chooses_is_not_computed():
     rng = np.random.default_rng(0)
     (x, values), good = normed(rng, 20, 32), mlp(rng, "bfloat16", 32, 16)
@@ -195,12 +212,18 @@ def test_an_expert_that_no_token_chooses_is_not_computed():
 @pytest.mark.parametrize("form", ["bfloat16", "mxfp4"])  # whose weights bfloat16 holds exactly
 @pytest.mark.parametrize("num_rows", [1, 2, 7, 33, 200])
 def test_rounded_inputs_give_the_product_of_the_rounded_values(form, num_rows):
-    if HAS_AMX and not amx.ask_permission():
-        pytest.skip("this system does not allow the CPU's matrix unit")
     rng = np.random.default_rng(0)
     x, weights = normal(rng, num_rows, 1280), layer(rng, form, 100, 1280)
     expected = through(x.astype(bfloat16).astype(np.float32), weights)
     assert_gives(Product(filled(x, rounds=True), *weights), expected, rounds=True)
+
+
+def test_bfloat16_products_are_used_only_if_they_pass_their_check(monkeypatch, caplog):
+    monkeypatch.setattr("warmfleet.workers.cpu.bfloat16.HAS_BFLOAT16_DOT", True)
+    assert has_fast_products.__wrapped__()
+    monkeypatch.setattr(Input, "round_for", lambda *_: [])  # The product then reads zeros.
+    assert not has_fast_products.__wrapped__()
+    assert "failed their check" in caplog.text
 
 
 @pytest.mark.parametrize("form", FLOATS)

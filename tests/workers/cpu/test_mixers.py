@@ -7,7 +7,6 @@ import pytest
 from ml_dtypes import float8_e4m3fn
 
 from support.attention import step_of
-from warmfleet.core.spec import CacheGroups
 from warmfleet.models.builder import AttentionSpec, DeltaNetSpec
 from warmfleet.models.config import AttentionShape, DeltaNetShape, Rope
 from warmfleet.models.layout import KvPlace
@@ -171,8 +170,8 @@ def test_the_delta_rule_in_chunks_equals_the_rule_written_out(shape):
     conv, decay = normal(shape.num_channels, shape.conv_size), np.exp(2 * normal(heads) - 2)
     spec = DeltaNetSpec(0, shape, conv, decay, normal(heads), normal(shape.value_size))
     qkvz, ba = normal(sum(STEPS[-1]), shape.num_channels + width), normal(sum(STEPS[-1]), 2 * heads)
-    groups = CacheGroups(num_lanes=-(-(first_row + shape.num_state_rows) // rows_per_block))
-    fresh = rng.permutation(9 * groups.num_lanes).astype(np.int32).reshape(3, 3, -1)
+    blocks_per_state = -(-(first_row + shape.num_state_rows) // rows_per_block)
+    fresh = rng.permutation(9 * blocks_per_state).astype(np.int32).reshape(3, 3, -1)
     pool = np.full((fresh.size, rows_per_block * shape.row_size + 5), np.nan, np.float32)
     buffers = [activations(MAX_ROWS, size) for size in (qkvz.shape[1], 2 * heads, width)]
     net, found = DeltaStates(pool, rows_per_block, EPS), np.zeros((len(qkvz), width))
@@ -184,7 +183,7 @@ def test_the_delta_rule_in_chunks_equals_the_rule_written_out(shape):
         sources, targets = states[number : number + 2]
         others = np.setdiff1d(fresh, targets)
         before = pool[others]
-        net.prepare(replace(plan, states=StatePlan(sources, targets)))
+        net.prepare(replace(plan, states=StatePlan(sources, targets)), plan.wanted_rows())
         run()
         np.testing.assert_array_equal(pool[others], before)
         found[rows] = buffers[2][: len(rows), :width]

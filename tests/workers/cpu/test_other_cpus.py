@@ -16,16 +16,6 @@ TESTS = Path(__file__).parents[2]
 AVX2 = "+sse2,+avx,+avx2,+fma,+f16c"
 AVX512_BF16 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16"
 
-ON_THE_DOUBLE = """
-from support.amx_double import Unit
-from warmfleet.workers.cpu import amx, bfloat16, tiles
-unit = Unit()
-amx.emit, tiles.HAS_AMX, bfloat16.HAS_BFLOAT16_DOT, bfloat16.HAS_AMX = unit.emit, True, True, False
-assert bfloat16.has_fast_products() and unit.num_products and not unit.faults, unit.faults
-
-unit._tdpbf16ps = lambda *operands: None
-assert not bfloat16.has_fast_products.__wrapped__()
-"""
 ONLY_COMPILED = """
 import numba
 from warmfleet.workers.cpu import tiles
@@ -39,32 +29,22 @@ print(products._library.get_asm_str())
 """
 
 
-def python(*arguments, features=None, cache=None):
+def python(*arguments, features=None):
     environment = os.environ | {"PYTHONPATH": str(TESTS)}
     if features:
         environment |= {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
-    if cache:
-        environment["NUMBA_CACHE_DIR"] = str(cache)
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 
+@pytest.mark.slow  # It compiles every kernel a second time.
 @pytest.mark.skipif("avx512f" not in FEATURES, reason="every other test runs these kernels")
 def test_the_kernels_for_256_bit_vectors_match_transformers():
     chosen = f"{Path(__file__).with_name('test_runner.py')}::test_any_mix_of_sequences[16]"
     assert "1 passed" in python("-m", "pytest", chosen, features=AVX2).stdout
 
 
-@pytest.mark.skipif("avx512f" not in FEATURES, reason="needs 512-bit vectors")
-def test_the_amx_product_is_right_on_a_double_and_a_wrong_one_is_not_used(tmp_path):
-    assert "failed their check" in python("-c", ON_THE_DOUBLE, cache=tmp_path).stderr
-
-
-@pytest.mark.parametrize("has_amx", [False, True])
-def test_the_bfloat16_instructions_assemble(has_amx):
-    features = AVX512_BF16 + ",+amx-tile,+amx-bf16" * has_amx
-    assembly = python("-c", ONLY_COMPILED, features=features).stdout
-    assert "vdpbf16ps" in assembly
-    assert ("tdpbf16ps\t%tmm6, %tmm4, %tmm0" in assembly) == has_amx
+def test_the_bfloat16_instructions_assemble():
+    assert "vdpbf16ps" in python("-c", ONLY_COMPILED, features=AVX512_BF16).stdout

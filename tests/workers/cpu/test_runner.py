@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from support.families import write_family
 from support.reference import PROMPTS
 from support.stepping import (
+    assert_hidden_states_like_transformers,
     assert_like_transformers,
     generate,
     plan_of,
@@ -17,9 +18,8 @@ from support.stepping import (
     score,
     small_options,
 )
-from warmfleet.workers.cpu import amx, attention_plan
+from warmfleet.workers.cpu import attention_plan
 from warmfleet.workers.cpu import model as cpu_model
-from warmfleet.workers.cpu.machine import HAS_AMX
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import build_runner
 
@@ -90,13 +90,19 @@ def test_attention_in_bfloat16_stays_close_to_attention_in_float32(
     prompts = random_prompts(*range(1, 61, 3), 250, shared=304)
     for in_bfloat16 in (False, True):
         monkeypatch.setattr(
-            cpu_model, "Attention", lambda *a, on=in_bfloat16: attention(*a[:-1], on)
+            cpu_model,
+            "Attention",
+            lambda shape, on=in_bfloat16, **given: attention(shape, **given | {"in_bfloat16": on}),
         )
         runner = start(model, dtype="bfloat16")
         runner.set_num_threads(num_threads)
         logprobs.append([*generate(runner, prompts, 1, shared=304)[1].flat])
         logprobs[-1] += [*score(runner, prompts[-1]).chosen]
     assert 0 < np.abs(np.subtract(*logprobs)).max() < 0.1
+
+
+def test_a_step_returns_the_hidden_states_that_it_names(model):
+    assert_hidden_states_like_transformers(start(model), model)
 
 
 def test_a_float16_pool_stays_close(model):
@@ -108,8 +114,6 @@ def test_a_float16_pool_stays_close(model):
 def test_bfloat16_is_as_close_to_float32_as_it_is_in_transformers(
     real_model, monkeypatch, rounds_inputs
 ):
-    if rounds_inputs and HAS_AMX and not amx.ask_permission():
-        pytest.skip("this system does not allow the CPU's matrix unit")
     monkeypatch.setattr("warmfleet.workers.cpu.model.has_fast_products", lambda: rounds_inputs)
     prompt = Tokenizer.from_file(f"{real_model}/tokenizer.json").encode(PROMPTS[17]).ids
     places = range(len(prompt) - 1), prompt[1:]
