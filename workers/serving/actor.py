@@ -154,31 +154,6 @@ class WorkerActor(FleetActor):
         """Writes what is due to the disk."""
         await self._worker.flush()
 
-    # OLD-BEGIN
-    async def serve(
-        self, slot: WorkerSlot, epoch: int, other_ranks: list[str], num_updates: int
-    ) -> None:
-        await self.start_serving(slot, epoch, num_updates)
-
-    async def stage_weights(
-        self, model: str, revision: str | None, model_files: dict[str, bytes]
-    ) -> tuple[FleetSpec, str | None]:
-        return await self._rank.stage_weights(model, revision, model_files)
-
-    async def discard_weights(self) -> None:
-        await self._rank.discard_weights()
-
-    async def swap_weights(self, num_updates: int) -> None:
-        if self._server is not None:
-            await asyncio.wrap_future(self._server.engine.expect_weights(num_updates))
-        await self._rank.swap_weights()
-
-    async def inform(self, controller_address: str | None, num_neighbours: int) -> None:
-        await self._rank.share_machine([num_neighbours] * self.options.tensor_parallel_size)
-        if self._server is not None:
-            self._server.follow(controller_address)
-
-    # OLD-END
     @property
     def _worker(self) -> "WorkerServer":
         assert self._server is not None, "Only rank 0 takes this call."
@@ -217,7 +192,7 @@ class WorkerActor(FleetActor):
 
         options = self.options
         store = await asyncio.to_thread(open_store, runner, options)
-        self._rank = Rank(
+        rank = Rank(
             store,
             options,
             self.credentials,
@@ -226,10 +201,11 @@ class WorkerActor(FleetActor):
             scratch=_session_folder(),
         )
         if isinstance(runner, Follower):
-            await self._rank.start()
+            self._rank = rank  # to keep its tasks alive
+            await rank.start()
             self._following = asyncio.wrap_future(in_daemon_thread(runner.follow))
         else:
-            self._server = WorkerServer(runner, options, self.credentials, self.host, self._rank)
+            self._server = WorkerServer(runner, options, self.credentials, self.host, rank)
 
 
 def _session_folder() -> Path:

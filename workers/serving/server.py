@@ -65,7 +65,6 @@ class WorkerServer:
         self,
         worker_id: WorkerSlot,
         epoch: int,
-        other_ranks: Sequence[str] = (),
         checkpoint: Checkpoint | None = None,
         num_updates: int = 0,
     ) -> None:
