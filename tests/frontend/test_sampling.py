@@ -111,7 +111,7 @@ def test_the_file_reaches_every_request(tiny_model, tmp_path):
 
 def test_a_request_beats_the_models_defaults(prepare):
     keys = {"do_sample": False, "max_new_tokens": 4, "min_new_tokens": 3, "stop_strings": "\n"}
-    assert prepare(keys).text.stop == ("\n",)
+    assert prepare(keys).params.stop == ("\n",)
     prepared = prepare(keys, temperature=0.5, max_tokens=9, min_tokens=1, stop="END")
     sampling = prepared.sampling
     assert (sampling.temperature, sampling.max_tokens, sampling.min_tokens) == (0.5, 9, 1)
