@@ -9,18 +9,6 @@ from openai import OpenAI
 
 url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
 client = OpenAI(base_url=f"{url}/v1", api_key="any, unless the gateway has keys")
-settings = {"model": client.models.list().data[0].id, "temperature": 0, "max_tokens": 48}
-
-messages = [{"role": "user", "content": "What is the capital of Norway?"}]
-answer = ""
-for chunk in client.chat.completions.create(messages=messages, stream=True, **settings):
-    answer += (text := chunk.choices[0].delta.content or "")
-    print(text, end="", flush=True)
-
-messages += [
-    {"role": "assistant", "content": answer},
-    {"role": "user", "content": "Look up the weather in that city."},
-]
 weather = {
     "name": "get_weather",
     "parameters": {
@@ -30,9 +18,25 @@ weather = {
         "additionalProperties": False,
     },
 }
+settings = {"model": client.models.list().data[0].id, "temperature": 0, "max_tokens": 48}
+# Tools are at the head of a prompt, so every turn has the same ones, and only the choice differs.
+settings["tools"] = [{"type": "function", "function": weather}]
+
+messages = [{"role": "user", "content": "What is the capital of Norway?"}]
+answer = ""
+stream = client.chat.completions.create(
+    messages=messages, tool_choice="none", stream=True, **settings
+)
+for chunk in stream:
+    answer += (text := chunk.choices[0].delta.content or "")
+    print(text, end="", flush=True)
+
+messages += [
+    {"role": "assistant", "content": answer},
+    {"role": "user", "content": "Look up the weather in that city."},
+]
 reply = client.chat.completions.create(
     messages=messages,
-    tools=[{"type": "function", "function": weather}],
     tool_choice="required",
     parallel_tool_calls=False,
     **settings,
