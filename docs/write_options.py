@@ -4,13 +4,16 @@ import re
 from pathlib import Path
 
 from warmfleet.cli.options import HEADINGS, flag_of
+from warmfleet.core.options import ServeOptions
 
+# `serve` has all the options of a gateway, and some of its own.
+GROUPS = HEADINGS | {"Only for `serve`": ServeOptions}
 PAGE = Path(__file__).with_name("serving.md")
 
 
 def with_tables(page):
     lines, listed = [], set()
-    for title, group in HEADINGS.items():
+    for title, group in GROUPS.items():
         lines += ["", f"### {title}", "", "| flag | default | meaning |", "|---|---|---|"]
         for name, field in group.model_fields.items():
             if name not in listed:
