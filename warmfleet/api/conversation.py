@@ -1,21 +1,32 @@
-"""Checks a conversation in OpenAI's shape, and gives all of its messages one plain form."""
+"""The typed conversation that every interface reads its messages into, and the chat around it.
 
-import contextlib
+Messages and Responses build a `Conversation` from their own blocks and items. Chat completions,
+gRPC and Python have messages in OpenAI's shape, which `Conversation.read` checks. Each part
+remembers the field that it came from, so a refusal can name that field as its caller wrote it:
+
+    {"input": [{"role": "user", "content": [{"type": "input_image", ...}]}]}
+
+    Message(role="user", parts=(Media("image", field="input[0].content[0]"),), field="input[0]")
+"""
+
+import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias, overload
 
 from warmfleet.api import checks
 from warmfleet.api.checks import JsonReader
 from warmfleet.api.limits import MAX_CHAT_ITEMS
-from warmfleet.api.request import Chat
 from warmfleet.core.errors import InvalidRequestError
 
-Message: TypeAlias = Mapping[str, Any]
+# A message in OpenAI's shape, which is also the shape that a template takes.
+MessageDict: TypeAlias = Mapping[str, Any]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_RESERVED = ("messages", "tools", "add_generation_prompt")
+
+_MAX_ROLE_CHARS = 64
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _ARGUMENTS_DEPTH = 4  # within a message, its calls, a call and its function
 _TEXT_PARTS = ("text", "refusal", "input_text", "output_text")
@@ -29,111 +40,282 @@ _MEDIA_PARTS = {
 }
 
 
-def chat_size(chat: Chat, limit: int) -> int:
-    """Estimates the characters that a prompt will have of `chat`, and stops once past `limit`."""
-    size = (
-        checks.json_size("tools", chat.tools, limit)
-        + checks.json_size("documents", chat.documents, limit)
-        + checks.json_size("chat_template_kwargs", chat.template_kwargs, limit)
-    )
-    if not isinstance(chat.messages, list | tuple):
-        return size + checks.json_size("messages", chat.messages, limit)
-    for message in chat.messages:
-        if size > limit:
-            break
-        size += _message_size(message, limit - size)
-    return size
+@dataclass(frozen=True, slots=True)
+class Media:
+    """Stands for an image, audio, a video or a file. Its bytes are not kept."""
+
+    kind: str
+    field: str = dataclasses.field(compare=False)
 
 
-def _message_size(message: object, limit: int) -> int:
-    """Leaves out the bytes of an image, which never reach the prompt."""
-    if not (isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)):
-        return checks.json_size("messages", message, limit)
-    size = checks.json_size("messages", {**message, "content": None}, limit)
-    for part in message["content"]:
-        if size > limit:
-            break
-        kind = _media_kind(part)
-        size += checks.json_size("messages", _media_note(kind) if kind else part, limit - size)
-    return size
+ContentPart: TypeAlias = str | Media
 
 
-def normalize(chat: Chat) -> Chat:
-    """Checks a chat, and gives each message a string of content and each call parsed arguments.
+@dataclass(frozen=True, slots=True)
+class PastCall:
+    """A call to a tool that the assistant made earlier in the conversation."""
 
-    A message that holds media keeps a list of parts, without their payloads, for `replace_media`.
-    Normalising twice changes nothing, so a client may do it before a gateway does.
+    name: str
+    arguments: str | Mapping[str, Any]  # OpenAI's clients send a string of JSON.
+    sent: Mapping[str, Any]  # the whole call, since a template may read or print any key of it
+
+    @classmethod
+    def of(cls, call_id: str, name: str, arguments: str) -> Self:
+        """Makes a call with the keys that OpenAI's clients send, in their order."""
+        return cls(name, arguments, sent={"id": call_id, "type": "function", "function": {}})
+
+    @property
+    def id(self) -> str:
+        """The id by which a result refers to the call, or an empty string."""
+        return str(self.sent.get("id", ""))
+
+    def as_dict(self, reader: JsonReader | None = None) -> dict[str, Any]:
+        """Writes the call in OpenAI's shape. With a `reader`, its arguments are parsed."""
+        arguments = self.arguments
+        if reader is not None and isinstance(arguments, str):
+            arguments = _parse_arguments(arguments, reader)
+        function = {**self.sent["function"], "name": self.name, "arguments": arguments}
+        return {**self.sent, "function": function}
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One checked message of a conversation."""
+
+    role: str
+    parts: tuple[ContentPart, ...]
+    calls: tuple[PastCall, ...]
+    # Every key but `tool_calls`, in the caller's order, since a template may read or print any.
+    # `role` and `content` only hold their places here.
+    keys: Mapping[str, Any]
+    field: str = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        role: str,
+        parts: Sequence[ContentPart],
+        field: str,
+        calls: Sequence[PastCall] = (),
+        **other_keys: str,
+    ) -> Self:
+        """Makes a message from checked parts, without empty keys or empty texts among media."""
+        kept = tuple(filter(None, parts)) if _has_media(parts) else (_joined(parts),)
+        keys: dict[str, Any] = {"role": None, "content": None}
+        keys |= {key: value for key, value in other_keys.items() if value}
+        return cls(role=role, parts=kept, calls=tuple(calls), keys=keys, field=field)
+
+    @property
+    def text(self) -> str:
+        """The content as the model reads it, with a note in the place of any media."""
+        return _joined(self.parts)
+
+    @property
+    def media(self) -> list[Media]:
+        """The parts that are not text."""
+        return [part for part in self.parts if isinstance(part, Media)]
+
+    @property
+    def answered_call_id(self) -> str:
+        """The id of the call whose result this is, or an empty string."""
+        return str(self.keys.get("tool_call_id", ""))
+
+    @property
+    def has_reasoning(self) -> bool:
+        """Whether earlier reasoning comes with the message, under a key or within its text."""
+        if any(self.keys.get(key) for key in ("reasoning", "reasoning_content", "thinking")):
+            return True
+        return "</think>" in self.text
+
+    def without_reasoning(self) -> Self:
+        """Returns a copy that lacks the key `reasoning`."""
+        keys = {key: value for key, value in self.keys.items() if key != "reasoning"}
+        return replace(self, keys=keys)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Writes the message in OpenAI's shape, which `read_message` reads back unchanged."""
+        content: object = self.text
+        if _has_media(self.parts):
+            content = [_part_as_dict(part) for part in self.parts]
+        return self._with_content(content, reader=None)
+
+    def for_template(self, reader: JsonReader) -> dict[str, Any]:
+        """Writes the message with a string of content, and with its calls' arguments parsed."""
+        return self._with_content(self.text, reader)
+
+    def _with_content(self, content: object, reader: JsonReader | None) -> dict[str, Any]:
+        written = {**self.keys, "role": self.role, "content": content}
+        if self.calls:
+            written["tool_calls"] = [call.as_dict(reader) for call in self.calls]
+        return written
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation(Sequence[MessageDict]):
+    """The checked messages of a chat.
+
+    Indexing or iterating gives them in OpenAI's shape, so a conversation can stand wherever a
+    caller's own list of messages can.
     """
-    messages = checks.items("messages", chat.messages, MAX_CHAT_ITEMS)
-    if not messages:
-        raise InvalidRequestError("messages", "must not be empty.")
-    is_open = checks.flag("continue_final_message", chat.continue_final_message)
-    wants_prompt = checks.flag("add_generation_prompt", chat.add_generation_prompt)
-    reader = JsonReader()
-    if chat.reasoning_effort is not None and chat.reasoning_effort not in EFFORTS:
-        raise InvalidRequestError("reasoning_effort", f"must be one of {', '.join(EFFORTS)}.")
-    return replace(
-        chat,
-        messages=[_message(message, reader) for message in messages],
-        tools=_objects("tools", chat.tools),
-        documents=_objects("documents", chat.documents),
-        echo=checks.flag("echo", chat.echo),
-        add_generation_prompt=wants_prompt and not is_open,
-        continue_final_message=is_open,
-        template_kwargs=check_template_kwargs(chat.template_kwargs),
-    )
+
+    messages: tuple[Message, ...]
+    field: str = "messages"
+
+    @classmethod
+    def read(cls, messages: object) -> "Conversation":
+        """Checks a list of messages in OpenAI's shape. A conversation is returned as it is."""
+        if isinstance(messages, Conversation):
+            return messages
+        listed = checks.items("messages", messages, MAX_CHAT_ITEMS)
+        read = (read_message(f"messages[{index}]", each) for index, each in enumerate(listed))
+        return cls(tuple(read))
+
+    def __len__(self) -> int:
+        return len(self.messages)
+
+    def __iter__(self) -> Iterator[MessageDict]:
+        return (message.as_dict() for message in self.messages)
+
+    @overload
+    def __getitem__(self, index: int) -> MessageDict: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Conversation": ...
+
+    def __getitem__(self, index: int | slice) -> "MessageDict | Conversation":
+        if isinstance(index, slice):
+            return Conversation(self.messages[index], self.field)
+        return self.messages[index].as_dict()
+
+    def followed_by(self, message: Message) -> "Conversation":
+        """Returns a copy with one more message."""
+        return Conversation((*self.messages, message), self.field)
+
+    def for_template(self) -> list[MessageDict]:
+        """Writes the messages as a template takes them."""
+        reader = JsonReader()  # Its limit is on all the arguments together.
+        return [message.for_template(reader) for message in self.messages]
+
+    def media_notes(self) -> tuple[str, ...]:
+        """Returns what a reply should tell its caller about the media that was left out."""
+        counts = Counter(media.kind for message in self.messages for media in message.media)
+        return tuple(
+            f"This model reads only text, so it saw a note in place of {count} {kind} "
+            f"{'part' if count == 1 else 'parts'} of the conversation."
+            for kind, count in counts.items()
+        )
+
+    def check(self, continues_last: bool) -> None:
+        """Refuses a conversation that is empty, is too long, or asks the model about media.
+
+        An agent sends its whole history at every step, so refusing a screenshot that a tool once
+        returned would end its work. Only media in the question that is still open is refused.
+        """
+        checks.items(self.field, self.messages, MAX_CHAT_ITEMS)
+        if not self.messages:
+            raise InvalidRequestError(self.field, "must not be empty.")
+        finished = self.messages[:-1] if continues_last else self.messages
+        spoken = (each for each in reversed(finished) if each.role in ("user", "assistant"))
+        last = next(spoken, None)
+        if last is not None and last.role == "user" and last.media:
+            media = last.media[0]
+            problem = f"the newest user turn has {media.kind} content; this model reads only text."
+            raise InvalidRequestError(media.field, problem)
 
 
-def _message(message: object, reader: JsonReader) -> dict[str, Any]:
+def read_message(field: str, message: object) -> Message:
+    """Checks one message in OpenAI's shape."""
     if not isinstance(message, Mapping):
-        raise InvalidRequestError("messages", "each message must be an object.")
+        raise InvalidRequestError(field, "each message must be an object.")
     # Templates ask whether a key is there, and clients send null for one that is not.
-    plain = {key: value for key, value in message.items() if value is not None}
-    role = checks.text("messages.role", plain.get("role"), 64, empty=False)
-    plain["role"] = _ROLE_ALIASES.get(role, role)
+    keys = {key: value for key, value in message.items() if value is not None}
+    role = checks.text(f"{field}.role", keys.get("role"), _MAX_ROLE_CHARS, empty=False)
+    role = _ROLE_ALIASES.get(role, role)
+    content = keys.get("content") or keys.get("refusal") or keys.get("content", "")
+    parts = _read_parts(f"{field}.content", content)
 
-    parts = _parts(plain.get("content") or plain.get("refusal") or plain.get("content", ""))
-    has_media = any(part["type"] != "text" for part in parts)
-    plain["content"] = parts if has_media else _joined(parts)
+    calls = []
+    if "tool_calls" in keys:
+        for index, call in enumerate(checks.items(f"{field}.tool_calls", keys.pop("tool_calls"))):
+            calls.append(_read_call(f"{field}.tool_calls[{index}]", call))
+    if "function_call" in keys:  # OpenAI's older form of a single call
+        calls.append(_read_call(f"{field}.function_call", {"function": keys.pop("function_call")}))
+    if calls and role != "assistant":
+        raise InvalidRequestError(f"{field}.tool_calls", "only an assistant's message has calls.")
 
-    calls = list(checks.items("messages.tool_calls", plain.pop("tool_calls", ())))
-    if "function_call" in plain:  # OpenAI's older form of a single call
-        calls.append({"function": plain.pop("function_call")})
-    if calls and plain["role"] != "assistant":
-        raise InvalidRequestError("messages.tool_calls", "only an assistant's message has calls.")
-    if calls:
-        plain["tool_calls"] = [_tool_call(call, reader) for call in calls]
-    return plain
+    keys["role"] = None
+    keys["content"] = None
+    return Message(role=role, parts=parts, calls=tuple(calls), keys=keys, field=field)
+
+
+def _read_parts(field: str, content: object) -> tuple[ContentPart, ...]:
+    if isinstance(content, str):
+        return (checks.text(field, content),)
+    if not isinstance(content, list | tuple):
+        raise InvalidRequestError(field, "must be a string or a list of parts.")
+    parts = tuple(_read_part(f"{field}[{index}]", part) for index, part in enumerate(content))
+    return parts if _has_media(parts) else (_joined(parts),)
+
+
+def _read_part(field: str, part: object) -> ContentPart:
+    kind = _media_kind(part)
+    if kind is not None:
+        return Media(kind, field)
+    if not isinstance(part, Mapping):
+        return checks.text(field, part)
+    if part.get("type") not in _TEXT_PARTS:
+        raise InvalidRequestError(field, "a part must be text, an image, audio or a file.")
+    key = "refusal" if part["type"] == "refusal" else "text"
+    return checks.text(f"{field}.{key}", part.get(key))
+
+
+def _read_call(field: str, call: object) -> PastCall:
+    if not (isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)):
+        raise InvalidRequestError(field, "each call must have a function.")
+    name = checks.text(f"{field}.function.name", call["function"].get("name") or "")
+    arguments = call["function"].get("arguments")
+    if arguments is None:
+        arguments = {}
+    elif not isinstance(arguments, str | Mapping):
+        arguments = checks.dump_json(f"{field}.function.arguments", arguments)
+    sent = {key: value for key, value in call.items() if value is not None}
+    sent.setdefault("type", "function")
+    return PastCall(name, arguments, sent)
+
+
+def _parse_arguments(arguments: str, reader: JsonReader) -> str | Mapping[str, Any]:
+    """Returns the object that a call's arguments spell, or their text if they spell none.
+
+    What a model wrote earlier may have been cut short, or be no JSON object at all. That must not
+    end the conversation.
+    """
+    if not arguments:
+        return {}
+    try:
+        parsed = reader.read("arguments", arguments)
+        # JSON that parses may still be too deep, or hold NaN or half of a surrogate pair.
+        checks.json_size("arguments", parsed, len(arguments), _ARGUMENTS_DEPTH)
+        checks.dump_json("arguments", parsed)
+    except InvalidRequestError:
+        return arguments
+    return parsed if isinstance(parsed, Mapping) else arguments
 
 
 def content_text(content: object) -> str:
-    """Joins a message's content into the text that the model reads, with a note for any media."""
-    return _joined(_parts(content))
+    """Joins content in OpenAI's shape into the text that the model reads."""
+    return _joined(_read_parts("messages.content", content))
 
 
-def _parts(content: object) -> list[dict[str, str]]:
-    field = "messages.content"
-    if isinstance(content, str):
-        content = [content]
-    if not isinstance(content, list | tuple):
-        raise InvalidRequestError(field, "must be a string or a list of parts.")
-    parts = []
-    for part in content:
-        if kind := _media_kind(part):
-            parts.append({"type": kind})
-            continue
-        if isinstance(part, Mapping):
-            if part.get("type") not in _TEXT_PARTS:
-                raise InvalidRequestError(field, "a part must be text, an image, audio or a file.")
-            part = part.get("refusal" if part["type"] == "refusal" else "text")
-        parts.append({"type": "text", "text": checks.text(field, part)})
-    return parts
+def _has_media(parts: Sequence[ContentPart]) -> bool:
+    return any(isinstance(part, Media) for part in parts)
 
 
-def _joined(parts: Sequence[Mapping[str, str]]) -> str:
-    return "\n".join(
-        part["text"] if part["type"] == "text" else _media_note(part["type"]) for part in parts
-    )
+def _joined(parts: Sequence[ContentPart]) -> str:
+    return "\n".join([part if isinstance(part, str) else _media_note(part.kind) for part in parts])
+
+
+def _part_as_dict(part: ContentPart) -> dict[str, str]:
+    return {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
 
 
 def _media_kind(part: object) -> str | None:
@@ -145,93 +327,117 @@ def _media_note(kind: str) -> str:
     return f"[{kind} left out: this model reads only text]"
 
 
-def replace_media(chat: Chat) -> tuple[list[Message], tuple[str, ...]]:
-    """Puts a note in the place of each image, audio or file of a normalised chat.
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """A prompt that a chat template renders: messages, tools, and how to answer them.
 
-    An agent sends its whole history at every step, so refusing a screenshot that a tool once
-    returned would end the session. Only media that the model is being asked about now is refused.
-
-    Returns the messages, and what the response should tell the caller.
+    Its values may come straight from a user. `normalize` checks them.
     """
-    question = _open_question(chat)
-    replaced: Counter[str] = Counter()
-    messages: list[Message] = []
-    for message in chat.messages:
-        if isinstance(message["content"], str):
-            messages.append(message)
-            continue
-        kinds = [part["type"] for part in message["content"] if part["type"] != "text"]
-        if message is question:
-            problem = f"the newest user turn has {kinds[0]} content; this model reads only text."
-            raise InvalidRequestError("messages", problem)
-        replaced.update(kinds)
-        messages.append({**message, "content": _joined(message["content"])})
-    notes = tuple(
-        f"This model reads only text, so it saw a note in place of {count} {kind} "
-        f"{'part' if count == 1 else 'parts'} of the conversation."
-        for kind, count in replaced.items()
+
+    messages: Sequence[MessageDict]  # a `Conversation`, or a caller's own list
+    tools: Sequence[Mapping[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # leaves the last message open; no generation prompt
+    template_kwargs: Mapping[str, Any] | None = None
+    template: str | None = None  # Jinja source. Never take it from the network.
+    # As OpenAI's. With None, tools may have any shape; calls are read, and nothing is enforced.
+    tool_choice: str | Mapping[str, Any] | None = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    # True: reasoning is given apart, and a constraint binds after it. False: it is part of the
+    # text. None: it is given apart, but a constraint binds at once, so that the whole text fits.
+    # An effort, a thinking budget or `Preparer.always_splits_reasoning` makes it True.
+    split_reasoning: bool | None = None
+    documents: Sequence[Mapping[str, Any]] | None = None
+    echo: bool = False  # an answer starts with the last message, if that is of the same role
+
+
+def normalize(chat: Chat) -> Chat:
+    """Checks a chat, and returns a copy whose messages are a `Conversation`.
+
+    Normalising twice changes nothing, so a client may do it before a gateway does.
+    """
+    conversation = Conversation.read(chat.messages)
+    continues_last = checks.flag("continue_final_message", chat.continue_final_message)
+    wants_prompt = checks.flag("add_generation_prompt", chat.add_generation_prompt)
+    conversation.check(continues_last)
+    return replace(
+        chat,
+        messages=conversation,
+        tools=_objects("tools", chat.tools),
+        documents=_objects("documents", chat.documents),
+        echo=checks.flag("echo", chat.echo),
+        add_generation_prompt=wants_prompt and not continues_last,
+        continue_final_message=continues_last,
+        reasoning_effort=check_effort("reasoning_effort", chat.reasoning_effort),
+        template_kwargs=check_template_kwargs(chat.template_kwargs),
     )
-    return messages, notes
 
 
-def _open_question(chat: Chat) -> Message | None:
-    """Finds the last user message, unless the assistant has answered it already."""
-    finished = chat.messages[:-1] if chat.continue_final_message else chat.messages
-    for message in reversed(finished):
-        if message["role"] in ("user", "assistant"):
-            return message if message["role"] == "user" else None
-    return None
-
-
-def _tool_call(call: object, reader: JsonReader) -> dict[str, Any]:
-    """Parses the arguments, which OpenAI's clients send as a string of JSON.
-
-    What a model wrote earlier may have been cut short, or be no JSON object at all. That must not
-    end the conversation, so such arguments stay text.
-    """
-    field = "messages.tool_calls"
-    if not (isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)):
-        raise InvalidRequestError(field, "each call must have a function.")
-    name = checks.text(f"{field}.function.name", call["function"].get("name") or "")
-    arguments = call["function"].get("arguments")
-    if arguments is None or arguments == "":
-        arguments = {}
-    elif isinstance(arguments, str):
-        with contextlib.suppress(InvalidRequestError):
-            parsed = reader.read(field, arguments)
-            # JSON that parses may still be too deep, or hold NaN or half of a surrogate pair.
-            checks.json_size(field, parsed, len(arguments), _ARGUMENTS_DEPTH)
-            checks.dump_json(field, parsed)
-            if isinstance(parsed, Mapping):
-                arguments = parsed
-    elif not isinstance(arguments, Mapping):
-        arguments = checks.dump_json(field, arguments)
-    plain = {key: value for key, value in call.items() if value is not None}
-    plain.setdefault("type", "function")
-    return plain | {"function": {**call["function"], "name": name, "arguments": arguments}}
-
-
-def _objects(field: str, value: object) -> list[Mapping[str, Any]] | None:
-    listed = [] if value is None else list(checks.items(field, value, MAX_CHAT_ITEMS))
-    if not all(isinstance(item, Mapping) for item in listed):
-        raise InvalidRequestError(field, f"each {field[:-1]} must be an object.")
-    return listed or None
+def check_effort(field: str, effort: object) -> str | None:
+    """Returns a reasoning effort if it is None or one of `EFFORTS`, and refuses it otherwise."""
+    if effort is None:
+        return None
+    if effort not in EFFORTS:
+        raise InvalidRequestError(field, f"must be one of {', '.join(EFFORTS)}.")
+    return str(effort)
 
 
 def check_template_kwargs(values: object) -> Mapping[str, Any]:
+    """Returns the variables for a template, unless one would replace what the chat sets."""
     field = "chat_template_kwargs"
     if values is None:
         return {}
     if not (isinstance(values, Mapping) and all(isinstance(key, str) for key in values)):
         raise InvalidRequestError(field, "must be an object.")
-    for name in _RESERVED:
+    for name in _RESERVED_VARIABLES:
         if name in values:
             raise InvalidRequestError(field, f"must not set {name}.")
     return values
 
 
+def _objects(field: str, value: object) -> list[Mapping[str, Any]] | None:
+    """Checks a list of objects, and returns None in the place of an empty one."""
+    listed = [] if value is None else list(checks.items(field, value, MAX_CHAT_ITEMS))
+    if not all(isinstance(item, Mapping) for item in listed):
+        raise InvalidRequestError(field, f"each {field.removesuffix('s')} must be an object.")
+    return listed or None
+
+
+def chat_size(chat: Chat, limit: int) -> int:
+    """Estimates the characters that a prompt will have of `chat`, and stops once past `limit`."""
+    size = (
+        checks.json_size("tools", chat.tools, limit)
+        + checks.json_size("documents", chat.documents, limit)
+        + checks.json_size("chat_template_kwargs", chat.template_kwargs, limit)
+    )
+    if not isinstance(chat.messages, list | tuple | Conversation):
+        return size + checks.json_size("messages", chat.messages, limit)
+    for message in chat.messages:
+        if size > limit:
+            break
+        size += _message_size(message, limit - size)
+    return size
+
+
+def _message_size(message: object, limit: int) -> int:
+    """Measures a message without the bytes of its media, which never reach the prompt."""
+    if not (isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)):
+        return checks.json_size("messages", message, limit)
+    size = checks.json_size("messages", {**message, "content": None}, limit)
+    for part in message["content"]:
+        if size > limit:
+            break
+        kind = _media_kind(part)
+        shown = part if kind is None else _media_note(kind)
+        size += checks.json_size("messages", shown, limit - size)
+    return size
+
+
 def echo_of(chat: Chat) -> str:
     """Returns what `Chat.echo` puts before an answer."""
-    last = _message(chat.messages[-1], JsonReader())
+    last = read_message("messages", chat.messages[-1])
     is_new_turn = chat.add_generation_prompt and not chat.continue_final_message
-    return "" if is_new_turn and last["role"] != "assistant" else content_text(last["content"])
+    if is_new_turn and last.role != "assistant":
+        return ""
+    return last.text

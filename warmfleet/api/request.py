@@ -1,55 +1,38 @@
-"""A request as any interface hands it over."""
+"""The one request that every interface hands to the frontend."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from warmfleet.api.conversation import Chat
 from warmfleet.api.params import SamplingParams
 from warmfleet.core.arrays import Tokens
 from warmfleet.wire.generation import Priority
 
-
-@dataclass(frozen=True, slots=True)
-class Chat:
-    """A conversation in OpenAI's shape, as parsed from JSON. Rendering it checks it."""
-
-    messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False  # leaves the last message open; no generation prompt
-    template_kwargs: Mapping[str, Any] | None = None
-    template: str | None = None  # Jinja source. Never take it from the network.
-    # As OpenAI's. With None, tools may have any shape; calls are read, and nothing is enforced.
-    tool_choice: str | Mapping[str, Any] | None = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    # True: reasoning is given apart, and a constraint binds after it. False: it is part of the
-    # text. None: it is given apart, but a constraint binds at once, so that the whole text fits.
-    # An effort, a thinking budget or `Preparer.always_splits_reasoning` makes it True.
-    split_reasoning: bool | None = None
-    documents: Sequence[Mapping[str, Any]] | None = None
-    echo: bool = False  # an answer starts with the last message, if that is of the same role
-
+__all__ = ["SHARED_TENANT", "Chat", "Prompt", "Request", "new_request_id", "tenant_label"]
 
 Prompt: TypeAlias = str | Sequence[int] | Tokens | Chat
 
-
-SHARED_TENANT = "shared"  # of every `--shared-api-key`
+SHARED_TENANT = "shared"  # the tenant of every `--shared-api-key`
 
 
 def new_request_id() -> str:
+    """Makes an id for a request whose caller gave none."""
     return secrets.token_hex(12)
 
 
 def tenant_label(tenant: str) -> str:
-    """For logs. The whole name is a digest of the tenant's key."""
+    """Shortens a tenant's name for the logs. The whole name is a digest of the tenant's key."""
     return tenant[:8]
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Values may come straight from a user: their types are checked along with their ranges."""
+    """A prompt, how to sample from it, and who asks.
+
+    Its values may come straight from a user, so the frontend checks their types and their ranges.
+    """
 
     prompt: Prompt
     params: SamplingParams = field(default_factory=SamplingParams)

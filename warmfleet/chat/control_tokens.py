@@ -38,6 +38,7 @@ _ASSISTANT_TEXTS = ("content", "reasoning", "reasoning_content", "thinking")
 
 
 def unmark(marked: str) -> str:
+    """Takes the marks out of a text, which gives back what the caller wrote."""
     return marked.replace(_MARK, "").replace(_ESCAPED_ESCAPE, _ESCAPE)
 
 
@@ -64,16 +65,23 @@ class ControlTokens:
             text[width:-width] for text in self._ids for width in (1, 2) if len(text) > 2 * width
         }
 
-        # An assistant keeps the markers that its model wrote, but for those that end a turn.
+        kept = self._markers_kept_by_assistant(traits, eos_ids)
+        self._assistant_markers = {self._marked(marker): marker for marker in kept}
+
+    def _markers_kept_by_assistant(
+        self, traits: TemplateTraits, eos_ids: Collection[int]
+    ) -> list[str]:
+        """Lists the markers that the model writes itself, but for those that end a turn."""
+        markers = traits.formats.markers(with_calls=True)
         thinking = traits.formats.thinking
-        own = (markers & self._ids.keys()) | ({thinking.opener, thinking.closer} & markers)
-        self._assistant_markers = {
-            self._marked(marker): marker
-            for marker in sorted(own)
+        written = markers & {*self._ids, thinking.opener, thinking.closer}
+        return [
+            marker
+            for marker in sorted(written)
             if marker not in traits.between_turns
             and marker not in traits.formats.calls.ends
             and self._ids.get(marker) not in eos_ids
-        }
+        ]
 
     def mark(self, value: Any) -> Any:
         """Copies a JSON value of the caller's, with a mark inside every bracket of its strings."""
@@ -86,7 +94,7 @@ class ControlTokens:
         return value
 
     def mark_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        """Does the same for a message, which may be an assistant's."""
+        """Marks a message. An assistant's keeps the markers that its model writes."""
         marked: dict[str, Any] = self.mark(message)
         if message["role"] != "assistant":
             return marked
@@ -99,6 +107,7 @@ class ControlTokens:
         return marked
 
     def _marked(self, text: str) -> str:
+        """Puts a mark inside each bracket, and into each control token that has no bracket."""
         text = text.replace(_ESCAPE, _ESCAPED_ESCAPE)
         for word in self._unbracketed:
             text = text.replace(word, word[0] + _MARK + word[1:])
@@ -109,6 +118,7 @@ class ControlTokens:
         return text
 
     def _with_assistant_markers(self, marked: str) -> str:
+        """Takes the marks out of the markers that an assistant may keep."""
         if _MARK in marked:
             for marked_marker, marker in self._assistant_markers.items():
                 marked = marked.replace(marked_marker, marker)
@@ -119,6 +129,7 @@ class ControlTokens:
         return _MARK + name if name in self._insides else name
 
     def _with_keys_marked(self, value: Any) -> Any:
+        """Marks each key of a call's arguments in the same way, since those become tags too."""
         if isinstance(value, list):
             return [self._with_keys_marked(item) for item in value]
         if isinstance(value, dict):
@@ -142,6 +153,7 @@ class ControlTokens:
 
     @functools.cached_property
     def _literal(self) -> "_LiteralTokenizer":
+        """The tokenizer for marked prompts, which is built only once a prompt needs it."""
         return _LiteralTokenizer(self._tokenizer, self._ids)
 
 
@@ -204,11 +216,15 @@ class _LiteralTokenizer:
         }
 
     def encode(self, text: str, add_special_tokens: bool) -> Tokens:
+        """Tokenises a text in which the template's control tokens stand as their aliases."""
         [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
 
         @functools.cache
         def is_spelled(token_id: int) -> bool:
-            """The token for an unknown character is the one control token that text may make."""
+            """Tells whether the text spells a control token that the vocabulary has made.
+
+            If not, it is the token for an unknown character, which text may rightly make.
+            """
             normalizer = self._inner.normalizer
             seen = normalizer.normalize_str(text) if normalizer else text
             return self._spellings[token_id] in seen
@@ -227,4 +243,5 @@ class _LiteralTokenizer:
         return np.array(token_ids, np.int32)
 
     def _spelled_out(self, text: str) -> list[int]:
+        """Tokenises a text character by character, so that it makes no control token."""
         return [piece.id for char in text for piece in self._inner.model.tokenize(char)]

@@ -14,13 +14,14 @@ class Fitter:
     """Applies the repairs that one template needs, in the order that lets each rely on the last."""
 
     def __init__(self, form: CallFormat, needed: Collection[str]) -> None:
-        """`needed` has the names of the repairs, as `_all_repairs` lists them."""
+        """Takes the model's call format, and the names of the repairs as in `_all_repairs`."""
         available = _all_repairs(form)
         assert available.keys() >= set(needed)
         self.needed = frozenset(needed)
         self._repairs = [repair for name, repair in available.items() if name in needed]
 
     def fit(self, messages: History) -> History:
+        """Orders the results of calls, and then applies each repair."""
         fitted = pair_results(messages)
         for repair in self._repairs:
             fitted = list(repair(fitted))
@@ -28,6 +29,7 @@ class Fitter:
 
 
 def _all_repairs(form: CallFormat) -> dict[str, Repair]:
+    """Returns every repair by its name, in the order in which they are applied."""
     return {
         # First the calls and results, since these may turn into turns of other roles.
         "answer_every_call": repairs.answer_every_call,

@@ -23,6 +23,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 def run_template(source: str, variables: Mapping[str, Any], max_chars: int) -> str:
+    """Renders a template, and refuses the chat if that fails or writes more than `max_chars`."""
     parts = []
     size = 0
     try:
@@ -40,4 +41,5 @@ def run_template(source: str, variables: Mapping[str, Any], max_chars: int) -> s
 
 
 def too_long(max_chars: int) -> InvalidRequestError:
+    """Makes the refusal of a chat that has more characters than any context could hold."""
     return past_context("messages", f"{max_chars} characters", "the messages have more")

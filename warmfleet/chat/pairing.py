@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmfleet.api.conversation import Message
+from warmfleet.api.conversation import MessageDict
 
 NO_RESULT = "[no result]"
 
@@ -20,9 +20,10 @@ class _Exchange:
     """One call, and the results that answer it. There is nearly always exactly one."""
 
     call: Mapping[str, Any]
-    results: list[Message] = field(default_factory=list)
+    results: list[MessageDict] = field(default_factory=list)
 
-    def result(self) -> Message:
+    def result(self) -> MessageDict:
+        """Returns the one message that answers the call, which may be a placeholder."""
         if not self.results:
             return missing_result(self.call)
         content = "\n\n".join(result["content"] for result in self.results)
@@ -31,11 +32,13 @@ class _Exchange:
 
 @dataclass(slots=True)
 class _Turn:
-    message: Message
+    """A message, with an exchange for each call that it makes."""
+
+    message: MessageDict
     exchanges: list[_Exchange] = field(default_factory=list)
 
 
-def pair_results(messages: Sequence[Message]) -> list[Message]:
+def pair_results(messages: Sequence[MessageDict]) -> list[MessageDict]:
     """Orders a history so that a message with N calls is followed by their N results, or by none.
 
     A call that is unanswered beside answered ones gets a placeholder, or the results after it would
@@ -50,7 +53,7 @@ def pair_results(messages: Sequence[Message]) -> list[Message]:
             turns += map(_Turn, _match_by_order(strays, latest))
             latest = []
         elif role == "assistant":
-            latest = [_Turn(each, list(map(_Exchange, each.get("tool_calls", ())))) for each in run]
+            latest = [_assistant_turn(message) for message in run]
             turns += latest
             # Some clients number their calls anew in every turn, so the latest use of an id wins.
             by_id |= _index_by_id([each for turn in latest for each in turn.exchanges])
@@ -59,7 +62,12 @@ def pair_results(messages: Sequence[Message]) -> list[Message]:
     return list(_flatten(turns))
 
 
-def missing_result(call: Mapping[str, Any]) -> Message:
+def _assistant_turn(message: MessageDict) -> _Turn:
+    return _Turn(message, [_Exchange(call) for call in message.get("tool_calls", ())])
+
+
+def missing_result(call: Mapping[str, Any]) -> MessageDict:
+    """Makes the placeholder for a call that has no result."""
     return {"role": "tool", "content": NO_RESULT, **_reference_to(call)}
 
 
@@ -70,12 +78,15 @@ def _reference_to(call: Mapping[str, Any]) -> dict[str, Any]:
 def _index_by_id(exchanges: Sequence[_Exchange]) -> dict[str, deque[_Exchange]]:
     index: dict[str, deque[_Exchange]] = defaultdict(deque)
     for exchange in exchanges:
-        if call_id := exchange.call.get("id"):
+        call_id = exchange.call.get("id")
+        if call_id:
             index[str(call_id)].append(exchange)
     return index
 
 
-def _match_by_id(results: list[Message], by_id: Mapping[str, deque[_Exchange]]) -> list[Message]:
+def _match_by_id(
+    results: list[MessageDict], by_id: Mapping[str, deque[_Exchange]]
+) -> list[MessageDict]:
     """Gives each result to the call with its id, and returns those that found none."""
     strays = []
     for result in results:
@@ -89,18 +100,14 @@ def _match_by_id(results: list[Message], by_id: Mapping[str, deque[_Exchange]]) 
     return strays
 
 
-def _match_by_order(results: list[Message], latest: Sequence[_Turn]) -> list[Message]:
+def _match_by_order(results: list[MessageDict], latest: Sequence[_Turn]) -> list[MessageDict]:
     """Gives results that have no known id to the open calls just before them, and returns the rest.
 
     A result that names its tool goes to a call of that tool.
     """
     # Where other results did find their calls by id, an unknown id means a call that is gone.
     ids_are_reliable = any(each.results for turn in latest for each in turn.exchanges)
-    # An earlier message's calls were interrupted, unless there are results left over for them.
-    open_calls: deque[_Exchange] = deque()
-    for turn in reversed(latest):
-        if len(open_calls) < len(results):
-            open_calls.extendleft(each for each in reversed(turn.exchanges) if not each.results)
+    open_calls = _open_calls(latest, len(results))
     by_name: dict[str, deque[_Exchange]] = defaultdict(deque)
     for exchange in open_calls:
         by_name[exchange.call["function"]["name"]].append(exchange)
@@ -117,7 +124,20 @@ def _match_by_order(results: list[Message], latest: Sequence[_Turn]) -> list[Mes
     return strays
 
 
-def _flatten(turns: Sequence[_Turn]) -> Iterator[Message]:
+def _open_calls(latest: Sequence[_Turn], num_results: int) -> deque[_Exchange]:
+    """Returns the unanswered calls that so many results may answer, in their order.
+
+    An earlier message's calls were interrupted, unless there are results left over for them.
+    """
+    open_calls: deque[_Exchange] = deque()
+    for turn in reversed(latest):
+        if len(open_calls) < num_results:
+            open_calls.extendleft(each for each in reversed(turn.exchanges) if not each.results)
+    return open_calls
+
+
+def _flatten(turns: Sequence[_Turn]) -> Iterator[MessageDict]:
+    """Yields each message, and after it the results of its calls if any must be shown."""
     for turn, following in itertools.zip_longest(turns, turns[1:]):
         yield turn.message
         is_answered = any(exchange.results for exchange in turn.exchanges)

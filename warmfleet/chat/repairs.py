@@ -12,20 +12,20 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from warmfleet.api.conversation import Message
+from warmfleet.api.conversation import MessageDict
 from warmfleet.chat.formats import ID_CHARS, numbered_id
 from warmfleet.chat.pairing import missing_result
 
-History: TypeAlias = Sequence[Message]
-Repair: TypeAlias = Callable[[History], Iterable[Message]]
+History: TypeAlias = Sequence[MessageDict]
+Repair: TypeAlias = Callable[[History], Iterable[MessageDict]]
 
 # What stands where a template insists on a turn that the history does not have.
-_USER_FILLER: Message = {"role": "user", "content": "Continue."}
-_ASSISTANT_FILLER: Message = {"role": "assistant", "content": "OK."}
+_USER_FILLER: MessageDict = {"role": "user", "content": "Continue."}
+_ASSISTANT_FILLER: MessageDict = {"role": "assistant", "content": "OK."}
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 
-def _with_results(messages: History) -> Iterator[tuple[Message, History]]:
+def _with_results(messages: History) -> Iterator[tuple[MessageDict, History]]:
     """Yields each message with the results of its calls. A stray result comes alone."""
     position = 0
     while position < len(messages):
@@ -36,11 +36,11 @@ def _with_results(messages: History) -> Iterator[tuple[Message, History]]:
         position += 1 + len(results)
 
 
-def _without(message: Message, *keys: str) -> dict[str, Any]:
+def _without(message: MessageDict, *keys: str) -> dict[str, Any]:
     return {key: value for key, value in message.items() if key not in keys}
 
 
-def _merged(messages: History) -> Message:
+def _merged(messages: History) -> MessageDict:
     """Makes one message of several, with the role and the other keys of the last."""
     if len(messages) == 1:
         return messages[0]
@@ -54,7 +54,7 @@ def _merged(messages: History) -> Message:
 
 def _with_functions(
     messages: History, change: Callable[[Mapping[str, Any]], Mapping[str, Any]]
-) -> Iterator[Message]:
+) -> Iterator[MessageDict]:
     """Updates the function of every call with what `change` returns for it."""
     for message in messages:
         calls = [
@@ -67,7 +67,7 @@ def _with_functions(
 # Calls and results
 
 
-def answer_every_call(messages: History) -> Iterator[Message]:
+def answer_every_call(messages: History) -> Iterator[MessageDict]:
     """Gives a placeholder to the calls that were interrupted, unless they end the history."""
     turns = list(_with_results(messages))
     for number, (message, results) in enumerate(turns, start=1):
@@ -78,23 +78,23 @@ def answer_every_call(messages: History) -> Iterator[Message]:
             yield from map(missing_result, message.get("tool_calls", ()))
 
 
-def stray_results_as_user(messages: History) -> Iterator[Message]:
+def stray_results_as_user(messages: History) -> Iterator[MessageDict]:
     """Has the user report a result whose call is no longer in the history."""
     for message, results in _with_results(messages):
         yield _result_as_user(message) if message["role"] == "tool" else message
         yield from results
 
 
-def results_as_user(messages: History) -> Iterator[Message]:
+def results_as_user(messages: History) -> Iterator[MessageDict]:
     """Has the user report every result, for a template that has no role for tools."""
     return (_result_as_user(each) if each["role"] == "tool" else each for each in messages)
 
 
-def _result_as_user(result: Message) -> Message:
+def _result_as_user(result: MessageDict) -> MessageDict:
     return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
 
 
-def one_call_a_message(messages: History) -> Iterator[Message]:
+def one_call_a_message(messages: History) -> Iterator[MessageDict]:
     """Puts each of several parallel calls in a message of its own, with its result after it."""
     for message, results in _with_results(messages):
         if "tool_calls" not in message:
@@ -106,7 +106,7 @@ def one_call_a_message(messages: History) -> Iterator[Message]:
             yield from results[position : position + 1]
 
 
-def text_before_calls(messages: History) -> Iterator[Message]:
+def text_before_calls(messages: History) -> Iterator[MessageDict]:
     """Gives what the assistant said beside its calls a message of its own."""
     for message in messages:
         if "tool_calls" in message and message["content"].strip():
@@ -116,7 +116,7 @@ def text_before_calls(messages: History) -> Iterator[Message]:
             yield message
 
 
-def text_before_earlier_calls(messages: History) -> Iterator[Message]:
+def text_before_earlier_calls(messages: History) -> Iterator[MessageDict]:
     """Does the same as `text_before_calls`, but only before the assistant's last answer.
 
     gpt-oss shows such text as reasoning while it works, and drops all reasoning once it has
@@ -132,7 +132,7 @@ def text_before_earlier_calls(messages: History) -> Iterator[Message]:
     yield from messages[last_answer:]
 
 
-def name_results(messages: History) -> Iterator[Message]:
+def name_results(messages: History) -> Iterator[MessageDict]:
     """Gives each result the name of its tool."""
     for message, results in _with_results(messages):
         yield message
@@ -140,7 +140,7 @@ def name_results(messages: History) -> Iterator[Message]:
             yield {**result, "name": call["function"]["name"]}
 
 
-def give_ids(messages: History) -> Iterator[Message]:
+def give_ids(messages: History) -> Iterator[MessageDict]:
     """Numbers the calls that came with no id, and their results."""
     numbers = itertools.count()
     for message, results in _with_results(messages):
@@ -151,7 +151,7 @@ def give_ids(messages: History) -> Iterator[Message]:
         yield from _with_ids(message, calls, results)
 
 
-def number_ids(messages: History) -> Iterator[Message]:
+def number_ids(messages: History) -> Iterator[MessageDict]:
     """Gives every call the id that Kimi's models write, which they expect to see."""
     numbers = itertools.count()
     for message, results in _with_results(messages):
@@ -163,15 +163,15 @@ def number_ids(messages: History) -> Iterator[Message]:
 
 
 def _with_ids(
-    message: Message, calls: Sequence[Mapping[str, Any]], results: History
-) -> Iterator[Message]:
+    message: MessageDict, calls: Sequence[Mapping[str, Any]], results: History
+) -> Iterator[MessageDict]:
     """Yields `message` with these calls, and then its results with their ids."""
     yield {**message, "tool_calls": calls} if calls else message
     for call, result in zip(calls, results, strict=False):
         yield {**result, "tool_call_id": call["id"]}
 
 
-def shorten_ids(messages: History) -> Iterator[Message]:
+def shorten_ids(messages: History) -> Iterator[MessageDict]:
     """Turns every id into the nine letters and digits that Mistral's models write."""
 
     def shorten(call_id: object) -> str:
@@ -191,16 +191,17 @@ def shorten_ids(messages: History) -> Iterator[Message]:
 
 
 def arguments_text(function: Mapping[str, Any]) -> str:
+    """Returns a call's arguments as JSON, or as the text that they are if they did not parse."""
     arguments = function["arguments"]
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def arguments_as_text(messages: History) -> Iterator[Message]:
+def arguments_as_text(messages: History) -> Iterator[MessageDict]:
     """Writes all arguments as JSON, for a template that prints them as they are."""
     return _with_functions(messages, lambda function: {"arguments": arguments_text(function)})
 
 
-def arguments_as_objects(messages: History) -> Iterator[Message]:
+def arguments_as_objects(messages: History) -> Iterator[MessageDict]:
     """Wraps arguments that do not parse, for a template that walks their keys."""
 
     def wrap(function: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -213,19 +214,22 @@ def arguments_as_objects(messages: History) -> Iterator[Message]:
 # System messages
 
 
-def join_late_system(messages: History) -> Iterator[Message]:
+def join_late_system(messages: History) -> Iterator[MessageDict]:
     """Joins each system message but a first to its neighbour, or makes it a user's.
 
     It keeps its place, and roles that alternated still do.
     """
-    groups: list[list[Message]] = []
+    groups: list[list[MessageDict]] = []
     was_system = False
     for message in messages:
         role = message["role"]
         last_role = groups[-1][0]["role"] if groups else None
+        joins_last = role == "system" and last_role is not None
+        # A user's message joins the user's turn that a system message has just become part of.
+        continues_user = was_system and role == "user" and last_role == "user"
         if role == "system" and last_role == "assistant":
             groups.append([{"role": "user", "content": message["content"]}])
-        elif (role == "system" and groups) or (was_system and role == last_role == "user"):
+        elif joins_last or continues_user:
             groups[-1].append(message)
         else:
             groups.append([message])
@@ -268,11 +272,12 @@ def system_in_last_user(messages: History) -> History:
 # The order of turns
 
 
-def drop_empty_answers(messages: History) -> Iterator[Message]:
+def drop_empty_answers(messages: History) -> Iterator[MessageDict]:
     """Leaves out the assistant's messages that have neither text nor calls."""
     for position, message in enumerate(messages):
-        is_empty = not (message["content"] or "tool_calls" in message)
-        if not (position and is_empty and message["role"] == "assistant"):
+        is_empty = not message["content"] and "tool_calls" not in message
+        # The first message stays, so that the history is never left empty.
+        if position == 0 or not is_empty or message["role"] != "assistant":
             yield message
 
 
@@ -284,16 +289,18 @@ def start_with_user(messages: History) -> History:
     return [*messages[:start], _USER_FILLER, *messages[start:]]
 
 
-def join_users(messages: History) -> Iterator[Message]:
+def join_users(messages: History) -> Iterator[MessageDict]:
     """Makes one turn of the user's messages in a row."""
     for role, run in itertools.groupby(messages, lambda message: message["role"]):
-        in_a_row = list(run)
-        yield from [_merged(in_a_row)] if role == "user" else in_a_row
+        if role == "user":
+            yield _merged(list(run))
+        else:
+            yield from run
 
 
-def join_assistants(messages: History) -> Iterator[Message]:
+def join_assistants(messages: History) -> Iterator[MessageDict]:
     """Makes one turn of the assistant's messages in a row. A call ends a turn."""
-    turn: list[Message] = []
+    turn: list[MessageDict] = []
     for message in messages:
         if turn and (message["role"] != "assistant" or "tool_calls" in turn[-1]):
             yield _merged(turn)
@@ -306,7 +313,7 @@ def join_assistants(messages: History) -> Iterator[Message]:
         yield _merged(turn)
 
 
-def answer_after_results(messages: History) -> Iterator[Message]:
+def answer_after_results(messages: History) -> Iterator[MessageDict]:
     """Lets the assistant speak between a result and the user's next message."""
     yield messages[0]
     for previous, message in itertools.pairwise(messages):
@@ -315,7 +322,7 @@ def answer_after_results(messages: History) -> Iterator[Message]:
         yield message
 
 
-def user_between_assistants(messages: History) -> Iterator[Message]:
+def user_between_assistants(messages: History) -> Iterator[MessageDict]:
     """Lets the user speak between two messages of the assistant that had to stay apart."""
     yield messages[0]
     for previous, message in itertools.pairwise(messages):
@@ -327,7 +334,7 @@ def user_between_assistants(messages: History) -> Iterator[Message]:
 # The keys of a message
 
 
-def copy_reasoning(messages: History) -> Iterator[Message]:
+def copy_reasoning(messages: History) -> Iterator[MessageDict]:
     """Gives earlier reasoning under each name that some template reads."""
     for message in messages:
         reasoning = message.get("reasoning") or message.get("reasoning_content")
@@ -337,7 +344,7 @@ def copy_reasoning(messages: History) -> Iterator[Message]:
             yield message
 
 
-def text_into_reasoning(messages: History) -> Iterator[Message]:
+def text_into_reasoning(messages: History) -> Iterator[MessageDict]:
     """Adds the text beside a call to its reasoning, since gpt-oss refuses to have both."""
     for message in messages:
         if all(message.get(key) for key in ("tool_calls", "thinking", "content")):
@@ -347,13 +354,13 @@ def text_into_reasoning(messages: History) -> Iterator[Message]:
             yield message
 
 
-def no_text_as_none(messages: History) -> Iterator[Message]:
+def no_text_as_none(messages: History) -> Iterator[MessageDict]:
     """Gives None for the empty content beside calls, without which DeepSeek-R1 shows no call."""
     for message in messages:
         is_silent = "tool_calls" in message and not message["content"].strip()
         yield {**message, "content": None} if is_silent else message
 
 
-def content_as_parts(messages: History) -> Iterator[Message]:
+def content_as_parts(messages: History) -> Iterator[MessageDict]:
     """Gives each content as a list of one part, as the templates of vision models want it."""
     return ({**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages)

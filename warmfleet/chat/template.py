@@ -10,8 +10,14 @@ from typing import Any
 
 import jinja2
 
-from warmfleet.api import conversation
-from warmfleet.api.request import Chat
+from warmfleet.api.conversation import (
+    EFFORTS,
+    Chat,
+    Conversation,
+    chat_size,
+    check_template_kwargs,
+    normalize,
+)
 from warmfleet.chat import tool_text
 from warmfleet.chat.control_tokens import MAX_GROWTH, ControlTokens, unmark
 from warmfleet.chat.fitting import Fitter
@@ -27,6 +33,8 @@ _COMMON_ROLES = frozenset({"system", "user", "assistant", "tool"})
 
 @dataclass(frozen=True, slots=True)
 class RenderedChat:
+    """A chat as the text of a prompt."""
+
     text: str
     marked: str  # the same, with marks in the caller's text, for `ControlTokens`
     notes: tuple[str, ...]  # what the caller should know of how the chat was changed
@@ -41,6 +49,8 @@ class _Attempt:
 
 
 class ChatTemplate:
+    """A model's chat template, with the variables that every chat gives it."""
+
     def __init__(
         self,
         source: str | None,
@@ -55,16 +65,21 @@ class ChatTemplate:
 
     @property
     def sources(self) -> list[str]:
+        """The Jinja source of each template that the model has."""
         return [source for source in (self.source, self._tool_source) if source]
 
     def source_for(self, chat: Chat) -> str:
-        source = chat.template or (self._tool_source if chat.tools else None) or self.source
+        """Returns the Jinja source that renders `chat`, and refuses the chat if there is none."""
+        if chat.template:
+            return chat.template
+        source = self._tool_source if chat.tools and self._tool_source else self.source
         if source is None:
             problem = "this model has no chat template; give one with --chat-template."
             raise InvalidRequestError("messages", problem)
         return source
 
     def traits(self, chat: Chat) -> TemplateTraits:
+        """Returns what is known of the template that renders `chat`."""
         return learn_traits(self.source_for(chat))
 
     def render(
@@ -77,12 +92,12 @@ class ChatTemplate:
         """Checks a chat, fits it to the template, and renders it."""
         source = self.source_for(chat)
         traits = learn_traits(source)
-        if conversation.chat_size(chat, max_chars) > max_chars:
+        if chat_size(chat, max_chars) > max_chars:
             raise too_long(max_chars)
-        chat = conversation.normalize(chat)
-        messages, notes = conversation.replace_media(chat)
-        chat = replace(chat, messages=messages)
-        _check_roles(chat, source, traits)
+        chat = normalize(chat)
+        conversation = Conversation.read(chat.messages)
+        _check_roles(conversation, source, traits)
+        chat = replace(chat, messages=conversation.for_template())
 
         settings = {
             **self.special_tokens,
@@ -97,19 +112,24 @@ class ChatTemplate:
             except TemplateFailedError as failure:
                 failures.append(failure)
             else:
-                return RenderedChat(text, marked, notes)
+                return RenderedChat(text, marked, conversation.media_notes())
         # The first names the cause in the chat as it was sent.
-        raise InvalidRequestError("messages", unmark(failures[0].problem))
+        raise InvalidRequestError(conversation.field, unmark(failures[0].problem))
 
 
-def _check_roles(chat: Chat, source: str, traits: TemplateTraits) -> None:
+def _check_roles(conversation: Conversation, source: str, traits: TemplateTraits) -> None:
     """Refuses a role that the template would pass over in silence."""
     if traits.shows_any_role:
         return
-    for role in sorted({message["role"] for message in chat.messages} - _COMMON_ROLES):
+    shown_roles = set(_COMMON_ROLES)
+    for message in conversation.messages:
+        role = message.role
+        if role in shown_roles:
+            continue
         if f"'{role}'" not in source and f'"{role}"' not in source:
             problem = f"the chat template has no place for a message of the role {role!r}."
-            raise InvalidRequestError("messages.role", problem)
+            raise InvalidRequestError(f"{message.field}.role", problem)
+        shown_roles.add(role)
 
 
 def _attempts(chat: Chat, traits: TemplateTraits) -> Iterator[_Attempt]:
@@ -136,7 +156,7 @@ def _attempts(chat: Chat, traits: TemplateTraits) -> Iterator[_Attempt]:
 def _render_twice(
     run: Callable[[_Attempt, int], str], attempt: _Attempt, controls: ControlTokens, max_chars: int
 ) -> tuple[str, str]:
-    """Returns the plain prompt and the marked one."""
+    """Returns the plain prompt and the marked one. `control_tokens` explains the marks."""
     chat = attempt.chat
     marked_chat = replace(
         chat,
@@ -162,10 +182,13 @@ def _run(
     attempt: _Attempt,
     max_chars: int,
 ) -> str:
+    """Renders one attempt. A chat that continues its last message ends right after that text."""
     chat = attempt.chat
     messages = chat.messages
-    end_of_text = secrets.token_hex(16) if chat.continue_final_message else ""
-    if end_of_text:
+    end_of_text = ""
+    if chat.continue_final_message:
+        # A random word marks the end of the last message, and the prompt is cut there.
+        end_of_text = secrets.token_hex(16)
         last = messages[-1]
         messages = [*messages[:-1], {**last, "content": last["content"] + end_of_text}]
     variables = {
@@ -188,6 +211,7 @@ def _run(
 def _reasoning_variables(
     effort: str | None, budget: int | None, traits: TemplateTraits
 ) -> dict[str, object]:
+    """Returns the variables by which templates turn reasoning on or off, or bound it."""
     variables: dict[str, object] = {}
     if effort is not None or budget is not None:
         is_on = effort != "none" and budget != 0
@@ -196,8 +220,8 @@ def _reasoning_variables(
     if budget is not None:
         variables["thinking_budget"] = budget
     if effort is not None:
-        # The least that the template accepts and that is no less, or else its most.
-        enough = conversation.EFFORTS[conversation.EFFORTS.index(effort) :]
+        # Take the lowest effort that the template accepts and that is enough, or else its highest.
+        enough = EFFORTS[EFFORTS.index(effort) :]
         accepted = traits.efforts or (effort,)
         variables["reasoning_effort"] = next((e for e in enough if e in accepted), accepted[-1])
     return variables
@@ -206,7 +230,7 @@ def _reasoning_variables(
 def read_chat_template(model: LoadedTokenizer, options: PromptOptions) -> ChatTemplate:
     """Takes the model's own templates, or the file that the operator has put in their place."""
     try:
-        defaults = conversation.check_template_kwargs(options.default_chat_template_kwargs)
+        defaults = check_template_kwargs(options.default_chat_template_kwargs)
     except InvalidRequestError as error:
         raise ConfigError(f"Option default_chat_template_kwargs {error.problem}") from None
     sources = model.chat_templates
@@ -217,6 +241,7 @@ def read_chat_template(model: LoadedTokenizer, options: PromptOptions) -> ChatTe
 
 
 def _read_source(path: Path) -> str:
+    """Reads the operator's template, and compiles it so that a mistake shows at start-up."""
     source = read_text(path)
     if not source.strip():
         raise ConfigError(f"The chat template {path} is empty.")

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 import jinja2.nodes
 
-from warmfleet.api.conversation import EFFORTS, Message
+from warmfleet.api.conversation import EFFORTS, MessageDict
 from warmfleet.chat.fitting import PLAIN_TURNS, Fitter
 from warmfleet.chat.formats import CHANNELS, Formats
 from warmfleet.chat.jinja import compile_template, run_template
@@ -68,6 +68,8 @@ _MAX_PROBE_CHARS = 2**20
 
 @dataclass(frozen=True, slots=True)
 class TemplateTraits:
+    """What one template can show, and what a history needs before it is given to it."""
+
     formats: Formats
     variables: frozenset[str]  # that it reads
     efforts: tuple[str, ...]  # that it accepts, if it reads one
@@ -81,6 +83,7 @@ class TemplateTraits:
 
 @functools.lru_cache(maxsize=8)
 def learn_traits(source: str) -> TemplateTraits:
+    """Probes the template with this Jinja source. The result is cached."""
     try:
         tree = compile_template(source).environment.parse(source)
         variables = frozenset(node.name for node in tree.find_all(jinja2.nodes.Name))
@@ -98,6 +101,7 @@ def learn_traits(source: str) -> TemplateTraits:
     greeting = fitter.fit(_history("user"))
     efforts = EFFORTS if "reasoning_effort" in variables else ()
     exchange = prober.render(fitter.fit(_history("user assistant user")))
+    after_answer = exchange.partition(_text(1))[2]
     return TemplateTraits(
         formats=formats,
         variables=variables,
@@ -106,7 +110,7 @@ def learn_traits(source: str) -> TemplateTraits:
         tools_fitter=tools_fitter,
         plain_fitter=Fitter(formats.calls, PLAIN_TURNS | (fitter.needed & {"content_as_parts"})),
         shows_any_role=prober.shows(_history("user narrator user"), fitter),
-        between_turns=exchange.partition(_text(1))[2].partition(_text(2))[0],
+        between_turns=after_answer.partition(_text(2))[0],
         no_tools=prober.tools,
     )
 
@@ -127,6 +131,8 @@ def _repairs_of_format(formats: Formats) -> set[str]:
 
 @dataclass(frozen=True, slots=True)
 class _Prober:
+    """Renders probes through one template, with one value of `tools`."""
+
     source: str
     tools: list[Any] | None
 
@@ -152,9 +158,11 @@ class _Prober:
 
 
 def _learn_fitter(prober: _Prober, formats: Formats) -> Fitter:
+    """Finds the repairs with which the template shows every probe that any can help with."""
     needed = _repairs_of_format(formats)
     for spelling, candidates in _PROBES:
         history = _history(spelling)
+        # Try no further repair first, then each alone, then each pair, and so on.
         sizes = range(len(candidates) + 1)
         choices = (each for size in sizes for each in itertools.combinations(candidates, size))
         for chosen in choices:
@@ -165,6 +173,7 @@ def _learn_fitter(prober: _Prober, formats: Formats) -> Fitter:
 
 
 def _is_whole(prompt: str, history: History, fitted: History) -> bool:
+    """Tells whether a prompt has every text of a probe, apart from the others and in order."""
     if not all(text in prompt for text in _PROBE_TEXT.findall(str(history))):
         return False
     is_glued = "xProbe" in prompt
@@ -182,7 +191,7 @@ def _text(number: int) -> str:
     return f"Probe{number}x"
 
 
-def _history(spelling: str) -> list[Message]:
+def _history(spelling: str) -> list[MessageDict]:
     """Builds a probe's messages. Each text in them is unlike every other."""
     texts = map(_text, itertools.count())
     ids = (f"call{number:05}" for number in itertools.count())
@@ -191,10 +200,12 @@ def _history(spelling: str) -> list[Message]:
     def call(word: str) -> dict[str, Any]:
         arguments = '{"word": "' + next(texts) if word == "cut" else {"word": next(texts)}
         made = {"type": "function", "function": {"name": "look_up", "arguments": arguments}}
-        unanswered.append(made if word == "bare" else made | {"id": next(ids)})
-        return unanswered[-1]
+        if word != "bare":
+            made["id"] = next(ids)
+        unanswered.append(made)
+        return made
 
-    def message(word: str) -> Message:
+    def message(word: str) -> MessageDict:
         match word:
             case "call" | "cut" | "bare":
                 return {"role": "assistant", "content": "", "tool_calls": [call(word)]}

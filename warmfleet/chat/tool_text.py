@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from warmfleet.api.conversation import Message
+from warmfleet.api.conversation import MessageDict
 from warmfleet.chat.formats import ID, NAME, TAGGED, CallFormat, Syntax
 from warmfleet.chat.repairs import History, arguments_text
 
@@ -26,6 +26,7 @@ def with_tools_in_system(messages: History, tools: Sequence[Tool], form: CallFor
 
 
 def with_documents_in_system(messages: History, documents: Sequence[Mapping[str, Any]]) -> History:
+    """Lists the documents at the end of the system prompt."""
     listed = "\n".join(map(_json, documents))
     return _with_system_text(messages, f"Use these documents:\n{listed}")
 
@@ -37,7 +38,7 @@ def _with_system_text(messages: History, text: str) -> History:
     return [{"role": "system", "content": text}, *messages]
 
 
-def calls_as_text(form: CallFormat, messages: History) -> Iterator[Message]:
+def calls_as_text(form: CallFormat, messages: History) -> Iterator[MessageDict]:
     """Writes the assistant's calls after its text, as the model would have written them."""
     for message in messages:
         if "tool_calls" not in message:
@@ -49,6 +50,7 @@ def calls_as_text(form: CallFormat, messages: History) -> Iterator[Message]:
 
 
 def _write_calls(calls: Sequence[Mapping[str, Any]], form: CallFormat) -> str:
+    """Writes calls in the model's own format if that is a JSON object, and else as tagged."""
     # The other syntaxes belong to templates that write calls themselves. Any model's answer is
     # also read for calls in the tagged format.
     if form.syntax is not Syntax.OBJECT or ID in form.tail:
@@ -75,6 +77,7 @@ def completed(tool: Tool) -> Tool:
 
 
 def _completed_schema(schema: object) -> dict[str, Any]:
+    """Gives every object in a schema its `properties`, and every property a description."""
     complete = dict(schema) if isinstance(schema, Mapping) else {}
     if isinstance(complete.get("properties"), Mapping):
         complete["properties"] = {
@@ -97,14 +100,13 @@ def flattened(tool: Tool) -> Tool:
         return tool
     rest = dict(function["parameters"])
     properties = rest.pop("properties", None)
+    if not isinstance(properties, Mapping):
+        properties = {}
     required = rest.pop("required", None)
     rest.pop("type", None)
     parameters = {
         "type": "object",
-        "properties": {
-            name: _flat_parameter(schema)
-            for name, schema in (properties if isinstance(properties, Mapping) else {}).items()
-        },
+        "properties": {name: _flat_parameter(schema) for name, schema in properties.items()},
         "required": required if isinstance(required, list) else [],
     }
     description = _described(function["description"], rest)
@@ -120,5 +122,6 @@ def _flat_parameter(schema: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _described(description: object, schema: Mapping[str, Any]) -> str:
+    """Returns a description, followed by what is left of its schema."""
     text = str(description or "")
     return f"{text} JSON schema: {_json(schema)}".lstrip() if schema else text

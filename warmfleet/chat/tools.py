@@ -16,6 +16,8 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 @dataclass(frozen=True, slots=True)
 class ToolUse:
+    """The calls that an answer may hold, or must."""
+
     schemas: Mapping[str, Schema]  # of the arguments, for each tool that may be called
     required: bool = False
     parallel: bool = True
@@ -28,23 +30,22 @@ def tool_use(chat: Chat) -> ToolUse | None:
     tools = () if chat.tools is None else checks.items("tools", chat.tools, MAX_CHAT_ITEMS)
     parallel = checks.flag("parallel_tool_calls", chat.parallel_tool_calls)
     if chat.tool_choice is None:
-        functions = _any_functions(tools)
-        schemas = {name: _schema(function) for name, function in functions.items()}
-        strict = _strict_names(functions)
-        return ToolUse(schemas, parallel=parallel, strict=strict) if tools else None
-    functions = _functions(tools)
-    match choice := chat.tool_choice:
+        return _unchecked_use(tools, parallel) if tools else None
+    functions = _checked_functions(tools)
+    match chat.tool_choice:
         case "none":
             return None
-        case "auto" | "required":
-            mode, allowed = choice, list(functions)
+        case "auto" | "required" as mode:
+            allowed = list(functions)
         case {"type": "function"}:
-            mode, allowed, parallel = "required", _chosen([choice], functions), False
+            mode = "required"
+            allowed = _chosen_names([chat.tool_choice], functions)
+            parallel = False
         case {
             "type": "allowed_tools",
             "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)},
         }:
-            allowed = _chosen(listed, functions)
+            allowed = _chosen_names(listed, functions)
         case _:
             problem = "must be none, auto, required, a named function or allowed_tools."
             raise InvalidRequestError("tool_choice", problem)
@@ -61,6 +62,13 @@ def tool_use(chat: Chat) -> ToolUse | None:
     )
 
 
+def _unchecked_use(tools: Sequence[Any], parallel: bool) -> ToolUse:
+    """Allows a call to any tool that can be understood, for a chat that has no `tool_choice`."""
+    functions = _any_functions(tools)
+    schemas = {name: _schema(function) for name, function in functions.items()}
+    return ToolUse(schemas, parallel=parallel, strict=_strict_names(functions))
+
+
 def may_be_enforced(chat: Chat) -> bool:
     """Takes a quick look at a chat that nothing has checked, to see if it may need a grammar."""
     if chat.tool_choice == "none" or not isinstance(chat.tools, Sequence):
@@ -75,11 +83,11 @@ def _strict_names(functions: Mapping[str, Mapping[str, Any]]) -> frozenset[str]:
 
 
 def _schema(function: Mapping[str, Any]) -> Schema:
+    """Returns the schema of a function's arguments, which always describes an object."""
     schema = function.get("parameters")
-    return {
-        "type": "object",
-        **(schema if schema and isinstance(schema, Mapping) else _NO_PARAMETERS),
-    }
+    if not schema or not isinstance(schema, Mapping):
+        schema = _NO_PARAMETERS
+    return {"type": "object", **schema}
 
 
 def _any_functions(tools: Sequence[Any]) -> dict[str, Mapping[str, Any]]:
@@ -92,7 +100,8 @@ def _any_functions(tools: Sequence[Any]) -> dict[str, Mapping[str, Any]]:
     }
 
 
-def _functions(tools: Sequence[Any]) -> dict[str, Mapping[str, Any]]:
+def _checked_functions(tools: Sequence[Any]) -> dict[str, Mapping[str, Any]]:
+    """Checks tools in OpenAI's shape, and returns their functions by name."""
     functions: dict[str, Mapping[str, Any]] = {}
     for index, tool in enumerate(checks.items("tools", tools, MAX_TOOLS)):
         field = f"tools[{index}]"
@@ -107,7 +116,8 @@ def _functions(tools: Sequence[Any]) -> dict[str, Mapping[str, Any]]:
     return functions
 
 
-def _chosen(listed: Sequence[Any], functions: Mapping[str, object]) -> list[str]:
+def _chosen_names(listed: Sequence[Any], functions: Mapping[str, object]) -> list[str]:
+    """Returns the names that `tool_choice` lists, each of which must be that of a function."""
     names = []
     for tool in checks.items("tool_choice", listed, MAX_TOOLS):
         match tool:

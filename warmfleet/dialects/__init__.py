@@ -1,4 +1,12 @@
-"""The API dialects. Each translates its body to the one request model, and the deltas back."""
+"""The HTTP APIs that generate text. Each reads its body into requests, and writes their reply.
+
+`translation` has the interface, and `body_reader` the fields that all of them share. Then:
+
+    dialect                  its translation   reads with                writes with
+    completions and chat     completions       chat_body                 chat_reply
+    OpenAI's Responses       responses         responses_body, _input    blocks, responses_output
+    Anthropic's Messages     messages          messages_body, _input     blocks
+"""
 
 from warmfleet.dialects.completions import ChatTranslation, CompletionTranslation
 from warmfleet.dialects.messages import MessagesTranslation
@@ -13,6 +21,7 @@ __all__ = [
     "ResponsesTranslation",
 ]
 
+# Each dialect by the path of its route.
 DIALECTS: dict[str, type[Translation]] = {
     kind.path: kind
     for kind in (ChatTranslation, CompletionTranslation, ResponsesTranslation, MessagesTranslation)

@@ -1,13 +1,8 @@
-"""What Responses and Messages share: each is read as a chat, and answers in typed blocks."""
+"""What Responses and Messages share: each has one chat, and answers it in typed blocks."""
 
 import abc
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import ClassVar
+from collections.abc import Sequence
 
-from warmfleet.api.request import Chat
 from warmfleet.api.results import (
     Chunk,
     EndDelta,
@@ -19,10 +14,11 @@ from warmfleet.api.results import (
     is_small,
 )
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.dialects.chat_body import CHAT, parse_call
+from warmfleet.dialects.body_reader import BodyReader
+from warmfleet.dialects.call import CHAT, Call
 from warmfleet.dialects.json_body import Json, encode
-from warmfleet.dialects.transcript import Block, Kind
-from warmfleet.dialects.translation import Origin, Translation
+from warmfleet.dialects.transcript import Block, BlockKind
+from warmfleet.dialects.translation import Translation
 
 # What these ask for has no place in a list of blocks. Each has the value that asks for nothing.
 _CHAT_ONLY = {
@@ -37,100 +33,104 @@ _CHAT_ONLY = {
 }
 
 
+def refuse_chat_only_fields(reader: BodyReader) -> None:
+    """Takes the fields that only a chat completion can answer, and refuses one that is set."""
+    for name, neutral in _CHAT_ONLY.items():
+        if reader.take(name, neutral) != neutral:
+            raise InvalidRequestError(name, f"is implemented for {CHAT}, and not here.")
+
+
 class BlockTranslation(Translation):
-    """Cuts the deltas into blocks. A subclass says what a block's start, growth and end are."""
+    """Cuts an answer's deltas into blocks. A subclass writes each block's events.
 
-    # How a field of chat is written here, by a pattern for its name.
-    field_names: ClassVar[Mapping[str, str]]
+    The deltas of `<think>Hm.</think>Hello` lead to these calls:
 
-    generates = True  # False if the request only warms the cache, so that its answer has no block
+        started(reasoning)  grown(reasoning, "Hm.")  stopped(reasoning)
+        started(text)       grown(text, "Hello")     stopped(text)
 
-    def read_as_chat(self, body: Json, origin: Origin, notes: list[str]) -> None:
-        """Reads a body that was rewritten as chat's, so vLLM's parameters work here too."""
-        for name, neutral in _CHAT_ONLY.items():
-            if body.pop(name, neutral) != neutral:
-                raise InvalidRequestError(name, f"is implemented for {CHAT}, and not here.")
-        with self._renaming():
-            self.call = parse_call(CHAT, body, origin.request_id, origin.tenant, origin.priority)
-        self.add_notes(notes)
-        [request] = self.call.requests
-        assert isinstance(request.prompt, Chat)
-        chat = replace(request.prompt, split_reasoning=True)
-        # Agents ask for the longest answer that any model may give, however long the prompt is.
-        self.call.requests = [replace(request, prompt=chat, fit_max_tokens=True)]
+    The block that is passed is always the last of `blocks`.
+    """
+
+    def __init__(self, call: Call, generates: bool = True) -> None:
+        self.call = call
+        self.generates = generates  # False if the request only warms the cache, and has no block
         self.blocks: list[Block] = []
         self.end: EndDelta | None = None
-
-    @contextmanager
-    def naming_fields(self) -> Iterator[None]:
-        with self._renaming(), self.call.naming_fields():
-            yield
-
-    @contextmanager
-    def _renaming(self) -> Iterator[None]:
-        try:
-            yield
-        except InvalidRequestError as error:
-            name = error.field
-            for pattern, ours in self.field_names.items():
-                name = re.sub(pattern, ours, name)
-            raise type(error)(name, error.problem) from None
 
     def whole(self, results: Sequence[RequestOutput]) -> Json:
         self.add_notes(results[0].notes)
         [chunk] = results[0].chunks()
-        self._hear(chunk)
+        self._add_chunk(chunk)
         return self.answer()
 
     def is_quick(self, number: int, chunk: Chunk) -> bool:
         return is_small(chunk)
 
     def events(self, number: int, chunk: Chunk, is_large: bool) -> bytes:
-        return self.frame(self._hear(chunk), is_large)
+        return self.frame(self._add_chunk(chunk), is_large)
 
     def frame(self, events: list[Json], is_large: bool = False) -> bytes:
-        return b"".join(
-            [b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode(e, is_large)) for e in events]
-        )
+        """Writes server-sent events, each named by its type."""
+        frames = [
+            b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event, is_large))
+            for event in events
+        ]
+        return b"".join(frames)
 
-    def _hear(self, chunk: Chunk) -> list[Json]:
+    def _add_chunk(self, chunk: Chunk) -> list[Json]:
+        """Adds a chunk's deltas to the blocks, and returns the events that tell of them."""
         events: list[Json] = []
         for delta in chunk.deltas():
             match delta:
-                case TextDelta(text) | ReasoningDelta(text):
-                    kind: Kind = "text" if isinstance(delta, TextDelta) else "reasoning"
-                    if not self.blocks or self.blocks[-1].kind != kind:
-                        events += self._next(Block(kind))
-                case ToolArgumentsDelta(_, text):
-                    pass
+                case TextDelta(text):
+                    events += self._extend("text", text)
+                case ReasoningDelta(text):
+                    events += self._extend("reasoning", text)
                 case ToolNameDelta(_, name):
-                    events += self._next(Block("call", name=name))
-                    continue
+                    events += self._start(Block("call", name=name))
+                case ToolArgumentsDelta(_, text):
+                    events += self._extend(self.blocks[-1].kind, text)
                 case EndDelta():
-                    # Clients look in the first block without asking.
-                    if not self.blocks and self.generates:
-                        events += self._next(Block("text"))
-                    self.end = delta
-                    return events + self.stopped(self.blocks[-1]) if self.blocks else []
-            self.blocks[-1].pieces.append(text)
-            events += self.grown(self.blocks[-1], text)
+                    events += self._finish(delta)
         return events
 
-    def _next(self, block: Block) -> list[Json]:
-        events = self.stopped(self.blocks[-1]) if self.blocks else []
+    def _extend(self, kind: BlockKind, text: str) -> list[Json]:
+        """Adds text to the last block, or to a new one if the last is of another kind."""
+        events = []
+        if not self.blocks or self.blocks[-1].kind != kind:
+            events = self._start(Block(kind))
+        block = self.blocks[-1]
+        block.pieces.append(text)
+        return events + self.grown(block, text)
+
+    def _start(self, block: Block) -> list[Json]:
+        events = self._stop_last()
         self.blocks.append(block)
         return events + self.started(block)
 
+    def _finish(self, end: EndDelta) -> list[Json]:
+        events = []
+        # Clients look in the first block without asking whether there is one.
+        if not self.blocks and self.generates:
+            events = self._start(Block("text"))
+        self.end = end
+        return events + self._stop_last()
+
+    def _stop_last(self) -> list[Json]:
+        return self.stopped(self.blocks[-1]) if self.blocks else []
+
     @abc.abstractmethod
     def started(self, block: Block) -> list[Json]:
-        """In this and the next two, `block` is the last of `blocks`."""
+        """Returns the events for a block that has just begun, and is still empty."""
 
     @abc.abstractmethod
-    def grown(self, block: Block, text: str) -> list[Json]: ...
+    def grown(self, block: Block, text: str) -> list[Json]:
+        """Returns the events for the text that was just added to a block."""
 
     @abc.abstractmethod
-    def stopped(self, block: Block) -> list[Json]: ...
+    def stopped(self, block: Block) -> list[Json]:
+        """Returns the events for a block that is complete."""
 
     @abc.abstractmethod
     def answer(self) -> Json:
-        """The whole body, once `end` is set."""
+        """Returns the whole body of the reply. `end` must be set."""

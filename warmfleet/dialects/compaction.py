@@ -8,14 +8,13 @@ import json
 import secrets
 from dataclasses import replace
 
-from warmfleet.api.request import Chat
+from warmfleet.api.conversation import Chat, Conversation, Message
 from warmfleet.core.errors import GenerationError, InvalidRequestError
-from warmfleet.dialects.chat_reply import own_fields
 from warmfleet.dialects.json_body import Json
 from warmfleet.dialects.responses import ResponsesTranslation, responses_usage
 from warmfleet.dialects.retention import granted
-from warmfleet.dialects.transcript import PARAGRAPH, pack_text, pieces_of
-from warmfleet.dialects.translation import Origin
+from warmfleet.dialects.transcript import PARAGRAPH, pack_text, text_of
+from warmfleet.dialects.translation import Origin, own_fields
 
 _MAX_SUMMARY_TOKENS = 4096
 # The user's own words may take a quarter of the conversation's size, and always this much.
@@ -40,12 +39,14 @@ class CompactionTranslation(ResponsesTranslation):
         if body.get("stream"):
             raise InvalidRequestError("stream", "is not implemented for a compaction.")
         fixed = {"store": False, "tool_choice": "none", "generate": True, "text": None}
-        super().__init__({"max_output_tokens": _MAX_SUMMARY_TOKENS} | body | fixed, origin)
+        defaults = {"max_output_tokens": _MAX_SUMMARY_TOKENS}
+        super().__init__(defaults | body | fixed, origin)
         [request] = self.call.requests
         assert isinstance(request.prompt, Chat)
+        conversation = Conversation.read(request.prompt.messages)
         chat = replace(
             request.prompt,
-            messages=[*request.prompt.messages, {"role": "user", "content": _REQUEST}],
+            messages=conversation.followed_by(Message.of("user", [_REQUEST], conversation.field)),
             # Unasked thinking could use up the little room that a long conversation leaves.
             reasoning_effort=request.prompt.reasoning_effort or "none",
         )
@@ -77,15 +78,16 @@ class CompactionTranslation(ResponsesTranslation):
         }
 
 
-def _kept_messages(messages: list[Json]) -> list[Json]:
+def _kept_messages(messages: list[Message]) -> list[Json]:
     """Returns each distinct system message, and as many of the user's last messages as fit."""
     texts: dict[str, list[str]] = {"system": [], "user": []}
     for message in messages:
-        text = "\n".join(piece for piece in pieces_of(message) if isinstance(piece, str))
+        text = text_of(message.parts)
         # The new summary covers an earlier one.
-        if message["role"] in texts and text and not text.startswith(_SUMMARY_HEAD):
-            texts[message["role"]].append(text)
-    room = max(len(json.dumps(messages, ensure_ascii=False)) // 4, _MIN_KEPT_CHARS)
+        if message.role in texts and text and not text.startswith(_SUMMARY_HEAD):
+            texts[message.role].append(text)
+    size = len(json.dumps([message.as_dict() for message in messages], ensure_ascii=False))
+    room = max(size // 4, _MIN_KEPT_CHARS)
     latest: list[Json] = []
     for text in reversed(texts["user"]):
         room -= len(text)

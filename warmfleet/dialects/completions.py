@@ -1,24 +1,26 @@
-"""Chat completions and completions, which `openai_api` reads and writes, as dialects."""
+"""The dialects of OpenAI's completions and chat completions."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 from warmfleet.api.results import Chunk, RequestOutput
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import WarmfleetError
-from warmfleet.dialects.chat_body import CHAT, COMPLETIONS, Endpoint, parse_call
-from warmfleet.dialects.chat_reply import Reply, TokenBytes
+from warmfleet.dialects.call import CHAT, COMPLETIONS
+from warmfleet.dialects.chat_body import read_chat_body, read_completion_body
+from warmfleet.dialects.chat_reply import Reply
 from warmfleet.dialects.json_body import Json, encode
-from warmfleet.dialects.translation import Origin, Translation
+from warmfleet.dialects.translation import Origin, TokenBytes, Translation
 
 _DONE = b"data: [DONE]\n\n"
 
 
 class CompletionTranslation(Translation):
-    path: ClassVar[Endpoint] = COMPLETIONS
+    """Reads a body of `/v1/completions`, and writes its choices."""
+
+    path = COMPLETIONS
 
     def __init__(self, body: Json, origin: Origin) -> None:
-        self.call = parse_call(self.path, body, origin.request_id, origin.tenant, origin.priority)
+        self.call = read_completion_body(body, origin)
 
     def begin(
         self, model: str, prompts: Sequence[list[int] | Tokens], token_bytes: TokenBytes
@@ -41,8 +43,14 @@ class CompletionTranslation(Translation):
         return _DONE
 
     def failure(self, error: WarmfleetError) -> bytes:
-        return b"data: %b\n\n%b" % (encode(self.describe(error)[1]), _DONE)
+        _, body = self.describe(error)
+        return b"data: %b\n\n%b" % (encode(body), _DONE)
 
 
 class ChatTranslation(CompletionTranslation):
+    """Reads a body of `/v1/chat/completions`. Its reply is framed as a completion's is."""
+
     path = CHAT
+
+    def __init__(self, body: Json, origin: Origin) -> None:
+        self.call = read_chat_body(body, origin)

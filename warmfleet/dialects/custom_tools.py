@@ -19,6 +19,7 @@ from warmfleet.dialects.lark_regex import regex_of_lark
 
 _PARAMETER = "input"
 
+# The start of the arguments, up to the quote that opens the input: `{"input": "`.
 _BEFORE_INPUT = re.compile(r'\s*\{\s*"[^"\\]*"\s*:\s*"')
 _MAX_HEAD_CHARS = 256
 # Characters and whole escapes. The first half of a surrogate pair waits for what follows it.
@@ -57,14 +58,13 @@ class CustomTools:
         return {"type": "function", "function": function}
 
     def _input_schema(self, where: str, name: str, custom: Json) -> Json:
+        """Returns the schema of the one parameter, with the tool's grammar as its pattern."""
         schema = {"type": "string", "description": "The tool's whole input, as plain text."}
         shape = present(where, custom.get("format", {"type": "text"}))
         if one_of(f"{where}.type", shape.get("type"), ("text", "grammar")) == "text":
             return schema
         where = f"{where}.grammar"
-        grammar = present(where, shape.get("grammar"))
-        syntax = one_of(f"{where}.syntax", grammar.get("syntax"), ("lark", "regex"))
-        source = checks.text(f"{where}.definition", grammar.get("definition"), MAX_CONSTRAINT_CHARS)
+        syntax, source = read_grammar(where, present(where, shape.get("grammar")))
         schema["description"] += f" It must fit this {syntax} grammar:\n{source}"
         regex = source if syntax == "regex" else regex_of_lark(source)
         pattern = f"^(?:{regex})$"
@@ -75,6 +75,13 @@ class CustomTools:
             f"it cannot be written as a regular expression of {MAX_REGEX_CHARS} characters."
         )
         return schema
+
+
+def read_grammar(where: str, grammar: Json) -> tuple[str, str]:
+    """Checks the grammar of a custom tool, and returns its syntax and its definition."""
+    syntax = one_of(f"{where}.syntax", grammar.get("syntax"), ("lark", "regex"))
+    definition = checks.text(f"{where}.definition", grammar.get("definition"), MAX_CONSTRAINT_CHARS)
+    return syntax, definition
 
 
 def function_choice(choice: object) -> Any:
@@ -103,7 +110,7 @@ class CustomInputReader:
 
     def __init__(self) -> None:
         self._unread = ""
-        self._is_inside = False
+        self._is_inside = False  # The input's opening quote has been read.
         self._is_done = False
 
     def feed(self, arguments: str) -> str:
@@ -117,6 +124,7 @@ class CustomInputReader:
                 return ""
             self._is_inside = True
             self._unread = self._unread[head.end() :]
+        # An escape that the piece cuts in two stays unread until the next piece completes it.
         whole = _WHOLE_CHARACTERS.match(self._unread)
         assert whole is not None
         self._unread = self._unread[whole.end() :]
@@ -125,6 +133,7 @@ class CustomInputReader:
 
 
 def _unescape(escape: re.Match[str]) -> str:
+    """Returns the text that one of JSON's escapes, or a run of its `\\u` escapes, stands for."""
     try:
         text: str = json.loads(f'"{escape[0]}"')
     except ValueError:  # JSON has no such escape, so the model meant the backslash itself.

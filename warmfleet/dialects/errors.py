@@ -1,4 +1,4 @@
-"""Our errors as OpenAI's status codes and error bodies."""
+"""Maps our errors to OpenAI's status codes and error bodies."""
 
 from warmfleet.core.errors import (
     PAST_CONTEXT,
@@ -13,21 +13,24 @@ from warmfleet.core.errors import (
 )
 from warmfleet.dialects.json_body import Json
 
-_STATUSES: tuple[tuple[type[WarmfleetError], int, str], ...] = (  # subclasses first
-    (UnknownModelError, 404, "model_not_found"),
-    (TooLargeError, 413, "request_too_large"),
-    (InvalidRequestError, 400, "invalid_request"),
-    (AuthenticationError, 401, "invalid_api_key"),
-    (OverloadedError, 429, "overloaded"),
-    (UnavailableError, 503, "unavailable"),
-    (DeadlineExceededError, 504, "deadline_exceeded"),
-    (WarmfleetError, 500, "server_error"),
-)
+# The status and the `code` of each error. An error takes those of its nearest class here.
+_STATUSES: dict[type, tuple[int, str]] = {
+    UnknownModelError: (404, "model_not_found"),
+    TooLargeError: (413, "request_too_large"),
+    InvalidRequestError: (400, "invalid_request"),
+    AuthenticationError: (401, "invalid_api_key"),
+    OverloadedError: (429, "overloaded"),
+    UnavailableError: (503, "unavailable"),
+    DeadlineExceededError: (504, "deadline_exceeded"),
+    WarmfleetError: (500, "server_error"),
+}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 def describe(error: WarmfleetError) -> tuple[int, Json]:
-    """The status code and the body."""
-    status, code = next((s, c) for kind, s, c in _STATUSES if isinstance(error, kind))
+    """Returns the status code and the body that report `error`."""
+    nearest_class = next(each for each in type(error).__mro__ if each in _STATUSES)
+    status, code = _STATUSES[nearest_class]
     param = None
     if isinstance(error, InvalidRequestError):
         param = error.field
@@ -37,6 +40,7 @@ def describe(error: WarmfleetError) -> tuple[int, Json]:
 
 
 def error_body(status: int, code: str, message: str, param: str | None = None) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, kind)
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    """Writes an error in OpenAI's shape. `param` names the field that is wrong."""
+    default_type = "invalid_request_error" if status < 500 else "server_error"
+    error_type = _ERROR_TYPES.get(status, default_type)
+    return {"error": {"message": message, "type": error_type, "param": param, "code": code}}

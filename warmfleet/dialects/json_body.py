@@ -1,4 +1,8 @@
-"""Reads the lists and objects of a request body, and names a field by its place in that body."""
+"""Decodes and encodes bodies, and reads the lists and objects in them.
+
+A refusal names a field by its place in the body, such as `tools[2].name`. A function that takes
+`where` is given the place of an object, and one that takes `field` the place of the value itself.
+"""
 
 import json
 import operator
@@ -10,37 +14,13 @@ from warmfleet.api.checks import JsonReader
 from warmfleet.api.limits import MAX_CHAT_ITEMS
 from warmfleet.core.errors import InvalidRequestError
 
-# JSON in and out.
-
 Json: TypeAlias = dict[str, Any]
 
-_PLAIN, _ASCII = (
-    json.JSONEncoder(ensure_ascii=escapes, separators=(",", ":"), default=operator.call)
-    for escapes in (False, True)
-)
+_PLAIN = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=operator.call)
+_ASCII = json.JSONEncoder(ensure_ascii=True, separators=(",", ":"), default=operator.call)
+_UNICODE_LINE_BREAKS = "\x85\u2028\u2029"
 
-
-def decode_object(data: bytes | str, field: str = "body", max_values: int | None = None) -> Json:
-    result: Json = expect(field, JsonReader(max_values).read(field, data), dict)
-    return result
-
-
-def encode(value: object, is_large: bool = False) -> bytes:
-    """One line, even to a reader that ends lines where Python's `splitlines` does.
-
-    A function stands for what it returns. That keeps a long list from being in memory all at once,
-    and lets other threads run. A large value is escaped to ASCII, because one emoji would have
-    Python keep four bytes for each of its characters.
-    """
-    # Python's escape for a lone surrogate, which an error message may quote, is JSON's too.
-    data = (_ASCII if is_large else _PLAIN).encode(value).encode(errors="backslashreplace")
-    if not data.isascii():
-        for char in "\x85\u2028\u2029":
-            data = data.replace(char.encode(), b"\\u%04x" % ord(char))
-    return data
-
-
-_KINDS: dict[type, str] = {
+_KIND_NAMES: dict[type, str] = {
     bool: "true or false",
     dict: "a JSON object",
     list: "a list",
@@ -48,13 +28,33 @@ _KINDS: dict[type, str] = {
 }
 
 
+def decode_object(data: bytes | str, field: str = "body", max_values: int | None = None) -> Json:
+    """Parses JSON that must be an object, and that may hold at most `max_values` values."""
+    result: Json = expect(field, JsonReader(max_values).read(field, data), dict)
+    return result
+
+
+def encode(value: object, is_large: bool = False) -> bytes:
+    """Writes JSON that is one line, even to a reader that ends lines where `splitlines` does.
+
+    A function stands for what it returns. That keeps a long list from being in memory all at once,
+    and lets other threads run. A large value is escaped to ASCII, because one emoji would have
+    Python keep four bytes for each of its characters.
+    """
+    encoder = _ASCII if is_large else _PLAIN
+    # Python's escape for a lone surrogate, which an error message may quote, is JSON's too.
+    data = encoder.encode(value).encode(errors="backslashreplace")
+    if not data.isascii():
+        for char in _UNICODE_LINE_BREAKS:
+            data = data.replace(char.encode(), b"\\u%04x" % ord(char))
+    return data
+
+
 def expect(field: str, value: object, kind: type) -> Any:
+    """Returns `value` if it is a bool, dict, list or str as `kind` says, and else refuses it."""
     if not isinstance(value, kind):
-        raise InvalidRequestError(field, f"must be {_KINDS[kind]}.")
+        raise InvalidRequestError(field, f"must be {_KIND_NAMES[kind]}.")
     return value
-
-
-# Reads the lists and objects of a request body, and names a field by its place in that body.
 
 
 def objects(field: str, value: object) -> Iterator[tuple[str, Json]]:
@@ -99,4 +99,4 @@ def refuse_unimplemented(where: str, item: Json, neutral: Mapping[str, tuple[obj
     for name, harmless in neutral.items():
         value = item.pop(name, None)
         if value and value not in harmless:
-            raise InvalidRequestError(f"{where}.{name}" if where else name, "is not implemented.")
+            raise InvalidRequestError(f"{where}.{name}", "is not implemented.")

@@ -25,6 +25,7 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+# The terminals that a grammar may import from Lark's `common`.
 _COMMON = {
     "CNAME": "[_A-Za-z][_A-Za-z0-9]*",
     "CR": r"\r",
@@ -56,8 +57,8 @@ def regex_of_lark(grammar: str) -> str | None:
         return None
 
 
-def _rules(grammar: str) -> dict[str, list[str]]:
-    """Cuts a grammar into the tokens of each rule's body, by the rule's name."""
+def _statements(grammar: str) -> list[list[str]]:
+    """Cuts a grammar into the tokens of each statement. A line that starts with `|` goes on."""
     statements: list[list[str]] = []
     starts_line = True
     for token in filter(None, _TOKEN.findall(grammar)):
@@ -68,11 +69,17 @@ def _rules(grammar: str) -> dict[str, list[str]]:
             statements.append([])
         statements[-1].append(token)
         starts_line = False
+    return statements
+
+
+def _rules(grammar: str) -> dict[str, list[str]]:
+    """Returns the tokens of each rule's body, by the rule's name."""
     rules: dict[str, list[str]] = {}
-    for statement in statements:
+    for statement in _statements(grammar):
         match statement:
-            case ["%import", path] if common := _COMMON.get(path.removeprefix("common.")):
-                rules[path.removeprefix("common.")] = [f"/{common}/"]
+            case ["%import", path] if path.removeprefix("common.") in _COMMON:
+                name = path.removeprefix("common.")
+                rules[name] = [f"/{_COMMON[name]}/"]
             case [name, ":", *body] | ["?" | "!", name, ":", *body]:
                 rules[name.partition(".")[0]] = body  # A priority may follow the dot.
             case _:
@@ -88,6 +95,7 @@ class _Expander:
         self._expanded: dict[str, str] = {}
 
     def rule(self, name: str, depth: int) -> str:
+        """Expands the rule `name`, or finds it expanded already."""
         if name not in self._expanded:
             # A rule is taken out while it is expanded, so a recursive use finds it missing.
             if name not in self._rules:
@@ -99,6 +107,7 @@ class _Expander:
         return self._expanded[name]
 
     def _alternatives(self, tokens: deque[str], depth: int) -> str:
+        """Reads up to a closing bracket, or to the end of the rule."""
         if depth > _MAX_DEPTH:
             raise ValueError("the grammar is nested too deeply")
         pattern = ""
@@ -112,6 +121,7 @@ class _Expander:
         return f"(?:{pattern})" if "|" in pattern else pattern
 
     def _atom(self, tokens: deque[str], depth: int) -> str:
+        """Reads a group, a string, a range, a regular expression or the name of a rule."""
         token = tokens.popleft()
         if token in ("(", "["):
             inner = self._alternatives(tokens, depth + 1)
@@ -137,7 +147,7 @@ def _repeated(atom: str, tokens: deque[str]) -> str:
     count = tokens.popleft()
     if count in ("{", "~"):
         raise ValueError("a repetition has no count")
-    if count.startswith("~"):
+    if count.startswith("~"):  # Lark's `~ 2..5` is `{2,5}`.
         count = "{" + count[1:].strip().replace("..", ",") + "}"
     return f"(?:{atom}){count}"
 

@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
 
 from warmfleet.api import checks
 from warmfleet.api.results import EndDelta
@@ -13,54 +12,50 @@ from warmfleet.chat.call_arguments import NOT_JSON, parse_json
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError, WarmfleetError
 from warmfleet.dialects.blocks import BlockTranslation
-from warmfleet.dialects.chat_reply import TokenBytes, own_fields
 from warmfleet.dialects.errors import describe, error_body
 from warmfleet.dialects.json_body import Json, encode
-from warmfleet.dialects.responses_body import read_responses_body, stored_conversation, write_record
+from warmfleet.dialects.responses_body import read_responses_body
 from warmfleet.dialects.responses_output import OutputItem, call_id_of, output_item
+from warmfleet.dialects.responses_record import stored_conversation, write_record
 from warmfleet.dialects.retention import granted
 from warmfleet.dialects.transcript import Block, Transcript
-from warmfleet.dialects.translation import Origin
+from warmfleet.dialects.translation import Origin, TokenBytes, own_fields
 from warmfleet.frontend.prepared import Prepared
 from warmfleet.wire.cache_report import CacheReport
 
 MAX_KEY_CHARS = 256
 
+_MAX_STREAM_ID_CHARS = 256
 _PREVIOUS = "previous_response_id"
 
 
 class UnknownResponseError(InvalidRequestError):
-    """It says the same of another tenant's response as of one that never was."""
+    """No such response is stored. Another tenant's is reported as one that never was."""
 
     @classmethod
     def of(cls, field: str, key: str) -> "UnknownResponseError":
+        """Makes the error for the response `key`, which `field` names."""
         causes = "it has expired, was deleted or pushed out, or was made with store set to false"
         return cls(field, f"response {key!r} is not found; if it was yours, {causes}.")
 
 
 class ResponsesTranslation(BlockTranslation):
+    """Reads a body of `/v1/responses`, and writes the response and its record."""
+
     path = "/v1/responses"
-    body_copies = 3
-    field_names: ClassVar = {
-        r"\.(function|custom|grammar)\b": "",
-        r"^messages.*": "input",
-        r"^max_tokens$": "max_output_tokens",
-        r"^response_format(\.json_schema)?": "text.format",
-        r"^reasoning_effort$": "reasoning.effort",
-    }
+    body_copies = 3  # Three events of a stream repeat the settings.
 
     def __init__(self, body: Json, origin: Origin) -> None:
         self._previous = self.continued_key(body)
         if self._previous is not None and origin.earlier is None:
             raise UnknownResponseError.of(_PREVIOUS, self._previous)
         earlier = None if origin.earlier is None else stored_conversation(_PREVIOUS, origin.earlier)
-        self._body = read_responses_body(body, earlier)
-        self.generates = self._body.generates
-        self.read_as_chat(self._body.chat, origin, self._body.notes)
+        self._body = read_responses_body(body, origin, earlier)
+        super().__init__(self._body.call, self._body.generates)
         self.id = f"resp_{secrets.token_hex(24)}"
         self.key = self.id if self._body.store else None
-        self._numbers = itertools.count()
-        self._items: list[Json] = []
+        self._sequence_numbers = itertools.count()
+        self._items: list[Json] = []  # the output items that are complete
         self._open_item: OutputItem | None = None
         self._answer: Json = {}
 
@@ -74,7 +69,8 @@ class ResponsesTranslation(BlockTranslation):
         if not isinstance(error, UnknownResponseError):
             return describe(error)
         is_previous = error.field == _PREVIOUS
-        status, code = (400, "previous_response_not_found") if is_previous else (404, "not_found")
+        status = 400 if is_previous else 404
+        code = "previous_response_not_found" if is_previous else "not_found"
         return status, error_body(status, code, str(error), error.field)
 
     def note_prepared(self, prepared: Prepared) -> None:
@@ -87,8 +83,12 @@ class ResponsesTranslation(BlockTranslation):
     def begin(
         self, model: str, prompts: Sequence[list[int] | Tokens], token_bytes: TokenBytes
     ) -> None:
-        self._head = {"id": self.id, "object": "response", "created_at": int(time.time())}
-        self._head["model"] = model
+        self._head = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+        }
 
     def opening(self, report: CacheReport, is_large: bool) -> bytes:
         response = self._response("in_progress") | self._body.settings
@@ -132,7 +132,7 @@ class ResponsesTranslation(BlockTranslation):
 
     def frame(self, events: list[Json], is_large: bool = False) -> bytes:
         for event in events:
-            event["sequence_number"] = next(self._numbers)
+            event["sequence_number"] = next(self._sequence_numbers)
         return self.delimit(events, is_large)
 
     def delimit(self, events: list[Json], is_large: bool) -> bytes:
@@ -140,26 +140,30 @@ class ResponsesTranslation(BlockTranslation):
         return super().frame(events, is_large)
 
     def answer(self) -> Json:
+        # It is made once, so that the client and the store get the same response.
         if not self._answer:
-            end = self.end
-            assert end and end.usage and end.cache_report
-            self._answer = self._response("incomplete" if self._is_cut_short() else "completed")
-            if self._is_cut_short():
-                self._answer["incomplete_details"] = {"reason": "max_output_tokens"}
-            else:
-                self._answer["completed_at"] = int(time.time())
-            self._answer["usage"] = responses_usage(end)
-            self._answer |= (
-                own_fields(end.cache_report, end.cache_advice, end.weights_version)
-                | self._body.settings
-            )
-            self._answer |= granted(end.usage)
+            self._answer = self._finished_response()
         return self._answer
+
+    def _finished_response(self) -> Json:
+        end = self.end
+        assert end and end.usage and end.cache_report
+        if self._is_cut_short():
+            response = self._response("incomplete")
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        else:
+            response = self._response("completed")
+            response["completed_at"] = int(time.time())
+        response["usage"] = responses_usage(end)
+        response |= own_fields(end.cache_report, end.cache_advice, end.weights_version)
+        response |= self._body.settings
+        response |= granted(end.usage)
+        return response
 
     def record(self) -> list[bytes]:
         said = Transcript()
         for block in self.blocks:
-            said.say(replace(block, id=call_id_of(block)))
+            said.say("output", replace(block, id=call_id_of(block)))
         asked = self._body.conversation
         conversation = replace(asked, messages=asked.messages + said.messages())
         return write_record(self.answer(), self._body.settings, conversation)
@@ -172,6 +176,7 @@ class ResponsesTranslation(BlockTranslation):
         return self.generates and self.end is not None and self.end.reason == "length"
 
     def _response(self, status: str) -> Json:
+        """Returns the fields that a response has at every stage, without its settings."""
         return {
             **self._head,
             "status": status,
@@ -202,11 +207,6 @@ def responses_usage(end: EndDelta) -> Json:
     }
 
 
-# The Responses API as a WebSocket carries it: one JSON message for a request, and one an event.
-
-_MAX_STREAM_ID_CHARS = 256
-
-
 def stream_id_of(message: Json) -> str | None:
     """Returns the label that a client gave its request, which each of the events repeats."""
     label = message.get("stream_id")
@@ -220,7 +220,7 @@ def error_event(status: int, body: Json, stream_id: str | None = None) -> Json:
 
 
 class SocketTranslation(ResponsesTranslation):
-    """Reads a `response.create` message, and writes each event as one line of JSON."""
+    """Reads a WebSocket's `response.create` message, and writes each event as a line of JSON."""
 
     def __init__(self, body: Json, origin: Origin) -> None:
         if body.get("type") != "response.create":
@@ -234,6 +234,6 @@ class SocketTranslation(ResponsesTranslation):
         return b"".join(encode(event | label, is_large) + b"\n" for event in events)
 
     def failure(self, error: WarmfleetError) -> bytes:
-        """Gives one event. A client ends the turn at it, and would count a second to its next."""
+        """Returns one event only, since a client would count a second one to its next turn."""
         self.key = None
         return self.frame([error_event(*self.describe(error))])

@@ -1,9 +1,10 @@
-"""Reads the `input` items of OpenAI's Responses API as chat's messages."""
+"""Reads the `input` items of OpenAI's Responses API into a conversation."""
 
 import json
 
 from warmfleet.api import checks
 from warmfleet.api.checks import JsonReader
+from warmfleet.api.conversation import ContentPart, Media, Message
 from warmfleet.api.limits import MAX_MESSAGE_BYTES
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.dialects.custom_tools import arguments_of_input
@@ -19,7 +20,6 @@ from warmfleet.dialects.responses_tools import SEARCH_TOOL, ResponsesTools, full
 from warmfleet.dialects.transcript import (
     PARAGRAPH,
     Block,
-    ContentPiece,
     Transcript,
     texts,
     typed_parts,
@@ -37,12 +37,12 @@ _MEDIA = {
 
 
 class ResponsesInput:
-    """Holds a whole conversation: the messages of the response that is continued, then `items`.
+    """Reads `items`, and puts them after the messages of the response that is continued.
 
     The tools that the items bring are added to `tools`.
     """
 
-    def __init__(self, items: object, earlier: list[Json] | None, tools: ResponsesTools) -> None:
+    def __init__(self, items: object, earlier: list[Message] | None, tools: ResponsesTools) -> None:
         self._tools = tools
         self._transcript = Transcript()
         self._reader = JsonReader()
@@ -50,11 +50,11 @@ class ResponsesInput:
         self._call_ids: set[str] = set()
         self._unanswered: dict[str, str] = {}  # the name of each open call, by its id
         for message in earlier or ():
-            for call in message.get("tool_calls", ()):
-                self._note_call(call["id"], call["function"]["name"])
-            self._unanswered.pop(message.get("tool_call_id", ""), None)
+            for call in message.calls:
+                self._note_call(call.id, call.name)
+            self._unanswered.pop(message.answered_call_id, None)
         if isinstance(items, str):
-            self._transcript.add("user", [items])
+            self._transcript.add(Message.of("user", [checks.text("input", items)], "input"))
         elif isinstance(items, list):
             for where, item in objects("input", items):
                 self._add_item(where, item)
@@ -64,14 +64,12 @@ class ResponsesInput:
 
     def _add_item(self, where: str, item: Json) -> None:
         is_reference = "id" in item and "role" not in item
-        match kind := item.get("type", "item_reference" if is_reference else "message"):
+        kind = item.get("type", "item_reference" if is_reference else "message")
+        match kind:
             case "message":
                 self._add_message(where, item)
             case "reasoning":
-                name = "content" if item.get("content") else "summary"
-                kinds = ("reasoning_text", "summary_text", "text")
-                thoughts = texts(f"{where}.{name}", item.get(name, ""), kinds)
-                self._transcript.say(Block("reasoning", [PARAGRAPH.join(thoughts)]))
+                self._add_reasoning(where, item)
             case "function_call":
                 arguments = string(where, item, "arguments")
                 self._add_call(where, item, full_name(where, item), arguments)
@@ -83,7 +81,7 @@ class ResponsesInput:
                 arguments = json.dumps(item.get("arguments", {}), ensure_ascii=False)
                 self._add_call(where, item, SEARCH_TOOL, arguments)
             case "function_call_output" | "custom_tool_call_output":
-                self._add_result(where, item, _pieces(f"{where}.output", item.get("output")))
+                self._add_result(where, item, _read_parts(f"{where}.output", item.get("output")))
             case "tool_search_output":
                 names = self._tools.load(f"{where}.tools", item.get("tools"))
                 text = f"These tools can now be called: {', '.join(names) or 'none'}."
@@ -101,23 +99,30 @@ class ResponsesInput:
 
     def _add_message(self, where: str, item: Json) -> None:
         role = one_of(f"{where}.role", item.get("role"), _ROLES)
-        pieces = _pieces(f"{where}.content", item.get("content"))
+        parts = _read_parts(f"{where}.content", item.get("content"))
         if role == "assistant":
-            self._transcript.say_content(pieces)
+            self._transcript.say_content(where, parts)
         else:
-            self._transcript.add("user" if role == "user" else "system", pieces)
+            self._transcript.add(Message.of("user" if role == "user" else "system", parts, where))
+
+    def _add_reasoning(self, where: str, item: Json) -> None:
+        """Adds the reasoning itself, or its summary if the item has no more than that."""
+        name = "content" if item.get("content") else "summary"
+        kinds = ("reasoning_text", "summary_text", "text")
+        thoughts = texts(f"{where}.{name}", item.get(name, ""), kinds)
+        self._transcript.say(where, Block("reasoning", [PARAGRAPH.join(thoughts)]))
 
     def _add_call(self, where: str, item: Json, name: str, arguments: str) -> None:
         # A call with no id is given one, by which its result is paired with it.
         call_id = optional_string(where, item, "call_id") or f"call_{len(self._call_ids)}_unnamed"
         self._note_call(call_id, name)
-        self._transcript.say(Block("call", [arguments], name, call_id))
+        self._transcript.say(where, Block("call", [arguments], name=name, id=call_id))
 
     def _note_call(self, call_id: str, name: str) -> None:
         self._call_ids.add(call_id)
         self._unanswered[call_id] = name
 
-    def _add_result(self, where: str, item: Json, pieces: list[ContentPiece]) -> None:
+    def _add_result(self, where: str, item: Json, parts: list[ContentPart]) -> None:
         """Adds a tool's result. With neither an id nor a name, it is later paired by position."""
         call_id = optional_string(where, item, "call_id")
         name = full_name(where, item) if item.get("name") else ""
@@ -128,26 +133,29 @@ class ResponsesInput:
         if name and not call_id:
             call_id = next((key for key, tool in self._unanswered.items() if tool == name), "")
         self._unanswered.pop(call_id, None)
-        self._transcript.add("tool", pieces, tool_call_id=call_id, name="" if call_id else name)
+        keys = {"tool_call_id": call_id} if call_id else {"name": name}
+        self._transcript.add(Message.of("tool", parts, where, calls=(), **keys))
 
     def _add_compacted(self, field: str, packed: object) -> None:
-        if (text := unpack_text(packed)) is None:
+        """Adds the messages that a compaction item stands for."""
+        text = unpack_text(packed)
+        if text is None:
             problem = "was not made by warmfleet's /v1/responses/compact, so it cannot be read."
             raise InvalidRequestError(field, problem)
         for where, message in objects(field, self._reader.read(field, text)):
             self._add_message(where, message)
 
 
-def _pieces(field: str, content: object) -> list[ContentPiece]:
-    pieces: list[ContentPiece] = []
+def _read_parts(field: str, content: object) -> list[ContentPart]:
+    parts: list[ContentPart] = []
     for where, part in typed_parts(field, content, "input_text"):
-        match kind := string(where, part, "type"):
-            case "input_text" | "output_text" | "text":
-                pieces.append(string(where, part, "text"))
-            case "refusal":
-                pieces.append(string(where, part, "refusal"))
-            case _ if kind in _MEDIA:
-                pieces.append({"type": _MEDIA[kind]})
-            case _:
-                raise unimplemented(f"{where}.type", kind, "text and media are")
-    return pieces
+        kind = string(where, part, "type")
+        if kind in ("input_text", "output_text", "text"):
+            parts.append(string(where, part, "text"))
+        elif kind == "refusal":
+            parts.append(string(where, part, "refusal"))
+        elif kind in _MEDIA:
+            parts.append(Media(_MEDIA[kind], where))
+        else:
+            raise unimplemented(f"{where}.type", kind, "text and media are")
+    return parts

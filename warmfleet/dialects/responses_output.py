@@ -1,4 +1,4 @@
-"""The output items of a response, and the events in which a stream gives each of them."""
+"""Writes the output items of a response, and the events in which a stream gives each."""
 
 import abc
 
@@ -23,21 +23,26 @@ class OutputItem(abc.ABC):
         return {"id": self._id, "status": status, **self._fields(status)}
 
     def started(self) -> list[Json]:
+        """Returns the events that announce the item, which is still empty."""
         return [self._event("output_item.added", item=self.item("in_progress"))]
 
     def grown(self, text: str) -> list[Json]:
+        """Returns the events for the text that was just added to the block."""
         return []
 
     def stopped(self, item: Json) -> list[Json]:
+        """Returns the events that end the item, given its final form."""
         return [self._event("output_item.done", item=item)]
 
     @abc.abstractmethod
-    def _fields(self, status: str) -> Json: ...
+    def _fields(self, status: str) -> Json:
+        """Returns the fields that an item of this type has beside its id and status."""
 
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "output_index": self._index, **fields}
 
     def _inner_event(self, kind: str, **fields: object) -> Json:
+        """Makes an event about something within the item."""
         return self._event(kind, item_id=self._id, **fields)
 
 
@@ -70,6 +75,8 @@ class _PartItem(OutputItem):
 
 
 class _MessageItem(_PartItem):
+    """The text of the answer."""
+
     id_prefix = "msg_"
     part_type = "output_text"
 
@@ -84,6 +91,8 @@ class _MessageItem(_PartItem):
 
 
 class _ReasoningItem(_PartItem):
+    """The reasoning, which is given whole and has no summary."""
+
     id_prefix = "rs_"
     part_type = "reasoning_text"
 
@@ -100,6 +109,8 @@ class _CallItem(OutputItem):
 
 
 class _FunctionCallItem(_CallItem):
+    """A call to a function. Its arguments are streamed as the model writes them."""
+
     id_prefix = "fc_"
 
     def grown(self, text: str) -> list[Json]:
@@ -114,6 +125,8 @@ class _FunctionCallItem(_CallItem):
 
 
 class _CustomCallItem(_CallItem):
+    """A call to a custom tool. Its input is taken out of the arguments that the model writes."""
+
     id_prefix = "ctc_"
 
     def __init__(self, block: Block, index: int, call_fields: Json) -> None:
@@ -122,7 +135,8 @@ class _CustomCallItem(_CallItem):
         self._pieces: list[str] = []
 
     def grown(self, text: str) -> list[Json]:
-        if not (piece := self._reader.feed(text)):
+        piece = self._reader.feed(text)
+        if not piece:
             return []
         self._pieces.append(piece)
         return [self._inner_event("custom_tool_call_input.delta", delta=piece)]
@@ -159,8 +173,10 @@ def output_item(block: Block, index: int, call_fields: dict[str, Json]) -> Outpu
     if block.kind == "reasoning":
         return _ReasoningItem(block, index)
     fields = call_fields.get(block.name, {"type": "function_call", "name": block.name})
-    return _CALL_ITEMS[fields["type"]](block, index, fields)
+    item_class = _CALL_ITEMS[fields["type"]]
+    return item_class(block, index, fields)
 
 
 def call_id_of(block: Block) -> str:
+    """Returns the id by which a client's result refers to a call."""
     return f"call_{block.id}"

@@ -15,6 +15,9 @@ _DURATION = re.compile(r"([0-9]+)([smh])")
 _UNIT_S = {"s": 1, "m": 60, "h": 3600}
 _MAX_DIGITS = 9
 _MAX_NESTING = 4  # a message, a tool's result, a search result, and its text
+# The lists whose items may carry a cache mark.
+_BODY_LISTS = ("system", "tools", "messages", "input")
+_INNER_LISTS = ("content", "output")
 
 
 def cache_parameters(body: Json) -> Json:
@@ -23,15 +26,18 @@ def cache_parameters(body: Json) -> Json:
     The prompt is kept for the longest time that any of those fields states.
     """
     options = body.get("prompt_cache_options")
-    options = options if isinstance(options, dict) else {}
+    if not isinstance(options, dict):
+        options = {}
     default_ttl = options.get("ttl") or OPENAI_TTL
     durations = list(_marked_durations(body, default_ttl))
+    is_explicit = options.get("mode") == "explicit"
+
     parameters: Json = {}
-    if options and options.get("mode") != "explicit":
-        durations.append(default_ttl)
-    elif options and not durations and body.get("previous_response_id") is None:
+    if is_explicit and not durations and body.get("previous_response_id") is None:
         # In OpenAI's explicit mode, a prompt with no breakpoint does not use the cache at all.
         parameters["cache_salt"] = secrets.token_hex(16)
+    if options and not is_explicit:
+        durations.append(default_ttl)
     durations.append(body.get("prompt_cache_retention"))
     seconds = [each for each in map(_seconds, durations) if each is not None]
     if seconds and body.get("cache_retention_s") is None:
@@ -46,6 +52,7 @@ def granted(*usages: Usage) -> Json:
 
 
 def _seconds(duration: object) -> int | None:
+    """Reads a duration such as `5m`, and returns None for anything else."""
     found = _DURATION.fullmatch(duration) if isinstance(duration, str) else None
     if found is None:
         return None
@@ -56,14 +63,18 @@ def _seconds(duration: object) -> int | None:
 
 def _marked_durations(item: Json, default_ttl: object, depth: int = 0) -> Iterator[object]:
     """Yields the time of each cache mark on `item`, and on the messages, tools and parts in it."""
-    if isinstance(mark := item.get("cache_control"), dict):
-        yield mark.get("ttl") or _ANTHROPIC_TTL
-    if isinstance(mark := item.get("prompt_cache_breakpoint"), dict):
-        yield mark.get("ttl") or default_ttl
+    anthropic_mark = item.get("cache_control")
+    if isinstance(anthropic_mark, dict):
+        yield anthropic_mark.get("ttl") or _ANTHROPIC_TTL
+    openai_mark = item.get("prompt_cache_breakpoint")
+    if isinstance(openai_mark, dict):
+        yield openai_mark.get("ttl") or default_ttl
     if depth == _MAX_NESTING:
         return
-    for name in ("content", "output") if depth else ("system", "tools", "messages", "input"):
-        if isinstance(children := item.get(name), list):
-            for child in children[:MAX_CHAT_ITEMS]:
-                if isinstance(child, dict):
-                    yield from _marked_durations(child, default_ttl, depth + 1)
+    for name in _INNER_LISTS if depth else _BODY_LISTS:
+        children = item.get(name)
+        if not isinstance(children, list):
+            continue
+        for child in children[:MAX_CHAT_ITEMS]:
+            if isinstance(child, dict):
+                yield from _marked_durations(child, default_ttl, depth + 1)

@@ -1,53 +1,29 @@
-"""Builds messages in chat's shape from the blocks and items of Messages and Responses."""
+"""Builds a conversation from the blocks of Messages and the items of Responses."""
 
 import base64
+import itertools
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from warmfleet.api import checks
+from warmfleet.api.conversation import ContentPart, Media, Message, PastCall
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.dialects.json_body import Json, objects, string, unimplemented
 
-# Packs text into the fields that a client sends back unread: signatures and compaction items.
-#
-# The text is encoded and not encrypted. It holds only what its caller sent or generated, and any
-# gateway of any fleet can read it with no shared secret. What comes back is checked like all input.
-
-_PREFIX = "warmfleet.1."  # The number is the format's version.
-
-
-def pack_text(text: str) -> str:
-    """Returns the opaque form of `text`."""
-    return _PREFIX + base64.b64encode(text.encode()).decode()
-
-
-def unpack_text(packed: object) -> str | None:
-    """Returns the text that `pack_text` was given, or None if `packed` is not its work."""
-    if not (isinstance(packed, str) and packed.startswith(_PREFIX)):
-        return None
-    try:
-        return base64.b64decode(packed.removeprefix(_PREFIX), validate=True).decode()
-    except ValueError:
-        return None
-
-
-# Builds messages in chat's shape from the blocks and items of Messages and Responses.
-
-Kind: TypeAlias = Literal["text", "reasoning", "call"]
-
-# A text, or a chat content part that stands for media, such as `{"type": "image"}`.
-ContentPiece: TypeAlias = str | Json
-
 PARAGRAPH = "\n\n"
+
+_PACKED_PREFIX = "warmfleet.1."  # The number is the format's version.
+
+BlockKind: TypeAlias = Literal["text", "reasoning", "call"]
 
 
 @dataclass(slots=True)
 class Block:
     """One thing that the assistant says: a text, a stretch of reasoning, or a call."""
 
-    kind: Kind
+    kind: BlockKind
     pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
     name: str = ""  # of the tool
     id: str = field(default_factory=lambda: secrets.token_hex(12))
@@ -58,86 +34,80 @@ class Block:
 
 
 class Transcript:
-    """Collects a conversation. What the assistant says in a row becomes one message."""
+    """Collects messages. All that the assistant says in a row becomes one message."""
 
     def __init__(self) -> None:
-        self._messages: list[Json] = []
-        self._turn: list[Block] = []
-        self._turn_media: list[Json] = []
+        self._messages: list[Message] = []
+        # The assistant's turn that is still open, and the field that it began in.
+        self._blocks: list[Block] = []
+        self._media: list[Media] = []
+        self._turn_field = ""
 
-    def add(self, role: str, pieces: list[ContentPiece], **fields: Any) -> None:
-        """Adds a whole message, with those of `fields` that are not empty."""
+    def add(self, message: Message) -> None:
+        """Adds a whole message, which ends the assistant's turn."""
         self._end_turn()
-        given = {name: value for name, value in fields.items() if value}
-        self._messages.append({"role": role, "content": chat_content(pieces), **given})
+        self._messages.append(message)
 
-    def say(self, block: Block) -> None:
+    def say(self, where: str, block: Block) -> None:
         """Adds a block to the assistant's turn."""
-        self._turn.append(block)
+        if not self._blocks:
+            self._turn_field = where
+        self._blocks.append(block)
 
-    def say_content(self, pieces: list[ContentPiece]) -> None:
+    def say_content(self, where: str, parts: Sequence[ContentPart]) -> None:
         """Adds the texts and media of one message to the assistant's turn."""
-        self.say(Block("text", ["\n".join(each for each in pieces if isinstance(each, str))]))
-        self._turn_media += [each for each in pieces if not isinstance(each, str)]
+        self.say(where, Block("text", [text_of(parts)]))
+        self._media += [part for part in parts if isinstance(part, Media)]
 
-    def messages(self) -> list[Json]:
+    def messages(self) -> list[Message]:
+        """Ends the assistant's turn, and returns all the messages."""
         self._end_turn()
         return self._messages
 
     def _end_turn(self) -> None:
-        turn, self._turn = self._turn, []
-        media, self._turn_media = self._turn_media, []
-        if not turn:
+        blocks = self._blocks
+        if not blocks:
             return
-        text = _paragraphs(block.text for block in turn if block.kind == "text")
-        reasoning = _paragraphs(block.text for block in turn if block.kind == "reasoning")
-        calls = [_chat_call(block) for block in turn if block.kind == "call"]
-        self.add("assistant", [text, *media], reasoning=reasoning, tool_calls=calls)
+        text = paragraphs(block.text for block in blocks if block.kind == "text")
+        reasoning = paragraphs(block.text for block in blocks if block.kind == "reasoning")
+        calls = [PastCall.of(b.id, b.name, b.text) for b in blocks if b.kind == "call"]
+        parts: list[ContentPart] = [text, *self._media]
+        message = Message.of("assistant", parts, self._turn_field, calls, reasoning=reasoning)
+        self._messages.append(message)
+        self._blocks = []
+        self._media = []
 
 
-def _paragraphs(texts: Iterable[str]) -> str:
+def paragraphs(texts: Iterable[str]) -> str:
     """Joins texts that were said apart, so that the end of one does not run into the next."""
     return PARAGRAPH.join(filter(None, texts))
 
 
-def _chat_call(block: Block) -> Json:
-    function = {"name": block.name, "arguments": block.text}
-    return {"id": block.id, "type": "function", "function": function}
+def text_of(parts: Sequence[ContentPart]) -> str:
+    """Joins the texts among `parts`, and leaves no trace of any media."""
+    return "\n".join(part for part in parts if isinstance(part, str))
 
 
-def chat_content(pieces: list[ContentPiece]) -> str | list[Json]:
-    """Returns one string if all the pieces are text, and a list of chat's parts otherwise."""
-    only_texts = [each for each in pieces if isinstance(each, str)]
-    if len(only_texts) == len(pieces):
-        return "\n".join(only_texts)
-    return [{"type": "text", "text": p} if isinstance(p, str) else p for p in pieces if p]
-
-
-def pieces_of(message: Json) -> list[ContentPiece]:
-    """Returns the pieces that `chat_content` made a message's content from."""
-    if isinstance(content := message["content"], str):
-        return [content]
-    return [part.get("text", part) for part in content]
-
-
-def with_system(text: str, messages: list[Json]) -> list[Json]:
+def with_system(where: str, text: str, messages: list[Message]) -> list[Message]:
     """Puts `text` and the leading system messages into one, since many templates take only one."""
-    count = next((i for i, each in enumerate(messages) if each["role"] != "system"), len(messages))
-    pieces = [text, *(piece for each in messages[:count] for piece in pieces_of(each))]
-    head = chat_content([piece for piece in pieces if piece])
-    if not head:
-        return messages[count:]
-    return [{"role": "system", "content": head}, *messages[count:]]
+    leading = list(itertools.takewhile(lambda message: message.role == "system", messages))
+    others = messages[len(leading) :]
+    parts: list[ContentPart] = [text]
+    for message in leading:
+        parts += message.parts
+    parts = [part for part in parts if part]
+    if not parts:
+        return others
+    return [Message.of("system", parts, where), *others]
 
 
-def without_old_reasoning(messages: list[Json], num_kept_turns: int) -> list[Json]:
+def without_old_reasoning(messages: list[Message], num_kept_turns: int) -> list[Message]:
     """Drops the reasoning from before the last `num_kept_turns` messages of the user."""
-    starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    starts = [index for index, message in enumerate(messages) if message.role == "user"]
     if len(starts) < num_kept_turns:
         return messages
     cut = starts[-num_kept_turns]
-    old = [{k: v for k, v in message.items() if k != "reasoning"} for message in messages[:cut]]
-    return old + messages[cut:]
+    return [message.without_reasoning() for message in messages[:cut]] + messages[cut:]
 
 
 def typed_parts(field: str, content: object, text_kind: str) -> list[tuple[str, Json]]:
@@ -153,32 +123,27 @@ def texts(field: str, content: object, kinds: Collection[str]) -> list[str]:
     """Returns the texts of a string, or of a list whose parts must all be of these kinds."""
     found = []
     for where, part in typed_parts(field, content, "text"):
-        if (kind := string(where, part, "type")) not in kinds:
+        kind = string(where, part, "type")
+        if kind not in kinds:
             raise unimplemented(f"{where}.type", kind, "only text is")
         found.append(string(where, part, "text"))
     return found
 
 
-def chat_tool(name: str, description: str | None, schema: object, is_strict: object) -> Json:
-    """Writes a function in the order that chat's clients do, so that dialects share prefixes."""
-    function = {"name": name, "description": description, "parameters": schema}
-    function["strict"] = is_strict or None
-    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+def pack_text(text: str) -> str:
+    """Packs text for a field that a client sends back unread: a signature or a compaction item.
+
+    The text is encoded and not encrypted. It holds only what its caller sent or generated, and any
+    gateway of any fleet can read it with no shared secret. What comes back is checked as any input.
+    """
+    return _PACKED_PREFIX + base64.b64encode(text.encode()).decode()
 
 
-def tool_description(where: str, tool: Json, *additions: str) -> str | None:
-    """Returns a tool's description, followed by what chat's tools have no field for."""
-    if "description" not in tool and not any(additions):
+def unpack_text(packed: object) -> str | None:
+    """Returns the text that `pack_text` was given, or None if `packed` is not its work."""
+    if not (isinstance(packed, str) and packed.startswith(_PACKED_PREFIX)):
         return None
-    own = string(where, tool, "description") if "description" in tool else ""
-    return _paragraphs([own, *additions])
-
-
-def check_direct_calls(where: str, tool: Json) -> None:
-    """Refuses a tool that may be called only from code, which a server would have to run."""
-    field = f"{where}.allowed_callers"
-    callers = checks.items(field, tool.get("allowed_callers", []))
-    if callers and "direct" not in callers:
-        raise InvalidRequestError(
-            field, "must include direct; calls from code are not implemented."
-        )
+    try:
+        return base64.b64decode(packed.removeprefix(_PACKED_PREFIX), validate=True).decode()
+    except ValueError:
+        return None

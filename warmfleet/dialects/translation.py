@@ -1,21 +1,24 @@
-"""All that the HTTP path and batch files know of a dialect."""
+"""The interface of a dialect, which is all that the HTTP routes and batch files know of one."""
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from typing import ClassVar, TypeAlias
 
 from warmfleet.api.results import Chunk, RequestOutput
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import WarmfleetError
-from warmfleet.dialects.chat_body import Call
-from warmfleet.dialects.chat_reply import TokenBytes
+from warmfleet.dialects.call import Call
 from warmfleet.dialects.errors import describe
 from warmfleet.dialects.json_body import Json
 from warmfleet.frontend.prepared import Prepared
+from warmfleet.wire.advice import CacheAdvice
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import Priority
+
+# Returns the bytes of the token with an id.
+TokenBytes: TypeAlias = Callable[[int], bytes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +32,16 @@ class Origin:
 
 
 class Translation(abc.ABC):
-    """One call. Making it reads the body, and after `begin` it writes the reply, with no I/O.
+    """Reads one body and writes its reply, with no I/O.
 
-    The reply is `whole`, or a stream: `opening`, the `events` of each chunk, and `ending` or
-    `failure`. If it has a `key`, its `record` is stored before the client hears of its end.
+    The constructor reads the body into `call`. Its user runs `call.requests`, calls `begin`, and
+    then has the reply written in one of two ways:
+
+        whole(results)
+        opening(report), events(number, chunk) for each chunk, and ending() or failure(error)
+
+    If the translation has a `key`, its `record` is stored before the client hears of the end.
+    Wherever a method takes `is_large`, it is passed on to `json_body.encode`.
     """
 
     path: ClassVar[str]
@@ -48,24 +57,22 @@ class Translation(abc.ABC):
 
     @staticmethod
     def continued_key(body: Json) -> str | None:
-        """Of the stored record that `body` continues."""
+        """Returns the key of the stored record that `body` continues, if it continues one."""
         return None
 
     @staticmethod
     def describe(error: WarmfleetError) -> tuple[int, Json]:
-        """The status code and the body."""
+        """Returns the status code and the body that report `error` in this dialect."""
         return describe(error)
 
     @staticmethod
     def reshape(status: int, error: Json) -> Json:
-        """From an error body in OpenAI's shape."""
+        """Rewrites an error body from OpenAI's shape into this dialect's."""
         return error
 
-    @contextmanager
-    def naming_fields(self) -> Iterator[None]:
-        """Makes the shared model's refusals name a field as the body did."""
-        with self.call.naming_fields():
-            yield
+    def naming_fields(self) -> AbstractContextManager[None]:
+        """Makes the frontend's and the workers' refusals name a field as the body did."""
+        return self.call.naming_fields()
 
     def add_notes(self, notes: Iterable[str]) -> None:
         """Has the reply mention what was left out of the request, or was not applied."""
@@ -78,31 +85,46 @@ class Translation(abc.ABC):
     @abc.abstractmethod
     def begin(
         self, model: str, prompts: Sequence[list[int] | Tokens], token_bytes: TokenBytes
-    ) -> None: ...
+    ) -> None:
+        """Starts the reply, given the name of the model that answers and each prompt's tokens."""
 
     @abc.abstractmethod
-    def whole(self, results: Sequence[RequestOutput]) -> Json: ...
+    def whole(self, results: Sequence[RequestOutput]) -> Json:
+        """Returns the body of a reply that is not streamed."""
 
     def opening(self, report: CacheReport, is_large: bool) -> bytes:
+        """Returns what a stream says before its first chunk."""
         return b""
 
     @abc.abstractmethod
     def is_quick(self, number: int, chunk: Chunk) -> bool:
-        """Whether `events` takes about a millisecond."""
+        """Tells whether `events` takes about a millisecond, so that the event loop may run it."""
 
     @abc.abstractmethod
     def events(self, number: int, chunk: Chunk, is_large: bool) -> bytes:
-        """For a chunk of prompt `number`."""
+        """Returns what a stream says for a chunk of the answer to prompt `number`."""
 
     @abc.abstractmethod
-    def ending(self, is_large: bool) -> bytes: ...
+    def ending(self, is_large: bool) -> bytes:
+        """Returns what a stream says after its last chunk."""
 
     @abc.abstractmethod
-    def failure(self, error: WarmfleetError) -> bytes: ...
+    def failure(self, error: WarmfleetError) -> bytes:
+        """Returns what a stream ends with when an error cuts it short."""
 
     def record(self) -> list[bytes]:
+        """Returns the parts to store under `key`, once the answer is complete."""
         return []
 
     def note_unkept(self) -> None:
-        """The store did not take the record. This also reaches what `whole` has returned."""
+        """Notes that the store did not take the record, also in what `whole` has returned."""
         self.key = None
+
+
+def own_fields(report: CacheReport, advice: CacheAdvice | None, weights_version: str) -> Json:
+    """Returns the fields that warmfleet adds to an answer of any dialect."""
+    return {
+        "cache_report": asdict(report),
+        "cache_advice": None if advice is None else asdict(advice),
+        "weights_version": weights_version,
+    }

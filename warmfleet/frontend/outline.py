@@ -1,8 +1,14 @@
-"""Digests each part of a chat, in the order that its template showed them."""
+"""Relates a rendered prompt to the messages, tools and documents that it was made of.
+
+The advice on cache misses needs this twice. `outline` digests each of those parts, so that the
+first one that differs between two prompts can be found. `char_offset` then says where in that part
+the prompt stopped matching the cache.
+"""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -10,14 +16,152 @@ from xxhash import xxh3_64_intdigest as digest
 
 from warmfleet.advice import parts
 from warmfleet.advice.parts import PART, ROLES
-from warmfleet.api.conversation import content_text
-from warmfleet.api.request import Chat
+from warmfleet.api.conversation import Chat, Conversation, Message, read_message
 from warmfleet.chat.tokenizer import Tokenizer
 from warmfleet.frontend.prepared import Prepared
 
-# Turns a position among a prompt's tokens into a character offset within one of its parts.
-
+_ROLE_NUMBERS = {name: ROLES.index(name) for name in ROLES[parts.SYSTEM :]}
+_ANCHOR_CHARS = 24
+_UNESCAPED = re.compile(r"[\w ,.]+")  # reads the same whether or not a template writes it as JSON
+_MAX_JSON_CHARS = 2**16  # Parsing holds the interpreter's lock.
+_MAX_SEARCHED_CHARS = 2**24  # in vain, for messages that a template does not show as they are
 _LANDMARK_TOKENS = 6  # are enough text to recognise a place by
+
+
+def outline(prepared: Prepared, root: bytes) -> bytes:
+    """Packs an `advice.parts.Part` for each part of a chat, in the order that the prompt has them.
+
+    The digests are seeded with `root`. A prompt that is not a whole chat has an empty outline.
+    """
+    chat = prepared.request.prompt
+    text = prepared.prompt_text
+    if not (isinstance(chat, Chat) and text) or prepared.request.params.truncate_prompt_tokens:
+        return b""
+    seed = int.from_bytes(root[:8])
+    lists = [
+        _digest_list(role, items, text, seed)
+        for role, items in ((parts.TOOLS, chat.tools), (parts.DOCUMENTS, chat.documents))
+        if items
+    ]
+    lists.sort()
+
+    finder = _MessageFinder(text)
+    packed = []
+    for message in Conversation.read(chat.messages).messages:
+        role = _ROLE_NUMBERS.get(message.role, parts.OTHER)
+        forms = _forms_of(message)
+        previous_end = finder.end
+        start = finder.advance_to(forms.anchor)
+        while lists and lists[0].precedes(start, role):
+            packed.append(lists.pop(0).packed)
+
+        value = digest(forms.sent, seed ^ role)
+        meaning = value if forms.canonical is forms.sent else digest(forms.canonical, seed ^ role)
+        shown = digest(text[previous_end : finder.end].encode(), seed)
+        has_reasoning = role == parts.ASSISTANT and message.has_reasoning
+        packed.append(PART.pack(role, value, meaning, shown, len(forms.sent), has_reasoning))
+    packed += [each.packed for each in lists]
+    return b"".join(packed)
+
+
+class _MessageFinder:
+    """Finds the messages in a rendered prompt, one after another."""
+
+    def __init__(self, text: str) -> None:
+        self.end = 0  # of the last message that was found
+        self._text = text
+        self._num_searched_chars = 0
+
+    def advance_to(self, anchor: str) -> int:
+        """Moves past the next `anchor` and returns its start. With none, it stays where it is."""
+        if self._num_searched_chars >= _MAX_SEARCHED_CHARS:
+            return self.end
+        # A template may trim a message, or cut reasoning off its head, so its tail is tried too.
+        for piece in (anchor, anchor[-_ANCHOR_CHARS:]):
+            start = self._text.find(piece, self.end)
+            if start >= 0:
+                self.end = start + len(piece)
+                return start
+            self._num_searched_chars += len(self._text) - self.end
+        return self.end
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class _DigestedList:
+    """The parts of all the tools, or of all the documents."""
+
+    position: int  # in the prompt's text, or -1 if the list was not found there
+    packed: bytes
+
+    def precedes(self, start: int, role: int) -> bool:
+        """Tells whether the prompt has this list before the message that begins at `start`."""
+        if self.position < 0:  # Most templates show it right after the system prompt.
+            return role != parts.SYSTEM
+        return self.position < start
+
+
+def _digest_list(role: int, items: Sequence[Any], text: str, seed: int) -> _DigestedList:
+    packed = []
+    for item in items:
+        sent = _json(item)
+        canonical = _json(item, orjson.OPT_SORT_KEYS)
+        value = digest(sent, seed)
+        meaning = digest(canonical, seed)
+        packed.append(PART.pack(role, value, meaning, 0, len(sent), False))
+    anchor = _plain_phrase(items[0].get("function") or items[0])
+    return _DigestedList(text.find(anchor) if anchor else -1, b"".join(packed))
+
+
+def _plain_phrase(item: object) -> str:
+    """Returns a phrase of a tool or a document by which to find it in the prompt."""
+    values = item.values() if isinstance(item, Mapping) else ()
+    longest = max((value for value in values if isinstance(value, str)), key=len, default="")
+    phrases = _UNESCAPED.findall(longest[: 8 * _ANCHOR_CHARS])
+    return str(max(phrases, key=len, default="")).strip()
+
+
+@dataclass(slots=True)
+class _MessageForms:
+    """The forms of a message that are digested or searched for."""
+
+    sent: bytes
+    canonical: bytes  # the same, with the keys of any JSON in it sorted
+    anchor: str  # the last text that the prompt must show of it
+
+
+def _forms_of(message: Message) -> _MessageForms:
+    text = message.text
+    sent = text.encode()
+    anchor = text.strip()
+    parsed = _parsed(anchor)
+    canonical = sent if parsed is anchor else _json(parsed, orjson.OPT_SORT_KEYS)
+    if message.calls:
+        calls = [(call.name, _parsed(call.arguments)) for call in message.calls]
+        sent += _json(calls)
+        canonical += _json(calls, orjson.OPT_SORT_KEYS)
+        anchor = anchor or message.calls[0].name
+    return _MessageForms(sent=sent, canonical=canonical, anchor=anchor)
+
+
+def _parsed(value: object) -> object:
+    """Returns what a string of JSON holds, and any other value as it is."""
+    if isinstance(value, str) and value.startswith(("{", "[")) and len(value) <= _MAX_JSON_CHARS:
+        try:
+            return orjson.loads(value)
+        except orjson.JSONDecodeError:
+            pass
+    return value
+
+
+def _json(value: object, option: int = 0) -> bytes:
+    try:
+        return orjson.dumps(value, _as_json_value, option)
+    except TypeError:  # An integer of over 64 bits, say. Its rendering still shows a change.
+        return b"?"
+
+
+def _as_json_value(value: object) -> object:
+    return dict(value) if isinstance(value, Mapping) else str(value)
 
 
 def char_offset(prepared: Prepared, tokenizer: Tokenizer, where: str, token: int) -> int | None:
@@ -65,12 +209,8 @@ def _text_of_part(prepared: Prepared, where: str) -> str | None:
         return None
     item = items[int(index)]
     if field == "messages":
-        return content_text(item.get("content") or "")
-    return json.dumps(item, ensure_ascii=False, default=_as_json)
-
-
-def _as_json(value: object) -> object:
-    return dict(value) if isinstance(value, Mapping) else str(value)
+        return read_message(where, item).text
+    return json.dumps(item, ensure_ascii=False, default=_as_json_value)
 
 
 def _nearest_start(text: str, piece: str, position: int) -> int | None:
@@ -80,104 +220,3 @@ def _nearest_start(text: str, piece: str, position: int) -> int | None:
     later = text.find(piece, position)
     starts = [start for start in (earlier, later) if start >= 0]
     return min(starts, key=lambda start: abs(start - position), default=None)
-
-
-# Digests each part of a chat, in the order that its template showed them.
-
-_ROLES = {name: ROLES.index(name) for name in ROLES[parts.SYSTEM :]} | {"developer": parts.SYSTEM}
-_ANCHOR_CHARS = 24
-_UNESCAPED = re.compile(r"[\w ,.]+")
-_MAX_JSON_CHARS = 2**16  # Parsing holds the interpreter's lock.
-_MAX_SEARCHED_CHARS = 2**24  # in vain, for messages that a template does not show as they are
-
-
-def outline(prepared: Prepared, root: bytes) -> bytes:
-    """Nothing for a prompt that is not a whole chat."""
-    chat, text = prepared.request.prompt, prepared.prompt_text
-    if not (isinstance(chat, Chat) and text) or prepared.request.params.truncate_prompt_tokens:
-        return b""
-    seed = int.from_bytes(root[:8])
-    lists = [
-        _listed(role, items, text, seed)
-        for role, items in ((parts.TOOLS, chat.tools), (parts.DOCUMENTS, chat.documents))
-        if items
-    ]
-    lists.sort(reverse=True)
-    rows, cursor, searched = [], 0, 0
-    for message in chat.messages:
-        role = _ROLES.get(message["role"], parts.OTHER)
-        content = content_text(message.get("content") or "")
-        said, meant, anchor = _spellings(content, message.get("tool_calls"))
-        start = end = cursor
-        # A template may trim a message, or cut reasoning off its head.
-        for piece in (anchor, anchor[-_ANCHOR_CHARS:]) if searched < _MAX_SEARCHED_CHARS else ():
-            if (at := text.find(piece, cursor)) >= 0:
-                start, end = at, at + len(piece)
-                break
-            searched += len(text) - cursor
-        while lists and (lists[-1][0] < start if lists[-1][0] >= 0 else role != parts.SYSTEM):
-            rows.append(lists.pop()[1])
-        value = digest(said, seed ^ role)
-        meaning = value if meant is said else digest(meant, seed ^ role)
-        shown = digest(text[cursor:end].encode(), seed)
-        has_reasoning = role == parts.ASSISTANT and _has_reasoning(message, content)
-        rows.append(PART.pack(role, value, meaning, shown, len(said), has_reasoning))
-        cursor = end
-    return b"".join([*rows, *(packed for _, packed in reversed(lists))])
-
-
-def _listed(role: int, items: Sequence[Any], text: str, seed: int) -> tuple[int, bytes]:
-    """Where the text has them, or -1, and their parts."""
-    rows = []
-    for item in items:
-        said, meant = _json(item), _json(item, orjson.OPT_SORT_KEYS)
-        rows.append(PART.pack(role, digest(said, seed), digest(meant, seed), 0, len(said), False))
-    first = items[0].get("function") or items[0]
-    phrases = _UNESCAPED.findall(max(_strings(first), key=len, default="")[: 8 * _ANCHOR_CHARS])
-    anchor = max(phrases, key=len, default="").strip()
-    return text.find(anchor) if anchor else -1, b"".join(rows)
-
-
-def _strings(item: object) -> Iterator[str]:
-    values = item.values() if isinstance(item, Mapping) else ()
-    return (value for value in values if isinstance(value, str))
-
-
-def _spellings(content: str, calls: Sequence[Any] | None) -> tuple[bytes, bytes, str]:
-    """A message as it is, the same with sorted JSON, and the last text that must be shown of it."""
-    said = meant = content.encode()
-    anchor = content.strip()
-    if (value := _parsed(anchor)) is not anchor:
-        meant = _json(value, orjson.OPT_SORT_KEYS)
-    if calls:
-        functions = [call["function"] for call in calls]
-        plain = [(each.get("name"), _parsed(each.get("arguments"))) for each in functions]
-        said, meant = said + _json(plain), meant + _json(plain, orjson.OPT_SORT_KEYS)
-        anchor = anchor or str(plain[0][0])
-    return said, meant, anchor
-
-
-def _parsed(value: object) -> object:
-    """What a string of JSON holds. Anything else is left as it is."""
-    if isinstance(value, str) and value.startswith(("{", "[")) and len(value) <= _MAX_JSON_CHARS:
-        try:
-            return orjson.loads(value)
-        except orjson.JSONDecodeError:
-            pass
-    return value
-
-
-def _json(value: object, option: int = 0) -> bytes:
-    try:
-        return orjson.dumps(value, _plain, option)
-    except TypeError:  # An integer of over 64 bits, say. Its rendering still shows a change.
-        return b"?"
-
-
-def _plain(value: object) -> object:
-    return dict(value) if isinstance(value, Mapping) else str(value)
-
-
-def _has_reasoning(message: Mapping[str, Any], content: str) -> bool:
-    given = message.get("reasoning") or message.get("reasoning_content") or message.get("thinking")
-    return bool(given) or "</think>" in content
