@@ -101,7 +101,7 @@ def test_messages_as_openai_clients_send_them_render_like_plain_ones():
     [
         (None, [USER], "--chat-template"),
         (TEMPLATE, [], "must not be empty"),
-        (TEMPLATE, [{"content": "Hi"}], "messages.role"),
+        (TEMPLATE, [{"content": "Hi"}], r"messages\[0\]\.role"),
         (TEMPLATE, [{"role": "user", "content": [{"type": "smell"}]}], "a part must be text"),
         (TEMPLATE, [{"role": "user", "content": "\ud800"}], "surrogate"),
         (TEMPLATE, [{"role": "wrong"}], "No such role"),

@@ -1,4 +1,8 @@
-"""A gateway whose model says what a test tells it to, with a template for tools and thinking."""
+"""Two gateways: one whose model says what a test tells it to, and one with a real engine.
+
+`gateway` is the first, and has a template for tools and thinking. A file that needs the second
+overrides `gateway` with `engine_gateway`.
+"""
 
 import asyncio
 import contextlib
@@ -7,7 +11,7 @@ import json
 import httpx
 import pytest
 
-from support.http_gateway import Site
+from support.http_gateway import Engine, Site
 from support.scripted import ScriptedBackend
 from warmfleet.wire.generation import EndReason
 
@@ -76,6 +80,25 @@ def gateway(site, settings):
     with site.gateway(**settings) as gateway:
         site.backend.tokenizer = gateway.frontend.preparer.tokenizer
         yield gateway
+
+
+@pytest.fixture(scope="package")
+def engine(tiny_model):
+    num_blocks = 480  # a little less than the context
+    with contextlib.closing(Engine(tiny_model, num_blocks=num_blocks)) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="package")
+def engine_gateway(engine):
+    with engine.gateway() as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="module")
+def client(gateway):
+    with gateway.client() as client:
+        yield client
 
 
 @pytest.fixture

@@ -153,7 +153,7 @@ IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}
     [
         ({"tools": [{"type": "web_search_20250305"}]}, "tools[0].type: 'web_search_20250305'"),
         ({"tools": [TOOL, TOOL]}, "tools[1].name"),
-        ({"messages": [IMAGE]}, "messages"),
+        ({"messages": [IMAGE]}, "messages[0].content[0]"),
         ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role"),
         ({"messages": []}, "messages: must not be empty"),
         ({"max_tokens": None}, "max_tokens: is missing"),

@@ -184,7 +184,7 @@ IMAGE = {"role": "user", "content": [{"type": "input_image", "image_url": "data:
         ({"tools": [TOOL, {"type": "web_search"}]}, "tools[1].type", "'web_search'"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice.type", "'file_search'"),
         ({"tools": [TOOL, TOOL]}, "tools[1].name", "repeats"),
-        ({"input": [IMAGE]}, "input", "image"),
+        ({"input": [IMAGE]}, "input[0].content[0]", "image"),
         ({"input": [{"id": "msg_1"}]}, "input[0].type", "'item_reference'"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].arguments", "string"),
         ({"input": None}, "input", "missing"),

@@ -12,7 +12,7 @@ from support.dialects import TURN, WEATHER
 from support.served import eventually
 from warmfleet.api import limits
 from warmfleet.core.errors import GenerationError
-from warmfleet.gateway import http_connections, http_websocket
+from warmfleet.gateway import http_websocket
 
 EVENT = pydantic.TypeAdapter(ResponsesServerEvent)
 ENDS = ("response.completed", "response.incomplete", "response.failed", "error")
@@ -146,7 +146,7 @@ def test_a_connection_ends_with_an_error_at_the_end_of_its_lifetime(gateway, mon
 
 
 def test_an_idle_connection_gives_its_place_to_a_newcomer(site, settings, model, monkeypatch):
-    monkeypatch.setattr(http_connections, "max_connections", lambda: 1)
+    monkeypatch.setattr(limits, "MAX_CONNECTIONS", 1)
     with site.gateway(**settings) as small, open_socket(small) as idle:
         with open_socket(small) as newcomer:
             assert last_event(newcomer, input="Hi")["type"] == "response.completed"

@@ -28,6 +28,11 @@ LONG = {"prompt": "Hi", "max_tokens": 7000, "ignore_eos": True, "temperature": 0
 
 
 @pytest.fixture(scope="module")
+def gateway(engine_gateway):
+    return engine_gateway
+
+
+@pytest.fixture(scope="module")
 def http(gateway):
     with httpx.Client(base_url=gateway.url, timeout=60) as http:
         yield http

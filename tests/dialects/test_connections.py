@@ -19,6 +19,11 @@ CHUNKED = POST + b"Transfer-Encoding: chunked\r\n\r\n"
 UNFINISHED = [b"", POST + b"Host: ", POST + b"Content-Length: 9\r\n\r\n{", LIVE + b"GET"]
 
 
+@pytest.fixture(scope="module")
+def gateway(engine_gateway):
+    return engine_gateway
+
+
 def post(body):
     data = json.dumps(body).encode()
     return POST + b"Content-Length: %d\r\n\r\n%b" % (len(data), data)

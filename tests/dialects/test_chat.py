@@ -21,6 +21,11 @@ TEMPLATE = """\
 {% endfor %}assistant:{{ ' no thought' if enable_thinking is false }}"""
 
 
+@pytest.fixture(scope="module")
+def gateway(engine_gateway):
+    return engine_gateway
+
+
 class Place(pydantic.BaseModel):
     city: Literal["Oslo", "Lima"]
 
@@ -262,7 +267,10 @@ def test_an_agent_s_next_turn_reuses_the_blocks_of_its_call(agent, gateway):
     ("body", "param"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages[0].content[0]",
+        ),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"max_completion_tokens": -1}, "max_completion_tokens"),

@@ -12,6 +12,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 PROMPT = "The printing press reached Venice in 1469, and within thirty years it had many printers."
 
 
+@pytest.fixture(scope="module")
+def gateway(engine_gateway):
+    return engine_gateway
+
+
 @pytest.fixture
 def complete(client):
     def complete(prompt=PROMPT, stream=False, **body):
