@@ -18,8 +18,6 @@ from support.http_gateway import FaultyBackend
 from support.served import eventually
 from warmfleet.api.limits import MAX_MESSAGE_BYTES, MAX_REPLY_BYTES
 from warmfleet.core.errors import GenerationError, StartupError
-from warmfleet.core.options import GatewayOptions
-from warmfleet.gateway.http_app import create_app
 
 # OpenAI has retired its own completions endpoint, and its client says so at each call.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -160,7 +158,7 @@ def test_only_the_routes_that_tell_of_no_model_or_tenant_need_no_key(engine):
         engine.gateway(api_key=["key"]) as gateway,
         httpx.Client(base_url=gateway.url, timeout=60) as http,
     ):
-        routes = create_app(gateway.frontend, GatewayOptions(), gateway.access).routes
+        routes = gateway.app.routes
         routes = [route for route in routes if hasattr(route, "methods")]  # not the WebSocket
         statuses = {r.path: http.request(min(r.methods), r.path).status_code for r in routes}
     free = {path for path in statuses if statuses[path] != 401}

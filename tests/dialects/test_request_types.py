@@ -135,7 +135,10 @@ def outcome(preparer, path, body):
     call = translation.call
     is_parallel = getattr(prepared.request.prompt, "parallel_tool_calls", None)
     delivery = (reply, is_parallel, call.include_usage, tuple(call.notes), translation.key is None)
-    asked = (prepared.tokens.tobytes(), prepared.sampling, prepared.n, prepared.text)
+    params = prepared.params
+    text_flags = (params.include_stop_str_in_output, params.skip_special_tokens, params.detokenize)
+    text = (params.stop, params.stop_token_ids, text_flags, prepared.echo)
+    asked = (prepared.tokens.tobytes(), prepared.sampling, prepared.n, text)
     retention = (bool(prepared.salt), call.params.cache_retention_s)
     return asked, retention, delivery
 

@@ -6,7 +6,12 @@ from typing import Any
 
 from warmfleet.api.arguments import priority_of, priority_value_of
 from warmfleet.api.conversation import Chat, Conversation, check_effort
-from warmfleet.api.params import SamplingParams, StructuredOutputsParams, check_unimplemented
+from warmfleet.api.params import (
+    PARAM_NAMES,
+    SamplingParams,
+    StructuredOutputsParams,
+    check_unimplemented,
+)
 from warmfleet.api.request import Prompt, Request
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.dialects.call import Call
@@ -16,7 +21,6 @@ from warmfleet.dialects.translation import Origin
 
 MAX_ANSWERS = 2048  # prompts times `n`, in one body
 
-_SAMPLING_FIELDS = frozenset(item.name for item in fields(SamplingParams))
 _CONSTRAINT_KINDS = frozenset(item.name for item in fields(StructuredOutputsParams))
 _GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 
@@ -251,7 +255,7 @@ class BodyReader:
             raise InvalidRequestError(f"{field}.type", "must be text, json_object or json_schema.")
 
     def _take_params(self) -> SamplingParams:
-        named = {name: self.take(name) for name in self._unread.keys() & _SAMPLING_FIELDS}
+        named = {name: self.take(name) for name in self._unread.keys() & PARAM_NAMES}
         # Unlike in Python, an answer has no limit on its length unless the body sets one.
         values: Json = {"max_tokens": None} | named | self._params
         with self.call.naming_fields():

@@ -12,15 +12,9 @@ from warmfleet.dialects.custom_tools import CustomTools, arguments_of_input, fun
 from warmfleet.dialects.json_body import Json, expect
 from warmfleet.dialects.translation import Origin
 
-__all__ = ["CHAT", "check_model", "parse_call", "read_chat_body", "read_completion_body"]
+__all__ = ["check_model", "read_chat_body", "read_completion_body"]
 
 _DEFAULT_COMPLETION_TOKENS = 16
-
-
-def parse_call(endpoint: str, body: Json, request_id: str) -> Call:
-    """Reads the body of either route."""
-    read = read_chat_body if endpoint == CHAT else read_completion_body
-    return read(body, Origin(request_id))
 
 
 def read_completion_body(body: Json, origin: Origin) -> Call:
