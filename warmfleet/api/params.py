@@ -4,7 +4,6 @@
 """
 
 import copy
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -116,6 +115,8 @@ PARAM_NAMES = frozenset(field.name for field in fields(SamplingParams))
 def check_unimplemented(name: str, value: object, n: object = 1) -> None:
     """Refuses a parameter that `SamplingParams` lacks, unless its value changes nothing."""
     if name not in _NEUTRAL:
+        import difflib  # It is slow to import, and only a refusal needs it.
+
         close = difflib.get_close_matches(name[:64], PARAM_NAMES, n=1)
         hint = f"; did you mean {close[0]!r}?" if close else "."
         raise InvalidRequestError(name, f"there is no such parameter{hint}")

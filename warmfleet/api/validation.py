@@ -21,6 +21,7 @@ from warmfleet.wire.markers import MAX_INT, FieldHint, MaxChars, MaxItems, Range
 
 _RANDOM_SEED = -1  # what vLLM and llama.cpp take for "none"
 _DIGITS = re.compile(r"-?[0-9]{1,20}")  # a token id as a key in JSON
+_PLAIN_TYPES = frozenset({bool, int, float, str, list, tuple, dict})
 _DEFAULTS = {field.name: field.default for field in fields(SamplingParams)}
 
 
@@ -69,6 +70,7 @@ class _Validator:
         self._max_logprobs = max_logprobs
         self._hints = field_hints(SamplingParams)
         self._error_type = ValidationError
+        self._clamps: dict[str, float] = {}  # the highest value of each field that is lowered to it
 
         schemas = {}
         for name, hint in self._hints.items():
@@ -78,6 +80,8 @@ class _Validator:
             elif hint.kind is int:
                 low, high = self._bounds(hint)
                 schema = core_schema.int_schema(strict=True, ge=int(low), le=int(high))
+                if _required(hint, Range).clamps:
+                    self._clamps[name] = high
             elif hint.kind is float:
                 low, high = self._bounds(hint)
                 schema = core_schema.float_schema(strict=True, ge=low, le=high)
@@ -90,7 +94,13 @@ class _Validator:
 
     def check(self, values: dict[str, Any]) -> dict[str, Any]:
         """Returns the values in plain types, or refuses the first that is wrong."""
-        plain = {name: self._plain(name, value) for name, value in values.items()}
+        plain = {
+            name: value if type(value) in _PLAIN_TYPES else self._plain(name, value)
+            for name, value in values.items()
+        }
+        for name, high in self._clamps.items():
+            if type(plain.get(name)) is int:
+                plain[name] = min(plain[name], high)
         try:
             checked: dict[str, Any] = self._pydantic.validate_python(plain)
         except self._error_type as error:
@@ -104,13 +114,8 @@ class _Validator:
             # JSON bodies write null for a number that they leave unset.
             return None if hint.is_optional or hint.kind is bool else _DEFAULTS[name]
         if isinstance(value, np.generic):
-            value = value.item()
-        if hint.kind is int and isinstance(value, int | Integral) and not isinstance(value, bool):
-            value = int(value)
-            limits = _required(hint, Range)
-            if limits.clamps:
-                value = min(value, limits.high)
-        return value
+            return value.item()
+        return int(value) if isinstance(value, Integral) else value
 
     def _bounds(self, hint: FieldHint) -> tuple[float, float]:
         limits = _required(hint, Range)
@@ -123,7 +128,13 @@ class _Validator:
         if hint.kind is str:
             return functools.partial(checks.text, name, max_chars=_required(hint, MaxChars).limit)
         if hint.kind in (Sequence[str], str | Sequence[str]):
-            return functools.partial(_texts, name, hint)
+            return functools.partial(
+                _texts,
+                name,
+                max_items=_required(hint, MaxItems).limit,
+                max_chars=_required(hint, MaxChars).limit,
+                takes_one=hint.kind != Sequence[str],
+            )
         if hint.kind == Sequence[int]:
             return functools.partial(self._token_ids, name, hint)
         assert hint.kind == Mapping[int, float], f"Nothing checks the type of {name}."
@@ -179,9 +190,11 @@ def _required(hint: FieldHint, kind: type[Any]) -> Any:
     return marker
 
 
-def _texts(name: str, hint: FieldHint, value: object) -> tuple[str, ...] | None:
-    if isinstance(value, str) and hint.kind != Sequence[str]:
+def _texts(
+    name: str, value: object, *, max_items: int, max_chars: int, takes_one: bool
+) -> tuple[str, ...] | None:
+    """Checks a list of strings. With `takes_one`, a single string counts as a list of one."""
+    if takes_one and isinstance(value, str):
         value = [value]
-    texts = checks.items(name, value, _required(hint, MaxItems).limit)
-    max_chars = _required(hint, MaxChars).limit
+    texts = checks.items(name, value, max_items)
     return tuple(checks.text(name, text, max_chars, empty=False) for text in texts) or None

@@ -53,14 +53,14 @@ _NUMBERS = "numbers"
 def encode(message_type: type[_Message], value: Any) -> _Message:
     """Returns a new message that holds the fields of a dataclass."""
     message = message_type()
-    _codec_for(type(value), message.DESCRIPTOR).write(message, value)
+    _codec_for(value.__class__, message.DESCRIPTOR).write(message, value)
     return message
 
 
 def encode_into(message: Message, value: Any) -> None:
     """Writes a dataclass into an empty message that is part of another, which saves a copy."""
     message.SetInParent()
-    _codec_for(type(value), message.DESCRIPTOR).write(message, value)
+    _codec_for(value.__class__, message.DESCRIPTOR).write(message, value)
 
 
 def decode(kind: type[_Value], message: Message) -> _Value:

@@ -1,21 +1,22 @@
 """Markers that a dataclass declares with a field, as in `Annotated[float, Range(0, 1)]`.
 
-They are plain data, so a client loads no library for them. `api/validation.py` turns the limits
-into a validator, and `wire/codec.py` reads the markers that say how a field travels.
+They are named tuples, which cost a client next to nothing to import. `api/validation.py` turns the
+limits into a validator, and `wire/codec.py` reads the markers that say how a field travels.
 """
 
+import functools
+import operator
 import types
 import typing
-from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import fields
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 _Marker = TypeVar("_Marker")
 
 MAX_INT = 2**31 - 1  # the most that an int32 of the public proto holds
 
 
-@dataclass(frozen=True, slots=True)
-class Range:
+class Range(NamedTuple):
     """Bounds a number, or each value of a mapping, with both ends included.
 
     A `high` of "max_logprobs" stands for the operator's option of that name.
@@ -26,23 +27,20 @@ class Range:
     clamps: bool = False  # A larger integer is lowered to `high`, and not refused.
 
 
-@dataclass(frozen=True, slots=True)
-class MaxChars:
+class MaxChars(NamedTuple):
     """Bounds the length of a string, or of each string in a list."""
 
     limit: int
 
 
-@dataclass(frozen=True, slots=True)
-class MaxItems:
+class MaxItems(NamedTuple):
     """Bounds the number of entries in a list or a mapping."""
 
     limit: int
     may_be_empty: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Packed:
+class Packed(NamedTuple):
     """Says how to read an array back from its bytes, where its type does not say enough."""
 
     dtype: Any = None  # for an array of records
@@ -50,13 +48,11 @@ class Packed:
     is_view: bool = False  # The array is a read-only view of the bytes, which saves a copy.
 
 
-@dataclass(frozen=True, slots=True)
 class NotSent:
     """Marks a field that is no part of the message. The receiver sees its default."""
 
 
-@dataclass(frozen=True, slots=True)
-class FieldHint:
+class FieldHint(NamedTuple):
     """Holds a field's type hint, taken apart."""
 
     kind: Any  # the type, without its markers and without None
@@ -72,7 +68,7 @@ class FieldHint:
         is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
         choices = typing.get_args(hint) if is_union else (hint,)
         kinds = tuple(choice for choice in choices if choice is not types.NoneType)
-        kind = typing.Union[kinds]  # noqa: UP007
+        kind = functools.reduce(operator.or_, kinds)
         return FieldHint(kind, is_optional=len(kinds) < len(choices), markers=tuple(markers))
 
     def marker(self, kind: type[_Marker]) -> _Marker | None:
