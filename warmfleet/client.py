@@ -1,4 +1,8 @@
-"""The client for scripts without an event loop."""
+"""`Client` and `AsyncClient`, which talk to a gateway over gRPC.
+
+Each call is described once, as an `_Rpc`: its method, its message, and how its response is read.
+The two clients differ only in how they send one.
+"""
 
 import contextlib
 import functools
@@ -6,17 +10,26 @@ import ipaddress
 import os
 import queue
 import re
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, Unpack
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack
 
 import grpc
+from google.protobuf.message import Message
 
 from warmfleet.api import checks
 from warmfleet.api.arguments import (
     ChatSettings,
-    Conversation,
+    MessagesArgument,
     ParamsArgument,
     PromptArgument,
     PromptsArgument,
@@ -28,7 +41,7 @@ from warmfleet.api.arguments import (
     prompt_request,
     prompt_requests,
 )
-from warmfleet.api.grpc_requests import PromptMessage, write_prompt, write_request
+from warmfleet.api.grpc_requests import write_prompt, write_request
 from warmfleet.api.grpc_results import read_chunk, read_output
 from warmfleet.api.grpc_status import from_status
 from warmfleet.api.limits import MAX_MESSAGE_BYTES
@@ -39,18 +52,15 @@ from warmfleet.api.results import Chunk, ModelInfo, RequestOutput
 from warmfleet.core.errors import ConfigError, InvalidRequestError, UnavailableError
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.proto.warmfleet_pb2_grpc import AdminStub, InferenceStub, PinsStub
-from warmfleet.wire.codec import read_record
+from warmfleet.wire.codec import decode
 from warmfleet.wire.lora import AdapterInfo
 from warmfleet.wire.status import FleetStatus, Pin
 
-# What the two clients share: settings, messages and errors.
-
-_M = TypeVar("_M", bound=PromptMessage | pb.CreatePinRequest)
+_T = TypeVar("_T")
+_M = TypeVar("_M", bound=Message)
 _G = TypeVar("_G", pb.GenerateRequest, pb.GenerateStreamRequest)
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
-
-_OPTIONS = (
+_CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 30_000),
@@ -60,10 +70,73 @@ _OPTIONS = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class _Rpc(Generic[_T]):
+    """Describes one call, whose arguments have been checked and which has not been sent."""
+
+    method: str
+    message: Message
+    read: Callable[[Any], _T]  # makes the result of a response
+    timeout_s: float | None = None  # in place of the client's
+
+
+def _tokenize(prompt: PromptArgument | MessagesArgument) -> _Rpc[list[int]]:
+    message = pb.TokenizeRequest(**write_prompt(_one_request(prompt, None, {})))
+    return _Rpc("Tokenize", _within_limit(message), lambda response: list(response.token_ids))
+
+
+def _token_bytes(token_ids: list[int]) -> _Rpc[list[bytes]]:
+    fields = write_prompt(prompt_request(token_ids, None))
+    message = pb.TokenizeRequest(**fields, return_token_bytes=True)
+    return _Rpc("Tokenize", _within_limit(message), lambda response: list(response.token_bytes))
+
+
+def _model_info() -> _Rpc[ModelInfo]:
+    return _Rpc("GetModelInfo", pb.GetModelInfoRequest(), functools.partial(decode, ModelInfo))
+
+
+def _status() -> _Rpc[FleetStatus]:
+    return _Rpc("GetStatus", pb.GetStatusRequest(), functools.partial(decode, FleetStatus))
+
+
+def _scale(workers: int) -> _Rpc[None]:
+    message = pb.ScaleRequest(workers=checks.integer("workers", workers, 1))
+    return _Rpc("Scale", message, _no_result)
+
+
+def _reset_cache() -> _Rpc[None]:
+    return _Rpc("ResetCache", pb.ResetCacheRequest(), _no_result)
+
+
+def _load_adapter(name: str, path: str | os.PathLike[str], load_inplace: bool) -> _Rpc[AdapterInfo]:
+    message = pb.LoadLoraAdapterRequest(
+        lora_name=checks.text("lora_name", name),
+        lora_path=checks.text("lora_path", os.fspath(path)),
+        load_inplace=checks.flag("load_inplace", load_inplace),
+    )
+    return _Rpc("LoadLoraAdapter", message, lambda response: decode(AdapterInfo, response.adapter))
+
+
+def _unload_adapter(name: str) -> _Rpc[None]:
+    message = pb.UnloadLoraAdapterRequest(lora_name=checks.text("lora_name", name))
+    return _Rpc("UnloadLoraAdapter", message, _no_result)
+
+
+def _update_weights(model: str | os.PathLike[str], revision: str | None) -> _Rpc[str]:
+    message = pb.UpdateWeightsRequest(model=os.fspath(model), revision=revision)
+    return _Rpc("UpdateWeights", message, lambda response: str(response.weights_version))
+
+
+def _no_result(response: object) -> None:
+    """Reads a response that says only that the call succeeded."""
+
+
 class BaseClient:
+    """Holds a client's settings, and describes the calls that depend on them."""
+
     def __init__(
         self,
-        address: str = DEFAULT_ADDRESS,
+        address: str = "127.0.0.1:50051",
         *,
         api_key: str | None = None,
         tls: bool | str | os.PathLike[str] = False,
@@ -71,7 +144,8 @@ class BaseClient:
         priority: Literal["online", "batch"] = "online",
         max_concurrency: int = 256,
     ) -> None:
-        """
+        """Checks the settings. The connection is made by the first call.
+
         `tls` is true to trust the system's authorities, or a PEM file of those to trust. `timeout`
         is in seconds, for each request. `max_concurrency` bounds how many prompts of one list are
         in flight.
@@ -88,30 +162,62 @@ class BaseClient:
         self._is_batch = priority == "batch"
         self._max_concurrency = checks.integer("max_concurrency", max_concurrency, 1)
         self._credentials = _credentials(tls)
-        self._options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not _is_loopback(address)))]
+        may_use_proxy = not _is_loopback(address)
+        self._options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(may_use_proxy))]
 
-    def _call_options(self, request: Request | None = None) -> dict[str, Any]:
-        own_s = None if request is None else request.timeout_s
-        return {"metadata": self._metadata, "timeout": self._timeout_s if own_s is None else own_s}
+    @functools.cached_property
+    def _channel(self) -> Any:
+        library: Any = grpc.aio if isinstance(self, AsyncClient) else grpc
+        if self._credentials is None:
+            return library.insecure_channel(self.address, self._options)
+        return library.secure_channel(self.address, self._credentials, self._options)
 
-    def _message(self, kind: type[_G], request: Request) -> _G:
+    @functools.cached_property
+    def _methods(self) -> dict[str, Any]:
+        """Returns the methods of all three services, by their names, which do not overlap."""
+        methods: dict[str, Any] = {}
+        for stub in (InferenceStub, AdminStub, PinsStub):
+            methods.update(vars(stub(self._channel)))
+        return methods
+
+    def _start(self, rpc: _Rpc[Any], as_future: bool = False) -> Any:
+        """Calls gRPC, which returns a response, an awaitable or a stream, as the method has it."""
+        method = self._methods[rpc.method]
+        send = method.future if as_future else method
+        timeout_s = self._timeout_s if rpc.timeout_s is None else rpc.timeout_s
+        return send(rpc.message, metadata=self._metadata, timeout=timeout_s)
+
+    def _generate(self, request: Request) -> _Rpc[RequestOutput]:
+        message = self._generate_message(pb.GenerateRequest, request)
+        read = functools.partial(read_output, request=request)
+        return _Rpc("Generate", message, read, request.timeout_s)
+
+    def _generate_each(
+        self, requests: Sequence[Request], model: str | None = None
+    ) -> list[_Rpc[RequestOutput]]:
+        """Describes all calls before any is sent, so that nothing runs if one request is wrong."""
+        rpcs = []
+        for index, request in enumerate(requests):
+            try:
+                rpcs.append(self._generate(_with_model(request, model)))
+            except InvalidRequestError as error:
+                raise at_position(error, index, len(requests)) from None
+        return rpcs
+
+    def _generate_stream(self, request: Request, model: str | None) -> _Rpc[Chunk]:
+        request = _with_model(request, model)
+        message = self._generate_message(pb.GenerateStreamRequest, request)
+        return _Rpc("GenerateStream", message, lambda response: read_chunk(response, request))
+
+    def _generate_message(self, kind: type[_G], request: Request) -> _G:
         message = kind(**write_request(request))
         if self._is_batch:
             message.priority = pb.PRIORITY_BATCH
-        return within_limit(message)
-
-    def _messages(self, requests: Sequence[Request]) -> list[pb.GenerateRequest]:
-        """All of them first, so that a wrong one is found before any has run."""
-        messages: list[pb.GenerateRequest] = []
-        try:
-            for request in requests:
-                messages.append(self._message(pb.GenerateRequest, request))
-        except InvalidRequestError as error:
-            raise at_position(error, len(messages), len(requests)) from None
-        return messages
+        return _within_limit(message)
 
     @contextlib.contextmanager
     def _typed_errors(self, index: int = 0, total: int = 1) -> Iterator[None]:
+        """Turns a gRPC status into its `WarmfleetError`, for prompt `index` of `total`."""
         try:
             yield
         except grpc.RpcError as status:
@@ -124,40 +230,303 @@ class BaseClient:
             raise error from None
 
 
-def one_request(
-    prompt: PromptArgument | Conversation,
+class Client(BaseClient):
+    """Talks to a gateway over gRPC. Threads may share it. It raises `WarmfleetError`s."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the connection, and cancels whatever still runs."""
+        self._channel.close()
+
+    def generate(
+        self,
+        prompts: PromptsArgument | None = None,
+        sampling_params: ParamsArgument = None,
+        prompt_token_ids: TokenIdsArgument = None,
+        use_tqdm: bool = False,
+        *,
+        model: str | None = None,
+    ) -> list[RequestOutput]:
+        """Returns one result for each prompt, in order. The first error cancels the rest."""
+        requests = prompt_requests(prompts, sampling_params, prompt_token_ids)
+        return self._send_all(self._generate_each(requests, model), use_tqdm)
+
+    def chat(
+        self,
+        messages: MessagesArgument | Iterable[MessagesArgument],
+        sampling_params: ParamsArgument = None,
+        use_tqdm: bool = False,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        model: str | None = None,
+        **settings: Unpack[ChatSettings],
+    ) -> list[RequestOutput]:
+        """Returns one result for each conversation, in order. The first error cancels the rest."""
+        chat = chat_of(
+            settings,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        requests = chat_requests(messages, sampling_params, chat)
+        return self._send_all(self._generate_each(requests, model), use_tqdm)
+
+    def stream(
+        self,
+        prompt: PromptArgument | MessagesArgument,
+        sampling_params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
+        **settings: Unpack[StreamSettings],
+    ) -> Generator[Chunk, None, None]:
+        """Yields the answer to one prompt or conversation. Closing it cancels the rest."""
+        rpc = self._generate_stream(_one_request(prompt, sampling_params, settings), model)
+        call = self._start(rpc)
+        try:
+            with self._typed_errors():
+                for response in call:
+                    yield rpc.read(response)
+        finally:
+            call.cancel()
+
+    def tokenize(self, prompt: PromptArgument | MessagesArgument) -> list[int]:
+        """Returns the token ids that the model would be given for a prompt or a conversation."""
+        return self._send(_tokenize(prompt))
+
+    def model_info(self) -> ModelInfo:
+        """Describes the model that the gateway serves."""
+        return self._send(_model_info())
+
+    def status(self) -> FleetStatus:
+        """Returns the state of the controller and of every worker."""
+        return self._send(_status())
+
+    def scale(self, workers: int) -> None:
+        """Sets the wanted number of workers; `status` shows them come and go."""
+        self._send(_scale(workers))
+
+    def reset_cache(self) -> None:
+        """Empties the prefix cache of every tenant, in every tier."""
+        self._send(_reset_cache())
+
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], load_inplace: bool = False
+    ) -> AdapterInfo:
+        """Loads a LoRA adapter on every worker. With `load_inplace`, the name may be in use."""
+        return self._send(_load_adapter(lora_name, lora_path, load_inplace))
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        """Unloads a LoRA adapter. Requests that have begun with it finish with it."""
+        self._send(_unload_adapter(lora_name))
+
+    def update_weights(self, model: str | os.PathLike[str], revision: str | None = None) -> str:
+        """Swaps in weights of the same shape, and returns their version once they are served."""
+        return self._send(_update_weights(model, revision))
+
+    def pin_requests(self, requests: Sequence[Request]) -> Pin:
+        """Computes the requests' prompts and keeps them cached. It is for warmfleet's own use."""
+        prompts: list[Any] = [rpc.message for rpc in self._generate_each(requests)]
+        message = _within_limit(pb.CreatePinRequest(prompts=prompts))
+        return self._send(_Rpc("CreatePin", message, lambda response: decode(Pin, response.pin)))
+
+    def unpin(self, pin_id: str) -> None:
+        """Lets a pin's prompts be evicted again. It is for warmfleet's own use."""
+        message = pb.DeletePinRequest(id=checks.text("id", pin_id))
+        self._send(_Rpc("DeletePin", message, _no_result))
+
+    def pins(self) -> list[Pin]:
+        """Returns the pins of this key's tenant. It is for warmfleet's own use."""
+        pins = self._send(_Rpc("ListPins", pb.ListPinsRequest(), lambda response: response.pins))
+        return [decode(Pin, pin) for pin in pins]
+
+    def _send(self, rpc: _Rpc[_T]) -> _T:
+        with self._typed_errors():
+            return rpc.read(self._start(rpc))
+
+    def _send_all(self, rpcs: list[_Rpc[RequestOutput]], use_tqdm: bool) -> list[RequestOutput]:
+        """Sends the calls, at most `max_concurrency` at a time, and returns results in order."""
+        outputs: dict[int, RequestOutput] = {}
+        in_flight: dict[int, Any] = {}  # gRPC's futures, by index
+        finished: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+        def note_finished(index: int, future: object) -> None:
+            finished.put(index)
+
+        with progress_bar(len(rpcs), use_tqdm) as advance:
+            try:
+                while len(outputs) < len(rpcs):
+                    num_sent = len(outputs) + len(in_flight)
+                    if num_sent < len(rpcs) and len(in_flight) < self._max_concurrency:
+                        future = self._start(rpcs[num_sent], as_future=True)
+                        in_flight[num_sent] = future
+                        future.add_done_callback(functools.partial(note_finished, num_sent))
+                        continue
+                    index = finished.get()
+                    with self._typed_errors(index, len(rpcs)):
+                        outputs[index] = rpcs[index].read(in_flight.pop(index).result())
+                    advance(outputs[index])
+            finally:
+                for future in in_flight.values():
+                    future.cancel()
+        return [outputs[index] for index in range(len(rpcs))]
+
+
+class AsyncClient(BaseClient):
+    """Offers `Client`'s calls as coroutines. It belongs to the event loop that first uses it."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Closes the connection, and cancels whatever still runs."""
+        await self._channel.close()
+
+    async def generate(
+        self,
+        prompts: PromptsArgument | None = None,
+        sampling_params: ParamsArgument = None,
+        prompt_token_ids: TokenIdsArgument = None,
+        use_tqdm: bool = False,
+        *,
+        model: str | None = None,
+    ) -> list[RequestOutput]:
+        """Returns one result for each prompt, in order. The first error cancels the rest."""
+        requests = prompt_requests(prompts, sampling_params, prompt_token_ids)
+        return await self._send_all(self._generate_each(requests, model), use_tqdm)
+
+    async def chat(
+        self,
+        messages: MessagesArgument | Iterable[MessagesArgument],
+        sampling_params: ParamsArgument = None,
+        use_tqdm: bool = False,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        model: str | None = None,
+        **settings: Unpack[ChatSettings],
+    ) -> list[RequestOutput]:
+        """Returns one result for each conversation, in order. The first error cancels the rest."""
+        chat = chat_of(
+            settings,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        requests = chat_requests(messages, sampling_params, chat)
+        return await self._send_all(self._generate_each(requests, model), use_tqdm)
+
+    async def stream(
+        self,
+        prompt: PromptArgument | MessagesArgument,
+        sampling_params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
+        **settings: Unpack[StreamSettings],
+    ) -> AsyncGenerator[Chunk, None]:
+        """Yields the answer to one prompt or conversation. Closing it cancels the rest."""
+        rpc = self._generate_stream(_one_request(prompt, sampling_params, settings), model)
+        call = self._start(rpc)
+        try:
+            with self._typed_errors():
+                async for response in call:
+                    yield rpc.read(response)
+        finally:
+            call.cancel()
+
+    async def tokenize(self, prompt: PromptArgument | MessagesArgument) -> list[int]:
+        """Returns the token ids that the model would be given for a prompt or a conversation."""
+        return await self._send(_tokenize(prompt))
+
+    async def model_info(self) -> ModelInfo:
+        """Describes the model that the gateway serves."""
+        return await self._send(_model_info())
+
+    async def status(self) -> FleetStatus:
+        """Returns the state of the controller and of every worker."""
+        return await self._send(_status())
+
+    async def scale(self, workers: int) -> None:
+        """Sets the wanted number of workers; `status` shows them come and go."""
+        await self._send(_scale(workers))
+
+    async def reset_cache(self) -> None:
+        """Empties the prefix cache of every tenant, in every tier."""
+        await self._send(_reset_cache())
+
+    async def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], load_inplace: bool = False
+    ) -> AdapterInfo:
+        """Loads a LoRA adapter on every worker. With `load_inplace`, the name may be in use."""
+        return await self._send(_load_adapter(lora_name, lora_path, load_inplace))
+
+    async def unload_lora_adapter(self, lora_name: str) -> None:
+        """Unloads a LoRA adapter. Requests that have begun with it finish with it."""
+        await self._send(_unload_adapter(lora_name))
+
+    async def update_weights(
+        self, model: str | os.PathLike[str], revision: str | None = None
+    ) -> str:
+        """Swaps in weights of the same shape, and returns their version once they are served."""
+        return await self._send(_update_weights(model, revision))
+
+    async def run(self, request: Request) -> RequestOutput:
+        """Runs one request, as `Frontend.generate` would. It is for warmfleet's own use."""
+        return await self._send(self._generate(request))
+
+    async def token_bytes(self, token_ids: list[int]) -> list[bytes]:
+        """Returns the bytes that each token stands for. It is for warmfleet's own use."""
+        return await self._send(_token_bytes(token_ids))
+
+    async def _send(self, rpc: _Rpc[_T]) -> _T:
+        with self._typed_errors():
+            return rpc.read(await self._start(rpc))
+
+    async def _send_all(
+        self, rpcs: list[_Rpc[RequestOutput]], use_tqdm: bool
+    ) -> list[RequestOutput]:
+        async def send(index: int) -> RequestOutput:
+            return await self._send(rpcs[index])
+
+        with progress_bar(len(rpcs), use_tqdm) as advance:
+            return await run_many(send, len(rpcs), self._max_concurrency, advance)
+
+
+def _one_request(
+    prompt: PromptArgument | MessagesArgument,
     params: SamplingParams | None,
     settings: Mapping[str, Any],
 ) -> Request:
-    """`stream` and `tokenize` take a list of messages where they take a prompt."""
+    """Returns the request for `stream` or `tokenize`, which take a prompt or a list of messages."""
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], dict):
         return prompt_request(replace(chat_of(settings), messages=prompt), params)
-    for name in settings:
-        raise InvalidRequestError(name, "needs a conversation.")
+    if settings:
+        raise InvalidRequestError(next(iter(settings)), "needs a conversation.")
     return prompt_request(prompt, params)
 
 
-def with_model(requests: Sequence[Request], model: str | None) -> Sequence[Request]:
-    return [replace(request, model=model) for request in requests] if model else requests
+def _with_model(request: Request, model: str | None) -> Request:
+    return replace(request, model=model) if model else request
 
 
-def load_message(
-    name: str, path: str | os.PathLike[str], replaces: bool
-) -> pb.LoadLoraAdapterRequest:
-    return pb.LoadLoraAdapterRequest(
-        lora_name=checks.text("lora_name", name),
-        lora_path=checks.text("lora_path", os.fspath(path)),
-        load_inplace=checks.flag("load_inplace", replaces),
-    )
-
-
-def tokenize_message(prompt: PromptArgument | Conversation, spell: bool) -> pb.TokenizeRequest:
-    values = write_prompt(one_request(prompt, None, {}))
-    return within_limit(pb.TokenizeRequest(**values, return_token_bytes=spell))
-
-
-def within_limit(message: _M) -> _M:
-    if (size := message.ByteSize()) > MAX_MESSAGE_BYTES:
+def _within_limit(message: _M) -> _M:
+    """Returns `message`, unless the gateway would refuse it for its size."""
+    size = message.ByteSize()
+    if size > MAX_MESSAGE_BYTES:
         problem = f"makes a message of {size} bytes; the limit is {MAX_MESSAGE_BYTES}."
         raise InvalidRequestError("prompt", problem)
     return message
@@ -178,316 +547,3 @@ def _is_loopback(address: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-# The client for asyncio.
-
-
-class AsyncClient(BaseClient):
-    """`Client`, with every method a coroutine. It belongs to the loop that first uses it."""
-
-    @functools.cached_property
-    def _channel(self) -> grpc.aio.Channel:
-        if self._credentials is None:
-            return grpc.aio.insecure_channel(self.address, self._options)
-        return grpc.aio.secure_channel(self.address, self._credentials, self._options)
-
-    @functools.cached_property
-    def _inference(self) -> Any:
-        return InferenceStub(self._channel)
-
-    @functools.cached_property
-    def _admin(self) -> Any:
-        return AdminStub(self._channel)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close()
-
-    async def close(self) -> None:
-        await self._channel.close()
-
-    async def generate(
-        self,
-        prompts: PromptsArgument | None = None,
-        sampling_params: ParamsArgument = None,
-        prompt_token_ids: TokenIdsArgument = None,
-        use_tqdm: bool = False,
-        *,
-        model: str | None = None,
-    ) -> list[RequestOutput]:
-        requests = prompt_requests(prompts, sampling_params, prompt_token_ids)
-        return await self._run_all(with_model(requests, model), use_tqdm)
-
-    async def chat(
-        self,
-        messages: Conversation | Iterable[Conversation],
-        sampling_params: ParamsArgument = None,
-        use_tqdm: bool = False,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        model: str | None = None,
-        **settings: Unpack[ChatSettings],
-    ) -> list[RequestOutput]:
-        chat = chat_of(
-            settings,
-            tools=tools,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            chat_template_kwargs=chat_template_kwargs,
-        )
-        return await self._run_all(
-            with_model(chat_requests(messages, sampling_params, chat), model), use_tqdm
-        )
-
-    async def stream(
-        self,
-        prompt: PromptArgument | Conversation,
-        sampling_params: SamplingParams | None = None,
-        *,
-        model: str | None = None,
-        **settings: Unpack[StreamSettings],
-    ) -> AsyncGenerator[Chunk, None]:
-        [request] = with_model([one_request(prompt, sampling_params, settings)], model)
-        message = self._message(pb.GenerateStreamRequest, request)
-        call = self._inference.GenerateStream(message, **self._call_options())
-        try:
-            with self._typed_errors():
-                async for response in call:
-                    yield read_chunk(response, request)
-        finally:
-            call.cancel()
-
-    async def tokenize(self, prompt: PromptArgument | Conversation) -> list[int]:
-        response = await self._call(self._inference.Tokenize, tokenize_message(prompt, False))
-        return list(response.token_ids)
-
-    async def model_info(self) -> ModelInfo:
-        response = await self._call(self._inference.GetModelInfo, pb.GetModelInfoRequest())
-        return read_record(ModelInfo, response)
-
-    async def status(self) -> FleetStatus:
-        response = await self._call(self._admin.GetStatus, pb.GetStatusRequest())
-        return read_record(FleetStatus, response)
-
-    async def scale(self, workers: int) -> None:
-        message = pb.ScaleRequest(workers=checks.integer("workers", workers, 1))
-        await self._call(self._admin.Scale, message)
-
-    async def reset_cache(self) -> None:
-        await self._call(self._admin.ResetCache, pb.ResetCacheRequest())
-
-    async def load_lora_adapter(
-        self, lora_name: str, lora_path: str | os.PathLike[str], load_inplace: bool = False
-    ) -> AdapterInfo:
-        message = load_message(lora_name, lora_path, load_inplace)
-        response = await self._call(self._admin.LoadLoraAdapter, message)
-        return read_record(AdapterInfo, response.adapter)
-
-    async def unload_lora_adapter(self, lora_name: str) -> None:
-        message = pb.UnloadLoraAdapterRequest(lora_name=checks.text("lora_name", lora_name))
-        await self._call(self._admin.UnloadLoraAdapter, message)
-
-    async def update_weights(
-        self, model: str | os.PathLike[str], revision: str | None = None
-    ) -> str:
-        message = pb.UpdateWeightsRequest(model=os.fspath(model), revision=revision)
-        return str((await self._call(self._admin.UpdateWeights, message)).weights_version)
-
-    async def run(self, request: Request) -> RequestOutput:
-        """For warmfleet's own use: `Frontend.generate` at a distance."""
-        message = self._message(pb.GenerateRequest, request)
-        with self._typed_errors():
-            response = await self._inference.Generate(message, **self._call_options(request))
-        return read_output(response, request)
-
-    async def token_bytes(self, token_ids: list[int]) -> list[bytes]:
-        """For warmfleet's own use: what each token spells."""
-        response = await self._call(self._inference.Tokenize, tokenize_message(token_ids, True))
-        return list(response.token_bytes)
-
-    async def _call(self, method: Any, message: object) -> Any:
-        with self._typed_errors():
-            return await method(message, **self._call_options())
-
-    async def _run_all(self, requests: Sequence[Request], show: bool) -> list[RequestOutput]:
-        messages = self._messages(requests)
-
-        async def run(index: int) -> RequestOutput:
-            response = await self._call(self._inference.Generate, messages[index])
-            return read_output(response, requests[index])
-
-        with progress_bar(len(requests), show) as advance:
-            return await run_many(run, len(requests), self._max_concurrency, advance)
-
-
-# The client for scripts without an event loop.
-
-
-class Client(BaseClient):
-    """Talks to a gateway over gRPC. Threads may share it. It raises `WarmfleetError`s."""
-
-    @functools.cached_property
-    def _channel(self) -> grpc.Channel:
-        if self._credentials is None:
-            return grpc.insecure_channel(self.address, self._options)
-        return grpc.secure_channel(self.address, self._credentials, self._options)
-
-    @functools.cached_property
-    def _inference(self) -> InferenceStub:
-        return InferenceStub(self._channel)
-
-    @functools.cached_property
-    def _admin(self) -> AdminStub:
-        return AdminStub(self._channel)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Cancels whatever still runs."""
-        self._channel.close()
-
-    def generate(
-        self,
-        prompts: PromptsArgument | None = None,
-        sampling_params: ParamsArgument = None,
-        prompt_token_ids: TokenIdsArgument = None,
-        use_tqdm: bool = False,
-        *,
-        model: str | None = None,
-    ) -> list[RequestOutput]:
-        """One result for each prompt, in order. The first error cancels the rest."""
-        requests = prompt_requests(prompts, sampling_params, prompt_token_ids)
-        return self._run(with_model(requests, model), use_tqdm)
-
-    def chat(
-        self,
-        messages: Conversation | Iterable[Conversation],
-        sampling_params: ParamsArgument = None,
-        use_tqdm: bool = False,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        model: str | None = None,
-        **settings: Unpack[ChatSettings],
-    ) -> list[RequestOutput]:
-        """One result for each conversation, in order."""
-        chat = chat_of(
-            settings,
-            tools=tools,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            chat_template_kwargs=chat_template_kwargs,
-        )
-        return self._run(
-            with_model(chat_requests(messages, sampling_params, chat), model), use_tqdm
-        )
-
-    def stream(
-        self,
-        prompt: PromptArgument | Conversation,
-        sampling_params: SamplingParams | None = None,
-        *,
-        model: str | None = None,
-        **settings: Unpack[StreamSettings],
-    ) -> Generator[Chunk, None, None]:
-        """The answer to one prompt or conversation, as it comes. Closing it cancels the rest."""
-        [request] = with_model([one_request(prompt, sampling_params, settings)], model)
-        message = self._message(pb.GenerateStreamRequest, request)
-        call = self._inference.GenerateStream(message, **self._call_options())
-        try:
-            with self._typed_errors():
-                for response in call:
-                    yield read_chunk(response, request)
-        finally:
-            call.cancel()
-
-    def tokenize(self, prompt: PromptArgument | Conversation) -> list[int]:
-        return list(self._call(self._inference.Tokenize, tokenize_message(prompt, False)).token_ids)
-
-    def model_info(self) -> ModelInfo:
-        response = self._call(self._inference.GetModelInfo, pb.GetModelInfoRequest())
-        return read_record(ModelInfo, response)
-
-    def status(self) -> FleetStatus:
-        return read_record(FleetStatus, self._call(self._admin.GetStatus, pb.GetStatusRequest()))
-
-    def scale(self, workers: int) -> None:
-        """Sets the wanted number of workers; `status` shows them come and go."""
-        self._call(
-            self._admin.Scale, pb.ScaleRequest(workers=checks.integer("workers", workers, 1))
-        )
-
-    def reset_cache(self) -> None:
-        self._call(self._admin.ResetCache, pb.ResetCacheRequest())
-
-    def load_lora_adapter(
-        self, lora_name: str, lora_path: str | os.PathLike[str], load_inplace: bool = False
-    ) -> AdapterInfo:
-        message = load_message(lora_name, lora_path, load_inplace)
-        response = self._call(self._admin.LoadLoraAdapter, message)
-        return read_record(AdapterInfo, response.adapter)
-
-    def unload_lora_adapter(self, lora_name: str) -> None:
-        message = pb.UnloadLoraAdapterRequest(lora_name=checks.text("lora_name", lora_name))
-        self._call(self._admin.UnloadLoraAdapter, message)
-
-    def update_weights(self, model: str | os.PathLike[str], revision: str | None = None) -> str:
-        """Swaps in weights of the same shape, and returns their version once they are served."""
-        message = pb.UpdateWeightsRequest(model=os.fspath(model), revision=revision)
-        return str(self._call(self._admin.UpdateWeights, message).weights_version)
-
-    def pin_requests(self, requests: Sequence[Request]) -> Pin:
-        """For warmfleet's own use, as are `unpin` and `pins`."""
-        message = within_limit(pb.CreatePinRequest(prompts=self._messages(requests)))
-        return read_record(Pin, self._call(PinsStub(self._channel).CreatePin, message).pin)
-
-    def unpin(self, pin_id: str) -> None:
-        message = pb.DeletePinRequest(id=checks.text("id", pin_id))
-        self._call(PinsStub(self._channel).DeletePin, message)
-
-    def pins(self) -> list[Pin]:
-        response = self._call(PinsStub(self._channel).ListPins, pb.ListPinsRequest())
-        return [read_record(Pin, each) for each in response.pins]
-
-    def _call(self, method: Any, message: object) -> Any:
-        with self._typed_errors():
-            return method(message, **self._call_options())
-
-    def _run(self, requests: Sequence[Request], show: bool) -> list[RequestOutput]:
-        messages = self._messages(requests)
-        outputs: dict[int, RequestOutput] = {}
-        calls: dict[int, Any] = {}
-        done: queue.SimpleQueue[int] = queue.SimpleQueue()
-
-        def note_done(index: int, call: object) -> None:
-            done.put(index)
-
-        with progress_bar(len(requests), show) as advance:
-            try:
-                while len(outputs) < len(requests):
-                    index = len(outputs) + len(calls)
-                    if index < len(requests) and len(calls) < self._max_concurrency:
-                        send = self._inference.Generate.future
-                        calls[index] = send(messages[index], **self._call_options())
-                        calls[index].add_done_callback(functools.partial(note_done, index))
-                        continue
-                    index = done.get()
-                    with self._typed_errors(index, len(requests)):
-                        outputs[index] = read_output(calls.pop(index).result(), requests[index])
-                    advance(outputs[index])
-            finally:
-                for call in calls.values():
-                    call.cancel()
-        return [outputs[index] for index in range(len(requests))]
