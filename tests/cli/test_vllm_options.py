@@ -9,7 +9,7 @@ from support.options import parse
 from warmfleet.cli.options import flag_of, variable_of
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import MOST_LOGPROBS, FleetOptions, ServeOptions
-from warmfleet.llm import read_options
+from warmfleet.llm.keywords import read_options
 
 
 @pytest.fixture

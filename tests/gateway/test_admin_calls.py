@@ -12,7 +12,7 @@ from support.adapters import adapter_folder
 from support.grpc_gateway import grpc_gateway
 from support.http_gateway import Engine
 from support.scripted import ScriptedBackend
-from warmfleet import AsyncClient, Client, InvalidRequestError, UnavailableError
+from warmfleet import LLM, AsyncClient, Client, InvalidRequestError, UnavailableError
 from warmfleet.core.logs import JsonFormatter
 from warmfleet.core.options import GatewayOptions
 from warmfleet.gateway.access import Keyring
@@ -210,3 +210,20 @@ async def test_a_change_that_needs_no_key_is_logged_with_its_address(tiny_model,
         await gateway.client.reset_cache()
     (line,) = logged()
     assert line["caller"] == "anyone" and line["address"].startswith("127.0.0.1:")
+
+
+async def test_a_change_that_cannot_be_read_leaves_one_line_too(tiny_model, logged):
+    async with grpc_gateway(ScriptedBackend(), tiny_model) as gateway:
+        await refusal(gateway, "/warmfleet.v1.Admin/Scale", FIELD_99)
+        await refusal(gateway, "/warmfleet.v1.Admin/Scale", b"")  # It is read, as 0 workers.
+    assert [(x["action"], x["outcome"], x.get("workers")) for x in logged()] == [
+        ("scale", "refused", None),
+        ("scale", "refused", 0),
+    ]
+
+
+def test_an_llms_change_is_logged_as_a_gateways_is(tiny_model, logged):
+    with LLM(tiny_model, dtype="float32", num_blocks=64) as llm:
+        llm.reset_prefix_cache()
+    (line,) = logged()
+    assert (line["action"], line["outcome"], line["interface"]) == ("reset_cache", "done", "python")

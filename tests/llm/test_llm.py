@@ -20,7 +20,7 @@ from warmfleet import (
     TokensPrompt,
     UnavailableError,
 )
-from warmfleet.llm import read_options
+from warmfleet.llm.keywords import read_options
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4)
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -54,7 +54,7 @@ def scripted(monkeypatch):
         backend.closed.set()
 
     backend.submit = submit_and_tell
-    monkeypatch.setattr("warmfleet.llm.open_backend", open_backend)
+    monkeypatch.setattr("warmfleet.llm.offline.open_backend", open_backend)
     return backend
 
 

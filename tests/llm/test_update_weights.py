@@ -32,7 +32,7 @@ def test_answers_are_of_one_version_and_reuse_no_block_of_another(tiny_model, tm
             llm.update_weights(torn)
         assert generate(llm, tiny_model) == (first, 64)
 
-        backend, has_begun = llm._host.backend, threading.Event()
+        backend, has_begun = llm._thread.backend, threading.Event()
         submit = backend.submit
         backend.submit = lambda *arguments: (has_begun.set(), submit(*arguments))[1]
         with ThreadPoolExecutor() as threads:

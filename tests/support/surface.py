@@ -18,7 +18,7 @@ import warmfleet
 from support.monitoring import fleet_status, scrape
 from warmfleet.api.results import ModelInfo, Usage
 from warmfleet.cli.main import app
-from warmfleet.llm import LLMOptions
+from warmfleet.llm.keywords import LLMOptions
 from warmfleet.proto import warmfleet_pb2
 
 _PROTOCOLS = {"__init__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
