@@ -11,7 +11,8 @@ from rich.console import Console
 from support.monitoring import fleet_status
 from support.served import WARMFLEET, warmfleet
 from warmfleet.cli import status as command
-from warmfleet.cli.status import Window, draw
+from warmfleet.cli.status import draw
+from warmfleet.cli.status_counts import Window
 from warmfleet.core.errors import UnavailableError
 from warmfleet.wire.status import IndexStats
 
@@ -97,10 +98,10 @@ def test_watching_outlasts_a_gateway_but_needs_one_to_begin(monkeypatch):
 
     monkeypatch.setattr(command, "_INTERVAL_S", 0)
     status = fleet_status(1)
-    looks = command._looks(reader(status, None, status))
+    looks = command._poll(reader(status, None, status))
     assert [next(looks) for _ in range(3)] == [status, "Gone. Trying again.", status]
     with pytest.raises(UnavailableError):
-        next(command._looks(reader(None)))
+        next(command._poll(reader(None)))
 
 
 def test_json_names_the_processes(fleet):

@@ -1,4 +1,4 @@
-"""`warmfleet pin`, `unpin` and `pins`: prompts that a fleet keeps warm."""
+"""The commands that change a running fleet: `scale`, `update-weights`, and those for pins."""
 
 import contextlib
 import json
@@ -22,7 +22,9 @@ from warmfleet.core.errors import (
 from warmfleet.core.textfile import one_object_a_line, read_lines
 from warmfleet.wire.status import MAX_PINNED_PROMPTS
 
-# `warmfleet scale`: changes the number of workers of a running fleet.
+if TYPE_CHECKING:
+    from warmfleet.api.request import Request
+    from warmfleet.client import Client
 
 _POLL_S = 0.25
 _CALL_TIMEOUT_S = 30.0
@@ -39,30 +41,31 @@ def scale(
     """Change the number of workers of a running fleet."""
     with options.connect(_CALL_TIMEOUT_S) as client, contextlib.closing(Progress()) as progress:
         client.scale(count)
-        while wait:
-            status = client.status()
-            if status.wanted_workers != count:
-                raise UnavailableError(
-                    f"The fleet has since been scaled to {status.wanted_workers}."
-                )
-            unsettled = [worker for worker in status.workers if worker.state != "ready"]
-            if len(status.workers) == count and not unsettled:
-                break
-            state = f"{len(status.workers) - len(unsettled)} of {count} workers are ready"
-            for worker in unsettled[:1]:
-                state += f"; worker {worker.id} is {worker.state}"
-                state += f" ({worker.detail.rstrip('.')})" if worker.detail else ""
-            if progress.elapsed_s > timeout:
-                raise DeadlineExceededError(
-                    f"After {timeout:g} s, {state}. The fleet keeps trying."
-                )
-            progress(f"{state}.")
-            time.sleep(_POLL_S)
-    size = f"{count} worker{'s' * (count != 1)}"
+        if wait:
+            _wait_for_workers(client, count, timeout, progress)
+    size = "1 worker" if count == 1 else f"{count} workers"
     print(f"The fleet has {size}." if wait else f"The fleet is going to {size}.")
 
 
-# `warmfleet update-weights`: swaps weights of the same shape into a running fleet.
+def _wait_for_workers(client: "Client", count: int, timeout_s: float, progress: Progress) -> None:
+    """Waits until the fleet has exactly `count` workers, and all of them are ready."""
+    while True:
+        status = client.status()
+        if status.wanted_workers != count:
+            raise UnavailableError(f"The fleet has since been scaled to {status.wanted_workers}.")
+        unready = [worker for worker in status.workers if worker.state != "ready"]
+        if len(status.workers) == count and not unready:
+            return
+        state = f"{len(status.workers) - len(unready)} of {count} workers are ready"
+        if unready:
+            worker = unready[0]
+            state += f"; worker {worker.id} is {worker.state}"
+            if worker.detail:
+                state += f" ({worker.detail.rstrip('.')})"
+        if progress.elapsed_s > timeout_s:
+            raise DeadlineExceededError(f"After {timeout_s:g} s, {state}. The fleet keeps trying.")
+        progress(f"{state}.")
+        time.sleep(_POLL_S)
 
 
 @with_options(AdminOptions)
@@ -80,12 +83,6 @@ def update_weights(
     with options.connect() as client:
         source = os.path.abspath(model) if os.path.isdir(model) else model
         print(f"The fleet serves version {client.update_weights(source, revision)}.")
-
-
-# `warmfleet pin`, `unpin` and `pins`: prompts that a fleet keeps warm.
-
-if TYPE_CHECKING:
-    from warmfleet.api.request import Request
 
 
 @with_options(ConnectionOptions)
@@ -124,12 +121,14 @@ def pins(
         print(json.dumps(list(map(asdict, found)), indent=2))
     elif not found:
         print("Nothing is pinned.")
-    for each in () if as_json else found:
-        warm = f"{each.num_warm_prompts} of {each.num_prompts} prompts warm"
-        print(f"{each.id}  {warm}, {each.num_tokens:,} tokens")
+    else:
+        for each in found:
+            warm = f"{each.num_warm_prompts} of {each.num_prompts} prompts warm"
+            print(f"{each.id}  {warm}, {each.num_tokens:,} tokens")
 
 
 def _read_requests(file: Path) -> "list[Request]":
+    """Returns the requests of a batch file. Raises `ConfigError` for its first wrong line."""
     from warmfleet.batch.lines import read_call, take_custom_id
     from warmfleet.dialects.json_body import decode_object, expect
 
@@ -138,7 +137,8 @@ def _read_requests(file: Path) -> "list[Request]":
         if line.problem:
             raise ConfigError(f"{file}: line {line.number} {line.problem}.")
         try:
-            take_custom_id(entry := decode_object(line.text, "line"), row)
+            entry = decode_object(line.text, "line")
+            take_custom_id(entry, row)
             translation, model = read_call(entry, row, {})
             translation.call.use_adapter(expect("model", model or "", str))
             requests += translation.call.requests

@@ -35,9 +35,8 @@ def await_drain(port: int = GATEWAY_PORT, sleep: Callable[[float], None] = time.
 def connected_hosts() -> set[str]:
     """Returns the addresses of the other machines that are connected to a server on this one."""
     sockets = psutil.net_connections("tcp")
-    ports = {
-        each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr
-    }
+    listeners = [each for each in sockets if each.status == psutil.CONN_LISTEN]
+    ports = {each.laddr.port for each in listeners if each.laddr}
     hosts = set()
     for each in sockets:
         if each.status != psutil.CONN_ESTABLISHED or not each.laddr or not each.raddr:

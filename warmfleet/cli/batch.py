@@ -1,4 +1,4 @@
-"""`warmfleet batch`."""
+"""`warmfleet batch`: runs a file of requests."""
 
 import signal
 from typing import Annotated

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class ConnectionOptions(Options):
+    """Says where a gateway is, and how to connect to it."""
+
     address: str = option("127.0.0.1:50051", "HOST:GRPC_PORT of a gateway.")
     api_key: SecretStr | None = option(None, "The key to send.")
     tls: bool = option(False, "Use TLS, and trust the system's authorities.")
@@ -19,9 +21,11 @@ class ConnectionOptions(Options):
 
     @property
     def key(self) -> SecretStr | None:
+        """Returns the key to send."""
         return self.api_key
 
     def connect(self, timeout_s: float | None = None) -> "Client":
+        """Returns a client of the gateway, whose calls each have `timeout_s`."""
         from warmfleet.client import Client
 
         key = self.key.get_secret_value() if self.key else None
@@ -29,8 +33,11 @@ class ConnectionOptions(Options):
 
 
 class AdminOptions(ConnectionOptions):
+    """Adds the key that admin calls need."""
+
     admin_key: SecretStr | None = option(None, "The gateway's admin key. Unset: `--api-key`.")
 
     @property
     def key(self) -> SecretStr | None:
+        """Returns the key to send: the admin key, if one is given."""
         return self.admin_key or self.api_key

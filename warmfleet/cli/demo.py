@@ -68,6 +68,8 @@ _STAMPED_QUESTION = "When does the library open?"
 
 @dataclass(frozen=True, slots=True)
 class _Answer:
+    """Holds an answer, and what the cache did for it."""
+
     question: str
     text: str
     prompt_tokens: int
@@ -77,6 +79,7 @@ class _Answer:
 
     @property
     def is_warm(self) -> bool:
+        """Tells whether most of the prompt came from the cache."""
         return self.reused_tokens > self.prompt_tokens / 2
 
 
@@ -101,10 +104,10 @@ def demo(*, options: FleetOptions) -> None:
                 f"were ready after {progress.elapsed_s:.1f} s."
             )
             progress(f"Asking {len(_QUESTIONS)} questions about two documents over gRPC")
-            answers = [await _ask(client, *item) for item in _QUESTIONS]
+            answers = [await _ask(client, document, question) for document, question in _QUESTIONS]
             stamped = await _ask(client, time.strftime(_STAMP) + _LIBRARY, _STAMPED_QUESTION)
             progress.close()
-            _show(ready, answers)
+            _show_answers(ready, answers)
             _show_miss(stamped)
 
     configure_logs(options.log_level)
@@ -113,23 +116,34 @@ def demo(*, options: FleetOptions) -> None:
 
 
 async def _ask(client: "AsyncClient", document: str, question: str) -> _Answer:
-    from warmfleet import SamplingParams
+    """Asks a question about a document, and times the first token of the answer."""
+    from warmfleet import Chunk, SamplingParams
 
     messages = [{"role": "system", "content": document}, {"role": "user", "content": question}]
     # With no key, only prompts that share a salt are compared, which measures a miss's cost.
     params = SamplingParams(temperature=0, max_tokens=32, cache_salt="demo")
     sent_at = time.perf_counter()
-    chunks, ttft_s = [], 0.0
+    chunks: list[Chunk] = []
+    ttft_s = 0.0
     async for chunk in client.stream(messages, params):
-        ttft_s = ttft_s or time.perf_counter() - sent_at
+        if not chunks:
+            ttft_s = time.perf_counter() - sent_at
         chunks.append(chunk)
-    usage, advice = chunks[-1].usage, chunks[-1].cache_advice
+    usage = chunks[-1].usage
     assert usage is not None
     text = " ".join("".join(chunk.text for chunk in chunks).split())
-    return _Answer(question, text, usage.prompt_tokens, usage.cached_tokens, ttft_s, advice)
+    return _Answer(
+        question=question,
+        text=text,
+        prompt_tokens=usage.prompt_tokens,
+        reused_tokens=usage.cached_tokens,
+        ttft_s=ttft_s,
+        advice=chunks[-1].cache_advice,
+    )
 
 
-def _show(ready: str, answers: list[_Answer]) -> None:
+def _show_answers(ready: str, answers: list[_Answer]) -> None:
+    """Prints the answers as a table, and compares the warm ones' speed with the cold ones'."""
     table = Table("question and answer", "cache", "tokens reused", "first token", show_lines=True)
     for answer in answers:
         table.add_row(
@@ -140,9 +154,11 @@ def _show(ready: str, answers: list[_Answer]) -> None:
         )
     console = Console()
     console.print(Text(ready), table)
-    cold, warm = ([a.ttft_s for a in answers if a.is_warm == kind] for kind in (False, True))
+    cold = [answer.ttft_s for answer in answers if not answer.is_warm]
+    warm = [answer.ttft_s for answer in answers if answer.is_warm]
     if cold and warm:
-        cold_s, warm_s = statistics.mean(cold), statistics.mean(warm)
+        cold_s = statistics.mean(cold)
+        warm_s = statistics.mean(warm)
         console.print(
             f"Time to first token: {cold_s * 1000:.0f} ms cold, {warm_s * 1000:.0f} ms warm "
             f"({cold_s / warm_s:.1f} times as fast).",
@@ -151,10 +167,12 @@ def _show(ready: str, answers: list[_Answer]) -> None:
 
 
 def _show_miss(answer: _Answer) -> None:
+    """Prints what a timestamp at the start of the prompt cost, and the advice that it got."""
     console = Console()
     reused = f"{answer.reused_tokens} of {answer.prompt_tokens} tokens were reused"
     console.print(Text(f"\nWith the time put before the library's facts, {reused}."))
-    if advice := answer.advice:
+    advice = answer.advice
+    if advice:
         lost = f"{advice.where} {advice.kind} at token {advice.token}, {advice.lost_tokens} tokens"
         console.print(Text(f"The response's cache_advice: {lost} lost.", "bold"))
         console.print(Text(advice.message))

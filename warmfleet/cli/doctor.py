@@ -31,7 +31,8 @@ def doctor(
     _row("torch", version("torch"))
 
     started = diagnose(options)
-    info, needs = started.runner.info, started.memory
+    info = started.runner.info
+    needs = started.memory
     _section("Worker")
     _row("model", options.model)
     _row("fingerprint", info.spec.model_fingerprint)
@@ -54,7 +55,8 @@ def doctor(
     _section("Against the reference")
     for check in started.checks:
         _row(check.name, f"{_VERDICTS[check.passed]}: {check.detail}")
-    if failed := [check.name for check in started.checks if check.passed is False]:
+    failed = [check.name for check in started.checks if check.passed is False]
+    if failed:
         raise ModelError(f"These checks failed on this machine: {', '.join(failed)}.")
 
 

@@ -1,23 +1,31 @@
-"""`warmfleet explain`."""
+"""`warmfleet explain`: finds what keeps the prompts of a file from reusing each other."""
 
 import json
 import sys
+import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from warmfleet.cli.miss_causes import cause_lines
 from warmfleet.cli.options import with_options
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import DEFAULT_MODEL, Options, PromptOptions, option
+from warmfleet.wire.advice import MissCause
 
 if TYPE_CHECKING:
     from warmfleet.batch.explain import Explanation
 
+_CAUSE_ROW = "{:>11}  {:>9}  {:11}  {}"
+_NOTE_INDENT = " " * 24
+_WIDTH = 80
+
 
 class ExplainOptions(Options):
+    """Says how the file's prompts become tokens and blocks."""
+
     model: str = option(DEFAULT_MODEL, "Whose tokenizer and chat template to use.", min_length=1)
     revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
     served_model_name: list[str] = option(
@@ -49,7 +57,10 @@ def explain(
         print(line, file=sys.stderr)
     if not found.tally.answers:
         raise ConfigError("No line was good.")
-    (_print_json if as_json else _print_text)(found)
+    if as_json:
+        _print_json(found)
+    else:
+        _print_text(found)
 
 
 def _print_json(found: "Explanation") -> None:
@@ -65,7 +76,8 @@ def _print_json(found: "Explanation") -> None:
 
 
 def _print_text(found: "Explanation") -> None:
-    tally, whole = found.tally, found.prompt_tokens
+    tally = found.tally
+    whole = found.prompt_tokens
     skipped = f", {tally.errors:,} of them skipped for errors" if tally.errors else ""
     cached = found.cached_tokens
     reuse = f"{cached:,} of {whole:,} prompt tokens ({cached / whole:.1%})"
@@ -78,3 +90,14 @@ def _print_text(found: "Explanation") -> None:
     print(f"Another {lost:,} ({lost / whole:.1%}) were seen before, and are lost to changes.\n")
     notes = [f"Line {line}: {cause.costliest.message}" for cause, line in found.causes]
     print(*cause_lines(causes, notes), sep="\n")
+
+
+def cause_lines(causes: Sequence[MissCause], notes: Sequence[str]) -> Iterator[str]:
+    """Yields a heading, and then a row for each cause with its note below, within 80 columns."""
+    yield _CAUSE_ROW.format("lost tokens", "prompts", "part", "cause")
+    for miss, note in zip(causes, notes, strict=True):
+        lost_tokens = f"{miss.lost_tokens:,}"
+        yield _CAUSE_ROW.format(lost_tokens, f"{miss.requests:,}", miss.part, miss.cause)
+        yield from textwrap.wrap(
+            note, _WIDTH, initial_indent=_NOTE_INDENT, subsequent_indent=_NOTE_INDENT
+        )

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from typing import Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -12,6 +13,9 @@ from rich.text import Text
 from warmfleet.cli.options import with_options
 from warmfleet.cli.runtime import Interrupt, run
 from warmfleet.core.options import ClusterOptions
+
+if TYPE_CHECKING:
+    from warmfleet.controller.supervisor.actor import FleetView
 
 
 @with_options(ClusterOptions)
@@ -27,27 +31,37 @@ def list_fleets(
 
         async with cluster.join(options.ray_address):
             views = await registry.list_fleets()
-        rows = [
-            {
-                "name": view.status.name,
-                "model": view.status.model,
-                "ready_workers": sum(worker.state == "ready" for worker in view.status.workers),
-                "wanted_workers": view.status.wanted_workers,
-                "gateways": [dataclasses.asdict(gateway) for gateway in view.gateways],
-            }
-            for view in views
-        ]
         if as_json:
-            print(json.dumps(rows, indent=2))
-            return
-        table = Table("fleet", "workers", "gateways", "model", box=None)
-        for row, view in zip(rows, views, strict=True):
-            gateways = "\n".join(dict.fromkeys(f"{each} on {each.node}" for each in view.gateways))
-            workers = f"{row['ready_workers']} of {row['wanted_workers']}"
-            table.add_row(*map(Text, (view.status.name, workers, gateways, view.status.model)))
-        Console(width=400).print(table if views else "This Ray cluster has no fleet.")
+            print(json.dumps([_as_json(view) for view in views], indent=2))
+        else:
+            Console(width=400).print(_table(views) if views else "This Ray cluster has no fleet.")
 
     run(main)
+
+
+def _as_json(view: "FleetView") -> dict[str, object]:
+    return {
+        "name": view.status.name,
+        "model": view.status.model,
+        "ready_workers": _num_ready(view),
+        "wanted_workers": view.status.wanted_workers,
+        "gateways": [dataclasses.asdict(gateway) for gateway in view.gateways],
+    }
+
+
+def _table(views: Sequence["FleetView"]) -> Table:
+    table = Table("fleet", "workers", "gateways", "model", box=None)
+    for view in views:
+        workers = f"{_num_ready(view)} of {view.status.wanted_workers}"
+        # Processes that share their ports are listed once.
+        gateways = dict.fromkeys(f"{gateway} on {gateway.node}" for gateway in view.gateways)
+        cells = (view.status.name, workers, "\n".join(gateways), view.status.model)
+        table.add_row(*map(Text, cells))  # As `Text`, a name is never read as markup.
+    return table
+
+
+def _num_ready(view: "FleetView") -> int:
+    return sum(worker.state == "ready" for worker in view.status.workers)
 
 
 @with_options(ClusterOptions)

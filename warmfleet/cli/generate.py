@@ -2,7 +2,7 @@
 
 import re
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +10,9 @@ from warmfleet.api.params import SamplingParams
 from warmfleet.cli.connection import ConnectionOptions
 from warmfleet.cli.options import with_options
 from warmfleet.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from warmfleet.api.results import Chunk
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -38,23 +41,31 @@ def generate(
     params = SamplingParams(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop
     )
-    turns = [("system", system), ("user", text)]
-    messages = [{"role": role, "content": said} for role, said in turns if said is not None]
+    messages = [{"role": "user", "content": text}]
+    if system is not None:
+        messages.insert(0, {"role": "system", "content": system})
     on_terminal = sys.stdout.isatty()
     with options.connect() as client:
         is_chat = not raw and (system is not None or client.model_info().has_chat_template)
         for chunk in client.stream(messages if is_chat else text, params):
             # A model's text must not be able to drive the terminal.
             print(_CONTROLS.sub("", chunk.text) if on_terminal else chunk.text, end="", flush=True)
-            if usage := chunk.usage:
-                print(flush=True)
-                print(
-                    f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached), "
-                    f"{usage.completion_tokens} generated; finish reason: {chunk.finish_reason}.",
-                    file=sys.stderr,
-                )
-            if advice := chunk.cache_advice:
-                said = _CONTROLS.sub("", advice.message)
-                if advice.lost_tokens:
-                    said = f"{advice.lost_tokens} more could have been cached. {said}"
-                print(said, file=sys.stderr)
+            _print_summary(chunk)
+
+
+def _print_summary(chunk: "Chunk") -> None:
+    """Prints the usage and the cache advice that the last chunk has, on standard error."""
+    usage = chunk.usage
+    if usage:
+        print(flush=True)
+        print(
+            f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached), "
+            f"{usage.completion_tokens} generated; finish reason: {chunk.finish_reason}.",
+            file=sys.stderr,
+        )
+    advice = chunk.cache_advice
+    if advice:
+        message = _CONTROLS.sub("", advice.message)
+        if advice.lost_tokens:
+            message = f"{advice.lost_tokens} more could have been cached. {message}"
+        print(message, file=sys.stderr)

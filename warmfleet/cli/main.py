@@ -2,15 +2,24 @@
 
 import os
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from warmfleet.cli import admin as pins
-from warmfleet.cli import admin as scale
-from warmfleet.cli import admin as update_weights
-from warmfleet.cli import batch, demo, doctor, explain, fleets, generate, serve, simulate, status
+from warmfleet.cli import (
+    admin,
+    batch,
+    demo,
+    doctor,
+    explain,
+    fleets,
+    generate,
+    serve,
+    simulate,
+    status,
+)
 from warmfleet.cli.spellings import VllmSpellings
 from warmfleet.core.errors import WarmfleetError
 from warmfleet.core.tasks import unfinished
@@ -22,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"max_content_width": 100},
 )
-for name, command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
     "serve": serve.serve,
     "gateway": serve.gateway,
@@ -30,16 +39,17 @@ for name, command in {
     "stop": fleets.stop,
     "generate": generate.generate,
     "status": status.status,
-    "scale": scale.scale,
-    "update-weights": update_weights.update_weights,
-    "pin": pins.pin,
-    "unpin": pins.unpin,
-    "pins": pins.pins,
+    "scale": admin.scale,
+    "update-weights": admin.update_weights,
+    "pin": admin.pin,
+    "unpin": admin.unpin,
+    "pins": admin.pins,
     "batch": batch.batch,
     "explain": explain.explain,
     "simulate": simulate.simulate,
     "doctor": doctor.doctor,
-}.items():
+}
+for name, command in _COMMANDS.items():
     # Left to itself, the list of commands cuts each summary off at the end of the line.
     app.command(name, cls=VllmSpellings, short_help=command.__doc__)(command)
 
@@ -59,6 +69,7 @@ def _root(_: Annotated[bool, _VERSION] = False) -> None:
 
 
 def main() -> None:
+    """Runs the `warmfleet` command."""
     try:
         app(prog_name="warmfleet")
     except WarmfleetError as error:

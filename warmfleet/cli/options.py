@@ -37,31 +37,35 @@ HEADINGS: dict[str, type[Options]] = {
 
 
 def flag_of(name: str) -> str:
+    """Returns an option's flag. A name with a dash, such as `-tp`, is a flag already."""
     return name if name.startswith("-") else "--" + name.replace("_", "-")
 
 
 def variable_of(name: str) -> str:
+    """Returns an option's environment variable."""
     return "WARMFLEET_" + name.upper()
 
 
-def heading_of(group: type[Options], name: str) -> str | None:
-    """None for an option that `group` declares apart from the shared ones."""
+def _heading_of(group: type[Options], name: str) -> str | None:
+    """Returns the heading that lists an option, or None for one that is a command's own."""
     owner = next(base for base in group.__mro__ if name in inspect.get_annotations(base))
     return next((title for title, shared in HEADINGS.items() if issubclass(shared, owner)), None)
 
 
 @dataclass(frozen=True, slots=True)
 class OptionSources:
-    """Where a command's options came from. Of those places, only the config file can change."""
+    """Says where a command's options came from. Of those, only the config file can change."""
 
     group: type[Options]
     config: Path | None
     given: Mapping[str, object]  # by flags, variables and arguments
 
     def read_file(self) -> dict[str, Any]:
+        """Returns the values that the config file holds now."""
         return read_config(self.config, self.group) if self.config else {}
 
     def options_with(self, in_file: Mapping[str, object]) -> Options:
+        """Returns the options, with `in_file` for those that were not given in another way."""
         return self.group.parse({**in_file, **self.given})
 
 
@@ -77,26 +81,19 @@ def with_options(group: type[Options]) -> Callable[[Command], Command]:
         own = dict(inspect.signature(command, eval_str=True).parameters)
         del own["options"]
         wants_sources = own.pop("sources", None) is not None
-        added = [_parameter(group, name) for name in group.model_fields]
+        added = [_flag_parameter(group, name) for name in group.model_fields]
 
         @functools.wraps(command)
         def run(config: Path | None, **arguments: Any) -> None:
-            for variable in map(variable_of, group.key_names()):
-                if variable in os.environ and not os.environ[variable].strip():
-                    raise ConfigError(f"{variable} is set, but a key is missing from it.")
-            given = {}
-            for name in group.model_fields:
-                flagged = arguments.pop(f"option_{name}")
-                for value in (*_other_variables(group, name), flagged, arguments.get(name)):
-                    if value is not None:
-                        given[name] = value
-            sources = OptionSources(group, config, given)
+            _refuse_empty_keys(group)
+            sources = OptionSources(group, config, _take_given(group, arguments))
             options = sources.options_with(sources.read_file())
             options.warn()
             if wants_sources:
                 arguments["sources"] = sources
             command(options=options, **arguments)
 
+        # typer learns a command's flags from its signature.
         parameters = [*own.values(), *added, _CONFIG]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -105,48 +102,77 @@ def with_options(group: type[Options]) -> Callable[[Command], Command]:
     return decorate
 
 
+def _refuse_empty_keys(group: type[Options]) -> None:
+    """Refuses a key's variable that is empty, which typer would take for one that is unset."""
+    for variable in map(variable_of, group.key_names()):
+        if variable in os.environ and not os.environ[variable].strip():
+            raise ConfigError(f"{variable} is set, but a key is missing from it.")
+
+
+def _take_given(group: type[Options], arguments: dict[str, Any]) -> dict[str, object]:
+    """Removes the group's flags from typer's `arguments`, and returns the options that are set."""
+    given = {}
+    for name in group.model_fields:
+        flagged = arguments.pop(f"option_{name}")  # by the flag, or by the option's own variable
+        for value in (*_other_variables(group, name), flagged, arguments.get(name)):
+            if value is not None:  # The last one wins.
+                given[name] = value
+    return given
+
+
 def _other_variables(group: type[Options], name: str) -> list[str]:
-    """Kubernetes sets `WARMFLEET_PORT=tcp://...` beside a Service called warmfleet."""
+    """Returns the values of the variables that go by an option's other names."""
     values = (os.environ.get(variable_of(other)) for other in group.other_names(name))
+    # Kubernetes sets `WARMFLEET_PORT=tcp://...` beside a Service called warmfleet.
     return [value for value in values if value and not value.startswith("tcp://")]
 
 
 def _keyword(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
+    """Returns a parameter whose default is None, so that an absent flag yields to the file."""
     annotation = Annotated[kind | None, declaration]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 
-def _parameter(group: type[Options], name: str) -> inspect.Parameter:
-    """Its default is None, so that an absent flag leaves room for the config file."""
+def _flag_type(group: type[Options], name: str) -> tuple[Any, str | None]:
+    """Returns the type that typer reads an option as, and what the help shows for its value."""
+    if name in group.object_names():
+        return str, JSON_METAVAR
     field = group.model_fields[name]
     kind: Any = field.annotation
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         kind = typing.get_args(kind)[0]
     kind = {SecretStr: str, list[SecretStr]: list[str]}.get(kind, kind)
-    flag, metavar = flag_of(name), None
-    if name in group.object_names():
-        kind, metavar = str, JSON_METAVAR
-    elif kind != list[str] and any(isinstance(each, BeforeValidator) for each in field.metadata):
-        # The option reads more spellings than its type has.
-        kind, metavar = str, f"<{'|'.join(typing.get_args(kind)) or kind.__name__}>"
+    if kind != list[str] and any(isinstance(each, BeforeValidator) for each in field.metadata):
+        # The option reads more spellings than its type has, such as `8k` for an int.
+        choices = "|".join(typing.get_args(kind))
+        return str, f"<{choices or kind.__name__}>"
+    return kind, None
 
-    def whole(context: typer.Context, values: list[str] | None) -> list[str] | None:
-        """typer cuts a variable at its spaces, which suits keys and not names."""
+
+def _flag_parameter(group: type[Options], name: str) -> inspect.Parameter:
+    """Returns the parameter that has typer add an option's flags and its variable."""
+    field = group.model_fields[name]
+    kind, metavar = _flag_type(group, name)
+    flag = flag_of(name)
+
+    def keep_variable_whole(context: typer.Context, values: list[str] | None) -> list[str] | None:
+        """Undoes typer's cutting of a variable at its spaces, which suits keys and not names."""
         source = context.get_parameter_source(f"option_{name}")
         is_cut = source is not None and source.name == "ENVIRONMENT"
         return [os.environ[variable_of(name)]] if is_cut else values
 
+    is_list_of_names = kind == list[str] and name not in group.key_names()
     declaration = typer.Option(
         f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
         *map(flag_of, group.other_names(name)),
         envvar=variable_of(name),
         metavar=metavar,
-        callback=whole if kind == list[str] and name not in group.key_names() else None,
+        callback=keep_variable_whole if is_list_of_names else None,
         help=field.description,
         show_default=False if field.default in (None, [], {}) else str(field.default).strip(),
-        rich_help_panel=heading_of(group, name),
+        rich_help_panel=_heading_of(group, name),
     )
     return _keyword(f"option_{name}", kind, declaration)
 

@@ -12,7 +12,7 @@ from rich.text import Text
 
 
 class Interrupt:
-    """SIGINT or SIGTERM cancels the command, unless it is in `wait`, which then returns."""
+    """Cancels the command on SIGINT or SIGTERM, unless it is in `wait`, which then returns."""
 
     def __init__(self) -> None:
         self._task = asyncio.current_task()
@@ -22,7 +22,7 @@ class Interrupt:
             asyncio.get_running_loop().add_signal_handler(number, self.arrive)
 
     async def wait(self) -> None:
-        """Afterwards, one more signal cuts the draining short."""
+        """Waits for a signal. A second one cancels the command, and so cuts a drain short."""
         self._waiting = True
         try:
             await self._arrived.wait()
@@ -37,6 +37,8 @@ class Interrupt:
 
 
 def run(command: Callable[[Interrupt], Coroutine[Any, Any, None]]) -> None:
+    """Runs `command` on an event loop. If a signal cancels it, the exit status is 130."""
+
     async def main() -> None:
         await command(Interrupt())
 
@@ -47,7 +49,7 @@ def run(command: Callable[[Interrupt], Coroutine[Any, Any, None]]) -> None:
 
 
 class Progress:
-    """A spinner on a terminal; in a log, a line for each change."""
+    """Shows the message that it is called with: beside a spinner, or in a log as a new line."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, soft_wrap=True)
@@ -57,6 +59,7 @@ class Progress:
 
     @property
     def elapsed_s(self) -> float:
+        """Returns the time since this was made."""
         return time.monotonic() - self._started_at
 
     def __call__(self, message: str) -> None:
@@ -70,4 +73,5 @@ class Progress:
             self._console.print(Text(f"[{self.elapsed_s:5.1f} s] {message}"))
 
     def close(self) -> None:
+        """Takes the spinner off the terminal."""
         self._spinner.stop()

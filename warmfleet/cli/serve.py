@@ -1,4 +1,4 @@
-"""`warmfleet serve` and `warmfleet gateway`."""
+"""`warmfleet serve` and `warmfleet gateway`, which serve until a signal stops them."""
 
 import asyncio
 import contextlib
@@ -16,16 +16,23 @@ from warmfleet.core.logs import configure_logs
 from warmfleet.core.options import AttachOptions, FleetOptions, GatewayOptions, ServeOptions
 from warmfleet.core.tasks import first_of
 
-# SIGHUP has `serve` and `gateway` take their keys and their certificate again.
-
 if TYPE_CHECKING:
+    from warmfleet.controller.supervisor.actor import Addresses
+    from warmfleet.fleet.handle import Fleet
     from warmfleet.gateway.access import GatewayAccess
 
 _log = logging.getLogger(__name__)
 
+Model = Annotated[str | None, typer.Argument(help="A model's name on the hub, or a folder.")]
+Detach = Annotated[
+    bool, typer.Option("--detach", help="Return when ready, and leave it all on the Ray cluster.")
+]
+
 
 class Reloader:
-    """Catches SIGHUP from the moment it is made. One that comes during start-up is kept for later.
+    """Has a gateway take its keys and its certificate again on SIGHUP.
+
+    It catches the signal from the moment it is made, and keeps one from start-up for later.
 
     A terminal that closes sends SIGHUP too. That one stops the command, as SIGTERM does, so that
     no fleet is left holding its devices unseen. Under `nohup` the user has asked for it to stay.
@@ -68,13 +75,15 @@ class Reloader:
         await access.reload(GatewayOptions.part_of(options))
 
         # Without this line, whoever took a key out of the file would believe it revoked.
-        if kept := [flag_of(name) for name in options.key_names() if name in self._sources.given]:
+        kept = [flag_of(name) for name in options.key_names() if name in self._sources.given]
+        if kept:
             problem = (
                 "Keys from a flag or a variable stay as they are, whatever a config file says."
             )
             _log.warning(problem, extra={"options": kept})
         changed = [name for name, value in options if value != getattr(self._started, name)]
-        if stale := [flag_of(name) for name in changed if name not in RELOADED_OPTIONS]:
+        stale = [flag_of(name) for name in changed if name not in RELOADED_OPTIONS]
+        if stale:
             _log.warning("Some changes need a restart.", extra={"options": stale})
         _log.info("Reloaded.", extra={"access": access.keyring.describe()})
 
@@ -88,18 +97,6 @@ def _has_terminal() -> bool:
     return True
 
 
-# `warmfleet serve` and `warmfleet gateway`.
-
-if TYPE_CHECKING:
-    from warmfleet.controller.supervisor.actor import Addresses
-    from warmfleet.fleet.handle import Fleet
-
-Model = Annotated[str | None, typer.Argument(help="A model's name on the hub, or a folder.")]
-Detach = Annotated[
-    bool, typer.Option("--detach", help="Return when ready, and leave it all on the Ray cluster.")
-]
-
-
 @with_options(ServeOptions)
 def serve(
     model: Model = None, detach: Detach = False, *, options: ServeOptions, sources: OptionSources
@@ -107,18 +104,19 @@ def serve(
     """Run a fleet and its gateway, until SIGINT or SIGTERM. SIGHUP reloads its keys."""
 
     async def main(interrupt: Interrupt) -> None:
+        # This comes before the slow imports, during which SIGHUP would end the process.
         reloader = None if detach else Reloader(options, sources, interrupt)
 
         from warmfleet.fleet.cluster import named_address
         from warmfleet.fleet.launch import launch_fleet
-        from warmfleet.gateway.actor import start_detached_gateway
-        from warmfleet.gateway.processes import check_processes
+        from warmfleet.gateway.processes import check_processes, start_detached_gateway
         from warmfleet.gateway.server import check_gateway
         from warmfleet.models import checkpoint_of
 
         if detach and named_address(options.ray_address) is None:
             raise ConfigError("--detach needs a Ray cluster to leave the fleet on: --ray-address.")
-        gateway_options, count = GatewayOptions.part_of(options), options.gateways
+        gateway_options = GatewayOptions.part_of(options)
+        count = options.gateways
         check_processes(gateway_options, count)
         check_gateway(gateway_options)
         # The gateway would refuse a wrong generation config only after the workers have loaded.
@@ -130,7 +128,7 @@ def serve(
                 _announce(fleet, addresses, options, progress)
             else:
                 await _serve_until_stopped(
-                    fleet, gateway_options, progress, interrupt, reloader, count
+                    fleet, gateway_options, progress, interrupt, reloader, count=count
                 )
 
     configure_logs(options.log_level, fleet=options.name, part="gateway")
@@ -165,8 +163,10 @@ async def _serve_until_stopped(
     progress: Progress,
     interrupt: Interrupt,
     reloader: Reloader,
+    *,
     count: int = 1,
 ) -> None:
+    """Serves from `count` processes until a signal comes or the fleet ends, and then drains."""
     from warmfleet.gateway.access import GatewayAccess
     from warmfleet.gateway.processes import open_gateways
 
@@ -181,11 +181,13 @@ async def _serve_until_stopped(
 def _announce(
     fleet: "Fleet", addresses: "Addresses", options: GatewayOptions, progress: Progress
 ) -> None:
+    """Prints that the fleet is ready, what needs a key, and where it is served."""
     from warmfleet.gateway.access import Keyring
 
     progress.close()
     count = fleet.view.status.wanted_workers
-    workers = f"{count} worker{'s' * (count != 1)} ({fleet.view.runner_description})"
+    size = "1 worker" if count == 1 else f"{count} workers"
+    workers = f"{size} ({fleet.view.runner_description})"
     print(f"Fleet {fleet.options.name} is ready after {progress.elapsed_s:.1f} s with {workers}.")
     print(Keyring(options).describe())
     print(f"Serving {fleet.options.model} at {addresses}", flush=True)

@@ -46,9 +46,9 @@ def simulate(
 ) -> None:
     """Replay a trace through the real cache and placement, to size a fleet before renting it."""
     from warmfleet.controller.scaling import SizeLimits
-    from warmfleet.simulator import sweep as sweeps
     from warmfleet.simulator.replay import replay
     from warmfleet.simulator.sizing import pool_blocks
+    from warmfleet.simulator.sweep import sweep as run_sweep
 
     sizes = _parse_sizes(sweep) if sweep is not None else []
     if plot:
@@ -57,22 +57,26 @@ def simulate(
     if limits.is_automatic:
         sizes_of_fleet = {"workers": limits.first, "max_workers": limits.most}
         options = options.model_copy(update=sizes_of_fleet)
-    requests = _load(trace, workload, speedup, options)
+    requests = _load_trace(trace, workload, speedup, options)
     num_blocks = pool_blocks(options, requests.block_size)
     options = options.model_copy(update={"num_blocks": num_blocks})
-    if plot and not sizes:
+    if plot and not sizes:  # Draw from a quarter of the pool to four times the pool.
         sizes = sorted({max(1, num_blocks * quarters // 4) for quarters in (1, 2, 4, 8, 16)})
     if sizes:  # Refuse one that is too large before the others have taken their time.
         pool_blocks(options.model_copy(update={"num_blocks": sizes[-1]}), requests.block_size)
     with Console(stderr=True).status("Replaying"):
         outcome = replay(requests, options)
-        points = list(sweeps.sweep(requests, options, sizes)) if sizes else []
+        points = list(run_sweep(requests, options, sizes)) if sizes else []
 
     name = trace.name if trace else f"generated {workload or 'chat'} traffic"
     if as_json:
-        fleet = {"workers": options.workers, "num_blocks": num_blocks}
-        result = asdict(outcome) | fleet | {"block_size": requests.block_size}
-        print(json.dumps(result | {"sweep": [asdict(point) for point in points]}, indent=2))
+        result = asdict(outcome) | {
+            "workers": options.workers,
+            "num_blocks": num_blocks,
+            "block_size": requests.block_size,
+            "sweep": [asdict(point) for point in points],
+        }
+        print(json.dumps(result, indent=2))
     else:
         _print_outcome(name, requests, options, outcome)
         _print_sweep(points)
@@ -84,9 +88,10 @@ def simulate(
         save_plot(points, requests.block_size, title, plot)
 
 
-def _load(
+def _load_trace(
     path: Path | None, workload: Workload | None, speedup: float, options: SimulationOptions
 ) -> "Trace":
+    """Reads the trace at `path`, or generates one that loads the fleet by a known share."""
     from warmfleet.simulator.trace import MOONCAKE_BLOCK_SIZE, read_trace
     from warmfleet.simulator.workloads import NUM_REQUESTS, generate
 
@@ -109,6 +114,7 @@ def _load(
 
 
 def _parse_sizes(text: str) -> list[int]:
+    """Returns the pool sizes of `--sweep`, in rising order."""
     parts = [part.strip() for part in text.split(",")]
     # A leading zero is what "1,000" leaves.
     if not all(part.isdecimal() and len(part) < 12 and part[0] != "0" for part in parts):
@@ -117,6 +123,7 @@ def _parse_sizes(text: str) -> list[int]:
 
 
 def _check_plot(path: Path) -> None:
+    """Refuses a plot that could not be written, before the replay has taken its time."""
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise ConfigError(f"--plot needs a file name that ends in {', '.join(_PLOT_SUFFIXES)}.")
     if not path.parent.is_dir():
@@ -128,6 +135,7 @@ def _check_plot(path: Path) -> None:
 def _print_outcome(
     name: str, trace: "Trace", options: SimulationOptions, outcome: "Outcome"
 ) -> None:
+    """Prints a line for each figure of a replay that its options make relevant."""
     rows = {
         "Trace": f"{name}: {outcome.num_requests:,} requests in {trace.duration_s:,.0f} s",
         "Fleet": f"{options.workers} x {options.num_blocks:,} blocks of {trace.block_size} tokens, "
@@ -162,6 +170,7 @@ def _print_outcome(
 
 
 def _print_sweep(points: list["Point"]) -> None:
+    """Prints a table with a row for each pool size, and a column for each policy."""
     if not points:
         return
     table = Table(title="\nHit rate and mean time to first token", box=None, title_justify="left")

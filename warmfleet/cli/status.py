@@ -1,13 +1,12 @@
-"""`warmfleet status`."""
+"""`warmfleet status`: shows a fleet's hit rate first, then its causes, then each worker."""
 
 import contextlib
 import dataclasses
 import json
 import sys
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field
 from typing import Annotated
 
 import typer
@@ -18,89 +17,14 @@ from rich.text import Text
 
 from warmfleet.cache.scales import SCALES
 from warmfleet.cli.connection import AdminOptions
-from warmfleet.cli.miss_causes import cause_lines
+from warmfleet.cli.explain import cause_lines
 from warmfleet.cli.options import with_options
+from warmfleet.cli.status_counts import HITS, OUTCOMES, Counts, Window
 from warmfleet.core.errors import DeadlineExceededError, UnavailableError
-from warmfleet.wire.cache_report import CacheReport
-from warmfleet.wire.reports import WorkerStats
-from warmfleet.wire.status import FleetStatus, IndexStats, WorkerStatus
+from warmfleet.wire.status import FleetStatus, WorkerStatus
 
-# What a fleet has done: since its processes started, or between a series of looks at it.
-
-OUTCOMES = tuple(asdict(CacheReport()))
-HITS = tuple(outcome for outcome in OUTCOMES if outcome.startswith("hit_"))
-
-
-@dataclass(slots=True)
-class Counts:
-    workers: dict[int, Counter[str]] = field(default_factory=dict)  # by slot
-    controller: Counter[str] = field(default_factory=Counter)
-    duration_s: float = 0.0
-
-    @classmethod
-    def since_start(cls, status: FleetStatus) -> "Counts":
-        return cls(
-            {w.id: _of_worker(w.stats) for w in status.workers if w.stats is not None},
-            _of_controller(status.controller.index),
-        )
-
-    def total(self) -> Counter[str]:
-        return sum(self.workers.values(), self.controller)
-
-
-class Window:
-    """The counts of the last `length_s` seconds. A restart loses none from before it."""
-
-    def __init__(self, length_s: float) -> None:
-        self._length_s = length_s
-        self._steps: deque[Counts] = deque()
-        self._looked_s: float | None = None
-        # By slot, or None for the controller: which process it was, and its totals then.
-        self._last: dict[int | None, tuple[int, Counter[str]]] = {}
-
-    def add(self, status: FleetStatus, now_s: float) -> Counts:
-        totals = Counts.since_start(status)
-        step = Counts(duration_s=0.0 if self._looked_s is None else now_s - self._looked_s)
-        self._looked_s = now_s
-        for worker in status.workers:
-            if worker.stats is not None:
-                step.workers[worker.id] = self._rise(
-                    worker.id, worker.epoch, totals.workers[worker.id]
-                )
-        if totals.workers:  # Otherwise the controller may not have answered.
-            step.controller = self._rise(None, status.controller.restarts, totals.controller)
-        self._steps.append(step)
-        while sum(s.duration_s for s in self._steps) - self._steps[0].duration_s >= self._length_s:
-            self._steps.popleft()
-        return self._sum()
-
-    def _rise(self, slot: int | None, process: int, totals: Counter[str]) -> Counter[str]:
-        last_process, last_totals = self._last.get(slot, (process, totals))
-        self._last[slot] = process, totals
-        return totals - last_totals if process == last_process else totals
-
-    def _sum(self) -> Counts:
-        counts = Counts()
-        for step in self._steps:
-            for slot, rise in step.workers.items():
-                counts.workers.setdefault(slot, Counter()).update(rise)
-            counts.controller.update(step.controller)
-            counts.duration_s += step.duration_s
-        return counts
-
-
-def _of_worker(stats: WorkerStats) -> Counter[str]:
-    names = ("generated_tokens", "evictions", "pulls", "preemptions")
-    return Counter(asdict(stats.prompt_tokens) | {name: getattr(stats, name) for name in names})
-
-
-def _of_controller(index: IndexStats) -> Counter[str]:
-    hits = {f"curve_{position}": n for position, n in enumerate(index.curve_hit_tokens)}
-    return Counter(hits | {"curve_prompt_tokens": index.curve_prompt_tokens})
-
-
-# Draws a fleet's status for a terminal: the hit rate first, then its causes, then each worker.
-
+_TIMEOUT_S = 20.0
+_INTERVAL_S = 1.0
 _WINDOW_S = 60.0
 _BAR_WIDTH = 20
 _MAX_CAUSES = 5
@@ -119,32 +43,73 @@ _WORKER_COLUMNS = (
 )
 
 
-def show(status: FleetStatus) -> None:
-    Console().print(draw(status))
+@with_options(AdminOptions)
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Look every second until Ctrl-C, and show rates.")
+    ] = False,
+    *,
+    options: AdminOptions,
+) -> None:
+    """Show a running fleet: its hit rate, why it misses, and each worker."""
+    with options.connect(_TIMEOUT_S) as client:
+        if watch:
+            show_each = _print_json_lines if as_json else _draw_each
+            with contextlib.suppress(KeyboardInterrupt):
+                show_each(_poll(client.status))
+        elif as_json:
+            print(json.dumps(dataclasses.asdict(client.status()), indent=2))
+        else:
+            Console().print(draw(client.status()))
 
 
-def watch(looks: Iterable[FleetStatus | str]) -> None:
+def _poll(read: Callable[[], FleetStatus]) -> Iterator[FleetStatus | str]:
+    """Yields a status every second, or a message that says why there is none.
+
+    Only the first must succeed, since a gateway that was there may come back.
+    """
+    yield read()
+    while True:
+        time.sleep(_INTERVAL_S)
+        try:
+            yield read()
+        except (UnavailableError, DeadlineExceededError) as error:
+            yield f"{error} Trying again."
+
+
+def _print_json_lines(updates: Iterable[FleetStatus | str]) -> None:
+    for update in updates:
+        if isinstance(update, str):
+            print(update, file=sys.stderr)
+        else:
+            print(json.dumps(dataclasses.asdict(update)), flush=True)
+
+
+def _draw_each(updates: Iterable[FleetStatus | str]) -> None:
     """Draws each status, or each message, over the last. In a file they follow each other."""
-    window, console = Window(_WINDOW_S), Console()
-    frames = (
-        _plain(look, "red")
-        if isinstance(look, str)
-        else draw(look, window.add(look, time.monotonic()))
-        for look in looks
-    )
+    window = Window(_WINDOW_S)
+    console = Console()
+
+    def frame_of(update: FleetStatus | str) -> RenderableType:
+        if isinstance(update, str):
+            return _plain(update, "red")
+        return draw(update, window.add(update, time.monotonic()))
+
     if not console.is_terminal:
-        for frame in frames:
-            console.print(frame)
+        for update in updates:
+            console.print(frame_of(update))
             console.print()
         return
     with Live(console=console, auto_refresh=False) as live:
-        for frame in frames:
-            live.update(frame, refresh=True)
+        for update in updates:
+            live.update(frame_of(update), refresh=True)
 
 
 def draw(status: FleetStatus, recent: Counts | None = None) -> Group:
-    """With `recent`, rates are shown too, and bars and workers tell of that period."""
-    periods = {"since start": Counts.since_start(status)}
+    """Lays out a status. With `recent` it shows rates, and bars and workers show that period."""
+    since_start = Counts.since_start(status)
+    periods = {"since start": since_start}
     if recent is not None:
         periods = {f"last {recent.duration_s:.0f} s": recent, **periods}
     parts = [
@@ -152,14 +117,14 @@ def draw(status: FleetStatus, recent: Counts | None = None) -> Group:
         _cache({name: counts.total() for name, counts in periods.items()}),
         *_causes(status),
         _load(status, recent),
-        _workers(status, next(iter(periods.values()))),
+        _workers(status, since_start if recent is None else recent),
         *_notes(status),
     ]
     return Group(*parts)
 
 
 def _plain(text: str, style: str = "") -> Text:
-    """Names and causes come from elsewhere: no markup in them counts, and no escape sequence."""
+    """Returns text from elsewhere in a form in which no markup or escape sequence counts."""
     return Text("".join(c if c.isprintable() else " " for c in text), style)
 
 
@@ -170,6 +135,7 @@ def _heading(status: FleetStatus) -> Text:
 
 
 def _cache(periods: dict[str, Counter[str]]) -> Table:
+    """Lays out the shares of prompt tokens, with a column for each period."""
     table = Table("prompt tokens", box=None, pad_edge=False, header_style="dim")
     for name in periods:
         table.add_column(name, justify="right")
@@ -189,7 +155,9 @@ def _cache(periods: dict[str, Counter[str]]) -> Table:
 
 
 def _causes(status: FleetStatus) -> Iterator[Text]:
-    if causes := status.miss_causes[:_MAX_CAUSES]:
+    """Lays out the changes to prompts that have cost the most reuse."""
+    causes = status.miss_causes[:_MAX_CAUSES]
+    if causes:
         yield Text("\nReuse lost to changes in prompts, since start", "bold")
         heading, *rows = cause_lines(causes, [cause.costliest.message for cause in causes])
         yield Text(heading, "dim")
@@ -197,7 +165,9 @@ def _causes(status: FleetStatus) -> Iterator[Text]:
 
 
 def _load(status: FleetStatus, recent: Counts | None) -> Text:
-    controller, index = status.controller, status.controller.index
+    """Lays out the rates of tokens, and the state of the controller."""
+    controller = status.controller
+    index = controller.index
     lines = [""]
     if recent is not None and recent.duration_s:
         total = recent.total()
@@ -212,6 +182,7 @@ def _load(status: FleetStatus, recent: Counts | None) -> Text:
 
 
 def _workers(status: FleetStatus, counts: Counts) -> Table:
+    """Lays out a row for each worker."""
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
     for name in _WORKER_COLUMNS:
         table.add_column(name, justify="left" if name == "state" else "right")
@@ -223,6 +194,7 @@ def _workers(status: FleetStatus, counts: Counts) -> Table:
 
 
 def _worker_cells(worker: WorkerStatus, counts: Counter[str]) -> list[str]:
+    """Returns the cells of a worker's row between its state and its restarts."""
     stats = worker.stats
     if stats is None:
         return ["-"] * (len(_WORKER_COLUMNS) - 3)
@@ -239,6 +211,7 @@ def _worker_cells(worker: WorkerStatus, counts: Counter[str]) -> list[str]:
 
 
 def _notes(status: FleetStatus) -> Iterator[RenderableType]:
+    """Yields the table's legend, and why workers stopped or are not ready."""
     yield Text("blocks: running/cached/free", "dim")
     for worker in status.workers:
         if worker.detail:
@@ -247,56 +220,10 @@ def _notes(status: FleetStatus) -> Iterator[RenderableType]:
 
 
 def _share(counts: Counter[str], parts: Iterable[str], whole: Iterable[str]) -> float | None:
+    """Returns the counters `parts` as a share of the counters `whole`, or None if those are 0."""
     total = sum(counts[name] for name in whole)
     return sum(counts[name] for name in parts) / total if total else None
 
 
 def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
-
-
-# `warmfleet status`.
-
-_TIMEOUT_S = 20.0
-_INTERVAL_S = 1.0
-
-
-@with_options(AdminOptions)
-def status(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    watch: Annotated[
-        bool, typer.Option("--watch", help="Look every second until Ctrl-C, and show rates.")
-    ] = False,
-    *,
-    options: AdminOptions,
-) -> None:
-    """Show a running fleet: its hit rate, why it misses, and each worker."""
-    with options.connect(_TIMEOUT_S) as client:
-        if as_json and not watch:
-            print(json.dumps(dataclasses.asdict(client.status()), indent=2))
-            return
-
-        if not watch:
-            show(client.status())
-            return
-        with contextlib.suppress(KeyboardInterrupt):
-            (_print_lines if as_json else watch)(_looks(client.status))
-
-
-def _looks(read: Callable[[], FleetStatus]) -> Iterator[FleetStatus | str]:
-    """A status, or why there is none. Only the first must succeed: a gateway may come back."""
-    yield read()
-    while True:
-        time.sleep(_INTERVAL_S)
-        try:
-            yield read()
-        except (UnavailableError, DeadlineExceededError) as error:
-            yield f"{error} Trying again."
-
-
-def _print_lines(looks: Iterator[FleetStatus | str]) -> None:
-    for look in looks:
-        if isinstance(look, str):
-            print(look, file=sys.stderr)
-        else:
-            print(json.dumps(dataclasses.asdict(look)), flush=True)

@@ -1,8 +1,14 @@
-"""Reads the options whose value is more than one word. vLLM takes those as JSON."""
+"""Reads the values of options in the spellings that vLLM takes, such as `8k` or a JSON object.
+
+Each reader is a pydantic validator, so it reports a wrong value with `ValueError`.
+"""
 
 import json
 import os
 import re
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -17,6 +23,7 @@ from pydantic import (
 
 # vLLM's ways to draft tokens with no model, by looking for what followed the same tokens before.
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "[ngram]", "suffix")
+_UNITS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#*\s]+", re.ASCII)
 _ROOT_PATH = re.compile(r"(/[\w.~@:+-]+)*", re.ASCII)
 
@@ -40,7 +47,7 @@ JsonObject = Annotated[dict[str, JsonValue], JSON_OBJECT]
 
 
 class SpeculativeConfig(BaseModel):
-    """The part of vLLM's `--speculative-config` that needs no draft model."""
+    """Holds the part of vLLM's `--speculative-config` that needs no draft model."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -53,8 +60,10 @@ class SpeculativeConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_draft_models(cls, keys: Any) -> Any:
-        """Runs first, so that a draft model's own keys are not called unknown instead."""
-        for name in ("method", "model") if isinstance(keys, dict) else ():
+        """Refuses a draft model. It runs first, or that model's keys would be called unknown."""
+        if not isinstance(keys, dict):
+            return keys
+        for name in ("method", "model"):
             if keys.get(name) not in (None, *_LOOKUP_METHODS):
                 raise ValueError(
                     f"{name} {keys[name]!r} is not implemented, because no draft model or "
@@ -73,14 +82,48 @@ def not_implemented(cause: str) -> AfterValidator:
     """Refuses an option of vLLM with `cause`, unless its value asks for nothing."""
 
     def check(value: object) -> object:
-        if any(value.values()) if isinstance(value, dict) else value:
+        asks_for_something = any(value.values()) if isinstance(value, dict) else bool(value)
+        if asks_for_something:
             raise ValueError(f"is not implemented, because {cause}")
         return value
 
     return AfterValidator(check)
 
 
+def read_dtype(value: object) -> str:
+    """Reads a dtype's name, one of vLLM's other names for it, or a `torch.dtype`."""
+    name = str(value).removeprefix("torch.")
+    return {"half": "float16", "float": "float32"}.get(name, name)
+
+
+def read_count(value: object) -> object:
+    """Reads a count with a suffix, as vLLM does: `8k` is 8,000 and `8K` is 8,192."""
+    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,6})?)([kmKM])", str(value).strip())
+    return int(Decimal(found[1]) * _UNITS[found[2]]) if found else value
+
+
+def read_length(value: object) -> object:
+    """Reads `--max-model-len`, for which `auto` and -1 leave it unset."""
+    return None if str(value) in ("auto", "-1") else read_count(value)
+
+
+def read_directory(value: object, as_path: Callable[[object], Path | None]) -> Path | None:
+    """Makes a path absolute, since an actor has another working directory. "" leaves it unset."""
+    path = None if value == "" else as_path(value)
+    if path is None:
+        return None
+    if "\0" in str(path):
+        raise ValueError("a path has no null character")
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def read_names(value: object) -> object:
+    """Reads a list of one name as that name."""
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
 def check_runner(name: str) -> str:
+    """Refuses `--runner pooling`."""
     if name == "pooling":
         raise ValueError("pooling is not implemented, because a worker can only generate text")
     return name
@@ -96,7 +139,7 @@ def read_generation_source(source: object) -> object:
 
 
 def read_origins(texts: list[str]) -> list[str]:
-    """Each text is one origin, or vLLM's JSON list of them. Returns them as browsers send them."""
+    """Returns origins as browsers send them. Each text is one, or vLLM's JSON list of them."""
     origins = []
     for text in texts:
         try:

@@ -3,10 +3,7 @@
 import difflib
 import json
 import logging
-import os
-import re
-from collections.abc import Callable, Mapping, Sequence
-from decimal import Decimal
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -30,7 +27,12 @@ from warmfleet.core.option_values import (
     SpeculativeConfig,
     check_runner,
     not_implemented,
+    read_count,
+    read_directory,
+    read_dtype,
     read_generation_source,
+    read_length,
+    read_names,
     read_origins,
     read_root_path,
 )
@@ -48,50 +50,25 @@ ModelImpl = Literal["auto", "warmfleet", "transformers"]
 Routing = Literal["cache-aware", "round-robin", "least-loaded"]
 SchedulingPolicy = Literal["cache-aware", "fcfs", "priority"]
 
-_UNITS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
-
 _log = logging.getLogger(__name__)
 
 
 def option(default: Any, description: str, also: Sequence[str] = (), **bounds: Any) -> Any:
-    """`also` holds vLLM's names for it. One that starts with a dash is only a flag."""
+    """Declares an option. `also` holds vLLM's names for it; one with a dash is only a flag."""
     return Field(default, description=description, json_schema_extra={"also": [*also]}, **bounds)
 
 
-def _read_dtype(value: object) -> str:
-    name = str(value).removeprefix("torch.")
-    return {"half": "float16", "float": "float32"}.get(name, name)
-
-
-def _read_count(value: object) -> object:
-    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,6})?)([kmKM])", str(value).strip())
-    return int(Decimal(found[1]) * _UNITS[found[2]]) if found else value
-
-
-def _read_length(value: object) -> object:
-    return None if str(value) in ("auto", "-1") else _read_count(value)
-
-
-def _read_directory(value: object, as_path: Callable[[object], Path | None]) -> Path | None:
-    """Absolute, since an actor has another working directory. An empty name leaves it unset."""
-    path = None if value == "" else as_path(value)
-    if "\0" in str(path):
-        raise ValueError("a path has no null character")
-    return path and Path(os.path.abspath(os.path.expanduser(path)))
-
-
-def _read_names(value: object) -> object:
-    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
-
-
 def is_adapter_name(name: str) -> bool:
+    """Tells whether `name` keeps to `ADAPTER_NAME_RULE`."""
     return 0 < len(name) <= 256 and name.isprintable()
 
 
 def split_module(text: str) -> tuple[str, str]:
-    """An adapter's name and source, from `NAME=PATH` or from vLLM's JSON object."""
+    """Returns an adapter's name and source, from `NAME=PATH` or from vLLM's JSON object."""
     if text.lstrip().startswith("{"):
-        name, source = map(json.loads(text).get, ("name", "path"))
+        module = json.loads(text)
+        name = module.get("name")
+        source = module.get("path")
     else:
         name, _, source = text.partition("=")
     if not (isinstance(name, str) and isinstance(source, str) and source):
@@ -102,13 +79,15 @@ def split_module(text: str) -> tuple[str, str]:
 
 
 def _check_modules(texts: list[str]) -> list[str]:
-    if len(dict(map(split_module, texts))) < len(texts):
+    """Refuses a `--lora-modules` that is malformed, or that gives a name twice."""
+    sources_by_name = dict(map(split_module, texts))
+    if len(sources_by_name) < len(texts):
         raise ValueError("two have one name")
     return texts
 
 
 class Options(BaseModel):
-    """A frozen group of options that refuses unknown names."""
+    """Holds a group of options. It is frozen, and refuses unknown names."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -139,8 +118,9 @@ class Options(BaseModel):
             return f"There is no option {name!r}{hint}"
         if inner and name in cls.object_names():
             name = f"{name}.{inner[0]}"
-        is_ours = first["type"] == "value_error"
-        return f"Option {name}: {first['ctx']['error'] if is_ours else first['msg'].lower()}."
+        is_from_our_validator = first["type"] == "value_error"
+        problem = first["ctx"]["error"] if is_from_our_validator else first["msg"].lower()
+        return f"Option {name}: {problem}."
 
     @classmethod
     def object_names(cls) -> list[str]:
@@ -149,17 +129,19 @@ class Options(BaseModel):
 
     @classmethod
     def key_names(cls) -> list[str]:
-        """The options that hold keys. One that is set but empty must never count as unset."""
+        """Lists the options that hold keys. One that is set but empty must never count as unset."""
         kinds = (list[SecretStr], SecretStr | None)
         return [name for name, field in cls.model_fields.items() if field.annotation in kinds]
 
     @classmethod
     def other_names(cls, name: str) -> list[str]:
+        """Lists vLLM's names for the option `name`."""
         extra: Any = cls.model_fields[name].json_schema_extra
         return list(extra["also"])
 
     @classmethod
     def own_name(cls, name: str) -> str:
+        """Returns the option that vLLM calls `name`, or `name` itself if there is none."""
         return next((own for own in cls.model_fields if name in cls.other_names(own)), name)
 
     def warn(self) -> None:
@@ -167,16 +149,16 @@ class Options(BaseModel):
 
     @classmethod
     def part_of(cls, options: "Options") -> Self:
-        """This group's options, taken from a larger group."""
+        """Returns this group's options, taken from a larger group."""
         return cls.parse({name: getattr(options, name) for name in cls.model_fields})
 
 
 class EngineOptions(Options):
-    """What one worker needs."""
+    """Configures one worker."""
 
     model: str = option(DEFAULT_MODEL, "A model's name on the hub, or a folder.", min_length=1)
     revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
-    download_dir: Annotated[Path | None, WrapValidator(_read_directory)] = option(
+    download_dir: Annotated[Path | None, WrapValidator(read_directory)] = option(
         None, "The folder that models from the hub are kept in. Unset: the hub's own cache."
     )
     runner: Annotated[Literal["auto", "generate", "pooling"], AfterValidator(check_runner)] = (
@@ -186,7 +168,7 @@ class EngineOptions(Options):
     )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Where the model runs.")
     dtype: Annotated[
-        Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_read_dtype)
+        Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(read_dtype)
     ] = option("auto", "Type of activations and of the KV cache; `auto` picks by the device.")
     kv_cache_dtype: Literal["auto", "fp8"] = option(
         "auto", "Type of cached keys and values: `--dtype`, or 8 bits for a larger pool."
@@ -215,10 +197,10 @@ class EngineOptions(Options):
         0.9, "Share of a GPU's memory for weights, activations and the pool.", gt=0, le=1
     )
     max_num_seqs: int = option(256, "Sequences that a worker runs at once.", ge=1, le=16384)
-    max_num_batched_tokens: Annotated[int | None, BeforeValidator(_read_count)] = option(
+    max_num_batched_tokens: Annotated[int | None, BeforeValidator(read_count)] = option(
         None, "Tokens in one model step. Unset: chosen for the device.", ge=1, le=2**20
     )
-    long_prefill_token_threshold: Annotated[int, BeforeValidator(_read_count)] = option(
+    long_prefill_token_threshold: Annotated[int, BeforeValidator(read_count)] = option(
         0, "Most tokens of one prompt in a step, so that others get the rest. 0: no limit.", ge=0
     )
     scheduling_policy: SchedulingPolicy = option(
@@ -226,7 +208,7 @@ class EngineOptions(Options):
         "Which waiting request a worker takes next: one with a cached prefix, the oldest, or the "
         "one with the lowest `priority`.",
     )
-    max_model_len: Annotated[int | None, BeforeValidator(_read_length)] = option(
+    max_model_len: Annotated[int | None, BeforeValidator(read_length)] = option(
         None,
         "Most tokens in prompt and output together; `8k` is 8,000 and `8K` 8,192. "
         "Unset: the model's own limit.",
@@ -237,7 +219,7 @@ class EngineOptions(Options):
     host_cache_gb: float = option(
         0.0, "GiB of host memory that each worker keeps evicted blocks in.", ge=0
     )
-    disk_cache_dir: Annotated[Path | None, WrapValidator(_read_directory)] = option(
+    disk_cache_dir: Annotated[Path | None, WrapValidator(read_directory)] = option(
         None, "A directory to keep blocks in, which workers and later fleets share."
     )
     disk_cache_gb: float | None = option(
@@ -275,11 +257,12 @@ class EngineOptions(Options):
 
     @property
     def disk_cache_bytes(self) -> int:
+        """Returns how much the disk tier's directory may hold."""
         return int((self.disk_cache_gb or DISK_CACHE_GB) * 2**30)
 
     @property
     def max_draft_tokens(self) -> int | None:
-        """The longest draft that was asked for, if any was."""
+        """Returns the longest draft that was asked for, if any was."""
         config = self.speculative_config
         return config.num_speculative_tokens if config else None
 
@@ -294,23 +277,29 @@ class EngineOptions(Options):
 
 
 class LogOptions(Options):
+    """Configures the log of a process."""
+
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "What gets logged.")
 
 
 class ClusterOptions(Options):
+    """Names a Ray cluster."""
+
     ray_address: str | None = option(
         None, "A Ray cluster to join. Unset: `RAY_ADDRESS`, else an embedded one."
     )
 
 
 class NamedFleetOptions(ClusterOptions):
+    """Names a fleet on a Ray cluster."""
+
     name: str = option(
         "default", "The fleet's name on its Ray cluster.", pattern=r"^[A-Za-z0-9][\w.-]{0,62}$"
     )
 
 
 class FleetOptions(LogOptions, NamedFleetOptions, EngineOptions):
-    """What a fleet needs: its workers, its controller and the Ray cluster under them."""
+    """Configures a fleet: its workers, its controller and the Ray cluster under them."""
 
     workers: int = option(
         1, "Number of workers.", ["data_parallel_size", "-dp"], ge=1, le=MAX_WORKERS
@@ -349,9 +338,9 @@ class FleetOptions(LogOptions, NamedFleetOptions, EngineOptions):
 
 
 class PromptOptions(Options):
-    """What turns a request into tokens."""
+    """Configures how a request becomes tokens and sampling parameters."""
 
-    served_model_name: Annotated[list[str] | str | None, BeforeValidator(_read_names)] = option(
+    served_model_name: Annotated[list[str] | str | None, BeforeValidator(read_names)] = option(
         None, "The model's names in the API; answers give the first. Unset: MODEL."
     )
     chat_template: Path | None = option(None, "A Jinja file to use in place of the model's own.")
@@ -392,13 +381,15 @@ class PromptOptions(Options):
 
     @property
     def logprobs_limit(self) -> int:
-        """The most alternatives that `logprobs` and `prompt_logprobs` may ask for."""
+        """Returns the most alternatives that `logprobs` and `prompt_logprobs` may ask for."""
         return MOST_LOGPROBS if self.max_logprobs == -1 else min(self.max_logprobs, MOST_LOGPROBS)
 
     @property
     def served_names(self) -> list[str]:
+        """Returns the names of `--served-model-name`, in order and each once."""
         given = self.served_model_name
-        return list(dict.fromkeys(filter(None, given if isinstance(given, list) else [given])))
+        names = given if isinstance(given, list) else [given]
+        return list(dict.fromkeys(name for name in names if name))
 
     def warn(self) -> None:
         super().warn()
@@ -407,7 +398,7 @@ class PromptOptions(Options):
 
 
 class GatewayOptions(LogOptions, PromptOptions):
-    """What one gateway needs."""
+    """Configures one gateway."""
 
     host: str = option("127.0.0.1", "The address that the gateway listens on.", min_length=1)
     grpc_port: int = option(50051, "The gRPC port; 0 takes a free one.", ge=0, le=65535)
@@ -440,11 +431,11 @@ class GatewayOptions(LogOptions, PromptOptions):
 
 
 class AttachOptions(GatewayOptions, NamedFleetOptions):
-    """A further gateway."""
+    """Configures a further gateway of a running fleet."""
 
 
 class ServeOptions(GatewayOptions, FleetOptions):
-    """A fleet and its first gateway."""
+    """Configures a fleet and its first gateway."""
 
     gateways: int = option(
         1, "Gateway processes behind the two ports.", ["api_server_count"], ge=1, le=64

@@ -180,7 +180,9 @@ class Admin(Generic[_Control_co]):
             for index, prompt in enumerate(prompts):
                 try:
                     read_prompt = functools.partial(read, prompt)
-                    request = await frontend.lanes.run(caller.tenant, "parse", False, read_prompt)
+                    request = await frontend.work_queues.run(
+                        caller.tenant, "parse", False, read_prompt
+                    )
                     submission = await frontend.submission_of(request, account)
                 except InvalidRequestError as error:
                     raise at_position(error, index, len(prompts)) from None

@@ -98,7 +98,7 @@ class GrpcCall:
 
     async def parse(self, work: Callable[[], _T]) -> _T:
         """Runs work that grows with the last message, off the event loop if that was large."""
-        return await self._intake.lanes.run(self.tenant, "parse", self._is_small, work)
+        return await self._intake.work_queues.run(self.tenant, "parse", self._is_small, work)
 
     async def write(self, message: Message) -> None:
         """Sends a message to the client."""
@@ -106,7 +106,7 @@ class GrpcCall:
 
     async def build_and_write(self, build: Callable[[], Message], is_quick: bool) -> None:
         """Sends the message that `build` returns, which runs off the event loop unless quick."""
-        await self.write(await self._intake.lanes.run(self.tenant, "reply", is_quick, build))
+        await self.write(await self._intake.work_queues.run(self.tenant, "reply", is_quick, build))
 
     async def _receive(self) -> object:
         # The read is never cancelled, since gRPC would not free a message that came after all.

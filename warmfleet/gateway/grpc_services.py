@@ -18,7 +18,7 @@ from warmfleet.gateway.admin import AdminAction, Caller, reading_call
 from warmfleet.gateway.catalog import Catalog, CatalogEntry
 from warmfleet.gateway.grpc_calls import Context, GrpcCall, Service, authorization
 from warmfleet.proto import warmfleet_pb2 as pb
-from warmfleet.wire.codec import optional, write_record
+from warmfleet.wire.codec import encode, encode_into, optional
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 ADMIN = pb.DESCRIPTOR.services_by_name["Admin"].full_name
@@ -85,7 +85,7 @@ class InferenceServicer:
     async def _get_model_info(self, call: GrpcCall) -> None:
         await call.read(pb.GetModelInfoRequest)
         info = self._catalog.find().frontend.info
-        await call.write(write_record(pb.GetModelInfoResponse(), info))
+        await call.write(encode(pb.GetModelInfoResponse, info))
 
     def _tenant_of(self, context: Context) -> str:
         with self._catalog.intake.noting_refusals():
@@ -124,7 +124,7 @@ class AdminServicer:
 
     async def _get_status(self, call: GrpcCall) -> None:
         await call.read(pb.GetStatusRequest)
-        await call.write(write_record(pb.GetStatusResponse(), await self._admin.status()))
+        await call.write(encode(pb.GetStatusResponse, await self._admin.status()))
 
     async def _scale(self, call: GrpcCall) -> None:
         message = await _read_change(call, "scale", pb.ScaleRequest)
@@ -148,7 +148,7 @@ class AdminServicer:
             _caller_of(call), message.lora_name, message.lora_path, message.load_inplace
         )
         response = pb.LoadLoraAdapterResponse()
-        write_record(response.adapter, adapter)
+        encode_into(response.adapter, adapter)
         await call.write(response)
 
     async def _unload_adapter(self, call: GrpcCall) -> None:
@@ -177,7 +177,7 @@ class PinsServicer:
         read = functools.partial(read_request, tenant=call.tenant, timeout_s=None)
         pin = await self._admin.pin(_caller_of(call), message.prompts, read, call.account)
         response = pb.CreatePinResponse()
-        write_record(response.pin, pin)
+        encode_into(response.pin, pin)
         await call.write(response)
 
     async def _delete(self, call: GrpcCall) -> None:
@@ -188,7 +188,7 @@ class PinsServicer:
     async def _list(self, call: GrpcCall) -> None:
         await call.read(pb.ListPinsRequest)
         pins = await self._admin.pins(_caller_of(call))
-        await call.write(pb.ListPinsResponse(pins=[write_record(pb.Pin(), pin) for pin in pins]))
+        await call.write(pb.ListPinsResponse(pins=[encode(pb.Pin, pin) for pin in pins]))
 
     def _tenant_of(self, context: Context) -> str:
         return self._keyring.tenant(authorization(context))

@@ -169,7 +169,7 @@ class HttpExchange:
         """Runs work that grows with the input, off the event loop unless the input is small."""
         with self.noting_refusals():
             is_quick = self._input_bytes <= SMALL_BYTES
-            return await self._intake.lanes.run(self.tenant, "parse", is_quick, work)
+            return await self._intake.work_queues.run(self.tenant, "parse", is_quick, work)
 
     async def build_reply(self, work: Callable[[bool], _T]) -> _T:
         """Runs work that grows with the reply, off the event loop unless the reply is small.
@@ -180,11 +180,13 @@ class HttpExchange:
         size = self.account.reply_bytes + self._input_bytes * self.dialect.body_copies
         is_quick = size <= SMALL_BYTES
         is_large = size > _LARGE_BYTES
-        return await self._intake.lanes.run(self.tenant, "reply", is_quick, lambda: work(is_large))
+        return await self._intake.work_queues.run(
+            self.tenant, "reply", is_quick, lambda: work(is_large)
+        )
 
     async def build_off_loop(self, work: Callable[[], _T]) -> _T:
         """Runs work on a part of the reply that is known to be slow, off the event loop."""
-        return await self._intake.lanes.run(self.tenant, "reply", False, work)
+        return await self._intake.work_queues.run(self.tenant, "reply", False, work)
 
     async def respond(self, data: bytes) -> None:
         """Sends `data`, which is JSON, as the whole reply."""

@@ -98,10 +98,10 @@ async def open_gateway(
         tasks.start(_report_health(grpc_server, is_ready))
 
         addresses = Addresses(
-            join_address(options.host, grpc_server.port),
-            join_address(options.host, http_server.port),
-            socket.gethostname(),
-            number,
+            grpc=join_address(options.host, grpc_server.port),
+            http=join_address(options.host, http_server.port),
+            node=socket.gethostname(),
+            process=number,
         )
         fleet.gateway = addresses
         facts = {"grpc": addresses.grpc, "http": addresses.http}

@@ -1,1 +1,1 @@
-"""Prometheus metrics and recorded traces."""
+"""Reports what a gateway and its fleet do: as metrics for Prometheus, and as recorded traces."""

@@ -1,11 +1,13 @@
-"""The series of workers and controller. Every gateway shows the same, so queries take the `max`."""
+"""Turns a fleet's status into series. Every gateway shows the same, so queries take the `max`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from itertools import zip_longest
+from itertools import product, zip_longest
+from typing import get_args
 
 from warmfleet.cache.scales import SCALES
 from warmfleet.gateway.metrics.series import Histogram, Scrape
+from warmfleet.wire.advice import Cause, MissCause, PromptPart
 from warmfleet.wire.reports import EVICTION_AGE_BOUNDS_S, WorkerStats
 from warmfleet.wire.status import FleetStatus, IndexStats
 
@@ -13,12 +15,14 @@ _ByLabels = Mapping[tuple[str, ...], float]
 
 
 def add_fleet(scrape: Scrape, status: FleetStatus) -> None:
+    """Adds the series of the workers, the controller and cache advice."""
     _add_processes(scrape, status)
     reporting = {str(w.id): w.stats for w in status.workers if w.stats is not None}
     _add_workers(scrape, reporting)
     # A controller that did not answer leaves zeros, which a query would take for a restart.
     if reporting or status.controller.index != IndexStats():
         _add_index(scrape, status)
+    _add_miss_causes(scrape, status.miss_causes)
 
 
 def _add_processes(scrape: Scrape, status: FleetStatus) -> None:
@@ -36,6 +40,13 @@ def _add_processes(scrape: Scrape, status: FleetStatus) -> None:
 
 
 def _add_workers(scrape: Scrape, reporting: Mapping[str, WorkerStats]) -> None:
+    """Adds the series that have a value for each worker in `reporting`, which is by worker id."""
+
+    def add_field(kind: Callable[..., None], field: str, text: str) -> None:
+        """Adds the series that is named after a field of `WorkerStats`."""
+        values = {(worker,): getattr(stats, field) for worker, stats in reporting.items()}
+        kind(f"worker_{field}", text, values, "worker")
+
     def add(
         kind: Callable[..., None],
         name: str,
@@ -43,6 +54,7 @@ def _add_workers(scrape: Scrape, reporting: Mapping[str, WorkerStats]) -> None:
         read: Callable[[WorkerStats], _ByLabels],
         *labels: str,
     ) -> None:
+        """Adds a series with further `labels`, by which `read` splits a worker's value."""
         values = {
             (worker, *key): value
             for worker, stats in reporting.items()
@@ -50,30 +62,27 @@ def _add_workers(scrape: Scrape, reporting: Mapping[str, WorkerStats]) -> None:
         }
         kind(f"worker_{name}", text, values, "worker", *labels)
 
-    gauge, counter = scrape.gauge, scrape.counter
+    gauge = scrape.gauge
+    counter = scrape.counter
     add(counter, "prompt_tokens", "Prompt tokens, by cache outcome.", _prompt_tokens, "outcome")
-    add(counter, "generated_tokens", "Tokens generated.", lambda s: {(): s.generated_tokens})
+    add_field(counter, "generated_tokens", "Tokens generated.")
     add(counter, "drafted_tokens", "Guessed tokens that a step checked.", _drafts, "outcome")
     add(gauge, "blocks", "KV blocks.", _blocks, "tier", "state")
     add(gauge, "sequences", "Sequences; `waiting` is the queue's length.", _sequences, "state")
-    add(gauge, "queued_tokens", "Prompt tokens still to compute.", lambda s: {(): s.queued_tokens})
+    add_field(gauge, "queued_tokens", "Prompt tokens still to compute.")
     add(counter, "evictions", "Cached blocks that made room for others.", _evictions, "tier")
-    add(counter, "pulls", "Attempts to copy a prefix from a peer.", lambda s: {(): s.pulls})
-    add(counter, "failed_pulls", "Pulls that brought no block.", lambda s: {(): s.failed_pulls})
-    add(counter, "pulled_blocks", "Blocks copied from peers.", lambda s: {(): s.pulled_blocks})
+    add_field(counter, "pulls", "Attempts to copy a prefix from a peer.")
+    add_field(counter, "failed_pulls", "Pulls that brought no block.")
+    add_field(counter, "pulled_blocks", "Blocks copied from peers.")
     text = "Of the pulled blocks, those that a leaving peer handed over."
-    add(counter, "adopted_blocks", text, lambda s: {(): s.adopted_blocks})
+    add_field(counter, "adopted_blocks", text)
     text = "Bytes in the disk tier's directory, as of the worker's last write."
-    add(gauge, "disk_used_bytes", text, lambda s: {(): s.disk_used_bytes})
+    add_field(gauge, "disk_used_bytes", text)
     add(counter, "disk_blocks", "Blocks copied from and to the disk.", _disk_blocks, "operation")
     add(counter, "disk_failures", "Reads and writes that fell short.", _disk_failures, "operation")
-    add(counter, "preemptions", "Sequences set back to free blocks.", lambda s: {(): s.preemptions})
-    add(
-        counter,
-        "computed_prompt_tokens",
-        "Prompt tokens that entered the model, recomputation included.",
-        lambda s: {(): s.computed_prompt_tokens},
-    )
+    add_field(counter, "preemptions", "Sequences set back to free blocks.")
+    text = "Prompt tokens that entered the model, recomputation included."
+    add_field(counter, "computed_prompt_tokens", text)
     ages: dict[tuple[str, ...], Histogram] = {
         (worker,): Histogram(EVICTION_AGE_BOUNDS_S, stats.eviction_ages, stats.eviction_age_sum_s)
         for worker, stats in reporting.items()
@@ -130,3 +139,17 @@ def _add_index(scrape: Scrape, status: FleetStatus) -> None:
     scrape.counter("capacity_hit_tokens", text, hits, "scale")
     text = "Prompt tokens that the capacity curve has seen."
     scrape.counter("capacity_prompt_tokens", text, index.curve_prompt_tokens)
+
+
+def _add_miss_causes(scrape: Scrape, causes: Sequence[MissCause]) -> None:
+    """Adds the series of cache advice. Each starts at 0, so that its first rise shows as one."""
+    all_labels = tuple(product(get_args(Cause), get_args(PromptPart)))
+    lost_tokens: dict[tuple[str, ...], float] = dict.fromkeys(all_labels, 0)
+    requests: dict[tuple[str, ...], float] = dict.fromkeys(all_labels, 0)
+    for miss in causes:
+        lost_tokens[miss.cause, miss.part] = miss.lost_tokens
+        requests[miss.cause, miss.part] = miss.requests
+    text = "Known prompt tokens that a change kept from reuse."
+    scrape.counter("advice_lost_tokens", text, lost_tokens, "cause", "part")
+    text = "Prompts that lost reuse to a change."
+    scrape.counter("advice_requests", text, requests, "cause", "part")

@@ -1,4 +1,4 @@
-"""`--record-trace`: a gateway's requests as a trace for `warmfleet simulate`."""
+"""Records a gateway's requests as a trace for `warmfleet simulate`, under `--record-trace`."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from warmfleet.wire.generation import Start
 
 
 class TraceRecorder:
-    """An `Observer` that writes a line for each request that a worker began."""
+    """Writes a line for each request that a worker began. It is an `Observer`."""
 
     def __init__(self, path: Path, block_size: int, recording: Recording | None = None) -> None:
         """Joins `recording`, or begins one. Raises `ConfigError` as `Recording.begin` does."""
@@ -18,18 +18,26 @@ class TraceRecorder:
         self._began_s = self._writer.recording.began_s
 
     def on_finished(self, record: RequestRecord) -> None:
+        """Writes the request's line."""
         if record.report is None:
             return
-        self._writer.record(
-            max(record.arrived_s - self._began_s, 0.0),
-            record.num_prompt_tokens,
-            record.num_generated_tokens // record.num_choices,
-            record.hashes[:0] if record.report.miss_bypassed else record.hash_with_answer(),
-            TOOL_USE if record.has_called else END_TURN if record.has_stopped else UNFINISHED,
-        )
+        # A request that bypassed the cache shares no block with any other.
+        hashes = record.hashes[:0] if record.report.miss_bypassed else record.hash_with_answer()
+        if record.has_called:
+            ending = TOOL_USE
+        elif record.has_stopped:
+            ending = END_TURN
+        else:
+            ending = UNFINISHED
+        arrived_s = max(record.arrived_s - self._began_s, 0.0)
+        num_output_tokens = record.num_generated_tokens // record.num_choices
+        self._writer.record(arrived_s, record.num_prompt_tokens, num_output_tokens, hashes, ending)
 
     def close(self) -> None:
+        """Closes the trace's file."""
         self._writer.close()
+
+    # A trace needs none of an observer's other events.
 
     def on_refused(self, reason: Refusal) -> None:
         pass

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric
 from prometheus_client.utils import floatToGoString
 
-PREFIX = "warmfleet_"
+_PREFIX = "warmfleet_"
 
 # One value, or one for each combination of the labels' values.
 Values = float | Mapping[tuple[str, ...], float]
@@ -16,7 +16,7 @@ Values = float | Mapping[tuple[str, ...], float]
 
 @dataclass(frozen=True, slots=True)
 class Histogram:
-    """Counts for each upper bound, then for the rest."""
+    """Holds a count for each upper bound and one for the rest, and the sum of all values."""
 
     bounds: Sequence[float]
     counts: Sequence[int]
@@ -24,20 +24,23 @@ class Histogram:
 
 
 class Scrape:
-    """The families of one scrape. It gives each the prefix, and each series the fleet's name."""
+    """Collects the families of one scrape, and labels each series with the fleet's name."""
 
     def __init__(self, fleet_name: str) -> None:
         self._fleet_name = fleet_name
         self._families: list[Metric] = []
 
     def collect(self) -> list[Metric]:
+        """Returns the families, as `prometheus_client` asks of a collector."""
         return self._families
 
     def counter(self, name: str, text: str, values: Values, *labels: str) -> None:
-        self._add(CounterMetricFamily(PREFIX + name, text, labels=["fleet", *labels]), values)
+        """Adds a counter, whose help is `text`."""
+        self._add(CounterMetricFamily(_PREFIX + name, text, labels=["fleet", *labels]), values)
 
     def gauge(self, name: str, text: str, values: Values, *labels: str) -> None:
-        self._add(GaugeMetricFamily(PREFIX + name, text, labels=["fleet", *labels]), values)
+        """Adds a gauge, whose help is `text`."""
+        self._add(GaugeMetricFamily(_PREFIX + name, text, labels=["fleet", *labels]), values)
 
     def histogram(
         self,
@@ -46,14 +49,17 @@ class Scrape:
         values: Histogram | Mapping[tuple[str, ...], Histogram],
         *labels: str,
     ) -> None:
-        family = HistogramMetricFamily(PREFIX + name, text, labels=["fleet", *labels])
-        for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+        """Adds a histogram, whose help is `text`."""
+        family = HistogramMetricFamily(_PREFIX + name, text, labels=["fleet", *labels])
+        by_labels = values if isinstance(values, Mapping) else {(): values}
+        for key, value in by_labels.items():
             bounds = [*map(floatToGoString, value.bounds), "+Inf"]
             buckets = list(zip(bounds, accumulate(value.counts), strict=True))
             family.add_metric([self._fleet_name, *key], buckets, value.total)
         self._families.append(family)
 
     def _add(self, family: CounterMetricFamily | GaugeMetricFamily, values: Values) -> None:
-        for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+        by_labels = values if isinstance(values, Mapping) else {(): values}
+        for key, value in by_labels.items():
             family.add_metric([self._fleet_name, *key], value)
         self._families.append(family)
