@@ -27,8 +27,8 @@ from warmfleet.gateway.access import GatewayAccess
 from warmfleet.gateway.catalog import Catalog, ServedFleet
 from warmfleet.gateway.grpc_server import serve_grpc
 from warmfleet.gateway.http_app import Probes, build_app
-from warmfleet.gateway.http_connections import serve_http
 from warmfleet.gateway.http_exchange import RouteContext
+from warmfleet.gateway.http_server import serve_http
 from warmfleet.models import open_checkpoint
 
 ENDINGS = ("Reloaded.", "Nothing was reloaded.")

@@ -16,9 +16,9 @@ from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.access import GatewayAccess
 from warmfleet.gateway.catalog import Catalog, ServedFleet
 from warmfleet.gateway.grpc_server import serve_grpc
-from warmfleet.gateway.http_app import FleetAccess, Probes, build_app
-from warmfleet.gateway.http_connections import serve_http
+from warmfleet.gateway.http_app import Probes, build_app
 from warmfleet.gateway.http_exchange import RouteContext
+from warmfleet.gateway.http_server import serve_http
 from warmfleet.models import open_checkpoint
 from warmfleet.wire.channels import Credentials
 from warmfleet.workers.engine.local import LocalBackend
@@ -70,7 +70,6 @@ class Site:
         access = GatewayAccess(options)
         catalog = Catalog([ServedFleet.of(frontend, gateway, options)])
         context = RouteContext(catalog, access.keyring, store)
-        gateway.access = FleetAccess(None, None, None, None)
         gateway.app = build_app(context, Probes(lambda: gateway.ready, metrics), options)
         gateway.http = self.call(serve_http(gateway.app, options, access))
         gateway.grpc = self.call(serve_grpc(catalog, options, access))
@@ -104,7 +103,6 @@ class Gateway:
     refusals: tuple = ()
     ready: bool = True
     resets: int = 0
-    access: FleetAccess = None
     app: object = None
     frontend: Frontend = None
     http: object = None

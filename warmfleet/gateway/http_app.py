@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -16,7 +15,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from warmfleet.controller.store.link import StoreLink
 from warmfleet.core.errors import UnavailableError, WarmfleetError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.dialects import DIALECTS, ChatTranslation, MessagesTranslation, ResponsesTranslation
@@ -26,8 +24,7 @@ from warmfleet.dialects.errors import error_body
 from warmfleet.dialects.json_body import Json
 from warmfleet.dialects.translation import Translation
 from warmfleet.gateway import http_inference
-from warmfleet.gateway.access import Keyring
-from warmfleet.gateway.catalog import Catalog, CatalogEntry, ServedFleet
+from warmfleet.gateway.catalog import Catalog, CatalogEntry
 from warmfleet.gateway.http_admin import ADMIN_ROUTES
 from warmfleet.gateway.http_exchange import (
     ExchangeRoute,
@@ -231,20 +228,3 @@ class _RequestIdHeader:
             await send(message)
 
         await self._app(scope, receive, send_with_id)
-
-
-@dataclass(frozen=True, slots=True)
-class FleetAccess:
-    """Holds the arguments of `create_app` that come from a fleet."""
-
-    is_ready: Callable[[], bool]
-    render_metrics: Callable[[], Awaitable[bytes]]
-    control: Any
-    store: StoreLink
-
-
-def create_app(frontend: Any, options: GatewayOptions, fleet: FleetAccess) -> FastAPI:
-    """Returns the application for one fleet, with keys that are never reloaded."""
-    catalog = Catalog([ServedFleet.of(frontend, fleet.control, options)])
-    context = RouteContext(catalog, Keyring(options), fleet.store)
-    return build_app(context, Probes(fleet.is_ready, fleet.render_metrics), options)

@@ -23,7 +23,7 @@ from warmfleet.core.errors import (
     WarmfleetError,
 )
 from warmfleet.core.tasks import first_of
-from warmfleet.dialects.chat_body import check_model
+from warmfleet.dialects.call import check_model
 from warmfleet.dialects.json_body import Json, decode_object, encode
 from warmfleet.dialects.translation import Translation
 from warmfleet.frontend.budget import Account

@@ -19,7 +19,7 @@ from warmfleet.core.tasks import Tasks
 from warmfleet.dialects import ChatTranslation, CompletionTranslation
 from warmfleet.dialects.json_body import Json, encode
 from warmfleet.dialects.responses import MAX_KEY_CHARS, UnknownResponseError
-from warmfleet.dialects.responses_body import stored_response
+from warmfleet.dialects.responses_record import stored_response
 from warmfleet.dialects.translation import Origin, Translation
 from warmfleet.frontend.budget import TEXT_BYTES, TOKEN_BYTES
 from warmfleet.frontend.generation import Generation

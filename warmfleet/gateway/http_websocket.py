@@ -22,7 +22,6 @@ from warmfleet.dialects.errors import error_body
 from warmfleet.dialects.json_body import Json, encode
 from warmfleet.dialects.responses import SocketTranslation, error_event, stream_id_of
 from warmfleet.frontend.budget import Account
-from warmfleet.gateway.http_connections import SOCKET_EXTENSION, BoundedSocket
 from warmfleet.gateway.http_exchange import (
     HttpExchange,
     RouteContext,
@@ -30,6 +29,7 @@ from warmfleet.gateway.http_exchange import (
     json_response,
 )
 from warmfleet.gateway.http_inference import fetch_continued, send_answer, translate
+from warmfleet.gateway.http_server import SOCKET_EXTENSION, BoundedSocket
 
 LIFETIME_S = 3600.0  # as the Open Responses specification has it
 MAX_WAITING_TURNS = 16

@@ -20,8 +20,8 @@ from warmfleet.gateway.access import GatewayAccess
 from warmfleet.gateway.catalog import Catalog, ServedFleet
 from warmfleet.gateway.grpc_server import GrpcServer, serve_grpc
 from warmfleet.gateway.http_app import Probes, build_app
-from warmfleet.gateway.http_connections import serve_http
 from warmfleet.gateway.http_exchange import RouteContext
+from warmfleet.gateway.http_server import serve_http
 from warmfleet.gateway.metrics.exporter import Metrics
 from warmfleet.gateway.metrics.recording import TraceRecorder
 from warmfleet.gateway.metrics.requests import SharedCounts
