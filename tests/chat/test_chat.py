@@ -108,7 +108,8 @@ def test_messages_as_openai_clients_send_them_render_like_plain_ones():
         ("{{ messages.__class__.__mro__[1] }}", [USER], "unsafe"),
         ("{{ messages.append(1) }}", [USER], "unsafe"),
         (
-            "{% for a in range(99999) %}{% for b in range(99999) %}x" + "{% endfor %}" * 2,
+            "{% for a in range(99999) %}{% for b in range(99999) %}{{ 'x' * 999 }}"
+            + "{% endfor %}" * 2,
             [USER],
             "10000",
         ),

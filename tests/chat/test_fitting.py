@@ -177,7 +177,7 @@ def test_a_history_that_fails_in_a_way_that_no_probe_shows_becomes_plain_turns(p
 def test_a_role_that_the_template_would_pass_over_is_refused(prompt):
     messages = [USER, {"role": "critic", "content": "Wrong"}]
     assert "critic\nWrong" in prompt("any role", messages).text
-    with pytest.raises(InvalidRequestError, match=r"messages\.role: .*no place .*'critic'"):
+    with pytest.raises(InvalidRequestError, match=r"messages\[1\]\.role: .*no place .*'critic'"):
         prompt("three roles", messages)
 
 

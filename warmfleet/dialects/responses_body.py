@@ -77,7 +77,7 @@ def read_responses_body(
     _note_shortening(reader)
 
     given = present("body", body)
-    settings = {name: given.get(name, default) for name, default in _REPEATED.items()}
+    settings: Json = {name: given.get(name, default) for name, default in _REPEATED.items()}
     settings |= _take_labels(reader)
     settings["text"] = _take_text(reader)
     settings["reasoning"] = _take_reasoning(reader)
