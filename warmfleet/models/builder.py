@@ -164,6 +164,13 @@ class ExpertGroups:
     per_token: int
     num_summed: int = 2
 
+    def can_choose(self, per_token: int, num_experts: int) -> bool:
+        """Says whether so many experts form these groups, with enough of them for a token."""
+        if not 0 < self.per_token <= self.count or num_experts % self.count:
+            return False
+        group_size = num_experts // self.count
+        return 0 < self.num_summed <= group_size and per_token <= self.per_token * group_size
+
 
 @dataclass(frozen=True, slots=True)
 class Routing(Generic[V]):
@@ -196,11 +203,7 @@ class Routing(Generic[V]):
 
     def __post_init__(self) -> None:
         groups = self.groups
-        if groups is None:
-            return
-        group_size, num_left = divmod(self.num_experts, max(1, groups.count))
-        can_rank = 0 < groups.num_summed <= group_size and groups.per_token <= groups.count
-        if num_left or not can_rank or groups.per_token * group_size < self.per_token:
+        if groups is not None and not groups.can_choose(self.per_token, self.num_experts):
             raise ModelError(
                 f"The model cannot choose {self.per_token} of its {self.num_experts} experts from "
                 f"{groups.per_token} of {groups.count} equal groups, "

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
-from warmfleet.models.builder import SILU, Activation, Builder, V
+from warmfleet.models.builder import SILU, Activation, Builder, ExpertGroups, V
 from warmfleet.models.config import AttentionShape, ExpertsShape, LayerShape, ModelConfig
 from warmfleet.models.keys import Json, invalid, unsupported
 from warmfleet.models.rope import (
@@ -224,10 +224,17 @@ def without_key(keys: Json, unwanted: str) -> Json:
     return {key: value for key, value in keys.items() if key != unwanted}
 
 
-def experts_shape(count: int, per_token: int, size: int) -> ExpertsShape:
-    """Returns the shape of a layer's experts, or refuses numbers that make no sense."""
+def experts_shape(
+    count: int, per_token: int, size: int, groups: ExpertGroups | None = None
+) -> ExpertsShape:
+    """Returns the shape of a layer's experts, or refuses numbers that make no sense.
+
+    Pass the routing's `groups`, if it has any, so that they are checked before weights download.
+    """
     if not size:
         raise invalid("size of an expert")
     if not 0 < per_token <= count:
         raise invalid(f"number of experts for a token ({per_token} of {count})")
+    if groups is not None and not groups.can_choose(per_token, count):
+        raise invalid(f"n_group and topk_group (for {per_token} of {count} experts)")
     return ExpertsShape(count, per_token, size)

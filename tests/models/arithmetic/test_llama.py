@@ -1,7 +1,5 @@
 """Llama and its formats against transformers, on the CPU, in plain torch and in Triton."""
 
-import functools
-
 import numpy as np
 import pytest
 
@@ -20,7 +18,7 @@ from support.stepping import (
     score,
     small_options,
 )
-from support.torch_runners import fused_runner, plain_runner
+from support.torch_runners import plain_runner
 from warmfleet.models import open_checkpoint
 from warmfleet.models.weights import Weights
 from warmfleet.workers.runner.build import build_runner
@@ -28,10 +26,8 @@ from warmfleet.workers.runner.build import build_runner
 PROMPTS = random_prompts(1, 17, 100)
 
 
-@pytest.fixture(params=["cpu", "plain", "fused"])
+@pytest.fixture(params=["cpu", "plain"])
 def start(request):
-    if request.param == "fused":
-        return functools.partial(fused_runner, request.getfixturevalue("gpu"))
     if request.param == "plain":
         return plain_runner
     return lambda folder: build_runner(small_options(folder, device="cpu", max_model_len=128))
@@ -43,7 +39,6 @@ def test_each_family_matches_transformers(start, name):
     assert_like_transformers(start(folder), folder, PROMPTS)
 
 
-@pytest.mark.parametrize("start", ["cpu", "plain"], indirect=True)
 @pytest.mark.parametrize("head", ["equal", "different", "alone"])
 def test_a_head_that_is_stored_though_tied_is_used_as_transformers_does(start, tmp_path, head):
     def store_head(tensors):
@@ -58,21 +53,18 @@ def test_a_head_that_is_stored_though_tied_is_used_as_transformers_does(start, t
     assert_like_transformers(start(folder), folder, PROMPTS)
 
 
-@pytest.mark.parametrize("start", ["cpu", "plain"], indirect=True)
 def test_sharded_files_match_transformers(start, tmp_path):
     folder = write_family(tmp_path, "qwen2", max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     assert_like_transformers(start(folder), folder, PROMPTS)
 
 
-@pytest.mark.parametrize("start", ["cpu", "plain"], indirect=True)
 @pytest.mark.parametrize("kind", FP8_FORMATS)
 def test_widened_fp8_matches_transformers_on_the_same_values(start, tmp_path, kind):
     narrow, wide = write_fp8(tmp_path, kind)
     assert_like_transformers(start(narrow), wide, PROMPTS)
 
 
-@pytest.mark.parametrize("start", ["cpu", "plain"], indirect=True)
 def test_prompt_scores_match_transformers(start, tmp_path, monkeypatch):
     monkeypatch.setattr("warmfleet.workers.torch.runner.LOGIT_ROWS", 32)
     folder, prompt = write_family(tmp_path, "llama-3"), PROMPTS[-1]

@@ -16,7 +16,7 @@ from warmfleet.models.config import LayerShape
 from warmfleet.models.families.llama import Llama
 from warmfleet.models.family import experts_shape
 from warmfleet.models.matrix import Matrix
-from warmfleet.models.registry import known_families
+from warmfleet.models.registry import known_families, parse_config
 from warmfleet.workers.torch.ops import ExpertsLayer
 from warmfleet.workers.torch.reference import route
 
@@ -47,7 +47,8 @@ class Glm(Llama):
 
     def layer_shape(self, index):
         size = self.moe_intermediate_size
-        experts = experts_shape(self.n_routed_experts, self.num_experts_per_tok, size)
+        groups = ExpertGroups(self.n_group, self.topk_group)
+        experts = experts_shape(self.n_routed_experts, self.num_experts_per_tok, size, groups)
         return LayerShape(self.attention_shape(index), size, experts)
 
     def score_bias(self, layer):
@@ -111,6 +112,12 @@ def test_sigmoid_scores_that_round_to_zero_still_give_weights():
     layer = ExpertsLayer(None, None, 2, True, None, score_function="sigmoid")
     weights, chosen = route(layer, torch.tensor([[-300.0, -200.0, -200.0]]))
     assert (chosen.tolist(), weights.tolist()) == ([[1, 2]], [[0.5, 0.5]])
+
+
+def test_groups_that_do_not_divide_the_experts_are_refused_with_the_config(write_glm):
+    keys = {"model_type": "glm4_moe", "norm_topk_prob": True, **SHAPE, **KEYS, "n_group": 5}
+    with pytest.raises(ModelError, match="no valid n_group"):
+        parse_config("m", keys)
 
 
 def test_the_scale_joins_each_experts_own():

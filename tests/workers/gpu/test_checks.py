@@ -36,6 +36,7 @@ def model(tmp_path_factory):
     return write_family(folder, "tied", num_hidden_layers=1, max_position_embeddings=8192)
 
 
+@pytest.mark.slow
 def test_a_started_worker_gives_the_cpus_answers_and_compiles_nothing_more(gpu, model, monkeypatch):
     """With forks, chunks, cached prompts, penalties and scores, as the scheduler plans them."""
     forms = note_kernel_forms(monkeypatch)
@@ -123,6 +124,7 @@ def five_percent_off(normalize, *arguments):
     return normalize(*arguments) * 1.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "place"),
     [
@@ -137,6 +139,7 @@ def test_a_wrong_operation_is_found_and_named(outcome, plant, model, owner, name
     assert_found(outcome("Triton kernels", model), place)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_right", [True, False])
 def test_a_product_that_is_wrong_in_one_row_of_a_full_tile(outcome, plant, tmp_path, is_right):
     def faulty(project, self, launch, tile_rows, projection, x, *rest, **keywords):
@@ -151,6 +154,7 @@ def test_a_product_that_is_wrong_in_one_row_of_a_full_tile(outcome, plant, tmp_p
     assert check.passed == is_right and (is_right or "our kernel" in check.detail)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_right", [True, False])
 def test_a_recurrent_layer_that_keeps_no_state(outcome, plant, monkeypatch, is_right):
     monkeypatch.setattr(probe_steps, "MAX_TOKENS", 8)
@@ -161,6 +165,7 @@ def test_a_recurrent_layer_that_keeps_no_state(outcome, plant, monkeypatch, is_r
     assert check.passed == is_right and (is_right or "recurrent state" in check.detail)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_right", [True, False])
 def test_adapters_that_go_to_the_wrong_tokens(outcome, plant, model, is_right):
     if not is_right:
@@ -226,6 +231,7 @@ def test_a_graph_that_misses_its_new_inputs(outcome, plant, model):
     assert_found(outcome("CUDA graphs", model, max_num_batched_tokens=8), "the graph of")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_right", [True, False])
 def test_one_key_of_8192_that_attention_leaves_out(outcome, plant, model, is_right):
     def faulty(build, *arguments):
@@ -246,6 +252,7 @@ def offsets_in_32_bits(blocks, keys, POOL: tl.constexpr):
     return blocks * POOL[1] + (keys % POOL[0] * POOL[2]).to(blocks.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_right", [True, False])
 def test_offsets_that_overflow_past_2_31(outcome, monkeypatch, model, is_right):
     if not is_right:
@@ -272,6 +279,7 @@ def with_block_ids_of_10_bits(*arguments, page_table, **keywords):
     return flash_stand_in.attend(*arguments, page_table=page_table % 1024, **keywords)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_right", [True, False])
 @pytest.mark.parametrize(
     ("name", "fault"),
@@ -291,6 +299,7 @@ def test_a_wrong_flash_attn(outcome, monkeypatch, tmp_path, model, name, fault, 
     assert calls and check.passed == is_right and (is_right or "the attention" in check.detail)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_right", [True, False])
 def test_a_wrong_flash_linear_attention(real_fla, outcome, plant, monkeypatch, tmp_path, is_right):
     def from_no_state(run, self, layer, qkv, ba, state):

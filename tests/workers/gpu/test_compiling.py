@@ -84,6 +84,7 @@ def test_those_of_other_families_do_not_race_and_hardly_spill(capability, cases)
     assert {kernel["case"] for kernel in kernels} == set(cases.split())
 
 
+@pytest.mark.slow
 def test_wide_attention_takes_its_softmax_while_the_matrix_units_work():
     wide, narrow = (each for each in scanned(90, "llama-attention") if each["name"] == "_attend")
     assert wide["exps_beside_products"] >= 32  # a thread's share of 128 rows by 64 keys
@@ -91,6 +92,7 @@ def test_wide_attention_takes_its_softmax_while_the_matrix_units_work():
     assert narrow["shared_bytes"] >= 2 * 2 * 64 * 128 * 2
 
 
+@pytest.mark.slow
 def test_the_scan_finds_the_race_in_products_that_do_not_wait():
     thin, *large = run("compiling", 90, "without-the-wait", "mxfp4-experts")
     assert not thin["races"] and len(large) == 2 and all(each["races"] for each in large)

@@ -8,10 +8,12 @@ from support.formats import write_4bit
 from support.gpu_doubles import HAS_GPU, note_kernel_forms, pretend_gpu
 from support.stepping import (
     assert_hidden_states_like_transformers,
+    assert_like_transformers,
     assert_scores_like_transformers,
     random_prompts,
     small_options,
 )
+from support.sweeps import sweep
 from support.torch_runners import fused_runner
 from warmfleet.models.config import DeltaNetShape
 from warmfleet.workers.gpu import checks, fla, graphs
@@ -27,9 +29,7 @@ from warmfleet.workers.runner.startup import Deviation
 FEW = ["gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe"]
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in FAMILIES if name not in LLAMAS] if HAS_GPU else FEW
-)
+@sweep("name", [name for name in FAMILIES if name not in LLAMAS] if HAS_GPU else FEW)
 def test_one_graph_serves_a_familys_padded_and_mixed_steps(gpu, name, monkeypatch, tmp_path):
     folder = twin = family_folder(name)
     if name == "gpt-oss":
@@ -37,6 +37,13 @@ def test_one_graph_serves_a_familys_padded_and_mixed_steps(gpu, name, monkeypatc
     runner = fused_runner(gpu, folder, graphs=[28], thin_products=False)
     monkeypatch.delattr(GpuKernels, "begin")  # so that no step can run without a graph
     assert_scores_like_transformers(runner, twin, random_prompts(28, 5), sizes=(26, 1, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LLAMAS)
+def test_each_llama_matches_transformers(gpu, name):
+    folder = family_folder(name)
+    assert_like_transformers(fused_runner(gpu, folder), folder, random_prompts(1, 17, 100))
 
 
 def test_a_step_in_a_graph_gives_the_hidden_states_that_it_asks_for(gpu):
@@ -83,6 +90,7 @@ def start_dry(monkeypatch):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "name", "pool"),
     [

@@ -44,6 +44,7 @@ def set_up(runner, monkeypatch, graph_sizes, **tuning):
     return steps
 
 
+@pytest.mark.slow
 @versions
 @with_and_without_graphs
 def test_long_chunks_go_to_flash_attn_and_the_rest_to_triton(

@@ -10,6 +10,7 @@ import torch
 from support.attention import assert_close, attention_shape
 from support.gpu_doubles import HAS_GPU
 from support.matrices import FORMS, random_matrix
+from support.sweeps import sweep
 from warmfleet.models.builder import SILU, Activation, ExpertGroups
 from warmfleet.workers.gpu import experts, inputs, linear, products, rowwise
 from warmfleet.workers.gpu.compared_step import row_error
@@ -107,9 +108,7 @@ def test_each_activation(gpu, activation):
     assert_close(found, activate(activation, *x.double().chunk(2, 1)))
 
 
-@pytest.mark.parametrize(
-    ("form", "tile_rows"), [*((form, 16) for form in FORMS), ("float", 64), ("act-order", 128)]
-)
+@sweep(("form", "tile_rows"), [*((form, 16) for form in FORMS), ("float", 64), ("act-order", 128)])
 def test_each_token_meets_its_own_experts_and_padding_meets_none(gpu, monkeypatch, form, tile_rows):
     def random(*shape):
         return torch.randn(*shape, generator=generator).to(gpu.where)

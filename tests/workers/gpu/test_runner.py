@@ -38,16 +38,19 @@ def test_one_graph_serves_padded_mixed_and_shared_steps(gpu, model, monkeypatch)
     assert_like_transformers(runner, model, random_prompts(1, 4), num_tokens=2)
 
 
+@pytest.mark.slow
 def test_a_16_bit_model_stays_close(gpu, model, torch_dtype):
     tolerance = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.3}[torch_dtype]
     runner = fused_runner(gpu, model, torch_dtype, thin_products=torch_dtype != torch.float32)
     assert_like_transformers(runner, model, random_prompts(3, 30), 0, tolerance, num_tokens=2)
 
 
+@pytest.mark.slow
 def test_sampled_tokens_reach_the_next_step_without_the_host(gpu, model):
     assert_carries_tokens(fused_runner(gpu, model, graphs=[4]))
 
 
+@pytest.mark.slow
 def test_a_graph_checks_drafts_in_overlapped_steps(gpu, model):
     runner = fused_runner(gpu, model, graphs=[8])
     (prompt,), oracle = random_prompts(2), Oracle(wrong=0)
@@ -59,12 +62,14 @@ def test_a_graph_checks_drafts_in_overlapped_steps(gpu, model):
     assert (driver.stats.drafted_tokens, driver.stats.accepted_tokens) == (2, 1)
 
 
+@pytest.mark.slow
 def test_a_graph_reads_new_weights(gpu, model, tmp_path):
     runner, new = fused_runner(gpu, model, graphs=[4]), trained(model, tmp_path / "new")
     runner.stage_weights(open_checkpoint(new))()
     assert_like_transformers(runner, new, random_prompts(2), num_tokens=1)
 
 
+@pytest.mark.slow
 def test_rows_are_sampled_and_scored_in_parts(gpu, model, monkeypatch):
     monkeypatch.setattr(torch_runner, "LOGIT_ROWS", 4)
     runner, (prompt,) = fused_runner(gpu, model), random_prompts(7)
@@ -82,6 +87,7 @@ def test_a_step_may_sample_nothing(gpu, model):
     assert len(result.token_ids) == 0 and runner.state.kv[1][:, 0, 8].any()
 
 
+@pytest.mark.slow
 def test_blocks_survive_a_trip_through_the_host_and_a_copy_in_the_pool(gpu, model, monkeypatch):
     monkeypatch.setattr(torch_blocks, "COPY_BYTES", 2 * fused_runner(gpu, model).info.block_bytes)
     runner, (prompt,) = fused_runner(gpu, model), random_prompts(104)

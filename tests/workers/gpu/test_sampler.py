@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support.gpu_doubles import HAS_GPU
+from support.sweeps import sweep
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
 from warmfleet.workers.gpu import sampler as fused
@@ -87,7 +88,7 @@ def test_plain_torch_picks_the_cpus_tokens(gpu, with_limits, with_ties):
     assert_like_the_cpu(PlainKernels(None, gpu), gpu, logits, plan, random_rules(rng, 300))
 
 
-@pytest.mark.parametrize("with_ties", [False, True])
+@sweep("with_ties", [False, True])
 def test_the_kernels_pick_the_cpus_tokens(gpu, sampler, with_ties):
     rng, count = np.random.default_rng(with_ties), 600 if HAS_GPU else 24
     logits, plan = random_logits(rng, count, with_ties), random_plan(rng, count)

@@ -168,6 +168,7 @@ def test_the_default_dtype_is_not_float16_for_a_model_that_overflows_it(pretend)
     assert start(family_folder("granite"), dtype="auto").runner.info.spec.kv_dtype == "float32"
 
 
+@pytest.mark.slow
 def test_fp8_stays_in_8_bits_and_goes_to_torchs_kernel_only_where_that_works(
     pretend, monkeypatch, tmp_path, caplog
 ):

@@ -13,6 +13,7 @@ from support.adapter_steps import ROOM, assert_like_peft, in_torch, load, on_cpu
 from support.adapters import adapter_folder, write_adapter
 from support.families import FAMILIES, SHAPE, family_folder, randomize, write_family
 from support.formats import write_4bit
+from support.sweeps import sweep
 from support.torch_runners import ThreadRanks, fused_runner
 from warmfleet.core.errors import ModelError
 from warmfleet.models.matrix import Provenance
@@ -44,9 +45,7 @@ def test_adapters_of_different_ranks_scales_and_modules_share_a_step(start):
 
 
 # Between them they fuse, split, repeat and rename projections in every way that a family does.
-@pytest.mark.parametrize(
-    "name", ["phi3", "granite-shared", "gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe"]
-)
+@sweep("name", ["phi3", "granite-shared", "gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe"])
 def test_a_family_matches_peft_alone_and_on_two_ranks(name):
     base = family_folder(name)
     for runner in (on_cpu(base), ThreadRanks(base, 2, adapters=ROOM)):
@@ -117,6 +116,7 @@ def one_layer(tmp_path_factory):
     return write_family(tmp_path_factory.mktemp("one-layer"), "llama-3", num_hidden_layers=1)
 
 
+@pytest.mark.slow
 def test_one_graph_serves_every_mix_of_adapters(gpu, monkeypatch, one_layer):
     runner = fused_runner(gpu, one_layer, graphs=[30], adapters=ROOM, thin_products=False)
     monkeypatch.delattr(GpuKernels, "begin")  # so that no step can run without a graph
@@ -140,7 +140,7 @@ def test_a_step_without_adapters_launches_what_it_does_with_lora_off(gpu, monkey
     assert launched[0] and launched[0] == launched[1]
 
 
-@pytest.mark.parametrize("depth", [24, 600])
+@sweep("depth", [24, 600])
 def test_the_kernels_split_deep_inputs_and_match_plain_torch(gpu, torch_dtype, depth):
     slots = TorchAdapters(ROOM, gpu.where, torch_dtype)
     parts = [Provenance.of(str(n), (150, depth), range(n), range(depth)) for n in (140, 5)]

@@ -15,6 +15,7 @@ from support.adapter_steps import ROOM, assert_like_peft, in_torch, load, on_cpu
 from support.adapters import adapter_folder, peft_logprobs, reload_with_peft, write_adapter
 from support.families import SHAPE, VOCAB_SIZE, family_folder, randomize, write_family
 from support.stepping import plan_of, tables_for
+from support.sweeps import sweep
 from support.torch_runners import ThreadRanks, fused_runner
 from warmfleet.core.errors import ModelError
 from warmfleet.models import open_checkpoint
@@ -48,7 +49,7 @@ def saving(base, *modules, seed=0):
     return write_adapter(base, seed, modules_to_save=list(modules))
 
 
-@pytest.mark.parametrize("name", ["llama-3", "tied"])
+@sweep("name", ["llama-3", "tied"])
 def test_every_way_of_saving_a_table_gives_what_peft_reads_from_the_files(name):
     base = family_folder(name)
     folders = [reload_with_peft(base, write_adapter(base, **way)) for way in WAYS.values()]
@@ -60,7 +61,7 @@ def test_every_way_of_saving_a_table_gives_what_peft_reads_from_the_files(name):
 
 
 # Between them they have each kind of norm, and each way to scale a norm, an embedding or logits.
-@pytest.mark.parametrize("name", ["qwen3", "granite-moe", "gemma-3", "gemma-4", "qwen3.5"])
+@sweep("name", ["qwen3", "granite-moe", "gemma-3", "gemma-4", "qwen3.5"])
 def test_a_family_takes_saved_norms_and_tables_alone_and_on_two_ranks(name):
     base = family_folder(name)
     everything, some = saving(base, *TABLES, *NORMS), saving(base, "norm", "k_norm", seed=1)
@@ -147,6 +148,7 @@ def test_what_an_adapter_has_not_saved_follows_a_weight_update(tmp_path):
         assert_like_peft(runner, new, first, second)
 
 
+@pytest.mark.slow
 def test_the_gpu_keeps_its_graph_for_a_saved_head_and_leaves_it_for_the_rest(
     gpu, monkeypatch, tmp_path
 ):

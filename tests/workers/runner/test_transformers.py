@@ -18,6 +18,7 @@ from support.stepping import (
     random_prompts,
     small_options,
 )
+from support.sweeps import sweep
 from warmfleet.core.errors import ModelError
 from warmfleet.models import open_checkpoint
 from warmfleet.models.registry import parse_config
@@ -72,7 +73,7 @@ def assert_right_cold_and_warm(runner, folder, prompts):
     assert [a.report.hit_local for a in answers] == [(len(p) - 1) // 16 * 16 for p in prompts]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@sweep("name", MODELS)
 def test_a_model_gives_transformers_own_tokens(name, tmp_path):
     runner = build_runner(options_for(write(tmp_path, name), max_num_batched_tokens=23))
     assert runner.info.spec.groups.window == MODELS[name].get("sliding_window", 0)
@@ -126,6 +127,7 @@ def test_two_ranks_give_the_same_tokens(name, tmp_path):
             leader.close()
 
 
+@pytest.mark.slow
 def test_a_gpu_runs_its_attention_in_our_kernels(tmp_path, monkeypatch):
     if not HAS_GPU:
         pretend_gpu(monkeypatch, (8, 0))
@@ -140,6 +142,7 @@ def test_a_gpu_runs_its_attention_in_our_kernels(tmp_path, monkeypatch):
     assert_carries_tokens(runner)
 
 
+@pytest.mark.slow
 def test_the_real_gpt2_is_chosen_by_itself():
     name = "openai-community/gpt2"
     runner = build_runner(small_options(name, device="cpu"))
