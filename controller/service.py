@@ -4,19 +4,15 @@ import asyncio
 import logging
 import time
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grpc
 
 from warmfleet.controller.leaving import Heirs, rank_leavers
-from warmfleet.controller.scaling import Reading, read_load
 from warmfleet.controller.state import ControllerState
-from warmfleet.core.heap import settle_heap
-from warmfleet.core.spec import FULL_ONLY, CacheGroups
 from warmfleet.core.tasks import Outbox, Tasks, first_of, wait_until
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
-from warmfleet.wire.actor import FleetActor
 from warmfleet.wire.channels import CONTROLLER_HEARTBEAT_S, STREAM_ERRORS, Credentials
 from warmfleet.wire.codec import decode, encode, unpack_hashes
 from warmfleet.wire.placement import Member, Questions
@@ -169,36 +165,3 @@ class ControllerService(services.ControllerServiceServicer):
             await asyncio.sleep(CONTROLLER_HEARTBEAT_S)
             self._state.expire(time.monotonic())
             self._note_members()
-
-
-# The controller's Ray actor. Ray starts, checks and stops it; all its traffic is gRPC.
-
-if TYPE_CHECKING:
-    from warmfleet.controller.state import ControllerState
-
-
-class ControllerActor(FleetActor):
-    """The supervisor imports this class, so the compiled index is imported only when it starts."""
-
-    async def prepare(self) -> None:
-        """Loads the compiled code while the workers load the model."""
-        await asyncio.to_thread(self._new_state, 1, FULL_ONLY)
-
-    async def serve(self, block_size: int, groups: CacheGroups) -> str:
-
-        self._state = state = await asyncio.to_thread(self._new_state, block_size, groups)
-        self._service = ControllerService(state, self.credentials, self.host)
-        settle_heap()
-        await self._service.start()
-        return self._service.address
-
-    async def read_load(self) -> Reading:
-        return read_load(self._state)
-
-    def _new_state(self, block_size: int, groups: CacheGroups) -> "ControllerState":
-        from warmfleet.controller.state import ControllerState
-
-        options = self.options
-        return ControllerState(
-            options.routing, block_size, options.hang_timeout, groups, options.prefill_workers
-        )

@@ -1,1 +1,5 @@
-"""Owns a fleet's actors: starts them, keeps the wanted number, and replaces what dies or hangs."""
+"""Owns a fleet's actors, and keeps the fleet at its desired size, weights, adapters and pins.
+
+Start with `supervisor.py`. `desired.py` stores what the fleet should hold, and `actor.py` is the
+only file that starts or kills a Ray actor.
+"""

@@ -5,7 +5,7 @@ in an archive, from which a restarted supervisor resumes. The entries are
 
     desired/fleet                    the `FleetRecord`, as JSON
     desired/adapters/DIGEST/NUMBER   a chunk of an adapter; `--lora-memory-gb` bounds them all
-    desired/pins/TENANT/ID           a line of JSON and then the tokens; see `wire/status.py`
+    desired/pins/TENANT/ID           a line of JSON, then the tokens; `PinBudget` bounds them
     desired/model/PATH               a config or tokenizer file of the fleet's first model
 
 The record says which adapters and files count. So it is written after them and replaced before they
@@ -40,13 +40,15 @@ _STORED_TOKEN = np.dtype("<i4")
 
 @dataclass(frozen=True, slots=True)
 class FleetRecord:
-    credentials: Credentials  # with which the gateways go on
-    size: int
+    """Holds the small part of the desired state, which is stored in one atomic write."""
+
+    credentials: Credentials  # kept, so that gateways can go on with a restarted fleet
+    size: int  # in workers
     spec: FleetSpec | None = None
-    updated: EngineOptions | None = None  # with which a worker loads the last weight update
+    updated: EngineOptions | None = None  # the options that load the last update's weights
     adapters: tuple[AdapterInfo, ...] = ()
     added_modules: frozenset[str] = frozenset()  # the names of `--lora-modules` that were loaded
-    model_files: tuple[str, ...] = ()
+    model_files: tuple[str, ...] = ()  # their paths
 
 
 _RECORD_JSON = TypeAdapter(FleetRecord)
@@ -54,25 +56,27 @@ _RECORD_JSON = TypeAdapter(FleetRecord)
 
 @dataclass(frozen=True, slots=True)
 class Resumed:
-    """What an earlier supervisor left beside the record."""
+    """Holds the large entries that an earlier supervisor left, for the parts that keep them."""
 
     adapter_contents: dict[str, bytes]  # by digest
     pins: list[PinRecord]
-    model_files: dict[str, bytes]
 
 
 class DesiredState:
-    """Without an archive it keeps the record in memory, and stores nothing."""
+    """Stores what a fleet should hold. Without an archive, it only keeps the record in memory."""
 
     def __init__(self, first: FleetRecord, archive: Archive | None = None) -> None:
         self.record = first
+        # The first model's config and tokenizer, by path, unless the hub has them.
+        self.model_files: dict[str, bytes] = {}
         self._archive = archive
         self._chunk_keys: dict[str, list[str]] = {}  # of each archived adapter, by its digest
         self._writing = asyncio.Lock()
 
     async def resume(self) -> Resumed | None:
         """Takes over the archived state. For a new fleet it archives the first record instead."""
-        if (archive := self._archive) is None:
+        archive = self._archive
+        if archive is None:
             return None
         stored = (await archive.read(_FLEET)).get("")
         if stored is None:
@@ -80,19 +84,21 @@ class DesiredState:
             return None
         self.record = _RECORD_JSON.validate_json(stored)
         files = await archive.read(_MODEL)
-        return Resumed(
-            await self._read_adapters(archive),
-            [_decode_pin(entry) for entry in (await archive.read(_PINS)).values()],
-            {path: files[path] for path in self.record.model_files},
-        )
+        self.model_files = {path: files[path] for path in self.record.model_files}
+        adapter_contents = await self._read_adapters(archive)
+        pin_entries = await archive.read(_PINS)
+        return Resumed(adapter_contents, [_decode_pin(entry) for entry in pin_entries.values()])
 
     async def write(self, **changes: Any) -> None:
-        """Changes fields of the record, and returns once they are stored."""
+        """Changes fields of the record. They show in `record` only once they are stored."""
         async with self._writing:
-            record = replace(self.record, **changes)
-            if self._archive is not None and record != self.record:
-                await self._archive.write({_FLEET: _RECORD_JSON.dump_json(record)})
-            self.record = record
+            await self._replace_record(replace(self.record, **changes))
+
+    async def write_first_spec(self, spec: FleetSpec) -> None:
+        """Stores the first worker's spec, unless the record has one, which may be a later one."""
+        async with self._writing:
+            if self.record.spec is None:
+                await self._replace_record(replace(self.record, spec=spec))
 
     async def write_adapter_content(self, digest: str, packed: bytes) -> None:
         """Stores what an adapter holds. Call it before the record names the adapter."""
@@ -105,6 +111,7 @@ class DesiredState:
             await self._archive.write({key: packed[start : start + CHUNK_BYTES]})
 
     async def delete_unnamed_adapters(self) -> None:
+        """Deletes the content of the adapters that the record does not name."""
         named = {each.digest for each in self.record.adapters}
         for digest in self._chunk_keys.keys() - named:
             assert self._archive is not None
@@ -112,19 +119,29 @@ class DesiredState:
             del self._chunk_keys[digest]
 
     async def write_model_files(self, files: Mapping[str, bytes]) -> None:
+        """Stores the first model's config and tokenizer, which later weights are served with."""
+        self.model_files = dict(files)  # Workers can use them even if the archive fails.
         if self._archive is not None:
             await self._archive.write({_MODEL + path: data for path, data in files.items()})
         await self.write(model_files=tuple(files))
 
     async def write_pin(self, pin: PinRecord) -> None:
+        """Stores a pin's prompts, so that a restarted supervisor computes them again."""
         if self._archive is not None:
             await self._archive.write({_pin_key(pin): _encode_pin(pin)})
 
     async def delete_pin(self, pin: PinRecord) -> None:
+        """Deletes a stored pin."""
         if self._archive is not None:
             await self._archive.delete([_pin_key(pin)])
 
+    async def _replace_record(self, record: FleetRecord) -> None:
+        if self._archive is not None and record != self.record:
+            await self._archive.write({_FLEET: _RECORD_JSON.dump_json(record)})
+        self.record = record
+
     async def _read_adapters(self, archive: Archive) -> dict[str, bytes]:
+        """Returns the named adapters' content by digest, and deletes any other content."""
         chunks = await archive.read(_ADAPTERS)
         for name in sorted(chunks):
             digest = name.partition("/")[0]
@@ -152,8 +169,11 @@ def _decode_pin(entry: bytes) -> PinRecord:
     line, _, data = entry.partition(b"\n")
     header = json.loads(line)
     tokens = np.frombuffer(data, _STORED_TOKEN).astype(np.int32)
-    prompts, start = [], 0
+    prompts = []
+    start = 0
     for num_tokens, salt, adapter_name in header["prompts"]:
         prompts.append(PromptRecord(tokens[start : start + num_tokens], salt, adapter_name))
         start += num_tokens
-    return PinRecord(header["tenant"], header["id"], header["number"], tuple(prompts))
+    return PinRecord(
+        tenant=header["tenant"], id=header["id"], number=header["number"], prompts=tuple(prompts)
+    )

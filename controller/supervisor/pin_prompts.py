@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from warmfleet.cache.hashing import chain_root, hash_blocks
+from warmfleet.cache.hashing import chain_root, hash_prompt, scope_span
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.spec import FleetSpec
@@ -20,25 +20,27 @@ from warmfleet.wire.status import (
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PromptRecord:
-    """A pinned prompt, without what can change under it: the weights and an adapter's content."""
+    """Holds a pinned prompt, without what can change under it: weights and adapter content."""
 
     tokens: Tokens
     salt: str
     adapter_name: str  # empty for the model itself
 
     def identity(self, tenant: str) -> bytes:
+        """Returns a digest that tells this prompt from any other, whatever the weights."""
         scope = chain_root(b"", tenant, self.salt, self.adapter_name)
         return hashlib.sha256(scope + self.tokens.tobytes()).digest()
 
     def submission(self, tenant: str, spec: FleetSpec, adapter_digest: str) -> Submission:
         """Hashes the prompt as a gateway would, for these weights and this content."""
-        root = chain_root(spec.digest(), tenant, self.salt, adapter_digest)
+        spans = [scope_span(tenant, self.salt, adapter_digest)]
+        hashed = hash_prompt(spec.digest(), self.tokens, spans, spec.block_size)
         return Submission(
             key=RequestKey(0),  # The worker draws one.
             request_id="pin",
             prompt=self.tokens,
-            root=root,
-            hashes=hash_blocks(root, self.tokens, spec.block_size),
+            root=hashed.root,
+            hashes=hashed.hashes,
             sampling=Sampling(max_tokens=0),
             priority=Priority.BATCH,
             num_updates=spec.num_updates,
@@ -49,6 +51,8 @@ class PromptRecord:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PinRecord:
+    """Holds a pin as the desired state stores it."""
+
     tenant: str
     id: str
     number: int  # Pins are listed in this order.
@@ -60,7 +64,7 @@ class PinRecord:
 
 
 def pin_id_of(identities: Iterable[bytes]) -> str:
-    """The same prompts have the same id, in any order."""
+    """Returns a pin's id. The same prompts have the same id, in any order."""
     return "pin_" + hashlib.sha256(b"".join(sorted(identities))).hexdigest()[:16]
 
 
@@ -92,10 +96,12 @@ class PinBudget:
             )
 
     def add(self, pin: PinRecord) -> None:
+        """Counts a pin against its tenant and the fleet."""
         self._num_prompts[pin.tenant] += len(pin.prompts)
         self._num_tokens[pin.tenant] += pin.num_tokens
 
     def remove(self, pin: PinRecord) -> None:
+        """Gives a pin's share back."""
         # Subtracting a counter also drops the tenants that reach zero.
         self._num_prompts -= Counter({pin.tenant: len(pin.prompts)})
         self._num_tokens -= Counter({pin.tenant: pin.num_tokens})

@@ -14,12 +14,10 @@ from warmfleet.core.errors import InvalidRequestError, UnavailableError
 from warmfleet.core.tasks import first_of
 from warmfleet.wire.generation import Keep, Submission, tenant_number
 
-# Knows which worker holds each pinned prompt, and where the next should go. It does no I/O.
-
 
 @dataclass(slots=True, eq=False)
 class PinPlace:
-    """One prompt on one worker, which is computing it or holds it."""
+    """Stands for one prompt on one worker, which is computing it or holds it."""
 
     worker: int
     name: str  # by which the worker knows it; no other place ever has it
@@ -29,25 +27,34 @@ class PinPlace:
 
 @dataclass(slots=True)
 class _WorkerPlaces:
+    """Holds the pinned prompts of one worker."""
+
     by_name: dict[str, PinPlace] = field(default_factory=dict)
     # How many warm prompts have each block. The first word of a hash is enough to rank by.
     block_uses: Counter[int] = field(default_factory=Counter)
     num_blocks: int = 0  # of the warm prompts; a shared block counts for each
 
     def count_shared(self, hashes: Hashes) -> int:
-        """A hash covers all blocks before it, so the blocks that are here are leading ones."""
+        """Returns how many of a prompt's blocks this worker's pins already hold.
+
+        A hash covers all blocks before it, so those are leading blocks, and bisection finds them.
+        """
         return bisect.bisect(hashes, False, key=lambda each: int(each[0]) not in self.block_uses)
 
 
 class PinPlaces:
-    """What a call costs depends on its own prompt, and not on how many others are pinned."""
+    """Knows which worker holds each pinned prompt, and where the next should go.
+
+    It does no I/O. What a call costs depends on its own prompt, and not on how many others are
+    pinned.
+    """
 
     def __init__(self) -> None:
         self._workers: defaultdict[int, _WorkerPlaces] = defaultdict(_WorkerPlaces)
         self._numbers = itertools.count()
 
     def rank(self, hashes: Hashes, workers: Iterable[int]) -> list[int]:
-        """Workers that hold most of the prompt come first, and then those that hold least."""
+        """Orders workers for a prompt: by how much of it they hold, then by how little in all."""
 
         def cost(worker: int) -> tuple[int, int]:
             places = self._workers[worker]
@@ -56,15 +63,17 @@ class PinPlaces:
         return sorted(workers, key=cost)
 
     def on(self, worker: int) -> list[PinPlace]:
+        """Lists the prompts that a worker holds or is computing."""
         return list(self._workers[worker].by_name.values())
 
     def reserve(self, worker: int, hashes: Hashes) -> PinPlace:
+        """Records that a worker is about to compute a prompt."""
         place = PinPlace(worker, str(next(self._numbers)), hashes)
         self._workers[worker].by_name[place.name] = place
         return place
 
     def mark_warm(self, place: PinPlace) -> None:
-        """Does nothing if the place was released while its prompt was being computed."""
+        """Records that the worker holds the prompt, unless the place was released meanwhile."""
         places = self._workers[place.worker]
         if place.name in places.by_name:
             place.is_warm = True
@@ -72,6 +81,7 @@ class PinPlaces:
             places.num_blocks += len(place.hashes)
 
     def release(self, place: PinPlace) -> None:
+        """Forgets a place. Releasing it again does nothing."""
         places = self._workers[place.worker]
         places.by_name.pop(place.name, None)
         if not place.is_warm:
@@ -84,11 +94,8 @@ class PinPlaces:
                 places.block_uses.pop(block)
 
 
-# Has workers compute and hold pinned prompts, and finds out which they have lost.
-
-
 class PinHolder(Protocol):
-    """A worker. Its calls raise `UnavailableError` if it has gone."""
+    """Is a worker as pins see it. Its calls raise `UnavailableError` if it has gone."""
 
     async def pin(self, submission: Submission) -> str | None:
         """Computes the prompt and holds it, or says why it cannot."""
@@ -102,13 +109,13 @@ class PinHolder(Protocol):
 
 @dataclass(slots=True)
 class _Checks:
-    """The state of the `keep_pins` calls to one worker."""
+    """Holds the state of the `keep_pins` calls to one worker."""
 
     # Ray may reorder calls, and an older list of wanted pins would drop a newer prompt. So a
     # prompt is sent only while no list is on its way.
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    num_begun: int = 0
-    may_hold_pins: bool = False
+    num_begun: int = 0  # calls, so far
+    may_hold_pins: bool = False  # If not, it need not be asked.
     has_unwanted: bool = False  # It holds or computes a prompt that has been released.
 
 
@@ -143,13 +150,14 @@ class PinWorkers:
                     return offer.result()
 
     def release(self, place: PinPlace) -> None:
-        """The worker hears of it with the next check."""
+        """Gives up a place. Its worker hears of that with the next check."""
         self._places.release(place)
         self._checks[place.worker].has_unwanted = True
 
     async def check(self, timeout_s: float) -> None:
         """Tells each worker what to keep, and releases the places that have been lost."""
         ready = self._ready_workers()
+        # A worker that is down or leaving has lost everything.
         for worker in self._checks.keys() - ready.keys():
             for place in self._places.on(worker):
                 self._places.release(place)
@@ -160,7 +168,7 @@ class PinWorkers:
 
     @contextlib.asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """No worker computes a pin during the block. One that had begun starts again after it."""
+        """Keeps workers from computing pins in the block. A prompt that had begun starts again."""
         self._pause_wanted.set()
         try:
             await self._computing.acquire()
@@ -175,7 +183,7 @@ class PinWorkers:
             self._computing.release()
 
     async def _offer(self, tenant: str, submission: Submission) -> PinPlace:
-        """Tries the workers in turn."""
+        """Offers a prompt to the workers in turn, until one holds it."""
         refusal = None
         workers = self._ready_workers()
         for worker in self._places.rank(submission.hashes, workers):
@@ -203,6 +211,7 @@ class PinWorkers:
         raise InvalidRequestError("prompts", refusal)
 
     async def _check_worker(self, worker: int) -> None:
+        """Tells one worker which prompts to keep, and releases those that it has lost."""
         checks = self._checks[worker]
         num_begun = checks.num_begun
         async with checks.lock:
@@ -212,6 +221,7 @@ class PinWorkers:
                 return
             checks.num_begun += 1
             places = self._places.on(worker)
+            # Noted before the call: a prompt that becomes warm during it may not be in the answer.
             warm = [place for place in places if place.is_warm]
             checks.has_unwanted = False
             held = None
@@ -219,7 +229,8 @@ class PinWorkers:
                 with contextlib.suppress(UnavailableError):
                     held = await holder.keep_pins({place.name for place in places})
             finally:
-                checks.has_unwanted |= held is None
+                if held is None:  # The worker may not have heard, so it must be told again.
+                    checks.has_unwanted = True
             if held is None:
                 return
             checks.may_hold_pins = bool(places)

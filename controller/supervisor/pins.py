@@ -32,15 +32,16 @@ from warmfleet.wire.generation import Submission
 from warmfleet.wire.lora import AdapterInfo
 from warmfleet.wire.status import Pin
 
-CHECK_S = 1.0
-RETRY_CHECKS = 10  # after no worker had room
-_ANSWER_S = 10.0
+RETRY_CHECKS = 10  # calls of `reconcile` that a pin sits out after no worker had room
+_ANSWER_S = 10.0  # the longest that a check waits for a worker
 _MAX_PASSES = 3  # over a pin whose earlier prompts are lost while its later ones are computed
 
 _log = logging.getLogger(__name__)
 
 
 class PinStorage(Protocol):
+    """Is where granted pins are stored: the desired state."""
+
     async def write_pin(self, pin: PinRecord) -> None: ...
 
     async def delete_pin(self, pin: PinRecord) -> None: ...
@@ -48,6 +49,8 @@ class PinStorage(Protocol):
 
 @dataclass(eq=False, slots=True)
 class _KeptPrompt:
+    """Holds a pinned prompt, and where it is."""
+
     record: PromptRecord
     submission: Submission | None  # as it was last hashed; None after a restart
     place: PinPlace | None = None
@@ -55,6 +58,8 @@ class _KeptPrompt:
 
 @dataclass(eq=False, slots=True)
 class _KeptPin:
+    """Holds a pin, and how far its computing has got."""
+
     record: PinRecord
     prompts: list[_KeptPrompt]
     is_granted: bool  # It has been warm once, and is stored. Until then a failure removes it.
@@ -65,13 +70,18 @@ class _KeptPin:
 
 @dataclass(slots=True)
 class _TenantPins:
+    """Holds one tenant's pins."""
+
     by_id: dict[str, _KeptPin] = field(default_factory=dict)
     # A tenant has one prompt in the workers' queue at a time, so that tenants take turns.
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class PinKeeper:
-    """`spec` gives the fleet's present weights, and `adapters` its adapters by name."""
+    """Grants and ends pins, and keeps their prompts on the workers.
+
+    `spec` gives the fleet's present weights, and `adapters` its adapters by name.
+    """
 
     def __init__(
         self,
@@ -113,30 +123,32 @@ class PinKeeper:
         pin_id = pin_id_of(prompts)
         if self._find(tenant, pin_id) is not None:
             await self._workers.check(_ANSWER_S)  # What was warm may have been lost since.
-        if (pin := self._find(tenant, pin_id)) is None:
+        pin = self._find(tenant, pin_id)
+        if pin is None:
             records = tuple(each.record for each in prompts.values())
             pin_record = PinRecord(tenant, pin_id, next(self._numbers), records)
             self._budget.check(pin_record)
             pin = _KeptPin(pin_record, list(prompts.values()), is_granted=False)
             self._add(pin)
         warming = self._start_warming(pin)
-        await asyncio.wait(
-            [warming]
-        )  # Unlike `await warming`, a caller who leaves cancels nothing.
+        # With `await warming`, a caller who leaves would cancel it for the others.
+        await asyncio.wait([warming])
         if warming.cancelled():
             raise UnavailableError("The pin was removed while it was being computed.")
-        if (error := warming.result()) is not None:
+        error = warming.result()
+        if error is not None:
             raise error
         return self._describe(pin, self._ready_workers())
 
     async def unpin(self, tenant: str, pin_id: str) -> None:
+        """Ends a pin, and tells the workers to let its blocks go."""
         pin = self._find(tenant, pin_id)
         if pin is None or not await self._remove(pin):
             raise InvalidRequestError("id", f"there is no pin {pin_id[:40]!r}.")
         await self._workers.check(_ANSWER_S)
 
     def pins(self, tenant: str) -> tuple[Pin, ...]:
-        """As of the last `check`."""
+        """Lists a tenant's pins, with what the workers held of them at the last check."""
         ready = self._ready_workers()
         kept = self._tenants[tenant].by_id.values() if tenant in self._tenants else ()
         return tuple(self._describe(pin, ready) for pin in kept)
@@ -153,18 +165,15 @@ class PinKeeper:
                 _log.info("A pin has ended with its adapter.", extra={"pin": pin.record.id})
 
     def paused(self) -> contextlib.AbstractAsyncContextManager[None]:
-        """No worker computes a pin during the block, so the weights can change in it."""
+        """Keeps workers from computing pins in the block, so that the weights can change in it."""
         return self._workers.paused()
 
-    async def run(self) -> None:
-        try:
-            while True:
-                await self._reconcile()
-                await asyncio.sleep(CHECK_S)
-        finally:
-            await self._tasks.close()
+    async def close(self) -> None:
+        """Stops computing prompts."""
+        await self._tasks.close()
 
-    async def _reconcile(self) -> None:
+    async def reconcile(self) -> None:
+        """Finds the prompts that are not warm, and begins to compute them in the background."""
         with contextlib.suppress(UnavailableError):
             await self.end_orphans()
         for pin in self._all_pins():
@@ -179,6 +188,7 @@ class PinKeeper:
                 self._start_warming(pin)
 
     def _start_warming(self, pin: _KeptPin) -> asyncio.Task[WarmfleetError | None]:
+        """Returns the task that computes the pin's cold prompts, and starts it if need be."""
         if pin.warming is None or pin.warming.done():
             warm = self._warm_again if pin.is_granted else self._warm_first_time
             pin.warming = self._tasks.start(warm(pin))
@@ -216,7 +226,8 @@ class PinKeeper:
             except UnavailableError as error:
                 return error
             except InvalidRequestError as error:
-                refusal = refusal or error
+                if refusal is None:
+                    refusal = error
                 refused.add(prompt)
         pin.checks_to_wait = RETRY_CHECKS if refusal else 0
         return refusal
@@ -239,7 +250,8 @@ class PinKeeper:
         """Returns the prompt's submission, hashed again first if it is out of date."""
         if prompt.submission is not None and self._is_current(prompt):
             return prompt.submission
-        if (digest := self._adapter_digest(prompt)) is None:
+        digest = self._adapter_digest(prompt)
+        if digest is None:
             name = prompt.record.adapter_name
             raise UnknownModelError("model", f"the adapter {name!r} has been unloaded.")
         spec = self._spec()
@@ -248,14 +260,14 @@ class PinKeeper:
         return prompt.submission
 
     def _adapter_digest(self, prompt: _KeptPrompt) -> str | None:
-        """Empty for the model itself, and None if the adapter is not loaded."""
+        """Returns the digest of a prompt's adapter: "" if it has none, None if it is unloaded."""
         if not prompt.record.adapter_name:
             return ""
         adapter = self._adapters().get(prompt.record.adapter_name)
         return adapter.digest if adapter else None
 
     def _is_current(self, prompt: _KeptPrompt) -> bool:
-        """Whether a request for this prompt would now have the hashes that it has."""
+        """Says whether a request for this prompt would still get the hashes that it has."""
         submission, spec = prompt.submission, self._spec()
         if submission is None or submission.adapter != self._adapter_digest(prompt):
             return False
@@ -282,7 +294,7 @@ class PinKeeper:
         prompt.place = None
 
     async def _remove(self, pin: _KeptPin) -> bool:
-        """Ends a pin, and tells whoever waits for it. False if another call has ended it."""
+        """Ends a pin and tells whoever waits for it. Returns False if it had ended already."""
         async with self._storing:
             if self._find(pin.record.tenant, pin.record.id) is not pin:
                 return False
@@ -300,6 +312,7 @@ class PinKeeper:
         self._budget.add(pin.record)
 
     def _forget(self, pin: _KeptPin) -> None:
+        """Drops a pin from memory, and releases its places."""
         tenant = pin.record.tenant
         if self._find(tenant, pin.record.id) is not pin:
             return
@@ -317,6 +330,11 @@ class PinKeeper:
         return [pin for tenant in self._tenants.values() for pin in tenant.by_id.values()]
 
     def _describe(self, pin: _KeptPin, ready_workers: Collection[int]) -> Pin:
-        warm = [each.place for each in pin.prompts if self._is_warm(each)]
-        num_warm = sum(place is not None and place.worker in ready_workers for place in warm)
-        return Pin(pin.record.id, len(pin.prompts), pin.record.num_tokens, num_warm)
+        places = [prompt.place for prompt in pin.prompts if self._is_warm(prompt)]
+        reachable = [place for place in places if place and place.worker in ready_workers]
+        return Pin(
+            id=pin.record.id,
+            num_prompts=len(pin.prompts),
+            num_tokens=pin.record.num_tokens,
+            num_warm_prompts=len(reachable),
+        )

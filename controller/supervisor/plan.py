@@ -1,18 +1,17 @@
-"""What the parts of one fleet share."""
+"""What a supervisor is given at launch, and what it tells gateways and commands in return."""
 
-import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from warmfleet.controller.supervisor.named_adapters import FleetAdapters
 from warmfleet.core.errors import StartupError
-from warmfleet.core.options import EngineOptions, FleetOptions
+from warmfleet.core.options import FleetOptions
 from warmfleet.core.spec import FleetSpec
-from warmfleet.wire.channels import Credentials
+from warmfleet.wire.lora import AdapterInfo
+from warmfleet.wire.status import FleetStatus
 
 
 @dataclass(frozen=True, slots=True)
 class FleetPlan:
-    """Fixed when the fleet is launched."""
+    """Holds what is fixed when a fleet is launched: its options, and the resources of a rank."""
 
     options: FleetOptions  # with the model's revision pinned
     cpus_per_rank: int  # as Ray counts them
@@ -21,63 +20,55 @@ class FleetPlan:
 
     @property
     def is_embedded(self) -> bool:
+        """Whether the fleet runs on a Ray cluster of its own, on this machine alone."""
         return self.max_gpus is not None
 
+    @property
+    def rank_resources(self) -> dict[str, float]:
+        """What one rank reserves, by Ray's names. It is empty for an embedded fleet on CPUs."""
+        amounts = {"CPU": self.cpus_per_rank, "GPU": self.gpus_per_rank}
+        return {kind: amount for kind, amount in amounts.items() if amount}
+
     def check_size(self, num_workers: int) -> None:
-        wanted = num_workers * self.options.tensor_parallel_size * self.gpus_per_rank
-        if self.max_gpus is not None and wanted > self.max_gpus:
+        """Raises a `StartupError` if the cluster can never have GPUs for so many workers."""
+        needed = num_workers * self.options.tensor_parallel_size * self.gpus_per_rank
+        if self.max_gpus is not None and needed > self.max_gpus:
+            noun = "GPU" if needed == 1 else "GPUs"
             raise StartupError(
-                f"The fleet needs {wanted} GPU{'s' * (wanted != 1)}, "
-                f"but this machine has {self.max_gpus}."
+                f"The fleet needs {needed} {noun}, but this machine has {self.max_gpus}."
             )
 
 
-@dataclass(slots=True)
-class Shared:
-    """Changes while the fleet runs."""
+@dataclass(frozen=True, slots=True)
+class Addresses:
+    """Says where a gateway listens. The supervisor also knows a gateway by it."""
 
-    plan: FleetPlan
-    credentials: Credentials
-    controller_address: str | None = None
-    spec: FleetSpec | None = None  # the first loaded worker's, until the weights are updated
-    updated: EngineOptions | None = None  # which then load them
-    runner_description: str = ""
-    adapters: FleetAdapters | None = None  # with LoRA
-    # The config and tokenizer of the first model, if that is a folder, which may be deleted.
-    model_files: dict[str, bytes] = field(default_factory=dict)
-    resolved: asyncio.Event = field(default_factory=asyncio.Event)
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
-    last_epoch: int = 0
-    nodes: dict[int, list[str]] = field(default_factory=dict)  # each slot's ranks; [] while pending
+    grpc: str
+    http: str
+    node: str
+    process: int = 0  # tells apart gateway processes that share the ports
 
-    def announce(self) -> None:
-        """Wakes those who wait for `changed` now."""
-        self.changed.set()
-        self.changed = asyncio.Event()
+    def __str__(self) -> str:
+        return f"gRPC {self.grpc}, HTTP {self.http}"
 
-    def move_controller(self, address: str | None) -> None:
-        self.controller_address = address
-        self.announce()
 
-    def admit(self, spec: FleetSpec) -> None:
-        self.spec = self.spec or spec
-        self.resolved.set()
-        if differences := self.spec.differences(spec):
-            raise StartupError(f"it does not match the fleet: its {', '.join(differences)}")
+@dataclass(frozen=True, slots=True)
+class FleetView:
+    """Holds what the supervisor knows. Only the controller has the workers' load and the index."""
 
-    def options_for(self, spec: FleetSpec, model: str, revision: str | None) -> EngineOptions:
-        """With which a worker loads other weights."""
-        changes = {"model": model, "revision": revision, "dtype": spec.kv_dtype.partition("+")[0]}
-        return self.engine_options.model_copy(update=changes)
+    status: FleetStatus
+    spec: FleetSpec | None  # None until the first worker has loaded
+    runner_description: str
+    controller_address: str | None
+    gateways: tuple[Addresses, ...]
+    startup_failure: str | None  # the first failure before all parts were ever ready
+    stopping: bool
+    # Not 0 while the weights change. A gateway then holds new requests back, and returns this
+    # number to the supervisor once its running ones have ended.
+    hold: int = 0
+    adapters: tuple[AdapterInfo, ...] = ()
 
     @property
-    def engine_options(self) -> EngineOptions:
-        """For a worker that starts now."""
-        return self.updated or EngineOptions.part_of(self.plan.options)
-
-    @property
-    def num_updates(self) -> int:
-        return self.spec.num_updates if self.spec else 0
-
-    def count_ranks_on(self, node_id: str) -> int:
-        return sum(nodes.count(node_id) for nodes in self.nodes.values())
+    def news(self) -> tuple[object, ...]:
+        """The fields whose change a gateway has to hear of at once."""
+        return self.controller_address, self.stopping, self.spec, self.hold, self.adapters

@@ -11,7 +11,7 @@ import pytest
 from support.key_values import DictKeyValues
 from warmfleet.controller.supervisor import desired as desired_module
 from warmfleet.controller.supervisor.desired import DesiredState, FleetRecord
-from warmfleet.controller.supervisor.named_adapters import FleetAdapters
+from warmfleet.controller.supervisor.lora_registry import FleetAdapters
 from warmfleet.core.errors import InvalidRequestError, UnavailableError, UnknownModelError
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import (
@@ -75,9 +75,17 @@ async def test_the_record_and_the_first_models_files_come_back_whole():
     await first.write_model_files({"config.json": b"{}", "a/b.jinja": b"\xff"})
 
     second = DesiredState(FleetRecord(Credentials.create(), 1), stored.archive())
-    resumed = await second.resume()
+    await second.resume()
     assert second.record == first.record and second.record.size == 5
-    assert resumed.model_files == {"config.json": b"{}", "a/b.jinja": b"\xff"}
+    assert second.model_files == {"config.json": b"{}", "a/b.jinja": b"\xff"}
+
+
+async def test_the_first_workers_spec_does_not_replace_that_of_an_update():
+    desired = DesiredState(FleetRecord(Credentials.create(), 1), DictKeyValues().archive())
+    first = FleetSpec("model", "float32", "none", 16, 1, 64)
+    updated = FleetSpec("next", "float32", "none", 16, 1, 64, num_updates=1)
+    await asyncio.gather(desired.write(spec=updated), desired.write_first_spec(first))
+    assert desired.record.spec == updated
 
 
 async def test_adapters_are_as_their_callers_were_told_after_a_crash_at_any_write(monkeypatch):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from support.key_values import DictKeyValues
-from support.pin_holders import Holder, submission, until
+from support.pin_holders import Holder, keep_warm, submission, until
 from warmfleet.controller.supervisor import pin_prompts, pins
 from warmfleet.controller.supervisor.desired import DesiredState, FleetRecord
 from warmfleet.core.errors import InvalidRequestError, UnavailableError
@@ -46,11 +46,10 @@ class Pinning:
 
 
 @pytest.fixture
-async def run(monkeypatch):
+async def run():
     """Starts a keeper's loop."""
-    monkeypatch.setattr(pins, "CHECK_S", 0.005)
     tasks = Tasks()
-    yield lambda fleet: tasks.start(fleet.keeper.run())
+    yield lambda fleet: tasks.start(keep_warm(fleet.keeper))
     await tasks.close()
 
 

@@ -5,14 +5,18 @@ import dataclasses
 
 import pytest
 
+from support.key_values import DictKeyValues
 from support.pin_holders import Holder, submission, until
+from warmfleet.controller.supervisor.desired import DesiredState, FleetRecord
 from warmfleet.controller.supervisor.pins import PinKeeper
-from warmfleet.controller.supervisor.plan import FleetPlan, Shared
+from warmfleet.controller.supervisor.plan import FleetPlan
+from warmfleet.controller.supervisor.shared import Shared
 from warmfleet.controller.supervisor.updates import WeightUpdater
 from warmfleet.core.errors import ModelError, UnavailableError
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import wait_until
+from warmfleet.wire.channels import Credentials
 
 OLD = FleetSpec("old", "bfloat16+fp8", "none", 16, 1, 64)
 NEW = dataclasses.replace(OLD, model_fingerprint="new")
@@ -45,16 +49,14 @@ class Worker:
 
 def updating(*found, gateways=(), can_record=True, pins=None, placement_timeout=0.05):
     options = FleetOptions(model="base", drain_timeout=0, placement_timeout=placement_timeout)
-    shared = Shared(FleetPlan(options, 1, 0), None, spec=OLD)
+    stored = DictKeyValues()
+    if not can_record:
+        stored.changes_left = 0
+    desired = DesiredState(FleetRecord(Credentials.create(), len(found), OLD), stored.archive())
+    shared = Shared(FleetPlan(options, 1, 0), desired, runtime=None)
     workers = [Worker(shared, each) for each in found]
-
-    async def record(spec, updated):
-        assert shared.spec == OLD and (spec.num_updates, updated.model) == (1, "next")
-        if not can_record:
-            raise UnavailableError("not recorded")
-
     pins = pins or PinKeeper(dict)
-    updater = WeightUpdater(shared, lambda: workers, lambda: gateways, pins, record)
+    updater = WeightUpdater(shared, lambda: workers, lambda: gateways, pins)
     return updater, shared, workers
 
 
@@ -83,12 +85,12 @@ async def test_nothing_changes_until_every_gateway_has_drained():
         ((NEW, OLD), "", "the same weights"),
         ((None, None), "", "No worker is up"),
         ((NEW, NEW), "a", "still running"),
-        ((NEW, NEW), "", "not recorded"),
+        ((NEW, NEW), "", "store does not answer"),
     ],
 )
 async def test_a_failure_leaves_the_old_version_and_holds_nothing(found, gateways, words):
     updater, shared, workers = updating(
-        *found, gateways=gateways, can_record=words != "not recorded"
+        *found, gateways=gateways, can_record=words != "store does not answer"
     )
     with pytest.raises((ModelError, UnavailableError), match=words):
         await updater.update("next", None)

@@ -8,7 +8,7 @@ import pytest
 from support.cluster import Cluster
 from support.served import START_TIMEOUT_S, Served, assert_one_sentence, eventually, warmfleet
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 # Keeps more requests in flight than the fleet has seats, until a second worker has served some.
 LOAD = """

@@ -13,7 +13,7 @@ from support.cluster import Cluster
 from support.reference import assert_greedy
 from support.served import FREE_PORTS, START_TIMEOUT_S, WARMFLEET, Served, eventually, warmfleet
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 # Streams one long answer, and says on which node once it has begun.
 STREAM = """

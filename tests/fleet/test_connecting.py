@@ -34,6 +34,7 @@ def ray_folder():
         yield folder
 
 
+@pytest.mark.slow
 def test_a_ray_that_times_out_is_tried_again_and_then_its_log_is_named(tiny_model, ray_folder):
     impatient = os.environ | {"RAY_gcs_server_port_wait_time_s": "0", "RAY_TMPDIR": ray_folder}
     done = warmfleet("serve", tiny_model, *FREE_PORTS, check=False, env=impatient)

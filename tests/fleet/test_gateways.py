@@ -16,8 +16,6 @@ from support.monitoring import samples, values
 from support.served import FREE_PORTS, Served, assert_one_sentence, eventually, is_alive, warmfleet
 from warmfleet import Client, SamplingParams
 
-pytestmark = pytest.mark.ray
-
 TWO = ["--gateways", 2, "--num-blocks", 600, "--dtype", "float32", "--drain-timeout", 120]
 RULES = " ".join(f"Rule {number} holds at all times." for number in range(40))
 GENERATE = "import sys, warmfleet; warmfleet.Client(sys.argv[1]).generate('Hello')"
@@ -62,6 +60,8 @@ def test_a_trace_that_exists_is_refused_before_the_model_loads(tmp_path):
     assert (tmp_path / "trace").read_text() == "mine"
 
 
+@pytest.mark.ray
+@pytest.mark.slow
 def test_two_processes_act_as_one_gateway_through_a_death_and_a_drain(tiny_model, tmp_path):
     authority, ca = trustme.CA(), tmp_path / "ca.pem"
     authority.cert_pem.write_to_path(ca)
@@ -149,6 +149,8 @@ def test_two_processes_act_as_one_gateway_through_a_death_and_a_drain(tiny_model
     assert times == sorted(times)
 
 
+@pytest.mark.ray
+@pytest.mark.slow
 def test_on_a_cluster_they_end_with_a_killed_serve_and_outlive_a_detached_one(tiny_model):
     with Cluster() as cluster:
         head, ray = cluster.add_node(), ["--ray-address", cluster.address]

@@ -24,8 +24,6 @@ from warmfleet import LLM, Client, InvalidRequestError, SamplingParams
 from warmfleet.api.request import Request
 from warmfleet.core.errors import ModelError
 
-pytestmark = pytest.mark.ray
-
 FLOAT32 = ["--dtype", "float32"]
 SMALL = ["--num-blocks", 600, *FLOAT32]
 
@@ -50,12 +48,16 @@ def test_a_missing_model_is_one_sentence(tmp_path):
     assert_one_sentence(done, "nothing")
 
 
+@pytest.mark.ray
+@pytest.mark.slow
 def test_a_workers_own_error_is_one_sentence(tiny_model):
     done = warmfleet("serve", tiny_model, "--num-blocks", 2**31 - 1, *FREE_PORTS, check=False)
     assert_one_sentence(done, "Worker 0", "GiB")
 
 
 @pytest.mark.skipif(shutil.which("nvidia-smi"), reason="needs a machine with no GPU")
+@pytest.mark.ray
+@pytest.mark.slow
 def test_more_gpus_than_the_machine_has_is_an_error_with_both_counts(tiny_model):
     flags = ["--device", "cuda", "--workers", 3, *FREE_PORTS]
     assert_one_sentence(warmfleet("serve", tiny_model, *flags, check=False), "3 GPUs", "has 0")
@@ -65,6 +67,8 @@ def test_detaching_needs_a_cluster(tiny_model):
     assert_one_sentence(warmfleet("serve", tiny_model, "--detach", check=False), "--ray-address")
 
 
+@pytest.mark.ray
+@pytest.mark.slow
 def test_a_failed_start_of_ray_is_repeated_and_ctrl_c_then_leaves_no_process(tiny_model):
     with Served("serve", tiny_model, *SMALL, wait=False, start_new_session=True) as served:
         eventually(lambda: "Starting Ray" in served.log, 120)
@@ -78,6 +82,8 @@ def test_a_failed_start_of_ray_is_repeated_and_ctrl_c_then_leaves_no_process(tin
         assert "Traceback" not in served.log
 
 
+@pytest.mark.ray
+@pytest.mark.slow
 def test_a_fleet_scales_under_traffic_and_sigterm_drains_it_to_disk(tiny_model, tmp_path):
     flags = ["--drain-timeout", 120, "--disk-cache-dir", "blocks"]
     with (
@@ -150,6 +156,8 @@ def update_under_traffic(served, client, old, folder):
     return new
 
 
+@pytest.mark.ray
+@pytest.mark.slow
 def test_ranks_pull_take_weights_and_adapters_and_restart_as_a_group(tiny_model, tmp_path):
     flags = ["--tensor-parallel-size", 2, "--workers", 2, "--host-cache-gb", 0.01, "--internal-tls"]
     flags += ["--admin-key", "admin", "--allowed-model-dirs", tmp_path, "--drain-timeout", 300]
@@ -168,7 +176,8 @@ def test_ranks_pull_take_weights_and_adapters_and_restart_as_a_group(tiny_model,
         generate([prefix])
         tails = [prefix + prompt_of(400, seed + 1) for seed in range(16)]
         assert any(report.hit_peer for report in generate(tails))
-        assert any(report.hit_host for tail in tails[:4] for report in generate([tail]))
+        # The two pools hold ten tails at most. Which ten depends on placement and on eviction.
+        assert any(report.hit_host for tail in tails for report in generate([tail]))
 
         pinned = client.pin_requests([Request(prompt_of(170, 99))])
         live = shutil.copytree(adapter_folder(tiny_model, 1), tmp_path / "adapter")
@@ -200,6 +209,8 @@ def test_ranks_pull_take_weights_and_adapters_and_restart_as_a_group(tiny_model,
         eventually(lambda: not any(map(is_alive, processes)))
 
 
+@pytest.mark.ray
+@pytest.mark.slow
 def test_llm_with_two_workers_starts_a_fleet_updates_rescues_and_ends_it(
     tiny_model, tmp_path, monkeypatch
 ):
@@ -245,6 +256,8 @@ def test_llm_with_two_workers_starts_a_fleet_updates_rescues_and_ends_it(
     assert not list(filter(is_alive, started))
 
 
+@pytest.mark.ray
+@pytest.mark.slow
 def test_a_short_chaos_run_on_the_real_model_loses_nothing(real_model):
     script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
     arguments = ["--model", real_model, "--streams", "40", "--faults", "5", "--hang-timeout", "5"]

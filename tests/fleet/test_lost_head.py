@@ -13,7 +13,7 @@ from support.cluster import Cluster
 from support.manifests import containers
 from support.served import START_TIMEOUT_S, Served, eventually, warmfleet
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 # Changes the fleet and looks at it. From a line that says that the head is gone, until one that
 # says that there is another, it sends one request after another. Then it looks again.

@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from support.grpc_gateway import grpc_gateway
+from support.pin_holders import keep_warm
 from support.wired import Wired, prompt_of, submission_of, until
 from warmfleet import Client, ConfigError, InvalidRequestError, SamplingParams
 from warmfleet.cli.main import app
@@ -31,7 +32,7 @@ async def pinning(tiny_model, tmp_path):
     ):
         keeper, tasks = pins.PinKeeper(lambda: dict(fleet.workers)), Tasks()
         fleet.push_async_callback(tasks.close)
-        tasks.start(keeper.run())
+        tasks.start(keep_warm(keeper))
 
         async def listed(tenant):
             return keeper.pins(tenant)
@@ -62,10 +63,7 @@ async def held(fleet):
     return [stats.running_blocks for stats in await fleet.stats()]
 
 
-async def test_a_pin_outlives_its_worker_and_a_reset_until_it_is_removed(
-    tiny_model, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(pins, "CHECK_S", 0.02)
+async def test_a_pin_outlives_its_worker_and_a_reset_until_it_is_removed(tiny_model, tmp_path):
     async with pinning(tiny_model, tmp_path) as (fleet, command, generate):
         pin_id = await command("pin", prompts=PROMPTS)
         assert await command("pin", prompts=PROMPTS[::-1]) == pin_id

@@ -23,6 +23,7 @@ def test_sighup_does_not_end_a_plain_serve(fleet):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_every_gateway_process_and_a_replacement_take_the_new_keys(tiny_model, tmp_path):
     def accepted():
         """Each request is a new connection, so both processes are all but sure to be asked."""

@@ -6,12 +6,23 @@ import math
 import numpy as np
 
 from warmfleet.cache.hashing import chain_root, hash_blocks
+from warmfleet.controller.supervisor.reconcile import ReconcileLoop
 from warmfleet.core.tasks import wait_until
 from warmfleet.wire.generation import Sampling, Submission
 
 
 async def until(condition):
     assert await wait_until(condition, 60)
+
+
+async def keep_warm(keeper):
+    """Runs a `PinKeeper` as a supervisor does, only faster, until it is cancelled."""
+    loop = ReconcileLoop(each_pass=lambda: None)
+    loop.add_duty(keeper.reconcile, 0.01)
+    try:
+        await loop.run()
+    finally:
+        await keeper.close()
 
 
 def submission(spec, tokens, tenant="", salt="", adapter=""):

@@ -9,7 +9,7 @@ from typing import Any, cast
 from ray.exceptions import ActorUnavailableError, RayError
 
 from warmfleet.controller.store.link import StoreLink
-from warmfleet.controller.supervisor.actor import Addresses, FleetView
+from warmfleet.controller.supervisor.plan import Addresses, FleetView
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.gate import Gate
 from warmfleet.core.options import FleetOptions

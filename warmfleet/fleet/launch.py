@@ -11,8 +11,8 @@ from typing import Any
 import ray
 
 from warmfleet.controller.scaling import SizeLimits
-from warmfleet.controller.supervisor.actor import FleetView, Supervisor
-from warmfleet.controller.supervisor.plan import FleetPlan
+from warmfleet.controller.supervisor.actor import SupervisorActor
+from warmfleet.controller.supervisor.plan import FleetPlan, FleetView
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.tasks import wait_until
@@ -113,7 +113,7 @@ async def _start_supervisor(plan: FleetPlan, detach: bool) -> Any:
 
     def start() -> Any:
         return start_actor(
-            Supervisor,
+            SupervisorActor,
             plan,
             detach,
             max_restarts=-1 if detach else 0,

@@ -9,8 +9,8 @@ import ray
 from ray.exceptions import RayError
 
 from warmfleet.controller.store.archive import RayKeyValues, archives_of
-from warmfleet.controller.supervisor.actor import FleetView
 from warmfleet.controller.supervisor.monitor import cause_of
+from warmfleet.controller.supervisor.plan import FleetView
 from warmfleet.core.errors import StartupError, UnavailableError
 from warmfleet.core.options import FAREWELL_S
 from warmfleet.fleet import cluster
