@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.attention import nested_step, step_of, with_windows
-from warmfleet.workers.gpu.inputs import LANE_BLOCKS, MERGES, NARROW, WIDE, InputBuilder, Tiling
+from warmfleet.workers.gpu.inputs import COLUMN_BLOCKS, MERGES, NARROW, WIDE, InputBuilder, Tiling
 
 H100 = Tiling(num_tokens=(4, 32), num_at_once=(49, 16))  # for Llama-3.1-8B
 
@@ -81,13 +81,13 @@ def test_a_window_layer_reads_each_window_once_and_nothing_before(
     most_blocks = len(query_lens) * (window // block_size + 3) + size // block_size
     builder = InputBuilder(H100, block_size, size, most_blocks, window, 2)
     words, ranges = builder.build(plan, size), defaultdict(list)
-    assert words[LANE_BLOCKS] <= most_blocks and len(words) <= builder.max_words
+    assert words[COLUMN_BLOCKS] <= most_blocks and len(words) <= builder.max_words
     tables = np.repeat(plan.windows.block_tables[1], query_lens, axis=0)
     for members, table, start, end in tasks_of(words):
         assert min(position for _, position, _ in members) - window < start < end
         blocks = np.arange(start // block_size, -(-end // block_size))
         for token, position, _ in members:
-            assert (words[table + words[LANE_BLOCKS] + blocks] == tables[token, blocks]).all()
+            assert (words[table + words[COLUMN_BLOCKS] + blocks] == tables[token, blocks]).all()
             ranges[token] += range(max(start, position - window + 1), min(end, position + 1))
     for token, position in enumerate(plan.for_column(0, block_size).positions):
         assert sorted(ranges[token]) == list(range(max(0, position - window + 1), position + 1))
