@@ -44,6 +44,7 @@ class _RankCommand(NamedTuple):
     number: int = 0  # which its reply repeats
 
     def call_on(self, target: object) -> Any:
+        """Calls the method on this rank's target."""
         return getattr(target, self.method)(*self.arguments)
 
 
@@ -162,6 +163,7 @@ class _BackgroundLink:
 
     @classmethod
     async def open(cls, link: socket.socket) -> Self:
+        """Attaches a link's socket to the running event loop."""
         # The loop gets a copy, because any thread may close the original when the group ends.
         try:
             reader, writer = await asyncio.open_connection(sock=link.dup())
@@ -170,6 +172,7 @@ class _BackgroundLink:
         return cls(reader, writer)
 
     def send(self, message: bytes) -> None:
+        """Queues a message, or drops it if the link has ended."""
         if not self._writer.is_closing():
             self._writer.write(frame(message))
 

@@ -110,6 +110,7 @@ class _FollowerSteps:
         self._previous: Launch | None = None
 
     def run_step(self, plan: StepPlan) -> None:
+        """Runs this rank's shard of a step."""
         launch = self._local.launch(plan)
         launch.sample(NO_RULES)  # This only hands the logits to rank 0, which has the rules.
         # Wait for the step before and not for this one, so that steps overlap as on rank 0.
@@ -118,5 +119,6 @@ class _FollowerSteps:
         self._previous = launch
 
     def load_adapter(self, lora_slot: int, packed: bytes) -> None:
+        """Puts this rank's shard of an adapter into a LoRA slot."""
         # In a bytearray its arrays are writable, which torch wants of any array that it wraps.
         self._local.load_adapter(lora_slot, unpack_adapter(bytearray(packed)))

@@ -84,6 +84,7 @@ class Reporter:
 
     @property
     def controller_address(self) -> str | None:
+        """The controller that it reports to, if there is one."""
         return self._address
 
     def drain(self) -> None:

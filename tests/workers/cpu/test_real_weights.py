@@ -17,6 +17,7 @@ LARGE = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow  # Each case loads a further published model, twice.
 @pytest.mark.parametrize(
     ("name", "prompts", "num_tokens"),
     [

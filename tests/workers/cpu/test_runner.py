@@ -1,12 +1,16 @@
 """The CPU runner's attention, threads and 16-bit types, against transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from support.families import write_family
+from support.adapter_steps import load, on_cpu
+from support.adapters import write_adapter
+from support.families import family_folder, write_family
 from support.reference import PROMPTS
 from support.stepping import (
     assert_hidden_states_like_transformers,
@@ -17,11 +21,13 @@ from support.stepping import (
     reference_logprobs,
     score,
     small_options,
+    tables_for,
 )
 from warmfleet.workers.cpu import attention_plan
 from warmfleet.workers.cpu import model as cpu_model
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.runner.plan import NO_ADAPTER
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +109,19 @@ def test_attention_in_bfloat16_stays_close_to_attention_in_float32(
 
 def test_a_step_returns_the_hidden_states_that_it_names(model):
     assert_hidden_states_like_transformers(start(model), model)
+
+
+def test_hidden_states_are_what_the_head_reads_also_under_an_adapters_own_final_norm():
+    base = family_folder("llama-3")
+    runner, prompts = on_cpu(base), random_prompts(9) * 2
+    load(runner, 1, write_adapter(base, modules_to_save=["norm"]))
+    plan = plan_of(runner.info, prompts, [0, 0], tables_for(runner.info, prompts, 0))
+    adapters = np.array([NO_ADAPTER, 1], np.int32)
+    result = run_step(runner, replace(plan, adapters=adapters, hidden_rows=plan.sampling.rows))
+    head = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32).lm_head
+    with torch.inference_mode():
+        best = head(torch.from_numpy(result.hidden_states)).log_softmax(1).amax(1).numpy()
+    np.testing.assert_allclose(result.logprobs.chosen, best, atol=1e-4)
 
 
 def test_a_float16_pool_stays_close(model):
