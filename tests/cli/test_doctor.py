@@ -36,7 +36,7 @@ def run(tmp_path):
     return lambda *flags: CliRunner().invoke(app, [model, *small, *flags])
 
 
-@pytest.mark.parametrize("ranks", ["1", "2"])
+@pytest.mark.parametrize("ranks", ["1", pytest.param("2", marks=pytest.mark.slow)])
 def test_it_shows_the_machine_the_memory_plan_and_the_check(run, ranks):
     result = run("--device", "cpu", "--dtype", "float32", "--tensor-parallel-size", ranks)
     assert result.exit_code == 0
@@ -69,7 +69,7 @@ def test_a_runner_that_computes_wrongly_fails_it(run, monkeypatch, fault):
 
 
 @pytest.mark.parametrize("family", ["llama-3", "gemma-4", "gpt-oss", "qwen3.5-moe"])
-@pytest.mark.parametrize("pool", ["auto", "fp8"])
+@pytest.mark.parametrize("pool", ["auto", pytest.param("fp8", marks=pytest.mark.slow)])
 def test_other_weights_of_the_same_kind_fail_even_the_loosest_limit(
     tmp_path, monkeypatch, family, pool
 ):
@@ -109,6 +109,7 @@ def test_its_reference_is_transformers_with_one_layer_in_memory(monkeypatch, fam
     assert max(most_alive) <= 6 < len(loaded)
 
 
+@pytest.mark.slow
 def test_on_a_gpu_it_prints_the_start_up_checks(run, monkeypatch):
     pretend_gpu(monkeypatch, (8, 0))
     monkeypatch.setattr(checks, "kernel_deviation", lambda *_: Deviation(0.0, 1.0))

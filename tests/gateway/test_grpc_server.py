@@ -226,6 +226,7 @@ async def test_two_requests_with_one_id_get_their_own_tokens(gateway):
     assert len({call.submission.key for call in gateway.backend.calls}) == 2
 
 
+@pytest.mark.slow
 async def test_a_burst_of_5000_calls_is_queued_or_refused_with_a_retry_hint(tiny_model):
     async with grpc_gateway(ScriptedBackend(), tiny_model, max_queued_requests=100) as gateway:
         direct = [("grpc.enable_http_proxy", 0)]

@@ -6,7 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from support.http_gateway import Engine, FaultyBackend
-from warmfleet.wire.generation_codec import decode_submission, encode_submission
+from warmfleet.proto import internal_pb2
+from warmfleet.wire.codec import decode, encode
+from warmfleet.wire.generation import Submission
 
 PAGE = "https://app.example"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
@@ -111,7 +113,8 @@ def test_a_requests_priority_reaches_the_worker_as_a_number(engine):
 
     class OverTheWire(FaultyBackend):
         def submit(self, submission, sink):
-            received.append(decode_submission(encode_submission(submission)).priority_value)
+            sent = encode(internal_pb2.Submission, submission)
+            received.append(decode(Submission, sent).priority_value)
             return super().submit(submission, sink)
 
     with engine.gateway(OverTheWire(engine.backend, lambda _: None)) as gateway:

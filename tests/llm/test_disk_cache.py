@@ -45,6 +45,7 @@ def test_a_script_that_never_closes_leaves_the_next_a_hit(tiny_model, tmp_path, 
         assert not list(tmp_path.glob("*/*")) and generate(llm) == (0, token_ids)
 
 
+@pytest.mark.slow
 def test_another_type_shares_the_directory_and_no_block(tiny_model, tmp_path):
     def num_read(dtype):
         with LLM(tiny_model, disk_cache_dir=tmp_path, **SMALL | {"dtype": dtype}) as llm:

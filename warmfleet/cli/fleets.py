@@ -15,7 +15,7 @@ from warmfleet.cli.runtime import Interrupt, run
 from warmfleet.core.options import ClusterOptions
 
 if TYPE_CHECKING:
-    from warmfleet.controller.supervisor.actor import FleetView
+    from warmfleet.controller.supervisor.plan import FleetView
 
 
 @with_options(ClusterOptions)

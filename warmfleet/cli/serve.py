@@ -17,7 +17,7 @@ from warmfleet.core.options import AttachOptions, FleetOptions, GatewayOptions, 
 from warmfleet.core.tasks import first_of
 
 if TYPE_CHECKING:
-    from warmfleet.controller.supervisor.actor import Addresses
+    from warmfleet.controller.supervisor.plan import Addresses
     from warmfleet.fleet.handle import Fleet
     from warmfleet.gateway.access import GatewayAccess
 

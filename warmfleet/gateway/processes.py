@@ -20,8 +20,8 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from warmfleet.controller.supervisor.actor import Addresses
 from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, Monitor, cause_of, watch
+from warmfleet.controller.supervisor.plan import Addresses
 from warmfleet.core.errors import ConfigError, StartupError, WarmfleetError
 from warmfleet.core.logs import configure_logs
 from warmfleet.core.options import FleetOptions, GatewayOptions

@@ -9,7 +9,7 @@ import socket
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from warmfleet.controller.supervisor.actor import Addresses
+from warmfleet.controller.supervisor.plan import Addresses
 from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import GatewayOptions
 from warmfleet.core.tasks import Tasks

@@ -24,7 +24,7 @@ from support.served import Served, warmfleet
 from warmfleet import Client, SamplingParams
 from warmfleet.core.errors import InvalidRequestError
 
-pytestmark = [needs_prometheus, pytest.mark.ray]
+pytestmark = [needs_prometheus, pytest.mark.ray, pytest.mark.slow]
 
 NAME = "watched"
 NUM_BLOCKS = 32
