@@ -15,13 +15,11 @@ from warmfleet.dialects.call import CHAT, Call
 from warmfleet.dialects.custom_tools import CustomTools
 from warmfleet.dialects.json_body import Json, expect, one_of, present, refuse_unimplemented
 from warmfleet.dialects.responses_input import ResponsesInput
-from warmfleet.dialects.responses_record import StoredConversation, stored_response
+from warmfleet.dialects.responses_record import StoredConversation
 from warmfleet.dialects.responses_tools import OfferedTool, ResponsesTools, read_tool_choice
 from warmfleet.dialects.retention import OPENAI_TTL
 from warmfleet.dialects.transcript import with_system, without_old_reasoning
 from warmfleet.dialects.translation import Origin
-
-__all__ = ["ResponsesBody", "read_responses_body", "stored_response"]
 
 MAX_METADATA_CHARS = 2**14
 MAX_LABEL_CHARS = 1024  # a name or an id that the response only repeats
