@@ -30,7 +30,7 @@ class CapacityCurve:
 
     @property
     def hit_tokens(self) -> tuple[int, ...]:
-        """Of `prompt_tokens`, those reused at each of `SCALES`. Neither ever falls."""
+        """How many of `prompt_tokens` were reused at each of `SCALES`. Neither count ever falls."""
         return tuple(self._hit_tokens)
 
     def record(
@@ -47,7 +47,8 @@ class CapacityCurve:
         self.prompt_tokens += num_tokens
         num_blocks = min(len(hashes), num_tokens // block_size)
         is_sampled = self.is_sampled(hashes)
-        sample, num_asked = hashes[is_sampled], int(np.count_nonzero(is_sampled[:num_blocks]))
+        sample = hashes[is_sampled]
+        num_asked = int(np.count_nonzero(is_sampled[:num_blocks]))
         reusable_tokens = num_blocks * block_size
         for index, pool in enumerate(self._pools):
             num_missed = max(num_asked - _replay(pool.state, sample, self._scratch), 0)
@@ -58,7 +59,8 @@ class CapacityCurve:
             self._hit_tokens[index] += max(min(reusable_tokens - missed, num_tokens - 1), 0)
 
     def is_sampled(self, hashes: Hashes) -> Bools:
-        is_sampled: Bools = hashes[:, 1] & (self._stride - 1) == 0
+        """Returns which of these hashes the miniature pools follow."""
+        is_sampled: Bools = (hashes[:, 1] & (self._stride - 1)) == 0
         return is_sampled
 
     def _resize(self, capacity_blocks: int) -> None:

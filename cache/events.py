@@ -29,10 +29,12 @@ class CacheEvents:
 
     @staticmethod
     def of(hashes: Hashes, kind: int) -> "CacheEvents":
+        """Returns an event of one kind for each hash."""
         return CacheEvents(hashes, np.full(len(hashes), kind, np.uint8))
 
     @staticmethod
     def join(*parts: "CacheEvents") -> "CacheEvents":
+        """Returns the events of all parts, in their order."""
         parts = (NO_EVENTS, *parts)
         return CacheEvents(
             np.concatenate([part.hashes for part in parts]),

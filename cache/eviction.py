@@ -1,13 +1,23 @@
-"""Sorts resting blocks by class and age, counts how many come back, and ranks them by worth."""
+"""Keeps the statistics that eviction learns from, and ranks blocks by what it has learned.
+
+A written block that no sequence references is *unreferenced*. Its *class* is its reuse hint and how
+often it has been reused, and its age is counted in *epochs* of half a second. Its hash *waits* from
+then until it is reused, also after its eviction, for as long as the history remembers it. For each
+class and age, the header counts how long hashes waited and how many were hit. `learning.py` turns
+that into a *worth*: the hits to expect for each epoch that the block stays.
+"""
 
 import numpy as np
 
+from warmfleet.cache import queues
 from warmfleet.cache.layout import (
     EPOCH_S,
     MAX_EPOCH,
     NUM_AGE_BINS,
+    NUM_CLASSES,
     NUM_COUNTS,
     SPARE,
+    SPARE_QUEUE,
     block_at,
     header_of,
 )
@@ -18,49 +28,62 @@ from warmfleet.core.arrays import Longs
 
 @leaf
 def epoch_at(time_s: float) -> int:
+    """Returns the epoch that a time falls in."""
     return int(min(time_s / EPOCH_S, MAX_EPOCH))
 
 
 @leaf
 def age_bin(epoch: int, now: int) -> int:
-    """A bin for each of the last eight epochs, then four bins for each doubling of age.
+    """Returns the bin of the age that something last used in `epoch` has now.
 
-    A bin holds an aligned range of epochs, so those who share a bin once share one for good.
+    There is a bin for each of the last eight epochs, then four bins for each doubling of age. A bin
+    holds an aligned range of epochs, so those who share a bin once share one for good.
     """
     shift = max(0, 61 - leading_zeros(now - epoch))
-    shift += (now >> shift) - (epoch >> shift) >= 8
+    if (now >> shift) - (epoch >> shift) >= 8:
+        shift += 1
     return int(min(4 * shift + (now >> shift) - (epoch >> shift), NUM_AGE_BINS - 1))
 
 
 @operation
 def age_of(state: Longs, time_s: float) -> int:
-    """The bin of what was last used then."""
+    """Returns the age bin of a block that was last used at `time_s`."""
     return age_bin(epoch_at(time_s), header_of(state).epoch)
 
 
 @leaf
-def first_class(outlook: int) -> int:
-    """After an ending, each count of reuses is a class. Any other outlook is one class."""
-    return outlook + (NUM_COUNTS - 1) * min(outlook, NUM_ENDINGS)
+def first_class(reuse_hint: int) -> int:
+    """Returns a reuse hint's first class.
+
+    After an ending, each count of reuses is a class. Any other hint is one class.
+    """
+    return reuse_hint + (NUM_COUNTS - 1) * min(reuse_hint, NUM_ENDINGS)
 
 
 @leaf
 def class_of(state: Longs, block_id: int) -> int:
+    """Returns the class that a block belongs in now."""
     block = block_at(state, block_id)
-    if block.sharing and block.outlook != AWAITED:
+    if block.sharing and block.reuse_hint != AWAITED:
         return first_class(SHARED)
-    return int(first_class(block.outlook) + block.reuses * (block.outlook < NUM_ENDINGS))
+    reuses = block.reuses if block.reuse_hint < NUM_ENDINGS else 0
+    return int(first_class(block.reuse_hint) + reuses)
 
 
 @leaf
 def queue_of(state: Longs, block_class: int) -> int:
+    """Returns a class's queue. Under LRU, all classes share one."""
     return block_class if header_of(state).adaptive else 0
 
 
 @leaf
 def counts_alike(state: Longs, block_id: int, other_id: int) -> bool:
-    """Whether two resting blocks are in the same statistics. Long runs are, and count as one."""
-    block, other = block_at(state, block_id), block_at(state, other_id)
+    """Returns whether two unreferenced blocks are in the same statistics.
+
+    Long runs of blocks are, and are then counted in one go.
+    """
+    block = block_at(state, block_id)
+    other = block_at(state, other_id)
     return bool(
         (block.freed_s == other.freed_s)
         & (block.block_class == other.block_class)
@@ -69,17 +92,21 @@ def counts_alike(state: Longs, block_id: int, other_id: int) -> bool:
 
 
 @leaf
-def count_resting(state: Longs, block_id: int, change: int) -> None:
-    header, block = header_of(state), block_at(state, block_id)
+def count_unreferenced(state: Longs, block_id: int, change: int) -> None:
+    """Adds `change` to the count of unreferenced blocks of this block's class and age."""
+    header = header_of(state)
+    block = block_at(state, block_id)
     if block.fate == SPARE:
         header.num_spare += change
     else:
-        header.resting[age_bin(epoch_at(block.freed_s), header.epoch), block.block_class] += change
+        header.unreferenced[age_bin(epoch_at(block.freed_s), header.epoch), block.block_class] += (
+            change
+        )
 
 
 @leaf
 def stop_waiting(state: Longs, block_class: int, epoch: int, count: int, reused: bool) -> None:
-    """So many hashes, last used in `epoch`, were reused, or are no longer watched."""
+    """Notes that `count` hashes, last used in `epoch`, were reused or are no longer watched."""
     header = header_of(state)
     age = age_bin(epoch, header.epoch)
     header.waiting[age, block_class] -= count
@@ -90,27 +117,64 @@ def stop_waiting(state: Longs, block_class: int, epoch: int, count: int, reused:
 
 @leaf
 def count_in(state: Longs, block_id: int, count: int) -> None:
-    """So many blocks like this one have begun to rest."""
+    """Notes that `count` blocks like this one have become unreferenced."""
     if count:
-        count_resting(state, block_id, count)
+        count_unreferenced(state, block_id, count)
         header_of(state).waiting[0, block_at(state, block_id).block_class] += count
 
 
 @leaf
 def count_out(state: Longs, block_id: int, count: int, reused: bool) -> None:
+    """Notes that `count` blocks like this one are no longer unreferenced."""
     if count:
         block = block_at(state, block_id)
-        count_resting(state, block_id, -count)
+        count_unreferenced(state, block_id, -count)
         stop_waiting(state, block.block_class, epoch_at(block.freed_s), count, reused)
 
 
 @leaf
 def worth_of(state: Longs, block_id: int) -> float:
-    header, block = header_of(state), block_at(state, block_id)
+    """Returns the learned worth of an unreferenced block's class and age."""
+    header = header_of(state)
+    block = block_at(state, block_id)
     return float(header.worth[age_bin(epoch_at(block.freed_s), header.epoch), block.block_class])
 
 
 @leaf
 def is_older(state: Longs, block_id: int, other_id: int) -> bool:
+    """Returns whether a block was freed before another."""
     ticks = block_at(state, block_id).freed_tick - block_at(state, other_id).freed_tick
     return bool(np.int32(ticks) < 0)  # They wrap around.
+
+
+@leaf
+def least_worth(state: Longs, at_cursors: bool) -> int:
+    """Returns the least worth block at the classes' heads or cursors, or a negative number."""
+    victim = -1
+    least = np.inf
+    for queue in range(NUM_CLASSES if header_of(state).adaptive else 1):
+        head = block_at(state, -1 - queue).next_twin if at_cursors else queues.oldest(state, queue)
+        if head >= 0:
+            worth = worth_of(state, head)
+            if victim < 0 or worth < least or (worth == least and is_older(state, head, victim)):
+                victim = head
+                least = worth
+    return victim
+
+
+@leaf
+def ranks_alike(state: Longs, block_id: int, next_id: int) -> bool:
+    """Returns whether the next block of a queue was freed in the same call."""
+    return next_id >= 0 and bool(
+        block_at(state, block_id).freed_tick == block_at(state, next_id).freed_tick
+    )
+
+
+@leaf
+def next_victim(state: Longs, last_id: int) -> int:
+    """Returns the block to evict after `last_id`. A run that was freed together goes together."""
+    if queues.oldest(state, SPARE_QUEUE) >= 0:
+        return queues.oldest(state, SPARE_QUEUE)
+    if last_id >= 0 and ranks_alike(state, last_id, block_at(state, last_id).newer):
+        return int(block_at(state, last_id).newer)
+    return least_worth(state, False)

@@ -105,8 +105,8 @@ def _hash_run(parent: bytes, data: bytes, block_bytes: int) -> bytes:
     return b"".join(chain)
 
 
-# A shared prefix is hashed only once. The parent covers tenant and salt, so the time that this saves
-# tells nobody about another tenant's prompts.
+# A shared prefix is hashed only once. The parent covers tenant and salt, so the time that this
+# saves tells nobody about another tenant's prompts.
 _remembered_run = functools.lru_cache(_REMEMBERED_RUNS)(_hash_run)
 
 

@@ -12,31 +12,31 @@ from typing import Any
 import numpy as np
 
 from warmfleet.cache.memory import aligned_zeros, first_record_reader, leaf, prefetch, record_reader
-from warmfleet.cache.outlooks import NUM_ENDINGS, NUM_OUTLOOKS
+from warmfleet.cache.outlooks import NUM_ENDINGS, NUM_REUSE_HINTS
 from warmfleet.core.arrays import Bytes, Hashes, Longs, Words
 
 # A block's status.
-BLANK = 0
-PROMISED = 1
+BLANK = 0  # It has no hash.
+PENDING = 1  # It is registered, and the step or copy that fills it has not ended.
 WRITTEN = 2
 
 NUM_COUNTS = 5  # reused 0, 1, 2, 3, or 4 and more times
-NUM_CLASSES = NUM_OUTLOOKS + NUM_ENDINGS * (NUM_COUNTS - 1)  # class `c` waits in queue `c`
+NUM_CLASSES = NUM_REUSE_HINTS + NUM_ENDINGS * (NUM_COUNTS - 1)  # class `c` waits in queue `c`
 FREE_QUEUE = NUM_CLASSES
 SPARE_QUEUE = NUM_CLASSES + 1  # cached blocks that are evicted before those of any class
 NUM_QUEUES = NUM_CLASSES + 2
 
 # What becomes of a cached block when it is about to be evicted.
 KEPT = 0  # It may be nominated for the host tier.
-NOMINATED = 1
-SPARE = 2
+NOMINATED = 1  # It has been.
+SPARE = 2  # It goes before all others, and is not worth a copy.
 
 EPOCH_S = 0.5  # the least difference of age that eviction learns from
 MAX_EPOCH = 2**32
 NUM_AGE_BINS = 68  # The last starts at 32 hours.
 MAX_AGE_BOUNDS = 15
 
-TABLE_SLOTS_PER_BLOCK = 4
+BUCKETS_PER_BLOCK = 4
 HISTORY_PER_BLOCK = 32
 MIN_HISTORY = 2**18  # a small pool has turned over many times when a prefix comes back
 HISTORY_WAYS = 8  # one cache line
@@ -52,11 +52,11 @@ BLOCK = np.dtype(
         ("next_twin", "i4"),  # neighbours in the ring of blocks with this hash
         ("previous_twin", "i4"),
         ("freed_s", "f8"),
-        ("freed_tick", "i4"),
+        ("freed_tick", "i4"),  # orders the blocks of one instant
         ("last_holder", "i1"),  # the low bits of the tick at which a sequence last ended on it
-        ("outlook", "i1"),
+        ("reuse_hint", "i1"),
         ("sharing", "i1"),  # it counts as shared for so many more reuses
-        ("block_class", "i1"),  # while it rests
+        ("block_class", "i1"),  # while it is unreferenced
         ("refs", "i4"),
         ("pins", "i4"),
         ("ahead", "i4"),  # a guess at a block a few places newer in its queue, for prefetching
@@ -85,8 +85,8 @@ HEADER = np.dtype(
         ("table_at", "i8"),  # offsets in words
         ("history_at", "i8"),
         ("events_at", "i8"),
-        ("num_slots", "i8"),
-        ("num_buckets", "i8"),
+        ("num_table_buckets", "i8"),
+        ("num_history_buckets", "i8"),
         ("max_events", "i8"),
         ("num_events", "i8"),  # goes past `max_events` when events are lost
         ("num_age_bounds", "i8"),
@@ -94,7 +94,7 @@ HEADER = np.dtype(
         ("age_bounds_s", "f8", MAX_AGE_BOUNDS),
         ("age_counts", "i8", MAX_AGE_BOUNDS + 1),
         ("waiting", "i8", (NUM_AGE_BINS, NUM_CLASSES)),  # hashes that have not been reused yet
-        ("resting", "i8", (NUM_AGE_BINS, NUM_CLASSES)),  # those that are cached, and not spare
+        ("unreferenced", "i8", (NUM_AGE_BINS, NUM_CLASSES)),  # those that are cached, and not spare
         ("hits", "f8", (NUM_AGE_BINS, NUM_CLASSES)),
         ("exposure", "f8", (NUM_AGE_BINS, NUM_CLASSES)),  # epochs that hashes waited
         ("worth", "f8", (NUM_AGE_BINS, NUM_CLASSES)),
@@ -116,25 +116,31 @@ block_at = record_reader(BLOCK, _BLOCKS_AT_BYTES)  # queue `q`'s sentinel is blo
 
 @leaf
 def prefetch_block(state: Longs, block_id: int) -> None:
+    """Asks the CPU to load a block's record, which is one cache line."""
     prefetch(state, (_BLOCKS_AT_BYTES + 64 * block_id) // 8)
 
 
 def new_state(num_blocks: int, adaptive: bool, tier: int, age_bounds_s: Sequence[float]) -> Longs:
-    """A buffer with its header filled in. `ops.initialise` links the blocks."""
+    """Returns a buffer with its header filled in. `ops.initialise` then links the blocks."""
     assert 0 < num_blocks <= MAX_BLOCKS and len(age_bounds_s) <= MAX_AGE_BOUNDS
-    num_slots = -(-num_blocks * TABLE_SLOTS_PER_BLOCK // 8) * 8
-    num_buckets = max(num_blocks * HISTORY_PER_BLOCK, MIN_HISTORY) // HISTORY_WAYS
+    num_table_buckets = -(-num_blocks * BUCKETS_PER_BLOCK // 8) * 8
+    num_history_buckets = max(num_blocks * HISTORY_PER_BLOCK, MIN_HISTORY) // HISTORY_WAYS
     max_events = max(num_blocks * 5 // 4, MIN_EVENTS)
     table_at = (_BLOCKS_AT_BYTES + num_blocks * BLOCK.itemsize) // 8
-    history_at = table_at + num_slots
-    events_at = history_at + num_buckets * HISTORY_WAYS
+    history_at = table_at + num_table_buckets
+    events_at = history_at + num_history_buckets * HISTORY_WAYS
     state = aligned_zeros(events_at + 2 * max_events + -(-max_events // 8))
 
     header = _header_view(state)
-    header["num_blocks"], header["adaptive"], header["tier"] = num_blocks, adaptive, tier
-    header["table_at"], header["num_slots"] = table_at, num_slots
-    header["history_at"], header["num_buckets"] = history_at, num_buckets
-    header["events_at"], header["max_events"] = events_at, max_events
+    header["num_blocks"] = num_blocks
+    header["adaptive"] = adaptive
+    header["tier"] = tier
+    header["table_at"] = table_at
+    header["num_table_buckets"] = num_table_buckets
+    header["history_at"] = history_at
+    header["num_history_buckets"] = num_history_buckets
+    header["events_at"] = events_at
+    header["max_events"] = max_events
     header["num_age_bounds"] = len(age_bounds_s)
     header["age_bounds_s"][: len(age_bounds_s)] = age_bounds_s
     return state
@@ -159,7 +165,9 @@ class Views:
 
     @staticmethod
     def of(state: Longs) -> "Views":
-        header, words = _header_view(state), state.view(np.uint64)
+        """Returns views of a buffer that `new_state` has made."""
+        header = _header_view(state)
+        words = state.view(np.uint64)
         blocks = words[_BLOCKS_AT_BYTES // 8 : header["table_at"]]
         sentinels = words[_BLOCKS_AT_BYTES // 8 - 8 * NUM_QUEUES : _BLOCKS_AT_BYTES // 8]
         kinds_at = header["events_at"] + 2 * header["max_events"]

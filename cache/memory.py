@@ -36,6 +36,7 @@ _TYPES: dict[Any, Any] = {
 
 
 def _compile(function: Callable[_P, _R], **options: Any) -> Callable[_P, _R]:
+    """Compiles a function at once, for the types that it is annotated with."""
     *arguments, result = (_TYPES[kind] for kind in function.__annotations__.values())
     # These loops allocate nothing, so they can do without numba's reference counts.
     options |= {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
@@ -43,7 +44,7 @@ def _compile(function: Callable[_P, _R], **options: Any) -> Callable[_P, _R]:
 
 
 def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Compiles now, for the annotated types. Arrays of any strides, or read-only, convert."""
+    """Compiles a function that Python calls. It takes arrays of any strides, or read-only."""
     return _compile(function)
 
 
@@ -53,14 +54,14 @@ def leaf(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def aligned_zeros(num_words: int) -> Longs:
-    """Zeros that start on a cache line."""
+    """Returns zeros that start on a cache line."""
     words = np.zeros(num_words + 7, np.int64)
     start = -words.ctypes.data % 64 // 8
     return words[start : start + num_words]
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any, size: int, at: int = 0) -> Any:
-    """The address `at + size * args[1]` bytes into the array `args[0]`."""
+    """Emits the address `at + size * args[1]` bytes into the array `args[0]`."""
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     index = context.cast(builder, args[1], signature.args[1], types.int64)
     offset = builder.add(builder.mul(index, index.type(size)), index.type(at))
@@ -68,7 +69,9 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, size: int, a
 
 
 def record_reader(dtype: np.dtype[Any], start_bytes: int) -> Any:
-    """Makes `read(buffer, i)`: the i-th record from `start_bytes`, whose fields can be assigned."""
+    """Returns `read(buffer, i)`, which gives the i-th record from `start_bytes` as an assignable
+    view.
+    """
     record = numba.from_dtype(dtype)
 
     def read(typing_context: Any, buffer: Any, index: Any) -> Any:
@@ -92,7 +95,7 @@ def _prefetch(typing_context: Any, buffer: Any, word: Any) -> Any:
 
 
 def first_record_reader(dtype: np.dtype[Any]) -> Any:
-    """Makes `read(buffer)`: the record at the buffer's start."""
+    """Returns `read(buffer)`, which gives the record at the buffer's start."""
     record = numba.from_dtype(dtype)
 
     def read(typing_context: Any, buffer: Any) -> Any:

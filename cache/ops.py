@@ -12,7 +12,7 @@ from warmfleet.cache.layout import (
     NUM_CLASSES,
     NUM_COUNTS,
     NUM_QUEUES,
-    PROMISED,
+    PENDING,
     SPARE,
     SPARE_QUEUE,
     WRITTEN,
@@ -31,6 +31,7 @@ _LOOKUP_RUN = 64  # hashes whose cache misses overlap
 
 @leaf
 def _id_at(state: Longs, block_ids: BlockIds, index: int) -> int:
+    """Returns one of the ids, checked, since nothing else keeps it inside the buffer."""
     block_id = int(block_ids[index])
     assert 0 <= block_id < header_of(state).num_blocks, "no such block"
     return block_id
@@ -61,27 +62,34 @@ def _queue_of(state: Longs, block_id: int) -> int:
 
 @leaf
 def _enqueue(state: Longs, block_id: int, spare: bool) -> None:
-    header, block = header_of(state), block_at(state, block_id)
-    block.freed_tick, block.freed_s = header.tick, header.now_s
+    """Dates and classifies a block that has lost its last reference, and queues it for eviction."""
+    header = header_of(state)
+    block = block_at(state, block_id)
+    block.freed_tick = header.tick
+    block.freed_s = header.now_s
     block.fate = SPARE if spare else KEPT
     block.block_class = eviction.class_of(state, block_id)
     queues.push_newest(state, _queue_of(state, block_id), block_id)
 
 
 @leaf
-def _start_resting(state: Longs, block_id: int, spare: bool) -> None:
+def _make_unreferenced(state: Longs, block_id: int, spare: bool) -> None:
+    """Queues one written block for eviction, and counts it in."""
     _enqueue(state, block_id, spare)
     eviction.count_in(state, block_id, 1)
-    header_of(state).num_cached += block_at(state, block_id).pins == 0
+    if block_at(state, block_id).pins == 0:
+        header_of(state).num_cached += 1
 
 
 @leaf
-def _stop_resting(state: Longs, block_id: int, reused: bool) -> None:
+def _take_unreferenced(state: Longs, block_id: int, reused: bool) -> None:
+    """Takes one unreferenced block out of its queue, and counts it out."""
     block = block_at(state, block_id)
     if block.queued:
         queues.unlink(state, block_id)
     eviction.count_out(state, block_id, 1, reused)
-    header_of(state).num_cached -= block.pins == 0
+    if block.pins == 0:
+        header_of(state).num_cached -= 1
 
 
 @leaf
@@ -90,48 +98,15 @@ def _one_more(reuses: int) -> int:
 
 
 @leaf
-def _least_worth(state: Longs, at_cursors: bool) -> int:
-    """Of the blocks at the classes' heads, or at their cursors. Negative if there is none."""
-    victim, least = -1, np.inf
-    for queue in range(NUM_CLASSES if header_of(state).adaptive else 1):
-        head = block_at(state, -1 - queue).next_twin if at_cursors else queues.oldest(state, queue)
-        if head >= 0:
-            worth = eviction.worth_of(state, head)
-            if (
-                victim < 0
-                or worth < least
-                or (worth == least and eviction.is_older(state, head, victim))
-            ):
-                victim, least = head, worth
-    return victim
-
-
-@leaf
-def _ranks_alike(state: Longs, block_id: int, next_id: int) -> bool:
-    """Whether the next block of a queue was freed in the same call."""
-    return next_id >= 0 and bool(
-        block_at(state, block_id).freed_tick == block_at(state, next_id).freed_tick
-    )
-
-
-@leaf
-def _next_victim(state: Longs, last_id: int) -> int:
-    if queues.oldest(state, SPARE_QUEUE) >= 0:
-        return queues.oldest(state, SPARE_QUEUE)
-    if last_id >= 0 and _ranks_alike(state, last_id, block_at(state, last_id).newer):
-        return int(block_at(state, last_id).newer)
-    return _least_worth(state, False)
-
-
-@leaf
 def _close_entry(state: Longs, entry: int, reused: bool) -> None:
-    """An entry, or 0, has left the history."""
+    """Updates the statistics for an entry that has left the history. 0 stands for none."""
     if entry and history.class_of(entry) != history.FOREIGN:
         eviction.stop_waiting(state, history.class_of(entry), history.epoch_of(entry), 1, reused)
 
 
 @leaf
 def _evict(state: Longs, block_id: int) -> None:
+    """Takes a victim's hash away, and remembers it in the history unless a twin has it."""
     block = block_at(state, block_id)
     epoch = eviction.epoch_at(block.freed_s)
     has_twin = block.next_twin != block_id
@@ -147,10 +122,11 @@ def _evict(state: Longs, block_id: int) -> None:
 
 @leaf
 def _count_evicted(state: Longs, block_id: int, count: int) -> None:
-    """So many blocks like this one."""
+    """Counts `count` evictions of blocks like this one, by their age."""
     header = header_of(state)
-    eviction.count_resting(state, block_id, -count)
-    age_s, bucket = header.now_s - block_at(state, block_id).freed_s, 0
+    eviction.count_unreferenced(state, block_id, -count)
+    age_s = header.now_s - block_at(state, block_id).freed_s
+    bucket = 0
     while bucket < header.num_age_bounds and age_s > header.age_bounds_s[bucket]:
         bucket += 1
     header.age_counts[bucket] += count
@@ -159,21 +135,24 @@ def _count_evicted(state: Longs, block_id: int, count: int) -> None:
 
 @leaf
 def _free_unusual(state: Longs, block_id: int, ending: int) -> None:
-    """Of a block that has lost its last reference, and is not written or has a twin."""
-    block, spare = block_at(state, block_id), ending == UNWANTED
+    """Frees a block that has lost its last reference, and is not written or has a twin."""
+    block = block_at(state, block_id)
+    spare = ending == UNWANTED
     if block.status == WRITTEN:
         twin_id = table.written_twin(state, block_id)
         if twin_id < 0:
-            _start_resting(state, block_id, spare)
+            _make_unreferenced(state, block_id, spare)
             return
+        # One written copy is enough. The twin stays, and takes over what is known of this one.
         twin = block_at(state, twin_id)
         if twin.refs == 0:
-            _stop_resting(state, twin_id, False)
+            _take_unreferenced(state, twin_id, False)
         twin.reuses = max(twin.reuses, block.reuses)
         if ending >= 0:
-            twin.outlook, twin.last_holder = ending, block.last_holder
+            twin.reuse_hint = ending
+            twin.last_holder = block.last_holder
         if twin.refs == 0:
-            _start_resting(state, twin_id, spare and twin.fate == SPARE)
+            _make_unreferenced(state, twin_id, spare and twin.fate == SPARE)
     if block.status != BLANK:
         table.forget(state, block_id)
     if block.pins == 0:
@@ -182,6 +161,7 @@ def _free_unusual(state: Longs, block_id: int, ending: int) -> None:
 
 @operation
 def initialise(state: Longs) -> None:
+    """Empties every queue, and makes every block free."""
     for queue in range(NUM_QUEUES):
         sentinel = block_at(state, -1 - queue)
         sentinel.older = sentinel.newer = -1 - queue
@@ -197,18 +177,21 @@ def num_available(state: Longs) -> int:
 
 @operation
 def allocate(state: Longs, out: BlockIdsOut) -> None:
-    """Fills `out`."""
-    header, count = header_of(state), len(out)
+    """Fills `out` with newly allocated blocks."""
+    header = header_of(state)
+    count = len(out)
     assert count <= header.num_free + header.num_cached, "too few blocks are available"
     num_free = min(count, header.num_free)
     header.num_free -= num_free
     header.num_cached -= count - num_free
-    taken, block_id = 0, -1
+    # First take the blocks: free ones, then victims.
+    taken = 0
+    block_id = -1
     while taken < count:
         if taken < num_free:
             block_id = queues.oldest(state, FREE_QUEUE)
         else:
-            block_id = _next_victim(state, block_id if taken > num_free else -1)
+            block_id = eviction.next_victim(state, block_id if taken > num_free else -1)
         block = block_at(state, block_id)
         prefetch_block(state, block.ahead)
         queues.unlink(state, block_id)
@@ -216,11 +199,12 @@ def allocate(state: Longs, out: BlockIdsOut) -> None:
             block.refs = 1
             out[taken] = block_id
             taken += 1
+    # Then evict the victims' hashes, with the memory that this needs fetched a few blocks ahead.
     run_start = num_free
     for index in range(num_free - _AHEAD, count):
         if index + _AHEAD < count:
             block = block_at(state, out[index + _AHEAD])
-            table.prefetch_slot(state, block.hash_low, block.hash_high)
+            table.prefetch_home(state, block.hash_low, block.hash_high)
             history.prefetch_bucket(state, block.hash_low, block.hash_high)
         if index >= num_free:
             _evict(state, out[index])
@@ -231,30 +215,41 @@ def allocate(state: Longs, out: BlockIdsOut) -> None:
 
 @operation
 def free(state: Longs, block_ids: BlockIds, ending: int) -> None:
-    """`ending` may also be `UNCHANGED` or `UNWANTED`."""
-    header, has_ended, spare = header_of(state), ending >= 0, ending == UNWANTED
+    """Drops a reference to each block. `ending` may also be `UNCHANGED` or `UNWANTED`."""
+    header = header_of(state)
+    has_ended = ending >= 0
+    spare = ending == UNWANTED
     header.tick += 1
     if has_ended:
         header.num_new_sequences += 1
         header.runs += len(block_ids)
         header.squared_runs += len(block_ids) ** 2
-    tick, run_id, run_class, run_length, num_cached = header.tick, 0, -1, 0, 0
+    tick = header.tick
+    # Neighbouring blocks of one class form a run, which the statistics count in one go.
+    run_id = 0
+    run_class = -1
+    run_length = 0
+    num_cached = 0
     for index in range(len(block_ids) - 1, -1, -1):
         block_id = _id_at(state, block_ids, index)
         block = block_at(state, block_id)
         assert block.refs > 0, "the block has no reference"
         block.refs -= 1
         if has_ended:
-            block.outlook, block.last_holder = ending, tick
+            block.reuse_hint = ending
+            block.last_holder = tick
         if block.refs:
             continue
         block.ahead = block_ids[max(index - _AHEAD, 0)]
         if block.status == WRITTEN and block.next_twin == block_id:
             _enqueue(state, block_id, spare)
-            num_cached += block.pins == 0
+            if block.pins == 0:
+                num_cached += 1
             if block.block_class != run_class:
                 eviction.count_in(state, run_id, run_length)
-                run_id, run_class, run_length = block_id, block.block_class, 0
+                run_id = block_id
+                run_class = block.block_class
+                run_length = 0
             run_length += 1
         else:
             _free_unusual(state, block_id, ending)
@@ -268,21 +263,26 @@ def touch(state: Longs, block_ids: BlockIds, reuse: bool) -> None:
         return
     # A block is shared if another sequence has ended on it since one did on the whole prefix.
     last = block_at(state, _id_at(state, block_ids, len(block_ids) - 1))
-    shows_sharing, holder = reuse and last.refs == 0, last.last_holder
-    run_id, run_length, num_cached = 0, 0, 0
+    shows_sharing = reuse and last.refs == 0
+    holder = last.last_holder
+    run_id = 0
+    run_length = 0
+    num_cached = 0
     for index in range(len(block_ids)):
         block_id = _id_at(state, block_ids, index)
         block = block_at(state, block_id)
         if block.refs == 0 and block.status == WRITTEN:
             if block.queued:
                 queues.unlink(state, block_id)
-            num_cached += block.pins == 0
+            if block.pins == 0:
+                num_cached += 1
             if not eviction.counts_alike(state, run_id, block_id):
                 eviction.count_out(state, run_id, run_length, reuse)
                 run_length = 0
-            run_id, run_length = block_id, run_length + 1
-            if block.outlook >= NUM_ENDINGS:  # What was foreseen has come.
-                block.outlook = UNFINISHED
+            run_id = block_id
+            run_length = run_length + 1
+            if block.reuse_hint >= NUM_ENDINGS:  # The use that was hinted at has come.
+                block.reuse_hint = UNFINISHED
         else:
             assert block.refs > 0 or block.pins > 0, "the block is free"
         block.refs += 1
@@ -296,23 +296,25 @@ def touch(state: Longs, block_ids: BlockIds, reuse: bool) -> None:
 
 
 @operation
-def foresee(state: Longs, block_ids: BlockIds, outlook: int) -> None:
+def foresee(state: Longs, block_ids: BlockIds, reuse_hint: int) -> None:
     if not header_of(state).adaptive:
         return
     header_of(state).tick += 1
     for index in range(len(block_ids) - 1, -1, -1):
         block_id = _id_at(state, block_ids, index)
         block = block_at(state, block_id)
-        if block.refs == 0 and block.status == WRITTEN and block.outlook != AWAITED:
-            _stop_resting(state, block_id, True)
-            block.outlook = outlook
-            _start_resting(state, block_id, False)
+        if block.refs == 0 and block.status == WRITTEN and block.reuse_hint != AWAITED:
+            _take_unreferenced(state, block_id, True)
+            block.reuse_hint = reuse_hint
+            _make_unreferenced(state, block_id, False)
 
 
 @operation
 def note_seen(state: Longs, hashes: Hashes) -> None:
     header = header_of(state)
-    for index in range(len(hashes) * header.adaptive):
+    if not header.adaptive:
+        return
+    for index in range(len(hashes)):
         low, high = _hash(hashes, index)
         if not history.recall(state, low, high, False) and table.probe(state, low, high)[1] < 0:
             dropped = history.remember(state, low, high, history.FOREIGN, 0, header.epoch)
@@ -321,12 +323,14 @@ def note_seen(state: Longs, hashes: Hashes) -> None:
 
 @operation
 def lookup(state: Longs, hashes: Hashes, out: BlockIdsOut) -> int:
-    """Writes at most `len(out)` blocks, and returns their number."""
+    """Writes the blocks of the longest prefix held to `out`, and returns their number."""
     count = min(len(hashes), len(out))
-    start, stop = 0, min(count, 1)  # Many prompts miss at once.
+    start = 0
+    stop = min(count, 1)  # Many prompts miss at once.
     while start < count:
+        # Three passes over a run, so that its cache misses overlap: buckets, blocks, answers.
         for index in range(start, stop):
-            table.prefetch_slot(state, *_hash(hashes, index))
+            table.prefetch_home(state, *_hash(hashes, index))
         for index in range(start, stop):
             table.prefetch_holder(state, *_hash(hashes, index))
         for index in range(start, stop):
@@ -334,7 +338,8 @@ def lookup(state: Longs, hashes: Hashes, out: BlockIdsOut) -> int:
             if block_id < 0:
                 return index
             out[index] = block_id
-        start, stop = stop, min(count, stop + _LOOKUP_RUN)
+        start = stop
+        stop = min(count, stop + _LOOKUP_RUN)
     return count
 
 
@@ -347,11 +352,12 @@ def find(state: Longs, hashes: Hashes, out: BlockIdsOut) -> None:
 
 @operation
 def register(state: Longs, block_ids: BlockIds, hashes: Hashes, written: bool) -> None:
-    header, count = header_of(state), len(block_ids)
+    header = header_of(state)
+    count = len(block_ids)
     assert len(hashes) == count, "each block needs one hash"
     for index in range(-_AHEAD, count):
         if index + _AHEAD < count:
-            table.prefetch_slot(state, *_hash(hashes, index + _AHEAD))
+            table.prefetch_home(state, *_hash(hashes, index + _AHEAD))
             history.prefetch_bucket(state, *_hash(hashes, index + _AHEAD))
         if index < 0:
             continue
@@ -359,37 +365,38 @@ def register(state: Longs, block_ids: BlockIds, hashes: Hashes, written: bool) -
         block = block_at(state, block_id)
         assert block.refs > 0 and block.status == BLANK, "the block is not held, or has a hash"
         low, high = _hash(hashes, index)
-        twin_id = table.promise(state, block_id, low, high)
+        twin_id = table.set_pending(state, block_id, low, high)
         block.reuses = block.sharing = block.last_holder = 0
-        block.outlook = UNFINISHED
+        block.reuse_hint = UNFINISHED
+        # A hash that is cached already, or was once, has come again. That counts as a reuse.
         if twin_id >= 0:
             twin = block_at(state, twin_id)
             block.reuses = _one_more(twin.reuses)
             if twin.refs == 0:
-                _stop_resting(state, twin_id, True)
+                _take_unreferenced(state, twin_id, True)
                 twin.reuses = block.reuses
-                _start_resting(state, twin_id, twin.fate == SPARE)
+                _make_unreferenced(state, twin_id, twin.fate == SPARE)
         else:
             entry = history.recall(state, low, high, True)
             if entry:
                 _close_entry(state, entry, True)
                 block.reuses = _one_more(history.reuses_of(entry))
         if written:
-            table.keep_promise(state, block_id)
+            table.set_written(state, block_id)
     header.num_new_blocks += count
 
 
 @operation
 def mark_written(state: Longs, block_ids: BlockIds) -> None:
     for index in range(len(block_ids)):
-        if block_at(state, _id_at(state, block_ids, index)).status == PROMISED:
-            table.keep_promise(state, block_ids[index])
+        if block_at(state, _id_at(state, block_ids, index)).status == PENDING:
+            table.set_written(state, block_ids[index])
 
 
 @operation
 def withdraw(state: Longs, block_ids: BlockIds) -> None:
     for index in range(len(block_ids)):
-        if block_at(state, _id_at(state, block_ids, index)).status == PROMISED:
+        if block_at(state, _id_at(state, block_ids, index)).status == PENDING:
             table.forget(state, block_ids[index])
 
 
@@ -399,7 +406,8 @@ def pin(state: Longs, block_ids: BlockIds) -> None:
         block_id = _id_at(state, block_ids, index)
         block = block_at(state, block_id)
         assert block.refs or block.pins or block.status == WRITTEN, "the block is free"
-        header_of(state).num_cached -= _is_cached(state, block_id)
+        if _is_cached(state, block_id):
+            header_of(state).num_cached -= 1
         block.pins += 1
 
 
@@ -420,16 +428,17 @@ def unpin(state: Longs, block_ids: BlockIds) -> None:
 
 @operation
 def nominate(state: Longs, horizon: int, out: BlockIdsOut) -> int:
-    """Writes blocks in the order of eviction, and returns their number."""
+    """Writes blocks to `out` in the order of eviction, and returns their number."""
     # A sentinel's `next_twin` is otherwise unused: it is the cursor of its queue.
     for queue in range(NUM_CLASSES):
         block_at(state, -1 - queue).next_twin = queues.oldest(state, queue)
-    count, victim = 0, -1
+    count = 0
+    victim = -1
     for _ in range(horizon - header_of(state).num_free - header_of(state).num_spare):
-        if victim >= 0 and _ranks_alike(state, victim, block_at(state, victim).newer):
+        if victim >= 0 and eviction.ranks_alike(state, victim, block_at(state, victim).newer):
             victim = block_at(state, victim).newer
         else:
-            victim = _least_worth(state, True)
+            victim = eviction.least_worth(state, True)
         if victim < 0 or count == len(out):
             break
         block = block_at(state, victim)
@@ -453,7 +462,8 @@ def count_written(state: Longs, block_ids: BlockIds) -> int:
 def count_idle(state: Longs, block_ids: BlockIds) -> int:
     count = 0
     for index in range(len(block_ids)):
-        count += _is_cached(state, _id_at(state, block_ids, index))
+        if _is_cached(state, _id_at(state, block_ids, index)):
+            count += 1
     return count
 
 
@@ -471,7 +481,9 @@ def count_evicted(state: Longs, hashes: Hashes) -> int:
 
 @operation
 def list_written(state: Longs, out: HashesOut) -> int:
-    header, count = header_of(state), 0
+    """Writes each written hash to `out` once, and returns their number."""
+    header = header_of(state)
+    count = 0
     assert len(out) >= header.num_blocks
     for block_id in range(header.num_blocks):
         block = block_at(state, block_id)
@@ -479,7 +491,8 @@ def list_written(state: Longs, out: HashesOut) -> int:
             block.next_twin == block_id
             or table.probe(state, block.hash_low, block.hash_high)[1] == block_id
         ):
-            out[count, 0], out[count, 1] = block.hash_low, block.hash_high
+            out[count, 0] = block.hash_low
+            out[count, 1] = block.hash_high
             count += 1
     return count
 
@@ -493,7 +506,7 @@ def reset(state: Longs) -> None:
             continue
         table.forget(state, block_id)
         if block.refs == 0:
-            _stop_resting(state, block_id, False)
+            _take_unreferenced(state, block_id, False)
             if block.pins == 0:
                 _make_free(state, block_id)
     for word in range(header.history_at, header.events_at):

@@ -1,4 +1,4 @@
-"""Who holds each KV block, which prefix it stores, and which block goes next."""
+"""The block pool: who holds each KV block, which prefix it stores, and which goes next."""
 
 from collections.abc import Sequence
 
@@ -11,17 +11,21 @@ from warmfleet.cache.outlooks import NUM_WORTH_LEVELS, UNCHANGED, UNWANTED
 from warmfleet.core.arrays import BlockIds, Hashes
 from warmfleet.core.options import Eviction
 
-_NO_BLOCKS: BlockIds = np.empty(0, np.int32)
+NO_BLOCKS: BlockIds = np.empty(0, np.int32)
 
 
 class BlockPool:
-    """Blocks `0 .. num_blocks - 1`. One thread changes a pool, and no call waits or scans.
+    """Allocates blocks `0 .. num_blocks - 1`, and is the prefix cache over them.
 
     A block is *running* while it has a reference or a pin, *cached* while it has only a hash, and
-    otherwise *free*. Its hash is first promised, then written; lookups find both kinds.
+    otherwise *free*. A registered block is *pending* until its step has run, and then *written*.
+    Lookups find both kinds, so requests of one batch share a prefix. A prompt's blocks go through
+    `allocate`, `register`, `mark_written` and `free`; a later prompt gets them with `lookup` and
+    `touch`.
 
-    Block ids are int32 arrays in prefix order. Compiled callers pass `state` to the functions of
-    `warmfleet.cache.ops`, which have the names of these methods. Misuse is an `AssertionError`.
+    One thread changes a pool, and no call waits or scans. Block ids are int32 arrays in prefix
+    order. Compiled callers pass `state` to the functions of `warmfleet.cache.ops`, which have the
+    names of these methods. Misuse is an `AssertionError`.
     """
 
     def __init__(
@@ -57,15 +61,15 @@ class BlockPool:
     def free(self, block_ids: BlockIds, spare: bool = False, ending: int = UNCHANGED) -> None:
         """Drops a reference to each block, last first, so that a prefix outlives its tail.
 
-        A written block stays cached, unless another written block has its hash. A promise ends
-        with its block's last reference. A `spare` block is evicted first, and never nominated.
-        A sequence that frees its blocks says how it ended, by one of `outlooks`.
+        A written block stays cached, unless another written block has its hash. A pending block
+        loses its hash with its last reference. A `spare` block is evicted first, and never
+        nominated. A sequence that frees its blocks gives the reuse hint that says how it ended.
         """
         ops.free(self.state, block_ids, UNWANTED if spare else ending)
 
-    def foresee(self, block_ids: BlockIds, outlook: int) -> None:
+    def foresee(self, block_ids: BlockIds, reuse_hint: int) -> None:
         """Tells eviction that a prefix is `AWAITED`, or has been `LENT`. Skips blocks in use."""
-        ops.foresee(self.state, block_ids, outlook)
+        ops.foresee(self.state, block_ids, reuse_hint)
 
     def note_seen(self, hashes: Hashes) -> None:
         """Tells eviction that another worker has cached these, so that storing them is a reuse."""
@@ -79,34 +83,35 @@ class BlockPool:
         ops.touch(self.state, block_ids, reuse)
 
     def lookup(self, hashes: Hashes) -> BlockIds:
-        """The blocks of the longest prefix held, written ones preferred. Changes nothing."""
+        """Returns the blocks of the longest prefix held, preferring written ones."""
         count = ops.lookup(self.state, hashes, self._found)
-        return self._found[:count].copy() if count else _NO_BLOCKS
+        return self._found[:count].copy() if count else NO_BLOCKS
 
     def find(self, hashes: Hashes) -> BlockIds:
-        """The block of each hash, or -1. Unlike `lookup` it goes on after a miss."""
+        """Returns the block of each hash, or -1. Unlike `lookup`, it goes on after a miss."""
         block_ids = np.empty(len(hashes), np.int32)
         ops.find(self.state, hashes, block_ids)
         return block_ids
 
     def find_written(self, hashes: Hashes) -> BlockIds:
+        """Returns the written block of each hash, or -1."""
         block_ids = self.find(hashes)
         block_ids[self._views.blocks["status"][block_ids] != layout.WRITTEN] = -1
         return block_ids
 
     def register(self, block_ids: BlockIds, hashes: Hashes, written: bool = False) -> None:
-        """Promises that these referenced blocks, which have no hash yet, will hold `hashes`.
+        """Puts referenced blocks that have no hash yet into the prefix cache, as pending.
 
-        `written=True` is `mark_written` in the same call.
+        `written=True` does `mark_written` in the same call.
         """
         ops.register(self.state, block_ids, hashes, written)
 
     def mark_written(self, block_ids: BlockIds) -> None:
-        """Keeps the promises of these blocks, and skips those that have none."""
+        """Marks the pending ones of these blocks as written, and skips the others."""
         ops.mark_written(self.state, block_ids)
 
     def withdraw(self, block_ids: BlockIds) -> None:
-        """Takes the hash from each block that is only promised, and skips the others.
+        """Takes the hash from each block that is only pending, and skips the others.
 
         References stay. Sequences that share such a block go back to `count_written` blocks.
         """
@@ -117,37 +122,43 @@ class BlockPool:
         ops.pin(self.state, block_ids)
 
     def unpin(self, block_ids: BlockIds) -> None:
+        """Ends a `pin`."""
         ops.unpin(self.state, block_ids)
 
     def nominate(self, horizon: int, limit: int) -> BlockIds:
-        """At most `limit` blocks whose hashes `allocate(horizon)` would lose, first to go last.
+        """Returns at most `limit` blocks whose hashes `allocate(horizon)` would lose, to be
+        offloaded.
 
-        A block is nominated once, until it is used again. The order of eviction does not change.
+        The first to be evicted comes last. A block is nominated once, until it is used again. The
+        order of eviction does not change.
         """
         count = ops.nominate(self.state, horizon, self._found[:limit])
-        return self._found[:count][::-1].copy() if count else _NO_BLOCKS
+        return self._found[:count][::-1].copy() if count else NO_BLOCKS
 
     def count_written(self, block_ids: BlockIds) -> int:
-        """How many leading blocks have a written hash."""
+        """Counts the leading blocks that are written."""
         return ops.count_written(self.state, block_ids)
 
     def count_idle(self, block_ids: BlockIds) -> int:
-        """How many of these are cached: touching or pinning them lowers `num_available` so much."""
+        """Counts the cached ones of these, which stop being available if touched or pinned."""
         return ops.count_idle(self.state, block_ids)
 
     def count_evicted(self, hashes: Hashes) -> int:
-        """How many leading hashes were cached once, as far as the history remembers.
+        """Counts the leading hashes that were cached once, as far as the history remembers.
 
         Pass what follows the longest prefix held, before it is registered again.
         """
         return ops.count_evicted(self.state, hashes)
 
     def hashes_of(self, block_ids: BlockIds) -> Hashes:
-        """The hashes of blocks that have one."""
+        """Returns the hashes of registered blocks."""
         return self._views.hashes[block_ids]
 
     def drain_events(self) -> CacheEvents | None:
-        """The events since the last call, or None if too many piled up: send a `snapshot` then."""
+        """Returns the events since the last call, or None if too many piled up and were lost.
+
+        The caller then sends a `snapshot`.
+        """
         count = int(self._header["num_events"])
         if not count:
             return NO_EVENTS
@@ -158,7 +169,7 @@ class BlockPool:
         return CacheEvents(views.event_hashes[:count].copy(), views.event_kinds[:count].copy())
 
     def snapshot(self) -> CacheEvents:
-        """A stored event for each written hash. It includes the effect of undrained events."""
+        """Returns a stored event for each written hash, the effect of undrained events included."""
         hashes = np.empty((self.num_blocks, 2), np.uint64)
         count = ops.list_written(self.state, hashes)
         return CacheEvents.of(hashes[:count], 2 * int(self._header["tier"]))
@@ -186,7 +197,8 @@ class BlockPool:
 
     @property
     def blocks_by_worth(self) -> tuple[int, ...]:
-        """Item `i` counts the cached blocks that promise about `2 ** -i` hits a second.
+        """Item `i` counts the cached blocks that are expected to give about `2 ** -i` hits a
+        second.
 
         The others are worth less. Under `lru`, and before anything is learned, that is all of them.
         """
@@ -209,12 +221,12 @@ class BlockPool:
 
     @property
     def history_bytes(self) -> int:
-        """Of all that eviction remembers: evicted hashes, and the header's statistics."""
+        """The size of all that eviction remembers: evicted hashes, and the header's statistics."""
         return int(self._views.history.nbytes + layout.HEADER.itemsize)
 
     @property
     def bookkeeping_bytes(self) -> int:
-        """All memory of this pool but for the history."""
+        """The size of all of this pool's memory, but for the history."""
         return self.state.nbytes + self._found.nbytes - self.history_bytes
 
     def check_invariants(self) -> None:

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from support.pools import hit_rate, outlooks_of, prefix, serve
+from support.pools import hit_rate, prefix, reuse_hints_of, serve
 from warmfleet.cache.layout import MIN_HISTORY, Views
 from warmfleet.cache.outlooks import (
     AWAITED,
@@ -114,19 +114,19 @@ def test_the_end_of_one_conversation_says_nothing_of_a_prefix_that_others_share(
     pool, system = BlockPool(100), prefix(0, 4)
     for user, length, ending in (1, 2, END_TURN), (2, 2, END_TURN), (1, 3, END_TURN):
         serve(pool, np.concatenate([system, prefix(user, length)]), ending)
-    assert outlooks_of(pool, system) == {SHARED}
-    assert outlooks_of(pool, prefix(1, 3)) == {END_TURN}
+    assert reuse_hints_of(pool, system) == {SHARED}
+    assert reuse_hints_of(pool, prefix(1, 3)) == {END_TURN}
 
 
-@pytest.mark.parametrize("outlook", [AWAITED, LENT])
-def test_what_was_foreseen_of_a_block_ends_with_its_next_use(outlook):
+@pytest.mark.parametrize("reuse_hint", [AWAITED, LENT])
+def test_what_was_foreseen_of_a_block_ends_with_its_next_use(reuse_hint):
     pool = BlockPool(4)
     serve(pool, prefix(1, 4), TOOL_USE)
-    pool.foresee(block_ids := pool.lookup(prefix(1, 4)), outlook)
-    assert outlooks_of(pool, prefix(1, 4)) == {outlook}
+    pool.foresee(block_ids := pool.lookup(prefix(1, 4)), reuse_hint)
+    assert reuse_hints_of(pool, prefix(1, 4)) == {reuse_hint}
     pool.touch(block_ids)
     pool.free(block_ids)  # as a window or a state is freed, with no ending
-    assert outlooks_of(pool, prefix(1, 4)) == {UNFINISHED}
+    assert reuse_hints_of(pool, prefix(1, 4)) == {UNFINISHED}
 
 
 def test_blocks_lose_worth_as_their_time_to_come_back_passes():

@@ -18,7 +18,7 @@ def test_blocks_about_to_be_evicted_are_pinned_until_they_are_copied(device):
     host = HostTier(device, 8)
     offload = host.begin_offload(4)
     assert keys(device.hashes_of(offload.block_ids)) == keys(prefix(1, 4))
-    assert (device.num_available, host.pool.count_written(offload.slots)) == (4, 0)
+    assert (device.num_available, host.pool.count_written(offload.host_blocks)) == (4, 0)
     host.end_offload(offload, copied=True)
     events = host.pool.drain_events()
     assert (keys(events.hashes), set(events.kinds)) == (keys(prefix(1, 4)), {HOST_STORED})
@@ -44,5 +44,5 @@ def test_what_the_host_already_has_is_not_copied_again(device):
 
 def test_no_more_is_reserved_than_the_host_holds(device):
     host = HostTier(device, 3)
-    assert len(host.begin_offload(8).slots) == 3
+    assert len(host.begin_offload(8).host_blocks) == 3
     assert host.begin_offload(8) is None

@@ -46,7 +46,7 @@ def test_a_hash_is_still_a_hit_when_one_of_its_two_blocks_is_evicted():
     assert len(pool.drain_events()) == 0
 
 
-def test_a_promised_block_is_shared_at_once_and_announced_when_written():
+def test_a_pending_block_is_shared_at_once_and_announced_when_written():
     pool = BlockPool(4)
     block_ids = pool.allocate(2)
     pool.register(block_ids, prefix(1, 2))

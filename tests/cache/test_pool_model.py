@@ -98,9 +98,9 @@ class PoolMachine(RuleBasedStateMachine):
     def note_seen(self, chain):
         self.pool.note_seen(chain)
 
-    @rule(chain=chains, outlook=st.sampled_from([AWAITED, LENT]))
-    def foresee(self, chain, outlook):
-        self.pool.foresee(self.pool.lookup(chain), outlook)
+    @rule(chain=chains, reuse_hint=st.sampled_from([AWAITED, LENT]))
+    def foresee(self, chain, reuse_hint):
+        self.pool.foresee(self.pool.lookup(chain), reuse_hint)
 
     @rule(number=st.integers(0, 9), ending=st.integers(UNWANTED, NUM_ENDINGS - 1))
     def finish(self, number, ending):

@@ -11,7 +11,13 @@ from support.fake_runner import FakeRunner, expected_tokens
 from warmfleet.cache.events import digest_of
 from warmfleet.cache.hashing import chain_root, hash_blocks
 from warmfleet.core.options import EngineOptions
-from warmfleet.core.spec import FULL_ONLY
+from warmfleet.core.spec import (
+    FULL_ONLY,
+    CacheGroups,
+    FullAttentionGroup,
+    RecurrentGroup,
+    WindowGroup,
+)
 from warmfleet.wire.generation import Choice, Priority, Sampling, Submission
 from warmfleet.wire.placement import CacheHint
 from warmfleet.workers.engine.engine import Engine
@@ -21,6 +27,18 @@ from warmfleet.workers.kv.transfers import Pull
 from warmfleet.workers.scheduler.drafter import GUESSED_TOKENS, Guesses
 
 _keys = itertools.count(1)
+
+
+def with_window(window, width):
+    return CacheGroups.of(FullAttentionGroup(), WindowGroup(window, width))
+
+
+def only_window(window, width):
+    return CacheGroups.of(WindowGroup(window, width))
+
+
+def with_state(width):
+    return CacheGroups.of(FullAttentionGroup(), RecurrentGroup(width))
 
 
 def tokens(count, seed=0):
@@ -92,14 +110,14 @@ class Oracle:
         self.texts = []  # prompts with their answers
         self._wrong, self._rng = wrong, np.random.default_rng(seed)
 
-    def guess(self, tokens, slots, lengths):
-        token_ids = np.zeros((len(slots), GUESSED_TOKENS), np.int32)
-        for row, slot, length in zip(token_ids, slots, lengths, strict=True):
-            known = tokens[slot, :length].tolist()
+    def guess(self, tokens, rows, lengths):
+        token_ids = np.zeros((len(rows), GUESSED_TOKENS), np.int32)
+        for guessed, row, length in zip(token_ids, rows, lengths, strict=True):
+            known = tokens[row, :length].tolist()
             rest = next((text[length:] for text in self.texts if text[:length] == known), [])
-            row[: len(rest)] = rest[:GUESSED_TOKENS]
+            guessed[: len(rest)] = rest[:GUESSED_TOKENS]
         token_ids[self._rng.random(token_ids.shape) < self._wrong] = 20
-        is_offered = np.arange(GUESSED_TOKENS) < self._rng.integers(0, 24, (len(slots), 1))
+        is_offered = np.arange(GUESSED_TOKENS) < self._rng.integers(0, 24, (len(rows), 1))
         return Guesses(token_ids, is_offered.astype(np.float32))
 
     def begin(self, *arguments):
@@ -117,12 +135,12 @@ class ManualMover:
         self.jobs = []
         self.num_aborts = 0
 
-    def offload(self, block_ids, host_slots):
-        return self._queue(lambda: self.store.offload(block_ids, host_slots))
+    def offload(self, block_ids, host_blocks):
+        return self._queue(lambda: self.store.offload(block_ids, host_blocks))
 
-    def restore(self, host_slots, block_ids):
+    def restore(self, host_blocks, block_ids):
         self._scribble(block_ids)
-        return self._queue(lambda: self.store.restore(host_slots, block_ids))
+        return self._queue(lambda: self.store.restore(host_blocks, block_ids))
 
     def pull(self, source, hashes, block_ids):
         def copy():

@@ -197,50 +197,50 @@ class FakeRunner:
         self.unfinished.append(_LateLaunch(self, plan, earlier))
         return self.unfinished[-1]
 
-    def load_adapter(self, slot, adapter):
-        self._adapters[slot] = adapter.digest
+    def load_adapter(self, lora_slot, adapter):
+        self._adapters[lora_slot] = adapter.digest
 
     def scribble(self, plan, value):
-        for each in self._lanes(plan):
+        for each in self._columns(plan):
             self._kv.reshape(-1, 2)[each.kv_slots] = value
         if plan.states:
             self._kv[plan.states.targets] = value
 
-    def _lanes(self, plan):
+    def _columns(self, plan):
         """The plan of each kind of attention, with the full one first."""
         groups, size = self.info.spec.groups, self.info.spec.block_size
-        windows = range(groups.num_lanes if groups.window else 0)
-        return [plan] * groups.has_full + [plan.for_lane(lane, size) for lane in windows]
+        windows = range(groups.tail_width if groups.window else 0)
+        return [plan] * groups.has_full + [plan.for_column(column, size) for column in windows]
 
     def _run(self, plan):
         self._check_plan(plan)
-        flat, lanes = self._kv.reshape(-1, 2), self._lanes(plan)
+        flat, columns = self._kv.reshape(-1, 2), self._columns(plan)
         for source, target in plan.block_copies:
             self._kv[target] = self._kv[source]
         before = plan.states and self._kv[plan.states.sources]
         self.scribble(plan, 0)  # what a step that fails leaves behind
         if self.before_run is not None:
             self.before_run(plan)
-        for number, each in enumerate(lanes):
+        for number, each in enumerate(columns):
             flat[each.kv_slots, 0] = plan.token_ids + 2**20 * number
         # The second "layer": any token of the step can be read now, but no state yet.
         states = []
         for i, rows in enumerate(map(slice, plan.query_starts, plan.query_starts[1:])):
             adapter = "" if plan.adapters is None else self._adapters[plan.adapters[i]]
             if adapter is None:
-                raise BadRead(f"sequence {i} has a slot with no adapter")
-            states.append(self._states(lanes[0], i, plan.positions[rows.start], adapter))
-            for each in lanes:
+                raise BadRead(f"sequence {i} has a LoRA slot with no adapter")
+            states.append(self._states(columns[0], i, plan.positions[rows.start], adapter))
+            for each in columns:
                 flat[each.kv_slots[rows], 1] = states[i][rows.start - rows.stop :]
         for i, expected in enumerate(states):
             count, window = plan.query_starts[i + 1] - plan.query_starts[i], self._window
-            for number, each in enumerate(lanes):
+            for number, each in enumerate(columns):
                 seen = expected if each is plan else expected[1 - window - count :]
                 stored = self._stored(each, i)[-len(seen) :]
                 if len(stored) < len(seen) or (stored[:, 1] != seen).any():
                     raise BadRead(f"sequence {i} read a position that is unwritten or another's")
                 if (stored[:, 0] >> 20 != number).any():
-                    raise BadRead(f"sequence {i} read another lane")
+                    raise BadRead(f"sequence {i} read another column")
             if plan.states:
                 numbers = np.arange(plan.states.targets.shape[1], dtype=np.uint64)
                 if len(expected) > count and (expected[-count - 1] ^ numbers != before[i].T).any():
@@ -267,7 +267,7 @@ class FakeRunner:
             and len(
                 set(
                     written := np.concatenate(
-                        [each.kv_slots for each in self._lanes(plan)]
+                        [each.kv_slots for each in self._columns(plan)]
                     ).tolist()
                 )
             )

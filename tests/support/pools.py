@@ -3,7 +3,7 @@
 import numpy as np
 
 from warmfleet.cache.layout import NUM_COUNTS, Views
-from warmfleet.cache.outlooks import NUM_ENDINGS, NUM_OUTLOOKS, UNFINISHED
+from warmfleet.cache.outlooks import NUM_ENDINGS, NUM_REUSE_HINTS, UNFINISHED
 from warmfleet.simulator.trace import chain
 
 
@@ -35,12 +35,12 @@ def hit_rate(pool, prompts, gap_s=1.0):
     return num_reused / sum(map(len, prompts))
 
 
-def outlooks_of(pool, hashes):
+def reuse_hints_of(pool, hashes):
     """What eviction takes these cached blocks for."""
-    outlook_of = [*sorted(NUM_COUNTS * [*range(NUM_ENDINGS)]), *range(NUM_ENDINGS, NUM_OUTLOOKS)]
+    hint_of = [*sorted(NUM_COUNTS * [*range(NUM_ENDINGS)]), *range(NUM_ENDINGS, NUM_REUSE_HINTS)]
     block_ids = pool.find(hashes)
     assert (block_ids >= 0).all()
-    return {outlook_of[each] for each in Views.of(pool.state).blocks["block_class"][block_ids]}
+    return {hint_of[each] for each in Views.of(pool.state).blocks["block_class"][block_ids]}
 
 
 def keys(hashes):
@@ -48,16 +48,16 @@ def keys(hashes):
 
 
 def mean_probes(state):
-    """Slots of the hash table that a lookup reads: for a hash that is held, and one that is not."""
+    """Buckets of the table that a lookup reads: for a hash that is held, and one that is not."""
     table = Views.of(state).table
     used, empty = np.flatnonzero(table), np.flatnonzero(table == 0)
     homes = ((table[used] >> 32) * np.uint64(len(table)) >> 32).astype(np.int64)
-    slots = np.arange(len(table))
-    next_empty = np.append(empty, empty[0] + len(table))[np.searchsorted(empty, slots)]
-    return 1 + ((used - homes) % len(table)).mean(), 1 + (next_empty - slots).mean()
+    buckets = np.arange(len(table))
+    next_empty = np.append(empty, empty[0] + len(table))[np.searchsorted(empty, buckets)]
+    return 1 + ((used - homes) % len(table)).mean(), 1 + (next_empty - buckets).mean()
 
 
 def records_changed(before, after):
-    """Blocks, with their queue links, and table slots that differ between two states."""
+    """Blocks, with their queue links, and table buckets that differ between two states."""
     old, new = Views.of(before), Views.of(after)
     return int((old.blocks != new.blocks).sum() + (old.table != new.table).sum())

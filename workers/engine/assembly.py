@@ -16,8 +16,9 @@ def assemble_engine(
     checkpoint: Checkpoint | None,
     disk: Disk | None,
 ) -> Engine:
-    """Around the store's runner. Without a checkpoint's tokenizer it refuses grammars."""
-    runner, grammars = store.runner, None
+    """Builds an engine around the store's runner. Without a checkpoint it refuses grammars."""
+    runner = store.runner
+    grammars = None
     if checkpoint is not None:
         grammars = Grammars(checkpoint.folder, runner.info.vocab_size, checkpoint.eos_token_ids)
     return Engine(runner, options, mover, store.num_host_slots, grammars=grammars, disk=disk)

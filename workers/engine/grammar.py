@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -35,24 +36,37 @@ _SPECIAL = b"\xff"  # starts a token that llguidance never takes for text
 _log = logging.getLogger(__name__)
 
 
+class _Allowed(NamedTuple):
+    """What a grammar allows after some text."""
+
+    mask: Ints
+    may_end: bool
+
+
 @dataclass(slots=True)
 class _Shared:
-    """By the choices of one submission."""
+    """What the choices of one submission share: its stop tokens, and its budget of time."""
 
     stop_token_ids: tuple[int, ...]  # the gateway's, which may be more than the checkpoint's
     vocab_size: int
     mask_s: float  # the limit for each
     saved_s: float = _MAX_SAVED_S
 
-    def with_ends(self, mask: Ints, may_end: bool) -> Ints:
-        if may_end:
-            mask, ends = mask.copy(), np.array(self.stop_token_ids, np.int32)
-            np.bitwise_or.at(mask, ends // 32, 1 << ends % 32)
+    def with_ends(self, allowed: _Allowed) -> Ints:
+        """Returns the mask, with the stop tokens added if the text may end here."""
+        if not allowed.may_end:
+            return allowed.mask
+        mask = allowed.mask.copy()
+        ends = np.array(self.stop_token_ids, np.int32)
+        np.bitwise_or.at(mask, ends // 32, 1 << (ends % 32))
         return mask
 
 
 class GrammarState:
-    """Each mask is worked out with the token before it, so that planning a step cannot fail."""
+    """Constrains one choice to a grammar.
+
+    Each mask is worked out with the token before it, so that planning a step cannot fail.
+    """
 
     def __init__(self, matcher: LLMatcher, mask: Ints, shared: _Shared) -> None:
         self.mask = mask
@@ -69,28 +83,29 @@ class GrammarState:
             limit = f"{shared.mask_s * 1000:.1f} ms a token, the limit"
             raise InvalidRequestError(FIELD, f"takes more than {limit}; simplify it, or lower n.")
         began_s = time.thread_time()
-        if not self._owns_matcher:
-            self._matcher, self._owns_matcher = self._matcher.deep_copy(), True
+        if not self._owns_matcher:  # Until its first token, it shares one with other choices.
+            self._matcher = self._matcher.deep_copy()
+            self._owns_matcher = True
         self._matcher.consume_token(token_id)
-        self.mask = shared.with_ends(*_mask_of(self._matcher, shared.vocab_size))
+        self.mask = shared.with_ends(_mask_of(self._matcher, shared.vocab_size))
         self.cost_s = time.thread_time() - began_s
         shared.saved_s = min(shared.saved_s + shared.mask_s - self.cost_s, _MAX_SAVED_S)
         return self._matcher.is_stopped()
 
     def copy(self) -> "GrammarState":
-        """What the copy spends is not held against the request."""
+        """Returns a copy for a draft. The time that it spends is not held against the request."""
         return GrammarState(self._matcher, self.mask, dataclasses.replace(self._shared))
 
 
-def _mask_of(matcher: LLMatcher, vocab_size: int) -> tuple[Ints, bool]:
-    """With whether the text may end here."""
+def _mask_of(matcher: LLMatcher, vocab_size: int) -> _Allowed:
+    """Returns what a matcher allows next, or raises `InvalidRequestError` if it is stuck."""
     num_words = -(-vocab_size // 32)  # llguidance's masks can be a word longer
     mask = np.frombuffer(matcher.compute_bitmask(), np.int32, num_words)
     if matcher.is_error():
         # The lines after the first quote the text so far.
         reason = matcher.get_error().partition("\n")[0]
         raise InvalidRequestError(FIELD, f"cannot be followed: {reason[:300]}")
-    return mask, matcher.is_accepting()
+    return _Allowed(mask, matcher.is_accepting())
 
 
 class _Vocabulary:
@@ -103,7 +118,8 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, source: str, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
-        self._inner = inner = LLTokenizer(source, slices=[])
+        inner = LLTokenizer(source, slices=[])
+        self._inner = inner
         self.eos_token_id = eos_token_ids[0] if eos_token_ids else inner.eos_token
         added = json.loads(source).get("added_tokens", ())
         plain = {token["id"] for token in added if not token["special"]} - {*eos_token_ids}
@@ -137,7 +153,7 @@ class Grammars:
         return LLTokenizer(vocabulary, eos_token=self._eos_token_ids or None)
 
     def compile(self, submission: Submission) -> Mapping[int, TokenConstraint]:
-        """Each choice's state, after what it has generated. It can take a second or two."""
+        """Returns each choice's constraint, after what it has generated. It can take seconds."""
         sampling = submission.sampling
         states = {} if sampling.grammar is None else self._states(submission)
         if not sampling.has_token_rules:
@@ -151,20 +167,21 @@ class Grammars:
         }
 
     def _states(self, submission: Submission) -> dict[int, GrammarState]:
-        start, start_mask = self._compiled(submission.sampling.grammar)
+        start, at_start = self._compiled(submission.sampling.grammar)
         mask_s = _TOKEN_S * self._vocab_size + _STEP_S / len(submission.choices)
         shared = _Shared(submission.sampling.stop_token_ids, self._vocab_size, mask_s)
         states = {}
         for choice in submission.choices:
-            matcher, mask = start, start_mask
+            matcher = start
+            allowed = at_start
             if choice.generated:
                 matcher = start.deep_copy()
                 matcher.consume_tokens(list(choice.generated))
-                mask = _mask_of(matcher, self._vocab_size)
-            states[choice.index] = GrammarState(matcher, shared.with_ends(*mask), shared)
+                allowed = _mask_of(matcher, self._vocab_size)
+            states[choice.index] = GrammarState(matcher, shared.with_ends(allowed), shared)
         return states
 
-    def _compile(self, grammar: str) -> tuple[LLMatcher, tuple[Ints, bool]]:
+    def _compile(self, grammar: str) -> tuple[LLMatcher, _Allowed]:
         with self._loading:
             tokenizer = self._tokenizer
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
@@ -173,13 +190,17 @@ class Grammars:
 
 @dataclass(slots=True)
 class PendingGrammar:
+    """A submission that waits for its grammar to be compiled."""
+
     submission: Submission
     arrived_s: float
     constraints: Future[Mapping[int, TokenConstraint]]
     thread: ThreadPoolExecutor  # which ends with the last submission that holds it
 
     def failure(self) -> Failure | None:
-        error, key = self.constraints.exception(), self.submission.key
+        """Returns why the finished compilation failed, or None if it did not."""
+        error = self.constraints.exception()
+        key = self.submission.key
         if error is None:
             return None
         if isinstance(error, InvalidRequestError):
@@ -189,39 +210,50 @@ class PendingGrammar:
 
 
 class GrammarQueue:
-    """Each grammar has a thread: it is compiled once, and a slow one holds up no other."""
+    """Holds submissions back while their grammars compile.
+
+    Each grammar has a thread, so it is compiled once, and a slow one holds up no other.
+    """
 
     def __init__(self, grammars: Grammars | None, wake: Callable[[], None]) -> None:
         self._grammars = grammars
         self._wake = wake
         self._threads: WeakValueDictionary[str | None, ThreadPoolExecutor] = WeakValueDictionary()
-        self.pending: dict[RequestKey, PendingGrammar] = {}
+        self._pending: dict[RequestKey, PendingGrammar] = {}
+
+    def submissions(self) -> list[Submission]:
+        """Returns the submissions whose grammars are being compiled."""
+        return [each.submission for each in self._pending.values()]
 
     def begin(self, submission: Submission, now_s: float) -> None:
+        """Starts to compile a submission's grammar and rules."""
         if self._grammars is None:
             raise InvalidRequestError(FIELD, "needs a tokenizer, and this engine has none")
         future: Future[Mapping[int, TokenConstraint]]
         idle = ThreadPoolExecutor(1, "warmfleet-grammar")
         thread = self._threads.setdefault(submission.sampling.grammar, idle)
         future = thread.submit(self._grammars.compile, submission)
-        self.pending[submission.key] = PendingGrammar(submission, now_s, future, thread)
+        self._pending[submission.key] = PendingGrammar(submission, now_s, future, thread)
         future.add_done_callback(lambda _: self._wake())
 
     def cancel(self, key: RequestKey, choice: int | None) -> bool:
-        """Returns whether that was the end of a pending submission."""
-        if (pending := self.pending.get(key)) is None:
+        """Drops one choice or all, and returns whether that ended a pending submission."""
+        pending = self._pending.get(key)
+        if pending is None:
             return False
         choices = tuple(c for c in pending.submission.choices if choice not in (None, c.index))
         if choices:
             pending.submission = dataclasses.replace(pending.submission, choices=choices)
         else:
-            self.pending.pop(key).constraints.cancel()
+            self._pending.pop(key).constraints.cancel()
         return not choices
 
     def take_finished(self) -> Iterator[PendingGrammar]:
-        for key in [key for key, each in self.pending.items() if each.constraints.done()]:
-            yield self.pending.pop(key)
+        """Removes and yields the submissions whose compilations are over."""
+        for key in [key for key, each in self._pending.items() if each.constraints.done()]:
+            yield self._pending.pop(key)
 
     def close(self) -> None:
+        """Cancels the compilations that have not begun."""
         for thread in list(self._threads.values()):
             thread.shutdown(wait=False, cancel_futures=True)

@@ -6,10 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
-from warmfleet.core.errors import (
-    UnavailableError,
-    WarmfleetError,
-)
+from warmfleet.core.errors import UnavailableError, WarmfleetError
 from warmfleet.core.options import FAREWELL_S, EngineOptions
 from warmfleet.models import Checkpoint, checkpoint_of
 from warmfleet.wire.backend import Sink, Ticket
@@ -30,7 +27,7 @@ WAVE_SUBMISSIONS = 128
 
 
 class LocalBackend:
-    """Serves one event loop at a time."""
+    """Runs requests on an engine in this process. It serves one event loop at a time."""
 
     def __init__(
         self,
@@ -49,19 +46,22 @@ class LocalBackend:
         self.loop = EngineLoop(engine, self._on_output, self._on_news)
         self.loop.done.add_done_callback(lambda _: self._on_event_loop(self._fail_all))
         self.adapters: AdapterShelf = EmptyShelf()
-        if room := engine.info.adapters:
+        room = engine.info.adapters
+        if room:
             self.adapters = AdapterKeeper(room, engine.options.lora_memory_gb, [self.loop])
         self.loop.start()
 
     @classmethod
     def start(cls, options: EngineOptions) -> Self:
         """Loads the model. It blocks, and needs no event loop."""
+        # The runners are slow to import, and an engine that is built elsewhere needs none of them.
         from warmfleet.workers.runner.build import build_runner
 
         checkpoint = checkpoint_of(options)
         runner = build_runner(options)
         store = BlockStore(runner, options.host_cache_gb)
-        mover, disk = LocalMover(store), RankDisk.open(store, options)
+        mover = LocalMover(store)
+        disk = RankDisk.open(store, options)
 
         def close() -> None:
             mover.close()
@@ -76,15 +76,18 @@ class LocalBackend:
         return self._engine.options.enable_prefix_caching
 
     def stats(self) -> WorkerStats:
-        """As of the last step."""
+        """Returns the engine's statistics as of its last step."""
         return self._stats
 
     def submit(self, submission: Submission, sink: Sink) -> Ticket:
-        """Submissions of one turn of the event loop reach the engine together, which can then put
-        them in prefix order. A GPU would idle meanwhile, so it gets them in waves.
+        """Queues a submission, whose output goes to `sink`.
+
+        Submissions of one turn of the event loop reach the engine together, which can then put them
+        in prefix order. A GPU would idle meanwhile, so it gets them in waves.
         """
         self._event_loop = asyncio.get_running_loop()
-        delivery = self._deliveries[submission.key] = Delivery(submission, sink, self._cancel)
+        delivery = Delivery(submission, sink, self._cancel)
+        self._deliveries[submission.key] = delivery
         if not self._unsent:
             self._event_loop.call_soon(self._send)
         self._unsent.append(submission)
@@ -93,10 +96,12 @@ class LocalBackend:
         return delivery
 
     async def reset_cache(self) -> None:
+        """Empties every tier of the cache."""
         self._send()
         await asyncio.wrap_future(self.loop.reset_cache())
 
     async def update_weights(self, model: str, revision: str | None) -> str:
+        """Loads new weights, swaps them in between two steps, and returns their version."""
         assert self._weights is not None
         weights, served = self._weights
         staged, _ = await asyncio.to_thread(weights.stage, served, model, revision)
@@ -108,13 +113,15 @@ class LocalBackend:
 
         # The engine takes calls in order. So an interrupt cannot part the spec from the weights.
         self._send()
-        swapped, self.spec = self.loop.call(swap), spec
+        swapped = self.loop.call(swap)
+        self.spec = spec
         await asyncio.shield(asyncio.wrap_future(swapped))
         return spec.weights_version
 
     def close(self) -> None:
-        """Waits for the current step, and for the disk. Requests that have not ended get an
-        `UnavailableError`.
+        """Stops the engine after its current step, and waits for the disk.
+
+        Requests that have not ended get an `UnavailableError`.
         """
         if self._engine.options.disk_cache_dir is not None:
             with contextlib.suppress(UnavailableError, TimeoutError):
@@ -123,7 +130,9 @@ class LocalBackend:
         self._on_close()
 
     def _send(self) -> None:
-        submissions, self._unsent = self._unsent, []
+        """Passes the gathered submissions to the engine."""
+        submissions = self._unsent
+        self._unsent = []
         if submissions:
             self.loop.submit(*submissions)
         if self.loop.done.done():
@@ -152,11 +161,12 @@ class LocalBackend:
             self._fail(failure.key, error_of(failure))
 
     def _fail(self, key: int, error: WarmfleetError) -> None:
-        if delivery := self._deliveries.pop(key, None):
+        delivery = self._deliveries.pop(key, None)
+        if delivery is not None:
             delivery.fail(error)
 
     def _fail_all(self) -> None:
         cause = self.loop.done.exception()
+        message = f"The engine has stopped: {cause!r}." if cause else "The engine has stopped."
         for key in list(self._deliveries):
-            error = UnavailableError(f"The engine has stopped{f': {cause!r}' if cause else ''}.")
-            self._fail(key, error)
+            self._fail(key, UnavailableError(message))

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import UnavailableError
@@ -16,18 +16,26 @@ from warmfleet.wire.generation import RequestKey, StepOutput, Submission
 from warmfleet.wire.reports import EngineNews, WorkerStats
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.kv.leases import Lease
-from warmfleet.workers.scheduler.ledger import is_empty
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 
-class EngineLoop:
-    """Every method is thread-safe, and takes effect between steps, in the order of the calls.
+class _Task(NamedTuple):
+    """Work for the engine's thread."""
 
-    The callbacks run on the engine's thread. News comes before the output of the same step, so
-    that the index hears of a block before anyone who saw the answer can ask for it again. After
+    run: Callable[[], None]
+    future: Future[Any] | None  # is failed if the work never runs
+
+
+class EngineLoop:
+    """Steps an engine on a thread of its own, and passes other threads' calls to it.
+
+    Every method is thread-safe, and takes effect between steps, in the order of the calls. After
     the thread has ended, submissions are dropped and futures fail with `UnavailableError`.
+
+    The callbacks run on the engine's thread. News comes before the output of the same step, so that
+    the index hears of a block before anyone who saw the answer can ask for it again.
     """
 
     def __init__(
@@ -42,7 +50,7 @@ class EngineLoop:
         self._on_output = on_output
         self._on_news = on_news
         self._on_thread_start = on_thread_start
-        self._inbox: deque[tuple[Callable[[], None], Future[Any] | None]] = deque()
+        self._inbox: deque[_Task] = deque()
         self._lock = threading.Lock()
         self._is_open = True
         self._awake = threading.Event()
@@ -55,6 +63,7 @@ class EngineLoop:
         engine.wake = self._awake.set
 
     def start(self) -> None:
+        """Starts the engine's thread."""
         self._thread.start()
 
     def stop(self, timeout_s: float | None = None) -> None:
@@ -72,7 +81,7 @@ class EngineLoop:
         return 0.0 if began_s is None else time.monotonic() - began_s
 
     def submit(self, *submissions: Submission) -> None:
-        """Submissions of one call are queued between the same two steps."""
+        """Queues submissions, all between the same two steps."""
 
         def submit_all() -> None:
             for submission in submissions:
@@ -81,9 +90,11 @@ class EngineLoop:
         self._post(submit_all)
 
     def cancel(self, key: RequestKey, choice: int | None = None) -> None:
+        """Drops one choice of a request, or all of them."""
         self._post(lambda: self._engine.cancel(key, choice))
 
     def call(self, function: Callable[[Engine], _T]) -> Future[_T]:
+        """Calls a function with the engine, on the engine's thread."""
         future: Future[_T] = Future()
 
         def run() -> None:
@@ -97,7 +108,9 @@ class EngineLoop:
         return future
 
     def lend(self, hashes: Hashes, wait_s: float = 0.0) -> Future[Lease]:
-        """Cancelling the future ends the wait, and pins nothing. With no wait, it may be answered
+        """Pins the leading blocks of `hashes` for a peer.
+
+        Cancelling the future ends the wait, and pins nothing. With no wait, it may be answered
         during a step, and so ahead of earlier calls.
         """
         answer: Future[Lease] = Future()
@@ -110,7 +123,10 @@ class EngineLoop:
         return answer
 
     def give_back(self, lease_id: int) -> Future[bool]:
-        """That a lease has held is known at once, though its blocks are let go between steps."""
+        """Ends a lease, and resolves to whether it held.
+
+        That it has held is known at once, though its blocks are let go between steps.
+        """
         has_held = self._engine.is_lent(lease_id)
         returned = self.call(lambda engine: engine.give_back(lease_id))
         if has_held:
@@ -119,31 +135,38 @@ class EngineLoop:
         return returned
 
     async def add_adapter(self, packed: bytes) -> None:
-        """With `keep_adapters`, this makes it an `AdapterHolder`."""
+        """Gives the engine an adapter. With `keep_adapters`, this makes the loop an
+        `AdapterHolder`.
+        """
         adapter = unpack_adapter(packed)
         await asyncio.wrap_future(self.call(lambda engine: engine.add_adapter(adapter)))
 
     async def keep_adapters(self, digests: set[str]) -> set[str]:
+        """Drops other adapters unless requests use them. Returns all that requests use."""
         return await asyncio.wrap_future(self.call(lambda engine: engine.keep_adapters(digests)))
 
     def reset_cache(self) -> Future[None]:
-        """Resolves after `on_news` has had the removals."""
+        """Empties every tier. It resolves after `on_news` has had the removals."""
 
         def reset(engine: Engine, done: Future[None]) -> None:
             self.num_resets += 1
-            engine.reset_cache(emptied := Future[None]())
+            emptied = Future[None]()
+            engine.reset_cache(emptied)
             self._tell_news()
             emptied.add_done_callback(lambda _: _pass_on(emptied, done))
 
         return self._begin(reset)
 
     def expect_weights(self, num_updates: int) -> Future[None]:
+        """Drops all that came of the weights so far, before new ones are swapped in."""
         return self.call(lambda engine: engine.expect_weights(num_updates))
 
     def flush(self) -> Future[None]:
+        """Resolves once all that is due on the disk has been written."""
         return self._begin(Engine.flush)
 
     def adopt(self, address: str, prefix: Hashes) -> Future[int]:
+        """Pulls a leaving peer's prefix into the cache, and resolves to the count of new blocks."""
         return self._begin(lambda engine, done: engine.adopt(address, prefix, done))
 
     def report(self, snapshot: bool = False, digest: bool = False) -> Future[None]:
@@ -155,7 +178,7 @@ class EngineLoop:
         return self.call(tell)
 
     def _begin(self, work: Callable[[Engine, Future[_T]], None]) -> Future[_T]:
-        """For work that resolves its future in a later step."""
+        """Posts work that resolves its future in a later step."""
         done: Future[_T] = Future()
 
         def begin() -> None:
@@ -167,8 +190,9 @@ class EngineLoop:
 
     def _post(self, action: Callable[[], None], future: Future[Any] | None = None) -> None:
         with self._lock:
-            if is_open := self._is_open:
-                self._inbox.append((action, future))
+            is_open = self._is_open
+            if is_open:
+                self._inbox.append(_Task(action, future))
         if is_open:
             self._awake.set()
         else:
@@ -191,6 +215,7 @@ class EngineLoop:
         if self._on_thread_start is not None:
             self._on_thread_start()
         while True:
+            # Cleared before the work is looked at, so that no wake-up is lost.
             self._awake.clear()
             if not self._is_open:
                 return
@@ -198,7 +223,7 @@ class EngineLoop:
             if self._inbox:
                 # Only what is there now, so that a flood of input cannot hold off the step.
                 for _ in range(len(self._inbox)):
-                    self._inbox.popleft()[0]()
+                    self._inbox.popleft().run()
                 self._tell(engine.take_output())
             self._tell(engine.step(self._tell_news))
             if not engine.is_busy:
@@ -207,10 +232,11 @@ class EngineLoop:
 
     def _tell(self, output: StepOutput) -> None:
         self._tell_news()
-        if not is_empty(output):
+        if len(output.keys) or output.starts or output.ends or output.failures:
             self._on_output(output)
 
     def _tell_news(self) -> None:
+        """Passes the news on, unless nothing has changed."""
         news = self._engine.take_news()
         has_items = len(news.events) or news.is_snapshot or news.accepted or news.settled
         if has_items or news.stats != self._last_stats:
@@ -222,12 +248,14 @@ class EngineLoop:
             self._is_open = False
         self._step_began_s = None
         while self._inbox:
-            _refuse(self._inbox.popleft()[1])
+            _refuse(self._inbox.popleft().future)
         self._engine.close()
 
 
 def _pass_on(source: Future[None], target: Future[None]) -> None:
-    if (error := source.exception()) is None:
+    """Ends `target` in the way that `source` has ended."""
+    error = source.exception()
+    if error is None:
         target.set_result(None)
     else:
         target.set_exception(error)

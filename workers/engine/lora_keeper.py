@@ -27,19 +27,20 @@ _T = TypeVar("_T")
 
 
 class AdapterHolder(Protocol):
-    """A worker. Its calls raise `UnavailableError` if it does not answer."""
+    """A worker that holds adapters. Its calls raise `UnavailableError` if it does not answer."""
 
-    async def add_adapter(self, packed: bytes) -> None: ...
+    async def add_adapter(self, packed: bytes) -> None:
+        """Keeps an adapter in host memory."""
 
     async def keep_adapters(self, digests: set[str]) -> set[str]:
-        """Drops the others, but for those that requests use. Returns all that requests use."""
+        """Drops other adapters unless requests use them. Returns all that requests use."""
 
 
 class AdapterKeeper:
-    """An `AdapterShelf`. It has the content itself, so files may change or go once they are read.
+    """Maps names to adapters, and gives each adapter's content to every worker.
 
-    Content that has lost its name stays until no request has used it for GRACE_S, or until its
-    memory is needed.
+    It keeps the content itself, so files may change or go once they are read. Content that has lost
+    its name stays until no request has used it for `GRACE_S`, or until its memory is needed.
     """
 
     def __init__(
@@ -51,25 +52,30 @@ class AdapterKeeper:
     ) -> None:
         self.max_rank = room.max_rank
         self.listed: Mapping[str, AdapterInfo] = {}
-        self._room, self._max_bytes, self._clock = room, memory_gb * 2**30, clock
+        self._room = room
+        self._max_bytes = memory_gb * 2**30
+        self._clock = clock
         self._contents: dict[str, bytes] = {}
-        self._saved_bytes: dict[str, int] = {}  # what each content's saved tensors take in a slot
+        self._saved_bytes: dict[str, int] = {}  # what each content's saved tensors take when loaded
         self._used_s: dict[str, float] = {}  # when each that has no name was last in use
         self._holders = list(holders)
         self._lock = asyncio.Lock()
 
     async def join(self, holder: AdapterHolder) -> None:
-        """For a worker that takes no requests yet."""
+        """Gives every adapter to a worker that takes no requests yet, and adds the worker."""
         async with self._lock:
             for packed in self._contents.values():
                 await holder.add_adapter(packed)
             self._holders.append(holder)
 
     def leave(self, holder: AdapterHolder) -> None:
+        """Forgets a worker."""
         self._holders = [each for each in self._holders if each is not holder]
+        # Its requests are on their way to other workers, so every grace period starts again.
         self._used_s = dict.fromkeys(self._used_s, self._clock())
 
     async def add(self, info: AdapterInfo, packed: bytes, replaces: bool) -> None:
+        """Gives an adapter to every worker, and then lists it under its name."""
         adapter = unpack_adapter(packed)
         self._room.check(adapter)
         saved_bytes = self._room.saved_bytes(adapter)
@@ -85,12 +91,14 @@ class AdapterKeeper:
             self._contents[info.digest] = packed
             self._saved_bytes[info.digest] = saved_bytes
             self._list(self.listed)
-            if None in await self._ask_all(lambda holder: _added(holder, packed)):
+            answers = await self._ask_all(lambda holder: _added(holder, packed))
+            if None in answers:
                 raise UnavailableError("A worker did not take the adapter; try again.")
             self._list({**self.listed, info.name: info})
             await self._sweep(GRACE_S)
 
     async def remove(self, name: str) -> None:
+        """Takes a name off the list. Requests that have named it go on."""
         if name not in self.listed:
             raise UnknownModelError("lora_name", f"no adapter {name[:200]!r} is loaded.")
         self._list({key: each for key, each in self.listed.items() if key != name})
@@ -101,6 +109,7 @@ class AdapterKeeper:
             await self._sweep(GRACE_S)
 
     def _list(self, listed: Mapping[str, AdapterInfo]) -> None:
+        """Replaces the list of names, and starts the grace period of content that has none."""
         self.listed = listed
         nameless = self._contents.keys() - {each.digest for each in listed.values()}
         self._used_s = {digest: self._used_s.get(digest, self._clock()) for digest in nameless}
@@ -108,7 +117,8 @@ class AdapterKeeper:
     async def _make_room(self, num_bytes: int, saved_bytes: int) -> None:
         if self._shortage(num_bytes, saved_bytes):
             await self._sweep(0)
-        if shortage := self._shortage(num_bytes, saved_bytes):
+        shortage = self._shortage(num_bytes, saved_bytes)
+        if shortage:
             raise NoRoomError("lora_path", shortage)
 
     def _shortage(self, num_bytes: int, saved_bytes: int) -> str | None:
@@ -119,7 +129,7 @@ class AdapterKeeper:
                 f"adapters would take {total / 2**30:.3g} GiB, but --lora-memory-gb is "
                 f"{self._max_bytes / 2**30:.3g}; unload one."
             )
-        # Requests choose which adapters have slots, so the largest ones must fit together.
+        # Requests choose which adapters have LoRA slots, so the largest ones must fit together.
         largest_first = sorted([saved_bytes, *self._saved_bytes.values()], reverse=True)
         in_slots = sum(largest_first[: self._room.num_slots])
         if in_slots > self._room.spare_bytes:
@@ -132,11 +142,14 @@ class AdapterKeeper:
         return None
 
     async def _sweep(self, grace_s: float) -> None:
+        """Drops the nameless content that no request has used for `grace_s`."""
         if not self._used_s:
             return
         nameless = dict(self._used_s)
         answers = await self._ask_all(lambda holder: holder.keep_adapters(set(self._contents)))
-        now_s, is_known = self._clock(), bool(answers) and None not in answers
+        now_s = self._clock()
+        # A worker that has not answered may be using any of them.
+        is_known = bool(answers) and None not in answers
         for digest in nameless:
             if not is_known or any(digest in (used or ()) for used in answers):
                 self._used_s[digest] = now_s
@@ -146,7 +159,7 @@ class AdapterKeeper:
             await self._ask_all(lambda holder: holder.keep_adapters(set(self._contents)))
 
     async def _ask_all(self, ask: Callable[[AdapterHolder], Awaitable[_T]]) -> list[_T | None]:
-        """None stands for one that is still there, and has not answered."""
+        """Asks every worker. None stands for one that is still there, and has not answered."""
 
         async def attempt(holder: AdapterHolder) -> _T | None:
             with contextlib.suppress(UnavailableError):

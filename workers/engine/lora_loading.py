@@ -1,4 +1,4 @@
-"""The adapters that an engine has in host memory, and their way into the runner's slots."""
+"""Keeps an engine's adapters in host memory, and loads them into the runner's LoRA slots."""
 
 from collections.abc import Callable, Iterable
 
@@ -8,50 +8,64 @@ from warmfleet.models.lora import Adapter
 from warmfleet.wire.generation import Submission
 from warmfleet.workers.runner.base import Runner
 from warmfleet.workers.runner.plan import NO_ADAPTER
-from warmfleet.workers.scheduler.lora_slots import AdapterSlots
 
 _EMPTY = Adapter("", {})
+_LOADS_IN_MEAN = 4
 
 
 class HeldAdapters:
-    def __init__(self, runner: Runner, slots: AdapterSlots, clock: Callable[[], float]) -> None:
+    """Makes the runner's LoRA slots hold what the scheduler has assigned, just before a step."""
+
+    def __init__(
+        self, runner: Runner, adapter_in: Callable[[int], str], clock: Callable[[], float]
+    ) -> None:
+        """`adapter_in` returns the digest that the scheduler expects in a LoRA slot."""
         self.num_loads = 0
-        self.load_s = 0.0  # a fading mean of the time that filling a slot holds the engine up
-        self._runner, self._slots, self._clock = runner, slots, clock
-        self._contents: dict[str, Adapter] = {}
-        self._in_runner = [""] * len(slots.digests)
-        self._with_saved: set[int] = set()  # the slots that hold saved tensors in the runner
+        self.load_s = 0.0  # a fading mean of the time that one load holds the engine up
+        self._runner = runner
+        self._adapter_in = adapter_in
+        self._clock = clock
+        self._contents: dict[str, Adapter] = {}  # by digest
+        self._in_runner: dict[int, str] = {}  # digests, by LoRA slot
+        self._with_saved: set[int] = set()  # the LoRA slots that hold tensors which are saved whole
 
     def add(self, adapter: Adapter) -> None:
+        """Keeps an adapter, unless one with its digest is here."""
         self._contents.setdefault(adapter.digest, adapter)
 
     def keep(self, digests: set[str], live: Iterable[Submission]) -> set[str]:
+        """Drops other adapters unless `live` submissions use them. Returns all that those use."""
         used = {each.adapter for each in live if each.adapter}
-        self._contents = {k: v for k, v in self._contents.items() if k in digests or k in used}
-        self._free_dropped()
+        for digest in self._contents.keys() - digests - used:
+            del self._contents[digest]
+        # Other adapters may now take the memory of the dropped ones' saved tensors.
+        for lora_slot in sorted(self._with_saved):
+            if self._in_runner.get(lora_slot) not in self._contents:
+                self._in_runner.pop(lora_slot, None)
+                self._runner.load_adapter(lora_slot, _EMPTY)
+                self._with_saved.remove(lora_slot)
         return used
 
-    def _free_dropped(self) -> None:
-        """Frees the saved tensors of dropped adapters, whose memory others may now take."""
-        for slot in sorted(self._with_saved):
-            if self._in_runner[slot] not in self._contents:
-                self._in_runner[slot] = ""
-                self._runner.load_adapter(slot, _EMPTY)
-                self._with_saved.remove(slot)
-
     def check(self, submission: Submission) -> None:
+        """Raises `InvalidRequestError` if a submission names an adapter that is not here."""
         if submission.adapter and submission.adapter not in self._contents:
             raise InvalidRequestError("model", "names an adapter that has been unloaded.")
 
-    def fill_slots(self, used: Ints) -> None:
-        """Those that a step uses, where the runner still has another."""
-        for slot in set(used.tolist()) - {NO_ADAPTER}:
-            if self._in_runner[slot] != (digest := self._slots.digests[slot]):
-                began_s, self._in_runner[slot] = self._clock(), ""
-                adapter = self._contents[digest]
-                if adapter.saved:
-                    self._with_saved.add(slot)
-                self._runner.load_adapter(slot, adapter)
-                self._in_runner[slot] = digest
-                self.num_loads += 1
-                self.load_s += (self._clock() - began_s - self.load_s) / min(self.num_loads, 4)
+    def load(self, lora_slots: Ints) -> None:
+        """Loads the adapters of a step's LoRA slots, where the runner still has another."""
+        for lora_slot in set(lora_slots.tolist()) - {NO_ADAPTER}:
+            digest = self._adapter_in(lora_slot)
+            if self._in_runner.get(lora_slot) != digest:
+                self._load_one(lora_slot, digest)
+
+    def _load_one(self, lora_slot: int, digest: str) -> None:
+        began_s = self._clock()
+        self._in_runner.pop(lora_slot, None)  # A load that fails leaves neither adapter whole.
+        adapter = self._contents[digest]
+        if adapter.saved:
+            self._with_saved.add(lora_slot)
+        self._runner.load_adapter(lora_slot, adapter)
+        self._in_runner[lora_slot] = digest
+        self.num_loads += 1
+        seconds = self._clock() - began_s
+        self.load_s += (seconds - self.load_s) / min(self.num_loads, _LOADS_IN_MEAN)

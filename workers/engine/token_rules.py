@@ -16,17 +16,18 @@ from warmfleet.core.errors import InvalidRequestError
 from warmfleet.wire.generation import Sampling, ThinkingBudget
 from warmfleet.workers.scheduler.requests import TokenConstraint, allows
 
-Spell: TypeAlias = Callable[[int], bytes]
+Spell: TypeAlias = Callable[[int], bytes]  # returns the bytes of a token
 
 
 def _bits(token_ids: Iterable[int], vocab_size: int) -> Ints:
+    """Returns a mask in which only these tokens are set."""
     flags = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
     flags[:vocab_size][np.fromiter(token_ids, np.int64)] = True
     return np.packbits(flags, bitorder="little").view(np.int32)
 
 
 class _Prefix:
-    """Tokens that begin a bad word."""
+    """A node of a trie: some tokens that begin a bad word."""
 
     def __init__(self) -> None:
         self.longer: dict[int, _Prefix] = {}
@@ -45,7 +46,7 @@ def _prefix_tree(words: Iterable[Sequence[int]]) -> _Prefix:
 
 
 class TokenRules:
-    """What the choices of one submission share."""
+    """Holds the rules of one submission, which its choices share."""
 
     def __init__(self, sampling: Sampling, vocab_size: int, spell: Spell) -> None:
         self.budget = sampling.thinking_budget
@@ -63,20 +64,25 @@ class _Thinking:
 
     def __init__(self, budget: ThinkingBudget) -> None:
         self._budget = budget
-        self._opener, self._closer = budget.opener.encode(), budget.closer.encode()
+        self._opener = budget.opener.encode()
+        self._closer = budget.closer.encode()
         self._is_open = not self._opener
         self._is_over = False
-        self._tail = b""
-        self._num_tokens = self._num_forced = 0
+        self._tail = b""  # the last bytes, in which a marker may have begun
+        self._num_tokens = 0  # of reasoning
+        self._num_forced = 0  # of the closing tokens
 
     @property
     def forced(self) -> int | None:
+        """The token that has to come next to close the reasoning, if the budget is spent."""
         if self._is_over or not self._is_open or self._num_tokens < self._budget.num_tokens:
             return None
+        # A character that is half written is finished first.
         _, num_whole = codecs.utf_8_decode(self._tail, "replace", False)
         return self._budget.closing[self._num_forced] if num_whole == len(self._tail) else None
 
     def advance(self, token_id: int, spell: Spell) -> None:
+        """Takes in a generated token."""
         if self._is_over:
             return
         if token_id == self.forced:
@@ -96,7 +102,7 @@ class _Thinking:
 
 
 class RuledChoice:
-    """One choice's place in the rules, and in its grammar if it has one."""
+    """Constrains one choice to the rules, and to its grammar if it has one."""
 
     def __init__(
         self, rules: TokenRules, generated: Sequence[int], grammar: TokenConstraint | None
@@ -106,7 +112,7 @@ class RuledChoice:
         self._grammar = grammar
         # A bad word may begin at any token, but a bad opening only here, before the first.
         self._prefixes = [rules.openings]
-        self._thinking = rules.budget and _Thinking(rules.budget)
+        self._thinking = None if rules.budget is None else _Thinking(rules.budget)
         for token_id in generated:
             self._note(token_id)
         self.mask = self._next_mask()
@@ -125,22 +131,25 @@ class RuledChoice:
     def copy(self) -> "RuledChoice":
         twin = copy.copy(self)
         twin._thinking = copy.copy(self._thinking)
-        twin._grammar = self._grammar and self._grammar.copy()
+        twin._grammar = None if self._grammar is None else self._grammar.copy()
         return twin
 
     def _note(self, token_id: int) -> None:
+        """Follows a token through the bad words that have begun, and through the reasoning."""
         begun = (prefix.longer.get(token_id) for prefix in (self._rules.words, *self._prefixes))
         self._prefixes = list(filter(None, begun))
         if self._thinking:
             self._thinking.advance(token_id, self._rules.spell)
 
     def _next_mask(self) -> Ints:
-        rules, grammar = self._rules, self._grammar
+        rules = self._rules
+        grammar = self._grammar
         forced = self._thinking.forced if self._thinking else None
         if forced is not None and (grammar is None or allows(grammar.mask, forced)):
             return _bits([forced], rules.vocab_size)
         mask = rules.mask if grammar is None else rules.mask & grammar.mask
-        if barred := [token_id for prefix in self._prefixes for token_id in prefix.barred]:
+        barred = [token_id for prefix in self._prefixes for token_id in prefix.barred]
+        if barred:
             mask = mask & ~_bits(barred, rules.vocab_size)
         if not mask.any():
             raise self._no_token_left()

@@ -11,16 +11,18 @@ from warmfleet.workers.runner.base import Runner
 
 
 class WeightSwap:
-    """Both calls block."""
+    """Stages new weights beside the steps, and later swaps them in. Both calls block."""
 
     def __init__(self, runner: Runner, options: EngineOptions, disk: RankDisk | None) -> None:
-        self._runner, self._options, self._disk = runner, options, disk
+        self._runner = runner
+        self._options = options
+        self._disk = disk
         self._staged: tuple[Callable[[], None], FleetSpec] | None = None
 
     def stage(
         self, served: Checkpoint, model: str, revision: str | None
     ) -> tuple[FleetSpec, str | None]:
-        """Loads them into host memory, while steps go on. Returns their spec, and their commit."""
+        """Loads new weights into host memory while steps go on. Returns their spec and commit."""
         self.discard()
         new = open_checkpoint(model, revision, self._options.model_impl, self._options.download_dir)
         with reading_update(served, new) as named:
@@ -30,12 +32,16 @@ class WeightSwap:
         return spec, new.revision
 
     def swap(self) -> None:
-        """Once the engine has been told, so that nothing runs that counts."""
+        """Puts the staged weights in place. Call it after `Engine.expect_weights`, so that no step
+        which counts is running.
+        """
         assert self._staged is not None
-        (swap, spec), self._staged = self._staged, None
+        swap, spec = self._staged
+        self._staged = None
         swap()
         if self._disk is not None:
             self._disk.switch_to(spec)
 
     def discard(self) -> None:
+        """Frees the staged weights, if there are any."""
         self._staged = None

@@ -26,6 +26,8 @@ _log = logging.getLogger(__name__)
 
 
 class Written(NamedTuple):
+    """What came of writing a batch."""
+
     num_blocks: int
     num_failures: int  # of files
     used_bytes: int
@@ -34,17 +36,20 @@ class Written(NamedTuple):
 class Disk(Protocol):
     """The disk tier of all ranks of a worker. Each call returns at once.
 
-    Of the last four, one is under way at a time.
+    Of `survey`, `stage`, `write` and `clear`, one is under way at a time.
     """
 
     def look_up(self, questions: Sequence[tuple[Hashes, int]]) -> Future[list[int]]:
-        """`RunFiles.count_stored`."""
+        """Finds how many leading blocks it has of each prompt, as `RunFiles.count_stored` does."""
 
     def load(self, source: DiskSource, hashes: Hashes, block_ids: BlockIds) -> Future[int]:
-        """How many leading blocks arrived whole. It ends even if the disk hangs."""
+        """Reads blocks into the pool, and resolves to how many leading ones arrived whole.
+
+        It ends even if the disk hangs.
+        """
 
     def survey(self, prefixes: Sequence[Prefix]) -> Future[list[BlockRun]]:
-        """`RunFiles.list_missing`."""
+        """Lists the runs of these prefixes that it lacks, as `RunFiles.list_missing` does."""
 
     def stage(self, tiers: Bytes, places: Ints) -> Future[None]:
         """Copies blocks to memory, so that no block is pinned while the disk is waited for."""
@@ -53,11 +58,14 @@ class Disk(Protocol):
         """Writes what was staged, which is the blocks of `runs` in turn."""
 
     def clear(self) -> Future[int]:
-        """Returns the bytes that other models still take."""
+        """Deletes this model's files, and resolves to the bytes that other models still take."""
 
 
 class RankDisk:
-    """A mount can hang, so files are touched only by daemon threads that never write a block."""
+    """Implements `Disk` for one rank.
+
+    A mount can hang, so files are touched only by daemon threads, which never write to the pool.
+    """
 
     def __init__(self, store: BlockStore, files_of: Callable[[FleetSpec], RunFiles]) -> None:
         self._store = store
@@ -65,18 +73,23 @@ class RankDisk:
         self._files = files_of(store.runner.info.spec)
         self._loaders = ThreadPoolExecutor(2, "warmfleet-load")
         self._staged: Bytes = np.empty(0, np.uint8)  # kept, since fresh pages cost more than a copy
-        self._overdue: Future[Any] | None = None
-        self._is_failing = False
+        self._overdue: Future[Any] | None = None  # a read that hangs; none follows until it ends
+        self._is_failing = False  # so that a run of failed writes is logged once
 
     @classmethod
     def open(cls, store: BlockStore, options: EngineOptions, rank: int = 0) -> Self | None:
-        if (path := options.disk_cache_dir) is None:
+        """Returns the disk that the options name, or None if they name none."""
+        path = options.disk_cache_dir
+        if path is None:
             return None
         size = options.disk_cache_bytes
         return cls(store, lambda spec: RunFiles(path, size, spec, store.block_bytes, rank))
 
     def switch_to(self, spec: FleetSpec) -> None:
-        """The files of new weights. A write that is under way has hashes that these never get."""
+        """Moves on to the files of new weights.
+
+        A write that is under way does no harm, since the new weights never get its hashes.
+        """
         self._files = self._files_of(spec)
 
     def look_up(self, questions: Sequence[tuple[Hashes, int]]) -> Future[list[int]]:
@@ -107,13 +120,14 @@ class RankDisk:
         return in_daemon_thread(clear)
 
     def close(self) -> None:
+        """Waits for the loads that have begun, and cancels the others."""
         self._loaders.shutdown(cancel_futures=True)
 
     def _load(self, source: DiskSource, hashes: Hashes, block_ids: BlockIds) -> int:
         if self._overdue is not None and not self._overdue.done():
             return 0
         wanted = {name.tobytes(): index for index, name in enumerate(hashes)}
-        arrived = np.zeros(len(hashes) + 1, np.bool_)
+        arrived = np.zeros(len(hashes) + 1, np.bool_)  # The last stays False, for `argmin`.
         try:
             runs = self._await(in_daemon_thread(lambda: self._files.locate(*source)))
             runs = [run for run in runs if any(name.tobytes() in wanted for name in run)]
@@ -121,8 +135,10 @@ class RankDisk:
                 if data is None:
                     break
                 indices = np.array([wanted.get(name.tobytes(), -1) for name in run])
-                if (indices < 0).any():
-                    data, indices = data[indices >= 0], indices[indices >= 0]
+                is_wanted = indices >= 0
+                if not is_wanted.all():  # The device has some of the run.
+                    data = data[is_wanted]
+                    indices = indices[is_wanted]
                 self._store.write(block_ids[indices], data)
                 arrived[indices] = True
         except TimeoutError:
@@ -130,6 +146,7 @@ class RankDisk:
         return int(arrived.argmin())
 
     def _read_ahead(self, runs: Sequence[Hashes]) -> Iterator[Bytes | None]:
+        """Yields each run's blocks, or None, with several reads under way at once."""
         reads: deque[Future[Bytes | None]] = deque()
         for run in runs:
             reads.append(in_daemon_thread(functools.partial(self._files.read, run)))
@@ -148,14 +165,17 @@ class RankDisk:
     def _write(self, runs: Sequence[BlockRun], data: Bytes) -> Written:
         num_blocks = num_failures = 0
         for run in runs:
-            blocks, data = data[: len(run.hashes)], data[len(run.hashes) :]
+            blocks = data[: len(run.hashes)]
+            data = data[len(run.hashes) :]
             assert len(blocks) == len(run.hashes)
             try:
                 self._files.write(run, blocks)
             except (OSError, ConfigError) as error:
                 if not self._is_failing:
                     _log.warning("The disk cache cannot be written.", extra={"cause": str(error)})
-                self._is_failing, num_failures = True, num_failures + 1
+                self._is_failing = True
+                num_failures += 1
             else:
-                self._is_failing, num_blocks = False, num_blocks + len(blocks)
+                self._is_failing = False
+                num_blocks += len(blocks)
         return Written(num_blocks, num_failures, self._files.directory.used_bytes)

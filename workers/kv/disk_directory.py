@@ -12,6 +12,7 @@ import stat
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,14 +22,24 @@ PAGE_BYTES = 4096
 ABANDONED_AFTER_S = 600.0  # for a file that was begun and never renamed
 
 _KEPT_SHARE = 0.9  # Making room reads the whole directory, so it makes more than is needed.
-_O_DIRECT, _LEAST_DIRECT_BYTES = getattr(os, "O_DIRECT", 0), 2**18
+_O_DIRECT = getattr(os, "O_DIRECT", 0)
+_LEAST_DIRECT_BYTES = 2**18
+_TALLY_DIGITS = 20
 # Nothing else in the directory is counted or deleted.
 _FOLDER = re.compile(r"v[0-9]+-[0-9a-f]{32}")
 _FILE = re.compile(r"[0-9a-f]{32}\.([0-9]+\.kv|tmp)")
 
 
+class _StoredFile(NamedTuple):
+    """A file that may be deleted to make room. The one used longest ago sorts first."""
+
+    used_ns: int
+    size: int
+    path: str
+
+
 def claim_directory(path: Path) -> None:
-    """Creates it, or checks that no other user can put files there."""
+    """Creates the directory, or checks that no other user can put files there."""
     try:
         path.mkdir(0o700, parents=True, exist_ok=True)
         _check_private(path)
@@ -40,10 +51,11 @@ def claim_directory(path: Path) -> None:
 
 
 class DiskDirectory:
-    """Every call blocks. One thread of a process writes.
+    """Keeps one model's files in a shared directory, within a bound on the whole directory.
 
-    One small file holds the bytes in use, and is the lock of all who add files. A file is counted
-    before it is written and deletions are not, so a crash can only leave that count too high.
+    Every call blocks, and one thread of a process writes. One small file, the *tally*, holds the
+    bytes in use, and is the lock of all who add files. A file is counted before it is written and
+    deletions are not, so a crash can only leave that count too high.
     """
 
     def __init__(self, path: Path, folder_name: str, max_bytes: int) -> None:
@@ -60,8 +72,10 @@ class DiskDirectory:
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[tuple[io.BufferedReader, int]]:
-        """A file and its size. Its owner is checked too, since whoever can write a directory above
-        this one can put another in its place.
+        """Opens a file for reading, and yields it with its size.
+
+        Its owner is checked too, since whoever can write a directory above this one can put another
+        in its place.
         """
         with (self.folder / name).open("rb") as file:
             facts = os.fstat(file.fileno())
@@ -70,9 +84,7 @@ class DiskDirectory:
             yield file, facts.st_size
 
     def write(self, name: str, parts: Sequence[bytes | memoryview], used_ns: int) -> None:
-        """The file appears whole or not at all. Those with the oldest `used_ns` make room,
-        also on a file system that fills up before the bound is reached.
-        """
+        """Writes a file that appears whole or not at all. The files used longest ago make room."""
         size = sum(map(len, parts))
         pages = self._as_pages(parts, size)
         try:
@@ -80,11 +92,14 @@ class DiskDirectory:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            used, self._has_counted = self._shrink_to(self.max_bytes), False
+            # The file system is full before the bound is reached. Make room, and try once more.
+            used = self._shrink_to(self.max_bytes)
+            self._has_counted = False
             self.used_bytes = self._shrink_to(min(used * _KEPT_SHARE, used - size))
             self._write(name, pages, size, used_ns)
 
     def touch(self, name: str, used_ns: int) -> None:
+        """Records when a file was last used, if it is still there."""
         with contextlib.suppress(OSError):
             os.utime(self.folder / name, ns=(used_ns, used_ns))
 
@@ -110,9 +125,11 @@ class DiskDirectory:
             raise
 
     def _as_pages(self, parts: Sequence[bytes | memoryview], size: int) -> memoryview:
+        """Joins the parts in page-aligned memory, as direct writes need it."""
         if len(self._pages) < size:
             self._pages = mmap.mmap(-1, _on_disk(size), mmap.MAP_PRIVATE)
-        pages, start = np.frombuffer(self._pages, np.uint8, _on_disk(size)), 0
+        pages = np.frombuffer(self._pages, np.uint8, _on_disk(size))
+        start = 0
         for part in parts:  # NumPy copies without the GIL.
             pages[start : start + len(part)] = np.frombuffer(part, np.uint8)
             start += len(part)
@@ -125,15 +142,18 @@ class DiskDirectory:
             directory.mkdir(0o700, parents=True, exist_ok=True)
             _check_private(directory)
         with _locked_tally(self._path) as tally:
-            text, room = os.pread(tally, 20, 0), self.max_bytes - _on_disk(size)
-            is_known = self._has_counted and len(text) == 20 and text.isdigit()
+            room = self.max_bytes - _on_disk(size)
+            text = os.pread(tally, _TALLY_DIGITS, 0)
+            # A process trusts the tally only after it has counted the files itself once.
+            is_known = self._has_counted and len(text) == _TALLY_DIGITS and text.isdigit()
             used = int(text) if is_known else self._shrink_to(self.max_bytes)
             if used > room:
                 used = self._shrink_to(min(room, self.max_bytes * _KEPT_SHARE))
             if used > room:
                 raise OSError(errno.EBUSY, "Files that are being written take all its room")
-            self._has_counted, self.used_bytes = True, used + _on_disk(size)
-            os.pwrite(tally, b"%020d" % self.used_bytes, 0)
+            self._has_counted = True
+            self.used_bytes = used + _on_disk(size)
+            os.pwrite(tally, b"%0*d" % (_TALLY_DIGITS, self.used_bytes), 0)
             file = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             try:
                 os.ftruncate(file, _on_disk(size))
@@ -142,27 +162,30 @@ class DiskDirectory:
 
     def _shrink_to(self, num_bytes: float) -> int:
         """Deletes the files that were used longest ago. Returns the bytes that are left."""
-        files, used, abandoned_before = [], 0, time.time() - ABANDONED_AFTER_S
+        files = []
+        used = 0
+        abandoned_before = time.time() - ABANDONED_AFTER_S
         for folder in _entries(self._path, _FOLDER):
             for entry in _entries(Path(folder), _FILE):
                 with contextlib.suppress(FileNotFoundError):
                     facts = entry.stat(follow_symlinks=False)
+                    size = _on_disk(facts.st_size)
                     if not entry.name.endswith(".tmp"):
-                        files.append((facts.st_mtime_ns, _on_disk(facts.st_size), entry.path))
+                        files.append(_StoredFile(facts.st_mtime_ns, size, entry.path))
                     elif facts.st_mtime < abandoned_before:
                         Path(entry).unlink()
                         continue
-                    used += _on_disk(facts.st_size)
-        for _, size, path in sorted(files):
+                    used += size
+        for file in sorted(files):
             if used <= num_bytes:
                 break
-            Path(path).unlink(missing_ok=True)
-            used -= size
+            Path(file.path).unlink(missing_ok=True)
+            used -= file.size
         return used
 
 
 def _write_pages(file: io.FileIO, pages: memoryview) -> None:
-    """Past the page cache where that works, since filling it takes most of a write's CPU time."""
+    """Writes past the page cache where that works. Filling it takes most of a write's CPU time."""
     if _O_DIRECT and len(pages) >= _LEAST_DIRECT_BYTES:
         with contextlib.suppress(OSError):  # An error that has another cause comes again below.
             fcntl.fcntl(file, fcntl.F_SETFL, _O_DIRECT)
@@ -173,6 +196,7 @@ def _write_pages(file: io.FileIO, pages: memoryview) -> None:
 
 
 def _check_private(path: Path) -> None:
+    """Raises `ConfigError` if another user could put files in a directory."""
     facts = path.stat()
     if facts.st_uid != os.geteuid():
         raise ConfigError(
@@ -187,6 +211,7 @@ def _check_private(path: Path) -> None:
 
 @contextlib.contextmanager
 def _locked_tally(path: Path) -> Iterator[int]:
+    """Locks the tally against every other writer, and yields its file descriptor."""
     tally = os.open(path / "warmfleet-usage", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(tally, fcntl.LOCK_EX)
@@ -204,4 +229,5 @@ def _entries(folder: Path, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
 
 
 def _on_disk(size: int) -> int:
+    """Rounds a size up to whole pages."""
     return -(-size // PAGE_BYTES) * PAGE_BYTES

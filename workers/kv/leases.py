@@ -5,13 +5,14 @@ import math
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from warmfleet.cache.events import DEVICE, HOST
 from warmfleet.cache.outlooks import LENT
-from warmfleet.cache.pool import BlockPool
-from warmfleet.core.arrays import Bytes, Hashes, Ints
+from warmfleet.cache.pool import NO_BLOCKS, BlockPool
+from warmfleet.core.arrays import Bools, Bytes, Hashes, Ints
 from warmfleet.wire.generation import RequestKey, Submission
 
 LEASE_S = 30.0
@@ -26,22 +27,29 @@ class Lease:
 
     id: int
     tiers: Bytes  # DEVICE or HOST, for each block
-    places: Ints  # its block id, or its host slot
+    places: Ints  # its block id, or its host block
+
+
+class _Active(NamedTuple):
+    """A lease that has not been given back."""
+
+    lease: Lease
+    expires_s: float
 
 
 @dataclass(slots=True)
 class _Ask:
+    """A peer's request for blocks, which may wait for them to be computed."""
+
     hashes: Hashes
-    grace_ends_s: float
+    grace_ends_s: float  # until which it waits even if no submission here has its next block
     deadline_s: float
     answer: Future[Lease]
-    producer: RequestKey | None = (
-        None  # the key of a submission that has the next block in its prompt
-    )
+    producer: RequestKey | None = None  # a submission that has the next block in its prompt
 
 
 class Leases:
-    """Lends only what has been written: not what a step in flight has promised."""
+    """Lends written blocks to peers. A pending block is not lent until its step has run."""
 
     def __init__(
         self, device: BlockPool, host: BlockPool | None, unwritten: Mapping[RequestKey, Submission]
@@ -51,19 +59,32 @@ class Leases:
         self._pools = {DEVICE: device} if host is None else {DEVICE: device, HOST: host}
         self._ids = itertools.count(1)
         self._asks: list[_Ask] = []
+        # By tier: how many leases have each block.
         self._lent = {tier: np.zeros(p.num_blocks, np.int32) for tier, p in self._pools.items()}
         self._num_lent = dict.fromkeys(self._pools, 0)  # distinct blocks
-        self.active: dict[int, tuple[Lease, float]] = {}  # with their expiry, soonest first
+        self._active: dict[int, _Active] = {}  # by id, the soonest to expire first
 
     @property
     def next_deadline_s(self) -> float:
+        """When the next lease expires or the next ask stops waiting, or infinity."""
         deadlines = [a.grace_ends_s if a.producer is None else a.deadline_s for a in self._asks]
-        deadlines += [expiry_s for _, expiry_s in itertools.islice(self.active.values(), 1)]
+        deadlines += [each.expires_s for each in itertools.islice(self._active.values(), 1)]
         return min(deadlines, default=math.inf)
 
+    def is_active(self, lease_id: int) -> bool:
+        """Returns whether a lease still pins its blocks. Any thread may call it."""
+        return lease_id in self._active
+
+    def lent(self, tier: int) -> Ints:
+        """Returns the blocks of one tier that leases pin."""
+        leases = (each.lease for each in self._active.values())
+        return np.concatenate([NO_BLOCKS, *(each.places[each.tiers == tier] for each in leases)])
+
     def lend(self, hashes: Hashes, wait_s: float, now_s: float, answer: Future[Lease]) -> None:
-        """Answers once all the blocks are here, or with the leading ones that are: after `wait_s`,
-        or as soon as it is clear that nothing here will compute the next.
+        """Resolves `answer` with a lease, once all the blocks are here.
+
+        It settles for the leading ones that are here after `wait_s`, or as soon as it is clear that
+        nothing here will compute the next.
         """
         wait_s = min(wait_s, MAX_WAIT_S) if len(self._asks) < MAX_WAITING else 0.0
         ask = _Ask(hashes, now_s + min(wait_s, ARRIVAL_GRACE_S), now_s + wait_s, answer)
@@ -71,10 +92,13 @@ class Leases:
             self._asks.append(ask)
 
     def give_back(self, lease_id: int) -> bool:
-        """Returns whether the blocks were pinned all along. If not, a copy of them is worthless."""
-        if lease_id not in self.active:
+        """Ends a lease, and returns whether its blocks were pinned all along.
+
+        If they were not, a copy of them is worthless.
+        """
+        if lease_id not in self._active:
             return False
-        lease, _ = self.active.pop(lease_id)
+        lease = self._active.pop(lease_id).lease
         for tier, pool in self._pools.items():
             places = lease.places[lease.tiers == tier]
             pool.unpin(places)
@@ -83,20 +107,25 @@ class Leases:
 
     def tend(self, now_s: float) -> None:
         """Ends the leases that have expired, and answers the asks that can wait no more."""
-        while self.active and (oldest := next(iter(self.active.values())))[1] <= now_s:
-            self.give_back(oldest[0].id)
+        while self._active:
+            oldest = next(iter(self._active.values()))
+            if oldest.expires_s > now_s:
+                break
+            self.give_back(oldest.lease.id)
         if self._asks:
             self._asks = [ask for ask in self._asks if not self._try_to_answer(ask, now_s)]
 
     def revoke_all(self) -> None:
         """Ends every lease, and answers every ask with no blocks."""
-        for lease_id in list(self.active):
+        for lease_id in list(self._active):
             self.give_back(lease_id)
-        asks, self._asks = self._asks, []
+        asks = self._asks
+        self._asks = []
         for ask in asks:
             self.lend(ask.hashes[:0], 0.0, 0.0, ask.answer)
 
     def _try_to_answer(self, ask: _Ask, now_s: float) -> bool:
+        """Answers an ask unless it should wait on. Returns whether it is over."""
         if ask.answer.cancelled():
             return True
         tiers, places = self._find(ask.hashes)
@@ -108,38 +137,46 @@ class Leases:
         return True
 
     def _is_worth_waiting(self, ask: _Ask, num_found: int, now_s: float) -> bool:
-        if not ask.grace_ends_s <= now_s < ask.deadline_s:
-            return now_s < ask.grace_ends_s
+        if now_s < ask.grace_ends_s:
+            return True
+        if now_s >= ask.deadline_s:
+            return False
         unwritten = self._unwritten
         if ask.producer not in unwritten:
-            wanted = ask.hashes[num_found, 0].tobytes()  # which its lanes have too
+            # A hash's first word is the same in every cache group.
+            wanted = ask.hashes[num_found, 0].tobytes()
             keys = (key for key, each in unwritten.items() if wanted in each.hashes.tobytes())
             ask.producer = next(keys, None)
         return ask.producer is not None
 
     def _find(self, hashes: Hashes) -> tuple[Bytes, Ints]:
+        """Returns the tier and the place of each leading block that is written."""
         places = self._pools[DEVICE].find_written(hashes)
         tiers = np.where(places < 0, HOST, DEVICE).astype(np.uint8)
-        if (host := self._pools.get(HOST)) is not None:
+        host = self._pools.get(HOST)
+        if host is not None:
             places[tiers == HOST] = host.find_written(hashes[tiers == HOST])
-        count = int(np.argmin(np.append(places >= 0, False)))
+        count = _count_leading(places >= 0)
         return tiers[:count], places[:count]
 
     def _count_allowed(self, tiers: Bytes, places: Ints) -> int:
-        """Leases together pin at most half of a pool. One alone may pin all that it asks for."""
-        if not self.active:
+        """Returns how many leading blocks may be pinned.
+
+        Leases together pin at most half of a pool. One alone may pin all that it asks for.
+        """
+        if not self._active:
             return len(places)
         fits = np.ones(len(places), np.bool_)
         for tier, pool in self._pools.items():
             is_new = tiers == tier
             is_new[is_new] = self._lent[tier][places[is_new]] == 0
             fits &= ~is_new | (self._num_lent[tier] + is_new.cumsum() <= pool.num_blocks // 2)
-        return int(np.argmin(np.append(fits, False)))
+        return _count_leading(fits)
 
     def _pin(self, tiers: Bytes, places: Ints, now_s: float) -> Lease:
         lease = Lease(next(self._ids), tiers, places)
         if len(places):
-            self.active[lease.id] = (lease, now_s + LEASE_S)
+            self._active[lease.id] = _Active(lease, now_s + LEASE_S)
             self._pools[DEVICE].foresee(places[tiers == DEVICE], LENT)
             for tier, pool in self._pools.items():
                 pool.pin(places[tiers == tier])
@@ -147,7 +184,14 @@ class Leases:
         return lease
 
     def _count(self, tier: int, places: Ints, change: int) -> None:
-        lent, distinct = self._lent[tier], np.unique(places)
+        """Adds `change` to the count of leases of each of these blocks."""
+        lent = self._lent[tier]
+        distinct = np.unique(places)
         self._num_lent[tier] -= int(np.count_nonzero(lent[distinct]))
         lent[distinct] += change
         self._num_lent[tier] += int(np.count_nonzero(lent[distinct]))
+
+
+def _count_leading(flags: Bools) -> int:
+    """Counts the flags before the first that is False."""
+    return int(np.argmin(np.append(flags, False)))

@@ -5,52 +5,59 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from warmfleet.cache.host_tier import Offload
 from warmfleet.core.arrays import BlockIds, Hashes, Ints
 from warmfleet.wire.placement import PullSource
 from warmfleet.workers.kv.disk import Disk
 from warmfleet.workers.kv.tiers import BlockStore
-from warmfleet.workers.scheduler.admission import Admission
-from warmfleet.workers.scheduler.transfers import DiskSource, Fetch, Lookup
+from warmfleet.workers.scheduler.tiers import CopyOutcome, Fetch, Order
+from warmfleet.workers.scheduler.transfers import DiskSource
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class Pull:
-    """A fetch under way. Its target blocks may be written until `done` resolves."""
+    """A copy from a peer that is under way. Its blocks may be written until `done` resolves."""
 
     done: Future[int]  # how many leading blocks arrived whole; 0 on failure, never an exception
     abort: Callable[[], None]  # makes `done` resolve soon; callable from any thread
 
 
 class BlockMover(Protocol):
-    """Copies on every rank of a worker. Each call returns at once."""
+    """Copies blocks on every rank of a worker. Each call returns at once."""
 
-    def offload(self, block_ids: BlockIds, host_slots: Ints) -> Future[None]: ...
+    def offload(self, block_ids: BlockIds, host_blocks: Ints) -> Future[None]:
+        """Copies blocks from the device to host memory."""
 
-    def restore(self, host_slots: Ints, block_ids: BlockIds) -> Future[None]: ...
+    def restore(self, host_blocks: Ints, block_ids: BlockIds) -> Future[None]:
+        """Copies blocks from host memory to the device."""
 
     def pull(self, source: PullSource, hashes: Hashes, block_ids: BlockIds) -> Pull:
         """Fetches blocks of a prefix from a peer."""
 
 
-Order = Fetch | Offload | Lookup
-_log = logging.getLogger(__name__)
+class _Ended(NamedTuple):
+    """An order whose work is over."""
+
+    order: Order
+    future: Future[Any]
+    seconds: float
 
 
 class LocalMover:
-    """The mover of a worker that has one rank and no peers."""
+    """Copies blocks for a worker that has one rank and no peers."""
 
     def __init__(self, store: BlockStore) -> None:
         self._store = store
         self._threads = ThreadPoolExecutor(2, "warmfleet-copy")
 
-    def offload(self, block_ids: BlockIds, host_slots: Ints) -> Future[None]:
-        return self._threads.submit(self._store.offload, block_ids, host_slots)
+    def offload(self, block_ids: BlockIds, host_blocks: Ints) -> Future[None]:
+        return self._threads.submit(self._store.offload, block_ids, host_blocks)
 
-    def restore(self, host_slots: Ints, block_ids: BlockIds) -> Future[None]:
-        return self._threads.submit(self._store.restore, host_slots, block_ids)
+    def restore(self, host_blocks: Ints, block_ids: BlockIds) -> Future[None]:
+        return self._threads.submit(self._store.restore, host_blocks, block_ids)
 
     def pull(self, source: PullSource, hashes: Hashes, block_ids: BlockIds) -> Pull:
         done: Future[int] = Future()
@@ -58,105 +65,96 @@ class LocalMover:
         return Pull(done, lambda: None)
 
     def close(self) -> None:
+        """Waits for the copies that have begun, and cancels the others."""
         self._threads.shutdown(cancel_futures=True)
 
 
 class Transfers:
+    """Runs the scheduler's orders on a mover and a disk. It is the `Copier` that they are given.
+
+    A copy ends on any thread. Its order hears of that on the engine's, in `take_in_ended`.
+    """
+
     def __init__(
         self,
-        admission: Admission,
         mover: BlockMover,
         disk: Disk | None,
         clock: Callable[[], float],
         wake: Callable[[], None],
     ) -> None:
-        self._admission = admission
         self._mover = mover
         self._disk = disk
         self._clock = clock
         self._wake = wake
-        self._ended: deque[tuple[Order, Future[Any], float]] = deque()  # by any thread
-        self._aborts: dict[Fetch, Callable[[], None]] = {}
-        self.under_way: dict[int, Order] = {}  # by `id`
-        self.num_pulls = self.num_failed_pulls = self.num_pulled_blocks = 0
-        self.num_read_blocks = self.num_failed_reads = self.num_adopted_blocks = 0
+        self._under_way: set[Order] = set()
+        self._ended: deque[_Ended] = deque()  # appended to by any thread
+        self._pulls: dict[Order, tuple[Fetch, Pull]] = {}  # that can still be aborted
 
-    def begin_ordered(self) -> None:
-        orders = self._admission.transfers.orders
+    def begin(self, orders: list[Order]) -> None:
+        """Starts these orders, and aborts the pulls that nobody wants any more."""
         for order in orders:
-            self.under_way[id(order)] = order
-            self._watch(order)
-        orders.clear()
+            self._under_way.add(order)
+            self._start(order)
         self.abort_unwanted()
 
+    def under_way(self) -> list[Order]:
+        """Returns the orders that have begun, and have not been told of their end."""
+        return list(self._under_way)
+
     def abort_unwanted(self) -> None:
-        for fetch in [fetch for fetch in self._aborts if not fetch.is_wanted]:
-            self._aborts.pop(fetch)()
+        """Aborts the pulls whose sequences have left, so that their blocks are freed soon."""
+        for fetch, pull in list(self._pulls.values()):
+            if not fetch.is_wanted:
+                del self._pulls[fetch]
+                pull.abort()
 
     def take_in_ended(self) -> None:
+        """Tells each order that has ended how it went."""
         while self._ended:
-            order, future, seconds = self._ended.popleft()
-            del self.under_way[id(order)]
-            copied = not future.cancelled() and future.exception() is None
-            if not copied and not future.cancelled():
-                _log.warning("A copy of KV blocks failed", exc_info=future.exception())
-            if isinstance(order, Offload):
-                self._admission.transfers.end_offload(order, copied)
-            elif isinstance(order, Lookup):
-                self._admission.transfers.end_lookup(order, future.result() if copied else [])
-            elif isinstance(order.source, DiskSource):
-                self._end_read(order, future.result() if copied else 0, seconds)
-            elif isinstance(order.source, PullSource):
-                self._end_pull(order, order.source, future.result() if copied else 0, seconds)
-            else:
-                self._admission.end_fetch(order, len(order.block_ids) if copied else 0)
+            ended = self._ended.popleft()
+            self._under_way.remove(ended.order)
+            self._pulls.pop(ended.order, None)
+            ended.order.end(_outcome_of(ended.future, ended.seconds))
 
-    def _watch(self, order: Order) -> None:
+    def offload(self, block_ids: BlockIds, host_blocks: Ints) -> Future[None]:
+        return self._mover.offload(block_ids, host_blocks)
+
+    def restore(self, host_blocks: Ints, block_ids: BlockIds) -> Future[None]:
+        return self._mover.restore(host_blocks, block_ids)
+
+    def pull(self, peer: PullSource, fetch: Fetch) -> Future[int]:
+        pull = self._mover.pull(peer, fetch.hashes, fetch.block_ids)
+        self._pulls[fetch] = (fetch, pull)
+        return pull.done
+
+    def load(self, fetch: Fetch) -> Future[int]:
+        assert self._disk is not None
+        source = DiskSource(fetch.offer.prefix, fetch.offer.start)
+        return self._disk.load(source, fetch.hashes, fetch.block_ids)
+
+    def look_up(self, questions: list[tuple[Hashes, int]]) -> Future[list[int]]:
+        assert self._disk is not None
+        return self._disk.look_up(questions)
+
+    def _start(self, order: Order) -> None:
         began_s = self._clock()
 
         def note_end(future: Future[Any]) -> None:
-            self._ended.append((order, future, self._clock() - began_s))
+            self._ended.append(_Ended(order, future, self._clock() - began_s))
             self._wake()
 
         try:
-            future = self._begin(order)
-        except Exception as error:
+            future = order.begin(self)
+        except Exception as error:  # A copy that cannot begin fails like any other.
             future = Future()
             future.set_exception(error)
         future.add_done_callback(note_end)
 
-    def _begin(self, order: Order) -> Future[Any]:
-        if isinstance(order, Offload):
-            return self._mover.offload(order.block_ids, order.slots)
-        if isinstance(order, Lookup):
-            assert self._disk is not None
-            return self._disk.look_up(order.questions)
-        if isinstance(order.source, DiskSource):
-            assert self._disk is not None
-            return self._disk.load(order.source, order.hashes, order.block_ids)
-        if not isinstance(order.source, PullSource):
-            return self._mover.restore(order.source, order.block_ids)
-        self.num_pulls += 1
-        pull = self._mover.pull(order.source, order.hashes, order.block_ids)
-        self._aborts[order] = pull.abort
-        return pull.done
 
-    def _end_read(self, fetch: Fetch, num_blocks: int, seconds: float) -> None:
-        self.num_read_blocks += num_blocks
-        self.num_failed_reads += num_blocks < len(fetch.hashes)
-        if num_blocks:
-            num_tokens = fetch.num_tokens * num_blocks // len(fetch.hashes)
-            self._admission.transfers.disk_rate.add(num_tokens, seconds)
-        self._admission.end_fetch(fetch, num_blocks)
-
-    def _end_pull(self, fetch: Fetch, source: PullSource, num_blocks: int, seconds: float) -> None:
-        self._aborts.pop(fetch, None)
-        if fetch.is_wanted:
-            self.num_failed_pulls += not num_blocks
-            self.num_pulled_blocks += num_blocks
-            self.num_adopted_blocks += num_blocks * (fetch.sequence is None)
-        # Time spent waiting for the peer to compute says nothing about the link.
-        if num_blocks and not source.wait_s and fetch.on_adopted is None:
-            num_tokens = fetch.num_tokens * num_blocks // len(fetch.hashes)
-            self._admission.transfers.pull_rate.add(num_tokens, seconds)
-        self._admission.end_fetch(fetch, num_blocks)
+def _outcome_of(future: Future[Any], seconds: float) -> CopyOutcome:
+    if future.cancelled():
+        return CopyOutcome(succeeded=False, value=None, seconds=seconds)
+    if future.exception() is not None:
+        _log.warning("A copy of KV blocks failed", exc_info=future.exception())
+        return CopyOutcome(succeeded=False, value=None, seconds=seconds)
+    return CopyOutcome(succeeded=True, value=future.result(), seconds=seconds)

@@ -1,173 +1,171 @@
-"""Moves sequences between waiting, fetching and running, with the slots and blocks they need."""
+"""Moves sequences between waiting, fetching and running, with the rows and blocks they need."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.outlooks import AWAITED
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import prompt_ends
-from warmfleet.core.arrays import BlockIds, Ints
+from warmfleet.core.arrays import Ints
 from warmfleet.wire.generation import Priority, Submission
 from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler.batch_table import BatchTable, Hit
 from warmfleet.workers.scheduler.kept import KeptPrefixes
-from warmfleet.workers.scheduler.kernels import NO_SLOT
-from warmfleet.workers.scheduler.lanes import NO_BLOCKS
+from warmfleet.workers.scheduler.kernels import NO_ROW
 from warmfleet.workers.scheduler.requests import Limits, LiveRequest, Reuse, Sequence, State
-from warmfleet.workers.scheduler.slots import Hit, Slots
-from warmfleet.workers.scheduler.transfers import Fetch, TransferPlanner
+from warmfleet.workers.scheduler.transfers import TransferPlanner
 from warmfleet.workers.scheduler.waiting import WaitingQueue, should_hold_back
 
 
+class _Need(NamedTuple):
+    """What a waiting sequence needs in order to be admitted."""
+
+    hit: Hit  # what it can share
+    num_fresh: int  # blocks of tokens for which it needs blocks of its own
+
+
 class Admission:
-    """A sequence is admitted with blocks for all its tokens, so only decoding, and a window that
-    is yet to fill, ever run short.
+    """Admits waiting sequences, and preempts running ones when blocks run out.
+
+    A sequence is admitted with blocks for all its known tokens. So only decoding, and a window that
+    has yet to fill, ever run short.
     """
 
-    def __init__(self, limits: Limits, pool: BlockPool, host: HostTier | None) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        pool: BlockPool,
+        table: BatchTable,
+        transfers: TransferPlanner,
+        kept: KeptPrefixes,
+    ) -> None:
         self._limits = limits
         self._pool = pool
-        self._has_host = host is not None
-        self.slots = Slots(limits, pool)
-        self.transfers = TransferPlanner(limits, pool, host, self.slots)
-        self.kept = KeptPrefixes(pool)
+        self._table = table
+        self._lora_slots = table.lora_slots
+        self._transfers = transfers
+        self._kept = kept
         self.waiting = WaitingQueue(limits.block_size, limits.scheduling_policy)
-        self.running: dict[int, Sequence] = {}  # by slot, oldest first
+        self.running: dict[int, Sequence] = {}  # by row, oldest first
         self.num_preemptions = 0
         self.prefill_tokens_per_s = 0.0  # until it is measured
-        self.resting: dict[LiveRequest, float] = {}  # each gives way to others until then
+        self.throttled: dict[LiveRequest, float] = {}  # each gives way to others until that time
+        transfers.on_fetched = self._go_on_after_fetch
 
-    def running_slots(self) -> Ints:
+    def running_rows(self) -> Ints:
+        """Returns the rows of the running sequences, oldest first."""
         return np.fromiter(self.running, np.int32, len(self.running))
 
-    def ready_slots(self) -> Ints:
-        return kernels.select_ready(self.slots.rows, self.running_slots())
+    def ready_rows(self) -> Ints:
+        """Returns the rows of the running sequences that have a token to compute."""
+        return kernels.select_ready(self._table.records, self.running_rows())
 
     def enqueue(self, sequence: Sequence, front: bool = False) -> None:
-        source = sequence.request.source
-        hit = self._lookup(sequence)
+        """Makes a sequence wait, and tells eviction and the disk which prefix it will want."""
+        hit = self._look_up(sequence)
         if hit.num_blocks and sequence.request.reuse is None:
-            self._pool.foresee(np.append(hit.blocks, hit.lanes), AWAITED)
-        self.transfers.look_up(sequence, hit.num_blocks)
-        num_blocks_held = max(hit.num_blocks, source.num_blocks if source else 0)
-        self.waiting.push(sequence, num_blocks_held, front)
+            self._pool.foresee(hit.blocks, AWAITED)
+        self._transfers.disk.look_up(sequence, hit.num_blocks)
+        self.waiting.push(sequence, max(hit.num_blocks, sequence.request.num_blocks_at_peer), front)
 
     def admit(self, sequence: Sequence, now_s: float) -> bool:
-        """Makes the next waiting sequence run, fetch, follow or step aside. False if it has to
-        wait on.
+        """Takes a sequence from the queue, or returns False if it has to go on waiting.
+
+        It then runs, fetches blocks, follows another's fetch, or waits for a LoRA slot.
         """
-        pool, request = self._pool, sequence.request
-        if not self.slots.adapters.has_room(sequence):
+        table = self._table
+        if not self._lora_slots.has_room(sequence):
             self.remove(sequence)
-            self.slots.adapters.set_aside(sequence)
+            self._lora_slots.block(sequence)
             return True
-        if sequence.num_seats > self.slots.num_vacant:
+        if sequence.num_rows > table.num_free_rows:
             return False
-        hit, num_fresh = self._find_blocks(sequence)
-        if self.transfers.follow(sequence, hit.num_blocks):
+        need = self._find_need(sequence)
+        if self._transfers.follow(sequence, need.hit.num_blocks):
             self.waiting.pop(sequence)
             return True
-        lanes = self.slots.lanes
-        if lanes and lanes.is_coming(self._limits.reusable(sequence)[hit.num_blocks :]):
+        # A state cannot be shared before it is written. Waiting for it beats computing it twice.
+        if table.will_soon_have(self._limits.reusable(sequence)[need.hit.num_blocks :]):
             return False
-        if self.slots.num_vacant == self._limits.max_num_seqs:  # No other will make room.
-            while not self._fits(self._count_taken(hit, num_fresh)) and self.kept.give_way():
-                pass
-        num_taken = self._count_taken(hit, num_fresh)
-        if self.transfers.waits_for_disk(sequence, num_taken, now_s):
+        if table.num_free_rows == self._limits.max_num_seqs:
+            self._give_up_kept_blocks(need)
+        num_taken = table.count_to_admit(need.hit, need.num_fresh)
+        if self._transfers.waits_for_disk(sequence, num_taken, now_s):
             return False
-        if self._is_held_back(sequence, hit, now_s):
+        if self._is_held_back(sequence, need.hit, now_s):
             return False
-        if not self._has_room(sequence, num_taken, num_fresh):
+        if not self._has_room(sequence, num_taken, need.num_fresh):
             return False
         self.waiting.pop(sequence)
-        pool.touch(hit.blocks, reuse=request.reuse is None)
-        num_seen = hit.num_blocks + pool.count_evicted(sequence.hashes[hit.num_blocks :])
-        marks = set()
-        if lanes:
-            pool.touch(hit.lanes, reuse=request.reuse is None)
-            marks = self._marks(sequence, max(num_seen, hit.num_matched))
-        if request.reuse is None:
-            num_reused = min(hit.num_blocks * self._limits.block_size, len(sequence.tokens) - 1)
-            request.reuse = sequence.reuse = Reuse(num_reused, num_seen, hit.num_matched)
-            pool.note_seen(sequence.hashes[hit.num_blocks : request.hint.num_blocks_seen])
-            request.queued_s = now_s - request.arrived_s
-        self.slots.seat(sequence, hit, num_fresh, marks)
-        sequence.marks = frozenset(marks)
+        self._add_to_table(sequence, need, now_s)
         self._fetch_or_run(sequence)
         return True
 
     def keep(self, submission: Submission) -> bool:
-        """Holds a prompt that has just been written, if it asks for that and has the room."""
+        """Holds a prompt that has just been written, if it asks. Returns whether all is held."""
         if submission.keep is None:
             return False
         hashes = submission.hashes
-        if self.slots.lanes:
+        has_tails = bool(self._limits.groups.tails)
+        if has_tails:
+            # A repeat of the prompt runs its last token again, from the window or state before it.
             hashes = hashes[: (len(submission.prompt) - 1) // self._limits.block_size]
-        hit = self.slots.find(hashes)
-        return self.kept.add(submission.keep, hit) and hit.num_blocks == len(hashes)
+        hit = self._table.find(hashes)
+        fits = self._kept.add(submission.keep, hit.blocks, may_cut=not has_tails)
+        return fits and hit.num_blocks == len(hashes)
 
-    def end_fetch(self, fetch: Fetch, num_blocks: int) -> None:
-        self.transfers.end_fetch(fetch, num_blocks)
-        if (sequence := fetch.sequence) is not None:
-            self._stop_fetching(sequence)
-            self._fetch_or_run(sequence)
+    def grow(self, only: Sequence | None, may_preempt: bool) -> Ints | None:
+        """Gives room for a token to every sequence that can run, or to `only`. Returns the rows.
 
-    def grow(self, only: Sequence | None, may_preempt: bool) -> tuple[Ints, BlockIds] | None:
-        """The slots that can run, or just one, and a block for each that is full, by preemption
-        if need be. None if the blocks have to be waited for, or an offload is about to free some.
+        It preempts if it must. It returns None if it may not, or a copy is about to free blocks.
         """
         while True:
-            slots = self.ready_slots()
+            rows = self.ready_rows()
             if only is not None:
-                slots = slots[slots == only.slot]
-            elif self.resting:
-                others = slots[
-                    np.array(
-                        [self.running[slot].request not in self.resting for slot in slots], bool
-                    )
-                ]
-                slots = others if len(others) else slots
-            count = kernels.count_missing_blocks(self.slots.rows, slots, self._limits.block_size)
-            lanes, num_taken = self.slots.lanes, count * self._limits.groups.has_full
-            if self._fits(num_taken + (lanes.count_missing(slots) if lanes else 0)):
-                if lanes:
-                    lanes.grow(slots)
-                return slots, self.slots.allocate(count) if count else NO_BLOCKS
-            if self.transfers.num_offloading or not may_preempt:
+                rows = rows[rows == only.row]
+            elif self.throttled:
+                rows = self._without_throttled(rows)
+            if self._table.grow(rows):
+                return rows
+            if self._transfers.num_copying_out or not may_preempt:
                 return None
             newest_first = reversed(self.running.values())
             self.preempt(max(newest_first, key=self.waiting.urgency_key))
 
     def make_way_for_online(self, may_preempt: bool) -> bool:
-        """Preempts the batch sequences that would keep online ones out of the next step. Returns
-        False if there is one, and it may not.
+        """Preempts the batch sequences that would keep online ones out of the next step.
+
+        Returns False if there is such a sequence, and it may not preempt.
         """
-        if next(self.waiting.online(), None) is None:
+        if not self.waiting.has_online:
             return True
         victims = [each for each in self.running.values() if each.priority is Priority.BATCH]
         if not victims:
             return True
-        slots, budget = self.slots, self._limits.max_num_batched_tokens
-        num_seats, num_blocks = self._online_demand()
+        table = self._table
+        num_rows, num_blocks = self._online_demand()
         for victim in reversed(victims):
-            is_short = num_seats > slots.num_vacant or not self._fits(num_blocks)
-            # What a long prefill has done so far stays in the cache.
-            num_left = slots.num_tokens[victim.slot] - slots.num_computed[victim.slot]
-            if is_short or (num_left > budget and victim.request.may_reuse):
+            is_short = num_rows > table.num_free_rows or not table.has_room_for(num_blocks)
+            # A long prefill would take the whole budget. What it has done stays in the cache.
+            num_left = table.num_tokens[victim.row] - table.num_computed[victim.row]
+            is_long = num_left > self._limits.max_num_batched_tokens and victim.request.may_reuse
+            if is_short or is_long:
                 if not may_preempt:
                     return False
                 self.preempt(victim)
         return True
 
-    def share_adapter_slots(self, now_s: float, may_preempt: bool) -> bool:
-        """Calls back those whose adapter can have a slot. Returns False if batch sequences would
-        have to be preempted for that, and may not.
+    def share_lora_slots(self, now_s: float, may_preempt: bool) -> bool:
+        """Queues the blocked sequences again whose adapters can have a LoRA slot.
+
+        Returns False if batch sequences would have to be preempted for that, and may not be.
         """
-        adapters = self.slots.adapters
-        while adapters.are_contested:
-            for sequence in reversed(adapters.call_back(now_s)):
+        while self._lora_slots.are_contested:
+            for sequence in reversed(self._lora_slots.unblock(now_s)):
                 self.enqueue(sequence, front=True)
-            if not (victims := adapters.in_the_way(self.running)):
+            victims = self._lora_slots.in_the_way(self.running)
+            if not victims:
                 break
             if not may_preempt:
                 return False
@@ -177,117 +175,164 @@ class Admission:
 
     def split(self, leader: Sequence) -> None:
         """Lets a leader's forks run by themselves, now that each has a token of its own."""
-        forks, leader.forks = leader.forks, []
+        forks = leader.forks
+        leader.forks = []
         for fork in forks:
-            self.slots.relink(fork)
-            fork.state, self.running[fork.slot] = State.RUNNING, fork
-            if not self.slots.branch(leader.slot, fork.slot):
+            self._table.relink(fork)
+            self._run(fork)
+            if not self._table.fork(leader.row, fork.row):
                 self.preempt(fork)
-        self.slots.relink(leader)
+        self._table.relink(leader)
 
     def preempt(self, sequence: Sequence) -> None:
+        """Frees a running sequence's blocks for others. It will reuse or recompute them later."""
         self.num_preemptions += 1
         self.send_back(sequence)
 
     def send_back(self, sequence: Sequence) -> None:
-        """Puts a sequence that has a slot, and is in no launched step, at the queue's front."""
-        self.slots.save(sequence)
+        """Puts a sequence that has a row, and is in no step in flight, at the queue's front."""
+        self._table.save(sequence)
         self.remove(sequence)
-        sequence.reuse, sequence.has_offloaded = None, False
+        sequence.reuse = None
+        sequence.has_offloaded = False
         self.enqueue(sequence, front=True)
+
+    def start_over(self, sequence: Sequence) -> None:
+        """Sends back a sequence that was admitted on blocks that will never be written."""
+        if sequence.reuse is not None:
+            sequence.request.reuse = None  # Its next admission counts its hits afresh.
+        self.send_back(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Takes a sequence from wherever it is, and frees all that it and its forks hold."""
-        self.transfers.call_off_lookup(sequence)
-        self.slots.adapters.forget(sequence)
+        self._transfers.disk.cancel_lookup(sequence)
+        self._lora_slots.forget(sequence)
         if sequence.state is State.RUNNING:
-            del self.running[sequence.slot]
-            self.transfers.note_served(sequence)
+            del self.running[sequence.row]
+            self._transfers.note_served(sequence)
         elif sequence.state is State.WAITING:
             self.waiting.remove(sequence)
         elif sequence.state in (State.FETCHING, State.FOLLOWING):
             self._stop_fetching(sequence)
         sequence.state = State.ENDED
-        if sequence.slot != NO_SLOT:
+        if sequence.row != NO_ROW:
             for member in (sequence, *sequence.forks):
-                self.slots.release(member)
+                self._table.remove(member)
 
-    def _lookup(self, sequence: Sequence) -> Hit:
-        if self.slots.lanes:
-            return self.slots.find(self._limits.reusable(sequence))
-        return self.slots.find(sequence.hashes) if sequence.request.may_reuse else Hit()
+    def _look_up(self, sequence: Sequence) -> Hit:
+        # With full attention alone, even the block of the last token can be shared.
+        if sequence.request.may_reuse and not self._limits.groups.tails:
+            return self._table.find(sequence.hashes)
+        return self._table.find(self._limits.reusable(sequence))
 
-    def _find_blocks(self, sequence: Sequence) -> tuple[Hit, int]:
-        """What it can share, and for how many blocks of tokens it needs its own."""
-        hit = self._lookup(sequence)
+    def _find_need(self, sequence: Sequence) -> _Need:
+        hit = self._look_up(sequence)
         num_blocks = self._limits.blocks_for(len(sequence.tokens))
         if hit.num_blocks < num_blocks:
-            return hit, num_blocks - hit.num_blocks
+            return _Need(hit, num_blocks - hit.num_blocks)
         # The last token runs again, and needs a block to write to even if that is thrown away.
-        blocks = hit.blocks[: self._limits.num_blocks - 1]
-        return Hit(len(blocks), blocks), 1
+        num_shared = min(hit.num_blocks, self._limits.num_blocks - 1)
+        return _Need(Hit(num_shared, [blocks[:num_shared] for blocks in hit.by_group]), 1)
 
-    def _count_taken(self, hit: Hit, num_fresh: int) -> int:
-        count = self._pool.count_idle(hit.blocks) + num_fresh * self._limits.groups.has_full
-        if lanes := self.slots.lanes:
-            count += self._pool.count_idle(hit.lanes)
-            count += lanes.count_to_start(len(hit.lanes), num_fresh)
-        return count
+    def _give_up_kept_blocks(self, need: _Need) -> None:
+        """Makes room for a sequence on an idle worker, where no other will ever make it."""
+        while not self._table.has_room_for(self._table.count_to_admit(need.hit, need.num_fresh)):
+            if not self._kept.give_way():
+                return
 
-    def _marks(self, sequence: Sequence, num_blocks_seen: int) -> set[int]:
-        """Where it parts from earlier prompts and from waiting ones, and where its prompt ends."""
-        hint, size = sequence.request.hint, self._limits.block_size
-        marks = prompt_ends(len(sequence.request.submission.prompt), size)
-        marks.add((len(sequence.tokens) - 1) // size)
-        marks.add(max(num_blocks_seen, hint.num_blocks_seen, hint.num_blocks_matched))
-        marks.add(self.waiting.count_shared(sequence))
-        return {mark for mark in marks if 0 < mark <= len(sequence.hashes)}
+    def _add_to_table(self, sequence: Sequence, need: _Need, now_s: float) -> None:
+        """References the hit, records what the request reused, and gives the sequence a row."""
+        pool = self._pool
+        request = sequence.request
+        hit = need.hit
+        is_first_admission = request.reuse is None
+        for blocks in hit.by_group:
+            pool.touch(blocks, reuse=is_first_admission)
+        num_seen = hit.num_blocks + pool.count_evicted(sequence.hashes[hit.num_blocks :])
+        resume_points: set[int] = set()
+        if self._limits.groups.tails:
+            resume_points = self._resume_points(sequence, max(num_seen, hit.num_matched))
+        if is_first_admission:
+            num_reused = min(hit.num_blocks * self._limits.block_size, len(sequence.tokens) - 1)
+            request.reuse = sequence.reuse = Reuse(num_reused, num_seen, hit.num_matched)
+            request.queued_s = now_s - request.arrived_s
+            pool.note_seen(sequence.hashes[hit.num_blocks : request.hint.num_blocks_seen])
+        self._table.add(sequence, hit, need.num_fresh, resume_points)
+        sequence.resume_points = frozenset(resume_points)
 
-    def _fits(self, num_blocks: int) -> bool:
-        if num_blocks > self._pool.num_available and self.slots.lanes:
-            self.slots.lanes.shed()
-        return num_blocks <= self._pool.num_available
+    def _resume_points(self, sequence: Sequence, num_blocks_seen: int) -> set[int]:
+        """Returns the lengths, in blocks, that later prompts will likely continue from.
+
+        Those are where its prompt ends, and where it parts from earlier prompts and waiting ones.
+        """
+        hint = sequence.request.hint
+        block_size = self._limits.block_size
+        points = prompt_ends(len(sequence.request.submission.prompt), block_size)
+        points.add((len(sequence.tokens) - 1) // block_size)
+        points.add(max(num_blocks_seen, hint.num_blocks_seen, hint.num_blocks_matched))
+        points.add(self.waiting.count_shared(sequence))
+        return {point for point in points if 0 < point <= len(sequence.hashes)}
+
+    def _without_throttled(self, rows: Ints) -> Ints:
+        """Leaves out the rows of throttled requests, unless nothing else would run."""
+        may_run = [self.running[row].request not in self.throttled for row in rows]
+        others = rows[np.array(may_run, bool)]
+        return others if len(others) else rows
 
     def _is_held_back(self, sequence: Sequence, hit: Hit, now_s: float) -> bool:
-        request, limits = sequence.request, self._limits
+        """Returns whether a new prompt should wait, so as not to evict blocks that are due back."""
+        request = sequence.request
         if not self.running or not self.prefill_tokens_per_s or request.reuse is not None:
             return False
-        if self._has_host or self.transfers.has_disk:  # What it evicts is not lost.
+        if self._transfers.keeps_evicted_blocks:
             return False
-        if sequence.priority is Priority.BATCH and next(self.waiting.online(), None):
+        if sequence.priority is Priority.BATCH and self.waiting.has_online:
             return False  # It has the turn of an online sequence, which would wait with it.
-        num_held = max(hit.num_blocks, request.source.num_blocks if request.source else 0)
-        num_new = limits.blocks_for(len(sequence.tokens)) - num_held
-        block_s = limits.block_size / self.prefill_tokens_per_s
+        num_held = max(hit.num_blocks, request.num_blocks_at_peer)
+        num_new = self._limits.blocks_for(len(sequence.tokens)) - num_held
+        block_s = self._limits.block_size / self.prefill_tokens_per_s
         return should_hold_back(self._pool, num_held, num_new, block_s, now_s - request.arrived_s)
 
     def _has_room(self, sequence: Sequence, num_blocks: int, num_fresh: int) -> bool:
-        """Whether it can take so many blocks now, and evict nothing that the host should keep."""
-        if not self._fits(num_blocks):
+        """Returns whether it can take so many blocks now, and evict none that the host should get.
+
+        The first time that they fit, it orders an offload of what it would evict, and waits for it.
+        """
+        if not self._table.has_room_for(num_blocks):
             return False
         if not sequence.has_offloaded:
-            horizon = num_blocks + self._limits.count_lanes_to_prefill(num_fresh)
-            sequence.has_offloaded = self.transfers.begin_offload(horizon)
-        return not (sequence.has_offloaded and self.transfers.num_offloading)
+            horizon = num_blocks + self._table.count_to_prefill(num_fresh)
+            sequence.has_offloaded = self._transfers.begin_offload(horizon)
+        return not (sequence.has_offloaded and self._transfers.num_copying_out)
 
     def _online_demand(self) -> tuple[int, int]:
-        """The slots and blocks of the online sequences that one step could admit."""
-        num_seats = num_blocks = 0
+        """Returns the rows and the blocks of the online sequences that one step could admit."""
+        num_rows = 0
+        num_blocks = 0
         budget = self._limits.max_num_batched_tokens
         for sequence, num_tokens in self.waiting.online():
-            hit, num_fresh = self._find_blocks(sequence)
-            num_seats += sequence.num_seats
-            num_fresh = min(num_fresh, self._limits.blocks_for(num_tokens) + 1)
-            num_blocks += self._count_taken(hit, num_fresh)
+            need = self._find_need(sequence)
+            # Earlier ones in the queue may compute the rest of its blocks.
+            num_fresh = min(need.num_fresh, self._limits.blocks_for(num_tokens) + 1)
+            num_rows += sequence.num_rows
+            num_blocks += self._table.count_to_admit(need.hit, num_fresh)
             budget -= num_tokens
-            if budget <= 0 or num_seats >= self._limits.max_num_seqs:
+            if budget <= 0 or num_rows >= self._limits.max_num_seqs:
                 break
-        return num_seats, num_blocks
+        return num_rows, num_blocks
+
+    def _run(self, sequence: Sequence) -> None:
+        sequence.state = State.RUNNING
+        self.running[sequence.row] = sequence
 
     def _fetch_or_run(self, sequence: Sequence) -> None:
-        if not self.transfers.begin_fetch(sequence):
-            sequence.state, self.running[sequence.slot] = State.RUNNING, sequence
+        if not self._transfers.begin_fetch(sequence):
+            self._run(sequence)
+
+    def _go_on_after_fetch(self, sequence: Sequence) -> None:
+        self._stop_fetching(sequence)
+        self._fetch_or_run(sequence)
 
     def _stop_fetching(self, sequence: Sequence) -> None:
-        for follower in reversed(self.transfers.leave(sequence)):
+        for follower in reversed(self._transfers.stop_waiting(sequence)):
             self.enqueue(follower, front=True)

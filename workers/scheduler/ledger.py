@@ -1,7 +1,8 @@
-"""Each request's life, from its submission through its start to its last choice's end."""
+"""Follows each request from its submission to its last choice's end, and gathers the output."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,8 @@ from warmfleet.wire.generation import (
     Submission,
 )
 from warmfleet.workers.scheduler.admission import Admission
-from warmfleet.workers.scheduler.kernels import NO_SLOT
+from warmfleet.workers.scheduler.batch_table import BatchTable
+from warmfleet.workers.scheduler.kernels import NO_ROW
 from warmfleet.workers.scheduler.requests import (
     Limits,
     LiveRequest,
@@ -29,53 +31,88 @@ from warmfleet.workers.scheduler.requests import (
     new_request,
 )
 
-_NO_TOKENS = np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int32)
+
+class NewTokens(NamedTuple):
+    """The tokens that one step has generated. The three arrays have one length."""
+
+    keys: Longs
+    choices: Ints
+    token_ids: Tokens
+    logprobs: dict[int, Logprobs]  # by index into the arrays
+
+
+class PromptNews(NamedTuple):
+    """The keys of the submissions that placement has to hear about."""
+
+    accepted: tuple[int, ...]  # have arrived here
+    settled: tuple[int, ...]  # have their prompts written, or never will
+
+
+_NO_TOKENS = NewTokens(np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int32), {})
 
 
 @dataclass(slots=True)
-class OutputBuffer:
+class _Outbox:
     """What the scheduler has to tell, until it is asked. It holds one step's tokens."""
 
     starts: list[Start] = field(default_factory=list)
-    tokens: tuple[Longs, Ints, Tokens] = _NO_TOKENS  # keys, choices and token ids
-    logprobs: dict[int, Logprobs] = field(default_factory=dict)
+    tokens: NewTokens = _NO_TOKENS
     ends: list[End] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 
 
-def is_empty(output: StepOutput) -> bool:
-    return not (len(output.keys) or output.starts or output.ends or output.failures)
-
-
 class Ledger:
-    """One sequence computes a request's prompt. The others are its forks, or wait for it."""
+    """Keeps the live requests, and queues or drops their sequences as they start and end.
 
-    def __init__(self, limits: Limits, admission: Admission) -> None:
+    One sequence computes a request's prompt. The others are its forks, or wait for it. A submission
+    is *accepted* when it arrives, and *settled* once its prompt is written or never will be.
+    """
+
+    def __init__(self, limits: Limits, table: BatchTable, admission: Admission) -> None:
         self._limits = limits
+        self._table = table
         self._admission = admission
         self.requests: dict[RequestKey, LiveRequest] = {}
+        self.unsettled: dict[RequestKey, Submission] = {}
+        self.num_sequences = 0
         self.num_scoring = 0  # requests that still need their prompt's log-probabilities
         self.stop_counts = np.zeros(limits.vocab_size, np.int32)  # requests, by stop token
-        self.num_sequences = 0
-        self.outbox = OutputBuffer()
-        self.unsettled: dict[RequestKey, Submission] = {}  # whose prompts are not written yet
-        self.accepted: list[int] = []
-        self.settled: list[int] = []
         self.prompt_tokens = CacheReport()  # over the requests that started here
+        self.num_generated_tokens = 0
+        self._outbox = _Outbox()
+        self._accepted: list[int] = []
+        self._settled: list[int] = []
 
     def take_output(self) -> StepOutput:
-        news, self.outbox = self.outbox, OutputBuffer()
-        ends, failures = tuple(news.ends), tuple(news.failures)
-        return StepOutput(tuple(news.starts), *news.tokens, news.logprobs, ends, failures)
+        """Returns all that has happened to requests since the last call."""
+        outbox = self._outbox
+        self._outbox = _Outbox()
+        return StepOutput(
+            starts=tuple(outbox.starts),
+            keys=outbox.tokens.keys,
+            choices=outbox.tokens.choices,
+            token_ids=outbox.tokens.token_ids,
+            logprobs=outbox.tokens.logprobs,
+            ends=tuple(outbox.ends),
+            failures=tuple(outbox.failures),
+        )
+
+    def take_prompt_news(self) -> PromptNews:
+        """Returns the submissions that were accepted or settled since the last call."""
+        news = PromptNews(tuple(self._accepted), tuple(self._settled))
+        self._accepted.clear()
+        self._settled.clear()
+        return news
 
     def accept(self, submission: Submission) -> None:
-        """`add` or `settle` must follow, now or later."""
+        """Notes a submission's arrival. `add` or `settle` must follow, now or later."""
         self.unsettled[submission.key] = submission
-        self.accepted.append(submission.key)
+        self._accepted.append(submission.key)
 
     def settle(self, key: RequestKey) -> None:
+        """Notes that a submission's prompt is written, or never will be."""
         del self.unsettled[key]
-        self.settled.append(key)
+        self._settled.append(key)
 
     def add(
         self, submission: Submission, constraints: Mapping[int, TokenConstraint], now_s: float
@@ -83,75 +120,85 @@ class Ledger:
         """Queues a submission that has passed `check_submission`."""
         request = new_request(submission, constraints, self._limits, now_s)
         self.requests[submission.key] = request
-        self.num_scoring += request.scores is not None
+        if request.scores is not None:
+            self.num_scoring += 1
         for token_id in request.stop_token_ids:
             self.stop_counts[token_id] += 1
         self.num_sequences += len(request.sequences)
         self._admission.enqueue(request.sequences[0])
 
     def start(self, request: LiveRequest, prefill_tokens_per_s: float) -> None:
-        """Call it when the prompt is written."""
+        """Reports that a request's prompt is written, and queues the choices that waited for it."""
         submission = request.submission
-        assert request.reuse is not None
-        if request.may_reuse:
-            block_size = self._limits.block_size
-            report = request.reuse.report(len(submission.prompt), request.hint, block_size)
-        else:
-            report = CacheReport(miss_bypassed=len(submission.prompt))
+        report = request.cache_report(self._limits.block_size)
         if not request.is_resumed:
             self.prompt_tokens = add_reports(self.prompt_tokens, report)
         saved_s = report.num_cached_tokens / prefill_tokens_per_s if prefill_tokens_per_s else 0.0
         is_kept = request.is_cacheable and self._admission.keep(submission)
-        self.outbox.starts.append(
+        self._outbox.starts.append(
             Start(submission.key, report, request.queued_s, saved_s, request.scores, is_kept)
         )
-        self._settle(request)
+        self._settle_request(request)
         for sequence in reversed(request.sequences):
             if sequence.state is State.HELD:
                 self._admission.enqueue(sequence, front=True)
 
+    def add_tokens(self, tokens: NewTokens) -> None:
+        """Reports a step's tokens. The output must be taken before the next step's come."""
+        self._outbox.tokens = tokens
+        self.num_generated_tokens += len(tokens.keys)
+
     def end(self, sequence: Sequence, reason: EndReason) -> None:
-        self.outbox.ends.append(End(sequence.request.submission.key, sequence.choice, reason))
+        """Reports that a choice is finished, and frees its sequence."""
+        self._outbox.ends.append(End(sequence.request.submission.key, sequence.choice, reason))
         if reason is EndReason.STOP:
-            self._admission.slots.note_stop(sequence)
+            self._table.note_stop(sequence)
         self._drop(sequence)
 
     def fail(self, failure: Failure) -> None:
-        self.outbox.failures.append(failure)
+        """Reports a failure, and cancels its request if that is queued or running."""
+        self._outbox.failures.append(failure)
         self.cancel(failure.key)
 
     def cancel(self, key: RequestKey, choice: int | None = None) -> None:
-        if (request := self.requests.get(key)) is None:
+        """Drops one choice of a request, or all of them. It reports nothing."""
+        request = self.requests.get(key)
+        if request is None:
             return
         # Last first: a fork goes before its leader, and nothing held is queued only to be dropped.
         for sequence in request.sequences[::-1]:
             if choice is None or sequence.choice == choice:
-                self._drop(self._hand_over(sequence))
+                self._drop(self._swap_with_fork(sequence))
                 if choice is not None:
                     return
 
-    def _hand_over(self, sequence: Sequence) -> Sequence:
-        """The sequence to drop. A leader with forks stays, as one of them: they are still equal."""
+    def _swap_with_fork(self, sequence: Sequence) -> Sequence:
+        """Returns the sequence to drop when this one is cancelled.
+
+        A leader and its forks are still equal, so it stays as one of them, and that fork goes.
+        """
         if not sequence.forks:
             return sequence
         fork = sequence.forks[-1]
         sequence.choice, fork.choice = fork.choice, sequence.choice
-        self._admission.slots.trade_tokens(sequence, fork)
+        self._table.trade_tokens(sequence, fork)
         return fork
 
     def _drop(self, sequence: Sequence) -> None:
-        request, was_fork = sequence.request, sequence.state is State.FORK
+        request = sequence.request
+        was_fork = sequence.state is State.FORK
         self._admission.remove(sequence)
         request.sequences.remove(sequence)
         self.num_sequences -= 1
         if was_fork:
             leader = next(each for each in request.sequences if sequence in each.forks)
             leader.forks.remove(sequence)
-            if leader.slot != NO_SLOT:
-                self._admission.slots.relink(leader)
+            if leader.row != NO_ROW:
+                self._table.relink(leader)
         elif not request.sequences:
             self._retire(request)
         elif not request.has_started and request.sequences[0].state is State.HELD:
+            # It was to compute the prompt, so the next one has to.
             self._admission.enqueue(request.sequences[0], front=True)
 
     def _retire(self, request: LiveRequest) -> None:
@@ -159,9 +206,11 @@ class Ledger:
         for token_id in request.stop_token_ids:
             self.stop_counts[token_id] -= 1
         if not request.has_started:
-            self._settle(request)
+            self._settle_request(request)
 
-    def _settle(self, request: LiveRequest) -> None:
-        self.num_scoring -= request.scores is not None
-        request.has_started, request.scores = True, None
+    def _settle_request(self, request: LiveRequest) -> None:
+        if request.scores is not None:
+            self.num_scoring -= 1
+        request.scores = None
+        request.has_started = True
         self.settle(request.submission.key)

@@ -20,19 +20,19 @@ from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.runner.plan import MIN_SAMPLED_ROWS
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.edits import Edits, needs_edits
-from warmfleet.workers.scheduler.kernels import NO_SLOT
+from warmfleet.workers.scheduler.kernels import NO_ROW
 
-_SNAPSHOTS_OF_A_PROMPT = 4
 _counts_of = operator.attrgetter(*(each.name for each in fields(CacheReport)))
 
 
 def add_reports(first: CacheReport, second: CacheReport) -> CacheReport:
+    """Returns the sum of two cache reports, field by field."""
     return CacheReport(*map(operator.add, _counts_of(first), _counts_of(second)))
 
 
 @dataclass(slots=True)
 class Reuse:
-    """Leading tokens that a prompt did not compute: local ones, then those that were copied."""
+    """Counts the leading tokens that a prompt did not compute, by where they came from."""
 
     local: int
     num_blocks_seen: int  # leading blocks that this worker holds, or remembers
@@ -41,14 +41,19 @@ class Reuse:
     peer: int = 0
     disk: int = 0
 
+    @property
+    def num_tokens(self) -> int:
+        return self.local + self.host + self.peer + self.disk
+
     def report(self, num_tokens: int, hint: CacheHint, block_size: int) -> CacheReport:
+        """Splits a prompt's tokens into hits by tier, and misses by cause."""
         # A resumed sequence also reuses what it generated, which is no part of the prompt.
         local = min(self.local, num_tokens)
         host = min(self.host, num_tokens - local)
         peer = min(self.peer, num_tokens - local - host)
         disk = min(self.disk, num_tokens - local - host - peer)
         hit = local + host + peer + disk
-        # The last token has to run, for its logits.
+        # Each cause of a miss takes over where the one before it ends. The last token has to run.
         reusable = max(hit, (num_tokens - 1) // block_size * block_size)
         elsewhere = min(max(hit, hint.num_blocks_elsewhere * block_size), reusable)
         num_blocks_matched = max(self.num_blocks_matched, hint.num_blocks_matched)
@@ -69,7 +74,7 @@ class Reuse:
 
 
 class TokenConstraint(Protocol):
-    """One choice's place in its grammar."""
+    """Says which tokens one choice may generate next, under a grammar or other rules."""
 
     cost_s: float  # of the last `advance`
 
@@ -78,32 +83,41 @@ class TokenConstraint(Protocol):
         """The tokens allowed next, as a row of `TokenMasks.bits`."""
 
     def advance(self, token_id: int) -> bool:
-        """Returns whether the text is complete. Raises `InvalidRequestError` if it cannot go on."""
+        """Takes in a token, and returns whether the text is complete.
+
+        It raises `InvalidRequestError` if the text cannot go on.
+        """
 
     def copy(self) -> "TokenConstraint":
-        """To advance along a draft. It is good only until this one advances."""
+        """Returns a copy to advance along a draft. It is good only until this one advances."""
 
 
 def allows(mask: Ints, token_id: int) -> bool:
-    return bool(mask[token_id // 32] >> token_id % 32 & 1)
+    """Returns whether a token's bit is set in a mask."""
+    word, bit = divmod(token_id, 32)
+    return bool((mask[word] >> bit) & 1)
 
 
 class State(Enum):
+    """Where a sequence is in its life."""
+
     HELD = auto()  # until the request's first sequence has computed the prompt
     FORK = auto()  # goes wherever its leader goes, until their first tokens are sampled
     WAITING = auto()
-    ASIDE = auto()  # until its adapter can have a slot
+    BLOCKED = auto()  # until its adapter can have a LoRA slot
     FOLLOWING = auto()  # waits for blocks that another sequence is fetching
-    FETCHING = auto()  # has a slot and blocks, some of which are being copied in
+    FETCHING = auto()  # has a row and blocks, some of which are being copied in
     RUNNING = auto()
     ENDED = auto()
 
 
 @dataclass(eq=False, slots=True)
 class LiveRequest:
+    """A submission that has been queued, with what its choices share."""
+
     submission: Submission
     arrived_s: float
-    hint: CacheHint
+    hint: CacheHint  # what the controller knew of its prompt
     source: PullSource | None  # until it has been tried
     is_cacheable: bool
     stop_token_ids: frozenset[int]
@@ -111,46 +125,76 @@ class LiveRequest:
     sequences: list["Sequence"] = field(default_factory=list)  # that have not ended
     queued_s: float = 0.0
     num_blocks_on_disk: int | None = None  # once it is looked up; 0 after it has been tried
-    reuse: Reuse | None = None
-    has_started: bool = False
+    reuse: Reuse | None = None  # from its first admission on
+    has_started: bool = False  # its prompt is written
 
     @property
     def is_resumed(self) -> bool:
-        """Another worker has started it, and has said what its prompt reused."""
+        """Whether another worker has started it, and has reported what its prompt reused."""
         return any(choice.generated for choice in self.submission.choices)
 
     @property
     def may_reuse(self) -> bool:
+        """Whether it may skip cached tokens. One that scores its prompt has to compute them."""
         return self.is_cacheable and self.scores is None
+
+    @property
+    def num_blocks_at_peer(self) -> int:
+        """The leading blocks that a peer is said to have, until it has been tried."""
+        return self.source.num_blocks if self.source else 0
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether its prefix is likely to come again: it was reused, or is asked to be kept."""
+        if self.submission.keep is not None:
+            return True
+        return not self.is_resumed and self.reuse is not None and self.reuse.num_tokens > 0
+
+    def cache_report(self, block_size: int) -> CacheReport:
+        """Says what became of each of the prompt's tokens. The request must have been admitted."""
+        assert self.reuse is not None
+        num_tokens = len(self.submission.prompt)
+        if not self.may_reuse:
+            return CacheReport(miss_bypassed=num_tokens)
+        return self.reuse.report(num_tokens, self.hint, block_size)
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """One choice of a request.
+
+    Choices that have generated nothing are equal, so one *leader* computes the prompt for its
+    *forks*. They split off when their first tokens have been sampled from the leader's logits.
+    """
+
     request: LiveRequest
     choice: int
-    tokens: Tokens  # these two are stale while it has a slot
+    tokens: Tokens  # these two are stale while it has a row
     hashes: Hashes  # of the full blocks of `tokens`; none if the request is not cacheable
     max_len: int
     priority: Priority
     edits: Edits | None
     constraint: TokenConstraint | None
     state: State = State.HELD
-    slot: int = NO_SLOT
+    row: int = NO_ROW  # of the batch table
     forks: list["Sequence"] = field(default_factory=list)
     reuse: Reuse | None = None  # the request's, for as long as this run counts towards it
     has_offloaded: bool = False  # what its admission will evict has been sent to the host
     may_restore: bool = True  # until a copy from the host fails
-    marks: frozenset[int] = frozenset()  # counts of blocks that later prompts may go on from
-    is_torn: bool = False  # lost its recurrent state to a failed step, and has not run again
+    resume_points: frozenset[int] = frozenset()  # in blocks: where later prompts may continue
+    has_lost_state: bool = False  # its recurrent one, to a failed step; until it runs again
     num_failures: int = 0  # of steps that held nothing else, since it last got past one
 
     @property
-    def num_seats(self) -> int:
+    def num_rows(self) -> int:
+        """The rows that it takes with its forks."""
         return 1 + len(self.forks)
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes and options that a scheduler works within."""
+
     block_size: int
     num_blocks: int
     vocab_size: int
@@ -159,8 +203,8 @@ class Limits:
     max_num_batched_tokens: int
     enable_prefix_caching: bool = True
     groups: CacheGroups = FULL_ONLY
-    rounds: bool = False  # to fewer bits than float32's
-    num_adapter_slots: int = 0
+    rounds: bool = False  # whether keys and values have fewer bits than float32
+    num_lora_slots: int = 0
     long_prefill_token_threshold: int = 0  # 0 for none
     max_draft_tokens: int | None = None
     scheduling_policy: SchedulingPolicy = "cache-aware"
@@ -173,6 +217,7 @@ class Limits:
 
     @property
     def max_sampled_rows(self) -> int:
+        """The most tokens that a step samples, drafts included."""
         return max(self.max_num_seqs, MIN_SAMPLED_ROWS)
 
     @functools.cached_property
@@ -186,23 +231,23 @@ class Limits:
         return min(self.max_model_len, self.capacity + 1)
 
     def blocks_for(self, num_tokens: int) -> int:
+        """Returns how many blocks hold so many tokens."""
         return -(-num_tokens // self.block_size)
 
-    def count_lanes_to_prefill(self, num_blocks: int) -> int:
-        """About the most that a prefill allocates as it goes, before it can use its own again."""
-        two_steps = 2 * self.blocks_for(self.max_num_batched_tokens)
-        num_rows = min(num_blocks, two_steps if self.groups.window else _SNAPSHOTS_OF_A_PROMPT)
-        return num_rows * self.groups.num_lanes
-
     def reusable(self, sequence: Sequence) -> Hashes:
-        """Its blocks before the one with its last token, which is computed for its logits."""
-        end = (len(sequence.tokens) - 1) // self.block_size
-        return sequence.hashes[: end if sequence.request.may_reuse else 0]
+        """Returns the hashes of the blocks that a sequence could skip.
+
+        They end before the block with its last token, which is computed for its logits.
+        """
+        if not sequence.request.may_reuse:
+            return sequence.hashes[:0]
+        return sequence.hashes[: (len(sequence.tokens) - 1) // self.block_size]
 
 
 def check_submission(submission: Submission, limits: Limits) -> None:
     """Raises `InvalidRequestError` for what can never run here, or would take a kernel astray."""
-    num_tokens, sampling = len(submission.prompt), submission.sampling
+    num_tokens = len(submission.prompt)
+    sampling = submission.sampling
     if not num_tokens:
         raise InvalidRequestError("prompt", "is empty")
     if not submission.choices:
@@ -210,8 +255,8 @@ def check_submission(submission: Submission, limits: Limits) -> None:
     if num_tokens > limits.max_model_len:
         problem = f"has {num_tokens} tokens, but the context holds {limits.max_model_len}"
         raise InvalidRequestError("prompt", problem)
-    if num_tokens > (capacity := limits.capacity):
-        problem = f"has {num_tokens} tokens, but a worker's whole KV pool holds {capacity}"
+    if num_tokens > limits.capacity:
+        problem = f"has {num_tokens} tokens, but a worker's whole KV pool holds {limits.capacity}"
         raise InvalidRequestError("prompt", problem)
     outside = f"has a token id outside the vocabulary of {limits.vocab_size}"
     if not kernels.all_below(_writable(submission.prompt), limits.vocab_size):
@@ -228,14 +273,18 @@ def check_submission(submission: Submission, limits: Limits) -> None:
 def new_request(
     submission: Submission, constraints: Mapping[int, TokenConstraint], limits: Limits, now_s: float
 ) -> LiveRequest:
-    """Choices that have generated nothing become forks of one, as many as can run together."""
-    num_tokens, sampling = len(submission.prompt), submission.sampling
+    """Splits a submission into sequences.
+
+    Choices that have generated nothing become forks of one leader, as many as can run together.
+    """
+    num_tokens = len(submission.prompt)
+    sampling = submission.sampling
     has_hashes = len(submission.hashes) == num_tokens // limits.block_size
     request = LiveRequest(
-        submission,
-        now_s,
-        submission.hint,
-        submission.hint.source,
+        submission=submission,
+        arrived_s=now_s,
+        hint=submission.hint,
+        source=submission.hint.source,
         is_cacheable=limits.enable_prefix_caching and has_hashes,
         stop_token_ids=frozenset(sampling.stop_token_ids),
         scores=_blank_scores(num_tokens - 1, sampling.prompt_logprobs, limits.vocab_size),
@@ -246,7 +295,7 @@ def new_request(
         request.sequences.append(sequence)
         if choice.generated:
             continue
-        if leader is None or leader.num_seats == limits.max_num_seqs:
+        if leader is None or leader.num_rows == limits.max_num_seqs:
             leader = sequence
         else:
             sequence.state = State.FORK
@@ -269,7 +318,8 @@ def _new_sequence(
     request: LiveRequest, choice: Choice, constraint: TokenConstraint | None, limits: Limits
 ) -> Sequence:
     submission = request.submission
-    tokens, sampling = submission.prompt, submission.sampling
+    tokens = submission.prompt
+    sampling = submission.sampling
     max_len = min(len(tokens) + sampling.max_tokens, limits.max_len)
     edits = Edits(sampling, tokens, choice.generated) if needs_edits(sampling) else None
     if len(tokens) + len(choice.generated) >= max_len:
@@ -278,19 +328,29 @@ def _new_sequence(
         tokens = np.concatenate([tokens, np.array(choice.generated, np.int32)])
     hashes = extend_hashes(request, submission.hashes, tokens, limits.block_size)
     return Sequence(
-        request, choice.index, tokens, hashes, max_len, submission.priority, edits, constraint
+        request=request,
+        choice=choice.index,
+        tokens=tokens,
+        hashes=hashes,
+        max_len=max_len,
+        priority=submission.priority,
+        edits=edits,
+        constraint=constraint,
     )
 
 
 def _blank_scores(num_positions: int, num_top: int | None, vocab_size: int) -> Logprobs | None:
+    """Returns room for a prompt's log-probabilities, or None if they are not wanted."""
     if num_top is None:
         return None
     shape = (num_positions, min(num_top, vocab_size))
     return Logprobs(
-        np.empty(num_positions, np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32)
+        chosen=np.empty(num_positions, np.float32),
+        top_ids=np.empty(shape, np.int32),
+        top=np.empty(shape, np.float32),
     )
 
 
 def _writable(tokens: Tokens) -> Tokens:
-    """To numba a read-only or strided array is another type, which it would stop to compile."""
+    """Copies a read-only or strided array. To numba it is another type, which it would compile."""
     return tokens if tokens.flags.carray else tokens.copy()

@@ -1,359 +1,444 @@
-"""Plans a step, then takes in its result or undoes it."""
+"""The scheduler: the engine's one way into this package.
+
+Behind it, the `Ledger` follows requests, `Admission` moves their sequences between the waiting
+queue and the `BatchTable`, and the `TransferPlanner` orders copies from and to the tiers.
+"""
 
 import functools
-from collections import defaultdict, deque
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from warmfleet.cache.hashing import HASH_BYTES, hash_blocks
 from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
-from warmfleet.core.arrays import BlockIds, Ints
-from warmfleet.core.errors import InvalidRequestError
-from warmfleet.wire.generation import EndReason, Failure, Logprobs, RequestKey, Sampling, Submission
-from warmfleet.wire.placement import CacheHint
+from warmfleet.core.arrays import BlockIds, Hashes, Ints
+from warmfleet.core.rate import Rate
+from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.generation import Failure, RequestKey, Sampling, StepOutput, Submission
+from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.runner.plan import LogitRules, StepResult
-from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler import invariants, kernels
 from warmfleet.workers.scheduler.admission import Admission
+from warmfleet.workers.scheduler.batch_table import BatchTable
+from warmfleet.workers.scheduler.commit import StepCommitter
 from warmfleet.workers.scheduler.drafter import Drafter, SuffixDrafter
-from warmfleet.workers.scheduler.lanes import NO_BLOCKS
-from warmfleet.workers.scheduler.ledger import Ledger
+from warmfleet.workers.scheduler.group_blocks import join_blocks
+from warmfleet.workers.scheduler.kept import KeptPrefixes
+from warmfleet.workers.scheduler.ledger import Ledger, PromptNews
+from warmfleet.workers.scheduler.recovery import StepRecovery
 from warmfleet.workers.scheduler.requests import (
     Limits,
-    LiveRequest,
     Sequence,
     State,
+    TokenConstraint,
     check_submission,
 )
 from warmfleet.workers.scheduler.speculation import Speculation
-from warmfleet.workers.scheduler.step import (
-    Step,
-    begin_step,
-    build_rules,
-    slice_logprobs,
-    store_scores,
-)
+from warmfleet.workers.scheduler.step import Step, begin_step, build_rules
+from warmfleet.workers.scheduler.tiers import Order
+from warmfleet.workers.scheduler.transfers import Prefix, TransferPlanner
 
-MAX_LONE_FAILURES = 2
 # A request whose masks take longer than this in one step then gives way to others for as long.
 COSTLY_MASKS_S = 0.02
 
 
-class Scheduler:
-    """Each step that `plan` gives is later taken in by `commit`, in order, or by `undo`.
+class SchedulerStats(NamedTuple):
+    """The scheduler's share of `WorkerStats`, whose fields of the same names say what they mean."""
 
-    A step may be planned while the one before it is in flight. It then counts on that step's
-    blocks and tokens, and so falls with it. What cannot count on them waits: `plan` gives nothing
-    while a step is in flight if it would have to preempt, or to find the cause of a failure, or
-    if that step has drafts.
+    num_waiting: int
+    num_running: int
+    queued_tokens: int
+    prompt_tokens: CacheReport
+    generated_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    preemptions: int
+    pull_tokens_per_s: float
+    pulls: int
+    failed_pulls: int
+    pulled_blocks: int
+    adopted_blocks: int
+    disk_tokens_per_s: float
+    disk_read_blocks: int
+    failed_disk_reads: int
+    adapters: tuple[str, ...]
+    idle_adapter_slots: int
+
+
+class Scheduler:
+    """Decides what each step computes and which blocks are copied. It does no I/O.
+
+    Each step that `plan` gives is later taken in by `commit`, in order, or dropped by `undo`. A
+    step may be planned while the one before it is in flight. It then counts on that step's blocks
+    and tokens, and so is undone with it. What cannot count on them waits: `plan` gives nothing
+    while a step is in flight if it would have to preempt, or to find the cause of a failure, or if
+    that step has drafts.
     """
 
     def __init__(
         self,
         limits: Limits,
         pool: BlockPool,
-        host: HostTier | None = None,
-        drafter: Drafter | None = None,
+        host: HostTier | None,
+        drafter: Drafter | None,
+        prefill_rate: Rate,
     ) -> None:
-        self.limits = limits
+        """The caller measures `prefill_rate`, which is weighed against copying and waiting."""
+        self._limits = limits
         self._pool = pool
-        self.admission = Admission(limits, pool, host)
-        self.ledger = Ledger(limits, self.admission)
-        self.in_flight: deque[Step] = deque()
-        self._slots = self.admission.slots
-        self.speculation = drafter and Speculation(
-            limits, self._slots, drafter, self.ledger.stop_counts
-        )
-        self.num_drafted = self.num_accepted = 0
-        # Sequences of a failed step run alone until they are past where it would have left them.
-        self._suspects: dict[Sequence, int] = {}
-        self._mask_costs_s: defaultdict[LiveRequest, float] = defaultdict(float)  # of the last step
+        self._host_pool = host.pool if host else None
+        self._prefill_rate = prefill_rate
+        self._in_flight: deque[Step] = deque()
+        self._table = table = BatchTable(limits, pool)
+        self._kept = KeptPrefixes(pool)
+        self._transfers = transfers = TransferPlanner(limits, pool, host, table, prefill_rate)
+        self._admission = admission = Admission(limits, pool, table, transfers, self._kept)
+        self._ledger = ledger = Ledger(limits, table, admission)
+        self._committer = StepCommitter(limits, pool, table, admission, ledger, transfers)
+        self._recovery = StepRecovery(pool, table, admission, ledger)
+        self._speculation: Speculation | None = None
+        if drafter is not None:
+            self._speculation = Speculation(limits, table, drafter, ledger.stop_counts)
 
-    def plan(self, now_s: float) -> Step | None:
-        """None if nothing can run until a submission comes, a copy ends or a step is taken in."""
-        admission, limits, slots = self.admission, self.limits, self._slots
-        assert len(self.in_flight) <= 1
-        is_idle = not self.in_flight
-        if self._mask_costs_s or admission.resting:
-            self._update_rests(now_s)
-        if not is_idle and (self._suspects or self.in_flight[0].num_drafts):
-            return None
-        if not admission.share_adapter_slots(now_s, is_idle):
-            return None
-        if not admission.make_way_for_online(is_idle):
-            return None
-        num_preemptions = admission.num_preemptions
-        while True:
-            suspect = self._next_suspect(now_s)
-            if (grown := admission.grow(suspect, is_idle)) is None:
-                return None
-            if suspect is None or suspect.state is State.RUNNING:
-                break
-        candidates, new_blocks = grown
-        budget = kernels.schedule(
-            slots.rows,
-            slots.tables,
-            candidates,
-            new_blocks,
-            limits.block_size,
-            limits.max_num_batched_tokens,
-            limits.max_chunk_tokens,
-        )
-        num_put_off, promised = self._publish(candidates)
-        budget += num_put_off
-        # The blocks that a preemption has just freed are for those who stayed to grow into.
-        is_crowded = admission.num_preemptions > num_preemptions and len(candidates)
-        if suspect is None and not is_crowded and admission.waiting:
-            promised = np.concatenate([promised, *self._admit(budget, now_s)])
-            candidates = admission.ready_slots()
-        if not len(candidates):
-            return None
-        if self.speculation and suspect is None:
-            self.speculation.add_drafts(candidates, budget)
-        seated = (slots.occupants[slot] for slot in candidates) if self.ledger.num_scoring else ()
-        scoring = [sequence for sequence in seated if sequence.request.scores is not None]
-        self.in_flight.append(begin_step(slots, candidates, promised, scoring, limits.block_size))
-        return self.in_flight[-1]
+    # Requests
 
-    def rules(self) -> LogitRules:
-        """For the step in flight, once every step before it has been committed."""
-        (step,) = self.in_flight
-        return build_rules(self._slots, step)
+    def accept(self, submission: Submission) -> None:
+        """Notes a submission's arrival. `add`, `refuse` or `abandon` must follow, now or later."""
+        self._ledger.accept(submission)
 
-    def commit(self, result: StepResult, prefill_tokens_per_s: float) -> None:
-        """Takes in the oldest step. `result` has a token of the vocabulary for each sampled row."""
-        step, slots, ledger = self.in_flight.popleft(), self._slots, self.ledger
-        self.admission.prefill_tokens_per_s = prefill_tokens_per_s
-        self._pool.mark_written(step.promised)
-        kept, filling, ends_at = self._check_drafts(step, result)
-        if len(filling):
-            slots.publish_answers(filling)
-        for copy in step.copies.values():
-            self._pool.free(copy[0])
-        if slots.lanes:
-            slots.lanes.commit(step.slots, ends_at)
-        slots.let_go(step.held)
-        if result.scores is not None:
-            store_scores(step, result.scores)
-        prefilled = list(filter(None, map(slots.occupants.get, step.caught_up.tolist())))
-        for sequence in prefilled:
-            if not sequence.request.has_started:
-                self.admission.transfers.note_served(sequence)
-                ledger.start(sequence.request, prefill_tokens_per_s)
-        ends, failures = self._append_tokens(step, result, kept)
-        for sequence in prefilled:
-            if len(sequence.tokens) == sequence.max_len:
-                ends |= dict.fromkeys((sequence, *sequence.forks), EndReason.LENGTH)
-            if sequence.forks:
-                for fork in [fork for fork in sequence.forks if fork in ends]:
-                    ledger.end(fork, ends.pop(fork))
-                self.admission.split(sequence)
-        for sequence, reason in ends.items():
-            ledger.end(sequence, reason)
-        for failure in failures:
-            if failure.key in ledger.requests:
-                ledger.fail(failure)
+    def add(
+        self, submission: Submission, constraints: Mapping[int, TokenConstraint], arrived_s: float
+    ) -> None:
+        """Queues an accepted submission that has passed `check_submission`."""
+        self._ledger.add(submission, constraints, arrived_s)
 
-    def undo(self, message: str) -> None:
-        """The oldest step failed, and nothing runs any more. Withdraws every step in flight.
+    def refuse(self, failure: Failure) -> None:
+        """Fails a submission that was accepted, and will not be added."""
+        self._ledger.fail(failure)
+        self._ledger.settle(failure.key)
 
-        Whatever keeps failing by itself ends.
-        """
-        slots, failed = self._slots, self.in_flight[0]
-        promised = np.concatenate([step.promised for step in self.in_flight])
-        self._pool.withdraw(promised)
-        undone = np.concatenate([step.slots for step in self.in_flight])
-        torn = slots.lanes.undo(undone) if slots.lanes else set()
-        while self.in_flight:
-            step = self.in_flight.pop()
-            kernels.rewind(slots.rows, step.slots, step.sampled_slots, step.before)
-            slots.copies |= step.copies
-            slots.let_go(step.held)
-        seated = [each for each in slots.occupants.values() if each.state is not State.FORK]
-        misled = {each for each in seated if np.isin(slots.sealed(each.slot), promised).any()}
-        ends = zip(failed.slots.tolist(), failed.plan.context_lens.tolist(), strict=True)
-        running, suspects = self.admission.running, []
-        for slot, end in ends:
-            if (suspect := running.get(slot)) is not None and suspect not in misled:
-                self._suspects[suspect] = max(end, self._suspects.get(suspect, 0))
-                suspects.append(suspect)
-        for sequence in reversed(seated):
-            sequence.is_torn = sequence.slot in torn
-            if sequence in misled or sequence.is_torn:
-                self._start_over(sequence)
-        for culprit in suspects if len(failed.slots) == 1 else ():
-            culprit.num_failures += 1
-            if culprit.num_failures >= MAX_LONE_FAILURES:
-                self.ledger.fail(Failure(culprit.request.submission.key, message))
+    def abandon(self, key: RequestKey) -> None:
+        """Drops a submission that was accepted, and was cancelled before it could be added."""
+        self._ledger.settle(key)
 
-    def forget_cache(self) -> None:
-        """Call it after the pools were reset. What runs now goes on, but leaves nothing behind."""
-        self._slots.publishes[:] = False
-        if self.speculation:
-            self.speculation.forget()
-        if self._slots.lanes:
-            self._slots.lanes.forget_cache()
-        for request in self.ledger.requests.values():
-            request.hint, request.source, request.num_blocks_on_disk = CacheHint(), None, 0
-        self.admission.transfers.forget_cache()
-        for sequence in list(self._slots.occupants.values()):
-            if sequence.state is State.FETCHING:
-                self._start_over(sequence)
+    def fail(self, failure: Failure) -> None:
+        """Reports a failure, and cancels its request if that has been added."""
+        self._ledger.fail(failure)
+
+    def cancel(self, key: RequestKey, choice: int | None = None) -> None:
+        """Drops one choice of a request that has been added, or all of them."""
+        self._ledger.cancel(key, choice)
+
+    def knows(self, key: RequestKey) -> bool:
+        """Returns whether a submission with this key was accepted, and has not ended."""
+        return key in self._ledger.requests or key in self._ledger.unsettled
+
+    def added_keys(self) -> list[RequestKey]:
+        """Returns the keys of the requests that are queued or running."""
+        return list(self._ledger.requests)
+
+    def live_submissions(self) -> list[Submission]:
+        """Returns every submission that was accepted and has not ended, some of them twice."""
+        added = [request.submission for request in self._ledger.requests.values()]
+        return [*added, *self._ledger.unsettled.values()]
+
+    def unwritten_prompts(self) -> Mapping[RequestKey, Submission]:
+        """Returns a live view of the submissions whose prompts have yet to be computed."""
+        return self._ledger.unsettled
+
+    def take_output(self) -> StepOutput:
+        """Returns the starts, tokens, ends and failures since the last call."""
+        return self._ledger.take_output()
+
+    def take_prompt_news(self) -> PromptNews:
+        """Returns the submissions that were accepted or settled since the last call."""
+        return self._ledger.take_prompt_news()
+
+    # Steps
 
     @property
-    def num_queued_tokens(self) -> int:
-        left = kernels.count_prefill_left(self._slots.rows, self.admission.running_slots())
-        left += sum(step.num_prefill_tokens for step in self.in_flight)
-        left += sum(len(s.tokens) for each in self._slots.adapters.aside.values() for s in each)
-        return left + self.admission.waiting.num_tokens
+    def oldest_step(self) -> Step | None:
+        """The step in flight that has to be committed next."""
+        return self._in_flight[0] if self._in_flight else None
 
-    def _start_over(self, sequence: Sequence) -> None:
-        """For a sequence that was admitted on blocks that will not come."""
-        if sequence.reuse is not None:
-            sequence.request.reuse = None
-        self.admission.send_back(sequence)
+    def plan(self, now_s: float) -> Step | None:
+        """Plans the next step, and moves its sequences on as if it had run.
 
-    def _update_rests(self, now_s: float) -> None:
-        resting = {each: end_s for each, end_s in self.admission.resting.items() if end_s > now_s}
-        while self._mask_costs_s:
-            request, cost_s = self._mask_costs_s.popitem()
-            if cost_s > COSTLY_MASKS_S:
-                resting[request] = now_s + cost_s
-        self.admission.resting = resting
+        Returns None if nothing can run until a submission comes, a copy ends or a step is taken in.
+        """
+        assert len(self._in_flight) <= 1
+        admission = self._admission
+        self._transfers.begin_lookup(now_s)
+        self._update_throttled(now_s)
+        if not self._clear_the_way(now_s):
+            return None
 
-    def _next_suspect(self, now_s: float) -> Sequence | None:
-        for sequence, end in list(self._suspects.items()):
-            if sequence.is_torn and sequence.state is State.WAITING:
-                self.admission.admit(sequence, now_s)
-            if sequence.state is State.RUNNING:
-                sequence.is_torn = False
-                if self._slots.num_computed[sequence.slot] < end:
-                    return sequence
-                sequence.num_failures = 0
-            if not sequence.is_torn or sequence.state is State.ENDED:
-                del self._suspects[sequence]
-        return None
+        num_preemptions = admission.num_preemptions
+        while True:
+            suspect = self._recovery.next_suspect(now_s)
+            rows = admission.grow(suspect, may_preempt=not self._in_flight)
+            if rows is None:
+                return None
+            if suspect is None or suspect.state is State.RUNNING:  # else it preempted itself
+                break
 
-    def _publish(self, scheduled: Ints) -> tuple[int, BlockIds]:
-        """Returns how many of the scheduled tokens have to wait, and the blocks promised."""
-        slots, limits = self._slots, self.limits
-        num_put_off, lanes = slots.lanes.prepare(scheduled) if slots.lanes else (0, NO_BLOCKS)
-        if not limits.groups.has_full:
-            return num_put_off, lanes
-        block_ids, hashes = kernels.list_filled(
-            slots.rows,
-            slots.tables,
-            slots.chains,
-            scheduled,
-            limits.block_size,
-            limits.max_num_batched_tokens,
+        budget = kernels.schedule(
+            self._table.records,
+            rows,
+            self._limits.max_num_batched_tokens,
+            self._limits.max_chunk_tokens,
         )
-        self._pool.register(block_ids, hashes)
-        return num_put_off, np.append(block_ids, lanes) if len(lanes) else block_ids
+        registration = self._table.register_scheduled_blocks(rows)
+        budget += registration.num_deferred
+        pending = [registration.pending]
+        # The blocks that a preemption has just freed are for those who stayed to grow into.
+        is_crowded = admission.num_preemptions > num_preemptions and len(rows) > 0
+        if suspect is None and not is_crowded and admission.waiting:
+            pending += self._admit_waiting(budget, now_s)
+            rows = admission.ready_rows()
+        if not len(rows):
+            return None
+        if self._speculation is not None and suspect is None:
+            self._speculation.add_drafts(rows, budget)
 
-    def _admit(self, budget: int, now_s: float) -> list[BlockIds]:
-        """Admits only while tokens are left. So all that runs is published, and can be shared,
+        scoring = self._select_scoring(rows)
+        step = begin_step(self._table, rows, join_blocks(pending), scoring, self._limits.block_size)
+        self._in_flight.append(step)
+        return step
+
+    def rules(self) -> LogitRules:
+        """Returns the logit rules of the step in flight. Every earlier step must be committed."""
+        (step,) = self._in_flight
+        return build_rules(self._table, step)
+
+    def commit(self, result: StepResult) -> None:
+        """Takes in the oldest step. `result` has a token of the vocabulary for each sample."""
+        prefill_tokens_per_s = self._prefill_rate.tokens_per_s
+        self._admission.prefill_tokens_per_s = prefill_tokens_per_s
+        self._committer.commit(self._in_flight.popleft(), result, prefill_tokens_per_s)
+
+    def undo(self, message: str) -> None:
+        """Drops every step in flight, after the oldest has failed and the runner has stopped.
+
+        A request that keeps failing by itself ends, with `message`.
+        """
+        steps = list(self._in_flight)
+        self._in_flight.clear()
+        self._recovery.undo(steps, message)
+
+    def note_step_time(self, step: Step, seconds: float) -> None:
+        """Records the time from a step's start to the next one's, to learn what drafts cost."""
+        if self._speculation is not None:
+            self._speculation.note_time(step, seconds)
+
+    def adapter_in(self, lora_slot: int) -> str:
+        """Returns the digest of the adapter that a planned step expects in a LoRA slot."""
+        return self._table.lora_slots.digests[lora_slot]
+
+    # The cache
+
+    def take_orders(self) -> list[Order]:
+        """Returns the copies and lookups to begin. Call it once after each `plan`."""
+        return self._transfers.take_orders()
+
+    def take_served(self) -> list[Prefix]:
+        """Returns the prefixes that sequences have left in the cache since the last call."""
+        served = list(self._transfers.served)
+        self._transfers.served.clear()
+        return served
+
+    def adopt(self, address: str, prefix: Hashes, on_adopted: Callable[[int], None]) -> None:
+        """Orders a leaving peer's prefix into the cache. The callback gets the count of blocks."""
+        self._transfers.adopt(PullSource(address, len(prefix)), prefix, on_adopted)
+
+    def keep_pins(self, wanted: set[str]) -> set[str]:
+        """Drops every pin that is not wanted, and returns the wanted ones that are held here."""
+        return self._kept.keep_pins(wanted)
+
+    def expire_kept(self, now_s: float) -> None:
+        """Lets go of the retained prefixes whose time is up."""
+        self._kept.expire(now_s)
+
+    @property
+    def next_deadline_s(self) -> float:
+        """When time alone gives the scheduler something to do, or infinity."""
+        return min(self._transfers.disk.deadline_s, self._kept.next_sweep_s)
+
+    def set_disk_usable(self, is_usable: bool) -> None:
+        """Starts or stops looking for prompts on the disk."""
+        self._transfers.disk.is_usable = is_usable
+
+    def note_unsaved(self, num_blocks: int) -> None:
+        """Records how many blocks are at most still waiting to be copied for the disk."""
+        self._transfers.disk.note_unsaved(num_blocks)
+
+    def begin_copy_out(self) -> None:
+        """Notes that blocks are pinned for a short copy, so that it waits rather than preempts."""
+        self._transfers.num_copying_out += 1
+
+    def end_copy_out(self) -> None:
+        """Notes that the copy of `begin_copy_out` has ended."""
+        self._transfers.num_copying_out -= 1
+
+    def forget_cache(self) -> None:
+        """Empties the device's and the host's cache. What runs goes on, but leaves nothing."""
+        self._kept.clear()
+        self._pool.reset()
+        if self._host_pool is not None:
+            self._host_pool.reset()
+        if self._speculation is not None:
+            self._speculation.forget()
+        self._table.forget_cache()
+        for request in self._ledger.requests.values():
+            request.hint = CacheHint()
+            request.source = None
+            request.num_blocks_on_disk = 0
+        self._transfers.forget_cache()
+        for sequence in list(self._table.sequences.values()):
+            if sequence.state is State.FETCHING:
+                self._admission.start_over(sequence)
+
+    def close(self) -> None:
+        """Answers whoever waits for an adoption."""
+        self._transfers.forget_cache()
+
+    # Reports
+
+    def stats(self) -> SchedulerStats:
+        """Returns the present load, and the totals so far."""
+        peer = self._transfers.peer
+        disk = self._transfers.disk
+        lora_slots = self._table.lora_slots
+        num_running = len(self._admission.running)
+        return SchedulerStats(
+            num_waiting=self._ledger.num_sequences - num_running,
+            num_running=num_running,
+            queued_tokens=self._count_queued_tokens(),
+            prompt_tokens=self._ledger.prompt_tokens,
+            generated_tokens=self._ledger.num_generated_tokens,
+            drafted_tokens=self._committer.num_drafted,
+            accepted_tokens=self._committer.num_accepted,
+            preemptions=self._admission.num_preemptions,
+            pull_tokens_per_s=peer.rate.tokens_per_s,
+            pulls=peer.num_pulls,
+            failed_pulls=peer.num_failed_pulls,
+            pulled_blocks=peer.num_pulled_blocks,
+            adopted_blocks=peer.num_adopted_blocks,
+            disk_tokens_per_s=disk.rate.tokens_per_s,
+            disk_read_blocks=disk.num_read_blocks,
+            failed_disk_reads=disk.num_failed_reads,
+            adapters=tuple(filter(None, lora_slots.digests)),
+            idle_adapter_slots=lora_slots.num_idle,
+        )
+
+    def check_invariants(self, under_way: Iterable[Order], lent: BlockIds, host_lent: Ints) -> None:
+        """Raises `AssertionError` unless every block, row and sequence is accounted for.
+
+        The arguments are what holds blocks outside the scheduler: begun orders, and leases.
+        """
+        steps = list(self._in_flight)
+        orders = [*under_way, *self._transfers.orders]
+        invariants.check_sequences(self._table, self._admission, self._ledger, steps)
+        invariants.check_rows(self._table, self._pool, steps, self._limits.block_size)
+        held = [invariants.blocks_of_rows(self._table, steps), self._kept.blocks(), lent]
+        invariants.check_holders(self._pool, held + [order.held_blocks() for order in orders])
+        if self._host_pool is not None:
+            host_held = [order.held_host_blocks() for order in orders]
+            invariants.check_holders(self._host_pool, [host_lent, *host_held])
+
+    def _count_queued_tokens(self) -> int:
+        """Estimates the prefill tokens that have yet to be computed."""
+        count = kernels.count_prefill_left(self._table.records, self._admission.running_rows())
+        for step in self._in_flight:
+            count += step.num_prefill_tokens
+        count += self._table.lora_slots.count_blocked_tokens()
+        return count + self._admission.waiting.num_tokens
+
+    def _update_throttled(self, now_s: float) -> None:
+        """Throttles the requests whose last masks were costly, and frees those that have waited."""
+        costs_s = self._committer.mask_costs_s
+        if not costs_s and not self._admission.throttled:
+            return
+        ends_s = self._admission.throttled
+        throttled = {request: end_s for request, end_s in ends_s.items() if end_s > now_s}
+        for request, cost_s in costs_s.items():
+            if cost_s > COSTLY_MASKS_S:
+                throttled[request] = now_s + cost_s
+        costs_s.clear()
+        self._admission.throttled = throttled
+
+    def _clear_the_way(self, now_s: float) -> bool:
+        """Preempts for waiting sequences. Returns False if the step in flight has to end first."""
+        is_idle = not self._in_flight
+        if not is_idle and (self._recovery.has_suspects or self._in_flight[0].samples.num_drafts):
+            return False
+        if not self._admission.share_lora_slots(now_s, may_preempt=is_idle):
+            return False
+        return self._admission.make_way_for_online(may_preempt=is_idle)
+
+    def _admit_waiting(self, budget: int, now_s: float) -> list[BlockIds]:
+        """Admits and schedules waiting sequences, and returns the blocks that they registered.
+
+        It admits only while tokens are left. So all that runs is registered, and can be shared,
         unless `max_chunk_tokens` has cut a prompt short.
         """
-        admission, slots, promised = self.admission, self._slots, [NO_BLOCKS]
-        while (
-            budget
-            and admission.waiting
-            and admission.admit(sequence := admission.waiting.peek(), now_s)
-        ):
+        table = self._table
+        waiting = self._admission.waiting
+        pending = []
+        while budget and waiting:
+            sequence = waiting.peek()
+            if not self._admission.admit(sequence, now_s):
+                break
             if sequence.state is State.RUNNING:
-                num_left = len(sequence.tokens) - int(slots.num_computed[sequence.slot])
-                count = min(budget, num_left, self.limits.max_chunk_tokens)
-                slots.num_scheduled[sequence.slot] = count
-                num_put_off, blocks = self._publish(np.array([sequence.slot], np.int32))
-                budget -= count - num_put_off
-                promised.append(blocks)
-        return promised
+                num_left = len(sequence.tokens) - int(table.num_computed[sequence.row])
+                count = min(budget, num_left, self._limits.max_chunk_tokens)
+                table.num_scheduled[sequence.row] = count
+                registration = table.register_scheduled_blocks(np.array([sequence.row], np.int32))
+                budget -= count - registration.num_deferred
+                pending.append(registration.pending)
+        return pending
 
-    def _check_drafts(self, step: Step, result: StepResult) -> tuple[Ints, Ints, Ints]:
-        """The sampled rows that count, and then `step.filling` and `context_lens` as they are."""
-        slots, sampled = self._slots, step.sampled_slots
-        if not step.num_drafts:
-            return np.arange(len(sampled), dtype=np.int32), step.filling, step.plan.context_lens
-        kept, set_back = kernels.reject(
-            slots.rows, sampled, step.drafts, result.token_ids, self.limits.block_size
-        )
-        self.num_drafted += step.num_drafts
-        self.num_accepted += step.num_drafts - (len(sampled) - len(kept))
-        if slots.lanes:
-            slots.lanes.set_back(set_back)
-        filling = step.filling
-        if len(filling) and len(set_back):
-            filling = np.setdiff1d(filling, set_back)
-        return kept, filling, slots.num_computed[step.slots]
-
-    def _append_tokens(
-        self, step: Step, result: StepResult, kept: Ints
-    ) -> tuple[dict[Sequence, EndReason], list[Failure]]:
-        slots, ends, failures = self._slots, {}, []
-        sampling, sampled, token_ids = step.plan.sampling, step.sampled_slots, result.token_ids
-        live, notable = kernels.append_tokens(
-            slots.rows,
-            slots.tokens,
-            sampled,
-            kept,
-            sampling.positions,
-            token_ids,
-            self.ledger.stop_counts,
-        )
-        outbox = self.ledger.outbox
-        outbox.tokens = step.sampled_keys[live], sampling.choices[live], token_ids[live]
-        outbox.logprobs = self._split_logprobs(step, result.logprobs, live)
-        columns = (column[notable].tolist() for column in (sampled, token_ids, sampling.positions))
-        for slot, token_id, position in zip(*columns, strict=True):
-            sequence = slots.occupants[slot]
-            if sequence.edits is not None:
-                sequence.edits.append(token_id)
-            try:
-                is_complete = sequence.constraint and sequence.constraint.advance(token_id)
-            except InvalidRequestError as error:
-                failures.append(
-                    Failure(sequence.request.submission.key, error.problem, error.field)
-                )
-                continue
-            if sequence.constraint:
-                self._mask_costs_s[sequence.request] += sequence.constraint.cost_s
-            if is_complete or token_id in sequence.request.stop_token_ids:
-                ends[sequence] = EndReason.STOP
-            elif position + 1 == sequence.max_len:
-                ends[sequence] = EndReason.LENGTH
-        return ends, failures
-
-    def _split_logprobs(
-        self, step: Step, logprobs: Logprobs | None, live: Ints
-    ) -> dict[int, Logprobs]:
-        """By place among the `live` rows."""
-        rows = step.plan.sampling.logprob_rows
-        if rows is None or logprobs is None:
-            return {}
-        counts = self._slots.rows["num_logprobs"][step.sampled_slots[rows]].tolist()
-        places = {row: place for place, row in enumerate(live.tolist())}
-        return {
-            places[row]: slice_logprobs(logprobs, slice(i, i + 1), counts[i])
-            for i, row in enumerate(rows.tolist())
-            if row in places
-        }
+    def _select_scoring(self, rows: Ints) -> list[Sequence]:
+        """Returns the sequences in these rows that want their prompts' log-probabilities."""
+        if not self._ledger.num_scoring:
+            return []
+        sequences = (self._table.sequences[row] for row in rows)
+        return [sequence for sequence in sequences if sequence.request.scores is not None]
 
 
 @functools.cache
 def warm_up() -> None:
-    """Takes one toy request through a toy scheduler."""
-    limits = Limits(8, 4, 2, 32, 2, 8)
-    scheduler = Scheduler(limits, BlockPool(limits.num_blocks), drafter=SuffixDrafter(2, 0, 256))
-    prompt, root = np.zeros(9, np.int32), bytes(range(HASH_BYTES))
-    hashes = hash_blocks(root, prompt, limits.block_size)
-    sampling = Sampling(max_tokens=9)
-    submission = Submission(RequestKey(0), "", prompt, root, hashes, sampling, is_private=True)
+    """Takes a toy request through a toy scheduler, so that no real one waits for a compilation."""
+    limits = Limits(
+        block_size=8,
+        num_blocks=4,
+        vocab_size=2,
+        max_model_len=32,
+        max_num_seqs=2,
+        max_num_batched_tokens=8,
+    )
+    drafter = SuffixDrafter(limits.max_num_seqs, secret=0, memory_tokens=256)
+    scheduler = Scheduler(limits, BlockPool(limits.num_blocks), None, drafter, Rate())
+    prompt = np.zeros(9, np.int32)
+    root = bytes(range(HASH_BYTES))
+    submission = Submission(
+        key=RequestKey(0),
+        request_id="",
+        prompt=prompt,
+        root=root,
+        hashes=hash_blocks(root, prompt, limits.block_size),
+        sampling=Sampling(max_tokens=9),
+        is_private=True,
+    )
     check_submission(submission, limits)
-    scheduler.ledger.accept(submission)
-    scheduler.ledger.add(submission, {}, 0.0)
+    scheduler.accept(submission)
+    scheduler.add(submission, {}, 0.0)
     scheduler.plan(0.0)
     scheduler.undo("")
     while (step := scheduler.plan(0.0)) is not None:
-        scheduler.commit(StepResult(np.zeros(len(step.sampled_slots), np.int32)), 0.0)
-    assert scheduler.num_accepted and not scheduler.num_queued_tokens
+        scheduler.commit(StepResult(np.zeros(len(step.samples.rows), np.int32)))
+    stats = scheduler.stats()
+    assert stats.accepted_tokens and not stats.queued_tokens

@@ -1,7 +1,8 @@
-"""Builds one step's plan from the slot arrays, and remembers what its rows mean."""
+"""Builds one step's plan from the batch table, and remembers what its samples mean."""
 
 import contextlib
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,151 +18,207 @@ from warmfleet.workers.runner.plan import (
     TokenMasks,
 )
 from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler.batch_table import BatchTable
 from warmfleet.workers.scheduler.edits import Entries, join_entries
 from warmfleet.workers.scheduler.kernels import NO_DRAFT
 from warmfleet.workers.scheduler.requests import Sequence, TokenConstraint, allows
-from warmfleet.workers.scheduler.slots import Slots
 
 _NO_COPIES: BlockIds = np.empty((0, 2), np.int32)
 # Everyone waits for masks, so one sequence's drafts get this long, and the rest go unchecked.
 _DRAFT_MASKS_S = 0.005
 
 
+class ScoredRun(NamedTuple):
+    """Where one sequence's share of a step's scores belongs."""
+
+    into: Logprobs  # of its whole prompt
+    positions: slice
+
+
+class Samples(NamedTuple):
+    """The tokens that a step samples. A sequence with drafts or forks has several in a run."""
+
+    plan: SamplingPlan
+    rows: Ints  # [samples]: of the batch table
+    keys: Longs  # [samples]: of the requests
+    drafts: Tokens  # [samples]: what each must give for the next one to count, or NO_DRAFT
+    num_drafts: int
+    with_rules: Ints  # the samples that have logit edits or a constraint
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
+    """A step in flight: the runner's plan, and all that it takes to commit or undo it."""
+
     plan: StepPlan
-    slots: Ints  # of the plan's sequences
+    rows: Ints  # of the plan's sequences
+    samples: Samples
     num_prompt_tokens: int
-    promised: BlockIds  # published blocks that this step writes
-    copies: dict[int, BlockIds]  # taken over from `Slots.copies`
-    held: Ints  # every slot whose blocks or token it writes
-    sampled_slots: Ints
-    sampled_keys: Longs
-    drafts: Tokens  # what each sampled row must give, for the next to count as its sequence's too
-    num_drafts: int
-    watched_rows: Ints
-    scored: list[tuple[Logprobs, slice]]  # where each run of the scoring rows belongs
-    # As `kernels.advance` returns them.
-    before: Ints
-    caught_up: Ints
-    filling: Ints
-    num_prefill_tokens: int
+    num_prefill_tokens: int  # those, and tokens that are computed again after a preemption
+    pending: BlockIds  # registered blocks that this step writes
+    fork_copies: dict[int, BlockIds]  # taken over from `BatchTable.fork_copies`
+    held_rows: Ints  # every row whose blocks or token it writes
+    prefilled_rows: Ints  # whose prefill it ends
+    filling_rows: Ints  # that fill a block with generated tokens
+    scored: list[ScoredRun]
+    before: Ints  # for `kernels.rewind`
 
 
 def begin_step(
-    slots: Slots, candidates: Ints, promised: BlockIds, scoring: list[Sequence], block_size: int
+    table: BatchTable, candidates: Ints, pending: BlockIds, scoring: list[Sequence], block_size: int
 ) -> Step:
     """Builds the step, and moves its sequences on so that the next one can be planned."""
-    rows = slots.rows
-    scheduled, num_prompt_tokens = kernels.select_scheduled(rows, candidates)
-    inputs, carried = kernels.build_inputs(rows, slots.tokens, slots.tables, scheduled, block_size)
-    sampled, token_rows, drafts, watched, logprob_rows, num_top, num_drafts = kernels.list_sampled(
-        rows, slots.tokens, scheduled
+    rows, num_prompt_tokens = kernels.select_scheduled(table.records, candidates)
+    token_ids, positions, kv_slots, query_starts, context_lens, block_tables, carried = (
+        kernels.build_inputs(table.records, table.tokens, table.block_tables, rows, block_size)
     )
-    keys, settings = kernels.build_sampling(rows, sampled)
-    sampling = SamplingPlan(
-        token_rows, *settings, logprob_rows if len(logprob_rows) else None, num_top
+    samples = _plan_samples(table, rows)
+    table.newest_sampled_rows = samples.rows
+    scoring_plan, scored = _plan_scoring(table, scoring)
+    fork_copies = table.fork_copies
+    table.fork_copies = {}
+    plan = StepPlan(
+        token_ids=token_ids,
+        positions=positions,
+        kv_slots=kv_slots,
+        query_starts=query_starts,
+        context_lens=context_lens,
+        block_tables=block_tables,
+        block_copies=np.hstack(list(fork_copies.values())).T.copy() if fork_copies else _NO_COPIES,
+        sampling=samples.plan,
+        scoring=scoring_plan,
+        carried=carried,
+        adapters=table.lora_slots.of_step(rows),
     )
-    scoring_plan, scored = _plan_scoring(slots, scoring)
-    copies, slots.copies, slots.sampled = slots.copies, {}, sampled
-    pairs = np.hstack(list(copies.values())).T.copy() if copies else _NO_COPIES
-    adapters = slots.adapters.of_step(scheduled)
-    plan = StepPlan(*inputs, pairs, sampling, scoring_plan, carried, adapters=adapters)
-    if slots.lanes:
-        plan = slots.lanes.add_to(plan, scheduled)
-    held = np.concatenate([scheduled, sampled, np.fromiter(copies, np.int32)])
-    slots.hold(held)
-    progress = kernels.advance(rows, scheduled, sampled, block_size)
+    plan = table.add_groups_to_plan(plan, rows)
+
+    held_rows = np.concatenate([rows, samples.rows, np.fromiter(fork_copies, np.int32)])
+    table.hold(held_rows)
+    before, prefilled_rows, filling_rows, num_prefill_tokens = kernels.advance(
+        table.records, rows, samples.rows, block_size
+    )
     return Step(
-        plan,
-        scheduled,
-        num_prompt_tokens,
-        promised,
-        copies,
-        held,
-        sampled,
-        keys,
-        drafts,
-        num_drafts,
-        watched,
-        scored,
-        *progress,
+        plan=plan,
+        rows=rows,
+        samples=samples,
+        num_prompt_tokens=num_prompt_tokens,
+        num_prefill_tokens=num_prefill_tokens,
+        pending=pending,
+        fork_copies=fork_copies,
+        held_rows=held_rows,
+        prefilled_rows=prefilled_rows,
+        filling_rows=filling_rows,
+        scored=scored,
+        before=before,
     )
 
 
-def build_rules(slots: Slots, step: Step) -> LogitRules:
-    rows = step.watched_rows
-    if not len(rows):
+def build_rules(table: BatchTable, step: Step) -> LogitRules:
+    """Returns the logit edits and masks of a step's samples, those that check drafts included."""
+    samples = step.samples
+    if not len(samples.with_rules):
         return NO_RULES
     edits: dict[int, Entries] = {}
     masks: dict[int, Ints] = {}
-    drafts, end = step.drafts.tolist(), 0
-    for row, slot in zip(rows.tolist(), step.sampled_slots[rows].tolist(), strict=True):
-        if row < end or (sequence := slots.occupants.get(slot)) is None:
-            continue
-        end = drafts.index(NO_DRAFT, row) + 1
-        draft = drafts[row : end - 1]
+    drafts = samples.drafts.tolist()
+    rows = samples.rows[samples.with_rules].tolist()
+    end = 0
+    for first, row in zip(samples.with_rules.tolist(), rows, strict=True):
+        sequence = table.sequences.get(row)
+        if first < end or sequence is None:
+            continue  # The sequence's first sample has dealt with this one, or it has left.
+        end = drafts.index(NO_DRAFT, first) + 1
+        draft = drafts[first : end - 1]
         if sequence.constraint:
             found = _masks_along(sequence.constraint, draft)
-            masks.update(enumerate(found, row))
-            draft, step.drafts[row + len(found) - 1] = draft[: len(found) - 1], NO_DRAFT
+            masks.update(enumerate(found, first))
+            # A sample without a mask must not count, so the draft ends where the masks do.
+            draft = draft[: len(found) - 1]
+            samples.drafts[first + len(draft)] = NO_DRAFT
         if sequence.edits is not None:
-            edits.update(enumerate(sequence.edits.along(draft), row))
-    return LogitRules(join_entries(edits) if edits else None, _join_masks(masks) if masks else None)
-
-
-def _masks_along(constraint: TokenConstraint, draft: list[int]) -> list[Ints]:
-    """Its mask now, and after each drafted token for as long as the text can go on."""
-    masks, cost_s = [constraint.mask], 0.0
-    if draft:
-        ahead = constraint.copy()
-        with contextlib.suppress(InvalidRequestError):
-            for token_id in draft:
-                if cost_s > _DRAFT_MASKS_S or not allows(ahead.mask, token_id):
-                    break
-                if ahead.advance(token_id):
-                    break
-                masks.append(ahead.mask)
-                cost_s += ahead.cost_s
-    return masks
-
-
-def store_scores(step: Step, scores: Logprobs) -> None:
-    start = 0
-    for into, positions in step.scored:
-        rows = slice(start, start + positions.stop - positions.start)
-        part = slice_logprobs(scores, rows, into.top.shape[1])
-        into.chosen[positions], into.top_ids[positions] = part.chosen, part.top_ids
-        into.top[positions] = part.top
-        start = rows.stop
-
-
-def slice_logprobs(logprobs: Logprobs, rows: slice, num_top: int) -> Logprobs:
-    return Logprobs(
-        logprobs.chosen[rows].copy(),
-        logprobs.top_ids[rows, :num_top].copy(),
-        logprobs.top[rows, :num_top].copy(),
+            edits.update(enumerate(sequence.edits.along(draft), first))
+    return LogitRules(
+        edits=join_entries(edits) if edits else None,
+        masks=_join_masks(masks) if masks else None,
     )
 
 
-def _join_masks(by_row: dict[int, Ints]) -> TokenMasks:
-    return TokenMasks(np.array(list(by_row), np.int32), np.stack(list(by_row.values())))
+def store_scores(step: Step, scores: Logprobs) -> None:
+    """Copies a step's log-probabilities of prompt tokens to the requests that asked for them."""
+    start = 0
+    for into, positions in step.scored:
+        end = start + positions.stop - positions.start
+        num_top = into.top.shape[1]
+        into.chosen[positions] = scores.chosen[start:end]
+        into.top_ids[positions] = scores.top_ids[start:end, :num_top]
+        into.top[positions] = scores.top[start:end, :num_top]
+        start = end
+
+
+def _plan_samples(table: BatchTable, rows: Ints) -> Samples:
+    sampled_rows, logits_at, drafts, with_rules, with_logprobs, num_top, num_drafts = (
+        kernels.list_samples(table.records, table.tokens, rows)
+    )
+    keys, choices, positions = kernels.identify_samples(table.records, sampled_rows)
+    plan = SamplingPlan(
+        rows=logits_at,
+        choices=choices,
+        positions=positions,
+        logprob_rows=with_logprobs if len(with_logprobs) else None,
+        num_top_logprobs=num_top,
+        **table.sampling_columns(sampled_rows),
+    )
+    return Samples(
+        plan=plan,
+        rows=sampled_rows,
+        keys=keys,
+        drafts=drafts,
+        num_drafts=num_drafts,
+        with_rules=with_rules,
+    )
+
+
+def _masks_along(constraint: TokenConstraint, draft: list[int]) -> list[Ints]:
+    """Returns the mask now, and after each drafted token for as long as the text can go on."""
+    masks = [constraint.mask]
+    if not draft:
+        return masks
+    ahead = constraint.copy()
+    cost_s = 0.0
+    with contextlib.suppress(InvalidRequestError):
+        for token_id in draft:
+            if cost_s > _DRAFT_MASKS_S or not allows(ahead.mask, token_id):
+                break
+            is_complete = ahead.advance(token_id)
+            if is_complete:
+                break
+            masks.append(ahead.mask)
+            cost_s += ahead.cost_s
+    return masks
+
+
+def _join_masks(by_sample: dict[int, Ints]) -> TokenMasks:
+    return TokenMasks(np.array(list(by_sample), np.int32), np.stack(list(by_sample.values())))
 
 
 def _plan_scoring(
-    slots: Slots, sequences: list[Sequence]
-) -> tuple[ScoringPlan | None, list[tuple[Logprobs, slice]]]:
-    rows, targets, scored = [], [], []
+    table: BatchTable, sequences: list[Sequence]
+) -> tuple[ScoringPlan | None, list[ScoredRun]]:
+    """Lists the step's prompt tokens whose successors are to be scored."""
+    token_indices = []
+    targets = []
+    scored = []
     for sequence in sequences:
-        scores, row = sequence.request.scores, slots.rows[sequence.slot]
+        scores = sequence.request.scores
         assert scores is not None
-        start = int(row["num_computed"])
-        end = min(start + int(row["num_scheduled"]), len(scores.chosen))
+        record = table.records[sequence.row]
+        start = int(record["num_computed"])
+        end = min(start + int(record["num_scheduled"]), len(scores.chosen))
         if start < end:
-            rows.append(np.arange(end - start, dtype=np.int32) + row["query_start"])
+            token_indices.append(np.arange(end - start, dtype=np.int32) + record["query_start"])
             targets.append(sequence.tokens[start + 1 : end + 1])
-            scored.append((scores, slice(start, end)))
+            scored.append(ScoredRun(scores, slice(start, end)))
     if not scored:
         return None, []
-    num_top = max(scores.top.shape[1] for scores, _ in scored)
-    return ScoringPlan(np.concatenate(rows), np.concatenate(targets), num_top), scored
+    num_top = max(run.into.top.shape[1] for run in scored)
+    return ScoringPlan(np.concatenate(token_indices), np.concatenate(targets), num_top), scored

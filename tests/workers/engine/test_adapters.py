@@ -1,12 +1,12 @@
-"""More adapters than slots. The fake model fails on any block or slot that is another adapter's."""
+"""More adapters than LoRA slots. The fake model fails on any read of another adapter's data."""
 
 import random
 
 import pytest
 
-from support.engines import Driver, tokens
+from support.engines import Driver, tokens, with_state
 from support.fake_runner import fake_adapter
-from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.core.spec import FULL_ONLY
 from warmfleet.workers.scheduler.lora_slots import PATIENCE_S
 
 PROMPT = tokens(40)
@@ -112,8 +112,8 @@ def test_a_slot_that_could_not_be_filled_is_filled_again():
     driver, faults = start(), [MemoryError()]
     load = driver.runner.load_adapter
 
-    def load_once_badly(slot, adapter):
-        load(slot, fake_adapter(9) if faults else adapter)
+    def load_once_badly(lora_slot, adapter):
+        load(lora_slot, fake_adapter(9) if faults else adapter)
         if faults:
             raise faults.pop()
 
@@ -132,7 +132,7 @@ def test_every_request_gets_its_own_adapters_tokens_whatever_the_traffic(seed):
         max_num_batched_tokens=24,
         host_blocks=rng.choice([0, 16]),
         finishes_late=bool(seed % 2),
-        groups=CacheGroups(True, 0, 1) if seed % 3 == 0 else FULL_ONLY,
+        groups=with_state(width=1) if seed % 3 == 0 else FULL_ONLY,
         speculation="auto",
     )
     answers, cancelled = [], []

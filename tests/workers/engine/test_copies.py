@@ -5,7 +5,7 @@ import pytest
 
 from support.engines import Driver, make_submission, tokens
 from support.fake_runner import FakeRunner
-from support.pools import outlooks_of
+from support.pools import reuse_hints_of
 from warmfleet.cache.events import DEVICE, HOST
 from warmfleet.cache.outlooks import LENT, UNFINISHED
 from warmfleet.core.errors import ConfigError
@@ -205,8 +205,8 @@ def test_eviction_is_told_which_blocks_were_lent():
     driver = Driver()
     hashes = driver.generate(tokens(65), 1).submission.hashes
     driver.engine.give_back(driver.engine.lend(hashes[2:]).result().id)
-    assert outlooks_of(driver.engine.pool, hashes[:2]) == {UNFINISHED}
-    assert outlooks_of(driver.engine.pool, hashes[2:]) == {LENT}
+    assert reuse_hints_of(driver.engine.pool, hashes[:2]) == {UNFINISHED}
+    assert reuse_hints_of(driver.engine.pool, hashes[2:]) == {LENT}
 
 
 @pytest.mark.parametrize("eviction", ["adaptive", "lru"])

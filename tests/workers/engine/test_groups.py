@@ -2,15 +2,14 @@
 
 import pytest
 
-from support.engines import Driver, tokens
+from support.engines import Driver, only_window, tokens, with_state, with_window
 from warmfleet.core.errors import ConfigError
-from warmfleet.core.spec import CacheGroups
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.placement import CacheHint, PullSource
 
-WINDOW = CacheGroups(window=40, num_lanes=5)
-ONLY_WINDOW = CacheGroups(has_full=False, window=40, num_lanes=1)
-RECURRENT = CacheGroups(num_lanes=7)
+WINDOW = with_window(40, width=5)
+ONLY_WINDOW = only_window(40, width=1)
+RECURRENT = with_state(width=7)
 SYSTEM = tokens(200)
 
 every_kind = pytest.mark.parametrize("groups", [WINDOW, ONLY_WINDOW, RECURRENT])
@@ -98,7 +97,7 @@ def test_the_fleet_tells_a_worker_where_prompts_part(groups):
 
 @pytest.mark.parametrize("groups", [WINDOW, ONLY_WINDOW])
 def test_a_window_layer_holds_only_its_window(groups):
-    num_blocks = 64 * groups.has_full + 5 * groups.num_lanes
+    num_blocks = 64 * groups.has_full + 5 * groups.tail_width
     driver = driver_for(groups, num_blocks=num_blocks)
     answer = driver.generate(tokens(900), 124)
     assert answer.is_right and not driver.stats.preemptions
@@ -112,13 +111,13 @@ def test_a_long_prompts_passing_windows_do_not_push_out_the_cache():
 
 
 @every_kind
-def test_a_prefix_comes_from_a_peer_with_only_the_lanes_that_close_it(groups):
+def test_a_prefix_comes_from_a_peer_with_only_its_last_window_or_state(groups):
     driver, peer = driver_for(groups), driver_for(groups)
     peer.generate(SYSTEM)
     driver.mover.peers["peer"] = peer
     answer = driver.generate([*SYSTEM, 1], hint=CacheHint(12, 12, PullSource("peer", 12)))
     assert answer.is_right and answer.report == CacheReport(hit_peer=192, miss_tail=9)
-    assert driver.stats.pulled_blocks == 12 * groups.has_full + groups.span(16) * groups.num_lanes
+    assert driver.stats.pulled_blocks == 12 * groups.has_full + groups.span(16) * groups.tail_width
 
 
 def test_a_peer_that_lacks_the_state_lends_nothing():

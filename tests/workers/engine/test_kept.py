@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from support.engines import Driver, make_submission, tokens
-from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from support.engines import Driver, make_submission, tokens, with_state, with_window
+from warmfleet.core.spec import FULL_ONLY
 from warmfleet.wire.generation import Keep
 
 
@@ -23,9 +23,7 @@ def reused_after_a_scan(driver, prompt, tenant=1):
     return driver.generate(prompt, salt=str(tenant)).report.hit_local
 
 
-@pytest.mark.parametrize(
-    "groups", [FULL_ONLY, CacheGroups(window=20, num_lanes=2), CacheGroups(num_lanes=3)]
-)
+@pytest.mark.parametrize("groups", [FULL_ONLY, with_window(20, width=2), with_state(width=3)])
 def test_a_prefix_is_kept_for_as_long_as_was_asked(groups):
     driver, prompt = Driver(groups=groups, eviction="lru"), tokens(100)
     assert keep(driver, prompt, seconds=300) and keep(driver, prompt, seconds=5)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support.engines import Driver, make_submission, tokens
-from support.pools import outlooks_of
+from support.pools import reuse_hints_of
 from warmfleet.cache.layout import Views
 from warmfleet.cache.outlooks import AWAITED, END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.wire.generation import Choice, EndReason
@@ -62,7 +62,7 @@ def test_the_cached_session_with_the_least_to_compute_goes_first():
     for prompt in sessions:
         driver.generate(prompt, 1)
     long, short = driver.submit(sessions[0] + tokens(30), 1), driver.submit(sessions[1], 1)
-    assert outlooks_of(driver.engine.pool, short.submission.hashes) == {AWAITED}
+    assert reuse_hints_of(driver.engine.pool, short.submission.hashes) == {AWAITED}
     driver.step()
     assert short.start is not None and long.start is None
 
@@ -83,7 +83,7 @@ def take_turn(driver, prompt, ending):
 def test_the_pool_is_told_how_a_turn_ended(ending, finishes_late):
     driver = Driver(finishes_late=finishes_late)
     answer = take_turn(driver, [7, *tokens(40)], ending)  # An earlier turn's call does not count.
-    assert outlooks_of(driver.engine.pool, answer.submission.hashes) == {ending}
+    assert reuse_hints_of(driver.engine.pool, answer.submission.hashes) == {ending}
 
 
 @pytest.mark.parametrize(("soon", "late"), [(TOOL_USE, END_TURN), (END_TURN, TOOL_USE)])
@@ -224,7 +224,7 @@ def test_an_invalid_submission_fails_alone(field, prompt, settings):
     assert bad.failure.invalid_field == field
 
 
-def test_a_failed_step_is_retried_and_its_promises_are_not_believed():
+def test_a_failed_step_is_retried_and_its_pending_blocks_are_not_believed():
     def fail_once(plan):
         driver.runner.before_run = None
         raise RuntimeError("out of memory")

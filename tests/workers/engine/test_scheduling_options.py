@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from support.engines import Driver, Oracle, make_submission, tokens
-from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from support.engines import Driver, Oracle, make_submission, tokens, with_state, with_window
+from warmfleet.core.spec import FULL_ONLY
 
-GROUPS = [FULL_ONLY, CacheGroups(window=7, num_lanes=2), CacheGroups(num_lanes=3)]
+GROUPS = [FULL_ONLY, with_window(7, width=2), with_state(width=3)]
 
 
 @pytest.mark.parametrize(("threshold", "is_overtaken"), [(0, False), (32, True)])

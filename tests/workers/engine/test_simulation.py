@@ -8,9 +8,9 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from support.engines import Driver, Oracle, tokens
+from support.engines import Driver, Oracle, only_window, tokens, with_state, with_window
 from support.fake_runner import expected_logprobs, expected_tokens
-from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.core.spec import FULL_ONLY
 from warmfleet.wire.generation import Choice, Sampling
 from warmfleet.wire.placement import CacheHint, PullSource
 
@@ -32,7 +32,7 @@ class Simulation:
             driver.runner.before_call = lambda: self._maybe_fail(0.2)
 
     def _new_driver(self):
-        rng, size, scale = self.rng, self.block_size, 1 + self.groups.num_lanes
+        rng, size, scale = self.rng, self.block_size, 1 + self.groups.tail_width
         return Driver(
             finishes_late=self.finishes_late,
             block_size=size,
@@ -176,9 +176,9 @@ def check_answer(answer):
         (2, 10, FULL_ONLY),
         (16, 16, FULL_ONLY),
         (256, 6, FULL_ONLY),
-        (4, 5, CacheGroups(window=7, num_lanes=2)),
-        (4, 5, CacheGroups(has_full=False, window=9, num_lanes=1)),
-        (4, 5, CacheGroups(num_lanes=3)),
+        (4, 5, with_window(7, width=2)),
+        (4, 5, only_window(9, width=1)),
+        (4, 5, with_state(width=3)),
     ],
 )
 def test_no_sequence_reads_an_unwritten_block_and_none_is_lost(
@@ -206,9 +206,9 @@ def test_no_sequence_reads_an_unwritten_block_and_none_is_lost(
     "groups",
     [
         FULL_ONLY,
-        CacheGroups(window=7, num_lanes=2),
-        CacheGroups(has_full=False, window=9, num_lanes=1),
-        CacheGroups(num_lanes=3),
+        with_window(7, width=2),
+        only_window(9, width=1),
+        with_state(width=3),
     ],
 )
 def test_a_shared_disk_with_damage_and_handovers_changes_no_answer(groups, tmp_path, caplog):

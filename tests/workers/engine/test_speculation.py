@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from support.engines import Driver, Oracle, tokens
+from support.engines import Driver, Oracle, tokens, with_state, with_window
 from support.fake_runner import FakeRunner, expected_tokens
-from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.core.spec import FULL_ONLY
 from warmfleet.wire.generation import Sampling
 from warmfleet.workers.scheduler.drafter import GUESSED_TOKENS, NO_SCOPE, SuffixDrafter
 from warmfleet.workers.scheduler.edits import Edits
@@ -15,10 +15,10 @@ from warmfleet.workers.scheduler.edits import Edits
 PROMPT = tokens(20)
 
 
-def guess(drafter, text, slot=0):
-    rows = np.zeros((2, 512), np.int32)
-    rows[slot, : len(text)] = text
-    found = drafter.guess(rows, np.array([slot], np.int32), np.array([len(text)], np.int32))
+def guess(drafter, text, row=0):
+    table = np.zeros((2, 512), np.int32)
+    table[row, : len(text)] = text
+    found = drafter.guess(table, np.array([row], np.int32), np.array([len(text)], np.int32))
     return found.token_ids[0][found.chances[0] > 0].tolist(), found.chances[0]
 
 
@@ -69,9 +69,7 @@ def test_chances_follow_what_matches_have_been_worth():
 
 
 @pytest.mark.parametrize("finishes_late", [False, True])
-@pytest.mark.parametrize(
-    "groups", [FULL_ONLY, CacheGroups(window=20, num_lanes=2), CacheGroups(num_lanes=2)]
-)
+@pytest.mark.parametrize("groups", [FULL_ONLY, with_window(20, width=2), with_state(width=2)])
 def test_an_earlier_answer_is_checked_a_block_at_a_time_and_cached(groups, finishes_late):
     driver = Driver(groups=groups, finishes_late=finishes_late)
     driver.generate(PROMPT, 100, salt="ours")
@@ -138,8 +136,8 @@ def drafts_per_token(seconds_of, num_seqs=1, **options):
     """Once costs have been learned, where every third token of an earlier answer would be right."""
     driver = Driver(num_blocks=512, drafter=(drafter := Oracle()), **options)
     chances = np.float32(0.33) ** np.arange(1, GUESSED_TOKENS + 1, dtype=np.float32)
-    drafter.guess = lambda tokens, slots, lengths: (
-        Oracle().guess(tokens, slots, lengths)._replace(chances=np.tile(chances, (len(slots), 1)))
+    drafter.guess = lambda tokens, rows, lengths: (
+        Oracle().guess(tokens, rows, lengths)._replace(chances=np.tile(chances, (len(rows), 1)))
     )
 
     def pass_time(plan):

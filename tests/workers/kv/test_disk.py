@@ -10,22 +10,22 @@ from pathlib import Path
 
 import pytest
 
-from support.engines import Driver, make_submission, tokens
+from support.engines import Driver, make_submission, only_window, tokens, with_state, with_window
 from support.fake_runner import FakeRunner
 from warmfleet.cache.hashing import chain_root, hash_blocks
-from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.core.spec import FULL_ONLY
 from warmfleet.wire.generation import Keep
 from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.kv import disk, disk_runs
 from warmfleet.workers.kv.disk_runs import RunFiles
-from warmfleet.workers.scheduler.transfers import DISK_PATIENCE_S
+from warmfleet.workers.scheduler.tiers import DISK_PATIENCE_S
 
 PROMPT = tokens(16 * 12 + 1)
 KINDS = [
     FULL_ONLY,
-    CacheGroups(window=40, num_lanes=2),
-    CacheGroups(has_full=False, window=40, num_lanes=1),
-    CacheGroups(num_lanes=3),
+    with_window(40, width=2),
+    only_window(40, width=1),
+    with_state(width=3),
 ]
 every_kind = pytest.mark.parametrize("groups", KINDS)
 
@@ -302,8 +302,10 @@ def test_the_cheapest_of_peer_disk_and_computing_is_taken(start):
     def reused(**tokens_per_s):
         driver = start()
         driver.mover.peers["peer"] = peer
+        engine, tiers = driver.engine, driver.engine._scheduler._transfers
+        rates = {"pull": tiers.peer.rate, "disk": tiers.disk.rate, "prefill": engine._prefill_rate}
         for name, rate in tokens_per_s.items():
-            getattr(driver.engine._planner, f"{name}_rate").add(rate, 1.0)
+            rates[name].add(rate, 1.0)
         source = PullSource("peer", 12) if "pull" in tokens_per_s else None
         report = driver.generate(PROMPT, hint=CacheHint(source=source)).report
         return report.hit_peer, report.hit_disk, report.miss_evicted
