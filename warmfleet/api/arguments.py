@@ -18,7 +18,6 @@ PromptsArgument: TypeAlias = PromptArgument | Iterable[PromptArgument]
 ParamsArgument: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 TokenIdsArgument: TypeAlias = Sequence[int] | Sequence[Sequence[int]] | None
 MessagesArgument: TypeAlias = Sequence[Mapping[str, Any]]
-Conversation: TypeAlias = MessagesArgument
 
 _MAX_PRIORITY = 2**63 - 1
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")

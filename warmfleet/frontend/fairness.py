@@ -42,9 +42,6 @@ class WorkQueues:
         return await asyncio.shield(running)
 
 
-Lanes = WorkQueues
-
-
 class Turns:
     """Has streams take turns to send, so that they cannot crowd new calls out of the event loop.
 

@@ -107,7 +107,6 @@ class Frontend:
         self.gate = gate or Gate()
         self.budget = Budget()
         self.work_queues = WorkQueues()
-        self.lanes = self.work_queues
         self.draining = False
         self.num_queued = 0  # requests that have no token yet
         self._backend = backend

@@ -68,9 +68,3 @@ class Prepared:
     def is_private(self) -> bool:
         """Says whether only callers who trust each other can share this prompt's blocks."""
         return bool(self.salt) or self.request.tenant not in ("", SHARED_TENANT)
-
-    @property
-    def text(self) -> tuple[object, ...]:
-        p = self.params
-        flags = (p.include_stop_str_in_output, p.skip_special_tokens, p.detokenize)
-        return (p.stop, p.stop_token_ids, flags, self.echo)

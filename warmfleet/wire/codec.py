@@ -247,22 +247,3 @@ class _CodecWriter:
             write=f"if value.{name} != {default}: message.{_NUMBERS}[{name!r}] = value.{name}",
             read=f"({number} if {name!r} in numbers else {default})",
         )
-
-
-# Earlier names.
-
-
-def fields_of(value: Any, **converted: Any) -> dict[str, Any]:
-    return {name: getattr(value, name) for name in value.__dataclass_fields__} | converted
-
-
-def flat_from(kind: type[_Value], message: Any, **converted: Any) -> _Value:
-    return decode(kind, message)
-
-
-def write_record(message: _Message, record: object) -> _Message:
-    encode_into(message, record)
-    return message
-
-
-read_record = decode
