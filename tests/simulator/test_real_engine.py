@@ -334,8 +334,10 @@ def test_a_real_host_tier_is_smaller_by_what_it_copies_ahead_of_eviction():
     turns = conversations(0)
     real = run_engine(turns, machine(30, host_blocks=40))
     whole = simulate(turns, machine(30, host_blocks=40))
-    less_a_step = simulate(turns, machine(30, host_blocks=40 - STEP_TOKENS // BLOCK))
-    assert less_a_step.hit_rate <= real.hit_rate < whole.hit_rate
+    # The engine looks a quarter of so small a pool ahead.
+    smaller = simulate(turns, machine(30, host_blocks=40 - 30 // 4))
+    assert real.hit_rate == pytest.approx(smaller.hit_rate, abs=0.01)
+    assert real.hit_rate < whole.hit_rate - 0.02
 
 
 @pytest.mark.parametrize("groups", [WINDOW, RECURRENT], ids=["window", "recurrent"])

@@ -9,7 +9,7 @@ the rest:
 - A sequence takes the blocks for its prompt and its whole output when it is admitted, so none is
   ever preempted.
 - A prompt's windows or recurrent states enter the cache together, when its prefill ends.
-- Blocks go to the host as they are evicted. A real worker copies them about a step ahead, so that
+- Blocks go to the host as they are evicted. A real worker copies them up to two steps ahead, so
   part of its host tier holds blocks that the device still has.
 - A lower tier may supply the block of a prompt's last token, which a real worker computes.
 
