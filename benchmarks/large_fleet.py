@@ -34,7 +34,7 @@ from warmfleet.fleet.router import ControllerLink
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
 from warmfleet.wire.channels import Credentials
-from warmfleet.wire.control_codec import encode_report
+from warmfleet.wire.codec import encode
 from warmfleet.wire.placement import Member, PlaceRequest
 from warmfleet.wire.reports import EngineNews, WorkerReport, WorkerStats, report_interval_s
 
@@ -136,7 +136,7 @@ class Load:
             channel = await stack.enter_async_context(credentials.connect(self._address))
             self._stub = ControllerServiceStub(channel)
             self._calls.append(self._stub.Report(metadata=credentials.metadata))
-            await self._calls[-1].write(self._report(worker.member.slot))
+            await self._calls[-1].write(self._report(worker.member.worker_id))
         for _ in range(self._arguments.gateways):
             link = ControllerLink(lambda *_: None, self._on_answer)
             stack.callback(asyncio.create_task(link.run(credentials, self._address, 600)).cancel)
@@ -168,7 +168,7 @@ class Load:
             await asyncio.gather(*answers, *(self._calls[slot].write(each) for slot, each in due))
             for place, (request, slot) in enumerate(requests):
                 self._traffic.end(
-                    request.key, answers[place].result().member.slot if places else slot
+                    request.key, answers[place].result().member.worker_id if places else slot
                 )
                 if not reports:
                     askers[place].release(request.key)
@@ -181,7 +181,7 @@ class Load:
     def _report(self, slot):
         report = self._workers[slot].report()
         self._num_events += len(report.news.events)
-        return encode_report(report)
+        return encode(pb.ReportRequest, report)
 
     def _ask(self, link, request):
         link.ask(request)
