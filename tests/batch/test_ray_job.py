@@ -12,7 +12,7 @@ from support.batches import choices, parse_records
 from support.cluster import Cluster
 from support.served import START_TIMEOUT_S, eventually
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 SUBMIT = Path(__file__).parents[2] / "examples" / "ray_job" / "submit.sh"
 FETCH = """

@@ -9,9 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from warmfleet.advice.causes import Difference as Difference
-from warmfleet.advice.causes import advice_for as advice_for
-from warmfleet.advice.causes import with_offset as with_offset
+from warmfleet.advice.causes import Difference
 from warmfleet.wire.advice import Cause
 
 # A part's `role` is a position here. The last stands for any other role of a message.

@@ -22,7 +22,7 @@ from warmfleet.batch.lines import (
 )
 from warmfleet.core.errors import ConfigError, InvalidRequestError
 from warmfleet.core.textfile import Line
-from warmfleet.dialects.chat_body import check_model
+from warmfleet.dialects.call import check_model
 from warmfleet.dialects.json_body import decode_object, encode
 from warmfleet.dialects.translation import Translation
 
