@@ -7,12 +7,10 @@ from warmfleet.api.limits import MAX_CHAT_ITEMS, MAX_TOOLS
 from warmfleet.api.request import Prompt
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.dialects.body_reader import MAX_ANSWERS, BodyReader
-from warmfleet.dialects.call import CHAT, COMPLETIONS, Call, check_model
+from warmfleet.dialects.call import CHAT, COMPLETIONS, Call
 from warmfleet.dialects.custom_tools import CustomTools, arguments_of_input, function_choice
 from warmfleet.dialects.json_body import Json, expect
 from warmfleet.dialects.translation import Origin
-
-__all__ = ["check_model", "read_chat_body", "read_completion_body"]
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
