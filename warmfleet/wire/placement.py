@@ -52,10 +52,6 @@ class Member:
     epoch: int  # rises with each start of the worker
     address: str  # of its gRPC server
 
-    @property
-    def slot(self) -> WorkerSlot:
-        return self.worker_id
-
 
 @dataclass(frozen=True, slots=True)
 class PlaceRequest:
