@@ -115,7 +115,3 @@ def _column_hashes(hashes: Hashes, first: int, end: int) -> Hashes:
     named = np.repeat(hashes[:, None], len(columns), 1)  # [blocks, columns, 2]
     named[:, :, 1] ^= columns * _ODD
     return named.reshape(-1, 2)
-
-
-lane_hashes = tail_hashes
-last_lane_hashes = last_column_hashes

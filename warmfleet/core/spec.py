@@ -86,7 +86,7 @@ _GROUP_TYPES: dict[str, type[CacheGroup]] = {
 }
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class CacheGroups:
     """A model's list of cache groups, with full attention first if the model has any.
 
@@ -95,35 +95,15 @@ class CacheGroups:
 
     entries: tuple[CacheGroup, ...]
 
-    def __init__(self, *args: Any, **named: Any) -> None:
-        if "entries" in named:
-            entries = [
-                _GROUP_TYPES[each["kind"]](**each) if isinstance(each, dict) else each
-                for each in named["entries"]
-            ]
-        elif args and isinstance(args[0], tuple):
-            entries = list(args[0])
-        else:
-            old = dict(zip(("has_full", "window", "num_lanes"), args, strict=False)) | named
-            entries = [FullAttentionGroup()] if old.get("has_full", True) else []
-            if old.get("window"):
-                entries.append(WindowGroup(old["window"], old.get("num_lanes", 0)))
-            elif old.get("num_lanes"):
-                entries.append(RecurrentGroup(old["num_lanes"]))
-        object.__setattr__(self, "entries", tuple(entries))
-
-    @property
-    def num_lanes(self) -> int:
-        return self.tail_width
+    def __post_init__(self) -> None:
+        # The spec's digest and the runners' plans have room for one tail group.
+        assert len(self.tails) <= 1
+        assert self.entries[int(self.has_full) :] == self.tails, "full attention comes first"
 
     @classmethod
     def of(cls, *groups: CacheGroup) -> "CacheGroups":
         """Returns the list of the given groups."""
-        made = cls(groups)
-        assert made.entries[int(made.has_full) :] == made.tails, "full attention comes first"
-        # The spec's digest and the runners' plans have room for one tail group.
-        assert len(made.tails) <= 1
-        return made
+        return cls(groups)
 
     def __iter__(self) -> Iterator[CacheGroup]:
         return iter(self.entries)

@@ -11,6 +11,8 @@ from warmfleet.core.options import EngineOptions
 from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.runner.build import build_runner
 
+pytestmark = pytest.mark.slow
+
 NUM_TOKENS = 32
 
 

@@ -169,19 +169,31 @@ def check_answer(answer):
             assert [each.top_ids[0].tolist() for each in ours] == expected.top_ids.tolist()
 
 
-@pytest.mark.parametrize("finishes_late", [False, True])
-@pytest.mark.parametrize(
-    ("block_size", "num_seeds", "groups"),
-    [
-        (2, 10, FULL_ONLY),
-        (16, 16, FULL_ONLY),
-        (256, 6, FULL_ONLY),
-        (4, 5, with_window(7, width=2)),
-        (4, 5, only_window(9, width=1)),
-        (4, 5, with_state(width=3)),
-    ],
-)
+CASES = [  # block size, seeds that reach every path, and cache groups
+    (2, 10, FULL_ONLY),
+    (16, 16, FULL_ONLY),
+    (256, 6, FULL_ONLY),
+    (4, 5, with_window(7, width=2)),
+    (4, 5, only_window(9, width=1)),
+    (4, 5, with_state(width=3)),
+]
+
+
+@pytest.mark.parametrize(("seed", "finishes_late"), [(1, True), (2, False)])
+@pytest.mark.parametrize(("block_size", "groups"), [(size, groups) for size, _, groups in CASES])
 def test_no_sequence_reads_an_unwritten_block_and_none_is_lost(
+    block_size, groups, seed, finishes_late, caplog
+):
+    caplog.set_level(logging.CRITICAL, "warmfleet")
+    simulation = Simulation(seed, block_size, finishes_late, groups)
+    simulation.run(600)
+    assert any(driver.stats.generated_tokens for driver in simulation.drivers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("finishes_late", [False, True])
+@pytest.mark.parametrize(("block_size", "num_seeds", "groups"), CASES)
+def test_the_same_holds_over_enough_seeds_to_reach_every_path(
     block_size, num_seeds, groups, finishes_late, caplog
 ):
     caplog.set_level(logging.CRITICAL, "warmfleet")

@@ -164,6 +164,7 @@ def test_a_damaged_file_is_computed_and_written_again(start, tmp_path, damage):
 
 
 @pytest.mark.parametrize("groups", KINDS[1:])
+@pytest.mark.slow
 def test_any_damaged_file_of_a_window_or_state_costs_only_a_recomputation(start, tmp_path, groups):
     start(groups=groups).generate(PROMPT)
     hits = []
