@@ -1,6 +1,9 @@
-"""The predicted cost, in seconds, of running a request on each worker.
+"""Predicts the cost, in seconds, of running a request on each worker, and picks the cheapest.
 
 Every weight is a multiple of a measured time, so that one set fits a CPU and a GPU.
+
+The rule is a compiled loop. It looks at 64 workers at most, and on arrays that short NumPy's cost
+for each call adds up to more than the whole placement.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -13,8 +16,8 @@ from warmfleet.controller.table import internal
 from warmfleet.core.arrays import Longs
 from warmfleet.core.jit import compiled
 
-# Until a worker has measured them. Only their ratio decides a placement; the rate itself sets how
-# long a pull may wait for a peer, so it is a slow machine's.
+# These stand in until a worker has measured its rates. Only their ratio decides a placement. The
+# rate itself sets how long a pull may wait for a peer, so it is a slow machine's.
 PRIOR_PREFILL_TOKENS_PER_S = 250.0
 PRIOR_PULL_SPEEDUP = 10.0
 PULL_SETUP_S = 0.002
@@ -25,10 +28,11 @@ COMPUTE_WEIGHT = 2.0
 DUPLICATE_WEIGHT = 2.0
 # Eviction learns from the blocks that come back to the worker that evicted them. Another worker
 # knows only that they were seen before.
-STRANGER_WEIGHT = 1.0
-# For each token that a request evicts and that would have been reused within so much of one
-# turnover of the pools. Whoever computes it again evicts others in turn, and so on. The weight is
-# that of a prompt as large as a pool: small ones even out by intake, which is the steadier measure.
+HISTORY_WEIGHT = 1.0
+# For each token that a request evicts and that would have been reused within the horizon, which is
+# a share of one turnover of the pools. Whoever computes it again evicts others in turn, and so on.
+# The weight is that of a prompt as large as a pool: small ones even out by intake, which is the
+# steadier measure.
 DISPLACED_WEIGHT = 100.0
 DISPLACED_HORIZON = 0.15
 # A sequence's share of one decode step, in prompt tokens.
@@ -41,24 +45,35 @@ MAX_INTAKE_COST = 0.3
 
 LOAD = np.dtype(
     [
-        ("queued_tokens", "f8"),  # these three count requests that are placed and not yet reported
+        # These three also count the requests that are placed and not yet reported.
+        ("queued_tokens", "f8"),
         ("num_sequences", "f8"),
         ("available_blocks", "f8"),
-        ("num_accepted", "i8"),  # flights that a report has counted
-        ("pool_tokens", "f8"),
+        ("num_accepted", "i8"),  # flights that the worker's reports already count
+        ("pool_tokens", "f8"),  # 0 where there is no worker
         ("prefill_tokens_per_s", "f8"),  # 0 until measured
         ("pull_tokens_per_s", "f8"),
         ("decode_step_s", "f8"),
         ("pulling_until_s", "f8"),
         ("intake_tokens", "f8"),  # written to the pool, fading over one turnover of the fleet's
+        # Cached blocks, by when they are expected back: in about 2**level seconds.
         ("blocks_by_worth", "f8", NUM_WORTH_LEVELS),
     ]
 )
-Loads: TypeAlias = NDArray[Any]  # of LOAD, by worker slot
+Loads: TypeAlias = NDArray[Any]  # [workers] of LOAD
+
+
+class FleetTotals(NamedTuple):
+    """Holds what all workers' loads come to together."""
+
+    token_s: float  # to compute one token, at the mean of the measured rates
+    pull_token_s: float  # to pull one
+    pool_tokens: float
+    num_workers: int
 
 
 class Demand(NamedTuple):
-    """A request, and what the fleet can do for it."""
+    """Describes a request, and what the fleet's caches can do for it."""
 
     now_s: float
     block_size: int
@@ -68,132 +83,182 @@ class Demand(NamedTuple):
     pull_token_s: float  # to pull one
     heat: float  # divides the cost of copying its prefix
     held_blocks: int  # the longest prefix on a worker that could take the request
-    holder: int
-    evicted_blocks: int  # that follow it, and that were once cached
-    evicted_by: int  # the worker that had them, or -1
+    holder: int  # that worker
+    evicted_blocks: int  # that follow that prefix, and that were once cached
+    evicted_by: int  # the worker that had them, or NOBODY
     stored_blocks: int  # the longest prefix that a peer can lend now
     expected_blocks: int  # and the longest that one can lend after `expected_wait_s`
     expected_wait_s: float
     turnover_s: float  # how long the fleet takes to write as much as its pools hold
 
 
+class Bid(NamedTuple):
+    """Says how one worker would best serve a request, and at what cost."""
+
+    worker_id: int
+    cost_s: float
+    num_pulled: int  # the length of the prefix that it would pull, in blocks; 0 for no pull
+    wait_s: float  # until it would start to compute
+
+
 @compiled(_nrt=False)
-def sum_up(loads: Loads) -> tuple[float, float, float, int]:
-    """Seconds to compute a token and to pull one, from the mean of the measured rates; the tokens
-    that all pools hold; and the count of workers.
-    """
-    prefill, num_prefill, pull, num_pull, fleet_tokens, count = 0.0, 0, 0.0, 0, 0.0, 0
+def sum_up(loads: Loads) -> FleetTotals:
+    """Returns the fleet's size and mean rates, with priors for rates that nobody has measured."""
+    num_workers = 0
+    pool_tokens = 0.0
+    prefill_rate_sum = 0.0
+    num_prefill_rates = 0
+    pull_rate_sum = 0.0
+    num_pull_rates = 0
     for load in loads:
-        fleet_tokens += load.pool_tokens
-        count += load.pool_tokens > 0
-        prefill += load.prefill_tokens_per_s
-        num_prefill += load.prefill_tokens_per_s > 0
-        pull += load.pull_tokens_per_s
-        num_pull += load.pull_tokens_per_s > 0
-    token_s = num_prefill / prefill if num_prefill else 1 / PRIOR_PREFILL_TOKENS_PER_S
-    pull_token_s = num_pull / pull if num_pull else token_s / PRIOR_PULL_SPEEDUP
-    return token_s, pull_token_s, fleet_tokens, count
+        if load.pool_tokens > 0:
+            num_workers += 1
+            pool_tokens += load.pool_tokens
+        if load.prefill_tokens_per_s > 0:
+            num_prefill_rates += 1
+            prefill_rate_sum += load.prefill_tokens_per_s
+        if load.pull_tokens_per_s > 0:
+            num_pull_rates += 1
+            pull_rate_sum += load.pull_tokens_per_s
+
+    token_s = 1 / PRIOR_PREFILL_TOKENS_PER_S
+    if num_prefill_rates:
+        token_s = num_prefill_rates / prefill_rate_sum
+    pull_token_s = token_s / PRIOR_PULL_SPEEDUP
+    if num_pull_rates:
+        pull_token_s = num_pull_rates / pull_rate_sum
+    return FleetTotals(token_s, pull_token_s, pool_tokens, num_workers)
 
 
 @internal
-def queue_time(loads: Loads, slot: int, token_s: float) -> float:
-    rate: float = loads[slot].prefill_tokens_per_s
-    queued: float = loads[slot].queued_tokens
+def queue_time(loads: Loads, worker_id: int, token_s: float) -> float:
+    """Returns how long a worker needs for its queued prompts, at its own rate if it has one."""
+    rate: float = loads[worker_id].prefill_tokens_per_s
+    queued: float = loads[worker_id].queued_tokens
     return queued / rate if rate > 0 else queued * token_s
 
 
 @internal
 def cheapest(
     loads: Loads,
-    slots: Longs,
+    candidates: Longs,
     extra_s: NDArray[np.float64],
     on_device: Longs,
     stored: Longs,
     expected: Longs,
     demand: Demand,
-) -> tuple[int, int, float]:
-    """The best of `slots`, the prefix it should pull (0 for none), and the wait until it computes.
+) -> Bid:
+    """Returns the bid of the candidate with the least cost. Of equal ones, the first wins.
 
-    `extra_s` is added to the costs. Like the lengths, it is by slot.
+    `extra_s` is added to each worker's cost. It is [workers], as are the three lengths of a
+    `Match`. The comments name the terms as the manual does.
     """
     block_s = demand.block_size * demand.token_s
     least_intake = np.inf
-    for slot in slots:
-        least_intake = min(least_intake, _intake(loads, slot))
-    best, least_cost = (0, 0, 0.0), np.inf
-    for slot in slots:
-        load, own = loads[slot], expected[slot]
-        free_s = queue_time(loads, slot, demand.token_s)
-        if own > stored[slot]:
+    for worker_id in candidates:
+        least_intake = min(least_intake, _intake(loads, worker_id))
+
+    best = Bid(0, np.inf, 0, 0.0)
+    for worker_id in candidates:
+        load = loads[worker_id]
+        own_blocks = expected[worker_id]
+        new_blocks = demand.num_tokens / demand.block_size - own_blocks
+
+        # Waiting and computing. Blocks that it only expects may still be on their way from a peer.
+        free_s = queue_time(loads, worker_id, demand.token_s)
+        if own_blocks > stored[worker_id]:
             free_s += max(0.0, load.pulling_until_s - demand.now_s)
-        cost, pulled, wait_s = _prefill_cost(demand, own, free_s)
-        cost += (stored[slot] - on_device[slot]) * demand.block_size * demand.pull_token_s
-        # Room is cheaper in a pool that lags the holder's, and free in a new worker's.
-        lag = min(1.0, max(0.0, _intake(loads, demand.holder) - _intake(loads, slot)))
-        cost += DUPLICATE_WEIGHT * (1 - lag) * (demand.held_blocks - own) * block_s / demand.heat
-        cost += extra_s[slot]
-        if slot != demand.evicted_by:
-            cost += STRANGER_WEIGHT * demand.evicted_blocks * block_s
-        cost += DECODE_WEIGHT * load.num_sequences * demand.num_output_tokens * demand.token_s
-        new_blocks = demand.num_tokens / demand.block_size - own
-        cost += COMPUTE_WEIGHT * max(0.0, new_blocks - load.available_blocks) * block_s
-        if cost >= least_cost:
+        prefill = _prefill_bid(demand, worker_id, own_blocks, free_s)
+        cost_s = prefill.cost_s
+        # Blocks come up from host memory at about the rate of a pull.
+        host_blocks = stored[worker_id] - on_device[worker_id]
+        cost_s += host_blocks * demand.block_size * demand.pull_token_s
+
+        # Copying. Room is cheaper in a pool that lags the holder's, and free in a new worker's.
+        lag = min(1.0, max(0.0, _intake(loads, demand.holder) - _intake(loads, worker_id)))
+        copied_blocks = demand.held_blocks - own_blocks
+        cost_s += DUPLICATE_WEIGHT * (1 - lag) * copied_blocks * block_s / demand.heat
+        cost_s += extra_s[worker_id]
+
+        # History, decoding and room.
+        if worker_id != demand.evicted_by:
+            cost_s += HISTORY_WEIGHT * demand.evicted_blocks * block_s
+        cost_s += DECODE_WEIGHT * load.num_sequences * demand.num_output_tokens * demand.token_s
+        cost_s += COMPUTE_WEIGHT * max(0.0, new_blocks - load.available_blocks) * block_s
+
+        # The last two terms only add, and displacing is the dearest to work out.
+        if cost_s >= best.cost_s:
             continue
-        lost_blocks = _displaced(loads, slot, new_blocks, DISPLACED_HORIZON * demand.turnover_s)
-        cost += DISPLACED_WEIGHT * demand.num_tokens / load.pool_tokens * lost_blocks * block_s
-        surplus = load.intake_tokens - least_intake * load.pool_tokens
-        cost += min(INTAKE_WEIGHT * surplus, MAX_INTAKE_COST * demand.num_tokens) * demand.token_s
-        if cost < least_cost:
-            best, least_cost = (slot, pulled, wait_s), cost
+
+        # Displacing.
+        horizon_s = DISPLACED_HORIZON * demand.turnover_s
+        lost_blocks = _displaced(loads, worker_id, new_blocks, horizon_s)
+        cost_s += DISPLACED_WEIGHT * demand.num_tokens / load.pool_tokens * lost_blocks * block_s
+
+        # Intake.
+        surplus_tokens = load.intake_tokens - least_intake * load.pool_tokens
+        intake_cost = min(INTAKE_WEIGHT * surplus_tokens, MAX_INTAKE_COST * demand.num_tokens)
+        cost_s += intake_cost * demand.token_s
+
+        if cost_s < best.cost_s:
+            best = Bid(worker_id, cost_s, prefill.num_pulled, prefill.wait_s)
     return best
 
 
 @internal
-def _displaced(loads: Loads, slot: int, new_blocks: float, horizon_s: float) -> float:
-    """The hits, in blocks, that are lost when the worker makes room for so many more."""
-    load = loads[slot]
-    # From the most valuable down, the pool keeps `left` blocks, and would have kept `right`.
-    left, right = load.available_blocks - new_blocks, load.available_blocks
-    lost, start = min(new_blocks, max(0.0, -left)), 0.0
+def take_in(loads: Loads, worker_id: int, num_tokens: int, fleet_tokens: float) -> float:
+    """Counts tokens that a pool is about to get. Returns the factor by which earlier ones fade."""
+    kept = max(0.0, 1 - num_tokens / fleet_tokens)
+    for load in loads:
+        load.intake_tokens *= kept
+    loads[worker_id].intake_tokens += num_tokens
+    return kept
+
+
+@internal
+def _prefill_bid(demand: Demand, worker_id: int, own_blocks: int, free_s: float) -> Bid:
+    """Returns the cheapest way to the prompt's KV: compute it, pull now, or wait and pull more."""
+    token_cost_s = COMPUTE_WEIGHT * demand.token_s
+    compute_s = (demand.num_tokens - own_blocks * demand.block_size) * token_cost_s
+    best = Bid(worker_id, free_s + compute_s, 0, free_s)
+    offers = ((demand.stored_blocks, 0.0), (demand.expected_blocks, demand.expected_wait_s))
+    for num_blocks, ready_s in offers:
+        pulled_tokens = (num_blocks - own_blocks) * demand.block_size
+        pull_s = PULL_SETUP_S + pulled_tokens * demand.pull_token_s
+        if pulled_tokens > 0 and pull_s < pulled_tokens * demand.token_s:
+            # A pull runs beside the queue, and later requests for a hot prefix share its cost.
+            cost_s = max(free_s, ready_s + pull_s / demand.heat)
+            cost_s += (demand.num_tokens - num_blocks * demand.block_size) * token_cost_s
+            if cost_s < best.cost_s:
+                best = Bid(worker_id, cost_s, num_blocks, max(free_s, ready_s + pull_s))
+    return best
+
+
+@internal
+def _displaced(loads: Loads, worker_id: int, new_blocks: float, horizon_s: float) -> float:
+    """Returns the hits, in blocks, that a worker loses within the horizon by making room.
+
+    Line its cached blocks up from the most valuable down. Without the request it would keep the
+    first 100, say, and with 30 new blocks only the first 70. Each of blocks 70 to 100 then counts
+    with its chance of coming back within the horizon.
+    """
+    load = loads[worker_id]
+    kept_without = load.available_blocks
+    kept_with = kept_without - new_blocks
+    # Room that it lacks even then is taken from other requests, and counts in full.
+    lost = min(new_blocks, max(0.0, -kept_with))
+    start = 0.0
     for level in range(NUM_WORTH_LEVELS):
         end = start + load.blocks_by_worth[level]
-        if end > left and start < right:
+        if end > kept_with and start < kept_without:
+            num_evicted = max(0.0, min(end, kept_without) - max(start, kept_with))
             odds = horizon_s / (1 << level)
-            lost += max(0.0, min(end, right) - max(start, left)) * odds / (1 + odds)
+            lost += num_evicted * odds / (1 + odds)
         start = end
     return float(lost)
 
 
 @internal
-def _intake(loads: Loads, slot: int) -> float:
-    """In pools: about 1 for each worker of an even fleet whose cache is full."""
-    return float(loads[slot].intake_tokens / max(1.0, loads[slot].pool_tokens))
-
-
-@internal
-def _prefill_cost(demand: Demand, own_blocks: int, free_s: float) -> tuple[float, int, float]:
-    """The cheapest of computing, pulling what is stored, and waiting to pull what is expected."""
-    token_cost = COMPUTE_WEIGHT * demand.token_s
-    best = free_s + (demand.num_tokens - own_blocks * demand.block_size) * token_cost, 0, free_s
-    for blocks, ready_s in (
-        (demand.stored_blocks, 0.0),
-        (demand.expected_blocks, demand.expected_wait_s),
-    ):
-        num_pulled = (blocks - own_blocks) * demand.block_size
-        pull_s = PULL_SETUP_S + num_pulled * demand.pull_token_s
-        if num_pulled > 0 and pull_s < num_pulled * demand.token_s:
-            cost = max(free_s, ready_s + pull_s / demand.heat)
-            cost += (demand.num_tokens - blocks * demand.block_size) * token_cost
-            if cost < best[0]:
-                best = cost, blocks, max(free_s, ready_s + pull_s)
-    return best
-
-
-@internal
-def take_in(loads: Loads, slot: int, num_tokens: int, fleet_tokens: float) -> float:
-    """Counts tokens that a worker's pool is about to get. Returns how earlier ones fade."""
-    kept = max(0.0, 1 - num_tokens / fleet_tokens)
-    for load in loads:
-        load.intake_tokens *= kept
-    loads[slot].intake_tokens += num_tokens
-    return kept
+def _intake(loads: Loads, worker_id: int) -> float:
+    """Returns a worker's recent intake in pools: about 1 in an even fleet whose cache is full."""
+    return float(loads[worker_id].intake_tokens / max(1.0, loads[worker_id].pool_tokens))

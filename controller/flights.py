@@ -1,8 +1,14 @@
-"""Requests that are placed and whose prompts are not yet written.
+"""Remembers the *flights*: requests that are placed, and whose prompts are not yet written.
 
-A flight's load is in `loads` until a report has it. It promises the blocks that it will write, but
-few promises ever matter. So they enter the index only when a prompt comes that has the first of
-them: hashes are chained, and no other prompt can have any.
+Reports lag, so a burst would otherwise all go to the worker that last looked idle, or compute one
+prefix on every worker. A flight therefore counts in two ways:
+
+- Its load is added to its worker's, until a report says that the worker has accepted it.
+- The blocks that it will write are *pending* on its worker, until a report says that it has ended.
+
+Few pending blocks ever matter, and indexing them costs more than a placement. So they enter the
+index only when a prompt comes that has the first of them. Hashes are chained, so no other prompt
+can have any.
 """
 
 from typing import Any, NamedTuple
@@ -18,19 +24,19 @@ from warmfleet.controller.table import VALUE, as_long, find, internal, put
 from warmfleet.core.arrays import Longs
 from warmfleet.core.jit import compiled
 
-# A flight is forgotten once so many later ones have begun, or have promised so many blocks.
+# A flight is forgotten once so many later ones have begun, or have so many pending blocks.
 MAX_FLIGHTS = 2**16
-MAX_PROMISED_BLOCKS = 2**21
+MAX_PENDING_BLOCKS = 2**21
 MAX_FLIGHT_S = 600.0
 
 FLIGHT = np.dtype(
     [
-        ("ticket", "i8"),  # rises from 1; 0 once it has ended
-        ("key", "i8"),
-        ("slot", "i8"),
+        ("serial", "i8"),  # rises from 1; 0 once it has ended
+        ("key", "i8"),  # the request's
+        ("worker_id", "i8"),
         ("placed_s", "f8"),
-        ("start", "i8"),  # of its promises, among all that were ever made
-        ("num_promised", "i8"),  # the blocks that its worker did not have stored
+        ("start", "i8"),  # of its pending blocks, among all that there have ever been
+        ("num_pending", "i8"),  # the blocks that its worker did not have stored
         ("lender", "i8"),  # the peer that its first `pulled_blocks` come from
         ("pulled_blocks", "i8"),
         ("reused_blocks", "i8"),  # leading blocks that it will not compute
@@ -39,48 +45,71 @@ FLIGHT = np.dtype(
         ("num_sequences", "i8"),
         ("num_blocks", "i8"),  # that it will take from the pool
         ("is_accepted", "?"),  # The worker's own figures count it.
-        ("is_indexed", "?"),
+        ("is_indexed", "?"),  # Its pending blocks are in the index.
     ],
     align=True,
 )
-_OLDEST, _NEXT, _NEXT_START = 0, 1, 2
+
+# The items of `FlightLog.cursors`.
+_OLDEST = 0  # No flight with a lower serial number is live.
+_NEXT = 1  # the next flight's serial number
+_NEXT_START = 2  # and its `start`
 
 
 class FlightLog(NamedTuple):
-    rows: NDArray[Any]  # of FLIGHT: a ring, by ticket
-    promised: Longs  # a ring of keys
-    ends: Longs  # of the rings, at _OLDEST, _NEXT and _NEXT_START
-    by_key: Longs  # tables of tickets
-    unindexed: Longs  # by first promise
+    """Holds the flights as compiled code sees them."""
+
+    rows: NDArray[Any]  # [MAX_FLIGHTS] of FLIGHT: a ring, by serial number
+    pending: Longs  # [MAX_PENDING_BLOCKS, 2]: a ring of block keys
+    cursors: Longs
+    by_key: Longs  # a hash table from a request's key to its serial number
+    unindexed: Longs  # and one from the first pending block of a flight that is not indexed
     loads: Loads
 
 
 class Flights:
+    """Accepts and ends flights. The compiled loop of placement begins them, through `log`."""
+
     def __init__(self, index: PrefixIndex, loads: Loads) -> None:
         self._index = index
-        rows, promised = np.zeros(MAX_FLIGHTS, FLIGHT), np.zeros((MAX_PROMISED_BLOCKS, 2), np.int64)
-        by_key, unindexed = table.new_table(2 * MAX_FLIGHTS), table.new_table(2 * MAX_FLIGHTS)
-        self.log = FlightLog(rows, promised, np.array([1, 1, 0]), by_key, unindexed, loads)
-        self.note((), (0,))
+        self.log = FlightLog(
+            rows=np.zeros(MAX_FLIGHTS, FLIGHT),
+            pending=np.zeros((MAX_PENDING_BLOCKS, 2), np.int64),
+            cursors=np.array([1, 1, 0]),
+            by_key=table.new_table(2 * MAX_FLIGHTS),
+            unindexed=table.new_table(2 * MAX_FLIGHTS),
+            loads=loads,
+        )
+        self.note(accepted=(), ended=(0,))  # Loads the compiled code before a report needs it.
 
     def note(self, accepted: tuple[int, ...], ended: tuple[int, ...]) -> None:
+        """Accepts and ends flights by their requests' keys. Unknown keys are ignored."""
         if accepted or ended:
             keys = np.array(accepted + ended, np.uint64).view(np.int64)
             _note(self.log, self._index.arrays, keys, len(accepted))
 
-    def index_promises(self, ticket: int) -> None:
-        flight = self.log.rows[ticket % len(self.log.rows)]
-        promised = self._promises_of(flight)
-        _file(self.log.unindexed, promised, 0)
-        flight["is_indexed"] = True
-        self._index.promise(int(flight["slot"]), promised.view(np.uint64), ticket)
+    def index_overlapping(self, keys: Longs) -> None:
+        """Indexes the pending blocks of every flight that shares some with this prompt."""
+        while serial := find_unindexed(self.log.unindexed, keys):
+            self.index_pending(serial)
 
-    def end_on(self, slot: int, only_accepted: bool = False) -> None:
-        if not only_accepted or self.log.loads["num_accepted"][slot]:
-            flights = self._live()
-            self._end(
-                flights[(flights["slot"] == slot) & (flights["is_accepted"] >= only_accepted)]
-            )
+    def index_pending(self, serial: int) -> None:
+        """Puts one flight's pending blocks into the index."""
+        flight = self.log.rows[serial % len(self.log.rows)]
+        pending = self._pending_of(flight)
+        _set_unindexed(self.log.unindexed, pending, 0)
+        flight["is_indexed"] = True
+        self._index.add_pending(int(flight["worker_id"]), pending.view(np.uint64), serial)
+
+    def end_on(self, worker_id: int, only_accepted: bool = False) -> None:
+        """Ends a worker's flights, or only those that it has accepted."""
+        if only_accepted and not self.log.loads["num_accepted"][worker_id]:
+            return  # as for nearly every report of an idle worker
+        flights = self._live()
+        is_ending = flights["worker_id"] == worker_id
+        if only_accepted:
+            is_ending &= flights["is_accepted"]
+        self._end(flights[is_ending])
 
     def expire(self, now_s: float, delivery_timeout_s: float) -> None:
         """Ends the flights that never reached their worker, or whose end was never heard."""
@@ -88,67 +117,95 @@ class Flights:
         limits_s = np.where(flights["is_accepted"], MAX_FLIGHT_S, delivery_timeout_s)
         self._end(flights[now_s - flights["placed_s"] > limits_s])
 
-    def withdraw_promises(self) -> None:
-        """The requests still count as load, but their blocks are no longer expected."""
+    def forget_pending(self) -> None:
+        """Stops expecting any flight's blocks. The flights still count as load."""
         flights = self._live()
         for flight in flights[flights["is_indexed"]]:
-            self._index.withdraw(int(flight["slot"]), self._promises_of(flight).view(np.uint64))
-        self.log.rows["num_promised"] = self.log.unindexed[:] = 0
+            hashes = self._pending_of(flight).view(np.uint64)
+            self._index.remove_pending(int(flight["worker_id"]), hashes)
+        self.log.rows["num_pending"] = 0
+        self.log.unindexed[:] = 0
 
     def check_invariants(self) -> None:
-        log, flights = self.log, self._live()
-        waiting = flights[(flights["num_promised"] > 0) & ~flights["is_indexed"]]
-        for tickets, listed in (log.by_key[:, VALUE], flights), (log.unindexed[:, VALUE], waiting):
-            assert sorted(tickets[tickets != 0]) == sorted(listed["ticket"])
-        indexed = flights[flights["is_indexed"]]
-        promised = {(f["slot"], key.tobytes()) for f in indexed for key in self._promises_of(f)}
-        assert len(promised) == self._index.num_promises
+        """Asserts that the tables, the index and the loads agree with the live flights."""
+        log = self.log
+        flights = self._live()
+        unindexed = flights[(flights["num_pending"] > 0) & ~flights["is_indexed"]]
+        for buckets, listed in (log.by_key, flights), (log.unindexed, unindexed):
+            serials = buckets[:, VALUE]
+            assert sorted(serials[serials != 0]) == sorted(listed["serial"])
+        indexed_blocks = {
+            (flight["worker_id"], key.tobytes())
+            for flight in flights[flights["is_indexed"]]
+            for key in self._pending_of(flight)
+        }
+        assert len(indexed_blocks) == self._index.num_pending
         assert log.loads["num_accepted"].sum() == flights["is_accepted"].sum()
 
     def _live(self) -> NDArray[Any]:
+        """Returns copies of the flights that have not ended."""
         rows = self.log.rows
-        places = np.arange(self.log.ends[_OLDEST], self.log.ends[_NEXT]) % len(rows)
-        live: NDArray[Any] = rows.take(places[rows["ticket"][places] != 0])
+        places = np.arange(self.log.cursors[_OLDEST], self.log.cursors[_NEXT]) % len(rows)
+        live: NDArray[Any] = rows.take(places[rows["serial"][places] != 0])
         return live
 
     def _end(self, flights: NDArray[Any]) -> None:
         _note(self.log, self._index.arrays, flights["key"].copy(), 0)
 
-    def _promises_of(self, flight: Any) -> Longs:
-        promised = self.log.promised
-        return promised[flight["start"] % len(promised) :][: flight["num_promised"]]
+    def _pending_of(self, flight: Any) -> Longs:
+        start = flight["start"] % len(self.log.pending)
+        return self.log.pending[start : start + flight["num_pending"]]
 
 
 @internal
-def begin(log: FlightLog, index: IndexArrays, key: int, promised: Longs) -> int:
-    """A new flight's row, to fill in and to `count_load`. `find_unindexed` must find nothing."""
-    rows, ends, size = log.rows, log.ends, len(log.promised)
-    count, start = min(len(promised), size), ends[_NEXT_START]
-    if start % size + count > size:
-        start += size - start % size
-    while ends[_OLDEST] < ends[_NEXT]:
-        oldest = rows[ends[_OLDEST] % len(rows)]
-        if oldest.ticket:
-            if ends[_NEXT] - ends[_OLDEST] < len(rows) and start + count <= oldest.start + size:
+def begin(log: FlightLog, index: IndexArrays, key: int, pending: Longs) -> int:
+    """Begins a flight, and returns its row, which the caller fills in and gives to `count_load`.
+
+    `find_unindexed` must find nothing for these pending blocks.
+    """
+    rows = log.rows
+    cursors = log.cursors
+    capacity = len(log.pending)
+    count = min(len(pending), capacity)
+    # A flight's blocks are one slice of the ring, so they skip its end if they do not fit there.
+    start = cursors[_NEXT_START]
+    if start % capacity + count > capacity:
+        start += capacity - start % capacity
+
+    # End the oldest flights, until neither ring would overwrite a live one.
+    while cursors[_OLDEST] < cursors[_NEXT]:
+        oldest = rows[cursors[_OLDEST] % len(rows)]
+        if oldest.serial:
+            has_free_row = cursors[_NEXT] - cursors[_OLDEST] < len(rows)
+            if has_free_row and start + count <= oldest.start + capacity:
                 break
             end(log, index, oldest.key)
-        ends[_OLDEST] += 1
-    ticket = ends[_NEXT]
-    ends[_NEXT], ends[_NEXT_START] = ticket + 1, start + count
-    flight, room = rows[ticket % len(rows)], log.promised[start % size :]
-    flight.ticket, flight.key, flight.start, flight.num_promised = ticket, key, start, count
-    flight.is_accepted = flight.is_indexed = False
+        cursors[_OLDEST] += 1
+
+    serial = cursors[_NEXT]
+    cursors[_NEXT] = serial + 1
+    cursors[_NEXT_START] = start + count
+    flight = rows[serial % len(rows)]
+    flight.serial = serial
+    flight.key = key
+    flight.start = start
+    flight.num_pending = count
+    flight.is_accepted = False
+    flight.is_indexed = False
+    room = log.pending[start % capacity :]
     for i in range(count):
-        room[i, 0], room[i, 1] = promised[i, 0], promised[i, 1]
-    put(log.by_key, find(log.by_key, key, 0), key, 0, ticket)
+        room[i, 0] = pending[i, 0]
+        room[i, 1] = pending[i, 1]
+    put(log.by_key, find(log.by_key, key, 0), key, 0, serial)
     if count:
-        _file(log.unindexed, promised, ticket)
-    return int(ticket % len(rows))
+        _set_unindexed(log.unindexed, pending, serial)
+    return int(serial % len(rows))
 
 
 @internal
 def count_load(loads: Loads, flight: Any, sign: int) -> None:
-    load = loads[flight.slot]
+    """Adds a flight to its worker's load, or with a `sign` of -1 takes it off."""
+    load = loads[flight.worker_id]
     load.queued_tokens += sign * flight.num_tokens
     load.num_sequences += sign * flight.num_sequences
     load.available_blocks -= sign * flight.num_blocks
@@ -156,50 +213,55 @@ def count_load(loads: Loads, flight: Any, sign: int) -> None:
 
 @internal
 def end(log: FlightLog, index: IndexArrays, key: int) -> None:
-    row = find(log.by_key, key, 0)
-    if not log.by_key[row, VALUE]:
+    """Ends the flight of the request with that key, if it has one."""
+    bucket = find(log.by_key, key, 0)
+    serial = log.by_key[bucket, VALUE]
+    if not serial:
         return
-    flight = log.rows[log.by_key[row, VALUE] % len(log.rows)]
-    put(log.by_key, row, key, 0, 0)
-    flight.ticket = 0
+    flight = log.rows[serial % len(log.rows)]
+    put(log.by_key, bucket, key, 0, 0)
+    flight.serial = 0
     if flight.is_accepted:
-        log.loads[flight.slot].num_accepted -= 1
+        log.loads[flight.worker_id].num_accepted -= 1
     else:
         count_load(log.loads, flight, -1)
-    promised = log.promised[flight.start % len(log.promised) :][: flight.num_promised]
+    start = flight.start % len(log.pending)
+    pending = log.pending[start : start + flight.num_pending]
     if flight.is_indexed:
-        index_ops.change_promises(index, flight.slot, promised, as_long(0), as_long(-1))
-    elif len(promised):
-        _file(log.unindexed, promised, as_long(0))
+        index_ops.change_pending(index, flight.worker_id, pending, as_long(0), as_long(-1))
+    elif len(pending):
+        _set_unindexed(log.unindexed, pending, as_long(0))
 
 
 @compiled(_nrt=False)
 def find_unindexed(unindexed: Longs, keys: Longs) -> int:
-    """The ticket of a flight whose promises must be indexed before a prompt is matched, or 0."""
+    """Returns the serial number of a flight to index before this prompt is matched, or 0."""
     for i in range(len(keys)):
-        index_ops.prefetch_row(unindexed, keys[i, 0], keys[i, 1])
+        index_ops.prefetch_bucket(unindexed, keys[i, 0], keys[i, 1])
     for i in range(len(keys)):
-        ticket = unindexed[find(unindexed, keys[i, 0], keys[i, 1]), VALUE]
-        if ticket:
-            return int(ticket)
+        serial = unindexed[find(unindexed, keys[i, 0], keys[i, 1]), VALUE]
+        if serial:
+            return int(serial)
     return 0
 
 
 @compiled(_nrt=False)
-def _file(unindexed: Longs, promised: Longs, ticket: int) -> None:
-    first, second = promised[0, 0], promised[0, 1]
-    put(unindexed, find(unindexed, first, second), first, second, ticket)
+def _set_unindexed(unindexed: Longs, pending: Longs, serial: int) -> None:
+    """Lists a flight under its first pending block, or with a `serial` of 0 takes it off."""
+    first = pending[0, 0]
+    second = pending[0, 1]
+    put(unindexed, find(unindexed, first, second), first, second, serial)
 
 
 @compiled(_nrt=False)
 def _note(log: FlightLog, index: IndexArrays, keys: Longs, num_accepted: int) -> None:
-    """Accepts the first keys, and ends the others."""
+    """Accepts the flights of the first keys, and ends those of the others."""
     for i in range(num_accepted):
-        ticket = log.by_key[find(log.by_key, keys[i], 0), VALUE]
-        flight = log.rows[ticket % len(log.rows)]
-        if ticket and not flight.is_accepted:
+        serial = log.by_key[find(log.by_key, keys[i], 0), VALUE]
+        flight = log.rows[serial % len(log.rows)]
+        if serial and not flight.is_accepted:
             flight.is_accepted = True
-            log.loads[flight.slot].num_accepted += 1
+            log.loads[flight.worker_id].num_accepted += 1
             count_load(log.loads, flight, -1)
     for i in range(num_accepted, len(keys)):
         end(log, index, keys[i])

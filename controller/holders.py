@@ -1,9 +1,14 @@
 """The set of (worker, tier) pairs that hold one block, packed into an integer.
 
-Most blocks have few holders: up to five codes of 12 bits sit in a positive integer, and 0 is the
-empty set. A larger set is `-(number << 16 | size)`, where `number` names one of `bitmaps`
-[number, worker // 64, tier]. Bitmap 0 holds no set: it keeps the count of bitmaps ever taken and
-the head of the list of free ones, which link through their first word.
+A set has one of three forms:
+
+    0           It is empty.
+    positive    It is *inline*, as for most blocks: up to five codes of 12 bits, each of which is
+                `4 * worker + tier + 1`. Worker 0 in tier 0 and worker 2 in tier 1 make 0x00A001.
+    negative    It is `-(number << 16 | size)`, and has a bit for each pair in `bitmaps[number]`.
+
+`bitmaps` is [sets, workers / 64, tiers]. Bitmap 0 holds no set. It keeps the count of bitmaps ever
+taken, and the head of the list of free ones, which link through their first word.
 """
 
 import numpy as np
@@ -16,20 +21,23 @@ from warmfleet.core.options import MAX_WORKERS
 NUM_TIERS = 3
 
 _MAX_INLINE = 5
-_BITS = 12
-_CODE = 2**_BITS - 1
-_SIZE = 0xFFFF
-_NUM_TAKEN, _FIRST_FREE = 0, 1
+_CODE_BITS = 12
+_CODE_MASK = 2**_CODE_BITS - 1
+_SIZE_MASK = 0xFFFF
+# The items of bitmap 0.
+_NUM_TAKEN = 0
+_FIRST_FREE = 1
 
-assert 4 * (MAX_WORKERS - 1) + NUM_TIERS <= _CODE
+assert 4 * (MAX_WORKERS - 1) + NUM_TIERS <= _CODE_MASK
 
 
 def new_bitmaps() -> Longs:
+    """Returns bitmaps with room for no set yet."""
     return np.zeros((1, 1, NUM_TIERS), np.int64)
 
 
 def with_room(bitmaps: Longs, num_more: int, num_workers: int) -> Longs:
-    """`bitmaps`, or a larger copy, with room for `num_more` sets over `num_workers`."""
+    """Returns `bitmaps`, or a larger copy, with room for `num_more` sets over `num_workers`."""
     length, width, _ = bitmaps.shape
     used = int(bitmaps[0, 0, _NUM_TAKEN]) + 1
     if used + num_more <= length and num_workers <= 64 * width:
@@ -42,78 +50,96 @@ def with_room(bitmaps: Longs, num_more: int, num_workers: int) -> Longs:
 
 
 def sole_workers(sets: Longs) -> Longs:
-    """The worker of each set that has only one, in however many tiers."""
-    codes = sets[sets > 0, None] >> np.arange(0, _MAX_INLINE * _BITS, _BITS) & _CODE
+    """Returns the worker of each set that has only one, in however many tiers."""
+    shifts = np.arange(0, _MAX_INLINE * _CODE_BITS, _CODE_BITS)
+    codes = (sets[sets > 0, None] >> shifts) & _CODE_MASK  # [inline sets, 5]; 0 where unused
     workers = (codes - 1) >> 2
-    sole: Longs = workers[((workers == workers[:, :1]) | (codes == 0)).all(1), 0]
+    is_first_worker = (workers == workers[:, :1]) | (codes == 0)
+    sole: Longs = workers[is_first_worker.all(1), 0]
     return sole
 
 
 @inlined
 def contains(holders: int, bitmaps: Longs, worker: int, tier: int) -> bool:
+    """Says whether a worker holds the block in that tier."""
     if holders < 0:
-        return bool(bitmaps[-holders >> 16, worker >> 6, tier] >> (worker & 63) & 1)
+        word = bitmaps[_number_of(holders), worker >> 6, tier]
+        return bool((word >> (worker & 63)) & 1)
     return holders >> _shift_of(holders, worker, tier) != 0
 
 
 @inlined
 def are_equal(first: int, second: int, bitmaps: Longs) -> bool:
-    """It may miss two small sets that differ only in their order."""
+    """Says whether two sets are equal. It misses inline sets that differ only in their order."""
     if first >= 0 or second >= 0:
         return first == second
+    first_number = _number_of(first)
+    second_number = _number_of(second)
     differences = 0
     for word in range(bitmaps.shape[1]):
         for tier in range(NUM_TIERS):
-            differences |= bitmaps[-first >> 16, word, tier] ^ bitmaps[-second >> 16, word, tier]
+            differences |= bitmaps[first_number, word, tier] ^ bitmaps[second_number, word, tier]
     return differences == 0
 
 
 @inlined
 def may_involve(holders: int, worker: int) -> bool:
-    """False only if `worker` is not in the set. It has no branch, for scans."""
+    """Returns False only if `worker` is not in the set. It has no branch, so scans are fast."""
     found = holders < 0
-    for shift in range(0, _MAX_INLINE * _BITS, _BITS):
-        found |= ((holders >> shift) - 1 & _CODE) >> 2 == worker
+    for shift in range(0, _MAX_INLINE * _CODE_BITS, _CODE_BITS):
+        code = ((holders >> shift) - 1) & _CODE_MASK
+        found |= (code >> 2) == worker
     return found
 
 
 @inlined
 def added(holders: int, bitmaps: Longs, worker: int, tier: int) -> int:
-    """The set with one more holder; `holders` itself if it was there."""
+    """Returns the set with one more holder, or `holders` itself if that was in it."""
     if contains(holders, bitmaps, worker, tier):
         return holders
     if holders >= 0:
         shift = _shift_of(holders, worker, tier)
-        if shift < _MAX_INLINE * _BITS:
+        if shift < _MAX_INLINE * _CODE_BITS:
             return holders | _code(worker, tier) << shift
         holders = _to_bitmap(holders, bitmaps)
-    bitmaps[-holders >> 16, worker >> 6, tier] |= 1 << (worker & 63)
-    return holders - 1
+    bitmaps[_number_of(holders), worker >> 6, tier] |= 1 << (worker & 63)
+    return holders - 1  # The size is in the low bits of a negative number.
 
 
 @inlined
 def removed(holders: int, bitmaps: Longs, worker: int, tier: int) -> int:
-    """The set without one holder; `holders` itself if it was not there."""
+    """Returns the set without one holder, or `holders` itself if that was not in it."""
     if not contains(holders, bitmaps, worker, tier):
         return holders
     if holders > 0:
         shift = _shift_of(holders, worker, tier)
-        return holders & ((1 << shift) - 1) | holders >> (shift + _BITS) << shift
-    number, size = -holders >> 16, (-holders & _SIZE) - 1
+        lower_codes = holders & ((1 << shift) - 1)
+        higher_codes = holders >> (shift + _CODE_BITS)
+        return lower_codes | (higher_codes << shift)
+    number = _number_of(holders)
+    size = (-holders & _SIZE_MASK) - 1
     bitmaps[number, worker >> 6, tier] ^= 1 << (worker & 63)
     return holders + 1 if size > _MAX_INLINE else _to_inline(number, bitmaps)
 
 
 @inlined
 def expand(holders: int, bitmaps: Longs, into: Longs, number: int) -> None:
-    """Writes the set as bitmap `number` of `into`."""
+    """Writes a set of any form as bitmap `number` of `into`."""
     for word in range(into.shape[1]):
         for tier in range(NUM_TIERS):
-            into[number, word, tier] = bitmaps[-holders >> 16, word, tier] if holders < 0 else 0
+            bits = bitmaps[_number_of(holders), word, tier] if holders < 0 else 0
+            into[number, word, tier] = bits
     while holders > 0:
-        code = (holders & _CODE) - 1
-        into[number, code >> 8, code & 3] |= 1 << (code >> 2 & 63)
-        holders >>= _BITS
+        code = (holders & _CODE_MASK) - 1
+        worker = code >> 2
+        into[number, worker >> 6, code & 3] |= 1 << (worker & 63)
+        holders >>= _CODE_BITS
+
+
+@inlined
+def _number_of(holders: int) -> int:
+    """Returns which bitmap a set that is not inline has."""
+    return -holders >> 16
 
 
 @inlined
@@ -123,15 +149,16 @@ def _code(worker: int, tier: int) -> int:
 
 @inlined
 def _shift_of(holders: int, worker: int, tier: int) -> int:
-    """Where a holder's code is in a small set, or else where the set ends."""
+    """Returns the bit at which a holder's code is in an inline set, or else where the set ends."""
     shift = 0
-    while holders >> shift and (holders >> shift) & _CODE != _code(worker, tier):
-        shift += _BITS
+    while holders >> shift and (holders >> shift) & _CODE_MASK != _code(worker, tier):
+        shift += _CODE_BITS
     return shift
 
 
 @inlined
 def _to_bitmap(holders: int, bitmaps: Longs) -> int:
+    """Moves a full inline set to a free bitmap, and returns it in that form."""
     number: int = bitmaps[0, 0, _FIRST_FREE]
     if number:
         bitmaps[0, 0, _FIRST_FREE] = bitmaps[number, 0, 0]
@@ -144,13 +171,15 @@ def _to_bitmap(holders: int, bitmaps: Longs) -> int:
 
 @inlined
 def _to_inline(number: int, bitmaps: Longs) -> int:
+    """Returns a bitmap's set in the inline form, and frees the bitmap."""
     holders = 0
     for word in range(bitmaps.shape[1]):
         for tier in range(NUM_TIERS):
             bits = bitmaps[number, word, tier]
             while bits:
-                holders = holders << _BITS | _code(64 * word + trailing_zeros(bits), tier)
-                bits &= bits - 1
+                worker = 64 * word + trailing_zeros(bits)
+                holders = (holders << _CODE_BITS) | _code(worker, tier)
+                bits &= bits - 1  # clears the lowest bit
     bitmaps[number, 0, 0] = bitmaps[0, 0, _FIRST_FREE]
     bitmaps[0, 0, _FIRST_FREE] = number
     return holders

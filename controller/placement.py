@@ -7,42 +7,40 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.controller import costs, flights, heat, placement_ops, shortlist
-from warmfleet.controller.adapter_costs import AdapterCosts
+from warmfleet.controller import costs, heat, placement_ops, shortlist
 from warmfleet.controller.costs import Loads
+from warmfleet.controller.flights import Flights
 from warmfleet.controller.index import Match, PrefixIndex, keys_of
+from warmfleet.controller.lora_costs import AdapterCosts
 from warmfleet.core.arrays import Hashes, Longs
 from warmfleet.core.options import MAX_WORKERS, Routing
 from warmfleet.wire.placement import ANSWER, NOBODY, Answers, Member, PlaceRequest, Questions
 from warmfleet.wire.reports import WorkerStats
 
-# Placement rules that only pick a worker, and make no pulls: the cache-blind baselines.
+_MAX_CANDIDATE_LISTS = 64
+_MAX_ADAPTER_HOMES = 2**14
 
-# Gets the slots that can take the request, in the order of their next turns, and returns one.
+# A rule takes the place of the costs, as a baseline to compare them with. It gets the workers that
+# can take the request, in the order of their next turns, and returns one. It makes no pulls.
 Rule: TypeAlias = Callable[[PlaceRequest, Longs, Loads, Match], int]
 
 
-def round_robin(request: PlaceRequest, slots: Longs, loads: Loads, match: Match) -> int:
-    return int(slots[0])
+def round_robin(request: PlaceRequest, workers: Longs, loads: Loads, match: Match) -> int:
+    """Returns the worker whose turn it is."""
+    return int(workers[0])
 
 
-def least_loaded(request: PlaceRequest, slots: Longs, loads: Loads, match: Match) -> int:
-    """The fewest prompt tokens to compute, then the fewest sequences."""
-    order = np.lexsort((loads["num_sequences"][slots], loads["queued_tokens"][slots]))
-    return int(slots[order[0]])
+def least_loaded(request: PlaceRequest, workers: Longs, loads: Loads, match: Match) -> int:
+    """Returns the worker with the fewest prompt tokens to compute, then the fewest sequences."""
+    order = np.lexsort((loads["num_sequences"][workers], loads["queued_tokens"][workers]))
+    return int(workers[order[0]])
 
 
 RULES: dict[str, Rule] = {"round-robin": round_robin, "least-loaded": least_loaded}
 
 
-# Keeps the workers' loads, and has the compiled loop place requests by them.
-
-_MAX_CANDIDATE_LISTS = 64
-_MAX_ADAPTER_HOMES = 2**14
-
-
 class _Candidates(NamedTuple):
-    """The slots that can take a gateway's requests, and those that it cannot reach."""
+    """Lists the workers that can take a gateway's requests, and those that it cannot reach."""
 
     decoders: Longs
     prefillers: Longs
@@ -50,6 +48,8 @@ class _Candidates(NamedTuple):
 
 
 class Placer:
+    """Chooses a worker for each request, from the index and the workers' loads."""
+
     def __init__(
         self,
         routing: Routing | Rule,
@@ -61,160 +61,205 @@ class Placer:
         self._num_prefill_workers = 0 if self._rule else num_prefill_workers
         self._block_size = block_size
         self._index = index
-        self._loads = np.zeros(MAX_WORKERS, costs.LOAD)
-        self._columns = {name: self._loads[name] for name in costs.LOAD.names or ()}  # for speed
+
         self._workers: dict[int, tuple[Member, WorkerStats]] = {}
         self._accepts = np.zeros(MAX_WORKERS, np.bool_)
-        self._candidates: dict[tuple[int, ...], _Candidates] = {}  # by the slots excluded
+        self._candidates: dict[tuple[int, ...], _Candidates] = {}  # by the workers excluded
+        self._loads = np.zeros(MAX_WORKERS, costs.LOAD)
+        # Making a view of a field is slow, and every report writes to most of them.
+        self._columns = {name: self._loads[name] for name in costs.LOAD.names or ()}
+        self.flights = Flights(index, self._loads)
+
         self._heat = heat.new_heat()
         self._history = np.array([(0, math.inf, 0.0)], placement_ops.HISTORY)
-        self._slots = np.empty(MAX_WORKERS, np.int64)
+        self._listed = np.empty(MAX_WORKERS, np.int64)
+        self._extra_s = np.zeros(MAX_WORKERS)
         self._adapters = AdapterCosts()
         self._adapter_homes: dict[str, int] = {}  # where each was last placed
-        self._extra_s = np.zeros(MAX_WORKERS)
-        self._last_slot = -1
-        self.flights = flights.Flights(index, self._loads)
+        self._last_chosen = NOBODY  # by the rule
         self._warm_up()
 
     def update(self, member: Member, stats: WorkerStats, accepts: bool) -> None:
-        """Adds a worker, or takes its latest figures."""
-        slot, load = member.worker_id, self._columns
+        """Adds a worker, or takes its latest figures. One that drains `accepts` no requests."""
+        worker_id = member.worker_id
+        load = self._columns
         num_used = stats.running_blocks + stats.cached_blocks
-        if slot not in self._workers:
-            self._index.add_slot(slot)
-            load["intake_tokens"][slot] = num_used * self._block_size
-        if slot not in self._workers or accepts != self._accepts[slot]:
+        if worker_id in self._workers:
+            _, before = self._workers[worker_id]
+            if accepts != self._accepts[worker_id]:
+                self._candidates.clear()
+        else:
+            before = WorkerStats()
+            self._index.add_worker(worker_id)
             self._candidates.clear()
-        before = self._workers[slot][1] if slot in self._workers else WorkerStats()
-        self._workers[slot] = member, stats
-        self._accepts[slot] = accepts
-        # By differences, because the flights that the worker has not seen are in these sums.
-        load["queued_tokens"][slot] += stats.queued_tokens - before.queued_tokens
-        load["num_sequences"][slot] += _num_sequences(stats) - _num_sequences(before)
-        load["available_blocks"][slot] += self._num_available(stats) - self._num_available(before)
-        load["pool_tokens"][slot] = max(1, num_used + stats.free_blocks) * self._block_size
-        load["prefill_tokens_per_s"][slot] = stats.prefill_tokens_per_s
-        load["pull_tokens_per_s"][slot] = stats.pull_tokens_per_s
-        if stats.decode_tokens_per_s:
-            load["decode_step_s"][slot] = max(1, stats.num_running) / stats.decode_tokens_per_s
-        load["blocks_by_worth"][slot] = stats.blocks_by_worth or 0
-        if not _num_sequences(stats):  # The report that settled them was lost.
-            self.flights.end_on(slot, only_accepted=True)
+            load["intake_tokens"][worker_id] = num_used * self._block_size
+        self._workers[worker_id] = member, stats
+        self._accepts[worker_id] = accepts
 
-    def remove(self, slot: int) -> None:
-        self.flights.end_on(slot)
-        self._workers.pop(slot, None)
-        self._adapters.forget(slot)
+        # These change by differences, because they also count flights that the worker has not seen.
+        load["queued_tokens"][worker_id] += stats.queued_tokens - before.queued_tokens
+        load["num_sequences"][worker_id] += _num_sequences(stats) - _num_sequences(before)
+        load["available_blocks"][worker_id] += self._available(stats) - self._available(before)
+        load["pool_tokens"][worker_id] = max(1, num_used + stats.free_blocks) * self._block_size
+        load["prefill_tokens_per_s"][worker_id] = stats.prefill_tokens_per_s
+        load["pull_tokens_per_s"][worker_id] = stats.pull_tokens_per_s
+        if stats.decode_tokens_per_s:
+            load["decode_step_s"][worker_id] = max(1, stats.num_running) / stats.decode_tokens_per_s
+        load["blocks_by_worth"][worker_id] = stats.blocks_by_worth or 0
+        # An idle worker has flights left only if the report that ended them was lost.
+        if not _num_sequences(stats):
+            self.flights.end_on(worker_id, only_accepted=True)
+
+    def remove(self, worker_id: int) -> None:
+        """Forgets a worker and its flights."""
+        self.flights.end_on(worker_id)
+        self._workers.pop(worker_id, None)
+        self._adapters.forget(worker_id)
         self._candidates.clear()
-        self._accepts[slot] = False
-        self._loads[slot] = 0
+        self._accepts[worker_id] = False
+        self._loads[worker_id] = 0
 
     def reset(self) -> None:
-        self.flights.withdraw_promises()
+        """Forgets all that it knows about the caches, once they have been emptied."""
+        self.flights.forget_pending()
         self._heat = heat.new_heat()
         self._loads["intake_tokens"] = 0
 
     def place(self, questions: Questions, now_s: float) -> Answers:
-        rows, workers = np.zeros(len(questions.rows), ANSWER), self._list(questions.excluded)
-        rows["key"], rows["slot"] = questions.rows["key"], NOBODY
-        if not len(workers.decoders):
-            self.flights.note((), tuple(rows["key"].tolist()))
-            return Answers(rows, {})
+        """Places a batch of requests in order, and begins a flight for each."""
+        candidates = self._list_candidates(questions.excluded)
+        answers = np.zeros(len(questions.rows), ANSWER)
+        answers["key"] = questions.rows["key"]
+        answers["slot"] = NOBODY
+        if not len(candidates.decoders):
+            self.flights.note(accepted=(), ended=tuple(answers["key"].tolist()))
+            return Answers(answers, {})
+
+        # Rules and the costs of adapters are not compiled, so such requests go one by one.
         if self._rule or questions.adapter:
+            place_one = self._place_by_rule if self._rule else self._place_with_adapter
             for number, request in enumerate(questions.requests()):
-                self._place_alone(request, workers, rows[number : number + 1], now_s)
+                place_one(request, candidates, answers[number : number + 1], now_s)
         else:
-            self._run(questions, workers, rows, now_s)
-        named = {*rows["slot"].tolist(), *rows["lender"][rows["num_blocks_pulled"] > 0].tolist()}
-        return Answers(rows, {slot: self._workers[slot][0] for slot in named})
+            self._run(questions, candidates, answers, now_s)
+
+        lenders = answers["lender"][answers["num_blocks_pulled"] > 0]
+        named = {*answers["slot"].tolist(), *lenders.tolist()}
+        return Answers(answers, {worker_id: self._workers[worker_id][0] for worker_id in named})
 
     def match(self, hashes: Hashes, end: int | None = None) -> Match:
-        """As the index gives it, with all that flights have promised."""
-        while ticket := flights.find_unindexed(self.flights.log.unindexed, keys_of(hashes)):
-            self.flights.index_promises(ticket)
+        """Matches a prompt's first `end` blocks against the index, with all pending blocks."""
+        self.flights.index_overlapping(keys_of(hashes))
         return self._index.match(hashes[:end])
 
-    def _list(self, excluded: tuple[int, ...]) -> _Candidates:
-        if excluded not in self._candidates:
-            if len(self._candidates) >= _MAX_CANDIDATE_LISTS:
-                self._candidates.clear()
-            left_out = np.array([s for s in excluded if 0 <= s < self._index.num_slots], np.int64)
-            slots = np.setdiff1d(np.flatnonzero(self._accepts), left_out)
-            first = int(np.searchsorted(slots, self._num_prefill_workers))
-            first *= first < len(slots)  # With nobody to decode, they take whole requests.
-            self._candidates[excluded] = _Candidates(slots[first:], slots[:first], left_out)
-        return self._candidates[excluded]
+    def _list_candidates(self, excluded: tuple[int, ...]) -> _Candidates:
+        if excluded in self._candidates:
+            return self._candidates[excluded]
+        known = [each for each in excluded if 0 <= each < self._index.num_workers]
+        left_out = np.array(known, np.int64)
+        workers = np.setdiff1d(np.flatnonzero(self._accepts), left_out)
+        num_prefillers = int(np.searchsorted(workers, self._num_prefill_workers))
+        if num_prefillers == len(workers):  # With nobody to decode, they take whole requests.
+            num_prefillers = 0
+        candidates = _Candidates(workers[num_prefillers:], workers[:num_prefillers], left_out)
+        if len(self._candidates) >= _MAX_CANDIDATE_LISTS:
+            self._candidates.clear()
+        self._candidates[excluded] = candidates
+        return candidates
 
-    def _place_alone(
-        self, request: PlaceRequest, workers: _Candidates, answer: NDArray[Any], now_s: float
+    def _place_by_rule(
+        self, request: PlaceRequest, candidates: _Candidates, answer: NDArray[Any], now_s: float
     ) -> None:
-        """Rules and the costs of adapters are not compiled. They narrow the loop's choice."""
-        end = (
-            (request.num_tokens - 1) // self._block_size if self._index.groups.tail_width else None
-        )
-        match, loads = self.match(request.hashes, end), self._loads[: self._index.num_slots]
-        match.stored[workers.excluded] = match.expected[workers.excluded] = 0
-        if self._rule:
-            slots = workers.decoders
-            slots = np.roll(slots, -np.count_nonzero(slots <= self._last_slot))
-            self._last_slot = self._rule(request, slots, loads, match)
-            workers = workers._replace(decoders=np.array([self._last_slot]))
-        else:
-            home = self._adapter_homes.get(request.adapter, NOBODY)
-            seed = self._history["num_placed"].item(0)
-            decoders, prefillers = (
-                self._slots[
-                    : shortlist.draw(slots, match.expected, home, seed, self._slots)[0]
-                ].copy()
-                for slots in (workers.decoders, workers.prefillers)
-            )
-            workers = _Candidates(decoders, prefillers, workers.excluded)
-            stats = {s: self._workers[s][1] for s in (*decoders.tolist(), *prefillers.tolist())}
-            token_s = costs.sum_up(loads)[0]
-            self._extra_s[list(stats)] = self._adapters.of(request.adapter, stats, token_s, now_s)
-        self._run(Questions.of([request]), workers, answer, now_s)
-        if not self._rule:
-            self._extra_s[:] = 0
-            if len(self._adapter_homes) >= _MAX_ADAPTER_HOMES:
-                self._adapter_homes.clear()
-            slot = self._adapter_homes[request.adapter] = answer["slot"].item(0)
-            self._adapters.note_placed(request.adapter, slot, self._workers[slot][1], now_s)
+        """Has the rule choose the worker. The compiled loop still writes the hint and a flight."""
+        assert self._rule is not None
+        match = self._match_reachable(request, candidates)
+        workers = candidates.decoders
+        in_turn = np.roll(workers, -np.count_nonzero(workers <= self._last_chosen))
+        loads = self._loads[: self._index.num_workers]
+        self._last_chosen = self._rule(request, in_turn, loads, match)
+        chosen = candidates._replace(decoders=np.array([self._last_chosen]))
+        self._run(Questions.of([request]), chosen, answer, now_s)
+
+    def _place_with_adapter(
+        self, request: PlaceRequest, candidates: _Candidates, answer: NDArray[Any], now_s: float
+    ) -> None:
+        """Prices the adapter on a shortlist of workers, and has the compiled loop choose one."""
+        match = self._match_reachable(request, candidates)
+        home = self._adapter_homes.get(request.adapter, NOBODY)
+        decoders = self._shortlist(candidates.decoders, match, home)
+        prefillers = self._shortlist(candidates.prefillers, match, home)
+        stats = {
+            worker_id: self._workers[worker_id][1]
+            for worker_id in (*decoders.tolist(), *prefillers.tolist())
+        }
+        token_s = costs.sum_up(self._loads[: self._index.num_workers]).token_s
+        self._extra_s[list(stats)] = self._adapters.of(request.adapter, stats, token_s, now_s)
+        shortlisted = _Candidates(decoders, prefillers, candidates.excluded)
+        self._run(Questions.of([request]), shortlisted, answer, now_s)
+        self._extra_s[:] = 0
+
+        chosen = answer["slot"].item(0)
+        if len(self._adapter_homes) >= _MAX_ADAPTER_HOMES:
+            self._adapter_homes.clear()
+        self._adapter_homes[request.adapter] = chosen
+        self._adapters.note_placed(request.adapter, chosen, stats[chosen], now_s)
+
+    def _match_reachable(self, request: PlaceRequest, candidates: _Candidates) -> Match:
+        """Matches a request as the compiled loop will, with nothing on the excluded workers."""
+        end = None
+        if self._index.groups.tails:
+            end = (request.num_tokens - 1) // self._block_size
+        match = self.match(request.hashes, end)
+        match.stored[candidates.excluded] = 0
+        match.expected[candidates.excluded] = 0
+        return match
+
+    def _shortlist(self, workers: Longs, match: Match, favourite: int) -> Longs:
+        seed = self._history["num_placed"].item(0)
+        count, _ = shortlist.draw(workers, match.expected, favourite, seed, self._listed)
+        return self._listed[:count].copy()
 
     def _run(
-        self, questions: Questions, workers: _Candidates, answers: NDArray[Any], now_s: float
+        self, questions: Questions, candidates: _Candidates, answers: NDArray[Any], now_s: float
     ) -> None:
+        """Has the compiled loop write `answers`, and indexes the flights that it stops for."""
         index = self._index
-        board = placement_ops.Board(
-            float(now_s),
-            self._block_size,
-            *workers,
-            self._rule is not None,
-            self._extra_s,
-            self._loads[: index.num_slots],
-            self._heat,
-            self._history,
-            index.new_runs(),
-            self._slots,
+        arrays = placement_ops.PlacerArrays(
+            now_s=float(now_s),
+            block_size=self._block_size,
+            decoders=candidates.decoders,
+            prefillers=candidates.prefillers,
+            excluded=candidates.excluded,
+            is_decided=self._rule is not None,
+            extra_s=self._extra_s,
+            loads=self._loads[: index.num_workers],
+            heat=self._heat,
+            history=self._history,
+            runs=index.new_runs(),
+            listed=self._listed,
         )
-        prompts = questions.rows, keys_of(questions.hashes), index.lanes_of(questions.hashes)
+        keys = keys_of(questions.hashes)
+        tail_keys = index.tail_keys_of(questions.hashes)
+        log = self.flights.log
         number = 0
         while True:
-            number, ticket = placement_ops.place_all(
-                board, index.arrays, self.flights.log, *prompts, answers, number
+            number, serial = placement_ops.place_all(
+                arrays, index.arrays, log, questions.rows, keys, tail_keys, answers, number
             )
-            if not ticket:
+            if not serial:
                 return
-            self.flights.index_promises(ticket)
+            self.flights.index_pending(serial)
 
-    def _num_available(self, stats: WorkerStats) -> int:
-        """Blocks left for a new request once those before it have theirs."""
+    def _available(self, stats: WorkerStats) -> int:
+        """Returns the blocks that are left for a new request once the queued ones have theirs."""
         return stats.cached_blocks + stats.free_blocks - stats.queued_tokens // self._block_size
 
     def _warm_up(self) -> None:
-        nothing, nobody = Questions.of([]), self._list(())
+        """Calls each compiled function, so that no request waits for a compilation."""
+        nothing = Questions.of([])
+        nobody = self._list_candidates(())
         self._run(nothing, nobody, np.zeros(0, ANSWER), 0.0)
-        self.match(nothing.hashes)
-        shortlist.draw(nobody.decoders, nobody.decoders, 0, 0, self._slots)
+        self._shortlist(nobody.decoders, self.match(nothing.hashes), NOBODY)
         costs.sum_up(self._loads)
 
 

@@ -1,4 +1,9 @@
-"""Placement's compiled loop: for each request, a worker and the peer that it pulls from."""
+"""Placement's compiled loop: it finds each request a worker, and a peer to pull its prefix from.
+
+For each request, `place_all` looks the prompt up in the index, plans by the costs, writes the
+answer, and records a flight. So the next request of a batch already sees this one's load and
+blocks.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,13 +16,14 @@ from warmfleet.controller.index_ops import IndexArrays
 from warmfleet.controller.table import as_long, internal
 from warmfleet.core.arrays import Longs
 from warmfleet.core.jit import compiled
+from warmfleet.wire.placement import NOBODY
 
 MAX_PULL_WAIT_S = 60.0
 
 HISTORY = np.dtype(
     [
         ("num_placed", "i8"),
-        ("placed_s", "f8"),  # when the last was
+        ("placed_s", "f8"),  # when the last request was placed
         ("turnover_s", "f8"),  # the mean age, at that time, of what the pools took in
     ]
 )
@@ -25,162 +31,216 @@ HISTORY = np.dtype(
 _TYPICAL_OUTPUT_TOKENS = 256  # `max_tokens` is often the whole context
 
 
-class Board(NamedTuple):
-    """What some requests are placed by, beside the index and the flights."""
+class PlacerArrays(NamedTuple):
+    """Holds a `Placer` as compiled code sees it, for one batch of questions."""
 
     now_s: float
     block_size: int
-    decoders: Longs  # the slots that can take them; not none
-    prefillers: Longs
+    decoders: Longs  # the workers that can take a whole request; there is at least one
+    prefillers: Longs  # and those that only compute prompts
     excluded: Longs
-    is_decided: bool  # They go to the first decoder, and pull nothing.
-    extra_s: NDArray[np.float64]  # added to each slot's cost
+    is_decided: bool  # A rule has chosen the first decoder, and nothing is pulled.
+    extra_s: NDArray[np.float64]  # [workers], added to each one's cost
     loads: costs.Loads
     heat: heat.Heat
-    history: NDArray[Any]  # one HISTORY
-    runs: Longs  # room for `index_ops.look_up`
-    slots: Longs  # and for a list of all workers
+    history: NDArray[Any]  # [1] of HISTORY
+    runs: Longs  # [3, tiers, workers], for `index_ops.look_up` to write to
+    listed: Longs  # [MAX_WORKERS], for a shortlist or a list of lenders
 
 
 class _Lookup(NamedTuple):
-    """A request, what the index has of it by slot, and the fleet's rates."""
+    """Holds one request, what the index has of its prompt, and the fleet's rates."""
 
     question: Any
-    keys: Longs
-    on_device: Longs
+    keys: Longs  # [blocks, 2]
+    on_device: Longs  # [workers]; these five are as in `Match`
     stored: Longs
     expected: Longs
-    stored_blocks: int  # the most
     num_seen: int
     evicted_by: int
+    stored_blocks: int  # the most in `stored`
     token_s: float
     pull_token_s: float
 
 
 class _Offer(NamedTuple):
-    """A prefix that a peer can lend."""
+    """Names a prefix that a peer can lend."""
 
     lender: int
     num_blocks: int  # 0 for no offer
-    wait_s: float
+    wait_s: float  # until the peer has it
 
 
 class _Plan(NamedTuple):
-    slot: int
+    """Says where a request goes, and what it pulls."""
+
+    worker_id: int
     pull: _Offer
     wait_s: float  # until the worker starts to compute
 
 
 @compiled(_nrt=False, error_model="numpy")
 def place_all(
-    board: Board,
+    placer: PlacerArrays,
     index: IndexArrays,
     log: FlightLog,
     questions: NDArray[Any],
     all_keys: Longs,
-    all_lanes: Longs,
+    all_tail_keys: Longs,
     answers: NDArray[Any],
     first: int,
 ) -> tuple[int, int]:
-    """Answers the questions from `first` on. Returns where it stopped and, if that is not the end,
-    the ticket of a flight whose promises must be indexed before it can go on.
+    """Answers the questions from `first` on. Returns where it stopped, and a serial number or 0.
+
+    It stops early at a prompt that shares blocks with a flight which is not indexed yet. Indexing
+    may have to grow the index, which only Python can do. So the caller indexes the flight with
+    that serial number, and calls again.
     """
-    token_s, pull_token_s, fleet_tokens, num_workers = costs.sum_up(board.loads)
-    history, end = board.history[0], 0
-    on_device, stored, expected = board.runs[0, 0], board.runs[0, 1], board.runs[0, 2]
+    totals = costs.sum_up(placer.loads)
+    on_device = placer.runs[0, 0]
+    stored = placer.runs[0, 1]
+    expected = placer.runs[0, 2]
+    end = 0
     for number in range(len(questions)):
-        question, answer = questions[number], answers[number]
-        start, end = end, end + question.num_blocks
+        question = questions[number]
+        answer = answers[number]
+        start = end
+        end += question.num_blocks
         if number < first:
             continue
         keys = all_keys[start:end]
-        flights.end(log, index, as_long(question.key))
-        ticket = flights.find_unindexed(log.unindexed, keys)
-        if ticket:
-            return number, ticket
-        # The last token is computed. Only full attention can go back for it.
-        usable = (question.num_tokens - 1) // board.block_size if index.has_lanes else len(keys)
-        num_seen, evicted_by, answer.num_blocks_matched = index_ops.look_up(
-            index, keys[:usable], all_lanes[start:end], board.runs
-        )
-        for slot in board.excluded:  # It may be dead, so it is no lender either.
-            stored[slot] = expected[slot] = 0
-        origin = question.prefilled_on
-        if 0 <= origin < len(stored) and board.loads[origin].pool_tokens:
-            stored[origin] = expected[origin] = len(keys)  # Its report may not be in yet.
-        else:
-            origin = -1
+        flights.end(
+            log, index, as_long(question.key)
+        )  # A key that comes again replaces its flight.
+        serial = flights.find_unindexed(log.unindexed, keys)
+        if serial:
+            return number, serial
+
+        # The last token is always computed, and only full attention can go back for it.
+        num_usable = len(keys)
+        if index.has_tails:
+            num_usable = (question.num_tokens - 1) // placer.block_size
+        seen = index_ops.look_up(index, keys[:num_usable], all_tail_keys[start:end], placer.runs)
+        answer.num_blocks_matched = seen.num_matched
+        origin = _correct_lengths(placer, stored, expected, question.prefilled_on, len(keys))
         prompt = _Lookup(
-            question, keys, on_device, stored, expected, _most(stored), num_seen, evicted_by,
-            token_s, pull_token_s,
-        )  # fmt: skip
-        plan, is_apart = _Plan(board.decoders[0], _Offer(0, 0, 0.0), 0.0), False
-        if not board.is_decided:
-            plan, is_apart = _plan(board, index, log, prompt, origin, num_workers)
+            question=question,
+            keys=keys,
+            on_device=on_device,
+            stored=stored,
+            expected=expected,
+            num_seen=seen.num_seen,
+            evicted_by=seen.evicted_by,
+            stored_blocks=_most(stored),
+            token_s=totals.token_s,
+            pull_token_s=totals.pull_token_s,
+        )
+
+        plan = _Plan(placer.decoders[0], _Offer(0, 0, 0.0), 0.0)
+        is_apart = False
+        if not placer.is_decided:
+            plan, is_apart = _plan(placer, index, log, prompt, origin, totals.num_workers)
         answer.is_prefill_only = is_apart and question.max_tokens > 1
-        _write_answer(answer, board.loads, prompt, plan)
-        num_new_tokens = _launch(board, index, log, prompt, plan) + _guess_output(question)
-        kept = costs.take_in(board.loads, plan.slot, num_new_tokens, fleet_tokens)
-        history.turnover_s = kept * (history.turnover_s + max(0.0, board.now_s - history.placed_s))
-        history.placed_s = board.now_s
+        _write_answer(answer, placer.loads, prompt, plan)
+
+        num_new_tokens = _begin_flight(placer, index, log, prompt, plan) + _guess_output(question)
+        kept = costs.take_in(placer.loads, plan.worker_id, num_new_tokens, totals.pool_tokens)
+        history = placer.history[0]
+        elapsed_s = max(0.0, placer.now_s - history.placed_s)
+        history.turnover_s = kept * (history.turnover_s + elapsed_s)
+        history.placed_s = placer.now_s
         history.num_placed += 1
     return len(questions), 0
 
 
 @internal
+def _correct_lengths(
+    placer: PlacerArrays, stored: Longs, expected: Longs, prefilled_on: int, num_blocks: int
+) -> int:
+    """Adds what the gateway knows and the index does not.
+
+    Returns the prefill worker that the request comes from, or NOBODY if there is none any more.
+    """
+    for worker_id in placer.excluded:  # It may be dead, so it is no lender either.
+        stored[worker_id] = 0
+        expected[worker_id] = 0
+    if not (0 <= prefilled_on < len(stored) and placer.loads[prefilled_on].pool_tokens):
+        return NOBODY
+    # It has the whole prompt, though its report may not be in yet.
+    stored[prefilled_on] = num_blocks
+    expected[prefilled_on] = num_blocks
+    return prefilled_on
+
+
+@internal
 def _plan(
-    board: Board, index: IndexArrays, log: FlightLog, prompt: _Lookup, origin: int, num_workers: int
+    placer: PlacerArrays,
+    index: IndexArrays,
+    log: FlightLog,
+    prompt: _Lookup,
+    origin: int,
+    num_workers: int,
 ) -> tuple[_Plan, bool]:
-    """With whether it is on a prefill worker. `origin` is the one that it comes from, or -1."""
-    keys, seed = prompt.keys, board.history[0].num_placed
+    """Returns the best plan for a request, and whether its worker is a prefill worker.
+
+    `origin` is the prefill worker that the request comes from, or NOBODY.
+    """
+    keys = prompt.keys
+    seed = placer.history[0].num_placed
     is_new = prompt.question.prefilled_on < 0
-    coming = _expected_offer(board, index, log, prompt)
+    coming = _expected_offer(placer, index, log, prompt)
+
     count, holder = shortlist.draw(
-        board.decoders, prompt.expected, prompt.evicted_by, seed, board.slots
+        placer.decoders, prompt.expected, prompt.evicted_by, seed, placer.listed
     )
-    held = prompt.expected[holder]
-    share_of_pool = held * board.block_size / board.loads[holder].pool_tokens
-    word = keys[held - 1, 0] if held else 0
-    warmth = heat.count(board.heat, word, share_of_pool, num_workers, int(is_new))
-    plan = _cheapest(board, prompt, count, holder, coming, warmth, _guess_output(prompt.question))
+    num_held = prompt.expected[holder]
+    share_of_pool = num_held * placer.block_size / placer.loads[holder].pool_tokens
+    word = keys[num_held - 1, 0] if num_held else 0
+    # A request that comes from a prefill worker has been counted on its way there.
+    weight = as_long(1 if is_new else 0)
+    prefix_heat = heat.count(placer.heat, word, share_of_pool, num_workers, weight)
+    num_output_tokens = _guess_output(prompt.question)
+    plan = _cheapest(placer, prompt, count, holder, coming, prefix_heat, num_output_tokens)
+
     is_apart = False
-    if is_new and len(board.prefillers):
+    if is_new and len(placer.prefillers):
         count, holder = shortlist.draw(
-            board.prefillers, prompt.expected, prompt.evicted_by, seed, board.slots
+            placer.prefillers, prompt.expected, prompt.evicted_by, seed, placer.listed
         )
-        apart = _cheapest(board, prompt, count, holder, coming, warmth, as_long(0))
-        is_apart = split.pays(_forecast(board, prompt, plan, apart))
+        apart = _cheapest(placer, prompt, count, holder, coming, prefix_heat, as_long(0))
+        is_apart = split.pays(_forecast(placer, prompt, plan, apart))
         if is_apart:
             plan = apart
-    elif origin >= 0 and prompt.stored[plan.slot] < len(keys):
-        plan = _Plan(plan.slot, _Offer(origin, len(keys), 0.0), plan.wait_s)
+    elif origin != NOBODY and prompt.stored[plan.worker_id] < len(keys):
+        # The prompt was computed apart to spare this worker, so it pulls whatever the costs say.
+        plan = _Plan(plan.worker_id, _Offer(origin, len(keys), 0.0), plan.wait_s)
+
     if plan.pull.num_blocks:
-        board.loads[plan.slot].pulling_until_s = board.now_s + plan.wait_s
-    elif prompt.expected[plan.slot] > prompt.stored[plan.slot]:
-        plan = _Plan(plan.slot, _shared_pull(index, log, prompt, plan.slot), plan.wait_s)
+        placer.loads[plan.worker_id].pulling_until_s = placer.now_s + plan.wait_s
+    elif prompt.expected[plan.worker_id] > prompt.stored[plan.worker_id]:
+        plan = _Plan(plan.worker_id, _shared_pull(index, log, prompt, plan.worker_id), plan.wait_s)
     return plan, is_apart
 
 
 @internal
 def _cheapest(
-    board: Board,
+    placer: PlacerArrays,
     prompt: _Lookup,
     count: int,
     holder: int,
     coming: _Offer,
-    warmth: float,
+    prefix_heat: float,
     num_output_tokens: int,
 ) -> _Plan:
-    """Of the first `count` of `board.slots`."""
-    slots = board.slots[:count]
+    """Returns the cheapest plan among the shortlist, the first `count` of `placer.listed`."""
     demand = costs.Demand(
-        now_s=board.now_s,
-        block_size=board.block_size,
+        now_s=placer.now_s,
+        block_size=placer.block_size,
         num_tokens=prompt.question.num_tokens,
         num_output_tokens=num_output_tokens,
         token_s=prompt.token_s,
         pull_token_s=prompt.pull_token_s,
-        heat=warmth,
+        heat=prefix_heat,
         held_blocks=prompt.expected[holder],
         holder=holder,
         evicted_blocks=max(0, prompt.num_seen - prompt.expected[holder]),
@@ -188,98 +248,139 @@ def _cheapest(
         stored_blocks=prompt.stored_blocks,
         expected_blocks=coming.num_blocks,
         expected_wait_s=coming.wait_s,
-        turnover_s=board.history[0].turnover_s,
+        turnover_s=placer.history[0].turnover_s,
     )
-    slot, num_pulled, wait_s = costs.cheapest(
-        board.loads, slots, board.extra_s, prompt.on_device, prompt.stored, prompt.expected, demand
+    bid = costs.cheapest(
+        placer.loads,
+        placer.listed[:count],
+        placer.extra_s,
+        prompt.on_device,
+        prompt.stored,
+        prompt.expected,
+        demand,
     )
-    if not num_pulled:
-        return _Plan(slot, _Offer(0, 0, 0.0), wait_s)
-    if num_pulled != prompt.stored_blocks:
-        return _Plan(slot, coming, wait_s)
-    lenders = board.slots[: _having(prompt.stored, num_pulled, board.slots)]
-    lender = lenders[board.history[0].num_placed % len(lenders)]  # in turn
-    return _Plan(slot, _Offer(lender, num_pulled, 0.0), wait_s)
+    if not bid.num_pulled:
+        return _Plan(bid.worker_id, _Offer(0, 0, 0.0), bid.wait_s)
+    if bid.num_pulled != prompt.stored_blocks:
+        return _Plan(bid.worker_id, coming, bid.wait_s)
+    # The peers that have the prefix take turns to lend it.
+    num_lenders = _list_having(prompt.stored, bid.num_pulled, placer.listed)
+    lender = placer.listed[placer.history[0].num_placed % num_lenders]
+    return _Plan(bid.worker_id, _Offer(lender, bid.num_pulled, 0.0), bid.wait_s)
 
 
 @internal
-def _expected_offer(board: Board, index: IndexArrays, log: FlightLog, prompt: _Lookup) -> _Offer:
-    """A longer prefix than any stored, from the worker that is going to compute it."""
+def _expected_offer(
+    placer: PlacerArrays, index: IndexArrays, log: FlightLog, prompt: _Lookup
+) -> _Offer:
+    """Returns a longer prefix than any that is stored, from the worker that will compute it."""
     longest = _most(prompt.expected)
-    # No snapshot is known to come at any given block.
+    # A recurrent model is not known to leave a snapshot at any given block.
     if longest <= prompt.stored_blocks or index.is_recurrent:
         return _Offer(0, 0, 0.0)
-    lenders, ticket = board.slots[: _having(prompt.expected, longest, board.slots)], 0
-    for slot in lenders:
-        own = index_ops.ticket_of(index.promises, slot, prompt.keys[longest - 1])
-        ticket = own if own and (not ticket or own < ticket) else ticket
-    first = log.rows[ticket % len(log.rows)]
-    is_under_way = ticket and first.ticket == ticket
-    lender = first.slot if is_under_way else lenders[0]
-    wait_s = costs.queue_time(board.loads, lender, prompt.token_s)
+
+    # Of the workers that expect it, the one with the earliest flight computes it. The others pull.
+    num_lenders = _list_having(prompt.expected, longest, placer.listed)
+    earliest = 0
+    for worker_id in placer.listed[:num_lenders]:
+        serial = index_ops.first_serial(index.pending, worker_id, prompt.keys[longest - 1])
+        if serial and (not earliest or serial < earliest):
+            earliest = serial
+    flight = log.rows[earliest % len(log.rows)]
+    is_under_way = earliest != 0 and flight.serial == earliest
+
+    lender = flight.worker_id if is_under_way else placer.listed[0]
+    wait_s = costs.queue_time(placer.loads, lender, prompt.token_s)
     if is_under_way:
-        compute_s = max(0, longest - first.reused_blocks) * board.block_size * prompt.token_s
-        wait_s = min(wait_s, max(0.0, first.starts_s + compute_s - board.now_s))
+        compute_s = max(0, longest - flight.reused_blocks) * placer.block_size * prompt.token_s
+        wait_s = min(wait_s, max(0.0, flight.starts_s + compute_s - placer.now_s))
     return _Offer(lender, longest if wait_s < MAX_PULL_WAIT_S / 2 else 0, wait_s)
 
 
 @internal
-def _shared_pull(index: IndexArrays, log: FlightLog, prompt: _Lookup, slot: int) -> _Offer:
-    """The pull of an earlier request that this one counts on, so that it does not compute."""
-    num_stored = prompt.stored[slot]
-    ticket = index_ops.ticket_of(index.promises, slot, prompt.keys[num_stored])
-    first = log.rows[ticket % len(log.rows)]
-    num_blocks = min(first.pulled_blocks, prompt.expected[first.lender])
-    is_shared = ticket and first.ticket == ticket and num_blocks > num_stored
-    return _Offer(first.lender, num_blocks if is_shared else 0, 0.0)
+def _shared_pull(index: IndexArrays, log: FlightLog, prompt: _Lookup, worker_id: int) -> _Offer:
+    """Returns the pull of an earlier request to the same worker, whose blocks this one counts on.
+
+    Without that hint the worker would compute the blocks while they are on their way.
+    """
+    num_stored = prompt.stored[worker_id]
+    serial = index_ops.first_serial(index.pending, worker_id, prompt.keys[num_stored])
+    flight = log.rows[serial % len(log.rows)]
+    num_blocks = min(flight.pulled_blocks, prompt.expected[flight.lender])
+    is_shared = serial != 0 and flight.serial == serial and num_blocks > num_stored
+    return _Offer(flight.lender, num_blocks if is_shared else 0, 0.0)
 
 
 @internal
-def _forecast(board: Board, prompt: _Lookup, together: _Plan, apart: _Plan) -> split.Forecast:
-    size, num_tokens, token_s = board.block_size, prompt.question.num_tokens, prompt.token_s
-    load, own_blocks = board.loads[together.slot], prompt.expected[together.slot]
-    left_together = num_tokens - max(own_blocks, together.pull.num_blocks) * size
-    left_apart = num_tokens - max(prompt.expected[apart.slot], apart.pull.num_blocks) * size
-    tail = num_tokens % size  # The decode worker computes it again.
+def _forecast(
+    placer: PlacerArrays, prompt: _Lookup, together: _Plan, apart: _Plan
+) -> split.Forecast:
+    """Compares the best plan on a decode worker with the best on a prefill worker."""
+    block_size = placer.block_size
+    num_tokens = prompt.question.num_tokens
+    token_s = prompt.token_s
+    load = placer.loads[together.worker_id]
+    own_blocks = prompt.expected[together.worker_id]
+    reused_together = max(own_blocks, together.pull.num_blocks)
+    reused_apart = max(prompt.expected[apart.worker_id], apart.pull.num_blocks)
+    left_together = num_tokens - reused_together * block_size
+    left_apart = num_tokens - reused_apart * block_size
+    tail = num_tokens % block_size  # Only full blocks are pulled, so these are computed again.
+    pulled_tokens = num_tokens - tail - own_blocks * block_size
+
+    step_s = load.decode_step_s
+    if not step_s:
+        step_s = split.PRIOR_STEP_TOKENS * token_s
     return split.Forecast(
         num_streams=load.num_sequences,
-        step_s=load.decode_step_s or split.PRIOR_STEP_TOKENS * token_s,
+        step_s=step_s,
         stall_s=(left_together - tail) * token_s,
         together_s=together.wait_s + left_together * token_s,
         apart_s=apart.wait_s + left_apart * token_s,
-        pull_s=costs.PULL_SETUP_S + (num_tokens - tail - own_blocks * size) * prompt.pull_token_s,
+        pull_s=costs.PULL_SETUP_S + pulled_tokens * prompt.pull_token_s,
     )
 
 
 @internal
 def _write_answer(answer: Any, loads: costs.Loads, prompt: _Lookup, plan: _Plan) -> None:
-    stored, pull = prompt.stored, plan.pull
-    elsewhere = max(_most(stored[: plan.slot]), _most(stored[plan.slot + 1 :]), pull.num_blocks)
-    answer.slot, answer.lender, answer.num_blocks_pulled = plan.slot, pull.lender, pull.num_blocks
-    answer.num_blocks_elsewhere, answer.num_blocks_seen = elsewhere, max(elsewhere, prompt.num_seen)
+    """Fills in the worker and its hint."""
+    stored = prompt.stored
+    pull = plan.pull
+    on_others = max(_most(stored[: plan.worker_id]), _most(stored[plan.worker_id + 1 :]))
+    elsewhere = max(on_others, pull.num_blocks)
+    answer.slot = plan.worker_id
+    answer.lender = pull.lender
+    answer.num_blocks_pulled = pull.num_blocks
+    answer.num_blocks_elsewhere = elsewhere
+    answer.num_blocks_seen = max(elsewhere, prompt.num_seen)
     if pull.num_blocks > stored[pull.lender]:
-        # Generous, since giving up early means both waiting and computing.
+        # The wait is generous, since giving up early means both waiting and computing.
         queue_s = costs.queue_time(loads, pull.lender, prompt.token_s)
         answer.wait_s = min(MAX_PULL_WAIT_S, 2 + 4 * queue_s)
 
 
 @internal
-def _launch(board: Board, index: IndexArrays, log: FlightLog, prompt: _Lookup, plan: _Plan) -> int:
-    """Returns the tokens of the prompt that are new to its worker."""
-    question, size, own_blocks = prompt.question, board.block_size, prompt.expected[plan.slot]
-    num_new_tokens: int = max(1, question.num_tokens - own_blocks * size)
-    promised = prompt.keys[prompt.stored[plan.slot] :]
-    flight = log.rows[flights.begin(log, index, as_long(question.key), promised)]
-    flight.slot, flight.placed_s, flight.starts_s = (
-        plan.slot,
-        board.now_s,
-        board.now_s + plan.wait_s,
-    )
-    flight.lender, flight.pulled_blocks = plan.pull.lender, plan.pull.num_blocks
+def _begin_flight(
+    placer: PlacerArrays, index: IndexArrays, log: FlightLog, prompt: _Lookup, plan: _Plan
+) -> int:
+    """Records a placed request. Returns how many of its prompt's tokens are new to its worker."""
+    question = prompt.question
+    block_size = placer.block_size
+    own_blocks = prompt.expected[plan.worker_id]
+    num_new_tokens: int = max(1, question.num_tokens - own_blocks * block_size)
+    pending = prompt.keys[prompt.stored[plan.worker_id] :]
+
+    flight = log.rows[flights.begin(log, index, as_long(question.key), pending)]
+    flight.worker_id = plan.worker_id
+    flight.placed_s = placer.now_s
+    flight.starts_s = placer.now_s + plan.wait_s
+    flight.lender = plan.pull.lender
+    flight.pulled_blocks = plan.pull.num_blocks
     flight.reused_blocks = max(own_blocks, plan.pull.num_blocks)
-    flight.num_tokens = max(1, question.num_tokens - flight.reused_blocks * size)
-    flight.num_sequences, flight.num_blocks = question.num_choices, -(-num_new_tokens // size)
-    flights.count_load(board.loads, flight, 1)
+    flight.num_tokens = max(1, question.num_tokens - flight.reused_blocks * block_size)
+    flight.num_sequences = question.num_choices
+    flight.num_blocks = -(-num_new_tokens // block_size)
+    flights.count_load(placer.loads, flight, 1)
     return num_new_tokens
 
 
@@ -290,18 +391,19 @@ def _guess_output(question: Any) -> int:
 
 @internal
 def _most(lengths: Longs) -> int:
+    """Returns the largest of `lengths`, or 0 if there are none."""
     most = 0
-    for slot in range(len(lengths)):
-        most = max(most, lengths[slot])
+    for worker_id in range(len(lengths)):
+        most = max(most, lengths[worker_id])
     return most
 
 
 @internal
-def _having(lengths: Longs, length: int, into: Longs) -> int:
-    """Lists the slots with that length, and counts them."""
+def _list_having(lengths: Longs, length: int, into: Longs) -> int:
+    """Writes the ids of the workers with that length to `into`, and returns how many there are."""
     count = 0
-    for slot in range(len(lengths)):
-        if lengths[slot] == length:
-            into[count] = slot
+    for worker_id in range(len(lengths)):
+        if lengths[worker_id] == length:
+            into[count] = worker_id
             count += 1
     return count

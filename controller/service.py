@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from functools import partial
 from typing import Any
 
 import grpc
@@ -28,29 +27,33 @@ _log = logging.getLogger(__name__)
 
 
 class ControllerService(services.ControllerServiceServicer):
-    """The controller's gRPC server. It knows nothing of Ray."""
+    """Serves the controller's gRPC calls. It knows nothing of Ray."""
 
     def __init__(self, state: ControllerState, credentials: Credentials, host: str) -> None:
         self._state = state
         self._credentials = credentials
         self._server, self.address = credentials.listen(host)
-        self._applied: dict[Member, int] = {}  # the last report of each connected worker
-        self._streams: dict[Member, object] = {}
+        self._applied: dict[Member, int] = {}  # the number of each connected worker's last report
+        self._streams: dict[Member, object] = {}  # the context of each one's call
         self._gateways: set[Outbox[pb.Answers]] = set()
         self._members: frozenset[Member] = frozenset()
         self._tasks = Tasks()
 
     async def start(self) -> None:
+        """Begins to serve at `address`."""
         services.add_ControllerServiceServicer_to_server(self, self._server)
         await self._server.start()
         self._tasks.start(self._expire())
 
     async def stop(self) -> None:
+        """Hangs up on every worker and gateway."""
         await self._tasks.close()
         await self._server.stop(None)
 
     async def Report(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
-        member, interval_s = None, MIN_REPORT_INTERVAL_S
+        """Applies one worker's reports. It answers only to ask for a snapshot or a new interval."""
+        member = None
+        told_s = MIN_REPORT_INTERVAL_S  # the interval that the worker keeps to
         try:
             async for message in request_iterator:
                 report = decode(WorkerReport, message)
@@ -62,8 +65,9 @@ class ControllerService(services.ControllerServiceServicer):
                 has_left = report.draining and member in self._members
                 if report.news.is_snapshot or has_left or wants_snapshot:
                     self._note_members()
-                told_s, interval_s = interval_s, report_interval_s(len(self._streams))
+                interval_s = report_interval_s(len(self._streams))
                 if wants_snapshot or interval_s != told_s:
+                    told_s = interval_s
                     await context.write(
                         pb.ReportResponse(wants_snapshot=wants_snapshot, interval_s=interval_s)
                     )
@@ -72,11 +76,13 @@ class ControllerService(services.ControllerServiceServicer):
         finally:
             # A worker that has connected again may already have replaced this stream.
             if member is not None and self._streams.get(member) is context:
-                del self._streams[member], self._applied[member]
+                del self._streams[member]
+                del self._applied[member]
                 self._state.disconnect(member)
                 self._note_members()
 
     async def Place(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
+        """Answers one gateway's questions, and tells it of each change of membership."""
         outbox: Outbox[pb.Answers] = Outbox()
         self._gateways.add(outbox)
         try:
@@ -87,6 +93,7 @@ class ControllerService(services.ControllerServiceServicer):
             self._gateways.discard(outbox)
 
     async def GetIndex(self, request: pb.GetIndexRequest, context: Any) -> pb.GetIndexResponse:
+        """Returns the index's figures and each worker's load."""
         workers = [
             pb.IndexedWorker(
                 member=encode(pb.Member, worker.member),
@@ -101,6 +108,7 @@ class ControllerService(services.ControllerServiceServicer):
     async def ResetFleet(
         self, request: pb.ResetFleetRequest, context: Any
     ) -> pb.ResetFleetResponse:
+        """Empties every worker's cache, and then the index."""
         try:
             await asyncio.gather(*(self._reset_worker(member) for member in list(self._applied)))
         except grpc.aio.AioRpcError as error:
@@ -111,17 +119,21 @@ class ControllerService(services.ControllerServiceServicer):
     async def RankLeavers(
         self, request: pb.RankLeaversRequest, context: Any
     ) -> pb.RankLeaversResponse:
+        """Lists the workers, the one that the fleet would miss least first."""
         return pb.RankLeaversResponse(slots=rank_leavers(self._state))
 
     async def NameHeirs(self, request: pb.NameHeirsRequest, context: Any) -> pb.NameHeirsResponse:
-        heirs, addresses = Heirs(self._state, request.slot), []
+        """Returns the address of a receiver for each of a leaving worker's prefixes, or none."""
+        planner = Heirs(self._state, request.slot)
+        addresses = []
         for prefix in request.prefixes:
-            heir = heirs.name(unpack_hashes(prefix))
-            addresses.append(heir.address if heir else "")
+            receiver = planner.name(unpack_hashes(prefix))
+            addresses.append(receiver.address if receiver else "")
             await asyncio.sleep(0)  # Placements go on meanwhile.
         return pb.NameHeirsResponse(addresses=addresses)
 
     async def _reset_worker(self, member: Member) -> None:
+        """Empties one worker, and waits for the report that follows, so no older one is left."""
         async with self._credentials.connect(member.address) as channel:
             reply = await services.WorkerServiceStub(channel).ResetWorker(
                 pb.ResetWorkerRequest(),
@@ -134,31 +146,36 @@ class ControllerService(services.ControllerServiceServicer):
     async def _answer(self, messages: Any, outbox: Outbox[pb.Answers]) -> None:
         async for message in messages:
             self._state.release(*message.released)
-            for questions in map(partial(decode, Questions), message.questions):
-                answers = self._state.place_all(questions, time.monotonic())
+            for packed in message.questions:
+                answers = self._state.place_all(decode(Questions, packed), time.monotonic())
                 outbox.put(encode(pb.Answers, answers))
 
     async def _send(self, context: Any, outbox: Outbox[pb.Answers]) -> None:
+        """Writes answers and changes of membership to a gateway, or else an empty heartbeat."""
         told: frozenset[Member] = frozenset()
         answers: list[pb.Answers] = []
         while True:
             response = pb.PlaceResponse(answers=answers)
             if told is not self._members:
-                response.joined.extend(map(partial(encode, pb.Member), self._members - told))
-                response.left.extend(map(partial(encode, pb.Member), told - self._members))
+                response.joined.extend(encode(pb.Member, each) for each in self._members - told)
+                response.left.extend(encode(pb.Member, each) for each in told - self._members)
                 told = self._members
             await context.write(response)
             answers = await outbox.take(CONTROLLER_HEARTBEAT_S)
 
     def _note_members(self) -> None:
+        """Wakes the gateways' streams if the workers that take requests have changed."""
         members = frozenset(self._state.members())
-        if members != self._members:
-            joined, left = members - self._members, self._members - members
-            self._members = members
-            slots = {"joined": [m.worker_id for m in joined], "left": [m.worker_id for m in left]}
-            _log.info("Membership changed.", extra=slots)
-            for outbox in self._gateways:
-                outbox.wake()
+        if members == self._members:
+            return
+        facts = {
+            "joined": [member.worker_id for member in members - self._members],
+            "left": [member.worker_id for member in self._members - members],
+        }
+        _log.info("Membership changed.", extra=facts)
+        self._members = members
+        for outbox in self._gateways:
+            outbox.wake()
 
     async def _expire(self) -> None:
         while True:

@@ -17,7 +17,7 @@ MAX_STREAMS_SPARED = 8
 
 
 class Forecast(NamedTuple):
-    """Predictions for one request, on the best decode worker and on the best prefill worker."""
+    """Holds predictions for a request on the best decode worker and on the best prefill worker."""
 
     num_streams: float  # sequences on the decode worker
     step_s: float  # one decode step there
@@ -29,10 +29,10 @@ class Forecast(NamedTuple):
 
 @internal
 def pays(forecast: Forecast) -> bool:
-    """Whether the streams gain more time than the request loses.
+    """Says whether the decode worker's streams gain more time than the request loses.
 
-    Never for a prompt that is short or mostly cached, or that is computed faster than pulled.
-    Beside no stream, only if the prefill worker is sooner even with the pull.
+    That is never so for a prompt that is short or mostly cached, or that is computed faster than it
+    is pulled. Beside no stream, it is so only if the prefill worker is sooner even with the pull.
     """
     if forecast.stall_s <= max(SHORT_STEPS * forecast.step_s, forecast.pull_s):
         return False

@@ -1,83 +1,17 @@
 """Everything that the controller knows and decides, with no I/O and no clock of its own."""
 
 import math
-from bisect import bisect_left
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from warmfleet.cache.capacity import CapacityCurve
-from warmfleet.cache.events import DEVICE_STORED, CacheEvents
-from warmfleet.cache.scales import SCALES
+from warmfleet.controller.curve import FleetCurve
 from warmfleet.controller.index import Match, PrefixIndex
 from warmfleet.controller.placement import Placer, Rule
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.options import MAX_WORKERS, Routing
 from warmfleet.core.spec import FULL_ONLY, CacheGroups
-from warmfleet.wire.placement import NOBODY, Answers, Member, Placement, PlaceRequest, Questions
+from warmfleet.wire.placement import Answers, Member, Placement, PlaceRequest, Questions
 from warmfleet.wire.reports import WorkerReport, WorkerStats
 from warmfleet.wire.status import IndexStats
-
-# Feeds the fleet's traffic to the capacity curve.
-
-_PROMPT = ["num_blocks", "num_tokens", "prefilled_on"]
-
-
-class FleetCurve:
-    """The hit tokens that the prompts placed so far would have had with less or more cache."""
-
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
-        self._curve = CapacityCurve()
-        self._blocks_by_slot: dict[int, int] = {}
-        self._capacity_blocks = 0
-        self._earlier = (0,) * (1 + len(SCALES))  # the totals at the last reset
-
-    @property
-    def totals(self) -> tuple[int, ...]:
-        """The prompt tokens, then the hit tokens at each of `SCALES`. None ever falls."""
-        since = self._curve.prompt_tokens, *self._curve.hit_tokens
-        return tuple(a + b for a, b in zip(self._earlier, since, strict=True))
-
-    def add_worker(self, slot: int, stats: WorkerStats) -> None:
-        device = stats.running_blocks + stats.cached_blocks + stats.free_blocks
-        self._blocks_by_slot[slot] = device + stats.host_cached_blocks + stats.host_free_blocks
-        self._capacity_blocks = sum(self._blocks_by_slot.values())
-
-    def remove_worker(self, slot: int) -> None:
-        self._capacity_blocks -= self._blocks_by_slot.pop(slot, 0)
-
-    def note_prompts(self, questions: Questions) -> None:
-        """Those that the curve samples nothing of count as one. In a large fleet that is most."""
-        hashes, rows = questions.hashes, questions.rows
-        sampled = self._curve.is_sampled(hashes).nonzero()[0].tolist()
-        others, end, other_tokens = [], 0, 0
-        for num_blocks, num_tokens, origin in rows[_PROMPT].tolist():
-            start, end = end, end + num_blocks
-            if origin != NOBODY:  # It was counted on its way to the prefill worker.
-                continue
-            if sampled and bisect_left(sampled, start) < bisect_left(sampled, end):
-                self._record(hashes[start:end], num_tokens)
-            else:
-                others.append(hashes[start:end])
-                other_tokens += num_tokens
-        if others:
-            self._record(np.concatenate(others), other_tokens)
-
-    def note_events(self, events: CacheEvents) -> None:
-        """Stored events are all that the controller sees of the blocks of answers."""
-        places = (self._curve.is_sampled(events.hashes) & (events.kinds == DEVICE_STORED)).nonzero()
-        if len(places[0]):
-            self._record(events.hashes[places], 0)
-
-    def reset(self) -> None:
-        self._earlier, self._curve = self.totals, CapacityCurve()
-
-    def _record(self, hashes: Hashes, num_tokens: int) -> None:
-        self._curve.record(hashes, num_tokens, self._block_size, self._capacity_blocks)
-
-
-# Everything that the controller knows and decides, with no I/O and no clock of its own.
 
 ASK_AGAIN_S = 1.0  # for a snapshot that has not come
 # A pull rate that no pull has renewed for this long is forgotten. Otherwise one slow pull could
@@ -87,6 +21,8 @@ PULL_RATE_LIFE_S = 120.0
 
 @dataclass(frozen=True, slots=True)
 class WorkerView:
+    """Holds what the controller knows of one worker."""
+
     member: Member
     stats: WorkerStats
     draining: bool
@@ -95,18 +31,22 @@ class WorkerView:
 
 @dataclass(slots=True)
 class _ReportStream:
-    """The reports of one epoch of one slot."""
+    """Follows the reports of one run of one worker."""
 
     latest: WorkerReport
     heard_s: float
     pulled_s: float  # when its count of pulls last rose
-    has_joined: bool = False  # its first snapshot is in
+    has_joined: bool = False  # Its first snapshot is in.
     needs_snapshot: bool = True
-    asked_s: float = -math.inf
+    asked_s: float = -math.inf  # when it was last asked for a snapshot
 
 
 class ControllerState:
-    """Times are seconds on any one clock that never goes back. For one thread."""
+    """Builds the index from workers' reports, and places gateways' requests by it.
+
+    Workers with ids below `num_prefill_workers` only compute prompts; see `place`. Times are
+    seconds on any one clock that never goes back. Use it from one thread.
+    """
 
     def __init__(
         self,
@@ -116,7 +56,6 @@ class ControllerState:
         groups: CacheGroups = FULL_ONLY,
         num_prefill_workers: int = 0,
     ) -> None:
-        """The slots below `num_prefill_workers` only compute prompts; see `place`."""
         self._hang_timeout_s = hang_timeout_s
         self.block_size = block_size
         self.index = PrefixIndex(groups, block_size)
@@ -124,22 +63,26 @@ class ControllerState:
         self._curve = FleetCurve(block_size)
         self._streams: dict[int, _ReportStream] = {}
         self._epochs: dict[int, int] = {}  # outlive the streams, so that no old epoch comes back
-        self._num_events = self._num_gap_repairs = self._num_drift_repairs = 0
+        self._num_events = 0
+        self._num_gap_repairs = 0
+        self._num_drift_repairs = 0
 
     def apply(self, report: WorkerReport, now: float) -> bool:
-        """Takes a worker's report. True means: ask that worker for a snapshot."""
-        slot, epoch = report.member.worker_id, report.member.epoch
-        if not 0 <= slot < MAX_WORKERS:
-            raise ValueError(f"Worker slot {slot} is not below {MAX_WORKERS}.")
-        if epoch < self._epochs.get(slot, epoch):
+        """Takes a worker's report. Returns whether to ask that worker for a snapshot."""
+        worker_id = report.member.worker_id
+        epoch = report.member.epoch
+        if not 0 <= worker_id < MAX_WORKERS:
+            raise ValueError(f"Worker id {worker_id} is not below {MAX_WORKERS}.")
+        if epoch < self._epochs.get(worker_id, epoch):
             return False
-        if epoch != self._epochs.get(slot):
-            self._remove(slot)
-            self._epochs[slot] = epoch
-        stream = self._streams.get(slot)
+        if epoch != self._epochs.get(worker_id):  # It has started anew, with an empty pool.
+            self._remove(worker_id)
+            self._epochs[worker_id] = epoch
+        stream = self._streams.get(worker_id)
         if stream is None:
-            stream = self._streams[slot] = _ReportStream(report, now, now)
-        elif report.sequence <= stream.latest.sequence:
+            stream = _ReportStream(latest=report, heard_s=now, pulled_s=now)
+            self._streams[worker_id] = stream
+        elif report.sequence <= stream.latest.sequence:  # repeated, or overtaken
             return False
         self._apply_events(stream, report)
         self._apply_load(stream, report, now)
@@ -149,7 +92,7 @@ class ControllerState:
         return False
 
     def place(self, request: PlaceRequest, now: float) -> Placement | None:
-        """None when no worker can take the request.
+        """Chooses a worker for a request, or returns None if no worker can take it.
 
         If the placement `is_prefill_only`, its worker computes the prompt and one token. The caller
         then places the rest under a new key, with that token counted in `num_tokens` and with
@@ -161,19 +104,19 @@ class ControllerState:
         return placement
 
     def place_all(self, questions: Questions, now: float) -> Answers:
-        """As `place` would one after another, at a fraction of the cost."""
+        """Places a batch as `place` would one after another, at a fraction of the cost."""
         answers = self._placer.place(questions, now)
         if answers.members:
             self._curve.note_prompts(questions)
         return answers
 
     def match(self, hashes: Hashes) -> Match:
-        """The index alone may not know all that is expected."""
+        """Matches a prompt, with the pending blocks that the index alone may not know yet."""
         return self._placer.match(hashes)
 
     def release(self, *keys: int) -> None:
         """Forgets placements that never reached their workers."""
-        self._placer.flights.note((), keys)
+        self._placer.flights.note(accepted=(), ended=keys)
 
     def disconnect(self, member: Member) -> None:
         """Forgets a worker whose stream has ended. It can join again with a snapshot."""
@@ -183,14 +126,17 @@ class ControllerState:
     def expire(self, now: float) -> list[Member]:
         """Forgets stale placements and silent workers, and returns those workers."""
         self._placer.flights.expire(now, self._hang_timeout_s)
-        streams = self._streams.values()
-        silent = [s.latest.member for s in streams if now - s.heard_s > self._hang_timeout_s]
+        silent = [
+            stream.latest.member
+            for stream in self._streams.values()
+            if now - stream.heard_s > self._hang_timeout_s
+        ]
         for member in silent:
             self._remove(member.worker_id)
         return silent
 
     def reset(self) -> None:
-        """Empties the index, its promises and its memory of evictions; call it after the workers.
+        """Empties the index and its memory of evictions. Call it once the workers are empty.
 
         Each worker is then asked for a snapshot, in case it has stored something since.
         """
@@ -198,22 +144,27 @@ class ControllerState:
         self._curve.reset()
         self.index.clear()
         for stream in self._streams.values():
-            stream.needs_snapshot, stream.asked_s = True, -math.inf
+            stream.needs_snapshot = True
+            stream.asked_s = -math.inf
 
     def members(self) -> tuple[Member, ...]:
-        """The workers that take requests, by slot."""
+        """Returns the workers that take requests, in the order of their ids."""
         return tuple(report.member for report in self._joined() if not report.draining)
 
     def workers(self) -> tuple[WorkerView, ...]:
-        """The workers whose blocks are in the index, by slot."""
+        """Returns the workers whose blocks are in the index, in the order of their ids."""
         return tuple(
             WorkerView(
-                r.member, r.news.stats, r.draining, self.index.num_entries(r.member.worker_id)
+                member=report.member,
+                stats=report.news.stats,
+                draining=report.draining,
+                indexed_blocks=self.index.num_entries(report.member.worker_id),
             )
-            for r in self._joined()
+            for report in self._joined()
         )
 
     def index_stats(self) -> IndexStats:
+        """Returns the index's figures and the capacity curve, for the status and for metrics."""
         prompt_tokens, *hit_tokens = self._curve.totals
         return IndexStats(
             entries=self.index.num_entries(),
@@ -226,46 +177,54 @@ class ControllerState:
         )
 
     def check_invariants(self) -> None:
+        """Asserts that the index, the flights and the list of workers agree."""
         self.index.check_invariants()
         self._placer.flights.check_invariants()
         assert self.index.num_entries() == sum(view.indexed_blocks for view in self.workers())
 
     def _apply_events(self, stream: _ReportStream, report: WorkerReport) -> None:
-        """After a gap the events are still applied, since most of them are still true."""
-        slot, news = report.member.worker_id, report.news
+        """Applies a report to the index, and notices if the index has fallen out of step."""
+        worker_id = report.member.worker_id
+        news = report.news
         if news.is_snapshot:
-            self.index.drop(slot)
-            self._curve.add_worker(slot, news.stats)
-            stream.has_joined, stream.needs_snapshot, stream.asked_s = True, False, -math.inf
+            self.index.drop(worker_id)
+            self._curve.add_worker(worker_id, news.stats)
+            stream.has_joined = True
+            stream.needs_snapshot = False
+            stream.asked_s = -math.inf
         elif report.sequence != stream.latest.sequence + 1 and not stream.needs_snapshot:
             stream.needs_snapshot = True
             self._num_gap_repairs += 1
+        # After a gap the events are still applied, since most of them are still true.
         if stream.has_joined and len(news.events):
-            self.index.apply(slot, news.events)
+            self.index.apply(worker_id, news.events)
             self._num_events += len(news.events)
             if not news.is_snapshot:
                 self._curve.note_events(news.events)
-        has_drifted = news.digest is not None and news.digest != self.index.digest(slot)
+        has_drifted = news.digest is not None and news.digest != self.index.digest(worker_id)
         if has_drifted and not stream.needs_snapshot:
             stream.needs_snapshot = True
             self._num_drift_repairs += 1
 
     def _apply_load(self, stream: _ReportStream, report: WorkerReport, now: float) -> None:
+        """Gives placement a report's load, and its news of flights."""
         stats = report.news.stats
         if stats.pulls != stream.latest.news.stats.pulls:
             stream.pulled_s = now
         if stats.pull_tokens_per_s and now - stream.pulled_s > PULL_RATE_LIFE_S:
             stats = replace(stats, pull_tokens_per_s=0.0)
-        stream.latest, stream.heard_s = report, now
+        stream.latest = report
+        stream.heard_s = now
         self._placer.flights.note(report.news.accepted, report.news.settled)
         if stream.has_joined:
             self._placer.update(report.member, stats, accepts=not report.draining)
 
-    def _remove(self, slot: int) -> None:
-        if self._streams.pop(slot, None):
-            self._placer.remove(slot)
-            self._curve.remove_worker(slot)
-            self.index.drop(slot)
+    def _remove(self, worker_id: int) -> None:
+        if self._streams.pop(worker_id, None):
+            self._placer.remove(worker_id)
+            self._curve.remove_worker(worker_id)
+            self.index.drop(worker_id)
 
     def _joined(self) -> list[WorkerReport]:
-        return [s.latest for _, s in sorted(self._streams.items()) if s.has_joined]
+        """Returns the latest report of each worker that has sent a snapshot."""
+        return [stream.latest for _, stream in sorted(self._streams.items()) if stream.has_joined]

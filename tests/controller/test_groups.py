@@ -36,21 +36,23 @@ def test_the_index_and_a_worker_find_the_same_prefix_as_a_plain_search(groups):
     random, hashes, lengths = np.random.default_rng(0), prompt(chat=20), set()
     for _ in range(10):
         index, tiers = PrefixIndex(groups, 4), {}
-        for slot in (0, 1, 2, 3, 63, 64, 200):
-            tiers[slot] = []
+        for worker_id in (0, 1, 2, 3, 63, 64, 200):
+            tiers[worker_id] = []
             for kind in (DEVICE_STORED, HOST_STORED):
                 full = hashes[: random.integers(21) * groups.has_full]
                 stored = np.concatenate(
                     [full, tail_hashes(groups, hashes[random.random(20) < 0.5])]
                 )
-                index.apply(slot, CacheEvents.of(stored, kind))
-                tiers[slot].append(names(stored))
+                index.apply(worker_id, CacheEvents.of(stored, kind))
+                tiers[worker_id].append(names(stored))
         match = index.match(hashes)
-        for slot, (device, host) in tiers.items():
-            assert match.on_device[slot] == plainly_longest(groups, hashes, device)
+        for worker_id, (device, host) in tiers.items():
+            assert match.on_device[worker_id] == plainly_longest(groups, hashes, device)
             held = device | host
             assert (
-                match.stored[slot] == match.expected[slot] == plainly_longest(groups, hashes, held)
+                match.stored[worker_id]
+                == match.expected[worker_id]
+                == plainly_longest(groups, hashes, held)
             )
             found, _ = longest_prefix(
                 groups,
@@ -58,7 +60,7 @@ def test_the_index_and_a_worker_find_the_same_prefix_as_a_plain_search(groups):
                 hashes,
                 lambda h, held=held: np.array([tuple(x) in held for x in h.tolist()], bool),
             )
-            assert found == match.stored[slot]
+            assert found == match.stored[worker_id]
             lengths.add(found)
     assert len(lengths) > 10
 

@@ -25,51 +25,57 @@ def leading(blocks, held):
 
 
 @pytest.mark.parametrize(
-    "slots", [[0, 1], list(range(7)), [0, 5, 62, 63, 64, 127, 128, 700, MAX_WORKERS - 1]], ids=len
+    "worker_ids",
+    [[0, 1], list(range(7)), [0, 5, 62, 63, 64, 127, 128, 700, MAX_WORKERS - 1]],
+    ids=len,
 )
-def test_the_index_agrees_with_plain_sets(slots):
-    random = np.random.default_rng(len(slots))
+def test_the_index_agrees_with_plain_sets(worker_ids):
+    random = np.random.default_rng(len(worker_ids))
     prompts = [prompt(system=3, **{f"user{n % 3}": 4, f"turn{n}": 150}) for n in range(8)]
-    index, tiers, promises = PrefixIndex(), {slot: (set(), set()) for slot in slots}, []
+    index, tiers, flights = (
+        PrefixIndex(),
+        {worker_id: (set(), set()) for worker_id in worker_ids},
+        [],
+    )
     for step in range(1, 500):
-        slot = slots[random.integers(min(len(slots), 1 + step // 10))]
+        worker_id = worker_ids[random.integers(min(len(worker_ids), 1 + step // 10))]
         hashes = prompts[random.integers(len(prompts))]
         part = hashes[random.choice([0, 0, 2, 9]) : random.choice([3, 8, 20, 157])]
         action = random.choice(9, p=[0.3, 0.15, 0.15, 0.1, 0.1, 0.1, 0.04, 0.03, 0.03])
         if action < 4:
-            index.apply(slot, CacheEvents.of(part, action))
+            index.apply(worker_id, CacheEvents.of(part, action))
             change = set.difference_update if action % 2 else set.update
-            change(tiers[slot][action // 2], map(tuple, part.tolist()))
+            change(tiers[worker_id][action // 2], map(tuple, part.tolist()))
         elif action == 4:
-            index.promise(slot, part, step)
-            promises.append((slot, part))
-        elif action < 8 and promises:
-            index.withdraw(*promises.pop(random.integers(len(promises))))
+            index.add_pending(worker_id, part, step)
+            flights.append((worker_id, part))
+        elif action < 8 and flights:
+            index.remove_pending(*flights.pop(random.integers(len(flights))))
         elif action == 8:
-            index.drop(slot)
-            tiers[slot] = set(), set()
+            index.drop(worker_id)
+            tiers[worker_id] = set(), set()
 
         blocks, match = list(map(tuple, hashes.tolist())), index.match(hashes)
-        for slot in (slot for slot in slots if slot < index.num_slots):
-            device, host = tiers[slot]
-            promised = {tuple(h) for s, part in promises if s == slot for h in part.tolist()}
-            assert match.on_device[slot] == leading(blocks, device)
-            assert match.stored[slot] == leading(blocks, device | host)
-            assert match.expected[slot] == leading(blocks, device | host | promised)
+        for worker_id in (worker_id for worker_id in worker_ids if worker_id < index.num_workers):
+            device, host = tiers[worker_id]
+            pending = {tuple(h) for s, part in flights if s == worker_id for h in part.tolist()}
+            assert match.on_device[worker_id] == leading(blocks, device)
+            assert match.stored[worker_id] == leading(blocks, device | host)
+            assert match.expected[worker_id] == leading(blocks, device | host | pending)
     index.check_invariants()
-    for slot, (device, host) in tiers.items():
+    for worker_id, (device, host) in tiers.items():
         wanted = {(h, DEVICE_STORED) for h in device} | {(h, HOST_STORED) for h in host}
-        assert entries(index.blocks_of(slot)) == wanted
+        assert entries(index.blocks_of(worker_id)) == wanted
 
 
 def test_a_block_that_every_worker_holds_leaves_with_the_last():
     index, hashes = PrefixIndex(), prompt(system=3)
-    for slot in range(MAX_WORKERS):
-        index.apply(slot, CacheEvents.of(hashes, DEVICE_STORED))
+    for worker_id in range(MAX_WORKERS):
+        index.apply(worker_id, CacheEvents.of(hashes, DEVICE_STORED))
     remaining = np.full(MAX_WORKERS, 3)
-    for slot in np.random.default_rng(0).permutation(MAX_WORKERS).tolist():
-        index.apply(slot, CacheEvents.of(hashes, DEVICE_REMOVED))
-        remaining[slot] = 0
+    for worker_id in np.random.default_rng(0).permutation(MAX_WORKERS).tolist():
+        index.apply(worker_id, CacheEvents.of(hashes, DEVICE_REMOVED))
+        remaining[worker_id] = 0
         assert (index.match(hashes).stored == remaining).all()
     assert index.num_entries() == 0
 
@@ -88,12 +94,12 @@ def test_the_digest_follows_events_in_both_tiers():
     assert index.digest(3) == digest_of(CacheEvents.join(*kept))
 
 
-def test_evictions_are_remembered_with_their_worker_and_promises_are_not():
+def test_evictions_are_remembered_with_their_worker_and_pending_blocks_are_not():
     index, hashes = PrefixIndex(), prompt(chat=10)
     index.apply(2, CacheEvents.of(hashes[:6], DEVICE_STORED))
-    index.promise(1, hashes, 1)
+    index.add_pending(1, hashes, 1)
     assert (index.match(hashes).num_seen, index.match(hashes).evicted_by) == (6, None)
-    index.withdraw(1, hashes)
+    index.remove_pending(1, hashes)
     index.apply(2, CacheEvents.of(hashes[2:6], DEVICE_REMOVED))
     assert (index.match(hashes).num_seen, index.match(hashes).evicted_by) == (6, 2)
 
@@ -123,7 +129,7 @@ def test_events_that_could_corrupt_the_index_are_refused():
     index, hashes = PrefixIndex(), random_hashes(4)
     with pytest.raises(ValueError, match="4 hashes came with 3 kinds"):
         index.apply(0, CacheEvents(hashes, np.zeros(3, np.uint8)))
-    with pytest.raises(ValueError, match="slot"):
+    with pytest.raises(ValueError, match="Worker id"):
         index.apply(MAX_WORKERS, CacheEvents.of(hashes, DEVICE_STORED))
     index.apply(0, CacheEvents.of(hashes, 200))
     assert index.num_entries() == 0

@@ -77,12 +77,12 @@ def test_a_shortlist_has_the_holders_and_the_favourite_and_only_workers():
 
 def test_a_large_fleet_keeps_conversations_in_place_and_load_even():
     fleet = ScriptedFleet(NUM_WORKERS)
-    for slot in range(NUM_WORKERS):
-        fleet.store(slot, prompt(system=8))
+    for worker_id in range(NUM_WORKERS):
+        fleet.store(worker_id, prompt(system=8))
     chats = [{"system": 8, f"user{n}": 20} for n in range(3 * NUM_WORKERS)]
-    slots = [fleet.serve(prompt(**chat)).member.worker_id for chat in chats]
-    assert len(set(slots)) == NUM_WORKERS and max(Counter(slots).values()) <= 4
-    assert [fleet.serve(prompt(**chat, more=2)).member.worker_id for chat in chats] == slots
+    worker_ids = [fleet.serve(prompt(**chat)).member.worker_id for chat in chats]
+    assert len(set(worker_ids)) == NUM_WORKERS and max(Counter(worker_ids).values()) <= 4
+    assert [fleet.serve(prompt(**chat, more=2)).member.worker_id for chat in chats] == worker_ids
 
 
 def test_an_adapter_is_found_again_in_a_large_fleet():

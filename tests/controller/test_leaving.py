@@ -17,16 +17,16 @@ def test_sole_blocks_are_those_that_plain_sets_give_and_a_sample_is_close(monkey
     hashes = random.integers(0, 2**64, (20_000, 2), dtype=np.uint64)
     table, held = PrefixIndex(), np.zeros((7, 2, len(hashes)), bool)
     for kind, share in [(0, 0.3), (2, 0.2), (1, 0.6), (3, 0.6)]:
-        for slot in range(7):
-            chosen = random.random(len(hashes)) < share + 0.04 * slot
-            table.apply(slot, CacheEvents.of(hashes[chosen], kind))
-            held[slot, kind // 2, chosen] = kind % 2 == 0
-    table.promise(0, hashes[:500], 1)
+        for worker_id in range(7):
+            chosen = random.random(len(hashes)) < share + 0.04 * worker_id
+            table.apply(worker_id, CacheEvents.of(hashes[chosen], kind))
+            held[worker_id, kind // 2, chosen] = kind % 2 == 0
+    table.add_pending(0, hashes[:500], 1)
     has = held.any(1)
     has[0, :500] = True
     expected = (has & (has.sum(0) == 1)).sum(1)
     assert table.count_sole_blocks().tolist() == expected.tolist()
-    monkeypatch.setattr(index, "_SAMPLED_ROWS", 2**14)
+    monkeypatch.setattr(index, "_SAMPLED_BUCKETS", 2**14)
     assert table.count_sole_blocks() == pytest.approx(expected, rel=0.25)
 
 

@@ -38,17 +38,17 @@ def test_a_prefix_goes_to_the_worker_that_holds_it(new_fleet):
 def test_load_stays_even_when_every_request_has_one_system_prompt(new_fleet, at_once):
     fleet = new_fleet(4)
     send = fleet.place if at_once else fleet.serve
-    slots = [send(prompt(system=32, **{f"user{n}": 4})).member.worker_id for n in range(200)]
-    assert max(Counter(slots).values()) <= 1.1 * 200 / 4
+    worker_ids = [send(prompt(system=32, **{f"user{n}": 4})).member.worker_id for n in range(200)]
+    assert max(Counter(worker_ids).values()) <= 1.1 * 200 / 4
 
 
 def test_one_busy_worker_does_not_scatter_the_prefixes_of_idle_ones(new_fleet):
     fleet = new_fleet(4)
     fleet.report(0, stats=busy(fleet))
-    for slot in 1, 2, 3:
-        fleet.store(slot, prompt(**{f"chat{slot}": 8}))
-    for slot in 3, 1, 1, 2, 3:
-        assert fleet.serve(prompt(**{f"chat{slot}": 10})).member.worker_id == slot
+    for worker_id in 1, 2, 3:
+        fleet.store(worker_id, prompt(**{f"chat{worker_id}": 8}))
+    for worker_id in 3, 1, 1, 2, 3:
+        assert fleet.serve(prompt(**{f"chat{worker_id}": 10})).member.worker_id == worker_id
 
 
 @pytest.mark.parametrize("num_workers", [2, 8])
@@ -129,8 +129,8 @@ def test_conversations_share_the_pools_evenly_and_stay_where_they_are(new_fleet)
     fleet, homes = new_fleet(2), {}
     for turn in range(12):
         for n in range(10):
-            slot = fleet.serve(prompt(**{f"user{n}": 10 + 3 * turn})).member.worker_id
-            assert homes.setdefault(n, slot) == slot
+            worker_id = fleet.serve(prompt(**{f"user{n}": 10 + 3 * turn})).member.worker_id
+            assert homes.setdefault(n, worker_id) == worker_id
     assert Counter(homes.values()) == {0: 5, 1: 5}
 
 
@@ -139,10 +139,10 @@ def test_documents_that_just_fit_the_pools_are_not_copied_however_popular(new_fl
     for turn in range(12):
         for n in range(8):
             hashes = prompt(**{f"document{n}": 64, f"question{turn}": 1})
-            slot = fleet.serve(hashes).member.worker_id
-            assert homes.setdefault(n, slot) == slot
-            fleet.report(1 - slot)
-            fleet.report(slot, stats=busy(fleet, num_blocks=20))
+            worker_id = fleet.serve(hashes).member.worker_id
+            assert homes.setdefault(n, worker_id) == worker_id
+            fleet.report(1 - worker_id)
+            fleet.report(worker_id, stats=busy(fleet, num_blocks=20))
 
 
 def test_a_conversation_waits_a_little_rather_than_be_copied(new_fleet):
@@ -218,7 +218,7 @@ def test_a_prefix_stays_in_flight_while_another_request_needs_it():
 
 def test_flights_are_bounded(monkeypatch):
     monkeypatch.setattr(flights, "MAX_FLIGHTS", 10)
-    monkeypatch.setattr(flights, "MAX_PROMISED_BLOCKS", 100)
+    monkeypatch.setattr(flights, "MAX_PENDING_BLOCKS", 100)
     fleet = ScriptedFleet(2)
     for size, bound in (1, 10), (50, 100):
         prompts = [prompt(**{f"user{size}_{n}": size}) for n in range(30)]
@@ -254,7 +254,12 @@ def test_no_placement_waits_for_a_compilation(new_fleet):
     fleet.now = 3
     for _ in range(40):
         fleet.place(LONG, max_tokens=10**6, num_choices=4)
-    kernels = placement_ops.place_all, flights._note, flights._file, index_ops.change_promises
+    kernels = (
+        placement_ops.place_all,
+        flights._note,
+        flights._set_unindexed,
+        index_ops.change_pending,
+    )
     assert [len(kernel.signatures) for kernel in kernels] == [1] * 4
 
 

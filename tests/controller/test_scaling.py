@@ -26,7 +26,7 @@ class Loaded:
         self.scaler = Autoscaler(limits(workers=workers, max_workers=20, **options), 8, DELAY_S)
         self.computed, self.index = [0] * 20, IndexStats(curve_hit_tokens=(0,) * 5)
 
-    def run(self, seconds, work=0.0, work_at_half=None, is_heard=True, slots=None, **stats):
+    def run(self, seconds, work=0.0, work_at_half=None, is_heard=True, worker_ids=None, **stats):
         """`work` keeps so many workers computing, and `work_at_half` would with half the cache."""
         idle = WorkerStats(free_blocks=100, prefill_tokens_per_s=RATE)
         prompt_tokens = 100 * 5 * RATE
@@ -34,17 +34,17 @@ class Loaded:
         for _ in range(seconds // 5):
             self.now_s += 5
             up = range(min(self.size, self.room))
-            for slot in slots or up:
-                self.computed[slot] += 5 * RATE * work / len(slots or up)
+            for worker_id in worker_ids or up:
+                self.computed[worker_id] += 5 * RATE * work / len(worker_ids or up)
             self.index = IndexStats(
                 curve_prompt_tokens=self.index.curve_prompt_tokens + prompt_tokens,
                 curve_hit_tokens=tuple(map(sum, zip(hits, self.index.curve_hit_tokens))),  # noqa: B905
             )
             workers = {
-                Member(slot, 1, ""): replace(
-                    idle, computed_prompt_tokens=self.computed[slot], **stats
+                Member(worker_id, 1, ""): replace(
+                    idle, computed_prompt_tokens=self.computed[worker_id], **stats
                 )
-                for slot in up
+                for worker_id in up
             }
             reading = Reading(workers, self.index) if is_heard else None
             if resize := self.scaler.decide(reading, self.size, self.now_s):
@@ -110,7 +110,7 @@ def test_a_controller_whose_totals_start_again_changes_nothing():
 
 def test_idle_prefill_workers_neither_hide_the_others_load_nor_leave():
     fleet = Loaded(5, prefill_workers=4)
-    assert fleet.run(600, work=1, slots=[4]) == 6
+    assert fleet.run(600, work=1, worker_ids=[4]) == 6
     assert fleet.run(2000) == 5
     assert limits(workers=4, prefill_workers=2).order_leavers(range(4), {1, 2, 3}, [1, 2]) == [3, 2]
 

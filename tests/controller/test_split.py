@@ -19,8 +19,8 @@ STREAMS = {"num_running": 4}
 def fleet(request):
     """Slot 0 is the prefill worker. The two others have streams."""
     fleet = ScriptedFleet(3, prefill_workers=1, **MACHINES[request.param])
-    for slot in 1, 2:
-        fleet.report(slot, stats=STREAMS)
+    for worker_id in 1, 2:
+        fleet.report(worker_id, stats=STREAMS)
     return fleet
 
 
@@ -67,8 +67,8 @@ def test_an_idle_decode_worker_computes_a_long_prompt_itself(fleet):
 
 
 def test_prompts_overflow_from_a_prefill_worker_whose_queue_is_too_long(fleet):
-    for slot in 1, 2:
-        fleet.report(slot, stats={"num_running": 100, "decode_tokens_per_s": 1e4})
+    for worker_id in 1, 2:
+        fleet.report(worker_id, stats={"num_running": 100, "decode_tokens_per_s": 1e4})
     splits = [is_split(fleet.place(prompt(**{f"text{n}": 256}))) for n in range(20)]
     assert splits.index(False) == MAX_STREAMS_SPARED
 

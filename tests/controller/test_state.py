@@ -119,8 +119,8 @@ def test_the_capacity_curve_counts_prompts_and_answers_and_survives_a_reset():
 class Worker:
     """A real pool in each tier, and the numbering of its reports."""
 
-    def __init__(self, slot, epoch):
-        self.member = Member(slot, epoch, str(slot))
+    def __init__(self, worker_id, epoch):
+        self.member = Member(worker_id, epoch, str(worker_id))
         self.pools = [BlockPool(40, tier=tier) for tier in (0, 1)]
         self.sequence = 0
         self.owes_snapshot = False
@@ -156,7 +156,7 @@ class Worker:
 def test_after_lost_repeated_and_late_reports_and_restarts_the_index_equals_the_pools(seed):
     random = np.random.default_rng(seed)
     state = ControllerState("cache-aware", 16, hang_timeout_s=10)
-    workers, wire, now = [Worker(slot, 1) for slot in range(7)], [], 0.0
+    workers, wire, now = [Worker(worker_id, 1) for worker_id in range(7)], [], 0.0
 
     def deliver(report):
         if state.apply(report, now):
@@ -167,8 +167,8 @@ def test_after_lost_repeated_and_late_reports_and_restarts_the_index_equals_the_
         hashes = prompt(system=2, **{f"user{random.integers(30)}": random.integers(1, 20)})
         if placement := state.place(PlaceRequest(key, hashes, 16 * len(hashes) + 1, 8), now):
             workers[placement.member.worker_id].serve(key, hashes, tier=random.integers(2))
-        slot = int(random.integers(len(workers)))
-        report = workers[slot].report(with_digest=random.random() < 0.2)
+        worker_id = int(random.integers(len(workers)))
+        report = workers[worker_id].report(with_digest=random.random() < 0.2)
         if random.random() < 0.05:  # A bug that no sequence number shows.
             report = replace(report, news=replace(report.news, events=STORED))
         num_copies = random.choice([0, 1, 2], p=[0.1, 0.8, 0.1])
@@ -178,9 +178,9 @@ def test_after_lost_repeated_and_late_reports_and_restarts_the_index_equals_the_
         wire = [w for w in wire if w[0] > now]
         match random.integers(100):
             case 0:
-                workers[slot] = Worker(slot, workers[slot].member.epoch + 1)
+                workers[worker_id] = Worker(worker_id, workers[worker_id].member.epoch + 1)
             case 1:
-                state.disconnect(workers[slot].member)
+                state.disconnect(workers[worker_id].member)
             case 2 if key < 300:
                 state = ControllerState("cache-aware", 16, hang_timeout_s=10)
         state.expire(now)
@@ -195,8 +195,8 @@ def test_after_lost_repeated_and_late_reports_and_restarts_the_index_equals_the_
             deliver(report)
         state.expire(now)
     assert state.members() == tuple(worker.member for worker in workers)
-    for slot, worker in enumerate(workers):
-        assert entries(state.index.blocks_of(slot)) == entries(worker.blocks())
+    for worker_id, worker in enumerate(workers):
+        assert entries(state.index.blocks_of(worker_id)) == entries(worker.blocks())
     stats = state.index_stats()
     assert stats.entries and stats.gap_repairs and stats.drift_repairs
-    assert state.index.num_promises == 0
+    assert state.index.num_pending == 0

@@ -26,7 +26,7 @@ def entries(events):
 
 
 class ScriptedFleet:
-    """Workers that report only what a test tells them to. A worker's address is its slot."""
+    """Workers that report only what a test tells them to. A worker's address is its id."""
 
     def __init__(
         self,
@@ -43,23 +43,25 @@ class ScriptedFleet:
         self.key = 0  # of the last request
         self.members, self._sequences = {}, {}
         self._stats = replace(WorkerStats(free_blocks=10_000), **stats)
-        for slot in range(num_workers):
-            self.start(slot)
+        for worker_id in range(num_workers):
+            self.start(worker_id)
 
-    def start(self, slot, epoch=1, is_snapshot=True):
-        self.members[slot] = Member(slot, epoch, str(slot))
-        self._sequences[slot] = itertools.count()
-        return self.report(slot, is_snapshot=is_snapshot)
+    def start(self, worker_id, epoch=1, is_snapshot=True):
+        self.members[worker_id] = Member(worker_id, epoch, str(worker_id))
+        self._sequences[worker_id] = itertools.count()
+        return self.report(worker_id, is_snapshot=is_snapshot)
 
-    def write_report(self, slot, events=NO_EVENTS, stats=(), draining=False, **news):
+    def write_report(self, worker_id, events=NO_EVENTS, stats=(), draining=False, **news):
         news = EngineNews(replace(self._stats, **dict(stats)), events, **news)
-        return WorkerReport(self.members[slot], next(self._sequences[slot]), news, draining)
+        return WorkerReport(
+            self.members[worker_id], next(self._sequences[worker_id]), news, draining
+        )
 
-    def report(self, slot, *arguments, **keywords):
-        return self.state.apply(self.write_report(slot, *arguments, **keywords), self.now)
+    def report(self, worker_id, *arguments, **keywords):
+        return self.state.apply(self.write_report(worker_id, *arguments, **keywords), self.now)
 
-    def store(self, slot, hashes, kind=DEVICE_STORED, **keywords):
-        return self.report(slot, CacheEvents.of(hashes, kind), **keywords)
+    def store(self, worker_id, hashes, kind=DEVICE_STORED, **keywords):
+        return self.report(worker_id, CacheEvents.of(hashes, kind), **keywords)
 
     def place(self, hashes, tail=5, max_tokens=16, **fields):
         self.key += 1
