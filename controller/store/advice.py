@@ -6,7 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import grpc
 import numpy as np
@@ -25,21 +25,38 @@ WAIT_S = 0.25  # the most that a finished response waits for its advice
 MAX_QUEUED_TOKENS = 2**21  # Later notes are dropped.
 
 _GATHER_S = 0.05  # A message costs far more than a note in it.
-_SILENCE_S = 15.0
+_SILENCE_S = 15.0  # after which a stream is given up
 _RETRY_S = 0.25
-_RANK_S = 1.0
+_RANK_S = 1.0  # the longest that a status waits for the causes of misses
 _NOTE_TOKENS = 256  # what a note counts as, beside its own
-_BATCH_TOKENS = 2**18
-_QUICK_TOKENS = 2**16  # are packed in about a millisecond
+_BATCH_TOKENS = 2**18  # in one message
+_QUICK_TOKENS = 2**16  # Packing more would hold the event loop for over a millisecond.
 
 _log = logging.getLogger(__name__)
 
 
+class _QueuedNote(NamedTuple):
+    """Holds a note that has not been sent yet."""
+
+    note: Note
+    pending: Pending | None  # set if somebody wants its advice
+
+
+class _AddStream(NamedTuple):
+    """Holds an open `Add` call."""
+
+    channel: grpc.aio.Channel
+    call: Any
+
+
 class AdviceServicer(services.AdviceServiceServicer):
+    """Serves the fleet's table of recent prompts, in the store's process."""
+
     def __init__(self, table: PromptTable) -> None:
         self._table = table
 
     async def Add(self, requests: Any, context: Any) -> Any:
+        """Adds each batch of a gateway's notes, and answers it with the advice for its prompts."""
         async for request in requests:
             if request.forget:
                 self._table.forget()
@@ -51,36 +68,43 @@ class AdviceServicer(services.AdviceServiceServicer):
             yield response
 
     async def Rank(self, request: pb.RankRequest, context: Any) -> pb.RankResponse:
+        """Returns the causes of misses, the costliest first."""
         return pb.RankResponse(
             causes=[encode(pb.RankedCause, cause) for cause in self._table.ranking.causes()]
         )
 
 
 class StoreChannels(Protocol):
+    """Gives the channel to the store. See `StoreLink`."""
+
     async def connect(self) -> grpc.aio.Channel: ...
 
     def drop(self, channel: grpc.aio.Channel) -> None: ...
 
 
 class AdviceLink:
-    """An `Adviser`. Notes go in batches, one at a time, while their requests generate."""
+    """Is a gateway's `Adviser`. It sends notes in batches, while their requests generate.
+
+    Advice must never slow a request down. So one batch is on its way at a time, notes are dropped
+    when too many wait, and no response waits for a store that has been late.
+    """
 
     def __init__(self, store: StoreChannels, credentials: Credentials) -> None:
         self._store = store
         self._metadata = credentials.metadata
-        self._queue: deque[tuple[Note, Pending | None]] = deque()
+        self._queue: deque[_QueuedNote] = deque()
         self._num_queued_tokens = 0
         self._must_forget = False
         self._is_late = False  # Then no response waits, until the store answers in time again.
         self._is_due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._stream: tuple[grpc.aio.Channel, Any] | None = None
+        self._stream: _AddStream | None = None
         self._causes: tuple[MissCause, ...] = ()
         self._tasks = Tasks()
         self._is_started = False
 
     def start(self) -> None:
-        """Until this, or the first note, the fleet needs no store."""
+        """Begins to send. Until this, or the first note, the fleet needs no store."""
         if not self._is_started:
             self._is_started = True
             self._tasks.start(self._send())
@@ -98,7 +122,8 @@ class AdviceLink:
         if not self._is_late:
             self._is_due.set()
             await asyncio.wait([pending], timeout=WAIT_S)
-            self._is_late |= not pending.done()
+            if not pending.done():
+                self._is_late = True
 
     def forget(self) -> None:
         while self._queue:
@@ -107,7 +132,7 @@ class AdviceLink:
         self._is_due.set()
 
     async def causes(self) -> tuple[MissCause, ...]:
-        """Of the whole fleet. While the store does not answer, the last that it gave."""
+        """Returns the whole fleet's causes of misses, or the last known if the store is silent."""
         if self._is_started:
             with contextlib.suppress(TimeoutError, UnavailableError):
                 async with asyncio.timeout(_RANK_S):
@@ -115,7 +140,8 @@ class AdviceLink:
         return self._causes
 
     async def close(self) -> None:
-        self._is_started = True
+        """Stops sending. Notes that are still queued are lost."""
+        self._is_started = True  # so that a later note does not start it again
         await self._tasks.close()
 
     async def _rank(self, channel: grpc.aio.Channel) -> None:
@@ -128,35 +154,45 @@ class AdviceLink:
         self._causes = tuple(decode(MissCause, each) for each in reply.causes)
 
     def _put(self, note: Note, pending: Pending | None) -> bool:
+        """Queues a note, and says whether there was room for it."""
         if self._num_queued_tokens >= MAX_QUEUED_TOKENS:
             return False
-        self._queue.append((note, pending))
+        self._queue.append(_QueuedNote(note, pending))
         self._num_queued_tokens += _NOTE_TOKENS + _num_tokens(note)
         if self._timer is None:
             self.start()
             self._timer = asyncio.get_running_loop().call_later(_GATHER_S, self._is_due.set)
         return True
 
-    def _take(self) -> list[tuple[Note, Pending | None]]:
-        batch, left = [], max(self._num_queued_tokens - _BATCH_TOKENS, 0)
-        while self._num_queued_tokens > left:
-            batch.append(self._queue.popleft())
-            self._num_queued_tokens -= _NOTE_TOKENS + _num_tokens(batch[-1][0])
+    def _take(self) -> list[_QueuedNote]:
+        """Takes one message's worth of notes from the queue."""
+        batch = []
+        num_left = max(self._num_queued_tokens - _BATCH_TOKENS, 0)
+        while self._num_queued_tokens > num_left:
+            queued = self._queue.popleft()
+            batch.append(queued)
+            self._num_queued_tokens -= _NOTE_TOKENS + _num_tokens(queued.note)
         return batch
 
     async def _send(self) -> None:
+        """Sends the queued notes whenever they are due."""
         while True:
             await self._is_due.wait()
-            batch, forget, self._must_forget = self._take(), self._must_forget, False
+            batch = self._take()
+            forget = self._must_forget
+            self._must_forget = False
             if not self._queue:
                 self._is_due.clear()
                 if self._timer is not None:
                     self._timer.cancel()
                 self._timer = None
             if batch or forget:
-                _answer(batch, await self._deliver([note for note, _ in batch], forget))
+                response = await self._deliver([queued.note for queued in batch], forget)
+                _answer(batch, response)
 
     async def _deliver(self, notes: Sequence[Note], forget: bool) -> pb.AddResponse:
+        """Returns the store's answer to a batch, or an empty one if the store gives none."""
+
         def pack() -> pb.AddRequest:
             packed = (guarded(_write_note, note) for note in notes)
             return pb.AddRequest(notes=filter(None, packed), forget=forget)
@@ -167,7 +203,8 @@ class AdviceLink:
         # A stream whose store has been replaced fails only when it is used. The table ignores a
         # prompt that it hears twice.
         for _ in range(2):
-            if (response := await self._exchange(request)) is not None:
+            response = await self._exchange(request)
+            if response is not None:
                 is_behind = self._num_queued_tokens > _BATCH_TOKENS
                 self._is_late = is_behind or time.monotonic() - began_s > WAIT_S
                 return response
@@ -176,37 +213,36 @@ class AdviceLink:
         return pb.AddResponse()
 
     async def _exchange(self, request: pb.AddRequest) -> pb.AddResponse | None:
+        """Sends one message and reads its answer. If that fails, it drops the stream."""
         with contextlib.suppress(TimeoutError, UnavailableError, *STREAM_ERRORS):
             async with asyncio.timeout(_SILENCE_S):
                 if self._stream is None:
                     channel = await self._store.connect()
                     add: Callable[..., Any] = services.AdviceServiceStub(channel).Add
-                    self._stream = channel, add(metadata=self._metadata)
-                await self._stream[1].write(request)
-                if isinstance(response := await self._stream[1].read(), pb.AddResponse):
+                    self._stream = _AddStream(channel, add(metadata=self._metadata))
+                await self._stream.call.write(request)
+                response = await self._stream.call.read()
+                if isinstance(response, pb.AddResponse):  # Else the stream has ended.
                     return response
         if self._stream is not None:
             _log.warning("The fleet's store does not answer; cache advice waits for it.")
-            (channel, stream), self._stream = self._stream, None
-            stream.cancel()
-            self._store.drop(channel)
+            self._stream.call.cancel()
+            self._store.drop(self._stream.channel)
+            self._stream = None
         return None
 
 
-def _answer(batch: Sequence[tuple[Note, Pending | None]], response: pb.AddResponse) -> None:
+def _answer(batch: Sequence[_QueuedNote], response: pb.AddResponse) -> None:
+    """Gives each note of a batch that asked for advice its advice, or None."""
     for note, pending in batch:
         if pending is not None:
             assert isinstance(note, PromptNote)
             found = response.advice.get(note.key)
-            pending.set_result(None if found is None else _read_advice(found))
+            pending.set_result(None if found is None else decode(CacheAdvice, found))
 
 
 def _num_tokens(note: Note) -> int:
     return 0 if isinstance(note, AdviceNote) else len(note.tokens)
-
-
-def _read_advice(message: pb.Advice) -> CacheAdvice:
-    return decode(CacheAdvice, message)
 
 
 def _write_note(note: Note) -> pb.Note:
@@ -223,8 +259,14 @@ def _write_note(note: Note) -> pb.Note:
 
 def _read_note(message: pb.Note) -> Note:
     if message.HasField("advice"):
-        return AdviceNote(_read_advice(message.advice), message.is_suspected)
+        return AdviceNote(decode(CacheAdvice, message.advice), message.is_suspected)
     tokens = np.frombuffer(message.tokens, np.int32)
-    if not message.root:
+    if not message.root:  # Only a prompt has one.
         return AnswerNote(message.key, message.start, tokens)
-    return PromptNote(message.key, message.root, tokens, lambda: message.parts, message.num_known)
+    return PromptNote(
+        key=message.key,
+        root=message.root,
+        tokens=tokens,
+        outline=lambda: message.parts,
+        num_known=message.num_known,
+    )

@@ -18,7 +18,7 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from warmfleet.core.errors import StartupError, UnavailableError
 
-# Covers every entry: see `supervisor/desired.py` and `store/service.py` for what they hold.
+# Covers every entry: see `supervisor/desired.py` and `store/mirror.py` for what they hold.
 FORMAT_VERSION = 1
 
 _NAMESPACE = b"warmfleet"
@@ -28,7 +28,7 @@ _T = TypeVar("_T")
 
 
 class KeyValues(Protocol):
-    """A key-value store. Its calls raise `UnavailableError` if it does not answer."""
+    """Is a key-value store. Its calls raise `UnavailableError` if it does not answer."""
 
     async def get(self, key: str) -> bytes | None: ...
 
@@ -40,7 +40,7 @@ class KeyValues(Protocol):
 
 
 class RayKeyValues:
-    """The key-value store of the Ray cluster that this process is connected to.
+    """Reaches the key-value store of the Ray cluster that this process is connected to.
 
     Calls have no timeout: a write that was given up could still land, on top of a later one.
     """
@@ -77,6 +77,7 @@ class RayKeyValues:
 
 @contextlib.contextmanager
 def _answering() -> Iterator[None]:
+    """Turns Ray's errors into an `UnavailableError`."""
     try:
         yield
     except RayError as error:
@@ -84,7 +85,7 @@ def _answering() -> Iterator[None]:
 
 
 class Archive:
-    """One fleet's entries. One write is atomic, but a call with several entries is not."""
+    """Holds one fleet's entries. One write is atomic, but a call with several entries is not."""
 
     def __init__(self, key_values: KeyValues, fleet_name: str, archive_id: str) -> None:
         self.id = archive_id
@@ -123,6 +124,8 @@ class Archive:
         }
 
     async def write(self, entries: Mapping[str, bytes]) -> None:
+        """Writes entries, in no particular order."""
+
         async def put(key: str) -> None:
             if self._is_erased:
                 raise UnavailableError("The fleet is stopping.")
@@ -131,6 +134,7 @@ class Archive:
         await _for_each(put, entries)
 
     async def delete(self, keys: Collection[str]) -> None:
+        """Deletes entries. Those that are not there are ignored."""
         await _for_each(self._key_values.delete, [self._prefix + key for key in keys])
 
     async def erase(self) -> None:
@@ -142,6 +146,7 @@ class Archive:
 
 
 async def archives_of(key_values: KeyValues, fleet_name: str) -> list[Archive]:
+    """Returns the archives of all fleets that have had this name, and were not erased."""
     prefix = _versions_prefix(fleet_name)
     keys = await key_values.keys(prefix)
     return [Archive(key_values, fleet_name, key.removeprefix(prefix)) for key in keys]

@@ -17,11 +17,17 @@ from warmfleet.wire.channels import Credentials
 STORE_TIMEOUT_S = 15.0  # enough for the store to be started, or replaced
 
 _RETRY_S = 0.1
-_CALLS_A_TENANT = 4  # A small request can ask for a large record, whose size is not known ahead.
+# How many calls a tenant may have open. A small request can ask for a large record, whose size is
+# not known ahead.
+_CALLS_A_TENANT = 4
 
 
 class StoreLink:
-    """`locate` gives the store's address, or None while it starts. Raises `UnavailableError`."""
+    """Calls the store, and finds it again when it has been replaced.
+
+    `locate` gives the store's address, or None while it starts. A call raises `UnavailableError` if
+    no store answers in time.
+    """
 
     def __init__(
         self, credentials: Credentials, locate: Callable[[], Awaitable[str | None]]
@@ -30,7 +36,7 @@ class StoreLink:
         self._credentials = credentials
         self._locate = locate
         self._channel: grpc.aio.Channel | None = None
-        self._free: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._tenant_limits: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._connecting = asyncio.Lock()
         self._preparing: asyncio.Task[None] | None = None
 
@@ -41,22 +47,27 @@ class StoreLink:
             with contextlib.suppress(UnavailableError):
                 await self.connect()
 
-        self._preparing = self._preparing or asyncio.create_task(connect())
+        if self._preparing is None:
+            self._preparing = asyncio.create_task(connect())
         return self._preparing
 
     async def put(self, tenant: str, key: str, parts: Sequence[bytes]) -> bool:
+        """Stores a record, and says whether it was kept."""
         request = pb.PutRecordRequest(tenant=tenant, key=key, parts=parts)
         return bool((await self._call("PutRecord", request)).kept)
 
     async def get(self, tenant: str, key: str) -> list[bytes] | None:
+        """Returns a record's parts, or None if the store does not have it."""
         reply = await self._call("GetRecord", pb.GetRecordRequest(tenant=tenant, key=key))
         return list(reply.parts) if reply.found else None
 
     async def delete(self, tenant: str, key: str) -> bool:
+        """Deletes a record, and says whether there was one."""
         request = pb.DeleteRecordRequest(tenant=tenant, key=key)
         return bool((await self._call("DeleteRecord", request)).found)
 
     async def close(self) -> None:
+        """Closes the connection, and the stream of cache advice on it."""
         await self.adviser.close()
         if self._preparing is not None:
             self._preparing.cancel()
@@ -64,9 +75,10 @@ class StoreLink:
             await self._channel.close()
 
     async def _call(self, method: str, request: Any) -> Any:
-        free = self._free.setdefault(request.tenant, asyncio.Semaphore(_CALLS_A_TENANT))
+        """Makes a call, and repeats it until a store answers or the time is up."""
+        limit = self._tenant_limits.setdefault(request.tenant, asyncio.Semaphore(_CALLS_A_TENANT))
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(STORE_TIMEOUT_S), free:
+            async with asyncio.timeout(STORE_TIMEOUT_S), limit:
                 while True:
                     channel = await self.connect()
                     try:
@@ -78,16 +90,19 @@ class StoreLink:
         raise UnavailableError("The fleet's store of responses does not answer.")
 
     async def connect(self) -> grpc.aio.Channel:
+        """Returns the channel to the store, and waits for one to start if need be."""
         async with self._connecting:
             while self._channel is None:
-                if (address := await self._locate()) is None:
+                address = await self._locate()
+                if address is None:
                     await asyncio.sleep(_RETRY_S)
                 else:
                     self._channel = self._credentials.connect(address)
             return self._channel
 
     def drop(self, channel: grpc.aio.Channel) -> None:
-        # Not closed: that would cancel the calls of others, which fail by themselves. It closes
+        """Forgets a channel that has failed, so that the next call asks where the store is."""
+        # Closing it would cancel the calls of others, which fail by themselves. It closes
         # when the last of them lets go.
         if self._channel is channel:
             self._channel = None

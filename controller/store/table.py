@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 MAX_STORE_BYTES = 256 * 2**20
 LIFETIME_S = 24 * 3600.0
@@ -18,15 +19,24 @@ _POINTER_BYTES = 8
 
 @dataclass(slots=True)
 class _Part:
+    """Holds bytes that several records may share."""
+
     data: bytes
     num_uses: int = 0
 
 
-@dataclass(slots=True)
-class _Shelf:
-    """One tenant's. Turns of a conversation repeat each other, so equal parts are kept once."""
+class _Record(NamedTuple):
+    """Holds a stored response as the parts that it is made of."""
 
-    records: OrderedDict[str, tuple[float, tuple[_Part, ...]]] = field(default_factory=OrderedDict)
+    expires_s: float
+    parts: tuple[_Part, ...]
+
+
+@dataclass(slots=True)
+class _TenantRecords:
+    """Holds one tenant's records. Turns of a chat repeat each other, so a part is kept once."""
+
+    records: OrderedDict[str, _Record] = field(default_factory=OrderedDict)  # the oldest first
     parts: dict[bytes, _Part] = field(default_factory=dict)
     num_bytes: int = 0
     large_sizes: dict[str, int] = field(default_factory=dict)  # by key, the oldest first
@@ -34,16 +44,18 @@ class _Shelf:
     def add(self, key: str, expires_s: float, pieces: Sequence[bytes]) -> None:
         parts = []
         for data in pieces:
-            if (part := self.parts.get(data)) is None:
-                part = self.parts[data] = _Part(data)
+            part = self.parts.get(data)
+            if part is None:
+                part = _Part(data)
+                self.parts[data] = part
                 self.num_bytes += _PART_BYTES + len(data)
             part.num_uses += 1
             parts.append(part)
-        self.records[key] = expires_s, tuple(parts)
+        self.records[key] = _Record(expires_s, tuple(parts))
         self.num_bytes += _RECORD_BYTES + _POINTER_BYTES * len(parts)
 
     def remove(self, key: str) -> None:
-        _, parts = self.records.pop(key)
+        parts = self.records.pop(key).parts
         self.large_sizes.pop(key, None)
         self.num_bytes -= _RECORD_BYTES + _POINTER_BYTES * len(parts)
         for part in parts:
@@ -54,7 +66,7 @@ class _Shelf:
 
 
 class RecordTable:
-    """When it is full, the tenant that holds the most loses its oldest record.
+    """Stores records in memory. When it is full, the tenant with the most loses its oldest.
 
     Many callers may share a tenant, and a few huge records of one should not push out thousands of
     the others'. So while a tenant's large records take more than a quarter of the table, the oldest
@@ -64,49 +76,59 @@ class RecordTable:
     def __init__(self, max_bytes: int = MAX_STORE_BYTES, lifetime_s: float = LIFETIME_S) -> None:
         self._max_bytes = max_bytes
         self._lifetime_s = lifetime_s
-        self._shelves: dict[str, _Shelf] = {}
+        self._tenants: dict[str, _TenantRecords] = {}
         # Called with the tenant and key of each record that leaves, whatever the cause.
         self.on_removed: Callable[[str, str], None] = lambda tenant, key: None
 
     @property
     def num_bytes(self) -> int:
-        return sum(shelf.num_bytes for shelf in self._shelves.values())
+        """The memory that all records take, with Python's overhead."""
+        return sum(held.num_bytes for held in self._tenants.values())
 
     def put(self, tenant: str, key: str, parts: Sequence[bytes], now_s: float) -> bool:
-        """False if it is not kept. No one record may push out more than a quarter of the rest."""
+        """Stores a record, and says whether it is kept. One may fill a quarter of the table."""
         size = sum(map(len, parts))
         if size > self._max_bytes // 4:
             return False
         self.delete(tenant, key)
-        shelf = self._shelves.setdefault(tenant, _Shelf())
-        shelf.add(key, now_s + self._lifetime_s, parts)
+        held = self._tenants.setdefault(tenant, _TenantRecords())
+        held.add(key, now_s + self._lifetime_s, parts)
         if size > self._max_bytes // _LARGE_RECORDS_A_TABLE:
-            shelf.large_sizes[key] = size
+            held.large_sizes[key] = size
         while self.num_bytes > self._max_bytes:
-            owner, largest = max(self._shelves.items(), key=lambda item: item[1].num_bytes)
-            is_flooded = sum(largest.large_sizes.values()) > self._max_bytes // 4
-            self.delete(owner, next(iter(largest.large_sizes if is_flooded else largest.records)))
-        return key in shelf.records
+            self._evict_one()
+        return key in held.records
 
     def get(self, tenant: str, key: str, now_s: float) -> list[bytes] | None:
-        shelf = self._shelves.get(tenant)
-        expires_s, parts = shelf.records.get(key, (now_s, ())) if shelf else (now_s, ())
-        return [part.data for part in parts] if now_s < expires_s else None
+        """Returns a record's parts, or None if it is not there or has expired."""
+        held = self._tenants.get(tenant)
+        record = held.records.get(key) if held else None
+        if record is None or now_s >= record.expires_s:
+            return None
+        return [part.data for part in record.parts]
 
     def delete(self, tenant: str, key: str) -> bool:
-        shelf = self._shelves.get(tenant)
-        if shelf is None or key not in shelf.records:
+        """Deletes a record, and says whether there was one."""
+        held = self._tenants.get(tenant)
+        if held is None or key not in held.records:
             return False
-        shelf.remove(key)
-        if not shelf.records:
-            del self._shelves[tenant]
+        held.remove(key)
+        if not held.records:
+            del self._tenants[tenant]
         self.on_removed(tenant, key)
         return True
 
     def expire(self, now_s: float) -> None:
-        for tenant, shelf in list(self._shelves.items()):
-            while shelf.records:
-                key, (expires_s, _) = next(iter(shelf.records.items()))
-                if now_s < expires_s:
+        """Deletes the records whose lifetime has ended."""
+        for tenant, held in list(self._tenants.items()):
+            while held.records:
+                key, oldest = next(iter(held.records.items()))
+                if now_s < oldest.expires_s:
                     break
                 self.delete(tenant, key)
+
+    def _evict_one(self) -> None:
+        tenant, held = max(self._tenants.items(), key=lambda item: item[1].num_bytes)
+        is_flooded = sum(held.large_sizes.values()) > self._max_bytes // 4
+        oldest_first = held.large_sizes if is_flooded else held.records
+        self.delete(tenant, next(iter(oldest_first)))

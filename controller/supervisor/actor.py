@@ -13,7 +13,7 @@ from warmfleet.controller.scaling import SizeLimits
 from warmfleet.controller.store.archive import Archive, RayKeyValues
 from warmfleet.controller.store.service import StoreActor
 from warmfleet.controller.supervisor.desired import DesiredState, FleetRecord
-from warmfleet.controller.supervisor.plan import Addresses, FleetPlan
+from warmfleet.controller.supervisor.plan import FleetPlan
 from warmfleet.controller.supervisor.shared import RankActors
 from warmfleet.controller.supervisor.supervisor import Supervisor
 from warmfleet.proto import internal_pb2 as pb
@@ -21,8 +21,6 @@ from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
 from warmfleet.wire.actor import ON_HEAD, FleetActor, start_actor
 from warmfleet.wire.channels import Credentials
 from warmfleet.workers.serving.actor import WorkerActor
-
-__all__ = ["Addresses", "SupervisorActor"]
 
 RANKING_TIMEOUT_S = 2.0
 

@@ -18,7 +18,7 @@ from warmfleet.models.lora import Adapter, Factors, pack_adapter
 from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.wire.generation import Sampling
 from warmfleet.wire.lora import AdapterInfo
-from warmfleet.workers.engine import lora_keeper as adapter_keeper
+from warmfleet.workers.engine import lora_keeper
 from warmfleet.workers.engine.lora_keeper import GRACE_S, AdapterKeeper
 
 PROMPT = prompt_of(40)
@@ -91,7 +91,7 @@ async def test_names_memory_and_silent_workers_refuse_a_load_and_change_nothing(
         heard = [await fleet.submit(PROMPT, adapter=digest) for digest in "2323"]
         assert [each.tokens for each in heard] == [expected("2"), expected("3")] * 2
 
-        monkeypatch.setattr(adapter_keeper, "_LEAVING_S", 0.01)
+        monkeypatch.setattr(lora_keeper, "_LEAVING_S", 0.01)
         await fleet.stop_worker(1)
         with pytest.raises(UnavailableError, match="try again"):
             await fleet.add("d", "3")

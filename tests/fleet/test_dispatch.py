@@ -8,7 +8,8 @@ import pytest
 from support.fake_runner import FakeRunner
 from support.wired import Heard, submission_of
 from warmfleet.core.errors import GenerationError
-from warmfleet.fleet.dispatch import MAX_STRIKES, Dispatcher
+from warmfleet.fleet.dispatch import Dispatcher
+from warmfleet.fleet.route import MAX_STRIKES
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import End, EndReason, Sampling, Start, StepOutput
 from warmfleet.wire.placement import CacheHint, Member, Placement
@@ -20,8 +21,8 @@ POISON = 666
 class Worker:
     """Token `i` of choice `c` of a prompt `[p]` is `1000 * p + 100 * c + i`."""
 
-    def __init__(self, slot, epoch):
-        self.member, self.up, self.draining = Member(slot, epoch, ""), True, False
+    def __init__(self, worker_id, epoch):
+        self.member, self.up, self.draining = Member(worker_id, epoch, ""), True, False
         self.new, self.running = [], {}
 
     def submit(self, submission):
@@ -55,8 +56,8 @@ class World:
         self.rng, self.up, self.questions, self.epoch = random.Random(seed), True, [], 0
         self.placed, self.deaths = set(), 0
         self.dispatcher = Dispatcher(self, lambda: 0.0)
-        for slot in range(num_workers):
-            self.start(slot)
+        for worker_id in range(num_workers):
+            self.start(worker_id)
 
     def ask(self, request):
         self.questions.append(request)
@@ -67,16 +68,16 @@ class World:
     def answer(self):
         questions, self.questions = self.questions, []
         for question in questions:
-            slot = self.rng.randrange(len(self.dispatcher.workers))
-            member = list(self.dispatcher.workers)[slot]
+            worker_id = self.rng.randrange(len(self.dispatcher.workers))
+            member = list(self.dispatcher.workers)[worker_id]
             self.placed.add(question.key)
             self.dispatcher.on_answer(question.key, Placement(member, CacheHint()))
 
-    def start(self, slot):
+    def start(self, worker_id):
         self.epoch += 1
-        worker = Worker(slot, self.epoch)
+        worker = Worker(worker_id, self.epoch)
         workers = self.dispatcher.workers
-        self.dispatcher.workers = {m: w for m, w in workers.items() if m.worker_id != slot}
+        self.dispatcher.workers = {m: w for m, w in workers.items() if m.worker_id != worker_id}
         self.dispatcher.workers[worker.member] = worker
         self.dispatcher.on_workers_changed()
 

@@ -13,7 +13,7 @@ from warmfleet.controller.service import ControllerService
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.tasks import wait_until
-from warmfleet.fleet.dispatch import Route
+from warmfleet.fleet.route import Route
 from warmfleet.fleet.router import Router
 from warmfleet.wire.channels import Credentials
 from warmfleet.wire.generation import Choice, Sampling, Submission
@@ -67,10 +67,12 @@ class Heard:
         return asyncio.wait_for(self.done, 60).__await__()
 
 
-def submit_to(router, slot, submission, source=None):
+def submit_to(router, worker_id, submission, source=None):
     """Past the controller's choice, through the gateway's own stream to one worker."""
     dispatcher, heard = router.dispatcher, Heard()
-    (link,) = (worker for worker in dispatcher.usable_workers() if worker.member.worker_id == slot)
+    (link,) = (
+        worker for worker in dispatcher.usable_workers() if worker.member.worker_id == worker_id
+    )
     heard.ticket = Route(submission, heard, dispatcher._cancel)
     dispatcher._send(heard.ticket, link, CacheHint(source=source))
     return heard
@@ -93,8 +95,8 @@ class Wired(contextlib.AsyncExitStack):
         await super().__aenter__()
         self.push_async_callback(self._stop)
         await self.start_controller()
-        for slot in range(self.options.workers):
-            await self.start_worker(slot)
+        for worker_id in range(self.options.workers):
+            await self.start_worker(worker_id)
         self.router = await self.add_router()
         return self
 
@@ -112,18 +114,18 @@ class Wired(contextlib.AsyncExitStack):
         for follower in (*self.workers.values(), *self.routers):
             follower.follow(self.controller.address)
 
-    async def start_worker(self, slot):
-        self.runners[slot] = runner = FakeRunner(**self._runner)
-        self.workers[slot] = WorkerServer(runner, self.options, self.credentials, "127.0.0.1")
-        await self.workers[slot].start(slot, next(self._epochs))
-        await self.before_requests(slot)
-        self.workers[slot].follow(self.controller.address)
+    async def start_worker(self, worker_id):
+        self.runners[worker_id] = runner = FakeRunner(**self._runner)
+        self.workers[worker_id] = WorkerServer(runner, self.options, self.credentials, "127.0.0.1")
+        await self.workers[worker_id].start(worker_id, next(self._epochs))
+        await self.before_requests(worker_id)
+        self.workers[worker_id].follow(self.controller.address)
 
-    async def before_requests(self, slot):
+    async def before_requests(self, worker_id):
         pass
 
-    async def stop_worker(self, slot):
-        await self.workers.pop(slot).stop()
+    async def stop_worker(self, worker_id):
+        await self.workers.pop(worker_id).stop()
 
     async def add_router(self):
         self.routers.append(router := Router(self.spec, self.options, self.credentials))
@@ -138,11 +140,14 @@ class Wired(contextlib.AsyncExitStack):
         heard.ticket = (router or self.router).submit(submission, heard)
         return heard
 
-    async def ask_engine(self, slot, function):
-        return await asyncio.wrap_future(self.workers[slot].engine.call(function))
+    async def ask_engine(self, worker_id, function):
+        return await asyncio.wrap_future(self.workers[worker_id].engine.call(function))
 
     async def stats(self):
-        return [await self.ask_engine(slot, lambda e: e.stats()) for slot in sorted(self.workers)]
+        return [
+            await self.ask_engine(worker_id, lambda e: e.stats())
+            for worker_id in sorted(self.workers)
+        ]
 
     async def settle(self):
         """Waits until no block is in use and the index equals the pools."""
@@ -151,11 +156,11 @@ class Wired(contextlib.AsyncExitStack):
                 await asyncio.sleep(0.02)
 
     async def _is_settled(self):
-        for slot, worker in self.workers.items():
-            stats = await self.ask_engine(slot, lambda engine: engine.stats())
-            await self.ask_engine(slot, lambda engine: engine.check_invariants())
+        for worker_id, worker in self.workers.items():
+            stats = await self.ask_engine(worker_id, lambda engine: engine.stats())
+            await self.ask_engine(worker_id, lambda engine: engine.check_invariants())
             await asyncio.wrap_future(worker.engine.report(digest=True))
-            indexed = {view.member.worker_id: view for view in self.state.workers()}.get(slot)
+            indexed = {view.member.worker_id: view for view in self.state.workers()}.get(worker_id)
             cached = stats.cached_blocks + stats.host_cached_blocks
             if stats.running_blocks or not indexed or indexed.indexed_blocks != cached:
                 return False
@@ -164,6 +169,6 @@ class Wired(contextlib.AsyncExitStack):
     async def _stop(self):
         for router in self.routers:
             await router.close()
-        for slot in list(self.workers):
-            await self.stop_worker(slot)
+        for worker_id in list(self.workers):
+            await self.stop_worker(worker_id)
         await self.controller.stop()

@@ -13,10 +13,11 @@ from warmfleet.wire.backend import OwnBackend
 
 @contextlib.asynccontextmanager
 async def open_backend(options: FleetOptions) -> AsyncIterator[OwnBackend]:
-    """For one caller's own use; everything that it starts ends with the block."""
-    sizes = options.workers, options.min_workers, options.max_workers, options.prefill_workers
-    alone = sizes == (1, None, None, 0) and options.tensor_parallel_size == 1
-    if alone and options.ray_address is None and not in_ray_job():
+    """Starts a backend for one caller's own use. All that it starts ends with the block.
+
+    It imports only what it starts, since the engine and Ray each take long to import.
+    """
+    if _fits_in_process(options):
         from warmfleet.workers.engine.local import LocalBackend
 
         modules = await asyncio.to_thread(read_modules, options)
@@ -30,8 +31,30 @@ async def open_backend(options: FleetOptions) -> AsyncIterator[OwnBackend]:
 
     from warmfleet.fleet.launch import launch_fleet
 
+    async with launch_fleet(_as_private(options)) as fleet:
+        yield fleet
+
+
+def _fits_in_process(options: FleetOptions) -> bool:
+    """Says whether the options ask for one worker of one rank, and for no cluster."""
+    return (
+        options.workers == 1
+        and options.min_workers is None
+        and options.max_workers is None
+        and options.prefill_workers == 0
+        and options.tensor_parallel_size == 1
+        and options.ray_address is None
+        and not in_ray_job()
+    )
+
+
+def _as_private(options: FleetOptions) -> FleetOptions:
+    """Gives a fleet a name that no other has, and quiet logs, unless the caller chose those."""
     private = {"name": f"private-{secrets.token_hex(4)}", "log_level": "warning"}
     defaults = FleetOptions()
-    unset = {k: v for k, v in private.items() if getattr(options, k) == getattr(defaults, k)}
-    async with launch_fleet(FleetOptions.part_of(options).model_copy(update=unset)) as fleet:
-        yield fleet
+    changes = {
+        name: value
+        for name, value in private.items()
+        if getattr(options, name) == getattr(defaults, name)
+    }
+    return FleetOptions.part_of(options).model_copy(update=changes)

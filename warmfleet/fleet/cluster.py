@@ -5,15 +5,11 @@ import atexit
 import contextlib
 import logging
 import os
-import signal
 import socket
-import subprocess
-import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
@@ -21,67 +17,7 @@ from ray._private import ray_constants, ray_logging, services
 
 from warmfleet.core.errors import StartupError
 from warmfleet.core.tasks import in_daemon_thread
-
-# Starts and stops the process that holds an embedded Ray cluster.
-
-START_ATTEMPTS = 2  # On a busy machine, Ray can give up waiting for its own processes.
-START_TIMEOUT_S = 90.0
-
-_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Despite its name, this is what makes every process of Ray's listen on loopback alone.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-}
-
-
-class EmbeddedCluster:
-    """It ends with `close`, or with this process, however that ends."""
-
-    address: str
-
-    def __init__(self) -> None:
-        for _ in range(START_ATTEMPTS):
-            if (failure := self._start()) is None:
-                return
-            self.close()
-        raise StartupError(f"Ray did not start in {START_ATTEMPTS} attempts: {failure}.")
-
-    def close(self) -> None:
-        self._process.communicate()
-
-    def _start(self) -> str | None:
-        """Returns why it failed."""
-        self._process = process = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("head.py")],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            env=os.environ | _ENVIRONMENT,
-            process_group=0,  # A terminal's Ctrl-C is for us, and we drain first.
-        )
-        assert process.stdout is not None
-        limit = threading.Timer(START_TIMEOUT_S, os.killpg, (process.pid, signal.SIGKILL))
-        limit.daemon = True
-        limit.start()
-        cause, logs = "it was killed, or took too long", ""
-        try:
-            for line in filter(None, map(str.strip, process.stdout)):
-                word, _, value = line.partition(" ")
-                if word == "address":
-                    self.address = value
-                    return None
-                if word == "logs":
-                    logs = f"; its logs are in {value}"
-                else:
-                    cause = line.rstrip(".")
-        finally:
-            limit.cancel()
-        return cause + logs
-
-
-# Connects this process to Ray: a cluster that the user named, or one embedded on loopback.
+from warmfleet.fleet.embedded import EmbeddedCluster
 
 _T = TypeVar("_T")
 
@@ -91,7 +27,7 @@ LEAVE_TIMEOUT_S = 5.0
 
 @dataclass(slots=True)
 class _RayConnection:
-    """Ray allows one connection a process, so fleets in one process share it."""
+    """Holds the process's one connection to Ray, which all its fleets share."""
 
     wanted: str | None = None  # as the user named it
     address: str = ""
@@ -105,18 +41,23 @@ _connection = _RayConnection()
 
 
 def named_address(ray_address: str | None) -> str | None:
+    """Returns the cluster that an option or `RAY_ADDRESS` names, or None for an embedded one."""
     address = ray_address or os.environ.get("RAY_ADDRESS")
     return None if address in (None, "", "local") else address
 
 
 @contextlib.asynccontextmanager
 async def connect(ray_address: str | None) -> AsyncIterator[bool]:
-    """Yields whether the cluster is embedded. A connection that the caller made is left alone."""
+    """Connects to Ray for the block, and yields whether the cluster is embedded.
+
+    A connection that the caller's own program has made is used, and left open.
+    """
     if ray.is_initialized() and not _connection.users:
         _connection.address = ray.get_runtime_context().gcs_address or ""
         yield False
         return
     wanted = named_address(ray_address)
+    # Ray's calls can block for minutes, so each gets a thread that an exit does not wait for.
     opened = in_daemon_thread(lambda: _open(wanted))
     try:
         await _wait(opened, ANSWER_TIMEOUT_S if wanted else None)
@@ -129,18 +70,23 @@ async def connect(ray_address: str | None) -> AsyncIterator[bool]:
 
 
 def join(ray_address: str | None) -> contextlib.AbstractAsyncContextManager[bool]:
-    """For commands that look for fleets, which a new embedded cluster would not have."""
+    """Connects to a cluster that already runs. A new embedded one would have no fleet to find."""
     return connect(named_address(ray_address) or "auto")
 
 
 async def ask(question: Callable[[], _T], timeout_s: float | None = None) -> _T:
-    """For Ray's calls that wait for its head, which they do for minutes and deaf to signals."""
-    _connection.calls.add(answer := in_daemon_thread(question))
+    """Makes a call that waits for Ray's head, with a timeout.
+
+    Such a call can take minutes and ignores signals, so it runs in a thread.
+    """
+    answer = in_daemon_thread(question)
+    _connection.calls.add(answer)
     answer.add_done_callback(_connection.calls.discard)
     return await _wait(answer, timeout_s or ANSWER_TIMEOUT_S)
 
 
 def no_answer(who: str, timeout_s: float) -> StartupError:
+    """Returns the error for a part of the cluster that has stayed silent."""
     return StartupError(f"{who} at {_connection.address} did not answer in {timeout_s:g} s.")
 
 
@@ -150,15 +96,17 @@ async def _wait(outcome: Future[_T], timeout_s: float | None) -> _T:
     except TimeoutError:
         raise no_answer("The Ray cluster", timeout_s or 0) from None
     finally:
-        if not outcome.done():  # Ray's farewell would wait behind the call that we leave.
+        if not outcome.done():  # Ray's shutdown at exit would wait for the abandoned call.
             atexit.unregister(ray.shutdown)
 
 
 def _open(wanted: str | None) -> None:
+    """Adds a user of the connection. The first one connects, and may start a cluster."""
     with _connection.lock:
         if not _connection.users:
             _connection.wanted = wanted
-            _connection.embedded = embedded = None if wanted else EmbeddedCluster()
+            embedded = None if wanted else EmbeddedCluster()
+            _connection.embedded = embedded
             try:
                 _join(embedded.address if embedded else str(wanted))
             except StartupError:
@@ -170,6 +118,7 @@ def _open(wanted: str | None) -> None:
 
 
 def _close(opened: Future[None]) -> None:
+    """Undoes `_open` once that has finished. The last user disconnects."""
     if opened.exception() is None:
         with _connection.lock:
             _connection.users -= 1
@@ -185,6 +134,7 @@ def _leave() -> None:
 
 
 def _join(address: str) -> None:
+    """Calls `ray.init` with the settings that a fleet needs, and explains a failure."""
     if "://" in address:
         raise StartupError(
             f"{address} is no address of a Ray cluster's head; give HOST:PORT or `auto` on one of "
@@ -197,13 +147,15 @@ def _join(address: str) -> None:
     # Ray's handler takes SIGTERM for a crash, and ends a draining process after 3 s.
     ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     # Or Ray would look for a head on loopback at this machine's outer address.
-    was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    was_enabled = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER = False
     try:
         _connection.address = address
         if address == "auto":
-            _connection.address = address = services.get_ray_address_from_environment(address, None)
+            address = services.get_ray_address_from_environment(address, None)
+            _connection.address = address
         host, _, port = address.rpartition(":")
-        if host and port.isdigit():  # Ray itself would go on trying.
+        if host and port.isdigit():  # Fail now if nobody listens: Ray would go on trying.
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address=address, logging_level=logging.ERROR)
     except Exception as error:

@@ -46,6 +46,8 @@ _RAY_CONFIG = {
 
 
 class _Head(node.Node):  # type: ignore[misc]
+    """Is Ray's head node, without the dashboard. It prints where its logs are."""
+
     def start_head_processes(self) -> None:
         print("logs", self.get_logs_dir_path(), flush=True)
         super().start_head_processes()
@@ -53,11 +55,11 @@ class _Head(node.Node):  # type: ignore[misc]
             _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, -1)
 
     def start_api_server(self, **_: object) -> None:
-        """No dashboard."""
+        """Starts no dashboard."""
 
 
 def _do_without_the_dashboards_agent() -> None:
-    """A raylet insists on running one, so it gets a program that only waits for its end."""
+    """Replaces the agent, which a raylet insists on, with a program that only waits to end."""
     command_of = services._build_python_executable_command_memory_profileable
 
     def replacement(component: str, *arguments: Any, **keywords: Any) -> Any:
@@ -84,7 +86,7 @@ def _start() -> _Head:
 
 
 def _forward_logs(head: _Head) -> None:
-    """In place of Ray's own process for this, which looks ten times a second."""
+    """Forwards the actors' logs, in place of Ray's own process, which looks ten times a second."""
     monitor = log_monitor.LogMonitor(
         head.node_ip_address, head.get_logs_dir_path(), head.get_gcs_client(), psutil.pid_exists
     )
@@ -96,12 +98,14 @@ def _forward_logs(head: _Head) -> None:
 
 
 def _end_with_input() -> None:
+    """Ends the cluster when standard input closes, as it does however the parent ends."""
     os.read(0, 1)
     _kill_descendants()
     os._exit(0)
 
 
 def _kill_descendants() -> None:
+    """Kills every process below this one, and waits up to 5 s for them to die."""
     processes = psutil.Process().children(recursive=True)
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -114,6 +118,7 @@ def _kill_descendants() -> None:
 
 
 def main() -> None:
+    """Starts the cluster, prints its address for `EmbeddedCluster`, and waits for the end."""
     ending = threading.Thread(target=_end_with_input, daemon=True)
     ending.start()
     try:

@@ -1,4 +1,4 @@
-"""Whether this process is the entry point of a Ray job."""
+"""Finds out whether this process is the entry point of a Ray job, and where its files are."""
 
 import json
 import os
@@ -8,11 +8,12 @@ _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 def in_ray_job() -> bool:
+    """Says whether `ray job submit` started this process."""
     return _JOB_CONFIG in os.environ
 
 
 def ray_job_working_dir() -> Path | None:
-    """The job's copy of its `--working-dir`, which Ray deletes when it likes."""
+    """Returns the job's copy of its `--working-dir`, if any. Ray deletes it when it likes."""
     if not in_ray_job():
         return None
     runtime_env = json.loads(os.environ[_JOB_CONFIG]).get("runtime_env") or {}

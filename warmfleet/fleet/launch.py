@@ -26,7 +26,7 @@ from warmfleet.models.shard import check_tensor_parallel
 from warmfleet.models.tokenizer import load_tokenizer
 from warmfleet.wire.actor import ON_HEAD, start_actor
 
-Progress = Callable[[str], None]
+Progress = Callable[[str], None]  # shows a line about what the start is waiting for
 
 _POLL_S = 0.1
 _CONNECT_TIMEOUT_S = 60.0
@@ -40,23 +40,26 @@ def _silently(message: str) -> None:
 async def launch_fleet(
     options: FleetOptions, progress: Progress = _silently, detach: bool = False
 ) -> AsyncIterator[Fleet]:
-    """The fleet stops with the block, unless it is detached and the block ends without an error."""
-    SizeLimits.of(options)
+    """Starts a fleet, and yields it once every worker is ready.
+
+    The fleet stops with the block, unless it is detached and the block ends without an error.
+    """
+    SizeLimits.of(options)  # Contradictory options fail before anything starts.
     progress(f"Reading {options.model}")
     modules = await asyncio.to_thread(read_modules, options)
     options = await asyncio.to_thread(_pin_model, options)
-    progress(
-        "Starting Ray" if cluster.named_address(options.ray_address) is None else "Joining Ray"
-    )
+    is_named = cluster.named_address(options.ray_address) is not None
+    progress("Joining Ray" if is_named else "Starting Ray")
     async with cluster.connect(options.ray_address) as embedded:
-        num_gpus = int((await cluster.ask(ray.cluster_resources)).get("GPU", 0))
+        resources = await cluster.ask(ray.cluster_resources)
+        num_gpus = int(resources.get("GPU", 0))
         plan = await asyncio.to_thread(_plan, options, num_gpus, embedded)
         supervisor = await _start_supervisor(plan, detach)
         leave_running = False
         try:
             # The head may first have to install a job's environment.
             await ask_supervisor(options.name, supervisor.start, options.placement_timeout)
-            async with _hold(options.name, supervisor, progress, whole=True) as fleet:
+            async with _open_fleet(options.name, supervisor, progress, is_new=True) as fleet:
                 await add_modules(fleet.adapters, modules)
                 yield fleet
             leave_running = detach
@@ -67,40 +70,46 @@ async def launch_fleet(
 
 @contextlib.asynccontextmanager
 async def attach_fleet(name: str, progress: Progress = _silently) -> AsyncIterator[Fleet]:
-    """Needs a connection to Ray. The fleet goes on after the block."""
+    """Yields a fleet that already runs, and leaves it running. It needs a connection to Ray."""
     supervisor = await registry.find_supervisor(name)
-    theirs, ours = (await ask_supervisor(name, supervisor.locate)).version, version("warmfleet")
+    theirs = (await ask_supervisor(name, supervisor.locate)).version
+    ours = version("warmfleet")
     if theirs != ours:
         raise StartupError(f"Fleet {name!r} runs warmfleet {theirs}, and this node has {ours}.")
-    async with _hold(name, supervisor, progress, whole=False) as fleet:
+    async with _open_fleet(name, supervisor, progress, is_new=False) as fleet:
         yield fleet
 
 
 def _pin_model(options: FleetOptions) -> FleetOptions:
-    """Every worker, now or after a restart, loads the same files."""
+    """Checks the model, and names it so that every worker, however late, loads the same files."""
     checkpoint = checkpoint_of(options)
     check_tensor_parallel(checkpoint.config, options.tensor_parallel_size)
-    # A bad one should fail before the workers load. And transformers cannot be imported once a
-    # second Ray node on this machine has replaced a job's working directory.
+    # A bad tokenizer should fail before the workers load. And transformers cannot be imported once
+    # a second Ray node on this machine has replaced a job's working directory.
     load_tokenizer(checkpoint.folder)
     if checkpoint.revision is not None:
         return options.model_copy(update={"revision": checkpoint.revision})
-    folder, shipped = checkpoint.folder.resolve(), ray_job_working_dir()
+    folder = checkpoint.folder.resolve()
+    shipped = ray_job_working_dir()
     if shipped is not None and folder.is_relative_to(shipped):  # Each node has its own copy.
         folder = folder.relative_to(shipped)
     return options.model_copy(update={"model": str(folder)})
 
 
 def _plan(options: FleetOptions, num_gpus: int, embedded: bool) -> FleetPlan:
+    """Decides on the device and on each rank's resources, and checks that the fleet can fit."""
     if embedded and num_gpus and options.device != "cpu":
         from warmfleet.workers.gpu.driver import count_gpus
 
         num_gpus = count_gpus(options.device)  # None of them count for a CPU build of torch.
     on_gpus = options.device == "cuda" or (options.device == "auto" and num_gpus > 0)
+    if not on_gpus:
+        options = options.model_copy(update={"device": "cpu"})
+    cpus_per_rank = options.cpus_per_worker or 1
     plan = FleetPlan(
-        options if on_gpus else options.model_copy(update={"device": "cpu"}),
-        cpus_per_rank=0 if embedded else options.cpus_per_worker or 1,
-        gpus_per_rank=int(on_gpus),
+        options,
+        cpus_per_rank=0 if embedded else cpus_per_rank,  # An embedded cluster counts no CPUs.
+        gpus_per_rank=1 if on_gpus else 0,
         max_gpus=num_gpus if embedded else None,
     )
     limits = SizeLimits.of(options)
@@ -109,6 +118,7 @@ def _plan(options: FleetOptions, num_gpus: int, embedded: bool) -> FleetPlan:
 
 
 async def _start_supervisor(plan: FleetPlan, detach: bool) -> Any:
+    """Starts the supervisor under the fleet's name. Ray restarts a detached one."""
     name = plan.options.name
 
     def start() -> Any:
@@ -125,7 +135,7 @@ async def _start_supervisor(plan: FleetPlan, detach: bool) -> Any:
 
     try:
         return await cluster.ask(start)
-    except ValueError:
+    except ValueError:  # Ray's error for a name that is taken, among others
         if name not in await registry.fleet_names():
             raise
         raise StartupError(
@@ -134,29 +144,31 @@ async def _start_supervisor(plan: FleetPlan, detach: bool) -> Any:
 
 
 @contextlib.asynccontextmanager
-async def _hold(
-    name: str, supervisor: Any, progress: Progress, whole: bool
+async def _open_fleet(
+    name: str, supervisor: Any, progress: Progress, is_new: bool
 ) -> AsyncIterator[Fleet]:
-    """Waits for every worker of a new fleet, or for the spec of one that runs."""
+    """Yields a handle, once this process reaches every worker of a new fleet or knows its spec."""
     plan, credentials = await ask_supervisor(name, supervisor.describe)
     started_at = time.monotonic()
     while True:
         view: FleetView = await ask_supervisor(name, supervisor.view)
         if view.stopping:
             raise StartupError(f"Fleet {name!r} is being stopped.")
-        if whole:
+        if is_new:
             _check_startup(view, time.monotonic() - started_at, plan.options.placement_timeout)
-        if view.spec is not None and (view.status.is_whole or not whole):
+        if view.spec is not None and (view.status.is_whole or not is_new):
             break
         progress(_describe(view))
         await asyncio.sleep(_POLL_S)
 
     fleet = Fleet(supervisor, plan.options, credentials, view)
+    num_wanted = len(view.status.workers) if is_new else 0
+
+    def is_connected() -> bool:
+        return fleet.router.num_usable_workers >= num_wanted
+
     try:
-        wanted = len(view.status.workers) if whole else 0
-        if not await wait_until(
-            lambda: fleet.router.num_usable_workers >= wanted, _CONNECT_TIMEOUT_S
-        ):
+        if not await wait_until(is_connected, _CONNECT_TIMEOUT_S):
             raise StartupError("The workers have started, but this node cannot reach them all.")
         yield fleet
     finally:
@@ -164,6 +176,7 @@ async def _hold(
 
 
 def _check_startup(view: FleetView, waited_s: float, timeout_s: float) -> None:
+    """Raises a `StartupError` if a part has failed, or a worker has found no room in time."""
     if view.startup_failure is not None:
         raise StartupError(view.startup_failure)
     for worker in view.status.workers:
@@ -174,8 +187,10 @@ def _check_startup(view: FleetView, waited_s: float, timeout_s: float) -> None:
 
 
 def _describe(view: FleetView) -> str:
+    """Returns a line of progress for a fleet that is starting."""
     workers = view.status.workers
-    if pending := [worker for worker in workers if worker.state == "pending"]:
+    pending = [worker for worker in workers if worker.state == "pending"]
+    if pending:
         return f"Worker {pending[0].id} is {pending[0].detail}"
     ready = Counter(worker.state for worker in workers)["ready"]
     return (

@@ -9,7 +9,8 @@ import pytest
 
 from support.key_values import DictKeyValues
 from warmfleet.controller.store.link import StoreLink
-from warmfleet.controller.store.service import RecordMirror, StoreService
+from warmfleet.controller.store.mirror import RecordMirror
+from warmfleet.controller.store.service import StoreService
 from warmfleet.controller.store.table import RecordTable
 from warmfleet.core.errors import StartupError, UnavailableError
 from warmfleet.wire.channels import Credentials

@@ -1,0 +1,146 @@
+"""A gateway's gRPC streams: one to the controller, and one to each worker."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from warmfleet.core.tasks import Outbox, Silence, first_of
+from warmfleet.proto import internal_pb2 as pb
+from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub, WorkerServiceStub
+from warmfleet.wire.channels import STREAM_ERRORS, Credentials
+from warmfleet.wire.codec import decode, encode
+from warmfleet.wire.generation import StepOutput, Submission
+from warmfleet.wire.placement import Answers, Member, Placement, PlaceRequest, Questions
+
+MAX_BATCH = 256  # items in one message
+
+
+class WorkerLink:
+    """Carries requests to one worker. It is up from the worker's first message until `run` ends."""
+
+    def __init__(
+        self, member: Member, on_change: Callable[[], None], on_step: Callable[[StepOutput], None]
+    ) -> None:
+        self.member = member
+        self.up = False
+        self.draining = False
+        self._on_change = on_change
+        self._on_step = on_step
+        self._outbox: Outbox[Submission | pb.Cancellation] = Outbox()
+        self._silence = Silence()
+
+    def submit(self, submission: Submission) -> None:
+        """Queues a request for the next message."""
+        self._outbox.put(submission)
+
+    def cancel(self, key: int, choice: int | None) -> None:
+        """Queues the cancellation of one choice, or of all."""
+        self._outbox.put(pb.Cancellation(key=key, choice=choice))
+
+    async def run(self, credentials: Credentials, hang_timeout_s: float) -> None:
+        """Connects, and returns when the connection breaks or the worker stays silent."""
+        try:
+            async with credentials.connect(self.member.address) as channel:
+                call = WorkerServiceStub(channel).Generate(metadata=credentials.metadata)
+                silence = self._silence.lasted(hang_timeout_s)
+                await first_of(self._send(call), self._receive(call), silence)
+        except STREAM_ERRORS:
+            pass
+        finally:
+            self.up = False
+
+    async def _send(self, call: Any) -> None:
+        while True:
+            message = pb.GenerateRequest()
+            for item in await self._outbox.take(limit=MAX_BATCH):
+                if isinstance(item, Submission):
+                    message.submissions.append(encode(pb.Submission, item))
+                else:
+                    message.cancellations.append(item)
+            await call.write(message)
+
+    async def _receive(self, call: Any) -> None:
+        async for message in call:
+            self._silence.broken()
+            if not self.up or message.draining != self.draining:
+                self.up = True
+                self.draining = message.draining
+                self._on_change()
+            for step in message.steps:
+                self._on_step(decode(StepOutput, step))
+
+
+class ControllerLink:
+    """Carries placements and membership over one connection to the controller.
+
+    Questions wait until those before them are answered, and then share a message. A message costs
+    the controller several times as much as a question, so the busier it is, the less each costs.
+    """
+
+    def __init__(
+        self,
+        on_members: Callable[[frozenset[Member]], None],
+        on_answer: Callable[[int, Placement | None], None],
+    ) -> None:
+        self.up = False
+        self._on_members = on_members
+        self._on_answer = on_answer
+        self._outbox: Outbox[PlaceRequest | int] = Outbox()  # questions, and keys to release
+        self._num_unanswered = 0
+        self._answered = asyncio.Event()
+        self._silence = Silence()
+
+    def ask(self, request: PlaceRequest) -> None:
+        """Queues a question. Its answer goes to `on_answer`."""
+        self._outbox.put(request)
+
+    def release(self, key: int) -> None:
+        """Tells the controller that a placed request will never reach its worker."""
+        self._outbox.put(key)
+
+    async def run(self, credentials: Credentials, address: str, timeout_s: float) -> None:
+        """Connects, and returns when the connection breaks or the controller stays silent."""
+        try:
+            async with credentials.connect(address) as channel:
+                call = ControllerServiceStub(channel).Place(metadata=credentials.metadata)
+                silence = self._silence.lasted(timeout_s)
+                await first_of(self._send(call), self._receive(call), silence)
+        except STREAM_ERRORS:
+            pass
+        finally:
+            self.up = False
+
+    async def _send(self, call: Any) -> None:
+        while True:
+            message = pb.PlaceRequest()
+            # The requests of one `Questions` share their excluded workers and their adapter.
+            alike: dict[object, list[PlaceRequest]] = {}
+            for item in await self._outbox.take(limit=MAX_BATCH):
+                if isinstance(item, PlaceRequest):
+                    alike.setdefault((item.excluded, item.adapter), []).append(item)
+                else:
+                    message.released.append(item)
+            for requests in alike.values():
+                message.questions.append(encode(pb.Questions, Questions.of(requests)))
+            self._num_unanswered = len(alike)
+            self._answered.clear()
+            await call.write(message)
+            if self._num_unanswered:
+                await self._answered.wait()
+
+    async def _receive(self, call: Any) -> None:
+        members: frozenset[Member] = frozenset()
+        async for message in call:
+            self._silence.broken()
+            is_first = not self.up
+            self.up = True
+            if message.joined or message.left or is_first:
+                members -= {decode(Member, each) for each in message.left}
+                members |= {decode(Member, each) for each in message.joined}
+                self._on_members(members)
+            self._num_unanswered -= len(message.answers)
+            if not self._num_unanswered:
+                self._answered.set()
+            for answers in message.answers:
+                for key, placement in decode(Answers, answers).placements():
+                    self._on_answer(key, placement)
