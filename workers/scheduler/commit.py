@@ -100,7 +100,8 @@ class StepCommitter:
 
     def _commit_blocks(self, step: Step, verified: _Verified) -> None:
         """Marks what the step wrote as written, and lets go of all that it held."""
-        self._pool.mark_written(step.pending)
+        if len(step.pending):
+            self._pool.mark_written(step.pending)
         if len(verified.filling_rows):
             self._table.register_generated_blocks(verified.filling_rows)
         for copies in step.fork_copies.values():
@@ -140,6 +141,8 @@ class StepCommitter:
         self._ledger.add_tokens(new_tokens)
 
         endings = _Endings({}, [])
+        if not len(notable):
+            return endings
         columns = (column[notable].tolist() for column in (samples.rows, token_ids, positions))
         for row, token_id, position in zip(*columns, strict=True):
             sequence = table.sequences[row]

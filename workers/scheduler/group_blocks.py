@@ -182,7 +182,8 @@ class FullAttentionBlocks(GroupBlocks):
         block_ids, hashes = kernels.list_filled(
             self._records, self._tables, self._chains, rows, self._block_size, budget
         )
-        self._pool.register(block_ids, hashes)
+        if len(block_ids):
+            self._pool.register(block_ids, hashes)
         return Registration(0, block_ids)
 
     def register_generated(self, rows: Ints, hashes: Hashes) -> None:

@@ -1,7 +1,6 @@
 """Builds one step's plan from the batch table, and remembers what its samples mean."""
 
 import contextlib
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -46,8 +45,7 @@ class Samples(NamedTuple):
     with_rules: Ints  # the samples that have logit edits or a constraint
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     """A step in flight: the runner's plan, and all that it takes to commit or undo it."""
 
     plan: StepPlan
@@ -92,7 +90,9 @@ def begin_step(
     )
     plan = table.add_groups_to_plan(plan, rows)
 
-    held_rows = np.concatenate([rows, samples.rows, np.fromiter(fork_copies, np.int32)])
+    held_rows = np.concatenate([rows, samples.rows])
+    if fork_copies:
+        held_rows = np.append(held_rows, np.fromiter(fork_copies, np.int32))
     table.hold(held_rows)
     before, prefilled_rows, filling_rows, num_prefill_tokens = kernels.advance(
         table.records, rows, samples.rows, block_size

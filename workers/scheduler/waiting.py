@@ -42,7 +42,7 @@ def should_hold_back(
     return pool.num_available - num_due < num_new / 2
 
 
-class _Turn(NamedTuple):
+class _StrictPlace(NamedTuple):
     """A place in a strict line. The lowest goes first."""
 
     priority_value: int
@@ -68,7 +68,7 @@ class _Entry:
     serial: int
     num_tokens: int  # that it is expected to compute
     is_cached: bool  # for the most part
-    turn: _Turn
+    turn: _StrictPlace
     due: int = 0  # the count of passes at which nothing may pass it any more
 
 
@@ -93,7 +93,7 @@ class WaitingLine(Generic[_T]):
         # These three are kept sorted.
         self._by_chain: list[tuple[bytes, int]] = []  # with serial numbers
         self._cached: list[tuple[int, int]] = []  # tokens to compute, and serial numbers
-        self._turns: list[_Turn] = []  # empty unless the line is strict
+        self._turns: list[_StrictPlace] = []  # empty unless the line is strict
         self._without_due: list[_Entry] = []
         self._last_chain = b""  # of the last admitted
         self._passes = 0  # how often the head has been passed over
@@ -120,7 +120,7 @@ class WaitingLine(Generic[_T]):
             serial=serial,
             num_tokens=max(1, length - num_blocks * self._block_size),
             is_cached=2 * num_blocks_held * self._block_size > length,
-            turn=_Turn(priority_value, -serial if front else serial, serial),
+            turn=_StrictPlace(priority_value, -serial if front else serial, serial),
         )
         self.entries[sequence] = entry
         self.num_tokens += entry.num_tokens
