@@ -11,6 +11,7 @@ from support.attention import step_of
 from support.families import family_folder
 from support.gpu_doubles import HAS_GPU
 from support.stepping import assert_like_transformers, random_prompts
+from support.sweeps import sweep
 from support.torch_runners import fused_runner, plain_runner
 from warmfleet.workers.gpu import flash, flash_calls
 from warmfleet.workers.gpu.graphs import StepForm
@@ -59,8 +60,8 @@ def test_long_chunks_go_to_flash_attn_and_the_rest_to_triton(
     assert [step.num_flash_chunks for step in steps] == [2, 0]
 
 
-@versions
-@with_and_without_graphs
+@sweep(("version", "block_size"), [(4, 16), (2, 256)])
+@sweep("has_graphs", [False, True], quick=1)
 def test_so_do_shared_prefixes_whose_parts_are_merged_with_tritons(
     gpu, library, monkeypatch, block_size, has_graphs
 ):
