@@ -15,7 +15,7 @@ from warmfleet.core.textfile import read_lines
 ENTRIES = [entry | {"return_token_ids": True} for entry in shuffled_documents(120, 4)]
 
 
-@pytest.mark.parametrize("eviction", ["adaptive", "lru"])
+@pytest.mark.parametrize("eviction", ["adaptive", pytest.param("lru", marks=pytest.mark.slow)])
 def test_a_shuffled_file_gets_its_reuse_from_a_pool_a_tenth_of_its_prefixes(
     tmp_path, tiny_model, capsys, eviction
 ):

@@ -17,7 +17,9 @@ from warmfleet.batch import progress, runner
 from warmfleet.core.errors import ConfigError, GenerationError, OverloadedError, UnavailableError
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "how", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_a_killed_job_is_finished_by_the_same_command(engine, tmp_path, how):
     backend = FaultyBackend(engine.backend, lambda name: name.endswith("0") and HOLD)
     with engine.gateway(backend) as gateway:
