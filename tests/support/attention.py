@@ -22,15 +22,15 @@ def attention_shape(heads, kv_heads, size, pairs=None, **changes):
     return AttentionShape(heads, kv_heads, size, rope, **{"scale": size**-0.5} | changes)
 
 
-def with_windows(plan, block_size, window, num_lanes=2):
+def with_windows(plan, block_size, window, num_columns=2):
     """Lane `n` has the blocks of the plan's own tables, plus `n`. They start near the window."""
     starts = plan.positions[plan.query_starts[:-1]]
     firsts = (np.maximum(starts - window + 1, 0) // block_size // 8 * 8).astype(np.int32)
     tables = np.stack(
         [np.roll(table, -n) for table, n in zip(plan.block_tables, firsts, strict=True)]
     )
-    lanes = np.arange(num_lanes, dtype=np.int32)[:, None]
-    windows = WindowPlan(firsts, tables + lanes[..., None], plan.kv_slots + lanes * block_size)
+    columns = np.arange(num_columns, dtype=np.int32)[:, None]
+    windows = WindowPlan(firsts, tables + columns[..., None], plan.kv_slots + columns * block_size)
     return dataclasses.replace(plan, windows=windows)
 
 

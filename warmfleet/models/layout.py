@@ -36,10 +36,6 @@ class KvPlace(NamedTuple):
     column: int | None  # of the window group; None for full attention
     offset: int  # in bytes, from the start of a block
 
-    @property
-    def lane(self) -> int | None:
-        return self.column
-
 
 @dataclass(frozen=True, slots=True)
 class BlockLayout:

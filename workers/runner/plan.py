@@ -230,8 +230,6 @@ class StepPlan:
             block_tables=self.windows.block_tables[column],
         )
 
-    for_lane = for_column
-
     def wanted_rows(self) -> Ints:
         """Returns the rows that any output needs, ascending. Others can skip the last MLP."""
         rows = [self.sampling.rows]
