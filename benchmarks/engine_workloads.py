@@ -75,7 +75,7 @@ def metered_llm(with_model=True, **options):
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in [
             (build, "build_runner", build_metered),
-            (frontend, "hash_blocks", meter("hashing", frontend.hash_blocks)),
+            (frontend, "hash_prompt", meter("hashing", frontend.hash_prompt)),
             (Engine, "submit", meter("submit", Engine.submit)),
             (Engine, "step", meter("step", Engine.step)),
             # Also called inside a long step, and then counted twice.

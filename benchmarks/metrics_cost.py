@@ -20,7 +20,7 @@ from warmfleet.frontend.observer import RequestRecord
 from warmfleet.gateway.metrics.exporter import Metrics
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import Priority, Start
-from warmfleet.wire.placement import PlaceRequest
+from warmfleet.wire.placement import PlaceRequest, Questions
 from warmfleet.wire.reports import WorkerStats
 from warmfleet.wire.status import ControllerStatus, FleetStatus, WorkerStatus
 
@@ -68,7 +68,8 @@ def curve_cost_s():
     prompts = (random_tokens(PROMPT_TOKENS, seed) for seed in range(5001))
     hashes = [hash_blocks(bytes(16), prompt, BLOCK_SIZE) for prompt in prompts]
     requests = [PlaceRequest(0, each, PROMPT_TOKENS, OUTPUT_TOKENS) for each in hashes]
-    return cpu_s_each(lambda number: curve.note_prompt(requests[number]), 5000)
+    batches = [Questions.of([request]) for request in requests]
+    return cpu_s_each(lambda number: curve.note_prompts(batches[number]), 5000)
 
 
 def render_cost_s(num_workers):
