@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.slow]
 CLIENT = """
 import json, select, shutil, sys, time, httpx
 from warmfleet import Client, SamplingParams
-from warmfleet.frontend.request import Request
+from warmfleet.api.request import Request
 address, url, weights, other_adapter = sys.argv[1:]
 client = Client(address, api_key="secret")
 http = httpx.Client(base_url=url, trust_env=False, timeout=300)
