@@ -1,4 +1,4 @@
-"""The README's examples run as they are written, and the manual's links lead somewhere."""
+"""The README's examples run as they are written, and the manual's links and paths exist."""
 
 import json
 import re
@@ -13,6 +13,20 @@ from support.served import WARMFLEET
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+CHANGELOG = ROOT / "CHANGELOG.md"
+FOLDERS = [
+    "benchmarks",
+    "cache",
+    "controller",
+    "deploy",
+    "docs",
+    "examples",
+    "proto",
+    "tests",
+    "warmfleet",
+    "workers",
+    ".ci",
+]
 
 
 def blocks(language):
@@ -64,7 +78,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -74,3 +88,30 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in README.read_text() for page in PAGES[1:])
+
+
+def missing_paths(text):
+    """Returns the words in `text`'s backticks that look like repository paths, and are none."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", text)
+    words = " ".join(re.findall(r"`([^`]*)`", prose)).split()
+    paths = [word for word in words if "/" in word and word.split("/")[0] in FOLDERS]
+    return [path for path in paths if not (ROOT / path).exists()]
+
+
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: page.name)
+def test_the_paths_in_the_manual_exist(page):
+    assert missing_paths(page.read_text()) == []
+
+
+def test_a_wrong_path_in_the_manual_is_found():
+    text = "`cache/pool.py` and `python benchmarks/gone.py DIR` serve `/v1/models`."
+    assert missing_paths(text) == ["benchmarks/gone.py"]
+
+
+def test_the_manual_points_to_code_that_is_in_the_file_it_names():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    pointers = re.findall(r"`([\w.]+)` in `(\S+\.py)`", text)
+    assert pointers
+    for name, path in pointers:
+        defined = re.findall(r"\b(?:class|def) (\w+)", (ROOT / path).read_text())
+        assert set(name.split(".")) <= set(defined), f"{name} in {path}"
