@@ -5,8 +5,8 @@ import numpy as np
 from warmfleet.cache import ops
 from warmfleet.cache.layout import header_of
 from warmfleet.cache.memory import BlockIdsOut, operation
-from warmfleet.cache.outlooks import UNCHANGED
 from warmfleet.cache.pool import BlockPool
+from warmfleet.cache.reuse_hints import UNCHANGED
 from warmfleet.cache.scales import SCALES
 from warmfleet.core.arrays import Bools, Hashes, Longs
 

@@ -22,7 +22,7 @@ from warmfleet.cache.layout import (
     header_of,
 )
 from warmfleet.cache.memory import leading_zeros, leaf, operation
-from warmfleet.cache.outlooks import AWAITED, NUM_ENDINGS, SHARED
+from warmfleet.cache.reuse_hints import AWAITED, NUM_ENDINGS, SHARED
 from warmfleet.core.arrays import Longs
 
 

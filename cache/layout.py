@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from warmfleet.cache.memory import aligned_zeros, first_record_reader, leaf, prefetch, record_reader
-from warmfleet.cache.outlooks import NUM_ENDINGS, NUM_REUSE_HINTS
+from warmfleet.cache.reuse_hints import NUM_ENDINGS, NUM_REUSE_HINTS
 from warmfleet.core.arrays import Bytes, Hashes, Longs, Words
 
 # A block's status.

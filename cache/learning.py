@@ -5,7 +5,7 @@ import math
 from warmfleet.cache.eviction import age_bin, epoch_at, first_class
 from warmfleet.cache.layout import EPOCH_S, NUM_AGE_BINS, NUM_CLASSES, header_of
 from warmfleet.cache.memory import leaf, operation
-from warmfleet.cache.outlooks import NUM_ENDINGS, NUM_REUSE_HINTS
+from warmfleet.cache.reuse_hints import NUM_ENDINGS, NUM_REUSE_HINTS
 from warmfleet.core.arrays import Longs
 
 _LAST = NUM_AGE_BINS - 1  # has no end, and is worth nothing

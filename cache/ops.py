@@ -21,7 +21,7 @@ from warmfleet.cache.layout import (
     prefetch_block,
 )
 from warmfleet.cache.memory import BlockIdsOut, HashesOut, leaf, operation, word_at
-from warmfleet.cache.outlooks import AWAITED, NUM_ENDINGS, UNFINISHED, UNWANTED
+from warmfleet.cache.reuse_hints import AWAITED, NUM_ENDINGS, UNFINISHED, UNWANTED
 from warmfleet.core.arrays import BlockIds, Hashes, Longs
 
 _AHEAD = 8  # blocks between a prefetch and its use
@@ -296,7 +296,7 @@ def touch(state: Longs, block_ids: BlockIds, reuse: bool) -> None:
 
 
 @operation
-def foresee(state: Longs, block_ids: BlockIds, reuse_hint: int) -> None:
+def hint_reuse(state: Longs, block_ids: BlockIds, reuse_hint: int) -> None:
     if not header_of(state).adaptive:
         return
     header_of(state).tick += 1

@@ -7,7 +7,7 @@ import numpy as np
 from warmfleet.cache import layout, learning, ops
 from warmfleet.cache.events import DEVICE, NO_EVENTS, CacheEvents
 from warmfleet.cache.invariants import check_invariants
-from warmfleet.cache.outlooks import NUM_WORTH_LEVELS, UNCHANGED, UNWANTED
+from warmfleet.cache.reuse_hints import NUM_WORTH_LEVELS, UNCHANGED, UNWANTED
 from warmfleet.core.arrays import BlockIds, Hashes
 from warmfleet.core.options import Eviction
 
@@ -67,9 +67,9 @@ class BlockPool:
         """
         ops.free(self.state, block_ids, UNWANTED if spare else ending)
 
-    def foresee(self, block_ids: BlockIds, reuse_hint: int) -> None:
+    def hint_reuse(self, block_ids: BlockIds, reuse_hint: int) -> None:
         """Tells eviction that a prefix is `AWAITED`, or has been `LENT`. Skips blocks in use."""
-        ops.foresee(self.state, block_ids, reuse_hint)
+        ops.hint_reuse(self.state, block_ids, reuse_hint)
 
     def note_seen(self, hashes: Hashes) -> None:
         """Tells eviction that another worker has cached these, so that storing them is a reuse."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.cache.outlooks import NUM_WORTH_LEVELS
+from warmfleet.cache.reuse_hints import NUM_WORTH_LEVELS
 from warmfleet.controller.table import internal
 from warmfleet.core.arrays import Longs
 from warmfleet.core.jit import compiled

@@ -28,7 +28,7 @@ def rank_leavers(state: ControllerState) -> list[int]:
     return sorted(costs, key=lambda worker_id: (costs[worker_id], -worker_id))
 
 
-class Heirs:
+class HandoverPlanner:
     """Chooses a receiver for each prefix that a leaving worker hands over.
 
     Each worker that stays takes what fits in its free blocks, and in one worker's share of its

@@ -130,7 +130,7 @@ class Placer:
         candidates = self._list_candidates(questions.excluded)
         answers = np.zeros(len(questions.rows), ANSWER)
         answers["key"] = questions.rows["key"]
-        answers["slot"] = NOBODY
+        answers["worker_id"] = NOBODY
         if not len(candidates.decoders):
             self.flights.note(accepted=(), ended=tuple(answers["key"].tolist()))
             return Answers(answers, {})
@@ -144,7 +144,7 @@ class Placer:
             self._run(questions, candidates, answers, now_s)
 
         lenders = answers["lender"][answers["num_blocks_pulled"] > 0]
-        named = {*answers["slot"].tolist(), *lenders.tolist()}
+        named = {*answers["worker_id"].tolist(), *lenders.tolist()}
         return Answers(answers, {worker_id: self._workers[worker_id][0] for worker_id in named})
 
     def match(self, hashes: Hashes, end: int | None = None) -> Match:
@@ -198,7 +198,7 @@ class Placer:
         self._run(Questions.of([request]), shortlisted, answer, now_s)
         self._extra_s[:] = 0
 
-        chosen = answer["slot"].item(0)
+        chosen = answer["worker_id"].item(0)
         if len(self._adapter_homes) >= _MAX_ADAPTER_HOMES:
             self._adapter_homes.clear()
         self._adapter_homes[request.adapter] = chosen

@@ -348,7 +348,7 @@ def _write_answer(answer: Any, loads: costs.Loads, prompt: _Lookup, plan: _Plan)
     pull = plan.pull
     on_others = max(_most(stored[: plan.worker_id]), _most(stored[plan.worker_id + 1 :]))
     elsewhere = max(on_others, pull.num_blocks)
-    answer.slot = plan.worker_id
+    answer.worker_id = plan.worker_id
     answer.lender = pull.lender
     answer.num_blocks_pulled = pull.num_blocks
     answer.num_blocks_elsewhere = elsewhere

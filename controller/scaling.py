@@ -249,7 +249,7 @@ class Autoscaler:
         """Says in words how a fleet of that size would fare."""
         wait = waits[size - self._limits.least]
         if self._occupancy > MAX_OCCUPANCY * (size - self._limits.num_prefill):
-            return f"with {size}, sequences would be short of seats or blocks"
+            return f"with {size}, sequences would be short of room in the batch or the pool"
         if math.isinf(wait):
             return f"with {size}, prompts would come faster than they are computed"
         return f"with {size}, a prompt would wait {wait:.2f} times as long as it takes to compute"

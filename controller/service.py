@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from warmfleet.controller.leaving import Heirs, rank_leavers
+from warmfleet.controller.leaving import HandoverPlanner, rank_leavers
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.tasks import Outbox, Tasks, first_of, wait_until
 from warmfleet.proto import internal_pb2 as pb
@@ -120,17 +120,19 @@ class ControllerService(services.ControllerServiceServicer):
         self, request: pb.RankLeaversRequest, context: Any
     ) -> pb.RankLeaversResponse:
         """Lists the workers, the one that the fleet would miss least first."""
-        return pb.RankLeaversResponse(slots=rank_leavers(self._state))
+        return pb.RankLeaversResponse(worker_ids=rank_leavers(self._state))
 
-    async def NameHeirs(self, request: pb.NameHeirsRequest, context: Any) -> pb.NameHeirsResponse:
+    async def PlanHandover(
+        self, request: pb.PlanHandoverRequest, context: Any
+    ) -> pb.PlanHandoverResponse:
         """Returns the address of a receiver for each of a leaving worker's prefixes, or none."""
-        planner = Heirs(self._state, request.slot)
+        planner = HandoverPlanner(self._state, request.worker_id)
         addresses = []
         for prefix in request.prefixes:
             receiver = planner.name(unpack_hashes(prefix))
             addresses.append(receiver.address if receiver else "")
             await asyncio.sleep(0)  # Placements go on meanwhile.
-        return pb.NameHeirsResponse(addresses=addresses)
+        return pb.PlanHandoverResponse(addresses=addresses)
 
     async def _reset_worker(self, member: Member) -> None:
         """Empties one worker, and waits for the report that follows, so no older one is left."""

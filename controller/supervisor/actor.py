@@ -97,7 +97,7 @@ class RayRuntime:
                     timeout=RANKING_TIMEOUT_S,
                     metadata=self._credentials.metadata,
                 )
-            return list(reply.slots)
+            return list(reply.worker_ids)
         return ()
 
     def _start(self, kind: type, log_context: dict[str, object], **ray_options: Any) -> Any:

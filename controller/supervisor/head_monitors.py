@@ -54,7 +54,7 @@ class ControllerMonitor(Monitor):
         self.ready_since = time.monotonic()
         await watch(self._actor.heartbeat, self._shared.plan.options.hang_timeout)
 
-    def bury(self) -> None:
+    def kill_actors(self) -> None:
         self._shared.move_controller(None)
         if self._actor is not None:
             self._shared.runtime.kill(self._actor)
@@ -90,7 +90,7 @@ class StoreMonitor(Monitor):
         self.ready_since = time.monotonic()
         await watch(self._actor.heartbeat, self._shared.plan.options.hang_timeout)
 
-    def bury(self) -> None:
+    def kill_actors(self) -> None:
         if self._actor is not None:
             self._shared.runtime.kill(self._actor)
         self._actor = None

@@ -78,7 +78,7 @@ class Monitor(abc.ABC):
         """Makes one run: starts the actors, sets `ready_since`, and raises when they fail."""
 
     @abc.abstractmethod
-    def bury(self) -> None:
+    def kill_actors(self) -> None:
         """Kills whatever `live` started."""
 
     @property
@@ -106,7 +106,7 @@ class Monitor(abc.ABC):
                 num_short_runs = 1 if ready_s > STEADY_AFTER_S else num_short_runs + 1
             finally:
                 self.ready_since = None
-                self.bury()
+                self.kill_actors()
             self.restarts += 1
             self.backing_off = True
             await asyncio.sleep(0)  # A run that fails at once must not hold the event loop.

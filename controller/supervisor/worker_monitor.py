@@ -24,7 +24,7 @@ from warmfleet.core.options import FAREWELL_S, EngineOptions
 from warmfleet.core.tasks import first_of, wait_until
 from warmfleet.wire.actor import ActorLocation, call
 from warmfleet.wire.generation import Submission
-from warmfleet.wire.placement import WorkerSlot
+from warmfleet.wire.placement import WorkerId
 from warmfleet.wire.status import WorkerState, WorkerStatus
 from warmfleet.workers.serving.actor import LoadedRank
 
@@ -64,7 +64,7 @@ class WorkerMonitor(Monitor):
     It is the `PinHolder`, the `AdapterHolder` and the `Updatable` that the other parts talk to.
     """
 
-    def __init__(self, worker_id: WorkerSlot, shared: Shared) -> None:
+    def __init__(self, worker_id: WorkerId, shared: Shared) -> None:
         super().__init__(f"Worker {worker_id}")
         self.worker_id = worker_id
         self.draining = False
@@ -121,7 +121,7 @@ class WorkerMonitor(Monitor):
         checks = [watch(rank.check, self._options.hang_timeout) for rank in self._run.ranks.handles]
         await first_of(self._keep_informed(), self._end_if_outdated(), *checks)
 
-    def bury(self) -> None:
+    def kill_actors(self) -> None:
         if self._shared.adapters is not None:
             self._shared.adapters.leave(self)
         self._shared.runtime.kill_ranks(self._run.ranks)

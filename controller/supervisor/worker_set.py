@@ -9,7 +9,7 @@ from warmfleet.controller.supervisor.shared import Shared
 from warmfleet.controller.supervisor.worker_monitor import WorkerMonitor
 from warmfleet.core.options import MAX_WORKERS
 from warmfleet.core.tasks import Tasks
-from warmfleet.wire.placement import WorkerSlot
+from warmfleet.wire.placement import WorkerId
 
 
 class WorkerSet:
@@ -56,7 +56,7 @@ class WorkerSet:
         num_missing = max(0, size - len(self._monitors))
         free_ids = (number for number in range(MAX_WORKERS) if number not in self._monitors)
         for worker_id in itertools.islice(free_ids, num_missing):
-            monitor = WorkerMonitor(WorkerSlot(worker_id), self._shared)
+            monitor = WorkerMonitor(WorkerId(worker_id), self._shared)
             self._monitors[worker_id] = monitor
             self._running[worker_id] = self._tasks.start(monitor.run(self._on_failure))
 

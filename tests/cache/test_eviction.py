@@ -5,7 +5,8 @@ import pytest
 
 from support.pools import hit_rate, prefix, reuse_hints_of, serve
 from warmfleet.cache.layout import MIN_HISTORY, Views
-from warmfleet.cache.outlooks import (
+from warmfleet.cache.pool import BlockPool
+from warmfleet.cache.reuse_hints import (
     AWAITED,
     END_TURN,
     LENT,
@@ -15,7 +16,6 @@ from warmfleet.cache.outlooks import (
     TOOL_USE,
     UNFINISHED,
 )
-from warmfleet.cache.pool import BlockPool
 
 
 def hot_among_scans(first_name, num_requests):
@@ -122,7 +122,7 @@ def test_the_end_of_one_conversation_says_nothing_of_a_prefix_that_others_share(
 def test_what_was_foreseen_of_a_block_ends_with_its_next_use(reuse_hint):
     pool = BlockPool(4)
     serve(pool, prefix(1, 4), TOOL_USE)
-    pool.foresee(block_ids := pool.lookup(prefix(1, 4)), reuse_hint)
+    pool.hint_reuse(block_ids := pool.lookup(prefix(1, 4)), reuse_hint)
     assert reuse_hints_of(pool, prefix(1, 4)) == {reuse_hint}
     pool.touch(block_ids)
     pool.free(block_ids)  # as a window or a state is freed, with no ending

@@ -9,8 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from support.pools import keys, prefix
 from warmfleet.cache.events import DEVICE_REMOVED, DEVICE_STORED
-from warmfleet.cache.outlooks import AWAITED, LENT, NUM_ENDINGS, UNWANTED
 from warmfleet.cache.pool import BlockPool
+from warmfleet.cache.reuse_hints import AWAITED, LENT, NUM_ENDINGS, UNWANTED
 
 NUM_BLOCKS = 10
 CHAINS = [prefix(name, 5) for name in range(4)]
@@ -99,8 +99,8 @@ class PoolMachine(RuleBasedStateMachine):
         self.pool.note_seen(chain)
 
     @rule(chain=chains, reuse_hint=st.sampled_from([AWAITED, LENT]))
-    def foresee(self, chain, reuse_hint):
-        self.pool.foresee(self.pool.lookup(chain), reuse_hint)
+    def hint_reuse(self, chain, reuse_hint):
+        self.pool.hint_reuse(self.pool.lookup(chain), reuse_hint)
 
     @rule(number=st.integers(0, 9), ending=st.integers(UNWANTED, NUM_ENDINGS - 1))
     def finish(self, number, ending):

@@ -7,7 +7,7 @@ from support.placement import ScriptedFleet, prompt
 from warmfleet.cache.events import HOST_STORED, CacheEvents
 from warmfleet.controller import index
 from warmfleet.controller.index import PrefixIndex
-from warmfleet.controller.leaving import Heirs, rank_leavers
+from warmfleet.controller.leaving import HandoverPlanner, rank_leavers
 from warmfleet.controller.scaling import SizeLimits
 from warmfleet.core.options import FleetOptions
 
@@ -56,7 +56,7 @@ def test_workers_that_are_not_up_leave_before_any_and_a_silent_controller_means_
 
 
 def name_heirs(fleet, *prefixes):
-    heirs = Heirs(fleet.state, 0)
+    heirs = HandoverPlanner(fleet.state, 0)
     return [heir and heir.worker_id for heir in map(heirs.name, prefixes)]
 
 

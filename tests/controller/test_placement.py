@@ -4,7 +4,7 @@ import pytest
 
 from support.placement import ScriptedFleet, prompt
 from warmfleet.cache.events import DEVICE_REMOVED, HOST_STORED
-from warmfleet.cache.outlooks import NUM_WORTH_LEVELS
+from warmfleet.cache.reuse_hints import NUM_WORTH_LEVELS
 from warmfleet.controller import flights, index_ops, placement_ops
 from warmfleet.controller.state import PULL_RATE_LIFE_S
 from warmfleet.wire.placement import CacheHint, PullSource

@@ -78,10 +78,10 @@ def test_a_backlog_counts_before_any_of_it_is_computed():
 @pytest.mark.parametrize(
     "stats", [{"num_running": 8}, {"num_running": 1, "running_blocks": 99, "free_blocks": 1}]
 )
-def test_it_grows_when_sequences_lack_seats_or_blocks(stats):
+def test_it_grows_when_sequences_lack_rows_or_blocks(stats):
     fleet = Loaded(2, room=2)
     assert fleet.run(300, **stats) == 3
-    assert "short of seats or blocks" in fleet.resizes[0].reason
+    assert "short of room" in fleet.resizes[0].reason
 
 
 def test_blocks_that_only_pins_hold_keep_no_worker():

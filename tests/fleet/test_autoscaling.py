@@ -10,7 +10,7 @@ from support.served import START_TIMEOUT_S, Served, assert_one_sentence, eventua
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
-# Keeps more requests in flight than the fleet has seats, until a second worker has served some.
+# Keeps more requests in flight than the fleet can run, until a second worker has served some.
 LOAD = """
 import json, sys, time
 from concurrent.futures import ThreadPoolExecutor
@@ -53,7 +53,7 @@ def test_load_brings_a_node_whose_worker_pulls_the_hot_prefix_and_calm_removes_i
             eventually(lambda: cluster.count_nodes() == 1, START_TIMEOUT_S)
 
             steps = [each for each in served.records() if each["message"] == "Scaling."]
-            assert "short of seats" in steps[0]["reason"] and steps[-1]["workers"] == 1
+            assert "short of room" in steps[0]["reason"] and steps[-1]["workers"] == 1
             refused = warmfleet(
                 "scale", 4, "--address", served.address, prefix=on_head, check=False
             )

@@ -1,6 +1,6 @@
 import numpy as np
 
-from warmfleet.models.norms import NormWeight, norm_origin
+from warmfleet.models.lora_norms import NormWeight, norm_origin
 
 
 def stored():

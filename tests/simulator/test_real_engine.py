@@ -16,8 +16,8 @@ from support.engines import Driver, make_submission
 from support.fake_runner import FakeRunner, expected_tokens
 from warmfleet.cache.events import DEVICE_REMOVED
 from warmfleet.cache.hashing import hash_blocks
-from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.cache.pool import BlockPool
+from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.core.spec import (
     FULL_ONLY,
     CacheGroups,

@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from support.families import family_folder
 from support.placement import prompt
-from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
+from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.core.errors import ConfigError
 from warmfleet.models import open_checkpoint
 from warmfleet.models.quantization import Quantization

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmfleet.cache.hashing import hash_blocks
-from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
+from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.core.errors import ConfigError
 from warmfleet.simulator.options import SimulationOptions
 from warmfleet.simulator.recorder import TraceWriter

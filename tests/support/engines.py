@@ -218,7 +218,7 @@ class Driver:
             self.runner,
             EngineOptions(**options),
             self.mover,
-            self.store.num_host_slots,
+            self.store.num_host_blocks,
             grammars=grammars,
             drafter=drafter,
             disk=self.disk and ManualDisk(self.disk, self.mover.jobs),

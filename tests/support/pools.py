@@ -3,7 +3,7 @@
 import numpy as np
 
 from warmfleet.cache.layout import NUM_COUNTS, Views
-from warmfleet.cache.outlooks import NUM_ENDINGS, NUM_REUSE_HINTS, UNFINISHED
+from warmfleet.cache.reuse_hints import NUM_ENDINGS, NUM_REUSE_HINTS, UNFINISHED
 from warmfleet.simulator.trace import chain
 
 

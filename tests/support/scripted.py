@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from warmfleet.core.spec import FleetSpec
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import EndReason, Start
-from warmfleet.wire.lora import EmptyShelf
+from warmfleet.wire.lora import NoAdapters
 
 
 class ScriptedCall:
@@ -56,7 +56,7 @@ class ScriptedBackend:
     """Answers each submission with `answer(submission)`, or with nothing while that is None."""
 
     enable_prefix_caching = True
-    adapters = EmptyShelf()
+    adapters = NoAdapters()
 
     def __init__(self, answer=None, max_model_len=8192):
         self.spec = FleetSpec("scripted", "float32", "none", 16, 1, max_model_len)

@@ -23,7 +23,7 @@ from warmfleet.wire.placement import (
     Member,
     Placement,
     PlaceRequest,
-    WorkerSlot,
+    WorkerId,
 )
 
 _log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Dispatcher:
         self._clock = clock
         self._num_prefill_workers = num_prefill_workers
         self._usable: list[WorkerStream] = []
-        self._unusable: tuple[WorkerSlot, ...] = ()  # which the controller must not choose
+        self._unusable: tuple[WorkerId, ...] = ()  # which the controller must not choose
         # Each of these is by the route's key. A float is when the route got there.
         self._asking: dict[int, tuple[Route, float]] = {}
         self._running: dict[int, Route] = {}

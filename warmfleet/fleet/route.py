@@ -18,7 +18,7 @@ from warmfleet.wire.placement import (
     Member,
     PlaceRequest,
     PullSource,
-    WorkerSlot,
+    WorkerId,
 )
 
 # A request gets a strike each time it loses its worker, and a token clears them. With so many, it
@@ -37,7 +37,7 @@ class Route(Delivery):
         super().__init__(submission, sink, on_cancel)
         self.request_id = submission.request_id
         self.attempt = 0
-        self.failed_on: WorkerSlot | None = None  # avoided, if there is another worker
+        self.failed_on: WorkerId | None = None  # avoided, if there is another worker
         self.is_prefill_only = False  # Its present worker gives it one token.
         self.prefilled_on: Member | None = None  # set from that token until it is sent on
         self._submission = submission
@@ -70,7 +70,7 @@ class Route(Delivery):
         source = PullSource(self.prefilled_on.address, len(self._submission.hashes))
         return CacheHint(source=source)
 
-    def question(self, excluded: tuple[WorkerSlot, ...]) -> PlaceRequest:
+    def question(self, excluded: tuple[WorkerId, ...]) -> PlaceRequest:
         """Returns what to ask the controller, for the part of the request that is left."""
         submission = self._submission
         num_generated = min(map(len, self.generated.values()))

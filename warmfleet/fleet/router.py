@@ -17,7 +17,7 @@ from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
 from warmfleet.wire.backend import Sink, Ticket
 from warmfleet.wire.channels import CONTROLLER_SILENCE_S, Credentials
 from warmfleet.wire.generation import Submission
-from warmfleet.wire.lora import AdapterShelf, EmptyShelf
+from warmfleet.wire.lora import AdapterRegistry, NoAdapters
 from warmfleet.wire.placement import Member
 
 RECONNECT_S = 0.25
@@ -35,7 +35,7 @@ class Router:
     def __init__(self, spec: FleetSpec, options: FleetOptions, credentials: Credentials) -> None:
         self.spec = spec
         self.enable_prefix_caching = options.enable_prefix_caching
-        self.adapters: AdapterShelf = EmptyShelf()
+        self.adapters: AdapterRegistry = NoAdapters()
         self.dispatcher = Dispatcher(
             self._new_controller_link(), time.monotonic, options.prefill_workers
         )

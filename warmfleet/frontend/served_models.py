@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from warmfleet.core.errors import ConfigError, InvalidRequestError, ModelError, UnknownModelError
 from warmfleet.core.options import ADAPTER_NAME_RULE, EngineOptions, is_adapter_name, split_module
 from warmfleet.models.lora import pack_adapter, read_adapter
-from warmfleet.wire.lora import AdapterInfo, AdapterShelf, lora_is_off
+from warmfleet.wire.lora import AdapterInfo, AdapterRegistry, lora_is_off
 
 
 class ServedModels(Collection[str]):
     """Lists the model's own names, and then those of its LoRA adapters."""
 
-    def __init__(self, own_names: Sequence[str], registry: AdapterShelf) -> None:
+    def __init__(self, own_names: Sequence[str], registry: AdapterRegistry) -> None:
         self.own_names = list(dict.fromkeys(own_names))
         self._registry = registry
         clashes = registry.listed.keys() & self.own_names
@@ -90,7 +90,7 @@ def read_modules(options: EngineOptions) -> list[tuple[AdapterInfo, bytes]]:
     return modules
 
 
-async def add_modules(registry: AdapterShelf, modules: list[tuple[AdapterInfo, bytes]]) -> None:
+async def add_modules(registry: AdapterRegistry, modules: list[tuple[AdapterInfo, bytes]]) -> None:
     """Registers what `read_modules` gave, and empties the list so that no copy stays in memory."""
     while modules:
         info, packed = modules.pop(0)

@@ -130,7 +130,7 @@ class _ProcessMonitor(Monitor):
         # One that hangs would still be dealt its share of the connections.
         await watch(actor.heartbeat, self._fleet_options.hang_timeout)
 
-    def bury(self) -> None:
+    def kill_actors(self) -> None:
         """Starts to kill the process, if there is one."""
         if self._actor is not None:
             self._killing = asyncio.create_task(_kill(self._actor))

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from warmfleet.core.errors import InvalidRequestError, ModelError, NoRoomError
 from warmfleet.frontend.served_models import read_packed
 from warmfleet.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from warmfleet.wire.lora import AdapterInfo, AdapterShelf, lora_is_off
+from warmfleet.wire.lora import AdapterInfo, AdapterRegistry, lora_is_off
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,7 @@ class AdapterCache:
     When there is no room, it unloads the least recently used one that no call is using.
     """
 
-    def __init__(self, registry: AdapterShelf) -> None:
+    def __init__(self, registry: AdapterRegistry) -> None:
         self._registry = registry
         self._sources: dict[str, _LoadedSource] = {}
         self._num_users: Counter[str] = Counter()  # by digest, the least recently used first

@@ -11,8 +11,8 @@ from warmfleet.core.arrays import Floats, Ints
 from warmfleet.core.errors import ModelError
 from warmfleet.models.config import AttentionShape, ModelConfig
 from warmfleet.models.lora import Adapter
+from warmfleet.models.lora_replacements import Replaceable, not_replaceable, other_shape
 from warmfleet.models.matrix import Provenance
-from warmfleet.models.replacements import Replaceable, not_replaceable, other_shape
 
 RANK_STEP = 16  # A LoRA slot has room for a rank that is a multiple of this.
 

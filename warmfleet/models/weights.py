@@ -9,8 +9,8 @@ from warmfleet.core.arrays import Bytes, Floats
 from warmfleet.core.errors import ModelError
 from warmfleet.models.builder import Activation, Builder, Linear, Mlp, V
 from warmfleet.models.checkpoint import Checkpoint, fetch_weights
+from warmfleet.models.lora_norms import NormWeight
 from warmfleet.models.matrix import Matrix, Provenance, stack
-from warmfleet.models.norms import NormWeight
 from warmfleet.models.quantized import BIAS_NAMES, MatrixReader
 from warmfleet.models.shard import WHOLE, Shard, check_tensor_parallel, shifted
 from warmfleet.models.tensors import StoredTensor, Tensors, text_model_name

@@ -1380,31 +1380,31 @@ Global___RankLeaversRequest: _TypeAlias = RankLeaversRequest  # noqa: Y015
 class RankLeaversResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    SLOTS_FIELD_NUMBER: _builtins.int
+    WORKER_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Cheapest to lose first."""
 
     def __init__(
         self,
         *,
-        slots: _abc.Iterable[_builtins.int] | None = ...,
+        worker_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["slots", b"slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["worker_ids", b"worker_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RankLeaversResponse: _TypeAlias = RankLeaversResponse  # noqa: Y015
 
 @_typing.final
-class NameHeirsRequest(_message.Message):
+class PlanHandoverRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    SLOT_FIELD_NUMBER: _builtins.int
+    WORKER_ID_FIELD_NUMBER: _builtins.int
     PREFIXES_FIELD_NUMBER: _builtins.int
-    slot: _builtins.int
+    worker_id: _builtins.int
     @_builtins.property
     def prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Most valuable first.
@@ -1414,19 +1414,19 @@ class NameHeirsRequest(_message.Message):
     def __init__(
         self,
         *,
-        slot: _builtins.int = ...,
+        worker_id: _builtins.int = ...,
         prefixes: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefixes", b"prefixes", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefixes", b"prefixes", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___NameHeirsRequest: _TypeAlias = NameHeirsRequest  # noqa: Y015
+Global___PlanHandoverRequest: _TypeAlias = PlanHandoverRequest  # noqa: Y015
 
 @_typing.final
-class NameHeirsResponse(_message.Message):
+class PlanHandoverResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ADDRESSES_FIELD_NUMBER: _builtins.int
@@ -1445,7 +1445,7 @@ class NameHeirsResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___NameHeirsResponse: _TypeAlias = NameHeirsResponse  # noqa: Y015
+Global___PlanHandoverResponse: _TypeAlias = PlanHandoverResponse  # noqa: Y015
 
 @_typing.final
 class AdoptRequest(_message.Message):

@@ -59,10 +59,10 @@ class ControllerServiceStub:
                 request_serializer=warmfleet_dot_proto_dot_internal__pb2.RankLeaversRequest.SerializeToString,
                 response_deserializer=warmfleet_dot_proto_dot_internal__pb2.RankLeaversResponse.FromString,
                 _registered_method=True)
-        self.NameHeirs = channel.unary_unary(
-                '/warmfleet.internal.v1.ControllerService/NameHeirs',
-                request_serializer=warmfleet_dot_proto_dot_internal__pb2.NameHeirsRequest.SerializeToString,
-                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.NameHeirsResponse.FromString,
+        self.PlanHandover = channel.unary_unary(
+                '/warmfleet.internal.v1.ControllerService/PlanHandover',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.PlanHandoverRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.PlanHandoverResponse.FromString,
                 _registered_method=True)
 
 
@@ -103,7 +103,7 @@ class ControllerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def NameHeirs(self, request, context):
+    def PlanHandover(self, request, context):
         """Where a leaving worker's prefixes should go.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -138,10 +138,10 @@ def add_ControllerServiceServicer_to_server(servicer, server):
                     request_deserializer=warmfleet_dot_proto_dot_internal__pb2.RankLeaversRequest.FromString,
                     response_serializer=warmfleet_dot_proto_dot_internal__pb2.RankLeaversResponse.SerializeToString,
             ),
-            'NameHeirs': grpc.unary_unary_rpc_method_handler(
-                    servicer.NameHeirs,
-                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.NameHeirsRequest.FromString,
-                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.NameHeirsResponse.SerializeToString,
+            'PlanHandover': grpc.unary_unary_rpc_method_handler(
+                    servicer.PlanHandover,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.PlanHandoverRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.PlanHandoverResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -290,7 +290,7 @@ class ControllerService:
             _registered_method=True)
 
     @staticmethod
-    def NameHeirs(request,
+    def PlanHandover(request,
             target,
             options=(),
             channel_credentials=None,
@@ -303,9 +303,9 @@ class ControllerService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/warmfleet.internal.v1.ControllerService/NameHeirs',
-            warmfleet_dot_proto_dot_internal__pb2.NameHeirsRequest.SerializeToString,
-            warmfleet_dot_proto_dot_internal__pb2.NameHeirsResponse.FromString,
+            '/warmfleet.internal.v1.ControllerService/PlanHandover',
+            warmfleet_dot_proto_dot_internal__pb2.PlanHandoverRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.PlanHandoverResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,7 +45,7 @@ class ControllerServiceStub:
     """Returns when every worker is empty and the index knows."""
     RankLeavers: _grpc.UnaryUnaryMultiCallable[_internal_pb2.RankLeaversRequest, _internal_pb2.RankLeaversResponse]
     """Which workers the fleet would miss least."""
-    NameHeirs: _grpc.UnaryUnaryMultiCallable[_internal_pb2.NameHeirsRequest, _internal_pb2.NameHeirsResponse]
+    PlanHandover: _grpc.UnaryUnaryMultiCallable[_internal_pb2.PlanHandoverRequest, _internal_pb2.PlanHandoverResponse]
     """Where a leaving worker's prefixes should go."""
 
 @_typing.type_check_only
@@ -60,7 +60,7 @@ class ControllerServiceAsyncStub(ControllerServiceStub):
     """Returns when every worker is empty and the index knows."""
     RankLeavers: _aio.UnaryUnaryMultiCallable[_internal_pb2.RankLeaversRequest, _internal_pb2.RankLeaversResponse]  # type: ignore[assignment]
     """Which workers the fleet would miss least."""
-    NameHeirs: _aio.UnaryUnaryMultiCallable[_internal_pb2.NameHeirsRequest, _internal_pb2.NameHeirsResponse]  # type: ignore[assignment]
+    PlanHandover: _aio.UnaryUnaryMultiCallable[_internal_pb2.PlanHandoverRequest, _internal_pb2.PlanHandoverResponse]  # type: ignore[assignment]
     """Where a leaving worker's prefixes should go."""
 
 class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -104,11 +104,11 @@ class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
         """Which workers the fleet would miss least."""
 
     @_abc_1.abstractmethod
-    def NameHeirs(
+    def PlanHandover(
         self,
-        request: _internal_pb2.NameHeirsRequest,
+        request: _internal_pb2.PlanHandoverRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_internal_pb2.NameHeirsResponse, _abc.Awaitable[_internal_pb2.NameHeirsResponse]]:
+    ) -> _typing.Union[_internal_pb2.PlanHandoverResponse, _abc.Awaitable[_internal_pb2.PlanHandoverResponse]]:
         """Where a leaving worker's prefixes should go."""
 
 def add_ControllerServiceServicer_to_server(servicer: ControllerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from warmfleet.cache.host_tier import HostTier
-from warmfleet.cache.outlooks import AWAITED, LENT
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import closing_hashes, longest_prefix
+from warmfleet.cache.reuse_hints import AWAITED, LENT
 from warmfleet.core.arrays import BlockIds, Bools, Hashes
 from warmfleet.simulator.sizing import Machine
 
@@ -94,11 +94,11 @@ class SimulatedCache:
 
     def note_awaited(self, prefix: Hashes) -> None:
         """Tells eviction that a waiting request will reuse this prefix."""
-        self.device.foresee(self._find_on_device(prefix), AWAITED)
+        self.device.hint_reuse(self._find_on_device(prefix), AWAITED)
 
     def note_lent(self, prefix: Hashes, start: int) -> None:
         """Tells eviction that a peer has pulled this prefix, from block `start` on."""
-        self.device.foresee(self._find_on_device(prefix)[start:], LENT)
+        self.device.hint_reuse(self._find_on_device(prefix)[start:], LENT)
 
     def has_room(self, num_new: int, reused: BlockIds) -> bool:
         """Tells whether the device can allocate `num_new` blocks without evicting `reused`."""

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
 
-from warmfleet.controller.leaving import Heirs, rank_leavers
+from warmfleet.controller.leaving import HandoverPlanner, rank_leavers
 from warmfleet.controller.scaling import Reading, SizeLimits, read_load
 from warmfleet.controller.state import ControllerState
 from warmfleet.core.options import FAREWELL_S, MAX_WORKERS
@@ -15,7 +15,7 @@ from warmfleet.simulator.sizing import Machine
 from warmfleet.simulator.streams import Clock
 from warmfleet.simulator.trace import TraceRequest
 from warmfleet.simulator.worker import SimulatedRequest, SimulatedWorker
-from warmfleet.wire.placement import Member, Placement, PlaceRequest, WorkerSlot
+from warmfleet.wire.placement import Member, Placement, PlaceRequest, WorkerId
 from warmfleet.wire.reports import report_interval_s
 
 
@@ -103,7 +103,7 @@ class SimulatedFleet:
             self._collect(worker)
 
     def _place(
-        self, request: TraceRequest, prefilled_on: WorkerSlot | None = None
+        self, request: TraceRequest, prefilled_on: WorkerId | None = None
     ) -> tuple[SimulatedRequest, Placement]:
         """Asks the controller where a request should run."""
         self._report()
@@ -128,7 +128,7 @@ class SimulatedFleet:
             pull = (self._workers[int(hint.source.address)], hint.source)
         self._workers[placement.member.worker_id].submit(job, pull)
 
-    def _resume(self, request: TraceRequest, prefilled_on: WorkerSlot) -> None:
+    def _resume(self, request: TraceRequest, prefilled_on: WorkerId) -> None:
         """Moves a request that has its first token from a prefill worker to one that decodes."""
         rest = replace(
             request,
@@ -158,7 +158,7 @@ class SimulatedFleet:
     def _start(self, worker_id: int, tenure: Tenure) -> None:
         """Lets a worker begin to serve, unless the fleet gave it up while it was starting."""
         if self._current.get(worker_id) is tenure:
-            member = Member(WorkerSlot(worker_id), len(self.tenures), str(worker_id))
+            member = Member(WorkerId(worker_id), len(self.tenures), str(worker_id))
             self._workers[worker_id] = SimulatedWorker(
                 member, self._machine, self._clock, self._disk
             )
@@ -169,7 +169,7 @@ class SimulatedFleet:
         The newest prefixes go first, for as long as a real worker would go on.
         """
         self._report()
-        receivers = Heirs(self._state, leaver.member.worker_id)
+        receivers = HandoverPlanner(self._state, leaver.member.worker_id)
         block_s = self._machine.block_size / self._machine.pull_tokens_per_s
         seconds = 0.0
         for prefix in leaver.list_served():

@@ -12,7 +12,7 @@ import orjson
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from warmfleet.cache.hashing import HASH_BYTES
-from warmfleet.cache.outlooks import UNFINISHED
+from warmfleet.cache.reuse_hints import UNFINISHED
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import ConfigError
 from warmfleet.simulator.trace import FORMAT_VERSION, STOPS

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
+from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.core.arrays import Hashes, Words
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.textfile import (

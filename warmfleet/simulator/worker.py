@@ -25,8 +25,8 @@ from functools import partial
 import numpy as np
 
 from warmfleet.cache.events import NO_EVENTS, CacheEvents
-from warmfleet.cache.outlooks import UNFINISHED
 from warmfleet.cache.prefixes import prompt_ends
+from warmfleet.cache.reuse_hints import UNFINISHED
 from warmfleet.core.arrays import BlockIds, Hashes
 from warmfleet.simulator.cache import SimulatedCache, SimulatedDisk
 from warmfleet.simulator.sizing import Machine

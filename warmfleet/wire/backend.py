@@ -5,7 +5,7 @@ from typing import Protocol
 from warmfleet.core.errors import WarmfleetError
 from warmfleet.core.spec import FleetSpec
 from warmfleet.wire.generation import EndReason, Logprobs, Start, Submission
-from warmfleet.wire.lora import AdapterShelf
+from warmfleet.wire.lora import AdapterRegistry
 
 
 class Sink(Protocol):
@@ -50,7 +50,7 @@ class Backend(Protocol):
         """Says whether a prompt's blocks can be reused, and so are worth hashing."""
 
     @property
-    def adapters(self) -> AdapterShelf:
+    def adapters(self) -> AdapterRegistry:
         """Returns the registry of its LoRA adapters."""
 
     def submit(self, submission: Submission, sink: Sink) -> Ticket:

@@ -15,7 +15,7 @@ class AdapterInfo:
     digest: str  # of its content
 
 
-class AdapterShelf(Protocol):
+class AdapterRegistry(Protocol):
     """Keeps a backend's LoRA adapters by name. Call it on the backend's event loop."""
 
     @property
@@ -38,7 +38,7 @@ def lora_is_off(field: str) -> InvalidRequestError:
     return InvalidRequestError(field, "needs --enable-lora, or enable_lora=True.")
 
 
-class EmptyShelf:
+class NoAdapters:
     """Stands in for the registry where LoRA is off, and refuses every change."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from warmfleet.core.arrays import Hashes
 from warmfleet.wire.markers import Packed
 
 # A worker's stable number in its fleet. A restarted worker keeps its id and gets a new epoch.
-WorkerSlot = NewType("WorkerSlot", int)
+WorkerId = NewType("WorkerId", int)
 
 NOBODY = -1  # in place of a worker's id
 QUESTION = np.dtype(
@@ -31,7 +31,7 @@ QUESTION = np.dtype(
 ANSWER = np.dtype(
     [
         ("key", "<u8"),
-        ("slot", "<i8"),
+        ("worker_id", "<i8"),
         ("is_prefill_only", "<i8"),
         ("num_blocks_elsewhere", "<i8"),
         ("num_blocks_seen", "<i8"),
@@ -48,7 +48,7 @@ _NO_HASHES = np.empty((0, 2), np.uint64)
 class Member:
     """Names one run of a worker, and says where to reach it."""
 
-    worker_id: WorkerSlot
+    worker_id: WorkerId
     epoch: int  # rises with each start of the worker
     address: str  # of its gRPC server
 
@@ -62,9 +62,9 @@ class PlaceRequest:
     num_tokens: int  # prompt, and what earlier attempts generated
     max_tokens: int
     num_choices: int = 1
-    excluded: tuple[WorkerSlot, ...] = ()  # workers that this gateway cannot reach
+    excluded: tuple[WorkerId, ...] = ()  # workers that this gateway cannot reach
     # Set when it goes on from a prefill worker, which has all of `hashes`.
-    prefilled_on: WorkerSlot | None = None
+    prefilled_on: WorkerId | None = None
     adapter: str = ""  # the digest of a LoRA adapter
 
 
@@ -103,7 +103,7 @@ class Questions:
 
     rows: Annotated[NDArray[Any], Packed(QUESTION)]  # [requests]
     hashes: Hashes  # [blocks, 2]: those of the first request, then the second's, and so on
-    excluded: tuple[WorkerSlot, ...] = ()
+    excluded: tuple[WorkerId, ...] = ()
     adapter: str = ""
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from warmfleet.wire.advice import MissCause
-from warmfleet.wire.placement import WorkerSlot
+from warmfleet.wire.placement import WorkerId
 from warmfleet.wire.reports import WorkerStats
 
 MAX_PINNED_PROMPTS = 4096  # of a tenant
@@ -32,7 +32,7 @@ WorkerState = Literal["pending", "starting", "ready", "draining", "restarting"]
 class WorkerStatus:
     """Describes one worker, whether or not it is running."""
 
-    id: WorkerSlot
+    id: WorkerId
     state: WorkerState
     epoch: int = 0
     pid: int | None = None

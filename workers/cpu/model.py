@@ -12,8 +12,8 @@ from warmfleet.core.arrays import Floats, Ints, Tokens
 from warmfleet.models.builder import AttentionSpec, Builder, DeltaNetSpec, Normed, Product, Term
 from warmfleet.models.config import AttentionShape
 from warmfleet.models.layout import BlockLayout
+from warmfleet.models.lora_replacements import ABSENT_TOKEN_LOGIT, Replaceable
 from warmfleet.models.matrix import Matrix
-from warmfleet.models.replacements import ABSENT_TOKEN_LOGIT, Replaceable
 from warmfleet.models.shard import Peers
 from warmfleet.models.weights import Weights
 from warmfleet.workers.cpu.attention import Attention

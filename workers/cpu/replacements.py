@@ -7,9 +7,9 @@ from numpy.typing import DTypeLike
 
 from warmfleet.core.arrays import Floats, Ints, Longs
 from warmfleet.models.lora import Adapter
+from warmfleet.models.lora_norms import NormOrigin, norm_origin
+from warmfleet.models.lora_replacements import AdapterTable, Replaceable
 from warmfleet.models.matrix import Matrix
-from warmfleet.models.norms import NormOrigin, norm_origin
-from warmfleet.models.replacements import AdapterTable, Replaceable
 from warmfleet.workers.cpu.machine import Arena
 from warmfleet.workers.cpu.packing import PackedMatrix, pack, pack_vector
 from warmfleet.workers.cpu.program import Cell

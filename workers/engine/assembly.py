@@ -21,4 +21,4 @@ def assemble_engine(
     grammars = None
     if checkpoint is not None:
         grammars = Grammars(checkpoint.folder, runner.info.vocab_size, checkpoint.eos_token_ids)
-    return Engine(runner, options, mover, store.num_host_slots, grammars=grammars, disk=disk)
+    return Engine(runner, options, mover, store.num_host_blocks, grammars=grammars, disk=disk)

@@ -42,7 +42,7 @@ class Engine:
         runner: Runner,
         options: EngineOptions,
         mover: BlockMover,
-        num_host_slots: int = 0,
+        num_host_blocks: int = 0,
         *,
         grammars: Grammars | None = None,
         disk: Disk | None = None,
@@ -60,7 +60,7 @@ class Engine:
         self._limits = _limits_of(info, options)
 
         self.pool = BlockPool(info.num_blocks, options.eviction, age_bounds_s=EVICTION_AGE_BOUNDS_S)
-        host = HostTier(self.pool, num_host_slots, options.eviction) if num_host_slots else None
+        host = HostTier(self.pool, num_host_blocks, options.eviction) if num_host_blocks else None
         self._host_pool = host.pool if host else None
         self._pools = [self.pool, host.pool] if host else [self.pool]
 
@@ -187,7 +187,7 @@ class Engine:
         """Drops other adapters unless requests use them. Returns all that requests use."""
         return self._adapters.keep(digests, self._scheduler.live_submissions())
 
-    def list_legacy(self) -> list[Hashes]:
+    def list_handover_prefixes(self) -> list[Hashes]:
         """Returns the prefixes that it would hand over to its peers, most valuable first."""
         self._take_served()
         return self._served.rank(self._limits, self._pools)

@@ -12,7 +12,7 @@ from warmfleet.models import Checkpoint, checkpoint_of
 from warmfleet.wire.backend import Sink, Ticket
 from warmfleet.wire.delivery import Delivery, deliver, error_of
 from warmfleet.wire.generation import StepOutput, Submission
-from warmfleet.wire.lora import AdapterShelf, EmptyShelf
+from warmfleet.wire.lora import AdapterRegistry, NoAdapters
 from warmfleet.wire.reports import EngineNews, WorkerStats
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.engine import Engine
@@ -45,7 +45,7 @@ class LocalBackend:
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self.loop = EngineLoop(engine, self._on_output, self._on_news)
         self.loop.done.add_done_callback(lambda _: self._on_event_loop(self._fail_all))
-        self.adapters: AdapterShelf = EmptyShelf()
+        self.adapters: AdapterRegistry = NoAdapters()
         room = engine.info.adapters
         if room:
             self.adapters = AdapterKeeper(room, engine.options.lora_memory_gb, [self.loop])

@@ -45,7 +45,7 @@ class Comparison(NamedTuple):
 
 
 def loose_limits(dtype: torch.dtype) -> Tolerances:
-    """For a model's own activations, whose outliers make rounding hard to foresee.
+    """For a model's own activations, whose outliers make rounding hard to hint_reuse.
 
     They are far above it, since a false alarm would cost most of a GPU's speed.
     """

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.cache.events import DEVICE, HOST
-from warmfleet.cache.outlooks import LENT
 from warmfleet.cache.pool import NO_BLOCKS, BlockPool
+from warmfleet.cache.reuse_hints import LENT
 from warmfleet.core.arrays import Bools, Bytes, Hashes, Ints
 from warmfleet.wire.generation import RequestKey, Submission
 
@@ -177,7 +177,7 @@ class Leases:
         lease = Lease(next(self._ids), tiers, places)
         if len(places):
             self._active[lease.id] = _Active(lease, now_s + LEASE_S)
-            self._pools[DEVICE].foresee(places[tiers == DEVICE], LENT)
+            self._pools[DEVICE].hint_reuse(places[tiers == DEVICE], LENT)
             for tier, pool in self._pools.items():
                 pool.pin(places[tiers == tier])
                 self._count(tier, places[tiers == tier], 1)

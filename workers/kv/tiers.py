@@ -27,12 +27,12 @@ class BlockStore:
         self.runner = runner
         self.block_bytes = runner.info.block_bytes
         num_bytes = int(host_cache_gb * _GIB) // tensor_parallel_size
-        self.num_host_slots = min(num_bytes // self.block_bytes, 2**31 - 1)
+        self.num_host_blocks = min(num_bytes // self.block_bytes, 2**31 - 1)
         if host_cache_gb:
             self._check_size(host_cache_gb, num_bytes * tensor_parallel_size)
         self._host: Bytes = np.empty((0, self.block_bytes), np.uint8)
-        if self.num_host_slots:
-            self._host = runner.blocks.allocate(self.num_host_slots)
+        if self.num_host_blocks:
+            self._host = runner.blocks.allocate(self.num_host_blocks)
 
     def offload(self, block_ids: BlockIds, host_blocks: Ints) -> None:
         """Copies blocks from the device to host memory."""
@@ -59,7 +59,7 @@ class BlockStore:
 
     def holds(self, tiers: Bytes, places: Ints) -> bool:
         """Returns whether every place is within its tier."""
-        sizes = np.where(tiers == DEVICE, self.runner.info.num_blocks, self.num_host_slots)
+        sizes = np.where(tiers == DEVICE, self.runner.info.num_blocks, self.num_host_blocks)
         return bool(((places >= 0) & (places < sizes)).all())
 
     def views(self, tiers: Sequence[int], places: Sequence[int]) -> list[Bytes] | None:
@@ -87,7 +87,7 @@ class BlockStore:
         return views
 
     def _check_size(self, host_cache_gb: float, num_bytes: int) -> None:
-        if not self.num_host_slots:
+        if not self.num_host_blocks:
             raise ConfigError(f"Option host_cache_gb: {host_cache_gb:g} GiB holds no KV block.")
         available = host_memory().available
         if num_bytes > available:

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmfleet.cache.outlooks import AWAITED
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import prompt_ends
+from warmfleet.cache.reuse_hints import AWAITED
 from warmfleet.core.arrays import Ints
 from warmfleet.wire.generation import Priority, Submission
 from warmfleet.workers.scheduler import kernels
@@ -65,7 +65,7 @@ class Admission:
         """Makes a sequence wait, and tells eviction and the disk which prefix it will want."""
         hit = self._look_up(sequence)
         if hit.num_blocks and sequence.request.reuse is None:
-            self._pool.foresee(hit.blocks, AWAITED)
+            self._pool.hint_reuse(hit.blocks, AWAITED)
         self._transfers.disk.look_up(sequence, hit.num_blocks)
         self.waiting.push(sequence, max(hit.num_blocks, sequence.request.num_blocks_at_peer), front)
 

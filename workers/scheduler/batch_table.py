@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warmfleet.cache.hashing import hash_next_blocks
-from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.cache.pool import NO_BLOCKS, BlockPool
 from warmfleet.cache.prefixes import longest_prefix
+from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.core.arrays import BlockIds, Bools, Hashes, Ints, Tokens
 from warmfleet.core.spec import CacheGroup, FullAttentionGroup, RecurrentGroup, WindowGroup
 from warmfleet.workers.runner.plan import StepPlan

@@ -21,7 +21,7 @@ from warmfleet.models import open_checkpoint
 from warmfleet.models.loading import reading_update
 from warmfleet.wire.actor import FleetActor
 from warmfleet.wire.generation import Submission
-from warmfleet.wire.placement import WorkerSlot
+from warmfleet.wire.placement import WorkerId
 from warmfleet.workers.parallel.links import RankGroup
 from warmfleet.workers.parallel.ranks import Follower
 from warmfleet.workers.runner.base import Runner, RunnerInfo
@@ -95,7 +95,7 @@ class WorkerActor(FleetActor):
         with socket.create_server((self.host, 0), family=family) as probe:
             return int(probe.getsockname()[1])
 
-    async def start_serving(self, worker_id: WorkerSlot, epoch: int, num_updates: int) -> None:
+    async def start_serving(self, worker_id: WorkerId, epoch: int, num_updates: int) -> None:
         """Starts the engine, once every rank has loaded."""
         settle_heap()
         await self._worker.start(

@@ -77,11 +77,11 @@ class Handover:
 
     async def _assign_prefixes(self, controller_address: str) -> dict[str, list[bytes]]:
         """Returns the prefixes that each recipient should pull, by its address."""
-        valuable = await asyncio.wrap_future(self._engine.call(Engine.list_legacy))
+        valuable = await asyncio.wrap_future(self._engine.call(Engine.list_handover_prefixes))
         prefixes = [hashes.tobytes() for hashes in valuable]
         controller = ControllerServiceStub(self._channels.to(controller_address))
-        request = pb.NameHeirsRequest(slot=self._leaver.worker_id, prefixes=prefixes)
-        response = await controller.NameHeirs(request, metadata=self._channels.metadata)
+        request = pb.PlanHandoverRequest(worker_id=self._leaver.worker_id, prefixes=prefixes)
+        response = await controller.PlanHandover(request, metadata=self._channels.metadata)
         shares = defaultdict(list)
         for address, prefix in zip(response.addresses, prefixes, strict=True):
             if address:  # It is empty for a prefix that goes nowhere.

@@ -14,7 +14,7 @@ from warmfleet.models import Checkpoint
 from warmfleet.proto.internal_pb2_grpc import add_WorkerServiceServicer_to_server
 from warmfleet.wire.channels import Credentials
 from warmfleet.wire.generation import Submission
-from warmfleet.wire.placement import Member, WorkerSlot
+from warmfleet.wire.placement import Member, WorkerId
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.loop import EngineLoop
@@ -63,7 +63,7 @@ class WorkerServer:
 
     async def start(
         self,
-        worker_id: WorkerSlot,
+        worker_id: WorkerId,
         epoch: int,
         checkpoint: Checkpoint | None = None,
         num_updates: int = 0,

@@ -88,7 +88,7 @@ class BlockTransport:
         """Sends a peer the blocks that it asks for, or hangs up if there are no such places."""
         count = int.from_bytes(connection.receive(4), "little")
         # The count is checked before anything of that size is read.
-        if not 0 < count <= self._store.runner.info.num_blocks + self._store.num_host_slots:
+        if not 0 < count <= self._store.runner.info.num_blocks + self._store.num_host_blocks:
             return
         tiers = np.frombuffer(connection.receive(count), np.uint8)
         places = np.frombuffer(connection.receive(4 * count), np.int32)

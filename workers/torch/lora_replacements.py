@@ -15,8 +15,8 @@ from torch import Tensor
 
 from warmfleet.core.arrays import Ints
 from warmfleet.models.lora import Adapter
-from warmfleet.models.norms import NormOrigin
-from warmfleet.models.replacements import AdapterTable, Replaceable
+from warmfleet.models.lora_norms import NormOrigin
+from warmfleet.models.lora_replacements import AdapterTable, Replaceable
 from warmfleet.workers.torch.device import Device
 from warmfleet.workers.torch.matrix import to_device
 

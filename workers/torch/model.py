@@ -31,9 +31,9 @@ from warmfleet.models.builder import (
 from warmfleet.models.config import Rope
 from warmfleet.models.layout import BlockLayout, block_layout
 from warmfleet.models.lora_fitting import AdapterRoom
+from warmfleet.models.lora_norms import NormOrigin, norm_origin
+from warmfleet.models.lora_replacements import Replaceable
 from warmfleet.models.matrix import Matrix, origin_of, stack
-from warmfleet.models.norms import NormOrigin, norm_origin
-from warmfleet.models.replacements import Replaceable
 from warmfleet.models.weights import Weights
 from warmfleet.workers.torch.lora_replacements import TorchReplacement
 from warmfleet.workers.torch.lora_slots import TorchAdapters

@@ -11,7 +11,7 @@ from warmfleet.core.arrays import Ints
 from warmfleet.core.errors import ModelError
 from warmfleet.models import Checkpoint
 from warmfleet.models.lora import Adapter
-from warmfleet.models.replacements import ABSENT_TOKEN_LOGIT
+from warmfleet.models.lora_replacements import ABSENT_TOKEN_LOGIT
 from warmfleet.wire.generation import Logprobs
 from warmfleet.workers.runner.base import Launch, RunnerInfo
 from warmfleet.workers.runner.memory import check_room_to_stage

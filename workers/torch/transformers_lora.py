@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from warmfleet.models.norms import NormOrigin
-from warmfleet.models.replacements import Replaceable, TablePlace
+from warmfleet.models.lora_norms import NormOrigin
+from warmfleet.models.lora_replacements import Replaceable, TablePlace
 from warmfleet.models.tensors import text_model_name
 from warmfleet.models.traced import decoder_of
 from warmfleet.workers.torch.lora_replacements import TorchReplacement

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support.monitoring import request_record
-from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
+from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.gateway.metrics.recording import TraceRecorder
 from warmfleet.simulator.trace import read_trace
 from warmfleet.wire.cache_report import CacheReport

@@ -7,7 +7,7 @@ from support.engines import Driver, make_submission, tokens
 from support.fake_runner import FakeRunner
 from support.pools import reuse_hints_of
 from warmfleet.cache.events import DEVICE, HOST
-from warmfleet.cache.outlooks import LENT, UNFINISHED
+from warmfleet.cache.reuse_hints import LENT, UNFINISHED
 from warmfleet.core.errors import ConfigError
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.placement import CacheHint, PullSource
@@ -194,7 +194,7 @@ def test_leases_pin_at_most_half_the_pool_and_end_with_a_reset():
 
 def test_the_host_cache_is_shared_among_ranks_and_checked_against_the_nodes_memory():
     runner = FakeRunner(block_bytes=1 << 20)
-    assert BlockStore(runner, 0.25, tensor_parallel_size=2).num_host_slots == 128
+    assert BlockStore(runner, 0.25, tensor_parallel_size=2).num_host_blocks == 128
     with pytest.raises(ConfigError, match=r"host_cache_gb: 100000 GiB is more than the \d"):
         BlockStore(runner, 100_000)
     with pytest.raises(ConfigError, match="holds no KV block"):

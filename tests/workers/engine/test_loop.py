@@ -32,7 +32,7 @@ def runner():
 def engine(runner):
     store = BlockStore(runner, 1e-4)
     mover = LocalMover(store)
-    yield Engine(runner, EngineOptions(), mover, store.num_host_slots)
+    yield Engine(runner, EngineOptions(), mover, store.num_host_blocks)
     mover.close()
 
 

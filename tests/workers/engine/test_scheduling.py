@@ -8,7 +8,7 @@ import pytest
 from support.engines import Driver, make_submission, tokens
 from support.pools import reuse_hints_of
 from warmfleet.cache.layout import Views
-from warmfleet.cache.outlooks import AWAITED, END_TURN, TOOL_USE, UNFINISHED
+from warmfleet.cache.reuse_hints import AWAITED, END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.wire.generation import Choice, EndReason
 from warmfleet.wire.placement import CacheHint
 from warmfleet.workers.scheduler import kernels

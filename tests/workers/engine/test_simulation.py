@@ -123,7 +123,7 @@ class Simulation:
             file.write_bytes(data)
 
     def adopt(self, driver):
-        for prefix in driver.mover.peers["peer"].engine.list_legacy()[:2]:
+        for prefix in driver.mover.peers["peer"].engine.list_handover_prefixes()[:2]:
             driver.engine.adopt("peer", prefix, Future())
 
     def give_back(self):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from warmfleet.cache.outlooks import END_TURN, TOOL_USE, UNFINISHED
+from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.core.arrays import Hashes
 from warmfleet.frontend.observer import Refusal, RequestRecord
 from warmfleet.simulator.recorder import Recording, TraceWriter
