@@ -15,8 +15,8 @@ import reporting
 from warmfleet.core.options import DEFAULT_MODEL, EngineOptions
 from warmfleet.models.lora import Adapter, Factors
 from warmfleet.workers.runner.base import run_step
-from warmfleet.workers.runner.build import build_runner
 from warmfleet.workers.runner.probes import probe_step
+from warmfleet.workers.start.build import build_runner
 
 NUM_ADAPTERS, RANK, TARGET = 8, 16, 0.25
 PROMPT_TOKENS, OUTPUT_TOKENS = 256, 128

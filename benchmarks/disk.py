@@ -26,8 +26,8 @@ from warmfleet.workers.engine.local import LocalBackend
 from warmfleet.workers.kv.disk import RankDisk
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.kv.transfers import LocalMover
-from warmfleet.workers.runner.build import build_runner
 from warmfleet.workers.scheduler.transfers import Prefix
+from warmfleet.workers.start.build import build_runner
 
 PREFIX_TOKENS, BLOCK_SIZE, NUM_STREAMS, ANSWER_TOKENS = 1024, 16, 4, 32
 

@@ -21,8 +21,8 @@ from null_runner import NullRunner
 from warmfleet import LLM, SamplingParams
 from warmfleet.frontend import frontend
 from warmfleet.workers.engine.engine import Engine
-from warmfleet.workers.runner import build
 from warmfleet.workers.runner.base import FinishedLaunch, run_step
+from warmfleet.workers.start import build
 
 NUM_PROMPTS, NUM_PREFIXES, PREFIX_TOKENS, TAIL_TOKENS = 3510, 57, 512, 48
 SMALL_POOL = {"num_blocks": 512, "max_num_seqs": 512}  # the prefixes alone would take 1,824 blocks

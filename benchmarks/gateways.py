@@ -29,7 +29,7 @@ NO_MODEL = """
 import dataclasses, sys, time
 if any(word.endswith("default_worker.py") for word in sys.orig_argv):
     from null_runner import NullRunner
-    from warmfleet.workers.runner import build
+    from warmfleet.workers.start import build
 
     class PacedRunner(NullRunner):
         def launch(self, plan):

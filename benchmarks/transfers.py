@@ -29,9 +29,9 @@ from warmfleet.wire.generation import Sampling
 from warmfleet.wire.placement import PullSource
 from warmfleet.workers.cpu.machine import aligned_zeros
 from warmfleet.workers.kv.tiers import BlockStore
-from warmfleet.workers.runner import build
 from warmfleet.workers.runner.base import HostBlocks, RunnerInfo
 from warmfleet.workers.serving.server import WorkerServer
+from warmfleet.workers.start import build
 
 BLOCK_SIZE = 16
 BLOCK_BYTES = 32 * 2 * BLOCK_SIZE * 8 * 128 * 2  # layers, keys and values, heads of 128, 16 bits

@@ -25,9 +25,9 @@ from support import absent_gpu
 from support.shapes import shape_named, write_model
 from warmfleet import LLM, SamplingParams
 from warmfleet.workers.gpu import checks, inputs, probe_steps
-from warmfleet.workers.runner import build
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.startup import Deviation
+from warmfleet.workers.start import build
 from warmfleet.workers.torch import reference
 
 H100 = Card(bytes_per_s=3.0e12, flops=800e12)

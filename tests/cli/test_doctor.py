@@ -19,10 +19,10 @@ from warmfleet.models import open_checkpoint
 from warmfleet.models.weights import Weights
 from warmfleet.workers.cpu.runner import CpuRunner
 from warmfleet.workers.gpu import checks
-from warmfleet.workers.runner import diagnosis
-from warmfleet.workers.runner.build import build_runner
 from warmfleet.workers.runner.probes import probe_tokens
 from warmfleet.workers.runner.startup import Deviation
+from warmfleet.workers.start import diagnosis
+from warmfleet.workers.start.build import build_runner
 from warmfleet.workers.torch import streamed_reference
 from warmfleet.workers.torch.matrix import TorchMatrix
 

@@ -7,9 +7,8 @@ import pytest
 
 from support.fake_runner import expected_tokens
 from support.wired import Wired, prompt_of, until
-from warmfleet.core.errors import UnavailableError
+from warmfleet.core.errors import RunnerBrokenError, UnavailableError
 from warmfleet.wire.generation import Sampling
-from warmfleet.workers.runner.base import RunnerBrokenError
 
 PACED = {"before_run": lambda plan: time.sleep(0.01)}
 SAMPLED = {

@@ -19,7 +19,7 @@ from warmfleet.api.request import Request
 from warmfleet.frontend.prepare import Preparer
 from warmfleet.models import open_checkpoint
 from warmfleet.workers.engine.grammar import Grammars
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.start.build import build_runner
 
 PROMPT = [504, 3575, 282, 4649, 314]
 NUM_TOKENS = 8

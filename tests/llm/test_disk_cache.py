@@ -10,7 +10,7 @@ from support.engines import Driver
 from support.families import family_folder
 from support.stepping import random_prompts, small_options
 from warmfleet import LLM, ConfigError, SamplingParams
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.start.build import build_runner
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 PROMPT = list(range(100, 197))

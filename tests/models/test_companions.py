@@ -12,7 +12,7 @@ from support.stepping import assert_scores_like_transformers, random_prompts, sm
 from support.torch_runners import plain_runner
 from warmfleet.core.errors import ModelError
 from warmfleet.models import checkpoint_of, open_checkpoint
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.start.build import build_runner
 
 MODULE = "model.layers.1.mlp.down_proj"
 

@@ -20,7 +20,7 @@ from warmfleet.models.loading import identified
 from warmfleet.models.weights import Weights
 from warmfleet.workers.engine.updates import WeightSwap
 from warmfleet.workers.parallel.links import Links, RankGroup
-from warmfleet.workers.runner import build
+from warmfleet.workers.start import build
 
 WEIGHTS = "model.safetensors"
 MODEL_OF_THE_RELEASE = Path(__file__).parents[1] / "compatibility/0.1.0/model"

@@ -17,8 +17,8 @@ from triton.backends.nvidia import driver as nvidia
 
 from warmfleet.core.jit import cache_root
 from warmfleet.workers.gpu import checks, compared_step, device
-from warmfleet.workers.runner import build
 from warmfleet.workers.runner.startup import Deviation
+from warmfleet.workers.start import build
 from warmfleet.workers.torch import reference
 from warmfleet.workers.torch.device import Device
 

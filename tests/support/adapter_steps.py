@@ -16,8 +16,8 @@ from support.torch_runners import plain_runner
 from warmfleet.models.lora import read_adapter
 from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.workers.runner.base import run_step
-from warmfleet.workers.runner.build import MachineShare, build_runner
 from warmfleet.workers.runner.plan import NO_ADAPTER, ScoringPlan
+from warmfleet.workers.start.build import MachineShare, build_runner
 
 ROOM = AdapterRoom(num_slots=3, max_rank=20)
 PROMPTS = random_prompts(19, 4, 7, 2)

@@ -31,7 +31,7 @@ from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.runner.base import run_step
-from warmfleet.workers.runner.build import MachineShare, start_runner
+from warmfleet.workers.start.build import MachineShare, start_runner
 from warmfleet.workers.torch.lora_slots import TorchAdapters
 from warmfleet.workers.torch.matrix import TorchMatrix
 from warmfleet.workers.torch.ops import (

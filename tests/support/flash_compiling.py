@@ -23,7 +23,7 @@ from support.shapes import shape_named, write_model
 from warmfleet.core.options import EngineOptions
 from warmfleet.workers.gpu import probe_steps
 from warmfleet.workers.runner.base import run_step
-from warmfleet.workers.runner.build import MachineShare, start_runner
+from warmfleet.workers.start.build import MachineShare, start_runner
 
 
 def on_fake_gpu(function):

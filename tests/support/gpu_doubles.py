@@ -22,7 +22,7 @@ from triton.runtime import interpreter
 from support import fp8_products
 from support.interpreter import StrictInterpreter
 from warmfleet.workers.gpu import device
-from warmfleet.workers.runner import build
+from warmfleet.workers.start import build
 
 GIB = 1 << 30
 HAS_GPU = torch.cuda.is_available()

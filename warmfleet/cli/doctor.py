@@ -19,9 +19,9 @@ def doctor(
 ) -> None:
     """Check this machine: its devices, the back end against a reference, and the memory plan."""
     from warmfleet.workers.gpu.driver import count_gpus
-    from warmfleet.workers.runner.diagnosis import diagnose
     from warmfleet.workers.runner.machine import host_memory, usable_cores
     from warmfleet.workers.runner.memory import size_text
+    from warmfleet.workers.start.diagnosis import diagnose
 
     memory = host_memory()
     _section("Machine")

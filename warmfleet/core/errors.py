@@ -78,3 +78,7 @@ class DeadlineExceededError(WarmfleetError, TimeoutError):
 
 class GenerationError(WarmfleetError):
     """A valid request failed while it ran."""
+
+
+class RunnerBrokenError(Exception):
+    """Says that no later step can succeed either, so the worker is at fault and no request."""

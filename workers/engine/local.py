@@ -55,7 +55,7 @@ class LocalBackend:
     def start(cls, options: EngineOptions) -> Self:
         """Loads the model. It blocks, and needs no event loop."""
         # The runners are slow to import, and an engine that is built elsewhere needs none of them.
-        from warmfleet.workers.runner.build import build_runner
+        from warmfleet.workers.start.build import build_runner
 
         checkpoint = checkpoint_of(options)
         runner = build_runner(options)

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from warmfleet.core.errors import GenerationError
+from warmfleet.core.errors import GenerationError, RunnerBrokenError
 from warmfleet.core.rate import Rate
 from warmfleet.workers.engine.lora_loading import HeldAdapters
-from warmfleet.workers.runner.base import Launch, Runner, RunnerBrokenError
+from warmfleet.workers.runner.base import Launch, Runner
 from warmfleet.workers.runner.plan import NO_RULES, StepResult
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.scheduler import Scheduler

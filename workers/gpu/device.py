@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from warmfleet.core.arrays import Bytes
+from warmfleet.core.errors import RunnerBrokenError
 from warmfleet.core.tasks import in_daemon_thread
-from warmfleet.workers.runner.base import RunnerBrokenError
 from warmfleet.workers.torch.device import Device
 
 _TIMED_RUNS = 5

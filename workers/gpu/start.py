@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from warmfleet.core.errors import ModelError
+from warmfleet.core.errors import ModelError, RunnerBrokenError
 from warmfleet.core.options import EngineOptions
 from warmfleet.models.layout import block_layout
 from warmfleet.models.weights import Weights
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.parallel.collectives import Collectives
-from warmfleet.workers.runner.base import RunnerBrokenError, RunnerInfo, run_step
+from warmfleet.workers.runner.base import RunnerInfo, run_step
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, gpu_blocks, size_text
 from warmfleet.workers.runner.probes import PROBED_POSITIONS, largest_step, probe_step

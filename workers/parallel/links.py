@@ -18,8 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from warmfleet.core.errors import StartupError, UnavailableError
-from warmfleet.workers.runner.base import RunnerBrokenError
+from warmfleet.core.errors import RunnerBrokenError, StartupError, UnavailableError
 
 JOIN_TIMEOUT_S = 300.0
 LENGTH_BYTES = 8  # Each message follows its length, a little-endian number of this size.

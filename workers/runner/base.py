@@ -69,10 +69,6 @@ def runs_of(places: Ints) -> Iterator[tuple[slice, slice]]:
         yield slice(start, stop), slice(int(places[start]), int(places[stop - 1]) + 1)
 
 
-class RunnerBrokenError(Exception):
-    """Says that no later step can succeed either, so the worker is at fault and no request."""
-
-
 @dataclass(frozen=True, slots=True)
 class RunnerInfo:
     """What a runner settled on, once it had seen the model and the device."""

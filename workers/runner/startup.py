@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 
-from warmfleet.core.errors import StartupError
+from warmfleet.core.errors import RunnerBrokenError, StartupError
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FULL_ONLY, CacheGroups, FleetSpec
 from warmfleet.models import Checkpoint
@@ -14,7 +14,7 @@ from warmfleet.models.loading import IdentifiedModel
 from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.models.shard import Shard
 from warmfleet.workers.parallel.links import Links
-from warmfleet.workers.runner.base import Runner, RunnerBrokenError, RunnerInfo
+from warmfleet.workers.runner.base import Runner, RunnerInfo
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.memory import MemoryNeeds
 

@@ -23,9 +23,9 @@ from warmfleet.wire.actor import FleetActor
 from warmfleet.wire.generation import Submission
 from warmfleet.wire.placement import WorkerId
 from warmfleet.workers.parallel.links import RankGroup
-from warmfleet.workers.parallel.ranks import Follower
 from warmfleet.workers.runner.base import Runner, RunnerInfo
 from warmfleet.workers.runner.machine import MachineShare
+from warmfleet.workers.runner.ranks import Follower
 from warmfleet.workers.serving.first_model import open_first_model, read_model_files
 
 if TYPE_CHECKING:
@@ -181,7 +181,7 @@ class WorkerActor(FleetActor):
             return self._build_runner(at_commit, group)
 
     def _build_runner(self, options: EngineOptions, group: RankGroup | None) -> Runner:
-        from warmfleet.workers.runner.build import build_runner
+        from warmfleet.workers.start.build import build_runner
 
         return build_runner(options, self._share, group)
 

@@ -16,9 +16,9 @@ from warmfleet.workers.kv.disk_runs import BlockRun
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.parallel.commands import RankCommands
 from warmfleet.workers.parallel.links import Links
-from warmfleet.workers.parallel.ranks import ParallelRunner
 from warmfleet.workers.runner.base import Runner
 from warmfleet.workers.runner.machine import MachineShare
+from warmfleet.workers.runner.ranks import ParallelRunner
 from warmfleet.workers.scheduler.transfers import DiskSource, Prefix
 from warmfleet.workers.serving.first_model import open_first_model
 from warmfleet.workers.serving.transport import BlockTransport

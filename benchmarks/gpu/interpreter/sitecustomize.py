@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from warmfleet.workers.runner import build
+from warmfleet.workers.start import build
 
 os.environ["TRITON_INTERPRET"] = "1"
 

@@ -18,7 +18,7 @@ from warmfleet.models.registry import parse_config
 from warmfleet.models.shard import Shard
 from warmfleet.models.tensors import Tensors, read_header
 from warmfleet.models.weights import LayerWeights, Weights
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.start.build import build_runner
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "mxfp4"])

@@ -21,7 +21,7 @@ from support.stepping import (
 from support.torch_runners import plain_runner
 from warmfleet.models import open_checkpoint
 from warmfleet.models.weights import Weights
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.start.build import build_runner
 
 PROMPTS = random_prompts(1, 17, 100)
 

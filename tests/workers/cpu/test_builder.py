@@ -19,7 +19,7 @@ from warmfleet.models.weights import Weights
 from warmfleet.workers.cpu.runner import CpuRunner
 from warmfleet.workers.cpu.sizing import pool_layout
 from warmfleet.workers.parallel.collectives import ArrayPeers
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.start.build import build_runner
 
 PROMPTS = random_prompts(3, 40, 75)
 

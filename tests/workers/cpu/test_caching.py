@@ -10,7 +10,7 @@ from support.reference import assert_greedy
 from support.stepping import random_prompts, small_options
 from warmfleet.wire.generation import Choice
 from warmfleet.wire.placement import CacheHint, PullSource
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.start.build import build_runner
 
 PROMPTS = random_prompts(3, 12, 29, shared=40)
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from support import reference
 from support.engines import Driver
 from warmfleet.core.options import EngineOptions
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.start.build import build_runner
 
 LARGE = pytest.mark.skipif(
     not os.environ.get("TEST_LARGE_MODELS"),

@@ -26,8 +26,8 @@ from support.stepping import (
 from warmfleet.workers.cpu import attention_plan
 from warmfleet.workers.cpu import model as cpu_model
 from warmfleet.workers.runner.base import run_step
-from warmfleet.workers.runner.build import build_runner
 from warmfleet.workers.runner.plan import NO_ADAPTER
+from warmfleet.workers.start.build import build_runner
 
 
 @pytest.fixture(scope="module")

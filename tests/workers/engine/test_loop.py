@@ -10,7 +10,12 @@ import pytest
 from support.engines import make_submission, tokens
 from support.fake_runner import FakeRunner, expected_tokens
 from support.served import eventually
-from warmfleet.core.errors import GenerationError, InvalidRequestError, UnavailableError
+from warmfleet.core.errors import (
+    GenerationError,
+    InvalidRequestError,
+    RunnerBrokenError,
+    UnavailableError,
+)
 from warmfleet.core.options import EngineOptions
 from warmfleet.wire.generation import StepOutput
 from warmfleet.workers.engine.engine import Engine
@@ -18,7 +23,6 @@ from warmfleet.workers.engine.local import WAVE_SUBMISSIONS, LocalBackend
 from warmfleet.workers.engine.loop import EngineLoop
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.kv.transfers import LocalMover
-from warmfleet.workers.runner.base import RunnerBrokenError
 
 TIMEOUT_S = 20
 

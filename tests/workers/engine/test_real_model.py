@@ -9,7 +9,7 @@ from support.engines import Driver, assert_drafts_change_nothing
 from support.reference import PROMPTS, assert_greedy
 from warmfleet.core.options import EngineOptions
 from warmfleet.wire.placement import CacheHint, PullSource
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.start.build import build_runner
 
 pytestmark = pytest.mark.slow
 

@@ -26,8 +26,8 @@ from warmfleet.workers.gpu.launch import Launcher, kernel
 from warmfleet.workers.gpu.linear import ProductKernel
 from warmfleet.workers.gpu.products import GpuProducts
 from warmfleet.workers.gpu.sampler import GpuSampler
-from warmfleet.workers.runner.build import MachineShare, build_runner, start_runner
 from warmfleet.workers.runner.startup import Deviation, SelfCheck
+from warmfleet.workers.start.build import MachineShare, build_runner, start_runner
 
 
 @pytest.fixture(scope="module")

@@ -21,9 +21,9 @@ from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.probe_steps import of_size, plan_of
 from warmfleet.workers.gpu.products import Way
 from warmfleet.workers.runner.base import run_step
-from warmfleet.workers.runner.build import MachineShare, start_runner
 from warmfleet.workers.runner.probes import with_adapters
 from warmfleet.workers.runner.startup import Deviation
+from warmfleet.workers.start.build import MachineShare, start_runner
 
 # Between them these have every operation. The interpreter would take minutes over the others.
 FEW = ["gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe"]

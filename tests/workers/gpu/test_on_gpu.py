@@ -7,8 +7,8 @@ from support.families import write_family, write_fp8
 from support.formats import write_4bit
 from support.gpu_doubles import HAS_GPU
 from support.stepping import assert_like_transformers, random_prompts, small_options
-from warmfleet.workers.runner.build import build_runner
-from warmfleet.workers.runner.diagnosis import diagnose
+from warmfleet.workers.start.build import build_runner
+from warmfleet.workers.start.diagnosis import diagnose
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA device")]
 

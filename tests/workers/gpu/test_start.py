@@ -8,14 +8,13 @@ from support.families import family_folder, write_family, write_fp8
 from support.gpu_doubles import GIB, HAS_GPU, pretend_gpu
 from support.shapes import SHAPES, config_of
 from support.stepping import assert_like_transformers, generate, random_prompts, small_options
-from warmfleet.core.errors import ModelError
+from warmfleet.core.errors import ModelError, RunnerBrokenError
 from warmfleet.models.registry import parse_config
 from warmfleet.workers.gpu import checks, graphs
 from warmfleet.workers.gpu import start as start_gpu
 from warmfleet.workers.gpu.kernels import GpuKernels
-from warmfleet.workers.runner.base import RunnerBrokenError
-from warmfleet.workers.runner.build import MachineShare, start_runner
 from warmfleet.workers.runner.startup import Deviation
+from warmfleet.workers.start.build import MachineShare, start_runner
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="test_on_gpu.py starts the real thing")
 

@@ -24,17 +24,17 @@ from support.stepping import (
     small_options,
 )
 from support.torch_runners import plain_runner
-from warmfleet.core.errors import ModelError, StartupError
+from warmfleet.core.errors import ModelError, RunnerBrokenError, StartupError
 from warmfleet.models.shard import Shard
 from warmfleet.workers.parallel.collectives import Collectives
 from warmfleet.workers.parallel.encoding import decode_message, encode_message
 from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError
-from warmfleet.workers.parallel.ranks import Follower, Leader
-from warmfleet.workers.runner.base import RunnerBrokenError, run_step
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.probes import largest_step
+from warmfleet.workers.runner.ranks import Follower, Leader
 from warmfleet.workers.runner.startup import Deviation, SelfCheck
+from warmfleet.workers.start.build import build_runner
 
 HOST = "127.0.0.1"
 PROMPTS = random_prompts(1, 17, 60)
@@ -42,7 +42,7 @@ FOLLOWER = """
 import sys
 from warmfleet.core.options import EngineOptions
 from warmfleet.workers.parallel.links import RankGroup
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.start.build import build_runner
 from warmfleet.workers.runner.machine import MachineShare
 options = EngineOptions.model_validate_json(sys.argv[1])
 group = RankGroup(1, 2, sys.argv[2], int(sys.argv[3]))

@@ -21,8 +21,8 @@ from warmfleet.workers.gpu import lora, probe_steps
 from warmfleet.workers.gpu.compared_step import row_error
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.launch import Launcher
-from warmfleet.workers.runner.build import RankGroup
 from warmfleet.workers.runner.plan import NO_ADAPTER
+from warmfleet.workers.start.build import RankGroup
 from warmfleet.workers.torch.lora_slots import TorchAdapters
 
 

@@ -22,8 +22,8 @@ from warmfleet.models import open_checkpoint
 from warmfleet.models.lora import read_adapter
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.runner.base import run_step
-from warmfleet.workers.runner.build import RankGroup
 from warmfleet.workers.runner.plan import ScoringPlan
+from warmfleet.workers.start.build import RankGroup
 
 TABLES = ["embed_tokens", "lm_head"]
 NORMS = [

@@ -23,8 +23,8 @@ from warmfleet.core.errors import ModelError
 from warmfleet.models import open_checkpoint
 from warmfleet.models.registry import parse_config
 from warmfleet.workers.gpu import checks
-from warmfleet.workers.runner.build import MachineShare, RankGroup, build_runner
 from warmfleet.workers.runner.startup import Deviation
+from warmfleet.workers.start.build import MachineShare, RankGroup, build_runner
 
 _LATENT = {
     **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim"), 16),

@@ -8,7 +8,7 @@ from support.stepping import assert_like_transformers, random_prompts, small_opt
 from support.torch_runners import plain_runner
 from warmfleet.core.errors import ModelError
 from warmfleet.models import open_checkpoint
-from warmfleet.workers.runner.build import build_runner
+from warmfleet.workers.start.build import build_runner
 
 RUNNERS = {
     "cpu": lambda folder: build_runner(small_options(folder, device="cpu")),

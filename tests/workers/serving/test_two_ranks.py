@@ -11,7 +11,7 @@ from warmfleet.core.tasks import in_daemon_thread
 from warmfleet.wire.generation import Sampling
 from warmfleet.wire.placement import PullSource
 from warmfleet.workers.parallel.links import Links, RankGroup
-from warmfleet.workers.parallel.ranks import Follower, Leader
+from warmfleet.workers.runner.ranks import Follower, Leader
 from warmfleet.workers.serving.rank import Rank, open_store
 from warmfleet.workers.serving.server import WorkerServer
 

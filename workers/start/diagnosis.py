@@ -17,14 +17,14 @@ from warmfleet.models import checkpoint_of
 from warmfleet.models.weights import Weights
 from warmfleet.workers.gpu.driver import count_gpus
 from warmfleet.workers.parallel.links import RankGroup, listen
-from warmfleet.workers.parallel.ranks import Follower, Leader
 from warmfleet.workers.runner.base import Runner, RunnerInfo, run_step
-from warmfleet.workers.runner.build import build_runner, check_model, start_runner
 from warmfleet.workers.runner.machine import MachineShare, host_memory
 from warmfleet.workers.runner.memory import size_text
 from warmfleet.workers.runner.plan import ScoringPlan
 from warmfleet.workers.runner.probes import at_top_of_pool, probe_step
+from warmfleet.workers.runner.ranks import Follower, Leader
 from warmfleet.workers.runner.startup import Check, Deviation, Started
+from warmfleet.workers.start.build import build_runner, check_model, start_runner
 from warmfleet.workers.torch.streamed_reference import reference_bytes, reference_logprobs
 
 _log = logging.getLogger(__name__)

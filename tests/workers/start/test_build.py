@@ -7,12 +7,12 @@ from support.stepping import small_options
 from warmfleet.core.errors import ConfigError, ModelError
 from warmfleet.models import open_checkpoint
 from warmfleet.workers.gpu.driver import count_gpus
-from warmfleet.workers.runner.build import build_runner, check_model
+from warmfleet.workers.start.build import build_runner, check_model
 
 
 def test_a_cpu_runner_starts_without_torch(tiny_model):
     code = (
-        "import sys; from warmfleet.workers.runner.build import *;"
+        "import sys; from warmfleet.workers.start.build import *;"
         "from warmfleet.core.options import EngineOptions;"
         "runner = build_runner(EngineOptions(model=sys.argv[1], device='cpu', dtype='float32'));"
         "assert runner.info.num_blocks > 512 and not {'torch', 'transformers'} & set(sys.modules)"

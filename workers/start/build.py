@@ -11,9 +11,9 @@ from warmfleet.models.shard import check_tensor_parallel
 from warmfleet.workers.gpu.driver import count_gpus
 from warmfleet.workers.kv.disk_directory import claim_directory
 from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError
-from warmfleet.workers.parallel.ranks import Follower, Leader
 from warmfleet.workers.runner.base import Runner
 from warmfleet.workers.runner.machine import MachineShare
+from warmfleet.workers.runner.ranks import Follower, Leader
 from warmfleet.workers.runner.startup import RankSetup, Started
 
 __all__ = [
