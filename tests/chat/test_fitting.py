@@ -229,3 +229,13 @@ def test_kimi_gets_ids_that_count_the_conversations_calls(prompt):
     messages = [USER, calls("a"), result("a", "A"), calls("b"), result("b", "B")]
     expected = "Go functions.fa:0 {} A functions.fa:0 functions.fb:1 {} B functions.fb:1"
     assert prompt(template, messages).text.split() == expected.split()
+
+
+def test_tools_that_a_template_shows_only_beside_a_user_are_shown_with_no_user_too(prompt):
+    template = (
+        "{% for m in messages %}{{ tools | tojson if m.role == 'user' and tools }}"
+        "{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    )
+    tools = [{"function": {"name": "find"}}]
+    text = prompt(template, [{"role": "system", "content": "Begin"}], tools).text
+    assert "find" in text and "Begin" in text

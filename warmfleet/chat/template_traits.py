@@ -50,11 +50,12 @@ _PROBES = (
     ("user call result system", ("join_late_system",)),
     ("system user call result", ("system_in_last_user",)),
 )
+_TOOL_DESCRIPTION = "Looks a word up."
 _PROBE_TOOL = {
     "type": "function",
     "function": {
         "name": "look_up",
-        "description": "Looks a word up.",
+        "description": _TOOL_DESCRIPTION,
         "parameters": {
             "type": "object",
             "properties": {"word": {"type": "string", "description": "The word."}},
@@ -152,9 +153,16 @@ class _Prober:
             return ""
 
     def shows(self, history: History, fitter: Fitter) -> bool:
-        """Tells whether the model would see all of `history`."""
+        """Tells whether the model would see all of `history`, and the tools with it."""
         fitted = fitter.fit(history)
-        return _is_whole(self.render(fitted), history, fitted)
+        prompt = self.render(fitted)
+        return _is_whole(prompt, history, fitted) and not self._loses_tools(prompt)
+
+    def _loses_tools(self, prompt: str) -> bool:
+        """Tells whether `prompt` lacks tools that the template shows beside a user's message."""
+        if not self.tools or _TOOL_DESCRIPTION in prompt:
+            return False
+        return _TOOL_DESCRIPTION in self.render(_history("user"))
 
 
 def _learn_fitter(prober: _Prober, formats: Formats) -> Fitter:
