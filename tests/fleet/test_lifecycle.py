@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -263,6 +264,7 @@ def test_a_short_chaos_run_on_the_real_model_loses_nothing(real_model):
     arguments = ["--model", real_model, "--streams", "40", "--faults", "5", "--hang-timeout", "5"]
     done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    results = json.loads(done.stdout)
+    figures = re.findall(r"^- (\w+): (.*)", done.stdout, re.MULTILINE)
+    results = {name: json.loads(value) for name, value in figures}
     assert (results["streams"], results["failed"], results["different"]) == (40, 0, 0)
     assert results["failovers"] >= 3
