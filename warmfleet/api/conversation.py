@@ -24,6 +24,8 @@ from warmfleet.core.errors import InvalidRequestError
 MessageDict: TypeAlias = Mapping[str, Any]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# The keys under which clients send earlier reasoning, and templates read it.
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 _MAX_ROLE_CHARS = 64
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
@@ -123,7 +125,7 @@ class Message:
     @property
     def has_reasoning(self) -> bool:
         """Whether earlier reasoning comes with the message, under a key or within its text."""
-        if any(self.keys.get(key) for key in ("reasoning", "reasoning_content", "thinking")):
+        if any(self.keys.get(key) for key in REASONING_KEYS):
             return True
         return "</think>" in self.text
 

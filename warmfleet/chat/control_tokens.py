@@ -10,6 +10,9 @@ inside every bracket of the caller's text:
 The control tokens that are whole in the marked prompt are the template's. Nearly always the plain
 prompt has just those, and is tokenised as transformers does it. Otherwise the others stay text.
 
+A *mark* is that inserted `@^1`. A *marker* is something else: a tag of the model's own format, such
+as `<think>` or `<tool_call>`.
+
 Every bracket is marked, and not only those of whole control tokens, because a template may join two
 strings, cut a part out of one, or change its case.
 """
@@ -24,6 +27,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from warmfleet.api.conversation import REASONING_KEYS
 from warmfleet.chat.template_traits import TemplateTraits
 from warmfleet.chat.tokenizer import Tokenizer
 from warmfleet.core.arrays import Tokens
@@ -33,8 +37,6 @@ _ESCAPE = "@^"
 _MARK = _ESCAPE + "1"
 _ESCAPED_ESCAPE = _ESCAPE + "0"  # for a text that has `_ESCAPE` itself
 MAX_GROWTH = 1 + 2 * len(_MARK)  # of a text that is all brackets
-
-_ASSISTANT_TEXTS = ("content", "reasoning", "reasoning_content", "thinking")
 
 
 def unmark(marked: str) -> str:
@@ -61,18 +63,17 @@ class ControlTokens:
         self._closers = sorted({text[-1] for text in self._ids if _is_bracket(text[-1])})
         self._unbracketed = [text for text in self._ids if not _is_bracket(text[0])]
         # What is left of each when a template supplies the brackets, as in `"<" + key + ">"`.
-        self._insides = {
+        self._tag_names = {
             text[width:-width] for text in self._ids for width in (1, 2) if len(text) > 2 * width
         }
 
-        kept = self._markers_kept_by_assistant(traits, eos_ids)
+        kept = self._markers_kept_by_assistant(markers, traits, eos_ids)
         self._assistant_markers = {self._marked(marker): marker for marker in kept}
 
     def _markers_kept_by_assistant(
-        self, traits: TemplateTraits, eos_ids: Collection[int]
+        self, markers: set[str], traits: TemplateTraits, eos_ids: Collection[int]
     ) -> list[str]:
         """Lists the markers that the model writes itself, but for those that end a turn."""
-        markers = traits.formats.markers(with_calls=True)
         thinking = traits.formats.thinking
         written = markers & {*self._ids, thinking.opener, thinking.closer}
         return [
@@ -98,11 +99,11 @@ class ControlTokens:
         marked: dict[str, Any] = self.mark(message)
         if message["role"] != "assistant":
             return marked
-        for key in _ASSISTANT_TEXTS:
+        for key in ("content", *REASONING_KEYS):
             if isinstance(marked.get(key), str):
                 marked[key] = self._with_assistant_markers(marked[key])
         for call in marked.get("tool_calls", ()):
-            call["function"]["name"] = self._with_names_marked(call["function"]["name"])
+            call["function"]["name"] = self._marked_tag_name(call["function"]["name"])
             call["function"]["arguments"] = self._with_keys_marked(call["function"]["arguments"])
         return marked
 
@@ -124,19 +125,19 @@ class ControlTokens:
                 marked = marked.replace(marked_marker, marker)
         return marked
 
-    def _with_names_marked(self, name: str) -> str:
+    def _marked_tag_name(self, name: str) -> str:
         """Marks a name that would make a control token if a template used it as a tag."""
-        return _MARK + name if name in self._insides else name
+        return _MARK + name if name in self._tag_names else name
 
     def _with_keys_marked(self, value: Any) -> Any:
         """Marks each key of a call's arguments in the same way, since those become tags too."""
         if isinstance(value, list):
             return [self._with_keys_marked(item) for item in value]
         if isinstance(value, dict):
-            return {self._with_names_marked(k): self._with_keys_marked(v) for k, v in value.items()}
+            return {self._marked_tag_name(k): self._with_keys_marked(v) for k, v in value.items()}
         return value
 
-    def are_the_templates(self, tokens: Tokens, marked: str) -> bool:
+    def are_all_from_template(self, tokens: Tokens, marked: str) -> bool:
         """Tells whether the control tokens among `tokens` are just the template's."""
         written = [self._ids[text] for text in self._pattern.findall(marked)]
         return bool(tokens[np.isin(tokens, self._id_array)].tolist() == written)
@@ -174,6 +175,7 @@ def _is_control(token: tokenizers.AddedToken, source: str, markers: Collection[s
 
 
 def _is_bracket(char: str) -> bool:
+    """Tells whether a control token's first or last character is one that gets a mark."""
     # Marking a letter, a quote or an underscore would change the keys that templates look for.
     return not (char.isalnum() or char.isspace() or char in f"{_ESCAPE}_'\"")
 

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from warmfleet.api.conversation import MessageDict
+from warmfleet.api.conversation import REASONING_KEYS, MessageDict
 from warmfleet.chat.formats import ID_CHARS, numbered_id
 from warmfleet.chat.pairing import missing_result
 
@@ -22,7 +22,6 @@ Repair: TypeAlias = Callable[[History], Iterable[MessageDict]]
 # What stands where a template insists on a turn that the history does not have.
 _USER_FILLER: MessageDict = {"role": "user", "content": "Continue."}
 _ASSISTANT_FILLER: MessageDict = {"role": "assistant", "content": "OK."}
-_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 
 def _with_results(messages: History) -> Iterator[tuple[MessageDict, History]]:
@@ -45,7 +44,7 @@ def _merged(messages: History) -> MessageDict:
     if len(messages) == 1:
         return messages[0]
     merged = dict(messages[-1])
-    for key in ("content", *_REASONING_KEYS):
+    for key in ("content", *REASONING_KEYS):
         texts = [each[key] for each in messages if isinstance(each.get(key), str)]
         if texts:
             merged[key] = "\n\n".join(filter(None, texts))
@@ -111,7 +110,7 @@ def text_before_calls(messages: History) -> Iterator[MessageDict]:
     for message in messages:
         if "tool_calls" in message and message["content"].strip():
             yield _without(message, "tool_calls")
-            yield {**_without(message, *_REASONING_KEYS), "content": ""}
+            yield {**_without(message, *REASONING_KEYS), "content": ""}
         else:
             yield message
 
@@ -339,7 +338,7 @@ def copy_reasoning(messages: History) -> Iterator[MessageDict]:
     for message in messages:
         reasoning = message.get("reasoning") or message.get("reasoning_content")
         if isinstance(reasoning, str) and message["role"] == "assistant":
-            yield dict.fromkeys(_REASONING_KEYS, reasoning) | dict(message)
+            yield dict.fromkeys(REASONING_KEYS, reasoning) | dict(message)
         else:
             yield message
 

@@ -143,7 +143,7 @@ def _attempts(chat: Chat, traits: TemplateTraits) -> Iterator[_Attempt]:
         chat = replace(chat, messages=messages, documents=None)
     if chat.tools and "tools" in traits.variables:
         yield _Attempt(chat, traits.tools_fitter)
-        for simplify in (tool_text.completed, tool_text.flattened):
+        for simplify in (tool_text.with_optional_keys, tool_text.with_flat_parameters):
             simpler = [simplify(tool) for tool in chat.tools]
             yield _Attempt(replace(chat, tools=simpler), traits.tools_fitter)
     if chat.tools:

@@ -65,7 +65,7 @@ def _write_calls(calls: Sequence[Mapping[str, Any]], form: CallFormat) -> str:
     return (form.gap or "").join(form.opener + body + form.closer for body in bodies)
 
 
-def completed(tool: Tool) -> Tool:
+def with_optional_keys(tool: Tool) -> Tool:
     """Fills in the optional keys that templates read without looking whether they are there."""
     function = tool.get("function", tool)
     if not isinstance(function, Mapping):
@@ -93,9 +93,9 @@ def _completed_schema(schema: object) -> dict[str, Any]:
     return complete
 
 
-def flattened(tool: Tool) -> Tool:
+def with_flat_parameters(tool: Tool) -> Tool:
     """Leaves each parameter a simple type, and puts the rest of its schema in its description."""
-    function = completed(tool).get("function")
+    function = with_optional_keys(tool).get("function")
     if not isinstance(function, Mapping):
         return tool
     rest = dict(function["parameters"])

@@ -216,7 +216,7 @@ class Preparer:
         rendered = self.template.render(chat, controls, self._max_chars, thinking_budget)
         self._check_cost("messages", rendered.text, self.tokenizer.encode)
         tokens = self.tokenizer.encode(rendered.text, add_special_tokens)
-        if controls.are_the_templates(tokens, rendered.marked):
+        if controls.are_all_from_template(tokens, rendered.marked):
             return TokenizedPrompt(tokens, rendered.text, rendered.notes)
         # The caller's text spells a control token. As text, that takes more tokens.
         text = unmark(rendered.marked)
