@@ -1,5 +1,8 @@
 """Runs several adapters and none in one step of a runner, and compares each with PEFT."""
 
+import contextlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +18,7 @@ from support.stepping import (
 from support.torch_runners import plain_runner
 from warmfleet.models.lora import read_adapter
 from warmfleet.models.lora_fitting import AdapterRoom
+from warmfleet.workers.parallel.links import RankGroup
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.plan import NO_ADAPTER, ScoringPlan
 from warmfleet.workers.start.build import MachineShare, build_runner
@@ -64,3 +68,20 @@ def assert_like_peft(runner, base, first, second=None, tolerance=1e-3):
         found = run_step(runner, plan).scores
         np.testing.assert_allclose(found.chosen, logprobs[rows, best], atol=tolerance)
         assert tolerance > 1e-3 or found.top_ids[:, 0].tolist() == best.tolist()
+
+
+@contextlib.contextmanager
+def on_two_ranks(base, **options):
+    """Yields rank 0's runner, while rank 1 follows it on a thread. Both must end without error."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        groups = [RankGroup(rank, 2, *probe.getsockname()) for rank in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        leader, follower = threads.map(
+            lambda group: on_cpu(base, group, tensor_parallel_size=2, **options), groups
+        )
+        following = threads.submit(follower.follow)
+        try:
+            yield leader
+        finally:
+            leader.close()
+        following.result(30)

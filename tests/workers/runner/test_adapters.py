@@ -1,15 +1,13 @@
 """Several LoRA adapters and none in one step, on each kind of runner, against PEFT."""
 
 import copy
-import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from support.adapter_steps import ROOM, assert_like_peft, in_torch, load, on_cpu
+from support.adapter_steps import ROOM, assert_like_peft, in_torch, load, on_cpu, on_two_ranks
 from support.adapters import adapter_folder, write_adapter
 from support.families import FAMILIES, SHAPE, family_folder, randomize, write_family
 from support.formats import write_4bit
@@ -22,7 +20,6 @@ from warmfleet.workers.gpu.compared_step import row_error
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.runner.plan import NO_ADAPTER
-from warmfleet.workers.start.build import RankGroup
 from warmfleet.workers.torch.lora_slots import TorchAdapters
 
 
@@ -67,18 +64,8 @@ def test_slots_are_narrow_in_a_16_bit_model():
 @pytest.mark.parametrize(("name", "impl"), [("qwen2", "auto"), ("phi3", "transformers")])
 def test_rank_0_hands_its_adapters_to_the_other_ranks(name, impl):
     base = family_folder(name)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        groups = [RankGroup(rank, 2, *probe.getsockname()) for rank in range(2)]
-    with ThreadPoolExecutor(2) as threads:
-        leader, follower = threads.map(
-            lambda group: on_cpu(base, group, tensor_parallel_size=2, model_impl=impl), groups
-        )
-        following = threads.submit(follower.follow)
-        try:
-            assert_like_peft(leader, base, adapter_folder(base), adapter_folder(base, 1))
-        finally:
-            leader.close()
-        following.result(30)
+    with on_two_ranks(base, model_impl=impl) as leader:
+        assert_like_peft(leader, base, adapter_folder(base), adapter_folder(base, 1))
 
 
 def test_an_adapter_of_a_model_with_a_vision_tower_changes_its_text_model(tmp_path):

@@ -2,16 +2,14 @@
 
 import functools
 import gc
-import socket
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import transformers
 
-from support.adapter_steps import ROOM, assert_like_peft, in_torch, load, on_cpu
+from support.adapter_steps import ROOM, assert_like_peft, in_torch, load, on_cpu, on_two_ranks
 from support.adapters import adapter_folder, peft_logprobs, reload_with_peft, write_adapter
 from support.families import SHAPE, VOCAB_SIZE, family_folder, randomize, write_family
 from support.stepping import plan_of, tables_for
@@ -23,7 +21,6 @@ from warmfleet.models.lora import read_adapter
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.plan import ScoringPlan
-from warmfleet.workers.start.build import RankGroup
 
 TABLES = ["embed_tokens", "lm_head"]
 NORMS = [
@@ -88,18 +85,8 @@ def test_hidden_states_have_the_final_norm_of_their_own_adapter():
 @pytest.mark.parametrize("impl", ["auto", "transformers"])
 def test_rank_0_hands_saved_tensors_to_the_other_ranks(impl):
     base = family_folder("qwen3")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        groups = [RankGroup(rank, 2, *probe.getsockname()) for rank in range(2)]
-    with ThreadPoolExecutor(2) as threads:
-        leader, follower = threads.map(
-            lambda group: on_cpu(base, group, tensor_parallel_size=2, model_impl=impl), groups
-        )
-        following = threads.submit(follower.follow)
-        try:
-            assert_like_peft(leader, base, saving(base, *TABLES, *NORMS), saving(base, "lm_head"))
-        finally:
-            leader.close()
-        following.result(30)
+    with on_two_ranks(base, model_impl=impl) as leader:
+        assert_like_peft(leader, base, saving(base, *TABLES, *NORMS), saving(base, "lm_head"))
 
 
 @pytest.mark.parametrize(
