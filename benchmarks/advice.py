@@ -21,7 +21,7 @@ from pydoc_data.topics import topics
 import reporting
 import uvloop
 from ceilings import NUM_WORKERS, OPTIONS, SPEC, controller, spawn
-from fleets import random_tokens
+from fleets import random_tokens, start_grpc
 from null_runner import NullRunner
 
 from warmfleet import AsyncClient, CacheReport, SamplingParams
@@ -36,7 +36,6 @@ from warmfleet.fleet.router import Router
 from warmfleet.frontend import frontend as module
 from warmfleet.frontend.advising import Advising, prompt_note
 from warmfleet.frontend.prepare import Preparer
-from warmfleet.gateway.grpc_server import start_grpc
 from warmfleet.gateway.metrics.exporter import Metrics
 from warmfleet.models import open_checkpoint
 from warmfleet.wire.channels import Credentials

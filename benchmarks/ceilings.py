@@ -14,7 +14,7 @@ import time
 import psutil
 import reporting
 import uvloop
-from fleets import random_tokens, submission_of, submit_to
+from fleets import random_tokens, start_grpc, submission_of, submit_to
 from null_runner import NullRunner
 
 from warmfleet import AsyncClient, SamplingParams
@@ -25,7 +25,6 @@ from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import wait_until
 from warmfleet.fleet.router import ControllerLink, Router
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.gateway.grpc_server import start_grpc
 from warmfleet.gateway.metrics.exporter import Metrics
 from warmfleet.models import open_checkpoint
 from warmfleet.wire.channels import Credentials

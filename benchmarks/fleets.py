@@ -7,6 +7,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from support.checkpoints import write_tiny_llama
+from support.grpc_gateway import start_grpc
 from support.served import Served, eventually, warmfleet
 from support.wired import submission_of, submit_to
 
@@ -14,6 +15,7 @@ __all__ = [
     "Served",
     "eventually",
     "random_tokens",
+    "start_grpc",
     "submission_of",
     "submit_to",
     "warmfleet",

@@ -9,7 +9,9 @@ from support.scripted import Heard
 from warmfleet.client import AsyncClient
 from warmfleet.core.options import GatewayOptions
 from warmfleet.frontend.frontend import Frontend
-from warmfleet.gateway.grpc_server import start_grpc
+from warmfleet.gateway.access import GatewayAccess
+from warmfleet.gateway.catalog import Catalog, ServedFleet
+from warmfleet.gateway.grpc_server import serve_grpc
 from warmfleet.models import open_checkpoint
 from warmfleet.proto.warmfleet_pb2_grpc import InferenceStub
 from warmfleet.wire.status import ControllerStatus, FleetStatus, WorkerStatus
@@ -61,3 +63,9 @@ async def grpc_gateway(backend, model, **options):
             )
     finally:
         await server.stop()
+
+
+async def start_grpc(frontend, control, options):
+    """Serves the gRPC port for one fleet, with keys that are never reloaded."""
+    catalog = Catalog([ServedFleet.of(frontend, control, options)])
+    return await serve_grpc(catalog, options, GatewayAccess(options))

@@ -10,9 +10,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from warmfleet.api.limits import MAX_MESSAGE_BYTES
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import GatewayOptions
-from warmfleet.frontend.frontend import Frontend
 from warmfleet.gateway.access import GatewayAccess, ServedCertificate
-from warmfleet.gateway.catalog import Catalog, ServedFleet
+from warmfleet.gateway.catalog import Catalog
 from warmfleet.gateway.grpc_calls import Context, GrpcCall, GrpcHandlers, Service
 from warmfleet.gateway.grpc_services import (
     ADMIN,
@@ -150,9 +149,3 @@ def _bind(
         return server.add_secure_port(address, certificate.grpc_credentials())
     except RuntimeError:
         raise StartupError(f"Cannot listen for gRPC on {address}.") from None
-
-
-async def start_grpc(frontend: Frontend, control: Any, options: GatewayOptions) -> GrpcServer:
-    """Serves the gRPC port for one fleet, with keys that are never reloaded."""
-    catalog = Catalog([ServedFleet.of(frontend, control, options)])
-    return await serve_grpc(catalog, options, GatewayAccess(options))
