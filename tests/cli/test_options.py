@@ -39,9 +39,11 @@ WORDS = {
     "limit_mm_per_prompt": '{"image": 0}',
     "allowed_origins": '["https://a.example", "http://localhost:3000"]',
     "enable_request_id_headers": "true",
+    "exact": "true",
+    "otlp_traces_endpoint": "grpc://localhost:4317",
 }
 # No value of these but the default is taken; test_vllm_options.py has their refusals.
-REFUSED = {"enable_expert_parallel", "allowed_media_domains", "otlp_traces_endpoint"}
+REFUSED = {"enable_expert_parallel", "allowed_media_domains"}
 CLEAN = "version: 1\nworkers: 3\nserved-model-name: café\napi_key: [a, b]\n"
 
 

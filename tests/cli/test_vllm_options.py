@@ -71,7 +71,6 @@ def test_a_value_means_the_same_in_every_way(name, value, field, expected, confi
         ("speculative_config", {"method": "ngram", "num_speculative_tokens": 0}, "tokens: .* 1"),
         ("limit_mm_per_prompt", {"image": 2, "video": 0}, "only text"),
         ("allowed_media_domains", "images.example", "no URL is ever fetched"),
-        ("otlp_traces_endpoint", "grpc://collector.example:4317", "no traces are made"),
     ],
 )
 def test_what_is_not_built_is_refused_by_name_with_the_cause(name, value, cause, config):

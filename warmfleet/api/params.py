@@ -94,6 +94,8 @@ class SamplingParams(SamplerParams):
     cache_salt: Annotated[str | None, MaxChars(limits.MAX_SALT_CHARS)] = None
     # Keeps the prompt cached for so long, if there is room. Asking for too long is no error.
     cache_retention_s: Annotated[int | None, Range(0, limits.MAX_RETENTION_S, clamps=True)] = None
+    # False lets the request reuse what is cached, and keeps nothing new of it once it has ended.
+    cache_store: bool = True
 
     @property
     def guided_decoding(self) -> StructuredOutputsParams | None:

@@ -45,3 +45,4 @@ class Request:
     repeats_prompt: bool = False  # the reply gives the prompt's ids or scores with every choice
     model: str = ""  # an adapter's name; empty or one of its own for the model itself
     priority_value: int = 0  # vLLM's number. With `--scheduling-policy priority`, lower goes first.
+    traceparent: str | None = None  # the caller's W3C header, which this request's spans join

@@ -116,7 +116,7 @@ def serve(
         if detach and named_address(options.ray_address) is None:
             raise ConfigError("--detach needs a Ray cluster to leave the fleet on: --ray-address.")
         gateway_options = GatewayOptions.part_of(options)
-        count = options.gateways
+        count = options.gateways or 1
         check_processes(gateway_options, count)
         check_gateway(gateway_options)
         # The gateway would refuse a wrong generation config only after the workers have loaded.

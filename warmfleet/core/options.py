@@ -247,6 +247,10 @@ class EngineOptions(Options):
         4.0, "GiB of host memory that all loaded adapters may take, in each worker.", gt=0, le=2**20
     )
     enforce_eager: bool = option(False, "Do not use CUDA graphs.")
+    exact: bool = option(
+        False,
+        "On a GPU, use only kernels whose results do not depend on the batch. A CPU always does.",
+    )
 
     @field_validator("speculative_config")
     @classmethod
@@ -332,9 +336,6 @@ class FleetOptions(LogOptions, NamedFleetOptions, EngineOptions):
         30.0, "Seconds that running streams get to finish when something stops.", ge=0
     )
     internal_tls: bool = option(False, "Encrypt the fleet's own traffic, with a key made at start.")
-    otlp_traces_endpoint: Annotated[
-        str | None, not_implemented("no traces are made; see /metrics and the log of requests")
-    ] = option(None, "Refused: no OpenTelemetry traces are made.")
 
 
 class PromptOptions(Options):
@@ -371,6 +372,9 @@ class PromptOptions(Options):
         None, "Does nothing: the format of calls is found from the chat template."
     )
     enable_auto_tool_choice: bool = option(False, "Does nothing: a model may always call tools.")
+    tokenizer_cache_mb: float = option(
+        256.0, "MiB for the tokens of earlier turns, so that a chat is tokenised only once.", ge=0
+    )
     trust_remote_code: bool = option(False, "Only warns: a checkpoint's code is never run.")
     limit_mm_per_prompt: Annotated[JsonObject, not_implemented("a model is given only text")] = (
         option({}, "Refused unless every count in this JSON is 0: a model is given only text.")
@@ -428,6 +432,9 @@ class GatewayOptions(LogOptions, PromptOptions):
         2048, "Requests that may wait for their first token at this gateway.", ge=1
     )
     record_trace: Path | None = option(None, "Write a trace for `warmfleet simulate` to this file.")
+    otlp_traces_endpoint: str | None = option(
+        None, "An OpenTelemetry collector that gets each request's spans.", min_length=1
+    )
 
 
 class AttachOptions(GatewayOptions, NamedFleetOptions):
@@ -437,6 +444,10 @@ class AttachOptions(GatewayOptions, NamedFleetOptions):
 class ServeOptions(GatewayOptions, FleetOptions):
     """Configures a fleet and its first gateway."""
 
-    gateways: int = option(
-        1, "Gateway processes behind the two ports.", ["api_server_count"], ge=1, le=64
+    gateways: int | None = option(
+        None,
+        "Gateway processes behind the two ports. Unset: chosen by the cores and the workers.",
+        ["api_server_count"],
+        ge=1,
+        le=64,
     )

@@ -823,6 +823,9 @@ class Submission(_message.Message):
     NUM_UPDATES_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     PRIORITY_VALUE_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    KEEPS_NOTHING_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     request_id: _builtins.str
     prompt: _builtins.bytes
@@ -837,6 +840,7 @@ class Submission(_message.Message):
     num_updates: _builtins.int
     adapter: _builtins.str
     priority_value: _builtins.int
+    keeps_nothing: _builtins.bool
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -847,6 +851,10 @@ class Submission(_message.Message):
     def call_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def keep(self) -> Global___Keep: ...
+    @_builtins.property
+    def owner(self) -> Global___Owner: ...
+    @_builtins.property
+    def share(self) -> Global___TenantShare: ...
     def __init__(
         self,
         *,
@@ -867,14 +875,92 @@ class Submission(_message.Message):
         num_updates: _builtins.int = ...,
         adapter: _builtins.str = ...,
         priority_value: _builtins.int = ...,
+        owner: Global___Owner | None = ...,
+        share: Global___TenantShare | None = ...,
+        keeps_nothing: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "keep", b"keep", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "keep", b"keep", "owner", b"owner", "sampling", b"sampling", "share", b"share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "is_private", b"is_private", "keep", b"keep", "key", b"key", "num_updates", b"num_updates", "priority", b"priority", "priority_value", b"priority_value", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling", "states_seed", b"states_seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "is_private", b"is_private", "keep", b"keep", "keeps_nothing", b"keeps_nothing", "key", b"key", "num_updates", b"num_updates", "owner", b"owner", "priority", b"priority", "priority_value", b"priority_value", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling", "share", b"share", "states_seed", b"states_seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Submission: _TypeAlias = Submission  # noqa: Y015
+
+@_typing.final
+class Owner(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.int
+    salt: _builtins.int
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.int = ...,
+        salt: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["salt", b"salt", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Owner: _TypeAlias = Owner  # noqa: Y015
+
+@_typing.final
+class TenantShare(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    CACHE_SHARE_FIELD_NUMBER: _builtins.int
+    weight: _builtins.float
+    cache_share: _builtins.float
+    def __init__(
+        self,
+        *,
+        weight: _builtins.float = ...,
+        cache_share: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_share", b"_cache_share", "cache_share", b"cache_share"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_share", b"_cache_share", "cache_share", b"cache_share", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cache_share: _TypeAlias = _typing.Literal["cache_share"]  # noqa: Y015
+    _WhichOneofArgType__cache_share: _TypeAlias = _typing.Literal["_cache_share", b"_cache_share"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cache_share) -> _WhichOneofReturnType__cache_share | None: ...
+
+Global___TenantShare: _TypeAlias = TenantShare  # noqa: Y015
+
+@_typing.final
+class ForgetOrder(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.int
+    salt: _builtins.int
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.int | None = ...,
+        salt: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_salt", b"_salt", "_tenant", b"_tenant", "salt", b"salt", "tenant", b"tenant"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_salt", b"_salt", "_tenant", b"_tenant", "salt", b"salt", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__salt: _TypeAlias = _typing.Literal["salt"]  # noqa: Y015
+    _WhichOneofArgType__salt: _TypeAlias = _typing.Literal["_salt", b"_salt"]  # noqa: Y015
+    _WhichOneofReturnType__tenant: _TypeAlias = _typing.Literal["tenant"]  # noqa: Y015
+    _WhichOneofArgType__tenant: _TypeAlias = _typing.Literal["_tenant", b"_tenant"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__salt) -> _WhichOneofReturnType__salt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tenant) -> _WhichOneofReturnType__tenant | None: ...
+
+Global___ForgetOrder: _TypeAlias = ForgetOrder  # noqa: Y015
 
 @_typing.final
 class Keep(_message.Message):
@@ -1035,12 +1121,33 @@ Global___CacheReport: _TypeAlias = CacheReport  # noqa: Y015
 class Start(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FetchSEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     KEY_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     QUEUED_S_FIELD_NUMBER: _builtins.int
     SAVED_S_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     IS_KEPT_FIELD_NUMBER: _builtins.int
+    FETCH_S_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     queued_s: _builtins.float
     saved_s: _builtins.float
@@ -1049,6 +1156,8 @@ class Start(_message.Message):
     def report(self) -> Global___CacheReport: ...
     @_builtins.property
     def prompt_logprobs(self) -> Global___Logprobs: ...
+    @_builtins.property
+    def fetch_s(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     def __init__(
         self,
         *,
@@ -1058,10 +1167,11 @@ class Start(_message.Message):
         saved_s: _builtins.float = ...,
         prompt_logprobs: Global___Logprobs | None = ...,
         is_kept: _builtins.bool = ...,
+        fetch_s: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_logprobs", b"prompt_logprobs", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_kept", b"is_kept", "key", b"key", "prompt_logprobs", b"prompt_logprobs", "queued_s", b"queued_s", "report", b"report", "saved_s", b"saved_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch_s", b"fetch_s", "is_kept", b"is_kept", "key", b"key", "prompt_logprobs", b"prompt_logprobs", "queued_s", b"queued_s", "report", b"report", "saved_s", b"saved_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1074,19 +1184,22 @@ class End(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    NUM_PREEMPTIONS_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     choice: _builtins.int
     reason: _builtins.int
+    num_preemptions: _builtins.int
     def __init__(
         self,
         *,
         key: _builtins.int = ...,
         choice: _builtins.int = ...,
         reason: _builtins.int = ...,
+        num_preemptions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "key", b"key", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "key", b"key", "num_preemptions", b"num_preemptions", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

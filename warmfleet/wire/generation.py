@@ -1,11 +1,11 @@
 """A request as a worker gets it, and what the worker sends back after each step."""
 
-import hashlib
 from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum
 from typing import Annotated, NewType
 
 from warmfleet.core.arrays import Floats, Hashes, Ints, Longs, Tokens
+from warmfleet.core.ownership import DEFAULT_SHARE, NO_KEY_OWNER, Owner, TenantShare, number_of
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.markers import NotSent, Packed
 from warmfleet.wire.placement import CacheHint
@@ -24,6 +24,7 @@ class Priority(IntEnum):
 
     ONLINE = 0
     BATCH = 1
+    IDLE = 2  # The gateway's own work, which prepares a next turn. No caller can ask for it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +90,7 @@ class Keep:
 
 def tenant_number(tenant: str) -> int:
     """Returns the number by which a worker knows a tenant, which is a digest of its name."""
-    return int.from_bytes(hashlib.sha256(tenant.encode()).digest()[:7])
+    return number_of(tenant)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +115,9 @@ class Submission:
     adapter: str = ""  # the digest of a LoRA adapter, which `root` covers too
     salt: Annotated[str, NotSent()] = ""  # Only a pin has it, to be hashed again for new weights.
     priority_value: int = 0  # as `Request` has it
+    owner: Owner = NO_KEY_OWNER
+    share: TenantShare = DEFAULT_SHARE  # It travels here, so a worker needs no table of tenants.
+    keeps_nothing: bool = False  # It may reuse blocks, but leaves nothing new behind.
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +150,8 @@ class Start:
     saved_s: float  # the prefill time that reuse saved, at the worker's measured rate
     prompt_logprobs: Logprobs | None = None  # for every prompt token but the first
     is_kept: bool = False  # The worker holds the prompt, as `Submission.keep` asked.
+    # The seconds for which it waited for blocks, by tier: "host", "peer" or "disk".
+    fetch_s: dict[str, float] = field(default_factory=dict)
 
 
 class EndReason(IntEnum):
@@ -162,6 +168,7 @@ class End:
     key: RequestKey
     choice: int
     reason: EndReason
+    num_preemptions: int = 0
 
 
 @dataclass(frozen=True, slots=True)
