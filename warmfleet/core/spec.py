@@ -15,7 +15,7 @@ import bisect
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -151,8 +151,41 @@ FULL_ONLY = CacheGroups.of(FullAttentionGroup())
 
 
 @dataclass(frozen=True, slots=True)
+class Numerics:
+    """Says how a worker, or a fleet, rounds: what decides the last bits of its results.
+
+    A worker is *exact* if a token's logits depend on the tokens before it and on nothing else. Two
+    exact workers of one *kind* give the same bits. A kind names the device and the code that runs
+    on it, such as "x86_64 CPU with 512-bit vectors (warmfleet 0.1.0+3f2a9c1e, numba 0.63.1)".
+    """
+
+    kinds: tuple[str, ...] = ()  # sorted
+    batch_dependence: str = "no device has said how it rounds"  # its cause, or "" if there is none
+
+    @property
+    def why_not_exact(self) -> str:
+        """The reason that equal requests may get other bits, as a clause, or "" if they cannot."""
+        if self.batch_dependence:
+            return self.batch_dependence
+        if len(self.kinds) > 1:
+            return f"workers of different kinds have shared the cache: {'; '.join(self.kinds)}"
+        return ""
+
+    def joined_by(self, other: "Numerics") -> "Numerics":
+        """Returns the numerics of both together.
+
+        Nothing undoes this when a worker leaves, since its blocks live on in its peers.
+        """
+        kinds = tuple(sorted({*self.kinds, *other.kinds}))
+        return Numerics(kinds, self.batch_dependence or other.batch_dependence)
+
+
+@dataclass(frozen=True, slots=True)
 class FleetSpec:
-    """What a worker has loaded, and how it lays out a block. All workers of a fleet agree on it."""
+    """What a worker has loaded, and how it lays out a block. All workers of a fleet agree on it.
+
+    Only `numerics` may differ, since workers that round differently can still share blocks.
+    """
 
     model_fingerprint: str  # of weights, config and tokenizer
     kv_dtype: str
@@ -165,22 +198,41 @@ class FleetSpec:
     arithmetic_digest: str = ""  # of the config and all of the weights
     num_updates: int = 0  # of the weights, since the fleet started
     sampled_fingerprint: str = ""  # what batch states of version 1 call the model
+    numerics: Numerics = Numerics()
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "FleetSpec":
         """Rebuilds a spec from what `dataclasses.asdict` made of it, also by way of JSON."""
         groups = [_GROUP_TYPES[entry["kind"]](**entry) for entry in fields["groups"]["entries"]]
-        return cls(**{**fields, "groups": CacheGroups.of(*groups)})
+        numerics = Numerics(**{**fields["numerics"], "kinds": tuple(fields["numerics"]["kinds"])})
+        return cls(**{**fields, "groups": CacheGroups.of(*groups), "numerics": numerics})
 
     @property
     def weights_version(self) -> str:
         """A short name for the loaded weights, which changes with every update."""
         return f"{self.num_updates}-{self.model_fingerprint[:12]}"
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether equal requests get equal bits, whatever their batch, cache hits or worker."""
+        return not self.numerics.why_not_exact
+
+    @property
+    def system_fingerprint(self) -> str:
+        """A short name that changes whenever an answer's bits may. It starts with the weights'."""
+        parts = [self.kv_dtype, self.tensor_parallel_size, asdict(self.numerics)]
+        digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        return f"{self.weights_version}-{digest[:8]}"
+
+    def joined_by(self, other: "FleetSpec") -> "FleetSpec":
+        """Returns the spec of a fleet that a worker with the spec `other` has joined."""
+        return replace(self, numerics=self.numerics.joined_by(other.numerics))
+
     def digest(self) -> bytes:
         """Returns the identity of the fleet's keys and values, which every hash chain grows from.
 
-        Files on disk are found by it, so it covers what changes a block's bytes and nothing else.
+        Files on disk are found by it, so it covers what a block's bytes mean and nothing else. It
+        leaves out `numerics`: a block stays a hit, with the rounding that it was written with.
         Those files outlive the fleet. So whatever joins it, here or in `chain_root`, has to be a
         digest of content, and never a name or a counter that a later fleet could use again.
         """
@@ -199,7 +251,7 @@ class FleetSpec:
         return hashlib.sha256(json.dumps(parts).encode()).digest()
 
     def differences(self, other: "FleetSpec") -> list[str]:
-        """Describes each field in which `other` differs from this spec."""
+        """Describes each difference that keeps a worker with the spec `other` from joining."""
         ours = asdict(self)
-        theirs = asdict(other)
+        theirs = asdict(replace(other, numerics=self.numerics))
         return [f"{k} is {theirs[k]}, not {ours[k]}" for k in ours if ours[k] != theirs[k]]

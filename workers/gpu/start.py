@@ -18,6 +18,7 @@ from warmfleet.workers.parallel.collectives import Collectives
 from warmfleet.workers.runner.base import RunnerInfo, run_step
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, gpu_blocks, size_text
+from warmfleet.workers.runner.numerics import gpu_numerics
 from warmfleet.workers.runner.probes import PROBED_POSITIONS, largest_step, probe_step
 from warmfleet.workers.runner.startup import (
     DEFAULT_BLOCK_SIZE,
@@ -87,8 +88,9 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
         adapter_bytes=setup.adapter_bytes(dtype.itemsize),
     )
     gpu_blocks(needs, budget)  # Refuses what cannot fit before it is loaded.
+    numerics = gpu_numerics(gpu.name, config.is_traced, is_exact=False)
     info = RunnerInfo(
-        spec=setup.agreed_spec(kv_name, KV_LAYOUT, block_size, layout.groups),
+        spec=setup.agreed_spec(kv_name, KV_LAYOUT, block_size, layout.groups, numerics),
         vocab_size=config.vocab_size,
         num_blocks=2,  # to measure with. A pool of one has other strides, and so other kernels.
         block_bytes=needs.block_bytes,

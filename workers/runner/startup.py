@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 
 from warmfleet.core.errors import RunnerBrokenError, StartupError
 from warmfleet.core.options import EngineOptions
-from warmfleet.core.spec import FULL_ONLY, CacheGroups, FleetSpec
+from warmfleet.core.spec import CacheGroups, FleetSpec, Numerics
 from warmfleet.models import Checkpoint
 from warmfleet.models.files import read_added_tokens
 from warmfleet.models.loading import IdentifiedModel
@@ -53,7 +53,12 @@ class RankSetup:
         return self.adapters.num_bytes(config, item_bytes) if self.adapters else 0
 
     def agreed_spec(
-        self, dtype: str, kv_layout: str, block_size: int, groups: CacheGroups = FULL_ONLY
+        self,
+        dtype: str,
+        kv_layout: str,
+        block_size: int,
+        groups: CacheGroups,
+        numerics: Numerics = Numerics(),  # noqa: B008
     ) -> FleetSpec:
         """Returns the worker's spec, once all its ranks have found the same one."""
         spec = FleetSpec(
@@ -64,6 +69,7 @@ class RankSetup:
             tensor_parallel_size=self.links.size,
             max_model_len=self.max_model_len,
             groups=groups,
+            numerics=numerics,
         )
         spec = self.model.named_in(spec)
         for rank, fields in enumerate(self.links.share(asdict(spec))):
@@ -72,6 +78,7 @@ class RankSetup:
                 raise StartupError(
                     f"Rank {rank} does not match rank {self.links.rank}: its {differences[0]}."
                 )
+            spec = spec.joined_by(theirs)
         return spec
 
 

@@ -67,6 +67,11 @@ def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
             f"--max-model-len is {wanted}, but {checkpoint.name} has only "
             f"{config.max_positions} positions."
         )
+    if options.exact and config.is_traced:
+        raise ConfigError(
+            f"--exact needs a native family, but {checkpoint.name} runs through transformers' "
+            "modules, whose results depend on the batch."
+        )
     if options.disk_cache_gb is not None and options.disk_cache_dir is None:
         raise ConfigError("Option disk_cache_gb needs disk_cache_dir.")
     return wanted or config.max_positions
