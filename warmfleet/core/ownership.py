@@ -5,8 +5,10 @@ Workers and files never hold a tenant's name or a salt, only a number that is it
 
 import functools
 import hashlib
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 # How much was forgotten in each place, such as {"device_blocks": 12, "stored_responses": 1}.
 ForgottenCounts: TypeAlias = dict[str, int]
@@ -55,6 +57,30 @@ class ForgetOrder:
     def covers(self, owner: Owner) -> bool:
         """Says whether what belongs to `owner` has to go."""
         return self.tenant in (None, owner.tenant) and self.salt in (None, owner.salt)
+
+
+@dataclass(frozen=True, slots=True)
+class PastForget:
+    """Records an order, for a gateway or a disk that could not be reached when it was given."""
+
+    number: int  # A fleet's orders are numbered from 1.
+    order: ForgetOrder
+    at_unix_s: float
+
+
+class Forgetter(Protocol):
+    """Holds something of tenants' requests in this process."""
+
+    def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Deletes what it holds of the order's owners, and counts that by place."""
+
+
+def add_counts(parts: Iterable[ForgottenCounts]) -> ForgottenCounts:
+    """Sums counts by place. A place that held nothing stays listed, with 0."""
+    total: Counter[str] = Counter()
+    for part in parts:
+        total.update(part)
+    return dict(total)
 
 
 @dataclass(frozen=True, slots=True)
