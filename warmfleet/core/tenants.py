@@ -1,0 +1,94 @@
+"""Declares what the config file may say of a tenant, and the names that a tenant can have."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+from warmfleet.core.option_values import read_count
+from warmfleet.core.ownership import TenantShare
+
+MAX_TENANTS = 1024
+MAX_TENANT_KEYS = 64
+MAX_RATE = 10**12
+
+SHARED_TENANT = "shared"  # of every `--shared-api-key`
+ADMIN_TENANT = "admin"  # whoever shows the admin key
+# Whoever makes an admin call that needs no key. A name of its own keeps such calls from sharing
+# the limits of keyless generation.
+OPEN_ADMIN_TENANT = "anyone"
+
+# The tenant of a bare `--api-key` is named by the key's digest, in so many hexadecimal digits. A
+# name from the config file is shorter, so it can never open that tenant's cache.
+DIGEST_CHARS = 64
+
+KEY_PATTERN = re.compile(r"[!-~]{1,1024}")
+KEY_RULE = "must be 1 to 1024 visible ASCII characters, with no space"
+
+
+def tenant_label(tenant: str) -> str:
+    """Returns what logs and metrics call a tenant: its name, or the start of its key's digest."""
+    return tenant[:8] if len(tenant) == DIGEST_CHARS else tenant
+
+
+def _check_name(name: str) -> str:
+    if not (0 < len(name) < DIGEST_CHARS and name.isprintable() and name == name.strip()):
+        raise ValueError(f"a tenant's name must be 1 to {DIGEST_CHARS - 1} printable characters")
+    if name in (SHARED_TENANT, ADMIN_TENANT, OPEN_ADMIN_TENANT):
+        raise ValueError(f"the name {name!r} is reserved")
+    return name
+
+
+def _check_key(key: SecretStr) -> SecretStr:
+    if not KEY_PATTERN.fullmatch(key.get_secret_value()):
+        raise ValueError(f"a key {KEY_RULE}")
+    return key
+
+
+def _as_list(keys: object) -> object:
+    return [keys] if isinstance(keys, str) else keys
+
+
+_Rate = Annotated[int | None, BeforeValidator(read_count), Field(ge=1, le=MAX_RATE)]
+
+
+class TenantOptions(BaseModel):
+    """Holds one tenant's keys and limits. A name may be written with dashes or underscores."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        alias_generator=lambda name: name.replace("_", "-"),
+        populate_by_name=True,
+        hide_input_in_errors=True,
+    )
+
+    api_keys: Annotated[
+        list[Annotated[SecretStr, AfterValidator(_check_key)]],
+        BeforeValidator(_as_list),
+        Field(min_length=1, max_length=MAX_TENANT_KEYS),
+    ]
+    requests_per_minute: _Rate = None
+    tokens_per_minute: _Rate = None
+    weight: float = Field(1.0, ge=0.001, le=1000)
+    cache_share: float | None = Field(None, ge=0, le=1)
+
+    @property
+    def share(self) -> TenantShare:
+        """Returns what a worker needs to know of the tenant."""
+        return TenantShare(self.weight, self.cache_share)
+
+
+def _check_cache_shares(tenants: dict[str, TenantOptions]) -> dict[str, TenantOptions]:
+    total = sum(tenant.cache_share or 0.0 for tenant in tenants.values())
+    if round(total, 6) > 1:
+        raise ValueError(f"the shares of the cache add up to {total:g}, which is more than 1")
+    return tenants
+
+
+Tenants = Annotated[
+    dict[Annotated[str, AfterValidator(_check_name)], TenantOptions],
+    Field(max_length=MAX_TENANTS),
+    AfterValidator(_check_cache_shares),
+]
