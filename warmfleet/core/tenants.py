@@ -1,7 +1,9 @@
 """Declares what the config file may say of a tenant, and the names that a tenant can have."""
 
+import difflib
 import re
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
@@ -92,3 +94,27 @@ Tenants = Annotated[
     Field(max_length=MAX_TENANTS),
     AfterValidator(_check_cache_shares),
 ]
+
+
+def explain_tenants(error: Mapping[str, Any]) -> str:
+    """Puts one of pydantic's errors in the option `tenants` into a sentence.
+
+    A misplaced key can end up as any word of the option, so no unknown word is quoted.
+    """
+    _, *place = error["loc"]
+    known = [name.replace("_", "-") for name in TenantOptions.model_fields]
+    is_ours = error["type"] == "value_error"
+    problem = error["ctx"]["error"] if is_ours else error["msg"].lower()
+    if error["type"] == "model_type":
+        return "Option tenants: each tenant is a name with settings, as in `api-keys: [KEY]`."
+    if len(place) < 2 or place[1] == "[key]":
+        return f"Option tenants: {problem}."
+    name = place[0]
+    setting = str(place[1]).replace("_", "-")
+    if error["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(setting, known, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(known)}."
+        return f"Tenant {name!r} has an unknown setting; {hint}"
+    if error["type"] in ("missing", "too_short"):
+        return f"Tenant {name!r} needs api-keys, with at least one key."
+    return f"Tenant {name!r}, {setting}: {problem}."
