@@ -5,11 +5,13 @@ from typing import NamedTuple
 from warmfleet.models.shard import Peers
 from warmfleet.models.weights import Weights
 from warmfleet.workers.cpu import sizing
+from warmfleet.workers.cpu.arithmetic import arithmetic_name
 from warmfleet.workers.cpu.runner import CpuRunner
 from warmfleet.workers.parallel.links import Links
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, cpu_adapter_bytes, cpu_blocks
+from warmfleet.workers.runner.numerics import cpu_numerics
 from warmfleet.workers.runner.startup import (
     DEFAULT_BLOCK_SIZE,
     RankSetup,
@@ -52,8 +54,9 @@ def start_cpu(setup: RankSetup) -> Started:
         groups=layout.groups,
         adapter_bytes=setup.adapter_bytes(4 if is_float32 else 2),
     )
+    numerics = cpu_numerics(arithmetic_name(settings.dtype))
     spec = setup.agreed_spec(
-        settings.kv_dtype, sizing.KV_LAYOUT, settings.block_size, layout.groups
+        settings.kv_dtype, sizing.KV_LAYOUT, settings.block_size, layout.groups, numerics
     )
     pool = agree_on_pool(setup, needs)
     info = RunnerInfo(

@@ -9,6 +9,7 @@ from warmfleet.workers.cpu.start import agree_on_pool, agree_on_settings
 from warmfleet.workers.parallel.collectives import Collectives
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.memory import MemoryNeeds
+from warmfleet.workers.runner.numerics import traced_cpu_numerics
 from warmfleet.workers.runner.startup import (
     RankSetup,
     Started,
@@ -45,7 +46,8 @@ def start_traced(setup: RankSetup) -> Started:
         groups=layout.groups,
         adapter_bytes=setup.adapter_bytes(dtype.itemsize),
     )
-    spec = setup.agreed_spec(settings.kv_dtype, KV_LAYOUT, block_size, layout.groups)
+    numerics = traced_cpu_numerics()
+    spec = setup.agreed_spec(settings.kv_dtype, KV_LAYOUT, block_size, layout.groups, numerics)
     pool = agree_on_pool(setup, needs)
     info = RunnerInfo(
         spec=spec,
