@@ -187,6 +187,7 @@ class Admission:
     def preempt(self, sequence: Sequence) -> None:
         """Frees a running sequence's blocks for others. It will reuse or recompute them later."""
         self.num_preemptions += 1
+        sequence.num_preemptions += 1
         self.send_back(sequence)
 
     def send_back(self, sequence: Sequence) -> None:

@@ -127,6 +127,12 @@ class LiveRequest:
     num_blocks_on_disk: int | None = None  # once it is looked up; 0 after it has been tried
     reuse: Reuse | None = None  # from its first admission on
     has_started: bool = False  # its prompt is written
+    fetch_s: dict[str, float] = field(default_factory=dict)  # spent waiting for blocks, by tier
+
+    @property
+    def counts_in_hit_rate(self) -> bool:
+        """Whether a caller sent its prompt, and no other worker has counted that."""
+        return self.submission.priority is not Priority.IDLE and not self.is_resumed
 
     @property
     def is_resumed(self) -> bool:
@@ -184,6 +190,7 @@ class Sequence:
     resume_points: frozenset[int] = frozenset()  # in blocks: where later prompts may continue
     has_lost_state: bool = False  # its recurrent one, to a failed step; until it runs again
     num_failures: int = 0  # of steps that held nothing else, since it last got past one
+    num_preemptions: int = 0
 
     @property
     def num_rows(self) -> int:

@@ -56,6 +56,8 @@ class SchedulerStats(NamedTuple):
     drafted_tokens: int
     accepted_tokens: int
     preemptions: int
+    prepared_tokens: int
+    dropped_preparations: int
     pull_tokens_per_s: float
     pulls: int
     failed_pulls: int
@@ -99,6 +101,8 @@ class Scheduler:
         self._ledger = ledger = Ledger(limits, table, admission)
         self._committer = StepCommitter(limits, pool, table, admission, ledger, transfers)
         self._recovery = StepRecovery(pool, table, admission, ledger)
+        self._num_prepared_tokens = 0
+        self._num_dropped_preparations = 0
         self._speculation: Speculation | None = None
         if drafter is not None:
             self._speculation = Speculation(limits, table, drafter, ledger.stop_counts)
@@ -322,6 +326,8 @@ class Scheduler:
             drafted_tokens=self._committer.num_drafted,
             accepted_tokens=self._committer.num_accepted,
             preemptions=self._admission.num_preemptions,
+            prepared_tokens=self._num_prepared_tokens,
+            dropped_preparations=self._num_dropped_preparations,
             pull_tokens_per_s=peer.rate.tokens_per_s,
             pulls=peer.num_pulls,
             failed_pulls=peer.num_failed_pulls,
