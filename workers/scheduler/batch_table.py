@@ -389,7 +389,7 @@ class BatchTable:
         record["num_tokens"] = len(sequence.tokens)
         record["max_len"] = sequence.max_len
         record["num_hashed"] = len(sequence.hashes)
-        record["is_cacheable"] = sequence.request.is_cacheable
+        record["is_cacheable"] = sequence.request.leaves_blocks
         record["has_rules"] = sequence.edits is not None or sequence.constraint is not None
         record["next_fork"] = next_fork
 

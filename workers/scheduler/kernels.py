@@ -38,6 +38,7 @@ RECORD = np.dtype(
         ("max_len", np.int32),
         ("num_hashed", np.int32),  # leading blocks whose hashes are in `chains`
         ("is_cacheable", np.bool_),  # its full blocks are registered in the prefix cache
+        ("label", np.int32),  # of its blocks in the pool, which says whose they are
         ("has_rules", np.bool_),  # logit edits or a constraint: Python has to see each token
         ("is_prefilling", np.bool_),  # has not caught up with its tokens since it got the row
         ("next_fork", np.int32),  # a row that samples from the same logits

@@ -140,6 +140,11 @@ class LiveRequest:
         return any(choice.generated for choice in self.submission.choices)
 
     @property
+    def leaves_blocks(self) -> bool:
+        """Whether the blocks that it computes enter the cache."""
+        return self.is_cacheable and not self.submission.keeps_nothing
+
+    @property
     def may_reuse(self) -> bool:
         """Whether it may skip cached tokens. One that scores its prompt has to compute them."""
         return self.is_cacheable and self.scores is None
@@ -210,7 +215,7 @@ class Limits:
     max_num_batched_tokens: int
     enable_prefix_caching: bool = True
     groups: CacheGroups = FULL_ONLY
-    rounds: bool = False  # whether keys and values have fewer bits than float32
+    rounds: bool = False  # The worker is not exact, and its keys and values have under 32 bits.
     num_lora_slots: int = 0
     long_prefill_token_threshold: int = 0  # 0 for none
     max_draft_tokens: int | None = None

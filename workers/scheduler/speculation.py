@@ -135,9 +135,10 @@ class Speculation:
 
     def _begin_sequence(self, sequence: Sequence) -> None:
         submission = sequence.request.submission
-        # Rounding tips near-ties, and whoever states a seed wants the same answer again.
+        # On a worker that is not exact, a draft changes the rounding, which tips near-ties.
+        # Whoever states a seed wants the same answer again.
         self._may_draft[sequence.row] = not (submission.states_seed and self._limits.rounds)
-        is_scoped = submission.is_private and sequence.request.is_cacheable
+        is_scoped = submission.is_private and sequence.request.leaves_blocks
         scope = int.from_bytes(submission.root[:8]) if is_scoped else NO_SCOPE
         self._drafter.begin(sequence.row, scope)
 
