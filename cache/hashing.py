@@ -1,6 +1,5 @@
 """Names each block of a prompt by a digest of everything up to its end."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +8,10 @@ from hashlib import sha256
 import numpy as np
 
 from warmfleet.core.arrays import Hashes, Tokens
+from warmfleet.core.memo import Memo
 
 HASH_BYTES = 16
-_RUN_TOKENS = 256  # hashed, and remembered, in one piece
-_REMEMBERED_RUNS = 2048  # 3 MB
+_RUN_TOKENS = 512  # whose hashes are remembered together
 _TOKEN = np.dtype("<i4")
 _WORD = np.dtype("<u8")
 
@@ -43,7 +42,11 @@ def scope_span(tenant: str, salt: str, adapter: str = "") -> Span:
 
 
 def hash_prompt(
-    spec_digest: bytes, tokens: Tokens, spans: Sequence[Span], block_size: int
+    spec_digest: bytes,
+    tokens: Tokens,
+    spans: Sequence[Span],
+    block_size: int,
+    memo: Memo | None = None,
 ) -> PromptHashes:
     """Hashes each full block of a prompt, which is tokens and spans. The first span is its scope.
 
@@ -53,6 +56,9 @@ def hash_prompt(
     block 1, second span, block 2.
     """
     assert spans[0].start == 0
+    if len(spans) == 1:
+        root = _enter_span(spec_digest, spans[0])
+        return PromptHashes(root, hash_blocks(root, tokens, block_size, memo))
     spans_by_block: dict[int, list[Span]] = {}
     for span in spans:
         spans_by_block.setdefault(span.start // block_size, []).append(span)
@@ -65,7 +71,7 @@ def hash_prompt(
         for span in spans_by_block[start // block_size]:
             parent = _enter_span(parent, span)
         parents.append(parent)
-        hashes = hash_blocks(parent, tokens[start:end], block_size)
+        hashes = hash_blocks(parent, tokens[start:end], block_size, memo)
         runs.append(hashes)
         if len(hashes):
             parent = hashes[-1].tobytes()
@@ -77,23 +83,32 @@ def chain_root(spec_digest: bytes, tenant: str, salt: str, adapter: str = "") ->
     return _enter_span(spec_digest, scope_span(tenant, salt, adapter))
 
 
-def hash_blocks(parent: bytes, tokens: Tokens | Sequence[int], block_size: int) -> Hashes:
+def hash_blocks(
+    parent: bytes, tokens: Tokens | Sequence[int], block_size: int, memo: Memo | None = None
+) -> Hashes:
     """Returns one hash for each full block of `tokens`: [blocks, 2].
 
-    `parent` is a `chain_root`, or `hashes[-1].tobytes()` to continue a chain.
+    `parent` is a `chain_root`, or `hashes[-1].tobytes()` to continue a chain. With a `memo`, a
+    prefix that was hashed before costs one digest for each run of blocks, not one for each block.
     """
     assert len(parent) == HASH_BYTES
     data = np.asarray(tokens, _TOKEN).tobytes()
     block_bytes = block_size * _TOKEN.itemsize
     run_bytes = max(1, _RUN_TOKENS // block_size) * block_bytes
     chain = bytearray()
-    for start in range(0, len(data) - block_bytes + 1, run_bytes):
+    start = 0
+    # Only a whole run is likely to come again.
+    while memo is not None and start + run_bytes <= len(data):
         run = data[start : start + run_bytes]
-        # Only a whole run is likely to come again.
-        hash_run = _remembered_run if len(run) == run_bytes else _hash_run
-        hashes = hash_run(parent, run, block_bytes)
+        digest = sha256(b"%b%d:%b" % (parent, block_size, run)).digest()
+        hashes = memo.get("remembered_hashes", digest)
+        if hashes is None:
+            hashes = _hash_run(parent, run, block_bytes)
+            memo.put("remembered_hashes", digest, hashes)
         chain += hashes
         parent = hashes[-HASH_BYTES:]
+        start += run_bytes
+    chain += _hash_run(parent, data[start:], block_bytes)
     return np.frombuffer(chain, _WORD).reshape(-1, 2)
 
 
@@ -103,11 +118,6 @@ def _hash_run(parent: bytes, data: bytes, block_bytes: int) -> bytes:
         parent = sha256(parent + data[end - block_bytes : end]).digest()[:HASH_BYTES]
         chain.append(parent)
     return b"".join(chain)
-
-
-# A shared prefix is hashed only once. The parent covers tenant and salt, so the time that this
-# saves tells nobody about another tenant's prompts.
-_remembered_run = functools.lru_cache(_REMEMBERED_RUNS)(_hash_run)
 
 
 def hash_next_blocks(parents: Hashes, tokens: Tokens) -> Hashes:

@@ -14,6 +14,7 @@ import numpy as np
 from warmfleet.advice.adviser import Pending, guarded
 from warmfleet.advice.table import PromptTable
 from warmfleet.core.errors import UnavailableError
+from warmfleet.core.ownership import ForgetOrder, Owner
 from warmfleet.core.tasks import Tasks
 from warmfleet.proto import advice_pb2 as pb
 from warmfleet.proto import advice_pb2_grpc as services
@@ -60,6 +61,8 @@ class AdviceServicer(services.AdviceServiceServicer):
         async for request in requests:
             if request.forget:
                 self._table.forget()
+            for order in request.orders:
+                self._table.forget_owners(decode(ForgetOrder, order))
             response = pb.AddResponse()
             for note in map(_read_note, request.notes):
                 if advice := guarded(self._table.add, note):
@@ -95,6 +98,8 @@ class AdviceLink:
         self._queue: deque[_QueuedNote] = deque()
         self._num_queued_tokens = 0
         self._must_forget = False
+        self._sending: Sequence[_QueuedNote] = ()  # the batch that is on its way
+        self._late_orders: set[ForgetOrder] = set()  # which cover notes of that batch
         self._is_late = False  # Then no response waits, until the store answers in time again.
         self._is_due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -130,6 +135,18 @@ class AdviceLink:
             _answer(self._take(), pb.AddResponse())
         self._must_forget = True
         self._is_due.set()
+
+    def forget_owners(self, order: ForgetOrder) -> int:
+        """Drops the queued notes that `order` covers. The store hears the order by itself."""
+        covered = [each for each in self._queue if order.covers(each.note.owner)]
+        self._queue = deque(each for each in self._queue if not order.covers(each.note.owner))
+        self._num_queued_tokens -= sum(_NOTE_TOKENS + _num_tokens(each.note) for each in covered)
+        _answer(covered, pb.AddResponse())
+        # A batch that has left may reach the store after the order, so the order follows it.
+        if any(order.covers(each.note.owner) for each in self._sending):
+            self._late_orders.add(order)
+            self._is_due.set()
+        return sum(isinstance(each.note, PromptNote) for each in covered)
 
     async def causes(self) -> tuple[MissCause, ...]:
         """Returns the whole fleet's causes of misses, or the last known if the store is silent."""
@@ -186,16 +203,21 @@ class AdviceLink:
                 if self._timer is not None:
                     self._timer.cancel()
                 self._timer = None
-            if batch or forget:
-                response = await self._deliver([queued.note for queued in batch], forget)
+            orders = self._late_orders
+            self._late_orders = set()
+            if batch or forget or orders:
+                self._sending = batch
+                response = await self._deliver([queued.note for queued in batch], forget, orders)
+                self._sending = ()
                 _answer(batch, response)
 
-    async def _deliver(self, notes: Sequence[Note], forget: bool) -> pb.AddResponse:
+    async def _deliver(self, notes: Sequence[Note], forget: bool, orders: set[ForgetOrder]) -> pb.AddResponse:
         """Returns the store's answer to a batch, or an empty one if the store gives none."""
 
         def pack() -> pb.AddRequest:
             packed = (guarded(_write_note, note) for note in notes)
-            return pb.AddRequest(notes=filter(None, packed), forget=forget)
+            encoded = [encode(pb.ForgetOrder, order) for order in orders]
+            return pb.AddRequest(notes=filter(None, packed), forget=forget, orders=encoded)
 
         is_quick = sum(map(_num_tokens, notes)) <= _QUICK_TOKENS
         request = pack() if is_quick else await asyncio.to_thread(pack)
@@ -246,27 +268,34 @@ def _num_tokens(note: Note) -> int:
 
 
 def _write_note(note: Note) -> pb.Note:
+    message = pb.Note(tenant=note.owner.tenant, salt=note.owner.salt)
     if isinstance(note, AdviceNote):
-        return pb.Note(advice=encode(pb.Advice, note.advice), is_suspected=note.is_suspected)
-    tokens = note.tokens.tobytes()
+        encode_into(message.advice, note.advice)
+        message.is_suspected = note.is_suspected
+        return message
+    message.key = note.key
+    message.tokens = note.tokens.tobytes()
     if isinstance(note, AnswerNote):
-        return pb.Note(key=note.key, tokens=tokens, start=note.start)
-    parts = note.outline()
-    return pb.Note(
-        key=note.key, root=note.root, tokens=tokens, parts=parts, num_known=note.num_known
-    )
+        message.start = note.start
+        return message
+    message.root = note.root
+    message.parts = note.outline()
+    message.num_known = note.num_known
+    return message
 
 
 def _read_note(message: pb.Note) -> Note:
+    owner = Owner(message.tenant, message.salt)
     if message.HasField("advice"):
-        return AdviceNote(decode(CacheAdvice, message.advice), message.is_suspected)
+        return AdviceNote(decode(CacheAdvice, message.advice), message.is_suspected, owner)
     tokens = np.frombuffer(message.tokens, np.int32)
     if not message.root:  # Only a prompt has one.
-        return AnswerNote(message.key, message.start, tokens)
+        return AnswerNote(message.key, message.start, tokens, owner)
     return PromptNote(
         key=message.key,
         root=message.root,
         tokens=tokens,
         outline=lambda: message.parts,
         num_known=message.num_known,
+        owner=owner,
     )

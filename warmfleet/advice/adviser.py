@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeAlias, TypeVar
 
 from warmfleet.advice.table import PromptTable
+from warmfleet.core.ownership import ForgetOrder
 from warmfleet.wire.advice import CacheAdvice, Note, PromptNote
 
 Pending: TypeAlias = asyncio.Future[CacheAdvice | None]
@@ -35,6 +36,9 @@ class Adviser(Protocol):
 
     def forget(self) -> None:
         """Forgets every prompt. Call it when the cache has been emptied."""
+
+    def forget_owners(self, order: ForgetOrder) -> int:
+        """Forgets the covered owners' prompts that this process holds, and counts them."""
 
 
 def guarded(work: Callable[[_Subject], _T], subject: _Subject) -> _T | None:
@@ -68,3 +72,6 @@ class LocalAdviser:
 
     def forget(self) -> None:
         self.table.forget()
+
+    def forget_owners(self, order: ForgetOrder) -> int:
+        return self.table.forget_owners(order)

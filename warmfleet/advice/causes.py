@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import cast
 
+from warmfleet.core.ownership import NO_KEY_OWNER, ForgetOrder, Owner
 from warmfleet.wire.advice import CacheAdvice, Cause, Kind, MissCause, PromptPart
 
 # For each cause, the public `kind` that it is reported as, and its message.
@@ -99,8 +100,9 @@ class Ranking:
 
     def __init__(self) -> None:
         self._causes: dict[tuple[Cause, str], MissCause] = {}
+        self._owners: dict[tuple[Cause, str], Owner] = {}  # of each cause's costliest advice
 
-    def add(self, cause: Cause, advice: CacheAdvice) -> None:
+    def add(self, cause: Cause, advice: CacheAdvice, owner: Owner = NO_KEY_OWNER) -> None:
         """Counts one request's advice, and keeps it as the example if it is the costliest."""
         # The first message, mostly the system prompt, is ranked apart from the others.
         name = advice.where if advice.where == "messages[0]" else advice.where.partition("[")[0]
@@ -108,11 +110,13 @@ class Ranking:
         known = self._causes.get((cause, part))
         if known is None:
             known = MissCause(cause, part, requests=0, lost_tokens=0, costliest=advice)
+        if (cause, part) not in self._owners or advice.lost_tokens > known.costliest.lost_tokens:
+            self._owners[cause, part] = owner
+            known = replace(known, costliest=advice)
         self._causes[cause, part] = replace(
             known,
             requests=known.requests + 1,
             lost_tokens=known.lost_tokens + advice.lost_tokens,
-            costliest=max(known.costliest, advice, key=lambda each: each.lost_tokens),
         )
 
     def complete(self, advice: CacheAdvice) -> None:
@@ -120,6 +124,17 @@ class Ranking:
         for key, cause in self._causes.items():
             if with_offset(cause.costliest, advice.char_offset) == advice:
                 self._causes[key] = replace(cause, costliest=advice)
+
+    def forget(self, order: ForgetOrder) -> None:
+        """Blanks each example that came from a covered owner. The fleet's totals stay."""
+        for key, owner in list(self._owners.items()):
+            if order.covers(owner):
+                del self._owners[key]
+                cause = self._causes[key]
+                kind, sentence = _SENTENCES[cause.cause]
+                message = sentence.format(f"A part of {cause.part}")
+                blank = CacheAdvice(cause.part, kind, token=0, lost_tokens=0, message=message)
+                self._causes[key] = replace(cause, costliest=blank)
 
     def causes(self) -> tuple[MissCause, ...]:
         """Returns the totals, with the costliest cause first."""

@@ -12,6 +12,7 @@ from warmfleet.advice.causes import Difference, Ranking, advice_for
 from warmfleet.advice.parts import first_difference, meanings
 from warmfleet.advice.runs import Overlap, Runs, cut, num_shared, overlap
 from warmfleet.core.arrays import Tokens
+from warmfleet.core.ownership import ForgetOrder, Owner
 from warmfleet.wire.advice import AdviceNote, AnswerNote, CacheAdvice, Note, PromptNote
 
 MAX_TABLE_BYTES = 64 * 2**20
@@ -33,6 +34,7 @@ class _Remembered:
 
     key: int
     root: bytes
+    owner: Owner
     runs: Runs  # with the answer's, once that is known
     parts: bytes
     num_prompt_tokens: int
@@ -112,7 +114,7 @@ class PromptTable:
             return None
         runs = cut(note.tokens, note.root)
         entry = _Remembered(
-            note.key, note.root, runs, parts=note.outline(), num_prompt_tokens=len(note.tokens)
+            note.key, note.root, note.owner, runs, note.outline(), num_prompt_tokens=len(note.tokens)
         )
         advice = self._explain(entry, note.num_known) if may_have_lost(note) else None
         # A number must fit `_latest`, where 0 means no prompt.
@@ -125,10 +127,20 @@ class PromptTable:
         for number in list(self._entries):
             self._remove(number)
 
+    def forget_owners(self, order: ForgetOrder) -> int:
+        """Forgets the prompts of the owners that `order` covers, and returns how many they were."""
+        numbers = [number for number, entry in self._entries.items() if order.covers(entry.owner)]
+        for number in numbers:
+            self._remove(number)
+        # The buckets that a prompt is listed in are bits of its digests.
+        self._latest[~np.isin(self._latest, list(self._entries))] = 0
+        self.ranking.forget(order)
+        return len(numbers)
+
     def _rank(self, note: AdviceNote) -> None:
         """Adds advice that a gateway made, or completed, to the ranking."""
         if note.is_suspected:
-            self.ranking.add("suspected", note.advice)
+            self.ranking.add("suspected", note.advice, note.owner)
         else:
             self.ranking.complete(note.advice)
 
@@ -185,7 +197,7 @@ class PromptTable:
         start = new.runs.start_of(found.shared)
         token = num_known if start <= num_known < new.runs.ends[found.shared] else start
         advice = advice_for(found.difference, token, found.lost_tokens)
-        self.ranking.add(found.difference.cause, advice)
+        self.ranking.add(found.difference.cause, advice, new.owner)
         return advice
 
     def _alike(self, new: _Remembered, num_known: int) -> list[_Remembered]:

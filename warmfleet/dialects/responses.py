@@ -53,7 +53,8 @@ class ResponsesTranslation(BlockTranslation):
         self._body = read_responses_body(body, origin, earlier)
         super().__init__(self._body.call, self._body.generates)
         self.id = f"resp_{secrets.token_hex(24)}"
-        self.key = self.id if self._body.store else None
+        is_stored = self._body.store and self.call.params.cache_store is not False
+        self.key = self.id if is_stored else None
         self._sequence_numbers = itertools.count()
         self._items: list[Json] = []  # the output items that are complete
         self._open_item: OutputItem | None = None

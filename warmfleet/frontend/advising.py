@@ -75,7 +75,7 @@ def prompt_note(key: int, root: bytes, prepared: Prepared, num_known: int) -> Pr
     """Returns what the table of recent prompts is told about a prompt."""
     # Outlining a chat takes time, so it is left to whoever needs it.
     parts = functools.partial(outline, prepared, root)
-    return PromptNote(key, root, prepared.tokens, parts, num_known)
+    return PromptNote(key, root, prepared.tokens, parts, num_known, prepared.owner)
 
 
 class Advising:
@@ -137,6 +137,7 @@ class Advising:
             return
         note = answer_note(self._note.key, self._note.tokens, answer)
         if note is not None:
+            note.owner = self._note.owner
             self._adviser.tell(note)
 
     async def advice(self) -> CacheAdvice | None:
@@ -151,7 +152,7 @@ class Advising:
         else:
             offset = await asyncio.to_thread(guarded, self._offset_of, found)
         advice = with_offset(found, offset)
-        self._adviser.tell(AdviceNote(advice, is_suspected=not self._may_compare))
+        self._adviser.tell(AdviceNote(advice, not self._may_compare, self._note.owner))
         return advice
 
     def _found(self) -> CacheAdvice | None:

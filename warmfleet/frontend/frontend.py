@@ -16,25 +16,29 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from warmfleet.advice.adviser import Adviser, LocalAdviser
-from warmfleet.api.request import Request, tenant_label
+from warmfleet.api.request import Request
 from warmfleet.api.results import ModelInfo, RequestOutput
 from warmfleet.cache.hashing import hash_prompt, scope_span
 from warmfleet.core import errors
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import OverloadedError, UnavailableError, WarmfleetError
 from warmfleet.core.gate import Gate
+from warmfleet.core.memo import Memo, MemoTable
 from warmfleet.core.options import GatewayOptions, PromptOptions
+from warmfleet.core.ownership import DEFAULT_SHARE, ForgetOrder, ForgottenCounts, Owner, TenantShare
 from warmfleet.core.spec import FleetSpec
+from warmfleet.core.tenants import tenant_label
+from warmfleet.frontend.admission import NoQuotas, Quotas, RequestQueue
 from warmfleet.frontend.advising import Advising, prompt_note
 from warmfleet.frontend.budget import Account, Budget, prompt_size
 from warmfleet.frontend.fairness import Turns, WorkKind, WorkQueues
 from warmfleet.frontend.generation import Generation, deadline_error
 from warmfleet.frontend.observer import Observer, Refusal, RequestRecord
-from warmfleet.frontend.prepare import Preparer, is_request_id, may_compile, settings_digest
+from warmfleet.frontend.prepare import Preparer, is_request_id, may_compile, owner_of, settings_digest
 from warmfleet.frontend.prepared import Prepared
 from warmfleet.frontend.served_models import ServedModels
 from warmfleet.models import Checkpoint
@@ -66,13 +70,27 @@ class _Ready:
     submission: Submission
 
 
+@dataclasses.dataclass(slots=True, eq=False)
+class _Admitted:
+    """Stands for a call from its admission until its requests are submitted."""
+
+    owner: Owner
+    memo: Memo
+    is_forgotten: bool = False
+
+    def check(self) -> None:
+        """Ends the call if an order to forget has covered it while it waited."""
+        if self.is_forgotten:
+            raise _forgotten()
+
+
 class Frontend:
     """Admits, prepares and submits requests, and counts those in flight.
 
     Build it anywhere, but call its methods on the backend's event loop. With `GatewayOptions` it
     refuses what would pass `max_queued_requests`, and with an account from `budget` it bounds a
     reply. Without them, those bounds are the caller's business. With no `adviser` it keeps a table
-    of recent prompts of its own.
+    of recent prompts of its own. The frontends of one gateway share `memos`, and so its bound.
     """
 
     def __init__(
@@ -83,10 +101,12 @@ class Frontend:
         observers: Sequence[Observer] = (),
         adviser: Adviser | None = None,
         gate: Gate | None = None,
+        memos: MemoTable | None = None,
+        quotas: Quotas | None = None,
     ) -> None:
         options = options or PromptOptions()
         spec = backend.spec
-        self.preparer = Preparer(checkpoint, options, spec.max_model_len)
+        self.preparer = Preparer(checkpoint, options, spec.max_model_len, memos)
         self._info = ModelInfo(
             name=self.preparer.model_name,
             max_model_len=spec.max_model_len,
@@ -108,14 +128,13 @@ class Frontend:
         self.budget = Budget()
         self.work_queues = WorkQueues()
         self.draining = False
-        self.num_queued = 0  # requests that have no token yet
         self._backend = backend
         self._observers = tuple(observers)
-        self._max_queued = (
-            options.max_queued_requests if isinstance(options, GatewayOptions) else None
-        )
+        self._quotas = quotas or NoQuotas()
+        max_queued = options.max_queued_requests if isinstance(options, GatewayOptions) else None
+        self._queue = RequestQueue(max_queued, self._quotas)
         self._turns = Turns()
-        self._num_preparing = 0
+        self._preparing: set[_Admitted] = set()
         self._running: set[Generation] = set()
         self._one_ended = asyncio.Event()  # wakes `drain`
         self._closed = False
@@ -138,9 +157,14 @@ class Frontend:
         return self._info
 
     @property
+    def num_queued(self) -> int:
+        """Counts the requests that have no token yet."""
+        return self._queue.num_queued
+
+    @property
     def num_active(self) -> int:
         """Counts the requests that are being prepared or are running."""
-        return self._num_preparing + len(self._running)
+        return len(self._preparing) + len(self._running)
 
     async def generate(
         self, request: Request | Prepared, account: Account | None = None
@@ -166,12 +190,12 @@ class Frontend:
         """
         arrived_s = time.monotonic()
         first = requests.request if isinstance(requests, Prepared) else requests[0]
-        with self._admitted(first):
+        with self._admitted(first) as admitted:
             await self._enter_gate(first)
             try:
                 with self.noting_refusals(first.request_id, first.tenant):
-                    ready = await self._prepare_all(requests, account)
-                return await self._submit_all(ready, account, arrived_s)
+                    ready = await self._prepare_all(requests, admitted, account)
+                return await self._submit_all(ready, admitted, account, arrived_s)
             finally:
                 self.gate.leave()
 
@@ -184,20 +208,15 @@ class Frontend:
 
     async def submission_of(self, request: Request, account: Account) -> Submission:
         """Returns what `start` would submit. Its prompt counts against `account`."""
-        with self._admitted(request):
-            [ready] = await self._prepare_all([request], account)
+        with self._admitted(request) as admitted:
+            [ready] = await self._prepare_all([request], admitted, account)
             return ready.submission
 
-    def check_admission(self, priority: Priority = Priority.ONLINE) -> None:
+    def check_admission(self, priority: Priority = Priority.ONLINE, tenant: str = "") -> None:
         """Raises what `start` would raise if the queue is full or the gateway drains."""
         if self.draining:
             raise _shutting_down()
-        if self._max_queued is None:
-            return
-        # Batch work gets half of the queue, so that it cannot shut online requests out.
-        limit = self._max_queued if priority is Priority.ONLINE else (self._max_queued + 1) // 2
-        if self.num_queued >= limit:
-            raise OverloadedError(f"The queue is full: {limit} requests are waiting already.")
+        self._queue.check_room(tenant, priority)
 
     @contextlib.contextmanager
     def noting_refusals(
@@ -220,6 +239,20 @@ class Frontend:
             _log.log(level, "Request refused.", extra=facts)
             raise
 
+    def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Ends the covered owners' requests, and drops what this process keeps of them."""
+        preparing = [each for each in self._preparing if order.covers(each.owner)]
+        for admitted in preparing:
+            admitted.is_forgotten = True
+        running = [each for each in self._running if order.covers(each.prepared.owner)]
+        for generation in running:
+            generation.abandon(_forgotten())
+        counts = {"requests_in_flight": len(preparing) + len(running)}
+        counts |= self.preparer.memos.forget(order)
+        Owner.of.cache_clear()  # It remembers salts.
+        counts["advice_prompts"] = self.adviser.forget_owners(order)
+        return counts
+
     async def drain(self, grace_s: float) -> None:
         """Refuses new requests, and fails those that have not finished within `grace_s`."""
         self.draining = True
@@ -233,17 +266,18 @@ class Frontend:
             generation.on_error(_shutting_down())
 
     @contextlib.contextmanager
-    def _admitted(self, request: Request) -> Iterator[None]:
+    def _admitted(self, request: Request) -> Iterator[_Admitted]:
         """Refuses the request, or counts it as queued while it is being prepared."""
         with self.noting_refusals(request.request_id, request.tenant):
-            self.check_admission(request.priority)
-        self.num_queued += 1
-        self._num_preparing += 1
+            self.check_admission(request.priority, request.tenant)
+        self._queue.add(request.tenant)
+        admitted = _Admitted(owner_of(request), self.preparer.memo_for(request))
+        self._preparing.add(admitted)
         try:
-            yield
+            yield admitted
         finally:
-            self.num_queued -= 1
-            self._num_preparing -= 1
+            self._queue.remove(request.tenant)
+            self._preparing.remove(admitted)
             self._one_ended.set()
 
     async def _enter_gate(self, request: Request) -> None:
@@ -254,9 +288,6 @@ class Frontend:
         except TimeoutError:
             raise deadline_error() from None
         self.gate.enter()
-
-    def _is_half_full(self) -> bool:
-        return self._max_queued is not None and 2 * self.num_queued >= self._max_queued
 
     async def _run(self, request: Request, is_quick: bool, work: Callable[[], _T]) -> _T:
         """Runs a step of preparing in the tenant's work queue, within the request's deadline."""
@@ -270,7 +301,7 @@ class Frontend:
             raise deadline_error() from None
 
     async def _prepare_all(
-        self, requests: Sequence[Request] | Prepared, account: Account | None
+        self, requests: Sequence[Request] | Prepared, admitted: _Admitted, account: Account | None
     ) -> list[_Ready]:
         """Prepares and hashes the requests of one call, one at a time."""
         left = threading.Event()
@@ -285,28 +316,32 @@ class Frontend:
 
         def prepare_next() -> _Ready:
             prepared = next(remaining)
-            return _Ready(prepared, self._submission_for(prepared))
+            return _Ready(prepared, self._submission_for(prepared, admitted.memo))
 
         all_ready: list[_Ready] = []
         try:
             for request in requests:
                 ready = await self._run(request, is_quick, prepare_next)
+                admitted.check()
                 if account is not None:
                     account.hold_reply("prompt", prompt_size(ready.prepared))
                 all_ready.append(ready)
         finally:
             left.set()  # If the caller has gone, this stops a thread that still compiles for it.
+        num_tokens = sum(len(ready.prepared.tokens) for ready in all_ready)
+        await self._quotas.admit(requests[0].tenant, num_tokens)
+        admitted.check()
         return all_ready
 
-    def _submission_for(self, prepared: Prepared) -> Submission:
+    def _submission_for(self, prepared: Prepared, memo: Memo) -> Submission:
         """Hashes the prompt, and returns the request in the form that a worker gets."""
         request = prepared.request
         spec = self._backend.spec
         adapter = self.models.digest_of(request.model)
         hashed = prepared.tokens if self._info.enable_prefix_caching else prepared.tokens[:0]
         spans = [scope_span(request.tenant, prepared.salt, adapter)]
-        chain = hash_prompt(_digest_of(spec), hashed, spans, spec.block_size)
-        retention_s = prepared.params.cache_retention_s
+        chain = hash_prompt(_digest_of(spec), hashed, spans, spec.block_size, memo)
+        retention_s = None if prepared.keeps_nothing else prepared.params.cache_retention_s
         return Submission(
             key=RequestKey(secrets.randbits(63)),
             request_id=request.request_id,
@@ -323,10 +358,17 @@ class Frontend:
             num_updates=spec.num_updates,
             adapter=adapter,
             keep=Keep(tenant_number(request.tenant), retention_s) if retention_s else None,
+            owner=prepared.owner,
+            share=self._quotas.share_of(request.tenant),
+            keeps_nothing=prepared.keeps_nothing,
         )
 
     async def _submit_all(
-        self, all_ready: Sequence[_Ready], account: Account | None, arrived_s: float
+        self,
+        all_ready: Sequence[_Ready],
+        admitted: _Admitted,
+        account: Account | None,
+        arrived_s: float,
     ) -> list[Generation]:
         """Submits the requests of one call. If one cannot start, it cancels the others."""
         generations: list[Generation] = []
@@ -334,8 +376,11 @@ class Frontend:
         with contextlib.ExitStack() as on_failure:
             for ready in all_ready:
                 # A long list goes in a part at a time, which leaves the queue to others too.
-                while queued and (len(queued) >= _MAX_QUEUED_PROMPTS or self._is_half_full()):
+                while len(queued) >= _MAX_QUEUED_PROMPTS or (
+                    queued and self._queue.is_half_full(ready.prepared.request.tenant)
+                ):
                     await queued.popleft().started()
+                admitted.check()
                 generation = self._submit(ready.prepared, ready.submission, account, arrived_s)
                 on_failure.enter_context(generation)
                 queued.append(generation)
@@ -367,21 +412,19 @@ class Frontend:
             turns=self._turns,
             account=account,
             arrived_s=arrived_s,
-            on_dequeued=self._on_dequeued,
+            on_dequeued=self._queue.remove,
             on_finished=self._on_finished,
         )
-        self.num_queued += 1
+        self._queue.add(prepared.request.tenant)
         self._running.add(generation)
         self.gate.enter()  # The weights must not change until it has finished.
         return generation
-
-    def _on_dequeued(self) -> None:
-        self.num_queued -= 1
 
     def _on_finished(self, generation: Generation, record: RequestRecord) -> None:
         self._running.discard(generation)
         self.gate.leave()
         self._one_ended.set()
+        self._quotas.charge(generation.prepared.request.tenant, record.num_generated_tokens)
         for observer in self._observers:
             if record.outcome == "refused":
                 is_full = isinstance(generation.error, OverloadedError)
@@ -404,6 +447,12 @@ def _log_end(generation: Generation, record: RequestRecord) -> None:
         "duration_s": round(record.duration_s, 4),
     }
     _log.info("Request ended.", extra=facts)
+
+
+def _forgotten() -> errors.InvalidRequestError:
+    # Clients retry a server's error by themselves, which would put the prompt back in the cache.
+    problem = "was ended by an order to forget all of its tenant or its cache_salt."
+    return errors.InvalidRequestError("request", problem)
 
 
 def _shutting_down() -> UnavailableError:

@@ -55,11 +55,12 @@ class Generation:
         turns: Turns,
         account: Account | None,
         arrived_s: float,
-        on_dequeued: Callable[[], None],
+        on_dequeued: Callable[[str], None],  # is given the tenant
         on_finished: Callable[["Generation", RequestRecord], None],
     ) -> None:
         self.prepared = prepared
         self.error: WarmfleetError | None = None
+        self.keeps_nothing = submission.keeps_nothing
         self._submission = submission
         self._block_size = backend.spec.block_size
         self._weights_version = backend.spec.weights_version
@@ -117,6 +118,11 @@ class Generation:
             self.on_error(deadline_error())
         else:
             self._end("cancelled", WarmfleetError("The request was cancelled."))
+
+    def abandon(self, error: WarmfleetError) -> None:
+        """Ends the request with `error`, and lets nothing of it be kept."""
+        self.keeps_nothing = True
+        self._end("cancelled", error)
 
     async def started(self) -> None:
         """Waits until a worker has taken the prompt, or raises why none will."""
@@ -251,9 +257,10 @@ class Generation:
             if not self._hold("prompt", size * budget.prompt_copies(self.prepared)):
                 return
         self._start = start
-        self._advising.on_start(start.report)
+        if not self.keeps_nothing:
+            self._advising.on_start(start.report)
         for observer in self._observers:
-            observer.on_started(start, self._submission.hashes, len(self.prepared.tokens))
+            observer.on_started(start, self._observed_hashes(), len(self.prepared.tokens))
         self._wake()
 
     def on_token(self, choice: int, token_id: int, logprobs: Logprobs | None) -> None:
@@ -269,7 +276,7 @@ class Generation:
                 return
             answer.unread_bytes += size
         if not self._num_tokens:
-            self._on_dequeued()
+            self._on_dequeued(self.prepared.request.tenant)
             for observer in self._observers:
                 observer.on_first_token(now_s - self._arrived_s)
         self._num_tokens += 1
@@ -314,6 +321,11 @@ class Generation:
         problem = f"The stream's reader fell more than {MAX_UNREAD_TOKENS} tokens behind."
         self._end("cancelled", OverloadedError(problem))
 
+    def _observed_hashes(self) -> Hashes:
+        """Returns the hashes that observers may keep."""
+        hashes = self._submission.hashes
+        return hashes[:0] if self.keeps_nothing else hashes
+
     def _hash_with_answer(self) -> Hashes:
         """Returns the block hashes of the prompt followed by its first choice's tokens."""
         known = self._submission.hashes
@@ -333,8 +345,9 @@ class Generation:
         if self._timer is not None:
             self._timer.cancel()
         if not self._num_tokens:
-            self._on_dequeued()
-        self._advising.on_end(self._answers[0].token_ids)
+            self._on_dequeued(self.prepared.request.tenant)
+        if not self.keeps_nothing:
+            self._advising.on_end(self._answers[0].token_ids)
         self._on_finished(self, self._record(outcome))
         self._wake()
 
@@ -345,7 +358,7 @@ class Generation:
             priority=self.prepared.request.priority,
             arrived_s=self._arrived_s,
             duration_s=time.monotonic() - self._arrived_s,
-            hashes=self._submission.hashes,
+            hashes=self._observed_hashes(),
             hash_with_answer=self._hash_with_answer,
             num_prompt_tokens=len(self.prepared.tokens),
             num_generated_tokens=self._num_tokens,

@@ -23,7 +23,9 @@ from warmfleet.chat.tokenizer import Tokenizer
 from warmfleet.chat.tools import may_be_enforced
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError, past_context
+from warmfleet.core.memo import Memo, MemoTable
 from warmfleet.core.options import PromptOptions
+from warmfleet.core.ownership import Owner
 from warmfleet.frontend.prepared import Prepared, TokenizedPrompt
 from warmfleet.frontend.sampling import shared_sampling, with_model_defaults, with_model_rules
 from warmfleet.models import Checkpoint
@@ -56,6 +58,7 @@ class Preparer:
         checkpoint: Checkpoint,
         options: PromptOptions | None = None,
         max_model_len: int | None = None,
+        memos: MemoTable | None = None,
     ) -> None:
         options = options or PromptOptions()
         self.model_name = next(iter(options.served_names), checkpoint.name)
@@ -69,6 +72,7 @@ class Preparer:
         self.template = read_chat_template(loaded, options)
         self.eos_token_ids = self._find_eos_token_ids(checkpoint)
         self.always_splits_reasoning = bool(options.reasoning_parser)
+        self.memos = memos or MemoTable(int(options.tokenizer_cache_mb * 2**20))
         self._max_chars = self.max_model_len * limits.MAX_CHARS_PER_TOKEN
         self._max_logprobs = options.logprobs_limit
         self._seeds = random.SystemRandom() if options.seed is None else random.Random(options.seed)
@@ -86,6 +90,11 @@ class Preparer:
 
     def _find_control_tokens(self, source: str) -> ControlTokens:
         return ControlTokens(self.tokenizer, source, learn_traits(source), self.eos_token_ids)
+
+    def memo_for(self, request: Request) -> Memo:
+        """Returns the request's view of what its tenant and salt have had tokenised and hashed."""
+        stores = getattr(request.params, "cache_store", None) is True
+        return self.memos.memo_of(owner_of(request), stores)
 
     def is_quick(self, request: Request) -> bool:
         """Says whether `prepare` would return or refuse within about a millisecond."""
@@ -299,6 +308,13 @@ def may_compile(request: Request) -> bool:
     if getattr(request.params, "structured_outputs", None) is not None:
         return True
     return isinstance(request.prompt, Chat) and may_be_enforced(request.prompt)
+
+
+def owner_of(request: Request) -> Owner:
+    """Returns whose a request is. Nothing has checked it yet, and a wrong salt is refused later."""
+    salt = getattr(request.params, "cache_salt", None)
+    is_salt = isinstance(salt, str) and len(salt) <= limits.MAX_SALT_CHARS
+    return Owner.of(request.tenant, salt if is_salt else "")
 
 
 def _has_slow_params(params: object) -> bool:

@@ -8,6 +8,7 @@ from warmfleet.api.request import SHARED_TENANT, Request
 from warmfleet.chat.answer_plan import AnswerPlan
 from warmfleet.chat.reader import AnswerReader
 from warmfleet.core.arrays import Tokens
+from warmfleet.core.ownership import Owner
 from warmfleet.wire.generation import Sampling
 
 
@@ -53,6 +54,15 @@ class Prepared:
     @property
     def salt(self) -> str:
         return self.params.cache_salt or ""
+
+    @property
+    def owner(self) -> Owner:
+        return Owner.of(self.request.tenant, self.salt)
+
+    @property
+    def keeps_nothing(self) -> bool:
+        """Says whether the request has asked that nothing of it be kept once it has ended."""
+        return not self.params.cache_store
 
     @property
     def call_ids(self) -> tuple[int, ...]:

@@ -32,6 +32,8 @@ class Note(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     ADVICE_FIELD_NUMBER: _builtins.int
     IS_SUSPECTED_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     root: _builtins.bytes
     tokens: _builtins.bytes
@@ -40,6 +42,9 @@ class Note(_message.Message):
     num_known: _builtins.int
     start: _builtins.int
     is_suspected: _builtins.bool
+    tenant: _builtins.int
+    """The numbers of its owner."""
+    salt: _builtins.int
     @_builtins.property
     def advice(self) -> Global___Advice: ...
     def __init__(
@@ -53,14 +58,47 @@ class Note(_message.Message):
         start: _builtins.int = ...,
         advice: Global___Advice | None = ...,
         is_suspected: _builtins.bool = ...,
+        tenant: _builtins.int = ...,
+        salt: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "is_suspected", b"is_suspected", "key", b"key", "num_known", b"num_known", "parts", b"parts", "root", b"root", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "is_suspected", b"is_suspected", "key", b"key", "num_known", b"num_known", "parts", b"parts", "root", b"root", "salt", b"salt", "start", b"start", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Note: _TypeAlias = Note  # noqa: Y015
+
+@_typing.final
+class ForgetOrder(_message.Message):
+    """A field that is not set stands for any."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.int
+    salt: _builtins.int
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.int | None = ...,
+        salt: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_salt", b"_salt", "_tenant", b"_tenant", "salt", b"salt", "tenant", b"tenant"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_salt", b"_salt", "_tenant", b"_tenant", "salt", b"salt", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__salt: _TypeAlias = _typing.Literal["salt"]  # noqa: Y015
+    _WhichOneofArgType__salt: _TypeAlias = _typing.Literal["_salt", b"_salt"]  # noqa: Y015
+    _WhichOneofReturnType__tenant: _TypeAlias = _typing.Literal["tenant"]  # noqa: Y015
+    _WhichOneofArgType__tenant: _TypeAlias = _typing.Literal["_tenant", b"_tenant"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__salt) -> _WhichOneofReturnType__salt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tenant) -> _WhichOneofReturnType__tenant | None: ...
+
+Global___ForgetOrder: _TypeAlias = ForgetOrder  # noqa: Y015
 
 @_typing.final
 class Advice(_message.Message):
@@ -104,19 +142,25 @@ class AddRequest(_message.Message):
 
     NOTES_FIELD_NUMBER: _builtins.int
     FORGET_FIELD_NUMBER: _builtins.int
+    ORDERS_FIELD_NUMBER: _builtins.int
     forget: _builtins.bool
     """The cache was emptied before these notes."""
     @_builtins.property
     def notes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Note]: ...
+    @_builtins.property
+    def orders(self) -> _containers.RepeatedCompositeFieldContainer[Global___ForgetOrder]:
+        """These came while the request before was on its way, with notes that they cover."""
+
     def __init__(
         self,
         *,
         notes: _abc.Iterable[Global___Note] | None = ...,
         forget: _builtins.bool = ...,
+        orders: _abc.Iterable[Global___ForgetOrder] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["forget", b"forget", "notes", b"notes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forget", b"forget", "notes", b"notes", "orders", b"orders"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from warmfleet.core.arrays import Tokens
+from warmfleet.core.ownership import NO_KEY_OWNER, Owner
 
 Kind: TypeAlias = Literal["changed", "reordered", "inserted", "removed"]
 Cause: TypeAlias = Literal[Kind, "key_order", "reasoning", "answer", "rendering", "suspected"]
@@ -44,6 +45,7 @@ class PromptNote:
     tokens: Tokens
     outline: Callable[[], bytes]  # a chat's parts, as `advice.parts.PART` packs them
     num_known: int  # leading tokens that the cache had, or once had
+    owner: Owner = NO_KEY_OWNER
 
 
 @dataclass(slots=True)
@@ -53,6 +55,7 @@ class AnswerNote:
     key: int
     start: int  # the position of the first of `tokens`, which begin with the prompt's last few
     tokens: Tokens
+    owner: Owner = NO_KEY_OWNER
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +67,7 @@ class AdviceNote:
 
     advice: CacheAdvice
     is_suspected: bool  # True if the gateway gave it alone, so that the table has not counted it
+    owner: Owner = NO_KEY_OWNER
 
 
 Note: TypeAlias = PromptNote | AnswerNote | AdviceNote
