@@ -211,7 +211,9 @@ class AdviceLink:
                 self._sending = ()
                 _answer(batch, response)
 
-    async def _deliver(self, notes: Sequence[Note], forget: bool, orders: set[ForgetOrder]) -> pb.AddResponse:
+    async def _deliver(
+        self, notes: Sequence[Note], forget: bool, orders: set[ForgetOrder]
+    ) -> pb.AddResponse:
         """Returns the store's answer to a batch, or an empty one if the store gives none."""
 
         def pack() -> pb.AddRequest:

@@ -210,7 +210,7 @@ async def test_each_request_logs_one_line_with_its_id_and_no_text(rig, caplog, m
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
     rig.backend.answer = lambda _: rig.encode("secret")
-    await rig.frontend.generate(Request("secret", request_id="good", tenant="12345678secret"))
+    await rig.frontend.generate(Request("secret", request_id="good", tenant="12345678" * 8))
     for request_id in ("bad", "secret\nline"):
         with pytest.raises(InvalidRequestError):
             await rig.frontend.generate(Request("secret", SamplingParams(n=0), request_id))

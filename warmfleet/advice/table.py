@@ -114,7 +114,12 @@ class PromptTable:
             return None
         runs = cut(note.tokens, note.root)
         entry = _Remembered(
-            note.key, note.root, note.owner, runs, note.outline(), num_prompt_tokens=len(note.tokens)
+            note.key,
+            note.root,
+            note.owner,
+            runs,
+            note.outline(),
+            num_prompt_tokens=len(note.tokens),
         )
         advice = self._explain(entry, note.num_known) if may_have_lost(note) else None
         # A number must fit `_latest`, where 0 means no prompt.

@@ -16,7 +16,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from warmfleet.advice.adviser import Adviser, LocalAdviser
@@ -29,7 +29,7 @@ from warmfleet.core.errors import OverloadedError, UnavailableError, WarmfleetEr
 from warmfleet.core.gate import Gate
 from warmfleet.core.memo import Memo, MemoTable
 from warmfleet.core.options import GatewayOptions, PromptOptions
-from warmfleet.core.ownership import DEFAULT_SHARE, ForgetOrder, ForgottenCounts, Owner, TenantShare
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tenants import tenant_label
 from warmfleet.frontend.admission import NoQuotas, Quotas, RequestQueue
@@ -38,7 +38,13 @@ from warmfleet.frontend.budget import Account, Budget, prompt_size
 from warmfleet.frontend.fairness import Turns, WorkKind, WorkQueues
 from warmfleet.frontend.generation import Generation, deadline_error
 from warmfleet.frontend.observer import Observer, Refusal, RequestRecord
-from warmfleet.frontend.prepare import Preparer, is_request_id, may_compile, owner_of, settings_digest
+from warmfleet.frontend.prepare import (
+    Preparer,
+    is_request_id,
+    may_compile,
+    owner_of,
+    settings_digest,
+)
 from warmfleet.frontend.prepared import Prepared
 from warmfleet.frontend.served_models import ServedModels
 from warmfleet.models import Checkpoint
