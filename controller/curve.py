@@ -11,7 +11,7 @@ from warmfleet.core.arrays import Hashes
 from warmfleet.wire.placement import NOBODY, Questions
 from warmfleet.wire.reports import WorkerStats
 
-_PROMPT_FIELDS = ["num_blocks", "num_tokens", "prefilled_on"]
+_PROMPT_FIELDS = ["num_blocks", "num_tokens", "prefilled_on", "is_idle", "keeps_nothing"]
 
 
 class FleetCurve:
@@ -52,10 +52,13 @@ class FleetCurve:
         unsampled = []
         unsampled_tokens = 0
         end = 0
-        for num_blocks, num_tokens, prefilled_on in questions.rows[_PROMPT_FIELDS].tolist():
+        rows = questions.rows[_PROMPT_FIELDS].tolist()
+        for num_blocks, num_tokens, prefilled_on, is_idle, keeps_nothing in rows:
             start = end
             end += num_blocks
             if prefilled_on != NOBODY:  # It was counted on its way to the prefill worker.
+                continue
+            if is_idle or keeps_nothing:
                 continue
             if sampled and bisect_left(sampled, start) < bisect_left(sampled, end):
                 self._record(hashes[start:end], num_tokens)

@@ -139,12 +139,16 @@ class Placer:
         if self._rule or questions.adapter:
             place_one = self._place_by_rule if self._rule else self._place_with_adapter
             for number, request in enumerate(questions.requests()):
-                place_one(request, candidates, answers[number : number + 1], now_s)
+                answer = answers[number : number + 1]
+                if request.is_idle:  # Only its prefix decides where it goes.
+                    self._run(Questions.of([request]), candidates, answer, now_s)
+                else:
+                    place_one(request, candidates, answer, now_s)
         else:
             self._run(questions, candidates, answers, now_s)
 
         lenders = answers["lender"][answers["num_blocks_pulled"] > 0]
-        named = {*answers["worker_id"].tolist(), *lenders.tolist()}
+        named = {*answers["worker_id"].tolist(), *lenders.tolist()} - {NOBODY}
         return Answers(answers, {worker_id: self._workers[worker_id][0] for worker_id in named})
 
     def match(self, hashes: Hashes, end: int | None = None) -> Match:

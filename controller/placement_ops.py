@@ -16,7 +16,7 @@ from warmfleet.controller.index_ops import IndexArrays
 from warmfleet.controller.table import as_long, internal
 from warmfleet.core.arrays import Longs
 from warmfleet.core.jit import compiled
-from warmfleet.wire.placement import NOBODY
+from warmfleet.wire.placement import NOBODY, PlacementReason
 
 MAX_PULL_WAIT_S = 60.0
 
@@ -122,6 +122,10 @@ def place_all(
             num_usable = (question.num_tokens - 1) // placer.block_size
         seen = index_ops.look_up(index, keys[:num_usable], all_tail_keys[start:end], placer.runs)
         answer.num_blocks_matched = seen.num_matched
+        if question.is_idle:
+            answer.worker_id = _idlest_holder(placer, expected)
+            answer.reason = PlacementReason.PREFIX.value
+            continue
         origin = _correct_lengths(placer, stored, expected, question.prefilled_on, len(keys))
         prompt = _Lookup(
             question=question,
@@ -141,9 +145,12 @@ def place_all(
         if not placer.is_decided:
             plan, is_apart = _plan(placer, index, log, prompt, origin, totals.num_workers)
         answer.is_prefill_only = is_apart and question.max_tokens > 1
+        answer.reason = _reason(placer, prompt, plan, is_apart)
         _write_answer(answer, placer.loads, prompt, plan)
 
         num_new_tokens = _begin_flight(placer, index, log, prompt, plan) + _guess_output(question)
+        if question.keeps_nothing:
+            num_new_tokens = 0
         kept = costs.take_in(placer.loads, plan.worker_id, num_new_tokens, totals.pool_tokens)
         history = placer.history[0]
         elapsed_s = max(0.0, placer.now_s - history.placed_s)
@@ -151,6 +158,19 @@ def place_all(
         history.placed_s = placer.now_s
         history.num_placed += 1
     return len(questions), 0
+
+
+@internal
+def _idlest_holder(placer: PlacerArrays, expected: Longs) -> int:
+    """Returns the least busy decoder with the longest prefix, or NOBODY if no decoder has that."""
+    longest = _most(expected)
+    chosen = NOBODY
+    fewest = np.inf
+    for worker_id in placer.decoders:
+        if expected[worker_id] == longest and placer.loads[worker_id].num_sequences < fewest:
+            chosen = worker_id
+            fewest = placer.loads[worker_id].num_sequences
+    return chosen
 
 
 @internal
@@ -196,6 +216,8 @@ def _plan(
     num_held = prompt.expected[holder]
     share_of_pool = num_held * placer.block_size / placer.loads[holder].pool_tokens
     word = keys[num_held - 1, 0] if num_held else 0
+    if prompt.question.keeps_nothing:  # The table of heat would keep a hash of its prefix.
+        share_of_pool = 0.0
     # A request that comes from a prefill worker has been counted on its way there.
     weight = as_long(1 if is_new else 0)
     prefix_heat = heat.count(placer.heat, word, share_of_pool, num_workers, weight)
@@ -203,7 +225,8 @@ def _plan(
     plan = _cheapest(placer, prompt, count, holder, coming, prefix_heat, num_output_tokens)
 
     is_apart = False
-    if is_new and len(placer.prefillers):
+    # A prefill worker has to keep the blocks until they are pulled.
+    if is_new and len(placer.prefillers) and not prompt.question.keeps_nothing:
         count, holder = shortlist.draw(
             placer.prefillers, prompt.expected, prompt.evicted_by, seed, placer.listed
         )
@@ -342,6 +365,21 @@ def _forecast(
 
 
 @internal
+def _reason(placer: PlacerArrays, prompt: _Lookup, plan: _Plan, is_apart: bool) -> int:
+    """Returns the `PlacementReason` that best explains a plan."""
+    num_held = prompt.expected[plan.worker_id]
+    if placer.is_decided:
+        return PlacementReason.RULE.value
+    if is_apart:
+        return PlacementReason.PREFILL.value
+    if plan.pull.num_blocks:
+        return PlacementReason.PULL.value
+    if num_held < _most(prompt.expected):
+        return PlacementReason.BUSY.value
+    return PlacementReason.PREFIX.value if num_held else PlacementReason.NEW.value
+
+
+@internal
 def _write_answer(answer: Any, loads: costs.Loads, prompt: _Lookup, plan: _Plan) -> None:
     """Fills in the worker and its hint."""
     stored = prompt.stored
@@ -368,7 +406,9 @@ def _begin_flight(
     block_size = placer.block_size
     own_blocks = prompt.expected[plan.worker_id]
     num_new_tokens: int = max(1, question.num_tokens - own_blocks * block_size)
-    pending = prompt.keys[prompt.stored[plan.worker_id] :]
+    # No other request can count on blocks that will not be cached.
+    first_pending = len(prompt.keys) if question.keeps_nothing else prompt.stored[plan.worker_id]
+    pending = prompt.keys[first_pending:]
 
     flight = log.rows[flights.begin(log, index, as_long(question.key), pending)]
     flight.worker_id = plan.worker_id

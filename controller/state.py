@@ -99,6 +99,9 @@ class ControllerState:
         `prefilled_on` set, and gets a decode worker whose hint has it pull the prompt's blocks.
         `split.pays` decides, from the workers' sequences, queues and measured rates. While no
         decode worker is up, prefill workers take whole requests. Only cache-aware routing splits.
+
+        A request that `is_idle` goes to a worker with its longest prefix or to none, and changes
+        nothing here. One that `keeps_nothing` is load until it has ended, and leaves no hash.
         """
         ((_, placement),) = self.place_all(Questions.of([request]), now).placements()
         return placement

@@ -1,18 +1,19 @@
 """The gateway's decisions under faults, with scripted workers and no sockets."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from support.fake_runner import FakeRunner
 from support.wired import Heard, submission_of
-from warmfleet.core.errors import GenerationError
+from warmfleet.core.errors import GenerationError, UnavailableError
 from warmfleet.fleet.dispatch import Dispatcher
 from warmfleet.fleet.route import MAX_STRIKES
 from warmfleet.wire.cache_report import CacheReport
-from warmfleet.wire.generation import End, EndReason, Sampling, Start, StepOutput
-from warmfleet.wire.placement import CacheHint, Member, Placement
+from warmfleet.wire.generation import End, EndReason, Priority, Sampling, Start, StepOutput
+from warmfleet.wire.placement import Attempt, CacheHint, Member, Placement, PlacementReason
 
 SPEC = FakeRunner().info.spec
 POISON = 666
@@ -96,10 +97,10 @@ class World:
             else:
                 self.dispatcher.on_step(worker.step())
 
-    def submit(self, token, n=1):
+    def submit(self, token, n=1, **fields):
         heard = Heard(n)
         submission = submission_of(SPEC, [token], Sampling(max_tokens=12), n)
-        heard.ticket = self.dispatcher.submit(submission, heard)
+        heard.ticket = self.dispatcher.submit(replace(submission, **fields), heard)
         heard.expected = [[1000 * token + 100 * c + i for i in range(12)] for c in range(n)]
         return heard
 
@@ -139,4 +140,39 @@ async def test_no_token_is_lost_or_repeated_under_random_faults(seed):
     assert all(answer.tokens == answer.expected for answer in answers + cancelled)
     assert all(answer.done.result() and len(answer.starts) == 1 for answer in answers)
     assert not any(worker.running for worker in world.dispatcher.workers.values())
-    assert not world.dispatcher._running and not world.dispatcher._load
+    assert not world.dispatcher._running and not world.dispatcher._load.total()
+
+
+async def test_a_ticket_lists_each_attempt_with_its_reason_and_its_loss():
+    world = World(2)
+    heard = world.submit(1)
+    world.tick()
+    first = heard.ticket.worker
+    world.up = False
+    world.kill(next(w for m, w in world.dispatcher.workers.items() if m.worker_id == first))
+    assert heard.ticket.attempts == [
+        Attempt(first, PlacementReason.NEW, 0.0, 0.0, 0.0, "its worker was lost"),
+        Attempt(1 - first, PlacementReason.BLIND, 0.0, 0.0),
+    ]
+
+
+async def test_idle_work_is_no_load_and_is_never_retried():
+    world = World(2)
+    heard = world.submit(POISON, priority=Priority.IDLE)
+    assert world.questions[0].is_idle
+    world.answer()
+    assert not world.dispatcher._load.total()
+    for _ in range(5):
+        world.tick()
+    assert isinstance(heard.done.exception(), GenerationError)
+    assert world.deaths == 1
+
+
+async def test_idle_work_is_dropped_without_the_controller_but_not_inside_submit():
+    world = World(2)
+    world.up = False
+    heard = world.submit(1, priority=Priority.IDLE)
+    assert not heard.done.done()
+    world.dispatcher.expire(600)
+    assert isinstance(heard.done.exception(), UnavailableError)
+    assert not heard.ticket.attempts

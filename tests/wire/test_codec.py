@@ -124,7 +124,7 @@ def test_questions_share_a_message():
     requests = [
         p.PlaceRequest(KEY, HASHES, 40, 9, 2, (1, 5), 0, "digest"),
         p.PlaceRequest(1, HASHES[:0], 3, 1, 1, (1, 5), None, "digest"),
-        p.PlaceRequest(2, HASHES[1:], 20, 0, 1, (1, 5), 7, "digest"),
+        p.PlaceRequest(2, HASHES[1:], 20, 0, 1, (1, 5), 7, "digest", 9, 0.5, True, False, True),
     ]
     decoded = over_the_wire(pb.Questions, p.Questions.of(requests))
     for found, request in zip(decoded.requests(), requests, strict=True):
@@ -132,7 +132,7 @@ def test_questions_share_a_message():
 
 
 def test_an_answer_names_a_worker_and_its_lender_or_nobody():
-    rows = [(KEY, 3, 1, 1, 2, 0, 0, 2, 0.5), (1, p.NOBODY, 0, 0, 0, 0, p.NOBODY, 0, 0)]
+    rows = [(KEY, 3, 1, 1, 2, 0, 0, 2, 0.5, 0), (1, p.NOBODY, 0, 0, 0, 0, p.NOBODY, 0, 0, 0)]
     answers = p.Answers(np.array(rows, p.ANSWER), {3: MEMBER, 0: p.Member(0, 1, "127.0.0.1:9")})
     decoded = over_the_wire(pb.Answers, answers)
     assert dict(decoded.placements()) == {KEY: p.Placement(MEMBER, HINT, True), 1: None}

@@ -19,12 +19,16 @@ from warmfleet.wire.generation import (
     Submission,
 )
 from warmfleet.wire.placement import (
-    CacheHint,
+    Attempt,
     Member,
     Placement,
+    PlacementReason,
     PlaceRequest,
     WorkerId,
 )
+
+_WORKER_LOST = "its worker was lost"
+_WORKER_FAILED = "its worker failed it"
 
 _log = logging.getLogger(__name__)
 
@@ -60,6 +64,9 @@ class Dispatcher:
         running     A worker has it.
         parked      No worker is up.
         suspect     It may be what kills workers, and waits for its turn to run.
+
+    Work of `Priority.IDLE` is of use only on the worker that has its prefix. So it is never parked,
+    retried or placed without the controller: its sink gets an error instead.
     """
 
     def __init__(
@@ -79,8 +86,9 @@ class Dispatcher:
         self._worker_of: dict[int, WorkerStream] = {}  # of each running route
         self._parked: dict[int, tuple[Route, float]] = {}
         self._suspects: dict[int, Route] = {}
+        self._dropped: dict[int, Route] = {}  # idle work whose sink has yet to be told
         self._on_trial: Route | None = None  # the one suspect that may run
-        self._load: Counter[Member] = Counter()  # this gateway's running routes
+        self._load: Counter[WorkerId] = Counter()  # its running routes, but for idle work
 
     def usable_workers(self) -> list[WorkerStream]:
         """Returns the workers that are up and not draining."""
@@ -97,14 +105,16 @@ class Dispatcher:
         route, asked_at = self._asking.pop(key, (None, 0.0))
         worker = self.workers.get(placement.member) if placement else None
         if route and placement and worker and worker.up:
-            self.on_placed(self._clock() - asked_at)
-            self._send(route, worker, placement.hint, placement.is_prefill_only)
+            self._send(route, worker, placement, asked_at)
+            if not route.is_idle:
+                self.on_placed(route.attempts[-1].sent_s - asked_at)
             return
         # The request was cancelled meanwhile, or this gateway cannot reach the chosen worker.
         if placement:
             self.controller.release(key)
         if route:
             self._place_blindly(route)
+            self._fail_dropped()
 
     def on_controller_lost(self) -> None:
         """Places the requests whose questions will never be answered."""
@@ -112,6 +122,7 @@ class Dispatcher:
         self._asking = {}
         for route, _ in asking.values():
             self._place_blindly(route)
+        self._fail_dropped()
 
     def on_workers_changed(self) -> None:
         """Notes which workers are usable, and places the requests that waited for one."""
@@ -129,12 +140,12 @@ class Dispatcher:
         self.on_workers_changed()
         lost = [route for key, route in self._running.items() if self._worker_of[key] is worker]
         for route in lost:
-            self._retry(route, "its worker was lost")
+            self._retry(route, _WORKER_LOST, _WORKER_LOST)
         self._try_next_suspect()
 
     def on_step(self, output: StepOutput) -> None:
         """Delivers a worker's tokens, and moves on the requests that it could not finish."""
-        deliver(output, self._running.get, lambda key: self._forget(self._running[key]))
+        deliver(output, self._running.get, self._forget_key)
         for failure in output.failures:
             self._on_failure(failure)
         # A choice that has ended and that `deliver` has left open was on a prefill worker.
@@ -142,7 +153,8 @@ class Dispatcher:
             route = self._running.get(end.key)
             if route and end.choice in route.generated:
                 self._move_to_decode(route)
-        self._try_next_suspect()
+        if self._on_trial or self._suspects:
+            self._try_next_suspect()
 
     def expire(self, timeout_s: float) -> None:
         """Fails what has waited too long for any worker to be up."""
@@ -150,6 +162,7 @@ class Dispatcher:
         for route, since in list(self._parked.values()):
             if since < parked_before:
                 self._fail(route, UnavailableError(f"No worker has been up for {timeout_s:g} s."))
+        self._fail_dropped()
         self._try_next_suspect()
 
     def fail_all(self, error: WarmfleetError) -> None:
@@ -157,6 +170,7 @@ class Dispatcher:
         waiting = [route for route, _ in (*self._asking.values(), *self._parked.values())]
         for route in (*self._suspects.values(), *self._running.values(), *waiting):
             self._fail(route, error)
+        self._fail_dropped()
 
     def _place(self, route: Route) -> None:
         """Asks the controller where a request should run, or decides without it."""
@@ -173,26 +187,34 @@ class Dispatcher:
     def _place_blindly(self, route: Route) -> None:
         """Chooses a worker without the controller, or parks the request if none is up."""
         route.renew_key()  # The controller may yet answer under the old key.
-        if self._usable:
+        if route.is_idle:  # This may be inside `submit`, where no sink may be called.
+            self._dropped[route.key] = route
+        elif self._usable:
             worker = min(self._usable, key=self._blind_cost)
-            self._send(route, worker, route.blind_hint(worker.member))
+            hint = route.blind_hint(worker.member)
+            placement = Placement(worker.member, hint, reason=PlacementReason.BLIND)
+            self._send(route, worker, placement, self._clock())
         else:
             self._parked[route.key] = route, self._clock()
 
     def _blind_cost(self, worker: WorkerStream) -> tuple[bool, int]:
         """Prefers decode workers, and then the one with the fewest of this gateway's requests."""
-        return worker.member.worker_id < self._num_prefill_workers, self._load[worker.member]
+        worker_id = worker.member.worker_id
+        return worker_id < self._num_prefill_workers, self._load[worker_id]
 
     def _send(
-        self, route: Route, worker: WorkerStream, hint: CacheHint, is_prefill_only: bool = False
+        self, route: Route, worker: WorkerStream, placement: Placement, asked_s: float
     ) -> None:
         self._running[route.key] = route
         self._worker_of[route.key] = worker
-        self._load[worker.member] += 1
-        route.worker = worker.member.worker_id
-        route.is_prefill_only = is_prefill_only
+        worker_id = worker.member.worker_id
+        if not route.is_idle:
+            self._load[worker_id] += 1
+        route.worker = worker_id
+        route.attempts.append(Attempt(worker_id, placement.reason, asked_s, self._clock()))
+        route.is_prefill_only = placement.is_prefill_only
         route.prefilled_on = None
-        worker.submit(route.submission(hint))
+        worker.submit(route.submission(placement.hint))
 
     def _move_to_decode(self, route: Route) -> None:
         """Places a request again after its prefill worker's token. That counts as no attempt."""
@@ -211,14 +233,19 @@ class Dispatcher:
             self._forget(route)
             self._try_next_suspect()
 
+    def _forget_key(self, key: int) -> None:
+        self._forget(self._running[key])
+
     def _forget(self, route: Route) -> None:
         """Takes a request out of whichever state it is in."""
-        if worker := self._worker_of.pop(route.key, None):
-            self._load[worker.member] -= 1
-            if not self._load[worker.member]:
-                del self._load[worker.member]
-        for waiting in (self._asking, self._running, self._parked, self._suspects):
-            waiting.pop(route.key, None)
+        worker = self._worker_of.pop(route.key, None)
+        if worker is None:
+            for waiting in (self._asking, self._parked, self._suspects, self._dropped):
+                waiting.pop(route.key, None)
+            return
+        del self._running[route.key]
+        if not route.is_idle:
+            self._load[worker.member.worker_id] -= 1
 
     def _on_failure(self, failure: Failure) -> None:
         """Retries a request that a worker has failed, unless the request itself is invalid."""
@@ -227,15 +254,23 @@ class Dispatcher:
             return
         if failure.invalid_field is None:
             route.failed_on = self._worker_of[route.key].member.worker_id
-            self._retry(route, failure.message.rstrip("."))
+            self._retry(route, _WORKER_FAILED, failure.message.rstrip("."))
         else:
             self._fail(route, error_of(failure))
 
-    def _retry(self, route: Route, cause: str) -> None:
-        """Tries a request again on another worker, or gives it up."""
+    def _retry(self, route: Route, summary: str, cause: str) -> None:
+        """Tries a request again on another worker, or gives it up.
+
+        `summary` goes into its timeline. `cause` may be a worker's own message, so it does not.
+        """
         if not route.generated:  # A sink has cancelled it meanwhile.
             return
         self._forget(route)
+        route.attempts[-1].lost_s = self._clock()
+        route.attempts[-1].cause = summary
+        if route.is_idle:
+            route.fail(GenerationError(f"The idle work was given up: {cause}."))
+            return
         if route is self._on_trial:
             self._on_trial = None
         if not route.note_loss():
@@ -260,6 +295,10 @@ class Dispatcher:
         if self._suspects:
             self._on_trial = self._suspects.pop(next(iter(self._suspects)))
             self._place(self._on_trial)
+
+    def _fail_dropped(self) -> None:
+        for route in list(self._dropped.values()):
+            self._fail(route, UnavailableError("No worker with its prefix can take idle work."))
 
     def _fail(self, route: Route, error: WarmfleetError) -> None:
         self._forget(route)

@@ -10,6 +10,7 @@ from warmfleet.wire.generation import (
     Choice,
     End,
     EndReason,
+    Priority,
     RequestKey,
     Submission,
 )
@@ -36,6 +37,7 @@ class Route(Delivery):
     ) -> None:
         super().__init__(submission, sink, on_cancel)
         self.request_id = submission.request_id
+        self.is_idle = submission.priority is Priority.IDLE  # It is tried once, and is no load.
         self.attempt = 0
         self.failed_on: WorkerId | None = None  # avoided, if there is another worker
         self.is_prefill_only = False  # Its present worker gives it one token.
@@ -85,6 +87,11 @@ class Route(Delivery):
             excluded=excluded,
             adapter=submission.adapter,
             prefilled_on=self.prefilled_on.worker_id if self.prefilled_on else None,
+            tenant=submission.owner.tenant,
+            weight=submission.share.weight,
+            is_batch=submission.priority is Priority.BATCH,
+            is_idle=self.is_idle,
+            keeps_nothing=submission.keeps_nothing,
         )
 
     def submission(self, hint: CacheHint) -> Submission:

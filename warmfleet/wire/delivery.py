@@ -6,6 +6,7 @@ from typing import Any
 from warmfleet.core.errors import GenerationError, InvalidRequestError, WarmfleetError
 from warmfleet.wire.backend import Sink
 from warmfleet.wire.generation import End, Failure, StepOutput, Submission
+from warmfleet.wire.placement import Attempt
 
 
 class Delivery:
@@ -22,6 +23,8 @@ class Delivery:
         # The tokens so far of each choice that has not ended, with which a failover goes on.
         self.generated = {choice.index: list(choice.generated) for choice in submission.choices}
         self.worker: int | None = None
+        self.attempts: list[Attempt] = []  # one for each time that a fleet sent it to a worker
+        self.num_preemptions = 0
         self.started = False
         self.strikes = 0  # workers lost since its last token
         self._on_cancel = on_cancel
@@ -62,6 +65,7 @@ def deliver(
             delivery.started = True
             delivery.sink.on_start(start)
 
+    logprobs = output.logprobs
     keys = output.keys.tolist()
     tokens = zip(keys, output.choices.tolist(), output.token_ids.tolist(), strict=True)
     for index, (key, choice, token_id) in enumerate(tokens):
@@ -69,11 +73,14 @@ def deliver(
         if delivery is not None and choice in delivery.generated:
             delivery.generated[choice].append(token_id)
             delivery.strikes = 0
-            delivery.sink.on_token(choice, token_id, output.logprobs.get(index))
+            delivery.sink.on_token(choice, token_id, logprobs.get(index) if logprobs else None)
 
     for end in output.ends:
         delivery = find(end.key)
-        if delivery is not None and end.choice in delivery.generated and delivery.is_final(end):
+        if delivery is None or end.choice not in delivery.generated:
+            continue
+        delivery.num_preemptions += end.num_preemptions
+        if delivery.is_final(end):
             del delivery.generated[end.choice]
             if not delivery.generated:
                 forget(end.key)

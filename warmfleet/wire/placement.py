@@ -6,6 +6,7 @@ One request is a `PlaceRequest`, and gets a `Placement`. They travel in batches,
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Annotated, Any, NewType
 
 import numpy as np
@@ -26,7 +27,13 @@ QUESTION = np.dtype(
         ("max_tokens", "<i8"),
         ("num_choices", "<i8"),
         ("prefilled_on", "<i8"),
-    ]
+        ("tenant", "<i8"),
+        ("weight", "<f8"),
+        ("is_batch", "?"),
+        ("is_idle", "?"),
+        ("keeps_nothing", "?"),
+    ],
+    align=True,
 )
 ANSWER = np.dtype(
     [
@@ -39,6 +46,7 @@ ANSWER = np.dtype(
         ("lender", "<i8"),
         ("num_blocks_pulled", "<i8"),
         ("wait_s", "<f8"),
+        ("reason", "<i8"),
     ]
 )
 _NO_HASHES = np.empty((0, 2), np.uint64)
@@ -53,7 +61,7 @@ class Member:
     address: str  # of its gRPC server
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Each request makes one, and a frozen one takes four times as long.
 class PlaceRequest:
     """Asks the controller which worker should run a request."""
 
@@ -66,6 +74,11 @@ class PlaceRequest:
     # Set when it goes on from a prefill worker, which has all of `hashes`.
     prefilled_on: WorkerId | None = None
     adapter: str = ""  # the digest of a LoRA adapter
+    tenant: int = 0  # as `Owner` numbers it
+    weight: float = 1.0  # the tenant's
+    is_batch: bool = False  # It yields to online requests.
+    is_idle: bool = False  # It prepares a next turn, and runs only where its prefix is.
+    keeps_nothing: bool = False  # The blocks that it computes are not cached.
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +100,50 @@ class CacheHint:
     num_blocks_matched: int = 0  # cached somewhere, though its state or window may not be
 
 
-@dataclass(frozen=True, slots=True)
+class PlacementReason(IntEnum):
+    """Says why a request went to its worker."""
+
+    NEW = 0
+    PREFIX = 1
+    PULL = 2
+    DISK = 3
+    BUSY = 4
+    PREFILL = 5
+    RULE = 6
+    BLIND = 7
+
+    @property
+    def description(self) -> str:
+        """A short phrase about the chosen worker, for people."""
+        return _DESCRIPTIONS[self]
+
+
+_DESCRIPTIONS = {
+    PlacementReason.NEW: "no worker had its prefix, and this one cost least",
+    PlacementReason.PREFIX: "it had the longest prefix",
+    PlacementReason.PULL: "it could pull the prefix from a peer",
+    PlacementReason.DISK: "its disk had the longest prefix",
+    PlacementReason.BUSY: "the worker with the longest prefix was too busy or too full",
+    PlacementReason.PREFILL: "it computes prompts for other workers",
+    PlacementReason.RULE: "--routing chose it",
+    PlacementReason.BLIND: "the controller could not place it, and this one had the least load",
+}
+_REASONS = tuple(PlacementReason)  # Indexing this is faster than calling the enum.
+
+
+@dataclass(slots=True)
+class Attempt:
+    """Records that a request was sent to a worker. Times are on the dispatcher's clock."""
+
+    worker_id: int
+    reason: PlacementReason
+    asked_s: float  # when placing it began
+    sent_s: float
+    lost_s: float | None = None  # set if the worker was lost, or failed the request
+    cause: str = ""  # of that loss: a fixed phrase, with nobody's text in it
+
+
+@dataclass(slots=True)
 class Placement:
     """Says which worker runs a request, and what to tell that worker."""
 
@@ -95,6 +151,7 @@ class Placement:
     hint: CacheHint
     # The worker gives one token. Then the request is placed again, with `prefilled_on`.
     is_prefill_only: bool = False
+    reason: PlacementReason = PlacementReason.NEW
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +182,11 @@ class Questions:
                 request.max_tokens,
                 request.num_choices,
                 NOBODY if request.prefilled_on is None else request.prefilled_on,
+                request.tenant,
+                request.weight,
+                request.is_batch,
+                request.is_idle,
+                request.keeps_nothing,
             )
             for request in requests
         ]
@@ -139,7 +201,8 @@ class Questions:
         """Unpacks the requests, in order."""
         start = 0
         for row in self.rows.tolist():
-            key, num_blocks, num_tokens, max_tokens, num_choices, prefilled_on = row
+            key, num_blocks, num_tokens, max_tokens, num_choices, prefilled_on = row[:6]
+            tenant, weight, is_batch, is_idle, keeps_nothing = row[6:]
             yield PlaceRequest(
                 key=key,
                 hashes=self.hashes[start : start + num_blocks],
@@ -149,6 +212,11 @@ class Questions:
                 excluded=self.excluded,
                 prefilled_on=None if prefilled_on == NOBODY else prefilled_on,
                 adapter=self.adapter,
+                tenant=tenant,
+                weight=weight,
+                is_batch=is_batch,
+                is_idle=is_idle,
+                keeps_nothing=keeps_nothing,
             )
             start += num_blocks
 
@@ -163,10 +231,12 @@ class Answers:
     def placements(self) -> Iterator[tuple[int, Placement | None]]:
         """Yields each request's key with its placement, or with None if no worker can take it."""
         for row in self.rows.tolist():
-            key, worker_id, is_prefill_only, elsewhere, seen, matched, lender, pulled, wait_s = row
+            key, worker_id, is_prefill_only, elsewhere, seen, matched = row[:6]
+            lender, pulled, wait_s, reason = row[6:]
             if worker_id == NOBODY:
                 yield key, None
                 continue
             source = PullSource(self.members[lender].address, pulled, wait_s) if pulled else None
             hint = CacheHint(elsewhere, seen, source, matched)
-            yield key, Placement(self.members[worker_id], hint, bool(is_prefill_only))
+            member = self.members[worker_id]
+            yield key, Placement(member, hint, bool(is_prefill_only), _REASONS[reason])
