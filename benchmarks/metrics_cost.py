@@ -17,7 +17,7 @@ from warmfleet import Client, SamplingParams
 from warmfleet.cache.hashing import hash_blocks
 from warmfleet.controller.state import FleetCurve
 from warmfleet.frontend.observer import RequestRecord
-from warmfleet.gateway.metrics.exporter import Metrics
+from warmfleet.gateway.metrics.exporter import Metrics, render_metrics
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import Priority, Start
 from warmfleet.wire.placement import PlaceRequest, Questions
@@ -80,7 +80,7 @@ def render_cost_s(num_workers):
 
     metrics = Metrics("default", read_status)
     with asyncio.Runner() as runner:
-        return cpu_s_each(lambda _: runner.run(metrics.render()), 10)
+        return cpu_s_each(lambda _: runner.run(render_metrics([metrics])), 10)
 
 
 def fleet_cpu_s(served):

@@ -4,10 +4,10 @@ import socket
 
 import pytest
 
-from support.monitoring import samples, values
+from support.monitoring import request_record, values
 from warmfleet.core.errors import StartupError, UnavailableError
-from warmfleet.gateway.metrics.exporter import Metrics
-from warmfleet.gateway.metrics.requests import SharedCounts, share_counts
+from warmfleet.gateway.metrics.counters import SharedCounts, share_counts
+from warmfleet.gateway.metrics.exporter import Metrics, render_metrics
 from warmfleet.gateway.sockets import listen, reserve
 
 HOST = "127.0.0.1"
@@ -54,16 +54,20 @@ async def test_processes_show_what_one_would_that_had_seen_all_their_requests():
     alone = Metrics("default", no_status)
     with share_counts(3) as counts:
         for number, row in enumerate([0, 1, 2, 1]):  # The last replaces the second.
-            process = Metrics("default", no_status, counts.open_rows(), row)
+            process = Metrics("default", no_status, counts.open(row))
             for metrics in (process, alone):
                 metrics.on_token(2.0**-number)
                 metrics.on_placed(2.0**-number)
                 metrics.on_failover()
-            text = (await process.render()).decode()
-            assert samples(text) == samples((await alone.render()).decode())
+                metrics.on_finished(request_record(tenant=f"team {number % 3}"))
+            text = (await render_metrics([process])).decode()
+            expected = (await render_metrics([alone])).decode()
+            assert sorted(text.splitlines()) == sorted(expected.splitlines())
     assert values(text, "generated_tokens_total") == 4
+    by_tenant = values(text, "tenant_requests_total", "tenant", outcome="completed")
+    assert by_tenant == {"team 0": 2, "team 1": 1, "team 2": 1}
 
 
 def test_another_file_at_the_path_of_the_counts_is_not_written():
     with share_counts(1) as ours, share_counts(1) as other, pytest.raises(StartupError):
-        SharedCounts(other.path, ours.name).open_rows()
+        SharedCounts(other.path, ours.name).open(0)

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.served import eventually
 from warmfleet.frontend.observer import RequestRecord
-from warmfleet.gateway.metrics.exporter import Metrics
+from warmfleet.gateway.metrics.exporter import Metrics, render_metrics
 from warmfleet.wire.advice import CacheAdvice, MissCause
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import Priority, Start
@@ -221,4 +221,4 @@ async def scrape(status, num_requests=0):
         for gap_s in (None, 0.012, 0.03):
             metrics.on_token(gap_s)
         metrics.on_finished(request_record())
-    return (await metrics.render()).decode()
+    return (await render_metrics([metrics])).decode()

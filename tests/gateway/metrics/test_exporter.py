@@ -17,7 +17,7 @@ from support.monitoring import (
 )
 from warmfleet.core.errors import UnavailableError
 from warmfleet.gateway.metrics import exporter
-from warmfleet.gateway.metrics.exporter import Metrics
+from warmfleet.gateway.metrics.exporter import Metrics, render_metrics
 from warmfleet.wire.status import ControllerStatus, IndexStats
 
 
@@ -64,7 +64,8 @@ async def test_workers_and_controller_are_shown_as_they_reported():
 async def test_every_series_exists_before_the_first_request_and_names_its_fleet():
     idle = replace(fleet_status(0, "blue"), controller=ControllerStatus("ready"))
     text = await scrape(idle)
-    assert series(text) == series(await scrape(fleet_status(5, "blue"), 5))
+    busy = series(await scrape(fleet_status(5, "blue"), 5))
+    assert series(text) == {each for each in busy if "_tenant_" not in each[0]}
     assert {sample.labels["fleet"] for sample in samples(text)} == {"blue"}
 
 
@@ -94,7 +95,7 @@ async def test_a_gateway_shows_its_own_series_when_the_fleet_does_not_answer(han
     monkeypatch.setattr(exporter, "STATUS_TIMEOUT_S", 0.01)
     metrics = Metrics("default", read_status)
     metrics.on_token(None)
-    text = (await metrics.render()).decode()
+    text = (await render_metrics([metrics])).decode()
     assert values(text, "generated_tokens_total") == 1
     assert values(text, "status_up") == 0
     assert "warmfleet_worker" not in text

@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
-
-from prometheus_client import CollectorRegistry, generate_latest
+from collections.abc import Awaitable, Callable, Iterable
 
 from warmfleet.core.errors import WarmfleetError
+from warmfleet.gateway.metrics.counters import Counters
 from warmfleet.gateway.metrics.fleet import add_fleet
-from warmfleet.gateway.metrics.requests import Cells, RequestMetrics
-from warmfleet.gateway.metrics.series import Scrape
+from warmfleet.gateway.metrics.requests import RequestMetrics
+from warmfleet.gateway.metrics.series import Scrape, as_text
 from warmfleet.wire.status import FleetStatus
 
 STATUS_TIMEOUT_S = 3.0  # well within a scrape's timeout, so the gateway's own series get through
@@ -18,27 +17,34 @@ _log = logging.getLogger(__name__)
 
 
 class Metrics(RequestMetrics):
-    """Counts this gateway's requests, and reads the rest of the fleet at each scrape."""
+    """Counts this gateway's requests to a fleet, and reads the rest of the fleet at each scrape."""
 
     def __init__(
         self,
         fleet_name: str,
         read_status: Callable[[], Awaitable[FleetStatus]],
-        rows: Sequence[Cells] = (),
-        own_row: int = 0,
+        counters: Counters | None = None,
+        model_name: str = "",
     ) -> None:
-        super().__init__(rows, own_row)
-        self._fleet_name = fleet_name
+        if hasattr(counters, "open"):
+            counters, model_name = counters.open(model_name), ""
+        super().__init__(fleet_name, counters)
+        self._model_name = model_name
         self._read_status = read_status
 
-    async def render(self) -> bytes:
-        """Returns every series, in Prometheus's text format."""
+    async def scrape(self) -> Scrape:
+        """Returns every series of this fleet."""
         status = await self._status()
-        scrape = Scrape(self._fleet_name)
-        self.add_to(scrape)
+        scrape = Scrape(self._fleet_name, self._model_name)
+        tenant_names = self.add_to(scrape)
         scrape.gauge("status_up", "Whether this scrape could read the fleet.", status is not None)
-        # A large fleet has thousands of series, and streams must not wait for them.
-        return await asyncio.to_thread(_as_text, scrape, status)
+        if status is not None:
+            # A large fleet has thousands of series, and streams must not wait for them.
+            await asyncio.to_thread(add_fleet, scrape, status, tenant_names)
+        return scrape
+
+    async def render(self) -> bytes:
+        return await render_metrics([self])
 
     async def _status(self) -> FleetStatus | None:
         """Returns the fleet's status, or None if it cannot be read in time."""
@@ -50,9 +56,7 @@ class Metrics(RequestMetrics):
             return None
 
 
-def _as_text(scrape: Scrape, status: FleetStatus | None) -> bytes:
-    if status is not None:
-        add_fleet(scrape, status)
-    registry = CollectorRegistry()
-    registry.register(scrape)
-    return generate_latest(registry)
+async def render_metrics(fleets: Iterable[Metrics]) -> bytes:
+    """Returns every series of every fleet, in Prometheus's text format."""
+    scrapes = await asyncio.gather(*(metrics.scrape() for metrics in fleets))
+    return await asyncio.to_thread(as_text, scrapes)

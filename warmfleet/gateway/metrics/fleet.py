@@ -14,7 +14,7 @@ from warmfleet.wire.status import FleetStatus, IndexStats
 _ByLabels = Mapping[tuple[str, ...], float]
 
 
-def add_fleet(scrape: Scrape, status: FleetStatus) -> None:
+def add_fleet(scrape: Scrape, status: FleetStatus, tenant_names: Mapping[int, str]) -> None:
     """Adds the series of the workers, the controller and cache advice."""
     _add_processes(scrape, status)
     reporting = {str(w.id): w.stats for w in status.workers if w.stats is not None}

@@ -3,14 +3,12 @@
 from pathlib import Path
 
 from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNFINISHED
-from warmfleet.core.arrays import Hashes
-from warmfleet.frontend.observer import Refusal, RequestRecord
+from warmfleet.frontend.observer import EndObserver, RequestRecord
 from warmfleet.simulator.recorder import Recording, TraceWriter
-from warmfleet.wire.generation import Start
 
 
-class TraceRecorder:
-    """Writes a line for each request that a worker began. It is an `Observer`."""
+class TraceRecorder(EndObserver):
+    """Writes a line for each request that a worker began."""
 
     def __init__(self, path: Path, block_size: int, recording: Recording | None = None) -> None:
         """Joins `recording`, or begins one. Raises `ConfigError` as `Recording.begin` does."""
@@ -36,17 +34,3 @@ class TraceRecorder:
     def close(self) -> None:
         """Closes the trace's file."""
         self._writer.close()
-
-    # A trace needs none of an observer's other events.
-
-    def on_refused(self, reason: Refusal) -> None:
-        pass
-
-    def on_started(self, start: Start, hashes: Hashes, num_prompt_tokens: int) -> None:
-        pass
-
-    def on_first_token(self, ttft_s: float) -> None:
-        pass
-
-    def on_token(self, gap_s: float | None) -> None:
-        pass

@@ -1,0 +1,171 @@
+"""Both ends of the calls between a gateway and its fleet's table of recent requests."""
+
+import asyncio
+import contextlib
+from collections import Counter, deque
+from typing import Any
+
+import grpc
+
+from warmfleet.controller.store.advice import StoreChannels
+from warmfleet.controller.store.timeline_table import (
+    FORGOTTEN_PLACE,
+    TenantRefusals,
+    TimelineTable,
+)
+from warmfleet.core.errors import InvalidRequestError, UnavailableError
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, number_of
+from warmfleet.core.tasks import Tasks
+from warmfleet.core.tenants import tenant_label
+from warmfleet.proto import timeline_pb2 as pb
+from warmfleet.proto import timeline_pb2_grpc as services
+from warmfleet.wire.channels import Credentials
+from warmfleet.wire.codec import decode, encode, encode_into
+from warmfleet.wire.timeline import (
+    MAX_TIMELINES,
+    WINDOW_STEPS_S,
+    Activity,
+    EndedRequest,
+    RequestQuery,
+    Timeline,
+)
+
+GATHER_S = 0.5  # A call costs far more than a request in it.
+CALL_TIMEOUT_S = 5.0
+
+_BATCH_REQUESTS = 256  # Packing more would hold the event loop for over a millisecond.
+_LAST_FLUSH_S = 1.0
+
+
+class TimelineServicer(services.TimelineServiceServicer):
+    """Serves the fleet's table of recent requests, in the store's process."""
+
+    def __init__(self, table: TimelineTable) -> None:
+        self._table = table
+
+    async def Add(self, request: pb.AddRequest, context: Any) -> pb.AddResponse:
+        """Adds a gateway's batch."""
+        requests = [decode(EndedRequest, each) for each in request.requests]
+        self._table.add(requests, [decode(TenantRefusals, each) for each in request.refusals])
+        return pb.AddResponse()
+
+    async def Find(self, request: pb.FindRequest, context: Any) -> pb.FindResponse:
+        """Returns the requests that a query picks."""
+        found = self._table.find(decode(RequestQuery, request))
+        return pb.FindResponse(requests=[encode(pb.EndedRequest, each) for each in found])
+
+    async def GetActivity(
+        self, request: pb.GetActivityRequest, context: Any
+    ) -> pb.GetActivityResponse:
+        """Sums up a window of time."""
+        activity = self._table.activity(request.window_s, request.block_size)
+        return encode(pb.GetActivityResponse, activity)
+
+
+class TimelineLink:
+    """Sends a gateway's ended requests to the store in batches, and reads the whole fleet's.
+
+    No request waits for it. While the store is away, it keeps as many as the table would.
+    """
+
+    def __init__(self, store: StoreChannels, credentials: Credentials) -> None:
+        self._store = store
+        self._metadata = credentials.metadata
+        self._queue: deque[EndedRequest] = deque(maxlen=MAX_TIMELINES)
+        self._refusals: Counter[str] = Counter()  # by tenant
+        self._sending = asyncio.Lock()
+        self._is_due = False  # A task will send the queue.
+        self._tasks = Tasks()
+
+    def add(self, request: EndedRequest) -> None:
+        """Queues a request for the table."""
+        self._queue.append(request)
+        self._send_soon()
+
+    def add_refusal(self, tenant: str) -> None:
+        """Counts a request that was turned away for load."""
+        self._refusals[tenant] += 1
+        self._send_soon()
+
+    def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Drops the order's requests that have not been sent yet."""
+        kept = [each for each in self._queue if not order.covers(each.owner)]
+        num_forgotten = len(self._queue) - len(kept)
+        self._queue = deque(kept, MAX_TIMELINES)
+        return {FORGOTTEN_PLACE: num_forgotten}
+
+    async def find(self, query: RequestQuery) -> tuple[Timeline, ...]:
+        """Returns the timelines that a query picks. Other gateways' are up to `GATHER_S` late."""
+        await self._flush()
+        found = await self._call("Find", encode(pb.FindRequest, query))
+        return tuple(decode(EndedRequest, each).timeline() for each in found.requests)
+
+    async def activity(self, window_s: int, block_size: int) -> Activity:
+        """Sums up the requests of the last `window_s` seconds."""
+        if window_s not in WINDOW_STEPS_S:
+            choices = ", ".join(map(str, WINDOW_STEPS_S))
+            raise InvalidRequestError("window", f"must be one of {choices}.")
+        await self._flush()
+        request = pb.GetActivityRequest(window_s=window_s, block_size=block_size)
+        return decode(Activity, await self._call("GetActivity", request))
+
+    async def close(self) -> None:
+        """Sends what is left, if the store takes it quickly, and stops."""
+        self._is_due = True  # so that a later request starts no task
+        with contextlib.suppress(TimeoutError, UnavailableError):
+            await asyncio.wait_for(self._flush(), _LAST_FLUSH_S)
+        await self._tasks.close()
+
+    def _send_soon(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._tasks.start(self._send_until_empty())
+
+    async def _send_until_empty(self) -> None:
+        try:
+            while self._queue or self._refusals:
+                await asyncio.sleep(GATHER_S)
+                with contextlib.suppress(UnavailableError):
+                    await self._flush()
+        finally:
+            self._is_due = False
+
+    async def _flush(self) -> None:
+        """Sends what is queued now. A batch that fails is lost, so that none is counted twice."""
+        async with self._sending:
+            # Under load the queue is never empty, and calling until it is would undo the batching.
+            for _ in range(len(self._queue) // _BATCH_REQUESTS + 1):
+                if self._queue or self._refusals:
+                    await self._connect()  # Nothing is taken from the queue until there is a store.
+                    await self._call("Add", self._take_batch(), attempts=1)
+
+    def _take_batch(self) -> pb.AddRequest:
+        batch = pb.AddRequest()
+        for _ in range(min(len(self._queue), _BATCH_REQUESTS)):
+            encode_into(batch.requests.add(), self._queue.popleft())
+        for tenant, count in self._refusals.items():
+            refusals = TenantRefusals(tenant_label(tenant), number_of(tenant), count)
+            encode_into(batch.refusals.add(), refusals)
+        self._refusals.clear()
+        return batch
+
+    async def _connect(self) -> grpc.aio.Channel:
+        try:
+            return await asyncio.wait_for(self._store.connect(), CALL_TIMEOUT_S)
+        except TimeoutError:
+            raise _no_store() from None
+
+    async def _call(self, method: str, request: Any, attempts: int = 2) -> Any:
+        """Makes a call. The channel to a replaced store fails only once it is used."""
+        for _ in range(attempts):
+            channel = await self._connect()
+            send = getattr(services.TimelineServiceStub(channel), method)
+            try:
+                return await send(request, metadata=self._metadata, timeout=CALL_TIMEOUT_S)
+            except grpc.aio.AioRpcError:
+                self._store.drop(channel)
+        raise _no_store()
+
+
+def _no_store() -> UnavailableError:
+    return UnavailableError("The fleet's store, which keeps recent requests, does not answer.")
