@@ -88,7 +88,7 @@ def _replay(state: Longs, hashes: Hashes, scratch: BlockIdsOut) -> int:
     count = min(len(hashes), header_of(state).num_blocks)
     num_hit = ops.lookup(state, hashes[:count], scratch)
     ops.touch(state, scratch[:num_hit], True)
-    ops.allocate(state, scratch[num_hit:count])
+    ops.allocate(state, scratch[num_hit:count], 0)
     ops.register(state, scratch[num_hit:count], hashes[num_hit:count], True)
     ops.free(state, scratch[:count], UNCHANGED)
     return num_hit

@@ -9,10 +9,13 @@ from warmfleet.core.arrays import Bytes, Hashes
 # An event's kind is `2 * tier + removed`. Plain integers, because compiled loops read them.
 DEVICE = 0
 HOST = 1
+DISK = 2  # Its events are hints: they may be lost or repeated, and are in no snapshot or digest.
 DEVICE_STORED = 0
 DEVICE_REMOVED = 1
 HOST_STORED = 2
 HOST_REMOVED = 3
+DISK_STORED = 4
+DISK_REMOVED = 5
 
 _MASK = 2**64 - 1
 

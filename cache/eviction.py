@@ -9,7 +9,7 @@ that into a *worth*: the hits to expect for each epoch that the block stays.
 
 import numpy as np
 
-from warmfleet.cache import queues
+from warmfleet.cache import accounts, queues
 from warmfleet.cache.layout import (
     EPOCH_S,
     MAX_EPOCH,
@@ -71,9 +71,13 @@ def class_of(state: Longs, block_id: int) -> int:
 
 
 @leaf
-def queue_of(state: Longs, block_class: int) -> int:
-    """Returns a class's queue. Under LRU, all classes share one."""
-    return block_class if header_of(state).adaptive else 0
+def queue_of(state: Longs, block_id: int) -> int:
+    """Returns an unreferenced block's queue. Under LRU, all classes of an account share one."""
+    block = block_at(state, block_id)
+    if block.fate == SPARE:
+        return SPARE_QUEUE
+    first = accounts.account_of(state, block_id) * NUM_CLASSES
+    return int(first + block.block_class) if header_of(state).adaptive else first
 
 
 @leaf
@@ -148,13 +152,21 @@ def is_older(state: Longs, block_id: int, other_id: int) -> bool:
 
 
 @leaf
-def least_worth(state: Longs, at_cursors: bool) -> int:
-    """Returns the least worth block at the classes' heads or cursors, or a negative number."""
+def _least_worth_of(state: Longs, at_cursors: bool, is_over_quota: bool) -> int:
+    """Does `least_worth` for the accounts that are over their quotas, or for those that are not."""
+    header = header_of(state)
     victim = -1
     least = np.inf
-    for queue in range(NUM_CLASSES if header_of(state).adaptive else 1):
-        head = block_at(state, -1 - queue).next_twin if at_cursors else queues.oldest(state, queue)
-        if head >= 0:
+    for account in range(header.num_accounts):
+        is_over = header.held[account] > header.quotas[account]
+        if is_over != is_over_quota or not header.evictable[account]:
+            continue
+        first = account * NUM_CLASSES
+        for queue in range(first, first + (NUM_CLASSES if header.adaptive else 1)):
+            sentinel = block_at(state, -1 - queue)
+            head = sentinel.next_twin if at_cursors else sentinel.newer
+            if head < 0:
+                continue
             worth = worth_of(state, head)
             if victim < 0 or worth < least or (worth == least and is_older(state, head, victim)):
                 victim = head
@@ -163,11 +175,26 @@ def least_worth(state: Longs, at_cursors: bool) -> int:
 
 
 @leaf
+def least_worth(state: Longs, at_cursors: bool) -> int:
+    """Returns the least worth block at the classes' heads or cursors, or a negative number.
+
+    An account within its quota loses a block only when those over their quotas have none to give.
+    """
+    victim = _least_worth_of(state, at_cursors, True)
+    return victim if victim >= 0 else _least_worth_of(state, at_cursors, False)
+
+
+@leaf
 def ranks_alike(state: Longs, block_id: int, next_id: int) -> bool:
-    """Returns whether the next block of a queue was freed in the same call."""
-    return next_id >= 0 and bool(
-        block_at(state, block_id).freed_tick == block_at(state, next_id).freed_tick
-    )
+    """Returns whether the next block of a victim's queue goes with it.
+
+    It does if it was freed in the same call, unless the account has just come down to its quota.
+    """
+    header = header_of(state)
+    account = accounts.account_of(state, block_id)
+    if next_id < 0 or header.held[account] == header.quotas[account]:
+        return False
+    return bool(block_at(state, block_id).freed_tick == block_at(state, next_id).freed_tick)
 
 
 @leaf

@@ -26,14 +26,14 @@ class HostTier:
 
     def __init__(self, device: BlockPool, num_blocks: int, eviction: Eviction = "adaptive") -> None:
         self._device = device
-        self.pool = BlockPool(num_blocks, eviction, tier=HOST)
+        self.pool = BlockPool(num_blocks, eviction, tier=HOST, owners=device.owners)
 
-    def begin_offload(self, horizon: int) -> Offload | None:
+    def begin_offload(self, horizon: int, label: int | None = None) -> Offload | None:
         """Reserves a copy of what the device's next `horizon` allocations would evict.
 
-        Returns None if host memory has all of that already.
+        `label` is theirs, if it is known. Returns None if host memory has all of that already.
         """
-        block_ids = self._device.nominate(horizon, self.pool.num_available)
+        block_ids = self._device.nominate(horizon, self.pool.num_available, label)
         if not len(block_ids):
             return None
         host_blocks = self.pool.find(self._device.hashes_of(block_ids))
@@ -41,7 +41,7 @@ class HostTier:
         # A copy from an earlier offload is as fresh as a new one, and must not make room for these.
         self.pool.touch(host_blocks[is_held], reuse=False)
         block_ids = block_ids[~is_held]
-        new_blocks = self.pool.allocate(len(block_ids))
+        new_blocks = self.pool.allocate_each(self._device.labels_of(block_ids))
         self.pool.free(host_blocks[is_held])
         if not len(block_ids):
             return None

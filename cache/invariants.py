@@ -7,9 +7,11 @@ import numpy as np
 from warmfleet.cache import ops
 from warmfleet.cache.eviction import age_of
 from warmfleet.cache.layout import (
+    ACCOUNT_MASK,
     BLANK,
     FREE_QUEUE,
-    NUM_QUEUES,
+    MAX_ACCOUNTS,
+    NUM_CLASSES,
     PENDING,
     SPARE,
     SPARE_QUEUE,
@@ -23,6 +25,7 @@ def check_invariants(state: Longs) -> None:
     """Raises `AssertionError` if a pool's counts, queues and table disagree with its blocks."""
     views = Views.of(state)
     _check_counts(state, views)
+    _check_accounts(views)
     _check_queues(views)
     _check_table(state, views)
 
@@ -52,12 +55,23 @@ def _check_counts(state: Longs, views: Views) -> None:
     )
 
 
+def _check_accounts(views: Views) -> None:
+    header = views.header
+    blocks = views.blocks
+    accounts = views.labels & ACCOUNT_MASK
+    is_held = (blocks["refs"] > 0) | (blocks["pins"] > 0) | (blocks["status"] != BLANK)
+    assert (header["held"] == np.bincount(accounts[is_held], minlength=MAX_ACCOUNTS)).all()
+    unreferenced = accounts[(blocks["refs"] == 0) & (blocks["status"] == WRITTEN)]
+    assert (header["evictable"] == np.bincount(unreferenced, minlength=MAX_ACCOUNTS)).all()
+    assert not header["held"][header["num_accounts"] :].any(), "eviction overlooks an account"
+
+
 def _check_queues(views: Views) -> None:
     blocks = views.blocks
     older = blocks["older"].tolist()
     newer = blocks["newer"].tolist()
     queue_of = np.full(len(blocks), -1)
-    for queue in range(NUM_QUEUES):
+    for queue in (*range(views.header["num_accounts"] * NUM_CLASSES), FREE_QUEUE, SPARE_QUEUE):
         members = []
         last = -1 - queue
         block_id = int(views.sentinels[queue]["newer"])
@@ -68,7 +82,9 @@ def _check_queues(views: Views) -> None:
             block_id = newer[block_id]
         assert block_id == -1 - queue and views.sentinels[queue]["older"] == last
         queue_of[members] = queue
-    class_queue = blocks["block_class"] if views.header["adaptive"] else 0
+    class_queue = (views.labels & ACCOUNT_MASK) * NUM_CLASSES
+    if views.header["adaptive"]:
+        class_queue += blocks["block_class"]
     cached_queue = np.where(blocks["fate"] == SPARE, SPARE_QUEUE, class_queue)
     expected = np.where(blocks["status"] == BLANK, FREE_QUEUE, cached_queue)
     assert (queue_of == np.where(blocks["queued"], expected, -1)).all(), "a block is misplaced"

@@ -2,7 +2,7 @@
 
 numba charges for each argument of a call, which is most of what a one-block call costs. So the
 buffer holds, in order: the header, a sentinel for each queue, the blocks, the hash table, the
-history of evicted hashes, and the undrained events.
+history of evicted hashes, the undrained events, and the blocks' labels.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import numpy as np
 
 from warmfleet.cache.memory import aligned_zeros, first_record_reader, leaf, prefetch, record_reader
 from warmfleet.cache.reuse_hints import NUM_ENDINGS, NUM_REUSE_HINTS
-from warmfleet.core.arrays import Bytes, Hashes, Longs, Words
+from warmfleet.core.arrays import Bytes, Hashes, Ints, Longs, Words
 
 # A block's status.
 BLANK = 0  # It has no hash.
@@ -21,10 +21,20 @@ PENDING = 1  # It is registered, and the step or copy that fills it has not ende
 WRITTEN = 2
 
 NUM_COUNTS = 5  # reused 0, 1, 2, 3, or 4 and more times
-NUM_CLASSES = NUM_REUSE_HINTS + NUM_ENDINGS * (NUM_COUNTS - 1)  # class `c` waits in queue `c`
-FREE_QUEUE = NUM_CLASSES
-SPARE_QUEUE = NUM_CLASSES + 1  # cached blocks that are evicted before those of any class
-NUM_QUEUES = NUM_CLASSES + 2
+NUM_CLASSES = NUM_REUSE_HINTS + NUM_ENDINGS * (NUM_COUNTS - 1)
+
+# A label holds, from its lowest bits up: an account, an owner's number, and two flags.
+ACCOUNT_BITS = 6
+MAX_ACCOUNTS = 2**ACCOUNT_BITS
+ACCOUNT_MASK = MAX_ACCOUNTS - 1
+MAX_OWNERS = 2**23
+DISOWNED = MAX_ACCOUNTS * MAX_OWNERS  # Its owner was forgotten, so it is never registered.
+PREFETCHED = 2 * DISOWNED  # It came back from a lower tier unasked, and has not been reused since.
+
+# Class `c` of account `a` waits in queue `a * NUM_CLASSES + c`.
+FREE_QUEUE = MAX_ACCOUNTS * NUM_CLASSES
+SPARE_QUEUE = FREE_QUEUE + 1  # cached blocks that are evicted before those of any class
+NUM_QUEUES = FREE_QUEUE + 2
 
 # What becomes of a cached block when it is about to be evicted.
 KEPT = 0  # It may be nominated for the host tier.
@@ -85,10 +95,18 @@ HEADER = np.dtype(
         ("table_at", "i8"),  # offsets in words
         ("history_at", "i8"),
         ("events_at", "i8"),
+        ("labels_at", "i8"),  # in labels
         ("num_table_buckets", "i8"),
         ("num_history_buckets", "i8"),
         ("max_events", "i8"),
         ("num_events", "i8"),  # goes past `max_events` when events are lost
+        ("num_prefetch_hits", "i8"),
+        ("num_accounts", "i8"),  # The others hold nothing.
+        ("last_label", "i8"),  # of the last allocation
+        ("held", "i8", MAX_ACCOUNTS),  # blocks that are not free
+        ("evictable", "i8", MAX_ACCOUNTS),  # those that are written, and unreferenced
+        ("quotas", "i8", MAX_ACCOUNTS),
+        ("saved_held", "i8", MAX_ACCOUNTS),  # while `nominate` plays an allocation through
         ("num_age_bounds", "i8"),
         ("age_sum_s", "f8"),
         ("age_bounds_s", "f8", MAX_AGE_BOUNDS),
@@ -108,16 +126,17 @@ HEADER = np.dtype(
     align=True,
 )
 assert BLOCK.itemsize == 64
-_BLOCKS_AT_BYTES = (-(-HEADER.itemsize // 64) + NUM_QUEUES) * 64
+BLOCKS_AT_BYTES = (-(-HEADER.itemsize // 64) + NUM_QUEUES) * 64
 
 header_of = first_record_reader(HEADER)
-block_at = record_reader(BLOCK, _BLOCKS_AT_BYTES)  # queue `q`'s sentinel is block `-1 - q`
+block_at = record_reader(BLOCK, BLOCKS_AT_BYTES)  # queue `q`'s sentinel is block `-1 - q`
+label_at = record_reader(np.dtype([("value", "i4")], align=True), 0)
 
 
 @leaf
 def prefetch_block(state: Longs, block_id: int) -> None:
     """Asks the CPU to load a block's record, which is one cache line."""
-    prefetch(state, (_BLOCKS_AT_BYTES + 64 * block_id) // 8)
+    prefetch(state, (BLOCKS_AT_BYTES + 64 * block_id) // 8)
 
 
 def new_state(num_blocks: int, adaptive: bool, tier: int, age_bounds_s: Sequence[float]) -> Longs:
@@ -126,10 +145,11 @@ def new_state(num_blocks: int, adaptive: bool, tier: int, age_bounds_s: Sequence
     num_table_buckets = -(-num_blocks * BUCKETS_PER_BLOCK // 8) * 8
     num_history_buckets = max(num_blocks * HISTORY_PER_BLOCK, MIN_HISTORY) // HISTORY_WAYS
     max_events = max(num_blocks * 5 // 4, MIN_EVENTS)
-    table_at = (_BLOCKS_AT_BYTES + num_blocks * BLOCK.itemsize) // 8
+    table_at = (BLOCKS_AT_BYTES + num_blocks * BLOCK.itemsize) // 8
     history_at = table_at + num_table_buckets
     events_at = history_at + num_history_buckets * HISTORY_WAYS
-    state = aligned_zeros(events_at + 2 * max_events + -(-max_events // 8))
+    labels_at = events_at + 2 * max_events + -(-max_events // 8)
+    state = aligned_zeros(labels_at + -(-num_blocks // 2))
 
     header = _header_view(state)
     header["num_blocks"] = num_blocks
@@ -140,6 +160,7 @@ def new_state(num_blocks: int, adaptive: bool, tier: int, age_bounds_s: Sequence
     header["history_at"] = history_at
     header["num_history_buckets"] = num_history_buckets
     header["events_at"] = events_at
+    header["labels_at"] = 2 * labels_at
     header["max_events"] = max_events
     header["num_age_bounds"] = len(age_bounds_s)
     header["age_bounds_s"][: len(age_bounds_s)] = age_bounds_s
@@ -162,14 +183,15 @@ class Views:
     history: Words
     event_hashes: Hashes
     event_kinds: Bytes
+    labels: Ints
 
     @staticmethod
     def of(state: Longs) -> "Views":
         """Returns views of a buffer that `new_state` has made."""
         header = _header_view(state)
         words = state.view(np.uint64)
-        blocks = words[_BLOCKS_AT_BYTES // 8 : header["table_at"]]
-        sentinels = words[_BLOCKS_AT_BYTES // 8 - 8 * NUM_QUEUES : _BLOCKS_AT_BYTES // 8]
+        blocks = words[BLOCKS_AT_BYTES // 8 : header["table_at"]]
+        sentinels = words[BLOCKS_AT_BYTES // 8 - 8 * NUM_QUEUES : BLOCKS_AT_BYTES // 8]
         kinds_at = header["events_at"] + 2 * header["max_events"]
         return Views(
             header=header,
@@ -179,5 +201,6 @@ class Views:
             table=words[header["table_at"] : header["history_at"]],
             history=words[header["history_at"] : header["events_at"]],
             event_hashes=words[header["events_at"] : kinds_at].reshape(-1, 2),
-            event_kinds=words[kinds_at:].view(np.uint8),
+            event_kinds=words[kinds_at:].view(np.uint8)[: header["max_events"]],
+            labels=words.view(np.int32)[header["labels_at"] :][: header["num_blocks"]],
         )

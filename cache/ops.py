@@ -2,31 +2,36 @@
 
 import numpy as np
 
-from warmfleet.cache import eviction, history, queues, table
+from warmfleet.cache import accounts, eviction, history, queues, table
 from warmfleet.cache.layout import (
     BLANK,
+    DISOWNED,
+    EPOCH_S,
     FREE_QUEUE,
     KEPT,
+    MAX_ACCOUNTS,
     NOMINATED,
     NUM_AGE_BINS,
     NUM_CLASSES,
     NUM_COUNTS,
     NUM_QUEUES,
     PENDING,
+    PREFETCHED,
     SPARE,
-    SPARE_QUEUE,
     WRITTEN,
     block_at,
     header_of,
     prefetch_block,
 )
 from warmfleet.cache.memory import BlockIdsOut, HashesOut, leaf, operation, word_at
-from warmfleet.cache.reuse_hints import AWAITED, NUM_ENDINGS, UNFINISHED, UNWANTED
+from warmfleet.cache.reuse_hints import AWAITED, NUM_ENDINGS, SHARED, UNFINISHED, UNWANTED
 from warmfleet.core.arrays import BlockIds, Hashes, Longs
 
 _AHEAD = 8  # blocks between a prefetch and its use
 _SHARED_FOR = 4  # reuses in a row by one conversation, after which a block is its own
 _LOOKUP_RUN = 64  # hashes whose cache misses overlap
+_LONG_AGO_TICKS = 2**29
+_STEPS_PER_PREFETCHED = 64  # along a queue, to find a block's place by its age
 
 
 @leaf
@@ -52,12 +57,12 @@ def _is_cached(state: Longs, block_id: int) -> bool:
 def _make_free(state: Longs, block_id: int) -> None:
     queues.push_oldest(state, FREE_QUEUE, block_id)
     header_of(state).num_free += 1
+    header_of(state).held[accounts.account_of(state, block_id)] -= 1
 
 
 @leaf
-def _queue_of(state: Longs, block_id: int) -> int:
-    block = block_at(state, block_id)
-    return SPARE_QUEUE if block.fate == SPARE else eviction.queue_of(state, block.block_class)
+def _count_evictable(state: Longs, block_id: int, change: int) -> None:
+    header_of(state).evictable[accounts.account_of(state, block_id)] += change
 
 
 @leaf
@@ -69,7 +74,8 @@ def _enqueue(state: Longs, block_id: int, spare: bool) -> None:
     block.freed_s = header.now_s
     block.fate = SPARE if spare else KEPT
     block.block_class = eviction.class_of(state, block_id)
-    queues.push_newest(state, _queue_of(state, block_id), block_id)
+    queues.push_newest(state, eviction.queue_of(state, block_id), block_id)
+    _count_evictable(state, block_id, 1)
 
 
 @leaf
@@ -88,6 +94,7 @@ def _take_unreferenced(state: Longs, block_id: int, reused: bool) -> None:
     if block.queued:
         queues.unlink(state, block_id)
     eviction.count_out(state, block_id, 1, reused)
+    _count_evictable(state, block_id, -1)
     if block.pins == 0:
         header_of(state).num_cached -= 1
 
@@ -165,6 +172,7 @@ def initialise(state: Longs) -> None:
     for queue in range(NUM_QUEUES):
         sentinel = block_at(state, -1 - queue)
         sentinel.older = sentinel.newer = -1 - queue
+    accounts.charge(state, 0, header_of(state).num_blocks)
     for block_id in range(header_of(state).num_blocks - 1, -1, -1):
         _make_free(state, block_id)
 
@@ -176,11 +184,10 @@ def num_available(state: Longs) -> int:
 
 
 @operation
-def allocate(state: Longs, out: BlockIdsOut) -> None:
-    """Fills `out` with newly allocated blocks."""
+def _take_blocks(state: Longs, out: BlockIdsOut) -> None:
+    """Fills `out` with available blocks, which have been charged to their new accounts."""
     header = header_of(state)
     count = len(out)
-    assert count <= header.num_free + header.num_cached, "too few blocks are available"
     num_free = min(count, header.num_free)
     header.num_free -= num_free
     header.num_cached -= count - num_free
@@ -197,6 +204,9 @@ def allocate(state: Longs, out: BlockIdsOut) -> None:
         queues.unlink(state, block_id)
         if block.pins == 0:  # `unpin` puts a pinned one back at the head
             block.refs = 1
+            if taken >= num_free:
+                header.held[accounts.account_of(state, block_id)] -= 1
+                _count_evictable(state, block_id, -1)
             out[taken] = block_id
             taken += 1
     # Then evict the victims' hashes, with the memory that this needs fetched a few blocks ahead.
@@ -211,6 +221,26 @@ def allocate(state: Longs, out: BlockIdsOut) -> None:
             if index + 1 == count or not eviction.counts_alike(state, out[index], out[index + 1]):
                 _count_evicted(state, out[index], index + 1 - run_start)
                 run_start = index + 1
+
+
+@operation
+def allocate(state: Longs, out: BlockIdsOut, label: int) -> None:
+    """Fills `out` with newly allocated blocks."""
+    assert len(out) <= num_available(state), "too few blocks are available"
+    accounts.charge(state, label, len(out))
+    _take_blocks(state, out)
+    for index in range(len(out)):
+        accounts.set_label(state, out[index], label)
+
+
+@operation
+def allocate_each(state: Longs, out: BlockIdsOut, labels: BlockIds) -> None:
+    assert len(labels) == len(out) <= num_available(state), "too few blocks are available"
+    for index in range(len(out)):
+        accounts.charge(state, labels[index], 1)
+    _take_blocks(state, out)
+    for index in range(len(out)):
+        accounts.set_label(state, out[index], labels[index] & ~PREFETCHED)
 
 
 @operation
@@ -274,6 +304,10 @@ def touch(state: Longs, block_ids: BlockIds, reuse: bool) -> None:
         if block.refs == 0 and block.status == WRITTEN:
             if block.queued:
                 queues.unlink(state, block_id)
+            _count_evictable(state, block_id, -1)
+            if reuse and accounts.has_flag(state, block_id, PREFETCHED):
+                accounts.flip_flag(state, block_id, PREFETCHED)
+                header_of(state).num_prefetch_hits += 1
             if block.pins == 0:
                 num_cached += 1
             if not eviction.counts_alike(state, run_id, block_id):
@@ -364,6 +398,8 @@ def register(state: Longs, block_ids: BlockIds, hashes: Hashes, written: bool) -
         block_id = _id_at(state, block_ids, index)
         block = block_at(state, block_id)
         assert block.refs > 0 and block.status == BLANK, "the block is not held, or has a hash"
+        if accounts.has_flag(state, block_id, DISOWNED):
+            continue
         low, high = _hash(hashes, index)
         twin_id = table.set_pending(state, block_id, low, high)
         block.reuses = block.sharing = block.last_holder = 0
@@ -384,6 +420,79 @@ def register(state: Longs, block_ids: BlockIds, hashes: Hashes, written: bool) -
         if written:
             table.set_written(state, block_id)
     header.num_new_blocks += count
+
+
+@leaf
+def _put_back(state: Longs, block_id: int, entry: int) -> None:
+    """Makes a written block cached, in the class and at the age that the history had for it."""
+    header = header_of(state)
+    block = block_at(state, block_id)
+    block.block_class = history.class_of(entry)
+    block.reuses = history.reuses_of(entry)
+    block.freed_s = history.epoch_of(entry) * EPOCH_S
+    block.freed_tick = header.tick - _LONG_AGO_TICKS
+    block.fate = KEPT
+    block.reuse_hint = UNFINISHED
+    block.last_holder = 0
+    block.sharing = _SHARED_FOR if block.block_class == eviction.first_class(SHARED) else 0
+    accounts.flip_flag(state, block_id, PREFETCHED)
+    # Its hash has been waiting all along, so the statistics of reuse stay as they are.
+    eviction.count_unreferenced(state, block_id, 1)
+    _count_evictable(state, block_id, 1)
+    header.num_cached += 1
+
+
+@operation
+def cache_prefetched(state: Longs, block_ids: BlockIds, hashes: Hashes) -> int:
+    assert len(hashes) == len(block_ids), "each block needs one hash"
+    header_of(state).tick += 1
+    num_steps_left = _STEPS_PER_PREFETCHED * len(block_ids)
+    count = 0
+    last_id = -1
+    for index in range(len(block_ids)):
+        block_id = _id_at(state, block_ids, index)
+        block = block_at(state, block_id)
+        is_new = block.refs == 1 and block.pins == 0 and block.status == BLANK
+        assert is_new, "the block is not newly allocated"
+        block.refs = 0
+        low, high = _hash(hashes, index)
+        entry = history.recall(state, low, high, False)
+        is_evicted = entry != 0 and history.class_of(entry) != history.FOREIGN
+        is_held = table.probe(state, low, high)[1] >= 0
+        if is_held or not is_evicted or accounts.has_flag(state, block_id, DISOWNED):
+            _make_free(state, block_id)
+            continue
+        history.recall(state, low, high, True)
+        table.set_pending(state, block_id, low, high)
+        table.set_written(state, block_id)
+        _put_back(state, block_id, entry)
+        # It was evicted from the head of its queue, so only other prefetched blocks are older.
+        newer_id = last_id
+        if last_id < 0 or not eviction.counts_alike(state, last_id, block_id):
+            newer_id = queues.oldest(state, eviction.queue_of(state, block_id))
+            while num_steps_left and newer_id >= 0:
+                if block_at(state, newer_id).freed_s >= block.freed_s:
+                    break
+                newer_id = block_at(state, newer_id).newer
+                num_steps_left -= 1
+        queues.insert_before(state, newer_id, block_id)
+        last_id = block_id
+        count += 1
+    return count
+
+
+@operation
+def classify_evicted(state: Longs, hashes: Hashes, out: BlockIdsOut) -> None:
+    """Writes `age bin * NUM_CLASSES + class` for each hash that was evicted, and -1 for others."""
+    assert len(hashes) == len(out)
+    now = header_of(state).epoch
+    for index in range(len(hashes)):
+        low, high = _hash(hashes, index)
+        entry = history.recall(state, low, high, False)
+        out[index] = -1
+        if entry and history.class_of(entry) != history.FOREIGN:
+            age = eviction.age_bin(history.epoch_of(entry), now)
+            out[index] = age * NUM_CLASSES + history.class_of(entry)
 
 
 @operation
@@ -421,20 +530,26 @@ def unpin(state: Longs, block_ids: BlockIds) -> None:
         if _is_cached(state, block_id):
             header_of(state).num_cached += 1
             if not block.queued:
-                queues.push_oldest(state, _queue_of(state, block_ids[index]), block_ids[index])
+                queues.push_oldest(state, eviction.queue_of(state, block_id), block_id)
         elif block.refs == 0 and block.pins == 0:
             _make_free(state, block_ids[index])
 
 
 @operation
-def nominate(state: Longs, horizon: int, out: BlockIdsOut) -> int:
+def nominate(state: Longs, horizon: int, out: BlockIdsOut, label: int) -> int:
     """Writes blocks to `out` in the order of eviction, and returns their number."""
+    header = header_of(state)
+    if horizon <= header.num_free + header.num_spare:
+        return 0
     # A sentinel's `next_twin` is otherwise unused: it is the cursor of its queue.
-    for queue in range(NUM_CLASSES):
+    for queue in range(header.num_accounts * NUM_CLASSES):
         block_at(state, -1 - queue).next_twin = queues.oldest(state, queue)
+    for account in range(MAX_ACCOUNTS):
+        header.saved_held[account] = header.held[account]
+    accounts.charge(state, header.last_label if label < 0 else label, horizon)
     count = 0
     victim = -1
-    for _ in range(horizon - header_of(state).num_free - header_of(state).num_spare):
+    for _ in range(horizon - header.num_free - header.num_spare):
         if victim >= 0 and eviction.ranks_alike(state, victim, block_at(state, victim).newer):
             victim = block_at(state, victim).newer
         else:
@@ -442,11 +557,14 @@ def nominate(state: Longs, horizon: int, out: BlockIdsOut) -> int:
         if victim < 0 or count == len(out):
             break
         block = block_at(state, victim)
-        block_at(state, -1 - _queue_of(state, victim)).next_twin = block.newer
+        block_at(state, -1 - eviction.queue_of(state, victim)).next_twin = block.newer
+        header.held[accounts.account_of(state, victim)] -= 1
         if block.fate == KEPT and table.written_twin(state, victim) < 0:
             block.fate = NOMINATED
             out[count] = victim
             count += 1
+    for account in range(MAX_ACCOUNTS):
+        header.held[account] = header.saved_held[account]
     return count
 
 
@@ -497,18 +615,30 @@ def list_written(state: Longs, out: HashesOut) -> int:
     return count
 
 
+@leaf
+def _erase(state: Longs, block_id: int) -> None:
+    """Takes a block's hash away, if it has one, and leaves no trace of it in the history."""
+    block = block_at(state, block_id)
+    if block.status == BLANK:
+        return
+    table.forget(state, block_id)
+    if block.refs == 0:
+        _take_unreferenced(state, block_id, False)
+        if block.pins == 0:
+            _make_free(state, block_id)
+
+
+@operation
+def erase(state: Longs, block_ids: BlockIds) -> None:
+    for index in range(len(block_ids)):
+        _erase(state, _id_at(state, block_ids, index))
+
+
 @operation
 def reset(state: Longs) -> None:
     header = header_of(state)
     for block_id in range(header.num_blocks - 1, -1, -1):
-        block = block_at(state, block_id)
-        if block.status == BLANK:
-            continue
-        table.forget(state, block_id)
-        if block.refs == 0:
-            _take_unreferenced(state, block_id, False)
-            if block.pins == 0:
-                _make_free(state, block_id)
+        _erase(state, block_id)
     for word in range(header.history_at, header.events_at):
         word_at(state, word).value = 0
     for age in range(NUM_AGE_BINS):

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warmfleet.cache import layout, learning, ops
+from warmfleet.cache import accounts, layout, learning, ops
 from warmfleet.cache.events import DEVICE, NO_EVENTS, CacheEvents
 from warmfleet.cache.invariants import check_invariants
+from warmfleet.cache.owners import Owners
 from warmfleet.cache.reuse_hints import NUM_WORTH_LEVELS, UNCHANGED, UNWANTED
-from warmfleet.core.arrays import BlockIds, Hashes
+from warmfleet.core.arrays import BlockIds, Bools, Floats, Hashes, Ints
 from warmfleet.core.options import Eviction
+from warmfleet.core.ownership import ForgetOrder
 
 NO_BLOCKS: BlockIds = np.empty(0, np.int32)
 
@@ -23,9 +25,12 @@ class BlockPool:
     `allocate`, `register`, `mark_written` and `free`; a later prompt gets them with `lookup` and
     `touch`.
 
-    One thread changes a pool, and no call waits or scans. Block ids are int32 arrays in prefix
-    order. Compiled callers pass `state` to the functions of `warmfleet.cache.ops`, which have the
-    names of these methods. Misuse is an `AssertionError`.
+    Each block is allocated with a *label* from `owners`, which says whose it is. Eviction takes
+    from the tenants that hold more than their quota, for as long as they have cached blocks.
+
+    One thread changes a pool. No call waits, and none that a request makes scans. Block ids are
+    int32 arrays in prefix order. Compiled callers pass `state` to the functions of
+    `warmfleet.cache.ops`, which have the names of these methods. Misuse is an `AssertionError`.
     """
 
     def __init__(
@@ -35,8 +40,12 @@ class BlockPool:
         *,
         tier: int = DEVICE,
         age_bounds_s: Sequence[float] = (),
+        owners: Owners | None = None,
     ) -> None:
-        """`tier` marks the events; `age_bounds_s` are the upper bounds of `eviction_ages`."""
+        """`tier` marks the events; `age_bounds_s` are the upper bounds of `eviction_ages`.
+
+        Pools that share `owners` understand each other's labels.
+        """
         assert eviction in ("adaptive", "lru")
         self.num_blocks = num_blocks
         self.state = layout.new_state(num_blocks, eviction == "adaptive", tier, age_bounds_s)
@@ -44,18 +53,26 @@ class BlockPool:
         self._header = self._views.header
         self._found = np.empty(num_blocks, np.int32)
         ops.initialise(self.state)
+        self.owners = owners or Owners()
+        self.owners.add_pool(self._views)
 
     def set_time(self, now_s: float) -> None:
         """Dates the calls that follow. Without time, eviction learns nothing and is LRU."""
         learning.set_time(self.state, now_s)
 
-    def allocate(self, count: int) -> BlockIds:
+    def allocate(self, count: int, label: int = 0) -> BlockIds:
         """Takes `count <= num_available` blocks, with one reference each and no hash.
 
         Free blocks go first, then cached ones are evicted.
         """
         block_ids = np.empty(count, np.int32)
-        ops.allocate(self.state, block_ids)
+        ops.allocate(self.state, block_ids, label)
+        return block_ids
+
+    def allocate_each(self, labels: Ints) -> BlockIds:
+        """Allocates one block for each label."""
+        block_ids = np.empty(len(labels), np.int32)
+        ops.allocate_each(self.state, block_ids, labels)
         return block_ids
 
     def free(self, block_ids: BlockIds, spare: bool = False, ending: int = UNCHANGED) -> None:
@@ -106,6 +123,14 @@ class BlockPool:
         """
         ops.register(self.state, block_ids, hashes, written)
 
+    def cache_prefetched(self, block_ids: BlockIds, hashes: Hashes) -> int:
+        """Registers and frees newly allocated blocks that hold copies of evicted ones.
+
+        This is no reuse: each gets back its class and age, as if it had never left. One that the
+        pool has again, or no longer remembers, is only freed. It returns how many it kept.
+        """
+        return ops.cache_prefetched(self.state, block_ids, hashes)
+
     def mark_written(self, block_ids: BlockIds) -> None:
         """Marks the pending ones of these blocks as written, and skips the others."""
         ops.mark_written(self.state, block_ids)
@@ -125,14 +150,15 @@ class BlockPool:
         """Ends a `pin`."""
         ops.unpin(self.state, block_ids)
 
-    def nominate(self, horizon: int, limit: int) -> BlockIds:
-        """Returns at most `limit` blocks whose hashes `allocate(horizon)` would lose, to be
-        offloaded.
+    def nominate(self, horizon: int, limit: int, label: int | None = None) -> BlockIds:
+        """Returns at most `limit` blocks whose hashes `allocate(horizon, label)` would lose, to be
+        offloaded. With no label, it takes that of the last allocation.
 
         The first to be evicted comes last. A block is nominated once, until it is used again. The
         order of eviction does not change.
         """
-        count = ops.nominate(self.state, horizon, self._found[:limit])
+        found = self._found[:limit]
+        count = ops.nominate(self.state, horizon, found, -1 if label is None else label)
         return self._found[:count][::-1].copy() if count else NO_BLOCKS
 
     def count_written(self, block_ids: BlockIds) -> int:
@@ -149,6 +175,27 @@ class BlockPool:
         Pass what follows the longest prefix held, before it is registered again.
         """
         return ops.count_evicted(self.state, hashes)
+
+    def count_protected(self, tenant: int) -> int:
+        """Counts the cached blocks that lie within the quotas of all other tenants."""
+        return accounts.count_protected(self.state, self.owners.account_of(tenant))
+
+    def worths_of_evicted(self, hashes: Hashes) -> Floats:
+        """Returns what each evicted hash would be worth now if it had stayed, and 0 for others."""
+        cells = np.empty(len(hashes), np.int32)
+        ops.classify_evicted(self.state, hashes, cells)
+        worths = self._header["worth"].reshape(-1)[cells]
+        return np.where(cells < 0, 0, worths).astype(np.float32)
+
+    def count_worth_less(self, worth: float) -> int:
+        """Counts the blocks that are free, spare, or cached and worth less than this."""
+        header = self._header
+        num_cheap = header["unreferenced"].sum(where=header["worth"] < worth)
+        return int(header["num_free"] + header["num_spare"] + num_cheap)
+
+    def labels_of(self, block_ids: BlockIds) -> Ints:
+        """Returns the labels of blocks that are not free."""
+        return self._views.labels[block_ids]
 
     def hashes_of(self, block_ids: BlockIds) -> Hashes:
         """Returns the hashes of registered blocks."""
@@ -177,6 +224,25 @@ class BlockPool:
     def reset(self) -> None:
         """Forgets every hash, with removed events, and the history. References and pins stay."""
         ops.reset(self.state)
+
+    def owned_by(self, order: ForgetOrder) -> Bools:
+        """Returns which blocks are running or cached for owners that the order covers: [blocks]."""
+        blocks = self._views.blocks
+        is_free = (blocks["refs"] == 0) & (blocks["pins"] == 0) & (blocks["status"] == layout.BLANK)
+        is_owned: Bools = self.owners.select(order, self._views.labels) & ~is_free
+        return is_owned
+
+    def forget(self, order: ForgetOrder) -> int:
+        """Takes the hashes of all blocks that the order covers, and returns how many had one.
+
+        References and pins stay. But such a block is never registered again before it is free, so
+        a step or a copy that is under way leaves nothing.
+        """
+        block_ids = np.flatnonzero(self.owned_by(order)).astype(np.int32)
+        count = np.count_nonzero(self._views.blocks["status"][block_ids] != layout.BLANK)
+        self._views.labels[block_ids] |= layout.DISOWNED
+        ops.erase(self.state, block_ids)
+        return int(count)
 
     @property
     def num_available(self) -> int:
@@ -207,6 +273,16 @@ class BlockPool:
         return tuple(counts.tolist())
 
     @property
+    def blocks_by_tenant(self) -> dict[int, int]:
+        """Counts the running and cached blocks of each tenant that has any, by its number."""
+        return self.owners.count_by_tenant(self._views)
+
+    @property
+    def num_prefetch_hits(self) -> int:
+        """How many blocks of `cache_prefetched` have been reused."""
+        return int(self._header["num_prefetch_hits"])
+
+    @property
     def evictions(self) -> int:
         return sum(self.eviction_ages)
 
@@ -221,8 +297,8 @@ class BlockPool:
 
     @property
     def history_bytes(self) -> int:
-        """The size of all that eviction remembers: evicted hashes, and the header's statistics."""
-        return int(self._views.history.nbytes + layout.HEADER.itemsize)
+        """The size of all that eviction remembers: evicted hashes, statistics and queues' heads."""
+        return int(self._views.history.nbytes + layout.BLOCKS_AT_BYTES)
 
     @property
     def bookkeeping_bytes(self) -> int:

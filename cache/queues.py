@@ -37,6 +37,12 @@ def push_newest(state: Longs, queue: int, block_id: int) -> None:
 
 
 @leaf
+def insert_before(state: Longs, newer: int, block_id: int) -> None:
+    """Puts a block just ahead of a queued one, or at the end if `newer` is the sentinel."""
+    _link(state, block_id, block_at(state, newer).older, newer)
+
+
+@leaf
 def unlink(state: Longs, block_id: int) -> None:
     """Takes a block out of its queue. Its own links stay as they were."""
     block = block_at(state, block_id)

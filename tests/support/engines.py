@@ -123,7 +123,10 @@ class Oracle:
     def begin(self, *arguments):
         pass
 
-    end = forget = begin
+    end = begin
+
+    def forget(self, *arguments):
+        return 0
 
 
 class ManualMover:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Tokens, Words
 from warmfleet.core.jit import compiled
+from warmfleet.core.ownership import NO_KEY_OWNER, ForgetOrder, Owner
 
 GUESSED_TOKENS = 16
 NO_SCOPE = 0
@@ -19,6 +20,8 @@ _LONGEST_MATCH = 32  # A longer one is no likelier to go on.
 _NUM_ACCURACIES = 4  # classes of sequences, by how often their guesses have been right
 _PRIOR_TRIALS = 4
 _MAX_TRIALS = 256
+_SCOPES_PER_SWEEP = 4096
+_EVERYTHING = ForgetOrder()
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 # What the drafter knows of each row.
@@ -49,7 +52,7 @@ class Drafter(Protocol):
     A *scope* stands for a tenant and salt. No text informs the guesses of another scope.
     """
 
-    def begin(self, row: int, scope: int) -> None:
+    def begin(self, row: int, scope: int, owner: Owner = NO_KEY_OWNER) -> None:
         """Notes that a new sequence has the row. With `NO_SCOPE`, only its own text is used."""
 
     def guess(self, tokens: Tokens, rows: Ints, lengths: Ints) -> Guesses:
@@ -58,8 +61,8 @@ class Drafter(Protocol):
     def end(self, row: int, tokens: Tokens, num_prompt_tokens: int) -> None:
         """Notes that a row's sequence has left, with these tokens."""
 
-    def forget(self) -> None:
-        """Forgets every text that has run or is running."""
+    def forget(self, order: ForgetOrder = _EVERYTHING) -> int:
+        """Forgets these owners' texts, past or running. Returns how many tokens it had kept."""
 
 
 class SuffixDrafter:
@@ -78,12 +81,18 @@ class SuffixDrafter:
         self._memory = np.zeros(memory_tokens, np.int32)
         self._scopes = np.zeros(memory_tokens, np.uint64)
         self._head = 0
+        self._owners: dict[int, Owner] = {}  # by scope
+        self._sweep_at = _SCOPES_PER_SWEEP
         # By source, accuracy and length: the chance to go on, and the trials behind it.
         self._odds = np.empty((2, _NUM_ACCURACIES, _LONGEST_MATCH + 1, 2), np.float32)
         self._odds[..., 0] = 1 - 1.4 / np.arange(_LONGEST_MATCH + 1).clip(2)
         self._odds[..., 1] = _PRIOR_TRIALS
 
-    def begin(self, row: int, scope: int) -> None:
+    def begin(self, row: int, scope: int, owner: Owner = NO_KEY_OWNER) -> None:
+        if len(self._owners) >= self._sweep_at:
+            self._sweep_owners()
+        if scope != NO_SCOPE:
+            self._owners[scope] = owner
         self._matches[row] = 0
         match = self._matches[row]
         match["scope"] = scope
@@ -113,15 +122,30 @@ class SuffixDrafter:
         end = start + len(answer)
         self._memory[start:end] = answer
         self._scopes[start:end] = scope
+        self._memory[end] = 0
         self._scopes[end] = NO_SCOPE
         self._head = end + 1
         _add_to_table(self._table, self._memory, start, end, scope)
 
-    def forget(self) -> None:
-        self._memory = np.zeros(len(self._memory), np.int32)
-        self._scopes = np.zeros(len(self._scopes), np.uint64)
-        self._matches["scope"] = NO_SCOPE
-        self._matches["length"] = 0
+    def forget(self, order: ForgetOrder = _EVERYTHING) -> int:
+        covered = [scope for scope, owner in self._owners.items() if order.covers(owner)]
+        for scope in covered:
+            del self._owners[scope]
+        scopes = np.array(covered, np.uint64)
+        is_running = np.isin(self._matches["scope"], scopes)
+        self._matches["scope"][is_running] = NO_SCOPE
+        self._matches["length"][is_running] = 0
+        is_covered = np.isin(self._scopes, scopes)
+        self._scopes[is_covered] = NO_SCOPE
+        self._memory[is_covered] = 0
+        return int(np.count_nonzero(is_covered))
+
+    def _sweep_owners(self) -> None:
+        """Drops the owners of the scopes that have no answer in the ring, and no row."""
+        is_last = self._scopes[:-1] != self._scopes[1:]
+        in_use = {*self._scopes[:-1][is_last].tolist(), *self._matches["scope"].tolist()}
+        self._owners = {scope: owner for scope, owner in self._owners.items() if scope in in_use}
+        self._sweep_at = 2 * len(self._owners) + _SCOPES_PER_SWEEP
 
 
 @compiled()
