@@ -50,11 +50,12 @@ from warmfleet.api.progress import progress_bar, run_many
 from warmfleet.api.request import Request
 from warmfleet.api.results import Chunk, ModelInfo, RequestOutput
 from warmfleet.core.errors import ConfigError, InvalidRequestError, UnavailableError
+from warmfleet.core.ownership import ForgottenCounts
 from warmfleet.proto import warmfleet_pb2 as pb
-from warmfleet.proto.warmfleet_pb2_grpc import AdminStub, InferenceStub, PinsStub
+from warmfleet.proto.warmfleet_pb2_grpc import AdminStub, CacheStub, InferenceStub, PinsStub
 from warmfleet.wire.codec import decode
 from warmfleet.wire.lora import AdapterInfo
-from warmfleet.wire.status import FleetStatus, Pin
+from warmfleet.wire.status import FleetStatus, Pin, ReloadReport
 
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
@@ -80,39 +81,58 @@ class _Rpc(Generic[_T]):
     timeout_s: float | None = None  # in place of the client's
 
 
-def _tokenize(prompt: PromptArgument | MessagesArgument) -> _Rpc[list[int]]:
-    message = pb.TokenizeRequest(**write_prompt(_one_request(prompt, None, {})))
+def _tokenize(prompt: PromptArgument | MessagesArgument, model: str | None) -> _Rpc[list[int]]:
+    fields = write_prompt(_one_request(prompt, None, {}))
+    message = pb.TokenizeRequest(**fields, model=_text_or_none("model", model))
     return _Rpc("Tokenize", _within_limit(message), lambda response: list(response.token_ids))
 
 
-def _token_bytes(token_ids: list[int]) -> _Rpc[list[bytes]]:
+def _token_bytes(token_ids: list[int], model: str | None) -> _Rpc[list[bytes]]:
     fields = write_prompt(prompt_request(token_ids, None))
-    message = pb.TokenizeRequest(**fields, return_token_bytes=True)
+    message = pb.TokenizeRequest(**fields, return_token_bytes=True, model=model)
     return _Rpc("Tokenize", _within_limit(message), lambda response: list(response.token_bytes))
 
 
-def _model_info() -> _Rpc[ModelInfo]:
-    return _Rpc("GetModelInfo", pb.GetModelInfoRequest(), functools.partial(decode, ModelInfo))
+def _model_info(model: str | None) -> _Rpc[ModelInfo]:
+    message = pb.GetModelInfoRequest(model=_text_or_none("model", model))
+    return _Rpc("GetModelInfo", message, functools.partial(decode, ModelInfo))
 
 
-def _status() -> _Rpc[FleetStatus]:
-    return _Rpc("GetStatus", pb.GetStatusRequest(), functools.partial(decode, FleetStatus))
+def _status(model: str | None) -> _Rpc[FleetStatus]:
+    message = pb.GetStatusRequest(model=_text_or_none("model", model))
+    return _Rpc("GetStatus", message, functools.partial(decode, FleetStatus))
 
 
-def _scale(workers: int) -> _Rpc[None]:
-    message = pb.ScaleRequest(workers=checks.integer("workers", workers, 1))
+def _scale(workers: int, model: str | None) -> _Rpc[None]:
+    message = pb.ScaleRequest(
+        workers=checks.integer("workers", workers, 1), model=_text_or_none("model", model)
+    )
     return _Rpc("Scale", message, _no_result)
 
 
-def _reset_cache() -> _Rpc[None]:
-    return _Rpc("ResetCache", pb.ResetCacheRequest(), _no_result)
+def _reset_cache(model: str | None) -> _Rpc[None]:
+    return _Rpc("ResetCache", pb.ResetCacheRequest(model=_text_or_none("model", model)), _no_result)
 
 
-def _load_adapter(name: str, path: str | os.PathLike[str], load_inplace: bool) -> _Rpc[AdapterInfo]:
+def _forget(tenant: str | None, cache_salt: str | None) -> _Rpc[ForgottenCounts]:
+    message = pb.ForgetRequest(
+        tenant=_text_or_none("tenant", tenant), cache_salt=_text_or_none("cache_salt", cache_salt)
+    )
+    return _Rpc("Forget", message, lambda response: dict(sorted(response.counts.items())))
+
+
+def _reload() -> _Rpc[ReloadReport]:
+    return _Rpc("Reload", pb.ReloadRequest(), functools.partial(decode, ReloadReport))
+
+
+def _load_adapter(
+    name: str, path: str | os.PathLike[str], load_inplace: bool, model: str | None
+) -> _Rpc[AdapterInfo]:
     message = pb.LoadLoraAdapterRequest(
         lora_name=checks.text("lora_name", name),
         lora_path=checks.text("lora_path", os.fspath(path)),
         load_inplace=checks.flag("load_inplace", load_inplace),
+        model=_text_or_none("model", model),
     )
     return _Rpc("LoadLoraAdapter", message, lambda response: decode(AdapterInfo, response.adapter))
 
@@ -122,9 +142,19 @@ def _unload_adapter(name: str) -> _Rpc[None]:
     return _Rpc("UnloadLoraAdapter", message, _no_result)
 
 
-def _update_weights(model: str | os.PathLike[str], revision: str | None) -> _Rpc[str]:
-    message = pb.UpdateWeightsRequest(model=os.fspath(model), revision=revision)
+def _update_weights(
+    model: str | os.PathLike[str], revision: str | None, served_model: str | None
+) -> _Rpc[str]:
+    message = pb.UpdateWeightsRequest(
+        model=os.fspath(model),
+        revision=revision,
+        served_model=_text_or_none("served_model", served_model),
+    )
     return _Rpc("UpdateWeights", message, lambda response: str(response.weights_version))
+
+
+def _text_or_none(field: str, value: str | None) -> str | None:
+    return None if value is None else checks.text(field, value)
 
 
 def _no_result(response: object) -> None:
@@ -174,9 +204,9 @@ class BaseClient:
 
     @functools.cached_property
     def _methods(self) -> dict[str, Any]:
-        """Returns the methods of all three services, by their names, which do not overlap."""
+        """Returns the methods of all the services, by their names, which do not overlap."""
         methods: dict[str, Any] = {}
-        for stub in (InferenceStub, AdminStub, PinsStub):
+        for stub in (InferenceStub, AdminStub, CacheStub, PinsStub):
             methods.update(vars(stub(self._channel)))
         return methods
 
@@ -298,39 +328,65 @@ class Client(BaseClient):
         finally:
             call.cancel()
 
-    def tokenize(self, prompt: PromptArgument | MessagesArgument) -> list[int]:
+    def tokenize(
+        self, prompt: PromptArgument | MessagesArgument, *, model: str | None = None
+    ) -> list[int]:
         """Returns the token ids that the model would be given for a prompt or a conversation."""
-        return self._send(_tokenize(prompt))
+        return self._send(_tokenize(prompt, model))
 
-    def model_info(self) -> ModelInfo:
-        """Describes the model that the gateway serves."""
-        return self._send(_model_info())
+    def model_info(self, *, model: str | None = None) -> ModelInfo:
+        """Describes one of the gateway's models, by default the first."""
+        return self._send(_model_info(model))
 
-    def status(self) -> FleetStatus:
+    def status(self, *, model: str | None = None) -> FleetStatus:
         """Returns the state of the controller and of every worker."""
-        return self._send(_status())
+        return self._send(_status(model))
 
-    def scale(self, workers: int) -> None:
+    def scale(self, workers: int, *, model: str | None = None) -> None:
         """Sets the wanted number of workers; `status` shows them come and go."""
-        self._send(_scale(workers))
+        self._send(_scale(workers, model))
 
-    def reset_cache(self) -> None:
-        """Empties the prefix cache of every tenant, in every tier."""
-        self._send(_reset_cache())
+    def reset_cache(self, *, model: str | None = None) -> None:
+        """Empties the prefix cache of every tenant, in every tier: of one model, or of all."""
+        self._send(_reset_cache(model))
+
+    def forget(
+        self, *, tenant: str | None = None, cache_salt: str | None = None
+    ) -> ForgottenCounts:
+        """Deletes all that is held of this key's tenant, or of one salt, and counts it by place.
+
+        The admin key may name any `tenant`.
+        """
+        return self._send(_forget(tenant, cache_salt))
+
+    def reload(self) -> ReloadReport:
+        """Has the gateway apply its config file again. After an error, nothing has changed."""
+        return self._send(_reload())
 
     def load_lora_adapter(
-        self, lora_name: str, lora_path: str | os.PathLike[str], load_inplace: bool = False
+        self,
+        lora_name: str,
+        lora_path: str | os.PathLike[str],
+        load_inplace: bool = False,
+        *,
+        model: str | None = None,
     ) -> AdapterInfo:
         """Loads a LoRA adapter on every worker. With `load_inplace`, the name may be in use."""
-        return self._send(_load_adapter(lora_name, lora_path, load_inplace))
+        return self._send(_load_adapter(lora_name, lora_path, load_inplace, model))
 
     def unload_lora_adapter(self, lora_name: str) -> None:
         """Unloads a LoRA adapter. Requests that have begun with it finish with it."""
         self._send(_unload_adapter(lora_name))
 
-    def update_weights(self, model: str | os.PathLike[str], revision: str | None = None) -> str:
+    def update_weights(
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        served_model: str | None = None,
+    ) -> str:
         """Swaps in weights of the same shape, and returns their version once they are served."""
-        return self._send(_update_weights(model, revision))
+        return self._send(_update_weights(model, revision, served_model))
 
     def pin_requests(self, requests: Sequence[Request]) -> Pin:
         """Computes the requests' prompts and keeps them cached. It is for warmfleet's own use."""
@@ -343,9 +399,11 @@ class Client(BaseClient):
         message = pb.DeletePinRequest(id=checks.text("id", pin_id))
         self._send(_Rpc("DeletePin", message, _no_result))
 
-    def pins(self) -> list[Pin]:
-        """Returns the pins of this key's tenant. It is for warmfleet's own use."""
-        pins = self._send(_Rpc("ListPins", pb.ListPinsRequest(), lambda response: response.pins))
+    def pins(self, of_all_tenants: bool = False) -> list[Pin]:
+        """Returns the pins of this key's tenant, or all. It is for warmfleet's own use."""
+        method = "ListAllPins" if of_all_tenants else "ListPins"
+        message = pb.ListAllPinsRequest() if of_all_tenants else pb.ListPinsRequest()
+        pins = self._send(_Rpc(method, message, lambda response: response.pins))
         return [decode(Pin, pin) for pin in pins]
 
     def _send(self, rpc: _Rpc[_T]) -> _T:
@@ -448,49 +506,73 @@ class AsyncClient(BaseClient):
         finally:
             call.cancel()
 
-    async def tokenize(self, prompt: PromptArgument | MessagesArgument) -> list[int]:
+    async def tokenize(
+        self, prompt: PromptArgument | MessagesArgument, *, model: str | None = None
+    ) -> list[int]:
         """Returns the token ids that the model would be given for a prompt or a conversation."""
-        return await self._send(_tokenize(prompt))
+        return await self._send(_tokenize(prompt, model))
 
-    async def model_info(self) -> ModelInfo:
-        """Describes the model that the gateway serves."""
-        return await self._send(_model_info())
+    async def model_info(self, *, model: str | None = None) -> ModelInfo:
+        """Describes one of the gateway's models, by default the first."""
+        return await self._send(_model_info(model))
 
-    async def status(self) -> FleetStatus:
+    async def status(self, *, model: str | None = None) -> FleetStatus:
         """Returns the state of the controller and of every worker."""
-        return await self._send(_status())
+        return await self._send(_status(model))
 
-    async def scale(self, workers: int) -> None:
+    async def scale(self, workers: int, *, model: str | None = None) -> None:
         """Sets the wanted number of workers; `status` shows them come and go."""
-        await self._send(_scale(workers))
+        await self._send(_scale(workers, model))
 
-    async def reset_cache(self) -> None:
-        """Empties the prefix cache of every tenant, in every tier."""
-        await self._send(_reset_cache())
+    async def reset_cache(self, *, model: str | None = None) -> None:
+        """Empties the prefix cache of every tenant, in every tier: of one model, or of all."""
+        await self._send(_reset_cache(model))
+
+    async def forget(
+        self, *, tenant: str | None = None, cache_salt: str | None = None
+    ) -> ForgottenCounts:
+        """Deletes all that is held of this key's tenant, or of one salt, and counts it by place.
+
+        The admin key may name any `tenant`.
+        """
+        return await self._send(_forget(tenant, cache_salt))
+
+    async def reload(self) -> ReloadReport:
+        """Has the gateway apply its config file again. After an error, nothing has changed."""
+        return await self._send(_reload())
 
     async def load_lora_adapter(
-        self, lora_name: str, lora_path: str | os.PathLike[str], load_inplace: bool = False
+        self,
+        lora_name: str,
+        lora_path: str | os.PathLike[str],
+        load_inplace: bool = False,
+        *,
+        model: str | None = None,
     ) -> AdapterInfo:
         """Loads a LoRA adapter on every worker. With `load_inplace`, the name may be in use."""
-        return await self._send(_load_adapter(lora_name, lora_path, load_inplace))
+        return await self._send(_load_adapter(lora_name, lora_path, load_inplace, model))
 
     async def unload_lora_adapter(self, lora_name: str) -> None:
         """Unloads a LoRA adapter. Requests that have begun with it finish with it."""
         await self._send(_unload_adapter(lora_name))
 
     async def update_weights(
-        self, model: str | os.PathLike[str], revision: str | None = None
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        served_model: str | None = None,
     ) -> str:
         """Swaps in weights of the same shape, and returns their version once they are served."""
-        return await self._send(_update_weights(model, revision))
+        return await self._send(_update_weights(model, revision, served_model))
 
     async def run(self, request: Request) -> RequestOutput:
         """Runs one request, as `Frontend.generate` would. It is for warmfleet's own use."""
         return await self._send(self._generate(request))
 
-    async def token_bytes(self, token_ids: list[int]) -> list[bytes]:
+    async def token_bytes(self, token_ids: list[int], model: str | None = None) -> list[bytes]:
         """Returns the bytes that each token stands for. It is for warmfleet's own use."""
-        return await self._send(_token_bytes(token_ids))
+        return await self._send(_token_bytes(token_ids, model))
 
     async def _send(self, rpc: _Rpc[_T]) -> _T:
         with self._typed_errors():

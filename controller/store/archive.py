@@ -19,7 +19,7 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from warmfleet.core.errors import StartupError, UnavailableError
 
 # Covers every entry: see `supervisor/desired.py` and `store/mirror.py` for what they hold.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _NAMESPACE = b"warmfleet"
 _CALLS_AT_ONCE = 32

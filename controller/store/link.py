@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import math
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import grpc
 
 from warmfleet.controller.store.advice import AdviceLink
 from warmfleet.core.errors import UnavailableError
+from warmfleet.core.ownership import ForgetOrder, Forgetter, ForgottenCounts, Owner, add_counts
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import StoreServiceStub
 from warmfleet.wire.channels import Credentials
@@ -20,6 +24,7 @@ _RETRY_S = 0.1
 # How many calls a tenant may have open. A small request can ask for a large record, whose size is
 # not known ahead.
 _CALLS_A_TENANT = 4
+_RECENT_FORGETS = 1024
 
 
 class StoreLink:
@@ -33,6 +38,9 @@ class StoreLink:
         self, credentials: Credentials, locate: Callable[[], Awaitable[str | None]]
     ) -> None:
         self.adviser = AdviceLink(self, credentials)
+        # Whoever keeps records in this process, as a WebSocket does for its next turn.
+        self.copies: WeakSet[Forgetter] = WeakSet()
+        self._recent_forgets: deque[tuple[float, ForgetOrder]] = deque(maxlen=_RECENT_FORGETS)
         self._credentials = credentials
         self._locate = locate
         self._channel: grpc.aio.Channel | None = None
@@ -51,10 +59,36 @@ class StoreLink:
             self._preparing = asyncio.create_task(connect())
         return self._preparing
 
-    async def put(self, tenant: str, key: str, parts: Sequence[bytes]) -> bool:
-        """Stores a record, and says whether it was kept."""
-        request = pb.PutRecordRequest(tenant=tenant, key=key, parts=parts)
-        return bool((await self._call("PutRecord", request)).kept)
+    async def put(
+        self,
+        tenant: str,
+        key: str,
+        parts: Sequence[bytes],
+        salt: str = "",
+        begun_s: float = math.inf,
+    ) -> bool:
+        """Stores the record of a request that began at `begun_s`, and says whether it was kept."""
+        owner = Owner.of(tenant, salt)
+        request = pb.PutRecordRequest(tenant=tenant, key=key, parts=parts, salt=owner.salt)
+        reply = await self._call("PutRecord", request, lambda: self.was_forgotten(owner, begun_s))
+        return reply is not None and bool(reply.kept)
+
+    def was_forgotten(self, owner: Owner, since_s: float) -> bool:
+        """Says whether an order has covered `owner` since a time of `time.monotonic`.
+
+        An answer may be complete before the order, and its record be stored only after it.
+        """
+        for heard_s, order in reversed(self._recent_forgets):
+            if heard_s < since_s:
+                return False
+            if order.covers(owner):
+                return True
+        return len(self._recent_forgets) == _RECENT_FORGETS  # The order may be one that has gone.
+
+    def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Deletes this process's copies of the order's records, and stores no more of them."""
+        self._recent_forgets.append((time.monotonic(), order))
+        return add_counts([each.forget(order) for each in self.copies])
 
     async def get(self, tenant: str, key: str) -> list[bytes] | None:
         """Returns a record's parts, or None if the store does not have it."""
@@ -74,13 +108,20 @@ class StoreLink:
         if self._channel is not None:
             await self._channel.close()
 
-    async def _call(self, method: str, request: Any) -> Any:
-        """Makes a call, and repeats it until a store answers or the time is up."""
+    async def _call(
+        self, method: str, request: Any, is_called_off: Callable[[], bool] = lambda: False
+    ) -> Any:
+        """Makes a call, and repeats it until a store answers or the time is up.
+
+        It returns None if the call is called off before a store has answered.
+        """
         limit = self._tenant_limits.setdefault(request.tenant, asyncio.Semaphore(_CALLS_A_TENANT))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(STORE_TIMEOUT_S), limit:
                 while True:
                     channel = await self.connect()
+                    if is_called_off():
+                        return None
                     try:
                         send = getattr(StoreServiceStub(channel), method)
                         return await send(request, metadata=self._credentials.metadata)

@@ -31,6 +31,7 @@ class _NewRecord:
 
     stored_at_s: float
     parts: Sequence[bytes]
+    salt: int
 
 
 @dataclass(slots=True)
@@ -62,10 +63,10 @@ class RecordMirror:
         records = []
         for entry in (await self._archive.read(_RECORDS)).values():
             header, _, digests = entry.partition(b"\n")
-            stored_at_s, tenant, key = json.loads(header)
-            records.append((stored_at_s, tenant, key, digests))
+            stored_at_s, tenant, key, salt = json.loads(header)
+            records.append((stored_at_s, tenant, key, salt, digests))
         # The table evicts and expires its records in the order in which it got them.
-        for stored_at_s, tenant, key, digests in sorted(records):
+        for stored_at_s, tenant, key, salt, digests in sorted(records):
             copy = self._copy_of(tenant)
             copy.records[key] = digests
             copy.part_uses.update(_split(digests))
@@ -73,7 +74,8 @@ class RecordMirror:
             unused.difference_update(names)
             is_kept = False
             if all(name in parts for name in names):
-                is_kept = self._table.put(tenant, key, [parts[name] for name in names], stored_at_s)
+                own_parts = [parts[name] for name in names]
+                is_kept = self._table.put(tenant, key, own_parts, stored_at_s, salt)
             if not is_kept:
                 self._note_removal(tenant, key)
             await asyncio.sleep(0)  # The supervisor's heartbeat must get through.
@@ -81,9 +83,11 @@ class RecordMirror:
         await self._archive.delete([_PARTS + name for name in unused])
         await self.flush_all()
 
-    def note_put(self, tenant: str, key: str, parts: Sequence[bytes], now_s: float) -> None:
+    def note_put(
+        self, tenant: str, key: str, parts: Sequence[bytes], now_s: float, salt: int
+    ) -> None:
         """Notes that the table has kept a record. The table itself tells of removals."""
-        self._copy_of(tenant).changes[key] = _NewRecord(now_s, parts)
+        self._copy_of(tenant).changes[key] = _NewRecord(now_s, parts, salt)
 
     async def flush(self, tenant: str) -> None:
         """Returns once the archive has the tenant's changes so far. Do not cancel it.
@@ -126,7 +130,7 @@ class RecordMirror:
         # Counted before they are written, so that `_delete` finds what a failed write has left.
         copy.records[key] = b"".join(digests)
         copy.part_uses.update(digests)
-        header = json.dumps([record.stored_at_s, tenant, key]).encode()
+        header = json.dumps([record.stored_at_s, tenant, key, record.salt]).encode()
         await self._archive.write(new_parts)
         await self._archive.write({_record_key(tenant, key): header + b"\n" + copy.records[key]})
 

@@ -13,6 +13,7 @@ from warmfleet.controller.store.archive import Archive, RayKeyValues
 from warmfleet.controller.store.mirror import RecordMirror
 from warmfleet.controller.store.table import RecordTable
 from warmfleet.core.errors import UnavailableError
+from warmfleet.core.ownership import ForgetOrder, Forgetter, ForgottenCounts, add_counts
 from warmfleet.core.tasks import Tasks
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
@@ -40,6 +41,7 @@ class StoreService(services.StoreServiceServicer):
         archive: Archive | None = None,
     ) -> None:
         self.prompts = PromptTable()
+        self.holders: list[Forgetter] = []  # the other tables of this process
         self._table = table
         self._mirror = RecordMirror(table, archive) if archive else None
         self._server, self.address = credentials.listen(host)
@@ -63,9 +65,9 @@ class StoreService(services.StoreServiceServicer):
         """Stores a record, and says whether it was kept."""
         parts = list(request.parts)
         now_s = time.time()
-        kept = self._table.put(request.tenant, request.key, parts, now_s)
+        kept = self._table.put(request.tenant, request.key, parts, now_s, request.salt)
         if kept and self._mirror is not None:
-            self._mirror.note_put(request.tenant, request.key, parts, now_s)
+            self._mirror.note_put(request.tenant, request.key, parts, now_s, request.salt)
         await self._await_archive(request.tenant, context)
         return pb.PutRecordResponse(kept=kept)
 
@@ -81,6 +83,18 @@ class StoreService(services.StoreServiceServicer):
         found = self._table.delete(request.tenant, request.key)
         await self._await_archive(request.tenant, context)
         return pb.DeleteRecordResponse(found=found)
+
+    async def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Deletes all that the store holds of the order's owners, and waits for the archive."""
+        in_table = {
+            "stored_responses": self._table.forget(order),
+            "advice_prompts": self.prompts.forget_owners(order),
+        }
+        counts = add_counts([in_table, *(holder.forget(order) for holder in self.holders)])
+        flushes = asyncio.gather(*self._start_flushes().values())
+        if not all(await asyncio.shield(flushes)):
+            raise UnavailableError("The stored responses could not be deleted from the archive.")
+        return counts
 
     async def _await_archive(self, tenant: str, context: Any) -> None:
         """Waits until the tenant's changes are archived, or fails the call so that it is repeated.
@@ -126,3 +140,7 @@ class StoreActor(FleetActor):
         self._service = StoreService(RecordTable(), self.credentials, self.host, archive)
         await self._service.start()
         return self._service.address
+
+    async def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Deletes all that the store holds of the order's owners."""
+        return await self._service.forget(order)

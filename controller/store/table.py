@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from warmfleet.core.ownership import NO_KEY_OWNER, ForgetOrder, Owner, number_of
+
 MAX_STORE_BYTES = 256 * 2**20
 LIFETIME_S = 24 * 3600.0
 
@@ -30,6 +32,7 @@ class _Record(NamedTuple):
 
     expires_s: float
     parts: tuple[_Part, ...]
+    salt: int  # as `Owner` has it
 
 
 @dataclass(slots=True)
@@ -41,7 +44,7 @@ class _TenantRecords:
     num_bytes: int = 0
     large_sizes: dict[str, int] = field(default_factory=dict)  # by key, the oldest first
 
-    def add(self, key: str, expires_s: float, pieces: Sequence[bytes]) -> None:
+    def add(self, key: str, expires_s: float, pieces: Sequence[bytes], salt: int) -> None:
         parts = []
         for data in pieces:
             part = self.parts.get(data)
@@ -51,7 +54,7 @@ class _TenantRecords:
                 self.num_bytes += _PART_BYTES + len(data)
             part.num_uses += 1
             parts.append(part)
-        self.records[key] = _Record(expires_s, tuple(parts))
+        self.records[key] = _Record(expires_s, tuple(parts), salt)
         self.num_bytes += _RECORD_BYTES + _POINTER_BYTES * len(parts)
 
     def remove(self, key: str) -> None:
@@ -85,14 +88,21 @@ class RecordTable:
         """The memory that all records take, with Python's overhead."""
         return sum(held.num_bytes for held in self._tenants.values())
 
-    def put(self, tenant: str, key: str, parts: Sequence[bytes], now_s: float) -> bool:
+    def put(
+        self,
+        tenant: str,
+        key: str,
+        parts: Sequence[bytes],
+        now_s: float,
+        salt: int = NO_KEY_OWNER.salt,
+    ) -> bool:
         """Stores a record, and says whether it is kept. One may fill a quarter of the table."""
         size = sum(map(len, parts))
         if size > self._max_bytes // 4:
             return False
         self.delete(tenant, key)
         held = self._tenants.setdefault(tenant, _TenantRecords())
-        held.add(key, now_s + self._lifetime_s, parts)
+        held.add(key, now_s + self._lifetime_s, parts, salt)
         if size > self._max_bytes // _LARGE_RECORDS_A_TABLE:
             held.large_sizes[key] = size
         while self.num_bytes > self._max_bytes:
@@ -117,6 +127,18 @@ class RecordTable:
             del self._tenants[tenant]
         self.on_removed(tenant, key)
         return True
+
+    def forget(self, order: ForgetOrder) -> int:
+        """Deletes the records of the order's owners, and returns how many there were."""
+        covered = []
+        for tenant, held in self._tenants.items():
+            number = number_of(tenant)
+            for key, record in held.records.items():
+                if order.covers(Owner(number, record.salt)):
+                    covered.append((tenant, key))
+        for tenant, key in covered:
+            self.delete(tenant, key)
+        return len(covered)
 
     def expire(self, now_s: float) -> None:
         """Deletes the records whose lifetime has ended."""

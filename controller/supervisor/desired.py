@@ -24,6 +24,7 @@ from pydantic import TypeAdapter
 from warmfleet.controller.store.archive import Archive
 from warmfleet.controller.supervisor.pin_prompts import PinRecord, PromptRecord
 from warmfleet.core.options import EngineOptions
+from warmfleet.core.ownership import PastForget
 from warmfleet.core.spec import FleetSpec
 from warmfleet.wire.channels import Credentials
 from warmfleet.wire.generation import tenant_number
@@ -49,6 +50,7 @@ class FleetRecord:
     adapters: tuple[AdapterInfo, ...] = ()
     added_modules: frozenset[str] = frozenset()  # the names of `--lora-modules` that were loaded
     model_files: tuple[str, ...] = ()  # their paths
+    forgets: tuple[PastForget, ...] = ()  # the oldest first
 
 
 _RECORD_JSON = TypeAdapter(FleetRecord)
@@ -99,6 +101,12 @@ class DesiredState:
         async with self._writing:
             if self.record.spec is None:
                 await self._replace_record(replace(self.record, spec=spec))
+
+    async def write_joined_spec(self, first: FleetSpec, joining: FleetSpec) -> None:
+        """Adds a worker's way of rounding to the record's spec, or to `first` if it has none."""
+        async with self._writing:
+            joined = (self.record.spec or first).joined_by(joining)
+            await self._replace_record(replace(self.record, spec=joined))
 
     async def write_adapter_content(self, digest: str, packed: bytes) -> None:
         """Stores what an adapter holds. Call it before the record names the adapter."""

@@ -9,9 +9,12 @@ from typing import Any, cast
 from ray.exceptions import RayError
 
 from warmfleet.controller.scaling import Reading
+from warmfleet.controller.store.link import STORE_TIMEOUT_S
 from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, Monitor, watch
 from warmfleet.controller.supervisor.shared import Shared
-from warmfleet.core.tasks import first_of
+from warmfleet.core.errors import UnavailableError
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts
+from warmfleet.core.tasks import first_of, wait_until
 from warmfleet.wire.actor import call
 from warmfleet.wire.status import ControllerStatus
 
@@ -82,6 +85,13 @@ class StoreMonitor(Monitor):
         self._shared = shared
         self._archive_id = archive_id
         self._actor: Any = None
+
+    async def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Has the store delete what it holds of the order's owners, in the archive too."""
+        if await wait_until(lambda: self.address, STORE_TIMEOUT_S):
+            with contextlib.suppress(RayError):
+                return cast(ForgottenCounts, await call(self._actor.forget, order))
+        raise UnavailableError("The fleet's store does not answer, so it has forgotten nothing.")
 
     async def live(self) -> None:
         self._actor = self._shared.runtime.start_store()

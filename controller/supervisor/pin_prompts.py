@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from warmfleet.cache.hashing import chain_root, hash_prompt, scope_span
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError
+from warmfleet.core.ownership import Owner
 from warmfleet.core.spec import FleetSpec
 from warmfleet.wire.generation import Priority, RequestKey, Sampling, Submission
 from warmfleet.wire.status import (
@@ -46,6 +47,7 @@ class PromptRecord:
             num_updates=spec.num_updates,
             adapter=adapter_digest,
             salt=self.salt,
+            owner=Owner.of(tenant, self.salt),
         )
 
 

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from warmfleet.controller.supervisor.pin_prompts import (
@@ -26,6 +26,7 @@ from warmfleet.core.errors import (
     UnknownModelError,
     WarmfleetError,
 )
+from warmfleet.core.ownership import ForgetOrder, Owner
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks
 from warmfleet.wire.generation import Submission
@@ -124,6 +125,9 @@ class PinKeeper:
         if self._find(tenant, pin_id) is not None:
             await self._workers.check(_ANSWER_S)  # What was warm may have been lost since.
         pin = self._find(tenant, pin_id)
+        if pin is not None and len(pin.prompts) < len(prompts):  # Some of them were forgotten.
+            await self._remove(pin)
+            pin = self._find(tenant, pin_id)
         if pin is None:
             records = tuple(each.record for each in prompts.values())
             pin_record = PinRecord(tenant, pin_id, next(self._numbers), records)
@@ -147,10 +151,29 @@ class PinKeeper:
             raise InvalidRequestError("id", f"there is no pin {pin_id[:40]!r}.")
         await self._workers.check(_ANSWER_S)
 
-    def pins(self, tenant: str) -> tuple[Pin, ...]:
-        """Lists a tenant's pins, with what the workers held of them at the last check."""
+    async def forget(self, order: ForgetOrder) -> int:
+        """Takes the prompts of the order's owners out of all pins, and returns how many there were.
+
+        A granted pin that also has prompts with other salts keeps those, and its id.
+        """
+        num_forgotten = 0
+        for pin in self._all_pins():
+            tenant = pin.record.tenant
+            spared = [
+                each for each in pin.prompts if not order.covers(Owner.of(tenant, each.record.salt))
+            ]
+            num_covered = len(pin.prompts) - len(spared)
+            num_forgotten += num_covered
+            if num_covered and spared and pin.is_granted:
+                await self._shrink(pin, spared)
+            elif num_covered:
+                await self._remove(pin)
+        return num_forgotten
+
+    def pins(self, tenant: str | None) -> tuple[Pin, ...]:
+        """Lists a tenant's pins, or all for None, with what the workers held at the last check."""
         ready = self._ready_workers()
-        kept = self._tenants[tenant].by_id.values() if tenant in self._tenants else ()
+        kept = [pin for pin in self._all_pins() if tenant in (None, pin.record.tenant)]
         return tuple(self._describe(pin, ready) for pin in kept)
 
     async def check(self, timeout_s: float) -> None:
@@ -204,11 +227,11 @@ class PinKeeper:
                     await self._storage.write_pin(pin.record)
                 pin.is_granted = True
         except WarmfleetError as error:
-            self._forget(pin)
+            self._drop(pin)
             await self._workers.check(_ANSWER_S)
             return error
         except BaseException:
-            self._forget(pin)
+            self._drop(pin)
             raise
         return None
 
@@ -300,18 +323,37 @@ class PinKeeper:
                 return False
             if pin.is_granted and self._storage is not None:
                 await self._storage.delete_pin(pin.record)
-            self._forget(pin)
+            self._drop(pin)
             if pin.warming is not None:
                 pin.warming.cancel()
         if pin.warming is not None:
             await asyncio.wait([pin.warming])  # It releases the prompt that it was computing.
         return True
 
+    async def _shrink(self, pin: _KeptPin, spared: list[_KeptPrompt]) -> None:
+        """Leaves a granted pin with only some of its prompts, which stay where they are."""
+        record = replace(pin.record, prompts=tuple(each.record for each in spared))
+        async with self._storing:
+            if self._find(record.tenant, record.id) is not pin:
+                return
+            if self._storage is not None:
+                await self._storage.write_pin(record)
+            for prompt in set(pin.prompts).difference(spared):
+                self._release(prompt)
+            self._budget.remove(pin.record)
+            self._budget.add(record)
+            pin.record = record
+            pin.prompts = spared
+            if pin.warming is not None:
+                pin.warming.cancel()  # It may be computing one of the others.
+        if pin.warming is not None:
+            await asyncio.wait([pin.warming])
+
     def _add(self, pin: _KeptPin) -> None:
         self._tenants.setdefault(pin.record.tenant, _TenantPins()).by_id[pin.record.id] = pin
         self._budget.add(pin.record)
 
-    def _forget(self, pin: _KeptPin) -> None:
+    def _drop(self, pin: _KeptPin) -> None:
         """Drops a pin from memory, and releases its places."""
         tenant = pin.record.tenant
         if self._find(tenant, pin.record.id) is not pin:
@@ -337,4 +379,5 @@ class PinKeeper:
             num_prompts=len(pin.prompts),
             num_tokens=pin.record.num_tokens,
             num_warm_prompts=len(reachable),
+            tenant=pin.record.tenant,
         )

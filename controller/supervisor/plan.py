@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import FleetOptions
+from warmfleet.core.ownership import ForgottenCounts
 from warmfleet.core.spec import FleetSpec
 from warmfleet.wire.lora import AdapterInfo
 from warmfleet.wire.status import FleetStatus
@@ -53,6 +54,14 @@ class Addresses:
 
 
 @dataclass(frozen=True, slots=True)
+class Forgotten:
+    """Says up to which order a gateway has forgotten, and what it last deleted."""
+
+    number: int
+    counts: ForgottenCounts
+
+
+@dataclass(frozen=True, slots=True)
 class FleetView:
     """Holds what the supervisor knows. Only the controller has the workers' load and the index."""
 
@@ -67,8 +76,16 @@ class FleetView:
     # number to the supervisor once its running ones have ended.
     hold: int = 0
     adapters: tuple[AdapterInfo, ...] = ()
+    last_forget: int = 0  # the number of the latest order to forget
 
     @property
     def news(self) -> tuple[object, ...]:
         """The fields whose change a gateway has to hear of at once."""
-        return self.controller_address, self.stopping, self.spec, self.hold, self.adapters
+        return (
+            self.controller_address,
+            self.stopping,
+            self.spec,
+            self.hold,
+            self.adapters,
+            self.last_forget,
+        )

@@ -80,7 +80,7 @@ class Shared:
         changes = {"model": model, "revision": revision, "dtype": dtype}
         return self.engine_options.model_copy(update=changes)
 
-    def admit(self, spec: FleetSpec) -> None:
+    async def admit(self, spec: FleetSpec) -> None:
         """Raises a `StartupError` unless a worker's spec is the fleet's. The first one fixes it."""
         expected = self.spec
         if expected is None:
@@ -88,6 +88,10 @@ class Shared:
         self.has_loaded.set()
         if differences := expected.differences(spec):
             raise StartupError(f"it does not match the fleet: its {', '.join(differences)}")
+        # A worker that rounds in another way may join, but the fleet is then no longer exact.
+        if expected.joined_by(spec) != expected:
+            await self.desired.write_joined_spec(expected, spec)
+            self.announce()
 
     def announce(self) -> None:
         """Wakes whoever waits for `changed`. Later waiters get a new event."""

@@ -7,6 +7,7 @@ answered. One `ReconcileLoop` then keeps the fleet at that state:
     weights     a worker starts on the stored weights; `WeightUpdater` moves the running ones
     adapters    a worker gets them all as it starts; a duty frees those that lost their name
     pins        a duty computes again the prompts that were lost or are out of date
+    forgets     `FleetForgetter` reaches the running processes; a worker gets them as it starts
 """
 
 import asyncio
@@ -18,10 +19,11 @@ from collections.abc import Mapping, Sequence
 from warmfleet.controller.scaling import Autoscaler, SizeLimits
 from warmfleet.controller.store.archive import Archive
 from warmfleet.controller.supervisor.desired import DesiredState, Resumed
+from warmfleet.controller.supervisor.forgetting import FleetForgetter
 from warmfleet.controller.supervisor.head_monitors import ControllerMonitor, StoreMonitor
 from warmfleet.controller.supervisor.lora_registry import FleetAdapters
 from warmfleet.controller.supervisor.pins import PinKeeper
-from warmfleet.controller.supervisor.plan import Addresses, FleetPlan, FleetView
+from warmfleet.controller.supervisor.plan import Addresses, FleetPlan, FleetView, Forgotten
 from warmfleet.controller.supervisor.reconcile import ReconcileLoop
 from warmfleet.controller.supervisor.shared import ActorRuntime, Shared
 from warmfleet.controller.supervisor.updates import WeightUpdater
@@ -33,6 +35,7 @@ from warmfleet.core.errors import (
     WarmfleetError,
 )
 from warmfleet.core.options import split_module
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, PastForget
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, wait_for_event, wait_until
 from warmfleet.models.lora import pack_adapter, read_adapter
@@ -107,6 +110,13 @@ class Supervisor:
         self._updater = WeightUpdater(
             self._shared, self._workers.monitors, self._list_gateways, self._pins
         )
+        self._forgetter = FleetForgetter(
+            self._shared,
+            self._workers.monitors,
+            self._list_gateways,
+            self._pins,
+            forget_in_store=lambda order: self._started_store().forget(order),
+        )
 
     async def start(self) -> None:
         """Begins to bring the fleet to its desired state. `view` shows how far it has got."""
@@ -156,6 +166,8 @@ class Supervisor:
             controller=self._controller.status(),
             workers=tuple(worker.status() for worker in self._workers.monitors()),
             weights_version=spec.weights_version if spec else "",
+            exact=spec is not None and spec.is_exact,
+            why_not_exact=spec.numerics.why_not_exact if spec else "no worker has loaded yet",
         )
         if status.is_whole:
             self._was_whole = True
@@ -169,19 +181,26 @@ class Supervisor:
             stopping=self._stopping,
             hold=self._updater.hold,
             adapters=tuple(self._listed_adapters().values()),
+            last_forget=self._forgetter.last_number,
         )
 
     async def attend(
-        self, gateway: Addresses | None, known: tuple[object, ...] = (), drained: int = 0
+        self,
+        gateway: Addresses | None,
+        known: tuple[object, ...] = (),
+        drained: int = 0,
+        forgotten: Forgotten | None = None,
     ) -> FleetView:
         """Returns the view once its `news` differ from `known`, or after a while: a long poll.
 
         A gateway that is serving passes its addresses, to be listed and waited for. `drained` is
-        the `hold` under which its last request has ended.
+        the `hold` under which its last request has ended, and `forgotten` its last order.
         """
         if gateway is not None:
             self._gateways[gateway] = time.monotonic()
             self._updater.note_drained(gateway, drained)
+            if forgotten is not None:
+                self._forgetter.note_forgotten(gateway, forgotten)
         view = await self.view()
         if view.news != known:
             return view
@@ -200,14 +219,14 @@ class Supervisor:
 
         The first call starts it, so a fleet with no gateway never pays for the process.
         """
-        if self._store is None:
-            archive_id = self._archive.id if self._archive else None
-            self._store = StoreMonitor(self._shared, archive_id)
-            self._tasks.start(self._store.run(on_failure=lambda failure: None))
-        return self._store.address
+        return self._started_store().address
 
-    async def pins(self, tenant: str) -> tuple[Pin, ...]:
-        """Lists a tenant's pins, with what the workers hold of them now."""
+    async def forgets_after(self, number: int) -> list[PastForget]:
+        """Returns the orders to forget that came after the one with this number."""
+        return self._forgetter.orders_after(number)
+
+    async def pins(self, tenant: str | None) -> tuple[Pin, ...]:
+        """Lists a tenant's pins, or all for None, with what the workers hold of them now."""
         if self._pins.pins(tenant):
             await self._pins.check(LISTING_S)  # A reset, say, may have emptied the workers.
         return self._pins.pins(tenant)
@@ -259,6 +278,18 @@ class Supervisor:
     async def unpin(self, tenant: str, pin_id: str) -> None:
         """Ends a pin, so that its blocks can be evicted."""
         await self._pins.unpin(tenant, pin_id)
+
+    async def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Deletes all that the fleet holds of the order's owners, and counts it by place."""
+        self._check_running()
+        return await self._forgetter.forget(order)
+
+    def _started_store(self) -> StoreMonitor:
+        if self._store is None:
+            archive_id = self._archive.id if self._archive else None
+            self._store = StoreMonitor(self._shared, archive_id)
+            self._tasks.start(self._store.run(on_failure=lambda failure: None))
+        return self._store
 
     def _check_running(self) -> None:
         """Refuses a change that the fleet would not live to keep."""

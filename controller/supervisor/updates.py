@@ -102,6 +102,8 @@ class WeightUpdater:
                 await self._drain()
             # Stored before any worker swaps, so that a restarted supervisor never goes back to
             # older weights than an answer came from.
+            assert self._shared.spec is not None
+            spec = spec.joined_by(self._shared.spec)  # Another kind of worker may have come since.
             await self._shared.desired.write(spec=spec, updated=updated)
             await self._settle()
         finally:
@@ -122,6 +124,8 @@ class WeightUpdater:
             staged = await self._stage_beside(model, revision)
         else:
             staged = await self._rescue(current, model, revision)
+        # Workers of different kinds agree on all but how they round.
+        staged = {(replace(spec, numerics=current.numerics), commit) for spec, commit in staged}
         if len(staged) > 1:
             raise ModelError(f"The workers do not all find the same weights in {model}.")
         spec, commit = staged.pop()

@@ -21,6 +21,7 @@ from warmfleet.controller.supervisor.shared import RankActors, Shared
 from warmfleet.controller.supervisor.updates import Staged
 from warmfleet.core.errors import ModelError, StartupError, UnavailableError, WarmfleetError
 from warmfleet.core.options import FAREWELL_S, EngineOptions
+from warmfleet.core.ownership import ForgottenCounts, PastForget
 from warmfleet.core.tasks import first_of, wait_until
 from warmfleet.wire.actor import ActorLocation, call
 from warmfleet.wire.generation import Submission
@@ -39,6 +40,7 @@ class _WorkerRun:
     locations: list[ActorLocation] = field(default_factory=list)  # once every rank has a process
     address: str = ""  # of rank 0's gRPC server, once the ranks have loaded
     num_updates: int | None = None  # of the weights that it has, or is loading
+    is_serving: bool = False  # Its engine runs, though it may not know the controller yet.
     has_staged: bool = False  # It may hold an update's weights beside its own.
     is_outdated: asyncio.Event = field(default_factory=asyncio.Event)  # Setting it ends the run.
 
@@ -61,7 +63,8 @@ class _WeightsTrial:
 class WorkerMonitor(Monitor):
     """Keeps one worker running on the fleet's weights, and carries the supervisor's calls to it.
 
-    It is the `PinHolder`, the `AdapterHolder` and the `Updatable` that the other parts talk to.
+    The other parts know it as a `PinHolder`, an `AdapterHolder`, a `ForgettingWorker` and an
+    `Updatable`.
     """
 
     def __init__(self, worker_id: WorkerId, shared: Shared) -> None:
@@ -157,6 +160,12 @@ class WorkerMonitor(Monitor):
 
     async def read_model_files(self) -> dict[str, bytes]:
         return cast(dict[str, bytes], await self._ask("read_model_files"))
+
+    async def forget(self, past: PastForget) -> ForgottenCounts | None:
+        if self._run.is_serving:
+            with contextlib.suppress(UnavailableError):
+                return cast(ForgottenCounts, await self._ask("forget", past.order, past.at_unix_s))
+        return None
 
     async def _ask(self, method: str, *arguments: object) -> object:
         """Calls rank 0, or raises an `UnavailableError` if it has not loaded or has gone."""
@@ -271,11 +280,15 @@ class WorkerMonitor(Monitor):
             loaded = await self._load_trial(trial, meeting)
             run.num_updates = num_updates
         for rank in loaded:
-            self._shared.admit(replace(rank.info.spec, num_updates=num_updates))
+            await self._shared.admit(replace(rank.info.spec, num_updates=num_updates))
             self._shared.runner_description = rank.info.description
         self.cannot_start = False
         run.address = loaded[0].address
         await call(run.leader.start_serving, self.worker_id, self._epoch, num_updates)
+        # Nothing is awaited between these two lines, so it gets each order in one way or the other.
+        run.is_serving = True
+        if past_forgets := self._shared.desired.record.forgets:
+            await call(run.leader.forget_on_disk, past_forgets)
         # It gets no request before it knows the controller, so it will have every adapter by then.
         room = loaded[0].info.adapters
         if self._shared.adapters is not None and room is not None:

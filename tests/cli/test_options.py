@@ -40,6 +40,8 @@ WORDS = {
     "allowed_origins": '["https://a.example", "http://localhost:3000"]',
     "enable_request_id_headers": "true",
     "exact": "true",
+    "tenants": '{"search": {"api-keys": ["key"]}}',
+    "models": '{"coder": {"model": "acme/coder"}}',
     "otlp_traces_endpoint": "grpc://localhost:4317",
 }
 # No value of these but the default is taken; test_vllm_options.py has their refusals.

@@ -37,7 +37,11 @@ def read_request(message: PromptMessage, tenant: str, timeout_s: float | None) -
     special = optional(message, "add_special_tokens")
     if isinstance(message, pb.TokenizeRequest):
         return Request(
-            _read_prompt(message), tenant=tenant, timeout_s=timeout_s, add_special_tokens=special
+            _read_prompt(message),
+            tenant=tenant,
+            timeout_s=timeout_s,
+            add_special_tokens=special,
+            model=message.model,
         )
     if message.priority not in _PRIORITIES:
         raise InvalidRequestError("priority", f"has no value {message.priority}.")

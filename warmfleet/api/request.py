@@ -8,23 +8,17 @@ from typing import TypeAlias
 from warmfleet.api.conversation import Chat
 from warmfleet.api.params import SamplingParams
 from warmfleet.core.arrays import Tokens
+from warmfleet.core.tenants import SHARED_TENANT, tenant_label
 from warmfleet.wire.generation import Priority
 
 __all__ = ["SHARED_TENANT", "Chat", "Prompt", "Request", "new_request_id", "tenant_label"]
 
 Prompt: TypeAlias = str | Sequence[int] | Tokens | Chat
 
-SHARED_TENANT = "shared"  # the tenant of every `--shared-api-key`
-
 
 def new_request_id() -> str:
     """Makes an id for a request whose caller gave none."""
     return secrets.token_hex(12)
-
-
-def tenant_label(tenant: str) -> str:
-    """Shortens a tenant's name for the logs. The whole name is a digest of the tenant's key."""
-    return tenant[:8]
 
 
 @dataclass(frozen=True, slots=True)

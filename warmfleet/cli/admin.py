@@ -1,8 +1,9 @@
-"""The commands that change a running fleet: `scale`, `update-weights`, and those for pins."""
+"""The commands that change a running fleet: its size, weights, config and pins, and forget."""
 
 import contextlib
 import json
 import os
+import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from warmfleet.cli.connection import AdminOptions, ConnectionOptions
+from warmfleet.cli.connection import AdminOptions, ConnectionOptions, ModelFlag
 from warmfleet.cli.options import with_options
 from warmfleet.cli.runtime import Progress
 from warmfleet.core.errors import (
@@ -35,22 +36,25 @@ def scale(
     count: Annotated[int, typer.Argument(metavar="N", help="The number of workers.")],
     wait: Annotated[bool, typer.Option(help="Wait until the fleet has that many.")] = True,
     timeout: Annotated[float, typer.Option(min=0, help="Most seconds to wait.")] = 600.0,
+    model: ModelFlag = None,
     *,
     options: AdminOptions,
 ) -> None:
     """Change the number of workers of a running fleet."""
     with options.connect(_CALL_TIMEOUT_S) as client, contextlib.closing(Progress()) as progress:
-        client.scale(count)
+        client.scale(count, model=model)
         if wait:
-            _wait_for_workers(client, count, timeout, progress)
+            _wait_for_workers(client, model, count, timeout, progress)
     size = "1 worker" if count == 1 else f"{count} workers"
     print(f"The fleet has {size}." if wait else f"The fleet is going to {size}.")
 
 
-def _wait_for_workers(client: "Client", count: int, timeout_s: float, progress: Progress) -> None:
+def _wait_for_workers(
+    client: "Client", model: str | None, count: int, timeout_s: float, progress: Progress
+) -> None:
     """Waits until the fleet has exactly `count` workers, and all of them are ready."""
     while True:
-        status = client.status()
+        status = client.status(model=model)
         if status.wanted_workers != count:
             raise UnavailableError(f"The fleet has since been scaled to {status.wanted_workers}.")
         unready = [worker for worker in status.workers if worker.state != "ready"]
@@ -76,13 +80,53 @@ def update_weights(
     revision: Annotated[
         str | None, typer.Option(help="A branch, tag or commit on the hub.")
     ] = None,
+    served_model: ModelFlag = None,
     *,
     options: AdminOptions,
 ) -> None:
     """Swap weights of the same shape into a running fleet."""
     with options.connect() as client:
         source = os.path.abspath(model) if os.path.isdir(model) else model
-        print(f"The fleet serves version {client.update_weights(source, revision)}.")
+        version = client.update_weights(source, revision, served_model=served_model)
+    print(f"The fleet serves version {version}.")
+
+
+@with_options(AdminOptions)
+def reload(*, options: AdminOptions) -> None:
+    """Apply the config file's tenants, keys, certificates, models and worker counts."""
+    with options.connect() as client:
+        report = client.reload()
+    for change in report.changes:
+        print(change)
+    if report.needs_restart:
+        print(f"These need a restart: {', '.join(report.needs_restart)}.")
+    elif not report.changes:
+        print("Nothing has changed.")
+    for warning in report.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+@with_options(AdminOptions)
+def forget(
+    tenant: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A tenant, as the logs name it.")
+    ] = None,
+    cache_salt: Annotated[
+        str | None, typer.Option(metavar="SALT", help="Only the requests that had this salt.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    *,
+    options: AdminOptions,
+) -> None:
+    """Delete all that is held of a tenant or a salt. With neither: of this key's tenant."""
+    with options.connect() as client:
+        counts = client.forget(tenant=tenant, cache_salt=cache_salt)
+    if as_json:
+        print(json.dumps(counts, indent=2))
+        return
+    print("Forgotten:" if any(counts.values()) else "Nothing was held of that scope:")
+    for place, count in counts.items():
+        print(f"{count:>10,}  {place.replace('_', ' ')}")
 
 
 @with_options(ConnectionOptions)
@@ -108,15 +152,17 @@ def unpin(
         client.unpin(pin_id)
 
 
-@with_options(ConnectionOptions)
+@with_options(AdminOptions)
 def pins(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    of_all: Annotated[bool, typer.Option("--all", help="Of all tenants, as admin.")] = False,
     *,
-    options: ConnectionOptions,
+    options: AdminOptions,
 ) -> None:
     """List the pins of this key's tenant."""
-    with options.connect(_CALL_TIMEOUT_S) as client:
-        found = client.pins()
+    connection = options if of_all else ConnectionOptions.part_of(options)
+    with connection.connect(_CALL_TIMEOUT_S) as client:
+        found = client.pins(of_all)
     if as_json:
         print(json.dumps(list(map(asdict, found)), indent=2))
     elif not found:
@@ -124,7 +170,8 @@ def pins(
     else:
         for each in found:
             warm = f"{each.num_warm_prompts} of {each.num_prompts} prompts warm"
-            print(f"{each.id}  {warm}, {each.num_tokens:,} tokens")
+            whose = f"  {each.tenant or '(no key)'}, {each.model}" if of_all else ""
+            print(f"{each.id}  {warm}, {each.num_tokens:,} tokens{whose}")
 
 
 def _read_requests(file: Path) -> "list[Request]":

@@ -1,14 +1,20 @@
 """The flags of every command that talks to a running fleet."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+import typer
 from pydantic import SecretStr
 
 from warmfleet.core.options import Options, option
 
 if TYPE_CHECKING:
     from warmfleet.client import Client
+
+# It is no option of a group, since the variable and the config key `model` say what to serve.
+ModelFlag = Annotated[
+    str | None, typer.Option(metavar="NAME", help="One of the gateway's models. Unset: the first.")
+]
 
 
 class ConnectionOptions(Options):

@@ -41,6 +41,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "status": status.status,
     "scale": admin.scale,
     "update-weights": admin.update_weights,
+    "reload": admin.reload,
+    "forget": admin.forget,
     "pin": admin.pin,
     "unpin": admin.unpin,
     "pins": admin.pins,

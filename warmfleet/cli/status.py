@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import sys
 import time
@@ -16,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from warmfleet.cache.scales import SCALES
-from warmfleet.cli.connection import AdminOptions
+from warmfleet.cli.connection import AdminOptions, ModelFlag
 from warmfleet.cli.explain import cause_lines
 from warmfleet.cli.options import with_options
 from warmfleet.cli.status_counts import HITS, OUTCOMES, Counts, Window
@@ -49,19 +50,21 @@ def status(
     watch: Annotated[
         bool, typer.Option("--watch", help="Look every second until Ctrl-C, and show rates.")
     ] = False,
+    model: ModelFlag = None,
     *,
     options: AdminOptions,
 ) -> None:
     """Show a running fleet: its hit rate, why it misses, and each worker."""
     with options.connect(_TIMEOUT_S) as client:
+        read = functools.partial(client.status, model=model)
         if watch:
             show_each = _print_json_lines if as_json else _draw_each
             with contextlib.suppress(KeyboardInterrupt):
-                show_each(_poll(client.status))
+                show_each(_poll(read))
         elif as_json:
-            print(json.dumps(dataclasses.asdict(client.status()), indent=2))
+            print(json.dumps(dataclasses.asdict(read()), indent=2))
         else:
-            Console().print(draw(client.status()))
+            Console().print(draw(read()))
 
 
 def _poll(read: Callable[[], FleetStatus]) -> Iterator[FleetStatus | str]:
@@ -131,7 +134,9 @@ def _plain(text: str, style: str = "") -> Text:
 def _heading(status: FleetStatus) -> Text:
     ready = sum(worker.state == "ready" for worker in status.workers)
     workers = f"{ready} of {status.wanted_workers} workers ready"
-    return _plain(f"Fleet {status.name}: {status.model}, {workers}", "bold")
+    heading = _plain(f"Fleet {status.name}: {status.model}, {workers}", "bold")
+    exact = "Exact: yes" if status.exact else f"Exact: no, because {status.why_not_exact}"
+    return Text("\n").join([heading, _plain(exact)])
 
 
 def _cache(periods: dict[str, Counter[str]]) -> Table:
@@ -217,6 +222,8 @@ def _notes(status: FleetStatus) -> Iterator[RenderableType]:
         if worker.detail:
             verb = "last stopped" if worker.state in ("ready", "draining") else worker.state
             yield _plain(f"Worker {worker.id} ({verb}): {worker.detail}")
+    for name, problem in sorted(status.other_models.items()):
+        yield _plain(f"Model {name}: {problem or 'served; see --model'}", "red" if problem else "")
 
 
 def _share(counts: Counter[str], parts: Iterable[str], whole: Iterable[str]) -> float | None:

@@ -68,6 +68,10 @@ class OverloadedError(WarmfleetError):
         self.retry_after_s = retry_after_s
 
 
+class RateLimitedError(OverloadedError):
+    """The tenant is past one of its rates."""
+
+
 class UnavailableError(WarmfleetError):
     """Nothing can serve the request now: the fleet is unreachable, draining or has no worker."""
 

@@ -36,6 +36,7 @@ from warmfleet.core.option_values import (
     read_origins,
     read_root_path,
 )
+from warmfleet.core.tenants import Tenants, explain_tenants
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_WORKERS = 1024
@@ -110,6 +111,8 @@ class Options(BaseModel):
         """Says what is wrong with the first wrong value, and never quotes a key."""
         first = error.errors()[0]
         name, *inner = map(str, first["loc"] or ["options"])
+        if name == "tenants":
+            return explain_tenants(first)
         if first["type"] == "extra_forbidden" and inner:
             return f"Option {name}: the key {inner[0]!r} is not implemented."
         if first["type"] == "extra_forbidden":
@@ -411,6 +414,9 @@ class GatewayOptions(LogOptions, PromptOptions):
     shared_api_key: list[SecretStr] = option(
         [], "A key that clients may send. All such keys share one cache."
     )
+    tenants: Annotated[Tenants, JSON_OBJECT] = option(
+        {}, "Named tenants, each with its keys and limits."
+    )
     admin_key: SecretStr | None = option(None, "The key for the Admin service.")
     allowed_model_dirs: list[Path] = option(
         [], "A folder in which the admin key may name adapters and weights to load."
@@ -450,4 +456,7 @@ class ServeOptions(GatewayOptions, FleetOptions):
         ["api_server_count"],
         ge=1,
         le=64,
+    )
+    models: JsonObject = option(
+        {}, "Several models by name, each with the options of its own fleet."
     )

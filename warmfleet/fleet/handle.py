@@ -9,10 +9,11 @@ from typing import Any, cast
 from ray.exceptions import ActorUnavailableError, RayError
 
 from warmfleet.controller.store.link import StoreLink
-from warmfleet.controller.supervisor.plan import Addresses, FleetView
+from warmfleet.controller.supervisor.plan import Addresses, FleetView, Forgotten
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.gate import Gate
 from warmfleet.core.options import FleetOptions
+from warmfleet.core.ownership import ForgetOrder, Forgetter, ForgottenCounts, add_counts
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, wait_until
 from warmfleet.fleet.router import Router
@@ -78,10 +79,13 @@ class Fleet:
         self.gate = Gate()  # holds a gateway's requests back while the weights change
         self.gate.set_open(not view.hold)
         self.store = StoreLink(credentials, lambda: self._call(supervisor.locate_store))
+        # What holds tenants' data in this process. Each hears every order to forget.
+        self.holders: list[Forgetter] = [self.store]
         self.ending = asyncio.Event()  # set once the fleet is being stopped, or is lost
         self.lost = False  # Its supervisor has gone without being stopped.
         self._supervisor = supervisor
         self._gateway: Addresses | None = None
+        self._forgotten = Forgotten(view.last_forget, {})
         self._tasks = Tasks()
         self._tasks.start(self._attend())
 
@@ -129,6 +133,11 @@ class Fleet:
         await self.router.reset_cache()
         self.store.adviser.forget()
 
+    async def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Deletes all that the fleet and its gateways hold of the order's owners."""
+        counts: ForgottenCounts = await self._call(self._supervisor.forget, order, timeout_s=None)
+        return counts
+
     async def update_weights(self, model: str, revision: str | None) -> str:
         """Swaps in new weights. Returns their version once this process's requests use them."""
         update = self._supervisor.update_weights
@@ -149,8 +158,8 @@ class Fleet:
         """Ends one of a tenant's pins."""
         await self._call(self._supervisor.unpin, tenant, pin_id, timeout_s=None)
 
-    async def pins(self, tenant: str) -> Sequence[Pin]:
-        """Lists a tenant's pins."""
+    async def pins(self, tenant: str | None) -> Sequence[Pin]:
+        """Lists a tenant's pins, or every tenant's for None."""
         return cast(Sequence[Pin], await self._call(self._supervisor.pins, tenant))
 
     async def close(self) -> None:
@@ -176,7 +185,10 @@ class Fleet:
         while True:
             drained = 0 if self.gate.num_inside else view.hold
             try:
-                view = await call(self._supervisor.attend, self._gateway, view.news, drained)
+                await self._hear_forgets(view)
+                view = await call(
+                    self._supervisor.attend, self._gateway, view.news, drained, self._forgotten
+                )
                 self.view = view
             except ActorUnavailableError:  # Ray is not sure yet, and the workers may be serving.
                 await asyncio.sleep(RETRY_S)
@@ -187,6 +199,14 @@ class Fleet:
         self.ending.set()
         self.gate.set_open(True)
         await self.router.close("The fleet's supervisor is gone, and its workers with it.")
+
+    async def _hear_forgets(self, view: FleetView) -> None:
+        """Carries out the new orders to forget in this process."""
+        if view.last_forget <= self._forgotten.number:
+            return
+        new = await call(self._supervisor.forgets_after, self._forgotten.number)
+        counts = add_counts([holder.forget(past.order) for past in new for holder in self.holders])
+        self._forgotten = Forgotten(new[-1].number, counts)
 
     def _apply(self, view: FleetView) -> None:
         self._remote_adapters.hear(view.adapters)

@@ -13,10 +13,9 @@ from typing import NoReturn
 import grpc
 from pydantic import SecretStr
 
-from warmfleet.api.request import SHARED_TENANT, tenant_label
 from warmfleet.core.errors import AuthenticationError, ConfigError
 from warmfleet.core.options import GatewayOptions
-from warmfleet.gateway.admin import ADMIN_TENANT, OPEN_ADMIN_TENANT
+from warmfleet.core.tenants import ADMIN_TENANT, OPEN_ADMIN_TENANT, SHARED_TENANT, tenant_label
 
 RELOADED_OPTIONS = ("api_key", "shared_api_key", "admin_key", "tls_cert", "tls_key")
 
@@ -86,6 +85,17 @@ class Keyring:
         if not matches:
             raise AuthenticationError("The API key is wrong.")
         return matches[0]
+
+    def tenant_or_admin(self, authorization: str | None) -> str:
+        """Returns what `check_admin` does for a caller who passes it, and else the key's tenant."""
+        try:
+            return self.check_admin(authorization)
+        except AuthenticationError:
+            return self.tenant(authorization)
+
+    def resolve(self, name: str) -> str:
+        """Returns the tenant that the logs call `name`, or `name` itself if there is none."""
+        return next((each for each in self._tenants.values() if tenant_label(each) == name), name)
 
     def check_admin(self, authorization: str | None) -> str:
         """Returns `ADMIN_TENANT` for the admin key, or `OPEN_ADMIN_TENANT` if none is needed."""

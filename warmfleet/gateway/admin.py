@@ -15,11 +15,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from warmfleet.api import checks
+from warmfleet.api import checks, limits
 from warmfleet.api.arguments import at_position
-from warmfleet.api.request import Request, tenant_label
+from warmfleet.api.request import Request
 from warmfleet.core.errors import AuthenticationError, InvalidRequestError, ModelError
 from warmfleet.core.options import MAX_WORKERS
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, add_counts
+from warmfleet.core.tenants import ADMIN_TENANT, OPEN_ADMIN_TENANT, SHARED_TENANT, tenant_label
 from warmfleet.frontend.budget import Account
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.models.source import allowed_source
@@ -27,18 +29,22 @@ from warmfleet.wire.generation import Choice, Priority, Sampling, Submission
 from warmfleet.wire.lora import AdapterInfo
 from warmfleet.wire.status import MAX_PINNED_PROMPTS, FleetStatus, Pin
 
-ADMIN_TENANT = "admin"  # whoever shows the admin key
-# Whoever makes an admin call that needs no key. A name of its own keeps such calls from sharing
-# the limits of keyless generation.
-OPEN_ADMIN_TENANT = "anyone"
-
 # A change to the fleet, as the log names it.
 AdminAction: TypeAlias = Literal[
-    "scale", "reset_cache", "update_weights", "load_adapter", "unload_adapter", "pin", "unpin"
+    "scale",
+    "reset_cache",
+    "update_weights",
+    "load_adapter",
+    "unload_adapter",
+    "pin",
+    "unpin",
+    "forget",
+    "reload",
 ]
 
 _REVISION = re.compile(r"\w[\w.-]{0,63}(/\w[\w.-]{0,63}){0,3}", re.ASCII)
 _MAX_PIN_ID_CHARS = 64
+_MAX_TENANT_CHARS = 64
 _MAX_LOGGED_CHARS = 256
 
 _log = logging.getLogger(__name__)
@@ -69,6 +75,9 @@ class EngineControl(Protocol):
     async def reset_cache(self) -> None:
         """Empties every tier of every worker."""
 
+    async def forget(self, order: ForgetOrder, /) -> ForgottenCounts:
+        """Deletes all that is held of the order's owners, and counts it by place."""
+
     async def update_weights(self, model: str, revision: str | None, /) -> str:
         """Swaps in new weights, and returns their version."""
 
@@ -90,8 +99,8 @@ class FleetControl(EngineControl, Protocol):
     async def unpin(self, tenant: str, pin_id: str, /) -> None:
         """Lets a pin's prompts be evicted again."""
 
-    async def pins(self, tenant: str, /) -> Sequence[Pin]:
-        """Returns the tenant's pins."""
+    async def pins(self, tenant: str | None, /) -> Sequence[Pin]:
+        """Returns the tenant's pins, or every tenant's for None."""
 
 
 _Control_co = TypeVar("_Control_co", bound=EngineControl, covariant=True)
@@ -118,19 +127,32 @@ class Admin(Generic[_Control_co]):
 
     async def scale(self: "Admin[FleetControl]", caller: Caller, num_workers: int) -> None:
         """Sets the wanted number of workers, and returns before they come or go."""
-        with _logged("scale", caller, workers=num_workers):
+        with logged_change("scale", caller, workers=num_workers):
             await self._control.scale(checks.integer("workers", num_workers, 1, MAX_WORKERS))
 
     async def reset_cache(self, caller: Caller) -> None:
         """Empties the prefix cache of every tenant, in every tier."""
-        with _logged("reset_cache", caller):
+        with logged_change("reset_cache", caller):
             await self._control.reset_cache()
             # Otherwise advice would blame the next misses on changes to the prompts.
             self._frontend.adviser.forget()
 
+    async def forget(self, caller: Caller, tenant: str | None, salt: str | None) -> ForgottenCounts:
+        """Deletes all that is held of a tenant, of one of its salts, or of a salt in any tenant.
+
+        Without `tenant`, a tenant's call means its own, and an operator's means every tenant.
+        """
+        with logged_change("forget", caller, has_salt=salt is not None) as details:
+            tenant = _tenant_to_forget(caller, tenant, salt)
+            details["tenant"] = None if tenant is None else tenant_label(tenant)
+            order = ForgetOrder.of(tenant, salt)
+            counts = add_counts([self._frontend.forget(order), await self._control.forget(order)])
+            details["counts"] = counts
+            return counts
+
     async def update_weights(self, caller: Caller, source: str, revision: str | None) -> str:
         """Swaps in weights of the same shape, and returns their version once they are served."""
-        with _logged("update_weights", caller, source=source, revision=revision) as details:
+        with logged_change("update_weights", caller, source=source, revision=revision) as details:
             if caller is LOCAL_CALLER:
                 # An interrupt must not let requests in while the weights are half swapped.
                 version = await asyncio.shield(self._update_for_local_caller(source, revision))
@@ -143,7 +165,7 @@ class Admin(Generic[_Control_co]):
         self, caller: Caller, name: str, source: str, load_inplace: bool
     ) -> AdapterInfo:
         """Loads a LoRA adapter on every worker. With `load_inplace`, the name may be in use."""
-        with _logged(
+        with logged_change(
             "load_adapter", caller, adapter=name, source=source, load_inplace=load_inplace
         ) as details:
             allowed = self._check_source("lora_path", source, caller)
@@ -153,7 +175,7 @@ class Admin(Generic[_Control_co]):
 
     async def unload_adapter(self, caller: Caller, name: str) -> None:
         """Unloads a LoRA adapter. Requests that have begun with it finish with it."""
-        with _logged("unload_adapter", caller, adapter=name):
+        with logged_change("unload_adapter", caller, adapter=name):
             await self._frontend.models.unload(name)
 
     async def pin(
@@ -168,7 +190,7 @@ class Admin(Generic[_Control_co]):
         `read` makes a request of a prompt. It runs off the event loop, for one prompt at a time,
         and each prompt's tokens count against `account`.
         """
-        with _logged("pin", caller) as details:
+        with logged_change("pin", caller) as details:
             frontend = self._frontend
             if not frontend.info.enable_prefix_caching:
                 problem = "cannot be pinned, since prefix caching is off."
@@ -184,25 +206,30 @@ class Admin(Generic[_Control_co]):
                         caller.tenant, "parse", False, read_prompt
                     )
                     submission = await frontend.submission_of(request, account)
+                    if submission.keeps_nothing:
+                        raise InvalidRequestError("cache_store", "cannot be false for a pin.")
                 except InvalidRequestError as error:
                     raise at_position(error, index, len(prompts)) from None
                 submissions.append(_prefill_only(submission, request))
                 adapter_names.append(request.model if submission.adapter else "")
             pin = await self._control.pin(caller.tenant, submissions, adapter_names)
             details.update(pin=pin.id, prompts=pin.num_prompts, tokens=pin.num_tokens)
-            return pin
+            return self._labelled(pin)
 
     async def unpin(self: "Admin[FleetControl]", caller: Caller, pin_id: str) -> None:
         """Deletes a pin of the caller's tenant."""
-        with _logged("unpin", caller) as details:
+        with logged_change("unpin", caller) as details:
             pin_id = pin_id[:_MAX_PIN_ID_CHARS]
             await self._control.unpin(caller.tenant, pin_id)
             # Only success shows it to be an id. The caller's own text must stay out of the log.
             details["pin"] = pin_id
 
-    async def pins(self: "Admin[FleetControl]", caller: Caller) -> Sequence[Pin]:
-        """Returns the pins of the caller's tenant."""
-        return await self._control.pins(caller.tenant)
+    async def pins(self: "Admin[FleetControl]", tenant: str | None) -> list[Pin]:
+        """Returns a tenant's pins, or every tenant's for None."""
+        return [self._labelled(pin) for pin in await self._control.pins(tenant)]
+
+    def _labelled(self, pin: Pin) -> Pin:
+        return replace(pin, tenant=tenant_label(pin.tenant), model=self._frontend.info.name)
 
     async def _update_for_local_caller(self, source: str, revision: str | None) -> str:
         if os.path.isdir(source):
@@ -227,6 +254,26 @@ class Admin(Generic[_Control_co]):
         return allowed_source(
             field, source, self._allowed_model_dirs, is_admin=caller.has_admin_key
         )
+
+
+def _tenant_to_forget(caller: Caller, tenant: str | None, salt: str | None) -> str | None:
+    """Returns the tenant that a call may and does mean, or None for every tenant."""
+    if salt is not None:
+        checks.text("cache_salt", salt, limits.MAX_SALT_CHARS)
+    if tenant is not None:
+        checks.text("tenant", tenant, _MAX_TENANT_CHARS)
+    if caller.tenant == OPEN_ADMIN_TENANT and tenant is None and salt is None:
+        return ""  # A gateway with no keys has only this tenant.
+    if caller.tenant in (ADMIN_TENANT, OPEN_ADMIN_TENANT):
+        if tenant is None and not salt:
+            raise InvalidRequestError("tenant", "give a tenant, or a cache_salt that is not empty.")
+        return tenant
+    if tenant is not None:
+        raise AuthenticationError("Naming a tenant needs the admin key.")
+    if caller.tenant in ("", SHARED_TENANT) and salt is None:
+        problem = "is needed, since others share this tenant; the admin key may forget it all."
+        raise InvalidRequestError("cache_salt", problem)
+    return caller.tenant
 
 
 def _prefill_only(submission: Submission, request: Request) -> Submission:
@@ -254,7 +301,9 @@ def reading_call(action: AdminAction, caller: Caller) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _logged(action: AdminAction, caller: Caller, **details: object) -> Iterator[dict[str, object]]:
+def logged_change(
+    action: AdminAction, caller: Caller, **details: object
+) -> Iterator[dict[str, object]]:
     """Logs the change when the block ends. The block may add to the details that it is given."""
     try:
         yield details

@@ -1,14 +1,16 @@
 """The models that a gateway serves, by the names that requests call them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from warmfleet.chat.tokenizer import Tokenizer
+from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.served_models import not_served
 from warmfleet.gateway.admin import Admin, FleetControl
+from warmfleet.wire.status import ReloadReport
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,18 @@ class Catalog(Collection[str]):
     def __init__(self, fleets: Sequence[ServedFleet]) -> None:
         self._fleets = tuple(fleets)
         self.default = self._fleets[0]
+        self.problems: Mapping[str, str] = {}  # why a model is not being served, by its name
+        self.reload: Callable[[], Awaitable[ReloadReport]] = _refuse_reload
+
+    @property
+    def fleets(self) -> Sequence[ServedFleet]:
+        """Returns the fleets that are up."""
+        return self._fleets
+
+    def fleet_of(self, name: str | None = None) -> ServedFleet:
+        """Returns the fleet that serves `name`, or raises as `find` does."""
+        frontend = self.find(name).frontend
+        return next(fleet for fleet in self._fleets if fleet.frontend is frontend)
 
     @property
     def intake(self) -> Frontend:
@@ -89,3 +103,8 @@ class Catalog(Collection[str]):
 
     def __len__(self) -> int:
         return sum(len(fleet.frontend.models) for fleet in self._fleets)
+
+
+async def _refuse_reload() -> ReloadReport:
+    problem = "this gateway was not started by a command, so it has nothing to reload."
+    raise InvalidRequestError("config", problem)

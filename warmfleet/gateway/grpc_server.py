@@ -17,6 +17,7 @@ from warmfleet.gateway.grpc_services import (
     ADMIN,
     INFERENCE,
     AdminServicer,
+    CacheServicer,
     InferenceServicer,
     PinsServicer,
 )
@@ -79,6 +80,7 @@ async def serve_grpc(
     services = [
         InferenceServicer(catalog, access.keyring).service(),
         AdminServicer(catalog, access.keyring).service(),
+        CacheServicer(catalog, access.keyring).service(),
         PinsServicer(catalog, access.keyring).service(),
         _health_service(health_servicer),
     ]

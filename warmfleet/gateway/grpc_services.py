@@ -13,8 +13,9 @@ from warmfleet.api.limits import SMALL_BYTES
 from warmfleet.api.request import Request
 from warmfleet.api.results import is_small
 from warmfleet.frontend.budget import TOKEN_BYTES
+from warmfleet.gateway import admin_across
 from warmfleet.gateway.access import Keyring
-from warmfleet.gateway.admin import AdminAction, Caller, reading_call
+from warmfleet.gateway.admin import Admin, AdminAction, Caller, FleetControl, reading_call
 from warmfleet.gateway.catalog import Catalog, CatalogEntry
 from warmfleet.gateway.grpc_calls import Context, GrpcCall, Service, authorization
 from warmfleet.proto import warmfleet_pb2 as pb
@@ -22,6 +23,7 @@ from warmfleet.wire.codec import encode, encode_into, optional
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 ADMIN = pb.DESCRIPTOR.services_by_name["Admin"].full_name
+CACHE = pb.DESCRIPTOR.services_by_name["Cache"].full_name
 PINS = pb.DESCRIPTOR.services_by_name["Pins"].full_name
 
 _M = TypeVar("_M", bound=Message)
@@ -83,8 +85,8 @@ class InferenceServicer:
         await call.build_and_write(build, is_quick=call.account.reply_bytes <= SMALL_BYTES)
 
     async def _get_model_info(self, call: GrpcCall) -> None:
-        await call.read(pb.GetModelInfoRequest)
-        info = self._catalog.find().frontend.info
+        message = await call.read(pb.GetModelInfoRequest)
+        info = self._catalog.find(message.model).frontend.info
         await call.write(encode(pb.GetModelInfoResponse, info))
 
     def _tenant_of(self, context: Context) -> str:
@@ -107,7 +109,7 @@ class AdminServicer:
     """Serves `Admin`, for callers with the admin key."""
 
     def __init__(self, catalog: Catalog, keyring: Keyring) -> None:
-        self._admin = catalog.default.admin
+        self._catalog = catalog
         self._keyring = keyring
 
     def service(self) -> Service:
@@ -119,32 +121,36 @@ class AdminServicer:
             "UpdateWeights": self._update_weights,
             "LoadLoraAdapter": self._load_adapter,
             "UnloadLoraAdapter": self._unload_adapter,
+            "ListAllPins": self._list_all_pins,
+            "Reload": self._reload,
         }
         return Service(ADMIN, self._tenant_of, methods, is_strict=True)
 
     async def _get_status(self, call: GrpcCall) -> None:
-        await call.read(pb.GetStatusRequest)
-        await call.write(encode(pb.GetStatusResponse, await self._admin.status()))
+        message = await call.read(pb.GetStatusRequest)
+        status = await admin_across.status(self._catalog, message.model)
+        await call.write(encode(pb.GetStatusResponse, status))
 
     async def _scale(self, call: GrpcCall) -> None:
         message = await _read_change(call, "scale", pb.ScaleRequest)
-        await self._admin.scale(_caller_of(call), message.workers)
+        await self._admin_of(message.model).scale(_caller_of(call), message.workers)
         await call.write(pb.ScaleResponse())
 
     async def _reset_cache(self, call: GrpcCall) -> None:
-        await _read_change(call, "reset_cache", pb.ResetCacheRequest)
-        await self._admin.reset_cache(_caller_of(call))
+        message = await _read_change(call, "reset_cache", pb.ResetCacheRequest)
+        await admin_across.reset_cache(self._catalog, _caller_of(call), message.model)
         await call.write(pb.ResetCacheResponse())
 
     async def _update_weights(self, call: GrpcCall) -> None:
         message = await _read_change(call, "update_weights", pb.UpdateWeightsRequest)
         revision = optional(message, "revision") or None
-        version = await self._admin.update_weights(_caller_of(call), message.model, revision)
+        admin = self._admin_of(message.served_model)
+        version = await admin.update_weights(_caller_of(call), message.model, revision)
         await call.write(pb.UpdateWeightsResponse(weights_version=version))
 
     async def _load_adapter(self, call: GrpcCall) -> None:
         message = await _read_change(call, "load_adapter", pb.LoadLoraAdapterRequest)
-        adapter = await self._admin.load_adapter(
+        adapter = await self._admin_of(message.model).load_adapter(
             _caller_of(call), message.lora_name, message.lora_path, message.load_inplace
         )
         response = pb.LoadLoraAdapterResponse()
@@ -153,18 +159,53 @@ class AdminServicer:
 
     async def _unload_adapter(self, call: GrpcCall) -> None:
         message = await _read_change(call, "unload_adapter", pb.UnloadLoraAdapterRequest)
-        await self._admin.unload_adapter(_caller_of(call), message.lora_name)
+        await admin_across.unload_adapter(self._catalog, _caller_of(call), message.lora_name)
         await call.write(pb.UnloadLoraAdapterResponse())
+
+    async def _list_all_pins(self, call: GrpcCall) -> None:
+        await call.read(pb.ListAllPinsRequest)
+        pins = await admin_across.pins(self._catalog, None)
+        await call.write(pb.ListAllPinsResponse(pins=[encode(pb.Pin, pin) for pin in pins]))
+
+    async def _reload(self, call: GrpcCall) -> None:
+        await _read_change(call, "reload", pb.ReloadRequest)
+        report = await admin_across.reload(self._catalog, _caller_of(call))
+        await call.write(encode(pb.ReloadResponse, report))
+
+    def _admin_of(self, model: str) -> Admin[FleetControl]:
+        return self._catalog.fleet_of(model).admin
 
     def _tenant_of(self, context: Context) -> str:
         return self._keyring.check_admin(authorization(context))
+
+
+class CacheServicer:
+    """Serves `Cache`. A tenant may forget its own, and the admin key any."""
+
+    def __init__(self, catalog: Catalog, keyring: Keyring) -> None:
+        self._catalog = catalog
+        self._keyring = keyring
+
+    def service(self) -> Service:
+        """Returns the service, for a server to register."""
+        return Service(CACHE, self._tenant_of, {"Forget": self._forget}, is_strict=True)
+
+    async def _forget(self, call: GrpcCall) -> None:
+        message = await _read_change(call, "forget", pb.ForgetRequest)
+        tenant = self._keyring.resolve(message.tenant) if message.HasField("tenant") else None
+        salt = optional(message, "cache_salt")
+        counts = await admin_across.forget(self._catalog, _caller_of(call), tenant, salt)
+        await call.write(pb.ForgetResponse(counts=counts))
+
+    def _tenant_of(self, context: Context) -> str:
+        return self._keyring.tenant_or_admin(authorization(context))
 
 
 class PinsServicer:
     """Serves `Pins`. A pin belongs to a tenant, so these calls need an API key."""
 
     def __init__(self, catalog: Catalog, keyring: Keyring) -> None:
-        self._admin = catalog.default.admin
+        self._catalog = catalog
         self._keyring = keyring
 
     def service(self) -> Service:
@@ -175,19 +216,21 @@ class PinsServicer:
     async def _create(self, call: GrpcCall) -> None:
         message = await _read_change(call, "pin", pb.CreatePinRequest)
         read = functools.partial(read_request, tenant=call.tenant, timeout_s=None)
-        pin = await self._admin.pin(_caller_of(call), message.prompts, read, call.account)
+        model = message.prompts[0].model if message.prompts else ""
+        admin = self._catalog.fleet_of(model if model in self._catalog else None).admin
+        pin = await admin.pin(_caller_of(call), message.prompts, read, call.account)
         response = pb.CreatePinResponse()
         encode_into(response.pin, pin)
         await call.write(response)
 
     async def _delete(self, call: GrpcCall) -> None:
         message = await _read_change(call, "unpin", pb.DeletePinRequest)
-        await self._admin.unpin(_caller_of(call), message.id)
+        await admin_across.unpin(self._catalog, _caller_of(call), message.id)
         await call.write(pb.DeletePinResponse())
 
     async def _list(self, call: GrpcCall) -> None:
         await call.read(pb.ListPinsRequest)
-        pins = await self._admin.pins(_caller_of(call))
+        pins = await admin_across.pins(self._catalog, call.tenant)
         await call.write(pb.ListPinsResponse(pins=[encode(pb.Pin, pin) for pin in pins]))
 
     def _tenant_of(self, context: Context) -> str:

@@ -56,9 +56,9 @@ def build_app(context: RouteContext, probes: Probes, options: GatewayOptions) ->
         middleware=_middleware_for(options),
     )
     _add_inference_routes(app, context, options)
-    admin = context.catalog.default.admin
     for route in ADMIN_ROUTES:
-        app.add_route(route.path, functools.partial(route.serve, admin, context.keyring), ["POST"])
+        serve = functools.partial(route.serve, context.catalog, context.keyring)
+        app.add_route(route.path, serve, ["POST"])
     _add_catalog_routes(app, context)
     _add_keyless_routes(app, context.catalog, probes, options)
     return app

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -109,6 +110,7 @@ class HttpExchange:
     ) -> None:
         self.request = request
         self.request_id = request_id_of(request)
+        self.begun_s = time.monotonic()
         self.store = context.store
         self.dialect = dialect
         # Writes the event that ends a stream with an error, when the status has long been sent.

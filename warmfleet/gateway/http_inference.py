@@ -144,10 +144,13 @@ async def _store_record(exchange: HttpExchange, translation: Translation) -> Non
     if translation.key is None:
         return
     record = await exchange.build_reply(lambda _: translation.record())
+    salt = translation.call.params.cache_salt or ""
     try:
-        if await exchange.store.put(exchange.tenant, translation.key, record):
+        if await exchange.store.put(
+            exchange.tenant, translation.key, record, salt, exchange.begun_s
+        ):
             return
-        cause = "The store has no room for it."
+        cause = "The store has no room for it, or its scope has been forgotten."
     except UnavailableError as error:
         cause = str(error)
     facts = {"request_id": exchange.request_id, "cause": cause}

@@ -148,6 +148,8 @@ def _describe_admin(route: AdminRoute) -> Json:
         "security": [{"admin_key": []}],
         "parameters": query,
     }
+    if route.takes_api_key:
+        described["security"].append({"api_key": []})
     if route.body:
         schema = {"properties": dict(route.body), "additionalProperties": False}
         described["requestBody"] = _json_body(schema)

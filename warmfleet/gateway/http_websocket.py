@@ -17,6 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from warmfleet.core.errors import OverloadedError, WarmfleetError
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner
 from warmfleet.core.tasks import first_of
 from warmfleet.dialects.errors import error_body
 from warmfleet.dialects.json_body import Json, encode
@@ -97,6 +98,7 @@ class _SocketSession:
         self._socket: BoundedSocket = scope["extensions"][SOCKET_EXTENSION]
         self._waiting: asyncio.Queue[bytes] = asyncio.Queue()
         self._recent = _RecentResponses(account)
+        context.store.copies.add(self._recent)
 
     async def serve(self, receive: Receive) -> None:
         """Returns when the client leaves, which cancels its turn, or when we close."""
@@ -106,6 +108,8 @@ class _SocketSession:
         except OverloadedError as error:
             await self._send_event(error_event(*SocketTranslation.describe(error)))
             await self._close(_TRY_LATER)
+        finally:
+            self._context.store.copies.discard(self._recent)
 
     async def _listen(self, receive: Receive) -> None:
         """Queues the client's messages, and returns when it leaves."""
@@ -160,31 +164,41 @@ class _RecentResponses:
     def __init__(self, account: Account) -> None:
         self._account = account
         self._records: dict[str, list[bytes]] = {}  # by the response's id
+        self._owners: dict[str, Owner] = {}  # the same
         self._latest: dict[str | None, str] = {}  # the response's id, by `stream_id`
 
     def get(self, key: str | None) -> list[bytes] | None:
         """Returns the record of the response `key`, if it is kept."""
         return None if key is None else self._records.get(key)
 
-    def put(self, stream_id: str | None, key: str, record: list[bytes]) -> None:
+    def put(self, stream_id: str | None, key: str, record: list[bytes], owner: Owner) -> None:
         """Keeps `record` in place of the last one of its stream.
 
         If the tenant has no room, nothing is kept, and the client sends its history again.
         """
-        self.forget(self._latest.pop(stream_id, None))
+        self.drop(self._latest.pop(stream_id, None))
         if len(self._latest) >= MAX_REMEMBERED:
             oldest_stream = next(iter(self._latest))
-            self.forget(self._latest.pop(oldest_stream))
+            self.drop(self._latest.pop(oldest_stream))
         with contextlib.suppress(OverloadedError):
             self._account.hold(sum(map(len, record)))
             self._records[key] = record
+            self._owners[key] = owner
             self._latest[stream_id] = key
 
-    def forget(self, key: str | None) -> None:
+    def drop(self, key: str | None) -> None:
         """Drops the record of the response `key`, if it is kept, and gives its bytes back."""
         if key is not None and key in self._records:
             record = self._records.pop(key)
+            del self._owners[key]
             self._account.hold(-sum(map(len, record)))
+
+    def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Drops the records of the order's owners."""
+        covered = [key for key, owner in self._owners.items() if order.covers(owner)]
+        for key in covered:
+            self.drop(key)
+        return {"stored_responses": len(covered)}
 
 
 class _SocketTurn:
@@ -216,13 +230,16 @@ class _SocketTurn:
             translation = await translate(exchange, body, earlier)
             await send_answer(exchange, translation)
         except WarmfleetError:
-            self._recent.forget(previous)  # The specification asks for this after a failed turn.
+            self._recent.drop(previous)  # The specification asks for this after a failed turn.
             raise
         assert isinstance(translation, SocketTranslation)
         # A stored response is read from the store each time, so that deleting it takes effect.
-        if translation.key is None:
+        params = translation.call.params
+        if translation.key is None and params.cache_store:
             record = await exchange.build_reply(lambda _: translation.record())
-            self._recent.put(self._stream_id, translation.id, record)
+            owner = Owner.of(exchange.tenant, params.cache_salt or "")
+            if not exchange.store.was_forgotten(owner, exchange.begun_s):
+                self._recent.put(self._stream_id, translation.id, record, owner)
 
     async def _receive_body(self) -> Message:
         """Plays ASGI's `receive`: gives the whole body, and then never returns again."""

@@ -80,6 +80,7 @@ async def open_gateway(
             stack.callback(recorder.close)
             observers.append(recorder)
         frontend = await _build_frontend(fleet, options, observers)
+        fleet.holders.append(frontend)
         catalog = Catalog([ServedFleet.of(frontend, fleet, options)])
 
         def is_ready() -> bool:

@@ -141,6 +141,13 @@ class LLM:
         self._thread.call(self._admin.reset_cache(LOCAL_CALLER))
         return True
 
+    def forget(self, cache_salt: str | None = None) -> dict[str, int]:
+        """Deletes all that is held of requests with this salt, or of all, and counts it by place.
+
+        Unlike a reset, it spares the files that a server's tenants have in the same disk tier.
+        """
+        return self._thread.call(self._admin.forget(LOCAL_CALLER, "", cache_salt))
+
     def update_weights(self, model: str | os.PathLike[str], revision: str | None = None) -> str:
         """Swaps in weights of the same shape, from a folder or the hub, and returns their version.
 

@@ -52,6 +52,46 @@ Global___Member: _TypeAlias = Member  # noqa: Y015
 class WorkerStats(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class BlocksByTenantEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class HostBlocksByTenantEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NUM_WAITING_FIELD_NUMBER: _builtins.int
     NUM_RUNNING_FIELD_NUMBER: _builtins.int
     QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
@@ -88,6 +128,11 @@ class WorkerStats(_message.Message):
     IDLE_ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
     ADAPTER_LOADS_FIELD_NUMBER: _builtins.int
     ADAPTER_LOAD_S_FIELD_NUMBER: _builtins.int
+    DISK_ID_FIELD_NUMBER: _builtins.int
+    BLOCKS_BY_TENANT_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_BY_TENANT_FIELD_NUMBER: _builtins.int
+    PREFETCHED_BLOCKS_FIELD_NUMBER: _builtins.int
+    PREFETCH_HIT_BLOCKS_FIELD_NUMBER: _builtins.int
     num_waiting: _builtins.int
     num_running: _builtins.int
     queued_tokens: _builtins.int
@@ -120,6 +165,9 @@ class WorkerStats(_message.Message):
     idle_adapter_slots: _builtins.int
     adapter_loads: _builtins.int
     adapter_load_s: _builtins.float
+    disk_id: _builtins.int
+    prefetched_blocks: _builtins.int
+    prefetch_hit_blocks: _builtins.int
     @_builtins.property
     def eviction_ages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -128,6 +176,10 @@ class WorkerStats(_message.Message):
     def blocks_by_worth(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def blocks_by_tenant(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]: ...
+    @_builtins.property
+    def host_blocks_by_tenant(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]: ...
     def __init__(
         self,
         *,
@@ -167,10 +219,15 @@ class WorkerStats(_message.Message):
         idle_adapter_slots: _builtins.int = ...,
         adapter_loads: _builtins.int = ...,
         adapter_load_s: _builtins.float = ...,
+        disk_id: _builtins.int = ...,
+        blocks_by_tenant: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        host_blocks_by_tenant: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        prefetched_blocks: _builtins.int = ...,
+        prefetch_hit_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_load_s", b"adapter_load_s", "adapter_loads", b"adapter_loads", "adapters", b"adapters", "adopted_blocks", b"adopted_blocks", "blocks_by_worth", b"blocks_by_worth", "cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "disk_read_blocks", b"disk_read_blocks", "disk_tokens_per_s", b"disk_tokens_per_s", "disk_used_bytes", b"disk_used_bytes", "disk_written_blocks", b"disk_written_blocks", "drafted_tokens", b"drafted_tokens", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_disk_reads", b"failed_disk_reads", "failed_disk_writes", b"failed_disk_writes", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "idle_adapter_slots", b"idle_adapter_slots", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prompt_tokens", b"prompt_tokens", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_load_s", b"adapter_load_s", "adapter_loads", b"adapter_loads", "adapters", b"adapters", "adopted_blocks", b"adopted_blocks", "blocks_by_tenant", b"blocks_by_tenant", "blocks_by_worth", b"blocks_by_worth", "cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "disk_id", b"disk_id", "disk_read_blocks", b"disk_read_blocks", "disk_tokens_per_s", b"disk_tokens_per_s", "disk_used_bytes", b"disk_used_bytes", "disk_written_blocks", b"disk_written_blocks", "drafted_tokens", b"drafted_tokens", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_disk_reads", b"failed_disk_reads", "failed_disk_writes", b"failed_disk_writes", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_blocks_by_tenant", b"host_blocks_by_tenant", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "idle_adapter_slots", b"idle_adapter_slots", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefetch_hit_blocks", b"prefetch_hit_blocks", "prefetched_blocks", b"prefetched_blocks", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prompt_tokens", b"prompt_tokens", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1566,18 +1623,22 @@ class AdoptRequest(_message.Message):
 
     ADDRESS_FIELD_NUMBER: _builtins.int
     PREFIX_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     prefix: _builtins.bytes
     """uint64, two for each block"""
+    @_builtins.property
+    def owner(self) -> Global___Owner: ...
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         prefix: _builtins.bytes = ...,
+        owner: Global___Owner | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "prefix", b"prefix"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "owner", b"owner", "prefix", b"prefix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1609,8 +1670,10 @@ class PutRecordRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     key: _builtins.str
+    salt: _builtins.int
     @_builtins.property
     def parts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """A part that several records of one tenant have is kept once."""
@@ -1621,10 +1684,11 @@ class PutRecordRequest(_message.Message):
         tenant: _builtins.str = ...,
         key: _builtins.str = ...,
         parts: _abc.Iterable[_builtins.bytes] | None = ...,
+        salt: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "parts", b"parts", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "parts", b"parts", "salt", b"salt", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -89,7 +89,7 @@ class GenerateRequest(_message.Message):
     """Names the request in logs, and need not be unique. Unset: a random one."""
     priority: Global___Priority.ValueType
     model: _builtins.str
-    """The name of a LoRA adapter. Unset: the model itself."""
+    """One of the gateway's models, or a LoRA adapter. Unset: the first model."""
     @_builtins.property
     def prompt_token_ids(self) -> Global___TokenIds: ...
     @_builtins.property
@@ -142,7 +142,7 @@ class GenerateStreamRequest(_message.Message):
     request_id: _builtins.str
     priority: Global___Priority.ValueType
     model: _builtins.str
-    """The name of a LoRA adapter. Unset: the model itself."""
+    """One of the gateway's models, or a LoRA adapter. Unset: the first model."""
     @_builtins.property
     def prompt_token_ids(self) -> Global___TokenIds: ...
     @_builtins.property
@@ -1075,9 +1075,12 @@ class TokenizeRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     RETURN_TOKEN_BYTES_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     add_special_tokens: _builtins.bool
     return_token_bytes: _builtins.bool
+    model: _builtins.str
+    """One of the gateway's models. Unset: the first."""
     @_builtins.property
     def prompt_token_ids(self) -> Global___TokenIds: ...
     @_builtins.property
@@ -1090,10 +1093,11 @@ class TokenizeRequest(_message.Message):
         chat: Global___Chat | None = ...,
         add_special_tokens: _builtins.bool | None = ...,
         return_token_bytes: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "return_token_bytes", b"return_token_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "model", b"model", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "return_token_bytes", b"return_token_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -1144,12 +1148,16 @@ class Pin(_message.Message):
     NUM_PROMPTS_FIELD_NUMBER: _builtins.int
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_WARM_PROMPTS_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The same prompts have the same id."""
     num_prompts: _builtins.int
     num_tokens: _builtins.int
     num_warm_prompts: _builtins.int
     """The others are being computed again, or wait for room."""
+    tenant: _builtins.str
+    model: _builtins.str
     def __init__(
         self,
         *,
@@ -1157,10 +1165,12 @@ class Pin(_message.Message):
         num_prompts: _builtins.int = ...,
         num_tokens: _builtins.int = ...,
         num_warm_prompts: _builtins.int = ...,
+        tenant: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "num_prompts", b"num_prompts", "num_tokens", b"num_tokens", "num_warm_prompts", b"num_warm_prompts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "model", b"model", "num_prompts", b"num_prompts", "num_tokens", b"num_tokens", "num_warm_prompts", b"num_warm_prompts", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1280,15 +1290,95 @@ class ListPinsResponse(_message.Message):
 Global___ListPinsResponse: _TypeAlias = ListPinsResponse  # noqa: Y015
 
 @_typing.final
-class GetModelInfoRequest(_message.Message):
+class ForgetRequest(_message.Message):
+    """With neither field, it is all of the caller's own tenant."""
+
     DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Needs the admin key. Unset with that key: every tenant that has used `cache_salt`."""
+    cache_salt: _builtins.str
+    """Only the requests that had this salt. The empty string stands for those that had none."""
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str | None = ...,
+        cache_salt: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt", "_tenant", b"_tenant", "cache_salt", b"cache_salt", "tenant", b"tenant"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt", "_tenant", b"_tenant", "cache_salt", b"cache_salt", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cache_salt: _TypeAlias = _typing.Literal["cache_salt"]  # noqa: Y015
+    _WhichOneofArgType__cache_salt: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt"]  # noqa: Y015
+    _WhichOneofReturnType__tenant: _TypeAlias = _typing.Literal["tenant"]  # noqa: Y015
+    _WhichOneofArgType__tenant: _TypeAlias = _typing.Literal["_tenant", b"_tenant"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cache_salt) -> _WhichOneofReturnType__cache_salt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tenant) -> _WhichOneofReturnType__tenant | None: ...
+
+Global___ForgetRequest: _TypeAlias = ForgetRequest  # noqa: Y015
+
+@_typing.final
+class ForgetResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class CountsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    COUNTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """How much was deleted in each place, such as "device_blocks" and "stored_responses"."""
 
     def __init__(
         self,
+        *,
+        counts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForgetResponse: _TypeAlias = ForgetResponse  # noqa: Y015
+
+@_typing.final
+class GetModelInfoRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """One of the gateway's models. Unset: the first."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1386,21 +1476,25 @@ class LoadLoraAdapterRequest(_message.Message):
     LORA_NAME_FIELD_NUMBER: _builtins.int
     LORA_PATH_FIELD_NUMBER: _builtins.int
     LOAD_INPLACE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     lora_name: _builtins.str
     lora_path: _builtins.str
     """A name on the hub, or a folder inside one of --allowed-model-dirs."""
     load_inplace: _builtins.bool
     """Whether it may replace one of that name."""
+    model: _builtins.str
+    """One of the gateway's models. Unset: the first."""
     def __init__(
         self,
         *,
         lora_name: _builtins.str = ...,
         lora_path: _builtins.str = ...,
         load_inplace: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["load_inplace", b"load_inplace", "lora_name", b"lora_name", "lora_path", b"lora_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load_inplace", b"load_inplace", "lora_name", b"lora_name", "lora_path", b"lora_path", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1466,19 +1560,23 @@ class UpdateWeightsRequest(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    SERVED_MODEL_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name on the hub, or a folder inside one of `--allowed-model-dirs`."""
     revision: _builtins.str
     """A branch, tag or commit on the hub."""
+    served_model: _builtins.str
+    """One of the gateway's models. Unset: the first."""
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         revision: _builtins.str | None = ...,
+        served_model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_revision", b"_revision", "revision", b"revision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_revision", b"_revision", "model", b"model", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_revision", b"_revision", "model", b"model", "revision", b"revision", "served_model", b"served_model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__revision: _TypeAlias = _typing.Literal["revision"]  # noqa: Y015
     _WhichOneofArgType__revision: _TypeAlias = _typing.Literal["_revision", b"_revision"]  # noqa: Y015
@@ -1510,12 +1608,17 @@ Global___UpdateWeightsResponse: _TypeAlias = UpdateWeightsResponse  # noqa: Y015
 class GetStatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """One of the gateway's models. Unset: the first."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1527,6 +1630,26 @@ class GetStatusResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class OtherModelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
@@ -1535,11 +1658,17 @@ class GetStatusResponse(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     MISS_CAUSES_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    EXACT_FIELD_NUMBER: _builtins.int
+    WHY_NOT_EXACT_FIELD_NUMBER: _builtins.int
+    OTHER_MODELS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     model: _builtins.str
     block_size: _builtins.int
     wanted_workers: _builtins.int
     weights_version: _builtins.str
+    exact: _builtins.bool
+    """Whether an answer is the same, bit for bit, however it is computed. If not, a clause says why."""
+    why_not_exact: _builtins.str
     @_builtins.property
     def controller(self) -> Global___ControllerStatus: ...
     @_builtins.property
@@ -1547,6 +1676,10 @@ class GetStatusResponse(_message.Message):
     @_builtins.property
     def miss_causes(self) -> _containers.RepeatedCompositeFieldContainer[Global___MissCause]:
         """The costliest first."""
+
+    @_builtins.property
+    def other_models(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The gateway's other models, each with "" or with the reason that it is not being served."""
 
     def __init__(
         self,
@@ -1559,10 +1692,13 @@ class GetStatusResponse(_message.Message):
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         miss_causes: _abc.Iterable[Global___MissCause] | None = ...,
         weights_version: _builtins.str = ...,
+        exact: _builtins.bool = ...,
+        why_not_exact: _builtins.str = ...,
+        other_models: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "controller", b"controller", "miss_causes", b"miss_causes", "model", b"model", "name", b"name", "wanted_workers", b"wanted_workers", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "controller", b"controller", "exact", b"exact", "miss_causes", b"miss_causes", "model", b"model", "name", b"name", "other_models", b"other_models", "wanted_workers", b"wanted_workers", "weights_version", b"weights_version", "why_not_exact", b"why_not_exact", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1579,12 +1715,15 @@ class MissCause(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     LOST_TOKENS_FIELD_NUMBER: _builtins.int
     COSTLIEST_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     cause: _builtins.str
     """A kind of advice, or "key_order", "reasoning", "answer", "rendering" or "suspected"."""
     part: _builtins.str
     """"messages[0]", "messages" for all the later ones, "tools", "documents" or "prompt"."""
     requests: _builtins.int
     lost_tokens: _builtins.int
+    tenant: _builtins.str
+    """Whose prompt the costliest advice was for."""
     @_builtins.property
     def costliest(self) -> Global___CacheAdvice: ...
     def __init__(
@@ -1595,10 +1734,11 @@ class MissCause(_message.Message):
         requests: _builtins.int = ...,
         lost_tokens: _builtins.int = ...,
         costliest: Global___CacheAdvice | None = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["costliest", b"costliest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "costliest", b"costliest", "lost_tokens", b"lost_tokens", "part", b"part", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "costliest", b"costliest", "lost_tokens", b"lost_tokens", "part", b"part", "requests", b"requests", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1752,6 +1892,46 @@ class WorkerStats(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class BlocksByTenantEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class HostBlocksByTenantEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NUM_WAITING_FIELD_NUMBER: _builtins.int
     NUM_RUNNING_FIELD_NUMBER: _builtins.int
     QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
@@ -1788,6 +1968,11 @@ class WorkerStats(_message.Message):
     IDLE_ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
     ADAPTER_LOADS_FIELD_NUMBER: _builtins.int
     ADAPTER_LOAD_S_FIELD_NUMBER: _builtins.int
+    DISK_ID_FIELD_NUMBER: _builtins.int
+    BLOCKS_BY_TENANT_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_BY_TENANT_FIELD_NUMBER: _builtins.int
+    PREFETCHED_BLOCKS_FIELD_NUMBER: _builtins.int
+    PREFETCH_HIT_BLOCKS_FIELD_NUMBER: _builtins.int
     num_waiting: _builtins.int
     """Sequences."""
     num_running: _builtins.int
@@ -1829,6 +2014,11 @@ class WorkerStats(_message.Message):
     adapter_loads: _builtins.int
     """How often it has filled a slot, and what that takes."""
     adapter_load_s: _builtins.float
+    disk_id: _builtins.int
+    """Equal for workers that share a disk tier's directory; 0 with none."""
+    prefetched_blocks: _builtins.int
+    """Brought up from host memory or the disk before a request asked, and those that one then used."""
+    prefetch_hit_blocks: _builtins.int
     @_builtins.property
     def eviction_ages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Evictions by time since last use: up to 1, 4, 15, 60, 240, 900, 3600 and 14400 s, then the rest."""
@@ -1843,6 +2033,12 @@ class WorkerStats(_message.Message):
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The digests of the LoRA adapters in its slots."""
 
+    @_builtins.property
+    def blocks_by_tenant(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """Cached blocks, by the first 7 bytes of the SHA-256 of a tenant's name."""
+
+    @_builtins.property
+    def host_blocks_by_tenant(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]: ...
     def __init__(
         self,
         *,
@@ -1882,10 +2078,15 @@ class WorkerStats(_message.Message):
         idle_adapter_slots: _builtins.int = ...,
         adapter_loads: _builtins.int = ...,
         adapter_load_s: _builtins.float = ...,
+        disk_id: _builtins.int = ...,
+        blocks_by_tenant: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        host_blocks_by_tenant: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        prefetched_blocks: _builtins.int = ...,
+        prefetch_hit_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_load_s", b"adapter_load_s", "adapter_loads", b"adapter_loads", "adapters", b"adapters", "adopted_blocks", b"adopted_blocks", "blocks_by_worth", b"blocks_by_worth", "cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "disk_read_blocks", b"disk_read_blocks", "disk_tokens_per_s", b"disk_tokens_per_s", "disk_used_bytes", b"disk_used_bytes", "disk_written_blocks", b"disk_written_blocks", "drafted_tokens", b"drafted_tokens", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_disk_reads", b"failed_disk_reads", "failed_disk_writes", b"failed_disk_writes", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "idle_adapter_slots", b"idle_adapter_slots", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prompt_tokens", b"prompt_tokens", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_load_s", b"adapter_load_s", "adapter_loads", b"adapter_loads", "adapters", b"adapters", "adopted_blocks", b"adopted_blocks", "blocks_by_tenant", b"blocks_by_tenant", "blocks_by_worth", b"blocks_by_worth", "cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "disk_id", b"disk_id", "disk_read_blocks", b"disk_read_blocks", "disk_tokens_per_s", b"disk_tokens_per_s", "disk_used_bytes", b"disk_used_bytes", "disk_written_blocks", b"disk_written_blocks", "drafted_tokens", b"drafted_tokens", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_disk_reads", b"failed_disk_reads", "failed_disk_writes", b"failed_disk_writes", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_blocks_by_tenant", b"host_blocks_by_tenant", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "idle_adapter_slots", b"idle_adapter_slots", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefetch_hit_blocks", b"prefetch_hit_blocks", "prefetched_blocks", b"prefetched_blocks", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prompt_tokens", b"prompt_tokens", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1946,15 +2147,19 @@ class ScaleRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKERS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     workers: _builtins.int
+    model: _builtins.str
+    """One of the gateway's models. Unset: the first."""
     def __init__(
         self,
         *,
         workers: _builtins.int = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1979,12 +2184,17 @@ Global___ScaleResponse: _TypeAlias = ScaleResponse  # noqa: Y015
 class ResetCacheRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """One of the gateway's models. Unset: all of them."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2004,3 +2214,263 @@ class ResetCacheResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResetCacheResponse: _TypeAlias = ResetCacheResponse  # noqa: Y015
+
+@_typing.final
+class ListAllPinsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListAllPinsRequest: _TypeAlias = ListAllPinsRequest  # noqa: Y015
+
+@_typing.final
+class ListAllPinsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PINS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def pins(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pin]: ...
+    def __init__(
+        self,
+        *,
+        pins: _abc.Iterable[Global___Pin] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pins", b"pins"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListAllPinsResponse: _TypeAlias = ListAllPinsResponse  # noqa: Y015
+
+@_typing.final
+class ReloadRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReloadRequest: _TypeAlias = ReloadRequest  # noqa: Y015
+
+@_typing.final
+class ReloadResponse(_message.Message):
+    """What came of reading the config file again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: _builtins.int
+    NEEDS_RESTART_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Sentences."""
+
+    @_builtins.property
+    def needs_restart(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The options whose new values wait for a restart."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Sentences."""
+
+    def __init__(
+        self,
+        *,
+        changes: _abc.Iterable[_builtins.str] | None = ...,
+        needs_restart: _abc.Iterable[_builtins.str] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "needs_restart", b"needs_restart", "warnings", b"warnings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReloadResponse: _TypeAlias = ReloadResponse  # noqa: Y015
+
+@_typing.final
+class ListRequestsRequest(_message.Message):
+    """Picks among the recent requests."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    SLOWEST_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """Unset: any."""
+    tenant: _builtins.str
+    """Unset: any."""
+    limit: _builtins.int
+    """Unset: 20."""
+    slowest: _builtins.bool
+    """The slowest first. Otherwise the latest are."""
+    model: _builtins.str
+    """One of the gateway's models. Unset: all of them."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        tenant: _builtins.str | None = ...,
+        limit: _builtins.int = ...,
+        slowest: _builtins.bool = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tenant", b"_tenant", "tenant", b"tenant"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tenant", b"_tenant", "limit", b"limit", "model", b"model", "request_id", b"request_id", "slowest", b"slowest", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__tenant: _TypeAlias = _typing.Literal["tenant"]  # noqa: Y015
+    _WhichOneofArgType__tenant: _TypeAlias = _typing.Literal["_tenant", b"_tenant"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tenant) -> _WhichOneofReturnType__tenant | None: ...
+
+Global___ListRequestsRequest: _TypeAlias = ListRequestsRequest  # noqa: Y015
+
+@_typing.final
+class ListRequestsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___Timeline]: ...
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[Global___Timeline] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRequestsResponse: _TypeAlias = ListRequestsResponse  # noqa: Y015
+
+@_typing.final
+class Timeline(_message.Message):
+    """Where the time of a request that has ended went."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    ARRIVED_UNIX_S_FIELD_NUMBER: _builtins.int
+    DURATION_S_FIELD_NUMBER: _builtins.int
+    TTFT_S_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_REPORT_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    NUM_PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    NUM_FAILOVERS_FIELD_NUMBER: _builtins.int
+    TRACE_ID_FIELD_NUMBER: _builtins.int
+    PHASES_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    model: _builtins.str
+    tenant: _builtins.str
+    outcome: _builtins.str
+    """"completed", "cancelled", "deadline", "refused" or "failed"."""
+    arrived_unix_s: _builtins.float
+    duration_s: _builtins.float
+    ttft_s: _builtins.float
+    """Unset if it gave no token."""
+    prompt_tokens: _builtins.int
+    generated_tokens: _builtins.int
+    worker: _builtins.int
+    """The last that it was sent to."""
+    num_preemptions: _builtins.int
+    num_failovers: _builtins.int
+    trace_id: _builtins.str
+    """Of the OpenTelemetry trace that has its spans."""
+    @_builtins.property
+    def cache_report(self) -> Global___CacheReport:
+        """Unset if no worker began it."""
+
+    @_builtins.property
+    def phases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Phase]: ...
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        model: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        outcome: _builtins.str = ...,
+        arrived_unix_s: _builtins.float = ...,
+        duration_s: _builtins.float = ...,
+        ttft_s: _builtins.float | None = ...,
+        prompt_tokens: _builtins.int = ...,
+        generated_tokens: _builtins.int = ...,
+        cache_report: Global___CacheReport | None = ...,
+        worker: _builtins.int | None = ...,
+        num_preemptions: _builtins.int = ...,
+        num_failovers: _builtins.int = ...,
+        trace_id: _builtins.str = ...,
+        phases: _abc.Iterable[Global___Phase] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ttft_s", b"_ttft_s", "_worker", b"_worker", "cache_report", b"cache_report", "ttft_s", b"ttft_s", "worker", b"worker"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttft_s", b"_ttft_s", "_worker", b"_worker", "arrived_unix_s", b"arrived_unix_s", "cache_report", b"cache_report", "duration_s", b"duration_s", "generated_tokens", b"generated_tokens", "model", b"model", "num_failovers", b"num_failovers", "num_preemptions", b"num_preemptions", "outcome", b"outcome", "phases", b"phases", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tenant", b"tenant", "trace_id", b"trace_id", "ttft_s", b"ttft_s", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__ttft_s: _TypeAlias = _typing.Literal["ttft_s"]  # noqa: Y015
+    _WhichOneofArgType__ttft_s: _TypeAlias = _typing.Literal["_ttft_s", b"_ttft_s"]  # noqa: Y015
+    _WhichOneofReturnType__worker: _TypeAlias = _typing.Literal["worker"]  # noqa: Y015
+    _WhichOneofArgType__worker: _TypeAlias = _typing.Literal["_worker", b"_worker"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ttft_s) -> _WhichOneofReturnType__ttft_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__worker) -> _WhichOneofReturnType__worker | None: ...
+
+Global___Timeline: _TypeAlias = Timeline  # noqa: Y015
+
+@_typing.final
+class Phase(_message.Message):
+    """A stretch of a request's time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    START_S_FIELD_NUMBER: _builtins.int
+    DURATION_S_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    start_s: _builtins.float
+    """Since the request arrived."""
+    duration_s: _builtins.float
+    worker: _builtins.int
+    detail: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        start_s: _builtins.float = ...,
+        duration_s: _builtins.float = ...,
+        worker: _builtins.int | None = ...,
+        detail: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_worker", b"_worker", "worker", b"worker"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_worker", b"_worker", "detail", b"detail", "duration_s", b"duration_s", "name", b"name", "start_s", b"start_s", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__worker: _TypeAlias = _typing.Literal["worker"]  # noqa: Y015
+    _WhichOneofArgType__worker: _TypeAlias = _typing.Literal["_worker", b"_worker"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__worker) -> _WhichOneofReturnType__worker | None: ...
+
+Global___Phase: _TypeAlias = Phase  # noqa: Y015

@@ -395,8 +395,85 @@ class Pins:
             _registered_method=True)
 
 
+class CacheStub:
+    """Deletes what is held of a tenant. It takes an API key, or the admin key.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Forget = channel.unary_unary(
+                '/warmfleet.v1.Cache/Forget',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ForgetRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ForgetResponse.FromString,
+                _registered_method=True)
+
+
+class CacheServicer:
+    """Deletes what is held of a tenant. It takes an API key, or the admin key.
+    """
+
+    def Forget(self, request, context):
+        """Ends the requests of that scope, and deletes its blocks in every tier, its pins, its stored
+        responses and all that was learned from its prompts, for every model of the gateway.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_CacheServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Forget': grpc.unary_unary_rpc_method_handler(
+                    servicer.Forget,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ForgetRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ForgetResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'warmfleet.v1.Cache', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('warmfleet.v1.Cache', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Cache:
+    """Deletes what is held of a tenant. It takes an API key, or the admin key.
+    """
+
+    @staticmethod
+    def Forget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Cache/Forget',
+            warmfleet_dot_proto_dot_warmfleet__pb2.ForgetRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.ForgetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class AdminStub:
-    """Operates the fleet. Needs the admin key whenever the gateway has any key.
+    """Operates the fleets. Needs the admin key whenever the gateway has any key.
     """
 
     def __init__(self, channel):
@@ -435,10 +512,25 @@ class AdminStub:
                 request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterRequest.SerializeToString,
                 response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterResponse.FromString,
                 _registered_method=True)
+        self.ListAllPins = channel.unary_unary(
+                '/warmfleet.v1.Admin/ListAllPins',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListAllPinsRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListAllPinsResponse.FromString,
+                _registered_method=True)
+        self.ListRequests = channel.unary_unary(
+                '/warmfleet.v1.Admin/ListRequests',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListRequestsResponse.FromString,
+                _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/warmfleet.v1.Admin/Reload',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ReloadResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
-    """Operates the fleet. Needs the admin key whenever the gateway has any key.
+    """Operates the fleets. Needs the admin key whenever the gateway has any key.
     """
 
     def GetStatus(self, request, context):
@@ -483,6 +575,27 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListAllPins(self, request, context):
+        """Lists the pins of every tenant and model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRequests(self, request, context):
+        """Lists recent requests with their timelines, and without their text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reload(self, request, context):
+        """Applies the config file again. After an error, nothing has changed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -516,6 +629,21 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterRequest.FromString,
                     response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterResponse.SerializeToString,
             ),
+            'ListAllPins': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAllPins,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListAllPinsRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListAllPinsResponse.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListRequestsRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ListRequestsResponse.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ReloadRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ReloadResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'warmfleet.v1.Admin', rpc_method_handlers)
@@ -525,7 +653,7 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin:
-    """Operates the fleet. Needs the admin key whenever the gateway has any key.
+    """Operates the fleets. Needs the admin key whenever the gateway has any key.
     """
 
     @staticmethod
@@ -680,6 +808,87 @@ class Admin:
             '/warmfleet.v1.Admin/UnloadLoraAdapter',
             warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterRequest.SerializeToString,
             warmfleet_dot_proto_dot_warmfleet__pb2.UnloadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAllPins(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Admin/ListAllPins',
+            warmfleet_dot_proto_dot_warmfleet__pb2.ListAllPinsRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.ListAllPinsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Admin/ListRequests',
+            warmfleet_dot_proto_dot_warmfleet__pb2.ListRequestsRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.ListRequestsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Admin/Reload',
+            warmfleet_dot_proto_dot_warmfleet__pb2.ReloadRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

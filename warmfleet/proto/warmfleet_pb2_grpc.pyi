@@ -147,8 +147,45 @@ class PinsServicer(metaclass=_abc_1.ABCMeta):
 
 def add_PinsServicer_to_server(servicer: PinsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
+class CacheStub:
+    """Deletes what is held of a tenant. It takes an API key, or the admin key."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> CacheAsyncStub: ...
+    Forget: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.ForgetRequest, _warmfleet_pb2.ForgetResponse]
+    """Ends the requests of that scope, and deletes its blocks in every tier, its pins, its stored
+    responses and all that was learned from its prompts, for every model of the gateway.
+    """
+
+@_typing.type_check_only
+class CacheAsyncStub(CacheStub):
+    """Deletes what is held of a tenant. It takes an API key, or the admin key."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Forget: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.ForgetRequest, _warmfleet_pb2.ForgetResponse]  # type: ignore[assignment]
+    """Ends the requests of that scope, and deletes its blocks in every tier, its pins, its stored
+    responses and all that was learned from its prompts, for every model of the gateway.
+    """
+
+class CacheServicer(metaclass=_abc_1.ABCMeta):
+    """Deletes what is held of a tenant. It takes an API key, or the admin key."""
+
+    @_abc_1.abstractmethod
+    def Forget(
+        self,
+        request: _warmfleet_pb2.ForgetRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.ForgetResponse, _abc.Awaitable[_warmfleet_pb2.ForgetResponse]]:
+        """Ends the requests of that scope, and deletes its blocks in every tier, its pins, its stored
+        responses and all that was learned from its prompts, for every model of the gateway.
+        """
+
+def add_CacheServicer_to_server(servicer: CacheServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
 class AdminStub:
-    """Operates the fleet. Needs the admin key whenever the gateway has any key."""
+    """Operates the fleets. Needs the admin key whenever the gateway has any key."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -166,10 +203,16 @@ class AdminStub:
     """Returns once every worker has the adapter. It needs the admin key."""
     UnloadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.UnloadLoraAdapterRequest, _warmfleet_pb2.UnloadLoraAdapterResponse]
     """Requests that have begun with the adapter finish with it."""
+    ListAllPins: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.ListAllPinsRequest, _warmfleet_pb2.ListAllPinsResponse]
+    """Lists the pins of every tenant and model."""
+    ListRequests: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.ListRequestsRequest, _warmfleet_pb2.ListRequestsResponse]
+    """Lists recent requests with their timelines, and without their text."""
+    Reload: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.ReloadRequest, _warmfleet_pb2.ReloadResponse]
+    """Applies the config file again. After an error, nothing has changed."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
-    """Operates the fleet. Needs the admin key whenever the gateway has any key."""
+    """Operates the fleets. Needs the admin key whenever the gateway has any key."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.GetStatusRequest, _warmfleet_pb2.GetStatusResponse]  # type: ignore[assignment]
@@ -184,9 +227,15 @@ class AdminAsyncStub(AdminStub):
     """Returns once every worker has the adapter. It needs the admin key."""
     UnloadLoraAdapter: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.UnloadLoraAdapterRequest, _warmfleet_pb2.UnloadLoraAdapterResponse]  # type: ignore[assignment]
     """Requests that have begun with the adapter finish with it."""
+    ListAllPins: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.ListAllPinsRequest, _warmfleet_pb2.ListAllPinsResponse]  # type: ignore[assignment]
+    """Lists the pins of every tenant and model."""
+    ListRequests: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.ListRequestsRequest, _warmfleet_pb2.ListRequestsResponse]  # type: ignore[assignment]
+    """Lists recent requests with their timelines, and without their text."""
+    Reload: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.ReloadRequest, _warmfleet_pb2.ReloadResponse]  # type: ignore[assignment]
+    """Applies the config file again. After an error, nothing has changed."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
-    """Operates the fleet. Needs the admin key whenever the gateway has any key."""
+    """Operates the fleets. Needs the admin key whenever the gateway has any key."""
 
     @_abc_1.abstractmethod
     def GetStatus(
@@ -235,5 +284,29 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_warmfleet_pb2.UnloadLoraAdapterResponse, _abc.Awaitable[_warmfleet_pb2.UnloadLoraAdapterResponse]]:
         """Requests that have begun with the adapter finish with it."""
+
+    @_abc_1.abstractmethod
+    def ListAllPins(
+        self,
+        request: _warmfleet_pb2.ListAllPinsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.ListAllPinsResponse, _abc.Awaitable[_warmfleet_pb2.ListAllPinsResponse]]:
+        """Lists the pins of every tenant and model."""
+
+    @_abc_1.abstractmethod
+    def ListRequests(
+        self,
+        request: _warmfleet_pb2.ListRequestsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.ListRequestsResponse, _abc.Awaitable[_warmfleet_pb2.ListRequestsResponse]]:
+        """Lists recent requests with their timelines, and without their text."""
+
+    @_abc_1.abstractmethod
+    def Reload(
+        self,
+        request: _warmfleet_pb2.ReloadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.ReloadResponse, _abc.Awaitable[_warmfleet_pb2.ReloadResponse]]:
+        """Applies the config file again. After an error, nothing has changed."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -3,9 +3,11 @@
 from typing import Protocol
 
 from warmfleet.core.errors import WarmfleetError
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts
 from warmfleet.core.spec import FleetSpec
 from warmfleet.wire.generation import EndReason, Logprobs, Start, Submission
 from warmfleet.wire.lora import AdapterRegistry
+from warmfleet.wire.placement import Attempt
 
 
 class Sink(Protocol):
@@ -33,6 +35,8 @@ class Ticket(Protocol):
     """Lets the sender of a request cancel it."""
 
     worker: int | None  # the id of the worker that it was last sent to, in a fleet
+    attempts: list[Attempt]  # one for each worker that it was sent to, in a fleet
+    num_preemptions: int
 
     def cancel(self, choice: int | None = None) -> None:
         """Stops one choice, or all. Does nothing to one that has ended."""
@@ -62,6 +66,9 @@ class Backend(Protocol):
 
 class OwnBackend(Backend, Protocol):
     """Is a backend that its caller has started, and so may give other weights."""
+
+    async def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Deletes all that its workers hold of the order's owners, and counts it by place."""
 
     async def update_weights(self, model: str, revision: str | None) -> str:
         """Swaps in other weights, which changes `spec`, and returns their version.

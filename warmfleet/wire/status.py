@@ -15,6 +15,15 @@ MAX_FLEET_PINNED_TOKENS = 8 * MAX_PINNED_TOKENS
 
 
 @dataclass(frozen=True, slots=True)
+class ReloadReport:
+    """Says what came of reading the config file again."""
+
+    changes: tuple[str, ...] = ()  # sentences
+    needs_restart: tuple[str, ...] = ()  # options, such as "--dtype" or "models.coder.dtype"
+    warnings: tuple[str, ...] = ()  # sentences
+
+
+@dataclass(frozen=True, slots=True)
 class Pin:
     """Describes a set of prompts that a tenant keeps cached."""
 
@@ -22,6 +31,8 @@ class Pin:
     num_prompts: int
     num_tokens: int
     num_warm_prompts: int  # The others are being computed again, or wait for room.
+    tenant: str = ""
+    model: str = ""
 
 
 # `pending` waits for room on the cluster; `restarting` waits out its backoff.
@@ -82,6 +93,10 @@ class FleetStatus:
     workers: tuple[WorkerStatus, ...]
     miss_causes: tuple[MissCause, ...] = ()  # since the store started, the costliest first
     weights_version: str = ""
+    exact: bool = False  # An answer is the same, bit for bit, however it is computed.
+    why_not_exact: str = ""  # a clause
+    # The gateway's other models, each with "" or with the reason that it is not being served.
+    other_models: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_whole(self) -> bool:

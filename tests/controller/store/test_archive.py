@@ -13,6 +13,7 @@ from warmfleet.controller.store.mirror import RecordMirror
 from warmfleet.controller.store.service import StoreService
 from warmfleet.controller.store.table import RecordTable
 from warmfleet.core.errors import StartupError, UnavailableError
+from warmfleet.core.ownership import NO_KEY_OWNER
 from warmfleet.wire.channels import Credentials
 
 
@@ -38,8 +39,8 @@ async def test_erasing_leaves_nothing_and_a_new_fleet_erases_what_a_killed_one_l
 
 async def test_an_archive_of_another_format_is_refused_and_left_alone():
     stored = DictKeyValues()
-    stored.entries = {"fleets/fleet/first": b"2", "archives/first/key": b"value"}
-    with pytest.raises(StartupError, match="in format 2"):
+    stored.entries = {"fleets/fleet/first": b"99", "archives/first/key": b"value"}
+    with pytest.raises(StartupError, match="in format 99"):
         await stored.archive().open()
     assert len(stored.entries) == 2
 
@@ -53,7 +54,7 @@ class Mirrored:
 
     async def put(self, tenant, key, parts, now_s=0.0):
         assert self.table.put(tenant, key, parts, now_s)
-        self.mirror.note_put(tenant, key, parts, now_s)
+        self.mirror.note_put(tenant, key, parts, now_s, NO_KEY_OWNER.salt)
         await self.mirror.flush_all()
 
 
