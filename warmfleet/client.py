@@ -56,6 +56,7 @@ from warmfleet.proto.warmfleet_pb2_grpc import AdminStub, CacheStub, InferenceSt
 from warmfleet.wire.codec import decode
 from warmfleet.wire.lora import AdapterInfo
 from warmfleet.wire.status import FleetStatus, Pin, ReloadReport
+from warmfleet.wire.timeline import Timeline
 
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
@@ -101,6 +102,23 @@ def _model_info(model: str | None) -> _Rpc[ModelInfo]:
 def _status(model: str | None) -> _Rpc[FleetStatus]:
     message = pb.GetStatusRequest(model=_text_or_none("model", model))
     return _Rpc("GetStatus", message, functools.partial(decode, FleetStatus))
+
+
+def _requests(
+    request_id: str, tenant: str | None, limit: int, slowest: bool, model: str | None
+) -> _Rpc[tuple[Timeline, ...]]:
+    message = pb.ListRequestsRequest(
+        request_id=checks.text("request_id", request_id),
+        tenant=_text_or_none("tenant", tenant),
+        limit=checks.integer("limit", limit, 1),
+        slowest=checks.flag("slowest", slowest),
+        model=_text_or_none("model", model),
+    )
+
+    def read(response: pb.ListRequestsResponse) -> tuple[Timeline, ...]:
+        return tuple(decode(Timeline, each) for each in response.requests)
+
+    return _Rpc("ListRequests", message, read)
 
 
 def _scale(workers: int, model: str | None) -> _Rpc[None]:
@@ -342,6 +360,18 @@ class Client(BaseClient):
         """Returns the state of the controller and of every worker."""
         return self._send(_status(model))
 
+    def requests(
+        self,
+        request_id: str = "",
+        *,
+        tenant: str | None = None,
+        limit: int = 20,
+        slowest: bool = False,
+        model: str | None = None,
+    ) -> tuple[Timeline, ...]:
+        """Returns the timelines of recent requests: the newest first, or the slowest."""
+        return self._send(_requests(request_id, tenant, limit, slowest, model))
+
     def scale(self, workers: int, *, model: str | None = None) -> None:
         """Sets the wanted number of workers; `status` shows them come and go."""
         self._send(_scale(workers, model))
@@ -519,6 +549,18 @@ class AsyncClient(BaseClient):
     async def status(self, *, model: str | None = None) -> FleetStatus:
         """Returns the state of the controller and of every worker."""
         return await self._send(_status(model))
+
+    async def requests(
+        self,
+        request_id: str = "",
+        *,
+        tenant: str | None = None,
+        limit: int = 20,
+        slowest: bool = False,
+        model: str | None = None,
+    ) -> tuple[Timeline, ...]:
+        """Returns the timelines of recent requests: the newest first, or the slowest."""
+        return await self._send(_requests(request_id, tenant, limit, slowest, model))
 
     async def scale(self, workers: int, *, model: str | None = None) -> None:
         """Sets the wanted number of workers; `status` shows them come and go."""

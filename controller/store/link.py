@@ -12,6 +12,7 @@ from weakref import WeakSet, WeakValueDictionary
 import grpc
 
 from warmfleet.controller.store.advice import AdviceLink
+from warmfleet.controller.store.timelines import TimelineLink
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.ownership import ForgetOrder, Forgetter, ForgottenCounts, Owner, add_counts
 from warmfleet.proto import internal_pb2 as pb
@@ -38,6 +39,7 @@ class StoreLink:
         self, credentials: Credentials, locate: Callable[[], Awaitable[str | None]]
     ) -> None:
         self.adviser = AdviceLink(self, credentials)
+        self.timelines = TimelineLink(self, credentials)
         # Whoever keeps records in this process, as a WebSocket does for its next turn.
         self.copies: WeakSet[Forgetter] = WeakSet()
         self._recent_forgets: deque[tuple[float, ForgetOrder]] = deque(maxlen=_RECENT_FORGETS)
@@ -101,7 +103,8 @@ class StoreLink:
         return bool((await self._call("DeleteRecord", request)).found)
 
     async def close(self) -> None:
-        """Closes the connection, and the stream of cache advice on it."""
+        """Closes the connection, and the streams on it."""
+        await self.timelines.close()
         await self.adviser.close()
         if self._preparing is not None:
             self._preparing.cancel()

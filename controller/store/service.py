@@ -12,12 +12,15 @@ from warmfleet.controller.store.advice import AdviceServicer
 from warmfleet.controller.store.archive import Archive, RayKeyValues
 from warmfleet.controller.store.mirror import RecordMirror
 from warmfleet.controller.store.table import RecordTable
+from warmfleet.controller.store.timeline_table import TimelineTable
+from warmfleet.controller.store.timelines import TimelineServicer
 from warmfleet.core.errors import UnavailableError
-from warmfleet.core.ownership import ForgetOrder, Forgetter, ForgottenCounts, add_counts
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts
 from warmfleet.core.tasks import Tasks
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
 from warmfleet.proto.advice_pb2_grpc import add_AdviceServiceServicer_to_server
+from warmfleet.proto.timeline_pb2_grpc import add_TimelineServiceServicer_to_server
 from warmfleet.wire.actor import FleetActor
 from warmfleet.wire.channels import Credentials
 
@@ -27,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 class StoreService(services.StoreServiceServicer):
-    """Serves stored responses and cache advice to the gateways.
+    """Serves stored responses, cache advice and timelines to the gateways.
 
     With an `archive`, it starts with the records there, and answers a change once it is there too.
     Records are dated by the wall clock, since they may come back on another machine.
@@ -41,7 +44,7 @@ class StoreService(services.StoreServiceServicer):
         archive: Archive | None = None,
     ) -> None:
         self.prompts = PromptTable()
-        self.holders: list[Forgetter] = []  # the other tables of this process
+        self.timelines = TimelineTable()
         self._table = table
         self._mirror = RecordMirror(table, archive) if archive else None
         self._server, self.address = credentials.listen(host)
@@ -53,6 +56,7 @@ class StoreService(services.StoreServiceServicer):
             await self._mirror.restore(time.time())
         services.add_StoreServiceServicer_to_server(self, self._server)
         add_AdviceServiceServicer_to_server(AdviceServicer(self.prompts), self._server)
+        add_TimelineServiceServicer_to_server(TimelineServicer(self.timelines), self._server)
         await self._server.start()
         self._tasks.start(self._expire())
 
@@ -86,11 +90,11 @@ class StoreService(services.StoreServiceServicer):
 
     async def forget(self, order: ForgetOrder) -> ForgottenCounts:
         """Deletes all that the store holds of the order's owners, and waits for the archive."""
-        in_table = {
+        counts = {
             "stored_responses": self._table.forget(order),
             "advice_prompts": self.prompts.forget_owners(order),
+            **self.timelines.forget(order),
         }
-        counts = add_counts([in_table, *(holder.forget(order) for holder in self.holders)])
         flushes = asyncio.gather(*self._start_flushes().values())
         if not all(await asyncio.shield(flushes)):
             raise UnavailableError("The stored responses could not be deleted from the archive.")

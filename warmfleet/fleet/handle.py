@@ -25,6 +25,7 @@ from warmfleet.wire.generation import Submission
 from warmfleet.wire.lora import AdapterInfo
 from warmfleet.wire.reports import WorkerStats
 from warmfleet.wire.status import FleetStatus, IndexStats, Pin, WorkerStatus
+from warmfleet.wire.timeline import RequestQuery, Timeline
 
 RETRY_S = 0.25
 SUPERVISOR_TIMEOUT_S = 5.0
@@ -80,7 +81,7 @@ class Fleet:
         self.gate.set_open(not view.hold)
         self.store = StoreLink(credentials, lambda: self._call(supervisor.locate_store))
         # What holds tenants' data in this process. Each hears every order to forget.
-        self.holders: list[Forgetter] = [self.store]
+        self.holders: list[Forgetter] = [self.store, self.store.timelines]
         self.ending = asyncio.Event()  # set once the fleet is being stopped, or is lost
         self.lost = False  # Its supervisor has gone without being stopped.
         self._supervisor = supervisor
@@ -161,6 +162,10 @@ class Fleet:
     async def pins(self, tenant: str | None) -> Sequence[Pin]:
         """Lists a tenant's pins, or every tenant's for None."""
         return cast(Sequence[Pin], await self._call(self._supervisor.pins, tenant))
+
+    async def requests(self, query: RequestQuery) -> Sequence[Timeline]:
+        """Returns the timelines of recent requests, from all of the fleet's gateways."""
+        return await self.store.timelines.find(query)
 
     async def close(self) -> None:
         """Lets go of the fleet, which goes on running."""

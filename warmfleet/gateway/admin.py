@@ -28,6 +28,7 @@ from warmfleet.models.source import allowed_source
 from warmfleet.wire.generation import Choice, Priority, Sampling, Submission
 from warmfleet.wire.lora import AdapterInfo
 from warmfleet.wire.status import MAX_PINNED_PROMPTS, FleetStatus, Pin
+from warmfleet.wire.timeline import RequestQuery, Timeline
 
 # A change to the fleet, as the log names it.
 AdminAction: TypeAlias = Literal[
@@ -88,6 +89,9 @@ class FleetControl(EngineControl, Protocol):
     async def status(self) -> FleetStatus:
         """Returns the state of the controller and of every worker."""
 
+    async def requests(self, query: RequestQuery, /) -> Sequence[Timeline]:
+        """Returns the timelines of recent requests."""
+
     async def scale(self, num_workers: int, /) -> None:
         """Sets the wanted number of workers."""
 
@@ -124,6 +128,10 @@ class Admin(Generic[_Control_co]):
     async def status(self: "Admin[FleetControl]") -> FleetStatus:
         """Returns the state of the controller and of every worker."""
         return await self._control.status()
+
+    async def requests(self: "Admin[FleetControl]", query: RequestQuery) -> Sequence[Timeline]:
+        """Returns the timelines of recent requests."""
+        return await self._control.requests(query)
 
     async def scale(self: "Admin[FleetControl]", caller: Caller, num_workers: int) -> None:
         """Sets the wanted number of workers, and returns before they come or go."""

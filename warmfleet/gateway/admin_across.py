@@ -9,6 +9,7 @@ from warmfleet.core.ownership import ForgottenCounts, add_counts
 from warmfleet.gateway.admin import Admin, Caller, FleetControl, logged_change
 from warmfleet.gateway.catalog import Catalog, ServedFleet
 from warmfleet.wire.status import FleetStatus, Pin, ReloadReport
+from warmfleet.wire.timeline import RequestQuery, Timeline
 
 _T = TypeVar("_T")
 
@@ -18,6 +19,12 @@ async def status(catalog: Catalog, model: str) -> FleetStatus:
     asked = catalog.fleet_of(model)
     serving = {fleet.frontend.info.name: "" for fleet in catalog.fleets if fleet is not asked}
     return replace(await asked.admin.status(), other_models={**serving, **catalog.problems})
+
+
+async def requests(catalog: Catalog, query: RequestQuery, model: str = "") -> Sequence[Timeline]:
+    """Returns the timelines of one model's recent requests, or of all if none is named."""
+    by_fleet = await _ask_each(_fleets_named(catalog, model), lambda admin: admin.requests(query))
+    return query.select(each for found in by_fleet for each in found)
 
 
 async def reset_cache(catalog: Catalog, caller: Caller, model: str = "") -> None:

@@ -19,7 +19,8 @@ from warmfleet.gateway.admin import Admin, AdminAction, Caller, FleetControl, re
 from warmfleet.gateway.catalog import Catalog, CatalogEntry
 from warmfleet.gateway.grpc_calls import Context, GrpcCall, Service, authorization
 from warmfleet.proto import warmfleet_pb2 as pb
-from warmfleet.wire.codec import encode, encode_into, optional
+from warmfleet.wire.codec import decode, encode, encode_into, optional
+from warmfleet.wire.timeline import RequestQuery
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 ADMIN = pb.DESCRIPTOR.services_by_name["Admin"].full_name
@@ -122,6 +123,7 @@ class AdminServicer:
             "LoadLoraAdapter": self._load_adapter,
             "UnloadLoraAdapter": self._unload_adapter,
             "ListAllPins": self._list_all_pins,
+            "ListRequests": self._list_requests,
             "Reload": self._reload,
         }
         return Service(ADMIN, self._tenant_of, methods, is_strict=True)
@@ -166,6 +168,13 @@ class AdminServicer:
         await call.read(pb.ListAllPinsRequest)
         pins = await admin_across.pins(self._catalog, None)
         await call.write(pb.ListAllPinsResponse(pins=[encode(pb.Pin, pin) for pin in pins]))
+
+    async def _list_requests(self, call: GrpcCall) -> None:
+        message = await call.read(pb.ListRequestsRequest)
+        query = decode(RequestQuery, message)
+        timelines = await admin_across.requests(self._catalog, query, message.model)
+        listed = [encode(pb.Timeline, timeline) for timeline in timelines]
+        await call.write(pb.ListRequestsResponse(requests=listed))
 
     async def _reload(self, call: GrpcCall) -> None:
         await _read_change(call, "reload", pb.ReloadRequest)
