@@ -81,6 +81,10 @@ class HeadActor(Actor):
         self.served_with = arguments
         return f"address-{self.pid}"
 
+    async def forget(self, order):
+        self.cluster.forgotten.append("store")
+        return {"stored_responses": 1}
+
     async def read_load(self):
         return Reading(self.cluster.load, IndexStats(curve_hit_tokens=self.cluster.no_hits))
 
@@ -91,6 +95,7 @@ class Rank(Actor, Holder):
         Holder.__init__(self)
         self.model = self.staged = self.problem = self.controller = None
         self.adapters, self.has_flushed, self.can_swap = set(), False, True
+        self.num_blocks, self.past_orders = 5, []
         self.drained = asyncio.Event()
         self.drained.set()
 
@@ -140,6 +145,15 @@ class Rank(Actor, Holder):
     async def keep_adapters(self, digests):
         return set()
 
+    async def forget(self, order, before_unix_s):
+        self.cluster.forgotten.append("worker")
+        num_blocks, self.num_blocks = self.num_blocks, 0
+        return {"device_blocks": num_blocks}
+
+    async def forget_on_disk(self, past):
+        assert self.controller is None  # No request can have reached it.
+        self.past_orders = [each.order for each in past]
+
     async def drain(self):
         await self.drained.wait()
 
@@ -163,6 +177,7 @@ class FakeCluster:
         self.load, self.no_hits, self.cheapest_first = {}, (), ()
         self.stored = DictKeyValues()
         self.actors, self.ranks = [], {}  # all that ever started; each worker's latest
+        self.forgotten = []  # the kinds of actor that were told to forget, in order
         self.supervisor = None
 
     async def start(self, max_gpus=None, **options):
