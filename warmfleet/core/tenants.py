@@ -19,6 +19,8 @@ ADMIN_TENANT = "admin"  # whoever shows the admin key
 # Whoever makes an admin call that needs no key. A name of its own keeps such calls from sharing
 # the limits of keyless generation.
 OPEN_ADMIN_TENANT = "anyone"
+# Metrics put the tenants that they have no room for under the last of these.
+_RESERVED_NAMES = (SHARED_TENANT, ADMIN_TENANT, OPEN_ADMIN_TENANT, "(other)")
 
 # The tenant of a bare `--api-key` is named by the key's digest, in so many hexadecimal digits. A
 # name from the config file is shorter, so it can never open that tenant's cache.
@@ -36,7 +38,7 @@ def tenant_label(tenant: str) -> str:
 def _check_name(name: str) -> str:
     if not (0 < len(name) < DIGEST_CHARS and name.isprintable() and name == name.strip()):
         raise ValueError(f"a tenant's name must be 1 to {DIGEST_CHARS - 1} printable characters")
-    if name in (SHARED_TENANT, ADMIN_TENANT, OPEN_ADMIN_TENANT):
+    if name in _RESERVED_NAMES:
         raise ValueError(f"the name {name!r} is reserved")
     return name
 
