@@ -20,7 +20,8 @@ class TrafficTally:
     tenant_number: int | None = None  # by which an order to forget names its tenant
     requests: int = 0
     failed: int = 0
-    refused: int = 0
+    overloaded: int = 0
+    rate_limited: int = 0
     generated_tokens: int = 0
     prompt_tokens: list[int] = field(default_factory=lambda: [0] * len(_OUTCOMES))
 
@@ -32,21 +33,36 @@ class TrafficTally:
         if request.cache_report is not None:
             self._add_prompt_tokens(_counts_of(request.cache_report))
 
-    def add(self, other: "TrafficTally") -> None:
-        """Adds all that another tally has counted."""
+    def add(self, other: Traffic) -> None:
+        """Adds requests that have been summed already."""
         self.requests += other.requests
         self.failed += other.failed
-        self.refused += other.refused
+        self.overloaded += other.overloaded
+        self.rate_limited += other.rate_limited
         self.generated_tokens += other.generated_tokens
-        self._add_prompt_tokens(other.prompt_tokens)
+        self._add_prompt_tokens(_counts_of(other.prompt_tokens))
 
     def traffic(self) -> Traffic:
         """Returns the sums so far."""
-        report = CacheReport(*self.prompt_tokens)
-        return Traffic(self.requests, self.failed, self.refused, self.generated_tokens, report)
+        return Traffic(
+            requests=self.requests,
+            failed=self.failed,
+            overloaded=self.overloaded,
+            rate_limited=self.rate_limited,
+            generated_tokens=self.generated_tokens,
+            prompt_tokens=CacheReport(*self.prompt_tokens),
+        )
 
     def _add_prompt_tokens(self, counts: Iterable[int]) -> None:
         self.prompt_tokens = list(map(operator.add, self.prompt_tokens, counts))
+
+
+def sum_traffic(parts: Iterable[Traffic]) -> Traffic:
+    """Returns the sum of several periods, or of several tenants."""
+    total = TrafficTally()
+    for part in parts:
+        total.add(part)
+    return total.traffic()
 
 
 class TrafficHistory:
@@ -57,18 +73,26 @@ class TrafficHistory:
         self._num_periods = window_s // step_s
         # By the period's number since 1970, and then by the tenant's name.
         self._periods: dict[int, dict[str, TrafficTally]] = {}
+        self._lost_before: dict[int, Mapping[str, int]] = {}  # by the period's number
 
-    def add(self, tallies: Mapping[str, TrafficTally], now_unix_s: float) -> None:
-        """Adds tallies, which are by tenant, to the present period."""
+    def add(
+        self, tallies: Mapping[str, TrafficTally], lost_before: Mapping[str, int], now_unix_s: float
+    ) -> None:
+        """Adds tallies, which are by tenant, to the present period.
+
+        `lost_before` has the tokens that cache advice had counted as lost before these requests.
+        """
         window = self._window(now_unix_s)
         if window[-1] not in self._periods:
             self._periods = {key: self._periods[key] for key in window if key in self._periods}
+            self._lost_before = {key: self._lost_before[key] for key in self._periods}
+            self._lost_before[window[-1]] = lost_before
         period = self._periods.setdefault(window[-1], {})
         for tenant, tally in tallies.items():
             if tenant in period or len(period) < MAX_PERIOD_TENANTS:
-                period.setdefault(tenant, TrafficTally(tally.tenant_number)).add(tally)
+                period.setdefault(tenant, TrafficTally(tally.tenant_number)).add(tally.traffic())
             else:
-                period.setdefault(OTHER_TENANTS, TrafficTally()).add(tally)
+                period.setdefault(OTHER_TENANTS, TrafficTally()).add(tally.traffic())
 
     def forget_tenant(self, tenant_number: int) -> None:
         """Takes a tenant's name off its counts. The fleet's totals stay as they were."""
@@ -76,7 +100,7 @@ class TrafficHistory:
             for tenant, tally in list(period.items()):
                 if tally.tenant_number == tenant_number:
                     del period[tenant]
-                    period.setdefault(OTHER_TENANTS, TrafficTally()).add(tally)
+                    period.setdefault(OTHER_TENANTS, TrafficTally()).add(tally.traffic())
 
     def start_unix_s(self, now_unix_s: float) -> float:
         """Returns when the window's first period began."""
@@ -84,20 +108,20 @@ class TrafficHistory:
 
     def by_period(self, now_unix_s: float) -> tuple[Traffic, ...]:
         """Returns the traffic of all tenants together, for each period of the window."""
-        totals = []
-        for number in self._window(now_unix_s):
-            total = TrafficTally()
-            for tally in self._periods.get(number, {}).values():
-                total.add(tally)
-            totals.append(total.traffic())
-        return tuple(totals)
+        periods = (self._periods.get(number, {}) for number in self._window(now_unix_s))
+        return tuple(sum_traffic(map(TrafficTally.traffic, each.values())) for each in periods)
+
+    def lost_before(self, now_unix_s: float) -> Mapping[str, int] | None:
+        """Returns the advice's totals before the window's first request, or None if it has none."""
+        known = (number for number in self._window(now_unix_s) if number in self._lost_before)
+        return next((self._lost_before[number] for number in known), None)
 
     def by_tenant(self, now_unix_s: float) -> dict[str, TrafficTally]:
         """Returns each tenant's tally over the whole window, the busiest first."""
         totals: dict[str, TrafficTally] = {}
         for number in self._window(now_unix_s):
             for tenant, tally in self._periods.get(number, {}).items():
-                totals.setdefault(tenant, TrafficTally(tally.tenant_number)).add(tally)
+                totals.setdefault(tenant, TrafficTally(tally.tenant_number)).add(tally.traffic())
         ranked = sorted(totals, key=lambda tenant: sum(totals[tenant].prompt_tokens), reverse=True)
         return {tenant: totals[tenant] for tenant in ranked}
 

@@ -3,12 +3,13 @@
 import heapq
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from warmfleet.controller.store.timeline_history import TrafficHistory, TrafficTally
 from warmfleet.controller.store.timeline_prefixes import PromptPath, shared_prefixes
 from warmfleet.core.ownership import ForgetOrder, ForgottenCounts
+from warmfleet.wire.advice import MissCause
 from warmfleet.wire.timeline import (
     MAX_TIMELINES,
     WINDOW_STEPS_S,
@@ -16,6 +17,7 @@ from warmfleet.wire.timeline import (
     EndedRequest,
     RequestQuery,
     TenantTraffic,
+    loss_key,
 )
 
 FORGOTTEN_PLACE = "request_timelines"  # what `warmfleet forget` calls this table
@@ -23,19 +25,30 @@ FORGOTTEN_PLACE = "request_timelines"  # what `warmfleet forget` calls this tabl
 _MAX_ORDERS = 4096
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TenantRefusals:
     """Counts the requests of one tenant that a gateway turned away for load."""
 
     tenant: str
     tenant_number: int
-    count: int
+    overloaded: int = 0
+    rate_limited: int = 0
 
 
 class TimelineTable:
-    """Keeps the last `MAX_TIMELINES` requests, and sums over a longer time than they cover."""
+    """Keeps the last `MAX_TIMELINES` requests, and sums over a longer time than they cover.
 
-    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+    `read_causes` gives the totals of cache advice. The table notes them as time passes, so that it
+    can say what changes in prompts have cost within a window.
+    """
+
+    def __init__(
+        self,
+        read_causes: Callable[[], Iterable[MissCause]] = tuple,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._read_causes = read_causes
+        self._lost_at_last_batch: Mapping[str, int] = {}
         self._clock = clock
         self._rows: deque[EndedRequest] = deque(maxlen=MAX_TIMELINES)
         self._histories = {
@@ -50,7 +63,11 @@ class TimelineTable:
         """Adds a gateway's batch."""
         tallies: dict[str, TrafficTally] = {}
         for refusal in refusals:
-            tallies[refusal.tenant] = TrafficTally(refusal.tenant_number, refused=refusal.count)
+            tallies[refusal.tenant] = TrafficTally(
+                refusal.tenant_number,
+                overloaded=refusal.overloaded,
+                rate_limited=refusal.rate_limited,
+            )
         for request in requests:
             if self._was_forgotten(request):
                 continue
@@ -61,7 +78,8 @@ class TimelineTable:
                 self._rows.append(request)
         now_unix_s = self._clock()
         for history in self._histories.values():
-            history.add(tallies, now_unix_s)
+            history.add(tallies, self._lost_at_last_batch, now_unix_s)
+        self._lost_at_last_batch = self._lost_tokens()
 
     def find(self, query: RequestQuery) -> list[EndedRequest]:
         """Returns the requests that the query picks, in its order."""
@@ -104,6 +122,7 @@ class TimelineTable:
                 )
                 for tenant, tally in history.by_tenant(now_unix_s).items()
             ),
+            lost_tokens=self._lost_since(history.lost_before(now_unix_s)),
             prefixes=shared_prefixes(paths, block_size),
             median_ttft_s=_quantile(all_ttfts_s, 0.5),
             p90_ttft_s=_quantile(all_ttfts_s, 0.9),
@@ -119,6 +138,17 @@ class TimelineTable:
             for history in self._histories.values():
                 history.forget_tenant(order.tenant)
         return {FORGOTTEN_PLACE: num_forgotten}
+
+    def _lost_tokens(self) -> dict[str, int]:
+        return {loss_key(cause): cause.lost_tokens for cause in self._read_causes()}
+
+    def _lost_since(self, before: Mapping[str, int] | None) -> dict[str, int]:
+        """Returns what each of the advice's totals has risen by."""
+        if before is None:
+            return {}
+        return {
+            key: max(total - before.get(key, 0), 0) for key, total in self._lost_tokens().items()
+        }
 
     def _was_forgotten(self, request: EndedRequest) -> bool:
         """Says whether an order that covers the request was given after it arrived."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import Counter, deque
+from collections import deque
 from typing import Any
 
 import grpc
@@ -13,7 +13,7 @@ from warmfleet.controller.store.timeline_table import (
     TenantRefusals,
     TimelineTable,
 )
-from warmfleet.core.errors import InvalidRequestError, UnavailableError
+from warmfleet.core.errors import UnavailableError
 from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, number_of
 from warmfleet.core.tasks import Tasks
 from warmfleet.core.tenants import tenant_label
@@ -23,7 +23,6 @@ from warmfleet.wire.channels import Credentials
 from warmfleet.wire.codec import decode, encode, encode_into
 from warmfleet.wire.timeline import (
     MAX_TIMELINES,
-    WINDOW_STEPS_S,
     Activity,
     EndedRequest,
     RequestQuery,
@@ -72,7 +71,7 @@ class TimelineLink:
         self._store = store
         self._metadata = credentials.metadata
         self._queue: deque[EndedRequest] = deque(maxlen=MAX_TIMELINES)
-        self._refusals: Counter[str] = Counter()  # by tenant
+        self._refusals: dict[str, TenantRefusals] = {}  # by tenant
         self._sending = asyncio.Lock()
         self._is_due = False  # A task will send the queue.
         self._tasks = Tasks()
@@ -82,9 +81,14 @@ class TimelineLink:
         self._queue.append(request)
         self._send_soon()
 
-    def add_refusal(self, tenant: str) -> None:
-        """Counts a request that was turned away for load."""
-        self._refusals[tenant] += 1
+    def add_refusal(self, tenant: str, is_rate_limited: bool) -> None:
+        """Counts a request that its tenant's rate turned away, or else a full queue."""
+        if tenant not in self._refusals:
+            self._refusals[tenant] = TenantRefusals(tenant_label(tenant), number_of(tenant))
+        if is_rate_limited:
+            self._refusals[tenant].rate_limited += 1
+        else:
+            self._refusals[tenant].overloaded += 1
         self._send_soon()
 
     def forget(self, order: ForgetOrder) -> ForgottenCounts:
@@ -101,10 +105,7 @@ class TimelineLink:
         return tuple(decode(EndedRequest, each).timeline() for each in found.requests)
 
     async def activity(self, window_s: int, block_size: int) -> Activity:
-        """Sums up the requests of the last `window_s` seconds."""
-        if window_s not in WINDOW_STEPS_S:
-            choices = ", ".join(map(str, WINDOW_STEPS_S))
-            raise InvalidRequestError("window", f"must be one of {choices}.")
+        """Sums up the requests of the last `window_s` seconds, one of `WINDOW_STEPS_S`."""
         await self._flush()
         request = pb.GetActivityRequest(window_s=window_s, block_size=block_size)
         return decode(Activity, await self._call("GetActivity", request))
@@ -143,8 +144,7 @@ class TimelineLink:
         batch = pb.AddRequest()
         for _ in range(min(len(self._queue), _BATCH_REQUESTS)):
             encode_into(batch.requests.add(), self._queue.popleft())
-        for tenant, count in self._refusals.items():
-            refusals = TenantRefusals(tenant_label(tenant), number_of(tenant), count)
+        for refusals in self._refusals.values():
             encode_into(batch.refusals.add(), refusals)
         self._refusals.clear()
         return batch

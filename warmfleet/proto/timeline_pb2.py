@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ewarmfleet/proto/timeline.proto\x12\x15warmfleet.timeline.v1\"%\n\x05Owner\x12\x0e\n\x06tenant\x18\x01 \x01(\x06\x12\x0c\n\x04salt\x18\x02 \x01(\x06\"\xd4\x01\n\x0b\x43\x61\x63heReport\x12\x11\n\thit_local\x18\x01 \x01(\x03\x12\x10\n\x08hit_peer\x18\x02 \x01(\x03\x12\x10\n\x08hit_host\x18\x03 \x01(\x03\x12\x10\n\x08miss_new\x18\x04 \x01(\x03\x12\x14\n\x0cmiss_evicted\x18\x05 \x01(\x03\x12\x16\n\x0emiss_elsewhere\x18\x06 \x01(\x03\x12\x11\n\tmiss_tail\x18\x07 \x01(\x03\x12\x15\n\rmiss_bypassed\x18\x08 \x01(\x03\x12\x12\n\nmiss_state\x18\t \x01(\x03\x12\x10\n\x08hit_disk\x18\n \x01(\x03\"|\n\x07\x41ttempt\x12\x11\n\tworker_id\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\r\x12\x0f\n\x07\x61sked_s\x18\x03 \x01(\x01\x12\x0e\n\x06sent_s\x18\x04 \x01(\x01\x12\x13\n\x06lost_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05\x63\x61use\x18\x06 \x01(\tB\t\n\x07_lost_s\"\xf1\x02\n\x05Marks\x12\x11\n\tarrived_s\x18\x01 \x01(\x01\x12\x14\n\x0ctokenizing_s\x18\x02 \x01(\x01\x12\x13\n\x0btokenized_s\x18\x03 \x01(\x01\x12\x16\n\tstarted_s\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\rfirst_token_s\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07\x65nded_s\x18\x06 \x01(\x01\x12\x10\n\x08queued_s\x18\x07 \x01(\x01\x12\x39\n\x07\x66\x65tch_s\x18\x08 \x03(\x0b\x32(.warmfleet.timeline.v1.Marks.FetchSEntry\x12\x30\n\x08\x61ttempts\x18\t \x03(\x0b\x32\x1e.warmfleet.timeline.v1.Attempt\x12\x17\n\x0fnum_preemptions\x18\n \x01(\x05\x1a-\n\x0b\x46\x65tchSEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0c\n\n_started_sB\x10\n\x0e_first_token_s\"\xed\x02\n\x0c\x45ndedRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12+\n\x05owner\x18\x04 \x01(\x0b\x32\x1c.warmfleet.timeline.v1.Owner\x12\x0f\n\x07outcome\x18\x05 \x01(\t\x12\x16\n\x0e\x61rrived_unix_s\x18\x06 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x07 \x01(\x03\x12\x18\n\x10generated_tokens\x18\x08 \x01(\x03\x12\x38\n\x0c\x63\x61\x63he_report\x18\t \x01(\x0b\x32\".warmfleet.timeline.v1.CacheReport\x12+\n\x05marks\x18\n \x01(\x0b\x32\x1c.warmfleet.timeline.v1.Marks\x12\x10\n\x08trace_id\x18\x0b \x01(\t\x12\x13\n\x0bprefix_path\x18\x0c \x01(\x0c\x12\x15\n\rkeeps_nothing\x18\r \x01(\x08\"@\n\x08Refusals\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x15\n\rtenant_number\x18\x02 \x01(\x06\x12\r\n\x05\x63ount\x18\x03 \x01(\x03\"v\n\nAddRequest\x12\x35\n\x08requests\x18\x01 \x03(\x0b\x32#.warmfleet.timeline.v1.EndedRequest\x12\x31\n\x08refusals\x18\x02 \x03(\x0b\x32\x1f.warmfleet.timeline.v1.Refusals\"\r\n\x0b\x41\x64\x64Response\"a\n\x0b\x46indRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x06tenant\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05limit\x18\x03 \x01(\x05\x12\x0f\n\x07slowest\x18\x04 \x01(\x08\x42\t\n\x07_tenant\"E\n\x0c\x46indResponse\x12\x35\n\x08requests\x18\x01 \x03(\x0b\x32#.warmfleet.timeline.v1.EndedRequest\":\n\x12GetActivityRequest\x12\x10\n\x08window_s\x18\x01 \x01(\x05\x12\x12\n\nblock_size\x18\x02 \x01(\x05\"\x91\x01\n\x07Traffic\x12\x10\n\x08requests\x18\x01 \x01(\x03\x12\x0e\n\x06\x66\x61iled\x18\x02 \x01(\x03\x12\x0f\n\x07refused\x18\x03 \x01(\x03\x12\x18\n\x10generated_tokens\x18\x04 \x01(\x03\x12\x39\n\rprompt_tokens\x18\x05 \x01(\x0b\x32\".warmfleet.timeline.v1.CacheReport\"\xac\x01\n\rTenantTraffic\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12/\n\x07traffic\x18\x02 \x01(\x0b\x32\x1e.warmfleet.timeline.v1.Traffic\x12\x1a\n\rmedian_ttft_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\rtenant_number\x18\x04 \x01(\x06H\x01\x88\x01\x01\x42\x10\n\x0e_median_ttft_sB\x10\n\x0e_tenant_number\"i\n\x0cSharedPrefix\x12\r\n\x05level\x18\x01 \x01(\x05\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x12\n\nnum_tokens\x18\x03 \x01(\x03\x12\x14\n\x0cnum_requests\x18\x04 \x01(\x03\x12\x10\n\x08hit_rate\x18\x05 \x01(\x01\"\xb0\x02\n\x13GetActivityResponse\x12\x14\n\x0cstart_unix_s\x18\x01 \x01(\x01\x12\x0e\n\x06step_s\x18\x02 \x01(\x01\x12/\n\x07periods\x18\x03 \x03(\x0b\x32\x1e.warmfleet.timeline.v1.Traffic\x12\x35\n\x07tenants\x18\x04 \x03(\x0b\x32$.warmfleet.timeline.v1.TenantTraffic\x12\x35\n\x08prefixes\x18\x05 \x03(\x0b\x32#.warmfleet.timeline.v1.SharedPrefix\x12\x1a\n\rmedian_ttft_s\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\np90_ttft_s\x18\x07 \x01(\x01H\x01\x88\x01\x01\x42\x10\n\x0e_median_ttft_sB\r\n\x0b_p90_ttft_s2\x96\x02\n\x0fTimelineService\x12L\n\x03\x41\x64\x64\x12!.warmfleet.timeline.v1.AddRequest\x1a\".warmfleet.timeline.v1.AddResponse\x12O\n\x04\x46ind\x12\".warmfleet.timeline.v1.FindRequest\x1a#.warmfleet.timeline.v1.FindResponse\x12\x64\n\x0bGetActivity\x12).warmfleet.timeline.v1.GetActivityRequest\x1a*.warmfleet.timeline.v1.GetActivityResponseB;\n\x15warmfleet.timeline.v1P\x01Z warmfleet/timeline/v1;timelinev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ewarmfleet/proto/timeline.proto\x12\x15warmfleet.timeline.v1\"%\n\x05Owner\x12\x0e\n\x06tenant\x18\x01 \x01(\x06\x12\x0c\n\x04salt\x18\x02 \x01(\x06\"\xd4\x01\n\x0b\x43\x61\x63heReport\x12\x11\n\thit_local\x18\x01 \x01(\x03\x12\x10\n\x08hit_peer\x18\x02 \x01(\x03\x12\x10\n\x08hit_host\x18\x03 \x01(\x03\x12\x10\n\x08miss_new\x18\x04 \x01(\x03\x12\x14\n\x0cmiss_evicted\x18\x05 \x01(\x03\x12\x16\n\x0emiss_elsewhere\x18\x06 \x01(\x03\x12\x11\n\tmiss_tail\x18\x07 \x01(\x03\x12\x15\n\rmiss_bypassed\x18\x08 \x01(\x03\x12\x12\n\nmiss_state\x18\t \x01(\x03\x12\x10\n\x08hit_disk\x18\n \x01(\x03\"|\n\x07\x41ttempt\x12\x11\n\tworker_id\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\r\x12\x0f\n\x07\x61sked_s\x18\x03 \x01(\x01\x12\x0e\n\x06sent_s\x18\x04 \x01(\x01\x12\x13\n\x06lost_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05\x63\x61use\x18\x06 \x01(\tB\t\n\x07_lost_s\"\xf1\x02\n\x05Marks\x12\x11\n\tarrived_s\x18\x01 \x01(\x01\x12\x14\n\x0ctokenizing_s\x18\x02 \x01(\x01\x12\x13\n\x0btokenized_s\x18\x03 \x01(\x01\x12\x16\n\tstarted_s\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\rfirst_token_s\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07\x65nded_s\x18\x06 \x01(\x01\x12\x10\n\x08queued_s\x18\x07 \x01(\x01\x12\x39\n\x07\x66\x65tch_s\x18\x08 \x03(\x0b\x32(.warmfleet.timeline.v1.Marks.FetchSEntry\x12\x30\n\x08\x61ttempts\x18\t \x03(\x0b\x32\x1e.warmfleet.timeline.v1.Attempt\x12\x17\n\x0fnum_preemptions\x18\n \x01(\x05\x1a-\n\x0b\x46\x65tchSEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0c\n\n_started_sB\x10\n\x0e_first_token_s\"\xed\x02\n\x0c\x45ndedRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12+\n\x05owner\x18\x04 \x01(\x0b\x32\x1c.warmfleet.timeline.v1.Owner\x12\x0f\n\x07outcome\x18\x05 \x01(\t\x12\x16\n\x0e\x61rrived_unix_s\x18\x06 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x07 \x01(\x03\x12\x18\n\x10generated_tokens\x18\x08 \x01(\x03\x12\x38\n\x0c\x63\x61\x63he_report\x18\t \x01(\x0b\x32\".warmfleet.timeline.v1.CacheReport\x12+\n\x05marks\x18\n \x01(\x0b\x32\x1c.warmfleet.timeline.v1.Marks\x12\x10\n\x08trace_id\x18\x0b \x01(\t\x12\x13\n\x0bprefix_path\x18\x0c \x01(\x0c\x12\x15\n\rkeeps_nothing\x18\r \x01(\x08\"[\n\x08Refusals\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x15\n\rtenant_number\x18\x02 \x01(\x06\x12\x12\n\noverloaded\x18\x03 \x01(\x03\x12\x14\n\x0crate_limited\x18\x04 \x01(\x03\"v\n\nAddRequest\x12\x35\n\x08requests\x18\x01 \x03(\x0b\x32#.warmfleet.timeline.v1.EndedRequest\x12\x31\n\x08refusals\x18\x02 \x03(\x0b\x32\x1f.warmfleet.timeline.v1.Refusals\"\r\n\x0b\x41\x64\x64Response\"a\n\x0b\x46indRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x06tenant\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05limit\x18\x03 \x01(\x05\x12\x0f\n\x07slowest\x18\x04 \x01(\x08\x42\t\n\x07_tenant\"E\n\x0c\x46indResponse\x12\x35\n\x08requests\x18\x01 \x03(\x0b\x32#.warmfleet.timeline.v1.EndedRequest\":\n\x12GetActivityRequest\x12\x10\n\x08window_s\x18\x01 \x01(\x05\x12\x12\n\nblock_size\x18\x02 \x01(\x05\"\xaa\x01\n\x07Traffic\x12\x10\n\x08requests\x18\x01 \x01(\x03\x12\x0e\n\x06\x66\x61iled\x18\x02 \x01(\x03\x12\x12\n\noverloaded\x18\x03 \x01(\x03\x12\x14\n\x0crate_limited\x18\x04 \x01(\x03\x12\x18\n\x10generated_tokens\x18\x05 \x01(\x03\x12\x39\n\rprompt_tokens\x18\x06 \x01(\x0b\x32\".warmfleet.timeline.v1.CacheReport\"\xac\x01\n\rTenantTraffic\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12/\n\x07traffic\x18\x02 \x01(\x0b\x32\x1e.warmfleet.timeline.v1.Traffic\x12\x1a\n\rmedian_ttft_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\rtenant_number\x18\x04 \x01(\x06H\x01\x88\x01\x01\x42\x10\n\x0e_median_ttft_sB\x10\n\x0e_tenant_number\"i\n\x0cSharedPrefix\x12\r\n\x05level\x18\x01 \x01(\x05\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x12\n\nnum_tokens\x18\x03 \x01(\x03\x12\x14\n\x0cnum_requests\x18\x04 \x01(\x03\x12\x10\n\x08hit_rate\x18\x05 \x01(\x01\"\xb4\x03\n\x13GetActivityResponse\x12\x14\n\x0cstart_unix_s\x18\x01 \x01(\x01\x12\x0e\n\x06step_s\x18\x02 \x01(\x01\x12/\n\x07periods\x18\x03 \x03(\x0b\x32\x1e.warmfleet.timeline.v1.Traffic\x12\x35\n\x07tenants\x18\x04 \x03(\x0b\x32$.warmfleet.timeline.v1.TenantTraffic\x12\x35\n\x08prefixes\x18\x05 \x03(\x0b\x32#.warmfleet.timeline.v1.SharedPrefix\x12\x1a\n\rmedian_ttft_s\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\np90_ttft_s\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12O\n\x0blost_tokens\x18\x08 \x03(\x0b\x32:.warmfleet.timeline.v1.GetActivityResponse.LostTokensEntry\x1a\x31\n\x0fLostTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x10\n\x0e_median_ttft_sB\r\n\x0b_p90_ttft_s2\x96\x02\n\x0fTimelineService\x12L\n\x03\x41\x64\x64\x12!.warmfleet.timeline.v1.AddRequest\x1a\".warmfleet.timeline.v1.AddResponse\x12O\n\x04\x46ind\x12\".warmfleet.timeline.v1.FindRequest\x1a#.warmfleet.timeline.v1.FindResponse\x12\x64\n\x0bGetActivity\x12).warmfleet.timeline.v1.GetActivityRequest\x1a*.warmfleet.timeline.v1.GetActivityResponseB;\n\x15warmfleet.timeline.v1P\x01Z warmfleet/timeline/v1;timelinev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,6 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\025warmfleet.timeline.v1P\001Z warmfleet/timeline/v1;timelinev1'
   _globals['_MARKS_FETCHSENTRY']._loaded_options = None
   _globals['_MARKS_FETCHSENTRY']._serialized_options = b'8\001'
+  _globals['_GETACTIVITYRESPONSE_LOSTTOKENSENTRY']._loaded_options = None
+  _globals['_GETACTIVITYRESPONSE_LOSTTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_OWNER']._serialized_start=57
   _globals['_OWNER']._serialized_end=94
   _globals['_CACHEREPORT']._serialized_start=97
@@ -47,25 +49,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENDEDREQUEST']._serialized_start=810
   _globals['_ENDEDREQUEST']._serialized_end=1175
   _globals['_REFUSALS']._serialized_start=1177
-  _globals['_REFUSALS']._serialized_end=1241
-  _globals['_ADDREQUEST']._serialized_start=1243
-  _globals['_ADDREQUEST']._serialized_end=1361
-  _globals['_ADDRESPONSE']._serialized_start=1363
-  _globals['_ADDRESPONSE']._serialized_end=1376
-  _globals['_FINDREQUEST']._serialized_start=1378
-  _globals['_FINDREQUEST']._serialized_end=1475
-  _globals['_FINDRESPONSE']._serialized_start=1477
-  _globals['_FINDRESPONSE']._serialized_end=1546
-  _globals['_GETACTIVITYREQUEST']._serialized_start=1548
-  _globals['_GETACTIVITYREQUEST']._serialized_end=1606
-  _globals['_TRAFFIC']._serialized_start=1609
-  _globals['_TRAFFIC']._serialized_end=1754
-  _globals['_TENANTTRAFFIC']._serialized_start=1757
-  _globals['_TENANTTRAFFIC']._serialized_end=1929
-  _globals['_SHAREDPREFIX']._serialized_start=1931
-  _globals['_SHAREDPREFIX']._serialized_end=2036
-  _globals['_GETACTIVITYRESPONSE']._serialized_start=2039
-  _globals['_GETACTIVITYRESPONSE']._serialized_end=2343
-  _globals['_TIMELINESERVICE']._serialized_start=2346
-  _globals['_TIMELINESERVICE']._serialized_end=2624
+  _globals['_REFUSALS']._serialized_end=1268
+  _globals['_ADDREQUEST']._serialized_start=1270
+  _globals['_ADDREQUEST']._serialized_end=1388
+  _globals['_ADDRESPONSE']._serialized_start=1390
+  _globals['_ADDRESPONSE']._serialized_end=1403
+  _globals['_FINDREQUEST']._serialized_start=1405
+  _globals['_FINDREQUEST']._serialized_end=1502
+  _globals['_FINDRESPONSE']._serialized_start=1504
+  _globals['_FINDRESPONSE']._serialized_end=1573
+  _globals['_GETACTIVITYREQUEST']._serialized_start=1575
+  _globals['_GETACTIVITYREQUEST']._serialized_end=1633
+  _globals['_TRAFFIC']._serialized_start=1636
+  _globals['_TRAFFIC']._serialized_end=1806
+  _globals['_TENANTTRAFFIC']._serialized_start=1809
+  _globals['_TENANTTRAFFIC']._serialized_end=1981
+  _globals['_SHAREDPREFIX']._serialized_start=1983
+  _globals['_SHAREDPREFIX']._serialized_end=2088
+  _globals['_GETACTIVITYRESPONSE']._serialized_start=2091
+  _globals['_GETACTIVITYRESPONSE']._serialized_end=2527
+  _globals['_GETACTIVITYRESPONSE_LOSTTOKENSENTRY']._serialized_start=2445
+  _globals['_GETACTIVITYRESPONSE_LOSTTOKENSENTRY']._serialized_end=2494
+  _globals['_TIMELINESERVICE']._serialized_start=2530
+  _globals['_TIMELINESERVICE']._serialized_end=2808
 # @@protoc_insertion_point(module_scope)

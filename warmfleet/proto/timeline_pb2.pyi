@@ -264,20 +264,23 @@ class Refusals(_message.Message):
 
     TENANT_FIELD_NUMBER: _builtins.int
     TENANT_NUMBER_FIELD_NUMBER: _builtins.int
-    COUNT_FIELD_NUMBER: _builtins.int
+    OVERLOADED_FIELD_NUMBER: _builtins.int
+    RATE_LIMITED_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     tenant_number: _builtins.int
-    count: _builtins.int
+    overloaded: _builtins.int
+    rate_limited: _builtins.int
     def __init__(
         self,
         *,
         tenant: _builtins.str = ...,
         tenant_number: _builtins.int = ...,
-        count: _builtins.int = ...,
+        overloaded: _builtins.int = ...,
+        rate_limited: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "tenant", b"tenant", "tenant_number", b"tenant_number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["overloaded", b"overloaded", "rate_limited", b"rate_limited", "tenant", b"tenant", "tenant_number", b"tenant_number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -400,12 +403,14 @@ class Traffic(_message.Message):
 
     REQUESTS_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
-    REFUSED_FIELD_NUMBER: _builtins.int
+    OVERLOADED_FIELD_NUMBER: _builtins.int
+    RATE_LIMITED_FIELD_NUMBER: _builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     requests: _builtins.int
     failed: _builtins.int
-    refused: _builtins.int
+    overloaded: _builtins.int
+    rate_limited: _builtins.int
     generated_tokens: _builtins.int
     @_builtins.property
     def prompt_tokens(self) -> Global___CacheReport: ...
@@ -414,13 +419,14 @@ class Traffic(_message.Message):
         *,
         requests: _builtins.int = ...,
         failed: _builtins.int = ...,
-        refused: _builtins.int = ...,
+        overloaded: _builtins.int = ...,
+        rate_limited: _builtins.int = ...,
         generated_tokens: _builtins.int = ...,
         prompt_tokens: Global___CacheReport | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "refused", b"refused", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "generated_tokens", b"generated_tokens", "overloaded", b"overloaded", "prompt_tokens", b"prompt_tokens", "rate_limited", b"rate_limited", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -497,6 +503,26 @@ Global___SharedPrefix: _TypeAlias = SharedPrefix  # noqa: Y015
 class GetActivityResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LostTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     START_UNIX_S_FIELD_NUMBER: _builtins.int
     STEP_S_FIELD_NUMBER: _builtins.int
     PERIODS_FIELD_NUMBER: _builtins.int
@@ -504,6 +530,7 @@ class GetActivityResponse(_message.Message):
     PREFIXES_FIELD_NUMBER: _builtins.int
     MEDIAN_TTFT_S_FIELD_NUMBER: _builtins.int
     P90_TTFT_S_FIELD_NUMBER: _builtins.int
+    LOST_TOKENS_FIELD_NUMBER: _builtins.int
     start_unix_s: _builtins.float
     step_s: _builtins.float
     median_ttft_s: _builtins.float
@@ -514,6 +541,8 @@ class GetActivityResponse(_message.Message):
     def tenants(self) -> _containers.RepeatedCompositeFieldContainer[Global___TenantTraffic]: ...
     @_builtins.property
     def prefixes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedPrefix]: ...
+    @_builtins.property
+    def lost_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     def __init__(
         self,
         *,
@@ -524,10 +553,11 @@ class GetActivityResponse(_message.Message):
         prefixes: _abc.Iterable[Global___SharedPrefix] | None = ...,
         median_ttft_s: _builtins.float | None = ...,
         p90_ttft_s: _builtins.float | None = ...,
+        lost_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_median_ttft_s", b"_median_ttft_s", "_p90_ttft_s", b"_p90_ttft_s", "median_ttft_s", b"median_ttft_s", "p90_ttft_s", b"p90_ttft_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_median_ttft_s", b"_median_ttft_s", "_p90_ttft_s", b"_p90_ttft_s", "median_ttft_s", b"median_ttft_s", "p90_ttft_s", b"p90_ttft_s", "periods", b"periods", "prefixes", b"prefixes", "start_unix_s", b"start_unix_s", "step_s", b"step_s", "tenants", b"tenants"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_median_ttft_s", b"_median_ttft_s", "_p90_ttft_s", b"_p90_ttft_s", "lost_tokens", b"lost_tokens", "median_ttft_s", b"median_ttft_s", "p90_ttft_s", b"p90_ttft_s", "periods", b"periods", "prefixes", b"prefixes", "start_unix_s", b"start_unix_s", "step_s", b"step_s", "tenants", b"tenants"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__median_ttft_s: _TypeAlias = _typing.Literal["median_ttft_s"]  # noqa: Y015
     _WhichOneofArgType__median_ttft_s: _TypeAlias = _typing.Literal["_median_ttft_s", b"_median_ttft_s"]  # noqa: Y015

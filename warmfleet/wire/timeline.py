@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.ownership import Owner
+from warmfleet.wire.advice import MissCause
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.placement import Attempt
 
@@ -245,7 +246,8 @@ class Traffic:
 
     requests: int  # that were admitted and have ended
     failed: int  # of those, the ones that failed or passed their deadline
-    refused: int  # turned away by a full queue or by their tenant's rate
+    overloaded: int  # turned away by a full queue
+    rate_limited: int  # turned away by their tenant's rate
     generated_tokens: int
     prompt_tokens: CacheReport
 
@@ -279,7 +281,13 @@ class Activity:
     step_s: float
     periods: tuple[Traffic, ...]  # one for each step; the last is still going on
     tenants: tuple[TenantTraffic, ...]  # the busiest first
+    lost_tokens: Mapping[str, int]  # to changes in prompts, by `loss_key`
     # These come from the requests of the window that still have a timeline.
     prefixes: tuple[SharedPrefix, ...] = ()  # in depth-first order
     median_ttft_s: float | None = None
     p90_ttft_s: float | None = None
+
+
+def loss_key(cause: MissCause) -> str:
+    """Returns the key under which `Activity.lost_tokens` counts a cause."""
+    return f"{cause.cause} {cause.part}"

@@ -23,7 +23,7 @@ class TimelineObserver(EndObserver):
     def on_refused(self, reason: Refusal, tenant: str | None = None) -> None:
         """Counts a request that was turned away for load."""
         if tenant is not None and reason in ("rate_limited", "overloaded"):
-            self._link.add_refusal(tenant)
+            self._link.add_refusal(tenant, is_rate_limited=reason == "rate_limited")
 
     def on_finished(self, record: RequestRecord) -> None:
         """Queues the request for the table, and writes its spans."""

@@ -1,0 +1,1 @@
+"""The operator's page at `/console`: its files, and the calls from which it reads a fleet."""
