@@ -12,6 +12,7 @@ from weakref import WeakSet, WeakValueDictionary
 import grpc
 
 from warmfleet.controller.store.advice import AdviceLink
+from warmfleet.controller.store.rates import RatesLink
 from warmfleet.controller.store.timelines import TimelineLink
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.ownership import ForgetOrder, Forgetter, ForgottenCounts, Owner, add_counts
@@ -40,6 +41,7 @@ class StoreLink:
     ) -> None:
         self.adviser = AdviceLink(self, credentials)
         self.timelines = TimelineLink(self, credentials)
+        self.rates = RatesLink(self, credentials)
         # Whoever keeps records in this process, as a WebSocket does for its next turn.
         self.copies: WeakSet[Forgetter] = WeakSet()
         self._recent_forgets: deque[tuple[float, ForgetOrder]] = deque(maxlen=_RECENT_FORGETS)

@@ -11,6 +11,7 @@ from warmfleet.advice.table import PromptTable
 from warmfleet.controller.store.advice import AdviceServicer
 from warmfleet.controller.store.archive import Archive, RayKeyValues
 from warmfleet.controller.store.mirror import RecordMirror
+from warmfleet.controller.store.rates import serve_rates
 from warmfleet.controller.store.table import RecordTable
 from warmfleet.controller.store.timeline_table import TimelineTable
 from warmfleet.controller.store.timelines import TimelineServicer
@@ -57,6 +58,7 @@ class StoreService(services.StoreServiceServicer):
         services.add_StoreServiceServicer_to_server(self, self._server)
         add_AdviceServiceServicer_to_server(AdviceServicer(self.prompts), self._server)
         add_TimelineServiceServicer_to_server(TimelineServicer(self.timelines), self._server)
+        serve_rates(self._server)
         await self._server.start()
         self._tasks.start(self._expire())
 

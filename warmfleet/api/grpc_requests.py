@@ -29,7 +29,9 @@ _PRIORITIES = {
 }
 
 
-def read_request(message: PromptMessage, tenant: str, timeout_s: float | None) -> Request:
+def read_request(
+    message: PromptMessage, tenant: str, timeout_s: float | None, traceparent: str | None = None
+) -> Request:
     """Returns the request in a message.
 
     It checks only what the message's types leave open, and the frontend checks the values.
@@ -54,6 +56,7 @@ def read_request(message: PromptMessage, tenant: str, timeout_s: float | None) -
         timeout_s=timeout_s,
         add_special_tokens=special,
         model=message.model,
+        traceparent=traceparent,
     )
 
 

@@ -97,9 +97,11 @@ class _SameModelCheck:
             raise _adapter_changed(request.model, "replaced")
 
     def check_refusal(self, request: Request, error: InvalidRequestError) -> None:
-        """Keeps a line whose adapter has gone from being written off as a bad line."""
+        """Keeps a line whose model or adapter has gone from being written off as a bad line."""
         if error.field == "model" and request.model in self._adapter_digests:
             raise _adapter_changed(request.model, "unloaded")
+        if error.field == "model" and not request.model:
+            raise ConfigError("The fleet at --address no longer serves the job's model.")
 
 
 def check_same_model(first: ModelInfo, now: ModelInfo) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 from warmfleet.api.request import Request
@@ -30,8 +30,9 @@ class _OwnWorkers:
 class _RunningFleet:
     """Runs requests over gRPC, and checks the fleet's model again after each outage."""
 
-    def __init__(self, client: AsyncClient, info: ModelInfo) -> None:
+    def __init__(self, client: AsyncClient, info: ModelInfo, model: str) -> None:
         self.info = info
+        self._model = model  # empty for the gateway's first
         self._client = client
         self._was_away = False
         self._token_bytes: dict[int, bytes] = {}
@@ -39,7 +40,7 @@ class _RunningFleet:
     async def generate(self, request: Request) -> RequestOutput:
         try:
             if self._was_away:
-                check_same_model(self.info, await self._client.model_info())
+                check_same_model(self.info, await self._client.model_info(model=self._model))
                 self._was_away = False
             result = await self._run(request)
             if result.prompt_logprobs is not None and request.params.echo:
@@ -57,6 +58,7 @@ class _RunningFleet:
 
         The fleet refuses a `max_tokens` that does not fit. With none, it fills the context.
         """
+        request = replace(request, model=request.model or self._model)
         try:
             return await self._client.run(request)
         except InvalidRequestError as error:
@@ -69,7 +71,7 @@ class _RunningFleet:
     async def _fetch_token_bytes(self, token_id: int) -> None:
         """Asks the fleet for a token's bytes ahead of `token_bytes`, which cannot wait."""
         if token_id not in self._token_bytes:
-            [self._token_bytes[token_id]] = await self._client.token_bytes([token_id])
+            [self._token_bytes[token_id]] = await self._client.token_bytes([token_id], self._model)
 
 
 @asynccontextmanager
@@ -85,11 +87,12 @@ async def open_target(options: BatchOptions) -> AsyncIterator[Target]:
                 await frontend.drain(0)
         return
     async with _connect(options.address, options) as client:
-        info = await client.model_info()
-        if "model" in options.model_fields_set and options.model != info.name:
+        info = await _chosen_model(client, options)
+        model = options.model if "model" in options.model_fields_set else ""
+        if model and model != info.name:
             served = f"The fleet at {options.address} serves {info.name}"
             raise ConfigError(f"{served}, not {options.model}; leave --model out to use it.")
-        yield _RunningFleet(client, info)
+        yield _RunningFleet(client, info, model)
 
 
 async def options_of_fleet(options: BatchOptions) -> BatchOptions:
@@ -100,7 +103,7 @@ async def options_of_fleet(options: BatchOptions) -> BatchOptions:
     if options.address is None:
         return options
     async with _connect(options.address, options) as client:
-        info = await client.model_info()
+        info = await _chosen_model(client, options)
     theirs = {
         "model": options.model if "model" in options.model_fields_set else info.name,
         "served_model_name": options.served_names or info.name,
@@ -110,6 +113,14 @@ async def options_of_fleet(options: BatchOptions) -> BatchOptions:
         "enable_prefix_caching": info.enable_prefix_caching,
     }
     return options.model_copy(update=theirs | {"address": None})
+
+
+async def _chosen_model(client: AsyncClient, options: BatchOptions) -> ModelInfo:
+    """Describes the gateway's model that `--model` names, or its first if that names none."""
+    if "model" in options.model_fields_set:
+        with suppress(InvalidRequestError):
+            return await client.model_info(model=options.model)
+    return await client.model_info()
 
 
 def _connect(address: str, options: BatchOptions) -> AsyncClient:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from warmfleet.api.params import SamplingParams
-from warmfleet.cli.connection import ConnectionOptions
+from warmfleet.cli.connection import ConnectionOptions, ModelFlag
 from warmfleet.cli.options import with_options
 from warmfleet.core.errors import ConfigError
 
@@ -31,6 +31,7 @@ def generate(
     top_p: Annotated[float | None, typer.Option(help="Unset: the model's own.")] = None,
     seed: Annotated[int | None, typer.Option(help="Unset: a random one.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the answer before this.")] = None,
+    model: ModelFlag = None,
     *,
     options: ConnectionOptions,
 ) -> None:
@@ -46,8 +47,10 @@ def generate(
         messages.insert(0, {"role": "system", "content": system})
     on_terminal = sys.stdout.isatty()
     with options.connect() as client:
-        is_chat = not raw and (system is not None or client.model_info().has_chat_template)
-        for chunk in client.stream(messages if is_chat else text, params):
+        is_chat = not raw and (
+            system is not None or client.model_info(model=model).has_chat_template
+        )
+        for chunk in client.stream(messages if is_chat else text, params, model=model):
             # A model's text must not be able to drive the terminal.
             print(_CONTROLS.sub("", chunk.text) if on_terminal else chunk.text, end="", flush=True)
             _print_summary(chunk)

@@ -99,7 +99,9 @@ class InferenceServicer:
         with intake.noting_refusals(None, call.tenant):
             intake.check_admission()  # A full queue refuses a call before its message is read.
             message = await call.read(kind)
-        read = functools.partial(read_request, message, call.tenant, call.context.time_remaining())
+        timeout_s = call.context.time_remaining()
+        traceparent = dict(call.context.invocation_metadata() or ()).get("traceparent")
+        read = functools.partial(read_request, message, call.tenant, timeout_s, traceparent)
         with intake.noting_refusals(getattr(message, "request_id", None), call.tenant):
             request = await call.parse(read)
         with intake.noting_refusals(request.request_id, call.tenant):
