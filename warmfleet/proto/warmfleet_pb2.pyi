@@ -397,7 +397,7 @@ class SamplingParams(_message.Message):
     logprobs: _builtins.int
     """Asks for each output token's log-probability, and for this many alternatives."""
     prompt_logprobs: _builtins.int
-    """The same for the prompt, which then bypasses the cache. Unset with `echo`: as `logprobs`."""
+    """The same for the prompt. Unset with `echo`: as `logprobs`."""
     echo: _builtins.bool
     """Starts each choice's text with the prompt."""
     detokenize: _builtins.bool
@@ -635,6 +635,7 @@ class GenerateResponse(_message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     rendered_prompt: _builtins.str
     """What the template made of a chat."""
@@ -642,6 +643,8 @@ class GenerateResponse(_message.Message):
     """The weights that gave all of it."""
     adapter_digest: _builtins.str
     """Of the adapter that gave all of it, as in AdapterInfo. Empty for the model itself."""
+    system_fingerprint: _builtins.str
+    """Changes whenever the bits of an answer may."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """In the order of their indices."""
@@ -678,10 +681,11 @@ class GenerateResponse(_message.Message):
         weights_version: _builtins.str = ...,
         adapter_digest: _builtins.str = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        system_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "cache_advice", b"cache_advice", "cache_report", b"cache_report", "rendered_prompt", b"rendered_prompt", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "adapter_digest", b"adapter_digest", "cache_advice", b"cache_advice", "cache_report", b"cache_report", "choices", b"choices", "notes", b"notes", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "rendered_prompt", b"rendered_prompt", "request_id", b"request_id", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt", "adapter_digest", b"adapter_digest", "cache_advice", b"cache_advice", "cache_report", b"cache_report", "choices", b"choices", "notes", b"notes", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "rendered_prompt", b"rendered_prompt", "request_id", b"request_id", "system_fingerprint", b"system_fingerprint", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rendered_prompt: _TypeAlias = _typing.Literal["rendered_prompt"]  # noqa: Y015
     _WhichOneofArgType__rendered_prompt: _TypeAlias = _typing.Literal["_rendered_prompt", b"_rendered_prompt"]  # noqa: Y015
@@ -703,8 +707,11 @@ class GenerateStreamResponse(_message.Message):
     CACHE_ADVICE_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     weights_version: _builtins.str
+    system_fingerprint: _builtins.str
+    """Changes whenever the bits of an answer may."""
     @_builtins.property
     def choice(self) -> Global___Choice:
         """What one choice has gained. Its text never ends inside a character or a possible stop string."""
@@ -736,10 +743,11 @@ class GenerateStreamResponse(_message.Message):
         cache_advice: Global___CacheAdvice | None = ...,
         weights_version: _builtins.str = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        system_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache_advice", b"cache_advice", "cache_report", b"cache_report", "choice", b"choice", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_advice", b"cache_advice", "cache_report", b"cache_report", "choice", b"choice", "notes", b"notes", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_advice", b"cache_advice", "cache_report", b"cache_report", "choice", b"choice", "notes", b"notes", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "system_fingerprint", b"system_fingerprint", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
