@@ -45,7 +45,7 @@ class StoreService(services.StoreServiceServicer):
         archive: Archive | None = None,
     ) -> None:
         self.prompts = PromptTable()
-        self.timelines = TimelineTable()
+        self.timelines = TimelineTable(self.prompts.ranking.causes)
         self._table = table
         self._mirror = RecordMirror(table, archive) if archive else None
         self._server, self.address = credentials.listen(host)

@@ -11,11 +11,13 @@ import typer
 from warmfleet.cli import (
     admin,
     batch,
+    dashboards,
     demo,
     doctor,
     explain,
     fleets,
     generate,
+    requests,
     serve,
     simulate,
     status,
@@ -39,6 +41,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "stop": fleets.stop,
     "generate": generate.generate,
     "status": status.status,
+    "requests": requests.requests,
     "scale": admin.scale,
     "update-weights": admin.update_weights,
     "reload": admin.reload,
@@ -49,6 +52,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "batch": batch.batch,
     "explain": explain.explain,
     "simulate": simulate.simulate,
+    "dashboards": dashboards.dashboards,
     "doctor": doctor.doctor,
 }
 for name, command in _COMMANDS.items():
