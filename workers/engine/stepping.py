@@ -137,7 +137,8 @@ class Stepper:
             raise
         self._time(step)
         self._scheduler.commit(result)
-        self.num_computed_prompt_tokens += step.num_prompt_tokens
+        if not step.is_idle:
+            self.num_computed_prompt_tokens += step.num_prompt_tokens
 
     def _time(self, step: Step) -> None:
         """Updates the rates from a step that has just ended, which is when the next one begins."""
@@ -147,6 +148,7 @@ class Stepper:
             self._scheduler.note_step_time(self._last.step, began_s - self._last.began_s)
         self._last = _Collected(step, began_s)
         seconds = self._began_s - began_s
+        self._scheduler.note_run_time(step, seconds)
         num_tokens = len(step.plan.token_ids)
         if step.num_prompt_tokens >= LONG_PREFILL_TOKENS:
             self._prefill_rate.add(num_tokens, seconds)

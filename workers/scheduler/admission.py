@@ -14,15 +14,22 @@ from warmfleet.workers.scheduler.batch_table import BatchTable, Hit
 from warmfleet.workers.scheduler.kept import KeptPrefixes
 from warmfleet.workers.scheduler.kernels import NO_ROW
 from warmfleet.workers.scheduler.requests import Limits, LiveRequest, Reuse, Sequence, State
+from warmfleet.workers.scheduler.scores import ScoreCache
+from warmfleet.workers.scheduler.tenancy import TenantHolding, find_excess
 from warmfleet.workers.scheduler.transfers import TransferPlanner
 from warmfleet.workers.scheduler.waiting import WaitingQueue, should_hold_back
 
 
-class _Need(NamedTuple):
+class Need(NamedTuple):
     """What a waiting sequence needs in order to be admitted."""
 
     hit: Hit  # what it can share
     num_fresh: int  # blocks of tokens for which it needs blocks of its own
+
+    @property
+    def num_held(self) -> int:
+        """The leading blocks of tokens that it can share."""
+        return self.hit.num_blocks
 
 
 class Admission:
@@ -39,6 +46,7 @@ class Admission:
         table: BatchTable,
         transfers: TransferPlanner,
         kept: KeptPrefixes,
+        scores: ScoreCache,
     ) -> None:
         self._limits = limits
         self._pool = pool
@@ -46,8 +54,10 @@ class Admission:
         self._lora_slots = table.lora_slots
         self._transfers = transfers
         self._kept = kept
+        self._scores = scores
         self.waiting = WaitingQueue(limits.block_size, limits.scheduling_policy)
         self.running: dict[int, Sequence] = {}  # by row, oldest first
+        self.tenants: dict[int, TenantHolding] = {}  # those that have sequences running
         self.num_preemptions = 0
         self.prefill_tokens_per_s = 0.0  # until it is measured
         self.throttled: dict[LiveRequest, float] = {}  # each gives way to others until that time
@@ -64,15 +74,52 @@ class Admission:
     def enqueue(self, sequence: Sequence, front: bool = False) -> None:
         """Makes a sequence wait, and tells eviction and the disk which prefix it will want."""
         hit = self._look_up(sequence)
-        if hit.num_blocks and sequence.request.reuse is None:
+        if hit.num_blocks and sequence.request.reuse is None and sequence.priority != Priority.IDLE:
             self._pool.hint_reuse(hit.blocks, AWAITED)
         self._transfers.disk.look_up(sequence, hit.num_blocks)
         self.waiting.push(sequence, max(hit.num_blocks, sequence.request.num_blocks_at_peer), front)
 
-    def admit(self, sequence: Sequence, now_s: float) -> bool:
+    def find_need(self, sequence: Sequence) -> Need:
+        """Looks up what a waiting sequence can share, and how much room it needs beside that."""
+        hit = self._look_up(sequence)
+        num_blocks = self._limits.blocks_for(len(sequence.tokens))
+        if hit.num_blocks < num_blocks:
+            return Need(hit, num_blocks - hit.num_blocks)
+        # The last token runs again, and needs a block to write to even if that is thrown away.
+        num_shared = min(hit.num_blocks, self._limits.num_blocks - 1)
+        return Need(Hit(num_shared, [blocks[:num_shared] for blocks in hit.by_group]), 1)
+
+    def find_scorer(self, sequence: Sequence) -> Sequence | None:
+        """Returns a running sequence that is about to cache this one's next scores, if any is."""
+        request = sequence.request
+        if request.scores is None:
+            return None
+        block = slice(request.num_scored_blocks, request.num_scored_blocks + 1)
+        wanted = request.submission.hashes[block].tobytes()
+        if not wanted or not request.is_cacheable:
+            return None
+        for other in self.running.values():
+            theirs = other.request
+            if (
+                theirs.scores is not None
+                and theirs.scores.num_alternatives >= request.scores.num_alternatives
+                and theirs.leaves_blocks
+                and theirs.submission.hashes[block].tobytes() == wanted
+            ):
+                return other
+        return None
+
+    def fits(self, sequence: Sequence) -> bool:
+        """Returns whether a waiting sequence's blocks and LoRA slot are there for the taking."""
+        need = self.find_need(sequence)
+        num_taken = self._table.count_to_admit(need.hit, need.num_fresh)
+        return self._table.has_room_for(num_taken) and self._lora_slots.has_room(sequence)
+
+    def admit(self, sequence: Sequence, now_s: float, need: Need | None = None) -> bool:
         """Takes a sequence from the queue, or returns False if it has to go on waiting.
 
-        It then runs, fetches blocks, follows another's fetch, or waits for a LoRA slot.
+        It then runs, fetches blocks, follows another's fetch, or waits for a LoRA slot. `need`
+        saves a lookup, if the caller has just made it.
         """
         table = self._table
         if not self._lora_slots.has_room(sequence):
@@ -81,7 +128,7 @@ class Admission:
             return True
         if sequence.num_rows > table.num_free_rows:
             return False
-        need = self._find_need(sequence)
+        need = need or self.find_need(sequence)
         if self._transfers.follow(sequence, need.hit.num_blocks):
             self.waiting.pop(sequence)
             return True
@@ -130,8 +177,7 @@ class Admission:
                 return rows
             if self._transfers.num_copying_out or not may_preempt:
                 return None
-            newest_first = reversed(self.running.values())
-            self.preempt(max(newest_first, key=self.waiting.urgency_key))
+            self.preempt(self._least_urgent())
 
     def make_way_for_online(self, may_preempt: bool) -> bool:
         """Preempts the batch sequences that would keep online ones out of the next step.
@@ -146,14 +192,31 @@ class Admission:
         table = self._table
         num_rows, num_blocks = self._online_demand()
         for victim in reversed(victims):
-            is_short = num_rows > table.num_free_rows or not table.has_room_for(num_blocks)
-            # A long prefill would take the whole budget. What it has done stays in the cache.
-            num_left = table.num_tokens[victim.row] - table.num_computed[victim.row]
-            is_long = num_left > self._limits.max_num_batched_tokens and victim.request.may_reuse
-            if is_short or is_long:
-                if not may_preempt:
-                    return False
+            if num_rows <= table.num_free_rows and table.has_room_for(num_blocks):
+                break
+            if not may_preempt:
+                return False
+            self.preempt(victim)
+        return True
+
+    def make_way_for_tenants(self, now_s: float, may_preempt: bool) -> bool:
+        """Preempts for each tenant that is under its share of rows or blocks, and finds none.
+
+        Returns False if it would have to preempt, and may not.
+        """
+        if not self.running or not self.waiting.has_online:
+            return True
+        for head in self.waiting.heads(without=self.tenants if len(self.tenants) == 1 else ()):
+            victim = self._in_the_way_of(head.item)
+            if victim is None:
+                continue
+            if not may_preempt:
+                return False
+            while victim is not None:
                 self.preempt(victim)
+                victim = self._in_the_way_of(head.item)
+            # At once, since the preempted are now at the front of their line.
+            self.admit(head.item, now_s)
         return True
 
     def share_lora_slots(self, now_s: float, may_preempt: bool) -> bool:
@@ -209,7 +272,7 @@ class Admission:
         self._transfers.disk.cancel_lookup(sequence)
         self._lora_slots.forget(sequence)
         if sequence.state is State.RUNNING:
-            del self.running[sequence.row]
+            self._stop_running(sequence)
             self._transfers.note_served(sequence)
         elif sequence.state is State.WAITING:
             self.waiting.remove(sequence)
@@ -221,34 +284,68 @@ class Admission:
                 self._table.remove(member)
 
     def _look_up(self, sequence: Sequence) -> Hit:
-        # With full attention alone, even the block of the last token can be shared.
-        if sequence.request.may_reuse and not self._limits.groups.tails:
+        request = sequence.request
+        if request.scores is not None:
+            if request.is_cacheable:
+                hashes = request.submission.hashes
+                num_top = request.scores.num_alternatives
+                request.num_scored_blocks = self._scores.count(hashes, num_top)
+        elif not self._limits.groups.tails:
+            # With full attention alone, even the block of the last token can be shared.
             return self._table.find(sequence.hashes)
         return self._table.find(self._limits.reusable(sequence))
 
-    def _find_need(self, sequence: Sequence) -> _Need:
-        hit = self._look_up(sequence)
-        num_blocks = self._limits.blocks_for(len(sequence.tokens))
-        if hit.num_blocks < num_blocks:
-            return _Need(hit, num_blocks - hit.num_blocks)
-        # The last token runs again, and needs a block to write to even if that is thrown away.
-        num_shared = min(hit.num_blocks, self._limits.num_blocks - 1)
-        return _Need(Hit(num_shared, [blocks[:num_shared] for blocks in hit.by_group]), 1)
+    def _in_the_way_of(self, sequence: Sequence) -> Sequence | None:
+        """Returns another tenant's sequence that has to give its room to this waiting one."""
+        table = self._table
+        if sequence.priority is not Priority.ONLINE or not self._lora_slots.has_room(sequence):
+            return None
+        if sequence.num_rows > table.num_free_rows:
+            return find_excess(self.tenants, sequence, sequence.num_rows, self._count_rows)
+        if self._transfers.num_copying_out or self.fits(sequence):
+            return None
+        return find_excess(self.tenants, sequence, len(sequence.tokens), self._count_tokens)
 
-    def _give_up_kept_blocks(self, need: _Need) -> None:
+    def _count_rows(self, holding: TenantHolding) -> int:
+        return sum(sequence.num_rows for sequence in holding.sequences)
+
+    def _count_tokens(self, holding: TenantHolding) -> int:
+        return int(self._table.num_tokens[holding.rows()].sum())
+
+    def _least_urgent(self) -> Sequence:
+        """Returns the sequence to preempt when blocks run out.
+
+        It has the lowest priority, belongs to the tenant that holds the most for its weight, and
+        came last.
+        """
+        loads = {
+            tenant: self._count_tokens(holding) / holding.weight
+            for tenant, holding in self.tenants.items()
+        }
+
+        def key(sequence: Sequence) -> tuple[Priority, float, int]:
+            return sequence.priority, loads[sequence.tenant], self.waiting.value_of(sequence)
+
+        return max(reversed(self.running.values()), key=key)
+
+    def _give_up_kept_blocks(self, need: Need) -> None:
         """Makes room for a sequence on an idle worker, where no other will ever make it."""
         while not self._table.has_room_for(self._table.count_to_admit(need.hit, need.num_fresh)):
             if not self._kept.give_way():
                 return
 
-    def _add_to_table(self, sequence: Sequence, need: _Need, now_s: float) -> None:
+    def _add_to_table(self, sequence: Sequence, need: Need, now_s: float) -> None:
         """References the hit, records what the request reused, and gives the sequence a row."""
         pool = self._pool
         request = sequence.request
         hit = need.hit
         is_first_admission = request.reuse is None
+        # Idle work is no sign that a session has come back, so eviction learns nothing from it.
+        is_return = is_first_admission and sequence.priority is not Priority.IDLE
         for blocks in hit.by_group:
-            pool.touch(blocks, reuse=is_first_admission)
+            pool.touch(blocks, reuse=is_return)
+        if request.scores is not None:
+            self._scores.read(sequence.hashes[: request.num_scored_blocks], request.scores)
         num_seen = hit.num_blocks + pool.count_evicted(sequence.hashes[hit.num_blocks :])
         resume_points: set[int] = set()
         if self._limits.groups.tails:
@@ -257,6 +354,7 @@ class Admission:
             num_reused = min(hit.num_blocks * self._limits.block_size, len(sequence.tokens) - 1)
             request.reuse = sequence.reuse = Reuse(num_reused, num_seen, hit.num_matched)
             request.queued_s = now_s - request.arrived_s
+        if is_return:
             pool.note_seen(sequence.hashes[hit.num_blocks : request.hint.num_blocks_seen])
         self._table.add(sequence, hit, need.num_fresh, resume_points)
         sequence.resume_points = frozenset(resume_points)
@@ -272,6 +370,9 @@ class Admission:
         points.add((len(sequence.tokens) - 1) // block_size)
         points.add(max(num_blocks_seen, hint.num_blocks_seen, hint.num_blocks_matched))
         points.add(self.waiting.count_shared(sequence))
+        if sequence.request.scores is not None:  # Those that score resume one block earlier.
+            points.add(sequence.request.num_scored_blocks)
+            points |= {point - 1 for point in points}
         return {point for point in points if 0 < point <= len(sequence.hashes)}
 
     def _without_throttled(self, rows: Ints) -> Ints:
@@ -312,7 +413,7 @@ class Admission:
         num_blocks = 0
         budget = self._limits.max_num_batched_tokens
         for sequence, num_tokens in self.waiting.online():
-            need = self._find_need(sequence)
+            need = self.find_need(sequence)
             # Earlier ones in the queue may compute the rest of its blocks.
             num_fresh = min(need.num_fresh, self._limits.blocks_for(num_tokens) + 1)
             num_rows += sequence.num_rows
@@ -325,6 +426,18 @@ class Admission:
     def _run(self, sequence: Sequence) -> None:
         sequence.state = State.RUNNING
         self.running[sequence.row] = sequence
+        holding = self.tenants.get(sequence.tenant)
+        if holding is None:
+            holding = self.tenants[sequence.tenant] = TenantHolding(sequence.weight)
+        holding.weight = sequence.weight  # A reload may have changed it.
+        holding.sequences[sequence] = None
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        del self.running[sequence.row]
+        sequences = self.tenants[sequence.tenant].sequences
+        del sequences[sequence]
+        if not sequences:
+            del self.tenants[sequence.tenant]
 
     def _fetch_or_run(self, sequence: Sequence) -> None:
         if not self._transfers.begin_fetch(sequence):

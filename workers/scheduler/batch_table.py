@@ -9,9 +9,10 @@ import numpy as np
 from warmfleet.cache.hashing import hash_next_blocks
 from warmfleet.cache.pool import NO_BLOCKS, BlockPool
 from warmfleet.cache.prefixes import longest_prefix
-from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNFINISHED
+from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNCHANGED, UNFINISHED
 from warmfleet.core.arrays import BlockIds, Bools, Hashes, Ints, Tokens
 from warmfleet.core.spec import CacheGroup, FullAttentionGroup, RecurrentGroup, WindowGroup
+from warmfleet.wire.generation import Priority
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.group_blocks import (
@@ -98,6 +99,19 @@ class BatchTable:
     @property
     def num_free_rows(self) -> int:
         return len(self._free_rows)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no sequence has a row, and no step in flight holds one."""
+        return len(self._free_rows) == len(self.records)
+
+    def is_held(self, row: int) -> bool:
+        """Returns whether a step in flight holds a row."""
+        return bool(self._num_holds[row])
+
+    def will_register(self, row: int, block: int) -> bool:
+        """Returns whether a row has yet to compute a block of its prompt, for the cache."""
+        return bool(self._is_cacheable[row] and self.num_sealed[row] <= block)
 
     # Admission
 
@@ -288,7 +302,7 @@ class BatchTable:
         originals = np.concatenate(open_ends)
         if len(originals):
             for blocks in filter(len, open_ends):
-                blocks[:] = self._pool.allocate(len(blocks))
+                blocks[:] = self._pool.allocate(len(blocks), int(self.records["label"][fork]))
             self.fork_copies[fork] = np.stack([originals, np.concatenate(open_ends)])
         return True
 
@@ -316,6 +330,8 @@ class BatchTable:
         row = sequence.row
         sequence.row = NO_ROW
         del self.sequences[row]
+        if sequence.priority is Priority.IDLE:  # No turn has ended: what eviction knew still holds.
+            self._endings[row] = UNCHANGED
         self._is_over[row] = True
         self._is_cacheable[row] = False
         if not self._num_holds[row]:
@@ -390,6 +406,7 @@ class BatchTable:
         record["max_len"] = sequence.max_len
         record["num_hashed"] = len(sequence.hashes)
         record["is_cacheable"] = sequence.request.leaves_blocks
+        record["label"] = self._pool.owners.label_of(submission.owner)
         record["has_rules"] = sequence.edits is not None or sequence.constraint is not None
         record["next_fork"] = next_fork
 

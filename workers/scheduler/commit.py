@@ -15,6 +15,7 @@ from warmfleet.workers.scheduler.admission import Admission
 from warmfleet.workers.scheduler.batch_table import BatchTable
 from warmfleet.workers.scheduler.ledger import Ledger, NewTokens
 from warmfleet.workers.scheduler.requests import Limits, LiveRequest, Sequence
+from warmfleet.workers.scheduler.scores import ScoreCache
 from warmfleet.workers.scheduler.step import Step, store_scores
 from warmfleet.workers.scheduler.transfers import TransferPlanner
 
@@ -45,6 +46,7 @@ class StepCommitter:
         admission: Admission,
         ledger: Ledger,
         transfers: TransferPlanner,
+        scores: ScoreCache,
     ) -> None:
         self._limits = limits
         self._pool = pool
@@ -52,6 +54,7 @@ class StepCommitter:
         self._admission = admission
         self._ledger = ledger
         self._transfers = transfers
+        self._scores = scores
         self.num_drafted = 0
         self.num_accepted = 0
         self.mask_costs_s: defaultdict[LiveRequest, float] = defaultdict(float)  # until taken
@@ -62,6 +65,7 @@ class StepCommitter:
         self._commit_blocks(step, verified)
         if result.scores is not None:
             store_scores(step, result.scores)
+            self._cache_scores(step)
 
         # A request's start is reported before its first token. Cancelled ones have left the table.
         sequences = self._table.sequences
@@ -79,6 +83,12 @@ class StepCommitter:
         for failure in endings.failures:
             if failure.key in self._ledger.requests:  # Two of its choices may have failed.
                 self._ledger.fail(failure)
+
+    def _cache_scores(self, step: Step) -> None:
+        for run in step.scored:
+            if self._table.records["is_cacheable"][run.row]:  # It is not, once it has left.
+                hashes = self._table.sequences[run.row].hashes
+                self._scores.store(hashes, run.into, run.positions)
 
     def _verify_drafts(self, step: Step, token_ids: Tokens) -> _Verified:
         table = self._table

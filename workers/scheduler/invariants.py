@@ -19,10 +19,13 @@ def check_sequences(
     sequences = [each for request in ledger.requests.values() for each in request.sequences]
     states = [sequence.state for sequence in sequences]
     assert len(sequences) == ledger.num_sequences and State.ENDED not in states
-    assert states.count(State.WAITING) == len(admission.waiting)
+    assert states.count(State.WAITING) == len(admission.waiting) + len(admission.waiting.idle)
     assert states.count(State.BLOCKED) == table.lora_slots.num_blocked
     assert states.count(State.FORK) == sum(len(sequence.forks) for sequence in sequences)
     assert admission.running == {s.row: s for s in sequences if s.state is State.RUNNING}
+    by_tenant = [each for holding in admission.tenants.values() for each in holding.sequences]
+    assert len(by_tenant) == len(admission.running)
+    assert all(each in admission.tenants[each.tenant].sequences for each in by_tenant)
     assert table.sequences == {s.row: s for s in sequences if s.row != NO_ROW}
     taken_rows = _taken_rows(table, steps)
     assert table.num_free_rows + len(taken_rows) == len(table.records)

@@ -67,6 +67,13 @@ class BatchArrays(NamedTuple):
     chains: Words  # [rows, 1 + blocks, 2]: the root of the hash chain, then each block's hash
 
 
+class Decodes(NamedTuple):
+    """What the decoding sequences take of a step."""
+
+    num_tokens: int
+    num_context_tokens: int  # that they attend to
+
+
 @compiled()
 def select_ready(records: Records, rows: Ints) -> Ints:
     """Returns the rows that have a token to compute.
@@ -114,22 +121,43 @@ def append_blocks(
 
 
 @compiled()
-def schedule(records: Records, rows: Ints, budget: int, max_chunk_tokens: int) -> int:
-    """Hands out a step's token budget, and returns what is left of it."""
-    # Those that need one token go first, so that no prefill stalls a stream.
+def schedule_decodes(records: Records, rows: Ints, budget: int) -> tuple[Ints, int, int]:
+    """Schedules the rows that decode, before any prompt, so that no prefill stalls a stream.
+
+    It returns the other rows, and the fields of `Decodes`.
+    """
+    prefilling = np.empty(len(rows), np.int32)
+    num_prefilling = num_tokens = num_context_tokens = 0
     for row in rows:
         record = records[row]
         record.num_scheduled = 0
-        if budget > 0 and record.num_tokens - record.num_computed == 1:
+        if record.is_prefilling:
+            prefilling[num_prefilling] = row
+            num_prefilling += 1
+        elif num_tokens < budget and record.num_tokens - record.num_computed == 1:
             record.num_scheduled = 1
-            budget -= 1
+            num_tokens += 1
+            num_context_tokens += record.num_computed
+    # After a rejected draft, a recurrent model has several tokens to compute again.
     for row in rows:
         record = records[row]
-        if not record.num_scheduled:
-            most = min(budget, max_chunk_tokens) if record.is_prefilling else budget
-            record.num_scheduled = min(most, record.num_tokens - record.num_computed)
-            budget -= record.num_scheduled
-    return budget
+        if not record.is_prefilling and not record.num_scheduled:
+            record.num_scheduled = min(budget - num_tokens, record.num_tokens - record.num_computed)
+            num_tokens += record.num_scheduled
+    return prefilling[:num_prefilling], num_tokens, num_context_tokens
+
+
+@compiled()
+def count_attention(query_starts: Ints, context_lens: Ints) -> tuple[float, int]:
+    """Counts a plan's pairs of a chunk's token and an earlier one, and its tokens of context."""
+    num_pairs = 0.0
+    num_context_tokens = 0
+    for i, length in enumerate(context_lens):
+        count = query_starts[i + 1] - query_starts[i]
+        num_context_tokens += length - count
+        if count > 1:
+            num_pairs += count * (length - count / 2)
+    return num_pairs, num_context_tokens
 
 
 @compiled()

@@ -127,6 +127,7 @@ class LiveRequest:
     num_blocks_on_disk: int | None = None  # once it is looked up; 0 after it has been tried
     reuse: Reuse | None = None  # from its first admission on
     has_started: bool = False  # its prompt is written
+    num_scored_blocks: int = 0  # leading blocks whose scores were cached when it was looked up
     fetch_s: dict[str, float] = field(default_factory=dict)  # spent waiting for blocks, by tier
 
     @property
@@ -145,11 +146,6 @@ class LiveRequest:
         return self.is_cacheable and not self.submission.keeps_nothing
 
     @property
-    def may_reuse(self) -> bool:
-        """Whether it may skip cached tokens. One that scores its prompt has to compute them."""
-        return self.is_cacheable and self.scores is None
-
-    @property
     def num_blocks_at_peer(self) -> int:
         """The leading blocks that a peer is said to have, until it has been tried."""
         return self.source.num_blocks if self.source else 0
@@ -165,9 +161,19 @@ class LiveRequest:
         """Says what became of each of the prompt's tokens. The request must have been admitted."""
         assert self.reuse is not None
         num_tokens = len(self.submission.prompt)
-        if not self.may_reuse:
+        if not self.is_cacheable:
             return CacheReport(miss_bypassed=num_tokens)
-        return self.reuse.report(num_tokens, self.hint, block_size)
+        report = self.reuse.report(num_tokens, self.hint, block_size)
+        if self.scores is None:
+            return report
+        # The rest had to be computed for its scores, whether or not its blocks were cached.
+        return CacheReport(
+            hit_local=report.hit_local,
+            hit_peer=report.hit_peer,
+            hit_host=report.hit_host,
+            hit_disk=report.hit_disk,
+            miss_bypassed=num_tokens - report.num_cached_tokens,
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -184,6 +190,8 @@ class Sequence:
     hashes: Hashes  # of the full blocks of `tokens`; none if the request is not cacheable
     max_len: int
     priority: Priority
+    tenant: int
+    weight: float  # of its tenant
     edits: Edits | None
     constraint: TokenConstraint | None
     state: State = State.HELD
@@ -196,11 +204,17 @@ class Sequence:
     has_lost_state: bool = False  # its recurrent one, to a failed step; until it runs again
     num_failures: int = 0  # of steps that held nothing else, since it last got past one
     num_preemptions: int = 0
+    num_steps_passed: int = 0  # in which online prompts went before this started batch one
 
     @property
     def num_rows(self) -> int:
         """The rows that it takes with its forks."""
         return 1 + len(self.forks)
+
+    def promote(self) -> None:
+        """Makes a batch sequence and its forks online ones, when they have waited long enough."""
+        for member in (self, *self.forks):
+            member.priority = Priority.ONLINE
 
 
 @dataclass(frozen=True)
@@ -221,7 +235,7 @@ class Limits:
     max_draft_tokens: int | None = None
     scheduling_policy: SchedulingPolicy = "cache-aware"
 
-    @property
+    @functools.cached_property
     def max_chunk_tokens(self) -> int:
         """The most tokens of one prompt that a step computes."""
         budget = self.max_num_batched_tokens
@@ -249,10 +263,12 @@ class Limits:
     def reusable(self, sequence: Sequence) -> Hashes:
         """Returns the hashes of the blocks that a sequence could skip.
 
-        They end before the block with its last token, which is computed for its logits.
+        They end before the block with its last token, which is computed for its logits. If it
+        scores its prompt, they end before the last block whose scores are cached.
         """
-        if not sequence.request.may_reuse:
-            return sequence.hashes[:0]
+        request = sequence.request
+        if request.scores is not None:
+            return sequence.hashes[: max(0, request.num_scored_blocks - 1)]
         return sequence.hashes[: (len(sequence.tokens) - 1) // self.block_size]
 
 
@@ -264,6 +280,10 @@ def check_submission(submission: Submission, limits: Limits) -> None:
         raise InvalidRequestError("prompt", "is empty")
     if not submission.choices:
         raise InvalidRequestError("n", "must be at least 1")
+    if submission.priority is Priority.IDLE and (
+        sampling.max_tokens or len(submission.choices) > 1
+    ):
+        raise InvalidRequestError("priority", "is idle, so it can have no answer")
     if num_tokens > limits.max_model_len:
         problem = f"has {num_tokens} tokens, but the context holds {limits.max_model_len}"
         raise InvalidRequestError("prompt", problem)
@@ -346,6 +366,8 @@ def _new_sequence(
         hashes=hashes,
         max_len=max_len,
         priority=submission.priority,
+        tenant=submission.owner.tenant,
+        weight=submission.share.weight,
         edits=edits,
         constraint=constraint,
     )

@@ -1,7 +1,8 @@
 """The scheduler: the engine's one way into this package.
 
 Behind it, the `Ledger` follows requests, `Admission` moves their sequences between the waiting
-queue and the `BatchTable`, and the `TransferPlanner` orders copies from and to the tiers.
+queue and the `BatchTable`, the `PrefillPlanner` gives each step's budget to prompts, and the
+`TransferPlanner` orders copies from and to the tiers.
 """
 
 import functools
@@ -15,9 +16,17 @@ from warmfleet.cache.hashing import HASH_BYTES, hash_blocks
 from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import BlockIds, Hashes, Ints
+from warmfleet.core.ownership import ForgetOrder
 from warmfleet.core.rate import Rate
 from warmfleet.wire.cache_report import CacheReport
-from warmfleet.wire.generation import Failure, RequestKey, Sampling, StepOutput, Submission
+from warmfleet.wire.generation import (
+    Failure,
+    Priority,
+    RequestKey,
+    Sampling,
+    StepOutput,
+    Submission,
+)
 from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.runner.plan import LogitRules, StepResult
 from warmfleet.workers.scheduler import invariants, kernels
@@ -26,8 +35,10 @@ from warmfleet.workers.scheduler.batch_table import BatchTable
 from warmfleet.workers.scheduler.commit import StepCommitter
 from warmfleet.workers.scheduler.drafter import Drafter, SuffixDrafter
 from warmfleet.workers.scheduler.group_blocks import join_blocks
+from warmfleet.workers.scheduler.idle import IdleWork
 from warmfleet.workers.scheduler.kept import KeptPrefixes
 from warmfleet.workers.scheduler.ledger import Ledger, PromptNews
+from warmfleet.workers.scheduler.prefill import PrefillPlanner
 from warmfleet.workers.scheduler.recovery import StepRecovery
 from warmfleet.workers.scheduler.requests import (
     Limits,
@@ -36,6 +47,7 @@ from warmfleet.workers.scheduler.requests import (
     TokenConstraint,
     check_submission,
 )
+from warmfleet.workers.scheduler.scores import ScoreCache
 from warmfleet.workers.scheduler.speculation import Speculation
 from warmfleet.workers.scheduler.step import Step, begin_step, build_rules
 from warmfleet.workers.scheduler.tiers import Order
@@ -97,12 +109,14 @@ class Scheduler:
         self._table = table = BatchTable(limits, pool)
         self._kept = KeptPrefixes(pool)
         self._transfers = transfers = TransferPlanner(limits, pool, host, table, prefill_rate)
-        self._admission = admission = Admission(limits, pool, table, transfers, self._kept)
+        self._scores = scores = ScoreCache(pool, limits.block_size)
+        self._admission = admission = Admission(limits, pool, table, transfers, self._kept, scores)
+        self._prefills = PrefillPlanner(limits, table, admission)
         self._ledger = ledger = Ledger(limits, table, admission)
-        self._committer = StepCommitter(limits, pool, table, admission, ledger, transfers)
+        self._committer = StepCommitter(limits, pool, table, admission, ledger, transfers, scores)
+        self._idle = IdleWork(table, admission, ledger)
         self._recovery = StepRecovery(pool, table, admission, ledger)
         self._num_prepared_tokens = 0
-        self._num_dropped_preparations = 0
         self._speculation: Speculation | None = None
         if drafter is not None:
             self._speculation = Speculation(limits, table, drafter, ledger.stop_counts)
@@ -117,7 +131,13 @@ class Scheduler:
         self, submission: Submission, constraints: Mapping[int, TokenConstraint], arrived_s: float
     ) -> None:
         """Queues an accepted submission that has passed `check_submission`."""
+        requests = self._ledger.requests
         self._ledger.add(submission, constraints, arrived_s)
+        if submission.priority is Priority.IDLE:
+            self._idle.add(requests[submission.key])
+        else:
+            is_first = len(requests) - len(self._idle.requests()) == 1
+            self._prefills.note_arrival(submission, arrived_s, is_first)
 
     def refuse(self, failure: Failure) -> None:
         """Fails a submission that was accepted, and will not be added."""
@@ -189,24 +209,23 @@ class Scheduler:
             if suspect is None or suspect.state is State.RUNNING:  # else it preempted itself
                 break
 
-        budget = kernels.schedule(
-            self._table.records,
-            rows,
-            self._limits.max_num_batched_tokens,
-            self._limits.max_chunk_tokens,
-        )
-        registration = self._table.register_scheduled_blocks(rows)
-        budget += registration.num_deferred
-        pending = [registration.pending]
+        budget = self._limits.max_num_batched_tokens
+        prefilling, *counts = kernels.schedule_decodes(self._table.records, rows, budget)
+        decodes = kernels.Decodes(*counts)
+        pending = []
+        if decodes.num_tokens:
+            pending.append(self._table.register_scheduled_blocks(rows).pending)
         # The blocks that a preemption has just freed are for those who stayed to grow into.
         is_crowded = admission.num_preemptions > num_preemptions and len(rows) > 0
-        if suspect is None and not is_crowded and admission.waiting:
-            pending += self._admit_waiting(budget, now_s)
+        may_admit = suspect is None and not is_crowded
+        chunks = self._prefills.fill(prefilling, decodes, may_admit, now_s)
+        if chunks:
+            pending += chunks
             rows = admission.ready_rows()
-        if not len(rows):
+        elif not decodes.num_tokens:
             return None
-        if self._speculation is not None and suspect is None:
-            self._speculation.add_drafts(rows, budget)
+        elif self._speculation is not None and suspect is None:
+            self._speculation.add_drafts(rows, budget - decodes.num_tokens)
 
         scoring = self._select_scoring(rows)
         step = begin_step(self._table, rows, join_blocks(pending), scoring, self._limits.block_size)
@@ -222,7 +241,10 @@ class Scheduler:
         """Takes in the oldest step. `result` has a token of the vocabulary for each sample."""
         prefill_tokens_per_s = self._prefill_rate.tokens_per_s
         self._admission.prefill_tokens_per_s = prefill_tokens_per_s
-        self._committer.commit(self._in_flight.popleft(), result, prefill_tokens_per_s)
+        step = self._in_flight.popleft()
+        if step.is_idle:
+            self._num_prepared_tokens += step.num_prompt_tokens
+        self._committer.commit(step, result, prefill_tokens_per_s)
 
     def undo(self, message: str) -> None:
         """Drops every step in flight, after the oldest has failed and the runner has stopped.
@@ -232,6 +254,10 @@ class Scheduler:
         steps = list(self._in_flight)
         self._in_flight.clear()
         self._recovery.undo(steps, message)
+
+    def note_run_time(self, step: Step, seconds: float) -> None:
+        """Records the time that the device took for a step, to learn how long the next may be."""
+        self._prefills.note_time(step, seconds)
 
     def note_step_time(self, step: Step, seconds: float) -> None:
         """Records the time from a step's start to the next one's, to learn what drafts cost."""
@@ -271,6 +297,14 @@ class Scheduler:
         """When time alone gives the scheduler something to do, or infinity."""
         return min(self._transfers.disk.deadline_s, self._kept.next_sweep_s)
 
+    @property
+    def has_spare_time(self) -> bool:
+        """Whether all sequences decode: none waits, is blocked, fetches or computes its prompt."""
+        running = self._admission.running
+        if len(running) < self._ledger.num_sequences:
+            return False
+        return not kernels.count_prefill_left(self._table.records, self._admission.running_rows())
+
     def set_disk_usable(self, is_usable: bool) -> None:
         """Starts or stops looking for prompts on the disk."""
         self._transfers.disk.is_usable = is_usable
@@ -291,10 +325,11 @@ class Scheduler:
         """Empties the device's and the host's cache. What runs goes on, but leaves nothing."""
         self._kept.clear()
         self._pool.reset()
+        self._scores.sweep()
         if self._host_pool is not None:
             self._host_pool.reset()
         if self._speculation is not None:
-            self._speculation.forget()
+            self._speculation.forget(ForgetOrder())
         self._table.forget_cache()
         for request in self._ledger.requests.values():
             request.hint = CacheHint()
@@ -316,18 +351,21 @@ class Scheduler:
         peer = self._transfers.peer
         disk = self._transfers.disk
         lora_slots = self._table.lora_slots
+        # Idle work is no load, since it gives way to anything.
+        idle = [request.sequences[0] for request in self._idle.requests()]
         num_running = len(self._admission.running)
+        num_running -= sum(sequence.state is State.RUNNING for sequence in idle)
         return SchedulerStats(
-            num_waiting=self._ledger.num_sequences - num_running,
+            num_waiting=self._ledger.num_sequences - len(idle) - num_running,
             num_running=num_running,
-            queued_tokens=self._count_queued_tokens(),
+            queued_tokens=self._count_queued_tokens(idle),
             prompt_tokens=self._ledger.prompt_tokens,
             generated_tokens=self._ledger.num_generated_tokens,
             drafted_tokens=self._committer.num_drafted,
             accepted_tokens=self._committer.num_accepted,
             preemptions=self._admission.num_preemptions,
             prepared_tokens=self._num_prepared_tokens,
-            dropped_preparations=self._num_dropped_preparations,
+            dropped_preparations=self._idle.num_dropped,
             pull_tokens_per_s=peer.rate.tokens_per_s,
             pulls=peer.num_pulls,
             failed_pulls=peer.num_failed_pulls,
@@ -355,11 +393,14 @@ class Scheduler:
             host_held = [order.held_host_blocks() for order in orders]
             invariants.check_holders(self._host_pool, [host_lent, *host_held])
 
-    def _count_queued_tokens(self) -> int:
-        """Estimates the prefill tokens that have yet to be computed."""
-        count = kernels.count_prefill_left(self._table.records, self._admission.running_rows())
-        for step in self._in_flight:
-            count += step.num_prefill_tokens
+    def _count_queued_tokens(self, idle: list[Sequence]) -> int:
+        """Estimates the prefill tokens that have yet to be computed, but for `idle` sequences."""
+        rows = self._admission.running_rows()
+        for sequence in idle:
+            if sequence.state is State.RUNNING:
+                rows = rows[rows != sequence.row]
+        count = kernels.count_prefill_left(self._table.records, rows)
+        count += sum(step.num_prefill_tokens for step in self._in_flight if not step.is_idle)
         count += self._table.lora_slots.count_blocked_tokens()
         return count + self._admission.waiting.num_tokens
 
@@ -378,34 +419,20 @@ class Scheduler:
 
     def _clear_the_way(self, now_s: float) -> bool:
         """Preempts for waiting sequences. Returns False if the step in flight has to end first."""
-        is_idle = not self._in_flight
-        if not is_idle and (self._recovery.has_suspects or self._in_flight[0].samples.num_drafts):
+        admission = self._admission
+        may_preempt = not self._in_flight
+        if self._recovery.has_suspects:
+            if not may_preempt:
+                return False
+        else:
+            self._idle.tend(now_s)
+        if not may_preempt and self._in_flight[0].samples.num_drafts:
             return False
-        if not self._admission.share_lora_slots(now_s, may_preempt=is_idle):
-            return False
-        return self._admission.make_way_for_online(may_preempt=is_idle)
-
-    def _admit_waiting(self, budget: int, now_s: float) -> list[BlockIds]:
-        """Admits and schedules waiting sequences, and returns the blocks that they registered.
-
-        It admits only while tokens are left. So all that runs is registered, and can be shared,
-        unless `max_chunk_tokens` has cut a prompt short.
-        """
-        table = self._table
-        waiting = self._admission.waiting
-        pending = []
-        while budget and waiting:
-            sequence = waiting.peek()
-            if not self._admission.admit(sequence, now_s):
-                break
-            if sequence.state is State.RUNNING:
-                num_left = len(sequence.tokens) - int(table.num_computed[sequence.row])
-                count = min(budget, num_left, self._limits.max_chunk_tokens)
-                table.num_scheduled[sequence.row] = count
-                registration = table.register_scheduled_blocks(np.array([sequence.row], np.int32))
-                budget -= count - registration.num_deferred
-                pending.append(registration.pending)
-        return pending
+        return (
+            admission.share_lora_slots(now_s, may_preempt)
+            and admission.make_way_for_online(may_preempt)
+            and admission.make_way_for_tenants(now_s, may_preempt)
+        )
 
     def _select_scoring(self, rows: Ints) -> list[Sequence]:
         """Returns the sequences in these rows that want their prompts' log-probabilities."""
@@ -445,6 +472,7 @@ def warm_up() -> None:
     scheduler.plan(0.0)
     scheduler.undo("")
     while (step := scheduler.plan(0.0)) is not None:
+        scheduler.note_run_time(step, 0.0)
         scheduler.commit(StepResult(np.zeros(len(step.samples.rows), np.int32)))
     stats = scheduler.stats()
     assert stats.accepted_tokens and not stats.queued_tokens

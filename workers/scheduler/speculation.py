@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Tokens
 from warmfleet.core.jit import compiled
+from warmfleet.core.ownership import ForgetOrder
 from warmfleet.workers.scheduler.batch_table import BatchTable
 from warmfleet.workers.scheduler.drafter import GUESSED_TOKENS, NO_SCOPE, Drafter
 from warmfleet.workers.scheduler.kernels import Records
@@ -122,9 +123,9 @@ class Speculation:
         if not step.num_prefill_tokens and len(step.plan.token_ids) == len(step.samples.rows):
             self._costs.add(len(step.rows), step.samples.num_drafts, seconds)
 
-    def forget(self) -> None:
-        """Makes the drafter forget every text."""
-        self._drafter.forget()
+    def forget(self, order: ForgetOrder) -> int:
+        """Makes the drafter forget these owners' texts. Returns how many tokens it had kept."""
+        return self._drafter.forget(order)
 
     def _cut_at_stop(self, row: int, draft: Tokens) -> Tokens:
         """Ends a draft before its first stop token, after which nothing would be sampled."""
@@ -140,7 +141,7 @@ class Speculation:
         self._may_draft[sequence.row] = not (submission.states_seed and self._limits.rounds)
         is_scoped = submission.is_private and sequence.request.leaves_blocks
         scope = int.from_bytes(submission.root[:8]) if is_scoped else NO_SCOPE
-        self._drafter.begin(sequence.row, scope)
+        self._drafter.begin(sequence.row, scope, submission.owner)
 
     def _end_sequence(self, sequence: Sequence) -> None:
         row = sequence.row

@@ -7,7 +7,7 @@ import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Ints, Longs, Tokens
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.wire.generation import Logprobs
+from warmfleet.wire.generation import Logprobs, Priority
 from warmfleet.workers.runner.plan import (
     NO_RULES,
     LogitRules,
@@ -32,6 +32,7 @@ class ScoredRun(NamedTuple):
 
     into: Logprobs  # of its whole prompt
     positions: slice
+    row: int
 
 
 class Samples(NamedTuple):
@@ -60,6 +61,7 @@ class Step(NamedTuple):
     filling_rows: Ints  # that fill a block with generated tokens
     scored: list[ScoredRun]
     before: Ints  # for `kernels.rewind`
+    is_idle: bool  # It only prepares a next turn.
 
 
 def begin_step(
@@ -110,6 +112,7 @@ def begin_step(
         filling_rows=filling_rows,
         scored=scored,
         before=before,
+        is_idle=table.sequences[int(rows[0])].priority is Priority.IDLE,
     )
 
 
@@ -146,7 +149,7 @@ def build_rules(table: BatchTable, step: Step) -> LogitRules:
 def store_scores(step: Step, scores: Logprobs) -> None:
     """Copies a step's log-probabilities of prompt tokens to the requests that asked for them."""
     start = 0
-    for into, positions in step.scored:
+    for into, positions, _ in step.scored:
         end = start + positions.stop - positions.start
         num_top = into.top.shape[1]
         into.chosen[positions] = scores.chosen[start:end]
@@ -217,7 +220,7 @@ def _plan_scoring(
         if start < end:
             token_indices.append(np.arange(end - start, dtype=np.int32) + record["query_start"])
             targets.append(sequence.tokens[start + 1 : end + 1])
-            scored.append(ScoredRun(scores, slice(start, end)))
+            scored.append(ScoredRun(scores, slice(start, end), sequence.row))
     if not scored:
         return None, []
     num_top = max(run.into.top.shape[1] for run in scored)

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ from warmfleet.cache.hashing import HASH_BYTES
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.options import SchedulingPolicy
 from warmfleet.wire.generation import Priority
+from warmfleet.workers.scheduler.prompt_order import Prompt
 from warmfleet.workers.scheduler.requests import Sequence, State
 
 # A sequence is passed over at most this often, and twice more for each that waits with it.
@@ -19,6 +20,8 @@ PASSES_ALLOWED = 64
 ONLINE_TURNS = 32
 # An uncached prompt waits for room at most so many times as long as it takes to compute.
 PATIENCE = 3
+# A prompt that goes on from the last admitted passes one that is up to so many times shorter.
+_NEIGHBOUR_BONUS = 4
 
 _T = TypeVar("_T", bound=Hashable)
 
@@ -66,18 +69,19 @@ class _Entry:
 
     chain: bytes  # the hashes that it may reuse
     serial: int
-    num_tokens: int  # that it is expected to compute
-    is_cached: bool  # for the most part
+    length: int
+    num_left: int  # tokens that it would compute if it went next
+    num_tokens: int  # fewer, if it shares a prefix with another that waits
     turn: _StrictPlace
     due: int = 0  # the count of passes at which nothing may pass it any more
 
 
 class WaitingLine(Generic[_T]):
-    """Orders the waiting sequences of one priority so that they reuse the most.
+    """Orders the waiting sequences of one tenant and priority: short ones first, with most reuse.
 
-    Whoever shares most with the last admitted goes next, then the cached prompt with the least left
-    to compute, then the first to come. Sorted by their hash chains, sequences stand next to those
-    that they share the longest prefix with.
+    Whoever has the least left to compute goes next, and of equal ones the first to come. But one
+    that shares more with the last admitted may pass it, while their prefix is still cached. Sorted
+    by their hash chains, sequences stand next to those that they share the longest prefix with.
 
     A line that `is_strict` ignores the cache: the lowest priority value goes next, and of equal
     ones the first to come.
@@ -92,10 +96,11 @@ class WaitingLine(Generic[_T]):
         self._by_serial: dict[int, _T] = {}
         # These three are kept sorted.
         self._by_chain: list[tuple[bytes, int]] = []  # with serial numbers
-        self._cached: list[tuple[int, int]] = []  # tokens to compute, and serial numbers
+        self._by_left: list[tuple[int, int]] = []  # tokens to compute, and serial numbers
         self._turns: list[_StrictPlace] = []  # empty unless the line is strict
         self._without_due: list[_Entry] = []
         self._last_chain = b""  # of the last admitted
+        self._interrupter: _Entry | None = None  # was chosen over a neighbour of that chain
         self._passes = 0  # how often the head has been passed over
         self._last_due = 0
 
@@ -118,8 +123,9 @@ class WaitingLine(Generic[_T]):
         entry = _Entry(
             chain=chain,
             serial=serial,
+            length=length,
+            num_left=max(1, length - num_blocks_held * self._block_size),
             num_tokens=max(1, length - num_blocks * self._block_size),
-            is_cached=2 * num_blocks_held * self._block_size > length,
             turn=_StrictPlace(priority_value, -serial if front else serial, serial),
         )
         self.entries[sequence] = entry
@@ -128,8 +134,7 @@ class WaitingLine(Generic[_T]):
         bisect.insort(self._by_chain, (chain, serial))
         if self._is_strict:
             bisect.insort(self._turns, entry.turn)
-        if entry.is_cached:
-            bisect.insort(self._cached, (entry.num_tokens, serial))
+        bisect.insort(self._by_left, (entry.num_left, serial))
         if front:
             self.entries.move_to_end(sequence, last=False)
         else:
@@ -137,25 +142,51 @@ class WaitingLine(Generic[_T]):
 
     def peek(self) -> _T:
         """Returns the sequence to admit next. The line must not be empty."""
+        return self.choose()[0]
+
+    def choose(self) -> tuple[_T, int]:
+        """Returns the sequence to admit next, and the tokens that it is expected to compute.
+
+        That count is 0 for one that nothing may pass any more.
+        """
         if self._is_strict:
-            return self._by_serial[self._turns[0].serial]
+            first = self._by_serial[self._turns[0].serial]
+            return first, self.entries[first].num_left
         self._set_dues()
-        head, entry = next(iter(self.entries.items()))
-        if self._passes >= entry.due or len(self.entries) == 1:
-            return head
+        head = next(iter(self.entries))
+        if self._passes >= self.entries[head].due:
+            return head, 0
+        shortest = self._by_serial[self._by_left[0][1]]
+        entry = self.entries[shortest]
+        num_shared = _count_shared(self._last_chain, entry.chain)
+        num_left = self._count_left(entry, num_shared)
         nearest = self.nearest(self._last_chain)
-        if nearest.num_shared > _count_shared(self._last_chain, entry.chain):
-            return self._by_serial[nearest.serial]
-        if self._cached:
-            _, serial = self._cached[0]
-            return self._by_serial[serial]
-        return head
+        self._interrupter = None
+        if nearest.num_shared > num_shared:
+            neighbour = self._by_serial[nearest.serial]
+            num_its_left = self._count_left(self.entries[neighbour], nearest.num_shared)
+            if num_its_left <= _NEIGHBOUR_BONUS * num_left:
+                return neighbour, min(num_its_left, num_left)
+            self._interrupter = entry
+        return shortest, num_left
+
+    def note_held(self, sequence: _T, num_blocks_held: int) -> None:
+        """Moves a sequence forward, if more of it has turned out to be cached."""
+        entry = self.entries[sequence]
+        del self._by_left[bisect.bisect_left(self._by_left, (entry.num_left, entry.serial))]
+        entry.num_left = self._count_left(entry, num_blocks_held)
+        bisect.insort(self._by_left, (entry.num_left, entry.serial))
+        num_saved = max(0, entry.num_tokens - entry.num_left)
+        entry.num_tokens -= num_saved
+        self.num_tokens -= num_saved
 
     def pop(self, sequence: _T) -> None:
         """Takes out a sequence that is being admitted."""
         if sequence is not next(iter(self.entries)):
             self._passes += 1
-        self._last_chain = self.entries[sequence].chain
+        entry = self.entries[sequence]
+        if entry is not self._interrupter:
+            self._last_chain = entry.chain
         self.remove(sequence)
 
     def remove(self, sequence: _T) -> None:
@@ -167,8 +198,7 @@ class WaitingLine(Generic[_T]):
         del self._by_chain[bisect.bisect_left(self._by_chain, (entry.chain, entry.serial))]
         if self._is_strict:
             del self._turns[bisect.bisect_left(self._turns, entry.turn)]
-        if entry.is_cached:
-            del self._cached[bisect.bisect_left(self._cached, (entry.num_tokens, entry.serial))]
+        del self._by_left[bisect.bisect_left(self._by_left, (entry.num_left, entry.serial))]
 
     def nearest(self, chain: bytes) -> _Neighbour:
         """Finds the entry that shares the most leading blocks with `chain`."""
@@ -179,6 +209,9 @@ class WaitingLine(Generic[_T]):
             if num_shared > best.num_shared:
                 best = _Neighbour(num_shared, serial)
         return best
+
+    def _count_left(self, entry: _Entry, num_blocks_held: int) -> int:
+        return max(1, min(entry.num_left, entry.length - num_blocks_held * self._block_size))
 
     def _set_dues(self) -> None:
         """Gives the entries that came in one burst the same limit on being passed over.
@@ -213,71 +246,116 @@ def _count_shared(first: bytes, second: bytes) -> int:
 
 
 class WaitingQueue:
-    """Keeps a line for each priority. Online sequences go first, but batch ones still get turns."""
+    """Keeps a line for each tenant and priority.
+
+    Online sequences go first, but batch ones still get turns. Idle work only waits here: it is in
+    no line, and in none of the counts.
+    """
 
     def __init__(self, block_size: int, policy: SchedulingPolicy = "cache-aware") -> None:
+        self._block_size = block_size
         self._heeds_values = policy == "priority"
-        is_strict = policy != "cache-aware"
-        self._online = WaitingLine[Sequence](block_size, is_strict)
-        self._batch = WaitingLine[Sequence](block_size, is_strict)
-        self._lines = {Priority.ONLINE: self._online, Priority.BATCH: self._batch}
+        self._is_strict = policy != "cache-aware"
+        # By tenant. A line goes when it is empty.
+        self._online: dict[int, WaitingLine[Sequence]] = {}
+        self._batch: dict[int, WaitingLine[Sequence]] = {}
+        self.idle: dict[Sequence, None] = {}
         self._online_turns = 0  # that were taken while a batch sequence waited
 
     def __len__(self) -> int:
-        return len(self._online.entries) + len(self._batch.entries)
+        return sum(map(len, self._lines()))
+
+    def __bool__(self) -> bool:
+        return bool(self._online or self._batch)
 
     @property
     def num_tokens(self) -> int:
         """An estimate of the tokens to compute, in which a shared prefix counts once."""
-        return self._online.num_tokens + self._batch.num_tokens
+        return sum(line.num_tokens for line in self._lines())
 
     @property
     def has_online(self) -> bool:
-        return bool(self._online.entries)
+        return bool(self._online)
 
     def online(self) -> Iterator[tuple[Sequence, int]]:
-        """Yields the online sequences by arrival, each with the tokens that it will compute."""
-        return ((sequence, entry.num_tokens) for sequence, entry in self._online.entries.items())
+        """Yields each tenant's online sequences by arrival, with the tokens that each computes."""
+        for line in self._online.values():
+            yield from ((sequence, entry.num_tokens) for sequence, entry in line.entries.items())
 
-    def urgency_key(self, sequence: Sequence) -> tuple[Priority, int]:
-        """Returns a key that sorts the most urgent sequence first. It is preempted last."""
-        return sequence.priority, self._value_of(sequence)
-
-    def _value_of(self, sequence: Sequence) -> int:
+    def value_of(self, sequence: Sequence) -> int:
+        """Returns the `priority` that its caller gave, if the policy heeds it. Lower is sooner."""
         return sequence.request.submission.priority_value if self._heeds_values else 0
 
     def count_shared(self, sequence: Sequence) -> int:
         """Returns the most leading blocks that a waiting sequence shares with this admitted one."""
         chain = sequence.hashes.tobytes()
-        return max(line.nearest(chain).num_shared for line in self._lines.values())
+        lines = [each.get(sequence.tenant) for each in (self._online, self._batch)]
+        return max((line.nearest(chain).num_shared for line in lines if line), default=0)
 
     def push(self, sequence: Sequence, num_blocks_held: int, front: bool = False) -> None:
-        """Makes a sequence wait in its priority's line."""
+        """Makes a sequence wait in its line."""
         sequence.state = State.WAITING
-        chain = sequence.hashes.tobytes() if sequence.request.may_reuse else b""
-        line = self._lines[sequence.priority]
+        if sequence.priority is Priority.IDLE:
+            self.idle[sequence] = None
+            return
+        lines = self._lines_of(sequence)
+        line = lines.get(sequence.tenant)
+        if line is None:
+            line = lines[sequence.tenant] = WaitingLine(self._block_size, self._is_strict)
+        chain = sequence.hashes.tobytes() if sequence.request.is_cacheable else b""
         line.push(
-            sequence, chain, len(sequence.tokens), num_blocks_held, front, self._value_of(sequence)
+            sequence, chain, len(sequence.tokens), num_blocks_held, front, self.value_of(sequence)
         )
 
-    def peek(self) -> Sequence:
-        """Returns the sequence to admit next. The queue must not be empty."""
+    def note_held(self, sequence: Sequence, num_blocks_held: int) -> None:
+        """Moves a waiting sequence forward, if more of it has turned out to be cached."""
+        if sequence.priority is not Priority.IDLE:
+            self._lines_of(sequence)[sequence.tenant].note_held(sequence, num_blocks_held)
+
+    def heads(self, without: Container[int] = ()) -> list[Prompt[Sequence]]:
+        """Returns the sequence that each tenant would admit next, `without` some tenants."""
         is_batch_turn = bool(self._batch) and self._online_turns >= ONLINE_TURNS
-        line = self._batch if is_batch_turn or not self._online else self._online
-        return line.peek()
+        lines = self._batch if is_batch_turn or not self._online else self._online
+        heads = []
+        for tenant, line in lines.items():
+            if tenant not in without:
+                sequence, num_left = line.choose()
+                priority = Priority.ONLINE if is_batch_turn else sequence.priority
+                heads.append(Prompt(sequence, tenant, sequence.weight, num_left, priority))
+        return heads
 
     def pop(self, sequence: Sequence) -> None:
-        """Takes the sequence that `peek` gave."""
-        self._lines[sequence.priority].pop(sequence)
+        """Takes out a sequence that is being admitted."""
+        if sequence.priority is Priority.IDLE:
+            del self.idle[sequence]
+            return
+        self._take_out(sequence, WaitingLine.pop)
         if sequence.priority is Priority.ONLINE:
             if self._batch:
                 self._online_turns += 1
         elif self._online_turns >= ONLINE_TURNS:
             # Its turn would be worth nothing if the next online sequence could push it out.
             self._online_turns = 0
-            for member in (sequence, *sequence.forks):
-                member.priority = Priority.ONLINE
+            sequence.promote()
 
     def remove(self, sequence: Sequence) -> None:
         """Takes out a sequence that will not be admitted."""
-        self._lines[sequence.priority].remove(sequence)
+        if sequence.priority is Priority.IDLE:
+            del self.idle[sequence]
+        else:
+            self._take_out(sequence, WaitingLine.remove)
+
+    def _take_out(
+        self, sequence: Sequence, take: Callable[[WaitingLine[Sequence], Sequence], None]
+    ) -> None:
+        lines = self._lines_of(sequence)
+        line = lines[sequence.tenant]
+        take(line, sequence)
+        if not line.entries:
+            del lines[sequence.tenant]
+
+    def _lines(self) -> list[WaitingLine[Sequence]]:
+        return [*self._online.values(), *self._batch.values()]
+
+    def _lines_of(self, sequence: Sequence) -> dict[int, WaitingLine[Sequence]]:
+        return self._online if sequence.priority is Priority.ONLINE else self._batch

@@ -53,6 +53,7 @@ def test_a_slot_keeps_its_adapter_until_another_needs_it():
 def test_a_request_that_waits_for_a_slot_holds_nobody_up_and_then_has_its_turn():
     driver = start()
     running = driver.submit(PROMPT, 30, adapter="1")
+    driver.step()
     waiting = driver.submit(tokens(9, 1), adapter="2")
     passing = [driver.submit(tokens(9, 2), adapter=adapter) for adapter in ("", "1")]
     steps(driver, 6)

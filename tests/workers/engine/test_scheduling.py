@@ -126,13 +126,14 @@ def crowded(**options):
 def test_a_prompt_that_would_evict_sessions_about_to_return_waits_but_not_for_long():
     driver, stream = crowded()
     new = driver.submit(tokens(160, seed=9), 1)
+    sent_s = driver.now_s
     limit_s, turn = PATIENCE * 160 / 100, 0
     while new.start is None:
         turn += 1
         session = driver.submit(tokens(81, turn % 4), 1)
         driver.step()
         assert turn > 8 or session.report.hit_local == 80
-    assert not stream.ends
+        assert not stream.ends or driver.now_s > sent_s + limit_s + 0.4
     assert limit_s <= new.start.queued_s <= limit_s + 0.4  # It is seen to at the next step.
 
 
@@ -252,7 +253,7 @@ def test_a_request_that_breaks_every_step_it_is_in_fails_alone(caching):
     driver.runner.before_run = fail_on_poison
     good = [driver.submit(tokens(10, seed), 12) for seed in range(3)]
     bad = driver.submit([*tokens(70), 999, 1, 2])
-    good.append(driver.generate(tokens(64) + tokens(3)))
+    good.append(driver.generate(tokens(64) + tokens(13)))
     assert all(answer.is_right for answer in good)
     assert "poison" in bad.failure.message and bad.failure.invalid_field is None
     assert len(failures) == 3 and driver.stats.running_blocks == 0

@@ -11,8 +11,10 @@ GROUPS = [FULL_ONLY, with_window(7, width=2), with_state(width=3)]
 
 
 @pytest.mark.parametrize(("threshold", "is_overtaken"), [(0, False), (32, True)])
-def test_a_threshold_lets_a_short_prompt_pass_a_long_one(threshold, is_overtaken):
-    driver = Driver(max_num_batched_tokens=64, long_prefill_token_threshold=threshold)
+def test_under_fcfs_a_threshold_lets_a_short_prompt_pass_a_long_one(threshold, is_overtaken):
+    driver = Driver(
+        max_num_batched_tokens=64, long_prefill_token_threshold=threshold, scheduling_policy="fcfs"
+    )
     long, short = driver.submit(tokens(400, seed=1)), driver.submit(tokens(20, seed=2))
     for _ in range(3):
         driver.step()
