@@ -24,7 +24,7 @@ def _multiply(arguments, thread):
     x = arguments[0].values
     while take_task(thread, NUM_TASKS):
         for _ in range(TURNS):
-            multiply(scratch_of(thread), x, DEPTH, x, TILE_ROWS, DEPTH)
+            multiply(scratch_of(thread), PANEL, x, DEPTH, x, TILE_ROWS, DEPTH, False)
     return NUM_TASKS
 
 

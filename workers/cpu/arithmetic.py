@@ -9,13 +9,13 @@ Nothing is chosen by timing.
 import platform
 
 from warmfleet.workers.cpu.bfloat16 import has_fast_products
-from warmfleet.workers.cpu.machine import FEATURES, LANES
+from warmfleet.workers.cpu.machine import HAS_FMA, LANES
 
 
 def arithmetic_name(dtype: str) -> str:
     """Returns a name that two CPUs share only if the same code gives the same bits on both."""
     parts = [f"{32 * LANES}-bit vectors"]
-    if FEATURES & {"fma", "neon"}:
+    if HAS_FMA:
         parts.append("FMA")
     if dtype == "bfloat16" and has_fast_products():
         parts.append("bfloat16 products")

@@ -1,16 +1,23 @@
 """Cuts a step's attention into pieces that threads can take in any order.
 
-A piece is some query rows and a range of one sequence's keys. A row whose keys are spread over
-several pieces (a shared prefix and its own tail, or parts of a long context) gets a partial result
-from each, and these are merged by their log-sum-exp. Two sequences that decode at positions 70 and
-99, and share their first 64 tokens, make three pieces:
+How a query's keys are grouped decides the rounding of its result, so that is fixed by position:
 
-    rows 0 and 1, keys 0 to 63      the prefix is read once
-    row 0,        keys 64 to 70
-    row 1,        keys 64 to 99
+- A *round* is ROUND_KEYS keys, and is one update of a running softmax.
+- A *part* is PART_KEYS keys. Each has a running softmax of its own, and these are merged in order.
+
+A plan is free in all else. A *piece* is some query rows, with a list of *reads* that take each row
+through its keys in order. Two sequences that decode at positions 140 and 199, and share their first
+80 tokens, make one piece of three reads:
+
+    rows 0 and 1, keys 0 to 63      whole rounds of the prefix are read once
+    row 0,        keys 64 to 140
+    row 1,        keys 64 to 199
+
+A piece that would keep one thread busy for too long is split into its parts. Each then leaves a
+partial result, and a second kernel merges those just as one piece would have.
 """
 
-import collections
+import bisect
 import itertools
 from typing import NamedTuple
 
@@ -18,52 +25,83 @@ import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.models.config import AttentionShape
-from warmfleet.workers.cpu.machine import PANEL
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.runner.prefixes import SharedSpans, find_shared_spans
 
-_PIECE_COLUMNS = 192  # query rows times the heads of a key head
+# Changing either of these changes the bits of every answer.
+ROUND_KEYS = 64
+PART_KEYS = 4 * ROUND_KEYS
+
+NO_PARTIAL = -1
+_MIN_PIECE_COLUMNS = 48  # query rows times the heads of a key head
+_MAX_PIECE_COLUMNS = 192
+_LOADING_COLUMNS = 16  # Loading a key takes about as long as attending so many columns to it.
 _TASKS_PER_THREAD = 4
-_MIN_SPLIT_KEYS = 128
-_MIN_SHARED_KEYS = 32
 _FEW_ROWS = 16  # of a sequence that decodes, with its drafts
 _NO_WINDOW = 2**40
 
-# A piece while it is planned: rows, sequence, first key, end of keys. A step makes many of these.
-_Span = tuple[list[int], int, int, int]
+
+class Read(NamedTuple):
+    """Attends consecutive entries to a range of keys. An entry is an index into `Pieces.rows`."""
+
+    first_entry: int
+    end_entry: int
+    table: int  # where in `Pieces.block_tables` the block of position 0 is, or would be
+    first_key: int
+    end_key: int
+
+
+class Piece(NamedTuple):
+    """Names the entries and the reads of one piece."""
+
+    first_entry: int
+    end_entry: int
+    first_read: int
+    end_read: int
+    first_partial: int  # where its entries' partial results go, or NO_PARTIAL
+    has_sinks: int  # Of the pieces that a row is in, only the first has.
+
+
+class Merge(NamedTuple):
+    """Names the partial results of one row, which are `stride` apart."""
+
+    row: int
+    first_partial: int
+    num_partials: int
+    stride: int
 
 
 class Pieces(NamedTuple):
-    """Lists a step's pieces for the kernels. An entry is one row in one piece."""
+    """Lists a step's pieces for the kernels. Each table has the fields of its class as columns."""
 
     block_tables: BlockIds
-    table_width: int
     positions: Ints
-    pieces: Ints  # [pieces, 5]: first entry, number of entries, sequence, first key, end of keys
+    rows: Ints  # [entries]: the step's rows, with those that share a prefix next to each other
+    reads: Ints
+    num_reads: int
+    pieces: Ints
     num_pieces: int
-    rows: Ints  # [entries]: the query
-    targets: Ints  # [entries]: the row of the output; partial results lie past the step's rows
-    merges: Ints  # [merges, 3]: row, first partial result, number of them
+    merges: Ints
     num_merges: int
 
 
 _NONE = np.zeros(0, np.int32)
 NO_PIECES = Pieces(
     block_tables=_NONE,
-    table_width=0,
     positions=_NONE,
+    rows=_NONE,
+    reads=_NONE,
+    num_reads=0,
     pieces=_NONE,
     num_pieces=0,
-    rows=_NONE,
-    targets=_NONE,
     merges=_NONE,
     num_merges=0,
 )
 
 
 class Planner:
-    """Plans for the layers of one shape. With a window, give it `StepPlan.for_column`."""
+    """Plans for the layers of one shape."""
 
     def __init__(
         self, shape: AttentionShape, block_size: int, max_num_rows: int, threads: Threads
@@ -72,120 +110,159 @@ class Planner:
         self._max_num_rows = max_num_rows
         self._threads = threads
         self._num_kv_heads = shape.num_kv_heads
+        self._group = shape.num_heads // shape.num_kv_heads
         self.window = shape.window or _NO_WINDOW
-        group = shape.num_heads // shape.num_kv_heads
-        self.max_piece_rows = max(PANEL, _PIECE_COLUMNS // group // PANEL * PANEL)
-        enough = self._enough_pieces(threads.max_threads)
-        # The step's own rows, and then room for as many partial results as a plan can have.
-        self.num_output_rows = 3 * max_num_rows + 2 * enough * (_FEW_ROWS + self.max_piece_rows)
+        self.max_piece_rows = max(_MAX_PIECE_COLUMNS // self._group, 2 * _FEW_ROWS)
+        self.max_partials = max_num_rows
 
-    def _enough_pieces(self, num_threads: int) -> int:
-        """Returns how many pieces give each thread a few tasks."""
-        num_tasks = _TASKS_PER_THREAD * min(num_threads, self._threads.max_threads)
-        return -(-num_tasks // self._num_kv_heads) if num_threads > 1 else 1
-
-    def find_shared(self, plan: StepPlan) -> SharedSpans:
+    def find_shared(self, plan: StepPlan) -> SharedSpans | None:
         """Finds the prefixes that several sequences should read together.
 
         A long prefill takes no part, since it has enough queries of its own for each key read.
         Windows start at different keys, so they share none.
         """
+        if self.window != _NO_WINDOW or len(plan.context_lens) == 1:
+            return None
         return find_shared_spans(
             plan,
             self._block_size,
-            min_keys=_MIN_SHARED_KEYS,
-            max_query_len=_FEW_ROWS if self.window == _NO_WINDOW else 0,
+            min_keys=ROUND_KEYS,
+            max_query_len=_FEW_ROWS,
             max_tokens=self._max_num_rows,
         )
 
-    def plan(self, plan: StepPlan, wanted: Ints, shared: SharedSpans) -> Pieces:
-        """Cuts the attention of the rows `wanted`, which ascend, into enough pieces."""
+    def plan(self, plan: StepPlan, wanted: Ints, shared: SharedSpans | None) -> Pieces:
+        """Plans the attention of the rows `wanted`, which ascend. It sets no block tables."""
+        count = len(plan.context_lens)
+        if shared is None:
+            shared = SharedSpans(np.arange(count, dtype=np.int32), _NONE, np.zeros(count, np.int32))
         bounds = np.searchsorted(wanted, plan.query_starts).tolist()
         all_rows = wanted.tolist()
-        rows_of = [all_rows[start:stop] for start, stop in itertools.pairwise(bounds)]
-        enough = self._enough_pieces(self._threads.num_threads)
-        height = len(wanted) // enough // PANEL * PANEL  # the most rows in a piece
-        height = min(max(height, PANEL), self.max_piece_rows)
-        spans = self._shared_spans(shared, rows_of, height, enough)
-        spans += self._own_spans(plan, shared, rows_of, height, enough)
-        return self._flatten(plan, spans)
-
-    def _shared_spans(
-        self, shared: SharedSpans, rows_of: list[list[int]], height: int, enough: int
-    ) -> list[_Span]:
-        """Returns the pieces in which the rows of several sequences read a prefix together."""
-        spans: list[_Span] = []
-        for start, stop, first_block, end_block in shared.spans.tolist():
-            members = shared.order[start:stop].tolist()
-            runs = _runs([row for member in members for row in rows_of[member]], height)
-            max_parts = -(-enough // max(1, len(shared.spans) * len(runs)))
-            cuts = _cuts(first_block * self._block_size, end_block * self._block_size, max_parts)
-            spans += [(run, members[0], *keys) for run in runs for keys in cuts]
-        return spans
-
-    def _own_spans(
-        self,
-        plan: StepPlan,
-        shared: SharedSpans,
-        rows_of: list[list[int]],
-        height: int,
-        enough: int,
-    ) -> list[_Span]:
-        """Returns the pieces in which each sequence reads the keys that it shares with none."""
-        spans: list[_Span] = []
-        positions = plan.positions.tolist()
-        first_keys = (shared.first_own_blocks * self._block_size).tolist()
-        max_parts = -(-enough // len(rows_of))
-        for sequence, (rows, first_own) in enumerate(zip(rows_of, first_keys, strict=True)):
-            for run in _runs(rows, height):
-                first = max(first_own, positions[run[0]] + 1 - self.window)
-                end = positions[run[-1]] + 1
-                # A prefill's rows already make several pieces, so only a decode's keys are cut.
-                cuts = _cuts(first, end, max_parts if len(rows) <= _FEW_ROWS else 1)
-                spans += [(run, sequence, *keys) for keys in cuts]
-        return spans
-
-    def _flatten(self, plan: StepPlan, spans: list[_Span]) -> Pieces:
-        """Turns the pieces into the arrays that the kernels read."""
-        pieces = []
         rows: list[int] = []
-        for run, sequence, first_key, end_key in spans:
-            pieces.append((len(rows), len(run), sequence, first_key, end_key))
-            rows += run
+        starts = [0]  # the first entry of each sequence in `shared.order`
+        for sequence in shared.order.tolist():
+            rows += all_rows[bounds[sequence] : bounds[sequence + 1]]
+            starts.append(len(rows))
 
-        # A row that is in several pieces gets a spare output row for each, to be merged later.
+        reads = self._whole_reads(plan, shared, starts)
+        cuts = self._cut_entries(shared, starts)
+        positions = plan.positions[rows].tolist()
+        reads_by_piece: list[list[Read]] = [[] for _ in cuts[1:]]
+        for read in reads:
+            for piece in range(bisect.bisect_right(cuts, read.first_entry) - 1, len(cuts) - 1):
+                first = max(read.first_entry, cuts[piece])
+                end = min(read.end_entry, cuts[piece + 1])
+                if first >= end:
+                    break
+                # Leave out the keys that are before every row's window, or in every row's future.
+                first_key = max(read.first_key, positions[first] + 1 - self.window)
+                end_key = min(read.end_key, positions[end - 1] + 1)
+                reads_by_piece[piece].append(Read(first, end, read.table, first_key, end_key))
+        return self._flatten(plan, rows, cuts, reads_by_piece)
+
+    def _enough_pieces(self) -> int:
+        """Returns how many pieces give each thread a few tasks."""
+        num_threads = self._threads.num_threads
+        return -(-_TASKS_PER_THREAD * num_threads // self._num_kv_heads) if num_threads > 1 else 1
+
+    def _whole_reads(self, plan: StepPlan, shared: SharedSpans, starts: list[int]) -> list[Read]:
+        """Returns a read for each shared span, outer ones first, then one for each sequence."""
+        tables = self._table_starts(plan)[shared.order].tolist()
+
+        def round_start(block: int) -> int:
+            return block * self._block_size // ROUND_KEYS * ROUND_KEYS
+
+        reads = [
+            Read(starts[first], starts[end], tables[first], round_start(low), round_start(high))
+            for first, end, low, high in shared.spans.tolist()
+        ]
+        first_blocks = shared.first_own_blocks[shared.order].tolist()
+        lengths = plan.context_lens[shared.order].tolist()
+        for place, (block, length) in enumerate(zip(first_blocks, lengths, strict=True)):
+            first_key = round_start(block)
+            reads.append(Read(starts[place], starts[place + 1], tables[place], first_key, length))
+        return reads
+
+    def _table_starts(self, plan: StepPlan) -> Ints:
+        """Returns `Read.table` for each sequence. A window's table lacks its first blocks."""
+        sequences = np.arange(len(plan.context_lens), dtype=np.int32)
+        if self.window == _NO_WINDOW:
+            return sequences * np.int32(plan.block_tables.shape[1])
+        assert plan.windows is not None
+        return sequences * np.int32(plan.windows.block_tables.shape[2]) - plan.windows.first_blocks
+
+    def _cut_entries(self, shared: SharedSpans, starts: list[int]) -> list[int]:
+        """Returns the first entry of each piece, and then the number of entries.
+
+        Sequences go into one piece only if they share a span.
+        """
+        height = max(-(-starts[-1] // self._enough_pieces()), _MIN_PIECE_COLUMNS // self._group)
+        height = min(max(height, 1), self.max_piece_rows)
+        is_boundary = np.ones(len(starts), bool)
+        for first, end, _, _ in shared.spans.tolist():
+            is_boundary[first + 1 : end] = False
+        cuts = [0]
+        for first, end in itertools.pairwise(itertools.compress(starts, is_boundary)):
+            count = -(-(end - first) // height)
+            cuts += [first + (end - first) * (index + 1) // count for index in range(count)]
+        return cuts
+
+    def _flatten(
+        self, plan: StepPlan, rows: list[int], cuts: list[int], reads_by_piece: list[list[Read]]
+    ) -> Pieces:
+        """Splits the pieces that are too long, and makes the arrays that the kernels read."""
+        costs = [sum(map(self._cost, reads)) for reads in reads_by_piece]
+        most_cost = 2 * sum(costs) / self._enough_pieces()
+        all_reads: list[Read] = []
+        pieces = []
         merges = []
-        next_part = {}
-        end = self._max_num_rows
-        for row, count in collections.Counter(rows).items():
-            if count > 1:
-                merges.append((row, end, count))
-                next_part[row] = itertools.count(end)
-                end += count
-        assert end <= self.num_output_rows
-        targets = [next(next_part[row]) if row in next_part else row for row in rows]
-        return Pieces(
-            block_tables=np.ascontiguousarray(plan.block_tables, np.int32),
-            table_width=plan.block_tables.shape[1],
+        num_partials = 0
+        for index, reads in enumerate(reads_by_piece):
+            first = cuts[index]
+            end = cuts[index + 1]
+            height = end - first
+            splits = [reads]
+            if costs[index] > most_cost:
+                splits = _split_into_parts(reads, (self.max_partials - num_partials) // height)
+            is_split = len(splits) > 1
+            for entry in range(height if is_split else 0):
+                merges.append(Merge(rows[first + entry], num_partials + entry, len(splits), height))
+            for number, split in enumerate(splits):
+                first_read = len(all_reads)
+                all_reads += split
+                partial = num_partials if is_split else NO_PARTIAL
+                pieces.append(Piece(first, end, first_read, len(all_reads), partial, number == 0))
+                num_partials += height * is_split
+        return NO_PIECES._replace(
             positions=np.ascontiguousarray(plan.positions, np.int32),
+            rows=np.array(rows, np.int32),
+            reads=np.array(all_reads, np.int32),
+            num_reads=len(all_reads),
             pieces=np.array(pieces, np.int32),
             num_pieces=len(pieces),
-            rows=np.array(rows, np.int32),
-            targets=np.array(targets, np.int32),
             merges=np.array(merges, np.int32),
             num_merges=len(merges),
         )
 
+    def _cost(self, read: Read) -> int:
+        """Estimates a read's time, in products of one column and one key."""
+        num_columns = (read.end_entry - read.first_entry) * self._group
+        return (num_columns + _LOADING_COLUMNS) * (read.end_key - read.first_key)
 
-def _runs(rows: list[int], height: int) -> list[list[int]]:
-    """Splits the rows into runs of at most `height`."""
-    return [rows[start : start + height] for start in range(0, len(rows), height)]
 
+def _split_into_parts(reads: list[Read], most: int) -> list[list[Read]]:
+    """Splits a piece's reads into at most `most` lists, each for one part.
 
-def _cuts(first_key: int, end_key: int, max_parts: int) -> list[tuple[int, int]]:
-    """Splits a range of keys into at most `max_parts` even ranges, none of them short."""
-    num_keys = end_key - first_key
-    parts = min(max_parts, num_keys // _MIN_SPLIT_KEYS)
-    if parts <= 1:
-        return [(first_key, end_key)]
-    return list(itertools.pairwise(first_key + num_keys * i // parts for i in range(parts + 1)))
+    Only the first list may have several parts, since merging goes from left to right.
+    """
+    end_part = -(-max(read.end_key for read in reads) // PART_KEYS)
+    first_part = max(min(read.first_key for read in reads) // PART_KEYS, end_part - most)
+    cuts = [0, *(part * PART_KEYS for part in range(first_part + 1, end_part))]
+    return [
+        [
+            Read(first, end, table, max(first_key, low), min(end_key, high))
+            for first, end, table, first_key, end_key in reads
+            if first_key < high and end_key > low
+        ]
+        for low, high in itertools.pairwise([*cuts, end_part * PART_KEYS])
+    ]

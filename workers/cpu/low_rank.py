@@ -4,8 +4,6 @@ Before a product, one kernel projects each row down with its own adapter. The pr
 projects that up into its sums, ahead of whatever it fuses after them.
 """
 
-import functools
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -157,10 +155,7 @@ def _add_tile(builder: Any, sums: Pointer, low: Pointer, stride: Any, *rest: Any
     """
     ups, ahead, rank, num_rows = rest
     for height in each_height(builder, num_rows, TILE_ROWS):
-        # Few rows would wait for each product before the next, so they keep several sums.
-        num_ways = max(1, RANKS_AT_ONCE // height)
-        places = list(itertools.product(range(height), range(num_ways)))
-        totals = {place: cgutils.alloca_once_value(builder, FLOATS(0.0)) for place in places}
+        totals = [cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in range(height)]
         lows = [low + builder.mul(stride, I64(row)) for row in range(height)]
         with cgutils.for_range_slice(builder, I64(0), rank, I64(RANKS_AT_ONCE)) as (start, _):
             for k in range(RANKS_AT_ONCE):
@@ -169,12 +164,11 @@ def _add_tile(builder: Any, sums: Pointer, low: Pointer, stride: Any, *rest: Any
                 right = vector.load()
                 for row in range(height):
                     left = broadcast(builder, (lows[row] + start + k).read(ir.FloatType()))
-                    total = totals[row, k % num_ways]
+                    total = totals[row]
                     builder.store(multiply_add(builder, left, right, builder.load(total)), total)
-        for row in range(height):
-            parts = (builder.load(totals[row, way]) for way in range(num_ways))
+        for row, total in enumerate(totals):
             target = sums + row * PANEL
-            target.store(functools.reduce(builder.fadd, parts, target.load()))
+            target.store(builder.fadd(target.load(), builder.load(total)))
 
 
 @subroutine

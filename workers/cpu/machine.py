@@ -16,6 +16,7 @@ FEATURES = frozenset(flag[1:] for flag in _FLAGS.split(",") if flag.startswith("
 
 IS_X86 = "sse2" in FEATURES
 HAS_BFLOAT16_DOT = "avx512bf16" in FEATURES
+HAS_FMA = "fma" in FEATURES or "neon" in FEATURES
 HAS_FLOAT16 = "f16c" in FEATURES or "neon" in FEATURES
 
 # Floats in a vector. On Arm one such vector is two of the 32 registers, which makes it AVX2's twin.

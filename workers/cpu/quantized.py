@@ -19,12 +19,12 @@ from warmfleet.workers.cpu.simd import (
     BFLOAT16,
     FLOATS,
     I8,
-    I16,
     I32,
     I64,
     INTS,
     Pointer,
     broadcast,
+    dot_pairs,
     each_case,
     multiply_add,
     pair_up,
@@ -34,6 +34,7 @@ from warmfleet.workers.cpu.simd import (
 WORDS = types.uint32  # what such panels are made of
 _HALVES = (0, LANES)
 _PREFETCH_WORDS = 512
+_LINE_WORDS = 16
 
 
 class Code(IntEnum):
@@ -84,65 +85,72 @@ def _weights(builder: Any, code: Code, words: Any, place: int, scale: Any, offse
     return builder.fmul(widen_small(builder, top, *shape), scale)
 
 
-def _each_pair(
-    builder: Any, coding: Coding, b: Pointer, depth: Any
-) -> Iterator[tuple[Any, int, list[Any]]]:
-    """Emits a loop over a panel, in which the caller emits what it does with two rows of weights.
+class _Pair(NamedTuple):
+    """Holds half of two consecutive rows of a panel, as float32."""
 
-    It yields the even row's number, which half of the panel, and that half of both rows.
-    """
+    panel: int
+    half: int
+    k: Any  # the number of the even row
+    even: Any
+    odd: Any
+
+
+def _each_pair(builder: Any, coding: Coding, panels: list[Pointer], depth: Any) -> Iterator[_Pair]:
+    """Emits a loop down the panels, in which the caller emits what it does with each `_Pair`."""
+    places = list(itertools.product(range(len(panels)), _HALVES))
     for code in each_case(builder, coding.code, Code):
         per_word = 32 // code.bits
         size = builder.mul(coding.group, I64(PANEL // per_word))
         size = builder.add(size, I64(code.scale_words))
         with cgutils.for_range_slice(builder, I64(0), depth, coding.group) as (first, number):
-            group = b + builder.mul(number, size)
-            (group + _PREFETCH_WORDS).prefetch(is_near=True)
-            factors = {half: _scale_and_offset(builder, code, group, half) for half in _HALVES}
+            groups = [panel + builder.mul(number, size) for panel in panels]
+            for group in groups:
+                (group + _PREFETCH_WORDS).prefetch(is_near=True)
+            factors = [_scale_and_offset(builder, code, groups[p], half) for p, half in places]
             with cgutils.for_range_slice(builder, I64(0), coding.group, I64(per_word)) as (k, turn):
-                row = group + code.scale_words + builder.mul(turn, I64(PANEL))
-                for line in range(0, PANEL, 16):
-                    (row + (_PREFETCH_WORDS + line)).prefetch(is_near=True)
-                words = {half: (row + half).read(INTS) for half in _HALVES}
-                for place, half in itertools.product(range(0, per_word, 2), _HALVES):
-                    pair = [
-                        _weights(builder, code, words[half], place + odd, *factors[half])
-                        for odd in (0, 1)
-                    ]
-                    yield builder.add(builder.add(first, k), I64(place)), half, pair
+                for (panel, half), factor in zip(places, factors, strict=True):
+                    row = groups[panel] + code.scale_words + builder.mul(turn, I64(PANEL)) + half
+                    if half % _LINE_WORDS == 0:
+                        (row + _PREFETCH_WORDS).prefetch(is_near=True)
+                    words = row.read(INTS)
+                    for place in range(0, per_word, 2):
+                        even = _weights(builder, code, words, place, *factor)
+                        odd = _weights(builder, code, words, place + 1, *factor)
+                        term = builder.add(builder.add(first, k), I64(place))
+                        yield _Pair(panel, half, term, even, odd)
 
 
 def widen(builder: Any, out: Pointer, b: Pointer, depth: Any, coding: Coding) -> None:
     """Emits a loop that writes `depth` rows of a panel as a panel of float32 or bfloat16."""
-    for k, half, (even, odd) in _each_pair(builder, coding, b, depth):
-        row = out + builder.mul(k, I64(PANEL))
+    for pair in _each_pair(builder, coding, [b], depth):
+        row = out + builder.mul(pair.k, I64(PANEL))
         if out.dtype == BFLOAT16:
-            (row + 2 * half).write(pair_up(builder, even, odd))
+            (row + 2 * pair.half).write(pair_up(builder, pair.even, pair.odd))
         else:
-            (row + half).write(even)
-            (row + (PANEL + half)).write(odd)
+            (row + pair.half).write(pair.even)
+            (row + (PANEL + pair.half)).write(pair.odd)
 
 
 def thin_product(
-    builder: Any, c: Pointer, rows: list[Pointer], b: Pointer, depth: Any, coding: Coding
+    builder: Any, c: Pointer, rows: list[Pointer], panels: list[Pointer], depth: Any, coding: Coding
 ) -> None:
-    """Emits c[rows, PANEL] = rows @ b, with the weights never leaving the registers."""
-    places = list(itertools.product(range(len(rows)), _HALVES))
-    # Even and odd terms have a sum each, so that one addition need not wait for the last.
-    sums = {at: [cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in (0, 1)] for at in places}
-    for k, half, pair in _each_pair(builder, coding, b, depth):
-        for row, odd in itertools.product(range(len(rows)), (0, 1)):
-            left = broadcast(builder, _one(rows[row] + k + odd))
-            total = sums[row, half][odd]
-            builder.store(multiply_add(builder, left, pair[odd], builder.load(total)), total)
-    for (row, half), totals in sums.items():
-        (c + (row * PANEL + half)).store(builder.fadd(*map(builder.load, totals)))
+    """Emits c[panels, rows, PANEL] = rows @ panels, with the weights never leaving the registers.
 
-
-def _one(pointer: Pointer) -> Any:
-    """Emits a load of one element, as float32."""
-    if pointer.dtype != BFLOAT16:
-        return pointer.read(ir.FloatType())
-    builder = pointer.builder
-    bits = builder.shl(builder.zext(pointer.read(I16), I32), I32(16))
-    return builder.bitcast(bits, ir.FloatType())
+    It rounds the weights as `widen` does, and adds the terms in the order that a tile does.
+    """
+    places = itertools.product(range(len(panels)), range(len(rows)), _HALVES)
+    sums = {place: cgutils.alloca_once_value(builder, FLOATS(0.0)) for place in places}
+    for pair in _each_pair(builder, coding, panels, depth):
+        for number, row in enumerate(rows):
+            place = sums[pair.panel, number, pair.half]
+            total = builder.load(place)
+            if row.dtype == BFLOAT16:
+                left = broadcast(builder, (row + pair.k).read(I32))
+                total = dot_pairs(builder, left, pair_up(builder, pair.even, pair.odd), total)
+            else:
+                for step, right in enumerate((pair.even, pair.odd)):
+                    left = broadcast(builder, (row + pair.k + step).read(ir.FloatType()))
+                    total = multiply_add(builder, left, right, total)
+            builder.store(total, place)
+    for index, total in enumerate(sums.values()):
+        (c + index * LANES).store(builder.load(total))

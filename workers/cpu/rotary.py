@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from warmfleet.core.arrays import Floats, Ints, Longs
 from warmfleet.models.builder import AttentionSpec
 from warmfleet.models.config import AttentionShape
-from warmfleet.workers.cpu.attention_task import Heads
+from warmfleet.workers.cpu.attention_keys import Heads
 from warmfleet.workers.cpu.machine import LANES, activations
 from warmfleet.workers.cpu.packing import pack_vector
 from warmfleet.workers.cpu.program import Cell, KernelCall
 from warmfleet.workers.cpu.rowwise import NOT_REPLACED, ReplacedNorm, normalize, weight_of_row
 from warmfleet.workers.cpu.simd import at, load, splat, store
 from warmfleet.workers.cpu.sizing import stored_head_size
+from warmfleet.workers.cpu.softmax import TO_BASE_2
 from warmfleet.workers.cpu.tasks import (
     num_row_tasks,
     rows_of_task,
@@ -109,7 +110,7 @@ class Rotary:
             replaced_query_norm=query_norm,
             replaced_key_norm=key_norm,
             eps=float(self._eps),
-            scale=float(shape.scale),
+            scale=float(shape.scale * TO_BASE_2),
             num_heads=shape.num_heads,
             num_kv_heads=shape.num_kv_heads if shape.kv_layer is None else 0,
             head_size=shape.head_size,
@@ -119,7 +120,7 @@ class Rotary:
             kv_slots=kv_slots,
             pool=heads.pool,
             layer_start=heads.start,
-            block_stride=heads.pool.shape[1],
+            block_stride=heads.block_stride,
             block_size=heads.block_size,
         )
         return KernelCall(_rotate, arguments, 2 * (stored_head_size(shape) + 2 * LANES))

@@ -7,6 +7,9 @@ Python loop in one of them is unrolled. `instruction` makes the second kind call
 Kernels see memory as bare pointers. NumPy has no bfloat16 and numba no float16, so a pointer to
 uint16 holds bfloat16, and a pointer to int16 holds float16. One to uint8 holds FP8 (e4m3). `load`
 and `store` convert.
+
+A result's bits must not depend on where its code was inlined or unrolled. So nothing here, and no
+kernel, lets LLVM reorder sums or choose whether to fuse a multiply-add.
 """
 
 import math
@@ -19,7 +22,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, HAS_FLOAT16, LANES
+from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, HAS_FLOAT16, HAS_FMA, LANES
 
 _N = TypeVar("_N", bound=int)
 
@@ -32,8 +35,6 @@ INTS = ir.VectorType(I32, LANES)
 _BYTES = ir.VectorType(I8, LANES)
 _SHORTS = ir.VectorType(I16, LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
-# The cubic with the least relative error from 2**x, for x from -0.5 to 0.5.
-_POWER_OF_TWO = (0.99992807, 0.69326099, 0.24261121, 0.05517168)
 
 
 class BFloat(ir.Type):  # type: ignore[misc]
@@ -122,8 +123,10 @@ def broadcast(builder: Any, value: Any) -> Any:
 
 
 def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    """Emits a * b + c, as one instruction where the CPU has it."""
-    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+    """Emits a * b + c, which rounds once on a CPU that has the instruction, and else twice."""
+    if HAS_FMA:
+        return call(builder, f"llvm.fma.v{LANES}f32", FLOATS, a, b, c)
+    return builder.fadd(builder.fmul(a, b), c)
 
 
 def _lesser(builder: Any, a: Any, b: Any) -> Any:
@@ -237,12 +240,6 @@ def as_longs(builder: Any, pointer: Pointer) -> Any:
     return builder.bitcast(pointer.value, I64.as_pointer())
 
 
-@instruction(types.CPointer(BFLOAT16), None)
-def as_bfloat16(builder: Any, pointer: Pointer) -> Any:
-    """Returns the same address as a pointer to bfloat16."""
-    return builder.bitcast(pointer.value, I16.as_pointer())
-
-
 @instruction(None, None, None)
 def typed_like(builder: Any, model: Pointer, pointer: Pointer) -> Any:
     """Returns the address of `pointer`, with the type of `model`."""
@@ -267,10 +264,22 @@ def pair_up(builder: Any, first: Any, second: Any) -> Any:
     return builder.or_(builder.lshr(low, INTS(16)), builder.and_(high, INTS(-1 << 16)))
 
 
-@instruction(types.void, None, types.int64, VECTOR, VECTOR)
-def store_pairs(builder: Any, pointer: Pointer, offset: Any, first: Any, second: Any) -> None:
-    """Stores two vectors interleaved, as bfloat16."""
-    (pointer + offset).write(pair_up(builder, first, second))
+def widen_pair(builder: Any, pairs: Any, which: int) -> Any:
+    """Emits float32 from the first or the second bfloat16 of each 32-bit lane."""
+    bits = builder.and_(pairs, INTS(-1 << 16)) if which else builder.shl(pairs, INTS(16))
+    return builder.bitcast(bits, FLOATS)
+
+
+def dot_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
+    """Emits sums + the dot product of the two bfloat16 pairs in each lane."""
+    if HAS_BFLOAT16_DOT:
+        a = builder.bitcast(a, ir.VectorType(BFloat(), 2 * LANES))
+        b = builder.bitcast(b, ir.VectorType(BFloat(), 2 * LANES))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, a, b)
+    for which in (1, 0):  # in the instruction's own order
+        left = widen_pair(builder, a, which)
+        sums = multiply_add(builder, left, widen_pair(builder, b, which), sums)
+    return sums
 
 
 @instruction(types.void, None, None)
@@ -283,22 +292,6 @@ def copy_line(builder: Any, target: Pointer, source: Pointer) -> None:
 def prefetch(builder: Any, pointer: Pointer) -> None:
     """Fetches a line into the second-level cache."""
     pointer.prefetch(is_near=False)
-
-
-@instruction(types.void, None, types.int64, None, types.int64)
-def transpose(builder: Any, target: Pointer, stride: Any, source: Pointer, step: Any) -> None:
-    """Transposes LANES x LANES words. Rows are `step` apart in `source`, `stride` in `target`."""
-    rows = [(source + builder.mul(step, I64(row))).read(INTS) for row in range(LANES)]
-    # Interleaving the first half of the rows with the second, log2(LANES) times, transposes them.
-    zipped = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
-    for _ in range(LANES.bit_length() - 1):
-        rows = [
-            shuffle(builder, first, second, zipped[half : half + LANES])
-            for first, second in zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
-            for half in (0, LANES)
-        ]
-    for number, row in enumerate(rows):
-        (target + builder.mul(stride, I64(number))).write(row)
 
 
 @instruction(types.int64, None)
@@ -326,10 +319,14 @@ def where_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 @instruction(types.float32, VECTOR)
 def lane_sum(builder: Any, vector: Any) -> Any:
-    """Returns the sum of a vector's lanes."""
-    name = f"llvm.vector.reduce.fadd.v{LANES}f32"
-    zero = ir.FloatType()(-0.0)
-    return call(builder, name, ir.FloatType(), zero, vector, fastmath=("reassoc",))
+    """Returns the sum of a vector's lanes, by adding its halves again and again."""
+    size = LANES
+    while size > 1:
+        size //= 2
+        low = shuffle(builder, vector, vector, list(range(size)))
+        high = shuffle(builder, vector, vector, list(range(size, 2 * size)))
+        vector = builder.fadd(low, high)
+    return builder.extract_element(vector, I32(0))
 
 
 @instruction(types.float32, VECTOR)
@@ -378,21 +375,6 @@ def soft_cap(builder: Any, x: Any, cap: Any) -> Any:
     return builder.fsub(
         _times_sigmoid(builder, builder.fadd(cap, cap), builder.fmul(x, slope)), cap
     )
-
-
-@instruction(VECTOR, VECTOR, VECTOR)
-def rough_exp(builder: Any, x: Any, peak: Any) -> Any:
-    """Returns e**(x - peak) within 1e-4, and at least 2**-100, for rounding to bfloat16."""
-    power = builder.fmul(builder.fsub(x, peak), FLOATS(1 / math.log(2)))
-    power = builder.select(builder.fcmp_ordered(">", power, FLOATS(-100.0)), power, FLOATS(-100.0))
-    shifter = FLOATS(1.5 * 2**23)  # adding it leaves a whole number in the low bits
-    shifted = builder.fadd(power, shifter)
-    rest = builder.fsub(power, builder.fsub(shifted, shifter))
-    series = FLOATS(_POWER_OF_TWO[-1])
-    for coefficient in reversed(_POWER_OF_TWO[:-1]):
-        series = multiply_add(builder, series, rest, FLOATS(coefficient))
-    exponent = builder.shl(builder.bitcast(shifted, INTS), INTS(23))
-    return builder.bitcast(builder.add(builder.bitcast(series, INTS), exponent), FLOATS)
 
 
 def _define_operator(function: Any, name: str) -> None:

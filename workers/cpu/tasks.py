@@ -34,12 +34,17 @@ _TASK = 5  # the one that it has in hand
 HEADER_FLOATS = 2 * LINE
 _SPINS_BEFORE_YIELD = 256
 _TASK_ROWS = 8
+_SUBROUTINE_OPTIONS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
 
 
 def subroutine(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Compiles a function that only kernels call."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    return compiled(**options)(function)
+    return compiled(**_SUBROUTINE_OPTIONS)(function)
+
+
+def inlined(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Compiles a subroutine that is copied into its callers, where a call would cost too much."""
+    return compiled(forceinline=True, **_SUBROUTINE_OPTIONS)(function)
 
 
 @instruction(types.int64, None, types.int64)

@@ -3,6 +3,9 @@
 `b` is one panel, [depth, PANEL], where the depth is the number of terms in each sum. A tile is up
 to TILE_ROWS rows of `c`. For each term it loads two vectors of `b` and one number from each row of
 `a`, so every load of `b` serves the whole tile.
+
+Each element of `c` is one chain of multiply-adds, from the first term to the last, in every kernel
+here. So its bits do not depend on the number of rows, or on how they are tiled.
 """
 
 import itertools
@@ -16,7 +19,6 @@ from numba.core import cgutils
 from warmfleet.workers.cpu import quantized
 from warmfleet.workers.cpu.machine import (
     DEPTH_STEP,
-    HAS_BFLOAT16_DOT,
     LANES,
     PANEL,
     TILE_ROWS,
@@ -27,13 +29,13 @@ from warmfleet.workers.cpu.simd import (
     I32,
     I64,
     INTS,
-    BFloat,
     Pointer,
     broadcast,
-    call,
+    dot_pairs,
     each_case,
     instruction,
     multiply_add,
+    widen_pair,
 )
 
 # So few rows wait on memory, which gives more to several streams than to one.
@@ -43,10 +45,9 @@ _THIN_PREFETCH_BYTES = 512
 
 _LONG = types.int64
 _HALVES = (0, LANES)  # where a panel's two vectors start
-_BFLOATS = ir.VectorType(BFloat(), 2 * LANES)
 
 
-def fence(builder: Any) -> None:
+def _fence(builder: Any) -> None:
     """Keeps LLVM from loading ahead, for which a full tile leaves it no registers."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
@@ -58,30 +59,13 @@ def _pinned(builder: Any, pointer: Pointer) -> Pointer:
     return Pointer(builder, value, pointer.dtype)
 
 
-def prefetch_turn(
+def _prefetch_turn(
     builder: Any, start: Pointer, pace: Any, turn: Any, per_turn: int, is_near: bool
 ) -> None:
     """Emits one turn's share of prefetches. Spread evenly they overlap; in bursts they stall."""
     for line in range(per_turn):
         count = builder.add(builder.mul(turn, I64(per_turn)), I64(line))
         (start + builder.mul(count, pace)).prefetch(is_near)
-
-
-def _widen(builder: Any, pairs: Any, which: int) -> Any:
-    """Emits float32 from the first or the second bfloat16 of each 32-bit lane."""
-    bits = builder.and_(pairs, INTS(-1 << 16)) if which else builder.shl(pairs, INTS(16))
-    return builder.bitcast(bits, FLOATS)
-
-
-def _dot_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
-    """Emits sums + the dot product of the two bfloat16 pairs in each lane."""
-    if HAS_BFLOAT16_DOT:
-        a = builder.bitcast(a, _BFLOATS)
-        b = builder.bitcast(b, _BFLOATS)
-        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, a, b)
-    for which in (1, 0):  # in the instruction's own order
-        sums = multiply_add(builder, _widen(builder, a, which), _widen(builder, b, which), sums)
-    return sums
 
 
 def _panel_row(builder: Any, b: Pointer, k: int, half: int, paired: bool) -> Any:
@@ -92,7 +76,7 @@ def _panel_row(builder: Any, b: Pointer, k: int, half: int, paired: bool) -> Any
     if b.dtype != BFLOAT16:
         return (b + (k * PANEL + half)).load()
     pairs = (b + (k // 2 * 2 * PANEL + 2 * half)).read(INTS)
-    return pairs if paired else _widen(builder, pairs, k % 2)
+    return pairs if paired else widen_pair(builder, pairs, k % 2)
 
 
 def _tile(
@@ -108,31 +92,34 @@ def _tile(
 ) -> None:
     """Emits the product of `num_rows` rows of `a` and some panels, into `c` [panels, rows, PANEL].
 
-    `strides` are those of `a`, from row to row and from term to term. `ahead` has where to
-    prefetch, and how far to go each time.
+    `strides` go from row to row, in `c` and in `a`. `ahead` has where to prefetch, and how far to
+    go each time.
     """
     paired = a.dtype == BFLOAT16
-    add = _dot_pairs if paired else multiply_add
+    add = dot_pairs if paired else multiply_add
     terms_at_once = 2 if paired else 1
     places = list(itertools.product(range(len(panels)), range(num_rows), _HALVES))
     # LLVM turns these variables into registers, one for each vector of `c`.
     sums = {place: cgutils.alloca_once_value(builder, FLOATS(0.0)) for place in places}
+    c_stride, a_stride = strides
+    targets = {
+        (panel, row, half): c + builder.mul(c_stride, I64(panel * num_rows + row)) + half
+        for panel, row, half in places
+    }
     with builder.if_then(accumulate):
-        for index, total in enumerate(sums.values()):
-            builder.store((c + index * LANES).load(), total)
+        for place, total in sums.items():
+            builder.store(targets[place].load(), total)
 
-    rows = [a + builder.mul(strides[0], I64(row)) for row in range(num_rows)]
-    if not isinstance(strides[0], ir.Constant):
-        rows = [_pinned(builder, row) for row in rows]
+    rows = [_pinned(builder, a + builder.mul(a_stride, I64(row))) for row in range(num_rows)]
     num_lines = DEPTH_STEP * PANEL * panels[0].dtype.bitwidth // 512
     with cgutils.for_range_slice(builder, I64(0), depth, I64(DEPTH_STEP)) as (start, turn):
         for upcoming, pace in ahead:
-            prefetch_turn(builder, upcoming, pace, turn, num_lines, is_near=len(panels) > 1)
+            _prefetch_turn(builder, upcoming, pace, turn, num_lines, is_near=len(panels) > 1)
         for k, panel in itertools.product(range(0, DEPTH_STEP, terms_at_once), range(len(panels))):
-            fence(builder)
+            _fence(builder)
             b = panels[panel] + builder.mul(start, I64(PANEL))
             right = {half: _panel_row(builder, b, k, half, paired) for half in _HALVES}
-            column = builder.mul(builder.add(start, I64(k)), strides[1])
+            column = builder.add(start, I64(k))
             for row in range(num_rows):
                 left = (rows[row] + column).read(I32 if paired else ir.FloatType())
                 left = broadcast(builder, left)
@@ -140,8 +127,8 @@ def _tile(
                     total = sums[panel, row, half]
                     builder.store(add(builder, left, right[half], builder.load(total)), total)
 
-    for index, total in enumerate(sums.values()):
-        (c + index * LANES).store(builder.load(total))
+    for place, total in sums.items():
+        targets[place].store(builder.load(total))
 
 
 def each_height(builder: Any, height: Any, most: int) -> Iterator[int]:
@@ -170,8 +157,8 @@ def _product(
         taller = builder.icmp_unsigned("<", loop.index, num_taller)
         first = builder.mul(loop.index, least)
         first = builder.add(first, builder.select(taller, loop.index, num_taller))
-        tile_c = c + builder.mul(first, I64(PANEL))
-        tile_a = a + builder.mul(first, strides[0])
+        tile_c = c + builder.mul(first, strides[0])
+        tile_a = a + builder.mul(first, strides[1])
         ahead = [] if upcoming is None else [(upcoming + builder.mul(loop.index, share), pace)]
         tile_rows = builder.add(least, builder.zext(taller, I64))
         for height in each_height(builder, tile_rows, TILE_ROWS):
@@ -194,7 +181,7 @@ def multiply_weights(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: A
         quantized.widen(builder, room, b, depth, quantized.Coding(code, group))
         b = room
         upcoming = None
-    _product(builder, c, a, (stride, I64(1)), b, num_rows, depth, accumulate, upcoming)
+    _product(builder, c, a, (I64(PANEL), stride), b, num_rows, depth, accumulate, upcoming)
 
 
 @instruction(types.void, None, None, _LONG, None, *[_LONG] * 5)
@@ -204,40 +191,23 @@ def multiply_thin(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any)
     multiply_thin(c, a, stride, b, size, rows, depth, code, group)
     """
     b, size, num_rows, depth, code, group = rest
+    panels = [b + builder.mul(size, I64(panel)) for panel in range(THIN_PANELS)]
     if b.dtype == quantized.WORDS:  # For so few rows, widening a whole panel would not pay.
-        coding = quantized.Coding(code, group)
         for height in each_height(builder, num_rows, THIN_ROWS):
             rows = [a + builder.mul(stride, I64(row)) for row in range(height)]
-            with cgutils.for_range(builder, I64(THIN_PANELS)) as loop:
-                sums = c + builder.mul(loop.index, I64(height * PANEL))
-                panel = b + builder.mul(loop.index, size)
-                quantized.thin_product(builder, sums, rows, panel, depth, coding)
+            quantized.thin_product(builder, c, rows, panels, depth, quantized.Coding(code, group))
         return
-    panels = [b + builder.mul(size, I64(panel)) for panel in range(THIN_PANELS)]
     line = 512 // b.dtype.bitwidth
     ahead = [(panel + _THIN_PREFETCH_BYTES // 64 * line, I64(line)) for panel in panels]
     for height in each_height(builder, num_rows, THIN_ROWS):
-        _tile(builder, height, c, a, (stride, I64(1)), panels, depth, cgutils.false_bit, ahead)
+        _tile(builder, height, c, a, (I64(PANEL), stride), panels, depth, cgutils.false_bit, ahead)
 
 
-@instruction(types.void, None, None, _LONG, None, _LONG, _LONG)
-def multiply(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any) -> None:
-    """Computes c = a @ b, with the shapes of `multiply_weights`.
+@instruction(types.void, None, _LONG, None, _LONG, None, _LONG, _LONG, types.boolean)
+def multiply(builder: Any, c: Pointer, c_stride: Any, a: Pointer, *rest: Any) -> None:
+    """Computes c = a @ b as `multiply_weights` does, for a panel that is in the cache.
 
-    multiply(c, a, stride, b, rows, depth)
+    multiply(c, c_stride, a, a_stride, b, rows, depth, accumulate)
     """
-    b, num_rows, depth = rest
-    _product(builder, c, a, (stride, I64(1)), b, num_rows, depth, cgutils.false_bit)
-
-
-@instruction(types.void, None, None, _LONG, None, _LONG, _LONG)
-def add_transposed(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any) -> None:
-    """Computes c += a.T @ b, where `a` is [depth, rows].
-
-        add_transposed(c, a, stride, b, rows, depth)
-
-    A bfloat16 `a` interleaves its rows in pairs, as a panel does.
-    """
-    b, num_rows, depth = rest
-    row_stride = I64(2 if a.dtype == BFLOAT16 else 1)
-    _product(builder, c, a, (row_stride, stride), b, num_rows, depth, cgutils.true_bit)
+    a_stride, b, num_rows, depth, accumulate = rest
+    _product(builder, c, a, (c_stride, a_stride), b, num_rows, depth, accumulate)

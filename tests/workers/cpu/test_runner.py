@@ -57,19 +57,16 @@ def test_any_mix_of_sequences(model, block_size):
 
 def test_a_shared_prefix_is_read_once_and_changes_nothing(model, monkeypatch):
     runner, prompts = start(model), random_prompts(*range(1, 21), shared=320)
-    find, found = attention_plan.find_shared_spans, []
-
-    def noting(*arguments, **keywords):
-        found.append(find(*arguments, **keywords))
-        return found[-1]
-
-    monkeypatch.setattr(attention_plan, "find_shared_spans", noting)
+    runner.set_num_threads(1)
     tokens, logprobs = generate(runner, prompts, 5, shared=320)
-    assert found[-1].spans.tolist() == [[0, 20, 0, 20]]
-    monkeypatch.setattr(attention_plan, "_MIN_SHARED_KEYS", 10**6)
+    [(attention, _)] = runner._model._attentions.values()
+    reads = attention._pieces[False][None][0].reads
+    assert {(first, end) for *_, first, end in reads.tolist() if first < 320} == {(0, 320)}
+    assert len(reads) < 1.5 * len(prompts)
+    monkeypatch.setattr(attention_plan.Planner, "find_shared", lambda *_: None)
     plain_tokens, plain_logprobs = generate(runner, prompts, 5, shared=320)
     np.testing.assert_array_equal(tokens, plain_tokens)
-    np.testing.assert_allclose(logprobs, plain_logprobs, atol=1e-4)
+    np.testing.assert_array_equal(logprobs, plain_logprobs)
 
 
 def test_nested_prefixes_are_each_read_once(model):
