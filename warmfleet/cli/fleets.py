@@ -68,13 +68,18 @@ def _num_ready(view: "FleetView") -> int:
 def stop(
     name: Annotated[str, typer.Argument(help="The fleet's name.")], *, options: ClusterOptions
 ) -> None:
-    """Drain a fleet, and free its devices."""
+    """Drain a fleet, or all the models that are served under a name, and free their devices."""
 
     async def main(interrupt: Interrupt) -> None:
-        from warmfleet.fleet import cluster, registry
+        from warmfleet.fleet import cluster, model_list, registry
 
         async with cluster.join(options.ray_address):
-            await registry.stop_fleet(name, await registry.find_supervisor(name))
+            is_fleet = name in await registry.fleet_names()
+            listed = None if is_fleet else await model_list.find_list(name)
+            if listed is None:
+                await registry.stop_fleet(name, await registry.find_supervisor(name))
+            else:
+                await model_list.stop_models(name, listed)
         print(f"Fleet {name} has stopped.")
 
     run(main)

@@ -5,15 +5,14 @@ import inspect
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from pydantic import BeforeValidator, SecretStr
 
-from warmfleet.core.config_file import read_config
+from warmfleet.core.config_file import OptionSources
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import (
     EngineOptions,
@@ -52,23 +51,6 @@ def _heading_of(group: type[Options], name: str) -> str | None:
     return next((title for title, shared in HEADINGS.items() if issubclass(shared, owner)), None)
 
 
-@dataclass(frozen=True, slots=True)
-class OptionSources:
-    """Says where a command's options came from. Of those, only the config file can change."""
-
-    group: type[Options]
-    config: Path | None
-    given: Mapping[str, object]  # by flags, variables and arguments
-
-    def read_file(self) -> dict[str, Any]:
-        """Returns the values that the config file holds now."""
-        return read_config(self.config, self.group) if self.config else {}
-
-    def options_with(self, in_file: Mapping[str, object]) -> Options:
-        """Returns the options, with `in_file` for those that were not given in another way."""
-        return self.group.parse({**in_file, **self.given})
-
-
 def with_options(group: type[Options]) -> Callable[[Command], Command]:
     """Gives a command one flag for each of `group`'s fields, and calls it with `options`.
 
@@ -87,7 +69,7 @@ def with_options(group: type[Options]) -> Callable[[Command], Command]:
         def run(config: Path | None, **arguments: Any) -> None:
             _refuse_empty_keys(group)
             sources = OptionSources(group, config, _take_given(group, arguments))
-            options = sources.options_with(sources.read_file())
+            options = sources.read()
             options.warn()
             if wants_sources:
                 arguments["sources"] = sources
@@ -104,7 +86,8 @@ def with_options(group: type[Options]) -> Callable[[Command], Command]:
 
 def _refuse_empty_keys(group: type[Options]) -> None:
     """Refuses a key's variable that is empty, which typer would take for one that is unset."""
-    for variable in map(variable_of, group.key_names()):
+    names = [*group.key_names(), *group.model_fields.keys() & {"tenants"}]
+    for variable in map(variable_of, names):
         if variable in os.environ and not os.environ[variable].strip():
             raise ConfigError(f"{variable} is set, but a key is missing from it.")
 

@@ -48,6 +48,34 @@ class _Member:
     where: str  # the file and the line, for messages
 
 
+@dataclass(frozen=True, slots=True)
+class OptionSources:
+    """Says where a command's options came from. Of those, only the config file can change."""
+
+    group: type[Options]
+    config: Path | None
+    given: Mapping[str, object]  # by flags, variables and arguments
+
+    def read(self) -> Options:
+        """Returns the options, with what the file holds now for those that were not `given`."""
+        in_file = read_config(self.config, self.group) if self.config else {}
+        with self.naming_lines():
+            return parse_placed(self.group, {**in_file, **self.given})
+
+    @contextlib.contextmanager
+    def naming_lines(self) -> Iterator[None]:
+        """Adds the file and the line to a `SettingError` about a value from the file."""
+        try:
+            yield
+        except SettingError as error:
+            if self.config is None or not error.place or error.place[0] in self.given:
+                raise
+            where = _find(self.config, _top_members(self.config), error.place)
+            if where is None:
+                raise
+            raise ConfigError(f"{where}: {error}") from None
+
+
 def read_config(path: Path, group: type[Options]) -> dict[str, Any]:
     """Returns the file's values for `group`, after checking them.
 
@@ -67,20 +95,6 @@ def read_config(path: Path, group: type[Options]) -> dict[str, Any]:
     except SettingError as error:
         raise ConfigError(f"{_find(path, members, error.place) or path}: {error}") from None
     return values
-
-
-@contextlib.contextmanager
-def naming_lines(path: Path | None, given: Collection[str] = ()) -> Iterator[None]:
-    """Adds the file and the line to a `SettingError`, unless its option was `given` otherwise."""
-    try:
-        yield
-    except SettingError as error:
-        if path is None or error.place[0] in given:
-            raise
-        where = _find(path, _top_members(path), error.place)
-        if where is None:
-            raise
-        raise ConfigError(f"{where}: {error}") from None
 
 
 def parse_placed(group: type[_Group], values: Mapping[str, object]) -> _Group:
@@ -208,6 +222,11 @@ def _read_section(path: Path, section: str, member: _Member) -> dict[str, Any]:
         if nested is not None:
             raise ConfigError(f"{nested.where}: {nested.written_name} must not be indented.")
         entries[name] = _read_options(path, settings, key_names=["api_keys"])
+        # A limit with no value would be none, and `{api-keys: a, b}` would lose its second key.
+        for setting in settings.values():
+            if section == "tenants" and setting.node.value == "":
+                problem = "a setting has no value; write several keys as `[KEY, KEY]`"
+                raise ConfigError(f"{setting.where}: {problem}.")
     return entries
 
 

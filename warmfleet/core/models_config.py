@@ -86,7 +86,10 @@ def _model_of(options: ServeOptions, name: str, entry: object) -> ModelOptions:
     except SettingError as error:
         raise refusal(str(error), *error.place) from None
     names = list(dict.fromkeys([name, *merged.served_names]))
-    prompts = PromptOptions.part_of(merged).model_copy(update={"served_model_name": names})
+    # A gateway process has another working directory.
+    template = merged.chat_template and merged.chat_template.absolute()
+    merged = merged.model_copy(update={"served_model_name": names, "chat_template": template})
+    prompts = PromptOptions.part_of(merged)
     return ModelOptions(name, FleetOptions.part_of(merged), prompts)
 
 

@@ -16,7 +16,7 @@ from warmfleet.controller.supervisor.plan import FleetPlan, FleetView
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import FleetOptions
 from warmfleet.core.tasks import wait_until
-from warmfleet.fleet import cluster, registry
+from warmfleet.fleet import cluster, model_list, registry
 from warmfleet.fleet.handle import Fleet
 from warmfleet.fleet.job import ray_job_working_dir
 from warmfleet.fleet.registry import ask_supervisor
@@ -32,13 +32,20 @@ _POLL_S = 0.1
 _CONNECT_TIMEOUT_S = 60.0
 
 
-def _silently(message: str) -> None:
-    pass
+def silently(message: str) -> None:
+    """Is the `Progress` that shows nothing."""
+
+
+def name_is_taken(name: str) -> StartupError:
+    """Returns the error for a second fleet of one name."""
+    return StartupError(
+        f"This Ray cluster already has a fleet {name!r}; give this one another --name."
+    )
 
 
 @contextlib.asynccontextmanager
 async def launch_fleet(
-    options: FleetOptions, progress: Progress = _silently, detach: bool = False
+    options: FleetOptions, progress: Progress = silently, detach: bool = False
 ) -> AsyncIterator[Fleet]:
     """Starts a fleet, and yields it once every worker is ready.
 
@@ -51,6 +58,8 @@ async def launch_fleet(
     is_named = cluster.named_address(options.ray_address) is not None
     progress("Joining Ray" if is_named else "Starting Ray")
     async with cluster.connect(options.ray_address) as embedded:
+        if not embedded and await model_list.has_fleets(options.name):
+            raise name_is_taken(options.name)
         resources = await cluster.ask(ray.cluster_resources)
         num_gpus = int(resources.get("GPU", 0))
         plan = await asyncio.to_thread(_plan, options, num_gpus, embedded)
@@ -69,7 +78,7 @@ async def launch_fleet(
 
 
 @contextlib.asynccontextmanager
-async def attach_fleet(name: str, progress: Progress = _silently) -> AsyncIterator[Fleet]:
+async def attach_fleet(name: str, progress: Progress = silently) -> AsyncIterator[Fleet]:
     """Yields a fleet that already runs, and leaves it running. It needs a connection to Ray."""
     supervisor = await registry.find_supervisor(name)
     theirs = (await ask_supervisor(name, supervisor.locate)).version
@@ -138,9 +147,7 @@ async def _start_supervisor(plan: FleetPlan, detach: bool) -> Any:
     except ValueError:  # Ray's error for a name that is taken, among others
         if name not in await registry.fleet_names():
             raise
-        raise StartupError(
-            f"This Ray cluster already has a fleet {name!r}; give this one another --name."
-        ) from None
+        raise name_is_taken(name) from None
 
 
 @contextlib.asynccontextmanager

@@ -85,6 +85,34 @@ async def stop_fleet(name: str, supervisor: Any) -> None:
     for archive in archives:
         with contextlib.suppress(UnavailableError, TimeoutError):
             await asyncio.wait_for(archive.erase(), _STOP_TIMEOUT_S)
+    if gateway is not None:
+        await erase_reloaded(name)
+
+
+async def stop_if_running(name: str) -> None:
+    """Does as `stop_fleet`, if there is a fleet of that name."""
+    supervisor = await cluster.ask(lambda: _find(SUPERVISOR, name))
+    if supervisor is not None:
+        await stop_fleet(name, supervisor)
+
+
+async def stop_detached_gateway(name: str) -> None:
+    """Kills the gateway that `serve --detach` left with several models, once they have stopped."""
+    gateway = await cluster.ask(lambda: _find(GATEWAY, name), _STOP_TIMEOUT_S)
+    if gateway is not None:
+        await cluster.ask(functools.partial(ray.kill, gateway), _STOP_TIMEOUT_S)
+    await erase_reloaded(name)
+
+
+def reloaded_key(name: str) -> str:
+    """Returns where Ray's key-value store has the keys that a detached gateway last reloaded."""
+    return f"gateways/{name}"
+
+
+async def erase_reloaded(name: str) -> None:
+    """Deletes what is stored under `reloaded_key`."""
+    with contextlib.suppress(UnavailableError, TimeoutError):
+        await asyncio.wait_for(RayKeyValues().delete(reloaded_key(name)), _STOP_TIMEOUT_S)
 
 
 async def _ask_to_stop(supervisor: Any) -> None:
