@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
@@ -30,6 +31,9 @@ Progress = Callable[[str], None]  # shows a line about what the start is waiting
 
 _POLL_S = 0.1
 _CONNECT_TIMEOUT_S = 60.0
+
+# Several fleets may start at once, and two threads must not import transformers together.
+_loading_tokenizer = threading.Lock()
 
 
 def silently(message: str) -> None:
@@ -95,7 +99,8 @@ def _pin_model(options: FleetOptions) -> FleetOptions:
     check_tensor_parallel(checkpoint.config, options.tensor_parallel_size)
     # A bad tokenizer should fail before the workers load. And transformers cannot be imported once
     # a second Ray node on this machine has replaced a job's working directory.
-    load_tokenizer(checkpoint.folder)
+    with _loading_tokenizer:
+        load_tokenizer(checkpoint.folder)
     if checkpoint.revision is not None:
         return options.model_copy(update={"revision": checkpoint.revision})
     folder = checkpoint.folder.resolve()

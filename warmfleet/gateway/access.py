@@ -4,64 +4,85 @@ import asyncio
 import hashlib
 import hmac
 import os
-import re
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
 import grpc
 from pydantic import SecretStr
 
+from warmfleet.core.config_file import SettingError
 from warmfleet.core.errors import AuthenticationError, ConfigError
 from warmfleet.core.options import GatewayOptions
-from warmfleet.core.tenants import ADMIN_TENANT, OPEN_ADMIN_TENANT, SHARED_TENANT, tenant_label
+from warmfleet.core.tenants import (
+    ADMIN_TENANT,
+    KEY_PATTERN,
+    KEY_RULE,
+    OPEN_ADMIN_TENANT,
+    SHARED_TENANT,
+    TenantOptions,
+    tenant_label,
+)
 
-RELOADED_OPTIONS = ("api_key", "shared_api_key", "admin_key", "tls_cert", "tls_key")
+RELOADED_OPTIONS = ("tenants", "api_key", "shared_api_key", "admin_key", "tls_cert", "tls_key")
 
 ReloadListener = Callable[[GatewayOptions], Awaitable[None]]
 
-_KEY = re.compile(r"[!-~]{1,1024}")
+_MAX_DESCRIBED_TENANTS = 20
 
 
 class Keyring:
     """Checks the key in an `authorization` header, and names the tenant that it belongs to.
 
-    It keeps only the keys' digests. A wrong key raises `AuthenticationError`.
+    It looks keys up by their digests. A wrong key raises `AuthenticationError`.
     """
 
     def __init__(self, options: GatewayOptions) -> None:
-        own = [_digest_of_option("--api-key", key) for key in options.api_key]
-        shared = {_digest_of_option("--shared-api-key", key) for key in options.shared_api_key}
+        own = [_digest_of_option("api_key", key) for key in options.api_key]
+        shared = {_digest_of_option("shared_api_key", key) for key in options.shared_api_key}
+        if shared.intersection(own):
+            problem = "One key is given both as --api-key and as --shared-api-key."
+            raise SettingError(problem, "shared_api_key")
+        # Such a tenant's name follows from its key alone, so all gateways agree on it.
+        self._tenant_of = {digest: digest.hex() for digest in own}
+        self._tenant_of |= dict.fromkeys(shared, SHARED_TENANT)
+        self.tenants: Mapping[str, TenantOptions] = options.tenants  # those that have a name
+        for name, tenant in options.tenants.items():
+            for key in tenant.api_keys:
+                owner = self._tenant_of.setdefault(_digest(key.get_secret_value()), name)
+                if owner != name:
+                    other = f"the tenant {owner!r}" if owner in self.tenants else "the top level"
+                    problem = f"A key of the tenant {name!r} is also given for {other}."
+                    raise SettingError(problem, "tenants", name, "api_keys")
         self._admin_digest: bytes | None = None
         if options.admin_key is not None:
-            self._admin_digest = _digest_of_option("--admin-key", options.admin_key)
-        if shared.intersection(own):
-            raise ConfigError("One key is given both as --api-key and as --shared-api-key.")
-        if self._admin_digest in shared.union(own):
-            raise ConfigError("--admin-key must differ from every API key.")
-        # A tenant's name follows from its key alone, so all gateways agree on it.
-        self._tenants = {digest: digest.hex() for digest in own}
-        self._tenants |= dict.fromkeys(shared, SHARED_TENANT)
+            self._admin_digest = _digest_of_option("admin_key", options.admin_key)
+        if self._admin_digest in self._tenant_of:
+            raise SettingError("--admin-key must differ from every API key.", "admin_key")
 
     @property
     def has_api_keys(self) -> bool:
         """Tells whether generating needs a key."""
-        return bool(self._tenants)
+        return bool(self._tenant_of)
 
     @property
     def is_admin_open(self) -> bool:
         """Tells whether admin calls need no key, which is so only if no key of any kind is set."""
-        return self._admin_digest is None and not self._tenants
+        return self._admin_digest is None and not self._tenant_of
 
     def take_keys_of(self, other: "Keyring") -> None:
         """Replaces the accepted keys with those that `other` accepts."""
         self._admin_digest = other._admin_digest
-        self._tenants = other._tenants
+        self._tenant_of = other._tenant_of
+        self.tenants = other.tenants
 
     def describe(self) -> str:
         """Says what needs a key, for the log. Tenants are listed in the order of their keys."""
-        labels = ", ".join(dict.fromkeys(map(tenant_label, self._tenants.values())))
+        tenants = list(dict.fromkeys(map(tenant_label, self._tenant_of.values())))
+        labels = ", ".join(tenants[:_MAX_DESCRIBED_TENANTS])
+        if len(tenants) > _MAX_DESCRIBED_TENANTS:
+            labels += f" and {len(tenants) - _MAX_DESCRIBED_TENANTS} more"
         api = f"on (tenants: {labels})" if labels else "off: anyone who can connect may generate"
         if self._admin_digest is not None:
             admin = "needs the admin key"
@@ -73,18 +94,13 @@ class Keyring:
 
     def tenant(self, authorization: str | None) -> str:
         """Returns the tenant whose API key the header holds, or "" if no key is needed."""
-        if not self._tenants:
+        if not self._tenant_of:
             return ""
-        offered = _digest_of_header(authorization)
-        # Every key is compared, so that the time taken does not tell which one matched.
-        matches = [
-            tenant
-            for digest, tenant in self._tenants.items()
-            if hmac.compare_digest(digest, offered)
-        ]
-        if not matches:
+        # The time that this takes depends on the digest alone, which tells nothing of any key.
+        tenant = self._tenant_of.get(_digest_of_header(authorization))
+        if tenant is None:
             raise AuthenticationError("The API key is wrong.")
-        return matches[0]
+        return tenant
 
     def tenant_or_admin(self, authorization: str | None) -> str:
         """Returns what `check_admin` does for a caller who passes it, and else the key's tenant."""
@@ -95,7 +111,9 @@ class Keyring:
 
     def resolve(self, name: str) -> str:
         """Returns the tenant that the logs call `name`, or `name` itself if there is none."""
-        return next((each for each in self._tenants.values() if tenant_label(each) == name), name)
+        if name in self.tenants:
+            return name
+        return next((each for each in self._tenant_of.values() if tenant_label(each) == name), name)
 
     def check_admin(self, authorization: str | None) -> str:
         """Returns `ADMIN_TENANT` for the admin key, or `OPEN_ADMIN_TENANT` if none is needed."""
@@ -108,9 +126,9 @@ class Keyring:
         return ADMIN_TENANT
 
 
-def _digest_of_option(flag: str, key: SecretStr) -> bytes:
-    if not _KEY.fullmatch(key.get_secret_value()):
-        raise ConfigError(f"A key given as {flag} must be 1 to 1024 visible ASCII characters.")
+def _digest_of_option(name: str, key: SecretStr) -> bytes:
+    if not KEY_PATTERN.fullmatch(key.get_secret_value()):
+        raise SettingError(f"A key given as --{name.replace('_', '-')} {KEY_RULE}.", name)
     return _digest(key.get_secret_value())
 
 
@@ -174,21 +192,24 @@ def read_certificate(options: GatewayOptions) -> Certificate | None:
     if cert is None and key is None:
         return None
     if cert is None or key is None:
-        raise ConfigError("TLS needs both --tls-cert and --tls-key.")
-    for flag, path in (("--tls-cert", cert), ("--tls-key", key)):
+        given = "tls_key" if cert is None else "tls_cert"
+        raise SettingError("TLS needs both --tls-cert and --tls-key.", given)
+    for part, path in (("cert", cert), ("key", key)):
         if not (path.is_file() and os.access(path, os.R_OK)):
-            raise ConfigError(f"{flag} {path} is not a file that can be read.")
+            raise SettingError(f"--tls-{part} {path} is not a file that can be read.", f"tls_{part}")
 
     # Without this, OpenSSL would ask for the passphrase on the terminal.
     def refuse_password() -> NoReturn:
-        raise ConfigError(f"--tls-key {key} is encrypted; give one without a passphrase.")
+        problem = f"--tls-key {key} is encrypted; give one without a passphrase."
+        raise SettingError(problem, "tls_key")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(cert, key, refuse_password)
         pair = (key.read_bytes(), cert.read_bytes())
     except OSError:  # An `SSLError` is one too.
-        raise ConfigError(f"{cert} and {key} are not a PEM certificate and its key.") from None
+        problem = f"{cert} and {key} are not a PEM certificate and its key."
+        raise SettingError(problem, "tls_cert") from None
     return Certificate(context, grpc.ssl_server_certificate_configuration([pair]))
 
 
@@ -196,13 +217,14 @@ class GatewayAccess:
     """Holds the keys and the certificate in force. Raises `ConfigError` for unusable ones."""
 
     def __init__(self, options: GatewayOptions) -> None:
+        self.options = options
         self.keyring = Keyring(options)
         first = read_certificate(options)
         self.certificate = None if first is None else ServedCertificate(first)
         self._listeners: list[ReloadListener] = []
 
     def add_listener(self, listener: ReloadListener) -> None:
-        """Has every reload wait for `listener`, which passes it on to another process."""
+        """Has every reload wait for `listener`, which may pass it on to another process."""
         self._listeners.append(listener)
 
     async def reload(self, options: GatewayOptions) -> None:
@@ -218,8 +240,13 @@ class GatewayAccess:
         if keyring.is_admin_open and not self.keyring.is_admin_open:
             raise ConfigError("No admin key would be left; opening Admin to all needs a restart.")
         if (certificate is None) != (self.certificate is None):
-            raise ConfigError("Turning TLS on or off needs a restart.")
+            raise SettingError("Turning TLS on or off needs a restart.", "tls_cert")
+        self.options = options
         self.keyring.take_keys_of(keyring)
         if self.certificate is not None and certificate is not None:
             self.certificate.current = certificate
-        await asyncio.gather(*(listener(options) for listener in self._listeners))
+        await self.tell_listeners()
+
+    async def tell_listeners(self) -> None:
+        """Returns once every process has the keys in force, and serves the models that are up."""
+        await asyncio.gather(*(listener(self.options) for listener in self._listeners))
