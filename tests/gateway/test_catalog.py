@@ -37,7 +37,7 @@ async def ports(tiny_model):
     catalog = Catalog([first, second])
     options = GatewayOptions(grpc_port=0)
     access = GatewayAccess(options)
-    context = RouteContext(catalog, access.keyring, store=None)
+    context = RouteContext(catalog, access.keyring)
     transport = httpx.ASGITransport(build_app(context, Probes(None, None), options))
     server = await serve_grpc(catalog, options, access)
     async with contextlib.AsyncExitStack() as stack:

@@ -18,8 +18,8 @@ import trustme
 from support.grpc_gateway import ScriptedFleet
 from support.scripted import ScriptedBackend
 from warmfleet import AsyncClient, AuthenticationError, UnavailableError
-from warmfleet.cli.options import OptionSources
-from warmfleet.cli.serve import Reloader
+from warmfleet.cli.serve import Hangups
+from warmfleet.core.config_file import OptionSources
 from warmfleet.core.options import ServeOptions
 from warmfleet.core.tasks import Tasks, wait_until
 from warmfleet.frontend.frontend import Frontend
@@ -29,6 +29,7 @@ from warmfleet.gateway.grpc_server import serve_grpc
 from warmfleet.gateway.http_app import Probes, build_app
 from warmfleet.gateway.http_exchange import RouteContext
 from warmfleet.gateway.http_server import serve_http
+from warmfleet.gateway.reload import Reloader
 from warmfleet.models import open_checkpoint
 
 ENDINGS = ("Reloaded.", "Nothing was reloaded.")
@@ -37,7 +38,7 @@ ENDINGS = ("Reloaded.", "Nothing was reloaded.")
 @pytest.fixture
 def serve(tiny_model, tmp_path, caplog, monkeypatch):
     """Starts both ports from a config file's text, with what `serve` does on SIGHUP."""
-    logger = logging.getLogger("warmfleet.cli.serve")
+    logger = logging.getLogger("warmfleet.gateway.reload")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
@@ -56,22 +57,26 @@ def serve(tiny_model, tmp_path, caplog, monkeypatch):
     async def start(text, **flags):
         config.write_text(text)
         sources = OptionSources(ServeOptions, config, {"grpc_port": 0, "http_port": 0, **flags})
-        options = sources.options_with(sources.read_file())
+        options = sources.read()
         access, fleet, tasks = GatewayAccess(options), ScriptedFleet(), Tasks()
         frontend = Frontend(ScriptedBackend(), open_checkpoint(tiny_model), options)
         catalog = Catalog([ServedFleet.of(frontend, fleet, options)])
-        context = RouteContext(catalog, access.keyring, store=None)
+        catalog.reload = Reloader(options, sources, access).reload
+        context = RouteContext(catalog, access.keyring)
         app = build_app(context, Probes(lambda: True, render_metrics=None), options)
         async with contextlib.AsyncExitStack() as stack:
             grpc = await serve_grpc(catalog, options, access)
             stack.push_async_callback(grpc.stop)
             http = await serve_http(app, options, access)
             stack.push_async_callback(http.stop)
-            tasks.start(Reloader(options, sources, None).run(access))
+            tasks.start(Hangups(None).run(catalog.reload))
             stack.push_async_callback(tasks.close)
             stack.callback(asyncio.get_running_loop().remove_signal_handler, signal.SIGHUP)
             yield SimpleNamespace(
-                grpc=f"127.0.0.1:{grpc.port}", http=f"127.0.0.1:{http.port}", reload=reload
+                grpc=f"127.0.0.1:{grpc.port}",
+                http=f"127.0.0.1:{http.port}",
+                reload=reload,
+                config=config,
             )
 
     return start
@@ -138,9 +143,10 @@ async def test_a_reload_can_close_an_open_gateway_but_never_open_it(serve):
 
 
 async def test_what_a_reload_cannot_apply_is_named(serve):
-    async with serve("api-key: old\nworkers: 1", admin_key="by-flag") as gateway:
-        kept, stale, _ = await gateway.reload("api-key: new\nadmin-key: in-file\nworkers: 2")
-        assert (kept.options, stale.options) == (["--admin-key"], ["--workers"])
+    async with serve("api-key: old", admin_key="by-flag") as gateway:
+        kept, stale, _ = await gateway.reload("api-key: new\nadmin-key: in-file\ndtype: half")
+        assert "stay as they are: --admin-key" in kept.message
+        assert stale.options == ["--dtype"]
         assert await opened_by(gateway, "by-flag") == {"admin"}
         assert await opened_by(gateway, "new") == {"api"}
 
@@ -182,22 +188,19 @@ async def test_new_connections_get_the_new_certificate_on_both_ports(serve, tmp_
 
 ON_A_TERMINAL = """
 import os, signal, sys
-from warmfleet.cli.options import OptionSources
-from warmfleet.cli.serve import Reloader
+from warmfleet.cli.serve import Hangups
 from warmfleet.cli.runtime import run
-from warmfleet.core.options import GatewayOptions
 from warmfleet.core.tasks import first_of
 
-class Access:
-    async def reload(self, options):
-        print("reloaded", flush=True)
-        os._exit(0)
+async def reload():
+    print("reloaded", flush=True)
+    os._exit(0)
 
 async def main(interrupt):
-    reloader = Reloader(GatewayOptions(), OptionSources(GatewayOptions, None, {}), interrupt)
+    hangups = Hangups(interrupt)
     async def announce():
         print("ready", flush=True)
-        await reloader.run(Access())
+        await hangups.run(reload)
     await first_of(interrupt.wait(), announce())
     print("stopped")
 

@@ -2,26 +2,28 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import signal
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from warmfleet.cli.options import OptionSources, flag_of, with_options
+from warmfleet.cli.options import with_options
 from warmfleet.cli.runtime import Interrupt, Progress, run
-from warmfleet.core.errors import ConfigError, UnavailableError
+from warmfleet.core.config_file import OptionSources
+from warmfleet.core.errors import ConfigError, UnavailableError, WarmfleetError
 from warmfleet.core.logs import configure_logs
+from warmfleet.core.models_config import ModelOptions, models_of
 from warmfleet.core.options import AttachOptions, FleetOptions, GatewayOptions, ServeOptions
-from warmfleet.core.tasks import first_of
+from warmfleet.core.tasks import Tasks, first_of
 
 if TYPE_CHECKING:
     from warmfleet.controller.supervisor.plan import Addresses
     from warmfleet.fleet.handle import Fleet
-    from warmfleet.gateway.access import GatewayAccess
-
-_log = logging.getLogger(__name__)
+    from warmfleet.fleet.model_keeper import ModelKeeper
+    from warmfleet.fleet.model_list import ModelWatch
 
 Model = Annotated[str | None, typer.Argument(help="A model's name on the hub, or a folder.")]
 Detach = Annotated[
@@ -29,8 +31,8 @@ Detach = Annotated[
 ]
 
 
-class Reloader:
-    """Has a gateway take its keys and its certificate again on SIGHUP.
+class Hangups:
+    """Has a gateway reload on SIGHUP.
 
     It catches the signal from the moment it is made, and keeps one from start-up for later.
 
@@ -38,54 +40,35 @@ class Reloader:
     no fleet is left holding its devices unseen. Under `nohup` the user has asked for it to stay.
     """
 
-    def __init__(
-        self, started: GatewayOptions, sources: OptionSources, interrupt: Interrupt
-    ) -> None:
-        self._started = started
-        self._sources = sources
+    def __init__(self, interrupt: Interrupt) -> None:
         self._interrupt = interrupt
         self._asked = asyncio.Event()
         is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
         self._ends_with_terminal = _has_terminal() and not is_under_nohup
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_signal)
 
-    async def run(self, access: "GatewayAccess") -> NoReturn:
+    async def run(self, reload: Callable[[], Awaitable[object]]) -> NoReturn:
         """Reloads after each signal, until it is cancelled. No failure of that ends the command."""
-        while True:
-            await self._asked.wait()
-            self._asked.clear()
-            try:
-                await self._reload(access)
-            except ConfigError as error:
-                _log.error("Nothing was reloaded.", extra={"cause": str(error)})
-            except Exception:
-                _log.exception("The reload failed.")
+
+        async def try_to_reload() -> None:
+            with contextlib.suppress(WarmfleetError):  # It is in the log.
+                await reload()
+
+        # A reload may wait for a model to load, and the next must not wait with it.
+        tasks = Tasks()
+        try:
+            while True:
+                await self._asked.wait()
+                self._asked.clear()
+                tasks.start(try_to_reload())
+        finally:
+            await tasks.close()
 
     def _on_signal(self) -> None:
         if self._ends_with_terminal and not _has_terminal():
             self._interrupt.arrive()
         else:
             self._asked.set()
-
-    async def _reload(self, access: "GatewayAccess") -> None:
-        from warmfleet.gateway.access import RELOADED_OPTIONS
-
-        in_file = await asyncio.to_thread(self._sources.read_file)
-        options = self._sources.options_with(in_file)
-        await access.reload(GatewayOptions.part_of(options))
-
-        # Without this line, whoever took a key out of the file would believe it revoked.
-        kept = [flag_of(name) for name in options.key_names() if name in self._sources.given]
-        if kept:
-            problem = (
-                "Keys from a flag or a variable stay as they are, whatever a config file says."
-            )
-            _log.warning(problem, extra={"options": kept})
-        changed = [name for name, value in options if value != getattr(self._started, name)]
-        stale = [flag_of(name) for name in changed if name not in RELOADED_OPTIONS]
-        if stale:
-            _log.warning("Some changes need a restart.", extra={"options": stale})
-        _log.info("Reloaded.", extra={"access": access.keyring.describe()})
 
 
 def _has_terminal() -> bool:
@@ -101,39 +84,60 @@ def _has_terminal() -> bool:
 def serve(
     model: Model = None, detach: Detach = False, *, options: ServeOptions, sources: OptionSources
 ) -> None:
-    """Run a fleet and its gateway, until SIGINT or SIGTERM. SIGHUP reloads its keys."""
+    """Run a fleet and its gateway, until SIGINT or SIGTERM. SIGHUP reloads its config file."""
 
     async def main(interrupt: Interrupt) -> None:
         # This comes before the slow imports, during which SIGHUP would end the process.
-        reloader = None if detach else Reloader(options, sources, interrupt)
+        hangups = None if detach else Hangups(interrupt)
 
         from warmfleet.fleet.cluster import named_address
-        from warmfleet.fleet.launch import launch_fleet
-        from warmfleet.gateway.processes import check_processes, start_detached_gateway
+        from warmfleet.fleet.model_keeper import ModelKeeper
+        from warmfleet.gateway.detached import start_detached_gateway
+        from warmfleet.gateway.processes import check_processes, choose_count
         from warmfleet.gateway.server import check_gateway
-        from warmfleet.models import checkpoint_of
 
-        if detach and named_address(options.ray_address) is None:
+        is_embedded = named_address(options.ray_address) is None
+        if detach and is_embedded:
             raise ConfigError("--detach needs a Ray cluster to leave the fleet on: --ray-address.")
         gateway_options = GatewayOptions.part_of(options)
-        count = options.gateways or 1
-        check_processes(gateway_options, count)
-        check_gateway(gateway_options)
-        # The gateway would refuse a wrong generation config only after the workers have loaded.
-        progress(f"Reading {options.model}")
-        await asyncio.to_thread(checkpoint_of, options)
-        async with launch_fleet(FleetOptions.part_of(options), progress, detach) as fleet:
-            if reloader is None:
-                addresses = await start_detached_gateway(options.name, gateway_options, count)
-                _announce(fleet, addresses, options, progress)
+        with sources.naming_lines():
+            models = models_of(options)
+            check_processes(gateway_options, options.gateways)
+            check_gateway(gateway_options)
+        async with await _launch(options, models, progress, detach) as owned:
+            served = owned.watch if isinstance(owned, ModelKeeper) else owned
+            fleets = owned.fleets.values() if isinstance(owned, ModelKeeper) else [owned]
+            count = options.gateways or 1
+            # Processes share memory with their owner. On a cluster, Ray may start them as another
+            # user than this command's, or in another container.
+            if options.gateways is None and (is_embedded or detach):
+                count = choose_count([fleet.options for fleet in fleets], gateway_options)
+            if hangups is None:
+                addresses = await start_detached_gateway(options, sources, count)
+                _announce(served, addresses, options, progress)
             else:
-                await _serve_until_stopped(
-                    fleet, gateway_options, progress, interrupt, reloader, count=count
-                )
+                session = _Session(options, sources, progress, interrupt, hangups)
+                await session.serve(served, owned, count)
 
     configure_logs(options.log_level, fleet=options.name, part="gateway")
     with contextlib.closing(Progress()) as progress:
         run(main)
+
+
+async def _launch(
+    options: ServeOptions, models: Sequence[ModelOptions], progress: Progress, detach: bool
+) -> "contextlib.AbstractAsyncContextManager[Fleet | ModelKeeper]":
+    """Returns what starts the one fleet, or a fleet for each of `models`."""
+    from warmfleet.fleet.launch import launch_fleet
+    from warmfleet.fleet.model_keeper import launch_models
+    from warmfleet.models import checkpoint_of
+
+    if models:
+        return launch_models(options.name, models, progress, detach)
+    # The gateway would refuse a wrong generation config only after the workers have loaded.
+    progress(f"Reading {options.model}")
+    await asyncio.to_thread(checkpoint_of, options)
+    return launch_fleet(FleetOptions.part_of(options), progress, detach)
 
 
 @with_options(AttachOptions)
@@ -141,53 +145,77 @@ def gateway(*, options: AttachOptions, sources: OptionSources) -> None:
     """Add a gateway to a running fleet. Run it on a node of the fleet's Ray cluster."""
 
     async def main(interrupt: Interrupt) -> None:
-        reloader = Reloader(options, sources, interrupt)
+        session = _Session(options, sources, progress, interrupt, Hangups(interrupt))
 
         from warmfleet.fleet import cluster
-        from warmfleet.fleet.launch import attach_fleet
+        from warmfleet.fleet.model_keeper import attach
         from warmfleet.gateway.server import check_gateway
 
-        check_gateway(options)
+        with sources.naming_lines():
+            check_gateway(options)
         progress("Joining Ray")
-        async with cluster.join(options.ray_address), attach_fleet(options.name, progress) as fleet:
-            await _serve_until_stopped(fleet, options, progress, interrupt, reloader)
+        async with cluster.join(options.ray_address), attach(options.name, progress) as served:
+            await session.serve(served, owned=None, count=1)
 
     configure_logs(options.log_level, fleet=options.name, part="gateway")
     with contextlib.closing(Progress()) as progress:
         run(main)
 
 
-async def _serve_until_stopped(
-    fleet: "Fleet",
-    options: GatewayOptions,
-    progress: Progress,
-    interrupt: Interrupt,
-    reloader: Reloader,
-    *,
-    count: int = 1,
-) -> None:
-    """Serves from `count` processes until a signal comes or the fleet ends, and then drains."""
-    from warmfleet.gateway.access import GatewayAccess
-    from warmfleet.gateway.processes import open_gateways
+@dataclass(frozen=True, slots=True)
+class _Session:
+    """Holds what a command that stays in the foreground serves with."""
 
-    access = GatewayAccess(options)
-    async with open_gateways(fleet, options, count, access) as addresses:
-        _announce(fleet, addresses, options, progress)
-        await first_of(interrupt.wait(), fleet.ending.wait(), reloader.run(access))
-    if fleet.lost:
-        raise UnavailableError("The fleet's supervisor is gone, and its workers with it.")
+    options: GatewayOptions
+    sources: OptionSources
+    progress: Progress
+    interrupt: Interrupt
+    hangups: Hangups
+
+    async def serve(
+        self, served: "Fleet | ModelWatch", owned: "Fleet | ModelKeeper | None", count: int
+    ) -> None:
+        """Serves from `count` processes until a signal comes or the fleet ends, and then drains."""
+        from warmfleet.gateway.access import GatewayAccess
+        from warmfleet.gateway.processes import open_gateways
+        from warmfleet.gateway.reload import Reloader
+
+        options = GatewayOptions.part_of(self.options)
+        access = GatewayAccess(options)
+        reloader = Reloader(self.options, self.sources, access, owned)
+        async with open_gateways(served, options, count, access, reloader.reload) as addresses:
+            reloader.addresses = addresses
+            _announce(served, addresses, options, self.progress)
+            reloading = self.hangups.run(reloader.reload)
+            await first_of(self.interrupt.wait(), served.ending.wait(), reloading)
+        if served.lost:
+            raise UnavailableError("The fleet's supervisor is gone, and its workers with it.")
 
 
 def _announce(
-    fleet: "Fleet", addresses: "Addresses", options: GatewayOptions, progress: Progress
+    served: "Fleet | ModelWatch",
+    addresses: "Addresses",
+    options: GatewayOptions,
+    progress: Progress,
 ) -> None:
     """Prints that the fleet is ready, what needs a key, and where it is served."""
+    from warmfleet.fleet.handle import Fleet
     from warmfleet.gateway.access import Keyring
 
     progress.close()
-    count = fleet.view.status.wanted_workers
-    size = "1 worker" if count == 1 else f"{count} workers"
-    workers = f"{size} ({fleet.view.runner_description})"
-    print(f"Fleet {fleet.options.name} is ready after {progress.elapsed_s:.1f} s with {workers}.")
+    ready = f"is ready after {progress.elapsed_s:.1f} s with"
+    if isinstance(served, Fleet):
+        count = served.view.status.wanted_workers
+        size = "1 worker" if count == 1 else f"{count} workers"
+        print(f"Fleet {served.options.name} {ready} {size} ({served.view.runner_description}).")
+        names = [served.options.model]
+    else:
+        names = [each.options.name for each in served.listed if each.problem is None]
+        print(f"Fleet {served.name} {ready} {len(names)} of {len(served.listed)} models.")
+        for each in served.listed:
+            if each.problem is not None:
+                print(f"The model {each.options.name!r} {each.problem}")
     print(Keyring(options).describe())
-    print(f"Serving {fleet.options.model} at {addresses}", flush=True)
+    scheme = "http" if options.tls_cert is None else "https"
+    print(f"The console is at {scheme}://{addresses.http}/console")
+    print(f"Serving {', '.join(names)} at {addresses}", flush=True)

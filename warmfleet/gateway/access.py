@@ -196,7 +196,9 @@ def read_certificate(options: GatewayOptions) -> Certificate | None:
         raise SettingError("TLS needs both --tls-cert and --tls-key.", given)
     for part, path in (("cert", cert), ("key", key)):
         if not (path.is_file() and os.access(path, os.R_OK)):
-            raise SettingError(f"--tls-{part} {path} is not a file that can be read.", f"tls_{part}")
+            raise SettingError(
+                f"--tls-{part} {path} is not a file that can be read.", f"tls_{part}"
+            )
 
     # Without this, OpenSSL would ask for the passphrase on the terminal.
     def refuse_password() -> NoReturn:

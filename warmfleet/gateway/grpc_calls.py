@@ -17,6 +17,7 @@ from warmfleet.api.limits import MAX_PROTOBUF_FIELDS
 from warmfleet.core.errors import DeadlineExceededError, InvalidRequestError, WarmfleetError
 from warmfleet.frontend.budget import Account
 from warmfleet.frontend.frontend import Frontend
+from warmfleet.gateway.catalog import Catalog
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 Method: TypeAlias = Callable[["GrpcCall"], Awaitable[None]]
@@ -135,8 +136,8 @@ class GrpcHandlers:
     and report one that cannot be parsed as our error.
     """
 
-    def __init__(self, intake: Frontend) -> None:
-        self._intake = intake
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._reads_by_peer: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     def for_service(self, service: Service) -> Any:
@@ -159,7 +160,7 @@ class GrpcHandlers:
         return grpc.stream_stream_rpc_method_handler(handle)
 
     async def _serve(self, service: Service, name: str, context: Context) -> None:
-        intake = self._intake
+        intake = self._catalog.intake
         tenant = service.tenant_of(context)
         with intake.noting_refusals(None, tenant):
             account = intake.budget.open(tenant)

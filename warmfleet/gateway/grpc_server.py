@@ -85,7 +85,7 @@ async def serve_grpc(
         _health_service(health_servicer),
     ]
     services.append(_reflection_service([service.name for service in services]))
-    handlers = GrpcHandlers(catalog.intake)
+    handlers = GrpcHandlers(catalog)
     server.add_generic_rpc_handlers([handlers.for_service(service) for service in services])
     port = _bind(server, options, is_shared, access.certificate)
     running = GrpcServer(server, health_servicer, port)

@@ -103,9 +103,9 @@ def _add_catalog_routes(app: FastAPI, context: RouteContext) -> None:
         return json_response(card(name))
 
     @app.get("/tokenizer_info")
-    async def tokenizer_info(request: Request) -> Response:
+    async def tokenizer_info(request: Request, model: str = "") -> Response:
         context.tenant_of(request)
-        return json_response(_describe_tokenizer(catalog.find()))
+        return json_response(_describe_tokenizer(catalog.find(model)))
 
 
 def _describe_tokenizer(model: CatalogEntry) -> Json:
@@ -142,7 +142,7 @@ def _add_keyless_routes(
     @app.api_route("/ping", methods=["GET", "HEAD", "POST"])
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if catalog.intake.draining:
+        if catalog.draining:
             raise UnavailableError("The gateway is draining.")
         if not probes.is_ready():
             raise UnavailableError("No worker is ready.")

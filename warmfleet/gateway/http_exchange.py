@@ -15,7 +15,6 @@ from starlette.types import Receive, Scope, Send
 
 from warmfleet.api.limits import MAX_JSON_VALUES, MAX_MESSAGE_BYTES, SMALL_BYTES
 from warmfleet.api.request import new_request_id
-from warmfleet.controller.store.link import StoreLink
 from warmfleet.core.errors import (
     AuthenticationError,
     GenerationError,
@@ -24,8 +23,7 @@ from warmfleet.core.errors import (
     WarmfleetError,
 )
 from warmfleet.core.tasks import first_of
-from warmfleet.dialects.call import check_model
-from warmfleet.dialects.json_body import Json, decode_object, encode
+from warmfleet.dialects.json_body import Json, decode_object, encode, expect
 from warmfleet.dialects.translation import Translation
 from warmfleet.frontend.budget import Account
 from warmfleet.frontend.prepare import is_request_id
@@ -78,7 +76,6 @@ class RouteContext:
 
     catalog: Catalog
     keyring: Keyring
-    store: StoreLink  # of responses; one for all models, since looking one up names no model
 
     def tenant_of(self, request: HttpRequest, key_header: str | None = None) -> str:
         """Returns the tenant whose key is in `authorization`, or in the dialect's `key_header`."""
@@ -111,7 +108,7 @@ class HttpExchange:
         self.request = request
         self.request_id = request_id_of(request)
         self.begun_s = time.monotonic()
-        self.store = context.store
+        self.catalog = context.catalog
         self.dialect = dialect
         # Writes the event that ends a stream with an error, when the status has long been sent.
         self.failure_event: Callable[[WarmfleetError], bytes] | None = None
@@ -134,7 +131,7 @@ class HttpExchange:
             tenant = self._context.tenant_of(self.request, self.dialect.key_header)
             with ExitStack() as stack:
                 with intake.noting_refusals(self.request_id, tenant):
-                    intake.check_admission()
+                    self.catalog.check_admission(tenant)
                     self.account = stack.enter_context(intake.budget.open(tenant))
                     await self._receive_body()
                 await first_of(handler(self), self._wait_for_disconnect())
@@ -150,6 +147,11 @@ class HttpExchange:
         """Counts and logs this request as refused if the block raises a refusal."""
         return self._intake.noting_refusals(self.request_id, self.tenant)
 
+    def check_rates(self) -> None:
+        """Refuses a tenant that is past a rate, before its request costs any parsing."""
+        with self.noting_refusals():
+            self.catalog.check_rates(self.tenant)
+
     def hold_input(self, num_bytes: int) -> None:
         """Charges input to the account, along with the copies of it that the reply may hold."""
         self.account.hold(num_bytes * (1 + self.dialect.body_copies))
@@ -157,12 +159,11 @@ class HttpExchange:
 
     async def read_json(self) -> Json:
         """Returns the body as a JSON object, and finds the `model` that it names."""
-        catalog = self._context.catalog
 
         def read() -> Json:
             body = decode_object(self._body, max_values=MAX_JSON_VALUES)
-            check_model(body.get("model"), catalog)
-            self.model = catalog.find(body.get("model"))
+            name = body.get("model")
+            self.model = self.catalog.find(None if name is None else expect("model", name, str))
             return body
 
         return await self.parse(read)

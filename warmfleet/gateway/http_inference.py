@@ -5,6 +5,7 @@ and writes the reply, and this module does the waiting in between.
 """
 
 import asyncio
+import dataclasses
 import functools
 import logging
 from collections.abc import AsyncGenerator
@@ -24,6 +25,7 @@ from warmfleet.dialects.translation import Origin, Translation
 from warmfleet.frontend.budget import TEXT_BYTES, TOKEN_BYTES
 from warmfleet.frontend.generation import Generation
 from warmfleet.gateway.http_exchange import HttpExchange
+from warmfleet.gateway.stored_responses import ask_stores
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ _MAX_NAME_CHARS = 100
 
 async def generate(exchange: HttpExchange) -> None:
     """Answers the request of `exchange`, in the dialect of its route."""
+    exchange.check_rates()
     body = await exchange.read_json()
     earlier = await fetch_continued(exchange, body)
     await send_answer(exchange, await translate(exchange, body, earlier))
@@ -58,8 +61,12 @@ async def translate(exchange: HttpExchange, body: Json, earlier: list[bytes] | N
 async def send_answer(exchange: HttpExchange, translation: Translation) -> None:
     """Runs a body that has been read, and sends its reply whole or as a stream."""
     frontend = exchange.model.frontend
+    requests = translation.call.requests
+    traceparent = exchange.request.headers.get("traceparent")
+    if traceparent is not None:
+        requests = [dataclasses.replace(each, traceparent=traceparent) for each in requests]
     with translation.naming_fields(), ExitStack() as running:
-        generations = await frontend.start_all(translation.call.requests, exchange.account)
+        generations = await frontend.start_all(requests, exchange.account)
         for generation in generations:
             running.enter_context(generation)  # Leaving the block cancels what still runs.
         for generation in generations:
@@ -141,14 +148,13 @@ async def _store_record(exchange: HttpExchange, translation: Translation) -> Non
 
     This must come before the reply ends, since the next turn may then go to any gateway.
     """
-    if translation.key is None:
+    store = exchange.model.fleet.store
+    if translation.key is None or store is None:
         return
     record = await exchange.build_reply(lambda _: translation.record())
     salt = translation.call.params.cache_salt or ""
     try:
-        if await exchange.store.put(
-            exchange.tenant, translation.key, record, salt, exchange.begun_s
-        ):
+        if await store.put(exchange.tenant, translation.key, record, salt, exchange.begun_s):
             return
         cause = "The store has no room for it, or its scope has been forgotten."
     except UnavailableError as error:
@@ -160,7 +166,7 @@ async def _store_record(exchange: HttpExchange, translation: Translation) -> Non
 
 async def _fetch_record(exchange: HttpExchange, key: str) -> list[bytes] | None:
     """Returns the tenant's stored record under `key`, and charges it as the request's input."""
-    record = await exchange.store.get(exchange.tenant, key)
+    record = await ask_stores(exchange.catalog, lambda store: store.get(exchange.tenant, key))
     with exchange.noting_refusals():
         exchange.hold_input(sum(map(len, record or ())))
     return record
@@ -170,7 +176,7 @@ async def get_or_delete_response(exchange: HttpExchange) -> None:
     """Sends a stored response again, or deletes it."""
     key = exchange.request.path_params["key"][:MAX_KEY_CHARS]
     if exchange.request.method == "DELETE":
-        if not await exchange.store.delete(exchange.tenant, key):
+        if not await ask_stores(exchange.catalog, lambda store: store.delete(exchange.tenant, key)):
             raise UnknownResponseError.of("id", key)
         await exchange.respond(encode({"id": key, "object": "response", "deleted": True}))
     else:

@@ -98,7 +98,7 @@ class _SocketSession:
         self._socket: BoundedSocket = scope["extensions"][SOCKET_EXTENSION]
         self._waiting: asyncio.Queue[bytes] = asyncio.Queue()
         self._recent = _RecentResponses(account)
-        context.store.copies.add(self._recent)
+        context.catalog.copies.add(self._recent)
 
     async def serve(self, receive: Receive) -> None:
         """Returns when the client leaves, which cancels its turn, or when we close."""
@@ -109,7 +109,7 @@ class _SocketSession:
             await self._send_event(error_event(*SocketTranslation.describe(error)))
             await self._close(_TRY_LATER)
         finally:
-            self._context.store.copies.discard(self._recent)
+            self._context.catalog.copies.discard(self._recent)
 
     async def _listen(self, receive: Receive) -> None:
         """Queues the client's messages, and returns when it leaves."""
@@ -134,7 +134,7 @@ class _SocketSession:
             self._account.hold(-len(data))  # The turn's own account takes it over.
             turn = _SocketTurn(data, self._send, self._recent)
             await turn.run(_http_scope(self._scope), self._context)
-            if self._context.catalog.intake.draining:
+            if self._context.catalog.draining:
                 # Only a new connection can reach another gateway.
                 await self._close(_RESTARTING)
                 return
@@ -220,6 +220,7 @@ class _SocketTurn:
     async def _answer(self, exchange: HttpExchange) -> None:
         body = await exchange.read_json()
         self._stream_id = await exchange.parse(lambda: stream_id_of(body))
+        exchange.check_rates()  # Its refusal has to name the stream.
         previous = await exchange.parse(lambda: SocketTranslation.continued_key(body))
         try:
             earlier = self._recent.get(previous)
@@ -238,7 +239,8 @@ class _SocketTurn:
         if translation.key is None and params.cache_store:
             record = await exchange.build_reply(lambda _: translation.record())
             owner = Owner.of(exchange.tenant, params.cache_salt or "")
-            if not exchange.store.was_forgotten(owner, exchange.begun_s):
+            store = exchange.model.fleet.store
+            if store is None or not store.was_forgotten(owner, exchange.begun_s):
                 self._recent.put(self._stream_id, translation.id, record, owner)
 
     async def _receive_body(self) -> Message:

@@ -1,67 +1,104 @@
-"""Runs gateways as Ray actors, for `serve --gateways N` and for `serve --detach`.
+"""Runs several gateway processes as Ray actors, for `serve --gateways N`.
 
-With `--gateways N`, N processes share the two ports, and the kernel deals connections out among
-them. Their owner replaces one that dies or hangs, and they end with it. With `--detach`, that
-owner (or the only gateway) is an actor too, which outlives the command and which Ray restarts.
+They share the two ports, and the kernel deals connections out among them. Their owner replaces one
+that dies or hangs, and they end with it. The owner also does every reload, whichever process is
+asked for one.
 """
 
 import asyncio
 import contextlib
 import functools
-import logging
+import itertools
+import math
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, Monitor, cause_of, watch
+from warmfleet.controller.scaling import SizeLimits
+from warmfleet.controller.supervisor.monitor import LOADING_SILENCE_S, Monitor, watch
 from warmfleet.controller.supervisor.plan import Addresses
-from warmfleet.core.errors import ConfigError, StartupError, WarmfleetError
+from warmfleet.core.errors import ConfigError, OverloadedError, StartupError, WarmfleetError
 from warmfleet.core.logs import configure_logs
 from warmfleet.core.options import FleetOptions, GatewayOptions
 from warmfleet.core.tasks import Tasks, first_of, wait_until
-from warmfleet.fleet import cluster, registry
+from warmfleet.fleet import cluster
 from warmfleet.fleet.handle import Fleet
-from warmfleet.fleet.launch import attach_fleet
+from warmfleet.fleet.model_keeper import attach
+from warmfleet.fleet.model_list import ModelWatch
 from warmfleet.gateway.access import RELOADED_OPTIONS, GatewayAccess
-from warmfleet.gateway.metrics.requests import share_counts
+from warmfleet.gateway.catalog import Reload, refuse_reload
+from warmfleet.gateway.metrics.counters import share_counts
 from warmfleet.gateway.server import ProcessPlace, open_gateway
 from warmfleet.gateway.sockets import reserve
 from warmfleet.simulator.recorder import Recording
 from warmfleet.wire.actor import call, start_actor
 from warmfleet.wire.channels import join_address
+from warmfleet.wire.status import ReloadReport
+from warmfleet.workers.runner.machine import usable_cores
 
 _CLOSING_S = 10.0  # for a drained process to close its ports and say goodbye
+_MAX_OPEN_RELOADS = 8  # in one process
 
-_log = logging.getLogger(__name__)
+# For choosing the number of processes. One passes on about as many tokens as two workers on GPUs
+# generate, or as 32 on CPUs. It keeps a core busy, and the workers need most of the machine's.
+_GPU_WORKERS_A_PROCESS = 2
+_CPU_WORKERS_A_PROCESS = 32
+_CORES_A_PROCESS = 4
+_MAX_CHOSEN_PROCESSES = 16
 
 
-def check_processes(options: GatewayOptions, count: int) -> None:
+def choose_count(
+    fleets: Collection[FleetOptions], options: GatewayOptions, num_cores: int | None = None
+) -> int:
+    """Returns how many processes keep up with `fleets` at their largest, as far as cores allow."""
+    # With --seed, each process has its own seeds, and the kernel picks a request's process.
+    if sys.platform != "linux" or options.seed is not None:
+        return 1
+    needed = 0.0
+    for fleet in fleets:
+        limits = SizeLimits.of(fleet)
+        num_workers = limits.most if limits.is_automatic else limits.first
+        is_on_cpus = fleet.device == "cpu"  # A launch has replaced `auto` if it found no GPU.
+        needed += num_workers / (_CPU_WORKERS_A_PROCESS if is_on_cpus else _GPU_WORKERS_A_PROCESS)
+    affordable = (num_cores or usable_cores()) // _CORES_A_PROCESS
+    return max(1, min(math.ceil(needed), affordable, _MAX_CHOSEN_PROCESSES))
+
+
+def check_processes(options: GatewayOptions, count: int | None) -> None:
     """Finds the mistakes that `open_gateways` would show only after the model has loaded."""
-    if count > 1 and sys.platform != "linux":
+    if count not in (None, 1) and sys.platform != "linux":
         raise ConfigError("--gateways needs Linux, whose kernel spreads connections over them.")
     if options.record_trace is not None:
         Recording.begin(options.record_trace)
 
 
 def open_gateways(
-    fleet: Fleet, options: GatewayOptions, count: int, access: GatewayAccess | None = None
+    served: Fleet | ModelWatch,
+    options: GatewayOptions,
+    count: int,
+    access: GatewayAccess | None = None,
+    reload: Reload = refuse_reload,
 ) -> contextlib.AbstractAsyncContextManager[Addresses]:
     """Serves as `open_gateway` does, from `count` processes. A single one is this process."""
     if count == 1:
-        return open_gateway(fleet, options, access=access)
-    return _open_processes(fleet, options, count, access)
+        return open_gateway(served, options, access=access, reload=reload)
+    return _open_processes(served, options, count, access, reload)
 
 
 @contextlib.asynccontextmanager
 async def _open_processes(
-    fleet: Fleet, options: GatewayOptions, count: int, access: GatewayAccess | None
+    served: Fleet | ModelWatch,
+    options: GatewayOptions,
+    count: int,
+    access: GatewayAccess | None,
+    reload: Reload,
 ) -> AsyncIterator[Addresses]:
     async with contextlib.AsyncExitStack() as stack:
         grpc_port = stack.enter_context(reserve(options.host, options.grpc_port, "gRPC"))
@@ -70,11 +107,12 @@ async def _open_processes(
         counts = stack.enter_context(share_counts(count))
         recording = Recording.begin(options.record_trace) if options.record_trace else None
         places = [ProcessPlace(number, counts, recording) for number in range(count)]
-        monitors = [_ProcessMonitor(fleet.options, options, place) for place in places]
+        monitors = [_ProcessMonitor(served, options, place, reload) for place in places]
         if access is not None:
             for monitor in monitors:
                 access.add_listener(monitor.reload)
-        fleet.store.prepare()
+        if isinstance(served, Fleet):
+            served.store.prepare()
 
         failures: list[str] = []
 
@@ -102,11 +140,16 @@ class _ProcessMonitor(Monitor):
     """Keeps one gateway process alive."""
 
     def __init__(
-        self, fleet_options: FleetOptions, options: GatewayOptions, place: ProcessPlace
+        self,
+        served: Fleet | ModelWatch,
+        options: GatewayOptions,
+        place: ProcessPlace,
+        reload: Reload,
     ) -> None:
         super().__init__(f"Gateway process {place.number}")
-        self._fleet_options = fleet_options
-        self._options = _with_absolute_paths(options)
+        self._served = served
+        self._reload = reload
+        self._options = with_absolute_paths(options)
         self._place = place
         self._actor: Any = None
         self._killing: asyncio.Task[None] | None = None
@@ -116,10 +159,10 @@ class _ProcessMonitor(Monitor):
         start = functools.partial(
             start_actor,
             _GatewayProcess,
-            self._fleet_options.name,
+            self._served.name if isinstance(self._served, ModelWatch) else self._fleets()[0].name,
             self._options.log_level,
             self._place.number,
-            **_on_this_node(),
+            **on_this_node(),
         )
         actor = await cluster.ask(start)
         self._actor = actor
@@ -128,7 +171,8 @@ class _ProcessMonitor(Monitor):
         await first_of(opening, watch(actor.heartbeat, LOADING_SILENCE_S))
         self.ready_since = time.monotonic()
         # One that hangs would still be dealt its share of the connections.
-        await watch(actor.heartbeat, self._fleet_options.hang_timeout)
+        hang_timeout_s = max(fleet.hang_timeout for fleet in self._fleets())
+        await first_of(watch(actor.heartbeat, hang_timeout_s), self._relay_reloads(actor))
 
     def kill_actors(self) -> None:
         """Starts to kill the process, if there is one."""
@@ -142,9 +186,9 @@ class _ProcessMonitor(Monitor):
             await self._killing
 
     async def reload(self, options: GatewayOptions) -> None:
-        """Gives the process, and any replacement of it, the keys and certificate of `options`."""
+        """Gives the process, and any replacement of it, the tenants, keys and certificate."""
         reloaded = {name: getattr(options, name) for name in RELOADED_OPTIONS}
-        self._options = _with_absolute_paths(self._options.model_copy(update=reloaded))
+        self._options = with_absolute_paths(self._options.model_copy(update=reloaded))
         actor = self._actor
         if actor is None:
             return
@@ -157,9 +201,37 @@ class _ProcessMonitor(Monitor):
         """Lets the process finish its requests, and then cancels `running`, this monitor's task."""
         if self.ready_since:
             with contextlib.suppress(RayError, TimeoutError):
-                async with asyncio.timeout(self._fleet_options.drain_timeout + _CLOSING_S):
+                drain_timeout_s = max(fleet.drain_timeout for fleet in self._fleets())
+                async with asyncio.timeout(drain_timeout_s + _CLOSING_S):
                     await call(self._actor.drain)
         running.cancel()
+
+    def _fleets(self) -> Sequence[FleetOptions]:
+        if isinstance(self._served, Fleet):
+            return [self._served.options]
+        return [listed.options.fleet for listed in self._served.listed]
+
+    async def _relay_reloads(self, actor: Any) -> NoReturn:
+        """Does each reload that the process is asked for. It has no other way to call its owner."""
+
+        async def answer(number: int) -> None:
+            outcome: ReloadReport | WarmfleetError
+            try:
+                outcome = await self._reload()
+            except WarmfleetError as error:
+                outcome = error
+            with contextlib.suppress(RayError):
+                await call(actor.answer_reload, number, outcome)
+
+        tasks = Tasks()
+        try:
+            while True:
+                try:
+                    tasks.start(answer(await call(actor.next_reload)))
+                except ActorUnavailableError:  # The heartbeat decides whether it is gone.
+                    await asyncio.sleep(1)
+        finally:
+            await tasks.close()
 
 
 class _GatewayProcess:
@@ -169,16 +241,28 @@ class _GatewayProcess:
         configure_logs(log_level, fleet=fleet_name, part="gateway", gateway=number)
         self._fleet_name = fleet_name
         self._stack = contextlib.AsyncExitStack()
+        self._numbers = itertools.count()
+        self._unsent_reloads: asyncio.Queue[int] = asyncio.Queue()
+        self._open_reloads: dict[int, asyncio.Future[ReloadReport | WarmfleetError]] = {}
 
     async def open(self, options: GatewayOptions, place: ProcessPlace) -> None:
         """Attaches to the fleet, and returns once both ports are served."""
         self._access = GatewayAccess(options)  # before any wait, since a reload may come next
-        fleet = await self._stack.enter_async_context(attach_fleet(self._fleet_name))
-        await self._stack.enter_async_context(open_gateway(fleet, options, place, self._access))
+        served = await self._stack.enter_async_context(attach(self._fleet_name))
+        gateway = open_gateway(served, options, place, self._access, self._ask_for_reload)
+        await self._stack.enter_async_context(gateway)
 
     async def reload(self, options: GatewayOptions) -> None:
         """Takes the keys and the certificate of `options`."""
         await self._access.reload(options)
+
+    async def next_reload(self) -> int:
+        """Waits until a client asks for a reload, and returns the number to answer it under."""
+        return await self._unsent_reloads.get()
+
+    async def answer_reload(self, number: int, outcome: ReloadReport | WarmfleetError) -> None:
+        """Takes the outcome of a reload."""
+        self._open_reloads.pop(number).set_result(outcome)
 
     async def heartbeat(self, hold_s: float) -> None:
         """Returns after `hold_s`, which shows that the event loop runs."""
@@ -188,57 +272,16 @@ class _GatewayProcess:
         """Lets running requests finish, closes the ports and leaves the fleet."""
         await self._stack.aclose()
 
-
-async def start_detached_gateway(fleet_name: str, options: GatewayOptions, count: int) -> Addresses:
-    """Starts `count` gateways that stay on this node until it or the fleet ends."""
-    start = functools.partial(
-        start_actor,
-        _GatewayActor,
-        fleet_name,
-        _with_absolute_paths(options),
-        count,
-        name=registry.GATEWAY,
-        namespace=registry.namespace_of(fleet_name),
-        lifetime="detached",
-        max_restarts=-1,
-        **_on_this_node(),
-    )
-    actor = await cluster.ask(start)
-    try:
-        addresses: Addresses = await asyncio.wait_for(call(actor.addresses), LOADING_SILENCE_S)
-    except TimeoutError:
-        raise cluster.no_answer("The gateway on the Ray cluster", LOADING_SILENCE_S) from None
-    except RayError as error:
-        raise StartupError(f"The gateway failed: {cause_of(error)}") from None
-    return addresses
-
-
-class _GatewayActor:
-    """Does for a detached fleet what the `serve` command does for an attached one."""
-
-    async def __init__(self, fleet_name: str, options: GatewayOptions, count: int) -> None:  # type: ignore[misc]
-        configure_logs(options.log_level, fleet=fleet_name, part="gateway")
-        is_restarted = ray.get_runtime_context().was_current_actor_reconstructed
-        if is_restarted and options.record_trace is not None:
-            # The trace's key was never stored, so new lines would share no prefix with its own.
-            problem = "Stopped recording the trace %s: the gateway was restarted."
-            _log.error(problem, options.record_trace)
-            options = options.model_copy(update={"record_trace": None})
-        self._addresses: asyncio.Future[Addresses] = asyncio.Future()
-        self._running = asyncio.create_task(self._run(fleet_name, options, count))
-
-    async def addresses(self) -> Addresses | None:
-        """Returns the addresses once they are served, or raises what kept them from that."""
-        return await first_of(asyncio.shield(self._addresses), asyncio.shield(self._running))
-
-    async def _run(self, fleet_name: str, options: GatewayOptions, count: int) -> None:
-        async with (
-            attach_fleet(fleet_name) as fleet,
-            open_gateways(fleet, options, count) as addresses,
-        ):
-            self._addresses.set_result(addresses)
-            await fleet.ending.wait()
-        ray.kill(ray.get_runtime_context().current_actor)
+    async def _ask_for_reload(self) -> ReloadReport:
+        if len(self._open_reloads) >= _MAX_OPEN_RELOADS:
+            raise OverloadedError(f"{_MAX_OPEN_RELOADS} reloads are under way already.")
+        number = next(self._numbers)
+        self._open_reloads[number] = asyncio.Future()
+        self._unsent_reloads.put_nowait(number)
+        outcome = await asyncio.shield(self._open_reloads[number])
+        if isinstance(outcome, WarmfleetError):
+            raise outcome
+        return outcome
 
 
 async def _kill(actor: Any) -> None:
@@ -246,14 +289,14 @@ async def _kill(actor: Any) -> None:
         await cluster.ask(functools.partial(ray.kill, actor), cluster.LEAVE_TIMEOUT_S)
 
 
-def _on_this_node() -> dict[str, Any]:
+def on_this_node() -> dict[str, Any]:
     """Returns the options that keep an actor on this node."""
     here = ray.get_runtime_context().get_node_id()
     # Ray ignores a soft affinity for an actor that asks for no resources.
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=False)}
 
 
-def _with_absolute_paths(options: GatewayOptions) -> GatewayOptions:
+def with_absolute_paths(options: GatewayOptions) -> GatewayOptions:
     """Makes every path absolute, since an actor has another working directory."""
     paths: dict[str, Any] = {
         name: value.absolute() for name, value in options if isinstance(value, Path)

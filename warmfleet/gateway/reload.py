@@ -4,8 +4,10 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 from warmfleet.controller.scaling import SizeLimits
+from warmfleet.controller.supervisor.plan import Addresses
 from warmfleet.core.config_file import OptionSources, SettingError
 from warmfleet.core.errors import ConfigError, InvalidRequestError, WarmfleetError
 from warmfleet.core.models_config import MODEL_OPTIONS, ModelOptions, models_of
@@ -53,12 +55,14 @@ class Reloader:
         access: GatewayAccess,
         owned: Fleet | ModelKeeper | None = None,
     ) -> None:
+        self.addresses: Addresses | None = None  # of the command's own gateway, once it serves
         self._started = started
         self._sources = sources
         self._access = access
         self._fleet = owned if isinstance(owned, Fleet) else None
         self._keeper = owned if isinstance(owned, ModelKeeper) else None
-        self._sizes: dict[Fleet, int] = {}  # the last that the file asked for, if not the first
+        # The last size that the file asked for, where that is not the first.
+        self._sizes: WeakKeyDictionary[Fleet, int] = WeakKeyDictionary()
         self._applying = asyncio.Lock()
 
     async def reload(self) -> ReloadReport:
@@ -69,9 +73,11 @@ class Reloader:
         outcome = await asyncio.shield(self._reload())
         if isinstance(outcome, ConfigError):
             raise InvalidRequestError("config", f"{outcome} Nothing was reloaded.")
+        if isinstance(outcome, WarmfleetError):
+            raise outcome
         return outcome
 
-    async def _reload(self) -> ReloadReport | ConfigError:
+    async def _reload(self) -> ReloadReport | WarmfleetError:
         notes = _Notes()
         try:
             async with self._applying:
@@ -79,6 +85,9 @@ class Reloader:
         except ConfigError as error:
             _log.error("Nothing was reloaded.", extra={"cause": str(error)})
             return error
+        except Exception:
+            _log.exception("The reload failed.")
+            return WarmfleetError("The reload failed part of the way; see the gateway's log.")
         # This is outside the lock, so that revoking a key never waits for a model to load.
         await self._await_models(starting, notes)
         for warning in notes.warnings:
@@ -107,8 +116,21 @@ class Reloader:
         if given:
             flags = ", ".join(map(_flag_of, given))
             notes.warnings.append(f"Keys from a flag or a variable stay as they are: {flags}.")
+        if others := self._other_gateways():
+            notes.warnings.append(f"These gateways read their own files, so reload each: {others}.")
         await asyncio.gather(*(self._resize(resize, notes) for resize in resizes))
         return await self._keep(models, notes)
+
+    def _other_gateways(self) -> str:
+        """Lists the further gateways of the command's fleets, which keep the keys that they have."""
+        fleets = [self._fleet] if self._keeper is None else self._keeper.fleets.values()
+        others = {
+            f"{gateway.grpc} on {gateway.node}"
+            for fleet in filter(None, fleets)
+            for gateway in fleet.view.gateways
+            if dataclasses.replace(gateway, process=0) != self.addresses
+        }
+        return ", ".join(sorted(others)[:_MAX_NAMED])
 
     def _resizes_for(self, options: Options, models: Sequence[ModelOptions]) -> list[_Resize]:
         """Returns the fleets whose size the file has changed. Refuses one that cannot have it."""
@@ -119,7 +141,6 @@ class Reloader:
         for model in models:
             if model.name in running:
                 asked.append(_Resize(model.name, running[model.name], model.fleet.workers))
-        self._sizes = {each.fleet: self._size_of(each.fleet) for each in asked} or self._sizes
         resizes = [each for each in asked if each.num_workers != self._size_of(each.fleet)]
         for resize in resizes:
             refusal = SizeLimits.of(resize.fleet.options).refusal(resize.num_workers)
