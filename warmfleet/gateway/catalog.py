@@ -85,7 +85,7 @@ class Catalog(Collection[str]):
     """
 
     # A call must be charged to its tenant's budget, and parsed on its tenant's work queue, before
-    # its `model` can be read. This frontend does that for all calls. It is set with the first fleet.
+    # its `model` can be read. The first fleet's frontend does that for all calls.
     intake: Frontend
 
     def __init__(self, fleets: Sequence[ServedFleet] = ()) -> None:

@@ -4,8 +4,8 @@ The buckets are in the fleet's store. A gateway draws a second's worth ahead, sp
 round trip, and gives back what stays unused. So a tenant never gets more than its buckets held, and
 a gateway asks about once a second for a tenant that is within its rates.
 
-A gateway also keeps a copy of each bucket as it last saw it. By that copy it refuses a flood without
-asking, and goes on by itself while the store does not answer.
+A gateway also keeps a copy of each bucket as it last saw it. By that copy it refuses a flood
+without asking, and goes on by itself while the store does not answer.
 """
 
 import asyncio

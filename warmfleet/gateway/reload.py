@@ -122,7 +122,7 @@ class Reloader:
         return await self._keep(models, notes)
 
     def _other_gateways(self) -> str:
-        """Lists the further gateways of the command's fleets, which keep the keys that they have."""
+        """Lists the further gateways of the command's fleets, which keep their own keys."""
         fleets = [self._fleet] if self._keeper is None else self._keeper.fleets.values()
         others = {
             f"{gateway.grpc} on {gateway.node}"

@@ -82,13 +82,14 @@ class GatewayFleets:
         """Loads the tokenizer and the chat template off the event loop, while the store starts."""
         store_is_up = fleet.store.prepare()
         fleet.store.adviser.start()
-        name = (*options.served_names, fleet.options.model)[0]
+        checkpoint = await asyncio.to_thread(checkpoint_of, fleet.options)
+        name = next(iter(options.served_names), checkpoint.name)
         with self._monitoring.watch(fleet, name) as watching:
 
             def build() -> Frontend:
                 return Frontend(
                     fleet.router,
-                    checkpoint_of(fleet.options),
+                    checkpoint,
                     _with_own_seed(options, self._number),
                     [*watching, *observers],
                     adviser=fleet.store.adviser,
@@ -134,7 +135,7 @@ class _Followed:
 
 
 class ModelFollower:
-    """Keeps the catalog in step with a list of models. Each has a task, so none holds up another."""
+    """Keeps the catalog in step with a list of models. None of them waits for another."""
 
     def __init__(self, watch: ModelWatch, fleets: GatewayFleets) -> None:
         self._watch = watch
