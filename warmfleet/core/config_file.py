@@ -190,7 +190,7 @@ def _read_options(
         if isinstance(node, yaml.MappingNode) and name in ServeOptions.object_names():
             values[name] = _json_value(where, node, set())
             continue
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        items: list[Any] = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if name == "api_keys" and len(items) > MAX_TENANT_KEYS:
             raise ConfigError(f"{where}: a tenant may have at most {MAX_TENANT_KEYS} keys.")
         texts = [_text(where, item) for item in items]
