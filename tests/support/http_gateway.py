@@ -19,6 +19,7 @@ from warmfleet.gateway.grpc_server import serve_grpc
 from warmfleet.gateway.http_app import Probes, build_app
 from warmfleet.gateway.http_exchange import RouteContext
 from warmfleet.gateway.http_server import serve_http
+from warmfleet.gateway.quotas import TenantQuotas
 from warmfleet.models import open_checkpoint
 from warmfleet.wire.channels import Credentials
 from warmfleet.workers.engine.local import LocalBackend
@@ -61,15 +62,19 @@ class Site:
         gateway = Gateway(self, [])
         checkpoint = open_checkpoint(self.model)
         store = StoreLink(self._credentials, lambda: self.locate_store())
-        frontend = Frontend(backend or self.backend, checkpoint, options, [gateway], store.adviser)
+        access = GatewayAccess(options)
+        quotas = TenantQuotas(access.keyring, lambda: store.rates)
+        frontend = Frontend(
+            backend or self.backend, checkpoint, options, [gateway], store.adviser, quotas=quotas
+        )
         gateway.frontend = frontend
 
         async def metrics():
             return b"up 1\n"
 
-        access = GatewayAccess(options)
-        catalog = Catalog([ServedFleet.of(frontend, gateway, options)])
-        context = RouteContext(catalog, access.keyring, store)
+        catalog = Catalog([ServedFleet.of(frontend, gateway, options, store)])
+        catalog.check_rates = quotas.check
+        context = RouteContext(catalog, access.keyring)
         gateway.app = build_app(context, Probes(lambda: gateway.ready, metrics), options)
         gateway.http = self.call(serve_http(gateway.app, options, access))
         gateway.grpc = self.call(serve_grpc(catalog, options, access))
