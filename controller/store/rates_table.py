@@ -45,14 +45,14 @@ class _Bucket:
     at_s: float
 
     def advance(self, per_minute: float, now_s: float) -> None:
-        """Refills the bucket up to `now_s`, and then gives it the rate `per_minute`."""
-        refill = (now_s - self.at_s) * self.per_minute / _MINUTE_S
-        self.spent = max(self.spent - refill, 0.0)
-        self.at_s = now_s
+        """Refills the bucket up to `now_s`, at the rate `per_minute`, which may be new."""
         if per_minute < self.per_minute:
             # What was fair at the old rate could take days to pay back at the new one.
             self.spent = min(self.spent, per_minute)
         self.per_minute = per_minute
+        refill = (now_s - self.at_s) * per_minute / _MINUTE_S
+        self.spent = max(self.spent - refill, 0.0)
+        self.at_s = now_s
 
 
 class RateTable:

@@ -93,14 +93,15 @@ def test_models_and_tenants_change_in_every_gateway_process_with_no_stream_lost(
         assert served.stop() == 0
 
 
+HEAD = ["bash", "-c", 'eval "exec $KUBERAY_GEN_RAY_START_CMD"']
+
 ASK = """
 import httpx, sys
 url, model, key = sys.argv[1:]
 body = {"model": model, "prompt": "Hi", "max_tokens": 1}
-headers = {"authorization": f"Bearer {key}"}
+http = httpx.Client(headers={"authorization": f"Bearer {key}"}, timeout=200, trust_env=False)
 try:
-    reply = httpx.post(url + "/v1/completions", json=body, headers=headers, timeout=200, trust_env=False)
-    print(reply.status_code)
+    print(http.post(url + "/v1/completions", json=body).status_code)
 except httpx.TransportError:
     print(0)
 """
@@ -126,7 +127,7 @@ def test_a_detached_gateway_keeps_what_it_reloaded_through_a_new_head_and_a_rest
     model = {"model": str(tiny_model), "dtype": "float32"}
     write_config(config, {"first": model}, a={"api-keys": "old"})
     with Cluster(redis=True) as cluster:
-        cluster.start_head()
+        cluster.start_head(HEAD, None)
         node = cluster.add_node()
         on_node = {"prefix": node.prefix}
         ray_address = ["--ray-address", cluster.address]
@@ -142,7 +143,7 @@ def test_a_detached_gateway_keeps_what_it_reloaded_through_a_new_head_and_a_rest
         config.unlink()
 
         cluster.head.stop()
-        cluster.start_head()
+        cluster.start_head(HEAD, None)
         eventually(lambda: status_of("second", "new") == 200, 300)
         node.run(sys.executable, "-c", RESTART_GATEWAY)
         eventually(lambda: status_of("first", "new") == status_of("second", "new") == 200, 300)

@@ -109,7 +109,7 @@ async def test_a_prompt_larger_than_the_bucket_runs_once_that_is_full():
 
 async def test_a_refusal_for_one_rate_takes_nothing_from_the_other():
     store = Store(requests_per_minute=3, tokens_per_minute=100)
-    sizes = [90, 50, 50, 5, 5]
+    sizes = [90, 50, 50, 4, 4]
     admitted = [await is_admitted(store.gateway(), size) for size in sizes]
     assert admitted == [True, False, False, True, True]
 

@@ -135,7 +135,7 @@ class Gateway:
     def on_finished(self, record):
         self.records.append(record)
 
-    def on_refused(self, reason):
+    def on_refused(self, reason, tenant=None):
         self.refusals += (reason,)
 
     def _ignore(self, *facts):
@@ -151,6 +151,8 @@ class FaultyBackend:
     """`fault` maps a request's id to None to run it, an error to fail it, or HOLD to ignore it."""
 
     worker = None
+    attempts = ()
+    num_preemptions = 0
 
     def __init__(self, backend, fault=lambda request_id: HOLD):
         self.spec, self.enable_prefix_caching = backend.spec, True

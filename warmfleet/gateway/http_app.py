@@ -25,6 +25,7 @@ from warmfleet.dialects.json_body import Json
 from warmfleet.dialects.translation import Translation
 from warmfleet.gateway import http_inference
 from warmfleet.gateway.catalog import Catalog, CatalogEntry
+from warmfleet.gateway.console.routes import console_routes
 from warmfleet.gateway.http_admin import ADMIN_ROUTES
 from warmfleet.gateway.http_exchange import (
     ExchangeRoute,
@@ -60,6 +61,7 @@ def build_app(context: RouteContext, probes: Probes, options: GatewayOptions) ->
         serve = functools.partial(route.serve, context.catalog, context.keyring)
         app.add_route(route.path, serve, ["POST"])
     _add_catalog_routes(app, context)
+    app.router.routes.extend(console_routes(context.catalog, context.keyring))
     _add_keyless_routes(app, context.catalog, probes, options)
     return app
 

@@ -39,7 +39,7 @@ def describe_routes(routes: Sequence[BaseRoute], version: str, root_path: str | 
     admin = {route.path: route for route in ADMIN_ROUTES}
     paths: dict[str, Json] = {}
     for route in routes:
-        if not isinstance(route, Route):
+        if not (isinstance(route, Route) and route.include_in_schema):
             continue
         path = route.path_format
         described = _describe_admin(admin[path]) if path in admin else _describe(operations[path])
