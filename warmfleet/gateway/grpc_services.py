@@ -97,7 +97,10 @@ class InferenceServicer:
     async def _read(self, call: GrpcCall, kind: type[_P]) -> _ReadPrompt[_P]:
         intake = self._catalog.intake
         with intake.noting_refusals(None, call.tenant):
-            intake.check_admission()  # A full queue refuses a call before its message is read.
+            # A full queue or a rate refuses a call before its message is read.
+            self._catalog.check_admission(call.tenant)
+            if kind is not pb.TokenizeRequest:
+                self._catalog.check_rates(call.tenant)
             message = await call.read(kind)
         timeout_s = call.context.time_remaining()
         traceparent = dict(call.context.invocation_metadata() or ()).get("traceparent")
