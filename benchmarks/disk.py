@@ -23,7 +23,7 @@ from warmfleet.core.options import DEFAULT_MODEL, EngineOptions
 from warmfleet.wire.generation import Sampling
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.local import LocalBackend
-from warmfleet.workers.kv.disk import RankDisk
+from warmfleet.workers.kv.disk import RankDisk, StagedRun
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.kv.transfers import LocalMover
 from warmfleet.workers.scheduler.transfers import Prefix
@@ -120,7 +120,9 @@ def save_once(store, disk, seed):
     began = time.process_time()
     runs = disk.survey([Prefix(hashes)]).result()
     disk.stage(tiers, places).result()
-    assert disk.write(runs).result().num_blocks == len(hashes)
+    starts = np.cumsum([0, *(len(run.hashes) for run in runs)]).tolist()
+    staged = list(map(StagedRun, runs, starts))
+    assert disk.write(staged, time.time()).result().num_blocks == len(hashes)
     return time.process_time() - began
 
 

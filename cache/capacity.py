@@ -33,6 +33,11 @@ class CapacityCurve:
         """How many of `prompt_tokens` were reused at each of `SCALES`. Neither count ever falls."""
         return tuple(self._hit_tokens)
 
+    @property
+    def stride(self) -> int:
+        """One hash in so many is followed."""
+        return self._stride
+
     def record(
         self, hashes: Hashes, num_tokens: int, block_size: int, capacity_blocks: int
     ) -> None:
@@ -42,14 +47,29 @@ class CapacityCurve:
         """
         if capacity_blocks <= 0:
             return
-        if capacity_blocks != self._capacity_blocks:
-            self._resize(capacity_blocks)
-        self.prompt_tokens += num_tokens
+        self._fit(capacity_blocks)
         num_blocks = min(len(hashes), num_tokens // block_size)
         is_sampled = self.is_sampled(hashes)
-        sample = hashes[is_sampled]
         num_asked = int(np.count_nonzero(is_sampled[:num_blocks]))
         reusable_tokens = num_blocks * block_size
+        self.record_sample(
+            hashes[is_sampled], num_asked, num_tokens, reusable_tokens, block_size, capacity_blocks
+        )
+
+    def record_sample(
+        self,
+        sample: Hashes,
+        num_asked: int,
+        num_tokens: int,
+        reusable_tokens: int,
+        block_size: int,
+        capacity_blocks: int,
+    ) -> None:
+        """Does `record`, given only the sampled hashes, of which `num_asked` are the prompt's."""
+        if capacity_blocks <= 0:
+            return
+        self._fit(capacity_blocks)
+        self.prompt_tokens += num_tokens
         for index, pool in enumerate(self._pools):
             num_missed = max(num_asked - _replay(pool.state, sample, self._scratch), 0)
             # Misses are what is scaled up: a few hot blocks make most hits, and a sample either
@@ -63,8 +83,10 @@ class CapacityCurve:
         is_sampled: Bools = (hashes[:, 1] & (self._stride - 1)) == 0
         return is_sampled
 
-    def _resize(self, capacity_blocks: int) -> None:
-        """Builds new miniatures, and fills them with what the largest old one held."""
+    def _fit(self, capacity_blocks: int) -> None:
+        """Builds new miniatures if the size has changed, with what the largest old one held."""
+        if capacity_blocks == self._capacity_blocks:
+            return
         self._capacity_blocks = capacity_blocks
         while capacity_blocks > self._stride * self._max_sample:
             self._stride *= 2

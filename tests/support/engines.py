@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from support.fake_runner import FakeRunner, expected_tokens
-from warmfleet.cache.events import digest_of
+from warmfleet.cache.events import DISK, digest_of
 from warmfleet.cache.hashing import chain_root, hash_blocks
 from warmfleet.core.options import EngineOptions
+from warmfleet.core.ownership import DEFAULT_SHARE, Owner
 from warmfleet.core.spec import (
     FULL_ONLY,
     CacheGroups,
@@ -56,9 +57,12 @@ def make_submission(
     hint=None,
     states_seed=False,
     adapter="",
+    tenant="",
+    share=DEFAULT_SHARE,
+    keeps_nothing=False,
     **sampling,
 ):
-    root, key = chain_root(spec.digest(), "", salt, adapter), next(_keys)
+    root, key = chain_root(spec.digest(), tenant, salt, adapter), next(_keys)
     return Submission(
         key,
         f"request-{key}",
@@ -69,9 +73,12 @@ def make_submission(
         tuple(map(Choice, range(n))) if choices is None else tuple(choices),
         Priority.BATCH if batch else Priority.ONLINE,
         hint=hint or CacheHint(),
-        is_private=bool(salt),
+        is_private=bool(tenant or salt),
         states_seed=states_seed,
         adapter=adapter,
+        owner=Owner.of(tenant, salt),
+        share=share,
+        keeps_nothing=keeps_nothing,
     )
 
 
@@ -186,6 +193,7 @@ class ManualDisk:
 
     def __init__(self, disk, jobs):
         self._disk, self._jobs = disk, jobs
+        self.id, self.take_events = disk.id, disk.take_events
 
     def __getattr__(self, name):
         def queue(*arguments):
@@ -229,6 +237,7 @@ class Driver:
         )
         self.answers = {}
         self.index = set()  # (hash, tier), from the events
+        self.on_disk = set()  # hashes, likewise
         self.unsettled = set()
 
     @property
@@ -269,12 +278,24 @@ class Driver:
         self.run()
         return answer
 
+    def forget(self, order, **limits):
+        """Returns the counts, once the disk has forgotten too. Other requests go on meanwhile."""
+        self.engine.forget(order, done := Future(), **limits)
+        self.step()
+        while not done.done():
+            self.mover.finish_all()
+            self.step()
+        return done.result()
+
     def read_news(self):
         news = self.engine.take_news(digest=True)
         if news.is_snapshot:
             self.index.clear()
         for block_hash, kind in zip(news.events.hashes, news.events.kinds.tolist(), strict=True):
             entry = (block_hash.tobytes(), kind // 2)
+            if kind // 2 == DISK:
+                (self.on_disk.discard if kind % 2 else self.on_disk.add)(entry[0])
+                continue
             assert (entry in self.index) == kind % 2
             self.index ^= {entry}
         snapshot = self.engine.take_news(snapshot=True).events

@@ -56,6 +56,14 @@ class WorkerStats:
     disk_written_blocks: int = 0
     failed_disk_reads: int = 0
     failed_disk_writes: int = 0
+    disk_id: int = 0  # the same for workers that share a directory; 0 for no disk
+    prefetched_blocks: int = 0  # brought up from host memory or the disk before they were asked for
+    prefetch_hit_blocks: int = 0  # of those, the ones that a request then reused
+    prepared_tokens: int = 0  # computed ahead of a next turn; not in `computed_prompt_tokens`
+    dropped_preparations: int = 0
+    # Running and cached blocks, by the tenant's number. Tenants beyond the 63rd are all under 0.
+    blocks_by_tenant: dict[int, int] = field(default_factory=dict)
+    host_blocks_by_tenant: dict[int, int] = field(default_factory=dict)
     blocks_by_worth: tuple[int, ...] = ()  # as `BlockPool` counts them
     adapters: tuple[str, ...] = ()  # the digests of those in its LoRA slots
     idle_adapter_slots: int = 0

@@ -3,7 +3,8 @@
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from warmfleet.cache.events import DEVICE, HOST, CacheEvents, digest_of
@@ -11,7 +12,8 @@ from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import ConfigError, InvalidRequestError
-from warmfleet.core.options import EngineOptions
+from warmfleet.core.options import FAREWELL_S, EngineOptions
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner
 from warmfleet.core.rate import Rate
 from warmfleet.models.lora import Adapter
 from warmfleet.wire.generation import Failure, RequestKey, StepOutput, Submission
@@ -20,15 +22,21 @@ from warmfleet.workers.engine.grammar import GrammarQueue, Grammars
 from warmfleet.workers.engine.lora_loading import HeldAdapters
 from warmfleet.workers.engine.stepping import LONG_PREFILL_TOKENS, Stepper
 from warmfleet.workers.kv.disk import Disk
+from warmfleet.workers.kv.disk_format import Deletion
+from warmfleet.workers.kv.disk_runs import DeletedFiles
 from warmfleet.workers.kv.leases import Lease, Leases
+from warmfleet.workers.kv.prefetcher import Prefetcher
 from warmfleet.workers.kv.saver import BATCH_BYTES, Saver, ServedPrefixes
 from warmfleet.workers.kv.transfers import BlockMover, Transfers
 from warmfleet.workers.runner.base import Runner, RunnerInfo
 from warmfleet.workers.scheduler.drafter import Drafter, SuffixDrafter
 from warmfleet.workers.scheduler.requests import Limits, check_submission
 from warmfleet.workers.scheduler.scheduler import Scheduler, warm_up
+from warmfleet.workers.scheduler.transfers import Prefix
 
 _OTHER_WEIGHTS = "The weights that the request began on have been replaced."
+_FORGOTTEN = "was ended, because all that is held of its tenant or salt is being deleted"
+_MAX_RECENT_ORDERS = 1024
 
 
 class Engine:
@@ -76,11 +84,14 @@ class Engine:
         self._transfers = Transfers(mover, disk, clock, self._wake)
         self._leases = Leases(self.pool, self._host_pool, scheduler.unwritten_prompts())
         self._served = ServedPrefixes()
+        self._recent_orders: deque[tuple[ForgetOrder, float]] = deque(maxlen=_MAX_RECENT_ORDERS)
+        self._disk = disk
         self._saver: Saver | None = None
         if disk is not None:
             scheduler.set_disk_usable(True)
             max_batch_blocks = min(BATCH_BYTES // info.block_bytes, info.num_blocks // 2)
             self._saver = Saver(disk, scheduler, self._leases, max_batch_blocks, self._wake)
+        self._prefetcher: Prefetcher | None = None
 
     # Requests and steps
 
@@ -97,6 +108,9 @@ class Engine:
         if submission.num_updates != self._num_updates:
             self._scheduler.refuse(Failure(key, _OTHER_WEIGHTS))
             return
+        # A pin comes from the supervisor, which does not know its tenant's share.
+        if submission.keep is None or not submission.keep.pin:
+            self.pool.owners.note_request(submission.owner.tenant, submission.share, self._clock())
         try:
             check_submission(submission, self._limits)
             self._adapters.check(submission)
@@ -123,6 +137,7 @@ class Engine:
         self._catch_up(now_s)
         step = self._scheduler.plan(now_s)
         self.is_busy = self._scheduler.oldest_step is not None
+        self._prefetch(now_s)
         self._transfers.begin(self._scheduler.take_orders())
         if before_long_run and step and step.num_prompt_tokens >= LONG_PREFILL_TOKENS:
             before_long_run()
@@ -142,6 +157,8 @@ class Engine:
     def idle_timeout_s(self) -> float | None:
         """How soon an engine that is not busy needs its next step, if nothing wakes it before."""
         deadline_s = min(self._leases.next_deadline_s, self._scheduler.next_deadline_s)
+        if self._prefetcher is not None and self._has_spare_time():
+            deadline_s = min(deadline_s, self._prefetcher.next_deadline_s)
         return None if deadline_s == math.inf else max(0.0, deadline_s - self._clock())
 
     # Lending blocks to peers
@@ -187,14 +204,19 @@ class Engine:
         """Drops other adapters unless requests use them. Returns all that requests use."""
         return self._adapters.keep(digests, self._scheduler.live_submissions())
 
-    def list_handover_prefixes(self) -> list[Hashes]:
+    def list_handover_prefixes(self) -> list[Prefix]:
         """Returns the prefixes that it would hand over to its peers, most valuable first."""
         self._take_served()
         return self._served.rank(self._limits, self._pools)
 
-    def adopt(self, address: str, prefix: Hashes, done: Future[int]) -> None:
+    def adopt(self, address: str, prefix: Hashes, owner: Owner, done: Future[int]) -> None:
         """Pulls a leaving peer's prefix into the cache. `done` gets the count of new blocks."""
-        self._scheduler.adopt(address, prefix, done.set_result)
+        # The peer may have begun its handover before it heard of an order to forget.
+        now_s = self._clock()
+        if any(order.covers(owner) and now_s < until_s for order, until_s in self._recent_orders):
+            done.set_result(0)
+        else:
+            self._scheduler.adopt(address, prefix, done.set_result)
 
     def flush(self, done: Future[None]) -> None:
         """Resolves `done` once all that is due on the disk has been written."""
@@ -214,6 +236,42 @@ class Engine:
             done.set_result(None)
         else:
             self._saver.clear(done)
+
+    def forget(
+        self, order: ForgetOrder, done: Future[ForgottenCounts], before_unix_s: float = math.inf
+    ) -> None:
+        """Ends the requests of an order's owners, and deletes what every tier holds of them.
+
+        Memory has forgotten when this returns, and steps or copies under way leave nothing there.
+        `done` gets a count for each place, once the disk has forgotten too. Files stay whose
+        requests arrived from `before_unix_s` on.
+        """
+        counts = self._forget_in_memory(order)
+        deleted = Future[DeletedFiles]()
+
+        def finish(_: object) -> None:
+            error = deleted.exception()
+            if error is not None:
+                done.set_exception(error)
+                return
+            counts["disk_files"] = deleted.result().num_owned
+            counts["disk_files_without_owner"] = deleted.result().num_ownerless
+            done.set_result(counts)
+
+        deleted.add_done_callback(finish)
+        self.delete_files([Deletion(order, before_unix_s)], deleted)
+
+    def delete_files(self, deletions: Sequence[Deletion], done: Future[DeletedFiles]) -> None:
+        """Deletes some owners' files from the disk, if there is one, and then resolves `done`."""
+        if self._saver is None:
+            done.set_result(DeletedFiles(0, 0, 0))
+        else:
+            self._saver.delete(deletions, done)
+
+    def announce_disk(self) -> None:
+        """Has what the disk holds already listed in the background, for the news that follow."""
+        if self._disk is not None:
+            self._disk.announce().add_done_callback(lambda _: self._wake())
 
     def expect_weights(self, num_updates: int) -> None:
         """Drops all that came of the weights so far, and runs only what is meant for the new ones.
@@ -239,6 +297,11 @@ class Engine:
         is_snapshot = snapshot or len(changes) < len(drained)
         contents = [pool.snapshot() for pool in self._pools] if is_snapshot or digest else []
         parts = contents if is_snapshot else changes
+        if self._disk is not None and not is_snapshot:
+            disk_events = self._disk.take_events()
+            if len(disk_events):
+                parts.append(disk_events)
+                self._wake()  # There may be more than one report takes.
         prompts = self._scheduler.take_prompt_news()
         return EngineNews(
             stats=self.stats(),
@@ -289,6 +352,13 @@ class Engine:
             disk_written_blocks=saver.num_written_blocks if saver else 0,
             failed_disk_reads=scheduled.failed_disk_reads,
             failed_disk_writes=saver.num_failed_writes if saver else 0,
+            disk_id=self._disk.id if self._disk else 0,
+            prefetched_blocks=self._prefetcher.num_prefetched_blocks if self._prefetcher else 0,
+            prefetch_hit_blocks=pool.num_prefetch_hits,
+            prepared_tokens=scheduled.prepared_tokens,
+            dropped_preparations=scheduled.dropped_preparations,
+            blocks_by_tenant=pool.blocks_by_tenant,
+            host_blocks_by_tenant=host.blocks_by_tenant if host else {},
             adapters=scheduled.adapters,
             idle_adapter_slots=scheduled.idle_adapter_slots,
             adapter_loads=self._adapters.num_loads,
@@ -320,8 +390,44 @@ class Engine:
         compiling = [submission.key for submission in self._grammar_queue.submissions()]
         return [*compiling, *self._scheduler.added_keys()]
 
+    def _forget_in_memory(self, order: ForgetOrder) -> ForgottenCounts:
+        submissions = self._scheduler.live_submissions()
+        keys = dict.fromkeys(each.key for each in submissions if order.covers(each.owner))
+        for key in keys:
+            # It names a field, so that no gateway tries the request again on another worker.
+            self._scheduler.fail(Failure(key, _FORGOTTEN, invalid_field="request"))
+            self.cancel(key)
+        counts = {"requests": len(keys), "leases": self._leases.revoke(order)}
+        counts |= self._scheduler.forget(order)
+        self._transfers.abort_unwanted()
+        self._served.forget(order)
+        if self._saver is not None:
+            self._saver.forget(order)
+        if self._prefetcher is not None:
+            self._prefetcher.forget(order)
+        self._recent_orders.append((order, self._clock() + FAREWELL_S))
+        return counts
+
+    def _has_spare_time(self) -> bool:
+        """Returns whether a copy that nobody has asked for would hold up no request."""
+        # On a CPU a copy takes a core from the model. A GPU decodes beside it.
+        if self.is_busy and not self.info.finishes_late:
+            return False
+        # A copy under way may be saving the very blocks that a prefetch would evict.
+        is_saving = self._saver is not None and not self._saver.is_idle
+        return self._scheduler.has_spare_time and self._transfers.is_idle and not is_saving
+
+    def _prefetch(self, now_s: float) -> None:
+        if self._prefetcher is None or now_s < self._prefetcher.next_deadline_s:
+            return
+        prefetch = self._prefetcher.plan(now_s) if self._has_spare_time() else None
+        if prefetch is not None:
+            self._transfers.begin([prefetch])
+
     def _forget_cache(self) -> None:
-        self._served.clear()
+        self._served.forget(ForgetOrder())
+        if self._prefetcher is not None:
+            self._prefetcher.forget(ForgetOrder())
         self._leases.revoke_all()
         self._scheduler.forget_cache()
         self._transfers.abort_unwanted()
@@ -330,6 +436,7 @@ class Engine:
         """Takes in what time and other threads have done since the last step."""
         for pool in self._pools:
             pool.set_time(now_s)
+        self.pool.owners.review(now_s)
         self._transfers.take_in_ended()
         self._leases.tend(now_s)
         self._scheduler.expire_kept(now_s)
@@ -349,6 +456,8 @@ class Engine:
             self._served.add(prefix)
             if self._saver is not None:
                 self._saver.add(prefix)
+            if self._prefetcher is not None:
+                self._prefetcher.add(prefix, self._clock())
 
 
 def _limits_of(info: RunnerInfo, options: EngineOptions) -> Limits:
@@ -363,7 +472,7 @@ def _limits_of(info: RunnerInfo, options: EngineOptions) -> Limits:
         max_num_batched_tokens=info.max_num_batched_tokens,
         enable_prefix_caching=options.enable_prefix_caching,
         groups=spec.groups,
-        rounds=spec.kv_dtype != "float32",
+        rounds=not spec.is_exact and spec.kv_dtype != "float32",
         num_lora_slots=info.adapters.num_slots if info.adapters else 0,
         long_prefill_token_threshold=options.long_prefill_token_threshold,
         max_draft_tokens=options.max_draft_tokens,

@@ -8,6 +8,7 @@ from typing import Self
 
 from warmfleet.core.errors import UnavailableError, WarmfleetError
 from warmfleet.core.options import FAREWELL_S, EngineOptions
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts
 from warmfleet.models import Checkpoint, checkpoint_of
 from warmfleet.wire.backend import Sink, Ticket
 from warmfleet.wire.delivery import Delivery, deliver, error_of
@@ -99,6 +100,11 @@ class LocalBackend:
         """Empties every tier of the cache."""
         self._send()
         await asyncio.wrap_future(self.loop.reset_cache())
+
+    async def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Ends an order's requests, deletes all that is held of its owners, and counts by place."""
+        self._send()
+        return await asyncio.wrap_future(self.loop.forget(order))
 
     async def update_weights(self, model: str, revision: str | None) -> str:
         """Loads new weights, swaps them in between two steps, and returns their version."""

@@ -2,19 +2,23 @@
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import UnavailableError
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner
 from warmfleet.models.lora import unpack_adapter
 from warmfleet.wire.generation import RequestKey, StepOutput, Submission
 from warmfleet.wire.reports import EngineNews, WorkerStats
 from warmfleet.workers.engine.engine import Engine
+from warmfleet.workers.kv.disk_format import Deletion
+from warmfleet.workers.kv.disk_runs import DeletedFiles
 from warmfleet.workers.kv.leases import Lease
 
 _T = TypeVar("_T")
@@ -157,6 +161,23 @@ class EngineLoop:
 
         return self._begin(reset)
 
+    def forget(
+        self, order: ForgetOrder, before_unix_s: float = math.inf
+    ) -> Future[ForgottenCounts]:
+        """Does `Engine.forget`. It resolves after `on_news` has had the removals from memory."""
+
+        def forget(engine: Engine, done: Future[ForgottenCounts]) -> None:
+            forgotten = Future[ForgottenCounts]()
+            engine.forget(order, forgotten, before_unix_s)
+            self._tell(engine.take_output())
+            forgotten.add_done_callback(lambda _: _pass_on(forgotten, done))
+
+        return self._begin(forget)
+
+    def delete_files(self, deletions: Sequence[Deletion]) -> Future[DeletedFiles]:
+        """Deletes some owners' files from the disk, if there is one."""
+        return self._begin(lambda engine, done: engine.delete_files(deletions, done))
+
     def expect_weights(self, num_updates: int) -> Future[None]:
         """Drops all that came of the weights so far, before new ones are swapped in."""
         return self.call(lambda engine: engine.expect_weights(num_updates))
@@ -165,9 +186,9 @@ class EngineLoop:
         """Resolves once all that is due on the disk has been written."""
         return self._begin(Engine.flush)
 
-    def adopt(self, address: str, prefix: Hashes) -> Future[int]:
+    def adopt(self, address: str, prefix: Hashes, owner: Owner) -> Future[int]:
         """Pulls a leaving peer's prefix into the cache, and resolves to the count of new blocks."""
-        return self._begin(lambda engine, done: engine.adopt(address, prefix, done))
+        return self._begin(lambda engine, done: engine.adopt(address, prefix, owner, done))
 
     def report(self, snapshot: bool = False, digest: bool = False) -> Future[None]:
         """Has `on_news` called, even if nothing has changed."""
@@ -252,11 +273,11 @@ class EngineLoop:
         self._engine.close()
 
 
-def _pass_on(source: Future[None], target: Future[None]) -> None:
+def _pass_on(source: Future[_T], target: Future[_T]) -> None:
     """Ends `target` in the way that `source` has ended."""
     error = source.exception()
     if error is None:
-        target.set_result(None)
+        target.set_result(source.result())
     else:
         target.set_exception(error)
 

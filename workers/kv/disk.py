@@ -9,20 +9,31 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
+from warmfleet.cache.events import NO_EVENTS, CacheEvents
 from warmfleet.core.arrays import BlockIds, Bytes, Hashes, Ints
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import in_daemon_thread
-from warmfleet.workers.kv.disk_runs import BlockRun, RunFiles
+from warmfleet.workers.kv.disk_format import Deletion
+from warmfleet.workers.kv.disk_runs import BlockRun, DeletedFiles, RunFiles
 from warmfleet.workers.kv.tiers import BlockStore
-from warmfleet.workers.scheduler.transfers import DiskSource, Prefix
+from warmfleet.workers.scheduler.tiers import DiskSource
+from warmfleet.workers.scheduler.transfers import Prefix
 
 READ_TIMEOUT_S = 5.0  # for one file
 READS_AHEAD = 4
+MAX_EVENTS_PER_REPORT = 2**16  # and the rest of the last file
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
+
+
+class StagedRun(NamedTuple):
+    """A run whose blocks have been copied to memory."""
+
+    run: BlockRun
+    start: int  # the index of its first block among the staged ones
 
 
 class Written(NamedTuple):
@@ -36,8 +47,18 @@ class Written(NamedTuple):
 class Disk(Protocol):
     """The disk tier of all ranks of a worker. Each call returns at once.
 
-    Of `survey`, `stage`, `write` and `clear`, one is under way at a time.
+    Of `survey`, `stage`, `write`, `clear` and `delete_owned`, one is under way at a time.
     """
+
+    @property
+    def id(self) -> int:
+        """A number that is the same for all workers that see the same directory."""
+
+    def take_events(self) -> CacheEvents:
+        """Returns which blocks it has stored and removed since the last call, or the first few."""
+
+    def announce(self) -> Future[None]:
+        """Adds events for what the directory holds already."""
 
     def look_up(self, questions: Sequence[tuple[Hashes, int]]) -> Future[list[int]]:
         """Finds how many leading blocks it has of each prompt, as `RunFiles.count_stored` does."""
@@ -54,8 +75,11 @@ class Disk(Protocol):
     def stage(self, tiers: Bytes, places: Ints) -> Future[None]:
         """Copies blocks to memory, so that no block is pinned while the disk is waited for."""
 
-    def write(self, runs: Sequence[BlockRun]) -> Future[Written]:
-        """Writes what was staged, which is the blocks of `runs` in turn."""
+    def write(self, runs: Sequence[StagedRun], unix_offset_s: float) -> Future[Written]:
+        """Writes a file for each run, from what was staged. `RunFiles.write` has the offset."""
+
+    def delete_owned(self, deletions: Sequence[Deletion]) -> Future[DeletedFiles]:
+        """Deletes some owners' files of every model, as `RunFiles.delete_owned` does."""
 
     def clear(self) -> Future[int]:
         """Deletes this model's files, and resolves to the bytes that other models still take."""
@@ -85,6 +109,24 @@ class RankDisk:
         size = options.disk_cache_bytes
         return cls(store, lambda spec: RunFiles(path, size, spec, store.block_bytes, rank))
 
+    @property
+    def id(self) -> int:
+        return self._files.directory.id
+
+    def take_events(self) -> CacheEvents:
+        unsent = self._files.events
+        if not unsent:
+            return NO_EVENTS
+        parts = []
+        count = 0
+        while unsent and count < MAX_EVENTS_PER_REPORT:
+            parts.append(unsent.popleft())
+            count += len(parts[-1])
+        return CacheEvents.join(*parts)
+
+    def announce(self) -> Future[None]:
+        return in_daemon_thread(self._files.announce)
+
     def switch_to(self, spec: FleetSpec) -> None:
         """Moves on to the files of new weights.
 
@@ -109,8 +151,11 @@ class RankDisk:
 
         return in_daemon_thread(copy)
 
-    def write(self, runs: Sequence[BlockRun]) -> Future[Written]:
-        return in_daemon_thread(lambda: self._write(runs, self._staged))
+    def write(self, runs: Sequence[StagedRun], unix_offset_s: float) -> Future[Written]:
+        return in_daemon_thread(lambda: self._write(runs, unix_offset_s))
+
+    def delete_owned(self, deletions: Sequence[Deletion]) -> Future[DeletedFiles]:
+        return in_daemon_thread(lambda: self._files.delete_owned(deletions))
 
     def clear(self) -> Future[int]:
         def clear() -> int:
@@ -162,14 +207,13 @@ class RankDisk:
             self._overdue = call
             raise
 
-    def _write(self, runs: Sequence[BlockRun], data: Bytes) -> Written:
+    def _write(self, runs: Sequence[StagedRun], unix_offset_s: float) -> Written:
         num_blocks = num_failures = 0
-        for run in runs:
-            blocks = data[: len(run.hashes)]
-            data = data[len(run.hashes) :]
+        for run, start in runs:
+            blocks = self._staged[start : start + len(run.hashes)]
             assert len(blocks) == len(run.hashes)
             try:
-                self._files.write(run, blocks)
+                self._files.write(run, blocks, unix_offset_s)
             except (OSError, ConfigError) as error:
                 if not self._is_failing:
                     _log.warning("The disk cache cannot be written.", extra={"cause": str(error)})

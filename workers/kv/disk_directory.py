@@ -10,7 +10,7 @@ import re
 import secrets
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ _KEPT_SHARE = 0.9  # Making room reads the whole directory, so it makes more tha
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _LEAST_DIRECT_BYTES = 2**18
 _TALLY_DIGITS = 20
+_ID_DIGITS = 15  # hexadecimal; they follow the count in the tally
 # Nothing else in the directory is counted or deleted.
 _FOLDER = re.compile(r"v[0-9]+-[0-9a-f]{32}")
 _FILE = re.compile(r"[0-9a-f]{32}\.([0-9]+\.kv|tmp)")
@@ -38,13 +39,20 @@ class _StoredFile(NamedTuple):
     path: str
 
 
-def claim_directory(path: Path) -> None:
-    """Creates the directory, or checks that no other user can put files there."""
+def claim_directory(path: Path) -> int:
+    """Creates the directory, or checks that no other user can put files there.
+
+    It returns the directory's id, a random number by which workers see that they share it.
+    """
     try:
         path.mkdir(0o700, parents=True, exist_ok=True)
         _check_private(path)
-        with _locked_tally(path):
-            pass
+        with _locked_tally(path) as tally:
+            text = os.pread(tally, _ID_DIGITS, _TALLY_DIGITS)
+            if not re.fullmatch(b"[0-9a-f]{%d}" % _ID_DIGITS, text):
+                text = secrets.token_hex(_ID_DIGITS)[:_ID_DIGITS].encode()
+                os.pwrite(tally, text, _TALLY_DIGITS)
+            return int(text, 16)
     except OSError as error:
         cause = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
         raise ConfigError(f"Option disk_cache_dir: cannot use {path}: {cause}.") from None
@@ -58,17 +66,33 @@ class DiskDirectory:
     deletions are not, so a crash can only leave that count too high.
     """
 
-    def __init__(self, path: Path, folder_name: str, max_bytes: int) -> None:
+    def __init__(
+        self,
+        path: Path,
+        folder_name: str,
+        max_bytes: int,
+        *,
+        older_folder_name: str | None = None,
+        before_deleting: Callable[[Path], None] = lambda _: None,
+    ) -> None:
+        """The model's files of an older format are found too, if their folder is there by now.
+
+        `before_deleting` is called for each of this model's files that this object deletes.
+        """
         assert _FOLDER.fullmatch(folder_name)
-        claim_directory(path)
+        self.id = claim_directory(path)
         self.folder = path / folder_name
+        self._folders = [self.folder]  # that hold this model's files
+        if older_folder_name is not None and (path / older_folder_name).exists():
+            self._folders.append(path / older_folder_name)
+        self._before_deleting = before_deleting
         self.max_bytes = max_bytes
         self.used_bytes = 0  # by all models, as of this process's last write
         self._path = path
         self._has_counted = False
         self._pages = mmap.mmap(-1, PAGE_BYTES, mmap.MAP_PRIVATE)
-        if self.folder.exists():
-            _check_private(self.folder)
+        for folder in filter(Path.exists, self._folders):
+            _check_private(folder)
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[tuple[io.BufferedReader, int]]:
@@ -77,7 +101,7 @@ class DiskDirectory:
         Its owner is checked too, since whoever can write a directory above this one can put another
         in its place.
         """
-        with (self.folder / name).open("rb") as file:
+        with self._locate(name).open("rb") as file:
             facts = os.fstat(file.fileno())
             if facts.st_uid != os.geteuid():
                 raise PermissionError(errno.EPERM, "It belongs to another user", file.name)
@@ -101,14 +125,48 @@ class DiskDirectory:
     def touch(self, name: str, used_ns: int) -> None:
         """Records when a file was last used, if it is still there."""
         with contextlib.suppress(OSError):
-            os.utime(self.folder / name, ns=(used_ns, used_ns))
+            os.utime(self._locate(name), ns=(used_ns, used_ns))
+
+    def list_own_names(self) -> list[str]:
+        """Returns the names of this model's files, the one used last first."""
+        files = []
+        for folder in self._folders:
+            for entry in _entries(folder, _FILE):
+                with contextlib.suppress(FileNotFoundError):
+                    files.append((entry.stat(follow_symlinks=False).st_mtime_ns, entry.name))
+        return [name for _, name in sorted(files, reverse=True)]
+
+    def list_all_files(self) -> Iterator[Path]:
+        """Yields the files of every model and format, and those that are being written."""
+        for folder in _entries(self._path, _FOLDER):
+            yield from map(Path, _entries(Path(folder), _FILE))
+
+    def delete(self, file: Path) -> bool:
+        """Deletes a file. Returns False if another process has done that first."""
+        if file.parent in self._folders:
+            self._before_deleting(file)
+        try:
+            file.unlink()
+        except FileNotFoundError:
+            return False
+        return True
 
     def clear(self) -> None:
         """Deletes this model's files."""
-        for entry in _entries(self.folder, _FILE):
-            Path(entry).unlink(missing_ok=True)
+        for folder in self._folders:
+            for entry in _entries(folder, _FILE):
+                self.delete(Path(entry))
+        self.recount()
+
+    def recount(self) -> None:
+        """Brings `used_bytes` up to date after deletions, and the tally with the next write."""
         self._has_counted = False
         self.used_bytes = self._shrink_to(self.max_bytes)
+
+    def _locate(self, name: str) -> Path:
+        """Returns the path of a file in the newest of this model's folders that may have it."""
+        paths = [folder / name for folder in self._folders]
+        return next(filter(Path.exists, paths[:-1]), paths[-1])
 
     def _write(self, name: str, pages: memoryview, size: int, used_ns: int) -> None:
         temporary = self.folder / f"{secrets.token_hex(16)}.tmp"
@@ -179,7 +237,7 @@ class DiskDirectory:
         for file in sorted(files):
             if used <= num_bytes:
                 break
-            Path(file.path).unlink(missing_ok=True)
+            self.delete(Path(file.path))
             used -= file.size
         return used
 

@@ -8,8 +8,10 @@ for one block of tokens are one run.
 
 import contextlib
 import functools
-import struct
+import io
+import os
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,21 +19,32 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from warmfleet.cache.events import DISK_REMOVED, DISK_STORED, CacheEvents
 from warmfleet.cache.hashing import HASH_BYTES
 from warmfleet.cache.prefixes import tail_hashes
 from warmfleet.core.arrays import Bytes, Hashes
 from warmfleet.core.errors import ConfigError
+from warmfleet.core.ownership import Owner
 from warmfleet.core.spec import FleetSpec
 from warmfleet.workers.kv.disk_directory import PAGE_BYTES, DiskDirectory
+from warmfleet.workers.kv.disk_format import (
+    FORMAT_VERSION,
+    HEADER_BYTES,
+    OWNERLESS_VERSION,
+    Deletion,
+    DeletionTable,
+    HeaderFormat,
+    Provenance,
+    read_provenance,
+)
 from warmfleet.workers.scheduler.transfers import Prefix
 
-FORMAT_VERSION = 1  # It also rises when a release computes other keys and values from one model.
 # The length of a run is part of the format.
 RUN_BYTES = 8 * 2**20
 MAX_RUN_BLOCKS = 64
+MAX_ANNOUNCED_BLOCKS = 2**18  # of those that were there before
 
-_MAGIC = b"warmfKV\n"
-_HEAD = struct.Struct("<8sII32sQ")  # magic, version, rank, identity, bytes of a block
+_MAX_UNSENT_FILES = 2**16  # whose events wait to be taken; the oldest are lost
 _CHECKSUM_BYTES = 16
 _NONE: Hashes = np.empty((0, 2), np.uint64)
 _Listings = dict[bytes, Hashes]  # the hashes in each file that one call has opened, by its first
@@ -42,6 +55,16 @@ class BlockRun(NamedTuple):
 
     hashes: Hashes
     used_ns: int  # earlier than that of the runs before it, so that a prefix outlives its tail
+    owner: Owner
+    arrived_s: float  # as its prefix has it
+
+
+class DeletedFiles(NamedTuple):
+    """What came of deleting some owners' files."""
+
+    num_owned: int
+    num_ownerless: int  # of format 1, or with a damaged header: they may have been theirs
+    used_bytes: int
 
 
 class _NeededRun(NamedTuple):
@@ -66,16 +89,25 @@ class RunFiles:
         self._span = spec.groups.span(spec.block_size)
         self._block_bytes = block_bytes
         self._rank = rank
-        self._head = _HEAD.pack(_MAGIC, FORMAT_VERSION, rank, identity, block_bytes)
+        self._headers = HeaderFormat(identity, rank, block_bytes)
         self._run_blocks = max(1, min(RUN_BYTES // block_bytes, MAX_RUN_BLOCKS))
         self._max_blocks = max(self._run_blocks, spec.groups.tail_width)
-        least = (self._size_of(self._max_blocks) + PAGE_BYTES) * spec.tensor_parallel_size
+        largest = HEADER_BYTES + self._max_blocks * (HASH_BYTES + block_bytes) + _CHECKSUM_BYTES
+        least = (largest + PAGE_BYTES) * spec.tensor_parallel_size
         if max_bytes < least:
             raise ConfigError(
                 f"Option disk_cache_gb: one run of this model's blocks takes "
                 f"{least / 2**30:.2g} GiB."
             )
-        self.directory = DiskDirectory(path, f"v{FORMAT_VERSION}-{identity[:16].hex()}", max_bytes)
+        # What placement should hear of, file by file. Only rank 0 reports.
+        self.events: deque[CacheEvents] = deque(maxlen=0 if rank else _MAX_UNSENT_FILES)
+        self.directory = DiskDirectory(
+            path,
+            f"v{FORMAT_VERSION}-{identity[:16].hex()}",
+            max_bytes,
+            older_folder_name=f"v{OWNERLESS_VERSION}-{identity[:16].hex()}",
+            before_deleting=self._note_removed,
+        )
 
     def count_stored(self, questions: Sequence[tuple[Hashes, int]]) -> list[int]:
         """Returns, for each prompt, the longest stored prefix that the model could continue from.
@@ -105,20 +137,25 @@ class RunFiles:
                 used_ns = now_ns - 1000 * needed.position
                 if not needed.is_stored:
                     listings[name] = needed.hashes  # Later prefixes count on it being written.
-                    missing.append(BlockRun(needed.hashes, used_ns))
+                    missing.append(BlockRun(needed.hashes, used_ns, prefix.owner, prefix.arrived_s))
                 elif name not in seen:
                     self.directory.touch(self._name_of(needed.hashes), used_ns)
                 seen.add(name)
         return missing
 
-    def write(self, run: BlockRun, data: Bytes) -> None:
-        """Writes one file: a header, the hashes, the blocks and a checksum of all that."""
-        top = self._head + run.hashes.tobytes()
+    def write(self, run: BlockRun, data: Bytes, unix_offset_s: float) -> None:
+        """Writes one file: a header, the hashes, the blocks and a checksum of all that.
+
+        `unix_offset_s` is how far Unix time is ahead of the engine's clock.
+        """
+        provenance = Provenance(run.owner, run.arrived_s + unix_offset_s)
+        top = self._headers.pack(provenance) + run.hashes.tobytes()
         blocks = data.reshape(-1).data
         checksum = xxhash.xxh3_128(top)
         checksum.update(blocks)
         parts: list[bytes | memoryview] = [top, blocks, checksum.digest()]
         self.directory.write(self._name_of(run.hashes), parts, run.used_ns)
+        self._note(run.hashes, DISK_STORED)
 
     def read(self, run: Hashes) -> Bytes | None:
         """Returns a run's blocks as [blocks, block_bytes], or None if they cannot be read.
@@ -127,16 +164,60 @@ class RunFiles:
         """
         name = self._name_of(run)
         with contextlib.suppress(OSError), self.directory.open(name) as (file, size):
-            count = self._count_in(size)
-            content = np.empty(size if count else 0, np.uint8)
+            listed = self._read_hashes(file, size)
+            if listed[: len(run)].tobytes() != run.tobytes():
+                return None
+            blocks_at = file.tell()
+            content = np.empty(size, np.uint8)
+            file.seek(0)
             file.readinto(content.data)
             body = content[:-_CHECKSUM_BYTES]
             checksum = content[-_CHECKSUM_BYTES:].tobytes()
-            if xxhash.xxh3_128_digest(body.data) != checksum:
-                (self.directory.folder / name).unlink()
-            elif body[: _HEAD.size + run.nbytes].tobytes() == self._head + run.tobytes():
-                return body[_HEAD.size + count * HASH_BYTES :].reshape(count, -1)[: len(run)]
+            if xxhash.xxh3_128_digest(body.data) == checksum:
+                self._note(listed, DISK_STORED)  # Another fleet may have written it.
+                return body[blocks_at:].reshape(len(listed), -1)[: len(run)]
+            self.directory.delete(Path(file.name))
         return None
+
+    def announce(self) -> None:
+        """Adds events for the files that were used last, for a controller that knows of none."""
+        listings = []
+        num_blocks = 0
+        for name in self.directory.list_own_names():
+            if num_blocks >= MAX_ANNOUNCED_BLOCKS:
+                break
+            if name.endswith(f".{self._rank}.kv"):
+                listings.append(self._list(name))
+                num_blocks += len(listings[-1])
+        for listed in reversed(listings):
+            self._note(listed, DISK_STORED)
+
+    def delete_owned(self, deletions: Sequence[Deletion]) -> DeletedFiles:
+        """Deletes the files that these pick, of every model, and all files that name no owner.
+
+        It raises `OSError` if one cannot be read or deleted, after it has tried all the others.
+        """
+        table = DeletionTable(deletions)
+        num_owned = num_ownerless = 0
+        failure: OSError | None = None
+        for path in self.directory.list_all_files():
+            try:
+                with path.open("rb", buffering=0) as file:
+                    top = file.read(HEADER_BYTES)
+                provenance = read_provenance(top)
+                if provenance is not None:
+                    num_owned += table.picks(provenance) and self.directory.delete(path)
+                # A file that another worker has only just begun is blank, and may be anyone's.
+                elif any(top) or path.suffix != ".tmp":
+                    num_ownerless += self.directory.delete(path)
+            except FileNotFoundError:
+                continue  # Another worker was faster.
+            except OSError as error:
+                failure = error
+        if failure is not None:
+            raise failure
+        self.directory.recount()
+        return DeletedFiles(num_owned, num_ownerless, self.directory.used_bytes)
 
     def _count_stored(self, hashes: Hashes, start: int, listings: _Listings) -> int:
         end = len(hashes)
@@ -200,20 +281,31 @@ class RunFiles:
     def _list(self, name: str) -> Hashes:
         """Returns the hashes in a file's header, with no check of its blocks."""
         with contextlib.suppress(OSError), self.directory.open(name) as (file, size):
-            count = self._count_in(size)
-            wanted = _HEAD.size + count * HASH_BYTES
-            top = file.read(wanted)
-            if len(top) == wanted and top.startswith(self._head):
-                return np.frombuffer(top[_HEAD.size :], np.uint64).reshape(-1, 2)
+            return self._read_hashes(file, size)
         return _NONE
+
+    def _read_hashes(self, file: io.BufferedReader, size: int) -> Hashes:
+        """Reads up to a file's blocks. Returns no hashes if it is not ours, or is not whole."""
+        header_bytes = self._headers.measure(file.read(HEADER_BYTES))
+        if header_bytes is None:
+            return _NONE
+        count, rest = divmod(size - header_bytes - _CHECKSUM_BYTES, HASH_BYTES + self._block_bytes)
+        if rest or not 0 < count <= self._max_blocks:
+            return _NONE
+        file.seek(header_bytes)
+        data = file.read(count * HASH_BYTES)
+        if len(data) < count * HASH_BYTES:
+            return _NONE
+        return np.frombuffer(data, np.uint64).reshape(-1, 2)
+
+    def _note(self, hashes: Hashes, kind: int) -> None:
+        if len(hashes):
+            self.events.append(CacheEvents.of(hashes.copy(), kind))
+
+    def _note_removed(self, path: Path) -> None:
+        if not self._rank:
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                self._note(self._read_hashes(file, os.fstat(file.fileno()).st_size), DISK_REMOVED)
 
     def _name_of(self, run: Hashes) -> str:
         return f"{run[0].tobytes().hex()}.{self._rank}.kv"
-
-    def _size_of(self, num_blocks: int) -> int:
-        return _HEAD.size + num_blocks * (HASH_BYTES + self._block_bytes) + _CHECKSUM_BYTES
-
-    def _count_in(self, size: int) -> int:
-        """Returns the number of blocks in a file of this size, or 0 if no whole file has it."""
-        count, rest = divmod(size - self._size_of(0), HASH_BYTES + self._block_bytes)
-        return count if 0 < count <= self._max_blocks and not rest else 0

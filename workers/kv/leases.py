@@ -13,6 +13,7 @@ from warmfleet.cache.events import DEVICE, HOST
 from warmfleet.cache.pool import NO_BLOCKS, BlockPool
 from warmfleet.cache.reuse_hints import LENT
 from warmfleet.core.arrays import Bools, Bytes, Hashes, Ints
+from warmfleet.core.ownership import ForgetOrder
 from warmfleet.wire.generation import RequestKey, Submission
 
 LEASE_S = 30.0
@@ -114,6 +115,19 @@ class Leases:
             self.give_back(oldest.lease.id)
         if self._asks:
             self._asks = [ask for ask in self._asks if not self._try_to_answer(ask, now_s)]
+
+    def revoke(self, order: ForgetOrder) -> int:
+        """Ends the leases of an order's owners' blocks, and returns how many there were."""
+        is_covered = {tier: pool.owned_by(order) for tier, pool in self._pools.items()}
+        # A lease is of one prefix, and so of one owner.
+        revoked = [
+            lease.id
+            for lease, _ in self._active.values()
+            if is_covered[int(lease.tiers[0])][lease.places[0]]
+        ]
+        for lease_id in revoked:
+            self.give_back(lease_id)
+        return len(revoked)
 
     def revoke_all(self) -> None:
         """Ends every lease, and answers every ask with no blocks."""

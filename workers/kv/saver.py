@@ -1,6 +1,7 @@
 """Remembers the prefixes that an engine has served, and writes them to the disk."""
 
 import logging
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,8 +13,10 @@ from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import longest_prefix
 from warmfleet.core.arrays import Bools, Hashes
 from warmfleet.core.errors import UnavailableError
-from warmfleet.workers.kv.disk import Disk, Written
-from warmfleet.workers.kv.disk_runs import BlockRun
+from warmfleet.core.ownership import ForgetOrder
+from warmfleet.workers.kv.disk import Disk, StagedRun, Written
+from warmfleet.workers.kv.disk_format import Deletion
+from warmfleet.workers.kv.disk_runs import BlockRun, DeletedFiles
 from warmfleet.workers.kv.leases import Lease, Leases
 from warmfleet.workers.scheduler.requests import Limits
 from warmfleet.workers.scheduler.scheduler import Scheduler
@@ -46,7 +49,7 @@ class ServedPrefixes:
             self.num_blocks += len(prefix.hashes)
         else:
             is_proven = prefix.is_proven or same.is_proven
-            prefix = Prefix(prefix.hashes, prefix.ends | same.ends, is_proven)
+            prefix = prefix._replace(ends=prefix.ends | same.ends, is_proven=is_proven)
         self._prefixes[key] = prefix
         while len(self._prefixes) > MAX_PREFIXES or self.num_blocks > MAX_BLOCKS:
             self.take_oldest(1)
@@ -61,13 +64,13 @@ class ServedPrefixes:
             taken.append(oldest)
         return taken
 
-    def rank(self, limits: Limits, pools: Sequence[BlockPool]) -> list[Hashes]:
+    def rank(self, limits: Limits, pools: Sequence[BlockPool]) -> list[Prefix]:
         """Returns what the pools still have of each prefix: proven ones first, then the newest."""
 
         def is_held(names: Hashes) -> Bools:
             return np.array([pool.find_written(names) >= 0 for pool in pools]).any(0).reshape(-1)
 
-        ranked: dict[bytes, Hashes] = {}
+        ranked: dict[bytes, Prefix] = {}
         num_blocks = 0
         for prefix in sorted(self._prefixes.values(), key=lambda p: p.is_proven)[::-1]:
             # A window or a state serves only its own end, so each end is a prefix of its own.
@@ -80,13 +83,22 @@ class ServedPrefixes:
                 num_blocks += count
                 if num_blocks > MAX_BLOCKS:
                     return list(ranked.values())
-                ranked[hashes[count - 1].tobytes()] = hashes[:count]
+                ranked[hashes[count - 1].tobytes()] = Prefix(hashes[:count], owner=prefix.owner)
         return list(ranked.values())
 
-    def clear(self) -> None:
-        """Forgets every prefix."""
-        self._prefixes.clear()
-        self.num_blocks = 0
+    def forget(self, order: ForgetOrder) -> None:
+        """Drops the prefixes of an order's owners."""
+        for key, prefix in list(self._prefixes.items()):
+            if order.covers(prefix.owner):
+                del self._prefixes[key]
+                self.num_blocks -= len(prefix.hashes)
+
+
+class _Forgetting(NamedTuple):
+    """Files that are to be deleted, once the call under way has ended."""
+
+    deletions: Sequence[Deletion]
+    done: Future[DeletedFiles]
 
 
 class _Call(NamedTuple):
@@ -123,10 +135,17 @@ class Saver:
         self._call: _Call | None = None
         self._staged: list[tuple[BlockRun, Lease]] = []
         self._resets: list[Future[None]] = []  # that wait for a clearing to begin
+        self._forgettings: deque[_Forgetting] = deque()  # The first may be under way.
+        self._unix_offset_s = 0.0
         self._flushes: list[Future[None]] = []
         self.num_written_blocks = 0
         self.num_failed_writes = 0
         self.used_bytes = 0
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether all that it was given is on the disk, or has been given up."""
+        return self._call is None and not self._runs and not self._queue.num_blocks
 
     def add(self, prefix: Prefix) -> None:
         """Queues a prefix to be written."""
@@ -138,6 +157,7 @@ class Saver:
         It goes on by one call at most, so that a step passes between a prefix's end and its
         staging. That step may register the prefix's last state.
         """
+        self._unix_offset_s = time.time() - now_s
         call = self._call
         if call is not None and call.future.done():
             self._call = None
@@ -159,19 +179,37 @@ class Saver:
 
         Call it after the pools were reset, so that nothing that is queued can be staged any more.
         """
-        self._queue.clear()
+        self._queue.forget(ForgetOrder())
         self._runs.clear()
         self._num_due = 0
         self._resets.append(done)
         self._scheduler.set_disk_usable(False)
 
+    def forget(self, order: ForgetOrder) -> None:
+        """Drops what is queued of an order's owners.
+
+        Call it after the pools have forgotten them. A survey that is under way then finds nothing
+        of theirs to stage, and a batch that is being staged has lost their leases.
+        """
+        self._queue.forget(order)
+        self._num_due -= sum(len(run.hashes) for run in self._runs if order.covers(run.owner))
+        self._runs = deque(run for run in self._runs if not order.covers(run.owner))
+
+    def delete(self, deletions: Sequence[Deletion], done: Future[DeletedFiles]) -> None:
+        """Deletes some owners' files after the write under way, and then resolves `done`."""
+        self._forgettings.append(_Forgetting(deletions, done))
+
     def close(self) -> None:
-        """Fails the flushes and resets that still wait."""
-        for waiting in (*self._resets, *self._flushes):
+        """Fails the flushes, resets and deletions that still wait."""
+        deletions = [each.done for each in self._forgettings]
+        for waiting in (*self._resets, *self._flushes, *deletions):
             waiting.set_exception(UnavailableError("The engine has stopped."))
 
     def _begin_next(self, now_s: float) -> None:
-        """Begins the most urgent of: clearing, staging, surveying."""
+        """Begins the most urgent of: deleting, clearing, staging, surveying."""
+        if self._forgettings:
+            self._begin(self._disk.delete_owned(self._forgettings[0].deletions), self._deleted)
+            return
         if self._resets:
             count = len(self._resets)
             self._begin(self._disk.clear(), lambda used: self._cleared(used, count))
@@ -222,16 +260,28 @@ class Saver:
         staged = self._staged
         self._staged = []
         self._scheduler.end_copy_out()
-        were_pinned = [self._leases.give_back(lease.id) for _, lease in staged]
-        # A block whose lease ended early may have been overwritten while it was being copied.
-        runs = [run for run, _ in staged] if is_copied and all(were_pinned) else []
-        self._begin(self._disk.write(runs), self._written)
+        runs = []
+        start = 0
+        for run, lease in staged:
+            # A block whose lease ended early may have been overwritten while it was being copied.
+            if self._leases.give_back(lease.id) and is_copied:
+                runs.append(StagedRun(run, start))
+            start += len(run.hashes)
+        self._begin(self._disk.write(runs, self._unix_offset_s), self._written)
 
     def _written(self, written: Written | None) -> None:
         if written is not None:
             self.num_written_blocks += written.num_blocks
             self.num_failed_writes += written.num_failures
             self.used_bytes = written.used_bytes
+
+    def _deleted(self, deleted: DeletedFiles | None) -> None:
+        done = self._forgettings.popleft().done
+        if deleted is None:
+            done.set_exception(UnavailableError("A file of the disk cache could not be deleted."))
+        else:
+            self.used_bytes = deleted.used_bytes
+            done.set_result(deleted)
 
     def _cleared(self, used_bytes: int | None, num_resets: int) -> None:
         for done in self._resets[:num_resets]:

@@ -11,8 +11,7 @@ from warmfleet.core.arrays import BlockIds, Hashes, Ints
 from warmfleet.wire.placement import PullSource
 from warmfleet.workers.kv.disk import Disk
 from warmfleet.workers.kv.tiers import BlockStore
-from warmfleet.workers.scheduler.tiers import CopyOutcome, Fetch, Order
-from warmfleet.workers.scheduler.transfers import DiskSource
+from warmfleet.workers.scheduler.tiers import CopyOutcome, DiskSource, Fetch, Order
 
 _log = logging.getLogger(__name__)
 
@@ -97,6 +96,11 @@ class Transfers:
             self._start(order)
         self.abort_unwanted()
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no order is under way."""
+        return not self._under_way
+
     def under_way(self) -> list[Order]:
         """Returns the orders that have begun, and have not been told of their end."""
         return list(self._under_way)
@@ -127,10 +131,9 @@ class Transfers:
         self._pulls[fetch] = (fetch, pull)
         return pull.done
 
-    def load(self, fetch: Fetch) -> Future[int]:
+    def load(self, source: DiskSource, hashes: Hashes, block_ids: BlockIds) -> Future[int]:
         assert self._disk is not None
-        source = DiskSource(fetch.offer.prefix, fetch.offer.start)
-        return self._disk.load(source, fetch.hashes, fetch.block_ids)
+        return self._disk.load(source, hashes, block_ids)
 
     def look_up(self, questions: list[tuple[Hashes, int]]) -> Future[list[int]]:
         assert self._disk is not None

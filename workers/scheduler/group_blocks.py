@@ -44,6 +44,7 @@ class GroupBlocks(abc.ABC):
         self._pool = pool
         self._records = arrays.records
         self._chains = arrays.chains
+        self._labels = arrays.records["label"]
 
     # Admission
 
@@ -141,6 +142,10 @@ class GroupBlocks(abc.ABC):
     def writable(self, row: int) -> BlockIds:
         """Returns the blocks that a row may still write to."""
 
+    def _allocate(self, row: int, count: int) -> BlockIds:
+        """Allocates blocks in the name of a row's owner."""
+        return self._pool.allocate(count, self._labels.item(row))
+
 
 class FullAttentionBlocks(GroupBlocks):
     """Keeps vLLM's block table. A sequence is admitted with blocks for all its known tokens."""
@@ -149,6 +154,7 @@ class FullAttentionBlocks(GroupBlocks):
         super().__init__(limits, pool, arrays)
         self._tables = arrays.block_tables
         self._num_blocks = arrays.records["num_blocks"]
+        self._num_tokens = arrays.records["num_tokens"]
         self._num_sealed = arrays.records["num_sealed"]
         self._num_computed = arrays.records["num_computed"]
 
@@ -161,7 +167,7 @@ class FullAttentionBlocks(GroupBlocks):
     def add(self, row: int, shared: BlockIds, resume_points: set[int]) -> None:
         table = self._held(row)
         table[: len(shared)] = shared
-        table[len(shared) :] = self._pool.allocate(len(table) - len(shared))
+        table[len(shared) :] = self._allocate(row, len(table) - len(shared))
 
     def begin_skip(self, row: int, shared: BlockIds) -> None:
         start = self._num_sealed[row]
@@ -174,7 +180,8 @@ class FullAttentionBlocks(GroupBlocks):
         return kernels.count_missing_blocks(self._records, rows, self._block_size)
 
     def grow(self, rows: Ints, count: int) -> None:
-        new_blocks = self._pool.allocate(count)
+        is_full = self._num_blocks[rows] * self._block_size < self._num_tokens[rows]
+        new_blocks = self._pool.allocate_each(self._labels[rows[is_full]])
         kernels.append_blocks(self._records, self._tables, rows, new_blocks, self._block_size)
 
     def prepare(self, rows: Ints) -> Registration:

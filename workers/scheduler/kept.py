@@ -6,6 +6,7 @@ import numpy as np
 
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import BlockIds, Bools
+from warmfleet.core.ownership import ForgetOrder
 from warmfleet.wire.generation import Keep
 
 # Pins may take these shares of a pool, and retained prefixes as much again.
@@ -73,6 +74,7 @@ class KeptPrefixes:
     """
 
     def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
         self._retained = _Holdings(pool)
         self._pinned = _Holdings(pool)
         self._pins: dict[str, BlockIds] = {}  # oldest first
@@ -129,6 +131,14 @@ class KeptPrefixes:
         else:
             return False
         return True
+
+    def forget(self, order: ForgetOrder) -> int:
+        """Lets go of what an order's owners keep, and returns how many blocks that was."""
+        is_covered = self._pool.owned_by(order)
+        count = int(np.count_nonzero(is_covered[self.blocks()]))
+        self._retained.release(is_covered)
+        self.keep_pins({name for name, held in self._pins.items() if not is_covered[held].any()})
+        return count
 
     def clear(self) -> None:
         """Lets go of everything."""

@@ -131,13 +131,20 @@ class Ledger:
         """Reports that a request's prompt is written, and queues the choices that waited for it."""
         submission = request.submission
         report = request.cache_report(self._limits.block_size)
-        if not request.is_resumed:
+        if request.counts_in_hit_rate:
             self.prompt_tokens = add_reports(self.prompt_tokens, report)
         saved_s = report.num_cached_tokens / prefill_tokens_per_s if prefill_tokens_per_s else 0.0
-        is_kept = request.is_cacheable and self._admission.keep(submission)
-        self._outbox.starts.append(
-            Start(submission.key, report, request.queued_s, saved_s, request.scores, is_kept)
+        is_kept = request.leaves_blocks and self._admission.keep(submission)
+        start = Start(
+            key=submission.key,
+            report=report,
+            queued_s=request.queued_s,
+            saved_s=saved_s,
+            prompt_logprobs=request.scores,
+            is_kept=is_kept,
+            fetch_s=dict(request.fetch_s),
         )
+        self._outbox.starts.append(start)
         self._settle_request(request)
         for sequence in reversed(request.sequences):
             if sequence.state is State.HELD:
@@ -150,7 +157,8 @@ class Ledger:
 
     def end(self, sequence: Sequence, reason: EndReason) -> None:
         """Reports that a choice is finished, and frees its sequence."""
-        self._outbox.ends.append(End(sequence.request.submission.key, sequence.choice, reason))
+        key = sequence.request.submission.key
+        self._outbox.ends.append(End(key, sequence.choice, reason, sequence.num_preemptions))
         if reason is EndReason.STOP:
             self._table.note_stop(sequence)
         self._drop(sequence)

@@ -185,7 +185,7 @@ class StateBlocks(TailBlocks):
 
     def _start(self, row: int, state: _RowState, shared: BlockIds) -> None:
         self._states[row] = state
-        self._targets[row] = self._pool.allocate(self._width)
+        self._targets[row] = self._allocate(row, self._width)
         if len(shared):
             self._sources[row] = _Snapshot(shared)
 
@@ -210,7 +210,7 @@ class StateBlocks(TailBlocks):
     def _freeze_target(self, row: int) -> None:
         """Makes the row's state its next step's source, and allocates a new target."""
         self._sources[row] = self._target_as_snapshot(row)
-        self._targets[row] = self._pool.allocate(self._width)
+        self._targets[row] = self._allocate(row, self._width)
 
     def _take_snapshot(self, row: int) -> None:
         """Takes one at a resume point or within an answer, if it needs no preemption."""

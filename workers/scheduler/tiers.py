@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from warmfleet.cache.host_tier import HostTier, Offload
 from warmfleet.cache.pool import NO_BLOCKS, BlockPool
 from warmfleet.cache.prefixes import longest_prefix
 from warmfleet.core.arrays import BlockIds, Bools, Hashes, Ints
+from warmfleet.core.ownership import Owner
 from warmfleet.core.rate import Rate
 from warmfleet.wire.placement import PullSource
 from warmfleet.workers.scheduler.requests import Limits, Reuse, Sequence
@@ -27,6 +28,13 @@ _COMPUTE_WEIGHT = 2.0
 # Only reads measure the disk. So a short one is always made, as is one after so many were not.
 _SHORT_READ_S = 0.05
 _MAX_PASSED_OVER = 32
+
+
+class DiskSource(NamedTuple):
+    """The part of a prefix that is to be read from the disk."""
+
+    prefix: Hashes
+    start: int  # leading blocks that the device has
 
 
 class Copier(Protocol):
@@ -41,7 +49,7 @@ class Copier(Protocol):
     def pull(self, peer: PullSource, fetch: "Fetch") -> Future[int]:
         """Copies blocks from a peer while they are wanted. Resolves to how many arrived."""
 
-    def load(self, fetch: "Fetch") -> Future[int]:
+    def load(self, source: DiskSource, hashes: Hashes, block_ids: BlockIds) -> Future[int]:
         """Copies blocks from the disk. Resolves to how many arrived."""
 
     def look_up(self, questions: list[tuple[Hashes, int]]) -> Future[list[int]]:
@@ -93,6 +101,7 @@ class Fetch(Order):
 
     tier: "Tier"
     offer: Offer
+    owner: Owner
     sequence: Sequence | None  # None once nobody wants the blocks
     num_tokens: int  # that it saves
     hashes: Hashes  # of the blocks to copy
@@ -121,6 +130,10 @@ class Fetch(Order):
         return self.tier.begin(self, copier)
 
     def end(self, outcome: CopyOutcome) -> None:
+        if self.sequence is not None:
+            name = self.tier.name
+            for request in {each.request for each in (self.sequence, *self.followers)}:
+                request.fetch_s[name] = request.fetch_s.get(name, 0.0) + outcome.seconds
         self.on_end(self, self.tier.end(self, outcome))
 
     def held_blocks(self) -> BlockIds:
@@ -132,6 +145,14 @@ class Fetch(Order):
 
 class Tier(abc.ABC):
     """One place that a prefix can be fetched from."""
+
+    name: ClassVar[str]  # as in `Start.fetch_s`
+
+    @abc.abstractmethod
+    def count_held(self, sequence: Sequence, start: int) -> int:
+        """Returns how many leading blocks a sequence would have with this tier's, as far as is
+        known. The device has the first `start`.
+        """
 
     @abc.abstractmethod
     def may_have(self, sequence: Sequence, start: int) -> bool:
@@ -185,10 +206,15 @@ class OffloadOrder(Order):
 class HostMemoryTier(Tier):
     """Restores blocks from host memory. Its contents are known exactly, and it is asked first."""
 
+    name = "host"
+
     def __init__(self, limits: Limits, device: BlockPool, host: HostTier) -> None:
         self._limits = limits
         self._device = device
         self._pool = host.pool
+
+    def count_held(self, sequence: Sequence, start: int) -> int:
+        return len(self.offer(sequence, self._limits.reusable(sequence), start).prefix)
 
     def may_have(self, sequence: Sequence, start: int) -> bool:
         return sequence.may_restore
@@ -228,12 +254,17 @@ class HostMemoryTier(Tier):
 class PeerTier(Tier):
     """Pulls blocks from the worker that placement has named for a request. It is tried once."""
 
+    name = "peer"
+
     def __init__(self) -> None:
         self.rate = Rate()
         self.num_pulls = 0
         self.num_failed_pulls = 0
         self.num_pulled_blocks = 0
         self.num_adopted_blocks = 0
+
+    def count_held(self, sequence: Sequence, start: int) -> int:
+        return sequence.request.num_blocks_at_peer
 
     def may_have(self, sequence: Sequence, start: int) -> bool:
         return sequence.request.source is not None
@@ -294,7 +325,12 @@ class DiskTier(Tier):
     Nothing in memory lists the disk's contents, so each prompt is looked up while it waits.
     """
 
-    def __init__(self, limits: Limits, prefill_rate: Rate) -> None:
+    name = "disk"
+
+    def __init__(
+        self, limits: Limits, prefill_rate: Rate, on_looked_up: Callable[[Sequence], None]
+    ) -> None:
+        self._on_looked_up = on_looked_up
         self.is_usable = False  # there is a disk, and it is not being emptied
         self.rate = Rate()
         self.num_read_blocks = 0
@@ -307,6 +343,9 @@ class DiskTier(Tier):
         self._num_passed_over = 0
         self._num_unsaved = 0  # at most so many blocks have yet to be copied for the disk
         self._saving_since_s = math.inf  # since an admission first waited for the present backlog
+
+    def count_held(self, sequence: Sequence, start: int) -> int:
+        return sequence.request.num_blocks_on_disk or 0
 
     def may_have(self, sequence: Sequence, start: int) -> bool:
         request = sequence.request
@@ -329,7 +368,8 @@ class DiskTier(Tier):
         return Offer(prefix, start)
 
     def begin(self, fetch: Fetch, copier: Copier) -> Future[int]:
-        return copier.load(fetch)
+        source = DiskSource(fetch.offer.prefix, fetch.offer.start)
+        return copier.load(source, fetch.hashes, fetch.block_ids)
 
     def end(self, fetch: Fetch, outcome: CopyOutcome) -> int:
         num_blocks: int = outcome.value if outcome.succeeded else 0
@@ -410,6 +450,7 @@ class DiskTier(Tier):
         self._lookup = None
         for (sequence, start), count in zip(lookup.starts.items(), counts, strict=False):
             sequence.request.num_blocks_on_disk = max(start, count)
+            self._on_looked_up(sequence)
 
     def _is_cheaper_to_compute(self, num_tokens: int) -> bool:
         read_rate = self.rate.tokens_per_s

@@ -9,8 +9,9 @@ import numpy as np
 
 from warmfleet.cache.host_tier import HostTier, Offload
 from warmfleet.cache.pool import NO_BLOCKS, BlockPool
-from warmfleet.cache.prefixes import closing_hashes
+from warmfleet.cache.prefixes import GENERATION_PROMPT_TOKENS, closing_hashes
 from warmfleet.core.arrays import Hashes
+from warmfleet.core.ownership import NO_KEY_OWNER, ForgetOrder, Owner
 from warmfleet.core.rate import Rate
 from warmfleet.wire.placement import PullSource
 from warmfleet.workers.scheduler.batch_table import BatchTable
@@ -35,13 +36,9 @@ class Prefix(NamedTuple):
     hashes: Hashes
     ends: frozenset[int] = frozenset()  # lengths, in blocks, whose window or state is worth keeping
     is_proven: bool = False  # it reused an earlier prefix, or its client asked to have it kept
-
-
-class DiskSource(NamedTuple):
-    """The part of a prefix that is to be read from the disk."""
-
-    prefix: Hashes
-    start: int  # leading blocks that the sequence has
+    owner: Owner = NO_KEY_OWNER
+    arrived_s: float = 0.0  # when its request did, by the engine's clock
+    num_stable_blocks: int = 0  # of its prompt, that the conversation's next prompt will have too
 
 
 class TransferPlanner:
@@ -64,7 +61,7 @@ class TransferPlanner:
         self._host = host
         self._table = table
         self.peer = PeerTier()
-        self.disk = DiskTier(limits, prefill_rate)
+        self.disk = DiskTier(limits, prefill_rate, lambda sequence: self.on_looked_up(sequence))
         # Of tiers that cost the same, or that are not measured yet, the earlier is asked first.
         self._tiers: list[Tier] = [self.peer, self.disk]
         if host is not None:
@@ -73,6 +70,7 @@ class TransferPlanner:
         self.served: deque[Prefix] = deque(maxlen=_MAX_SERVED)  # likewise
         self.num_copying_out = 0  # copies whose end makes pinned blocks available again
         self.on_fetched: Callable[[Sequence], None] = lambda _: None  # its own fetch has ended
+        self.on_looked_up: Callable[[Sequence], None] = lambda _: None  # the disk has answered
         self._by_first_hash: dict[bytes, Fetch] = {}
         self._awaited: dict[Sequence, Fetch] = {}  # by its owner, and by each follower
         self._adoptions: set[Fetch] = set()
@@ -101,6 +99,29 @@ class TransferPlanner:
         if lookup is not None:
             self.orders.append(lookup)
 
+    def count_held(self, sequence: Sequence, num_on_device: int) -> int:
+        """Returns how many leading blocks a sequence need not compute, as far as is known."""
+        if num_on_device >= len(self._limits.reusable(sequence)):
+            return num_on_device
+        counts = (tier.count_held(sequence, num_on_device) for tier in self._tiers)
+        return max(num_on_device, *counts)
+
+    def takes_others_share(self, sequence: Sequence, num_blocks_taken: int) -> bool:
+        """Returns whether an admission should wait, so as to spare other tenants' cached blocks.
+
+        Running blocks cannot be evicted, so without this a tenant could take the whole pool by
+        running enough prompts at once. It waits only for its own tenant's sequences of the same or
+        a higher priority, so each tenant can always run one.
+        """
+        tenant = sequence.request.submission.owner.tenant
+        num_protected = self._pool.count_protected(tenant)
+        if not num_protected or num_blocks_taken <= self._pool.num_available - num_protected:
+            return False
+        return any(
+            each.request.submission.owner.tenant == tenant and each.priority <= sequence.priority
+            for each in self._table.sequences.values()
+        )
+
     def waits_for_disk(self, sequence: Sequence, num_blocks_taken: int, now_s: float) -> bool:
         """Returns whether an admission that takes so many blocks should wait for the disk."""
         if not self.disk.is_usable:
@@ -114,16 +135,32 @@ class TransferPlanner:
         """Records a running sequence's prefix, when its prompt is written and when it leaves."""
         hashes = self._table.cached_hashes(sequence.row)
         count = len(hashes)
-        if count:
-            ends = frozenset(end for end in (*sequence.resume_points, count) if end <= count)
-            self.served.append(Prefix(hashes, ends, sequence.request.is_proven))
+        if not count:
+            return
+        request = sequence.request
+        num_stable_tokens = len(request.submission.prompt) - GENERATION_PROMPT_TOKENS
+        prefix = Prefix(
+            hashes=hashes,
+            ends=frozenset(end for end in (*sequence.resume_points, count) if end <= count),
+            is_proven=request.is_proven,
+            owner=request.submission.owner,
+            arrived_s=request.arrived_s,
+            num_stable_blocks=num_stable_tokens // self._limits.block_size,
+        )
+        self.served.append(prefix)
 
-    def adopt(self, peer: PullSource, prefix: Hashes, on_adopted: Callable[[int], None]) -> None:
+    def adopt(
+        self,
+        peer: PullSource,
+        prefix: Hashes,
+        on_adopted: Callable[[int], None],
+        owner: Owner = NO_KEY_OWNER,
+    ) -> None:
         """Orders a leaving peer's prefix into the cache, if that leaves room for what runs."""
         room = self._pool.num_available
         if self._table.sequences:
             room //= 2
-        fetch = self._prepare(self.peer, Offer(prefix, 0, peer), None, room)
+        fetch = self._prepare(self.peer, Offer(prefix, 0, peer), owner, None, room)
         if fetch is None:
             on_adopted(0)
             return
@@ -137,6 +174,15 @@ class TransferPlanner:
         self.disk.forget_cache()
         for fetch in list(self._adoptions):
             self._end_adoption(fetch, 0)
+
+    def forget(self, order: ForgetOrder) -> None:
+        """Drops the served prefixes and the adoptions of an order's owners."""
+        others = [prefix for prefix in self.served if not order.covers(prefix.owner)]
+        self.served.clear()
+        self.served.extend(others)
+        for fetch in list(self._adoptions):
+            if order.covers(fetch.owner):
+                self._end_adoption(fetch, 0)
 
     def follow(self, sequence: Sequence, num_blocks_held: int) -> bool:
         """Makes the sequence wait for a fetch of its next block. Returns False if there is none."""
@@ -164,9 +210,10 @@ class TransferPlanner:
         if not first_hash or first_hash in self._by_first_hash:
             return False
         hashes = self._limits.reusable(sequence)
+        owner = sequence.request.submission.owner
         for tier in sorted(tiers, key=lambda tier: tier.cost_s(sequence)):
             offer = tier.offer(sequence, hashes, start)
-            fetch = None if offer is None else self._prepare(tier, offer, sequence)
+            fetch = None if offer is None else self._prepare(tier, offer, owner, sequence)
             if fetch is not None:
                 self._by_first_hash[first_hash] = fetch
                 self._awaited[sequence] = fetch
@@ -190,14 +237,24 @@ class TransferPlanner:
             del self._awaited[follower]
         return list(fetch.followers)
 
-    def begin_offload(self, horizon: int) -> bool:
+    def begin_offload(self, horizon: int, sequence: Sequence | None = None) -> bool:
         """Orders a copy to host memory of what the next `horizon` allocations would evict.
 
-        Returns False if there is nothing to copy.
+        Which blocks those are depends on the `sequence` that they are for. Returns False if there
+        is nothing to copy.
         """
         if self._host is None:
             return False
-        offload = self._host.begin_offload(horizon or self._horizon)
+        label = None
+        if sequence is not None:
+            label = self._pool.owners.label_of(sequence.request.submission.owner)
+        return self.begin_labelled_offload(horizon, label)
+
+    def begin_labelled_offload(self, horizon: int, label: int | None) -> bool:
+        """Does `begin_offload` for allocations with this label."""
+        if self._host is None:
+            return False
+        offload = self._host.begin_offload(horizon or self._horizon, label)
         if offload is None:
             return False
         self.orders.append(OffloadOrder(offload, self._end_offload))
@@ -240,7 +297,12 @@ class TransferPlanner:
         return self._limits.reusable(sequence)[num_blocks_held : num_blocks_held + 1].tobytes()
 
     def _prepare(
-        self, tier: Tier, offer: Offer, sequence: Sequence | None, room: float = math.inf
+        self,
+        tier: Tier,
+        offer: Offer,
+        owner: Owner,
+        sequence: Sequence | None,
+        room: float = math.inf,
     ) -> Fetch | None:
         """Takes the blocks that a fetch needs. Returns None for nothing to copy, or no room."""
         pool = self._pool
@@ -271,10 +333,11 @@ class TransferPlanner:
         return Fetch(
             tier=tier,
             offer=offer,
+            owner=owner,
             sequence=sequence,
             num_tokens=(len(prefix) - offer.start) * limits.block_size,
             hashes=hashes,
-            block_ids=np.append(pool.allocate(num_new), own),
+            block_ids=np.append(pool.allocate(num_new, pool.owners.label_of(owner)), own),
             found=found,
             host_blocks=tier.reserve(hashes),
             on_end=self._end_fetch,

@@ -53,7 +53,8 @@ class WindowBlocks(TailBlocks):
 
     def grow(self, rows: Ints, count: int) -> None:
         full = self._select_full(rows)
-        self._tables[full, self._ends[full]] = self._pool.allocate(count).reshape(-1, self._width)
+        blocks = self._pool.allocate_each(self._labels[full].repeat(self._width))
+        self._tables[full, self._ends[full]] = blocks.reshape(-1, self._width)
         self._ends[full] += 1
 
     def prepare(self, rows: Ints) -> Registration:
@@ -153,7 +154,7 @@ class WindowBlocks(TailBlocks):
 
     def _extend(self, row: int, num_entries: int) -> None:
         if num_entries > 0:
-            blocks = self._pool.allocate(num_entries * self._width)
+            blocks = self._allocate(row, num_entries * self._width)
             end = self._ends[row]
             self._tables[row, end : end + num_entries] = blocks.reshape(num_entries, -1)
             self._ends[row] += num_entries

@@ -7,6 +7,7 @@ it asks of rank 0, which commands the others. Requests and blocks never pass thr
 import asyncio
 import copy
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ import ray
 
 from warmfleet.core.heap import settle_heap
 from warmfleet.core.options import EngineOptions
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, PastForget
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import in_daemon_thread
 from warmfleet.models import open_checkpoint
@@ -137,6 +139,14 @@ class WorkerActor(FleetActor):
     async def keep_pins(self, wanted: set[str]) -> set[str]:
         """Drops all other pins. Returns those that the worker holds."""
         return await self._worker.keep_pins(wanted)
+
+    async def forget(self, order: ForgetOrder, before_unix_s: float) -> ForgottenCounts:
+        """Ends an order's requests, deletes all that is held of its owners, and counts by place."""
+        return await self._worker.forget(order, before_unix_s)
+
+    async def forget_on_disk(self, past: Sequence[PastForget]) -> None:
+        """Deletes the files that earlier orders would have, had this worker's disk been in use."""
+        await self._worker.forget_on_disk(past)
 
     async def add_adapter(self, packed: bytes) -> None:
         """Keeps a LoRA adapter in host memory, from where a step loads it onto every rank."""

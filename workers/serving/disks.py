@@ -5,10 +5,13 @@ from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from warmfleet.cache.events import CacheEvents
 from warmfleet.core.arrays import BlockIds, Bytes, Hashes, Ints
-from warmfleet.workers.kv.disk import Written
-from warmfleet.workers.kv.disk_runs import BlockRun
-from warmfleet.workers.scheduler.transfers import DiskSource, Prefix
+from warmfleet.workers.kv.disk import StagedRun, Written
+from warmfleet.workers.kv.disk_format import Deletion
+from warmfleet.workers.kv.disk_runs import BlockRun, DeletedFiles
+from warmfleet.workers.scheduler.tiers import DiskSource
+from warmfleet.workers.scheduler.transfers import Prefix
 from warmfleet.workers.serving.rank import Rank
 
 _T = TypeVar("_T")
@@ -26,6 +29,19 @@ class WorkerDisk:
         self._rank = rank
         self._commands = rank.commands
         self._loop = asyncio.get_running_loop()
+
+    @property
+    def id(self) -> int:
+        """The id of rank 0's directory."""
+        return self._own.id
+
+    def take_events(self) -> CacheEvents:
+        """Returns rank 0's events, which stand for those of all ranks."""
+        return self._own.take_events()
+
+    def announce(self) -> Future[None]:
+        """Adds events for what rank 0's directory holds already."""
+        return self._own.announce()
 
     def look_up(self, questions: Sequence[tuple[Hashes, int]]) -> Future[list[int]]:
         """Counts stored blocks on rank 0 alone. What another rank lacks shows in `load`."""
@@ -58,11 +74,12 @@ class WorkerDisk:
 
         return self._start(stage())
 
-    def write(self, runs: Sequence[BlockRun]) -> Future[Written]:
+    def write(self, runs: Sequence[StagedRun], unix_offset_s: float) -> Future[Written]:
         """Starts to write the staged blocks. Only those that every rank wrote are counted."""
 
         async def write() -> Written:
-            by_rank = await self._commands.run_on_all(self._rank.write_to_disk, list(runs))
+            command = self._rank.write_to_disk
+            by_rank = await self._commands.run_on_all(command, list(runs), unix_offset_s)
             return Written(
                 num_blocks=min(each.num_blocks for each in by_rank),
                 num_failures=sum(each.num_failures for each in by_rank),
@@ -70,6 +87,19 @@ class WorkerDisk:
             )
 
         return self._start(write())
+
+    def delete_owned(self, deletions: Sequence[Deletion]) -> Future[DeletedFiles]:
+        """Starts to delete files. Of ranks that share a directory, only one counts each."""
+
+        async def delete() -> DeletedFiles:
+            by_rank = await self._commands.run_on_all(self._rank.delete_from_disk, list(deletions))
+            return DeletedFiles(
+                num_owned=sum(each.num_owned for each in by_rank),
+                num_ownerless=sum(each.num_ownerless for each in by_rank),
+                used_bytes=by_rank[0].used_bytes,
+            )
+
+        return self._start(delete())
 
     def clear(self) -> Future[int]:
         """Starts to delete this model's files. The result is the bytes left on rank 0's disk."""

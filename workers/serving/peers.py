@@ -12,9 +12,11 @@ from warmfleet.core.tasks import Tasks
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub, WorkerServiceStub
 from warmfleet.wire.channels import Credentials
+from warmfleet.wire.codec import encode
 from warmfleet.wire.placement import Member
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.loop import EngineLoop
+from warmfleet.workers.scheduler.transfers import Prefix
 
 MAX_CHANNELS = 64
 CLOSING_S = 5.0  # for the calls on a channel that makes room
@@ -75,25 +77,29 @@ class Handover:
         facts = {"blocks": self._num_blocks, "stopped_by": sorted(self._stopped_by)}
         _log.info("Handed over.", extra=facts)
 
-    async def _assign_prefixes(self, controller_address: str) -> dict[str, list[bytes]]:
+    async def _assign_prefixes(self, controller_address: str) -> dict[str, list[Prefix]]:
         """Returns the prefixes that each recipient should pull, by its address."""
         valuable = await asyncio.wrap_future(self._engine.call(Engine.list_handover_prefixes))
-        prefixes = [hashes.tobytes() for hashes in valuable]
+        prefixes = [prefix.hashes.tobytes() for prefix in valuable]
         controller = ControllerServiceStub(self._channels.to(controller_address))
         request = pb.PlanHandoverRequest(worker_id=self._leaver.worker_id, prefixes=prefixes)
         response = await controller.PlanHandover(request, metadata=self._channels.metadata)
         shares = defaultdict(list)
-        for address, prefix in zip(response.addresses, prefixes, strict=True):
+        for address, prefix in zip(response.addresses, valuable, strict=True):
             if address:  # It is empty for a prefix that goes nowhere.
                 shares[address].append(prefix)
         return shares
 
-    async def _offer(self, address: str, prefixes: list[bytes]) -> None:
+    async def _offer(self, address: str, prefixes: list[Prefix]) -> None:
         """Has one peer pull these prefixes in turn, so that what they share is copied once."""
         recipient = WorkerServiceStub(self._channels.to(address))
         try:
             for prefix in prefixes:
-                request = pb.AdoptRequest(address=self._leaver.address, prefix=prefix)
+                request = pb.AdoptRequest(
+                    address=self._leaver.address,
+                    prefix=prefix.hashes.tobytes(),
+                    owner=encode(pb.Owner, prefix.owner),
+                )
                 response = await recipient.Adopt(request, metadata=self._channels.metadata)
                 self._num_blocks += response.num_blocks
         except grpc.aio.AioRpcError as error:

@@ -11,15 +11,17 @@ from warmfleet.core.options import FleetOptions
 from warmfleet.core.spec import FleetSpec
 from warmfleet.wire.channels import Credentials
 from warmfleet.workers.engine.updates import WeightSwap
-from warmfleet.workers.kv.disk import RankDisk, Written
-from warmfleet.workers.kv.disk_runs import BlockRun
+from warmfleet.workers.kv.disk import RankDisk, StagedRun, Written
+from warmfleet.workers.kv.disk_format import Deletion
+from warmfleet.workers.kv.disk_runs import BlockRun, DeletedFiles
 from warmfleet.workers.kv.tiers import BlockStore
 from warmfleet.workers.parallel.commands import RankCommands
 from warmfleet.workers.parallel.links import Links
 from warmfleet.workers.runner.base import Runner
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.ranks import ParallelRunner
-from warmfleet.workers.scheduler.transfers import DiskSource, Prefix
+from warmfleet.workers.scheduler.tiers import DiskSource
+from warmfleet.workers.scheduler.transfers import Prefix
 from warmfleet.workers.serving.first_model import open_first_model
 from warmfleet.workers.serving.transport import BlockTransport
 
@@ -129,10 +131,15 @@ class Rank:
         assert self.disk is not None
         await asyncio.wrap_future(self.disk.stage(tiers, places))
 
-    async def write_to_disk(self, runs: Sequence[BlockRun]) -> Written:
+    async def write_to_disk(self, runs: Sequence[StagedRun], unix_offset_s: float) -> Written:
         """Writes the staged blocks, a file for each run."""
         assert self.disk is not None
-        return await asyncio.wrap_future(self.disk.write(runs))
+        return await asyncio.wrap_future(self.disk.write(runs, unix_offset_s))
+
+    async def delete_from_disk(self, deletions: Sequence[Deletion]) -> DeletedFiles:
+        """Deletes some owners' files, of every model and rank that this rank's directory has."""
+        assert self.disk is not None
+        return await asyncio.wrap_future(self.disk.delete_owned(deletions))
 
     async def clear_disk(self) -> int:
         """Deletes this model's files. Returns the bytes that other models still take."""

@@ -59,9 +59,18 @@ class Reporter:
     """
 
     def __init__(
-        self, member: Member, credentials: Credentials, ask: Callable[..., object], beat_s: float
+        self,
+        member: Member,
+        credentials: Credentials,
+        ask: Callable[..., object],
+        beat_s: float,
+        on_connected: Callable[[], object] = lambda: None,
     ) -> None:
-        """`ask(snapshot=..., digest=...)` makes the engine send news, idle or not."""
+        """`ask(snapshot=..., digest=...)` makes the engine send news, idle or not.
+
+        `on_connected` is called when a controller has been sent a connection's first snapshot.
+        """
+        self._on_connected = on_connected
         self.draining = False
         self._beat_s = beat_s
         self._interval_s = MIN_REPORT_INTERVAL_S
@@ -150,15 +159,16 @@ class Reporter:
             if not items:  # A heartbeat is due.
                 items = [_PostedNews(EngineNews(self._stats), time.monotonic())]
             snapshots_at = [item.posted_at for item in items if item.news.is_snapshot]
-            if snapshots_at:
-                has_snapshot = True
-            if not has_snapshot:
+            if not (has_snapshot or snapshots_at):
                 continue  # The snapshot that is on its way will include this news.
             for news in merge_news([item.news for item in items]):
                 self._sequence += 1
                 age_s = time.monotonic() - items[0].posted_at
                 report = WorkerReport(self._member, self._sequence, news, self.draining, age_s)
                 await call.write(encode(pb.ReportRequest, report))
+            if not has_snapshot:
+                has_snapshot = True
+                self._on_connected()
             self._last_snapshot_at = max([self._last_snapshot_at, *snapshots_at])
             await asyncio.sleep(self._interval_s)
 

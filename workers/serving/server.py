@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.options import FAREWELL_S, FleetOptions
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, PastForget
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, first_of, heartbeat_s, wait_until
 from warmfleet.models import Checkpoint
@@ -19,6 +21,7 @@ from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.loop import EngineLoop
 from warmfleet.workers.kv.disk import Disk
+from warmfleet.workers.kv.disk_format import Deletion
 from warmfleet.workers.parallel.links import RankLostError
 from warmfleet.workers.runner.base import Runner
 from warmfleet.workers.serving.disks import WorkerDisk
@@ -84,7 +87,13 @@ class WorkerServer:
         )
         self._member = Member(worker_id, epoch, self.address)
         beat_s = heartbeat_s(self._options.hang_timeout)
-        self._reporter = Reporter(self._member, self._credentials, self.engine.report, beat_s)
+        self._reporter = Reporter(
+            self._member,
+            self._credentials,
+            self.engine.report,
+            beat_s,
+            on_connected=lambda: self.engine.call(Engine.announce_disk),
+        )
         self._service = WorkerService(
             self.engine, self._streams, self._reporter, transports=transports, beat_s=beat_s
         )
@@ -127,6 +136,18 @@ class WorkerServer:
     async def keep_pins(self, wanted: set[str]) -> set[str]:
         """Drops all other pins, also those that are being computed. Returns those that it holds."""
         return await self._pinner.keep_only(wanted)
+
+    async def forget(self, order: ForgetOrder, before_unix_s: float) -> ForgottenCounts:
+        """Ends an order's requests, deletes all that is held of its owners, and counts by place."""
+        # The order's time is by another machine's clock, which may be behind this one's.
+        forgotten = self.engine.forget(order, max(before_unix_s, time.time()))
+        return await asyncio.shield(asyncio.wrap_future(forgotten))
+
+    async def forget_on_disk(self, past: Sequence[PastForget]) -> None:
+        """Deletes the files that earlier orders would have, had this worker's disk been in use."""
+        if past:
+            deletions = [Deletion(each.order, each.at_unix_s) for each in past]
+            await asyncio.shield(asyncio.wrap_future(self.engine.delete_files(deletions)))
 
     async def stage_update(
         self, model: str, revision: str | None, model_files: dict[str, bytes]

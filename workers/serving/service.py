@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from warmfleet.core.ownership import Owner
 from warmfleet.core.tasks import first_of
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import WorkerServiceServicer
@@ -85,7 +86,8 @@ class WorkerService(WorkerServiceServicer):
 
     async def Adopt(self, request: pb.AdoptRequest, context: Any) -> pb.AdoptResponse:
         """Pulls a prefix from a peer that is leaving."""
-        adopted = self._engine.adopt(request.address, unpack_hashes(request.prefix))
+        owner = decode(Owner, request.owner)
+        adopted = self._engine.adopt(request.address, unpack_hashes(request.prefix), owner)
         return pb.AdoptResponse(num_blocks=await _shielded(adopted))
 
     def _take_back(self, lending: Future[Lease]) -> None:

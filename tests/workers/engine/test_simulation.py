@@ -124,7 +124,7 @@ class Simulation:
 
     def adopt(self, driver):
         for prefix in driver.mover.peers["peer"].engine.list_handover_prefixes()[:2]:
-            driver.engine.adopt("peer", prefix, Future())
+            driver.engine.adopt("peer", prefix.hashes, prefix.owner, Future())
 
     def give_back(self):
         driver, lease, data = self.leases.pop(0)

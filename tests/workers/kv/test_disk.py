@@ -148,7 +148,8 @@ DAMAGES = {
     "longer": lambda file: file.write_bytes(file.read_bytes() * 2),
     "magic": flip(0),
     "version": flip(8),
-    "a hash": flip(56 + 16),
+    "a hash": flip(80 + 16),
+    "the owner": flip(56),
     "a block": flip(-200),
     "checksum": flip(-1),
     "another run's": lambda file: shutil.copy(files_in(file.parents[1])[0], file),
@@ -291,7 +292,7 @@ def test_a_read_that_hangs_is_given_up_and_none_follows_until_it_ends(start, mon
 
 def test_a_write_that_hangs_pins_no_block(start):
     driver, writes = start(), []
-    driver.engine._saver._disk.write = lambda runs: writes.append(runs) or Future()
+    driver.engine._saver._disk.write = lambda runs, _: writes.append(runs) or Future()
     driver.generate(PROMPT)
     assert len(writes) == 1 and driver.stats.running_blocks == 0
 

@@ -56,7 +56,7 @@ def test_a_legacy_has_reused_and_kept_prefixes_first_then_the_newest_and_is_boun
     driver.run()
     order = [each.hashes.tolist() for each in submissions]
     first, second, *rest = [
-        order.index(each.tolist()) for each in driver.engine.list_handover_prefixes()
+        order.index(each.hashes.tolist()) for each in driver.engine.list_handover_prefixes()
     ]
     assert ({first, second}, rest) == ({0, 1}, [3, 2])
     driver.engine.reset_cache()
