@@ -17,7 +17,7 @@ from warmfleet.fleet.route import Route
 from warmfleet.fleet.router import Router
 from warmfleet.wire.channels import Credentials
 from warmfleet.wire.generation import Choice, Sampling, Submission
-from warmfleet.wire.placement import CacheHint
+from warmfleet.wire.placement import CacheHint, Placement
 from warmfleet.workers.serving.server import WorkerServer
 
 
@@ -74,7 +74,7 @@ def submit_to(router, worker_id, submission, source=None):
         worker for worker in dispatcher.usable_workers() if worker.member.worker_id == worker_id
     )
     heard.ticket = Route(submission, heard, dispatcher._cancel)
-    dispatcher._send(heard.ticket, link, CacheHint(source=source))
+    dispatcher._send(heard.ticket, link, Placement(link.member, CacheHint(source=source)), 0.0)
     return heard
 
 
