@@ -274,12 +274,14 @@ def _write_note(note: Note) -> pb.Note:
     if isinstance(note, AdviceNote):
         encode_into(message.advice, note.advice)
         message.is_suspected = note.is_suspected
+        message.tenant_label = note.tenant
         return message
     message.key = note.key
     message.tokens = note.tokens.tobytes()
     if isinstance(note, AnswerNote):
         message.start = note.start
         return message
+    message.tenant_label = note.tenant
     message.root = note.root
     message.parts = note.outline()
     message.num_known = note.num_known
@@ -289,7 +291,8 @@ def _write_note(note: Note) -> pb.Note:
 def _read_note(message: pb.Note) -> Note:
     owner = Owner(message.tenant, message.salt)
     if message.HasField("advice"):
-        return AdviceNote(decode(CacheAdvice, message.advice), message.is_suspected, owner)
+        advice = decode(CacheAdvice, message.advice)
+        return AdviceNote(advice, message.is_suspected, owner, message.tenant_label)
     tokens = np.frombuffer(message.tokens, np.int32)
     if not message.root:  # Only a prompt has one.
         return AnswerNote(message.key, message.start, tokens, owner)
@@ -300,4 +303,5 @@ def _read_note(message: pb.Note) -> Note:
         outline=lambda: message.parts,
         num_known=message.num_known,
         owner=owner,
+        tenant=message.tenant_label,
     )

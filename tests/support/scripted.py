@@ -11,6 +11,8 @@ from warmfleet.wire.lora import NoAdapters
 
 class ScriptedCall:
     worker = 7
+    attempts = ()
+    num_preemptions = 0
 
     def __init__(self, submission, sink):
         self.submission = submission
@@ -84,7 +86,7 @@ class Heard:
     gaps: list = field(default_factory=list)
     records: list = field(default_factory=list)
 
-    def on_refused(self, reason):
+    def on_refused(self, reason, tenant=None):
         self.refusals.append(reason)
 
     def on_started(self, start, hashes, num_prompt_tokens):

@@ -102,7 +102,9 @@ class Ranking:
         self._causes: dict[tuple[Cause, str], MissCause] = {}
         self._owners: dict[tuple[Cause, str], Owner] = {}  # of each cause's costliest advice
 
-    def add(self, cause: Cause, advice: CacheAdvice, owner: Owner = NO_KEY_OWNER) -> None:
+    def add(
+        self, cause: Cause, advice: CacheAdvice, owner: Owner = NO_KEY_OWNER, tenant: str = ""
+    ) -> None:
         """Counts one request's advice, and keeps it as the example if it is the costliest."""
         # The first message, mostly the system prompt, is ranked apart from the others.
         name = advice.where if advice.where == "messages[0]" else advice.where.partition("[")[0]
@@ -112,7 +114,7 @@ class Ranking:
             known = MissCause(cause, part, requests=0, lost_tokens=0, costliest=advice)
         if (cause, part) not in self._owners or advice.lost_tokens > known.costliest.lost_tokens:
             self._owners[cause, part] = owner
-            known = replace(known, costliest=advice)
+            known = replace(known, costliest=advice, tenant=tenant)
         self._causes[cause, part] = replace(
             known,
             requests=known.requests + 1,
@@ -134,7 +136,7 @@ class Ranking:
                 kind, sentence = _SENTENCES[cause.cause]
                 message = sentence.format(f"A part of {cause.part}")
                 blank = CacheAdvice(cause.part, kind, token=0, lost_tokens=0, message=message)
-                self._causes[key] = replace(cause, costliest=blank)
+                self._causes[key] = replace(cause, costliest=blank, tenant="")
 
     def causes(self) -> tuple[MissCause, ...]:
         """Returns the totals, with the costliest cause first."""

@@ -121,7 +121,7 @@ class PromptTable:
             note.outline(),
             num_prompt_tokens=len(note.tokens),
         )
-        advice = self._explain(entry, note.num_known) if may_have_lost(note) else None
+        advice = self._explain(entry, note) if may_have_lost(note) else None
         # A number must fit `_latest`, where 0 means no prompt.
         self._last_number = self._last_number % (2**32 - 1) + 1
         self._keep(self._last_number, entry)
@@ -145,7 +145,7 @@ class PromptTable:
     def _rank(self, note: AdviceNote) -> None:
         """Adds advice that a gateway made, or completed, to the ranking."""
         if note.is_suspected:
-            self.ranking.add("suspected", note.advice, note.owner)
+            self.ranking.add("suspected", note.advice, note.owner, note.tenant)
         else:
             self.ranking.complete(note.advice)
 
@@ -178,8 +178,9 @@ class PromptTable:
         self.num_bytes -= entry.num_bytes
         return entry
 
-    def _explain(self, new: _Remembered, num_known: int) -> CacheAdvice | None:
-        """Returns the advice for a prompt of which the cache knew `num_known` tokens, if any."""
+    def _explain(self, new: _Remembered, note: PromptNote) -> CacheAdvice | None:
+        """Returns the advice for the tokens of a prompt that the cache did not know, if any."""
+        num_known = note.num_known
         alike = [
             _Candidate(old, num_shared(new.runs, old.runs)) for old in self._alike(new, num_known)
         ]
@@ -202,7 +203,7 @@ class PromptTable:
         start = new.runs.start_of(found.shared)
         token = num_known if start <= num_known < new.runs.ends[found.shared] else start
         advice = advice_for(found.difference, token, found.lost_tokens)
-        self.ranking.add(found.difference.cause, advice, new.owner)
+        self.ranking.add(found.difference.cause, advice, note.owner, note.tenant)
         return advice
 
     def _alike(self, new: _Remembered, num_known: int) -> list[_Remembered]:

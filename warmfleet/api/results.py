@@ -197,6 +197,7 @@ class Chunk(_ChoiceText):
     cache_advice: CacheAdvice | None = None  # on the last chunk too, if there is any
     weights_version: str = ""  # on the last chunk too
     notes: tuple[str, ...] = ()  # on the last chunk too, as in `RequestOutput`
+    system_fingerprint: str = field(default="", repr=False)  # on the last chunk too
 
     def split_end(self) -> "Chunk":
         """Moves the choice's end to a new chunk that has nothing else, and returns that."""
@@ -295,6 +296,8 @@ class RequestOutput:
     adapter_digest: str = field(default="", repr=False)
     # What was changed in a chat so that the model could take it, such as an image left out.
     notes: tuple[str, ...] = ()
+    # Starts with `weights_version`, and changes whenever an answer's bits may.
+    system_fingerprint: str = field(default="", repr=False)
 
     @property
     def num_cached_tokens(self) -> int:
@@ -324,6 +327,7 @@ class RequestOutput:
         last.cache_report = self.cache_report
         last.cache_advice = self.cache_advice
         last.weights_version = self.weights_version
+        last.system_fingerprint = self.system_fingerprint
         last.notes = self.notes
         return chunks
 

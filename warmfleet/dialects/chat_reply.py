@@ -65,6 +65,7 @@ class Reply:
         self._advice: list[CacheAdvice | None] = []
         self._usages: list[Usage] = []
         self._weights_version = ""
+        self._system_fingerprint = ""
         self._num_prompt_tokens = sum(map(len, prompts))
         self._num_generated_tokens = 0
         self._num_reasoning_tokens = 0
@@ -89,6 +90,7 @@ class Reply:
             self._advice.append(result.cache_advice)
             self._usages.append(result.usage)
             self._weights_version = result.weights_version
+            self._system_fingerprint = result.system_fingerprint
             for chunk in result.chunks():
                 self._add_choice(body, number, chunk)
         return body | self._totals()
@@ -111,6 +113,7 @@ class Reply:
         if chunk.usage is not None:
             self._usages.append(chunk.usage)
             self._weights_version = chunk.weights_version
+            self._system_fingerprint = chunk.system_fingerprint
 
         event: Json = {**self._head, "choices": []}
         self._add_choice(event, number, chunk)
@@ -242,7 +245,7 @@ class Reply:
         advice = max(filter(None, self._advice), key=lambda each: each.lost_tokens, default=None)
         return {
             "usage": usage,
-            "system_fingerprint": self._weights_version,
+            "system_fingerprint": self._system_fingerprint or self._weights_version,
             **own_fields(report, advice, self._weights_version),
             **granted(*self._usages),
             **self._call.notes_field(),

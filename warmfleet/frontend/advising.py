@@ -21,6 +21,7 @@ from warmfleet.advice.table import answer_note, may_have_lost
 from warmfleet.api.conversation import content_text
 from warmfleet.api.request import Chat
 from warmfleet.chat.tokenizer import Tokenizer
+from warmfleet.core.tenants import tenant_label
 from warmfleet.frontend.outline import char_offset, outline
 from warmfleet.frontend.prepared import Prepared
 from warmfleet.wire.advice import AdviceNote, CacheAdvice, PromptNote
@@ -75,7 +76,8 @@ def prompt_note(key: int, root: bytes, prepared: Prepared, num_known: int) -> Pr
     """Returns what the table of recent prompts is told about a prompt."""
     # Outlining a chat takes time, so it is left to whoever needs it.
     parts = functools.partial(outline, prepared, root)
-    return PromptNote(key, root, prepared.tokens, parts, num_known, prepared.owner)
+    tenant = tenant_label(prepared.request.tenant)
+    return PromptNote(key, root, prepared.tokens, parts, num_known, prepared.owner, tenant)
 
 
 class Advising:
@@ -152,7 +154,9 @@ class Advising:
         else:
             offset = await asyncio.to_thread(guarded, self._offset_of, found)
         advice = with_offset(found, offset)
-        self._adviser.tell(AdviceNote(advice, not self._may_compare, self._note.owner))
+        self._adviser.tell(
+            AdviceNote(advice, not self._may_compare, self._note.owner, self._note.tenant)
+        )
         return advice
 
     def _found(self) -> CacheAdvice | None:

@@ -50,12 +50,13 @@ from warmfleet.frontend.served_models import ServedModels
 from warmfleet.models import Checkpoint
 from warmfleet.wire.backend import Backend
 from warmfleet.wire.generation import Choice, Keep, Priority, RequestKey, Submission, tenant_number
+from warmfleet.wire.timeline import Marks
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 # A spec changes only with the weights, and its digest is needed for every request.
-_digest_of = functools.lru_cache(4)(FleetSpec.digest)
+_digest_of = functools.lru_cache(64)(FleetSpec.digest)
 
 _QUICK_TOKENS = 16384  # So many are hashed in about a millisecond
 _MAX_QUEUED_PROMPTS = 64  # of one call, at a time
@@ -63,6 +64,7 @@ _REFUSALS: dict[type[WarmfleetError], Refusal] = {  # subclasses first
     errors.TooLargeError: "too_large",
     errors.InvalidRequestError: "invalid",
     errors.AuthenticationError: "unauthenticated",
+    errors.RateLimitedError: "rate_limited",
     OverloadedError: "overloaded",
     UnavailableError: "draining",
 }
@@ -74,6 +76,7 @@ class _Ready:
 
     prepared: Prepared
     submission: Submission
+    marks: Marks
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -82,6 +85,7 @@ class _Admitted:
 
     owner: Owner
     memo: Memo
+    arrived_s: float
     is_forgotten: bool = False
 
     def check(self) -> None:
@@ -194,14 +198,13 @@ class Frontend:
 
         All are checked before the first is submitted.
         """
-        arrived_s = time.monotonic()
         first = requests.request if isinstance(requests, Prepared) else requests[0]
         with self._admitted(first) as admitted:
             await self._enter_gate(first)
             try:
                 with self.noting_refusals(first.request_id, first.tenant):
                     ready = await self._prepare_all(requests, admitted, account)
-                return await self._submit_all(ready, admitted, account, arrived_s)
+                return await self._submit_all(ready, admitted, account)
             finally:
                 self.gate.leave()
 
@@ -234,14 +237,14 @@ class Frontend:
         except tuple(_REFUSALS) as error:
             reason = next(name for kind, name in _REFUSALS.items() if isinstance(error, kind))
             for observer in self._observers:
-                observer.on_refused(reason)
+                observer.on_refused(reason, tenant)
             facts = {
                 "request_id": request_id if is_request_id(request_id) else None,
                 "tenant": None if tenant is None else tenant_label(tenant),
                 "reason": reason,
             }
             # Refusals for overload come in floods, which would drown the log.
-            level = logging.DEBUG if reason == "overloaded" else logging.INFO
+            level = logging.DEBUG if isinstance(error, OverloadedError) else logging.INFO
             _log.log(level, "Request refused.", extra=facts)
             raise
 
@@ -277,7 +280,7 @@ class Frontend:
         with self.noting_refusals(request.request_id, request.tenant):
             self.check_admission(request.priority, request.tenant)
         self._queue.add(request.tenant)
-        admitted = _Admitted(owner_of(request), self.preparer.memo_for(request))
+        admitted = _Admitted(owner_of(request), self.preparer.memo_for(request), time.monotonic())
         self._preparing.add(admitted)
         try:
             yield admitted
@@ -321,8 +324,11 @@ class Frontend:
             is_quick = len(requests) == 1 and self.preparer.is_quick(requests[0])
 
         def prepare_next() -> _Ready:
+            tokenizing_s = time.monotonic()
             prepared = next(remaining)
-            return _Ready(prepared, self._submission_for(prepared, admitted.memo))
+            submission = self._submission_for(prepared, admitted.memo)
+            marks = Marks(admitted.arrived_s, tokenizing_s, time.monotonic())
+            return _Ready(prepared, submission, marks)
 
         all_ready: list[_Ready] = []
         try:
@@ -374,7 +380,6 @@ class Frontend:
         all_ready: Sequence[_Ready],
         admitted: _Admitted,
         account: Account | None,
-        arrived_s: float,
     ) -> list[Generation]:
         """Submits the requests of one call. If one cannot start, it cancels the others."""
         generations: list[Generation] = []
@@ -387,16 +392,16 @@ class Frontend:
                 ):
                     await queued.popleft().started()
                 admitted.check()
-                generation = self._submit(ready.prepared, ready.submission, account, arrived_s)
+                generation = self._submit(ready, account)
                 on_failure.enter_context(generation)
                 queued.append(generation)
                 generations.append(generation)
             on_failure.pop_all()
         return generations
 
-    def _submit(
-        self, prepared: Prepared, submission: Submission, account: Account | None, arrived_s: float
-    ) -> Generation:
+    def _submit(self, ready: _Ready, account: Account | None) -> Generation:
+        prepared = ready.prepared
+        submission = ready.submission
         if self._closed:
             raise _shutting_down()
         note = prompt_note(submission.key, submission.root, prepared, num_known=0)
@@ -417,7 +422,7 @@ class Frontend:
             advising=advising,
             turns=self._turns,
             account=account,
-            arrived_s=arrived_s,
+            marks=ready.marks,
             on_dequeued=self._queue.remove,
             on_finished=self._on_finished,
         )
@@ -430,20 +435,22 @@ class Frontend:
         self._running.discard(generation)
         self.gate.leave()
         self._one_ended.set()
-        self._quotas.charge(generation.prepared.request.tenant, record.num_generated_tokens)
+        self._quotas.charge(record.tenant, record.num_generated_tokens)
         for observer in self._observers:
             if record.outcome == "refused":
                 is_full = isinstance(generation.error, OverloadedError)
-                observer.on_refused("overloaded" if is_full else "invalid")
+                observer.on_refused("overloaded" if is_full else "invalid", record.tenant)
             observer.on_finished(record)
-        _log_end(generation, record)
+        if _log.isEnabledFor(logging.INFO):
+            _log_end(generation, record, record.model or self._info.name)
 
 
-def _log_end(generation: Generation, record: RequestRecord) -> None:
+def _log_end(generation: Generation, record: RequestRecord, model: str) -> None:
     report = record.report
     facts = {
         "request_id": record.request_id,
-        "tenant": tenant_label(generation.prepared.request.tenant),
+        "tenant": tenant_label(record.tenant),
+        "model": model,
         "worker": generation.worker,
         "outcome": record.outcome,
         "prompt_tokens": record.num_prompt_tokens,
@@ -451,6 +458,7 @@ def _log_end(generation: Generation, record: RequestRecord) -> None:
         "generated_tokens": record.num_generated_tokens,
         "cache_report": None if report is None else dataclasses.asdict(report),
         "duration_s": round(record.duration_s, 4),
+        **record.marks.log_fields(),
     }
     _log.info("Request ended.", extra=facts)
 

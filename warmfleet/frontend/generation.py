@@ -1,6 +1,7 @@
 """Follows one running request: takes its tokens from the backend, and hands them to one reader."""
 
 import asyncio
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from warmfleet.core.errors import (
     OverloadedError,
     WarmfleetError,
 )
+from warmfleet.core.spec import FleetSpec
 from warmfleet.frontend import budget
 from warmfleet.frontend.advising import Advising
 from warmfleet.frontend.answer import Answer, describe_output, describe_prompt
@@ -29,6 +31,7 @@ from warmfleet.frontend.prepared import Prepared
 from warmfleet.wire.backend import Backend
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import EndReason, Logprobs, Start, Submission
+from warmfleet.wire.timeline import Marks
 
 # A caller whose own clock runs out hangs up a moment before our timer fires.
 _DEADLINE_SLACK_S = 0.05
@@ -54,7 +57,7 @@ class Generation:
         advising: Advising,
         turns: Turns,
         account: Account | None,
-        arrived_s: float,
+        marks: Marks,
         on_dequeued: Callable[[str], None],  # is given the tenant
         on_finished: Callable[["Generation", RequestRecord], None],
     ) -> None:
@@ -64,11 +67,12 @@ class Generation:
         self._submission = submission
         self._block_size = backend.spec.block_size
         self._weights_version = backend.spec.weights_version
+        self._system_fingerprint = _system_fingerprint(backend.spec)
         self._tokenizer = tokenizer
         self._observers = observers
         self._advising = advising
         self._closing: Chunk | None = None  # the stream's last chunk, while it waits for advice
-        self._arrived_s = arrived_s
+        self._marks = marks
         self._on_dequeued = on_dequeued
         self._on_finished = on_finished
         self._turns = turns
@@ -90,7 +94,7 @@ class Generation:
         self._timer: asyncio.TimerHandle | None = None
         timeout_s = prepared.request.timeout_s
         if timeout_s is not None:
-            left_s = arrived_s + timeout_s - time.monotonic()
+            left_s = marks.arrived_s + timeout_s - time.monotonic()
             self._timer = self._loop.call_later(left_s, self.on_error, deadline_error())
 
     @property
@@ -145,6 +149,7 @@ class Generation:
             cache_retention_s=self._retention_s(),
             cache_advice=await self._advising.advice(),
             weights_version=self._weights_version,
+            system_fingerprint=self._system_fingerprint,
             adapter_digest=self._submission.adapter,
             notes=self.prepared.notes,
         )
@@ -196,6 +201,7 @@ class Generation:
             cache_retention_s=self._retention_s(),
         )
         chunk.weights_version = self._weights_version
+        chunk.system_fingerprint = self._system_fingerprint
         chunk.notes = self.prepared.notes
         chunk.cache_advice = await self._advising.advice()
         return chunk
@@ -257,6 +263,10 @@ class Generation:
             if not self._hold("prompt", size * budget.prompt_copies(self.prepared)):
                 return
         self._start = start
+        marks = self._marks
+        marks.started_s = time.monotonic()
+        marks.queued_s = start.queued_s
+        marks.fetch_s = start.fetch_s
         if not self.keeps_nothing:
             self._advising.on_start(start.report)
         for observer in self._observers:
@@ -277,8 +287,9 @@ class Generation:
             answer.unread_bytes += size
         if not self._num_tokens:
             self._on_dequeued(self.prepared.request.tenant)
+            self._marks.first_token_s = now_s
             for observer in self._observers:
-                observer.on_first_token(now_s - self._arrived_s)
+                observer.on_first_token(now_s - self._marks.arrived_s)
         self._num_tokens += 1
         last_s = answer.last_token_s
         answer.last_token_s = now_s
@@ -352,12 +363,17 @@ class Generation:
         self._wake()
 
     def _record(self, outcome: Outcome) -> RequestRecord:
+        request = self.prepared.request
+        marks = self._marks
+        marks.ended_s = time.monotonic()
+        marks.attempts = self._ticket.attempts
+        marks.num_preemptions = self._ticket.num_preemptions
         return RequestRecord(
-            request_id=self.prepared.request.request_id,
+            request_id=request.request_id,
             outcome=outcome,
-            priority=self.prepared.request.priority,
-            arrived_s=self._arrived_s,
-            duration_s=time.monotonic() - self._arrived_s,
+            priority=request.priority,
+            arrived_s=marks.arrived_s,
+            duration_s=marks.ended_s - marks.arrived_s,
             hashes=self._observed_hashes(),
             hash_with_answer=self._hash_with_answer,
             num_prompt_tokens=len(self.prepared.tokens),
@@ -366,7 +382,18 @@ class Generation:
             report=None if self._start is None else self._start.report,
             has_stopped=self._answers[0].finish_reason == "stop",
             has_called=self._answers[0].has_called,
+            marks=marks,
+            tenant=request.tenant,
+            model=request.model,
+            owner=self._submission.owner,
+            keeps_nothing=self.keeps_nothing,
+            traceparent=request.traceparent,
         )
+
+
+@functools.lru_cache(64)  # A spec seldom changes, and every request needs this.
+def _system_fingerprint(spec: FleetSpec) -> str:
+    return spec.system_fingerprint
 
 
 def deadline_error() -> DeadlineExceededError:

@@ -34,6 +34,7 @@ class Note(_message.Message):
     IS_SUSPECTED_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
+    TENANT_LABEL_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     root: _builtins.bytes
     tokens: _builtins.bytes
@@ -45,6 +46,7 @@ class Note(_message.Message):
     tenant: _builtins.int
     """The numbers of its owner."""
     salt: _builtins.int
+    tenant_label: _builtins.str
     @_builtins.property
     def advice(self) -> Global___Advice: ...
     def __init__(
@@ -60,10 +62,11 @@ class Note(_message.Message):
         is_suspected: _builtins.bool = ...,
         tenant: _builtins.int = ...,
         salt: _builtins.int = ...,
+        tenant_label: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "is_suspected", b"is_suspected", "key", b"key", "num_known", b"num_known", "parts", b"parts", "root", b"root", "salt", b"salt", "start", b"start", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "is_suspected", b"is_suspected", "key", b"key", "num_known", b"num_known", "parts", b"parts", "root", b"root", "salt", b"salt", "start", b"start", "tenant", b"tenant", "tenant_label", b"tenant_label", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -233,10 +236,12 @@ class RankedCause(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     LOST_TOKENS_FIELD_NUMBER: _builtins.int
     COSTLIEST_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     cause: _builtins.str
     part: _builtins.str
     requests: _builtins.int
     lost_tokens: _builtins.int
+    tenant: _builtins.str
     @_builtins.property
     def costliest(self) -> Global___Advice: ...
     def __init__(
@@ -247,10 +252,11 @@ class RankedCause(_message.Message):
         requests: _builtins.int = ...,
         lost_tokens: _builtins.int = ...,
         costliest: Global___Advice | None = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["costliest", b"costliest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "costliest", b"costliest", "lost_tokens", b"lost_tokens", "part", b"part", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "costliest", b"costliest", "lost_tokens", b"lost_tokens", "part", b"part", "requests", b"requests", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,6 +34,7 @@ class MissCause:
     requests: int
     lost_tokens: int
     costliest: CacheAdvice
+    tenant: str = ""  # whose prompt the costliest advice was for, as logs name it
 
 
 @dataclass(slots=True)
@@ -46,6 +47,7 @@ class PromptNote:
     outline: Callable[[], bytes]  # a chat's parts, as `advice.parts.PART` packs them
     num_known: int  # leading tokens that the cache had, or once had
     owner: Owner = NO_KEY_OWNER
+    tenant: str = ""  # as logs name it
 
 
 @dataclass(slots=True)
@@ -68,6 +70,7 @@ class AdviceNote:
     advice: CacheAdvice
     is_suspected: bool  # True if the gateway gave it alone, so that the table has not counted it
     owner: Owner = NO_KEY_OWNER
+    tenant: str = ""
 
 
 Note: TypeAlias = PromptNote | AnswerNote | AdviceNote
