@@ -11,7 +11,9 @@ from warmfleet.core.arrays import Hashes, Tokens
 from warmfleet.core.memo import Memo
 
 HASH_BYTES = 16
-_RUN_TOKENS = 512  # whose hashes are remembered together
+# The hashes of so many tokens are remembered together. For 512, hashlib would release the
+# interpreter's lock, and a busy event loop would keep this thread waiting once for every run.
+_RUN_TOKENS = 480
 _TOKEN = np.dtype("<i4")
 _WORD = np.dtype("<u8")
 

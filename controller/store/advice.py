@@ -266,7 +266,9 @@ def _answer(batch: Sequence[_QueuedNote], response: pb.AddResponse) -> None:
 
 
 def _num_tokens(note: Note) -> int:
-    return 0 if isinstance(note, AdviceNote) else len(note.tokens)
+    if isinstance(note, PromptNote):
+        return note.num_tokens
+    return len(note.tokens) if isinstance(note, AnswerNote) else 0
 
 
 def _write_note(note: Note) -> pb.Note:
@@ -278,11 +280,12 @@ def _write_note(note: Note) -> pb.Note:
         return message
     message.key = note.key
     message.tokens = note.tokens.tobytes()
+    message.start = note.start
     if isinstance(note, AnswerNote):
-        message.start = note.start
         return message
     message.tenant_label = note.tenant
     message.root = note.root
+    message.head = note.head
     message.parts = note.outline()
     message.num_known = note.num_known
     return message
@@ -304,4 +307,6 @@ def _read_note(message: pb.Note) -> Note:
         num_known=message.num_known,
         owner=owner,
         tenant=message.tenant_label,
+        head=message.head,
+        start=message.start,
     )

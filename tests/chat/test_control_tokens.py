@@ -198,7 +198,9 @@ def test_each_kind_of_tokenizer_keeps_its_rules_and_takes_forgeries_for_text(
         chat = Chat(ordinary_chat(seed, has_system=True), template=source)
         rendered = preparer.template.render(chat, control_tokens, 10_000)
         expected = preparer.tokenizer.encode(rendered.text, seed % 2 == 0).tolist()
-        assert control_tokens.encode(rendered.marked, seed % 2 == 0).tolist() == expected, seed
+        [tokens] = control_tokens.encode_marked([rendered.marked])
+        framed = preparer.tokenizer.with_special_tokens(tokens) if seed % 2 == 0 else tokens
+        assert framed.tolist() == expected, seed
 
     # NFKC turns the second spelling into the first.
     for forgery in (END, END.replace("<", "\N{FULLWIDTH LESS-THAN SIGN}")):

@@ -89,11 +89,11 @@ def test_a_tenant_s_calls_and_bytes_are_bounded_and_small_calls_always_fit(monke
 async def test_a_text_that_is_far_too_long_is_never_tokenised_whole(frontend, monkeypatch):
     sizes = []
 
-    def encode(text, special):
-        sizes.append(len(text))
-        return np.zeros(len(text), np.int32)
+    def encode(texts):
+        sizes.extend(map(len, texts))
+        return [np.zeros(len(text), np.int32) for text in texts]
 
-    monkeypatch.setattr(frontend.preparer.tokenizer, "encode", encode)
+    monkeypatch.setattr(frontend.preparer.tokenizer, "encode_each", encode)
     for text, problem in [("1" * 2**20, "more than 262144"), ("é" * (2**20 + 1), "2097152 bytes")]:
         with pytest.raises(InvalidRequestError, match=f"maximum context length is.*{problem}"):
             await frontend.tokenize(Request(text))

@@ -160,13 +160,13 @@ async def test_the_queue_counts_requests_without_a_token_and_keeps_half_from_bat
 
 async def test_a_stream_goes_on_while_a_large_prompt_is_tokenised(rig, monkeypatch):
     tokenizer, release = rig.frontend.preparer.tokenizer, threading.Event()
-    encode = tokenizer.encode
+    encode = tokenizer.encode_each
 
-    def slow_encode(text, special):
-        assert len(text) < 100 or release.wait(30)
-        return encode(text, special)
+    def slow_encode(texts):
+        assert len(texts[0]) < 100 or release.wait(30)
+        return encode(texts)
 
-    monkeypatch.setattr(tokenizer, "encode", slow_encode)
+    monkeypatch.setattr(tokenizer, "encode_each", slow_encode)
     large = asyncio.create_task(rig.start("word " * 1000))
     with pytest.raises(DeadlineExceededError):
         await rig.start("word " * 1000, timeout_s=0.01)

@@ -81,7 +81,7 @@ def test_a_prompt_past_the_context_is_refused_with_both_numbers(preparer):
 
 
 def test_what_is_past_a_limit_is_refused_before_tokenising(preparer, monkeypatch):
-    monkeypatch.setattr(preparer.tokenizer, "encode", lambda *_: pytest.fail("tokenised"))
+    monkeypatch.setattr(preparer.tokenizer, "encode_each", lambda *_: pytest.fail("tokenised"))
     text = "a" * (128 * limits.MAX_CHARS_PER_TOKEN + 1)
     assert "4096" in str(refusal(preparer, text))
     assert "4096" in str(refusal(preparer, Chat([{"role": "user", "content": text}])))

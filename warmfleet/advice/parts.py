@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from warmfleet.advice.causes import Difference
 from warmfleet.wire.advice import Cause
 
@@ -21,6 +24,14 @@ ASSISTANT = ROLES.index("assistant")
 OTHER = ROLES.index("")
 
 PART = struct.Struct("<BQQQI?")  # packs the fields of a `Part`
+_MEANING = np.dtype(
+    {
+        "names": ["meaning"],
+        "formats": ["<u8"],
+        "offsets": [struct.calcsize("<BQ")],
+        "itemsize": PART.size,
+    }
+)
 
 
 class Part(NamedTuple):
@@ -51,9 +62,9 @@ def first_difference(new_parts: bytes, old_parts: bytes) -> Difference | None:
     return _difference_in_message(new, old, index)
 
 
-def meanings(parts: bytes) -> list[int]:
+def meanings(parts: bytes) -> NDArray[np.uint64]:
     """Returns the `meaning` of each of a chat's packed parts."""
-    return [meaning for _, _, meaning, *_ in PART.iter_unpack(parts)]
+    return np.frombuffer(parts, _MEANING)["meaning"]
 
 
 def _unpack(parts: bytes) -> list[Part]:

@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
 
 from warmfleet.core.arrays import Bools, Ints, Tokens
+from warmfleet.core.memo import Memo
 from warmfleet.wire.advice import Kind
 
 _MIX = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93))  # odd multipliers
@@ -25,6 +27,8 @@ _MAX_RUN = 64
 _MIN_STRETCH = 12  # tokens in a row; fewer are often alike by chance
 _MIN_MOVED = 16  # tokens; a smaller move counts as a change in place
 _EDGES = 32  # tokens that a change spoils beside itself, at the most
+_WINDOW_TOKENS = 4096  # whose runs are remembered together
+_PACKED_RUN = np.dtype([("digest", "<u4"), ("end", "<i4")])
 
 
 class Runs(NamedTuple):
@@ -48,8 +52,63 @@ class Runs(NamedTuple):
         )
 
 
-def cut(tokens: Tokens, root: bytes) -> Runs:
-    """Cuts tokens into runs, and digests each. Prompts with different roots share no digest."""
+def cut(tokens: Tokens, root: bytes, head: bytes = b"") -> Runs:
+    """Cuts tokens into runs, and digests each. Prompts with different roots share no digest.
+
+    With the `head` of a prompt, `tokens` are its rest, from `rest_start(head)` on.
+    """
+    if not head:
+        return _cut_window(tokens, root, is_resumed=False).runs
+    rest = _cut_window(tokens, root, is_resumed=True).runs
+    known = np.frombuffer(head, _PACKED_RUN)
+    return Runs(
+        np.concatenate([known["digest"], rest.digests]),
+        np.concatenate([known["end"], rest.ends + np.int32(rest_start(head))]),
+    )
+
+
+def cut_head(tokens: Tokens, root: bytes, memo: Memo) -> bytes:
+    """Returns the packed runs of all but the last few thousand tokens of a prompt.
+
+    It goes window by window, and the next turn of a chat finds those in the memo.
+    """
+    windows: list[bytes] = []
+    start = 0
+    while start + _WINDOW_TOKENS < len(tokens):
+        window = tokens[start : start + _WINDOW_TOKENS]
+        digest = xxh3_128_digest(b"%b%d:%b" % (root, start, window.tobytes()))
+        packed = memo.get("advice_runs", digest)
+        if packed is None:
+            packed = _settled_runs(window, root, start)
+            memo.put("advice_runs", digest, packed)
+        if not packed:  # The window only repeats a phrase, and has no place to go on from.
+            break
+        windows.append(packed)
+        start = rest_start(packed)
+    return b"".join(windows)
+
+
+def rest_start(head: bytes) -> int:
+    """Returns where the tokens after a head begin. The first is the head's last, for its hash."""
+    return int.from_bytes(head[-4:], "little") - 1 if head else 0
+
+
+def _settled_runs(window: Tokens, root: bytes, start: int) -> bytes:
+    """Packs those runs of the window at `start` that no later token can change."""
+    runs, num_settled_tokens = _cut_window(window, root, is_resumed=start > 0)
+    packed = np.empty(runs.ends.searchsorted(num_settled_tokens, "right"), _PACKED_RUN)
+    packed["digest"] = runs.digests[: len(packed)]
+    packed["end"] = runs.ends[: len(packed)] + start
+    return packed.tobytes()
+
+
+class _CutWindow(NamedTuple):
+    runs: Runs
+    num_settled_tokens: int  # up to the last start of a run that depends only on earlier tokens
+
+
+def _cut_window(tokens: Tokens, root: bytes, is_resumed: bool) -> _CutWindow:
+    """Cuts some tokens into runs. If `is_resumed`, the first token is the end of an earlier run."""
     # Hash each token with the one before it.
     pairs = tokens.astype(np.uint64)  # [tokens]
     pairs[1:] |= pairs[:-1] << _HALF
@@ -58,9 +117,13 @@ def cut(tokens: Tokens, root: bytes) -> Runs:
     pairs *= _MIX[1]
 
     # A run may start after any small hash, if the last such place is far enough behind.
-    places = (pairs[:-1] < _CUT_BELOW).nonzero()[0] + 1
+    is_small = pairs[:-1] < _CUT_BELOW
+    if is_resumed:
+        is_small[0] = True  # as it was with the token before it
+    places = is_small.nonzero()[0] + 1
     is_far_enough = places[1:] - places[:-1] >= _MIN_RUN
-    starts = np.concatenate([[0], places[1:][is_far_enough]])  # [runs]
+    starts = np.concatenate([[int(is_resumed)], places[1:][is_far_enough]])  # [runs]
+    num_settled_tokens = int(starts[-1])
     ends = np.concatenate([starts[1:], [len(tokens)]])
     too_long = (ends - starts > _MAX_RUN).nonzero()[0]
     if len(too_long):
@@ -70,7 +133,7 @@ def cut(tokens: Tokens, root: bytes) -> Runs:
 
     sums = np.add.reduceat(pairs, starts) ^ np.uint64(int.from_bytes(root[:8]))
     digests = (sums * _MIX[0] >> _HALF).astype(np.uint32)
-    return Runs(digests, ends.astype(np.int32))
+    return _CutWindow(Runs(digests, ends.astype(np.int32)), num_settled_tokens)
 
 
 def _cuts_of_repeats(pairs: NDArray[np.uint64]) -> NDArray[np.intp]:

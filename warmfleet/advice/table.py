@@ -73,7 +73,7 @@ class _Finding:
 
 def may_have_lost(note: PromptNote) -> bool:
     """Tells whether a prompt missed enough tokens to be worth explaining."""
-    return len(note.tokens) - note.num_known >= MIN_LOST_TOKENS
+    return note.num_tokens - note.num_known >= MIN_LOST_TOKENS
 
 
 def answer_note(key: int, prompt: Tokens, answer: Sequence[int]) -> AnswerNote | None:
@@ -112,14 +112,14 @@ class PromptTable:
             return None
         if note.key in self._numbers:  # It was sent again.
             return None
-        runs = cut(note.tokens, note.root)
+        runs = cut(note.tokens, note.root, note.head)
         entry = _Remembered(
             note.key,
             note.root,
             note.owner,
             runs,
             note.outline(),
-            num_prompt_tokens=len(note.tokens),
+            num_prompt_tokens=note.num_tokens,
         )
         advice = self._explain(entry, note) if may_have_lost(note) else None
         # A number must fit `_latest`, where 0 means no prompt.
@@ -168,9 +168,9 @@ class PromptTable:
         while self.num_bytes > self._max_bytes:
             self._remove(next(iter(self._entries)))
 
-    def _part_buckets(self, entry: _Remembered) -> list[int]:
+    def _part_buckets(self, entry: _Remembered) -> NDArray[np.uint64]:
         """Returns the bucket of `_latest` for each of a chat's parts."""
-        return [meaning % len(self._latest) for meaning in meanings(entry.parts)]
+        return meanings(entry.parts) % np.uint64(len(self._latest))
 
     def _remove(self, number: int) -> _Remembered:
         entry = self._entries.pop(number)

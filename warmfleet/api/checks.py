@@ -18,6 +18,12 @@ from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.wire.markers import MAX_INT as MAX_INT
 
+# For `isinstance`, which tests the first ten times as fast as the second.
+MAPPINGS = (dict, Mapping)
+
+_SHORT_JSON_CHARS = 2**14
+_COMPACT = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+
 
 def integer(field: str, value: object, low: int, high: int = MAX_INT) -> int:
     """Checks an integer from `low` to `high`. A bool is not one."""
@@ -62,6 +68,8 @@ def text(field: str, value: object, max_chars: int = MAX_INT, *, empty: bool = T
 
 def items(field: str, value: object, max_items: int = MAX_INT) -> Sequence[Any]:
     """Checks a list. A set or an array of one dimension will do, but a string will not."""
+    if type(value) is list and len(value) <= max_items:
+        return value
     if isinstance(value, set | frozenset):
         value = list(value)
     elif isinstance(value, np.ndarray) and value.ndim == 1:
@@ -100,19 +108,23 @@ def json_size(field: str, value: object, limit: int, depth: int = 0) -> int:
     """Counts one for each JSON value and each character, and stops once that passes `limit`."""
     if isinstance(value, str):
         return 1 + len(value)
-    if value is None or isinstance(value, int | float):
+    if value is None or isinstance(value, (int, float)):
         return 1
     if depth >= MAX_JSON_DEPTH:
         raise InvalidRequestError(field, f"is nested more than {MAX_JSON_DEPTH} levels deep.")
     size = 1
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         for item in value:
             size += json_size(field, item, limit - size, depth + 1)
             if size > limit:
                 break
-    elif isinstance(value, Mapping):
+    elif isinstance(value, MAPPINGS):
         for key, item in value.items():
-            size += len(str(key)) + json_size(field, item, limit - size, depth + 1)
+            size += len(str(key))
+            if type(item) is str:  # Most are, and this saves a call.
+                size += 1 + len(item)
+            else:
+                size += json_size(field, item, limit - size, depth + 1)
             if size > limit:
                 break
     else:
@@ -123,7 +135,7 @@ def json_size(field: str, value: object, limit: int, depth: int = 0) -> int:
 def dump_json(field: str, value: object) -> str:
     """Checks that a value is JSON, and returns it as compact text."""
     try:
-        source = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        source = _COMPACT.encode(value)
     except (TypeError, ValueError, RecursionError):
         raise InvalidRequestError(field, "holds a value that is not JSON.") from None
     return text(field, source)
@@ -140,6 +152,10 @@ class JsonReader:
 
     def __init__(self, max_values: int | None = MAX_JSON_VALUES) -> None:
         self._num_left = max_values
+        # Counting takes longer than parsing. So a source is counted only once the limit would be
+        # passed if all its punctuation stood outside of strings.
+        self._uncounted: list[str] = []
+        self._most_uncounted = 0
 
     def read(self, field: str, source: bytes | str) -> Any:
         """Returns the parsed value. Bytes may be in any encoding that `json.loads` takes."""
@@ -160,10 +176,26 @@ class JsonReader:
     def _charge(self, field: str, source: str) -> None:
         if self._num_left is None:
             return
-        self._num_left -= _count_values(source, self._num_left)
+        self._uncounted.append(source)
+        self._most_uncounted += _most_values(source)
+        if self._most_uncounted <= self._num_left:
+            return
+        while self._uncounted:
+            self._num_left -= _count_values(self._uncounted.pop(), self._num_left)
+        self._most_uncounted = 0
         if self._num_left < 0:
             limit = f"{MAX_JSON_VALUES}, where all but integers count as {JSON_VALUE_WEIGHT}"
             raise InvalidRequestError(field, f"has too many JSON values; the limit is {limit}.")
+
+
+def _most_values(source: str) -> int:
+    """Returns a number that `_count_values` does not pass for valid JSON."""
+    if len(source) <= _SHORT_JSON_CHARS:
+        return len(source) * JSON_VALUE_WEIGHT
+    # Each value but the first follows one of these. A float such as 1.5e3 counts as two.
+    data = source.encode("ascii", "ignore")
+    num_values = 1 + len(data) - len(data.translate(None, b",:[{"))
+    return num_values * 2 * JSON_VALUE_WEIGHT
 
 
 def _count_values(source: str, limit: int) -> int:

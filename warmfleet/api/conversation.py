@@ -17,7 +17,7 @@ from typing import Any, Self, TypeAlias, overload
 
 from warmfleet.api import checks
 from warmfleet.api.checks import JsonReader
-from warmfleet.api.limits import MAX_CHAT_ITEMS
+from warmfleet.api.limits import MAX_CHAT_ITEMS, MAX_JSON_DEPTH
 from warmfleet.core.errors import InvalidRequestError
 
 # A message in OpenAI's shape, which is also the shape that a template takes.
@@ -30,6 +30,7 @@ REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _MAX_ROLE_CHARS = 64
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
+_BARE_MESSAGE_SIZE = checks.json_size("messages", {"role": "", "content": ""}, checks.MAX_INT)
 _ARGUMENTS_DEPTH = 4  # within a message, its calls, a call and its function
 _TEXT_PARTS = ("text", "refusal", "input_text", "output_text")
 
@@ -139,13 +140,14 @@ class Message:
         content: object = self.text
         if _has_media(self.parts):
             content = [_part_as_dict(part) for part in self.parts]
-        return self._with_content(content, reader=None)
+        return self.with_content(content)
 
     def for_template(self, reader: JsonReader) -> dict[str, Any]:
         """Writes the message with a string of content, and with its calls' arguments parsed."""
-        return self._with_content(self.text, reader)
+        return self.with_content(self.text, reader)
 
-    def _with_content(self, content: object, reader: JsonReader | None) -> dict[str, Any]:
+    def with_content(self, content: object, reader: JsonReader | None = None) -> dict[str, Any]:
+        """Writes the message in OpenAI's shape, with this as its content."""
         written = {**self.keys, "role": self.role, "content": content}
         if self.calls:
             written["tool_calls"] = [call.as_dict(reader) for call in self.calls]
@@ -200,7 +202,8 @@ class Conversation(Sequence[MessageDict]):
 
     def media_notes(self) -> tuple[str, ...]:
         """Returns what a reply should tell its caller about the media that was left out."""
-        counts = Counter(media.kind for message in self.messages for media in message.media)
+        parts = (part for message in self.messages for part in message.parts)
+        counts = Counter(part.kind for part in parts if isinstance(part, Media))
         return tuple(
             f"This model reads only text, so it saw a note in place of {count} {kind} "
             f"{'part' if count == 1 else 'parts'} of the conversation."
@@ -227,7 +230,7 @@ class Conversation(Sequence[MessageDict]):
 
 def read_message(field: str, message: object) -> Message:
     """Checks one message in OpenAI's shape."""
-    if not isinstance(message, Mapping):
+    if not isinstance(message, checks.MAPPINGS):
         raise InvalidRequestError(field, "each message must be an object.")
     # Templates ask whether a key is there, and clients send null for one that is not.
     keys = {key: value for key, value in message.items() if value is not None}
@@ -272,7 +275,9 @@ def _read_part(field: str, part: object) -> ContentPart:
 
 
 def _read_call(field: str, call: object) -> PastCall:
-    if not (isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)):
+    if not (
+        isinstance(call, checks.MAPPINGS) and isinstance(call.get("function"), checks.MAPPINGS)
+    ):
         raise InvalidRequestError(field, "each call must have a function.")
     name = checks.text(f"{field}.function.name", call["function"].get("name") or "")
     arguments = call["function"].get("arguments")
@@ -296,11 +301,12 @@ def _parse_arguments(arguments: str, reader: JsonReader) -> str | Mapping[str, A
     try:
         parsed = reader.read("arguments", arguments)
         # JSON that parses may still be too deep, or hold NaN or half of a surrogate pair.
-        checks.json_size("arguments", parsed, len(arguments), _ARGUMENTS_DEPTH)
+        if arguments.count("{") + arguments.count("[") + _ARGUMENTS_DEPTH >= MAX_JSON_DEPTH:
+            checks.json_size("arguments", parsed, len(arguments), _ARGUMENTS_DEPTH)
         checks.dump_json("arguments", parsed)
     except InvalidRequestError:
         return arguments
-    return parsed if isinstance(parsed, Mapping) else arguments
+    return parsed if isinstance(parsed, dict) else arguments
 
 
 def content_text(content: object) -> str:
@@ -313,6 +319,8 @@ def _has_media(parts: Sequence[ContentPart]) -> bool:
 
 
 def _joined(parts: Sequence[ContentPart]) -> str:
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return parts[0]
     return "\n".join([part if isinstance(part, str) else _media_note(part.kind) for part in parts])
 
 
@@ -415,7 +423,8 @@ def chat_size(chat: Chat, limit: int) -> int:
     )
     if not isinstance(chat.messages, list | tuple | Conversation):
         return size + checks.json_size("messages", chat.messages, limit)
-    for message in chat.messages:
+    messages = chat.messages.messages if isinstance(chat.messages, Conversation) else chat.messages
+    for message in messages:
         if size > limit:
             break
         size += _message_size(message, limit - size)
@@ -424,7 +433,13 @@ def chat_size(chat: Chat, limit: int) -> int:
 
 def _message_size(message: object, limit: int) -> int:
     """Measures a message without the bytes of its media, which never reach the prompt."""
-    if not (isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)):
+    if isinstance(message, Message):
+        if len(message.keys) == 2 and not message.calls:  # It has only a role and content.
+            return _BARE_MESSAGE_SIZE + len(message.role) + len(message.text)
+        return checks.json_size("messages", message.with_content(message.text), limit)
+    if not (
+        isinstance(message, checks.MAPPINGS) and isinstance(message.get("content"), list | tuple)
+    ):
         return checks.json_size("messages", message, limit)
     size = checks.json_size("messages", {**message, "content": None}, limit)
     for part in message["content"]:

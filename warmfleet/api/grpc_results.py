@@ -44,6 +44,7 @@ def write_output(output: RequestOutput, request: Request) -> pb.GenerateResponse
         weights_version=output.weights_version,
         notes=output.notes,
         adapter_digest=output.adapter_digest,
+        system_fingerprint=output.system_fingerprint,
     )
     for choice in output.outputs:
         _write_choice(message.choices.add(), choice)
@@ -70,6 +71,7 @@ def read_output(message: pb.GenerateResponse, request: Request) -> RequestOutput
         weights_version=message.weights_version,
         notes=tuple(message.notes),
         adapter_digest=message.adapter_digest,
+        system_fingerprint=message.system_fingerprint,
     )
 
 
@@ -82,6 +84,7 @@ def write_chunk(chunk: Chunk, request: Request) -> pb.GenerateStreamResponse:
     if chunk.usage is not None:
         message.request_id = request.request_id
         message.weights_version = chunk.weights_version
+        message.system_fingerprint = chunk.system_fingerprint
         message.notes.extend(chunk.notes)
         encode_into(message.usage, chunk.usage)
         encode_into(message.cache_report, chunk.cache_report)
@@ -99,6 +102,7 @@ def read_chunk(message: pb.GenerateStreamResponse, request: Request) -> Chunk:
         chunk.cache_report = decode(CacheReport, message.cache_report)
         chunk.cache_advice = _read_advice(message)
         chunk.weights_version = message.weights_version
+        chunk.system_fingerprint = message.system_fingerprint
         chunk.notes = tuple(message.notes)
     return chunk
 

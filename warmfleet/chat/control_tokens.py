@@ -28,6 +28,7 @@ import numpy as np
 import tokenizers
 
 from warmfleet.api.conversation import REASONING_KEYS
+from warmfleet.chat.pieces import PieceCutter
 from warmfleet.chat.template_traits import TemplateTraits
 from warmfleet.chat.tokenizer import Tokenizer
 from warmfleet.core.arrays import Tokens
@@ -57,11 +58,17 @@ class ControlTokens:
             for token_id, token in tokenizer.added_tokens.items()
             if _is_control(token, source, markers)
         }
-        self._id_array = np.array(list(self._ids.values()), np.int32)
+        # The last entry stands for all higher ids.
+        self._is_control_id = np.zeros(max(self._ids.values(), default=0) + 2, np.bool_)
+        self._is_control_id[list(self._ids.values())] = True
         self._pattern = _any_of(self._ids)
         self._openers = sorted({text[0] for text in self._ids if _is_bracket(text[0])})
         self._closers = sorted({text[-1] for text in self._ids if _is_bracket(text[-1])})
         self._unbracketed = [text for text in self._ids if not _is_bracket(text[0])]
+        # Most strings of a chat are keys and names, which then need no look for brackets.
+        self._spares_names = not self._unbracketed and not any(
+            f"a{bracket}".isidentifier() for bracket in (*self._openers, *self._closers)
+        )
         # What is left of each when a template supplies the brackets, as in `"<" + key + ">"`.
         self._tag_names = {
             text[width:-width] for text in self._ids for width in (1, 2) if len(text) > 2 * width
@@ -69,6 +76,11 @@ class ControlTokens:
 
         kept = self._markers_kept_by_assistant(markers, traits, eos_ids)
         self._assistant_markers = {self._marked(marker): marker for marker in kept}
+
+        # A vocabulary may have thousands of control tokens, of which a template writes a few.
+        written = [each for text, each in self._ids.items() if text in source or each in eos_ids]
+        self.plain_cutter = PieceCutter(tokenizer, written)
+        self.marked_cutter = PieceCutter(tokenizer, written)
 
     def _markers_kept_by_assistant(
         self, markers: set[str], traits: TemplateTraits, eos_ids: Collection[int]
@@ -87,11 +99,12 @@ class ControlTokens:
     def mark(self, value: Any) -> Any:
         """Copies a JSON value of the caller's, with a mark inside every bracket of its strings."""
         if isinstance(value, str):
-            return self._marked(value)
+            return value if self._spares_names and value.isidentifier() else self._marked(value)
+        mark = self.mark
+        if isinstance(value, (dict, Mapping)):  # The first is far quicker to test.
+            return {mark(key): mark(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.mark(item) for item in value]
-        if isinstance(value, Mapping):
-            return {self.mark(key): self.mark(item) for key, item in value.items()}
+            return [mark(item) for item in value]
         return value
 
     def mark_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,7 +122,8 @@ class ControlTokens:
 
     def _marked(self, text: str) -> str:
         """Puts a mark inside each bracket, and into each control token that has no bracket."""
-        text = text.replace(_ESCAPE, _ESCAPED_ESCAPE)
+        if _ESCAPE[1] in text:  # One character is found many times as fast as two.
+            text = text.replace(_ESCAPE, _ESCAPED_ESCAPE)
         for word in self._unbracketed:
             text = text.replace(word, word[0] + _MARK + word[1:])
         for opener in self._openers:
@@ -140,17 +154,16 @@ class ControlTokens:
     def are_all_from_template(self, tokens: Tokens, marked: str) -> bool:
         """Tells whether the control tokens among `tokens` are just the template's."""
         written = [self._ids[text] for text in self._pattern.findall(marked)]
-        return bool(tokens[np.isin(tokens, self._id_array)].tolist() == written)
+        return bool(tokens[self._is_control_id.take(tokens, mode="clip")].tolist() == written)
 
-    def encode(self, marked: str, add_special_tokens: bool) -> Tokens:
-        """Tokenises a marked prompt, so that only the template's control tokens become such."""
+    def encode_marked(self, texts: list[str]) -> list[Tokens]:
+        """Tokenises marked texts, so that only the template's control tokens become such."""
         literal = self._literal
-        renamed = self._pattern.sub(lambda found: literal.aliases[found[0]], marked)
-        return literal.encode(unmark(renamed), add_special_tokens)
 
-    def encode_as_text(self, text: str, add_special_tokens: bool) -> Tokens:
-        """Tokenises a text that may make no control token at all."""
-        return self._literal.encode(text, add_special_tokens)
+        def renamed(marked: str) -> str:
+            return unmark(self._pattern.sub(lambda found: literal.aliases[found[0]], marked))
+
+        return literal.encode_each([renamed(marked) for marked in texts])
 
     @functools.cached_property
     def _literal(self) -> "_LiteralTokenizer":
@@ -217,9 +230,15 @@ class _LiteralTokenizer:
             self._inner.token_to_id(token.content): token_id for token_id, token in renamed.items()
         }
 
-    def encode(self, text: str, add_special_tokens: bool) -> Tokens:
-        """Tokenises a text in which the template's control tokens stand as their aliases."""
-        [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    def encode_each(self, texts: list[str]) -> list[Tokens]:
+        """Tokenises texts in which the template's control tokens stand as their aliases."""
+        encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
+        return [
+            self._with_real_ids(each.ids, text) for each, text in zip(encodings, texts, strict=True)
+        ]
+
+    def _with_real_ids(self, own_ids: list[int], text: str) -> Tokens:
+        """Turns this tokenizer's ids for a text into the model's."""
 
         @functools.cache
         def is_spelled(token_id: int) -> bool:
@@ -232,10 +251,8 @@ class _LiteralTokenizer:
             return self._spellings[token_id] in seen
 
         token_ids = []
-        for token_id, is_framing in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
-            if is_framing:  # `add_special_tokens` put it there, under its real id.
-                token_ids.append(token_id)
-            elif token_id in self._real_ids:
+        for token_id in own_ids:
+            if token_id in self._real_ids:
                 token_ids.append(self._real_ids[token_id])
             elif token_id in self._spellings and is_spelled(token_id):
                 # The vocabulary itself made it from its spelling, as a Unigram model can.

@@ -1,5 +1,6 @@
 """Turns text into tokens, and each token back into its exact bytes."""
 
+import functools
 import json
 import os
 import re
@@ -17,6 +18,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
+_FRAMED_TEXT = "A text, of which any vocabulary knows a part: 0 1 2."
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -43,6 +45,7 @@ class Tokenizer:
         self.special_by_text = {added[i].content: i for i in self.special_ids}
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
         self._byte_level = self._is_byte_level()
+        self.normalizes = self._has_normalizer()
         # Tokens seen so far whose bytes are whole characters. Streams read it for every token.
         self.whole: dict[int, str] = {}
 
@@ -55,18 +58,44 @@ class Tokenizer:
             raise ModelError(f"The tokenizer's decoder {sorted(steps)} is not implemented.")
         return "ByteLevel" in steps
 
+    def _has_normalizer(self) -> bool:
+        normalizer = self._inner.normalizer
+        # DeepSeek's is a sequence of no steps.
+        return (
+            normalizer is not None
+            and json.loads(normalizer.__getstate__()).get("normalizers") != []
+        )
+
     def encode(self, text: str, add_special_tokens: bool) -> Tokens:
         """Returns a text's token ids."""
         # Unlike `encode`, this releases the GIL and skips the offsets.
         [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return np.array(encoding.ids, dtype=np.int32)
 
+    def encode_each(self, texts: list[str]) -> list[Tokens]:
+        """Returns the token ids of each text, with no special tokens added."""
+        encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
+
+    def with_special_tokens(self, tokens: Tokens) -> Tokens:
+        """Puts around a text's tokens what `add_special_tokens` would have, such as a BOS."""
+        before, after = self._frame
+        return np.concatenate([before, tokens, after]) if len(before) or len(after) else tokens
+
+    @functools.cached_property
+    def _frame(self) -> tuple[Tokens, Tokens]:
+        """The special tokens that are added before a text, and those after it."""
+        encoding = self._inner.encode(_FRAMED_TEXT)
+        token_ids = np.array(encoding.ids, dtype=np.int32)
+        start = encoding.special_tokens_mask.index(0)
+        end = start + encoding.special_tokens_mask.count(0)
+        return token_ids[:start], token_ids[end:]
+
     def without_added_tokens(self) -> tokenizers.Tokenizer:
         """Makes a tokenizer with the same rules, which shares this one's vocabulary in memory."""
         bare = tokenizers.Tokenizer(self._inner.model)
         bare.normalizer = self._inner.normalizer
         bare.pre_tokenizer = self._inner.pre_tokenizer
-        bare.post_processor = self._inner.post_processor
         return bare
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:

@@ -245,7 +245,7 @@ class Reply:
         advice = max(filter(None, self._advice), key=lambda each: each.lost_tokens, default=None)
         return {
             "usage": usage,
-            "system_fingerprint": self._system_fingerprint or self._weights_version,
+            "system_fingerprint": self._system_fingerprint,
             **own_fields(report, advice, self._weights_version),
             **granted(*self._usages),
             **self._call.notes_field(),

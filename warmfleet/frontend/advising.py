@@ -17,6 +17,7 @@ from collections.abc import Sequence
 
 from warmfleet.advice.adviser import Adviser, Pending, guarded
 from warmfleet.advice.causes import Difference, advice_for, with_offset
+from warmfleet.advice.runs import rest_start
 from warmfleet.advice.table import answer_note, may_have_lost
 from warmfleet.api.conversation import content_text
 from warmfleet.api.request import Chat
@@ -72,12 +73,23 @@ def message_with_varying_value(
     return None
 
 
-def prompt_note(key: int, root: bytes, prepared: Prepared, num_known: int) -> PromptNote:
+def prompt_note(
+    key: int, root: bytes, prepared: Prepared, num_known: int, head: bytes = b""
+) -> PromptNote:
     """Returns what the table of recent prompts is told about a prompt."""
-    # Outlining a chat takes time, so it is left to whoever needs it.
-    parts = functools.partial(outline, prepared, root)
-    tenant = tenant_label(prepared.request.tenant)
-    return PromptNote(key, root, prepared.tokens, parts, num_known, prepared.owner, tenant)
+    start = rest_start(head)
+    return PromptNote(
+        key=key,
+        root=root,
+        tokens=prepared.tokens[start:],
+        # Outlining a chat takes time, so it is left to whoever needs it.
+        outline=functools.partial(outline, prepared, root),
+        num_known=num_known,
+        owner=prepared.owner,
+        tenant=tenant_label(prepared.request.tenant),
+        head=head,
+        start=start,
+    )
 
 
 class Advising:
@@ -117,12 +129,14 @@ class Advising:
 
     def on_start(self, report: CacheReport) -> None:
         """Starts to look for advice, if the report shows that the prompt may have lost reuse."""
-        if report.miss_bypassed:
+        if (
+            report.miss_bypassed
+        ):  # Its tokens were not looked up, so no change of theirs is to blame.
             return
         note = self._note
         # If only the tail was missed, that is due to the size of a block, whatever it holds.
         num_unknown = report.miss_new + report.miss_tail if report.miss_new else 0
-        note.num_known = len(note.tokens) - num_unknown
+        note.num_known = note.num_tokens - num_unknown
         if not self._may_compare:
             if may_have_lost(note):
                 self._suspected = guarded(self._suspect, note.num_known)
@@ -137,7 +151,7 @@ class Advising:
         """Tells the table the answer's tokens, since the next turn's prompt may repeat them."""
         if not self._was_told:
             return
-        note = answer_note(self._note.key, self._note.tokens, answer)
+        note = answer_note(self._note.key, self._prepared.tokens, answer)
         if note is not None:
             note.owner = self._note.owner
             self._adviser.tell(note)

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from warmfleet.advice.adviser import Adviser, LocalAdviser
+from warmfleet.advice.runs import cut_head
 from warmfleet.api.request import Request
 from warmfleet.api.results import ModelInfo, RequestOutput
 from warmfleet.cache.hashing import hash_prompt, scope_span
@@ -77,6 +78,7 @@ class _Ready:
     prepared: Prepared
     submission: Submission
     marks: Marks
+    head: bytes  # of a long prompt's runs, for the table of recent prompts
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -210,9 +212,12 @@ class Frontend:
 
     async def tokenize(self, request: Request) -> Tokens:
         """Returns the tokens that `start` would run for the request's prompt."""
-        with self._admitted(request), self.noting_refusals(request.request_id, request.tenant):
-            is_quick = self.preparer.is_quick(request)
-            prompt = await self._run(request, is_quick, lambda: self.preparer.tokenize(request))
+        with (
+            self._admitted(request) as admitted,
+            self.noting_refusals(request.request_id, request.tenant),
+        ):
+            work = functools.partial(self.preparer.tokenize, request, admitted.memo)
+            prompt = await self._run(request, self.preparer.is_quick(request), work)
             return prompt.tokens
 
     async def submission_of(self, request: Request, account: Account) -> Submission:
@@ -320,15 +325,17 @@ class Frontend:
             is_quick = len(requests.tokens) <= _QUICK_TOKENS
             requests = [requests.request]
         else:
-            remaining = self.preparer.prepare_each(requests, left)
+            remaining = self.preparer.prepare_each(requests, left, admitted.memo)
             is_quick = len(requests) == 1 and self.preparer.is_quick(requests[0])
 
         def prepare_next() -> _Ready:
             tokenizing_s = time.monotonic()
             prepared = next(remaining)
             submission = self._submission_for(prepared, admitted.memo)
+            is_compared = self._may_compare(prepared) and not prepared.keeps_nothing
+            head = cut_head(prepared.tokens, submission.root, admitted.memo) if is_compared else b""
             marks = Marks(admitted.arrived_s, tokenizing_s, time.monotonic())
-            return _Ready(prepared, submission, marks)
+            return _Ready(prepared, submission, marks, head)
 
         all_ready: list[_Ready] = []
         try:
@@ -344,6 +351,10 @@ class Frontend:
         await self._quotas.admit(requests[0].tenant, num_tokens)
         admitted.check()
         return all_ready
+
+    def _may_compare(self, prepared: Prepared) -> bool:
+        """Says whether the earlier prompts of the request's scope are from callers it trusts."""
+        return self._has_one_caller or prepared.is_private
 
     def _submission_for(self, prepared: Prepared, memo: Memo) -> Submission:
         """Hashes the prompt, and returns the request in the form that a worker gets."""
@@ -404,14 +415,14 @@ class Frontend:
         submission = ready.submission
         if self._closed:
             raise _shutting_down()
-        note = prompt_note(submission.key, submission.root, prepared, num_known=0)
+        note = prompt_note(submission.key, submission.root, prepared, num_known=0, head=ready.head)
         advising = Advising(
             self.adviser,
             note,
             prepared,
             self.preparer.tokenizer,
             self._info.block_size,
-            may_compare=prepared.is_private or self._has_one_caller,
+            may_compare=self._may_compare(prepared),
         )
         generation = Generation(
             prepared,

@@ -76,6 +76,11 @@ class _MessageFinder:
         """Moves past the next `anchor` and returns its start. With none, it stays where it is."""
         if self._num_searched_chars >= _MAX_SEARCHED_CHARS:
             return self.end
+        # Searching for a long text takes long to set up, and it is nearly always where it begins.
+        start = self._text.find(anchor[:_ANCHOR_CHARS], self.end)
+        if start >= 0 and self._text.startswith(anchor, start):
+            self.end = start + len(anchor)
+            return start
         # A template may trim a message, or cut reasoning off its head, so its tail is tried too.
         for piece in (anchor, anchor[-_ANCHOR_CHARS:]):
             start = self._text.find(piece, self.end)

@@ -6,7 +6,7 @@ import json
 import random
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import asdict, replace
 
 from warmfleet.api import checks, limits
@@ -17,6 +17,7 @@ from warmfleet.api.validation import validate, validate_integer
 from warmfleet.chat.answer_plan import AnswerPlan, plan_answer
 from warmfleet.chat.control_tokens import ControlTokens, unmark
 from warmfleet.chat.grammar import compile_grammar
+from warmfleet.chat.pieces import EncodeEach, PieceCutter
 from warmfleet.chat.template import read_chat_template
 from warmfleet.chat.template_traits import learn_traits
 from warmfleet.chat.tokenizer import Tokenizer
@@ -39,9 +40,9 @@ _QUICK_LOGIT_BIASES = 256
 _SLOW_PARAMS = ("allowed_token_ids", "bad_words", "truncate_prompt_tokens")
 
 # A longer text may be as many tokens, which take 300 bytes of memory each while it is tokenised.
-# So its tokens are first counted a piece at a time.
+# So its tokens are first counted a slice at a time.
 _LONG_TEXT_BYTES = 2**19
-_PIECE_CHARS = 2**15
+_SLICE_CHARS = 2**15
 _TOKENS_PER_CUT = 16  # more than cutting a text in two can add to its count
 
 _REQUEST_ID = re.compile(rf"[!-~]{{1,{limits.MAX_REQUEST_ID_CHARS}}}")
@@ -79,6 +80,9 @@ class Preparer:
         self._control_tokens = functools.lru_cache(maxsize=8)(self._find_control_tokens)
         for source in self.template.sources:
             self._control_tokens(source)  # No request should wait for a template's probes.
+        # Whatever template a raw prompt follows, it ends its turns or its documents with these.
+        ends = self.tokenizer.special_ids.intersection(self.eos_token_ids)
+        self._text_cutter = PieceCutter(self.tokenizer, ends)
 
     def _find_eos_token_ids(self, checkpoint: Checkpoint) -> tuple[int, ...]:
         token_ids = [*checkpoint.eos_token_ids, *self.generation.eos_token_ids]
@@ -115,7 +119,10 @@ class Preparer:
         return next(self.prepare_each([request]))
 
     def prepare_each(
-        self, requests: Sequence[Request], left: threading.Event | None = None
+        self,
+        requests: Sequence[Request],
+        left: threading.Event | None = None,
+        memo: Memo | None = None,
     ) -> Iterator[Prepared]:
         """Prepares the requests of one call, which differ only in their prompts.
 
@@ -130,7 +137,7 @@ class Preparer:
 
         shared: tuple[AnswerPlan, Sampling] | None = None
         for request in requests:
-            prompt = self.tokenize(request)
+            prompt = self.tokenize(request, memo)
             max_tokens = self._max_tokens(request, params, len(prompt.tokens))
             # This comes last, so that no grammar is compiled for a prompt that is refused.
             if shared is None:
@@ -183,10 +190,11 @@ class Preparer:
             return echo_of(prompt)
         return ""
 
-    def tokenize(self, request: Request) -> TokenizedPrompt:
+    def tokenize(self, request: Request, memo: Memo | None = None) -> TokenizedPrompt:
         """Turns a request's prompt into tokens. A text or a chat may come out past the context.
 
         It also serves requests that generate nothing, so it checks only the parameters it reads.
+        A caller whose request may be forgotten meanwhile takes `memo_for` it beforehand.
         """
         prompt = request.prompt
         num_kept = self._num_kept(request.params)
@@ -197,40 +205,44 @@ class Preparer:
             return TokenizedPrompt(checks.token_ids("prompt", ids, self.vocab_size))
 
         special = request.add_special_tokens
-        if special is not None:
-            special = checks.flag("add_special_tokens", special)
+        if special is None:
+            special = isinstance(prompt, str)
+        special = checks.flag("add_special_tokens", special)
+        memo = memo or self.memo_for(request)
         if isinstance(prompt, Chat):
             budget = validate_integer(request.params, "thinking_token_budget")
-            whole = self._tokenize_chat(prompt, budget, add_special_tokens=special is True)
+            whole = self._tokenize_chat(prompt, budget, memo)
         else:
-            whole = self._tokenize_text(prompt, add_special_tokens=special is not False)
+            whole = self._tokenize_text(prompt, memo)
+        if special:
+            whole = replace(whole, tokens=self.tokenizer.with_special_tokens(whole.tokens))
         if whole.tokens.max(initial=0) >= self.vocab_size:
             raise InvalidRequestError(_field(request), "has a token that the model does not have.")
         return replace(whole, tokens=whole.tokens[-num_kept:]) if num_kept else whole
 
-    def _tokenize_text(self, prompt: str, add_special_tokens: bool) -> TokenizedPrompt:
+    def _tokenize_text(self, prompt: str, memo: Memo) -> TokenizedPrompt:
         """Tokenises a raw prompt. It is its caller's own template, so control tokens count."""
         if len(prompt) > self._max_chars:
             limit = f"{self._max_chars} characters"
             raise past_context("prompt", limit, f"the prompt has {len(prompt)}")
         text = checks.text("prompt", prompt)
-        self._check_cost("prompt", text, self.tokenizer.encode)
-        return TokenizedPrompt(self.tokenizer.encode(text, add_special_tokens), text)
+        encode = self._bounded("prompt", text, self.tokenizer.encode_each)
+        return TokenizedPrompt(self._text_cutter.encode(text, encode, memo), text)
 
     def _tokenize_chat(
-        self, chat: Chat, thinking_budget: int | None, add_special_tokens: bool
+        self, chat: Chat, thinking_budget: int | None, memo: Memo
     ) -> TokenizedPrompt:
         """Renders and tokenises a chat, so that only the template writes control tokens."""
         controls = self._control_tokens(self.template.source_for(chat))
         rendered = self.template.render(chat, controls, self._max_chars, thinking_budget)
-        self._check_cost("messages", rendered.text, self.tokenizer.encode)
-        tokens = self.tokenizer.encode(rendered.text, add_special_tokens)
+        encode = self._bounded("messages", rendered.text, self.tokenizer.encode_each)
+        tokens = controls.plain_cutter.encode(rendered.text, encode, memo)
         if controls.are_all_from_template(tokens, rendered.marked):
             return TokenizedPrompt(tokens, rendered.text, rendered.notes)
         # The caller's text spells a control token. As text, that takes more tokens.
         text = unmark(rendered.marked)
-        self._check_cost("messages", text, controls.encode_as_text)
-        tokens = controls.encode(rendered.marked, add_special_tokens)
+        encode = self._bounded("messages", text, controls.encode_marked)
+        tokens = controls.marked_cutter.encode(rendered.marked, encode, memo)
         return TokenizedPrompt(tokens, text, rendered.notes)
 
     def _num_kept(self, params: SamplingParams) -> int | None:
@@ -242,21 +254,39 @@ class Preparer:
         room_for_answer = 1 if max_tokens is None else max_tokens
         return max(self.max_model_len - room_for_answer, 1)
 
-    def _check_cost(self, field: str, text: str, encode: Callable[[str, bool], Tokens]) -> None:
-        """Refuses a text that is far too long, without the memory that tokenising it all takes."""
-        size = len(text.encode())
+    def _bounded(self, field: str, text: str, encode_each: EncodeEach) -> EncodeEach:
+        """Returns a way to encode the pieces of `text` that refuses it if it is far too long.
+
+        It does so without the memory and the time that tokenising all of the text would take.
+        """
+        size = len(text) if text.isascii() else len(text.encode())
         max_bytes = max(limits.MAX_TEXT_BYTES, self.max_model_len * limits.MAX_BYTES_PER_TOKEN)
         if size > max_bytes:
             raise past_context(field, f"{max_bytes} bytes", f"the prompt has {size}")
         if size <= _LONG_TEXT_BYTES:
-            return
-        count = 0
+            return encode_each
         max_count = max(limits.MAX_TEXT_TOKENS, self.max_model_len)
-        for start in range(0, len(text), _PIECE_CHARS):
-            piece = text[start : start + _PIECE_CHARS]
-            count += len(encode(piece, False)) - _TOKENS_PER_CUT
+        num_encoded = 0
+
+        def check(count: int) -> None:
             if count > max_count:
                 raise self._past_context(field, f"the prompt has more than {max_count}")
+
+        def encode_within_bound(pieces: list[str]) -> list[Tokens]:
+            nonlocal num_encoded
+            estimate = 0
+            for piece in pieces:
+                if len(piece.encode()) > _LONG_TEXT_BYTES:
+                    for start in range(0, len(piece), _SLICE_CHARS):
+                        [tokens] = encode_each([piece[start : start + _SLICE_CHARS]])
+                        estimate += len(tokens) - _TOKENS_PER_CUT
+                        check(estimate)
+            encoded = encode_each(pieces)
+            num_encoded += sum(len(tokens) - 1 for tokens in encoded)  # Neighbours share a token.
+            check(num_encoded)
+            return encoded
+
+        return encode_within_bound
 
     def _check_length(self, field: str, num_tokens: int) -> None:
         if num_tokens > self.max_model_len:

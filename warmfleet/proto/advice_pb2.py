@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cwarmfleet/proto/advice.proto\x12\x13warmfleet.advice.v1\"\xd9\x01\n\x04Note\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x0c\n\x04root\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\x0c\x12\r\n\x05parts\x18\x04 \x01(\x0c\x12\x11\n\tnum_known\x18\x05 \x01(\x05\x12\r\n\x05start\x18\x06 \x01(\x05\x12+\n\x06\x61\x64vice\x18\x07 \x01(\x0b\x32\x1b.warmfleet.advice.v1.Advice\x12\x14\n\x0cis_suspected\x18\x08 \x01(\x08\x12\x0e\n\x06tenant\x18\t \x01(\x03\x12\x0c\n\x04salt\x18\n \x01(\x03\x12\x14\n\x0ctenant_label\x18\x0b \x01(\t\"I\n\x0b\x46orgetOrder\x12\x13\n\x06tenant\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\x04salt\x18\x02 \x01(\x03H\x01\x88\x01\x01\x42\t\n\x07_tenantB\x07\n\x05_salt\"\x84\x01\n\x06\x41\x64vice\x12\r\n\x05where\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\x05\x12\x13\n\x0blost_tokens\x18\x04 \x01(\x05\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x18\n\x0b\x63har_offset\x18\x06 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_char_offset\"x\n\nAddRequest\x12(\n\x05notes\x18\x01 \x03(\x0b\x32\x19.warmfleet.advice.v1.Note\x12\x0e\n\x06\x66orget\x18\x02 \x01(\x08\x12\x30\n\x06orders\x18\x03 \x03(\x0b\x32 .warmfleet.advice.v1.ForgetOrder\"\x97\x01\n\x0b\x41\x64\x64Response\x12<\n\x06\x61\x64vice\x18\x01 \x03(\x0b\x32,.warmfleet.advice.v1.AddResponse.AdviceEntry\x1aJ\n\x0b\x41\x64viceEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.warmfleet.advice.v1.Advice:\x02\x38\x01\"\r\n\x0bRankRequest\"\x91\x01\n\x0bRankedCause\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\t\x12\x10\n\x08requests\x18\x03 \x01(\x03\x12\x13\n\x0blost_tokens\x18\x04 \x01(\x03\x12.\n\tcostliest\x18\x05 \x01(\x0b\x32\x1b.warmfleet.advice.v1.Advice\x12\x0e\n\x06tenant\x18\x06 \x01(\t\"@\n\x0cRankResponse\x12\x30\n\x06\x63\x61uses\x18\x01 \x03(\x0b\x32 .warmfleet.advice.v1.RankedCause2\xaa\x01\n\rAdviceService\x12L\n\x03\x41\x64\x64\x12\x1f.warmfleet.advice.v1.AddRequest\x1a .warmfleet.advice.v1.AddResponse(\x01\x30\x01\x12K\n\x04Rank\x12 .warmfleet.advice.v1.RankRequest\x1a!.warmfleet.advice.v1.RankResponseB5\n\x13warmfleet.advice.v1P\x01Z\x1cwarmfleet/advice/v1;advicev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cwarmfleet/proto/advice.proto\x12\x13warmfleet.advice.v1\"\xe7\x01\n\x04Note\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x0c\n\x04root\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\x0c\x12\r\n\x05parts\x18\x04 \x01(\x0c\x12\x11\n\tnum_known\x18\x05 \x01(\x05\x12\r\n\x05start\x18\x06 \x01(\x05\x12+\n\x06\x61\x64vice\x18\x07 \x01(\x0b\x32\x1b.warmfleet.advice.v1.Advice\x12\x14\n\x0cis_suspected\x18\x08 \x01(\x08\x12\x0e\n\x06tenant\x18\t \x01(\x03\x12\x0c\n\x04salt\x18\n \x01(\x03\x12\x14\n\x0ctenant_label\x18\x0b \x01(\t\x12\x0c\n\x04head\x18\x0c \x01(\x0c\"I\n\x0b\x46orgetOrder\x12\x13\n\x06tenant\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\x04salt\x18\x02 \x01(\x03H\x01\x88\x01\x01\x42\t\n\x07_tenantB\x07\n\x05_salt\"\x84\x01\n\x06\x41\x64vice\x12\r\n\x05where\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\x05\x12\x13\n\x0blost_tokens\x18\x04 \x01(\x05\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x18\n\x0b\x63har_offset\x18\x06 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_char_offset\"x\n\nAddRequest\x12(\n\x05notes\x18\x01 \x03(\x0b\x32\x19.warmfleet.advice.v1.Note\x12\x0e\n\x06\x66orget\x18\x02 \x01(\x08\x12\x30\n\x06orders\x18\x03 \x03(\x0b\x32 .warmfleet.advice.v1.ForgetOrder\"\x97\x01\n\x0b\x41\x64\x64Response\x12<\n\x06\x61\x64vice\x18\x01 \x03(\x0b\x32,.warmfleet.advice.v1.AddResponse.AdviceEntry\x1aJ\n\x0b\x41\x64viceEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.warmfleet.advice.v1.Advice:\x02\x38\x01\"\r\n\x0bRankRequest\"\x91\x01\n\x0bRankedCause\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\t\x12\x10\n\x08requests\x18\x03 \x01(\x03\x12\x13\n\x0blost_tokens\x18\x04 \x01(\x03\x12.\n\tcostliest\x18\x05 \x01(\x0b\x32\x1b.warmfleet.advice.v1.Advice\x12\x0e\n\x06tenant\x18\x06 \x01(\t\"@\n\x0cRankResponse\x12\x30\n\x06\x63\x61uses\x18\x01 \x03(\x0b\x32 .warmfleet.advice.v1.RankedCause2\xaa\x01\n\rAdviceService\x12L\n\x03\x41\x64\x64\x12\x1f.warmfleet.advice.v1.AddRequest\x1a .warmfleet.advice.v1.AddResponse(\x01\x30\x01\x12K\n\x04Rank\x12 .warmfleet.advice.v1.RankRequest\x1a!.warmfleet.advice.v1.RankResponseB5\n\x13warmfleet.advice.v1P\x01Z\x1cwarmfleet/advice/v1;advicev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,23 +35,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ADDRESPONSE_ADVICEENTRY']._loaded_options = None
   _globals['_ADDRESPONSE_ADVICEENTRY']._serialized_options = b'8\001'
   _globals['_NOTE']._serialized_start=54
-  _globals['_NOTE']._serialized_end=271
-  _globals['_FORGETORDER']._serialized_start=273
-  _globals['_FORGETORDER']._serialized_end=346
-  _globals['_ADVICE']._serialized_start=349
-  _globals['_ADVICE']._serialized_end=481
-  _globals['_ADDREQUEST']._serialized_start=483
-  _globals['_ADDREQUEST']._serialized_end=603
-  _globals['_ADDRESPONSE']._serialized_start=606
-  _globals['_ADDRESPONSE']._serialized_end=757
-  _globals['_ADDRESPONSE_ADVICEENTRY']._serialized_start=683
-  _globals['_ADDRESPONSE_ADVICEENTRY']._serialized_end=757
-  _globals['_RANKREQUEST']._serialized_start=759
-  _globals['_RANKREQUEST']._serialized_end=772
-  _globals['_RANKEDCAUSE']._serialized_start=775
-  _globals['_RANKEDCAUSE']._serialized_end=920
-  _globals['_RANKRESPONSE']._serialized_start=922
-  _globals['_RANKRESPONSE']._serialized_end=986
-  _globals['_ADVICESERVICE']._serialized_start=989
-  _globals['_ADVICESERVICE']._serialized_end=1159
+  _globals['_NOTE']._serialized_end=285
+  _globals['_FORGETORDER']._serialized_start=287
+  _globals['_FORGETORDER']._serialized_end=360
+  _globals['_ADVICE']._serialized_start=363
+  _globals['_ADVICE']._serialized_end=495
+  _globals['_ADDREQUEST']._serialized_start=497
+  _globals['_ADDREQUEST']._serialized_end=617
+  _globals['_ADDRESPONSE']._serialized_start=620
+  _globals['_ADDRESPONSE']._serialized_end=771
+  _globals['_ADDRESPONSE_ADVICEENTRY']._serialized_start=697
+  _globals['_ADDRESPONSE_ADVICEENTRY']._serialized_end=771
+  _globals['_RANKREQUEST']._serialized_start=773
+  _globals['_RANKREQUEST']._serialized_end=786
+  _globals['_RANKEDCAUSE']._serialized_start=789
+  _globals['_RANKEDCAUSE']._serialized_end=934
+  _globals['_RANKRESPONSE']._serialized_start=936
+  _globals['_RANKRESPONSE']._serialized_end=1000
+  _globals['_ADVICESERVICE']._serialized_start=1003
+  _globals['_ADVICESERVICE']._serialized_end=1173
 # @@protoc_insertion_point(module_scope)

@@ -35,6 +35,7 @@ class Note(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
     TENANT_LABEL_FIELD_NUMBER: _builtins.int
+    HEAD_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     root: _builtins.bytes
     tokens: _builtins.bytes
@@ -47,6 +48,8 @@ class Note(_message.Message):
     """The numbers of its owner."""
     salt: _builtins.int
     tenant_label: _builtins.str
+    head: _builtins.bytes
+    """The runs of a long prompt up to `start`, from where `tokens` go on."""
     @_builtins.property
     def advice(self) -> Global___Advice: ...
     def __init__(
@@ -63,10 +66,11 @@ class Note(_message.Message):
         tenant: _builtins.int = ...,
         salt: _builtins.int = ...,
         tenant_label: _builtins.str = ...,
+        head: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "is_suspected", b"is_suspected", "key", b"key", "num_known", b"num_known", "parts", b"parts", "root", b"root", "salt", b"salt", "start", b"start", "tenant", b"tenant", "tenant_label", b"tenant_label", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "head", b"head", "is_suspected", b"is_suspected", "key", b"key", "num_known", b"num_known", "parts", b"parts", "root", b"root", "salt", b"salt", "start", b"start", "tenant", b"tenant", "tenant_label", b"tenant_label", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -43,11 +43,18 @@ class PromptNote:
 
     key: int
     root: bytes  # of its hash chain, which stands for its tenant and salt
-    tokens: Tokens
+    tokens: Tokens  # with a `head`, only the rest
     outline: Callable[[], bytes]  # a chat's parts, as `advice.parts.PART` packs them
     num_known: int  # leading tokens that the cache had, or once had
     owner: Owner = NO_KEY_OWNER
     tenant: str = ""  # as logs name it
+    head: bytes = b""  # the start of a long prompt, already cut by `advice.runs.cut_head`
+    start: int = 0  # the position of the first of `tokens`
+
+    @property
+    def num_tokens(self) -> int:
+        """Counts the tokens of the whole prompt."""
+        return self.start + len(self.tokens)
 
 
 @dataclass(slots=True)
