@@ -1,8 +1,8 @@
 """Finds the prefixes that recent prompts share, from a few of each prompt's block hashes.
 
 A block's hash covers all the blocks before it, so two prompts with the same hash at block 40 share
-their first 40 blocks. A prompt's *path* is its hashes at fixed depths: every block up to the 12th,
-and then each about 9% deeper than the last. So a prompt of a million tokens has a path of under
+their first 40 blocks. A prompt's *path* is its hashes at fixed depths: every block up to the 20th,
+and then each at most a tenth deeper than the last. So a prompt of a million tokens has a path of under
 1 KB, and a shared prefix is known to within a tenth of its length.
 
 Hashes are keyed by tenant and salt, so no prefix spans two of them.
@@ -20,7 +20,9 @@ from warmfleet.wire.timeline import SharedPrefix
 
 MAX_PREFIXES = 12  # The tree also has their ancestors.
 
-_DEPTHS = sorted({int(2 ** (step / 8)) for step in range(8 * 20)})  # in blocks
+_DEPTHS = [1]  # in blocks
+while _DEPTHS[-1] < 2**20:
+    _DEPTHS.append(_DEPTHS[-1] + max(_DEPTHS[-1] // 10, 1))
 _INDICES = np.array(_DEPTHS) - 1
 _WORD_BYTES = 8
 

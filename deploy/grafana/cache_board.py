@@ -29,6 +29,9 @@ def cache() -> model.Dashboard:
         each = shared(rate(f"worker_disk_{name}_total"), "worker, operation")
         return {"{{operation}}": total(each, "operation")}
 
+    def of_workers(name: str) -> str:
+        return total(shared(rate(name), "worker"))
+
     lost = "advice_lost_tokens_total"
     in_use = device_blocks(', state="running"')
     return dashboard(
@@ -164,8 +167,32 @@ def cache() -> model.Dashboard:
                     "Blocks handed over",
                     "Blocks a second that workers took from a leaving peer.",
                     "short",
-                    {"adopted": total(shared(rate("worker_adopted_blocks_total"), "worker"))},
+                    {"adopted": of_workers("worker_adopted_blocks_total")},
                     span=6,
+                ),
+            ],
+            "Work done ahead of requests": [
+                graph(
+                    "Prefetched blocks",
+                    "Blocks a second that were brought up for a session that was due, and those "
+                    "of them that a request then reused.",
+                    "short",
+                    {
+                        "prefetched": of_workers("worker_prefetched_blocks_total"),
+                        "reused": of_workers("worker_prefetch_hit_blocks_total"),
+                    },
+                ),
+                graph(
+                    "Tokens prepared for next turns",
+                    "Tokens a second, computed in idle time. The hit rate counts them once reused.",
+                    "short",
+                    {"prepared": of_workers("worker_prepared_tokens_total")},
+                ),
+                graph(
+                    "Dropped preparations",
+                    "Next turns a second that were not prepared, because requests came first.",
+                    "short",
+                    {"dropped": of_workers("worker_dropped_preparations_total")},
                 ),
             ],
             "Each worker": [

@@ -55,11 +55,27 @@ def last_value() -> common.ReduceDataOptions:
     return common.ReduceDataOptions().calcs(["lastNotNull"])
 
 
+def variable(name: str, series: str, label: str) -> build.QueryVariable:
+    """Returns a menu of the values that `label` has in `series`."""
+    query = f"label_values({series}, {label})"
+    menu = build.QueryVariable(name).datasource(SOURCE).query(query).definition(query)
+    return menu.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+
+
+def any_of(menu: build.QueryVariable) -> build.QueryVariable:
+    """Lets a menu take several values, and starts it with all."""
+    everything = model.VariableOption(text="All", value="$__all")
+    return menu.multi(True).include_all(True).all_value(".*").current(everything)
+
+
 def dashboard(
-    name: str, rows: dict[str, list[stat.Panel | bargauge.Panel | timeseries.Panel]]
+    name: str,
+    rows: dict[str, list[stat.Panel | bargauge.Panel | timeseries.Panel]],
+    chooses_tenants: bool = False,
 ) -> model.Dashboard:
-    fleets = "label_values(warmfleet_status_up, fleet)"
-    fleet = build.QueryVariable("fleet").datasource(SOURCE).query(fleets).definition(fleets)
+    # Each model is a fleet of its own, so choosing a model only narrows the choice of fleets.
+    models = variable("model", "warmfleet_status_up", "model_name")
+    fleets = variable("fleet", 'warmfleet_status_up{model_name=~"$model"}', "fleet")
     others = build.DashboardLink("warmfleet").type(model.DashboardLinkType.DASHBOARDS)
     board = (
         build.Dashboard(f"warmfleet: {name}")
@@ -70,8 +86,12 @@ def dashboard(
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
         .link(others.tags(["warmfleet"]).include_vars(True).keep_time(True))
         .with_variable(build.DatasourceVariable("datasource").type("prometheus"))
-        .with_variable(fleet.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED))
+        .with_variable(any_of(models))
+        .with_variable(fleets)
     )
+    if chooses_tenants:
+        tenants = variable("tenant", 'warmfleet_tenant_requests_total{fleet="$fleet"}', "tenant")
+        board.with_variable(any_of(tenants))
     ids = iter(range(1, 1000))
     for title, panels in rows.items():
         board.with_row(build.Row(title).id(next(ids)))

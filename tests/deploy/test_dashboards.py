@@ -56,20 +56,20 @@ def test_the_compose_file_provisions_grafana_with_them():
 
 
 async def test_panels_and_rules_name_only_metrics_that_exist():
-    exported = {sample.name for sample in samples(await scrape(fleet_status(1)))}
+    exported = {sample.name for sample in samples(await scrape(fleet_status(1), 1))}
     used = json.dumps(dashboards()) + (DEPLOY / "prometheus" / "alerts.yml").read_text()
     assert set(re.findall(r"(?<![:\w])warmfleet_\w+", used)) <= exported
 
 
 async def history(gateways):
     """promtool's input: what each gateway, a function of the minute, answered at each minute."""
-    series = defaultdict(list)
+    series = defaultdict(lambda: ["_"] * (MINUTES + 1))  # A tenant's series begin late.
     for instance, arguments_at in gateways.items():
         for minute in range(MINUTES + 1):
             for sample in samples(await scrape(*arguments_at(minute))):
                 labels = sample.labels | {"instance": instance}
                 pairs = ",".join(f'{name}="{value}"' for name, value in labels.items())
-                series[f"{sample.name}{{{pairs}}}"].append(str(sample.value))
+                series[f"{sample.name}{{{pairs}}}"][minute] = str(sample.value)
     return [{"series": name, "values": " ".join(values)} for name, values in series.items()]
 
 

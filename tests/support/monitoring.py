@@ -13,6 +13,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.served import eventually
+from warmfleet.core.ownership import number_of
 from warmfleet.frontend.observer import RequestRecord
 from warmfleet.gateway.metrics.exporter import Metrics, render_metrics
 from warmfleet.wire.advice import CacheAdvice, MissCause
@@ -20,6 +21,7 @@ from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import Priority, Start
 from warmfleet.wire.reports import WorkerStats
 from warmfleet.wire.status import ControllerStatus, FleetStatus, IndexStats, WorkerStatus
+from warmfleet.wire.timeline import Marks
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -53,7 +55,9 @@ def panel_queries(fleet, window):
     """Each query by (panel, legend), with Grafana's variables filled in."""
     return {
         (panel["title"], target["legendFormat"]): re.sub(
-            r"\$__(rate_interval|range)", window, target["expr"].replace("$fleet", fleet)
+            r"\$__(rate_interval|range)",
+            window,
+            target["expr"].replace("$fleet", fleet).replace("$tenant", ".*"),
         )
         for board in dashboards().values()
         for panel in board["panels"]
@@ -156,6 +160,10 @@ def worker_stats(steps):
         disk_read_blocks=7 * steps,
         disk_written_blocks=8 * steps,
         failed_disk_reads=steps,
+        prefetched_blocks=5 * steps,
+        prefetch_hit_blocks=4 * steps,
+        prepared_tokens=60 * steps,
+        blocks_by_tenant={number_of(""): 50, number_of("search"): 30},
     )
 
 
@@ -201,6 +209,7 @@ def request_record(outcome="completed", **changes):
         "num_generated_tokens": 3,
         "num_choices": 1,
         "report": REPORT,
+        "marks": Marks(started_s=0.1, first_token_s=0.1, ended_s=0.3),
     }
     return RequestRecord(**fields | changes)
 
@@ -211,7 +220,7 @@ async def scrape(status, num_requests=0):
     async def read_status():
         return status
 
-    metrics = Metrics(status.name, read_status)
+    metrics = Metrics(status.name, read_status, model_name="chat")
     for _ in range(num_requests):
         metrics.on_placed(0.0003)
         metrics.on_failover()

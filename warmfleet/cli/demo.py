@@ -2,10 +2,12 @@
 
 import contextlib
 import statistics
+import sys
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -14,6 +16,7 @@ from warmfleet.cli.options import with_options
 from warmfleet.cli.runtime import Interrupt, Progress, run
 from warmfleet.core.logs import configure_logs
 from warmfleet.core.options import FleetOptions, GatewayOptions
+from warmfleet.core.tasks import first_of
 from warmfleet.wire.advice import CacheAdvice
 
 if TYPE_CHECKING:
@@ -84,8 +87,17 @@ class _Answer:
 
 
 @with_options(FleetOptions)
-def demo(*, options: FleetOptions) -> None:
-    """Start two workers, show what they reuse of real prompts, explain a miss, and exit."""
+def demo(
+    stay: Annotated[
+        bool | None,
+        typer.Option(help="Keep serving the console until Ctrl-C. Unset: only in a terminal."),
+    ] = None,
+    *,
+    options: FleetOptions,
+) -> None:
+    """Start two workers, show what they reuse of real prompts, and explain a miss."""
+    if stay is None:
+        stay = sys.stdin.isatty() and sys.stdout.isatty()
     defaults = {"workers": 2, "name": "demo", "log_level": "warning"}
     options = FleetOptions.parse(defaults | options.model_dump(exclude_unset=True))
 
@@ -109,6 +121,12 @@ def demo(*, options: FleetOptions) -> None:
             progress.close()
             _show_answers(ready, answers)
             _show_miss(stamped)
+            print(f"\nThe console is at http://{addresses.http}/console", flush=True)
+            if stay:
+                print("Press Ctrl-C to stop the fleet.", flush=True)
+                await first_of(interrupt.wait(), fleet.ending.wait())
+            else:
+                print("It stops with this command, unless you pass --stay.")
 
     configure_logs(options.log_level)
     with contextlib.closing(Progress()) as progress:

@@ -11,12 +11,14 @@ from support.monitoring import (
     check,
     fleet_status,
     needs_promtool,
+    request_record,
     samples,
     scrape,
     values,
 )
 from warmfleet.core.errors import UnavailableError
-from warmfleet.gateway.metrics import exporter
+from warmfleet.gateway.metrics import counters, exporter
+from warmfleet.gateway.metrics.counters import Counters
 from warmfleet.gateway.metrics.exporter import Metrics, render_metrics
 from warmfleet.wire.status import ControllerStatus, IndexStats
 
@@ -105,6 +107,48 @@ async def test_a_models_name_stays_one_label():
     name = '/models/a"} 1\nwarmfleet_forged{b="\\ü'
     text = await scrape(replace(fleet_status(1), model=name))
     assert values(text, "fleet_info", "model") == {name: 1}
+
+
+async def test_models_and_tenants_are_counted_apart():
+    async def read_status():
+        return fleet_status(1)
+
+    shared = Counters.private()
+    chat = Metrics("default.chat", read_status, shared, "chat")
+    coder = Metrics("default.coder", read_status, shared, "coder")
+    odd_name = 'ü"} 1 \\' + "\U0001f600" * 50
+    for tenant in ("search", "search", odd_name, "ab" * 32, ""):
+        chat.on_finished(request_record(tenant=tenant))
+    coder.on_finished(request_record(tenant="search"))
+    coder.on_refused("rate_limited", "search")
+    coder.on_refused("unauthenticated", None)
+
+    text = (await render_metrics([chat, coder])).decode()
+    assert text.count("# TYPE warmfleet_requests_total") == 1
+    done = {"outcome": "completed"}
+    assert values(text, "requests_total", "model_name", **done) == {"chat": 5, "coder": 1}
+    by_tenant = values(text, "tenant_requests_total", "tenant", model_name="chat", **done)
+    assert by_tenant == {"search": 2, odd_name: 1, "abababab": 1, "anyone": 1}
+    search = {"model_name": "chat", "tenant": "search"}
+    twice = {outcome: 2 * count for outcome, count in asdict(REPORT).items()}
+    assert values(text, "tenant_prompt_tokens_total", "outcome", **search) == twice
+    assert values(text, "tenant_time_to_first_token_seconds_sum", **search) == 0.2
+    assert values(text, "tenant_blocks", "tier", **search) == {"device": 60, "host": 0}
+    refusals = values(text, "tenant_refusals_total", "reason", model_name="coder", tenant="search")
+    assert {reason for reason, count in refusals.items() if count} == {"rate_limited"}
+
+
+async def test_tenants_beyond_the_limit_share_one_label(monkeypatch):
+    async def read_status():
+        return fleet_status(1)
+
+    monkeypatch.setattr(counters, "MAX_LABELLED_TENANTS", 2)
+    metrics = Metrics("default", read_status)
+    for tenant in "abcda":
+        metrics.on_finished(request_record(tenant=tenant))
+    text = (await render_metrics([metrics])).decode()
+    by_tenant = values(text, "tenant_requests_total", "tenant", outcome="completed")
+    assert by_tenant == {"a": 2, "b": 1, "(other)": 2}
 
 
 @needs_promtool

@@ -93,8 +93,9 @@ def judge_health(status: FleetStatus, recent: Traffic | None) -> Health:
     notes = []
     serving = [worker for worker in status.workers if worker.state in ("ready", "draining")]
     away = [worker for worker in status.workers if worker.state not in ("ready", "draining")]
-    if status.controller.state != "ready":
-        # The workers' states come through the controller, so they say nothing now.
+    has_controller = status.controller.state == "ready"
+    if not has_controller:
+        # A new controller has not heard from the workers yet, though they go on serving.
         notes.append(f"The controller is {status.controller.state}; placement ignores the cache.")
     else:
         notes += [f"Worker {worker.id} is {worker.state}." for worker in away[:_MAX_NAMED_WORKERS]]
@@ -106,7 +107,7 @@ def judge_health(status: FleetStatus, recent: Traffic | None) -> Health:
         notes.append(f"{recent.failed:,} of {recent.requests:,} requests failed or timed out.")
     if recent is not None and recent.overloaded > _MAX_FAILED_SHARE * recent.requests:
         notes.append(f"A full queue turned {recent.overloaded:,} requests away.")
-    if not serving:
+    if has_controller and not serving:
         return Health("down", notes or ["The fleet has no worker."])
     return Health("degraded" if notes else "well", notes)
 

@@ -10,6 +10,7 @@ from warmfleet.gateway.metrics.series import Histogram, Scrape
 from warmfleet.wire.advice import Cause, MissCause, PromptPart
 from warmfleet.wire.reports import EVICTION_AGE_BOUNDS_S, WorkerStats
 from warmfleet.wire.status import FleetStatus, IndexStats
+from warmfleet.wire.timeline import OTHER_TENANTS
 
 _ByLabels = Mapping[tuple[str, ...], float]
 
@@ -19,6 +20,7 @@ def add_fleet(scrape: Scrape, status: FleetStatus, tenant_names: Mapping[int, st
     _add_processes(scrape, status)
     reporting = {str(w.id): w.stats for w in status.workers if w.stats is not None}
     _add_workers(scrape, reporting)
+    _add_tenant_blocks(scrape, list(reporting.values()), tenant_names)
     # A controller that did not answer leaves zeros, which a query would take for a restart.
     if reporting or status.controller.index != IndexStats():
         _add_index(scrape, status)
@@ -83,12 +85,32 @@ def _add_workers(scrape: Scrape, reporting: Mapping[str, WorkerStats]) -> None:
     add_field(counter, "preemptions", "Sequences set back to free blocks.")
     text = "Prompt tokens that entered the model, recomputation included."
     add_field(counter, "computed_prompt_tokens", text)
+    text = "Blocks brought up from host memory or the disk before a request asked for them."
+    add_field(counter, "prefetched_blocks", text)
+    add_field(counter, "prefetch_hit_blocks", "Of the prefetched blocks, those that were reused.")
+    add_field(counter, "prepared_tokens", "Tokens computed in idle time, for next turns.")
+    add_field(counter, "dropped_preparations", "Next turns that load kept from being prepared.")
     ages: dict[tuple[str, ...], Histogram] = {
         (worker,): Histogram(EVICTION_AGE_BOUNDS_S, stats.eviction_ages, stats.eviction_age_sum_s)
         for worker, stats in reporting.items()
     }
     text = "Time since last use of the blocks evicted from the device."
     scrape.histogram("worker_eviction_age_seconds", text, ages, "worker")
+
+
+def _add_tenant_blocks(
+    scrape: Scrape, reporting: Sequence[WorkerStats], names: Mapping[int, str]
+) -> None:
+    """Adds the blocks of the tenants in `names`. Workers know a tenant only by its number."""
+    blocks: dict[tuple[str, ...], float] = {}
+    for number, name in names.items():
+        if name != OTHER_TENANTS:
+            blocks[name, "device"] = sum(each.blocks_by_tenant.get(number, 0) for each in reporting)
+            blocks[name, "host"] = sum(
+                each.host_blocks_by_tenant.get(number, 0) for each in reporting
+            )
+    text = "Running and cached KV blocks, on all workers."
+    scrape.gauge("tenant_blocks", text, blocks, "tenant", "tier")
 
 
 def _prompt_tokens(stats: WorkerStats) -> _ByLabels:

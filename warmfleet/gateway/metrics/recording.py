@@ -8,7 +8,7 @@ from warmfleet.simulator.recorder import Recording, TraceWriter
 
 
 class TraceRecorder(EndObserver):
-    """Writes a line for each request that a worker began."""
+    """Writes a line for each request that a worker began, unless it is to leave nothing."""
 
     def __init__(self, path: Path, block_size: int, recording: Recording | None = None) -> None:
         """Joins `recording`, or begins one. Raises `ConfigError` as `Recording.begin` does."""
@@ -17,7 +17,7 @@ class TraceRecorder(EndObserver):
 
     def on_finished(self, record: RequestRecord) -> None:
         """Writes the request's line."""
-        if record.report is None:
+        if record.report is None or record.keeps_nothing:
             return
         # A request that bypassed the cache shares no block with any other.
         hashes = record.hashes[:0] if record.report.miss_bypassed else record.hash_with_answer()
