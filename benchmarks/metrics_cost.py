@@ -16,13 +16,19 @@ from fleets import Served, random_tokens
 from warmfleet import Client, SamplingParams
 from warmfleet.cache.hashing import hash_blocks
 from warmfleet.controller.state import FleetCurve
+from warmfleet.controller.store.link import StoreLink
+from warmfleet.controller.store.service import StoreService
+from warmfleet.controller.store.table import RecordTable
 from warmfleet.frontend.observer import RequestRecord
 from warmfleet.gateway.metrics.exporter import Metrics, render_metrics
+from warmfleet.gateway.metrics.timelines import TimelineObserver
 from warmfleet.wire.cache_report import CacheReport
+from warmfleet.wire.channels import Credentials
 from warmfleet.wire.generation import Priority, Start
-from warmfleet.wire.placement import PlaceRequest, Questions
+from warmfleet.wire.placement import Attempt, PlacementReason, PlaceRequest, Questions
 from warmfleet.wire.reports import WorkerStats
 from warmfleet.wire.status import ControllerStatus, FleetStatus, WorkerStatus
+from warmfleet.wire.timeline import Marks, RequestQuery
 
 REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS = 64, 64, 64
 BLOCK_SIZE, NUM_BLOCKS = 16, 1024
@@ -50,7 +56,7 @@ def token_cost_s():
 
 def request_cost_s():
     metrics, start = Metrics("default", None), Start(1, CacheReport(hit_local=64), 0.01, 0.1)
-    record = RequestRecord("r", "completed", Priority.ONLINE, 0, 1, None, None, 64, 64, 1, None)
+    record = ended_record()
 
     def count(_):
         metrics.on_placed(0.0004)
@@ -59,6 +65,41 @@ def request_cost_s():
         metrics.on_finished(record)
 
     return cpu_s_each(count, 30_000)
+
+
+def ended_record():
+    """A request with a prompt of 4,096 tokens, which one worker answered."""
+    attempt = Attempt(0, PlacementReason.PREFIX, asked_s=0.002, sent_s=0.003)
+    marks = Marks(0.0, 0.001, 0.002, 0.1, 0.1, 1.0, queued_s=0.01, attempts=[attempt])
+    hashes = hash_blocks(bytes(16), random_tokens(4096, 0), BLOCK_SIZE)
+    report = CacheReport(hit_local=4080, miss_tail=16)
+    return RequestRecord(
+        "r", "completed", Priority.ONLINE, 0, 1, hashes, None, 4096, 64, 1, report, marks=marks
+    )
+
+
+def timeline_cost_s(count=5000):
+    """In the gateway and in the store together: both ends of a real link run in this process."""
+
+    async def run():
+        credentials = Credentials.create()
+        store = StoreService(RecordTable(), credentials, "127.0.0.1")
+        await store.start()
+        link = StoreLink(credentials, lambda: asyncio.sleep(0, store.address))
+        observer = TimelineObserver(link.timelines, "m")
+        record = ended_record()
+        await link.timelines.find(RequestQuery())
+        started = time.process_time()
+        for _ in range(count):
+            observer.on_finished(record)
+            record.marks.log_fields()
+        await link.timelines.find(RequestQuery(limit=1))
+        each_s = (time.process_time() - started) / count
+        await link.close()
+        await store.stop()
+        return each_s
+
+    return asyncio.run(run())
 
 
 def curve_cost_s():
@@ -115,6 +156,7 @@ def main():
     parts = {
         "counting a token": (token_s, num_tokens),
         "counting a request": (request_cost_s(), REQUESTS),
+        "a timeline, with its fields in the log": (timeline_cost_s(), REQUESTS),
         "a call of the capacity curve": (curve_cost_s(), REQUESTS * (1 + num_blocks)),
         "a scrape, in all processes": (scrape_s, wall_s / SCRAPE_INTERVAL_S),
     }

@@ -2,8 +2,8 @@
 
 A block's hash covers all the blocks before it, so two prompts with the same hash at block 40 share
 their first 40 blocks. A prompt's *path* is its hashes at fixed depths: every block up to the 20th,
-and then each at most a tenth deeper than the last. So a prompt of a million tokens has a path of under
-1 KB, and a shared prefix is known to within a tenth of its length.
+and then each at most a tenth deeper than the last. So a prompt of a million tokens has a path of
+under 1 KB, and a shared prefix is known to within a tenth of its length.
 
 Hashes are keyed by tenant and salt, so no prefix spans two of them.
 """
