@@ -100,10 +100,9 @@ def _branch(
 
 def _count_shared_words(first: bytes, second: bytes) -> int:
     size = min(len(first), len(second))
-    for start in range(0, size, _WORD_BYTES):
-        if first[start : start + _WORD_BYTES] != second[start : start + _WORD_BYTES]:
-            return start // _WORD_BYTES
-    return size // _WORD_BYTES
+    # Read as two numbers, the paths first differ at the highest bit of their XOR.
+    difference = int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])
+    return (8 * size - difference.bit_length()) // (8 * _WORD_BYTES)
 
 
 def _walk(nodes: Sequence[_PrefixNode]) -> Iterator[_PrefixNode]:

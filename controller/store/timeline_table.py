@@ -1,6 +1,7 @@
 """A fleet's table of recent requests, from all its gateways. It does no I/O, and holds no text."""
 
 import heapq
+import itertools
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,6 +24,9 @@ from warmfleet.wire.timeline import (
 FORGOTTEN_PLACE = "request_timelines"  # what `warmfleet forget` calls this table
 
 _MAX_ORDERS = 4096
+# So many of the latest requests give the prefixes and the times to a first token. More would hold
+# up the store's other calls for too long.
+_SAMPLED_ROWS = 2000
 
 
 @dataclass(slots=True)
@@ -102,7 +106,7 @@ class TimelineTable:
         start_unix_s = history.start_unix_s(now_unix_s)
         ttfts_s: defaultdict[str, list[float]] = defaultdict(list)  # by tenant
         paths = []
-        for row in self._rows:
+        for row in itertools.islice(reversed(self._rows), _SAMPLED_ROWS):
             if row.arrived_unix_s < start_unix_s or row.cache_report is None:
                 continue
             paths.append(

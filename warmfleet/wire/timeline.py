@@ -282,7 +282,7 @@ class Activity:
     periods: tuple[Traffic, ...]  # one for each step; the last is still going on
     tenants: tuple[TenantTraffic, ...]  # the busiest first
     lost_tokens: Mapping[str, int]  # to changes in prompts, by `loss_key`
-    # These come from the requests of the window that still have a timeline.
+    # These come from the window's latest requests.
     prefixes: tuple[SharedPrefix, ...] = ()  # in depth-first order
     median_ttft_s: float | None = None
     p90_ttft_s: float | None = None
