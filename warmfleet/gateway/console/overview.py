@@ -102,14 +102,14 @@ class Overview:
 async def read_overview(
     catalog: Catalog, tenants: Mapping[str, TenantOptions], model: str, window_s: int
 ) -> Overview:
-    """Reads the model of that name, or the first if the gateway has no such model (any more)."""
-    fleets = {fleet.frontend.info.name: fleet for fleet in catalog.fleets}
-    problems = dict(catalog.problems)
-    models = [ModelChoice(name, name in fleets) for name in fleets | problems]
-    if model not in fleets and model not in problems:
-        model = models[0].name
+    """Reads the model of that name, or if there is none (any more), the first that is up."""
+    fleets = {fleet.name: fleet for fleet in catalog.fleets}
+    models = [ModelChoice(name, name in fleets) for name in catalog.listed]
+    if model not in catalog.listed:
+        model = next(iter(fleets or catalog.listed))
     if model not in fleets:
-        return Overview(models, model, is_up=False, health=Health("down", [problems[model]]))
+        health = Health("down", [catalog.problems.get(model, "It is starting.")])
+        return Overview(models, model, is_up=False, health=health)
     return await _read_fleet(fleets[model], models, tenants, window_s)
 
 
@@ -130,6 +130,7 @@ async def _read_fleet(
             unavailable[part] = f"The fleet gave no answer within {READ_TIMEOUT_S:g} s."
         return None
 
+    assert fleet.store is not None, "A gateway opens each fleet with its store."
     info = fleet.frontend.info
     status, activity, pins = await asyncio.gather(
         fleet.admin.status(),
@@ -138,7 +139,7 @@ async def _read_fleet(
     )
     overview = Overview(
         models=models,
-        model=info.name,
+        model=fleet.name,
         is_up=True,
         health=judge_health(status, None if activity is None else _latest_traffic(activity)),
         wanted_workers=status.wanted_workers,

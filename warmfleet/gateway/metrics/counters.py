@@ -121,9 +121,6 @@ class SharedCounts:
     path: str
     name: str
 
-    def open_rows(self) -> "SharedCounts":
-        return self
-
     def open(self, own_row: int) -> Counters:
         """Maps the memory into this process, which will write the row of that number."""
         # In another namespace of process ids, the path could be any file. So check its name.

@@ -26,8 +26,6 @@ class Metrics(RequestMetrics):
         counters: Counters | None = None,
         model_name: str = "",
     ) -> None:
-        if hasattr(counters, "open"):
-            counters, model_name = counters.open(model_name), ""
         super().__init__(fleet_name, counters)
         self._model_name = model_name
         self._read_status = read_status
@@ -42,9 +40,6 @@ class Metrics(RequestMetrics):
             # A large fleet has thousands of series, and streams must not wait for them.
             await asyncio.to_thread(add_fleet, scrape, status, tenant_names)
         return scrape
-
-    async def render(self) -> bytes:
-        return await render_metrics([self])
 
     async def _status(self) -> FleetStatus | None:
         """Returns the fleet's status, or None if it cannot be read in time."""

@@ -13,13 +13,7 @@ from typing import get_args
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.tenants import OPEN_ADMIN_TENANT, tenant_label
 from warmfleet.frontend.observer import Outcome, Refusal, RequestRecord
-from warmfleet.gateway.metrics.counters import (  # noqa: F401
-    Cells,
-    CounterKey,
-    Counters,
-    SharedCounts,
-    share_counts,
-)
+from warmfleet.gateway.metrics.counters import Cells, CounterKey, Counters
 from warmfleet.gateway.metrics.series import Histogram, Scrape
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import Start
