@@ -30,7 +30,8 @@ _WORD_BYTES = 8
 def path_of(hashes: Hashes) -> bytes:
     """Returns the path of the prompt that has these block hashes."""
     num_words = bisect_right(_DEPTHS, len(hashes))
-    return hashes[_INDICES[:num_words], 0].tobytes()
+    path: bytes = hashes[_INDICES[:num_words], 0].tobytes()
+    return path
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,8 +15,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
 
-import numpy as np
-
 from warmfleet.core.errors import StartupError
 from warmfleet.core.ownership import number_of
 from warmfleet.wire.timeline import OTHER_TENANTS
@@ -82,12 +80,14 @@ class Counters:
     def sums(self, fleet_name: str) -> dict[CounterKey, list[float]]:
         """Returns the numbers of a fleet and of each of its tenants, summed over all processes."""
         fleet = number_of(fleet_name)
-        parts: dict[CounterKey, list[Cells]] = {}
+        parts: dict[CounterKey, list[list[float]]] = {}
         for row in self._rows:
             for key, cells in _entries(row):
                 if key.fleet == fleet:
-                    parts.setdefault(key, []).append(cells)
-        return {key: np.sum(cells, axis=0).tolist() for key, cells in parts.items()}
+                    parts.setdefault(key, []).append(list(cells))
+        return {
+            key: [sum(column) for column in zip(*rows, strict=True)] for key, rows in parts.items()
+        }
 
     def _cells(self, key: CounterKey) -> Cells:
         if key not in self._own:
