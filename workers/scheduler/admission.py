@@ -62,6 +62,7 @@ class Admission:
         self.prefill_tokens_per_s = 0.0  # until it is measured
         self.throttled: dict[LiveRequest, float] = {}  # each gives way to others until that time
         transfers.on_fetched = self._go_on_after_fetch
+        transfers.on_looked_up = self._note_looked_up
 
     def running_rows(self) -> Ints:
         """Returns the rows of the running sequences, oldest first."""
@@ -77,7 +78,7 @@ class Admission:
         if hit.num_blocks and sequence.request.reuse is None and sequence.priority != Priority.IDLE:
             self._pool.hint_reuse(hit.blocks, AWAITED)
         self._transfers.disk.look_up(sequence, hit.num_blocks)
-        self.waiting.push(sequence, max(hit.num_blocks, sequence.request.num_blocks_at_peer), front)
+        self.waiting.push(sequence, self._transfers.count_held(sequence, hit.num_blocks), front)
 
     def find_need(self, sequence: Sequence) -> Need:
         """Looks up what a waiting sequence can share, and how much room it needs beside that."""
@@ -141,6 +142,8 @@ class Admission:
         if self._transfers.waits_for_disk(sequence, num_taken, now_s):
             return False
         if self._is_held_back(sequence, need.hit, now_s):
+            return False
+        if self._transfers.takes_others_share(sequence, num_taken):
             return False
         if not self._has_room(sequence, num_taken, need.num_fresh):
             return False
@@ -283,6 +286,11 @@ class Admission:
             for member in (sequence, *sequence.forks):
                 self._table.remove(member)
 
+    def _note_looked_up(self, sequence: Sequence) -> None:
+        if sequence.state is State.WAITING:
+            num_held = self._transfers.count_held(sequence, self._look_up(sequence).num_blocks)
+            self.waiting.note_held(sequence, num_held)
+
     def _look_up(self, sequence: Sequence) -> Hit:
         request = sequence.request
         if request.scores is not None:
@@ -404,7 +412,7 @@ class Admission:
             return False
         if not sequence.has_offloaded:
             horizon = num_blocks + self._table.count_to_prefill(num_fresh)
-            sequence.has_offloaded = self._transfers.begin_offload(horizon)
+            sequence.has_offloaded = self._transfers.begin_offload(horizon, sequence)
         return not (sequence.has_offloaded and self._transfers.num_copying_out)
 
     def _online_demand(self) -> tuple[int, int]:

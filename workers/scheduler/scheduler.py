@@ -16,7 +16,7 @@ from warmfleet.cache.hashing import HASH_BYTES, hash_blocks
 from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
 from warmfleet.core.arrays import BlockIds, Hashes, Ints
-from warmfleet.core.ownership import ForgetOrder
+from warmfleet.core.ownership import NO_KEY_OWNER, ForgetOrder, ForgottenCounts, Owner
 from warmfleet.core.rate import Rate
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import (
@@ -280,9 +280,19 @@ class Scheduler:
         self._transfers.served.clear()
         return served
 
-    def adopt(self, address: str, prefix: Hashes, on_adopted: Callable[[int], None]) -> None:
+    def adopt(
+        self,
+        address: str,
+        prefix: Hashes,
+        on_adopted: Callable[[int], None],
+        owner: Owner = NO_KEY_OWNER,
+    ) -> None:
         """Orders a leaving peer's prefix into the cache. The callback gets the count of blocks."""
-        self._transfers.adopt(PullSource(address, len(prefix)), prefix, on_adopted)
+        self._transfers.adopt(PullSource(address, len(prefix)), prefix, on_adopted, owner)
+
+    def begin_offload(self, horizon: int, label: int) -> bool:
+        """Orders a copy to the host of what `horizon` allocations would evict, if there is any."""
+        return self._transfers.begin_labelled_offload(horizon, label)
 
     def keep_pins(self, wanted: set[str]) -> set[str]:
         """Drops every pin that is not wanted, and returns the wanted ones that are held here."""
@@ -320,6 +330,17 @@ class Scheduler:
     def end_copy_out(self) -> None:
         """Notes that the copy of `begin_copy_out` has ended."""
         self._transfers.num_copying_out -= 1
+
+    def forget(self, order: ForgetOrder) -> ForgottenCounts:
+        """Deletes all that is cached for the order's owners. Their requests must have ended."""
+        self._transfers.forget(order)
+        self._scores.sweep()  # Those of evicted blocks go too, but are not counted.
+        counts = {"kept_blocks": self._kept.forget(order)}
+        counts["device_blocks"] = self._pool.forget(order)
+        counts["host_blocks"] = self._host_pool.forget(order) if self._host_pool else 0
+        counts["drafter_tokens"] = self._speculation.forget(order) if self._speculation else 0
+        counts["cached_scores"] = self._scores.sweep()
+        return counts
 
     def forget_cache(self) -> None:
         """Empties the device's and the host's cache. What runs goes on, but leaves nothing."""
