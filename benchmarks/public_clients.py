@@ -6,16 +6,23 @@ Install each in an environment of its own, and give the path of its command:
     pip install guidellm             --guidellm ENV/bin/guidellm
 
 They get the model as a folder and run offline, so they talk to nothing but the fleet.
+
+With `--five-shot` it only times a five-shot multiple-choice task, for which `lm-eval[api]` and
+`transformers` are enough. The server may then be any `--url` that serves the same model.
 """
 
 import argparse
+import contextlib
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import httpx
 import reporting
 from fleets import Served
 
@@ -39,15 +46,18 @@ QUESTIONS = [  # The first choice is the right one.
 ]
 
 
+def offline(folder):
+    return os.environ | dict.fromkeys(OFFLINE, "1") | {"HF_DATASETS_CACHE": str(folder)}
+
+
 def run(folder, *command):
-    environment = os.environ | dict.fromkeys(OFFLINE, "1") | {"HF_DATASETS_CACHE": str(folder)}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=offline(folder), capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
 
 
-def write_task(folder):
-    rows = ({"question": question, "choices": choices} for question, choices in QUESTIONS)
+def write_task(folder, questions=QUESTIONS, **settings):
+    rows = ({"question": question, "choices": choices} for question, choices in questions)
     (folder / "quiz.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     task = {
         "task": "quiz",
@@ -61,7 +71,7 @@ def write_task(folder):
         "doc_to_target": 0,
         "metric_list": [{"metric": "acc"}],
     }
-    (folder / "quiz.yaml").write_text(json.dumps(task))
+    (folder / "quiz.yaml").write_text(json.dumps(task | settings))
 
 
 def score(lm_eval, folder, backend, settings):
@@ -89,6 +99,49 @@ def check_lm_eval(lm_eval, folder, model, url, tokenizer, theirs):
     return gap <= TOLERANCE and agreed == len(pairs)
 
 
+def word_problems(count):
+    """Questions of about 80 tokens with their options, in MMLU's form. The answer is a letter."""
+    rng = random.Random()  # Other numbers in each run, so that a server's cache starts cold.
+    for _ in range(count):
+        crates, each, sold = rng.randint(11, 99), rng.randint(11, 99), rng.randint(11, 99)
+        options = [crates * each - sold, crates * each + sold, crates * each, crates + each - sold]
+        lines = (f"{letter}. {value} jars" for letter, value in zip("ABCD", options, strict=True))
+        question = (
+            f"{crates} crates arrive at a shop, and each of them holds {each} jars of honey. By "
+            f"the end of the week the shop has sold {sold} jars. How many does it have left?"
+        )
+        yield "\n".join([question, *lines]), list("ABCD")
+
+
+def time_five_shot(lm_eval, folder, model, url, num_questions):
+    """Times lm-eval's requests. As in MMLU, the same five examples come before every question."""
+    examples = [{"question": text, "choices": choices} for text, choices in word_problems(5)]
+    fewshot = {"sampler": "first_n", "samples": examples}
+    write_task(folder, word_problems(num_questions), num_fewshot=5, fewshot_config=fewshot)
+    name = httpx.get(f"{url}/v1/models", trust_env=False).json()["data"][0]["id"]
+    settings = f"model={name},tokenizer={model},base_url={url}/v1/completions,num_concurrent=2"
+    settings += ",tokenizer_backend=huggingface"
+    command = [lm_eval, "--model", "local-completions", "--model_args", settings]
+    command += ["--tasks", "quiz", "--include_path", folder, "--batch_size", "4"]
+    began_s = time.perf_counter()
+    requests_began_s = requests_ended_s = None
+    output = []
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=folder, env=offline(folder), **pipes) as process:
+        for line in process.stdout:
+            output.append(line)
+            if "Requesting API" in line:  # its progress bar
+                requests_ended_s = time.perf_counter()
+                requests_began_s = requests_began_s or requests_ended_s
+    if process.returncode or requests_began_s is None:
+        sys.exit("".join(output))
+    reporting.figure(
+        f"lm-eval, five-shot, {num_questions} questions of 4 choices: its requests take "
+        f"{requests_ended_s - requests_began_s:.1f} s, and all of it "
+        f"{time.perf_counter() - began_s:.1f} s."
+    )
+
+
 def check_guidellm(guidellm, folder, route, url, count=16, output_tokens=16):
     report = folder / "guidellm.json"
     options = {
@@ -110,13 +163,30 @@ def check_guidellm(guidellm, folder, route, url, count=16, output_tokens=16):
     return whole == count
 
 
+def five_shot(arguments):
+    model, url, source = real_model(), arguments.url, arguments.source
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if url is None:
+            where = {"cwd": source, "env": os.environ | {"PYTHONPATH": source}} if source else {}
+            url = stack.enter_context(Served("serve", model, "--num-blocks", 512, **where)).url
+        time_five_shot(arguments.lm_eval, folder, model, url, arguments.five_shot)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--lm-eval", type=os.path.abspath)
     parser.add_argument("--guidellm", type=os.path.abspath)
+    parser.add_argument("--five-shot", type=int, metavar="QUESTIONS", help="time so many")
+    parser.add_argument("--url", help="with --five-shot: of a server that is running")
+    parser.add_argument("--source", help="with --five-shot: a checkout of another release")
     arguments = parser.parse_args()
+    if arguments.five_shot:
+        if not arguments.lm_eval:
+            parser.error("--five-shot needs --lm-eval")
+        return five_shot(arguments)
     if not (arguments.lm_eval or arguments.guidellm):
         parser.error("give --lm-eval, --guidellm or both")
     model, passed = real_model(), []

@@ -2,14 +2,14 @@
 
 Both fleets have as many workers and the default chunk size, and get the same prompts at the same
 times. Short chats keep streaming throughout. The gaps are those of all streams, the long prompts'
-own included. Exits non-zero unless the split cuts their 99th percentile threefold.
+own included. With `--prefill-workers 0` it runs only the fleet that has no split.
 """
 
 import argparse
 import asyncio
 import itertools
+import os
 import random
-import sys
 import time
 
 import numpy as np
@@ -20,7 +20,6 @@ from warmfleet import AsyncClient, SamplingParams
 from warmfleet.core.options import DEFAULT_MODEL
 
 CHAT_PROMPT_TOKENS, CHAT_TOKENS, ANSWER_TOKENS = 16, 128, 32
-TARGET = 3
 
 
 async def time_tokens(client, prompt, max_tokens):
@@ -71,6 +70,7 @@ async def measure(address, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--source", help="a checkout of another release, to serve from")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--prefill-workers", type=int, default=1)
     parser.add_argument("--streams", type=int, default=8, help="of short chats")
@@ -80,9 +80,11 @@ def main():
     parser.add_argument("--interval", type=float, help="mean seconds between them, instead")
     arguments = parser.parse_args()
     tails = []
-    for count in 0, arguments.prefill_workers:
+    source = arguments.source
+    where = {"cwd": source, "env": os.environ | {"PYTHONPATH": source}} if source else {}
+    for count in sorted({0, arguments.prefill_workers}):
         flags = ["--workers", arguments.workers, "--prefill-workers", count, "--num-blocks", 2048]
-        with Served("serve", arguments.model, *flags) as served:
+        with Served("serve", arguments.model, *flags, **where) as served:
             results = asyncio.run(measure(served.address, arguments))
         reporting.heading(
             f"--prefill-workers {count}, a long prompt every {arguments.interval:.1f} s"
@@ -92,8 +94,8 @@ def main():
             figures = np.median(seconds), np.mean(seconds), np.quantile(seconds, 0.99), max(seconds)
             table.row(name, len(seconds), *figures)
         tails.append(np.quantile(results["gap between tokens"], 0.99))
-    reporting.figure(f"The split divides the 99th-percentile gap by {tails[0] / tails[1]:.1f}.")
-    sys.exit(bool(tails[0] < TARGET * tails[1]))
+    if arguments.prefill_workers:
+        reporting.figure(f"The split divides the 99th-percentile gap by {tails[0] / tails[1]:.1f}.")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ _LEAST_SHARED_TOKENS = 16
 _LEAST_LONE_TOKENS = 128
 _OVERRUN = 1.125  # A prompt may take so much more than the time that is left, if it then ends.
 _MEMORY_STEPS = 32  # of each kind, that a fit mostly rests on
-_TRUST_IN_GUESS = 0.02  # as much as in this share of one step
+_TRUST_IN_GUESS = 0.003  # as much as in this share of one step
 
 
 class StepCost(NamedTuple):
