@@ -16,7 +16,7 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 
 from warmfleet.core.jit import cache_root
-from warmfleet.workers.gpu import checks, compared_step, device
+from warmfleet.workers.gpu import checks, compared_step, device, probe_steps, proof
 from warmfleet.workers.runner.startup import Deviation
 from warmfleet.workers.start import build
 from warmfleet.workers.torch import reference
@@ -106,6 +106,8 @@ def install(monkeypatch, capability=90):
     # What needs values, which the meta device does not have.
     monkeypatch.setattr(checks, "worst", lambda comparisons: Deviation(0.0, 1.0))
     monkeypatch.setattr(checks, "fill", lambda state, plan: None)
+    monkeypatch.setattr(proof, "first_false", lambda outcomes: None)
+    monkeypatch.setattr(probe_steps, "fill", lambda state, plan: None)
     monkeypatch.setattr(compared_step, "_random", torch.empty_like)
     monkeypatch.setattr(reference.PlainKernels, "mix", lambda _, layer, x, *__: x.clone())
     monkeypatch.setattr(reference, "paged_attention", lambda queries, *_: queries.clone())

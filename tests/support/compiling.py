@@ -3,8 +3,9 @@
     python -m support.compiling CAPABILITY CASE ...
 
 A case is a shape from `support.shapes`, on which a whole worker starts and then runs steps of many
-sizes. With `:ours` after it, torch's special products fail, so that our kernel stands in. The other
-cases are parts of other published models, with their widths. Each kernel is a line of JSON.
+sizes. With `:ours` after it, torch's special products fail, so that our kernel stands in, and with
+`:exact` it starts with `--exact`. The other cases are parts of other published models, with their
+widths. Each kernel is a line of JSON.
 """
 
 import functools
@@ -29,6 +30,7 @@ from warmfleet.workers.gpu import experts, linear, probe_steps, rowwise
 from warmfleet.workers.gpu import lora as adapters
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import DeltaRule
+from warmfleet.workers.gpu.exact_attention import ExactAttention
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.start.build import MachineShare, start_runner
@@ -48,14 +50,15 @@ _STEP_SIZES = (1, 3, 16, 17, 50, 64, 65, 129, 600, 2049, 8192)
 
 def whole_worker(name, stub):
     """Starts as `serve` would. No later step may need a kernel that start-up did not compile."""
-    shape, _, is_ours = name.partition(":")
+    shape, _, mode = name.partition(":")
+    is_ours = mode == "ours"
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
         if is_ours:
             monkeypatch.delattr(functional, "scaled_mm")
             monkeypatch.delattr(functional, "grouped_mm")
             monkeypatch.delattr(torch, "_scaled_grouped_mm")
         write_model(shape_named(shape), folder, is_hollow=True)
-        started = start_runner(EngineOptions(model=folder), MachineShare(), None)
+        started = start_runner(EngineOptions(model=folder, exact=mode == "exact"), MachineShare(), None)
         failed = [check for check in started.checks if check.passed is False]
         assert len(failed) == bool(is_ours), failed
         runner, num_loaded = started.runner, len(stub.loaded)
@@ -118,10 +121,20 @@ def attention(shape, is_fp8, gpu, launch):
     PagedAttention(shape, DTYPE, gpu)(launch, WORDS, (1, 1, 1), *operands)
 
 
+def exact_attention(shape, is_fp8, gpu, launch):
+    heads, kv_heads, size = shape.num_heads, shape.num_kv_heads, shape.head_size
+    keys = absent(torch.float8_e4m3fn if is_fp8 else DTYPE, 9, 3, 16, kv_heads, size)[:, 0]
+    attention, queries = ExactAttention(shape, DTYPE, gpu), absent(DTYPE, 9, heads, size)
+    sinks = absent(torch.float32, heads) if shape.window else None
+    operands = queries, keys, keys, queries, attention.new_partials(9), sinks
+    attention(Launcher(is_exact=True), WORDS, (1, 0, 1), *operands)
+
+
 def delta_net(gpu, launch):
     """Qwen3.5-35B-A3B's."""
     shape, vector = DeltaNetShape(16, 32, 128, 128, 4), absent(torch.float32, 128)
-    net, layer = DeltaRule(shape, 200, gpu, 9, 9), DeltaNetLayer(0, shape, *[vector] * 4)
+    net = DeltaRule(shape, 200, gpu, 9, 9, launch.is_exact)
+    layer = DeltaNetLayer(0, shape, *[vector] * 4)
     qkvz, rows = absent(DTYPE, 9, 12288), absent(torch.float32, 9, 5, shape.row_size)
     qkv = net.convolve(launch, WORDS, 1, layer, qkvz, rows)
     out = net.recur(launch, WORDS, (1, 1), layer, qkv, absent(DTYPE, 9, 64), rows)
@@ -139,10 +152,12 @@ PARTS = {
     "shared-expert": shared_expert,
     "lora": lora,
     "delta-net": delta_net,
+    "exact-delta-net": lambda gpu, _: delta_net(gpu, Launcher(is_exact=True)),
     "mxfp4-experts": functools.partial(experts_product, "mxfp4"),
     "act-order-experts": functools.partial(experts_product, "act-order"),
     **{
-        f"{name}{'-fp8' * is_fp8}-attention": functools.partial(attention, shape, is_fp8)
+        f"{prefix}{name}{'-fp8' * is_fp8}-attention": functools.partial(part, shape, is_fp8)
+        for prefix, part in (("", attention), ("exact-", exact_attention))
         for name, shape in _ATTENTIONS.items()
         for is_fp8 in (False, True)
     },

@@ -88,8 +88,13 @@ def _add_bfloat16(monkeypatch):
         return interpreter.TensorHandle(source.data.astype(numpy_dtype(kind)), kind.scalar)
 
     def dot(builder, a, b, total, *_):
-        product = a.data.astype(np.float32) @ b.data.astype(np.float32)
-        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+        """Adds 16 inputs at a time with one rounding, as matrix units do, whatever the tile."""
+        lefts = a.data.astype(np.float64).reshape(len(a.data), -1, 16).transpose(1, 0, 2)
+        rights = b.data.astype(np.float64).reshape(len(lefts), 16, -1)
+        sums = total.data
+        for product in lefts @ rights:
+            sums = (sums + product).astype(np.float32)
+        return interpreter.TensorHandle(sums, total.dtype.scalar)
 
     def constant(builder, value):
         return interpreter.TensorHandle(np.array([value], bfloat16), tl.bfloat16)

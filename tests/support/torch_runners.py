@@ -105,12 +105,12 @@ class ThreadRanks:
 
 
 def fused_runner(
-    gpu, folder, dtype=torch.float32, graphs=(), block_size=16, adapters=None, **tuning
+    gpu, folder, dtype=torch.float32, graphs=(), block_size=16, adapters=None, exact=False, **tuning
 ):
     """`tuning` has fields of `Tuning`."""
     bounds = dataclasses.replace(BOUNDS, block_size=block_size)
-    kernels = GpuKernels(_model(folder, gpu.where, dtype, adapters=adapters), gpu, bounds)
-    kernels.tuning = Tuning(**{"thin_products": True} | tuning)
+    kernels = GpuKernels(_model(folder, gpu.where, dtype, adapters=adapters), gpu, bounds, exact)
+    kernels.tuning = Tuning(**{"thin_products": not exact} | tuning)
     runner = _runner(kernels, block_size)
     if graphs:
         kernels.capture(graphs, runner.state)

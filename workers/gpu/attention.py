@@ -25,7 +25,7 @@ from warmfleet.workers.gpu.launch import Launcher, as_bits, follow, kernel, next
 _TASK, _MEMBER = tl.constexpr(inputs.TASK_WORDS), tl.constexpr(inputs.MEMBER_WORDS)
 _MERGE, _MERGES = tl.constexpr(inputs.MERGE_WORDS), tl.constexpr(MERGES)
 _COLUMN_BLOCKS, _LOG2_E = tl.constexpr(inputs.COLUMN_BLOCKS), tl.constexpr(math.log2(math.e))
-_NOTHING = tl.constexpr(-1e30)  # the peak before any key; finite, so that no difference is NaN
+NO_PEAK = tl.constexpr(-1e30)  # the peak before any key; finite, so that no difference is NaN
 _FEW_TOKENS = 16  # have many partial results each, where more tokens have few
 _WGMMA_ROWS = 64  # From here up, Hopper's products run beside other instructions.
 
@@ -38,23 +38,31 @@ class Tile(NamedTuple):
     num_stages: int = 3  # Keys are copied two turns before they are used.
 
 
+def fitted_tile(tile: Tile, num_buffers: int, head_bytes: int, shared_memory_bytes: int) -> Tile:
+    """Shortens a tile's turns until `num_buffers` of them fit a processor's shared memory."""
+
+    def count(keys: int) -> int:
+        return shared_memory_bytes // ((tile.rows + 2 * num_buffers * keys) * head_bytes + 5120)
+
+    keys = next(
+        (n for n in (64, 32) if n <= tile.keys and count(n) >= min(2, tile.per_processor)), 16
+    )
+    if not count(keys):  # There is no room to load ahead.
+        tile = tile._replace(num_stages=1)
+    return tile._replace(keys=keys, per_processor=max(1, min(tile.per_processor, count(keys))))
+
+
+def score_constants(shape: AttentionShape) -> tuple[float, dict[str, float | None]]:
+    """Returns the `scale` of `attend_keys`, and its `WINDOW` and `TO_CAP`."""
+    cap = float(shape.soft_cap)
+    scale = math.log2(math.e) * (cap or shape.scale)
+    return scale, {"WINDOW": shape.window, "TO_CAP": shape.scale / cap if cap else None}
+
+
 def default_tiles(
     group: int, head_size: int, item_bytes: int, shared_memory_bytes: int
 ) -> tuple[Tile, Tile]:
     """Returns the tiles of narrow tasks, which memory bounds, and of wide ones."""
-    head_bytes = head_size * item_bytes
-
-    def fitted(tile: Tile, num_buffers: int) -> Tile:
-        def count(keys: int) -> int:
-            return shared_memory_bytes // ((tile.rows + 2 * num_buffers * keys) * head_bytes + 5120)
-
-        keys = next(
-            (n for n in (64, 32) if n <= tile.keys and count(n) >= min(2, tile.per_processor)), 16
-        )
-        if not count(keys):  # There is no room to load ahead.
-            tile = tile._replace(num_stages=1)
-        return tile._replace(keys=keys, per_processor=max(1, min(tile.per_processor, count(keys))))
-
     rows = max(16, next_power_of_2(group))
     if item_bytes == 4:  # The matrix units would round float32, and without them registers run out.
         wide = Tile(rows if head_size > 256 else 2 * rows, 32, 8, 1)
@@ -65,7 +73,9 @@ def default_tiles(
         wide = Tile(max(rows, 128), 32, 8, 1) if is_roomy else Tile(max(rows, 64), 32, 4, 1)
     else:  # It fills a processor's shared memory, so it may as well take all the registers.
         wide = Tile(max(rows, 128), 64, 8, 1)
-    return fitted(Tile(rows, 64, 4 if head_size <= 256 else 8, 3), 2), fitted(wide, 3)
+    narrow = Tile(rows, 64, 4 if head_size <= 256 else 8, 3)
+    room = head_size * item_bytes, shared_memory_bytes
+    return fitted_tile(narrow, 2, *room), fitted_tile(wide, 3, *room)
 
 
 class PagedAttention:
@@ -81,9 +91,7 @@ class PagedAttention:
         self._heads, self._kv_heads, size = shape.num_heads, shape.num_kv_heads, shape.head_size
         group, padded = self._heads // self._kv_heads, max(16, next_power_of_2(size))
         self._shape = {"HEADS": self._heads, "SIZE": size, "PADDED": padded}
-        cap = float(shape.soft_cap)
-        self._scale = math.log2(math.e) * (cap or shape.scale)
-        self._scoring = {"WINDOW": shape.window, "TO_CAP": shape.scale / cap if cap else None}
+        self._scale, self._scoring = score_constants(shape)
         # Larger heads leave no registers for a second turn's weights.
         self._may_lag = gpu.capability[0] == 9 and padded <= 128
         self._tiles = narrow, wide = tiles or default_tiles(
@@ -173,12 +181,18 @@ def _load_heads(places: tl.tensor, held: tl.tensor, like: tl.tensor) -> tl.tenso
 
 
 @kernel
-def _keys_of_turn(first: tl.tensor, end: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+def _keys_of_turn(
+    first: tl.tensor, earliest: tl.tensor, end: tl.tensor, KEYS: tl.constexpr
+) -> tl.tensor:
     """Returns a turn's positions as a column. Past the task's end, its last key is repeated.
 
     So no load needs a mask, and none reads past a sequence, where values need not even be finite.
+    Likewise any `earliest` key stands in for those before it, whose blocks may have been freed.
     """
-    return tl.minimum(first + tl.arange(0, KEYS)[:, None], end - 1).to(tl.uint32)
+    keys = tl.minimum(first + tl.arange(0, KEYS)[:, None], end - 1)
+    if earliest is not None:
+        keys = tl.maximum(keys, earliest)
+    return keys.to(tl.uint32)
 
 
 @kernel
@@ -188,13 +202,16 @@ def _offsets(blocks: tl.tensor, keys: tl.tensor, POOL: tl.constexpr) -> tl.tenso
 
 
 @kernel
-def _attend_task(
+def attend_keys(
     queries: tl.tensor,
     positions: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     table: tl.tensor,
-    task: tl.tensor,
+    start: tl.tensor,
+    seen_by_all: tl.tensor,
+    end: tl.tensor,
+    earliest: tl.tensor,
     scale: tl.tensor,
     SIZE: tl.constexpr,
     POOL: tl.constexpr,
@@ -210,22 +227,21 @@ def _attend_task(
     otherwise wait. It takes one turn more, whose keys are all masked.
     """
     ROWS: tl.constexpr = queries.shape[0]
-    start, seen_by_all, end = tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
     lanes = tl.arange(0, KEYS)[None, :]
     dims = tl.arange(0, queries.shape[1])[None, :]
     last_seen = tl.minimum(positions, end - 1)
 
     total = tl.zeros(queries.shape, tl.float32)
-    peak = tl.full((ROWS,), _NOTHING, tl.float32)
+    peak = tl.full((ROWS,), NO_PEAK, tl.float32)
     mass = tl.zeros((ROWS,), tl.float32)
     shares = tl.zeros((ROWS, KEYS), tl.float32)
     fade = tl.zeros((ROWS,), tl.float32)
-    blocks = tl.load(table + _keys_of_turn(start, end, KEYS) // POOL[0])
-    earlier_offsets = _offsets(blocks, _keys_of_turn(start, end, KEYS), POOL)
+    blocks = tl.load(table + _keys_of_turn(start, earliest, end, KEYS) // POOL[0])
+    earlier_offsets = _offsets(blocks, _keys_of_turn(start, earliest, end, KEYS), POOL)
     for first in range(start, end + KEYS * VALUES_LAG, KEYS):
-        offsets = _offsets(blocks, _keys_of_turn(first, end, KEYS), POOL)
+        offsets = _offsets(blocks, _keys_of_turn(first, earliest, end, KEYS), POOL)
         # Block ids are read a turn early, so that the copies of keys never wait for them.
-        blocks = tl.load(table + _keys_of_turn(first + KEYS, end, KEYS) // POOL[0])
+        blocks = tl.load(table + _keys_of_turn(first + KEYS, earliest, end, KEYS) // POOL[0])
         found = _load_heads(keys + offsets + dims, dims < SIZE, queries)
         scores = tl.dot(queries, found.T, input_precision="ieee")
         if VALUES_LAG:
@@ -255,7 +271,7 @@ def _attend_task(
 
 
 @kernel
-def _sink_mass(sinks: tl.tensor, is_counted: tl.tensor, peak: tl.tensor) -> tl.tensor:
+def sink_mass(sinks: tl.tensor, is_counted: tl.tensor, peak: tl.tensor) -> tl.tensor:
     scores = tl.load(sinks, is_counted, -float("inf")).to(tl.float32) * _LOG2_E
     return tl.exp2(tl.minimum(scores - peak, 100.0))
 
@@ -299,13 +315,16 @@ def _attend(
         heads = kv_head * GROUP + lanes % GROUP
         held = live[:, None] & (dims < SIZE)
         sources = tl.load(members, live, 0).to(tl.int64) * HEADS + heads
-        total, peak, mass = _attend_task(
+        total, peak, mass = attend_keys(
             tl.load(queries + sources[:, None] * SIZE + dims, held, 0.0),
             tl.load(members + 1, live, 0),
             keys + kv_head * SIZE,
             values + kv_head * SIZE,
             tables + tl.load(task + 2),
-            task,
+            tl.load(task + 3),
+            tl.load(task + 4),
+            tl.load(task + 5),
+            None,
             scale,
             SIZE,
             POOL,
@@ -316,7 +335,7 @@ def _attend(
         )
         targets = tl.load(members + 2, live, 0).to(tl.int64) * HEADS + heads
         if sinks is not None:  # For a token with several tasks, the merge counts it.
-            mass += _sink_mass(sinks + heads, live & (targets == sources), peak)
+            mass += sink_mass(sinks + heads, live & (targets == sources), peak)
         mass = tl.maximum(mass, 1e-30)  # An early token of a chunk may see no key of a late part.
         tl.store(out + targets[:, None] * SIZE + dims, total * (1 / mass)[:, None], held)
         tl.store(log_sums + targets, peak + tl.log2(mass), live)
@@ -344,7 +363,7 @@ def _merge(
         merge = merges + item * _MERGE
         first, count = tl.load(merge + 1).to(tl.int64), tl.load(merge + 2)
         total = tl.zeros((SOME_HEADS, PADDED), tl.float32)
-        peak = tl.full((SOME_HEADS, 1), _NOTHING, tl.float32)
+        peak = tl.full((SOME_HEADS, 1), NO_PEAK, tl.float32)
         mass = tl.zeros((SOME_HEADS, 1), tl.float32)
         for start in range(0, count, PARTS):
             parts = start + tl.arange(0, PARTS)[:, None, None]
@@ -357,6 +376,6 @@ def _merge(
             total = total * fade + tl.sum(found.to(tl.float32) * shares, 0)
             peak, mass = higher, mass * fade + tl.sum(shares, 0)
         if sinks is not None:
-            mass += _sink_mass(sinks + heads, heads < HEADS, peak)
+            mass += sink_mass(sinks + heads, heads < HEADS, peak)
         target = out + (tl.load(merge).to(tl.int64) * HEADS + heads) * SIZE + dims
         tl.store(target, total / tl.maximum(mass, 1e-30), (heads < HEADS) & (dims < SIZE))

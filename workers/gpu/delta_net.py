@@ -6,6 +6,9 @@ Like attention, it works from lists in device memory, so that one captured launc
     run       first token, how many, whether it has a state to start from, where its blocks are
     tile      where its run is, and its first token in that; for the convolution
     blocks    of each sequence: those of its state before the step, and those of it afterwards
+
+A run is solved for in chunks of 16 tokens, which rounds otherwise than single tokens do. So with
+`--exact` every sequence is in the first list, whose kernel takes its tokens one after the other.
 """
 
 from collections.abc import Sequence
@@ -34,8 +37,15 @@ _PROGRAMS_PER_PROCESSOR = 16
 
 class DeltaRule:
     def __init__(
-        self, shape: DeltaNetShape, num_columns: int, gpu: Gpu, max_tokens: int, max_num_seqs: int
+        self,
+        shape: DeltaNetShape,
+        num_columns: int,
+        gpu: Gpu,
+        max_tokens: int,
+        max_num_seqs: int,
+        is_exact: bool = False,
     ) -> None:
+        self._is_exact = is_exact
         self._shape, self._num_columns = shape, num_columns
         self._max_programs = _PROGRAMS_PER_PROCESSOR * gpu.num_processors
         # Only a run's first tile reads the convolution's state, and so it may also write that.
@@ -48,7 +58,7 @@ class DeltaRule:
         """The sequences `skipped`, whose runs are long, get only their convolution."""
         assert plan.states is not None
         lengths = np.diff(plan.query_starts)
-        kinds = (lengths > 1).astype(np.int32)
+        kinds = np.where((lengths == 1) | self._is_exact, SINGLES, RUNS)
         kinds[list(skipped)] = TILES
         order, num_runs = np.argsort(kinds, kind="stable"), len(lengths)
         starts, lengths = plan.query_starts[order], lengths[order]
@@ -114,13 +124,14 @@ class DeltaRule:
         out = qkv.new_empty((len(qkv), shape.num_value_heads * shape.value_size))
         columns = max(16, min(32, next_power_of_2(shape.value_size)))
         per_run = shape.num_value_heads * -(-shape.value_size // columns)
-        for kind in (RUNS, SINGLES):
+        for kind in (SINGLES,) if self._is_exact else (RUNS, SINGLES):
             if counts[kind]:
                 launch(
                     _recur,
                     (min(counts[kind] * per_run, self._max_programs),),
                     *(words, qkv, ba, layer.decay, layer.decay_bias, rows, out, layer.first_row),
                     KIND=kind,
+                    HAS_RUNS=kind == RUNS or self._is_exact,
                     KEY_HEADS=shape.num_key_heads,
                     HEADS=shape.num_value_heads,
                     KEY_SIZE=shape.key_size,
@@ -258,6 +269,7 @@ def _recur(
     out: tl.tensor,
     first_row: int,
     KIND: tl.constexpr,
+    HAS_RUNS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -284,7 +296,7 @@ def _recur(
         source = _row(pool, blocks, first_row + head, count > 0, POOL)
         state = tl.load(source + at, inside & (tl.load(run + 2) != 0), 0.0)
         decay, decay_bias = tl.load(decays + head), tl.load(decay_biases + head)
-        for first in range(0, count if KIND else 1, TOKENS):
+        for first in range(0, count if HAS_RUNS else 1, TOKENS):
             live = first + tl.arange(0, TOKENS) < count
             tokens = start + first + tl.arange(0, TOKENS)
             channels = qkv + tokens[:, None] * (2 * KEY_WIDTH + HEADS * VALUE_SIZE)

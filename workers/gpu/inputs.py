@@ -105,10 +105,7 @@ class InputBuilder:
             self._window or 1 << 30,
         )
         tasks = _split(tiles, self.tiling.num_at_once, self._split_unit)
-        words = _write(tasks, entries, blocks, seen.positions, size)
-        slots = np.ascontiguousarray(slots)
-        _write_tokens(words, plan.token_ids, plan.positions, slots, plan.carried, size)
-        return words
+        return write_words(plan, size, tasks, entries, blocks, seen.positions, slots)
 
     def take_unmasked(self, words: Ints, max_tasks: int, min_pairs: int) -> UnmaskedTasks | None:
         """Takes the longest wide tasks that need no mask out of `words`, for another kernel.
@@ -143,6 +140,25 @@ class InputBuilder:
 # A tile, or a task before it is written: its kind, first entry, number of entries, where block 0
 # of its table would be among the blocks, first key and end of keys.
 _KIND, _ENTRY, _COUNT, _TABLE, _START, _END = range(6)
+
+
+def write_words(
+    plan: StepPlan,
+    size: int,
+    tasks: Ints,
+    entries: Ints,
+    blocks: BlockIds,
+    positions: Ints,
+    slots: Longs,
+) -> Ints:
+    """Writes a step's tokens and its tasks, which have the fields above, as one array.
+
+    `positions` count as the tasks' keys do. `blocks` and `slots` have a row for each column.
+    """
+    words = _write(tasks, entries, np.ascontiguousarray(blocks), positions, size)
+    slots = np.ascontiguousarray(slots)
+    _write_tokens(words, plan.token_ids, plan.positions, slots, plan.carried, size)
+    return words
 
 
 @compiled()

@@ -4,6 +4,7 @@ import bisect
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from warmfleet.workers.gpu import flash_calls, inputs, lora, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import TILES, DeltaRule
 from warmfleet.workers.gpu.device import Gpu
+from warmfleet.workers.gpu.exact_attention import ExactAttention
+from warmfleet.workers.gpu.exact_inputs import ExactInputBuilder
 from warmfleet.workers.gpu.fla import LinearAttentionLibrary, LongRunsCall, long_runs
 from warmfleet.workers.gpu.flash_calls import LongChunks, SharedPrefixes
 from warmfleet.workers.gpu.graphs import StepForm
@@ -49,6 +52,14 @@ class StepBounds:
         """Of one sequence."""
         return -(-self.max_len // self.block_size)
 
+    def max_blocks_read(self, window: int) -> int:
+        """Returns the most blocks that a step's sequences read in a layer with this window."""
+        most = self.max_num_seqs * self.max_blocks
+        if not window:
+            return most
+        in_windows = self.max_num_seqs * (window // self.block_size + 3)
+        return min(most, in_windows + self.max_tokens // self.block_size)
+
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
@@ -58,6 +69,7 @@ class Tuning:
     fused_sampler: bool = True
     thin_products: bool = False  # a few rows are multiplied by our kernel, and not by torch's
     early_launches: bool = False
+    has_one_tile: bool = False  # for exact products, where tiles of other sizes round otherwise
     flash_chunks: LongChunks | None = None
     flash_prefixes: SharedPrefixes | None = None
     min_prefix_pairs: int = flash_calls.MIN_PREFIX_PAIRS  # Checks lower it, for small steps.
@@ -68,6 +80,16 @@ class Tuning:
 
     def without_libraries(self) -> "Tuning":
         return replace(self, flash_chunks=None, flash_prefixes=None, fla=None)
+
+
+class _Operands(NamedTuple):
+    """What one layer's attention reads."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    sinks: Tensor | None
+    column: int
 
 
 class AttentionKind:
@@ -82,16 +104,11 @@ class AttentionKind:
         num_columns: int,
     ) -> None:
         self.shape, self.attention = shape, PagedAttention(shape, model.dtype, gpu)
-        size, num_seqs = bounds.block_size, bounds.max_num_seqs
-        max_blocks = num_seqs * bounds.max_blocks
-        if shape.window:
-            in_windows = num_seqs * (shape.window // size + 3) + bounds.max_tokens // size
-            max_blocks = min(max_blocks, in_windows)
         self.inputs = inputs.InputBuilder(
             self.attention.tiling,
-            size,
+            bounds.block_size,
             bounds.max_tokens,
-            max_blocks,
+            bounds.max_blocks_read(shape.window),
             shape.window,
             num_columns if shape.window else 1,
         )
@@ -100,29 +117,74 @@ class AttentionKind:
         self.attended = model.embedding.new_zeros((rows, shape.num_heads, shape.head_size))
         self.log_sums = self.words.new_zeros((rows, shape.num_heads), dtype=torch.float32)
 
+    def attend(self, launch: Launcher, counts: tuple[int, ...], operands: _Operands) -> None:
+        """Launches the attention of the tasks in `words`, into `attended`."""
+        queries, keys, values, sinks, column = operands
+        tensors = queries, keys, values, self.attended, self.log_sums
+        self.attention(launch, self.words, counts, *tensors, sinks, column)
+
+
+class ExactAttentionKind:
+    """Does what `AttentionKind` does, with `--exact`."""
+
+    def __init__(
+        self,
+        shape: AttentionShape,
+        model: TorchModel,
+        gpu: Gpu,
+        bounds: StepBounds,
+        num_columns: int,
+    ) -> None:
+        self.shape = shape
+        self.attention = ExactAttention(shape, model.dtype, gpu)
+        self.inputs = ExactInputBuilder(
+            self.attention.tiling,
+            bounds.block_size,
+            bounds.max_tokens,
+            bounds.max_blocks_read(shape.window),
+            shape.window,
+            num_columns if shape.window else 1,
+        )
+        self.words = _new_words(self.inputs.max_words, gpu)
+        sizes = bounds.max_tokens, shape.num_heads, shape.head_size
+        self.attended = model.embedding.new_zeros(sizes)
+        self._partials = self.attention.new_partials(self.inputs.max_partials)
+
+    def attend(self, launch: Launcher, counts: tuple[int, ...], operands: _Operands) -> None:
+        """Launches the attention of the tasks in `words`, into `attended`."""
+        queries, keys, values, sinks, column = operands
+        tensors = queries, keys, values, self.attended, self._partials
+        self.attention(launch, self.words, counts, *tensors, sinks, column)
+
 
 def _new_words(count: int, gpu: Gpu) -> Tensor:
     return torch.zeros(count + 4, dtype=torch.int32, device=gpu.where)  # An upload is padded.
 
 
 class GpuKernels(PlainKernels):
-    def __init__(self, model: TorchModel, gpu: Gpu, bounds: StepBounds) -> None:
+    """Runs a model's steps on a GPU. With `is_exact`, no token's bits depend on its step."""
+
+    def __init__(
+        self, model: TorchModel, gpu: Gpu, bounds: StepBounds, is_exact: bool = False
+    ) -> None:
         super().__init__(model, gpu)
+        self.is_exact = is_exact
         self.gpu, self.bounds, self.tuning = gpu, bounds, Tuning()
         config, num_columns = model.config, model.layout(bounds.block_size).groups.tail_width
         shapes = {at: replace(shape, kv_layer=None) for at, shape in config.attentions.items()}
+        kind_type = ExactAttentionKind if is_exact else AttentionKind
         kinds = {
-            s: AttentionKind(s, model, gpu, bounds, num_columns)
-            for s in dict.fromkeys(shapes.values())
+            s: kind_type(s, model, gpu, bounds, num_columns) for s in dict.fromkeys(shapes.values())
         }
         self.kinds = list(kinds.values())
         self.kind_of = {layer: kinds[shape] for layer, shape in shapes.items()}
-        self.flash_kind = next((kind for kind in self.kinds if not kind.shape.window), None)
+        ordinary = (kind for kind in self.kinds if isinstance(kind, AttentionKind))
+        self.flash_kind = next((kind for kind in ordinary if not kind.shape.window), None)
         self.words = self.kinds[0].words  # Each kind's have the step's tokens.
         self.delta_net: DeltaRule | None = None
         if shape := next(iter(config.delta_nets.values()), None):
             self.delta_net = DeltaRule(
-                shape, num_columns, gpu, bounds.max_tokens, bounds.max_num_seqs
+                shape, num_columns, gpu, bounds.max_tokens, bounds.max_num_seqs, is_exact
             )
             self.run_words = _new_words(self.delta_net.max_words, gpu)
         if room := model.adapter_room:
@@ -136,7 +198,7 @@ class GpuKernels(PlainKernels):
 
     @property
     def launcher(self) -> Launcher:
-        return Launcher(self.tuning.early_launches)
+        return Launcher(self.tuning.early_launches, self.is_exact)
 
     @property
     def products(self) -> GpuProducts:
@@ -147,6 +209,7 @@ class GpuKernels(PlainKernels):
             self.model.dtype,
             self.tuning.refused_ways,
             self.tuning.thin_products,
+            self.tuning.has_one_tile,
         )
 
     def torch_ways(self) -> list[Way]:
@@ -159,6 +222,8 @@ class GpuKernels(PlainKernels):
     def names(self) -> list[str]:
         """Says what it runs on, for people."""
         names = ["Triton", *(way.value for way in self.torch_ways())]
+        if self.is_exact:
+            names.append("exact, in one tile" if self.tuning.has_one_tile else "exact")
         if self.tuning.thin_products:
             names.append("thin products")
         if self.tuning.early_launches:
@@ -233,7 +298,8 @@ class GpuKernels(PlainKernels):
 
     def sample(self, logits: Tensor, plan: SamplingPlan, rules: LogitRules, out: Tensor) -> None:
         sample = self._sampler.sample if self.tuning.fused_sampler else super().sample
-        sample(logits, plan, rules, out)
+        # Any row's rules make all logits float32, whose kernel may add them up in another order.
+        sample(logits.float() if self.is_exact else logits, plan, rules, out)
 
     def score(self, logits: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, ...]:
         score = self._sampler.score if self.tuning.fused_sampler else super().score
@@ -243,23 +309,33 @@ class GpuKernels(PlainKernels):
         self, plan: StepPlan, state: DeviceState, size: int, long_runs: list[int]
     ) -> "GpuStep":
         """Uploads all that the kernels read about a step, which is padded to `size` tokens."""
-        step, tuning = GpuStep(self, state, StepForm(size)), self.tuning
+        step = GpuStep(self, state, StepForm(size))
         if (slots := plan.token_adapters()) is not None:
             self.gpu.upload(lora.list_tiles(slots), into=self.adapter_words.view(torch.uint8))
             step.form = step.form._replace(has_adapters=True)
         for kind in self.kinds:
-            is_flash_kind, chunks = kind is self.flash_kind, range(0)
-            if is_flash_kind and tuning.flash_chunks and LongChunks.most_in(size):
-                chunks = tuning.flash_chunks.take(plan)
-                step.num_flash_chunks = len(chunks)
-            words = kind.inputs.build(plan, size, chunks)
-            if is_flash_kind and tuning.flash_prefixes and size in flash_calls.PREFIX_STEP_SIZES:
-                is_taken = tuning.flash_prefixes.take(words, tuning.min_prefix_pairs)
-                step.form = step.form._replace(has_flash_prefixes=is_taken)
+            if kind is self.flash_kind:
+                words = self._words_beside_flash(self.flash_kind, plan, step)
+            else:
+                words = kind.inputs.build(plan, size)
             step.counts[kind] = self._upload(words, kind.words)
         if net := self.delta_net:
             step.counts[net] = self._upload(net.build(plan, long_runs), self.run_words)
         return step
+
+    def _words_beside_flash(self, kind: AttentionKind, plan: StepPlan, step: "GpuStep") -> Ints:
+        """Gives flash-attn any tasks that it takes, and returns the words of the others."""
+        tuning = self.tuning
+        size = step.form.size
+        chunks = range(0)
+        if tuning.flash_chunks and LongChunks.most_in(size):
+            chunks = tuning.flash_chunks.take(plan)
+            step.num_flash_chunks = len(chunks)
+        words = kind.inputs.build(plan, size, chunks)
+        if tuning.flash_prefixes and size in flash_calls.PREFIX_STEP_SIZES:
+            is_taken = tuning.flash_prefixes.take(words, tuning.min_prefix_pairs)
+            step.form = step.form._replace(has_flash_prefixes=is_taken)
+        return words
 
     def _upload_padding(self, size: int) -> None:
         """Uploads a step that reads and writes no block. A capture runs each step once."""
@@ -296,7 +372,7 @@ class GpuStep:
         self.form = form
         self.plan: StepPlan | None = None  # A graph has none.
         # For each of the three lists in some words, how many entries to launch programs for.
-        self.counts: dict[AttentionKind | DeltaRule, tuple[int, ...]] = {}
+        self.counts: dict[AttentionKind | ExactAttentionKind | DeltaRule, tuple[int, ...]] = {}
         self.num_flash_chunks = 0
         self.fla: LongRunsCall | None = None
         self._kernels, self._state, self._tuning = kernels, state, kernels.tuning
@@ -355,16 +431,15 @@ class GpuStep:
         queries = rowwise.rotate_and_store(
             launch, words, column, layer, qkv, self._eps, keys, values
         )
-        operands = queries, keys, values, kind.attended
         if kind is self._kernels.flash_kind:
+            tensors = queries, keys, values, kind.attended
             chunks, prefixes = self._tuning.flash_chunks, self._tuning.flash_prefixes
             if chunks and self.num_flash_chunks:
-                chunks.attend(self.num_flash_chunks, *operands, layer.shape.scale)
+                chunks.attend(self.num_flash_chunks, *tensors, layer.shape.scale)
             if prefixes and self.form.has_flash_prefixes:
-                prefixes.attend(*operands, kind.log_sums, layer.shape.scale)
-        kind.attention(
-            launch, words, self.counts[kind], *operands, kind.log_sums, layer.sinks, column
-        )
+                prefixes.attend(*tensors, self._kernels.flash_kind.log_sums, layer.shape.scale)
+        operands = _Operands(queries, keys, values, layer.sinks, column)
+        kind.attend(launch, self.counts[kind], operands)
         out = kind.attended[: self.form.size].flatten(1)
         return rowwise.gate(launch, None, qkv[:, -out.shape[1] :], out) if layer.is_gated else out
 

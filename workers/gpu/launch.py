@@ -36,8 +36,13 @@ class Launcher:
     """For a model's kernels, each of which begins with `follow(EARLY)`."""
 
     is_early: bool = False  # a kernel is set up while the one before it runs; from 9.0 on
+    # Each operation is rounded as it is written. Left to itself, the compiler fuses some products
+    # with the sums after them, and need not choose the same ones in two kernels or tiles.
+    is_exact: bool = False
 
     def __call__(self, function: Any, grid: tuple[int, ...], *values: Any, **options: Any) -> None:
+        if self.is_exact:
+            options["enable_fp_fusion"] = False
         function[grid](*values, EARLY=self.is_early, launch_pdl=self.is_early, **options)
 
 

@@ -25,6 +25,7 @@ from warmfleet.workers.torch.ops import Projection
 
 THIN_ROWS = 16  # So few are bound by reading the weights.
 TILE_ROWS = (THIN_ROWS, 64, 128)
+MIDDLE_ROWS = TILE_ROWS[1]
 _THIN_TURN_BYTES = 512  # of each row of activations. With fewer, Triton loads the gains late.
 # By the rows of a tile: how many programs a processor needs, to be busy while some wait for memory.
 _PROGRAMS_PER_PROCESSOR = {THIN_ROWS: 4, 64: 2, 128: 1}
@@ -95,6 +96,7 @@ class ProductKernel:
         num_strips = -(-weight.num_outputs // tiling.strip)
         # A fused norm needs a whole row in one program.
         may_split = weight.scales is not None and not experts and projection.norm is None
+        may_split &= not launch.is_exact  # The number of splits depends on that of the rows.
         num_splits = self._num_splits(tiling, num_strips * num_tiles, weight) if may_split else 1
         width = weight.num_outputs // (2 if activation else 1)
         out = x.new_empty((num_rows, width)) if onto is None else onto

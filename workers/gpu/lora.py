@@ -48,7 +48,9 @@ def list_tiles(slots: Ints) -> Ints:
 def adapt(launch: Launcher, words: Tensor, site: AdapterSite, x: Tensor, out: Tensor) -> None:
     (num_slots, num_modules, rank, depth), num_rows = site.downs.shape, len(x)
     turn = max(16, min(_TURN_BYTES // x.element_size(), next_power_of_2(depth)))
-    num_splits = min(_MAX_SPLITS, -(-depth // turn)) if num_rows <= _MAX_SPLIT_ROWS else 1
+    # The splits decide the order of a sum, so an exact step has them whatever its size.
+    has_splits = launch.is_exact or num_rows <= _MAX_SPLIT_ROWS
+    num_splits = min(_MAX_SPLITS, -(-depth // turn)) if has_splits else 1
     lows = x.new_empty((num_splits, num_rows, num_modules, rank), dtype=torch.float32)
     num_tiles, sizes = max_tiles(num_rows, num_slots), {"MODULES": num_modules, "RANK": rank}
     shared = words, site.ranks, lows, num_rows, num_splits

@@ -3,6 +3,9 @@
 torch's own kernel comes first wherever it has one, since others run it every day. Ours takes what
 is left: 4-bit weights, experts with biases, and GPUs that torch's kernels are not built for. It
 also takes thin products, of a few rows, where start-up has found it faster.
+
+With `--exact` ours takes them all, since torch's kernels choose their order of adding by the number
+of rows. Ours then adds up each output from its first input to its last, in every tile.
 """
 
 import enum
@@ -44,10 +47,13 @@ class GpuProducts:
     dtype: torch.dtype
     refused: frozenset[Way] = frozenset()  # torch's kernels that failed their check here
     thin_is_ours: bool = False
+    has_one_tile: bool = False  # for a GPU on which tiles of other sizes round otherwise
 
     def way(self, projection: Projection, num_rows: int) -> Way:
         """Picks the way for a dense product of so many rows."""
         weight = projection.weight
+        if self.launch.is_exact:
+            return Way.TRITON
         if self.thin_is_ours and num_rows <= linear.THIN_ROWS:
             return Way.TRITON
         if weight.scales is None:
@@ -58,6 +64,8 @@ class GpuProducts:
 
     def experts_way(self, layer: ExpertsLayer, num_tokens: int) -> Way:
         """Picks the way for both products of a layer's experts."""
+        if self.launch.is_exact:
+            return Way.TRITON
         if self.thin_is_ours and _tile_rows(layer, num_tokens) == linear.THIN_ROWS:
             return Way.TRITON
         projections = layer.inward, layer.outward
@@ -74,6 +82,10 @@ class GpuProducts:
 
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         way = self.way(projection, len(x))
+        if self.launch.is_exact and projection.activation is not None:
+            # A step with any adapter cannot fuse the gate, and its other tokens must round alike.
+            gates_and_ups = self._in_triton(replace(projection, activation=None), x, None)
+            return self._gated_and_added(projection, gates_and_ups, onto)
         if way is Way.TRITON:
             return self._in_triton(projection, x, onto)
         if way is Way.SCALED_MM:
@@ -112,7 +124,7 @@ class GpuProducts:
         routes = experts.route(self.launch, words, layer, scores)
         way = self.experts_way(layer, len(x))
         if way is Way.TRITON:
-            tile_rows = _tile_rows(layer, len(x))
+            tile_rows = linear.MIDDLE_ROWS if self.has_one_tile else _tile_rows(layer, len(x))
             inner = self.kernel(self.launch, tile_rows, layer.inward, x, experts=routes.rows)
             parts = self.kernel(self.launch, tile_rows, layer.outward, inner, experts=routes.rows)
         else:
@@ -124,7 +136,8 @@ class GpuProducts:
         return Way.TRITON if way in self.refused else way
 
     def _in_triton(self, projection: Projection, x: Tensor, onto: Tensor | None) -> Tensor:
-        weight, tile_rows = projection.weight, linear.tile_rows_for(len(x))
+        weight = projection.weight
+        tile_rows = linear.MIDDLE_ROWS if self.has_one_tile else linear.tile_rows_for(len(x))
         is_thin = self.thin_is_ours and tile_rows == linear.THIN_ROWS
         fuses_norm = is_thin and linear.may_fuse_norm(x.dtype) and weight.order is None
         if projection.norm is not None and not fuses_norm:

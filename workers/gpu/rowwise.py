@@ -107,13 +107,18 @@ def normalize(
     onto: Tensor | None = None,
     gates: Tensor | None = None,
 ) -> Tensor:
-    """Norms each run of `len(weight)` columns, and multiplies by the `silu` of any `gates`."""
-    out, width = torch.empty_like(x) if onto is None else onto, len(weight)
+    """Norms each run of a weight's width, and multiplies by the `silu` of any `gates`.
+
+    With `gates`, `weight` may have a row for each token.
+    """
+    out = torch.empty_like(x) if onto is None else onto
+    width = weight.shape[-1]
     grid, options = tile(x.numel() // width, width, whole_rows=True)
     launch(
         _normalize,
         grid,
         *(x, weight, gates, *_targets(out), x.numel() // width, float(eps)),
+        int(weight.dim() == 2),
         RUNS=x.shape[1] // width,
         GATES_STRIDE=0 if gates is None else gates.stride(0),
         ADDS=onto is not None,
@@ -132,7 +137,7 @@ def normalize_to_fp8(
     launch(
         _normalize,
         grid,
-        *(x, weight, None, *_targets(out), len(x), float(eps)),
+        *(x, weight, None, *_targets(out), len(x), float(eps), 0),
         RUNS=1,
         GATES_STRIDE=0,
         ADDS=False,
@@ -152,6 +157,7 @@ def _normalize(
     scales_stride: int,
     num_rows: int,
     eps: tl.tensor,
+    has_own_weights: int,
     RUNS: tl.constexpr,
     GATES_STRIDE: tl.constexpr,
     ADDS: tl.constexpr,
@@ -165,7 +171,11 @@ def _normalize(
     rows, columns, live = place(num_rows, WIDTH, ROWS, COLUMNS)
     wide = tl.load(x + rows * WIDTH + columns, live, 0.0).to(tl.float32)
     if weight is not None:
-        gains = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+        if gates is None:
+            gains = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+        else:
+            own = weight + rows // RUNS * has_own_weights * WIDTH
+            gains = tl.load(own + columns, live, 0.0).to(tl.float32)
         wide = wide * tl.rsqrt(tl.sum(wide * wide, 1) / WIDTH + eps)[:, None] * gains
     if gates is not None:
         at = rows // RUNS * GATES_STRIDE + rows % RUNS * WIDTH + columns
@@ -261,6 +271,7 @@ def rotate_and_store(
         (-(-len(qkv) // rows),),
         *(words, qkv, layer.rotations, layer.head_norms, queries, as_bits(keys), as_bits(values)),
         *(len(qkv), column, float(eps)),
+        int(layer.head_norms is not None and layer.head_norms.dim() == 3),
         WIDTH=qkv.shape[1],
         HEADS=heads,
         KV_HEADS=kv_heads,
@@ -317,8 +328,8 @@ def _move_heads(
     scales = tl.rsqrt(squares / SIZE + eps)[:, :, None] if IS_NORMED else 1.0
     low, high = low * scales, high * scales
     if gains is not None:
-        low *= tl.load(gains + dims, is_paired, 0.0).to(tl.float32)
-        high *= tl.load(gains + PAIRS + dims, is_paired, 0.0).to(tl.float32)
+        low *= tl.load(gains + dims, live & is_paired, 0.0).to(tl.float32)
+        high *= tl.load(gains + PAIRS + dims, live & is_paired, 0.0).to(tl.float32)
     if turns is not None:
         cos, sin = (
             tl.load(turns + dims, is_paired, 0.0),
@@ -329,7 +340,7 @@ def _move_heads(
     _put(target + at + PAIRS, high, is_real & is_paired, source)
     if SIZE > 2 * PAIRS:
         if gains is not None:
-            rest *= tl.load(gains + others, others < SIZE, 0.0).to(tl.float32)
+            rest *= tl.load(gains + others, live & (others < SIZE), 0.0).to(tl.float32)
         _put(target + heads * SIZE + others, rest * scales, is_real & (others < SIZE), source)
 
 
@@ -345,6 +356,7 @@ def _rotate_and_store(
     num_rows: int,
     column: int,
     eps: tl.tensor,
+    has_own_gains: int,
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -365,6 +377,8 @@ def _rotate_and_store(
     turns = rotations + tl.load(token + 1, rows < num_rows, 0).to(tl.int64) * (2 * HEAD[1])
     slots = tl.load(token + 2, rows < num_rows, -1).to(tl.int64)
     source, target, live = qkv + rows * WIDTH, queries + rows * HEADS * SIZE, slots >= 0
+    if NORMS:
+        gains += rows * has_own_gains * (2 * SIZE)
     _move_heads(source, target, live, turns, gains, eps, NORMS, HEADS, PADDED_HEADS, HEAD)
     if KV_HEADS:
         at = slots // BLOCK * BLOCK_STRIDE + slots % BLOCK * KV_HEADS * SIZE

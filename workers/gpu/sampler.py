@@ -316,8 +316,9 @@ def _score(
         row = logits + tl.cast(index, tl.int64) * VOCAB
         peaks = _lane_peaks(row, VOCAB, LANES)[0]
         peak, bound = tl.max(peaks), _lane_bound(peaks, num_top)
-        count, left_out = _list_tokens(row, values, ids, bound, peak, 1.0, 0.0, 0.0, VOCAB, LANES)
-        log_sum = peak + tl.log(left_out + _mass_from(values, count, bound, peak, 1.0, LANES))
+        count = _list_tokens(row, values, ids, bound, peak, 1.0, 0.0, 0.0, VOCAB, LANES)[0]
+        # The sum does not use the list, whose length depends on what other rows have asked for.
+        log_sum = peak + tl.log(_mass_from(row, VOCAB, _LOWEST, peak, 1.0, LANES))
         tl.store(chosen + index, tl.load(row + tl.load(token_ids + index)).to(tl.float32) - log_sum)
         last, last_id = tl.full((), _INFINITY, tl.float32), tl.zeros((), tl.int32)
         for place in range(num_top):

@@ -88,7 +88,7 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
         adapter_bytes=setup.adapter_bytes(dtype.itemsize),
     )
     gpu_blocks(needs, budget)  # Refuses what cannot fit before it is loaded.
-    numerics = gpu_numerics(gpu.name, config.is_traced, is_exact=False)
+    numerics = gpu_numerics(gpu.name, config.is_traced, options.exact)
     info = RunnerInfo(
         spec=setup.agreed_spec(kv_name, KV_LAYOUT, block_size, layout.groups, numerics),
         vocab_size=config.vocab_size,
@@ -110,7 +110,7 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     info = replace(info, adapters=model.adapter_room)
     tuner = _tune(setup, check, gpu, model, info)
     if setup.links.size > 1:
-        model.peers = Collectives(setup.links, gpu.where, config.vocab_size)
+        model.peers = Collectives(setup.links, gpu.where, config.vocab_size, options.exact)
 
     def with_pool(tuner: "Tuner | None") -> tuple[TorchRunner, MemoryNeeds]:
         """Measures what the kernels take, and gives the pool the rest of the budget."""
@@ -153,14 +153,17 @@ def _tune(
     elif not model.attention_layers:
         refusal = "they need a model with a layer of attention"
     if not check.allows("Triton kernels", refusal):
+        if setup.options.exact:
+            raise ModelError(f"--exact needs our Triton kernels, but {check.checks[-1].detail}.")
         _log.warning(
             "The model runs in plain torch, which is many times slower than our kernels (%s).",
             check.checks[-1].detail,
         )
         return None
-    from warmfleet.workers.gpu.tuning import Tuner
+    from warmfleet.workers.gpu.tuning import ExactTuner, Tuner
 
-    tuner = Tuner(setup, check, gpu, model, info)
+    tuner_type = ExactTuner if setup.options.exact else Tuner
+    tuner = tuner_type(setup, check, gpu, model, info)
     return tuner if tuner.choose() else None
 
 

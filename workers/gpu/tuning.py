@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from warmfleet.core.errors import ModelError
 from warmfleet.workers.gpu import checks, flash_calls, graphs, linear, probe_steps
 from warmfleet.workers.gpu.compared_step import ComparedStep, MadeUpStep, MixersStep
 from warmfleet.workers.gpu.device import Gpu
@@ -18,6 +19,7 @@ from warmfleet.workers.gpu.flash import (
 from warmfleet.workers.gpu.kernels import GpuKernels, StepBounds, Tuning
 from warmfleet.workers.gpu.probe_steps import FEW_TOKENS, LONG_CHUNKS, MANY_TOKENS, Shape, plan_of
 from warmfleet.workers.gpu.products import TORCH_WAYS, Way, tokens_that_fill
+from warmfleet.workers.gpu.proof import Proof
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.probes import PROBED_POSITIONS
 from warmfleet.workers.runner.startup import Deviation, RankSetup, SelfCheck
@@ -26,6 +28,7 @@ from warmfleet.workers.torch.reference import DeviceState
 from warmfleet.workers.torch.runner import new_state
 
 _PLAIN_TORCH = "the model runs in plain torch, which is many times slower"
+_NO_START = "the worker does not start"
 _TIMED_DECODING: Shape = [(1, 0, 512)] * 4
 _TIMED_CHUNK = 2048
 _TIMED_PREFILL: Shape = [(_TIMED_CHUNK, 0, PROBED_POSITIONS)]
@@ -47,6 +50,8 @@ class Tuner:
     `choose` comes first, on a small pool of its own. The rest need the worker's real pool.
     """
 
+    _WITHOUT_KERNELS = _PLAIN_TORCH
+
     def __init__(
         self, setup: RankSetup, check: SelfCheck, gpu: Gpu, model: TorchModel, info: RunnerInfo
     ) -> None:
@@ -58,7 +63,7 @@ class Tuner:
             max(min(setup.options.max_num_seqs, max_tokens), probe_steps.MAX_SEQUENCES),
             model.max_positions,
         )
-        self.kernels = GpuKernels(model, gpu, self._bounds)
+        self.kernels = GpuKernels(model, gpu, self._bounds, setup.options.exact)
         self._graph_sizes: list[int] = []
         # transformers' modules may wait for the device, which a graph cannot.
         if not (setup.options.enforce_eager or model.config.is_traced):
@@ -139,7 +144,7 @@ class Tuner:
         trials = _trials(MixersStep, *self._long_steps)
         measure = functools.partial(self._deviation, state, trials[:1])
         kernels.tuning = chosen.without_libraries()
-        if not self._check.passes("the full pool", measure, _PLAIN_TORCH):
+        if not self._check.passes("the full pool", measure, self._WITHOUT_KERNELS):
             return False
         if chosen.library_names():
             kernels.tuning = chosen
@@ -256,3 +261,69 @@ class Tuner:
     @staticmethod
     def _blocks_for(shapes: Sequence[Shape], info: RunnerInfo) -> int:
         return max(probe_steps.blocks_for(shape, info.spec) for shape in shapes)
+
+
+class ExactTuner(Tuner):
+    """Checks the kernels of `--exact`, and proves that they are. It raises `ModelError` if not.
+
+    It times nothing, since a choice by time could give two workers of one kind different bits.
+    """
+
+    _WITHOUT_KERNELS = _NO_START
+
+    def __init__(
+        self, setup: RankSetup, check: SelfCheck, gpu: Gpu, model: TorchModel, info: RunnerInfo
+    ) -> None:
+        super().__init__(setup, check, gpu, model, info)
+        steps = [*self._tile_steps(linear.TILE_ROWS), self._long_steps[-1]]
+        sizes = sorted({sum(num_tokens for num_tokens, _, _ in step) for step in steps})
+        # Half of the positions are left for the longest chunk.
+        context_len = min(max(setup.max_model_len, 512), PROBED_POSITIONS // 2)
+        self._proof = Proof(info.spec, context_len, sizes)
+        assert self._proof.max_position <= model.max_positions
+        num_blocks = max(self._info.num_blocks, self._proof.num_blocks)
+        self._info = replace(self._info, num_blocks=num_blocks)
+
+    def choose(self) -> bool:
+        """Checks and proves the kernels, and returns True."""
+        kernels = self.kernels
+        state = new_state(kernels.model, self._info, 1)
+        trials = _trials(ComparedStep, *self._whole_steps)
+        trials += _trials(MadeUpStep, *self._tile_steps(linear.TILE_ROWS))
+        measure = functools.partial(self._deviation, state, trials)
+        self._require(self._check.passes("Triton kernels", measure, _NO_START))
+        measure = functools.partial(checks.sampler_deviation, kernels, self._info)
+        self._require(self._check.passes("fused sampler", measure, _NO_START))
+
+        # Tiles of different sizes use different instructions, and NVIDIA does not promise that
+        # those round alike. If they do, the middle tile alone gives the same bits, only slower.
+        if not self._proves("equal bits in all tiles", state, "all products take one tile"):
+            kernels.tuning = replace(kernels.tuning, has_one_tile=True)
+            self._require(self._proves("equal bits in one tile", state, _NO_START))
+        return True
+
+    def fit_to(self, num_blocks: int) -> int:
+        return max(super().fit_to(num_blocks), self._proof.num_blocks)
+
+    def check_full_pool(self, state: DeviceState) -> bool:
+        self._require(super().check_full_pool(state))
+        return True
+
+    def add_graphs(self, state: DeviceState) -> bool:
+        """Captures the graphs, and then proves the steps as they will run, over all ranks."""
+        has_graphs = super().add_graphs(state)
+        self._require(self._proves("equal bits as served", state, _NO_START))
+        return has_graphs
+
+    def _proves(self, name: str, state: DeviceState, fallback: str) -> bool:
+        find = functools.partial(self._proof.find_inequality, self.kernels, self._info, state)
+        return self._check.proves(name, find, fallback)
+
+    def _require(self, has_passed: bool) -> None:
+        """Raises unless the last check has passed. Nothing can stand in for an exact kernel."""
+        if not has_passed:
+            check = self._check.checks[-1]
+            raise ModelError(
+                f"{self.kernels.gpu.name} cannot run with --exact, since the start-up check of "
+                f"{check.name} failed: {check.detail}."
+            )

@@ -24,9 +24,15 @@ _TIMEOUT = timedelta(minutes=10)  # for one collective; no rank idles in one
 class Collectives:
     """Combines the ranks' partial results. All ranks must make the same calls in one order."""
 
-    def __init__(self, links: Links, device: torch.device, vocab_size: int) -> None:
+    def __init__(
+        self, links: Links, device: torch.device, vocab_size: int, is_exact: bool = True
+    ) -> None:
+        """With `is_exact`, the bits of a sum do not depend on what is summed beside it."""
         group = links.group
         assert group is not None
+        # A library's order of adding depends on an element's place in the buffer, and so on the
+        # batch. Two terms have the same sum in either order.
+        self._adds_in_order = is_exact and group.size > 2
         self._rank = group.rank
         self._widths = [len(Shard(rank, group.size).part(vocab_size)) for rank in range(group.size)]
         join = _join_nccl if device.type == "cuda" else _join_gloo
@@ -35,7 +41,14 @@ class Collectives:
 
     def all_reduce(self, values: Tensor) -> None:
         """Replaces `values` with their sum over all ranks."""
-        self._live().allreduce([values]).wait()
+        if not self._adds_in_order:
+            self._live().allreduce([values]).wait()
+            return
+        parts = [torch.empty_like(values) for _ in self._widths]
+        self._live().allgather([parts], [values]).wait()
+        values.copy_(parts[0])
+        for part in parts[1:]:
+            values.add_(part)
 
     def gather_columns(self, logits: Tensor) -> Tensor | None:
         """Joins the ranks' [rows, own part of the vocabulary] on rank 0. The others get None."""

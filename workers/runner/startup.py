@@ -58,7 +58,7 @@ class RankSetup:
         kv_layout: str,
         block_size: int,
         groups: CacheGroups,
-        numerics: Numerics = Numerics(),  # noqa: B008
+        numerics: Numerics,
     ) -> FleetSpec:
         """Returns the worker's spec, once all its ranks have found the same one."""
         spec = FleetSpec(
@@ -163,9 +163,16 @@ class SelfCheck:
         if failure:
             check = Check(name, False, failure)
             _log.warning("The start-up check of %s FAILED (%s), so %s.", name, failure, fallback)
-        _log.debug("Checked %s: %s", name, check.detail, extra={"check": asdict(check)})
-        self.checks.append(check)
+        self._record(check)
         return not failure
+
+    def proves(self, name: str, find_fault: Callable[[], str | None], fallback: str) -> bool:
+        """Says whether no rank finds a fault in a part, and warns of the `fallback` if one does."""
+        fault = self._first_objection(find_fault())
+        if fault:
+            _log.warning("The start-up check of %s FAILED (%s), so %s.", name, fault, fallback)
+        self._record(Check(name, not fault, fault or "equal bit for bit"))
+        return not fault
 
     def is_faster(self, measure: Callable[[], tuple[float, float]]) -> bool:
         """Says whether the part that has just passed speeds up every rank, and records that.
@@ -186,6 +193,10 @@ class SelfCheck:
         check = self.checks[-1]
         self.checks[-1] = replace(check, detail=f"{check.detail}; {verdict}: {detail}")
         return is_faster
+
+    def _record(self, check: Check) -> None:
+        _log.debug("Checked %s: %s", check.name, check.detail, extra={"check": asdict(check)})
+        self.checks.append(check)
 
     def _first_objection(self, objection: str | None) -> str | None:
         """Shares this rank's objection, and returns that of the first rank that has one."""

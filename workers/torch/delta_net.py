@@ -64,7 +64,7 @@ class Recurrence:
             out[tokens] = (q @ state)[:, :, 0] * shape.key_size**-0.5
 
         self._pool[self._targets[:, columns], rows] = held
-        normed = functional.rms_norm(out, out.shape[-1:], layer.norm, eps)
+        normed = functional.rms_norm(out, out.shape[-1:], None, eps) * layer.norm[..., None, :]
         return (normed.flatten(1) * functional.silu(z)).to(qkvz.dtype)
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from warmfleet.models.builder import Activation
 from warmfleet.workers.torch.lora_replacements import RowGroup
@@ -25,7 +24,8 @@ class ReplacingStep:
     """Wraps the `StepOps` of any device, and needs no kernels beside theirs.
 
     An embedding or a norm first runs for all rows with the model's weights. It then runs again for
-    each adapter's rows with that adapter's weights, and those rows are overwritten.
+    each adapter's rows with that adapter's weights, and those rows are overwritten. The norms
+    inside a mixer get a weight for each row instead. Either way, the other rows keep their bits.
     """
 
     has_adapters = True
@@ -54,13 +54,14 @@ class ReplacingStep:
     def normalize(
         self, x: Tensor, weight: Tensor, eps: float, onto: Tensor | None = None
     ) -> Tensor:
-        replaced = self._replacements_of(weight)
-        if not replaced:
-            return self._ops.normalize(x, weight, eps, onto)
-        out = self._ops.normalize(x, weight, eps)
-        for rows, own_weight in replaced:
-            out[rows] = self._ops.normalize(x[rows], own_weight, eps)
-        return out if onto is None else onto.add_(out)
+        own_results = [
+            (rows, self._ops.normalize(x[rows], own, eps, None if onto is None else onto[rows]))
+            for rows, own in self._replacements_of(weight)
+        ]
+        out = self._ops.normalize(x, weight, eps, onto)
+        for rows, result in own_results:
+            out[rows] = result
+        return out
 
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         if projection.norm is not None:
@@ -86,27 +87,16 @@ class ReplacingStep:
         return self._ops.mix(layer, x, scores, shared, onto)
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        """Norms the queries and keys here if need be, as attention has one weight for all rows."""
         weights = () if layer.head_norms is None else self._model.qk_norms[layer.index]
-        if not any(self._replacements_of(weight) for weight in weights):
-            return self._ops.attend(layer, qkv)
-        shape = layer.shape
-        eps = self._model.config.norm_eps
-        heads = qkv.view(len(qkv), -1, shape.head_size)
-        queries = heads[:, : shape.num_heads]
-        keys = heads[:, shape.num_heads : shape.num_heads + shape.num_stored_heads]
-        for part, weight in zip((queries, keys), weights, strict=True):
-            normed = functional.rms_norm(part.float(), (shape.head_size,), None, eps)
-            part.copy_(normed * self._weight_of_each_row(weight, len(qkv)))
-        return self._ops.attend(replace(layer, head_norms=None), qkv)
+        if any(self._replacements_of(weight) for weight in weights):
+            by_row = [self._weight_of_each_row(weight, len(qkv)) for weight in weights]
+            layer = replace(layer, head_norms=torch.stack(by_row, 1))
+        return self._ops.attend(layer, qkv)
 
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
-        """Applies the norm's weight last if need be, since the result is a product with it."""
-        if not self._replacements_of(layer.norm):
-            return self._ops.recur(layer, qkvz, ba)
-        out = self._ops.recur(replace(layer, norm=torch.ones_like(layer.norm)), qkvz, ba)
-        heads = out.reshape(len(out), -1, len(layer.norm))
-        return heads.mul_(self._weight_of_each_row(layer.norm, len(out))).flatten(1)
+        if self._replacements_of(layer.norm):
+            layer = replace(layer, norm=self._weight_of_each_row(layer.norm, len(qkvz)))
+        return self._ops.recur(layer, qkvz, ba)
 
     def _replacements_of(self, weight: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Returns the rows and the weight of each adapter that replaces this norm's weight."""
@@ -120,8 +110,8 @@ class ReplacingStep:
         ]
 
     def _weight_of_each_row(self, weight: Tensor, num_rows: int) -> Tensor:
-        """Returns [rows, 1, size], for a norm that every head of a row has."""
+        """Returns [rows, size], for a norm that every head of a row has."""
         weights = weight.repeat(num_rows, 1)
         for rows, own_weight in self._replacements_of(weight):
             weights[rows] = own_weight
-        return weights[:, None]
+        return weights

@@ -45,7 +45,6 @@ from warmfleet.workers.torch.ops import (
     Projection,
     SharedExpert,
     StepOps,
-    activate,
 )
 
 
@@ -428,7 +427,11 @@ class TorchModel(Builder[_Value]):
         inputs = gated.inputs
         activation = gated.activation
         columns = slice(gated.columns.start, gated.columns.stop)
-        return lambda run: activate(activation, gate(run), inputs(run)[:, columns])
+
+        def join(run: ForwardPass) -> Tensor:
+            return run.ops.gate(torch.cat([gate(run), inputs(run)[:, columns]], 1), activation)
+
+        return join
 
     def _projection(
         self, *parts: Linear, norm: Floats | None = None, activation: Activation | None = None

@@ -44,7 +44,8 @@ class AttentionLayer:
     index: int
     shape: AttentionShape
     rotations: Tensor  # float32 [positions, 2 * pairs]: cosines and then sines, with their factor
-    head_norms: Tensor | None = None  # [2, head size]: of queries and of keys
+    # [2, head size]: of queries and of keys. Adapters may make it [tokens, 2, head size].
+    head_norms: Tensor | None = None
     norms_values: bool = False
     sinks: Tensor | None = None  # float32
     is_gated: bool = False
@@ -59,7 +60,7 @@ class DeltaNetLayer:
     conv: Tensor
     decay: Tensor
     decay_bias: Tensor
-    norm: Tensor
+    norm: Tensor  # [value size]. Adapters may make it [tokens, value size].
 
 
 @dataclass(frozen=True, slots=True)

@@ -199,7 +199,9 @@ class PlainStep:
         num_gates = shape.num_heads if layer.is_gated else 0
         heads = qkv.unflatten(1, (-1, shape.head_size))  # [tokens, heads of all kinds, size]
         q, k, v, gates = heads.split([shape.num_heads, num_stored, num_stored, num_gates], 1)
-        query_norm, key_norm = (None, None) if layer.head_norms is None else layer.head_norms
+        query_norm = key_norm = None
+        if layer.head_norms is not None:
+            query_norm, key_norm = layer.head_norms.split(1, -2)  # Each broadcasts over the heads.
         if num_stored:
             k = self._rotate(layer, k, key_norm)
             if layer.norms_values:
@@ -231,7 +233,7 @@ class PlainStep:
 
     def _rotate(self, layer: AttentionLayer, x: Tensor, norm: Tensor | None) -> Tensor:
         """Norms heads, [tokens, heads, size], if they have a norm, and then rotates them."""
-        wide = x.float() if norm is None else _rms_norm(x, norm, self._model.config.norm_eps)
+        wide = x.float() if norm is None else _rms_norm(x, None, self._model.config.norm_eps) * norm
         cos, sin = layer.rotations[self._positions, None].chunk(2, -1)
         pairs = cos.shape[-1]
         low, high, rest = wide.tensor_split([pairs, 2 * pairs], -1)

@@ -21,6 +21,7 @@ from support.stepping import (
     plan_of,
     random_prompts,
     score,
+    score_in_chunks,
     small_options,
 )
 from support.torch_runners import plain_runner
@@ -116,6 +117,36 @@ def test_more_ranks_than_key_heads_share_them_and_stop_when_told(model, threads)
     assert_like_one_rank(leader, model)
     leader.close()
     assert [future.result(30) for future in following] == [None] * 3
+
+
+def test_two_ranks_give_the_bits_of_two_other_ranks_in_any_batch(model, threads):
+    found = []
+    for block_size, prompts, sizes in [(16, PROMPTS[-1:], (60,)), (8, PROMPTS[::-1], (7, 1, 20))]:
+        options = on_cpu(model, 2, dtype="bfloat16", block_size=block_size)
+        leader, follower = (future.result() for future in in_threads(threads, options, options))
+        following = threads.submit(follower.follow)
+        assert leader.info.spec.is_exact
+        found.append(score_in_chunks(leader, prompts, sizes)[0])
+        leader.close()
+        following.result(30)
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(("size", "is_exact"), [(2, True), (3, True), (3, False)])
+def test_a_sum_over_the_ranks_does_not_depend_on_its_place_in_the_batch(threads, size, is_exact):
+    def sum_copies_of_a_row(group):
+        links = Links(group)
+        peers = Collectives(links, torch.device("cpu"), VOCAB_SIZE, is_exact)
+        row = torch.randn(64, generator=torch.Generator().manual_seed(group.rank))
+        rows = row.repeat(30, 1)
+        peers.all_reduce(rows)
+        links.share("summed")
+        return row, rows
+
+    rows, sums = zip(*threads.map(sum_copies_of_a_row, new_group(size)), strict=True)
+    torch.testing.assert_close(sums[0][0], sum(rows))
+    # gloo's own sum over three ranks shows that the test can tell.
+    assert all((each == sums[0][0]).all() for each in sums) == is_exact
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
