@@ -55,6 +55,7 @@ class Admission:
         self._transfers = transfers
         self._kept = kept
         self._scores = scores
+        self._has_tails = bool(limits.groups.tails)
         self.waiting = WaitingQueue(limits.block_size, limits.scheduling_policy)
         self.running: dict[int, Sequence] = {}  # by row, oldest first
         self.tenants: dict[int, TenantHolding] = {}  # those that have sequences running
@@ -130,11 +131,13 @@ class Admission:
         if sequence.num_rows > table.num_free_rows:
             return False
         need = need or self.find_need(sequence)
-        if self._transfers.follow(sequence, need.hit.num_blocks):
+        if self._transfers.follow(sequence, need.num_held):
             self.waiting.pop(sequence)
             return True
         # A state cannot be shared before it is written. Waiting for it beats computing it twice.
-        if table.will_soon_have(self._limits.reusable(sequence)[need.hit.num_blocks :]):
+        if self._has_tails and table.will_soon_have(
+            self._limits.reusable(sequence)[need.num_held :]
+        ):
             return False
         if table.num_free_rows == self._limits.max_num_seqs:
             self._give_up_kept_blocks(need)
@@ -157,12 +160,11 @@ class Admission:
         if submission.keep is None:
             return False
         hashes = submission.hashes
-        has_tails = bool(self._limits.groups.tails)
-        if has_tails:
+        if self._has_tails:
             # A repeat of the prompt runs its last token again, from the window or state before it.
             hashes = hashes[: (len(submission.prompt) - 1) // self._limits.block_size]
         hit = self._table.find(hashes)
-        fits = self._kept.add(submission.keep, hit.blocks, may_cut=not has_tails)
+        fits = self._kept.add(submission.keep, hit.blocks, may_cut=not self._has_tails)
         return fits and hit.num_blocks == len(hashes)
 
     def grow(self, only: Sequence | None, may_preempt: bool) -> Ints | None:
@@ -298,7 +300,7 @@ class Admission:
                 hashes = request.submission.hashes
                 num_top = request.scores.num_alternatives
                 request.num_scored_blocks = self._scores.count(hashes, num_top)
-        elif not self._limits.groups.tails:
+        elif not self._has_tails:
             # With full attention alone, even the block of the last token can be shared.
             return self._table.find(sequence.hashes)
         return self._table.find(self._limits.reusable(sequence))
@@ -356,13 +358,13 @@ class Admission:
             self._scores.read(sequence.hashes[: request.num_scored_blocks], request.scores)
         num_seen = hit.num_blocks + pool.count_evicted(sequence.hashes[hit.num_blocks :])
         resume_points: set[int] = set()
-        if self._limits.groups.tails:
+        if self._has_tails:
             resume_points = self._resume_points(sequence, max(num_seen, hit.num_matched))
         if is_first_admission:
             num_reused = min(hit.num_blocks * self._limits.block_size, len(sequence.tokens) - 1)
             request.reuse = sequence.reuse = Reuse(num_reused, num_seen, hit.num_matched)
             request.queued_s = now_s - request.arrived_s
-        if is_return:
+        if is_return and request.hint.num_blocks_seen > hit.num_blocks:
             pool.note_seen(sequence.hashes[hit.num_blocks : request.hint.num_blocks_seen])
         self._table.add(sequence, hit, need.num_fresh, resume_points)
         sequence.resume_points = frozenset(resume_points)
@@ -410,7 +412,7 @@ class Admission:
         """
         if not self._table.has_room_for(num_blocks):
             return False
-        if not sequence.has_offloaded:
+        if not sequence.has_offloaded and self._transfers.keeps_evicted_blocks:
             horizon = num_blocks + self._table.count_to_prefill(num_fresh)
             sequence.has_offloaded = self._transfers.begin_offload(horizon, sequence)
         return not (sequence.has_offloaded and self._transfers.num_copying_out)

@@ -1,6 +1,7 @@
 """The batch table: a row of arrays for each admitted sequence, and the blocks that it holds."""
 
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,7 +34,8 @@ from warmfleet.workers.scheduler.requests import Limits, Sequence, extend_hashes
 from warmfleet.workers.scheduler.state_blocks import StateBlocks
 from warmfleet.workers.scheduler.window_blocks import WindowBlocks
 
-_BLANK_RECORD = np.zeros(1, RECORD)[0]
+_BLANK_RECORD = dict.fromkeys(RECORD.names or (), 0)  # in the order of the columns
+_sampling_values = operator.attrgetter(*SAMPLING_COLUMNS)
 
 
 class Hit(NamedTuple):
@@ -60,6 +62,7 @@ class BatchTable:
         max_blocks = limits.blocks_for(limits.max_len) + 1
         self._limits = limits
         self._pool = pool
+        self._has_tails = bool(limits.groups.tails)
         self.has_full_attention = limits.groups.has_full
         # Pages that no sequence reaches are never touched, so a long context costs no memory.
         arrays = BatchArrays(
@@ -82,6 +85,7 @@ class BatchTable:
         self._num_drafts = self.records["num_drafts"]
         self._num_holds = self.records["num_holds"]
         self._is_cacheable = self.records["is_cacheable"]
+        self._is_prefilling = self.records["is_prefilling"]
         self._is_over = self.records["is_over"]
         self._sampling = {f"{name}s": self.records[name] for name in SAMPLING_COLUMNS}
 
@@ -118,7 +122,7 @@ class BatchTable:
     def find(self, hashes: Hashes) -> Hit:
         """Looks up the longest cached prefix of a prompt. It takes no reference."""
         limits = self._limits
-        if not limits.groups.tails:  # The pool finds a run of full attention's blocks in one pass.
+        if not self._has_tails:  # The pool finds a run of full attention's blocks in one pass.
             blocks = self._pool.lookup(hashes)
             return Hit(len(blocks), [blocks])
         match = longest_prefix(limits.groups, limits.block_size, hashes, self._is_registered)
@@ -148,7 +152,7 @@ class BatchTable:
         for fork in reversed(leader.forks):
             next_fork = self._take_row(fork, next_fork)
         row = self._take_row(leader, next_fork)
-        self.records["is_prefilling"][row] = True
+        self._is_prefilling[row] = True
         self._num_blocks[row] = hit.num_blocks + num_fresh
         self.num_sealed[row] = hit.num_blocks
         # The last token always runs, for its logits.
@@ -209,6 +213,18 @@ class BatchTable:
             num_deferred += registration.num_deferred
             pending.insert(0, registration.pending)
         return Registration(num_deferred, join_blocks(pending))
+
+    def schedule_chunk(self, row: int, count: int) -> Registration:
+        """Gives a row tokens of its prompt, and does `register_scheduled_blocks` for it."""
+        self.num_scheduled[row] = count
+        if self._has_tails or not self._is_cacheable[row]:
+            return self.register_scheduled_blocks(np.array([row], np.int32))
+        # With full attention alone nothing cuts the chunk, and its blocks are one slice.
+        first = self.num_sealed.item(row)
+        end = (self.num_computed.item(row) + count) // self._limits.block_size
+        blocks = self.block_tables[row, first:end].copy()
+        self._pool.register(blocks, self.chains[row, first + 1 : end + 1])
+        return Registration(0, blocks)
 
     def add_draft(self, row: int, draft: Tokens) -> None:
         """Schedules guessed tokens after a row's one real token, if each group can undo them."""
@@ -345,8 +361,8 @@ class BatchTable:
 
     def cached_hashes(self, row: int) -> Hashes:
         """Returns a copy of the hashes of the blocks that a row has computed for the cache."""
-        num_filled = int(self.num_computed[row]) // self._limits.block_size
-        count = min(num_filled, int(self._num_hashed[row])) if self._is_cacheable[row] else 0
+        num_filled = self.num_computed.item(row) // self._limits.block_size
+        count = min(num_filled, self._num_hashed.item(row)) if self._is_cacheable[row] else 0
         return self.chains[row, 1 : 1 + count].copy()
 
     def sealed(self, row: int) -> BlockIds:
@@ -386,17 +402,16 @@ class BatchTable:
         return row
 
     def _write_record(self, sequence: Sequence, next_fork: int) -> None:
-        submission = sequence.request.submission
+        request = sequence.request
+        submission = request.submission
         sampling = submission.sampling
         vocab_size = self._limits.vocab_size
-        self.records[sequence.row] = _BLANK_RECORD
-        record = self.records[sequence.row]
+        # NumPy takes a whole record in the time that it takes for a few single fields.
+        record = _BLANK_RECORD.copy()
+        record.update(zip(SAMPLING_COLUMNS, _sampling_values(sampling), strict=True))
+        record["top_k"] = min(sampling.top_k, vocab_size)
         record["key"] = submission.key
         record["choice"] = sequence.choice
-        values = {name: getattr(sampling, name) for name in SAMPLING_COLUMNS}
-        values["top_k"] = min(sampling.top_k, vocab_size)
-        for name, value in values.items():
-            record[name] = value
         if sampling.logprobs is None:
             record["num_logprobs"] = NO_LOGPROBS
         else:
@@ -405,10 +420,11 @@ class BatchTable:
         record["num_tokens"] = len(sequence.tokens)
         record["max_len"] = sequence.max_len
         record["num_hashed"] = len(sequence.hashes)
-        record["is_cacheable"] = sequence.request.leaves_blocks
+        record["is_cacheable"] = request.leaves_blocks
         record["label"] = self._pool.owners.label_of(submission.owner)
         record["has_rules"] = sequence.edits is not None or sequence.constraint is not None
         record["next_fork"] = next_fork
+        self.records[sequence.row] = tuple(record.values())
 
 
 def _blocks_of_group(

@@ -72,7 +72,8 @@ class StepCommitter:
         prefilled = [sequences[row] for row in step.prefilled_rows.tolist() if row in sequences]
         for sequence in prefilled:
             if not sequence.request.has_started:
-                self._transfers.note_served(sequence)
+                if sequence.max_len > len(sequence.tokens) + 1:  # Or else it is about to leave.
+                    self._transfers.note_served(sequence)
                 self._ledger.start(sequence.request, prefill_tokens_per_s)
 
         endings = self._append_tokens(step, result, verified.samples)

@@ -22,6 +22,7 @@ _LEAST_SHARED_TOKENS = 16
 _LEAST_LONE_TOKENS = 128
 _OVERRUN = 1.125  # A prompt may take so much more than the time that is left, if it then ends.
 _MEMORY_STEPS = 32  # of each kind, that a fit mostly rests on
+_STEPS_PER_FIT = 8
 _TRUST_IN_GUESS = 0.003  # as much as in this share of one step
 
 
@@ -118,7 +119,8 @@ class StepCostFit:
         # their own, or a long answer would wipe out all that is known about prompts.
         self._sums = np.zeros((2, 4, 5))
         self._cost: StepCost | None = None
-        self._is_stale = False
+        self._num_steps = 0
+        self._solve_at = 1  # the count of steps
 
     def add(self, num_tokens: int, num_pairs: float, num_context: int, seconds: float) -> None:
         """Learns from a step. `num_pairs` and `num_context` are the counts that `StepCost` has."""
@@ -129,13 +131,14 @@ class StepCostFit:
         sums = self._sums[int(num_pairs > 0)]
         sums *= 1 - 1 / _MEMORY_STEPS
         sums += row[:4, None] * row
-        self._is_stale = True
+        self._num_steps += 1
 
     @property
     def cost(self) -> StepCost | None:
         """The best fit, or None if no step has been timed."""
-        if self._is_stale:
-            self._is_stale = False
+        if self._num_steps >= self._solve_at:
+            # The first steps each change it much, and later ones little.
+            self._solve_at = min(2 * self._num_steps, self._num_steps + _STEPS_PER_FIT)
             self._cost = self._solve()
         return self._cost
 

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from warmfleet.core.arrays import BlockIds, Ints
 from warmfleet.wire.generation import Priority, Submission
 from warmfleet.workers.scheduler import kernels
@@ -126,8 +124,9 @@ class PrefillPlanner:
             count = self._fit_chunk(budget, prompt, must_end)
             if not count:
                 break
-            count, blocks = self._schedule(prompt.item.row, count)
-            pending.append(blocks)
+            registration = self._table.schedule_chunk(prompt.item.row, count)
+            count -= registration.num_deferred
+            pending.append(registration.pending)
             budget.spend(len(prompt.item.tokens) - prompt.num_left, count)
             self._order.charge(prompt, count, prompts)
             if prompt in started:
@@ -170,7 +169,7 @@ class PrefillPlanner:
         return self._table.will_register(other.row, num_held)
 
     def _describe(self, sequence: Sequence) -> Prompt[Sequence]:
-        num_left = len(sequence.tokens) - int(self._table.num_computed[sequence.row])
+        num_left = len(sequence.tokens) - self._table.num_computed.item(sequence.row)
         return Prompt(sequence, sequence.tenant, sequence.weight, num_left, sequence.priority, True)
 
     def _fit_chunk(self, budget: StepBudget, prompt: Prompt[Sequence], must_end: bool) -> int:
@@ -181,12 +180,6 @@ class PrefillPlanner:
             self._was_cut_short = True
             return 0
         return min(count, self._limits.max_chunk_tokens)
-
-    def _schedule(self, row: int, count: int) -> tuple[int, BlockIds]:
-        """Schedules a chunk. Returns its length, which a group may cut, and its new blocks."""
-        self._table.num_scheduled[row] = count
-        registration = self._table.register_scheduled_blocks(np.array([row], np.int32))
-        return count - registration.num_deferred, registration.pending
 
     def _new_budget(
         self, started: list[Prompt[Sequence]], decodes: kernels.Decodes, now_s: float

@@ -138,7 +138,10 @@ class LiveRequest:
     @property
     def is_resumed(self) -> bool:
         """Whether another worker has started it, and has reported what its prompt reused."""
-        return any(choice.generated for choice in self.submission.choices)
+        for choice in self.submission.choices:  # noqa: SIM110 (A generator takes thrice as long.)
+            if choice.generated:
+                return True
+        return False
 
     @property
     def leaves_blocks(self) -> bool:
@@ -251,7 +254,7 @@ class Limits:
         """The most tokens of one sequence that the pool can take."""
         return self.groups.capacity(self.num_blocks, self.block_size, self.max_model_len)
 
-    @property
+    @functools.cached_property
     def max_len(self) -> int:
         """The longest sequence. Its last token never enters the model, so it needs no block."""
         return min(self.max_model_len, self.capacity + 1)
@@ -293,11 +296,12 @@ def check_submission(submission: Submission, limits: Limits) -> None:
     outside = f"has a token id outside the vocabulary of {limits.vocab_size}"
     if not kernels.all_below(_writable(submission.prompt), limits.vocab_size):
         raise InvalidRequestError("prompt", outside)
-    for name, token_ids in (
-        ("stop_token_ids", sampling.stop_token_ids),
-        ("logit_bias", [token_id for token_id, _ in sampling.logit_bias]),
-        *(("prompt", choice.generated) for choice in submission.choices),
-    ):
+    lists = [("stop_token_ids", sampling.stop_token_ids)]
+    if sampling.logit_bias:
+        lists.append(("logit_bias", tuple(token_id for token_id, _ in sampling.logit_bias)))
+    for choice in submission.choices:
+        lists.append(("prompt", choice.generated))
+    for name, token_ids in lists:
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < limits.vocab_size:
             raise InvalidRequestError(name, outside)
 

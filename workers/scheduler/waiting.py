@@ -53,26 +53,16 @@ class _StrictPlace(NamedTuple):
     serial: int
 
 
-class _Neighbour(NamedTuple):
-    """The waiting sequence that shares the longest prefix with some hash chain."""
-
-    num_shared: int  # blocks
-    serial: int
-
-
-_NO_NEIGHBOUR = _Neighbour(0, 0)
-
-
 @dataclass(slots=True)
 class _Entry:
     """What a line knows of a waiting sequence."""
 
-    chain: bytes  # the hashes that it may reuse
+    chain: bytes  # the hashes that it may reuse, and then its serial number to make that unique
     serial: int
     length: int
     num_left: int  # tokens that it would compute if it went next
     num_tokens: int  # fewer, if it shares a prefix with another that waits
-    turn: _StrictPlace
+    turn: _StrictPlace | None = None
     due: int = 0  # the count of passes at which nothing may pass it any more
 
 
@@ -94,8 +84,9 @@ class WaitingLine(Generic[_T]):
         self.num_tokens = 0  # that all of them are expected to compute
         self._serials = itertools.count()
         self._by_serial: dict[int, _T] = {}
+        self._by_key: dict[bytes, _T] = {}  # by its entry's chain
         # These three are kept sorted.
-        self._by_chain: list[tuple[bytes, int]] = []  # with serial numbers
+        self._by_chain: list[bytes] = []
         self._by_left: list[tuple[int, int]] = []  # tokens to compute, and serial numbers
         self._turns: list[_StrictPlace] = []  # empty unless the line is strict
         self._without_due: list[_Entry] = []
@@ -117,22 +108,20 @@ class WaitingLine(Generic[_T]):
         priority_value: int = 0,
     ) -> None:
         """Adds a sequence of `length` tokens. `chain` is the hashes that it may reuse."""
-        # What it shares with one that waits already will be cached by the time that it runs.
-        num_blocks = max(num_blocks_held, self.nearest(chain).num_shared)
         serial = next(self._serials)
-        entry = _Entry(
-            chain=chain,
-            serial=serial,
-            length=length,
-            num_left=max(1, length - num_blocks_held * self._block_size),
-            num_tokens=max(1, length - num_blocks * self._block_size),
-            turn=_StrictPlace(priority_value, -serial if front else serial, serial),
-        )
+        chain += serial.to_bytes(HASH_BYTES // 2)
+        at = bisect.bisect_left(self._by_chain, chain)
+        # What it shares with one that waits already will be cached by the time that it runs.
+        num_shared, _ = self._nearest_around(at, chain)
+        num_left = max(1, length - num_blocks_held * self._block_size)
+        num_tokens = max(1, min(num_left, length - num_shared * self._block_size))
+        entry = _Entry(chain, serial, length, num_left, num_tokens)
         self.entries[sequence] = entry
-        self.num_tokens += entry.num_tokens
-        self._by_serial[serial] = sequence
-        bisect.insort(self._by_chain, (chain, serial))
+        self.num_tokens += num_tokens
+        self._by_serial[serial] = self._by_key[chain] = sequence
+        self._by_chain.insert(at, chain)
         if self._is_strict:
+            entry.turn = _StrictPlace(priority_value, -serial if front else serial, serial)
             bisect.insort(self._turns, entry.turn)
         bisect.insort(self._by_left, (entry.num_left, serial))
         if front:
@@ -152,19 +141,21 @@ class WaitingLine(Generic[_T]):
         if self._is_strict:
             first = self._by_serial[self._turns[0].serial]
             return first, self.entries[first].num_left
-        self._set_dues()
+        if self._without_due:
+            self._set_dues()
         head = next(iter(self.entries))
         if self._passes >= self.entries[head].due:
             return head, 0
         shortest = self._by_serial[self._by_left[0][1]]
         entry = self.entries[shortest]
+        self._interrupter = None
         num_shared = _count_shared(self._last_chain, entry.chain)
         num_left = self._count_left(entry, num_shared)
-        nearest = self.nearest(self._last_chain)
-        self._interrupter = None
-        if nearest.num_shared > num_shared:
-            neighbour = self._by_serial[nearest.serial]
-            num_its_left = self._count_left(self.entries[neighbour], nearest.num_shared)
+        at = bisect.bisect_left(self._by_chain, self._last_chain)
+        num_most_shared, chain = self._nearest_around(at, self._last_chain)
+        if num_most_shared > num_shared:
+            neighbour = self._by_key[chain]
+            num_its_left = self._count_left(self.entries[neighbour], num_most_shared)
             if num_its_left <= _NEIGHBOUR_BONUS * num_left:
                 return neighbour, min(num_its_left, num_left)
             self._interrupter = entry
@@ -191,24 +182,35 @@ class WaitingLine(Generic[_T]):
 
     def remove(self, sequence: _T) -> None:
         """Takes out a sequence, with no effect on who goes next."""
-        self._set_dues()
+        if self._without_due:
+            self._set_dues()
         entry = self.entries.pop(sequence)
         self.num_tokens -= entry.num_tokens
         del self._by_serial[entry.serial]
-        del self._by_chain[bisect.bisect_left(self._by_chain, (entry.chain, entry.serial))]
-        if self._is_strict:
+        del self._by_key[entry.chain]
+        del self._by_chain[bisect.bisect_left(self._by_chain, entry.chain)]
+        if entry.turn is not None:
             del self._turns[bisect.bisect_left(self._turns, entry.turn)]
         del self._by_left[bisect.bisect_left(self._by_left, (entry.num_left, entry.serial))]
 
-    def nearest(self, chain: bytes) -> _Neighbour:
-        """Finds the entry that shares the most leading blocks with `chain`."""
-        at = bisect.bisect_left(self._by_chain, (chain, 0))
-        best = _NO_NEIGHBOUR
-        for other, serial in self._by_chain[max(at - 1, 0) : at + 1]:
+    def count_shared(self, chain: bytes) -> int:
+        """Returns the most leading blocks that a waiting sequence shares with `chain`."""
+        num_shared, _ = self._nearest_around(bisect.bisect_left(self._by_chain, chain), chain)
+        return num_shared
+
+    def _nearest_around(self, at: int, chain: bytes) -> tuple[int, bytes]:
+        """Returns the blocks shared with `chain`, and the chain, of its better neighbour.
+
+        `at` is where it would stand among the sorted chains.
+        """
+        num_most = 0
+        nearest = b""
+        for other in self._by_chain[at - 1 if at else 0 : at + 1]:
             num_shared = _count_shared(chain, other)
-            if num_shared > best.num_shared:
-                best = _Neighbour(num_shared, serial)
-        return best
+            if num_shared > num_most:
+                num_most = num_shared
+                nearest = other
+        return num_most, nearest
 
     def _count_left(self, entry: _Entry, num_blocks_held: int) -> int:
         return max(1, min(entry.num_left, entry.length - num_blocks_held * self._block_size))
@@ -218,12 +220,11 @@ class WaitingLine(Generic[_T]):
 
         Limits never fall, so the head is always the first that is due.
         """
-        if self._without_due:
-            due = self._passes + PASSES_ALLOWED + 2 * len(self.entries)
-            self._last_due = max(self._last_due, due)
-            for entry in self._without_due:
-                entry.due = self._last_due
-            self._without_due.clear()
+        due = self._passes + PASSES_ALLOWED + 2 * len(self.entries)
+        self._last_due = max(self._last_due, due)
+        for entry in self._without_due:
+            entry.due = self._last_due
+        self._without_due.clear()
 
 
 def _count_shared(first: bytes, second: bytes) -> int:
@@ -290,7 +291,7 @@ class WaitingQueue:
         """Returns the most leading blocks that a waiting sequence shares with this admitted one."""
         chain = sequence.hashes.tobytes()
         lines = [each.get(sequence.tenant) for each in (self._online, self._batch)]
-        return max((line.nearest(chain).num_shared for line in lines if line), default=0)
+        return max((line.count_shared(chain) for line in lines if line), default=0)
 
     def push(self, sequence: Sequence, num_blocks_held: int, front: bool = False) -> None:
         """Makes a sequence wait in its line."""
