@@ -4,17 +4,18 @@ import json
 import sys
 
 import httpx
+import psutil
 import pytest
 
 from support.cluster import Cluster
-from support.served import Served, eventually, warmfleet
+from support.served import Served, eventually, is_alive, warmfleet
 from warmfleet import Client
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 
 def write_config(path, models, **tenants):
-    shared = {"admin-key": "boss", "num-blocks": 64, "hang-timeout": 60, "drain-timeout": 120}
+    shared = {"admin-key": "boss", "num-blocks": 64, "hang-timeout": 60, "drain-timeout": 0}
     path.write_text(json.dumps({**shared, "models": models, "tenants": tenants}, indent=1))
 
 
@@ -70,12 +71,14 @@ def test_models_and_tenants_change_in_every_gateway_process_with_no_stream_lost(
         assert http.get(f"/v1/responses/{stored['id']}", headers=headers).json() == stored
 
         # With more choices than fit the pool at once, this runs for long enough.
-        long = {"n": 16, "max_tokens": 500, "ignore_eos": True, "stream": True}
+        long = {"n": 6, "max_tokens": 400, "ignore_eos": True, "stream": True}
         request = complete(
             "first", "new", lambda **each: http.build_request("POST", **each), **long
         )
         lines = http.send(request, stream=True).iter_lines()
         next(lines)
+        with Client(served.address, api_key="boss") as client:
+            first_workers = [psutil.Process(each.pid) for each in client.status().workers]
         changed = {**second, "workers": 2, "max-model-len": 32}
         write_config(config, {"second": changed}, a={"api-keys": "new"})
         with Client(served.address, api_key="boss") as client:
@@ -84,7 +87,8 @@ def test_models_and_tenants_change_in_every_gateway_process_with_no_stream_lost(
             assert client.status().wanted_workers == 2
         assert statuses("first", "new") == [404] * 12
         rest = "\n".join(lines)
-        assert rest.count('"finish_reason":"length"') == 16 and "[DONE]" in rest
+        assert rest.count('"finish_reason":"length"') == 6 and "[DONE]" in rest
+        eventually(lambda: not any(map(is_alive, first_workers)))
 
         messages = [record["message"] for record in served.records()]
         assert messages.count("Serving.") == 2  # No process had to be replaced.

@@ -12,7 +12,7 @@ from warmfleet.core.tasks import Tasks, first_of, wait_until
 from warmfleet.fleet import cluster, model_list, registry
 from warmfleet.fleet.handle import Fleet
 from warmfleet.fleet.launch import Progress, attach_fleet, launch_fleet, name_is_taken, silently
-from warmfleet.fleet.model_list import LOADING, ListedModel, ModelWatch
+from warmfleet.fleet.model_list import LOADING, REMOVAL_S, ListedModel, ModelWatch
 
 # How long models that are up wait for one that still loads, at start and in a reload's answer.
 PATIENCE_S = 90.0
@@ -69,7 +69,7 @@ class ModelKeeper:
                 kept.task = self._tasks.start(self._run(kept, self._launch(options)))
             self.models[options.name] = kept
         for name in before.keys() - self.models.keys():
-            self._leaving[name] = self._tasks.start(self._stop(before[name]))
+            self._leaving[name] = self._tasks.start(self._remove(before[name]))
         await self._publish()
 
     def adopt(self) -> None:
@@ -151,12 +151,20 @@ class ModelKeeper:
         await asyncio.wait([kept.task])
 
     async def _stop(self, kept: KeptModel) -> None:
-        """Stops a model's fleet, which first lets the gateways finish its streams."""
+        await self._release(kept)
+        if self._detach and kept.problem is None:
+            await registry.stop_if_running(kept.options.fleet.name)
+
+    async def _remove(self, kept: KeptModel) -> None:
+        """Stops a model that has left the list. Each gateway leaves it when its streams end."""
         name = kept.options.name
+
+        def is_unused() -> bool:
+            return kept.fleet is None or not kept.fleet.view.gateways or self.watch.ending.is_set()
+
         try:
-            await self._release(kept)
-            if self._detach and kept.problem is None:
-                await registry.stop_if_running(kept.options.fleet.name)
+            await wait_until(is_unused, REMOVAL_S)
+            await self._stop(kept)
         finally:
             if self._leaving.get(name) is asyncio.current_task():
                 del self._leaving[name]

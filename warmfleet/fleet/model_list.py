@@ -21,6 +21,7 @@ from warmfleet.fleet import cluster, registry
 
 FORMAT_VERSION = 1
 LOADING = "is loading."
+REMOVAL_S = 600.0  # the longest that a model which has left the list runs on for its streams
 
 _POLL_S = 1.0
 _POLLS_A_CHECK = 5  # of whether any of the fleets is left

@@ -16,7 +16,7 @@ from warmfleet.core.options import GatewayOptions
 from warmfleet.core.tasks import Tasks, first_of, wait_for_event, wait_until
 from warmfleet.fleet.handle import Fleet
 from warmfleet.fleet.launch import attach_fleet
-from warmfleet.fleet.model_list import LOADING, ModelWatch
+from warmfleet.fleet.model_list import LOADING, REMOVAL_S, ModelWatch
 from warmfleet.frontend.frontend import Frontend
 from warmfleet.frontend.observer import Observer
 from warmfleet.gateway.access import Keyring
@@ -219,5 +219,10 @@ class ModelFollower:
             await first_of(fleet.ending.wait(), followed.delisted.wait())
             followed.state = "has lost its fleet." if fleet.lost else "is stopping."
             self._update_catalog()
-            await served.frontend.drain(fleet.options.drain_timeout)
+
+            async def drain_once_stopped() -> None:
+                await fleet.ending.wait()
+                await served.frontend.drain(fleet.options.drain_timeout)
+
+            await first_of(served.frontend.drain(REMOVAL_S), drain_once_stopped())
             await asyncio.sleep(FLUSH_S)  # A response is stored after its last token.
