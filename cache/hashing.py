@@ -39,8 +39,8 @@ def scope_span(tenant: str, salt: str, adapter: str = "") -> Span:
 
     `adapter` is the digest of a LoRA adapter's content, or empty for the model itself.
     """
-    parts = [tenant, salt, adapter] if adapter else [tenant, salt]
-    return Span(start=0, digest=b"".join(_with_length(_encode(part)) for part in parts))
+    digest = _with_length(_encode(tenant)) + _with_length(_encode(salt))
+    return Span(0, digest + _with_length(_encode(adapter)) if adapter else digest)
 
 
 def hash_prompt(

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import grpc
 import numpy as np
 
-from warmfleet.advice.adviser import Pending, guarded
-from warmfleet.advice.table import PromptTable
+from warmfleet.advice.adviser import Pending
+from warmfleet.advice.table import PromptTable, guarded
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.ownership import ForgetOrder, Owner
 from warmfleet.core.tasks import Tasks
@@ -64,8 +64,9 @@ class AdviceServicer(services.AdviceServiceServicer):
             for order in request.orders:
                 self._table.forget_owners(decode(ForgetOrder, order))
             response = pb.AddResponse()
-            for note in map(_read_note, request.notes):
-                if advice := guarded(self._table.add, note):
+            notes = [_read_note(message) for message in request.notes]
+            for note, advice in zip(notes, self._table.add_each(notes), strict=True):
+                if advice is not None:
                     assert isinstance(note, PromptNote)
                     encode_into(response.advice[note.key], advice)
             yield response

@@ -16,7 +16,7 @@ from tokenizers import (
 )
 
 from warmfleet import SamplingParams
-from warmfleet.advice.runs import cut, cut_head, rest_start
+from warmfleet.advice.runs import cut, cut_each, cut_head, rest_start
 from warmfleet.api.request import Chat, Request
 from warmfleet.cache.hashing import hash_blocks
 from warmfleet.chat import pieces
@@ -206,3 +206,13 @@ def test_hashes_and_runs_that_resume_equal_those_made_afresh(seed):
             resumed = cut(tokens[rest_start(head) :], root, head)
             assert all(map(np.array_equal, resumed, cut(tokens, root)))
     assert head
+
+
+def test_prompts_that_are_cut_together_get_the_runs_that_each_gets_alone():
+    rng = np.random.default_rng(0)
+    shapes = zip(rng.choice([2, 50], 200), rng.choice([1, 2, 5, 40, 300], 200), strict=True)
+    prompts = [rng.integers(num_ids, size=size, dtype=np.int32) for num_ids, size in shapes]
+    prompts.insert(7, np.full(200, 3, np.int32))
+    roots = [rng.bytes(16) for _ in prompts]
+    for prompt, root, runs in zip(prompts, roots, cut_each(prompts, roots), strict=True):
+        assert all(map(np.array_equal, runs, cut(prompt, root)))

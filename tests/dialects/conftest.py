@@ -46,7 +46,8 @@ class Speaker(ScriptedBackend):
 
     def submit(self, submission, sink):
         call = super().submit(submission, sink)
-        self._tasks.append(asyncio.create_task(self._speak(call)))
+        if call not in self.idle_calls:
+            self._tasks.append(asyncio.create_task(self._speak(call)))
         return call
 
     async def _speak(self, call):

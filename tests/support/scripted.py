@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from warmfleet.core.spec import FleetSpec
 from warmfleet.wire.cache_report import CacheReport
-from warmfleet.wire.generation import EndReason, Start
+from warmfleet.wire.generation import EndReason, Priority, Start
 from warmfleet.wire.lora import NoAdapters
 
 
@@ -64,10 +64,14 @@ class ScriptedBackend:
         self.spec = FleetSpec("scripted", "float32", "none", 16, 1, max_model_len)
         self.answer = answer
         self.calls = []
+        self.idle_calls = []  # which prepare a next turn, and get no answer
         self._tasks = []
 
     def submit(self, submission, sink):
         call = ScriptedCall(submission, sink)
+        if submission.priority is Priority.IDLE:
+            self.idle_calls.append(call)
+            return call
         self.calls.append(call)
         if self.answer is not None:
             self._tasks.append(asyncio.create_task(call.play(self.answer(submission))))

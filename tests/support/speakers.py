@@ -229,7 +229,7 @@ class Speaker:
             if answer.add(token_id):
                 break
         answer.finish(finish_reason)
-        return CompletionOutput.of(answer.take()[0])
+        return answer.take(CompletionOutput)
 
 
 def written(speaker, name, message, tools):

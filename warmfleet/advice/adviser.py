@@ -1,9 +1,7 @@
 """Connects the generation path to a table of prompts: its own, or its fleet's."""
 
 import asyncio
-import logging
-from collections.abc import Callable
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Protocol, TypeAlias
 
 from warmfleet.advice.table import PromptTable
 from warmfleet.core.ownership import ForgetOrder
@@ -11,9 +9,7 @@ from warmfleet.wire.advice import CacheAdvice, Note, PromptNote
 
 Pending: TypeAlias = asyncio.Future[CacheAdvice | None]
 
-_T = TypeVar("_T")
-_Subject = TypeVar("_Subject")
-_log = logging.getLogger(__name__)
+_BATCH_TOKENS = 2**15  # Their arrays then stay in the processor's cache.
 
 
 class Adviser(Protocol):
@@ -41,37 +37,47 @@ class Adviser(Protocol):
         """Forgets the covered owners' prompts that this process holds, and counts them."""
 
 
-def guarded(work: Callable[[_Subject], _T], subject: _Subject) -> _T | None:
-    """Returns `work(subject)`, or logs its error and returns None.
-
-    A fault in explaining a request must not fail it, or any other.
-    """
-    try:
-        return work(subject)
-    except Exception:
-        _log.exception("A prompt could not be examined for cache advice.")
-        return None
-
-
 class LocalAdviser:
-    """Keeps the table in this process, which must be the only one to use its workers."""
+    """Keeps the table in this process, which must be the only one to use its workers.
+
+    The requests of one step start together, so their notes are gathered and added at once.
+    """
 
     def __init__(self) -> None:
         self.table = PromptTable()
+        self._notes: list[Note] = []
+        self._pending: dict[int, Pending] = {}  # by the position of its note
+        self._num_tokens = 0
 
     def tell(self, note: Note) -> None:
-        guarded(self.table.add, note)
+        if not self._notes:
+            asyncio.get_running_loop().call_soon(self._add_notes)
+        self._notes.append(note)
+        self._num_tokens += len(note.tokens) if isinstance(note, PromptNote) else 0
+        if self._num_tokens >= _BATCH_TOKENS:
+            self._add_notes()
 
     def ask(self, note: PromptNote) -> Pending:
         pending: Pending = asyncio.get_running_loop().create_future()
-        pending.set_result(guarded(self.table.add, note))
+        self._pending[len(self._notes)] = pending
+        self.tell(note)
         return pending
 
     async def wait(self, pending: Pending) -> None:
-        await pending
+        self._add_notes()
 
     def forget(self) -> None:
+        self._add_notes()
         self.table.forget()
 
     def forget_owners(self, order: ForgetOrder) -> int:
+        self._add_notes()
         return self.table.forget_owners(order)
+
+    def _add_notes(self) -> None:
+        found = self.table.add_each(self._notes)
+        for index, pending in self._pending.items():
+            pending.set_result(found[index])
+        self._notes.clear()
+        self._pending.clear()
+        self._num_tokens = 0

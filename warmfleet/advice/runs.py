@@ -8,6 +8,8 @@ If an old prompt is the runs `A B C D` and a new one `A X C D`, the cache gives 
 overlap is `C D`: the tokens that the change from `B` to `X` has cost.
 """
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -67,6 +69,37 @@ def cut(tokens: Tokens, root: bytes, head: bytes = b"") -> Runs:
     )
 
 
+def cut_each(prompts: Sequence[Tokens], roots: Sequence[bytes]) -> list[Runs]:
+    """Returns what `cut` gives for each prompt, in one pass over them all.
+
+    For a short prompt, NumPy's calls cost far more than its tokens do.
+    """
+    sizes = np.array([len(prompt) for prompt in prompts])
+    firsts = sizes.cumsum() - sizes  # [prompts]
+    pairs = _hash_pairs(np.concatenate(prompts), firsts)
+
+    # As in `_cut_window`. A prompt's start is a place too, and the next place starts no run.
+    is_first = np.zeros(len(pairs), np.bool_)
+    is_first[firsts] = True
+    is_place = is_first.copy()
+    is_place[1:] |= pairs[:-1] < _CUT_BELOW
+    places = is_place.nonzero()[0]
+    is_start = is_first[places]
+    is_start[1:] |= (places[1:] - places[:-1] >= _MIN_RUN) & ~is_start[:-1]
+    starts, ends = _with_short_runs(pairs, places[is_start])
+
+    bounds = np.append(starts.searchsorted(firsts), len(starts))  # [prompts + 1], in runs
+    num_runs = np.diff(bounds)
+    seeds = np.array([_seed_of(root) for root in roots], np.uint64)
+    digests = _digests(pairs, starts, seeds.repeat(num_runs))
+    own_ends = (ends - firsts.repeat(num_runs)).astype(np.int32)
+    # Copies let the table free one prompt's runs while it keeps another's.
+    return [
+        Runs(digests[start:end].copy(), own_ends[start:end].copy())
+        for start, end in itertools.pairwise(bounds.tolist())
+    ]
+
+
 def cut_head(tokens: Tokens, root: bytes, memo: Memo) -> bytes:
     """Returns the packed runs of all but the last few thousand tokens of a prompt.
 
@@ -109,13 +142,7 @@ class _CutWindow(NamedTuple):
 
 def _cut_window(tokens: Tokens, root: bytes, is_resumed: bool) -> _CutWindow:
     """Cuts some tokens into runs. If `is_resumed`, the first token is the end of an earlier run."""
-    # Hash each token with the one before it.
-    pairs = tokens.astype(np.uint64)  # [tokens]
-    pairs[1:] |= pairs[:-1] << _HALF
-    pairs *= _MIX[0]
-    pairs ^= pairs >> _HALF
-    pairs *= _MIX[1]
-
+    pairs = _hash_pairs(tokens)
     # A run may start after any small hash, if the last such place is far enough behind.
     is_small = pairs[:-1] < _CUT_BELOW
     if is_resumed:
@@ -124,16 +151,45 @@ def _cut_window(tokens: Tokens, root: bytes, is_resumed: bool) -> _CutWindow:
     is_far_enough = places[1:] - places[:-1] >= _MIN_RUN
     starts = np.concatenate([[int(is_resumed)], places[1:][is_far_enough]])  # [runs]
     num_settled_tokens = int(starts[-1])
-    ends = np.concatenate([starts[1:], [len(tokens)]])
+    starts, ends = _with_short_runs(pairs, starts)
+    digests = _digests(pairs, starts, np.uint64(_seed_of(root)))
+    return _CutWindow(Runs(digests, ends.astype(np.int32)), num_settled_tokens)
+
+
+def _hash_pairs(tokens: Tokens, firsts: NDArray[np.intp] | None = None) -> NDArray[np.uint64]:
+    """Hashes each token with the one before it. Those at `firsts` begin a prompt, and have none."""
+    pairs = tokens.astype(np.uint64)  # [tokens]
+    pairs[1:] |= pairs[:-1] << _HALF
+    if firsts is not None:
+        pairs[firsts] = tokens[firsts]
+    pairs *= _MIX[0]
+    pairs ^= pairs >> _HALF
+    pairs *= _MIX[1]
+    return pairs
+
+
+def _with_short_runs(
+    pairs: NDArray[np.uint64], starts: NDArray[np.intp]
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Cuts the runs that are too long again, and returns the starts and the ends of all."""
+    ends = np.concatenate([starts[1:], [len(pairs)]])
     too_long = (ends - starts > _MAX_RUN).nonzero()[0]
     if len(too_long):
         cuts = [starts[i] + _cuts_of_repeats(pairs[starts[i] : ends[i]]) for i in too_long]
         starts = np.unique(np.concatenate([starts, *cuts]))
-        ends = np.concatenate([starts[1:], [len(tokens)]])
+        ends = np.concatenate([starts[1:], [len(pairs)]])
+    return starts, ends
 
-    sums = np.add.reduceat(pairs, starts) ^ np.uint64(int.from_bytes(root[:8]))
-    digests = (sums * _MIX[0] >> _HALF).astype(np.uint32)
-    return _CutWindow(Runs(digests, ends.astype(np.int32)), num_settled_tokens)
+
+def _seed_of(root: bytes) -> int:
+    return int.from_bytes(root[:8])
+
+
+def _digests(
+    pairs: NDArray[np.uint64], starts: NDArray[np.intp], seeds: np.uint64 | NDArray[np.uint64]
+) -> NDArray[np.uint32]:
+    sums = np.add.reduceat(pairs, starts) ^ seeds
+    return (sums * _MIX[0] >> _HALF).astype(np.uint32)
 
 
 def _cuts_of_repeats(pairs: NDArray[np.uint64]) -> NDArray[np.intp]:

@@ -1,16 +1,17 @@
 """Remembers digests of recent prompts, and explains a new one's miss from the most alike."""
 
+import logging
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.advice.causes import Difference, Ranking, advice_for
 from warmfleet.advice.parts import first_difference, meanings
-from warmfleet.advice.runs import Overlap, Runs, cut, num_shared, overlap
+from warmfleet.advice.runs import Overlap, Runs, cut, cut_each, num_shared, overlap
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.ownership import ForgetOrder, Owner
 from warmfleet.wire.advice import AdviceNote, AnswerNote, CacheAdvice, Note, PromptNote
@@ -19,13 +20,19 @@ MAX_TABLE_BYTES = 64 * 2**20
 MIN_LOST_TOKENS = 32
 
 _ENTRY_BYTES = 768  # what Python spends beside the digests
+_MIN_CUT_TOGETHER = 3  # prompts
 _NUM_ALIKE = 3  # prompts that are compared, beside those with the longest shared prefixes
 _MIN_UNBROKEN = 24  # Boilerplate, such as JSON's, is alike only in shorter stretches.
 _NEW_FOR_A_LOST = 3  # More new tokens than this ahead of each known one make a new prompt.
 _ENOUGH = 0.8  # of the largest loss, to count as about as much
+_MAX_SHORT_TOKENS = 4096
 _NEAR = 32  # tokens between two places that count as the same
 _LAST_RUN_TOKENS = 64  # enough to hold a prompt's last run, which its answer goes on with
 _BYTES_A_TOKEN = 4  # a little more than JSON has
+
+_T = TypeVar("_T")
+_Arguments = TypeVarTuple("_Arguments")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -71,6 +78,18 @@ class _Finding:
     lost_tokens: int
 
 
+def guarded(work: Callable[[*_Arguments], _T], *arguments: *_Arguments) -> _T | None:
+    """Returns `work(*arguments)`, or logs its error and returns None.
+
+    A fault in explaining a request must not fail it, or any other.
+    """
+    try:
+        return work(*arguments)
+    except Exception:
+        _log.exception("A prompt could not be examined for cache advice.")
+        return None
+
+
 def may_have_lost(note: PromptNote) -> bool:
     """Tells whether a prompt missed enough tokens to be worth explaining."""
     return note.num_tokens - note.num_known >= MIN_LOST_TOKENS
@@ -102,7 +121,21 @@ class PromptTable:
         self._last_number = 0
         self.num_bytes = self._latest.nbytes
 
-    def add(self, note: Note) -> CacheAdvice | None:
+    def add_each(self, notes: Sequence[Note]) -> list[CacheAdvice | None]:
+        """Takes in notes one after another, and returns what `add` would for each."""
+        short = {
+            index: note
+            for index, note in enumerate(notes)
+            if isinstance(note, PromptNote) and not note.head and len(note.tokens)
+        }
+        runs: dict[int, Runs] = {}
+        if len(short) >= _MIN_CUT_TOGETHER:
+            prompts = [note.tokens for note in short.values()]
+            roots = [note.root for note in short.values()]
+            runs = dict(zip(short, cut_each(prompts, roots), strict=True))
+        return [guarded(self.add, note, runs.get(index)) for index, note in enumerate(notes)]
+
+    def add(self, note: Note, runs: Runs | None = None) -> CacheAdvice | None:
         """Takes in a note. Returns advice if it is of a prompt whose miss was avoidable."""
         if isinstance(note, AnswerNote):
             self._add_answer(note)
@@ -112,7 +145,7 @@ class PromptTable:
             return None
         if note.key in self._numbers:  # It was sent again.
             return None
-        runs = cut(note.tokens, note.root, note.head)
+        runs = runs or cut(note.tokens, note.root, note.head)
         entry = _Remembered(
             note.key,
             note.root,
@@ -121,7 +154,9 @@ class PromptTable:
             note.outline(),
             num_prompt_tokens=note.num_tokens,
         )
-        advice = self._explain(entry, note) if may_have_lost(note) else None
+        advice = None
+        if may_have_lost(note) and not self._is_plainly_new(entry, note.num_known):
+            advice = self._explain(entry, note)
         # A number must fit `_latest`, where 0 means no prompt.
         self._last_number = self._last_number % (2**32 - 1) + 1
         self._keep(self._last_number, entry)
@@ -164,7 +199,8 @@ class PromptTable:
         self.num_bytes += entry.num_bytes
         self._latest[entry.runs.digests % len(self._latest)] = number
         self._latest[_prefixes(entry.runs) % len(self._latest)] = number
-        self._latest[self._part_buckets(entry)] = number
+        if entry.parts:
+            self._latest[self._part_buckets(entry)] = number
         while self.num_bytes > self._max_bytes:
             self._remove(next(iter(self._entries)))
 
@@ -177,6 +213,25 @@ class PromptTable:
         del self._numbers[entry.key]
         self.num_bytes -= entry.num_bytes
         return entry
+
+    def _is_plainly_new(self, new: _Remembered, num_known: int) -> bool:
+        """Tells at little cost that too few of a plain prompt's missed tokens were seen before.
+
+        A chat is always examined, since JSON in another order has lost reuse with no run in common.
+        So is a long prompt, since the older one that it goes on from should then leave the table.
+        """
+        if new.parts or new.num_prompt_tokens > _MAX_SHORT_TOKENS:
+            return False
+        first_missed = int(new.runs.ends.searchsorted(num_known, "right"))
+        numbers = self._latest[new.runs.digests[first_missed:] % len(self._latest)].tolist()
+        ends = new.runs.ends[first_missed:].tolist()
+        num_seen = 0
+        start = num_known
+        for number, end in zip(numbers, ends, strict=True):
+            if number:
+                num_seen += end - start
+            start = end
+        return num_seen < MIN_LOST_TOKENS
 
     def _explain(self, new: _Remembered, note: PromptNote) -> CacheAdvice | None:
         """Returns the advice for the tokens of a prompt that the cache did not know, if any."""
@@ -275,7 +330,7 @@ def _respelled_tokens(new: _Remembered, difference: Difference, miss: int) -> in
 
 def _prefixes(runs: Runs) -> NDArray[np.uint32]:
     """Returns a digest of each prefix of the runs."""
-    return runs.digests.cumsum(dtype=np.uint32)
+    return np.add.accumulate(runs.digests, dtype=np.uint32)
 
 
 def _match(new: _Remembered, old: _Remembered, shared: int, miss: int) -> _Match | None:

@@ -4,7 +4,6 @@ Each check takes the name of the field first, returns the value in a plain type,
 `InvalidRequestError` that names the field.
 """
 
-import contextlib
 import json
 import struct
 from collections.abc import Mapping, Sequence
@@ -92,12 +91,19 @@ def token_ids(field: str, value: object, vocab_size: int, max_items: int = MAX_I
     """Checks a list of ids within the vocabulary, and returns it as an array."""
     ids = items(field, value, max_items)
     # `struct` converts a list several times as fast as NumPy does.
-    with contextlib.suppress(struct.error):
-        tokens = np.frombuffer(struct.pack(f"{len(ids)}i", *ids), np.int32).copy()
-        # It takes True and False for 1 and 0, so only those places need a look at the type.
-        has_bools = any(type(ids[i]) is bool for i in np.flatnonzero(tokens <= 1).tolist())
-        # A negative id is huge when unsigned.
-        if not has_bools and tokens.view(np.uint32).max(initial=0) < vocab_size:
+    try:
+        tokens = np.frombuffer(bytearray(struct.pack(f"{len(ids)}i", *ids)), np.int32)
+    except struct.error:
+        pass
+    else:
+        if not len(tokens):
+            return tokens
+        # On a short array these two are several times as fast as `min` and `max`.
+        lowest = tokens.item(tokens.argmin())
+        highest = tokens.item(tokens.argmax())
+        # `struct` takes True and False for 1 and 0, so only those places need a look at the type.
+        places = (tokens <= 1).nonzero()[0].tolist() if lowest <= 1 else ()
+        if 0 <= lowest <= highest < vocab_size and not any(type(ids[i]) is bool for i in places):
             return tokens
     if any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, ids))):
         raise InvalidRequestError(field, "token ids must be integers.")

@@ -18,7 +18,7 @@ Reasoning is given apart from the text if the request says so with `split_reason
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal, Self, TypeAlias
 
@@ -318,7 +318,15 @@ class RequestOutput:
     def chunks(self) -> list[Chunk]:
         """Returns the result as a stream that has one chunk for each choice."""
         chunks = [
-            Chunk(**{item.name: getattr(output, item.name) for item in fields(output)})
+            Chunk(
+                index=output.index,
+                text=output.text,
+                token_ids=output.token_ids,
+                logprobs=output.logprobs,
+                finish_reason=output.finish_reason,
+                stop_reason=output.stop_reason,
+                parsed=output.parsed,
+            )
             for output in self.outputs
         ]
         chunks[0].prompt_logprobs = self.prompt_logprobs

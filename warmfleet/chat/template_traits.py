@@ -79,6 +79,7 @@ class TemplateTraits:
     plain_fitter: Fitter  # for a history that it fails on in a way that no probe has shown
     shows_any_role: bool  # as ChatML does, which prints the role
     between_turns: str  # what it writes from the end of an answer to the user's next text
+    keeps_plain_answers: bool  # It writes an answer's text back just where it was generated.
     no_tools: list[Any] | None  # its value of `tools` for a chat with none
 
 
@@ -112,6 +113,7 @@ def learn_traits(source: str) -> TemplateTraits:
         plain_fitter=Fitter(formats.calls, PLAIN_TURNS | (fitter.needed & {"content_as_parts"})),
         shows_any_role=prober.shows(_history("user narrator user"), fitter),
         between_turns=after_answer.partition(_text(2))[0],
+        keeps_plain_answers=exchange.startswith(prober.render(greeting) + _text(1)),
         no_tools=prober.tools,
     )
 

@@ -105,18 +105,18 @@ class MemoTable:
 class Memo:
     """Reads and writes one owner's entries, on behalf of one request."""
 
-    __slots__ = ("_num_orders", "_owner", "_table")
+    __slots__ = ("_num_orders", "_table", "owner")
 
     def __init__(self, table: MemoTable, owner: Owner, num_orders: int | None) -> None:
         self._table = table
-        self._owner = owner
+        self.owner = owner
         self._num_orders = num_orders  # None for a view that stores nothing
 
     def get(self, kind: MemoKind, digest: bytes) -> bytes | None:
         """Returns what was stored under `digest`, if it is still there."""
-        return self._table.get(self._owner, kind, digest)
+        return self._table.get(self.owner, kind, digest)
 
     def put(self, kind: MemoKind, digest: bytes, value: bytes) -> None:
         """Stores the result of the work whose whole input `digest` covers."""
         if self._num_orders is not None:
-            self._table.put(self._owner, kind, digest, value, self._num_orders)
+            self._table.put(self.owner, kind, digest, value, self._num_orders)

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from warmfleet.api.conversation import Chat
 from warmfleet.api.results import (
@@ -235,8 +235,10 @@ class Reply:
 
     def _totals(self) -> Json:
         """Returns the usage of all prompts together, and the fields that warmfleet adds."""
-        counts_by_field = zip(*map(astuple, self._reports), strict=True)
-        report = CacheReport(*map(sum, counts_by_field))
+        report = self._reports[0]
+        if len(self._reports) > 1:
+            counts = (each.as_dict().values() for each in self._reports)
+            report = CacheReport(*map(sum, zip(*counts, strict=True)))
         usage = self._usage()
         usage["prompt_tokens_details"] = {"cached_tokens": report.num_cached_tokens}
         if self._num_reasoning_tokens:

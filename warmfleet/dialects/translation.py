@@ -124,7 +124,7 @@ class Translation(abc.ABC):
 def own_fields(report: CacheReport, advice: CacheAdvice | None, weights_version: str) -> Json:
     """Returns the fields that warmfleet adds to an answer of any dialect."""
     return {
-        "cache_report": asdict(report),
+        "cache_report": report.as_dict(),
         "cache_advice": None if advice is None else asdict(advice),
         "weights_version": weights_version,
     }

@@ -15,10 +15,10 @@ import functools
 import re
 from collections.abc import Sequence
 
-from warmfleet.advice.adviser import Adviser, Pending, guarded
+from warmfleet.advice.adviser import Adviser, Pending
 from warmfleet.advice.causes import Difference, advice_for, with_offset
 from warmfleet.advice.runs import rest_start
-from warmfleet.advice.table import answer_note, may_have_lost
+from warmfleet.advice.table import answer_note, guarded, may_have_lost
 from warmfleet.api.conversation import content_text
 from warmfleet.api.request import Chat
 from warmfleet.chat.tokenizer import Tokenizer

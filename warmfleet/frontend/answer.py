@@ -10,14 +10,17 @@ import bisect
 import codecs
 from array import array
 from collections.abc import Sequence
+from typing import TypeVar
 
-from warmfleet.api.results import Chunk, FinishReason, Logprob, TokenLogprobs
+from warmfleet.api.results import Chunk, CompletionOutput, FinishReason, Logprob, TokenLogprobs
 from warmfleet.chat.cursor import Ending
 from warmfleet.chat.reader import AnswerReader
 from warmfleet.chat.tokenizer import Tokenizer
 from warmfleet.core.arrays import Tokens
 from warmfleet.frontend.prepared import Prepared
 from warmfleet.wire.generation import Logprobs
+
+_Taken = TypeVar("_Taken", Chunk, CompletionOutput)
 
 # So many log-probabilities take about a millisecond to describe. Then other streams get a turn.
 _ENTRIES_AT_ONCE = 512
@@ -276,20 +279,18 @@ class Answer:
             return Ending.OUT_OF_TOKENS
         return Ending.NATURAL if self.stop_reason is None else Ending.STOPPED
 
-    def take(self) -> tuple[Chunk, list[Logprobs]]:
-        """Returns what is new since the last call, as a chunk and its log-probabilities.
+    def take(self, kind: type[_Taken]) -> _Taken:
+        """Returns what is new since the last call, for a stream or as a whole answer.
 
-        Those are still arrays, since describing them can take long.
+        Its log-probabilities stay in `logprobs`, since describing them can take long.
         """
-        chunk = Chunk(self.index, "".join(self._parts), self.token_ids[self._num_taken :].tolist())
+        taken = kind(self.index, "".join(self._parts), self.token_ids[self._num_taken :].tolist())
         if self.finish_reason is not None:
-            chunk.finish_reason = self.finish_reason
-            chunk.stop_reason = self.stop_reason
+            taken.finish_reason = self.finish_reason
+            taken.stop_reason = self.stop_reason
         if self._reader is not None:
-            chunk.parsed = self._reader.take()
-        logprobs = self.logprobs
-        self.logprobs = []
+            taken.parsed = self._reader.take()
         self._parts = []
         self._num_taken = len(self.token_ids)
         self.is_listed = False
-        return chunk, logprobs
+        return taken

@@ -104,6 +104,11 @@ class Account:
         self.hold(num_bytes)
         self.reply_bytes += num_bytes
 
+    def release_reply(self, num_bytes: int) -> None:
+        """Gives back the bytes of a part of the reply that has been sent."""
+        self.hold(-num_bytes)
+        self.reply_bytes -= num_bytes
+
 
 class Budget:
     """Keeps the totals of every tenant that has a call open."""

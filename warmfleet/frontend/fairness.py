@@ -9,10 +9,16 @@ from weakref import WeakValueDictionary
 
 _T = TypeVar("_T")
 
-WorkKind: TypeAlias = Literal["parse", "compile", "tokenize", "reply"]
+WorkKind: TypeAlias = Literal["parse", "compile", "tokenize", "reply", "next_turn"]
 
 # Parsing and replying hold the interpreter's lock, so more threads would gain them nothing.
-_THREADS_PER_TENANT: dict[WorkKind, int] = {"parse": 1, "compile": 2, "tokenize": 4, "reply": 1}
+_THREADS_PER_TENANT: dict[WorkKind, int] = {
+    "parse": 1,
+    "compile": 2,
+    "tokenize": 4,
+    "reply": 1,
+    "next_turn": 1,
+}
 _MAX_THREADS = 64
 
 PASSES_PER_TURN = 3  # of the event loop

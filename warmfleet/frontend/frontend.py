@@ -11,8 +11,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import logging
-import secrets
+import random
 import threading
 import time
 from collections import deque
@@ -26,34 +25,32 @@ from warmfleet.api.results import ModelInfo, RequestOutput
 from warmfleet.cache.hashing import hash_prompt, scope_span
 from warmfleet.core import errors
 from warmfleet.core.arrays import Tokens
-from warmfleet.core.errors import OverloadedError, UnavailableError, WarmfleetError
+from warmfleet.core.errors import OverloadedError, UnavailableError
 from warmfleet.core.gate import Gate
 from warmfleet.core.memo import Memo, MemoTable
 from warmfleet.core.options import GatewayOptions, PromptOptions
 from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner
 from warmfleet.core.spec import FleetSpec
-from warmfleet.core.tenants import tenant_label
 from warmfleet.frontend.admission import NoQuotas, Quotas, RequestQueue
 from warmfleet.frontend.advising import Advising, prompt_note
 from warmfleet.frontend.budget import Account, Budget, prompt_size
 from warmfleet.frontend.fairness import Turns, WorkKind, WorkQueues
 from warmfleet.frontend.generation import Generation, deadline_error
-from warmfleet.frontend.observer import Observer, Refusal, RequestRecord
+from warmfleet.frontend.next_turns import NextTurns
+from warmfleet.frontend.observer import Observer, RequestRecord
 from warmfleet.frontend.prepare import (
     Preparer,
-    is_request_id,
     may_compile,
-    owner_of,
     settings_digest,
 )
 from warmfleet.frontend.prepared import Prepared
+from warmfleet.frontend.request_log import NotingRefusals, log_end
 from warmfleet.frontend.served_models import ServedModels
 from warmfleet.models import Checkpoint
 from warmfleet.wire.backend import Backend
 from warmfleet.wire.generation import Choice, Keep, Priority, RequestKey, Submission, tenant_number
 from warmfleet.wire.timeline import Marks
 
-_log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 # A spec changes only with the weights, and its digest is needed for every request.
@@ -61,17 +58,10 @@ _digest_of = functools.lru_cache(64)(FleetSpec.digest)
 
 _QUICK_TOKENS = 16384  # So many are hashed in about a millisecond
 _MAX_QUEUED_PROMPTS = 64  # of one call, at a time
-_REFUSALS: dict[type[WarmfleetError], Refusal] = {  # subclasses first
-    errors.TooLargeError: "too_large",
-    errors.InvalidRequestError: "invalid",
-    errors.AuthenticationError: "unauthenticated",
-    errors.RateLimitedError: "rate_limited",
-    OverloadedError: "overloaded",
-    UnavailableError: "draining",
-}
+_ONE_CHOICE = (Choice(0),)
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(slots=True)
 class _Ready:
     """Holds a request that is ready to submit: what the gateway keeps, and what a worker gets."""
 
@@ -85,10 +75,17 @@ class _Ready:
 class _Admitted:
     """Stands for a call from its admission until its requests are submitted."""
 
-    owner: Owner
+    tenant: str
     memo: Memo
     arrived_s: float
+    dismiss: Callable[["_Admitted"], None]
     is_forgotten: bool = False
+
+    def __enter__(self) -> "_Admitted":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.dismiss(self)
 
     def check(self) -> None:
         """Ends the call if an order to forget has covered it while it waited."""
@@ -146,6 +143,11 @@ class Frontend:
         max_queued = options.max_queued_requests if isinstance(options, GatewayOptions) else None
         self._queue = RequestQueue(max_queued, self._quotas)
         self._turns = Turns()
+        # A key must be unique, not secret, and asking the system for each would cost far more.
+        self._keys = random.Random()
+        self.next_turns = NextTurns(backend, self.preparer, self.gate, self.work_queues)
+        # An `LLM` or a batch job is never idle while a next turn could still come.
+        self._prepares_turns = isinstance(options, GatewayOptions) and backend.enable_prefix_caching
         self._preparing: set[_Admitted] = set()
         self._running: set[Generation] = set()
         self._one_ended = asyncio.Event()  # wakes `drain`
@@ -201,11 +203,15 @@ class Frontend:
         All are checked before the first is submitted.
         """
         first = requests.request if isinstance(requests, Prepared) else requests[0]
-        with self._admitted(first) as admitted:
-            await self._enter_gate(first)
+        with self._admit(first) as admitted:
+            if not self.gate.is_open:
+                await self._wait_for_gate(first)
+            self.gate.enter()
             try:
                 with self.noting_refusals(first.request_id, first.tenant):
                     ready = await self._prepare_all(requests, admitted, account)
+                if len(ready) == 1:
+                    return [self._submit(ready[0], account)]
                 return await self._submit_all(ready, admitted, account)
             finally:
                 self.gate.leave()
@@ -213,7 +219,7 @@ class Frontend:
     async def tokenize(self, request: Request) -> Tokens:
         """Returns the tokens that `start` would run for the request's prompt."""
         with (
-            self._admitted(request) as admitted,
+            self._admit(request) as admitted,
             self.noting_refusals(request.request_id, request.tenant),
         ):
             work = functools.partial(self.preparer.tokenize, request, admitted.memo)
@@ -222,7 +228,7 @@ class Frontend:
 
     async def submission_of(self, request: Request, account: Account) -> Submission:
         """Returns what `start` would submit. Its prompt counts against `account`."""
-        with self._admitted(request) as admitted:
+        with self._admit(request) as admitted:
             [ready] = await self._prepare_all([request], admitted, account)
             return ready.submission
 
@@ -232,36 +238,22 @@ class Frontend:
             raise _shutting_down()
         self._queue.check_room(tenant, priority)
 
-    @contextlib.contextmanager
     def noting_refusals(
         self, request_id: str | None = None, tenant: str | None = None
-    ) -> Iterator[None]:
+    ) -> NotingRefusals:
         """Counts and logs a request that an error in the block keeps from going further."""
-        try:
-            yield
-        except tuple(_REFUSALS) as error:
-            reason = next(name for kind, name in _REFUSALS.items() if isinstance(error, kind))
-            for observer in self._observers:
-                observer.on_refused(reason, tenant)
-            facts = {
-                "request_id": request_id if is_request_id(request_id) else None,
-                "tenant": None if tenant is None else tenant_label(tenant),
-                "reason": reason,
-            }
-            # Refusals for overload come in floods, which would drown the log.
-            level = logging.DEBUG if isinstance(error, OverloadedError) else logging.INFO
-            _log.log(level, "Request refused.", extra=facts)
-            raise
+        return NotingRefusals(self._observers, request_id, tenant)
 
     def forget(self, order: ForgetOrder) -> ForgottenCounts:
         """Ends the covered owners' requests, and drops what this process keeps of them."""
-        preparing = [each for each in self._preparing if order.covers(each.owner)]
+        preparing = [each for each in self._preparing if order.covers(each.memo.owner)]
         for admitted in preparing:
             admitted.is_forgotten = True
         running = [each for each in self._running if order.covers(each.prepared.owner)]
         for generation in running:
             generation.abandon(_forgotten())
         counts = {"requests_in_flight": len(preparing) + len(running)}
+        counts["next_turns"] = self.next_turns.cancel(order)
         counts |= self.preparer.memos.forget(order)
         Owner.of.cache_clear()  # It remembers salts.
         counts["advice_prompts"] = self.adviser.forget_owners(order)
@@ -270,6 +262,7 @@ class Frontend:
     async def drain(self, grace_s: float) -> None:
         """Refuses new requests, and fails those that have not finished within `grace_s`."""
         self.draining = True
+        self.next_turns.cancel(ForgetOrder())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 while self.num_active:
@@ -279,34 +272,35 @@ class Frontend:
         for generation in list(self._running):
             generation.on_error(_shutting_down())
 
-    @contextlib.contextmanager
-    def _admitted(self, request: Request) -> Iterator[_Admitted]:
-        """Refuses the request, or counts it as queued while it is being prepared."""
+    def _admit(self, request: Request) -> _Admitted:
+        """Refuses the request, or counts it as queued until the end of the `with` block."""
         with self.noting_refusals(request.request_id, request.tenant):
             self.check_admission(request.priority, request.tenant)
+        memo = self.preparer.memo_for(request)
+        admitted = _Admitted(request.tenant, memo, time.monotonic(), self._dismiss)
         self._queue.add(request.tenant)
-        admitted = _Admitted(owner_of(request), self.preparer.memo_for(request), time.monotonic())
         self._preparing.add(admitted)
-        try:
-            yield admitted
-        finally:
-            self._queue.remove(request.tenant)
-            self._preparing.remove(admitted)
-            self._one_ended.set()
+        return admitted
 
-    async def _enter_gate(self, request: Request) -> None:
+    def _dismiss(self, admitted: _Admitted) -> None:
+        self._queue.remove(admitted.tenant)
+        self._preparing.remove(admitted)
+        self._one_ended.set()
+
+    async def _wait_for_gate(self, request: Request) -> None:
         """Waits while the weights are being changed, since a prompt's hashes depend on them."""
         try:
             while not self.gate.is_open:
                 await asyncio.wait_for(self.gate.opened.wait(), request.timeout_s)
         except TimeoutError:
             raise deadline_error() from None
-        self.gate.enter()
 
     async def _run(self, request: Request, is_quick: bool, work: Callable[[], _T]) -> _T:
         """Runs a step of preparing in the tenant's work queue, within the request's deadline."""
         if request.timeout_s is not None and request.timeout_s <= 0:
             raise deadline_error()
+        if is_quick:
+            return work()
         kind: WorkKind = "compile" if may_compile(request) else "tokenize"
         try:
             async with asyncio.timeout(request.timeout_s):
@@ -318,26 +312,20 @@ class Frontend:
         self, requests: Sequence[Request] | Prepared, admitted: _Admitted, account: Account | None
     ) -> list[_Ready]:
         """Prepares and hashes the requests of one call, one at a time."""
-        left = threading.Event()
+        left = None
         remaining: Iterator[Prepared]
         if isinstance(requests, Prepared):
             remaining = iter([requests])
             is_quick = len(requests.tokens) <= _QUICK_TOKENS
             requests = [requests.request]
         else:
-            remaining = self.preparer.prepare_each(requests, left, admitted.memo)
             is_quick = len(requests) == 1 and self.preparer.is_quick(requests[0])
-
-        def prepare_next() -> _Ready:
-            tokenizing_s = time.monotonic()
-            prepared = next(remaining)
-            submission = self._submission_for(prepared, admitted.memo)
-            is_compared = self._may_compare(prepared) and not prepared.keeps_nothing
-            head = cut_head(prepared.tokens, submission.root, admitted.memo) if is_compared else b""
-            marks = Marks(admitted.arrived_s, tokenizing_s, time.monotonic())
-            return _Ready(prepared, submission, marks, head)
+            left = None if is_quick else threading.Event()
+            remaining = self.preparer.prepare_each(requests, left, admitted.memo)
+        prepare_next = functools.partial(self._next_ready, remaining, admitted)
 
         all_ready: list[_Ready] = []
+        num_tokens = 0
         try:
             for request in requests:
                 ready = await self._run(request, is_quick, prepare_next)
@@ -345,12 +333,24 @@ class Frontend:
                 if account is not None:
                     account.hold_reply("prompt", prompt_size(ready.prepared))
                 all_ready.append(ready)
+                num_tokens += len(ready.submission.prompt)
         finally:
-            left.set()  # If the caller has gone, this stops a thread that still compiles for it.
-        num_tokens = sum(len(ready.prepared.tokens) for ready in all_ready)
-        await self._quotas.admit(requests[0].tenant, num_tokens)
+            if left is not None:
+                left.set()  # If the caller has gone, this stops a thread that compiles for it.
+        await self._quotas.admit(admitted.tenant, num_tokens)
         admitted.check()
         return all_ready
+
+    def _next_ready(self, remaining: Iterator[Prepared], admitted: _Admitted) -> _Ready:
+        """Prepares and hashes the next request of a call. It may run on any thread."""
+        tokenizing_s = time.monotonic()
+        prepared = next(remaining)
+        submission = self._submission_for(prepared, admitted.memo)
+        head = b""
+        if self._may_compare(prepared) and not submission.keeps_nothing:
+            head = cut_head(submission.prompt, submission.root, admitted.memo)
+        marks = Marks(admitted.arrived_s, tokenizing_s, time.monotonic())
+        return _Ready(prepared, submission, marks, head)
 
     def _may_compare(self, prepared: Prepared) -> bool:
         """Says whether the earlier prompts of the request's scope are from callers it trusts."""
@@ -366,13 +366,13 @@ class Frontend:
         chain = hash_prompt(_digest_of(spec), hashed, spans, spec.block_size, memo)
         retention_s = None if prepared.keeps_nothing else prepared.params.cache_retention_s
         return Submission(
-            key=RequestKey(secrets.randbits(63)),
+            key=RequestKey(self._keys.getrandbits(63)),
             request_id=request.request_id,
             prompt=prepared.tokens,
             root=chain.root,
             hashes=chain.hashes,
             sampling=prepared.sampling,
-            choices=tuple(Choice(index) for index in range(prepared.n)),
+            choices=_ONE_CHOICE if prepared.n == 1 else tuple(map(Choice, range(prepared.n))),
             priority=request.priority,
             priority_value=request.priority_value,
             call_token_ids=prepared.call_ids,
@@ -381,7 +381,7 @@ class Frontend:
             num_updates=spec.num_updates,
             adapter=adapter,
             keep=Keep(tenant_number(request.tenant), retention_s) if retention_s else None,
-            owner=prepared.owner,
+            owner=memo.owner,
             share=self._quotas.share_of(request.tenant),
             keeps_nothing=prepared.keeps_nothing,
         )
@@ -439,6 +439,7 @@ class Frontend:
         )
         self._queue.add(prepared.request.tenant)
         self._running.add(generation)
+        self.next_turns.on_submitted(submission)
         self.gate.enter()  # The weights must not change until it has finished.
         return generation
 
@@ -452,26 +453,21 @@ class Frontend:
                 is_full = isinstance(generation.error, OverloadedError)
                 observer.on_refused("overloaded" if is_full else "invalid", record.tenant)
             observer.on_finished(record)
-        if _log.isEnabledFor(logging.INFO):
-            _log_end(generation, record, record.model or self._info.name)
+        log_end(record, record.model or self._info.name, generation.worker)
+        if self._prepares_turns and self._may_go_on(record):
+            self.next_turns.on_answered(
+                generation.prepared,
+                generation.submission,
+                generation.first_answer_ids,
+                has_called=record.has_called,
+                num_queued=self.num_queued,
+                num_running=len(self._running),
+            )
 
-
-def _log_end(generation: Generation, record: RequestRecord, model: str) -> None:
-    report = record.report
-    facts = {
-        "request_id": record.request_id,
-        "tenant": tenant_label(record.tenant),
-        "model": model,
-        "worker": generation.worker,
-        "outcome": record.outcome,
-        "prompt_tokens": record.num_prompt_tokens,
-        "cached_tokens": 0 if report is None else report.num_cached_tokens,
-        "generated_tokens": record.num_generated_tokens,
-        "cache_report": None if report is None else dataclasses.asdict(report),
-        "duration_s": round(record.duration_s, 4),
-        **record.marks.log_fields(),
-    }
-    _log.info("Request ended.", extra=facts)
+    def _may_go_on(self, record: RequestRecord) -> bool:
+        """Says whether someone may wait for the turn after this request, and lets it be cached."""
+        is_answered = record.outcome == "completed" and record.priority is Priority.ONLINE
+        return is_answered and not record.keeps_nothing and not self.draining
 
 
 def _forgotten() -> errors.InvalidRequestError:

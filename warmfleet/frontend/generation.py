@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from warmfleet.api.limits import MAX_UNREAD_TOKENS
-from warmfleet.api.results import Chunk, CompletionOutput, RequestOutput, Usage
+from warmfleet.api.results import Chunk, CompletionOutput, RequestOutput, TokenLogprobs, Usage
 from warmfleet.cache.hashing import hash_blocks
 from warmfleet.chat.tokenizer import Tokenizer
 from warmfleet.core.arrays import Hashes
@@ -64,7 +64,7 @@ class Generation:
         self.prepared = prepared
         self.error: WarmfleetError | None = None
         self.keeps_nothing = submission.keeps_nothing
-        self._submission = submission
+        self.submission = submission
         self._block_size = backend.spec.block_size
         self._weights_version = backend.spec.weights_version
         self._system_fingerprint = _system_fingerprint(backend.spec)
@@ -103,6 +103,11 @@ class Generation:
         return self._ticket.worker
 
     @property
+    def first_answer_ids(self) -> Sequence[int]:
+        """Returns the tokens that its first choice has so far."""
+        return self._answers[0].token_ids
+
+    @property
     def cache_report(self) -> CacheReport:
         """Returns what the cache did for the prompt. Call it only once it has `started`."""
         assert self._start is not None
@@ -138,19 +143,26 @@ class Generation:
         while self._num_running:
             await self._wait()
         assert self._start is not None
-        chunks = [await self._take(answer) for answer in self._answers]
+        outputs = []
+        for answer in self._answers:
+            output = answer.take(CompletionOutput)
+            if self.prepared.sampling.logprobs is not None:
+                output.logprobs = await self._take_logprobs(answer, output.token_ids)
+            outputs.append(output)
         return RequestOutput(
             request_id=self.prepared.request.request_id,
             prompt=self.prepared.prompt_text,
             prompt_token_ids=self.prepared.tokens.tolist(),
-            outputs=[CompletionOutput.of(chunk) for chunk in chunks],
+            outputs=outputs,
             cache_report=self._start.report,
-            prompt_logprobs=chunks[0].prompt_logprobs,
+            prompt_logprobs=await self._take_prompt_logprobs()
+            if self._prompt_logprobs_due
+            else None,
             cache_retention_s=self._retention_s(),
             cache_advice=await self._advising.advice(),
             weights_version=self._weights_version,
             system_fingerprint=self._system_fingerprint,
-            adapter_digest=self._submission.adapter,
+            adapter_digest=self.submission.adapter,
             notes=self.prepared.notes,
         )
 
@@ -160,7 +172,8 @@ class Generation:
 
     async def __anext__(self) -> Chunk:
         # The reader is back, so the last chunk has been sent and no longer counts.
-        self._hold("max_tokens", -self._sent_bytes)
+        if self._account is not None:
+            self._account.release_reply(self._sent_bytes)
         self._sent_bytes = 0
         if self._closing is not None:
             chunk = self._closing
@@ -181,7 +194,11 @@ class Generation:
         answer.unread_bytes = 0
         is_last = not (self._num_running or self._unread)
         self._reader_limit = self._num_tokens + MAX_UNREAD_TOKENS
-        chunk = await self._take(answer)
+        chunk = answer.take(Chunk)
+        if self.prepared.sampling.logprobs is not None:
+            chunk.logprobs = await self._take_logprobs(answer, chunk.token_ids)
+        if self._prompt_logprobs_due:
+            chunk.prompt_logprobs = await self._take_prompt_logprobs()
         if not is_last:
             return chunk
         if chunk.token_ids and self._advising.is_pending:
@@ -208,24 +225,23 @@ class Generation:
 
     def _retention_s(self) -> int | None:
         """Returns how long the prompt is kept, or None if the request did not ask for that."""
-        keep = self._submission.keep
+        keep = self.submission.keep
         if keep is None:
             return None
         is_kept = self._start is not None and self._start.is_kept
         return keep.seconds if is_kept else 0
 
-    async def _take(self, answer: Answer) -> Chunk:
-        """Takes what an answer has gained. The first chunk also gets the prompt's scores."""
-        chunk, logprobs = answer.take()
-        if self.prepared.sampling.logprobs is not None:
-            chunk.logprobs = await describe_output(self._tokenizer, chunk.token_ids, logprobs)
-        if self._prompt_logprobs_due:
-            self._prompt_logprobs_due = False
-            assert self._start is not None
-            chunk.prompt_logprobs = await describe_prompt(
-                self._tokenizer, self.prepared.tokens, self._start.prompt_logprobs
-            )
-        return chunk
+    async def _take_logprobs(self, answer: Answer, token_ids: list[int]) -> list[TokenLogprobs]:
+        """Describes the log-probabilities of the tokens that were just taken from an answer."""
+        runs = answer.logprobs
+        answer.logprobs = []
+        return await describe_output(self._tokenizer, token_ids, runs)
+
+    async def _take_prompt_logprobs(self) -> list[TokenLogprobs | None]:
+        assert self._start is not None
+        self._prompt_logprobs_due = False
+        scores = self._start.prompt_logprobs
+        return await describe_prompt(self._tokenizer, self.prepared.tokens, scores)
 
     def _wait(self) -> asyncio.Future[None]:
         """Returns a future that the next event resolves, or raises the error that ended it all."""
@@ -328,20 +344,22 @@ class Generation:
     def _drop_reader(self) -> None:
         """Ends a stream whose reader is too far behind, and frees what it has not read."""
         while self._unread:
-            self._unread.pop().take()
+            answer = self._unread.pop()
+            answer.take(Chunk)
+            answer.logprobs.clear()
         problem = f"The stream's reader fell more than {MAX_UNREAD_TOKENS} tokens behind."
         self._end("cancelled", OverloadedError(problem))
 
     def _observed_hashes(self) -> Hashes:
         """Returns the hashes that observers may keep."""
-        hashes = self._submission.hashes
+        hashes = self.submission.hashes
         return hashes[:0] if self.keeps_nothing else hashes
 
     def _hash_with_answer(self) -> Hashes:
         """Returns the block hashes of the prompt followed by its first choice's tokens."""
-        known = self._submission.hashes
+        known = self.submission.hashes
         prompt = self.prepared.tokens
-        parent = known[-1].tobytes() if len(known) else self._submission.root
+        parent = known[-1].tobytes() if len(known) else self.submission.root
         rest = [*prompt[len(known) * self._block_size :].tolist(), *self._answers[0].token_ids]
         return np.concatenate([known, hash_blocks(parent, rest, self._block_size)])
 
@@ -385,7 +403,7 @@ class Generation:
             marks=marks,
             tenant=request.tenant,
             model=request.model,
-            owner=self._submission.owner,
+            owner=self.submission.owner,
             keeps_nothing=self.keeps_nothing,
             traceparent=request.traceparent,
         )

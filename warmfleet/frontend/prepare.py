@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import asdict, replace
+from typing import NamedTuple
 
 from warmfleet.api import checks, limits
 from warmfleet.api.conversation import chat_size, echo_of
@@ -28,10 +29,9 @@ from warmfleet.core.memo import Memo, MemoTable
 from warmfleet.core.options import PromptOptions
 from warmfleet.core.ownership import Owner
 from warmfleet.frontend.prepared import Prepared, TokenizedPrompt
-from warmfleet.frontend.sampling import shared_sampling, with_model_defaults, with_model_rules
+from warmfleet.frontend.sampling import SharedSampling, with_model_defaults
 from warmfleet.models import Checkpoint
 from warmfleet.models.tokenizer import load_tokenizer
-from warmfleet.wire.generation import Sampling
 
 # A request within these bounds is prepared in under a millisecond, so it needs no thread.
 _QUICK_CHARS = 2048
@@ -46,6 +46,16 @@ _SLICE_CHARS = 2**15
 _TOKENS_PER_CUT = 16  # more than cutting a text in two can add to its count
 
 _REQUEST_ID = re.compile(rf"[!-~]{{1,{limits.MAX_REQUEST_ID_CHARS}}}")
+
+
+_NO_PARAMS = object()
+
+
+class _Shared(NamedTuple):
+    """Holds what follows from a request's parameters, whatever the tokens of its prompt."""
+
+    plan: AnswerPlan
+    sampling: SharedSampling
 
 
 class Preparer:
@@ -76,7 +86,7 @@ class Preparer:
         self.memos = memos or MemoTable(int(options.tokenizer_cache_mb * 2**20))
         self._max_chars = self.max_model_len * limits.MAX_CHARS_PER_TOKEN
         self._max_logprobs = options.logprobs_limit
-        self._seeds = random.SystemRandom() if options.seed is None else random.Random(options.seed)
+        self._seeds = random.Random(options.seed)
         self._control_tokens = functools.lru_cache(maxsize=8)(self._find_control_tokens)
         for source in self.template.sources:
             self._control_tokens(source)  # No request should wait for a template's probes.
@@ -124,39 +134,44 @@ class Preparer:
         left: threading.Event | None = None,
         memo: Memo | None = None,
     ) -> Iterator[Prepared]:
-        """Prepares the requests of one call, which differ only in their prompts.
+        """Prepares requests one by one.
 
-        Their parameters are validated once, and their grammar is compiled once. Compiling stops
-        when `left` is set, which says that the caller has gone.
+        Neighbours that have the same object as their parameters share its validation, and unless
+        they are chats its grammar too. Compiling stops when `left` is set, which says that the
+        caller has gone.
         """
-        if not is_request_id(requests[0].request_id):
-            problem = f"must be 1 to {limits.MAX_REQUEST_ID_CHARS} visible ASCII characters."
-            raise InvalidRequestError("request_id", problem)
-        params = validate(requests[0].params, self.vocab_size, self._max_logprobs)
-        params = with_model_defaults(params, self.generation)
-
-        shared: tuple[AnswerPlan, Sampling] | None = None
+        given: object = _NO_PARAMS
+        shared: _Shared | None = None
         for request in requests:
+            if not is_request_id(request.request_id):
+                problem = f"must be 1 to {limits.MAX_REQUEST_ID_CHARS} visible ASCII characters."
+                raise InvalidRequestError("request_id", problem)
+            if request.params is not given:
+                given = request.params
+                params = validate(request.params, self.vocab_size, self._max_logprobs)
+                params = with_model_defaults(params, self.generation)
+                shared = None
             prompt = self.tokenize(request, memo)
             max_tokens = self._max_tokens(request, params, len(prompt.tokens))
             # This comes last, so that no grammar is compiled for a prompt that is refused.
-            if shared is None:
-                shared = self._plan(request.prompt, prompt.text, params, left)
-            plan, sampling = shared
+            own = shared
+            if own is None or isinstance(request.prompt, Chat):
+                own = self._plan(request.prompt, prompt.text, params, left)
+            if not isinstance(request.prompt, Chat):
+                shared = own
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-            sampling = replace(sampling, max_tokens=max_tokens, seed=seed)
             yield Prepared(
                 request=request,
                 params=params,
                 prompt=prompt,
-                plan=plan,
-                sampling=with_model_rules(sampling, params, prompt.tokens, self.generation),
+                plan=own.plan,
+                sampling=own.sampling.for_prompt(prompt.tokens, max_tokens, seed),
                 echo=self._echo(request.prompt, params, prompt),
             )
 
     def _plan(
         self, prompt: Prompt, text: str | None, params: SamplingParams, left: threading.Event | None
-    ) -> tuple[AnswerPlan, Sampling]:
+    ) -> _Shared:
         """Decides how the answers are constrained, read and sampled."""
         if isinstance(prompt, Chat):
             assert text is not None
@@ -167,7 +182,7 @@ class Preparer:
             raise InvalidRequestError("thinking_token_budget", "needs a chat.")
         else:
             plan = AnswerPlan(params.structured_outputs)
-        sampling = shared_sampling(
+        sampling = SharedSampling(
             params,
             plan,
             compile_grammar(plan.constraint, plan.frame, left),
@@ -176,7 +191,7 @@ class Preparer:
             eos_token_ids=self.eos_token_ids,
             vocab_size=self.vocab_size,
         )
-        return plan, sampling
+        return _Shared(plan, sampling)
 
     def _echo(self, prompt: Prompt, params: SamplingParams, tokenized: TokenizedPrompt) -> str:
         """Returns the text that each answer starts with."""
@@ -216,7 +231,7 @@ class Preparer:
             whole = self._tokenize_text(prompt, memo)
         if special:
             whole = replace(whole, tokens=self.tokenizer.with_special_tokens(whole.tokens))
-        if whole.tokens.max(initial=0) >= self.vocab_size:
+        if len(whole.tokens) and whole.tokens[whole.tokens.argmax()] >= self.vocab_size:
             raise InvalidRequestError(_field(request), "has a token that the model does not have.")
         return replace(whole, tokens=whole.tokens[-num_kept:]) if num_kept else whole
 
@@ -244,6 +259,11 @@ class Preparer:
         encode = self._bounded("messages", text, controls.encode_marked)
         tokens = controls.marked_cutter.encode(rendered.marked, encode, memo)
         return TokenizedPrompt(tokens, text, rendered.notes)
+
+    def render(self, chat: Chat, thinking_budget: int | None) -> str:
+        """Returns the text of a chat's prompt."""
+        controls = self._control_tokens(self.template.source_for(chat))
+        return self.template.render(chat, controls, self._max_chars, thinking_budget).text
 
     def _num_kept(self, params: SamplingParams) -> int | None:
         """Returns how many of a prompt's last tokens to keep, or None for all of them."""

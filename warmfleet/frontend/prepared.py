@@ -12,7 +12,8 @@ from warmfleet.core.ownership import Owner
 from warmfleet.wire.generation import Sampling
 
 
-@dataclass(frozen=True, slots=True)
+# Neither class is frozen, which would triple the cost of making one. Never change one in place.
+@dataclass(slots=True)
 class TokenizedPrompt:
     """Holds a prompt's tokens, and the text that they were made from."""
 
@@ -21,7 +22,7 @@ class TokenizedPrompt:
     notes: tuple[str, ...] = ()  # what was changed in a chat so that the model could take it
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Prepared:
     """Holds a valid request together with all that the frontend has worked out for it.
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from typing import Any
 
 from warmfleet.api.params import SamplingParams
 from warmfleet.chat.answer_plan import AnswerPlan
@@ -17,53 +18,79 @@ _GREEDY_TEMPERATURE = 1e-5  # Below it, the best token is taken.
 _SAMPLER_PARAMS = tuple(field.name for field in fields(SamplerParams))
 
 
-def shared_sampling(
-    params: SamplingParams,
-    plan: AnswerPlan,
-    grammar: str | None,
-    *,
-    model: GenerationSettings,
-    tokenizer: Tokenizer,
-    eos_token_ids: Sequence[int],
-    vocab_size: int,
-) -> Sampling:
-    """Returns what all the prompts of one call share, which is all but `max_tokens` and `seed`."""
+class SharedSampling:
+    """Holds the fields of a `Sampling` that all the prompts of one call have in common."""
 
-    def setting(name: str, neutral: float) -> float:
+    __slots__ = ("_fields", "_model", "_params")
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        plan: AnswerPlan,
+        grammar: str | None,
+        *,
+        model: GenerationSettings,
+        tokenizer: Tokenizer,
+        eos_token_ids: Sequence[int],
+        vocab_size: int,
+    ) -> None:
+        self._params = params
+        self._model = model
+        end_ids = () if params.ignore_eos else (*eos_token_ids, *plan.end_ids)
+        bad_words = _spellings(params.bad_words, tokenizer, vocab_size) if params.bad_words else ()
+        self._fields: dict[str, Any] = {
+            **{name: getattr(params, name) for name in _SAMPLER_PARAMS},
+            **self._randomness(vocab_size),
+            "stop_token_ids": tuple(dict.fromkeys([*end_ids, *(params.stop_token_ids or ())])),
+            "repetition_penalty": self._setting("repetition_penalty", 1),
+            "logit_bias": _with_suppressed(params, model),
+            "grammar": grammar,
+            "allowed_token_ids": tuple(params.allowed_token_ids or ()),
+            "bad_words": (*bad_words, *plan.barred, *model.bad_words),
+            "thinking_budget": plan.budget,
+        }
+        del self._fields["min_tokens"]  # It depends on the prompt.
+        if params.prompt_logprobs is None and params.echo:
+            self._fields["prompt_logprobs"] = params.logprobs
+
+    def for_prompt(self, prompt: Tokens, max_tokens: int, seed: int) -> Sampling:
+        """Adds the model's bounds on the answer to `prompt`, and the openings that it bars."""
+        params = self._params
+        model = self._model
+        if params.max_tokens is None and model.default_max_tokens is not None:
+            max_tokens = min(max_tokens, max(model.default_max_tokens, params.min_tokens))
+        if model.max_tokens_limit is not None:
+            max_tokens = min(max_tokens, model.max_tokens_limit)
+        min_tokens = params.min_tokens or max(model.min_new_tokens, model.min_length - len(prompt))
+        return Sampling(
+            max_tokens=max_tokens,
+            seed=seed,
+            min_tokens=min(min_tokens, max_tokens),
+            bad_openings=_bad_openings(prompt, model),
+            **self._fields,
+        )
+
+    def _setting(self, name: str, neutral: float) -> float:
         """Returns the caller's value, or else the model's, or else one that changes nothing."""
-        value = getattr(params, name)
-        return float(model.defaults.get(name, neutral) if value is None else value)
+        value = getattr(self._params, name)
+        return float(self._model.defaults.get(name, neutral) if value is None else value)
 
-    as_given = {name: getattr(params, name) for name in _SAMPLER_PARAMS}
-    if params.prompt_logprobs is None and params.echo:
-        as_given["prompt_logprobs"] = params.logprobs
-    end_ids = () if params.ignore_eos else (*eos_token_ids, *plan.end_ids)
-    bad_words = _spellings(params.bad_words or (), tokenizer, vocab_size)
-    greedy = Sampling(
-        **as_given,
-        max_tokens=0,
-        stop_token_ids=tuple(dict.fromkeys([*end_ids, *(params.stop_token_ids or ())])),
-        repetition_penalty=setting("repetition_penalty", 1),
-        logit_bias=tuple((params.logit_bias or {}).items()),
-        grammar=grammar,
-        allowed_token_ids=tuple(params.allowed_token_ids or ()),
-        bad_words=(*bad_words, *plan.barred),
-        thinking_budget=plan.budget,
-    )
-
-    temperature = setting("temperature", 1)
-    top_p = setting("top_p", 1)
-    top_k = int(setting("top_k", 0))
-    # The best token has a probability of at least 1 / vocabulary, so it alone fills such a top_p.
-    if temperature < _GREEDY_TEMPERATURE or top_k == 1 or top_p * vocab_size <= 1:
-        return greedy
-    return replace(
-        greedy,
-        temperature=temperature,
-        top_k=top_k if 0 < top_k < vocab_size else 0,
-        top_p=top_p,
-        min_p=setting("min_p", 0),
-    )
+    def _randomness(self, vocab_size: int) -> dict[str, float]:
+        """Returns the fields that shape a random draw, or none for greedy sampling."""
+        temperature = self._setting("temperature", 1)
+        if temperature < _GREEDY_TEMPERATURE:
+            return {}
+        top_p = self._setting("top_p", 1)
+        top_k = int(self._setting("top_k", 0))
+        # The best token has a probability of at least 1 / vocabulary, so it fills such a top_p.
+        if top_k == 1 or top_p * vocab_size <= 1:
+            return {}
+        return {
+            "temperature": temperature,
+            "top_k": top_k if 0 < top_k < vocab_size else 0,
+            "top_p": top_p,
+            "min_p": self._setting("min_p", 0),
+        }
 
 
 def _spellings(
@@ -90,37 +117,15 @@ def with_model_defaults(params: SamplingParams, model: GenerationSettings) -> Sa
     return replace(params, stop=model.stop_strings)
 
 
-def with_model_rules(
-    sampling: Sampling, params: SamplingParams, prompt: Tokens, model: GenerationSettings
-) -> Sampling:
-    """Adds the model's bounds on the answer to `prompt`, and the tokens that it bars."""
-    max_tokens = sampling.max_tokens
-    if params.max_tokens is None and model.default_max_tokens is not None:
-        max_tokens = min(max_tokens, max(model.default_max_tokens, params.min_tokens))
-    if model.max_tokens_limit is not None:
-        max_tokens = min(max_tokens, model.max_tokens_limit)
-    min_tokens = params.min_tokens or max(model.min_new_tokens, model.min_length - len(prompt))
-    return replace(
-        sampling,
-        max_tokens=max_tokens,
-        min_tokens=min(min_tokens, max_tokens),
-        logit_bias=_with_suppressed(sampling, model),
-        bad_words=(*sampling.bad_words, *model.bad_words),
-        bad_openings=_bad_openings(prompt, model),
-    )
-
-
 def _with_suppressed(
-    sampling: Sampling, model: GenerationSettings
+    params: SamplingParams, model: GenerationSettings
 ) -> tuple[tuple[int, float], ...]:
-    """Suppresses tokens by a bias, which unlike a mask costs nothing for the other tokens."""
-    if not model.suppressed:
-        return sampling.logit_bias
+    """Adds a bias for each suppressed token, which unlike a mask costs the others nothing."""
     barred = dict.fromkeys(model.suppressed, -math.inf)
-    if sampling.allowed_token_ids and all(each in barred for each in sampling.allowed_token_ids):
+    if params.allowed_token_ids and all(each in barred for each in params.allowed_token_ids):
         problem = "has only tokens that the model's generation config suppresses."
         raise InvalidRequestError("allowed_token_ids", problem)
-    return tuple((dict(sampling.logit_bias) | barred).items())
+    return tuple({**(params.logit_bias or {}), **barred}.items())
 
 
 def _bad_openings(prompt: Tokens, model: GenerationSettings) -> tuple[tuple[int, ...], ...]:
