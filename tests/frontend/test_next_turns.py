@@ -174,6 +174,7 @@ async def test_a_turn_that_is_no_longer_wanted_is_dropped(agent, cause):
     assert agent.outcomes == {"dropped": 1}
 
 
+@pytest.mark.slow
 def test_a_real_engine_then_computes_only_the_new_text(tiny_model, tmp_path):
     (tmp_path / "chat.jinja").write_text(
         KEEPS.replace("m.content", "m.content.split('</think>')[-1]")
