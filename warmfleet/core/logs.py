@@ -6,11 +6,8 @@ from datetime import UTC, datetime
 
 # The attributes that every log record has, as against those given with `extra`.
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-
-
-def _is_extra(name: str) -> bool:
-    """Tells whether a record's attribute was given with `extra`."""
-    return name not in _STANDARD and not name.startswith("_")  # Ray adds private attributes.
+# Every request writes a line, and `json.dumps` would build an encoder for each.
+_ENCODER = json.JSONEncoder(default=str, check_circular=False)
 
 
 class JsonFormatter(logging.Formatter):
@@ -29,11 +26,13 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "message": record.getMessage(),
             **self._context,
-            **{name: value for name, value in vars(record).items() if _is_extra(name)},
         }
+        for name, value in vars(record).items():
+            if name not in _STANDARD and not name.startswith("_"):  # Ray adds private attributes.
+                fields[name] = value
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(fields, default=str)
+        return _ENCODER.encode(fields)
 
 
 def configure_logs(level: str, **context: object) -> None:

@@ -203,9 +203,10 @@ class LLM:
 
         def prepare_group(start: int) -> list[Prepared]:
             done: list[Prepared] = []
+            group = requests[start : start + _PREPARED_AT_ONCE]
             try:
-                for request in requests[start : start + _PREPARED_AT_ONCE]:
-                    done.append(self._frontend.preparer.prepare(request))
+                for prepared in self._frontend.preparer.prepare_each(group):
+                    done.append(prepared)
             except InvalidRequestError as error:
                 raise at_position(error, start + len(done), len(requests)) from None
             return done
