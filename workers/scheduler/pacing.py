@@ -12,9 +12,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 # While others wait for the step, its prompts get so many times as long as it takes without them.
-SHARED_STEP_RATIO = 5
-# Otherwise it is so many times a step's fixed cost, which then adds about 4% to a prompt at most.
-LONE_STEP_RATIO = 24
+SHARED_STEP_RATIO = 7
+# Otherwise it is so many times a step's fixed cost, which then adds little to a prompt's time.
+LONE_STEP_RATIO = 40
+# And a very long prompt, or a large batch, is cut into no more steps than this for others' sake.
+MAX_LONE_STEPS = 20
 # Nobody notices a step this short, whereas many of them would leave a GPU waiting for Python.
 SHORTEST_PREFILL_S = 0.04
 
@@ -72,7 +74,7 @@ class StepBudget:
         """Returns a new step's budget.
 
         `decode_s` is its time without prompts, and it `is_shared` if others wait for it. If not,
-        it may also take a small part of `queued_tokens`, of which their sender waits for all.
+        it may also take a part of `queued_tokens`: all that a lone sender has asked for at once.
         """
         if cost is None:
             return cls(None, max_tokens, math.inf, max_tokens)
@@ -81,7 +83,7 @@ class StepBudget:
             least_tokens = _LEAST_SHARED_TOKENS
         else:
             seconds = LONE_STEP_RATIO * decode_s
-            least_tokens = max(_LEAST_LONE_TOKENS, queued_tokens // LONE_STEP_RATIO)
+            least_tokens = max(_LEAST_LONE_TOKENS, queued_tokens // MAX_LONE_STEPS)
         return cls(cost, max_tokens, max(seconds, SHORTEST_PREFILL_S), least_tokens)
 
     @property

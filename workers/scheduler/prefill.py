@@ -37,6 +37,7 @@ class PrefillPlanner:
         # is best served by long steps, even though some of its answers begin before others.
         self._is_one_batch = True
         self._may_join_batch = True
+        self._num_batch_tokens = 0  # the most that it has had left to compute
         self._last_tenant = 0
         self._last_arrival_s = -math.inf
         self._has_tenants_until_s = -math.inf
@@ -48,6 +49,7 @@ class PrefillPlanner:
         if is_first:
             self._is_one_batch = True
             self._may_join_batch = True
+            self._num_batch_tokens = 0
         elif not self._may_join_batch:
             self._is_one_batch = False
         tenant = submission.owner.tenant
@@ -190,8 +192,8 @@ class PrefillPlanner:
         is_shared |= any(prompt.priority is Priority.IDLE for prompt in started)
         queued_tokens = 0
         if self._is_one_batch:
-            queued_tokens = self._admission.waiting.num_tokens
-            queued_tokens += sum(prompt.num_left for prompt in started)
+            num_left = self._admission.waiting.num_tokens + sum(each.num_left for each in started)
+            queued_tokens = self._num_batch_tokens = max(self._num_batch_tokens, num_left)
         elif decodes.num_tokens and not is_shared:
             is_shared = self._has_online_stream()
         max_tokens = self._limits.max_num_batched_tokens - decodes.num_tokens

@@ -59,7 +59,7 @@ def test_beside_a_stream_a_prompts_chunks_shrink_with_its_depth():
     driver.step()
     steps_s.clear()
     driver.runner.step_sizes.clear()
-    time_to_start(driver, driver.submit(tokens(300, seed=1), 1))
+    time_to_start(driver, driver.submit(tokens(600, seed=1), 1))
     sizes = driver.runner.step_sizes
     assert not stream.ends and sizes[-2] < 0.8 * sizes[0]
     assert max(steps_s) < 1.3 * (1 + SHARED_STEP_RATIO) * COST.decode_s(1, 0)
