@@ -24,7 +24,7 @@ GONE = ("alice", "gone")
 SPARED = [("alice", "stays"), ("bob", "gone")]
 
 
-def post(served, tenant, path, **body):
+def post(served, tenant, path, /, **body):
     headers = {"authorization": f"Bearer {tenant}-key"}
     return httpx.post(served.url + path, json=body, headers=headers, timeout=120, trust_env=False)
 
@@ -82,11 +82,7 @@ def test_a_scope_is_forgotten_while_requests_run_and_a_worker_is_down(tiny_model
             return [each for each in admin.status().workers if each.stats.num_running]
 
         os.kill(eventually(busy_workers)[0].pid, signal.SIGKILL)
-        done = warmfleet(
-            *("forget", "--tenant", "alice", "--cache-salt", "gone", "--json"),
-            *("--address", served.address, "--admin-key", "admin-key"),
-        )
-        counts = json.loads(done.stdout)
+        counts = admin.forget(tenant="alice", cache_salt="gone")
         assert running.result().status_code == 400 and "forg" in running.result().text
         assert counts["stored_responses"] == counts["pinned_prompts"] == 1
         assert counts["disk_files"] >= len(files_of[GONE])
@@ -110,5 +106,6 @@ def test_a_scope_is_forgotten_while_requests_run_and_a_worker_is_down(tiny_model
         assert all(cached_tokens(served, *scope) > 100 for scope in SPARED)
         assert post(served, "alice", "/v1/cache/forget").json()["forgotten"]["disk_files"]
         assert [cached_tokens(served, *scope) > 100 for scope in SPARED] == [False, True]
-        post(served, "bob", "/v1/cache/forget")
+        address = ("--address", served.address, "--admin-key", "admin-key")
+        assert "disk files" in warmfleet("forget", "--tenant", "bob", *address).stdout
         assert not files()
