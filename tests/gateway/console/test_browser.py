@@ -16,6 +16,7 @@ from support.browser import needs_chromium, open_browser, open_page
 from support.collector import CALLER_SPAN_ID, TRACE_ID, Collector, attributes, traceparent
 from support.served import Served, eventually, warmfleet
 from warmfleet import Client
+from warmfleet.api.request import Request
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.proto import warmfleet_pb2_grpc as services
 
@@ -113,7 +114,7 @@ def answers(site):
 
 def test_it_shows_the_hit_rate_that_callers_saw_and_what_would_raise_it(site, answers, page):
     with Client(site.served.address, api_key=KEYS["search"]) as client:
-        pin = client.pin([RULES])
+        pin = client.pin_requests([Request(RULES)])
     usages = [answer["usage"] for answer in answers]
     hits = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     hit_rate = hits / sum(usage["prompt_tokens"] for usage in usages)
