@@ -18,7 +18,7 @@ import numpy as np
 from warmfleet.core.arrays import Hashes
 from warmfleet.wire.timeline import SharedPrefix
 
-MAX_PREFIXES = 12  # The tree also has their ancestors.
+MAX_PREFIXES = 8  # The tree also has their ancestors.
 
 _DEPTHS = [1]  # in blocks
 while _DEPTHS[-1] < 2**20:

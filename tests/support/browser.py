@@ -54,4 +54,4 @@ def open_page(browser, origin, **settings):
         page.on("console", on_message)
         page.on("request", on_request)
         yield page
-    assert not faults
+    assert not faults, faults

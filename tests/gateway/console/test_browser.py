@@ -88,6 +88,7 @@ def test_only_the_admin_key_opens_it_and_an_idle_fleet_says_what_is_missing(site
 
     sign_in(site, page)
     expect(page.locator("#health")).to_contain_text("Healthy")
+    expect(page.locator("#health")).to_contain_text("The model broken is not up")
     expect(page.locator("#hit-rate")).to_contain_text("No prompt in this period")
     expect(page.locator("#requests")).to_contain_text("No request has ended yet")
     expect(page.locator("#pins")).to_contain_text("Nothing is pinned")

@@ -5,9 +5,11 @@ cannot send a key for them, so the page asks for the key and sends it with each 
 """
 
 import asyncio
+import base64
 import functools
 import gzip
 import hashlib
+import re
 from dataclasses import dataclass
 from importlib import metadata, resources
 from pathlib import Path
@@ -27,13 +29,9 @@ from warmfleet.wire.timeline import WINDOW_STEPS_S, RequestQuery
 _LISTED_REQUESTS = 50
 _PLOTLY = "plotly.min.js"
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-# Plotly adds an empty <style>, and then fills it through the CSS object model.
-_EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
+_PLOTLY_STYLE = re.compile(rb"\.textContent=`(\.maplibregl-[^`]*)`")
 _HEADERS = {
-    "content-security-policy": (
-        f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_STYLE}; img-src 'self'; "
-        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    ),
+    "content-security-policy": "default-src 'none'",
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
     "cache-control": "no-store",
@@ -61,7 +59,8 @@ class _Console:
 
     async def page(self, request: Request) -> Response:
         """Returns the page. Without the key its status is 401, and a browser shows it anyway."""
-        response = Response(_own_files()["index.html"], headers=_HEADERS, media_type="text/html")
+        headers = _HEADERS | {"content-security-policy": await asyncio.to_thread(_page_policy)}
+        response = Response(_own_files()["index.html"], headers=headers, media_type="text/html")
         try:
             self._check_key(request)
         except AuthenticationError:
@@ -139,11 +138,28 @@ def _own_files() -> dict[str, bytes]:
 
 @functools.cache
 def _load_asset(name: str) -> _Asset:
-    if name == _PLOTLY:
-        # Its makers ship it in their Python package, which need not be imported for that.
-        path = metadata.distribution("plotly").locate_file(f"plotly/package_data/{_PLOTLY}")
-        plain = Path(str(path)).read_bytes()
-    else:
-        plain = _own_files()[name]
+    plain = _read_plotly() if name == _PLOTLY else _own_files()[name]
     etag = f'W/"{hashlib.sha256(plain).hexdigest()[:32]}"'
     return _Asset(plain, gzip.compress(plain, compresslevel=5), etag)
+
+
+def _read_plotly() -> bytes:
+    """Reads the library from its makers' Python package, which need not be imported for that."""
+    path = metadata.distribution("plotly").locate_file(f"plotly/package_data/{_PLOTLY}")
+    return Path(str(path)).read_bytes()
+
+
+@functools.cache
+def _page_policy() -> str:
+    """Returns the page's Content Security Policy, which allows only the gateway's own files.
+
+    Plotly adds two `<style>` elements: an empty one that it fills by script, and one for its maps.
+    These two are allowed by their hashes, so that no other inline style is.
+    """
+    styles = [b"", *_PLOTLY_STYLE.findall(_read_plotly())]
+    digests = (base64.b64encode(hashlib.sha256(style).digest()).decode() for style in styles)
+    hashes = " ".join(f"'sha256-{digest}'" for digest in digests)
+    return (
+        f"default-src 'none'; script-src 'self'; style-src 'self' {hashes}; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    )

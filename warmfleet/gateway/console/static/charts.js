@@ -4,6 +4,7 @@ import { byId, el, empty, fill } from "./dom.js";
 import { OUTCOMES, hitRate, numTokens, outcomeLegend, outcomesIn, percent } from "./format.js";
 
 const CONFIG = { displayModeBar: false, responsive: true };
+const STEPS_A_TICK = 12; // which is whole minutes for every period
 
 let library = null;
 
@@ -34,7 +35,7 @@ function layout(xaxis, yaxis, more = {}) {
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: color("faint") },
     hoverlabel: { bgcolor: color("card"), bordercolor: color("line"), font: { color: color("text") } },
     showlegend: false,
-    xaxis: { ...axis, showgrid: false, ...xaxis },
+    xaxis: { ...axis, showgrid: false, ticklabelstandoff: 4, ...xaxis },
     yaxis: { ...axis, ticklabelstandoff: 6, ...yaxis },
     ...more,
   };
@@ -75,9 +76,10 @@ export function drawHistory({ activity, total, unavailable }) {
     marker: { color: color(outcome), line: { width: 0 } },
     hovertemplate: "%{y:,.1f}",
   }));
+  const tickMs = STEPS_A_TICK * stepS * 1000;
   const chartLayout = layout(
-    { type: "date", tickformat: "%H:%M", hoverformat: "%H:%M:%S", showspikes: false },
-    { tickformat: "~s" },
+    { type: "date", dtick: tickMs, tickformat: "%H:%M", hoverformat: "%H:%M:%S", showspikes: false },
+    { tickformat: "~s", nticks: 6 },
     { barmode: "stack", bargap: 0.18, hovermode: "x unified" },
   );
   const rates = periods.map((period) => hitRate(period.prompt_tokens)).filter((r) => r !== null);

@@ -15,7 +15,7 @@ export const OUTCOMES = {
   miss_state: "No state",
   miss_tail: "Partial block",
   miss_bypassed: "Not looked up",
-  miss_new: "New text",
+  miss_new: "New or changed text",
 };
 
 const whole = new Intl.NumberFormat("en");

@@ -10,14 +10,16 @@ const HEALTH = {
 };
 const WORKER_TONES = { ready: "good", restarting: "bad" };
 
-export function showHealth({ health, workers, wanted_workers: wanted, total }) {
+export function showHealth({ health, model, models, workers, wanted_workers: wanted, total }) {
   const [word, tone] = HEALTH[health.level];
   const notes = health.notes.length ? health.notes : ["Every worker and the controller are ready."];
   const numReady = workers.filter((worker) => worker.state === "ready").length;
+  const othersDown = models.filter((other) => !other.is_up && other.name !== model);
   fill(
     "health",
     el("p", `answer ${tone}`, el("span", "dot"), word),
     el("ul", health.notes.length ? "" : "faint", notes.map((note) => el("li", "", note))),
+    othersDown.map((other) => el("p", "warn", "The model ", name(other.name), " is not up.")),
     total &&
       facts({
         Workers: `${numReady} of ${wanted}`,
