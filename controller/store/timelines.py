@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections import deque
 from typing import Any
 
@@ -13,7 +14,7 @@ from warmfleet.controller.store.timeline_table import (
     TenantRefusals,
     TimelineTable,
 )
-from warmfleet.core.errors import UnavailableError
+from warmfleet.core.errors import DeadlineExceededError, UnavailableError
 from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, number_of
 from warmfleet.core.tasks import Tasks
 from warmfleet.core.tenants import tenant_label
@@ -34,6 +35,7 @@ CALL_TIMEOUT_S = 5.0
 
 _BATCH_REQUESTS = 256  # Packing more would hold the event loop for over a millisecond.
 _LAST_FLUSH_S = 1.0
+_NO_ANSWER = "The fleet's store, which keeps recent requests, does not answer."
 
 
 class TimelineServicer(services.TimelineServiceServicer):
@@ -132,40 +134,41 @@ class TimelineLink:
             self._is_due = False
 
     async def _flush(self) -> None:
-        """Sends what is queued now. A batch that fails is lost, so that none is counted twice."""
+        """Sends what is queued now. Raises `UnavailableError` if there is no store to take it."""
         async with self._sending:
             # Under load the queue is never empty, and calling until it is would undo the batching.
             for _ in range(len(self._queue) // _BATCH_REQUESTS + 1):
                 if self._queue or self._refusals:
-                    await self._connect()  # Nothing is taken from the queue until there is a store.
-                    await self._call("Add", self._take_batch(), attempts=1)
+                    await self._send_batch()
 
-    def _take_batch(self) -> pb.AddRequest:
+    async def _send_batch(self) -> None:
+        """Sends the oldest requests. They stay queued meanwhile, where `forget` can reach them."""
+        requests = list(itertools.islice(self._queue, _BATCH_REQUESTS))
         batch = pb.AddRequest()
-        for _ in range(min(len(self._queue), _BATCH_REQUESTS)):
-            encode_into(batch.requests.add(), self._queue.popleft())
+        for request in requests:
+            encode_into(batch.requests.add(), request)
         for refusals in self._refusals.values():
             encode_into(batch.refusals.add(), refusals)
         self._refusals.clear()
-        return batch
+        # A store that is only slow may yet add the batch, and must not get it twice.
+        with contextlib.suppress(DeadlineExceededError):
+            await self._call("Add", batch)
+        sent = set(map(id, requests))
+        while self._queue and id(self._queue[0]) in sent:
+            self._queue.popleft()
 
-    async def _connect(self) -> grpc.aio.Channel:
-        try:
-            return await asyncio.wait_for(self._store.connect(), CALL_TIMEOUT_S)
-        except TimeoutError:
-            raise _no_store() from None
-
-    async def _call(self, method: str, request: Any, attempts: int = 2) -> Any:
-        """Makes a call. The channel to a replaced store fails only once it is used."""
-        for _ in range(attempts):
-            channel = await self._connect()
+    async def _call(self, method: str, request: Any) -> Any:
+        """Makes a call, twice if need be: a replaced store's channel fails only when it is used."""
+        for _ in range(2):
+            try:
+                channel = await asyncio.wait_for(self._store.connect(), CALL_TIMEOUT_S)
+            except TimeoutError:
+                break
             send = getattr(services.TimelineServiceStub(channel), method)
             try:
                 return await send(request, metadata=self._metadata, timeout=CALL_TIMEOUT_S)
-            except grpc.aio.AioRpcError:
+            except grpc.aio.AioRpcError as error:
                 self._store.drop(channel)
-        raise _no_store()
-
-
-def _no_store() -> UnavailableError:
-    return UnavailableError("The fleet's store, which keeps recent requests, does not answer.")
+                if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                    raise DeadlineExceededError(_NO_ANSWER) from None
+        raise UnavailableError(_NO_ANSWER)

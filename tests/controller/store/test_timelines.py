@@ -201,3 +201,11 @@ async def test_requests_wait_for_a_store_that_is_away_and_can_be_forgotten_meanw
     assert link.forget(ForgetOrder.of("coder")) == {"request_timelines": 1}
     store.may_start = True
     assert [each.request_id for each in await link.find(RequestQuery())] == ["kept"]
+
+
+async def test_the_first_request_after_the_store_was_replaced_is_not_lost(linked):
+    store, link, _ = linked
+    await link.find(RequestQuery())
+    await store.stop()
+    link.add(ended_request("first"))
+    assert [each.request_id for each in await link.find(RequestQuery())] == ["first"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
 from warmfleet.controller.store.timeline_history import sum_traffic
-from warmfleet.core.errors import UnavailableError
+from warmfleet.core.errors import DeadlineExceededError, UnavailableError
 from warmfleet.core.ownership import number_of
 from warmfleet.core.tenants import TenantOptions
 from warmfleet.gateway.catalog import Catalog, ServedFleet
@@ -124,7 +124,7 @@ async def _read_fleet(
     async def attempt(part: str, reading: Awaitable[_T]) -> _T | None:
         try:
             return await asyncio.wait_for(reading, READ_TIMEOUT_S)
-        except UnavailableError as error:
+        except (UnavailableError, DeadlineExceededError) as error:
             unavailable[part] = str(error)
         except TimeoutError:
             unavailable[part] = f"The fleet gave no answer within {READ_TIMEOUT_S:g} s."
