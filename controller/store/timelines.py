@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -103,14 +104,14 @@ class TimelineLink:
     async def find(self, query: RequestQuery) -> tuple[Timeline, ...]:
         """Returns the timelines that a query picks. Other gateways' are up to `GATHER_S` late."""
         await self._flush()
-        found = await self._call("Find", encode(pb.FindRequest, query))
+        found = await self._call("Find", lambda: encode(pb.FindRequest, query))
         return tuple(decode(EndedRequest, each).timeline() for each in found.requests)
 
     async def activity(self, window_s: int, block_size: int) -> Activity:
         """Sums up the requests of the last `window_s` seconds, one of `WINDOW_STEPS_S`."""
         await self._flush()
         request = pb.GetActivityRequest(window_s=window_s, block_size=block_size)
-        return decode(Activity, await self._call("GetActivity", request))
+        return decode(Activity, await self._call("GetActivity", lambda: request))
 
     async def close(self) -> None:
         """Sends what is left, if the store takes it quickly, and stops."""
@@ -143,22 +144,30 @@ class TimelineLink:
 
     async def _send_batch(self) -> None:
         """Sends the oldest requests. They stay queued meanwhile, where `forget` can reach them."""
-        requests = list(itertools.islice(self._queue, _BATCH_REQUESTS))
-        batch = pb.AddRequest()
-        for request in requests:
-            encode_into(batch.requests.add(), request)
-        for refusals in self._refusals.values():
-            encode_into(batch.refusals.add(), refusals)
-        self._refusals.clear()
+        requests: list[EndedRequest] = []
+
+        def pack() -> pb.AddRequest:
+            requests[:] = itertools.islice(self._queue, _BATCH_REQUESTS)
+            batch = pb.AddRequest()
+            for request in requests:
+                encode_into(batch.requests.add(), request)
+            for refusals in self._refusals.values():
+                encode_into(batch.refusals.add(), refusals)
+            self._refusals.clear()
+            return batch
+
         # A store that is only slow may yet add the batch, and must not get it twice.
         with contextlib.suppress(DeadlineExceededError):
-            await self._call("Add", batch)
+            await self._call("Add", pack)
         sent = set(map(id, requests))
         while self._queue and id(self._queue[0]) in sent:
             self._queue.popleft()
 
-    async def _call(self, method: str, request: Any) -> Any:
-        """Makes a call, twice if need be: a replaced store's channel fails only when it is used."""
+    async def _call(self, method: str, pack: Callable[[], Any]) -> Any:
+        """Makes a call, twice if need be: a replaced store's channel fails only when it is used.
+
+        `pack` makes the message once there is a store, so it holds nothing forgotten meanwhile.
+        """
         for _ in range(2):
             try:
                 channel = await asyncio.wait_for(self._store.connect(), CALL_TIMEOUT_S)
@@ -166,7 +175,7 @@ class TimelineLink:
                 break
             send = getattr(services.TimelineServiceStub(channel), method)
             try:
-                return await send(request, metadata=self._metadata, timeout=CALL_TIMEOUT_S)
+                return await send(pack(), metadata=self._metadata, timeout=CALL_TIMEOUT_S)
             except grpc.aio.AioRpcError as error:
                 self._store.drop(channel)
                 if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
