@@ -1,9 +1,9 @@
 """Kills and stops workers and the controller under streaming traffic, and checks every answer.
 
 The fleet has speculation, host and disk tiers, two adapters, a prefill worker and autoscaling, and
-the results count how much each was used. Exits non-zero if a request fails, an answer differs from
-that of one plain undisturbed worker, a block stays in use, or the index does not equal the pools at
-the end.
+the results count how much each was used. It runs in bfloat16. Exits non-zero if a request fails, an
+answer's tokens or log-probabilities differ in any bit from those of one plain undisturbed worker, a
+block stays in use, or the index does not equal the pools at the end.
 """
 
 import argparse
@@ -69,14 +69,17 @@ last_seen = {}  # each worker's status, by slot and epoch
 
 
 async def stream(client, case, salt=None, on_chunk=lambda: None):
-    """Each choice's tokens, text and finish reason."""
+    """Each choice's tokens, log-probabilities, text and finish reason."""
     (topic, settings), adapter = CASES[case]
-    params = SamplingParams(max_tokens=24, **settings)
+    params = SamplingParams(max_tokens=24, logprobs=2, **settings)
     prompt = {"prompt": f"{PREFIX}\n{topic}", "cache_salt": salt}
-    choices = [[[], "", None] for _ in range(params.n)]
+    choices = [{"tokens": [], "logprobs": [], "text": ""} for _ in range(params.n)]
     async for chunk in client.stream(prompt, params, model=adapter):
         choice = choices[chunk.index]
-        choice[:] = choice[0] + chunk.token_ids, choice[1] + chunk.text, chunk.finish_reason
+        choice["tokens"] += chunk.token_ids
+        choice["logprobs"] += chunk.logprobs
+        choice["text"] += chunk.text
+        choice["finish_reason"] = chunk.finish_reason
         on_chunk()
     return choices
 
@@ -125,7 +128,7 @@ async def answer_all(served):
 
 async def run(served, references, num_streams, num_faults):
     rng, slots = random.Random(0), asyncio.Semaphore(CONCURRENCY)
-    results = {"streams": 0, "failed": 0, "different": 0}
+    results = {"streams": 0, "failed": 0, "different": 0, "logprobs_compared": 0}
     recoveries = {}
     async with AsyncClient(served.address, timeout=600) as client:
 
@@ -135,6 +138,7 @@ async def run(served, references, num_streams, num_faults):
             async with slots:
                 try:
                     answer = await stream(client, case, salt, flowing.set)
+                    results["logprobs_compared"] += sum(len(each["logprobs"]) for each in answer)
                     if answer != references[case]:
                         print(f"{answer} differs from {references[case]}", file=sys.stderr)
                         results["different"] += 1
@@ -194,14 +198,14 @@ def serve_and_run(arguments, folder):
     from support.adapters import write_adapter
 
     model = write_recurrent(folder / "model") if arguments.recurrent else arguments.model
-    plain = ["serve", model, "--dtype", "float32", "--enable-lora"]
+    plain = ["serve", model, "--dtype", "bfloat16", "--enable-lora"]
     for seed, name in enumerate(ADAPTERS):
         adapter = write_adapter(model, seed, size=0.02, target_modules=["q_proj", "down_proj"])
         plain += ["--lora-modules", f"{name}={adapter}"]
     with Served(*plain, "--speculation", "off", "--num-blocks", 512) as served:
         references = asyncio.run(answer_all(served))
     # Pools so small that blocks go through every tier.
-    host_gb, disk_gb = (0.001, 0.05) if arguments.recurrent else (0.05, 2)
+    host_gb, disk_gb = (0.001, 0.05) if arguments.recurrent else (0.025, 2)
     flags = ["--num-blocks", 128, "--host-cache-gb", host_gb]
     flags += ["--disk-cache-dir", folder / "kv", "--disk-cache-gb", disk_gb]
     flags += ["--min-workers", MIN_WORKERS, "--max-workers", MAX_WORKERS, "--scale-down-delay", 5]

@@ -28,6 +28,7 @@ VLLM_SETTINGS = {"vLLM": {}, "vLLM, cascade": {"disable_cascade_attn": False}}
 _PYTEST = ("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 _WHOLE_WORKERS = "tests/workers/gpu/test_on_gpu.py"  # They measure the GPU's free memory.
 _REHEARSAL_SLOWDOWN = 10
+_EXACT = '--options={"exact": true}'
 
 
 class Plan:
@@ -46,12 +47,17 @@ class Plan:
         yield self.doctor(dense, 180)
         yield from self.race(main, ["vLLM"])
         yield self.real_model()
+        yield self.exact_doctor(dense)
+        yield self.engine("warmfleet, exact", "warmfleet", main, _EXACT)
         if main != dense:
             yield self.doctor(main, 240)
         for shape in (experts, f"{dense}+fp8", f"{dense}+block-fp8", f"{dense}+int4"):
             yield self.doctor(shape, 180)
+        for shape in (experts, f"{dense}+int4"):
+            yield self.exact_doctor(shape)
         for shape in others:
             yield from self.race(shape, ["vLLM"])
+            yield self.engine("warmfleet, exact", "warmfleet", shape, _EXACT)
         yield self.tests()
         yield self.sanitizer(f"{dense}+int4")
         yield self.engine("warmfleet, flash-attn", "warmfleet", main, needs=["flash-attn"])
@@ -74,6 +80,9 @@ class Plan:
 
     def doctor(self, shape, deadline_s):
         return self._job(f"doctor, {shape}", deadline_s, "doctor", shape)
+
+    def exact_doctor(self, shape):
+        return self._job(f"proof of --exact, {shape}", 180, "doctor", shape, _EXACT)
 
     def engine(self, contender, job, shape, *flags, title="", **keywords):
         def others():

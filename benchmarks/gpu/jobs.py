@@ -146,6 +146,16 @@ def tell_answers(arguments, answers):
         sys.exit("The engines do not compute the same model, so nothing is timed.")
 
 
+def check_exact(engine, prompts, answers):
+    """Ends the job unless each prompt, alone and now cached, gets the bits that it got together."""
+    alone = [agreement.answers_of(*engine, [prompt])[0] for prompt in prompts]
+    num_equal = sum(ours == theirs for ours, theirs in zip(alone, answers, strict=True))
+    detail = f"{num_equal} of {len(prompts)} answers are equal bit for bit"
+    tell_check({"name": "alone and warm", "passed": alone == answers, "detail": detail})
+    if alone != answers:
+        sys.exit("The engine is not exact, so nothing is timed.")
+
+
 def ask_transformers(arguments):
     prompts = agreement.probe_prompts(shape_named(arguments.shape).vocab_size, arguments.rehearse)
     tell_answers(arguments, agreement.answers_of_transformers(arguments.folder, prompts))
@@ -177,7 +187,10 @@ def time_engine(arguments):
     with open_engine(arguments) as engine:
         tell("start", time.perf_counter() - began)
         prompts = agreement.probe_prompts(vocab_size, arguments.rehearse)
-        tell_answers(arguments, agreement.answers_of(*engine, prompts))
+        answers = agreement.answers_of(*engine, prompts)
+        tell_answers(arguments, answers)
+        if options_of(arguments).get("exact"):
+            check_exact(engine, prompts, answers)
         small = workloads_of(is_rehearsal=True)["sampled"]
         seconds_for(*engine, small, small.prompts(vocab_size, "warm-up"))
         workloads = workloads_of(arguments.rehearse)

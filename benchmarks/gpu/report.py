@@ -38,7 +38,7 @@ def _has_times(result):
 
 
 def _times(shape, results, is_rehearsal):
-    """Each contender's best seconds, beside the card's floor, and vLLM's over ours."""
+    """Each contender's best seconds, beside the card's floor, and two ratios to ours."""
     best = {}
     for each in filter(_has_times, results):
         if each.shape == shape:
@@ -46,6 +46,8 @@ def _times(shape, results, is_rehearsal):
     card, title = _card(results), f"## {shape}, in seconds"
     if card:
         title += f", at {card.bytes_per_s / 1e12:.2f} TB/s and {card.flops / 1e12:.0f} TFLOP/s"
+    exact = best.get("warmfleet, exact")
+    ratios = ["vLLM / warmfleet", *([] if exact is None else ["exact / warmfleet"])]
     workloads, rows = workloads_of(is_rehearsal), []
     for name in _TIMED:
         floor = (
@@ -55,8 +57,10 @@ def _times(shape, results, is_rehearsal):
         vllms = [times[name] for who, times in best.items() if "vLLM" in who and name in times]
         ratio = min(vllms) / ours if ours and vllms else None
         cells = [floor, *(times.get(name) for times in best.values()), ratio]
+        if exact is not None:
+            cells.append(exact[name] / ours if ours and name in exact else None)
         rows.append([name, *("" if cell is None else f"{cell:.3f}" for cell in cells)])
-    return f"{title}\n\n" + _table(["workload", "floor", *best, "vLLM / warmfleet"], rows)
+    return f"{title}\n\n" + _table(["workload", "floor", *best, *ratios], rows)
 
 
 def _card(results):

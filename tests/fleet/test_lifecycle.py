@@ -153,7 +153,7 @@ def update_under_traffic(served, client, old, folder):
     for version, token_ids in answers:
         assert_greedy({first: old, second: new}[version], client.tokenize("Hello"), list(token_ids))
     body = httpx.post(f"{served.url}/v1/completions", json={"prompt": "Hi"}, timeout=60).json()
-    assert body["system_fingerprint"] == body["weights_version"] == second
+    assert body["weights_version"] == second and body["system_fingerprint"].startswith(second)
     return new
 
 

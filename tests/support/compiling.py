@@ -58,7 +58,8 @@ def whole_worker(name, stub):
             monkeypatch.delattr(functional, "grouped_mm")
             monkeypatch.delattr(torch, "_scaled_grouped_mm")
         write_model(shape_named(shape), folder, is_hollow=True)
-        started = start_runner(EngineOptions(model=folder, exact=mode == "exact"), MachineShare(), None)
+        options = EngineOptions(model=folder, exact=mode == "exact")
+        started = start_runner(options, MachineShare(), None)
         failed = [check for check in started.checks if check.passed is False]
         assert len(failed) == bool(is_ours), failed
         runner, num_loaded = started.runner, len(stub.loaded)

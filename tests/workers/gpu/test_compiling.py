@@ -36,7 +36,8 @@ def scanned(capability, *cases, may_spill=MAY_SPILL):
         assert kernel["races"] == [], kernel
         assert kernel["spilled_bytes"] <= may_spill.get(kernel["name"], 0), kernel
         assert kernel["registers"] * 32 * kernel["warps"] <= 1 << 16, kernel
-        if kernel["name"] in ("_attend", "_project"):  # They copy ahead, for the matrix units.
+        if kernel["name"] in ("_attend", "_attend_parts", "_project"):
+            # They copy ahead, for the matrix units.
             assert "LDGSTS" in kernel["instructions"], kernel
             assert {"HMMA", "HGMMA"} & set(kernel["instructions"]), kernel
     return kernels
@@ -82,6 +83,18 @@ def test_those_of_other_families_do_not_race_and_hardly_spill(capability, cases)
     # Heads of 256 over an FP8 pool, and the delta rule, have more live values than registers.
     kernels = scanned(capability, *cases.split(), may_spill={"_attend": 48, "_recur": 16})
     assert {kernel["case"] for kernel in kernels} == set(cases.split())
+
+
+@pytest.mark.slow
+def test_exact_kernels_neither_race_nor_spill_and_attention_has_one_form():
+    kernels = scanned(90, "llama-8b+short:exact", "exact-gemma-4-attention", "exact-delta-net")
+    names = [kernel["name"] for kernel in kernels if kernel["case"].endswith(":exact")]
+    assert names.count("_attend_parts") == names.count("_merge_parts") == 1
+    assert "_attend" not in names
+    # A product that is fused with a sum in one of them, and not in the other, would change a bit.
+    for kernel in kernels:
+        if kernel["name"].endswith("_parts"):
+            assert "FFMA" not in kernel["instructions"], kernel
 
 
 @pytest.mark.slow

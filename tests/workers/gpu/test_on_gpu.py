@@ -51,6 +51,14 @@ def test_a_4_bit_model_with_windows_or_states_passes_every_check(tmp_path, famil
     assert [check for check in started.checks if check.passed is False] == []
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gpt-oss", "qwen3.5-moe", "gemma-4"])
+def test_a_worker_proves_that_it_is_exact(tmp_path, family):
+    options = {"dtype": "bfloat16", "num_blocks": 200, "enable_lora": True, "exact": True}
+    started = diagnose(on_gpu(write_family(tmp_path, family), **options))
+    assert [check for check in started.checks if check.passed is False] == []
+    assert started.runner.info.spec.is_exact
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_two_ranks_over_nccl_match_the_reference(tmp_path):
     started = diagnose(on_gpu(write_family(tmp_path, "llama-3"), tensor_parallel_size=2))
