@@ -1,9 +1,11 @@
 """With a real model in bfloat16, a busy fleet gives the bits of one request at a time."""
 
+import contextlib
+
 import httpx
 import pytest
 
-from support.served import Served
+from support.served import Served, eventually
 from warmfleet import LLM, Client, SamplingParams
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
@@ -25,17 +27,33 @@ def bits_of(results):
     return [(list(each.outputs[0].token_ids), each.outputs[0].logprobs) for each in results]
 
 
+def stats_of(client, worker_id):
+    return client.status().workers[worker_id].stats
+
+
+@contextlib.contextmanager
+def busy_decoder(client, num_streams=8):
+    """Keeps streams running on the decode worker, since a prompt is split only to spare some."""
+    endless = SamplingParams(max_tokens=400, ignore_eos=True)
+    with contextlib.ExitStack() as stack:
+        for number in range(num_streams):
+            next(stack.enter_context(contextlib.closing(client.stream(str(number), endless))))
+        eventually(lambda: stats_of(client, 1).num_running == num_streams)
+        yield
+
+
 def test_cold_warm_and_scored_answers_equal_those_of_one_worker(real_model):
     with LLM(real_model, dtype="bfloat16", num_blocks=64, speculation="off") as llm:
         alone = [llm.chat(chat, params)[0] for chat, params in zip(CHATS, PARAMS, strict=True)]
 
-    flags = ["--dtype", "bfloat16", "--block-size", 32, "--num-blocks", 128]
+    flags = ["--dtype", "bfloat16", "--block-size", 32, "--num-blocks", 192]
     flags += ["--workers", 2, "--prefill-workers", 1, "--max-num-batched-tokens", 150]
     with Served("serve", real_model, *flags) as served, Client(served.address) as client:
-        cold = client.chat(CHATS, PARAMS)
+        with busy_decoder(client):
+            cold = client.chat(CHATS, PARAMS)
         warm = client.chat(CHATS, PARAMS)
         assert bits_of(cold) == bits_of(warm) == bits_of(alone)
-        assert any(each.cache_report.hit_peer for each in cold)  # from the prefill worker
+        eventually(lambda: stats_of(client, 1).pulled_blocks >= 8)  # from the prefill worker
         assert all(each.num_cached_tokens > 256 for each in warm)
 
         answer = alone[1].outputs[0]

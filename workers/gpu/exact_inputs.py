@@ -195,4 +195,5 @@ def _part_of(positions: Ints | Longs) -> Longs:
 def _ragged(counts: Ints | Longs) -> tuple[Longs, Longs]:
     """Numbers the items of lists with these lengths: [2, 1] gives [0, 0, 1] and [0, 1, 0]."""
     lists = np.repeat(np.arange(len(counts)), counts)
-    return lists, np.arange(len(lists)) - (np.cumsum(counts) - counts)[lists]
+    firsts: Longs = np.cumsum(counts, dtype=np.int64) - counts
+    return lists, np.arange(len(lists)) - firsts[lists]

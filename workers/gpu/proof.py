@@ -81,8 +81,8 @@ class Proof:
                 suffix = "" if lora_slot == NO_ADAPTER else ", with an adapter"
                 for name, is_equal in self._compare(kernels, info, state, lora_slot).items():
                     outcomes[name + suffix] = is_equal
-            name = first_false(outcomes)
-        return name and f"{name} gave other bits than a prefill of the same tokens"
+            unequal = first_false(outcomes)
+        return unequal and f"{unequal} gave other bits than a prefill of the same tokens"
 
     def _compare(
         self, kernels: GpuKernels, info: RunnerInfo, state: DeviceState, lora_slot: int
