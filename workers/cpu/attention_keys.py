@@ -31,6 +31,7 @@ from warmfleet.workers.cpu.simd import (
 from warmfleet.workers.cpu.tasks import inlined
 
 _QUAD = 4  # lanes; shuffles within 128 bits are the cheapest, and those of whole 128 bits the next
+_RUN_KEYS = 16
 _PACE_SHIFT = 16
 
 
@@ -48,9 +49,8 @@ class Upcoming(NamedTuple):
     """Holds the next round's keys, which are prefetched bit by bit while this one is computed."""
 
     offsets: Longs  # from `find_keys`
-    count: int
-    pace: int  # keys for each call of `prefetch_some`, in fixed point
-    progress: Longs  # [1]: keys so far, in fixed point
+    pace: int  # steps for each call of `prefetch_some`, in fixed point
+    state: Longs  # steps that are due, in fixed point; then the next step's key and item
 
 
 @inlined
@@ -82,24 +82,37 @@ def find_keys(
 
 
 @inlined
-def start_prefetching(offsets: Longs, count: int, num_calls: int, progress: Longs) -> Upcoming:
-    """Spreads the prefetches of `count` keys over so many calls. In one burst they would stall."""
-    progress[0] = 0
-    return Upcoming(offsets, count, (count << _PACE_SHIFT) // num_calls + 1, progress)
+def start_prefetching(heads: Heads, offsets: Longs, num_calls: int, state: Longs) -> Upcoming:
+    """Spreads a round's prefetches over so many calls, since in one burst they would stall."""
+    num_steps = _RUN_KEYS * ((heads.size + per_line(heads.pool) - 1) // per_line(heads.pool))
+    for index in range(3):
+        state[index] = 0
+    return Upcoming(offsets, (num_steps << _PACE_SHIFT) // num_calls + 1, state)
 
 
 @inlined
 def prefetch_some(heads: Heads, upcoming: Upcoming) -> None:
-    """Prefetches the next few keys of the next round, and their values."""
-    first = upcoming.progress[0] >> _PACE_SHIFT
-    upcoming.progress[0] += upcoming.pace
-    for key in range(first, min(upcoming.progress[0] >> _PACE_SHIFT, upcoming.count)):
-        token = at(heads.pool, upcoming.offsets[key])
-        index = 0
-        while index < heads.size:
-            prefetch(at(token, index))
-            prefetch(at(token, index + heads.block_size * heads.size))
-            index += per_line(token)
+    """Prefetches a little more of the next round's keys and values.
+
+    Memory gives more to several streams than to one. So a step takes one line of keys and one of
+    values from each run of _RUN_KEYS, which is a block of the usual size.
+    """
+    due = upcoming.state[0] + upcoming.pace
+    key = upcoming.state[1]
+    item = upcoming.state[2]
+    while due >> _PACE_SHIFT and key < _RUN_KEYS:
+        for run in range(0, ROUND_KEYS, _RUN_KEYS):
+            line = at(heads.pool, upcoming.offsets[run + key] + item)
+            prefetch(line)
+            prefetch(at(line, heads.block_size * heads.size))
+        due -= 1 << _PACE_SHIFT
+        item += per_line(heads.pool)
+        if item >= heads.size:
+            key += 1
+            item = 0
+    upcoming.state[0] = due
+    upcoming.state[1] = key
+    upcoming.state[2] = item
 
 
 def _transposed(builder: Any, rows: list[Any], unit: int) -> list[Any]:

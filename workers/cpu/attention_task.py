@@ -76,7 +76,7 @@ class _Scratch(NamedTuple):
     """Divides a thread's scratch space."""
 
     offsets: Longs  # [2, ROUND_KEYS]: of this round and the next, which take turns
-    progress: Longs  # of `Upcoming`
+    progress: Longs  # `Upcoming.state`
     peaks: Floats  # [_BAND_COLUMNS]
     scores: Floats  # [_BAND_COLUMNS, ROUND_KEYS]
     keys: NDArray[Any]
@@ -268,12 +268,14 @@ def _num_prefetch_calls(op: Layer, num_columns: int, num_keys: int) -> int:
     return 2 * ((num_keys + LANES - 1) // LANES) + num_bands * num_products + num_columns
 
 
-@inlined
-def _find_round(op: Layer, read: Read, kv_head: int, start: int, offsets: Longs) -> int:
-    """Finds the keys of a read's round at `start`. Returns how many of them the read goes up to."""
-    table = at(op.step[0].block_tables, read.table)
-    find_keys(op.heads[0], table, kv_head, max(start, read.first_key), read.end_key, offsets)
-    return min(ROUND_KEYS, read.end_key - start)
+@subroutine
+def _find_round(
+    heads: Cell[Heads], step: Cell[Pieces], number: int, kv_head: int, key: int, offsets: Longs
+) -> None:
+    """Finds the keys of a read's round: the one that has `key`, or else its first."""
+    read = _read_at(step[0].reads, number)
+    table = at(step[0].block_tables, read.table)
+    find_keys(heads[0], table, kv_head, max(key, read.first_key), read.end_key, offsets)
 
 
 @inlined
@@ -282,26 +284,24 @@ def _run_reads(op: Layer, scratch: _Scratch, piece: Piece, kv_head: int) -> None
     step = op.step[0]
     offsets = scratch.offsets
     next_offsets = at(offsets, ROUND_KEYS)
+    _find_round(op.heads, op.step, piece.first_read, kv_head, 0, offsets)
     for number in range(piece.first_read, piece.end_read):
         read = _read_at(step.reads, number)
         first_column = (read.first_entry - piece.first_entry) * op.group
         columns = range(first_column, (read.end_entry - piece.first_entry) * op.group)
-        first_start = read.first_key // ROUND_KEYS * ROUND_KEYS
-        if number == piece.first_read:
-            _find_round(op, read, kv_head, first_start, offsets)
-        for start in range(first_start, read.end_key, ROUND_KEYS):
-            # Find the next round too, to prefetch it. After the piece's last comes the next piece's
-            # first, which is likely to be this thread's next task.
-            count = 0
+        for start in range(read.first_key // ROUND_KEYS * ROUND_KEYS, read.end_key, ROUND_KEYS):
+            # Find the next round too, to prefetch it. After the task's last comes the next task's
+            # first, which this thread is likely to take.
             if start + ROUND_KEYS < read.end_key:
-                count = _find_round(op, read, kv_head, start + ROUND_KEYS, next_offsets)
+                _find_round(op.heads, op.step, number, kv_head, start + ROUND_KEYS, next_offsets)
             elif number + 1 < step.num_reads:
-                later = _read_at(step.reads, number + 1)
-                later_start = later.first_key // ROUND_KEYS * ROUND_KEYS
-                count = _find_round(op, later, kv_head, later_start, next_offsets)
+                _find_round(op.heads, op.step, number + 1, kv_head, 0, next_offsets)
+            else:
+                next_head = min(kv_head + 1, op.num_kv_heads - 1)
+                _find_round(op.heads, op.step, 0, next_head, 0, next_offsets)
             keys = range(start, min(start + ROUND_KEYS, read.end_key))
             num_calls = _num_prefetch_calls(op, columns.stop - first_column, keys.stop - start)
-            upcoming = start_prefetching(next_offsets, count, num_calls, scratch.progress)
+            upcoming = start_prefetching(op.heads[0], next_offsets, num_calls, scratch.progress)
             _attend_round(op, scratch, columns, keys, offsets, upcoming)
             offsets, next_offsets = next_offsets, offsets
 

@@ -18,10 +18,10 @@ from warmfleet.workers.cpu.simd import at, load, splat, store
 from warmfleet.workers.cpu.sizing import stored_head_size
 from warmfleet.workers.cpu.softmax import TO_BASE_2
 from warmfleet.workers.cpu.tasks import (
+    inlined,
     num_row_tasks,
     rows_of_task,
     scratch_of,
-    subroutine,
     take_task,
 )
 
@@ -126,7 +126,7 @@ class Rotary:
         return KernelCall(_rotate, arguments, 2 * (stored_head_size(shape) + 2 * LANES))
 
 
-@subroutine
+@inlined
 def _finished_head(op: _Rotate, row: int, head: int, scratch: Floats) -> Floats:
     """Returns one head of a row in scratch: padded, normed, and rotated unless it is a value."""
     size = op.head_size

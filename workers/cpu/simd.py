@@ -37,11 +37,14 @@ _SHORTS = ir.VectorType(I16, LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 
 
-class BFloat(ir.Type):  # type: ignore[misc]
+class _BFloat(ir.Type):  # type: ignore[misc]
     """Names LLVM's bfloat16 type, which llvmlite lacks."""
 
     def _to_string(self) -> str:
         return "bfloat"
+
+
+_BFLOAT = _BFloat()  # llvmlite compares such types by identity
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -209,7 +212,7 @@ class Pointer:
         builder = self.builder
         if self.dtype == BFLOAT16 and HAS_BFLOAT16_DOT:
             name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
-            vector = call(builder, name, ir.VectorType(BFloat(), LANES), vector)
+            vector = call(builder, name, ir.VectorType(_BFLOAT, LANES), vector)
         elif self.dtype == BFLOAT16:  # to the nearest, ties to even
             bits = builder.bitcast(vector, INTS)
             odd = builder.and_(builder.lshr(bits, INTS(16)), INTS(1))
@@ -273,8 +276,8 @@ def widen_pair(builder: Any, pairs: Any, which: int) -> Any:
 def dot_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     """Emits sums + the dot product of the two bfloat16 pairs in each lane."""
     if HAS_BFLOAT16_DOT:
-        a = builder.bitcast(a, ir.VectorType(BFloat(), 2 * LANES))
-        b = builder.bitcast(b, ir.VectorType(BFloat(), 2 * LANES))
+        a = builder.bitcast(a, ir.VectorType(_BFLOAT, 2 * LANES))
+        b = builder.bitcast(b, ir.VectorType(_BFLOAT, 2 * LANES))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, a, b)
     for which in (1, 0):  # in the instruction's own order
         left = widen_pair(builder, a, which)

@@ -10,7 +10,7 @@ here. So its bits do not depend on the number of rows, or on how they are tiled.
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -42,6 +42,7 @@ from warmfleet.workers.cpu.simd import (
 THIN_ROWS = 2
 THIN_PANELS = 3
 _THIN_PREFETCH_BYTES = 512
+WIDENING_TILE_ROWS = 12 if LANES == 16 else TILE_ROWS
 
 _LONG = types.int64
 _HALVES = (0, LANES)  # where a panel's two vectors start
@@ -52,20 +53,32 @@ def _fence(builder: Any) -> None:
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
-def _pinned(builder: Any, pointer: Pointer) -> Pointer:
-    """Hides where a pointer came from, or LLVM works it out again at every turn of a loop."""
-    signature = ir.FunctionType(pointer.value.type, [pointer.value.type])
-    value = builder.asm(signature, "", "=r,0", [pointer.value], side_effect=False)
-    return Pointer(builder, value, pointer.dtype)
+def _pinned(builder: Any, value: Any) -> Any:
+    """Hides where a value came from, or LLVM works it out again at every turn of a loop."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
 
 
-def _prefetch_turn(
-    builder: Any, start: Pointer, pace: Any, turn: Any, per_turn: int, is_near: bool
-) -> None:
-    """Emits one turn's share of prefetches. Spread evenly they overlap; in bursts they stall."""
-    for line in range(per_turn):
-        count = builder.add(builder.mul(turn, I64(per_turn)), I64(line))
-        (start + builder.mul(count, pace)).prefetch(is_near)
+def _settled(builder: Any, vector: Any) -> Any:
+    """Makes LLVM compute an AVX-512 vector here. If it puts that off, it runs out of registers."""
+    return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0", [vector], side_effect=True)
+
+
+class _Ahead(NamedTuple):
+    """Says what a tile prefetches: at each turn of its loop a line of each of a few streams.
+
+    Spread evenly, prefetches overlap with the arithmetic. In bursts they would stall.
+    """
+
+    start: Pointer
+    pace: Any  # elements from turn to turn
+    gap: Any  # elements from stream to stream
+    is_near: bool
+
+
+def _lines_per_turn(b: Pointer) -> int:
+    """Returns how many cache lines of a panel one turn of a tile's loop reads."""
+    lines: int = DEPTH_STEP * PANEL * b.dtype.bitwidth // 512
+    return lines
 
 
 def _panel_row(builder: Any, b: Pointer, k: int, half: int, paired: bool) -> Any:
@@ -88,12 +101,11 @@ def _tile(
     panels: list[Pointer],
     depth: Any,
     accumulate: Any,
-    ahead: list[tuple[Pointer, Any]],
+    ahead: list[_Ahead],
 ) -> None:
     """Emits the product of `num_rows` rows of `a` and some panels, into `c` [panels, rows, PANEL].
 
-    `strides` go from row to row, in `c` and in `a`. `ahead` has where to prefetch, and how far to
-    go each time.
+    `strides` go from row to row, in `c` and in `a`.
     """
     paired = a.dtype == BFLOAT16
     add = dot_pairs if paired else multiply_add
@@ -110,22 +122,32 @@ def _tile(
         for place, total in sums.items():
             builder.store(targets[place].load(), total)
 
-    rows = [_pinned(builder, a + builder.mul(a_stride, I64(row))) for row in range(num_rows)]
-    num_lines = DEPTH_STEP * PANEL * panels[0].dtype.bitwidth // 512
-    with cgutils.for_range_slice(builder, I64(0), depth, I64(DEPTH_STEP)) as (start, turn):
-        for upcoming, pace in ahead:
-            _prefetch_turn(builder, upcoming, pace, turn, num_lines, is_near=len(panels) > 1)
+    # x86 has too few registers for a pointer to each row of a tall tile, so its lower rows use the
+    # upper rows' pointers, with an index of their own.
+    is_tall = num_rows > TILE_ROWS
+    num_upper = (num_rows + 1) // 2 if is_tall else num_rows
+    rows = [a + builder.mul(a_stride, I64(row)) for row in range(num_upper)]
+    rows = [Pointer(builder, _pinned(builder, row.value), a.dtype) for row in rows]
+    to_lower = builder.mul(a_stride, I64(num_upper))
+    cursors = [cgutils.alloca_once_value(builder, each.start.value) for each in ahead]
+    with cgutils.for_range_slice(builder, I64(0), depth, I64(DEPTH_STEP)) as (start, _):
+        for each, cursor in zip(ahead, cursors, strict=True):
+            line = Pointer(builder, builder.load(cursor), each.start.dtype)
+            for stream in range(_lines_per_turn(line)):
+                (line + builder.mul(each.gap, I64(stream))).prefetch(each.is_near)
+            builder.store(_pinned(builder, (line + each.pace).value), cursor)
+        starts = (start, _pinned(builder, builder.add(start, to_lower)))
         for k, panel in itertools.product(range(0, DEPTH_STEP, terms_at_once), range(len(panels))):
             _fence(builder)
             b = panels[panel] + builder.mul(start, I64(PANEL))
             right = {half: _panel_row(builder, b, k, half, paired) for half in _HALVES}
-            column = builder.add(start, I64(k))
             for row in range(num_rows):
-                left = (rows[row] + column).read(I32 if paired else ir.FloatType())
-                left = broadcast(builder, left)
+                term = rows[row % num_upper] + starts[row // num_upper] + k
+                left = broadcast(builder, term.read(I32 if paired else ir.FloatType()))
                 for half in _HALVES:
                     total = sums[panel, row, half]
-                    builder.store(add(builder, left, right[half], builder.load(total)), total)
+                    value = add(builder, left, right[half], builder.load(total))
+                    builder.store(_settled(builder, value) if is_tall else value, total)
 
     for place, total in sums.items():
         targets[place].store(builder.load(total))
@@ -148,10 +170,14 @@ def _product(
     upcoming: Pointer | None = None,
 ) -> None:
     """Emits a product in tiles of nearly equal height. Each prefetches its share of `upcoming`."""
-    num_tiles = builder.udiv(builder.add(num_rows, I64(TILE_ROWS - 1)), I64(TILE_ROWS))
+    # Widening 16-bit weights takes the units that multiply, so taller tiles then share its cost.
+    most = WIDENING_TILE_ROWS if b.dtype.bitwidth < a.dtype.bitwidth else TILE_ROWS
+    num_tiles = builder.udiv(builder.add(num_rows, I64(most - 1)), I64(most))
     least = builder.udiv(num_rows, num_tiles)
     num_taller = builder.urem(num_rows, num_tiles)
-    share = builder.udiv(builder.mul(depth, I64(PANEL)), num_tiles)
+    # Memory gives more to several streams than to one, so the next panel is fetched as a few.
+    gap = builder.udiv(builder.mul(depth, I64(PANEL)), I64(_lines_per_turn(b)))
+    share = builder.udiv(gap, num_tiles)
     pace = builder.udiv(builder.add(num_tiles, I64(512 // b.dtype.bitwidth - 1)), num_tiles)
     with cgutils.for_range(builder, num_tiles) as loop:
         taller = builder.icmp_unsigned("<", loop.index, num_taller)
@@ -159,9 +185,11 @@ def _product(
         first = builder.add(first, builder.select(taller, loop.index, num_taller))
         tile_c = c + builder.mul(first, strides[0])
         tile_a = a + builder.mul(first, strides[1])
-        ahead = [] if upcoming is None else [(upcoming + builder.mul(loop.index, share), pace)]
+        ahead = []
+        if upcoming is not None:
+            ahead.append(_Ahead(upcoming + builder.mul(loop.index, share), pace, gap, False))
         tile_rows = builder.add(least, builder.zext(taller, I64))
-        for height in each_height(builder, tile_rows, TILE_ROWS):
+        for height in each_height(builder, tile_rows, most):
             _tile(builder, height, tile_c, tile_a, strides, [b], depth, accumulate, ahead)
 
 
@@ -198,7 +226,8 @@ def multiply_thin(builder: Any, c: Pointer, a: Pointer, stride: Any, *rest: Any)
             quantized.thin_product(builder, c, rows, panels, depth, quantized.Coding(code, group))
         return
     line = 512 // b.dtype.bitwidth
-    ahead = [(panel + _THIN_PREFETCH_BYTES // 64 * line, I64(line)) for panel in panels]
+    lead = _THIN_PREFETCH_BYTES // 64 * line
+    ahead = [_Ahead(panel + lead, I64(DEPTH_STEP * PANEL), I64(line), True) for panel in panels]
     for height in each_height(builder, num_rows, THIN_ROWS):
         _tile(builder, height, c, a, (I64(PANEL), stride), panels, depth, cgutils.false_bit, ahead)
 
