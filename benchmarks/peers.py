@@ -1,9 +1,13 @@
-"""Four workloads on warmfleet, vLLM and llama.cpp's server, in turns, beside the machine's limit.
+"""Five workloads on warmfleet, vLLM and llama.cpp's server, in turns, beside the machine's limit.
 
     python benchmarks/peers.py --vllm ENV/bin/python --llama-server BINARY --gguf MODEL-f16.gguf
 
 All get the same cores and token ids, and are greedy. Each round has new prompts, so it is cold. A
 peer's settings may be given several times; its fastest then counts, for each workload.
+
+The long context takes minutes a round. To run it briefly, on 2 of its 8 sequences:
+
+    python benchmarks/peers.py --workloads long-context --max-prompts 2 --rounds 1
 """
 
 import argparse
@@ -12,7 +16,7 @@ import json
 import statistics
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import reporting
@@ -24,14 +28,37 @@ from warmfleet.core.options import DEFAULT_MODEL
 from warmfleet.models import open_checkpoint
 from warmfleet.workers.cpu import sizing
 
-NUM_BLOCKS = 1200
+BLOCK_SIZE = 16
 VLLM_SETTINGS = [
     json.dumps({"dtype": sizing.preferred_dtype(), "block_size": size}) for size in (32, 128)
 ]
-LLAMA_FLAGS = [
-    "-np 32 -c 16384 --kv-unified -fa on",
-    "-np 32 -c 32768 --no-kv-unified -fa on -ub 2048",
-]
+
+
+@dataclass(frozen=True)
+class Room:
+    """How large the engines' caches are. Workloads with the same room share their engines."""
+
+    num_blocks: int
+    max_model_len: int
+    vllm_cache_gib: int
+    llama_flags: tuple[str, ...]
+
+
+SHORT = Room(
+    num_blocks=1200,
+    max_model_len=1024,
+    vllm_cache_gib=2,
+    llama_flags=(
+        "-np 32 -c 16384 --kv-unified -fa on",
+        "-np 32 -c 32768 --no-kv-unified -fa on -ub 2048",
+    ),
+)
+LONG = Room(
+    num_blocks=4200,
+    max_model_len=8192,
+    vllm_cache_gib=4,
+    llama_flags=("-np 8 -c 65536 --no-kv-unified -fa on -ub 2048",),
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +68,11 @@ class Workload:
     prefix_tokens: int
     tail_tokens: int
     max_tokens: int
+    room: Room = field(default=SHORT, repr=False)
+
+    def with_at_most(self, num_prompts):
+        count = min(self.num_prompts, num_prompts or self.num_prompts)
+        return replace(self, num_prompts=count, num_prefixes=min(self.num_prefixes, count))
 
     def prompts(self, seed):
         return [
@@ -49,8 +81,9 @@ class Workload:
             for index in range(self.num_prompts)
         ]
 
-    def least_seconds(self, config, flops_per_s, bytes_per_s):
-        """Each distinct token is computed once, and each step reads one token's 16-bit weights.
+    def least_seconds(self, config, flops_per_s, bytes_per_s, token_bytes):
+        """Each distinct token is computed once, and each decoding step takes at least as long as it
+        takes to read one token's 16-bit weights, and `token_bytes` for each distinct token so far.
 
         For a model whose layers are alike, and attend to every token.
         """
@@ -72,13 +105,15 @@ class Workload:
         prefill += self.num_prompts * flops(self.prefix_tokens, length)
         # Past its keys and values, the last layer is needed only where a token is sampled.
         prefill *= 1 - rest / body
-        steps = (self.num_prompts * (flops(at, at + 1) + 2 * head) for at in self._decoded(length))
-        read_s = 2 * (body + head) / bytes_per_s
         prefill += self.num_prompts * 2 * head
-        return prefill / flops_per_s + sum(max(step / flops_per_s, read_s) for step in steps)
-
-    def _decoded(self, length):
-        return range(length, length + self.max_tokens - 1)
+        seconds = prefill / flops_per_s
+        for at in range(length, length + self.max_tokens - 1):
+            step_flops = self.num_prompts * (flops(at, at + 1) + 2 * head)
+            num_tokens = self.num_prefixes * self.prefix_tokens
+            num_tokens += self.num_prompts * (at - self.prefix_tokens)
+            step_bytes = 2 * (body + head) + num_tokens * token_bytes
+            seconds += max(step_flops / flops_per_s, step_bytes / bytes_per_s)
+        return seconds
 
 
 WORKLOADS = {
@@ -86,18 +121,19 @@ WORKLOADS = {
     "fan-out": Workload(32, 1, 640, 0, 64),
     "no-sharing": Workload(16, 16, 256, 0, 64),
     "one-stream": Workload(1, 1, 128, 0, 128),
+    "long-context": Workload(8, 8, 8000, 0, 64, LONG),
 }
 WARM_UP = Workload(4, 2, 64, 16, 4)
 
 
-def start_engines(stack, arguments, folder, log):
+def start_engines(stack, arguments, room, folder, log):
     def started(engine):
         stack.enter_context(contextlib.closing(engine)).run(WARM_UP.prompts(0), WARM_UP.max_tokens)
         return engine
 
     def ours(checkout):
         # Forced lengths make a small model loop, which would flatter drafts.
-        settings = {"num_blocks": NUM_BLOCKS}
+        settings = {"num_blocks": room.num_blocks}
         if "speculation" in (checkout / "warmfleet/core/options.py").read_text():
             settings["speculation"] = "off"
         variables = {"PYTHONPATH": str(checkout.resolve())}
@@ -106,19 +142,20 @@ def start_engines(stack, arguments, folder, log):
     engines = {"warmfleet": ours(Path(__file__).resolve().parent.parent)}
     engines |= {f"warmfleet in {checkout}": ours(checkout) for checkout in arguments.checkout}
     for text in (arguments.vllm_settings or VLLM_SETTINGS) if arguments.vllm else ():
-        settings = {"max_model_len": 1024} | json.loads(text)
+        settings = {"max_model_len": room.max_model_len} | json.loads(text)
         variables = VLLM_ENVIRONMENT | {"LD_PRELOAD": settings.pop("LD_PRELOAD", arguments.preload)}
+        variables["VLLM_CPU_KVCACHE_SPACE"] = str(room.vllm_cache_gib)
         vllm = OfflineLlm(arguments.vllm, "vllm", folder, settings, log, variables)
         engines[f"vLLM {text}"] = started(vllm)
     for gguf in arguments.gguf if arguments.llama_server else ():
-        for flags in arguments.llama_flags or LLAMA_FLAGS:
+        for flags in arguments.llama_flags or room.llama_flags:
             server = LlamaServer(arguments.llama_server, gguf, flags, log)
             engines[f"llama.cpp {Path(gguf).name} {flags}"] = started(server)
     return engines
 
 
-def compare(name, engines, rounds, limits, config):
-    workload, seconds, agreed, rates = WORKLOADS[name], {}, {}, []
+def compare(name, workload, engines, rounds, limits, config):
+    seconds, agreed, rates = {}, {}, []
     for seed in range(rounds):
         prompts, firsts = workload.prompts(seed), None
         rates.append(limits.measure())
@@ -129,16 +166,34 @@ def compare(name, engines, rounds, limits, config):
             same = (output[0] == first for output, first in zip(outputs, firsts, strict=True))
             agreed.setdefault(label, []).extend(same)
     flops_per_s, bytes_per_s = map(max, zip(*rates, strict=True))
-    limit_s = workload.least_seconds(config, flops_per_s, bytes_per_s)
-    reporting.heading(name)
+    limit_s = workload.least_seconds(config, flops_per_s, bytes_per_s, token_bytes(config))
+    weights_only_s = workload.least_seconds(config, flops_per_s, bytes_per_s, 0)
+    reporting.heading(f"{name}, {workload.num_prompts} prompts")
     rates_text = f"{flops_per_s / 1e9:.0f} GFLOPS, {bytes_per_s / 1e9:.1f} GB/s"
     reporting.figure(f"the limit is {limit_s:.2f} s ({rates_text})")
-    table = reporting.Table("engine", "seconds", "range", "times ours", "first tokens as ours")
+    reporting.figure(f"if keys and values took no time to read, it would be {weights_only_s:.2f} s")
+    columns = ("seconds", "range", "times ours", "times the limit", "first tokens as ours")
+    table = reporting.Table("engine", *columns)
     for label, times in seconds.items():
         median_s = statistics.median(times)
         ratio = median_s / statistics.median(seconds["warmfleet"])
         spread = f"{min(times):.2f} to {max(times):.2f}"
-        table.row(label, median_s, spread, ratio, f"{statistics.mean(agreed[label]):.0%}")
+        agreement = f"{statistics.mean(agreed[label]):.0%}"
+        table.row(label, median_s, spread, ratio, median_s / limit_s, agreement)
+
+
+def token_bytes(config):
+    """The size of one token's keys and values."""
+    return sizing.pool_layout(config, 1, sizing.preferred_dtype()).block_bytes
+
+
+def report_memory(engines, room, checkpoint):
+    weights = sum(path.stat().st_size for path in checkpoint.folder.glob("*.safetensors"))
+    pool = room.num_blocks * BLOCK_SIZE * token_bytes(checkpoint.config)
+    sizes = f"weights {weights >> 20}, pool at most {pool >> 20}"
+    for label, engine in engines.items():
+        if label.startswith("warmfleet"):
+            reporting.figure(f"peak memory of {label}: {engine.peak_bytes >> 20} MiB; {sizes}")
 
 
 def main():
@@ -159,27 +214,28 @@ def main():
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--max-prompts", type=int, help="run only so many of each workload's")
     arguments = parser.parse_args()
     if arguments.llama_server and not arguments.gguf:
         parser.error("--llama-server needs --gguf")
+    if arguments.max_prompts is not None and arguments.max_prompts < 1:
+        parser.error("--max-prompts must be at least 1")
     for checkout in arguments.checkout:
         if not (checkout / "warmfleet" / "__init__.py").is_file():
             parser.error(f"--checkout {checkout} has no warmfleet package")
     checkpoint, limits = open_checkpoint(arguments.model), Limits(len(CORES))
-    with contextlib.ExitStack() as stack:
-        log = stack.enter_context(tempfile.NamedTemporaryFile(suffix=".log", delete=False))
+    with tempfile.NamedTemporaryFile(suffix=".log", delete=False) as log:
         print(f"The engines log to {log.name}", flush=True)
-        engines = start_engines(stack, arguments, str(checkpoint.folder), log)
-        for name in arguments.workloads:
-            compare(name, engines, arguments.rounds, limits, checkpoint.config)
-    weights = sum(path.stat().st_size for path in checkpoint.folder.glob("*.safetensors"))
-    pool = (
-        NUM_BLOCKS * sizing.pool_layout(checkpoint.config, 16, sizing.preferred_dtype()).block_bytes
-    )
-    peak = engines["warmfleet"].peak_bytes
-    reporting.figure(
-        f"warmfleet's peak memory: {peak >> 20} MiB; weights {weights >> 20}, pool {pool >> 20}"
-    )
+        for room in dict.fromkeys(WORKLOADS[name].room for name in arguments.workloads):
+            with contextlib.ExitStack() as stack:
+                engines = start_engines(stack, arguments, room, str(checkpoint.folder), log)
+                for name in arguments.workloads:
+                    workload = WORKLOADS[name].with_at_most(arguments.max_prompts)
+                    if workload.room == room:
+                        compare(
+                            name, workload, engines, arguments.rounds, limits, checkpoint.config
+                        )
+            report_memory(engines, room, checkpoint)
 
 
 if __name__ == "__main__":
