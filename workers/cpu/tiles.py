@@ -1,8 +1,8 @@
 """The innermost loops of matrix products, `c = a @ b`, whose sums stay in vector registers.
 
-`b` is one panel, [depth, PANEL], where the depth is the number of terms in each sum. A tile is up
-to TILE_ROWS rows of `c`. For each term it loads two vectors of `b` and one number from each row of
-`a`, so every load of `b` serves the whole tile.
+`b` is one panel, [depth, PANEL], where the depth is the number of terms in each sum. A tile is a
+few rows of `c`. For each term it loads two vectors of `b` and one number from each row of `a`, so
+every load of `b` serves the whole tile.
 
 Each element of `c` is one chain of multiply-adds, from the first term to the last, in every kernel
 here. So its bits do not depend on the number of rows, or on how they are tiled.
@@ -17,12 +17,7 @@ from numba import types
 from numba.core import cgutils
 
 from warmfleet.workers.cpu import quantized
-from warmfleet.workers.cpu.machine import (
-    DEPTH_STEP,
-    LANES,
-    PANEL,
-    TILE_ROWS,
-)
+from warmfleet.workers.cpu.machine import DEPTH_STEP, LANES, PANEL, TILE_ROWS
 from warmfleet.workers.cpu.simd import (
     BFLOAT16,
     FLOATS,
@@ -42,7 +37,7 @@ from warmfleet.workers.cpu.simd import (
 THIN_ROWS = 2
 THIN_PANELS = 3
 _THIN_PREFETCH_BYTES = 512
-WIDENING_TILE_ROWS = 12 if LANES == 16 else TILE_ROWS
+_TALL_TILE_ROWS = 12 if LANES == 16 else TILE_ROWS  # Only AVX-512 has the registers.
 
 _LONG = types.int64
 _HALVES = (0, LANES)  # where a panel's two vectors start
@@ -171,7 +166,7 @@ def _product(
 ) -> None:
     """Emits a product in tiles of nearly equal height. Each prefetches its share of `upcoming`."""
     # Widening 16-bit weights takes the units that multiply, so taller tiles then share its cost.
-    most = WIDENING_TILE_ROWS if b.dtype.bitwidth < a.dtype.bitwidth else TILE_ROWS
+    most = _TALL_TILE_ROWS if b.dtype.bitwidth < a.dtype.bitwidth else TILE_ROWS
     num_tiles = builder.udiv(builder.add(num_rows, I64(most - 1)), I64(most))
     least = builder.udiv(num_rows, num_tiles)
     num_taller = builder.urem(num_rows, num_tiles)

@@ -22,6 +22,12 @@ from warmfleet.workers.runner.plan import NO_ADAPTER, ScoringPlan, StatePlan
 PROMPTS = [(560, 560), (550, 530), (300, 270), (290, 270), (160, 130), (70, 0), (9, 0)]
 CHUNKS = [1, 1, 1, 2, 3, 5, 16, 17, 50, 150]
 NUM_TOP = 20  # as `plan_of` asks for
+QUICK_FORMATS = ["gptq-act-order", "mxfp4", "block"]  # one for each of the kernel's codes
+OTHER_FORMATS = [
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in (*FORMATS, *FP8_FORMATS)
+    if name not in QUICK_FORMATS
+]
 
 
 def start(folder, block_size=16, adapters=(), **options):
@@ -138,7 +144,7 @@ def test_a_window_of_several_parts_and_heads_of_no_whole_panels(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", [*FORMATS, *FP8_FORMATS])
+@pytest.mark.parametrize("name", [*QUICK_FORMATS, *OTHER_FORMATS])
 def test_every_weight_format(tmp_path, name, dtype, bfloat16_products):
     if name in FP8_FORMATS:
         folder, _ = write_fp8(tmp_path, name)
