@@ -53,12 +53,18 @@ from warmfleet.wire.timeline import Marks
 
 _T = TypeVar("_T")
 
-# A spec changes only with the weights, and its digest is needed for every request.
-_digest_of = functools.lru_cache(64)(FleetSpec.digest)
-
 _QUICK_TOKENS = 16384  # So many are hashed in about a millisecond
 _MAX_QUEUED_PROMPTS = 64  # of one call, at a time
 _ONE_CHOICE = (Choice(0),)
+
+
+class _SpecNames:
+    """Holds the digests of a spec, which every request needs and which seldom change."""
+
+    def __init__(self, spec: FleetSpec) -> None:
+        self.spec = spec
+        self.digest = spec.digest()
+        self.system_fingerprint = spec.system_fingerprint
 
 
 @dataclasses.dataclass(slots=True)
@@ -138,6 +144,7 @@ class Frontend:
         self.work_queues = WorkQueues()
         self.draining = False
         self._backend = backend
+        self._spec_names = _SpecNames(spec)
         self._observers = tuple(observers)
         self._quotas = quotas or NoQuotas()
         max_queued = options.max_queued_requests if isinstance(options, GatewayOptions) else None
@@ -352,6 +359,13 @@ class Frontend:
         marks = Marks(admitted.arrived_s, tokenizing_s, time.monotonic())
         return _Ready(prepared, submission, marks, head)
 
+    def _current_names(self) -> _SpecNames:
+        names = self._spec_names
+        if names.spec is not self._backend.spec:
+            names = _SpecNames(self._backend.spec)
+            self._spec_names = names
+        return names
+
     def _may_compare(self, prepared: Prepared) -> bool:
         """Says whether the earlier prompts of the request's scope are from callers it trusts."""
         return self._has_one_caller or prepared.is_private
@@ -359,11 +373,12 @@ class Frontend:
     def _submission_for(self, prepared: Prepared, memo: Memo) -> Submission:
         """Hashes the prompt, and returns the request in the form that a worker gets."""
         request = prepared.request
-        spec = self._backend.spec
+        names = self._current_names()
+        spec = names.spec
         adapter = self.models.digest_of(request.model)
         hashed = prepared.tokens if self._info.enable_prefix_caching else prepared.tokens[:0]
         spans = [scope_span(request.tenant, prepared.salt, adapter)]
-        chain = hash_prompt(_digest_of(spec), hashed, spans, spec.block_size, memo)
+        chain = hash_prompt(names.digest, hashed, spans, spec.block_size, memo)
         retention_s = None if prepared.keeps_nothing else prepared.params.cache_retention_s
         return Submission(
             key=RequestKey(self._keys.getrandbits(63)),
@@ -434,6 +449,7 @@ class Frontend:
             turns=self._turns,
             account=account,
             marks=ready.marks,
+            system_fingerprint=self._current_names().system_fingerprint,
             on_dequeued=self._queue.remove,
             on_finished=self._on_finished,
         )

@@ -1,10 +1,10 @@
 """Follows one running request: takes its tokens from the backend, and hands them to one reader."""
 
 import asyncio
-import functools
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -20,7 +20,6 @@ from warmfleet.core.errors import (
     OverloadedError,
     WarmfleetError,
 )
-from warmfleet.core.spec import FleetSpec
 from warmfleet.frontend import budget
 from warmfleet.frontend.advising import Advising
 from warmfleet.frontend.answer import Answer, describe_output, describe_prompt
@@ -28,13 +27,26 @@ from warmfleet.frontend.budget import Account
 from warmfleet.frontend.fairness import Turns
 from warmfleet.frontend.observer import Observer, Outcome, RequestRecord
 from warmfleet.frontend.prepared import Prepared
-from warmfleet.wire.backend import Backend
+from warmfleet.wire.backend import Backend, Ticket
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import EndReason, Logprobs, Start, Submission
+from warmfleet.wire.placement import Attempt
 from warmfleet.wire.timeline import Marks
 
 # A caller whose own clock runs out hangs up a moment before our timer fires.
 _DEADLINE_SLACK_S = 0.05
+
+
+@dataclass(slots=True)
+class _EndedTicket:
+    """Stands for the ticket of a request that has ended."""
+
+    worker: int | None
+    attempts: list[Attempt] = field(default_factory=list)
+    num_preemptions: int = 0
+
+    def cancel(self, choice: int | None = None) -> None:
+        pass
 
 
 class Generation:
@@ -58,6 +70,7 @@ class Generation:
         turns: Turns,
         account: Account | None,
         marks: Marks,
+        system_fingerprint: str,
         on_dequeued: Callable[[str], None],  # is given the tenant
         on_finished: Callable[["Generation", RequestRecord], None],
     ) -> None:
@@ -67,7 +80,7 @@ class Generation:
         self.submission = submission
         self._block_size = backend.spec.block_size
         self._weights_version = backend.spec.weights_version
-        self._system_fingerprint = _system_fingerprint(backend.spec)
+        self._system_fingerprint = system_fingerprint
         self._tokenizer = tokenizer
         self._observers = observers
         self._advising = advising
@@ -90,7 +103,7 @@ class Generation:
         self._done = False
         self._waiter: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
-        self._ticket = backend.submit(submission, self)
+        self._ticket: Ticket = backend.submit(submission, self)
         self._timer: asyncio.TimerHandle | None = None
         timeout_s = prepared.request.timeout_s
         if timeout_s is not None:
@@ -378,6 +391,9 @@ class Generation:
         if not self.keeps_nothing:
             self._advising.on_end(self._answers[0].token_ids)
         self._on_finished(self, self._record(outcome))
+        # A backend's ticket refers to its sink. That cycle would hold the prompt in memory until
+        # the garbage collector next ran.
+        self._ticket = _EndedTicket(self._ticket.worker)
         self._wake()
 
     def _record(self, outcome: Outcome) -> RequestRecord:
@@ -407,11 +423,6 @@ class Generation:
             keeps_nothing=self.keeps_nothing,
             traceparent=request.traceparent,
         )
-
-
-@functools.lru_cache(64)  # A spec seldom changes, and every request needs this.
-def _system_fingerprint(spec: FleetSpec) -> str:
-    return spec.system_fingerprint
 
 
 def deadline_error() -> DeadlineExceededError:
