@@ -9,16 +9,29 @@ from pathlib import Path
 
 import pytest
 
+from support.engines import Driver
 from warmfleet import LLM, SamplingParams
+from warmfleet.core.ownership import ForgetOrder
 
 HERE = Path(__file__).parent
 PROMPT = {"prompt_token_ids": list(range(3, 150, 3))}
 
 
-def test_stored_blocks_give_the_scores_of_computed_ones(tmp_path):
+@pytest.fixture
+def directory(tmp_path):
     directory = shutil.copytree(HERE / "451b536" / "disk", tmp_path / "disk")
     for each in (directory, *directory.iterdir()):
         each.chmod(0o700)
+    return directory
+
+
+def test_the_first_forget_deletes_them_and_counts_them_apart(directory):
+    counts = Driver(disk_cache_dir=directory).forget(ForgetOrder.of("anyone"))
+    assert (counts["disk_files"], counts["disk_files_without_owner"]) == (0, 1)
+    assert not list(directory.glob("*/*"))
+
+
+def test_stored_blocks_give_the_scores_of_computed_ones(directory):
     options = {"device": "cpu", "dtype": "float32", "num_blocks": 64, "disk_cache_dir": directory}
     params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
     with LLM(HERE / "0.1.0" / "model", **options) as llm:

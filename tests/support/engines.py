@@ -169,7 +169,10 @@ class ManualMover:
     def finish(self, index=0, fail=False):
         copy, future, pulled_into = self.jobs.pop(index)
         if not fail:
-            future.set_result(copy())
+            try:
+                future.set_result(copy())
+            except PermissionError as error:
+                future.set_exception(error)
         elif pulled_into is None:
             future.set_exception(OSError("the copy failed"))
         else:
@@ -328,8 +331,8 @@ class Driver:
             answer.failure, answer.open = failure, set()
 
 
-def assert_drafts_change_nothing(runner, prompts, num_tokens=24, tolerance=1e-3):
-    """On a runner with a model, in float32: the same tokens and log-probabilities."""
+def assert_drafts_change_nothing(runner, prompts, num_tokens=24):
+    """On a runner with a model: the same tokens and log-probabilities, bit for bit."""
     cases = [{"temperature": 0.8, "seed": 3, "repetition_penalty": 1.2, "n": 2}, {}]
     oracle, answers = Oracle(), []
     for options in ({"speculation": "off"}, {"drafter": oracle}):
@@ -343,5 +346,5 @@ def assert_drafts_change_nothing(runner, prompts, num_tokens=24, tolerance=1e-3)
         assert drafted.tokens == plain.tokens
         for choice, expected in plain.logprobs.items():
             ours, theirs = ([e.top for e in each] for each in (drafted.logprobs[choice], expected))
-            np.testing.assert_allclose(ours, theirs, atol=tolerance)
+            np.testing.assert_array_equal(ours, theirs)
     assert 0 < driver.stats.accepted_tokens < driver.stats.drafted_tokens

@@ -56,6 +56,7 @@ class Engine:
         disk: Disk | None = None,
         drafter: Drafter | None = None,
         clock: Callable[[], float] = time.monotonic,
+        prefetches: bool = True,
     ) -> None:
         warm_up()
         info = runner.info
@@ -92,6 +93,16 @@ class Engine:
             max_batch_blocks = min(BATCH_BYTES // info.block_bytes, info.num_blocks // 2)
             self._saver = Saver(disk, scheduler, self._leases, max_batch_blocks, self._wake)
         self._prefetcher: Prefetcher | None = None
+        # LRU learns nothing by which to tell that a conversation is due.
+        if prefetches and options.eviction == "adaptive" and (host is not None or disk is not None):
+            self._prefetcher = Prefetcher(
+                self._limits,
+                info.block_bytes,
+                self.pool,
+                self._host_pool,
+                has_disk=disk is not None,
+                begin_offload=scheduler.begin_offload,
+            )
 
     # Requests and steps
 
@@ -216,7 +227,7 @@ class Engine:
         if any(order.covers(owner) and now_s < until_s for order, until_s in self._recent_orders):
             done.set_result(0)
         else:
-            self._scheduler.adopt(address, prefix, done.set_result)
+            self._scheduler.adopt(address, prefix, done.set_result, owner)
 
     def flush(self, done: Future[None]) -> None:
         """Resolves `done` once all that is due on the disk has been written."""
@@ -418,11 +429,16 @@ class Engine:
         return self._scheduler.has_spare_time and self._transfers.is_idle and not is_saving
 
     def _prefetch(self, now_s: float) -> None:
-        if self._prefetcher is None or now_s < self._prefetcher.next_deadline_s:
+        """Begins the next copy of a conversation that is due, if there is time for one."""
+        prefetcher = self._prefetcher
+        if prefetcher is None:
             return
-        prefetch = self._prefetcher.plan(now_s) if self._has_spare_time() else None
-        if prefetch is not None:
-            self._transfers.begin([prefetch])
+        if self.is_busy:
+            prefetcher.note_step(now_s)
+        if now_s >= prefetcher.next_deadline_s and self._has_spare_time():
+            prefetch = prefetcher.plan(now_s)
+            if prefetch is not None:
+                self._transfers.begin([prefetch])
 
     def _forget_cache(self) -> None:
         self._served.forget(ForgetOrder())
@@ -457,7 +473,7 @@ class Engine:
             if self._saver is not None:
                 self._saver.add(prefix)
             if self._prefetcher is not None:
-                self._prefetcher.add(prefix, self._clock())
+                self._prefetcher.add(prefix)
 
 
 def _limits_of(info: RunnerInfo, options: EngineOptions) -> Limits:

@@ -10,6 +10,7 @@ from warmfleet.workers.scheduler.transfers import Prefix
 
 MAX_CONVERSATIONS = 1024
 MAX_BLOCKS = 2**21  # 32 MiB of hashes
+NUM_PROBES = 4
 
 
 @dataclass(slots=True)
@@ -35,16 +36,16 @@ class Conversations:
         self._stem_positions = np.zeros(MAX_CONVERSATIONS, np.int64)
         self._stem_words = np.zeros(MAX_CONVERSATIONS, np.uint64)
         self._num_added = 0
-        # By index: the block of each that is evicted first. It is zeros for a free place.
-        self.last_blocks: Hashes = np.zeros((MAX_CONVERSATIONS, 2), np.uint64)
+        # A few blocks of each, by which to see whether it is evicted; zeros for a free place.
+        self.probes = np.zeros((MAX_CONVERSATIONS, NUM_PROBES, 2), np.uint64)
 
     def __getitem__(self, index: int) -> Conversation:
         conversation = self._conversations[index]
         assert conversation is not None
         return conversation
 
-    def add(self, prefix: Prefix, last_block: Hashes) -> None:
-        """Makes a prefix the latest turn of its conversation, or of a new one."""
+    def add(self, prefix: Prefix, blocks: Hashes) -> None:
+        """Makes a prefix the latest turn of its conversation. `blocks` are those of all groups."""
         hashes = prefix.hashes
         words = hashes[:, 0].take(self._stem_positions, mode="clip")
         for index in np.flatnonzero(words == self._stem_words).tolist():
@@ -57,7 +58,8 @@ class Conversations:
         self._serials[index] = self._num_added
         self._stem_positions[index] = min(max(prefix.num_stable_blocks, 1), len(hashes)) - 1
         self._stem_words[index] = hashes[self._stem_positions[index], 0]
-        self.last_blocks[index] = last_block
+        ends = np.arange(1, NUM_PROBES + 1) * len(blocks)
+        self.probes[index] = blocks[(ends - 1) // NUM_PROBES]
         while self._lengths.sum() > MAX_BLOCKS:
             taken = np.flatnonzero(self._lengths)
             self._drop(int(taken[self._serials[taken].argmin()]))
@@ -70,5 +72,5 @@ class Conversations:
 
     def _drop(self, index: int) -> None:
         self._conversations[index] = None
-        for column in (self._lengths, self._serials, self._stem_words, self.last_blocks):
+        for column in (self._lengths, self._serials, self._stem_words, self.probes):
             column[index] = 0

@@ -170,7 +170,7 @@ class Leases:
         host = self._pools.get(HOST)
         if host is not None:
             places[tiers == HOST] = host.find_written(hashes[tiers == HOST])
-        count = _count_leading(places >= 0)
+        count = count_leading(places >= 0)
         return tiers[:count], places[:count]
 
     def _count_allowed(self, tiers: Bytes, places: Ints) -> int:
@@ -185,7 +185,7 @@ class Leases:
             is_new = tiers == tier
             is_new[is_new] = self._lent[tier][places[is_new]] == 0
             fits &= ~is_new | (self._num_lent[tier] + is_new.cumsum() <= pool.num_blocks // 2)
-        return _count_leading(fits)
+        return count_leading(fits)
 
     def _pin(self, tiers: Bytes, places: Ints, now_s: float) -> Lease:
         lease = Lease(next(self._ids), tiers, places)
@@ -206,6 +206,6 @@ class Leases:
         self._num_lent[tier] += int(np.count_nonzero(lent[distinct]))
 
 
-def _count_leading(flags: Bools) -> int:
+def count_leading(flags: Bools) -> int:
     """Counts the flags before the first that is False."""
     return int(np.argmin(np.append(flags, False)))

@@ -1,5 +1,6 @@
 """Brings conversations up from host memory or the disk, ahead of their next turn."""
 
+import itertools
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,11 +15,12 @@ from warmfleet.cache.prefixes import closing_hashes
 from warmfleet.core.arrays import BlockIds, Hashes, Ints
 from warmfleet.core.ownership import ForgetOrder
 from warmfleet.workers.kv.conversations import Conversation, Conversations
+from warmfleet.workers.kv.leases import count_leading
 from warmfleet.workers.scheduler.requests import Limits
 from warmfleet.workers.scheduler.tiers import Copier, CopyOutcome, DiskSource, Order
 from warmfleet.workers.scheduler.transfers import Prefix
 
-SLICE_BYTES = 64 * 2**20
+SLICE_BYTES = 256 * 2**20
 SLICES_PER_POOL = 32
 MIN_GAIN = 1.5  # times the worth of what it evicts, so that two never keep trading places
 MAX_TRIES = 3  # for one absence of a conversation
@@ -86,7 +88,7 @@ class Prefetcher:
         )
         self._conversations = Conversations()
         self._due: Conversation | None = None  # that is being brought up
-        self._last_served_s = 0.0
+        self._last_step_s = 0.0
         self._reviewed_s = -math.inf
         self._next_review_s = math.inf
         self.num_prefetched_blocks = 0
@@ -96,10 +98,13 @@ class Prefetcher:
         """When `plan` may have something to do, or infinity."""
         return self._next_review_s if self._due is None else -math.inf
 
-    def add(self, prefix: Prefix, now_s: float) -> None:
+    def add(self, prefix: Prefix) -> None:
         """Notes a prefix that a sequence has left, which takes the place of its earlier turns."""
-        self._conversations.add(prefix, self._list_blocks(prefix.hashes[-1:])[-1])
-        self._last_served_s = now_s
+        self._conversations.add(prefix, self._list_blocks(prefix.hashes))
+
+    def note_step(self, now_s: float) -> None:
+        """Notes that the model is running, so that blocks may have been evicted or freed."""
+        self._last_step_s = now_s
         self._next_review_s = min(self._next_review_s, max(now_s, self._reviewed_s + EPOCH_S))
 
     def forget(self, order: ForgetOrder) -> None:
@@ -121,15 +126,16 @@ class Prefetcher:
     def _review(self, now_s: float) -> None:
         """Looks for the evicted conversation that is worth most, and is due."""
         self._reviewed_s = now_s
-        worths = self._pool.worths_of_evicted(self._conversations.last_blocks)
-        candidates = [
-            self._conversations[index] for index in np.argsort(-worths) if worths[index] > 0
-        ]
-        candidates = [each for each in candidates if each.num_tries < MAX_TRIES]
+        probes = self._conversations.probes
+        worths = self._pool.worths_of_evicted(probes.reshape(-1, 2)).reshape(len(probes), -1).max(1)
+        indices = np.flatnonzero(worths)
+        evicted = (self._conversations[index] for index in indices[np.argsort(-worths[indices])])
+        hopeful = (each for each in evicted if each.num_tries < MAX_TRIES)
+        candidates = list(itertools.islice(hopeful, _MAX_CANDIDATES))
         # Worths change ever more slowly with age, so a quiet worker wakes ever less often.
-        wait_s = max(EPOCH_S, (now_s - self._last_served_s) / 8)
+        wait_s = max(EPOCH_S, (now_s - self._last_step_s) / 8)
         self._next_review_s = now_s + wait_s if candidates else math.inf
-        for conversation in candidates[:_MAX_CANDIDATES]:
+        for conversation in candidates:
             if len(self._list_due_blocks(conversation)):
                 conversation.num_tries += 1
                 self._due = conversation
@@ -142,26 +148,28 @@ class Prefetcher:
         return np.concatenate([prefix, closing]) if groups.has_full else closing
 
     def _list_due_blocks(self, conversation: Conversation) -> Hashes:
-        """Returns the blocks that the device lacks of it, if they can come, and are worth it."""
+        """Returns the next slice of what the device lacks of it, as far as that is worth a copy."""
         pool = self._pool
         hashes = self._list_blocks(conversation.prefix.hashes)
-        missing = hashes[pool.find(hashes) < 0]
-        if not len(missing):
-            return missing
-        if not self._has_disk and (self._find_on_host(missing) < 0).any():
-            conversation.num_tries = MAX_TRIES
+        missing = hashes[pool.find(hashes) < 0][: self._slice_blocks]
+        if not self._has_disk:
+            missing = missing[: count_leading(self._find_on_host(missing) >= 0)]
+        # Later turns' blocks have been reused less often, and may be worth less than earlier ones.
+        worths = pool.worths_of_evicted(missing)
+        count = count_leading(worths >= worths[:1])
+        if not count:
+            conversation.num_tries = MAX_TRIES  # Its next block is in no tier any more.
             return missing[:0]
-        worth = float(pool.worths_of_evicted(missing[-1:])[0])
-        room = min(pool.count_worth_less(worth / MIN_GAIN), pool.num_available)
-        room -= pool.count_protected(conversation.prefix.owner.tenant)
-        # Running sequences must be able to grow while a slice is under way, with no preemption.
-        num_reserved = self._slice_blocks + self._limits.max_num_seqs if pool.num_running else 0
-        fits = len(missing) <= room and num_reserved <= pool.num_available
-        return missing if fits else missing[:0]
+        num_cheap = min(pool.count_worth_less(float(worths[0]) / MIN_GAIN), pool.num_available)
+        room = num_cheap - pool.count_protected(conversation.prefix.owner.tenant)
+        if pool.num_running:  # Running sequences must be able to grow meanwhile.
+            num_to_grow = self._limits.max_num_seqs * (1 + self._limits.groups.tail_width)
+            room = min(room, pool.num_available - num_to_grow)
+        return missing[: count if count <= room and worths[0] else 0]
 
     def _next_slice(self, conversation: Conversation) -> Prefetch | None:
         prefix = conversation.prefix
-        hashes = self._list_due_blocks(conversation)[: self._slice_blocks]
+        hashes = self._list_due_blocks(conversation)
         if not len(hashes):
             self._due = None
             self._next_review_s = -math.inf  # Another may be due too.
@@ -173,7 +181,7 @@ class Prefetcher:
         # The slice ends where its blocks stop being in one tier.
         host_blocks = self._find_on_host(hashes)
         is_on_host = host_blocks >= 0
-        count = int(np.argmin(np.append(is_on_host == is_on_host[0], False)))
+        count = count_leading(is_on_host == is_on_host[0])
         host_blocks = host_blocks[:count] if is_on_host[0] else NO_BLOCKS
         if self._host is not None:
             self._host.pin(host_blocks)

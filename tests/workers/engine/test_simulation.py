@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import random
+import re
 from concurrent.futures import Future
 
 import numpy as np
@@ -10,13 +11,17 @@ import pytest
 
 from support.engines import Driver, Oracle, only_window, tokens, with_state, with_window
 from support.fake_runner import expected_logprobs, expected_tokens
+from warmfleet.core.ownership import ForgetOrder, number_of
 from warmfleet.core.spec import FULL_ONLY
 from warmfleet.wire.generation import Choice, Sampling
 from warmfleet.wire.placement import CacheHint, PullSource
 
 
 class Simulation:
-    def __init__(self, seed, block_size, finishes_late, groups=FULL_ONLY, directory=None):
+    def __init__(
+        self, seed, block_size, finishes_late, groups=FULL_ONLY, directory=None, tenants=()
+    ):
+        self.tenants = tenants
         self.directory = directory
         self.finishes_late, self.groups = finishes_late, groups
         self.rng = rng = random.Random(seed)
@@ -77,6 +82,9 @@ class Simulation:
         ]:
             if rng.random() < chance:
                 settings[name] = value
+        caller = {}
+        if self.tenants:
+            caller = {"tenant": rng.choice(self.tenants), "keeps_nothing": rng.random() < 0.15}
         choices = [Choice(i) for i in range(rng.choice([1, 1, 1, 2, 4]))]
         for i in range(len(choices)):
             if rng.random() < 0.15 and (whole := expected_tokens(prompt, Sampling(**settings), i)):
@@ -84,7 +92,7 @@ class Simulation:
         source = PullSource("peer", rng.randint(1, 7)) if rng.random() < 0.4 else None
         hint = CacheHint(rng.randrange(4), rng.randrange(8), source)
         answer = driver.submit(
-            prompt, choices=choices, batch=rng.random() < 0.3, hint=hint, **settings
+            prompt, choices=choices, batch=rng.random() < 0.3, hint=hint, **caller, **settings
         )
         if self.oracle:
             self.oracle.texts += [prompt + answer.expected(each.index) for each in choices]
@@ -111,10 +119,25 @@ class Simulation:
             assert not driver.index
         elif 0.215 <= draw < 0.24 and self.directory:
             self.damage_a_file() if rng.random() < 0.3 else self.adopt(driver)
+        elif 0.24 <= draw < 0.255 and self.tenants:
+            self.forget(driver, rng.choice(self.tenants))
         elif draw < 0.45 and driver.mover.jobs:
             driver.mover.finish(rng.randrange(len(driver.mover.jobs)), fail=rng.random() < 0.15)
         else:
             driver.step()
+
+    def forget(self, driver, tenant):
+        """The index must lose exactly that tenant's blocks. A first word names one in any group."""
+        driver.read_news()
+        before = set(driver.index)
+        driver.engine.forget(ForgetOrder.of(tenant), Future())
+        driver._read(driver.engine.take_output())
+        driver.read_news()
+        for answer in (answer for each in self.drivers for answer in each.answers.values()):
+            words = {name[:1].tobytes() for name in answer.submission.hashes}
+            held = {entry for entry in before if entry[0][:8] in words}
+            is_forgotten = answer.submission.owner.tenant == number_of(tenant)
+            assert held & driver.index == (set() if is_forgotten else held)
 
     def damage_a_file(self):
         if files := sorted(self.directory.glob("*/*.kv")):
@@ -147,7 +170,7 @@ class Simulation:
 def check_answer(answer):
     submission, sampling = answer.submission, answer.submission.sampling
     prompt = submission.prompt.tolist()
-    assert answer.failure is None or "injected" in answer.failure.message
+    assert answer.failure is None or re.search("injected|deleted", answer.failure.message)
     if answer.start is not None:
         counts = dataclasses.astuple(answer.report)
         assert sum(counts) == len(prompt) and min(counts) >= 0
@@ -232,3 +255,18 @@ def test_a_shared_disk_with_damage_and_handovers_changes_no_answer(groups, tmp_p
         drivers += simulation.drivers
     for name in ("disk_read_blocks", "failed_disk_writes", "adopted_blocks"):
         assert any(getattr(driver.stats, name) for driver in drivers), name
+
+
+@pytest.mark.parametrize("seeds", [[1], pytest.param(range(2, 8), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("groups", [groups for _, _, groups in CASES[2:]])
+def test_tenants_that_share_and_are_forgotten_change_no_answer(groups, seeds, tmp_path, caplog):
+    caplog.set_level(logging.CRITICAL, "warmfleet")
+    for seed in seeds:
+        simulation = Simulation(seed, 4, seed % 3 > 0, groups, tmp_path / str(seed), ["a", "b"])
+        simulation.run(400)
+        for driver in simulation.drivers:
+            assert number_of("") not in driver.stats.blocks_by_tenant, "a block lacks its owner"
+            driver.forget(ForgetOrder())
+            driver.run()
+            assert driver.stats.free_blocks == driver.runner.info.num_blocks
+        assert not list(simulation.directory.glob("*/*"))
