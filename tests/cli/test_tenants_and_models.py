@@ -108,6 +108,7 @@ MODEL = "models:\n  a:\n    model: m\n"
         (TENANT + "    request-per-minute: 1", 4, "did you mean 'requests-per-minute'"),
         (TENANT + "    requests-per-minute:", 4, "has no value"),
         (TENANT + "    tokens-per-minute: 500,000", 4, "valid integer"),
+        (TENANT + "\tweight: 2\n    cache-share: 1", 5, "in place of the file's tabs"),
         (TENANT + "    weight: 0", 4, "weight"),
         (TENANT + "    cache-share: 25", 4, "less than or equal to 1"),
         (TENANT + "    cache-share: .6\n  b: {api-keys: k, cache-share: .6}", 1, "add up to 1.2"),

@@ -234,14 +234,17 @@ def _parse_yaml(path: Path) -> yaml.Node | None:
     """Returns the file's tree of nodes, which know their lines, or None for an empty file."""
     if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
         raise ConfigError(f"{path} is larger than the {MAX_CONFIG_BYTES} bytes of a config file.")
+    text = read_text(path)
     try:
-        text = read_text(path).expandtabs(2)  # PyYAML refuses tabs.
-        root: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
+        # PyYAML refuses tabs.
+        root: yaml.Node | None = yaml.compose(text.expandtabs(2), yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = error.problem or ""
         if problem.startswith("found undefined"):  # It goes on to quote what may be a key.
             problem = "put a value that starts with * or ! in quotes"
+        elif "\t" in text or "\xa0" in text:
+            problem += "; use plain spaces in place of the file's tabs or no-break spaces"
         raise ConfigError(f"{path}, line {line}, is not valid YAML: {problem}.") from None
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
         raise ConfigError(f"{path} is not valid YAML.") from None
