@@ -29,6 +29,7 @@ from warmfleet.api.results import RequestOutput
 from warmfleet.core.errors import (
     InvalidRequestError,
 )
+from warmfleet.core.heap import fewer_collections
 from warmfleet.core.options import DEFAULT_MODEL, FleetOptions
 from warmfleet.fleet import open_backend
 from warmfleet.frontend.frontend import Frontend
@@ -174,7 +175,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Checks and tokenizes all requests, and then runs them with their adapters loaded."""
         lora_requests = lora_request_of_each(lora_request, len(requests))
-        prepared = self._prepare([self._with_defaults(request) for request in requests])
+        with fewer_collections:
+            prepared = self._prepare([self._with_defaults(request) for request in requests])
 
         async def run(index: int) -> RequestOutput:
             return await self._frontend.generate(prepared[index])
@@ -187,7 +189,7 @@ class LLM:
                         prepared[index] = replace(prepared[index], request=request)
                 return await run_many(run, len(prepared), self._max_in_flight, advance)
 
-        with progress_bar(len(prepared), bool(use_tqdm)) as advance:
+        with fewer_collections, progress_bar(len(prepared), bool(use_tqdm)) as advance:
             return self._thread.call(run_all())
 
     def _with_defaults(self, request: Request) -> Request:
