@@ -10,9 +10,11 @@ from support.engines import Driver, make_submission, tokens, with_state, with_wi
 from support.fake_runner import expected_logprobs
 from warmfleet.cache.hashing import hash_blocks
 from warmfleet.cache.pool import BlockPool
+from warmfleet.core.options import EngineOptions
 from warmfleet.core.ownership import ForgetOrder, Owner
 from warmfleet.core.spec import FULL_ONLY
 from warmfleet.workers.scheduler.scores import ScoreCache
+from warmfleet.workers.start.build import build_runner
 
 
 def assert_same_bits(scores, expected):
@@ -66,6 +68,19 @@ def test_one_batch_of_choices_computes_each_shared_prefix_once(finishes_late):
     driver.run()
     # All but the first compute the last block of their hit again, for its last logits.
     assert driver.stats.computed_prompt_tokens == 160 + 3 * 48 + 12 + 11 * 16
+
+
+def test_on_a_cpu_cached_scores_have_the_bits_of_computed_ones(tiny_model):
+    runner = build_runner(EngineOptions(model=str(tiny_model), num_blocks=64))
+    prompts = [tokens(90) + tokens(n, seed=n) for n in (3, 20, 37)]
+    results = []
+    for is_cached in (False, True):
+        driver = Driver(runner, enable_prefix_caching=is_cached)
+        results.append([driver.submit(prompt, 1, prompt_logprobs=2) for prompt in prompts])
+        driver.run()
+    for computed, cached in zip(*results, strict=True):
+        assert_same_bits(cached.start.prompt_logprobs, computed.start.prompt_logprobs)
+    assert [answer.report.hit_local for answer in results[1]] == [0, 64, 64]
 
 
 def test_blocks_without_enough_scores_are_computed_again_once():

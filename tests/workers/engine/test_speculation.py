@@ -7,7 +7,7 @@ import pytest
 
 from support.engines import Driver, Oracle, tokens, with_state, with_window
 from support.fake_runner import FakeRunner, expected_tokens
-from warmfleet.core.spec import FULL_ONLY
+from warmfleet.core.spec import FULL_ONLY, Numerics
 from warmfleet.wire.generation import Sampling
 from warmfleet.workers.scheduler.drafter import GUESSED_TOKENS, NO_SCOPE, SuffixDrafter
 from warmfleet.workers.scheduler.edits import Edits
@@ -99,9 +99,10 @@ def test_who_gets_no_drafts(first, second, options):
     assert not driver.stats.drafted_tokens
 
 
-def test_in_float32_a_stated_seed_gets_drafts():
+@pytest.mark.parametrize("change", [{"kv_dtype": "float32"}, {"numerics": Numerics(("fake",), "")}])
+def test_in_float32_or_on_an_exact_worker_a_stated_seed_gets_drafts(change):
     runner = FakeRunner()
-    spec = dataclasses.replace(runner.info.spec, kv_dtype="float32")
+    spec = dataclasses.replace(runner.info.spec, **change)
     runner.info = dataclasses.replace(runner.info, spec=spec)
     driver = Driver(runner)
     for _ in range(2):
