@@ -201,15 +201,15 @@ class EngineOptions(Options):
     )
     max_num_seqs: int = option(256, "Sequences that a worker runs at once.", ge=1, le=16384)
     max_num_batched_tokens: Annotated[int | None, BeforeValidator(read_count)] = option(
-        None, "Tokens in one model step. Unset: chosen for the device.", ge=1, le=2**20
+        None, "Most tokens in one model step. Unset: chosen for the device.", ge=1, le=2**20
     )
     long_prefill_token_threshold: Annotated[int, BeforeValidator(read_count)] = option(
         0, "Most tokens of one prompt in a step, so that others get the rest. 0: no limit.", ge=0
     )
     scheduling_policy: SchedulingPolicy = option(
         "cache-aware",
-        "Which waiting request a worker takes next: one with a cached prefix, the oldest, or the "
-        "one with the lowest `priority`.",
+        "Which prompt a worker computes next: the one with the fewest uncached tokens, the oldest, "
+        "or the one with the lowest `priority`.",
     )
     max_model_len: Annotated[int | None, BeforeValidator(read_length)] = option(
         None,

@@ -999,7 +999,7 @@ class CacheReport(_message.Message):
     miss_tail: _builtins.int
     """After the last block that could be reused."""
     miss_bypassed: _builtins.int
-    """Not looked up: caching is off, or prompt log-probabilities were asked for."""
+    """Not looked up: caching is off, or prompt log-probabilities were asked for that are not cached."""
     miss_state: _builtins.int
     """Cached, but with no recurrent state or sliding window to go on from."""
     hit_disk: _builtins.int
