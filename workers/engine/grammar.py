@@ -166,6 +166,10 @@ class Grammars:
             for choice in submission.choices
         }
 
+    def clear(self) -> None:
+        """Drops every compiled grammar."""
+        self._compiled.cache_clear()
+
     def _states(self, submission: Submission) -> dict[int, GrammarState]:
         start, at_start = self._compiled(submission.sampling.grammar)
         mask_s = _TOKEN_S * self._vocab_size + _STEP_S / len(submission.choices)
@@ -252,6 +256,11 @@ class GrammarQueue:
         """Removes and yields the submissions whose compilations are over."""
         for key in [key for key, each in self._pending.items() if each.constraints.done()]:
             yield self._pending.pop(key)
+
+    def drop_compiled(self) -> None:
+        """Drops the compiled grammars, which hold callers' schemas but do not say whose."""
+        if self._grammars is not None:
+            self._grammars.clear()
 
     def close(self) -> None:
         """Cancels the compilations that have not begun."""
