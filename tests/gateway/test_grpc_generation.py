@@ -81,8 +81,8 @@ async def test_echo_scores_a_cached_prompt_as_it_does_a_cold_one(gateway, max_to
     await generate(gateway.client)
     assert (await generate(gateway.client)).num_cached_tokens == 32
     warm = await generate(gateway.client, echo=True, logprobs=2, max_tokens=max_tokens)
-    np.testing.assert_allclose(scores(warm), scores(cold), atol=1e-4)
-    assert warm.cache_report.miss_bypassed == len(PROMPT)
+    assert scores(warm) == scores(cold)
+    assert (warm.num_cached_tokens, warm.cache_report.miss_bypassed) == (16, len(PROMPT) - 16)
     assert warm.outputs[0].text.startswith(gateway.frontend.preparer.tokenizer.decode(PROMPT))
     assert len(warm.outputs[0].logprobs) == max_tokens
 
