@@ -7,7 +7,6 @@ import re
 from dataclasses import astuple, replace
 
 import grpc
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
