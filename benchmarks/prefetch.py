@@ -1,6 +1,6 @@
 """How many returning sessions find their blocks on the device, with and without prefetching.
 
-    python benchmarks/prefetch.py agents.jsonl [--tier disk] [--blocks 4000 8000]
+    python benchmarks/prefetch.py agents.jsonl [--tier disk] [--blocks 2000 4000]
 
 It replays a trace through one real engine, whose runner, copies and clock are made up. A block
 stands for 512 tokens of the trace, and holds 8. The made-up device prefills 20,000 tokens a second,
@@ -225,7 +225,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("trace")
     parser.add_argument("--tier", choices=BYTES_PER_S, default="host")
-    parser.add_argument("--blocks", type=int, nargs="+", default=[2000, 4000, 8000])
+    parser.add_argument("--blocks", type=int, nargs="+", default=[2000, 4000])
     parser.add_argument("--requests", type=int, help="replay only the first so many")
     given = parser.parse_args()
     whole = read_trace(given.trace)

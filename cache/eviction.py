@@ -77,7 +77,7 @@ def queue_of(state: Longs, block_id: int) -> int:
     if block.fate == SPARE:
         return SPARE_QUEUE
     first = accounts.account_of(state, block_id) * NUM_CLASSES
-    return int(first + block.block_class) if header_of(state).adaptive else first
+    return int(first + block.block_class if header_of(state).adaptive else first)
 
 
 @leaf

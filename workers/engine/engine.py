@@ -411,6 +411,7 @@ class Engine:
         counts = {"requests": len(keys), "leases": self._leases.revoke(order)}
         counts |= self._scheduler.forget(order)
         self._transfers.abort_unwanted()
+        self._grammar_queue.drop_compiled()  # They name no owner, and are soon compiled again.
         self._served.forget(order)
         if self._saver is not None:
             self._saver.forget(order)

@@ -23,6 +23,7 @@ from warmfleet.workers.scheduler.transfers import Prefix
 SLICE_BYTES = 256 * 2**20
 SLICES_PER_POOL = 32
 MIN_GAIN = 1.5  # times the worth of what it evicts, so that two never keep trading places
+DUE_WITHIN_S = 300.0  # One that is expected back later than this is not worth a copy.
 MAX_TRIES = 3  # for one absence of a conversation
 
 _MAX_CANDIDATES = 8  # that one review looks into
@@ -160,12 +161,15 @@ class Prefetcher:
         if not count:
             conversation.num_tries = MAX_TRIES  # Its next block is in no tier any more.
             return missing[:0]
-        num_cheap = min(pool.count_worth_less(float(worths[0]) / MIN_GAIN), pool.num_available)
+        worth = float(worths[0])  # in hits for each epoch
+        if worth < EPOCH_S / DUE_WITHIN_S:
+            return missing[:0]
+        num_cheap = min(pool.count_worth_less(worth / MIN_GAIN), pool.num_available)
         room = num_cheap - pool.count_protected(conversation.prefix.owner.tenant)
         if pool.num_running:  # Running sequences must be able to grow meanwhile.
             num_to_grow = self._limits.max_num_seqs * (1 + self._limits.groups.tail_width)
             room = min(room, pool.num_available - num_to_grow)
-        return missing[: count if count <= room and worths[0] else 0]
+        return missing[:count] if count <= room else missing[:0]
 
     def _next_slice(self, conversation: Conversation) -> Prefetch | None:
         prefix = conversation.prefix

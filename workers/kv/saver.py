@@ -201,8 +201,8 @@ class Saver:
 
     def close(self) -> None:
         """Fails the flushes, resets and deletions that still wait."""
-        deletions = [each.done for each in self._forgettings]
-        for waiting in (*self._resets, *self._flushes, *deletions):
+        futures: list[Future[Any]] = [each.done for each in self._forgettings]
+        for waiting in futures + self._resets + self._flushes:
             waiting.set_exception(UnavailableError("The engine has stopped."))
 
     def _begin_next(self, now_s: float) -> None:

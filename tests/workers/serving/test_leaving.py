@@ -9,6 +9,7 @@ import pytest
 from support.engines import Driver, make_submission
 from support.fake_runner import expected_tokens
 from support.wired import Wired, prompt_of, submission_of, submit_to, until
+from warmfleet.core.ownership import ForgetOrder, Owner
 from warmfleet.core.spec import (
     FULL_ONLY,
     CacheGroups,
@@ -85,6 +86,16 @@ async def test_a_leavers_prefixes_are_local_hits_on_the_workers_that_stay(groups
             heard = await fleet.submit(prompt)
             assert heard.tokens == [expected_tokens(prompt, FOUR)]
             assert heard.report.hit_local == 96
+
+
+async def test_a_handed_over_prefix_keeps_its_owner():
+    async with Wired() as fleet:
+        owner = Owner.of("alice", "pepper")
+        await submit_to(fleet.router, 0, submission_of(fleet.spec, PROMPTS[0], FOUR, owner=owner))
+        await fleet.settle()
+        await retire(fleet, 0)
+        counts = await fleet.workers[1].forget(ForgetOrder.of("alice", "pepper"), time.time())
+        assert counts["device_blocks"] == 6
 
 
 async def test_what_only_the_leavers_host_memory_has_is_handed_over_too():

@@ -7,6 +7,7 @@ import socket
 
 from support.fake_runner import FakeRunner, expected_tokens
 from support.wired import Wired, prompt_of, submission_of, submit_to
+from warmfleet.core.ownership import ForgetOrder
 from warmfleet.core.tasks import in_daemon_thread
 from warmfleet.wire.generation import Sampling
 from warmfleet.wire.placement import PullSource
@@ -90,3 +91,6 @@ async def test_a_block_counts_only_if_every_rank_has_it_and_what_one_lacks_is_wr
     async with restart(70 * 16) as fleet:
         await fleet.router.reset_cache()
         assert not list(tmp_path.glob("*/*"))
+    async with restart(0) as fleet:
+        counts = await fleet.workers[0].forget(ForgetOrder.of(""), before_unix_s=0.0)
+        assert counts["disk_files"] == 4 and not list(tmp_path.glob("*/*"))
