@@ -45,4 +45,5 @@ class ControllerActor(FleetActor):
             hang_timeout_s=self.options.hang_timeout,
             groups=groups,
             num_prefill_workers=self.options.prefill_workers,
+            scheduling_policy=self.options.scheduling_policy,
         )

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.cache.reuse_hints import NUM_WORTH_LEVELS
+from warmfleet.controller import queues
+from warmfleet.controller.disk_index import NO_DISK, DiskPrefix
 from warmfleet.controller.table import internal
 from warmfleet.core.arrays import Longs
 from warmfleet.core.jit import compiled
@@ -20,7 +22,10 @@ from warmfleet.core.jit import compiled
 # rate itself sets how long a pull may wait for a peer, so it is a slow machine's.
 PRIOR_PREFILL_TOKENS_PER_S = 250.0
 PRIOR_PULL_SPEEDUP = 10.0
+PRIOR_DISK_SPEEDUP = 5.0
 PULL_SETUP_S = 0.002
+# A prompt that passes others still waits for the step under way, for about so many decode steps.
+STEP_UNDER_WAY = 4.0
 
 # Computing a token delays its own request, and those that come to wait behind it.
 COMPUTE_WEIGHT = 2.0
@@ -50,17 +55,31 @@ LOAD = np.dtype(
         ("num_sequences", "f8"),
         ("available_blocks", "f8"),
         ("num_accepted", "i8"),  # flights that the worker's reports already count
+        ("flight_tokens", "i8"),  # that all its flights had to compute, when they began
+        ("num_lines", "i8"),  # None of its later lines is in use.
         ("pool_tokens", "f8"),  # 0 where there is no worker
         ("prefill_tokens_per_s", "f8"),  # 0 until measured
         ("pull_tokens_per_s", "f8"),
+        ("disk_tokens_per_s", "f8"),
+        ("disk_tag", "i8"),  # equal for workers that share a disk
         ("decode_step_s", "f8"),
         ("pulling_until_s", "f8"),
-        ("intake_tokens", "f8"),  # written to the pool, fading over one turnover of the fleet's
         # Cached blocks, by when they are expected back: in about 2**level seconds.
         ("blocks_by_worth", "f8", NUM_WORTH_LEVELS),
     ]
 )
 Loads: TypeAlias = NDArray[Any]  # [workers] of LOAD
+
+
+class WorkerArrays(NamedTuple):
+    """Holds all that placement knows of each worker, by its id."""
+
+    loads: Loads
+    lines: queues.Lines
+    # Tokens written to its pool, fading over one turnover of the fleet's. Each placement changes
+    # them all, so they lie side by side.
+    intakes: NDArray[np.float64]
+    extra_s: NDArray[np.float64]  # added to its cost
 
 
 class FleetTotals(NamedTuple):
@@ -70,6 +89,7 @@ class FleetTotals(NamedTuple):
     pull_token_s: float  # to pull one
     pool_tokens: float
     num_workers: int
+    has_disks: bool
 
 
 class Demand(NamedTuple):
@@ -79,6 +99,8 @@ class Demand(NamedTuple):
     block_size: int
     num_tokens: int
     num_output_tokens: int  # a guess
+    sender: queues.Sender
+    is_strict: bool  # Workers take a tenant's prompts in order, and not the shortest first.
     token_s: float  # to compute one token
     pull_token_s: float  # to pull one
     heat: float  # divides the cost of copying its prefix
@@ -89,6 +111,7 @@ class Demand(NamedTuple):
     stored_blocks: int  # the longest prefix that a peer can lend now
     expected_blocks: int  # and the longest that one can lend after `expected_wait_s`
     expected_wait_s: float
+    on_disk: DiskPrefix
     turnover_s: float  # how long the fleet takes to write as much as its pools hold
 
 
@@ -98,7 +121,16 @@ class Bid(NamedTuple):
     worker_id: int
     cost_s: float
     num_pulled: int  # the length of the prefix that it would pull, in blocks; 0 for no pull
-    wait_s: float  # until it would start to compute
+    num_reused: int  # leading blocks that it would not compute: its own, pulled or from its disk
+    wait_s: float  # what its first token takes, beyond computing the rest of the prompt
+    queueing: queues.Queueing
+
+
+class _Delay(NamedTuple):
+    """Says what a request waits for on a worker, however short it is."""
+
+    copy_s: float  # for blocks from a peer or the disk
+    pending_tokens: int  # of its prefix, that are in the worker's queue
 
 
 @compiled(_nrt=False)
@@ -110,7 +142,9 @@ def sum_up(loads: Loads) -> FleetTotals:
     num_prefill_rates = 0
     pull_rate_sum = 0.0
     num_pull_rates = 0
+    has_disks = False
     for load in loads:
+        has_disks |= load.disk_tag != NO_DISK
         if load.pool_tokens > 0:
             num_workers += 1
             pool_tokens += load.pool_tokens
@@ -127,22 +161,20 @@ def sum_up(loads: Loads) -> FleetTotals:
     pull_token_s = token_s / PRIOR_PULL_SPEEDUP
     if num_pull_rates:
         pull_token_s = num_pull_rates / pull_rate_sum
-    return FleetTotals(token_s, pull_token_s, pool_tokens, num_workers)
+    return FleetTotals(token_s, pull_token_s, pool_tokens, num_workers, has_disks)
 
 
 @internal
 def queue_time(loads: Loads, worker_id: int, token_s: float) -> float:
     """Returns how long a worker needs for its queued prompts, at its own rate if it has one."""
-    rate: float = loads[worker_id].prefill_tokens_per_s
-    queued: float = loads[worker_id].queued_tokens
-    return queued / rate if rate > 0 else queued * token_s
+    load = loads[worker_id]
+    return float(load.queued_tokens * _token_s(load, token_s))
 
 
 @internal
 def cheapest(
-    loads: Loads,
+    workers: WorkerArrays,
     candidates: Longs,
-    extra_s: NDArray[np.float64],
     on_device: Longs,
     stored: Longs,
     expected: Longs,
@@ -150,41 +182,51 @@ def cheapest(
 ) -> Bid:
     """Returns the bid of the candidate with the least cost. Of equal ones, the first wins.
 
-    `extra_s` is added to each worker's cost. It is [workers], as are the three lengths of a
-    `Match`. The comments name the terms as the manual does.
+    The three lengths are a `Match`'s. The comments name the terms as the manual does.
     """
+    loads = workers.loads
     block_s = demand.block_size * demand.token_s
     least_intake = np.inf
     for worker_id in candidates:
-        least_intake = min(least_intake, _intake(loads, worker_id))
+        least_intake = min(least_intake, _intake(workers, worker_id))
+    holder_intake = _intake(workers, demand.holder)
 
-    best = Bid(0, np.inf, 0, 0.0)
+    best = Bid(0, np.inf, 0, 0, 0.0, queues.Queueing(0.0, 0.0, 0.0))
     for worker_id in candidates:
         load = loads[worker_id]
         own_blocks = expected[worker_id]
         new_blocks = demand.num_tokens / demand.block_size - own_blocks
 
         # Waiting and computing. Blocks that it only expects may still be on their way from a peer.
-        free_s = queue_time(loads, worker_id, demand.token_s)
-        if own_blocks > stored[worker_id]:
-            free_s += max(0.0, load.pulling_until_s - demand.now_s)
-        prefill = _prefill_bid(demand, worker_id, own_blocks, free_s)
+        # If not, an earlier prompt computes them, and this one cannot pass that.
+        delay = _Delay(0.0, (own_blocks - stored[worker_id]) * demand.block_size)
+        if delay.pending_tokens and load.pulling_until_s > demand.now_s:
+            delay = _Delay(load.pulling_until_s - demand.now_s, 0)
+        prefill = _prefill_bid(workers, demand, worker_id, own_blocks, delay)
         cost_s = prefill.cost_s
         # Blocks come up from host memory at about the rate of a pull.
         host_blocks = stored[worker_id] - on_device[worker_id]
         cost_s += host_blocks * demand.block_size * demand.pull_token_s
 
         # Copying. Room is cheaper in a pool that lags the holder's, and free in a new worker's.
-        lag = min(1.0, max(0.0, _intake(loads, demand.holder) - _intake(loads, worker_id)))
+        lag = min(1.0, max(0.0, holder_intake - _intake(workers, worker_id)))
         copied_blocks = demand.held_blocks - own_blocks
         cost_s += DUPLICATE_WEIGHT * (1 - lag) * copied_blocks * block_s / demand.heat
-        cost_s += extra_s[worker_id]
+        cost_s += workers.extra_s[worker_id]
 
-        # History, decoding and room.
+        # History. A block that the disk has is lost only for the time that it takes to read.
         if worker_id != demand.evicted_by:
-            cost_s += HISTORY_WEIGHT * demand.evicted_blocks * block_s
-        cost_s += DECODE_WEIGHT * load.num_sequences * demand.num_output_tokens * demand.token_s
-        cost_s += COMPUTE_WEIGHT * max(0.0, new_blocks - load.available_blocks) * block_s
+            lost_token_s = demand.token_s
+            if _has_on_disk(load, demand) and demand.on_disk.num_blocks > demand.held_blocks:
+                lost_token_s = min(lost_token_s, _disk_token_s(load, demand.token_s))
+            cost_s += HISTORY_WEIGHT * demand.evicted_blocks * demand.block_size * lost_token_s
+
+        # Decoding and room. The prompts that it passes take neither before it does.
+        num_sequences = max(0.0, load.num_sequences - prefill.queueing.num_passed)
+        cost_s += DECODE_WEIGHT * num_sequences * demand.num_output_tokens * demand.token_s
+        passed_tokens = max(0.0, load.queued_tokens - prefill.queueing.ahead_tokens)
+        available_blocks = load.available_blocks + passed_tokens / demand.block_size
+        cost_s += COMPUTE_WEIGHT * max(0.0, new_blocks - available_blocks) * block_s
 
         # The last two terms only add, and displacing is the dearest to work out.
         if cost_s >= best.cost_s:
@@ -196,42 +238,100 @@ def cheapest(
         cost_s += DISPLACED_WEIGHT * demand.num_tokens / load.pool_tokens * lost_blocks * block_s
 
         # Intake.
-        surplus_tokens = load.intake_tokens - least_intake * load.pool_tokens
+        surplus_tokens = workers.intakes[worker_id] - least_intake * load.pool_tokens
         intake_cost = min(INTAKE_WEIGHT * surplus_tokens, MAX_INTAKE_COST * demand.num_tokens)
         cost_s += intake_cost * demand.token_s
 
         if cost_s < best.cost_s:
-            best = Bid(worker_id, cost_s, prefill.num_pulled, prefill.wait_s)
+            best = Bid(
+                worker_id=worker_id,
+                cost_s=cost_s,
+                num_pulled=prefill.num_pulled,
+                num_reused=prefill.num_reused,
+                wait_s=prefill.wait_s,
+                queueing=prefill.queueing,
+            )
     return best
 
 
 @internal
-def take_in(loads: Loads, worker_id: int, num_tokens: int, fleet_tokens: float) -> float:
+def take_in(workers: WorkerArrays, worker_id: int, num_tokens: int, fleet_tokens: float) -> float:
     """Counts tokens that a pool is about to get. Returns the factor by which earlier ones fade."""
+    intakes = workers.intakes
     kept = max(0.0, 1 - num_tokens / fleet_tokens)
-    for load in loads:
-        load.intake_tokens *= kept
-    loads[worker_id].intake_tokens += num_tokens
+    for each in range(len(intakes)):
+        intakes[each] *= kept
+    intakes[worker_id] += num_tokens
     return kept
 
 
 @internal
-def _prefill_bid(demand: Demand, worker_id: int, own_blocks: int, free_s: float) -> Bid:
-    """Returns the cheapest way to the prompt's KV: compute it, pull now, or wait and pull more."""
-    token_cost_s = COMPUTE_WEIGHT * demand.token_s
-    compute_s = (demand.num_tokens - own_blocks * demand.block_size) * token_cost_s
-    best = Bid(worker_id, free_s + compute_s, 0, free_s)
+def _prefill_bid(
+    workers: WorkerArrays, demand: Demand, worker_id: int, own_blocks: int, delay: _Delay
+) -> Bid:
+    """Returns the cheapest way to the prompt's KV.
+
+    The worker may compute it, pull some now, wait and pull more, or read some from its disk.
+    """
+    best = _computing_bid(workers, demand, worker_id, own_blocks, delay)
     offers = ((demand.stored_blocks, 0.0), (demand.expected_blocks, demand.expected_wait_s))
     for num_blocks, ready_s in offers:
         pulled_tokens = (num_blocks - own_blocks) * demand.block_size
         pull_s = PULL_SETUP_S + pulled_tokens * demand.pull_token_s
         if pulled_tokens > 0 and pull_s < pulled_tokens * demand.token_s:
             # A pull runs beside the queue, and later requests for a hot prefix share its cost.
-            cost_s = max(free_s, ready_s + pull_s / demand.heat)
-            cost_s += (demand.num_tokens - num_blocks * demand.block_size) * token_cost_s
+            rest = _computing_bid(workers, demand, worker_id, num_blocks, delay)
+            cost_s = rest.cost_s + max(0.0, ready_s + pull_s / demand.heat - rest.wait_s)
             if cost_s < best.cost_s:
-                best = Bid(worker_id, cost_s, num_blocks, max(free_s, ready_s + pull_s))
+                wait_s = max(rest.wait_s, ready_s + pull_s)
+                best = Bid(worker_id, cost_s, num_blocks, num_blocks, wait_s, rest.queueing)
+
+    load = workers.loads[worker_id]
+    num_blocks = demand.on_disk.num_blocks
+    if num_blocks > own_blocks and _has_on_disk(load, demand):
+        read_s = (num_blocks - own_blocks) * demand.block_size * _disk_token_s(load, demand.token_s)
+        with_read = _Delay(delay.copy_s + read_s, delay.pending_tokens)
+        rest = _computing_bid(workers, demand, worker_id, num_blocks, with_read)
+        if rest.cost_s < best.cost_s:
+            best = rest
     return best
+
+
+@internal
+def _computing_bid(
+    workers: WorkerArrays, demand: Demand, worker_id: int, num_reused: int, delay: _Delay
+) -> Bid:
+    """Returns the cost of queueing and computing the rest, once `num_reused` blocks are there."""
+    load = workers.loads[worker_id]
+    num_tokens = float(demand.num_tokens - num_reused * demand.block_size)
+    queueing = queues.predict(
+        workers.lines, load, worker_id, demand.sender, max(1.0, num_tokens), demand.is_strict
+    )
+    own_token_s = _token_s(load, demand.token_s)
+    passed_s = max(0.0, load.queued_tokens - queueing.ahead_tokens) * own_token_s
+    unavoidable_s = max(STEP_UNDER_WAY * load.decode_step_s, delay.pending_tokens * own_token_s)
+    wait_s = delay.copy_s + queueing.ahead_tokens * own_token_s + min(passed_s, unavoidable_s)
+    cost_s = wait_s + queueing.delayed_tokens * own_token_s
+    cost_s += COMPUTE_WEIGHT * num_tokens * demand.token_s
+    return Bid(worker_id, cost_s, 0, num_reused, wait_s, queueing)
+
+
+@internal
+def _token_s(load: Any, mean_token_s: float) -> float:
+    """Returns a worker's time to compute a token, or the fleet's if it has not measured that."""
+    rate: float = load.prefill_tokens_per_s
+    return 1 / rate if rate > 0 else mean_token_s
+
+
+@internal
+def _has_on_disk(load: Any, demand: Demand) -> bool:
+    return bool(load.disk_tag != NO_DISK and load.disk_tag == demand.on_disk.tag)
+
+
+@internal
+def _disk_token_s(load: Any, token_s: float) -> float:
+    rate: float = load.disk_tokens_per_s
+    return 1 / rate if rate > 0 else token_s / PRIOR_DISK_SPEEDUP
 
 
 @internal
@@ -259,6 +359,6 @@ def _displaced(loads: Loads, worker_id: int, new_blocks: float, horizon_s: float
 
 
 @internal
-def _intake(loads: Loads, worker_id: int) -> float:
+def _intake(workers: WorkerArrays, worker_id: int) -> float:
     """Returns a worker's recent intake in pools: about 1 in an even fleet whose cache is full."""
-    return float(loads[worker_id].intake_tokens / max(1.0, loads[worker_id].pool_tokens))
+    return float(workers.intakes[worker_id] / max(1.0, workers.loads[worker_id].pool_tokens))

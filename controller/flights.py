@@ -1,9 +1,10 @@
 """Remembers the *flights*: requests that are placed, and whose prompts are not yet written.
 
 Reports lag, so a burst would otherwise all go to the worker that last looked idle, or compute one
-prefix on every worker. A flight therefore counts in two ways:
+prefix on every worker. A flight therefore counts in three ways:
 
 - Its load is added to its worker's, until a report says that the worker has accepted it.
+- Its prompt stands in its tenant's line on that worker (`queues.py`), until it has ended.
 - The blocks that it will write are *pending* on its worker, until a report says that it has ended.
 
 Few pending blocks ever matter, and indexing them costs more than a placement. So they enter the
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.controller import index_ops, table
+from warmfleet.controller import index_ops, queues, table
 from warmfleet.controller.costs import Loads
 from warmfleet.controller.index import PrefixIndex
 from warmfleet.controller.index_ops import IndexArrays
@@ -42,6 +43,7 @@ FLIGHT = np.dtype(
         ("reused_blocks", "i8"),  # leading blocks that it will not compute
         ("starts_s", "f8"),  # when it should begin on the rest
         ("num_tokens", "i8"),  # to compute
+        ("line", "i8"),  # that those are counted in
         ("num_sequences", "i8"),
         ("num_blocks", "i8"),  # that it will take from the pool
         ("is_accepted", "?"),  # The worker's own figures count it.
@@ -65,6 +67,7 @@ class FlightLog(NamedTuple):
     by_key: Longs  # a hash table from a request's key to its serial number
     unindexed: Longs  # and one from the first pending block of a flight that is not indexed
     loads: Loads
+    lines: queues.Lines
 
 
 class Flights:
@@ -79,6 +82,7 @@ class Flights:
             by_key=table.new_table(2 * MAX_FLIGHTS),
             unindexed=table.new_table(2 * MAX_FLIGHTS),
             loads=loads,
+            lines=queues.new_lines(),
         )
         self.note(accepted=(), ended=(0,))  # Loads the compiled code before a report needs it.
 
@@ -141,6 +145,9 @@ class Flights:
         }
         assert len(indexed_blocks) == self._index.num_pending
         assert log.loads["num_accepted"].sum() == flights["is_accepted"].sum()
+        assert log.loads["flight_tokens"].sum() == flights["num_tokens"].sum()
+        assert log.lines["num_tokens"].sum() == flights["num_tokens"].sum()
+        assert np.array_equal(log.lines["name"] != 0, log.lines["num_prompts"].any(axis=2))
 
     def _live(self) -> NDArray[Any]:
         """Returns copies of the flights that have not ended."""
@@ -159,7 +166,7 @@ class Flights:
 
 @internal
 def begin(log: FlightLog, index: IndexArrays, key: int, pending: Longs) -> int:
-    """Begins a flight, and returns its row, which the caller fills in and gives to `count_load`.
+    """Begins a flight, and returns its row, which the caller fills in and gives to `take_off`.
 
     `find_unindexed` must find nothing for these pending blocks.
     """
@@ -203,7 +210,15 @@ def begin(log: FlightLog, index: IndexArrays, key: int, pending: Longs) -> int:
 
 
 @internal
-def count_load(loads: Loads, flight: Any, sign: int) -> None:
+def take_off(log: FlightLog, flight: Any, sender: queues.Sender) -> None:
+    """Counts a flight that has been filled in, in its worker's load and its sender's line."""
+    _count_load(log.loads, flight, 1)
+    load = log.loads[flight.worker_id]
+    flight.line = queues.join(log.lines, load, flight.worker_id, sender, flight.num_tokens)
+
+
+@internal
+def _count_load(loads: Loads, flight: Any, sign: int) -> None:
     """Adds a flight to its worker's load, or with a `sign` of -1 takes it off."""
     load = loads[flight.worker_id]
     load.queued_tokens += sign * flight.num_tokens
@@ -224,7 +239,9 @@ def end(log: FlightLog, index: IndexArrays, key: int) -> None:
     if flight.is_accepted:
         log.loads[flight.worker_id].num_accepted -= 1
     else:
-        count_load(log.loads, flight, -1)
+        _count_load(log.loads, flight, -1)
+    load = log.loads[flight.worker_id]
+    queues.leave(log.lines, load, flight.worker_id, flight.line, flight.num_tokens)
     start = flight.start % len(log.pending)
     pending = log.pending[start : start + flight.num_pending]
     if flight.is_indexed:
@@ -262,6 +279,6 @@ def _note(log: FlightLog, index: IndexArrays, keys: Longs, num_accepted: int) ->
         if serial and not flight.is_accepted:
             flight.is_accepted = True
             log.loads[flight.worker_id].num_accepted += 1
-            count_load(log.loads, flight, -1)
+            _count_load(log.loads, flight, -1)
     for i in range(num_accepted, len(keys)):
         end(log, index, keys[i])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmfleet.cache.events import DEVICE_STORED, CacheEvents, digest_of
+from warmfleet.cache.events import DEVICE_STORED, HOST_STORED, CacheEvents, digest_of
 from warmfleet.cache.prefixes import last_column_hashes
 from warmfleet.controller import holders, index_ops, table
 from warmfleet.controller.index_ops import DIGEST, NUM_ENTRIES, NUM_KEYS, NUM_PENDING, IndexArrays
@@ -16,7 +16,7 @@ from warmfleet.wire.placement import NOBODY
 MIN_EVICTED_HASHES = 2**20
 
 _SAMPLED_BUCKETS = 2**17
-_FEW_EVENTS = 512  # Room for them all costs less than counting those that need it.
+_FEW_EVENTS = 512
 
 
 class Match(NamedTuple):
@@ -90,8 +90,11 @@ class PrefixIndex:
         kinds = np.array(events.kinds, np.uint8)
         if len(keys) != len(kinds):
             raise ValueError(f"{len(keys)} hashes came with {len(kinds)} kinds of event.")
-        num_removals = int(np.count_nonzero(kinds & 1)) if len(kinds) > _FEW_EVENTS else 0
-        self._make_room(worker_id, len(kinds) - num_removals)
+        # Room for them all usually costs less than counting those that need it.
+        num_stored = len(kinds)
+        if num_stored > _FEW_EVENTS + self._counts.item(NUM_KEYS) // 256:
+            num_stored = int(np.count_nonzero((kinds == DEVICE_STORED) | (kinds == HOST_STORED)))
+        self._make_room(worker_id, num_stored)
         self._counts[NUM_KEYS] += index_ops.apply_events(
             self._table, self._bitmaps, self._evicted, self._totals, worker_id, keys, kinds
         )

@@ -7,18 +7,22 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.controller import costs, heat, placement_ops, shortlist
+from warmfleet.cache.events import NO_EVENTS, CacheEvents
+from warmfleet.controller import costs, disk_index, heat, placement_ops, shortlist
 from warmfleet.controller.costs import Loads
 from warmfleet.controller.flights import Flights
 from warmfleet.controller.index import Match, PrefixIndex, keys_of
 from warmfleet.controller.lora_costs import AdapterCosts
 from warmfleet.core.arrays import Hashes, Longs
+from warmfleet.core.jit import compiled
 from warmfleet.core.options import MAX_WORKERS, Routing
 from warmfleet.wire.placement import ANSWER, NOBODY, Answers, Member, PlaceRequest, Questions
 from warmfleet.wire.reports import WorkerStats
 
 _MAX_CANDIDATE_LISTS = 64
 _MAX_ADAPTER_HOMES = 2**14
+_UNANSWERED = np.zeros(1, ANSWER)
+_UNANSWERED[["worker_id", "lender"]] = (NOBODY, NOBODY)
 
 # A rule takes the place of the costs, as a baseline to compare them with. It gets the workers that
 # can take the request, in the order of their next turns, and returns one. It makes no pulls.
@@ -56,7 +60,9 @@ class Placer:
         block_size: int,
         index: PrefixIndex,
         num_prefill_workers: int = 0,
+        is_strict: bool = False,
     ) -> None:
+        self._is_strict = is_strict
         self._rule = routing if callable(routing) else RULES.get(routing)
         self._num_prefill_workers = 0 if self._rule else num_prefill_workers
         self._block_size = block_size
@@ -66,8 +72,9 @@ class Placer:
         self._accepts = np.zeros(MAX_WORKERS, np.bool_)
         self._candidates: dict[tuple[int, ...], _Candidates] = {}  # by the workers excluded
         self._loads = np.zeros(MAX_WORKERS, costs.LOAD)
-        # Making a view of a field is slow, and every report writes to most of them.
-        self._columns = {name: self._loads[name] for name in costs.LOAD.names or ()}
+        self._blocks_by_worth = self._loads["blocks_by_worth"]  # Making this view is slow.
+        self._intakes = np.zeros(MAX_WORKERS)
+        self._disk_marks = disk_index.new_marks()
         self.flights = Flights(index, self._loads)
 
         self._heat = heat.new_heat()
@@ -82,33 +89,29 @@ class Placer:
     def update(self, member: Member, stats: WorkerStats, accepts: bool) -> None:
         """Adds a worker, or takes its latest figures. One that drains `accepts` no requests."""
         worker_id = member.worker_id
-        load = self._columns
-        num_used = stats.running_blocks + stats.cached_blocks
         if worker_id in self._workers:
-            _, before = self._workers[worker_id]
+            member, before = self._workers[worker_id]  # A new epoch is removed first.
             if accepts != self._accepts[worker_id]:
                 self._candidates.clear()
         else:
             before = WorkerStats()
             self._index.add_worker(worker_id)
             self._candidates.clear()
-            load["intake_tokens"][worker_id] = num_used * self._block_size
+            num_used = stats.running_blocks + stats.cached_blocks
+            self._intakes[worker_id] = num_used * self._block_size
         self._workers[worker_id] = member, stats
         self._accepts[worker_id] = accepts
 
-        # These change by differences, because they also count flights that the worker has not seen.
-        load["queued_tokens"][worker_id] += stats.queued_tokens - before.queued_tokens
-        load["num_sequences"][worker_id] += _num_sequences(stats) - _num_sequences(before)
-        load["available_blocks"][worker_id] += self._available(stats) - self._available(before)
-        load["pool_tokens"][worker_id] = max(1, num_used + stats.free_blocks) * self._block_size
-        load["prefill_tokens_per_s"][worker_id] = stats.prefill_tokens_per_s
-        load["pull_tokens_per_s"][worker_id] = stats.pull_tokens_per_s
-        if stats.decode_tokens_per_s:
-            load["decode_step_s"][worker_id] = max(1, stats.num_running) / stats.decode_tokens_per_s
-        load["blocks_by_worth"][worker_id] = stats.blocks_by_worth or 0
+        self._set_load(worker_id, before, stats)
         # An idle worker has flights left only if the report that ended them was lost.
         if not _num_sequences(stats):
             self.flights.end_on(worker_id, only_accepted=True)
+
+    def note_disk_events(self, disk_id: int, events: CacheEvents) -> None:
+        """Learns from a worker's events what is on its disk."""
+        kinds = np.array(events.kinds, np.uint8)
+        tag = disk_index.tag_of(disk_id)
+        disk_index.apply_events(self._disk_marks, tag, keys_of(events.hashes), kinds)
 
     def remove(self, worker_id: int) -> None:
         """Forgets a worker and its flights."""
@@ -118,19 +121,20 @@ class Placer:
         self._candidates.clear()
         self._accepts[worker_id] = False
         self._loads[worker_id] = 0
+        self._intakes[worker_id] = 0
 
     def reset(self) -> None:
         """Forgets all that it knows about the caches, once they have been emptied."""
         self.flights.forget_pending()
         self._heat = heat.new_heat()
-        self._loads["intake_tokens"] = 0
+        self._disk_marks = disk_index.new_marks()
+        self._intakes[:] = 0
 
     def place(self, questions: Questions, now_s: float) -> Answers:
         """Places a batch of requests in order, and begins a flight for each."""
         candidates = self._list_candidates(questions.excluded)
-        answers = np.zeros(len(questions.rows), ANSWER)
+        answers = _UNANSWERED.repeat(len(questions.rows))
         answers["key"] = questions.rows["key"]
-        answers["worker_id"] = NOBODY
         if not len(candidates.decoders):
             self.flights.note(accepted=(), ended=tuple(answers["key"].tolist()))
             return Answers(answers, {})
@@ -147,8 +151,7 @@ class Placer:
         else:
             self._run(questions, candidates, answers, now_s)
 
-        lenders = answers["lender"][answers["num_blocks_pulled"] > 0]
-        named = {*answers["worker_id"].tolist(), *lenders.tolist()} - {NOBODY}
+        named = {*answers["worker_id"].tolist(), *answers["lender"].tolist()} - {NOBODY}
         return Answers(answers, {worker_id: self._workers[worker_id][0] for worker_id in named})
 
     def match(self, hashes: Hashes, end: int | None = None) -> Match:
@@ -235,8 +238,14 @@ class Placer:
             prefillers=candidates.prefillers,
             excluded=candidates.excluded,
             is_decided=self._rule is not None,
-            extra_s=self._extra_s,
-            loads=self._loads[: index.num_workers],
+            is_strict=self._is_strict,
+            workers=costs.WorkerArrays(
+                loads=self._loads[: index.num_workers],
+                lines=self.flights.log.lines,
+                intakes=self._intakes[: index.num_workers],
+                extra_s=self._extra_s,
+            ),
+            disk_marks=self._disk_marks,
             heat=self._heat,
             history=self._history,
             runs=index.new_runs(),
@@ -254,6 +263,26 @@ class Placer:
                 return
             self.flights.index_pending(serial)
 
+    def _set_load(self, worker_id: int, before: WorkerStats, stats: WorkerStats) -> None:
+        num_blocks = stats.running_blocks + stats.cached_blocks + stats.free_blocks
+        decode_step_s = 0.0
+        if stats.decode_tokens_per_s:
+            decode_step_s = max(1, stats.num_running) / stats.decode_tokens_per_s
+        _write_load(
+            self._loads,
+            worker_id,
+            float(stats.queued_tokens - before.queued_tokens),
+            float(_num_sequences(stats) - _num_sequences(before)),
+            float(self._available(stats) - self._available(before)),
+            float(max(1, num_blocks) * self._block_size),
+            float(stats.prefill_tokens_per_s),
+            float(stats.pull_tokens_per_s),
+            float(stats.disk_tokens_per_s),
+            disk_index.tag_of(stats.disk_id),
+            decode_step_s,
+        )
+        self._blocks_by_worth[worker_id] = stats.blocks_by_worth or 0
+
     def _available(self, stats: WorkerStats) -> int:
         """Returns the blocks that are left for a new request once the queued ones have theirs."""
         return stats.cached_blocks + stats.free_blocks - stats.queued_tokens // self._block_size
@@ -265,7 +294,39 @@ class Placer:
         self._run(nothing, nobody, np.zeros(0, ANSWER), 0.0)
         self._shortlist(nobody.decoders, self.match(nothing.hashes), NOBODY)
         costs.sum_up(self._loads)
+        self.note_disk_events(0, NO_EVENTS)
+        self._set_load(0, WorkerStats(), WorkerStats())
+        self._loads[0] = 0
 
 
 def _num_sequences(stats: WorkerStats) -> int:
     return stats.num_waiting + stats.num_running
+
+
+@compiled(_nrt=False)
+def _write_load(
+    loads: Loads,
+    worker_id: int,
+    more_queued_tokens: float,
+    more_sequences: float,
+    more_available_blocks: float,
+    pool_tokens: float,
+    prefill_tokens_per_s: float,
+    pull_tokens_per_s: float,
+    disk_tokens_per_s: float,
+    disk_tag: int,
+    decode_step_s: float,
+) -> None:
+    """Writes a report's figures. Through NumPy, each field would cost as much as this call."""
+    load = loads[worker_id]
+    # These change by differences, because they also count flights that the worker has not seen.
+    load.queued_tokens += more_queued_tokens
+    load.num_sequences += more_sequences
+    load.available_blocks += more_available_blocks
+    load.pool_tokens = pool_tokens
+    load.prefill_tokens_per_s = prefill_tokens_per_s
+    load.pull_tokens_per_s = pull_tokens_per_s
+    load.disk_tokens_per_s = disk_tokens_per_s
+    load.disk_tag = disk_tag
+    if decode_step_s:
+        load.decode_step_s = decode_step_s

@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.controller import costs, flights, heat, index_ops, shortlist, split
+from warmfleet.controller import (
+    costs,
+    disk_index,
+    flights,
+    heat,
+    index_ops,
+    queues,
+    shortlist,
+    split,
+)
 from warmfleet.controller.flights import FlightLog
 from warmfleet.controller.index_ops import IndexArrays
 from warmfleet.controller.table import as_long, internal
@@ -40,8 +49,9 @@ class PlacerArrays(NamedTuple):
     prefillers: Longs  # and those that only compute prompts
     excluded: Longs
     is_decided: bool  # A rule has chosen the first decoder, and nothing is pulled.
-    extra_s: NDArray[np.float64]  # [workers], added to each one's cost
-    loads: costs.Loads
+    is_strict: bool  # Workers take a tenant's prompts in order, and not the shortest first.
+    workers: costs.WorkerArrays
+    disk_marks: Longs
     heat: heat.Heat
     history: NDArray[Any]  # [1] of HISTORY
     runs: Longs  # [3, tiers, workers], for `index_ops.look_up` to write to
@@ -59,6 +69,8 @@ class _Lookup(NamedTuple):
     num_seen: int
     evicted_by: int
     stored_blocks: int  # the most in `stored`
+    expected_blocks: int  # and in `expected`
+    on_disk: disk_index.DiskPrefix
     token_s: float
     pull_token_s: float
 
@@ -76,7 +88,8 @@ class _Plan(NamedTuple):
 
     worker_id: int
     pull: _Offer
-    wait_s: float  # until the worker starts to compute
+    num_reused: int  # leading blocks that the worker will not compute
+    wait_s: float  # what the first token takes, beyond computing the rest of the prompt
 
 
 @compiled(_nrt=False, error_model="numpy")
@@ -96,7 +109,7 @@ def place_all(
     may have to grow the index, which only Python can do. So the caller indexes the flight with
     that serial number, and calls again.
     """
-    totals = costs.sum_up(placer.loads)
+    totals = costs.sum_up(placer.workers.loads)
     on_device = placer.runs[0, 0]
     stored = placer.runs[0, 1]
     expected = placer.runs[0, 2]
@@ -109,9 +122,8 @@ def place_all(
         if number < first:
             continue
         keys = all_keys[start:end]
-        flights.end(
-            log, index, as_long(question.key)
-        )  # A key that comes again replaces its flight.
+        # A key that comes again replaces its flight.
+        flights.end(log, index, as_long(question.key))
         serial = flights.find_unindexed(log.unindexed, keys)
         if serial:
             return number, serial
@@ -120,13 +132,15 @@ def place_all(
         num_usable = len(keys)
         if index.has_tails:
             num_usable = (question.num_tokens - 1) // placer.block_size
-        seen = index_ops.look_up(index, keys[:num_usable], all_tail_keys[start:end], placer.runs)
+        tail_keys = all_tail_keys[start:end]
+        seen = index_ops.look_up(index, keys[:num_usable], tail_keys, placer.runs)
         answer.num_blocks_matched = seen.num_matched
         if question.is_idle:
             answer.worker_id = _idlest_holder(placer, expected)
             answer.reason = PlacementReason.PREFIX.value
             continue
         origin = _correct_lengths(placer, stored, expected, question.prefilled_on, len(keys))
+        num_searched = num_usable if totals.has_disks else 0
         prompt = _Lookup(
             question=question,
             keys=keys,
@@ -136,22 +150,24 @@ def place_all(
             num_seen=seen.num_seen,
             evicted_by=seen.evicted_by,
             stored_blocks=_most(stored),
+            expected_blocks=_most(expected),
+            on_disk=disk_index.look_up(placer.disk_marks, tail_keys[:num_searched]),
             token_s=totals.token_s,
             pull_token_s=totals.pull_token_s,
         )
 
-        plan = _Plan(placer.decoders[0], _Offer(0, 0, 0.0), 0.0)
+        plan = _Plan(placer.decoders[0], _Offer(0, 0, 0.0), expected[placer.decoders[0]], 0.0)
         is_apart = False
         if not placer.is_decided:
             plan, is_apart = _plan(placer, index, log, prompt, origin, totals.num_workers)
         answer.is_prefill_only = is_apart and question.max_tokens > 1
         answer.reason = _reason(placer, prompt, plan, is_apart)
-        _write_answer(answer, placer.loads, prompt, plan)
+        _write_answer(answer, placer.workers.loads, prompt, plan)
 
         num_new_tokens = _begin_flight(placer, index, log, prompt, plan) + _guess_output(question)
         if question.keeps_nothing:
             num_new_tokens = 0
-        kept = costs.take_in(placer.loads, plan.worker_id, num_new_tokens, totals.pool_tokens)
+        kept = costs.take_in(placer.workers, plan.worker_id, num_new_tokens, totals.pool_tokens)
         history = placer.history[0]
         elapsed_s = max(0.0, placer.now_s - history.placed_s)
         history.turnover_s = kept * (history.turnover_s + elapsed_s)
@@ -167,9 +183,12 @@ def _idlest_holder(placer: PlacerArrays, expected: Longs) -> int:
     chosen = NOBODY
     fewest = np.inf
     for worker_id in placer.decoders:
-        if expected[worker_id] == longest and placer.loads[worker_id].num_sequences < fewest:
+        if (
+            expected[worker_id] == longest
+            and placer.workers.loads[worker_id].num_sequences < fewest
+        ):
             chosen = worker_id
-            fewest = placer.loads[worker_id].num_sequences
+            fewest = placer.workers.loads[worker_id].num_sequences
     return chosen
 
 
@@ -184,7 +203,7 @@ def _correct_lengths(
     for worker_id in placer.excluded:  # It may be dead, so it is no lender either.
         stored[worker_id] = 0
         expected[worker_id] = 0
-    if not (0 <= prefilled_on < len(stored) and placer.loads[prefilled_on].pool_tokens):
+    if not (0 <= prefilled_on < len(stored) and placer.workers.loads[prefilled_on].pool_tokens):
         return NOBODY
     # It has the whole prompt, though its report may not be in yet.
     stored[prefilled_on] = num_blocks
@@ -214,7 +233,7 @@ def _plan(
         placer.decoders, prompt.expected, prompt.evicted_by, seed, placer.listed
     )
     num_held = prompt.expected[holder]
-    share_of_pool = num_held * placer.block_size / placer.loads[holder].pool_tokens
+    share_of_pool = num_held * placer.block_size / placer.workers.loads[holder].pool_tokens
     word = keys[num_held - 1, 0] if num_held else 0
     if prompt.question.keeps_nothing:  # The table of heat would keep a hash of its prefix.
         share_of_pool = 0.0
@@ -236,12 +255,13 @@ def _plan(
             plan = apart
     elif origin != NOBODY and prompt.stored[plan.worker_id] < len(keys):
         # The prompt was computed apart to spare this worker, so it pulls whatever the costs say.
-        plan = _Plan(plan.worker_id, _Offer(origin, len(keys), 0.0), plan.wait_s)
+        plan = _Plan(plan.worker_id, _Offer(origin, len(keys), 0.0), len(keys), plan.wait_s)
 
     if plan.pull.num_blocks:
-        placer.loads[plan.worker_id].pulling_until_s = placer.now_s + plan.wait_s
+        placer.workers.loads[plan.worker_id].pulling_until_s = placer.now_s + plan.wait_s
     elif prompt.expected[plan.worker_id] > prompt.stored[plan.worker_id]:
-        plan = _Plan(plan.worker_id, _shared_pull(index, log, prompt, plan.worker_id), plan.wait_s)
+        pull = _shared_pull(index, log, prompt, plan.worker_id)
+        plan = _Plan(plan.worker_id, pull, plan.num_reused, plan.wait_s)
     return plan, is_apart
 
 
@@ -261,6 +281,8 @@ def _cheapest(
         block_size=placer.block_size,
         num_tokens=prompt.question.num_tokens,
         num_output_tokens=num_output_tokens,
+        sender=queues.sender_of(prompt.question),
+        is_strict=placer.is_strict,
         token_s=prompt.token_s,
         pull_token_s=prompt.pull_token_s,
         heat=prefix_heat,
@@ -271,25 +293,25 @@ def _cheapest(
         stored_blocks=prompt.stored_blocks,
         expected_blocks=coming.num_blocks,
         expected_wait_s=coming.wait_s,
+        on_disk=prompt.on_disk,
         turnover_s=placer.history[0].turnover_s,
     )
     bid = costs.cheapest(
-        placer.loads,
+        placer.workers,
         placer.listed[:count],
-        placer.extra_s,
         prompt.on_device,
         prompt.stored,
         prompt.expected,
         demand,
     )
     if not bid.num_pulled:
-        return _Plan(bid.worker_id, _Offer(0, 0, 0.0), bid.wait_s)
+        return _Plan(bid.worker_id, _Offer(0, 0, 0.0), bid.num_reused, bid.wait_s)
     if bid.num_pulled != prompt.stored_blocks:
-        return _Plan(bid.worker_id, coming, bid.wait_s)
+        return _Plan(bid.worker_id, coming, bid.num_reused, bid.wait_s)
     # The peers that have the prefix take turns to lend it.
     num_lenders = _list_having(prompt.stored, bid.num_pulled, placer.listed)
     lender = placer.listed[placer.history[0].num_placed % num_lenders]
-    return _Plan(bid.worker_id, _Offer(lender, bid.num_pulled, 0.0), bid.wait_s)
+    return _Plan(bid.worker_id, _Offer(lender, bid.num_pulled, 0.0), bid.num_reused, bid.wait_s)
 
 
 @internal
@@ -297,7 +319,7 @@ def _expected_offer(
     placer: PlacerArrays, index: IndexArrays, log: FlightLog, prompt: _Lookup
 ) -> _Offer:
     """Returns a longer prefix than any that is stored, from the worker that will compute it."""
-    longest = _most(prompt.expected)
+    longest = prompt.expected_blocks
     # A recurrent model is not known to leave a snapshot at any given block.
     if longest <= prompt.stored_blocks or index.is_recurrent:
         return _Offer(0, 0, 0.0)
@@ -313,7 +335,7 @@ def _expected_offer(
     is_under_way = earliest != 0 and flight.serial == earliest
 
     lender = flight.worker_id if is_under_way else placer.listed[0]
-    wait_s = costs.queue_time(placer.loads, lender, prompt.token_s)
+    wait_s = costs.queue_time(placer.workers.loads, lender, prompt.token_s)
     if is_under_way:
         compute_s = max(0, longest - flight.reused_blocks) * placer.block_size * prompt.token_s
         wait_s = min(wait_s, max(0.0, flight.starts_s + compute_s - placer.now_s))
@@ -342,12 +364,10 @@ def _forecast(
     block_size = placer.block_size
     num_tokens = prompt.question.num_tokens
     token_s = prompt.token_s
-    load = placer.loads[together.worker_id]
+    load = placer.workers.loads[together.worker_id]
     own_blocks = prompt.expected[together.worker_id]
-    reused_together = max(own_blocks, together.pull.num_blocks)
-    reused_apart = max(prompt.expected[apart.worker_id], apart.pull.num_blocks)
-    left_together = num_tokens - reused_together * block_size
-    left_apart = num_tokens - reused_apart * block_size
+    left_together = num_tokens - together.num_reused * block_size
+    left_apart = num_tokens - apart.num_reused * block_size
     tail = num_tokens % block_size  # Only full blocks are pulled, so these are computed again.
     pulled_tokens = num_tokens - tail - own_blocks * block_size
 
@@ -374,7 +394,9 @@ def _reason(placer: PlacerArrays, prompt: _Lookup, plan: _Plan, is_apart: bool) 
         return PlacementReason.PREFILL.value
     if plan.pull.num_blocks:
         return PlacementReason.PULL.value
-    if num_held < _most(prompt.expected):
+    if plan.num_reused > num_held:
+        return PlacementReason.DISK.value
+    if num_held < prompt.expected_blocks:
         return PlacementReason.BUSY.value
     return PlacementReason.PREFIX.value if num_held else PlacementReason.NEW.value
 
@@ -384,10 +406,12 @@ def _write_answer(answer: Any, loads: costs.Loads, prompt: _Lookup, plan: _Plan)
     """Fills in the worker and its hint."""
     stored = prompt.stored
     pull = plan.pull
-    on_others = max(_most(stored[: plan.worker_id]), _most(stored[plan.worker_id + 1 :]))
+    on_others = prompt.stored_blocks
+    if stored[plan.worker_id] == on_others:
+        on_others = max(_most(stored[: plan.worker_id]), _most(stored[plan.worker_id + 1 :]))
     elsewhere = max(on_others, pull.num_blocks)
     answer.worker_id = plan.worker_id
-    answer.lender = pull.lender
+    answer.lender = pull.lender if pull.num_blocks else NOBODY
     answer.num_blocks_pulled = pull.num_blocks
     answer.num_blocks_elsewhere = elsewhere
     answer.num_blocks_seen = max(elsewhere, prompt.num_seen)
@@ -416,11 +440,11 @@ def _begin_flight(
     flight.starts_s = placer.now_s + plan.wait_s
     flight.lender = plan.pull.lender
     flight.pulled_blocks = plan.pull.num_blocks
-    flight.reused_blocks = max(own_blocks, plan.pull.num_blocks)
+    flight.reused_blocks = plan.num_reused
     flight.num_tokens = max(1, question.num_tokens - flight.reused_blocks * block_size)
     flight.num_sequences = question.num_choices
     flight.num_blocks = -(-num_new_tokens // block_size)
-    flights.count_load(placer.loads, flight, 1)
+    flights.take_off(log, flight, queues.sender_of(question))
     return num_new_tokens
 
 

@@ -9,12 +9,12 @@ import grpc
 
 from warmfleet.controller.leaving import HandoverPlanner, rank_leavers
 from warmfleet.controller.state import ControllerState
-from warmfleet.core.tasks import Outbox, Tasks, first_of, wait_until
+from warmfleet.core.tasks import Tasks, first_of, wait_for_event, wait_until
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
 from warmfleet.wire.channels import CONTROLLER_HEARTBEAT_S, STREAM_ERRORS, Credentials
 from warmfleet.wire.codec import decode, encode, unpack_hashes
-from warmfleet.wire.placement import Member, Questions
+from warmfleet.wire.placement import Answers, Member, Questions
 from warmfleet.wire.reports import (
     MIN_REPORT_INTERVAL_S,
     WorkerReport,
@@ -26,6 +26,19 @@ RESET_TIMEOUT_S = 60.0
 _log = logging.getLogger(__name__)
 
 
+class _Gateway:
+    """Writes to one gateway's stream, on which gRPC allows one write at a time."""
+
+    def __init__(self, context: Any) -> None:
+        self.has_news = asyncio.Event()  # of the membership
+        self._context = context
+        self._lock = asyncio.Lock()
+
+    async def write(self, response: pb.PlaceResponse) -> None:
+        async with self._lock:
+            await self._context.write(response)
+
+
 class ControllerService(services.ControllerServiceServicer):
     """Serves the controller's gRPC calls. It knows nothing of Ray."""
 
@@ -35,7 +48,8 @@ class ControllerService(services.ControllerServiceServicer):
         self._server, self.address = credentials.listen(host)
         self._applied: dict[Member, int] = {}  # the number of each connected worker's last report
         self._streams: dict[Member, object] = {}  # the context of each one's call
-        self._gateways: set[Outbox[pb.Answers]] = set()
+        self._gateways: set[_Gateway] = set()
+        self._packed_members: dict[int, tuple[Member, bytes]] = {}  # by worker id
         self._members: frozenset[Member] = frozenset()
         self._tasks = Tasks()
 
@@ -83,14 +97,14 @@ class ControllerService(services.ControllerServiceServicer):
 
     async def Place(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
         """Answers one gateway's questions, and tells it of each change of membership."""
-        outbox: Outbox[pb.Answers] = Outbox()
-        self._gateways.add(outbox)
+        gateway = _Gateway(context)
+        self._gateways.add(gateway)
         try:
-            await first_of(self._answer(request_iterator, outbox), self._send(context, outbox))
+            await first_of(self._tell(gateway), self._answer(request_iterator, gateway))
         except STREAM_ERRORS:
             pass  # The gateway is gone.
         finally:
-            self._gateways.discard(outbox)
+            self._gateways.discard(gateway)
 
     async def GetIndex(self, request: pb.GetIndexRequest, context: Any) -> pb.GetIndexResponse:
         """Returns the index's figures and each worker's load."""
@@ -145,25 +159,45 @@ class ControllerService(services.ControllerServiceServicer):
         sequence = reply.sequence
         await wait_until(lambda: self._applied.get(member, sequence) >= sequence, RESET_TIMEOUT_S)
 
-    async def _answer(self, messages: Any, outbox: Outbox[pb.Answers]) -> None:
+    async def _answer(self, messages: Any, gateway: _Gateway) -> None:
         async for message in messages:
             self._state.release(*message.released)
+            response = pb.PlaceResponse()
             for packed in message.questions:
                 answers = self._state.place_all(decode(Questions, packed), time.monotonic())
-                outbox.put(encode(pb.Answers, answers))
+                self._pack(answers, response.answers.add())
+            if response.answers:
+                await gateway.write(response)
 
-    async def _send(self, context: Any, outbox: Outbox[pb.Answers]) -> None:
-        """Writes answers and changes of membership to a gateway, or else an empty heartbeat."""
+    def _pack(self, answers: Answers, message: pb.Answers) -> None:
+        """Does what `encode_into` would, but encodes each member only once.
+
+        Serialised messages merge when they are joined, so each member is kept as a message that
+        has nothing else.
+        """
+        parts = []
+        for worker_id, member in answers.members.items():
+            known = self._packed_members.get(worker_id)
+            if known is None or known[0] is not member:
+                alone = encode(pb.Answers, Answers(answers.rows[:0], {worker_id: member}))
+                known = member, alone.SerializeToString()
+                self._packed_members[worker_id] = known
+            parts.append(known[1])
+        message.MergeFromString(b"".join(parts))
+        message.rows = answers.rows.tobytes()
+
+    async def _tell(self, gateway: _Gateway) -> None:
+        """Writes changes of membership to a gateway, or else an empty heartbeat."""
         told: frozenset[Member] = frozenset()
-        answers: list[pb.Answers] = []
         while True:
-            response = pb.PlaceResponse(answers=answers)
+            gateway.has_news.clear()
+            response = pb.PlaceResponse()
             if told is not self._members:
                 response.joined.extend(encode(pb.Member, each) for each in self._members - told)
                 response.left.extend(encode(pb.Member, each) for each in told - self._members)
                 told = self._members
-            await context.write(response)
-            answers = await outbox.take(CONTROLLER_HEARTBEAT_S)
+            await gateway.write(response)
+            await wait_for_event(gateway.has_news, CONTROLLER_HEARTBEAT_S)
 
     def _note_members(self) -> None:
         """Wakes the gateways' streams if the workers that take requests have changed."""
@@ -176,8 +210,8 @@ class ControllerService(services.ControllerServiceServicer):
         }
         _log.info("Membership changed.", extra=facts)
         self._members = members
-        for outbox in self._gateways:
-            outbox.wake()
+        for gateway in self._gateways:
+            gateway.has_news.set()
 
     async def _expire(self) -> None:
         while True:

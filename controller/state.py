@@ -7,7 +7,7 @@ from warmfleet.controller.curve import FleetCurve
 from warmfleet.controller.index import Match, PrefixIndex
 from warmfleet.controller.placement import Placer, Rule
 from warmfleet.core.arrays import Hashes
-from warmfleet.core.options import MAX_WORKERS, Routing
+from warmfleet.core.options import MAX_WORKERS, Routing, SchedulingPolicy
 from warmfleet.core.spec import FULL_ONLY, CacheGroups
 from warmfleet.wire.placement import Answers, Member, Placement, PlaceRequest, Questions
 from warmfleet.wire.reports import WorkerReport, WorkerStats
@@ -55,11 +55,13 @@ class ControllerState:
         hang_timeout_s: float,
         groups: CacheGroups = FULL_ONLY,
         num_prefill_workers: int = 0,
+        scheduling_policy: SchedulingPolicy = "cache-aware",
     ) -> None:
         self._hang_timeout_s = hang_timeout_s
         self.block_size = block_size
         self.index = PrefixIndex(groups, block_size)
-        self._placer = Placer(routing, block_size, self.index, num_prefill_workers)
+        is_strict = scheduling_policy != "cache-aware"
+        self._placer = Placer(routing, block_size, self.index, num_prefill_workers, is_strict)
         self._curve = FleetCurve(block_size)
         self._streams: dict[int, _ReportStream] = {}
         self._epochs: dict[int, int] = {}  # outlive the streams, so that no old epoch comes back
@@ -204,6 +206,8 @@ class ControllerState:
             self._num_events += len(news.events)
             if not news.is_snapshot:
                 self._curve.note_events(news.events)
+        if news.stats.disk_id and len(news.events):
+            self._placer.note_disk_events(news.stats.disk_id, news.events)
         has_drifted = news.digest is not None and news.digest != self.index.digest(worker_id)
         if has_drifted and not stream.needs_snapshot:
             stream.needs_snapshot = True

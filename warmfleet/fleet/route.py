@@ -76,11 +76,9 @@ class Route(Delivery):
         """Returns what to ask the controller, for the part of the request that is left."""
         submission = self._submission
         num_generated = min(map(len, self.generated.values()))
-        # A prompt that is scored has to be computed, whatever is cached.
-        bypasses_cache = submission.sampling.prompt_logprobs is not None and not self.started
         return PlaceRequest(
             key=self.key,
-            hashes=submission.hashes[:0] if bypasses_cache else submission.hashes,
+            hashes=submission.hashes,
             num_tokens=len(submission.prompt) + num_generated,
             max_tokens=submission.sampling.max_tokens - num_generated,
             num_choices=len(self.generated),

@@ -66,7 +66,7 @@ class PlaceRequest:
     """Asks the controller which worker should run a request."""
 
     key: int  # the submission's
-    hashes: Hashes  # [full blocks of the prompt, 2]; empty when the cache is bypassed
+    hashes: Hashes  # [full blocks of the prompt, 2]; empty when prefix caching is off
     num_tokens: int  # prompt, and what earlier attempts generated
     max_tokens: int
     num_choices: int = 1
