@@ -24,7 +24,7 @@ def run(requests, **options):
 @pytest.mark.parametrize(
     ("options", "gap_s", "ttft_s"),
     [
-        ({}, 0.1 + 1, 0.1 + 1),
+        ({}, 0.1 + 0.7, 2 * 0.1 + 1),  # A prompt gets 7 times as long as the stream takes.
         ({"max_num_batched_tokens": 25}, 0.1 + 0.25, 4 * 0.1 + 1),
         ({"interference": False}, 0.1, 1),
     ],
@@ -40,7 +40,7 @@ def test_streams_slow_each_other_and_short_prompts_share_a_step():
     for num_tokens in 12, 22:
         streams.start(num_tokens, lambda: ends.append(clock.now_s))
     for expected_s in 0.11 + 0.2, 0.2, 0.11 + 0.2:
-        seconds = streams.prefill_s(20)
+        seconds = streams.prefill(20).seconds
         assert seconds == pytest.approx(expected_s)
         clock.run_until(clock.now_s + seconds)
     clock.run_until(99)

@@ -298,7 +298,7 @@ def forget_how_turns_end(right):
 
 
 def admit_in_order_of_arrival(right):
-    return lambda line: next(iter(line.entries))
+    return lambda line: (next(iter(line.entries)), 0)
 
 
 @pytest.mark.parametrize(
@@ -307,7 +307,7 @@ def admit_in_order_of_arrival(right):
         ("lru", SimulatedWorker, "_blocks_to_run", take_a_block_too_many, "evicted"),
         ("lru", BlockPool, "free", free_a_prefix_before_its_tail, "reused"),
         ("adaptive", BlockPool, "free", forget_how_turns_end, "evicted"),
-        ("tight burst", WaitingLine, "peek", admit_in_order_of_arrival, "admitted"),
+        ("tight burst", WaitingLine, "choose", admit_in_order_of_arrival, "admitted"),
     ],
 )
 def test_a_fault_planted_in_the_simulator_is_caught(

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from warmfleet.cache.events import DISK_STORED, CacheEvents
 from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
 from warmfleet.cache.prefixes import closing_hashes, longest_prefix
@@ -34,6 +35,14 @@ class SimulatedDisk:
         blocks[is_new] = pool.allocate(int(np.count_nonzero(is_new)))
         pool.register(blocks[is_new], hashes[is_new], written=True)
         pool.free(blocks)
+
+    def drain_events(self) -> CacheEvents:
+        """Returns what was written and deleted since any worker last asked."""
+        events = self.pool.drain_events()
+        if events is None:  # More have piled up than the pool keeps.
+            events = self.pool.snapshot()
+        # The pool takes itself for a device, and the last bit of a kind says "removed".
+        return CacheEvents(events.hashes, events.kinds + np.uint8(DISK_STORED))
 
 
 class SimulatedCache:
@@ -74,9 +83,9 @@ class SimulatedCache:
         """Returns the hashes of a prefix's blocks of full attention: all of them, or none."""
         return prefix if self._groups.has_full else prefix[:0]
 
-    def count_on_device(self, prefix: Hashes) -> int:
+    def count_on_device(self, prefix: Hashes, written: bool = False) -> int:
         """Counts the leading blocks that a prompt could go on from without any copy."""
-        return self._count_in([self.device], prefix)
+        return self._count_in([self.device], prefix, written)
 
     def count_in_memory(self, prefix: Hashes, written: bool = False) -> int:
         """Counts the leading blocks that the device and the host hold between them.

@@ -5,6 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import count
+from typing import NamedTuple
+
+from warmfleet.workers.scheduler.pacing import StepBudget, StepCost
 
 # An entry of a heap: when it is due, a serial number that breaks ties, and what to call.
 _Event = tuple[float, int, Callable[[], None]]
@@ -34,6 +37,13 @@ class Clock:
         self.now_s = time_s
 
 
+class TimedChunk(NamedTuple):
+    """Says how much of a prompt is computed next, and how long that takes."""
+
+    num_tokens: int
+    seconds: float
+
+
 class SimulatedStreams:
     """Times the sequences that one worker decodes, and the chunks of prompts that stall them.
 
@@ -41,7 +51,8 @@ class SimulatedStreams:
     time of one stream's token alone, plus `token_s` for every other token in it. With 0.1 s and
     0.01 s, a step of two streams takes 0.11 s, and 0.31 s if it also has 20 prompt tokens.
 
-    A step has at most `step_tokens` prompt tokens. If that is None, nothing slows anything else.
+    A step has at most `step_tokens` prompt tokens, and no more than a real worker's `StepBudget`
+    gives time for. If `step_tokens` is None, nothing slows anything else.
 
     Steps with no prompt are not events. They all take equally long until a stream starts or ends,
     so they are counted, in fractions, when something changes.
@@ -57,13 +68,14 @@ class SimulatedStreams:
         self._token_s = token_s
         self._alone_s = alone_s
         self._step_tokens = step_tokens
+        self._cost = StepCost(max(0.0, alone_s - token_s), token_s, pair_s=0.0, context_s=0.0)
         self._ends: list[_Event] = []  # one for each stream, due at the number of its last step
         self._serials = count()
         # `_num_steps` steps are done by the time `_counted_s`.
         self._num_steps = 0.0
         self._counted_s = 0.0
         # The step with prompt tokens that ends at `_counted_s`, if there is one.
-        self._num_prompt_tokens = 0
+        self._budget: StepBudget | None = None
         self._num_stalled = 0
         self._stall_s = 0.0
         # The clock cannot cancel a callback, so all but the newest alarm are ignored.
@@ -83,24 +95,33 @@ class SimulatedStreams:
         heapq.heappush(self._ends, (self._num_steps + num_tokens, next(self._serials), on_end))
         self._set_alarm()
 
-    def prefill_s(self, num_tokens: int) -> float:
-        """Starts on a chunk of a prompt, and returns how long it takes."""
-        seconds = num_tokens * self._token_s
-        if self._step_tokens is None or not self._ends:
-            return seconds
+    def prefill(self, num_left: int) -> TimedChunk:
+        """Starts on the next chunk of a prompt that has `num_left` tokens to compute."""
+        if self._step_tokens is None:
+            return TimedChunk(num_left, num_left * self._token_s)
+        if not self._ends:
+            alone = StepBudget.of(self._cost, self._step_tokens, self._step_s, is_shared=False)
+            num_tokens = alone.fit(0, num_left)
+            return TimedChunk(num_tokens, num_tokens * self._token_s)
+
         self.count_steps()
-        # A chunk that directly follows another shares its step, if the budget allows.
-        shares_step = 0 < self._num_prompt_tokens <= self._step_tokens - num_tokens
-        if not shares_step:
+        seconds = 0.0
+        # A prompt that directly follows another's end shares its step, if it can end there too.
+        budget = self._budget
+        if budget is None or budget.is_spent or budget.fit(0, num_left) < num_left:
             self._end_stall()
+            budget = StepBudget.of(self._cost, self._step_tokens, self._step_s, is_shared=True)
             self._num_stalled = len(self._ends)
             self._num_steps += 1
-            seconds += self._step_s
-        self._num_prompt_tokens += num_tokens
+            seconds = self._step_s
+        num_tokens = budget.fit(0, num_left)
+        budget.spend(0, num_tokens)
+        self._budget = budget if num_tokens == num_left else None
+        seconds += num_tokens * self._token_s
         self._stall_s += seconds
         self._counted_s = self._clock.now_s + seconds
         self._set_alarm()
-        return seconds
+        return TimedChunk(num_tokens, seconds)
 
     def count_steps(self) -> None:
         """Brings `gaps` and `num_generated` up to date."""
@@ -128,7 +149,7 @@ class SimulatedStreams:
         """Closes the step with prompt tokens, and counts the tokens that it gave the streams."""
         if self._num_stalled:
             self.note_gap(self._stall_s, self._num_stalled)
-        self._num_prompt_tokens = 0
+        self._budget = None
         self._num_stalled = 0
         self._stall_s = 0.0
 

@@ -2,10 +2,11 @@
 
 The real scheduler plans every step of every sequence, which is too slow for hours of a fleet's
 traffic. This one has an event for each chunk of a prompt and one for a request's end. It shares
-the real one's waiting order, its rule for holding a prompt back and its eviction, and simplifies
-the rest:
+the real one's order of prompts, its bound on a step's time, its rule for holding a prompt back and
+its eviction, and simplifies the rest:
 
-- It prefills one prompt at a time, while the other sequences decode.
+- All requests are online, and one tenant's.
+- A chunk's time does not grow with its depth in the prompt.
 - A sequence takes the blocks for its prompt and its whole output when it is admitted, so none is
   ever preempted.
 - A prompt's windows or recurrent states enter the cache together, when its prefill ends.
@@ -34,15 +35,17 @@ from warmfleet.simulator.streams import Clock, SimulatedStreams
 from warmfleet.simulator.trace import TraceRequest
 from warmfleet.wire.placement import Member, PullSource
 from warmfleet.wire.reports import EngineNews, WorkerReport, WorkerStats
+from warmfleet.workers.scheduler.prompt_order import Prompt, PromptOrder
 from warmfleet.workers.scheduler.waiting import WaitingLine, should_hold_back
 
-# With no token budget to follow, a prefill is cut into chunks of about this long, so that peers
-# can pull its first blocks before it ends. The limit on their number bounds a prompt's events.
+# With no steps to follow, a prefill is cut into chunks of about this long, so that shorter prompts
+# can pass it and peers can pull its first blocks. The limit on their number bounds its events.
 _CHUNK_S = 0.25
 _MAX_CHUNKS = 64
 _BUSY_REPORT_S = 1.0
 _IDLE_REPORT_S = 5.0
 _MAX_SERVED_PREFIXES = 4096
+_DISK_ID = 1  # All workers share one.
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +57,7 @@ class SimulatedRequest:
     hashes: Hashes  # of the prompt's full blocks
     num_blocks_seen: int = 0  # leading blocks that the fleet had seen before
     queued_tokens: int = 0  # prompt tokens that it still has to compute
+    blocks: BlockIds | None = None  # for its prompt and its output, once it is admitted
     pulled_blocks: int = 0  # leading blocks, whether or not the worker had some of them
     # The prompt tokens that it reused, by where they came from.
     local_tokens: int = 0
@@ -90,9 +94,9 @@ class _Loan:
 class SimulatedWorker:
     """Takes requests through waiting, prefill and decode on a simulated clock, and reports.
 
-    A request goes through `submit`, `enqueue`, `_admit_next`, `_prefill` once for each chunk,
-    `_start_decoding` and `_finish`. Its reports have the form of a real worker's, so the real
-    controller can read them.
+    A request goes through `submit`, `enqueue`, `_admit`, `_serve_next` and `_end_chunk` for each
+    chunk, `_start_decoding` and `_finish`. Its reports have the form of a real worker's, so the
+    real controller can read them.
     """
 
     def __init__(
@@ -102,6 +106,7 @@ class SimulatedWorker:
         self.computed_tokens = 0
         self._machine = machine
         self._clock = clock
+        self._disk = disk
         self._cache = SimulatedCache(machine, disk)
         self._streams = SimulatedStreams(
             clock,
@@ -110,7 +115,10 @@ class SimulatedWorker:
             step_tokens=machine.step_tokens,
         )
         self._waiting = WaitingLine[SimulatedRequest](machine.block_size)
-        self._is_prefilling = False
+        self._started: list[SimulatedRequest] = []  # admitted prompts, the oldest first
+        chunk_tokens = math.ceil(_CHUNK_S * machine.prefill_tokens_per_s)
+        self._order = PromptOrder(machine.step_tokens or chunk_tokens)
+        self._is_prefilling = False  # A chunk, or a read from a lower tier, is under way.
         self._next_retry_s = 0.0  # for a prompt that is held back
         self._loans: list[_Loan] = []
         self._served: deque[Hashes] = deque(maxlen=_MAX_SERVED_PREFIXES)  # the newest last
@@ -151,7 +159,7 @@ class SimulatedWorker:
         self._cache.note_awaited(job.hashes[:num_local])
         num_held = max(num_local, job.pulled_blocks)
         self._waiting.push(job, job.hashes.tobytes(), job.request.num_prompt_tokens, num_held)
-        self._admit_next()
+        self._serve_next()
 
     def lend(self, job: SimulatedRequest, source: PullSource, borrower: "SimulatedWorker") -> None:
         """Copies a prefix to `borrower` once it is written.
@@ -220,9 +228,10 @@ class SimulatedWorker:
         is_snapshot = not self._num_reports or any(batch is None for batch in batches)
         if is_snapshot:
             batches = [pool.snapshot() for pool in self._cache.pools]
+        disk_events = self._disk.drain_events() if self._disk else NO_EVENTS
         news = EngineNews(
             stats=self._stats(),
-            events=CacheEvents.join(*(batch or NO_EVENTS for batch in batches)),
+            events=CacheEvents.join(*(batch or NO_EVENTS for batch in batches), disk_events),
             is_snapshot=is_snapshot,
             accepted=tuple(self._accepted),
             settled=tuple(self._settled),
@@ -253,6 +262,8 @@ class SimulatedWorker:
             computed_prompt_tokens=self.computed_tokens,
             generated_tokens=int(self._streams.num_generated),
             pulls=self._num_pulls,
+            disk_id=_DISK_ID if self._disk else 0,
+            disk_tokens_per_s=self._machine.disk_tokens_per_s if self._disk else 0.0,
             blocks_by_worth=device.blocks_by_worth,
         )
 
@@ -278,38 +289,85 @@ class SimulatedWorker:
         pull_s = num_sent * self._machine.block_size / self._machine.pull_tokens_per_s
         self._clock.after(pull_s, partial(loan.borrower.enqueue, job))
 
-    def _admit_next(self) -> None:
-        """Starts on the next waiting request's prompt, unless it has to wait on."""
-        if self._is_prefilling or not self._waiting.entries:
+    def _serve_next(self) -> None:
+        """Begins a chunk of the prompt whose turn it is, which may have to be admitted first."""
+        if self._is_prefilling:
             return
+        prompts = [Prompt(job, 0, 1.0, job.queued_tokens, is_started=True) for job in self._started]
+        if self._waiting.entries:
+            head, num_left = self._waiting.choose()
+            prompts.append(Prompt(head, 0, 1.0, num_left))
+        if not prompts:
+            return
+        prompt = self._order.pick(prompts)
+        fetch_s = 0.0
+        if not prompt.is_started:
+            self._cache.set_time(self._clock.now_s)
+            if computer := self._find_computer(prompt.item):
+                prompt = prompts[self._started.index(computer)]
+            elif self._admit(prompt.item):
+                fetch_s = self._fetch_s(prompt.item)
+            elif self._started:
+                prompt = self._order.pick(prompts[:-1])
+            else:
+                return  # The end of a running sequence, or a timer, will try again.
+
+        job = prompt.item
+        num_tokens = 0
+        seconds = fetch_s
+        if not fetch_s:
+            num_wanted = min(job.queued_tokens, self._chunk_limit(job))
+            num_tokens, seconds = self._streams.prefill(num_wanted)
+        self._order.charge(prompt, num_tokens, prompts)
+        self.computed_tokens += num_tokens
+        self._is_prefilling = True
+        self._clock.after(seconds, partial(self._end_chunk, job, num_tokens))
+
+    def _find_computer(self, job: SimulatedRequest) -> SimulatedRequest | None:
+        """Returns a started prompt that has yet to compute the next block that a waiting one needs.
+
+        The waiting one lends it its turn, so that their prefix is computed once.
+        """
+        if not self._started:
+            return None
+        reusable = self._reusable_hashes(job)
+        num_held = self._cache.count_on_device(reusable, written=True)
+        wanted = reusable[num_held : num_held + 1].tobytes()
+        for other in self._started:
+            has_block = wanted and wanted == other.hashes[num_held : num_held + 1].tobytes()
+            if has_block and self._num_blocks_done(other) <= num_held:
+                return other
+        return None
+
+    def _admit(self, job: SimulatedRequest) -> bool:
+        """Gives a waiting request its blocks, or returns False if it has to wait on."""
         cache = self._cache
-        cache.set_time(self._clock.now_s)
-        job = self._waiting.peek()
         num_local = cache.count_on_device(self._reusable_hashes(job))
         hashes = cache.full_attention_hashes(job.hashes)
         reused = cache.device.lookup(hashes[:num_local])
         num_new = self._blocks_to_run(job) - len(reused)
         if not cache.has_room(num_new, reused):
-            return  # The end of a running sequence will try again.
+            return False
         if self._hold_back(job, max(num_local, job.pulled_blocks)):
-            return
+            return False
 
         self._waiting.pop(job)
+        if not self._waiting.entries:  # A real worker's line ends too, and forgets who went last.
+            self._waiting = WaitingLine(self._machine.block_size)
         cache.device.touch(reused)
         cache.device.note_seen(hashes[len(reused) : job.num_blocks_seen])
         # Look in the lower tiers before allocating, which may push blocks out of the host.
-        fetch_s = self._fetch(job, num_local)
+        self._find_hits(job, num_local)
         cache.add_closing_blocks(job.hashes[:num_local], reuse=True)
         blocks = np.concatenate([reused, cache.allocate(num_new)])
         # The new blocks are pending: later requests find them, but peers cannot pull them yet.
         cache.device.register(blocks[len(reused) : len(hashes)], hashes[len(reused) :])
         self._num_waiting -= 1
         self._num_running += 1
-        self._is_prefilling = True
-        if fetch_s:
-            self._clock.after(fetch_s, partial(self._prefill, job, blocks, job.reused_tokens))
-        else:
-            self._prefill(job, blocks, job.reused_tokens)
+        job.blocks = blocks
+        self._started.append(job)
+        self._set_queued(job, job.request.num_prompt_tokens - job.reused_tokens)
+        return True
 
     def _blocks_to_run(self, job: SimulatedRequest) -> int:
         """Returns the blocks for a request's prompt and its output, but no more than the pool."""
@@ -332,11 +390,11 @@ class SimulatedWorker:
         if self._next_retry_s <= now_s:
             delay_s = max(_CHUNK_S, num_new * block_s / 8)
             self._next_retry_s = now_s + delay_s
-            self._clock.after(delay_s, self._admit_next)
+            self._clock.after(delay_s, self._serve_next)
         return True
 
-    def _fetch(self, job: SimulatedRequest, num_local: int) -> float:
-        """Records which tier gives which part of a hit. Returns the time that host and disk take.
+    def _find_hits(self, job: SimulatedRequest, num_local: int) -> None:
+        """Records which tier gives which part of a hit.
 
         Each tier extends the prefix of the one before: the device, the host, a peer, the disk.
         """
@@ -357,34 +415,40 @@ class SimulatedWorker:
         job.host_tokens = saved(with_host) - saved(num_local)
         job.peer_tokens = saved(with_peer) - saved(with_host)
         job.disk_tokens = saved(with_disk) - saved(with_peer)
+
+    def _fetch_s(self, job: SimulatedRequest) -> float:
+        """Returns how long it takes to read a request's hit from the host and the disk."""
+        machine = self._machine
         host_s = job.host_tokens / machine.host_tokens_per_s
         return host_s + job.disk_tokens / machine.disk_tokens_per_s
 
-    def _prefill(self, job: SimulatedRequest, blocks: BlockIds, num_done: int) -> None:
-        """Marks the prompt's first `num_done` tokens as written, and starts on its next chunk."""
-        self._cache.device.mark_written(blocks[: num_done // self._machine.block_size])
-        self._set_queued(job, job.request.num_prompt_tokens - num_done)
-        self._send_written_loans()
+    def _end_chunk(self, job: SimulatedRequest, num_tokens: int) -> None:
+        """Marks what a prompt has so far as written, and lets the next chunk begin."""
+        assert job.blocks is not None
+        self._set_queued(job, job.queued_tokens - num_tokens)
+        self._cache.device.mark_written(job.blocks[: self._num_blocks_done(job)])
         if not job.queued_tokens:
-            self._start_decoding(job, blocks)
-            return
-        num_tokens = min(job.queued_tokens, self._chunk_limit(job))
-        self.computed_tokens += num_tokens
-        next_chunk = partial(self._prefill, job, blocks, num_done + num_tokens)
-        self._clock.after(self._streams.prefill_s(num_tokens), next_chunk)
+            self._start_decoding(job, job.blocks)
+        self._send_written_loans()
+        self._is_prefilling = False
+        self._serve_next()
+
+    def _num_blocks_done(self, job: SimulatedRequest) -> int:
+        return (job.request.num_prompt_tokens - job.queued_tokens) // self._machine.block_size
 
     def _chunk_limit(self, job: SimulatedRequest) -> int:
         """Returns the most tokens of a prompt that are computed in one event."""
         machine = self._machine
-        if machine.step_tokens is not None:
-            return machine.step_tokens
+        if machine.step_tokens is not None:  # The step's budget cuts it.
+            return job.queued_tokens
         by_time = int(_CHUNK_S * machine.prefill_tokens_per_s)
         return max(machine.block_size, by_time, job.request.num_prompt_tokens // _MAX_CHUNKS)
 
     def _start_decoding(self, job: SimulatedRequest, blocks: BlockIds) -> None:
-        """Gives a request its first token, and lets the next prompt begin."""
+        """Gives a request its first token."""
         now_s = self._clock.now_s
         job.ttft_s = now_s - job.request.arrival_s
+        self._started.remove(job)
         self._settled.append(job.key)
         self._cache.set_time(now_s)
         self._cache.save_to_disk(job.hashes)
@@ -392,8 +456,7 @@ class SimulatedWorker:
         if job.resumed_from_s is not None:
             self._streams.note_gap(now_s - job.resumed_from_s)
         self._streams.start(job.num_to_decode, partial(self._finish, job, blocks))
-        self._is_prefilling = False
-        self._admit_next()
+        job.blocks = None  # The request's record outlives it.
 
     def _add_closing_blocks(self, job: SimulatedRequest) -> None:
         """Caches the windows or states that a real worker's prefill would have left behind."""
@@ -428,7 +491,7 @@ class SimulatedWorker:
         self._served.append(hashes)
         self._num_running -= 1
         self._has_changed = True
-        self._admit_next()
+        self._serve_next()
         if job.on_prefilled is not None:
             job.on_prefilled()
         self._check_drained()
