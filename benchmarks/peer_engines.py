@@ -6,7 +6,7 @@ As a script it is the child that holds an `LLM`, so it imports nothing that vLLM
 import contextlib
 import json
 import os
-import resource
+import re
 import signal
 import socket
 import subprocess
@@ -132,8 +132,13 @@ def hold_llm(package, model, settings):
         params = api.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=not may_end)
         results = llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
         outputs = [list(result.outputs[0].token_ids) for result in results]
-        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(json.dumps([outputs, peak_bytes]), file=answers, flush=True)
+        print(json.dumps([outputs, peak_bytes()]), file=answers, flush=True)
+
+
+def peak_bytes():
+    """This process's peak memory. `getrusage` would give its parent's, if that is more."""
+    with open("/proc/self/status") as status:
+        return int(re.search(r"VmHWM:\s*(\d+) kB", status.read())[1]) * 1024
 
 
 if __name__ == "__main__":
