@@ -78,8 +78,11 @@ class Admission:
         hit = self._look_up(sequence)
         if hit.num_blocks and sequence.request.reuse is None and sequence.priority != Priority.IDLE:
             self._pool.hint_reuse(hit.blocks, AWAITED)
-        self._transfers.disk.look_up(sequence, hit.num_blocks)
-        self.waiting.push(sequence, self._transfers.count_held(sequence, hit.num_blocks), front)
+        num_held = hit.num_blocks
+        if self._has_tier_for(sequence):
+            self._transfers.disk.look_up(sequence, num_held)
+            num_held = self._transfers.count_held(sequence, num_held)
+        self.waiting.push(sequence, num_held, front)
 
     def find_need(self, sequence: Sequence) -> Need:
         """Looks up what a waiting sequence can share, and how much room it needs beside that."""
@@ -92,10 +95,9 @@ class Admission:
         return Need(Hit(num_shared, [blocks[:num_shared] for blocks in hit.by_group]), 1)
 
     def find_scorer(self, sequence: Sequence) -> Sequence | None:
-        """Returns a running sequence that is about to cache this one's next scores, if any is."""
+        """Returns a running sequence that is about to cache the next scores that this one wants."""
         request = sequence.request
-        if request.scores is None:
-            return None
+        assert request.scores is not None
         block = slice(request.num_scored_blocks, request.num_scored_blocks + 1)
         wanted = request.submission.hashes[block].tobytes()
         if not wanted or not request.is_cacheable:
@@ -288,6 +290,10 @@ class Admission:
             for member in (sequence, *sequence.forks):
                 self._table.remove(member)
 
+    def _has_tier_for(self, sequence: Sequence) -> bool:
+        """Returns whether there is host memory, a disk or a peer to ask for its blocks."""
+        return sequence.request.source is not None or self._transfers.keeps_evicted_blocks
+
     def _note_looked_up(self, sequence: Sequence) -> None:
         if sequence.state is State.WAITING:
             num_held = self._transfers.count_held(sequence, self._look_up(sequence).num_blocks)
@@ -450,7 +456,7 @@ class Admission:
             del self.tenants[sequence.tenant]
 
     def _fetch_or_run(self, sequence: Sequence) -> None:
-        if not self._transfers.begin_fetch(sequence):
+        if not (self._has_tier_for(sequence) and self._transfers.begin_fetch(sequence)):
             self._run(sequence)
 
     def _go_on_after_fetch(self, sequence: Sequence) -> None:

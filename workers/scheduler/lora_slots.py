@@ -108,6 +108,8 @@ class LoraSlotTable:
     def forget(self, sequence: Sequence) -> None:
         """Drops any sequence from the blocked ones, and from the reservations."""
         digest = _digest(sequence)
+        if not digest:
+            return
         blocked = self._blocked.get(digest, {})
         if sequence in blocked:
             del blocked[sequence]

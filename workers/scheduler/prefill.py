@@ -108,7 +108,7 @@ class PrefillPlanner:
             prompt = self._order.pick(prompts)
             if not prompt.is_started:
                 sequence = prompt.item
-                if prompt.num_left and not self._fit_chunk(budget, prompt, must_end):
+                if must_end and prompt.num_left and not self._fit_chunk(budget, prompt, must_end):
                     break
                 begun = self._begin(sequence, started, now_s)
                 if begun is None:
@@ -154,7 +154,7 @@ class PrefillPlanner:
         """
         admission = self._admission
         need = admission.find_need(sequence)
-        scorer = admission.find_scorer(sequence)
+        scorer = None if sequence.request.scores is None else admission.find_scorer(sequence)
         for prompt in started:
             if prompt.item is scorer or self._computes_next(prompt.item, sequence, need.num_held):
                 return prompt

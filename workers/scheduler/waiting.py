@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ ONLINE_TURNS = 32
 PATIENCE = 3
 # A prompt that goes on from the last admitted passes one that is up to so many times shorter.
 _NEIGHBOUR_BONUS = 4
+_HASHES_COMPARED_AT_ONCE = 48
 
 _T = TypeVar("_T", bound=Hashable)
 
@@ -236,14 +238,17 @@ def _count_shared(first: bytes, second: bytes) -> int:
         return 0
     low = 0
     high = min(len(first), len(second)) // HASH_BYTES
-    while low < high:
+    while high - low > _HASHES_COMPARED_AT_ONCE:
         middle = (low + high) // 2
         at = middle * HASH_BYTES
         if first[at : at + HASH_BYTES] == second[at : at + HASH_BYTES]:
             low = middle + 1
         else:
             high = middle
-    return low
+    # The highest bit in which the rest differs lies in the first hash that does.
+    rest = slice(low * HASH_BYTES, high * HASH_BYTES)
+    difference = int.from_bytes(first[rest]) ^ int.from_bytes(second[rest])
+    return high - math.ceil(difference.bit_length() / (8 * HASH_BYTES))
 
 
 class WaitingQueue:

@@ -9,7 +9,7 @@ from support.engines import Driver, tokens, with_state, with_window
 from warmfleet.core.spec import FULL_ONLY
 from warmfleet.workers.scheduler.pacing import SHARED_STEP_RATIO, StepCost, StepCostFit
 from warmfleet.workers.scheduler.prompt_order import OLDEST_SHARE
-from warmfleet.workers.scheduler.waiting import ONLINE_TURNS
+from warmfleet.workers.scheduler.waiting import ONLINE_TURNS, WaitingLine
 
 # A token at a depth of 500 costs twice as much as the first.
 COST = StepCost(fixed_s=0.03, token_s=0.002, pair_s=0.002 / 500, context_s=1e-6)
@@ -115,6 +115,17 @@ def test_a_session_in_host_memory_counts_as_short(groups):
         driver.step()
         driver.mover.finish_all()
     assert session.report.hit_host > 100 and cold.start is None
+
+
+def test_a_line_counts_the_blocks_that_two_chains_share():
+    rng = random.Random(0)
+    for _ in range(200):
+        num_shared = rng.choice([0, 1, 47, 48, 49, 300])
+        prefix = rng.randbytes(16 * num_shared)
+        ours, theirs = (prefix + rng.randbytes(16 * rng.choice([0, 1, 200])) for _ in range(2))
+        line = WaitingLine(block_size=16)
+        line.push("waiting", theirs, len(theirs) + 1, num_blocks_held=0)
+        assert line.count_shared(ours) == num_shared
 
 
 def test_the_fit_finds_what_steps_cost_in_spite_of_noise_and_a_pause():
