@@ -18,6 +18,7 @@ class FleetPlan:
     cpus_per_rank: int  # as Ray counts them
     gpus_per_rank: int
     max_gpus: int | None = None  # set where the cluster cannot grow
+    num_other_ranks: int = 0  # of other models' fleets, on the one machine of an embedded cluster
 
     @property
     def is_embedded(self) -> bool:

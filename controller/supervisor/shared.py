@@ -109,5 +109,6 @@ class Shared:
         return self._last_epoch
 
     def count_ranks_on(self, node_id: str) -> int:
-        """Returns how many ranks, of all workers, share a machine."""
-        return sum(nodes.count(node_id) for nodes in self.nodes.values())
+        """Returns how many ranks, of all workers, share a machine's cores and memory."""
+        num_own = sum(nodes.count(node_id) for nodes in self.nodes.values())
+        return num_own + self.plan.num_other_ranks
