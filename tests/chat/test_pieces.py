@@ -161,6 +161,7 @@ def test_a_turn_tokenises_only_its_new_text(preparer, encoded, monkeypatch, firs
     prompt = preparer.tokenize(Request(chat_of(21, first)))
     assert sum(encoded) < len(prompt.text) / 8
 
+    monkeypatch.setattr(pieces, "_FIRST_PIECE_CHARS", 2**30)
     monkeypatch.setattr(pieces, "MIN_PIECE_CHARS", 2**30)
     assert np.array_equal(preparer.tokenize(Request(chat_of(21, first))).tokens, prompt.tokens)
 
@@ -186,7 +187,7 @@ def test_a_stranger_does_as_much_work_whatever_another_has_sent(preparer, encode
     preparer.tokenize(Request(chat_of(20)))
     encoded.clear()
     text = preparer.tokenize(stranger).text
-    assert sum(encoded) >= len(text)
+    assert sum(encoded) >= len(text) - text.index("<|im_end|>")  # Up to there it is a prefix.
 
 
 @pytest.mark.parametrize("seed", range(4))

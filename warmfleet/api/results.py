@@ -235,8 +235,10 @@ class Chunk(_ChoiceText):
 
 def is_small(chunk: Chunk) -> bool:
     """Says whether a chunk can be serialised on the event loop, in about a millisecond."""
-    num_positions = len(chunk.logprobs or ()) + len(chunk.prompt_logprobs or ())
     length = len(chunk.text) + len(chunk.token_ids)
+    if chunk.logprobs is None and chunk.prompt_logprobs is None:
+        return length <= _SMALL_LENGTH
+    num_positions = len(chunk.logprobs or ()) + len(chunk.prompt_logprobs or ())
     return num_positions <= _SMALL_POSITIONS and length <= _SMALL_LENGTH
 
 

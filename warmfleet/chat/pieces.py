@@ -33,6 +33,7 @@ EncodeEach: TypeAlias = Callable[[list[str]], list[Tokens]]
 # A piece ends at the first control token past so many characters. With longer pieces a turn would
 # tokenise more old text again, and with shorter ones it would look up more.
 MIN_PIECE_CHARS = 1024
+_FIRST_PIECE_CHARS = 64  # Even a short system prompt is worth a piece, since many chats share it.
 _BATCH_CHARS = 2**17  # of new pieces, in one call of the tokenizer
 # hashlib releases the interpreter's lock for longer data, and a busy event loop would then keep
 # this thread waiting once for every piece.
@@ -88,9 +89,11 @@ class PieceCutter:
     def _cut(self, text: str) -> Iterator[_Piece]:
         """Yields the pieces. Where one ends depends on no later text, so every turn cuts alike."""
         start = 0
-        while closer := self._pattern.search(text, start + MIN_PIECE_CHARS):
+        min_chars = min(_FIRST_PIECE_CHARS, MIN_PIECE_CHARS)
+        while closer := self._pattern.search(text, start + min_chars):
             yield _Piece(text[start : closer.end()], self._ids[closer[0]])
             start = closer.start()
+            min_chars = MIN_PIECE_CHARS
         yield _Piece(text[start:], closer_id=None)
 
     def _look_up(self, pieces: Sequence[_Piece], memo: Memo) -> None:

@@ -22,11 +22,13 @@ from warmfleet.core.arrays import Tokens
 from warmfleet.dialects import logprobs
 from warmfleet.dialects.call import Call
 from warmfleet.dialects.custom_tools import CustomInputReader
-from warmfleet.dialects.json_body import Json
+from warmfleet.dialects.json_body import Json, encode
 from warmfleet.dialects.retention import granted
 from warmfleet.dialects.translation import TokenBytes, own_fields
 from warmfleet.wire.advice import CacheAdvice
 from warmfleet.wire.cache_report import CacheReport
+
+_SAMPLE_TEXT = secrets.token_hex(16)  # No id or name in an event has it.
 
 
 @dataclass(slots=True)
@@ -44,6 +46,7 @@ class _Choice:
     is_new: bool = True
     text_offset: int = 0  # where the next token's text starts, for a completion's `logprobs`
     custom_input: CustomInputReader | None = None  # while the call being written is a custom one
+    around_text: list[bytes] | None = None  # an event that only adds text, before and after it
 
 
 class Reply:
@@ -70,6 +73,9 @@ class Reply:
         self._num_generated_tokens = 0
         self._num_reasoning_tokens = 0
         self._head = self._make_head(model)
+        counts_tokens = call.continuous_usage or call.return_token_ids
+        self._has_plain_events = not counts_tokens and call.params.logprobs is None
+        self._num_choices = call.params.n
 
     def _make_head(self, model: str) -> Json:
         """Returns the fields that the whole reply, or every event of it, starts with."""
@@ -97,10 +103,31 @@ class Reply:
 
     def is_quick(self, number: int, chunk: Chunk) -> bool:
         """Tells whether the chunk's events take about a millisecond to make and encode."""
-        is_new = number * self._call.params.n + chunk.index not in self._choices
+        is_new = number * self._num_choices + chunk.index not in self._choices
         if is_new and self._call.requests[0].repeats_prompt:
             return False
         return is_small(chunk)
+
+    def plain_event(self, number: int, chunk: Chunk) -> bytes | None:
+        """Returns the encoded event of a chunk that only adds text, and None for any other.
+
+        Nearly all chunks of a stream are such, and their events differ only in that text.
+        """
+        state = self._choices.get(number * self._num_choices + chunk.index)
+        if state is None or not self._has_plain_events or chunk.finish_reason or chunk.usage:
+            return None
+        text = chunk.text
+        if chunk.parsed is not None:
+            match chunk.parsed.parts:
+                case [TextDelta() as only]:
+                    text = only.text
+                case _:
+                    return None
+        if state.around_text is None:
+            [event] = self.events(number, Chunk(chunk.index, _SAMPLE_TEXT, []))
+            state.around_text = encode(event).split(encode(_SAMPLE_TEXT))
+        self._num_generated_tokens += len(chunk.token_ids)
+        return encode(text).join(state.around_text)
 
     def events(self, number: int, chunk: Chunk) -> list[Json]:
         """Returns what the stream says for a chunk of prompt `number`."""

@@ -36,6 +36,9 @@ class CompletionTranslation(Translation):
         return self._reply.is_quick(number, chunk)
 
     def events(self, number: int, chunk: Chunk, is_large: bool) -> bytes:
+        plain = self._reply.plain_event(number, chunk)
+        if plain is not None:
+            return b"data: %b\n\n" % plain
         events = self._reply.events(number, chunk)
         return b"".join([b"data: %b\n\n" % encode(event, is_large) for event in events])
 

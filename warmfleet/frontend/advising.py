@@ -19,7 +19,7 @@ from warmfleet.advice.adviser import Adviser, Pending
 from warmfleet.advice.causes import Difference, advice_for, with_offset
 from warmfleet.advice.runs import rest_start
 from warmfleet.advice.table import answer_note, guarded, may_have_lost
-from warmfleet.api.conversation import content_text
+from warmfleet.api.conversation import Conversation
 from warmfleet.api.request import Chat
 from warmfleet.chat.tokenizer import Tokenizer
 from warmfleet.core.tenants import tenant_label
@@ -52,6 +52,9 @@ def message_with_varying_value(
     chat = prepared.request.prompt
     if not isinstance(chat, Chat) or prepared.request.params.truncate_prompt_tokens:
         return None
+    systems = _system_texts(chat)
+    if not systems:
+        return None
     end = start + block_size
     before = tokenizer.decode(prepared.tokens[max(start - _MARGIN_TOKENS, 0) : start])
     block = tokenizer.decode(prepared.tokens[start:end])
@@ -61,9 +64,7 @@ def message_with_varying_value(
     for value in _VARYING_VALUE.finditer(window):
         if value.end() <= len(before) or value.start() >= len(before) + len(block):
             continue
-        for index, message in enumerate(chat.messages):
-            is_system = message["role"] in ("system", "developer")
-            content = content_text(message.get("content") or "") if is_system else ""
+        for index, content in systems.items():
             # A user's question may quote the value. Only the message itself also has the text that
             # is on one side of it.
             with_before = window[max(value.start() - _CONTEXT_CHARS, 0) : value.end()]
@@ -71,6 +72,12 @@ def message_with_varying_value(
             if with_before in content or with_after in content:
                 return index
     return None
+
+
+def _system_texts(chat: Chat) -> dict[int, str]:
+    """Returns the text of each system message, by its position."""
+    messages = enumerate(Conversation.read(chat.messages).messages)
+    return {index: message.text for index, message in messages if message.role == "system"}
 
 
 def prompt_note(

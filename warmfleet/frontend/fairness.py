@@ -59,16 +59,17 @@ class Turns:
 
     def __init__(self) -> None:
         self._waiting: deque[asyncio.Future[None]] = deque()
-        self._is_taken = False
+        # Set while a turn is taken. Asking asyncio for it costs a system call each time.
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def take(self) -> None:
         """Waits for a turn. Turns are given in the order in which they were asked for."""
-        if self._is_taken:
-            turn = asyncio.get_running_loop().create_future()
+        if self._loop is not None:
+            turn = self._loop.create_future()
             self._waiting.append(turn)
             await turn
         else:
-            self._is_taken = True
+            self._loop = asyncio.get_running_loop()
             self._count_down(PASSES_PER_TURN)
 
     def _count_down(self, num_passes: int) -> None:
@@ -78,7 +79,8 @@ class Turns:
             if not turn.cancelled():
                 turn.set_result(None)
                 num_passes = PASSES_PER_TURN
+        assert self._loop is not None
         if num_passes:
-            asyncio.get_running_loop().call_soon(self._count_down, num_passes - 1)
+            self._loop.call_soon(self._count_down, num_passes - 1)
         else:
-            self._is_taken = False
+            self._loop = None

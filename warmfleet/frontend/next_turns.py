@@ -58,7 +58,6 @@ class _NextTurn:
         self.submission = submission  # that of the answered request, until there is a ticket
         self.ticket: Ticket | None = None
         self.task: asyncio.Task[None] | None = None
-        self.num_computed_tokens = 0
         self._on_over = on_over
 
     def is_continued_by(self, request: Submission) -> bool:
@@ -78,7 +77,7 @@ class _NextTurn:
         self._on_over(self, "dropped")
 
     def on_start(self, start: Start) -> None:
-        self.num_computed_tokens = len(self.submission.prompt) - start.report.num_cached_tokens
+        pass
 
     def on_token(self, choice: int, token_id: int, logprobs: Logprobs | None) -> None:
         pass
@@ -97,7 +96,6 @@ class NextTurns:
         self, backend: Backend, preparer: Preparer, gate: Gate, work_queues: WorkQueues
     ) -> None:
         self.outcomes: Counter[NextTurnOutcome] = Counter()
-        self.num_computed_tokens = 0  # by workers, for the turns that were prepared
         self._backend = backend
         self._preparer = preparer
         self._gate = gate
@@ -199,4 +197,3 @@ class NextTurns:
             self._pending.remove(turn)
             self._gate.leave()
             self.outcomes[outcome] += 1
-            self.num_computed_tokens += turn.num_computed_tokens
