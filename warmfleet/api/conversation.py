@@ -309,11 +309,6 @@ def _parse_arguments(arguments: str, reader: JsonReader) -> str | Mapping[str, A
     return parsed if isinstance(parsed, dict) else arguments
 
 
-def content_text(content: object) -> str:
-    """Joins content in OpenAI's shape into the text that the model reads."""
-    return _joined(_read_parts("messages.content", content))
-
-
 def _has_media(parts: Sequence[ContentPart]) -> bool:
     return any(isinstance(part, Media) for part in parts)
 

@@ -105,6 +105,8 @@ def _match_by_order(results: list[MessageDict], latest: Sequence[_Turn]) -> list
 
     A result that names its tool goes to a call of that tool.
     """
+    if not results:
+        return []
     # Where other results did find their calls by id, an unknown id means a call that is gone.
     ids_are_reliable = any(each.results for turn in latest for each in turn.exchanges)
     open_calls = _open_calls(latest, len(results))

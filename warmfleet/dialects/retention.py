@@ -61,6 +61,12 @@ def _seconds(duration: object) -> int | None:
     return min(count * _UNIT_S[found[2]], MAX_RETENTION_S)
 
 
+def _may_have_mark(item: Json) -> bool:
+    if "cache_control" in item or "prompt_cache_breakpoint" in item:
+        return True
+    return isinstance(item.get("content"), list) or "output" in item
+
+
 def _marked_durations(item: Json, default_ttl: object, depth: int = 0) -> Iterator[object]:
     """Yields the time of each cache mark on `item`, and on the messages, tools and parts in it."""
     anthropic_mark = item.get("cache_control")
@@ -76,5 +82,6 @@ def _marked_durations(item: Json, default_ttl: object, depth: int = 0) -> Iterat
         if not isinstance(children, list):
             continue
         for child in children[:MAX_CHAT_ITEMS]:
-            if isinstance(child, dict):
+            # Most messages have only text, and a long chat has hundreds of them.
+            if isinstance(child, dict) and _may_have_mark(child):
                 yield from _marked_durations(child, default_ttl, depth + 1)
