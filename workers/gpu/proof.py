@@ -131,14 +131,14 @@ def _outputs(
     # As many rows as can be go through the head, so that it too takes each tile.
     wanted = np.arange(max(0, num_tokens - LOGIT_ROWS), num_tokens, dtype=np.int32)
     hidden = kernels.forward(plan, wanted, state)
-    columns = [hidden]
     logits = kernels.model.logits_of(hidden, kernels.project)
-    if logits is not None:  # Only rank 0 has them.
-        (token_ids,) = kernels.gpu.upload(plan.token_ids[wanted])
-        columns += [logits, kernels.score(logits, token_ids, num_top)[0][:, None]]
     index = next(index for index, chunk in enumerate(chunks) if chunk.sequence == _SUBJECT)
-    first, stop = plan.query_starts[index : index + 2] - wanted[0]
-    return torch.cat([each[first:stop].float() for each in columns], 1)
+    own = np.arange(*plan.query_starts[index : index + 2], dtype=np.int32)
+    rows, token_ids = kernels.gpu.upload(own - wanted[0], plan.token_ids[own])
+    if logits is None:  # Only rank 0 has them.
+        return hidden[rows].float()
+    chosen = kernels.score(logits[rows], token_ids, num_top)[0]
+    return torch.cat([hidden[rows].float(), logits[rows].float(), chosen[:, None]], 1)
 
 
 def first_false(outcomes: dict[str, Tensor]) -> str | None:

@@ -1,6 +1,7 @@
 """The kernels of `--exact`: they are right, and no token's bits depend on its step."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ from support.stepping import (
 from support.sweeps import sweep
 from support.torch_runners import fused_runner
 from warmfleet.core.errors import ConfigError, ModelError
+from warmfleet.models import open_checkpoint
 from warmfleet.workers.gpu import checks, graphs, inputs, linear, probe_steps, proof, rowwise
 from warmfleet.workers.gpu.exact_attention import ExactAttention
 from warmfleet.workers.gpu.exact_inputs import PART_STARTS, ExactInputBuilder
@@ -40,7 +42,7 @@ from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.plan import NO_ADAPTER, WindowPlan
 from warmfleet.workers.runner.probes import with_adapters
 from warmfleet.workers.runner.startup import Deviation
-from warmfleet.workers.start.build import MachineShare, start_runner
+from warmfleet.workers.start.build import MachineShare, check_model, start_runner
 
 
 def with_freed_blocks(plan, block_size, window):
@@ -252,12 +254,11 @@ def test_nothing_stands_in_for_an_exact_kernel_that_is_wrong(cuda, one_layer, mo
         start(one_layer)
 
 
-@pytest.mark.slow
-def test_what_cannot_be_exact_says_why_and_refuses_the_option(cuda, one_layer):
-    spec = start(one_layer, exact=False, enforce_eager=True).runner.info.spec
-    assert spec.numerics.why_not_exact == "its GPUs run without --exact"
+def test_what_cannot_be_exact_refuses_the_option(cuda, one_layer):
+    checkpoint = types.SimpleNamespace(name="it", config=open_checkpoint(one_layer).config)
+    checkpoint.config = dataclasses.replace(checkpoint.config, num_parameters=1)
     with pytest.raises(ConfigError, match="transformers' modules"):
-        start(one_layer, model_impl="transformers")
+        check_model(small_options(one_layer, exact=True), checkpoint)
     cuda.properties.major = 7
     cuda.properties.minor = 5
     with pytest.raises(ModelError, match=r"--exact needs our Triton kernels.*too old"):

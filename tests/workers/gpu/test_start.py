@@ -71,6 +71,7 @@ def test_a_plain_install_on_an_a100_needs_no_warning(model, pretend, monkeypatch
     started = start(model, max_num_batched_tokens=2049)
     assert ways(started) == ["Triton", "thin products", "CUDA graphs"]
     assert verdicts(started)["flash-attn-4"] is None and not caplog.records
+    assert started.runner.info.spec.numerics.why_not_exact == "its GPUs run without --exact"
 
 
 def test_enforce_eager_captures_nothing(model, pretend):
