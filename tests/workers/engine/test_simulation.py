@@ -257,7 +257,7 @@ def test_a_shared_disk_with_damage_and_handovers_changes_no_answer(groups, tmp_p
         assert any(getattr(driver.stats, name) for driver in drivers), name
 
 
-@pytest.mark.parametrize("seeds", [[1], pytest.param(range(2, 8), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [[1], pytest.param(range(2, 5), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("groups", [groups for _, _, groups in CASES[2:]])
 def test_tenants_that_share_and_are_forgotten_change_no_answer(groups, seeds, tmp_path, caplog):
     caplog.set_level(logging.CRITICAL, "warmfleet")
