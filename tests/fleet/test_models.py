@@ -132,7 +132,7 @@ def test_a_detached_gateway_keeps_what_it_reloaded_through_a_new_head_and_a_rest
     write_config(config, {"first": model}, a={"api-keys": "old"})
     with Cluster(redis=True) as cluster:
         cluster.start_head(HEAD, None)
-        node = cluster.add_node()
+        node = cluster.add_node(num_cpus=2)
         on_node = {"prefix": node.prefix}
         ray_address = ["--ray-address", cluster.address]
 
