@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import threading
 import time
 from collections import Counter
@@ -49,11 +50,15 @@ def name_is_taken(name: str) -> StartupError:
 
 @contextlib.asynccontextmanager
 async def launch_fleet(
-    options: FleetOptions, progress: Progress = silently, detach: bool = False
+    options: FleetOptions,
+    progress: Progress = silently,
+    detach: bool = False,
+    num_other_ranks: int = 0,
 ) -> AsyncIterator[Fleet]:
     """Starts a fleet, and yields it once every worker is ready.
 
-    The fleet stops with the block, unless it is detached and the block ends without an error.
+    The fleet stops with the block, unless it is detached and the block ends without an error. On
+    an embedded cluster, it leaves `num_other_ranks` of other fleets their part of the machine.
     """
     SizeLimits.of(options)  # Contradictory options fail before anything starts.
     progress(f"Reading {options.model}")
@@ -67,6 +72,8 @@ async def launch_fleet(
         resources = await cluster.ask(ray.cluster_resources)
         num_gpus = int(resources.get("GPU", 0))
         plan = await asyncio.to_thread(_plan, options, num_gpus, embedded)
+        if embedded:
+            plan = dataclasses.replace(plan, num_other_ranks=num_other_ranks)
         supervisor = await _start_supervisor(plan, detach)
         leave_running = False
         try:

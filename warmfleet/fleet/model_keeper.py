@@ -8,13 +8,11 @@ from dataclasses import dataclass, field
 
 from warmfleet.core.errors import StartupError, UnavailableError, WarmfleetError
 from warmfleet.core.models_config import ModelOptions
-from warmfleet.core.options import FleetOptions
 from warmfleet.core.tasks import Tasks, first_of, wait_until
 from warmfleet.fleet import cluster, model_list, registry
 from warmfleet.fleet.handle import Fleet
 from warmfleet.fleet.launch import Progress, attach_fleet, launch_fleet, name_is_taken, silently
 from warmfleet.fleet.model_list import LOADING, REMOVAL_S, ListedModel, ModelWatch
-from warmfleet.workers.runner.machine import usable_cores
 
 # How long models that are up wait for one that still loads, at start and in a reload's answer.
 PATIENCE_S = 90.0
@@ -116,16 +114,10 @@ class ModelKeeper:
             if next(loading, None) == options.name:
                 self.progress(f"{options.name}: {message}")
 
-        async with launch_fleet(self._with_cores(options.fleet), progress, self._detach) as fleet:
+        others = [kept.options.fleet for name, kept in self.models.items() if name != options.name]
+        num_other_ranks = sum(each.workers * each.tensor_parallel_size for each in others)
+        async with launch_fleet(options.fleet, progress, self._detach, num_other_ranks) as fleet:
             yield fleet
-
-    def _with_cores(self, options: FleetOptions) -> FleetOptions:
-        """Divides this machine's cores among all models' ranks. Each fleet would take them all."""
-        if options.cpus_per_worker or cluster.named_address(options.ray_address):
-            return options
-        fleets = [kept.options.fleet for kept in self.models.values()]
-        num_ranks = sum(each.workers * each.tensor_parallel_size for each in fleets)
-        return options.model_copy(update={"cpus_per_worker": max(1, usable_cores() // num_ranks)})
 
     async def _run(
         self, kept: KeptModel, opening: contextlib.AbstractAsyncContextManager[Fleet]
