@@ -89,7 +89,8 @@ class Race:
         self._table = RunTable()
         # An answer that is tokenised again may come out a little longer.
         longest = max(turn.num_prompt + turn.num_output for turn in replay.turns)
-        self._max_model_len = arguments.max_model_len or _round_up(1.05 * longest)
+        self._least_tokens = _round_up(1.05 * longest)
+        self._max_model_len = arguments.max_model_len or self._least_tokens
 
     def run(self):
         """Runs ours and the first policy at every size, then other policies while time is left."""
@@ -122,7 +123,8 @@ class Race:
     @contextlib.contextmanager
     def _start_vllm(self):
         arguments = self._arguments
-        settings = (self._cache_tokens("all"), self._max_model_len, arguments.vllm_dtype)
+        most_tokens = max(self._cache_tokens("all"), self._max_model_len)
+        settings = (most_tokens, self._max_model_len, arguments.vllm_dtype)
         with VllmWorkers(arguments.vllm, arguments.model, *settings, self._log) as workers:
             workers.wait_until_ready()
             yield workers
@@ -130,7 +132,7 @@ class Race:
     def _cache_tokens(self, size):
         """Returns each worker's cache, which is never too small for the longest request."""
         num_tokens = SIZES[size] * count_tokens(self._replay.turns) / NUM_WORKERS
-        return max(_round_up(num_tokens), self._max_model_len)
+        return max(_round_up(num_tokens), self._least_tokens)
 
     def _measure(self, size, side, url, limit_s=None):
         figures = asyncio.run(self._replay.run(url, limit_s))

@@ -1,6 +1,7 @@
 """Follows one request across its attempts on different workers."""
 
 import dataclasses
+import operator
 import secrets
 from collections.abc import Callable
 
@@ -27,6 +28,9 @@ from warmfleet.wire.placement import (
 STRIKES_TO_SUSPECT = 2
 MAX_STRIKES = 4
 MAX_ATTEMPTS = 64
+
+_PLACE_OF = {field.name: place for place, field in enumerate(dataclasses.fields(Submission))}
+_values_of = operator.attrgetter(*_PLACE_OF)
 
 
 class Route(Delivery):
@@ -100,11 +104,15 @@ class Route(Delivery):
         if self.is_prefill_only:
             one_more = max(map(len, self.generated.values())) + 1
             sampling = dataclasses.replace(sampling, max_tokens=min(one_more, sampling.max_tokens))
-        return dataclasses.replace(
-            self._submission,
-            key=self.key,
-            sampling=sampling,
-            choices=tuple(Choice(i, tuple(tokens)) for i, tokens in self.generated.items()),
-            attempt=self.attempt,
-            hint=hint,
-        )
+        first = self._submission
+        choices = first.choices
+        if self.started or len(self.generated) < len(choices):
+            choices = tuple(Choice(i, tuple(tokens)) for i, tokens in self.generated.items())
+        # This is `dataclasses.replace`, which takes twice as long on so many fields.
+        fields = list(_values_of(first))
+        fields[_PLACE_OF["key"]] = self.key
+        fields[_PLACE_OF["sampling"]] = sampling
+        fields[_PLACE_OF["choices"]] = choices
+        fields[_PLACE_OF["attempt"]] = self.attempt
+        fields[_PLACE_OF["hint"]] = hint
+        return Submission(*fields)
