@@ -1,6 +1,7 @@
 """A gateway's gRPC streams: one to the controller, and one to each worker."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +9,21 @@ from warmfleet.core.tasks import Outbox, Silence, first_of
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub, WorkerServiceStub
 from warmfleet.wire.channels import STREAM_ERRORS, Credentials
-from warmfleet.wire.codec import decode, encode
+from warmfleet.wire.codec import decode, encode_into
 from warmfleet.wire.generation import StepOutput, Submission
 from warmfleet.wire.placement import Answers, Member, Placement, PlaceRequest, Questions
 
 MAX_BATCH = 256  # items in one message
+# A message costs both ends far more than an item in it. So a busy link writes at most one in this
+# time. A request that finds the link idle does not wait.
+GATHER_S = 0.002
+
+
+async def _gather(outbox: Outbox[Any], written_at: float) -> None:
+    """Waits for more items if some came during the last write, which shows that more will."""
+    left_s = written_at + GATHER_S - time.monotonic()
+    if left_s > 0 and 0 < len(outbox) < MAX_BATCH:
+        await asyncio.sleep(left_s)
 
 
 class WorkerLink:
@@ -54,10 +65,12 @@ class WorkerLink:
             message = pb.GenerateRequest()
             for item in await self._outbox.take(limit=MAX_BATCH):
                 if isinstance(item, Submission):
-                    message.submissions.append(encode(pb.Submission, item))
+                    encode_into(message.submissions.add(), item)
                 else:
                     message.cancellations.append(item)
+            written_at = time.monotonic()
             await call.write(message)
+            await _gather(self._outbox, written_at)
 
     async def _receive(self, call: Any) -> None:
         async for message in call:
@@ -121,12 +134,14 @@ class ControllerLink:
                 else:
                     message.released.append(item)
             for requests in alike.values():
-                message.questions.append(encode(pb.Questions, Questions.of(requests)))
+                encode_into(message.questions.add(), Questions.of(requests))
             self._num_unanswered = len(alike)
             self._answered.clear()
+            written_at = time.monotonic()
             await call.write(message)
             if self._num_unanswered:
                 await self._answered.wait()
+            await _gather(self._outbox, written_at)
 
     async def _receive(self, call: Any) -> None:
         members: frozenset[Member] = frozenset()
