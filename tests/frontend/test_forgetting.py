@@ -59,6 +59,7 @@ async def test_forgetting_ends_and_drops_one_scope_and_leaves_the_others(fronten
     counts = frontend.forget(ForgetOrder.of("a", "x"))
     assert counts["requests_in_flight"] == counts["advice_prompts"] == 1
     assert counts["remembered_hashes"] > 0
+    assert counts["tokenizer_pieces"] > 0
     with pytest.raises(InvalidRequestError, match="order to forget"):
         await running[0].result()
     assert [bool(call.open) for call in backend.calls] == [False, True, True]
@@ -102,6 +103,14 @@ async def test_a_request_may_ask_that_nothing_is_kept(frontend, backend, heard):
     assert len(call.submission.hashes)  # It may still reuse what is cached.
     assert not len(heard.records[0].hashes)
     assert not any(frontend.forget(ForgetOrder()).values())
+
+
+async def test_no_piece_is_kept_when_prefix_caching_is_off(tiny_model, backend):
+    backend.enable_prefix_caching = False
+    memos = MemoTable(2**20)
+    frontend = Frontend(backend, open_checkpoint(tiny_model), GatewayOptions(), memos=memos)
+    with await frontend.start(request_of("")):
+        assert memos.num_bytes == frontend.preparer.memos.num_bytes == 0
 
 
 def test_a_full_table_takes_from_the_tenant_that_holds_the_most():

@@ -121,6 +121,9 @@ class Frontend:
     ) -> None:
         options = options or PromptOptions()
         spec = backend.spec
+        if not backend.enable_prefix_caching:
+            # It may be off so that no request's speed tells of an earlier prompt.
+            memos = MemoTable(0)
         self.preparer = Preparer(checkpoint, options, spec.max_model_len, memos)
         self._info = ModelInfo(
             name=self.preparer.model_name,
