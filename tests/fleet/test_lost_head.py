@@ -39,7 +39,10 @@ def look():
     status = client.status()
     (pinned,) = client.generate(None, SamplingParams(max_tokens=1), [PINNED], model="live")
     stored = [http.get(f"/v1/responses/{key}") for key in (kept, deleted)]
+    shown = http.get("/console/api/overview", headers={"authorization": "Bearer secret"}).json()
     seen = {
+        "timelines": [each.prompt_tokens for each in client.requests(pinned.request_id)],
+        "console": [shown["unavailable"], shown["num_pins"]],
         "version": status.weights_version,
         "size": status.wanted_workers,
         "tokens": generate(),
@@ -115,6 +118,7 @@ def test_a_new_head_resumes_the_fleet_with_all_that_it_held_under_the_same_gatew
             assert list(answers) == ["kept", "live", "replaced"]
             assert answers["live"] == answers["replaced"] != answers["kept"]
             assert (len(before["pins"]), before["reused"]) == (1, 64)
+            assert (before["timelines"], before["console"]) == ([65], [{}, 1])
             assert [status for status, _ in before["stored"]] == [200, 404]
 
             cluster.head.stop()

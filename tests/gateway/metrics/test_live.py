@@ -73,6 +73,8 @@ def live(tiny_model, tmp_path_factory):
             f"sum(warmfleet_worker_generated_tokens_total) == {generated}",
             "sum(warmfleet_refusals_total) == 1",
             "sum(warmfleet_advice_requests_total) == 1",
+            # A tenant's series begin with its first request, and a rate needs two samples.
+            "sum(rate(warmfleet_tenant_time_to_first_token_seconds_count[10m])) > 0",
         )
         yield SimpleNamespace(
             served=served,

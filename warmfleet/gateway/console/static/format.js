@@ -26,7 +26,10 @@ export function count(value) {
   return value < 100_000 ? whole.format(value) : brief.format(value);
 }
 
-export const percent = (share) => (share === null ? NONE : `${(share * 100).toFixed(1)}%`);
+export function percent(share) {
+  if (share === null) return NONE;
+  return share > 0 && share < 0.0005 ? "<0.1%" : `${(share * 100).toFixed(1)}%`;
+}
 
 export function duration(seconds) {
   if (seconds === null) return NONE;
