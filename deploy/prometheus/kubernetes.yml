@@ -7,6 +7,8 @@ rule_files:
 scrape_configs:
   - job_name: warmfleet
     scrape_interval: 5s
+    # Once the gateways have keys, only their admin key gets the tenants' series.
+    # authorization: {credentials_file: /path/to/admin-key}
     dns_sd_configs:
       - names: [warmfleet-gateways.default.svc.cluster.local]
         type: A

@@ -9,5 +9,7 @@ rule_files:
 
 scrape_configs:
   - job_name: warmfleet
+    # Once the gateway has keys, only its admin key gets the tenants' series.
+    # authorization: {credentials_file: /path/to/admin-key}
     static_configs:
       - targets: ["warmfleet:8000"]

@@ -183,6 +183,15 @@ def test_the_log_the_command_and_the_spans_tell_of_the_same_request(site, answer
     assert MARKER not in str(site.collector.spans)
 
 
+def test_only_a_scrape_with_the_admin_key_names_tenants(site, answers):
+    for key in ("", KEYS["search"], ADMIN_KEY):
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        url = f"{site.served.url}/metrics"
+        text = httpx.get(url, headers=headers, timeout=60, trust_env=False).text
+        assert 'model_name="chat"' in text
+        assert ('tenant="search"' in text) == (key == ADMIN_KEY)
+
+
 def test_spans_join_a_grpc_callers_trace(site):
     trace_id = "5" * 32
     metadata = [

@@ -138,6 +138,18 @@ async def test_models_and_tenants_are_counted_apart():
     assert {reason for reason, count in refusals.items() if count} == {"rate_limited"}
 
 
+async def test_a_scrape_that_is_not_shown_tenants_has_all_else_and_no_name():
+    async def read_status():
+        return fleet_status(1)
+
+    metrics = Metrics("default", read_status)
+    metrics.on_finished(request_record(tenant="search"))
+    shown = (await render_metrics([metrics], shows_tenants=True)).decode()
+    hidden = (await render_metrics([metrics], shows_tenants=False)).decode()
+    assert "search" in shown and "search" not in hidden
+    assert samples(hidden) == [each for each in samples(shown) if "tenant" not in each.labels]
+
+
 async def test_tenants_beyond_the_limit_share_one_label(monkeypatch):
     async def read_status():
         return fleet_status(1)

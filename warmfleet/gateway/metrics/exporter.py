@@ -30,10 +30,10 @@ class Metrics(RequestMetrics):
         self._model_name = model_name
         self._read_status = read_status
 
-    async def scrape(self) -> Scrape:
-        """Returns every series of this fleet."""
+    async def scrape(self, shows_tenants: bool) -> Scrape:
+        """Returns this fleet's series, with or without those that have the label `tenant`."""
         status = await self._status()
-        scrape = Scrape(self._fleet_name, self._model_name)
+        scrape = Scrape(self._fleet_name, self._model_name, shows_tenants)
         tenant_names = self.add_to(scrape)
         scrape.gauge("status_up", "Whether this scrape could read the fleet.", status is not None)
         if status is not None:
@@ -51,7 +51,7 @@ class Metrics(RequestMetrics):
             return None
 
 
-async def render_metrics(fleets: Iterable[Metrics]) -> bytes:
-    """Returns every series of every fleet, in Prometheus's text format."""
-    scrapes = await asyncio.gather(*(metrics.scrape() for metrics in fleets))
+async def render_metrics(fleets: Iterable[Metrics], shows_tenants: bool = True) -> bytes:
+    """Returns the series of every fleet, in Prometheus's text format."""
+    scrapes = await asyncio.gather(*(metrics.scrape(shows_tenants) for metrics in fleets))
     return await asyncio.to_thread(as_text, scrapes)

@@ -20,7 +20,8 @@ def add_fleet(scrape: Scrape, status: FleetStatus, tenant_names: Mapping[int, st
     _add_processes(scrape, status)
     reporting = {str(w.id): w.stats for w in status.workers if w.stats is not None}
     _add_workers(scrape, reporting)
-    _add_tenant_blocks(scrape, list(reporting.values()), tenant_names)
+    if scrape.shows_tenants:
+        _add_tenant_blocks(scrape, list(reporting.values()), tenant_names)
     # A controller that did not answer leaves zeros, which a query would take for a restart.
     if reporting or status.controller.index != IndexStats():
         _add_index(scrape, status)

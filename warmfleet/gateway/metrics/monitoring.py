@@ -47,9 +47,9 @@ class Monitoring:
             if self._metrics.get(name) is metrics:  # Else the fleet has been started anew.
                 del self._metrics[name]
 
-    async def render(self) -> bytes:
-        """Returns what the gateway answers at `/metrics`."""
-        return await render_metrics(self._metrics.values())
+    async def render(self, shows_tenants: bool = False) -> bytes:
+        """Returns what the gateway answers at `/metrics`. Only an admin may be shown tenants."""
+        return await render_metrics(self._metrics.values(), shows_tenants)
 
 
 def _open_spans(endpoint: str | None) -> TimelineExporter | None:

@@ -139,7 +139,8 @@ class RequestMetrics:
         """Adds every series to `scrape`. Returns the names of the tenants, by their numbers."""
         by_key = self._counters.sums(self._fleet_name)
         _add_totals(scrape, by_key.pop(CounterKey.of(self._fleet_name)))
-        _add_tenants(scrape, {key.label: sums for key, sums in by_key.items()})
+        if scrape.shows_tenants:
+            _add_tenants(scrape, {key.label: sums for key, sums in by_key.items()})
         return {key.tenant: key.label for key in by_key}
 
     def _cells_of(self, tenant: str) -> Cells:

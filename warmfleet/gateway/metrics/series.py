@@ -28,7 +28,8 @@ class Histogram:
 class Scrape:
     """Collects one fleet's families, and labels each series with the fleet and its model."""
 
-    def __init__(self, fleet_name: str, model_name: str) -> None:
+    def __init__(self, fleet_name: str, model_name: str, shows_tenants: bool) -> None:
+        self.shows_tenants = shows_tenants  # Else no series may have the label `tenant`.
         self.families: list[Metric] = []
         self._names = (fleet_name, model_name)
 
