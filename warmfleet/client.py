@@ -84,23 +84,23 @@ class _Rpc(Generic[_T]):
 
 def _tokenize(prompt: PromptArgument | MessagesArgument, model: str | None) -> _Rpc[list[int]]:
     fields = write_prompt(_one_request(prompt, None, {}))
-    message = pb.TokenizeRequest(**fields, model=_text_or_none("model", model))
+    message = pb.TokenizeRequest(**fields, model=_model_field(model))
     return _Rpc("Tokenize", _within_limit(message), lambda response: list(response.token_ids))
 
 
 def _token_bytes(token_ids: list[int], model: str | None) -> _Rpc[list[bytes]]:
     fields = write_prompt(prompt_request(token_ids, None))
-    message = pb.TokenizeRequest(**fields, return_token_bytes=True, model=model)
+    message = pb.TokenizeRequest(**fields, return_token_bytes=True, model=_model_field(model))
     return _Rpc("Tokenize", _within_limit(message), lambda response: list(response.token_bytes))
 
 
 def _model_info(model: str | None) -> _Rpc[ModelInfo]:
-    message = pb.GetModelInfoRequest(model=_text_or_none("model", model))
+    message = pb.GetModelInfoRequest(model=_model_field(model))
     return _Rpc("GetModelInfo", message, functools.partial(decode, ModelInfo))
 
 
 def _status(model: str | None) -> _Rpc[FleetStatus]:
-    message = pb.GetStatusRequest(model=_text_or_none("model", model))
+    message = pb.GetStatusRequest(model=_model_field(model))
     return _Rpc("GetStatus", message, functools.partial(decode, FleetStatus))
 
 
@@ -112,7 +112,7 @@ def _requests(
         tenant=_text_or_none("tenant", tenant),
         limit=checks.integer("limit", limit, 1),
         slowest=checks.flag("slowest", slowest),
-        model=_text_or_none("model", model),
+        model=_model_field(model),
     )
 
     def read(response: pb.ListRequestsResponse) -> tuple[Timeline, ...]:
@@ -123,13 +123,13 @@ def _requests(
 
 def _scale(workers: int, model: str | None) -> _Rpc[None]:
     message = pb.ScaleRequest(
-        workers=checks.integer("workers", workers, 1), model=_text_or_none("model", model)
+        workers=checks.integer("workers", workers, 1), model=_model_field(model)
     )
     return _Rpc("Scale", message, _no_result)
 
 
 def _reset_cache(model: str | None) -> _Rpc[None]:
-    return _Rpc("ResetCache", pb.ResetCacheRequest(model=_text_or_none("model", model)), _no_result)
+    return _Rpc("ResetCache", pb.ResetCacheRequest(model=_model_field(model)), _no_result)
 
 
 def _forget(tenant: str | None, cache_salt: str | None) -> _Rpc[ForgottenCounts]:
@@ -150,7 +150,7 @@ def _load_adapter(
         lora_name=checks.text("lora_name", name),
         lora_path=checks.text("lora_path", os.fspath(path)),
         load_inplace=checks.flag("load_inplace", load_inplace),
-        model=_text_or_none("model", model),
+        model=_model_field(model),
     )
     return _Rpc("LoadLoraAdapter", message, lambda response: decode(AdapterInfo, response.adapter))
 
@@ -166,9 +166,13 @@ def _update_weights(
     message = pb.UpdateWeightsRequest(
         model=os.fspath(model),
         revision=revision,
-        served_model=_text_or_none("served_model", served_model),
+        served_model=_model_field(served_model),
     )
     return _Rpc("UpdateWeights", message, lambda response: str(response.weights_version))
+
+
+def _model_field(model: str | None) -> str:
+    return "" if model is None else checks.text("model", model)
 
 
 def _text_or_none(field: str, value: str | None) -> str | None:

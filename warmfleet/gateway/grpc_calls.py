@@ -54,8 +54,13 @@ class Service:
 
 def authorization(context: Context) -> str | None:
     """Returns the call's `authorization` header, if it has one."""
+    return metadata_value(context, "authorization")
+
+
+def metadata_value(context: Context, name: str) -> str | None:
+    """Returns the call's first header of this name, if it has one."""
     for key, value in context.invocation_metadata() or ():
-        if key == "authorization":
+        if key == name:
             return str(value)
     return None
 

@@ -17,7 +17,7 @@ from warmfleet.gateway import admin_across
 from warmfleet.gateway.access import Keyring
 from warmfleet.gateway.admin import Admin, AdminAction, Caller, FleetControl, reading_call
 from warmfleet.gateway.catalog import Catalog, CatalogEntry
-from warmfleet.gateway.grpc_calls import Context, GrpcCall, Service, authorization
+from warmfleet.gateway.grpc_calls import Context, GrpcCall, Service, authorization, metadata_value
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.wire.codec import decode, encode, encode_into, optional
 from warmfleet.wire.timeline import RequestQuery
@@ -103,7 +103,7 @@ class InferenceServicer:
                 self._catalog.check_rates(call.tenant)
             message = await call.read(kind)
         timeout_s = call.context.time_remaining()
-        traceparent = dict(call.context.invocation_metadata() or ()).get("traceparent")
+        traceparent = metadata_value(call.context, "traceparent")
         read = functools.partial(read_request, message, call.tenant, timeout_s, traceparent)
         with intake.noting_refusals(getattr(message, "request_id", None), call.tenant):
             request = await call.parse(read)
