@@ -1,5 +1,6 @@
 import itertools
 import typing
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 
 import pytest
@@ -25,6 +26,9 @@ def filled(kind, numbers):
         return kind(**{k: filled(v, numbers) for k, v in typing.get_type_hints(kind).items()})
     if typing.get_origin(kind) is typing.Literal:
         return typing.get_args(kind)[-1]
+    if typing.get_origin(kind) in (dict, Mapping):
+        key, value = typing.get_args(kind)
+        return {filled(key, numbers): filled(value, numbers)}
     if inner := typing.get_args(kind):
         value = filled(inner[0], numbers)
         return (value, value) if typing.get_origin(kind) is tuple else value

@@ -162,6 +162,7 @@ def test_only_the_routes_that_tell_of_no_model_or_tenant_need_no_key(engine):
         routes = [route for route in routes if hasattr(route, "methods")]  # not the WebSocket
         statuses = {r.path: http.request(min(r.methods), r.path).status_code for r in routes}
     free = {path for path in statuses if statuses[path] != 401}
+    free.remove("/console/{name}")  # the console's scripts, which hold no data
     assert free == {"/health", "/live", "/metrics", "/openapi.json", "/ping", "/version"}
 
 
