@@ -3,8 +3,7 @@
 The command, Ray and HTTP are real. The model is a toy of one layer, so the time is nearly all ours.
 Each turn adds about 40 tokens to the one before, and asks for one token.
 
-To measure another release, put its checkout in PYTHONPATH. This script needs nothing of ours but
-the `warmfleet` command.
+To measure another release, put the absolute path of its checkout in PYTHONPATH.
 """
 
 import argparse
@@ -178,7 +177,8 @@ def main():
         write_toy(Path(folder))
         flags = ["--chat-template", f"{folder}/chat.jinja", "--num-blocks", 2 * MAX_TOKENS // 16]
         with (
-            Served("serve", folder, "--gateways", 1, *flags) as served,
+            # Ray's actors import from the working directory first, so it must be no checkout.
+            Served("serve", folder, "--gateways", 1, *flags, cwd=folder) as served,
             httpx.Client(base_url=served.url, timeout=600) as client,
         ):
             served.processes = [psutil.Process(served.process.pid), *served.descendants()]
