@@ -69,7 +69,7 @@ class Site:
         )
         gateway.frontend = frontend
 
-        async def metrics():
+        async def metrics(shows_tenants):
             return b"up 1\n"
 
         catalog = Catalog([ServedFleet.of(frontend, gateway, options, store)])

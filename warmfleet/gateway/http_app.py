@@ -15,7 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from warmfleet.core.errors import UnavailableError, WarmfleetError
+from warmfleet.core.errors import AuthenticationError, UnavailableError, WarmfleetError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.dialects import DIALECTS, ChatTranslation, MessagesTranslation, ResponsesTranslation
 from warmfleet.dialects.chat_reply import model_card
@@ -24,7 +24,7 @@ from warmfleet.dialects.errors import error_body
 from warmfleet.dialects.json_body import Json
 from warmfleet.dialects.translation import Translation
 from warmfleet.gateway import http_inference
-from warmfleet.gateway.catalog import Catalog, CatalogEntry
+from warmfleet.gateway.catalog import CatalogEntry
 from warmfleet.gateway.console.routes import console_routes
 from warmfleet.gateway.http_admin import ADMIN_ROUTES
 from warmfleet.gateway.http_exchange import (
@@ -46,7 +46,7 @@ class Probes:
     """Answers what balancers and Prometheus ask of a gateway."""
 
     is_ready: Callable[[], bool]
-    render_metrics: Callable[[], Awaitable[bytes]]  # in Prometheus's text format
+    render_metrics: Callable[[bool], Awaitable[bytes]]  # is told whether to name tenants
 
 
 def build_app(context: RouteContext, probes: Probes, options: GatewayOptions) -> FastAPI:
@@ -62,7 +62,7 @@ def build_app(context: RouteContext, probes: Probes, options: GatewayOptions) ->
         app.add_route(route.path, serve, ["POST"])
     _add_catalog_routes(app, context)
     app.router.routes.extend(console_routes(context.catalog, context.keyring))
-    _add_keyless_routes(app, context.catalog, probes, options)
+    _add_keyless_routes(app, context, probes, options)
     return app
 
 
@@ -125,7 +125,7 @@ def _describe_tokenizer(model: CatalogEntry) -> Json:
 
 
 def _add_keyless_routes(
-    app: FastAPI, catalog: Catalog, probes: Probes, options: GatewayOptions
+    app: FastAPI, context: RouteContext, probes: Probes, options: GatewayOptions
 ) -> None:
     release = version("warmfleet")
 
@@ -144,7 +144,7 @@ def _add_keyless_routes(
     @app.api_route("/ping", methods=["GET", "HEAD", "POST"])
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if catalog.draining:
+        if context.catalog.draining:
             raise UnavailableError("The gateway is draining.")
         if not probes.is_ready():
             raise UnavailableError("No worker is ready.")
@@ -155,8 +155,14 @@ def _add_keyless_routes(
         return json_response({"status": "live"})
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(await probes.render_metrics(), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(request: Request) -> Response:
+        # Any scrape gets the figures, but only the operator learns who the tenants are.
+        try:
+            context.keyring.check_admin(request.headers.get("authorization"))
+            shows_tenants = True
+        except AuthenticationError:
+            shows_tenants = False
+        return Response(await probes.render_metrics(shows_tenants), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
