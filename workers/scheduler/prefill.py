@@ -126,6 +126,10 @@ class PrefillPlanner:
             count = self._fit_chunk(budget, prompt, must_end)
             if not count:
                 break
+            if count < min(prompt.num_left, self._limits.max_chunk_tokens):
+                # The budget has cut it. What rounding leaves of that must not admit another
+                # prompt, which might compute the rest of the same prefix beside it.
+                budget.num_tokens = 0
             registration = self._table.schedule_chunk(prompt.item.row, count)
             count -= registration.num_deferred
             pending.append(registration.pending)

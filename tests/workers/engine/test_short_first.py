@@ -105,6 +105,18 @@ def test_a_shorter_prompt_does_not_compute_what_a_started_one_is_about_to(groups
     assert driver.stats.computed_prompt_tokens == 400 + 5
 
 
+def test_a_burst_computes_its_prefix_once_when_time_cuts_the_chunks():
+    driver, _ = timed_driver(max_num_batched_tokens=1024)
+    driver.generate(tokens(300, seed=99), 3)
+    stream = driver.submit(tokens(5, seed=98), 60)
+    driver.step()
+    num_before = driver.stats.computed_prompt_tokens
+    answers = [driver.submit(tokens(1024) + tokens(8, seed), 1) for seed in range(1, 13)]
+    driver.run()
+    assert all(answer.is_right for answer in (stream, *answers))
+    assert driver.stats.computed_prompt_tokens - num_before == 1024 + 12 * 8
+
+
 @pytest.mark.parametrize("groups", [FULL_ONLY, with_state(width=2)])
 def test_a_session_in_host_memory_counts_as_short(groups):
     driver = Driver(groups=groups, num_blocks=30, host_blocks=100, max_num_seqs=1)
