@@ -194,7 +194,7 @@ class PrefillPlanner:
         decode_s = cost.decode_s(decodes.num_tokens, decodes.num_context_tokens) if cost else 0.0
         is_shared = now_s < self._has_tenants_until_s
         is_shared |= any(prompt.priority is Priority.IDLE for prompt in started)
-        queued_tokens = 0
+        queued_tokens = max((_count_uncached(prompt.item) for prompt in started), default=0)
         if self._is_one_batch:
             num_left = self._admission.waiting.num_tokens + sum(each.num_left for each in started)
             queued_tokens = self._num_batch_tokens = max(self._num_batch_tokens, num_left)
@@ -222,3 +222,9 @@ class PrefillPlanner:
                 prompt.item.num_steps_passed += 1
                 if prompt.item.num_steps_passed >= ONLINE_TURNS:
                     prompt.item.promote()
+
+
+def _count_uncached(sequence: Sequence) -> int:
+    """Returns the tokens that a started prompt had to compute when it began."""
+    reuse = sequence.request.reuse
+    return len(sequence.tokens) - (reuse.num_tokens if reuse else 0)
