@@ -1,6 +1,6 @@
 """What one controller spends on a large fleet's reports and placements, each alone and together.
 
-The controller is the real one, in a process of its own, with a gRPC connection from each worker and
+The controller is the real one, in a process of its own, with a connection from each worker and
 gateway. The workers have no model: each stores what is placed on it, evicts as much, and reports
 that. They cost more than the controller, so the fleet's time runs slower than the clock. The result
 is the controller's CPU time for one second of the fleet's, and under 1 it keeps up. Traffic
@@ -35,6 +35,7 @@ from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
 from warmfleet.wire.channels import Credentials
 from warmfleet.wire.codec import encode
+from warmfleet.wire.message_streams import StreamKind, open_stream
 from warmfleet.wire.placement import Member, PlaceRequest
 from warmfleet.wire.reports import EngineNews, WorkerReport, WorkerStats, report_interval_s
 
@@ -132,10 +133,11 @@ class Load:
 
     async def connect(self, stack):
         credentials, self._calls, self._links = self._credentials, [], []
+        channel = await stack.enter_async_context(credentials.connect(self._address))
+        self._stub = ControllerServiceStub(channel)
         for worker in self._workers:
-            channel = await stack.enter_async_context(credentials.connect(self._address))
-            self._stub = ControllerServiceStub(channel)
-            self._calls.append(self._stub.Report(metadata=credentials.metadata))
+            opening = open_stream(credentials, self._address, StreamKind.REPORT)
+            self._calls.append(await stack.enter_async_context(opening))
             await self._calls[-1].write(self._report(worker.member.worker_id))
         for _ in range(self._arguments.gateways):
             link = ControllerLink(lambda *_: None, self._on_answer)
@@ -146,9 +148,9 @@ class Load:
 
     async def catch_up(self):
         """Until the controller has applied every report."""
-        while (index := await self._read_status()).events < self._num_events:
-            assert not any(call.done() for call in self._calls), "a worker's stream has ended"
-            await asyncio.sleep(0.5)
+        async with asyncio.timeout(120):
+            while (index := await self._read_status()).events < self._num_events:
+                await asyncio.sleep(0.5)
         assert not index.gap_repairs + index.drift_repairs
         return index
 

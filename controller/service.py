@@ -12,8 +12,9 @@ from warmfleet.controller.state import ControllerState
 from warmfleet.core.tasks import Tasks, first_of, wait_for_event, wait_until
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto import internal_pb2_grpc as services
-from warmfleet.wire.channels import CONTROLLER_HEARTBEAT_S, STREAM_ERRORS, Credentials
+from warmfleet.wire.channels import CONTROLLER_HEARTBEAT_S, Credentials
 from warmfleet.wire.codec import decode, encode, unpack_hashes
+from warmfleet.wire.message_streams import MessageStream, StreamKind, StreamPort
 from warmfleet.wire.placement import Answers, Member, Questions
 from warmfleet.wire.reports import (
     MIN_REPORT_INTERVAL_S,
@@ -26,29 +27,17 @@ RESET_TIMEOUT_S = 60.0
 _log = logging.getLogger(__name__)
 
 
-class _Gateway:
-    """Writes to one gateway's stream, on which gRPC allows one write at a time."""
-
-    def __init__(self, context: Any) -> None:
-        self.has_news = asyncio.Event()  # of the membership
-        self._context = context
-        self._lock = asyncio.Lock()
-
-    async def write(self, response: pb.PlaceResponse) -> None:
-        async with self._lock:
-            await self._context.write(response)
-
-
 class ControllerService(services.ControllerServiceServicer):
-    """Serves the controller's gRPC calls. It knows nothing of Ray."""
+    """Serves the controller's streams and gRPC calls. It knows nothing of Ray."""
 
     def __init__(self, state: ControllerState, credentials: Credentials, host: str) -> None:
         self._state = state
         self._credentials = credentials
         self._server, self.address = credentials.listen(host)
+        self._stream_port = StreamPort(credentials, host, self._server)
         self._applied: dict[Member, int] = {}  # the number of each connected worker's last report
-        self._streams: dict[Member, object] = {}  # the context of each one's call
-        self._gateways: set[_Gateway] = set()
+        self._streams: dict[Member, MessageStream] = {}
+        self._gateways: set[asyncio.Event] = set()  # Each wakes a stream when the members change.
         self._packed_members: dict[int, tuple[Member, bytes]] = {}  # by worker id
         self._members: frozenset[Member] = frozenset()
         self._tasks = Tasks()
@@ -56,24 +45,27 @@ class ControllerService(services.ControllerServiceServicer):
     async def start(self) -> None:
         """Begins to serve at `address`."""
         services.add_ControllerServiceServicer_to_server(self, self._server)
+        handlers = {StreamKind.REPORT: self._hear_reports, StreamKind.PLACE: self._place}
+        await self._stream_port.start(handlers)
         await self._server.start()
         self._tasks.start(self._expire())
 
     async def stop(self) -> None:
         """Hangs up on every worker and gateway."""
         await self._tasks.close()
+        await self._stream_port.stop()
         await self._server.stop(None)
 
-    async def Report(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
+    async def _hear_reports(self, stream: MessageStream) -> None:
         """Applies one worker's reports. It answers only to ask for a snapshot or a new interval."""
         member = None
         told_s = MIN_REPORT_INTERVAL_S  # the interval that the worker keeps to
         try:
-            async for message in request_iterator:
-                report = decode(WorkerReport, message)
+            while True:
+                report = decode(WorkerReport, await stream.read(pb.ReportRequest))
                 if member is None:
                     member = report.member
-                    self._streams[member] = context
+                    self._streams[member] = stream
                 wants_snapshot = self._state.apply(report, time.monotonic())
                 self._applied[member] = report.sequence
                 has_left = report.draining and member in self._members
@@ -82,29 +74,25 @@ class ControllerService(services.ControllerServiceServicer):
                 interval_s = report_interval_s(len(self._streams))
                 if wants_snapshot or interval_s != told_s:
                     told_s = interval_s
-                    await context.write(
+                    await stream.write(
                         pb.ReportResponse(wants_snapshot=wants_snapshot, interval_s=interval_s)
                     )
-        except STREAM_ERRORS:
-            pass  # The worker is gone.
         finally:
             # A worker that has connected again may already have replaced this stream.
-            if member is not None and self._streams.get(member) is context:
+            if member is not None and self._streams.get(member) is stream:
                 del self._streams[member]
                 del self._applied[member]
                 self._state.disconnect(member)
                 self._note_members()
 
-    async def Place(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
+    async def _place(self, gateway: MessageStream) -> None:
         """Answers one gateway's questions, and tells it of each change of membership."""
-        gateway = _Gateway(context)
-        self._gateways.add(gateway)
+        has_news = asyncio.Event()
+        self._gateways.add(has_news)
         try:
-            await first_of(self._tell(gateway), self._answer(request_iterator, gateway))
-        except STREAM_ERRORS:
-            pass  # The gateway is gone.
+            await first_of(self._tell(gateway, has_news), self._answer(gateway))
         finally:
-            self._gateways.discard(gateway)
+            self._gateways.discard(has_news)
 
     async def GetIndex(self, request: pb.GetIndexRequest, context: Any) -> pb.GetIndexResponse:
         """Returns the index's figures and each worker's load."""
@@ -159,8 +147,9 @@ class ControllerService(services.ControllerServiceServicer):
         sequence = reply.sequence
         await wait_until(lambda: self._applied.get(member, sequence) >= sequence, RESET_TIMEOUT_S)
 
-    async def _answer(self, messages: Any, gateway: _Gateway) -> None:
-        async for message in messages:
+    async def _answer(self, gateway: MessageStream) -> None:
+        while True:
+            message = await gateway.read(pb.PlaceRequest)
             self._state.release(*message.released)
             response = pb.PlaceResponse()
             for packed in message.questions:
@@ -186,18 +175,18 @@ class ControllerService(services.ControllerServiceServicer):
         message.MergeFromString(b"".join(parts))
         message.rows = answers.rows.tobytes()
 
-    async def _tell(self, gateway: _Gateway) -> None:
+    async def _tell(self, gateway: MessageStream, has_news: asyncio.Event) -> None:
         """Writes changes of membership to a gateway, or else an empty heartbeat."""
         told: frozenset[Member] = frozenset()
         while True:
-            gateway.has_news.clear()
+            has_news.clear()
             response = pb.PlaceResponse()
             if told is not self._members:
                 response.joined.extend(encode(pb.Member, each) for each in self._members - told)
                 response.left.extend(encode(pb.Member, each) for each in told - self._members)
                 told = self._members
             await gateway.write(response)
-            await wait_for_event(gateway.has_news, CONTROLLER_HEARTBEAT_S)
+            await wait_for_event(has_news, CONTROLLER_HEARTBEAT_S)
 
     def _note_members(self) -> None:
         """Wakes the gateways' streams if the workers that take requests have changed."""
@@ -210,8 +199,8 @@ class ControllerService(services.ControllerServiceServicer):
         }
         _log.info("Membership changed.", extra=facts)
         self._members = members
-        for gateway in self._gateways:
-            gateway.has_news.set()
+        for has_news in self._gateways:
+            has_news.set()
 
     async def _expire(self) -> None:
         while True:

@@ -1,29 +1,17 @@
-"""A gateway's gRPC streams: one to the controller, and one to each worker."""
+"""A gateway's streams: one to the controller, and one to each worker."""
 
 import asyncio
-import time
 from collections.abc import Callable
-from typing import Any
 
 from warmfleet.core.tasks import Outbox, Silence, first_of
 from warmfleet.proto import internal_pb2 as pb
-from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub, WorkerServiceStub
-from warmfleet.wire.channels import STREAM_ERRORS, Credentials
+from warmfleet.wire.channels import Credentials
 from warmfleet.wire.codec import decode, encode_into
 from warmfleet.wire.generation import StepOutput, Submission
+from warmfleet.wire.message_streams import PEER_ERRORS, MessageStream, StreamKind, open_stream
 from warmfleet.wire.placement import Answers, Member, Placement, PlaceRequest, Questions
 
 MAX_BATCH = 256  # items in one message
-# A message costs both ends far more than an item in it. So a busy link writes at most one in this
-# time. A request that finds the link idle does not wait.
-GATHER_S = 0.002
-
-
-async def _gather(outbox: Outbox[Any], written_at: float) -> None:
-    """Waits for more items if some came during the last write, which shows that more will."""
-    left_s = written_at + GATHER_S - time.monotonic()
-    if left_s > 0 and 0 < len(outbox) < MAX_BATCH:
-        await asyncio.sleep(left_s)
 
 
 class WorkerLink:
@@ -51,16 +39,17 @@ class WorkerLink:
     async def run(self, credentials: Credentials, hang_timeout_s: float) -> None:
         """Connects, and returns when the connection breaks or the worker stays silent."""
         try:
-            async with credentials.connect(self.member.address) as channel:
-                call = WorkerServiceStub(channel).Generate(metadata=credentials.metadata)
-                silence = self._silence.lasted(hang_timeout_s)
-                await first_of(self._send(call), self._receive(call), silence)
-        except STREAM_ERRORS:
+            await first_of(self._talk(credentials), self._silence.lasted(hang_timeout_s))
+        except PEER_ERRORS:
             pass
         finally:
             self.up = False
 
-    async def _send(self, call: Any) -> None:
+    async def _talk(self, credentials: Credentials) -> None:
+        async with open_stream(credentials, self.member.address, StreamKind.GENERATE) as stream:
+            await first_of(self._send(stream), self._receive(stream))
+
+    async def _send(self, stream: MessageStream) -> None:
         while True:
             message = pb.GenerateRequest()
             for item in await self._outbox.take(limit=MAX_BATCH):
@@ -68,12 +57,11 @@ class WorkerLink:
                     encode_into(message.submissions.add(), item)
                 else:
                     message.cancellations.append(item)
-            written_at = time.monotonic()
-            await call.write(message)
-            await _gather(self._outbox, written_at)
+            await stream.write(message)
 
-    async def _receive(self, call: Any) -> None:
-        async for message in call:
+    async def _receive(self, stream: MessageStream) -> None:
+        while True:
+            message = await stream.read(pb.GenerateResponse)
             self._silence.broken()
             if not self.up or message.draining != self.draining:
                 self.up = True
@@ -114,16 +102,17 @@ class ControllerLink:
     async def run(self, credentials: Credentials, address: str, timeout_s: float) -> None:
         """Connects, and returns when the connection breaks or the controller stays silent."""
         try:
-            async with credentials.connect(address) as channel:
-                call = ControllerServiceStub(channel).Place(metadata=credentials.metadata)
-                silence = self._silence.lasted(timeout_s)
-                await first_of(self._send(call), self._receive(call), silence)
-        except STREAM_ERRORS:
+            await first_of(self._talk(credentials, address), self._silence.lasted(timeout_s))
+        except PEER_ERRORS:
             pass
         finally:
             self.up = False
 
-    async def _send(self, call: Any) -> None:
+    async def _talk(self, credentials: Credentials, address: str) -> None:
+        async with open_stream(credentials, address, StreamKind.PLACE) as stream:
+            await first_of(self._send(stream), self._receive(stream))
+
+    async def _send(self, stream: MessageStream) -> None:
         while True:
             message = pb.PlaceRequest()
             # The requests of one `Questions` share their excluded workers and their adapter.
@@ -137,15 +126,14 @@ class ControllerLink:
                 encode_into(message.questions.add(), Questions.of(requests))
             self._num_unanswered = len(alike)
             self._answered.clear()
-            written_at = time.monotonic()
-            await call.write(message)
+            await stream.write(message)
             if self._num_unanswered:
                 await self._answered.wait()
-            await _gather(self._outbox, written_at)
 
-    async def _receive(self, call: Any) -> None:
+    async def _receive(self, stream: MessageStream) -> None:
         members: frozenset[Member] = frozenset()
-        async for message in call:
+        while True:
+            message = await stream.read(pb.PlaceResponse)
             self._silence.broken()
             is_first = not self.up
             self.up = True

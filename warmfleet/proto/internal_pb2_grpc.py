@@ -25,6 +25,96 @@ if _version_not_supported:
     )
 
 
+class StreamServiceStub:
+    """Served by the controller and by each worker, whose busy streams go over plain TCP: see
+    warmfleet/wire/message_streams.py.
+
+    ReportRequest, ReportResponse       a worker's cache events and load, to the controller
+    PlaceRequest, PlaceResponse         a gateway's placements, and the membership
+    GenerateRequest, GenerateResponse   a gateway's requests to a worker. Closing it cancels them.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.LocateStreams = channel.unary_unary(
+                '/warmfleet.internal.v1.StreamService/LocateStreams',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.LocateStreamsRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.LocateStreamsResponse.FromString,
+                _registered_method=True)
+
+
+class StreamServiceServicer:
+    """Served by the controller and by each worker, whose busy streams go over plain TCP: see
+    warmfleet/wire/message_streams.py.
+
+    ReportRequest, ReportResponse       a worker's cache events and load, to the controller
+    PlaceRequest, PlaceResponse         a gateway's placements, and the membership
+    GenerateRequest, GenerateResponse   a gateway's requests to a worker. Closing it cancels them.
+    """
+
+    def LocateStreams(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_StreamServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'LocateStreams': grpc.unary_unary_rpc_method_handler(
+                    servicer.LocateStreams,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.LocateStreamsRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.LocateStreamsResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'warmfleet.internal.v1.StreamService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('warmfleet.internal.v1.StreamService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class StreamService:
+    """Served by the controller and by each worker, whose busy streams go over plain TCP: see
+    warmfleet/wire/message_streams.py.
+
+    ReportRequest, ReportResponse       a worker's cache events and load, to the controller
+    PlaceRequest, PlaceResponse         a gateway's placements, and the membership
+    GenerateRequest, GenerateResponse   a gateway's requests to a worker. Closing it cancels them.
+    """
+
+    @staticmethod
+    def LocateStreams(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.StreamService/LocateStreams',
+            warmfleet_dot_proto_dot_internal__pb2.LocateStreamsRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.LocateStreamsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class ControllerServiceStub:
     """Missing associated documentation comment in .proto file."""
 
@@ -34,16 +124,6 @@ class ControllerServiceStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Report = channel.stream_stream(
-                '/warmfleet.internal.v1.ControllerService/Report',
-                request_serializer=warmfleet_dot_proto_dot_internal__pb2.ReportRequest.SerializeToString,
-                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.ReportResponse.FromString,
-                _registered_method=True)
-        self.Place = channel.stream_stream(
-                '/warmfleet.internal.v1.ControllerService/Place',
-                request_serializer=warmfleet_dot_proto_dot_internal__pb2.PlaceRequest.SerializeToString,
-                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.PlaceResponse.FromString,
-                _registered_method=True)
         self.GetIndex = channel.unary_unary(
                 '/warmfleet.internal.v1.ControllerService/GetIndex',
                 request_serializer=warmfleet_dot_proto_dot_internal__pb2.GetIndexRequest.SerializeToString,
@@ -68,20 +148,6 @@ class ControllerServiceStub:
 
 class ControllerServiceServicer:
     """Missing associated documentation comment in .proto file."""
-
-    def Report(self, request_iterator, context):
-        """One stream for each worker: its cache events and load.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Place(self, request_iterator, context):
-        """One stream for each gateway: placements and membership.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
 
     def GetIndex(self, request, context):
         """Missing associated documentation comment in .proto file."""
@@ -113,16 +179,6 @@ class ControllerServiceServicer:
 
 def add_ControllerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Report': grpc.stream_stream_rpc_method_handler(
-                    servicer.Report,
-                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.ReportRequest.FromString,
-                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.ReportResponse.SerializeToString,
-            ),
-            'Place': grpc.stream_stream_rpc_method_handler(
-                    servicer.Place,
-                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.PlaceRequest.FromString,
-                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.PlaceResponse.SerializeToString,
-            ),
             'GetIndex': grpc.unary_unary_rpc_method_handler(
                     servicer.GetIndex,
                     request_deserializer=warmfleet_dot_proto_dot_internal__pb2.GetIndexRequest.FromString,
@@ -153,60 +209,6 @@ def add_ControllerServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class ControllerService:
     """Missing associated documentation comment in .proto file."""
-
-    @staticmethod
-    def Report(request_iterator,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
-            target,
-            '/warmfleet.internal.v1.ControllerService/Report',
-            warmfleet_dot_proto_dot_internal__pb2.ReportRequest.SerializeToString,
-            warmfleet_dot_proto_dot_internal__pb2.ReportResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Place(request_iterator,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
-            target,
-            '/warmfleet.internal.v1.ControllerService/Place',
-            warmfleet_dot_proto_dot_internal__pb2.PlaceRequest.SerializeToString,
-            warmfleet_dot_proto_dot_internal__pb2.PlaceResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
 
     @staticmethod
     def GetIndex(request,
@@ -327,11 +329,6 @@ class WorkerServiceStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Generate = channel.stream_stream(
-                '/warmfleet.internal.v1.WorkerService/Generate',
-                request_serializer=warmfleet_dot_proto_dot_internal__pb2.GenerateRequest.SerializeToString,
-                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.GenerateResponse.FromString,
-                _registered_method=True)
         self.ResetWorker = channel.unary_unary(
                 '/warmfleet.internal.v1.WorkerService/ResetWorker',
                 request_serializer=warmfleet_dot_proto_dot_internal__pb2.ResetWorkerRequest.SerializeToString,
@@ -357,13 +354,6 @@ class WorkerServiceStub:
 class WorkerServiceServicer:
     """Served by rank 0 of each worker.
     """
-
-    def Generate(self, request_iterator, context):
-        """One stream for each gateway. Closing it cancels what was submitted on it.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
 
     def ResetWorker(self, request, context):
         """Missing associated documentation comment in .proto file."""
@@ -394,11 +384,6 @@ class WorkerServiceServicer:
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Generate': grpc.stream_stream_rpc_method_handler(
-                    servicer.Generate,
-                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.GenerateRequest.FromString,
-                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.GenerateResponse.SerializeToString,
-            ),
             'ResetWorker': grpc.unary_unary_rpc_method_handler(
                     servicer.ResetWorker,
                     request_deserializer=warmfleet_dot_proto_dot_internal__pb2.ResetWorkerRequest.FromString,
@@ -430,33 +415,6 @@ def add_WorkerServiceServicer_to_server(servicer, server):
 class WorkerService:
     """Served by rank 0 of each worker.
     """
-
-    @staticmethod
-    def Generate(request_iterator,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
-            target,
-            '/warmfleet.internal.v1.WorkerService/Generate',
-            warmfleet_dot_proto_dot_internal__pb2.GenerateRequest.SerializeToString,
-            warmfleet_dot_proto_dot_internal__pb2.GenerateResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
 
     @staticmethod
     def ResetWorker(request,

@@ -31,15 +31,57 @@ class _ServicerContext(_grpc.ServicerContext, _aio.ServicerContext):  # type: ig
 GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
+class StreamServiceStub:
+    """Served by the controller and by each worker, whose busy streams go over plain TCP: see
+    warmfleet/wire/message_streams.py.
+
+      ReportRequest, ReportResponse       a worker's cache events and load, to the controller
+      PlaceRequest, PlaceResponse         a gateway's placements, and the membership
+      GenerateRequest, GenerateResponse   a gateway's requests to a worker. Closing it cancels them.
+    """
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> StreamServiceAsyncStub: ...
+    LocateStreams: _grpc.UnaryUnaryMultiCallable[_internal_pb2.LocateStreamsRequest, _internal_pb2.LocateStreamsResponse]
+
+@_typing.type_check_only
+class StreamServiceAsyncStub(StreamServiceStub):
+    """Served by the controller and by each worker, whose busy streams go over plain TCP: see
+    warmfleet/wire/message_streams.py.
+
+      ReportRequest, ReportResponse       a worker's cache events and load, to the controller
+      PlaceRequest, PlaceResponse         a gateway's placements, and the membership
+      GenerateRequest, GenerateResponse   a gateway's requests to a worker. Closing it cancels them.
+    """
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    LocateStreams: _aio.UnaryUnaryMultiCallable[_internal_pb2.LocateStreamsRequest, _internal_pb2.LocateStreamsResponse]  # type: ignore[assignment]
+
+class StreamServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Served by the controller and by each worker, whose busy streams go over plain TCP: see
+    warmfleet/wire/message_streams.py.
+
+      ReportRequest, ReportResponse       a worker's cache events and load, to the controller
+      PlaceRequest, PlaceResponse         a gateway's placements, and the membership
+      GenerateRequest, GenerateResponse   a gateway's requests to a worker. Closing it cancels them.
+    """
+
+    @_abc_1.abstractmethod
+    def LocateStreams(
+        self,
+        request: _internal_pb2.LocateStreamsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.LocateStreamsResponse, _abc.Awaitable[_internal_pb2.LocateStreamsResponse]]: ...
+
+def add_StreamServiceServicer_to_server(servicer: StreamServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
 class ControllerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ControllerServiceAsyncStub: ...
-    Report: _grpc.StreamStreamMultiCallable[_internal_pb2.ReportRequest, _internal_pb2.ReportResponse]
-    """One stream for each worker: its cache events and load."""
-    Place: _grpc.StreamStreamMultiCallable[_internal_pb2.PlaceRequest, _internal_pb2.PlaceResponse]
-    """One stream for each gateway: placements and membership."""
     GetIndex: _grpc.UnaryUnaryMultiCallable[_internal_pb2.GetIndexRequest, _internal_pb2.GetIndexResponse]
     ResetFleet: _grpc.UnaryUnaryMultiCallable[_internal_pb2.ResetFleetRequest, _internal_pb2.ResetFleetResponse]
     """Returns when every worker is empty and the index knows."""
@@ -51,10 +93,6 @@ class ControllerServiceStub:
 @_typing.type_check_only
 class ControllerServiceAsyncStub(ControllerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Report: _aio.StreamStreamMultiCallable[_internal_pb2.ReportRequest, _internal_pb2.ReportResponse]  # type: ignore[assignment]
-    """One stream for each worker: its cache events and load."""
-    Place: _aio.StreamStreamMultiCallable[_internal_pb2.PlaceRequest, _internal_pb2.PlaceResponse]  # type: ignore[assignment]
-    """One stream for each gateway: placements and membership."""
     GetIndex: _aio.UnaryUnaryMultiCallable[_internal_pb2.GetIndexRequest, _internal_pb2.GetIndexResponse]  # type: ignore[assignment]
     ResetFleet: _aio.UnaryUnaryMultiCallable[_internal_pb2.ResetFleetRequest, _internal_pb2.ResetFleetResponse]  # type: ignore[assignment]
     """Returns when every worker is empty and the index knows."""
@@ -64,22 +102,6 @@ class ControllerServiceAsyncStub(ControllerServiceStub):
     """Where a leaving worker's prefixes should go."""
 
 class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
-    @_abc_1.abstractmethod
-    def Report(
-        self,
-        request_iterator: _MaybeAsyncIterator[_internal_pb2.ReportRequest],
-        context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_internal_pb2.ReportResponse], _abc.AsyncIterator[_internal_pb2.ReportResponse]]:
-        """One stream for each worker: its cache events and load."""
-
-    @_abc_1.abstractmethod
-    def Place(
-        self,
-        request_iterator: _MaybeAsyncIterator[_internal_pb2.PlaceRequest],
-        context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_internal_pb2.PlaceResponse], _abc.AsyncIterator[_internal_pb2.PlaceResponse]]:
-        """One stream for each gateway: placements and membership."""
-
     @_abc_1.abstractmethod
     def GetIndex(
         self,
@@ -120,8 +142,6 @@ class WorkerServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
-    Generate: _grpc.StreamStreamMultiCallable[_internal_pb2.GenerateRequest, _internal_pb2.GenerateResponse]
-    """One stream for each gateway. Closing it cancels what was submitted on it."""
     ResetWorker: _grpc.UnaryUnaryMultiCallable[_internal_pb2.ResetWorkerRequest, _internal_pb2.ResetWorkerResponse]
     Lend: _grpc.UnaryUnaryMultiCallable[_internal_pb2.LendRequest, _internal_pb2.LendResponse]
     """Pins blocks for a peer to read."""
@@ -134,8 +154,6 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Served by rank 0 of each worker."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Generate: _aio.StreamStreamMultiCallable[_internal_pb2.GenerateRequest, _internal_pb2.GenerateResponse]  # type: ignore[assignment]
-    """One stream for each gateway. Closing it cancels what was submitted on it."""
     ResetWorker: _aio.UnaryUnaryMultiCallable[_internal_pb2.ResetWorkerRequest, _internal_pb2.ResetWorkerResponse]  # type: ignore[assignment]
     Lend: _aio.UnaryUnaryMultiCallable[_internal_pb2.LendRequest, _internal_pb2.LendResponse]  # type: ignore[assignment]
     """Pins blocks for a peer to read."""
@@ -145,14 +163,6 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by rank 0 of each worker."""
-
-    @_abc_1.abstractmethod
-    def Generate(
-        self,
-        request_iterator: _MaybeAsyncIterator[_internal_pb2.GenerateRequest],
-        context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_internal_pb2.GenerateResponse], _abc.AsyncIterator[_internal_pb2.GenerateResponse]]:
-        """One stream for each gateway. Closing it cancels what was submitted on it."""
 
     @_abc_1.abstractmethod
     def ResetWorker(

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import hashlib
 import hmac
 import logging
 import socket
@@ -82,7 +81,7 @@ class BulkPort:
 
     def __init__(self, credentials: Credentials, host: str, answer: Dialogue) -> None:
         self._tls = credentials.tls_contexts()
-        self._proof = hashlib.sha256(credentials.secret.encode()).digest()
+        self._proof = credentials.proof
         self._answer = answer
         self._listener = socket.create_server((host, 0), family=_family_of(host), backlog=1024)
         self._listener.setblocking(False)

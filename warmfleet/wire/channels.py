@@ -1,6 +1,7 @@
 """Servers and channels that only the processes of one fleet can use."""
 
 import asyncio
+import hashlib
 import hmac
 import secrets
 import ssl
@@ -65,6 +66,11 @@ class Credentials:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """Returns the gRPC metadata that every call must carry."""
         return ((_SECRET_HEADER, self.secret),)
+
+    @property
+    def proof(self) -> bytes:
+        """Returns the bytes with which a connection that is not gRPC's must begin."""
+        return hashlib.sha256(self.secret.encode()).digest()
 
     def connect(self, address: str) -> grpc.aio.Channel:
         """Returns a channel to another process of the fleet."""

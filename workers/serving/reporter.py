@@ -4,14 +4,14 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from warmfleet.cache.events import CacheEvents
 from warmfleet.core.tasks import Outbox, first_of, wait_for_event, wait_until
 from warmfleet.proto import internal_pb2 as pb
-from warmfleet.proto.internal_pb2_grpc import ControllerServiceStub
-from warmfleet.wire.channels import STREAM_ERRORS, Credentials
+from warmfleet.wire.channels import Credentials
 from warmfleet.wire.codec import encode
+from warmfleet.wire.message_streams import PEER_ERRORS, MessageStream, StreamKind, open_stream
 from warmfleet.wire.placement import Member
 from warmfleet.wire.reports import MIN_REPORT_INTERVAL_S, EngineNews, WorkerReport, WorkerStats
 
@@ -137,21 +137,18 @@ class Reporter:
         self._interval_s = MIN_REPORT_INTERVAL_S
         self._ask(snapshot=True)
         try:
-            async with self._credentials.connect(address) as channel:
-                call = ControllerServiceStub(channel).Report(metadata=self._credentials.metadata)
-                await first_of(
-                    self._send(call, outbox),
-                    self._answer(call),
-                    self._ask_for_digests(),
-                    self._moved.wait(),
-                    self._overflowed.wait(),
-                )
-        except STREAM_ERRORS:
+            await first_of(self._talk(address, outbox), self._moved.wait(), self._overflowed.wait())
+        except PEER_ERRORS:
             pass  # The supervisor reports a dead controller, and will name the next.
         finally:
             self._outbox = None
 
-    async def _send(self, call: Any, outbox: Outbox[_PostedNews]) -> None:
+    async def _talk(self, address: str, outbox: Outbox[_PostedNews]) -> None:
+        async with open_stream(self._credentials, address, StreamKind.REPORT) as stream:
+            sending = self._send(stream, outbox)
+            await first_of(sending, self._answer(stream), self._ask_for_digests())
+
+    async def _send(self, stream: MessageStream, outbox: Outbox[_PostedNews]) -> None:
         """Sends what has gathered in the outbox, no more often than the controller allows."""
         has_snapshot = False
         while True:
@@ -165,16 +162,17 @@ class Reporter:
                 self._sequence += 1
                 age_s = time.monotonic() - items[0].posted_at
                 report = WorkerReport(self._member, self._sequence, news, self.draining, age_s)
-                await call.write(encode(pb.ReportRequest, report))
+                await stream.write(encode(pb.ReportRequest, report))
             if not has_snapshot:
                 has_snapshot = True
                 self._on_connected()
             self._last_snapshot_at = max([self._last_snapshot_at, *snapshots_at])
             await asyncio.sleep(self._interval_s)
 
-    async def _answer(self, call: Any) -> None:
+    async def _answer(self, stream: MessageStream) -> None:
         """Follows the controller's wishes: how often to report, and when to send a snapshot."""
-        async for response in call:
+        while True:
+            response = await stream.read(pb.ReportResponse)
             self._interval_s = min(response.interval_s, self._beat_s)
             if response.wants_snapshot:
                 self._ask(snapshot=True)

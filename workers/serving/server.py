@@ -16,6 +16,7 @@ from warmfleet.models import Checkpoint
 from warmfleet.proto.internal_pb2_grpc import add_WorkerServiceServicer_to_server
 from warmfleet.wire.channels import Credentials
 from warmfleet.wire.generation import Submission
+from warmfleet.wire.message_streams import StreamKind, StreamPort
 from warmfleet.wire.placement import Member, WorkerId
 from warmfleet.workers.engine.assembly import assemble_engine
 from warmfleet.workers.engine.engine import Engine
@@ -63,6 +64,7 @@ class WorkerServer:
         self._streams = Streams()
         self._tasks = Tasks()
         self._server, self.address = credentials.listen(host)
+        self._stream_port = StreamPort(credentials, host, self._server)
 
     async def start(
         self,
@@ -100,6 +102,7 @@ class WorkerServer:
         add_WorkerServiceServicer_to_server(self._service, self._server)
 
         self.engine.start()
+        await self._stream_port.start({StreamKind.GENERATE: self._service.generate})
         await self._server.start()
         self._running = self._tasks.start(self._run())
         self._pinner = Pinner(self.engine, self._streams, self._runner.info, stopped=self._running)
@@ -185,6 +188,7 @@ class WorkerServer:
     async def stop(self) -> None:
         """Stops at once, and hangs up on the requests that are running."""
         await self._tasks.close()
+        await self._stream_port.stop()
         await self._server.stop(None)
         await self._rank.stop()
         await self._channels.close()
@@ -204,4 +208,5 @@ class WorkerServer:
         """Reports until the engine dies. Then it hangs up, so that its requests move at once."""
         with contextlib.suppress(Exception):  # `problem` tells the supervisor.
             await first_of(self._reporter.run(), asyncio.wrap_future(self.engine.done))
+        await self._stream_port.stop()
         await self._server.stop(None)

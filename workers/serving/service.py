@@ -10,9 +10,9 @@ from warmfleet.core.ownership import Owner
 from warmfleet.core.tasks import first_of
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import WorkerServiceServicer
-from warmfleet.wire.channels import STREAM_ERRORS
 from warmfleet.wire.codec import decode, encode, optional, unpack_hashes
 from warmfleet.wire.generation import RequestKey, Submission
+from warmfleet.wire.message_streams import MessageStream
 from warmfleet.workers.engine.loop import EngineLoop
 from warmfleet.workers.kv.leases import Lease
 from warmfleet.workers.serving.reporter import Reporter
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 class WorkerService(WorkerServiceServicer):
-    """Answers a worker's gRPC calls, on rank 0's event loop."""
+    """Answers a worker's streams and gRPC calls, on rank 0's event loop."""
 
     def __init__(
         self,
@@ -46,14 +46,12 @@ class WorkerService(WorkerServiceServicer):
         for stream in self._open:
             stream.wake()
 
-    async def Generate(self, request_iterator: Any, context: Any) -> None:  # type: ignore[override]
+    async def generate(self, gateway: MessageStream) -> None:
         """Serves one gateway's requests on one stream, and cancels them when the stream ends."""
         stream = Stream()
         self._open.add(stream)
         try:
-            await first_of(self._receive(request_iterator, stream), self._send(context, stream))
-        except STREAM_ERRORS:
-            pass  # The gateway is gone, and so are its clients.
+            await first_of(self._receive(gateway, stream), self._send(gateway, stream))
         finally:
             self._open.remove(stream)
             for key in self._streams.close(stream):
@@ -95,9 +93,10 @@ class WorkerService(WorkerServiceServicer):
         if not lending.cancelled() and lending.exception() is None:
             self._engine.give_back(lending.result().id)
 
-    async def _receive(self, messages: Any, stream: Stream) -> None:
+    async def _receive(self, gateway: MessageStream, stream: Stream) -> None:
         """Passes a gateway's submissions and cancellations on to the engine."""
-        async for message in messages:
+        while True:
+            message = await gateway.read(pb.GenerateRequest)
             submissions = [decode(Submission, item) for item in message.submissions]
             for submission in submissions:
                 self._streams.add(submission, stream)
@@ -112,11 +111,11 @@ class WorkerService(WorkerServiceServicer):
                 self._streams.end(key, choice)
                 self._engine.cancel(key, choice)
 
-    async def _send(self, context: Any, stream: Stream) -> None:
+    async def _send(self, gateway: MessageStream, stream: Stream) -> None:
         """Sends the stream's output as it comes, and an empty message as a heartbeat."""
         steps: list[pb.Step] = []
         while True:
-            await context.write(pb.GenerateResponse(steps=steps, draining=self._reporter.draining))
+            await gateway.write(pb.GenerateResponse(steps=steps, draining=self._reporter.draining))
             steps = [encode(pb.Step, output) for output in await stream.take(self._beat_s)]
 
 
