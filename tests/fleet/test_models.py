@@ -131,7 +131,7 @@ def test_a_detached_gateway_keeps_what_it_reloaded_through_a_new_head_and_a_rest
     model = {"model": str(tiny_model), "dtype": "float32"}
     write_config(config, {"first": model}, a={"api-keys": "old"})
     with Cluster(redis=True) as cluster:
-        cluster.start_head(HEAD, None)
+        cluster.start_head(HEAD, None, RAY_raylet_start_wait_time_s=180)
         node = cluster.add_node(num_cpus=2)
         on_node = {"prefix": node.prefix}
         ray_address = ["--ray-address", cluster.address]
@@ -147,7 +147,7 @@ def test_a_detached_gateway_keeps_what_it_reloaded_through_a_new_head_and_a_rest
         config.unlink()
 
         cluster.head.stop()
-        cluster.start_head(HEAD, None)
+        cluster.start_head(HEAD, None, RAY_raylet_start_wait_time_s=180)
         eventually(lambda: status_of("second", "new") == 200, 300)
         node.run(sys.executable, "-c", RESTART_GATEWAY)
         eventually(lambda: status_of("first", "new") == status_of("second", "new") == 200, 300)
