@@ -54,6 +54,17 @@ def test_an_idle_fleet_has_no_hit_rate():
     assert lines(fleet_status(0))[2] == "Hit rate -"
 
 
+def test_it_says_whether_answers_are_exact_and_which_other_models_are_down():
+    assert "Exact: yes" in lines(replace(fleet_status(0), exact=True))
+    others = {"coder": "", "large": "It has no config."}
+    shown = lines(replace(fleet_status(0), why_not_exact="of a GPU", other_models=others))
+    assert shown[-3:] == [
+        "Exact: no, because of a GPU",
+        "Model coder: served; see --model",
+        "Model large: It has no config.",
+    ]
+
+
 def test_names_and_causes_stay_text():
     status = fleet_status(1)
     dead = replace(

@@ -134,9 +134,7 @@ def _plain(text: str, style: str = "") -> Text:
 def _heading(status: FleetStatus) -> Text:
     ready = sum(worker.state == "ready" for worker in status.workers)
     workers = f"{ready} of {status.wanted_workers} workers ready"
-    heading = _plain(f"Fleet {status.name}: {status.model}, {workers}", "bold")
-    exact = "Exact: yes" if status.exact else f"Exact: no, because {status.why_not_exact}"
-    return Text("\n").join([heading, _plain(exact)])
+    return _plain(f"Fleet {status.name}: {status.model}, {workers}", "bold")
 
 
 def _cache(periods: dict[str, Counter[str]]) -> Table:
@@ -216,8 +214,9 @@ def _worker_cells(worker: WorkerStatus, counts: Counter[str]) -> list[str]:
 
 
 def _notes(status: FleetStatus) -> Iterator[RenderableType]:
-    """Yields the table's legend, and why workers stopped or are not ready."""
+    """Yields the table's legend, whether answers are exact, and what is not ready and why."""
     yield Text("blocks: running/cached/free", "dim")
+    yield _plain("Exact: yes" if status.exact else f"Exact: no, because {status.why_not_exact}")
     for worker in status.workers:
         if worker.detail:
             verb = "last stopped" if worker.state in ("ready", "draining") else worker.state
