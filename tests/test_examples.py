@@ -29,6 +29,7 @@ def test_the_openai_client_calls_a_tool_and_reuses_the_last_answer(fleet):
 
 
 def test_the_offline_script_labels_its_reviews(real_model):
-    printed, reused = run("offline.py")
+    printed, _ = run("offline.py")
     assert re.findall(r"-> (\w+)", printed) == ["positive", "negative", "positive"]
-    assert reused >= 32
+    first, *later = sorted(map(int, re.findall(r"\[reused (\d+) of", printed)))
+    assert first == 0 and min(later) >= 32

@@ -146,7 +146,9 @@ def test_the_bundle_and_the_machine_have_every_dependency_in_the_version_that_is
         assert bundled.get(name, version) == version, name
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]}
-    assert needed - set(bundled) - set(machine.MACHINES_OWN.split()) == {"sentencepiece"}
+    # Only a tokenizer.model, the console and --otlp-traces-endpoint use these.
+    unused = {"sentencepiece", "plotly", *(name for name in needed if "opentelemetry" in name)}
+    assert needed - set(bundled) - set(machine.MACHINES_OWN.split()) == unused
 
 
 def made_up_answers():

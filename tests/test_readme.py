@@ -61,7 +61,8 @@ def test_the_served_fleet_answers_the_commands(fleet):
 def test_the_script_reuses_its_prefix(real_model):
     (script,) = blocks("python")
     printed = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True)
-    first, second = (int(line.split()[0]) for line in printed.stdout.splitlines())
+    # The shorter prompt goes first, and computes the prefix for both.
+    first, second = sorted(int(line.split()[0]) for line in printed.stdout.splitlines())
     assert first == 0 and second >= 16
 
 

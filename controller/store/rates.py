@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from warmfleet.controller.store.advice import StoreChannels
-from warmfleet.controller.store.rates_table import Demand, Grant, RateTable
+from warmfleet.controller.store.rates_table import Grant, RateDemand, RateTable
 from warmfleet.core.errors import UnavailableError
 from warmfleet.proto import rates_pb2 as pb
 from warmfleet.proto import rates_pb2_grpc as services
@@ -23,7 +23,7 @@ class _RatesServicer(services.RatesServiceServicer):
         self._table = RateTable()
 
     async def Draw(self, request: pb.DrawRequest, context: Any) -> pb.DrawResponse:
-        demands = [decode(Demand, demand) for demand in request.demands]
+        demands = [decode(RateDemand, demand) for demand in request.demands]
         grants = self._table.draw(request.tenant, demands, time.monotonic())
         return pb.DrawResponse(grants=[encode(pb.Grant, grant) for grant in grants])
 
@@ -40,7 +40,7 @@ class RatesLink:
         self._store = store
         self._metadata = credentials.metadata
 
-    async def draw(self, tenant: str, demands: Sequence[Demand]) -> list[Grant] | None:
+    async def draw(self, tenant: str, demands: Sequence[RateDemand]) -> list[Grant] | None:
         """Does as `RateTable.draw`, or returns None if the store does not answer in time."""
         request = pb.DrawRequest(tenant=tenant, demands=[encode(pb.Demand, d) for d in demands])
         channel = None

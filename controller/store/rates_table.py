@@ -19,7 +19,7 @@ _MAX_BUCKETS = 8 * MAX_TENANTS
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class RateDemand:
     """Says what a gateway wants of one bucket: a tenant's requests, or its tokens."""
 
     unit: str
@@ -31,7 +31,7 @@ class Demand:
 
 @dataclass(frozen=True, slots=True)
 class Grant:
-    """Answers a `Demand`."""
+    """Answers a `RateDemand`."""
 
     amount: float
     level: float  # what is left in the bucket; negative while the tenant is in debt
@@ -61,7 +61,7 @@ class RateTable:
     def __init__(self) -> None:
         self._buckets: OrderedDict[tuple[str, str], _Bucket] = OrderedDict()  # the oldest first
 
-    def wait_s(self, tenant: str, demand: Demand, now_s: float) -> float:
+    def wait_s(self, tenant: str, demand: RateDemand, now_s: float) -> float:
         """Returns how long it takes until the bucket can meet `demand`. It takes nothing."""
         bucket = self._bucket(tenant, demand, now_s)
         # A prompt that is larger than the bucket waits for a full one, and leaves a debt.
@@ -71,7 +71,7 @@ class RateTable:
             return 0.0
         return lacking * _MINUTE_S / demand.per_minute
 
-    def draw(self, tenant: str, demands: Sequence[Demand], now_s: float) -> list[Grant]:
+    def draw(self, tenant: str, demands: Sequence[RateDemand], now_s: float) -> list[Grant]:
         """Books what is owed, and then meets either all of the demands or none."""
         waits_s = [self.wait_s(tenant, demand, now_s) for demand in demands]
         grants = []
@@ -86,11 +86,11 @@ class RateTable:
             grants.append(Grant(amount, demand.per_minute - bucket.spent, wait_s))
         return grants
 
-    def copy_level(self, tenant: str, demand: Demand, grant: Grant, now_s: float) -> None:
+    def copy_level(self, tenant: str, demand: RateDemand, grant: Grant, now_s: float) -> None:
         """Sets a bucket to the level at which another table has left its own."""
         self._bucket(tenant, demand, now_s).spent = demand.per_minute - grant.level
 
-    def _bucket(self, tenant: str, demand: Demand, now_s: float) -> _Bucket:
+    def _bucket(self, tenant: str, demand: RateDemand, now_s: float) -> _Bucket:
         key = (tenant, demand.unit)
         bucket = self._buckets.setdefault(key, _Bucket(demand.per_minute, 0.0, now_s))
         self._buckets.move_to_end(key)

@@ -88,6 +88,7 @@ async def test_echo_scores_a_cached_prompt_as_it_does_a_cold_one(gateway, max_to
 
 async def test_a_stream_joins_to_the_whole_answer(gateway):
     params = SamplingParams(n=2, seed=1, max_tokens=30, logprobs=3, prompt_logprobs=1)
+    await gateway.client.generate(PROMPT, params)  # Both then find the same in the cache.
     [whole] = await gateway.client.generate(PROMPT, params)
     chunks = [chunk async for chunk in gateway.client.stream(PROMPT, params)]
     for choice in whole.outputs:

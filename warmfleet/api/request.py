@@ -8,10 +8,9 @@ from typing import TypeAlias
 from warmfleet.api.conversation import Chat
 from warmfleet.api.params import SamplingParams
 from warmfleet.core.arrays import Tokens
-from warmfleet.core.tenants import SHARED_TENANT, tenant_label
 from warmfleet.wire.generation import Priority
 
-__all__ = ["SHARED_TENANT", "Chat", "Prompt", "Request", "new_request_id", "tenant_label"]
+__all__ = ["Chat", "Prompt", "Request", "new_request_id"]
 
 Prompt: TypeAlias = str | Sequence[int] | Tokens | Chat
 

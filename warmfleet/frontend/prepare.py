@@ -51,7 +51,7 @@ _REQUEST_ID = re.compile(rf"[!-~]{{1,{limits.MAX_REQUEST_ID_CHARS}}}")
 _NO_PARAMS = object()
 
 
-class _Shared(NamedTuple):
+class _SharedPlan(NamedTuple):
     """Holds what follows from a request's parameters, whatever the tokens of its prompt."""
 
     plan: AnswerPlan
@@ -141,7 +141,7 @@ class Preparer:
         caller has gone.
         """
         given: object = _NO_PARAMS
-        shared: _Shared | None = None
+        shared: _SharedPlan | None = None
         for request in requests:
             if not is_request_id(request.request_id):
                 problem = f"must be 1 to {limits.MAX_REQUEST_ID_CHARS} visible ASCII characters."
@@ -171,7 +171,7 @@ class Preparer:
 
     def _plan(
         self, prompt: Prompt, text: str | None, params: SamplingParams, left: threading.Event | None
-    ) -> _Shared:
+    ) -> _SharedPlan:
         """Decides how the answers are constrained, read and sampled."""
         if isinstance(prompt, Chat):
             assert text is not None
@@ -191,7 +191,7 @@ class Preparer:
             eos_token_ids=self.eos_token_ids,
             vocab_size=self.vocab_size,
         )
-        return _Shared(plan, sampling)
+        return _SharedPlan(plan, sampling)
 
     def _echo(self, prompt: Prompt, params: SamplingParams, tokenized: TokenizedPrompt) -> str:
         """Returns the text that each answer starts with."""

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from warmfleet.api.params import SamplingParams
-from warmfleet.api.request import SHARED_TENANT, Request
+from warmfleet.api.request import Request
 from warmfleet.chat.answer_plan import AnswerPlan
 from warmfleet.chat.reader import AnswerReader
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.ownership import Owner
+from warmfleet.core.tenants import SHARED_TENANT
 from warmfleet.wire.generation import Sampling
 
 

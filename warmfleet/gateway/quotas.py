@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn, Protocol
 
-from warmfleet.controller.store.rates_table import Demand, Grant, RateTable
+from warmfleet.controller.store.rates_table import Grant, RateDemand, RateTable
 from warmfleet.core.errors import RateLimitedError
 from warmfleet.core.ownership import DEFAULT_SHARE, TenantShare
 from warmfleet.core.tenants import TenantOptions
@@ -31,7 +31,7 @@ _SETTLE_S = 0.25
 class SharedRates(Protocol):
     """Reaches the buckets that all gateways share. See `RatesLink`."""
 
-    async def draw(self, tenant: str, demands: Sequence[Demand]) -> list[Grant] | None: ...
+    async def draw(self, tenant: str, demands: Sequence[RateDemand]) -> list[Grant] | None: ...
 
 
 @dataclass(slots=True)
@@ -172,7 +172,7 @@ class TenantQuotas:
         finally:
             allowance.num_waiting -= 1
 
-    async def _draw(self, tenant: str, demands: Sequence[Demand]) -> list[Grant]:
+    async def _draw(self, tenant: str, demands: Sequence[RateDemand]) -> list[Grant]:
         """Draws on the store, or on the copy if the store does not answer."""
         shared = None if self._is_store_silent else self._find_shared()
         if shared is not None:
@@ -187,10 +187,10 @@ class TenantQuotas:
 
 def _demands(
     allowance: _Allowance, rates: Mapping[str, int], needs: Mapping[str, int] | None
-) -> list[Demand]:
+) -> list[RateDemand]:
     """Returns the demands that hand in all of `allowance`, and ask for `needs` and some more."""
     return [
-        Demand(
+        RateDemand(
             unit=unit,
             per_minute=rate,
             owed=-allowance.amounts[unit],
@@ -201,7 +201,7 @@ def _demands(
     ]
 
 
-def _refusal(demands: Sequence[Demand], waits_s: Sequence[float]) -> RateLimitedError | None:
+def _refusal(demands: Sequence[RateDemand], waits_s: Sequence[float]) -> RateLimitedError | None:
     """Returns the error for the bucket that takes longest to fill, or None if all have enough."""
     if not any(waits_s):
         return None

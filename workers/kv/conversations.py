@@ -14,7 +14,7 @@ NUM_PROBES = 4
 
 
 @dataclass(slots=True)
-class Conversation:
+class ExpectedTurn:
     """The prefix that a conversation's next turn will likely go on from."""
 
     prefix: Prefix
@@ -29,7 +29,7 @@ class Conversations:
     """
 
     def __init__(self) -> None:
-        self._conversations: list[Conversation | None] = [None] * MAX_CONVERSATIONS
+        self._conversations: list[ExpectedTurn | None] = [None] * MAX_CONVERSATIONS
         self._lengths = np.zeros(MAX_CONVERSATIONS, np.int64)  # 0 for a free place
         self._serials = np.zeros(MAX_CONVERSATIONS, np.int64)  # likewise
         # Each prompt's last stable block: its position, and the first word of its hash.
@@ -39,7 +39,7 @@ class Conversations:
         # A few blocks of each, by which to see whether it is evicted; zeros for a free place.
         self.probes = np.zeros((MAX_CONVERSATIONS, NUM_PROBES, 2), np.uint64)
 
-    def __getitem__(self, index: int) -> Conversation:
+    def __getitem__(self, index: int) -> ExpectedTurn:
         conversation = self._conversations[index]
         assert conversation is not None
         return conversation
@@ -53,7 +53,7 @@ class Conversations:
 
         index = int(self._serials.argmin())  # a free place, or else the oldest
         self._num_added += 1
-        self._conversations[index] = Conversation(prefix)
+        self._conversations[index] = ExpectedTurn(prefix)
         self._lengths[index] = len(hashes)
         self._serials[index] = self._num_added
         self._stem_positions[index] = min(max(prefix.num_stable_blocks, 1), len(hashes)) - 1

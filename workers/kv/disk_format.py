@@ -16,7 +16,7 @@ _OWNER = struct.Struct("<QQd")  # tenant, salt, when the request arrived
 HEADER_BYTES = _MODEL.size + _OWNER.size
 
 
-class Provenance(NamedTuple):
+class FileOrigin(NamedTuple):
     """Says for whom and when a file's blocks were kept."""
 
     owner: Owner
@@ -39,7 +39,7 @@ class HeaderFormat:
         self._current = _MODEL.pack(_MAGIC, FORMAT_VERSION, rank, identity, block_bytes)
         self._ownerless = _MODEL.pack(_MAGIC, OWNERLESS_VERSION, rank, identity, block_bytes)
 
-    def pack(self, provenance: Provenance) -> bytes:
+    def pack(self, provenance: FileOrigin) -> bytes:
         """Returns the header of a new file."""
         owner = provenance.owner
         return self._current + _OWNER.pack(owner.tenant, owner.salt, provenance.arrived_unix_s)
@@ -51,12 +51,12 @@ class HeaderFormat:
         return _MODEL.size if top.startswith(self._ownerless) else None
 
 
-def read_provenance(top: bytes) -> Provenance | None:
+def read_provenance(top: bytes) -> FileOrigin | None:
     """Returns what the first bytes of any model's file say of its owner, or None if nothing."""
     if len(top) < HEADER_BYTES or _MODEL.unpack_from(top)[:2] != (_MAGIC, FORMAT_VERSION):
         return None
     tenant, salt, arrived_unix_s = _OWNER.unpack_from(top, _MODEL.size)
-    return Provenance(Owner(tenant, salt), arrived_unix_s)
+    return FileOrigin(Owner(tenant, salt), arrived_unix_s)
 
 
 class DeletionTable:
@@ -67,7 +67,7 @@ class DeletionTable:
         for order, before_unix_s in sorted(deletions, key=lambda each: each.before_unix_s):
             self._before_unix_s[order] = before_unix_s
 
-    def picks(self, provenance: Provenance) -> bool:
+    def picks(self, provenance: FileOrigin) -> bool:
         """Returns whether a file has to go."""
         owner = provenance.owner
         orders = (

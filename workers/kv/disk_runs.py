@@ -33,8 +33,8 @@ from warmfleet.workers.kv.disk_format import (
     OWNERLESS_VERSION,
     Deletion,
     DeletionTable,
+    FileOrigin,
     HeaderFormat,
-    Provenance,
     read_provenance,
 )
 from warmfleet.workers.scheduler.transfers import Prefix
@@ -148,7 +148,7 @@ class RunFiles:
 
         `unix_offset_s` is how far Unix time is ahead of the engine's clock.
         """
-        provenance = Provenance(run.owner, run.arrived_s + unix_offset_s)
+        provenance = FileOrigin(run.owner, run.arrived_s + unix_offset_s)
         top = self._headers.pack(provenance) + run.hashes.tobytes()
         blocks = data.reshape(-1).data
         checksum = xxhash.xxh3_128(top)

@@ -14,7 +14,7 @@ from warmfleet.cache.pool import NO_BLOCKS, BlockPool
 from warmfleet.cache.prefixes import closing_hashes
 from warmfleet.core.arrays import BlockIds, Hashes, Ints
 from warmfleet.core.ownership import ForgetOrder
-from warmfleet.workers.kv.conversations import Conversation, Conversations
+from warmfleet.workers.kv.conversations import Conversations, ExpectedTurn
 from warmfleet.workers.kv.leases import count_leading
 from warmfleet.workers.scheduler.requests import Limits
 from warmfleet.workers.scheduler.tiers import Copier, CopyOutcome, DiskSource, Order
@@ -88,7 +88,7 @@ class Prefetcher:
             1, min(SLICE_BYTES // block_bytes, pool.num_blocks // SLICES_PER_POOL)
         )
         self._conversations = Conversations()
-        self._due: Conversation | None = None  # that is being brought up
+        self._due: ExpectedTurn | None = None  # that is being brought up
         self._last_step_s = 0.0
         self._reviewed_s = -math.inf
         self._next_review_s = math.inf
@@ -148,7 +148,7 @@ class Prefetcher:
         closing = closing_hashes(groups, self._limits.block_size, prefix)
         return np.concatenate([prefix, closing]) if groups.has_full else closing
 
-    def _list_due_blocks(self, conversation: Conversation) -> Hashes:
+    def _list_due_blocks(self, conversation: ExpectedTurn) -> Hashes:
         """Returns the next slice of what the device lacks of it, as far as that is worth a copy."""
         pool = self._pool
         hashes = self._list_blocks(conversation.prefix.hashes)
@@ -171,7 +171,7 @@ class Prefetcher:
             room = min(room, pool.num_available - num_to_grow)
         return missing[:count] if count <= room else missing[:0]
 
-    def _next_slice(self, conversation: Conversation) -> Prefetch | None:
+    def _next_slice(self, conversation: ExpectedTurn) -> Prefetch | None:
         prefix = conversation.prefix
         hashes = self._list_due_blocks(conversation)
         if not len(hashes):
