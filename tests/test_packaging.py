@@ -82,8 +82,10 @@ def test_a_wheel_and_git_install_the_same_files_and_they_run_the_demo(
     run(sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, cwd=repository)
     (wheel,) = tmp_path.glob("*.whl")  # built by way of the sdist
     assert install(wheel, tmp_path / "wheel") == from_git
+    names = {path.name for path in from_git}
+    assert {"index.html", "main.js", "console.css", "cache.json", "tenants.json"} <= names
 
     shown = run(tmp_path / "wheel/bin/warmfleet", "demo", "--num-blocks", 128, cwd=tmp_path)
-    assert "forty minutes" in shown
+    assert "forty minutes" in shown and "/console" in shown
     assert (shown.count("│ cold"), shown.count("│ warm")) == (2, 4)
     assert "cache_advice: messages[0] changed" in shown

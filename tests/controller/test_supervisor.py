@@ -237,6 +237,8 @@ async def test_a_restarted_supervisor_brings_back_size_weights_adapters_and_pins
         for rank in leaders
     ] == [("next", 1, MODEL_FILES, {PACKED})] * 3
     await until(lambda: any(rank.roots() == {prompt.root} for rank in leaders))
+    # The worker holds it a moment before the supervisor has heard so.
+    await until(lambda: new._pins.pins("tenant") == (pin,))
     assert await new.pins("tenant") == (pin,)
     await new.remove_adapter("sql")
     assert await new.pins("tenant") == ()

@@ -219,7 +219,12 @@ def test_an_8b_models_down_projection_fills_an_h100(rows, num_programs):
     weight = TorchMatrix(absent(torch.uint8, 4096, 7168), groups.half(), 128, groups)
     grids, x = [], absent(torch.bfloat16, rows, 14336)
     kernel, tile_rows = linear.ProductKernel(h100), linear.tile_rows_for(rows)
-    kernel(lambda _, grid, *args, **kwargs: grids.append(grid), tile_rows, Projection(weight), x)
+
+    def launch(_, grid, *arguments, **constants):
+        grids.append(grid)
+
+    launch.is_exact = False
+    kernel(launch, tile_rows, Projection(weight), x)
     assert np.prod(grids) == num_programs
 
 
