@@ -1,7 +1,9 @@
 """A gateway's streams: one to the controller, and one to each worker."""
 
 import asyncio
+import time
 from collections.abc import Callable
+from typing import Any
 
 from warmfleet.core.tasks import Outbox, Silence, first_of
 from warmfleet.proto import internal_pb2 as pb
@@ -12,6 +14,28 @@ from warmfleet.wire.message_streams import PEER_ERRORS, MessageStream, StreamKin
 from warmfleet.wire.placement import Answers, Member, Placement, PlaceRequest, Questions
 
 MAX_BATCH = 256  # items in one message
+# A message costs both ends a system call, which is more than an item in it does. So a link writes
+# at most one in this time. A request that finds the link idle does not wait.
+GATHER_S = 0.004
+
+
+class _Gatherer:
+    """Takes the items for a link's next message."""
+
+    def __init__(self, outbox: Outbox[Any]) -> None:
+        self._outbox = outbox
+        self._taken_at_s = 0.0
+
+    async def take(self) -> list[Any]:
+        """Waits for an item, and on a busy link a little longer, for more."""
+        items = await self._outbox.take(limit=MAX_BATCH)
+        left_s = self._taken_at_s + GATHER_S - time.monotonic()
+        if left_s > 0 and len(items) < MAX_BATCH:
+            await asyncio.sleep(left_s)
+            if self._outbox:
+                items += await self._outbox.take(limit=MAX_BATCH - len(items))
+        self._taken_at_s = time.monotonic()
+        return items
 
 
 class WorkerLink:
@@ -50,9 +74,10 @@ class WorkerLink:
             await first_of(self._send(stream), self._receive(stream))
 
     async def _send(self, stream: MessageStream) -> None:
+        gatherer = _Gatherer(self._outbox)
         while True:
             message = pb.GenerateRequest()
-            for item in await self._outbox.take(limit=MAX_BATCH):
+            for item in await gatherer.take():
                 if isinstance(item, Submission):
                     encode_into(message.submissions.add(), item)
                 else:
@@ -113,11 +138,12 @@ class ControllerLink:
             await first_of(self._send(stream), self._receive(stream))
 
     async def _send(self, stream: MessageStream) -> None:
+        gatherer = _Gatherer(self._outbox)
         while True:
             message = pb.PlaceRequest()
             # The requests of one `Questions` share their excluded workers and their adapter.
             alike: dict[object, list[PlaceRequest]] = {}
-            for item in await self._outbox.take(limit=MAX_BATCH):
+            for item in await gatherer.take():
                 if isinstance(item, PlaceRequest):
                     alike.setdefault((item.excluded, item.adapter), []).append(item)
                 else:

@@ -12,9 +12,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 # While others wait for the step, its prompts get so many times as long as it takes without them.
-SHARED_STEP_RATIO = 7
+SHARED_STEP_RATIO = 6
 # Otherwise it is so many times a step's fixed cost, which then adds little to a prompt's time.
-LONE_STEP_RATIO = 40
+LONE_STEP_RATIO = 30
 # And a very long prompt, or a large batch, is cut into no more steps than this for others' sake.
 MAX_LONE_STEPS = 20
 # Nobody notices a step this short, whereas many of them would leave a GPU waiting for Python.
