@@ -52,7 +52,7 @@ def test_another_type_shares_the_directory_and_no_block(tiny_model, tmp_path):
             return generate(llm)[0]
 
     assert list(map(num_read, ["float32", "float16"] * 2)) == [0, 0, 96, 96]
-    assert len(list(tmp_path.glob("v1-*"))) == 2
+    assert len(list(tmp_path.glob("v2-*"))) == 2
 
 
 def test_a_start_that_cannot_work_says_why(tiny_model, tmp_path):
