@@ -4,10 +4,13 @@ import pytest
 
 from support.grpc_gateway import grpc_gateway
 from support.scripted import ScriptedBackend
-from warmfleet import AsyncClient, AuthenticationError, InvalidRequestError
+from warmfleet import AsyncClient, AuthenticationError, InvalidRequestError, UnavailableError
 from warmfleet.core.options import GatewayOptions
 from warmfleet.core.ownership import ForgetOrder
 from warmfleet.gateway.access import Keyring
+from warmfleet.gateway.admin import LOCAL_CALLER
+from warmfleet.gateway.admin_across import forget as forget_across
+from warmfleet.gateway.catalog import Catalog, ServedFleet
 
 KEYS = {"api_key": ["own"], "shared_api_key": ["common"], "admin_key": "root"}
 OWN = Keyring(GatewayOptions(**KEYS)).tenant("Bearer own")
@@ -51,3 +54,20 @@ async def test_a_caller_forgets_only_what_it_may(tiny_model, keys, key, asked, o
             with pytest.raises(outcome):
                 await client.forget(**asked)
             assert not orders
+
+
+async def test_a_model_that_is_down_fails_the_call_once_the_others_have_forgotten(tiny_model):
+    orders = []
+
+    async def forget(order):
+        orders.append(order)
+        return {}
+
+    async with grpc_gateway(ScriptedBackend(), tiny_model) as gateway:
+        gateway.fleet.forget = forget
+        catalog = Catalog()
+        served = ServedFleet.of(gateway.frontend, gateway.fleet, GatewayOptions())
+        catalog.update({"up": served, "down": "The model 'down' has lost its fleet."})
+        with pytest.raises(UnavailableError, match="not up: 'down'"):
+            await forget_across(catalog, LOCAL_CALLER, "alice", None)
+    assert orders == [ForgetOrder.of("alice")]

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from warmfleet.core.errors import UnavailableError
 from warmfleet.core.ownership import ForgottenCounts, add_counts
 from warmfleet.gateway.admin import Admin, Caller, FleetControl, logged_change
 from warmfleet.gateway.catalog import Catalog, ServedFleet
@@ -36,7 +37,14 @@ async def forget(
     catalog: Catalog, caller: Caller, tenant: str | None, salt: str | None
 ) -> ForgottenCounts:
     """Has every fleet forget a scope, as `Admin.forget` reads it, and sums their counts."""
+    unreached = ", ".join(map(repr, catalog.problems))
     counts = await _ask_each(catalog.fleets, lambda admin: admin.forget(caller, tenant, salt))
+    if unreached:
+        # Such a model may have a disk of its own, or a fleet that only this gateway cannot reach.
+        raise UnavailableError(
+            f"The scope is forgotten, but not in the models that are not up: {unreached}. "
+            "Repeat the call once they are."
+        )
     return add_counts(counts)
 
 
