@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 from support.browser import needs_chromium, open_browser, open_page
 from support.collector import CALLER_SPAN_ID, TRACE_ID, Collector, attributes, traceparent
 from support.served import Served, eventually, warmfleet
-from warmfleet import Client
+from warmfleet import Client, UnavailableError
 from warmfleet.api.request import Request
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.proto import warmfleet_pb2_grpc as services
@@ -213,7 +213,9 @@ def test_what_keeps_nothing_is_never_listed_and_what_is_forgotten_goes(site):
     for _ in range(4):
         chat(site, "leaver", RULES)
     eventually(lambda: len(site.admin.requests(tenant="leaver")) >= 4)
-    assert site.admin.forget(tenant="leaver")["request_timelines"] == 4
+    assert len(site.admin.requests(tenant="leaver")) == 4
+    with pytest.raises(UnavailableError, match="forgotten, but not in the models that are not up"):
+        site.admin.forget(tenant="leaver")
     assert not site.admin.requests(tenant="leaver") and not site.admin.requests("private")
 
 
