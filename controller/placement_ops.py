@@ -371,6 +371,10 @@ def _forecast(
     tail = num_tokens % block_size  # Only full blocks are pulled, so these are computed again.
     pulled_tokens = num_tokens - tail - own_blocks * block_size
 
+    # A prompt that passes longer ones on a prefill worker delays them instead. If that did not
+    # count, short prompts would flock there and keep the long ones waiting for minutes.
+    queue_s = costs.queue_time(placer.workers.loads, apart.worker_id, token_s)
+
     step_s = load.decode_step_s
     if not step_s:
         step_s = split.PRIOR_STEP_TOKENS * token_s
@@ -379,7 +383,7 @@ def _forecast(
         step_s=step_s,
         stall_s=(left_together - tail) * token_s,
         together_s=together.wait_s + left_together * token_s,
-        apart_s=apart.wait_s + left_apart * token_s,
+        apart_s=max(apart.wait_s, queue_s) + left_apart * token_s,
         pull_s=costs.PULL_SETUP_S + pulled_tokens * prompt.pull_token_s,
     )
 

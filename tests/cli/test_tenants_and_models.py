@@ -152,3 +152,9 @@ def test_gateway_processes_follow_the_workers_as_far_as_the_cores_allow(
     monkeypatch.setattr(processes.sys, "platform", "linux")
     options = [FleetOptions.parse(each) for each in fleets]
     assert processes.choose_count(options, GatewayOptions(**gateway), num_cores) == expected
+
+
+def test_a_tenants_settings_can_be_written_out_and_read_back():
+    """A detached gateway stores them so, with null for each limit that is not set."""
+    options = ServeOptions.parse({"tenants": {"a": {"api-keys": "key", "tokens-per-minute": "5k"}}})
+    assert ServeOptions.parse(options.model_dump(include={"tenants"})) == options

@@ -53,7 +53,7 @@ def _as_list(keys: object) -> object:
     return [keys] if isinstance(keys, str) else keys
 
 
-_Rate = Annotated[int | None, BeforeValidator(read_count), Field(ge=1, le=MAX_RATE)]
+_Rate = Annotated[int | None, Field(ge=1, le=MAX_RATE), BeforeValidator(read_count)]
 
 
 class TenantOptions(BaseModel):
