@@ -25,7 +25,7 @@ NUM_CLASSES = NUM_REUSE_HINTS + NUM_ENDINGS * (NUM_COUNTS - 1)
 
 # A label holds, from its lowest bits up: an account, an owner's number, and two flags.
 ACCOUNT_BITS = 6
-MAX_ACCOUNTS = 2**ACCOUNT_BITS
+MAX_ACCOUNTS = 1 << ACCOUNT_BITS
 ACCOUNT_MASK = MAX_ACCOUNTS - 1
 MAX_OWNERS = 2**23
 DISOWNED = MAX_ACCOUNTS * MAX_OWNERS  # Its owner was forgotten, so it is never registered.

@@ -24,7 +24,7 @@ def run(requests, **options):
 @pytest.mark.parametrize(
     ("options", "gap_s", "ttft_s"),
     [
-        ({}, 0.1 + 0.7, 2 * 0.1 + 1),  # A prompt gets 7 times as long as the stream takes.
+        ({}, 0.1 + 0.6, 2 * 0.1 + 1),  # A prompt gets 6 times as long as the stream takes.
         ({"max_num_batched_tokens": 25}, 0.1 + 0.25, 4 * 0.1 + 1),
         ({"interference": False}, 0.1, 1),
     ],
