@@ -13,6 +13,8 @@ import numpy as np
 
 # While others wait for the step, its prompts get so many times as long as it takes without them.
 SHARED_STEP_RATIO = 6
+# And so many while tenants share the worker, so that one's flood at most doubles another's wait.
+TENANTS_STEP_RATIO = 2.5
 # Otherwise it is so many times a step's fixed cost, which then adds little to a prompt's time.
 LONE_STEP_RATIO = 30
 # And a very long prompt, or a large batch, is cut into no more steps than this for others' sake.
@@ -70,6 +72,7 @@ class StepBudget:
         decode_s: float,
         is_shared: bool,
         queued_tokens: int = 0,
+        has_tenants: bool = False,
     ) -> Self:
         """Returns a new step's budget.
 
@@ -78,8 +81,8 @@ class StepBudget:
         """
         if cost is None:
             return cls(None, max_tokens, math.inf, max_tokens)
-        if is_shared:
-            seconds = SHARED_STEP_RATIO * decode_s
+        if is_shared or has_tenants:
+            seconds = (TENANTS_STEP_RATIO if has_tenants else SHARED_STEP_RATIO) * decode_s
             least_tokens = _LEAST_SHARED_TOKENS
         else:
             seconds = LONE_STEP_RATIO * decode_s

@@ -192,16 +192,16 @@ class PrefillPlanner:
     ) -> StepBudget:
         cost = self._fit.cost
         decode_s = cost.decode_s(decodes.num_tokens, decodes.num_context_tokens) if cost else 0.0
-        is_shared = now_s < self._has_tenants_until_s
-        is_shared |= any(prompt.priority is Priority.IDLE for prompt in started)
+        has_tenants = now_s < self._has_tenants_until_s
+        is_shared = any(prompt.priority is Priority.IDLE for prompt in started)
         queued_tokens = max((_count_uncached(prompt.item) for prompt in started), default=0)
         if self._is_one_batch:
             num_left = self._admission.waiting.num_tokens + sum(each.num_left for each in started)
             queued_tokens = self._num_batch_tokens = max(self._num_batch_tokens, num_left)
-        elif decodes.num_tokens and not is_shared:
+        elif decodes.num_tokens and not (is_shared or has_tenants):
             is_shared = self._has_online_stream()
         max_tokens = self._limits.max_num_batched_tokens - decodes.num_tokens
-        return StepBudget.of(cost, max_tokens, decode_s, is_shared, queued_tokens)
+        return StepBudget.of(cost, max_tokens, decode_s, is_shared, queued_tokens, has_tenants)
 
     def _has_online_stream(self) -> bool:
         """Returns whether an online sequence decodes. It must be asked before any chunk is in."""
