@@ -64,10 +64,11 @@ async def chat(fleets):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         traces = [Path(folder) / f"{routing}.jsonl" for routing in ROUTINGS]
-        size = ["--workers", 2, "--num-blocks", NUM_BLOCKS, "--speculation", "off"]
+        size = ["--workers", 2, "--num-blocks", NUM_BLOCKS]
+        serve = ["serve", *size, "--speculation", "off"]
         with contextlib.ExitStack() as stack:
             fleets = [
-                stack.enter_context(Served("serve", *size, "--routing", r, "--record-trace", trace))
+                stack.enter_context(Served(*serve, "--routing", r, "--record-trace", trace))
                 for r, trace in zip(ROUTINGS, traces, strict=True)
             ]
             runs, stats = asyncio.run(chat(fleets))
