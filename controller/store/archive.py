@@ -8,7 +8,6 @@ That store is in Redis if Ray has one, and then it outlives Ray's head. Its keys
 The ID tells a restarted supervisor, which resumes, from a new fleet under an old name.
 """
 
-import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from typing import Protocol, TypeVar
@@ -17,6 +16,7 @@ from ray.exceptions import RayError
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from warmfleet.core.errors import StartupError, UnavailableError
+from warmfleet.core.tasks import all_of
 
 # Covers every entry: see `supervisor/desired.py` and `store/mirror.py` for what they hold.
 FORMAT_VERSION = 2
@@ -161,9 +161,5 @@ async def _for_each(call: Callable[[str], Awaitable[_T]], keys: Collection[str])
     listed = list(keys)
     results: list[_T] = []
     for start in range(0, len(listed), _CALLS_AT_ONCE):
-        batch = map(call, listed[start : start + _CALLS_AT_ONCE])
-        for outcome in await asyncio.gather(*batch, return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
-            results.append(outcome)
+        results += await all_of(map(call, listed[start : start + _CALLS_AT_ONCE]))
     return results

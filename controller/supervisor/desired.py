@@ -24,10 +24,9 @@ from pydantic import TypeAdapter
 from warmfleet.controller.store.archive import Archive
 from warmfleet.controller.supervisor.pin_prompts import PinRecord, PromptRecord
 from warmfleet.core.options import EngineOptions
-from warmfleet.core.ownership import PastForget
+from warmfleet.core.ownership import PastForget, number_of
 from warmfleet.core.spec import FleetSpec
 from warmfleet.wire.channels import Credentials
-from warmfleet.wire.generation import tenant_number
 from warmfleet.wire.lora import AdapterInfo
 
 CHUNK_BYTES = 8 * 2**20  # An adapter can be larger than Ray's messages and Redis's values.
@@ -163,7 +162,7 @@ class DesiredState:
 
 
 def _pin_key(pin: PinRecord) -> str:
-    return f"{_PINS}{tenant_number(pin.tenant)}/{pin.id}"
+    return f"{_PINS}{number_of(pin.tenant)}/{pin.id}"
 
 
 def _encode_pin(pin: PinRecord) -> bytes:

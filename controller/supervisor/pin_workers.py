@@ -11,8 +11,9 @@ from typing import Protocol
 
 from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import InvalidRequestError, UnavailableError
+from warmfleet.core.ownership import number_of
 from warmfleet.core.tasks import first_of
-from warmfleet.wire.generation import Keep, Submission, tenant_number
+from warmfleet.wire.generation import Keep, Submission
 
 
 @dataclass(slots=True, eq=False)
@@ -193,7 +194,7 @@ class PinWorkers:
             async with checks.lock:
                 place = self._places.reserve(worker, submission.hashes)
                 checks.may_hold_pins = True
-            keep = Keep(tenant_number(tenant), pin=place.name)
+            keep = Keep(number_of(tenant), pin=place.name)
             try:
                 refusal = await workers[worker].pin(replace(submission, keep=keep))
             except UnavailableError:

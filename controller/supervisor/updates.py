@@ -20,7 +20,7 @@ from warmfleet.controller.supervisor.shared import Shared
 from warmfleet.core.errors import ModelError, UnavailableError
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
-from warmfleet.core.tasks import wait_until
+from warmfleet.core.tasks import all_of, wait_until
 
 _MIN_DRAIN_S = 1.0  # Gateways need some time to hear of a hold and to answer.
 # The fields of the spec that no update may change.
@@ -134,11 +134,7 @@ class WeightUpdater:
     async def _stage_beside(self, model: str, revision: str | None) -> set[Staged]:
         """Stages the weights on every worker that is up. It raises only when all have finished."""
         staging = (worker.stage_weights(model, revision) for worker in self._workers())
-        staged: set[Staged] = set()
-        for outcome in await asyncio.gather(*staging, return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
-            staged.update(outcome)
+        staged = {rank for ranks in await all_of(staging) for rank in ranks}
         if not staged:
             raise UnavailableError("No worker is up to load the weights.")
         return staged

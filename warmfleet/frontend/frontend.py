@@ -29,7 +29,7 @@ from warmfleet.core.errors import OverloadedError, UnavailableError
 from warmfleet.core.gate import Gate
 from warmfleet.core.memo import Memo, MemoTable
 from warmfleet.core.options import GatewayOptions, PromptOptions
-from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner
+from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner, number_of
 from warmfleet.core.spec import FleetSpec
 from warmfleet.frontend.admission import NoQuotas, Quotas, RequestQueue
 from warmfleet.frontend.advising import Advising, prompt_note
@@ -48,7 +48,7 @@ from warmfleet.frontend.request_log import NotingRefusals, log_end
 from warmfleet.frontend.served_models import ServedModels
 from warmfleet.models import Checkpoint
 from warmfleet.wire.backend import Backend
-from warmfleet.wire.generation import Choice, Keep, Priority, RequestKey, Submission, tenant_number
+from warmfleet.wire.generation import Choice, Keep, Priority, RequestKey, Submission
 from warmfleet.wire.timeline import Marks
 
 _T = TypeVar("_T")
@@ -398,7 +398,7 @@ class Frontend:
             states_seed=prepared.params.seed is not None,
             num_updates=spec.num_updates,
             adapter=adapter,
-            keep=Keep(tenant_number(request.tenant), retention_s) if retention_s else None,
+            keep=Keep(number_of(request.tenant), retention_s) if retention_s else None,
             owner=memo.owner,
             share=self._quotas.share_of(request.tenant),
             keeps_nothing=prepared.keeps_nothing,

@@ -1,12 +1,12 @@
 """The admin calls that concern every model of a gateway. Each asks the `Admin` of every fleet."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.ownership import ForgottenCounts, add_counts
+from warmfleet.core.tasks import all_of
 from warmfleet.gateway.admin import Admin, Caller, FleetControl, logged_change
 from warmfleet.gateway.catalog import Catalog, ServedFleet
 from warmfleet.wire.status import FleetStatus, Pin, ReloadReport
@@ -83,10 +83,4 @@ async def _ask_each(
     fleets: Sequence[ServedFleet], ask: Callable[[Admin[FleetControl]], Awaitable[_T]]
 ) -> list[_T]:
     """Asks all fleets at once. If one fails, it raises only when the others have finished."""
-    asking = [ask(fleet.admin) for fleet in fleets]
-    answers = []
-    for outcome in await asyncio.gather(*asking, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
-        answers.append(outcome)
-    return answers
+    return await all_of(ask(fleet.admin) for fleet in fleets)

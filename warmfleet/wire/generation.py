@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import Annotated, NewType
 
 from warmfleet.core.arrays import Floats, Hashes, Ints, Longs, Tokens
-from warmfleet.core.ownership import DEFAULT_SHARE, NO_KEY_OWNER, Owner, TenantShare, number_of
+from warmfleet.core.ownership import DEFAULT_SHARE, NO_KEY_OWNER, Owner, TenantShare
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.markers import NotSent, Packed
 from warmfleet.wire.placement import CacheHint
@@ -83,14 +83,9 @@ class Choice:
 class Keep:
     """Asks a worker to hold a prompt's blocks: for some time, or as a pin until told otherwise."""
 
-    tenant: int  # as `tenant_number` gives it
+    tenant: int  # as `Owner` has it
     seconds: int = 0
     pin: str = ""  # the id of the pin
-
-
-def tenant_number(tenant: str) -> int:
-    """Returns the number by which a worker knows a tenant, which is a digest of its name."""
-    return number_of(tenant)
 
 
 @dataclass(frozen=True, slots=True)
