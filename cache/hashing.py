@@ -30,7 +30,7 @@ class Span:
 class PromptHashes:
     """Holds the hash chain of a prompt."""
 
-    root: bytes  # the parent of the first block
+    root: bytes  # where the chain starts: covers the fleet's spec and the scope, and no other span
     hashes: Hashes  # [full blocks, 2]
 
 
@@ -58,30 +58,34 @@ def hash_prompt(
     block 1, second span, block 2.
     """
     assert spans[0].start == 0
-    if len(spans) == 1:
-        root = _enter_span(spec_digest, spans[0])
-        return PromptHashes(root, hash_blocks(root, tokens, block_size, memo))
-    spans_by_block: dict[int, list[Span]] = {}
+    root = _enter_span(spec_digest, spans[0])
+    return PromptHashes(root, hash_with_spans(root, tokens, spans[1:], block_size, memo))
+
+
+def hash_with_spans(
+    parent: bytes, tokens: Tokens, spans: Sequence[Span], block_size: int, memo: Memo | None = None
+) -> Hashes:
+    """Continues a chain over `tokens`, from whose first one the starts of `spans` are counted."""
+    if not spans:
+        return hash_blocks(parent, tokens, block_size, memo)
+    spans_by_block: dict[int, list[Span]] = {0: []}
     for span in spans:
         spans_by_block.setdefault(span.start // block_size, []).append(span)
     bounds = [block * block_size for block in sorted(spans_by_block)]
 
-    parent = spec_digest
-    parents: list[bytes] = []
     runs: list[Hashes] = []
     for start, end in itertools.pairwise([*bounds, len(tokens)]):
         for span in spans_by_block[start // block_size]:
             parent = _enter_span(parent, span)
-        parents.append(parent)
         hashes = hash_blocks(parent, tokens[start:end], block_size, memo)
         runs.append(hashes)
         if len(hashes):
             parent = hashes[-1].tobytes()
-    return PromptHashes(root=parents[0], hashes=np.concatenate(runs))
+    return np.concatenate(runs)
 
 
 def chain_root(spec_digest: bytes, tenant: str, salt: str, adapter: str = "") -> bytes:
-    """Returns the parent of the first block of a prompt whose only span is its scope."""
+    """Returns the root of every prompt of a scope."""
     return _enter_span(spec_digest, scope_span(tenant, salt, adapter))
 
 

@@ -74,7 +74,10 @@ def over_the_wire(message_type, value):
         (pb.Submission, SUBMISSION),
         (pb.Submission, dataclasses.replace(SUBMISSION, keep=g.Keep(0), priority_value=-3)),
         (pb.Submission, g.Submission(0, "", INTS, b"", HASHES[:0], g.Sampling(0))),
+        (pb.Submission, dataclasses.replace(SUBMISSION, pooling=g.Pooling())),
+        (pb.Submission, dataclasses.replace(SUBMISSION, images=(g.ImageSpan(1, 6, b"d", (2, 3)),))),
         (pb.Step, STEP),
+        (pb.Start, g.Start(1, REPORT, 0, 0, pooled=np.array([0.5, -1], np.float32))),
         (pb.ReportRequest, WorkerReport(MEMBER, 7, NEWS, True, 0.25)),
         (pb.ReportRequest, WorkerReport(MEMBER, 8, EngineNews(WorkerStats()))),
     ],
@@ -99,6 +102,11 @@ def test_the_scores_of_a_prompt_of_one_token_keep_their_width():
 def test_a_salt_is_not_sent_to_a_worker():
     salted = dataclasses.replace(SUBMISSION, salt="secret")
     assert b"secret" not in encode(pb.Submission, salted).SerializeToString()
+
+
+def test_an_images_file_is_not_sent_with_its_submission():
+    submission = dataclasses.replace(SUBMISSION, images=(g.ImageSpan(0, 1, b"d", file=b"pixels"),))
+    assert b"pixels" not in encode(pb.Submission, submission).SerializeToString()
 
 
 def test_a_new_number_of_the_sampler_needs_no_line_in_the_internal_proto():

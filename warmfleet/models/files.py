@@ -16,6 +16,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TOKENIZER = "tokenizer.json"
 GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"  # where NVIDIA's Model Optimizer says what it quantized
+# transformers looks for an image processor's settings in the first, and then in the second.
+PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json")
 ADDED_TOKEN_FILES = (TOKENIZER, "tokenizer_config.json", "added_tokens.json")
 # The forms that a tokenizer comes in, best first.
 VOCABULARIES = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"))
@@ -30,6 +32,7 @@ SETTINGS = (
     "chat_template.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    *PROCESSOR_CONFIGS,
 )
 
 

@@ -923,6 +923,8 @@ class Submission(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
     KEEPS_NOTHING_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     request_id: _builtins.str
     prompt: _builtins.bytes
@@ -952,6 +954,10 @@ class Submission(_message.Message):
     def owner(self) -> Global___Owner: ...
     @_builtins.property
     def share(self) -> Global___TenantShare: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageSpan]: ...
+    @_builtins.property
+    def pooling(self) -> Global___Pooling: ...
     def __init__(
         self,
         *,
@@ -975,14 +981,115 @@ class Submission(_message.Message):
         owner: Global___Owner | None = ...,
         share: Global___TenantShare | None = ...,
         keeps_nothing: _builtins.bool = ...,
+        images: _abc.Iterable[Global___ImageSpan] | None = ...,
+        pooling: Global___Pooling | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "keep", b"keep", "owner", b"owner", "sampling", b"sampling", "share", b"share"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "keep", b"keep", "owner", b"owner", "pooling", b"pooling", "sampling", b"sampling", "share", b"share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "is_private", b"is_private", "keep", b"keep", "keeps_nothing", b"keeps_nothing", "key", b"key", "num_updates", b"num_updates", "owner", b"owner", "priority", b"priority", "priority_value", b"priority_value", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling", "share", b"share", "states_seed", b"states_seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "call_token_ids", b"call_token_ids", "choices", b"choices", "hashes", b"hashes", "hint", b"hint", "images", b"images", "is_private", b"is_private", "keep", b"keep", "keeps_nothing", b"keeps_nothing", "key", b"key", "num_updates", b"num_updates", "owner", b"owner", "pooling", b"pooling", "priority", b"priority", "priority_value", b"priority_value", "prompt", b"prompt", "request_id", b"request_id", "root", b"root", "sampling", b"sampling", "share", b"share", "states_seed", b"states_seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Submission: _TypeAlias = Submission  # noqa: Y015
+
+@_typing.final
+class ImageSpan(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    GRID_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    length: _builtins.int
+    digest: _builtins.bytes
+    @_builtins.property
+    def grid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        length: _builtins.int = ...,
+        digest: _builtins.bytes = ...,
+        grid: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "grid", b"grid", "length", b"length", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageSpan: _TypeAlias = ImageSpan  # noqa: Y015
+
+@_typing.final
+class ImageWanted(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    key: _builtins.int
+    index: _builtins.int
+    def __init__(
+        self,
+        *,
+        key: _builtins.int = ...,
+        index: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageWanted: _TypeAlias = ImageWanted  # noqa: Y015
+
+@_typing.final
+class ImageFile(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    key: _builtins.int
+    index: _builtins.int
+    file: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        key: _builtins.int = ...,
+        index: _builtins.int = ...,
+        file: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "index", b"index", "key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageFile: _TypeAlias = ImageFile  # noqa: Y015
+
+@_typing.final
+class Pooling(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    PAIR_START_FIELD_NUMBER: _builtins.int
+    pair_start: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        pair_start: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pair_start", b"pair_start", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pooling: _TypeAlias = Pooling  # noqa: Y015
 
 @_typing.final
 class Owner(_message.Message):
@@ -1116,19 +1223,23 @@ class GenerateRequest(_message.Message):
 
     SUBMISSIONS_FIELD_NUMBER: _builtins.int
     CANCELLATIONS_FIELD_NUMBER: _builtins.int
+    IMAGE_FILES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def submissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Submission]: ...
     @_builtins.property
     def cancellations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cancellation]: ...
+    @_builtins.property
+    def image_files(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageFile]: ...
     def __init__(
         self,
         *,
         submissions: _abc.Iterable[Global___Submission] | None = ...,
         cancellations: _abc.Iterable[Global___Cancellation] | None = ...,
+        image_files: _abc.Iterable[Global___ImageFile] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancellations", b"cancellations", "submissions", b"submissions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancellations", b"cancellations", "image_files", b"image_files", "submissions", b"submissions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1245,10 +1356,13 @@ class Start(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     IS_KEPT_FIELD_NUMBER: _builtins.int
     FETCH_S_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     queued_s: _builtins.float
     saved_s: _builtins.float
     is_kept: _builtins.bool
+    pooled: _builtins.bytes
+    """float32"""
     @_builtins.property
     def report(self) -> Global___CacheReport: ...
     @_builtins.property
@@ -1265,12 +1379,15 @@ class Start(_message.Message):
         prompt_logprobs: Global___Logprobs | None = ...,
         is_kept: _builtins.bool = ...,
         fetch_s: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        pooled: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_logprobs", b"prompt_logprobs", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pooled", b"_pooled", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch_s", b"fetch_s", "is_kept", b"is_kept", "key", b"key", "prompt_logprobs", b"prompt_logprobs", "queued_s", b"queued_s", "report", b"report", "saved_s", b"saved_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pooled", b"_pooled", "fetch_s", b"fetch_s", "is_kept", b"is_kept", "key", b"key", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "queued_s", b"queued_s", "report", b"report", "saved_s", b"saved_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__pooled: _TypeAlias = _typing.Literal["pooled"]  # noqa: Y015
+    _WhichOneofArgType__pooled: _TypeAlias = _typing.Literal["_pooled", b"_pooled"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pooled) -> _WhichOneofReturnType__pooled | None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
 
@@ -1361,6 +1478,7 @@ class Step(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     ENDS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
+    WANTED_IMAGES_FIELD_NUMBER: _builtins.int
     keys: _builtins.bytes
     """int64"""
     choices: _builtins.bytes
@@ -1375,6 +1493,8 @@ class Step(_message.Message):
     def ends(self) -> _containers.RepeatedCompositeFieldContainer[Global___End]: ...
     @_builtins.property
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Failure]: ...
+    @_builtins.property
+    def wanted_images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageWanted]: ...
     def __init__(
         self,
         *,
@@ -1385,10 +1505,11 @@ class Step(_message.Message):
         logprobs: _abc.Mapping[_builtins.int, Global___Logprobs] | None = ...,
         ends: _abc.Iterable[Global___End] | None = ...,
         failures: _abc.Iterable[Global___Failure] | None = ...,
+        wanted_images: _abc.Iterable[Global___ImageWanted] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "ends", b"ends", "failures", b"failures", "keys", b"keys", "logprobs", b"logprobs", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "ends", b"ends", "failures", b"failures", "keys", b"keys", "logprobs", b"logprobs", "starts", b"starts", "token_ids", b"token_ids", "wanted_images", b"wanted_images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

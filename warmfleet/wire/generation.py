@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum
 from typing import Annotated, NewType
 
+from warmfleet.cache.hashing import Span
 from warmfleet.core.arrays import Floats, Hashes, Ints, Longs, Tokens
 from warmfleet.core.ownership import DEFAULT_SHARE, NO_KEY_OWNER, Owner, TenantShare
 from warmfleet.wire.cache_report import CacheReport
@@ -89,6 +90,54 @@ class Keep:
 
 
 @dataclass(frozen=True, slots=True)
+class ImageSpan:
+    """Says where an image lies in a prompt: from its first placeholder token to its last.
+
+    Other tokens may lie between them, such as those that end each row of patches. The file stays
+    with the gateway, until a worker finds that its cache lacks the span and sends an `ImageWanted`.
+    """
+
+    start: int
+    length: int
+    digest: bytes  # covers every byte of the file, and the settings of its processor and tower
+    grid: tuple[int, ...] = ()  # rows and columns of its placeholders, if positions follow them
+    file: Annotated[bytes, NotSent()] = field(default=b"", repr=False)  # as the client sent it
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    def hash_span(self) -> Span:
+        """Returns what enters the prompt's hash chain for it."""
+        return Span(self.start, b"%d:%d:%b" % (self.start, self.length, self.digest))
+
+
+@dataclass(frozen=True, slots=True)
+class ImageWanted:
+    """Asks a request's gateway for the file of one of its images."""
+
+    key: RequestKey
+    index: int  # into `Submission.images`
+
+
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    """Answers an `ImageWanted`."""
+
+    key: RequestKey
+    index: int
+    file: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Pooling:
+    """Asks for what the model makes of the whole prompt, in place of an answer."""
+
+    token_ids: tuple[int, ...] = ()  # If there are any, their logits are wanted, and no vector.
+    pair_start: int = 0  # where the second text of a pair begins, or 0 if there is one text
+
+
+@dataclass(frozen=True, slots=True)
 class Submission:
     """Holds one attempt at a request, as a worker gets it: tokenised, hashed and validated."""
 
@@ -113,6 +162,8 @@ class Submission:
     owner: Owner = NO_KEY_OWNER
     share: TenantShare = DEFAULT_SHARE  # It travels here, so a worker needs no table of tenants.
     keeps_nothing: bool = False  # It may reuse blocks, but leaves nothing new behind.
+    images: tuple[ImageSpan, ...] = ()  # in the prompt's order; `hashes` cover them
+    pooling: Pooling | None = None  # With it, `max_tokens` is 0 and `Start.pooled` is the result.
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +198,7 @@ class Start:
     is_kept: bool = False  # The worker holds the prompt, as `Submission.keep` asked.
     # The seconds for which it waited for blocks, by tier: "host", "peer" or "disk".
     fetch_s: dict[str, float] = field(default_factory=dict)
+    pooled: Annotated[Floats | None, _VIEW] = None  # what `Submission.pooling` asked for
 
 
 class EndReason(IntEnum):
@@ -189,3 +241,4 @@ class StepOutput:
     logprobs: dict[int, Logprobs]  # by index in `token_ids`; one position each
     ends: tuple[End, ...]
     failures: tuple[Failure, ...]
+    wanted_images: tuple[ImageWanted, ...] = ()
