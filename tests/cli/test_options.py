@@ -43,9 +43,8 @@ WORDS = {
     "tenants": '{"search": {"api-keys": ["key"]}}',
     "models": '{"coder": {"model": "acme/coder"}}',
     "otlp_traces_endpoint": "grpc://localhost:4317",
+    "enable_expert_parallel": "true",
 }
-# No value of these but the default is taken; test_vllm_options.py has their refusals.
-REFUSED = {"enable_expert_parallel", "allowed_media_domains"}
 CLEAN = "version: 1\nworkers: 3\nserved-model-name: café\napi_key: [a, b]\n"
 
 
@@ -60,7 +59,7 @@ def config(tmp_path_factory):
     return write
 
 
-@pytest.mark.parametrize("name", sorted(ServeOptions.model_fields.keys() - REFUSED))
+@pytest.mark.parametrize("name", sorted(ServeOptions.model_fields))
 def test_an_option_can_be_given_in_each_of_three_ways(name, config):
     word, flag = WORDS.get(name, "7"), flag_of(name)
     flags = {"true": [flag], "false": [f"--no-{flag[2:]}"]}.get(word, [flag, word])

@@ -51,7 +51,9 @@ def each_way(name, value, config):
             "max_draft_tokens",
             4,
         ),
-        ("limit_mm_per_prompt", {"image": 0}, "limit_mm_per_prompt", {"image": 0}),
+        ("limit_mm_per_prompt", {"image": 0, "video": 0}, "max_images", 0),
+        ("limit_mm_per_prompt", {"image": {"count": 5, "width": 512}}, "max_images", 5),
+        ("allowed_media_domains", "Images.example", "allowed_media_domains", ["images.example"]),
     ],
 )
 def test_a_value_means_the_same_in_every_way(name, value, field, expected, config):
@@ -62,15 +64,14 @@ def test_a_value_means_the_same_in_every_way(name, value, field, expected, confi
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("runner", "pooling", "can only generate text"),
-        ("enable_expert_parallel", True, "only by --tensor-parallel-size"),
         ("speculative_config", {"method": "eagle3", "model": "acme/head"}, "'eagle3'.*no draft"),
         ("speculative_config", {"model": "acme/Small", "revision": "v2"}, "'acme/Small'.*no draft"),
         ("speculative_config", {"method": "ngram", "quantization": "fp8"}, "'quantization' is not"),
         ("speculative_config", {"num_speculative_tokens": 3}, "needs a method"),
         ("speculative_config", {"method": "ngram", "num_speculative_tokens": 0}, "tokens: .* 1"),
-        ("limit_mm_per_prompt", {"image": 2, "video": 0}, "only text"),
-        ("allowed_media_domains", "images.example", "no URL is ever fetched"),
+        ("limit_mm_per_prompt", {"image": 2, "video": 1}, "'video' is not implemented"),
+        ("limit_mm_per_prompt", {"image": -1}, "count of 0 or more"),
+        ("allowed_media_domains", "images.example:8080", "not a host"),
     ],
 )
 def test_what_is_not_built_is_refused_by_name_with_the_cause(name, value, cause, config):

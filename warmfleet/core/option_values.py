@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -25,6 +24,7 @@ from pydantic import (
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "[ngram]", "suffix")
 _UNITS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#*\s]+", re.ASCII)
+_HOST = re.compile(r"[\w.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", re.ASCII)
 _ROOT_PATH = re.compile(r"(/[\w.~@:+-]+)*", re.ASCII)
 
 
@@ -78,18 +78,6 @@ class SpeculativeConfig(BaseModel):
         return self
 
 
-def not_implemented(cause: str) -> AfterValidator:
-    """Refuses an option of vLLM with `cause`, unless its value asks for nothing."""
-
-    def check(value: object) -> object:
-        asks_for_something = any(value.values()) if isinstance(value, dict) else bool(value)
-        if asks_for_something:
-            raise ValueError(f"is not implemented, because {cause}")
-        return value
-
-    return AfterValidator(check)
-
-
 def read_dtype(value: object) -> str:
     """Reads a dtype's name, one of vLLM's other names for it, or a `torch.dtype`."""
     name = str(value).removeprefix("torch.")
@@ -122,11 +110,27 @@ def read_names(value: object) -> object:
     return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
 
 
-def check_runner(name: str) -> str:
-    """Refuses `--runner pooling`."""
-    if name == "pooling":
-        raise ValueError("pooling is not implemented, because a worker can only generate text")
-    return name
+def read_media_limits(limits: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    """Returns a count for each kind of media. vLLM also takes an object that has a `count`."""
+    counts: dict[str, JsonValue] = {}
+    for kind, limit in limits.items():
+        count = limit.get("count") if isinstance(limit, dict) else limit
+        if type(count) is not int or count < 0:
+            raise ValueError(f"{kind!r} needs a count of 0 or more")
+        if kind != "image" and count:
+            raise ValueError(f"{kind!r} is not implemented, because a model gets only images")
+        counts[kind] = count
+    return counts
+
+
+def read_hosts(texts: list[str]) -> list[str]:
+    """Returns names or addresses of hosts, in the form in which `urlsplit` gives a URL's host."""
+    hosts = [text.lower().removeprefix("[").removesuffix("]") for text in texts]
+    for host in hosts:
+        # Anything else would match no URL, and so would fail in silence.
+        if not _HOST.fullmatch(host):
+            raise ValueError(f"{host!r} is not a host like images.example.com, with no port")
+    return hosts
 
 
 def read_generation_source(source: object) -> object:

@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -25,13 +25,13 @@ from warmfleet.core.option_values import (
     JSON_OBJECT,
     JsonObject,
     SpeculativeConfig,
-    check_runner,
-    not_implemented,
     read_count,
     read_directory,
     read_dtype,
     read_generation_source,
+    read_hosts,
     read_length,
+    read_media_limits,
     read_names,
     read_origins,
     read_root_path,
@@ -41,6 +41,7 @@ from warmfleet.core.tenants import Tenants, explain_tenants
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_WORKERS = 1024
 MOST_LOGPROBS = 1024  # the highest that `--max-logprobs` can raise its limit to
+MAX_IMAGES = 999  # in one prompt, unless `--limit-mm-per-prompt` says otherwise
 DISK_CACHE_GB = 16
 ADAPTER_NAME_RULE = "must be 1 to 256 printable characters"
 SCALE_DOWN_DELAY_S = 300.0
@@ -164,10 +165,8 @@ class EngineOptions(Options):
     download_dir: Annotated[Path | None, WrapValidator(read_directory)] = option(
         None, "The folder that models from the hub are kept in. Unset: the hub's own cache."
     )
-    runner: Annotated[Literal["auto", "generate", "pooling"], AfterValidator(check_runner)] = (
-        option(
-            "auto", "What the model is run for. `pooling` is refused: a worker only generates text."
-        )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto", "Whether the model writes text, or gives embeddings and scores."
     )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Where the model runs.")
     dtype: Annotated[
@@ -185,9 +184,9 @@ class EngineOptions(Options):
     tensor_parallel_size: int = option(
         1, "Ranks that share one worker's model.", ["-tp"], ge=1, le=64
     )
-    enable_expert_parallel: Annotated[
-        bool, not_implemented("ranks share a model only by --tensor-parallel-size")
-    ] = option(False, "Refused: ranks share a model only by `--tensor-parallel-size`.", ["-ep"])
+    enable_expert_parallel: bool = option(
+        False, "Spread the model's experts over the workers, so that each holds a part.", ["-ep"]
+    )
     block_size: int | None = option(None, "Tokens in a KV block. Unset: 16.", ge=1)
     num_blocks: int | None = option(
         None,
@@ -379,12 +378,17 @@ class PromptOptions(Options):
         256.0, "MiB for the tokens of earlier turns, so that a chat is tokenised only once.", ge=0
     )
     trust_remote_code: bool = option(False, "Only warns: a checkpoint's code is never run.")
-    limit_mm_per_prompt: Annotated[JsonObject, not_implemented("a model is given only text")] = (
-        option({}, "Refused unless every count in this JSON is 0: a model is given only text.")
+    limit_mm_per_prompt: Annotated[JsonObject, AfterValidator(read_media_limits)] = option(
+        {}, f"JSON whose `image` is the most images in a prompt. Unset: {MAX_IMAGES}."
     )
-    allowed_media_domains: Annotated[
-        list[str], not_implemented("a model is given only text, and no URL is ever fetched")
-    ] = option([], "Refused: a model is given only text, and no URL is ever fetched.")
+    allowed_media_domains: Annotated[list[str], AfterValidator(read_hosts)] = option(
+        [], "A host from which images may be fetched. Unset: no URL is fetched."
+    )
+
+    @property
+    def max_images(self) -> int:
+        """Returns the most images that one prompt may have."""
+        return cast(int, self.limit_mm_per_prompt.get("image", MAX_IMAGES))
 
     @property
     def logprobs_limit(self) -> int:
