@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import importlib
 import json
 import shutil
 import tempfile
@@ -95,6 +96,13 @@ _OTHERS = {
         _QWEN_3_5 | _QWEN_EXPERTS | {"num_hidden_layers": 2, "shared_expert_intermediate_size": 48},
     ),
 }
+# A file `configs_*.py` beside this one adds its `CONFIGS`, which have the form of those above.
+CONFIG_FILES = [
+    importlib.import_module(f"support.{path.stem}")
+    for path in sorted(Path(__file__).parent.glob("configs_*.py"))
+]
+for _file in CONFIG_FILES:
+    _OTHERS |= _file.CONFIGS
 FAMILIES = LLAMAS | {name: (kind, torch.bfloat16, keys) for name, (kind, keys) in _OTHERS.items()}
 SHAPE = {
     "vocab_size": VOCAB_SIZE,

@@ -14,13 +14,13 @@ Here `add` gets `Product(Gated(Normed(x, weight), gate, up), down)`, and so sees
 import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import ModelError
-from warmfleet.models.config import AttentionShape, DeltaNetShape
+from warmfleet.models.config import AttentionShape, DeltaNetShape, Mixer
 from warmfleet.models.matrix import Matrix
 
 V = TypeVar("V")  # a builder's name for [tokens, width] activations
@@ -60,6 +60,21 @@ class Mlp:
     up: Linear
     down: Linear
     activation: Activation = SILU
+
+
+class MixerSpec(Protocol):
+    """One layer's mixer, with the weights inside it: a frozen dataclass for `Builder.mixer`.
+
+    Each device has a table from the class of a spec to what runs it: `_MIXER_KINDS` in
+    `workers/cpu/model.py`, and `_MIXER_LOADERS` in `workers/torch/model.py`.
+    """
+
+    @property
+    def layer(self) -> int: ...
+
+    @property
+    def shape(self) -> Mixer:
+        """With this rank's heads."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -306,6 +321,17 @@ class Builder(abc.ABC, Generic[V]):
         """Runs a recurrent mixer, and returns [tokens, value heads * value size].
 
         Both products are of one `Normed`. Their matrices may differ in format.
+        """
+
+    @abc.abstractmethod
+    def mixer(self, spec: MixerSpec, *inputs: V | Product[V]) -> V:
+        """Runs any other kind of mixer, on the inputs that its spec describes."""
+
+    @abc.abstractmethod
+    def compute(self, name: str, product: Product[V]) -> V:
+        """Computes a product now, for a norm or for several operations to take.
+
+        It is not summed over the ranks, and lasts until the next product of this name.
         """
 
     @abc.abstractmethod

@@ -1,7 +1,8 @@
 """The shape of a model, layer by layer: all that sizes its weights, its buffers and its cache."""
 
+import abc
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from warmfleet.models.quantization import Quantization
 
@@ -30,8 +31,59 @@ class HeadCounts(NamedTuple):
     num_shared: int  # the key heads, each of which serves an equal run of those
 
 
+class Mixer(abc.ABC):
+    """The shape of the part of a layer that carries information between tokens.
+
+    It is the only part that caches anything, and `models/layout.py` gives each kind its cache
+    group. A kind is a frozen dataclass, so that layers of equal shapes can share their buffers.
+    """
+
+    __slots__ = ()
+
+    @property
+    @abc.abstractmethod
+    def heads(self) -> HeadCounts:
+        """Its heads, which tensor parallelism divides."""
+
+    @abc.abstractmethod
+    def with_heads(self, heads: HeadCounts) -> Self:
+        """Returns this mixer with only one rank's heads."""
+
+    @abc.abstractmethod
+    def describe_heads(self) -> str:
+        """Names its heads, for an error message."""
+
+    @abc.abstractmethod
+    def num_weights(self, hidden_size: int) -> int:
+        """Counts the weights of its projections, for estimates of memory and time."""
+
+    @property
+    @abc.abstractmethod
+    def num_activations(self) -> int:
+        """About how many floats a token takes in the buffers between its projections."""
+
+
+class RecurrentMixer(Mixer):
+    """A mixer that keeps a state of float32 rows in place of keys and values."""
+
+    __slots__ = ()
+
+    @property
+    @abc.abstractmethod
+    def row_size(self) -> int:
+        """The floats in a row of its state. A row never straddles two blocks."""
+
+    @property
+    @abc.abstractmethod
+    def num_state_rows(self) -> int:
+        """The rows that one sequence's state takes."""
+
+
+M = TypeVar("M", bound=Mixer)
+
+
 @dataclass(frozen=True, slots=True)
-class AttentionShape:
+class AttentionShape(Mixer):
     """A mixer that attends to every token so far, or to a sliding window of them."""
 
     num_heads: int
@@ -52,17 +104,22 @@ class AttentionShape:
     def heads(self) -> HeadCounts:
         return HeadCounts(self.num_heads, self.num_kv_heads)
 
-    def with_heads(self, heads: HeadCounts) -> "AttentionShape":
-        """Returns this mixer with only one rank's heads."""
+    def with_heads(self, heads: HeadCounts) -> Self:
         return replace(self, num_heads=heads.num_heads, num_kv_heads=heads.num_shared)
 
     def describe_heads(self) -> str:
-        """Names its heads, for an error message."""
         return f"{self.num_heads} attention heads and {self.num_kv_heads} key-value heads"
+
+    def num_weights(self, hidden_size: int) -> int:
+        return 2 * (self.num_heads + self.num_stored_heads) * self.head_size * hidden_size
+
+    @property
+    def num_activations(self) -> int:
+        return (6 * self.num_heads + 2 * self.num_kv_heads) * self.head_size
 
 
 @dataclass(frozen=True, slots=True)
-class DeltaNetShape:
+class DeltaNetShape(RecurrentMixer):
     """A recurrent mixer, gated DeltaNet, which keeps a state in place of keys and values.
 
     The state is `num_state_rows` rows of `row_size` floats. First comes a row for each value head,
@@ -94,21 +151,21 @@ class DeltaNetShape:
     def heads(self) -> HeadCounts:
         return HeadCounts(self.num_value_heads, self.num_key_heads)
 
-    def with_heads(self, heads: HeadCounts) -> "DeltaNetShape":
-        """Returns this mixer with only one rank's heads."""
+    def with_heads(self, heads: HeadCounts) -> Self:
         return replace(self, num_value_heads=heads.num_heads, num_key_heads=heads.num_shared)
 
     def describe_heads(self) -> str:
-        """Names its heads, for an error message."""
         return (
             f"{self.num_value_heads} value heads and {self.num_key_heads} key heads "
             "of linear attention"
         )
 
+    def num_weights(self, hidden_size: int) -> int:
+        return (self.num_channels + 2 * self.num_value_heads * (self.value_size + 1)) * hidden_size
 
-# The part of a layer that carries information between tokens, and so the only part that caches
-# anything. `models/layout.py` gives each kind its cache group.
-Mixer: TypeAlias = AttentionShape | DeltaNetShape
+    @property
+    def num_activations(self) -> int:
+        return self.num_channels + 2 * self.num_value_heads * self.value_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,11 +179,24 @@ class ExpertsShape:
 
 @dataclass(frozen=True, slots=True)
 class LayerShape:
-    """One layer: a mixer, and then an MLP, experts or both."""
+    """One layer: a mixer, and then an MLP, experts or both. Nemotron's have only one of those."""
 
-    mixer: Mixer
+    mixer: Mixer | None
     mlp_size: int  # the inner width of the MLP that every token takes, beside any experts; or 0
     experts: ExpertsShape | None = None
+    is_gated: bool = True  # An MLP or an expert then has three matrices, and else two.
+
+    def num_dense_weights(self, hidden_size: int) -> int:
+        """Counts the weights of its mixer and its MLP, which every token is multiplied by."""
+        in_mixer = self.mixer.num_weights(hidden_size) if self.mixer else 0
+        return in_mixer + self._num_mlp_weights(self.mlp_size, hidden_size)
+
+    def num_expert_weights(self, hidden_size: int) -> int:
+        """Counts the weights of one of its routed experts."""
+        return self._num_mlp_weights(self.experts.size, hidden_size) if self.experts else 0
+
+    def _num_mlp_weights(self, inner_size: int, hidden_size: int) -> int:
+        return (3 if self.is_gated else 2) * inner_size * hidden_size
 
 
 class Definition(Protocol):
@@ -173,17 +243,31 @@ class ModelConfig:
         return len(self.layers)
 
     @property
+    def last_mixer_layer(self) -> int:
+        """The last layer that has a mixer. Past it, tokens no longer depend on each other."""
+        return max(index for index, layer in enumerate(self.layers) if layer.mixer)
+
+    def mixers(self, kind: type[M]) -> dict[int, M]:
+        """Returns the mixers of one kind, by the index of their layer."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {index: each for index, each in mixers if isinstance(each, kind)}
+
+    @property
     def attentions(self) -> dict[int, AttentionShape]:
         """The attention mixers, by the index of their layer."""
+        return self.mixers(AttentionShape)
+
+    @property
+    def recurrents(self) -> dict[int, RecurrentMixer]:
+        """The recurrent mixers, by the index of their layer. All have one shape."""
         mixers = enumerate(layer.mixer for layer in self.layers)
-        return {index: each for index, each in mixers if isinstance(each, AttentionShape)}
+        return {index: each for index, each in mixers if isinstance(each, RecurrentMixer)}
 
     @property
     def delta_nets(self) -> dict[int, DeltaNetShape]:
-        """The recurrent mixers, by the index of their layer. All have one shape."""
-        mixers = enumerate(layer.mixer for layer in self.layers)
-        return {index: each for index, each in mixers if isinstance(each, DeltaNetShape)}
+        """The gated DeltaNet mixers, by the index of their layer."""
+        return self.mixers(DeltaNetShape)
 
     def first_state_row(self, layer: int) -> int:
         """Returns where a recurrent layer's rows start in a sequence's whole state."""
-        return sum(each.num_state_rows for index, each in self.delta_nets.items() if index < layer)
+        return sum(each.num_state_rows for index, each in self.recurrents.items() if index < layer)

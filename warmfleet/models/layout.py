@@ -62,7 +62,7 @@ def block_layout(
         if shape.kv_layer is None:
             of_group = window_bytes if shape.window else full_bytes
             of_group[layer] = block_size * _num_token_items(shape, head_multiple) * item_bytes
-    row_size = max((shape.row_size for shape in config.delta_nets.values()), default=0)
+    row_size = max((shape.row_size for shape in config.recurrents.values()), default=0)
     row_bytes = row_size * _STATE_ITEM_BYTES
 
     # With no full attention, the window layers set the size. No layer or row is ever split.

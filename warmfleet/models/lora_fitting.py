@@ -9,7 +9,7 @@ import numpy as np
 
 from warmfleet.core.arrays import Floats, Ints
 from warmfleet.core.errors import ModelError
-from warmfleet.models.config import AttentionShape, ModelConfig
+from warmfleet.models.config import ModelConfig
 from warmfleet.models.lora import Adapter
 from warmfleet.models.lora_replacements import Replaceable, not_replaceable, other_shape
 from warmfleet.models.matrix import Provenance
@@ -89,11 +89,8 @@ class AdapterRoom:
         hidden = config.hidden_size
         width = 0  # the inputs plus the outputs of all modules, each of which has `rank` items
         for layer in config.layers:
-            mixer = layer.mixer
-            if isinstance(mixer, AttentionShape):
-                width += 4 * hidden + 2 * (mixer.num_heads + mixer.num_kv_heads) * mixer.head_size
-            else:
-                width += 5 * hidden + 2 * mixer.num_channels
+            if layer.mixer:  # It has five modules at most, each with a side of the hidden size.
+                width += 5 * hidden + layer.mixer.num_weights(hidden) // hidden
             if layer.mlp_size:
                 width += 3 * (hidden + layer.mlp_size)
         return self.num_slots * self.padded_rank * width * item_bytes

@@ -142,8 +142,13 @@ def count_weight_bytes(config: ModelConfig, num_ranks: int) -> int:
         return config.num_parameters * _ITEM_BYTES // num_ranks
     rank = Shard(0, num_ranks).of(config)
     experts = [layer.experts for layer in rank.layers if layer.experts]
-    expert_rows = sum(3 * each.count * each.size for each in experts)  # gate, up and down
-    layer_rows = sum(_count_rows(layer, bool(rank.delta_nets)) for layer in rank.layers)
+    hidden = rank.hidden_size
+    expert_rows = sum(
+        layer.experts.count * layer.num_expert_weights(hidden) / hidden
+        for layer in rank.layers
+        if layer.experts
+    )
+    layer_rows = sum(_count_rows(layer, hidden, bool(rank.delta_nets)) for layer in rank.layers)
 
     # Embeddings, routers and the projections of per-layer inputs are never quantized.
     num_vocab_tables = 1 if rank.tied_embeddings else 2
@@ -174,18 +179,12 @@ def _bytes_per_weight(quantization: Quantization | None) -> float:
     return 0.5 + 2.5 / (quantization.group or 4096)
 
 
-def _count_rows(layer: LayerShape, has_gates: bool) -> int:
+def _count_rows(layer: LayerShape, hidden_size: int, has_gates: bool) -> float:
     """Counts the rows of a layer's mixer, with attention's gates if any, and of its dense MLP."""
-    mixer = layer.mixer
-    mlp_rows = 3 * layer.mlp_size
-    if not isinstance(mixer, AttentionShape):
-        return mixer.num_channels + 2 * mixer.num_value_heads * (mixer.value_size + 1) + mlp_rows
-    num_heads = 2 * mixer.num_heads  # queries and outputs
-    if has_gates:
-        num_heads += mixer.num_heads
-    if mixer.kv_layer is None:  # Otherwise it reads another layer's keys and values.
-        num_heads += 2 * mixer.num_kv_heads
-    return num_heads * mixer.head_size + mlp_rows
+    rows = layer.num_dense_weights(hidden_size) / hidden_size
+    if has_gates and isinstance(layer.mixer, AttentionShape):
+        rows += layer.mixer.num_heads * layer.mixer.head_size
+    return rows
 
 
 def _layout(config: ModelConfig, num_ranks: int, block_size: int, kv_dtype: str) -> BlockLayout:

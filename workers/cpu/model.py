@@ -6,12 +6,18 @@ from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Tokens
-from warmfleet.models.builder import AttentionSpec, Builder, DeltaNetSpec, Normed, Product, Term
-from warmfleet.models.config import AttentionShape
-from warmfleet.models.layout import BlockLayout
+from warmfleet.models.builder import (
+    AttentionSpec,
+    Builder,
+    DeltaNetSpec,
+    MixerSpec,
+    Normed,
+    Product,
+    Term,
+)
+from warmfleet.models.config import AttentionShape, Mixer
 from warmfleet.models.lora_replacements import ABSENT_TOKEN_LOGIT, Replaceable
 from warmfleet.models.matrix import Matrix
 from warmfleet.models.shard import Peers
@@ -22,6 +28,7 @@ from warmfleet.workers.cpu.delta_net import DeltaStates
 from warmfleet.workers.cpu.linear import Finish, linear
 from warmfleet.workers.cpu.lora_slots import CpuAdapters
 from warmfleet.workers.cpu.machine import activations
+from warmfleet.workers.cpu.mixer import CpuMixer, MixerContext, PoolMemory
 from warmfleet.workers.cpu.packing import PackedMatrix
 from warmfleet.workers.cpu.products import Products
 from warmfleet.workers.cpu.program import Threads
@@ -30,13 +37,8 @@ from warmfleet.workers.cpu.rowwise import Elementwise, elementwise
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS
 from warmfleet.workers.runner.plan import NO_ADAPTER, StepPlan
 
-
-class PoolMemory(NamedTuple):
-    """Holds the KV pool as the kernels address it."""
-
-    blocks: NDArray[Any]  # [blocks, items], in the type of the keys and values
-    block_size: int
-    layout: BlockLayout
+# For each class of `MixerSpec`, what makes the `CpuMixer` for one shape of it.
+_MIXER_KINDS: dict[type, Callable[[Any, MixerContext], CpuMixer]] = {}
 
 
 class _CpuMixer(Protocol):
@@ -113,7 +115,9 @@ class CpuModel(Builder[Input]):
         self._tables: list[_Table] = []  # the embedding first
         self._attentions: dict[AttentionShape, _SharedAttention] = {}
         self._delta_net: DeltaStates | None = None
-        self._mixers: list[_CpuMixer] = []  # each of the two above
+        self._other_mixers: dict[Mixer, CpuMixer] = {}
+        self._mixers: list[_CpuMixer] = []  # each of the three above
+        self._computed: dict[str, Floats] = {}  # what `compute` has last written, by name
         self._num_totals = 0  # buffers that `total` has filled since the last `add`
         weights.build(self)
 
@@ -246,7 +250,7 @@ class CpuModel(Builder[Input]):
         products = self._products
         attention, out = self._attention_of(spec.shape)
         place = self._pool.layout.places[spec.layer]
-        is_last = spec.layer == self._config.num_layers - 1
+        is_last = spec.layer == self._config.last_mixer_layer
         projected = products.into("projected", qkv)
         norms = [products.offer_norm(weight) for weight in spec.head_norms or ()]
         products.stages += attention.calls(spec, place, products.rows, projected, is_last, norms)
@@ -270,8 +274,32 @@ class CpuModel(Builder[Input]):
         norm = products.offer_norm(spec.norm)
         call = self._delta_net.call(spec, first_row, projected, rates, out.floats, norm)
         products.stages.append(call)
-        if spec.layer == config.num_layers - 1:
+        if spec.layer == config.last_mixer_layer:
             self._keep_wanted_rows(out)
+        return out
+
+    def mixer(self, spec: MixerSpec, *inputs: Input | Product[Input]) -> Input:
+        """Adds the products that a mixer takes, and then the calls of its kind."""
+        products = self._products
+        if spec.shape not in self._other_mixers:
+            context = MixerContext(
+                self._config, self._pool, products, self._threads, self._max_num_rows, self._rounds
+            )
+            self._other_mixers[spec.shape] = _MIXER_KINDS[type(spec)](spec.shape, context)
+            self._mixers.append(self._other_mixers[spec.shape])
+        buffers = [
+            products.computed(f"mixer input {index}", each) if isinstance(each, Product) else each
+            for index, each in enumerate(inputs)
+        ]
+        out = self._other_mixers[spec.shape].add_layer(spec, *buffers)
+        if spec.layer == self._config.last_mixer_layer:
+            self._keep_wanted_rows(out)
+        return out
+
+    def compute(self, name: str, product: Product[Input]) -> Input:
+        """Adds a product that is written to a buffer of this name."""
+        out = self._products.computed(f"computed {name}", product)
+        self._computed[name] = out.floats
         return out
 
     def add(self, x: Input, *terms: Term[Input], scale: float = 1.0) -> Input:
@@ -375,7 +403,7 @@ class CpuModel(Builder[Input]):
 
     def _keep_wanted_rows(self, mixed: Input) -> None:
         """Makes all later calls run on the wanted rows alone, which a stage moves to the top."""
-        buffers = [mixed.floats, *(table.out for table in self._tables)]
+        buffers = [mixed.floats, *(table.out for table in self._tables), *self._computed.values()]
         wanted = self._wanted
         count = self._num_wanted
 

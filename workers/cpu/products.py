@@ -81,11 +81,15 @@ class Products:
         """Makes the next product compute its norm anew, since the stream or the rows changed."""
         self._last_norm = None
 
-    def into(self, use: str, product: Product[Input]) -> Floats:
+    def computed(self, use: str, product: Product[Input]) -> Input:
         """Adds a product that is written to the buffer named `use`, and returns that."""
-        out = self.buffer(use, product.matrix.shape[0]).floats
-        self.write(product, out)
+        out = self.buffer(use, product.matrix.shape[0])
+        self.write(product, out.floats)
         return out
+
+    def into(self, use: str, product: Product[Input]) -> Floats:
+        """Does as `computed`, for a kernel that reads the buffer's floats."""
+        return self.computed(use, product).floats
 
     def write(
         self, term: Product[Input] | Mixture[Input], out: Floats, finish: Finish = Finish.SET

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,6 +98,9 @@ class ReplacingStep:
         if self._replacements_of(layer.norm):
             layer = replace(layer, norm=self._weight_of_each_row(layer.norm, len(qkvz)))
         return self._ops.recur(layer, qkvz, ba)
+
+    def run_mixer(self, layer: Any, *inputs: Tensor) -> Tensor:
+        return self._ops.run_mixer(layer, *inputs)
 
     def _replacements_of(self, weight: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Returns the rows and the weight of each adapter that replaces this norm's weight."""

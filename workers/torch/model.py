@@ -6,7 +6,7 @@ operation out is chosen for each step, as its `StepOps`: plain torch, or a GPU's
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from warmfleet.models.builder import (
     Gated,
     GatedInput,
     Linear,
+    MixerSpec,
     Mixture,
     Normed,
     Product,
@@ -42,10 +43,14 @@ from warmfleet.workers.torch.ops import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
+    MixerLoader,
     Projection,
     SharedExpert,
     StepOps,
 )
+
+# For each class of `MixerSpec`, what loads one into the layer that `StepOps.run_mixer` takes.
+_MIXER_LOADERS: dict[type, Callable[[MixerLoader, Any], object]] = {}
 
 
 class TensorPeers(Protocol):
@@ -63,7 +68,7 @@ class ForwardPass:
     ops: StepOps
     hidden: Tensor  # the residual stream, [tokens, hidden]
     wanted: Tensor | None  # the rows that go on past the last mixer; None for all
-    layer_inputs: list[Tensor] = field(default_factory=list)
+    kept: dict[str, Tensor] = field(default_factory=dict)  # for later stages; a row for each token
 
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """Applies a projection, and each token's adapter.
@@ -132,6 +137,7 @@ class TorchModel(Builder[_Value]):
         self._tensors: list[Tensor] = []
         self._scales: list[float] = []  # of the stream; built into the stages, so never updated
         self.attention_layers: list[AttentionLayer] = []
+        self.mixer_layers: list[object] = []  # of the kinds in `_MIXER_LOADERS`
         self.projections: list[Projection] = []
         self.experts_layers: list[ExpertsLayer] = []
         self.adapters = TorchAdapters(adapters, where, dtype) if adapters else None
@@ -214,25 +220,27 @@ class TorchModel(Builder[_Value]):
         self, table: Matrix, scale: float, context: Product[_Value], norm: Floats, eps: float
     ) -> _Value:
         rows = self._table(table)
-        weight = self._vector(norm)
+        weight = self.load_vector(norm)
         projected = self._value(context)
 
         def compute(run: ForwardPass) -> None:
             own = self._summed(run.ops.look_up(rows))
             normed = run.ops.normalize(projected(run).view(-1, len(weight)), weight, eps)
-            run.layer_inputs.append(normed.view_as(own).add_(own, alpha=scale))
+            run.kept["layer inputs"] = normed.view_as(own).add_(own, alpha=scale)
 
         self._add_stage(compute)
-        return lambda run: run.layer_inputs[0]
+        return lambda run: run.kept["layer inputs"]
 
     def attention(self, qkv: Product[_Value], spec: AttentionSpec) -> _Value:
         layer = AttentionLayer(
             index=spec.layer,
             shape=spec.shape,
-            rotations=self._rotations_for(spec.shape.rope),
-            head_norms=None if spec.head_norms is None else self._vector(np.stack(spec.head_norms)),
+            rotations=self.rotations_for(spec.shape.rope),
+            head_norms=None
+            if spec.head_norms is None
+            else self.load_vector(np.stack(spec.head_norms)),
             norms_values=spec.norms_values,
-            sinks=None if spec.sinks is None else self._floats(spec.sinks),
+            sinks=None if spec.sinks is None else self.load_floats(spec.sinks),
             is_gated=spec.is_gated,
         )
         if spec.head_norms is not None and layer.head_norms is not None:
@@ -246,15 +254,32 @@ class TorchModel(Builder[_Value]):
         layer = DeltaNetLayer(
             first_row=self.config.first_state_row(spec.layer),
             shape=spec.shape,
-            conv=self._floats(spec.conv),
-            decay=self._floats(spec.decay),
-            decay_bias=self._floats(spec.decay_bias),
-            norm=self._floats(spec.norm),
+            conv=self.load_floats(spec.conv),
+            decay=self.load_floats(spec.decay),
+            decay_bias=self.load_floats(spec.decay_bias),
+            norm=self.load_floats(spec.norm),
         )
         self._offered(spec.norm, layer.norm)
         wide = self._value(qkvz)
         narrow = self._value(ba)
         return self._mixer(spec.layer, lambda run: run.ops.recur(layer, wide(run), narrow(run)))
+
+    def mixer(self, spec: MixerSpec, *inputs: _Value | Product[_Value]) -> _Value:
+        layer = _MIXER_LOADERS[type(spec)](self, spec)
+        self.mixer_layers.append(layer)
+        values = [self._value(each) if isinstance(each, Product) else each for each in inputs]
+        return self._mixer(
+            spec.layer, lambda run: run.ops.run_mixer(layer, *(value(run) for value in values))
+        )
+
+    def compute(self, name: str, product: Product[_Value]) -> _Value:
+        value = self._value(product)
+
+        def keep(run: ForwardPass) -> None:
+            run.kept[name] = value(run)
+
+        self._add_stage(keep)
+        return lambda run: run.kept[name]
 
     def add(self, x: _Value, *terms: Term[_Value], scale: float = 1.0) -> _Value:
         # A lone term that needs no sum over the ranks can be written straight onto the stream.
@@ -288,7 +313,7 @@ class TorchModel(Builder[_Value]):
 
     def logits(self, x: Normed[_Value], head: Matrix | None, soft_cap: float = 0.0) -> None:
         weight = TorchMatrix(self.embedding) if head is None else self._load(head)
-        norm = self._offered(x.weight, self._vector(x.weight), is_in_head=True)
+        norm = self._offered(x.weight, self.load_vector(x.weight), is_in_head=True)
         self.head = Projection(weight, norm, self._eps)
         self.projections.append(self.head)
         self._logit_cap = soft_cap
@@ -325,10 +350,10 @@ class TorchModel(Builder[_Value]):
                 return out
             out = out.index_select(0, wanted)
             run.hidden = run.hidden.index_select(0, wanted)
-            run.layer_inputs = [each.index_select(0, wanted) for each in run.layer_inputs]
+            run.kept = {name: each.index_select(0, wanted) for name, each in run.kept.items()}
             return out
 
-        return keep_wanted if layer == self.config.num_layers - 1 else mixed
+        return keep_wanted if layer == self.config.last_mixer_layer else mixed
 
     def _value(self, term: Term[_Value]) -> _Value:
         """Returns the value that computes this rank's part of a term, in new memory."""
@@ -345,7 +370,7 @@ class TorchModel(Builder[_Value]):
             return self._mixture(term)
         if isinstance(term, Normed):
             x = term.x
-            weight = self._offered(term.weight, self._vector(term.weight))
+            weight = self._offered(term.weight, self.load_vector(term.weight))
             return lambda run, onto: run.ops.normalize(
                 x(run), weight, self._eps, onto(run) if onto else None
             )
@@ -353,8 +378,10 @@ class TorchModel(Builder[_Value]):
             gated = term.x
             stream = gated.x.x
             norm = gated.x.weight
-            inward = self._projection(gated.gate, gated.up, norm=norm, activation=gated.activation)
-            outward = self._projection(Linear(term.matrix, term.bias))
+            inward = self.load_projection(
+                gated.gate, gated.up, norm=norm, activation=gated.activation
+            )
+            outward = self.load_projection(Linear(term.matrix, term.bias))
             return lambda run, onto: run.mlp(
                 inward, outward, stream(run), onto(run) if onto else None
             )
@@ -366,7 +393,7 @@ class TorchModel(Builder[_Value]):
         layer = self._experts(mixture)
         self.experts_layers.append(layer)
         normed = self._value(mixture.x)
-        router = self._projection(Linear(routing.scores.matrix, routing.scores.bias))
+        router = self.load_projection(Linear(routing.scores.matrix, routing.scores.bias))
         assert isinstance(routing.scores.x, Normed)
         # The router mostly reads what the experts do, and the norm then runs once.
         routed = None if routing.scores.x is mixture.x else self._value(routing.scores.x)
@@ -389,9 +416,9 @@ class TorchModel(Builder[_Value]):
             return None
         assert mixture.shared_gate is not None
         return _SharedProjections(
-            inward=self._projection(mlp.gate, mlp.up, activation=mlp.activation),
-            outward=self._projection(mlp.down),
-            gate=self._projection(Linear(mixture.shared_gate)),
+            inward=self.load_projection(mlp.gate, mlp.up, activation=mlp.activation),
+            outward=self.load_projection(mlp.down),
+            gate=self.load_projection(Linear(mixture.shared_gate)),
         )
 
     def _experts(self, mixture: Mixture[_Value]) -> ExpertsLayer:
@@ -404,10 +431,10 @@ class TorchModel(Builder[_Value]):
             outward=self._of_experts([(expert.down,) for expert in experts], None),
             per_token=routing.per_token,
             renormalizes=routing.renormalizes,
-            scales=None if scales is None else self._floats(scales),
+            scales=None if scales is None else self.load_floats(scales),
             score_function=routing.score_function,
             groups=routing.groups,
-            score_bias=None if routing.bias is None else self._floats(routing.bias),
+            score_bias=None if routing.bias is None else self.load_floats(routing.bias),
         )
 
     def _fuse(self, product: Product[_Value]) -> tuple[_Value, Projection]:
@@ -415,11 +442,11 @@ class TorchModel(Builder[_Value]):
         x = product.x
         linear = Linear(product.matrix, product.bias)
         if isinstance(x, Normed):
-            return x.x, self._projection(linear, norm=x.weight)
+            return x.x, self.load_projection(linear, norm=x.weight)
         assert not isinstance(x, Gated)
         if isinstance(x, GatedInput):
-            return self._gated_input(x), self._projection(linear)
-        return x, self._projection(linear)
+            return self._gated_input(x), self.load_projection(linear)
+        return x, self.load_projection(linear)
 
     def _gated_input(self, gated: GatedInput[_Value]) -> _Value:
         gate = self._value(Product(gated.x, gated.gate))
@@ -433,13 +460,13 @@ class TorchModel(Builder[_Value]):
 
         return join
 
-    def _projection(
+    def load_projection(
         self, *parts: Linear, norm: Floats | None = None, activation: Activation | None = None
     ) -> Projection:
         """Loads one projection with the outputs of all `parts`."""
         weight = self._load(*(part.matrix for part in parts))
         biases = self._biases([parts])
-        gains = None if norm is None else self._offered(norm, self._vector(norm))
+        gains = None if norm is None else self._offered(norm, self.load_vector(norm))
         bias = None if biases is None else biases[0]
         origin = origin_of([part.matrix for part in parts])
         site = self.adapters.add(origin) if self.adapters and origin else None
@@ -471,9 +498,9 @@ class TorchModel(Builder[_Value]):
     def _biases(self, rows: Sequence[Sequence[Linear]]) -> Tensor | None:
         """Loads a row for each of `rows` with the biases of its parts, if they have any."""
         biases = [part.bias for parts in rows for part in parts if part.bias is not None]
-        return self._vector(np.concatenate(biases)).view(len(rows), -1) if biases else None
+        return self.load_vector(np.concatenate(biases)).view(len(rows), -1) if biases else None
 
-    def _rotations_for(self, rope: Rope) -> Tensor:
+    def rotations_for(self, rope: Rope) -> Tensor:
         """Returns the table of cosines and sines, which layers with equal rotations share."""
         if rope not in self._rotations:
             # The product is rounded to float32 as in transformers, which shows at far positions.
@@ -482,11 +509,11 @@ class TorchModel(Builder[_Value]):
             self._rotations[rope] = torch.cat([angles.cos(), angles.sin()], 1).mul_(rope.factor)
         return self._rotations[rope]
 
-    def _vector(self, values: Floats) -> Tensor:
+    def load_vector(self, values: Floats) -> Tensor:
         """Loads a small tensor in the type that the model computes in."""
-        return self._floats(values, self.dtype)
+        return self.load_floats(values, self.dtype)
 
-    def _floats(self, values: Floats, dtype: torch.dtype = torch.float32) -> Tensor:
+    def load_floats(self, values: Floats, dtype: torch.dtype = torch.float32) -> Tensor:
         """Loads a small tensor, by default in float32."""
         self._tensors.append(to_device(values, self._where).to(dtype))
         return self._tensors[-1]

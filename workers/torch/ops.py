@@ -1,18 +1,20 @@
 """The operations of a step on a torch device, and the weights that each of them takes."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warmfleet.core.arrays import Floats
 from warmfleet.models.builder import (
     Activation,
     ExpertGroups,
+    Linear,
     ScoreFunction,
 )
-from warmfleet.models.config import AttentionShape, DeltaNetShape
+from warmfleet.models.config import AttentionShape, DeltaNetShape, ModelConfig, Rope
 from warmfleet.workers.torch.lora_slots import AdapterSite
 from warmfleet.workers.torch.matrix import TorchMatrix
 
@@ -93,6 +95,26 @@ class SharedExpert(NamedTuple):
     gates: Tensor  # [tokens, 1], before their sigmoid
 
 
+class MixerLoader(Protocol):
+    """Puts the weights inside a mixer on the device, for a function that makes its layer."""
+
+    config: ModelConfig
+
+    def load_floats(self, values: Floats, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Loads a small tensor, by default in float32."""
+
+    def load_vector(self, values: Floats) -> Tensor:
+        """Loads a small tensor in the type that the model computes in."""
+
+    def load_projection(
+        self, *parts: Linear, norm: Floats | None = None, activation: Activation | None = None
+    ) -> Projection:
+        """Loads one projection with the outputs of all `parts`."""
+
+    def rotations_for(self, rope: Rope) -> Tensor:
+        """Returns the table of cosines and sines, as `AttentionLayer` has it."""
+
+
 class StepOps(Protocol):
     """Carries out the operations for one step's tokens."""
 
@@ -132,6 +154,9 @@ class StepOps(Protocol):
 
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
         """Carries each sequence's state on, and returns [tokens, value heads * value size]."""
+
+    def run_mixer(self, layer: Any, *inputs: Tensor) -> Tensor:
+        """Runs any other kind of mixer. `layer` is its spec, on the device."""
 
     def mix(
         self,

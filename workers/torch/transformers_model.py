@@ -76,6 +76,7 @@ class TransformersModel(TorchModel):
         self.peers = None
         self.projections = []  # Its modules multiply by themselves.
         self.experts_layers = []
+        self.mixer_layers = []
         self._where = where
         self._shard = shard
         self._rotations = {}
@@ -96,7 +97,7 @@ class TransformersModel(TorchModel):
         self.embedding = model.to(where).get_input_embeddings().weight
         self.head = Projection(TorchMatrix(model.get_output_embeddings().weight))
         self.attention_layers = [
-            AttentionLayer(index, shape, self._rotations_for(shape.rope))
+            AttentionLayer(index, shape, self.rotations_for(shape.rope))
             for index, shape in self.config.attentions.items()
         ]
 
