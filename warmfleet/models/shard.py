@@ -1,10 +1,10 @@
-"""How tensor parallelism splits a model over ranks."""
+"""How tensor parallelism splits a model over ranks, and expert parallelism over workers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
-from warmfleet.core.arrays import Floats
+from warmfleet.core.arrays import Floats, Longs
 from warmfleet.core.errors import ModelError
 from warmfleet.models.config import HeadCounts, LayerShape, ModelConfig
 
@@ -51,12 +51,15 @@ class Shard:
         return replace(config, layers=tuple(map(self._layer, config.layers)))
 
     def _layer(self, layer: LayerShape) -> LayerShape:
-        whole = layer.mixer.heads
-        own = HeadCounts(len(self.heads(whole.num_heads)), len(self.heads(whole.num_shared)))
+        mixer = layer.mixer
+        if mixer is not None:
+            whole = mixer.heads
+            own = HeadCounts(len(self.heads(whole.num_heads)), len(self.heads(whole.num_shared)))
+            mixer = mixer.with_heads(own)
         experts = layer.experts
         if experts is not None:
             experts = replace(experts, size=len(self.part(experts.size)))
-        return LayerShape(layer.mixer.with_heads(own), len(self.part(layer.mlp_size)), experts)
+        return replace(layer, mixer=mixer, mlp_size=len(self.part(layer.mlp_size)), experts=experts)
 
 
 WHOLE = Shard()
@@ -77,9 +80,46 @@ class Peers(Protocol):
         """Joins each rank's part of the vocabulary. Only rank 0 gets the result."""
 
 
+# Gives a result for each row. The rows are grouped by expert, and come with each expert's count.
+# Both are torch tensors of bytes, [rows, bytes of a row], so that no device's types matter here.
+RunExperts: TypeAlias = Callable[[Any, Longs], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class OwnExperts:
+    """Describes the experts that one worker holds of a layer."""
+
+    count: int  # of the whole layer
+    run: RunExperts  # takes up to `max_rows`, and one more for each worker
+    max_rows: int
+    row_bytes: int
+    result_bytes: int
+
+
+class ExpertPeers(Protocol):
+    """The workers that share a model's experts. Each holds `shard.part` of a layer's."""
+
+    @property
+    def shard(self) -> Shard: ...
+
+    def add_layer(self, layer: OwnExperts) -> RunExperts:
+        """Takes this worker's experts of a layer. Returns the function that runs all of them."""
+
+
+def check_expert_parallel(config: ModelConfig, num_workers: int) -> None:
+    """Raises `ModelError` unless each of so many workers can hold some of each layer's experts."""
+    counts = [layer.experts.count for layer in config.layers if layer.experts]
+    if config.is_traced or not counts:
+        raise ModelError("--enable-expert-parallel needs a native family that has experts.")
+    if min(counts) < num_workers:
+        raise ModelError(
+            f"The model's {min(counts)} experts are too few for {num_workers} workers."
+        )
+
+
 def check_tensor_parallel(config: ModelConfig, size: int) -> None:
     """Raises `ModelError` unless the model's heads divide among `size` ranks."""
-    mixers = {layer.mixer.heads: layer.mixer for layer in config.layers}
+    mixers = {layer.mixer.heads: layer.mixer for layer in config.layers if layer.mixer}
     for heads, mixer in mixers.items():
         if _divides(heads, size):
             continue
