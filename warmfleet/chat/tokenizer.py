@@ -37,14 +37,15 @@ _ALPHABET = _byte_level_alphabet()
 class Tokenizer:
     """Wraps a Hugging Face tokenizer, and knows each token's bytes. Threads may share it."""
 
-    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+    def __init__(self, inner: tokenizers.Tokenizer, generates: bool = True) -> None:
+        """Without `generates`, any decoder will do, since no answer is ever spelled out."""
         self._inner = inner
         added = self._inner.get_added_tokens_decoder()
         self.added_tokens: dict[int, tokenizers.AddedToken] = added
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self.special_by_text = {added[i].content: i for i in self.special_ids}
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
-        self._byte_level = self._is_byte_level()
+        self._byte_level = generates and self._is_byte_level()
         self.normalizes = self._has_normalizer()
         # Tokens seen so far whose bytes are whole characters. Streams read it for every token.
         self.whole: dict[int, str] = {}

@@ -371,6 +371,8 @@ class Frontend:
 
     def _may_compare(self, prepared: Prepared) -> bool:
         """Says whether the earlier prompts of the request's scope are from callers it trusts."""
+        if prepared.pooling is not None:  # Documents are no turns of a chat, and get no advice.
+            return False
         return self._has_one_caller or prepared.is_private
 
     def _submission_for(self, prepared: Prepared, memo: Memo) -> Submission:
@@ -402,6 +404,7 @@ class Frontend:
             owner=memo.owner,
             share=self._quotas.share_of(request.tenant),
             keeps_nothing=prepared.keeps_nothing,
+            pooling=prepared.pooling,
         )
 
     async def _submit_all(

@@ -13,7 +13,7 @@ from warmfleet.api.limits import MAX_UNREAD_TOKENS
 from warmfleet.api.results import Chunk, CompletionOutput, RequestOutput, TokenLogprobs, Usage
 from warmfleet.cache.hashing import hash_blocks
 from warmfleet.chat.tokenizer import Tokenizer
-from warmfleet.core.arrays import Hashes
+from warmfleet.core.arrays import Floats, Hashes
 from warmfleet.core.errors import (
     DeadlineExceededError,
     InvalidRequestError,
@@ -125,6 +125,12 @@ class Generation:
         """Returns what the cache did for the prompt. Call it only once it has `started`."""
         assert self._start is not None
         return self._start.report
+
+    @property
+    def pooled(self) -> Floats:
+        """Returns the prompt's embedding or score. Call it only once it has `started`."""
+        assert self._start is not None and self._start.pooled is not None
+        return self._start.pooled
 
     def __enter__(self) -> Self:
         return self

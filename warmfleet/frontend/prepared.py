@@ -10,7 +10,7 @@ from warmfleet.chat.reader import AnswerReader
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.ownership import Owner
 from warmfleet.core.tenants import SHARED_TENANT
-from warmfleet.wire.generation import Sampling
+from warmfleet.wire.generation import Pooling, Sampling
 
 
 # Neither class is frozen, which would triple the cost of making one. Never change one in place.
@@ -36,6 +36,7 @@ class Prepared:
     plan: AnswerPlan  # how a chat's answer is constrained and read
     sampling: Sampling  # what the worker gets
     echo: str  # the text that comes before each answer
+    pooling: Pooling | None = None  # what the worker gives in place of tokens
 
     @property
     def tokens(self) -> Tokens:
