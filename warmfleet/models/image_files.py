@@ -1,0 +1,94 @@
+"""Decodes an image file as people send it, into the upright RGB picture that they see."""
+
+import contextlib
+import io
+import threading
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from warmfleet.core.errors import InvalidRequestError
+
+MAX_IMAGE_BYTES = 20 * 2**20
+MAX_IMAGE_PIXELS = 50_000_000  # A phone's largest photo has 48 million.
+MAX_ASPECT_RATIO = 200
+
+# Pillow knows dozens more, and runs other programs for some of them.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+# A file of a few kilobytes can take 800 MB to decode, so a process decodes one such at a time.
+_LARGE_PIXELS = 16_000_000
+_large_decoding = threading.Lock()
+
+
+def check_file_size(field: str, num_bytes: int) -> None:
+    """Refuses an image file that is too large."""
+    if num_bytes > MAX_IMAGE_BYTES:
+        raise InvalidRequestError(field, f"an image may have at most {MAX_IMAGE_BYTES} bytes.")
+
+
+def decode_image(field: str, file: bytes) -> Image.Image:
+    """Returns a file's picture, or the first frame of an animation. Errors name `field`.
+
+    The limits are checked on the file's header, before any pixel is decoded.
+    """
+    check_file_size(field, len(file))
+    try:
+        image = Image.open(io.BytesIO(file), formats=_FORMATS)
+        _check_shape(field, image)
+        is_large = image.width * image.height > _LARGE_PIXELS
+        with _large_decoding if is_large else contextlib.nullcontext():
+            return _upright_rgb(image)
+    except InvalidRequestError:
+        raise
+    except Image.UnidentifiedImageError:
+        raise InvalidRequestError(field, "is not a PNG, JPEG, WebP or GIF image.") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise _too_many_pixels(field, "more") from None
+    except Exception as error:  # Pillow has no one type of error for a damaged file.
+        raise InvalidRequestError(field, f"is a damaged image: {str(error)[:100]}.") from None
+
+
+def encode_image(field: str, image: Image.Image) -> bytes:
+    """Returns a PNG file of a picture that a caller in Python has opened or drawn."""
+    _check_shape(field, image)
+    file = io.BytesIO()
+    try:
+        _upright_rgb(image).save(file, "PNG", compress_level=1)
+    except (OSError, ValueError) as error:
+        raise InvalidRequestError(field, f"cannot be read: {str(error)[:100]}.") from None
+    return file.getvalue()
+
+
+def _check_shape(field: str, image: Image.Image) -> None:
+    shape = f"{image.width} by {image.height}"
+    if image.width * image.height > MAX_IMAGE_PIXELS:
+        raise _too_many_pixels(field, shape)
+    if min(image.size) == 0 or max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+        problem = f"an image may be {MAX_ASPECT_RATIO} times as long as wide; this one is {shape}."
+        raise InvalidRequestError(field, problem)
+
+
+def _too_many_pixels(field: str, found: str) -> InvalidRequestError:
+    problem = f"an image may have at most {MAX_IMAGE_PIXELS} pixels; this one has {found}."
+    return InvalidRequestError(field, problem)
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    """Turns a picture as its EXIF data say, and lays it on white, as transformers does."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):
+        image = _with_8_bits(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _with_8_bits(image: Image.Image) -> Image.Image:
+    """Scales 16-bit grey down. Pillow's own conversion clips it, which leaves a white page."""
+    levels = np.asarray(image)
+    grey = (levels >> 8).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[levels == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
