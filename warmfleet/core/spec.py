@@ -199,6 +199,9 @@ class FleetSpec:
     num_updates: int = 0  # of the weights, since the fleet started
     sampled_fingerprint: str = ""  # what batch states of version 1 call the model
     numerics: Numerics = Numerics()
+    # Of the prediction head, if one is loaded. Neither enters `digest`.
+    head_digest: str = ""
+    head_bytes: int = 0  # that it adds at the end of each of a rank's blocks
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "FleetSpec":
