@@ -64,7 +64,9 @@ def test_a_value_means_the_same_in_every_way(name, value, field, expected, confi
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("speculative_config", {"method": "eagle3", "model": "acme/head"}, "'eagle3'.*no draft"),
+        ("speculative_config", {"method": "medusa", "model": "acme/head"}, "'medusa'.*no draft"),
+        ("speculative_config", {"method": "eagle3"}, "needs the head's model"),
+        ("speculative_config", {"method": "glm4_moe_mtp", "model": "acme/head"}, "takes no model"),
         ("speculative_config", {"model": "acme/Small", "revision": "v2"}, "'acme/Small'.*no draft"),
         ("speculative_config", {"method": "ngram", "quantization": "fp8"}, "'quantization' is not"),
         ("speculative_config", {"num_speculative_tokens": 3}, "needs a method"),
@@ -78,6 +80,19 @@ def test_what_is_not_built_is_refused_by_name_with_the_cause(name, value, cause,
     for read in each_way(name, value, config):
         with pytest.raises(ConfigError, match=f"Option {name}.*{cause}"):
             read()
+
+
+@pytest.mark.parametrize(
+    ("keys", "kind"),
+    [
+        ({"model": "[ngram]"}, "ngram"),
+        ({"method": "qwen3_next_mtp"}, "mtp"),
+        ({"model": "acme/EAGLE3-Big"}, "eagle3"),
+        ({"method": "eagle3", "model": "acme/head"}, "eagle3"),
+    ],
+)
+def test_the_source_of_drafts_is_read_as_in_vllm(keys, kind):
+    assert parse("-sc", json.dumps(keys)).speculative_config.kind == kind
 
 
 def test_an_object_may_be_given_key_by_key():

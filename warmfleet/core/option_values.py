@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -17,8 +17,11 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    field_validator,
     model_validator,
 )
+
+DraftKind = Literal["ngram", "mtp", "eagle3"]
 
 # vLLM's ways to draft tokens with no model, by looking for what followed the same tokens before.
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "[ngram]", "suffix")
@@ -47,35 +50,57 @@ JsonObject = Annotated[dict[str, JsonValue], JSON_OBJECT]
 
 
 class SpeculativeConfig(BaseModel):
-    """Holds the part of vLLM's `--speculative-config` that needs no draft model."""
+    """Holds the part of vLLM's `--speculative-config` that needs no whole model to draft with."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     method: str | None = None
-    model: str | None = None  # vLLM also takes the name of a lookup method here.
+    model: str | None = None  # of an EAGLE-3 head. vLLM also takes a lookup method's name here.
+    revision: str | None = None
     num_speculative_tokens: int | None = Field(None, ge=1, lt=2**31)
     prompt_lookup_min: int | None = Field(None, ge=1)
     prompt_lookup_max: int | None = Field(None, ge=1)
 
+    @property
+    def kind(self) -> DraftKind:
+        """Returns the source of drafts that was asked for."""
+        return _draft_kind(self.method, self.model)
+
+    @field_validator("model")
+    @classmethod
+    def _make_a_folder_absolute(cls, model: str | None) -> str | None:
+        """Makes a folder's path absolute, since a worker has another working directory."""
+        is_folder = model not in _LOOKUP_METHODS and model and os.path.isdir(model)
+        return os.path.abspath(model) if model and is_folder else model
+
     @model_validator(mode="before")
     @classmethod
-    def _refuse_draft_models(cls, keys: Any) -> Any:
+    def _refuse_other_methods(cls, keys: Any) -> Any:
         """Refuses a draft model. It runs first, or that model's keys would be called unknown."""
-        if not isinstance(keys, dict):
-            return keys
-        for name in ("method", "model"):
-            if keys.get(name) not in (None, *_LOOKUP_METHODS):
-                raise ValueError(
-                    f"{name} {keys[name]!r} is not implemented, because no draft model or "
-                    "prediction head can be run; use the method 'ngram'"
-                )
+        if isinstance(keys, dict):
+            _draft_kind(keys.get("method"), keys.get("model"))
         return keys
 
-    @model_validator(mode="after")
-    def _require_a_method(self) -> Self:
-        if self.method is None and self.model is None:
-            raise ValueError("needs a method, such as 'ngram'")
-        return self
+
+def _draft_kind(method: object, model: object) -> DraftKind:
+    """Reads vLLM's `method` and `model`, either of which may imply the other."""
+    if method is None and model is None:
+        raise ValueError("needs a method, such as 'ngram'")
+    if method in (None, *_LOOKUP_METHODS) and model in (None, *_LOOKUP_METHODS):
+        return "ngram"
+    if method == "mtp" or str(method).endswith("_mtp"):
+        if model is not None:
+            raise ValueError(f"method {method!r} takes no model: the head is in the checkpoint")
+        return "mtp"
+    if method == "eagle3" or (method is None and "eagle3" in str(model).lower()):
+        if not model:
+            raise ValueError("method 'eagle3' needs the head's model")
+        return "eagle3"
+    asked = f"model {model!r}" if method in (None, *_LOOKUP_METHODS) else f"method {method!r}"
+    raise ValueError(
+        f"{asked} is not implemented, because no draft model can be run; "
+        "use the method 'ngram', 'mtp' or 'eagle3'"
+    )
 
 
 def read_dtype(value: object) -> str:

@@ -235,8 +235,8 @@ class EngineOptions(Options):
     )
     speculative_config: Annotated[SpeculativeConfig | None, JSON_OBJECT] = option(
         None,
-        "JSON with the `method` `ngram`, and `num_speculative_tokens` as the longest draft. "
-        "Draft models are refused.",
+        "JSON with the `method` `ngram`, `mtp` or `eagle3`, an EAGLE-3 head's `model`, and "
+        "`num_speculative_tokens` as the longest draft.",
         ["-sc"],
     )
     enable_lora: bool = option(False, "Keep room for LoRA adapters.")
