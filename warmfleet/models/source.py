@@ -34,7 +34,7 @@ _QUANTIZATION_NAMES = {
 def checkpoint_of(options: EngineOptions) -> Checkpoint:
     """Opens the model that the options name, and checks the options that depend on it."""
     checkpoint = open_checkpoint(
-        options.model, options.revision, options.model_impl, options.download_dir
+        options.model, options.revision, options.model_impl, options.download_dir, options.runner
     )
     if options.quantization is not None:
         _check_quantization(checkpoint, options.quantization)
@@ -50,6 +50,7 @@ def open_checkpoint(
     revision: str | None = None,
     impl: ModelImpl = "auto",
     download_dir: Path | None = None,
+    runner: str = "auto",
 ) -> Checkpoint:
     """Reads a model's description. From the hub it fetches only config and tokenizer files."""
     folder = Path(os.path.abspath(os.path.expanduser(model)))
