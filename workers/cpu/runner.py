@@ -16,7 +16,8 @@ from warmfleet.models.shard import Peers
 from warmfleet.models.weights import Weights
 from warmfleet.workers.cpu.lora_slots import CpuAdapters
 from warmfleet.workers.cpu.machine import HAS_FLOAT16, aligned_zeros
-from warmfleet.workers.cpu.model import CpuModel, PoolMemory
+from warmfleet.workers.cpu.mixer import PoolMemory
+from warmfleet.workers.cpu.model import CpuModel
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS, kv_type, pool_layout

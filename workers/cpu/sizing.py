@@ -55,8 +55,9 @@ def working_bytes(config: ModelConfig, max_num_batched_tokens: int, num_threads:
     token += sum({layer.mlp_size for layer in layers})
     for shape in {replace(each, kv_layer=None) for each in config.attentions.values()}:
         token += (6 * shape.num_heads + 2 * shape.num_kv_heads) * stored_head_size(shape)
-    for net in set(config.delta_nets.values()):
-        token += net.num_channels + 2 * net.num_value_heads * net.value_size
+    for mixer in {layer.mixer for layer in layers}:
+        if mixer is not None and not isinstance(mixer, AttentionShape):
+            token += mixer.num_activations
     token += token // 2  # in bfloat16 again
     for experts in {layer.experts for layer in layers if layer.experts}:
         token += experts.count + experts.per_token * (hidden + 2 * experts.size)

@@ -7,7 +7,7 @@ with small layers needs graphs for larger steps than one with large layers does.
 
 from typing import NamedTuple
 
-from warmfleet.models.config import AttentionShape, LayerShape, ModelConfig
+from warmfleet.models.config import LayerShape, ModelConfig
 
 # In tokens. A step is padded to the next of them.
 SIZES = (
@@ -43,12 +43,6 @@ def graph_sizes(config: ModelConfig, num_processors: int, max_tokens: int) -> li
 
 def _used_weights(layer: LayerShape, hidden_size: int) -> int:
     """Returns about how many of a layer's weights one token is multiplied by."""
-    mixer = layer.mixer
-    if isinstance(mixer, AttentionShape):
-        width = 2 * (mixer.num_heads + mixer.num_kv_heads) * mixer.head_size
-    else:
-        width = mixer.num_channels + 2 * mixer.num_value_heads * mixer.value_size
-    width += 3 * layer.mlp_size
-    if layer.experts:
-        width += 3 * layer.experts.per_token * layer.experts.size
-    return width * hidden_size
+    num_experts = layer.experts.per_token if layer.experts else 0
+    in_experts = num_experts * layer.num_expert_weights(hidden_size)
+    return layer.num_dense_weights(hidden_size) + in_experts

@@ -14,6 +14,7 @@ A *row* here is an index into those tokens. A plan asks for each output by namin
     sampling.logprob_rows    logprobs, of the sampled tokens
     scoring.rows             scores, of tokens that the plan gives
     hidden_rows              hidden_states
+    pooling                  pooled
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,7 @@ from dataclasses import dataclass, field, fields, replace
 import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Floats, Ints, Longs, Tokens, Words
-from warmfleet.wire.generation import Logprobs
+from warmfleet.wire.generation import Logprobs, Pooling
 
 NO_TOKENS: Tokens = np.zeros(0, np.int32)
 # A step samples at most `max_num_seqs` rows, or with drafts this many if that is more.
@@ -185,6 +186,24 @@ class StatePlan:
 
 
 @dataclass(frozen=True, slots=True)
+class PoolingPlan:
+    """Asks for an embedding or a score from each sequence whose prompt ends in this step."""
+
+    sequences: Ints  # into the plan's sequences, ascending
+    requests: tuple[Pooling, ...]  # what each of them asks for
+
+
+@dataclass(frozen=True, slots=True)
+class ImageRows:
+    """What a vision tower made of the images whose placeholder tokens are in a step."""
+
+    rows: Ints  # into the step's tokens, ascending
+    # [levels, rows, hidden]. The first level takes the place of the tokens' embeddings. Each
+    # further one is added to the stream after a layer, which Qwen3-VL calls deepstack.
+    embeddings: Floats
+
+
+@dataclass(frozen=True, slots=True)
 class StepPlan:
     """All that a runner needs for one step: its tokens, their blocks, and the wanted outputs.
 
@@ -208,6 +227,15 @@ class StepPlan:
     states: StatePlan | None = None
     adapters: Ints | None = None  # [sequences]: a LoRA slot or NO_ADAPTER; None if all have none
     hidden_rows: Ints | None = None  # the rows whose hidden states are wanted
+    pooling: PoolingPlan | None = None
+    images: ImageRows | None = None
+    # [3, tokens]: time, row and column, which a rotation with `Rope.axes` follows (Qwen's M-RoPE).
+    # None stands for `positions` on every axis.
+    rotary_positions: Ints | None = None
+    # [tokens]: the last position that each token sees in a layer that `sees_ahead`, which is the
+    # end of its image (Gemma). It lies within the step, and never falls within a sequence. None
+    # stands for `positions`.
+    last_seen: Ints | None = None
 
     def token_adapters(self) -> Ints | None:
         """Returns each token's LoRA slot, or None if no sequence has an adapter."""
@@ -249,6 +277,7 @@ class StepResult:
     scores: Logprobs | None = None  # one position for each of `scoring.rows`
     # [`hidden_rows`, hidden]: what the head multiplies, which is after the final norm.
     hidden_states: Floats | None = None
+    pooled: tuple[Floats, ...] = ()  # a vector for each of `pooling.sequences`
 
     @staticmethod
     def join(parts: Sequence["StepResult"]) -> "StepResult":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.cache.pool import BlockPool
-from warmfleet.core.arrays import Ints, Tokens
+from warmfleet.core.arrays import Floats, Ints, Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.wire.generation import EndReason, Failure, Logprobs
 from warmfleet.workers.runner.plan import StepResult
@@ -66,6 +66,8 @@ class StepCommitter:
         if result.scores is not None:
             store_scores(step, result.scores)
             self._cache_scores(step)
+        if step.plan.pooling is not None:
+            self._store_pooled(step.rows[step.plan.pooling.sequences], result.pooled)
 
         # A request's start is reported before its first token. Cancelled ones have left the table.
         sequences = self._table.sequences
@@ -90,6 +92,12 @@ class StepCommitter:
             if self._table.records["is_cacheable"][run.row]:  # It is not, once it has left.
                 hashes = self._table.sequences[run.row].hashes
                 self._scores.store(hashes, run.into, run.positions)
+
+    def _store_pooled(self, rows: Ints, vectors: tuple[Floats, ...]) -> None:
+        sequences = self._table.sequences
+        for row, pooled in zip(rows.tolist(), vectors, strict=True):
+            if row in sequences:
+                sequences[row].request.pooled = pooled
 
     def _verify_drafts(self, step: Step, token_ids: Tokens) -> _Verified:
         table = self._table

@@ -1,6 +1,7 @@
 """Builds one step's plan from the batch table, and remembers what its samples mean."""
 
 import contextlib
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from warmfleet.wire.generation import Logprobs, Priority
 from warmfleet.workers.runner.plan import (
     NO_RULES,
     LogitRules,
+    PoolingPlan,
     SamplingPlan,
     ScoringPlan,
     StepPlan,
@@ -99,6 +101,8 @@ def begin_step(
     before, prefilled_rows, filling_rows, num_prefill_tokens = kernels.advance(
         table.records, rows, samples.rows, block_size
     )
+    if len(prefilled_rows):
+        plan = _with_pooling(plan, table, rows, prefilled_rows)
     return Step(
         plan=plan,
         rows=rows,
@@ -179,6 +183,17 @@ def _plan_samples(table: BatchTable, rows: Ints) -> Samples:
         num_drafts=num_drafts,
         with_rules=with_rules,
     )
+
+
+def _with_pooling(plan: StepPlan, table: BatchTable, rows: Ints, prefilled_rows: Ints) -> StepPlan:
+    """Asks for the embeddings and scores of the prompts that end in this step, if any wants one."""
+    sequences = table.sequences
+    asked = {row: sequences[row].request.submission.pooling for row in prefilled_rows.tolist()}
+    if not any(asked.values()):
+        return plan
+    wanted = {index: each for index, row in enumerate(rows.tolist()) if (each := asked.get(row))}
+    pooling = PoolingPlan(np.array(list(wanted), np.int32), tuple(wanted.values()))
+    return replace(plan, pooling=pooling)
 
 
 def _masks_along(constraint: TokenConstraint, draft: list[int]) -> list[Ints]:

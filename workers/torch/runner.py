@@ -47,7 +47,7 @@ def new_state(model: TorchModel, info: RunnerInfo, max_num_seqs: int) -> DeviceS
     for layer, each in config.attentions.items():
         shape = (2, block_size, each.num_kv_heads, each.head_size)
         kv[layer] = view(layout.places[layer].offset, model.kv_dtype, *shape).transpose(0, 1)
-    row_size = max((each.row_size for each in config.delta_nets.values()), default=0)
+    row_size = max((each.row_size for each in config.recurrents.values()), default=0)
     state_rows = view(0, torch.float32, layout.rows_per_block, row_size)
     sampled = blocks.new_zeros(max(max_num_seqs, MIN_SAMPLED_ROWS), dtype=torch.int32)
     pool = blocks.view(model.kv_dtype)
