@@ -18,6 +18,7 @@ from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.products import Way
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.torch.lora_slots import AdapterSite
+from warmfleet.workers.torch.mixers import PlainMixer
 from warmfleet.workers.torch.ops import (
     AttentionLayer,
     DeltaNetLayer,
@@ -195,6 +196,12 @@ class ComparedStep:
             self._compare("a recurrent state", pool[at].flatten(1)[:, part], after[:, part], limit)
         return self._compare("a recurrent layer", found, expected, limit)
 
+    def run_mixer(self, layer: PlainMixer, *inputs: Tensor) -> Tensor:
+        # The kernels go first, so that they cannot read what plain torch has stored for them.
+        found = self._fused.run_mixer(layer, *inputs)
+        expected = self._plain.run_mixer(layer, *inputs)
+        return self._compare(f"a {type(layer).__name__}", found, expected, self._limits.rough)
+
     def _attention_row_size(self, layer: AttentionLayer) -> int:
         """A trained head's result can be nearly 0, and so all error. A token's whole row cannot."""
         return layer.shape.num_heads * layer.shape.head_size
@@ -286,6 +293,11 @@ class MadeUpStep(ComparedStep):
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
         compare = super().recur
         return self._once(layer.shape, lambda _: compare(layer, _random(qkvz), _random(ba)), None)
+
+    def run_mixer(self, layer: PlainMixer, *inputs: Tensor) -> Tensor:
+        compare = super().run_mixer
+        form = layer.shape, *(each.shape for each in inputs)
+        return self._once(form, lambda _: compare(layer, *map(_random, inputs)), None)
 
     def _attention_row_size(self, layer: AttentionLayer) -> int:
         return layer.shape.head_size

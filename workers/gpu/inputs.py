@@ -323,6 +323,14 @@ def _write_tokens(
         words[HEADER_WORDS + token * TOKEN_WORDS] = ~row
 
 
+def only_tokens(plan: StepPlan, size: int) -> Ints:
+    """Returns the words of a step with no tasks, for a model that has no ordinary attention."""
+    no_tasks = np.zeros((0, _END + 1), np.int32)
+    no_blocks = np.zeros((1, 0), np.int32)
+    slots = plan.kv_slots[None]
+    return write_words(plan, size, no_tasks, no_blocks[0], no_blocks, plan.positions, slots)
+
+
 def counts_of(words: Ints) -> tuple[int, ...]:
     """The lengths of the three lists."""
     return tuple(words[1:6:2].tolist())

@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from warmfleet.workers.gpu.flash_calls import LongChunks, SharedPrefixes
 from warmfleet.workers.gpu.graphs import StepForm
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.gpu.linear import ProductKernel
+from warmfleet.workers.gpu.mixers import KindContext, KindStep, MixerKind
 from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
 from warmfleet.workers.gpu.sampler import GpuSampler
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
@@ -38,6 +39,9 @@ from warmfleet.workers.torch.ops import (
     SharedExpert,
 )
 from warmfleet.workers.torch.reference import DeviceState, PlainKernels, PlainStep
+
+# The kernels of each further kind of mixer, by the class of its layers.
+_MIXER_KINDS: dict[type, Callable[[KindContext], MixerKind]] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,7 +184,21 @@ class GpuKernels(PlainKernels):
         self.kind_of = {layer: kinds[shape] for layer, shape in shapes.items()}
         ordinary = (kind for kind in self.kinds if isinstance(kind, AttentionKind))
         self.flash_kind = next((kind for kind in ordinary if not kind.shape.window), None)
-        self.words = self.kinds[0].words  # Each kind's have the step's tokens.
+        if self.kinds:
+            self.words = self.kinds[0].words  # Each kind's have the step's tokens.
+        else:
+            self.words = _new_words(len(inputs.padding(bounds.max_tokens)), gpu)
+        context = KindContext(
+            model=model,
+            gpu=gpu,
+            block_size=bounds.block_size,
+            max_tokens=bounds.max_tokens,
+            max_num_seqs=bounds.max_num_seqs,
+            max_len=bounds.max_len,
+            is_exact=is_exact,
+        )
+        classes = dict.fromkeys(type(layer) for layer in model.mixer_layers)
+        self.mixer_kinds = {each: _MIXER_KINDS[each](context) for each in classes}
         self.delta_net: DeltaRule | None = None
         if shape := next(iter(config.delta_nets.values()), None):
             self.delta_net = DeltaRule(
@@ -319,6 +337,10 @@ class GpuKernels(PlainKernels):
             else:
                 words = kind.inputs.build(plan, size)
             step.counts[kind] = self._upload(words, kind.words)
+        if not self.kinds:
+            self._upload(inputs.only_tokens(plan, size), self.words)
+        for mixer_kind in self.mixer_kinds.values():
+            mixer_kind.upload(plan, size)
         if net := self.delta_net:
             step.counts[net] = self._upload(net.build(plan, long_runs), self.run_words)
         return step
@@ -341,6 +363,10 @@ class GpuKernels(PlainKernels):
         """Uploads a step that reads and writes no block. A capture runs each step once."""
         for kind in self.kinds:
             self._upload(inputs.padding(size, kind.inputs.num_columns), kind.words)
+        if not self.kinds:
+            self._upload(inputs.padding(size), self.words)
+        for mixer_kind in self.mixer_kinds.values():
+            mixer_kind.upload_padding(size)
         if self.delta_net:
             self._upload(np.zeros(inputs.HEADER_WORDS, np.int32), self.run_words)
         if self.model.adapters:
@@ -452,6 +478,10 @@ class GpuStep:
         if self.fla is not None:
             self.fla(layer, qkv, ba, rows, out)
         return rowwise.normalize(launch, out, layer.norm, self._eps, gates=qkvz[:, qkv.shape[1] :])
+
+    def run_mixer(self, layer: object, *inputs: Tensor) -> Tensor:
+        step = KindStep(self._launch, self._products, self._state, self._kernels.words)
+        return self._kernels.mixer_kinds[type(layer)].run(step, layer, *inputs)
 
     def launch_every_kernel(self) -> None:
         """And so compile each, whether or not it has a task."""

@@ -150,7 +150,7 @@ def _tune(
         refusal = f"{gpu.name} is too old for them: they need compute capability 8.0 or more"
     elif importlib.util.find_spec("triton") is None:
         refusal = "the package triton is not installed"
-    elif not model.attention_layers:
+    elif not model.attention_layers and not model.mixer_layers:
         refusal = "they need a model with a layer of attention"
     if not check.allows("Triton kernels", refusal):
         if setup.options.exact:

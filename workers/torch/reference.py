@@ -21,6 +21,7 @@ from warmfleet.workers.torch.device import Device
 from warmfleet.workers.torch.lora_replacements import RowGroup
 from warmfleet.workers.torch.lora_slots import AdapterSite
 from warmfleet.workers.torch.lora_step import ReplacingStep
+from warmfleet.workers.torch.mixers import MixerStep, PlainMixer
 from warmfleet.workers.torch.model import TorchModel
 from warmfleet.workers.torch.ops import (
     AttentionLayer,
@@ -218,6 +219,22 @@ class PlainStep:
 
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
         return self._recurrence.run(layer, qkvz, ba, self._model.config.norm_eps)
+
+    def run_mixer(self, layer: PlainMixer, *inputs: Tensor) -> Tensor:
+        return layer.run_plain(self._mixer_step, *inputs)
+
+    @functools.cached_property
+    def _mixer_step(self) -> MixerStep:
+        return MixerStep(
+            plan=self._plan,
+            positions=self._positions,
+            pool=self._state.pool,
+            layout=self._state.layout,
+            state_rows=self._state.state_rows,
+            config=self._model.config,
+            device=self._device,
+            project=self.project,
+        )
 
     @functools.cached_property
     def _recurrence(self) -> Recurrence:
