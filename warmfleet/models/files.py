@@ -33,6 +33,11 @@ SETTINGS = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
     *PROCESSOR_CONFIGS,
+    # sentence-transformers' files
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]*_*/config.json",
 )
 
 

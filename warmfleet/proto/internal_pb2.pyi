@@ -1072,20 +1072,22 @@ Global___ImageFile: _TypeAlias = ImageFile  # noqa: Y015
 class Pooling(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    IS_SCORE_FIELD_NUMBER: _builtins.int
     PAIR_START_FIELD_NUMBER: _builtins.int
+    NUM_SKIPPED_FIELD_NUMBER: _builtins.int
+    is_score: _builtins.bool
     pair_start: _builtins.int
-    @_builtins.property
-    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    num_skipped: _builtins.int
     def __init__(
         self,
         *,
-        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        is_score: _builtins.bool = ...,
         pair_start: _builtins.int = ...,
+        num_skipped: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pair_start", b"pair_start", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_score", b"is_score", "num_skipped", b"num_skipped", "pair_start", b"pair_start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

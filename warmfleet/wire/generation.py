@@ -133,8 +133,9 @@ class ImageFile:
 class Pooling:
     """Asks for what the model makes of the whole prompt, in place of an answer."""
 
-    token_ids: tuple[int, ...] = ()  # If there are any, their logits are wanted, and no vector.
-    pair_start: int = 0  # where the second text of a pair begins, or 0 if there is one text
+    is_score: bool = False  # It wants a pair's score, and not an embedding.
+    pair_start: int = 0  # where a cross-encoder's second text begins; 0 for one text
+    num_skipped: int = 0  # leading tokens, of an instruction, that the pooling leaves out
 
 
 @dataclass(frozen=True, slots=True)

@@ -143,6 +143,7 @@ class Ledger:
             prompt_logprobs=request.scores,
             is_kept=is_kept,
             fetch_s=dict(request.fetch_s),
+            pooled=request.pooled,
         )
         self._outbox.starts.append(start)
         self._settle_request(request)

@@ -180,6 +180,9 @@ class PrefillPlanner:
 
     def _fit_chunk(self, budget: StepBudget, prompt: Prompt[Sequence], must_end: bool) -> int:
         """Returns how many of a prompt's tokens the step takes."""
+        if not self._limits.groups.entries:
+            # An encoder keeps nothing between steps, so it takes a text whole or not at all.
+            return prompt.num_left if prompt.num_left <= budget.num_tokens else 0
         depth = len(prompt.item.tokens) - prompt.num_left
         count = budget.fit(depth, prompt.num_left)
         if must_end and count < prompt.num_left:

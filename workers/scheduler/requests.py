@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from warmfleet.cache.hashing import hash_blocks
-from warmfleet.core.arrays import Hashes, Ints, Tokens
+from warmfleet.core.arrays import Floats, Hashes, Ints, Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.options import SchedulingPolicy
 from warmfleet.core.spec import FULL_ONLY, CacheGroups
@@ -129,6 +129,7 @@ class LiveRequest:
     has_started: bool = False  # its prompt is written
     num_scored_blocks: int = 0  # leading blocks whose scores were cached when it was looked up
     fetch_s: dict[str, float] = field(default_factory=dict)  # spent waiting for blocks, by tier
+    pooled: Floats | None = None  # set by the step that ends its prompt, if it asks for pooling
 
     @property
     def counts_in_hit_rate(self) -> bool:
