@@ -59,29 +59,22 @@ def hash_prompt(
     """
     assert spans[0].start == 0
     root = _enter_span(spec_digest, spans[0])
-    return PromptHashes(root, hash_with_spans(root, tokens, spans[1:], block_size, memo))
-
-
-def hash_with_spans(
-    parent: bytes, tokens: Tokens, spans: Sequence[Span], block_size: int, memo: Memo | None = None
-) -> Hashes:
-    """Continues a chain over `tokens`, from whose first one the starts of `spans` are counted."""
-    if not spans:
-        return hash_blocks(parent, tokens, block_size, memo)
+    if len(spans) == 1:
+        return PromptHashes(root, hash_blocks(root, tokens, block_size, memo))
     spans_by_block: dict[int, list[Span]] = {0: []}
-    for span in spans:
+    for span in spans[1:]:
         spans_by_block.setdefault(span.start // block_size, []).append(span)
     bounds = [block * block_size for block in sorted(spans_by_block)]
 
+    parent = root
     runs: list[Hashes] = []
     for start, end in itertools.pairwise([*bounds, len(tokens)]):
-        for span in spans_by_block[start // block_size]:
-            parent = _enter_span(parent, span)
+        parent = enter_spans(parent, spans_by_block[start // block_size])
         hashes = hash_blocks(parent, tokens[start:end], block_size, memo)
         runs.append(hashes)
         if len(hashes):
             parent = hashes[-1].tobytes()
-    return np.concatenate(runs)
+    return PromptHashes(root, np.concatenate(runs))
 
 
 def chain_root(spec_digest: bytes, tenant: str, salt: str, adapter: str = "") -> bytes:
@@ -135,6 +128,13 @@ def hash_next_blocks(parents: Hashes, tokens: Tokens) -> Hashes:
     step = rows.shape[1] * _TOKEN.itemsize
     digests = [sha256(data[at : at + step]).digest() for at in range(0, len(data), step)]
     return np.frombuffer(b"".join(digests), _WORD).reshape(-1, 4)[:, :2].copy()
+
+
+def enter_spans(parent: bytes, spans: Sequence[Span]) -> bytes:
+    """Returns the parent that a block is hashed with, if these spans start in it."""
+    for span in spans:
+        parent = _enter_span(parent, span)
+    return parent
 
 
 def _enter_span(parent: bytes, span: Span) -> bytes:

@@ -9,11 +9,12 @@ from typing import Protocol
 
 import numpy as np
 
-from warmfleet.cache.hashing import hash_blocks
+from warmfleet.cache.hashing import enter_spans, hash_blocks
 from warmfleet.core.arrays import Floats, Hashes, Ints, Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.options import SchedulingPolicy
 from warmfleet.core.spec import FULL_ONLY, CacheGroups
+from warmfleet.models.vision import Vision
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import Choice, Logprobs, Priority, Submission
 from warmfleet.wire.placement import CacheHint, PullSource
@@ -238,6 +239,7 @@ class Limits:
     long_prefill_token_threshold: int = 0  # 0 for none
     max_draft_tokens: int | None = None
     scheduling_policy: SchedulingPolicy = "cache-aware"
+    vision: Vision | None = None  # if the worker has a tower
 
     @functools.cached_property
     def max_chunk_tokens(self) -> int:
@@ -347,8 +349,18 @@ def extend_hashes(request: LiveRequest, hashes: Hashes, tokens: Tokens, block_si
     if len(hashes) == len(tokens) // block_size:
         return hashes
     parent = hashes[-1].tobytes() if len(hashes) else request.submission.root
+    parent = enter_images(request.submission, len(hashes), parent, block_size)
     more = hash_blocks(parent, tokens[len(hashes) * block_size :], block_size)
     return np.concatenate([hashes, more])
+
+
+def enter_images(submission: Submission, block: int, parent: bytes, block_size: int) -> bytes:
+    """Returns the parent with which to hash a block that holds generated tokens.
+
+    An image may start in the prompt's last block, which the gateway cannot hash as it is not full.
+    """
+    spans = [each.hash_span() for each in submission.images if each.start // block_size == block]
+    return enter_spans(parent, spans)
 
 
 def _new_sequence(
