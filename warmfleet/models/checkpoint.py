@@ -13,6 +13,7 @@ from warmfleet.models.generation import (
     read_generation_config,
 )
 from warmfleet.models.keys import Json
+from warmfleet.models.pooling import PoolingConfig
 from warmfleet.models.tensors import StoredTensor, read_header
 
 
@@ -28,6 +29,7 @@ class Checkpoint:
     generation_keys: Json  # as the model states them, not yet checked
     # Set once the weights have been identified, so that a loader reads those very files.
     tensors: Mapping[str, StoredTensor] | None = None
+    pooling: PoolingConfig | None = None  # set if it embeds or scores, and generates nothing
 
     def generation_settings(
         self, source: str = "auto", overrides: Json | None = None
@@ -47,6 +49,8 @@ def fetch_weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     if checkpoint.tensors is not None:
         return dict(checkpoint.tensors)
     names = _weight_files(checkpoint)
+    if checkpoint.pooling is not None:
+        names += checkpoint.pooling.weight_files
     missing = [name for name in names if not (checkpoint.folder / name).is_file()]
     if missing and checkpoint.revision:
         cache_dir = hub.cache_dir_of(checkpoint.folder)
@@ -58,7 +62,10 @@ def fetch_weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
                 f"Model {checkpoint.name} lacks its weight file {name} "
                 "(warmfleet reads only safetensors)."
             )
-        tensors.update(read_header(checkpoint.folder / name))
+        # A module of sentence-transformers has a folder of its own, whose name its tensors take.
+        prefix = name[: name.rfind("/") + 1]
+        header = read_header(checkpoint.folder / name)
+        tensors |= {prefix + key: each for key, each in header.items()}
     return tensors
 
 

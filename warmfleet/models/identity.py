@@ -89,6 +89,8 @@ def fingerprint(checkpoint: Checkpoint, contents: Contents | None = None) -> str
     count. Batch jobs store it, so a model's must never change.
     """
     digest = hashlib.sha256(_description(checkpoint).encode())
+    if checkpoint.pooling is not None:
+        digest.update(checkpoint.pooling.describe().encode())
     for path in vocabulary_files(checkpoint.folder):
         digest.update(path.read_bytes())
     tensors = fetch_weights(checkpoint)

@@ -8,7 +8,15 @@ from warmfleet.core.arrays import Tokens
 from warmfleet.core.ownership import NO_KEY_OWNER, Owner
 
 Kind: TypeAlias = Literal["changed", "reordered", "inserted", "removed"]
-Cause: TypeAlias = Literal[Kind, "key_order", "reasoning", "answer", "rendering", "suspected"]
+Cause: TypeAlias = Literal[
+    Kind,
+    "key_order",
+    "reasoning",
+    "answer",
+    "rendering",
+    "suspected",
+    "image",
+]
 # The first message is the operator's own text, and the others move with each turn.
 PromptPart: TypeAlias = Literal["messages[0]", "messages", "tools", "documents", "prompt"]
 

@@ -24,7 +24,10 @@ class WeightSwap:
     ) -> tuple[FleetSpec, str | None]:
         """Loads new weights into host memory while steps go on. Returns their spec and commit."""
         self.discard()
-        new = open_checkpoint(model, revision, self._options.model_impl, self._options.download_dir)
+        options = self._options
+        new = open_checkpoint(
+            model, revision, options.model_impl, options.download_dir, runner=options.runner
+        )
         with reading_update(served, new) as named:
             swap = self._runner.stage_weights(named.checkpoint)
         spec = named.named_in(self._runner.info.spec)
