@@ -50,7 +50,7 @@ def test_fp8_that_only_hf_quant_config_declares_is_served(undeclared_fp8):
     assert_scores_like_transformers(plain_runner(str(narrow)), wide, random_prompts(20), sizes=[20])
 
 
-@pytest.mark.parametrize("algorithm", ["NVFP4", "W4A8_AWQ", "INT8_SQ", "MIXED_PRECISION"])
+@pytest.mark.parametrize("algorithm", ["NVFP4_AWQ", "W4A8_AWQ", "INT8_SQ"])
 def test_another_algorithm_is_refused_by_name_in_either_file(folder, algorithm):
     declare(folder, algorithm)
     with pytest.raises(ModelError, match=rf"quant_algo in its hf_quant_config\.json .*{algorithm}"):

@@ -5,7 +5,7 @@ from ml_dtypes import float8_e4m3fn, float8_e8m0fnu
 
 from warmfleet.models.matrix import Matrix
 
-FORMS = ("float", "fp8", "block-fp8", "int4", "act-order", "mxfp4")
+FORMS = ("float", "fp8", "block-fp8", "int4", "act-order", "mxfp4", "nvfp4")
 
 
 def random_matrix(form, outputs, inputs, seed=0, group=32):
@@ -24,6 +24,11 @@ def random_matrix(form, outputs, inputs, seed=0, group=32):
     pairs = rng.integers(0, 256, (outputs, inputs // 2), np.uint8)
     if form == "mxfp4":
         return Matrix(pairs, (scales / 3).astype(float8_e8m0fnu), group)
+    if form == "nvfp4":
+        row_scales = rng.uniform(0.5, 1.5, outputs).astype(np.float32) * size / 100
+        codes = rng.uniform(0, 60, groups).astype(float8_e4m3fn)
+        codes[::5, 0] = 2**-8  # a subnormal one
+        return Matrix(pairs, codes, group, row_scales=row_scales)
     matrix = Matrix(
         pairs, (scales / 6).astype(np.float16), group, rng.integers(0, 16, groups, np.uint8)
     )

@@ -8,6 +8,7 @@ New weights for a running fleet are loaded in the same way, once they are known 
 """
 
 import contextlib
+import hashlib
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -35,6 +36,7 @@ from warmfleet.models.identity import (
     sampled_fingerprint,
     whole_contents,
 )
+from warmfleet.models.quantized import KV_SCALE
 from warmfleet.models.tensors import NUMPY_TYPES, StoredTensor, Tensors
 from warmfleet.models.tokenizer import load_tokenizer
 
@@ -56,14 +58,19 @@ class IdentifiedModel:
     fingerprint: str
     sampled_fingerprint: str
     arithmetic_digest: str
+    scales_kv: bool = False  # whether it has scales that change the bytes of an FP8 cache
 
     def named_in(self, spec: FleetSpec) -> FleetSpec:
         """Returns `spec` with this model's names."""
+        digest = self.arithmetic_digest
+        if self.scales_kv and spec.kv_dtype.endswith("fp8"):
+            # The disk may have blocks of these very weights that were stored without their scales.
+            digest = hashlib.sha256(f"{digest} scaled".encode()).hexdigest()
         return replace(
             spec,
             model_fingerprint=self.fingerprint,
             sampled_fingerprint=self.sampled_fingerprint,
-            arithmetic_digest=self.arithmetic_digest,
+            arithmetic_digest=digest,
         )
 
 
@@ -113,12 +120,21 @@ def identified(
                 fingerprint=fingerprint(checkpoint, contents),
                 sampled_fingerprint=sampled_fingerprint(checkpoint, contents),
                 arithmetic_digest=arithmetic_digest(checkpoint, contents),
+                scales_kv=_has_kv_scales(checkpoint, tensors),
             )
             ranks.share("loaded")  # This rank's part is checked for the others too.
             # The stamp of a fresh file proves nothing, so its tensors are read once more.
             for name, digest in whole_contents(unsettled).items():
                 if digest != contents[name]:
                     raise FileChangedError.of(tensors[name].path)
+
+
+def _has_kv_scales(checkpoint: Checkpoint, tensors: dict[str, StoredTensor]) -> bool:
+    """Says whether any layer's scales are other than 1. transformers' modules apply none."""
+    if checkpoint.config.is_traced:
+        return False
+    mapped = Tensors(checkpoint.name, tensors).mapped
+    return any((mapped(name) != 1).any() for name in tensors if KV_SCALE.search(name))
 
 
 def _ranks_with_the_same_files(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Bytes, Floats, Ints
 
-# The value of each code of the 4-bit float that MXFP4 uses.
+# The value of each code of the 4-bit float that MXFP4 and NVFP4 use.
 E2M1 = np.array([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 _LEAST_GROUP = 8  # of 4-bit columns; the scales of fewer would take more room than padding does
 _PADDED_GROUP = 16
@@ -67,7 +67,9 @@ class Matrix:
     """A weight matrix in one of three formats: wide floats, FP8 (e4m3), or 4-bit codes.
 
     The last two have scales. A code stands for `code - zero`, or where there are no zeros for
-    `E2M1[code]`.
+    `E2M1[code]`. MXFP4 has such codes with a power of two for each 32. NVFP4 has them with an FP8
+    scale for each 16, and a second scale for the whole module, which is kept by row so that modules
+    can be stacked.
     """
 
     values: NDArray[Any]  # [outputs, columns]; or uint8, two codes each and the low one first
@@ -78,6 +80,7 @@ class Matrix:
     # fill a group up stand for 0, and repeat the input before them.
     order: Ints | None = None
     origin: Provenance | None = None  # `rows` and `stack` keep it
+    row_scales: Floats | None = None  # [outputs]: NVFP4's second scale
 
     @property
     def is_4bit(self) -> bool:
@@ -111,6 +114,8 @@ class Matrix:
             wide -= self._spread(self.zeros, wide.shape[1])
         if self.scales is not None:
             wide *= self._spread(self.scales.astype(np.float32), wide.shape[1])
+        if self.row_scales is not None:
+            wide *= self.row_scales[:, None]
         if self.order is None:
             return wide
         return wide.take(self._column_of_each_input(), 1)
@@ -124,6 +129,7 @@ class Matrix:
             scales=None if self.scales is None else self.scales[at],
             zeros=None if self.zeros is None else self.zeros[at],
             origin=None if self.origin is None else self.origin.take(at),
+            row_scales=None if self.row_scales is None else self.row_scales[at],
         )
 
     def columns(self, chosen: range) -> "Matrix":
@@ -195,7 +201,7 @@ class Matrix:
         """Returns a matrix of `values`, whose group `g` has the scale of our group `groups[g]`."""
         assert self.scales is not None
         zeros = None if self.zeros is None else self.zeros.take(groups, 1)
-        return Matrix(values, self.scales.take(groups, 1), size, zeros)
+        return Matrix(values, self.scales.take(groups, 1), size, zeros, row_scales=self.row_scales)
 
     def _spread(self, by_group: NDArray[Any], width: int) -> NDArray[Any]:
         """Repeats scales or zeros, so that they broadcast against [outputs, width]."""
@@ -237,7 +243,7 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
         )
     parts: dict[str, Any] = {
         name: np.concatenate([getattr(matrix, name) for matrix in matrices])
-        for name in ("values", "scales", "zeros")
+        for name in ("values", "scales", "zeros", "row_scales")
         if getattr(matrices[0], name) is not None
     }
     return replace(matrices[0], **parts, origin=origin_of(matrices))

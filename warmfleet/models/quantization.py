@@ -1,63 +1,99 @@
 """Reads how a model says that it is quantized, and refuses by name what cannot be served."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from warmfleet.models.files import MODELOPT_CONFIG
 from warmfleet.models.keys import Json, RefusedKeyError, invalid, unsupported
 
-# Model Optimizer's names for FP8 weights with a scale for each tensor, or for each row.
-_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+# The bits of a weight, for each of Model Optimizer's algorithms that is served. Those that it has
+# besides round to integers, or scale the inputs first.
+_MODELOPT_BITS = {
+    "FP8": 8,
+    "FP8_PER_CHANNEL_PER_TOKEN": 8,
+    "MXFP8": 8,
+    "NVFP4": 4,
+    "W4A16_NVFP4": 4,
+}
+_MIXED = "MIXED_PRECISION"  # `quantized_layers` then has an algorithm for each module.
+_ROUTED_EXPERTS = re.compile(r"\.experts\b")
+_MIXERS = re.compile(r"attn|attention")
 # Keys that are refused unless they are empty.
-_UNIMPLEMENTED_KEYS = (
-    "kv_cache_scheme",
-    "transform_config",
-    "is_marlin_format",
-    "rotation",
-    "adapter",
-)
+_UNIMPLEMENTED_KEYS = ("transform_config", "is_marlin_format", "rotation", "adapter")
 # The types of weight that compressed-tensors may have, and what may share a scale in each.
-_STRATEGIES = {"int4": ("group", "channel"), "float8": ("tensor", "channel", "block")}
+_STRATEGIES = {
+    "int4": ("group", "channel"),
+    "float4": ("tensor_group", "group"),
+    "float8": ("tensor", "channel", "block"),
+}
+_MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
+NVFP4_GROUP = 16  # the inputs that share a scale
+MX_GROUP = 32  # the same, in MXFP4 and MXFP8
 
 
 @dataclass(frozen=True, slots=True)
 class Quantization:
-    """How a checkpoint's matrices are quantized. The names of its tensors tell which ones are.
+    """How a checkpoint's matrices are quantized.
 
-    Its `repr` is part of a model's digests, so its name and its fields must stay as they are.
+    The names and types of its tensors tell which ones are, and in a mixed checkpoint how. So no
+    list of excluded modules is needed to load it.
+
+    Its `repr` is part of a model's digests, so its name and those fields must stay as they are.
     """
 
-    method: Literal["fp8", "awq", "gptq", "gptq_v2", "compressed-tensors", "mxfp4"]
+    method: Literal["fp8", "awq", "gptq", "gptq_v2", "compressed-tensors", "mxfp4", "nvfp4"]
     block: tuple[int, int] | None = None  # the rows and columns that share one FP8 scale
     group: int = 0  # the 4-bit columns that share a scale; 0 for all of a row
     is_in_config: bool = field(default=True, repr=False)  # else only hf_quant_config.json tells
+    # The bits of a weight outside the routed experts, where the config says that those are wider.
+    dense_bits: int | None = field(default=None, repr=False, compare=False)
+
+    def bytes_per_weight(self, is_routed: bool) -> float:
+        """Estimates one weight's size, in a routed expert or in the rest of a layer."""
+        if self.dense_bits and not is_routed:
+            return self.dense_bits / 8
+        if self.method == "fp8":
+            return 1
+        if self.method in ("mxfp4", "nvfp4"):
+            return 0.5 + 1 / self.group
+        return 0.5 + 2.5 / (self.group or 4096)  # A group has a 16-bit scale and a 4-bit zero.
 
 
 def parse_quantization(
     quantization: Json | None, modelopt: Json | None = None
 ) -> Quantization | None:
     """Reads a config.json's `quantization_config`, and the file hf_quant_config.json."""
-    algorithm = modelopt_algorithm(modelopt)
-    if algorithm not in (None, *_MODELOPT_FP8):
-        raise unsupported(f"quant_algo in its {MODELOPT_CONFIG}", algorithm)
+    in_file = None
+    if modelopt and modelopt_algorithm(modelopt) is not None:
+        keys = modelopt.get("quantization", modelopt)
+        try:
+            in_file = _modelopt(keys, f"quant_algo in its {MODELOPT_CONFIG}")
+        except _MALFORMED:
+            raise RefusedKeyError(f"The {MODELOPT_CONFIG} of {{model}} is not valid.") from None
     if not quantization:
-        return Quantization("fp8", is_in_config=False) if algorithm else None
+        return in_file and replace(in_file, is_in_config=False)
     try:
         return _by_method(quantization)
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except _MALFORMED:
         raise invalid("quantization_config") from None
 
 
 def _by_method(keys: Json) -> Quantization:
     method = keys.get("quant_method")
-    if "quant_algo" in keys and method in (None, "modelopt"):
-        # Its scales for keys and values are not needed, as the pool does not store them so.
-        if keys["quant_algo"] not in _MODELOPT_FP8:
-            raise unsupported("quantization_config.quant_algo", keys["quant_algo"])
-        return Quantization("fp8")
+    # Model Optimizer leaves `fp8` there when it quantizes a part of such a model further.
+    is_requantized = method == "fp8" and keys.get("quant_algo") == _MIXED
+    if "quant_algo" in keys and (method in (None, "modelopt") or is_requantized):
+        found = _modelopt(keys, "quantization_config.quant_algo")
+        if is_requantized:
+            return replace(found, block=_block(keys.get("weight_block_size")), dense_bits=8)
+        return found
     for key in _UNIMPLEMENTED_KEYS:
         if keys.get(key):
             raise unsupported(f"quantization_config.{key}", keys[key])
+    scheme = keys.get("kv_cache_scheme")
+    if scheme and (scheme.get("type"), scheme.get("num_bits")) != ("float", 8):
+        raise unsupported("quantization_config.kv_cache_scheme", scheme)
     match method:
         case "fp8" | "fbgemm_fp8":
             return Quantization("fp8", _block(keys.get("weight_block_size")))
@@ -65,9 +101,32 @@ def _by_method(keys: Json) -> Quantization:
             return _compressed_tensors(keys)
         case "awq" | "gptq":
             return _awq_or_gptq(method, keys)
-        case "mxfp4":
-            return Quantization("mxfp4", group=32)
+        case "mxfp4":  # gpt-oss, which quantizes only its experts
+            return Quantization("mxfp4", group=MX_GROUP, dense_bits=16)
     raise unsupported("quantization_config.quant_method", method)
+
+
+def _modelopt(keys: Json, place: str) -> Quantization:
+    """Reads what NVIDIA's Model Optimizer writes in either file. `place` names it in an error."""
+    algorithms = {"": keys["quant_algo"]}  # by module
+    if keys["quant_algo"] == _MIXED:
+        algorithms = {name: each["quant_algo"] for name, each in keys["quantized_layers"].items()}
+    for algorithm in algorithms.values():
+        if algorithm not in _MODELOPT_BITS:
+            raise unsupported(place, algorithm)
+    bits = {name: _MODELOPT_BITS[algorithm] for name, algorithm in algorithms.items()}
+
+    # The rest serves only estimates, which are made before any tensor is known.
+    dense = (count for name, count in bits.items() if not _ROUTED_EXPERTS.search(name))
+    dense_bits = max(dense, default=16)
+    excluded = keys.get("exclude_modules") or keys.get("ignore") or ()
+    if any(_MIXERS.search(name) for name in excluded):  # An estimate of memory may be too high.
+        dense_bits = 16
+    if min(bits.values()) == 8:
+        return Quantization("fp8", dense_bits=dense_bits)
+    return Quantization(
+        "nvfp4", group=NVFP4_GROUP, dense_bits=dense_bits if dense_bits > 4 else None
+    )
 
 
 def modelopt_algorithm(modelopt: Json | None) -> object:
@@ -117,12 +176,13 @@ def _awq_or_gptq(method: str, keys: Json) -> Quantization:
 
 
 def _compressed_tensors(keys: Json) -> Quantization:
-    """Reads llm-compressor's format, whose groups of modules may be FP8 or 4-bit integers."""
+    """Reads llm-compressor's format, whose groups of modules may be FP8, FP4 or 4-bit integers."""
     sparsity = (keys.get("sparsity_config") or {}).get("format")
     if sparsity not in (None, "dense"):
         raise unsupported("quantization_config.sparsity_config", sparsity)
     block = None
     group = None  # until a scheme with 4-bit weights is found
+    is_fp4 = False
     for scheme in keys["config_groups"].values():
         weights = scheme["weights"]
         kind = f"{weights['type']}{weights['num_bits']}"
@@ -134,7 +194,13 @@ def _compressed_tensors(keys: Json) -> Quantization:
         if kind == "float8":
             block = _block(weights.get("block_structure")) or block
             continue
-        _require(scheme if scheme.get("format") else keys, "format", "pack-quantized")
+        packing = scheme if scheme.get("format") else keys
+        if kind == "float4":  # Its activations may be FP4 too, and we leave them wider.
+            _require(packing, "format", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
+            group = _require(weights, "group_size", NVFP4_GROUP, MX_GROUP)
+            is_fp4 = True
+            continue
+        _require(packing, "format", "pack-quantized")
         if inputs := scheme.get("input_activations"):
             raise unsupported(
                 "quantization_config's input_activations", f"{inputs['type']}{inputs['num_bits']}"
@@ -142,4 +208,6 @@ def _compressed_tensors(keys: Json) -> Quantization:
         group = max(0, int(weights.get("group_size") or 0))
     if group is None:
         return Quantization("fp8", block)
+    if is_fp4:
+        return Quantization("nvfp4" if group == NVFP4_GROUP else "mxfp4", block, group)
     return Quantization("compressed-tensors", block, group)

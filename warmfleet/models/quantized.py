@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import re
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from warmfleet.core.arrays import Bytes
 from warmfleet.core.errors import ModelError
 from warmfleet.models.matrix import Matrix, unpack
-from warmfleet.models.quantization import Quantization
+from warmfleet.models.quantization import MX_GROUP, NVFP4_GROUP, Quantization
 from warmfleet.models.tensors import Tensors
 
 # What a module may have beside its matrix: its bias, and a router's bias on the experts' scores.
@@ -21,12 +22,14 @@ BIAS_NAMES = ("bias", "e_score_correction_bias")
 _FP8 = "F8_E4M3"
 _WIDE = ("F32", "F16", "BF16")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a 32-bit word each of its eight outputs is
-_MX_GROUP = 32  # the inputs that share a scale in MXFP4
+_EXPONENTS = ("F8_E8M0", "U8")  # scales that are powers of two
+KV_SCALE = re.compile(r"\.(k|v|kv)_scale$")  # the end of the name of a scale for the KV cache
 
 # The ends of names whose tensors do not change what a matrix is.
 _WITHOUT_EFFECT = (
-    # How to round activations, keys and values. We leave them wider, or work out fresh scales.
+    # How to round activations, which we leave wider or scale afresh, and keys and values.
     "input_scale",
+    "input_global_scale",
     "input_scale_ub",
     "input_zero_point",
     "activation_scale",
@@ -87,6 +90,7 @@ class MatrixReader:
     def __init__(self, tensors: Tensors, quantization: Quantization | None) -> None:
         self._tensors = tensors
         self._format = quantization or Quantization("fp8")
+        self._is_declared = quantization is not None
         self._companions = Companions(tensors)
 
     @property
@@ -110,8 +114,12 @@ class MatrixReader:
             whole = self._awq(name, *shape)
         elif method.startswith("gptq") and f"{name}.qweight" in self._tensors:
             whole = self._gptq(name, *shape)
-        elif method == "compressed-tensors" and f"{name}.weight_packed" in self._tensors:
+        elif self._is_declared and self._type_of(f"{name}.weight_packed") == "U8":
+            whole = self._fp4(f"{name}.weight_packed", *shape)
+        elif self._is_declared and f"{name}.weight_packed" in self._tensors:
             whole = self._compressed(name, *shape)
+        elif self._is_declared and self._type_of(f"{name}.weight") in ("U8", "I8"):
+            whole = self._fp4(f"{name}.weight", *shape)
         else:
             (whole,) = self._floats(f"{name}.weight", shape)
         self._refuse_unread(f"{name}.")
@@ -131,11 +139,11 @@ class MatrixReader:
         """
         count, height, width = shape
         if self._format.method == "mxfp4" and f"{name}_blocks" in self._tensors:
-            groups = (count, height, -(-width // _MX_GROUP))
-            blocks = self._typed(f"{name}_blocks", (*groups, _MX_GROUP // 2), "U8")
+            groups = (count, height, -(-width // MX_GROUP))
+            blocks = self._typed(f"{name}_blocks", (*groups, MX_GROUP // 2), "U8")
             exponents = self._typed(f"{name}_scales", groups, "U8").view(float8_e8m0fnu)
             pairs = zip(blocks.reshape(count, height, -1), exponents, strict=True)
-            wholes = [Matrix(codes, scales, _MX_GROUP) for codes, scales in pairs]
+            wholes = [Matrix(codes, scales, MX_GROUP) for codes, scales in pairs]
         elif is_transposed:
             wholes = [Matrix(each.T) for each in self._typed(name, (count, width, height), *_WIDE)]
         else:
@@ -143,6 +151,35 @@ class MatrixReader:
         self._refuse_unread(f"{name}_")
         self._refuse_unread(f"{name}.")
         return [whole.rows(rows).columns(columns) for whole in wholes]
+
+    def kv_scales(self, prefix: str) -> tuple[float, float]:
+        """Returns what an FP8 cache divides the keys and the values of the layer `prefix` by.
+
+        Each is 1 where the checkpoint has none. Of a scale for each head the largest serves all,
+        so that none is clipped.
+        """
+        found = {}
+        for name in self._companions.starting_with(prefix):
+            if match := KV_SCALE.search(name):
+                scales = self._typed(name, None, *_WIDE).astype(np.float32)
+                if not (scales.size and np.isfinite(scales).all() and (scales > 0).all()):
+                    raise ModelError(
+                        f"Tensor {name} of {self._tensors.model} is no positive scale."
+                    )
+                found[match[1]] = float(scales.max())
+        both = found.get("kv", 1.0)
+        return found.get("k", both), found.get("v", both)
+
+    def _type_of(self, name: str) -> str | None:
+        return self._tensors.stored[name].dtype if name in self._tensors else None
+
+    def _scale_name(self, name: str) -> str:
+        """Names the scales of the tensor `name`. DeepSeek V4 calls them just `scale`."""
+        # Despite its name, the first multiplies too.
+        for other in (f"{name}_scale_inv", f"{name.removesuffix('.weight')}.scale"):
+            if other in self._tensors:
+                return other
+        return f"{name.removesuffix('_packed')}_scale"
 
     def _refuse_unread(self, prefix: str) -> None:
         """Refuses a matrix that has a scale or the like which reading it did not use."""
@@ -160,11 +197,13 @@ class MatrixReader:
             return list(map(Matrix, values))
 
         # FP8 has a scale for the whole matrix, for each row, or for each block.
-        key = f"{name}_scale_inv"  # Despite the name, it multiplies too.
-        if key not in self._tensors:
-            key = f"{name}_scale"
+        key = self._scale_name(name)
         block = self._format.block
-        scales = self._typed(key, None, *_WIDE).astype(np.float32)
+        if self._type_of(key) in _EXPONENTS:
+            block = block or (1, MX_GROUP)  # MXFP8
+            scales = self._tensors.mapped(key).view(float8_e8m0fnu).astype(np.float32)
+        else:
+            scales = self._typed(key, None, *_WIDE).astype(np.float32)
         is_by_matrix = scales.size == len(values)
         is_by_row = scales.size == len(values) * height and block is None
         if is_by_matrix or is_by_row:
@@ -175,6 +214,24 @@ class MatrixReader:
         self._tensors.mapped(key, (*shape[:-2], -(-height // rows), -(-width // group)))
         grids = scales.reshape(-1, *scales.shape[-2:])[:, np.arange(height) // rows]
         return [Matrix(one, grid, group) for one, grid in zip(values, grids, strict=True)]
+
+    def _fp4(self, name: str, height: int, width: int) -> Matrix:
+        """Reads NVFP4 or MXFP4, whose tensor `name` has two inputs of one output in a byte."""
+        pairs = self._typed(name, (height, width // 2), "U8", "I8").view(np.uint8)
+        key = self._scale_name(name)
+        if self._type_of(key) in _EXPONENTS:
+            exponents = self._tensors.mapped(key, (height, -(-width // MX_GROUP)))
+            return Matrix(pairs, exponents.view(float8_e8m0fnu), MX_GROUP)
+
+        scales = self._typed(key, (height, -(-width // NVFP4_GROUP)), _FP8)
+        # Model Optimizer's second scale multiplies, and compressed-tensors' divides.
+        divides = name.endswith("_packed")
+        key = name.removesuffix("_packed") + ("_global_scale" if divides else "_scale_2")
+        second = self._typed(key, None, *_WIDE).astype(np.float32)
+        if second.size != 1:
+            raise ModelError(f"Tensor {key} of {self._tensors.model} must be a single number.")
+        row_scales = np.repeat(1 / second if divides else second, height)
+        return Matrix(pairs, scales, NVFP4_GROUP, row_scales=row_scales)
 
     def _awq(self, name: str, height: int, width: int) -> Matrix:
         """Reads AWQ's format, in which a 32-bit word holds eight outputs of one input."""

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 import numpy as np
-from ml_dtypes import bfloat16, float8_e4m3fn
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from numpy.typing import NDArray
 
 from warmfleet.core.errors import ModelError
@@ -26,6 +26,7 @@ NUMPY_TYPES = {
     "F16": np.float16,
     "BF16": bfloat16,
     "F8_E4M3": float8_e4m3fn,
+    "F8_E8M0": float8_e8m0fnu,
     "I64": np.int64,
     "I32": np.int32,
     "I8": np.int8,
@@ -34,9 +35,13 @@ NUMPY_TYPES = {
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 # How the text model's names start beside a vision tower, in older and newer checkpoints.
-_NESTED = re.compile(r"^(?:model\.)?(?:language_model\.)+(?:model\.)?")
+# Nemotron's start with `backbone`.
+_NESTED = re.compile(r"^(?:model\.)?(?:(?:language|text)_model\.)+(?:model\.)?|^backbone\.")
+_MAMBA_EMBEDDING = re.compile(r"^model\.embeddings(?=\.weight$|$)")
 # Towers for images and sound, what joins them to the text model, and a head that drafts tokens.
-_OTHER_MODELS = re.compile(r"(model\.)?(visual|mtp|multi_modal_\w+|(embed_)?(vision|audio)\w*)\.")
+_OTHER_MODELS = re.compile(
+    r"(model\.)?(visual|mtp|connector|multi_modal_\w+|(embed_)?(vision|audio)\w*)\."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +117,7 @@ def text_model_name(name: str) -> str | None:
     Returns None for a part of another model, such as a vision tower.
     """
     name = _NESTED.sub("model.", name).replace("model.lm_head", "lm_head")
+    name = _MAMBA_EMBEDDING.sub("model.embed_tokens", name)
     return None if _OTHER_MODELS.match(name) else name
 
 

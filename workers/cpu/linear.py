@@ -48,6 +48,7 @@ class Finish(IntEnum):
     ADD = 1  # out += product
     GATE = 2  # out = activation(product, ups)
     GATE_PAIRS = 3  # out = activation(gate, up), for a matrix from `pack_gated`
+    ACTIVATE = 4  # out = activation(product, product): with RELU, the square of a ReLU
 
 
 class ExpertRows(NamedTuple):
@@ -78,6 +79,8 @@ class _Linear(NamedTuple):
     depth: int
     code: int  # 0 for a matrix of floats
     group: int
+    has_row_scales: int
+    row_scales: Floats
     has_bias: int
     bias: Floats
     out: NDArray[Any]
@@ -146,12 +149,14 @@ def linear(
         depth=matrix.depth,
         code=matrix.code or 0,
         group=matrix.group,
+        has_row_scales=matrix.row_scales is not None,
+        row_scales=_NO_FLOATS if matrix.row_scales is None else matrix.row_scales,
         has_bias=bias is not None,
         bias=_NO_FLOATS if bias is None else bias,
         out=out,
         out_stride=out.shape[1],
         finish=finish,
-        function=Function[activation.name.upper()],
+        function=Function.RELU if finish == Finish.ACTIVATE else Function[activation.name.upper()],
         alpha=float(activation.alpha),
         limit=float(activation.limit),
         ups=ups[:1],
@@ -191,9 +196,13 @@ def _finish(op: _Linear, block: _Block, sums: Floats, panel: int) -> None:
     """Adds adapters and bias to one panel's `sums` [rows, PANEL], and does what `Finish` says."""
     count = block.num_rows
     out = at(op.out, block.first_row * op.out_stride)
+    first_output = (block.expert * op.num_panels + panel) * PANEL
+    scales = at(op.row_scales, first_output)
+    for index in range(0, count * PANEL if op.has_row_scales else 0, LANES):
+        store(sums, index, load(sums, index) * load(scales, index % PANEL))
     if op.lora[0].num_pairs[0]:  # Some row has an adapter.
         project_up(op.lora, sums, block.first_row, count, panel)
-    bias = at(op.bias, (block.expert * op.num_panels + panel) * PANEL)
+    bias = at(op.bias, first_output)
     for index in range(0, count * PANEL if op.has_bias else 0, LANES):
         store(sums, index, load(sums, index) + load(bias, index % PANEL))
     if op.finish == Finish.GATE_PAIRS.value:
@@ -204,6 +213,8 @@ def _finish(op: _Linear, block: _Block, sums: Floats, panel: int) -> None:
     for half in range(0, PANEL if op.finish == Finish.GATE.value else 0, LANES):
         ups = at(op.ups, block.first_row * op.ups_stride + panel * PANEL + half)
         activate(op.function, op.alpha, op.limit, at(sums, half), ups, op.ups_stride, count)
+    for half in range(0, PANEL if op.finish == Finish.ACTIVATE.value else 0, LANES):
+        activate(op.function, op.alpha, op.limit, at(sums, half), at(sums, half), PANEL, count)
     for row in range(count):
         low = load(sums, row * PANEL)
         high = load(sums, row * PANEL + LANES)

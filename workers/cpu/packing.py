@@ -40,6 +40,7 @@ class PackedMatrix:
     code: Code | None = None
     group: int = 0
     orders: Ints | None = None  # [experts, depth]: the input that each column multiplies
+    row_scales: Floats | None = None  # [experts, width]: on each output's sum
 
     @property
     def width(self) -> int:
@@ -143,14 +144,17 @@ def _pack_codes(
     group_words = code.scale_words + group * code.bits // 32 * PANEL
     panels = arena.zeros((len(models), num_panels, depth // group, group_words), np.uint32)
     orders = np.zeros((len(models), depth), np.int32)
-    for target, order, matrix in zip(panels, orders, matrices, strict=True):
-        _fill_groups(target, matrix, code, group)
+    row_scales = None
+    if code is Code.NVFP4:
+        row_scales = arena.zeros((len(models), num_panels * PANEL), np.float32)
+    for index, matrix in enumerate(matrices):
+        _fill_groups(panels[index], matrix, code, group)
         count = _num_columns(matrix)
-        order[:count] = np.arange(count) if matrix.order is None else matrix.order
+        orders[index, :count] = np.arange(count) if matrix.order is None else matrix.order
+        if row_scales is not None:
+            row_scales[index, : len(matrix.values)] = matrix.row_scales
     is_ordered = any(each.order is not None for each in models)
-    return PackedMatrix(
-        panels, depth, code=code, group=group, orders=orders if is_ordered else None
-    )
+    return PackedMatrix(panels, depth, code, group, orders if is_ordered else None, row_scales)
 
 
 def _num_columns(matrix: Matrix) -> int:
@@ -174,6 +178,8 @@ def _code_of(matrix: Matrix) -> Code | None:
         return Code.FP8
     if matrix.zeros is not None:
         return Code.INT4
+    if matrix.row_scales is not None:
+        return Code.NVFP4
     return Code.MXFP4 if matrix.scales.dtype == float8_e8m0fnu else None
 
 
@@ -188,7 +194,8 @@ def _fill_groups(panels: NDArray[np.uint32], matrix: Matrix, code: Code, group: 
     owners = np.arange(num_groups) * group // (matrix.group or num_groups * group)
     owners = np.minimum(owners, scales.shape[1] - 1)
     scales = scales.take(owners, 1)
-    scales = scales.view(np.uint8) if code is Code.MXFP4 else scales.astype("f4").view(np.uint32)
+    is_a_byte = code.scale_words < PANEL
+    scales = scales.view(np.uint8) if is_a_byte else scales.astype("f4").view(np.uint32)
     if matrix.zeros is not None:
         zeros = matrix.zeros.reshape(height, -1).take(owners, 1)
         # The zero point takes the place of the scale's last four bits.

@@ -14,9 +14,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from warmfleet.models.matrix import E2M1
 from warmfleet.workers.cpu.machine import LANES, PANEL
 from warmfleet.workers.cpu.simd import (
     BFLOAT16,
+    FLOAT8,
     FLOATS,
     I8,
     I32,
@@ -24,6 +26,7 @@ from warmfleet.workers.cpu.simd import (
     INTS,
     Pointer,
     broadcast,
+    call,
     dot_pairs,
     each_case,
     multiply_add,
@@ -43,6 +46,7 @@ class Code(IntEnum):
     FP8 = 1  # e4m3, with float32 scales
     INT4 = 2  # `code - zero`, with float32 scales whose last four bits are the zero
     MXFP4 = 3  # e2m1, with a byte for each scale: its exponent
+    NVFP4 = 4  # e2m1, with e4m3 scales. Each output's second scale is applied to its sum.
 
     @property
     def bits(self) -> int:
@@ -52,7 +56,7 @@ class Code(IntEnum):
     @property
     def scale_words(self) -> int:
         """The number of words that the scales take at the start of a group."""
-        return PANEL // 4 if self is Code.MXFP4 else PANEL
+        return PANEL // 4 if self in (Code.MXFP4, Code.NVFP4) else PANEL
 
 
 class Coding(NamedTuple):
@@ -67,6 +71,8 @@ def _scale_and_offset(builder: Any, code: Code, group: Pointer, half: int) -> tu
     if code is Code.MXFP4:
         exponents = builder.zext((group + half // 4).read(ir.VectorType(I8, LANES)), INTS)
         return builder.bitcast(builder.shl(exponents, INTS(23)), FLOATS), None
+    if code is Code.NVFP4:
+        return Pointer(builder, (group + half // 4).value, FLOAT8).load(), None
     if code is Code.FP8:
         return (group + half).read(FLOATS), None
     words = (group + half).read(INTS)
@@ -80,6 +86,12 @@ def _weights(builder: Any, code: Code, words: Any, place: int, scale: Any, offse
     if code is Code.INT4:
         codes = builder.and_(builder.lshr(words, INTS(4 * place)), INTS(15))
         return multiply_add(builder, builder.sitofp(codes, FLOATS), scale, offset)
+    if code.bits == 4 and LANES == len(E2M1):
+        # One instruction looks all lanes up in a table, and reads only their last four bits.
+        table = ir.Constant(FLOATS, E2M1.tolist())
+        codes = builder.lshr(words, INTS(4 * place))
+        values = call(builder, "llvm.x86.avx512.permvar.sf.512", FLOATS, table, codes)
+        return builder.fmul(values, scale)
     top = builder.shl(words, INTS(32 - code.bits * (place + 1)))
     shape = (4, 3) if code is Code.FP8 else (2, 1)  # bits of the exponent and of the mantissa
     return builder.fmul(widen_small(builder, top, *shape), scale)

@@ -36,7 +36,7 @@ def activate(gates: tl.tensor, ups: tl.tensor, ACTIVATION: tl.constexpr) -> tl.t
         gates *= 0.5 + 0.5 * tl.erf(gates * 0.7071067811865476)
     elif NAME == "gelu_tanh":
         gates *= sigmoid(1.5957691216057308 * (gates + 0.044715 * gates * gates * gates))
-    elif NAME == "relu":
+    elif NAME == "relu" or NAME == "relu2":  # The second has no gate: its ups are its gates.
         gates = tl.maximum(gates, 0.0)
     else:
         tl.static_assert(NAME == "clamped")

@@ -83,8 +83,8 @@ class ProductKernel:
     ) -> Tensor:
         """Returns the product, or adds it to `onto`.
 
-        With `experts` the result has their rows. So has `x`, unless the projection is the gated
-        one, which comes first and reads a row for each token.
+        With `experts` the result has their rows. So has `x`, unless the projection has the
+        activation, and so comes first and reads a row for each token.
         """
         weight, activation = projection.weight, projection.activation
         num_rows = len(experts.tokens) if experts else len(x)
@@ -98,7 +98,7 @@ class ProductKernel:
         may_split = weight.scales is not None and not experts and projection.norm is None
         may_split &= not launch.is_exact  # The number of splits depends on that of the rows.
         num_splits = self._num_splits(tiling, num_strips * num_tiles, weight) if may_split else 1
-        width = weight.num_outputs // (2 if activation else 1)
+        width = weight.num_outputs // (2 if activation and activation.name != "relu2" else 1)
         out = x.new_empty((num_rows, width)) if onto is None else onto
         group = weight.group or next_power_of_2(max(weight.num_columns, tiling.turn))
         launch(
@@ -107,6 +107,7 @@ class ProductKernel:
             x,
             projection.norm,
             *map(as_bits, (weight.values, weight.scales, weight.zeros, weight.order)),
+            weight.row_scales,
             projection.bias,
             experts.ends if experts else None,
             experts.tokens if experts and activation else None,
@@ -117,8 +118,10 @@ class ProductKernel:
             float(projection.eps),
             INPUTS=x.shape[1],
             OUTPUTS=weight.num_outputs,
+            WIDTH=width,
             DEPTH=weight.num_columns,
             IS_4BIT=weight.is_4bit,
+            HAS_FP8_SCALES=weight.row_scales is not None,
             GROUP=group,
             SPAN=min(group & -group, tiling.turn),
             EXPERTS=num_experts,
@@ -166,6 +169,7 @@ def _strip(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     IS_4BIT: tl.constexpr,
+    HAS_FP8_SCALES: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
     STRIP: tl.constexpr,
@@ -181,7 +185,9 @@ def _strip(
         spans = tl.arange(0, TURN // SPAN)[None, :] * SPAN
         places = (k + spans) // GROUP * OUTPUTS + outputs[:, None]
         factors = tl.load(scales + places, spans < left, 0)
-        if factors.dtype == tl.uint8:  # exponents
+        if HAS_FP8_SCALES:
+            factors = from_fp8(factors)
+        elif factors.dtype == tl.uint8:  # exponents
             factors = (factors.to(tl.int32) << 23).to(tl.float32, bitcast=True)
         if IS_4BIT:
             found = tl.interleave(found & 15, found >> 4)
@@ -219,16 +225,18 @@ def _store_result(
     bias: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
+    PART: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ADDS: tl.constexpr,
 ) -> None:
-    """Applies the bias and the gate to some rows of this program's strip, and stores them."""
-    PART: tl.constexpr = result.shape[1] if ACTIVATION is None else result.shape[1] // 2
+    """Applies the bias and the activation to some rows of a strip, and stores `PART` columns."""
     if bias is not None:
         result += tl.load(bias + outputs)[None, :].to(tl.float32)
-    if ACTIVATION is not None:
+    if result.shape[1] != PART:
         gates, ups = result.reshape(result.shape[0], 2, PART).permute(0, 2, 1).split()
         result = activate(gates, ups, ACTIVATION)
+    elif ACTIVATION is not None:
+        result = activate(result, result, ACTIVATION)
     columns = tl.program_id(0) * PART + tl.arange(0, PART)[None, :]
     targets = out + rows.to(tl.int64)[:, None] * WIDTH + columns
     held = live[:, None] & (columns < WIDTH)
@@ -245,6 +253,7 @@ def _project(
     scales: tl.tensor,
     zeros: tl.tensor,
     order: tl.tensor,
+    row_scales: tl.tensor,
     bias: tl.tensor,
     ends: tl.tensor,
     tokens: tl.tensor,
@@ -255,8 +264,10 @@ def _project(
     eps: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     IS_4BIT: tl.constexpr,
+    HAS_FP8_SCALES: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -294,11 +305,12 @@ def _project(
             zeros += expert * ((DEPTH + GROUP - 1) // GROUP * OUTPUTS)
         if order is not None:
             order += expert * DEPTH
+        if row_scales is not None:
+            row_scales += expert * OUTPUTS
         if bias is not None:
             bias += expert * OUTPUTS
 
-    HALVES: tl.constexpr = 1 if ACTIVATION is None else 2
-    WIDTH: tl.constexpr = OUTPUTS // HALVES
+    HALVES: tl.constexpr = OUTPUTS // WIDTH
     PART: tl.constexpr = STRIP // HALVES
     lanes, ks = tl.arange(0, STRIP), tl.arange(0, TURN)[None, :]
     outputs = tl.program_id(0) * PART + (lanes if HALVES == 1 else lanes % PART)
@@ -326,7 +338,19 @@ def _project(
             squares += a.to(tl.float32) * a.to(tl.float32)
             a *= tl.load(norm + inputs, inside, 0.0).to(a.dtype)
         b = _strip(
-            values, scales, zeros, outputs, k, OUTPUTS, DEPTH, IS_4BIT, GROUP, SPAN, STRIP, TURN
+            values,
+            scales,
+            zeros,
+            outputs,
+            k,
+            OUTPUTS,
+            DEPTH,
+            IS_4BIT,
+            HAS_FP8_SCALES,
+            GROUP,
+            SPAN,
+            STRIP,
+            TURN,
         ).to(a.dtype)
         if IS_SWAPPED:
             total = _finished(tl.dot(b, a.T, total, input_precision="ieee"))
@@ -334,12 +358,14 @@ def _project(
             total = tl.dot(a, b.T, total, input_precision="ieee")
     result = total.T if IS_SWAPPED else total
 
+    if row_scales is not None:
+        result *= tl.load(row_scales + outputs)[None, :]
     if norm is not None:
         result *= tl.rsqrt(tl.sum(squares, 1) / DEPTH + eps)[:, None]
 
     num_splits = 1 if split_sums is None else tl.num_programs(2)
     if split_sums is None or num_splits == 1:
-        _store_result(result, rows, live, outputs, bias, out, WIDTH, ACTIVATION, ADDS)
+        _store_result(result, rows, live, outputs, bias, out, WIDTH, PART, ACTIVATION, ADDS)
     else:
         place = tile * tl.num_programs(0) + tl.program_id(0)
         sums = split_sums + place * num_splits * (ROWS * STRIP) + lanes[None, :]
@@ -359,4 +385,6 @@ def _project(
                     # Past this processor's own cache, which may hold an earlier product's sums.
                     whole += tl.load(at, is_real[:, None], 0.0, cache_modifier=".cg")
                 some += tile * ROWS
-                _store_result(whole, some, is_real, outputs, bias, out, WIDTH, ACTIVATION, ADDS)
+                _store_result(
+                    whole, some, is_real, outputs, bias, out, WIDTH, PART, ACTIVATION, ADDS
+                )

@@ -156,7 +156,8 @@ class GpuProducts:
 
     def _gated_and_added(self, projection: Projection, out: Tensor, onto: Tensor | None) -> Tensor:
         if projection.activation is not None:
-            out = rowwise.gate(self.launch, projection.activation, *out.chunk(2, 1))
+            halves = (out, out) if projection.activation.name == "relu2" else out.chunk(2, 1)
+            out = rowwise.gate(self.launch, projection.activation, *halves)
         return out if onto is None else onto.add_(out)
 
     def _experts_in_bfloat16(self, layer: ExpertsLayer, rows: Tensor, ends: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class TorchMatrix:
     group: int = 0
     zeros: Tensor | None = None  # [groups, outputs]
     order: Tensor | None = None  # [columns]
+    row_scales: Tensor | None = None  # [outputs]
 
     @staticmethod
     def of(matrix: Matrix, where: torch.device, dtype: torch.dtype) -> "TorchMatrix":
@@ -36,7 +37,9 @@ class TorchMatrix:
         scales = to_device(matrix.scales.T if matrix.group else matrix.scales[None], where)
         zeros = None if matrix.zeros is None else to_device(matrix.zeros.T, where)
         order = None if matrix.order is None else to_device(matrix.order, where)
-        return TorchMatrix(to_device(matrix.values, where), scales, matrix.group, zeros, order)
+        row_scales = None if matrix.row_scales is None else to_device(matrix.row_scales, where)
+        values = to_device(matrix.values, where)
+        return TorchMatrix(values, scales, matrix.group, zeros, order, row_scales)
 
     @staticmethod
     def of_experts(
@@ -84,6 +87,8 @@ class TorchMatrix:
             else:
                 wide = wide.float() - self._spread(self.zeros)
         wide = wide.float() * self._spread(self.scales.float())
+        if self.row_scales is not None:
+            wide *= self.row_scales[:, None]
         if self.order is not None:
             x = x.index_select(1, self.order)
         return x, wide.to(x.dtype)
@@ -96,7 +101,8 @@ class TorchMatrix:
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the tensors that it has, by the name of their field."""
-        fields = {name: getattr(self, name) for name in ("values", "scales", "zeros", "order")}
+        names = ("values", "scales", "zeros", "order", "row_scales")
+        fields = {name: getattr(self, name) for name in names}
         return {name: each for name, each in fields.items() if each is not None}
 
 

@@ -23,7 +23,7 @@ def written_out(matrix):
         if matrix.scales is not None:
             value = value * matrix.scales.reshape(len(out), -1)[:, group].astype(np.float32)
         out[:, column if matrix.order is None else matrix.order[column]] += value
-    return out
+    return out if matrix.row_scales is None else out * matrix.row_scales[:, None]
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -34,6 +34,7 @@ from warmfleet.workers.cpu.program import Threads
 
 FLOATS = {"float32": np.float32, "float16": np.float16, "bfloat16": bfloat16}
 BITS = {"fp8": 8.25, "block-fp8": 8.25, "int4": 4.25, "act-order": 4.25, "mxfp4": 4.07}
+BITS["nvfp4"] = 4.07
 FORMS = [*FLOATS, *BITS]
 # Thin, every height of a tile, several blocks of rows, and a depth that is taken in parts.
 SHAPES = [(1, 6, 3), (1, 70, 99), (2, 64, 200), *((n, 38, 70) for n in range(3, 18))]
