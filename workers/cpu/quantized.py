@@ -86,7 +86,7 @@ def _weights(builder: Any, code: Code, words: Any, place: int, scale: Any, offse
     if code is Code.INT4:
         codes = builder.and_(builder.lshr(words, INTS(4 * place)), INTS(15))
         return multiply_add(builder, builder.sitofp(codes, FLOATS), scale, offset)
-    if code.bits == 4 and LANES == len(E2M1):
+    if code.bits == 4 and len(E2M1) == LANES:
         # One instruction looks all lanes up in a table, and reads only their last four bits.
         table = ir.Constant(FLOATS, E2M1.tolist())
         codes = builder.lshr(words, INTS(4 * place))
