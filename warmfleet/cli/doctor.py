@@ -1,4 +1,4 @@
-"""`warmfleet doctor`: checks that this machine can serve a model."""
+"""`warmfleet doctor`: checks that this machine can serve a model, or plans for other GPUs."""
 
 from importlib.metadata import version
 from typing import Annotated
@@ -7,17 +7,61 @@ import typer
 
 from warmfleet.cli.options import with_options
 from warmfleet.core.errors import ModelError
-from warmfleet.core.options import EngineOptions
+from warmfleet.core.options import DoctorOptions
 
 _VERDICTS = {True: "ok", False: "FAILED", None: "skipped"}
 
 
-@with_options(EngineOptions)
+@with_options(DoctorOptions)
 def doctor(
-    options: EngineOptions,
+    options: DoctorOptions,
     model: Annotated[str | None, typer.Argument(help="A name on the hub, or a folder.")] = None,
 ) -> None:
     """Check this machine: its devices, the back end against a reference, and the memory plan."""
+    if options.gpu_memory_gb is None:
+        _check_this_machine(options)
+    else:
+        _plan_for_gpus(options, int(options.gpu_memory_gb * 2**30))
+
+
+def _plan_for_gpus(options: DoctorOptions, gpu_bytes: int) -> None:
+    """Prints how each GPU's memory would be spent, as far as the model's config tells."""
+    from warmfleet.models import checkpoint_of
+    from warmfleet.models.shard import check_expert_parallel
+    from warmfleet.models.sizes import WORKING_BYTES, estimate_rank
+    from warmfleet.workers.runner.memory import size_text
+    from warmfleet.workers.runner.startup import DEFAULT_BLOCK_SIZE
+    from warmfleet.workers.start.build import check_model
+
+    checkpoint = checkpoint_of(options)
+    max_model_len = check_model(options, checkpoint)
+    num_ranks = options.tensor_parallel_size
+    num_expert_holders = options.workers if options.enable_expert_parallel else 1
+    if num_expert_holders > 1:
+        check_expert_parallel(checkpoint.config, num_expert_holders, num_ranks)
+    block_size = options.block_size or DEFAULT_BLOCK_SIZE
+    rank = estimate_rank(
+        checkpoint.config, num_ranks, block_size, options.kv_cache_dtype, num_expert_holders
+    )
+    budget = int(gpu_bytes * options.gpu_memory_utilization)
+    num_blocks = rank.blocks_that_fit(budget)
+    longest = rank.layout.groups.capacity(num_blocks - 1, block_size, max_model_len)
+
+    _section(f"Estimate for each of {options.workers * num_ranks} GPUs")
+    _row("model", options.model)
+    _row("may use", f"{size_text(budget)} of {size_text(gpu_bytes)}")
+    _row("weights", size_text(rank.weight_bytes))
+    _row("working memory", size_text(WORKING_BYTES))
+    if not longest:
+        raise ModelError("No KV pool fits beside these; plan for more GPUs.")
+    pool_text = size_text(num_blocks * rank.layout.block_bytes)
+    _row("KV pool", f"{pool_text}: {num_blocks:,} blocks, {num_blocks * block_size:,} tokens")
+    _row("longest sequence", f"{longest:,} tokens")
+    _row("the fleet caches", f"{options.workers * num_blocks * block_size:,} tokens")
+
+
+def _check_this_machine(options: DoctorOptions) -> None:
+    """Starts a worker, and prints what it found."""
     from warmfleet.workers.gpu.driver import count_gpus
     from warmfleet.workers.runner.machine import host_memory, usable_cores
     from warmfleet.workers.runner.memory import size_text

@@ -282,6 +282,17 @@ class EngineOptions(Options):
             )
 
 
+class DoctorOptions(EngineOptions):
+    """Configures a check of this machine, or a plan for GPUs that it does not have."""
+
+    gpu_memory_gb: float | None = option(
+        None, "Only plan the memory, for GPUs of so many GiB. No weights are read.", gt=0, le=1e6
+    )
+    workers: int = option(
+        1, "Number of workers in that plan.", ["data_parallel_size", "-dp"], ge=1, le=MAX_WORKERS
+    )
+
+
 class LogOptions(Options):
     """Configures the log of a process."""
 
@@ -338,6 +349,20 @@ class FleetOptions(LogOptions, NamedFleetOptions, EngineOptions):
         30.0, "Seconds that running streams get to finish when something stops.", ge=0
     )
     internal_tls: bool = option(False, "Encrypt the fleet's own traffic, with a key made at start.")
+
+    @property
+    def spreads_experts(self) -> bool:
+        """Whether each worker holds only some of the experts. One alone holds them all."""
+        return self.enable_expert_parallel and self.workers > 1
+
+    def check_spread_experts(self) -> None:
+        """Raises a `ConfigError` for an option that cannot go with `--enable-expert-parallel`."""
+        is_fixed_and_equal = not (self.min_workers or self.max_workers or self.prefill_workers)
+        if self.enable_expert_parallel and not is_fixed_and_equal:
+            raise ConfigError(
+                "--enable-expert-parallel needs a fixed number of equal workers, so it cannot go "
+                "with --min-workers, --max-workers or --prefill-workers."
+            )
 
 
 class PromptOptions(Options):

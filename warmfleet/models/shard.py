@@ -106,8 +106,13 @@ class ExpertPeers(Protocol):
         """Takes this worker's experts of a layer. Returns the function that runs all of them."""
 
 
-def check_expert_parallel(config: ModelConfig, num_workers: int) -> None:
+def check_expert_parallel(config: ModelConfig, num_workers: int, num_ranks: int) -> None:
     """Raises `ModelError` unless each of so many workers can hold some of each layer's experts."""
+    if num_ranks > 1:
+        raise ModelError(
+            "--enable-expert-parallel spreads experts over workers of one rank. In place of "
+            "--tensor-parallel-size, give --data-parallel-size the number of all ranks."
+        )
     counts = [layer.experts.count for layer in config.layers if layer.experts]
     if config.is_traced or not counts:
         raise ModelError("--enable-expert-parallel needs a native family that has experts.")
