@@ -18,7 +18,7 @@ from typing import Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from warmfleet.core.arrays import Floats
+from warmfleet.core.arrays import Floats, Ints
 from warmfleet.core.errors import ModelError
 from warmfleet.models.config import AttentionShape, DeltaNetShape, Mixer
 from warmfleet.models.matrix import Matrix
@@ -33,17 +33,27 @@ class Linear(NamedTuple):
     bias: Floats | None = None
 
 
+ActivationFunction: TypeAlias = Literal[
+    "silu", "gelu", "gelu_tanh", "relu", "clamped", "clamped_silu", "relu2"
+]
+
+
 @dataclass(frozen=True, slots=True)
 class Activation:
     """Joins a gate and what it gates: `f(gate) * up`, for the function that is named.
 
     `gelu` is the exact one, with erf. `clamped` is `g * sigmoid(alpha * g) * (u + 1)`, where
-    `g = min(gate, limit)` and `u = clip(up, -limit, limit)`.
+    `g = min(gate, limit)` and `u = clip(up, -limit, limit)`, and `clamped_silu` is `silu(g) * u`.
+    `relu2` has no gate: it is `relu(up) ** 2`, which is `relu` with `up` as its own gate.
     """
 
-    name: Literal["silu", "gelu", "gelu_tanh", "relu", "clamped"] = "silu"
+    name: ActivationFunction = "silu"
     alpha: float = 0.0
     limit: float = 0.0
+
+    @property
+    def is_gated(self) -> bool:
+        return self.name != "relu2"
 
 
 SILU = Activation()
@@ -56,10 +66,15 @@ class Mlp:
     Gate and up both have a bias, or neither has.
     """
 
-    gate: Linear
+    gate: Linear | None  # None if the activation has no gate
     up: Linear
     down: Linear
     activation: Activation = SILU
+
+    @property
+    def inward(self) -> tuple[Linear, ...]:
+        """The projections of its input: any gate, and then up."""
+        return (self.up,) if self.gate is None else (self.gate, self.up)
 
 
 class MixerSpec(Protocol):
@@ -77,6 +92,15 @@ class MixerSpec(Protocol):
         """With this rank's heads."""
 
 
+class LatentWeights(NamedTuple):
+    """What latent attention folds into its queries and its results, for this rank's heads."""
+
+    norm: Floats  # of the latent
+    eps: float
+    keys: Sequence[Matrix]  # floats, [latent size, key size] each: a query to one of the latent
+    values: Sequence[Matrix]  # floats, [value size, latent size] each: the latent to a result
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
     """Causal attention over one layer of the pool.
@@ -86,7 +110,7 @@ class AttentionSpec:
 
     1. Each query and key head is normed, if there are `head_norms`, and then rotated. Each value
        head is normed with no weight, if `norms_values`.
-    2. Keys and values are stored. An FP8 pool holds them clipped to ±448, with no scale.
+    2. Keys and values are stored. An FP8 pool holds them over any `kv_scales`, clipped to ±448.
     3. Scores are scaled, capped, masked and put through a softmax. A head's sink joins that as one
        more score, neither scaled nor capped, whose value is zero.
     4. If `is_gated`, each element of the result is multiplied by the sigmoid of its gate.
@@ -98,6 +122,11 @@ class AttentionSpec:
     norms_values: bool = False
     sinks: Floats | None = None  # [heads]
     is_gated: bool = False
+    # In place of `head_norms`: one norm over all query heads and one over all key heads, of all
+    # ranks. These are this rank's columns.
+    wide_norms: tuple[Floats, Floats] | None = None
+    kv_scales: tuple[float, float] | None = None  # of keys and of values
+    latent: LatentWeights | None = None  # Then the inputs are the queries, and the one KV head.
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,10 +154,11 @@ class DeltaNetSpec:
 
 @dataclass(frozen=True, slots=True)
 class Normed(Generic[V]):
-    """An RMS norm, `x / sqrt(mean(x**2) + eps) * weight`, with the config's `norm_eps`."""
+    """An RMS norm, `x / sqrt(mean(x**2) + eps) * weight`."""
 
     x: V
     weight: Floats
+    eps: float | None = None  # if it is not the config's `norm_eps`
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +166,7 @@ class Gated(Generic[V]):
     """The first half of an MLP, `activation(gate(x), up(x))`."""
 
     x: Normed[V]
-    gate: Linear
+    gate: Linear | None
     up: Linear
     activation: Activation
 
@@ -164,7 +194,7 @@ class Product(Generic[V]):
     bias: Floats | None = None
 
 
-ScoreFunction: TypeAlias = Literal["softmax", "sigmoid"]
+ScoreFunction: TypeAlias = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,16 +223,15 @@ class Routing(Generic[V]):
 
     1. `score_function` turns the router's logits into a score for each expert.
     2. The token goes to the `per_token` experts with the highest `score + bias`, within its best
-       `groups`. Of equal ones, the first wins.
+       `groups`. Of equal ones, the first wins. With a `table`, its id names its experts instead.
     3. An expert's weight is its score, without the bias. If it `renormalizes`, a token's weights
        are divided by their sum.
     4. Each weight is multiplied by `scale`, and by its expert's entry in `scales`.
 
-    Mixtral is `Routing(logits, per_token=2)`. DeepSeek V3 would be `Routing(logits, per_token=8,
+    Mixtral is `Routing(logits, per_token=2)`. DeepSeek V3 is `Routing(logits, per_token=8,
     score_function="sigmoid", groups=ExpertGroups(8, 4), bias=bias, scale=2.5)`.
 
-    `route` in `workers/torch/reference.py` implements every field. A device whose kernels lack one
-    falls back to that, or calls `require_plain_softmax`.
+    `route` in `workers/torch/experts.py` is the plain form, which kernels are checked against.
     """
 
     # The router's logits, [tokens, experts]. Their input is a `Normed`, often the experts' own.
@@ -215,6 +244,7 @@ class Routing(Generic[V]):
     groups: ExpertGroups | None = None
     bias: Floats | None = None  # [experts]
     scale: float = 1.0
+    table: Ints | None = None  # [vocabulary, per token]
 
     def __post_init__(self) -> None:
         groups = self.groups
@@ -224,6 +254,9 @@ class Routing(Generic[V]):
                 f"{groups.per_token} of {groups.count} equal groups, "
                 f"each ranked by its best {groups.num_summed}."
             )
+        table = self.table
+        if table is not None and not 0 <= table.min() <= table.max() < self.num_experts:
+            raise ModelError(f"The model's table names experts beyond its {self.num_experts}.")
 
     @property
     def num_experts(self) -> int:
@@ -236,20 +269,15 @@ class Routing(Generic[V]):
         scales = np.ones(self.num_experts, np.float32) if self.scales is None else self.scales
         return scales * np.float32(self.scale)
 
-    def require_plain_softmax(self, device: str) -> None:
-        """Refuses, by name, what a kernel that only takes the top of a softmax would ignore."""
-        features = []
-        if self.score_function != "softmax":
-            features.append(f"{self.score_function} scores")
-        if self.groups is not None:
-            features.append("groups of experts")
-        if self.bias is not None:
-            features.append("a bias on the scores")
-        if features:
-            raise ModelError(
-                f"The model routes tokens to its experts with {' and '.join(features)}, "
-                f"which warmfleet does not implement on {device}."
-            )
+
+class LatentProjections(NamedTuple):
+    """Into and out of the narrower space that Nemotron 3's experts work in. Ranks have them whole.
+
+    Only the first rank has the bias of `outward`.
+    """
+
+    inward: Linear
+    outward: Linear
 
 
 @dataclass(frozen=True, slots=True)
@@ -265,9 +293,13 @@ class Mixture(Generic[V]):
     experts: Sequence[Mlp]  # alike in shape, format and activation
     shared: Mlp | None = None
     shared_gate: Matrix | None = None  # [1, hidden]
+    latent: LatentProjections | None = None  # around the routed experts; the router reads `x`
+    # Llama 4 weighs its one expert's input: `x` times the sigmoid of the router's highest logit.
+    gates_input: bool = False
 
     def __post_init__(self) -> None:
         assert (self.shared is None) == (self.shared_gate is None)
+        assert self.latent is None or not (self.shared or self.gates_input)
 
 
 # What can be added to the residual stream. Each rank computes a part of a product or a mixture, and
@@ -281,9 +313,9 @@ class Builder(abc.ABC, Generic[V]):
     The matrices are one rank's shards. A builder sums and gathers over the ranks by itself.
     """
 
-    def norm(self, x: V, weight: Floats) -> Normed[V]:
+    def norm(self, x: V, weight: Floats, eps: float | None = None) -> Normed[V]:
         """Describes an RMS norm of `x`."""
-        return Normed(x, weight)
+        return Normed(x, weight, eps)
 
     def linear(self, x: V | Normed[V] | GatedInput[V], linear: Linear) -> Product[V]:
         """Describes a linear layer on `x`."""
@@ -296,7 +328,11 @@ class Builder(abc.ABC, Generic[V]):
 
     @abc.abstractmethod
     def embed(self, table: Matrix, scale: float = 1.0) -> V:
-        """Starts the residual stream with `scale * table[token]`."""
+        """Starts the residual stream with `scale * table[token]`, or with an image's own rows."""
+
+    @abc.abstractmethod
+    def add_image_features(self, x: V, level: int) -> V:
+        """Adds this level of `ImageRows.embeddings` to the stream's rows of images, on every rank."""
 
     @abc.abstractmethod
     def layer_inputs(
@@ -310,9 +346,10 @@ class Builder(abc.ABC, Generic[V]):
         """
 
     @abc.abstractmethod
-    def attention(self, qkv: Product[V], spec: AttentionSpec) -> V:
+    def attention(self, qkv: Product[V], spec: AttentionSpec, kv: Product[V] | None = None) -> V:
         """Runs an attention mixer, and returns [tokens, heads * head size].
 
+        With `kv`, the first product has only the queries.
         Past the last layer's mixer, only the rows that a step wants outputs for need go on.
         """
 

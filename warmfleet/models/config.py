@@ -1,10 +1,12 @@
 """The shape of a model, layer by layer: all that sizes its weights, its buffers and its cache."""
 
 import abc
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from warmfleet.models.quantization import Quantization
+from warmfleet.models.vision import Vision
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,9 @@ class Rope:
 
     frequencies: tuple[float, ...]  # with any scaling applied; zeros in a layer with no rotation
     factor: float = 1.0  # on every cosine and sine
+    # M-RoPE: for each pair, the axis of `StepPlan.rotary_positions` that it turns by. Text has the
+    # same position on all.
+    axes: tuple[int, ...] = ()
 
     @staticmethod
     def identity(head_size: int) -> "Rope":
@@ -29,6 +34,17 @@ class HeadCounts(NamedTuple):
 
     num_heads: int  # attention's query heads, or a recurrent layer's value heads
     num_shared: int  # the key heads, each of which serves an equal run of those
+
+
+class PoolTable(NamedTuple):
+    """Rows that a mixer keeps in the pool, in the type of keys and values."""
+
+    name: str
+    width: int
+    # The tokens that a row covers. It lies in the block of the last of them, as that block's row
+    # `position % block_size // rate`.
+    rate: int = 1
+    window: int = 0  # if only the rows of the last so many tokens are needed
 
 
 class Mixer(abc.ABC):
@@ -62,6 +78,11 @@ class Mixer(abc.ABC):
     def num_activations(self) -> int:
         """About how many floats a token takes in the buffers between its projections."""
 
+    @property
+    def tables(self) -> tuple[PoolTable, ...]:
+        """What it keeps in the pool, other than the keys and values of an `AttentionShape`."""
+        return ()
+
 
 class RecurrentMixer(Mixer):
     """A mixer that keeps a state of float32 rows in place of keys and values."""
@@ -83,6 +104,28 @@ M = TypeVar("M", bound=Mixer)
 
 
 @dataclass(frozen=True, slots=True)
+class QueryTemperature:
+    """Multiplies a query by `1 + scale * log(1 + (position + offset) // period)`."""
+
+    scale: float
+    period: int
+    offset: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class LatentShape:
+    """Latent attention (MLA), where the pool holds one head and no values.
+
+    That head is a latent of `size`, which is also the value, and then a key that is rotated.
+    """
+
+    size: int
+    key_size: int  # of a head's own query and key, without the part that is rotated
+    value_size: int  # of a head's own result
+    query_rank: int = 0  # of the projection to the queries, if it has two factors
+
+
+@dataclass(frozen=True, slots=True)
 class AttentionShape(Mixer):
     """A mixer that attends to every token so far, or to a sliding window of them."""
 
@@ -94,6 +137,26 @@ class AttentionShape(Mixer):
     window: int = 0  # the keys that a query sees, its own included; 0 for all
     soft_cap: float = 0.0  # a scaled score becomes `soft_cap * tanh(score / soft_cap)`
     kv_layer: int | None = None  # an earlier layer of this shape, whose keys and values it reads
+    is_chunked: bool = False  # a query sees only the keys from the last multiple of `window` on
+    sees_ahead: bool = False  # a query sees up to `StepPlan.last_seen`: the end of its image
+    first_key: int = 0  # Later queries see no key before this position.
+    temperature: QueryTemperature | None = None
+    latent: LatentShape | None = None  # Then there is one KV head, and a head's end is rotated.
+
+    @property
+    def num_kv_parts(self) -> int:
+        """2 where the pool holds keys and values, and 1 where a key starts with its value."""
+        return 1 if self.latent else 2
+
+    @property
+    def value_size(self) -> int:
+        """The size of a value in the pool."""
+        return self.latent.size if self.latent else self.head_size
+
+    @property
+    def output_size(self) -> int:
+        """The size of a head's result."""
+        return self.latent.value_size if self.latent else self.head_size
 
     @property
     def num_stored_heads(self) -> int:
@@ -111,10 +174,23 @@ class AttentionShape(Mixer):
         return f"{self.num_heads} attention heads and {self.num_kv_heads} key-value heads"
 
     def num_weights(self, hidden_size: int) -> int:
-        return 2 * (self.num_heads + self.num_stored_heads) * self.head_size * hidden_size
+        latent = self.latent
+        if latent is None:
+            return 2 * (self.num_heads + self.num_stored_heads) * self.head_size * hidden_size
+        query_width = self.num_heads * (latent.key_size + self.head_size - latent.size)
+        rank = latent.query_rank
+        of_queries = rank * (hidden_size + query_width) if rank else hidden_size * query_width
+        folded = self.num_heads * latent.size * (latent.key_size + latent.value_size)
+        return (
+            of_queries
+            + folded
+            + (self.head_size + self.num_heads * latent.value_size) * hidden_size
+        )
 
     @property
     def num_activations(self) -> int:
+        if self.latent:
+            return 8 * self.num_heads * self.head_size
         return (6 * self.num_heads + 2 * self.num_kv_heads) * self.head_size
 
 
@@ -175,6 +251,7 @@ class ExpertsShape:
     count: int
     per_token: int
     size: int  # the inner width of each
+    latent_size: int = 0  # the width of their inputs and results, if that is not the stream's
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,11 +266,14 @@ class LayerShape:
     def num_dense_weights(self, hidden_size: int) -> int:
         """Counts the weights of its mixer and its MLP, which every token is multiplied by."""
         in_mixer = self.mixer.num_weights(hidden_size) if self.mixer else 0
-        return in_mixer + self._num_mlp_weights(self.mlp_size, hidden_size)
+        in_latent = 2 * self.experts.latent_size * hidden_size if self.experts else 0
+        return in_mixer + in_latent + self._num_mlp_weights(self.mlp_size, hidden_size)
 
     def num_expert_weights(self, hidden_size: int) -> int:
         """Counts the weights of one of its routed experts."""
-        return self._num_mlp_weights(self.experts.size, hidden_size) if self.experts else 0
+        if self.experts is None:
+            return 0
+        return self._num_mlp_weights(self.experts.size, self.experts.latent_size or hidden_size)
 
     def _num_mlp_weights(self, inner_size: int, hidden_size: int) -> int:
         return (3 if self.is_gated else 2) * inner_size * hidden_size
@@ -225,6 +305,9 @@ class ModelConfig:
     dtype: str = "bfloat16"  # what the checkpoint was saved to compute in
     quantization: Quantization | None = None
     num_parameters: int = 0  # set only for a traced model, whose layers do not tell
+    vision: Vision | None = None  # how images enter the text model, if the checkpoint has a tower
+    # Gives the name under which the family asks for a tensor of the checkpoint.
+    tensor_name: Callable[[str], str] = field(default=str, compare=False, repr=False)
 
     def describe(self) -> str:
         """Returns all that changes the arithmetic, in the same words in every release."""

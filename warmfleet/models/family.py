@@ -154,6 +154,7 @@ class Family(BaseModel):
             norm_eps=self.rms_norm_eps,
             tied_embeddings=self.tie_word_embeddings,
             may_overflow_float16=self.MAY_OVERFLOW_FLOAT16,
+            tensor_name=self.tensor_name,
         )
 
     def is_full(self, index: int, period: int) -> bool:
@@ -164,6 +165,14 @@ class Family(BaseModel):
         if self.layer_types:
             return self.layer_types[index] == FULL
         return (index + 1) % period == 0
+
+    def mtp_layer(self) -> Self | None:
+        """Returns the family of a model whose only layer is this one's MTP head's, if it has any."""
+        return None
+
+    def tensor_name(self, stored: str) -> str:
+        """Returns the name under which `build` asks for a tensor of the checkpoint."""
+        return stored
 
     def describe(self) -> str:
         """Returns the family and its keys as the text that the model's digests cover.

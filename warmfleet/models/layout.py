@@ -14,9 +14,9 @@ Take six layers that each need 4 KiB for a block of tokens, where every third ha
 A block has 8 KiB, and the groups are `FullAttentionGroup()` and `WindowGroup(window, width=2)`.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 from warmfleet.core.spec import (
     CacheGroup,
@@ -28,6 +28,10 @@ from warmfleet.core.spec import (
 from warmfleet.models.config import AttentionShape, ModelConfig
 
 _STATE_ITEM_BYTES = 4  # A recurrent state is always float32.
+
+# What has a place in a block: a layer's keys and values, by its index, or one of its mixer's
+# tables, by that index and the table's name.
+_Part: TypeAlias = int | tuple[int, str]
 
 
 class KvPlace(NamedTuple):
@@ -49,19 +53,21 @@ class BlockLayout:
     groups: CacheGroups
     places: Mapping[int, KvPlace]  # by attention layer
     rows_per_block: int = 0
+    table_places: Mapping[tuple[int, str], KvPlace] = field(default_factory=dict)
 
 
 def block_layout(
     config: ModelConfig, block_size: int, item_bytes: int, head_multiple: int = 1
 ) -> BlockLayout:
     """Lays out a rank's layers. A stored head is padded to a multiple of `head_multiple` items."""
-    # The bytes that each layer needs for one block of tokens, by group.
-    full_bytes: dict[int, int] = {}
-    window_bytes: dict[int, int] = {}
-    for layer, shape in config.attentions.items():
-        if shape.kv_layer is None:
-            of_group = window_bytes if shape.window else full_bytes
-            of_group[layer] = block_size * _num_token_items(shape, head_multiple) * item_bytes
+    # The bytes that each part needs for one block of tokens, by group.
+    full_bytes: dict[_Part, int] = {}
+    window_bytes: dict[_Part, int] = {}
+    windows = set()
+    for part, window, num_items in _paged_parts(config, block_size, head_multiple):
+        of_group = window_bytes if window else full_bytes
+        of_group[part] = num_items * item_bytes
+        windows.add(window)
     row_size = max((shape.row_size for shape in config.recurrents.values()), default=0)
     row_bytes = row_size * _STATE_ITEM_BYTES
 
@@ -70,13 +76,13 @@ def block_layout(
     block_bytes = max(usual_bytes, row_bytes, *window_bytes.values())
 
     groups: list[CacheGroup] = []
-    places: dict[int, KvPlace] = {}
+    places: dict[_Part, KvPlace] = {}
     rows_per_block = 0
     if full_bytes:
         groups.append(FullAttentionGroup())
         places |= _place_in_one_block(full_bytes)
     if window_bytes:
-        (window,) = {shape.window for shape in config.attentions.values() if shape.window}
+        (window,) = windows - {0}
         window_places = _place_in_columns(window_bytes, block_bytes)
         width = len({place.column for place in window_places.values()})
         groups.append(WindowGroup(window, width))
@@ -90,33 +96,51 @@ def block_layout(
     for layer, shape in config.attentions.items():
         if shape.kv_layer is not None:
             places[layer] = places[shape.kv_layer]
-    return BlockLayout(block_bytes, CacheGroups.of(*groups), places, rows_per_block)
+    return BlockLayout(
+        block_bytes,
+        CacheGroups.of(*groups),
+        places={part: place for part, place in places.items() if isinstance(part, int)},
+        rows_per_block=rows_per_block,
+        table_places={part: place for part, place in places.items() if isinstance(part, tuple)},
+    )
 
 
-def _num_token_items(shape: AttentionShape, head_multiple: int) -> int:
-    """Counts the items of one token's keys and values."""
-    padded_head_size = -(-shape.head_size // head_multiple) * head_multiple
-    return 2 * shape.num_kv_heads * padded_head_size
+def _paged_parts(
+    config: ModelConfig, block_size: int, head_multiple: int
+) -> Iterator[tuple[_Part, int, int]]:
+    """Yields each part, its window or 0, and the items that it needs for one block of tokens."""
+
+    def padded(width: int) -> int:
+        return -(-width // head_multiple) * head_multiple
+
+    for index, layer in enumerate(config.layers):
+        mixer = layer.mixer
+        if isinstance(mixer, AttentionShape) and mixer.kv_layer is None:
+            num_rows = block_size * mixer.num_kv_parts * mixer.num_kv_heads
+            yield index, mixer.window, num_rows * padded(mixer.head_size)
+        for table in mixer.tables if mixer else ():
+            num_rows = -(-block_size // table.rate)
+            yield (index, table.name), table.window, num_rows * padded(table.width)
 
 
-def _place_in_one_block(layer_bytes: Mapping[int, int]) -> dict[int, KvPlace]:
+def _place_in_one_block(part_bytes: Mapping[_Part, int]) -> dict[_Part, KvPlace]:
     places = {}
     offset = 0
-    for layer, num_bytes in layer_bytes.items():
-        places[layer] = KvPlace(None, offset)
+    for part, num_bytes in part_bytes.items():
+        places[part] = KvPlace(None, offset)
         offset += num_bytes
     return places
 
 
-def _place_in_columns(layer_bytes: Mapping[int, int], block_bytes: int) -> dict[int, KvPlace]:
-    """Places layers in order, and starts a new column for one that does not fit."""
+def _place_in_columns(part_bytes: Mapping[_Part, int], block_bytes: int) -> dict[_Part, KvPlace]:
+    """Places parts in order, and starts a new column for one that does not fit."""
     places = {}
     column = 0
     offset = 0
-    for layer, num_bytes in layer_bytes.items():
+    for part, num_bytes in part_bytes.items():
         if offset + num_bytes > block_bytes:
             column += 1
             offset = 0
-        places[layer] = KvPlace(column, offset)
+        places[part] = KvPlace(column, offset)
         offset += num_bytes
     return places

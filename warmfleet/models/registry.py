@@ -18,6 +18,7 @@ from warmfleet.models.files import MODELOPT_CONFIG
 from warmfleet.models.keys import Json, RefusedKeyError
 from warmfleet.models.quantization import modelopt_algorithm, parse_quantization
 from warmfleet.models.rope import refuse_misplaced_scaling
+from warmfleet.models.vision import read_vision
 
 _PACKAGE = "warmfleet.models.families"
 _TRACER = "warmfleet.models.traced"  # It imports torch.
@@ -70,8 +71,10 @@ def parse_config(
             refuse_misplaced_scaling(raw, keys)
         if family is None or impl == "transformers":
             return _traced(name, raw, modelopt)
+        config = family.read(keys)
         return replace(
-            family.read(keys),
+            config,
+            vision=read_vision(raw, keys, config),
             dtype=str(keys.get("dtype") or keys.get("torch_dtype") or "float32"),
             quantization=parse_quantization(keys.get("quantization_config"), modelopt),
         )

@@ -1,14 +1,17 @@
 """Reads one rank's shard of a checkpoint, a layer at a time, without torch."""
 
+import copy
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from warmfleet.core.arrays import Bytes, Floats
+from warmfleet.core.arrays import Bytes, Floats, Ints
 from warmfleet.core.errors import ModelError
 from warmfleet.models.builder import Activation, Builder, Linear, Mlp, V
 from warmfleet.models.checkpoint import Checkpoint, fetch_weights
+from warmfleet.models.config import ModelConfig
 from warmfleet.models.lora_norms import NormWeight
 from warmfleet.models.matrix import Matrix, Provenance, stack
 from warmfleet.models.quantized import BIAS_NAMES, MatrixReader
@@ -19,6 +22,7 @@ MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 _EMBEDDING = "model.embed_tokens"
 _HEAD = "lm_head"
+_IN_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 _NUM_COMPARED_PARTS = 64  # Tables are compared in parts, so that two that differ are hardly read.
 
 
@@ -35,7 +39,8 @@ class Weights:
         self.whole = checkpoint.config
         self.config = shard.of(checkpoint.config)  # with this rank's heads and widths
         self.vocab_rows = shard.part(checkpoint.config.vocab_size)
-        self.tensors = Tensors(checkpoint.name, _text_model(fetch_weights(checkpoint)))
+        stored = _text_model(fetch_weights(checkpoint), self.whole)
+        self.tensors = Tensors(checkpoint.name, stored)
         self.reader = MatrixReader(self.tensors, self.whole.quantization)
         if self.whole.tied_embeddings:
             self._tie()
@@ -143,6 +148,20 @@ class LayerWeights:
         """Returns a small tensor, whole and in float32."""
         return self._weights.floats(self._prefix + name, *shape)
 
+    def ints(self, name: str, *shape: int) -> Ints:
+        """Returns a tensor of integers, whole and in int32."""
+        return self._weights.tensors.mapped(self._prefix + name, shape).astype(np.int32)
+
+    def matrix(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Matrix:
+        """Returns these rows and columns of a module's matrix of any shape, or all of them."""
+        return self._weights.matrix(self._prefix + name, shape, rows, columns)
+
     def norm(self, name: str) -> Floats:
         """Returns the weight of a norm of the residual stream."""
         return self.floats(f"{name}.weight", self._hidden)
@@ -151,15 +170,14 @@ class LayerWeights:
         self, name: str, height: int, rows: range | None = None, bias: bool = False
     ) -> Linear:
         """Reads a projection of the stream to `height` outputs: these of its rows, or all."""
-        matrix = self._weights.matrix(self._prefix + name, (height, self._hidden), rows)
+        matrix = self.matrix(name, (height, self._hidden), rows)
         if not bias:
             return Linear(matrix)
         return Linear(matrix, self.floats(f"{name}.bias", height)[rows or range(height)])
 
     def outward(self, name: str, width: int, bias: bool = False) -> Linear:
         """Reads a projection onto the stream, for this rank's part of its `width` inputs."""
-        shape = (self._hidden, width)
-        matrix = self._weights.matrix(self._prefix + name, shape, columns=self.shard.part(width))
+        matrix = self.matrix(name, (self._hidden, width), columns=self.shard.part(width))
         if not bias:
             return Linear(matrix)
         return Linear(matrix, self.on_first_rank(self.floats(f"{name}.bias", self._hidden)))
@@ -192,7 +210,7 @@ class LayerWeights:
     def out(self, bias: bool = False) -> Linear:
         """Reads attention's output projection."""
         shape = self._weights.whole.attentions[self.index]
-        return self.outward("self_attn.o_proj", shape.num_heads * shape.head_size, bias)
+        return self.outward("self_attn.o_proj", shape.num_heads * shape.output_size, bias)
 
     def mlp(
         self,
@@ -202,10 +220,13 @@ class LayerWeights:
         names: Sequence[str] = MLP_NAMES,
         size: int | None = None,
     ) -> Mlp:
-        """Reads an MLP. With two `names`, the first has the gate's rows and then the others."""
+        """Reads an MLP. With two `names`, the first has any gate's rows and then the others."""
         size = size or self.whole.mlp_size
         *inward, down = (f"{module}.{name}" for name in names)
-        if len(inward) == 1:
+        gate: Linear | None = None
+        if not activation.is_gated:
+            up = self.inward(inward[0], size, self.shard.part(size), bias)
+        elif len(inward) == 1:
             gate, up = (self.inward(inward[0], 2 * size, rows, bias) for rows in self._halves(size))
         else:
             gate, up = (self.inward(name, size, self.shard.part(size), bias) for name in inward)
@@ -222,35 +243,56 @@ class LayerWeights:
         activation: Activation,
         names: Sequence[str] = MLP_NAMES,
         stacked: tuple[str, str] = ("gate_up_proj", "down_proj"),
+        is_transposed: bool = False,
     ) -> list[Mlp]:
-        """Reads the experts: from the two tensors `stacked`, or else from a module for each."""
+        """Reads the experts: from the two tensors `stacked`, or else from a module for each.
+
+        Stacked tensors that are transposed have each expert's inputs before its outputs.
+        """
         assert self.whole.experts
-        count = self.whole.experts.count
         size = self.whole.experts.size
         inward, down = (f"{module}.{name}" for name in stacked)
         if not self.has(inward):
-            modules = (f"{module}.{index}" for index in range(count))
-            return [self.mlp(each, activation, names=names, size=size) for each in modules]
-        gates, ups = (self.experts_inward(inward, rows) for rows in self._halves(size))
+            # Latent experts are MLPs of a narrower stream.
+            narrow = copy.copy(self)
+            narrow._hidden = self._experts_width
+            modules = (f"{module}.{index}" for index in range(self.whole.experts.count))
+            return [narrow.mlp(each, activation, names=names, size=size) for each in modules]
+        downs = map(Linear, self.experts_outward(down, is_transposed))
+        if not activation.is_gated:
+            ups = self.experts_inward(inward, self.shard.part(size), is_transposed)
+            return [
+                Mlp(None, Linear(up), out, activation) for up, out in zip(ups, downs, strict=True)
+            ]
+        gates, ups = (
+            self.experts_inward(inward, rows, is_transposed) for rows in self._halves(size)
+        )
         return [
-            Mlp(Linear(gate), Linear(up), Linear(out), activation)
-            for gate, up, out in zip(gates, ups, self.experts_outward(down), strict=True)
+            Mlp(Linear(gate), Linear(up), out, activation)
+            for gate, up, out in zip(gates, ups, downs, strict=True)
         ]
+
+    @property
+    def _experts_width(self) -> int:
+        """The width of what the experts read and write."""
+        assert self.whole.experts
+        return self.whole.experts.latent_size or self._hidden
 
     def experts_inward(self, name: str, rows: range, is_transposed: bool = False) -> list[Matrix]:
         """Reads these rows of each expert, from one tensor that has all their gates and ups."""
         assert self.whole.experts
-        shape = (self.whole.experts.count, 2 * self.whole.experts.size, self._hidden)
+        height = (2 if self.whole.is_gated else 1) * self.whole.experts.size
+        shape = (self.whole.experts.count, height, self._experts_width)
         read = self._weights.reader.experts
-        return read(self._prefix + name, shape, rows, range(self._hidden), is_transposed)
+        return read(self._prefix + name, shape, rows, range(shape[2]), is_transposed)
 
     def experts_outward(self, name: str, is_transposed: bool = False) -> list[Matrix]:
         """Reads each expert's down projection, from one tensor that has them all."""
         assert self.whole.experts
-        shape = (self.whole.experts.count, self._hidden, self.whole.experts.size)
+        shape = (self.whole.experts.count, self._experts_width, self.whole.experts.size)
         columns = self.shard.part(self.whole.experts.size)
         read = self._weights.reader.experts
-        return read(self._prefix + name, shape, range(self._hidden), columns, is_transposed)
+        return read(self._prefix + name, shape, range(shape[1]), columns, is_transposed)
 
     def _halves(self, size: int) -> tuple[range, range]:
         """Returns this rank's rows of the gate and of the up, in a matrix that has both."""
@@ -267,11 +309,15 @@ def joined(parts: Sequence[Linear]) -> Linear:
     return Linear(matrix, np.concatenate(biases) if biases else None)
 
 
-def _text_model(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Returns the text model's tensors, under their names in a checkpoint of that model alone."""
+def _text_model(stored: dict[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:
+    """Returns the text model's tensors, under their names in a checkpoint of that model alone.
+
+    Layers past the last are left out: GLM and DeepSeek keep their prediction heads there.
+    """
     tensors = {}
     for name, tensor in stored.items():
-        own_name = text_model_name(name)
-        if own_name:
+        own_name = text_model_name(config.tensor_name(name))
+        in_layer = _IN_LAYER.match(own_name or "")
+        if own_name and not (in_layer and int(in_layer[1]) >= config.num_layers):
             tensors[own_name] = tensor
     return tensors

@@ -23,6 +23,8 @@ class Function(IntEnum):
     GELU_TANH = 2
     RELU = 3
     CLAMPED = 4
+    CLAMPED_SILU = 5
+    RELU2 = 6  # RELU, whose `ups` are the gates
 
 
 @subroutine
@@ -46,6 +48,10 @@ def activate(
             up = minimum(up, splat(limit))
             up = maximum(up, splat(-limit)) + splat(1)
             result = times_sigmoid(gate * up, gate * splat(alpha))
+        elif function == Function.CLAMPED_SILU.value:
+            gate = minimum(gate, splat(limit))
+            up = maximum(minimum(up, splat(limit)), splat(-limit))
+            result = times_sigmoid(gate * up, gate)
         elif function == Function.GELU.value:
             # gelu(x) = max(x, 0) - |x| * tail(|x|)
             size = maximum(gate, splat(0) - gate)

@@ -1,11 +1,12 @@
 """Builds a model as lists of kernel calls over buffers that are made once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats, Ints, Tokens
 from warmfleet.models.builder import (
@@ -35,7 +36,7 @@ from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.replacements import CpuHead
 from warmfleet.workers.cpu.rowwise import Elementwise, elementwise
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS
-from warmfleet.workers.runner.plan import NO_ADAPTER, StepPlan
+from warmfleet.workers.runner.plan import NO_ADAPTER, ImageRows, StepPlan
 
 # For each class of `MixerSpec`, what makes the `CpuMixer` for one shape of it.
 _MIXER_KINDS: dict[type, Callable[[Any, MixerContext], CpuMixer]] = {}
@@ -79,15 +80,19 @@ class CpuModel(Builder[Input]):
         threads: Threads,
         peers: Peers | None,
         adapters: CpuAdapters | None = None,
+        taps: Mapping[int, Floats] | None = None,
     ) -> None:
+        """`taps` get copies of the stream as it enters those layers, for an EAGLE-3 head."""
         config = weights.config
         self._config = config
         self._pool = pool
         self._max_num_rows = max_num_rows
         self._threads = threads
         self._peers = peers
+        self._num_ranks = weights.shard.size
         self._vocab_rows = weights.vocab_rows
         self._adapters = adapters
+        self._taps = taps or {}
         self._item_bytes = np.dtype(COMPUTE_TYPES[dtype]).itemsize
         self._lora_slots: Ints | None = None  # of the step's tokens, if any has an adapter
         # A program goes when its adapter leaves the slot, and the head's memory with it.
@@ -99,6 +104,7 @@ class CpuModel(Builder[Input]):
         self._num_wanted = np.zeros(1, np.int64)
         self._num_logits = np.zeros(1, np.int64)
         self._wanted = np.zeros(max_num_rows, np.int32)
+        self._images: ImageRows | None = None
 
         num_rows = max(max_num_rows, LOGIT_ROWS)
         self._products = Products(
@@ -131,10 +137,16 @@ class CpuModel(Builder[Input]):
             self._lora_slots = lora_slots
             self._adapters.all_rows.set(lora_slots)
             self._adapters.wanted_rows.set(None if lora_slots is None else lora_slots[wanted])
+        self._products.token_ids[: len(plan.token_ids)] = plan.token_ids
         self._embed_tokens(plan.token_ids)
+        self._images = plan.images
+        if plan.images is not None:
+            embeddings = plan.images.embeddings[0]
+            self._stream.floats[plan.images.rows, : self._config.hidden_size] = embeddings
         for mixer in self._mixers:
             mixer.prepare(plan, wanted)
         self._run_layers()
+        self._images = None
 
     def compute_logits(self, rows: Ints) -> Floats | None:
         """Returns the logits of at most LOGIT_ROWS wanted rows, or None on all ranks but 0.
@@ -172,6 +184,12 @@ class CpuModel(Builder[Input]):
                     weights[self._lora_slots[rows] == lora_slot] = head.norm
         return _rms_normed(states, weights, self._config.norm_eps)
 
+    def embeddings_of(self, token_ids: Tokens) -> Floats:
+        """Returns [tokens, hidden] from the model's own embedding."""
+        out = np.zeros((len(token_ids), self._config.hidden_size), np.float32)
+        self._look_up(self._tables[0], token_ids, out)
+        return out
+
     def _stream_rows(self, rows: Ints) -> Floats:
         """Returns the last layer's output for wanted rows, which it has moved to the top."""
         places = np.searchsorted(self._wanted[: self._num_wanted[0]], rows)
@@ -181,7 +199,7 @@ class CpuModel(Builder[Input]):
         """Returns the program of an adapter's own head, which is built at its first use."""
         if head not in self._adapter_heads:
             norm = self._final_norm if head.norm is None else head.norm
-            self._adapter_heads[head] = self._head_program(norm, head.matrix or self._head_matrix)
+            self._adapter_heads[head] = self._head_program(norm, head.matrix or self.head_matrix)
         return self._adapter_heads[head]
 
     def _logits_of(self, rows: Ints, run_head: Callable[[], None]) -> Floats | None:
@@ -227,6 +245,18 @@ class CpuModel(Builder[Input]):
         self._add_table(table, scale, self._stream)
         return self._stream
 
+    def add_image_features(self, x: Input, level: int) -> Input:
+        """Adds a stage that adds a further level of the step's images to their rows."""
+        stream = x.floats[:, : self._config.hidden_size]
+
+        def add_features() -> None:
+            if self._images is not None:
+                stream[self._images.rows] += self._images.embeddings[level]
+
+        self._products.stages.append(add_features)
+        self._products.forget_norm()
+        return x
+
     def layer_inputs(
         self, table: Matrix, scale: float, context: Product[Input], norm: Floats, eps: float
     ) -> Input:
@@ -245,15 +275,21 @@ class CpuModel(Builder[Input]):
         self._products.stages.append(add_normed_context)
         return inputs
 
-    def attention(self, qkv: Product[Input], spec: AttentionSpec) -> Input:
+    def attention(
+        self, qkv: Product[Input], spec: AttentionSpec, kv: Product[Input] | None = None
+    ) -> Input:
         """Adds the calls of an attention mixer."""
         products = self._products
         attention, out = self._attention_of(spec.shape)
         place = self._pool.layout.places[spec.layer]
         is_last = spec.layer == self._config.last_mixer_layer
+        self._tap(spec.layer)
         projected = products.into("projected", qkv)
+        latents = {} if kv is None else {"kv": products.into("latents", kv)}
         norms = [products.offer_norm(weight) for weight in spec.head_norms or ()]
-        products.stages += attention.calls(spec, place, products.rows, projected, is_last, norms)
+        products.stages += attention.calls(
+            spec, place, products.rows, projected, is_last, norms, **latents
+        )
         if is_last:
             self._keep_wanted_rows(out)
         return out
@@ -267,6 +303,7 @@ class CpuModel(Builder[Input]):
             floats = pool.blocks.view(np.float32)
             self._delta_net = DeltaStates(floats, pool.layout.rows_per_block, config.norm_eps)
             self._mixers.append(self._delta_net)
+        self._tap(spec.layer)
         projected = products.into("projected", qkvz)
         rates = products.into("rates", ba)
         out = products.buffer("recalled", spec.shape.num_value_heads * spec.shape.value_size)
@@ -287,6 +324,7 @@ class CpuModel(Builder[Input]):
             )
             self._other_mixers[spec.shape] = _MIXER_KINDS[type(spec)](spec.shape, context)
             self._mixers.append(self._other_mixers[spec.shape])
+        self._tap(spec.layer)
         buffers = [
             products.computed(f"mixer input {index}", each) if isinstance(each, Product) else each
             for index, each in enumerate(inputs)
@@ -338,11 +376,11 @@ class CpuModel(Builder[Input]):
     def logits(self, x: Normed[Input], head: Matrix | None, soft_cap: float = 0.0) -> None:
         """Ends the program of the layers, and builds that of the head."""
         self._run_layers = self._threads.program(self._products.take_stages())
-        self._head_matrix = self._tables[0].matrix if head is None else self._products.pack(head)
+        self.head_matrix = self._tables[0].matrix if head is None else self._products.pack(head)
         # A plain array has no origin. An adapter's final norm is part of its head's program.
         self._final_norm = np.asarray(x.weight)
         self._soft_cap = soft_cap
-        self._run_head = self._head_program(self._final_norm, self._head_matrix)
+        self._run_head = self._head_program(self._final_norm, self.head_matrix)
         if self._adapters:
             rows = self._vocab_rows
             is_tied = head is None
@@ -382,6 +420,19 @@ class CpuModel(Builder[Input]):
             self._mixers.append(attention)
         return self._attentions[shape]
 
+    def _tap(self, layer: int) -> None:
+        """Adds a stage that copies the stream as it enters this layer, if it has a tap."""
+        if layer not in self._taps:
+            return
+        out = self._taps[layer]
+        count = self._num_rows
+        stream = self._stream.floats[:, : self._config.hidden_size]
+
+        def copy_stream() -> None:
+            out[: count[0]] = stream[: count[0]]
+
+        self._products.stages.append(copy_stream)
+
     def _add_table(self, table: Matrix, scale: float, out: Input) -> None:
         floats = table if table.scales is None else Matrix(table.float32())
         self._tables.append(_Table(self._products.pack(floats), scale, out.floats))
@@ -403,7 +454,8 @@ class CpuModel(Builder[Input]):
 
     def _keep_wanted_rows(self, mixed: Input) -> None:
         """Makes all later calls run on the wanted rows alone, which a stage moves to the top."""
-        buffers = [mixed.floats, *(table.out for table in self._tables), *self._computed.values()]
+        buffers: list[NDArray[Any]] = [mixed.floats, self._products.token_ids]
+        buffers += [*(table.out for table in self._tables), *self._computed.values()]
         wanted = self._wanted
         count = self._num_wanted
 

@@ -8,7 +8,16 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from warmfleet.core.arrays import Floats, Longs
-from warmfleet.models.builder import Activation, Gated, GatedInput, Linear, Mixture, Normed, Product
+from warmfleet.models.builder import (
+    Activation,
+    Gated,
+    GatedInput,
+    Linear,
+    Mixture,
+    Mlp,
+    Normed,
+    Product,
+)
 from warmfleet.models.matrix import Matrix, Provenance, can_stack, origin_of
 from warmfleet.workers.cpu.bfloat16 import Input
 from warmfleet.workers.cpu.experts import ExpertChooser
@@ -38,6 +47,7 @@ class Products:
     ) -> None:
         self.stages: list[Stage] = []
         self.rows = rows
+        self.token_ids = np.zeros(max_num_rows, np.int32)  # of those rows, for a routing's table
         self._max_num_rows = max_num_rows
         self._eps = eps
         self._dtype = dtype
@@ -71,7 +81,8 @@ class Products:
         weight = pack_vector(x.weight)
         size = len(x.weight)
         replaced = self.offer_norm(x.weight)
-        self.stages.append(rms_norm(self.rows, x.x.floats, weight, out, size, self._eps, replaced))
+        eps = self._eps if x.eps is None else x.eps
+        self.stages.append(rms_norm(self.rows, x.x.floats, weight, out, size, eps, replaced))
 
     def offer_norm(self, weight: Floats) -> Cell[ReplacedNorm]:
         """Lets adapters replace a norm's weight, if it has an origin."""
@@ -96,7 +107,7 @@ class Products:
     ) -> None:
         """Adds the calls that write a product or a mixture to `out`, or add it there."""
         if isinstance(term, Mixture):
-            self._mix(term, out, finish == Finish.ADD)
+            self._mix(term, out, finish)
             return
         matrix = self.pack(term.matrix)
         bias = _biases([Linear(term.matrix, term.bias)])
@@ -119,8 +130,8 @@ class Products:
                 self.norm(x, out)
                 self._last_norm = x, out
         elif isinstance(x, Gated):
-            out = self.buffer("inner", x.gate.matrix.shape[0]).to(matrix)
-            self._gate(x.x, [x.gate], [x.up], x.activation, out)
+            out = self.buffer("inner", x.up.matrix.shape[0]).to(matrix)
+            self._gate(x.x, [] if x.gate is None else [x.gate], [x.up], x.activation, out)
         elif isinstance(x, GatedInput):
             out = self.buffer("inner", len(x.columns)).to(matrix)
             gate = self.pack(x.gate)
@@ -156,7 +167,7 @@ class Products:
 
     def _gate(
         self,
-        x: Normed[Input],
+        x: Input | Normed[Input],
         gates: Sequence[Linear],
         ups: Sequence[Linear],
         activation: Activation,
@@ -165,12 +176,18 @@ class Products:
     ) -> None:
         """Adds the first half of an MLP, or of each expert's.
 
-        That is one product where gate and up are stored in one format, and else two.
+        That is one product where gate and up are stored in one format, or where there are no
+        gates, and else two.
         """
         multiply = functools.partial(self._multiply, activation=activation, groups=groups)
         gate_matrices = [each.matrix for each in gates]
         up_matrices = [each.matrix for each in ups]
-        width = gate_matrices[0].shape[0]
+        width = up_matrices[0].shape[0]
+        if not gates:
+            up = self.pack(*up_matrices)
+            origin = up_matrices[0].origin
+            multiply(origin, self.feed(x, up), up, out, Finish.ACTIVATE, bias=_biases(ups))
+            return
         if all(map(can_stack, zip(gate_matrices, up_matrices, strict=True))):
             order = gated_rows(width)
             origin = origin_of([gate_matrices[0], up_matrices[0]])
@@ -189,35 +206,52 @@ class Products:
         origin = gate_matrices[0].origin
         multiply(origin, source, gate, out, Finish.GATE, bias=_biases(gates), ups=held)
 
-    def _mix(self, mixture: Mixture[Input], out: Floats, adds: bool) -> None:
+    def _mix(self, mixture: Mixture[Input], out: Floats, finish: Finish) -> None:
         """Adds a mixture of experts: route, run the experts on their groups of rows, combine."""
-        experts = mixture.experts
-        downs = [each.down for each in experts]
-        hidden_size, inner_size = downs[0].matrix.shape
-        down = self.pack(*(each.matrix for each in downs))
-
-        router = self._router_for(mixture, max_depth=max(hidden_size, inner_size))
-        scores = self.into("scores", mixture.routing.scores)
-        calls, groups = router.route(self.rows, scores, mixture.routing)
+        width, inner_size = mixture.experts[0].down.matrix.shape
+        router = self._router_for(mixture, max_depth=max(width, inner_size))
+        logits = self.into("scores", mixture.routing.scores)
+        calls, groups = router.route(self.rows, logits, mixture.routing, self.token_ids)
         self.stages += calls
 
-        # Both buffers have a row for each choice of an expert, grouped by expert.
-        inner = self.buffer("inner", inner_size, router.num_choices).to(down)
-        results = self.buffer("results", hidden_size, router.num_choices).floats
-        gates = [each.gate for each in experts]
-        ups = [each.up for each in experts]
-        self._gate(mixture.x, gates, ups, experts[0].activation, inner, groups)
+        x: Input | Normed[Input] = mixture.x
+        if mixture.latent:
+            x = self.computed("latent", Product(mixture.x, *mixture.latent.inward))
+        elif mixture.gates_input:
+            x = self.buffer("gated input", width)
+            self.norm(mixture.x, x.floats)
+            self.stages.append(router.gate_input(self.rows, x.floats, logits))
+        results = self._run_experts(mixture.experts, x, groups, router.num_choices)
+
+        if mixture.latent:
+            mixed = self.buffer("latent", width)
+            self.stages.append(router.combine(self.rows, results, mixed.floats, width, adds=False))
+            self.write(Product(mixed, *mixture.latent.outward), out, finish)
+        else:
+            shared = self._run_shared_expert(mixture)
+            adds = finish == Finish.ADD
+            self.stages.append(router.combine(self.rows, results, out, width, adds, shared))
+
+    def _run_experts(
+        self, experts: Sequence[Mlp], x: Input | Normed[Input], groups: ExpertRows, num_choices: int
+    ) -> Floats:
+        """Adds the experts' own products. Their results have a row for each choice, by expert."""
+        downs = [each.down for each in experts]
+        width, inner_size = downs[0].matrix.shape
+        down = self.pack(*(each.matrix for each in downs))
+        inner = self.buffer("inner", inner_size, num_choices).to(down)
+        results = self.buffer("results", width, num_choices).floats
+        gates = [each.gate for each in experts if each.gate]
+        self._gate(x, gates, [each.up for each in experts], experts[0].activation, inner, groups)
         in_place = groups._replace(sources=None)
         self.stages.append(
             linear(self.rows, inner, down, results, bias=_biases(downs), groups=in_place)
         )
-
-        shared = self._run_shared_expert(mixture)
-        self.stages.append(router.combine(self.rows, results, out, hidden_size, adds, shared))
+        return results
 
     def _router_for(self, mixture: Mixture[Input], max_depth: int) -> ExpertChooser:
         """Returns the chooser that all layers with these numbers of experts share."""
-        num_experts = len(mixture.experts)
+        num_experts = mixture.routing.num_experts
         per_token = mixture.routing.per_token
         if (num_experts, per_token) not in self._routers:
             self._routers[num_experts, per_token] = ExpertChooser(

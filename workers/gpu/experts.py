@@ -14,11 +14,11 @@ from warmfleet.workers.gpu.elements import sigmoid
 from warmfleet.workers.gpu.launch import Launcher, follow, kernel, next_power_of_2
 from warmfleet.workers.gpu.linear import RowsByExpert
 from warmfleet.workers.gpu.rowwise import place, tile
-from warmfleet.workers.torch import reference
 from warmfleet.workers.torch.ops import ExpertsLayer, SharedExpert
 
 _NUM_TOKENS = tl.constexpr(inputs.NUM_TOKENS)
 _SCORES, _CHOICES = 512, 2048  # that a program takes at a time
+_SMALLEST = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
 class Routes(NamedTuple):
@@ -31,10 +31,7 @@ class Routes(NamedTuple):
 
 def route(launch: Launcher, words: Tensor, layer: ExpertsLayer, scores: Tensor) -> Routes:
     """Chooses each token's experts, and sorts the choices by expert."""
-    if layer.is_plain_softmax:
-        weights, choices = _choose_in_triton(launch, words, layer, scores)
-    else:
-        weights, choices = _choose_in_torch(words, layer, scores)
+    weights, choices = _choose_experts(launch, words, layer, scores)
     # Padding is sorted as one expert more, so that every row names a token that can be gathered.
     ends = choices.new_empty(scores.shape[1] + 1)
     tokens = choices.new_empty(choices.numel())
@@ -49,21 +46,12 @@ def route(launch: Launcher, words: Tensor, layer: ExpertsLayer, scores: Tensor) 
     return Routes(RowsByExpert(ends[:-1], tokens), places, weights)
 
 
-def _choose_in_torch(words: Tensor, layer: ExpertsLayer, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Stands in for `_choose`, which has no sigmoid, groups or bias. A graph can capture it."""
-    num_tokens, num_experts = scores.shape
-    weights, choices = reference.route(layer, scores)
-    is_real = torch.arange(num_tokens, device=scores.device)[:, None] < words[inputs.NUM_TOKENS]
-    weights = torch.where(is_real, weights, 0.0)
-    choices = torch.where(is_real, choices, num_experts).int()
-    return weights.contiguous(), choices.contiguous()
-
-
-def _choose_in_triton(
+def _choose_experts(
     launch: Launcher, words: Tensor, layer: ExpertsLayer, scores: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Returns each token's weights and its experts, both [tokens, per token]."""
     per_token = layer.per_token
+    groups = layer.groups
     num_tokens, num_experts = scores.shape
     choices = scores.new_empty((num_tokens, per_token), dtype=torch.int32)
     weights = scores.new_empty((num_tokens, per_token), dtype=torch.float32)
@@ -75,6 +63,8 @@ def _choose_in_triton(
         words,
         scores,
         layer.scales,
+        layer.score_bias,
+        layer.chosen,
         choices,
         weights,
         num_tokens,
@@ -83,9 +73,56 @@ def _choose_in_triton(
         PER_TOKEN=per_token,
         PADDED_PER_TOKEN=next_power_of_2(per_token),
         RENORMALIZES=layer.renormalizes,
+        FUNCTION=layer.score_function,
+        GROUPS=groups and (groups.count, groups.per_token, groups.num_summed),
         ROWS=rows,
     )
     return weights, choices
+
+
+@kernel
+def _ranked(values: tl.tensor, is_expert: tl.tensor) -> tl.tensor:
+    """Puts every expert's value, even a NaN, above those of the padding and of taken experts."""
+    return tl.where(is_expert, tl.where(values > -1e30, values, -1e30), -float("inf"))
+
+
+@kernel
+def _log_scores(logits: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    """Returns the logarithm of each score, which stays apart where scores would round to 0."""
+    if FUNCTION == "softmax":
+        shifted = logits - tl.max(logits, 1, keep_dims=True)
+        logs = shifted - tl.log(tl.sum(tl.exp(shifted), 1, keep_dims=True))
+    else:
+        # log(1 + small), by its series where the sum would lose the digits of `small`.
+        small = tl.exp(-tl.abs(logits))
+        tail = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+        if FUNCTION == "sigmoid":
+            logs = tl.minimum(logits, 0.0) - tail
+        else:
+            tl.static_assert(FUNCTION == "sqrtsoftplus")
+            logs = tl.log(tl.maximum(tl.maximum(logits, 0.0) + tail, _SMALLEST)) / 2
+    return logs
+
+
+@kernel
+def _within_best_groups(
+    ranking: tl.tensor, experts: tl.tensor, EXPERTS: tl.constexpr, GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Returns `ranking` with -inf outside each row's best groups. `GROUPS` has their fields."""
+    SIZE: tl.constexpr = EXPERTS // GROUPS[0]
+    groups = experts // SIZE
+    of_group = tl.zeros_like(ranking)  # Each expert gets the score of its group.
+    for group in range(GROUPS[0]):
+        left = tl.where(groups == group, ranking, -float("inf"))
+        for _ in tl.static_range(GROUPS[2]):
+            best, expert = tl.max(left, 1, return_indices=True)
+            of_group += tl.where(groups == group, best[:, None], 0.0)
+            left = tl.where(experts == expert[:, None], -float("inf"), left)
+    of_group = _ranked(of_group, experts < EXPERTS)
+    for _ in tl.static_range(GROUPS[1]):
+        first = tl.argmax(of_group, 1)
+        of_group = tl.where(groups == first[:, None] // SIZE, -float("inf"), of_group)
+    return tl.where(of_group == -float("inf"), ranking, -float("inf"))
 
 
 @kernel
@@ -93,6 +130,8 @@ def _choose(
     words: tl.tensor,
     scores: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
+    given: tl.tensor,
     choices: tl.tensor,
     weights: tl.tensor,
     num_rows: int,
@@ -101,30 +140,48 @@ def _choose(
     PER_TOKEN: tl.constexpr,
     PADDED_PER_TOKEN: tl.constexpr,
     RENORMALIZES: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Of equal scores, the first wins. Whatever the scores, no expert is chosen twice."""
+    """Carries out a `Routing`. Whatever the scores, no expert is chosen twice, unless `given`."""
     follow(EARLY)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     experts, turns = tl.arange(0, PADDED)[None, :], tl.arange(0, PADDED_PER_TOKEN)[None, :]
     is_real = (rows < num_rows) & (rows < tl.load(words + _NUM_TOKENS))
-    left = tl.load(scores + rows * EXPERTS + experts, is_real & (experts < EXPERTS), 0.0)
-    left = left.to(tl.float32)
-    left = tl.where(experts < EXPERTS, tl.where(left > -1e30, left, -1e30), -float("inf"))
-    peak = tl.max(left, 1, keep_dims=True)
-    mass = tl.sum(tl.exp(left - peak), 1, keep_dims=True)
+    at, held = rows * PER_TOKEN + turns, (rows < num_rows) & (turns < PER_TOKEN)
+    logits = tl.load(scores + rows * EXPERTS + experts, is_real & (experts < EXPERTS), 0.0)
+    logits = _ranked(logits.to(tl.float32), experts < EXPERTS)
+    logs = _log_scores(logits, FUNCTION)
+
+    left = logits  # They rank as their scores do, unless those have a bias or are summed.
+    if bias is not None or GROUPS is not None:
+        left = tl.exp(logs)
+        if bias is not None:
+            left += tl.load(bias + experts, experts < EXPERTS, 0.0)
+        left = _ranked(left, experts < EXPERTS)
+    if GROUPS is not None:
+        left = _within_best_groups(left, experts, EXPERTS, GROUPS)
+
     chosen = tl.zeros((ROWS, PADDED_PER_TOKEN), tl.int32)
-    shares = tl.zeros((ROWS, PADDED_PER_TOKEN), tl.float32)
+    shares = tl.full((ROWS, PADDED_PER_TOKEN), -float("inf"), tl.float32)  # as logarithms, at first
     for turn in tl.static_range(PER_TOKEN):
-        best, expert = tl.max(left, 1, return_indices=True)
-        chosen = tl.where(turns == turn, expert[:, None], chosen)
-        shares = tl.where(turns == turn, tl.exp(best[:, None] - peak), shares)
-        left = tl.where(experts == expert[:, None], -float("inf"), left)
-    shares /= tl.sum(shares, 1, keep_dims=True) if RENORMALIZES else mass
+        if given is None:
+            expert = tl.argmax(left, 1)[:, None]
+        else:
+            expert = tl.load(given + rows * PER_TOKEN + turn, is_real, 0)
+        own = tl.sum(tl.where(experts == expert, logs, 0.0), 1, keep_dims=True)
+        chosen = tl.where(turns == turn, expert, chosen)
+        shares = tl.where(turns == turn, own, shares)
+        left = tl.where(experts == expert, -float("inf"), left)
+    if RENORMALIZES:
+        shares = tl.exp(shares - tl.max(shares, 1, keep_dims=True))
+        shares /= tl.sum(shares, 1, keep_dims=True)
+    else:
+        shares = tl.exp(shares)
     if scales is not None:
         shares *= tl.load(scales + chosen).to(tl.float32)
-    at, held = rows * PER_TOKEN + turns, (rows < num_rows) & (turns < PER_TOKEN)
     tl.store(choices + at, tl.where(is_real, chosen, EXPERTS), held)
     tl.store(weights + at, tl.where(is_real, shares, 0.0), held)
 

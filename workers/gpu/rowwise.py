@@ -9,7 +9,7 @@ from warmfleet.workers.gpu import inputs
 from warmfleet.workers.gpu.elements import FP8_MAX, activate, activation_fields, sigmoid, to_fp8
 from warmfleet.workers.gpu.fp8 import Rounded
 from warmfleet.workers.gpu.launch import Launcher, as_bits, follow, kernel, next_power_of_2
-from warmfleet.workers.torch.ops import AttentionLayer
+from warmfleet.workers.torch.ops import AttentionLayer, gates_and_ups
 
 _HEADER, _TOKEN = tl.constexpr(inputs.HEADER_WORDS), tl.constexpr(inputs.TOKEN_WORDS)
 _TILE = 2048  # elements for a program of four warps: two loads of 16 bytes a thread
@@ -193,11 +193,9 @@ def gate(launch: Launcher, activation: Activation | None, gates: Tensor, ups: Te
     return out
 
 
-def gate_to_fp8(
-    launch: Launcher, activation: Activation, gates_and_ups: Tensor, group: int
-) -> Rounded:
+def gate_to_fp8(launch: Launcher, activation: Activation, inner: Tensor, group: int) -> Rounded:
     """Joins the two halves of each row, and rounds the result in the same pass."""
-    gates, ups = gates_and_ups.chunk(2, 1)
+    gates, ups = gates_and_ups(activation, inner)
     out = Rounded.empty(gates, group)
     _launch_gate(launch, activation, gates, ups, out, group, whole_rows=not group)
     return out

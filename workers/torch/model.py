@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmfleet.core.arrays import Floats
+from warmfleet.core.arrays import Floats, Ints
 from warmfleet.core.errors import ModelError
 from warmfleet.models import Checkpoint
 from warmfleet.models.builder import (
@@ -36,6 +36,7 @@ from warmfleet.models.lora_norms import NormOrigin, norm_origin
 from warmfleet.models.lora_replacements import Replaceable
 from warmfleet.models.matrix import Matrix, origin_of, stack
 from warmfleet.models.weights import Weights
+from warmfleet.workers.runner.plan import ImageRows
 from warmfleet.workers.torch.lora_replacements import TorchReplacement
 from warmfleet.workers.torch.lora_slots import TorchAdapters
 from warmfleet.workers.torch.matrix import TorchMatrix, to_device
@@ -43,6 +44,7 @@ from warmfleet.workers.torch.ops import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
+    LatentTensors,
     MixerLoader,
     Projection,
     SharedExpert,
@@ -68,7 +70,18 @@ class ForwardPass:
     ops: StepOps
     hidden: Tensor  # the residual stream, [tokens, hidden]
     wanted: Tensor | None  # the rows that go on past the last mixer; None for all
+    images: ImageRows | None = None
     kept: dict[str, Tensor] = field(default_factory=dict)  # for later stages; a row for each token
+
+    def take_images(self, level: int) -> None:
+        """Sets the stream's rows of images to their first level, or adds a later level to them."""
+        if self.images is None:
+            return
+        rows = to_device(self.images.rows, self.hidden.device)
+        features = to_device(self.images.embeddings[level], self.hidden.device).to(
+            self.hidden.dtype
+        )
+        self.hidden[rows] = self.hidden[rows] + features if level else features
 
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """Applies a projection, and each token's adapter.
@@ -137,6 +150,8 @@ class TorchModel(Builder[_Value]):
         self._tensors: list[Tensor] = []
         self._scales: list[float] = []  # of the stream; built into the stages, so never updated
         self.attention_layers: list[AttentionLayer] = []
+        # Where to copy the stream as it enters each of these layers, for an EAGLE-3 head.
+        self.taps: dict[int, Tensor] = {}
         self.mixer_layers: list[object] = []  # of the kinds in `_MIXER_LOADERS`
         self.projections: list[Projection] = []
         self.experts_layers: list[ExpertsLayer] = []
@@ -145,6 +160,10 @@ class TorchModel(Builder[_Value]):
         self.norm_origins: dict[Tensor, NormOrigin] = {}  # of those that adapters may replace
         self.qk_norms: dict[int, tuple[Tensor, ...]] = {}  # the rows of each layer's `head_norms`
         weights.build(self)
+
+    @property
+    def num_ranks(self) -> int:
+        return self._shard.size
 
     @property
     def adapter_room(self) -> AdapterRoom | None:
@@ -166,10 +185,14 @@ class TorchModel(Builder[_Value]):
         """Returns its cache groups, and where in a block each layer keeps its data."""
         return block_layout(self.config, block_size, self.kv_dtype.itemsize)
 
-    def forward(self, ops: StepOps, wanted: Tensor | None = None) -> Tensor:
+    def forward(
+        self, ops: StepOps, wanted: Tensor | None = None, images: ImageRows | None = None
+    ) -> Tensor:
         """Returns the last layer's output for the rows `wanted`, or for all, for `logits_of`."""
         # A step knows its adapters by token, so with any, all rows go on to the end.
-        run = ForwardPass(ops, self._summed(ops.embed()), None if ops.has_adapters else wanted)
+        run = ForwardPass(
+            ops, self._summed(ops.embed()), None if ops.has_adapters else wanted, images
+        )
         for stage in self._stages:
             stage(run)
         if wanted is not None and ops.has_adapters:
@@ -214,7 +237,13 @@ class TorchModel(Builder[_Value]):
         self.embedding = self._table(table)
         if scale != 1:
             self._add_stage(lambda run: run.hidden.mul_(scale))
+        if self.config.vision:
+            self._add_stage(lambda run: run.take_images(level=0))
         return lambda run: run.hidden
+
+    def add_image_features(self, x: _Value, level: int) -> _Value:
+        self._add_stage(lambda run: run.take_images(level))
+        return x
 
     def layer_inputs(
         self, table: Matrix, scale: float, context: Product[_Value], norm: Floats, eps: float
@@ -231,24 +260,49 @@ class TorchModel(Builder[_Value]):
         self._add_stage(compute)
         return lambda run: run.kept["layer inputs"]
 
-    def attention(self, qkv: Product[_Value], spec: AttentionSpec) -> _Value:
-        layer = AttentionLayer(
-            index=spec.layer,
-            shape=spec.shape,
-            rotations=self.rotations_for(spec.shape.rope),
-            head_norms=None
-            if spec.head_norms is None
-            else self.load_vector(np.stack(spec.head_norms)),
-            norms_values=spec.norms_values,
-            sinks=None if spec.sinks is None else self.load_floats(spec.sinks),
-            is_gated=spec.is_gated,
-        )
+    def attention(
+        self, qkv: Product[_Value], spec: AttentionSpec, kv: Product[_Value] | None = None
+    ) -> _Value:
+        layer = self._attention_layer(spec)
         if spec.head_norms is not None and layer.head_norms is not None:
             rows = zip(spec.head_norms, layer.head_norms, strict=True)
             self.qk_norms[spec.layer] = tuple(self._offered(*row) for row in rows)
         self.attention_layers.append(layer)
-        projected = self._value(qkv)
-        return self._mixer(spec.layer, lambda run: run.ops.attend(layer, projected(run)))
+        first = self._value(qkv)
+        second = None if kv is None else self._value(kv)
+
+        def attend(run: ForwardPass) -> Tensor:
+            projected = first(run) if second is None else torch.cat([first(run), second(run)], 1)
+            return run.ops.attend(layer, projected)
+
+        return self._mixer(spec.layer, attend)
+
+    def _attention_layer(self, spec: AttentionSpec) -> AttentionLayer:
+        """Loads the weights inside an attention mixer."""
+        rope = spec.shape.rope
+        latent = None
+        if spec.latent is not None:
+            keys, values = (
+                self.load_vector(np.stack([matrix.float32() for matrix in by_head]))
+                for by_head in (spec.latent.keys, spec.latent.values)
+            )
+            latent = LatentTensors(
+                self.load_vector(spec.latent.norm), spec.latent.eps, keys, values
+            )
+        scales = spec.kv_scales
+        return AttentionLayer(
+            index=spec.layer,
+            shape=spec.shape,
+            rotations=self.rotations_for(rope),
+            head_norms=self.load_vector(np.stack(spec.head_norms)) if spec.head_norms else None,
+            norms_values=spec.norms_values,
+            sinks=None if spec.sinks is None else self.load_floats(spec.sinks),
+            is_gated=spec.is_gated,
+            axes=to_device(np.array(rope.axes, np.int32), self._where) if rope.axes else None,
+            wide_norms=self.load_vector(np.hstack(spec.wide_norms)) if spec.wide_norms else None,
+            kv_scales=self.load_floats(np.array(scales, np.float32)) if scales else None,
+            latent=latent,
+        )
 
     def recurrent(self, qkvz: Product[_Value], ba: Product[_Value], spec: DeltaNetSpec) -> _Value:
         layer = DeltaNetLayer(
@@ -331,6 +385,9 @@ class TorchModel(Builder[_Value]):
             self.adapters.replacements.offer_norm(origin, on_device.dtype, is_in_head)
         return on_device
 
+    def _eps_of(self, norm: Normed[Any] | None) -> float:
+        return self._eps if norm is None or norm.eps is None else norm.eps
+
     def _add_stage(self, stage: Stage) -> None:
         self._stages.append(stage)
 
@@ -343,17 +400,21 @@ class TorchModel(Builder[_Value]):
     def _mixer(self, layer: int, mixed: _Value) -> _Value:
         """Returns a mixer's value. After the last mixer, it drops the rows that are not wanted."""
 
-        def keep_wanted(run: ForwardPass) -> Tensor:
+        is_last = layer == self.config.last_mixer_layer
+
+        def run_mixer(run: ForwardPass) -> Tensor:
+            if layer in self.taps:
+                self.taps[layer][: len(run.hidden)].copy_(run.hidden)
             out = mixed(run)
             wanted = run.wanted
-            if wanted is None:
+            if wanted is None or not is_last:
                 return out
             out = out.index_select(0, wanted)
             run.hidden = run.hidden.index_select(0, wanted)
             run.kept = {name: each.index_select(0, wanted) for name, each in run.kept.items()}
             return out
 
-        return keep_wanted if layer == self.config.last_mixer_layer else mixed
+        return run_mixer
 
     def _value(self, term: Term[_Value]) -> _Value:
         """Returns the value that computes this rank's part of a term, in new memory."""
@@ -371,16 +432,15 @@ class TorchModel(Builder[_Value]):
         if isinstance(term, Normed):
             x = term.x
             weight = self._offered(term.weight, self.load_vector(term.weight))
+            eps = self._eps_of(term)
             return lambda run, onto: run.ops.normalize(
-                x(run), weight, self._eps, onto(run) if onto else None
+                x(run), weight, eps, onto(run) if onto else None
             )
         if isinstance(term.x, Gated):
             gated = term.x
             stream = gated.x.x
-            norm = gated.x.weight
-            inward = self.load_projection(
-                gated.gate, gated.up, norm=norm, activation=gated.activation
-            )
+            parts = (gated.up,) if gated.gate is None else (gated.gate, gated.up)
+            inward = self.load_projection(*parts, norm=gated.x, activation=gated.activation)
             outward = self.load_projection(Linear(term.matrix, term.bias))
             return lambda run, onto: run.mlp(
                 inward, outward, stream(run), onto(run) if onto else None
@@ -398,17 +458,40 @@ class TorchModel(Builder[_Value]):
         # The router mostly reads what the experts do, and the norm then runs once.
         routed = None if routing.scores.x is mixture.x else self._value(routing.scores.x)
         shared = self._shared_expert(mixture)
+        latent = [self.load_projection(each) for each in mixture.latent or ()]
+        table = None if routing.table is None else self._chosen_by_table(routing.table)
+        gates_input = mixture.gates_input
 
         def mix(run: ForwardPass, onto: _Value | None) -> Tensor:
             x = normed(run)
             scores = run.project(router, routed(run) if routed else x)
+            this_step = layer if table is None else replace(layer, chosen=table(run))
+            stream = onto(run) if onto else None
+            if latent:
+                inward, outward = latent
+                mixed = run.ops.mix(this_step, run.project(inward, x), scores)
+                return run.project(outward, mixed, stream)
             own = None
             if shared is not None:
                 result = run.mlp(shared.inward, shared.outward, x)
                 own = SharedExpert(result, run.project(shared.gate, x))
-            return run.ops.mix(layer, x, scores, own, onto(run) if onto else None)
+            if gates_input:
+                x = x * scores.amax(1, keepdim=True).sigmoid()
+            return run.ops.mix(this_step, x, scores, own, stream)
 
         return mix
+
+    def _chosen_by_table(self, table: Ints) -> _Value:
+        """Returns the value that has the row of a routing's table for each row of the stream."""
+        # It is looked up as an embedding is: in floats, and a part on each rank.
+        rows = self.load_floats(table[self._vocab_rows].astype(np.float32))
+
+        def look_up(run: ForwardPass) -> Tensor:
+            chosen = self._summed(run.ops.look_up(rows)).int()
+            is_past_last_mixer = len(run.hidden) < len(chosen)
+            return chosen[run.wanted] if is_past_last_mixer else chosen
+
+        return look_up
 
     def _shared_expert(self, mixture: Mixture[_Value]) -> _SharedProjections | None:
         mlp = mixture.shared
@@ -416,7 +499,7 @@ class TorchModel(Builder[_Value]):
             return None
         assert mixture.shared_gate is not None
         return _SharedProjections(
-            inward=self.load_projection(mlp.gate, mlp.up, activation=mlp.activation),
+            inward=self.load_projection(*mlp.inward, activation=mlp.activation),
             outward=self.load_projection(mlp.down),
             gate=self.load_projection(Linear(mixture.shared_gate)),
         )
@@ -425,9 +508,8 @@ class TorchModel(Builder[_Value]):
         experts = mixture.experts
         routing = mixture.routing
         scales = routing.expert_scales()
-        gates_and_ups = [(expert.gate, expert.up) for expert in experts]
         return ExpertsLayer(
-            inward=self._of_experts(gates_and_ups, experts[0].activation),
+            inward=self._of_experts([expert.inward for expert in experts], experts[0].activation),
             outward=self._of_experts([(expert.down,) for expert in experts], None),
             per_token=routing.per_token,
             renormalizes=routing.renormalizes,
@@ -442,7 +524,7 @@ class TorchModel(Builder[_Value]):
         x = product.x
         linear = Linear(product.matrix, product.bias)
         if isinstance(x, Normed):
-            return x.x, self.load_projection(linear, norm=x.weight)
+            return x.x, self.load_projection(linear, norm=x)
         assert not isinstance(x, Gated)
         if isinstance(x, GatedInput):
             return self._gated_input(x), self.load_projection(linear)
@@ -461,17 +543,17 @@ class TorchModel(Builder[_Value]):
         return join
 
     def load_projection(
-        self, *parts: Linear, norm: Floats | None = None, activation: Activation | None = None
+        self, *parts: Linear, norm: Normed[Any] | None = None, activation: Activation | None = None
     ) -> Projection:
         """Loads one projection with the outputs of all `parts`."""
         weight = self._load(*(part.matrix for part in parts))
         biases = self._biases([parts])
-        gains = None if norm is None else self._offered(norm, self.load_vector(norm))
+        gains = None if norm is None else self._offered(norm.weight, self.load_vector(norm.weight))
         bias = None if biases is None else biases[0]
         origin = origin_of([part.matrix for part in parts])
         site = self.adapters.add(origin) if self.adapters and origin else None
         projection = Projection(
-            weight, norm=gains, eps=self._eps, bias=bias, activation=activation, site=site
+            weight, norm=gains, eps=self._eps_of(norm), bias=bias, activation=activation, site=site
         )
         self.projections.append(projection)
         return projection

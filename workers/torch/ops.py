@@ -12,6 +12,7 @@ from warmfleet.models.builder import (
     Activation,
     ExpertGroups,
     Linear,
+    Normed,
     ScoreFunction,
 )
 from warmfleet.models.config import AttentionShape, DeltaNetShape, ModelConfig, Rope
@@ -23,7 +24,7 @@ from warmfleet.workers.torch.matrix import TorchMatrix
 class Projection:
     """A linear layer with what can be fused into it: `norm(x) @ weight.T + bias`.
 
-    An `activation` joins the first half of the outputs, the gate, to the second.
+    An `activation` joins the first half of the outputs, the gate, to the second, if it has one.
     """
 
     weight: TorchMatrix
@@ -39,6 +40,15 @@ class Projection:
         return Projection(self.weight.expert(index), bias=bias, activation=self.activation)
 
 
+class LatentTensors(NamedTuple):
+    """`LatentWeights`, on the device."""
+
+    norm: Tensor
+    eps: float
+    keys: Tensor  # [heads, latent size, key size]
+    values: Tensor  # [heads, value size, latent size]
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionLayer:
     """An `AttentionSpec`, on the device."""
@@ -51,6 +61,10 @@ class AttentionLayer:
     norms_values: bool = False
     sinks: Tensor | None = None  # float32
     is_gated: bool = False
+    axes: Tensor | None = None  # int32 [pairs]: `Rope.axes`
+    wide_norms: Tensor | None = None  # [(heads + KV heads) * head size]
+    kv_scales: Tensor | None = None  # float32 [2]; they apply only to an FP8 pool
+    latent: LatentTensors | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,11 +91,13 @@ class ExpertsLayer:
     score_function: ScoreFunction = "softmax"
     groups: ExpertGroups | None = None
     score_bias: Tensor | None = None  # float32 [experts]
+    # With a routing's `table`, each step sets this to its tokens' rows of that, in int32.
+    chosen: Tensor | None = None
 
     @property
-    def is_plain_softmax(self) -> bool:
+    def ranks_by_logits(self) -> bool:
         """Whether a token's experts are simply those with the highest logits."""
-        return self.score_function == "softmax" and self.groups is None and self.score_bias is None
+        return self.groups is None and self.score_bias is None
 
     @property
     def count(self) -> int:
@@ -107,7 +123,7 @@ class MixerLoader(Protocol):
         """Loads a small tensor in the type that the model computes in."""
 
     def load_projection(
-        self, *parts: Linear, norm: Floats | None = None, activation: Activation | None = None
+        self, *parts: Linear, norm: Normed[Any] | None = None, activation: Activation | None = None
     ) -> Projection:
         """Loads one projection with the outputs of all `parts`."""
 
@@ -172,6 +188,14 @@ class StepOps(Protocol):
         """
 
 
+def gates_and_ups(activation: Activation, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Splits an inward product into its two halves. With no gate, it is both."""
+    if not activation.is_gated:
+        return x, x
+    gates, ups = x.chunk(2, -1)
+    return gates, ups
+
+
 def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
     """Joins a gate to what it gates, as `Activation` describes."""
     match activation.name:
@@ -181,9 +205,12 @@ def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
             return functional.gelu(gate).mul_(up)
         case "gelu_tanh":
             return functional.gelu(gate, approximate="tanh").mul_(up)
-        case "relu":
+        case "relu" | "relu2":
             return gate.relu().mul_(up)
         case "clamped":
             gate = gate.clamp(max=activation.limit)
             up = up.clamp(-activation.limit, activation.limit)
             return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
+        case "clamped_silu":
+            gate = gate.clamp(max=activation.limit)
+            return functional.silu(gate).mul_(up.clamp(-activation.limit, activation.limit))

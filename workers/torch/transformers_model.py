@@ -31,6 +31,7 @@ from warmfleet.models.traced import (
 )
 from warmfleet.workers.parallel.links import RankLostError
 from warmfleet.workers.runner.base import RunnerInfo, run_step
+from warmfleet.workers.runner.plan import ImageRows
 from warmfleet.workers.runner.probes import probe_step, probe_tokens
 from warmfleet.workers.runner.startup import Check, Deviation, RankSetup
 from warmfleet.workers.torch.lora_replacements import TorchReplacement
@@ -77,6 +78,7 @@ class TransformersModel(TorchModel):
         self.projections = []  # Its modules multiply by themselves.
         self.experts_layers = []
         self.mixer_layers = []
+        self.taps = {}
         self._where = where
         self._shard = shard
         self._rotations = {}
@@ -133,7 +135,10 @@ class TransformersModel(TorchModel):
             checkpoint, self._shard, host, self.dtype, max_positions=1, kv_dtype=self.kv_dtype
         )
 
-    def forward(self, ops: StepOps, wanted: Tensor | None = None) -> Tensor:
+    def forward(
+        self, ops: StepOps, wanted: Tensor | None = None, images: ImageRows | None = None
+    ) -> Tensor:
+        assert images is None  # A traced model has no `vision`.
         self._ops = ops  # for the hooks of the linear layers
         layers = itertools.count()  # The trace has shown that each layer calls attention once.
         with attending(lambda call: self._attend(ops, next(layers), call)):

@@ -1,7 +1,6 @@
 """Each fused operation against plain torch in float64, at sizes that fit no tile."""
 
 import types
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,12 +9,14 @@ import torch
 from support.attention import assert_close, attention_shape
 from support.gpu_doubles import HAS_GPU
 from support.matrices import FORMS, random_matrix
+from support.routings import ROUTINGS, routing_case
 from support.sweeps import sweep
-from warmfleet.models.builder import SILU, Activation, ExpertGroups
+from warmfleet.models.builder import SILU, Activation
 from warmfleet.workers.gpu import experts, inputs, linear, products, rowwise
 from warmfleet.workers.gpu.compared_step import row_error
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
+from warmfleet.workers.torch.experts import route
 from warmfleet.workers.torch.matrix import TorchMatrix
 from warmfleet.workers.torch.ops import (
     AttentionLayer,
@@ -145,25 +146,16 @@ def test_each_token_meets_its_own_experts_and_padding_meets_none(gpu, monkeypatc
     assert counts.sum() == 60 and counts[[1, 4]].tolist() == [0, 20]
 
 
-@pytest.mark.parametrize("field", ["score_function", "groups", "score_bias"])
-def test_a_routing_that_has_no_kernel_is_chosen_in_torch(gpu, field):
-    def load(outputs, depth, **rest):
-        matrices = [random_matrix("float", outputs, depth, seed) for seed in range(6)]
-        return Projection(TorchMatrix.of_experts(matrices, gpu.where, x.dtype), **rest)
-
-    generator = torch.Generator().manual_seed(0)
-    x, scores = (torch.randn(9, n, generator=generator).to(gpu.where) for n in (32, 6))
-    x[7:] = scores[7:] = torch.nan  # padding
-    values = {"score_function": "sigmoid", "groups": ExpertGroups(3, 1), "score_bias": scores[0]}
-    plain = ExpertsLayer(load(32, 32, activation=SILU), load(32, 16), 2, True, None)
-    layer = replace(plain, **{field: values[field]})
-
-    found = products_on(gpu, x.dtype).mix(words_for(gpu, 7), layer, x, scores)
-    expected, without = (
-        PlainKernels(None, gpu).mix(each, x[:7], scores[:7]) for each in (layer, plain)
-    )
-    assert row_error(found[:7], expected) < 0.01 < row_error(without, expected)
-    assert not found[7:].any()
+@pytest.mark.parametrize("case", ROUTINGS)
+def test_the_kernel_routes_as_plain_torch_does(gpu, case):
+    layer, logits = routing_case(case, gpu.where)
+    weights, chosen = route(layer, logits)
+    logits[-2:] = torch.nan  # padding
+    found = experts.route(Launcher(), words_for(gpu, len(logits) - 2), layer, logits)
+    found_experts = torch.searchsorted(found.rows.ends, found.places, right=True)
+    assert found_experts[:-2].tolist() == chosen[:-2].tolist()
+    torch.testing.assert_close(found.weights[:-2], weights[:-2], rtol=1e-4, atol=1e-30)
+    assert not found.weights[-2:].any() and (found_experts[-2:] == logits.shape[1]).all()
 
 
 @pytest.mark.parametrize(("form", "way"), [("float", Way.GROUPED_MM), ("fp8", Way.SCALED_MM)])

@@ -10,7 +10,11 @@ from warmfleet.models.weights import LayerWeights, Weights
 class Llama(Family):
     """Llama 2 and 3. Another family overrides `attend`, `attention_spec` or `feed_forward`."""
 
-    ARCHITECTURES: ClassVar = {"llama": "LlamaForCausalLM"}
+    ARCHITECTURES: ClassVar = {
+        "llama": "LlamaForCausalLM",
+        "idefics3": "Idefics3ForConditionalGeneration",
+        "smolvlm": "SmolVLMForConditionalGeneration",
+    }
 
     hidden_act: ActivationName = "silu"
     attention_bias: bool = False
@@ -27,11 +31,14 @@ class Llama(Family):
 
     def run_layers(self, ops: Builder[V], weights: Weights, x: V) -> V:
         """Adds each layer's two branches to the residual stream `x`."""
+        num_image_levels = weights.config.vision.num_levels if weights.config.vision else 0
         for layer in weights.layers():
             normed = ops.norm(x, layer.norm("input_layernorm"))
             x = ops.add(x, self.attend(ops, layer, normed))
             normed = ops.norm(x, layer.norm("post_attention_layernorm"))
             x = ops.add(x, *self.feed_forward(ops, layer, normed))
+            if layer.index + 1 < num_image_levels:
+                x = ops.add_image_features(x, layer.index + 1)
         return x
 
     def attend(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
