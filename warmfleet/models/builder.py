@@ -332,7 +332,7 @@ class Builder(abc.ABC, Generic[V]):
 
     @abc.abstractmethod
     def add_image_features(self, x: V, level: int) -> V:
-        """Adds this level of `ImageRows.embeddings` to the stream's rows of images, on every rank."""
+        """Adds this level of `ImageRows.embeddings` to the rows of images, on every rank."""
 
     @abc.abstractmethod
     def layer_inputs(

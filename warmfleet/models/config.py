@@ -219,6 +219,11 @@ class DeltaNetShape(RecurrentMixer):
         return self.key_size * self.value_size
 
     @property
+    def num_matrices(self) -> int:
+        """The rows of its state that come before the convolution's inputs."""
+        return self.num_value_heads
+
+    @property
     def num_state_rows(self) -> int:
         num_conv_floats = (self.conv_size - 1) * self.num_channels
         return self.num_value_heads + -(-num_conv_floats // self.row_size)

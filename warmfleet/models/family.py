@@ -167,7 +167,7 @@ class Family(BaseModel):
         return (index + 1) % period == 0
 
     def mtp_layer(self) -> Self | None:
-        """Returns the family of a model whose only layer is this one's MTP head's, if it has any."""
+        """Returns the family of a model with only the layer of this one's MTP head, if any."""
         return None
 
     def tensor_name(self, stored: str) -> str:

@@ -24,7 +24,6 @@ class Function(IntEnum):
     RELU = 3
     CLAMPED = 4
     CLAMPED_SILU = 5
-    RELU2 = 6  # RELU, whose `ups` are the gates
 
 
 @subroutine

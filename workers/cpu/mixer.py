@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from warmfleet.core.arrays import Ints
 from warmfleet.models.config import ModelConfig
 from warmfleet.models.layout import BlockLayout
+from warmfleet.models.shard import Peers
 from warmfleet.workers.cpu.bfloat16 import Input
 from warmfleet.workers.cpu.products import Products
 from warmfleet.workers.cpu.program import Threads
@@ -30,6 +31,7 @@ class MixerContext(NamedTuple):
     threads: Threads
     max_num_rows: int
     rounds: bool  # whether products take their inputs in bfloat16
+    peers: Peers | None
 
 
 class CpuMixer(Protocol):

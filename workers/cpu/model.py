@@ -320,7 +320,13 @@ class CpuModel(Builder[Input]):
         products = self._products
         if spec.shape not in self._other_mixers:
             context = MixerContext(
-                self._config, self._pool, products, self._threads, self._max_num_rows, self._rounds
+                self._config,
+                self._pool,
+                products,
+                self._threads,
+                self._max_num_rows,
+                self._rounds,
+                self._peers,
             )
             self._other_mixers[spec.shape] = _MIXER_KINDS[type(spec)](spec.shape, context)
             self._mixers.append(self._other_mixers[spec.shape])

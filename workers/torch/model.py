@@ -191,7 +191,7 @@ class TorchModel(Builder[_Value]):
         """Returns the last layer's output for the rows `wanted`, or for all, for `logits_of`."""
         # A step knows its adapters by token, so with any, all rows go on to the end.
         run = ForwardPass(
-            ops, self._summed(ops.embed()), None if ops.has_adapters else wanted, images
+            ops, self.summed(ops.embed()), None if ops.has_adapters else wanted, images
         )
         for stage in self._stages:
             stage(run)
@@ -253,7 +253,7 @@ class TorchModel(Builder[_Value]):
         projected = self._value(context)
 
         def compute(run: ForwardPass) -> None:
-            own = self._summed(run.ops.look_up(rows))
+            own = self.summed(run.ops.look_up(rows))
             normed = run.ops.normalize(projected(run).view(-1, len(weight)), weight, eps)
             run.kept["layer inputs"] = normed.view_as(own).add_(own, alpha=scale)
 
@@ -361,7 +361,7 @@ class TorchModel(Builder[_Value]):
             total = first(run)
             for other in others:
                 total.add_(other(run))
-            return total if is_whole else self._summed(total)
+            return total if is_whole else self.summed(total)
 
         return compute
 
@@ -391,7 +391,7 @@ class TorchModel(Builder[_Value]):
     def _add_stage(self, stage: Stage) -> None:
         self._stages.append(stage)
 
-    def _summed(self, part: Tensor) -> Tensor:
+    def summed(self, part: Tensor) -> Tensor:
         """Sums a tensor over the ranks, in place."""
         if self.peers:
             self.peers.all_reduce(part)
@@ -487,7 +487,7 @@ class TorchModel(Builder[_Value]):
         rows = self.load_floats(table[self._vocab_rows].astype(np.float32))
 
         def look_up(run: ForwardPass) -> Tensor:
-            chosen = self._summed(run.ops.look_up(rows)).int()
+            chosen = self.summed(run.ops.look_up(rows)).int()
             is_past_last_mixer = len(run.hidden) < len(chosen)
             return chosen[run.wanted] if is_past_last_mixer else chosen
 

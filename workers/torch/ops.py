@@ -127,6 +127,9 @@ class MixerLoader(Protocol):
     ) -> Projection:
         """Loads one projection with the outputs of all `parts`."""
 
+    def summed(self, part: Tensor) -> Tensor:
+        """Sums a tensor over the ranks, in place. A layer calls it within a step."""
+
     def rotations_for(self, rope: Rope) -> Tensor:
         """Returns the table of cosines and sines, as `AttentionLayer` has it."""
 
