@@ -20,7 +20,7 @@ TokenIdsArgument: TypeAlias = Sequence[int] | Sequence[Sequence[int]] | None
 MessagesArgument: TypeAlias = Sequence[Mapping[str, Any]]
 
 _MAX_PRIORITY = 2**63 - 1
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data")
 
 
 class TextPrompt(TypedDict):
@@ -28,6 +28,7 @@ class TextPrompt(TypedDict):
 
     prompt: str
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 class TokensPrompt(TypedDict):
@@ -90,8 +91,18 @@ def prompt_request(prompt: Any, params: SamplingParams | None) -> Request:
         params = replace(params, cache_salt=prompt["cache_salt"])
     for key in ("prompt_token_ids", "prompt"):
         if prompt.get(key) is not None:
-            return Request(prompt[key], params)
+            return Request(prompt[key], params, images=_images_of(prompt.get("multi_modal_data")))
     raise InvalidRequestError("prompt", "a dict needs prompt or prompt_token_ids.")
+
+
+def _images_of(data: object) -> Sequence[object]:
+    """Returns the images of vLLM's `multi_modal_data`, which may give one or a list."""
+    if data is None:
+        return ()
+    if not isinstance(data, Mapping) or data.keys() - {"image"}:
+        raise InvalidRequestError("multi_modal_data", "must be a dict whose only key is image.")
+    images = data.get("image", ())
+    return images if isinstance(images, list | tuple) else [images]
 
 
 def chat_requests(

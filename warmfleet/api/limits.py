@@ -11,6 +11,7 @@ MAX_TEXT_TOKENS = 2**18  # or the context's length, if that is more
 MAX_CHAT_ITEMS = 16384  # messages, tools, and documents
 MAX_TOOLS = 512  # with a `tool_choice`, which HTTP always has
 MAX_REQUEST_ID_CHARS = 128
+MAX_POOLING_INPUTS = 2048  # texts to embed, or documents to score, in one call
 
 # Sampling parameters.
 MAX_CHOICES = 128  # `n`

@@ -1,4 +1,4 @@
-"""How to sample, under vLLM's names. Each parameter's limits are declared with it.
+"""How to sample or to pool, under vLLM's names. Each parameter's limits are declared with it.
 
 `validation.py` checks them when a request is made, and not when a `SamplingParams` is built.
 """
@@ -109,6 +109,24 @@ class SamplingParams(SamplerParams):
     def clone(self) -> Self:
         """Returns a deep copy."""
         return copy.deepcopy(self)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolingParams:
+    """Says how to embed a text, or to score a pair. The frontend checks the values."""
+
+    dimensions: int | None = None  # Keeps an embedding's first so many values, before normalising.
+    # Whether to normalise an embedding, or to pass a score through the model's activation. With
+    # None, the model's files decide.
+    use_activation: bool | None = None
+    # Cuts the end off a text, so that the prompt has at most so many tokens. -1: as many as fit.
+    truncate_prompt_tokens: int | None = None
+    max_tokens_per_doc: int | None = None  # Cuts the end off each document of a pair.
+    prompt_name: str | None = None  # One of the model's own prompts, such as "query", to go first.
+    instruction: str | None = None  # The text of such a prompt; for a reranker, what to look for.
+    add_special_tokens: bool | None = None  # None: to text, while token ids must have their own
+    cache_salt: str | None = None  # These two are as in `SamplingParams`.
+    cache_store: bool = True
 
 
 PARAM_NAMES = frozenset(field.name for field in fields(SamplingParams))

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from warmfleet.api.conversation import Chat
-from warmfleet.api.params import SamplingParams
+from warmfleet.api.params import PoolingParams, SamplingParams
 from warmfleet.core.arrays import Tokens
 from warmfleet.wire.generation import Priority
 
-__all__ = ["Chat", "Prompt", "Request", "new_request_id"]
+__all__ = ["Chat", "PoolingTask", "Prompt", "Request", "new_request_id"]
 
 Prompt: TypeAlias = str | Sequence[int] | Tokens | Chat
 
@@ -18,6 +18,15 @@ Prompt: TypeAlias = str | Sequence[int] | Tokens | Chat
 def new_request_id() -> str:
     """Makes an id for a request whose caller gave none."""
     return secrets.token_hex(12)
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingTask:
+    """Makes a request ask for its prompt's embedding, or for its score as an answer to `query`."""
+
+    params: PoolingParams
+    query: str | None = None
+    field: str = "prompt"  # what a refusal calls the prompt, such as `input[3]`
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,3 +48,5 @@ class Request:
     model: str = ""  # an adapter's name; empty or one of its own for the model itself
     priority_value: int = 0  # vLLM's number. With `--scheduling-policy priority`, lower goes first.
     traceparent: str | None = None  # the caller's W3C header, which this request's spans join
+    images: Sequence[object] = ()  # one for each marker in a text prompt, as `Media.source`
+    pooling: PoolingTask | None = None  # in place of generating

@@ -22,6 +22,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal, Self, TypeAlias
 
+from warmfleet.core.arrays import Floats
 from warmfleet.wire.advice import CacheAdvice
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.lora import AdapterInfo
@@ -300,6 +301,8 @@ class RequestOutput:
     notes: tuple[str, ...] = ()
     # Starts with `weights_version`, and changes whenever an answer's bits may.
     system_fingerprint: str = field(default="", repr=False)
+    # The embedding or the score, of a request that asks for one. `api/pooling.py` presents it.
+    pooled: Floats | None = field(default=None, repr=False, compare=False)
 
     @property
     def num_cached_tokens(self) -> int:

@@ -64,7 +64,7 @@ class PoolingConfig:
     is_encoder: bool
     modes: tuple[str, ...]  # how the tokens' states become one vector
     embedding_head: Head | None = None  # None if it gives no embeddings
-    score_head: Head | None = None  # None if a pair's score is the cosine of its embeddings
+    score_head: Head | None = None  # None if it scores no pairs
     normalizes: bool = False  # its embeddings
     score_activation: str = "Sigmoid"
     max_length: int | None = None  # in tokens, if it was trained for fewer than it has positions

@@ -26,8 +26,16 @@ _QUANTIZATION_NAMES = {
     "gptq": ("gptq", "gptq_marlin", "moe_wna16"),
     "gptq_v2": ("gptq", "gptq_marlin", "moe_wna16"),
     "compressed-tensors": ("compressed-tensors",),
-    "fp8": ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"),
-    "mxfp4": ("mxfp4",),
+    "fp8": (
+        "fp8",
+        "fbgemm_fp8",
+        "compressed-tensors",
+        "modelopt",
+        "modelopt_mixed",
+        "modelopt_mxfp8",
+    ),
+    "mxfp4": ("mxfp4", "compressed-tensors"),
+    "nvfp4": ("nvfp4", "modelopt_fp4", "modelopt_mixed", "modelopt", "compressed-tensors"),
 }
 
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """Generates text. A call's deadline and its cancellation stop the work on the worker.
+    """Runs the models. A call's deadline and its cancellation stop the work on the worker.
     """
 
     def __init__(self, channel):
@@ -45,6 +45,16 @@ class InferenceStub:
                 request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.GenerateStreamRequest.SerializeToString,
                 response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/warmfleet.v1.Inference/Embed',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/warmfleet.v1.Inference/Score',
+                request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ScoreResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/warmfleet.v1.Inference/Tokenize',
                 request_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.TokenizeRequest.SerializeToString,
@@ -58,7 +68,7 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """Generates text. A call's deadline and its cancellation stop the work on the worker.
+    """Runs the models. A call's deadline and its cancellation stop the work on the worker.
     """
 
     def Generate(self, request, context):
@@ -70,6 +80,20 @@ class InferenceServicer:
 
     def GenerateStream(self, request, context):
         """Returns the choices piece by piece. A reader that is behind gets fewer, larger pieces.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each text, from an embedding model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Returns how well each document answers its query, from a reranker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -102,6 +126,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.GenerateStreamRequest.FromString,
                     response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.GenerateStreamResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.EmbedRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.ScoreRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_warmfleet__pb2.ScoreResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=warmfleet_dot_proto_dot_warmfleet__pb2.TokenizeRequest.FromString,
@@ -121,7 +155,7 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Generates text. A call's deadline and its cancellation stop the work on the worker.
+    """Runs the models. A call's deadline and its cancellation stop the work on the worker.
     """
 
     @staticmethod
@@ -168,6 +202,60 @@ class Inference:
             '/warmfleet.v1.Inference/GenerateStream',
             warmfleet_dot_proto_dot_warmfleet__pb2.GenerateStreamRequest.SerializeToString,
             warmfleet_dot_proto_dot_warmfleet__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Inference/Embed',
+            warmfleet_dot_proto_dot_warmfleet__pb2.EmbedRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.v1.Inference/Score',
+            warmfleet_dot_proto_dot_warmfleet__pb2.ScoreRequest.SerializeToString,
+            warmfleet_dot_proto_dot_warmfleet__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -32,7 +32,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceStub:
-    """Generates text. A call's deadline and its cancellation stop the work on the worker."""
+    """Runs the models. A call's deadline and its cancellation stop the work on the worker."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -42,6 +42,10 @@ class InferenceStub:
     """Returns every choice at once."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_warmfleet_pb2.GenerateStreamRequest, _warmfleet_pb2.GenerateStreamResponse]
     """Returns the choices piece by piece. A reader that is behind gets fewer, larger pieces."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.EmbedRequest, _warmfleet_pb2.EmbedResponse]
+    """Returns a vector for each text, from an embedding model."""
+    Score: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.ScoreRequest, _warmfleet_pb2.ScoreResponse]
+    """Returns how well each document answers its query, from a reranker."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.TokenizeRequest, _warmfleet_pb2.TokenizeResponse]
     """Returns the tokens that Generate would run for a prompt."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_warmfleet_pb2.GetModelInfoRequest, _warmfleet_pb2.GetModelInfoResponse]
@@ -49,20 +53,24 @@ class InferenceStub:
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
-    """Generates text. A call's deadline and its cancellation stop the work on the worker."""
+    """Runs the models. A call's deadline and its cancellation stop the work on the worker."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.GenerateRequest, _warmfleet_pb2.GenerateResponse]  # type: ignore[assignment]
     """Returns every choice at once."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_warmfleet_pb2.GenerateStreamRequest, _warmfleet_pb2.GenerateStreamResponse]  # type: ignore[assignment]
     """Returns the choices piece by piece. A reader that is behind gets fewer, larger pieces."""
+    Embed: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.EmbedRequest, _warmfleet_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Returns a vector for each text, from an embedding model."""
+    Score: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.ScoreRequest, _warmfleet_pb2.ScoreResponse]  # type: ignore[assignment]
+    """Returns how well each document answers its query, from a reranker."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.TokenizeRequest, _warmfleet_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the tokens that Generate would run for a prompt."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_warmfleet_pb2.GetModelInfoRequest, _warmfleet_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the model that is served."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
-    """Generates text. A call's deadline and its cancellation stop the work on the worker."""
+    """Runs the models. A call's deadline and its cancellation stop the work on the worker."""
 
     @_abc_1.abstractmethod
     def Generate(
@@ -79,6 +87,22 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_warmfleet_pb2.GenerateStreamResponse], _abc.AsyncIterator[_warmfleet_pb2.GenerateStreamResponse]]:
         """Returns the choices piece by piece. A reader that is behind gets fewer, larger pieces."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _warmfleet_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.EmbedResponse, _abc.Awaitable[_warmfleet_pb2.EmbedResponse]]:
+        """Returns a vector for each text, from an embedding model."""
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _warmfleet_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_warmfleet_pb2.ScoreResponse, _abc.Awaitable[_warmfleet_pb2.ScoreResponse]]:
+        """Returns how well each document answers its query, from a reranker."""
 
     @_abc_1.abstractmethod
     def Tokenize(
