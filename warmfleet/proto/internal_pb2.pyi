@@ -1075,21 +1075,29 @@ class Pooling(_message.Message):
     IS_SCORE_FIELD_NUMBER: _builtins.int
     PAIR_START_FIELD_NUMBER: _builtins.int
     NUM_SKIPPED_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    USE_ACTIVATION_FIELD_NUMBER: _builtins.int
     is_score: _builtins.bool
     pair_start: _builtins.int
     num_skipped: _builtins.int
+    dimensions: _builtins.int
+    use_activation: _builtins.bool
     def __init__(
         self,
         *,
         is_score: _builtins.bool = ...,
         pair_start: _builtins.int = ...,
         num_skipped: _builtins.int = ...,
+        dimensions: _builtins.int = ...,
+        use_activation: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation", "use_activation", b"use_activation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_score", b"is_score", "num_skipped", b"num_skipped", "pair_start", b"pair_start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation", "dimensions", b"dimensions", "is_score", b"is_score", "num_skipped", b"num_skipped", "pair_start", b"pair_start", "use_activation", b"use_activation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__use_activation: _TypeAlias = _typing.Literal["use_activation"]  # noqa: Y015
+    _WhichOneofArgType__use_activation: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use_activation) -> _WhichOneofReturnType__use_activation | None: ...
 
 Global___Pooling: _TypeAlias = Pooling  # noqa: Y015
 

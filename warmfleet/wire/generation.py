@@ -136,6 +136,9 @@ class Pooling:
     is_score: bool = False  # It wants a pair's score, and not an embedding.
     pair_start: int = 0  # where a cross-encoder's second text begins; 0 for one text
     num_skipped: int = 0  # leading tokens, of an instruction, that the pooling leaves out
+    dimensions: int = 1  # how many leading values of the result it wants
+    # Whether to normalise an embedding, or to squash a score. None leaves that to the model.
+    use_activation: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
