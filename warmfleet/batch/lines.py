@@ -14,6 +14,7 @@ from warmfleet.dialects import (
     ResponsesTranslation,
 )
 from warmfleet.dialects.json_body import Json, decode_object, encode, expect
+from warmfleet.dialects.pooling import PoolingTranslation
 from warmfleet.dialects.translation import Origin, Translation
 from warmfleet.wire.generation import Priority
 
@@ -62,7 +63,8 @@ def read_call(entry: Json, row: int, defaults: Mapping[str, object]) -> tuple[Tr
     if dialect.continued_key(body) is not None:
         raise InvalidRequestError("previous_response_id", "cannot be set in a batch.")
     body = {name: as_integers(value) for name, value in body.items()}
-    body |= {name: value for name, value in defaults.items() if body.get(name) is None}
+    if not issubclass(dialect, PoolingTranslation):  # The defaults are for sampling.
+        body |= {name: value for name, value in defaults.items() if body.get(name) is None}
     origin = Origin(f"row-{row}", priority=Priority.BATCH)
     return dialect(body | {"store": False}, origin), body.get("model")
 
@@ -104,7 +106,10 @@ def prefix_key(request: Request) -> bytes:
     a chat template. JSON keeps that property, since it escapes each character by itself.
     """
     salt = request.params.cache_salt or ""
-    prompt = request.prompt
+    prompt: object = request.prompt
+    if request.pooling is not None:
+        task = request.pooling
+        prompt = [task.params.prompt_name, task.params.instruction, task.query, prompt]
     try:
         return encode([salt, _in_template_order(prompt) if isinstance(prompt, Chat) else prompt])
     except RecursionError:

@@ -1,7 +1,7 @@
 """Checks and tokenises a text to embed, or a pair to score, as the model's own files say."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -46,6 +46,13 @@ def refuse_other_task(model: str, pools: bool, request: Request) -> None:
         raise InvalidRequestError("model", f"{model!r} {problem}")
 
 
+def is_short(request: Request, max_chars: int) -> bool:
+    """Says whether a pooling request has only short texts. Nothing has checked it yet."""
+    assert request.pooling is not None
+    texts = (request.prompt, request.pooling.query, request.pooling.params.instruction)
+    return sum(len(text) for text in texts if isinstance(text, Sized)) <= max_chars
+
+
 class _Frame(NamedTuple):
     """The special tokens that a tokenizer puts around one text, or around a pair."""
 
@@ -86,7 +93,9 @@ class _PairTemplate:
             is_instructed: cuts.split(self._render(template, source, is_instructed))
             for is_instructed in (False, True)
         }
-        self.opening = "".join(self._pieces[False]).partition(_GAP)[0].partition("\n")[0]
+        # The token that opens the prompt, if one does.
+        before, first, *_ = (*self._pieces[False], "")
+        self.opening = "" if before else first
 
     @staticmethod
     def _render(template: ChatTemplate, source: str, is_instructed: bool) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 from starlette.routing import BaseRoute, Route
 
-from warmfleet.api.params import SamplingParams
+from warmfleet.api.params import PoolingParams, SamplingParams
 from warmfleet.dialects.json_body import Json
 from warmfleet.gateway.http_admin import ADMIN_ROUTES, AdminRoute
 
@@ -18,6 +18,7 @@ _FLAG: Json = {"type": "boolean"}
 _OBJECTS: Json = {"type": "array", "items": {"type": "object"}}
 _TOKENS: Json = {"type": "array", "items": {"type": "integer"}}
 _PROMPT: Json = {"anyOf": [_TEXT, _TOKENS, {"type": "array", "items": {"anyOf": [_TEXT, _TOKENS]}}]}
+_TEXTS: Json = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]}
 _INPUT: Json = {"anyOf": [_TEXT, _OBJECTS]}
 # HTTP has no `detokenize`, and spells the others in its own way.
 _NOT_AS_IN_PYTHON = ("detokenize", "logprobs", "structured_outputs")
@@ -61,13 +62,19 @@ def describe_routes(routes: Sequence[BaseRoute], version: str, root_path: str | 
 
 def _operations() -> dict[str, _Operation]:
     """Says what each route but the admin routes is for."""
-    in_python = TypeAdapter(SamplingParams).json_schema()["properties"]
-    sampling = {
-        # The defaults depend on the route and on the model.
-        name: {key: value for key, value in schema.items() if key not in ("default", "title")}
-        for name, schema in in_python.items()
-        if name not in _NOT_AS_IN_PYTHON
-    }
+    sampling = _schemas_of(SamplingParams)
+    pooling = {"model": _TEXT, "truncate": _FLAG} | _schemas_of(PoolingParams)
+    ranking = {"query": _TEXT, "top_n": {"type": "integer"}, "return_documents": _FLAG}
+    documents = {"type": "array", "items": {"anyOf": [_TEXT, {"type": "object"}]}}
+    rerank = _Operation(
+        "Ranks documents by how well they answer a query, as Cohere's Rerank.",
+        parameters=ranking | {"documents": documents} | pooling,
+        required=["query", "documents"],
+    )
+    score = _Operation(
+        "Scores pairs of a query and a document, as vLLM's.",
+        parameters={"queries": _TEXTS, "documents": _TEXTS} | pooling,
+    )
     generating = {"model": _TEXT, "stream": _FLAG}
     chat = {"model": _TEXT, "messages": _OBJECTS, "tools": _OBJECTS}
     response = {"model": _TEXT, "input": _INPUT, "instructions": _TEXT, "tools": _OBJECTS}
@@ -102,6 +109,14 @@ def _operations() -> dict[str, _Operation]:
             parameters=chat,
             required=["messages"],
         ),
+        "/v1/embeddings": _Operation(
+            "Gives a vector for each text, as OpenAI's Embeddings.",
+            parameters={"input": _PROMPT, "encoding_format": {"enum": ["float", "base64"]}}
+            | pooling,
+            required=["input"],
+        ),
+        **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), rerank),
+        **dict.fromkeys(("/v1/score", "/score"), score),
         "/tokenize": _Operation(
             "Gives the tokens of a chat or of a prompt.",
             parameters=chat | {"prompt": _TEXT, "return_token_strs": _FLAG},
@@ -120,6 +135,16 @@ def _operations() -> dict[str, _Operation]:
         "/metrics": _Operation("Gives the fleet's metrics, for Prometheus.", needs_key=False),
         "/version": _Operation("Gives warmfleet's version.", needs_key=False),
         "/openapi.json": _Operation("Gives this document.", needs_key=False),
+    }
+
+
+def _schemas_of(params: type) -> Json:
+    """Returns the schema of each field of a class of parameters that HTTP has too."""
+    return {
+        # The defaults depend on the route and on the model.
+        name: {key: value for key, value in schema.items() if key not in ("default", "title")}
+        for name, schema in TypeAdapter(params).json_schema()["properties"].items()
+        if name not in _NOT_AS_IN_PYTHON
     }
 
 
