@@ -15,13 +15,12 @@ from warmfleet.core.errors import ConfigError
 from warmfleet.models import open_checkpoint
 from warmfleet.models.quantization import Quantization
 from warmfleet.models.registry import parse_config
+from warmfleet.models.sizes import WORKING_BYTES, count_weight_bytes
 from warmfleet.simulator.options import SimulationOptions, Workload
 from warmfleet.simulator.replay import replay
 from warmfleet.simulator.sizing import (
     GIB,
-    WORKING_BYTES,
     blocks_that_fit,
-    count_weight_bytes,
     tier_blocks,
 )
 from warmfleet.simulator.sweep import clairvoyant_hit_rates

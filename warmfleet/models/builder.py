@@ -125,7 +125,7 @@ class AttentionSpec:
     # In place of `head_norms`: one norm over all query heads and one over all key heads, of all
     # ranks. These are this rank's columns.
     wide_norms: tuple[Floats, Floats] | None = None
-    kv_scales: tuple[float, float] | None = None  # of keys and of values
+    kv_scales: tuple[float, float] | None = None  # of keys and of values; builders fill it in
     latent: LatentWeights | None = None  # Then the inputs are the queries, and the one KV head.
 
 

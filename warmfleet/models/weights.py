@@ -15,13 +15,14 @@ from warmfleet.models.config import ModelConfig
 from warmfleet.models.lora_norms import NormWeight
 from warmfleet.models.matrix import Matrix, Provenance, stack
 from warmfleet.models.quantized import BIAS_NAMES, MatrixReader
-from warmfleet.models.shard import WHOLE, Shard, check_tensor_parallel, shifted
+from warmfleet.models.shard import WHOLE, ExpertPeers, Shard, check_tensor_parallel, shifted
 from warmfleet.models.tensors import StoredTensor, Tensors, text_model_name
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 _EMBEDDING = "model.embed_tokens"
 _HEAD = "lm_head"
+_OF_EXPERTS = re.compile(r"\.experts\.|block_sparse_moe\.(input|output)_linear")
 _IN_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 _NUM_COMPARED_PARTS = 64  # Tables are compared in parts, so that two that differ are hardly read.
 
@@ -33,9 +34,12 @@ class Weights:
     of its file wherever it can be; nothing is kept here.
     """
 
-    def __init__(self, checkpoint: Checkpoint, shard: Shard = WHOLE) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, shard: Shard = WHOLE, expert_peers: ExpertPeers | None = None
+    ) -> None:
         check_tensor_parallel(checkpoint.config, shard.size)
         self.shard = shard
+        self.expert_peers = expert_peers
         self.whole = checkpoint.config
         self.config = shard.of(checkpoint.config)  # with this rank's heads and widths
         self.vocab_rows = shard.part(checkpoint.config.vocab_size)
@@ -51,7 +55,21 @@ class Weights:
 
     def num_bytes(self, item_bytes: int | None = None) -> int:
         """Estimates what the shard takes once loaded: as stored, or converted to `item_bytes`."""
-        return self.reader.num_bytes(item_bytes) // self.shard.size
+        total = self.reader.num_bytes(item_bytes)
+        if self.expert_peers is not None:  # It holds only its part of the experts.
+            stored = {name: tensor.num_bytes for name, tensor in self.tensors.stored.items()}
+            of_experts = sum(size for name, size in stored.items() if _OF_EXPERTS.search(name))
+            elsewhere = of_experts / sum(stored.values()) * (1 - 1 / self.expert_peers.shard.size)
+            total -= int(total * elsewhere)
+        return total // self.shard.size
+
+    def kv_scales(self) -> dict[int, tuple[float, float]]:
+        """Returns the scales of an FP8 cache's keys and values, for the layers that have any."""
+        found = {
+            layer: self.reader.kv_scales(f"model.layers.{layer}.")
+            for layer in self.whole.attentions
+        }
+        return {layer: scales for layer, scales in found.items() if scales != (1.0, 1.0)}
 
     def build(self, ops: Builder[V]) -> None:
         """Has the family build the model on `ops`, and refuses a bias that it left unread."""

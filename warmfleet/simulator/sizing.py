@@ -6,17 +6,11 @@ from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import Eviction
 from warmfleet.core.spec import FULL_ONLY, CacheGroups
 from warmfleet.models import ModelConfig, open_checkpoint
-from warmfleet.models.config import AttentionShape, LayerShape
-from warmfleet.models.layout import BlockLayout, block_layout
-from warmfleet.models.quantization import Quantization
-from warmfleet.models.shard import Shard, check_tensor_parallel
+from warmfleet.models.sizes import WORKING_BYTES, estimate_rank
 from warmfleet.simulator.options import DEFAULT_POOL_TOKENS, MAX_FLEET_BLOCKS, SimulationOptions
 
 GIB = 2**30
-WORKING_BYTES = 2 * GIB  # a guess at what a real worker measures: activations, logits and graphs
 SLOWEST_PULL = 1e-9  # tokens a second, in place of 0: no placement will choose it
-
-_ITEM_BYTES = 2  # A GPU computes and caches in 16 bits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +92,7 @@ def _blocks_of(
         )
     config = open_checkpoint(options.model).config
     num_ranks = options.tensor_parallel_size
-    layout = _layout(config, num_ranks, block_size, options.kv_cache_dtype)
+    layout = estimate_rank(config, num_ranks, block_size, options.kv_cache_dtype).layout
     block_bytes = num_ranks * layout.block_bytes  # A tier holds every rank's part of a block.
     if block_bytes > gb * GIB:
         raise ConfigError(f"--{tier}-cache-gb holds no block: one takes {block_bytes:,} bytes.")
@@ -110,7 +104,8 @@ def cache_groups(options: SimulationOptions, block_size: int) -> CacheGroups:
     if options.model is None:
         return FULL_ONLY
     config = open_checkpoint(options.model).config
-    return _layout(config, options.tensor_parallel_size, block_size, options.kv_cache_dtype).groups
+    rank = estimate_rank(config, options.tensor_parallel_size, block_size, options.kv_cache_dtype)
+    return rank.layout.groups
 
 
 def blocks_that_fit(
@@ -120,75 +115,12 @@ def blocks_that_fit(
 
     `budget_bytes` is of one GPU, which holds a rank's weights and its part of every block.
     """
-    block_bytes = _layout(config, num_ranks, block_size, kv_dtype).block_bytes
-    weight_bytes = count_weight_bytes(config, num_ranks)
-    num_blocks = (budget_bytes - weight_bytes - WORKING_BYTES) // block_bytes
+    rank = estimate_rank(config, num_ranks, block_size, kv_dtype)
+    num_blocks = rank.blocks_that_fit(budget_bytes)
     if num_blocks < 1:
         raise ConfigError(
-            f"No KV block fits: each GPU needs {weight_bytes / GIB:.1f} GiB for weights and "
+            f"No KV block fits: each GPU needs {rank.weight_bytes / GIB:.1f} GiB for weights and "
             f"{WORKING_BYTES / GIB:.0f} GiB to work in, and may use {budget_bytes / GIB:.1f} GiB; "
             "raise --gpu-memory-gb or --tensor-parallel-size."
         )
     return num_blocks
-
-
-def count_weight_bytes(config: ModelConfig, num_ranks: int) -> int:
-    """Estimates the bytes of the matrices that one rank holds, from the config alone.
-
-    Nearly every matrix has the hidden size as one of its sides, so they are counted in rows of
-    that length.
-    """
-    if config.num_parameters:
-        return config.num_parameters * _ITEM_BYTES // num_ranks
-    rank = Shard(0, num_ranks).of(config)
-    experts = [layer.experts for layer in rank.layers if layer.experts]
-    hidden = rank.hidden_size
-    expert_rows = sum(
-        layer.experts.count * layer.num_expert_weights(hidden) / hidden
-        for layer in rank.layers
-        if layer.experts
-    )
-    layer_rows = sum(_count_rows(layer, hidden, bool(rank.delta_nets)) for layer in rank.layers)
-
-    # Embeddings, routers and the projections of per-layer inputs are never quantized.
-    num_vocab_tables = 1 if rank.tied_embeddings else 2
-    unquantized_rows = num_vocab_tables * rank.vocab_size / num_ranks
-    router_rows = sum(each.count for each in experts)
-    unquantized_rows += router_rows + 3 * rank.num_layers * rank.layer_input_size
-
-    quantization = config.quantization
-    expert_bytes = _bytes_per_weight(quantization)
-    layer_bytes = expert_bytes
-    if quantization and quantization.method == "mxfp4":  # It quantizes only the experts.
-        layer_bytes = _ITEM_BYTES
-    column_bytes = expert_rows * expert_bytes + unquantized_rows * _ITEM_BYTES
-    column_bytes += layer_rows * layer_bytes
-
-    # The embeddings of per-layer inputs have no side of the hidden size.
-    num_input_weights = rank.vocab_size * rank.num_layers * rank.layer_input_size // num_ranks
-    return int(column_bytes * rank.hidden_size) + num_input_weights * _ITEM_BYTES
-
-
-def _bytes_per_weight(quantization: Quantization | None) -> float:
-    """Returns the mean size of one weight of a matrix that `quantization` applies to."""
-    if quantization is None:
-        return _ITEM_BYTES
-    if quantization.method == "fp8":
-        return 1
-    # Each group of 4-bit weights has a 16-bit scale and a 4-bit zero.
-    return 0.5 + 2.5 / (quantization.group or 4096)
-
-
-def _count_rows(layer: LayerShape, hidden_size: int, has_gates: bool) -> float:
-    """Counts the rows of a layer's mixer, with attention's gates if any, and of its dense MLP."""
-    rows = layer.num_dense_weights(hidden_size) / hidden_size
-    if has_gates and isinstance(layer.mixer, AttentionShape):
-        rows += layer.mixer.num_heads * layer.mixer.head_size
-    return rows
-
-
-def _layout(config: ModelConfig, num_ranks: int, block_size: int, kv_dtype: str) -> BlockLayout:
-    """Returns the layout of one rank's part of a block."""
-    check_tensor_parallel(config, num_ranks)
-    item_bytes = 1 if kv_dtype == "fp8" else _ITEM_BYTES
-    return block_layout(Shard(0, num_ranks).of(config), block_size, item_bytes)

@@ -90,6 +90,7 @@ class CpuModel(Builder[Input]):
         self._threads = threads
         self._peers = peers
         self._num_ranks = weights.shard.size
+        self._kv_scales = weights.kv_scales()
         self._vocab_rows = weights.vocab_rows
         self._adapters = adapters
         self._taps = taps or {}
@@ -280,6 +281,7 @@ class CpuModel(Builder[Input]):
     ) -> Input:
         """Adds the calls of an attention mixer."""
         products = self._products
+        spec = replace(spec, kv_scales=self._kv_scales.get(spec.layer))
         attention, out = self._attention_of(spec.shape)
         place = self._pool.layout.places[spec.layer]
         is_last = spec.layer == self._config.last_mixer_layer

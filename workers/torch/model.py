@@ -147,6 +147,7 @@ class TorchModel(Builder[_Value]):
         self._stages: list[Stage] = []
         self._rotations: dict[Rope, Tensor] = {}
         self._shard = weights.shard
+        self._kv_scales = weights.kv_scales()
         self._tensors: list[Tensor] = []
         self._scales: list[float] = []  # of the stream; built into the stages, so never updated
         self.attention_layers: list[AttentionLayer] = []
@@ -289,7 +290,7 @@ class TorchModel(Builder[_Value]):
             latent = LatentTensors(
                 self.load_vector(spec.latent.norm), spec.latent.eps, keys, values
             )
-        scales = spec.kv_scales
+        scales = self._kv_scales.get(spec.layer)
         return AttentionLayer(
             index=spec.layer,
             shape=spec.shape,

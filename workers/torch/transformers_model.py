@@ -219,7 +219,7 @@ class TransformersModel(TorchModel):
         """Joins the columns of all ranks, as a sum of their parts padded with zeros."""
         if self._shard.size == 1:
             return part.contiguous()
-        return self._summed(functional.pad(part, (start, width - start - part.shape[-1])))
+        return self.summed(functional.pad(part, (start, width - start - part.shape[-1])))
 
 
 def check_in_steps(setup: RankSetup, kernels: PlainKernels, info: RunnerInfo) -> Check:
