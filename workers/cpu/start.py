@@ -41,7 +41,7 @@ def start_cpu(setup: RankSetup) -> Started:
     num_threads = setup.share.threads()
     settings = agree_on_settings(setup)
     is_float32 = settings.dtype == "float32"
-    weights = Weights(setup.checkpoint, setup.shard)
+    weights = Weights(setup.checkpoint, setup.shard, setup.expert_peers)
     layout = sizing.pool_layout(weights.config, settings.block_size, settings.kv_dtype)
     needs = MemoryNeeds(
         weight_bytes=weights.num_bytes(None if is_float32 else 2),

@@ -12,7 +12,7 @@ from warmfleet.models import Checkpoint
 from warmfleet.models.files import read_added_tokens
 from warmfleet.models.loading import IdentifiedModel
 from warmfleet.models.lora_fitting import AdapterRoom
-from warmfleet.models.shard import Shard
+from warmfleet.models.shard import ExpertPeers, Shard
 from warmfleet.workers.parallel.links import Links
 from warmfleet.workers.runner.base import Runner, RunnerInfo
 from warmfleet.workers.runner.machine import MachineShare
@@ -33,6 +33,7 @@ class RankSetup:
     share: MachineShare
     links: Links
     adapters: AdapterRoom | None = None
+    expert_peers: ExpertPeers | None = None
 
     @property
     def checkpoint(self) -> Checkpoint:
