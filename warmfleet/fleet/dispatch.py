@@ -15,6 +15,7 @@ from warmfleet.wire.backend import Sink
 from warmfleet.wire.delivery import deliver, error_of
 from warmfleet.wire.generation import (
     Failure,
+    ImageFile,
     StepOutput,
     Submission,
 )
@@ -41,6 +42,8 @@ class WorkerStream(Protocol):
     draining: bool
 
     def submit(self, submission: Submission) -> None: ...
+
+    def send_image(self, answer: ImageFile) -> None: ...
 
     def cancel(self, key: int, choice: int | None) -> None: ...
 
@@ -148,6 +151,9 @@ class Dispatcher:
         deliver(output, self._running.get, self._forget_key)
         for failure in output.failures:
             self._on_failure(failure)
+        for wanted in output.wanted_images:
+            if route := self._running.get(wanted.key):
+                self._worker_of[route.key].send_image(route.image_file(wanted.index))
         # A choice that has ended and that `deliver` has left open was on a prefill worker.
         for end in output.ends:
             route = self._running.get(end.key)

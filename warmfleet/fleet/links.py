@@ -9,7 +9,7 @@ from warmfleet.core.tasks import Outbox, Silence, first_of
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.wire.channels import Credentials
 from warmfleet.wire.codec import decode, encode_into
-from warmfleet.wire.generation import StepOutput, Submission
+from warmfleet.wire.generation import ImageFile, StepOutput, Submission
 from warmfleet.wire.message_streams import PEER_ERRORS, MessageStream, StreamKind, open_stream
 from warmfleet.wire.placement import Answers, Member, Placement, PlaceRequest, Questions
 
@@ -49,12 +49,16 @@ class WorkerLink:
         self.draining = False
         self._on_change = on_change
         self._on_step = on_step
-        self._outbox: Outbox[Submission | pb.Cancellation] = Outbox()
+        self._outbox: Outbox[Submission | ImageFile | pb.Cancellation] = Outbox()
         self._silence = Silence()
 
     def submit(self, submission: Submission) -> None:
         """Queues a request for the next message."""
         self._outbox.put(submission)
+
+    def send_image(self, answer: ImageFile) -> None:
+        """Queues the file of an image that the worker has asked for."""
+        self._outbox.put(answer)
 
     def cancel(self, key: int, choice: int | None) -> None:
         """Queues the cancellation of one choice, or of all."""
@@ -80,6 +84,8 @@ class WorkerLink:
             for item in await gatherer.take():
                 if isinstance(item, Submission):
                     encode_into(message.submissions.add(), item)
+                elif isinstance(item, ImageFile):
+                    encode_into(message.image_files.add(), item)
                 else:
                     message.cancellations.append(item)
             await stream.write(message)

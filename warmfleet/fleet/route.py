@@ -11,6 +11,7 @@ from warmfleet.wire.generation import (
     Choice,
     End,
     EndReason,
+    ImageFile,
     Priority,
     RequestKey,
     Submission,
@@ -68,6 +69,10 @@ class Route(Delivery):
         if not self.is_prefill_only or end.reason is EndReason.STOP:
             return True
         return len(self.generated[end.choice]) >= self._submission.sampling.max_tokens
+
+    def image_file(self, index: int) -> ImageFile:
+        """Returns the file of one of its images, for its present worker."""
+        return ImageFile(self.key, index, self._submission.images[index].file)
 
     def blind_hint(self, member: Member) -> CacheHint:
         """Returns all that is known about the cache without a controller: where it prefilled."""

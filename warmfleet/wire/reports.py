@@ -69,6 +69,7 @@ class WorkerStats:
     idle_adapter_slots: int = 0
     adapter_loads: int = 0  # into a LoRA slot
     adapter_load_s: float = 0.0  # the time of one load; 0 until known
+    encoded_images: int = 0  # by the vision tower
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,9 +16,10 @@ from warmfleet.core.options import FAREWELL_S, EngineOptions
 from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner
 from warmfleet.core.rate import Rate
 from warmfleet.models.lora import Adapter
-from warmfleet.wire.generation import Failure, RequestKey, StepOutput, Submission
+from warmfleet.wire.generation import Failure, ImageFile, RequestKey, StepOutput, Submission
 from warmfleet.wire.reports import EVICTION_AGE_BOUNDS_S, EngineNews, WorkerStats
 from warmfleet.workers.engine.grammar import GrammarQueue, Grammars
+from warmfleet.workers.engine.images import TowerQueue
 from warmfleet.workers.engine.lora_loading import HeldAdapters
 from warmfleet.workers.engine.stepping import LONG_PREFILL_TOKENS, Stepper
 from warmfleet.workers.kv.disk import Disk
@@ -29,6 +30,7 @@ from warmfleet.workers.kv.prefetcher import Prefetcher
 from warmfleet.workers.kv.saver import BATCH_BYTES, Saver, ServedPrefixes
 from warmfleet.workers.kv.transfers import BlockMover, Transfers
 from warmfleet.workers.runner.base import Runner, RunnerInfo
+from warmfleet.workers.runner.tower import KEPT_OUTPUT_BYTES, Tower
 from warmfleet.workers.scheduler.drafter import Drafter, SuffixDrafter
 from warmfleet.workers.scheduler.requests import Limits, check_submission
 from warmfleet.workers.scheduler.scheduler import Scheduler, warm_up
@@ -66,7 +68,7 @@ class Engine:
         self.is_busy = False  # whether the last call of `step` launched or collected one
         self._clock = clock
         self._num_updates = 0
-        self._limits = _limits_of(info, options)
+        self._limits = _limits_of(info, options, runner.tower)
 
         self.pool = BlockPool(info.num_blocks, options.eviction, age_bounds_s=EVICTION_AGE_BOUNDS_S)
         host = HostTier(self.pool, num_host_blocks, options.eviction) if num_host_blocks else None
@@ -81,6 +83,7 @@ class Engine:
         self._adapters = HeldAdapters(runner, scheduler.adapter_in, clock)
         self._stepper = Stepper(runner, scheduler, self._adapters, self._prefill_rate, clock)
         self._grammar_queue = GrammarQueue(grammars, self._wake)
+        self._tower_queue = None if runner.tower is None else TowerQueue(runner.tower, self._wake)
 
         self._transfers = Transfers(mover, disk, clock, self._wake)
         self._leases = Leases(self.pool, self._host_pool, scheduler.unwritten_prompts())
@@ -139,6 +142,10 @@ class Engine:
         self._scheduler.cancel(key, choice)
         self._transfers.abort_unwanted()
 
+    def add_image_file(self, answer: ImageFile) -> None:
+        """Takes in the file that an output's `wanted_images` asked for."""
+        self._scheduler.add_image_file(answer)
+
     def step(self, before_long_run: Callable[[], None] | None = None) -> StepOutput:
         """Launches a step and collects one, as far as it can, and returns what came of that.
 
@@ -150,6 +157,9 @@ class Engine:
         self.is_busy = self._scheduler.oldest_step is not None
         self._prefetch(now_s)
         self._transfers.begin(self._scheduler.take_orders())
+        if self._tower_queue is not None:
+            for encoding in self._scheduler.take_encodings(now_s):
+                self._tower_queue.begin(encoding)
         if before_long_run and step and step.num_prompt_tokens >= LONG_PREFILL_TOKENS:
             before_long_run()
         if self.is_busy:
@@ -374,6 +384,7 @@ class Engine:
             idle_adapter_slots=scheduled.idle_adapter_slots,
             adapter_loads=self._adapters.num_loads,
             adapter_load_s=self._adapters.load_s,
+            encoded_images=scheduled.encoded_images,
         )
 
     def check_invariants(self) -> None:
@@ -388,6 +399,8 @@ class Engine:
             self.cancel(key)
         self._leases.revoke_all()
         self._grammar_queue.close()
+        if self._tower_queue is not None:
+            self._tower_queue.close()
         self._scheduler.close()
         if self._saver is not None:
             self._saver.close()
@@ -464,6 +477,9 @@ class Engine:
                 self._scheduler.add(compiled.submission, constraints, compiled.arrived_s)
             else:
                 self._scheduler.refuse(failure)
+        if self._tower_queue is not None:
+            for encoding, outcome in self._tower_queue.take_ended():
+                self._scheduler.end_encoding(encoding, outcome)
         self._take_served()
         if self._saver is not None:
             self._saver.tend(now_s)
@@ -477,7 +493,7 @@ class Engine:
                 self._prefetcher.add(prefix)
 
 
-def _limits_of(info: RunnerInfo, options: EngineOptions) -> Limits:
+def _limits_of(info: RunnerInfo, options: EngineOptions, tower: Tower | None) -> Limits:
     """Returns the scheduler's limits, or raises `ConfigError` if no sequence fits in the pool."""
     spec = info.spec
     limits = Limits(
@@ -494,6 +510,8 @@ def _limits_of(info: RunnerInfo, options: EngineOptions) -> Limits:
         long_prefill_token_threshold=options.long_prefill_token_threshold,
         max_draft_tokens=options.max_draft_tokens,
         scheduling_policy=options.scheduling_policy,
+        vision=tower.vision if tower else None,
+        max_image_rows=KEPT_OUTPUT_BYTES // tower.row_bytes if tower else 0,
     )
     if not limits.capacity:
         least = spec.groups.blocks_to_run(1, spec.block_size)

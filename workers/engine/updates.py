@@ -17,7 +17,7 @@ class WeightSwap:
         self._runner = runner
         self._options = options
         self._disk = disk
-        self._staged: tuple[Callable[[], None], FleetSpec] | None = None
+        self._staged: tuple[list[Callable[[], None]], FleetSpec] | None = None
 
     def stage(
         self, served: Checkpoint, model: str, revision: str | None
@@ -29,9 +29,11 @@ class WeightSwap:
             model, revision, options.model_impl, options.download_dir, runner=options.runner
         )
         with reading_update(served, new) as named:
-            swap = self._runner.stage_weights(named.checkpoint)
+            swaps = [self._runner.stage_weights(named.checkpoint)]
+            if self._runner.tower is not None:
+                swaps.append(self._runner.tower.stage_weights(named.checkpoint))
         spec = named.named_in(self._runner.info.spec)
-        self._staged = swap, spec
+        self._staged = swaps, spec
         return spec, new.revision
 
     def swap(self) -> None:
@@ -39,9 +41,10 @@ class WeightSwap:
         which counts is running.
         """
         assert self._staged is not None
-        swap, spec = self._staged
+        swaps, spec = self._staged
         self._staged = None
-        swap()
+        for swap in swaps:
+            swap()
         if self._disk is not None:
             self._disk.switch_to(spec)
 

@@ -40,6 +40,10 @@ class Tower(Protocol):
     def vision(self) -> Vision:
         """Says how the text model takes those embeddings."""
 
+    @property
+    def row_bytes(self) -> int:
+        """The size of one placeholder's embeddings."""
+
     def encode(self, file: bytes, is_wanted: Callable[[], bool]) -> Floats:
         """Returns an image's embeddings, [levels, placeholders, hidden], beside the steps.
 

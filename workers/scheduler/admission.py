@@ -65,6 +65,10 @@ class Admission:
         transfers.on_fetched = self._go_on_after_fetch
         transfers.on_looked_up = self._note_looked_up
 
+    @property
+    def num_available_blocks(self) -> int:
+        return self._pool.num_available
+
     def running_rows(self) -> Ints:
         """Returns the rows of the running sequences, oldest first."""
         return np.fromiter(self.running, np.int32, len(self.running))
@@ -185,6 +189,18 @@ class Admission:
             if self._transfers.num_copying_out or not may_preempt:
                 return None
             self.preempt(self._least_urgent())
+
+    def free_blocks(self) -> bool:
+        """Preempts a sequence for the others' sake, or lets go of a kept prefix for the only one.
+
+        Returns False if it can do neither, or a copy is about to free blocks.
+        """
+        if self._transfers.num_copying_out:
+            return False
+        if len(self.running) == 1:
+            return self._kept.give_way()
+        self.preempt(self._least_urgent())
+        return True
 
     def make_way_for_online(self, may_preempt: bool) -> bool:
         """Preempts the batch sequences that would keep online ones out of the next step.

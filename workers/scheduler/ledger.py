@@ -12,6 +12,7 @@ from warmfleet.wire.generation import (
     End,
     EndReason,
     Failure,
+    ImageWanted,
     Logprobs,
     RequestKey,
     Start,
@@ -59,6 +60,7 @@ class _Outbox:
     tokens: NewTokens = _NO_TOKENS
     ends: list[End] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    wanted_images: list[ImageWanted] = field(default_factory=list)
 
 
 class Ledger:
@@ -76,6 +78,7 @@ class Ledger:
         self.unsettled: dict[RequestKey, Submission] = {}
         self.num_sequences = 0
         self.num_scoring = 0  # requests that still need their prompt's log-probabilities
+        self.num_with_images = 0  # requests
         self.stop_counts = np.zeros(limits.vocab_size, np.int32)  # requests, by stop token
         self.prompt_tokens = CacheReport()  # over the requests that started here
         self.num_generated_tokens = 0
@@ -95,6 +98,7 @@ class Ledger:
             logprobs=outbox.tokens.logprobs,
             ends=tuple(outbox.ends),
             failures=tuple(outbox.failures),
+            wanted_images=tuple(outbox.wanted_images),
         )
 
     def take_prompt_news(self) -> PromptNews:
@@ -122,6 +126,7 @@ class Ledger:
         self.requests[submission.key] = request
         if request.scores is not None:
             self.num_scoring += 1
+        self.num_with_images += bool(submission.images)
         for token_id in request.stop_token_ids:
             self.stop_counts[token_id] += 1
         self.num_sequences += len(request.sequences)
@@ -150,6 +155,10 @@ class Ledger:
         for sequence in reversed(request.sequences):
             if sequence.state is State.HELD:
                 self._admission.enqueue(sequence, front=True)
+
+    def want_image(self, wanted: ImageWanted) -> None:
+        """Asks a request's gateway for the file of an image."""
+        self._outbox.wanted_images.append(wanted)
 
     def add_tokens(self, tokens: NewTokens) -> None:
         """Reports a step's tokens. The output must be taken before the next step's come."""
@@ -212,6 +221,7 @@ class Ledger:
 
     def _retire(self, request: LiveRequest) -> None:
         del self.requests[request.submission.key]
+        self.num_with_images -= bool(request.submission.images)
         for token_id in request.stop_token_ids:
             self.stop_counts[token_id] -= 1
         if not request.has_started:

@@ -7,6 +7,7 @@ from warmfleet.wire.generation import Priority, Submission
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.admission import Admission
 from warmfleet.workers.scheduler.batch_table import BatchTable
+from warmfleet.workers.scheduler.images import ImagePlanner
 from warmfleet.workers.scheduler.pacing import StepBudget, StepCostFit
 from warmfleet.workers.scheduler.prompt_order import Prompt, PromptOrder
 from warmfleet.workers.scheduler.requests import Limits, Sequence, State
@@ -25,10 +26,14 @@ class PrefillPlanner:
     blocks are registered before the next prompt is looked up, so that it can share them.
     """
 
-    def __init__(self, limits: Limits, table: BatchTable, admission: Admission) -> None:
+    def __init__(
+        self, limits: Limits, table: BatchTable, admission: Admission, images: ImagePlanner | None
+    ) -> None:
         self._limits = limits
         self._table = table
         self._admission = admission
+        self._images = images
+        self.has_unfit_image = False  # The last step ended at one that it could not take whole.
         is_strict = limits.scheduling_policy != "cache-aware"
         self._order = PromptOrder(limits.max_num_batched_tokens, is_strict)
         self._fit = StepCostFit(limits.max_num_batched_tokens)
@@ -78,10 +83,12 @@ class PrefillPlanner:
         `rows` are the started prompts that can run, oldest first.
         """
         self._may_join_batch = False
+        self.has_unfit_image = False
         admission = self._admission
         if not len(rows) and not (may_admit and admission.waiting):
             return []
-        started = [self._describe(admission.running[row]) for row in rows.tolist()]
+        sequences = (admission.running[row] for row in rows.tolist())
+        started = [self._describe(each) for each in sequences if not self._is_stalled(each)]
         if len(admission.running) > 1 or admission.waiting:
             started = [prompt for prompt in started if prompt.priority is not Priority.IDLE]
         budget = self._new_budget(started, decodes, now_s)
@@ -124,11 +131,14 @@ class PrefillPlanner:
                 prompt = begun
 
             count = self._fit_chunk(budget, prompt, must_end)
+            if count and self._images is not None:
+                count = self._images.fit_chunk(prompt.item, count, budget.num_tokens)
+                self.has_unfit_image = not count
             if not count:
                 break
             if count < min(prompt.num_left, self._limits.max_chunk_tokens):
-                # The budget has cut it. What rounding leaves of that must not admit another
-                # prompt, which might compute the rest of the same prefix beside it.
+                # The budget or an image has cut it. What is left must not admit another prompt,
+                # which might compute the rest of the same prefix beside it.
                 budget.num_tokens = 0
             registration = self._table.schedule_chunk(prompt.item.row, count)
             count -= registration.num_deferred
@@ -165,7 +175,13 @@ class PrefillPlanner:
         # A block can be shared as soon as it is scheduled, but its scores only once they exist.
         if scorer is not None or not admission.admit(sequence, now_s, need):
             return None
-        return self._describe(sequence) if sequence.state is State.RUNNING else None
+        if sequence.state is not State.RUNNING or self._is_stalled(sequence):
+            return None
+        return self._describe(sequence)
+
+    def _is_stalled(self, sequence: Sequence) -> bool:
+        """Returns whether a running prompt has to wait for an image to be encoded."""
+        return self._images is not None and self._images.is_stalled(sequence)
 
     def _computes_next(self, other: Sequence, sequence: Sequence, num_held: int) -> bool:
         """Returns whether `other` has yet to compute the block after a sequence's hit."""

@@ -1,6 +1,7 @@
 """Checks a submission, splits it into sequences, and counts what its prompt reused."""
 
 import functools
+import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -240,6 +241,7 @@ class Limits:
     max_draft_tokens: int | None = None
     scheduling_policy: SchedulingPolicy = "cache-aware"
     vision: Vision | None = None  # if the worker has a tower
+    max_image_rows: int = 0  # of the tower's outputs, that the worker holds at once
 
     @functools.cached_property
     def max_chunk_tokens(self) -> int:
@@ -307,6 +309,37 @@ def check_submission(submission: Submission, limits: Limits) -> None:
     for name, token_ids in lists:
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < limits.vocab_size:
             raise InvalidRequestError(name, outside)
+    if submission.images:
+        _check_images(submission, limits)
+
+
+def _check_images(submission: Submission, limits: Limits) -> None:
+    vision = limits.vision
+    if vision is None:
+        problem = "cannot be read, since the worker has no vision tower; its log says why"
+        raise InvalidRequestError("image", problem)
+    prompt = submission.prompt
+    end = 0
+    for image in submission.images:
+        is_placed = end <= image.start < image.end <= len(prompt)
+        if not is_placed or (prompt[[image.start, image.end - 1]] != vision.token_id).any():
+            raise InvalidRequestError("image", "does not lie where the prompt has placeholders")
+        if vision.pair_axes and (len(image.grid) != 2 or math.prod(image.grid) != image.length):
+            raise InvalidRequestError("image", "has a grid that does not match its placeholders")
+        end = image.end
+    if not vision.two_way_layers:
+        return
+    longest = max(image.length for image in submission.images)
+    in_one_step = f"has {longest} tokens, which this model computes in one step"
+    if longest > limits.max_num_batched_tokens:
+        problem = f"{in_one_step}, but --max-num-batched-tokens is {limits.max_num_batched_tokens}"
+        raise InvalidRequestError("image", problem)
+    # A window needs blocks for all of a step's tokens, beside those that it looks back on.
+    max_len = min(len(prompt) + submission.sampling.max_tokens, limits.capacity)
+    num_blocks = limits.groups.blocks_to_run(max_len, limits.block_size)
+    if num_blocks + limits.groups.tail_width * limits.blocks_for(longest) > limits.num_blocks:
+        problem = f"{in_one_step}, but a worker's KV pool has no room for that beside the rest"
+        raise InvalidRequestError("image", problem)
 
 
 def new_request(

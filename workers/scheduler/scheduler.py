@@ -1,8 +1,8 @@
 """The scheduler: the engine's one way into this package.
 
 Behind it, the `Ledger` follows requests, `Admission` moves their sequences between the waiting
-queue and the `BatchTable`, the `PrefillPlanner` gives each step's budget to prompts, and the
-`TransferPlanner` orders copies from and to the tiers.
+queue and the `BatchTable`, the `PrefillPlanner` gives each step's budget to prompts, the
+`TransferPlanner` orders copies from and to the tiers, and the `ImagePlanner` has images encoded.
 """
 
 import functools
@@ -15,12 +15,13 @@ import numpy as np
 from warmfleet.cache.hashing import HASH_BYTES, hash_blocks
 from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
-from warmfleet.core.arrays import BlockIds, Hashes, Ints
+from warmfleet.core.arrays import BlockIds, Floats, Hashes, Ints
 from warmfleet.core.ownership import NO_KEY_OWNER, ForgetOrder, ForgottenCounts, Owner
 from warmfleet.core.rate import Rate
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import (
     Failure,
+    ImageFile,
     Priority,
     RequestKey,
     Sampling,
@@ -36,6 +37,8 @@ from warmfleet.workers.scheduler.commit import StepCommitter
 from warmfleet.workers.scheduler.drafter import Drafter, SuffixDrafter
 from warmfleet.workers.scheduler.group_blocks import join_blocks
 from warmfleet.workers.scheduler.idle import IdleWork
+from warmfleet.workers.scheduler.image_rows import with_images
+from warmfleet.workers.scheduler.images import Encoding, ImagePlanner
 from warmfleet.workers.scheduler.kept import KeptPrefixes
 from warmfleet.workers.scheduler.ledger import Ledger, PromptNews
 from warmfleet.workers.scheduler.prefill import PrefillPlanner
@@ -80,6 +83,7 @@ class SchedulerStats(NamedTuple):
     failed_disk_reads: int
     adapters: tuple[str, ...]
     idle_adapter_slots: int
+    encoded_images: int
 
 
 class Scheduler:
@@ -111,8 +115,9 @@ class Scheduler:
         self._transfers = transfers = TransferPlanner(limits, pool, host, table, prefill_rate)
         self._scores = scores = ScoreCache(pool, limits.block_size)
         self._admission = admission = Admission(limits, pool, table, transfers, self._kept, scores)
-        self._prefills = PrefillPlanner(limits, table, admission)
         self._ledger = ledger = Ledger(limits, table, admission)
+        self._images = ImagePlanner(limits, table, admission, ledger) if limits.vision else None
+        self._prefills = PrefillPlanner(limits, table, admission, self._images)
         self._committer = StepCommitter(limits, pool, table, admission, ledger, transfers, scores)
         self._idle = IdleWork(table, admission, ledger)
         self._recovery = StepRecovery(pool, table, admission, ledger)
@@ -181,6 +186,24 @@ class Scheduler:
         """Returns the submissions that were accepted or settled since the last call."""
         return self._ledger.take_prompt_news()
 
+    # Images
+
+    def add_image_file(self, answer: ImageFile) -> None:
+        """Takes in a gateway's answer to an `ImageWanted`."""
+        if self._images is not None:
+            self._images.add_file(answer)
+
+    def take_encodings(self, now_s: float) -> list[Encoding]:
+        """Returns the images to encode. Call it after each `plan`, which may admit their prompts."""
+        assert self._images is not None
+        self._images.tend(now_s)
+        return self._images.take_encodings()
+
+    def end_encoding(self, encoding: Encoding, outcome: Floats | BaseException) -> None:
+        """Takes in what the tower has made of an image that is still wanted."""
+        assert self._images is not None
+        self._images.end_encoding(encoding, outcome)
+
     # Steps
 
     @property
@@ -197,6 +220,8 @@ class Scheduler:
         admission = self._admission
         self._transfers.begin_lookup(now_s)
         self._update_throttled(now_s)
+        if self._images is not None:
+            self._images.tend(now_s)
         if not self._clear_the_way(now_s):
             return None
 
@@ -219,6 +244,8 @@ class Scheduler:
         is_crowded = admission.num_preemptions > num_preemptions and len(rows) > 0
         may_admit = suspect is None and not is_crowded
         chunks = self._prefills.fill(prefilling, decodes, may_admit, now_s)
+        if not (chunks or decodes.num_tokens or self._in_flight):
+            chunks = self._fill_by_force(decodes, suspect, now_s)
         if chunks:
             pending += chunks
             rows = admission.ready_rows()
@@ -229,6 +256,7 @@ class Scheduler:
 
         scoring = self._select_scoring(rows)
         step = begin_step(self._table, rows, join_blocks(pending), scoring, self._limits.block_size)
+        step = self._with_images(step)
         self._in_flight.append(step)
         return step
 
@@ -305,7 +333,8 @@ class Scheduler:
     @property
     def next_deadline_s(self) -> float:
         """When time alone gives the scheduler something to do, or infinity."""
-        return min(self._transfers.disk.deadline_s, self._kept.next_sweep_s)
+        deadline_s = min(self._transfers.disk.deadline_s, self._kept.next_sweep_s)
+        return deadline_s if self._images is None else min(deadline_s, self._images.deadline_s)
 
     @property
     def has_spare_time(self) -> bool:
@@ -340,6 +369,8 @@ class Scheduler:
         counts["host_blocks"] = self._host_pool.forget(order) if self._host_pool else 0
         counts["drafter_tokens"] = self._speculation.forget(order) if self._speculation else 0
         counts["cached_scores"] = self._scores.sweep()
+        if self._images is not None:
+            counts["image_embeddings"] = self._images.forget(order)
         return counts
 
     def forget_cache(self) -> None:
@@ -351,6 +382,8 @@ class Scheduler:
             self._host_pool.reset()
         if self._speculation is not None:
             self._speculation.forget(ForgetOrder())
+        if self._images is not None:
+            self._images.forget(ForgetOrder())
         self._table.forget_cache()
         for request in self._ledger.requests.values():
             request.hint = CacheHint()
@@ -397,6 +430,7 @@ class Scheduler:
             failed_disk_reads=disk.num_failed_reads,
             adapters=tuple(filter(None, lora_slots.digests)),
             idle_adapter_slots=lora_slots.num_idle,
+            encoded_images=self._images.num_encoded if self._images else 0,
         )
 
     def check_invariants(self, under_way: Iterable[Order], lent: BlockIds, host_lent: Ints) -> None:
@@ -454,6 +488,27 @@ class Scheduler:
             and admission.make_way_for_online(may_preempt)
             and admission.make_way_for_tenants(now_s, may_preempt)
         )
+
+    def _fill_by_force(
+        self, decodes: kernels.Decodes, suspect: Sequence | None, now_s: float
+    ) -> list[BlockIds]:
+        """Frees blocks for an image that has to be in one step, when nothing else can run."""
+        chunks: list[BlockIds] = []
+        while not chunks and self._prefills.has_unfit_image and self._admission.free_blocks():
+            rows = self._admission.ready_rows()
+            if suspect is not None and suspect.state is State.RUNNING:
+                rows = rows[rows == suspect.row]
+            rows = rows[self._table.records["is_prefilling"][rows]]
+            chunks = self._prefills.fill(rows, decodes, False, now_s)
+        return chunks
+
+    def _with_images(self, step: Step) -> Step:
+        if not self._ledger.num_with_images:
+            return step
+        assert self._images is not None and self._limits.vision is not None
+        submissions = [self._table.sequences[row].request.submission for row in step.rows.tolist()]
+        plan = with_images(step.plan, submissions, self._limits.vision, self._images.output_of)
+        return step._replace(plan=plan)
 
     def _select_scoring(self, rows: Ints) -> list[Sequence]:
         """Returns the sequences in these rows that want their prompts' log-probabilities."""

@@ -11,7 +11,7 @@ from warmfleet.core.tasks import first_of
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import WorkerServiceServicer
 from warmfleet.wire.codec import decode, encode, optional, unpack_hashes
-from warmfleet.wire.generation import RequestKey, Submission
+from warmfleet.wire.generation import ImageFile, RequestKey, Submission
 from warmfleet.wire.message_streams import MessageStream
 from warmfleet.workers.engine.loop import EngineLoop
 from warmfleet.workers.kv.leases import Lease
@@ -94,7 +94,7 @@ class WorkerService(WorkerServiceServicer):
             self._engine.give_back(lending.result().id)
 
     async def _receive(self, gateway: MessageStream, stream: Stream) -> None:
-        """Passes a gateway's submissions and cancellations on to the engine."""
+        """Passes a gateway's submissions, images and cancellations on to the engine."""
         while True:
             message = await gateway.read(pb.GenerateRequest)
             submissions = [decode(Submission, item) for item in message.submissions]
@@ -105,6 +105,8 @@ class WorkerService(WorkerServiceServicer):
             for submission in submissions:
                 facts = {"request_id": submission.request_id, "attempt": submission.attempt}
                 _log.debug("Took a request.", extra=facts)
+            for item in message.image_files:
+                self._engine.add_image_file(decode(ImageFile, item))
             for cancellation in message.cancellations:
                 key = RequestKey(cancellation.key)
                 choice = optional(cancellation, "choice")

@@ -6,7 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.core.tasks import Outbox
-from warmfleet.wire.generation import End, Failure, RequestKey, Start, StepOutput, Submission
+from warmfleet.wire.generation import (
+    End,
+    Failure,
+    ImageWanted,
+    RequestKey,
+    Start,
+    StepOutput,
+    Submission,
+)
 
 Stream = Outbox[StepOutput]
 
@@ -55,7 +63,8 @@ class Streams:
 
     def deliver(self, output: StepOutput) -> None:
         """Puts a step's output into its requests' streams, and forgets the requests that ended."""
-        events: tuple[Start | End | Failure, ...] = (*output.starts, *output.ends, *output.failures)
+        events: tuple[Start | End | Failure | ImageWanted, ...]
+        events = (*output.starts, *output.ends, *output.failures, *output.wanted_images)
         keys = {*output.keys.tolist(), *(event.key for event in events)}
         keys_by_stream: dict[Stream, set[int]] = {}
         for key in keys & self._requests.keys():
@@ -81,4 +90,5 @@ def _select(output: StepOutput, keys: set[int]) -> StepOutput:
         logprobs={new: logprobs[old] for new, old in enumerate(rows.tolist()) if old in logprobs},
         ends=tuple(end for end in output.ends if end.key in keys),
         failures=tuple(failure for failure in output.failures if failure.key in keys),
+        wanted_images=tuple(wanted for wanted in output.wanted_images if wanted.key in keys),
     )

@@ -49,6 +49,7 @@ class TorchTower:
         vision = plan.checkpoint.config.vision
         assert vision is not None
         self.vision = vision
+        self.row_bytes = 4 * vision.num_levels * plan.checkpoint.config.hidden_size
         self._plan = plan
         self._where = where
         self._dtype = dtype
