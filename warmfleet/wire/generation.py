@@ -246,3 +246,8 @@ class StepOutput:
     ends: tuple[End, ...]
     failures: tuple[Failure, ...]
     wanted_images: tuple[ImageWanted, ...] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        has_events = self.starts or self.ends or self.failures or self.wanted_images
+        return not (len(self.keys) or has_events)

@@ -56,6 +56,7 @@ class Engine:
         *,
         grammars: Grammars | None = None,
         disk: Disk | None = None,
+        tower: Tower | None = None,
         drafter: Drafter | None = None,
         clock: Callable[[], float] = time.monotonic,
         prefetches: bool = True,
@@ -68,7 +69,7 @@ class Engine:
         self.is_busy = False  # whether the last call of `step` launched or collected one
         self._clock = clock
         self._num_updates = 0
-        self._limits = _limits_of(info, options, runner.tower)
+        self._limits = _limits_of(info, options, tower)
 
         self.pool = BlockPool(info.num_blocks, options.eviction, age_bounds_s=EVICTION_AGE_BOUNDS_S)
         host = HostTier(self.pool, num_host_blocks, options.eviction) if num_host_blocks else None
@@ -83,7 +84,7 @@ class Engine:
         self._adapters = HeldAdapters(runner, scheduler.adapter_in, clock)
         self._stepper = Stepper(runner, scheduler, self._adapters, self._prefill_rate, clock)
         self._grammar_queue = GrammarQueue(grammars, self._wake)
-        self._tower_queue = None if runner.tower is None else TowerQueue(runner.tower, self._wake)
+        self._tower_queue = None if tower is None else TowerQueue(tower, self._wake)
 
         self._transfers = Transfers(mover, disk, clock, self._wake)
         self._leases = Leases(self.pool, self._host_pool, scheduler.unwritten_prompts())
@@ -168,7 +169,10 @@ class Engine:
             self._leases.tend(self._clock())
         else:
             self._stepper.pause()
-        return self.take_output()
+        output = self.take_output()
+        if output.failures:  # One that failed after the plan may have left room for others.
+            self._wake()
+        return output
 
     def take_output(self) -> StepOutput:
         """Returns the refusals since the last step, for a caller who will not wait for the next."""

@@ -8,13 +8,21 @@ from warmfleet.models import Checkpoint, open_checkpoint
 from warmfleet.models.loading import reading_update
 from warmfleet.workers.kv.disk import RankDisk
 from warmfleet.workers.runner.base import Runner
+from warmfleet.workers.runner.tower import Tower
 
 
 class WeightSwap:
     """Stages new weights beside the steps, and later swaps them in. Both calls block."""
 
-    def __init__(self, runner: Runner, options: EngineOptions, disk: RankDisk | None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        options: EngineOptions,
+        disk: RankDisk | None,
+        tower: Tower | None = None,
+    ) -> None:
         self._runner = runner
+        self._tower = tower
         self._options = options
         self._disk = disk
         self._staged: tuple[list[Callable[[], None]], FleetSpec] | None = None
@@ -30,8 +38,8 @@ class WeightSwap:
         )
         with reading_update(served, new) as named:
             swaps = [self._runner.stage_weights(named.checkpoint)]
-            if self._runner.tower is not None:
-                swaps.append(self._runner.tower.stage_weights(named.checkpoint))
+            if self._tower is not None:
+                swaps.append(self._tower.stage_weights(named.checkpoint))
         spec = named.named_in(self._runner.info.spec)
         self._staged = swaps, spec
         return spec, new.revision

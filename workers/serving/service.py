@@ -1,6 +1,7 @@
 """Carries gateways' and peers' calls to the engine's thread, and each token to its gateway."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -13,6 +14,7 @@ from warmfleet.proto.internal_pb2_grpc import WorkerServiceServicer
 from warmfleet.wire.codec import decode, encode, optional, unpack_hashes
 from warmfleet.wire.generation import ImageFile, RequestKey, Submission
 from warmfleet.wire.message_streams import MessageStream
+from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.loop import EngineLoop
 from warmfleet.workers.kv.leases import Lease
 from warmfleet.workers.serving.reporter import Reporter
@@ -106,7 +108,8 @@ class WorkerService(WorkerServiceServicer):
                 facts = {"request_id": submission.request_id, "attempt": submission.attempt}
                 _log.debug("Took a request.", extra=facts)
             for item in message.image_files:
-                self._engine.add_image_file(decode(ImageFile, item))
+                answer = decode(ImageFile, item)
+                self._engine.call(functools.partial(Engine.add_image_file, answer=answer))
             for cancellation in message.cancellations:
                 key = RequestKey(cancellation.key)
                 choice = optional(cancellation, "choice")

@@ -4,7 +4,7 @@ Its norms store a weight's difference from 1, but for the one inside a DeltaNet 
 embedding has three axes, which for text are all the position.
 """
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
@@ -77,6 +77,21 @@ class Qwen35(Family):
         """Returns a layer's second branch."""
         return ops.gated_mlp(x, layer.mlp("mlp", SILU))
 
+    def mtp_layer(self) -> Self:
+        return self.model_copy(update={"num_hidden_layers": 1, "layer_types": [FULL]})
+
+    def delta_projections(self, layer: LayerWeights, whole: DeltaNetShape) -> tuple[Linear, Linear]:
+        """Reads a DeltaNet's projections: to q, k, v and z, and to b and a."""
+        count = whole.num_value_heads
+        heads = layer.shard.heads(count)
+        keys = (whole.num_key_heads, whole.key_size)
+        values = (count, whole.value_size)
+        qkv = layer.fused("linear_attn.in_proj_qkv", [keys, keys, values])
+        z = layer.fused("linear_attn.in_proj_z", [values])
+        b = layer.inward("linear_attn.in_proj_b", count, heads)
+        a = layer.inward("linear_attn.in_proj_a", count, heads)
+        return joined([qkv, z]), joined([b, a])
+
     def _attend(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
         """Returns the branch of a layer whose mixer is gated attention."""
         whole = self.attention_shape(layer.index)
@@ -107,10 +122,7 @@ class Qwen35(Family):
         keys = (whole.num_key_heads, whole.key_size)  # Queries have the same heads.
         values = (count, whole.value_size)
 
-        qkv = layer.fused("linear_attn.in_proj_qkv", [keys, keys, values])
-        z = layer.fused("linear_attn.in_proj_z", [values])
-        b = layer.inward("linear_attn.in_proj_b", count, heads)
-        a = layer.inward("linear_attn.in_proj_a", count, heads)
+        qkvz, ba = self.delta_projections(layer, whole)
         conv = layer.floats("linear_attn.conv1d.weight", whole.num_channels, 1, whole.conv_size)
         spec = DeltaNetSpec(
             layer.index,
@@ -120,7 +132,7 @@ class Qwen35(Family):
             decay_bias=layer.floats("linear_attn.dt_bias", count)[heads],
             norm=layer.floats("linear_attn.norm.weight", whole.value_size),
         )
-        mixed = ops.recurrent(ops.linear(x, joined([qkv, z])), ops.linear(x, joined([b, a])), spec)
+        mixed = ops.recurrent(ops.linear(x, qkvz), ops.linear(x, ba), spec)
         return ops.linear(mixed, layer.outward("linear_attn.out_proj", count * whole.value_size))
 
 
