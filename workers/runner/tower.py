@@ -65,18 +65,18 @@ class TowerPlan:
     processor: ImageProcessor
     keys: Json  # all of config.json
 
-    def num_bytes(self, item_bytes: int, max_model_len: int, is_on_gpu: bool) -> int:
-        """Estimates what the tower takes of the memory that the pool lives in.
+    def cpu_bytes(self) -> int:
+        """Returns what the weights, in float32, and the kept outputs take of a CPU's memory.
 
-        A GPU's pool would take all that is left, so there the largest image's work is set aside. A
-        CPU's leaves most memory free, so there each image is checked against what is available.
+        Its pool leaves most memory free, so each image's work is checked against what is available.
         """
-        shapes = (tensor.shape for tensor in tower_tensors(self.checkpoint).values())
-        weight_bytes = item_bytes * sum(map(math.prod, shapes))
-        if not is_on_gpu:
-            return weight_bytes + KEPT_OUTPUT_BYTES
+        return 4 * self._count_weights() + KEPT_OUTPUT_BYTES
+
+    def gpu_bytes(self, item_bytes: int, max_model_len: int) -> int:
+        """Estimates what the weights and the largest image's work take of a GPU's memory."""
         num_rows = min(self.processor.layout(_HUGE_EDGE, _HUGE_EDGE, str).num_rows, max_model_len)
-        return weight_bytes + self.working_bytes(num_rows * self._patches_per_row(), item_bytes)
+        working_bytes = self.working_bytes(num_rows * self._patches_per_row(), item_bytes)
+        return item_bytes * self._count_weights() + working_bytes
 
     def working_bytes(self, num_patches: int, item_bytes: int) -> int:
         """Estimates the most that the layers hold while they encode so many patches."""
@@ -87,6 +87,9 @@ class TowerPlan:
         if self.keys["model_type"] == "mistral3":  # Pixtral has a mask over all pairs of patches.
             per_patch += num_patches
         return int(item_bytes * num_patches * per_patch)
+
+    def _count_weights(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in tower_tensors(self.checkpoint).values())
 
     def _patches_per_row(self) -> int:
         """Returns how many patches the tower merges into one placeholder's embedding."""

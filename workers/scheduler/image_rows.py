@@ -52,7 +52,7 @@ def with_images(
 
 
 def _chunks_of(plan: StepPlan) -> list[list[int]]:
-    """Lists each sequence's first position, its end, and what makes a position a row of the step."""
+    """Lists each sequence's first position, its end, and its offset from positions to rows."""
     starts = plan.context_lens - np.diff(plan.query_starts)
     offsets = plan.query_starts[:-1] - starts
     chunks: list[list[int]] = np.stack([starts, plan.context_lens, offsets], axis=1).tolist()

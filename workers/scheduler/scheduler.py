@@ -194,7 +194,7 @@ class Scheduler:
             self._images.add_file(answer)
 
     def take_encodings(self, now_s: float) -> list[Encoding]:
-        """Returns the images to encode. Call it after each `plan`, which may admit their prompts."""
+        """Returns the images to encode. Call it after each `plan`, which may admit prompts."""
         assert self._images is not None
         self._images.tend(now_s)
         return self._images.take_encodings()

@@ -30,13 +30,30 @@ from warmfleet.models.tensors import Tensors
 from warmfleet.models.traced import describe_failure
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import size_text
-from warmfleet.workers.runner.tower import TowerPlan, tower_tensors
+from warmfleet.workers.runner.tower import TowerPlan, tower_tensors, warn_of_text_only
 
 _PART_ROWS = 256
 _PART_COLUMNS = 1024
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _TEXT_MODELS = ("language_model", "text_model")  # as a whole model calls that part of itself
+# Those of a processor's outputs that a tower takes.
+_INPUT_NAMES = frozenset(
+    ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes", "image_position_ids")
+)
 _setting_threads = threading.Lock()
+
+
+def start_tower(plan: TowerPlan, gpu_dtype: str | None, num_threads: int) -> "TorchTower | None":
+    """Loads a tower onto rank 0's GPU in that type, or with None onto the CPU in float32.
+
+    Returns None, with a warning, if the checkpoint has no tower that can run.
+    """
+    where = torch.device("cpu" if gpu_dtype is None else "cuda:0")
+    try:
+        return TorchTower(plan, where, getattr(torch, gpu_dtype or "float32"), num_threads)
+    except ModelError as error:
+        warn_of_text_only(error)
+        return None
 
 
 class TorchTower:
@@ -132,12 +149,6 @@ class TorchTower:
                 f"takes about {size_text(needed)} to encode, but the worker's machine has "
                 f"{size_text(available)} available; send a smaller one",
             )
-
-
-# Those of a processor's outputs that a tower takes.
-_INPUT_NAMES = frozenset(
-    ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes", "image_position_ids")
-)
 
 
 class _Stoppable(TorchFunctionMode):
