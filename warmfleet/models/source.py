@@ -3,22 +3,40 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from warmfleet.core.errors import AuthenticationError, ConfigError, InvalidRequestError, ModelError
 from warmfleet.core.options import EngineOptions, ModelImpl, PromptOptions
 from warmfleet.models import hub
 from warmfleet.models.checkpoint import Checkpoint
+from warmfleet.models.config import ModelConfig
+from warmfleet.models.encoder import ENCODER_TYPES, Encoder, is_encoder
 from warmfleet.models.files import MODELOPT_CONFIG, read_json
 from warmfleet.models.generation import (
     stated_generation_keys,
 )
-from warmfleet.models.keys import Json
-from warmfleet.models.registry import parse_config, text_keys
+from warmfleet.models.keys import Json, RefusedKeyError
+from warmfleet.models.pooling import (
+    CLASSIFIER_SUFFIX,
+    MODULES,
+    PoolingConfig,
+    architecture_of,
+    read_pooling,
+)
+from warmfleet.models.registry import known_families, parse_config, text_keys
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _MAX_PATH_CHARS = 4096
+_NO_CACHE = {
+    "enable_prefix_caching": False,
+    "host_cache_gb": 0.0,
+    "disk_cache_dir": None,
+    "disk_cache_gb": None,
+}
+
+_Options = TypeVar("_Options", bound=EngineOptions)
 
 # What vLLM calls each method, or one of its kernels for it.
 _QUANTIZATION_NAMES = {
@@ -44,6 +62,8 @@ def checkpoint_of(options: EngineOptions) -> Checkpoint:
     checkpoint = open_checkpoint(
         options.model, options.revision, options.model_impl, options.download_dir, options.runner
     )
+    if checkpoint.pooling is not None:
+        _check_pooling_options(checkpoint.name, checkpoint.pooling, options)
     if options.quantization is not None:
         _check_quantization(checkpoint, options.quantization)
     if isinstance(options, PromptOptions):  # A refusal should come before the weights download.
@@ -61,19 +81,15 @@ def open_checkpoint(
     runner: str = "auto",
 ) -> Checkpoint:
     """Reads a model's description. From the hub it fetches only config and tokenizer files."""
-    folder = Path(os.path.abspath(os.path.expanduser(model)))
-    commit = None
-    if not os.path.isdir(folder):
-        if os.path.exists(folder):
-            raise ModelError(f"Model {model} is a file; give the folder that has its config.json.")
-        if model.startswith(("/", ".", "~")):
-            raise ModelError(f"The model folder {model} does not exist.")
-        folder = hub.fetch_description(model, revision, download_dir)
-        commit = folder.name
+    folder, commit = find_folder(model, revision, download_dir)
     raw = read_json(model, folder / "config.json")
     if raw is None:
         raise ModelError(f"Model {model} has no config.json.")
-    config = parse_config(model, raw, impl, read_json(model, folder / MODELOPT_CONFIG))
+    pooling = None
+    if _pools(model, folder, raw, runner):
+        config, pooling = _read_pooling_model(model, folder, raw, impl)
+    else:
+        config = parse_config(model, raw, impl, read_json(model, folder / MODELOPT_CONFIG))
     generation = stated_generation_keys(model, folder, raw)
     return Checkpoint(
         name=model,
@@ -82,7 +98,79 @@ def open_checkpoint(
         config=config,
         eos_token_ids=_eos_token_ids([generation, raw, text_keys(raw)], config.vocab_size),
         generation_keys=generation,
+        pooling=pooling,
     )
+
+
+def find_folder(
+    model: str, revision: str | None, download_dir: Path | None
+) -> tuple[Path, str | None]:
+    """Returns the folder that has a model's description, and its commit if it is from the hub."""
+    folder = Path(os.path.abspath(os.path.expanduser(model)))
+    if os.path.isdir(folder):
+        return folder, None
+    if os.path.exists(folder):
+        raise ModelError(f"Model {model} is a file; give the folder that has its config.json.")
+    if model.startswith(("/", ".", "~")):
+        raise ModelError(f"The model folder {model} does not exist.")
+    folder = hub.fetch_description(model, revision, download_dir)
+    return folder, folder.name
+
+
+def _pools(model: str, folder: Path, raw: Json, runner: str) -> bool:
+    """Says whether the model is to give embeddings or scores, under the option `runner`."""
+    architecture = architecture_of(raw)
+    is_bare = architecture.endswith("Model") and not architecture.endswith("HeadModel")
+    is_bare &= str(raw.get("model_type")) in known_families()
+    cannot_generate = is_encoder(raw) or is_bare or architecture.endswith(CLASSIFIER_SUFFIX)
+    if runner == "auto":
+        return cannot_generate or (folder / MODULES).is_file()
+    if runner == "generate" and cannot_generate:
+        raise ConfigError(f"Option runner is 'generate', but {model} has no head to write text.")
+    return runner == "pooling"
+
+
+def _read_pooling_model(
+    model: str, folder: Path, raw: Json, impl: ModelImpl
+) -> tuple[ModelConfig, PoolingConfig]:
+    """Reads an encoder, or a decoder of a native family, with the files that say how it pools."""
+    if impl == "transformers" or not (
+        is_encoder(raw) or str(raw.get("model_type")) in known_families()
+    ):
+        raise ModelError(
+            f"Model {model} (model_type {raw.get('model_type')}) cannot embed or score. Those that "
+            f"can are the encoders {', '.join(ENCODER_TYPES)}, and the decoders that run without "
+            "transformers' modules."
+        )
+    try:
+        if is_encoder(raw):
+            config = Encoder.read(raw).shape()
+        else:
+            # Whatever head it was saved with, its layers are those of its family.
+            backbone = {**raw, "architectures": None}
+            modelopt = read_json(model, folder / MODELOPT_CONFIG)
+            config = parse_config(model, backbone, "warmfleet", modelopt)
+        pooling = read_pooling(model, folder, raw, is_encoder(raw))
+    except RefusedKeyError as error:
+        raise ModelError(error.about(model)) from None
+    max_positions = min(config.max_positions, pooling.max_length or config.max_positions)
+    return replace(config, max_positions=max_positions), pooling
+
+
+def options_for(checkpoint: Checkpoint, options: _Options) -> _Options:
+    """Turns off the cache's options for an encoder, which a config file may set for all models."""
+    if checkpoint.pooling is None or not checkpoint.pooling.is_encoder:
+        return options
+    return options.model_copy(update=_NO_CACHE)
+
+
+def _check_pooling_options(name: str, pooling: PoolingConfig, options: EngineOptions) -> None:
+    if options.enable_lora:
+        raise ConfigError(f"Option enable_lora is for models that generate, and {name} pools.")
+    if options.speculative_config is not None and options.speculative_config.method != "ngram":
+        raise ConfigError(f"Option speculative_config names a head, but {name} generates nothing.")
+    if pooling.is_encoder and options.tensor_parallel_size > 1:
+        raise ConfigError(f"The encoder {name} cannot be split; use --workers in place of ranks.")
 
 
 def _eos_token_ids(sources: Sequence[Json], vocab_size: int) -> tuple[int, ...]:

@@ -159,7 +159,7 @@ def test_the_real_gpt2_is_chosen_by_itself():
         ({"model_type": "llama4_text"}, "chunked_attention"),
         ({"model_type": "llama4_text", "no_rope_layers": [0] * 48}, "attn_temperature_tuning"),
         ({"model_type": "t5"}, "no decoder"),
-        ({"model_type": "bert", "num_hidden_layers": 1}, "not causal"),
+        ({"model_type": "electra", "num_hidden_layers": 1}, "not causal"),
         ({"model_type": "gpt2", "architectures": ["GPT2ForTokenClassification"]}, "no decoder"),
         ({"model_type": "gpt2", "quantization_config": {"quant_method": "awq"}}, "quantization"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "own code is never run"),
