@@ -11,6 +11,7 @@ from warmfleet.controller.supervisor.plan import FleetPlan
 from warmfleet.core.errors import StartupError
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import FleetSpec
+from warmfleet.workers.parallel.links import ExpertsMeeting
 
 
 @dataclass(slots=True)
@@ -50,6 +51,7 @@ class Shared:
         self.desired = desired
         self.runtime = runtime
         self.controller_address: str | None = None
+        self.experts_meeting: ExpertsMeeting | None = None  # with `--enable-expert-parallel`
         self.runner_description = ""
         self.adapters: FleetAdapters | None = None  # set if LoRA is on
         self.has_loaded = asyncio.Event()  # set once any worker has loaded the model

@@ -235,6 +235,10 @@ class Supervisor:
 
     async def scale(self, num_workers: int) -> None:
         """Sets the fleet's size. Workers start or drain after it has returned."""
+        if self._options.spreads_experts and num_workers != self._options.workers:
+            raise InvalidRequestError(
+                "workers", f"must stay {self._options.workers}, since each holds some experts"
+            )
         if refusal := self._limits.refusal(num_workers):
             raise InvalidRequestError("workers", refusal)
         try:
@@ -250,6 +254,11 @@ class Supervisor:
     async def update_weights(self, model: str, revision: str | None) -> FleetSpec:
         """Moves every worker to new weights, and returns the fleet's new spec."""
         self._check_running()
+        if self._options.spreads_experts:
+            # A worker would mix its old weights with the experts of one that has swapped.
+            raise InvalidRequestError(
+                "model", "cannot be updated while --enable-expert-parallel spreads its experts"
+            )
         await self._updater.update(model, revision)
         assert self._shared.spec is not None
         return self._shared.spec

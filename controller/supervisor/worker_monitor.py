@@ -27,7 +27,8 @@ from warmfleet.wire.actor import ActorLocation, call
 from warmfleet.wire.generation import Submission
 from warmfleet.wire.placement import WorkerId
 from warmfleet.wire.status import WorkerState, WorkerStatus
-from warmfleet.workers.serving.actor import LoadedRank
+from warmfleet.workers.parallel.links import ExpertsMeeting
+from warmfleet.workers.serving.actor import LoadedRank, LoadOrder
 
 NEIGHBOUR_WAIT_S = 10.0
 
@@ -128,6 +129,8 @@ class WorkerMonitor(Monitor):
         if self._shared.adapters is not None:
             self._shared.adapters.leave(self)
         self._shared.runtime.kill_ranks(self._run.ranks)
+        if (meeting := self._shared.experts_meeting) is not None:
+            self._shared.experts_meeting = meeting._replace(num_lost=meeting.num_lost + 1)
         self._run = _WorkerRun()
         self._shared.nodes.pop(self.worker_id, None)
         self._shared.announce()
@@ -284,6 +287,9 @@ class WorkerMonitor(Monitor):
             self._shared.runner_description = rank.info.description
         self.cannot_start = False
         run.address = loaded[0].address
+        if self.worker_id == 0 and self._options.spreads_experts:
+            self._shared.experts_meeting = ExpertsMeeting(*meeting)
+            self._shared.announce()
         await call(run.leader.start_serving, self.worker_id, self._epoch, num_updates)
         # Nothing is awaited between these two lines, so it gets each order in one way or the other.
         run.is_serving = True
@@ -313,18 +319,20 @@ class WorkerMonitor(Monitor):
         # Until the first update, the weights are in the same folder as these files.
         files = self._shared.desired.model_files if num_updates else {}
         num_neighbours = self._count_neighbours()
+        order = LoadOrder(options, self.worker_id, meeting, files, is_trial)
         loading = (
-            call(actor.load, options, rank, meeting, num_neighbours[rank], files, is_trial)
+            call(actor.load, order, rank, num_neighbours[rank])
             for rank, actor in enumerate(self._run.ranks.handles)
         )
         return list(await asyncio.gather(*loading))
 
     async def _keep_informed(self) -> None:
-        """Tells the worker, at each change, where the controller is and who shares its machines."""
+        """Tells the worker, at each change, where its partners are and who shares its machines."""
         told = None
         while True:
             changed = self._shared.changed  # Taken first, so that a change during the call counts.
-            news = (self._shared.controller_address, self._count_neighbours())
+            shared = self._shared
+            news = (shared.controller_address, self._count_neighbours(), shared.experts_meeting)
             if news != told:
                 told = news
                 await call(self._run.leader.inform_worker, *news)

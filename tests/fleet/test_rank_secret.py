@@ -9,7 +9,7 @@ import pytest
 from warmfleet.core.options import FleetOptions
 from warmfleet.wire.channels import Credentials
 from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError
-from warmfleet.workers.serving.actor import WorkerActor
+from warmfleet.workers.serving.actor import LoadOrder, WorkerActor
 
 HOST = "127.0.0.1"
 
@@ -27,7 +27,8 @@ async def test_rank_0_admits_only_a_rank_with_the_fleets_secret(tiny_model, monk
         with contextlib.closing(Links(RankGroup(1, 2, HOST, port, secret=secret))) as links:
             return links.share("mine")
 
-    loading = asyncio.create_task(actor.load(options, 0, (HOST, port), 2, {}, is_trial=False))
+    order = LoadOrder(options, 0, (HOST, port), {}, is_trial=False)
+    loading = asyncio.create_task(actor.load(order, 0, 2))
     with pytest.raises(RankLostError):
         await asyncio.to_thread(vote, "")
     assert (await asyncio.to_thread(vote, actor.credentials.secret))[1] == "mine"

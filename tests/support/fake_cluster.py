@@ -106,8 +106,8 @@ class Rank(Actor, Holder):
     async def free_port(self):
         return 1
 
-    async def load(self, options, rank, meeting, num_neighbours, model_files, is_trial):
-        self.model, self.model_files = self._read(options.model), model_files
+    async def load(self, order, rank, num_neighbours):
+        self.model, self.model_files = self._read(order.options.model), order.model_files
         room = AdapterRoom(1, 8, {"module": (8, 8)})
         info = SimpleNamespace(spec=spec_of(self.model), description="fake", adapters=room)
         return LoadedRank(info, f"address-{self.pid}", None)
@@ -119,7 +119,7 @@ class Rank(Actor, Holder):
         await self.heartbeat(hold_s)
         return self.problem
 
-    async def inform_worker(self, controller_address, num_neighbours):
+    async def inform_worker(self, controller_address, num_neighbours, experts_meeting):
         if self.controller is None:
             self.adapters_when_listed = set(self.adapters)
         self.controller, self.num_neighbours = controller_address, num_neighbours

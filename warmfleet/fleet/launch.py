@@ -24,7 +24,7 @@ from warmfleet.fleet.job import ray_job_working_dir
 from warmfleet.fleet.registry import ask_supervisor
 from warmfleet.frontend.served_models import add_modules, read_modules
 from warmfleet.models import checkpoint_of
-from warmfleet.models.shard import check_tensor_parallel
+from warmfleet.models.shard import check_expert_parallel, check_tensor_parallel
 from warmfleet.models.tokenizer import load_tokenizer
 from warmfleet.wire.actor import ON_HEAD, start_actor
 
@@ -61,6 +61,7 @@ async def launch_fleet(
     an embedded cluster, it leaves `num_other_ranks` of other fleets their part of the machine.
     """
     SizeLimits.of(options)  # Contradictory options fail before anything starts.
+    options.check_spread_experts()
     progress(f"Reading {options.model}")
     modules = await asyncio.to_thread(read_modules, options)
     options = await asyncio.to_thread(_pin_model, options)
@@ -104,6 +105,8 @@ def _pin_model(options: FleetOptions) -> FleetOptions:
     """Checks the model, and names it so that every worker, however late, loads the same files."""
     checkpoint = checkpoint_of(options)
     check_tensor_parallel(checkpoint.config, options.tensor_parallel_size)
+    if options.spreads_experts:
+        check_expert_parallel(checkpoint.config, options.workers, options.tensor_parallel_size)
     # A bad tokenizer should fail before the workers load. And transformers cannot be imported once
     # a second Ray node on this machine has replaced a job's working directory.
     with _loading_tokenizer:

@@ -81,7 +81,7 @@ class Peers(Protocol):
 
 
 # Gives a result for each row. The rows are grouped by expert, and come with each expert's count.
-# Both are torch tensors of bytes, [rows, bytes of a row], so that no device's types matter here.
+# Rows and results are torch tensors of one shape and type.
 RunExperts: TypeAlias = Callable[[Any, Longs], Any]
 
 
@@ -90,10 +90,8 @@ class OwnExperts:
     """Describes the experts that one worker holds of a layer."""
 
     count: int  # of the whole layer
-    run: RunExperts  # takes up to `max_rows`, and one more for each worker
-    max_rows: int
-    row_bytes: int
-    result_bytes: int
+    per_token: int
+    run: RunExperts  # takes as many rows as a full step has, and one more for each worker
 
 
 class ExpertPeers(Protocol):

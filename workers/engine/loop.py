@@ -59,6 +59,7 @@ class EngineLoop:
         self._is_open = True
         self._awake = threading.Event()
         self._step_began_s: float | None = None
+        self._waited_until_s = 0.0
         self._last_stats: WorkerStats | None = None
         self._thread = threading.Thread(target=self._run, name="warmfleet-engine", daemon=True)
         self.done: Future[None] = Future()  # holds the exception, if the thread died of one
@@ -82,7 +83,11 @@ class EngineLoop:
     def step_age_s(self) -> float:
         """How long the current step has run; 0 while the engine is idle."""
         began_s = self._step_began_s
-        return 0.0 if began_s is None else time.monotonic() - began_s
+        return 0.0 if began_s is None else time.monotonic() - max(began_s, self._waited_until_s)
+
+    def restart_step_clock(self) -> None:
+        """Counts the current step's age from now, since it has only waited for other workers."""
+        self._waited_until_s = time.monotonic()
 
     def submit(self, *submissions: Submission) -> None:
         """Queues submissions, all between the same two steps."""

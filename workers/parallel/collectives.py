@@ -1,4 +1,4 @@
-"""Sums and gathers over a worker's ranks: gloo on CPUs, NCCL on GPUs.
+"""Sums, gathers and swaps tensors among ranks: gloo on CPUs, NCCL on GPUs.
 
 The group is a private object and not torch's global one, so a process can join another later.
 """
@@ -25,7 +25,7 @@ class Collectives:
     """Combines the ranks' partial results. All ranks must make the same calls in one order."""
 
     def __init__(
-        self, links: Links, device: torch.device, vocab_size: int, is_exact: bool = True
+        self, links: Links, device: torch.device, vocab_size: int = 0, is_exact: bool = True
     ) -> None:
         """With `is_exact`, the bits of a sum do not depend on what is summed beside it."""
         group = links.group
@@ -62,6 +62,18 @@ class Collectives:
         parts = [torch.empty_like(part) for _ in self._widths]
         self._live().gather([parts], [part], options).wait()
         return torch.cat([p[:, :width] for p, width in zip(parts, self._widths, strict=True)], 1)
+
+    def all_to_all(self, rows: Tensor, num_sent: list[int], num_received: list[int]) -> Tensor:
+        """Sends each rank its run of `rows`. Returns the runs that they sent, in rank order."""
+        received = rows.new_empty((sum(num_received), rows.shape[1]))
+        try:
+            self._live().alltoall_base(received, rows, num_received, num_sent).wait()
+        except RuntimeError as error:  # which is all that torch says of a connection that broke
+            raise RankLostError from error
+        if rows.is_cuda:  # NCCL's `wait` does not wait, and an aborted call leaves any bytes.
+            torch.cuda.current_stream().synchronize()
+            self._live()
+        return received
 
     def _abort(self) -> None:
         """Drops the connections, which fails any collective that a peer waits in."""

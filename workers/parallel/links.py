@@ -4,6 +4,8 @@ Unlike a collective, a socket can wait for days at no cost, and knows at once wh
 Each rank has two connections to rank 0. The *step link* carries the votes of start-up and then the
 steps, and is read by the thread that runs the model. The *background link* carries whatever must go
 on while that thread is busy, such as copies of blocks, and is read by an event loop.
+
+Workers that share a model's experts are linked in the same way, with their ids as ranks.
 """
 
 import contextlib
@@ -53,6 +55,14 @@ class RankGroup:
     def leader(self) -> str:
         """The address of rank 0's node."""
         return self.leader_host or self.host
+
+
+class ExpertsMeeting(NamedTuple):
+    """Says where worker 0 listens for the workers that share a model's experts."""
+
+    host: str
+    port: int
+    num_lost: int = 0  # workers so far. A node that vanishes hangs up on nobody, so this tells.
 
 
 class _LinkId(NamedTuple):
@@ -114,6 +124,16 @@ class Links:
     def receive(self) -> bytearray:
         """Waits for rank 0's next message on the step link."""
         return _receive(self._step_links[0])
+
+    def has_message(self, timeout_s: float) -> bool:
+        """Waits until reading a step link would not block, as it does not once the group ends."""
+        readable = select.poll()
+        try:
+            for link in self._step_links:
+                readable.register(link, select.POLLIN)
+        except ValueError:  # The link is closed.
+            return True
+        return bool(readable.poll(timeout_s * 1000))
 
     def close(self, farewell: bytes | None = None) -> None:
         """Ends the group, after sending `farewell` as the last message if there is one."""

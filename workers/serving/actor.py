@@ -24,14 +24,28 @@ from warmfleet.models.loading import reading_update
 from warmfleet.wire.actor import FleetActor
 from warmfleet.wire.generation import Submission
 from warmfleet.wire.placement import WorkerId
-from warmfleet.workers.parallel.links import RankGroup
+from warmfleet.workers.parallel.links import ExpertsMeeting, RankGroup
 from warmfleet.workers.runner.base import Runner, RunnerInfo
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.ranks import Follower
 from warmfleet.workers.serving.first_model import open_first_model, read_model_files
 
 if TYPE_CHECKING:
+    from warmfleet.workers.parallel.experts import ExpertExchange
     from warmfleet.workers.serving.server import WorkerServer
+
+
+@dataclass(frozen=True, slots=True)
+class LoadOrder:
+    """Tells a worker's ranks what to load."""
+
+    options: EngineOptions
+    worker_id: WorkerId
+    meeting: tuple[str, int]  # rank 0's host and port
+    # The tokenizer is always that of the model which the fleet started with. These files stand in
+    # for its folder.
+    model_files: dict[str, bytes]
+    is_trial: bool  # The weights are new to the fleet, and are checked as an update's are.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,37 +65,31 @@ class WorkerActor(FleetActor):
 
     _server: "WorkerServer | None" = None  # on rank 0
     _following: asyncio.Future[None]  # on the other ranks: it ends when they leave the group
+    _experts: "ExpertExchange | None" = None  # with `--enable-expert-parallel`
+    _serving_experts: asyncio.Future[None] | None = None  # It ends only by a failure.
 
     # Calls to every rank.
 
-    async def load(
-        self,
-        options: EngineOptions,
-        rank: int,
-        meeting: tuple[str, int],
-        num_neighbours: int,
-        model_files: dict[str, bytes],
-        is_trial: bool,
-    ) -> LoadedRank:
-        """Loads the weights of `options`, as one of `num_neighbours` ranks on its machine.
-
-        The ranks meet at rank 0's host and port. The tokenizer is always that of the model which
-        the fleet started with, whose `model_files` stand in for its folder. A trial's weights are
-        new to the fleet, and are checked as an update's are.
-        """
+    async def load(self, order: LoadOrder, rank: int, num_neighbours: int) -> LoadedRank:
+        """Loads the order's weights, as one of `num_neighbours` ranks on its machine."""
         self._share = MachineShare(num_neighbours, self.options.cpus_per_worker)
         self._first_model = await asyncio.to_thread(
-            open_first_model, self.options, model_files, _session_folder()
+            open_first_model, self.options, order.model_files, _session_folder()
         )
-        self._commit = options.revision
-        build = self._build_trial_runner if is_trial else self._build_runner
-        runner = await asyncio.to_thread(build, options, self._rank_group(rank, meeting))
+        self._commit = order.options.revision
+        if self.options.spreads_experts:
+            self._experts = await asyncio.to_thread(self._open_exchange, order.worker_id)
+        build = self._build_trial_runner if order.is_trial else self._build_runner
+        group = self._rank_group(rank, order.meeting)
+        runner = await asyncio.to_thread(build, order.options, group)
         await self._set_up_rank(runner)
         address = self._server.address if self._server else ""
         return LoadedRank(runner.info, address, self._commit)
 
     async def check(self, hold_s: float) -> str | None:
         """Waits as `heartbeat` does, but ends early with a reason to replace the worker."""
+        if self._serving_experts is not None and self._serving_experts.done():
+            return f"it stopped serving its experts: {self._serving_experts.exception()!r}"
         if self._server is not None:
             return await self._server.await_problem(hold_s)
         await asyncio.wait([self._following], timeout=hold_s)
@@ -103,11 +111,20 @@ class WorkerActor(FleetActor):
         await self._worker.start(
             worker_id, epoch, checkpoint=self._first_model, num_updates=num_updates
         )
+        if self._experts is not None:
+            self._experts.on_waiting = self._worker.engine.restart_step_clock
+            serving = in_daemon_thread(self._experts.serve_while_idle)
+            self._serving_experts = asyncio.wrap_future(serving)
 
     async def inform_worker(
-        self, controller_address: str | None, num_neighbours: list[int]
+        self,
+        controller_address: str | None,
+        num_neighbours: list[int],
+        experts_meeting: ExpertsMeeting | None,
     ) -> None:
-        """Takes note of where the controller is, and of how many ranks each rank's machine has."""
+        """Takes note of where its partners are, and of how many ranks each rank's machine has."""
+        if self._experts is not None and experts_meeting is not None:
+            self._experts.meet_at(experts_meeting)
         self._worker.follow(controller_address)
         await self._worker.share_machines(num_neighbours)
 
@@ -182,6 +199,14 @@ class WorkerActor(FleetActor):
             secret=self.credentials.secret,
         )
 
+    def _open_exchange(self, worker_id: WorkerId) -> "ExpertExchange":
+        from warmfleet.workers.parallel.experts import ExpertExchange
+
+        secret = self.credentials.secret
+        return ExpertExchange(
+            RankGroup(worker_id, self.options.workers, self.host, 0, secret=secret)
+        )
+
     def _build_trial_runner(self, options: EngineOptions, group: RankGroup | None) -> Runner:
         """Builds a runner, and refuses weights that could not update the fleet's first model."""
         new = open_checkpoint(options.model, options.revision, options.model_impl)
@@ -193,7 +218,7 @@ class WorkerActor(FleetActor):
     def _build_runner(self, options: EngineOptions, group: RankGroup | None) -> Runner:
         from warmfleet.workers.start.build import build_runner
 
-        return build_runner(options, self._share, group)
+        return build_runner(options, self._share, group, self._experts)
 
     async def _set_up_rank(self, runner: Runner) -> None:
         """Makes the worker's server on rank 0. Any other rank starts to follow rank 0."""

@@ -1,20 +1,28 @@
 """Turns options into a runner that is ready to serve, on the device that they choose."""
 
+import contextlib
 from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.models import Checkpoint, checkpoint_of
 from warmfleet.models.loading import identified
 from warmfleet.models.lora_fitting import AdapterRoom
-from warmfleet.models.shard import check_tensor_parallel
+from warmfleet.models.shard import ExpertPeers, check_tensor_parallel
 from warmfleet.workers.gpu.driver import count_gpus
 from warmfleet.workers.kv.disk_directory import claim_directory
 from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError
-from warmfleet.workers.runner.base import Runner
+from warmfleet.workers.runner.base import Runner, run_step
 from warmfleet.workers.runner.machine import MachineShare
+from warmfleet.workers.runner.probes import probe_step
 from warmfleet.workers.runner.ranks import Follower, Leader
 from warmfleet.workers.runner.startup import RankSetup, Started
+
+if TYPE_CHECKING:
+    from warmfleet.workers.parallel.experts import ExpertExchange
 
 __all__ = [
     "Follower",
@@ -31,26 +39,51 @@ __all__ = [
 ALONE = MachineShare()
 
 
+class _ExpertsRunner(Leader):
+    """Runs a worker of one rank whose steps take part in the rounds of an `ExpertExchange`."""
+
+    def __init__(self, local: Runner, experts: "ExpertExchange") -> None:
+        super().__init__(local, Links())
+        self._experts = experts
+        # The last probe is of the kernels that start-up has settled on, so they serve the others.
+        run_step(local, probe_step(local.info, [1], [1], np.zeros((1, 1), np.int32)))
+        experts.end_rehearsal(local.info.max_num_batched_tokens)
+
+    def _in_step(self) -> contextlib.AbstractContextManager[None]:
+        return self._experts.in_step()
+
+
 def build_runner(
-    options: EngineOptions, share: MachineShare = ALONE, ranks: RankGroup | None = None
+    options: EngineOptions,
+    share: MachineShare = ALONE,
+    ranks: RankGroup | None = None,
+    experts: "ExpertExchange | None" = None,
 ) -> Runner:
     """Loads the model and warms it up.
 
     All `ranks` call this at once. Rank 0 gets a `Leader`, and each of the others a `Follower`.
+    With `experts`, it loads only this worker's part of them.
     """
-    return start_runner(options, share, ranks).runner
+    return start_runner(options, share, ranks, experts).runner
 
 
-def start_runner(options: EngineOptions, share: MachineShare, ranks: RankGroup | None) -> Started:
+def start_runner(
+    options: EngineOptions,
+    share: MachineShare,
+    ranks: RankGroup | None,
+    experts: "ExpertExchange | None" = None,
+) -> Started:
     """Does what `build_runner` does, and also returns the memory plan and the checks' results."""
     assert options.tensor_parallel_size == (ranks.size if ranks else 1)
     links = Links(ranks)
     try:
-        started = _start_rank(options, share, links)
+        started = _start_rank(options, share, links, experts)
         links.share("ready")
     except BaseException:
         links.close()  # so that the other ranks stop waiting
         raise
+    if experts is not None:
+        return replace(started, runner=_ExpertsRunner(started.runner, experts))
     if links.size == 1:
         return started
     role = Follower if links.rank else Leader
@@ -77,7 +110,9 @@ def check_model(options: EngineOptions, checkpoint: Checkpoint) -> int:
     return wanted or config.max_positions
 
 
-def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> Started:
+def _start_rank(
+    options: EngineOptions, share: MachineShare, links: Links, experts: ExpertPeers | None
+) -> Started:
     """Checks the options, names the model, and loads this rank's part of it."""
     checkpoint = checkpoint_of(options)
     max_model_len = check_model(options, checkpoint)
@@ -95,6 +130,7 @@ def _start_rank(options: EngineOptions, share: MachineShare, links: Links) -> St
             share=share,
             links=links,
             adapters=adapters,
+            expert_peers=experts,
         )
         return _start_on_device(setup, num_gpus)
 
