@@ -10,6 +10,7 @@ from warmfleet.core.errors import UnavailableError, WarmfleetError
 from warmfleet.core.options import FAREWELL_S, EngineOptions
 from warmfleet.core.ownership import ForgetOrder, ForgottenCounts
 from warmfleet.models import Checkpoint, checkpoint_of
+from warmfleet.models.source import options_for
 from warmfleet.wire.backend import Sink, Ticket
 from warmfleet.wire.delivery import Delivery, deliver, error_of
 from warmfleet.wire.generation import StepOutput, Submission
@@ -59,6 +60,7 @@ class LocalBackend:
         from warmfleet.workers.start.build import build_runner
 
         checkpoint = checkpoint_of(options)
+        options = options_for(checkpoint, options)
         runner = build_runner(options)
         store = BlockStore(runner, options.host_cache_gb)
         mover = LocalMover(store)
