@@ -5,11 +5,13 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from support.cluster import Cluster
+from support.families import family_folder
 from support.reference import assert_greedy
 from support.served import FREE_PORTS, START_TIMEOUT_S, WARMFLEET, Served, eventually, warmfleet
 
@@ -45,6 +47,16 @@ from warmfleet import Client, SamplingParams
 params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
 (result,) = Client(sys.argv[1]).generate("Once upon a time", params)
 print(json.dumps([result.prompt_token_ids, result.outputs[0].token_ids]))
+"""
+# One answer, from a model in this process or from a fleet.
+SAMPLED = """
+import sys
+from warmfleet import LLM, Client, SamplingParams
+kind, name = sys.argv[1:]
+source = LLM(name, dtype="float32", num_blocks=64) if kind == "--model" else Client(name)
+params = SamplingParams(temperature=0.8, seed=5, max_tokens=24, ignore_eos=True)
+(result,) = source.generate({"prompt_token_ids": list(range(99))}, params)
+print([result.num_cached_tokens, list(result.outputs[0].token_ids)])
 """
 # The command, with less patience once it has joined.
 IMPATIENT = """
@@ -188,6 +200,38 @@ def test_a_detached_fleet_outlives_a_gateway_and_a_node_until_it_is_stopped(clus
     eventually(lambda: not worker_processes(cluster))
     missing = on_head(cluster, "gateway", "--name", "chat", *ray, *FREE_PORTS, check=False)
     assert "has no fleet 'chat'" in missing.stderr
+
+
+def test_experts_spread_over_two_nodes_give_one_workers_answer_though_a_node_is_cut_off(cluster):
+    model = family_folder("mixtral")
+
+    def answer(*source):
+        return json.loads(cluster.head.run(sys.executable, "-c", SAMPLED, *source).stdout)
+
+    _, expected = answer("--model", str(model))
+    flags = ["-dp", 2, "-ep", "--num-blocks", 64, "--dtype", "float32", "--hang-timeout", 5]
+    flags += ["--step-timeout", 4, "--ray-address", cluster.address]
+    with Served("serve", model, *flags, prefix=cluster.head.prefix) as served:
+        assert answer("--address", served.address) == [0, expected]
+        refused = on_head(cluster, "scale", 3, "--address", served.address, check=False)
+        assert "must stay 2" in refused.stderr
+
+        # The worker that has the prompt stays, and its step waits for longer than --step-timeout.
+        before = await_workers(
+            cluster, served.address, lambda seen: [w for w in seen if w["stats"]["cached_blocks"]]
+        )
+        lost = next(host for host in cluster.nodes if host.ip != before[0]["node"])
+        lost.run("ip", "link", "set", "eth0", "down")
+        with ThreadPoolExecutor(1) as thread:
+            waiting = thread.submit(answer, "--address", served.address)
+            await_workers(
+                cluster, served.address, lambda seen: seen[0]["state"] != seen[1]["state"]
+            )
+            lost.stop()
+            cluster.nodes = [host for host in cluster.nodes if host is not lost]
+            cluster.nodes.append(cluster.add_node())
+            assert waiting.result() == [96, expected]
+    eventually(lambda: not worker_processes(cluster))
 
 
 def test_sigterm_ends_a_command_whose_head_has_frozen_since_it_joined(cluster, tiny_model):

@@ -8,6 +8,7 @@ import typer
 from warmfleet.cli.options import with_options
 from warmfleet.core.errors import ModelError
 from warmfleet.core.options import DoctorOptions
+from warmfleet.workers.runner.memory import size_text
 
 _VERDICTS = {True: "ok", False: "FAILED", None: "skipped"}
 
@@ -29,11 +30,12 @@ def _plan_for_gpus(options: DoctorOptions, gpu_bytes: int) -> None:
     from warmfleet.models import checkpoint_of
     from warmfleet.models.shard import check_expert_parallel
     from warmfleet.models.sizes import WORKING_BYTES, estimate_rank
-    from warmfleet.workers.runner.memory import size_text
     from warmfleet.workers.runner.startup import DEFAULT_BLOCK_SIZE
     from warmfleet.workers.start.build import check_model
 
     checkpoint = checkpoint_of(options)
+    if checkpoint.pooling and checkpoint.pooling.is_encoder:
+        raise ModelError("An encoder has no KV pool to plan for.")
     max_model_len = check_model(options, checkpoint)
     num_ranks = options.tensor_parallel_size
     num_expert_holders = options.workers if options.enable_expert_parallel else 1
@@ -54,8 +56,7 @@ def _plan_for_gpus(options: DoctorOptions, gpu_bytes: int) -> None:
     _row("working memory", size_text(WORKING_BYTES))
     if not longest:
         raise ModelError("No KV pool fits beside these; plan for more GPUs.")
-    pool_text = size_text(num_blocks * rank.layout.block_bytes)
-    _row("KV pool", f"{pool_text}: {num_blocks:,} blocks, {num_blocks * block_size:,} tokens")
+    _pool_row(num_blocks, rank.layout.block_bytes, block_size)
     _row("longest sequence", f"{longest:,} tokens")
     _row("the fleet caches", f"{options.workers * num_blocks * block_size:,} tokens")
 
@@ -64,7 +65,6 @@ def _check_this_machine(options: DoctorOptions) -> None:
     """Starts a worker, and prints what it found."""
     from warmfleet.workers.gpu.driver import count_gpus
     from warmfleet.workers.runner.machine import host_memory, usable_cores
-    from warmfleet.workers.runner.memory import size_text
     from warmfleet.workers.start.diagnosis import diagnose
 
     memory = host_memory()
@@ -88,11 +88,8 @@ def _check_this_machine(options: DoctorOptions) -> None:
     _section("Memory of each rank")
     _row("weights", size_text(needs.weight_bytes))
     _row("working memory", size_text(needs.working_bytes))
-    _row(
-        "KV pool",
-        f"{size_text(info.num_blocks * info.block_bytes)}: {info.num_blocks:,} blocks, "
-        f"{info.num_blocks * info.spec.block_size:,} tokens",
-    )
+    if info.spec.groups.entries:
+        _pool_row(info.num_blocks, info.block_bytes, info.spec.block_size)
     if options.host_cache_gb:
         _row("host cache", size_text(options.host_cache_gb * 2**30 / options.tensor_parallel_size))
 
@@ -102,6 +99,11 @@ def _check_this_machine(options: DoctorOptions) -> None:
     failed = [check.name for check in started.checks if check.passed is False]
     if failed:
         raise ModelError(f"These checks failed on this machine: {', '.join(failed)}.")
+
+
+def _pool_row(num_blocks: int, block_bytes: int, block_size: int) -> None:
+    size = size_text(num_blocks * block_bytes)
+    _row("KV pool", f"{size}: {num_blocks:,} blocks, {num_blocks * block_size:,} tokens")
 
 
 def _section(title: str) -> None:

@@ -25,6 +25,7 @@ from warmfleet.fleet.registry import ask_supervisor
 from warmfleet.frontend.served_models import add_modules, read_modules
 from warmfleet.models import checkpoint_of
 from warmfleet.models.shard import check_expert_parallel, check_tensor_parallel
+from warmfleet.models.source import options_for
 from warmfleet.models.tokenizer import load_tokenizer
 from warmfleet.wire.actor import ON_HEAD, start_actor
 
@@ -104,6 +105,7 @@ async def attach_fleet(name: str, progress: Progress = silently) -> AsyncIterato
 def _pin_model(options: FleetOptions) -> FleetOptions:
     """Checks the model, and names it so that every worker, however late, loads the same files."""
     checkpoint = checkpoint_of(options)
+    options = options_for(checkpoint, options)
     check_tensor_parallel(checkpoint.config, options.tensor_parallel_size)
     if options.spreads_experts:
         check_expert_parallel(checkpoint.config, options.workers, options.tensor_parallel_size)

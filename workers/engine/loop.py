@@ -258,7 +258,7 @@ class EngineLoop:
 
     def _tell(self, output: StepOutput) -> None:
         self._tell_news()
-        if len(output.keys) or output.starts or output.ends or output.failures:
+        if not output.is_empty:
             self._on_output(output)
 
     def _tell_news(self) -> None:

@@ -209,7 +209,9 @@ class WorkerActor(FleetActor):
 
     def _build_trial_runner(self, options: EngineOptions, group: RankGroup | None) -> Runner:
         """Builds a runner, and refuses weights that could not update the fleet's first model."""
-        new = open_checkpoint(options.model, options.revision, options.model_impl)
+        new = open_checkpoint(
+            options.model, options.revision, options.model_impl, runner=options.runner
+        )
         self._commit = new.revision
         at_commit = options.model_copy(update={"revision": new.revision})  # A branch may move on.
         with reading_update(self._first_model, new):

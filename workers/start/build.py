@@ -20,6 +20,7 @@ from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.probes import probe_step
 from warmfleet.workers.runner.ranks import Follower, Leader
 from warmfleet.workers.runner.startup import RankSetup, Started
+from warmfleet.workers.start.pooling import start_pooling
 
 if TYPE_CHECKING:
     from warmfleet.workers.parallel.experts import ExpertExchange
@@ -132,6 +133,8 @@ def _start_rank(
             adapters=adapters,
             expert_peers=experts,
         )
+        if checkpoint.pooling is not None:
+            return start_pooling(setup, num_gpus, _start_on_device)
         return _start_on_device(setup, num_gpus)
 
 

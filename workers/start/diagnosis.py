@@ -48,6 +48,8 @@ def diagnose(options: EngineOptions) -> Started:
     with _worker(options.model_copy(update={"revision": checkpoint.revision})) as started:
         if checkpoint.config.is_traced:  # Its start has compared it with transformers.
             return started
+        if checkpoint.pooling is not None:  # It has no log-probabilities to compare.
+            return started
         weights = Weights(checkpoint)
         rounds_to_fp8 = weights.is_fp8 and count_gpus(options.device) > 0
         check = _compare(started.runner, weights, rounds_to_fp8)
