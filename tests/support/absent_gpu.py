@@ -110,7 +110,7 @@ def install(monkeypatch, capability=90):
     monkeypatch.setattr(probe_steps, "fill", lambda state, plan: None)
     monkeypatch.setattr(compared_step, "_random", torch.empty_like)
     monkeypatch.setattr(reference.PlainKernels, "mix", lambda _, layer, x, *__: x.clone())
-    monkeypatch.setattr(reference, "paged_attention", lambda queries, *_: queries.clone())
+    monkeypatch.setattr(reference, "paged_attention", _unattended)
     return stub
 
 
@@ -130,3 +130,7 @@ def _load_stub(monkeypatch, capability):
     ctypes.c_int.in_dll(library, "stub_shared_bytes").value = SHARED_MEMORY_BYTES[capability]
     monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(folder))
     return library
+
+
+def _unattended(queries, keys, values, *_):
+    return queries[..., : values.shape[-1]].clone()

@@ -26,12 +26,13 @@ from warmfleet.models.builder import SILU, Activation
 from warmfleet.models.config import DeltaNetShape
 from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.models.matrix import Provenance
-from warmfleet.workers.gpu import experts, linear, probe_steps, rowwise
+from warmfleet.workers.gpu import experts, linear, probe_steps, rotary, rowwise
 from warmfleet.workers.gpu import lora as adapters
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.exact_attention import ExactAttention
 from warmfleet.workers.gpu.launch import Launcher
+from warmfleet.workers.gpu.rotary import LayerPool
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.start.build import MachineShare, start_runner
 from warmfleet.workers.torch.lora_slots import TorchAdapters
@@ -117,8 +118,8 @@ def attention(shape, is_fp8, gpu, launch):
     rotations = absent(torch.float32, 9, 2 * len(shape.rope.frequencies))
     layer = AttentionLayer(0, shape, rotations, absent(DTYPE, 2, size), True)
     qkv, sums = absent(DTYPE, 9, (heads + 2 * kv_heads) * size), absent(torch.float32, 9, heads)
-    queries = rowwise.rotate_and_store(launch, WORDS, 0, layer, qkv, 1e-6, keys, keys)
-    operands = queries, keys, keys, queries, sums, sums[0] if shape.window else None
+    queries = rotary.rotate_and_store(launch, WORDS, layer, qkv, 1e-6, LayerPool(keys, keys))
+    operands = queries, LayerPool(keys, keys), queries, sums, sums[0] if shape.window else None
     PagedAttention(shape, DTYPE, gpu)(launch, WORDS, (1, 1, 1), *operands)
 
 
@@ -127,7 +128,7 @@ def exact_attention(shape, is_fp8, gpu, launch):
     keys = absent(torch.float8_e4m3fn if is_fp8 else DTYPE, 9, 3, 16, kv_heads, size)[:, 0]
     attention, queries = ExactAttention(shape, DTYPE, gpu), absent(DTYPE, 9, heads, size)
     sinks = absent(torch.float32, heads) if shape.window else None
-    operands = queries, keys, keys, queries, attention.new_partials(9), sinks
+    operands = queries, LayerPool(keys, keys), queries, attention.new_partials(9), sinks
     attention(Launcher(is_exact=True), WORDS, (1, 0, 1), *operands)
 
 

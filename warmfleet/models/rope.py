@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from warmfleet.core.arrays import Floats
+from warmfleet.core.arrays import Floats, Ints
 from warmfleet.models.config import Rope
 from warmfleet.models.keys import Json, RefusedKeyError, invalid, unsupported
 
@@ -82,6 +82,25 @@ def read_rope(keys: Json, head_size: int) -> Rope:
     return Rope(tuple(frequencies.tolist()), factor)
 
 
+def pairs_apart(num_heads: int, head_size: int, first: int = 0) -> Ints:
+    """Returns the order of a projection's rows that turns adjacent pairs into those of `Rope`.
+
+    Some models rotate neighbours, from element `first` of a head to its end. One head of 6 with
+    `first=2` gets the order [0, 1, 2, 4, 3, 5]. A score is the same if queries and keys both do.
+    """
+    own = np.arange(head_size, dtype=np.int32)
+    order = np.concatenate([own[:first], own[first::2], own[first + 1 :: 2]])
+    rows: Ints = (np.arange(num_heads, dtype=np.int32)[:, None] * head_size + order).ravel()
+    return rows
+
+
+def yarn_score_factor(keys: Json) -> float:
+    """Returns what DeepSeek's YaRN multiplies every score by, rotated part or not."""
+    if rope_kind(keys) != "yarn" or not keys.get("mscale_all_dim"):
+        return 1.0
+    return (1 + _yarn_growth(keys) * rope_number(keys, "mscale_all_dim")) ** 2
+
+
 def stretched_positions(keys: Json) -> int:
     """Returns the context that YaRN gives, or else 0. A config need not repeat it."""
     if rope_kind(keys) != "yarn":
@@ -148,9 +167,13 @@ def _kept_by_yarn(keys: Json, size: int) -> Floats:
     return kept
 
 
+def _yarn_growth(keys: Json) -> float:
+    return 0.1 * math.log(max(rope_number(keys, "factor"), 1))
+
+
 def _yarn_factor(keys: Json) -> float:
     """Returns what YaRN multiplies every cosine and sine by."""
-    growth = 0.1 * math.log(max(rope_number(keys, "factor"), 1))
+    growth = _yarn_growth(keys)
     usual = 1 + growth
     if keys.get("mscale") and keys.get("mscale_all_dim"):
         above = 1 + growth * rope_number(keys, "mscale")

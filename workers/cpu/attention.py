@@ -3,7 +3,7 @@
 `attention_plan` cuts a step into pieces, and `attention_task` has the kernels that run them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,14 @@ from warmfleet.core.arrays import Floats, Ints, Longs
 from warmfleet.models.builder import AttentionSpec
 from warmfleet.models.config import AttentionShape
 from warmfleet.models.layout import KvPlace
+from warmfleet.models.shard import Peers
 from warmfleet.workers.cpu.attention_keys import Heads
 from warmfleet.workers.cpu.attention_plan import NO_PIECES, Pieces, Planner
 from warmfleet.workers.cpu.attention_task import Layer, attend, merge_partials, scratch_floats
-from warmfleet.workers.cpu.machine import PANEL, activations, aligned_zeros, round_up
-from warmfleet.workers.cpu.program import Cell, KernelCall, Threads
+from warmfleet.workers.cpu.latent import HeadColumns, fold, multiply_heads
+from warmfleet.workers.cpu.machine import LANES, PANEL, activations, aligned_zeros, round_up
+from warmfleet.workers.cpu.packing import PackedMatrix
+from warmfleet.workers.cpu.program import Cell, KernelCall, Stage, Threads
 from warmfleet.workers.cpu.rotary import Rotary
 from warmfleet.workers.cpu.rowwise import Elementwise, ReplacedNorm, elementwise
 from warmfleet.workers.cpu.sizing import stored_head_size
@@ -26,7 +29,10 @@ from warmfleet.workers.runner.plan import StepPlan
 
 
 class Attention:
-    """Makes the calls of the attention layers of one shape. `pool` is [blocks, items]."""
+    """Makes the calls of the attention layers of one shape. `pool` is [blocks, items].
+
+    Latent attention needs `pack` for its matrices, and a norm over all heads needs any `peers`.
+    """
 
     def __init__(
         self,
@@ -37,8 +43,15 @@ class Attention:
         max_num_rows: int,
         threads: Threads,
         in_bfloat16: bool,
+        pack: Callable[..., PackedMatrix] | None = None,
+        peers: Peers | None = None,
+        num_ranks: int = 1,
     ) -> None:
         self._shape = shape
+        self._eps = eps
+        self._pack = pack
+        self._peers = peers
+        self._num_ranks = num_ranks
         self._pool = pool
         self._block_size = block_size
         self._max_num_rows = max_num_rows
@@ -48,8 +61,12 @@ class Attention:
         self._operands = np.zeros(0, np.uint16 if rounds else np.float32)
         self._rotary = Rotary(shape, eps, max_num_rows)
         self._planner = Planner(shape, block_size, max_num_rows, threads)
-        self._width = round_up(stored_head_size(shape), PANEL)
-        self.output = activations(max_num_rows, shape.num_heads * shape.head_size)
+        self._width = round_up(shape.value_size, PANEL)
+        self.output = activations(max_num_rows, shape.num_heads * shape.output_size)
+        self._attended = self.output
+        if shape.latent:
+            self._folded = activations(max_num_rows, (shape.num_heads + 1) * shape.head_size)
+            self._attended = activations(max_num_rows, shape.num_heads * shape.value_size)
         num_records = self._planner.max_partials * shape.num_heads
         self._partials = aligned_zeros((num_records, SUMS + self._width))
         # What changes at each step. Layers differ in their block table (`KvPlace.column`), and the
@@ -59,7 +76,7 @@ class Attention:
 
     def prepare(self, plan: StepPlan, wanted: Ints) -> None:
         """Gives the calls of all layers the step's positions, slots and pieces."""
-        self._rotary.prepare(plan.positions)
+        self._rotary.prepare(plan)
         views = {}
         for table, kv_slots in self._kv_slots.items():
             views[table] = plan if table is None else plan.for_column(table, self._block_size)
@@ -84,36 +101,89 @@ class Attention:
         qkv: Floats,
         only_wanted: bool,
         replaced_norms: Sequence[Cell[ReplacedNorm]] = (),
-    ) -> list[KernelCall]:
+        kv: Floats | None = None,
+    ) -> list[Stage]:
         """Returns one layer's calls, which store its keys and values and fill `output`.
 
-        `replaced_norms` go with the spec's `head_norms`.
+        `replaced_norms` go with the spec's `head_norms`. Latent attention has only its queries in
+        `qkv`, and its latents in `kv`.
         """
         shape = self._shape
-        heads = Heads(
+        calls: list[Stage] = []
+        if spec.wide_norms:
+            calls.append(self._wide_norms(spec.wide_norms, num_rows, qkv))
+        if spec.latent:
+            assert self._pack is not None
+            assert kv is not None
+            keys = self._pack(*spec.latent.keys)
+            calls += fold(num_rows, shape, spec.latent, keys, qkv, kv, self._folded)
+            qkv = self._folded
+
+        heads = self._heads_at(place)
+        kv_slots = self._kv_slots.setdefault(place.column, np.zeros(self._max_num_rows, np.int64))
+        step = self._pieces.setdefault(only_wanted, {}).setdefault(place.column, Cell(NO_PIECES))
+        kv_scales = self._kv_scales(spec)
+        layer = self._describe_layer(spec, heads, step, value_scale=kv_scales[1])
+        max_columns = self._planner.max_piece_rows * layer.group
+        calls += [
+            self._rotary.call(spec, num_rows, qkv, heads, kv_slots, kv_scales, replaced_norms),
+            KernelCall(attend, layer, scratch_floats(layer, max_columns)),
+            KernelCall(merge_partials, layer),
+        ]
+
+        if spec.latent:
+            assert self._pack is not None
+            attended = HeadColumns(self._attended, shape.value_size, stride=shape.value_size)
+            results = HeadColumns(self.output, shape.output_size, stride=shape.output_size)
+            values = self._pack(*spec.latent.values)
+            calls.append(multiply_heads(num_rows, attended, values, results))
+        if spec.is_gated:
+            width = shape.num_heads * shape.head_size
+            gates = qkv[:, width + 2 * spec.shape.num_stored_heads * shape.head_size :]
+            calls.append(elementwise(num_rows, Elementwise.GATE, self.output, width, gates))
+        return calls
+
+    def _heads_at(self, place: KvPlace) -> Heads:
+        size = stored_head_size(self._shape)
+        return Heads(
             pool=self._pool,
             block_stride=self._pool.shape[1],
             start=place.offset // self._pool.itemsize,
             block_size=self._block_size,
-            size=stored_head_size(shape),
+            size=size,
+            to_value=0 if self._shape.latent else self._block_size * size,
+            value_size=round_up(self._shape.value_size, LANES),
         )
-        kv_slots = self._kv_slots.setdefault(place.column, np.zeros(self._max_num_rows, np.int64))
-        step = self._pieces.setdefault(only_wanted, {}).setdefault(place.column, Cell(NO_PIECES))
-        layer = self._describe_layer(spec, heads, step)
-        max_columns = self._planner.max_piece_rows * layer.group
-        calls = [
-            self._rotary.call(spec, num_rows, qkv, heads, kv_slots, replaced_norms),
-            KernelCall(attend, layer, scratch_floats(layer, max_columns)),
-            KernelCall(merge_partials, layer),
-        ]
-        if spec.is_gated:
-            width = shape.num_heads * shape.head_size
-            key_width = shape.num_kv_heads * shape.head_size if spec.shape.kv_layer is None else 0
-            gates = qkv[:, width + 2 * key_width :]
-            calls.append(elementwise(num_rows, Elementwise.GATE, self.output, width, gates))
-        return calls
 
-    def _describe_layer(self, spec: AttentionSpec, heads: Heads, step: Cell[Pieces]) -> Layer:
+    def _kv_scales(self, spec: AttentionSpec) -> tuple[float, float]:
+        """Returns what keys and values are divided by in the pool."""
+        if spec.kv_scales is None or self._pool.itemsize > 1:
+            return 1.0, 1.0
+        key_scale, value_scale = spec.kv_scales
+        return key_scale, key_scale if spec.latent else value_scale
+
+    def _wide_norms(self, norms: tuple[Floats, Floats], num_rows: Longs, qkv: Floats) -> Stage:
+        """Returns a stage that norms all queries of a row together, and all its keys, in place."""
+        num_queries, num_keys = map(len, norms)
+
+        def normalize() -> None:
+            rows = qkv[: num_rows[0]]
+            parts = rows[:, :num_queries], rows[:, num_queries : num_queries + num_keys]
+            squares = np.stack([np.square(part).mean(1) for part in parts], 1)  # [rows, 2]
+            # Each rank has as many heads, so the mean of their means is that of all.
+            if self._peers is not None:
+                self._peers.all_reduce(squares)
+                squares /= self._num_ranks
+            factors = 1 / np.sqrt(squares + np.float32(self._eps))
+            for index, part in enumerate(parts):
+                part *= factors[:, index, None]
+                part *= norms[index]
+
+        return normalize
+
+    def _describe_layer(
+        self, spec: AttentionSpec, heads: Heads, step: Cell[Pieces], value_scale: float
+    ) -> Layer:
         shape = self._shape
         queries = self._rotary.queries
         sinks = np.full(shape.num_heads, NO_PEAK) if spec.sinks is None else spec.sinks * TO_BASE_2
@@ -125,12 +195,13 @@ class Attention:
             operands=self._operands,
             num_kv_heads=shape.num_kv_heads,
             group=shape.num_heads // shape.num_kv_heads,
-            head_size=shape.head_size,
+            value_size=shape.value_size,
+            key_width=round_up(heads.size, PANEL),
             width=self._width,
-            window=self._planner.window,
             cap=float(shape.soft_cap * TO_BASE_2),
             sinks=sinks.astype(np.float32),
             partials=self._partials,
-            out=self.output,
-            out_stride=self.output.shape[1],
+            out=self._attended,
+            out_stride=self._attended.shape[1],
+            value_scale=float(value_scale),
         )

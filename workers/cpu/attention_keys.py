@@ -36,13 +36,18 @@ _PACE_SHIFT = 16
 
 
 class Heads(NamedTuple):
-    """Says where a layer's [key heads, 2, block size, size] lie in each block."""
+    """Says where a layer's [key heads, 2, block size, size] lie in each block.
+
+    Latent attention has only [block size, size], where a key starts with its value.
+    """
 
     pool: NDArray[Any]  # [blocks, items]
     block_stride: int
     start: int
     block_size: int
     size: int  # of a stored head
+    to_value: int  # from the start of a key to that of its value
+    value_size: int  # padded to whole vectors
 
 
 class Upcoming(NamedTuple):
@@ -104,7 +109,7 @@ def prefetch_some(heads: Heads, upcoming: Upcoming) -> None:
         for run in range(0, ROUND_KEYS, _RUN_KEYS):
             line = at(heads.pool, upcoming.offsets[run + key] + item)
             prefetch(line)
-            prefetch(at(line, heads.block_size * heads.size))
+            prefetch(at(line, heads.to_value))
         due -= 1 << _PACE_SHIFT
         item += per_line(heads.pool)
         if item >= heads.size:

@@ -28,6 +28,7 @@ from warmfleet.models.config import AttentionShape
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.runner.prefixes import SharedSpans, find_shared_spans
+from warmfleet.workers.runner.visibility import visible_keys
 
 # Changing either of these changes the bits of every answer.
 ROUND_KEYS = 64
@@ -39,7 +40,6 @@ _MAX_PIECE_COLUMNS = 192
 _LOADING_COLUMNS = 16  # Loading a key takes about as long as attending so many columns to it.
 _TASKS_PER_THREAD = 4
 _FEW_ROWS = 16  # of a sequence that decodes, with its drafts
-_NO_WINDOW = 2**40
 
 
 class Read(NamedTuple):
@@ -76,7 +76,8 @@ class Pieces(NamedTuple):
     """Lists a step's pieces for the kernels. Each table has the fields of its class as columns."""
 
     block_tables: BlockIds
-    positions: Ints
+    first_seen: Ints  # by row, as in `VisibleKeys`
+    last_seen: Ints
     rows: Ints  # [entries]: the step's rows, with those that share a prefix next to each other
     reads: Ints
     num_reads: int
@@ -89,7 +90,8 @@ class Pieces(NamedTuple):
 _NONE = np.zeros(0, np.int32)
 NO_PIECES = Pieces(
     block_tables=_NONE,
-    positions=_NONE,
+    first_seen=_NONE,
+    last_seen=_NONE,
     rows=_NONE,
     reads=_NONE,
     num_reads=0,
@@ -111,8 +113,10 @@ class Planner:
         self._threads = threads
         self._num_kv_heads = shape.num_kv_heads
         self._group = shape.num_heads // shape.num_kv_heads
-        self.window = shape.window or _NO_WINDOW
-        self.max_piece_rows = max(_MAX_PIECE_COLUMNS // self._group, 2 * _FEW_ROWS)
+        self._shape = shape
+        # One row of latent attention may have more columns than a core's cache has room for.
+        least_rows = 1 if shape.latent else 2 * _FEW_ROWS
+        self.max_piece_rows = max(_MAX_PIECE_COLUMNS // self._group, least_rows)
         self.max_partials = max_num_rows
 
     def find_shared(self, plan: StepPlan) -> SharedSpans | None:
@@ -121,7 +125,7 @@ class Planner:
         A long prefill takes no part, since it has enough queries of its own for each key read.
         Windows start at different keys, so they share none.
         """
-        if self.window != _NO_WINDOW or len(plan.context_lens) == 1:
+        if self._shape.window or len(plan.context_lens) == 1:
             return None
         return find_shared_spans(
             plan,
@@ -146,7 +150,9 @@ class Planner:
 
         reads = self._whole_reads(plan, shared, starts)
         cuts = self._cut_entries(shared, starts)
-        positions = plan.positions[rows].tolist()
+        visible = visible_keys(plan, self._shape)
+        first_seen = visible.first[rows].tolist()
+        last_seen = visible.last[rows].tolist()
         reads_by_piece: list[list[Read]] = [[] for _ in cuts[1:]]
         for read in reads:
             for piece in range(bisect.bisect_right(cuts, read.first_entry) - 1, len(cuts) - 1):
@@ -155,10 +161,13 @@ class Planner:
                 if first >= end:
                     break
                 # Leave out the keys that are before every row's window, or in every row's future.
-                first_key = max(read.first_key, positions[first] + 1 - self.window)
-                end_key = min(read.end_key, positions[end - 1] + 1)
+                first_key = max(read.first_key, first_seen[first])
+                end_key = min(read.end_key, last_seen[end - 1] + 1)
                 reads_by_piece[piece].append(Read(first, end, read.table, first_key, end_key))
-        return self._flatten(plan, rows, cuts, reads_by_piece)
+        return self._flatten(rows, cuts, reads_by_piece)._replace(
+            first_seen=np.ascontiguousarray(visible.first, np.int32),
+            last_seen=np.ascontiguousarray(visible.last, np.int32),
+        )
 
     def _enough_pieces(self) -> int:
         """Returns how many pieces give each thread a few tasks."""
@@ -186,7 +195,7 @@ class Planner:
     def _table_starts(self, plan: StepPlan) -> Ints:
         """Returns `Read.table` for each sequence. A window's table lacks its first blocks."""
         sequences = np.arange(len(plan.context_lens), dtype=np.int32)
-        if self.window == _NO_WINDOW:
+        if not self._shape.window:
             return sequences * np.int32(plan.block_tables.shape[1])
         assert plan.windows is not None
         return sequences * np.int32(plan.windows.block_tables.shape[2]) - plan.windows.first_blocks
@@ -208,7 +217,7 @@ class Planner:
         return cuts
 
     def _flatten(
-        self, plan: StepPlan, rows: list[int], cuts: list[int], reads_by_piece: list[list[Read]]
+        self, rows: list[int], cuts: list[int], reads_by_piece: list[list[Read]]
     ) -> Pieces:
         """Splits the pieces that are too long, and makes the arrays that the kernels read."""
         costs = [sum(map(self._cost, reads)) for reads in reads_by_piece]
@@ -234,7 +243,6 @@ class Planner:
                 pieces.append(Piece(first, end, first_read, len(all_reads), partial, number == 0))
                 num_partials += height * is_split
         return NO_PIECES._replace(
-            positions=np.ascontiguousarray(plan.positions, np.int32),
             rows=np.array(rows, np.int32),
             reads=np.array(all_reads, np.int32),
             num_reads=len(all_reads),

@@ -62,14 +62,15 @@ class Layer(NamedTuple):
     operands: NDArray[Any]  # empty, of the type that the products multiply
     num_kv_heads: int
     group: int  # query heads for each key head
-    head_size: int
-    width: int  # of a record's sums: a head, padded to whole panels
-    window: int  # the most keys that a query sees
+    value_size: int
+    key_width: int  # a key, padded to whole panels
+    width: int  # of a record's sums: a value, padded to whole panels
     cap: float  # of scores; 0 for none
     sinks: Floats  # [heads]: the score of a key with no value, or NO_PEAK
     partials: Floats  # [partials, heads] records
-    out: Floats  # [rows, heads * head_size]
+    out: Floats  # [rows, heads * value_size]
     out_stride: int
+    value_scale: float  # what the pool's values were divided by
 
 
 class _Scratch(NamedTuple):
@@ -82,7 +83,8 @@ class _Scratch(NamedTuple):
     keys: NDArray[Any]
     values: NDArray[Any]
     queries: NDArray[Any]  # [columns, size]
-    positions: Longs  # [columns]
+    first_seen: Longs  # [columns]
+    last_seen: Longs  # [columns]
     parts: Floats  # [columns] records, of the part that each column is in
     totals: Floats  # [columns] records, of the parts before that
 
@@ -90,8 +92,9 @@ class _Scratch(NamedTuple):
 def scratch_floats(layer: Layer, num_columns: int) -> int:
     """Returns the size of a `_Scratch` for this many columns."""
     fixed = 4 * ROUND_KEYS + _LINE_FLOATS + _BAND_COLUMNS * (1 + ROUND_KEYS)
-    per_column = 2 + layer.width + 2 * (SUMS + layer.width)
-    return fixed + 2 * ROUND_KEYS * layer.width + round_up(num_columns, _LINE_FLOATS) * per_column
+    panels = ROUND_KEYS * (layer.key_width + layer.width)
+    per_column = 4 + layer.key_width + 2 * (SUMS + layer.width)
+    return fixed + panels + round_up(num_columns, _LINE_FLOATS) * per_column
 
 
 @inlined
@@ -101,10 +104,11 @@ def _divide_scratch(op: Layer, scratch: Floats, num_columns: int) -> _Scratch:
     peaks = at(progress, _LINE_FLOATS)
     scores = at(peaks, _BAND_COLUMNS)
     keys = at(scores, _BAND_COLUMNS * ROUND_KEYS)
-    values = at(keys, ROUND_KEYS * op.width)
+    values = at(keys, ROUND_KEYS * op.key_width)
     queries = at(values, ROUND_KEYS * op.width)
-    positions = at(queries, room * op.width)
-    parts = at(positions, 2 * room)
+    first_seen = at(queries, room * op.key_width)
+    last_seen = at(first_seen, 2 * room)
+    parts = at(last_seen, 2 * room)
     return _Scratch(
         offsets=as_longs(scratch),
         progress=as_longs(progress),
@@ -113,7 +117,8 @@ def _divide_scratch(op: Layer, scratch: Floats, num_columns: int) -> _Scratch:
         keys=typed_like(op.operands, keys),
         values=typed_like(op.operands, values),
         queries=typed_like(op.operands, queries),
-        positions=as_longs(positions),
+        first_seen=as_longs(first_seen),
+        last_seen=as_longs(last_seen),
         parts=parts,
         totals=at(parts, room * (SUMS + op.width)),
     )
@@ -143,7 +148,8 @@ def _begin(op: Layer, scratch: _Scratch, piece: Piece, kv_head: int) -> None:
             query = at(op.queries, row * op.query_stride + head * size)
             for index in range(0, size, LANES):
                 store(scratch.queries, column * size + index, load(query, index))
-            scratch.positions[column] = step.positions[row]
+            scratch.first_seen[column] = step.first_seen[row]
+            scratch.last_seen[column] = step.last_seen[row]
             record = column * (SUMS + op.width)
             sink = op.sinks[head] if piece.has_sinks else NO_PEAK
             clear(at(scratch.totals, record), op.width, sink, 1.0)
@@ -164,7 +170,7 @@ def _end(op: Layer, scratch: _Scratch, piece: Piece, kv_head: int) -> None:
             total = at(scratch.totals, column * record_floats)
             merge(total, at(scratch.parts, column * record_floats), op.width)
             if piece.first_partial == NO_PARTIAL:
-                finish(total, at(out, head * op.head_size), op.head_size)
+                finish(total, at(out, head * op.value_size), op.value_size, op.value_scale)
             else:
                 target = at(op.partials, (partial * num_heads + head) * record_floats)
                 for index in range(0, record_floats, LANES):
@@ -195,9 +201,10 @@ def _attend_band(
     heads = op.heads[0]
     record_floats = SUMS + op.width
     records = at(scratch.parts, first * record_floats)
-    positions = at(scratch.positions, first)
+    first_seen = at(scratch.first_seen, first)
+    last_seen = at(scratch.last_seen, first)
     # A read's rows ascend, or else all lie past its keys. Skip what is in the last one's future.
-    num_keys = min(known, positions[count - 1] + 1 - start)
+    num_keys = min(known, last_seen[count - 1] + 1 - start)
     if num_keys <= 0:
         return
 
@@ -213,9 +220,9 @@ def _attend_band(
         scores = at(scratch.scores, column * ROUND_KEYS)
         for key in range(0, num_keys if op.cap else 0, LANES):
             store(scores, key, soft_cap(load(scores, key), op.cap))
-        end = positions[column] + 1 - start
-        if end < ROUND_KEYS or end > op.window:
-            mask(scores, max(end - op.window, 0), end)
+        end = last_seen[column] + 1 - start
+        if end < ROUND_KEYS or first_seen[column] > start:
+            mask(scores, max(first_seen[column] - start, 0), end)
         scratch.peaks[column] = next_peak(at(records, column * record_floats), scores)
     for column in range(count):
         prefetch_some(heads, upcoming)
@@ -245,10 +252,12 @@ def _attend_round(
         prefetch_some(heads, upcoming)
         panel = at(scratch.keys, key // PANEL * PANEL * heads.size + key % PANEL * per_word)
         load_keys(panel, heads.pool, at(offsets, key), heads.size)
-    pool_values = at(heads.pool, heads.block_size * heads.size)
+    pool_values = at(heads.pool, heads.to_value)
     for key in range(0, known, LANES):
         prefetch_some(heads, upcoming)
-        load_values(at(scratch.values, key * PANEL), pool_values, at(offsets, key), heads.size)
+        load_values(
+            at(scratch.values, key * PANEL), pool_values, at(offsets, key), heads.value_size
+        )
 
     if keys.start % PART_KEYS == 0 and keys.start > 0:  # A new part begins.
         for column in columns:
@@ -336,5 +345,6 @@ def merge_partials(arguments: Cell[Layer], thread: Floats) -> int:
         total = at(op.partials, (job.first_partial * num_heads + head) * record_floats)
         for part in range(1, job.num_partials):
             merge(total, at(total, part * job.stride * num_heads * record_floats), op.width)
-        finish(total, at(op.out, job.row * op.out_stride + head * op.head_size), op.head_size)
+        out = at(op.out, job.row * op.out_stride + head * op.value_size)
+        finish(total, out, op.value_size, op.value_scale)
     return num_tasks

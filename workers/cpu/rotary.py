@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.core.arrays import Floats, Ints, Longs
+from warmfleet.core.arrays import Floats, Longs
 from warmfleet.models.builder import AttentionSpec
 from warmfleet.models.config import AttentionShape
 from warmfleet.workers.cpu.attention_keys import Heads
@@ -24,6 +24,7 @@ from warmfleet.workers.cpu.tasks import (
     scratch_of,
     take_task,
 )
+from warmfleet.workers.runner.plan import StepPlan
 
 _QUERY = 0
 _KEY = 1
@@ -40,6 +41,7 @@ class _Rotate(NamedTuple):
     sines: Floats
     angle_stride: int
     num_pairs: int
+    first_rotated: int  # of a head's elements
     norms_keys: int  # and queries
     norms_values: int
     norms: Floats  # [3, norm_stride]: of queries, keys and values
@@ -47,9 +49,12 @@ class _Rotate(NamedTuple):
     replaced_query_norm: Cell[ReplacedNorm]
     replaced_key_norm: Cell[ReplacedNorm]
     eps: float
-    scale: float
+    query_scales: Floats  # [rows]
+    key_scale: float  # what the pool's keys are divided by
+    value_scale: float
     num_heads: int
     num_kv_heads: int  # 0 in a layer that stores none
+    num_kv_parts: int
     head_size: int
     stored_size: int
     queries: Floats
@@ -71,11 +76,21 @@ class Rotary:
         self._cosines = activations(max_num_rows, len(self._frequencies))
         self._sines = activations(max_num_rows, len(self._frequencies))
         self.queries = activations(max_num_rows, shape.num_heads * stored_head_size(shape))
+        self._axes = np.array(shape.rope.axes, np.int32)
+        self._scale = np.float32(shape.scale * TO_BASE_2)
+        self._query_scales = np.full(max_num_rows, self._scale, np.float32)
 
-    def prepare(self, positions: Ints) -> None:
-        """Computes the step's cosines and sines, once for all layers."""
+    def prepare(self, plan: StepPlan) -> None:
+        """Computes the step's cosines, sines and scales of queries, once for all layers."""
+        if temperature := self._shape.temperature:
+            num_periods = (plan.positions + temperature.offset) // temperature.period
+            gains = 1 + temperature.scale * np.log1p(num_periods)
+            self._query_scales[: len(gains)] = self._scale * gains
+        positions = plan.positions[:, None]  # [rows, 1 or pairs]
+        if len(self._axes) and plan.rotary_positions is not None:
+            positions = np.ascontiguousarray(plan.rotary_positions[self._axes].T)
         # The product is rounded to float32 as in transformers, which shows at far positions.
-        angles = positions.astype(np.float32)[:, None] * self._frequencies
+        angles = positions.astype(np.float32) * self._frequencies
         num_rows, num_pairs = angles.shape
         factor = np.float32(self._shape.rope.factor)
         self._cosines[:num_rows, :num_pairs] = np.cos(angles) * factor
@@ -88,6 +103,7 @@ class Rotary:
         qkv: Floats,
         heads: Heads,
         kv_slots: Longs,
+        kv_scales: tuple[float, float],
         replaced_norms: Sequence[Cell[ReplacedNorm]] = (),
     ) -> KernelCall:
         """Returns the call that fills `queries`, and writes keys and values to `kv_slots`."""
@@ -103,6 +119,7 @@ class Rotary:
             sines=self._sines,
             angle_stride=self._sines.shape[1],
             num_pairs=len(self._frequencies),
+            first_rotated=shape.latent.size if shape.latent else 0,
             norms_keys=spec.head_norms is not None,
             norms_values=spec.norms_values,
             norms=norms,
@@ -110,9 +127,12 @@ class Rotary:
             replaced_query_norm=query_norm,
             replaced_key_norm=key_norm,
             eps=float(self._eps),
-            scale=float(shape.scale * TO_BASE_2),
+            query_scales=self._query_scales,
+            key_scale=float(kv_scales[0]),
+            value_scale=float(kv_scales[1]),
             num_heads=shape.num_heads,
             num_kv_heads=shape.num_kv_heads if shape.kv_layer is None else 0,
+            num_kv_parts=shape.num_kv_parts,
             head_size=shape.head_size,
             stored_size=stored_head_size(shape),
             queries=self.queries,
@@ -151,12 +171,18 @@ def _finished_head(op: _Rotate, row: int, head: int, scratch: Floats) -> Floats:
     out: Floats = at(scratch, op.stored_size + 2 * LANES)
     cosines = at(op.cosines, row * op.angle_stride)
     sines = at(op.sines, row * op.angle_stride)
-    # A last vector may run past its half. What comes next overwrites that.
+    low = op.first_rotated
+    high = low + half
+    # A last vector may run past its part. What comes next overwrites that.
+    for index in range(0, low, LANES):
+        store(out, index, load(x, index))
     for i in range(0, half, LANES):
-        store(out, i, load(x, i) * load(cosines, i) - load(x, half + i) * load(sines, i))
+        turned = load(x, low + i) * load(cosines, i) - load(x, high + i) * load(sines, i)
+        store(out, low + i, turned)
     for i in range(0, half, LANES):
-        store(out, half + i, load(x, half + i) * load(cosines, i) + load(x, i) * load(sines, i))
-    for index in range(2 * half, op.stored_size, LANES):
+        turned = load(x, high + i) * load(cosines, i) + load(x, low + i) * load(sines, i)
+        store(out, high + i, turned)
+    for index in range(high + half, op.stored_size, LANES):
         store(out, index, load(x, index))
     return out
 
@@ -168,17 +194,19 @@ def _rotate(arguments: Cell[_Rotate], thread: Floats) -> int:
     num_tasks = num_row_tasks(op.num_rows[0])
     while take_task(thread, num_tasks):
         for row in rows_of_task(thread, op.num_rows[0]):
+            query_scale = splat(op.query_scales[row] * op.key_scale)
             for head in range(op.num_heads):
                 x = _finished_head(op, row, head, scratch_of(thread))
                 query = at(op.queries, row * op.query_stride + head * size)
                 for index in range(0, size, LANES):
-                    store(query, index, load(x, index) * splat(op.scale))
+                    store(query, index, load(x, index) * query_scale)
             block, offset = divmod(op.kv_slots[row], op.block_size)
             token = at(op.pool, block * op.block_stride + op.layer_start + offset * size)
-            for head in range(2 * op.num_kv_heads):
+            for head in range(op.num_kv_parts * op.num_kv_heads):
                 x = _finished_head(op, row, op.num_heads + head, scratch_of(thread))
                 is_value, kv_head = divmod(head, op.num_kv_heads)
                 target = at(token, (2 * kv_head + is_value) * op.block_size * size)
+                factor = splat(1 / (op.value_scale if is_value else op.key_scale))
                 for index in range(0, size, LANES):
-                    store(target, index, load(x, index))
+                    store(target, index, load(x, index) * factor)
     return num_tasks

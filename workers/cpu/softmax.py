@@ -133,9 +133,9 @@ def merge(total: Floats, part: Floats, width: int) -> None:
 
 
 @inlined
-def finish(record: Floats, out: Floats, size: int) -> None:
-    """Writes a column's result, which is exactly `size` floats."""
-    scale = np.float32(1) / lane_sum(load(record, MASS))
+def finish(record: Floats, out: Floats, size: int, factor: float) -> None:
+    """Writes a column's result times `factor`, which is exactly `size` floats."""
+    scale = np.float32(factor) / lane_sum(load(record, MASS))
     whole = size // LANES * LANES
     for index in range(0, whole, LANES):
         store(out, index, load(record, SUMS + index) * splat(scale))

@@ -4,12 +4,15 @@ A program takes one task for one key head. Its rows are the task's tokens times 
 that share that key head, so each key is read once for all of them. It goes through the task's
 keys in turns, and keeps a running softmax.
 
+Latent attention has one key head, whose keys start with their values. So a turn loads the latents
+once for both products, and multiplies the rest of the keys, their *tails*, apart.
+
 Keys are copied with `cp.async`, not TMA. A TMA copy takes one box of memory, and a turn of 64 keys
 lies in four blocks that can be anywhere in the pool.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -21,12 +24,15 @@ from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.elements import from_fp8, tanh
 from warmfleet.workers.gpu.inputs import MERGES, NARROW, WIDE, Tiling
 from warmfleet.workers.gpu.launch import Launcher, as_bits, follow, kernel, next_power_of_2
+from warmfleet.workers.gpu.rotary import LayerPool
+from warmfleet.workers.runner.visibility import hides_early_keys
 
 _TASK, _MEMBER = tl.constexpr(inputs.TASK_WORDS), tl.constexpr(inputs.MEMBER_WORDS)
 _MERGE, _MERGES = tl.constexpr(inputs.MERGE_WORDS), tl.constexpr(MERGES)
 _COLUMN_BLOCKS, _LOG2_E = tl.constexpr(inputs.COLUMN_BLOCKS), tl.constexpr(math.log2(math.e))
 NO_PEAK = tl.constexpr(-1e30)  # the peak before any key; finite, so that no difference is NaN
 _FEW_TOKENS = 16  # have many partial results each, where more tokens have few
+_MAX_LATENT_GROUP_BYTES = 64  # heads times the bytes of an item: their sums fill the registers
 _WGMMA_ROWS = 64  # From here up, Hopper's products run beside other instructions.
 
 
@@ -52,11 +58,43 @@ def fitted_tile(tile: Tile, num_buffers: int, head_bytes: int, shared_memory_byt
     return tile._replace(keys=keys, per_processor=max(1, min(tile.per_processor, count(keys))))
 
 
-def score_constants(shape: AttentionShape) -> tuple[float, dict[str, float | None]]:
-    """Returns the `scale` of `attend_keys`, and its `WINDOW` and `TO_CAP`."""
+def score_constants(shape: AttentionShape) -> tuple[float, dict[str, Any]]:
+    """Returns the `scale` of `attend_keys`, and the constants that say how it masks and caps."""
     cap = float(shape.soft_cap)
     scale = math.log2(math.e) * (cap or shape.scale)
-    return scale, {"WINDOW": shape.window, "TO_CAP": shape.scale / cap if cap else None}
+    to_cap = shape.scale / cap if cap else None
+    return scale, {"HIDES_EARLY": hides_early_keys(shape), "TO_CAP": to_cap}
+
+
+class HeadGroups(NamedTuple):
+    """Says how programs divide a task's heads. Each takes a group, which reads one key head."""
+
+    count: int
+    size: int
+
+    @staticmethod
+    def of(shape: AttentionShape, item_bytes: int) -> "HeadGroups":
+        """Returns a group for each key head, or several where the latent has too many heads."""
+        size = shape.num_heads // shape.num_kv_heads
+        if shape.latent:
+            most = _MAX_LATENT_GROUP_BYTES // item_bytes
+            size = max(each for each in range(1, most + 1) if shape.num_heads % each == 0)
+        return HeadGroups(shape.num_heads // size, size)
+
+
+def padded_size(size: int) -> int:
+    """Returns the width of a tile that holds so many elements of a head."""
+    return max(16, next_power_of_2(size))
+
+
+def pool_constants(shape: AttentionShape, keys: Tensor) -> dict[str, tuple[int, ...]]:
+    """Returns the constants `POOL` and `TAIL` of `attend_keys`."""
+    tail = shape.head_size - shape.value_size
+    head_stride = 0 if shape.latent else shape.head_size
+    return {
+        "POOL": (keys.shape[1], keys.stride(0), shape.num_kv_heads * shape.head_size, head_stride),
+        "TAIL": (tail, padded_size(tail)),
+    }
 
 
 def default_tiles(
@@ -88,17 +126,19 @@ class PagedAttention:
         gpu: Gpu,
         tiles: tuple[Tile, Tile] | None = None,
     ) -> None:
-        self._heads, self._kv_heads, size = shape.num_heads, shape.num_kv_heads, shape.head_size
-        group, padded = self._heads // self._kv_heads, max(16, next_power_of_2(size))
-        self._shape = {"HEADS": self._heads, "SIZE": size, "PADDED": padded}
+        self._shape = shape
+        self._heads = shape.num_heads
+        self._num_groups, group = HeadGroups.of(shape, dtype.itemsize)
+        padded = padded_size(shape.value_size)
+        self._sizes = {"HEADS": self._heads, "SIZE": shape.value_size, "PADDED": padded}
         self._scale, self._scoring = score_constants(shape)
         # Larger heads leave no registers for a second turn's weights.
-        self._may_lag = gpu.capability[0] == 9 and padded <= 128
+        self._may_lag = gpu.capability[0] == 9 and padded <= 128 and not shape.latent
         self._tiles = narrow, wide = tiles or default_tiles(
             group, padded, dtype.itemsize, gpu.shared_memory_bytes
         )
         at_once = [
-            max(1, t.per_processor * gpu.num_processors // self._kv_heads) for t in self._tiles
+            max(1, t.per_processor * gpu.num_processors // self._num_groups) for t in self._tiles
         ]
         self.tiling = Tiling((narrow.rows // group, wide.rows // group), (at_once[0], at_once[1]))
 
@@ -117,41 +157,40 @@ class PagedAttention:
         words: Tensor,
         counts: tuple[int, ...],
         queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        pool: LayerPool,
         out: Tensor,
         log_sums: Tensor,
         sinks: Tensor | None = None,
-        column: int = 0,
     ) -> None:
         """`out` is [rows, heads, size] and `log_sums` [rows, heads], partial results included."""
+        keys = pool.keys
         for kind in (WIDE, NARROW):
             if not counts[kind]:
                 continue
             tile = self._tiles[kind]
             launch(
                 _attend,
-                (counts[kind] * self._kv_heads,),
+                (counts[kind] * self._num_groups,),
                 words,
                 queries,
                 as_bits(keys),
-                as_bits(values),
+                as_bits(pool.values),
+                pool.scales,
                 out,
                 log_sums,
                 sinks,
-                column,
+                pool.column,
                 self._scale,
                 KIND=kind,
-                KV_HEADS=self._kv_heads,
-                BLOCK=keys.shape[1],
-                BLOCK_STRIDE=keys.stride(0),
+                NUM_GROUPS=self._num_groups,
                 ROWS=tile.rows,
                 KEYS=tile.keys,
                 VALUES_LAG=self._may_lag and tile.rows >= _WGMMA_ROWS and keys.itemsize == 2,
                 num_warps=tile.num_warps,
                 num_stages=tile.num_stages,
-                **self._shape,
+                **self._sizes,
                 **self._scoring,
+                **pool_constants(self._shape, keys),
             )
         if not counts[MERGES]:
             return
@@ -168,7 +207,7 @@ class PagedAttention:
             sinks,
             SOME_HEADS=heads_at_once,
             PARTS=parts_at_once,
-            **self._shape,
+            **self._sizes,
         )
 
 
@@ -197,16 +236,34 @@ def _keys_of_turn(
 
 @kernel
 def _offsets(blocks: tl.tensor, keys: tl.tensor, POOL: tl.constexpr) -> tl.tensor:
-    """`POOL` is the tokens in a block, the stride of blocks, and the stride of tokens."""
+    """`POOL` is the tokens in a block, and the strides of blocks, of tokens and of groups."""
     return blocks.to(tl.int64) * POOL[1] + keys % POOL[0] * POOL[2]
+
+
+@kernel
+def load_queries(
+    queries: tl.tensor,
+    sources: tl.tensor,
+    live: tl.tensor,
+    FIRST: tl.constexpr,
+    PART: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> tl.tensor:
+    """Loads a part of the heads `sources`. `PART` is its size, and its tile's."""
+    dims = tl.arange(0, PART[1])[None, :]
+    held = live[:, None] & (dims < PART[0])
+    return tl.load(queries + sources[:, None] * STRIDE + FIRST + dims, held, 0.0)
 
 
 @kernel
 def attend_keys(
     queries: tl.tensor,
-    positions: tl.tensor,
+    tails: tl.tensor,
+    first_seen: tl.tensor,
+    last_seen: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    kv_scales: tl.tensor,
     table: tl.tensor,
     start: tl.tensor,
     seen_by_all: tl.tensor,
@@ -214,13 +271,16 @@ def attend_keys(
     earliest: tl.tensor,
     scale: tl.tensor,
     SIZE: tl.constexpr,
+    TAIL: tl.constexpr,
     POOL: tl.constexpr,
     KEYS: tl.constexpr,
-    WINDOW: tl.constexpr,
     TO_CAP: tl.constexpr,
     VALUES_LAG: tl.constexpr,
 ) -> tl.tensor:
     """Returns each row's weighted sum of values, its highest score, and the sum of its weights.
+
+    `tails` are the rest of latent attention's queries, and `TAIL` is their size and their tile's.
+    `first_seen` is None where every row sees the first key.
 
     With `VALUES_LAG`, a turn multiplies the values of the turn before. That product does not
     depend on this turn's softmax, so the matrix units run it meanwhile, where they would
@@ -229,7 +289,7 @@ def attend_keys(
     ROWS: tl.constexpr = queries.shape[0]
     lanes = tl.arange(0, KEYS)[None, :]
     dims = tl.arange(0, queries.shape[1])[None, :]
-    last_seen = tl.minimum(positions, end - 1)
+    last_seen = tl.minimum(last_seen, end - 1)
 
     total = tl.zeros(queries.shape, tl.float32)
     peak = tl.full((ROWS,), NO_PEAK, tl.float32)
@@ -244,17 +304,22 @@ def attend_keys(
         blocks = tl.load(table + _keys_of_turn(first + KEYS, earliest, end, KEYS) // POOL[0])
         found = _load_heads(keys + offsets + dims, dims < SIZE, queries)
         scores = tl.dot(queries, found.T, input_precision="ieee")
+        if tails is not None:
+            others = tl.arange(0, TAIL[1])[None, :]
+            key_tails = _load_heads(keys + offsets + SIZE + others, others < TAIL[0], queries)
+            scores = tl.dot(tails, key_tails.T, scores, input_precision="ieee")
         if VALUES_LAG:
             found = _load_heads(values + earlier_offsets + dims, dims < SIZE, queries)
             total *= fade[:, None]
             total = tl.dot(shares.to(found.dtype), found, total, input_precision="ieee")
             earlier_offsets = offsets
 
+        if kv_scales is not None:
+            scores *= tl.load(kv_scales)
         if TO_CAP is not None:
             scores = tanh(scores * TO_CAP)
-        if WINDOW:
-            is_seen = lanes > (positions - WINDOW - first)[:, None]
-            scores = tl.where(is_seen, scores, -float("inf"))
+        if first_seen is not None:
+            scores = tl.where(lanes >= (first_seen - first)[:, None], scores, -float("inf"))
         if first + KEYS > seen_by_all:
             scores = tl.where(lanes <= (last_seen - first)[:, None], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -264,9 +329,12 @@ def attend_keys(
         mass = mass * fade + tl.sum(shares, 1)
 
         if not VALUES_LAG:
-            found = _load_heads(values + offsets + dims, dims < SIZE, queries)
+            if tails is None:
+                found = _load_heads(values + offsets + dims, dims < SIZE, queries)
             total *= fade[:, None]
             total = tl.dot(shares.to(found.dtype), found, total, input_precision="ieee")
+    if kv_scales is not None:
+        total *= tl.load(kv_scales + 1)
     return total, peak, mass
 
 
@@ -282,6 +350,7 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    kv_scales: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
     sinks: tl.tensor,
@@ -289,37 +358,40 @@ def _attend(
     scale: tl.tensor,
     KIND: tl.constexpr,
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
+    TAIL: tl.constexpr,
+    POOL: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    WINDOW: tl.constexpr,
+    HIDES_EARLY: tl.constexpr,
     TO_CAP: tl.constexpr,
     VALUES_LAG: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A product, or its `tanh(product * TO_CAP)`, times `scale` is a score to the base 2."""
     follow(EARLY)
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    POOL: tl.constexpr = (BLOCK, BLOCK_STRIDE, KV_HEADS * SIZE)
+    GROUP: tl.constexpr = HEADS // NUM_GROUPS
+    STRIDE: tl.constexpr = SIZE + TAIL[0]
     tasks, num_tasks = words + tl.load(words + 2 * KIND), tl.load(words + 2 * KIND + 1)
-    tables = words + column * tl.load(words + _COLUMN_BLOCKS) if WINDOW else words
+    tables = words + column * tl.load(words + _COLUMN_BLOCKS) if HIDES_EARLY else words
     lanes, dims = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
-    for item in range(tl.program_id(0), num_tasks * KV_HEADS, tl.num_programs(0)):
-        task, kv_head = tasks + item // KV_HEADS * _TASK, item % KV_HEADS
+    for item in range(tl.program_id(0), num_tasks * NUM_GROUPS, tl.num_programs(0)):
+        task, group = tasks + item // NUM_GROUPS * _TASK, item % NUM_GROUPS
         members = words + tl.load(task) + lanes // GROUP * _MEMBER
         live = lanes // GROUP < tl.load(task + 1)
-        heads = kv_head * GROUP + lanes % GROUP
+        heads = group * GROUP + lanes % GROUP
         held = live[:, None] & (dims < SIZE)
         sources = tl.load(members, live, 0).to(tl.int64) * HEADS + heads
         total, peak, mass = attend_keys(
-            tl.load(queries + sources[:, None] * SIZE + dims, held, 0.0),
+            load_queries(queries, sources, live, 0, (SIZE, PADDED), STRIDE),
+            load_queries(queries, sources, live, SIZE, TAIL, STRIDE) if TAIL[0] else None,
+            tl.load(members + 3, live, 0) if HIDES_EARLY else None,
             tl.load(members + 1, live, 0),
-            keys + kv_head * SIZE,
-            values + kv_head * SIZE,
+            keys + group * POOL[3],
+            values + group * POOL[3],
+            kv_scales,
             tables + tl.load(task + 2),
             tl.load(task + 3),
             tl.load(task + 4),
@@ -327,9 +399,9 @@ def _attend(
             None,
             scale,
             SIZE,
+            TAIL,
             POOL,
             KEYS,
-            WINDOW,
             TO_CAP,
             VALUES_LAG,
         )

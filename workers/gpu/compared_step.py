@@ -204,7 +204,7 @@ class ComparedStep:
 
     def _attention_row_size(self, layer: AttentionLayer) -> int:
         """A trained head's result can be nearly 0, and so all error. A token's whole row cannot."""
-        return layer.shape.num_heads * layer.shape.head_size
+        return layer.shape.num_heads * layer.shape.output_size
 
     def _add(
         self,
@@ -281,7 +281,17 @@ class MadeUpStep(ComparedStep):
         # Scores get a deviation of 2. With much less, no single key would matter to a long context.
         shape, qkv = layer.shape, _random(qkv)
         gain = 2 / (shape.scale * shape.head_size**0.5)
-        qkv[:, : shape.num_heads * shape.head_size] *= gain
+        if latent := layer.latent:  # A folded query then has elements of the same size.
+            keys = _random(latent.keys) / latent.keys.shape[2] ** 0.5
+            folds = latent._replace(norm=torch.ones_like(latent.norm), keys=keys)
+            layer = replace(layer, latent=folds)
+            qkv[:, : -shape.head_size] *= gain
+        else:
+            qkv[:, : shape.num_heads * shape.head_size] *= gain
+        if layer.wide_norms is not None:
+            norms = torch.ones_like(layer.wide_norms)
+            norms[: shape.num_heads * shape.head_size] = gain
+            layer = replace(layer, wide_norms=norms)
         if layer.head_norms is not None:
             norms = torch.ones_like(layer.head_norms)
             norms[0] = gain
@@ -300,7 +310,7 @@ class MadeUpStep(ComparedStep):
         return self._once(form, lambda _: compare(layer, *map(_random, inputs)), None)
 
     def _attention_row_size(self, layer: AttentionLayer) -> int:
-        return layer.shape.head_size
+        return layer.shape.output_size
 
     def _once(
         self, form: Hashable, compare: Callable[[Tensor | None], Tensor], onto: Tensor | None

@@ -16,15 +16,20 @@ from warmfleet.models.config import AttentionShape
 from warmfleet.workers.gpu import exact_inputs, inputs
 from warmfleet.workers.gpu.attention import (
     NO_PEAK,
+    HeadGroups,
     Tile,
     attend_keys,
     fitted_tile,
+    load_queries,
+    padded_size,
+    pool_constants,
     score_constants,
     sink_mass,
 )
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.inputs import MERGES, NARROW, Tiling
 from warmfleet.workers.gpu.launch import Launcher, as_bits, follow, kernel, next_power_of_2
+from warmfleet.workers.gpu.rotary import LayerPool
 
 _TASK = tl.constexpr(inputs.TASK_WORDS)
 _MEMBER = tl.constexpr(inputs.MEMBER_WORDS)
@@ -55,20 +60,22 @@ class ExactAttention:
     def __init__(self, shape: AttentionShape, dtype: torch.dtype, gpu: Gpu) -> None:
         self._shape = shape
         self._gpu = gpu
-        group = shape.num_heads // shape.num_kv_heads
-        padded = max(16, next_power_of_2(shape.head_size))
-        self._sizes = {"HEADS": shape.num_heads, "SIZE": shape.head_size, "PADDED": padded}
+        self._num_groups, group = HeadGroups.of(shape, dtype.itemsize)
+        padded = padded_size(shape.value_size)
+        self._sizes = {"HEADS": shape.num_heads, "SIZE": shape.value_size, "PADDED": padded}
         self._scale, self._scoring = score_constants(shape)
         self._tile = _tile_for(group, padded, dtype.itemsize, gpu.shared_memory_bytes)
         num_tokens = self._tile.rows // group
-        num_at_once = max(1, self._tile.per_processor * gpu.num_processors // shape.num_kv_heads)
+        num_at_once = max(1, self._tile.per_processor * gpu.num_processors // self._num_groups)
         self.tiling = Tiling((num_tokens, num_tokens), (num_at_once, num_at_once))
 
     def new_partials(self, count: int) -> tuple[Tensor, Tensor]:
         """Allocates partial results: their sums of values, and their peaks and masses."""
         heads = self._shape.num_heads
         where = self._gpu.where
-        totals = torch.zeros(count, heads, self._shape.head_size, dtype=torch.float32, device=where)
+        totals = torch.zeros(
+            count, heads, self._shape.value_size, dtype=torch.float32, device=where
+        )
         return totals, totals.new_zeros((count, heads, 2))
 
     def counts_for_graph(self, size: int, max_num_seqs: int) -> tuple[int, ...]:
@@ -83,12 +90,10 @@ class ExactAttention:
         words: Tensor,
         counts: tuple[int, ...],
         queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        pool: LayerPool,
         out: Tensor,
         partials: tuple[Tensor, Tensor],
         sinks: Tensor | None = None,
-        column: int = 0,
     ) -> None:
         """Fills `out`. `queries` has as many rows as the words were padded to."""
         assert launch.is_exact
@@ -96,23 +101,24 @@ class ExactAttention:
         outputs = out, *partials, sinks, len(queries)
         launch(
             _attend_parts,
-            (counts[NARROW] * self._shape.num_kv_heads,),
+            (counts[NARROW] * self._num_groups,),
             words,
             queries,
-            as_bits(keys),
-            as_bits(values),
+            as_bits(pool.keys),
+            as_bits(pool.values),
+            pool.scales,
             *outputs,
-            column,
+            pool.column,
             self._scale,
-            KV_HEADS=self._shape.num_kv_heads,
-            BLOCK=keys.shape[1],
-            BLOCK_STRIDE=keys.stride(0),
+            NUM_GROUPS=self._num_groups,
+            IS_WINDOW=bool(self._shape.window),
             ROWS=tile.rows,
             KEYS=tile.keys,
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
             **self._sizes,
             **self._scoring,
+            **pool_constants(self._shape, pool.keys),
         )
         if counts[MERGES]:
             grid = counts[MERGES], -(-self._shape.num_heads // _MERGED_HEADS)
@@ -166,6 +172,7 @@ def _attend_parts(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    kv_scales: tl.tensor,
     out: tl.tensor,
     totals: tl.tensor,
     stats: tl.tensor,
@@ -174,35 +181,38 @@ def _attend_parts(
     column: int,
     scale: tl.tensor,
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
+    TAIL: tl.constexpr,
+    POOL: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    WINDOW: tl.constexpr,
+    IS_WINDOW: tl.constexpr,
+    HIDES_EARLY: tl.constexpr,
     TO_CAP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A program takes one task for one key head. Rows from `num_rows` on are partial results."""
+    """A program takes one task for one group. Rows from `num_rows` on are partial results."""
     follow(EARLY)
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    POOL: tl.constexpr = (BLOCK, BLOCK_STRIDE, KV_HEADS * SIZE)
+    GROUP: tl.constexpr = HEADS // NUM_GROUPS
+    STRIDE: tl.constexpr = SIZE + TAIL[0]
     tasks = words + tl.load(words + 2 * _TASKS)
     num_tasks = tl.load(words + 2 * _TASKS + 1)
-    tables = words + column * tl.load(words + _COLUMN_BLOCKS) if WINDOW else words
+    tables = words + column * tl.load(words + _COLUMN_BLOCKS) if IS_WINDOW else words
     lanes = tl.arange(0, ROWS)
     dims = tl.arange(0, PADDED)[None, :]
-    for item in range(tl.program_id(0), num_tasks * KV_HEADS, tl.num_programs(0)):
-        task = tasks + item // KV_HEADS * _TASK
-        kv_head = item % KV_HEADS
+    for item in range(tl.program_id(0), num_tasks * NUM_GROUPS, tl.num_programs(0)):
+        task = tasks + item // NUM_GROUPS * _TASK
+        group = item % NUM_GROUPS
         members = words + tl.load(task) + lanes // GROUP * _MEMBER
         live = lanes // GROUP < tl.load(task + 1)
-        heads = kv_head * GROUP + lanes % GROUP
+        heads = group * GROUP + lanes % GROUP
         sources = tl.load(members, live, 0).to(tl.int64) * HEADS + heads
-        rows = tl.load(queries + sources[:, None] * SIZE + dims, live[:, None] & (dims < SIZE), 0.0)
-        positions = tl.load(members + 1, live, 0)
+        rows = load_queries(queries, sources, live, 0, (SIZE, PADDED), STRIDE)
+        tails = load_queries(queries, sources, live, SIZE, TAIL, STRIDE) if TAIL[0] else None
+        first_seen = tl.load(members + 3, live, 0) if HIDES_EARLY else None
+        last_seen = tl.load(members + 1, live, 0)
 
         total = tl.zeros((ROWS, PADDED), tl.float32)
         peak = tl.full((ROWS,), NO_PEAK, tl.float32)
@@ -215,19 +225,22 @@ def _attend_parts(
             stop = tl.minimum(_part_end(first), end)
             part_total, part_peak, part_mass = attend_keys(
                 rows,
-                positions,
-                keys + kv_head * SIZE,
-                values + kv_head * SIZE,
+                tails,
+                first_seen,
+                last_seen,
+                keys + group * POOL[3],
+                values + group * POOL[3],
+                kv_scales,
                 tables + tl.load(task + 2),
                 first,
                 tl.load(task + 4),
                 stop,
-                start if WINDOW else None,
+                start if IS_WINDOW else None,
                 scale,
                 SIZE,
+                TAIL,
                 POOL,
                 KEYS,
-                WINDOW,
                 TO_CAP,
                 False,
             )

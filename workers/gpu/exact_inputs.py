@@ -13,10 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.core.arrays import Ints, Longs
+from warmfleet.models.config import AttentionShape
 from warmfleet.workers.gpu import inputs
 from warmfleet.workers.gpu.inputs import NARROW
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.runner.prefixes import find_shared_spans
+from warmfleet.workers.runner.visibility import VisibleKeys, visible_keys
 
 # A part has 256 keys up to position 4,096. From there parts double in size with each doubling of
 # the position, so a context of 128 thousand tokens has 56 partial results, and not 512.
@@ -64,7 +66,7 @@ class ExactInputBuilder:
         block_size: int,
         max_tokens: int,
         max_blocks: int,
-        window: int = 0,
+        shape: AttentionShape,
         num_columns: int = 1,
     ) -> None:
         """`max_blocks` bounds the blocks that a step's sequences read, in one column."""
@@ -72,9 +74,10 @@ class ExactInputBuilder:
         self._tile_tokens = tiling.num_tokens[NARROW]
         self._num_at_once = tiling.num_at_once[NARROW]
         self._block_size = block_size
-        self._window = window
+        self._shape = shape
+        self._window = shape.window
         # Window layers share no prefix, and so need few.
-        most = _MAX_PARTIALS // 8 if window else _MAX_PARTIALS
+        most = _MAX_PARTIALS // 8 if shape.window else _MAX_PARTIALS
         self.max_partials = min(most, _PARTIALS_PER_TOKEN * max_tokens)
         row_words = inputs.TASK_WORDS + inputs.MEMBER_WORDS + inputs.MERGE_WORDS
         # A part may start inside a block, which the runs on both sides of it then list.
@@ -96,7 +99,8 @@ class ExactInputBuilder:
             slots = plan.windows.kv_slots
             first_blocks = plan.windows.first_blocks
 
-        entries, runs = self._list_runs(plan)
+        visible = visible_keys(plan, self._shape)
+        entries, runs = self._list_runs(plan, visible)
         # Each run gets a copy of the part of a table that it reads.
         firsts = runs.starts // self._block_size
         counts = -(-runs.ends // self._block_size) - firsts
@@ -105,7 +109,7 @@ class ExactInputBuilder:
         blocks = tables[:, sequences, firsts[run_of_block] + ranks - first_blocks[sequences]]
         runs = runs._replace(owners=np.cumsum(counts) - counts - firsts)
 
-        tiles = self._cut_into_tiles(runs, plan.positions[entries])
+        tiles = self._cut_into_tiles(runs, visible.first[entries], visible.last[entries])
         tasks = self._cut_into_tasks(tiles, may_split=True)
         # A token that has partial results has at least two.
         if 2 * (tasks.num_entries.sum() - len(entries)) > self.max_partials:
@@ -113,9 +117,9 @@ class ExactInputBuilder:
         # Partial results get their rows in the order of the tasks, and are folded in that order.
         tasks = tasks.take(np.lexsort((-tasks.ends, tasks.starts)))
         rows = np.stack([np.full_like(tasks.starts, NARROW), *tasks], 1).astype(np.int32)
-        return inputs.write_words(plan, size, rows, entries, blocks, plan.positions, slots)
+        return inputs.write_words(plan, size, rows, entries, blocks, visible, slots)
 
-    def _list_runs(self, plan: StepPlan) -> tuple[Ints, _KeyRuns]:
+    def _list_runs(self, plan: StepPlan, visible: VisibleKeys) -> tuple[Ints, _KeyRuns]:
         """Returns the step's tokens with sharers side by side, and the shared and the own runs."""
         num_parts = int(_part_of(plan.context_lens.max() - 1)) + 1
         order, spans, first_own_blocks = find_shared_spans(
@@ -134,8 +138,7 @@ class ExactInputBuilder:
         # Only whole parts are read together. The rest of a span is left to each of its members.
         own_starts = self._part_start(first_own_blocks[order])
         if self._window:
-            earliest = plan.context_lens[order] - query_lens
-            own_starts = np.maximum(earliest - self._window + 1, 0)
+            own_starts = visible.first[plan.query_starts[order]].astype(np.int64)
         own_places = np.arange(len(order))
         first_places = np.concatenate([spans[:, 0], own_places])
         stop_places = np.concatenate([spans[:, 1], own_places + 1])
@@ -148,7 +151,7 @@ class ExactInputBuilder:
         )
         return entries, runs.take(np.flatnonzero(runs.starts < runs.ends))
 
-    def _cut_into_tiles(self, runs: _KeyRuns, positions: Ints) -> _KeyRuns:
+    def _cut_into_tiles(self, runs: _KeyRuns, first_seen: Ints, last_seen: Ints) -> _KeyRuns:
         """Cuts each run's tokens into tiles, with only the keys that a tile's tokens see."""
         run_of_tile, ranks = _ragged(-(-runs.num_entries // self._tile_tokens))
         tiles = runs.take(run_of_tile)
@@ -156,8 +159,8 @@ class ExactInputBuilder:
         num_entries = np.minimum(tiles.num_entries - ranks * self._tile_tokens, self._tile_tokens)
         starts = tiles.starts
         if self._window:
-            starts = np.maximum(starts, positions[first_entries] - self._window + 1)
-        ends = np.minimum(tiles.ends, positions[first_entries + num_entries - 1] + 1)
+            starts = np.maximum(starts, first_seen[first_entries])
+        ends = np.minimum(tiles.ends, last_seen[first_entries + num_entries - 1] + 1)
         return _KeyRuns(first_entries, num_entries, tiles.owners, starts, ends)
 
     def _cut_into_tasks(self, tiles: _KeyRuns, may_split: bool) -> _KeyRuns:

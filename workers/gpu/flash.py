@@ -33,6 +33,8 @@ def model_refusal(model: TorchModel) -> str | None:
         return "every layer has a window"
     if any(layer.sinks is not None or layer.shape.soft_cap for layer in full):
         return "the model's attention has sinks or a soft cap"
+    if any(layer.latent or layer.shape.first_key for layer in full):
+        return "the model's attention is latent, or skips its first keys"
     if model.kv_dtype != model.dtype:
         return "the pool is in FP8"
     if model.config.delta_nets:  # It multiplies the unused end of a block by 0.

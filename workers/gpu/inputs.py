@@ -6,11 +6,11 @@ several tasks gets a partial result from each, and a merge joins those.
 
     header    where each of three lists starts, and its length: narrow tasks, wide tasks, merges;
               the tokens that are not padding; how far one column's blocks are from the next one's
-    tokens    id (or `~row` of the last step's samples), position, slot in the pool (-1: padding);
-              all of them once for each column
+    tokens    id (or `~row` of the last step's samples), position, slot in the pool (-1: padding),
+              its position on each axis of M-RoPE; all of them once for each column
     task      where its members start, how many, where block 0 of its table would be, first key,
               end of the keys that every member sees, end of keys
-    member    token, position, row of the output
+    member    token, the last key that it sees, row of the output, the first key that it sees
     merge     token, row of its first partial result, how many
 
 Window layers have an array of their own. Its columns share the tasks, in which positions count from
@@ -23,12 +23,15 @@ import numpy as np
 
 from warmfleet.core.arrays import BlockIds, Ints, Longs, Tokens
 from warmfleet.core.jit import compiled
+from warmfleet.models.config import AttentionShape
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.runner.prefixes import find_shared_spans
+from warmfleet.workers.runner.visibility import VisibleKeys, visible_keys
 
 NARROW, WIDE, MERGES = range(3)
 NUM_TOKENS, COLUMN_BLOCKS = 6, 7
-HEADER_WORDS, TOKEN_WORDS, TASK_WORDS, MEMBER_WORDS, MERGE_WORDS = 8, 3, 6, 3, 3
+HEADER_WORDS, TOKEN_WORDS, TASK_WORDS, MEMBER_WORDS, MERGE_WORDS = 8, 6, 6, 4, 3
+TOKEN_AXES = 3  # the first of a token's words for M-RoPE
 
 MIN_SHARED_KEYS = 64
 MIN_SPLIT_KEYS = 128  # A split's keys are also a multiple of this, and of any larger block.
@@ -62,12 +65,12 @@ class InputBuilder:
         block_size: int,
         max_tokens: int,
         max_blocks: int,
-        window: int = 0,
+        shape: AttentionShape,
         num_columns: int = 1,
     ) -> None:
         """`max_blocks` bounds the blocks that a step's sequences read, in one column."""
         self.tiling, self._block_size = tiling, block_size
-        self._window, self.num_columns = window, num_columns
+        self._shape, self.num_columns = shape, num_columns
         self._split_unit = max(MIN_SPLIT_KEYS, block_size)
         self._max_sharing = min(_MAX_SHARING_TOKENS, 8 * max_tokens)
         split_rows = _MAX_WAVES * int(np.dot(*tiling))
@@ -82,8 +85,10 @@ class InputBuilder:
     def build(self, plan: StepPlan, size: int, skipped: range = range(0)) -> Ints:
         """Padded to `size` tokens. The sequences `skipped`, whose chunks are long, get no tasks."""
         seen, tables, slots = plan, plan.block_tables[None], plan.kv_slots[None]
-        if self._window:
+        visible = visible_keys(plan, self._shape)
+        if self._shape.window:
             assert plan.windows is not None
+            visible = visible.in_window_table(plan, self._block_size)
             seen = plan.for_column(0, self._block_size)
             tables, slots = plan.windows.block_tables, plan.windows.kv_slots
         shared = find_shared_spans(
@@ -97,15 +102,14 @@ class InputBuilder:
         tiles, entries, blocks = _list_tiles(
             np.ascontiguousarray(tables),
             plan.query_starts,
-            seen.positions,
+            *visible,
             *shared,
             (skipped.start, skipped.stop),
             self.tiling.num_tokens,
             self._block_size,
-            self._window or 1 << 30,
         )
         tasks = _split(tiles, self.tiling.num_at_once, self._split_unit)
-        return write_words(plan, size, tasks, entries, blocks, seen.positions, slots)
+        return write_words(plan, size, tasks, entries, blocks, visible, slots)
 
     def take_unmasked(self, words: Ints, max_tasks: int, min_pairs: int) -> UnmaskedTasks | None:
         """Takes the longest wide tasks that need no mask out of `words`, for another kernel.
@@ -148,16 +152,20 @@ def write_words(
     tasks: Ints,
     entries: Ints,
     blocks: BlockIds,
-    positions: Ints,
+    visible: VisibleKeys,
     slots: Longs,
 ) -> Ints:
     """Writes a step's tokens and its tasks, which have the fields above, as one array.
 
-    `positions` count as the tasks' keys do. `blocks` and `slots` have a row for each column.
+    `visible` counts as the tasks' keys do. `blocks` and `slots` have a row for each column.
     """
-    words = _write(tasks, entries, np.ascontiguousarray(blocks), positions, size)
+    words = _write(tasks, entries, np.ascontiguousarray(blocks), *visible, size)
     slots = np.ascontiguousarray(slots)
     _write_tokens(words, plan.token_ids, plan.positions, slots, plan.carried, size)
+    if plan.rotary_positions is not None:
+        tokens = words[HEADER_WORDS:][: len(slots) * size * TOKEN_WORDS]
+        by_column = tokens.reshape(len(slots), size, TOKEN_WORDS)
+        by_column[:, : len(plan.positions), TOKEN_AXES:] = plan.rotary_positions.T
     return words
 
 
@@ -165,14 +173,14 @@ def write_words(
 def _list_tiles(
     tables: BlockIds,
     query_starts: Ints,
-    positions: Ints,
+    first_seen: Ints,
+    last_seen: Ints,
     order: Ints,
     spans: Ints,
     first_own_blocks: Ints,
     skipped: tuple[int, int],
     num_tokens: tuple[int, int],
     block_size: int,
-    window: int,
 ) -> tuple[Ints, Ints, BlockIds]:
     """Returns the tiles, the tokens that their entries stand for, and each column's blocks."""
     # Members from start to stop in `order`, first block and end of blocks, as in `spans`.
@@ -182,17 +190,15 @@ def _list_tiles(
         if not skipped[0] <= sequence < skipped[1]:
             runs[num_runs, 0], runs[num_runs, 1] = place, place + 1
             runs[num_runs, 2] = first_own_blocks[sequence]
-            runs[num_runs, 3] = positions[query_starts[sequence + 1] - 1] // block_size + 1
+            runs[num_runs, 3] = last_seen[query_starts[sequence + 1] - 1] // block_size + 1
             num_runs += 1
     num_entries = num_blocks = 0
     for run in runs[:num_runs]:
-        first_seen = run[3]
+        earliest = run[3]
         for sequence in order[run[0] : run[1]]:
             num_entries += query_starts[sequence + 1] - query_starts[sequence]
-            first_seen = min(
-                first_seen, (positions[query_starts[sequence]] - window + 1) // block_size
-            )
-        run[2] = max(run[2], first_seen)
+            earliest = min(earliest, first_seen[query_starts[sequence]] // block_size)
+        run[2] = max(run[2], earliest)
         num_blocks += run[3] - run[2]
 
     entries, blocks = np.empty(num_entries, np.int32), np.empty((len(tables), num_blocks), np.int32)
@@ -212,11 +218,11 @@ def _list_tiles(
             tile, count = tiles[num_tiles], min(num_tokens[WIDE], num_entries - entry)
             tile[_KIND] = NARROW if count <= num_tokens[NARROW] else WIDE
             tile[_ENTRY], tile[_COUNT], tile[_TABLE] = entry, count, table
-            earliest = positions[entries[entry]]
+            earliest = first_seen[entries[entry]]
             for token in entries[entry : entry + count]:
-                earliest = min(earliest, positions[token])
-            tile[_START] = max(first_block * block_size, earliest - window + 1)
-            tile[_END] = min(end_block * block_size, positions[entries[entry + count - 1]] + 1)
+                earliest = min(earliest, first_seen[token])
+            tile[_START] = max(first_block * block_size, earliest)
+            tile[_END] = min(end_block * block_size, last_seen[entries[entry + count - 1]] + 1)
             num_tiles += tile[_START] < tile[_END]
     return tiles[:num_tiles], entries, blocks
 
@@ -261,9 +267,11 @@ def _split(tiles: Ints, num_at_once: tuple[int, int], unit: int) -> Ints:
 
 
 @compiled()
-def _write(tasks: Ints, entries: Ints, blocks: BlockIds, positions: Ints, size: int) -> Ints:
+def _write(
+    tasks: Ints, entries: Ints, blocks: BlockIds, first_seen: Ints, last_seen: Ints, size: int
+) -> Ints:
     """All but the tokens. Partial results get the rows of the output from `size` on."""
-    num_parts = np.zeros(len(positions), np.int32)
+    num_parts = np.zeros(len(last_seen), np.int32)
     num_narrow = num_members = num_merges = 0
     for task in tasks:
         num_narrow, num_members = num_narrow + (task[_KIND] == NARROW), num_members + task[_COUNT]
@@ -281,11 +289,11 @@ def _write(tasks: Ints, entries: Ints, blocks: BlockIds, positions: Ints, size: 
         len(tasks) - num_narrow,
     )
     words[2 * MERGES], words[2 * MERGES + 1] = merge_at, num_merges
-    words[NUM_TOKENS], words[COLUMN_BLOCKS] = len(positions), blocks.shape[1]
+    words[NUM_TOKENS], words[COLUMN_BLOCKS] = len(last_seen), blocks.shape[1]
     for index, block in enumerate(blocks.ravel()):
         words[blocks_at + index] = block
 
-    targets, free_row = np.empty(len(positions), np.int32), np.int64(size)
+    targets, free_row = np.empty(len(last_seen), np.int32), np.int64(size)
     for token, count in enumerate(num_parts):
         targets[token] = token if count < 2 else free_row
         if count > 1:
@@ -296,13 +304,12 @@ def _write(tasks: Ints, entries: Ints, blocks: BlockIds, positions: Ints, size: 
         words[task_at + 2], words[task_at + 3] = blocks_at + task[_TABLE], task[_START]
         seen_by_all = task[_END]
         for token in entries[task[_ENTRY] : task[_ENTRY] + task[_COUNT]]:
-            words[member_at], words[member_at + 1] = token, positions[token]
+            words[member_at], words[member_at + 1] = token, last_seen[token]
             words[member_at + 2] = targets[token]
+            words[member_at + 3] = first_seen[token]
             targets[token] += 1
-            member_at, seen_by_all = (
-                member_at + MEMBER_WORDS,
-                min(seen_by_all, positions[token] + 1),
-            )
+            member_at += MEMBER_WORDS
+            seen_by_all = min(seen_by_all, last_seen[token] + 1)
         words[task_at + 4], words[task_at + 5] = max(seen_by_all, task[_START]), task[_END]
         task_at += TASK_WORDS
     return words
@@ -319,6 +326,8 @@ def _write_tokens(
             if token < len(token_ids):
                 words[at], words[at + 1] = token_ids[token], positions[token]
                 words[at + 2] = slots[column, token]
+                for axis in range(TOKEN_AXES, TOKEN_WORDS):
+                    words[at + axis] = positions[token]
     for token, row in carried:
         words[HEADER_WORDS + token * TOKEN_WORDS] = ~row
 
@@ -327,8 +336,8 @@ def only_tokens(plan: StepPlan, size: int) -> Ints:
     """Returns the words of a step with no tasks, for a model that has no ordinary attention."""
     no_tasks = np.zeros((0, _END + 1), np.int32)
     no_blocks = np.zeros((1, 0), np.int32)
-    slots = plan.kv_slots[None]
-    return write_words(plan, size, no_tasks, no_blocks[0], no_blocks, plan.positions, slots)
+    visible = VisibleKeys(plan.positions, plan.positions)
+    return write_words(plan, size, no_tasks, no_blocks[0], no_blocks, visible, plan.kv_slots[None])
 
 
 def counts_of(words: Ints) -> tuple[int, ...]:

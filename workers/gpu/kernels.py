@@ -4,7 +4,6 @@ import bisect
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from warmfleet.core.arrays import Ints
 from warmfleet.models.builder import Activation
 from warmfleet.models.config import AttentionShape
-from warmfleet.workers.gpu import flash_calls, inputs, lora, rowwise
+from warmfleet.workers.gpu import flash_calls, inputs, latent, lora, rotary, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import TILES, DeltaRule
 from warmfleet.workers.gpu.device import Gpu
@@ -26,6 +25,7 @@ from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.gpu.linear import ProductKernel
 from warmfleet.workers.gpu.mixers import KindContext, KindStep, MixerKind
 from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
+from warmfleet.workers.gpu.rotary import LayerPool
 from warmfleet.workers.gpu.sampler import GpuSampler
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.torch.lora_slots import AdapterSite
@@ -37,8 +37,16 @@ from warmfleet.workers.torch.ops import (
     ExpertsLayer,
     Projection,
     SharedExpert,
+    gates_and_ups,
 )
-from warmfleet.workers.torch.reference import DeviceState, PlainKernels, PlainStep
+from warmfleet.workers.torch.reference import (
+    DeviceState,
+    PlainKernels,
+    PlainStep,
+    keys_and_values,
+    kv_scales_of,
+    mean_over_ranks,
+)
 
 # The kernels of each further kind of mixer, by the class of its layers.
 _MIXER_KINDS: dict[type, Callable[[KindContext], MixerKind]] = {}
@@ -86,16 +94,6 @@ class Tuning:
         return replace(self, flash_chunks=None, flash_prefixes=None, fla=None)
 
 
-class _Operands(NamedTuple):
-    """What one layer's attention reads."""
-
-    queries: Tensor
-    keys: Tensor
-    values: Tensor
-    sinks: Tensor | None
-    column: int
-
-
 class AttentionKind:
     """For the layers of one shape, which work from the same tasks."""
 
@@ -113,19 +111,25 @@ class AttentionKind:
             bounds.block_size,
             bounds.max_tokens,
             bounds.max_blocks_read(shape.window),
-            shape.window,
+            shape,
             num_columns if shape.window else 1,
         )
         # A graph has these addresses built in.
         rows, self.words = self.inputs.max_output_rows, _new_words(self.inputs.max_words, gpu)
-        self.attended = model.embedding.new_zeros((rows, shape.num_heads, shape.head_size))
+        self.attended = model.embedding.new_zeros((rows, shape.num_heads, shape.value_size))
         self.log_sums = self.words.new_zeros((rows, shape.num_heads), dtype=torch.float32)
 
-    def attend(self, launch: Launcher, counts: tuple[int, ...], operands: _Operands) -> None:
+    def attend(
+        self,
+        launch: Launcher,
+        counts: tuple[int, ...],
+        queries: Tensor,
+        pool: LayerPool,
+        sinks: Tensor | None,
+    ) -> None:
         """Launches the attention of the tasks in `words`, into `attended`."""
-        queries, keys, values, sinks, column = operands
-        tensors = queries, keys, values, self.attended, self.log_sums
-        self.attention(launch, self.words, counts, *tensors, sinks, column)
+        tensors = queries, pool, self.attended, self.log_sums
+        self.attention(launch, self.words, counts, *tensors, sinks)
 
 
 class ExactAttentionKind:
@@ -146,19 +150,25 @@ class ExactAttentionKind:
             bounds.block_size,
             bounds.max_tokens,
             bounds.max_blocks_read(shape.window),
-            shape.window,
+            shape,
             num_columns if shape.window else 1,
         )
         self.words = _new_words(self.inputs.max_words, gpu)
-        sizes = bounds.max_tokens, shape.num_heads, shape.head_size
+        sizes = bounds.max_tokens, shape.num_heads, shape.value_size
         self.attended = model.embedding.new_zeros(sizes)
         self._partials = self.attention.new_partials(self.inputs.max_partials)
 
-    def attend(self, launch: Launcher, counts: tuple[int, ...], operands: _Operands) -> None:
+    def attend(
+        self,
+        launch: Launcher,
+        counts: tuple[int, ...],
+        queries: Tensor,
+        pool: LayerPool,
+        sinks: Tensor | None,
+    ) -> None:
         """Launches the attention of the tasks in `words`, into `attended`."""
-        queries, keys, values, sinks, column = operands
-        tensors = queries, keys, values, self.attended, self._partials
-        self.attention(launch, self.words, counts, *tensors, sinks, column)
+        tensors = queries, pool, self.attended, self._partials
+        self.attention(launch, self.words, counts, *tensors, sinks)
 
 
 def _new_words(count: int, gpu: Gpu) -> Tensor:
@@ -254,10 +264,10 @@ class GpuKernels(PlainKernels):
         if groups := self.replaced_rows(plan):
             # A graph would have the addresses of these adapters' tensors built in.
             replacing = ReplacingStep(self.begin(plan, state), self.model, groups)
-            return self.model.forward(replacing, rows)
+            return self.model.forward(replacing, rows, plan.images)
         index = bisect.bisect_left(self._graph_sizes, num_tokens)
-        if index == len(self._graph_sizes):
-            return self.model.forward(self.begin(plan, state), rows)
+        if index == len(self._graph_sizes) or plan.images is not None:
+            return self.model.forward(self.begin(plan, state), rows, plan.images)
         step = self._upload_step(plan, state, self._graph_sizes[index], long_runs=[])
         self._graphs[step.form].replay()
         return self.hidden[:num_tokens] if rows is None else self.hidden.index_select(0, rows)
@@ -350,7 +360,9 @@ class GpuKernels(PlainKernels):
         tuning = self.tuning
         size = step.form.size
         chunks = range(0)
-        if tuning.flash_chunks and LongChunks.most_in(size):
+        if tuning.flash_chunks and plan.last_seen is not None:  # Its only mask is the causal one.
+            tuning.flash_chunks.clear()
+        elif tuning.flash_chunks and LongChunks.most_in(size):
             chunks = tuning.flash_chunks.take(plan)
             step.num_flash_chunks = len(chunks)
         words = kind.inputs.build(plan, size, chunks)
@@ -445,29 +457,43 @@ class GpuStep:
         return rowwise.normalize(self._launch, x, weight, eps, onto)
 
     def gate(self, x: Tensor, activation: Activation) -> Tensor:
-        return rowwise.gate(self._launch, activation, *x.chunk(2, 1))
+        return rowwise.gate(self._launch, activation, *gates_and_ups(activation, x))
 
     def adapt(self, site: AdapterSite, x: Tensor, out: Tensor) -> None:
         lora.adapt(self._launch, self._kernels.adapter_words, site, x, out)
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         launch, kind = self._launch, self._kernels.kind_of[layer.index]
-        words, (keys, values) = kind.words, self._state.kv[layer.index]
-        column = self._state.layout.places[layer.index].column or 0
-        queries = rowwise.rotate_and_store(
-            launch, words, column, layer, qkv, self._eps, keys, values
+        stored = self._state.kv[layer.index]
+        pool = LayerPool(
+            *keys_and_values(stored, layer.shape),
+            column=self._state.layout.places[layer.index].column or 0,
+            scales=kv_scales_of(layer, stored),
         )
+        queries = self._store_and_query(layer, qkv, kind.words, pool)
         if kind is self._kernels.flash_kind:
-            tensors = queries, keys, values, kind.attended
+            tensors = queries, pool.keys, pool.values, kind.attended
             chunks, prefixes = self._tuning.flash_chunks, self._tuning.flash_prefixes
             if chunks and self.num_flash_chunks:
                 chunks.attend(self.num_flash_chunks, *tensors, layer.shape.scale)
             if prefixes and self.form.has_flash_prefixes:
                 prefixes.attend(*tensors, self._kernels.flash_kind.log_sums, layer.shape.scale)
-        operands = _Operands(queries, keys, values, layer.sinks, column)
-        kind.attend(launch, self.counts[kind], operands)
-        out = kind.attended[: self.form.size].flatten(1)
+        kind.attend(launch, self.counts[kind], queries, pool, layer.sinks)
+        attended = kind.attended[: self.form.size]
+        out = (latent.unfold(launch, layer, attended) if layer.latent else attended).flatten(1)
         return rowwise.gate(launch, None, qkv[:, -out.shape[1] :], out) if layer.is_gated else out
+
+    def _store_and_query(
+        self, layer: AttentionLayer, qkv: Tensor, words: Tensor, pool: LayerPool
+    ) -> Tensor:
+        """Writes a layer's keys and values to the pool, and returns its queries."""
+        launch = self._launch
+        if layer.latent:
+            return latent.fold_and_store(launch, words, layer, qkv, pool)
+        squares = None
+        if layer.wide_norms is not None:
+            squares = mean_over_ranks(self._kernels.model, rotary.mean_squares(launch, layer, qkv))
+        return rotary.rotate_and_store(launch, words, layer, qkv, self._eps, pool, squares)
 
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
         net, launch, rows = self._kernels.delta_net, self._launch, self._state.state_rows

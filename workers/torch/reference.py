@@ -12,25 +12,29 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warmfleet.core.arrays import Ints
-from warmfleet.models.builder import Activation, ExpertGroups
+from warmfleet.models.builder import Activation
+from warmfleet.models.config import AttentionShape
 from warmfleet.models.layout import BlockLayout
 from warmfleet.workers.runner.plan import NO_ADAPTER, LogitRules, SamplingPlan, StepPlan
-from warmfleet.workers.torch import sampler
+from warmfleet.workers.runner.visibility import visible_keys
+from warmfleet.workers.torch import experts, sampler
 from warmfleet.workers.torch.delta_net import Recurrence
 from warmfleet.workers.torch.device import Device
 from warmfleet.workers.torch.lora_replacements import RowGroup
 from warmfleet.workers.torch.lora_slots import AdapterSite
 from warmfleet.workers.torch.lora_step import ReplacingStep
-from warmfleet.workers.torch.mixers import MixerStep, PlainMixer
+from warmfleet.workers.torch.mixers import MixerStep, PlainMixer, multiply_heads
 from warmfleet.workers.torch.model import TorchModel
 from warmfleet.workers.torch.ops import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
+    LatentTensors,
     Projection,
     SharedExpert,
     StepOps,
     activate,
+    gates_and_ups,
 )
 
 TILE_ELEMENTS = 1 << 26  # bounds attention's temporaries
@@ -45,7 +49,7 @@ class DeviceState:
 
     layout: BlockLayout
     pool: Tensor  # [blocks, items], in the type of keys and values; what follows are views of it
-    kv: Mapping[int, Tensor]  # by layer: [2, blocks, block size, kv heads, head size]
+    kv: Mapping[int, Tensor]  # by layer: [kv parts, blocks, block size, kv heads, head size]
     state_rows: Tensor  # float32 [blocks, rows in a block, row size]
     sampled: Tensor  # int32: the last step's tokens, by sampled row
 
@@ -65,7 +69,7 @@ class PlainKernels:
         step: StepOps = PlainStep(self, plan, state)
         if groups := self.replaced_rows(plan):
             step = ReplacingStep(step, self.model, groups)
-        return self.model.forward(step, *self.device.upload(wanted))
+        return self.model.forward(step, self.device.upload(wanted)[0], plan.images)
 
     def replaced_rows(self, plan: StepPlan) -> list[RowGroup]:
         """Groups the step's tokens whose adapters replace the embedding or a norm of the layers."""
@@ -97,7 +101,7 @@ class PlainKernels:
         return _added(_rms_norm(x, weight, eps).to(x.dtype), onto)
 
     def gate(self, x: Tensor, activation: Activation) -> Tensor:
-        return activate(activation, *x.chunk(2, -1))
+        return activate(activation, *gates_and_ups(activation, x))
 
     def mix(
         self,
@@ -107,25 +111,7 @@ class PlainKernels:
         shared: SharedExpert | None = None,
         onto: Tensor | None = None,
     ) -> Tensor:
-        """Runs one expert after another. It waits for the device, to learn each one's tokens."""
-        weights, chosen = route(layer, scores)
-        # A choice is an index into the flattened [tokens, per token].
-        by_expert = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=scores.shape[1]).tolist()
-        out = torch.zeros_like(x, dtype=torch.float32)
-        for expert, choices in enumerate(by_expert.split(counts)):
-            if len(choices):
-                tokens = choices // layer.per_token
-                inward = layer.inward.expert(expert)
-                outward = layer.outward.expert(expert)
-                assert inward.activation
-                inner = functional.linear(*inward.weight.plain(x[tokens]), inward.bias)
-                inner = activate(inward.activation, *inner.chunk(2, -1))
-                found = functional.linear(*outward.weight.plain(inner), outward.bias)
-                out.index_add_(0, tokens, found * weights.flatten()[choices, None])
-        if shared:
-            out.addcmul_(shared.result, shared.gates.sigmoid())
-        return _added(out.to(x.dtype), onto)
+        return _added(experts.mix(layer, x, scores, shared), onto)
 
     def sample(self, logits: Tensor, plan: SamplingPlan, rules: LogitRules, out: Tensor) -> None:
         """Writes a token for each row to `out`, and leaves `logits` as they were."""
@@ -137,10 +123,10 @@ class PlainKernels:
 
 
 class _AttentionView(NamedTuple):
-    """A step as the layers of one block table see it, with the plan's arrays on the device."""
+    """A step as the layers of one shape and block table see it, with its arrays on the device."""
 
     plan: StepPlan
-    positions: Tensor
+    visible: Tensor  # [2, tokens]: `VisibleKeys`
     kv_slots: Tensor
     block_tables: Tensor
 
@@ -162,7 +148,7 @@ class PlainStep:
         self._token_ids, self._positions, self._carried = self._device.upload(
             plan.token_ids, plan.positions, plan.carried
         )
-        self._views: dict[int | None, _AttentionView] = {}  # by `KvPlace.column`
+        self._views: dict[tuple[AttentionShape, int | None], _AttentionView] = {}
 
     def inputs(self) -> tuple[Tensor, Tensor]:
         self._token_ids[self._carried[:, 0]] = self._state.sampled[self._carried[:, 1]]
@@ -194,25 +180,36 @@ class PlainStep:
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         shape = layer.shape
         pool = self._state.kv[layer.index]
-        view = self._view_of(layer.index, block_size=pool.shape[2])
+        view = self._view_of(layer, block_size=pool.shape[2])
+        kv_scales = kv_scales_of(layer, pool)
+        if layer.latent:
+            qkv = _folded(shape, layer.latent, qkv)
 
         num_stored = shape.num_stored_heads
+        num_values = 0 if layer.latent else num_stored
         num_gates = shape.num_heads if layer.is_gated else 0
         heads = qkv.unflatten(1, (-1, shape.head_size))  # [tokens, heads of all kinds, size]
-        q, k, v, gates = heads.split([shape.num_heads, num_stored, num_stored, num_gates], 1)
-        query_norm = key_norm = None
-        if layer.head_norms is not None:
-            query_norm, key_norm = layer.head_norms.split(1, -2)  # Each broadcasts over the heads.
+        q, k, v, gates = heads.split([shape.num_heads, num_stored, num_values, num_gates], 1)
+        q, k = self._normed(layer, q, k)
         if num_stored:
-            k = self._rotate(layer, k, key_norm)
+            k = self._rotate(layer, k).to(qkv.dtype)
             if layer.norms_values:
                 v = _rms_norm(v, None, self._model.config.norm_eps).to(v.dtype)
-            _store(pool, view.kv_slots, torch.stack([k, v]))
-        q = self._rotate(layer, q, query_norm)
+            stored = k[None] if layer.latent else torch.stack([k, v])
+            if kv_scales is not None:
+                stored = stored.float() * (1 / kv_scales[: len(stored), None, None, None])
+            _store(pool, view.kv_slots, stored)
+        q = self._rotate(layer, q)
+        if temperature := shape.temperature:
+            num_periods = (self._positions + temperature.offset) // temperature.period
+            q = q * (1 + temperature.scale * num_periods.log1p())[:, None, None]
 
-        rules = ScoreRules(shape.scale, shape.window, shape.soft_cap, layer.sinks)
-        keys, values = pool
-        out = paged_attention(q, keys, values, view.plan, view.positions, view.block_tables, rules)
+        rules = ScoreRules(shape.scale, shape.soft_cap, layer.sinks, kv_scales)
+        keys, values = keys_and_values(pool, shape)
+        q = q.to(qkv.dtype)
+        out = paged_attention(q, keys, values, view.plan, view.visible, view.block_tables, rules)
+        if layer.latent:
+            out = multiply_heads(out, layer.latent.values)
         if layer.is_gated:
             out = out * gates.sigmoid()
         return out.flatten(1)
@@ -240,21 +237,81 @@ class PlainStep:
     def _recurrence(self) -> Recurrence:
         return Recurrence(self._plan, self._state.state_rows, self._device)
 
-    def _view_of(self, layer: int, block_size: int) -> _AttentionView:
-        column = self._state.layout.places[layer].column
-        if column not in self._views:
-            plan = self._plan if column is None else self._plan.for_column(column, block_size)
-            arrays = self._device.upload(plan.positions, plan.kv_slots, plan.block_tables)
-            self._views[column] = _AttentionView(plan, *arrays)
-        return self._views[column]
+    def _view_of(self, layer: AttentionLayer, block_size: int) -> _AttentionView:
+        column = self._state.layout.places[layer.index].column
+        key = layer.shape, column
+        if key not in self._views:
+            plan = self._plan
+            visible = visible_keys(plan, layer.shape)
+            if column is not None:
+                visible = visible.in_window_table(plan, block_size)
+                plan = plan.for_column(column, block_size)
+            arrays = self._device.upload(np.stack(visible), plan.kv_slots, plan.block_tables)
+            self._views[key] = _AttentionView(plan, *arrays)
+        return self._views[key]
 
-    def _rotate(self, layer: AttentionLayer, x: Tensor, norm: Tensor | None) -> Tensor:
-        """Norms heads, [tokens, heads, size], if they have a norm, and then rotates them."""
-        wide = x.float() if norm is None else _rms_norm(x, None, self._model.config.norm_eps) * norm
-        cos, sin = layer.rotations[self._positions, None].chunk(2, -1)
-        pairs = cos.shape[-1]
-        low, high, rest = wide.tensor_split([pairs, 2 * pairs], -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
+    def _normed(self, layer: AttentionLayer, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns queries and keys, [tokens, heads, size], in float32 and after any norm."""
+        eps = self._model.config.norm_eps
+        q = q.float()
+        k = k.float()
+        if layer.head_norms is not None:
+            query_norm, key_norm = layer.head_norms.split(1, -2)  # Each broadcasts over the heads.
+            return _rms_norm(q, None, eps) * query_norm, _rms_norm(k, None, eps) * key_norm
+        if layer.wide_norms is None:
+            return q, k
+        squares = torch.stack([each.square().mean((1, 2)) for each in (q, k)], 1)
+        factors = (mean_over_ranks(self._model, squares) + eps).rsqrt()[:, :, None, None]
+        query_norm, key_norm = layer.wide_norms.view(-1, q.shape[2]).tensor_split([q.shape[1]])
+        return q * factors[:, 0] * query_norm, k * factors[:, 1] * key_norm
+
+    def _rotate(self, layer: AttentionLayer, x: Tensor) -> Tensor:
+        """Rotates heads, [tokens, heads, size]."""
+        if layer.axes is None or self._plan.rotary_positions is None:
+            turns = layer.rotations[self._positions]
+        else:
+            by_pair = self._rotary_positions[layer.axes].T.long()  # [tokens, pairs]
+            turns = layer.rotations.gather(0, by_pair.repeat(1, 2))
+        pairs = turns.shape[1] // 2
+        cos, sin = turns[:, None].tensor_split([pairs], -1)
+        first = layer.shape.latent.size if layer.shape.latent else 0
+        before, low, high, after = x.tensor_split([first, first + pairs, first + 2 * pairs], -1)
+        return torch.cat([before, low * cos - high * sin, high * cos + low * sin, after], -1)
+
+    @functools.cached_property
+    def _rotary_positions(self) -> Tensor:
+        assert self._plan.rotary_positions is not None
+        return self._device.upload(self._plan.rotary_positions)[0]
+
+
+def mean_over_ranks(model: TorchModel, means: Tensor) -> Tensor:
+    """Turns each rank's means over its heads into those over all heads, in place."""
+    if model.peers:
+        model.peers.all_reduce(means)
+        means /= model.num_ranks
+    return means
+
+
+def keys_and_values(pool: Tensor, shape: AttentionShape) -> tuple[Tensor, Tensor]:
+    """Returns two views of a layer's part of the pool. A latent's value is the start of its key."""
+    return pool[0], pool[-1, ..., : shape.value_size]
+
+
+def kv_scales_of(layer: AttentionLayer, pool: Tensor) -> Tensor | None:
+    """Returns what a layer's keys and values are divided by in this pool, if by anything."""
+    if layer.kv_scales is None or pool.itemsize > 1:
+        return None
+    return layer.kv_scales[:1].repeat(2) if layer.latent else layer.kv_scales
+
+
+def _folded(shape: AttentionShape, latent: LatentTensors, projected: Tensor) -> Tensor:
+    """Turns latent attention's queries and latent into those of attention with one shared head."""
+    queries = projected[:, : -shape.head_size].unflatten(1, (shape.num_heads, -1))
+    own, rotated = queries.tensor_split([latent.keys.shape[2]], 2)
+    queries = torch.cat([multiply_heads(own, latent.keys), rotated], 2)
+    stored, rotated = projected[:, -shape.head_size :].tensor_split([shape.value_size], 1)
+    stored = _rms_norm(stored, latent.norm, latent.eps).to(projected.dtype)
+    return torch.cat([queries.flatten(1), stored, rotated], 1)
 
 
 def multiply(projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -265,55 +322,12 @@ def multiply(projection: Projection, x: Tensor, onto: Tensor | None = None) -> T
     return _added(functional.linear(x, weight, projection.bias), onto)
 
 
-def route(layer: ExpertsLayer, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Carries out a `Routing` on the router's `logits`, [tokens, experts], without a wait.
-
-    Returns each token's weights, in float32, and its experts: both [tokens, per token].
-    """
-    logits = logits.float()
-    is_softmax = layer.score_function == "softmax"
-    scores = logits.softmax(1) if is_softmax else logits.sigmoid()
-
-    # Logits rank as their scores do, and still differ where those have rounded to 0 or 1.
-    ranking = logits
-    if layer.score_bias is not None or layer.groups is not None:
-        ranking = scores if layer.score_bias is None else scores + layer.score_bias
-    if layer.groups is not None:
-        ranking = _within_best_groups(ranking, layer.groups)
-    chosen = _first_highest(ranking, layer.per_token)
-
-    if layer.renormalizes:
-        # This is `score / sum(scores)`, but cannot divide by scores that have all rounded to 0.
-        log_scores = logits if is_softmax else functional.logsigmoid(logits)
-        weights = log_scores.gather(1, chosen).softmax(1)
-    else:
-        weights = scores.gather(1, chosen)
-    if layer.scales is not None:
-        weights = weights * layer.scales[chosen]
-    return weights, chosen
-
-
-def _within_best_groups(ranking: Tensor, groups: ExpertGroups) -> Tensor:
-    """Returns `ranking` with -inf for the experts outside each token's best groups."""
-    by_group = ranking.unflatten(1, (groups.count, -1))  # [tokens, groups, experts of a group]
-    group_scores = by_group.topk(groups.num_summed, 2).values.sum(2)
-    best_groups = _first_highest(group_scores, groups.per_token)
-    is_out = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, best_groups, False)
-    limited: Tensor = by_group.masked_fill(is_out[:, :, None], -torch.inf)
-    return limited.flatten(1)
-
-
-def _first_highest(values: Tensor, count: int) -> Tensor:
-    """Returns the columns of each row's highest values. Unlike `topk`, it breaks ties in order."""
-    return values.argsort(dim=1, descending=True, stable=True)[:, :count]
-
-
 def _added(x: Tensor, onto: Tensor | None) -> Tensor:
     return x if onto is None else onto.add_(x)
 
 
 def _store(pool: Tensor, slots: Tensor, kv: Tensor) -> None:
-    """Writes `kv`, [2, tokens, KV heads, size], to the tokens' slots."""
+    """Writes `kv`, [KV parts, tokens, KV heads, size], to the tokens' slots."""
     if pool.dtype == torch.float8_e4m3fn:  # as bytes, which every torch can index
         kv = kv.clamp(-_FP8_MAX, _FP8_MAX).to(pool.dtype).view(torch.uint8)
         pool = pool.view(torch.uint8)
@@ -331,9 +345,9 @@ class ScoreRules:
     """What attention does to its scores, as `AttentionSpec` describes."""
 
     scale: float
-    window: int = 0
     soft_cap: float = 0.0
     sinks: Tensor | None = None
+    kv_scales: Tensor | None = None  # [2]: what the pool's keys and values were divided by
 
 
 def paged_attention(
@@ -341,26 +355,25 @@ def paged_attention(
     keys: Tensor,
     values: Tensor,
     plan: StepPlan,
-    positions: Tensor,
+    visible: Tensor,
     tables: Tensor,
     rules: ScoreRules,
 ) -> Tensor:
     """Computes causal attention over a copy of each sequence's blocks.
 
     `queries` are [tokens, heads, size], and `keys` and `values` are [blocks, block size, KV heads,
-    size]. `positions` and `tables` are the plan's, on the device.
+    size], each with its own size. `visible` has each token's first key and its last.
     """
     _, block_size, kv_heads, size = keys.shape
     heads = queries.shape[1]
     group = heads // kv_heads
-    out = queries.new_empty(queries.shape)
+    out = queries.new_empty((len(queries), heads, values.shape[-1]))
     for first, stop, key_len in _tiles(plan, heads, 2 * kv_heads * size):
         rows = slice(plan.query_starts[first], plan.query_starts[stop])
-        shape = (stop - first, -1, kv_heads, group, size)  # The second axis has the queries.
-        q = queries[rows].view(shape)
-        tile_out = out[rows].view(shape)
-        last_seen = positions[rows].view(shape[:2])  # [sequences, queries]
-        first_seen = last_seen - (rules.window or key_len) + 1
+        shape = (stop - first, -1, kv_heads, group)  # The second axis has the queries.
+        q = queries[rows].view(*shape, size)
+        tile_out = out[rows].view(*shape, out.shape[2])
+        first_seen, last_seen = visible[:, rows].unflatten(1, shape[:2])  # [sequences, queries]
         places = torch.arange(key_len, device=queries.device)
 
         # What no query of a sequence sees is anyone's, and may not even be finite.
@@ -370,6 +383,9 @@ def paged_attention(
             _gather(pool, blocks, q.dtype).flatten(1, 2)[:, :key_len].masked_fill_(is_foreign, 0)
             for pool in (keys, values)
         )
+        if rules.kv_scales is not None:
+            k *= rules.kv_scales[0]
+            v *= rules.kv_scales[1]
 
         # A long prefill is cut into runs of queries, which bounds the scores too.
         step = max(1, TILE_ELEMENTS // ((stop - first) * heads * key_len))
@@ -379,8 +395,8 @@ def paged_attention(
             grouped = q[:, part].transpose(1, 2).flatten(2, 3)
             low = first_seen[:, None, part, None].repeat_interleave(group, 2)
             high = last_seen[:, None, part, None].repeat_interleave(group, 2)
-            visible = (low <= places) & (places <= high)
-            result = _attention(grouped, k.transpose(1, 2), v.transpose(1, 2), visible, rules)
+            is_seen = (low <= places) & (places <= high)
+            result = _attention(grouped, k.transpose(1, 2), v.transpose(1, 2), is_seen, rules)
             tile_out[:, part] = result.unflatten(2, (-1, group)).transpose(1, 2)
     return out
 

@@ -19,6 +19,7 @@ from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.compared_step import row_error
 from warmfleet.workers.gpu.inputs import InputBuilder, counts_of
 from warmfleet.workers.gpu.launch import Launcher
+from warmfleet.workers.gpu.rotary import LayerPool
 
 BLOCK_ITEMS = 2 * 16 * 8 * 128  # of one layer of an 8B model
 
@@ -31,7 +32,7 @@ def check(
     attention, num_tokens = PagedAttention(shape, dtype, gpu), len(plan.token_ids)
     column = int(shape.window > 0)
     builder = InputBuilder(
-        attention.tiling, block_size, graph_size or num_tokens, 10**6, shape.window, 1 + column
+        attention.tiling, block_size, graph_size or num_tokens, 10**6, shape, 1 + column
     )
     words = builder.build(with_windows(plan, block_size, shape.window), graph_size or num_tokens)
     pool = random_pool(plan, block_size, kv_heads, size)
@@ -48,12 +49,10 @@ def check(
         *gpu.upload(words),
         launched,
         queries,
-        keys,
-        values,
+        LayerPool(keys, values, column),
         out,
         log_sums,
         sinks,
-        column,
     )
     expected = written_out_attention(queries, keys[column:], values[column:], plan, shape, sinks)
     assert_close(out[:num_tokens], expected)
@@ -128,11 +127,11 @@ def test_an_8b_models_heads_over_8192_keys_at_offsets_past_2_31(gpu):
     queries = pool.new_empty((53, 32, 128)).normal_(0, 2, generator=generator)
 
     attention = PagedAttention(shape, dtype, gpu)
-    builder = InputBuilder(attention.tiling, 16, 53, 10**6)
+    builder = InputBuilder(attention.tiling, 16, 53, 10**6, shape)
     words = builder.build(plan, 53)
     out = queries.new_full((builder.max_output_rows, 32, 128), torch.nan)
     log_sums = out.new_full(out.shape[:2], torch.nan, dtype=torch.float32)
-    operands = queries, keys, values, out, log_sums
+    operands = queries, LayerPool(keys, values), out, log_sums
     attention(Launcher(), *gpu.upload(words), counts_of(words), *operands)
     low = dataclasses.replace(plan, block_tables=plan.block_tables - first)
     expected = written_out_attention(queries, keys[first:], values[first:], low)

@@ -16,7 +16,7 @@ from support.families import family_folder, write_family, write_fp8
 from support.formats import write_4bit
 from support.gpu_doubles import HAS_GPU, note_kernel_forms, pretend_gpu
 from support.stepping import random_prompts, small_options
-from warmfleet.workers.gpu import attention, flash_calls, graphs, lora, probe_steps, rowwise
+from warmfleet.workers.gpu import attention, flash_calls, graphs, lora, probe_steps, rotary, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.fla import LinearAttentionLibrary
@@ -113,7 +113,8 @@ def without_merges(attend, self, launch, words, counts, *rest):
 
 
 def storing_no_values(rotate, *arguments):
-    return rotate(*arguments[:-1], arguments[-1].clone())
+    *first, pool, squares = arguments
+    return rotate(*first, pool._replace(values=pool.values.clone()), squares)
 
 
 def forgetting_the_residual(project, self, projection, x, onto=None):
@@ -129,7 +130,7 @@ def five_percent_off(normalize, *arguments):
     ("owner", "name", "fault", "place"),
     [
         (PagedAttention, "__call__", without_merges, "the attention of layer 0"),
-        (rowwise, "rotate_and_store", storing_no_values, "layer 0"),
+        (rotary, "rotate_and_store", storing_no_values, "layer 0"),
         (GpuProducts, "project", forgetting_the_residual, "cuBLAS"),
         (rowwise, "normalize", five_percent_off, "limit 0.03"),
     ],

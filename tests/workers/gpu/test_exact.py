@@ -37,6 +37,7 @@ from warmfleet.workers.gpu.exact_attention import ExactAttention
 from warmfleet.workers.gpu.exact_inputs import PART_STARTS, ExactInputBuilder
 from warmfleet.workers.gpu.inputs import Tiling, counts_of
 from warmfleet.workers.gpu.launch import Launcher
+from warmfleet.workers.gpu.rotary import LayerPool
 from warmfleet.workers.gpu.sampler import GpuSampler
 from warmfleet.workers.runner.base import run_step
 from warmfleet.workers.runner.plan import NO_ADAPTER, WindowPlan
@@ -60,7 +61,7 @@ def tasks_by_token(words):
     first_word, count = words[:2]
     for task in words[first_word:][: count * inputs.TASK_WORDS].reshape(count, -1):
         members_at, num_members, table_at, start, _, end = task.tolist()
-        for token, _, row in words[members_at:][: 3 * num_members].reshape(-1, 3).tolist():
+        for token, _, row in words[members_at:][: 4 * num_members].reshape(-1, 4)[:, :3].tolist():
             found.setdefault(token, []).append((row, start, end, table_at))
     return {token: sorted(tasks) for token, tasks in found.items()}
 
@@ -74,7 +75,9 @@ def test_only_a_tokens_first_task_has_several_parts_and_all_stay_within_bounds(s
     size = len(plan.token_ids)
     tiling = Tiling((8, 8), (int(rng.choice([1, 30, 5000])),) * 2)
     max_blocks = int((-(-plan.context_lens // block_size)).sum())
-    builder = ExactInputBuilder(tiling, block_size, size, max_blocks, window)
+    builder = ExactInputBuilder(
+        tiling, block_size, size, max_blocks, attention_shape(4, 1, 16, window=window)
+    )
     words = builder.build(with_freed_blocks(plan, block_size, window or 10**6), size)
     assert len(words) <= builder.max_words
 
@@ -97,12 +100,12 @@ def attend(gpu, shape, plan, block_size, queries, pool, sinks, num_at_once):
     """Returns the attention of a step, and its number of tasks."""
     attention, size = ExactAttention(shape, queries.dtype, gpu), len(queries)
     tiling = attention.tiling._replace(num_at_once=(num_at_once,) * 2)
-    builder = ExactInputBuilder(tiling, block_size, 64, 10**5, shape.window)
+    builder = ExactInputBuilder(tiling, block_size, 64, 10**5, shape)
     words = builder.build(with_freed_blocks(plan, block_size, shape.window or 10**6), size)
     out, partials = torch.full_like(queries, torch.nan), attention.new_partials(2048)
     for each in partials:
         each.fill_(torch.nan)
-    operands = *gpu.upload(words), counts_of(words), queries, *pool, out, partials, sinks
+    operands = *gpu.upload(words), counts_of(words), queries, LayerPool(*pool), out, partials, sinks
     attention(Launcher(is_exact=True), *operands)
     return out, counts_of(words)[0]
 

@@ -1,14 +1,16 @@
 """The tasks that a step is cut into. No kernel runs here."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.attention import nested_step, step_of, with_windows
+from support.attention import attention_shape, nested_step, step_of, with_windows
 from warmfleet.workers.gpu.inputs import COLUMN_BLOCKS, MERGES, NARROW, WIDE, InputBuilder, Tiling
 
+FULL = attention_shape(4, 1, 16)
 H100 = Tiling(num_tokens=(4, 32), num_at_once=(49, 16))  # for Llama-3.1-8B
 
 
@@ -20,11 +22,11 @@ def records(words, kind, width):
 def tasks_of(words, kinds=(NARROW, WIDE)):
     """Each task's members, where its table is, and its range of keys."""
     for members, count, table, start, _, end in (t for k in kinds for t in records(words, k, 6)):
-        yield words[members : members + 3 * count].reshape(-1, 3).tolist(), table, start, end
+        yield words[members : members + 4 * count].reshape(-1, 4)[:, :3].tolist(), table, start, end
 
 
 def keys_read(plan, tiling=H100):
-    words = InputBuilder(tiling, 16, 8192, 10**6).build(plan, len(plan.token_ids))
+    words = InputBuilder(tiling, 16, 8192, 10**6, FULL).build(plan, len(plan.token_ids))
     return [end - start for _, _, start, end in tasks_of(words)]
 
 
@@ -43,7 +45,7 @@ def test_each_token_meets_each_of_its_keys_once(
     rng = np.random.default_rng(seed)
     plan = nested_step(rng, block_size, query_lens, rng.choice([16, 64, 300], depth), most_own=600)
     size = len(plan.token_ids) + padding
-    builder = InputBuilder(tiling, block_size, size, plan.block_tables.size)
+    builder = InputBuilder(tiling, block_size, size, plan.block_tables.size, FULL)
     words = builder.build(plan, size)
     assert len(words) <= builder.max_words
     tables = np.repeat(plan.block_tables, query_lens, axis=0)
@@ -79,7 +81,7 @@ def test_a_window_layer_reads_each_window_once_and_nothing_before(
     plan = nested_step(np.random.default_rng(seed), block_size, query_lens, most_own=300)
     plan, size = with_windows(plan, block_size, window), len(plan.token_ids)
     most_blocks = len(query_lens) * (window // block_size + 3) + size // block_size
-    builder = InputBuilder(H100, block_size, size, most_blocks, window, 2)
+    builder = InputBuilder(H100, block_size, size, most_blocks, replace(FULL, window=window), 2)
     words, ranges = builder.build(plan, size), defaultdict(list)
     assert words[COLUMN_BLOCKS] <= most_blocks and len(words) <= builder.max_words
     tables = np.repeat(plan.windows.block_tables[1], query_lens, axis=0)
@@ -118,7 +120,7 @@ def test_the_tasks_that_another_kernel_takes_and_those_left_are_all_of_them(
         ]
 
     plan = nested_step(np.random.default_rng(seed), block_size, query_lens, (300, 64), 600)
-    builder = InputBuilder(H100, block_size, len(plan.token_ids), plan.block_tables.size)
+    builder = InputBuilder(H100, block_size, len(plan.token_ids), plan.block_tables.size, FULL)
     words = builder.build(plan, len(plan.token_ids))
     before = work_of(words)
     assert builder.take_unmasked(words, max_tasks, 1 << 40) is None

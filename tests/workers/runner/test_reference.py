@@ -19,7 +19,8 @@ def test_plain_attention_is_right_however_it_is_tiled(seed, query_lens, tile_ele
     plan = nested_step(np.random.default_rng(seed), 4, query_lens, (4, 8), most_own=9)
     keys, values = random_pool(plan, 4, 2, 8)
     queries = torch.randn(sum(query_lens), 6, 8, generator=torch.Generator().manual_seed(0))
-    arrays = map(torch.tensor, (plan.positions, plan.block_tables))
+    visible = np.stack([0 * plan.positions, plan.positions])
+    arrays = map(torch.tensor, (visible, plan.block_tables))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reference, "TILE_ELEMENTS", tile_elements)
         found = reference.paged_attention(
