@@ -18,29 +18,14 @@ from warmfleet.workers.cpu.packing import pack_vector
 from warmfleet.workers.cpu.program import Cell, KernelCall
 from warmfleet.workers.cpu.rowwise import NOT_REPLACED, ReplacedNorm, normalize, weight_of_row
 from warmfleet.workers.cpu.simd import at, fma, lane_sum, load, splat, store, times_sigmoid
+from warmfleet.workers.cpu.states import LayerState, StatePool, copy_floats, move_recent, state_row
 from warmfleet.workers.cpu.tasks import scratch_of, subroutine, take_task, task_of
-from warmfleet.workers.runner.plan import StepPlan
-
-
-class _Sequences(NamedTuple):
-    """Holds what changes at each step: the sequences, and the blocks of their states."""
-
-    num_sequences: int
-    query_starts: Ints
-    positions: Ints
-    sources: BlockIds  # [sequences, blocks_per_state], as is the next
-    targets: BlockIds
-    blocks_per_state: int
 
 
 class _Layer(NamedTuple):
     """Holds the arguments of `_recur`."""
 
-    step: Cell[_Sequences]
-    pool: Floats
-    block_stride: int
-    rows_per_block: int
-    first_row: int  # of the state
+    state: Cell[LayerState]
     num_key_heads: int
     group: int  # value heads for each key head
     key_size: int
@@ -67,38 +52,12 @@ class _Layer(NamedTuple):
     out_stride: int
 
 
-class DeltaStates:
-    """Makes the calls of a model's recurrent layers. `pool` is [blocks, floats]."""
+class DeltaStates(StatePool):
+    """Makes the calls of a model's DeltaNet layers."""
 
     def __init__(self, pool: Floats, rows_per_block: int, eps: float) -> None:
-        self._pool = pool
-        self._rows_per_block = rows_per_block
+        super().__init__(pool, rows_per_block)
         self._eps = eps
-        none = np.zeros(0, np.int32)
-        self._step = Cell(
-            _Sequences(
-                num_sequences=0,
-                query_starts=none,
-                positions=none,
-                sources=none,
-                targets=none,
-                blocks_per_state=0,
-            )
-        )
-
-    def prepare(self, plan: StepPlan, wanted: Ints) -> None:
-        """Gives the calls of all layers the step's sequences. A state needs every row."""
-        assert plan.states is not None
-        num_sequences, num_blocks = plan.states.sources.shape
-        sequences = _Sequences(
-            num_sequences=num_sequences,
-            query_starts=np.ascontiguousarray(plan.query_starts, np.int32),
-            positions=np.ascontiguousarray(plan.positions, np.int32),
-            sources=np.ascontiguousarray(plan.states.sources, np.int32),
-            targets=np.ascontiguousarray(plan.states.targets, np.int32),
-            blocks_per_state=num_blocks,
-        )
-        self._step.set(sequences)
 
     def call(
         self,
@@ -122,11 +81,7 @@ class DeltaStates:
             for first, length, place in its_runs:
                 of_head[:, place : place + length] = spec.conv[first : first + length].T
         arguments = _Layer(
-            step=self._step,
-            pool=self._pool,
-            block_stride=self._pool.shape[1],
-            rows_per_block=self._rows_per_block,
-            first_row=first_row,
+            state=self.of_layer(shape, first_row),
             num_key_heads=num_heads,
             group=group,
             key_size=shape.key_size,
@@ -169,48 +124,20 @@ def _channel_runs(shape: DeltaNetShape, key_room: int, value_room: int) -> Ints:
 
 
 @subroutine
-def _copy(target: Floats, source: Floats, count: int) -> None:
-    """Copies exactly `count` floats, since what follows them may be another task's."""
-    whole = count // LANES * LANES
-    for index in range(0, whole, LANES):
-        store(target, index, load(source, index))
-    for index in range(whole, count):
-        target[index] = source[index]
-
-
-@subroutine
-def _state_row(op: _Layer, blocks: BlockIds, row: int) -> Floats:
-    """Returns where a row of the layer's state lies in the pool. A row is one head's matrix."""
-    block, place = divmod(op.first_row + row, op.rows_per_block)
-    found: Floats = at(
-        op.pool, blocks[block] * op.block_stride + place * op.key_size * op.value_size
-    )
-    return found
-
-
-@subroutine
 def _move_state(op: _Layer, blocks: BlockIds, head: int, scratch: Floats, saves: bool) -> None:
     """Copies a key head's state from the pool to the scratch, or back if it `saves`."""
     matrices = at(scratch, (op.conv_size + 1) * op.width)
-    row_size = op.key_size * op.value_size
     for member in range(op.group):
-        row = _state_row(op, blocks, head * op.group + member)
+        row = state_row(op.state, blocks, head * op.group + member)
         for key in range(op.key_size):
             in_pool = at(row, key * op.value_size)
             in_scratch = at(matrices, (member * op.key_size + key) * (op.value_room + PANEL))
-            _copy(in_pool if saves else in_scratch, in_scratch if saves else in_pool, op.value_size)
-    # The convolution's last inputs follow the matrices, in rows of the same size.
-    for age in range(op.conv_size - 1):
-        for number in range(2 + op.group):
-            run = at(op.runs, 3 * (head * (2 + op.group) + number))
-            done = 0
-            while done < run[1]:  # A run may go on in the state's next row.
-                index, offset = divmod(age * op.num_channels + run[0] + done, row_size)
-                in_pool = at(_state_row(op, blocks, op.num_key_heads * op.group + index), offset)
-                in_scratch = at(scratch, age * op.width + run[2] + done)
-                count = min(run[1] - done, row_size - offset)
-                _copy(in_pool if saves else in_scratch, in_scratch if saves else in_pool, count)
-                done += count
+            copy_floats(
+                in_pool if saves else in_scratch, in_scratch if saves else in_pool, op.value_size
+            )
+    for number in range(2 + op.group):
+        run = at(op.runs, 3 * (head * (2 + op.group) + number))
+        move_recent(op.state, blocks, run[0], run[1], at(scratch, run[2]), op.width, saves)
 
 
 @subroutine
@@ -225,7 +152,7 @@ def _convolve(op: _Layer, row: int, head: int, inputs: Floats) -> Floats:
     for number in range(2 + op.group):
         run = at(op.runs, 3 * (head * (2 + op.group) + number))
         source = at(op.qkvz, row * op.qkvz_stride + run[0])
-        _copy(at(inputs, last * op.width + run[2]), source, run[1])
+        copy_floats(at(inputs, last * op.width + run[2]), source, run[1])
     out: Floats = at(inputs, op.conv_size * op.width)
     for index in range(0, op.width, LANES):
         total = load(inputs, index) * load(conv, index)
@@ -302,14 +229,14 @@ def _take_token(op: _Layer, row: int, key_head: int, scratch: Floats) -> None:
         gates = at(op.qkvz, row * op.qkvz_stride + op.num_channels + head * op.value_size)
         for index in range(0, op.value_size, LANES):
             store(v, index, times_sigmoid(load(v, index) * load(gates, index), load(gates, index)))
-        _copy(at(op.out, row * op.out_stride + head * op.value_size), v, op.value_size)
+        copy_floats(at(op.out, row * op.out_stride + head * op.value_size), v, op.value_size)
 
 
 def _recur(arguments: Cell[_Layer], thread: Floats) -> int:
     """Runs a recurrent layer. A task is one sequence and one key head."""
     op = arguments[0]
     scratch = scratch_of(thread)
-    step = op.step[0]
+    step = op.state[0].step[0]
     num_floats = (op.conv_size + 1) * op.width + op.group * op.key_size * (op.value_room + PANEL)
     num_tasks = step.num_sequences * op.num_key_heads
     while take_task(thread, num_tasks):

@@ -38,6 +38,10 @@ def activate(gates: tl.tensor, ups: tl.tensor, ACTIVATION: tl.constexpr) -> tl.t
         gates *= sigmoid(1.5957691216057308 * (gates + 0.044715 * gates * gates * gates))
     elif NAME == "relu" or NAME == "relu2":  # The second has no gate: its ups are its gates.
         gates = tl.maximum(gates, 0.0)
+    elif NAME == "clamped_silu":
+        gates = tl.minimum(gates, ACTIVATION[2])
+        gates *= sigmoid(gates)
+        ups = tl.maximum(tl.minimum(ups, ACTIVATION[2]), -ACTIVATION[2])
     else:
         tl.static_assert(NAME == "clamped")
         gates = tl.minimum(gates, ACTIVATION[2])

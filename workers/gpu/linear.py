@@ -98,7 +98,7 @@ class ProductKernel:
         may_split = weight.scales is not None and not experts and projection.norm is None
         may_split &= not launch.is_exact  # The number of splits depends on that of the rows.
         num_splits = self._num_splits(tiling, num_strips * num_tiles, weight) if may_split else 1
-        width = weight.num_outputs // (2 if activation and activation.name != "relu2" else 1)
+        width = weight.num_outputs // (2 if activation and activation.is_gated else 1)
         out = x.new_empty((num_rows, width)) if onto is None else onto
         group = weight.group or next_power_of_2(max(weight.num_columns, tiling.turn))
         launch(

@@ -19,7 +19,7 @@ from warmfleet.workers.gpu import experts, fp8, linear, rowwise
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.torch import reference
-from warmfleet.workers.torch.ops import ExpertsLayer, Projection, SharedExpert
+from warmfleet.workers.torch.ops import ExpertsLayer, Projection, SharedExpert, gates_and_ups
 
 _GROUPED_ALIGNMENT = 8  # items: TMA copies rows of a multiple of 16 bytes
 _MAX_GROUPS = 1023  # grouped_mm sets them up with one block of threads
@@ -84,8 +84,8 @@ class GpuProducts:
         way = self.way(projection, len(x))
         if self.launch.is_exact and projection.activation is not None:
             # A step with any adapter cannot fuse the gate, and its other tokens must round alike.
-            gates_and_ups = self._in_triton(replace(projection, activation=None), x, None)
-            return self._gated_and_added(projection, gates_and_ups, onto)
+            inward_sums = self._in_triton(replace(projection, activation=None), x, None)
+            return self._gated_and_added(projection, inward_sums, onto)
         if way is Way.TRITON:
             return self._in_triton(projection, x, onto)
         if way is Way.SCALED_MM:
@@ -105,9 +105,9 @@ class GpuProducts:
         if self.way(outward, len(x)) is not Way.SCALED_MM:
             return self.project(outward, self.project(inward, x), onto)
         assert inward.activation is not None
-        gates_and_ups = self.project(replace(inward, activation=None), x)
+        inward_sums = self.project(replace(inward, activation=None), x)
         rounded = rowwise.gate_to_fp8(
-            self.launch, inward.activation, gates_and_ups, outward.weight.group
+            self.launch, inward.activation, inward_sums, outward.weight.group
         )
         return self._in_fp8(outward, rounded, onto)
 
@@ -156,20 +156,20 @@ class GpuProducts:
 
     def _gated_and_added(self, projection: Projection, out: Tensor, onto: Tensor | None) -> Tensor:
         if projection.activation is not None:
-            halves = (out, out) if projection.activation.name == "relu2" else out.chunk(2, 1)
+            halves = gates_and_ups(projection.activation, out)
             out = rowwise.gate(self.launch, projection.activation, *halves)
         return out if onto is None else onto.add_(out)
 
     def _experts_in_bfloat16(self, layer: ExpertsLayer, rows: Tensor, ends: Tensor) -> Tensor:
-        gates_and_ups = functional.grouped_mm(rows, layer.inward.weight.values.mT, offs=ends)
-        inner = self._gated_and_added(layer.inward, gates_and_ups, None)
+        inward_sums = functional.grouped_mm(rows, layer.inward.weight.values.mT, offs=ends)
+        inner = self._gated_and_added(layer.inward, inward_sums, None)
         return functional.grouped_mm(inner, layer.outward.weight.values.mT, offs=ends)
 
     def _experts_in_fp8(self, layer: ExpertsLayer, rows: Tensor, ends: Tensor) -> Tensor:
         assert layer.inward.activation is not None
         rounded = rowwise.normalize_to_fp8(self.launch, rows, None, 0.0, 0)
-        gates_and_ups = fp8.multiply_by_experts(rounded, layer.inward.weight, ends)
-        rounded = rowwise.gate_to_fp8(self.launch, layer.inward.activation, gates_and_ups, 0)
+        inward_sums = fp8.multiply_by_experts(rounded, layer.inward.weight, ends)
+        rounded = rowwise.gate_to_fp8(self.launch, layer.inward.activation, inward_sums, 0)
         return fp8.multiply_by_experts(rounded, layer.outward.weight, ends)
 
 
