@@ -69,8 +69,7 @@ class Mamba2Layer:
 
     def _scan(self, states: StepStates, rows: Tensor, channels: Tensor, steps: Tensor) -> Tensor:
         shape = self.shape
-        matrices = rows[..., : shape.state_size * shape.head_size]
-        matrices = matrices.unflatten(2, (shape.state_size, shape.head_size))
+        matrices = rows.unflatten(2, (shape.state_size, shape.head_size))
         # Each of x, b and c is [tokens, heads, 1, size].
         x = channels[:, : shape.inner_size].unflatten(1, (-1, 1, shape.head_size))
         shared = channels[:, shape.inner_size :].unflatten(1, (-1, 1, shape.state_size))

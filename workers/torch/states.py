@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmfleet.models.mixers.recurrent import ConvolvingShape
+from warmfleet.models.mixers.recurrent import ConvolvingShape, Mamba2Shape
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.torch.device import Device
 
@@ -16,8 +16,22 @@ from warmfleet.workers.torch.device import Device
 class HeldStates(NamedTuple):
     """One layer's part of each sequence's state, as views of a copy."""
 
-    matrices: Tensor  # [sequences, heads, row size]
+    matrices: Tensor  # [sequences, heads, a matrix's floats]
     recent: Tensor  # [sequences, conv size - 1, channels]
+
+    @staticmethod
+    def of(shape: ConvolvingShape, rows: Tensor) -> "HeldStates":
+        """Finds them in [sequences, state rows, row size], and leaves the padding out."""
+        matrices, others = rows.tensor_split([shape.num_matrices], 1)
+        if isinstance(shape, Mamba2Shape):
+            matrices = matrices[..., : shape.state_size * shape.head_size]
+        recent = others.flatten(1)[:, : (shape.conv_size - 1) * shape.num_channels]
+        return HeldStates(matrices, recent.unflatten(1, (-1, shape.num_channels)))
+
+
+def used_parts(shape: ConvolvingShape, rows: Tensor) -> list[Tensor]:
+    """Returns each part that such states have, as [sequences, floats]."""
+    return [part.flatten(1) for part in HeldStates.of(shape, rows) if part.numel()]
 
 
 class StepStates:
@@ -53,9 +67,7 @@ class StepStates:
         columns = state_rows // self._pool.shape[1]
         rows = state_rows % self._pool.shape[1]
         held = self._pool[self._sources[:, columns], rows].masked_fill_(self._is_new, 0)
-        recent_shape = (shape.conv_size - 1, shape.num_channels)
-        recent = held[:, shape.num_matrices :].flatten(1)[:, : recent_shape[0] * recent_shape[1]]
-        yield HeldStates(held[:, : shape.num_matrices], recent.unflatten(1, recent_shape))
+        yield HeldStates.of(shape, held)
         self._pool[self._targets[:, columns], rows] = held
 
     def convolve(self, x: Tensor, weights: Tensor, recent: Tensor) -> Tensor:
