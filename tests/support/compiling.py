@@ -5,13 +5,18 @@
 A case is a shape from `support.shapes`, on which a whole worker starts and then runs steps of many
 sizes. With `:ours` after it, torch's special products fail, so that our kernel stands in, and with
 `:exact` it starts with `--exact`. The other cases are parts of other published models, with their
-widths. Each kernel is a line of JSON.
+widths: `PARTS` here, and in each file `compiling_*.py` beside this one.
+
+Each kernel is a line of JSON.
 """
 
 import functools
+import importlib
 import json
 import sys
 import tempfile
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,10 +28,10 @@ from support.matrices import random_matrix
 from support.shapes import shape_named, write_model
 from warmfleet.core.options import EngineOptions
 from warmfleet.models.builder import SILU, Activation
-from warmfleet.models.config import DeltaNetShape
+from warmfleet.models.config import DeltaNetShape, LatentShape, QueryTemperature, Rope
 from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.models.matrix import Provenance
-from warmfleet.workers.gpu import experts, linear, probe_steps, rotary, rowwise
+from warmfleet.workers.gpu import experts, latent, linear, probe_steps, rotary, rowwise
 from warmfleet.workers.gpu import lora as adapters
 from warmfleet.workers.gpu.attention import PagedAttention
 from warmfleet.workers.gpu.delta_net import DeltaRule
@@ -41,6 +46,7 @@ from warmfleet.workers.torch.ops import (
     AttentionLayer,
     DeltaNetLayer,
     ExpertsLayer,
+    LatentTensors,
     Projection,
     SharedExpert,
 )
@@ -132,6 +138,44 @@ def exact_attention(shape, is_fp8, gpu, launch):
     attention(Launcher(is_exact=True), WORDS, (1, 0, 1), *operands)
 
 
+def latent_attention(heads, key_size, value_size, kv_dtype, gpu, launch):
+    """With DeepSeek's latent of 512 and rotated key of 64. An FP8 pool has scales."""
+    sizes = LatentShape(512, key_size, value_size)
+    shape = attention_shape(heads, 1, 576, pairs=32, latent=sizes)
+    matrices = absent(DTYPE, heads, 512, key_size), absent(DTYPE, heads, value_size, 512)
+    weights = LatentTensors(absent(DTYPE, 512), 1e-6, *matrices)
+    layer = AttentionLayer(0, shape, absent(torch.float32, 9, 64), latent=weights)
+    keys = absent(kv_dtype, 9, 3, 16, 1, 576)[:, 0]
+    pool = LayerPool(
+        keys, keys[..., :512], 0, None if kv_dtype == DTYPE else absent(torch.float32, 2)
+    )
+    projected = absent(DTYPE, 9, heads * (key_size + 64) + 576)
+    queries = latent.fold_and_store(launch, WORDS, layer, projected, pool)
+    attended = absent(DTYPE, 9, heads, 512)
+    if launch.is_exact:
+        exact = ExactAttention(shape, DTYPE, gpu)
+        exact(launch, WORDS, (1, 0, 1), queries, pool, attended, exact.new_partials(9))
+    else:
+        sums = absent(torch.float32, 9, heads)
+        PagedAttention(shape, DTYPE, gpu)(launch, WORDS, (1, 1, 1), queries, pool, attended, sums)
+    latent.unfold(launch, layer, attended)
+
+
+def rotations(gpu, launch):
+    """MiniMax M2's norms over all heads, Qwen's M-RoPE, and Llama 4's layers with no rotation."""
+    shape = attention_shape(48, 8, 128, pairs=32)
+    keys = absent(torch.float8_e4m3fn, 9, 3, 16, 8, 128)[:, 0]
+    pool = LayerPool(keys, keys, scales=absent(torch.float32, 2))
+    qkv = absent(DTYPE, 9, 64 * 128)
+    plain = AttentionLayer(0, shape, absent(torch.float32, 9, 64))
+    wide = replace(plain, wide_norms=absent(DTYPE, 56 * 128))
+    squares = rotary.mean_squares(launch, wide, qkv)
+    rotary.rotate_and_store(launch, WORDS, wide, qkv, 1e-6, pool, squares)
+    unrotated = replace(shape, rope=Rope(()), temperature=QueryTemperature(0.1, 8192, 1))
+    for layer in (replace(plain, axes=absent(torch.int32, 32)), replace(plain, shape=unrotated)):
+        rotary.rotate_and_store(launch, WORDS, layer, qkv, 1e-6, pool)
+
+
 def delta_net(gpu, launch):
     """Qwen3.5-35B-A3B's."""
     shape, vector = DeltaNetShape(16, 32, 128, 128, 4), absent(torch.float32, 128)
@@ -155,6 +199,16 @@ PARTS = {
     "lora": lora,
     "delta-net": delta_net,
     "exact-delta-net": lambda gpu, _: delta_net(gpu, Launcher(is_exact=True)),
+    "rotations": rotations,
+    "deepseek-attention": functools.partial(latent_attention, 128, 128, 128, DTYPE),
+    # One rank of eight.
+    "deepseek-fp8-attention": functools.partial(
+        latent_attention, 16, 128, 128, torch.float8_e4m3fn
+    ),
+    "glm-flash-attention": functools.partial(latent_attention, 20, 192, 256, DTYPE),
+    "exact-deepseek-attention": lambda gpu, _: latent_attention(
+        128, 128, 128, DTYPE, gpu, Launcher(is_exact=True)
+    ),
     "mxfp4-experts": functools.partial(experts_product, "mxfp4"),
     "act-order-experts": functools.partial(experts_product, "act-order"),
     **{
@@ -167,6 +221,8 @@ PARTS = {
 
 
 def main(capability, names):
+    for path in Path(__file__).parent.glob("compiling_*.py"):
+        PARTS.update(importlib.import_module(f"support.{path.stem}").PARTS)
     monkeypatch = pytest.MonkeyPatch()
     stub = absent_gpu.install(monkeypatch, capability)
     for name in names:

@@ -18,6 +18,7 @@ from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.products import Way
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.torch.lora_slots import AdapterSite
+from warmfleet.workers.torch.mamba import Mamba2Layer, ShortConvLayer
 from warmfleet.workers.torch.mixers import PlainMixer
 from warmfleet.workers.torch.ops import (
     AttentionLayer,
@@ -25,8 +26,10 @@ from warmfleet.workers.torch.ops import (
     ExpertsLayer,
     Projection,
     SharedExpert,
+    StepOps,
 )
 from warmfleet.workers.torch.reference import DeviceState, PlainKernels, PlainStep
+from warmfleet.workers.torch.states import used_parts
 
 
 class Tolerances(NamedTuple):
@@ -182,21 +185,29 @@ class ComparedStep:
         return expected
 
     def recur(self, layer: DeltaNetLayer, qkvz: Tensor, ba: Tensor) -> Tensor:
+        return self._compare_recurrent(layer, lambda step: step.recur(layer, qkvz, ba))
+
+    def _compare_recurrent(
+        self, layer: DeltaNetLayer | Mamba2Layer | ShortConvLayer, run: Callable[[StepOps], Tensor]
+    ) -> Tensor:
+        """Runs a recurrent layer both ways from the same state, and compares the new states too."""
         assert self._plan.states is not None
         pool, shape, limit = self._state.state_rows, layer.shape, self._limits.rough
         columns, rows = np.divmod(layer.first_row + np.arange(shape.num_state_rows), pool.shape[1])
         at = tuple(self._kernels.gpu.upload(self._plan.states.targets[:, columns], rows))
         before = pool[at]
-        expected = self._plain.recur(layer, qkvz, ba)
-        after = pool[at].flatten(1)
+        expected = run(self._plain)
+        after = pool[at]
         pool[at] = before
-        found = self._fused.recur(layer, qkvz, ba)
-        end = shape.num_value_heads * shape.row_size
-        for part in (slice(end), slice(end, end + (shape.conv_size - 1) * shape.num_channels)):
-            self._compare("a recurrent state", pool[at].flatten(1)[:, part], after[:, part], limit)
+        found = run(self._fused)
+        parts = zip(used_parts(shape, pool[at]), used_parts(shape, after), strict=True)
+        for ours, plain in parts:
+            self._compare("a recurrent state", ours, plain, limit)
         return self._compare("a recurrent layer", found, expected, limit)
 
     def run_mixer(self, layer: PlainMixer, *inputs: Tensor) -> Tensor:
+        if isinstance(layer, Mamba2Layer | ShortConvLayer):
+            return self._compare_recurrent(layer, lambda step: step.run_mixer(layer, *inputs))
         # The kernels go first, so that they cannot read what plain torch has stored for them.
         found = self._fused.run_mixer(layer, *inputs)
         expected = self._plain.run_mixer(layer, *inputs)
@@ -329,7 +340,9 @@ class MixersStep(MadeUpStep):
     """
 
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        width = projection.weight.num_outputs // (2 if projection.activation else 1)
+        width = projection.weight.num_outputs // (
+            2 if projection.activation and projection.activation.is_gated else 1
+        )
         return x.new_zeros((len(x), width)) if onto is None else onto
 
     def mlp(

@@ -37,7 +37,7 @@ def model_refusal(model: TorchModel) -> str | None:
         return "the model's attention is latent, or skips its first keys"
     if model.kv_dtype != model.dtype:
         return "the pool is in FP8"
-    if model.config.delta_nets:  # It multiplies the unused end of a block by 0.
+    if model.config.recurrents:  # It multiplies the unused end of a block by 0.
         return "a block may have held a recurrent state, whose bits need not be finite as keys"
     return None
 

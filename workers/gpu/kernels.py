@@ -14,7 +14,7 @@ from warmfleet.models.builder import Activation
 from warmfleet.models.config import AttentionShape
 from warmfleet.workers.gpu import flash_calls, inputs, latent, lora, rotary, rowwise
 from warmfleet.workers.gpu.attention import PagedAttention
-from warmfleet.workers.gpu.delta_net import TILES, DeltaRule
+from warmfleet.workers.gpu.delta_net import DeltaRule
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.gpu.exact_attention import ExactAttention
 from warmfleet.workers.gpu.exact_inputs import ExactInputBuilder
@@ -23,13 +23,16 @@ from warmfleet.workers.gpu.flash_calls import LongChunks, SharedPrefixes
 from warmfleet.workers.gpu.graphs import StepForm
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.gpu.linear import ProductKernel
+from warmfleet.workers.gpu.mamba import Mamba2Kind, ShortConvKind
 from warmfleet.workers.gpu.mixers import KindContext, KindStep, MixerKind
 from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
 from warmfleet.workers.gpu.rotary import LayerPool
 from warmfleet.workers.gpu.sampler import GpuSampler
+from warmfleet.workers.gpu.states import TILES
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.torch.lora_slots import AdapterSite
 from warmfleet.workers.torch.lora_step import ReplacingStep
+from warmfleet.workers.torch.mamba import Mamba2Layer, ShortConvLayer
 from warmfleet.workers.torch.model import TorchModel
 from warmfleet.workers.torch.ops import (
     AttentionLayer,
@@ -49,7 +52,10 @@ from warmfleet.workers.torch.reference import (
 )
 
 # The kernels of each further kind of mixer, by the class of its layers.
-_MIXER_KINDS: dict[type, Callable[[KindContext], MixerKind]] = {}
+_MIXER_KINDS: dict[type, Callable[[KindContext], MixerKind]] = {
+    Mamba2Layer: Mamba2Kind,
+    ShortConvLayer: ShortConvKind,
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,10 +29,10 @@ def multiply_heads(launch: Launcher, x: Tensor, weights: Tensor, out: Tensor) ->
     `x` and `out` may be the first columns of wider heads.
     """
     num_heads, num_outputs, num_inputs = weights.shape
-    tile = _TILES[x.itemsize]
+    rows, strip, depth = _TILES[x.itemsize]
     launch(
         _multiply_heads,
-        (-(-len(x) // tile[0]) * -(-num_outputs // tile[1]), num_heads),
+        (-(-len(x) // rows) * -(-num_outputs // strip), num_heads),
         x,
         weights,
         out,
@@ -41,7 +41,9 @@ def multiply_heads(launch: Launcher, x: Tensor, weights: Tensor, out: Tensor) ->
         OUT_STRIDES=out.stride()[:2],
         OUTPUTS=num_outputs,
         INPUTS=num_inputs,
-        TILE=tile,
+        ROWS=rows,
+        STRIP=strip,
+        DEPTH=depth,
     )
 
 
@@ -106,20 +108,22 @@ def _multiply_heads(
     OUT_STRIDES: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    STRIP: tl.constexpr,
+    DEPTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A program takes one tile of one head. Those that read the same rows run side by side."""
     follow(EARLY)
-    NUM_STRIPS: tl.constexpr = (OUTPUTS + TILE[1] - 1) // TILE[1]
+    NUM_STRIPS: tl.constexpr = (OUTPUTS + STRIP - 1) // STRIP
     head = tl.program_id(1)
-    rows = (tl.program_id(0) // NUM_STRIPS * TILE[0] + tl.arange(0, TILE[0])[:, None]).to(tl.int64)
-    outputs = tl.program_id(0) % NUM_STRIPS * TILE[1] + tl.arange(0, TILE[1])
+    rows = (tl.program_id(0) // NUM_STRIPS * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    outputs = tl.program_id(0) % NUM_STRIPS * STRIP + tl.arange(0, STRIP)
     x += rows * X_STRIDES[0] + head * X_STRIDES[1]
     weights += (head * OUTPUTS + outputs[:, None]) * INPUTS
-    total = tl.zeros((TILE[0], TILE[1]), tl.float32)
-    for first in range(0, INPUTS, TILE[2]):
-        columns = first + tl.arange(0, TILE[2])[None, :]
+    total = tl.zeros((ROWS, STRIP), tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        columns = first + tl.arange(0, DEPTH)[None, :]
         left = tl.load(x + columns, (rows < num_rows) & (columns < INPUTS), 0.0)
         right = tl.load(weights + columns, (outputs[:, None] < OUTPUTS) & (columns < INPUTS), 0.0)
         total = tl.dot(left, right.T, total, input_precision="ieee")

@@ -70,7 +70,9 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     free_at_start, total = gpu.memory()
     budget = min(free_at_start, int(total * options.gpu_memory_utilization))
 
-    weights = None if config.is_traced else Weights(setup.checkpoint, setup.shard)
+    weights = (
+        None if config.is_traced else Weights(setup.checkpoint, setup.shard, setup.expert_peers)
+    )
     traced_bytes = config.num_parameters * dtype.itemsize // setup.links.size
     block_size = options.block_size or DEFAULT_BLOCK_SIZE
     kv_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype

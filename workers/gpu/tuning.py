@@ -65,8 +65,8 @@ class Tuner:
         )
         self.kernels = GpuKernels(model, gpu, self._bounds, setup.options.exact)
         self._graph_sizes: list[int] = []
-        # transformers' modules may wait for the device, which a graph cannot.
-        if not (setup.options.enforce_eager or model.config.is_traced):
+        # transformers' modules and expert parallelism wait for the device, which a graph cannot.
+        if not (setup.options.enforce_eager or model.config.is_traced or setup.expert_peers):
             own = graphs.graph_sizes(model.config, gpu.num_processors, max_tokens)
             self._graph_sizes = min(setup.links.share(own), key=len)  # Ranks replay together.
         self._has_long_steps = max_tokens > _TIMED_CHUNK
