@@ -6,6 +6,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from warmfleet.models.config import AttentionShape, ModelConfig
+from warmfleet.models.heads import HeadWeights
 from warmfleet.models.layout import BlockLayout, block_layout
 from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, LANES, round_up
 
@@ -54,7 +55,7 @@ def working_bytes(config: ModelConfig, max_num_batched_tokens: int, num_threads:
     token = 7 * hidden + 2 * config.num_layers * config.layer_input_size
     token += sum({layer.mlp_size for layer in layers})
     for shape in {replace(each, kv_layer=None) for each in config.attentions.values()}:
-        token += (6 * shape.num_heads + 2 * shape.num_kv_heads) * stored_head_size(shape)
+        token += shape.num_activations * stored_head_size(shape) // shape.head_size
     for mixer in {layer.mixer for layer in layers}:
         if mixer is not None and not isinstance(mixer, AttentionShape):
             token += mixer.num_activations
@@ -64,6 +65,14 @@ def working_bytes(config: ModelConfig, max_num_batched_tokens: int, num_threads:
     logits = 2 * LOGIT_ROWS * config.vocab_size
     thread = 2**19 + config.vocab_size  # its scratch
     return 4 * (max_num_batched_tokens * token + logits + num_threads * thread)
+
+
+def head_working_bytes(head: HeadWeights, max_num_batched_tokens: int, num_threads: int) -> int:
+    """Returns what a prediction head adds to `working_bytes`."""
+    # Its inputs and each tapped stream are held a few times over, on their way to its layer.
+    token = (8 + 3 * len(head.taps)) * head.config.hidden_size
+    of_layer = working_bytes(head.config, max_num_batched_tokens, num_threads)
+    return of_layer + 4 * max_num_batched_tokens * token
 
 
 def describe(kv_dtype: str, num_threads: int) -> str:

@@ -1,5 +1,6 @@
 """Starts a rank on the CPU. Only a tensor-parallel one imports torch, for its collectives."""
 
+import functools
 from typing import NamedTuple
 
 from warmfleet.models.shard import Peers
@@ -9,6 +10,7 @@ from warmfleet.workers.cpu.arithmetic import arithmetic_name
 from warmfleet.workers.cpu.runner import CpuRunner
 from warmfleet.workers.parallel.links import Links
 from warmfleet.workers.runner.base import RunnerInfo
+from warmfleet.workers.runner.head import with_head
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, cpu_adapter_bytes, cpu_blocks
 from warmfleet.workers.runner.numerics import cpu_numerics
@@ -42,10 +44,18 @@ def start_cpu(setup: RankSetup) -> Started:
     settings = agree_on_settings(setup)
     is_float32 = settings.dtype == "float32"
     weights = Weights(setup.checkpoint, setup.shard, setup.expert_peers)
-    layout = sizing.pool_layout(weights.config, settings.block_size, settings.kv_dtype)
+    head = setup.head_weights()
+    layout_of = functools.partial(
+        sizing.pool_layout, block_size=settings.block_size, kv_dtype=settings.kv_dtype
+    )
+    layout = layout_of(weights.config)
+    weight_item_bytes = None if is_float32 else 2
+    working_bytes = sizing.working_bytes(weights.config, settings.num_tokens, num_threads)
+    if head is not None:
+        working_bytes += sizing.head_working_bytes(head, settings.num_tokens, num_threads)
     needs = MemoryNeeds(
-        weight_bytes=weights.num_bytes(None if is_float32 else 2),
-        working_bytes=sizing.working_bytes(weights.config, settings.num_tokens, num_threads),
+        weight_bytes=weights.num_bytes(weight_item_bytes),
+        working_bytes=working_bytes,
         host_cache_bytes=setup.host_cache_bytes,
         block_bytes=layout.block_bytes,
         block_size=settings.block_size,
@@ -53,10 +63,18 @@ def start_cpu(setup: RankSetup) -> Started:
         num_blocks=setup.options.num_blocks,
         groups=layout.groups,
         adapter_bytes=setup.adapter_bytes(4 if is_float32 else 2),
+        tower_bytes=setup.tower.cpu_bytes() if setup.tower else 0,
     )
+    max_num_seqs = setup.options.max_num_seqs
+    needs = with_head(needs, head, layout_of, weight_item_bytes, 4, max_num_seqs)
     numerics = cpu_numerics(arithmetic_name(settings.dtype))
     spec = setup.agreed_spec(
-        settings.kv_dtype, sizing.KV_LAYOUT, settings.block_size, layout.groups, numerics
+        settings.kv_dtype,
+        sizing.KV_LAYOUT,
+        settings.block_size,
+        layout.groups,
+        numerics,
+        head_bytes=needs.block_bytes - layout.block_bytes,
     )
     pool = agree_on_pool(setup, needs)
     info = RunnerInfo(
@@ -70,7 +88,15 @@ def start_cpu(setup: RankSetup) -> Started:
     )
     info = with_adapter_limits(info, setup, pool.spare_bytes)
     peers = _join_peers(setup.links, info.vocab_size)
-    return Started(CpuRunner(weights, info=info, num_threads=num_threads, peers=peers), needs)
+    runner = CpuRunner(
+        weights,
+        info=info,
+        num_threads=num_threads,
+        peers=peers,
+        head=head,
+        max_num_seqs=max_num_seqs,
+    )
+    return Started(runner, needs)
 
 
 def agree_on_settings(setup: RankSetup) -> CpuSettings:

@@ -9,9 +9,10 @@ from typing import NamedTuple, TypeVar
 from warmfleet.core.errors import GenerationError, RunnerBrokenError
 from warmfleet.core.rate import Rate
 from warmfleet.workers.engine.lora_loading import HeldAdapters
-from warmfleet.workers.runner.base import Launch, Runner
-from warmfleet.workers.runner.plan import NO_RULES, StepResult
+from warmfleet.workers.runner.base import Launch, Runner, run_step
+from warmfleet.workers.runner.plan import NO_RULES, StepPlan, StepResult
 from warmfleet.workers.scheduler import kernels
+from warmfleet.workers.scheduler.head_drafter import DraftPass, RunHead
 from warmfleet.workers.scheduler.scheduler import Scheduler
 from warmfleet.workers.scheduler.step import Step
 
@@ -174,6 +175,27 @@ class Stepper:
             raise GenerationError("The runner did not sample one token for each row.")
         if not kernels.all_below(result.token_ids, self._runner.info.vocab_size):
             raise GenerationError("The runner sampled a token outside the vocabulary.")
+
+
+def head_passes(runner: Runner, clock: Callable[[], float]) -> RunHead | None:
+    """Returns what runs and times a pass of the runner's prediction head, if it has one."""
+    if not runner.info.spec.head_digest:
+        return None
+
+    def run_pass(plan: StepPlan) -> DraftPass | None:
+        began_s = clock()
+        try:
+            result = _attempt(run_step, runner, plan)
+        except _StepFailedError as failure:  # It has written nothing that a step would keep.
+            _log.error("A pass of the prediction head failed", exc_info=failure.__cause__)
+            return None
+        # A guess is a step's input, where no kernel checks its bounds.
+        if not kernels.all_below(result.token_ids, runner.info.vocab_size):
+            return None
+        assert result.logprobs is not None
+        return DraftPass(result.token_ids, result.logprobs.chosen, clock() - began_s)
+
+    return run_pass
 
 
 def _attempt(work: Callable[..., _T], *arguments: object) -> _T:

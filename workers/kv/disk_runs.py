@@ -30,6 +30,7 @@ from warmfleet.workers.kv.disk_directory import PAGE_BYTES, DiskDirectory
 from warmfleet.workers.kv.disk_format import (
     FORMAT_VERSION,
     HEADER_BYTES,
+    MAX_HEADER_BYTES,
     OWNERLESS_VERSION,
     Deletion,
     DeletionTable,
@@ -89,10 +90,12 @@ class RunFiles:
         self._span = spec.groups.span(spec.block_size)
         self._block_bytes = block_bytes
         self._rank = rank
-        self._headers = HeaderFormat(identity, rank, block_bytes)
-        self._run_blocks = max(1, min(RUN_BYTES // block_bytes, MAX_RUN_BLOCKS))
+        # Fleets with a prediction head and without share their files, and so cut runs alike.
+        model_bytes = block_bytes - spec.head_bytes
+        self._headers = HeaderFormat(identity, rank, model_bytes, spec.head_digest, spec.head_bytes)
+        self._run_blocks = max(1, min(RUN_BYTES // model_bytes, MAX_RUN_BLOCKS))
         self._max_blocks = max(self._run_blocks, spec.groups.tail_width)
-        largest = HEADER_BYTES + self._max_blocks * (HASH_BYTES + block_bytes) + _CHECKSUM_BYTES
+        largest = MAX_HEADER_BYTES + self._max_blocks * (HASH_BYTES + block_bytes) + _CHECKSUM_BYTES
         least = (largest + PAGE_BYTES) * spec.tensor_parallel_size
         if max_bytes < least:
             raise ConfigError(
@@ -175,7 +178,8 @@ class RunFiles:
             checksum = content[-_CHECKSUM_BYTES:].tobytes()
             if xxhash.xxh3_128_digest(body.data) == checksum:
                 self._note(listed, DISK_STORED)  # Another fleet may have written it.
-                return body[blocks_at:].reshape(len(listed), -1)[: len(run)]
+                blocks = body[blocks_at:].reshape(len(listed), -1)[: len(run)]
+                return self._fitted(blocks, body[:MAX_HEADER_BYTES].tobytes())
             self.directory.delete(Path(file.name))
         return None
 
@@ -278,6 +282,20 @@ class RunFiles:
         listed = listings[name][: len(hashes)]
         return int(np.argmin(np.append((listed == hashes[: len(listed)]).all(1), False)))
 
+    def _fitted(self, blocks: Bytes, top: bytes) -> Bytes | None:
+        """Returns a file's blocks as our pool holds them.
+
+        Where the file lacks our head's data they get zeros. That head then guesses worse after this
+        prefix, which changes no answer.
+        """
+        layout = self._headers.measure(top)
+        if layout is None:
+            return None
+        usable = blocks[:, : layout.usable_bytes]
+        if layout.usable_bytes == self._block_bytes:
+            return np.ascontiguousarray(usable)
+        return np.pad(usable, [(0, 0), (0, self._block_bytes - layout.usable_bytes)])
+
     def _list(self, name: str) -> Hashes:
         """Returns the hashes in a file's header, with no check of its blocks."""
         with contextlib.suppress(OSError), self.directory.open(name) as (file, size):
@@ -286,10 +304,11 @@ class RunFiles:
 
     def _read_hashes(self, file: io.BufferedReader, size: int) -> Hashes:
         """Reads up to a file's blocks. Returns no hashes if it is not ours, or is not whole."""
-        header_bytes = self._headers.measure(file.read(HEADER_BYTES))
-        if header_bytes is None:
+        layout = self._headers.measure(file.read(MAX_HEADER_BYTES))
+        if layout is None:
             return _NONE
-        count, rest = divmod(size - header_bytes - _CHECKSUM_BYTES, HASH_BYTES + self._block_bytes)
+        header_bytes = layout.header_bytes
+        count, rest = divmod(size - header_bytes - _CHECKSUM_BYTES, HASH_BYTES + layout.block_bytes)
         if rest or not 0 < count <= self._max_blocks:
             return _NONE
         file.seek(header_bytes)

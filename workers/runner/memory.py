@@ -31,11 +31,13 @@ class MemoryNeeds:
     num_blocks: int | None  # as the user set it
     groups: CacheGroups = FULL_ONLY
     adapter_bytes: int = 0
+    tower_bytes: int = 0  # of a vision tower
 
     @property
     def fixed_bytes(self) -> int:
         """All that the rank takes beside its pool."""
-        return self.weight_bytes + self.adapter_bytes + self.working_bytes + self.host_cache_bytes
+        of_model = self.weight_bytes + self.adapter_bytes + self.tower_bytes
+        return of_model + self.working_bytes + self.host_cache_bytes
 
     @property
     def least_blocks(self) -> int:
@@ -66,6 +68,7 @@ class MemoryNeeds:
         parts = {
             "weights": self.weight_bytes,
             "--max-loras of --max-lora-rank": self.adapter_bytes,
+            "the vision tower (unless --limit-mm-per-prompt has no images)": self.tower_bytes,
             "working memory": self.working_bytes,
             "--host-cache-gb": self.host_cache_bytes,
             pool_name: self.least_blocks * self.block_bytes,

@@ -28,6 +28,7 @@ from warmfleet.wire.generation import Logprobs, Pooling
 NO_TOKENS: Tokens = np.zeros(0, np.int32)
 # A step samples at most `max_num_seqs` rows, or with drafts this many if that is more.
 MIN_SAMPLED_ROWS = 64
+MAX_DRAFT_TOKENS = 15  # of one sequence
 NO_ADAPTER = -1  # in place of a LoRA slot
 
 
@@ -204,6 +205,15 @@ class ImageRows:
 
 
 @dataclass(frozen=True, slots=True)
+class HeadPlan:
+    """Has the prediction head take part in a step, as `runner/head.py` explains."""
+
+    rows: Ints  # [sequences]: the ring of each, which is its own for as long as it runs
+    copies: Ints  # [copies, 2]: rings to copy first, from a leader to its fork
+    is_draft: bool = False  # The head alone runs, on one token of each sequence, and is sampled.
+
+
+@dataclass(frozen=True, slots=True)
 class StepPlan:
     """All that a runner needs for one step: its tokens, their blocks, and the wanted outputs.
 
@@ -236,6 +246,16 @@ class StepPlan:
     # end of its image (Gemma). It lies within the step, and never falls within a sequence. None
     # stands for `positions`.
     last_seen: Ints | None = None
+    head: HeadPlan | None = None
+
+    @property
+    def is_draft(self) -> bool:
+        """Whether this is a pass of the prediction head, and no step of the model."""
+        return self.head is not None and self.head.is_draft
+
+    def for_head(self) -> "StepPlan":
+        """Returns the step as a head sees it: with no adapters, and images as their tokens."""
+        return replace(self, adapters=None, images=None, rotary_positions=None, last_seen=None)
 
     def token_adapters(self) -> Ints | None:
         """Returns each token's LoRA slot, or None if no sequence has an adapter."""

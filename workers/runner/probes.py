@@ -11,6 +11,7 @@ from warmfleet.core.arrays import BlockIds, Ints, Longs, Tokens
 from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.plan import (
     NO_ADAPTER,
+    HeadPlan,
     LogitRules,
     SamplingPlan,
     ScoringPlan,
@@ -130,6 +131,19 @@ def with_adapters(plan: StepPlan, num_slots: int) -> StepPlan:
     return replace(plan, adapters=np.resize(turns, len(plan.context_lens))[::-1].copy())
 
 
+def with_head_plan(plan: StepPlan, is_draft: bool = False) -> StepPlan:
+    """Has the prediction head take part in a step, or run alone."""
+    rows = np.arange(len(plan.context_lens), dtype=np.int32)
+    return replace(plan, head=HeadPlan(rows, np.zeros((0, 2), np.int32), is_draft))
+
+
+def draft_pass(info: RunnerInfo, num_seqs: int) -> StepPlan:
+    """Makes a pass of the prediction head for so many sequences, all in block 0."""
+    plan = probe_step(info, [1] * num_seqs, [2] * num_seqs, np.zeros((num_seqs, 2), np.int32))
+    sampling = replace(plan.sampling, num_top_logprobs=0)
+    return with_head_plan(replace(plan, sampling=sampling), is_draft=True)
+
+
 def largest_step(info: RunnerInfo, max_num_seqs: int) -> tuple[StepPlan, LogitRules]:
     """Makes the step that takes the most working memory.
 
@@ -144,6 +158,8 @@ def largest_step(info: RunnerInfo, max_num_seqs: int) -> tuple[StepPlan, LogitRu
     plan = probe_step(info, query_lens, [longest, *query_lens[1:]], tables)
     if info.adapters:
         plan = with_adapters(plan, info.adapters.num_slots)
+    if info.spec.head_digest:
+        plan = with_head_plan(plan)
     rows: Ints = np.arange(count, dtype=np.int32)
     sampling = replace(
         plan.sampling,

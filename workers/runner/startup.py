@@ -10,6 +10,7 @@ from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import CacheGroups, FleetSpec, Numerics
 from warmfleet.models import Checkpoint
 from warmfleet.models.files import read_added_tokens
+from warmfleet.models.heads import HeadWeights, PredictionHead
 from warmfleet.models.loading import IdentifiedModel
 from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.models.shard import ExpertPeers, Shard
@@ -17,6 +18,7 @@ from warmfleet.workers.parallel.links import Links
 from warmfleet.workers.runner.base import Runner, RunnerInfo
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.memory import MemoryNeeds
+from warmfleet.workers.runner.tower import Tower, TowerPlan
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ class RankSetup:
     links: Links
     adapters: AdapterRoom | None = None
     expert_peers: ExpertPeers | None = None
+    head: PredictionHead | None = None
+    tower: TowerPlan | None = None  # on rank 0
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -53,6 +57,10 @@ class RankSetup:
         config = self.shard.of(self.checkpoint.config)
         return self.adapters.num_bytes(config, item_bytes) if self.adapters else 0
 
+    def head_weights(self) -> HeadWeights | None:
+        """Returns this rank's part of the prediction head, if there is one."""
+        return HeadWeights(self.head, self.shard) if self.head else None
+
     def agreed_spec(
         self,
         dtype: str,
@@ -60,6 +68,7 @@ class RankSetup:
         block_size: int,
         groups: CacheGroups,
         numerics: Numerics,
+        head_bytes: int = 0,
     ) -> FleetSpec:
         """Returns the worker's spec, once all its ranks have found the same one."""
         spec = FleetSpec(
@@ -71,6 +80,8 @@ class RankSetup:
             max_model_len=self.max_model_len,
             groups=groups,
             numerics=numerics,
+            head_digest=self.head.digest if self.head and head_bytes else "",
+            head_bytes=head_bytes,
         )
         spec = self.model.named_in(spec)
         for rank, fields in enumerate(self.links.share(asdict(spec))):
@@ -215,6 +226,7 @@ class Started:
     runner: Runner
     memory: MemoryNeeds
     checks: tuple[Check, ...] = ()
+    tower: Tower | None = None  # on rank 0, if the model reads images
 
 
 def with_adapter_limits(info: RunnerInfo, setup: RankSetup, spare_bytes: int) -> RunnerInfo:

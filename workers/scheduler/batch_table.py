@@ -14,7 +14,7 @@ from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNCHANGED, UNFINISHE
 from warmfleet.core.arrays import BlockIds, Bools, Hashes, Ints, Tokens
 from warmfleet.core.spec import CacheGroup, FullAttentionGroup, RecurrentGroup, WindowGroup
 from warmfleet.wire.generation import Priority
-from warmfleet.workers.runner.plan import StepPlan
+from warmfleet.workers.runner.plan import HeadPlan, StepPlan
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.group_blocks import (
     FullAttentionBlocks,
@@ -30,7 +30,7 @@ from warmfleet.workers.scheduler.kernels import (
     BatchArrays,
 )
 from warmfleet.workers.scheduler.lora_slots import LoraSlotTable
-from warmfleet.workers.scheduler.requests import Limits, Sequence, extend_hashes
+from warmfleet.workers.scheduler.requests import Limits, Sequence, enter_images, extend_hashes
 from warmfleet.workers.scheduler.state_blocks import StateBlocks
 from warmfleet.workers.scheduler.window_blocks import WindowBlocks
 
@@ -96,6 +96,8 @@ class BatchTable:
         # Copies for the next step to make, by the fork's row: [2, copies], from and to. The blocks
         # that they are made from stay referenced until then.
         self.fork_copies: dict[int, BlockIds] = {}
+        self._leaders = np.zeros(num_rows, np.int32)  # by the row of a fork
+        self.has_head = False  # whether steps also keep a prediction head's keys and states
         self.newest_sampled_rows: Ints = np.empty(0, np.int32)  # the newest step's own array
         self.on_add: Callable[[Sequence], None] = lambda _: None
         self.on_remove: Callable[[Sequence], None] = lambda _: None
@@ -124,7 +126,7 @@ class BatchTable:
         limits = self._limits
         if not self._has_tails:  # The pool finds a run of full attention's blocks in one pass.
             blocks = self._pool.lookup(hashes)
-            return Hit(len(blocks), [blocks])
+            return Hit(len(blocks), [blocks] if self._groups else [])
         match = longest_prefix(limits.groups, limits.block_size, hashes, self._is_registered)
         by_group = [group.find(hashes[: match.num_usable]) for group in self._groups]
         return Hit(match.num_usable, by_group, match.num_matched)
@@ -247,6 +249,13 @@ class BatchTable:
             plan = group.add_to_plan(plan, rows)
         return plan
 
+    def plan_head(self, rows: Ints) -> HeadPlan | None:
+        """Returns the head's part of the next step. A fork's state is copied with its block."""
+        if not self.has_head:
+            return None
+        forks = np.fromiter(self.fork_copies, np.int32)
+        return HeadPlan(rows, copies=np.stack([self._leaders[forks], forks], 1))
+
     def hold(self, rows: Ints) -> None:
         """Keeps rows and their blocks for a step in flight, even if their sequences leave."""
         kernels.change_holds(self.records, rows, 1)
@@ -269,10 +278,20 @@ class BatchTable:
         parents, blocks = kernels.gather_unhashed(
             self.records, self.tokens, self.chains, rows, self._limits.block_size
         )
+        if self._limits.vision is not None:
+            self._enter_images(rows, parents)
         hashes = hash_next_blocks(parents, blocks)
         kernels.append_hashes(self.records, self.chains, rows, hashes)
         for group in self._groups:
             group.register_generated(rows, hashes)
+
+    def _enter_images(self, rows: Ints, parents: Hashes) -> None:
+        """Makes each parent cover the images that start in its row's next block."""
+        for row, parent in zip(rows.tolist(), parents, strict=True):
+            submission = self.sequences[row].request.submission
+            block = self._num_hashed.item(row)
+            entered = enter_images(submission, block, parent.tobytes(), self._limits.block_size)
+            parent[:] = np.frombuffer(entered, np.uint64)
 
     def commit_groups(self, rows: Ints, context_lens: Ints) -> None:
         """Tells the groups that the oldest step has brought these rows to these lengths."""
@@ -281,7 +300,8 @@ class BatchTable:
 
     def undo_groups(self, rows: Ints) -> set[int]:
         """Tells the groups that every step in flight is dropped. Returns the rows that are lost."""
-        lost: set[int] = set()
+        # The steps may have overwritten the states that a head would have to start from again.
+        lost: set[int] = set(rows.tolist()) if self.has_head else set()
         for group in self._groups:
             lost |= group.undo(rows)
         return lost
@@ -319,6 +339,7 @@ class BatchTable:
         if len(originals):
             for blocks in filter(len, open_ends):
                 blocks[:] = self._pool.allocate(len(blocks), int(self.records["label"][fork]))
+            self._leaders[fork] = leader
             self.fork_copies[fork] = np.stack([originals, np.concatenate(open_ends)])
         return True
 

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from warmfleet.core.arrays import Floats, Ints, Tokens, Words
 from warmfleet.core.jit import compiled
 from warmfleet.core.ownership import NO_KEY_OWNER, ForgetOrder, Owner
+from warmfleet.workers.runner.plan import MAX_DRAFT_TOKENS
 
-GUESSED_TOKENS = 16
+GUESSED_TOKENS = MAX_DRAFT_TOKENS + 1  # The first may stand for a token that is not known yet.
 NO_SCOPE = 0
 
 _TABLE_BITS = 22

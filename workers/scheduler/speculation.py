@@ -2,7 +2,13 @@
 
 A draft ends with the block that its sequence is writing. So it takes no block, preempts nobody, and
 passes no boundary at which a hash or a snapshot is due.
+
+Guesses come from a `Drafter`, which costs next to nothing, and from the model's prediction head if
+it has one. The head is asked for the sequences that it usually does better on than the drafter now
+promises to.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +17,8 @@ from warmfleet.core.arrays import Floats, Ints, Tokens
 from warmfleet.core.jit import compiled
 from warmfleet.core.ownership import ForgetOrder
 from warmfleet.workers.scheduler.batch_table import BatchTable
-from warmfleet.workers.scheduler.drafter import GUESSED_TOKENS, NO_SCOPE, Drafter
+from warmfleet.workers.scheduler.drafter import GUESSED_TOKENS, NO_SCOPE, Drafter, Guesses
+from warmfleet.workers.scheduler.head_drafter import HeadDrafter, RunHead
 from warmfleet.workers.scheduler.kernels import Records
 from warmfleet.workers.scheduler.requests import Limits, Sequence
 from warmfleet.workers.scheduler.step import Step
@@ -23,6 +30,8 @@ _MAX_SAMPLES = 8  # that a cost is the mean of
 _MAX_SURPRISE = 1.5  # One slow step counts as at most so many times the expected cost.
 _DOUBT = 0.002  # the share by which a cost returns to its first guess, each time that it refuses
 _NUM_LEVELS = 64  # Guesses are sorted by their chances, in so many steps.
+_HOPED_PASS = 0.05  # the first guess of what a pass of the head costs
+_PLAIN_EVERY = 64  # A head could draft in every step, and leave no plain one to compare with.
 
 
 class StepCosts:
@@ -37,6 +46,7 @@ class StepCosts:
         self._hoped: Floats = (1.03 + _KNOTS / (32 + sizes[:, None])).astype(np.float32)
         self._costs = self._hoped.copy()  # [batch sizes by powers of two, knots]
         self._samples = np.zeros_like(self._hoped)
+        self._passes = np.full(len(sizes), _HOPED_PASS)  # of the head, by batch size
         self._plain_s = 0.0  # the time of the last steps without drafts
         self._num_plain_seqs = 0
         self._age = 0  # steps since then
@@ -46,14 +56,26 @@ class StepCosts:
         costs: Floats = self._costs[num_seqs.bit_length() - 1]
         return costs
 
+    def of_pass(self, num_seqs: int) -> float:
+        """Returns the cost of one pass of the head."""
+        return float(self._passes[num_seqs.bit_length() - 1])
+
+    def add_pass(self, num_seqs: int, seconds: float) -> None:
+        """Learns from a pass's time, if the last plain step was of about its step's size."""
+        if self._is_like_plain(num_seqs) and self._plain_s:
+            expected = self.of_pass(num_seqs)
+            measured = min(seconds / self._plain_s, expected + _MAX_SURPRISE - 1)
+            self._passes[num_seqs.bit_length() - 1] += (measured - expected) / _MAX_SAMPLES
+
     def doubt(self, num_seqs: int) -> None:
         """Moves the costs a little towards the first guess."""
         costs = self.of(num_seqs)
         costs += (self._hoped[num_seqs.bit_length() - 1] - costs) * _DOUBT
+        self._passes += (_HOPED_PASS - self._passes) * _DOUBT
 
     def add(self, num_seqs: int, num_drafts: int, seconds: float) -> None:
         """Learns from a step's time, if a recent plain step of about its size is known."""
-        is_alike = abs(num_seqs - self._num_plain_seqs) * 8 <= num_seqs and self._age < _FRESH_STEPS
+        is_alike = self._is_like_plain(num_seqs) and self._age < _FRESH_STEPS
         if not num_drafts:
             self._plain_s = (self._plain_s + seconds) / 2 if is_alike else seconds
             self._num_plain_seqs = num_seqs
@@ -72,12 +94,31 @@ class StepCosts:
                 samples[knot] = min(samples[knot] + weight, _MAX_SAMPLES)
                 costs[knot] += (measured - expected) * weight / max(1, samples[knot])
 
+    def _is_like_plain(self, num_seqs: int) -> bool:
+        return abs(num_seqs - self._num_plain_seqs) * 8 <= num_seqs
+
+
+class _Prices(NamedTuple):
+    """The `DraftPrices` of one step."""
+
+    at_knots: Floats
+    of_pass: float
+
+    def of_step(self, num_drafts: Floats) -> Floats:
+        costs: Floats = np.where(num_drafts > 0, np.interp(num_drafts, _KNOTS, self.at_knots), 1)
+        return costs
+
 
 class Speculation:
     """Adds a drafter's guesses to the steps that only decode."""
 
     def __init__(
-        self, limits: Limits, table: BatchTable, drafter: Drafter, stop_counts: Ints
+        self,
+        limits: Limits,
+        table: BatchTable,
+        drafter: Drafter,
+        stop_counts: Ints,
+        head: RunHead | None = None,
     ) -> None:
         self._limits = limits
         self._table = table
@@ -85,6 +126,10 @@ class Speculation:
         self._stop_counts = stop_counts
         self._costs = StepCosts(limits.max_num_seqs)
         self._may_draft = np.zeros(limits.max_num_seqs, np.bool_)  # by row
+        self._head = None if head is None else HeadDrafter(table, limits.block_size, head)
+        self._num_head_steps = 0
+        self._drafting_s: float | None = 0.0  # the head's time since the last `note_time`, if known
+        table.has_head = head is not None
         table.on_add = self._begin_sequence
         table.on_remove = self._end_sequence
 
@@ -108,6 +153,11 @@ class Speculation:
         costs = self._costs.of(num_seqs)
         if limits.groups.is_recurrent:  # After a rejection, the tokens kept are computed again.
             costs = 2 * costs - 1
+        if self._head is not None:
+            self._num_head_steps += 1
+            if self._num_head_steps % _PLAIN_EVERY == 1:
+                return
+            self._ask_head(self._head, guesses, rows, bounds, costs, num_seqs, room)
         counts, is_refused = _choose(guesses.chances, bounds, costs, num_seqs, room)
         if is_refused:
             self._costs.doubt(num_seqs)
@@ -120,12 +170,50 @@ class Speculation:
 
     def note_time(self, step: Step, seconds: float) -> None:
         """Learns from the time between a step's start and the next one's, lost overlap included."""
-        if not step.num_prefill_tokens and len(step.plan.token_ids) == len(step.samples.rows):
-            self._costs.add(len(step.rows), step.samples.num_drafts, seconds)
+        drafting_s = self._drafting_s
+        self._drafting_s = 0.0
+        if drafting_s is None or step.num_prefill_tokens:
+            return
+        if len(step.plan.token_ids) == len(step.samples.rows):
+            # The head drafts for the next step within this time, and its passes are priced apart.
+            self._costs.add(len(step.rows), step.samples.num_drafts, max(0, seconds - drafting_s))
 
     def forget(self, order: ForgetOrder) -> int:
         """Makes the drafter forget these owners' texts. Returns how many tokens it had kept."""
         return self._drafter.forget(order)
+
+    def _ask_head(
+        self,
+        head: HeadDrafter,
+        guesses: Guesses,
+        rows: Ints,
+        bounds: Ints,
+        costs: Floats,
+        num_seqs: int,
+        room: int,
+    ) -> None:
+        """Puts the head's guesses in place of the drafter's, wherever they promise more tokens."""
+        columns = np.arange(GUESSED_TOKENS)
+        is_usable = (bounds[:, :1] <= columns) & (columns < bounds[:, 1:])
+        promised = (guesses.chances * is_usable).sum(1)
+        most = np.minimum(bounds[:, 1] - bounds[:, 0], max(1, room // len(rows)))
+        most[head.expected_tokens(most) <= promised] = 0
+        most[most.nonzero()[0][room:]] = 0
+        if self._table.fork_copies:  # Such a fork has no block or state until the step copies them.
+            most[np.isin(rows, list(self._table.fork_copies))] = 0
+
+        prices = _Prices(costs, self._costs.of_pass(num_seqs))
+        own, num_passes, seconds = head.guess(rows, most, num_seqs, prices)
+        if not num_passes:
+            self._costs.doubt(num_seqs)
+            return
+        self._drafting_s = seconds
+        if seconds is not None:
+            self._costs.add_pass(num_seqs, seconds / num_passes)
+        better = np.flatnonzero(own.chances.sum(1) > promised)[:, None]
+        places = bounds[better, 0] + columns[:-1]
+        guesses.token_ids[better, places] = own.token_ids[better, columns[:-1]]
+        guesses.chances[better, places] = own.chances[better, columns[:-1]]
 
     def _cut_at_stop(self, row: int, draft: Tokens) -> Tokens:
         """Ends a draft before its first stop token, after which nothing would be sampled."""
@@ -142,6 +230,8 @@ class Speculation:
         is_scoped = submission.is_private and sequence.request.leaves_blocks
         scope = int.from_bytes(submission.root[:8]) if is_scoped else NO_SCOPE
         self._drafter.begin(sequence.row, scope, submission.owner)
+        if self._head is not None:
+            self._head.begin(sequence.row)
 
     def _end_sequence(self, sequence: Sequence) -> None:
         row = sequence.row

@@ -77,6 +77,7 @@ def begin_step(
     samples = _plan_samples(table, rows)
     table.newest_sampled_rows = samples.rows
     scoring_plan, scored = _plan_scoring(table, scoring)
+    head = table.plan_head(rows)
     fork_copies = table.fork_copies
     table.fork_copies = {}
     plan = StepPlan(
@@ -91,6 +92,7 @@ def begin_step(
         scoring=scoring_plan,
         carried=carried,
         adapters=table.lora_slots.of_step(rows),
+        head=head,
     )
     plan = table.add_groups_to_plan(plan, rows)
 

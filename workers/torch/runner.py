@@ -14,6 +14,7 @@ from warmfleet.models.lora import Adapter
 from warmfleet.models.lora_replacements import ABSENT_TOKEN_LOGIT
 from warmfleet.wire.generation import Logprobs
 from warmfleet.workers.runner.base import Launch, RunnerInfo
+from warmfleet.workers.runner.head import RING_STATES, HeadLayout, StateStore
 from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
     MIN_SAMPLED_ROWS,
@@ -23,6 +24,7 @@ from warmfleet.workers.runner.plan import (
     StepResult,
 )
 from warmfleet.workers.torch.blocks import DeviceBlocks
+from warmfleet.workers.torch.head import TorchHead
 from warmfleet.workers.torch.lora_replacements import HeadGroup
 from warmfleet.workers.torch.model import TorchModel
 from warmfleet.workers.torch.reference import DeviceState, PlainKernels
@@ -33,11 +35,18 @@ LOGIT_ROWS = 512  # logits exist for this many rows at a time
 
 def new_state(model: TorchModel, info: RunnerInfo, max_num_seqs: int) -> DeviceState:
     """Allocates the pool, and makes each layer's view of it."""
-    config = model.config
     block_size = info.spec.block_size
-    layout = model.layout(block_size)
+    shape = (info.num_blocks, model.layout(block_size).block_bytes + info.spec.head_bytes)
     # Zeros, because flash-attn multiplies the unused end of a block by 0.
-    blocks = model.embedding.new_zeros((info.num_blocks, layout.block_bytes), dtype=torch.uint8)
+    blocks = model.embedding.new_zeros(shape, dtype=torch.uint8)
+    sampled = blocks.new_zeros(max(max_num_seqs, MIN_SAMPLED_ROWS), dtype=torch.int32)
+    return _state_over(model, blocks, block_size, sampled)
+
+
+def _state_over(model: TorchModel, blocks: Tensor, block_size: int, sampled: Tensor) -> DeviceState:
+    """Makes each layer's view of `blocks`, which are bytes."""
+    config = model.config
+    layout = model.layout(block_size)
 
     def view(offset: int, dtype: torch.dtype, *shape: int) -> Tensor:
         part = blocks[:, offset : offset + math.prod(shape) * dtype.itemsize]
@@ -45,23 +54,50 @@ def new_state(model: TorchModel, info: RunnerInfo, max_num_seqs: int) -> DeviceS
 
     kv = {}
     for layer, each in config.attentions.items():
-        shape = (2, block_size, each.num_kv_heads, each.head_size)
+        shape = (each.num_kv_parts, block_size, each.num_kv_heads, each.head_size)
         kv[layer] = view(layout.places[layer].offset, model.kv_dtype, *shape).transpose(0, 1)
     row_size = max((each.row_size for each in config.recurrents.values()), default=0)
     state_rows = view(0, torch.float32, layout.rows_per_block, row_size)
-    sampled = blocks.new_zeros(max(max_num_seqs, MIN_SAMPLED_ROWS), dtype=torch.int32)
     pool = blocks.view(model.kv_dtype)
     return DeviceState(layout=layout, pool=pool, kv=kv, state_rows=state_rows, sampled=sampled)
+
+
+def _place_head(
+    kernels: PlainKernels, info: RunnerInfo, state: DeviceState, max_num_seqs: int
+) -> TorchHead:
+    """Gives a prediction head its part of each block, and its rings."""
+    head = kernels.model
+    width = head.config.hidden_size
+    block_size = info.spec.block_size
+    kv_bytes = head.layout(block_size).block_bytes
+    place = HeadLayout.after(state.layout.block_bytes, kv_bytes, width * head.dtype.itemsize)
+    blocks = state.pool.view(torch.uint8)
+    states = StateStore(
+        block_states=blocks[:, place.state].view(head.dtype),
+        ring=head.embedding.new_zeros((max_num_seqs, RING_STATES, width)),
+        block_size=block_size,
+        upload=kernels.device.upload,
+    )
+    own = _state_over(head, blocks[:, place.start :], block_size, state.sampled)
+    return TorchHead(kernels, own, states, info.max_num_batched_tokens)
 
 
 class TorchRunner:
     """The `Runner` of a torch device. Its `kernels` are plain torch, or a GPU's own."""
 
-    def __init__(self, kernels: PlainKernels, info: RunnerInfo, max_num_seqs: int) -> None:
+    def __init__(
+        self,
+        kernels: PlainKernels,
+        info: RunnerInfo,
+        max_num_seqs: int,
+        head: PlainKernels | None = None,
+    ) -> None:
+        """`head` has the kernels of a `TorchHeadModel`, if the model drafts with one."""
         self.info = info
         self.kernels = kernels
         self._device = kernels.device
         self.state = new_state(kernels.model, info, max_num_seqs)
+        self._head = None if head is None else _place_head(head, info, self.state, max_num_seqs)
         self.blocks = DeviceBlocks(self.state.pool, self._device)
         # Copies of blocks are not queued behind the zeros, so those must be there first.
         wait = self._device.mark()
@@ -69,12 +105,21 @@ class TorchRunner:
 
     def launch(self, plan: StepPlan) -> Launch:
         with self._device.stepping():
+            head = None if plan.head is None else self._head
+            if plan.is_draft:
+                assert head is not None
+                return head.draft(plan)
             self.blocks.copy_within(plan.block_copies)
             wanted = plan.wanted_rows()
+            if head is not None and not head.model.taps_read:  # MTP reads every last state.
+                wanted = np.arange(len(plan.token_ids), dtype=np.int32)
             if not len(wanted):  # No kernel takes no rows.
                 wanted = np.zeros(1, np.int32)
             hidden = self.kernels.forward(plan, wanted, self.state)
-            return _TorchLaunch(self, plan, wanted, hidden)
+            launch = _TorchLaunch(self, plan, wanted, hidden)
+            if head is not None:
+                head.store(plan, lambda: launch.final_states(wanted))
+            return launch
 
     def load_adapter(self, lora_slot: int, adapter: Adapter) -> None:
         adapters = self.kernels.model.adapters
@@ -88,6 +133,9 @@ class TorchRunner:
         ours = model.tensors()
         check_room_to_stage(sum(each.nbytes for each in ours))
         theirs = model.twin(checkpoint).tensors()
+        if self._head and (of_head := self._head.model.staged(checkpoint)):
+            ours = ours + self._head.model.tensors()
+            theirs = theirs + of_head
         if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
             raise ModelError(
                 f"The weights of {checkpoint.name} are stored in another form than the served ones."
@@ -158,15 +206,19 @@ class _TorchLaunch:
 
     def _hidden_states(self) -> Iterator[StepResult]:
         rows = self._plan.hidden_rows
-        if rows is None or not len(rows):
-            return
+        if rows is not None and len(rows):
+            states = self.final_states(rows).float()
+            yield StepResult(NO_TOKENS, hidden_states=self._device.download(states))
+
+    def final_states(self, rows: Ints) -> Tensor:
+        """Returns some of the wanted rows after the final norm."""
         model = self._kernels.model
         hidden = self._hidden_of(rows)
         states = model.final_states(hidden, self._kernels.normalize)
         for replacement, own_rows in self._head_groups(rows):
             own = model.final_states(hidden[own_rows], self._kernels.normalize, replacement)
             states[own_rows] = own
-        yield StepResult(NO_TOKENS, hidden_states=self._device.download(states.float()))
+        return states
 
     def _hidden_of(self, rows: Ints) -> Tensor:
         """Picks some of the wanted rows from the last layer's output."""

@@ -1,0 +1,263 @@
+"""Generated models with prediction heads, and the heads as their papers give them.
+
+In these models a token's own embedding outweighs what the layers add, and each head passes that
+embedding on. So a head agrees with its model most of the time, while each of its weights still
+moves its logits by far more than the tests allow.
+"""
+
+import json
+import re
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from support.engines import Driver
+from support.families import FAMILIES, SHAPE, VOCAB_SIZE, edit_tensors, write_family
+
+HIDDEN = SHAPE["hidden_size"]
+_OUTWARD = re.compile(r"(o_proj|out_proj|down_proj)(\.weight|\.bias)?$")
+# What makes a family's only layer like that of its head, for transformers.
+_QWEN_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+_DEEPSEEK_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+
+
+def _noise(seed, *shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def write_quiet(folder, name, loudness=0.006, **changes):
+    """A model whose layers add little to the embedding."""
+
+    def quieten(tensors):
+        for key in filter(_OUTWARD.search, tensors):
+            tensors[key] *= loudness
+
+    write_family(folder, name, **changes)
+    edit_tensors(folder, quieten)
+    return str(folder)
+
+
+def _load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def _norm(x, weight, eps):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+class _PlainHead:
+    """Entry `i` takes the state at `i` and the token at `i + 1`, and predicts that at `i + 2`."""
+
+    @torch.inference_mode()
+    def logprobs(self, tokens, guesses):
+        """Those of the token after `tokens`, and of the one after each of `guesses`."""
+        states = self.states(torch.tensor(tokens[:-1]))
+        following = list(tokens[1:])
+        found = []
+        for guess in [*guesses, None]:
+            logits, state = self.last(torch.tensor(following), states)
+            found.append(logits.log_softmax(0).numpy())
+            states = torch.cat([states, state[None]])
+            following.append(guess)
+        return found
+
+
+class Mtp(_PlainHead):
+    """Writes a model with an MTP head (DeepSeek-V3, section 2.2). Its layer is transformers'."""
+
+    def __init__(self, folder, name, **changes):
+        is_qwen = FAMILIES[name][0].startswith("qwen")
+        self.folder = write_quiet(folder, name, **changes)
+        self.options = {}
+        self._offset = float(is_qwen)
+        self._model = _load(folder)
+        stored = load_file(folder / "model.safetensors")
+        with tempfile.TemporaryDirectory() as own:
+            write_quiet(Path(own), name, **changes | (_QWEN_LAYER if is_qwen else _DEEPSEEK_LAYER))
+            final_norm = stored["model.norm.weight"] + (0.03 * _noise(1, HIDDEN)).bfloat16()
+            edit_tensors(Path(own), lambda each: each.update({"model.norm.weight": final_norm}))
+            self._layer = _load(own).model
+            layer = load_file(Path(own) / "model.safetensors")
+        self._joiner = 0.2 * torch.eye(HIDDEN, 2 * HIDDEN) + 0.002 * _noise(2, HIDDEN, 2 * HIDDEN)
+        self._norms = 1 - self._offset + torch.tensor([[0.05], [0.3]]) * _noise(3, 2, HIDDEN)
+
+        start = f"model.layers.{self._model.config.num_hidden_layers}."
+        names = [start + each for each in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
+        if is_qwen:
+            start = "mtp.layers.0."
+            names = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+        values = [self._joiner, *self._norms, final_norm]
+        head = {f"{key}.weight": each.clone() for key, each in zip(names, values, strict=True)}
+        for key, each in layer.items():
+            if key.startswith("model.layers.0."):
+                head[start + key.removeprefix("model.layers.0.")] = each
+        edit_tensors(folder, lambda tensors: tensors.update(head))
+
+    def states(self, tokens):
+        return self._model.model(tokens[None]).last_hidden_state[0]
+
+    def last(self, tokens, states):
+        eps = self._model.config.rms_norm_eps
+        inputs = self._model.get_input_embeddings()(tokens), states
+        normed = [_norm(x, self._offset + w, eps) for x, w in zip(inputs, self._norms, strict=True)]
+        joined = torch.cat(normed, 1) @ self._joiner.T
+        state = self._layer(inputs_embeds=joined[None]).last_hidden_state[0, -1]
+        return self._model.lm_head(state), state
+
+
+class Eagle(_PlainHead):
+    """Writes a model, and an EAGLE-3 head for it in one of the published layouts."""
+
+    EPS = 1e-4
+    THETA = 3000.0
+    NUM_HEADS = 2
+
+    def __init__(self, folder, name, layout, **changes):
+        self.folder = write_quiet(folder / "model", name, **{"num_hidden_layers": 6} | changes)
+        self.head = folder / "head"
+        self.options = {"speculative_config": {"method": "eagle3", "model": str(self.head)}}
+        self._model = _load(self.folder)
+        self._is_speculators = layout == "speculators"
+        num_layers = self._model.config.num_hidden_layers
+        self._taps = [2, num_layers // 2, num_layers - 3] if layout == "original" else [1, 0, 4]
+        self._weights = self._make_weights(load_file(folder / "model" / "model.safetensors"))
+
+        llama = SHAPE | {"model_type": "llama", "num_hidden_layers": 1, "rms_norm_eps": self.EPS}
+        llama |= {"num_attention_heads": self.NUM_HEADS, "rope_theta": self.THETA}
+        own = {"draft_vocab_size": len(self._weights["d2t"])}
+        taps = {"eagle_aux_hidden_state_layer_ids": self._taps}
+        configs = {
+            "original": llama | own,
+            "specforge": llama | own | {"eagle_config": taps},
+            "speculators": own
+            | taps
+            | {"speculators_model_type": "eagle3", "transformer_layer_config": llama}
+            | {"norm_before_fc": True, "fc_norm": True},
+        }
+        layer = "layers.0." if self._is_speculators else "midlayer."
+        self.head.mkdir()
+        (self.head / "config.json").write_text(json.dumps(configs[layout]))
+        named = {key.replace("layer.", layer, 1): each for key, each in self._weights.items()}
+        save_file(named, self.head / "model.safetensors")
+
+    def _make_weights(self, stored):
+        """Attention finds a token's own entry, and gives its embedding."""
+        inner = SHAPE["intermediate_size"]
+        passing = torch.eye(HIDDEN, 2 * HIDDEN)
+        token_ids = torch.arange(VOCAB_SIZE)[torch.arange(VOCAB_SIZE) % 11 != 3]
+        embedding = stored["model.embed_tokens.weight"].float()
+        weights = {
+            "fc": 0.01 * _noise(0, HIDDEN, 3 * HIDDEN),
+            "layer.input_layernorm": 1 + 0.05 * _noise(1, HIDDEN),
+            "layer.hidden_norm": 0.03 + 0.01 * _noise(2, HIDDEN),
+            "layer.self_attn.q_proj": 1.2 * passing + 0.02 * _noise(3, HIDDEN, 2 * HIDDEN),
+            "layer.self_attn.k_proj": 1.2 * passing + 0.02 * _noise(4, HIDDEN, 2 * HIDDEN),
+            "layer.self_attn.v_proj": passing + 0.01 * _noise(5, HIDDEN, 2 * HIDDEN),
+            "layer.self_attn.o_proj": 0.5 * torch.eye(HIDDEN),
+            "layer.post_attention_layernorm": 1 + 0.2 * _noise(6, HIDDEN),
+            "layer.mlp.gate_proj": 0.2 * _noise(7, inner, HIDDEN),
+            "layer.mlp.up_proj": 0.2 * _noise(8, inner, HIDDEN),
+            "layer.mlp.down_proj": 0.002 * _noise(9, HIDDEN, inner),
+            "norm": stored["model.norm.weight"].float(),
+            "lm_head": stored.get("lm_head.weight", embedding).float()[token_ids],
+        }
+        if self._is_speculators:
+            weights["embed_tokens"] = embedding + 0.01 * _noise(10, VOCAB_SIZE, HIDDEN)
+            weights["input_norm"] = 1 + 0.2 * _noise(11, 3 * HIDDEN)
+            weights |= {f"fc_norm.{i}": 1 + 0.2 * _noise(12 + i, HIDDEN) for i in range(3)}
+        weights = {f"{key}.weight": each for key, each in weights.items()}
+        is_predicted = torch.isin(torch.arange(VOCAB_SIZE), token_ids)
+        return weights | {"d2t": token_ids - torch.arange(len(token_ids)), "t2d": is_predicted}
+
+    def _linear(self, x, name):
+        return x @ self._weights[f"{name}.weight"].T
+
+    def _normed(self, x, name):
+        return _norm(x, self._weights[f"{name}.weight"], self.EPS)
+
+    def states(self, tokens):
+        streams = self._model.model(tokens[None], output_hidden_states=True).hidden_states
+        x = torch.cat([streams[layer][0] for layer in self._taps], 1)
+        if self._is_speculators:
+            parts = enumerate(self._normed(x, "input_norm").chunk(3, 1))
+            x = torch.cat([self._normed(part, f"fc_norm.{i}") for i, part in parts], 1)
+        return self._linear(x, "fc")
+
+    def _heads(self, x, name, turns=True):
+        heads = self._linear(x, f"layer.self_attn.{name}").unflatten(1, (self.NUM_HEADS, -1))
+        low, high = heads.transpose(0, 1).chunk(2, -1)
+        pairs = low.shape[-1]
+        angles = torch.arange(len(x))[:, None] * self.THETA ** (-torch.arange(pairs) / pairs)
+        cos, sin = (angles * turns).cos(), (angles * turns).sin()
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+    def last(self, tokens, states):
+        table = self._weights.get("embed_tokens.weight", self._model.get_input_embeddings().weight)
+        normed = self._normed(states, "layer.hidden_norm")
+        both = torch.cat([self._normed(table[tokens], "layer.input_layernorm"), normed], 1)
+        q, k = self._heads(both, "q_proj")[:, -1:], self._heads(both, "k_proj")
+        attended = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ self._heads(both, "v_proj", False)
+        x = (normed if self._is_speculators else states)[-1]
+        x = x + self._linear(attended.flatten(), "layer.self_attn.o_proj")
+        inner = self._normed(x, "layer.post_attention_layernorm")
+        gates = torch.nn.functional.silu(self._linear(inner, "layer.mlp.gate_proj"))
+        x = x + self._linear(
+            gates * self._linear(inner, "layer.mlp.up_proj"), "layer.mlp.down_proj"
+        )
+        logits = torch.full((VOCAB_SIZE,), -torch.inf)
+        token_ids = self._weights["d2t"] + torch.arange(len(self._weights["d2t"]))
+        logits[token_ids] = self._linear(self._normed(x, "norm"), "lm_head")
+        return logits, x
+
+
+class WatchedDriver(Driver):
+    """Notes every guess that the head makes, with the log-probability that it gave it."""
+
+    def __init__(self, runner, **options):
+        self._chains = defaultdict(list)  # by request, choice and count of known tokens
+        super().__init__(_Watched(runner, self._note), **options)
+
+    def _note(self, plan, result):
+        records = self.engine._scheduler._table.records[plan.head.rows]
+        guesses = zip(result.token_ids.tolist(), result.logprobs.chosen, strict=True)
+        for record, position, guess in zip(records, plan.positions, guesses, strict=True):
+            chain = self._chains[record["key"], record["choice"], record["num_tokens"]]
+            del chain[position + 1 - record["num_tokens"] :]  # It may guess again, once preempted.
+            chain.append(guess)
+
+    def worst_error(self, plain, most=1000):
+        """How far the guesses' log-probabilities are from those of the plain head."""
+        chains = list(self._chains.items())
+        assert any(len(chain) > 1 for _, chain in chains)
+        errors = []
+        for (key, choice, count), chain in chains[:: -(-len(chains) // most)]:
+            answer = self.answers[key]
+            tokens = [*answer.submission.prompt.tolist(), *answer.tokens[choice]][:count]
+            expected = plain.logprobs(tokens, [token for token, _ in chain[:-1]])
+            errors += [each[token] - found for each, (token, found) in zip(expected, chain)]  # noqa: B905
+        return np.abs(errors).max()
+
+
+class _Watched:
+    def __init__(self, runner, note):
+        self._runner, self._note = runner, note
+
+    def __getattr__(self, name):
+        return getattr(self._runner, name)
+
+    def launch(self, plan):
+        launch = self._runner.launch(plan)
+        if plan.is_draft:
+            wait = launch.result
+
+            def result():
+                self._note(plan, found := wait())
+                return found
+
+            return type("Launch", (), {"sample": launch.sample, "result": staticmethod(result)})
+        return launch

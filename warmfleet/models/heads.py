@@ -1,0 +1,319 @@
+"""Finds a model's prediction head, and reads its weights.
+
+A head is one more layer, which guesses the token after next. For each token it takes the token's
+embedding, and the *state* that the model had at the token before. Its own output is the state for
+its next guess. Two kinds are known:
+
+- MTP ships inside the checkpoint. Its state is the model's last one, after the final norm. A matrix
+  joins embedding and state, a layer of the model's own kind follows, and then the model's logits.
+- EAGLE-3 is a checkpoint of its own. Its state is made from the streams that enter a few of the
+  model's layers, which are its *taps*. It has its own logits, for a part of the vocabulary.
+
+Either is opened as a model of one layer, whose tensors have the usual names. So a family's `build`
+and a device's builder serve for it as they are.
+"""
+
+import hashlib
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warmfleet.core.arrays import Floats, Tokens
+from warmfleet.core.errors import ConfigError, ModelError
+from warmfleet.core.options import EngineOptions
+from warmfleet.models.checkpoint import Checkpoint, fetch_weights
+from warmfleet.models.config import AttentionShape, ModelConfig
+from warmfleet.models.eagle import Eagle3, HeadBuilder
+from warmfleet.models.family import Family
+from warmfleet.models.files import read_json
+from warmfleet.models.identity import arithmetic_digest
+from warmfleet.models.keys import RefusedKeyError
+from warmfleet.models.layout import block_layout
+from warmfleet.models.matrix import Matrix
+from warmfleet.models.quantization import parse_quantization
+from warmfleet.models.shard import WHOLE, Shard
+from warmfleet.models.source import find_folder
+from warmfleet.models.tensors import StoredTensor, text_model_name
+from warmfleet.models.weights import Weights
+
+_log = logging.getLogger(__name__)
+
+_LAYER = "model.layers.0."
+_EMBEDDING = "model.embed_tokens"
+
+# For each published layout: how a tensor's name starts, and how ours does. The first match counts,
+# and None drops a copy of one of the model's own tables.
+_Renames = Mapping[str, str | None]
+_QWEN_NAMES: _Renames = {
+    "mtp.fc.": "joiner.",
+    "mtp.pre_fc_norm_embedding.": "token_norm.",
+    "mtp.pre_fc_norm_hidden.": "state_norm.",
+    "mtp.norm.": "model.norm.",
+    "mtp.layers.0.": _LAYER,
+}
+_DEEPSEEK_NAMES: _Renames = {  # within the layer after the model's last
+    "eh_proj.": "joiner.",
+    "enorm.": "token_norm.",
+    "hnorm.": "state_norm.",
+    "shared_head.norm.": "model.norm.",
+    "shared_head.": None,
+    "embed_tokens.": None,
+    "": _LAYER,
+}
+_EAGLE_NAMES: _Renames = {
+    "layers.0.input_layernorm.": "token_norm.",
+    "layers.0.hidden_norm.": "state_norm.",
+    "layers.0.": _LAYER,
+    "norm.": "model.norm.",
+    "embed_tokens.": f"{_EMBEDDING}.",
+    "t2d": None,
+    "": "",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class PredictionHead:
+    """A head that has been found, as a model of one layer."""
+
+    kind: str  # for people
+    checkpoint: Checkpoint
+    target: ModelConfig  # of the model that it drafts for
+    digest: str  # of all that decides its keys and values, beside that model's weights
+    taps: tuple[int, ...] = ()  # none if it reads the model's last state
+    norm_offset: float = 0.0  # Qwen's norms store a weight's difference from 1.
+
+
+class HeadParts(NamedTuple):
+    """The weights of a head that lie outside its layer. Every rank has the whole of each."""
+
+    token_norm: Floats
+    state_norm: Floats
+    joiner: Matrix | None = None  # MTP's, from the two normed inputs to the stream
+    starts_normed: bool = False  # Without one, the stream starts as the state, normed or not.
+    passes_normed: bool = True  # Its output becomes the next state after the final norm.
+    fuser: Matrix | None = None  # EAGLE's, from the tapped streams to the state
+    fuser_norm: Floats | None = None  # over all of those, and before it
+    tap_norms: tuple[Floats, ...] = ()  # on each of those, and after that
+    logits: Matrix | None = None  # None if it uses the model's
+    token_ids: Tokens | None = None  # of the rows of `logits`
+
+
+class HeadWeights(Weights):
+    """Reads one rank's part of a head. A table that it shares with the model is not read again."""
+
+    def __init__(self, head: PredictionHead, shard: Shard = WHOLE) -> None:
+        super().__init__(head.checkpoint, shard)
+        self.taps = head.taps
+        self.has_embedding = f"{_EMBEDDING}.weight" in self.tensors
+        self._head = head
+
+    def embedding(self, name: str = _EMBEDDING, width: int | None = None) -> Matrix:
+        if self.has_embedding:
+            return super().embedding(name, width)
+        return Matrix(np.zeros((0, self.whole.hidden_size), np.float32))
+
+    def head(self) -> None:
+        """Returns None, since a head's logits are made outside its layer."""
+
+    def updated(self, checkpoint: Checkpoint) -> "HeadWeights | None":
+        """Returns the head among a model's new weights, or None if this one is to stay.
+
+        A trainer often drops the head. The old one still drafts, if less well.
+        """
+        head = None if isinstance(self.whole.family, Eagle3) else find_mtp_head(checkpoint)
+        return None if head is None else HeadWeights(head, self.shard)
+
+    def parts(self) -> HeadParts:
+        """Reads what lies outside the layer."""
+        hidden = self.whole.hidden_size
+        offset = np.float32(self._head.norm_offset)
+        parts = HeadParts(
+            token_norm=offset + self.floats("token_norm.weight", hidden),
+            state_norm=offset + self.floats("state_norm.weight", hidden),
+        )
+        family = self.whole.family
+        if not isinstance(family, Eagle3):
+            return parts._replace(joiner=self.matrix("joiner", (hidden, 2 * hidden)))
+        token_ids = self._predicted_tokens(family)
+        return self._with_fuser(parts, family)._replace(
+            starts_normed=family.norm_before_residual,
+            passes_normed=family.norm_output,
+            logits=self.matrix("lm_head", (len(token_ids), hidden)),
+            token_ids=token_ids,
+        )
+
+    def _with_fuser(self, parts: HeadParts, family: Eagle3) -> HeadParts:
+        if not self.taps:
+            return parts
+        tap_width = self._head.target.hidden_size
+        width = len(self.taps) * tap_width
+        normed_taps = range(len(self.taps) if family.fc_norm else 0)
+        return parts._replace(
+            fuser=self.matrix("fc", (self.whole.hidden_size, width)),
+            fuser_norm=self.floats("input_norm.weight", width) if family.norm_before_fc else None,
+            tap_norms=tuple(self.floats(f"fc_norm.{tap}.weight", tap_width) for tap in normed_taps),
+        )
+
+    def _predicted_tokens(self, family: Eagle3) -> Tokens:
+        """Lists the tokens that have a logit. `d2t` holds how far each is from its row."""
+        vocab_size = self._head.target.vocab_size
+        count = family.draft_vocab_size or family.vocab_size
+        token_ids = np.arange(count)
+        if "d2t" in self.tensors or count != vocab_size:
+            token_ids = token_ids + self.tensors.mapped("d2t", (count,))
+        if token_ids.min() < 0 or token_ids.max() >= vocab_size:
+            raise ModelError(
+                f"The head {self.tensors.model} predicts tokens outside the model's vocabulary."
+            )
+        return token_ids.astype(np.int32)
+
+
+def head_of(options: EngineOptions, checkpoint: Checkpoint) -> PredictionHead | None:
+    """Returns the head that the options ask for, or else the checkpoint's own if it has one."""
+    config = options.speculative_config
+    kind = config.kind if config else None
+    if options.speculation == "off" or kind == "ngram":
+        return None
+    shard = Shard(0, options.tensor_parallel_size)
+    if config is None:
+        try:
+            return _checked(find_mtp_head(checkpoint), checkpoint, shard)
+        except ModelError as error:  # Nobody asked for the head, and the model runs without it.
+            _log.warning("The model's prediction head is not used. %s", error)
+            return None
+    if checkpoint.pooling is not None:
+        raise ConfigError(f"{checkpoint.name} generates no text, so it takes no prediction head.")
+    if kind == "eagle3":
+        return _checked(_open_eagle_head(options, checkpoint.config), checkpoint, shard)
+    head = find_mtp_head(checkpoint)
+    if head is None:
+        raise ConfigError(
+            f"Option speculative_config asks for MTP, but {checkpoint.name} has no such head that "
+            "warmfleet can run."
+        )
+    return _checked(head, checkpoint, shard)
+
+
+def find_mtp_head(checkpoint: Checkpoint) -> PredictionHead | None:
+    """Returns the head among a checkpoint's tensors. Of several, the first makes every guess.
+
+    The config's keys do not tell: many copies of a model keep those and drop the tensors.
+    """
+    target = checkpoint.config
+    layer = target.family.mtp_layer() if isinstance(target.family, Family) else None
+    if layer is None or checkpoint.pooling is not None:
+        return None
+    stored = {
+        text_model_name(name) or name.removeprefix("model."): tensor
+        for name, tensor in fetch_weights(checkpoint).items()
+    }
+    tensors = _renamed(stored, _QWEN_NAMES)
+    norm_offset = 1.0 if tensors else 0.0
+    tensors = tensors or _renamed(stored, _DEEPSEEK_NAMES, f"model.layers.{target.num_layers}.")
+    if not any(name.startswith("joiner.") for name in tensors):
+        return None
+    config = replace(_as_head(layer.shape(), target), quantization=target.quantization)
+    own = replace(checkpoint, config=config, tensors=tensors)
+    return PredictionHead("MTP", own, target, digest="mtp", norm_offset=norm_offset)
+
+
+def _open_eagle_head(options: EngineOptions, target: ModelConfig) -> PredictionHead:
+    asked = options.speculative_config
+    assert asked is not None and asked.model is not None
+    name = asked.model
+    folder, commit = find_folder(name, asked.revision, options.download_dir)
+    raw = read_json(name, folder / "config.json")
+    if raw is None:
+        raise ModelError(f"The head {name} has no config.json.")
+    try:
+        config = Eagle3.read(raw)
+        family = config.family
+        assert isinstance(family, Eagle3)
+        taps = family.taps(target.num_layers)
+        quantization = parse_quantization(raw.get("quantization_config"), None)
+    except RefusedKeyError as error:
+        raise ModelError(error.about(name)) from None
+    config = replace(_as_head(config, target), quantization=quantization)
+    own = Checkpoint(name, folder, commit, config, eos_token_ids=(), generation_keys={})
+    stored = {
+        re.sub(r"^(model\.)?(midlayer\.)?", _layer_or_nothing, each): tensor
+        for each, tensor in fetch_weights(own).items()
+    }
+    own = replace(own, tensors=_renamed(stored, _EAGLE_NAMES))
+    _check_sizes(own, family, target, taps)
+    digest = hashlib.sha256(f"{arithmetic_digest(own)} {taps}".encode()).hexdigest()
+    return PredictionHead("EAGLE-3", own, target, digest, taps)
+
+
+def _layer_or_nothing(start: re.Match[str]) -> str:
+    """Names the original's `midlayer` as `speculators` does."""
+    return "layers.0." if start[2] else ""
+
+
+def _check_sizes(
+    own: Checkpoint, family: Eagle3, target: ModelConfig, taps: tuple[int, ...]
+) -> None:
+    """Refuses a head that was made for another model."""
+    has_embedding = f"{_EMBEDDING}.weight" in (own.tensors or ())
+    sizes = [family.target_hidden_size or family.hidden_size]
+    if not has_embedding or not taps:  # It takes these from the model as they are.
+        sizes.append(family.hidden_size)
+    for size in sizes:
+        if size != target.hidden_size:
+            raise ModelError(
+                f"The head {own.name} is for a model whose hidden size is {size}, "
+                f"not {target.hidden_size}."
+            )
+    if any(target.layers[tap].mixer is None for tap in taps):
+        raise ModelError(f"The head {own.name} reads a layer that has no mixer, among {taps}.")
+
+
+def _as_head(config: ModelConfig, target: ModelConfig) -> ModelConfig:
+    """Fits a one-layer model to its target, and hides position 0, which has no state before it."""
+    layers = tuple(
+        replace(layer, mixer=replace(layer.mixer, first_key=1))
+        if isinstance(layer.mixer, AttentionShape)
+        else layer
+        for layer in config.layers
+    )
+    return replace(
+        config, layers=layers, vocab_size=target.vocab_size, tied_embeddings=False, vision=None
+    )
+
+
+def _renamed(
+    stored: Mapping[str, StoredTensor], renames: _Renames, within: str = ""
+) -> dict[str, StoredTensor]:
+    """Picks the tensors whose names start with `within` and a key of `renames`, under our names."""
+    tensors = {}
+    for name, tensor in stored.items():
+        start = next((start for start in renames if name.startswith(within + start)), None)
+        if start is not None and (ours := renames[start]) is not None:
+            tensors[ours + name.removeprefix(within + start)] = tensor
+    return tensors
+
+
+class _DryRun(HeadBuilder[Any]):
+    """Builds nothing, so that a family only reads its weights, and refuses what is amiss."""
+
+
+_DryRun.__abstractmethods__ = frozenset()  # Each of those has no body, and so does nothing.
+
+
+def _checked(head: PredictionHead | None, model: Checkpoint, shard: Shard) -> PredictionHead | None:
+    """Raises `ModelError` unless the head can run beside the model, and has all its weights."""
+    if head is None:
+        return None
+    if model.config.is_traced or not block_layout(model.config, 16, 2).groups.has_full:
+        raise ModelError(
+            f"A prediction head needs a native family with a layer of full attention, which "
+            f"{model.name} does not have."
+        )
+    weights = HeadWeights(head, shard)
+    weights.parts()
+    weights.build(_DryRun())  # type: ignore[abstract]
+    return head
