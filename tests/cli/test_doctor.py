@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import weakref
@@ -124,3 +125,27 @@ def test_on_a_gpu_it_prints_the_start_up_checks(run, monkeypatch):
     ):
         assert re.search(row, result.output)
     assert "fused sampler" in str(result.exception)
+
+
+def test_a_plan_for_other_gpus_needs_only_the_config(tmp_path):
+    """Mixtral 8x7B has 46.7 billion parameters, 45.1 of them in experts, and 128 KiB a token."""
+    keys = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "vocab_size": 32000}
+    keys |= {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    keys |= {"num_attention_heads": 32, "num_key_value_heads": 8, "num_local_experts": 8}
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    app = typer.Typer()
+    app.command()(doctor)
+
+    def plan(*flags):
+        result = CliRunner().invoke(app, [str(tmp_path), "--gpu-memory-gb", "80", *flags])
+        weights_gib = float(re.search(r"weights +([\d.]+) GiB", result.output)[1])
+        cached = re.search(r"fleet caches +([\d,]+)", result.output)
+        return weights_gib * 2**30 / 2e9, cached and int(cached[1].replace(",", "")), result
+
+    billions, num_tokens, _ = plan("-tp", "8")
+    assert billions == pytest.approx(46.7 / 8, rel=0.01)
+    assert num_tokens == pytest.approx((70 * 2**30 - billions * 2e9) * 8 / 2**17, rel=0.01)
+    assert plan("-dp", "8", "-ep")[0] == pytest.approx(1.6 + 45.1 / 8, rel=0.01)
+    billions, num_tokens, result = plan("-dp", "8")
+    assert (round(billions, 1), num_tokens) == (46.7, None)
+    assert "No KV pool fits" in str(result.exception)
