@@ -25,9 +25,10 @@ from warmfleet.wire.actor import FleetActor
 from warmfleet.wire.generation import Submission
 from warmfleet.wire.placement import WorkerId
 from warmfleet.workers.parallel.links import ExpertsMeeting, RankGroup
-from warmfleet.workers.runner.base import Runner, RunnerInfo
+from warmfleet.workers.runner.base import RunnerInfo
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.ranks import Follower
+from warmfleet.workers.runner.startup import Started
 from warmfleet.workers.serving.first_model import open_first_model, read_model_files
 
 if TYPE_CHECKING:
@@ -79,12 +80,12 @@ class WorkerActor(FleetActor):
         self._commit = order.options.revision
         if self.options.spreads_experts:
             self._experts = await asyncio.to_thread(self._open_exchange, order.worker_id)
-        build = self._build_trial_runner if order.is_trial else self._build_runner
+        start = self._start_trial_runner if order.is_trial else self._start_runner
         group = self._rank_group(rank, order.meeting)
-        runner = await asyncio.to_thread(build, order.options, group)
-        await self._set_up_rank(runner)
+        started = await asyncio.to_thread(start, order.options, group)
+        await self._set_up_rank(started)
         address = self._server.address if self._server else ""
-        return LoadedRank(runner.info, address, self._commit)
+        return LoadedRank(started.runner.info, address, self._commit)
 
     async def check(self, hold_s: float) -> str | None:
         """Waits as `heartbeat` does, but ends early with a reason to replace the worker."""
@@ -207,27 +208,28 @@ class WorkerActor(FleetActor):
             RankGroup(worker_id, self.options.workers, self.host, 0, secret=secret)
         )
 
-    def _build_trial_runner(self, options: EngineOptions, group: RankGroup | None) -> Runner:
-        """Builds a runner, and refuses weights that could not update the fleet's first model."""
+    def _start_trial_runner(self, options: EngineOptions, group: RankGroup | None) -> Started:
+        """Starts a runner, and refuses weights that could not update the fleet's first model."""
         new = open_checkpoint(
             options.model, options.revision, options.model_impl, runner=options.runner
         )
         self._commit = new.revision
         at_commit = options.model_copy(update={"revision": new.revision})  # A branch may move on.
         with reading_update(self._first_model, new):
-            return self._build_runner(at_commit, group)
+            return self._start_runner(at_commit, group)
 
-    def _build_runner(self, options: EngineOptions, group: RankGroup | None) -> Runner:
-        from warmfleet.workers.start.build import build_runner
+    def _start_runner(self, options: EngineOptions, group: RankGroup | None) -> Started:
+        from warmfleet.workers.start.build import start_runner
 
-        return build_runner(options, self._share, group, self._experts)
+        return start_runner(options, self._share, group, self._experts)
 
-    async def _set_up_rank(self, runner: Runner) -> None:
+    async def _set_up_rank(self, started: Started) -> None:
         """Makes the worker's server on rank 0. Any other rank starts to follow rank 0."""
         from warmfleet.workers.serving.rank import Rank, open_store
         from warmfleet.workers.serving.server import WorkerServer
 
         options = self.options
+        runner = started.runner
         store = await asyncio.to_thread(open_store, runner, options)
         rank = Rank(
             store,
@@ -236,6 +238,7 @@ class WorkerActor(FleetActor):
             self.host,
             share=self._share,
             scratch=_session_folder(),
+            tower=started.tower,
         )
         if isinstance(runner, Follower):
             self._rank = rank  # to keep its tasks alive

@@ -20,6 +20,7 @@ from warmfleet.workers.parallel.links import Links
 from warmfleet.workers.runner.base import Runner
 from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.ranks import ParallelRunner
+from warmfleet.workers.runner.tower import Tower
 from warmfleet.workers.scheduler.tiers import DiskSource
 from warmfleet.workers.scheduler.transfers import Prefix
 from warmfleet.workers.serving.first_model import open_first_model
@@ -55,6 +56,7 @@ class Rank:
         *,
         share: MachineShare | None = None,
         scratch: Path | None = None,
+        tower: Tower | None = None,
     ) -> None:
         """`share` is what the runner was built with, and `scratch` a folder on this machine."""
         runner = store.runner
@@ -63,11 +65,12 @@ class Rank:
         else:
             self.commands = RankCommands(Links())
         self.store = store
+        self.tower = tower  # Only rank 0 of a model that reads images has one.
         self.disk = RankDisk.open(store, options, self.commands.rank)
         self._options = options
         self._share = share or MachineShare()
         self._scratch = scratch or Path(tempfile.gettempdir())
-        self._weights = WeightSwap(runner, options, self.disk)
+        self._weights = WeightSwap(runner, options, self.disk, tower)
         self._transport = BlockTransport(store, credentials, host)
         self._pull_stops: dict[int, asyncio.Event] = {}  # by the ids of the pulls under way
 
@@ -169,3 +172,5 @@ class Rank:
         if num_processes != self._share.num_processes:
             self._share = MachineShare(num_processes, self._options.cpus_per_worker)
             self.store.runner.set_num_threads(self._share.threads())
+            if self.tower is not None:
+                self.tower.set_num_threads(self._share.threads())

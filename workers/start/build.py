@@ -9,6 +9,7 @@ import numpy as np
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.models import Checkpoint, checkpoint_of
+from warmfleet.models.heads import head_of
 from warmfleet.models.loading import identified
 from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.models.shard import ExpertPeers, check_tensor_parallel
@@ -20,6 +21,7 @@ from warmfleet.workers.runner.machine import MachineShare
 from warmfleet.workers.runner.probes import probe_step
 from warmfleet.workers.runner.ranks import Follower, Leader
 from warmfleet.workers.runner.startup import RankSetup, Started
+from warmfleet.workers.runner.tower import plan_tower
 from warmfleet.workers.start.pooling import start_pooling
 
 if TYPE_CHECKING:
@@ -132,10 +134,22 @@ def _start_rank(
             links=links,
             adapters=adapters,
             expert_peers=experts,
+            head=head_of(options, model.checkpoint),
+            tower=None if links.rank else plan_tower(options, model.checkpoint),
         )
         if checkpoint.pooling is not None:
             return start_pooling(setup, num_gpus, _start_on_device)
-        return _start_on_device(setup, num_gpus)
+        return _with_tower(_start_on_device(setup, num_gpus), setup, num_gpus)
+
+
+def _with_tower(started: Started, setup: RankSetup, num_gpus: int) -> Started:
+    """Loads the vision tower, if one is planned, into the memory that was left for it."""
+    if setup.tower is None:
+        return started
+    from warmfleet.workers.torch.tower import start_tower
+
+    gpu_dtype = started.runner.info.spec.kv_dtype.partition("+")[0] if num_gpus else None
+    return replace(started, tower=start_tower(setup.tower, gpu_dtype, setup.share.threads()))
 
 
 def _start_on_device(setup: RankSetup, num_gpus: int) -> Started:
