@@ -91,7 +91,7 @@ BAD_GRAMMAR = {"type": "custom", "name": "c", "format": {"type": "grammar", "syn
 )
 def test_a_refusal_names_the_callers_own_field(path, body, field):
     with pytest.raises(InvalidRequestError) as refusal:
-        chat_of(path, body)
+        chat_of(path, body).messages.check_media(continues_last=False, reads_images=False)
     assert refusal.value.field == field
 
 

@@ -43,6 +43,11 @@ _SENTENCES: dict[Cause, tuple[Kind, str]] = {
         "{} is the same but is rendered differently; "
         "keep the chat template's date, its options and any ids the same.",
     ),
+    "image": (
+        "changed",
+        "{} has an image that changes ahead of text that stays the same; "
+        "send the same file each time, or put the image after that text.",
+    ),
     "suspected": (
         "changed",
         "{} stops matching the cache at what looks like a time, an id or a path; if that varies, "

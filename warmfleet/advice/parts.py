@@ -23,7 +23,7 @@ SYSTEM = ROLES.index("system")  # Roles from this one on are those of messages.
 ASSISTANT = ROLES.index("assistant")
 OTHER = ROLES.index("")
 
-PART = struct.Struct("<BQQQI?")  # packs the fields of a `Part`
+PART = struct.Struct("<BQQQI?Q")  # packs the fields of a `Part`
 _MEANING = np.dtype(
     {
         "names": ["meaning"],
@@ -43,6 +43,7 @@ class Part(NamedTuple):
     shown: int  # for a message, of the rendered text from the end of the one before to its own
     num_bytes: int
     has_reasoning: bool
+    around_images: int  # a digest of all but the images of a message that has some, and else 0
 
 
 def first_difference(new_parts: bytes, old_parts: bytes) -> Difference | None:
@@ -181,7 +182,10 @@ def _cause(new: Sequence[Part], old: Sequence[Part]) -> Cause:
         return "removed"
     if new_came_later:
         return "reordered" if old_comes_later else "removed"
-    return "inserted" if old_comes_later else "changed"
+    if old_comes_later:
+        return "inserted"
+    has_same_text = new[0].around_images and new[0].around_images == old[0].around_images
+    return "image" if has_same_text else "changed"
 
 
 def _with_sizes(found: Difference, new: list[Part], old: list[Part], first: Part) -> Difference:

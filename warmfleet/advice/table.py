@@ -306,7 +306,8 @@ def _displaced(new: _Remembered, candidates: list[_Candidate], miss: int) -> _Fi
         end = new.runs.start_of(best.shared) + difference.lone_bytes // _BYTES_A_TOKEN
     if difference.cause == "key_order":
         lost = max(lost, _respelled_tokens(new, difference, miss))
-    elif not _stands_out(best.overlap, miss, end):
+    # However long a changed image is, it does not make a new prompt of the text after it.
+    elif difference.cause != "image" and not _stands_out(best.overlap, miss, end):
         return None
     return _Finding(difference, best.shared, lost) if lost >= MIN_LOST_TOKENS else None
 

@@ -6,10 +6,11 @@ remembers the field that it came from, so a refusal can name that field as its c
 
     {"input": [{"role": "user", "content": [{"type": "input_image", ...}]}]}
 
-    Message(role="user", parts=(Media("image", field="input[0].content[0]"),), field="input[0]")
+    Message(role="user", parts=(Media("image", "input[0].content[0]", url),), field="input[0]")
 """
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +33,7 @@ _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _BARE_MESSAGE_SIZE = checks.json_size("messages", {"role": "", "content": ""}, checks.MAX_INT)
 _ARGUMENTS_DEPTH = 4  # within a message, its calls, a call and its function
+_TEXT_AND_IMAGES = "text, and images that come as data or by URL"
 _TEXT_PARTS = ("text", "refusal", "input_text", "output_text")
 
 # The kind of media that each type of content part holds, under OpenAI's and vLLM's names.
@@ -41,14 +43,18 @@ _MEDIA_PARTS = {
     **dict.fromkeys(("video", "video_url"), "video"),
     **dict.fromkeys(("file", "input_file"), "file"),
 }
+# The keys under which a part has its image: OpenAI's, vLLM's, and the two of transformers.
+_IMAGE_KEYS = ("image_url", "image_pil", "image", "url")
 
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """Stands for an image, audio, a video or a file. Its bytes are not kept."""
+    """Stands for an image, audio, a video or a file. Only an image's content is kept."""
 
     kind: str
     field: str = dataclasses.field(compare=False)
+    # A URL, or from Python a file's bytes or a PIL image. Only a model that reads it checks it.
+    source: object = dataclasses.field(default=None, repr=False)
 
 
 ContentPart: TypeAlias = str | Media
@@ -110,13 +116,18 @@ class Message:
 
     @property
     def text(self) -> str:
-        """The content as the model reads it, with a note in the place of any media."""
+        """The content as a model of text reads it, with a note in the place of any media."""
         return _joined(self.parts)
 
     @property
     def media(self) -> list[Media]:
         """The parts that are not text."""
         return [part for part in self.parts if isinstance(part, Media)]
+
+    @property
+    def images(self) -> list[Media]:
+        """The images that came with their content, unlike one that is named by a file's id."""
+        return [part for part in self.media if _is_image(part)]
 
     @property
     def answered_call_id(self) -> str:
@@ -142,9 +153,18 @@ class Message:
             content = [_part_as_dict(part) for part in self.parts]
         return self.with_content(content)
 
-    def for_template(self, reader: JsonReader) -> dict[str, Any]:
+    def for_template(self, reader: JsonReader, stand_ins: Iterator[str] | None) -> dict[str, Any]:
         """Writes the message with a string of content, and with its calls' arguments parsed."""
-        return self.with_content(self.text, reader)
+        if stand_ins is None or not _has_media(self.parts):
+            return self.with_content(self.text, reader)
+        # As in transformers, nothing comes between an image and the text around it.
+        pieces: list[str] = []
+        for is_image, run in itertools.groupby(self.parts, _is_image):
+            if is_image:
+                pieces += [next(stand_ins) for _ in run]
+            else:
+                pieces.append(_joined(list(run), _TEXT_AND_IMAGES))
+        return self.with_content("".join(pieces), reader)
 
     def with_content(self, content: object, reader: JsonReader | None = None) -> dict[str, Any]:
         """Writes the message in OpenAI's shape, with this as its content."""
@@ -195,37 +215,61 @@ class Conversation(Sequence[MessageDict]):
         """Returns a copy with one more message."""
         return Conversation((*self.messages, message), self.field)
 
-    def for_template(self) -> list[MessageDict]:
-        """Writes the messages as a template takes them."""
-        reader = JsonReader()  # Its limit is on all the arguments together.
-        return [message.for_template(reader) for message in self.messages]
+    @property
+    def images(self) -> list[Media]:
+        """The images of all the messages, in order."""
+        return [image for message in self.messages for image in message.images]
 
-    def media_notes(self) -> tuple[str, ...]:
+    def for_template(self, stand_ins: Iterator[str] | None = None) -> list[MessageDict]:
+        """Writes the messages as a template takes them.
+
+        For a model that reads images, `stand_ins` gives the word that holds each one's place.
+        """
+        reader = JsonReader()  # Its limit is on all the arguments together.
+        return [message.for_template(reader, stand_ins) for message in self.messages]
+
+    def media_notes(self, reads_images: bool) -> tuple[str, ...]:
         """Returns what a reply should tell its caller about the media that was left out."""
-        parts = (part for message in self.messages for part in message.parts)
-        counts = Counter(part.kind for part in parts if isinstance(part, Media))
+        parts = (part for message in self.messages for part in _left_out(message, reads_images))
+        counts = Counter(part.kind for part in parts)
         return tuple(
-            f"This model reads only text, so it saw a note in place of {count} {kind} "
-            f"{'part' if count == 1 else 'parts'} of the conversation."
+            f"This model reads only {_readable(reads_images)}, so it saw a note in place of "
+            f"{count} {kind} {'part' if count == 1 else 'parts'} of the conversation."
             for kind, count in counts.items()
         )
 
-    def check(self, continues_last: bool) -> None:
-        """Refuses a conversation that is empty, is too long, or asks the model about media.
+    def check(self) -> None:
+        """Refuses a conversation that is empty or too long."""
+        checks.items(self.field, self.messages, MAX_CHAT_ITEMS)
+        if not self.messages:
+            raise InvalidRequestError(self.field, "must not be empty.")
+
+    def check_media(self, continues_last: bool, reads_images: bool) -> None:
+        """Refuses a conversation that asks the model about media which it cannot read.
 
         An agent sends its whole history at every step, so refusing a screenshot that a tool once
         returned would end its work. Only media in the question that is still open is refused.
         """
-        checks.items(self.field, self.messages, MAX_CHAT_ITEMS)
-        if not self.messages:
-            raise InvalidRequestError(self.field, "must not be empty.")
         finished = self.messages[:-1] if continues_last else self.messages
         spoken = (each for each in reversed(finished) if each.role in ("user", "assistant"))
         last = next(spoken, None)
-        if last is not None and last.role == "user" and last.media:
-            media = last.media[0]
-            problem = f"the newest user turn has {media.kind} content; this model reads only text."
+        if last is None or last.role != "user":
+            return
+        for media in _left_out(last, reads_images):
+            problem = (
+                f"the newest user turn has {media.kind} content; "
+                f"this model reads only {_readable(reads_images)}."
+            )
             raise InvalidRequestError(media.field, problem)
+
+
+def _left_out(message: Message, reads_images: bool) -> list[Media]:
+    """Returns the media of a message that a model cannot read."""
+    return [part for part in message.media if not (reads_images and _is_image(part))]
+
+
+def _readable(reads_images: bool) -> str:
+    return _TEXT_AND_IMAGES if reads_images else "text"
 
 
 def read_message(field: str, message: object) -> Message:
@@ -263,15 +307,23 @@ def _read_parts(field: str, content: object) -> tuple[ContentPart, ...]:
 
 
 def _read_part(field: str, part: object) -> ContentPart:
-    kind = _media_kind(part)
-    if kind is not None:
-        return Media(kind, field)
     if not isinstance(part, Mapping):
         return checks.text(field, part)
+    kind = _media_kind(part)
+    if kind is not None:
+        return read_image(field, part) if kind == "image" else Media(kind, field)
     if part.get("type") not in _TEXT_PARTS:
         raise InvalidRequestError(field, "a part must be text, an image, audio or a file.")
     key = "refusal" if part["type"] == "refusal" else "text"
     return checks.text(f"{field}.{key}", part.get(key))
+
+
+def read_image(field: str, part: Mapping[str, Any]) -> Media:
+    """Reads the part of a chat or of a Responses item that holds an image."""
+    source = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+    if isinstance(source, Mapping):
+        source = source.get("url")
+    return Media("image", field, checks.text(field, source) if isinstance(source, str) else source)
 
 
 def _read_call(field: str, call: object) -> PastCall:
@@ -313,14 +365,23 @@ def _has_media(parts: Sequence[ContentPart]) -> bool:
     return any(isinstance(part, Media) for part in parts)
 
 
-def _joined(parts: Sequence[ContentPart]) -> str:
+def _is_image(part: ContentPart) -> bool:
+    return isinstance(part, Media) and part.source is not None
+
+
+def _joined(parts: Sequence[ContentPart], readable: str = "text") -> str:
     if len(parts) == 1 and isinstance(parts[0], str):
         return parts[0]
-    return "\n".join([part if isinstance(part, str) else _media_note(part.kind) for part in parts])
+    texts = [part if isinstance(part, str) else _media_note(part.kind, readable) for part in parts]
+    return "\n".join(texts)
 
 
-def _part_as_dict(part: ContentPart) -> dict[str, str]:
-    return {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
+def _part_as_dict(part: ContentPart) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if part.source is None:
+        return {"type": part.kind}
+    return {"type": "image_url", "image_url": {"url": part.source}}
 
 
 def _media_kind(part: object) -> str | None:
@@ -328,8 +389,8 @@ def _media_kind(part: object) -> str | None:
     return _MEDIA_PARTS.get(part_type) if isinstance(part_type, str) else None
 
 
-def _media_note(kind: str) -> str:
-    return f"[{kind} left out: this model reads only text]"
+def _media_note(kind: str, readable: str = "text") -> str:
+    return f"[{kind} left out: this model reads only {readable}]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -365,7 +426,7 @@ def normalize(chat: Chat) -> Chat:
     conversation = Conversation.read(chat.messages)
     continues_last = checks.flag("continue_final_message", chat.continue_final_message)
     wants_prompt = checks.flag("add_generation_prompt", chat.add_generation_prompt)
-    conversation.check(continues_last)
+    conversation.check()
     return replace(
         chat,
         messages=conversation,
@@ -444,6 +505,16 @@ def _message_size(message: object, limit: int) -> int:
         shown = part if kind is None else _media_note(kind)
         size += checks.json_size("messages", shown, limit - size)
     return size
+
+
+def has_images(chat: Chat) -> bool:
+    """Says whether a chat has an image. Nothing need have checked it yet."""
+    if isinstance(chat.messages, Conversation):
+        return any(_is_image(part) for each in chat.messages.messages for part in each.parts)
+    messages = chat.messages if isinstance(chat.messages, Sequence) else ()
+    contents = (each.get("content") for each in messages if isinstance(each, checks.MAPPINGS))
+    lists = (content for content in contents if isinstance(content, list | tuple))
+    return any(_media_kind(part) == "image" for parts in lists for part in parts)
 
 
 def echo_of(chat: Chat) -> str:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from warmfleet.api import checks, limits
 from warmfleet.api.checks import JsonReader
-from warmfleet.api.conversation import normalize
+from warmfleet.api.conversation import ContentPart, Conversation, Message, normalize
 from warmfleet.api.params import SamplingParams, StructuredOutputsParams
 from warmfleet.api.request import Chat, Prompt, Request, new_request_id
 from warmfleet.api.validation import validate
@@ -45,19 +45,24 @@ def read_request(
             add_special_tokens=special,
             model=message.model,
         )
-    if message.priority not in _PRIORITIES:
-        raise InvalidRequestError("priority", f"has no value {message.priority}.")
     return Request(
         _read_prompt(message),
         _read_params(message.sampling_params),
         request_id=message.request_id or new_request_id(),
         tenant=tenant,
-        priority=_PRIORITIES[message.priority],
+        priority=read_priority(message.priority),
         timeout_s=timeout_s,
         add_special_tokens=special,
         model=message.model,
         traceparent=traceparent,
     )
+
+
+def read_priority(value: pb.Priority.ValueType) -> Priority:
+    """Returns the class that a message's `priority` names."""
+    if value not in _PRIORITIES:
+        raise InvalidRequestError("priority", f"has no value {value}.")
+    return _PRIORITIES[value]
 
 
 def _read_prompt(message: PromptMessage) -> Prompt:
@@ -85,7 +90,10 @@ def _read_chat(chat: pb.Chat) -> Chat:
 
     def read_message(message: pb.ChatMessage) -> dict[str, Any]:
         extra = read_object("extra_json", message.extra_json)
-        content = message.content or extra.get("content", "")
+        parts = [_read_part(part) for part in message.parts]
+        if parts and message.content:
+            raise InvalidRequestError("parts", "a message has either content or parts.")
+        content = parts or message.content or extra.get("content", "")
         return {**extra, "role": message.role, "content": content}
 
     messages = checks.items("messages", chat.messages, limits.MAX_CHAT_ITEMS)
@@ -107,6 +115,17 @@ def _read_chat(chat: pb.Chat) -> Chat:
     )
 
 
+def _read_part(part: pb.ContentPart) -> dict[str, Any]:
+    match part.WhichOneof("part"):
+        case "text":
+            return {"type": "text", "text": part.text}
+        case "image":
+            return {"type": "image", "image": part.image}
+        case "image_url":
+            return {"type": "image", "url": part.image_url}
+    return {"type": part.left_out}
+
+
 def _read_params(message: pb.SamplingParams) -> SamplingParams:
     values: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
     if message.HasField("structured_outputs"):
@@ -122,6 +141,8 @@ def write_prompt(request: Request) -> dict[str, Any]:
     prompt = request.prompt
     special = request.add_special_tokens
     values: dict[str, Any] = {}
+    if request.images:
+        raise InvalidRequestError("multi_modal_data", "is only for `LLM`; send images in a chat.")
     if special is not None:
         values["add_special_tokens"] = checks.flag("add_special_tokens", special)
     if isinstance(prompt, str):
@@ -149,22 +170,13 @@ def write_request(request: Request) -> dict[str, Any]:
 def _write_chat(chat: Chat) -> pb.Chat:
     if chat.template is not None:
         raise InvalidRequestError("chat_template", "is the gateway's to set, with --chat-template.")
-    messages = []
-    for message in chat.messages:
-        extra = {key: value for key, value in message.items() if key != "role"}
-        # A list of parts, which a message with an image has, travels with the other keys.
-        content = extra.pop("content") if isinstance(extra["content"], str) else ""
-        extra_json = checks.dump_json("messages", extra) if extra else ""
-        messages.append(
-            pb.ChatMessage(role=message["role"], content=content, extra_json=extra_json)
-        )
     kwargs = chat.template_kwargs
     choice = chat.tool_choice
     if choice is not None:
         write = checks.dump_json if isinstance(choice, Mapping) else checks.text
         choice = write("tool_choice", choice)
     return pb.Chat(
-        messages=messages,
+        messages=[_write_message(each) for each in Conversation.read(chat.messages).messages],
         tools_json=[checks.dump_json("tools", tool) for tool in chat.tools or ()],
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
@@ -176,6 +188,28 @@ def _write_chat(chat: Chat) -> pb.Chat:
         documents_json=[checks.dump_json("documents", each) for each in chat.documents or ()],
         echo=chat.echo,
     )
+
+
+def _write_message(message: Message) -> pb.ChatMessage:
+    extra = message.with_content(None)
+    del extra["role"], extra["content"]
+    extra_json = checks.dump_json("messages", extra) if extra else ""
+    if not message.media:
+        return pb.ChatMessage(role=message.role, content=message.text, extra_json=extra_json)
+    parts = map(_write_part, message.parts)
+    return pb.ChatMessage(role=message.role, parts=parts, extra_json=extra_json)
+
+
+def _write_part(part: ContentPart) -> pb.ContentPart:
+    if isinstance(part, str):
+        return pb.ContentPart(text=part)
+    if part.source is None:
+        return pb.ContentPart(left_out=part.kind)
+    if isinstance(part.source, str):
+        return pb.ContentPart(image_url=part.source)
+    from warmfleet.models.image_files import file_of  # A client should import quickly.
+
+    return pb.ContentPart(image=file_of(part.field, part.source))
 
 
 def _write_params(params: SamplingParams) -> pb.SamplingParams:

@@ -49,14 +49,19 @@ class ControlTokens:
     """The control tokens of one tokenizer under one template. Safe to share between threads."""
 
     def __init__(
-        self, tokenizer: Tokenizer, source: str, traits: TemplateTraits, eos_ids: Collection[int]
+        self,
+        tokenizer: Tokenizer,
+        source: str,
+        traits: TemplateTraits,
+        eos_ids: Collection[int],
+        image_ids: Collection[int] = (),
     ) -> None:
         self._tokenizer = tokenizer
         markers = traits.formats.markers(with_calls=True)
         self._ids = {
             token.content: token_id
             for token_id, token in tokenizer.added_tokens.items()
-            if _is_control(token, source, markers)
+            if token_id in image_ids or _is_control(token, source, markers)
         }
         # The last entry stands for all higher ids.
         self._is_control_id = np.zeros(max(self._ids.values(), default=0) + 2, np.bool_)

@@ -24,7 +24,7 @@ _USER_FILLER: MessageDict = {"role": "user", "content": "Continue."}
 _ASSISTANT_FILLER: MessageDict = {"role": "assistant", "content": "OK."}
 
 
-def _with_results(messages: History) -> Iterator[tuple[MessageDict, History]]:
+def with_results(messages: History) -> Iterator[tuple[MessageDict, History]]:
     """Yields each message with the results of its calls. A stray result comes alone."""
     position = 0
     while position < len(messages):
@@ -68,7 +68,7 @@ def _with_functions(
 
 def answer_every_call(messages: History) -> Iterator[MessageDict]:
     """Gives a placeholder to the calls that were interrupted, unless they end the history."""
-    turns = list(_with_results(messages))
+    turns = list(with_results(messages))
     for number, (message, results) in enumerate(turns, start=1):
         yield message
         if results or number == len(turns):
@@ -79,7 +79,7 @@ def answer_every_call(messages: History) -> Iterator[MessageDict]:
 
 def stray_results_as_user(messages: History) -> Iterator[MessageDict]:
     """Has the user report a result whose call is no longer in the history."""
-    for message, results in _with_results(messages):
+    for message, results in with_results(messages):
         yield _result_as_user(message) if message["role"] == "tool" else message
         yield from results
 
@@ -95,7 +95,7 @@ def _result_as_user(result: MessageDict) -> MessageDict:
 
 def one_call_a_message(messages: History) -> Iterator[MessageDict]:
     """Puts each of several parallel calls in a message of its own, with its result after it."""
-    for message, results in _with_results(messages):
+    for message, results in with_results(messages):
         if "tool_calls" not in message:
             yield message
             continue
@@ -133,7 +133,7 @@ def text_before_earlier_calls(messages: History) -> Iterator[MessageDict]:
 
 def name_results(messages: History) -> Iterator[MessageDict]:
     """Gives each result the name of its tool."""
-    for message, results in _with_results(messages):
+    for message, results in with_results(messages):
         yield message
         for call, result in zip(message.get("tool_calls", ()), results, strict=False):
             yield {**result, "name": call["function"]["name"]}
@@ -142,7 +142,7 @@ def name_results(messages: History) -> Iterator[MessageDict]:
 def give_ids(messages: History) -> Iterator[MessageDict]:
     """Numbers the calls that came with no id, and their results."""
     numbers = itertools.count()
-    for message, results in _with_results(messages):
+    for message, results in with_results(messages):
         calls = [
             {**call, "id": str(call.get("id") or f"call_{next(numbers)}")}
             for call in message.get("tool_calls", ())
@@ -153,7 +153,7 @@ def give_ids(messages: History) -> Iterator[MessageDict]:
 def number_ids(messages: History) -> Iterator[MessageDict]:
     """Gives every call the id that Kimi's models write, which they expect to see."""
     numbers = itertools.count()
-    for message, results in _with_results(messages):
+    for message, results in with_results(messages):
         calls = [
             {**call, "id": numbered_id(call["function"]["name"], next(numbers))}
             for call in message.get("tool_calls", ())

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from warmfleet.api.conversation import (
     EFFORTS,
     Chat,
     Conversation,
+    Media,
     chat_size,
     check_template_kwargs,
     normalize,
@@ -21,8 +23,10 @@ from warmfleet.api.conversation import (
 from warmfleet.chat import tool_text
 from warmfleet.chat.control_tokens import MAX_GROWTH, ControlTokens, unmark
 from warmfleet.chat.fitting import Fitter
+from warmfleet.chat.images import image_order, images_as_parts, images_as_user, stand_in
 from warmfleet.chat.jinja import TemplateFailedError, compile_template, run_template, too_long
-from warmfleet.chat.template_traits import TemplateTraits, learn_traits
+from warmfleet.chat.repairs import History
+from warmfleet.chat.template_traits import TemplateTraits, learn_image_roles, learn_traits
 from warmfleet.core.errors import ConfigError, InvalidRequestError
 from warmfleet.core.options import PromptOptions
 from warmfleet.core.textfile import read_text
@@ -38,6 +42,8 @@ class RenderedChat:
     text: str
     marked: str  # the same, with marks in the caller's text, for `ControlTokens`
     notes: tuple[str, ...]  # what the caller should know of how the chat was changed
+    images: tuple[Media, ...] = ()  # as the chat has them; the text has one marker for each
+    image_order: tuple[int, ...] = ()  # for each marker, its image's position in `images`
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +52,13 @@ class _Attempt:
 
     chat: Chat
     fitter: Fitter
+    image_roles: frozenset[str] | None = None  # whose images the template shows, if there are any
+
+    def fit(self, messages: History) -> History:
+        """Repairs the history. Its images are still stand-ins afterwards."""
+        if self.image_roles is not None:
+            messages = list(images_as_user(messages, self.image_roles))
+        return self.fitter.fit(messages)
 
 
 class ChatTemplate:
@@ -57,11 +70,13 @@ class ChatTemplate:
         special_tokens: Mapping[str, str],
         tool_source: str | None = None,
         default_variables: Mapping[str, Any] | None = None,
+        image_marker: str | None = None,
     ) -> None:
         self.source = source
         self.special_tokens = special_tokens
         self._tool_source = tool_source  # Some models keep a second template for chats with tools.
         self._default_variables = default_variables or {}  # the operator's; a request's win
+        self._image_marker = image_marker  # its token for an image; None if the model reads none
 
     @property
     def sources(self) -> list[str]:
@@ -96,8 +111,13 @@ class ChatTemplate:
             raise too_long(max_chars)
         chat = normalize(chat)
         conversation = Conversation.read(chat.messages)
+        reads_images = self._image_marker is not None
+        conversation.check_media(chat.continue_final_message, reads_images)
         _check_roles(conversation, source, traits)
-        chat = replace(chat, messages=conversation.for_template())
+        stand_ins = map(stand_in, itertools.count()) if reads_images else None
+        chat = replace(chat, messages=conversation.for_template(stand_ins))
+        images = tuple(conversation.images) if reads_images else ()
+        image_roles = self._image_roles(source, images[0]) if images else None
 
         settings = {
             **self.special_tokens,
@@ -107,14 +127,37 @@ class ChatTemplate:
         run = functools.partial(_run, source, traits, settings)
         failures = []
         for attempt in _attempts(chat, traits):
+            if images:
+                attempt = replace(attempt, image_roles=image_roles)
             try:
                 text, marked = _render_twice(run, attempt, controls, max_chars)
+                order = self._image_order(attempt, marked) if images else ()
             except TemplateFailedError as failure:
                 failures.append(failure)
             else:
-                return RenderedChat(text, marked, conversation.media_notes())
+                notes = conversation.media_notes(reads_images)
+                return RenderedChat(text, marked, notes, images, order)
         # The first names the cause in the chat as it was sent.
         raise InvalidRequestError(conversation.field, unmark(failures[0].problem))
+
+    def _image_roles(self, source: str, first_image: Media) -> frozenset[str]:
+        """Returns the roles whose images the template shows, of which the user must be one."""
+        assert self._image_marker is not None
+        roles = learn_image_roles(source, self._image_marker)
+        if "user" not in roles:
+            problem = f"the chat template does not write {self._image_marker} for an image."
+            raise InvalidRequestError(first_image.field, problem)
+        return roles
+
+    def _image_order(self, attempt: _Attempt, marked: str) -> tuple[int, ...]:
+        """Returns whose each marker of a prompt is. An attempt that has lost an image fails."""
+        assert self._image_marker is not None
+        order = image_order(attempt.fit(attempt.chat.messages))
+        num_markers = marked.count(self._image_marker)
+        if num_markers != len(order):
+            problem = f"the chat template shows {num_markers} of the {len(order)} images."
+            raise TemplateFailedError("messages", problem)
+        return order
 
 
 def _check_roles(conversation: Conversation, source: str, traits: TemplateTraits) -> None:
@@ -191,11 +234,12 @@ def _run(
         end_of_text = secrets.token_hex(16)
         last = messages[-1]
         messages = [*messages[:-1], {**last, "content": last["content"] + end_of_text}]
+    fitted = attempt.fit(messages)
     variables = {
         **settings,
         "documents": chat.documents,
         **(chat.template_kwargs or {}),
-        "messages": attempt.fitter.fit(messages),
+        "messages": fitted if attempt.image_roles is None else images_as_parts(fitted),
         "tools": chat.tools or traits.no_tools,
         "add_generation_prompt": chat.add_generation_prompt,
     }
@@ -227,7 +271,9 @@ def _reasoning_variables(
     return variables
 
 
-def read_chat_template(model: LoadedTokenizer, options: PromptOptions) -> ChatTemplate:
+def read_chat_template(
+    model: LoadedTokenizer, options: PromptOptions, image_marker: str | None = None
+) -> ChatTemplate:
     """Takes the model's own templates, or the file that the operator has put in their place."""
     try:
         defaults = check_template_kwargs(options.default_chat_template_kwargs)
@@ -237,7 +283,9 @@ def read_chat_template(model: LoadedTokenizer, options: PromptOptions) -> ChatTe
     if options.chat_template is not None:
         sources = {"default": _read_source(options.chat_template)}
     tool_source = sources.get("tool_use")
-    return ChatTemplate(sources.get("default"), model.special_tokens, tool_source, defaults)
+    return ChatTemplate(
+        sources.get("default"), model.special_tokens, tool_source, defaults, image_marker
+    )
 
 
 def _read_source(path: Path) -> str:

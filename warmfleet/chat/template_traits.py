@@ -12,6 +12,7 @@ import jinja2.nodes
 from warmfleet.api.conversation import EFFORTS, MessageDict
 from warmfleet.chat.fitting import PLAIN_TURNS, Fitter
 from warmfleet.chat.formats import CHANNELS, Formats
+from warmfleet.chat.images import images_as_parts, stand_in
 from warmfleet.chat.jinja import compile_template, run_template
 from warmfleet.chat.repairs import History
 from warmfleet.core.errors import InvalidRequestError
@@ -50,6 +51,13 @@ _PROBES = (
     ("user call result system", ("join_late_system",)),
     ("system user call result", ("system_in_last_user",)),
 )
+# For each role, a history in which one message has it.
+_IMAGE_PROBES = {
+    "system": "system user",
+    "user": "user",
+    "assistant": "user assistant user",
+    "tool": "user call result",
+}
 _TOOL_DESCRIPTION = "Looks a word up."
 _PROBE_TOOL = {
     "type": "function",
@@ -116,6 +124,25 @@ def learn_traits(source: str) -> TemplateTraits:
         keeps_plain_answers=exchange.startswith(prober.render(greeting) + _text(1)),
         no_tools=prober.tools,
     )
+
+
+@functools.lru_cache(maxsize=8)
+def learn_image_roles(source: str, marker: str) -> frozenset[str]:
+    """Returns the roles for whose images a template writes `marker`. The result is cached."""
+    traits = learn_traits(source)
+    prober = _Prober(source, traits.no_tools)
+    roles = set()
+    for role, spelling in _IMAGE_PROBES.items():
+        history = _history(spelling)
+        with_image = [
+            {**each, "content": each["content"] + stand_in(0)} if each["role"] == role else each
+            for each in history
+        ]
+        prompt = prober.render(images_as_parts(traits.fitter.fit(with_image)))
+        has_texts = all(text in prompt for text in _PROBE_TEXT.findall(str(history)))
+        if has_texts and prompt.count(marker) == 1:
+            roles.add(role)
+    return frozenset(roles)
 
 
 def _repairs_of_format(formats: Formats) -> set[str]:

@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias, get_args
 from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner
 
 # What an entry holds. These are also the places that `forget` counts.
-MemoKind: TypeAlias = Literal["tokenizer_pieces", "remembered_hashes", "advice_runs"]
+MemoKind: TypeAlias = Literal["tokenizer_pieces", "remembered_hashes", "advice_runs", "image_sizes"]
 _EntryKey: TypeAlias = tuple[int, MemoKind, bytes]  # a salt, a kind and a digest
 
 _ENTRY_BYTES = 400  # what Python spends on an entry and its key, beside the value

@@ -86,7 +86,8 @@ def _kept_messages(messages: list[Message]) -> list[Json]:
         # The new summary covers an earlier one.
         if message.role in texts and text and not text.startswith(_SUMMARY_HEAD):
             texts[message.role].append(text)
-    size = len(json.dumps([message.as_dict() for message in messages], ensure_ascii=False))
+    as_text = [message.with_content(message.text) for message in messages]
+    size = len(json.dumps(as_text, ensure_ascii=False))
     room = max(size // 4, _MIN_KEPT_CHARS)
     latest: list[Json] = []
     for text in reversed(texts["user"]):

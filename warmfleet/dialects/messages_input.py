@@ -180,8 +180,19 @@ def _as_error(parts: list[ContentPart]) -> list[ContentPart]:
 
 def _read_text_or_image(where: str, block: Json) -> ContentPart:
     if one_of(f"{where}.type", block.get("type"), ("text", "image")) == "image":
-        return Media("image", where)
+        return Media("image", where, _image_url(f"{where}.source", block.get("source", {})))
     return string(where, block, "text")
+
+
+def _image_url(where: str, value: object) -> str | None:
+    """Returns an image's source as a URL, or None for one that names an uploaded file."""
+    source = present(where, value)
+    match source.get("type"):
+        case "base64":
+            return f"data:image/*;base64,{string(where, source, 'data')}"
+        case "url":
+            return string(where, source, "url")
+    return None
 
 
 def _read_document(where: str, value: object) -> list[ContentPart]:

@@ -4,7 +4,7 @@ import json
 
 from warmfleet.api import checks
 from warmfleet.api.checks import JsonReader
-from warmfleet.api.conversation import ContentPart, Media, Message
+from warmfleet.api.conversation import ContentPart, Media, Message, read_image
 from warmfleet.api.limits import MAX_MESSAGE_BYTES
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.dialects.custom_tools import arguments_of_input
@@ -28,7 +28,6 @@ from warmfleet.dialects.transcript import (
 
 _ROLES = ("user", "assistant", "system", "developer")
 _MEDIA = {
-    "input_image": "image",
     "input_audio": "audio",
     "input_file": "file",
     "input_video": "video",
@@ -154,6 +153,8 @@ def _read_parts(field: str, content: object) -> list[ContentPart]:
             parts.append(string(where, part, "text"))
         elif kind == "refusal":
             parts.append(string(where, part, "refusal"))
+        elif kind == "input_image":
+            parts.append(read_image(where, part))
         elif kind in _MEDIA:
             parts.append(Media(_MEDIA[kind], where))
         else:

@@ -88,7 +88,7 @@ def prompt_note(
     return PromptNote(
         key=key,
         root=root,
-        tokens=prepared.tokens[start:],
+        tokens=prepared.prompt.compared_tokens[start:],
         # Outlining a chat takes time, so it is left to whoever needs it.
         outline=functools.partial(outline, prepared, root),
         num_known=num_known,
@@ -158,7 +158,7 @@ class Advising:
         """Tells the table the answer's tokens, since the next turn's prompt may repeat them."""
         if not self._was_told:
             return
-        note = answer_note(self._note.key, self._prepared.tokens, answer)
+        note = answer_note(self._note.key, self._prepared.prompt.compared_tokens, answer)
         if note is not None:
             note.owner = self._note.owner
             self._adviser.tell(note)

@@ -16,6 +16,7 @@ from warmfleet.wire.generation import Logprobs
 TOKEN_BYTES = 16
 TEXT_BYTES = 4  # for each byte of text
 _LOGPROB_BYTES = 64
+_FLOAT_BYTES = 4
 
 
 def prompt_size(prepared: Prepared) -> int:
@@ -25,7 +26,8 @@ def prompt_size(prepared: Prepared) -> int:
     if num_alternatives is not None:
         per_token += _position_size(num_alternatives)
     echoes = prepared.n * TEXT_BYTES * len(prepared.echo.encode())
-    return prompt_copies(prepared) * len(prepared.tokens) * per_token + echoes
+    pooled = _FLOAT_BYTES * prepared.pooling.dimensions if prepared.pooling else 0
+    return prompt_copies(prepared) * len(prepared.tokens) * per_token + echoes + pooled
 
 
 def prompt_copies(prepared: Prepared) -> int:

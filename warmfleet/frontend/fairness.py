@@ -9,13 +9,14 @@ from weakref import WeakValueDictionary
 
 _T = TypeVar("_T")
 
-WorkKind: TypeAlias = Literal["parse", "compile", "tokenize", "reply", "next_turn"]
+WorkKind: TypeAlias = Literal["parse", "compile", "tokenize", "images", "reply", "next_turn"]
 
 # Parsing and replying hold the interpreter's lock, so more threads would gain them nothing.
 _THREADS_PER_TENANT: dict[WorkKind, int] = {
     "parse": 1,
     "compile": 2,
     "tokenize": 4,
+    "images": 4,  # Apart from text, which must not wait for a decoder or a download.
     "reply": 1,
     "next_turn": 1,
 }

@@ -312,6 +312,8 @@ class Frontend:
         if is_quick:
             return work()
         kind: WorkKind = "compile" if may_compile(request) else "tokenize"
+        if self.preparer.loads_images(request):
+            kind = "images"
         try:
             async with asyncio.timeout(request.timeout_s):
                 return await self.work_queues.run(request.tenant, kind, is_quick, work)
@@ -342,6 +344,7 @@ class Frontend:
                 admitted.check()
                 if account is not None:
                     account.hold_reply("prompt", prompt_size(ready.prepared))
+                    account.hold(sum(len(image.file) for image in ready.submission.images))
                 all_ready.append(ready)
                 num_tokens += len(ready.submission.prompt)
         finally:
@@ -358,7 +361,7 @@ class Frontend:
         submission = self._submission_for(prepared, admitted.memo)
         head = b""
         if self._may_compare(prepared) and not submission.keeps_nothing:
-            head = cut_head(submission.prompt, submission.root, admitted.memo)
+            head = cut_head(prepared.prompt.compared_tokens, submission.root, admitted.memo)
         marks = Marks(admitted.arrived_s, tokenizing_s, time.monotonic())
         return _Ready(prepared, submission, marks, head)
 
@@ -382,7 +385,9 @@ class Frontend:
         spec = names.spec
         adapter = self.models.digest_of(request.model)
         hashed = prepared.tokens if self._info.enable_prefix_caching else prepared.tokens[:0]
+        images = prepared.prompt.image_spans
         spans = [scope_span(request.tenant, prepared.salt, adapter)]
+        spans += [image.hash_span() for image in images]
         chain = hash_prompt(names.digest, hashed, spans, spec.block_size, memo)
         retention_s = None if prepared.keeps_nothing else prepared.params.cache_retention_s
         return Submission(
@@ -405,6 +410,7 @@ class Frontend:
             share=self._quotas.share_of(request.tenant),
             keeps_nothing=prepared.keeps_nothing,
             pooling=prepared.pooling,
+            images=images,
         )
 
     async def _submit_all(

@@ -11,9 +11,9 @@ import numpy as np
 
 from warmfleet.api.limits import MAX_UNREAD_TOKENS
 from warmfleet.api.results import Chunk, CompletionOutput, RequestOutput, TokenLogprobs, Usage
-from warmfleet.cache.hashing import hash_blocks
+from warmfleet.cache.hashing import enter_spans, hash_blocks
 from warmfleet.chat.tokenizer import Tokenizer
-from warmfleet.core.arrays import Floats, Hashes
+from warmfleet.core.arrays import Hashes
 from warmfleet.core.errors import (
     DeadlineExceededError,
     InvalidRequestError,
@@ -126,12 +126,6 @@ class Generation:
         assert self._start is not None
         return self._start.report
 
-    @property
-    def pooled(self) -> Floats:
-        """Returns the prompt's embedding or score. Call it only once it has `started`."""
-        assert self._start is not None and self._start.pooled is not None
-        return self._start.pooled
-
     def __enter__(self) -> Self:
         return self
 
@@ -174,6 +168,7 @@ class Generation:
             prompt_token_ids=self.prepared.tokens.tolist(),
             outputs=outputs,
             cache_report=self._start.report,
+            pooled=self._start.pooled,
             prompt_logprobs=await self._take_prompt_logprobs()
             if self._prompt_logprobs_due
             else None,
@@ -379,8 +374,12 @@ class Generation:
         known = self.submission.hashes
         prompt = self.prepared.tokens
         parent = known[-1].tobytes() if len(known) else self.submission.root
-        rest = [*prompt[len(known) * self._block_size :].tolist(), *self._answers[0].token_ids]
-        return np.concatenate([known, hash_blocks(parent, rest, self._block_size)])
+        start = len(known) * self._block_size
+        # An image may start in the prompt's last block, which only the answer fills.
+        spans = [image.hash_span() for image in self.submission.images if image.start >= start]
+        rest = [*prompt[start:].tolist(), *self._answers[0].token_ids]
+        later = hash_blocks(enter_spans(parent, spans), rest, self._block_size)
+        return np.concatenate([known, later])
 
     def _end(self, outcome: Outcome, error: WarmfleetError | None = None) -> None:
         """Ends the request, once, however many reasons for that arrive."""

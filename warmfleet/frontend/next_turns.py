@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
-from warmfleet.cache.hashing import hash_blocks
+from warmfleet.cache.hashing import hash_prompt, scope_span
 from warmfleet.core.errors import InvalidRequestError, WarmfleetError
 from warmfleet.core.gate import Gate
 from warmfleet.core.memo import Memo
@@ -176,16 +176,20 @@ class NextTurns:
         """Returns the work that prepares the next turn, or None if that needs none."""
         block_size = self._backend.spec.block_size
         try:
-            tokens = written_back(self._preparer, prepared, token_ids, memo, block_size)
+            prompt = written_back(self._preparer, prepared, token_ids, memo, block_size)
         except InvalidRequestError:  # The real turn would be refused too.
             return None
-        if tokens is None:
+        if prompt is None:
             return None
+        spans = [scope_span(prepared.request.tenant, prepared.salt, answered.adapter)]
+        spans += [image.hash_span() for image in prompt.image_spans]
+        chain = hash_prompt(self._backend.spec.digest(), prompt.tokens, spans, block_size, memo)
         return replace(
             answered,
             key=RequestKey(secrets.randbits(63)),
-            prompt=tokens,
-            hashes=hash_blocks(answered.root, tokens, block_size, memo),
+            prompt=prompt.tokens,
+            hashes=chain.hashes,
+            images=prompt.image_spans,
             sampling=Sampling(max_tokens=0),
             choices=(Choice(0),),
             priority=Priority.IDLE,

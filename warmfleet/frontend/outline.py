@@ -7,7 +7,7 @@ the prompt stopped matching the cache.
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,10 +46,15 @@ def outline(prepared: Prepared, root: bytes) -> bytes:
     lists.sort()
 
     finder = _MessageFinder(text)
+    image_digests = (image.digest for image in prepared.prompt.images)
     packed = []
     for message in Conversation.read(chat.messages).messages:
         role = _ROLE_NUMBERS.get(message.role, parts.OTHER)
         forms = _forms_of(message)
+        around_images = 0
+        if prepared.prompt.images and message.images:
+            around_images = digest(forms.sent, seed ^ role)
+            forms = _with_images(forms, message, image_digests)
         previous_end = finder.end
         start = finder.advance_to(forms.anchor)
         while lists and lists[0].precedes(start, role):
@@ -59,7 +64,8 @@ def outline(prepared: Prepared, root: bytes) -> bytes:
         meaning = value if forms.canonical is forms.sent else digest(forms.canonical, seed ^ role)
         shown = digest(text[previous_end : finder.end].encode(), seed)
         has_reasoning = role == parts.ASSISTANT and message.has_reasoning
-        packed.append(PART.pack(role, value, meaning, shown, len(forms.sent), has_reasoning))
+        part = (role, value, meaning, shown, len(forms.sent), has_reasoning, around_images)
+        packed.append(PART.pack(*part))
     packed += [each.packed for each in lists]
     return b"".join(packed)
 
@@ -112,7 +118,7 @@ def _digest_list(role: int, items: Sequence[Any], text: str, seed: int) -> _Dige
         canonical = _json(item, orjson.OPT_SORT_KEYS)
         value = digest(sent, seed)
         meaning = digest(canonical, seed)
-        packed.append(PART.pack(role, value, meaning, 0, len(sent), False))
+        packed.append(PART.pack(role, value, meaning, 0, len(sent), False, 0))
     anchor = _plain_phrase(items[0].get("function") or items[0])
     return _DigestedList(text.find(anchor) if anchor else -1, b"".join(packed))
 
@@ -146,6 +152,14 @@ def _forms_of(message: Message) -> _MessageForms:
         canonical += _json(calls, orjson.OPT_SORT_KEYS)
         anchor = anchor or message.calls[0].name
     return _MessageForms(sent=sent, canonical=canonical, anchor=anchor)
+
+
+def _with_images(forms: _MessageForms, message: Message, digests: Iterator[bytes]) -> _MessageForms:
+    """Adds the digests of a message's images, which cut its text in the prompt."""
+    images = b"".join(next(digests) for _ in message.images)
+    texts = [part.strip() for part in message.parts if isinstance(part, str)]
+    anchor = texts[-1] if texts else ""
+    return _MessageForms(forms.sent + images, forms.canonical + images, anchor)
 
 
 def _parsed(value: object) -> object:

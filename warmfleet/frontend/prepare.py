@@ -7,11 +7,11 @@ import random
 import re
 import threading
 from collections.abc import Iterator, Sequence, Sized
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import NamedTuple
 
 from warmfleet.api import checks, limits
-from warmfleet.api.conversation import chat_size, echo_of
+from warmfleet.api.conversation import Media, chat_size, echo_of, has_images
 from warmfleet.api.params import SamplingParams
 from warmfleet.api.request import Chat, Prompt, Request
 from warmfleet.api.validation import validate, validate_integer
@@ -28,10 +28,13 @@ from warmfleet.core.errors import InvalidRequestError, past_context
 from warmfleet.core.memo import Memo, MemoTable
 from warmfleet.core.options import PromptOptions
 from warmfleet.core.ownership import Owner
+from warmfleet.frontend.images import LoadedImage, image_loader, spans_from
+from warmfleet.frontend.pooling import PoolingPreparer, is_short, refuse_other_task
 from warmfleet.frontend.prepared import Prepared, TokenizedPrompt
 from warmfleet.frontend.sampling import SharedSampling, with_model_defaults
 from warmfleet.models import Checkpoint
 from warmfleet.models.tokenizer import load_tokenizer
+from warmfleet.wire.generation import ImageSpan
 
 # A request within these bounds is prepared in under a millisecond, so it needs no thread.
 _QUICK_CHARS = 2048
@@ -58,6 +61,16 @@ class _SharedPlan(NamedTuple):
     sampling: SharedSampling
 
 
+class _Encoded(NamedTuple):
+    """Holds a text's or a chat's own tokens, before any are added or cut off."""
+
+    tokens: Tokens
+    text: str
+    notes: tuple[str, ...] = ()
+    images: tuple[LoadedImage, ...] = ()  # in the order in which the request has them
+    shown_images: tuple[LoadedImage, ...] = ()  # the same, in the order of the tokens
+
+
 class Preparer:
     """Turns requests for one model into `Prepared` ones.
 
@@ -79,8 +92,16 @@ class Preparer:
             options.generation_config, options.override_generation_config
         )
         loaded = load_tokenizer(checkpoint.folder)
-        self.tokenizer = Tokenizer(loaded.backend)
-        self.template = read_chat_template(loaded, options)
+        self.tokenizer = Tokenizer(loaded.backend, generates=checkpoint.pooling is None)
+        self._images = image_loader(checkpoint, self.tokenizer, options, self.max_model_len)
+        self.template = read_chat_template(
+            loaded, options, self._images.marker if self._images else None
+        )
+        self._pooling: PoolingPreparer | None = None
+        if checkpoint.pooling is not None:
+            self._pooling = PoolingPreparer(
+                checkpoint, loaded.backend, self.template, self.max_model_len
+            )
         self.eos_token_ids = self._find_eos_token_ids(checkpoint)
         self.always_splits_reasoning = bool(options.reasoning_parser)
         self.memos = memos or MemoTable(int(options.tokenizer_cache_mb * 2**20))
@@ -103,16 +124,27 @@ class Preparer:
         return tuple(dict.fromkeys(token_ids))
 
     def _find_control_tokens(self, source: str) -> ControlTokens:
-        return ControlTokens(self.tokenizer, source, learn_traits(source), self.eos_token_ids)
+        image_ids = self._images.token_ids if self._images else ()
+        traits = learn_traits(source)
+        return ControlTokens(self.tokenizer, source, traits, self.eos_token_ids, image_ids)
 
     def memo_for(self, request: Request) -> Memo:
         """Returns the request's view of what its tenant and salt have had tokenised and hashed."""
         stores = getattr(request.params, "cache_store", None) is True
         return self.memos.memo_of(owner_of(request), stores)
 
+    def loads_images(self, request: Request) -> bool:
+        """Says whether preparing the request may decode or download an image."""
+        if self._images is None:
+            return False
+        prompt = request.prompt
+        return has_images(prompt) if isinstance(prompt, Chat) else bool(request.images)
+
     def is_quick(self, request: Request) -> bool:
         """Says whether `prepare` would return or refuse within about a millisecond."""
-        if may_compile(request) or _has_slow_params(request.params):
+        if request.pooling is not None:
+            return is_short(request, _QUICK_CHARS)
+        if may_compile(request) or _has_slow_params(request.params) or self.loads_images(request):
             return False
         prompt = request.prompt
         if isinstance(prompt, Chat):
@@ -143,6 +175,7 @@ class Preparer:
         given: object = _NO_PARAMS
         shared: _SharedPlan | None = None
         for request in requests:
+            refuse_other_task(self.model_name, self._pooling is not None, request)
             if not is_request_id(request.request_id):
                 problem = f"must be 1 to {limits.MAX_REQUEST_ID_CHARS} visible ASCII characters."
                 raise InvalidRequestError("request_id", problem)
@@ -151,6 +184,9 @@ class Preparer:
                 params = validate(request.params, self.vocab_size, self._max_logprobs)
                 params = with_model_defaults(params, self.generation)
                 shared = None
+            if self._pooling is not None:
+                yield self._pooling.prepare(request, params)
+                continue
             prompt = self.tokenize(request, memo)
             max_tokens = self._max_tokens(request, params, len(prompt.tokens))
             # This comes last, so that no grammar is compiled for a prompt that is refused.
@@ -205,14 +241,19 @@ class Preparer:
             return echo_of(prompt)
         return ""
 
-    def tokenize(self, request: Request, memo: Memo | None = None) -> TokenizedPrompt:
+    def tokenize(
+        self, request: Request, memo: Memo | None = None, loaded: tuple[LoadedImage, ...] = ()
+    ) -> TokenizedPrompt:
         """Turns a request's prompt into tokens. A text or a chat may come out past the context.
 
         It also serves requests that generate nothing, so it checks only the parameters it reads.
-        A caller whose request may be forgotten meanwhile takes `memo_for` it beforehand.
+        A caller whose request may be forgotten meanwhile takes `memo_for` it beforehand. One
+        that has the images of this chat `loaded` already spares them a second download.
         """
         prompt = request.prompt
         num_kept = self._num_kept(request.params)
+        if request.images and not isinstance(prompt, str):
+            raise InvalidRequestError("multi_modal_data", "needs a prompt that is text.")
         if not isinstance(prompt, Chat | str):
             ids = checks.items("prompt", prompt)
             ids = ids[-num_kept:] if num_kept else ids
@@ -226,39 +267,69 @@ class Preparer:
         memo = memo or self.memo_for(request)
         if isinstance(prompt, Chat):
             budget = validate_integer(request.params, "thinking_token_budget")
-            whole = self._tokenize_chat(prompt, budget, memo)
+            whole = self._tokenize_chat(prompt, budget, memo, loaded)
         else:
-            whole = self._tokenize_text(prompt, memo)
-        if special:
-            whole = replace(whole, tokens=self.tokenizer.with_special_tokens(whole.tokens))
-        if len(whole.tokens) and whole.tokens[whole.tokens.argmax()] >= self.vocab_size:
+            whole = self._tokenize_text(prompt, request.images, memo)
+        tokens = self.tokenizer.with_special_tokens(whole.tokens) if special else whole.tokens
+        if len(tokens) and tokens[tokens.argmax()] >= self.vocab_size:
             raise InvalidRequestError(_field(request), "has a token that the model does not have.")
-        return replace(whole, tokens=whole.tokens[-num_kept:]) if num_kept else whole
+        start = max(len(tokens) - num_kept, 0) if num_kept else 0
+        spans: tuple[ImageSpan, ...] = ()
+        if self._images and whole.shown_images:
+            spans = spans_from(
+                start, self._images.spans(_field(request), tokens, whole.shown_images)
+            )
+        return TokenizedPrompt(tokens[start:], whole.text, whole.notes, whole.images, spans)
 
-    def _tokenize_text(self, prompt: str, memo: Memo) -> TokenizedPrompt:
+    def _tokenize_text(self, prompt: str, sources: Sequence[object], memo: Memo) -> _Encoded:
         """Tokenises a raw prompt. It is its caller's own template, so control tokens count."""
         if len(prompt) > self._max_chars:
             limit = f"{self._max_chars} characters"
             raise past_context("prompt", limit, f"the prompt has {len(prompt)}")
         text = checks.text("prompt", prompt)
         encode = self._bounded("prompt", text, self.tokenizer.encode_each)
-        return TokenizedPrompt(self._text_cutter.encode(text, encode, memo), text)
+        if not sources:
+            return _Encoded(self._text_cutter.encode(text, encode, memo), text)
+
+        field = "multi_modal_data"
+        if self._images is None:
+            raise InvalidRequestError(field, "has an image; this model reads only text.")
+        num_markers = text.count(self._images.marker)
+        if num_markers != len(sources):
+            problem = (
+                f"has {len(sources)} images for {num_markers} {self._images.marker} in the prompt."
+            )
+            raise InvalidRequestError(field, problem)
+        media = [Media("image", f"{field}.image[{at}]", each) for at, each in enumerate(sources)]
+        images = self._images.load(field, media, memo)
+        text = self._images.expand(text, images)
+        return _Encoded(self._text_cutter.encode(text, encode, memo), text, (), images, images)
 
     def _tokenize_chat(
-        self, chat: Chat, thinking_budget: int | None, memo: Memo
-    ) -> TokenizedPrompt:
+        self, chat: Chat, thinking_budget: int | None, memo: Memo, loaded: tuple[LoadedImage, ...]
+    ) -> _Encoded:
         """Renders and tokenises a chat, so that only the template writes control tokens."""
         controls = self._control_tokens(self.template.source_for(chat))
         rendered = self.template.render(chat, controls, self._max_chars, thinking_budget)
-        encode = self._bounded("messages", rendered.text, self.tokenizer.encode_each)
-        tokens = controls.plain_cutter.encode(rendered.text, encode, memo)
-        if controls.are_all_from_template(tokens, rendered.marked):
-            return TokenizedPrompt(tokens, rendered.text, rendered.notes)
-        # The caller's text spells a control token. As text, that takes more tokens.
-        text = unmark(rendered.marked)
-        encode = self._bounded("messages", text, controls.encode_marked)
-        tokens = controls.marked_cutter.encode(rendered.marked, encode, memo)
-        return TokenizedPrompt(tokens, text, rendered.notes)
+        text = rendered.text
+        marked = rendered.marked
+        encode = self._bounded("messages", text, self.tokenizer.encode_each)
+        shown: tuple[LoadedImage, ...] = ()
+        if self._images and rendered.images:
+            loaded = loaded or self._images.load("messages", rendered.images, memo)
+            shown = tuple(loaded[number] for number in rendered.image_order)
+            marked = self._images.expand(marked, shown)
+            # If the caller's text spells the marker too, only the marked text tells which is which.
+            is_plain = text.count(self._images.marker) == len(shown)
+            text = self._images.expand(text, shown) if is_plain else unmark(marked)
+
+        tokens = controls.plain_cutter.encode(text, encode, memo)
+        if not controls.are_all_from_template(tokens, marked):
+            # The caller's text spells a control token. As text, that takes more tokens.
+            text = unmark(marked)
+            encode = self._bounded("messages", unmark(rendered.marked), controls.encode_marked)
+            tokens = controls.marked_cutter.encode(marked, encode, memo)
+        return _Encoded(tokens, text, rendered.notes, loaded, shown)
 
     def render(self, chat: Chat, thinking_budget: int | None) -> str:
         """Returns the text of a chat's prompt."""

@@ -1,7 +1,7 @@
 """A request once it is checked and tokenised."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from warmfleet.api.params import SamplingParams
 from warmfleet.api.request import Request
@@ -10,7 +10,8 @@ from warmfleet.chat.reader import AnswerReader
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.ownership import Owner
 from warmfleet.core.tenants import SHARED_TENANT
-from warmfleet.wire.generation import Pooling, Sampling
+from warmfleet.frontend.images import LoadedImage, with_images_told_apart
+from warmfleet.wire.generation import ImageSpan, Pooling, Sampling
 
 
 # Neither class is frozen, which would triple the cost of making one. Never change one in place.
@@ -21,6 +22,14 @@ class TokenizedPrompt:
     tokens: Tokens  # [prompt tokens]
     text: str | None = None  # a chat as rendered; None for a prompt of token ids
     notes: tuple[str, ...] = ()  # what was changed in a chat so that the model could take it
+    images: tuple[LoadedImage, ...] = ()  # in the order in which the request has them
+    image_spans: tuple[ImageSpan, ...] = ()  # in the order of the tokens
+    compared_tokens: Tokens = field(init=False)  # the tokens, in which two images differ too
+
+    def __post_init__(self) -> None:
+        self.compared_tokens = self.tokens
+        if self.image_spans:
+            self.compared_tokens = with_images_told_apart(self.tokens, self.image_spans)
 
 
 @dataclass(slots=True)

@@ -16,11 +16,10 @@ import numpy as np
 
 from warmfleet.api.conversation import REASONING_KEYS, Chat, Conversation, Message, PastCall
 from warmfleet.api.results import CompletionOutput
-from warmfleet.core.arrays import Tokens
 from warmfleet.core.memo import Memo
 from warmfleet.frontend.answer import Answer
 from warmfleet.frontend.prepare import Preparer
-from warmfleet.frontend.prepared import Prepared
+from warmfleet.frontend.prepared import Prepared, TokenizedPrompt
 
 # Stands for the text of the next turn. No prompt has it, so its place shows where that text begins.
 _UNKNOWN_TEXT = f"Next{secrets.token_hex(8)}"
@@ -43,7 +42,7 @@ def may_be_rewritten(preparer: Preparer, prepared: Prepared, has_called: bool) -
 
 def written_back(
     preparer: Preparer, prepared: Prepared, token_ids: Sequence[int], memo: Memo, block_size: int
-) -> Tokens | None:
+) -> TokenizedPrompt | None:
     """Returns the next prompt up to its new text, or None if the cache has its full blocks already.
 
     It raises `InvalidRequestError` if the template refuses the longer chat.
@@ -59,7 +58,9 @@ def written_back(
         return None
 
     longer = replace(chat, messages=Conversation((*history, answer, *following)))
-    prompt = preparer.tokenize(replace(prepared.request, prompt=longer), memo)
+    prompt = preparer.tokenize(
+        replace(prepared.request, prompt=longer), memo, prepared.prompt.images
+    )
     assert prompt.text is not None
     start = prompt.text.find(_UNKNOWN_TEXT)
     if start < 0:
@@ -72,7 +73,7 @@ def written_back(
     cached = np.concatenate([prepared.tokens, token_ids])[: len(in_blocks)]
     if np.array_equal(in_blocks[: len(cached)], cached) or len(tokens) >= preparer.max_model_len:
         return None
-    return tokens
+    return replace(prompt, tokens=tokens)
 
 
 def _as_message(

@@ -49,8 +49,12 @@ def decode_image(field: str, file: bytes) -> Image.Image:
         raise InvalidRequestError(field, f"is a damaged image: {str(error)[:100]}.") from None
 
 
-def encode_image(field: str, image: Image.Image) -> bytes:
-    """Returns a PNG file of a picture that a caller in Python has opened or drawn."""
+def file_of(field: str, image: object) -> bytes:
+    """Returns an image's file. A picture that a caller in Python has opened becomes a PNG."""
+    if isinstance(image, bytes):
+        return image
+    if not isinstance(image, Image.Image):
+        raise InvalidRequestError(field, "an image must be a URL, a file's bytes or a PIL image.")
     _check_shape(field, image)
     file = io.BytesIO()
     try:

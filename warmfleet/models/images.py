@@ -13,6 +13,7 @@ Mistral, and an image of two rows of three patches:
 import functools
 import hashlib
 import json
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -22,7 +23,6 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.core.errors import ModelError
 from warmfleet.models.checkpoint import Checkpoint
 from warmfleet.models.files import read_json
 from warmfleet.models.image_files import decode_image
@@ -30,6 +30,8 @@ from warmfleet.models.keys import Json
 
 # Returns the text of a token id.
 Spell: TypeAlias = Callable[[int], str]
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -256,7 +258,10 @@ _PROCESSORS: dict[str, type[ImageProcessor]] = {
 
 
 def read_image_processor(checkpoint: Checkpoint) -> ImageProcessor | None:
-    """Reads a model's settings for images. Returns None if it has no tower, or no such settings."""
+    """Reads a model's settings for images.
+
+    Returns None if it has no tower, or no settings that we can follow. It then still serves text.
+    """
     vision = checkpoint.config.vision
     if vision is None:
         return None
@@ -278,8 +283,8 @@ def read_image_processor(checkpoint: Checkpoint) -> ImageProcessor | None:
         processor.layout(640, 480, str)  # A wrong setting should show now, not in a request.
     except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        problem = f"The image processor of {checkpoint.name} cannot be used: {cause}."
-        raise ModelError(problem) from None
+        _log.warning("%s reads only text, for its image processor: %s.", checkpoint.name, cause)
+        return None
     return processor
 
 
