@@ -157,7 +157,20 @@ class Options(BaseModel):
         return cls.parse({name: getattr(options, name) for name in cls.model_fields})
 
 
-class EngineOptions(Options):
+class ImageOptions(Options):
+    """Limits a prompt's images. A worker that is to get none loads no vision tower."""
+
+    limit_mm_per_prompt: Annotated[JsonObject, AfterValidator(read_media_limits)] = option(
+        {}, f"JSON whose `image` is the most images in a prompt. Unset: {MAX_IMAGES}."
+    )
+
+    @property
+    def max_images(self) -> int:
+        """Returns the most images that one prompt may have."""
+        return cast(int, self.limit_mm_per_prompt.get("image", MAX_IMAGES))
+
+
+class EngineOptions(ImageOptions):
     """Configures one worker."""
 
     model: str = option(DEFAULT_MODEL, "A model's name on the hub, or a folder.", min_length=1)
@@ -365,7 +378,7 @@ class FleetOptions(LogOptions, NamedFleetOptions, EngineOptions):
             )
 
 
-class PromptOptions(Options):
+class PromptOptions(ImageOptions):
     """Configures how a request becomes tokens and sampling parameters."""
 
     served_model_name: Annotated[list[str] | str | None, BeforeValidator(read_names)] = option(
@@ -403,17 +416,9 @@ class PromptOptions(Options):
         256.0, "MiB for the tokens of earlier turns, so that a chat is tokenised only once.", ge=0
     )
     trust_remote_code: bool = option(False, "Only warns: a checkpoint's code is never run.")
-    limit_mm_per_prompt: Annotated[JsonObject, AfterValidator(read_media_limits)] = option(
-        {}, f"JSON whose `image` is the most images in a prompt. Unset: {MAX_IMAGES}."
-    )
     allowed_media_domains: Annotated[list[str], AfterValidator(read_hosts)] = option(
         [], "A host from which images may be fetched. Unset: no URL is fetched."
     )
-
-    @property
-    def max_images(self) -> int:
-        """Returns the most images that one prompt may have."""
-        return cast(int, self.limit_mm_per_prompt.get("image", MAX_IMAGES))
 
     @property
     def logprobs_limit(self) -> int:
