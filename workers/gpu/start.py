@@ -1,5 +1,6 @@
 """Starts a rank on a GPU: picks its kernels, measures the largest step and sizes the pool."""
 
+import functools
 import importlib.util
 import logging
 import sys
@@ -16,10 +17,11 @@ from warmfleet.models.weights import Weights
 from warmfleet.workers.gpu.device import Gpu
 from warmfleet.workers.parallel.collectives import Collectives
 from warmfleet.workers.runner.base import RunnerInfo, run_step
+from warmfleet.workers.runner.head import with_head
 from warmfleet.workers.runner.machine import host_memory
 from warmfleet.workers.runner.memory import MemoryNeeds, gpu_blocks, size_text
 from warmfleet.workers.runner.numerics import gpu_numerics
-from warmfleet.workers.runner.probes import PROBED_POSITIONS, largest_step, probe_step
+from warmfleet.workers.runner.probes import PROBED_POSITIONS, draft_pass, largest_step, probe_step
 from warmfleet.workers.runner.startup import (
     DEFAULT_BLOCK_SIZE,
     RankSetup,
@@ -28,6 +30,7 @@ from warmfleet.workers.runner.startup import (
     with_adapter_limits,
 )
 from warmfleet.workers.torch.blocks import COPY_BYTES
+from warmfleet.workers.torch.head import TorchHeadModel
 from warmfleet.workers.torch.model import TorchModel
 from warmfleet.workers.torch.reference import PlainKernels
 from warmfleet.workers.torch.runner import KV_LAYOUT, TorchRunner
@@ -77,7 +80,8 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     block_size = options.block_size or DEFAULT_BLOCK_SIZE
     kv_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
     kv_name = f"{dtype_name}+fp8" if options.kv_cache_dtype == "fp8" else dtype_name
-    layout = block_layout(config, block_size, kv_dtype.itemsize)
+    layout_of = functools.partial(block_layout, block_size=block_size, item_bytes=kv_dtype.itemsize)
+    layout = layout_of(config)
     needs = MemoryNeeds(
         weight_bytes=weights.num_bytes(dtype.itemsize) if weights else traced_bytes,
         working_bytes=4 * COPY_BYTES,
@@ -88,11 +92,17 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
         num_blocks=options.num_blocks,
         groups=layout.groups,
         adapter_bytes=setup.adapter_bytes(dtype.itemsize),
+        tower_bytes=setup.tower.gpu_bytes(dtype.itemsize, setup.max_model_len)
+        if setup.tower
+        else 0,
     )
+    head = setup.head_weights()
+    needs = with_head(needs, head, layout_of, dtype.itemsize, dtype.itemsize, options.max_num_seqs)
+    head_bytes = needs.block_bytes - layout.block_bytes
     gpu_blocks(needs, budget)  # Refuses what cannot fit before it is loaded.
     numerics = gpu_numerics(gpu.name, config.is_traced, options.exact)
     info = RunnerInfo(
-        spec=setup.agreed_spec(kv_name, KV_LAYOUT, block_size, layout.groups, numerics),
+        spec=setup.agreed_spec(kv_name, KV_LAYOUT, block_size, layout.groups, numerics, head_bytes),
         vocab_size=config.vocab_size,
         num_blocks=2,  # to measure with. A pool of one has other strides, and so other kernels.
         block_bytes=needs.block_bytes,
@@ -109,6 +119,7 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
         )
     else:
         model = TorchModel(weights, *placing, setup.adapters)
+    head_model = None if head is None else TorchHeadModel(head, model, gpu.where)
     info = replace(info, adapters=model.adapter_room)
     tuner = _tune(setup, check, gpu, model, info)
     if setup.links.size > 1:
@@ -117,14 +128,15 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     def with_pool(tuner: "Tuner | None") -> tuple[TorchRunner, MemoryNeeds]:
         """Measures what the kernels take, and gives the pool the rest of the budget."""
         kernels = tuner.kernels if tuner else PlainKernels(model, gpu)
-        working_bytes = needs.working_bytes + _profile(kernels, tuner, gpu, info, options)
+        of_head = None if head_model is None else _head_kernels(head_model, tuner, gpu)
+        working_bytes = needs.working_bytes + _profile(kernels, of_head, tuner, gpu, info, options)
         # The kernels' buffers, and what NCCL and cuBLAS took, show in the free memory.
         taken_bytes = free_at_start - gpu.memory()[0]
         working_bytes += max(0, taken_bytes - needs.weight_bytes - needs.adapter_bytes)
         measured = replace(needs, working_bytes=working_bytes)
         num_blocks = min(setup.links.share(gpu_blocks(measured, budget)))
         held = replace(info, num_blocks=tuner.fit_to(num_blocks) if tuner else num_blocks)
-        runner = TorchRunner(kernels, held, options.max_num_seqs)
+        runner = TorchRunner(kernels, held, options.max_num_seqs, of_head)
         runner.info = replace(info, num_blocks=num_blocks)
         return runner, measured
 
@@ -187,15 +199,33 @@ def _dtype(setup: RankSetup, gpu: Gpu) -> str:
     return "bfloat16" if has_bfloat16 and setup.checkpoint.config.dtype != "float16" else "float16"
 
 
+def _head_kernels(head: TorchHeadModel, tuner: "Tuner | None", gpu: Gpu) -> PlainKernels:
+    """Gives a prediction head the same kind of kernels as its model has."""
+    if tuner is None:
+        return PlainKernels(head, gpu)
+    from warmfleet.workers.gpu.head import HeadKernels
+
+    return HeadKernels(head, tuner.kernels)
+
+
 def _profile(
-    kernels: PlainKernels, tuner: "Tuner | None", gpu: Gpu, info: RunnerInfo, options: EngineOptions
+    kernels: PlainKernels,
+    head: PlainKernels | None,
+    tuner: "Tuner | None",
+    gpu: Gpu,
+    info: RunnerInfo,
+    options: EngineOptions,
 ) -> int:
     """Returns the memory that the largest step takes, and that the graphs will."""
-    runner = TorchRunner(kernels, info, options.max_num_seqs)
+    runner = TorchRunner(kernels, info, options.max_num_seqs, head)
     # With peers, the smallest step has kernels of its own, which must compile now.
     run_step(runner, probe_step(info, [1], [1], np.zeros((1, 1), np.int32)))
     plan, rules = largest_step(info, options.max_num_seqs)
     step_bytes = gpu.peak_bytes(lambda: run_step(runner, plan, rules))
+    if head is not None:  # It has no graphs, so its kernels compile here.
+        run_step(runner, draft_pass(info, 1))
+        widest = draft_pass(info, min(options.max_num_seqs, info.max_num_batched_tokens))
+        step_bytes = max(step_bytes, gpu.peak_bytes(lambda: run_step(runner, widest)))
     return step_bytes + (tuner.graph_bytes(runner.state) if tuner else 0)
 
 
