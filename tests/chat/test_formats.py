@@ -146,7 +146,7 @@ def test_arguments_are_passed_on_as_they_are_written(speakers, name):
     assert (called.name, arguments.text) == ("trip", '{"city": "Long')
 
 
-@pytest.mark.parametrize("name", ["tagged", "xml", "gemma", "glm 4.7", "deepseek 3.2"])
+@pytest.mark.parametrize("name", ["tagged", "xml", "gemma", "glm 4.7", "deepseek 3.2", "lfm2"])
 def test_an_enforced_call_has_only_the_stated_keys_unless_more_are_allowed(speaker, name):
     def accepts(arguments, **schema):
         named = {"type": "function", "function": {"name": "f"}}
@@ -170,6 +170,8 @@ def test_an_enforced_call_has_only_the_stated_keys_unless_more_are_allowed(speak
         ("tagged", tool("f", properties={"a": {"type": "x"}}), "cannot be enforced"),
         ("xml", tool("f g", properties={}), "cannot spell the name 'f g'"),
         ("xml", tool("f", properties={"a>": {}}), "cannot spell the key 'a>'"),
+        ("lfm2", tool("f(", properties={}), "cannot spell the name"),
+        ("lfm2", tool("f", properties={"a=": {}}), "cannot spell the key 'a='"),
         ("gemma", tool("f", properties={"a": {"$ref": "#/no"}}), "'/no' does not exist"),
         ("gemma", tool("f", properties={"a": {"$ref": "#/properties/a"}}), "refers to itself"),
         ("gemma", tool("f", properties={"a": {"enum": list(range(2000))}}), "more than 1024"),

@@ -27,7 +27,8 @@ MARKERS = """<think> </think> <tool_call> </tool_call> <|python_tag|> <|tool_cal
 <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜> <|tool_calls_section_begin|>
 <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_end|>
 <|tool_call_argument_begin|> <seed:think> </seed:think>
-<seed:tool_call> </seed:tool_call>""".split()  # noqa: SIM905
+<seed:tool_call> </seed:tool_call> <|tool_call_start|> <|python_start|> <|eom|>
+<TOOLCALL> </TOOLCALL>""".split()  # noqa: SIM905
 
 
 def _template(call, before="", gap="", after="", thought="", prompt="", head=""):
@@ -83,6 +84,9 @@ def _deepseek(call, gap=""):
 _TIGHT_THINK = _thought("reasoning_content", "<think>", "</think>")
 _OBJECT, _ARGUMENTS = "{{ f | tojson }}", "{{ f.arguments | tojson }}"
 _WITH_ID = "{{ dict(f, id=c.id) | tojson }}"
+_PYTHON = (
+    "{{ f.name }}(" + _each_argument("{{ ', ' if not loop.first }}{{ k }}={{ x | tojson }}") + ")"
+)
 _THINK = _thought("reasoning_content", "<think>\n", "\n</think>\n\n")
 _OFF = "{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}"
 TEMPLATES = {
@@ -150,6 +154,16 @@ TEMPLATES = {
     "deepseek 3.1": _deepseek("{{ f.name }}<｜tool▁sep｜>" + _ARGUMENTS),
     "deepseek 3.2": _dsml("function_calls"),
     "deepseek 4": _dsml("tool_calls"),
+    "nemotron 2": _template(_OBJECT, "<TOOLCALL>[", ", ", "]</TOOLCALL>", _THINK),
+    "lfm2": _template(
+        _PYTHON,
+        before="<|tool_call_start|>[",
+        gap=", ",
+        after="]<|tool_call_end|>",
+        thought=_TIGHT_THINK,
+        head="{# <|im_start|>List of tools: #}",
+    ),
+    "llama 4": _template(_PYTHON, "[", ", ", "]", head="{# <|header_start|> #}"),
     "kimi": _template(
         "<|tool_call_begin|>functions.{{ f.name }}:{{ loop.index0 }}<|tool_call_argument_begin|>"
         + _ARGUMENTS
@@ -209,7 +223,7 @@ class Speaker:
         """A random answer that a worker allows. It likes markers, and so gets to an end."""
         rng, state = random.Random(seed), self.state(prepared)
         closers = ["\n</parameter>", "</parameter>", "</｜DSML｜parameter>"]
-        liked = [self.encode(text) for text in [*MARKERS, *closers, END, *'"]},\n']]
+        liked = [self.encode(text) for text in [*MARKERS, *closers, END, *"\"]},\n')"]]
         token_ids, wish = [], []
         while len(token_ids) < 20_000:
             allowed = self.allowed(state)

@@ -8,7 +8,7 @@ from warmfleet.api.constraints import check_schema
 from warmfleet.api.params import StructuredOutputsParams
 from warmfleet.chat import formats
 from warmfleet.chat.argument_grammar import ArgumentRules
-from warmfleet.chat.formats import TOOL_NAME, AnswerShape, CallFormat, Syntax
+from warmfleet.chat.formats import PYTHON_NAME, TOOL_NAME, AnswerShape, CallFormat, Syntax
 from warmfleet.chat.grammar_rules import GrammarRules, either, literal
 from warmfleet.chat.loose_schemas import LOOSENINGS
 from warmfleet.chat.schemas import closed, embedded
@@ -19,6 +19,7 @@ ANSWER = "answer"  # the name of the caller's own grammar
 JSON_WHITESPACE = r"[ \n\t]{1,40}"
 
 _BARE_CALL_START = r'/(\[\s*)?\{\s*"(name|type|id)"/'  # of a call in JSON with no opener
+_BARE_PYTHON_START = r"/\[\s*[^\s(\[\]]+\(/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +132,7 @@ def _body(
         return _calls(rules, form, tools)
     if answer is None:
         return _text_or_calls(rules, shape, tools, text_opener)
-    if form.is_bare:
+    if form.is_bare and form.syntax is Syntax.OBJECT:
         return rules.add(f"%json {_call_or_answer(tools, answer)}")
     return f"{_calls(rules, form, tools)} | {text_opener} @{ANSWER}"
 
@@ -170,7 +171,8 @@ def _text_or_calls(
         return f"({preamble})? ({calls} | {text_opener} {text})" if text_opener else text
     not_first = [literal(thinking.opener)] if shape.stage == "before" else []
     if form.is_bare:
-        text = rules.free([form.opener], [*not_first, _BARE_CALL_START])
+        call_start = _BARE_PYTHON_START if form.syntax is Syntax.PYTHON else _BARE_CALL_START
+        text = rules.free([form.opener], [*not_first, call_start])
         tag = rules.spell(form.opener)
         return f"{text} | ({tag})? {_calls(rules, form, tools)}"
     starts = [form.opener, form.name_tag] if form.may_skip_opener else [form.opener]
@@ -186,7 +188,12 @@ def _calls(rules: GrammarRules, form: CallFormat, tools: ToolUse, text: str = ""
     opener = _first_opener(rules, form, before_name, text)
     if form.bracket:
         more = f'(", " {call})*' if tools.parallel else ""
-        return f'{opener} {literal(form.bracket)} {call} {more} "]"'
+        if form.is_bare:
+            # Free text may begin with a bracket too, and would outlast a lexeme of that alone.
+            call = _one_call(rules, replace(form, head=form.bracket + form.head), tools, "")
+        else:
+            call = f"{literal(form.bracket)} {call}"
+        return f"{opener} {call} {more} {rules.spell(']' + form.closer)}"
     if form.is_grouped:
         more = f"({rules.spell(form.gap or '')} {call})*" if tools.parallel else ""
         return f"{opener} {call} {more} {rules.spell(form.closer)}"
@@ -215,7 +222,7 @@ def _spell_name(form: CallFormat, name: str) -> str:
     """Returns a tool's name as a call writes it. Only a JSON string can hold any name."""
     if form.syntax is Syntax.OBJECT:
         return json.dumps(name, ensure_ascii=False)[1:-1]
-    if not TOOL_NAME.fullmatch(name):
+    if not (PYTHON_NAME if form.syntax is Syntax.PYTHON else TOOL_NAME).fullmatch(name):
         raise ValueError(f"this model's format cannot spell the name {name[:100]!r}")
     return name
 

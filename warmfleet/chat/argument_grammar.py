@@ -1,12 +1,12 @@
 """Writes the grammar of one tool's arguments, in the syntax of a model's calls.
 
-llguidance enforces a schema on JSON by itself. Raw strings, and all of Gemma's values, are not
-JSON, so their rules are written here.
+llguidance enforces a schema on JSON by itself. Raw strings, Python's keywords and all of Gemma's
+values are not JSON, so their rules are written here.
 """
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,20 @@ class _Rest:
     may_end: bool
 
 
+@dataclass(frozen=True, slots=True)
+class _MemberStyle:
+    """Says how the members of an object are written, where its keys have no quotes."""
+
+    key_pattern: str  # of a key that the schema states
+    assign: str  # between a key and its value
+    separator: str
+    is_sorted: bool  # The keys are in the alphabet's order, and else in the schema's.
+
+
+_GEMMA_MEMBERS = _MemberStyle(r'[^,:{}\[\]<"]+', assign=":", separator=",", is_sorted=True)
+_KEYWORDS = _MemberStyle(formats.PYTHON_NAME.pattern, assign="=", separator=", ", is_sorted=False)
+
+
 class ArgumentRules:
     """Writes the rules for one schema. Raises `ValueError` for what it cannot enforce."""
 
@@ -53,6 +67,8 @@ class ArgumentRules:
         wholes = alternatives(self._root, self._root)
         if form.syntax is Syntax.XML:
             return either([self._tagged(each) for each in wholes])
+        if form.syntax is Syntax.PYTHON:
+            return f"{either([self._keywords(each) for each in wholes])} {call_end}"
         arguments = either([self._quoted(each) for each in wholes])
         while self._pending:
             name, schema = self._pending.pop()
@@ -157,6 +173,26 @@ class ArgumentRules:
             options.append(rules.through(text, endings.call_end))
         return either(options)
 
+    def _keywords(self, schema: Schema) -> str:
+        """Returns the symbols for the arguments of a Python call."""
+        return self._members(schema, _KEYWORDS, self._literal)
+
+    def _literal(self, schema: object) -> str:
+        """Returns the rule for a value of a Python call: JSON, or a scalar as Python prints it."""
+        rules = self._rules
+        options = []
+        for each in alternatives(schema, self._root):
+            kind = _type_of(each)
+            options.append(self._json({"type": kind, **each} if kind else each))
+            values = constants(each) or _ALL_VALUES.get(str(kind))
+            if values is not None:
+                scalars = [one for one in values if one is None or isinstance(one, str | bool)]
+                options += [literal(repr(value)) for value in scalars]
+            elif kind == "string":
+                text = rules.free(["'", "\\", "\n"], pattern=_string_pattern(each))
+                options.append(rules.add(f'"\'" {text} "\'"', "T"))
+        return rules.add(either(options))
+
     def _value(self, schema: object) -> str:
         """Names a rule that is written later, so that a schema may refer to itself."""
         if id(schema) not in self._values:
@@ -185,7 +221,7 @@ class ArgumentRules:
             case "array":
                 return self._quoted_array(schema)
             case "object":
-                return self._quoted_object(schema)
+                return f'"{{" {self._members(schema, _GEMMA_MEMBERS, self._value)} "}}"'
             case None:
                 return rules.add(either([self._quoted({**schema, "type": t}) for t in _TYPES]))
         raise ValueError("a schema has an unknown type")
@@ -224,37 +260,44 @@ class ArgumentRules:
         may_be_empty = "" if low else "?"
         return f'"[" ({items}){may_be_empty} "]"'
 
-    def _quoted_object(self, schema: Schema) -> str:
-        """Returns the symbols for an object in Gemma's style: stated keys, then any others."""
-        members = self._quoted_members(schema)
+    def _members(self, schema: Schema, style: _MemberStyle, value: Callable[[object], str]) -> str:
+        """Returns the symbols for an object's members: stated keys, then any others."""
+        members = self._stated_members(schema, style, value)
         may_be_empty = "" if schema.get("required") else "?"
         more = schema.get("additionalProperties", True)
         if more is not False:
-            key = self._rules.add(_other_key(schema, r"/[A-Za-z0-9_.-]+/") + ' ":"', "T")
-            other = self._rules.add(f"{key} {self._value(more)}")
+            other_key = _other_key(schema, r"/[A-Za-z0-9_.-]+/")
+            key = self._rules.add(f"{other_key} {literal(style.assign)}", "T")
+            other = self._rules.add(f"{key} {value(more)}")
             first = [members] if members else []
             if may_be_empty:  # With no key required, one that is not stated may come first.
                 first.append(other)
-            members = f'{either(first)} ("," {other})*'
-        return f'"{{" ({members}){may_be_empty} "}}"' if members else '"{" "}"'
+            members = f"{either(first)} ({literal(style.separator)} {other})*"
+        return f"({members}){may_be_empty}" if members else '""'
 
-    def _quoted_members(self, schema: Schema) -> str:
-        """Returns the rule for one stated key or more, in the alphabet's order."""
+    def _stated_members(
+        self, schema: Schema, style: _MemberStyle, value: Callable[[object], str]
+    ) -> str:
+        """Returns the rule for one stated key or more, in the style's order."""
         stated = _stated(schema)
         required = set(schema.get("required", ()))
+        keys = sorted(stated, key=str.lower) if style.is_sorted else list(stated)
+        separator = literal(style.separator)
         # The rules for the members from one key on: as the first of the object, and after a comma.
         # Each builds on those of the next key, so they are written last to first.
         first = ""
         later = ""
-        for key in sorted(stated, key=str.lower)[::-1]:
-            _check_key(key, r'[^,:{}\[\]<"]+')
-            own = self._rules.add(f"{literal(key + ':')} {self._value(stated[key])}")
+        for key in reversed(keys):
+            _check_key(key, style.key_pattern)
+            if stated[key] is False and key not in required:
+                continue
+            own = self._rules.add(f"{literal(key + style.assign)} {value(stated[key])}")
             if key in required:
                 first = f"{own} {later}"
-                later = f'"," {own} {later}'
+                later = f"{separator} {own} {later}"
             else:
                 first = f"{own} {later} | {first}" if first else own
-                later = f'("," {own})? {later}'
+                later = f"({separator} {own})? {later}"
             first = self._rules.add(first)
             later = self._rules.add(later)
         return first

@@ -21,6 +21,7 @@ NAMESPACE = "functions."  # gpt-oss and Kimi write this before a tool's name
 
 TOOL_NAME = re.compile(r'[^\s<>\[{"]*')  # what a name may hold, where it is not a JSON string
 KEY = re.compile(r'[^<>"\n]*')  # what an argument's key may hold, in an XML call
+PYTHON_NAME = re.compile(r"[\w./:$@-]*")  # what a name or a key may hold, in a Python call
 
 # gpt-oss writes an answer as several messages, each on a channel: analysis, commentary or final.
 CHANNEL = "<|channel|>"
@@ -55,6 +56,7 @@ class Syntax(Enum):
     JSON = auto()
     XML = auto()  # each in its own `ParameterTags`
     QUOTED = auto()  # like JSON, with bare keys, and raw strings between two `quote`s
+    PYTHON = auto()  # as the keyword arguments of a Python call
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +111,7 @@ class CallFormat:
     tail: str = ""
     closer: str = ""
     gap: str | None = ""  # between two calls; None if the template takes only one
-    bracket: str = ""  # starts a JSON list of all the calls, which share one opener
+    bracket: str = ""  # starts a list of all the calls, which share one opener and one closer
     quote: str = ""  # for `Syntax.QUOTED`
     ends: tuple[str, ...] = ()  # tokens that end a turn with a call
     is_bare: bool = False  # the opener is mostly left out, and the call is the whole answer
@@ -144,7 +146,7 @@ class CallFormat:
     @property
     def after_arguments(self) -> str:
         """Returns the text that ends each call."""
-        return self.tail if self.is_grouped else self.tail + self.closer
+        return self.tail if self.is_grouped or self.bracket else self.tail + self.closer
 
     def value_endings(self) -> ValueEndings:
         """Returns the texts that may end a raw string, for a format of `Syntax.XML`."""
@@ -338,6 +340,28 @@ _GRANITE_3 = CallFormat(
     tail="}",
     bracket="[",
 )
+_NEMOTRON_2 = replace(_GRANITE_3, clue="<TOOLCALL>", opener="<TOOLCALL>", closer="</TOOLCALL>")
+_LFM2 = CallFormat(
+    clue="List of tools: ",  # Its first templates write no calls themselves.
+    second_clue="<|im_start|>",
+    syntax=Syntax.PYTHON,
+    opener="<|tool_call_start|>",
+    head=f"{NAME}(",
+    tail=")",
+    closer="<|tool_call_end|>",
+    bracket="[",
+)
+# Llama 4 has templates of two kinds, and the model takes after the one that it is given.
+_LLAMA_4_JSON = replace(BARE, clue="<|python_start|>", opener="<|python_start|>", ends=("<|eom|>",))
+_LLAMA_4_PYTHON = replace(
+    _LLAMA_4_JSON,
+    clue="<|header_start|>",
+    syntax=Syntax.PYTHON,
+    head=_LFM2.head,
+    tail=_LFM2.tail,
+    gap="",
+    bracket="[",
+)
 
 _CALLS = (  # A template has the first of these whose clues it holds.
     CHANNELS,
@@ -358,7 +382,11 @@ _CALLS = (  # A template has the first of these whose clues it holds.
     _MISTRAL_SPACED_LIST,
     _MISTRAL_LIST,
     _GRANITE_3,
+    _NEMOTRON_2,
+    _LFM2,
     TAGGED,
+    _LLAMA_4_JSON,
+    _LLAMA_4_PYTHON,
     BARE,
 )
 

@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from warmfleet.api.results import ParsedText
-from warmfleet.chat import call_arguments
+from warmfleet.chat import call_arguments, python_arguments
 from warmfleet.chat.answer_parts import AnswerParts
 from warmfleet.chat.cursor import Cursor, Ending, Step
 from warmfleet.chat.formats import (
@@ -22,6 +22,7 @@ from warmfleet.chat.formats import (
     MESSAGE,
     NAME,
     NAMESPACE,
+    PYTHON_NAME,
     START,
     TAGGED,
     TOOL_NAME,
@@ -102,14 +103,14 @@ class AnswerReader:
         yield from self._read_text_and_calls()
 
     def _read_bare_calls(self) -> Step[None]:
-        """Reads calls in JSON that have no opener, which can stand only at the answer's start."""
+        """Reads calls that have no opener, which can stand only at the answer's start."""
         calls = self._shape.formats.calls
         if self._shape.is_enforced and not calls.is_bare:
             return
         if (yield from self._cursor.sees(calls.opener)):
             return
         self._cursor.passed = []
-        if (yield from self._read_objects(only_known=True)):
+        if (yield from self._read_list(calls, only_known=True)):
             yield from self._skip(TAGGED.closer)
         yield from self._settle()
 
@@ -224,8 +225,8 @@ class AnswerReader:
         cursor = self._cursor
         yield from cursor.run()
         strays_to_json = form.opener == TAGGED.opener and (yield from cursor.peek()) == "{"
-        if form.syntax is Syntax.OBJECT or strays_to_json:
-            if (yield from self._read_objects(only_known=False)):
+        if form.syntax in (Syntax.OBJECT, Syntax.PYTHON) or strays_to_json:
+            if (yield from self._read_list(form, only_known=False)):
                 yield from self._skip(form.closer)
             return
         while name := (yield from self._read_head(form, only_known)):
@@ -294,11 +295,41 @@ class AnswerReader:
         cursor.passed = [space]
         return True
 
-    def _read_objects(self, only_known: bool) -> Step[bool]:
-        """Reads calls that are JSON objects, in a list or in a row. Returns whether all were."""
+    def _read_list(self, form: CallFormat, only_known: bool) -> Step[bool]:
+        """Reads calls that are JSON objects, or Python's. Returns whether all were whole."""
         cursor = self._cursor
         is_list = bool((yield from cursor.take_after_space("[")))
         yield from cursor.run()
+        # Llama and LFM2 know both syntaxes, and may take either where no grammar decides.
+        is_python = form.syntax is Syntax.PYTHON
+        if not self._shape.is_enforced and (is_python or form.is_bare):
+            is_python = (yield from cursor.peek()) != "{"
+        if is_python:
+            return is_list and (yield from self._read_python_calls(only_known))
+        return (yield from self._read_objects(is_list, only_known))
+
+    def _read_python_calls(self, only_known: bool) -> Step[bool]:
+        """Reads `name(key=value), name()]`, and returns whether all the calls were whole."""
+        cursor = self._cursor
+        while True:
+            name = yield from cursor.run(PYTHON_NAME)
+            if not ((yield from cursor.take("(")) and self._expect_call(name, only_known)):
+                return False
+            is_whole = yield from python_arguments.read_keywords(cursor, self._parts.add_arguments)
+            # A quote that was not escaped may close the call early, and then its rest follows.
+            yield from cursor.run()
+            if not (is_whole and (yield from cursor.peek()) in (",", "]", "<", "")):
+                return False
+            if not self._finish_call():
+                return False
+            has_comma = yield from cursor.take(",")
+            if (yield from cursor.take_after_space("]")) or not has_comma:
+                cursor.passed = []
+                return True
+
+    def _read_objects(self, is_list: bool, only_known: bool) -> Step[bool]:
+        """Reads calls that are JSON objects, in a list or in a row. Returns whether all were."""
+        cursor = self._cursor
         while (yield from self._read_object(only_known)):
             gap = yield from cursor.run(_GAP)
             if (yield from cursor.peek()) != "{":
