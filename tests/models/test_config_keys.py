@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 
-from support.families import FAMILIES, SHAPE, WINDOW, randomize
+from support.families import CONFIG_FILES, FAMILIES, SHAPE, WINDOW, randomize
 from support.stepping import random_prompts, score
 from support.torch_runners import plain_runner
 from warmfleet.core.errors import ModelError
@@ -49,7 +49,7 @@ NOT_RUN = {
     "a record of the file's writer": r"transformers_version",
     "a Mamba layer, which is refused": r"mamba_\w+|time_step_limit",
     "a tower for images or sound": (
-        r"(vision|audio)_config|vision_feature_layer|spatial_merge_size|mm_tokens_per_image"
+        r"(vision|audio)_config|scale_factor|vision_feature_layer|spatial_merge_size|mm_tokens_per_image"
         r"|(multimodal_)?projector_\w+"
         r"|(image|video|audio|boi|eoi|boa|eoa|vision_start|vision_end)_token_(id|index)"
     ),
@@ -63,6 +63,9 @@ OLDER_KEYS_OF = {
     "gemma3": {"rope_local_base_freq", "sliding_window_pattern"},
     "gemma4": {"global_head_dim", "num_global_key_value_heads"},
     "qwen3_5": {"full_attention_interval", "partial_rotary_factor"},
+    "qwen3_next": {"full_attention_interval", "partial_rotary_factor"},
+    "glm4_moe": {"partial_rotary_factor"},
+    "minimax_m2": {"rotary_dim"},
     "phi3": {"partial_rotary_factor"},
 }
 
@@ -131,6 +134,14 @@ NEEDS = {
     "rope_parameters": {"rope_scaling": None},
     "decoder_sparse_step": {"mlp_only_layers": []},
 }
+# Each file of further configs adds to these tables. Unless its `WALKED` has other keys for a model
+# type, those of the type's first config serve.
+for _file in CONFIG_FILES:
+    TEXT_KEYS = dict(reversed(_file.CONFIGS.values())) | TEXT_KEYS | getattr(_file, "WALKED", {})
+    OTHER_VALUES |= getattr(_file, "OTHER_VALUES", {})
+    UNREAD_BY |= getattr(_file, "UNREAD_BY", {})
+    NOT_RUN |= getattr(_file, "NOT_RUN", {})
+    NEEDS |= getattr(_file, "NEEDS", {})
 # What a refusal says in place of a key's own name.
 NAMED_AS = {"architectures": "OtherModel", "layers_block_type": "layer_types"}
 
