@@ -47,7 +47,6 @@ WITHOUT_EFFECT = {
 NOT_RUN = {
     "a classifier's head": r"id2label|label2id|problem_type",
     "a record of the file's writer": r"transformers_version",
-    "a Mamba layer, which is refused": r"mamba_\w+|time_step_limit",
     "a tower for images or sound": (
         r"(vision|audio)_config|scale_factor|vision_feature_layer|spatial_merge_size|mm_tokens_per_image"
         r"|(multimodal_)?projector_\w+"

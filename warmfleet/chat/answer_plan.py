@@ -1,10 +1,10 @@
 """Decides, for one chat, what binds its answer and how that answer is read."""
 
 import functools
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from warmfleet.api.conversation import read_message
 from warmfleet.api.params import SamplingParams, StructuredOutputsParams
 from warmfleet.api.request import Chat
 from warmfleet.chat import formats
@@ -98,8 +98,7 @@ def _must_split_reasoning(chat: Chat, params: SamplingParams, thinking: Thinking
 def _stage(chat: Chat, prompt: str, thinking: ThinkingFormat) -> Stage:
     """Tells whether the answer begins before, inside or after its reasoning."""
     if chat.continue_final_message:
-        message = chat.messages[-1]
-        begun = json.dumps(message.get("content"))
+        begun = read_message("messages", chat.messages[-1]).text
         return "inside" if begun.rfind(thinking.opener) > begun.rfind(thinking.closer) else "after"
     end = prompt.rstrip()
     if end.endswith(thinking.opener):

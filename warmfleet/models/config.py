@@ -17,7 +17,7 @@ class Rope:
     `position * frequencies[i]`. Elements past the pairs stay as they are.
     """
 
-    frequencies: tuple[float, ...]  # with any scaling applied; zeros in a layer with no rotation
+    frequencies: tuple[float, ...]  # with any scaling applied; none, or zeros, for no rotation
     factor: float = 1.0  # on every cosine and sine
     # M-RoPE: for each pair, the axis of `StepPlan.rotary_positions` that it turns by. Text has the
     # same position on all.
@@ -320,6 +320,17 @@ class ModelConfig:
         quantization = self.quantization
         stated = quantization if quantization and quantization.is_in_config else None
         return f"{self.family.describe()} {self.dtype} {stated}"
+
+    def with_vision(self, vision: Vision | None) -> Self:
+        """Returns this text model beside a tower, with what images change in its attention."""
+        if vision is None:
+            return self
+        layers = list(self.layers)
+        for index, shape in self.attentions.items():
+            rope = replace(shape.rope, axes=vision.pair_axes)
+            mixer = replace(shape, rope=rope, sees_ahead=vision.sees_ahead(index))
+            layers[index] = replace(layers[index], mixer=mixer)
+        return replace(self, layers=tuple(layers), vision=vision)
 
     @property
     def is_traced(self) -> bool:

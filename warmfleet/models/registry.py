@@ -73,8 +73,7 @@ def parse_config(
             return _traced(name, raw, modelopt)
         config = family.read(keys)
         return replace(
-            config,
-            vision=read_vision(raw, keys, config),
+            config.with_vision(read_vision(raw, keys, config)),
             dtype=str(keys.get("dtype") or keys.get("torch_dtype") or "float32"),
             quantization=parse_quantization(keys.get("quantization_config"), modelopt),
         )

@@ -162,6 +162,11 @@ class LayerWeights:
         """Says whether the checkpoint has this tensor."""
         return self._prefix + name in self._weights.tensors
 
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        """Returns a tensor's shape in the checkpoint, or None if there is no such tensor."""
+        tensor = self._weights.tensors.stored.get(self._prefix + name)
+        return None if tensor is None else tuple(tensor.shape)
+
     def floats(self, name: str, *shape: int) -> Floats:
         """Returns a small tensor, whole and in float32."""
         return self._weights.floats(self._prefix + name, *shape)

@@ -1,5 +1,6 @@
 """Builds a model as lists of kernel calls over buffers that are made once."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +22,7 @@ from warmfleet.models.builder import (
 from warmfleet.models.config import AttentionShape, Mixer
 from warmfleet.models.lora_replacements import ABSENT_TOKEN_LOGIT, Replaceable
 from warmfleet.models.matrix import Matrix
+from warmfleet.models.mixers.recurrent import Mamba2Spec, ShortConvSpec
 from warmfleet.models.shard import Peers
 from warmfleet.models.weights import Weights
 from warmfleet.workers.cpu.attention import Attention
@@ -29,6 +31,7 @@ from warmfleet.workers.cpu.delta_net import DeltaStates
 from warmfleet.workers.cpu.linear import Finish, linear
 from warmfleet.workers.cpu.lora_slots import CpuAdapters
 from warmfleet.workers.cpu.machine import activations
+from warmfleet.workers.cpu.mamba import MambaStates
 from warmfleet.workers.cpu.mixer import CpuMixer, MixerContext, PoolMemory
 from warmfleet.workers.cpu.packing import PackedMatrix
 from warmfleet.workers.cpu.products import Products
@@ -36,10 +39,14 @@ from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.replacements import CpuHead
 from warmfleet.workers.cpu.rowwise import Elementwise, elementwise
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS
+from warmfleet.workers.cpu.states import ShortConvolutions
 from warmfleet.workers.runner.plan import NO_ADAPTER, ImageRows, StepPlan
 
 # For each class of `MixerSpec`, what makes the `CpuMixer` for one shape of it.
-_MIXER_KINDS: dict[type, Callable[[Any, MixerContext], CpuMixer]] = {}
+_MIXER_KINDS: dict[type, Callable[[Any, MixerContext], CpuMixer]] = {
+    Mamba2Spec: MambaStates,
+    ShortConvSpec: ShortConvolutions,
+}
 
 
 class _CpuMixer(Protocol):
@@ -108,14 +115,19 @@ class CpuModel(Builder[Input]):
         self._images: ImageRows | None = None
 
         num_rows = max(max_num_rows, LOGIT_ROWS)
-        self._products = Products(
-            self._num_rows,
-            num_rows,
+        new_products = functools.partial(
+            Products,
+            max_num_rows=num_rows,
             eps=config.norm_eps,
             dtype=COMPUTE_TYPES[dtype],
             rounds=self._rounds,
-            adapters=adapters,
         )
+        self._products = new_products(self._num_rows, adapters=adapters)
+        if weights.expert_peers is not None:
+            from warmfleet.workers.cpu.spread_experts import CpuSpreadExperts  # It imports torch.
+
+            spread = CpuSpreadExperts(weights.expert_peers, threads, new_products)
+            self._products.spread = spread.stage
         self._stream = self._products.buffer("stream", config.hidden_size)
         self._last_states = self._products.buffer("last states", config.hidden_size, LOGIT_ROWS)
         self._logits = activations(LOGIT_ROWS, len(self._vocab_rows))
@@ -287,10 +299,10 @@ class CpuModel(Builder[Input]):
         is_last = spec.layer == self._config.last_mixer_layer
         self._tap(spec.layer)
         projected = products.into("projected", qkv)
-        latents = {} if kv is None else {"kv": products.into("latents", kv)}
+        latents = None if kv is None else products.into("latents", kv)
         norms = [products.offer_norm(weight) for weight in spec.head_norms or ()]
         products.stages += attention.calls(
-            spec, place, products.rows, projected, is_last, norms, **latents
+            spec, place, products.rows, projected, is_last, norms, kv=latents
         )
         if is_last:
             self._keep_wanted_rows(out)
@@ -422,6 +434,9 @@ class CpuModel(Builder[Input]):
                 max_num_rows=self._max_num_rows,
                 threads=self._threads,
                 in_bfloat16=self._rounds,
+                pack=self._products.pack,
+                peers=self._peers,
+                num_ranks=self._num_ranks,
             )
             output = Input(attention.output, self._rounds)
             self._attentions[shape] = _SharedAttention(attention, output)

@@ -1,7 +1,7 @@
 """Packs weights, and lists the kernel calls of products, MLPs and mixtures of experts."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,8 @@ class Products:
         self.stages: list[Stage] = []
         self.rows = rows
         self.token_ids = np.zeros(max_num_rows, np.int32)  # of those rows, for a routing's table
+        # With expert parallelism, this makes the stage that stands in for `run_experts`.
+        self.spread: Callable[[Mixture[Input], Floats, ExpertRows, Floats], Stage] | None = None
         self._max_num_rows = max_num_rows
         self._eps = eps
         self._dtype = dtype
@@ -221,7 +223,14 @@ class Products:
             x = self.buffer("gated input", width)
             self.norm(mixture.x, x.floats)
             self.stages.append(router.gate_input(self.rows, x.floats, logits))
-        results = self._run_experts(mixture.experts, x, groups, router.num_choices)
+        if self.spread is None:
+            results = self.run_experts(mixture.experts, x, groups, router.num_choices)
+        else:
+            if isinstance(x, Normed):
+                x = self.buffer("sent", width)
+                self.norm(mixture.x, x.floats)
+            results = self.buffer("results", width, router.num_choices).floats
+            self.stages.append(self.spread(mixture, x.floats, groups, results))
 
         if mixture.latent:
             mixed = self.buffer("latent", width)
@@ -232,7 +241,7 @@ class Products:
             adds = finish == Finish.ADD
             self.stages.append(router.combine(self.rows, results, out, width, adds, shared))
 
-    def _run_experts(
+    def run_experts(
         self, experts: Sequence[Mlp], x: Input | Normed[Input], groups: ExpertRows, num_choices: int
     ) -> Floats:
         """Adds the experts' own products. Their results have a row for each choice, by expert."""

@@ -16,7 +16,11 @@ def mix(layer: ExpertsLayer, x: Tensor, logits: Tensor, shared: SharedExpert | N
     # A choice is an index into the flattened [tokens, per token].
     by_expert = chosen.flatten().argsort(stable=True)
     counts = chosen.flatten().bincount(minlength=logits.shape[1]).tolist()
-    results = run_experts(layer, x[by_expert // layer.per_token], counts)
+    rows = x[by_expert // layer.per_token]
+    if layer.run_everywhere is None:
+        results = run_experts(layer, rows, counts)
+    else:
+        results = layer.run_everywhere(run_experts, rows, counts)
 
     by_choice = results[by_expert.argsort()].unflatten(0, weights.shape)
     out = (by_choice * weights[:, :, None]).sum(1)

@@ -35,10 +35,12 @@ from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.models.lora_norms import NormOrigin, norm_origin
 from warmfleet.models.lora_replacements import Replaceable
 from warmfleet.models.matrix import Matrix, origin_of, stack
+from warmfleet.models.mixers.recurrent import Mamba2Spec, ShortConvSpec
 from warmfleet.models.weights import Weights
 from warmfleet.workers.runner.plan import ImageRows
 from warmfleet.workers.torch.lora_replacements import TorchReplacement
 from warmfleet.workers.torch.lora_slots import TorchAdapters
+from warmfleet.workers.torch.mamba import Mamba2Layer, ShortConvLayer
 from warmfleet.workers.torch.matrix import TorchMatrix, to_device
 from warmfleet.workers.torch.ops import (
     AttentionLayer,
@@ -50,9 +52,13 @@ from warmfleet.workers.torch.ops import (
     SharedExpert,
     StepOps,
 )
+from warmfleet.workers.torch.spread_experts import TorchSpreadExperts
 
 # For each class of `MixerSpec`, what loads one into the layer that `StepOps.run_mixer` takes.
-_MIXER_LOADERS: dict[type, Callable[[MixerLoader, Any], object]] = {}
+_MIXER_LOADERS: dict[type, Callable[[MixerLoader, Any], object]] = {
+    Mamba2Spec: Mamba2Layer.load,
+    ShortConvSpec: ShortConvLayer.load,
+}
 
 
 class TensorPeers(Protocol):
@@ -147,6 +153,7 @@ class TorchModel(Builder[_Value]):
         self._stages: list[Stage] = []
         self._rotations: dict[Rope, Tensor] = {}
         self._shard = weights.shard
+        self._spread = TorchSpreadExperts(weights.expert_peers) if weights.expert_peers else None
         self._kv_scales = weights.kv_scales()
         self._tensors: list[Tensor] = []
         self._scales: list[float] = []  # of the stream; built into the stages, so never updated
@@ -508,8 +515,10 @@ class TorchModel(Builder[_Value]):
     def _experts(self, mixture: Mixture[_Value]) -> ExpertsLayer:
         experts = mixture.experts
         routing = mixture.routing
+        if self._spread is not None:
+            experts = [experts[index] for index in self._spread.shard.part(len(experts))]
         scales = routing.expert_scales()
-        return ExpertsLayer(
+        layer = ExpertsLayer(
             inward=self._of_experts([expert.inward for expert in experts], experts[0].activation),
             outward=self._of_experts([(expert.down,) for expert in experts], None),
             per_token=routing.per_token,
@@ -519,6 +528,7 @@ class TorchModel(Builder[_Value]):
             groups=routing.groups,
             score_bias=None if routing.bias is None else self.load_floats(routing.bias),
         )
+        return layer if self._spread is None else self._spread.spread(layer, routing.num_experts)
 
     def _fuse(self, product: Product[_Value]) -> tuple[_Value, Projection]:
         """Returns a product's input, and its projection with any norm before it fused in."""

@@ -1,7 +1,8 @@
 """The operations of a step on a torch device, and the weights that each of them takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -93,6 +94,9 @@ class ExpertsLayer:
     score_bias: Tensor | None = None  # float32 [experts]
     # With a routing's `table`, each step sets this to its tokens' rows of that, in int32.
     chosen: Tensor | None = None
+    # With expert parallelism the projections have only this worker's experts. This then takes the
+    # kernels that run those, and rows and counts for all experts.
+    run_everywhere: Callable[["ExpertsKernels", Tensor, list[int]], Tensor] | None = None
 
     @property
     def ranks_by_logits(self) -> bool:
@@ -102,6 +106,10 @@ class ExpertsLayer:
     @property
     def count(self) -> int:
         return len(self.inward.weight.values)
+
+
+# Runs a layer's experts on rows that are grouped by expert, given the count of each.
+ExpertsKernels: TypeAlias = Callable[[ExpertsLayer, Tensor, list[int]], Tensor]
 
 
 class SharedExpert(NamedTuple):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.attention import assert_close, attention_shape
+from support.attention import assert_close
 from support.gpu_doubles import HAS_GPU
 from support.matrices import FORMS, random_matrix
 from support.routings import ROUTINGS, routing_case
@@ -19,7 +19,6 @@ from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
 from warmfleet.workers.torch.experts import route
 from warmfleet.workers.torch.matrix import TorchMatrix
 from warmfleet.workers.torch.ops import (
-    AttentionLayer,
     ExpertsLayer,
     Projection,
     SharedExpert,
@@ -284,40 +283,3 @@ def test_a_rank_embeds_its_own_tokens_whether_the_host_has_seen_them_or_not(gpu,
     sampled = torch.tensor([5, 29], dtype=torch.int32, device=gpu.where)
     out = rowwise.embed(Launcher(), *gpu.upload(words), sampled, table, 20, random(5, 2100))
     assert torch.equal(out[:2], table[[0, 9]]) and not out[2:].any()
-
-
-@pytest.mark.parametrize(("has_norms", "pairs"), [(False, 12), (True, 12), (True, 3)])
-def test_keys_are_rotated_and_stored_and_padding_stores_nothing(gpu, random, has_norms, pairs):
-    heads, kv_heads, size, positions, slots = 9, 3, 24, [7, 0, 3], [5, 2]
-    qkv, norms = random(3, heads + 2 * kv_heads, size), random(2, size) if has_norms else None
-    angles, pool = random(8, pairs).float(), random(2, 2, 4, kv_heads, size)
-    words = inputs.padding(3, num_columns=2)
-    words[-9:].reshape(3, 3)[:, 1:] = [*zip(positions, [*slots, -1], strict=True)]
-
-    wide, expected = qkv.double(), pool.double().flatten(1, 2)
-    if has_norms:
-        wide = wide / (wide.square().mean(2, keepdim=True) + 0.1).sqrt()
-        wide[:, :-kv_heads] *= norms[[0] * heads + [1] * kv_heads]
-    paired = wide[:, :-kv_heads, : 2 * pairs]
-    turned = torch.complex(*paired.chunk(2, 2)) * torch.exp(1j * angles[positions, None].double())
-    paired[...] = torch.cat([turned.real, turned.imag], 2)
-    expected[0, slots], expected[1, slots] = wide[:2, heads:].chunk(2, 1)
-    rotations = torch.cat([angles.cos(), angles.sin()], 1)
-    layer = AttentionLayer(0, attention_shape(heads, kv_heads, size), rotations, norms, has_norms)
-    queries = rowwise.rotate_and_store(
-        Launcher(), *gpu.upload(words), 1, layer, qkv.flatten(1), 0.1, *pool
-    )
-    assert_close(queries[:2], wide[:2, :heads])
-    assert_close(pool.flatten(1, 2), expected)
-
-
-def test_an_fp8_pool_gets_the_nearest_value_to_every_float16(gpu):
-    values = torch.arange(-(2**15), 2**15).short().view(torch.float16).to(gpu.where)
-    values = values.nan_to_num(0).view(16, 8, 512)
-    words = inputs.padding(16)
-    words[inputs.HEADER_WORDS + 2 :: inputs.TOKEN_WORDS] = range(16)
-    layer = AttentionLayer(0, attention_shape(8, 8, 512), values.new_ones((1, 512)).float())
-    pool = values.new_zeros((2, 1, 16, 8, 512), dtype=torch.float8_e4m3fn)
-    qkv = torch.cat([values] * 3, 1).flatten(1)
-    rowwise.rotate_and_store(Launcher(), *gpu.upload(words), 0, layer, qkv, 0.0, *pool)
-    assert torch.equal(pool[1, 0].float(), values.clamp(-448, 448).to(pool.dtype).float())

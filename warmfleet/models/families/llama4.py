@@ -100,7 +100,7 @@ class Llama4(Llama):
         temperature = None
         if self.attn_temperature_tuning:
             temperature = QueryTemperature(self.attn_scale, self.floor_scale, offset=1)
-        return replace(shape, rope=Rope.identity(shape.head_size), temperature=temperature)
+        return replace(shape, rope=Rope(()), temperature=temperature)
 
     def layer_shape(self, index: int) -> LayerShape:
         attention = self.attention_shape(index)

@@ -1,6 +1,6 @@
 """Qwen3-Next: the layers of Qwen3.5 with experts, but with a DeltaNet's projections interleaved."""
 
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 from pydantic import PositiveInt
@@ -9,7 +9,7 @@ from warmfleet.core.arrays import Ints
 from warmfleet.models.builder import SILU, Builder, Linear, Mixture, Normed, Routing, Term, V
 from warmfleet.models.config import DeltaNetShape, LayerShape
 from warmfleet.models.families.qwen3_5 import Qwen35
-from warmfleet.models.family import FULL, experts_shape
+from warmfleet.models.family import experts_shape
 from warmfleet.models.weights import LayerWeights
 
 
@@ -35,9 +35,6 @@ class Qwen3Next(Qwen35):
             self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
         )
         return LayerShape(dense.mixer, self.shared_expert_intermediate_size, experts)
-
-    def mtp_layer(self) -> Self:
-        return self.model_copy(update={"num_hidden_layers": 1, "layer_types": [FULL]})
 
     def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
         if layer.whole.experts is None:
