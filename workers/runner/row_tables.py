@@ -1,0 +1,67 @@
+"""A step's block tables as one array of words, for kernels that look up each token's own rows.
+
+    header    how far one column's window tables are from the next one's
+    tokens    position (-1 for padding); where block 0 of its full table is; where block 0 of its
+              window table would be, in column 0
+    blocks    each sequence's full table; then for each column, each sequence's window table
+
+A row of a `PoolTable` lies in the block of the last token that it covers.
+"""
+
+import numpy as np
+
+from warmfleet.core.arrays import Ints
+from warmfleet.models.layout import BlockLayout
+from warmfleet.workers.runner.plan import StepPlan
+
+COLUMN_STRIDE = 0
+HEADER_WORDS = 1
+POSITION, FULL_TABLE, WINDOW_TABLE = range(3)
+TOKEN_WORDS = 3
+
+
+def max_words(layout: BlockLayout, max_tokens: int, max_num_seqs: int, max_len: int) -> int:
+    """Returns the most words that a step within these bounds has."""
+    block_size = layout.block_size
+    groups = layout.groups
+    full = max_num_seqs * -(-max_len // block_size)
+    recent = max_num_seqs * (groups.span(block_size) + 2) + max_tokens // block_size
+    return HEADER_WORDS + max_tokens * TOKEN_WORDS + full + groups.tail_width * recent
+
+
+def padding(size: int) -> Ints:
+    """Returns the words of `size` tokens that read and write nothing."""
+    words = np.zeros(HEADER_WORDS + size * TOKEN_WORDS, np.int32)
+    words[HEADER_WORDS + POSITION :: TOKEN_WORDS] = -1
+    return words
+
+
+def list_tables(plan: StepPlan, layout: BlockLayout, size: int = 0) -> Ints:
+    """Returns a step's words, with its tokens padded to `size`."""
+    block_size = layout.block_size
+    num_tokens = len(plan.positions)
+    head = padding(max(size, num_tokens))
+    tokens = head[HEADER_WORDS:].reshape(-1, TOKEN_WORDS)[:num_tokens]
+    tokens[:, POSITION] = plan.positions
+    query_lens = np.diff(plan.query_starts)
+    lengths = -(-plan.context_lens // block_size)
+
+    def starts(first: int, counts: Ints) -> Ints:
+        ends: Ints = np.cumsum(counts, dtype=np.int32)
+        return first + ends - counts
+
+    full = plan.block_tables[np.arange(plan.block_tables.shape[1]) < lengths[:, None]]
+    tokens[:, FULL_TABLE] = np.repeat(starts(len(head), lengths), query_lens)
+    windows = plan.windows
+    if windows is None:
+        return np.concatenate([head, full], dtype=np.int32)
+
+    # A plan's tables may start before the window does.
+    firsts = np.maximum(plan.context_lens - query_lens - layout.groups.window + 1, 0) // block_size
+    blocks = windows.first_blocks[:, None] + np.arange(windows.block_tables.shape[2])
+    is_used = (blocks >= firsts[:, None]) & (blocks < lengths[:, None])
+    recent = windows.block_tables[:, is_used]  # [columns, blocks]
+    head[COLUMN_STRIDE] = recent.shape[1]
+    origins = starts(len(head) + len(full), lengths - firsts) - firsts
+    tokens[:, WINDOW_TABLE] = np.repeat(origins, query_lens)
+    return np.concatenate([head, full, recent.ravel()], dtype=np.int32)
