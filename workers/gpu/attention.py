@@ -45,10 +45,10 @@ class Tile(NamedTuple):
 
 
 def fitted_tile(tile: Tile, num_buffers: int, head_bytes: int, shared_memory_bytes: int) -> Tile:
-    """Shortens a tile's turns until `num_buffers` of them fit a processor's shared memory."""
+    """Shortens a tile's turns until `num_buffers` of keys or values fit in shared memory."""
 
     def count(keys: int) -> int:
-        return shared_memory_bytes // ((tile.rows + 2 * num_buffers * keys) * head_bytes + 5120)
+        return shared_memory_bytes // ((tile.rows + num_buffers * keys) * head_bytes + 5120)
 
     keys = next(
         (n for n in (64, 32) if n <= tile.keys and count(n) >= min(2, tile.per_processor)), 16
@@ -87,6 +87,12 @@ def padded_size(size: int) -> int:
     return max(16, next_power_of_2(size))
 
 
+def key_bytes(shape: AttentionShape, item_bytes: int) -> int:
+    """Returns the room that a tile has for one key."""
+    tail = padded_size(shape.head_size - shape.value_size) if shape.latent else 0
+    return (padded_size(shape.value_size) + tail) * item_bytes
+
+
 def pool_constants(shape: AttentionShape, keys: Tensor) -> dict[str, tuple[int, ...]]:
     """Returns the constants `POOL` and `TAIL` of `attend_keys`."""
     tail = shape.head_size - shape.value_size
@@ -113,7 +119,18 @@ def default_tiles(
         wide = Tile(max(rows, 128), 64, 8, 1)
     narrow = Tile(rows, 64, 4 if head_size <= 256 else 8, 3)
     room = head_size * item_bytes, shared_memory_bytes
-    return fitted_tile(narrow, 2, *room), fitted_tile(wide, 3, *room)
+    return fitted_tile(narrow, 4, *room), fitted_tile(wide, 6, *room)
+
+
+def latent_tiles(
+    group: int, key_bytes: int, item_bytes: int, shared_memory_bytes: int
+) -> tuple[Tile, Tile]:
+    """Does what `default_tiles` does for latent attention, which needs no buffers for values."""
+    rows = max(16, next_power_of_2(group))
+    narrow = Tile(rows, 32, 8, 1)
+    wide = Tile(2 * _MAX_LATENT_GROUP_BYTES // item_bytes, 32, 8, 1)
+    room = key_bytes, shared_memory_bytes
+    return fitted_tile(narrow, 3, *room), fitted_tile(wide, 3, *room)
 
 
 class PagedAttention:
@@ -134,9 +151,12 @@ class PagedAttention:
         self._scale, self._scoring = score_constants(shape)
         # Larger heads leave no registers for a second turn's weights.
         self._may_lag = gpu.capability[0] == 9 and padded <= 128 and not shape.latent
-        self._tiles = narrow, wide = tiles or default_tiles(
-            group, padded, dtype.itemsize, gpu.shared_memory_bytes
-        )
+        room = dtype.itemsize, gpu.shared_memory_bytes
+        if shape.latent:
+            usual = latent_tiles(group, key_bytes(shape, dtype.itemsize), *room)
+        else:
+            usual = default_tiles(group, padded, *room)
+        self._tiles = narrow, wide = tiles or usual
         at_once = [
             max(1, t.per_processor * gpu.num_processors // self._num_groups) for t in self._tiles
         ]

@@ -20,6 +20,7 @@ from warmfleet.workers.gpu.attention import (
     Tile,
     attend_keys,
     fitted_tile,
+    key_bytes,
     load_queries,
     padded_size,
     pool_constants,
@@ -42,8 +43,9 @@ _PARTS_PER_DOUBLING = tl.constexpr(exact_inputs.PARTS_PER_DOUBLING)
 _MERGED_HEADS = 4  # that one program of the merge takes
 
 
-def _tile_for(group: int, head_size: int, item_bytes: int, shared_memory_bytes: int) -> Tile:
+def _tile_for(shape: AttentionShape, group: int, item_bytes: int, shared_memory_bytes: int) -> Tile:
     """Returns the largest tile that leaves registers for two sums: a part's, and the folded one."""
+    head_size = padded_size(shape.value_size)
     if head_size > 256:
         tile = Tile(rows=16, keys=32, num_warps=8, per_processor=1)
     elif head_size > 128 or item_bytes == 4:
@@ -51,7 +53,9 @@ def _tile_for(group: int, head_size: int, item_bytes: int, shared_memory_bytes: 
     else:
         tile = Tile(rows=64, keys=64, num_warps=4, per_processor=2)
     tile = tile._replace(rows=max(tile.rows, next_power_of_2(group)))
-    return fitted_tile(tile, 3, head_size * item_bytes, shared_memory_bytes)
+    return fitted_tile(
+        tile, 3 * shape.num_kv_parts, key_bytes(shape, item_bytes), shared_memory_bytes
+    )
 
 
 class ExactAttention:
@@ -64,7 +68,7 @@ class ExactAttention:
         padded = padded_size(shape.value_size)
         self._sizes = {"HEADS": shape.num_heads, "SIZE": shape.value_size, "PADDED": padded}
         self._scale, self._scoring = score_constants(shape)
-        self._tile = _tile_for(group, padded, dtype.itemsize, gpu.shared_memory_bytes)
+        self._tile = _tile_for(shape, group, dtype.itemsize, gpu.shared_memory_bytes)
         num_tokens = self._tile.rows // group
         num_at_once = max(1, self._tile.per_processor * gpu.num_processors // self._num_groups)
         self.tiling = Tiling((num_tokens, num_tokens), (num_at_once, num_at_once))
