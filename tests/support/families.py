@@ -139,6 +139,8 @@ def randomize(model):
         mean = -2.0 if key.endswith("A_log") else float(is_gain)  # A state should fade slowly.
         parameter.data.normal_(mean, 2.0 if key.endswith("sinks") else 0.2, generator=generator)
     for key, buffer in model.named_buffers():
+        if key.endswith("tid2eid"):
+            buffer.random_(0, model.config.n_routed_experts, generator=generator)
         if key.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)
         if key.endswith("e_score_correction_bias"):

@@ -22,6 +22,7 @@ from warmfleet.core.arrays import Floats, Ints
 from warmfleet.core.errors import ModelError
 from warmfleet.models.config import AttentionShape, DeltaNetShape, Mixer
 from warmfleet.models.matrix import Matrix
+from warmfleet.models.streams import Connection
 
 V = TypeVar("V")  # a builder's name for [tokens, width] activations
 
@@ -377,6 +378,10 @@ class Builder(abc.ABC, Generic[V]):
 
         Every term is of the stream as it was. Either all are norms, or none is.
         """
+
+    @abc.abstractmethod
+    def connect(self, x: V, connection: Connection, *terms: Term[V]) -> V:
+        """Stands for `add` in a model of several streams. `x` becomes the next branch's input."""
 
     @abc.abstractmethod
     def total(self, *terms: Term[V]) -> V:

@@ -45,6 +45,12 @@ class PoolTable(NamedTuple):
     # `position % block_size // rate`.
     rate: int = 1
     window: int = 0  # if only the rows of the last so many tokens are needed
+    is_precise: bool = False  # An FP8 pool then holds it in bfloat16.
+
+    @property
+    def padded_width(self) -> int:
+        """The items from one row to the next: whole vectors, on every device."""
+        return -(-self.width // 16) * 16
 
 
 class Mixer(abc.ABC):

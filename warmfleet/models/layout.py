@@ -49,6 +49,7 @@ class BlockLayout:
     `r % rows_per_block` of the block in column `r // rows_per_block`.
     """
 
+    block_size: int  # in tokens
     block_bytes: int
     groups: CacheGroups
     places: Mapping[int, KvPlace]  # by attention layer
@@ -64,9 +65,9 @@ def block_layout(
     full_bytes: dict[_Part, int] = {}
     window_bytes: dict[_Part, int] = {}
     windows = set()
-    for part, window, num_items in _paged_parts(config, block_size, head_multiple):
+    for part, window, num_bytes in _paged_parts(config, block_size, item_bytes, head_multiple):
         of_group = window_bytes if window else full_bytes
-        of_group[part] = num_items * item_bytes
+        of_group[part] = num_bytes
         windows.add(window)
     row_size = max((shape.row_size for shape in config.recurrents.values()), default=0)
     row_bytes = row_size * _STATE_ITEM_BYTES
@@ -97,6 +98,7 @@ def block_layout(
         if shape.kv_layer is not None:
             places[layer] = places[shape.kv_layer]
     return BlockLayout(
+        block_size,
         block_bytes,
         CacheGroups.of(*groups),
         places={part: place for part, place in places.items() if isinstance(part, int)},
@@ -106,9 +108,9 @@ def block_layout(
 
 
 def _paged_parts(
-    config: ModelConfig, block_size: int, head_multiple: int
+    config: ModelConfig, block_size: int, item_bytes: int, head_multiple: int
 ) -> Iterator[tuple[_Part, int, int]]:
-    """Yields each part, its window or 0, and the items that it needs for one block of tokens."""
+    """Yields each part, its window or 0, and the bytes that it needs for one block of tokens."""
 
     def padded(width: int) -> int:
         return -(-width // head_multiple) * head_multiple
@@ -117,10 +119,11 @@ def _paged_parts(
         mixer = layer.mixer
         if isinstance(mixer, AttentionShape) and mixer.kv_layer is None:
             num_rows = block_size * mixer.num_kv_parts * mixer.num_kv_heads
-            yield index, mixer.window, num_rows * padded(mixer.head_size)
+            yield index, mixer.window, num_rows * padded(mixer.head_size) * item_bytes
         for table in mixer.tables if mixer else ():
             num_rows = -(-block_size // table.rate)
-            yield (index, table.name), table.window, num_rows * padded(table.width)
+            row_bytes = table.padded_width * max(item_bytes, 2 if table.is_precise else 1)
+            yield (index, table.name), table.window, num_rows * row_bytes
 
 
 def _place_in_one_block(part_bytes: Mapping[_Part, int]) -> dict[_Part, KvPlace]:

@@ -23,7 +23,9 @@ from warmfleet.models.config import AttentionShape, Mixer
 from warmfleet.models.lora_replacements import ABSENT_TOKEN_LOGIT, Replaceable
 from warmfleet.models.matrix import Matrix
 from warmfleet.models.mixers.recurrent import Mamba2Spec, ShortConvSpec
+from warmfleet.models.mixers.sparse import SparseSpec
 from warmfleet.models.shard import Peers
+from warmfleet.models.streams import Connection
 from warmfleet.models.weights import Weights
 from warmfleet.workers.cpu.attention import Attention
 from warmfleet.workers.cpu.bfloat16 import Input, has_fast_products
@@ -39,11 +41,14 @@ from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.replacements import CpuHead
 from warmfleet.workers.cpu.rowwise import Elementwise, elementwise
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS
+from warmfleet.workers.cpu.sparse import SparseCalls
 from warmfleet.workers.cpu.states import ShortConvolutions
+from warmfleet.workers.cpu.streams import add_connection
 from warmfleet.workers.runner.plan import NO_ADAPTER, ImageRows, StepPlan
 
 # For each class of `MixerSpec`, what makes the `CpuMixer` for one shape of it.
 _MIXER_KINDS: dict[type, Callable[[Any, MixerContext], CpuMixer]] = {
+    SparseSpec: SparseCalls,
     Mamba2Spec: MambaStates,
     ShortConvSpec: ShortConvolutions,
 }
@@ -371,6 +376,17 @@ class CpuModel(Builder[Input]):
             self._add_to(x.floats, self.total(*terms).floats, scale)
         self._num_totals = 0
         products.forget_norm()
+        return x
+
+    def connect(self, x: Input, connection: Connection, *terms: Term[Input]) -> Input:
+        """Adds the calls that sum the terms, and the one that mixes the streams."""
+        branch = self.total(*terms).floats if terms else None
+        eps = self._config.norm_eps
+        self._computed["streams"] = add_connection(
+            self._products, connection, x.floats, branch, eps
+        )
+        self._num_totals = 0
+        self._products.forget_norm()
         return x
 
     def total(self, *terms: Term[Input]) -> Input:

@@ -36,6 +36,8 @@ from warmfleet.models.lora_norms import NormOrigin, norm_origin
 from warmfleet.models.lora_replacements import Replaceable
 from warmfleet.models.matrix import Matrix, origin_of, stack
 from warmfleet.models.mixers.recurrent import Mamba2Spec, ShortConvSpec
+from warmfleet.models.mixers.sparse import SparseSpec
+from warmfleet.models.streams import Connection
 from warmfleet.models.weights import Weights
 from warmfleet.workers.runner.plan import ImageRows
 from warmfleet.workers.torch.lora_replacements import TorchReplacement
@@ -52,10 +54,13 @@ from warmfleet.workers.torch.ops import (
     SharedExpert,
     StepOps,
 )
+from warmfleet.workers.torch.sparse import load_sparse
 from warmfleet.workers.torch.spread_experts import TorchSpreadExperts
+from warmfleet.workers.torch.streams import load_connection
 
 # For each class of `MixerSpec`, what loads one into the layer that `StepOps.run_mixer` takes.
 _MIXER_LOADERS: dict[type, Callable[[MixerLoader, Any], object]] = {
+    SparseSpec: load_sparse,
     Mamba2Spec: Mamba2Layer.load,
     ShortConvSpec: ShortConvLayer.load,
 }
@@ -359,6 +364,20 @@ class TorchModel(Builder[_Value]):
         self._scales.append(scale)
         if scale != 1:
             self._add_stage(lambda run: x(run).mul_(scale))
+        return x
+
+    def connect(self, x: _Value, connection: Connection, *terms: Term[_Value]) -> _Value:
+        layer = load_connection(self, connection)
+        self.mixer_layers.append(layer)
+        branch = self.total(*terms) if terms else x
+
+        def mix(run: ForwardPass) -> None:
+            added = branch(run)  # first, as it may leave the streams only their wanted rows
+            before = [run.kept["streams"]] if terms else []
+            run.kept["streams"] = run.ops.run_mixer(layer, added, *before)
+            x(run).copy_(run.kept["streams"][:, : added.shape[1]])
+
+        self._add_stage(mix)
         return x
 
     def total(self, *terms: Term[_Value]) -> _Value:
