@@ -5,6 +5,7 @@ An error is that of the worst row, relative to the row's size: 0 for equal resul
 unrelated ones.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from torch import Tensor
 from warmfleet.models.builder import Activation
 from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.products import Way
+from warmfleet.workers.gpu.sparse import SparseKernels
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.torch.lora_slots import AdapterSite
 from warmfleet.workers.torch.mamba import Mamba2Layer, ShortConvLayer
@@ -208,6 +210,11 @@ class ComparedStep:
     def run_mixer(self, layer: PlainMixer, *inputs: Tensor) -> Tensor:
         if isinstance(layer, Mamba2Layer | ShortConvLayer):
             return self._compare_recurrent(layer, lambda step: step.run_mixer(layer, *inputs))
+        kind = self._kernels.mixer_kinds[type(layer)]
+        if isinstance(kind, SparseKernels):
+            steps = self._fused.kind_step, self._plain.mixer_step
+            compare = functools.partial(self._compare, limit=self._limits.rough)
+            return kind.compare(*steps, compare, layer, *inputs)
         # The kernels go first, so that they cannot read what plain torch has stored for them.
         found = self._fused.run_mixer(layer, *inputs)
         expected = self._plain.run_mixer(layer, *inputs)

@@ -28,7 +28,9 @@ from warmfleet.workers.gpu.mixers import KindContext, KindStep, MixerKind
 from warmfleet.workers.gpu.products import TORCH_WAYS, GpuProducts, Way
 from warmfleet.workers.gpu.rotary import LayerPool
 from warmfleet.workers.gpu.sampler import GpuSampler
+from warmfleet.workers.gpu.sparse import SparseKernels
 from warmfleet.workers.gpu.states import TILES
+from warmfleet.workers.gpu.streams import ConnectionKernels
 from warmfleet.workers.runner.plan import LogitRules, SamplingPlan, StepPlan
 from warmfleet.workers.torch.lora_slots import AdapterSite
 from warmfleet.workers.torch.lora_step import ReplacingStep
@@ -50,9 +52,13 @@ from warmfleet.workers.torch.reference import (
     kv_scales_of,
     mean_over_ranks,
 )
+from warmfleet.workers.torch.sparse import SparseLayer
+from warmfleet.workers.torch.streams import ConnectionLayer
 
 # The kernels of each further kind of mixer, by the class of its layers.
 _MIXER_KINDS: dict[type, Callable[[KindContext], MixerKind]] = {
+    ConnectionLayer: ConnectionKernels,
+    SparseLayer: SparseKernels,
     Mamba2Layer: Mamba2Kind,
     ShortConvLayer: ShortConvKind,
 }
@@ -512,8 +518,11 @@ class GpuStep:
         return rowwise.normalize(launch, out, layer.norm, self._eps, gates=qkvz[:, qkv.shape[1] :])
 
     def run_mixer(self, layer: object, *inputs: Tensor) -> Tensor:
-        step = KindStep(self._launch, self._products, self._state, self._kernels.words)
-        return self._kernels.mixer_kinds[type(layer)].run(step, layer, *inputs)
+        return self._kernels.mixer_kinds[type(layer)].run(self.kind_step, layer, *inputs)
+
+    @property
+    def kind_step(self) -> KindStep:
+        return KindStep(self._launch, self._products, self._state, self._kernels.words)
 
     def launch_every_kernel(self) -> None:
         """And so compile each, whether or not it has a task."""

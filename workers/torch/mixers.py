@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from warmfleet.models.config import Mixer, ModelConfig
+from warmfleet.models.config import ModelConfig
 from warmfleet.models.layout import BlockLayout
 from warmfleet.workers.runner.plan import StepPlan
 from warmfleet.workers.torch.device import Device
@@ -42,7 +42,8 @@ class PlainMixer(Protocol):
     """One layer's mixer on the device, as its loader returns it."""
 
     @property
-    def shape(self) -> Mixer: ...
+    def shape(self) -> Hashable:
+        """Equal for the layers that the same kernels run."""
 
     def run_plain(self, step: MixerStep, *inputs: Tensor) -> Tensor:
         """Updates what the layer caches, and returns its result for the step's tokens."""

@@ -218,10 +218,10 @@ class PlainStep:
         return self._recurrence.run(layer, qkvz, ba, self._model.config.norm_eps)
 
     def run_mixer(self, layer: PlainMixer, *inputs: Tensor) -> Tensor:
-        return layer.run_plain(self._mixer_step, *inputs)
+        return layer.run_plain(self.mixer_step, *inputs)
 
     @functools.cached_property
-    def _mixer_step(self) -> MixerStep:
+    def mixer_step(self) -> MixerStep:
         return MixerStep(
             plan=self._plan,
             positions=self._positions,
