@@ -5,7 +5,7 @@ in an archive, from which a restarted supervisor resumes. The entries are
 
     desired/fleet                    the `FleetRecord`, as JSON
     desired/adapters/DIGEST/NUMBER   a chunk of an adapter; `--lora-memory-gb` bounds them all
-    desired/pins/TENANT/ID           a line of JSON, then the tokens; `PinBudget` bounds them
+    desired/pins/TENANT/ID           a line of JSON with any images, then the tokens; see `PinBudget`
     desired/model/PATH               a config or tokenizer file of the fleet's first model
 
 The record says which adapters and files count. So it is written after them and replaced before they
@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 
 from warmfleet.controller.store.archive import Archive
 from warmfleet.controller.supervisor.pin_prompts import PinRecord, PromptRecord
@@ -27,6 +27,7 @@ from warmfleet.core.options import EngineOptions
 from warmfleet.core.ownership import PastForget, number_of
 from warmfleet.core.spec import FleetSpec
 from warmfleet.wire.channels import Credentials
+from warmfleet.wire.generation import ImageSpan
 from warmfleet.wire.lora import AdapterInfo
 
 CHUNK_BYTES = 8 * 2**20  # An adapter can be larger than Ray's messages and Redis's values.
@@ -53,6 +54,9 @@ class FleetRecord:
 
 
 _RECORD_JSON = TypeAdapter(FleetRecord)
+_IMAGES_JSON = TypeAdapter(
+    tuple[ImageSpan, ...], config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,7 +170,15 @@ def _pin_key(pin: PinRecord) -> str:
 
 
 def _encode_pin(pin: PinRecord) -> bytes:
-    prompts = [[len(each.tokens), each.salt, each.adapter_name] for each in pin.prompts]
+    prompts = [
+        [
+            len(each.tokens),
+            each.salt,
+            each.adapter_name,
+            *_IMAGES_JSON.dump_python(each.images, mode="json"),
+        ]
+        for each in pin.prompts
+    ]
     header = {"tenant": pin.tenant, "id": pin.id, "number": pin.number, "prompts": prompts}
     tokens = [each.tokens.astype(_STORED_TOKEN).tobytes() for each in pin.prompts]
     return b"".join([json.dumps(header).encode(), b"\n", *tokens])
@@ -178,8 +190,9 @@ def _decode_pin(entry: bytes) -> PinRecord:
     tokens = np.frombuffer(data, _STORED_TOKEN).astype(np.int32)
     prompts = []
     start = 0
-    for num_tokens, salt, adapter_name in header["prompts"]:
-        prompts.append(PromptRecord(tokens[start : start + num_tokens], salt, adapter_name))
+    for num_tokens, salt, adapter_name, *stored_images in header["prompts"]:
+        images = _IMAGES_JSON.validate_python(stored_images)
+        prompts.append(PromptRecord(tokens[start : start + num_tokens], salt, adapter_name, images))
         start += num_tokens
     return PinRecord(
         tenant=header["tenant"], id=header["id"], number=header["number"], prompts=tuple(prompts)

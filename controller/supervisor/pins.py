@@ -119,7 +119,7 @@ class PinKeeper:
         prompts: dict[bytes, _KeptPrompt] = {}
         names = adapter_names or [""] * len(submissions)
         for submission, name in zip(submissions, names, strict=True):
-            record = PromptRecord(submission.prompt, submission.salt, name)
+            record = PromptRecord(submission.prompt, submission.salt, name, submission.images)
             prompts[record.identity(tenant)] = _KeptPrompt(record, submission)
         pin_id = pin_id_of(prompts)
         if self._find(tenant, pin_id) is not None:

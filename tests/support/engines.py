@@ -3,13 +3,13 @@
 import itertools
 from collections import defaultdict
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from support.fake_runner import FakeRunner, expected_tokens
+from support.fake_runner import FakeRunner, as_seen, expected_tokens
 from warmfleet.cache.events import DISK, digest_of
-from warmfleet.cache.hashing import chain_root, hash_blocks
+from warmfleet.cache.hashing import chain_root, hash_blocks, hash_prompt, scope_span
 from warmfleet.core.options import EngineOptions
 from warmfleet.core.ownership import DEFAULT_SHARE, Owner
 from warmfleet.core.spec import (
@@ -19,7 +19,7 @@ from warmfleet.core.spec import (
     RecurrentGroup,
     WindowGroup,
 )
-from warmfleet.wire.generation import Choice, Priority, Sampling, Submission
+from warmfleet.wire.generation import Choice, ImageFile, Priority, Sampling, Submission
 from warmfleet.wire.placement import CacheHint
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.kv.disk import RankDisk
@@ -82,6 +82,12 @@ def make_submission(
     )
 
 
+def with_images(submission, images, spec, tenant=""):
+    spans = [scope_span(tenant, ""), *(image.hash_span() for image in images)]
+    hashes = hash_prompt(spec.digest(), submission.prompt, spans, spec.block_size).hashes
+    return replace(submission, images=tuple(images), hashes=hashes)
+
+
 @dataclass
 class Answer:
     submission: Submission
@@ -98,7 +104,7 @@ class Answer:
 
     def expected(self, choice=0):
         asked = self.submission
-        return expected_tokens(asked.prompt, asked.sampling, choice, adapter=asked.adapter)
+        return expected_tokens(as_seen(asked), asked.sampling, choice, adapter=asked.adapter)
 
     @property
     def is_right(self):
@@ -207,6 +213,25 @@ class ManualDisk:
         return queue
 
 
+class ManualThread:
+    """Makes each call that is submitted to it one of a `ManualMover`'s jobs."""
+
+    def __init__(self, jobs):
+        self._jobs = jobs
+
+    def submit(self, work, *arguments):
+        def run():
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(work(*arguments))
+                except Exception as error:
+                    outcome.set_exception(error)
+
+        outcome = Future()
+        self._jobs.append((run, Future(), None))
+        return outcome
+
+
 class Driver:
     """Keywords are `EngineOptions`; without a runner, the sizes among them go to a `FakeRunner`."""
 
@@ -218,6 +243,7 @@ class Driver:
         finishes_late=False,
         groups=FULL_ONLY,
         drafter=None,
+        tower=None,
         **options,
     ):
         sizes = ("num_blocks", "block_size", "max_num_batched_tokens", "max_model_len", "max_loras")
@@ -235,10 +261,14 @@ class Driver:
             self.store.num_host_blocks,
             grammars=grammars,
             drafter=drafter,
+            tower=tower,
             disk=self.disk and ManualDisk(self.disk, self.mover.jobs),
             clock=lambda: self.now_s,
         )
+        if tower is not None:
+            self.engine._tower_queue._thread = ManualThread(self.mover.jobs)
         self.answers = {}
+        self.sent_files = []
         self.index = set()  # (hash, tier), from the events
         self.on_disk = set()  # hashes, likewise
         self.unsettled = set()
@@ -253,7 +283,9 @@ class Driver:
     def send(self, submission):
         answer = Answer(submission, {choice.index for choice in submission.choices})
         self.answers[submission.key] = answer
-        self.engine.submit(submission)
+        # As on the wire, the files stay behind.
+        images = tuple(replace(image, file=b"") for image in submission.images)
+        self.engine.submit(replace(submission, images=images) if images else submission)
         return answer
 
     def cancel(self, answer, choice=None):
@@ -329,6 +361,11 @@ class Driver:
         for failure in output.failures:
             answer = self.answers[failure.key]
             answer.failure, answer.open = failure, set()
+        for wanted in output.wanted_images:
+            file = self.answers[wanted.key].submission.images[wanted.index].file
+            self.sent_files.append(file)
+            answer = ImageFile(wanted.key, wanted.index, file)
+            ManualThread(self.mover.jobs).submit(self.engine.add_image_file, answer)
 
 
 def assert_drafts_change_nothing(runner, prompts, num_tokens=24):

@@ -7,17 +7,21 @@ catches. `expected_tokens` says what a sequence must get, however it was schedul
 import copy
 import dataclasses
 import functools
+import hashlib
 
 import numpy as np
 
+from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.spec import FULL_ONLY, FleetSpec
 from warmfleet.models.lora import Adapter
 from warmfleet.models.lora_fitting import AdapterRoom
-from warmfleet.wire.generation import Logprobs
+from warmfleet.models.vision import Vision
+from warmfleet.wire.generation import ImageSpan, Logprobs
 from warmfleet.workers.runner.base import FinishedLaunch, RunnerInfo
 from warmfleet.workers.runner.plan import StepResult
 
 VOCAB_SIZE = 1000
+PLACEHOLDER = 999
 _MASK = 2**64 - 1
 _BASE = 0x9E3779B97F4A7C15
 
@@ -33,6 +37,41 @@ def _next_state(state, token_id):
 def fake_adapter(number):
     """Its digest is a number, which changes the state that a sequence starts from."""
     return Adapter(str(number), {})
+
+
+def fake_image(start, length, seed=0):
+    """Its file is its "embeddings", which a `FakeRunner` takes for token ids."""
+    file = np.random.default_rng(seed).integers(0, PLACEHOLDER, length, np.int32).tobytes()
+    return ImageSpan(start, length, hashlib.sha256(file).digest(), file=file)
+
+
+def as_seen(submission):
+    """Returns its prompt, with the tokens that its fake images stand for."""
+    prompt = submission.prompt.copy()
+    for image in submission.images:
+        prompt[image.start : image.end] = np.frombuffer(image.file, np.int32)
+    return prompt
+
+
+class FakeTower:
+    """It counts the files that it has encoded. `before_encode(is_wanted)` may wait, or raise."""
+
+    def __init__(self, is_two_way=False, row_bytes=4):
+        layers = frozenset([0] if is_two_way else [])
+        self.vision = Vision(PLACEHOLDER, PLACEHOLDER, two_way_layers=layers)
+        self.row_bytes = row_bytes
+        self.encoded = []
+        self.before_encode = lambda is_wanted: None
+
+    def encode(self, file, is_wanted):
+        self.before_encode(is_wanted)
+        if len(file) % 4:
+            raise InvalidRequestError("image", "is damaged")
+        self.encoded.append(file)
+        return np.frombuffer(file, np.int32).astype(np.float32).reshape(1, -1, 1)
+
+    def set_num_threads(self, num_threads):
+        pass
 
 
 def state_of(token_ids, adapter=""):
@@ -214,6 +253,10 @@ class FakeRunner:
 
     def _run(self, plan):
         self._check_plan(plan)
+        if plan.images is not None:
+            token_ids = plan.token_ids.copy()
+            token_ids[plan.images.rows] = plan.images.embeddings[0, :, 0]
+            plan = dataclasses.replace(plan, token_ids=token_ids)
         flat, columns = self._kv.reshape(-1, 2), self._columns(plan)
         for source, target in plan.block_copies:
             self._kv[target] = self._kv[source]

@@ -9,9 +9,11 @@ from warmfleet.wire.reports import WorkerStats
 
 MAX_PINNED_PROMPTS = 4096  # of a tenant
 MAX_PINNED_TOKENS = 2**24
+MAX_PINNED_IMAGE_BYTES = 64 * 2**20  # of the files, which are kept to compute a prompt again
 # Of all tenants together. The supervisor has the tokens in memory, and a detached one stores them.
 MAX_FLEET_PINNED_PROMPTS = 16 * MAX_PINNED_PROMPTS
 MAX_FLEET_PINNED_TOKENS = 8 * MAX_PINNED_TOKENS
+MAX_FLEET_PINNED_IMAGE_BYTES = 8 * MAX_PINNED_IMAGE_BYTES
 
 
 @dataclass(frozen=True, slots=True)
