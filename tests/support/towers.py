@@ -82,7 +82,14 @@ TOWERS = {
         {"size": {"height": 48, "width": 48}},
     ),
     "gemma-4": ("gemma4", {}, _text("gemma-4"), _GEMMA4_VIT, {}, _GEMMA4_PIXELS),
-    "gemma-4-moe": ("gemma4", {}, _text("gemma-4-moe", **_TWO_WAY), _GEMMA4_VIT, {}, _GEMMA4_PIXELS),
+    "gemma-4-moe": (
+        "gemma4",
+        {},
+        _text("gemma-4-moe", **_TWO_WAY),
+        _GEMMA4_VIT,
+        {},
+        _GEMMA4_PIXELS,
+    ),
     "gemma-4-unified": (
         "gemma4_unified",
         {},

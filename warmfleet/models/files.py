@@ -14,13 +14,14 @@ WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TOKENIZER = "tokenizer.json"
+TIKTOKEN = "tiktoken.model"
 GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"  # where NVIDIA's Model Optimizer says what it quantized
 # transformers looks for an image processor's settings in the first, and then in the second.
 PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json")
 ADDED_TOKEN_FILES = (TOKENIZER, "tokenizer_config.json", "added_tokens.json")
 # The forms that a tokenizer comes in, best first.
-VOCABULARIES = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+VOCABULARIES = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"), (TIKTOKEN,))
 # A model may lack any of these but the first, and people edit them.
 SETTINGS = (
     "config.json",

@@ -21,7 +21,7 @@ from warmfleet.wire.reports import EVICTION_AGE_BOUNDS_S, EngineNews, WorkerStat
 from warmfleet.workers.engine.grammar import GrammarQueue, Grammars
 from warmfleet.workers.engine.images import TowerQueue
 from warmfleet.workers.engine.lora_loading import HeldAdapters
-from warmfleet.workers.engine.stepping import LONG_PREFILL_TOKENS, Stepper
+from warmfleet.workers.engine.stepping import LONG_PREFILL_TOKENS, Stepper, head_passes
 from warmfleet.workers.kv.disk import Disk
 from warmfleet.workers.kv.disk_format import Deletion
 from warmfleet.workers.kv.disk_runs import DeletedFiles
@@ -79,7 +79,8 @@ class Engine:
         if drafter is None and options.speculation == "auto":
             drafter = SuffixDrafter(options.max_num_seqs, secrets.randbits(64))
         self._prefill_rate = Rate()
-        scheduler = Scheduler(self._limits, self.pool, host, drafter, self._prefill_rate)
+        head = head_passes(runner, clock)
+        scheduler = Scheduler(self._limits, self.pool, host, drafter, self._prefill_rate, head)
         self._scheduler = scheduler
         self._adapters = HeldAdapters(runner, scheduler.adapter_in, clock)
         self._stepper = Stepper(runner, scheduler, self._adapters, self._prefill_rate, clock)

@@ -57,11 +57,12 @@ class LocalBackend:
     def start(cls, options: EngineOptions) -> Self:
         """Loads the model. It blocks, and needs no event loop."""
         # The runners are slow to import, and an engine that is built elsewhere needs none of them.
-        from warmfleet.workers.start.build import build_runner
+        from warmfleet.workers.start.build import ALONE, start_runner
 
         checkpoint = checkpoint_of(options)
         options = options_for(checkpoint, options)
-        runner = build_runner(options)
+        started = start_runner(options, ALONE, None)
+        runner = started.runner
         store = BlockStore(runner, options.host_cache_gb)
         mover = LocalMover(store)
         disk = RankDisk.open(store, options)
@@ -71,8 +72,8 @@ class LocalBackend:
             if disk is not None:
                 disk.close()
 
-        engine = assemble_engine(store, mover, options, checkpoint, disk)
-        return cls(engine, close, (WeightSwap(runner, options, disk), checkpoint))
+        engine = assemble_engine(store, mover, options, checkpoint, disk, started.tower)
+        return cls(engine, close, (WeightSwap(runner, options, disk, started.tower), checkpoint))
 
     @property
     def enable_prefix_caching(self) -> bool:

@@ -101,6 +101,7 @@ class ImagePlanner:
         self._under_way: dict[_ImageName, Encoding] = {}
         self._to_encode: list[Encoding] = []  # for the engine to take
         self._stalled: set[Sequence] = set()  # whose next token waits for the tower
+        self.suspect: Sequence | None = None  # It has to run alone, so its images come first.
         self.num_encoded = 0
 
     @property
@@ -247,7 +248,8 @@ class ImagePlanner:
 
     def _all_needs(self) -> Iterator[_ImageNeed]:
         """Yields each sequence's next image, and then each one's image after that."""
-        queues = [self._needs_of(each, len(each.tokens)) for each in self._prefilling()]
+        sequences = sorted(self._prefilling(), key=lambda each: each is not self.suspect)
+        queues = [self._needs_of(each, len(each.tokens)) for each in sequences]
         for _ in range(_IMAGES_AHEAD):
             for queue in queues:
                 if need := next(queue, None):

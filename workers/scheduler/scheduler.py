@@ -36,6 +36,7 @@ from warmfleet.workers.scheduler.batch_table import BatchTable
 from warmfleet.workers.scheduler.commit import StepCommitter
 from warmfleet.workers.scheduler.drafter import Drafter, SuffixDrafter
 from warmfleet.workers.scheduler.group_blocks import join_blocks
+from warmfleet.workers.scheduler.head_drafter import RunHead
 from warmfleet.workers.scheduler.idle import IdleWork
 from warmfleet.workers.scheduler.image_rows import with_images
 from warmfleet.workers.scheduler.images import Encoding, ImagePlanner
@@ -103,6 +104,7 @@ class Scheduler:
         host: HostTier | None,
         drafter: Drafter | None,
         prefill_rate: Rate,
+        head: RunHead | None = None,
     ) -> None:
         """The caller measures `prefill_rate`, which is weighed against copying and waiting."""
         self._limits = limits
@@ -124,7 +126,7 @@ class Scheduler:
         self._num_prepared_tokens = 0
         self._speculation: Speculation | None = None
         if drafter is not None:
-            self._speculation = Speculation(limits, table, drafter, ledger.stop_counts)
+            self._speculation = Speculation(limits, table, drafter, ledger.stop_counts, head)
 
     # Requests
 
@@ -233,6 +235,8 @@ class Scheduler:
                 return None
             if suspect is None or suspect.state is State.RUNNING:  # else it preempted itself
                 break
+        if self._images is not None:
+            self._images.suspect = suspect
 
         budget = self._limits.max_num_batched_tokens
         prefilling, *counts = kernels.schedule_decodes(self._table.records, rows, budget)
@@ -334,7 +338,10 @@ class Scheduler:
     def next_deadline_s(self) -> float:
         """When time alone gives the scheduler something to do, or infinity."""
         deadline_s = min(self._transfers.disk.deadline_s, self._kept.next_sweep_s)
-        return deadline_s if self._images is None else min(deadline_s, self._images.deadline_s)
+        if self._images is None:
+            return deadline_s
+        # A throttled request may have given way to a prompt that only waits for the tower.
+        return min(deadline_s, self._images.deadline_s, *self._admission.throttled.values())
 
     @property
     def has_spare_time(self) -> bool:

@@ -200,8 +200,9 @@ class WorkerServer:
         disk: Disk | None = self._rank.disk
         if disk is not None and self._commands.num_ranks > 1:
             disk = WorkerDisk(self._rank)
+        rank = self._rank
         return await asyncio.to_thread(
-            assemble_engine, self._rank.store, mover, self._options, checkpoint, disk
+            assemble_engine, rank.store, mover, self._options, checkpoint, disk, rank.tower
         )
 
     async def _run(self) -> None:
