@@ -5,7 +5,7 @@ in an archive, from which a restarted supervisor resumes. The entries are
 
     desired/fleet                    the `FleetRecord`, as JSON
     desired/adapters/DIGEST/NUMBER   a chunk of an adapter; `--lora-memory-gb` bounds them all
-    desired/pins/TENANT/ID           a line of JSON with any images, then the tokens; see `PinBudget`
+    desired/pins/TENANT/ID           a line of JSON with any images, then the tokens (`PinBudget`)
     desired/model/PATH               a config or tokenizer file of the fleet's first model
 
 The record says which adapters and files count. So it is written after them and replaced before they
