@@ -93,7 +93,7 @@ def _write_grammar(frame: AnswerFrame, tools: ToolUse | None) -> str:
     # Free text may begin with line breaks anyway. Before anything else they need a rule.
     must_call = tools is not None and tools.required
     is_text_free = frame.answer is None and not must_call
-    breaks = "" if is_text_free else rules.add('"\\n"{1,2}', "T") + "?"
+    breaks = "" if is_text_free else rules.add('"\\n"{1,3}', "T") + "?"
     start = breaks if shape.formats.calls.lead and shape.stage != "inside" else ""
     if frame.may_think:
         start = f"{start} {_reasoning(rules, shape, breaks, is_text_free)}"
