@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from warmfleet.api.conversation import MessageDict
+from warmfleet.chat import python_arguments
 from warmfleet.chat.formats import ID, NAME, TAGGED, CallFormat, Syntax
 from warmfleet.chat.repairs import History, arguments_text
 
@@ -50,7 +51,9 @@ def calls_as_text(form: CallFormat, messages: History) -> Iterator[MessageDict]:
 
 
 def _write_calls(calls: Sequence[Mapping[str, Any]], form: CallFormat) -> str:
-    """Writes calls in the model's own format if that is a JSON object, and else as tagged."""
+    """Writes calls in the model's own format if that is JSON or Python, and else as tagged."""
+    if form.syntax is Syntax.PYTHON:
+        return python_arguments.write_calls(calls, form)
     # The other syntaxes belong to templates that write calls themselves. Any model's answer is
     # also read for calls in the tagged format.
     if form.syntax is not Syntax.OBJECT or ID in form.tail:
