@@ -214,12 +214,10 @@ def test_too_many_images_are_refused_before_they_are_decoded(preparer_of, decode
 
 def test_every_spelling_of_a_part_gives_the_same_image(preparer):
     file = saved(picture())
-    text = base64.b64encode(file).decode()
     urls = [
         data_url(file),
         f"DATA:image/jpeg;charset=utf-8;base64,{base64.encodebytes(file).decode()}",
         f"data:;base64,{base64.urlsafe_b64encode(file).decode().rstrip('=')}",
-        f"data:image/png;base64,{text.replace('+', '%2B')}",
     ]
     parts = [
         *map(image_part, urls),

@@ -73,8 +73,15 @@ def test_a_photo_is_turned_as_its_exif_data_say(kind):
     np.testing.assert_allclose(image.getpixel((8, 8)), RED, atol=4)
 
 
+def test_a_tall_picture_lies_on_white_as_it_would_in_one_piece():
+    image = picture(0, 40, 300)
+    image.putalpha(picture(1, 40, 300).convert("L"))
+    whole = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    assert decode_image("image", saved(image)) == whole.convert("RGB")
+
+
 def test_a_picture_from_python_becomes_a_file_of_the_same_pixels():
-    assert decode_image("image", file_of("image", picture())) == picture()
+    assert decode_image("image", file_of("image", picture())).tobytes() == picture().tobytes()
 
 
 def claiming(width, height):

@@ -12,7 +12,6 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from urllib.parse import unquote
 
 import numpy as np
 
@@ -161,8 +160,8 @@ def _read_data_url(field: str, url: str) -> bytes:
         try:
             return base64.b64decode(data, validate=True)
         except binascii.Error:
-            # People also send it in lines, escaped, with no padding, or in the alphabet for URLs.
-            return base64.b64decode(unquote(data).translate(_URL_SAFE) + "==")
+            # People also send it in lines, with no padding, or in the alphabet for URLs.
+            return base64.b64decode(data.translate(_URL_SAFE) + "==")
     except ValueError:
         raise InvalidRequestError(field, "its data is not valid base64.") from None
 

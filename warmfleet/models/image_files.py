@@ -5,7 +5,7 @@ import io
 import threading
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from warmfleet.core.errors import InvalidRequestError
 
@@ -15,6 +15,8 @@ MAX_ASPECT_RATIO = 200
 
 # Pillow knows dozens more, and runs other programs for some of them.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+_STRIP_ROWS = 128
 
 # A file of a few kilobytes can take 800 MB to decode, so a process decodes one such at a time.
 _LARGE_PIXELS = 16_000_000
@@ -80,13 +82,20 @@ def _too_many_pixels(field: str, found: str) -> InvalidRequestError:
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
     """Turns a picture as its EXIF data say, and lays it on white, as transformers does."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):
-        image = _with_8_bits(image)
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    # Pillow blends with the interpreter's lock held, so a large picture goes a strip at a time.
+    rgb = Image.new("RGB", image.size)
+    for top in range(0, image.height, _STRIP_ROWS):
+        strip = image.crop((0, top, image.width, min(top + _STRIP_ROWS, image.height)))
+        if strip.mode.startswith("I;16"):
+            strip = _with_8_bits(strip)
+        white = Image.new("RGBA", strip.size, "white")
+        rgb.paste(Image.alpha_composite(white, strip.convert("RGBA")), (0, top))
+    return rgb
 
 
 def _with_8_bits(image: Image.Image) -> Image.Image:
