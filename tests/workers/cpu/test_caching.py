@@ -15,7 +15,13 @@ from warmfleet.workers.start.build import build_runner
 PROMPTS = random_prompts(3, 12, 29, shared=40)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "mistral-window", "gemma-4", "gpt-oss", "qwen3.5-moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("mixtral", "mistral-window", "gemma-4", "gpt-oss", "qwen3.5-moe", "nemotron-3"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("granite-4-h", "lfm2")),
+    ],
+)
 def test_drafted_cold_warm_forked_pulled_restored_preempted_and_failed_over(name):
     folder = family_folder(name)
     options = small_options(folder, device="cpu", num_blocks=512, max_num_batched_tokens=37)

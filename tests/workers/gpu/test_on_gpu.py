@@ -43,6 +43,7 @@ def test_a_worker_passes_every_check_within_its_memory_budget(tmp_path):
         ("gpt-oss", "mxfp4", "fp8"),
         ("qwen3.5-moe", "gptq-act-order", "auto"),
         ("gemma-4", "awq", "auto"),
+        ("lfm2-moe", "awq", "auto"),
     ],
 )
 def test_a_4_bit_model_with_windows_or_states_passes_every_check(tmp_path, family, name, pool):
@@ -51,7 +52,7 @@ def test_a_4_bit_model_with_windows_or_states_passes_every_check(tmp_path, famil
     assert [check for check in started.checks if check.passed is False] == []
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt-oss", "qwen3.5-moe", "gemma-4"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt-oss", "qwen3.5-moe", "gemma-4", "nemotron-3"])
 def test_a_worker_proves_that_it_is_exact(tmp_path, family):
     options = {"dtype": "bfloat16", "num_blocks": 200, "enable_lora": True, "exact": True}
     started = diagnose(on_gpu(write_family(tmp_path, family), **options))

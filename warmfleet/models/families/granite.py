@@ -1,4 +1,4 @@
-"""Granite: Llama with four multipliers. Its later kinds have experts, a fused MLP, or both.
+"""Granite: Llama with four multipliers. Its later kinds have experts, a fused MLP, and Mamba-2.
 
 Our stream is Granite's divided by `residual_multiplier`, so that branches are added as they are.
 Only norms read the stream, and they give the same if their epsilon is scaled with it.
@@ -7,14 +7,23 @@ Only norms read the stream, and they give the same if their epsilon is scaled wi
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from warmfleet.models.builder import Builder, Mixture, Normed, Routing, Term, V
 from warmfleet.models.config import AttentionShape, LayerShape, ModelConfig, Rope
 from warmfleet.models.families.llama import Llama
 from warmfleet.models.family import FULL, experts_shape
-from warmfleet.models.keys import unsupported
+from warmfleet.models.keys import Json, invalid, unsupported
+from warmfleet.models.mixers.recurrent import (
+    NO_STEP_LIMIT,
+    ConvSize,
+    Mamba2Shape,
+    StepLimits,
+    mamba2,
+)
 from warmfleet.models.weights import LayerWeights, Weights
+
+_MAMBA = ("mamba", "linear_attention")  # in `layer_types`, as published and as saved today
 
 
 class Granite(Llama):
@@ -85,18 +94,65 @@ class GraniteMoe(Granite):
 
 
 class GraniteMoeHybrid(GraniteMoe):
-    """The models of Granite 4 that have no Mamba layer."""
+    """Granite 4, whose hybrids have Mamba-2 in place of most layers' attention."""
 
     ARCHITECTURES: ClassVar = {"granitemoehybrid": "GraniteMoeHybridForCausalLM"}
+    LAYER_TYPES: ClassVar = (*Granite.LAYER_TYPES, *_MAMBA)
     ALIASES: ClassVar = {"layers_block_type": "layer_types"}
 
     shared_intermediate_size: NonNegativeInt = 1024
     position_embedding_type: Literal["rope", "nope"] = "nope"
+    mamba_n_heads: PositiveInt = 128
+    mamba_d_head: PositiveInt | Literal["auto"] = "auto"
+    mamba_expand: PositiveInt = 2
+    mamba_n_groups: PositiveInt = 1
+    mamba_d_state: PositiveInt = 256
+    mamba_d_conv: ConvSize = 4
+    mamba_conv_bias: bool = True
+    mamba_proj_bias: bool = False
+    time_step_limit: StepLimits = NO_STEP_LIMIT
+
+    @classmethod
+    def keys_in_effect(cls, keys: Json) -> Json:
+        keys = super().keys_in_effect(keys)
+        kinds = keys.get("layer_types")
+        if not isinstance(kinds, list) or any(kind in _MAMBA for kind in kinds):
+            return keys
+        # A model with no Mamba layer has these keys too, and they must not enter its digests.
+        of_mamba = ("mamba_", "time_step_limit")
+        return {key: value for key, value in keys.items() if not key.startswith(of_mamba)}
 
     def layer_shape(self, index: int) -> LayerShape:
-        if not self.layer_types:  # Every layer is then Mamba.
-            raise unsupported("layer_types", "mamba")
-        return super().layer_shape(index)
+        shape = super().layer_shape(index)
+        if self.layer_types and self.layer_types[index] not in _MAMBA:
+            return shape
+        if self.activation.name != "silu":  # It would be the convolution's too.
+            raise unsupported("hidden_act", self.hidden_act)
+        head_size, rest = divmod(self.mamba_expand * self.hidden_size, self.mamba_n_heads)
+        if rest or self.mamba_d_head not in ("auto", head_size):
+            raise invalid("mamba_n_heads (its heads must fill mamba_expand * hidden_size)")
+        mixer = Mamba2Shape(
+            num_heads=self.mamba_n_heads,
+            head_size=head_size,
+            num_groups=self.mamba_n_groups,
+            state_size=self.mamba_d_state,
+            conv_size=self.mamba_d_conv,
+        )
+        return replace(shape, mixer=mixer)
+
+    def attend(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
+        if not isinstance(layer.whole.mixer, Mamba2Shape):
+            return super().attend(ops, layer, x)
+        return mamba2(
+            ops,
+            layer,
+            x,
+            "mamba",
+            eps=self.rms_norm_eps,  # This norm does not read the stream, so it is not scaled.
+            step_limits=self.time_step_limit,
+            has_bias=self.mamba_proj_bias,
+            has_conv_bias=self.mamba_conv_bias,
+        )
 
     def attention_shape(self, index: int) -> AttentionShape:
         shape = super().attention_shape(index)
