@@ -27,7 +27,7 @@ def test_old_and_new_spellings_of_a_config_agree(name):
     family, _, keys = FAMILIES[name]
     old = parse(model_type=family, **keys)
     rewritten = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPE | keys)).to_dict()
-    assert "rope_parameters" in rewritten
+    assert "rope_parameters" in rewritten or family == "nemotron_h"  # which rotates nothing
     assert replace(parse_config("m", rewritten), family=old.family) == old
 
 
@@ -99,8 +99,7 @@ def test_every_family_is_read_without_torch_or_numba():
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"hidden_act": "xielu"}, "hidden_act to 'xielu'"),
         ({"model_type": "mistral3", "text_config": {"model_type": "new"}}, "mistral3 with new"),
-        ({"model_type": "granitemoehybrid", "layer_types": ["attention", "mamba"]}, "'mamba'"),
-        ({"model_type": "granitemoehybrid"}, "'mamba'"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention", "conv"]}, "'conv'"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "bidirectional"),
         ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "vocab_size_per_layer_input"),

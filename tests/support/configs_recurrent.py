@@ -20,7 +20,7 @@ CONFIGS = {
         "nemotron_h",
         _NEMOTRON
         | {"num_hidden_layers": 5, "hybrid_override_pattern": "M-*ME", "moe_latent_size": 24}
-        | {"n_routed_experts": 6, "n_group": 2, "routed_scaling_factor": 2.5}
+        | {"n_routed_experts": 8, "n_group": 2, "routed_scaling_factor": 2.5}
         | {"moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 36},
     ),
     "lfm2": ("lfm2", _LFM2 | {"conv_bias": True, "block_multiple_of": 24}),

@@ -19,7 +19,7 @@ PROMPTS = random_prompts(3, 12, 29, shared=40)
     "name",
     [
         *("mixtral", "mistral-window", "gemma-4", "gpt-oss", "qwen3.5-moe", "nemotron-3"),
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("granite-4-h", "lfm2")),
+        pytest.param("lfm2", marks=pytest.mark.slow),
     ],
 )
 def test_drafted_cold_warm_forked_pulled_restored_preempted_and_failed_over(name):

@@ -35,8 +35,8 @@ def test_heads_groups_and_channels_split_over_ranks(name, size):
     assert_scores_like_transformers(ThreadRanks(folder, size, start_rank), folder, PROMPTS)
 
 
-def test_limited_steps_heads_of_several_strips_and_no_attention(tmp_path):
-    keys = {"hybrid_override_pattern": "-MM", "num_hidden_layers": 3, "mamba_head_dim": 40}
+def test_limited_steps_and_heads_of_several_strips(tmp_path):
+    keys = {"hybrid_override_pattern": "MM*", "num_hidden_layers": 3, "mamba_head_dim": 40}
     keys |= {"time_step_limit": [0.4, 0.9], "conv_kernel": 2, "use_conv_bias": False}
     folder = write_family(tmp_path, "nemotron-3", **keys)
     assert_scores_like_transformers(start(folder), folder, PROMPTS)

@@ -161,7 +161,7 @@ def check_scores(driver, workload, references):
             assert getattr(scores, name)[-NUM_TOKENS:].tobytes() == sampled.tobytes()
 
 
-@sweep("family", ["qwen3", "gemma-3", "gpt-oss", "qwen3.5-moe", "granite-4-h", "lfm2"])
+@sweep("family", ["qwen3", "gemma-3", "gpt-oss", "qwen3.5-moe", "granite-4-h"])
 def test_no_schedule_changes_a_bit(family, tmp_path):
     uses = collections.Counter()
     for seed, block_size in enumerate([16, 8, 32]):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.families import write_family, write_fp8
+from support.families import FAMILIES, write_family, write_fp8
 from support.formats import write_4bit
 from support.gpu_doubles import HAS_GPU
 from support.stepping import assert_like_transformers, random_prompts, small_options
@@ -52,7 +52,18 @@ def test_a_4_bit_model_with_windows_or_states_passes_every_check(tmp_path, famil
     assert [check for check in started.checks if check.passed is False] == []
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt-oss", "qwen3.5-moe", "gemma-4", "nemotron-3"])
+# Each has a kind of mixer or of routing that no family above has.
+OTHER_KINDS = ["deepseek-v3", "minimax-m2", "llama-4", "nemotron-3", "granite-4-h"]
+OTHER_KINDS += [name for name in FAMILIES if name.startswith(("deepseek-v3.2", "deepseek-v4"))]
+
+
+@pytest.mark.parametrize("family", OTHER_KINDS)
+def test_each_further_kind_of_layer_passes_every_check(tmp_path, family):
+    started = diagnose(on_gpu(write_family(tmp_path, family), dtype="bfloat16", num_blocks=200))
+    assert [check for check in started.checks if check.passed is False] == []
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt-oss", "qwen3.5-moe", "gemma-4", *OTHER_KINDS])
 def test_a_worker_proves_that_it_is_exact(tmp_path, family):
     options = {"dtype": "bfloat16", "num_blocks": 200, "enable_lora": True, "exact": True}
     started = diagnose(on_gpu(write_family(tmp_path, family), **options))

@@ -130,7 +130,7 @@ class GraniteMoeHybrid(GraniteMoe):
             raise unsupported("hidden_act", self.hidden_act)
         head_size, rest = divmod(self.mamba_expand * self.hidden_size, self.mamba_n_heads)
         if rest or self.mamba_d_head not in ("auto", head_size):
-            raise invalid("mamba_n_heads (its heads must fill mamba_expand * hidden_size)")
+            raise invalid("mamba_n_heads and mamba_d_head (for mamba_expand * hidden_size)")
         mixer = Mamba2Shape(
             num_heads=self.mamba_n_heads,
             head_size=head_size,

@@ -81,11 +81,11 @@ class NemotronH(Family):
     @classmethod
     def keys_in_effect(cls, keys: Json) -> Json:
         names = ("layer_types", "layers_block_type", "hybrid_override_pattern")
-        given = next((keys[name] for name in names if keys.get(name)), None)
+        given = next((keys[name] for name in names if keys.get(name)), "ME*-")
         if not isinstance(given, str | list):
             raise invalid("layers_block_type or hybrid_override_pattern")
         kinds = [_KINDS.get(str(kind), kind) for kind in given]
-        if _MAMBA not in kinds and FULL not in kinds:
+        if all(kind in ("mlp", "moe") for kind in kinds):
             raise invalid("layers_block_type (it has neither Mamba nor attention)")
         own = {"layer_types": kinds, "num_hidden_layers": len(kinds)}
         if "mamba_conv_bias" in keys:  # An alias would be passed over where it is false.
