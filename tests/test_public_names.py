@@ -12,6 +12,7 @@ PUBLIC = """
     LLM Client AsyncClient LoRARequest
     SamplingParams StructuredOutputsParams GuidedDecodingParams TextPrompt TokensPrompt
     RequestOutput CompletionOutput Chunk Logprob CacheAdvice CacheReport
+    PoolingParams PoolingRequestOutput EmbeddingOutput ScoringOutput
     WarmfleetError ConfigError ModelError StartupError InvalidRequestError AuthenticationError
     OverloadedError UnavailableError DeadlineExceededError GenerationError
 """

@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from warmfleet.api.arguments import TextPrompt, TokensPrompt
-    from warmfleet.api.params import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
+    from warmfleet.api.params import (
+        GuidedDecodingParams,
+        PoolingParams,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
+    from warmfleet.api.pooling import EmbeddingOutput, PoolingRequestOutput, ScoringOutput
     from warmfleet.api.results import Chunk, CompletionOutput, Logprob, RequestOutput
     from warmfleet.client import AsyncClient, Client
     from warmfleet.core.errors import (
@@ -38,6 +44,7 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "DeadlineExceededError",
+    "EmbeddingOutput",
     "GenerationError",
     "GuidedDecodingParams",
     "InvalidRequestError",
@@ -45,8 +52,11 @@ __all__ = [
     "Logprob",
     "ModelError",
     "OverloadedError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
     "StartupError",
     "StructuredOutputsParams",
     "TextPrompt",
@@ -61,6 +71,7 @@ _MODULES = (
     "api.params",
     "api.results",
     "api.arguments",
+    "api.pooling",
     "client",
 )
 

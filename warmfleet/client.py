@@ -41,11 +41,22 @@ from warmfleet.api.arguments import (
     prompt_request,
     prompt_requests,
 )
+from warmfleet.api.grpc_pooling import read_pooling_results, write_pooling_requests
 from warmfleet.api.grpc_requests import write_prompt, write_request
 from warmfleet.api.grpc_results import read_chunk, read_output
 from warmfleet.api.grpc_status import from_status
 from warmfleet.api.limits import MAX_MESSAGE_BYTES
-from warmfleet.api.params import SamplingParams
+from warmfleet.api.params import PoolingParams, SamplingParams
+from warmfleet.api.pooling import (
+    EmbeddingRequestOutput,
+    ScoringRequestOutput,
+    TextsArgument,
+    as_embedding,
+    as_score,
+    embed_requests,
+    pooling_request,
+    score_requests,
+)
 from warmfleet.api.progress import progress_bar, run_many
 from warmfleet.api.request import Request
 from warmfleet.api.results import Chunk, ModelInfo, RequestOutput
@@ -261,6 +272,13 @@ class BaseClient:
         message = self._generate_message(pb.GenerateStreamRequest, request)
         return _Rpc("GenerateStream", message, lambda response: read_chunk(response, request))
 
+    def _pool(self, requests: Sequence[Request], model: str | None) -> _Rpc[list[RequestOutput]]:
+        message = write_pooling_requests(requests, _model_field(model) or requests[0].model)
+        if self._is_batch:
+            message.priority = pb.PRIORITY_BATCH
+        method = "Score" if isinstance(message, pb.ScoreRequest) else "Embed"
+        return _Rpc(method, _within_limit(message), read_pooling_results, requests[0].timeout_s)
+
     def _generate_message(self, kind: type[_G], request: Request) -> _G:
         message = kind(**write_request(request))
         if self._is_batch:
@@ -349,6 +367,31 @@ class Client(BaseClient):
                     yield rpc.read(response)
         finally:
             call.cancel()
+
+    def embed(
+        self,
+        prompts: PromptsArgument,
+        pooling_params: PoolingParams | None = None,
+        *,
+        model: str | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Returns the embedding of each text, in order. A call takes at most 2,048."""
+        requests = embed_requests(prompts, pooling_request(pooling_params))
+        results = self._send(self._pool(requests, model)) if requests else []
+        return list(map(as_embedding, results))
+
+    def score(
+        self,
+        queries: TextsArgument,
+        documents: TextsArgument,
+        pooling_params: PoolingParams | None = None,
+        *,
+        model: str | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Returns the score of each document, for the one query or for that in its place."""
+        requests = score_requests(queries, documents, pooling_request(pooling_params))
+        results = self._send(self._pool(requests, model)) if requests else []
+        return list(map(as_score, results))
 
     def tokenize(
         self, prompt: PromptArgument | MessagesArgument, *, model: str | None = None
@@ -540,6 +583,31 @@ class AsyncClient(BaseClient):
         finally:
             call.cancel()
 
+    async def embed(
+        self,
+        prompts: PromptsArgument,
+        pooling_params: PoolingParams | None = None,
+        *,
+        model: str | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Returns the embedding of each text, in order. A call takes at most 2,048."""
+        requests = embed_requests(prompts, pooling_request(pooling_params))
+        results = await self._send(self._pool(requests, model)) if requests else []
+        return list(map(as_embedding, results))
+
+    async def score(
+        self,
+        queries: TextsArgument,
+        documents: TextsArgument,
+        pooling_params: PoolingParams | None = None,
+        *,
+        model: str | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Returns the score of each document, for the one query or for that in its place."""
+        requests = score_requests(queries, documents, pooling_request(pooling_params))
+        results = await self._send(self._pool(requests, model)) if requests else []
+        return list(map(as_score, results))
+
     async def tokenize(
         self, prompt: PromptArgument | MessagesArgument, *, model: str | None = None
     ) -> list[int]:
@@ -614,7 +682,16 @@ class AsyncClient(BaseClient):
 
     async def run(self, request: Request) -> RequestOutput:
         """Runs one request, as `Frontend.generate` would. It is for warmfleet's own use."""
-        return await self._send(self._generate(request))
+        if request.pooling is None:
+            return await self._send(self._generate(request))
+        try:
+            [result] = await self._send(self._pool([request], None))
+        except InvalidRequestError as error:
+            if not error.field.endswith("[0]"):
+                raise
+            # The gateway saw a list of one, but the text has its own place in the caller's.
+            raise InvalidRequestError(request.pooling.field, error.problem) from None
+        return result
 
     async def token_bytes(self, token_ids: list[int], model: str | None = None) -> list[bytes]:
         """Returns the bytes that each token stands for. It is for warmfleet's own use."""

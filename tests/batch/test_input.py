@@ -134,7 +134,7 @@ def test_a_bad_line_gets_an_error_record_and_the_others_run(job, capsys):
         (None, 4, "custom_id"),
         ("b", 5, "stream"),
         ("c", 6, "prompt"),
-        ("d", 7, "url"),
+        ("d", 7, "request"),
         ("e", 8, "model"),
         ("f", 9, None),
         ("g", 10, "\x1b[2J"),

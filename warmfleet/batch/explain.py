@@ -88,7 +88,7 @@ class Explainer:
 
     def _add(self, prepared: Prepared, line_number: int) -> None:
         """Counts one prompt's reuse, and asks the table why it reused no more."""
-        tokens = prepared.tokens
+        tokens = prepared.prompt.compared_tokens
         self._found.prompt_tokens += len(tokens)
         if prepared.sampling.prompt_logprobs is not None:  # It would bypass the cache.
             return

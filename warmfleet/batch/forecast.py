@@ -55,9 +55,9 @@ class BatchForecast:
         last = self._last.get(prepared.request.model)
         if last is None or last.salt != prepared.salt:
             return 0
-        tokens = prepared.tokens
+        tokens = prepared.prompt.compared_tokens
         size = min(len(tokens), len(last.tokens))
-        differences = np.flatnonzero(tokens[:size] != last.tokens[:size])
+        differences = np.flatnonzero(tokens[:size] != last.prompt.compared_tokens[:size])
         shared = int(differences[0]) if len(differences) else size
         # Only whole blocks are reused, and a prompt's last token is always computed.
         return min(shared - shared % self.block_size, len(tokens) - 1)

@@ -23,6 +23,7 @@ from warmfleet.core.textfile import read_text
 from warmfleet.fleet.job import ray_job_working_dir
 from warmfleet.frontend.prepare import Preparer
 from warmfleet.models import checkpoint_of
+from warmfleet.models.source import options_for
 
 _DEFAULT_BLOCK_SIZE = 16
 # These shape the answers, and a running fleet has chosen its own.
@@ -68,6 +69,7 @@ def check_job(source: str, destination: str, options: BatchOptions) -> None:
     _check_options(options)
     options = uvloop.run(options_of_fleet(options))
     checkpoint = checkpoint_of(options)
+    options = options_for(checkpoint, options)
     preparer = Preparer(checkpoint, options, options.max_model_len)
     forecast = BatchForecast(
         preparer=preparer,

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import xxhash
+
 from warmfleet.api.request import Chat, Request
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.core.textfile import Line, as_integers
@@ -129,6 +131,13 @@ def _turn(message: Any) -> list[object]:
         return [None]
     content = message.get("content")
     if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+        texts = [_text_of(part) if isinstance(part, dict) else part for part in content]
         content = "\n".join(text for text in texts if isinstance(text, str))
     return [message.get("role"), content, message.get("tool_calls")]
+
+
+def _text_of(part: Json) -> object:
+    """Returns a part's text. An image has a digest, so that the lines about it sort together."""
+    if "image_url" in part:
+        return xxhash.xxh3_64_hexdigest(ascii(part["image_url"]).encode())
+    return part.get("text")

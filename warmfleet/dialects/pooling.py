@@ -17,7 +17,7 @@ from warmfleet.api.results import RequestOutput
 from warmfleet.core.arrays import Tokens
 from warmfleet.core.errors import InvalidRequestError
 from warmfleet.dialects.call import Call
-from warmfleet.dialects.json_body import Json, expect, one_of, present, refuse_unimplemented
+from warmfleet.dialects.json_body import Json, expect, one_of, present
 from warmfleet.dialects.translation import Origin, TokenBytes, Translation
 
 _PARAM_NAMES = tuple(field.name for field in fields(PoolingParams))
@@ -25,13 +25,14 @@ _PARAM_NAMES = tuple(field.name for field in fields(PoolingParams))
 _OTHER_NAMES = ("normalize", "activation")
 # These change no result. `store` is a batch job's, and `model` has been read.
 _IGNORED = frozenset({"metadata", "model", "request_id", "store", "user"})
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "embed_dtype": ("float32",),
-    "endianness": ("native", "little"),
-    "messages": (),
-    "rank_fields": (["text"],),
-    "stream": (),
-    "truncation_side": ("right",),
+# These are not implemented. Each is listed with the value at which it changes nothing.
+_NEUTRAL: Json = {
+    "embed_dtype": "float32",
+    "endianness": "native",
+    "messages": [],
+    "rank_fields": ["text"],
+    "stream": False,
+    "truncation_side": "right",
 }
 
 
@@ -54,7 +55,9 @@ class PoolingTranslation(Translation):
             priority=max(origin.priority, priority_of(priority)),
             priority_value=priority_value_of(priority),
         )
-        refuse_unimplemented("body", unread, _NEUTRAL)
+        for name, neutral in _NEUTRAL.items():
+            if unread.pop(name, neutral) != neutral:
+                raise InvalidRequestError(name, "is not implemented.")
         self.call = Call(origin.request_id, self._take_requests(unread, blank))
         if unknown := unread.keys() - _IGNORED:
             raise InvalidRequestError(min(unknown)[:100], "there is no such parameter.")

@@ -40,10 +40,15 @@ def refuse_other_task(model: str, pools: bool, request: Request) -> None:
     """Refuses to generate with a model that `pools`, and to embed or score with any other."""
     if pools and request.pooling is None:
         problem = "gives embeddings or scores, and generates no text."
-        raise InvalidRequestError("model", f"{model!r} {problem}")
+        raise _other_task(f"{model!r} {problem}")
     if not pools and request.pooling is not None:
         problem = "generates text; it gives embeddings or scores only with --runner pooling."
-        raise InvalidRequestError("model", f"{model!r} {problem}")
+        raise _other_task(f"{model!r} {problem}")
+
+
+def _other_task(problem: str) -> InvalidRequestError:
+    # A refusal of the field `model` would tell a batch job that its model is gone.
+    return InvalidRequestError("request", f"the model {problem}")
 
 
 def is_short(request: Request, max_chars: int) -> bool:
@@ -248,13 +253,13 @@ class PoolingPreparer:
         """Returns the length of the result, or refuses a kind that the model does not give."""
         if is_score:
             if self._config.score_head is None:
-                raise InvalidRequestError("model", "is no reranker; it gives only embeddings.")
+                raise _other_task("is no reranker; it gives only embeddings.")
             if params.dimensions is not None:
                 raise InvalidRequestError("dimensions", "is for embeddings.")
             return 1
         size = self._embedding_size
         if not size:
-            raise InvalidRequestError("model", "is a reranker, and gives no embeddings.")
+            raise _other_task("is a reranker, and gives no embeddings.")
         if params.max_tokens_per_doc is not None:
             raise InvalidRequestError("max_tokens_per_doc", "is for scores.")
         return checks.integer("dimensions", params.dimensions or size, 1, size)
@@ -321,7 +326,7 @@ class PoolingPreparer:
         num_fixed = len(template.encode(instruction, query, ""))
         room.check(len(token_ids), num_fixed)
         # A document's ends may merge with the template's text, so a cut can miss by a token or two.
-        num_kept = room.num_tokens - num_fixed + 1
+        num_kept = room.num_tokens - num_fixed + 2
         while len(token_ids) > room.num_tokens:
             document = template.first_tokens(document, num_kept)
             token_ids = template.encode(instruction, query, document)

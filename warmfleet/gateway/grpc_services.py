@@ -1,12 +1,15 @@
 """The public gRPC services, which translate messages to calls of a `Frontend` or an `Admin`."""
 
 import functools
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 from urllib.parse import unquote
 
 from google.protobuf.message import Message
 
+from warmfleet.api.grpc_pooling import PoolingMessage, read_pooling_requests, write_pooling_results
 from warmfleet.api.grpc_requests import PromptMessage, read_request
 from warmfleet.api.grpc_results import write_chunk, write_output
 from warmfleet.api.limits import SMALL_BYTES
@@ -28,6 +31,7 @@ CACHE = pb.DESCRIPTOR.services_by_name["Cache"].full_name
 PINS = pb.DESCRIPTOR.services_by_name["Pins"].full_name
 
 _M = TypeVar("_M", bound=Message)
+_T = TypeVar("_T")
 _P = TypeVar("_P", bound=PromptMessage)
 
 
@@ -52,6 +56,8 @@ class InferenceServicer:
         methods = {
             "Generate": self._generate,
             "GenerateStream": self._generate_stream,
+            "Embed": functools.partial(self._pool, kind=pb.EmbedRequest),
+            "Score": functools.partial(self._pool, kind=pb.ScoreRequest),
             "Tokenize": self._tokenize,
             "GetModelInfo": self._get_model_info,
         }
@@ -70,6 +76,18 @@ class InferenceServicer:
             async for chunk in generation:
                 build = functools.partial(write_chunk, chunk, request)
                 await call.build_and_write(build, is_small(chunk))
+
+    async def _pool(self, call: GrpcCall, kind: type[PoolingMessage]) -> None:
+        message = await self._receive(call, kind)
+        requests = await self._parse(call, message, read_pooling_requests)
+        frontend = self._model_of(requests[0]).frontend
+        with ExitStack() as running:
+            generations = await frontend.start_all(requests, call.account)
+            for generation in generations:
+                running.enter_context(generation)  # Leaving the block cancels what still runs.
+            results = [await generation.result() for generation in generations]
+        build = functools.partial(write_pooling_results, message, results)
+        await call.build_and_write(build, is_quick=call.account.reply_bytes <= SMALL_BYTES)
 
     async def _tokenize(self, call: GrpcCall) -> None:
         asked = await self._read(call, pb.TokenizeRequest)
@@ -95,20 +113,31 @@ class InferenceServicer:
             return self._keyring.tenant(authorization(context))
 
     async def _read(self, call: GrpcCall, kind: type[_P]) -> _ReadPrompt[_P]:
-        intake = self._catalog.intake
-        with intake.noting_refusals(None, call.tenant):
+        message = await self._receive(call, kind)
+        request = await self._parse(call, message, read_request)
+        return _ReadPrompt(message, request, self._model_of(request))
+
+    async def _receive(self, call: GrpcCall, kind: type[_M]) -> _M:
+        with self._catalog.intake.noting_refusals(None, call.tenant):
             # A full queue or a rate refuses a call before its message is read.
             self._catalog.check_admission(call.tenant)
             if kind is not pb.TokenizeRequest:
                 self._catalog.check_rates(call.tenant)
-            message = await call.read(kind)
+            return await call.read(kind)
+
+    async def _parse(
+        self, call: GrpcCall, message: _M, read: Callable[[_M, str, float | None, str | None], _T]
+    ) -> _T:
+        """Has `read` make requests of a message, with the call's tenant, deadline and trace."""
         timeout_s = call.context.time_remaining()
         traceparent = metadata_value(call.context, "traceparent")
-        read = functools.partial(read_request, message, call.tenant, timeout_s, traceparent)
-        with intake.noting_refusals(getattr(message, "request_id", None), call.tenant):
-            request = await call.parse(read)
-        with intake.noting_refusals(request.request_id, call.tenant):
-            return _ReadPrompt(message, request, self._catalog.find(request.model))
+        request_id = getattr(message, "request_id", None)
+        with self._catalog.intake.noting_refusals(request_id, call.tenant):
+            return await call.parse(lambda: read(message, call.tenant, timeout_s, traceparent))
+
+    def _model_of(self, request: Request) -> CatalogEntry:
+        with self._catalog.intake.noting_refusals(request.request_id, request.tenant):
+            return self._catalog.find(request.model)
 
 
 class AdminServicer:

@@ -22,7 +22,17 @@ from warmfleet.api.arguments import (
     prompt_requests,
     with_priorities,
 )
-from warmfleet.api.params import SamplingParams
+from warmfleet.api.params import PoolingParams, SamplingParams
+from warmfleet.api.pooling import (
+    EmbeddingRequestOutput,
+    ScoringRequestOutput,
+    TextsArgument,
+    as_embedding,
+    as_score,
+    embed_requests,
+    pooling_request,
+    score_requests,
+)
 from warmfleet.api.progress import progress_bar, run_many
 from warmfleet.api.request import Chat, Request
 from warmfleet.api.results import RequestOutput
@@ -136,6 +146,32 @@ class LLM:
         )
         chat = replace(chat, template=chat_template)
         return self._run(chat_requests(messages, sampling_params, chat), use_tqdm, lora_request)
+
+    def embed(
+        self,
+        prompts: PromptsArgument,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Returns the embedding of each text, in order. All are checked before any runs."""
+        requests = embed_requests(prompts, pooling_request(pooling_params, truncate_prompt_tokens))
+        return list(map(as_embedding, self._run(requests, use_tqdm, None)))
+
+    def score(
+        self,
+        queries: TextsArgument,
+        documents: TextsArgument,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Returns the score of each document, for the one query or for that in its place."""
+        blank = pooling_request(pooling_params, truncate_prompt_tokens)
+        requests = score_requests(queries, documents, blank)
+        return list(map(as_score, self._run(requests, use_tqdm, None)))
 
     def reset_prefix_cache(self) -> bool:
         """Empties the prefix cache in every tier. Returns True, as vLLM does for success."""

@@ -11,8 +11,11 @@ import tokenizers
 
 from warmfleet.core.errors import ModelError
 from warmfleet.core.textfile import read_text
+from warmfleet.models.chat_templates import SUPPLIED_TEMPLATES
 from warmfleet.models.files import SETTINGS, TOKENIZER, read_json, vocabulary_files
+from warmfleet.models.tiktoken import read_tiktoken
 
+_TIKTOKEN = "tiktoken.model"
 _MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 _MIN_TEKKEN_TOKENS = 100_000  # Mistral's earlier vocabularies have about 32,000.
 # Marks of Llama 3's and Qwen's vocabularies, which some models of Mistral's shape have.
@@ -30,9 +33,7 @@ class LoadedTokenizer:
 
 def load_tokenizer(folder: Path) -> LoadedTokenizer:
     """Loads a folder's tokenizer. The first call takes a second, to import transformers."""
-    with tempfile.TemporaryDirectory(prefix="warmfleet-") as clean:
-        _copy_clean(folder, Path(clean))
-        loaded = _from_pretrained(folder, Path(clean))
+    loaded = _load_clean(folder)
     loaded.backend_tokenizer.no_truncation()
     loaded.backend_tokenizer.no_padding()
     # Template files make transformers forget the one in the settings, even if none is a default.
@@ -40,6 +41,9 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
     for name in ("chat_template.json", "tokenizer_config.json"):
         templates |= _by_name((read_json(str(folder), folder / name) or {}).get("chat_template"))
     templates |= _by_name(loaded.chat_template)
+    if not templates:
+        model_type = (read_json(str(folder), folder / "config.json") or {}).get("model_type")
+        templates = _by_name(SUPPLIED_TEMPLATES.get(str(model_type)))
     return LoadedTokenizer(loaded.backend_tokenizer, loaded.special_tokens_map, templates)
 
 
@@ -47,7 +51,15 @@ def load_auto_tokenizer(folder: Path) -> Any:
     """Returns transformers' `AutoTokenizer` for a model, with Mistral's split pattern mended."""
     import transformers
 
+    if vocabulary_files(folder) == [folder / _TIKTOKEN]:  # Only the model's own code reads that.
+        return _load_clean(folder)
     return _with_own_split_pattern(transformers.AutoTokenizer, folder)
+
+
+def _load_clean(folder: Path) -> Any:
+    with tempfile.TemporaryDirectory(prefix="warmfleet-") as clean:
+        _copy_clean(folder, Path(clean))
+        return _from_pretrained(folder, Path(clean))
 
 
 def _copy_clean(folder: Path, clean: Path) -> None:
@@ -62,8 +74,12 @@ def _copy_clean(folder: Path, clean: Path) -> None:
             "or vocab.json and merges.txt."
         )
     for path in vocabulary:
-        (clean / path.name).symlink_to(path.absolute())
-    for path in (path for pattern in SETTINGS for path in folder.glob(pattern)):
+        if path.name == _TIKTOKEN:
+            read_tiktoken(path).save(str(clean / TOKENIZER))
+        else:
+            (clean / path.name).symlink_to(path.absolute())
+    patterns = (pattern for pattern in SETTINGS if pattern != "modules.json")  # That is a list.
+    for path in (path for pattern in patterns for path in folder.glob(pattern)):
         is_json = path.suffix == ".json"
         text = json.dumps(read_json(str(folder), path)) if is_json else read_text(path)
         copy = clean / path.relative_to(folder)

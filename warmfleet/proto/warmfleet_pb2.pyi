@@ -1321,11 +1321,8 @@ class EmbedResponse(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
-    ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     weights_version: _builtins.str
-    adapter_digest: _builtins.str
-    """As in GenerateResponse."""
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolingResult]:
         """In the order of the inputs."""
@@ -1336,11 +1333,10 @@ class EmbedResponse(_message.Message):
         request_id: _builtins.str = ...,
         results: _abc.Iterable[Global___PoolingResult] | None = ...,
         weights_version: _builtins.str = ...,
-        adapter_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "request_id", b"request_id", "results", b"results", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "results", b"results", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1355,10 +1351,8 @@ class ScoreResponse(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
-    ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     weights_version: _builtins.str
-    adapter_digest: _builtins.str
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolingResult]: ...
     def __init__(
@@ -1367,11 +1361,10 @@ class ScoreResponse(_message.Message):
         request_id: _builtins.str = ...,
         results: _abc.Iterable[Global___PoolingResult] | None = ...,
         weights_version: _builtins.str = ...,
-        adapter_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "request_id", b"request_id", "results", b"results", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "results", b"results", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
