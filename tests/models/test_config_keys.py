@@ -70,7 +70,7 @@ OLDER_KEYS_OF = {
 
 # Another value for each key whose own type does not suggest one.
 OTHER_VALUES = {
-    "architectures": ["OtherModel"],
+    "architectures": ["OtherForCausalLM"],
     "attn_logit_softcapping": 2.0,
     "dtype": "float16",
     "eos_token_id": 11,
@@ -142,7 +142,7 @@ for _file in CONFIG_FILES:
     NOT_RUN |= getattr(_file, "NOT_RUN", {})
     NEEDS |= getattr(_file, "NEEDS", {})
 # What a refusal says in place of a key's own name.
-NAMED_AS = {"architectures": "OtherModel", "layers_block_type": "layer_types"}
+NAMED_AS = {"architectures": "OtherForCausalLM", "layers_block_type": "layer_types"}
 
 
 def keys_of(config):

@@ -20,6 +20,8 @@ CONFIGS = {
 }
 
 WALKED = {"llama4": _LLAMA_4, "idefics3": {"model_type": "llama"}}
+WALKED["glm4_moe"] = _GLM | {"partial_rotary_factor": 0.25}
+WALKED["qwen3_next"] = _NEXT | {"mlp_only_layers": [0]}
 WALKED["smolvlm"] = WALKED["idefics3"]
 OTHER_VALUES = {"moe_layers": [0], "no_rope_layers": [0, 1]}
 NOT_RUN = {"a prediction head, which drafts": r"num_mtp_layers|num_nextn_predict_layers"}

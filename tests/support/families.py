@@ -4,6 +4,7 @@ import atexit
 import functools
 import importlib
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -114,6 +115,7 @@ SHAPE = {
     "max_position_embeddings": 1024,
 }
 _FLOAT8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
+_FP8_MATRIX = re.compile(r"(_proj|_proj_qkvz|\.w[123])\.weight$")
 FP8_FORMATS = {
     "tensor": {"quant_method": "fp8", "activation_scheme": "static"},
     "channel": {"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": _FLOAT8}}},
@@ -171,13 +173,13 @@ def edit_tensors(folder, change):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def write_fp8(folder, kind):
+def write_fp8(folder, kind, name="llama-3"):
     """An FP8 checkpoint, and its twin with the same values in float32."""
     narrow, wide = folder / "fp8", folder / "widened"
     widened = {}
 
     def quantize(tensors):
-        for key in [key for key in tensors if key.endswith("_proj.weight")]:
+        for key in [key for key in tensors if _FP8_MATRIX.search(key)]:
             weight = tensors[key].float()
             height, width = {"tensor": weight.shape, "channel": (1, weight.shape[1])}.get(
                 kind, (24, 40)
@@ -195,10 +197,10 @@ def write_fp8(folder, kind):
                 tensors[key + "_scale"] = scales.reshape(())
                 tensors[key.replace(".weight", ".input_scale")] = torch.tensor(0.1)
 
-    write_family(narrow, "llama-3")
+    write_family(narrow, name)
     edit_tensors(narrow, quantize)
     edit_config(narrow, quantization_config=FP8_FORMATS[kind])
-    write_family(wide, "llama-3")
+    write_family(wide, name)
     edit_tensors(wide, lambda tensors: tensors.update(widened))
     return str(narrow), str(wide)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from support.configs_experts import CONFIGS as ROUTED
 from support.families import FAMILIES, LLAMAS, family_folder
 from support.stepping import (
     assert_scores_like_transformers,
@@ -47,7 +48,7 @@ def test_a_family_matches_transformers_across_chunks_and_past_its_window(name):
     assert_scores_like_transformers(runner, folder, PROMPTS)
 
 
-@pytest.mark.parametrize("name", ["gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe", *ROUTED])
 def test_a_family_splits_over_ranks(name):
     folder = family_folder(name)
     assert_scores_like_transformers(on_two_ranks(folder), folder, PROMPTS[:2])
@@ -65,7 +66,7 @@ def test_an_fp8_pool_is_half_a_16_bit_one_and_rounds_as_plain_torch_does(name):
     assert np.abs(found - expected).mean() < np.abs(wide - expected).mean() / 10
 
 
-@pytest.mark.parametrize("name", ["gemma-4", "gpt-oss", "qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["gemma-4", "gpt-oss", "qwen3.5-moe", "llama-4"])
 def test_inputs_rounded_to_bfloat16_stay_close(name, monkeypatch):
     monkeypatch.setattr("warmfleet.workers.cpu.model.has_fast_products", lambda: True)
     folder = family_folder(name)

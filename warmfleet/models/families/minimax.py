@@ -35,6 +35,7 @@ class MiniMaxM2(Llama):
     use_routing_bias: Literal[True] = True
     scoring_func: Literal["sigmoid"] = "sigmoid"
     shared_intermediate_size: Literal[0] = 0
+    attn_type_list: tuple[Literal[1], ...] = ()  # 1 is full attention
     sliding_window: None = None
 
     @classmethod
