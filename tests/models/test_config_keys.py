@@ -227,7 +227,7 @@ class Walk:
         try:
             return not np.array_equal(self._scores(after), usual_scores)
         except ModelError as error:  # The key calls for other tensors than these weights have.
-            assert "the tensor" in str(error)
+            assert "tensor" in str(error).lower()
             return True
 
     def _shape(self, raw):
@@ -241,7 +241,8 @@ class Walk:
         return score(plain_runner(str(self.folder)), PROMPT).chosen
 
 
-@pytest.fixture(scope="module", params=sorted(known_families()))
+# `kimi_k2` is another name for a model type, and has no class of its own in transformers.
+@pytest.fixture(scope="module", params=sorted(known_families().keys() - {"kimi_k2"}))
 def walk(request, tmp_path_factory):
     return Walk(request.param, tmp_path_factory.mktemp(request.param))
 

@@ -145,7 +145,7 @@ def randomize(model):
             buffer.random_(0, model.config.n_routed_experts, generator=generator)
         if key.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)
-        if key.endswith("e_score_correction_bias"):
+        if key.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(0, 0.2, generator=generator)
     return model
 

@@ -26,7 +26,16 @@ from warmfleet.workers.runner.startup import Deviation
 from warmfleet.workers.start.build import MachineShare, start_runner
 
 # Between them these have every operation. The interpreter would take minutes over the others.
-FEW = ["gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe"]
+FEW = [
+    "gemma-4",
+    "gemma-4-moe",
+    "gpt-oss",
+    "qwen3.5-moe",
+    "glm-4.5",
+    "minimax-m2",
+    "llama-4",
+    "qwen3-next",
+]
 
 
 @sweep("name", [name for name in FAMILIES if name not in LLAMAS] if HAS_GPU else FEW)
