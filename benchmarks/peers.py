@@ -8,6 +8,8 @@ peer's settings may be given several times; its fastest then counts, for each wo
 The long context takes minutes a round. To run it briefly, on 2 of its 8 sequences:
 
     python benchmarks/peers.py --workloads long-context --max-prompts 2 --rounds 1
+
+`--generated latent` races on a model with random weights, of a kind that has no small checkpoint.
 """
 
 import argparse
@@ -21,6 +23,7 @@ from pathlib import Path
 
 import reporting
 from fleets import random_tokens
+from generated_models import GENERATED, generated_folder
 from machine_limits import Limits
 from peer_engines import CORES, VLLM_ENVIRONMENT, LlamaServer, OfflineLlm
 
@@ -29,9 +32,14 @@ from warmfleet.models import open_checkpoint
 from warmfleet.workers.cpu import sizing
 
 BLOCK_SIZE = 16
-VLLM_SETTINGS = [
-    json.dumps({"dtype": sizing.preferred_dtype(), "block_size": size}) for size in (32, 128)
-]
+
+
+def vllm_settings(config):
+    """vLLM sets the size of a block itself for latent attention and for recurrent states."""
+    settings = {"dtype": sizing.preferred_dtype()}
+    if config.recurrents or any(each.latent for each in config.attentions.values()):
+        return [json.dumps(settings)]
+    return [json.dumps(settings | {"block_size": size}) for size in (32, 128)]
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,13 @@ class Room:
     max_model_len: int
     vllm_cache_gib: int
     llama_flags: tuple[str, ...]
+
+    def blocks_for(self, config):
+        """A recurrent state takes hundreds of blocks, so such a model gets vLLM's bytes."""
+        if not config.recurrents:
+            return self.num_blocks
+        layout = sizing.pool_layout(config, BLOCK_SIZE, sizing.preferred_dtype())
+        return (self.vllm_cache_gib << 30) // layout.block_bytes
 
 
 SHORT = Room(
@@ -59,6 +74,30 @@ LONG = Room(
     vllm_cache_gib=4,
     llama_flags=("-np 8 -c 65536 --no-kv-unified -fa on -ub 2048",),
 )
+
+
+def stored_items(shape):
+    """Counts the items that a token has in one attention layer's cache."""
+    return shape.num_kv_parts * shape.num_stored_heads * shape.head_size
+
+
+def pair_flops(shape, is_decoding):
+    """Counts the operations of a token's queries on one key and its value, in one layer.
+
+    A latent is cheapest folded into the queries of a decoding token, and unfolded for a prompt's.
+    """
+    sizes = shape.head_size + shape.value_size
+    if shape.latent and not is_decoding:
+        sizes = shape.latent.key_size + shape.head_size - shape.latent.size + shape.output_size
+    return 2 * shape.num_heads * sizes
+
+
+def active_weights(layer, hidden_size):
+    """Counts the weights of a layer that one token is multiplied by."""
+    num_experts = layer.experts.per_token if layer.experts else 0
+    return layer.num_dense_weights(hidden_size) + num_experts * layer.num_expert_weights(
+        hidden_size
+    )
 
 
 @dataclass(frozen=True)
@@ -85,33 +124,34 @@ class Workload:
         """Each distinct token is computed once, and each decoding step takes at least as long as it
         takes to read one token's 16-bit weights, and `token_bytes` for each distinct token so far.
 
-        For a model whose layers are alike, and attend to every token.
+        For a model whose attention has no windows.
         """
-        attention, layer = config.attentions[0], config.layers[0]
-        heads = attention.num_heads * attention.head_size
-        keys = 2 * attention.num_kv_heads * attention.head_size
-        inner = layer.mlp_size + (
-            layer.experts.per_token * layer.experts.size if layer.experts else 0
-        )
-        rest = config.hidden_size * (2 * heads + 3 * inner)
-        body = config.num_layers * (config.hidden_size * keys + rest)
-        head = config.hidden_size * config.vocab_size
+        hidden = config.hidden_size
+        body = sum(active_weights(layer, hidden) for layer in config.layers)
+        head = hidden * config.vocab_size
+        state_floats = sum(each.num_matrices * each.row_size for each in config.recurrents.values())
 
-        def flops(start, stop):
-            return sum(2 * body + 4 * config.num_layers * heads * at for at in range(start, stop))
+        def flops(start, stop, is_decoding=False):
+            per_key = sum(pair_flops(each, is_decoding) for each in config.attentions.values())
+            return sum(2 * body + 5 * state_floats + per_key * at for at in range(start, stop))
 
         length = self.prefix_tokens + self.tail_tokens
         prefill = self.num_prefixes * flops(0, self.prefix_tokens)
         prefill += self.num_prompts * flops(self.prefix_tokens, length)
         # Past its keys and values, the last layer is needed only where a token is sampled.
-        prefill *= 1 - rest / body
+        last = config.layers[-1]
+        unskipped = last.mixer.num_weights(hidden) if last.mixer else 0
+        if config.num_layers - 1 in config.attentions:
+            unskipped = hidden * stored_items(last.mixer)
+        prefill *= 1 - (active_weights(last, hidden) - unskipped) / body
         prefill += self.num_prompts * 2 * head
         seconds = prefill / flops_per_s
         for at in range(length, length + self.max_tokens - 1):
-            step_flops = self.num_prompts * (flops(at, at + 1) + 2 * head)
+            step_flops = self.num_prompts * (flops(at, at + 1, is_decoding=True) + 2 * head)
             num_tokens = self.num_prefixes * self.prefix_tokens
             num_tokens += self.num_prompts * (at - self.prefix_tokens)
             step_bytes = 2 * (body + head) + num_tokens * token_bytes
+            step_bytes += self.num_prompts * 8 * state_floats  # It is read and written.
             seconds += max(step_flops / flops_per_s, step_bytes / bytes_per_s)
         return seconds
 
@@ -126,14 +166,16 @@ WORKLOADS = {
 WARM_UP = Workload(4, 2, 64, 16, 4)
 
 
-def start_engines(stack, arguments, room, folder, log):
+def start_engines(stack, arguments, room, checkpoint, log):
+    folder, config = str(checkpoint.folder), checkpoint.config
+
     def started(engine):
         stack.enter_context(contextlib.closing(engine)).run(WARM_UP.prompts(0), WARM_UP.max_tokens)
         return engine
 
     def ours(checkout):
         # Forced lengths make a small model loop, which would flatter drafts.
-        settings = {"num_blocks": room.num_blocks}
+        settings = {"num_blocks": room.blocks_for(config)}
         if "speculation" in (checkout / "warmfleet/core/options.py").read_text():
             settings["speculation"] = "off"
         variables = {"PYTHONPATH": str(checkout.resolve())}
@@ -141,7 +183,7 @@ def start_engines(stack, arguments, room, folder, log):
 
     engines = {"warmfleet": ours(Path(__file__).resolve().parent.parent)}
     engines |= {f"warmfleet in {checkout}": ours(checkout) for checkout in arguments.checkout}
-    for text in (arguments.vllm_settings or VLLM_SETTINGS) if arguments.vllm else ():
+    for text in (arguments.vllm_settings or vllm_settings(config)) if arguments.vllm else ():
         settings = {"max_model_len": room.max_model_len} | json.loads(text)
         variables = VLLM_ENVIRONMENT | {"LD_PRELOAD": settings.pop("LD_PRELOAD", arguments.preload)}
         variables["VLLM_CPU_KVCACHE_SPACE"] = str(room.vllm_cache_gib)
@@ -184,12 +226,14 @@ def compare(name, workload, engines, rounds, limits, config):
 
 def token_bytes(config):
     """The size of one token's keys and values."""
-    return sizing.pool_layout(config, 1, sizing.preferred_dtype()).block_bytes
+    item_bytes = sizing.kv_type(sizing.preferred_dtype()).itemsize
+    return item_bytes * sum(map(stored_items, config.attentions.values()))
 
 
 def report_memory(engines, room, checkpoint):
     weights = sum(path.stat().st_size for path in checkpoint.folder.glob("*.safetensors"))
-    pool = room.num_blocks * BLOCK_SIZE * token_bytes(checkpoint.config)
+    layout = sizing.pool_layout(checkpoint.config, BLOCK_SIZE, sizing.preferred_dtype())
+    pool = room.blocks_for(checkpoint.config) * layout.block_bytes
     sizes = f"weights {weights >> 20}, pool at most {pool >> 20}"
     for label, engine in engines.items():
         if label.startswith("warmfleet"):
@@ -198,7 +242,9 @@ def report_memory(engines, room, checkpoint):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--model", default=DEFAULT_MODEL)
+    model.add_argument("--generated", choices=GENERATED, help="a model with random weights")
     parser.add_argument(
         "--checkout", action="append", type=Path, default=[], help="another version of warmfleet"
     )
@@ -223,12 +269,13 @@ def main():
     for checkout in arguments.checkout:
         if not (checkout / "warmfleet" / "__init__.py").is_file():
             parser.error(f"--checkout {checkout} has no warmfleet package")
-    checkpoint, limits = open_checkpoint(arguments.model), Limits(len(CORES))
+    source = generated_folder(arguments.generated) if arguments.generated else arguments.model
+    checkpoint, limits = open_checkpoint(source), Limits(len(CORES))
     with tempfile.NamedTemporaryFile(suffix=".log", delete=False) as log:
         print(f"The engines log to {log.name}", flush=True)
         for room in dict.fromkeys(WORKLOADS[name].room for name in arguments.workloads):
             with contextlib.ExitStack() as stack:
-                engines = start_engines(stack, arguments, room, str(checkpoint.folder), log)
+                engines = start_engines(stack, arguments, room, checkpoint, log)
                 for name in arguments.workloads:
                     workload = WORKLOADS[name].with_at_most(arguments.max_prompts)
                     if workload.room == room:

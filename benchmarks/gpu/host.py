@@ -7,6 +7,7 @@ driver's own time is left out, a few microseconds for each launch, so the host's
 bound.
 """
 
+import dataclasses
 import statistics
 import sys
 import tempfile
@@ -131,7 +132,7 @@ def show_workloads(llms, runners, vocab_size):
 
 def main():
     monkeypatch, products = pytest.MonkeyPatch(), Products()
-    stub, build_runner = absent_gpu.install(monkeypatch), build.build_runner
+    stub, start_runner = absent_gpu.install(monkeypatch), build.start_runner
     monkeypatch.setattr(reference, "multiply", products)
     monkeypatch.setattr(checks, "kernel_deviation", lambda *_: Deviation(0.0, 1.0))
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
@@ -140,10 +141,11 @@ def main():
         shape, runners = shape_named(name), []
 
         def build_clocked(*arguments, shape=shape, runners=runners):
-            runners.append(ClockedRunner(build_runner(*arguments), shape))
-            return runners[-1]
+            started = start_runner(*arguments)
+            runners.append(ClockedRunner(started.runner, shape))
+            return dataclasses.replace(started, runner=runners[-1])
 
-        monkeypatch.setattr(build, "build_runner", build_clocked)
+        monkeypatch.setattr(build, "start_runner", build_clocked)
         options = ENGINE_OPTIONS | {"speculation": "off"}
         with tempfile.TemporaryDirectory() as folder:
             write_model(shape, folder, is_hollow=True)

@@ -25,3 +25,8 @@ CONFIGS = {
         | {"mlp_layer_types": ["sparse", "dense"]},
     ),
 }
+WALKED = {"kimi_k25": CONFIGS["deepseek-v3"][1] | {"model_type": "kimi_k2"}}
+OTHER_VALUES = {"mlp_layer_types": ["dense", "dense"]}
+# A latent serves every head.
+UNREAD_BY = {name: {"num_key_value_heads"} for name in ("deepseek_v3", "glm4_moe_lite", "kimi_k25")}
+NOT_RUN = {"Kimi's tower": r"projection_(hidden_size|layer_norm_eps)"}

@@ -36,8 +36,8 @@ class StrictInterpreter:
     def run(self, function, *args, **kwargs):
         self._patched = {}
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
-        # Parts of the pool's blocks, and some columns of a tensor, have a stride of their own.
-        assert all(t.numel() and (t[0] if t.dim() > 1 else t).is_contiguous() for t in tensors)
+        # Parts of the pool's blocks, of rows and of heads have strides of their own.
+        assert all(t.numel() and t[(0,) * (t.dim() - 1)].is_contiguous() for t in tensors)
         self._extents = np.array([_extent(each) for each in tensors], np.uint64)
         with np.errstate(all="ignore"):
             _run(function, *args, **kwargs)

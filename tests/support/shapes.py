@@ -117,7 +117,7 @@ def write_model(shape, folder, is_hollow=False):
         return
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config_of(shape)))
-    _write_tokenizer(shape.vocab_size, folder)
+    write_tokenizer(shape.vocab_size, folder)
 
     files = [_outer_tensors(shape)]
     files += [_layer_tensors(shape, index) for index in range(shape.num_layers)]
@@ -137,7 +137,7 @@ def write_model(shape, folder, is_hollow=False):
     )
 
 
-def _write_tokenizer(vocab_size, folder):
+def write_tokenizer(vocab_size, folder):
     """Every token past the bytes is a word of its own."""
     import tokenizers
 

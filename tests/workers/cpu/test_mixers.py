@@ -26,6 +26,8 @@ SPECS = {
     "partial-rotary": AttentionSpec(0, replace(PLAIN, rope=Rope((1.0, 0.1, 0.01), factor=1.2))),
     "short-window": AttentionSpec(0, replace(PLAIN, window=5), sinks=RNG.normal(0, 2, 4)),
     "long-window": AttentionSpec(0, replace(PLAIN, window=600, num_kv_heads=1, soft_cap=2.0)),
+    "chunked": AttentionSpec(0, replace(PLAIN, window=300, is_chunked=True)),
+    "first-key": AttentionSpec(0, replace(PLAIN, first_key=1)),
     "sinks": AttentionSpec(0, replace(PLAIN, soft_cap=3.0), sinks=RNG.normal(4, 2, 4)),
     "norms-and-gate": AttentionSpec(
         0, PLAIN, tuple(RNG.normal(1, 0.3, (2, 24))), norms_values=True, is_gated=True
@@ -71,7 +73,11 @@ def written_out_attention(spec, qkv, stored=lambda x: x):
     scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * shape.scale
     scores = shape.soft_cap * np.tanh(scores / shape.soft_cap) if shape.soft_cap else scores
     ages = positions[:, None] - positions
-    weights = np.exp(scores) * ((ages >= 0) & (ages < (shape.window or count)))
+    is_seen = (ages >= 0) & (ages < (shape.window or count))
+    if shape.is_chunked:
+        is_seen &= positions[:, None] // shape.window == positions // shape.window
+    is_seen &= (positions >= shape.first_key) | (ages == 0)
+    weights = np.exp(scores) * is_seen
     sinks = 0 if spec.sinks is None else np.exp(spec.sinks)[:, None, None]
     out = (weights / (weights.sum(2, keepdims=True) + sinks)) @ v.transpose(1, 0, 2)
     return (out.transpose(1, 0, 2) * (sigmoid(gates) if spec.is_gated else 1)).reshape(count, -1)

@@ -26,7 +26,7 @@ LATENT_EPS = 1e-6  # The norms of both latents ignore `rms_norm_eps`.
 
 
 class DeepseekV3(SigmoidRouted):
-    """DeepSeek V3, V3.1 and R1, and Kimi K2, which has the same layer.
+    """DeepSeek V3, V3.1 and R1, and Kimi K2 and K2.5's text model, which have the same layer.
 
     A token's keys and values, for all heads, are linear in one short *latent*. Only that is cached,
     with one rotated key that all heads share. Queries come through a latent of their own.
@@ -45,11 +45,22 @@ class DeepseekV3(SigmoidRouted):
     qk_rope_head_dim: PositiveInt = 64
     v_head_dim: PositiveInt = 128
     rope_interleave: bool = True
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
 
     @property
     def query_size(self) -> int:
         """The size of a query head, before it is folded."""
         return self.qk_nope_head_dim + self.qk_rope_head_dim
+
+    def has_experts(self, index: int) -> bool:
+        if self.mlp_layer_types is None:
+            return super().has_experts(index)
+        if index >= len(self.mlp_layer_types):
+            raise invalid("mlp_layer_types (it must name every layer)")
+        return self.mlp_layer_types[index] == "sparse"
+
+    def mtp_layer(self) -> Self:
+        return super().mtp_layer().model_copy(update={"mlp_layer_types": None})
 
     def attention_shape(self, index: int) -> AttentionShape:
         if self.qk_rope_head_dim % 2:
@@ -70,6 +81,11 @@ class DeepseekV3(SigmoidRouted):
                 query_rank=self.q_lora_rank or 0,
             ),
         )
+
+    def tensor_name(self, stored: str) -> str:
+        """Counts Kimi K2.5's projector with its tower. transformers saves its layers as blocks."""
+        name = stored.replace("mm_projector.", "vision_projector.")
+        return name.replace("language_model.model.blocks.", "model.layers.")
 
     def attend(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
         queries = self.query_product(ops, layer, self.query_source(ops, layer, x))
@@ -133,9 +149,10 @@ class DeepseekV3(SigmoidRouted):
 
 
 class Glm4MoeLite(DeepseekV3):
-    """GLM-4.7-Flash, which has other defaults, and lists its dense layers."""
+    """GLM-4.7-Flash, which has other defaults."""
 
     ARCHITECTURES: ClassVar = {"glm4_moe_lite": "Glm4MoeLiteForCausalLM"}
+    ALIASES: ClassVar = {**DeepseekV3.ALIASES, "head_dim": "qk_rope_head_dim"}
 
     max_position_embeddings: PositiveInt = 202752
     rms_norm_eps: PositiveFloat = 1e-5
@@ -143,20 +160,9 @@ class Glm4MoeLite(DeepseekV3):
     qk_nope_head_dim: PositiveInt = 192
     v_head_dim: PositiveInt = 256
     first_k_dense_replace: NonNegativeInt = 1
-    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
     moe_intermediate_size: PositiveInt = 1536
     n_routed_experts: PositiveInt = 64
     num_experts_per_tok: PositiveInt = 4
     n_group: PositiveInt = 1
     topk_group: PositiveInt = 1
     routed_scaling_factor: PositiveFloat = 1.8
-
-    def has_experts(self, index: int) -> bool:
-        if self.mlp_layer_types is None:
-            return super().has_experts(index)
-        if index >= len(self.mlp_layer_types):
-            raise invalid("mlp_layer_types (it must name every layer)")
-        return self.mlp_layer_types[index] == "sparse"
-
-    def mtp_layer(self) -> Self:
-        return super().mtp_layer().model_copy(update={"mlp_layer_types": None})
