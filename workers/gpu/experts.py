@@ -109,17 +109,20 @@ def _within_best_groups(
     ranking: tl.tensor, experts: tl.tensor, EXPERTS: tl.constexpr, GROUPS: tl.constexpr
 ) -> tl.tensor:
     """Returns `ranking` with -inf outside each row's best groups. `GROUPS` has their fields."""
-    SIZE: tl.constexpr = EXPERTS // GROUPS[0]
+    COUNT: tl.constexpr = GROUPS[0]
+    PER_TOKEN: tl.constexpr = GROUPS[1]
+    NUM_SUMMED: tl.constexpr = GROUPS[2]
+    SIZE: tl.constexpr = EXPERTS // COUNT
     groups = experts // SIZE
     of_group = tl.zeros_like(ranking)  # Each expert gets the score of its group.
-    for group in range(GROUPS[0]):
+    for group in range(COUNT):
         left = tl.where(groups == group, ranking, -float("inf"))
-        for _ in tl.static_range(GROUPS[2]):
+        for _ in tl.static_range(NUM_SUMMED):
             best, expert = tl.max(left, 1, return_indices=True)
             of_group += tl.where(groups == group, best[:, None], 0.0)
             left = tl.where(experts == expert[:, None], -float("inf"), left)
     of_group = _ranked(of_group, experts < EXPERTS)
-    for _ in tl.static_range(GROUPS[1]):
+    for _ in tl.static_range(PER_TOKEN):
         first = tl.argmax(of_group, 1)
         of_group = tl.where(groups == first[:, None] // SIZE, -float("inf"), of_group)
     return tl.where(of_group == -float("inf"), ranking, -float("inf"))

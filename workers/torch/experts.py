@@ -1,5 +1,7 @@
 """A mixture of experts in plain torch: what the kernels of every device are checked against."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,6 +10,7 @@ from warmfleet.models.builder import ExpertGroups, ScoreFunction
 from warmfleet.workers.torch.ops import ExpertsLayer, SharedExpert, activate, gates_and_ups
 
 _SMALLEST = torch.finfo(torch.float32).tiny
+_NEAR_TIE = 1e-6  # between two scores
 
 
 def mix(layer: ExpertsLayer, x: Tensor, logits: Tensor, shared: SharedExpert | None) -> Tensor:
@@ -70,6 +73,24 @@ def route(layer: ExpertsLayer, logits: Tensor) -> tuple[Tensor, Tensor]:
     if layer.scales is not None:
         weights = weights * layer.scales[chosen]
     return weights, chosen
+
+
+def is_clearly_routed(layer: ExpertsLayer, logits: Tensor) -> Tensor:
+    """Says, for each token, whether its experts win by more than rounding could change.
+
+    Kernels round scores in other ways, so where two nearly tie they may rightly choose the other.
+    """
+    _, chosen = route(layer, logits)
+    is_clear = torch.ones(len(logits), dtype=torch.bool, device=logits.device)
+    if layer.ranks_by_logits:
+        return is_clear
+    # A tilt one way and then the other reverses every pair that is nearly level.
+    tilt = _NEAR_TIE * torch.arange(logits.shape[1], device=logits.device)
+    bias = 0 if layer.score_bias is None else layer.score_bias
+    for tilted in (bias + tilt, bias - tilt):
+        _, other = route(replace(layer, score_bias=tilted), logits)
+        is_clear &= (other.sort().values == chosen.sort().values).all(1)
+    return is_clear
 
 
 def _log_scores(function: ScoreFunction, logits: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from warmfleet.models.builder import ExpertGroups, Product, Routing
 from warmfleet.models.matrix import Matrix
 from warmfleet.models.registry import parse_config
 from warmfleet.models.weights import LayerWeights
-from warmfleet.workers.torch.experts import route
+from warmfleet.workers.torch.experts import is_clearly_routed, route
 from warmfleet.workers.torch.ops import ExpertsLayer
 
 
@@ -35,6 +35,12 @@ def test_a_bias_on_the_scores_that_the_family_leaves_unread_is_refused(monkeypat
     monkeypatch.setattr(LayerWeights, "floats", all_but_the_bias)
     with pytest.raises(ModelError, match="e_score_correction_bias"):
         plain_runner(family_folder("glm-4.5"))
+
+
+def test_only_a_near_tie_for_the_last_place_makes_a_choice_unclear():
+    layer = ExpertsLayer(None, None, 2, True, None, "sigmoid", score_bias=torch.zeros(3))
+    logits = torch.tensor([[1, 1, 0], [1, 0, 0], [1, 0, 1e-6], [1, 0, 1e-3]])
+    assert is_clearly_routed(layer, logits).tolist() == [True, False, False, True]
 
 
 def test_a_table_names_the_experts_and_the_scores_weigh_them():
