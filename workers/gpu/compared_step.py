@@ -19,6 +19,7 @@ from warmfleet.workers.gpu.kernels import GpuKernels
 from warmfleet.workers.gpu.products import Way
 from warmfleet.workers.gpu.sparse import SparseKernels
 from warmfleet.workers.runner.plan import StepPlan
+from warmfleet.workers.torch.experts import is_clearly_routed
 from warmfleet.workers.torch.lora_slots import AdapterSite
 from warmfleet.workers.torch.mamba import Mamba2Layer, ShortConvLayer
 from warmfleet.workers.torch.mixers import PlainMixer
@@ -147,6 +148,8 @@ class ComparedStep:
         shared: SharedExpert | None = None,
         onto: Tensor | None = None,
     ) -> Tensor:
+        # Where two experts nearly tie, either is right, so such a token gets no input.
+        x = x * is_clearly_routed(layer, scores)[:, None]
         way = self._kernels.products.experts_way(layer, len(x))
         return self._add(
             f"experts, by {way.value}",

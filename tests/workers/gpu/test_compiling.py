@@ -74,13 +74,16 @@ def test_nor_do_those_of_each_weight_format_and_of_experts(shape, formats):
     ("capability", "cases"),
     [
         (80, "gpt-oss-fp8-attention mxfp4-experts"),  # with no type for FP8
-        (90, "shared-expert lora delta-net mxfp4-experts act-order-experts"),
+        (90, "shared-expert routings lora delta-net mxfp4-experts act-order-experts"),
         (90, "gpt-oss-attention gemma-2-attention gemma-4-attention qwen3.5-attention"),
         (90, "llama-fp8-attention gemma-2-fp8-attention qwen3.5-fp8-attention"),
+        (90, "rotations deepseek-attention deepseek-fp8-attention exact-deepseek-attention"),
+        (80, "glm-flash-attention"),
+        (90, "mamba split-mamba large-mamba exact-mamba short-conv nvfp4-experts"),
     ],
 )
 def test_those_of_other_families_do_not_race_and_hardly_spill(capability, cases):
-    # Heads of 256 over an FP8 pool, and the delta rule, have more live values than registers.
+    # Latents, heads of 256 over an FP8 pool and the delta rule have more values than registers.
     kernels = scanned(capability, *cases.split(), may_spill={"_attend": 48, "_recur": 16})
     assert {kernel["case"] for kernel in kernels} == set(cases.split())
 
