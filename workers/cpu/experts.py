@@ -27,7 +27,7 @@ _SMALLEST = float(np.finfo(np.float32).tiny)
 _NO_TABLE = np.zeros(0, np.int32)
 
 
-class _Score(IntEnum):
+class _Scoring(IntEnum):
     """Numbers the names of `ScoreFunction`, for compiled code."""
 
     SOFTMAX = 0
@@ -137,7 +137,7 @@ class ExpertChooser:
             choices=self._choices,
             logits=logits,
             stride=logits.shape[1],
-            function=_Score[routing.score_function.upper()],
+            function=_Scoring[routing.score_function.upper()],
             ranks_by_logits=routing.bias is None and routing.groups is None,
             bias=np.array(bias, np.float32),
             num_groups=groups.count,
@@ -227,10 +227,10 @@ def _mass(logs: Floats, length: int, peak: np.float32) -> np.float32:
 @subroutine
 def _log_score(function: int, logit: np.float32) -> np.float32:
     """Returns the logarithm of a score. That of a softmax is not divided by its mass yet."""
-    if function == _Score.SOFTMAX.value:
+    if function == _Scoring.SOFTMAX.value:
         return logit
     tail = math.log1p(math.exp(-abs(logit)))
-    if function == _Score.SIGMOID.value:
+    if function == _Scoring.SIGMOID.value:
         return np.float32(min(float(logit), 0.0) - tail)
     return np.float32(math.log(max(max(float(logit), 0.0) + tail, _SMALLEST)) / 2)
 
@@ -266,7 +266,7 @@ def _choose_for_row(op: _Route, row: int, scratch: Floats) -> None:
     # A score is `exp(_log_score(logit) - peak) / mass`. Only a softmax needs those two.
     peak = np.float32(0)
     mass = np.float32(1)
-    if op.function == _Score.SOFTMAX.value and not (op.ranks_by_logits and op.renormalizes):
+    if op.function == _Scoring.SOFTMAX.value and not (op.ranks_by_logits and op.renormalizes):
         peak = _highest(logits, num_experts)
         mass = _mass(logits, num_experts, peak)
 

@@ -200,7 +200,7 @@ class CpuModel(Builder[Input]):
             for lora_slot, head in self._adapters.replacements.heads.items():
                 if head.norm is not None:
                     weights[self._lora_slots[rows] == lora_slot] = head.norm
-        return _rms_normed(states, weights, self._config.norm_eps)
+        return rms_normed(states, weights, self._config.norm_eps)
 
     def embeddings_of(self, token_ids: Tokens) -> Floats:
         """Returns [tokens, hidden] from the model's own embedding."""
@@ -287,7 +287,7 @@ class CpuModel(Builder[Input]):
 
         def add_normed_context() -> None:
             runs = projected[: count[0], :width].reshape(count[0], -1, len(norm))
-            runs = _rms_normed(runs, norm, eps)
+            runs = rms_normed(runs, norm, eps)
             inputs.floats[: count[0], :width] += runs.reshape(count[0], width)
 
         self._products.stages.append(add_normed_context)
@@ -509,7 +509,10 @@ class CpuModel(Builder[Input]):
         self._products.forget_norm()
 
 
-def _rms_normed(x: Floats, weight: Floats, eps: float) -> Floats:
+def rms_normed(x: Floats, weight: Floats, eps: float) -> Floats:
     """Returns the RMS norm of `x` along its last axis."""
     normed: Floats = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + np.float32(eps)) * weight
     return normed
+
+
+_rms_normed = rms_normed

@@ -26,7 +26,7 @@ def mix(layer: ExpertsLayer, x: Tensor, logits: Tensor, shared: SharedExpert | N
         results = layer.run_everywhere(run_experts, rows, counts)
 
     by_choice = results[by_expert.argsort()].unflatten(0, weights.shape)
-    out = (by_choice * weights[:, :, None]).sum(1)
+    out: Tensor = (by_choice * weights[:, :, None]).sum(1)
     if shared:
         out.addcmul_(shared.result, shared.gates.sigmoid())
     return out.to(x.dtype)
