@@ -88,10 +88,9 @@ class ForwardPass:
         """Sets the stream's rows of images to their first level, or adds a later level to them."""
         if self.images is None:
             return
-        rows = to_device(self.images.rows, self.hidden.device)
-        features = to_device(self.images.embeddings[level], self.hidden.device).to(
-            self.hidden.dtype
-        )
+        where = self.hidden.device
+        rows = to_device(self.images.rows, where)
+        features = to_device(self.images.embeddings[level], where).to(self.hidden.dtype)
         self.hidden[rows] = self.hidden[rows] + features if level else features
 
     def project(self, projection: Projection, x: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -203,9 +202,8 @@ class TorchModel(Builder[_Value]):
     ) -> Tensor:
         """Returns the last layer's output for the rows `wanted`, or for all, for `logits_of`."""
         # A step knows its adapters by token, so with any, all rows go on to the end.
-        run = ForwardPass(
-            ops, self.summed(ops.embed()), None if ops.has_adapters else wanted, images
-        )
+        going_on = None if ops.has_adapters else wanted
+        run = ForwardPass(ops, self.summed(ops.embed()), going_on, images)
         for stage in self._stages:
             stage(run)
         if wanted is not None and ops.has_adapters:
@@ -426,7 +424,6 @@ class TorchModel(Builder[_Value]):
 
     def _mixer(self, layer: int, mixed: _Value) -> _Value:
         """Returns a mixer's value. After the last mixer, it drops the rows that are not wanted."""
-
         is_last = layer == self.config.last_mixer_layer
 
         def run_mixer(run: ForwardPass) -> Tensor:
