@@ -50,7 +50,7 @@ def select(
     `scores` is float32 room for [some tokens, the most rows]. Tokens take it in turns.
     """
     chosen = queries.new_empty((len(queries), op.count), dtype=torch.int32)
-    size = keys.rows.shape[2]
+    size = keys.width
     common = {"SCORES_STRIDE": scores.stride(0), "COUNT": op.count}
     for first in range(0, len(queries), len(scores)):
         count = min(len(scores), len(queries) - first)
@@ -188,7 +188,7 @@ def attend(
     """Carries out an `Attend`. Both kinds of queries are contiguous."""
     out = torch.empty_like(queries)
     some_heads = min(_padded(op.num_heads), _MAX_ATTENDING_HEADS)
-    extra_size = tables.extra.rows.shape[2] if tables.extra else 0
+    extra_size = tables.extra.width if tables.extra else 0
     launch(
         _attend_rows,
         (len(queries), -(-op.num_heads // some_heads)),
@@ -222,9 +222,9 @@ def _add_keys(
     is_seen: tl.tensor,
     scores: tl.tensor,
     scale: tl.tensor,
-    state: tuple[tl.tensor, ...],
+    state: tl.tensor,
     SIZE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tl.tensor:
     """Takes a running softmax, its total, peak and mass, through the rows that `keys` point to."""
     total, peak, mass = state
     dims = tl.arange(0, q.shape[1])[None, :]

@@ -86,7 +86,8 @@ def _load(loader: MixerLoader, op: Operation) -> LoadedOperation:
 class PlacedTable(NamedTuple):
     """One layer's `PoolTable` in the pool."""
 
-    rows: Tensor  # [blocks, rows in a block, width]
+    rows: Tensor  # [blocks, rows in a block, padded width]
+    width: int
     rate: int
     block_size: int
     column: int | None  # as in `KvPlace`
@@ -139,7 +140,7 @@ class SparseStep(abc.ABC):
         shape = (-(-block_size // table.rate), table.padded_width)
         first = place.offset // pool.itemsize
         rows = torch.unflatten(pool[:, first : first + shape[0] * shape[1]], 1, shape)
-        return PlacedTable(rows[..., : table.width], table.rate, block_size, place.column)
+        return PlacedTable(rows, table.width, table.rate, block_size, place.column)
 
     def _tables_of(self, layer: int, op: Attend) -> "AttendedTables":
         tables = op.recent, op.distant, op.extra
@@ -208,7 +209,7 @@ class PlainSparseStep(SparseStep):
         if dtype.itemsize == 1:
             heads = heads.clamp(-_FP8_MAX, _FP8_MAX)
         at = self._find(table, tokens, self._positions[tokens, None] // table.rate)
-        _indexable(table.rows)[at] = _indexable(heads.to(dtype))
+        _indexable(table)[at] = heads.to(dtype).view(_indexable(table).dtype)
 
     def compress(self, op: Compress, bias: Tensor, source: PlacedTable) -> Tensor:
         tokens = self._tokens_that_end(op.rate)
@@ -334,7 +335,7 @@ class PlainSparseStep(SparseStep):
 
     def _read(self, table: PlacedTable, tokens: Tensor | slice, rows: Tensor) -> Tensor:
         """Returns some tokens' `rows` as float32 [tokens, rows, width]."""
-        found = _indexable(table.rows)[self._find(table, tokens, rows)]
+        found = _indexable(table)[self._find(table, tokens, rows)]
         return found.view(table.rows.dtype).float()
 
 
@@ -344,9 +345,10 @@ def _tiles(tokens: range, num_elements_each: int) -> Iterator[slice]:
     return (slice(start, min(start + step, tokens.stop)) for start in tokens[::step])
 
 
-def _indexable(x: Tensor) -> Tensor:
-    """Views FP8 as bytes, which every torch can index."""
-    return x.view(torch.uint8) if x.itemsize == 1 else x
+def _indexable(table: PlacedTable) -> Tensor:
+    """Returns a table's rows without their padding, and FP8 as bytes, which every torch indexes."""
+    rows = table.rows[..., : table.width]
+    return rows.view(torch.uint8) if rows.itemsize == 1 else rows
 
 
 def _rotated(heads: Tensor, rotation: Rotation, cos: Tensor, sin: Tensor) -> Tensor:
