@@ -151,6 +151,11 @@ def test_advice_names_a_changed_image_only_ahead_of_known_text(backend, http, mo
     assert found["lost_tokens"] == pytest.approx(len(rules), abs=48)
     assert second_advice("b", lambda image: said("user", rules, image)) is None
 
+    for hour in (8, 9):
+        message = said("user", FILE, f"{'Look. ' * 20}It is {hour} now. {rules * 2}")
+        found = post(http, CHAT, message, cache_salt="c").get("cache_advice")
+    assert "image" not in found["message"] and found["char_offset"] == pytest.approx(126, abs=32)
+
 
 def test_a_next_turn_is_prepared_with_its_images(site, gateway, backend, http):
     backend.idle_calls.clear()

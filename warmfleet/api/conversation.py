@@ -323,6 +323,8 @@ def read_image(field: str, part: Mapping[str, Any]) -> Media:
     source = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
     if isinstance(source, Mapping):
         source = source.get("url")
+    if isinstance(source, Mapping | list):  # It may be nested too deep to be stored.
+        source = None
     return Media("image", field, checks.text(field, source) if isinstance(source, str) else source)
 
 

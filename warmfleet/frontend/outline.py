@@ -228,7 +228,10 @@ def _text_of_part(prepared: Prepared, where: str) -> str | None:
         return None
     item = items[int(index)]
     if field == "messages":
-        return read_message(where, item).text
+        message = read_message(where, item)
+        if prepared.prompt.images and message.images:  # An offset counts only in its texts.
+            return "\n".join(part for part in message.parts if isinstance(part, str))
+        return message.text
     return json.dumps(item, ensure_ascii=False, default=_as_json_value)
 
 
