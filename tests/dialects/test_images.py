@@ -14,9 +14,9 @@ from support.http_gateway import Site
 from support.misses import Writer
 from support.pictures import data_url, image_part, picture, said, saved, template, write_reader
 from support.scripted import ScriptedBackend, until
-from warmfleet import Client, SamplingParams
+from warmfleet import Client, InvalidRequestError, SamplingParams
 from warmfleet.controller.store import advice
-from warmfleet.frontend import images
+from warmfleet.frontend import image_urls, images
 
 CHAT, RESPONSES, MESSAGES = PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
 FILE = saved(picture(0, 224, 224))
@@ -169,20 +169,30 @@ def test_a_next_turn_is_prepared_with_its_images(site, gateway, backend, http):
     assert (turn.hashes[: len(prepared.hashes)] == prepared.hashes).all()
 
 
-def test_text_is_served_while_every_thread_for_images_is_held(backend, http, monkeypatch):
+@pytest.mark.parametrize(
+    ("module", "name", "num_threads", "image", "other"),
+    [
+        (images, "decode_image", 4, picture(9), "A text too long for the event loop. " * 99),
+        (image_urls, "fetch_files", 16, "http://127.0.0.1/slow.png", picture(10)),
+    ],
+    ids=["text beside decoding", "images beside downloads"],
+)
+def test_slow_images_hold_up_no_other_kind_of_request(
+    backend, http, monkeypatch, module, name, num_threads, image, other
+):
     entered, may_go_on = threading.Semaphore(0), threading.Event()
-    decode = images.decode_image
 
-    def held(field, file):
+    def held(*arguments):
         entered.release()
-        assert may_go_on.wait(30)
-        return decode(field, file)
+        may_go_on.wait(30)
+        raise InvalidRequestError("image", "was held.")
 
-    monkeypatch.setattr(images, "decode_image", held)
-    with ThreadPoolExecutor(6) as threads:
-        slow = [threads.submit(post, http, CHAT, said("user", picture(9 + n))) for n in range(6)]
-        assert all(entered.acquire(timeout=30) for _ in range(4))
-        post(http, CHAT, {"role": "user", "content": "A text too long for the event loop. " * 99})
+    monkeypatch.setattr(module, name, held)
+    body = {"messages": [{"role": "user", "content": [image_part(image)]}]}
+    with ThreadPoolExecutor(num_threads + 1) as threads:
+        slow = [threads.submit(http.post, CHAT, json=body) for _ in range(num_threads + 1)]
+        assert all(entered.acquire(timeout=30) for _ in range(num_threads))
+        post(http, CHAT, said("user", other))
         assert not any(each.done() for each in slow)
         may_go_on.set()
-        assert all(each.result() for each in slow)
+    assert {each.result().status_code for each in slow} == {400}

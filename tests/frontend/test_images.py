@@ -200,6 +200,14 @@ def test_an_image_is_decoded_once_for_its_owner_until_that_is_forgotten(preparer
     assert num_decoded() == 1
 
 
+def test_a_stranger_learns_no_more_from_a_spared_decoding_than_from_the_cache(preparer_of, decoded):
+    preparer = preparer_of()
+    for before in (["My passport:"], ["A guess:"], [picture(1)], [picture(2)]):
+        decoded.clear()
+        prompt_of(preparer, said("user", *before, picture()))
+        assert decoded[-1] == "messages[0].content[1]"
+
+
 def test_too_many_images_are_refused_before_they_are_decoded(preparer_of, decoded):
     many = said("user", *(picture(seed) for seed in range(9)))
     with pytest.raises(InvalidRequestError, match=r"at most 8 images .* has 9"):

@@ -320,12 +320,16 @@ def _read_part(field: str, part: object) -> ContentPart:
 
 def read_image(field: str, part: Mapping[str, Any]) -> Media:
     """Reads the part of a chat or of a Responses item that holds an image."""
+    source = _source_of(part)
+    return Media("image", field, checks.text(field, source) if isinstance(source, str) else source)
+
+
+def _source_of(part: Mapping[str, Any]) -> object:
     source = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
     if isinstance(source, Mapping):
         source = source.get("url")
-    if isinstance(source, Mapping | list):  # It may be nested too deep to be stored.
-        source = None
-    return Media("image", field, checks.text(field, source) if isinstance(source, str) else source)
+    # Any other JSON is no image, and may be nested too deep to be stored.
+    return None if isinstance(source, Mapping | list) else source
 
 
 def _read_call(field: str, call: object) -> PastCall:
@@ -509,14 +513,14 @@ def _message_size(message: object, limit: int) -> int:
     return size
 
 
-def has_images(chat: Chat) -> bool:
-    """Says whether a chat has an image. Nothing need have checked it yet."""
+def image_sources(chat: Chat) -> list[object]:
+    """Returns the source of each of a chat's images. Nothing need have checked the chat yet."""
     if isinstance(chat.messages, Conversation):
-        return any(_is_image(part) for each in chat.messages.messages for part in each.parts)
+        return [image.source for image in chat.messages.images]
     messages = chat.messages if isinstance(chat.messages, Sequence) else ()
     contents = (each.get("content") for each in messages if isinstance(each, checks.MAPPINGS))
     lists = (content for content in contents if isinstance(content, list | tuple))
-    return any(_media_kind(part) == "image" for parts in lists for part in parts)
+    return [_source_of(part) for parts in lists for part in parts if _media_kind(part) == "image"]
 
 
 def echo_of(chat: Chat) -> str:

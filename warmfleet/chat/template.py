@@ -131,7 +131,7 @@ class ChatTemplate:
                 attempt = replace(attempt, image_roles=image_roles)
             try:
                 text, marked = _render_twice(run, attempt, controls, max_chars)
-                order = self._image_order(attempt, marked) if images else ()
+                order = self._image_order(attempt, marked, len(images)) if images else ()
             except TemplateFailedError as failure:
                 failures.append(failure)
             else:
@@ -149,13 +149,13 @@ class ChatTemplate:
             raise InvalidRequestError(first_image.field, problem)
         return roles
 
-    def _image_order(self, attempt: _Attempt, marked: str) -> tuple[int, ...]:
-        """Returns whose each marker of a prompt is. An attempt that has lost an image fails."""
+    def _image_order(self, attempt: _Attempt, marked: str, num_images: int) -> tuple[int, ...]:
+        """Returns the image of each marker in a prompt. An attempt that has lost one fails."""
         assert self._image_marker is not None
         order = image_order(attempt.fit(attempt.chat.messages))
         num_markers = marked.count(self._image_marker)
-        if num_markers != len(order):
-            problem = f"the chat template shows {num_markers} of the {len(order)} images."
+        if num_markers != num_images or sorted(order) != list(range(num_images)):
+            problem = f"the chat template shows {num_markers} of the {num_images} images."
             raise TemplateFailedError("messages", problem)
         return order
 

@@ -9,14 +9,17 @@ from weakref import WeakValueDictionary
 
 _T = TypeVar("_T")
 
-WorkKind: TypeAlias = Literal["parse", "compile", "tokenize", "images", "reply", "next_turn"]
+WorkKind: TypeAlias = Literal[
+    "parse", "compile", "tokenize", "decode", "download", "reply", "next_turn"
+]
 
 # Parsing and replying hold the interpreter's lock, so more threads would gain them nothing.
 _THREADS_PER_TENANT: dict[WorkKind, int] = {
     "parse": 1,
     "compile": 2,
     "tokenize": 4,
-    "images": 4,  # Apart from text, which must not wait for a decoder or a download.
+    "decode": 4,  # prompts with images
+    "download": 16,  # prompts with images that are fetched first, which is mostly waiting
     "reply": 1,
     "next_turn": 1,
 }
@@ -30,6 +33,8 @@ class WorkQueues:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "warmfleet-work")
+        # However many tenants wait for slow hosts, the threads above stay free.
+        self._download_threads = ThreadPoolExecutor(_MAX_THREADS, "warmfleet-download")
         # An entry lives only while some work holds it, so an idle tenant costs nothing.
         self._queues: WeakValueDictionary[tuple[str, WorkKind], asyncio.Semaphore] = (
             WeakValueDictionary()
@@ -43,7 +48,8 @@ class WorkQueues:
             (tenant, kind), asyncio.Semaphore(_THREADS_PER_TENANT[kind])
         )
         await queue.acquire()
-        running = asyncio.get_running_loop().run_in_executor(self._threads, work)
+        threads = self._download_threads if kind == "download" else self._threads
+        running = asyncio.get_running_loop().run_in_executor(threads, work)
         # A caller who leaves cannot stop the thread, and so does not get its place back sooner.
         running.add_done_callback(lambda _: queue.release())
         return await asyncio.shield(running)

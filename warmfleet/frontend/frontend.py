@@ -34,13 +34,12 @@ from warmfleet.core.spec import FleetSpec
 from warmfleet.frontend.admission import NoQuotas, Quotas, RequestQueue
 from warmfleet.frontend.advising import Advising, prompt_note
 from warmfleet.frontend.budget import Account, Budget, prompt_size
-from warmfleet.frontend.fairness import Turns, WorkKind, WorkQueues
+from warmfleet.frontend.fairness import Turns, WorkQueues
 from warmfleet.frontend.generation import Generation, deadline_error
 from warmfleet.frontend.next_turns import NextTurns
 from warmfleet.frontend.observer import Observer, RequestRecord
 from warmfleet.frontend.prepare import (
     Preparer,
-    may_compile,
     settings_digest,
 )
 from warmfleet.frontend.prepared import Prepared
@@ -311,9 +310,7 @@ class Frontend:
             raise deadline_error()
         if is_quick:
             return work()
-        kind: WorkKind = "compile" if may_compile(request) else "tokenize"
-        if self.preparer.loads_images(request):
-            kind = "images"
+        kind = self.preparer.work_kind(request)
         try:
             async with asyncio.timeout(request.timeout_s):
                 return await self.work_queues.run(request.tenant, kind, is_quick, work)

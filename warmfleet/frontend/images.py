@@ -1,15 +1,18 @@
 """Turns a prompt's images into placeholder tokens, and into the spans that name them in its hashes.
 
 The frontend never needs an image's pixels. It decodes a new file once, so that a damaged one is
-refused here and reaches no worker, and keeps the picture's size under the file's digest. An image
-that comes again, as an agent's screenshots do at every turn, then costs only that digest.
+refused here and reaches no worker, and keeps the picture's size. An image that comes again, as an
+agent's screenshots do at every turn, then costs only its digest.
+
+A size is kept under a digest of the whole prompt up to the image's end. So, as in the prefix cache,
+a fast answer tells a stranger only that this prefix was sent before, and not who else has the file.
 """
 
 import base64
 import binascii
 import logging
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
@@ -22,7 +25,7 @@ from warmfleet.core.errors import InvalidRequestError, past_context
 from warmfleet.core.memo import Memo
 from warmfleet.core.options import PromptOptions
 from warmfleet.models import Checkpoint
-from warmfleet.models.image_files import check_file_size, decode_image, file_of
+from warmfleet.models.image_files import decode_image, file_of
 from warmfleet.models.images import ImageLayout, ImageProcessor, read_image_processor
 from warmfleet.wire.generation import ImageSpan
 
@@ -60,19 +63,17 @@ class ImageLoader:
         self._hosts = frozenset(options.allowed_media_domains)
         self._max_model_len = max_model_len
 
-    def load(self, field: str, images: Sequence[Media], memo: Memo) -> tuple[LoadedImage, ...]:
-        """Gets and checks the images of the prompt in `field`. It may wait for the network."""
+    def load(
+        self, field: str, text: str, images: Sequence[Media], memo: Memo
+    ) -> tuple[LoadedImage, ...]:
+        """Gets and checks the image of each marker in `text`. It may wait for the network."""
         if len(images) > self._max_images:
             problem = (
                 f"a prompt may have at most {self._max_images} images (--limit-mm-per-prompt); "
                 f"this one has {len(images)}."
             )
             raise InvalidRequestError(field, problem)
-        remote = {
-            image.source: image.field
-            for image in images
-            if isinstance(image.source, str) and not _is_data_url(image.source)
-        }
+        remote = {str(image.source): image.field for image in images if is_remote(image.source)}
         fetched = {}
         if remote:
             from warmfleet.frontend.image_urls import fetch_files  # aiohttp is slow to import.
@@ -81,35 +82,36 @@ class ImageLoader:
 
         loaded = []
         num_tokens = 0
-        for image in images:
-            source = image.source
-            if isinstance(source, str):
-                source = (
-                    fetched[source] if source in remote else _read_data_url(image.field, source)
-                )
-            loaded.append(self._check(image.field, file_of(image.field, source), memo))
+        prefix = sha256()
+        for image, before in zip(images, text.split(self.marker), strict=False):
+            file = _file_of(image, fetched)
+            digest = self._digest_of(file)
+            prefix.update(sha256(before.encode()).digest() + digest)
+            layout = self._layout_of(image.field, file, prefix.digest(), memo)
+            loaded.append(LoadedImage(file, digest, layout))
             # This spares a prompt that is far too long the decoding of its other images.
-            num_tokens += loaded[-1].layout.num_rows
+            num_tokens += layout.num_rows
             if num_tokens > self._max_model_len:
                 limit = f"{self._max_model_len} tokens"
                 raise past_context(field, limit, f"the images alone have {num_tokens} or more")
         return tuple(loaded)
 
-    def _check(self, field: str, file: bytes, memo: Memo) -> LoadedImage:
-        """Decodes a file, unless its owner has sent it before."""
-        check_file_size(field, len(file))
+    def _digest_of(self, file: bytes) -> bytes:
         hashed = sha256(self._processor.digest)
         hashed.update(file)
-        digest = hashed.digest()
-        size = memo.get("image_sizes", digest)
+        return hashed.digest()
+
+    def _layout_of(self, field: str, file: bytes, prefix: bytes, memo: Memo) -> ImageLayout:
+        """Decodes a file for its size, unless its owner has sent this prefix before."""
+        size = memo.get("image_sizes", prefix)
         if size is None:
             size = _SIZE.pack(*decode_image(field, file).size)
-            memo.put("image_sizes", digest, size)
+            memo.put("image_sizes", prefix, size)
         width, height = _SIZE.unpack(size)
         layout = self._processor.layout(width, height, self._tokenizer.piece)
         if layout.num_rows == 0:
             raise InvalidRequestError(field, f"an image of {width} by {height} is too thin.")
-        return LoadedImage(file, digest, layout)
+        return layout
 
     def expand(self, text: str, images: Sequence[LoadedImage]) -> str:
         """Writes each image's placeholders where `text` has its marker."""
@@ -146,9 +148,16 @@ def image_loader(
     return ImageLoader(processor, tokenizer, options, max_model_len)
 
 
-def _is_data_url(url: str) -> bool:
-    """Says whether a URL holds its file itself."""
-    return url[:5].lower() == "data:"
+def is_remote(source: object) -> bool:
+    """Says whether an image's source is a URL that does not hold its file itself."""
+    return isinstance(source, str) and source[:5].lower() != "data:"
+
+
+def _file_of(image: Media, fetched: Mapping[str, bytes]) -> bytes:
+    source = image.source
+    if not isinstance(source, str):
+        return file_of(image.field, source)
+    return fetched[source] if is_remote(source) else _read_data_url(image.field, source)
 
 
 def _read_data_url(field: str, url: str) -> bytes:

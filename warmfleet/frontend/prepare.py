@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from warmfleet.api import checks, limits
-from warmfleet.api.conversation import Media, chat_size, echo_of, has_images
+from warmfleet.api.conversation import Media, chat_size, echo_of, image_sources
 from warmfleet.api.params import SamplingParams
 from warmfleet.api.request import Chat, Prompt, Request
 from warmfleet.api.validation import validate, validate_integer
@@ -28,7 +28,8 @@ from warmfleet.core.errors import InvalidRequestError, past_context
 from warmfleet.core.memo import Memo, MemoTable
 from warmfleet.core.options import PromptOptions
 from warmfleet.core.ownership import Owner
-from warmfleet.frontend.images import LoadedImage, image_loader, spans_from
+from warmfleet.frontend.fairness import WorkKind
+from warmfleet.frontend.images import LoadedImage, image_loader, is_remote, spans_from
 from warmfleet.frontend.pooling import PoolingPreparer, is_short, refuse_other_task
 from warmfleet.frontend.prepared import Prepared, TokenizedPrompt
 from warmfleet.frontend.sampling import SharedSampling, with_model_defaults
@@ -133,18 +134,21 @@ class Preparer:
         stores = getattr(request.params, "cache_store", None) is True
         return self.memos.memo_of(owner_of(request), stores)
 
-    def loads_images(self, request: Request) -> bool:
-        """Says whether preparing the request may decode or download an image."""
-        if self._images is None:
-            return False
-        prompt = request.prompt
-        return has_images(prompt) if isinstance(prompt, Chat) else bool(request.images)
+    def work_kind(self, request: Request) -> WorkKind:
+        """Names the slowest thing that preparing the request may have to do."""
+        sources: Sequence[object] = ()
+        if self._images is not None:
+            prompt = request.prompt
+            sources = image_sources(prompt) if isinstance(prompt, Chat) else request.images
+        if sources:
+            return "download" if any(map(is_remote, sources)) else "decode"
+        return "compile" if may_compile(request) else "tokenize"
 
     def is_quick(self, request: Request) -> bool:
         """Says whether `prepare` would return or refuse within about a millisecond."""
         if request.pooling is not None:
             return is_short(request, _QUICK_CHARS)
-        if may_compile(request) or _has_slow_params(request.params) or self.loads_images(request):
+        if self.work_kind(request) != "tokenize" or _has_slow_params(request.params):
             return False
         prompt = request.prompt
         if isinstance(prompt, Chat):
@@ -276,9 +280,8 @@ class Preparer:
         start = max(len(tokens) - num_kept, 0) if num_kept else 0
         spans: tuple[ImageSpan, ...] = ()
         if self._images and whole.shown_images:
-            spans = spans_from(
-                start, self._images.spans(_field(request), tokens, whole.shown_images)
-            )
+            spans = self._images.spans(_field(request), tokens, whole.shown_images)
+            spans = spans_from(start, spans)
         return TokenizedPrompt(tokens[start:], whole.text, whole.notes, whole.images, spans)
 
     def _tokenize_text(self, prompt: str, sources: Sequence[object], memo: Memo) -> _Encoded:
@@ -301,7 +304,7 @@ class Preparer:
             )
             raise InvalidRequestError(field, problem)
         media = [Media("image", f"{field}.image[{at}]", each) for at, each in enumerate(sources)]
-        images = self._images.load(field, media, memo)
+        images = self._images.load(field, text, media, memo)
         text = self._images.expand(text, images)
         return _Encoded(self._text_cutter.encode(text, encode, memo), text, (), images, images)
 
@@ -316,8 +319,14 @@ class Preparer:
         encode = self._bounded("messages", text, self.tokenizer.encode_each)
         shown: tuple[LoadedImage, ...] = ()
         if self._images and rendered.images:
-            loaded = loaded or self._images.load("messages", rendered.images, memo)
-            shown = tuple(loaded[number] for number in rendered.image_order)
+            order = rendered.image_order
+            if not loaded:
+                in_order = [rendered.images[number] for number in order]
+                by_number = dict(
+                    zip(order, self._images.load("messages", marked, in_order, memo), strict=True)
+                )
+                loaded = tuple(by_number[number] for number in sorted(order))
+            shown = tuple(loaded[number] for number in order)
             marked = self._images.expand(marked, shown)
             # If the caller's text spells the marker too, only the marked text tells which is which.
             is_plain = text.count(self._images.marker) == len(shown)

@@ -5,7 +5,7 @@ import io
 import threading
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from warmfleet.core.errors import InvalidRequestError
 
@@ -43,7 +43,7 @@ def decode_image(field: str, file: bytes) -> Image.Image:
             return _upright_rgb(image)
     except InvalidRequestError:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InvalidRequestError(field, "is not a PNG, JPEG, WebP or GIF image.") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_many_pixels(field, "more") from None
