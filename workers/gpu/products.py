@@ -122,15 +122,35 @@ class GpuProducts:
     ) -> Tensor:
         """`words` are the step's, and say which of the tokens are padding."""
         routes = experts.route(self.launch, words, layer, scores)
-        way = self.experts_way(layer, len(x))
-        if way is Way.TRITON:
-            tile_rows = linear.MIDDLE_ROWS if self.has_one_tile else _tile_rows(layer, len(x))
-            inner = self.kernel(self.launch, tile_rows, layer.inward, x, experts=routes.rows)
-            parts = self.kernel(self.launch, tile_rows, layer.outward, inner, experts=routes.rows)
+        if layer.run_everywhere is None:
+            parts = self._run_experts(layer, x, routes.rows, len(x))
         else:
-            multiply = self._experts_in_fp8 if way is Way.SCALED_MM else self._experts_in_bfloat16
-            parts = multiply(layer, x.index_select(0, routes.rows.tokens), routes.rows.ends)
+            # The host needs the counts to size the exchange, so this waits for the GPU.
+            ends = routes.rows.ends
+            counts = ends.diff(prepend=ends.new_zeros(1)).tolist()
+            rows = x.index_select(0, routes.rows.tokens[: sum(counts)])  # without the padding
+            parts = x.new_empty((len(routes.rows.tokens), x.shape[1]))
+            parts[: len(rows)] = layer.run_everywhere(self._run_grouped_rows, rows, counts)
         return experts.combine(self.launch, parts, routes, shared, onto)
+
+    def _run_experts(
+        self, layer: ExpertsLayer, x: Tensor, rows: linear.RowsByExpert, num_tokens: int
+    ) -> Tensor:
+        """Returns a result for each of the `rows`, which name rows of `x`."""
+        way = self.experts_way(layer, num_tokens)
+        if way is Way.TRITON:
+            tile_rows = linear.MIDDLE_ROWS if self.has_one_tile else _tile_rows(layer, num_tokens)
+            inner = self.kernel(self.launch, tile_rows, layer.inward, x, experts=rows)
+            return self.kernel(self.launch, tile_rows, layer.outward, inner, experts=rows)
+        multiply = self._experts_in_fp8 if way is Way.SCALED_MM else self._experts_in_bfloat16
+        return multiply(layer, x.index_select(0, rows.tokens), rows.ends)
+
+    def _run_grouped_rows(self, layer: ExpertsLayer, rows: Tensor, counts: list[int]) -> Tensor:
+        """Runs this worker's experts on rows that have come from all workers."""
+        ends = torch.tensor(counts, device=rows.device).cumsum(0, dtype=torch.int32)
+        in_order = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        num_tokens = -(-len(rows) // layer.per_token)
+        return self._run_experts(layer, rows, linear.RowsByExpert(ends, in_order), num_tokens)
 
     def _unless_refused(self, way: Way) -> Way:
         return Way.TRITON if way in self.refused else way

@@ -5,7 +5,7 @@ have no gate. The experts of the larger Nemotron 3 models work in a narrower, la
 """
 
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -98,6 +98,10 @@ class NemotronH(Family):
 
     def shape(self) -> ModelConfig:
         return replace(super().shape(), norm_eps=self.layer_norm_epsilon)
+
+    def mtp_layer(self) -> Self:
+        """Returns the family of Nemotron 3's prediction head: attention, and then experts."""
+        return self.model_copy(update={"num_hidden_layers": 2, "layer_types": [FULL, "moe"]})
 
     def layer_shape(self, index: int) -> LayerShape:
         assert self.layer_types
