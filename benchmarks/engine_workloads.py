@@ -8,6 +8,7 @@ which they are.
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import random
 import statistics
@@ -51,7 +52,7 @@ def timed(llm, prompts, max_tokens=1):
 @contextlib.contextmanager
 def metered_llm(with_model=True, **options):
     """Yields an `LLM`, and the CPU seconds that its threads have spent in each part."""
-    spent, build_runner = Counter(), build.build_runner
+    spent, start_runner = Counter(), build.start_runner
 
     def meter(part, function):
         def metered(*arguments, **keywords):
@@ -63,18 +64,19 @@ def metered_llm(with_model=True, **options):
 
         return metered
 
-    def build_metered(engine_options):
-        runner = build_runner(engine_options)
+    def start_metered(*arguments):
+        started = start_runner(*arguments)
+        runner = started.runner
         stand_in = NullRunner(runner.info)
         step = meter(
             "model", functools.partial(run_step, runner if with_model else NullRunner(runner.info))
         )
         stand_in.launch = lambda plan: FinishedLaunch(functools.partial(step, plan))
-        return stand_in
+        return dataclasses.replace(started, runner=stand_in)
 
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in [
-            (build, "build_runner", build_metered),
+            (build, "start_runner", start_metered),
             (frontend, "hash_prompt", meter("hashing", frontend.hash_prompt)),
             (Engine, "submit", meter("submit", Engine.submit)),
             (Engine, "step", meter("step", Engine.step)),

@@ -36,10 +36,12 @@ if any(word.endswith("default_worker.py") for word in sys.orig_argv):
             time.sleep(0.05)
             return super().launch(plan)
 
-    def build_runner(*arguments, real=build.build_runner):
-        return PacedRunner(dataclasses.replace(real(*arguments).info, description="no model"))
+    def start_runner(*arguments, real=build.start_runner):
+        started = real(*arguments)
+        info = dataclasses.replace(started.runner.info, description="no model")
+        return dataclasses.replace(started, runner=PacedRunner(info))
 
-    build.build_runner = build_runner
+    build.start_runner = start_runner
 """
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from transformers.models.gemma4_unified import modeling_gemma4_unified
 
 from support.engines import Driver, Oracle, make_submission, with_images
 from support.families import FAMILIES, SHAPE, randomize
@@ -170,6 +171,12 @@ def reference_logprobs(folder, tokens, spans):
     if model_type.startswith(("qwen", "gemma")):
         kinds = "token_type_ids" if model_type == "gemma3" else "mm_token_type_ids"
         inputs[kinds] = (ids == PLACEHOLDER).int()
+    if model_type == "gemma4_unified":
+        # It has two masks. That of its `forward` is not the one that it documents, and Gemma 4 has.
+        blocks = modeling_gemma4_unified.get_block_sequence_ids_for_mask(inputs[kinds])
+        inputs["attention_mask"] = modeling_gemma4_unified.create_masks_for_vision_model(
+            model.config.text_config, torch.zeros(*ids.shape, 1), None, None, None, blocks
+        )
     with torch.inference_mode():
         return model(input_ids=ids, **inputs).logits[0].log_softmax(-1).numpy()
 
