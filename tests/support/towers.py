@@ -173,7 +173,7 @@ def reference_logprobs(folder, tokens, spans):
         inputs[kinds] = (ids == PLACEHOLDER).int()
     if model_type == "gemma4_unified":
         # It has two masks. That of its `forward` is not the one that it documents, and Gemma 4 has.
-        blocks = modeling_gemma4_unified.get_block_sequence_ids_for_mask(inputs[kinds])
+        blocks = modeling_gemma4_unified.get_block_sequence_ids_for_mask(inputs[kinds], "cpu")
         inputs["attention_mask"] = modeling_gemma4_unified.create_masks_for_vision_model(
             model.config.text_config, torch.zeros(*ids.shape, 1), None, None, None, blocks
         )

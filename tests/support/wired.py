@@ -18,6 +18,7 @@ from warmfleet.fleet.router import Router
 from warmfleet.wire.channels import Credentials
 from warmfleet.wire.generation import Choice, Sampling, Submission
 from warmfleet.wire.placement import CacheHint, Placement
+from warmfleet.workers.serving.rank import Rank, open_store
 from warmfleet.workers.serving.server import WorkerServer
 
 
@@ -116,10 +117,15 @@ class Wired(contextlib.AsyncExitStack):
 
     async def start_worker(self, worker_id):
         self.runners[worker_id] = runner = FakeRunner(**self._runner)
-        self.workers[worker_id] = WorkerServer(runner, self.options, self.credentials, "127.0.0.1")
+        arguments = self.options, self.credentials, "127.0.0.1"
+        rank = Rank(open_store(runner, self.options), *arguments, tower=self.new_tower(worker_id))
+        self.workers[worker_id] = WorkerServer(runner, *arguments, rank)
         await self.workers[worker_id].start(worker_id, next(self._epochs))
         await self.before_requests(worker_id)
         self.workers[worker_id].follow(self.controller.address)
+
+    def new_tower(self, worker_id):
+        return None
 
     async def before_requests(self, worker_id):
         pass

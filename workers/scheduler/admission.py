@@ -197,7 +197,7 @@ class Admission:
         """
         if self._transfers.num_copying_out:
             return False
-        if len(self.running) == 1:
+        if len(self.running) <= 1:
             return self._kept.give_way()
         self.preempt(self._least_urgent())
         return True

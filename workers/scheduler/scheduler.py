@@ -219,49 +219,18 @@ class Scheduler:
         Returns None if nothing can run until a submission comes, a copy ends or a step is taken in.
         """
         assert len(self._in_flight) <= 1
-        admission = self._admission
         self._transfers.begin_lookup(now_s)
         self._update_throttled(now_s)
         if self._images is not None:
             self._images.tend(now_s)
         if not self._clear_the_way(now_s):
             return None
-
-        num_preemptions = admission.num_preemptions
-        while True:
-            suspect = self._recovery.next_suspect(now_s)
-            rows = admission.grow(suspect, may_preempt=not self._in_flight)
-            if rows is None:
-                return None
-            if suspect is None or suspect.state is State.RUNNING:  # else it preempted itself
+        step = self._plan_step(now_s, may_admit=True)
+        # An image that has to be in one step may lack blocks that nothing else is about to free.
+        while step is None and not self._in_flight and self._prefills.has_unfit_image:
+            if not self._admission.free_blocks():
                 break
-        if self._images is not None:
-            self._images.suspect = suspect
-
-        budget = self._limits.max_num_batched_tokens
-        prefilling, *counts = kernels.schedule_decodes(self._table.records, rows, budget)
-        decodes = kernels.Decodes(*counts)
-        pending = []
-        if decodes.num_tokens:
-            pending.append(self._table.register_scheduled_blocks(rows).pending)
-        # The blocks that a preemption has just freed are for those who stayed to grow into.
-        is_crowded = admission.num_preemptions > num_preemptions and len(rows) > 0
-        may_admit = suspect is None and not is_crowded
-        chunks = self._prefills.fill(prefilling, decodes, may_admit, now_s)
-        if not (chunks or decodes.num_tokens or self._in_flight):
-            chunks = self._fill_by_force(decodes, suspect, now_s)
-        if chunks:
-            pending += chunks
-            rows = admission.ready_rows()
-        elif not decodes.num_tokens:
-            return None
-        elif self._speculation is not None and suspect is None:
-            self._speculation.add_drafts(rows, budget - decodes.num_tokens)
-
-        scoring = self._select_scoring(rows)
-        step = begin_step(self._table, rows, join_blocks(pending), scoring, self._limits.block_size)
-        step = self._with_images(step)
-        self._in_flight.append(step)
+            step = self._plan_step(now_s, may_admit=False)
         return step
 
     def rules(self) -> LogitRules:
@@ -496,18 +465,43 @@ class Scheduler:
             and admission.make_way_for_tenants(now_s, may_preempt)
         )
 
-    def _fill_by_force(
-        self, decodes: kernels.Decodes, suspect: Sequence | None, now_s: float
-    ) -> list[BlockIds]:
-        """Frees blocks for an image that has to be in one step, when nothing else can run."""
-        chunks: list[BlockIds] = []
-        while not chunks and self._prefills.has_unfit_image and self._admission.free_blocks():
-            rows = self._admission.ready_rows()
-            if suspect is not None and suspect.state is State.RUNNING:
-                rows = rows[rows == suspect.row]
-            rows = rows[self._table.records["is_prefilling"][rows]]
-            chunks = self._prefills.fill(rows, decodes, False, now_s)
-        return chunks
+    def _plan_step(self, now_s: float, may_admit: bool) -> Step | None:
+        """Gives a step to the running sequences, and what is left of it to waiting ones."""
+        admission = self._admission
+        num_preemptions = admission.num_preemptions
+        while True:
+            suspect = self._recovery.next_suspect(now_s)
+            rows = admission.grow(suspect, may_preempt=not self._in_flight)
+            if rows is None:
+                return None
+            if suspect is None or suspect.state is State.RUNNING:  # else it preempted itself
+                break
+        if self._images is not None:
+            self._images.suspect = suspect
+
+        budget = self._limits.max_num_batched_tokens
+        prefilling, *counts = kernels.schedule_decodes(self._table.records, rows, budget)
+        decodes = kernels.Decodes(*counts)
+        pending = []
+        if decodes.num_tokens:
+            pending.append(self._table.register_scheduled_blocks(rows).pending)
+        # The blocks that a preemption has just freed are for those who stayed to grow into.
+        is_crowded = admission.num_preemptions > num_preemptions and len(rows) > 0
+        may_admit = may_admit and suspect is None and not is_crowded
+        chunks = self._prefills.fill(prefilling, decodes, may_admit, now_s)
+        if chunks:
+            pending += chunks
+            rows = admission.ready_rows()
+        elif not decodes.num_tokens:
+            return None
+        elif self._speculation is not None and suspect is None:
+            self._speculation.add_drafts(rows, budget - decodes.num_tokens)
+
+        scoring = self._select_scoring(rows)
+        step = begin_step(self._table, rows, join_blocks(pending), scoring, self._limits.block_size)
+        step = self._with_images(step)
+        self._in_flight.append(step)
+        return step
 
     def _with_images(self, step: Step) -> Step:
         if not self._ledger.num_with_images:

@@ -1,6 +1,5 @@
 """Images in the engine, with a tower and a model that are fakes: what is encoded, and when."""
 
-import itertools
 import logging
 import random
 from dataclasses import replace
@@ -17,7 +16,15 @@ from support.engines import (
     with_state,
     with_window,
 )
-from support.fake_runner import PLACEHOLDER, FakeTower, as_seen, fake_image
+from support.fake_runner import (
+    PLACEHOLDER,
+    BadRead,
+    FakeTower,
+    as_seen,
+    expected_tokens,
+    fake_image,
+)
+from support.sweeps import sweep
 from warmfleet.core.ownership import ForgetOrder
 from warmfleet.core.spec import FULL_ONLY
 from warmfleet.wire.generation import Choice, Priority
@@ -206,28 +213,23 @@ def test_an_image_is_refused_without_a_tower_or_if_no_step_can_take_it_whole():
         assert problem in answer.failure.message
 
 
-def assert_sees_its_whole_image(plan):
-    if plan.images is not None:
-        ends = np.repeat(plan.context_lens, np.diff(plan.query_starts))
-        assert (plan.positions <= plan.last_seen).all() and (plan.last_seen < ends).all()
+def test_an_image_that_needs_one_step_gets_its_blocks_by_preemption_if_nothing_else_can_run():
+    groups = with_window(8, 1)
+    driver = Seeing(True, groups=groups, block_size=8, num_blocks=15)
+    answers = [driver.ask(image, max_tokens=1) for image in (CAT, DOG)]
+    driver.run()
+    assert all(answer.is_right for answer in answers) and driver.stats.preemptions
 
 
-@pytest.mark.parametrize(
-    ("groups", "is_two_way"),
-    [(FULL_ONLY, False), (FULL_ONLY, True), (with_window(9, 2), True), (with_state(2), False)],
-)
-@pytest.mark.parametrize(
-    "seeds", [range(1, 2), pytest.param(range(2, 8), marks=pytest.mark.slow)], ids=["few", "many"]
-)
-def test_answers_are_right_through_preemption_pulls_tiers_drafts_and_failed_steps(
-    groups, is_two_way, seeds, tmp_path, caplog
-):
-    caplog.set_level(logging.CRITICAL)
-    totals = np.zeros(4, int)
-    for seed in seeds:
-        rng = random.Random(seed)
-        oracle = Oracle(seed=seed)
-        drivers = [
+class Chaos:
+    """Two cramped engines that lend each other blocks, and get prompts of few different parts."""
+
+    def __init__(self, seed, groups, is_two_way, directory):
+        self.rng = rng = random.Random(seed)
+        self.is_two_way = is_two_way
+        self.oracle = Oracle(seed=seed)
+        self.num_steps = 0
+        self.drivers = [
             Seeing(
                 is_two_way,
                 max_rows=rng.choice([10, 40, 1000]),
@@ -236,49 +238,63 @@ def test_answers_are_right_through_preemption_pulls_tiers_drafts_and_failed_step
                 num_blocks=groups.blocks_to_run(90, 8) + 3 * groups.tail_width + rng.choice([0, 9]),
                 max_num_batched_tokens=rng.choice([21, 64]),
                 max_num_seqs=rng.choice([2, 8]),
-                host_blocks=rng.choice([0, 60]),
+                host_blocks=host_blocks,
                 finishes_late=seed % 2 == 1,
-                drafter=oracle,
-                disk_cache_dir=tmp_path / str(seed) if seed % 4 == 2 else None,
+                drafter=self.oracle,
+                disk_cache_dir=directory if seed % 4 == 2 else None,
             )
-            for _ in range(2)
+            for host_blocks in (0, 60)
         ]
-        num_steps = itertools.count(1)
-
-        def before_run(plan, num_steps=num_steps):
-            if is_two_way:
-                assert_sees_its_whole_image(plan)
-            if next(num_steps) % 37 == 0:
-                raise RuntimeError("injected")
-
-        for driver, peer in zip(drivers, drivers[::-1], strict=True):
+        for driver, peer in zip(self.drivers, self.drivers[::-1], strict=True):
             driver.mover.peers["peer"] = peer
-            driver.runner.before_run = before_run
-        kept = []
-        for _ in range(16):
-            driver = rng.choice(drivers)
-            parts = []
-            for _ in range(rng.randint(1, 3)):
-                parts += [tokens(rng.choice([0, 3])), (rng.choice([3, 20]), rng.randrange(2))]
-            hint = CacheHint(source=PullSource("peer", 8)) if rng.random() < 0.5 else None
-            settings = {"max_tokens": 20, "hint": hint, "n": rng.choice([1, 1, 2])}
-            submission = driver.submission(*parts, [rng.randrange(2)], **settings)
-            answer = driver.send(submission)
-            oracle.texts.append(submission.prompt.tolist() + answer.expected())
-            if rng.random() < 0.2:  # It comes from a worker that was lost.
-                driver.cancel(answer)
-                resumed = (Choice(0, tuple(answer.expected()[:9])),)
-                again = driver.submission(*parts, [int(as_seen(submission)[-1])], max_tokens=20)
-                answer = driver.send(replace(again, choices=resumed))
-            kept.append(answer)
-            for _ in range(rng.choice([0, 2, 12])):
-                driver.step()
-                if driver.mover.jobs:
-                    driver.mover.finish()
-        for driver in drivers:
+            driver.runner.before_run = self.before_run
+            driver.read_news = lambda: None  # It is slow, and images change nothing in it.
+
+    def before_run(self, plan):
+        if self.is_two_way and plan.images is not None:
+            ends = np.repeat(plan.context_lens, np.diff(plan.query_starts))
+            if (plan.last_seen < plan.positions).any() or (plan.last_seen >= ends).any():
+                raise BadRead("a placeholder does not see its whole image")
+        self.num_steps += 1
+        if self.num_steps % 37 == 0:
+            raise RuntimeError("injected")
+
+    def ask(self):
+        rng = self.rng
+        driver = rng.choice(self.drivers)
+        parts = [[1] * 3, (20, rng.randrange(3))]
+        for _ in range(rng.randrange(3)):
+            parts += [tokens(rng.choice([0, 3])), (rng.choice([3, 20]), rng.randrange(2))]
+        hint = CacheHint(source=PullSource("peer", rng.choice([2, 8])))
+        submission = driver.submission(*parts, [1], max_tokens=20, hint=hint, n=rng.choice([1, 2]))
+        expected = expected_tokens(as_seen(submission), submission.sampling)
+        self.oracle.texts.append(submission.prompt.tolist() + expected)
+        if rng.random() < 0.2:  # It comes from a worker that was lost.
+            submission = replace(submission, choices=(Choice(0, tuple(expected[:9])),))
+        answer = driver.send(submission)
+        for _ in range(rng.choice([0, 2, 12])):
+            driver.step()
+            if driver.mover.jobs:
+                driver.mover.finish()
+        return answer
+
+
+@sweep(
+    ("groups", "is_two_way"),
+    [(with_window(9, 2), True), (FULL_ONLY, False), (FULL_ONLY, True), (with_state(2), False)],
+)
+def test_answers_are_right_through_preemption_pulls_tiers_drafts_and_failed_steps(
+    groups, is_two_way, tmp_path, caplog
+):
+    caplog.set_level(logging.CRITICAL)
+    all_stats = []
+    for seed in range(4):
+        chaos = Chaos(seed, groups, is_two_way, tmp_path)
+        answers = [chaos.ask() for _ in range(16)]
+        for driver in chaos.drivers:
             driver.run()
-            stats = driver.stats
-            totals += stats.preemptions, stats.pulled_blocks, stats.accepted_tokens, 0
-            totals[3] += stats.prompt_tokens.hit_host + stats.prompt_tokens.hit_disk
-        assert all(answer.is_right for answer in kept), seed
-    assert totals.all()
+            all_stats.append(driver.stats)
+        assert all(answer.is_right for answer in answers), seed
+    for name in ("preemptions", "pulled_blocks", "accepted_tokens", "disk_read_blocks"):
+        assert any(getattr(stats, name) for stats in all_stats), name
+    assert any(stats.prompt_tokens.hit_host for stats in all_stats)
