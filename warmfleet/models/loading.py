@@ -186,6 +186,8 @@ def reading_update(served: Checkpoint, new: Checkpoint) -> Iterator[IdentifiedMo
 
 def _check_config(served: Checkpoint, new: Checkpoint) -> None:
     """Refuses a config that computes anything else. It may have been saved in another type."""
+    if served.pooling != new.pooling:
+        raise ModelError(f"Model {new.name} does not embed or score in the way of {served.name}.")
     ours = served.config
     theirs = new.config
     is_alike = ours.family.describe() == theirs.family.describe()

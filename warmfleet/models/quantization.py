@@ -48,11 +48,15 @@ class Quantization:
     is_in_config: bool = field(default=True, repr=False)  # else only hf_quant_config.json tells
     # The bits of a weight outside the routed experts, where the config says that those are wider.
     dense_bits: int | None = field(default=None, repr=False, compare=False)
+    # DeepSeek V4 says that it is FP8, and apart from that, that its routed experts are MXFP4.
+    has_fp4_experts: bool = field(default=False, repr=False, compare=False)
 
     def bytes_per_weight(self, is_routed: bool) -> float:
         """Estimates one weight's size, in a routed expert or in the rest of a layer."""
         if self.dense_bits and not is_routed:
             return self.dense_bits / 8
+        if self.method == "fp8" and self.has_fp4_experts and is_routed:
+            return 0.5 + 1 / MX_GROUP
         if self.method == "fp8":
             return 1
         if self.method in ("mxfp4", "nvfp4"):
@@ -61,9 +65,9 @@ class Quantization:
 
 
 def parse_quantization(
-    quantization: Json | None, modelopt: Json | None = None
+    quantization: Json | None, modelopt: Json | None = None, expert_dtype: object = None
 ) -> Quantization | None:
-    """Reads a config.json's `quantization_config`, and the file hf_quant_config.json."""
+    """Reads a config.json's `quantization_config` and `expert_dtype`, and hf_quant_config.json."""
     in_file = None
     if modelopt and modelopt_algorithm(modelopt) is not None:
         keys = modelopt.get("quantization", modelopt)
@@ -74,7 +78,8 @@ def parse_quantization(
     if not quantization:
         return in_file and replace(in_file, is_in_config=False)
     try:
-        return _by_method(quantization)
+        is_fp4 = quantization.get("expert_dtype", expert_dtype) == "fp4"
+        return replace(_by_method(quantization), has_fp4_experts=is_fp4)
     except _MALFORMED:
         raise invalid("quantization_config") from None
 

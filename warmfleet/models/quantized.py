@@ -10,7 +10,7 @@ import numpy as np
 from ml_dtypes import float8_e4m3fn, float8_e8m0fnu
 from numpy.typing import NDArray
 
-from warmfleet.core.arrays import Bytes
+from warmfleet.core.arrays import Bytes, Floats
 from warmfleet.core.errors import ModelError
 from warmfleet.models.matrix import Matrix, unpack
 from warmfleet.models.quantization import MX_GROUP, NVFP4_GROUP, Quantization
@@ -135,7 +135,7 @@ class MatrixReader:
     ) -> list[Matrix]:
         """Reads a part of each expert's matrix, from the one tensor `name` that holds them all.
 
-        `shape` is [experts, outputs, inputs]. Unquantized, a transposed one has its inputs first.
+        `shape` is [experts, outputs, inputs]. But for MXFP4, a transposed one has its inputs first.
         """
         count, height, width = shape
         if self._format.method == "mxfp4" and f"{name}_blocks" in self._tensors:
@@ -144,6 +144,8 @@ class MatrixReader:
             exponents = self._typed(f"{name}_scales", groups, "U8").view(float8_e8m0fnu)
             pairs = zip(blocks.reshape(count, height, -1), exponents, strict=True)
             wholes = [Matrix(codes, scales, MX_GROUP) for codes, scales in pairs]
+        elif is_transposed and self._type_of(name) in (_FP8, "U8"):
+            wholes = self._modelopt_experts(name, count, height, width)
         elif is_transposed:
             wholes = [Matrix(each.T) for each in self._typed(name, (count, width, height), *_WIDE)]
         else:
@@ -227,11 +229,30 @@ class MatrixReader:
         # Model Optimizer's second scale multiplies, and compressed-tensors' divides.
         divides = name.endswith("_packed")
         key = name.removesuffix("_packed") + ("_global_scale" if divides else "_scale_2")
-        second = self._typed(key, None, *_WIDE).astype(np.float32)
-        if second.size != 1:
+        second = self._for_each_row(key, height)
+        return Matrix(pairs, scales, NVFP4_GROUP, row_scales=1 / second if divides else second)
+
+    def _modelopt_experts(self, name: str, count: int, height: int, width: int) -> list[Matrix]:
+        """Reads Model Optimizer's Llama 4, whose experts share a scale and have inputs first."""
+        key = f"{name}_weight_scale"
+        if self._type_of(name) == _FP8:
+            scales = self._for_each_row(key, height)
+            values = self._tensors.mapped(name, (count, width, height))
+            return [Matrix(each.T, scales) for each in values]
+        pairs = self._tensors.mapped(name, (count, width // 2, height))
+        by_group = self._typed(key, (count, -(-width // NVFP4_GROUP), height), _FP8)
+        second = self._for_each_row(f"{key}_2", height)
+        return [
+            Matrix(codes.T, scales.T, NVFP4_GROUP, row_scales=second)
+            for codes, scales in zip(pairs, by_group, strict=True)
+        ]
+
+    def _for_each_row(self, key: str, height: int) -> Floats:
+        """Reads a scale that is one number, and repeats it for each output."""
+        scale = self._typed(key, None, *_WIDE).astype(np.float32)
+        if scale.size != 1:
             raise ModelError(f"Tensor {key} of {self._tensors.model} must be a single number.")
-        row_scales = np.repeat(1 / second if divides else second, height)
-        return Matrix(pairs, scales, NVFP4_GROUP, row_scales=row_scales)
+        return np.repeat(scale, height)
 
     def _awq(self, name: str, height: int, width: int) -> Matrix:
         """Reads AWQ's format, in which a 32-bit word holds eight outputs of one input."""

@@ -2,154 +2,27 @@
 
 import json
 import shutil
-import zlib
 
 import numpy as np
 import pytest
 import torch
-from ml_dtypes import float4_e2m1fn
+from safetensors.torch import save_file
 
-from support.families import edit_config, edit_tensors, family_folder
-from support.formats import compressed
+from support.families import edit_tensors, family_folder
+from support.fp4 import FORMATS, mixed, modelopt_fp8, modelopt_nvfp4, write_quantized
 from support.stepping import assert_scores_like_transformers, random_prompts, small_options
 from support.torch_runners import plain_runner
 from warmfleet.core.errors import ModelError
 from warmfleet.models import open_checkpoint
 from warmfleet.models.builder import SILU
 from warmfleet.models.quantization import parse_quantization
+from warmfleet.models.quantized import MatrixReader
 from warmfleet.models.shard import Shard
+from warmfleet.models.tensors import Tensors, read_header
 from warmfleet.models.weights import LayerWeights, Weights
+from warmfleet.workers.cpu.machine import Arena
+from warmfleet.workers.cpu.packing import pack
 from warmfleet.workers.start.build import build_runner
-
-FP8 = torch.float8_e4m3fn
-
-
-def _rounded_to_fp4(values):
-    """Returns the bytes, which have the even input in their low half, and what they stand for."""
-    rounded = values.clamp(-6, 6).numpy().astype(float4_e2m1fn)
-    codes = torch.from_numpy(rounded.view(np.uint8))
-    return codes[:, 0::2] | codes[:, 1::2] << 4, torch.from_numpy(rounded.astype(np.float32))
-
-
-def _peaks(weight, group):
-    return weight.abs().unflatten(1, (-1, group)).amax(2)
-
-
-def modelopt_nvfp4(weight):
-    second = weight.abs().max() / (6 * 448)
-    scales = (_peaks(weight, 16) / 6 / second).to(FP8)
-    each = (scales.float() * second).repeat_interleave(16, 1)
-    pairs, values = _rounded_to_fp4(weight / each)
-    stored = {"weight": pairs, "weight_scale": scales, "weight_scale_2": second}
-    return stored | {"input_scale": torch.tensor(0.1)}, values * each
-
-
-def compressed_nvfp4(weight):
-    whole = (6 * 448 / weight.abs().max()).reshape(1)
-    scales = (_peaks(weight, 16) / 6 * whole).to(FP8)
-    each = (scales.float() / whole).repeat_interleave(16, 1)
-    pairs, values = _rounded_to_fp4(weight / each)
-    stored = {"weight_packed": pairs, "weight_scale": scales, "weight_global_scale": whole}
-    return stored | {"input_global_scale": torch.ones(1)}, values * each
-
-
-def modelopt_fp8(weight):
-    scale = weight.abs().max() / 448
-    values = (weight / scale).to(FP8)
-    return {"weight": values, "weight_scale": scale}, values.float() * scale
-
-
-def _exponents(peaks):
-    powers = peaks.log2().ceil()
-    return (powers + 127).to(torch.uint8), powers.exp2()
-
-
-def modelopt_mxfp8(weight):
-    exponents, scales = _exponents(_peaks(weight, 32) / 448)
-    each = scales.repeat_interleave(32, 1)
-    values = (weight / each).to(FP8)
-    return {"weight": values, "weight_scale": exponents}, values.float() * each
-
-
-def compressed_mxfp4(weight):
-    exponents, scales = _exponents(_peaks(weight, 32) / 6)
-    each = scales.repeat_interleave(32, 1)
-    pairs, values = _rounded_to_fp4(weight / each)
-    return {"weight_packed": pairs, "weight_scale": exponents}, values * each
-
-
-def deepseek_fp4(weight):
-    stored, wide = compressed_mxfp4(weight)
-    scales = stored["weight_scale"].view(torch.float8_e8m0fnu)
-    return {"weight": stored["weight_packed"].view(torch.int8), "scale": scales}, wide
-
-
-def deepseek_fp8(weight):
-    peaks = torch.nn.functional.max_pool2d(weight.abs()[None], 32)[0]
-    exponents, scales = _exponents(peaks / 448)
-    each = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)
-    values = (weight / each).to(FP8)
-    return {"weight": values, "scale": exponents.view(torch.float8_e8m0fnu)}, values.float() * each
-
-
-def mixed(**algorithms):
-    layers = {f"model.layers.0.{name}": {"quant_algo": each} for name, each in algorithms.items()}
-    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
-
-
-_FP4 = {"type": "float", "strategy": "tensor_group"}
-# What the checkpoint says, and how it stores its attention and its MLPs. None is for excluded.
-FORMATS = {
-    "modelopt": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, *[modelopt_nvfp4] * 2),
-    "excluded": (
-        {"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["*.self_attn*", "lm_head"]}},
-        None,
-        modelopt_nvfp4,
-    ),
-    "mixed": (
-        {"quantization": mixed(self_attn="FP8", mlp="W4A16_NVFP4")},
-        modelopt_fp8,
-        modelopt_nvfp4,
-    ),
-    "mxfp8": (mixed(self_attn="MXFP8", mlp="NVFP4"), modelopt_mxfp8, modelopt_nvfp4),
-    "compressed": (
-        compressed(**_FP4) | {"format": "nvfp4-pack-quantized"},
-        *[compressed_nvfp4] * 2,
-    ),
-    "compressed-mxfp4": (
-        compressed(type="float", group_size=32) | {"format": "mxfp4-pack-quantized"},
-        None,
-        compressed_mxfp4,
-    ),
-    "deepseek": (
-        {"quant_method": "fp8", "weight_block_size": [32, 32]},
-        deepseek_fp8,
-        deepseek_fp4,
-    ),
-}
-
-
-def write_quantized(folder, family, name):
-    """Writes a checkpoint in a format, and its twin with the same values in float32."""
-    keys, of_attention, of_others = FORMATS[name]
-    widened = {}
-
-    def quantize(tensors):
-        for key in [key for key in tensors if key.endswith("_proj.weight")]:
-            if store := of_attention if "self_attn" in key else of_others:
-                # Each module then has another second scale than those that it is stacked with.
-                weight = tensors.pop(key).float() * (0.5 + zlib.crc32(key.encode()) % 8 / 10)
-                stored, widened[key] = store(weight)
-                tensors |= {key.removesuffix("weight") + end: t for end, t in stored.items()}
-
-    narrow, wide = (shutil.copytree(family_folder(family), folder / each) for each in "nw")
-    edit_tensors(narrow, quantize)
-    edit_tensors(wide, lambda tensors: tensors.update(widened))
-    if "quantization" in keys:
-        (narrow / "hf_quant_config.json").write_text(json.dumps(keys))
-    else:
-        edit_config(narrow, quantization_config=keys)
-    return str(narrow), str(wide)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -171,6 +44,24 @@ def test_an_nvfp4_model_matches_transformers_on_the_same_values(tmp_path, family
     narrow, wide = write_quantized(tmp_path, family, name)
     for runner in (plain_runner(narrow), build_runner(small_options(narrow, num_blocks=200))):
         assert_scores_like_transformers(runner, wide, random_prompts(3, 22))
+
+
+@pytest.mark.parametrize("store", [modelopt_fp8, modelopt_nvfp4])
+def test_stacked_experts_with_their_inputs_first_share_one_scale(tmp_path, store):
+    stored, wide = store(torch.randn(3 * 10, 32, generator=torch.Generator().manual_seed(0)))
+    tensors = {
+        "e" if end == "weight" else f"e_{end}": each.view(3, 10, -1).mT.contiguous()
+        if each.dim()
+        else each
+        for end, each in stored.items()
+    }
+    save_file(tensors, path := tmp_path / "model.safetensors")
+    reader = MatrixReader(Tensors("m", read_header(path)), None)
+    experts = reader.experts("e", (3, 10, 32), range(5, 10), range(16, 32), is_transposed=True)
+    expected = wide.view(3, 10, 32)[:, 5:, 16:]
+    packed = pack(experts, Arena())
+    assert packed.code is not None
+    np.testing.assert_allclose([each.float32() for each in experts], expected, rtol=3e-7)
 
 
 @pytest.mark.parametrize(
@@ -216,3 +107,8 @@ def test_an_estimate_of_memory_counts_what_is_left_wider_than_the_experts(keys, 
     quantization = parse_quantization(keys)
     assert quantization.bytes_per_weight(is_routed=True) == 4.5 / 8
     assert quantization.bytes_per_weight(is_routed=False) == dense_bytes
+
+
+def test_an_estimate_of_memory_knows_fp4_experts_in_an_fp8_model():
+    quantization = parse_quantization({"quant_method": "fp8"}, expert_dtype="fp4")
+    assert [quantization.bytes_per_weight(each) for each in (True, False)] == [4.25 / 8, 1]

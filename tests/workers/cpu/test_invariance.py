@@ -12,6 +12,7 @@ from support.adapter_steps import load, on_cpu
 from support.adapters import adapter_folder, write_adapter
 from support.families import FAMILIES, FP8_FORMATS, family_folder, write_family, write_fp8
 from support.formats import FORMATS, write_4bit
+from support.fp4 import write_quantized
 from support.stepping import plan_of, tables_for
 from warmfleet.workers.cpu import attention_plan, model
 from warmfleet.workers.runner.base import run_step
@@ -22,7 +23,12 @@ from warmfleet.workers.runner.plan import NO_ADAPTER, ScoringPlan, StatePlan
 PROMPTS = [(560, 560), (550, 530), (300, 270), (290, 270), (160, 130), (70, 0), (9, 0)]
 CHUNKS = [1, 1, 1, 2, 3, 5, 16, 17, 50, 150]
 NUM_TOP = 20  # as `plan_of` asks for
-QUICK_FORMATS = ["gptq-act-order", "mxfp4", "block"]  # one for each of the kernel's codes
+QUICK_FORMATS = [
+    "gptq-act-order",
+    "mxfp4",
+    "block",
+    "modelopt",
+]  # one for each of the kernel's codes
 OTHER_FORMATS = [
     pytest.param(name, marks=pytest.mark.slow)
     for name in (*FORMATS, *FP8_FORMATS)
@@ -148,6 +154,8 @@ def test_a_window_of_several_parts_and_heads_of_no_whole_panels(tmp_path):
 def test_every_weight_format(tmp_path, name, dtype, bfloat16_products):
     if name in FP8_FORMATS:
         folder, _ = write_fp8(tmp_path, name)
+    elif name == "modelopt":
+        folder, _ = write_quantized(tmp_path, "llama-3", name)
     else:
         folder, _ = write_4bit(tmp_path, "gpt-oss" if name == "mxfp4" else "llama-3", name)
     assert count_differences(folder, dtype=dtype) == 0

@@ -5,6 +5,7 @@ import torch
 
 from support.families import FAMILIES, write_family, write_fp8
 from support.formats import write_4bit
+from support.fp4 import write_quantized
 from support.gpu_doubles import HAS_GPU
 from support.stepping import assert_like_transformers, random_prompts, small_options
 from warmfleet.workers.start.build import build_runner
@@ -49,6 +50,12 @@ def test_a_worker_passes_every_check_within_its_memory_budget(tmp_path):
 def test_a_4_bit_model_with_windows_or_states_passes_every_check(tmp_path, family, name, pool):
     narrow, _ = write_4bit(tmp_path, family, name)
     started = diagnose(on_gpu(narrow, kv_cache_dtype=pool, num_blocks=200))
+    assert [check for check in started.checks if check.passed is False] == []
+
+
+@pytest.mark.parametrize(("family", "name"), [("qwen3-moe", "modelopt"), ("llama-3", "mixed")])
+def test_an_nvfp4_model_passes_every_check(tmp_path, family, name):
+    started = diagnose(on_gpu(write_quantized(tmp_path, family, name)[0], num_blocks=200))
     assert [check for check in started.checks if check.passed is False] == []
 
 
