@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -15,6 +16,7 @@ from warmfleet.core.errors import ConfigError, ModelError, RunnerBrokenError
 from warmfleet.core.options import FleetOptions
 from warmfleet.models import open_checkpoint
 from warmfleet.models.shard import check_expert_parallel
+from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.parallel.collectives import Collectives
 from warmfleet.workers.parallel.experts import ExpertExchange
 from warmfleet.workers.parallel.links import ExpertsMeeting, RankGroup
@@ -61,7 +63,7 @@ def assert_same_bits(found, expected):
         np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_busy_and_idle_workers_give_the_bits_of_one(size):
     with Workers(MIXTRAL, size, dtype="bfloat16") as workers:
         alone = workers.alone()
@@ -150,6 +152,13 @@ def test_the_gpus_kernels_take_other_workers_rows(monkeypatch):
         build_runner(small_options(family_folder(MIXTRAL), device="cpu")), PROMPTS, 2
     )
     pretend_gpu(monkeypatch)
+    one_at_a_time, launch = threading.Lock(), Launcher.__call__
+
+    def launch_alone(*arguments, **options):  # Triton's interpreter keeps global state.
+        with one_at_a_time:
+            launch(*arguments, **options)
+
+    monkeypatch.setattr(Launcher, "__call__", launch_alone)
     with Workers(MIXTRAL, 2, device="cuda", max_num_seqs=4, max_num_batched_tokens=96) as workers:
         assert "plain torch" not in workers.runners[1].info.description
         tokens, logprobs = generate(workers.runners[1], PROMPTS, 2)
