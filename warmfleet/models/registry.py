@@ -75,7 +75,9 @@ def parse_config(
         return replace(
             config.with_vision(read_vision(raw, keys, config)),
             dtype=str(keys.get("dtype") or keys.get("torch_dtype") or "float32"),
-            quantization=parse_quantization(keys.get("quantization_config"), modelopt),
+            quantization=parse_quantization(
+                keys.get("quantization_config"), modelopt, keys.get("expert_dtype")
+            ),
         )
     except RefusedKeyError as error:
         raise ModelError(error.about(name)) from None
