@@ -48,6 +48,6 @@ CONFIGS = {
 OTHER_VALUES = {
     "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 8},
     "indexer_types": ["full", "full"],
-    "mlp_layer_types": ["sparse", "sparse"],
 }
 NEEDS = {"compress_rates": {"compress_rate_csa": None, "compress_rate_hca": None}}
+UNREAD_BY = {name: {"head_dim", "num_key_value_heads"} for name in ("deepseek_v32", "glm_moe_dsa")}

@@ -2,8 +2,13 @@
 
 import functools
 import importlib
+from dataclasses import replace
 
-from support.families import write_family
+import numpy as np
+
+from support.families import family_folder, write_family
+from support.stepping import random_prompts, reference_logprobs, score
+from warmfleet.models.families.deepseek_v32 import DeepseekV32
 
 NAMES = ["deepseek-v3.2", "glm-5", "deepseek-v4"]
 # With two heads, a quarter of all keys score exactly 0. Each layer takes more than a round of keys.
@@ -24,3 +29,17 @@ def write_with_ties(folder, name, monkeypatch, **changes):
         in_order = functools.partial(module.select_topk_indices, deterministic=True)
         monkeypatch.setattr(module, "select_topk_indices", in_order)
     return write_family(folder, name, **_CHANGES[name] | changes)
+
+
+def assert_hides_the_first_token(start, monkeypatch):
+    """As a prediction head's layer must: the rest then scores as a text of its own does."""
+    layer_shape = DeepseekV32.layer_shape
+
+    def hiding(family, index):
+        layer = layer_shape(family, index)
+        return replace(layer, mixer=replace(layer.mixer, first_key=1))
+
+    monkeypatch.setattr(DeepseekV32, "layer_shape", hiding)
+    folder, (prompt,) = family_folder("glm-5"), random_prompts(18)
+    expected = reference_logprobs(folder, prompt[1:])[range(16), prompt[2:]]
+    np.testing.assert_allclose(score(start(folder), prompt).chosen[1:], expected, atol=1e-3)

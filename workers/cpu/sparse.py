@@ -58,12 +58,13 @@ class SparseCalls:
         num_tokens = len(plan.positions)
         num_threads = min(context.threads.num_threads, context.threads.max_threads)
         num_parts = -(-_TASKS_PER_THREAD * num_threads // num_tokens) if num_threads > 1 else 1
-        words = row_tables.list_tables(plan, context.pool.layout)
+        words = row_tables.list_tables(plan, context.config, context.pool.layout)
+        positions = row_tables.tokens_of(words, num_tokens)[:, row_tables.POSITION]
         self._step.set(SparseTokens(words, num_tokens, num_parts))
         for (rope, sign, lag), table in self._angles.items():
             # The product is rounded to float32 as in transformers, which shows at far positions.
-            positions = (plan.positions - lag).astype(np.float32)
-            angles = positions[:, None] * np.array(rope.frequencies, np.float32)
+            frequencies = np.array(rope.frequencies, np.float32)
+            angles = (positions - lag).astype(np.float32)[:, None] * frequencies
             table[:num_tokens, 0] = np.cos(angles) * np.float32(rope.factor)
             table[:num_tokens, 1] = np.sin(angles) * np.float32(sign * rope.factor)
 

@@ -22,6 +22,7 @@ from warmfleet.workers.runner.row_tables import (
     COLUMN_STRIDE,
     FULL_TABLE,
     HEADER_WORDS,
+    NUM_SKIPPED,
     POSITION,
     TOKEN_WORDS,
     WINDOW_TABLE,
@@ -64,7 +65,7 @@ def find_row(step: SparseTokens, table: PoolRows, token: int, row: int) -> int:
     blocks = int(fields[FULL_TABLE])
     if table.column != NO_COLUMN:
         blocks = fields[WINDOW_TABLE] + table.column * step.words[COLUMN_STRIDE]
-    block, in_block = divmod((row + 1) * table.rate - 1, table.block_size)
+    block, in_block = divmod(fields[NUM_SKIPPED] + (row + 1) * table.rate - 1, table.block_size)
     start: int = step.words[blocks + block] * table.block_stride + table.start
     return start + in_block // table.rate * table.width
 

@@ -35,6 +35,7 @@ class SparseKernels:
 
     def __init__(self, context: KindContext) -> None:
         self._gpu = context.gpu
+        self._config = context.model.config
         self._layout = context.model.layout(context.block_size)
         where = context.gpu.where
         num_words = row_tables.max_words(
@@ -51,7 +52,7 @@ class SparseKernels:
         self._selection: dict[str, Tensor] = {}  # from one layer to the next, if there is one
 
     def upload(self, plan: StepPlan, size: int) -> None:
-        self._upload(row_tables.list_tables(plan, self._layout, size))
+        self._upload(row_tables.list_tables(plan, self._config, self._layout, size))
 
     def upload_padding(self, size: int) -> None:
         self._upload(row_tables.padding(size))

@@ -18,6 +18,7 @@ from warmfleet.workers.torch.sparse import Arrays, PlacedTable
 _HEADER = tl.constexpr(row_tables.HEADER_WORDS)
 _TOKEN = tl.constexpr(row_tables.TOKEN_WORDS)
 _POSITION = tl.constexpr(row_tables.POSITION)
+_NUM_SKIPPED = tl.constexpr(row_tables.NUM_SKIPPED)
 _FULL_TABLE = tl.constexpr(row_tables.FULL_TABLE)
 _WINDOW_TABLE = tl.constexpr(row_tables.WINDOW_TABLE)
 _COLUMN_STRIDE = tl.constexpr(row_tables.COLUMN_STRIDE)
@@ -54,7 +55,7 @@ def find_rows(
         start = tl.load(fields + _WINDOW_TABLE) + column * tl.load(words + _COLUMN_STRIDE)
     else:
         start = tl.load(fields + _FULL_TABLE)
-    last_tokens = (rows + 1) * RATE - 1
+    last_tokens = tl.load(fields + _NUM_SKIPPED) + (rows + 1) * RATE - 1
     blocks = tl.load(words + start + last_tokens // BLOCK)
     return blocks.to(tl.int64) * TABLE[2] + last_tokens % BLOCK // RATE * TABLE[3]
 

@@ -1,23 +1,26 @@
 """A step's block tables as one array of words, for kernels that look up each token's own rows.
 
     header    how far one column's window tables are from the next one's
-    tokens    position (-1 for padding); where block 0 of its full table is; where block 0 of its
-              window table would be, in column 0
+    tokens    position (-1 for padding); the tokens that it skips; where block 0 of its full table
+              is; where block 0 of its window table would be, in column 0
     blocks    each sequence's full table; then for each column, each sequence's window table
 
-A row of a `PoolTable` lies in the block of the last token that it covers.
+A row of a `PoolTable` lies in the block of the last token that it covers. A prediction head's
+tokens skip the start of their sequence. Positions and rows then count from the first that they see.
 """
 
 import numpy as np
 
 from warmfleet.core.arrays import Ints
+from warmfleet.models.config import ModelConfig
 from warmfleet.models.layout import BlockLayout
+from warmfleet.models.mixers.sparse import SparseShape
 from warmfleet.workers.runner.plan import StepPlan
 
 COLUMN_STRIDE = 0
 HEADER_WORDS = 1
-POSITION, FULL_TABLE, WINDOW_TABLE = range(3)
-TOKEN_WORDS = 3
+TOKEN_WORDS = 4
+POSITION, NUM_SKIPPED, FULL_TABLE, WINDOW_TABLE = range(TOKEN_WORDS)
 
 
 def max_words(layout: BlockLayout, max_tokens: int, max_num_seqs: int, max_len: int) -> int:
@@ -32,28 +35,30 @@ def max_words(layout: BlockLayout, max_tokens: int, max_num_seqs: int, max_len: 
 def padding(size: int) -> Ints:
     """Returns the words of `size` tokens that read and write nothing."""
     words = np.zeros(HEADER_WORDS + size * TOKEN_WORDS, np.int32)
-    words[HEADER_WORDS + POSITION :: TOKEN_WORDS] = -1
+    tokens_of(words, size)[:, POSITION] = -1
     return words
 
 
-def list_tables(plan: StepPlan, layout: BlockLayout, size: int = 0) -> Ints:
+def tokens_of(words: Ints, num_tokens: int) -> Ints:
+    """Returns a view of the tokens' words, [tokens, TOKEN_WORDS]."""
+    return words[HEADER_WORDS:][: num_tokens * TOKEN_WORDS].reshape(-1, TOKEN_WORDS)
+
+
+def list_tables(plan: StepPlan, config: ModelConfig, layout: BlockLayout, size: int = 0) -> Ints:
     """Returns a step's words, with its tokens padded to `size`."""
+    (first_key,) = {shape.first_key for shape in config.mixers(SparseShape).values()}
     block_size = layout.block_size
-    num_tokens = len(plan.positions)
-    head = padding(max(size, num_tokens))
-    tokens = head[HEADER_WORDS:].reshape(-1, TOKEN_WORDS)[:num_tokens]
-    tokens[:, POSITION] = plan.positions
+    head = padding(max(size, len(plan.positions)))
+    tokens = tokens_of(head, len(plan.positions))
+    tokens[:, NUM_SKIPPED] = np.minimum(plan.positions, first_key)
+    tokens[:, POSITION] = plan.positions - tokens[:, NUM_SKIPPED]
     query_lens = np.diff(plan.query_starts)
     lengths = -(-plan.context_lens // block_size)
 
-    def starts(first: int, counts: Ints) -> Ints:
-        ends: Ints = np.cumsum(counts, dtype=np.int32)
-        return first + ends - counts
-
     full = plan.block_tables[np.arange(plan.block_tables.shape[1]) < lengths[:, None]]
-    tokens[:, FULL_TABLE] = np.repeat(starts(len(head), lengths), query_lens)
+    tokens[:, FULL_TABLE] = np.repeat(len(head) + np.cumsum(lengths) - lengths, query_lens)
     windows = plan.windows
-    if windows is None:
+    if windows is None or not layout.groups.window:
         return np.concatenate([head, full], dtype=np.int32)
 
     # A plan's tables may start before the window does.
@@ -62,6 +67,6 @@ def list_tables(plan: StepPlan, layout: BlockLayout, size: int = 0) -> Ints:
     is_used = (blocks >= firsts[:, None]) & (blocks < lengths[:, None])
     recent = windows.block_tables[:, is_used]  # [columns, blocks]
     head[COLUMN_STRIDE] = recent.shape[1]
-    origins = starts(len(head) + len(full), lengths - firsts) - firsts
-    tokens[:, WINDOW_TABLE] = np.repeat(origins, query_lens)
+    ends = len(head) + len(full) + np.cumsum(lengths - firsts)
+    tokens[:, WINDOW_TABLE] = np.repeat(ends - lengths, query_lens)
     return np.concatenate([head, full, recent.ravel()], dtype=np.int32)

@@ -185,13 +185,13 @@ class PlainSparseStep(SparseStep):
     """The operations in plain torch, a few tokens of one sequence at a time."""
 
     def __init__(self, step: MixerStep) -> None:
-        (words,) = step.device.upload(row_tables.list_tables(step.plan, step.layout))
-        super().__init__(words.long(), step.pool, step.layout)
-        self._plan = step.plan
+        words = row_tables.list_tables(step.plan, step.config, step.layout).astype(np.int64)
+        tokens = row_tables.tokens_of(words, len(step.positions))
+        on_device, self._tokens = step.device.upload(words, tokens)
+        super().__init__(on_device, step.pool, step.layout)
         self._device = step.device
-        num_words = len(step.positions) * row_tables.TOKEN_WORDS
-        tokens = self.words[row_tables.HEADER_WORDS :][:num_words]
-        self._tokens = tokens.view(-1, row_tables.TOKEN_WORDS)
+        self._query_starts = step.plan.query_starts.tolist()
+        self._lengths = tokens[:, row_tables.POSITION] + 1  # of each token's context, on the host
         self._positions = self._tokens[:, row_tables.POSITION]
 
     @classmethod
@@ -313,12 +313,12 @@ class PlainSparseStep(SparseStep):
 
     def _sequences(self) -> Iterator[tuple[range, int]]:
         """Yields each sequence's tokens, and its length."""
-        runs = itertools.starmap(range, itertools.pairwise(self._plan.query_starts.tolist()))
-        return zip(runs, self._plan.context_lens.tolist(), strict=True)
+        for start, stop in itertools.pairwise(self._query_starts):
+            yield range(start, stop), int(self._lengths[stop - 1])
 
     def _tokens_that_end(self, rate: int) -> Tensor:
         """Returns the tokens that are the last of a group of `rate`."""
-        return self._device.upload(np.flatnonzero((self._plan.positions + 1) % rate == 0))[0]
+        return self._device.upload(np.flatnonzero(self._lengths % rate == 0))[0]
 
     def _find(
         self, table: PlacedTable, tokens: Tensor | slice, rows: Tensor
@@ -329,7 +329,9 @@ class PlainSparseStep(SparseStep):
         else:
             to_column = table.column * self.words[row_tables.COLUMN_STRIDE]
             starts = self._tokens[tokens, row_tables.WINDOW_TABLE] + to_column
-        last_tokens = (rows + 1) * table.rate - 1
+        last_tokens = (
+            self._tokens[tokens, row_tables.NUM_SKIPPED, None] + (rows + 1) * table.rate - 1
+        )
         blocks = self.words[starts[:, None] + last_tokens // table.block_size]
         return blocks, last_tokens % table.block_size // table.rate
 

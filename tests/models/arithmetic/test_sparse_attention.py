@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from support.families import FAMILIES, SHAPE, edit_tensors, family_folder
-from support.sparse_models import NAMES, write_with_ties
+from support.sparse_models import NAMES, assert_hides_the_first_token, write_with_ties
 from support.stepping import assert_scores_like_transformers, random_prompts
 from support.sweeps import sweep
 from support.torch_runners import ThreadRanks, plain_runner
@@ -83,3 +83,7 @@ def test_a_block_of_v4_flash_holds_only_its_entries():
 def test_a_config_that_makes_no_sense_is_refused_by_name(name, changes, named):
     with pytest.raises(ModelError, match=re.escape(named)):
         parse(name, **changes)
+
+
+def test_a_prediction_heads_layer_sees_nothing_of_position_0(monkeypatch):
+    assert_hides_the_first_token(plain_runner, monkeypatch)

@@ -8,7 +8,7 @@ import torch
 
 from support.engines import Driver, assert_drafts_change_nothing
 from support.families import family_folder
-from support.sparse_models import NAMES, write_with_ties
+from support.sparse_models import NAMES, assert_hides_the_first_token, write_with_ties
 from support.stepping import assert_scores_like_transformers, random_prompts, score, small_options
 from support.sweeps import sweep
 from support.torch_runners import plain_runner
@@ -80,3 +80,7 @@ def test_every_way_to_a_prefix_gives_the_bits_of_computing_it(name, tmp_path):
     for token in range(6):
         tight.generate([token] * 80, 1)
     assert bits_of(tight, "hit_host") == (tokens, [cold])
+
+
+def test_a_prediction_heads_layer_sees_nothing_of_position_0(monkeypatch):
+    assert_hides_the_first_token(start, monkeypatch)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from support.families import family_folder
-from support.sparse_models import NAMES, write_with_ties
+from support.gpu_doubles import HAS_GPU
+from support.sparse_models import NAMES, assert_hides_the_first_token, write_with_ties
 from support.stepping import assert_scores_like_transformers, random_prompts
 from support.sweeps import sweep
 from support.torch_runners import fused_runner
@@ -23,7 +24,7 @@ def deviation(runner, shape=DEEP):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES if HAS_GPU else ["deepseek-v4"])
 def test_one_graph_serves_a_padded_and_mixed_step_as_transformers_would(gpu, name, monkeypatch):
     folder = family_folder(name)
     runner = fused_runner(gpu, folder, graphs=[20], thin_products=False)
@@ -56,3 +57,10 @@ def test_the_check_at_start_up_finds_an_indexer_that_chooses_the_worst_keys(gpu,
     )
     found = deviation(fused_runner(gpu, family_folder("glm-5")), DEEP[1:2])
     assert found.error > found.limit and "Select" in found.place
+
+
+@pytest.mark.slow
+def test_a_prediction_heads_layer_sees_nothing_of_position_0(gpu, monkeypatch):
+    assert_hides_the_first_token(
+        lambda folder: fused_runner(gpu, folder, thin_products=False), monkeypatch
+    )

@@ -33,6 +33,7 @@ class IndexedShape(SparseShape):
     dense: AttentionShape  # the latent attention that it would be if it chose every token
     num_selected: int
     indexer: IndexerShape | None  # None in a layer that takes the choice of the last one before it
+    first_key: int = 0
 
     @property
     def heads(self) -> HeadCounts:

@@ -23,6 +23,7 @@ class SparseShape(Mixer):
     """The base of the mixers that are written in these operations."""
 
     __slots__ = ()
+    first_key: int = 0  # as in `AttentionShape`; the same in all of a model's layers
 
 
 class IndexerShape(NamedTuple):
