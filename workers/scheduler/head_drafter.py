@@ -72,7 +72,9 @@ class HeadDrafter:
         self._counts = np.zeros(len(table.records), np.int32)
         # How often a guess is right if those before it were: by its depth, and by its level.
         self._by_depth = _Odds(np.full(GUESSED_TOKENS, _FIRST_HOPE))
-        self._by_level = _Odds((np.arange(_NUM_LEVELS) + 0.5) / _NUM_LEVELS)
+        # A sampled guess can be improbable and still right, so those have levels of their own.
+        of_greedy = (np.arange(_NUM_LEVELS) + 0.5) / _NUM_LEVELS
+        self._by_level = _Odds(np.append(of_greedy, np.maximum(of_greedy, _FIRST_HOPE)))
 
     def begin(self, row: int) -> None:
         """Notes that a new sequence has the row."""
@@ -92,9 +94,9 @@ class HeadDrafter:
         seconds = 0.0
         depth = 0
         while not self._rest:
-            is_open = (most > depth) & (chances * self._by_depth.chances[depth] >= _LEAST_CHANCE)
-            if not depth:
-                is_open = most > 0
+            is_open = most > depth
+            if depth:
+                is_open &= chances * self._by_depth.chances[depth] >= _LEAST_CHANCE
             if not is_open.any():
                 break
             if not self._pays(guesses, depth, chances[is_open], most[is_open], num_seqs, prices):
@@ -178,11 +180,13 @@ class HeadDrafter:
         """Remembers a pass's guesses, and returns the chance of each if those before are right."""
         probabilities = np.nan_to_num(np.exp(result.logprobs))
         levels = (probabilities * _NUM_LEVELS).clip(0, _NUM_LEVELS - 1).astype(np.int32)
+        levels[self._table.records["temperature"][rows] > 0] += _NUM_LEVELS
         self._guessed[rows, depth] = result.token_ids
         self._levels[rows, depth] = levels
         self._starts[rows] = self._table.num_tokens[rows]
         self._counts[rows] = depth + 1
-        return self._by_level.chances[levels]
+        chances: Floats = self._by_level.chances[levels]
+        return chances
 
     def _learn(self, rows: Ints) -> None:
         """Compares earlier guesses with the tokens that came, be they drafted or not."""

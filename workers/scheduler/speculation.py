@@ -31,7 +31,7 @@ _MAX_SURPRISE = 1.5  # One slow step counts as at most so many times the expecte
 _DOUBT = 0.002  # the share by which a cost returns to its first guess, each time that it refuses
 _NUM_LEVELS = 64  # Guesses are sorted by their chances, in so many steps.
 _HOPED_PASS = 0.05  # the first guess of what a pass of the head costs
-_PLAIN_EVERY = 64  # A head could draft in every step, and leave no plain one to compare with.
+_PLAIN_EVERY = 48  # steps, with a head
 
 
 class StepCosts:
@@ -62,7 +62,7 @@ class StepCosts:
 
     def add_pass(self, num_seqs: int, seconds: float) -> None:
         """Learns from a pass's time, if the last plain step was of about its step's size."""
-        if self._is_like_plain(num_seqs) and self._plain_s:
+        if self.is_like_plain(num_seqs) and self._plain_s:
             expected = self.of_pass(num_seqs)
             measured = min(seconds / self._plain_s, expected + _MAX_SURPRISE - 1)
             self._passes[num_seqs.bit_length() - 1] += (measured - expected) / _MAX_SAMPLES
@@ -75,7 +75,7 @@ class StepCosts:
 
     def add(self, num_seqs: int, num_drafts: int, seconds: float) -> None:
         """Learns from a step's time, if a recent plain step of about its size is known."""
-        is_alike = self._is_like_plain(num_seqs) and self._age < _FRESH_STEPS
+        is_alike = self.is_like_plain(num_seqs) and self._age < _FRESH_STEPS
         if not num_drafts:
             self._plain_s = (self._plain_s + seconds) / 2 if is_alike else seconds
             self._num_plain_seqs = num_seqs
@@ -94,7 +94,8 @@ class StepCosts:
                 samples[knot] = min(samples[knot] + weight, _MAX_SAMPLES)
                 costs[knot] += (measured - expected) * weight / max(1, samples[knot])
 
-    def _is_like_plain(self, num_seqs: int) -> bool:
+    def is_like_plain(self, num_seqs: int) -> bool:
+        """Says whether the last plain step had about so many sequences."""
         return abs(num_seqs - self._num_plain_seqs) * 8 <= num_seqs
 
 
@@ -127,7 +128,7 @@ class Speculation:
         self._costs = StepCosts(limits.max_num_seqs)
         self._may_draft = np.zeros(limits.max_num_seqs, np.bool_)  # by row
         self._head = None if head is None else HeadDrafter(table, limits.block_size, head)
-        self._num_head_steps = 0
+        self._steps_since_plain = _PLAIN_EVERY
         self._drafting_s: float | None = 0.0  # the head's time since the last `note_time`, if known
         table.has_head = head is not None
         table.on_add = self._begin_sequence
@@ -154,8 +155,7 @@ class Speculation:
         if limits.groups.is_recurrent:  # After a rejection, the tokens kept are computed again.
             costs = 2 * costs - 1
         if self._head is not None:
-            self._num_head_steps += 1
-            if self._num_head_steps % _PLAIN_EVERY == 1:
+            if self._needs_plain_step(scheduled):
                 return
             self._ask_head(self._head, guesses, rows, bounds, costs, num_seqs, room)
         counts, is_refused = _choose(guesses.chances, bounds, costs, num_seqs, room)
@@ -174,13 +174,26 @@ class Speculation:
         self._drafting_s = 0.0
         if drafting_s is None or step.num_prefill_tokens:
             return
-        if len(step.plan.token_ids) == len(step.samples.rows):
+        # A token that a recurrent model computes again costs about as much as a drafted one.
+        num_extra = len(step.plan.token_ids) - len(step.rows)
+        if step.samples.num_drafts or not num_extra:
             # The head drafts for the next step within this time, and its passes are priced apart.
-            self._costs.add(len(step.rows), step.samples.num_drafts, max(0, seconds - drafting_s))
+            self._costs.add(len(step.rows), num_extra, max(0, seconds - drafting_s))
 
     def forget(self, order: ForgetOrder) -> int:
         """Makes the drafter forget these owners' texts. Returns how many tokens it had kept."""
         return self._drafter.forget(order)
+
+    def _needs_plain_step(self, scheduled: Ints) -> bool:
+        """Says whether to go without drafts. A head could leave no plain step to compare with."""
+        self._steps_since_plain += 1
+        is_known = self._costs.is_like_plain(len(scheduled))
+        if self._steps_since_plain < (_PLAIN_EVERY if is_known else _FRESH_STEPS):
+            return False
+        # After a rejection, a recurrent model's next step has more tokens than a plain one.
+        if self._table.num_scheduled[scheduled].max() == 1:
+            self._steps_since_plain = 0
+        return True
 
     def _ask_head(
         self,
