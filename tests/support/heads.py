@@ -18,20 +18,25 @@ from safetensors.torch import load_file, save_file
 
 from support.engines import Driver
 from support.families import FAMILIES, SHAPE, VOCAB_SIZE, edit_tensors, write_family
+from support.stepping import random_prompts, small_options
+from warmfleet.workers.start.build import build_runner
 
+SEQS = {"max_num_seqs": 8}
 HIDDEN = SHAPE["hidden_size"]
-_OUTWARD = re.compile(r"(o_proj|out_proj|down_proj)(\.weight|\.bias)?$")
-# What makes a family's only layer like that of its head, for transformers.
-_QWEN_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-_DEEPSEEK_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+_OUTWARD = re.compile(r"(o_proj|out_proj|down_proj)(\.weight|[._]bias)?$")
 
 
 def _noise(seed, *shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def write_quiet(folder, name, loudness=0.006, **changes):
+def _is_qwen_hybrid(name):
+    return FAMILIES[name][0].startswith(("qwen3_5", "qwen3_next"))
+
+
+def write_quiet(folder, name, **changes):
     """A model whose layers add little to the embedding."""
+    loudness = 0.0007 if _is_qwen_hybrid(name) else 0.006  # Its norms' gains are twice as large.
 
     def quieten(tensors):
         for key in filter(_OUTWARD.search, tensors):
@@ -70,39 +75,52 @@ class _PlainHead:
 class Mtp(_PlainHead):
     """Writes a model with an MTP head (DeepSeek-V3, section 2.2). Its layer is transformers'."""
 
-    def __init__(self, folder, name, **changes):
-        is_qwen = FAMILIES[name][0].startswith("qwen")
+    def __init__(self, folder, name, seed=2, **changes):
         self.folder = write_quiet(folder, name, **changes)
         self.options = {}
-        self._offset = float(is_qwen)
         self._model = _load(folder)
+        layer_keys, layer_name, names = self._published_layout(name)
         stored = load_file(folder / "model.safetensors")
+        (norm_name,) = filter(re.compile(r"\w+\.norm(_f)?\.weight").fullmatch, stored)
+        final_norm = stored[norm_name] + (0.03 * _noise(1, HIDDEN)).bfloat16()
         with tempfile.TemporaryDirectory() as own:
-            write_quiet(Path(own), name, **changes | (_QWEN_LAYER if is_qwen else _DEEPSEEK_LAYER))
-            final_norm = stored["model.norm.weight"] + (0.03 * _noise(1, HIDDEN)).bfloat16()
-            edit_tensors(Path(own), lambda each: each.update({"model.norm.weight": final_norm}))
+            write_quiet(Path(own), name, **changes | layer_keys)
+            edit_tensors(Path(own), lambda each: each.update({norm_name: final_norm}))
             self._layer = _load(own).model
             layer = load_file(Path(own) / "model.safetensors")
-        self._joiner = 0.2 * torch.eye(HIDDEN, 2 * HIDDEN) + 0.002 * _noise(2, HIDDEN, 2 * HIDDEN)
-        self._norms = 1 - self._offset + torch.tensor([[0.05], [0.3]]) * _noise(3, 2, HIDDEN)
 
-        start = f"model.layers.{self._model.config.num_hidden_layers}."
-        names = [start + each for each in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
-        if is_qwen:
-            start = "mtp.layers.0."
-            names = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+        self._offset = float(_is_qwen_hybrid(name))
+        self._joiner = 0.2 * torch.eye(HIDDEN, 2 * HIDDEN)
+        self._joiner += 0.002 * _noise(seed, HIDDEN, 2 * HIDDEN)
+        self._norms = 1 - self._offset + torch.tensor([[0.05], [0.3]]) * _noise(3, 2, HIDDEN)
         values = [self._joiner, *self._norms, final_norm]
         head = {f"{key}.weight": each.clone() for key, each in zip(names, values, strict=True)}
         for key, each in layer.items():
-            if key.startswith("model.layers.0."):
-                head[start + key.removeprefix("model.layers.0.")] = each
+            if found := re.fullmatch(r"\w+\.layers\.(\d)\.(.*)", key):
+                head[f"{layer_name.format(found[1])}.{found[2]}"] = each
         edit_tensors(folder, lambda tensors: tensors.update(head))
+
+    def _published_layout(self, name):
+        """The config of the head's layer, its name, and those of the matrix and norms around it."""
+        if _is_qwen_hybrid(name):
+            names = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+            keys = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+            return keys, "mtp.layers.0", names
+        if FAMILIES[name][0] == "nemotron_h":
+            names = ["0.eh_proj", "0.enorm", "0.hnorm", "1.final_layernorm"]
+            keys = {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"}
+            return keys, "mtp.layers.{}", [f"mtp.layers.{each}" for each in names]
+        layer = f"model.layers.{self._model.config.num_hidden_layers}"
+        names = [f"{layer}.{each}" for each in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
+        keys = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]}
+        return keys, layer, names
 
     def states(self, tokens):
         return self._model.model(tokens[None]).last_hidden_state[0]
 
     def last(self, tokens, states):
-        eps = self._model.config.rms_norm_eps
+        config = self._model.config
+        eps = getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
         inputs = self._model.get_input_embeddings()(tokens), states
         normed = [_norm(x, self._offset + w, eps) for x, w in zip(inputs, self._norms, strict=True)]
         joined = torch.cat(normed, 1) @ self._joiner.T
@@ -220,9 +238,11 @@ class WatchedDriver(Driver):
 
     def __init__(self, runner, **options):
         self._chains = defaultdict(list)  # by request, choice and count of known tokens
+        self.num_passes = 0
         super().__init__(_Watched(runner, self._note), **options)
 
     def _note(self, plan, result):
+        self.num_passes += 1
         records = self.engine._scheduler._table.records[plan.head.rows]
         guesses = zip(result.token_ids.tolist(), result.logprobs.chosen, strict=True)
         for record, position, guess in zip(records, plan.positions, guesses, strict=True):
@@ -261,3 +281,50 @@ class _Watched:
 
             return type("Launch", (), {"sample": launch.sample, "result": staticmethod(result)})
         return launch
+
+
+def options_of(head, **changes):
+    values = {"device": "cpu", "num_blocks": 400, "max_num_batched_tokens": 28} | SEQS
+    asked = {} if changes.get("speculation") == "off" else head.options
+    return small_options(head.folder, **values | asked | changes)
+
+
+def with_head(head, **changes):
+    return WatchedDriver(build_runner(options_of(head, **changes)), **SEQS)
+
+
+def without_head(head, **changes):
+    runner = build_runner(options_of(head, speculation="off", **changes))
+    assert runner.info.spec.head_bytes == 0
+    return Driver(runner, speculation="off", **SEQS)
+
+
+def assert_drafts_well(driver):
+    stats = driver.stats
+    assert stats.generated_tokens / 4 < stats.accepted_tokens < stats.drafted_tokens
+
+
+def converse(driver, num_tokens=20, **more):
+    """Runs chunks, shared pending blocks, forks, a wholly cached prompt and a second turn."""
+    first, second, short = *random_prompts(16, 7, shared=32), [5]
+    settings = {"temperature": 1.0, "logprobs": 2} | more
+    answers = [
+        driver.submit(first, num_tokens, seed=1, **settings),
+        driver.submit(second, num_tokens, seed=2, n=3, **settings),
+        driver.submit(short, num_tokens, seed=3, **settings | {"temperature": 0.0}),
+    ]
+    driver.run()
+    turn = [*second, *answers[1].tokens[2], 9, 8]
+    answers.append(driver.submit(first, num_tokens, seed=4, n=2, top_k=5, **settings))
+    answers.append(driver.submit(turn, num_tokens, seed=5, **settings))
+    driver.run()
+    return answers
+
+
+def assert_same_answers(found, expected):
+    """The same tokens and log-probabilities, bit for bit."""
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.tokens == theirs.tokens
+        for choice, logprobs in theirs.logprobs.items():
+            tops = ([each.top for each in one] for one in (ours.logprobs[choice], logprobs))
+            np.testing.assert_array_equal(*tops)

@@ -29,12 +29,13 @@ from warmfleet.models.checkpoint import Checkpoint, fetch_weights
 from warmfleet.models.config import AttentionShape, ModelConfig
 from warmfleet.models.eagle import Eagle3, HeadBuilder
 from warmfleet.models.family import Family
-from warmfleet.models.files import read_json
+from warmfleet.models.files import WEIGHTS_INDEX, read_json
 from warmfleet.models.identity import arithmetic_digest
 from warmfleet.models.keys import RefusedKeyError
 from warmfleet.models.layout import block_layout
 from warmfleet.models.matrix import Matrix
 from warmfleet.models.quantization import parse_quantization
+from warmfleet.models.registry import text_keys
 from warmfleet.models.shard import WHOLE, Shard
 from warmfleet.models.source import find_folder
 from warmfleet.models.tensors import StoredTensor, text_model_name
@@ -44,6 +45,7 @@ _log = logging.getLogger(__name__)
 
 _LAYER = "model.layers.0."
 _EMBEDDING = "model.embed_tokens"
+_JOINER = re.compile(r"(mtp\.fc|eh_proj)\.")  # as published
 
 # For each published layout: how a tensor's name starts, and how ours does. The first match counts,
 # and None drops a copy of one of the model's own tables.
@@ -64,7 +66,17 @@ _DEEPSEEK_NAMES: _Renames = {  # within the layer after the model's last
     "embed_tokens.": None,
     "": _LAYER,
 }
+_NEMOTRON_NAMES: _Renames = {  # Its attention and its experts count as a layer each.
+    "mtp.layers.0.eh_proj.": "joiner.",
+    "mtp.layers.0.enorm.": "token_norm.",
+    "mtp.layers.0.hnorm.": "state_norm.",
+    "mtp.layers.1.final_layernorm.": "model.norm_f.",
+    "mtp.layers.": "model.layers.",
+}
 _EAGLE_NAMES: _Renames = {
+    "midlayer.input_layernorm.": "token_norm.",  # `speculators` calls this layer `layers.0`.
+    "midlayer.hidden_norm.": "state_norm.",
+    "midlayer.": _LAYER,
     "layers.0.input_layernorm.": "token_norm.",
     "layers.0.hidden_norm.": "state_norm.",
     "layers.0.": _LAYER,
@@ -204,21 +216,51 @@ def find_mtp_head(checkpoint: Checkpoint) -> PredictionHead | None:
     The config's keys do not tell: many copies of a model keep those and drop the tensors.
     """
     target = checkpoint.config
+    config = _mtp_config(checkpoint)
+    if config is None:
+        return None
+    stored = {_unnested(name): tensor for name, tensor in fetch_weights(checkpoint).items()}
+    layouts = [
+        (_QWEN_NAMES, ""),
+        (_NEMOTRON_NAMES, ""),
+        (_DEEPSEEK_NAMES, f"model.layers.{target.num_layers}."),
+    ]
+    for renames, within in layouts:
+        tensors = _renamed(stored, renames, within)
+        if any(name.startswith("joiner.") for name in tensors):
+            own = replace(checkpoint, config=config, tensors=tensors)
+            norm_offset = 1.0 if renames is _QWEN_NAMES else 0.0
+            return PredictionHead("MTP", own, target, digest="mtp", norm_offset=norm_offset)
+    return None
+
+
+def _unnested(name: str) -> str:
+    """Returns the name that a tensor would have in a checkpoint with no vision tower."""
+    _, mtp, rest = name.partition("mtp.")
+    return mtp + rest if mtp else text_model_name(name) or name
+
+
+def expected_mtp_layer(checkpoint: Checkpoint) -> ModelConfig | None:
+    """Returns the shape of the MTP head that a model seems to have, without its weights.
+
+    It has no vocabulary, since it shares the model's tables.
+    """
+    config = _mtp_config(checkpoint)
+    index = read_json(checkpoint.name, checkpoint.folder / WEIGHTS_INDEX)
+    keys = text_keys(read_json(checkpoint.name, checkpoint.folder / "config.json") or {})
+    if index is None:
+        has_head = keys.get("num_nextn_predict_layers") or keys.get("mtp_num_hidden_layers")
+    else:
+        has_head = any(map(_JOINER.search, index.get("weight_map", ())))
+    return replace(config, vocab_size=0) if config and has_head else None
+
+
+def _mtp_config(checkpoint: Checkpoint) -> ModelConfig | None:
+    target = checkpoint.config
     layer = target.family.mtp_layer() if isinstance(target.family, Family) else None
     if layer is None or checkpoint.pooling is not None:
         return None
-    stored = {
-        text_model_name(name) or name.removeprefix("model."): tensor
-        for name, tensor in fetch_weights(checkpoint).items()
-    }
-    tensors = _renamed(stored, _QWEN_NAMES)
-    norm_offset = 1.0 if tensors else 0.0
-    tensors = tensors or _renamed(stored, _DEEPSEEK_NAMES, f"model.layers.{target.num_layers}.")
-    if not any(name.startswith("joiner.") for name in tensors):
-        return None
-    config = replace(_as_head(layer.shape(), target), quantization=target.quantization)
-    own = replace(checkpoint, config=config, tensors=tensors)
-    return PredictionHead("MTP", own, target, digest="mtp", norm_offset=norm_offset)
+    return replace(_as_head(layer.shape(), target), quantization=target.quantization)
 
 
 def _open_eagle_head(options: EngineOptions, target: ModelConfig) -> PredictionHead:
@@ -239,19 +281,11 @@ def _open_eagle_head(options: EngineOptions, target: ModelConfig) -> PredictionH
         raise ModelError(error.about(name)) from None
     config = replace(_as_head(config, target), quantization=quantization)
     own = Checkpoint(name, folder, commit, config, eos_token_ids=(), generation_keys={})
-    stored = {
-        re.sub(r"^(model\.)?(midlayer\.)?", _layer_or_nothing, each): tensor
-        for each, tensor in fetch_weights(own).items()
-    }
+    stored = {each.removeprefix("model."): tensor for each, tensor in fetch_weights(own).items()}
     own = replace(own, tensors=_renamed(stored, _EAGLE_NAMES))
     _check_sizes(own, family, target, taps)
     digest = hashlib.sha256(f"{arithmetic_digest(own)} {taps}".encode()).hexdigest()
     return PredictionHead("EAGLE-3", own, target, digest, taps)
-
-
-def _layer_or_nothing(start: re.Match[str]) -> str:
-    """Names the original's `midlayer` as `speculators` does."""
-    return "layers.0." if start[2] else ""
 
 
 def _check_sizes(

@@ -15,7 +15,7 @@ from warmfleet.workers.cpu.bfloat16 import Input
 from warmfleet.workers.cpu.linear import linear
 from warmfleet.workers.cpu.machine import activations
 from warmfleet.workers.cpu.mixer import PoolMemory
-from warmfleet.workers.cpu.model import CpuModel, _rms_normed
+from warmfleet.workers.cpu.model import CpuModel, rms_normed
 from warmfleet.workers.cpu.packing import PackedMatrix
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sizing import LOGIT_ROWS
@@ -119,7 +119,7 @@ class CpuHeadModel(CpuModel, HeadBuilder[Input]):
     def load_norm(self, weight: Floats) -> RowFunction:
         gains = np.array(weight)
         eps = self._config.norm_eps
-        return lambda x: _rms_normed(x, gains, eps)
+        return lambda x: rms_normed(x, gains, eps)
 
     def load_product(self, matrix: Matrix) -> RowFunction:
         return self._product(self._products.pack(matrix), matrix.shape, self._max_num_rows)

@@ -513,6 +513,3 @@ def rms_normed(x: Floats, weight: Floats, eps: float) -> Floats:
     """Returns the RMS norm of `x` along its last axis."""
     normed: Floats = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + np.float32(eps)) * weight
     return normed
-
-
-_rms_normed = rms_normed
