@@ -18,7 +18,7 @@ from warmfleet.dialects.body_reader import BodyReader
 from warmfleet.dialects.call import CHAT, Call
 from warmfleet.dialects.json_body import Json, encode
 from warmfleet.dialects.transcript import Block, BlockKind
-from warmfleet.dialects.translation import Translation
+from warmfleet.dialects.translation import StreamableTranslation
 
 # What these ask for has no place in a list of blocks. Each has the value that asks for nothing.
 _CHAT_ONLY = {
@@ -40,7 +40,7 @@ def refuse_chat_only_fields(reader: BodyReader) -> None:
             raise InvalidRequestError(name, f"is implemented for {CHAT}, and not here.")
 
 
-class BlockTranslation(Translation):
+class BlockTranslation(StreamableTranslation):
     """Cuts an answer's deltas into blocks. A subclass writes each block's events.
 
     The deltas of `<think>Hm.</think>Hello` lead to these calls:

@@ -9,12 +9,12 @@ from warmfleet.dialects.call import CHAT, COMPLETIONS
 from warmfleet.dialects.chat_body import read_chat_body, read_completion_body
 from warmfleet.dialects.chat_reply import Reply
 from warmfleet.dialects.json_body import Json, encode
-from warmfleet.dialects.translation import Origin, TokenBytes, Translation
+from warmfleet.dialects.translation import Origin, StreamableTranslation, TokenBytes
 
 _DONE = b"data: [DONE]\n\n"
 
 
-class CompletionTranslation(Translation):
+class CompletionTranslation(StreamableTranslation):
     """Reads a body of `/v1/completions`, and writes its choices."""
 
     path = COMPLETIONS

@@ -6,7 +6,7 @@ import functools
 import time
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any, NoReturn
+from typing import Any
 
 from warmfleet.api import checks
 from warmfleet.api.arguments import priority_of, priority_value_of
@@ -90,11 +90,6 @@ class PoolingTranslation(Translation):
             },
             "weights_version": results[0].weights_version,
         }
-
-    def _never_streamed(self, *arguments: Any) -> NoReturn:
-        raise AssertionError("The call has no `stream`.")
-
-    is_quick = events = ending = failure = _never_streamed
 
 
 class EmbeddingTranslation(PoolingTranslation):

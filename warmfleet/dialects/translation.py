@@ -35,13 +35,8 @@ class Translation(abc.ABC):
     """Reads one body and writes its reply, with no I/O.
 
     The constructor reads the body into `call`. Its user runs `call.requests`, calls `begin`, and
-    then has the reply written in one of two ways:
-
-        whole(results)
-        opening(report), events(number, chunk) for each chunk, and ending() or failure(error)
-
-    If the translation has a `key`, its `record` is stored before the client hears of the end.
-    Wherever a method takes `is_large`, it is passed on to `json_body.encode`.
+    then has `whole` write the reply. If the translation has a `key`, its `record` is stored before
+    the client hears of the end.
     """
 
     path: ClassVar[str]
@@ -92,6 +87,23 @@ class Translation(abc.ABC):
     def whole(self, results: Sequence[RequestOutput]) -> Json:
         """Returns the body of a reply that is not streamed."""
 
+    def record(self) -> list[bytes]:
+        """Returns the parts to store under `key`, once the answer is complete."""
+        return []
+
+    def note_unkept(self) -> None:
+        """Notes that the store did not take the record, also in what `whole` has returned."""
+        self.key = None
+
+
+class StreamableTranslation(Translation):
+    """Can also write its reply as a stream, if its `call` asks for one. After `begin`, that is:
+
+        opening(report), events(number, chunk) for each chunk, and ending() or failure(error)
+
+    Wherever a method takes `is_large`, it is passed on to `json_body.encode`.
+    """
+
     def opening(self, report: CacheReport, is_large: bool) -> bytes:
         """Returns what a stream says before its first chunk."""
         return b""
@@ -111,14 +123,6 @@ class Translation(abc.ABC):
     @abc.abstractmethod
     def failure(self, error: WarmfleetError) -> bytes:
         """Returns what a stream ends with when an error cuts it short."""
-
-    def record(self) -> list[bytes]:
-        """Returns the parts to store under `key`, once the answer is complete."""
-        return []
-
-    def note_unkept(self) -> None:
-        """Notes that the store did not take the record, also in what `whole` has returned."""
-        self.key = None
 
 
 def own_fields(report: CacheReport, advice: CacheAdvice | None, weights_version: str) -> Json:

@@ -20,7 +20,14 @@ from warmfleet.gateway import admin_across
 from warmfleet.gateway.access import Keyring
 from warmfleet.gateway.admin import Admin, AdminAction, Caller, FleetControl, reading_call
 from warmfleet.gateway.catalog import Catalog, CatalogEntry
-from warmfleet.gateway.grpc_calls import Context, GrpcCall, Service, authorization, metadata_value
+from warmfleet.gateway.grpc_calls import (
+    Context,
+    GrpcCall,
+    Method,
+    Service,
+    authorization,
+    metadata_value,
+)
 from warmfleet.proto import warmfleet_pb2 as pb
 from warmfleet.wire.codec import decode, encode, encode_into, optional
 from warmfleet.wire.timeline import RequestQuery
@@ -53,7 +60,7 @@ class InferenceServicer:
 
     def service(self) -> Service:
         """Returns the service, for a server to register."""
-        methods = {
+        methods: dict[str, Method] = {
             "Generate": self._generate,
             "GenerateStream": self._generate_stream,
             "Embed": functools.partial(self._pool, kind=pb.EmbedRequest),

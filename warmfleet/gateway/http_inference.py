@@ -1,7 +1,7 @@
 """The handlers of the HTTP routes that take a prompt: generating, and counting or listing tokens.
 
-Every dialect that generates takes the one path of `generate`. Its `Translation` reads the body
-and writes the reply, and this module does the waiting in between.
+Every dialect takes the one path of `generate`. Its `Translation` reads the body and writes the
+reply, and this module does the waiting in between.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from warmfleet.dialects import ChatTranslation, CompletionTranslation
 from warmfleet.dialects.json_body import Json, encode
 from warmfleet.dialects.responses import MAX_KEY_CHARS, UnknownResponseError
 from warmfleet.dialects.responses_record import stored_response
-from warmfleet.dialects.translation import Origin, Translation
+from warmfleet.dialects.translation import Origin, StreamableTranslation, Translation
 from warmfleet.frontend.budget import TEXT_BYTES, TOKEN_BYTES
 from warmfleet.frontend.generation import Generation
 from warmfleet.gateway.http_exchange import HttpExchange
@@ -75,6 +75,7 @@ async def send_answer(exchange: HttpExchange, translation: Translation) -> None:
         model_name = translation.call.adapter or frontend.info.name
         translation.begin(model_name, prompts, exchange.model.tokenizer.token_bytes)
         if translation.call.stream:
+            assert isinstance(translation, StreamableTranslation)
             await _send_stream(exchange, translation, generations)
         else:
             await _send_whole(exchange, translation, generations)
@@ -90,7 +91,7 @@ async def _send_whole(
 
 
 async def _send_stream(
-    exchange: HttpExchange, translation: Translation, generations: list[Generation]
+    exchange: HttpExchange, translation: StreamableTranslation, generations: list[Generation]
 ) -> None:
     # Nothing is sent before a worker has begun, so that its refusal still gets a status code.
     await generations[0].started()
