@@ -185,6 +185,7 @@ REAL = st.floats(0, 1) | st.floats()
 TEXT = st.text(max_size=6) | st.sampled_from(["{}", '{"type": 1}', '{"name": "\\ud800"}', "a|b"])
 SCALARS = {"TYPE_INT32": SMALL, "TYPE_DOUBLE": REAL, "TYPE_STRING": TEXT, "TYPE_ENUM": SMALL}
 SCALARS |= {"TYPE_BOOL": st.booleans(), "TYPE_UINT64": st.integers(0, 2**64 - 1)}
+SCALARS["TYPE_BYTES"] = st.binary(max_size=16)
 
 
 def values_of(field):

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 
 from support.pooling import (
     EMBEDDER,
@@ -17,7 +17,7 @@ from support.pooling import (
     write_modules,
     write_qwen3,
 )
-from warmfleet import LLM, InvalidRequestError, PoolingParams
+from warmfleet import LLM, GenerationError, InvalidRequestError, ModelError, PoolingParams
 
 QUERY = "Which river carried the salt trade to the city of glass, and in which year did it end?"
 # As the model card of Qwen3-Reranker has it.
@@ -159,6 +159,39 @@ def test_new_weights_replace_an_encoder_and_its_head(tmp_path):
         assert not np.array_equal(scores_of(score(llm, QUERY, texts(3))), expected)
         llm.update_weights(tmp_path / "1")
         assert np.array_equal(scores_of(score(llm, QUERY, texts(3))), expected)
+        write_json(tmp_path / "0/config_sentence_transformers.json", {"prompts": {"query": "Q: "}})
+        with pytest.raises(ModelError, match="does not embed or score in the way of"):
+            llm.update_weights(tmp_path / "0")
+
+
+def test_a_result_that_is_not_finite_is_an_error(tmp_path):
+    model = write_encoder(tmp_path)
+    [_, broken, _] = ids_of(tmp_path, "salt")[:3]
+    model.embeddings.word_embeddings.weight.data[broken] = float("nan")
+    model.save_pretrained(tmp_path)
+    with open_llm(tmp_path) as llm:
+        before = embed(llm, "ink and ink")
+        with pytest.raises(GenerationError, match="not finite"):
+            embed(llm, "salt " * 50)
+        assert np.array_equal(embed(llm, "ink and ink"), before)
+
+
+@torch.no_grad()
+def test_a_pair_has_only_the_token_types_that_its_tokenizer_gives(tmp_path):
+    model = write_encoder(tmp_path, "BertForSequenceClassification")
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]",
+        pair="[CLS] $A [SEP] [SEP] $B:0 [SEP]",
+        special_tokens=[("[CLS]", 101), ("[SEP]", 102)],
+    )
+    tokenizer.no_padding()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    with open_llm(tmp_path) as llm:
+        [result] = score(llm, QUERY, "A river", use_activation=False)
+    ids = tokenizer.encode(QUERY, "A river").ids
+    assert result.prompt_token_ids == ids
+    assert_close(result.outputs.score, model(torch.tensor([ids])).logits[0, 0], 1e-5)
 
 
 @pytest.fixture(scope="module")

@@ -68,8 +68,8 @@ def write_encoder(folder, architecture="BertModel", with_tokenizer=True, seed=0,
     return _save(kind(config), folder, seed)
 
 
-def write_qwen3(folder, architecture, seed=0, **keys):
-    """Returns transformers' model. As in Qwen3-Embedding, a bare one's texts end with a token."""
+def _write_qwen3_tokenizer(folder, architecture):
+    """As in Qwen3-Embedding, a bare model's texts end with a special token."""
     tokenizer = Tokenizer.from_file(str(Path(real_model(), "tokenizer.json")))
     if architecture == "Qwen3Model":
         end = "<|endoftext|>"
@@ -78,9 +78,15 @@ def write_qwen3(folder, architecture, seed=0, **keys):
         )
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "TokenizersBackend", "pad_token": "<|endoftext|>"}
+    settings["add_bos_token"] = False  # As in Qwen's own. It must not undo the ending above.
     write_json(folder / "tokenizer_config.json", settings)
+    return tokenizer.get_vocab_size()
+
+
+def write_qwen3(folder, architecture, with_tokenizer=True, seed=0, **keys):
+    """Returns transformers' model."""
     config = transformers.Qwen3Config(
-        vocab_size=tokenizer.get_vocab_size(),
+        vocab_size=_write_qwen3_tokenizer(folder, architecture) if with_tokenizer else 100,
         hidden_size=64,
         intermediate_size=128,
         num_hidden_layers=2,

@@ -21,7 +21,8 @@ from warmfleet.frontend.prepared import Prepared, TokenizedPrompt
 from warmfleet.models import Checkpoint
 from warmfleet.wire.generation import Pooling, Sampling
 
-# The prompt that Qwen3-Reranker was trained on. Its first release has it in no file.
+# The prompt that Qwen3-Reranker was trained on. Its first release has it in no file. The empty
+# expression keeps Jinja from dropping the last line break.
 _QWEN3_TEMPLATE = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
     'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
@@ -66,9 +67,8 @@ class _Frame(NamedTuple):
     after: list[int]
 
     @classmethod
-    def of(cls, backend: tokenizers.Tokenizer, *texts: str) -> Self:
-        """Learns them from one or two sample texts."""
-        encoding = backend.encode(*texts)
+    def of(cls, encoding: tokenizers.Encoding) -> Self:
+        """Learns them from the encoding of one or two sample texts."""
         owners = encoding.sequence_ids  # the text that each token is from; None for a special one
         places = [index for index, owner in enumerate(owners) if owner is not None]
         start = places[0]
@@ -195,8 +195,11 @@ class PoolingPreparer:
         self._max_model_len = max_model_len
         self._vocab_size = checkpoint.config.vocab_size
         self._embedding_size = config.embedding_size(checkpoint.config.hidden_size)
-        self._text_frame = _Frame.of(backend, "one 1")
-        self._pair_frame = _Frame.of(backend, "one 1", "two 2")
+        self._text_frame = _Frame.of(backend.encode("one 1"))
+        sample_pair = backend.encode("one 1", "two 2")
+        self._pair_frame = _Frame.of(sample_pair)
+        # Multilingual MiniLM is a BERT with XLM-RoBERTa's tokenizer, whose tokens have one type.
+        self._has_token_types = any(sample_pair.type_ids)
         self._pair_template: _PairTemplate | None = None
         if config.score_head is not None and not config.is_encoder:
             source = template.source or ""
@@ -288,7 +291,7 @@ class PoolingPreparer:
             raise InvalidRequestError(room.field, "must be text, to go after a prompt.")
         else:
             instruction = ""
-            body = checks.token_ids(room.field, prompt, self._vocab_size).tolist()
+            body = checks.token_ids(room.field, prompt, checks.MAX_INT).tolist()
             if params.add_special_tokens is None:
                 body = _unframed(room.field, body, frame)
         room.check(frame.num_tokens + len(body), frame.num_tokens)
@@ -307,7 +310,8 @@ class PoolingPreparer:
         room.check(frame.num_tokens + len(first) + len(second), frame.num_tokens)
         num_first, num_second = _shares(len(first), len(second), room.num_tokens - frame.num_tokens)
         opening = [*frame.before, *first[:num_first], *frame.between]
-        return _Tokenized([*opening, *second[:num_second], *frame.after], pair_start=len(opening))
+        token_ids = [*opening, *second[:num_second], *frame.after]
+        return _Tokenized(token_ids, pair_start=len(opening) if self._has_token_types else 0)
 
     def _templated_pair(
         self, instruction: str, query: str, document: str, params: PoolingParams, room: _Room

@@ -77,6 +77,8 @@ class CpuEncoder:
         words, types, positions = map(np.take, self._tables, table_rows, [0] * 3)
         words += types
         np.add(words, positions, out=self._stream[: starts[-1], :size])
+        # A text that overflowed has left NaN in its rows' padding, which the norm would read.
+        self._stream[: starts[-1], size:] = 0
         self._run()
         return self._stream[: self._rows[0], :size]
 

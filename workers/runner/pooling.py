@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from warmfleet.core.arrays import Floats, Ints
-from warmfleet.core.errors import GenerationError, ModelError
+from warmfleet.core.errors import ModelError
 from warmfleet.models import Checkpoint, fetch_weights
 from warmfleet.models.encoder import Encoder, encoder_tensors
 from warmfleet.models.lora import Adapter
@@ -64,28 +64,27 @@ class Pooler:
     def __call__(self, states: Floats, request: Pooling) -> Floats:
         """Takes [tokens, hidden], or only the one row that the model's mode of pooling reads."""
         config = self._config
-        vector = np.concatenate([_pool(mode, states, request.num_skipped) for mode in config.modes])
+        parts = [_pool(mode, states, request.num_skipped) for mode in config.modes]
+        vector: Floats = np.concatenate(parts)
         for layer in self._score_head if request.is_score else self._embedding_head:
             vector = layer(vector)
         vector = vector[: request.dimensions]
-        if not np.isfinite(vector).all():
-            raise GenerationError("The model's result is not finite; try a wider --dtype.")
         if request.use_activation is False:
             return vector
         if request.is_score:
             return _ACTIVATIONS[config.score_activation](vector)
         if config.normalizes or request.use_activation:
-            return vector / max(math.sqrt(np.square(vector).sum()), _LEAST_NORM)
+            vector = vector / max(math.sqrt(np.square(vector).sum()), _LEAST_NORM)
         return vector
 
 
 def _pool(mode: str, states: Floats, num_skipped: int) -> Floats:
     """Returns one vector for the tokens after the first `num_skipped`."""
-    if mode == "lasttoken":
-        return states[-1]
     kept = states[num_skipped:]
     pooled: Floats
-    if mode == "cls":
+    if mode == "lasttoken":
+        pooled = states[-1]
+    elif mode == "cls":
         pooled = kept[0]
     elif mode == "max":
         pooled = kept.max(axis=0)

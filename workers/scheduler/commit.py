@@ -19,6 +19,8 @@ from warmfleet.workers.scheduler.scores import ScoreCache
 from warmfleet.workers.scheduler.step import Step, store_scores
 from warmfleet.workers.scheduler.transfers import TransferPlanner
 
+_NOT_FINITE = "The model's result is not finite; try a wider --dtype."
+
 
 class _Verified(NamedTuple):
     """What is left of a step once its wrong drafts are taken back."""
@@ -94,10 +96,16 @@ class StepCommitter:
                 self._scores.store(hashes, run.into, run.positions)
 
     def _store_pooled(self, rows: Ints, vectors: tuple[Floats, ...]) -> None:
+        """Gives each request its embedding or its score. An overflow fails only its own."""
         sequences = self._table.sequences
         for row, pooled in zip(rows.tolist(), vectors, strict=True):
-            if row in sequences:
-                sequences[row].request.pooled = pooled
+            if row not in sequences:
+                continue
+            request = sequences[row].request
+            if np.isfinite(pooled).all():
+                request.pooled = pooled
+            else:
+                self._ledger.fail(Failure(request.submission.key, _NOT_FINITE))
 
     def _verify_drafts(self, step: Step, token_ids: Tokens) -> _Verified:
         table = self._table
