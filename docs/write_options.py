@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from warmfleet.cli.options import HEADINGS, flag_of
-from warmfleet.core.options import ServeOptions
+from warmfleet.cli.options import HEADINGS
+from warmfleet.core.options import ServeOptions, flag_of
 
 # `serve` has all the options of a gateway, and some of its own.
 GROUPS = HEADINGS | {"Only for `serve`": ServeOptions}

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from pydantic import SecretStr
 
 from support.options import parse
-from warmfleet.cli.options import flag_of, variable_of
+from warmfleet.cli.options import variable_of
 from warmfleet.core.config_file import read_config
 from warmfleet.core.errors import ConfigError
-from warmfleet.core.options import AttachOptions, ServeOptions
+from warmfleet.core.options import AttachOptions, ServeOptions, flag_of
 
 WORDS = {
     "device": "cpu",

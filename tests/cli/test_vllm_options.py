@@ -6,9 +6,9 @@ import logging
 import pytest
 
 from support.options import parse
-from warmfleet.cli.options import flag_of, variable_of
+from warmfleet.cli.options import variable_of
 from warmfleet.core.errors import ConfigError
-from warmfleet.core.options import MOST_LOGPROBS, FleetOptions, ServeOptions
+from warmfleet.core.options import MOST_LOGPROBS, FleetOptions, ServeOptions, flag_of
 from warmfleet.llm.keywords import read_options
 
 

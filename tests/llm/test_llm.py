@@ -222,3 +222,10 @@ def test_keywords_of_vllm_are_translated_ignored_or_refused_by_name():
     for name, value in [("load_format", "gguf"), ("tokenizer", "other"), ("max_num_seq", 1)]:
         with pytest.raises(ConfigError, match=name):
             read_options("m", {name: value})
+
+
+def test_the_task_of_older_scripts_chooses_the_runner():
+    runners = {task: read_options("m", {"task": task}).runner for task in ("embed", "generate")}
+    assert runners == {"embed": "pooling", "generate": "generate"}
+    with pytest.raises(ConfigError, match="task='transcription' is not implemented"):
+        read_options("m", {"task": "transcription"})

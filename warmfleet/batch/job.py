@@ -18,7 +18,7 @@ from warmfleet.batch.records import error_record
 from warmfleet.batch.runner import BatchRunner, Totals
 from warmfleet.batch.targets import open_target, options_of_fleet
 from warmfleet.core.errors import ConfigError
-from warmfleet.core.options import split_module
+from warmfleet.core.options import flag_of, split_module
 from warmfleet.core.textfile import read_text
 from warmfleet.fleet.job import ray_job_working_dir
 from warmfleet.frontend.prepare import Preparer
@@ -116,8 +116,7 @@ def _check_options(options: BatchOptions) -> None:
         return
     for name in _OPTIONS_OF_A_FLEET:
         if getattr(options, name) != BatchOptions.model_fields[name].default:
-            flag = "--" + name.replace("_", "-")
-            raise ConfigError(f"The fleet at --address has its own settings; drop {flag}.")
+            raise ConfigError(f"The fleet at --address has its own settings; drop {flag_of(name)}.")
 
 
 @contextmanager

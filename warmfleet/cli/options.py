@@ -20,6 +20,7 @@ from warmfleet.core.options import (
     GatewayOptions,
     Options,
     PromptOptions,
+    flag_of,
 )
 
 Command = Callable[..., None]
@@ -33,11 +34,6 @@ HEADINGS: dict[str, type[Options]] = {
     "Prompts": PromptOptions,
     "Gateway": GatewayOptions,
 }
-
-
-def flag_of(name: str) -> str:
-    """Returns an option's flag. A name with a dash, such as `-tp`, is a flag already."""
-    return name if name.startswith("-") else "--" + name.replace("_", "-")
 
 
 def variable_of(name: str) -> str:

@@ -60,6 +60,11 @@ def option(default: Any, description: str, also: Sequence[str] = (), **bounds: A
     return Field(default, description=description, json_schema_extra={"also": [*also]}, **bounds)
 
 
+def flag_of(name: str) -> str:
+    """Returns an option's flag. A name with a dash, such as `-tp`, is a flag already."""
+    return name if name.startswith("-") else "--" + name.replace("_", "-")
+
+
 def is_adapter_name(name: str) -> bool:
     """Tells whether `name` keeps to `ADAPTER_NAME_RULE`."""
     return 0 < len(name) <= 256 and name.isprintable()

@@ -11,7 +11,7 @@ from warmfleet.controller.supervisor.plan import Addresses
 from warmfleet.core.config_file import OptionSources, SettingError
 from warmfleet.core.errors import ConfigError, InvalidRequestError, WarmfleetError
 from warmfleet.core.models_config import MODEL_OPTIONS, ModelOptions, models_of
-from warmfleet.core.options import FleetOptions, GatewayOptions, Options, ServeOptions
+from warmfleet.core.options import FleetOptions, GatewayOptions, Options, ServeOptions, flag_of
 from warmfleet.fleet.handle import Fleet
 from warmfleet.fleet.model_keeper import PATIENCE_S, ModelKeeper
 from warmfleet.gateway.access import RELOADED_OPTIONS, GatewayAccess
@@ -114,7 +114,7 @@ class Reloader:
         # Without this, whoever took a key out of the file would believe it revoked.
         given = [name for name in (*options.key_names(), "tenants") if name in self._sources.given]
         if given:
-            flags = ", ".join(map(_flag_of, given))
+            flags = ", ".join(map(flag_of, given))
             notes.warnings.append(f"Keys from a flag or a variable stay as they are: {flags}.")
         if others := self._other_gateways():
             notes.warnings.append(f"These gateways read their own files, so reload each: {others}.")
@@ -168,7 +168,7 @@ class Reloader:
         applied = {*RELOADED_OPTIONS, "workers"}
         if self._keeper is not None:
             applied |= {"models", *MODEL_OPTIONS} - {"log_level"}  # Each model is compared below.
-        stale = [_flag_of(name) for name in _differing(self._started, options, applied)]
+        stale = [flag_of(name) for name in _differing(self._started, options, applied)]
         for model in models:
             kept = None if self._keeper is None else self._keeper.models.get(model.name)
             if kept is None or kept.has_failed:
@@ -210,10 +210,6 @@ def _differing(old: Options, new: Options, ignored: set[str]) -> list[str]:
     return [name for name, value in new if name not in ignored and value != getattr(old, name)]
 
 
-def _flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _access_changes(before: GatewayOptions, after: GatewayOptions) -> list[str]:
     """Says which tenants and keys have changed, and never shows a key."""
     old = before.tenants
@@ -223,7 +219,7 @@ def _access_changes(before: GatewayOptions, after: GatewayOptions) -> list[str]:
         "Tenants added": (name for name in new if name not in old),
         "Tenants changed": (name for name in new if name in old and old[name] != new[name]),
         "Tenants removed": (name for name in old if name not in new),
-        "Keys changed": map(_flag_of, keys),
+        "Keys changed": map(flag_of, keys),
     }
     changes = []
     for title, group in groups.items():

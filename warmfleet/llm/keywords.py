@@ -30,11 +30,12 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "load_format": ("auto", "safetensors"),
     "pipeline_parallel_size": (1,),
     "skip_tokenizer_init": (False,),
-    "task": ("auto", "generate"),
     "tokenizer": (),  # or the model itself
     "tokenizer_mode": ("auto",),
     "tokenizer_revision": (),
 }
+# Older versions of vLLM have `task` in place of `runner`.
+_RUNNER_OF_TASK = {"auto": "auto", "generate": "generate", "embed": "pooling", "score": "pooling"}
 
 
 class LLMOptions(PromptOptions, FleetOptions):
@@ -51,6 +52,12 @@ def read_options(model: str, keywords: Mapping[str, object]) -> LLMOptions:
             neutral = (model,) if keyword == "tokenizer" else _NEUTRAL[keyword]
             if value not in (None, *neutral):
                 raise ConfigError(f"Option {keyword}={value!r} is not implemented.")
+            continue
+        if keyword == "task":
+            task = "auto" if value is None else str(value)
+            if task not in _RUNNER_OF_TASK:
+                raise ConfigError(f"Option task={value!r} is not implemented.")
+            values.setdefault("runner", _RUNNER_OF_TASK[task])
             continue
         if keyword == "data_parallel_size" and value == 1:
             continue  # This is vLLM's default, which must not undo a `workers` beside it.
