@@ -36,8 +36,12 @@ class ParallelRunner:
         """Sets the threads of this rank's next steps."""
         self._local.set_num_threads(num_threads)
 
+    def _in_step(self) -> contextlib.AbstractContextManager[None]:
+        """Returns what surrounds each part of a step, in which the ranks wait for each other."""
+        return self._ending_on_failure()
+
     @contextlib.contextmanager
-    def _in_step(self) -> Iterator[None]:
+    def _ending_on_failure(self) -> Iterator[None]:
         """Ends the group on any failure, which leaves the ranks at different collectives."""
         try:
             yield
