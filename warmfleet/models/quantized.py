@@ -230,7 +230,9 @@ class MatrixReader:
         divides = name.endswith("_packed")
         key = name.removesuffix("_packed") + ("_global_scale" if divides else "_scale_2")
         second = self._for_each_row(key, height)
-        return Matrix(pairs, scales, NVFP4_GROUP, row_scales=1 / second if divides else second)
+        if divides:
+            second = np.reciprocal(second)
+        return Matrix(pairs, scales, NVFP4_GROUP, row_scales=second)
 
     def _modelopt_experts(self, name: str, count: int, height: int, width: int) -> list[Matrix]:
         """Reads Model Optimizer's Llama 4, whose experts share a scale and have inputs first."""

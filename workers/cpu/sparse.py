@@ -106,7 +106,7 @@ class SparseCalls:
             x=x[:1, op.start :],  # One row is contiguous, as a cell requires.
             x_stride=x.shape[1],
             head_stride=op.stride or op.size,
-            count=op.count,
+            num_heads=op.count,
             size=op.size,
             width=table.padded_width if table else round_up(op.size, LANES),
             norm=_NORMS[norm.kind] if norm else sparse_rows.NO_NORM,
@@ -156,7 +156,7 @@ class SparseCalls:
             weight_stride=weights.shape[1],
             num_heads=op.num_heads,
             size=op.keys.width,
-            count=op.count,
+            num_chosen=op.count,
             heaps=heaps.view(np.int64),
             chosen=chosen,
             chosen_stride=chosen.shape[1],

@@ -89,9 +89,9 @@ class Selecting(NamedTuple):
     weight_stride: int
     num_heads: int
     size: int
-    count: int
-    heaps: Longs  # [tokens * parts, count]: the best ranks of each part of a token's rows
-    chosen: Ints  # [tokens, count], ascending
+    num_chosen: int
+    heaps: Longs  # [tokens * parts, chosen]: the best ranks of each part of a token's rows
+    chosen: Ints  # [tokens, chosen], ascending
     chosen_stride: int
 
 
@@ -143,7 +143,7 @@ def _rank_part(op: Selecting, token: int, rows: range, heap: Longs, scratch: Flo
         at(op.queries, token * op.query_stride), queries, op.num_heads, op.size, table.width
     )
     weights = at(op.weights, token * op.weight_stride)
-    for index in range(op.count):
+    for index in range(op.num_chosen):
         heap[index] = _NO_RANK
 
     for first in range(rows.start, rows.stop, ROUND_KEYS):
@@ -160,7 +160,7 @@ def _rank_part(op: Selecting, token: int, rows: range, heap: Longs, scratch: Flo
         for key in range(num_keys):
             rank = _rank(totals[key], first + key)
             if rank > heap[0]:
-                _replace_least(heap, op.count, rank)
+                _replace_least(heap, op.num_chosen, rank)
 
 
 def rank_rows(arguments: Cell[Selecting], thread: Floats) -> int:
@@ -171,9 +171,9 @@ def rank_rows(arguments: Cell[Selecting], thread: Floats) -> int:
     while take_task(thread, num_tasks):
         token, part = divmod(task_of(thread), step.num_parts)
         num_rows = (position_of(step, token) + 1) // op.keys[0].rate
-        if num_rows > op.count:
+        if num_rows > op.num_chosen:
             rows = range(num_rows * part // step.num_parts, num_rows * (part + 1) // step.num_parts)
-            heap = at(op.heaps, task_of(thread) * op.count)
+            heap = at(op.heaps, task_of(thread) * op.num_chosen)
             _rank_part(op, token, rows, heap, scratch_of(thread))
     return num_tasks
 
@@ -187,24 +187,24 @@ def pick_rows(arguments: Cell[Selecting], thread: Floats) -> int:
         token = task_of(thread)
         chosen = at(op.chosen, token * op.chosen_stride)
         num_rows = (position_of(step, token) + 1) // op.keys[0].rate
-        if num_rows <= op.count:
+        if num_rows <= op.num_chosen:
             for row in range(num_rows):
                 chosen[row] = row
             continue
-        ranks = at(op.heaps, token * step.num_parts * op.count)
-        for index in range(op.count, step.num_parts * op.count):
+        ranks = at(op.heaps, token * step.num_parts * op.num_chosen)
+        for index in range(op.num_chosen, step.num_parts * op.num_chosen):
             if ranks[index] > ranks[0]:
-                _replace_least(ranks, op.count, ranks[index])
+                _replace_least(ranks, op.num_chosen, ranks[index])
 
         # A heap sort. Rows in order of position are read faster, and summed in one order.
         rows = as_longs(scratch_of(thread))
-        for index in range(op.count):
+        for index in range(op.num_chosen):
             rows[index] = _NO_RANK
-        for index in range(op.count):
-            _replace_least(rows, op.count, _LAST_ROW - (ranks[index] & _LAST_ROW))
-        for index in range(op.count):
+        for index in range(op.num_chosen):
+            _replace_least(rows, op.num_chosen, _LAST_ROW - (ranks[index] & _LAST_ROW))
+        for index in range(op.num_chosen):
             chosen[index] = rows[0]
-            num_left = op.count - 1 - index
+            num_left = op.num_chosen - 1 - index
             _replace_least(rows, num_left, rows[num_left])
     return num_tasks
 

@@ -67,7 +67,7 @@ def find_row(step: SparseTokens, table: PoolRows, token: int, row: int) -> int:
         blocks = fields[WINDOW_TABLE] + table.column * step.words[COLUMN_STRIDE]
     block, in_block = divmod(fields[NUM_SKIPPED] + (row + 1) * table.rate - 1, table.block_size)
     start: int = step.words[blocks + block] * table.block_stride + table.start
-    return start + in_block // table.rate * table.width
+    return start + int(in_block) // table.rate * table.width
 
 
 @inlined
@@ -95,7 +95,7 @@ class Forming(NamedTuple):
     x: Floats  # from the first head's column on
     x_stride: int
     head_stride: int
-    count: int
+    num_heads: int
     size: int
     width: int  # of a padded head
     norm: int
@@ -150,7 +150,7 @@ def form_heads(arguments: Cell[Forming], thread: Floats) -> int:
             num_rows, num_left_over = divmod(position_of(step, token) + 1, table.rate)
             if op.is_stored and num_left_over:
                 continue
-            for head in range(op.count):
+            for head in range(op.num_heads):
                 _form_head(op, token, head, x)
                 if op.is_stored:
                     target = at(table.pool, find_row(step, table, token, num_rows - 1))

@@ -69,7 +69,7 @@ def score_constants(shape: AttentionShape) -> tuple[float, dict[str, Any]]:
 class HeadGroups(NamedTuple):
     """Says how programs divide a task's heads. Each takes a group, which reads one key head."""
 
-    count: int
+    num_groups: int
     size: int
 
     @staticmethod

@@ -46,7 +46,8 @@ def tokens_of(words: Ints, num_tokens: int) -> Ints:
 
 def list_tables(plan: StepPlan, config: ModelConfig, layout: BlockLayout, size: int = 0) -> Ints:
     """Returns a step's words, with its tokens padded to `size`."""
-    (first_key,) = {shape.first_key for shape in config.mixers(SparseShape).values()}
+    mixers = (layer.mixer for layer in config.layers)
+    (first_key,) = {each.first_key for each in mixers if isinstance(each, SparseShape)}
     block_size = layout.block_size
     head = padding(max(size, len(plan.positions)))
     tokens = tokens_of(head, len(plan.positions))

@@ -75,7 +75,7 @@ class Mamba2Layer:
         shared = channels[:, shape.inner_size :].unflatten(1, (-1, 1, shape.state_size))
         b, c = shared.repeat_interleave(shape.num_heads // shape.num_groups, 1).chunk(2, 1)
         fades = torch.exp(-self.decay * steps)
-        y = x * self.skip[:, None, None]
+        y: Tensor = x * self.skip[:, None, None]
         for tokens in states.turns():
             matrix = matrices[: len(tokens)]
             matrix *= fades[tokens, :, None, None]
@@ -85,7 +85,7 @@ class Mamba2Layer:
 
     def _normalize(self, y: Tensor) -> Tensor:
         norm = self.norm
-        groups = y.unflatten(1, (self.shape.num_groups, -1))
+        groups = torch.unflatten(y, 1, (self.shape.num_groups, -1))
         squares = groups.square().sum(2)
         if norm.is_split:
             table = y.new_zeros((len(y), norm.num_groups))

@@ -185,9 +185,9 @@ class PlainSparseStep(SparseStep):
     """The operations in plain torch, a few tokens of one sequence at a time."""
 
     def __init__(self, step: MixerStep) -> None:
-        words = row_tables.list_tables(step.plan, step.config, step.layout).astype(np.int64)
-        tokens = row_tables.tokens_of(words, len(step.positions))
-        on_device, self._tokens = step.device.upload(words, tokens)
+        words = row_tables.list_tables(step.plan, step.config, step.layout)
+        tokens = row_tables.tokens_of(words, len(step.positions)).astype(np.int64)
+        on_device, self._tokens = step.device.upload(words.astype(np.int64), tokens)
         super().__init__(on_device, step.pool, step.layout)
         self._device = step.device
         self._query_starts = step.plan.query_starts.tolist()

@@ -30,7 +30,7 @@ class Granite(Llama):
     """The dense Granite."""
 
     ARCHITECTURES: ClassVar = {"granite": "GraniteForCausalLM"}
-    LAYER_TYPES: ClassVar = (FULL, "attention")
+    LAYER_TYPES: ClassVar[tuple[str, ...]] = (FULL, "attention")
     MAY_OVERFLOW_FLOAT16: ClassVar = True  # as ours is the larger stream
 
     embedding_multiplier: PositiveFloat = 1.0
