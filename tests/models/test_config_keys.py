@@ -241,8 +241,10 @@ class Walk:
         return score(plain_runner(str(self.folder)), PROMPT).chosen
 
 
-# `kimi_k2` is another name for a model type, and has no class of its own in transformers.
-@pytest.fixture(scope="module", params=sorted(known_families().keys() - {"kimi_k2"}))
+OTHER_NAMES = {"kimi_k2", "deepseek_ref"}  # of model types, with no class in transformers
+
+
+@pytest.fixture(scope="module", params=sorted(known_families().keys() - OTHER_NAMES))
 def walk(request, tmp_path_factory):
     return Walk(request.param, tmp_path_factory.mktemp(request.param))
 

@@ -19,6 +19,8 @@ _MODELOPT_BITS = {
 _MIXED = "MIXED_PRECISION"  # `quantized_layers` then has an algorithm for each module.
 _ROUTED_EXPERTS = re.compile(r"\.experts\b")
 _MIXERS = re.compile(r"attn|attention")
+_SMALL_PARTS = re.compile(r"norm|indexer|conv|vis(ion|ual)")  # or those of a vision tower
+_EXCLUDING_KEYS = ("exclude_modules", "ignore", "modules_to_not_convert")
 # Keys that are refused unless they are empty.
 _UNIMPLEMENTED_KEYS = ("transform_config", "is_marlin_format", "rotation", "adapter")
 # The types of weight that compressed-tensors may have, and what may share a scale in each.
@@ -79,7 +81,10 @@ def parse_quantization(
         return in_file and replace(in_file, is_in_config=False)
     try:
         is_fp4 = quantization.get("expert_dtype", expert_dtype) == "fp4"
-        return replace(_by_method(quantization), has_fp4_experts=is_fp4)
+        found = replace(_by_method(quantization), has_fp4_experts=is_fp4)
+        if found.dense_bits is None and _leaves_attention_wide(quantization):
+            return replace(found, dense_bits=16)
+        return found
     except _MALFORMED:
         raise invalid("quantization_config") from None
 
@@ -124,14 +129,22 @@ def _modelopt(keys: Json, place: str) -> Quantization:
     # The rest serves only estimates, which are made before any tensor is known.
     dense = (count for name, count in bits.items() if not _ROUTED_EXPERTS.search(name))
     dense_bits = max(dense, default=16)
-    excluded = keys.get("exclude_modules") or keys.get("ignore") or ()
-    if any(_MIXERS.search(name) for name in excluded):  # An estimate of memory may be too high.
+    if _leaves_attention_wide(keys):
         dense_bits = 16
     if min(bits.values()) == 8:
         return Quantization("fp8", dense_bits=dense_bits)
     return Quantization(
         "nvfp4", group=NVFP4_GROUP, dense_bits=dense_bits if dense_bits > 4 else None
     )
+
+
+def _leaves_attention_wide(keys: Json) -> bool:
+    """Says whether a config leaves any of attention's projections unquantized.
+
+    An estimate of memory then counts all but the routed experts as wide, so it may be too high.
+    """
+    excluded = [str(name) for key in _EXCLUDING_KEYS for name in keys.get(key) or ()]
+    return any(_MIXERS.search(name) and not _SMALL_PARTS.search(name) for name in excluded)
 
 
 def modelopt_algorithm(modelopt: Json | None) -> object:

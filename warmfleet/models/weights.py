@@ -171,6 +171,10 @@ class LayerWeights:
         """Returns a small tensor, whole and in float32."""
         return self._weights.floats(self._prefix + name, *shape)
 
+    def kv_scales(self) -> tuple[float, float]:
+        """Returns the checkpoint's scales for this layer's keys and values in an FP8 cache."""
+        return self._weights.reader.kv_scales(self._prefix)
+
     def ints(self, name: str, *shape: int) -> Ints:
         """Returns a tensor of integers, whole and in int32."""
         return self._weights.tensors.mapped(self._prefix + name, shape).astype(np.int32)

@@ -109,6 +109,16 @@ def test_an_estimate_of_memory_counts_what_is_left_wider_than_the_experts(keys, 
     assert quantization.bytes_per_weight(is_routed=False) == dense_bytes
 
 
+@pytest.mark.parametrize(
+    ("left_out", "dense_bytes"),
+    [("re:.*self_attn.*", 2), ("model.layers.0.post_attention_layernorm", 1)],
+)
+@pytest.mark.parametrize("key", ["ignore", "modules_to_not_convert"])
+def test_an_estimate_of_memory_knows_wide_attention_in_any_format(key, left_out, dense_bytes):
+    quantization = parse_quantization({"quant_method": "fp8", key: [left_out]})
+    assert [quantization.bytes_per_weight(each) for each in (True, False)] == [1, dense_bytes]
+
+
 def test_an_estimate_of_memory_knows_fp4_experts_in_an_fp8_model():
     quantization = parse_quantization({"quant_method": "fp8"}, expert_dtype="fp4")
     assert [quantization.bytes_per_weight(each) for each in (True, False)] == [4.25 / 8, 1]

@@ -61,6 +61,24 @@ def test_scales_keep_large_values_from_being_clipped(tmp_path):
     assert np.abs(found - expected).mean() < np.abs(clipped - expected).mean() / 4
 
 
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.2"])
+def test_the_scale_of_keys_keeps_a_large_latent_from_being_clipped(tmp_path, name):
+    def scores(scales, kv_dtype):
+        def change(tensors):
+            tensors[f"{ATTENTION}.kv_a_layernorm.weight"] *= 4096
+            tensors[f"{ATTENTION}.kv_b_proj.weight"] /= 4096
+            tensors |= {f"{ATTENTION}.k_proj.k_scale": torch.tensor(each) for each in scales}
+
+        folder = tmp_path / f"{len(scales)}-{kv_dtype}"
+        edit_tensors(shutil.copytree(family_folder(name), folder), change)
+        return score(plain_runner(str(folder), kv_dtype=kv_dtype), PROMPT).chosen
+
+    expected = scores([], None)
+    np.testing.assert_array_equal(scores([50.0], None), expected)
+    found, clipped = scores([50.0], FP8), scores([], FP8)
+    assert np.median(np.abs(found - expected)) < np.median(np.abs(clipped - expected)) / 4
+
+
 @pytest.mark.parametrize(
     ("scale", "kv_cache_dtype", "is_apart"),
     [(2.0, "fp8", True), (2.0, "auto", False), (1.0, "fp8", False)],

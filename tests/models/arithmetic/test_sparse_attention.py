@@ -48,6 +48,15 @@ def test_v4_is_read_under_deepseeks_own_names(tmp_path):
     assert_scores_like_transformers(plain_runner(str(tmp_path / "own")), saved, SHORT, sizes=[39])
 
 
+def test_sglangs_name_for_v4_takes_flashs_scale_of_experts_only_for_flash():
+    for keys in ({"n_routed_experts": 256}, {"routed_scaling_factor": 2.5}):
+        assert parse("deepseek-v4", model_type="deepseek_ref", **keys) == parse(
+            "deepseek-v4", **keys
+        )
+    with pytest.raises(ModelError, match="routed_scaling_factor"):
+        parse("deepseek-v4", model_type="deepseek_ref", n_routed_experts=384)
+
+
 def test_a_block_of_v4_flash_holds_only_its_entries():
     config = parse_config(
         "flash",

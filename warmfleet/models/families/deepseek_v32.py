@@ -1,7 +1,7 @@
 """DeepSeek V3.2 and GLM-5: DeepSeek V3, where an indexer chooses the tokens to attend to."""
 
 from dataclasses import replace
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -28,7 +28,6 @@ class DeepseekV32(DeepseekV3):
     max_position_embeddings: PositiveInt = 163840
     q_lora_rank: PositiveInt = 1536
     rope_interleave: Literal[True] = True
-    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
     index_n_heads: PositiveInt = 64
     index_head_dim: PositiveInt = 128
     index_topk: PositiveInt = 2048
@@ -37,16 +36,6 @@ class DeepseekV32(DeepseekV3):
     def has_indexer(self, index: int) -> bool:
         """Says whether a layer chooses tokens itself."""
         return True
-
-    def has_experts(self, index: int) -> bool:
-        if self.mlp_layer_types is None:
-            return super().has_experts(index)
-        if index >= len(self.mlp_layer_types):
-            raise invalid("mlp_layer_types (it must name every layer)")
-        return self.mlp_layer_types[index] == "sparse"
-
-    def mtp_layer(self) -> Self:
-        return super().mtp_layer().model_copy(update={"mlp_layer_types": None})
 
     def layer_shape(self, index: int) -> LayerShape:
         if self.index_head_dim < self.qk_rope_head_dim:
@@ -78,7 +67,9 @@ class DeepseekV32(DeepseekV3):
             bias = layer.floats(f"{_INDEXER}.k_norm.bias", size)
             key_norm = HeadNorm("layer", _INDEX_KEY_EPS, gains, bias)
             operations += indexed.choose_tokens(shape, key_norm, self.indexer_rope_interleave)
-        operations += indexed.attend_to_chosen(shape, self.latent_weights(layer))
+        key_scale, _ = layer.kv_scales()
+        weights = indexed.over_scale(self.latent_weights(layer), key_scale)
+        operations += indexed.attend_to_chosen(shape, weights)
         names = indexed.INPUTS[: len(inputs)]
         spec = SparseSpec(layer.index, shape, names, tuple(operations), indexed.RESULT)
         width = self.num_attention_heads * self.v_head_dim

@@ -15,6 +15,7 @@ from warmfleet.models.rope import read_rope, rope_kind
 from warmfleet.models.streams import Connection
 from warmfleet.models.weights import LayerWeights, Weights
 
+_SGLANG = "deepseek_ref"  # the model type of SGLang's FP8 copies
 _SPARSE = "compressed_sparse_attention"
 _HEAVY = "heavily_compressed_attention"
 _TYPE_OF_RATIO = {0: SLIDING, 4: _SPARSE, 128: _HEAVY}
@@ -26,7 +27,7 @@ _Rate = Annotated[int, Field(ge=1, le=1024)]
 class DeepseekV4(Family):
     """DeepSeek V4 Flash and Pro."""
 
-    ARCHITECTURES: ClassVar = {"deepseek_v4": "DeepseekV4ForCausalLM"}
+    ARCHITECTURES: ClassVar = dict.fromkeys(("deepseek_v4", _SGLANG), "DeepseekV4ForCausalLM")
     LAYER_TYPES: ClassVar = tuple(_TYPE_OF_RATIO.values())
     ALIASES: ClassVar = {
         "num_local_experts": "n_routed_experts",
@@ -70,6 +71,12 @@ class DeepseekV4(Family):
         size = keys.get("moe_intermediate_size")
         if size and keys.get("intermediate_size") not in (None, size):
             raise invalid("intermediate_size (it is another name for moe_intermediate_size)")
+        # Their configs may leave out a key in which Pro differs from the default, which is Flash's.
+        is_flash = keys.get("n_routed_experts") == cls.model_fields["n_routed_experts"].default
+        if keys.get("model_type") == _SGLANG and not (
+            is_flash or keys.get("routed_scaling_factor")
+        ):
+            raise invalid("routed_scaling_factor (it is 2.5 in DeepSeek V4 Pro)")
         if keys.get("partial_rotary_factor"):
             keys = without_key(keys, "qk_rope_head_dim")
         rates = keys.get("compress_rates") or {}

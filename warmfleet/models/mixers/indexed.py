@@ -4,11 +4,13 @@ The indexer's keys are one more table in the blocks of full attention, so they a
 stored with the latents.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
 from warmfleet.models.builder import LatentWeights
 from warmfleet.models.config import AttentionShape, HeadCounts, PoolTable
+from warmfleet.models.matrix import Matrix
 from warmfleet.models.mixers.sparse import (
     Attend,
     FormHeads,
@@ -79,6 +81,26 @@ def choose_tokens(shape: IndexedShape, key_norm: HeadNorm, is_interleaved: bool)
         FormHeads("index queries", "index heads", size, count, rotation=rotation),
         Select("index heads", "index weights", keys, count, shape.num_selected),
     ]
+
+
+def over_scale(weights: LatentWeights, kv_scale: float) -> LatentWeights:
+    """Returns weights that store each latent over a checkpoint's scale for an FP8 cache.
+
+    The latent's norm divides, and the matrices that read the latent multiply again, so no kernel
+    knows of the scale. It is rounded up to a power of two, which changes no weight's digits.
+    """
+    if kv_scale == 1:
+        return weights
+    power = 2.0 ** math.ceil(math.log2(kv_scale))
+
+    def enlarged(matrix: Matrix) -> Matrix:
+        return Matrix((matrix.float32() * power).astype(matrix.values.dtype))
+
+    return weights._replace(
+        norm=weights.norm / power,
+        keys=[enlarged(each) for each in weights.keys],
+        values=[enlarged(each) for each in weights.values],
+    )
 
 
 def attend_to_chosen(shape: IndexedShape, weights: LatentWeights) -> list[Operation]:
