@@ -35,7 +35,7 @@ _AXES["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_
 _QWEN35_AXES = {"rope_parameters": _AXES["rope_parameters"] | {"mrope_section": [2, 1, 1]}}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 _GEMMA4_VIT = _VIT | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4}
-_GEMMA4_VIT |= {"position_embedding_size": 64, "standardize": True}
+_GEMMA4_VIT |= {"position_embedding_size": 64, "standardize": True, "use_clipped_linears": True}
 _GEMMA4_PIXELS = {"max_soft_tokens": 70, "patch_size": 4}
 _TWO_WAY = {"use_bidirectional_attention": "vision"}
 
@@ -124,6 +124,8 @@ def tower_folder(name):
     for key, buffer in model.named_buffers():
         if key.endswith(("std_scale", "std_bias")):  # Gemma 4 leaves them unset.
             buffer.fill_(0.5)
+        if key.endswith(("put_min", "put_max")):
+            buffer.fill_(-3.0 if key.endswith("min") else 3.0)
     folder = Path(_SESSION.name) / name
     model.save_pretrained(folder)
     (folder / "processor_config.json").write_text(json.dumps(prompt_settings))

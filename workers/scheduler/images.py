@@ -44,10 +44,13 @@ _MAX_KEPT = 4096
 
 
 class _ImageName(NamedTuple):
-    """Names an image. Owners never share one, since the time would tell what another had sent."""
+    """Names an image for those who may share its output, whose speed tells that it was sent."""
 
     owner: Owner
     digest: bytes
+    # Callers with neither a key nor a salt are one owner, but strangers. They share an output only
+    # as they share its blocks: behind the same prefix.
+    prefix: bytes
 
 
 class _ImageNeed(NamedTuple):
@@ -55,15 +58,12 @@ class _ImageNeed(NamedTuple):
 
     sequence: Sequence
     image: ImageSpan
+    name: _ImageName
     num_rows: int  # of the tower's output, counted from its end
 
     @property
     def submission(self) -> Submission:
         return self.sequence.request.submission
-
-    @property
-    def name(self) -> _ImageName:
-        return _ImageName(self.submission.owner, self.image.digest)
 
 
 @dataclass(eq=False, slots=True)
@@ -181,7 +181,7 @@ class ImagePlanner:
 
     def output_of(self, submission: Submission, image: ImageSpan) -> Floats:
         """Returns the output of an image that is ready. It may have only its last rows."""
-        return self._outputs[_ImageName(submission.owner, image.digest)]
+        return self._outputs[self._name_of(submission, image)]
 
     def is_stalled(self, sequence: Sequence) -> bool:
         """Returns whether the next token of a running prompt waits for the tower."""
@@ -199,7 +199,7 @@ class ImagePlanner:
         images = images_within(sequence.request.submission, start, start + count)
         if not (images and count and self._vision.two_way_layers):
             return count
-        max_count = min(max_count, self._count_room(start))
+        max_count = min(max_count, self._count_window_room(sequence.row))
         end = start + min(count, max_count)
         cut = next((image for image in images if image.start < end < image.end), None)
         if cut is None:
@@ -208,16 +208,19 @@ class ImagePlanner:
             return cut.start - start
         return cut.end - start if cut.end - start <= max_count else 0
 
-    def _count_room(self, start: int) -> int:
-        """Returns the tokens from `start` for which a window is sure to find blocks.
+    def _count_window_room(self, row: int) -> int:
+        """Returns for how many more tokens of a row its window has blocks, or will find some.
 
         It takes them for one step at a time, and would cut a chunk that found too few.
         """
         limits = self._limits
+        table = self._table
         if not limits.groups.window:
             return limits.max_num_batched_tokens
-        num_entries = self._admission.num_available_blocks // limits.groups.tail_width
-        return num_entries * limits.block_size + -start % limits.block_size
+        num_sealed = table.num_sealed.item(row)
+        num_held = len(table.writable(row)) - len(table.full_attention_blocks(row)[num_sealed:])
+        num_entries = (num_held + self._admission.num_available_blocks) // limits.groups.tail_width
+        return (num_sealed + num_entries) * limits.block_size - table.num_computed.item(row)
 
     def _count_computable(self, sequence: Sequence, count: int) -> int:
         """Returns how many of a sequence's next `count` tokens come before an unready image."""
@@ -232,7 +235,15 @@ class ImagePlanner:
         submission = sequence.request.submission
         start = self._table.num_computed.item(sequence.row)
         for image in images_within(submission, start, end):
-            yield _ImageNeed(sequence, image, self._count_rows(submission, image, start))
+            name = self._name_of(submission, image)
+            yield _ImageNeed(sequence, image, name, self._count_rows(submission, image, start))
+
+    def _name_of(self, submission: Submission, image: ImageSpan) -> _ImageName:
+        prefix = b""
+        if not submission.is_private:
+            block = image.start // self._limits.block_size
+            prefix = submission.hashes[block : block + 1].tobytes() or b"%d" % submission.key
+        return _ImageName(submission.owner, image.digest, prefix)
 
     def _count_rows(self, submission: Submission, image: ImageSpan, start: int = 0) -> int:
         """Counts an image's placeholders from the position `start` on."""

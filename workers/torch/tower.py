@@ -70,7 +70,8 @@ class TorchTower:
         self._plan = plan
         self._where = where
         self._dtype = dtype
-        self._num_threads = num_threads
+        self._main_thread = _torch_threads(1)  # It runs the modules, and hands out their parts.
+        self._threads = _torch_threads(num_threads)
         self._stream = torch.cuda.Stream(where) if where.type == "cuda" else None  # type: ignore[no-untyped-call]
         self._place(_load(plan, plan.checkpoint, dtype))
 
@@ -83,13 +84,15 @@ class TorchTower:
             with torch.cuda.stream(self._stream), _Stoppable(is_wanted):
                 return self._run(model, inputs)
 
-        with ThreadPoolExecutor(self._num_threads, "warmfleet-tower", _use_one_thread) as threads:
-            if inputs["pixel_values"].ndim == 5:  # [1, tiles, channels, height, width]
-                return self._run_tiles(model, inputs, threads, is_wanted)
-            self._check_room(inputs["pixel_values"].size)
-            _use_one_thread()
-            with _InFixedParts(is_wanted, threads):
+        if inputs["pixel_values"].ndim == 5:  # [1, tiles, channels, height, width]
+            return self._run_tiles(model, inputs, is_wanted)
+        self._check_room(model, inputs["pixel_values"].size)
+
+        def run() -> Floats:
+            with _InFixedParts(is_wanted, self._threads):
                 return self._run(model, inputs)
+
+        return self._main_thread.submit(run).result()
 
     def stage_weights(self, checkpoint: Checkpoint) -> Callable[[], None]:
         """Loads new weights into host memory, and returns the call that swaps them in."""
@@ -98,7 +101,7 @@ class TorchTower:
 
     def set_num_threads(self, num_threads: int) -> None:
         """Sets the threads of later images."""
-        self._num_threads = num_threads
+        self._threads = _torch_threads(num_threads)
 
     def _place(self, model: Any) -> None:
         self._model = None  # A GPU has no room for two.
@@ -120,11 +123,7 @@ class TorchTower:
         return embeddings
 
     def _run_tiles(
-        self,
-        model: Any,
-        inputs: Mapping[str, Any],
-        threads: ThreadPoolExecutor,
-        is_wanted: Callable[[], bool],
+        self, model: Any, inputs: Mapping[str, Any], is_wanted: Callable[[], bool]
     ) -> Floats:
         """Encodes SmolVLM's tiles, which do not see each other, each on one thread."""
 
@@ -134,11 +133,11 @@ class TorchTower:
                 return self._run(model, tile)
 
         num_tiles = inputs["pixel_values"].shape[1]
-        return np.concatenate(list(threads.map(run, range(num_tiles))), axis=1)
+        return np.concatenate(list(self._threads.map(run, range(num_tiles))), axis=1)
 
-    def _check_room(self, num_values: int) -> None:
+    def _check_room(self, model: Any, num_values: int) -> None:
         """Refuses an image whose encoding would run the machine out of memory."""
-        tower = self._model.config.vision_config
+        tower = model.config.vision_config
         patch_size = getattr(tower, "patch_size", 16)
         patch_values = 3 * patch_size**2 * getattr(tower, "temporal_patch_size", 1)
         needed = self._plan.working_bytes(num_values // patch_values, self._dtype.itemsize)
@@ -217,6 +216,11 @@ class _InFixedParts(_Stoppable):
 
 def _cut(length: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, length, size)]
+
+
+def _torch_threads(count: int) -> ThreadPoolExecutor:
+    """Returns threads on each of which torch starts no others."""
+    return ThreadPoolExecutor(count, "warmfleet-tower", _use_one_thread)
 
 
 def _use_one_thread() -> None:

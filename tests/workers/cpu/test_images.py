@@ -40,8 +40,7 @@ def start(folder, share=ALONE, group=None, **changes):
 
 
 def encode(tower, file=FILE):
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(tower.encode, file, lambda: True).result()
+    return tower.encode(file, lambda: True)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -96,23 +95,25 @@ def test_qwen3_vls_experts_are_read_either_way_round(tmp_path):
 
 @sweep("name", ["qwen2.5-vl", "smolvlm", "mistral-small-3", "gemma-4"])
 def test_a_towers_bits_do_not_depend_on_its_threads_and_it_leaves_torchs_alone(name):
-    before = torch.get_num_threads()
+    def count_torchs_threads():
+        with ThreadPoolExecutor(1) as new_thread:
+            return torch.get_num_threads(), new_thread.submit(torch.get_num_threads).result()
+
+    before = count_torchs_threads()
     tower = load_tower(tower_folder(name))
     alone = encode(tower)
     tower.set_num_threads(3)
     np.testing.assert_array_equal(encode(tower), alone)
     inputs = tower._plan.processor.preprocess(FILE)
     np.testing.assert_allclose(tower._run(tower._model, inputs), alone, atol=1e-4)
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(torch.get_num_threads).result() == torch.get_num_threads() == before
+    assert count_torchs_threads() == before
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3-vl"])
 def test_an_image_that_nobody_wants_any_more_is_given_up(name):
     answers = iter([True] * 20)
-    with ThreadPoolExecutor(1) as thread, pytest.raises(CancelledError):
-        tower = load_tower(tower_folder(name))
-        thread.submit(tower.encode, FILE, lambda: next(answers, False)).result()
+    with pytest.raises(CancelledError):
+        load_tower(tower_folder(name)).encode(FILE, lambda: next(answers, False))
 
 
 def test_an_image_is_refused_if_the_machine_has_no_memory_to_encode_it(monkeypatch):

@@ -24,7 +24,6 @@ from support.fake_runner import (
     expected_tokens,
     fake_image,
 )
-from support.sweeps import sweep
 from warmfleet.core.ownership import ForgetOrder
 from warmfleet.core.spec import FULL_ONLY
 from warmfleet.wire.generation import Choice, Priority
@@ -127,6 +126,13 @@ def test_tenants_share_no_output_and_forgetting_reaches_theirs():
     assert len(driver.tower.encoded) == 3
 
 
+def test_strangers_share_an_output_only_behind_the_same_prefix():
+    driver = Seeing()
+    for parts in ([1], CAT, [2]), ([1], CAT, [3]), ([4], CAT, [2]):
+        driver.answer(*parts)
+    assert len(driver.tower.encoded) == 2
+
+
 def test_a_request_that_keeps_nothing_leaves_no_output():
     driver = Seeing()
     driver.answer(CAT, keeps_nothing=True)
@@ -221,6 +227,20 @@ def test_an_image_that_needs_one_step_gets_its_blocks_by_preemption_if_nothing_e
     assert all(answer.is_right for answer in answers) and driver.stats.preemptions
 
 
+def test_a_step_that_failed_over_an_image_runs_again_in_the_blocks_that_it_took(caplog):
+    caplog.set_level(logging.CRITICAL)
+    driver = Seeing(True, groups=with_window(8, 1), block_size=8, num_blocks=14)
+    faults = [RuntimeError("injected")]
+
+    def fail_once(plan):
+        if faults:
+            raise faults.pop()
+
+    driver.runner.before_run = fail_once
+    driver.answer(CAT, max_tokens=1)
+    assert not faults
+
+
 class Chaos:
     """Two cramped engines that lend each other blocks, and get prompts of few different parts."""
 
@@ -279,7 +299,8 @@ class Chaos:
         return answer
 
 
-@sweep(
+@pytest.mark.slow
+@pytest.mark.parametrize(
     ("groups", "is_two_way"),
     [(with_window(9, 2), True), (FULL_ONLY, False), (FULL_ONLY, True), (with_state(2), False)],
 )
