@@ -1,11 +1,12 @@
 """Image files as people send them."""
 
+import io
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 
 from support.pictures import picture, saved
 from warmfleet.core.errors import InvalidRequestError
@@ -71,6 +72,20 @@ def test_a_photo_is_turned_as_its_exif_data_say(kind):
     image = decode_image("image", saved(halves("RGB", RED, WHITE), kind, exif=exif))
     assert image.size == (32, 64)
     np.testing.assert_allclose(image.getpixel((8, 8)), RED, atol=4)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
+    exif = Image.Exif()
+    exif[ORIENTATION] = orientation
+    file = saved(picture(0, 5, 3), exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
+    np.testing.assert_array_equal(decode_image("image", file), expected)
+
+
+def test_damaged_exif_data_do_not_spoil_a_picture():
+    file = saved(picture(), exif=b"Exif\0\0no TIFF header")
+    np.testing.assert_array_equal(decode_image("image", file), picture())
 
 
 def test_a_tall_picture_lies_on_white_as_it_would_in_one_piece():

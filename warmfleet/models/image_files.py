@@ -5,7 +5,7 @@ import io
 import threading
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from warmfleet.core.errors import InvalidRequestError
 
@@ -17,6 +17,17 @@ MAX_ASPECT_RATIO = 200
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 _STRIP_ROWS = 128
+
+# What makes a picture upright, for each EXIF orientation that is not.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # A file of a few kilobytes can take 800 MB to decode, so a process decodes one such at a time.
 _LARGE_PIXELS = 16_000_000
@@ -83,8 +94,8 @@ def _too_many_pixels(field: str, found: str) -> InvalidRequestError:
 def _upright_rgb(image: Image.Image) -> Image.Image:
     """Turns a picture as its EXIF data say, and lays it on white, as transformers does."""
     image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+    if (turn := _turn_of(image)) is not None:
+        image = image.transpose(turn)
     if image.mode == "RGB" and not image.has_transparency_data:
         return image
     # Pillow blends with the interpreter's lock held, so a large picture goes a strip at a time.
@@ -96,6 +107,17 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         white = Image.new("RGBA", strip.size, "white")
         rgb.paste(Image.alpha_composite(white, strip.convert("RGBA")), (0, top))
     return rgb
+
+
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    """Reads a picture's orientation. As in a browser, damaged EXIF data do not spoil it.
+
+    Pillow's `exif_transpose` also writes all the other tags again, and fails on any that is odd.
+    """
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Pillow has no one type of error for them.
+        return None
 
 
 def _with_8_bits(image: Image.Image) -> Image.Image:
