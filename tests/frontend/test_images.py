@@ -149,6 +149,15 @@ def test_a_template_that_wants_alternating_turns_gets_every_image(preparer):
     assert all(text in prompt.text for text in ("The logo:", "Look.", "I drew", "And"))
 
 
+def test_the_processors_template_is_taken_if_the_tokenizers_shows_no_images(tmp_path):
+    for_text = template("<image>", [])
+    checkpoint = open_checkpoint(write_reader(tmp_path, "qwen2_5_vl", for_text))
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template("<image>")}))
+    assert files_of(prompt_of(Preparer(checkpoint), said("user", picture()))) == [saved(picture())]
+    no_images = PromptOptions(limit_mm_per_prompt={"image": 0})
+    assert Preparer(checkpoint, no_images).template.source == for_text
+
+
 def test_a_template_that_drops_images_is_no_reason_to_answer_blindly(preparer):
     with pytest.raises(InvalidRequestError, match="does not write <image>"):
         prompt_of(preparer, said("user", picture()), source=template("<image>", []))

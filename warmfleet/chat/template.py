@@ -282,6 +282,13 @@ def read_chat_template(
     sources = model.chat_templates
     if options.chat_template is not None:
         sources = {"default": _read_source(options.chat_template)}
+    elif (
+        image_marker
+        and model.processor_template
+        and "user" not in learn_image_roles(sources["default"], image_marker)
+    ):
+        # It then renders every chat, so that a conversation's first image keeps its prefix.
+        sources = {"default": model.processor_template}
     tool_source = sources.get("tool_use")
     return ChatTemplate(
         sources.get("default"), model.special_tokens, tool_source, defaults, image_marker

@@ -29,6 +29,8 @@ class LoadedTokenizer:
     backend: tokenizers.Tokenizer
     special_tokens: Mapping[str, str]  # `bos_token`, `eos_token` and their kin
     chat_templates: Mapping[str, str]  # by name, such as `default` and `tool_use`
+    # A model that reads images may have one for those, beside its tokenizer's for text alone.
+    processor_template: str | None = None
 
 
 def load_tokenizer(folder: Path) -> LoadedTokenizer:
@@ -37,14 +39,17 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
     loaded.backend_tokenizer.no_truncation()
     loaded.backend_tokenizer.no_padding()
     # Template files make transformers forget the one in the settings, even if none is a default.
-    templates: dict[str, str] = {}
-    for name in ("chat_template.json", "tokenizer_config.json"):
-        templates |= _by_name((read_json(str(folder), folder / name) or {}).get("chat_template"))
-    templates |= _by_name(loaded.chat_template)
+    of_processor, of_settings = (
+        _by_name((read_json(str(folder), folder / name) or {}).get("chat_template"))
+        for name in ("chat_template.json", "tokenizer_config.json")
+    )
+    templates = {**of_processor, **of_settings, **_by_name(loaded.chat_template)}
     if not templates:
         model_type = (read_json(str(folder), folder / "config.json") or {}).get("model_type")
         templates = _by_name(SUPPLIED_TEMPLATES.get(str(model_type)))
-    return LoadedTokenizer(loaded.backend_tokenizer, loaded.special_tokens_map, templates)
+    return LoadedTokenizer(
+        loaded.backend_tokenizer, loaded.special_tokens_map, templates, of_processor.get("default")
+    )
 
 
 def load_auto_tokenizer(folder: Path) -> Any:
