@@ -24,7 +24,13 @@ from warmfleet.models.files import (
     unchanged_files,
 )
 from warmfleet.models.lora_config import AdapterSettings, read_settings
-from warmfleet.models.tensors import NUMPY_TYPES, StoredTensor, read_header, text_model_name
+from warmfleet.models.tensors import (
+    NUMPY_TYPES,
+    TOWER_TENSOR,
+    StoredTensor,
+    read_header,
+    text_model_name,
+)
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
@@ -76,6 +82,7 @@ class Adapter:
     modules: Mapping[str, Factors]
     saved: Mapping[str, SavedTensor] = field(default_factory=dict)
     added_tokens: Mapping[int, str] = field(default_factory=dict)  # of a tokenizer beside it
+    changes_tower: bool = False  # Those changes are left out, so it is fit only for text.
 
 
 class _StoredFactors(NamedTuple):
@@ -122,7 +129,19 @@ def _read_folder(source: str, folder: Path, max_rank: int) -> Adapter:
     digest = hashlib.sha256()
     modules = _read_factors(source, factors, digest.update)
     saved = _read_whole_tensors(source, wholes, digest.update)
-    return Adapter(digest.hexdigest()[:32], modules, saved, added_tokens)
+    changes_tower = any(_changes_tower(source, *each) for each in tensors.items())
+    return Adapter(digest.hexdigest()[:32], modules, saved, added_tokens, changes_tower)
+
+
+def _changes_tower(source: str, key: str, tensor: StoredTensor) -> bool:
+    """Says whether one of an adapter's tensors changes what a vision tower makes of an image."""
+    if not TOWER_TENSOR.match(key.removeprefix(_PREFIX)):
+        return False
+    if _FACTOR.fullmatch(key) is None:
+        return ".original_module." not in key
+    # `q_proj` names the tower's modules too, but training on text leaves their `lora_B` at zero.
+    is_b = key.endswith((".lora_B.weight", ".lora_embedding_B"))
+    return is_b and bool(_values(source, key, tensor).any())
 
 
 def _read_factors(
@@ -174,6 +193,7 @@ def pack_adapter(adapter: Adapter) -> bytes:
             name: [number_of(values), is_copy] for name, (values, is_copy) in adapter.saved.items()
         },
         "added_tokens": list(adapter.added_tokens.items()),
+        "changes_tower": adapter.changes_tower,
         "arrays": [[each.dtype.name, each.shape] for each in arrays.values()],
     }
     contents = (each.view(np.uint8).data for each in arrays.values())
@@ -196,7 +216,10 @@ def unpack_adapter(data: bytes | bytearray) -> Adapter:
         name: SavedTensor(arrays[number], is_copy)
         for name, (number, is_copy) in outline["saved"].items()
     }
-    return Adapter(outline["digest"], modules, saved, dict(outline["added_tokens"]))
+    added_tokens = dict(outline["added_tokens"])
+    # An adapter that an earlier release packed may come back from Ray's archive.
+    changes_tower = outline.get("changes_tower", False)
+    return Adapter(outline["digest"], modules, saved, added_tokens, changes_tower)
 
 
 def _folder_of(source: str) -> Path:

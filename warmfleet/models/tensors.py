@@ -38,6 +38,8 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 # Nemotron's start with `backbone`.
 _NESTED = re.compile(r"^(?:model\.)?(?:(?:language|text)_model\.)+(?:model\.)?|^backbone\.")
 _MAMBA_EMBEDDING = re.compile(r"^model\.embeddings(?=\.weight$|$)")
+# The tensors of a vision tower, and of what joins it to the text model.
+TOWER_TENSOR = re.compile(r"(model\.)?(visual|connector|multi_modal_\w+|(embed_)?vision\w*)\.")
 # Towers for images and sound, what joins them to the text model, and a head that drafts tokens.
 _OTHER_MODELS = re.compile(
     r"(model\.)?(visual|mtp|connector|multi_modal_\w+|(embed_)?(vision|audio)\w*)\."

@@ -47,9 +47,18 @@ class HeldAdapters:
         return used
 
     def check(self, submission: Submission) -> None:
-        """Raises `InvalidRequestError` if a submission names an adapter that is not here."""
-        if submission.adapter and submission.adapter not in self._contents:
+        """Raises `InvalidRequestError` if a submission names an adapter that cannot run it."""
+        if not submission.adapter:
+            return
+        adapter = self._contents.get(submission.adapter)
+        if adapter is None:
             raise InvalidRequestError("model", "names an adapter that has been unloaded.")
+        if submission.images and adapter.changes_tower:
+            problem = (
+                "names an adapter that changes the vision tower, which warmfleet does not "
+                "implement; to send images, merge it into the model."
+            )
+            raise InvalidRequestError("model", problem)
 
     def load(self, lora_slots: Ints) -> None:
         """Loads the adapters of a step's LoRA slots, where the runner still has another."""

@@ -5,7 +5,6 @@ A worker has one tower, whole, on rank 0. Its outputs reach the other ranks in t
 
 import logging
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,7 +16,7 @@ from warmfleet.models import Checkpoint, fetch_weights
 from warmfleet.models.files import read_json
 from warmfleet.models.images import ImageProcessor, read_image_processor
 from warmfleet.models.keys import Json
-from warmfleet.models.tensors import StoredTensor
+from warmfleet.models.tensors import TOWER_TENSOR, StoredTensor
 from warmfleet.models.vision import Vision
 
 _log = logging.getLogger(__name__)
@@ -25,8 +24,6 @@ _log = logging.getLogger(__name__)
 # Of host memory, for the tower's outputs. Only a single image's may take more.
 KEPT_OUTPUT_BYTES = 256 << 20
 
-# The tensors of a tower, and of what joins it to the text model.
-_TOWER_TENSOR = re.compile(r"(model\.)?(visual|connector|multi_modal_\w+|(embed_)?vision\w*)\.")
 _HUGE_EDGE = 1 << 14  # Every processor shrinks a picture of this size to the largest that it takes.
 # What a layer holds at once for each patch, in multiples of its two widths.
 _HIDDEN_COPIES = 12
@@ -118,7 +115,7 @@ def plan_tower(options: EngineOptions, checkpoint: Checkpoint) -> TowerPlan | No
 def tower_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """Lists a checkpoint's tensors that belong to its tower."""
     stored = fetch_weights(checkpoint)
-    return {name: tensor for name, tensor in stored.items() if _TOWER_TENSOR.match(name)}
+    return {name: tensor for name, tensor in stored.items() if TOWER_TENSOR.match(name)}
 
 
 def warn_of_text_only(error: ModelError) -> None:

@@ -3,11 +3,14 @@
 import shutil
 import socket
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
+from support.adapters import write_adapter
 from support.families import edit_tensors
 from support.pictures import picture, saved
 from support.stepping import small_options
@@ -23,6 +26,7 @@ from support.towers import (
 )
 from warmfleet.core.errors import InvalidRequestError, ModelError
 from warmfleet.models import open_checkpoint
+from warmfleet.models.lora import pack_adapter, read_adapter, unpack_adapter
 from warmfleet.workers.engine.updates import WeightSwap
 from warmfleet.workers.runner.machine import HostMemory, MachineShare
 from warmfleet.workers.runner.tower import KEPT_OUTPUT_BYTES
@@ -143,6 +147,19 @@ def test_a_checkpoint_whose_tower_cannot_load_still_serves_text(tmp_path, caplog
     started = start(without_projection(tower_folder("smolvlm"), tmp_path / "model"))
     assert started.tower is None
     assert "lacks the tensor connector" in caplog.text and "Only text is served" in caplog.text
+
+
+def test_an_adapter_says_whether_it_changes_the_tower():
+    base = tower_folder("gemma-3")
+    folder = write_adapter(base, auto="AutoModelForImageTextToText", target_modules=["q_proj"])
+    assert unpack_adapter(pack_adapter(read_adapter(folder, 8))).changes_tower
+    file = Path(folder) / "adapter_model.safetensors"
+    tensors = safetensors.numpy.load_file(file)
+    for name, tensor in tensors.items():
+        if "vision" in name and "lora_B" in name:  # as training on text leaves it
+            tensors[name] = np.zeros_like(tensor)
+    safetensors.numpy.save_file(tensors, file)
+    assert not read_adapter(folder, 8).changes_tower
 
 
 def test_an_update_brings_the_towers_weights_and_names_them(tmp_path):
