@@ -172,6 +172,9 @@ class ManualMover:
 
         return Pull(self._queue(copy, block_ids), abort)
 
+    def pull_image_rows(self, address, name, num_rows):
+        return self._queue(lambda: self.peers[address].engine.last_image_rows(name, num_rows))
+
     def finish(self, index=0, fail=False):
         copy, future, pulled_into = self.jobs.pop(index)
         if not fail:

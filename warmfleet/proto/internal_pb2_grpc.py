@@ -344,6 +344,11 @@ class WorkerServiceStub:
                 request_serializer=warmfleet_dot_proto_dot_internal__pb2.GiveBackRequest.SerializeToString,
                 response_deserializer=warmfleet_dot_proto_dot_internal__pb2.GiveBackResponse.FromString,
                 _registered_method=True)
+        self.GetImageRows = channel.unary_unary(
+                '/warmfleet.internal.v1.WorkerService/GetImageRows',
+                request_serializer=warmfleet_dot_proto_dot_internal__pb2.GetImageRowsRequest.SerializeToString,
+                response_deserializer=warmfleet_dot_proto_dot_internal__pb2.GetImageRowsResponse.FromString,
+                _registered_method=True)
         self.Adopt = channel.unary_unary(
                 '/warmfleet.internal.v1.WorkerService/Adopt',
                 request_serializer=warmfleet_dot_proto_dot_internal__pb2.AdoptRequest.SerializeToString,
@@ -374,6 +379,13 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetImageRows(self, request, context):
+        """Copies the last rows of a vision tower's output, for a peer whose pull ended inside the image.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Adopt(self, request, context):
         """A leaving peer has this worker pull one of its prefixes.
         """
@@ -398,6 +410,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.GiveBack,
                     request_deserializer=warmfleet_dot_proto_dot_internal__pb2.GiveBackRequest.FromString,
                     response_serializer=warmfleet_dot_proto_dot_internal__pb2.GiveBackResponse.SerializeToString,
+            ),
+            'GetImageRows': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetImageRows,
+                    request_deserializer=warmfleet_dot_proto_dot_internal__pb2.GetImageRowsRequest.FromString,
+                    response_serializer=warmfleet_dot_proto_dot_internal__pb2.GetImageRowsResponse.SerializeToString,
             ),
             'Adopt': grpc.unary_unary_rpc_method_handler(
                     servicer.Adopt,
@@ -487,6 +504,33 @@ class WorkerService:
             '/warmfleet.internal.v1.WorkerService/GiveBack',
             warmfleet_dot_proto_dot_internal__pb2.GiveBackRequest.SerializeToString,
             warmfleet_dot_proto_dot_internal__pb2.GiveBackResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetImageRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmfleet.internal.v1.WorkerService/GetImageRows',
+            warmfleet_dot_proto_dot_internal__pb2.GetImageRowsRequest.SerializeToString,
+            warmfleet_dot_proto_dot_internal__pb2.GetImageRowsResponse.FromString,
             options,
             channel_credentials,
             insecure,

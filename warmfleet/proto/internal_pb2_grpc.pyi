@@ -146,6 +146,8 @@ class WorkerServiceStub:
     Lend: _grpc.UnaryUnaryMultiCallable[_internal_pb2.LendRequest, _internal_pb2.LendResponse]
     """Pins blocks for a peer to read."""
     GiveBack: _grpc.UnaryUnaryMultiCallable[_internal_pb2.GiveBackRequest, _internal_pb2.GiveBackResponse]
+    GetImageRows: _grpc.UnaryUnaryMultiCallable[_internal_pb2.GetImageRowsRequest, _internal_pb2.GetImageRowsResponse]
+    """Copies the last rows of a vision tower's output, for a peer whose pull ended inside the image."""
     Adopt: _grpc.UnaryUnaryMultiCallable[_internal_pb2.AdoptRequest, _internal_pb2.AdoptResponse]
     """A leaving peer has this worker pull one of its prefixes."""
 
@@ -158,6 +160,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     Lend: _aio.UnaryUnaryMultiCallable[_internal_pb2.LendRequest, _internal_pb2.LendResponse]  # type: ignore[assignment]
     """Pins blocks for a peer to read."""
     GiveBack: _aio.UnaryUnaryMultiCallable[_internal_pb2.GiveBackRequest, _internal_pb2.GiveBackResponse]  # type: ignore[assignment]
+    GetImageRows: _aio.UnaryUnaryMultiCallable[_internal_pb2.GetImageRowsRequest, _internal_pb2.GetImageRowsResponse]  # type: ignore[assignment]
+    """Copies the last rows of a vision tower's output, for a peer whose pull ended inside the image."""
     Adopt: _aio.UnaryUnaryMultiCallable[_internal_pb2.AdoptRequest, _internal_pb2.AdoptResponse]  # type: ignore[assignment]
     """A leaving peer has this worker pull one of its prefixes."""
 
@@ -185,6 +189,14 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _internal_pb2.GiveBackRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_internal_pb2.GiveBackResponse, _abc.Awaitable[_internal_pb2.GiveBackResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def GetImageRows(
+        self,
+        request: _internal_pb2.GetImageRowsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.GetImageRowsResponse, _abc.Awaitable[_internal_pb2.GetImageRowsResponse]]:
+        """Copies the last rows of a vision tower's output, for a peer whose pull ended inside the image."""
 
     @_abc_1.abstractmethod
     def Adopt(

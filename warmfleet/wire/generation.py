@@ -4,6 +4,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum
 from typing import Annotated, NewType
 
+import numpy as np
+
 from warmfleet.cache.hashing import Span
 from warmfleet.core.arrays import Floats, Hashes, Ints, Longs, Tokens
 from warmfleet.core.ownership import DEFAULT_SHARE, NO_KEY_OWNER, Owner, TenantShare
@@ -18,6 +20,8 @@ RequestKey = NewType("RequestKey", int)
 # A gateway only reads a step's arrays, so it need not copy them out of their message.
 _VIEW = Packed(is_view=True)
 _MATRIX_VIEW = Packed(shape=("num_positions", "num_alternatives"), is_view=True)
+
+NO_IMAGE_ROWS: Floats = np.empty(0, np.float32)  # from a worker that lacks a tower's output
 
 
 class Priority(IntEnum):
@@ -110,6 +114,18 @@ class ImageSpan:
     def hash_span(self) -> Span:
         """Returns what enters the prompt's hash chain for it."""
         return Span(self.start, b"%d:%d:%b" % (self.start, self.length, self.digest))
+
+
+@dataclass(frozen=True, slots=True)
+class ImageName:
+    """Names a tower's output for those who may share it, since its speed tells that it was sent."""
+
+    owner: Owner
+    digest: bytes
+    # Callers with neither a key nor a salt are one owner, but strangers. They share an output only
+    # as they share its blocks: behind the same prefix.
+    prefix: bytes
+    num_updates: int  # of the weights, which a peer may have swapped sooner or later
 
 
 @dataclass(frozen=True, slots=True)

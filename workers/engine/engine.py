@@ -10,13 +10,20 @@ from concurrent.futures import Future
 from warmfleet.cache.events import DEVICE, HOST, CacheEvents, digest_of
 from warmfleet.cache.host_tier import HostTier
 from warmfleet.cache.pool import BlockPool
-from warmfleet.core.arrays import Hashes
+from warmfleet.core.arrays import Floats, Hashes
 from warmfleet.core.errors import ConfigError, InvalidRequestError
 from warmfleet.core.options import FAREWELL_S, EngineOptions
 from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner
 from warmfleet.core.rate import Rate
 from warmfleet.models.lora import Adapter
-from warmfleet.wire.generation import Failure, ImageFile, RequestKey, StepOutput, Submission
+from warmfleet.wire.generation import (
+    Failure,
+    ImageFile,
+    ImageName,
+    RequestKey,
+    StepOutput,
+    Submission,
+)
 from warmfleet.wire.reports import EVICTION_AGE_BOUNDS_S, EngineNews, WorkerStats
 from warmfleet.workers.engine.grammar import GrammarQueue, Grammars
 from warmfleet.workers.engine.images import TowerQueue
@@ -85,7 +92,7 @@ class Engine:
         self._adapters = HeldAdapters(runner, scheduler.adapter_in, clock)
         self._stepper = Stepper(runner, scheduler, self._adapters, self._prefill_rate, clock)
         self._grammar_queue = GrammarQueue(grammars, self._wake)
-        self._tower_queue = None if tower is None else TowerQueue(tower, self._wake)
+        self._tower_queue = None if tower is None else TowerQueue(tower, mover, self._wake)
 
         self._transfers = Transfers(mover, disk, clock, self._wake)
         self._leases = Leases(self.pool, self._host_pool, scheduler.unwritten_prompts())
@@ -215,6 +222,10 @@ class Engine:
     def give_back(self, lease_id: int) -> bool:
         """Ends a lease, and returns whether it was still valid. One with no blocks never is."""
         return self._leases.give_back(lease_id)
+
+    def last_image_rows(self, name: ImageName, num_rows: int) -> Floats:
+        """Returns the last rows of a tower's output, or no values. Any thread may call it."""
+        return self._scheduler.last_image_rows(name, num_rows)
 
     # What the fleet wants this worker to hold
 
@@ -485,6 +496,8 @@ class Engine:
         if self._tower_queue is not None:
             for encoding, outcome in self._tower_queue.take_ended():
                 self._scheduler.end_encoding(encoding, outcome)
+            for encoding, values in self._tower_queue.take_pulled():
+                self._scheduler.end_image_pull(encoding, values)
         self._take_served()
         if self._saver is not None:
             self._saver.tend(now_s)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from warmfleet.core.arrays import Hashes
+from warmfleet.core.arrays import Floats, Hashes
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner
 from warmfleet.models.lora import unpack_adapter
-from warmfleet.wire.generation import RequestKey, StepOutput, Submission
+from warmfleet.wire.generation import ImageName, RequestKey, StepOutput, Submission
 from warmfleet.wire.reports import EngineNews, WorkerStats
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.kv.disk_format import Deletion
@@ -142,6 +142,10 @@ class EngineLoop:
             returned = Future()
             returned.set_result(True)
         return returned
+
+    def last_image_rows(self, name: ImageName, num_rows: int) -> Floats:
+        """Returns the last rows of a tower's output for a peer, at once and so during a step."""
+        return self._engine.last_image_rows(name, num_rows)
 
     async def add_adapter(self, packed: bytes) -> None:
         """Gives the engine an adapter. With `keep_adapters`, this makes the loop an

@@ -7,7 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from warmfleet.core.arrays import BlockIds, Hashes, Ints
+from warmfleet.core.arrays import BlockIds, Floats, Hashes, Ints
+from warmfleet.wire.generation import NO_IMAGE_ROWS, ImageName
 from warmfleet.wire.placement import PullSource
 from warmfleet.workers.kv.disk import Disk
 from warmfleet.workers.kv.tiers import BlockStore
@@ -36,6 +37,9 @@ class BlockMover(Protocol):
     def pull(self, source: PullSource, hashes: Hashes, block_ids: BlockIds) -> Pull:
         """Fetches blocks of a prefix from a peer."""
 
+    def pull_image_rows(self, address: str, name: ImageName, num_rows: int) -> Future[Floats]:
+        """Fetches the last rows of a tower's output from a peer, flat. It may get none, or fail."""
+
 
 class _Ended(NamedTuple):
     """An order whose work is over."""
@@ -62,6 +66,11 @@ class LocalMover:
         done: Future[int] = Future()
         done.set_result(0)
         return Pull(done, lambda: None)
+
+    def pull_image_rows(self, address: str, name: ImageName, num_rows: int) -> Future[Floats]:
+        done: Future[Floats] = Future()
+        done.set_result(NO_IMAGE_ROWS)
+        return done
 
     def close(self) -> None:
         """Waits for the copies that have begun, and cancels the others."""

@@ -8,7 +8,8 @@ of it is fetched, the images past its hit are *needed*. For each of those:
 Meanwhile the prompt is computed up to that image, and others go on as usual. An output that is no
 longer needed is kept while there is room. A hit ends at a block, and so mostly a few tokens before
 an image does. So an output's last rows are kept longest: with them, another question about a cached
-image needs no tower.
+image needs no tower. A worker that has pulled the blocks asks the same peer for those rows, and
+turns to the gateway only if that fails.
 """
 
 import math
@@ -21,10 +22,12 @@ import numpy as np
 
 from warmfleet.core.arrays import Floats
 from warmfleet.core.errors import InvalidRequestError
-from warmfleet.core.ownership import ForgetOrder, Owner
+from warmfleet.core.ownership import ForgetOrder
 from warmfleet.wire.generation import (
+    NO_IMAGE_ROWS,
     Failure,
     ImageFile,
+    ImageName,
     ImageSpan,
     ImageWanted,
     Priority,
@@ -41,16 +44,7 @@ FILE_PATIENCE_S = 60.0  # for a gateway to send a file
 _MAX_UNDER_WAY = 4  # images that have been asked for, and are not yet encoded
 _IMAGES_AHEAD = 2  # of one prompt, so that the tower works on the next while one is prefilled
 _MAX_KEPT = 4096
-
-
-class _ImageName(NamedTuple):
-    """Names an image for those who may share its output, whose speed tells that it was sent."""
-
-    owner: Owner
-    digest: bytes
-    # Callers with neither a key nor a salt are one owner, but strangers. They share an output only
-    # as they share its blocks: behind the same prefix.
-    prefix: bytes
+_MAX_PULLED_SHARE = 1 / 8  # of the room for outputs, that one call to a peer may bring
 
 
 class _ImageNeed(NamedTuple):
@@ -58,7 +52,7 @@ class _ImageNeed(NamedTuple):
 
     sequence: Sequence
     image: ImageSpan
-    name: _ImageName
+    name: ImageName
     num_rows: int  # of the tower's output, counted from its end
 
     @property
@@ -70,11 +64,13 @@ class _ImageNeed(NamedTuple):
 class Encoding:
     """An image on its way to the tower, or through it."""
 
-    name: _ImageName
+    name: ImageName
     wanted: ImageWanted  # whose file it is
     num_rows: int  # that the tower must give
     deadline_s: float  # for the file
     file: bytes = b""
+    peer: str = ""  # the address of a worker that is being asked for the output's last rows
+    num_peer_rows: int = 0
     is_wanted: bool = True  # The tower's thread reads this.
 
 
@@ -95,10 +91,10 @@ class ImagePlanner:
         self._admission = admission
         self._ledger = ledger
         # Each is [levels, rows, hidden]. The one that was needed longest ago comes first.
-        self._outputs: OrderedDict[_ImageName, Floats] = OrderedDict()
+        self._outputs: OrderedDict[ImageName, Floats] = OrderedDict()
         self._num_rows = 0  # of the outputs
-        self._to_drop: set[_ImageName] = set()  # outputs that stay only while they are needed
-        self._under_way: dict[_ImageName, Encoding] = {}
+        self._to_drop: set[ImageName] = set()  # outputs that stay only while they are needed
+        self._under_way: dict[ImageName, Encoding] = {}
         self._to_encode: list[Encoding] = []  # for the engine to take
         self._stalled: set[Sequence] = set()  # whose next token waits for the tower
         self.suspect: Sequence | None = None  # It has to run alone, so its images come first.
@@ -136,12 +132,13 @@ class ImagePlanner:
     def add_file(self, answer: ImageFile) -> None:
         """Takes in a gateway's answer. One that is no longer awaited is ignored."""
         for encoding in self._under_way.values():
-            if encoding.wanted == ImageWanted(answer.key, answer.index) and not encoding.file:
+            is_awaited = not (encoding.file or encoding.peer)
+            if is_awaited and encoding.wanted == ImageWanted(answer.key, answer.index):
                 encoding.file = answer.file
                 self._to_encode.append(encoding)
 
     def take_encodings(self) -> list[Encoding]:
-        """Returns the images to give to the tower."""
+        """Returns the images to give to the tower, or to ask their `peer` for."""
         encodings = self._to_encode
         self._to_encode = []
         return encodings
@@ -155,17 +152,31 @@ class ImagePlanner:
                 f"has {encoding.num_rows} placeholder tokens, but the model's vision tower makes "
                 f"{outcome.shape[1]} embeddings of it",
             )
-        needs = [need for need in self._all_needs() if need.name == encoding.name]
         if isinstance(outcome, BaseException):
-            for key in {need.submission.key for need in needs}:
+            for key in {need.submission.key for need in self._needs_for(encoding.name)}:
                 self._ledger.fail(_failure_of(key, outcome))
             return
-        self._drop(encoding.name)  # Its last rows may still be there.
-        self._outputs[encoding.name] = outcome
-        self._num_rows += encoding.num_rows
+        self._keep(encoding.name, outcome)
         self.num_encoded += 1
-        if not any(need.sequence.request.leaves_blocks for need in needs):
-            self._to_drop.add(encoding.name)
+
+    def end_pull(self, encoding: Encoding, values: Floats) -> None:
+        """Keeps the rows that a peer has sent. If it has sent none, the image is encoded here."""
+        encoding.peer = ""
+        if values.size:
+            del self._under_way[encoding.name]
+            rows = values.reshape(self._vision.num_levels, encoding.num_peer_rows, -1)
+            self._keep(encoding.name, rows)
+        elif encoding.wanted.key in self._ledger.requests:
+            self._send_to_tower(encoding)
+        else:
+            self._abandon(encoding)
+
+    def last_rows(self, name: ImageName, num_rows: int) -> Floats:
+        """Returns an output's last rows for a peer, or no values. Any thread may call it."""
+        output = self._outputs.get(name)  # An output is replaced, and never written.
+        if output is None or output.shape[1] < num_rows:
+            return NO_IMAGE_ROWS
+        return output[:, -num_rows:]
 
     def forget(self, order: ForgetOrder) -> int:
         """Drops the outputs of an order's owners, and stops their encodings. Returns the count."""
@@ -195,7 +206,7 @@ class ImagePlanner:
         may well begin within one: the blocks before it were computed with all of the same image.
         """
         count = self._count_computable(sequence, count)
-        start = self._table.num_computed.item(sequence.row)
+        start: int = self._table.num_computed.item(sequence.row)
         images = images_within(sequence.request.submission, start, start + count)
         if not (images and count and self._vision.two_way_layers):
             return count
@@ -220,7 +231,7 @@ class ImagePlanner:
         num_sealed = table.num_sealed.item(row)
         num_held = len(table.writable(row)) - len(table.full_attention_blocks(row)[num_sealed:])
         num_entries = (num_held + self._admission.num_available_blocks) // limits.groups.tail_width
-        return (num_sealed + num_entries) * limits.block_size - table.num_computed.item(row)
+        return int((num_sealed + num_entries) * limits.block_size - table.num_computed.item(row))
 
     def _count_computable(self, sequence: Sequence, count: int) -> int:
         """Returns how many of a sequence's next `count` tokens come before an unready image."""
@@ -238,12 +249,12 @@ class ImagePlanner:
             name = self._name_of(submission, image)
             yield _ImageNeed(sequence, image, name, self._count_rows(submission, image, start))
 
-    def _name_of(self, submission: Submission, image: ImageSpan) -> _ImageName:
+    def _name_of(self, submission: Submission, image: ImageSpan) -> ImageName:
         prefix = b""
         if not submission.is_private:
             block = image.start // self._limits.block_size
             prefix = submission.hashes[block : block + 1].tobytes() or b"%d" % submission.key
-        return _ImageName(submission.owner, image.digest, prefix)
+        return ImageName(submission.owner, image.digest, prefix, submission.num_updates)
 
     def _count_rows(self, submission: Submission, image: ImageSpan, start: int = 0) -> int:
         """Counts an image's placeholders from the position `start` on."""
@@ -266,9 +277,12 @@ class ImagePlanner:
                 if need := next(queue, None):
                     yield need
 
-    def _list_needs(self) -> dict[_ImageName, _ImageNeed]:
+    def _needs_for(self, name: ImageName) -> list[_ImageNeed]:
+        return [need for need in self._all_needs() if need.name == name]
+
+    def _list_needs(self) -> dict[ImageName, _ImageNeed]:
         """Returns the most urgent needs, as far as their outputs fit in memory together."""
-        needs: dict[_ImageName, _ImageNeed] = {}
+        needs: dict[ImageName, _ImageNeed] = {}
         room = self._limits.max_image_rows
         for need in self._all_needs():
             earlier = needs.get(need.name)
@@ -285,7 +299,7 @@ class ImagePlanner:
         return output is not None and output.shape[1] >= need.num_rows
 
     def _ask_for(self, need: _ImageNeed, now_s: float) -> None:
-        """Sends an image to the tower, or first asks the gateway for its file."""
+        """Begins to get an image's output, from a peer or else from the tower."""
         submission = need.submission
         if submission.priority is Priority.IDLE:  # The tower could not give way to a real request.
             problem = "is idle, and would have an image encoded"
@@ -298,16 +312,35 @@ class ImagePlanner:
         num_rows = self._count_rows(submission, image)
         encoding = Encoding(need.name, wanted, num_rows, now_s + FILE_PATIENCE_S, image.file)
         self._under_way[need.name] = encoding
-        if image.file:  # It has not come over the wire: it is a pin, or from this process.
+        source = need.sequence.request.hint.source
+        is_hit_inside = need.num_rows < num_rows
+        is_small = need.num_rows <= self._limits.max_image_rows * _MAX_PULLED_SHARE
+        if source is not None and is_hit_inside and is_small:
+            encoding.peer = source.address
+            encoding.num_peer_rows = need.num_rows
             self._to_encode.append(encoding)
         else:
-            self._ledger.want_image(wanted)
+            self._send_to_tower(encoding)
+
+    def _send_to_tower(self, encoding: Encoding) -> None:
+        """Queues an image for the tower, or first asks the gateway for its file."""
+        if encoding.file:  # It has not come over the wire: it is a pin, or from this process.
+            self._to_encode.append(encoding)
+        else:
+            self._ledger.want_image(encoding.wanted)
+
+    def _keep(self, name: ImageName, output: Floats) -> None:
+        self._drop(name)  # Its last rows may still be there.
+        self._outputs[name] = output
+        self._num_rows += output.shape[1]
+        if not any(need.sequence.request.leaves_blocks for need in self._needs_for(name)):
+            self._to_drop.add(name)
 
     def _abandon(self, encoding: Encoding) -> None:
         encoding.is_wanted = False
         del self._under_way[encoding.name]
 
-    def _evict(self, needs: dict[_ImageName, _ImageNeed]) -> None:
+    def _evict(self, needs: dict[ImageName, _ImageNeed]) -> None:
         """Cuts spare outputs down to their last rows, and then drops them, until all fit."""
         for name in self._to_drop - needs.keys():
             self._drop(name)
@@ -326,7 +359,7 @@ class ImagePlanner:
     def _fits(self) -> bool:
         return self._num_rows <= self._limits.max_image_rows and len(self._outputs) <= _MAX_KEPT
 
-    def _drop(self, name: _ImageName) -> None:
+    def _drop(self, name: ImageName) -> None:
         self._to_drop.discard(name)
         if name in self._outputs:
             self._num_rows -= self._outputs.pop(name).shape[1]

@@ -20,8 +20,10 @@ from warmfleet.core.ownership import NO_KEY_OWNER, ForgetOrder, ForgottenCounts,
 from warmfleet.core.rate import Rate
 from warmfleet.wire.cache_report import CacheReport
 from warmfleet.wire.generation import (
+    NO_IMAGE_ROWS,
     Failure,
     ImageFile,
+    ImageName,
     Priority,
     RequestKey,
     Sampling,
@@ -205,6 +207,15 @@ class Scheduler:
         """Takes in what the tower has made of an image that is still wanted."""
         assert self._images is not None
         self._images.end_encoding(encoding, outcome)
+
+    def end_image_pull(self, encoding: Encoding, values: Floats) -> None:
+        """Takes in what a peer has sent of an image that is still wanted."""
+        assert self._images is not None
+        self._images.end_pull(encoding, values)
+
+    def last_image_rows(self, name: ImageName, num_rows: int) -> Floats:
+        """Returns the last rows of a tower's output, or no values. Any thread may call it."""
+        return self._images.last_rows(name, num_rows) if self._images else NO_IMAGE_ROWS
 
     # Steps
 

@@ -9,11 +9,12 @@ from typing import Any
 import grpc
 import numpy as np
 
-from warmfleet.core.arrays import BlockIds, Hashes, Ints
+from warmfleet.core.arrays import BlockIds, Floats, Hashes, Ints
 from warmfleet.core.tasks import first_of
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import WorkerServiceStub
-from warmfleet.wire.codec import unpack
+from warmfleet.wire.codec import encode, unpack
+from warmfleet.wire.generation import ImageName
 from warmfleet.wire.placement import PullSource
 from warmfleet.workers.kv.transfers import Pull
 from warmfleet.workers.serving.peers import Channels
@@ -58,6 +59,17 @@ class FleetMover:
             self._loop.call_soon_threadsafe(stop.set)
 
         return Pull(asyncio.run_coroutine_threadsafe(work, self._loop), abort)
+
+    def pull_image_rows(self, address: str, name: ImageName, num_rows: int) -> Future[Floats]:
+        """Starts to fetch the last rows of a tower's output from a peer."""
+        request = pb.GetImageRowsRequest(name=encode(pb.ImageName, name), num_rows=num_rows)
+        return asyncio.run_coroutine_threadsafe(self._pull_image_rows(address, request), self._loop)
+
+    async def _pull_image_rows(self, address: str, request: pb.GetImageRowsRequest) -> Floats:
+        peer: Any = WorkerServiceStub(self._channels.to(address))
+        metadata = self._channels.metadata
+        response = await peer.GetImageRows(request, timeout=LEND_TIMEOUT_S, metadata=metadata)
+        return unpack(response.values, np.float32)
 
     async def _offload(self, block_ids: BlockIds, host_blocks: Ints) -> None:
         await self._commands.run_on_all(self._rank.offload, block_ids, host_blocks)

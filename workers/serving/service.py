@@ -12,7 +12,7 @@ from warmfleet.core.tasks import first_of
 from warmfleet.proto import internal_pb2 as pb
 from warmfleet.proto.internal_pb2_grpc import WorkerServiceServicer
 from warmfleet.wire.codec import decode, encode, optional, unpack_hashes
-from warmfleet.wire.generation import ImageFile, RequestKey, Submission
+from warmfleet.wire.generation import ImageFile, ImageName, RequestKey, Submission
 from warmfleet.wire.message_streams import MessageStream
 from warmfleet.workers.engine.engine import Engine
 from warmfleet.workers.engine.loop import EngineLoop
@@ -83,6 +83,13 @@ class WorkerService(WorkerServiceServicer):
         """Ends a lease, and says whether it held until now."""
         valid = await _shielded(self._engine.give_back(request.lease))
         return pb.GiveBackResponse(valid=valid)
+
+    async def GetImageRows(
+        self, request: pb.GetImageRowsRequest, context: Any
+    ) -> pb.GetImageRowsResponse:
+        """Copies the last rows of a tower's output for a peer, which spares it the tower."""
+        rows = self._engine.last_image_rows(decode(ImageName, request.name), request.num_rows)
+        return pb.GetImageRowsResponse(values=rows.tobytes())
 
     async def Adopt(self, request: pb.AdoptRequest, context: Any) -> pb.AdoptResponse:
         """Pulls a prefix from a peer that is leaving."""

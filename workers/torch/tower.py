@@ -72,7 +72,7 @@ class TorchTower:
         self._dtype = dtype
         self._main_thread = _torch_threads(1)  # It runs the modules, and hands out their parts.
         self._threads = _torch_threads(num_threads)
-        self._stream = torch.cuda.Stream(where) if where.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(where) if where.type == "cuda" else None
         self._place(_load(plan, plan.checkpoint, dtype))
 
     def encode(self, file: bytes, is_wanted: Callable[[], bool]) -> Floats:
@@ -154,7 +154,7 @@ class _Stoppable(TorchFunctionMode):
     """Ends this thread's work at its next operation, once nobody wants the result."""
 
     def __init__(self, is_wanted: Callable[[], bool]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._is_wanted = is_wanted
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

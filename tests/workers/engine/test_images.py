@@ -3,6 +3,7 @@
 import logging
 import random
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from support.fake_runner import (
     FakeTower,
     as_seen,
     expected_tokens,
+    fake_adapter,
     fake_image,
 )
 from warmfleet.core.ownership import ForgetOrder
@@ -131,6 +133,45 @@ def test_strangers_share_an_output_only_behind_the_same_prefix():
     for parts in ([1], CAT, [2]), ([1], CAT, [3]), ([4], CAT, [2]):
         driver.answer(*parts)
     assert len(driver.tower.encoded) == 2
+
+
+@pytest.mark.parametrize("peer", ["has it", "has dropped it", "fails"])
+def test_a_pull_that_ends_inside_an_image_brings_its_last_rows_or_else_the_tower_runs(peer):
+    first, second = Seeing(), Seeing()
+    second.mover.peers["peer"] = first
+    first.answer([1, 2], CAT, [3])
+    if peer == "has dropped it":
+        first.engine._scheduler._images.forget(ForgetOrder())
+    elif peer == "fails":
+        first.engine.last_image_rows = mock.Mock(side_effect=PermissionError)
+    answer = second.answer([1, 2], CAT, [4], hint=CacheHint(source=PullSource("peer", 2)))
+    assert answer.report.hit_peer == 32
+    assert len(second.sent_files) == second.stats.encoded_images == (peer != "has it")
+
+
+def test_rows_that_come_from_a_peer_after_their_owner_is_forgotten_are_not_kept():
+    first, second = Seeing(), Seeing()
+    second.mover.peers["peer"] = first
+    first.answer(CAT, [3])
+    second.ask(CAT, [4], hint=CacheHint(source=PullSource("peer", 2)))
+    planner = second.engine._scheduler._images
+    while not planner._under_way:
+        second.mover.finish_all()
+        second.step()
+    second.forget(ForgetOrder())
+    second.run()
+    assert not planner._outputs
+
+
+def test_an_adapter_that_changes_the_tower_is_refused_for_images_alone():
+    driver = Seeing(max_loras=2)
+    driver.engine.add_adapter(fake_adapter(1))
+    driver.engine.add_adapter(replace(fake_adapter(2), changes_tower=True))
+    driver.answer(CAT, adapter="1")
+    driver.answer([1, 2], adapter="2")
+    refused = driver.ask(CAT, adapter="2")
+    driver.run()
+    assert "changes the vision tower" in refused.failure.message
 
 
 def test_a_request_that_keeps_nothing_leaves_no_output():

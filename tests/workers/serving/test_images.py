@@ -25,9 +25,9 @@ class Seeing(Wired):
     def new_tower(self, worker_id):
         return self.towers.setdefault(worker_id, FakeTower())
 
-    def about_image(self, max_tokens=4, **fields):
-        plain = submission_of(self.spec, PROMPT, Sampling(max_tokens), **fields)
-        return with_images(plain, [IMAGE], self.spec)
+    def about_image(self, max_tokens=4, prompt=PROMPT, image=IMAGE, **fields):
+        plain = submission_of(self.spec, prompt, Sampling(max_tokens), **fields)
+        return with_images(plain, [image], self.spec)
 
     def place(self, submission):
         heard = Heard()
@@ -65,6 +65,18 @@ async def test_the_worker_and_not_the_index_decides_whether_the_file_travels(sen
             assert heard.report.hit_peer == (64 if worker_id == 1 else 0)
         assert sent_to == [0, 2]
         assert [each.encoded_images for each in await fleet.stats()] == [1, 0, 1]
+
+
+async def test_another_question_on_another_worker_needs_neither_the_file_nor_the_tower(sent_to):
+    async with Seeing(2) as fleet:
+        # The image ends six tokens after the last block that the two prompts share.
+        for worker_id, source in enumerate([None, PullSource(fleet.workers[0].address, 4)]):
+            prompt = [PLACEHOLDER] * 70 + [worker_id + 1]
+            submission = fleet.about_image(prompt=prompt, image=fake_image(0, 70))
+            heard = await submit_to(fleet.router, worker_id, submission, source)
+            assert is_right(heard, submission)
+        assert sent_to == [0]
+        assert [each.encoded_images for each in await fleet.stats()] == [1, 0]
 
 
 async def test_a_request_goes_on_elsewhere_when_its_worker_is_lost_in_mid_answer(sent_to):

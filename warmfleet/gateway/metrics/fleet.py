@@ -89,6 +89,7 @@ def _add_workers(scrape: Scrape, reporting: Mapping[str, WorkerStats]) -> None:
     text = "Blocks brought up from host memory or the disk before a request asked for them."
     add_field(counter, "prefetched_blocks", text)
     add_field(counter, "prefetch_hit_blocks", "Of the prefetched blocks, those that were reused.")
+    add_field(counter, "encoded_images", "Images that the vision tower ran on.")
     add_field(counter, "prepared_tokens", "Tokens computed in idle time, for next turns.")
     add_field(counter, "dropped_preparations", "Next turns that load kept from being prepared.")
     ages: dict[tuple[str, ...], Histogram] = {
