@@ -6,10 +6,11 @@
 TRACE is in Mooncake's format, with a `session` in each line. The sessions begin together, and their
 turns are sent in the trace's order with no pauses, each after its session's last answer.
 
-The race starts both sides with caches that hold all, a half and a quarter of the sessions. At each
-size they take turns, from cold caches. Each figure of ours is compared with the best that any of
-the router's policies reached for it. Runs are saved as they end, and those in `--results` are not
-run again, so a race that was cut short can go on.
+The race gives both sides caches that hold all, a half and a quarter of the sessions, and each run
+starts cold. Every policy of the router runs at the middle size. The fastest there also runs at the
+other sizes, and so do the next best for as long as `--minutes` allows. Each figure of ours is
+compared with the best that any policy reached for it. Runs are saved as they end, and those in
+`--results` are not run again, so a race that was cut short can go on.
 """
 
 import argparse
@@ -29,12 +30,16 @@ import reporting
 from agent_sessions import Replay, count_tokens, read_turns
 from race_servers import NUM_WORKERS, POLICIES, VLLM_BLOCK_SIZE, VllmWorkers, serve_warmfleet
 
+from warmfleet.workers.cpu.sizing import preferred_dtype
+
 OURS = "warmfleet"
 # Both workers' cache, over the sessions' tokens. Sessions never divide evenly between workers, so
 # holding all of them takes room to spare.
 SIZES = {"all": 1.5, "half": 0.5, "quarter": 0.25}
-GIVE_UP_FACTOR = 1.25  # A policy is cut short once it has taken so many times as long as the best.
-WORKLOAD = ("model", "sessions", "skip", "turns", "scale", "concurrency", "vllm_dtype")
+# Policies are compared at this size, where both the cache and the balance of the load count.
+SCREENING_SIZE = "half"
+GIVE_UP_FACTOR = 1.1  # A policy is cut short once it has taken so many times as long as the best.
+WORKLOAD = ("model", "sessions", "skip", "turns", "scale", "concurrency", "dtype")
 
 
 class Results:
@@ -66,6 +71,12 @@ class Results:
         pick = max if figure in ("turns_per_s", "hit_rate") else min
         return pick(runs, key=lambda run: run[figure], default=None)
 
+    def rank(self, size, policies):
+        """Returns those of the policies that have run at a size, the fastest first."""
+        runs = [run for run in self.runs if run["size"] == size and run["side"] in policies]
+        runs.sort(key=lambda run: (not run["is_whole"], -run["turns_per_s"]))
+        return [run["side"] for run in runs]
+
 
 class RunTable(reporting.Table):
     def __init__(self):
@@ -93,38 +104,44 @@ class Race:
         self._max_model_len = arguments.max_model_len or self._least_tokens
 
     def run(self):
-        """Runs ours and the first policy at every size, then other policies while time is left."""
         arguments = self._arguments
         end_s = time.monotonic() + 60 * arguments.minutes
-        sides = [OURS, *(arguments.policies if arguments.vllm else ())]
-        runs = [(size, side) for size in arguments.sizes for side in sides[:2]]
-        runs += [(size, side) for side in sides[2:] for size in arguments.sizes]
-        runs = [run for run in runs if not self._results.has(*run)]
-        has_peer = any(side != OURS for _, side in runs)
-        with self._start_vllm() if has_peer else contextlib.nullcontext() as workers:
-            for size, side in runs:
-                if side == OURS:
-                    with serve_warmfleet(arguments.model, self._cache_tokens(size)) as fleet:
-                        self._measure(size, OURS, fleet.url)
-                    continue
-                best = self._results.best(size, "seconds", is_ours=False)
-                limit_s = best and GIVE_UP_FACTOR * best["seconds"]
-                if not best or time.monotonic() + limit_s < end_s:
-                    self._measure_policy(workers, size, side, limit_s)
+        for size in arguments.sizes:
+            if not self._results.has(size, OURS):
+                cache_tokens = self._cache_tokens(size)
+                with serve_warmfleet(arguments.model, cache_tokens, arguments.dtype) as fleet:
+                    self._measure(size, OURS, fleet.url)
+        if arguments.vllm and arguments.sizes:
+            with self._start_vllm() as workers:
+                self._run_policies(workers, end_s)
 
-    def _measure_policy(self, workers, size, policy, limit_s):
-        """Reports a policy that fails, and leaves it among those that have not run."""
+    def _run_policies(self, workers, end_s):
+        """Screens all policies at one size, and runs the best at the others until `end_s`."""
+        sizes, policies = self._arguments.sizes, self._arguments.policies
+        screening_size = SCREENING_SIZE if SCREENING_SIZE in sizes else sizes[0]
+        for policy in policies:
+            self._measure_policy(workers, screening_size, policy)
+        for policy in self._results.rank(screening_size, policies):
+            for size in sizes:
+                self._measure_policy(workers, size, policy, end_s)
+
+    def _measure_policy(self, workers, size, policy, end_s=math.inf):
+        """Leaves out a run that might not be over by `end_s`, unless it is its size's first."""
+        best = self._results.best(size, "seconds", is_ours=False)
+        limit_s = best and GIVE_UP_FACTOR * best["seconds"]
+        if self._results.has(size, policy) or (best and time.monotonic() + limit_s > end_s):
+            return
         try:
             with workers.behind_router(policy, self._cache_tokens(size)) as url:
                 self._measure(size, policy, url, limit_s)
-        except (RuntimeError, httpx.HTTPError) as error:
+        except (RuntimeError, httpx.HTTPError) as error:  # It stays among those that have not run.
             print(f"{policy} failed: {error!r}", file=sys.stderr)
 
     @contextlib.contextmanager
     def _start_vllm(self):
         arguments = self._arguments
         most_tokens = max(self._cache_tokens("all"), self._max_model_len)
-        settings = (most_tokens, self._max_model_len, arguments.vllm_dtype)
+        settings = (most_tokens, self._max_model_len, arguments.dtype)
         with VllmWorkers(arguments.vllm, arguments.model, *settings, self._log) as workers:
             workers.wait_until_ready()
             yield workers
@@ -180,11 +197,11 @@ def parse_arguments():
     add("--scale", type=int, default=64, help="divides every length")
     add("--concurrency", type=int, default=4, help="turns in flight")
     add("--vllm", type=Path, help="a virtual environment with vLLM and vllm-router")
-    add("--vllm-dtype", default="float32", help="bfloat16 is faster on a CPU that computes in it")
+    add("--dtype", default=preferred_dtype(), help="of both sides; by default this CPU's fastest")
     add("--max-model-len", type=int, help="vLLM's; by default enough for the longest request")
     add("--policies", nargs="*", choices=POLICIES, default=POLICIES)
     add("--sizes", nargs="*", choices=SIZES, default=list(SIZES), help="none: only report")
-    add("--minutes", type=float, default=600, help="later policies are left out to end by then")
+    add("--minutes", type=float, default=600, help="runners-up are left out to end by then")
     add("--results", type=Path, help="a JSON file")
     add("--plot", type=Path, help="an image to write; needs matplotlib")
     return parser.parse_args()

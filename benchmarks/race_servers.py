@@ -40,10 +40,11 @@ _KV_EVENTS = {
 _START_TIMEOUT_S = 3600  # vLLM compiles.
 
 
-def serve_warmfleet(model, cache_tokens):
+def serve_warmfleet(model, cache_tokens, dtype):
     """Returns a running fleet with default settings, as a context manager."""
     size = ["--workers", NUM_WORKERS, "--cpus-per-worker", 1]
-    return Served("serve", model, *size, "--num-blocks", cache_tokens // WARMFLEET_BLOCK_SIZE)
+    size += ["--num-blocks", cache_tokens // WARMFLEET_BLOCK_SIZE]
+    return Served("serve", model, "--dtype", dtype, *size)
 
 
 class Server:
@@ -56,7 +57,7 @@ class Server:
         environment = os.environ | variables
         self._log = log
         self._process = subprocess.Popen(
-            command, env=environment, stdout=log, stderr=log, start_new_session=True
+            command, env=environment, stdout=log, stderr=log, process_group=0
         )
 
     def wait_until_ready(self):
