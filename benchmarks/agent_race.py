@@ -39,6 +39,7 @@ SIZES = {"all": 1.5, "half": 0.5, "quarter": 0.25}
 # Policies are compared at this size, where both the cache and the balance of the load count.
 SCREENING_SIZE = "half"
 GIVE_UP_FACTOR = 1.1  # A policy is cut short once it has taken so many times as long as the best.
+PREAMBLE_TOKENS = 64  # room for a system prompt that the chat template adds by itself
 WORKLOAD = ("model", "sessions", "skip", "turns", "scale", "concurrency", "dtype")
 
 
@@ -100,7 +101,7 @@ class Race:
         self._table = RunTable()
         # An answer that is tokenised again may come out a little longer.
         longest = max(turn.num_prompt + turn.num_output for turn in replay.turns)
-        self._least_tokens = _round_up(1.05 * longest)
+        self._least_tokens = _round_up(max(1.05 * longest, longest + PREAMBLE_TOKENS))
         self._max_model_len = arguments.max_model_len or self._least_tokens
 
     def run(self):
