@@ -15,11 +15,17 @@ from warmfleet.core.spec import Numerics
 
 _TRACED = "the model runs through transformers' modules"
 _NO_OPTION = "its GPUs run without --exact"
+_TOWER_LIBRARIES = ["transformers", "pillow"]  # They prepare and encode an image, with torch.
 
 
-def cpu_numerics(instructions: str) -> Numerics:
+def cpu_numerics(instructions: str, has_tower: bool = False) -> Numerics:
     """Describes our kernels on a CPU. `instructions` names all that they choose by."""
-    code = _code(["models", "workers/cpu"], ["numba", "numpy"])
+    folders = ["models", "workers/cpu"]
+    libraries = ["numba", "numpy"]
+    if has_tower:
+        folders.append("workers/torch")
+        libraries += ["torch", *_TOWER_LIBRARIES]
+    code = _code(folders, libraries)
     return Numerics((f"{platform.machine()} CPU with {instructions} ({code})",), "")
 
 
@@ -29,9 +35,13 @@ def traced_cpu_numerics() -> Numerics:
     return Numerics((f"{platform.machine()} CPU ({code})",), _TRACED)
 
 
-def gpu_numerics(name: str, is_traced: bool, is_exact: bool) -> Numerics:
+def gpu_numerics(name: str, is_traced: bool, is_exact: bool, has_tower: bool = False) -> Numerics:
     """Describes a GPU with the product name `name`, with or without `--exact`."""
-    libraries = ["torch", "triton", "transformers"] if is_traced else ["torch", "triton"]
+    libraries = ["torch", "triton"]
+    if has_tower:
+        libraries += _TOWER_LIBRARIES
+    elif is_traced:
+        libraries.append("transformers")
     kinds = (f"{name} ({_code(['models', 'workers/torch', 'workers/gpu'], libraries)})",)
     if is_traced:
         return Numerics(kinds, _TRACED)
