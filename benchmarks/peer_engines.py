@@ -28,6 +28,10 @@ VLLM_ENVIRONMENT = {
 }
 
 
+class EngineError(RuntimeError):
+    """An engine's process ended. Its log says why."""
+
+
 class Process:
     """Stopped between its turns, so that its idle threads take nothing from the others."""
 
@@ -71,12 +75,16 @@ class OfflineLlm(Process):
         super().__init__(command, env=environment, **pipes)
 
     def _wait_until_ready(self):
-        if not self._process.stdout.readline():
-            raise RuntimeError(f"{self._process.args} did not start; see the log.")
+        self._answer()
+
+    def _answer(self):
+        if line := self._process.stdout.readline():
+            return line
+        raise EngineError(f"{self._process.args} has ended; see the log.")
 
     def _generate(self, prompts, max_tokens, may_end=False):
         print(json.dumps([prompts, max_tokens, may_end]), file=self._process.stdin, flush=True)
-        outputs, self.peak_bytes = json.loads(self._process.stdout.readline())
+        outputs, self.peak_bytes = json.loads(self._answer())
         return outputs
 
 
@@ -96,7 +104,7 @@ class LlamaServer(Process):
             with contextlib.suppress(OSError), self._opener.open(f"{self._url}/health"):
                 return
             time.sleep(0.1)
-        raise RuntimeError(f"{self._process.args} did not start; see the log.")
+        raise EngineError(f"{self._process.args} did not start; see the log.")
 
     def _generate(self, prompts, max_tokens):
         def complete(**fields):

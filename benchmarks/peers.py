@@ -25,7 +25,7 @@ import reporting
 from fleets import random_tokens
 from generated_models import GENERATED, generated_folder
 from machine_limits import Limits
-from peer_engines import CORES, VLLM_ENVIRONMENT, LlamaServer, OfflineLlm
+from peer_engines import CORES, VLLM_ENVIRONMENT, EngineError, LlamaServer, OfflineLlm
 
 from warmfleet.core.options import DEFAULT_MODEL
 from warmfleet.models import open_checkpoint
@@ -187,8 +187,11 @@ def start_engines(stack, arguments, room, checkpoint, log):
         settings = {"max_model_len": room.max_model_len} | json.loads(text)
         variables = VLLM_ENVIRONMENT | {"LD_PRELOAD": settings.pop("LD_PRELOAD", arguments.preload)}
         variables["VLLM_CPU_KVCACHE_SPACE"] = str(room.vllm_cache_gib)
-        vllm = OfflineLlm(arguments.vllm, "vllm", folder, settings, log, variables)
-        engines[f"vLLM {text}"] = started(vllm)
+        try:
+            vllm = OfflineLlm(arguments.vllm, "vllm", folder, settings, log, variables)
+            engines[f"vLLM {text}"] = started(vllm)
+        except EngineError as error:  # Its CPU build lacks the kernels of some models.
+            reporting.figure(f"vLLM {text} is left out: {error}")
     for gguf in arguments.gguf if arguments.llama_server else ():
         for flags in arguments.llama_flags or room.llama_flags:
             server = LlamaServer(arguments.llama_server, gguf, flags, log)

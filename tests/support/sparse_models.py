@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from support.families import family_folder, write_family
+from support.families import VOCAB_SIZE, family_folder, write_family
 from support.stepping import random_prompts, reference_logprobs, score
 from warmfleet.models.families.deepseek_v32 import DeepseekV32
 
@@ -20,6 +20,9 @@ _CHANGES = {
     "deepseek-v4": _TIED
     | {"compress_rate_csa": 4, "compress_rate_hca": 128, "sliding_window": 128},
 }
+# Scores either tie or differ by more than rounding, and no head's is within rounding of 0. With
+# most seeds one is, and then two right programs choose different keys.
+TIED_PROMPTS = [np.random.default_rng(10).integers(0, VOCAB_SIZE, 400).tolist()]
 
 
 def write_with_ties(folder, name, monkeypatch, **changes):

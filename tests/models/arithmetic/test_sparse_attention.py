@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from support.families import FAMILIES, SHAPE, edit_tensors, family_folder
-from support.sparse_models import NAMES, assert_hides_the_first_token, write_with_ties
+from support.sparse_models import NAMES, TIED_PROMPTS, assert_hides_the_first_token, write_with_ties
 from support.stepping import assert_scores_like_transformers, random_prompts
 from support.sweeps import sweep
 from support.torch_runners import ThreadRanks, plain_runner
@@ -27,7 +27,7 @@ def parse(name, **changes):
 def test_of_many_keys_with_equal_scores_the_lowest_win(name, tmp_path, monkeypatch):
     monkeypatch.setattr(sparse, "TILE_ELEMENTS", 50_000)  # so that a chunk takes several tiles
     folder = write_with_ties(tmp_path, name, monkeypatch)
-    assert_scores_like_transformers(plain_runner(folder), folder, random_prompts(400), (130, 1, 57))
+    assert_scores_like_transformers(plain_runner(folder), folder, TIED_PROMPTS, (130, 1, 57))
 
 
 def test_v4_splits_a_group_of_heads_among_ranks():

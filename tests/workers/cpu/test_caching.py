@@ -13,16 +13,15 @@ from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.start.build import build_runner
 
 PROMPTS = random_prompts(3, 12, 29, shared=40)
+# `test_sparse.py` has the families with sparse attention.
+QUICK = ["mixtral", "mistral-window", "gemma-4", "gpt-oss", "qwen3.5-moe", "nemotron-3"]
+SLOW = ["glm-4.5", "minimax-m2", "qwen3-next", "llama-4", "deepseek-v3", "granite-4-h", "lfm2"]
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        *("mixtral", "mistral-window", "gemma-4", "gpt-oss", "qwen3.5-moe", "nemotron-3"),
-        pytest.param("lfm2", marks=pytest.mark.slow),
-    ],
+    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 )
-def test_drafted_cold_warm_forked_pulled_restored_preempted_and_failed_over(name):
+def test_drafted_cold_warm_forked_pulled_restored_preempted_and_failed_over(name, tmp_path):
     folder = family_folder(name)
     options = small_options(folder, device="cpu", num_blocks=512, max_num_batched_tokens=37)
     first, second = build_runner(options), build_runner(options)
@@ -38,11 +37,14 @@ def test_drafted_cold_warm_forked_pulled_restored_preempted_and_failed_over(name
         return answers[-1]
 
     assert_drafts_change_nothing(first, PROMPTS)
-    driver = Driver(first)
+    driver = Driver(first, disk_cache_dir=tmp_path)
     cold = run(driver)
     assert run(driver).report.hit_local == 64
     assert run(driver, n=3).report.hit_local == 64
     assert run(driver, [PROMPTS[-1] + cold.tokens[0] + [5]]).report.hit_local == 80
+
+    restarted = Driver(build_runner(options), disk_cache_dir=tmp_path)
+    assert run(restarted, PROMPTS[-1:]).report.hit_disk == 64
 
     other, hint = Driver(second), CacheHint(4, 4, PullSource("peer", 4))
     other.mover.peers["peer"] = driver

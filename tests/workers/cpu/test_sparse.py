@@ -8,7 +8,7 @@ import torch
 
 from support.engines import Driver, assert_drafts_change_nothing
 from support.families import family_folder
-from support.sparse_models import NAMES, assert_hides_the_first_token, write_with_ties
+from support.sparse_models import NAMES, TIED_PROMPTS, assert_hides_the_first_token, write_with_ties
 from support.stepping import assert_scores_like_transformers, random_prompts, score, small_options
 from support.sweeps import sweep
 from support.torch_runners import plain_runner
@@ -26,7 +26,7 @@ def test_of_many_keys_with_equal_scores_the_lowest_win(name, tmp_path, monkeypat
     folder = write_with_ties(tmp_path, name, monkeypatch)
     runner = start(folder)
     runner.set_num_threads(2)  # so that a lone token's keys are ranked in parts
-    assert_scores_like_transformers(runner, folder, random_prompts(400), (130, 1, 1, 57))
+    assert_scores_like_transformers(runner, folder, TIED_PROMPTS, (130, 1, 1, 57))
 
 
 @pytest.mark.slow
