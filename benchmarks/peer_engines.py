@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 CORES = sorted(os.sched_getaffinity(0))
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_TARGET_DEVICE": "cpu",  # Otherwise it looks for "cpu" in its own version.
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
