@@ -4,12 +4,13 @@ Start `warmfleet serve --config examples/rag.yaml`, `pip install openai`, then r
 python examples/rag.py [URL]
 """
 
+import os
 import sys
 
 from openai import OpenAI
 
 url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
-client = OpenAI(base_url=f"{url}/v1", api_key="any, unless the gateway has keys")
+client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("WARMFLEET_API_KEY", "any"))
 documents = [
     "The ferry to Skarvik leaves from pier 4 every morning.",
     "The museum of Skarvik is closed on Mondays.",
