@@ -2313,6 +2313,7 @@ class WorkerStats(_message.Message):
     PREFETCH_HIT_BLOCKS_FIELD_NUMBER: _builtins.int
     PREPARED_TOKENS_FIELD_NUMBER: _builtins.int
     DROPPED_PREPARATIONS_FIELD_NUMBER: _builtins.int
+    ENCODED_IMAGES_FIELD_NUMBER: _builtins.int
     num_waiting: _builtins.int
     """Sequences."""
     num_running: _builtins.int
@@ -2362,6 +2363,8 @@ class WorkerStats(_message.Message):
     prepared_tokens: _builtins.int
     """Computed in idle time for a next turn, and how often such work was given up."""
     dropped_preparations: _builtins.int
+    encoded_images: _builtins.int
+    """Images that the vision tower ran on."""
     @_builtins.property
     def eviction_ages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Evictions by time since last use: up to 1, 4, 15, 60, 240, 900, 3600 and 14400 s, then the rest."""
@@ -2428,10 +2431,11 @@ class WorkerStats(_message.Message):
         prefetch_hit_blocks: _builtins.int = ...,
         prepared_tokens: _builtins.int = ...,
         dropped_preparations: _builtins.int = ...,
+        encoded_images: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_load_s", b"adapter_load_s", "adapter_loads", b"adapter_loads", "adapters", b"adapters", "adopted_blocks", b"adopted_blocks", "blocks_by_tenant", b"blocks_by_tenant", "blocks_by_worth", b"blocks_by_worth", "cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "disk_id", b"disk_id", "disk_read_blocks", b"disk_read_blocks", "disk_tokens_per_s", b"disk_tokens_per_s", "disk_used_bytes", b"disk_used_bytes", "disk_written_blocks", b"disk_written_blocks", "drafted_tokens", b"drafted_tokens", "dropped_preparations", b"dropped_preparations", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_disk_reads", b"failed_disk_reads", "failed_disk_writes", b"failed_disk_writes", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_blocks_by_tenant", b"host_blocks_by_tenant", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "idle_adapter_slots", b"idle_adapter_slots", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefetch_hit_blocks", b"prefetch_hit_blocks", "prefetched_blocks", b"prefetched_blocks", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prepared_tokens", b"prepared_tokens", "prompt_tokens", b"prompt_tokens", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_load_s", b"adapter_load_s", "adapter_loads", b"adapter_loads", "adapters", b"adapters", "adopted_blocks", b"adopted_blocks", "blocks_by_tenant", b"blocks_by_tenant", "blocks_by_worth", b"blocks_by_worth", "cached_blocks", b"cached_blocks", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_tokens_per_s", b"decode_tokens_per_s", "disk_id", b"disk_id", "disk_read_blocks", b"disk_read_blocks", "disk_tokens_per_s", b"disk_tokens_per_s", "disk_used_bytes", b"disk_used_bytes", "disk_written_blocks", b"disk_written_blocks", "drafted_tokens", b"drafted_tokens", "dropped_preparations", b"dropped_preparations", "encoded_images", b"encoded_images", "eviction_age_sum_s", b"eviction_age_sum_s", "eviction_ages", b"eviction_ages", "evictions", b"evictions", "failed_disk_reads", b"failed_disk_reads", "failed_disk_writes", b"failed_disk_writes", "failed_pulls", b"failed_pulls", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_blocks_by_tenant", b"host_blocks_by_tenant", "host_cached_blocks", b"host_cached_blocks", "host_evictions", b"host_evictions", "host_free_blocks", b"host_free_blocks", "idle_adapter_slots", b"idle_adapter_slots", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefetch_hit_blocks", b"prefetch_hit_blocks", "prefetched_blocks", b"prefetched_blocks", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prepared_tokens", b"prepared_tokens", "prompt_tokens", b"prompt_tokens", "pull_tokens_per_s", b"pull_tokens_per_s", "pulled_blocks", b"pulled_blocks", "pulls", b"pulls", "queued_tokens", b"queued_tokens", "running_blocks", b"running_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
