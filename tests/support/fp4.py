@@ -4,6 +4,7 @@ Each format's function returns a module's tensors, and the weights that they sta
 """
 
 import json
+import re
 import shutil
 import zlib
 
@@ -11,10 +12,12 @@ import numpy as np
 import torch
 from ml_dtypes import float4_e2m1fn
 
-from support.families import edit_config, edit_tensors, family_folder
+from support.families import edit_config, edit_tensors, family_folder, write_family
 from support.formats import compressed
 
 FP8 = torch.float8_e4m3fn
+_MATRIX = re.compile(r"(_proj|_mqa|\.w[123]|\.w[qo]_[ab]|attn\.wkv)\.weight$")
+_OF_MIXERS = re.compile(r"attn|mixer\.(in|out|[qkvo])_proj")
 
 
 def _rounded_to_fp4(values):
@@ -78,9 +81,9 @@ def deepseek_fp4(weight):
 
 
 def deepseek_fp8(weight):
-    peaks = torch.nn.functional.max_pool2d(weight.abs()[None], 32)[0]
+    peaks = torch.nn.functional.max_pool2d(weight.abs()[None], 32, ceil_mode=True)[0]
     exponents, scales = _exponents(peaks / 448)
-    each = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)
+    each = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)[: len(weight)]
     values = (weight / each).to(FP8)
     return {"weight": values, "scale": exponents.view(torch.float8_e8m0fnu)}, values.float() * each
 
@@ -91,7 +94,7 @@ def mixed(**algorithms):
 
 
 _FP4 = {"type": "float", "strategy": "tensor_group"}
-# What the checkpoint says, and how it stores its attention and its MLPs. None is for excluded.
+# What the checkpoint says, and how it stores its mixers and its MLPs. None is for excluded.
 FORMATS = {
     "modelopt": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, *[modelopt_nvfp4] * 2),
     "excluded": (
@@ -122,20 +125,23 @@ FORMATS = {
 }
 
 
-def write_quantized(folder, family, name):
+def write_quantized(folder, family, name, **changes):
     """Writes a checkpoint in a format, and its twin with the same values in float32."""
     keys, of_attention, of_others = FORMATS[name]
     widened = {}
 
     def quantize(tensors):
-        for key in [key for key in tensors if key.endswith("_proj.weight")]:
-            if store := of_attention if "self_attn" in key else of_others:
+        for key in list(filter(_MATRIX.search, tensors)):
+            if store := of_attention if _OF_MIXERS.search(key) else of_others:
                 # Each module then has another second scale than those that it is stacked with.
                 weight = tensors.pop(key).float() * (0.5 + zlib.crc32(key.encode()) % 8 / 10)
                 stored, widened[key] = store(weight)
                 tensors |= {key.removesuffix("weight") + end: t for end, t in stored.items()}
 
-    narrow, wide = (shutil.copytree(family_folder(family), folder / each) for each in "nw")
+    source = (
+        write_family(folder / "source", family, **changes) if changes else family_folder(family)
+    )
+    narrow, wide = (shutil.copytree(source, folder / each) for each in "nw")
     edit_tensors(narrow, quantize)
     edit_tensors(wide, lambda tensors: tensors.update(widened))
     if "quantization" in keys:

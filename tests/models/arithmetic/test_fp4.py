@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from support.families import edit_tensors, family_folder
 from support.fp4 import FORMATS, mixed, modelopt_fp8, modelopt_nvfp4, write_quantized
 from support.stepping import assert_scores_like_transformers, random_prompts, small_options
-from support.torch_runners import plain_runner
+from support.sweeps import sweep
+from support.torch_runners import ThreadRanks, plain_runner
 from warmfleet.core.errors import ModelError
 from warmfleet.models import open_checkpoint
 from warmfleet.models.builder import SILU
@@ -44,6 +45,29 @@ def test_an_nvfp4_model_matches_transformers_on_the_same_values(tmp_path, family
     narrow, wide = write_quantized(tmp_path, family, name)
     for runner in (plain_runner(narrow), build_runner(small_options(narrow, num_blocks=200))):
         assert_scores_like_transformers(runner, wide, random_prompts(3, 22))
+
+
+# Every matrix's inputs must be whole groups.
+_EXPERTS = {"moe_intermediate_size": 32}
+_LATENT = _EXPERTS | {"q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 16}
+_NEMOTRON = _EXPERTS | {"moe_latent_size": 32, "moe_shared_expert_intermediate_size": 48}
+_V4 = _EXPERTS | {"intermediate_size": 32, "q_lora_rank": 32, "o_lora_rank": 16, "head_dim": 32}
+
+
+@sweep(
+    ("family", "name", "changes"),
+    [
+        ("nemotron-3", "mixed", _NEMOTRON),
+        ("minimax-m2", "excluded", {"intermediate_size": 48}),
+        ("deepseek-v3", "modelopt", _LATENT),
+        ("glm-5", "mixed", _LATENT),
+        ("deepseek-v4", "deepseek", _V4),
+    ],
+)
+def test_each_kind_of_layer_is_read_in_the_format_that_it_ships_in(tmp_path, family, name, changes):
+    narrow, wide = write_quantized(tmp_path, family, name, **changes)
+    for runner in (ThreadRanks(narrow, 2), build_runner(small_options(narrow, num_blocks=512))):
+        assert_scores_like_transformers(runner, wide, random_prompts(22))
 
 
 @pytest.mark.parametrize("store", [modelopt_fp8, modelopt_nvfp4])
