@@ -146,8 +146,9 @@ def test_the_bundle_and_the_machine_have_every_dependency_in_the_version_that_is
         assert bundled.get(name, version) == version, name
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]}
-    # Only a tokenizer.model, the console and --otlp-traces-endpoint use these.
-    unused = {"sentencepiece", "plotly", *(name for name in needed if "opentelemetry" in name)}
+    # Only a tokenizer.model, the console, images' URLs and --otlp-traces-endpoint use these.
+    unused = {"sentencepiece", "plotly", "aiohttp", "yarl"}
+    unused |= {name for name in needed if "opentelemetry" in name}
     assert needed - set(bundled) - set(machine.MACHINES_OWN.split()) == unused
 
 

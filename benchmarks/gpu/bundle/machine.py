@@ -13,7 +13,7 @@ MACHINES_OWN = (
     "fsspec psutil pyyaml rich uvloop xxhash prometheus-client pytest pytest-xdist pytest-timeout "
     "hypothesis"
 )
-FROM_THE_BUNDLE = "pydantic llguidance orjson typer ml-dtypes"
+FROM_THE_BUNDLE = "pydantic llguidance orjson pillow typer ml-dtypes"
 
 
 def missing_of(names):
