@@ -7,10 +7,10 @@ TRACE is in Mooncake's format, with a `session` in each line. The sessions begin
 turns are sent in the trace's order with no pauses, each after its session's last answer.
 
 The race gives both sides caches that hold all, a half and a quarter of the sessions, and each run
-starts cold. Every policy of the router runs at the middle size. The fastest there also runs at the
-other sizes, and so do the next best for as long as `--minutes` allows. Each figure of ours is
-compared with the best that any policy reached for it. Runs are saved as they end, and those in
-`--results` are not run again, so a race that was cut short can go on.
+starts cold. The router's policies all run at the middle size, and then at the other sizes, the
+fastest first. With `--minutes` it leaves out what does not fit, but always runs one policy at each
+size. Each figure of ours is compared with the best that any policy reached for it. Runs are saved
+as they end, and those in `--results` are not run again, so a race that was cut short can go on.
 """
 
 import argparse
@@ -117,11 +117,15 @@ class Race:
                 self._run_policies(workers, end_s)
 
     def _run_policies(self, workers, end_s):
-        """Screens all policies at one size, and runs the best at the others until `end_s`."""
+        """Screens policies at one size, and runs the best at the others until `end_s`."""
         sizes, policies = self._arguments.sizes, self._arguments.policies
         screening_size = SCREENING_SIZE if SCREENING_SIZE in sizes else sizes[0]
         for policy in policies:
-            self._measure_policy(workers, screening_size, policy)
+            # Leave time for the winner's runs at the other sizes, which take about as long.
+            best = self._results.best(screening_size, "seconds", is_ours=False)
+            num_due = sum(not self._results.best(size, "seconds", is_ours=False) for size in sizes)
+            reserved_s = num_due * best["seconds"] if best else 0
+            self._measure_policy(workers, screening_size, policy, end_s - reserved_s)
         for policy in self._results.rank(screening_size, policies):
             for size in sizes:
                 self._measure_policy(workers, size, policy, end_s)
@@ -202,7 +206,7 @@ def parse_arguments():
     add("--max-model-len", type=int, help="vLLM's; by default enough for the longest request")
     add("--policies", nargs="*", choices=POLICIES, default=POLICIES)
     add("--sizes", nargs="*", choices=SIZES, default=list(SIZES), help="none: only report")
-    add("--minutes", type=float, default=600, help="runners-up are left out to end by then")
+    add("--minutes", type=float, default=600, help="policies are left out to end by then")
     add("--results", type=Path, help="a JSON file")
     add("--plot", type=Path, help="an image to write; needs matplotlib")
     return parser.parse_args()
