@@ -317,6 +317,8 @@ def _respelled(new: _Remembered, candidates: list[_Candidate], miss: int) -> _Fi
     for old, shared in candidates:
         if shared == len(new.runs.ends) or new.runs.ends[shared] + _NEAR < miss:
             continue
+        if new.parts.startswith(old.parts):  # It only adds to that chat, as most turns do.
+            return None
         difference = first_difference(new.parts, old.parts)
         if difference and difference.cause == "key_order":
             lost = _respelled_tokens(new, difference, miss)

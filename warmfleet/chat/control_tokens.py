@@ -27,6 +27,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from warmfleet.api.checks import MAPPINGS
 from warmfleet.api.conversation import REASONING_KEYS
 from warmfleet.chat.pieces import PieceCutter
 from warmfleet.chat.template_traits import TemplateTraits
@@ -38,6 +39,11 @@ _ESCAPE = "@^"
 _MARK = _ESCAPE + "1"
 _ESCAPED_ESCAPE = _ESCAPE + "0"  # for a text that has `_ESCAPE` itself
 MAX_GROWTH = 1 + 2 * len(_MARK)  # of a text that is all brackets
+# A long chat has these thousands of times, so whether they need a mark is worked out once.
+_MESSAGE_KEYS = (
+    *("role", "content", "tool_calls", "tool_call_id"),
+    *("id", "type", "function", "name", "arguments"),
+)
 
 
 def unmark(marked: str) -> str:
@@ -74,6 +80,7 @@ class ControlTokens:
         self._spares_names = not self._unbracketed and not any(
             f"a{bracket}".isidentifier() for bracket in (*self._openers, *self._closers)
         )
+        self._plain_keys = {key for key in _MESSAGE_KEYS if self._marked(key) == key}
         # What is left of each when a template supplies the brackets, as in `"<" + key + ">"`.
         self._tag_names = {
             text[width:-width] for text in self._ids for width in (1, 2) if len(text) > 2 * width
@@ -106,10 +113,11 @@ class ControlTokens:
         if isinstance(value, str):
             return value if self._spares_names and value.isidentifier() else self._marked(value)
         mark = self.mark
-        if isinstance(value, (dict, Mapping)):  # The first is far quicker to test.
-            return {mark(key): mark(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [mark(item) for item in value]
+        if isinstance(value, MAPPINGS):
+            plain = self._plain_keys
+            return {key if key in plain else mark(key): mark(item) for key, item in value.items()}
         return value
 
     def mark_message(self, message: Mapping[str, Any]) -> dict[str, Any]:

@@ -44,6 +44,26 @@ def pair_results(messages: Sequence[MessageDict]) -> list[MessageDict]:
     A call that is unanswered beside answered ones gets a placeholder, or the results after it would
     shift. A result whose call is no longer in the history stays where it is.
     """
+    return list(messages) if _is_paired(messages) else _reordered(messages)
+
+
+def _is_paired(messages: Sequence[MessageDict]) -> bool:
+    """Says whether each call has an id and one result, in its place. Most histories are so."""
+    due_ids: list[object] = []  # the last call's first
+    for message in messages:
+        if message["role"] == "tool":
+            call_id = message.get("tool_call_id")
+            if not (due_ids and call_id and isinstance(call_id, str) and call_id == due_ids.pop()):
+                return False
+        elif due_ids:
+            return False
+        elif "tool_calls" in message:
+            due_ids = [call.get("id") for call in reversed(message["tool_calls"])]
+    return not due_ids
+
+
+def _reordered(messages: Sequence[MessageDict]) -> list[MessageDict]:
+    """Does `pair_results` for any history."""
     turns: list[_Turn] = []
     by_id: dict[str, deque[_Exchange]] = {}
     latest: list[_Turn] = []  # whose calls the next results are expected to answer
