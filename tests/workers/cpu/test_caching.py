@@ -13,9 +13,9 @@ from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.start.build import build_runner
 
 PROMPTS = random_prompts(3, 12, 29, shared=40)
-# `test_sparse.py` has the families with sparse attention.
+# `test_sparse.py` has the sparse families, and `engine/test_exact.py` the hybrid Granite.
 QUICK = ["mixtral", "mistral-window", "gemma-4", "gpt-oss", "qwen3.5-moe", "nemotron-3"]
-SLOW = ["glm-4.5", "minimax-m2", "qwen3-next", "llama-4", "deepseek-v3", "granite-4-h", "lfm2"]
+SLOW = ["glm-4.5", "minimax-m2", "qwen3-next", "llama-4", "deepseek-v3", "lfm2"]
 
 
 @pytest.mark.parametrize(
