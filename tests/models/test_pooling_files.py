@@ -46,6 +46,7 @@ def test_the_length_is_the_least_that_any_file_gives(tmp_path):
         (BERT, {"runner": "generate"}, "no head to write text"),
         (BERT, {"tensor_parallel_size": 2}, "cannot be split"),
         (BERT, {"enable_lora": True}, "enable_lora"),
+        (BERT, {"speculative_config": {"method": "mtp"}}, "generates nothing"),
         (BERT | {"position_embedding_type": "rotary"}, {}, "position_embedding_type to 'rotary'"),
         (BERT | {"quantization_config": {"quant_method": "fp8"}}, {}, "quantization_config"),
         (BERT | {"architectures": ["BertForSequenceClassification"]}, {}, "labels to 2"),
@@ -56,6 +57,10 @@ def test_the_length_is_the_least_that_any_file_gives(tmp_path):
 def test_what_cannot_run_is_refused_with_its_cause(tmp_path, config, options, cause):
     with pytest.raises((ConfigError, ModelError), match=cause):
         open_config(tmp_path, config, **options)
+
+
+def test_a_default_for_drafting_by_lookup_does_not_keep_a_model_from_pooling(tmp_path):
+    assert open_config(tmp_path, BERT, speculative_config={"method": "suffix"}).pooling
 
 
 @pytest.mark.parametrize(

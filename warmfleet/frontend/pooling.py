@@ -1,7 +1,7 @@
 """Checks and tokenises a text to embed, or a pair to score, as the model's own files say."""
 
 import re
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -287,6 +287,8 @@ class PoolingPreparer:
         frame = _Frame([], [], []) if params.add_special_tokens is False else self._text_frame
         if isinstance(prompt, str):
             body = self._encode(instruction + room.text(room.field, prompt))
+        elif not isinstance(prompt, Iterable) or isinstance(prompt, Mapping):
+            raise InvalidRequestError(room.field, "must be a string, or a list of token ids.")
         elif params.instruction or params.prompt_name:
             raise InvalidRequestError(room.field, "must be text, to go after a prompt.")
         else:
@@ -294,11 +296,13 @@ class PoolingPreparer:
             body = checks.token_ids(room.field, prompt, checks.MAX_INT).tolist()
             if params.add_special_tokens is None:
                 body = _unframed(room.field, body, frame)
-        room.check(frame.num_tokens + len(body), frame.num_tokens)
+        # If a cut left only the instruction, every text would get the same vector.
+        num_instructed = len(self._encode(instruction)) if instruction else 0
+        room.check(frame.num_tokens + len(body), frame.num_tokens + num_instructed)
         token_ids = [*frame.before, *body[: room.num_tokens - frame.num_tokens], *frame.after]
         if self._config.pools_prompt or not instruction:
             return _Tokenized(token_ids)
-        return _Tokenized(token_ids, num_skipped=len(frame.before) + len(self._encode(instruction)))
+        return _Tokenized(token_ids, num_skipped=len(frame.before) + num_instructed)
 
     def _framed_pair(
         self, instruction: str, query: str, document: str, params: PoolingParams, room: _Room

@@ -167,7 +167,7 @@ def options_for(checkpoint: Checkpoint, options: _Options) -> _Options:
 def _check_pooling_options(name: str, pooling: PoolingConfig, options: EngineOptions) -> None:
     if options.enable_lora:
         raise ConfigError(f"Option enable_lora is for models that generate, and {name} pools.")
-    if options.speculative_config is not None and options.speculative_config.method != "ngram":
+    if options.speculative_config is not None and options.speculative_config.kind != "ngram":
         raise ConfigError(f"Option speculative_config names a head, but {name} generates nothing.")
     if pooling.is_encoder and options.tensor_parallel_size > 1:
         raise ConfigError(f"The encoder {name} cannot be split; use --workers in place of ranks.")
