@@ -34,6 +34,9 @@ NUMPY_TYPES = {
 }
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+# Without MAP_NORESERVE, which Python names only from 3.13 on, Linux refuses a private map of a file
+# that is larger than its memory.
+_MAP_FLAGS = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
 # How the text model's names start beside a vision tower, in older and newer checkpoints.
 # Nemotron's start with `backbone`.
 _NESTED = re.compile(r"^(?:model\.)?(?:(?:language|text)_model\.)+(?:model\.)?|^backbone\.")
@@ -106,7 +109,7 @@ class Tensors:
         pages = self._files.get(tensor.path)
         if pages is None:
             with tensor.opened() as file:
-                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                pages = mmap.mmap(file.fileno(), 0, flags=_MAP_FLAGS)
             self._files[tensor.path] = pages
         count = math.prod(tensor.shape)
         flat = np.frombuffer(pages, NUMPY_TYPES[tensor.dtype], count, tensor.offset)

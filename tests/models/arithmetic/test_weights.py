@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from warmfleet.core.errors import ModelError
 from warmfleet.models import open_checkpoint
 from warmfleet.models.builder import SILU
 from warmfleet.models.shard import Shard
+from warmfleet.models.tensors import Tensors, read_header
 from warmfleet.models.weights import LayerWeights, Weights
 
 
@@ -16,6 +19,17 @@ def matrices(weights):
     layer = LayerWeights(weights, 1)
     mlp = layer.mlp("mlp", SILU)
     return [each.matrix for each in (layer.qkv(), layer.out(), mlp.gate, mlp.up, mlp.down)]
+
+
+def test_a_file_larger_than_memory_is_mapped(tmp_path):
+    size = 1 << 40  # It is a hole, and takes no room.
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    with (path := tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
+    values = Tensors("m", read_header(path)).mapped("w")
+    path.unlink()
+    assert (len(values), values[-1]) == (size, 0)
 
 
 def test_every_fp8_value_widens_as_in_torch():

@@ -23,6 +23,7 @@ from warmfleet.workers.parallel.collectives import ArrayPeers
 from warmfleet.workers.start.build import build_runner
 
 PROMPTS = random_prompts(3, 40, 75)
+SPARSE = ["glm-5", "deepseek-v4"]
 
 
 def start(folder, **changes):
@@ -48,7 +49,9 @@ def test_a_family_matches_transformers_across_chunks_and_past_its_window(name):
     assert_scores_like_transformers(runner, folder, PROMPTS)
 
 
-@pytest.mark.parametrize("name", ["gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe", *ROUTED])
+@pytest.mark.parametrize(
+    "name", ["gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe", *ROUTED, *SPARSE]
+)
 def test_a_family_splits_over_ranks(name):
     folder = family_folder(name)
     assert_scores_like_transformers(on_two_ranks(folder), folder, PROMPTS[:2])

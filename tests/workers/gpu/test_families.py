@@ -106,13 +106,16 @@ def start_dry(monkeypatch):
         ("gpt-oss", "mxfp4", "fp8"),
         ("qwen3.5-moe", "gptq-act-order", "auto"),
         ("gemma-4", "awq", "auto"),
+        ("deepseek-v3", None, "fp8"),
+        ("nemotron-3", None, "auto"),
+        ("glm-5", None, "fp8"),
+        ("deepseek-v4", None, "auto"),
     ],
 )
 def test_no_step_compiles_after_start_up(start_dry, monkeypatch, tmp_path, family, name, pool):
     forms = note_kernel_forms(monkeypatch)
-    started = start_dry(
-        write_4bit(tmp_path, family, name)[0], kv_cache_dtype=pool, max_num_batched_tokens=256
-    )
+    folder = write_4bit(tmp_path, family, name)[0] if name else family_folder(family)
+    started = start_dry(folder, kv_cache_dtype=pool, max_num_batched_tokens=256, num_blocks=800)
     runner, at_start = started.runner, set(forms)
     assert runner.info.description.endswith("CUDA graphs")
     runner.kernels.drop_graphs()

@@ -24,7 +24,7 @@ def deviation(runner, shape=DEEP):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES if HAS_GPU else ["deepseek-v4"])
+@pytest.mark.parametrize("name", NAMES if HAS_GPU else ["glm-5", "deepseek-v4"])
 def test_one_graph_serves_a_padded_and_mixed_step_as_transformers_would(gpu, name, monkeypatch):
     folder = family_folder(name)
     runner = fused_runner(gpu, folder, graphs=[20], thin_products=False)
