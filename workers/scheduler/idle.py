@@ -58,13 +58,16 @@ class IdleWork:
         admission = self._admission
         while admission.waiting.idle and self._table.is_empty:
             sequence = next(iter(admission.waiting.idle))
-            if admission.fits(sequence):
+            # If its blocks are all cached, its turn has overtaken it, perhaps through another
+            # gateway. A step for its last few tokens would only delay the turn after that.
+            is_needed = admission.find_need(sequence).num_held < len(sequence.hashes)
+            if is_needed and admission.fits(sequence):  # Pins and leases do not give way to it.
                 admission.admit(sequence, now_s)
                 return
-            self._drop(sequence.request)  # Pins and leases do not give way to it.
+            self._drop(sequence.request)
 
     def _drop(self, request: LiveRequest) -> None:
         # The field tells the gateway not to try another worker.
-        message = "is idle, and the worker had no time or room for it"
+        message = "is idle, and the worker had no time, room or need for it"
         self._ledger.fail(Failure(request.submission.key, message, invalid_field="priority"))
         self.num_dropped += 1

@@ -59,6 +59,15 @@ def test_it_gives_way_to_a_request_at_once_and_goes_on_afterwards(scarce, finish
     assert (driver.stats.prepared_tokens, driver.stats.preemptions) == (200, 0)
 
 
+def test_it_takes_no_step_once_its_turn_has_overtaken_it():
+    driver = Driver()
+    turn = driver.submit(tokens(100) + tokens(9, seed=1), 3)
+    idle = prepare(driver, tokens(100))
+    driver.run()
+    assert turn.is_right and idle.failure
+    assert (driver.stats.dropped_preparations, driver.stats.prepared_tokens) == (1, 0)
+
+
 def test_under_load_it_is_bounded_and_then_dropped():
     driver = Driver()
     stream = driver.submit(tokens(5), 10)
