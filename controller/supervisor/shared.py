@@ -9,8 +9,9 @@ from warmfleet.controller.supervisor.desired import DesiredState
 from warmfleet.controller.supervisor.lora_registry import FleetAdapters
 from warmfleet.controller.supervisor.plan import FleetPlan
 from warmfleet.core.errors import StartupError
+from warmfleet.core.option_values import SpeculativeConfig
 from warmfleet.core.options import EngineOptions
-from warmfleet.core.spec import FleetSpec
+from warmfleet.core.spec import MTP_DIGEST, FleetSpec
 from warmfleet.workers.parallel.links import ExpertsMeeting
 
 
@@ -77,9 +78,14 @@ class Shared:
         return self.desired.record.updated or EngineOptions.part_of(self.plan.options)
 
     def options_for(self, spec: FleetSpec, model: str, revision: str | None) -> EngineOptions:
-        """Returns the options with which a worker loads other weights, in the fleet's dtype."""
+        """Returns the options with which a worker loads other weights, into the fleet's blocks."""
         dtype = spec.kv_dtype.partition("+")[0]
-        changes = {"model": model, "revision": revision, "dtype": dtype}
+        changes = {
+            "model": model,
+            "revision": revision,
+            "dtype": dtype,
+            "speculative_config": _drafts_after_update(self.engine_options, spec),
+        }
         return self.engine_options.model_copy(update=changes)
 
     async def admit(self, spec: FleetSpec) -> None:
@@ -114,3 +120,18 @@ class Shared:
         """Returns how many ranks, of all workers, share a machine's cores and memory."""
         num_own = sum(nodes.count(node_id) for nodes in self.nodes.values())
         return num_own + self.plan.num_other_ranks
+
+
+def _drafts_after_update(options: EngineOptions, spec: FleetSpec) -> SpeculativeConfig | None:
+    """Fixes whether blocks have room for an MTP head, which would otherwise follow the weights.
+
+    New weights may lack the head that the fleet began with, or bring one. A worker that starts on
+    them must still lay out its blocks as the running ones do.
+    """
+    asked = options.speculative_config
+    if spec.head_digest == MTP_DIGEST:
+        asked = asked or SpeculativeConfig(method="mtp")
+        return asked.model_copy(update={"allow_missing_head": True})
+    if asked is None and options.speculation != "off":
+        return SpeculativeConfig(method="ngram")
+    return asked

@@ -13,8 +13,8 @@ from warmfleet.controller.supervisor.plan import FleetPlan
 from warmfleet.controller.supervisor.shared import Shared
 from warmfleet.controller.supervisor.updates import WeightUpdater
 from warmfleet.core.errors import ModelError, UnavailableError
-from warmfleet.core.options import FleetOptions
-from warmfleet.core.spec import FleetSpec
+from warmfleet.core.options import EngineOptions, FleetOptions
+from warmfleet.core.spec import MTP_DIGEST, FleetSpec
 from warmfleet.core.tasks import wait_until
 from warmfleet.wire.channels import Credentials
 
@@ -75,6 +75,15 @@ async def test_nothing_changes_until_every_gateway_has_drained():
     assert [worker.settled_on for worker in workers] == ["1-new"] * 2
     options = shared.engine_options
     assert (options.model, options.revision, options.dtype) == ("next", "commit", "bfloat16")
+
+
+@pytest.mark.parametrize("had_head", [True, False])
+def test_a_worker_that_starts_on_new_weights_keeps_the_fleets_room_for_a_head(had_head):
+    _, shared, _ = updating()
+    spec = dataclasses.replace(OLD, head_digest=MTP_DIGEST if had_head else "")
+    stored = shared.options_for(spec, "next", None).model_dump_json()
+    drafts = EngineOptions.model_validate_json(stored).speculative_config
+    assert (drafts.kind, drafts.allow_missing_head) == ("mtp" if had_head else "ngram", had_head)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,11 @@ from support.heads import Eagle, Mtp
 from support.stepping import small_options
 from warmfleet.core.errors import ConfigError, ModelError
 from warmfleet.models import open_checkpoint
-from warmfleet.models.heads import expected_mtp_layer, head_of
+from warmfleet.models.heads import HeadWeights, head_of, planned_head
+from warmfleet.models.layout import block_layout
+from warmfleet.models.sizes import estimate_rank
+from warmfleet.workers.runner.head import estimate_with_head, with_head
+from warmfleet.workers.runner.memory import MemoryNeeds
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +40,27 @@ def test_a_checkpoints_own_head_is_used_unless_the_options_say_otherwise(mtp):
     assert found(mtp.folder, speculation="off") is None
 
 
-def test_a_model_without_a_head_runs_without_one_unless_one_was_asked_for():
-    assert found(family_folder("glm-4.5")) is None
-    with pytest.raises(ConfigError, match="has no such head"):
-        found(family_folder("glm-4.5"), speculative_config={"method": "mtp"})
+@pytest.mark.parametrize(
+    ("name", "key", "reason"),
+    [
+        ("glm-4.5", "num_nextn_predict_layers", "have no MTP head"),
+        ("qwen3.5", "mtp_num_hidden_layers", "have no MTP head"),
+        ("deepseek-v4", "num_nextn_predict_layers", "runs no MTP head in the family"),
+        ("minimax-m2", "num_mtp_modules", "runs no MTP head in the family"),
+    ],
+)
+def test_a_head_that_is_only_named_is_reported_and_stops_only_a_worker_that_asked_for_it(
+    tmp_path, caplog, name, key, reason
+):
+    folder = shutil.copytree(family_folder(name), tmp_path / "copy")
+    edit_config(folder, **{key: 0})
+    assert found(folder) is None
+    assert "prediction head" not in caplog.text
+    edit_config(folder, **{key: 1})
+    assert found(folder) is None
+    assert reason in caplog.text
+    with pytest.raises(ConfigError, match=reason):
+        found(folder, speculative_config={"method": "mtp"})
 
 
 def test_a_damaged_head_stops_only_a_worker_that_asked_for_it(mtp, tmp_path, caplog):
@@ -52,12 +74,35 @@ def test_a_damaged_head_stops_only_a_worker_that_asked_for_it(mtp, tmp_path, cap
 
 def test_a_memory_plan_goes_by_the_index_or_else_by_the_config(mtp, tmp_path):
     folder = shutil.copytree(mtp.folder, tmp_path / "copy")
-    assert expected_mtp_layer(open_checkpoint(str(folder))) is None
+
+    def planned(**options):
+        return planned_head(small_options(folder, **options), open_checkpoint(str(folder)))
+
+    edit_config(folder, num_nextn_predict_layers=0)
+    assert planned() is None
     edit_config(folder, num_nextn_predict_layers=1)
-    assert expected_mtp_layer(open_checkpoint(str(folder))).layers[0].experts
+    assert planned().layer.layers[0].experts
+    assert planned(speculation="off") is None
     index = {"weight_map": {"model.norm.weight": "model.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert expected_mtp_layer(open_checkpoint(str(folder))) is None
+    assert planned() is None
+
+
+@pytest.mark.parametrize("kind", ["mtp", "eagle"])
+def test_a_memory_plan_has_about_what_a_worker_then_needs(kind, request):
+    written = request.getfixturevalue(kind)
+    edit_config(Path(written.folder), num_nextn_predict_layers=1)
+    options = small_options(written.folder, **written.options)
+    checkpoint = open_checkpoint(written.folder)
+    model = estimate_rank(checkpoint.config, 1, 16)
+    head = planned_head(options, checkpoint)
+    plan = estimate_with_head(model, head, estimate_rank(head.layer, 1, 16))
+
+    needs = MemoryNeeds(0, 0, 0, model.layout.block_bytes, 16, 64, None)
+    weights = HeadWeights(head_of(options, checkpoint))
+    needs = with_head(needs, weights, lambda config: block_layout(config, 16, 2), 2, 2, 1)
+    assert plan.layout.block_bytes == needs.block_bytes
+    assert plan.weight_bytes - model.weight_bytes == pytest.approx(needs.weight_bytes, rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from support.engines import Driver
 from support.families import FAMILIES, SHAPE, VOCAB_SIZE, edit_tensors, write_family
+from support.gpu_doubles import HAS_GPU, pretend_gpu
 from support.stepping import random_prompts, small_options
 from warmfleet.workers.start.build import build_runner
 
@@ -113,6 +114,8 @@ class Mtp(_PlainHead):
         layer = f"model.layers.{self._model.config.num_hidden_layers}"
         names = [f"{layer}.{each}" for each in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
         keys = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]}
+        if FAMILIES[name][0] == "glm_moe_dsa":
+            keys["indexer_types"] = ["full"]
         return keys, layer, names
 
     def states(self, tokens):
@@ -250,6 +253,10 @@ class WatchedDriver(Driver):
             del chain[position + 1 - record["num_tokens"] :]  # It may guess again, once preempted.
             chain.append(guess)
 
+    def guesses(self):
+        """Each guess and its log-probability, in the order in which they were made."""
+        return [guess for chain in self._chains.values() for guess in chain]
+
     def worst_error(self, plain, most=1000):
         """How far the guesses' log-probabilities are from those of the plain head."""
         chains = list(self._chains.items())
@@ -286,7 +293,20 @@ class _Watched:
 def options_of(head, **changes):
     values = {"device": "cpu", "num_blocks": 400, "max_num_batched_tokens": 28} | SEQS
     asked = {} if changes.get("speculation") == "off" else head.options
-    return small_options(head.folder, **values | asked | changes)
+    return small_options(changes.pop("model", head.folder), **values | asked | changes)
+
+
+def use_plain_torch(monkeypatch):
+    """Makes the device `cuda` run with no kernels of ours, on a GPU or a stand-in for one."""
+    if not HAS_GPU:
+        pretend_gpu(monkeypatch)
+    monkeypatch.setattr("warmfleet.workers.gpu.start._tune", lambda *_: None)
+
+
+def drop_head(tensors):
+    """Does to a GLM or DeepSeek of two layers what a trainer would."""
+    for name in [name for name in tensors if name.startswith("model.layers.2.")]:
+        del tensors[name]
 
 
 def with_head(head, **changes):

@@ -60,6 +60,8 @@ class SpeculativeConfig(BaseModel):
     num_speculative_tokens: int | None = Field(None, ge=1, lt=2**31)
     prompt_lookup_min: int | None = Field(None, ge=1)
     prompt_lookup_max: int | None = Field(None, ge=1)
+    # A fleet sets this when its weights are updated, since a trainer often drops the MTP head.
+    allow_missing_head: bool = False
 
     @property
     def kind(self) -> DraftKind:

@@ -20,6 +20,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 PROTOCOL_VERSION = 1
+MTP_DIGEST = "mtp"  # An MTP head needs no digest of its own, since the model's covers its weights.
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,7 @@ import numpy as np
 from warmfleet.core.arrays import Floats, Tokens
 from warmfleet.core.errors import ConfigError, ModelError
 from warmfleet.core.options import EngineOptions
+from warmfleet.core.spec import MTP_DIGEST
 from warmfleet.models.checkpoint import Checkpoint, fetch_weights
 from warmfleet.models.config import AttentionShape, ModelConfig
 from warmfleet.models.eagle import Eagle3, HeadBuilder
@@ -34,9 +35,10 @@ from warmfleet.models.identity import arithmetic_digest
 from warmfleet.models.keys import RefusedKeyError
 from warmfleet.models.layout import block_layout
 from warmfleet.models.matrix import Matrix
+from warmfleet.models.mixers.indexed import IndexedShape
 from warmfleet.models.quantization import parse_quantization
 from warmfleet.models.registry import text_keys
-from warmfleet.models.shard import WHOLE, Shard
+from warmfleet.models.shard import WHOLE, ExpertPeers, Shard
 from warmfleet.models.source import find_folder
 from warmfleet.models.tensors import StoredTensor, text_model_name
 from warmfleet.models.weights import Weights
@@ -46,6 +48,8 @@ _log = logging.getLogger(__name__)
 _LAYER = "model.layers.0."
 _EMBEDDING = "model.embed_tokens"
 _JOINER = re.compile(r"(mtp\.fc|eh_proj)\.")  # as published
+# The keys by which a config.json says how many MTP heads its model was trained with.
+_COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 # For each published layout: how a tensor's name starts, and how ours does. The first match counts,
 # and None drops a copy of one of the model's own tables.
@@ -98,6 +102,11 @@ class PredictionHead:
     taps: tuple[int, ...] = ()  # none if it reads the model's last state
     norm_offset: float = 0.0  # Qwen's norms store a weight's difference from 1.
 
+    @property
+    def is_missing(self) -> bool:
+        """Whether it has no weights, and only keeps its place in each block for other workers."""
+        return not self.checkpoint.tensors
+
 
 class HeadParts(NamedTuple):
     """The weights of a head that lie outside its layer. Every rank has the whole of each."""
@@ -117,8 +126,11 @@ class HeadParts(NamedTuple):
 class HeadWeights(Weights):
     """Reads one rank's part of a head. A table that it shares with the model is not read again."""
 
-    def __init__(self, head: PredictionHead, shard: Shard = WHOLE) -> None:
-        super().__init__(head.checkpoint, shard)
+    def __init__(
+        self, head: PredictionHead, shard: Shard = WHOLE, expert_peers: ExpertPeers | None = None
+    ) -> None:
+        super().__init__(head.checkpoint, shard, None if head.is_missing else expert_peers)
+        self.is_missing = head.is_missing
         self.taps = head.taps
         self.has_embedding = f"{_EMBEDDING}.weight" in self.tensors
         self._head = head
@@ -186,28 +198,57 @@ class HeadWeights(Weights):
 
 def head_of(options: EngineOptions, checkpoint: Checkpoint) -> PredictionHead | None:
     """Returns the head that the options ask for, or else the checkpoint's own if it has one."""
-    config = options.speculative_config
-    kind = config.kind if config else None
-    if options.speculation == "off" or kind == "ngram":
+    asked = options.speculative_config
+    if not _may_use_head(options, checkpoint):
         return None
     shard = Shard(0, options.tensor_parallel_size)
-    if config is None:
-        try:
-            return _checked(find_mtp_head(checkpoint), checkpoint, shard)
-        except ModelError as error:  # Nobody asked for the head, and the model runs without it.
-            _log.warning("The model's prediction head is not used. %s", error)
-            return None
-    if checkpoint.pooling is not None:
-        raise ConfigError(f"{checkpoint.name} generates no text, so it takes no prediction head.")
-    if kind == "eagle3":
+    if asked is None:
+        return _default_head(checkpoint, shard)
+    if asked.kind == "eagle3":
         return _checked(_open_eagle_head(options, checkpoint.config), checkpoint, shard)
-    head = find_mtp_head(checkpoint)
-    if head is None:
+    if head := find_mtp_head(checkpoint):
+        return _checked(head, checkpoint, shard)
+    config = _mtp_config(checkpoint)
+    if config is None or not asked.allow_missing_head:
         raise ConfigError(
-            f"Option speculative_config asks for MTP, but {checkpoint.name} has no such head that "
-            "warmfleet can run."
+            f"Option speculative_config asks for MTP, but {_why_no_head(checkpoint)}."
         )
-    return _checked(head, checkpoint, shard)
+    _log.warning("This worker drafts without a head, since %s.", _why_no_head(checkpoint))
+    own = replace(checkpoint, config=config, tensors={})
+    return PredictionHead("MTP", own, checkpoint.config, MTP_DIGEST)
+
+
+def _may_use_head(options: EngineOptions, checkpoint: Checkpoint) -> bool:
+    asked = options.speculative_config
+    if options.speculation == "off" or (asked and asked.kind == "ngram"):
+        return False
+    if asked and checkpoint.pooling is not None:
+        raise ConfigError(f"{checkpoint.name} generates no text, so it takes no prediction head.")
+    return checkpoint.pooling is None
+
+
+def _default_head(checkpoint: Checkpoint, shard: Shard) -> PredictionHead | None:
+    """Returns the model's MTP head if it can run. Nobody asked for it, so nothing is refused."""
+    try:
+        if head := find_mtp_head(checkpoint):
+            return _checked(head, checkpoint, shard)
+    except ModelError as error:
+        _log.warning("The model's prediction head is not used. %s", error)
+        return None
+    if _names_a_head(checkpoint):
+        _log.warning("The model's prediction head is not used: %s.", _why_no_head(checkpoint))
+    return None
+
+
+def _why_no_head(checkpoint: Checkpoint) -> str:
+    if _mtp_config(checkpoint) is None:
+        return f"warmfleet runs no MTP head in the family of {checkpoint.name}"
+    return f"the weights of {checkpoint.name} have no MTP head"
+
+
+def _names_a_head(checkpoint: Checkpoint) -> bool:
+    keys = text_keys(read_json(checkpoint.name, checkpoint.folder / "config.json") or {})
+    return any(map(keys.get, _COUNT_KEYS))
 
 
 def find_mtp_head(checkpoint: Checkpoint) -> PredictionHead | None:
@@ -230,7 +271,7 @@ def find_mtp_head(checkpoint: Checkpoint) -> PredictionHead | None:
         if any(name.startswith("joiner.") for name in tensors):
             own = replace(checkpoint, config=config, tensors=tensors)
             norm_offset = 1.0 if renames is _QWEN_NAMES else 0.0
-            return PredictionHead("MTP", own, target, digest="mtp", norm_offset=norm_offset)
+            return PredictionHead("MTP", own, target, MTP_DIGEST, norm_offset=norm_offset)
     return None
 
 
@@ -240,22 +281,46 @@ def _unnested(name: str) -> str:
     return mtp + rest if mtp else text_model_name(name) or name
 
 
-def expected_mtp_layer(checkpoint: Checkpoint) -> ModelConfig | None:
-    """Returns the shape of the MTP head that a model seems to have, without its weights.
+class PlannedHead(NamedTuple):
+    """What configs tell of a head's size, which leaves out any embedding of its own."""
 
-    It has no vocabulary, since it shares the model's tables.
-    """
+    layer: ModelConfig  # whose vocabulary is that of its own logits, and so may be empty
+    num_other_weights: int  # that an ordinary layer of that shape would not have
+
+
+def planned_head(options: EngineOptions, checkpoint: Checkpoint) -> PlannedHead | None:
+    """Describes the head that a worker would load, without downloading any weights."""
+    if not _may_use_head(options, checkpoint):
+        return None
+    if options.speculative_config and options.speculative_config.kind == "eagle3":
+        return _planned_eagle_head(options, checkpoint.config)
     config = _mtp_config(checkpoint)
     index = read_json(checkpoint.name, checkpoint.folder / WEIGHTS_INDEX)
-    keys = text_keys(read_json(checkpoint.name, checkpoint.folder / "config.json") or {})
     if index is None:
-        has_head = keys.get("num_nextn_predict_layers") or keys.get("mtp_num_hidden_layers")
+        has_head = _names_a_head(checkpoint)
     else:
         has_head = any(map(_JOINER.search, index.get("weight_map", ())))
-    return replace(config, vocab_size=0) if config and has_head else None
+    if config is None or not has_head:
+        return None
+    # A checkpoint of 4 bits usually leaves its head in 16.
+    is_fp8 = config.quantization is not None and config.quantization.method == "fp8"
+    layer = replace(config, vocab_size=0, quantization=config.quantization if is_fp8 else None)
+    return PlannedHead(layer, num_other_weights=2 * config.hidden_size**2)  # of the joiner
+
+
+def _planned_eagle_head(options: EngineOptions, target: ModelConfig) -> PlannedHead:
+    own, family, taps = _read_eagle_config(options, target)
+    vocab_size = family.draft_vocab_size or family.vocab_size
+    layer = replace(own.config, vocab_size=vocab_size, tied_embeddings=True)
+    attention = layer.attentions[0]
+    # Queries, keys and values read the embedding beside the state.
+    qkv_width = (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_size
+    fuser_width = len(taps) * target.hidden_size
+    return PlannedHead(layer, (qkv_width + fuser_width) * layer.hidden_size)
 
 
 def _mtp_config(checkpoint: Checkpoint) -> ModelConfig | None:
+    """Returns the shape that the model's MTP head would have, if its family has one."""
     target = checkpoint.config
     layer = target.family.mtp_layer() if isinstance(target.family, Family) else None
     if layer is None or checkpoint.pooling is not None:
@@ -263,7 +328,13 @@ def _mtp_config(checkpoint: Checkpoint) -> ModelConfig | None:
     return replace(_as_head(layer.shape(), target), quantization=target.quantization)
 
 
-def _open_eagle_head(options: EngineOptions, target: ModelConfig) -> PredictionHead:
+class _EagleConfig(NamedTuple):
+    checkpoint: Checkpoint  # whose weights may not be downloaded yet
+    family: Eagle3
+    taps: tuple[int, ...]
+
+
+def _read_eagle_config(options: EngineOptions, target: ModelConfig) -> _EagleConfig:
     asked = options.speculative_config
     assert asked is not None and asked.model is not None
     name = asked.model
@@ -281,6 +352,11 @@ def _open_eagle_head(options: EngineOptions, target: ModelConfig) -> PredictionH
         raise ModelError(error.about(name)) from None
     config = replace(_as_head(config, target), quantization=quantization)
     own = Checkpoint(name, folder, commit, config, eos_token_ids=(), generation_keys={})
+    return _EagleConfig(own, family, taps)
+
+
+def _open_eagle_head(options: EngineOptions, target: ModelConfig) -> PredictionHead:
+    own, family, taps = _read_eagle_config(options, target)
     stored = {each.removeprefix("model."): tensor for each, tensor in fetch_weights(own).items()}
     own = replace(own, tensors=_renamed(stored, _EAGLE_NAMES))
     _check_sizes(own, family, target, taps)
@@ -310,7 +386,7 @@ def _as_head(config: ModelConfig, target: ModelConfig) -> ModelConfig:
     """Fits a one-layer model to its target, and hides position 0, which has no state before it."""
     layers = tuple(
         replace(layer, mixer=replace(layer.mixer, first_key=1))
-        if isinstance(layer.mixer, AttentionShape)
+        if isinstance(layer.mixer, AttentionShape | IndexedShape)
         else layer
         for layer in config.layers
     )
@@ -338,10 +414,8 @@ class _DryRun(HeadBuilder[Any]):
 _DryRun.__abstractmethods__ = frozenset()  # Each of those has no body, and so does nothing.
 
 
-def _checked(head: PredictionHead | None, model: Checkpoint, shard: Shard) -> PredictionHead | None:
+def _checked(head: PredictionHead, model: Checkpoint, shard: Shard) -> PredictionHead:
     """Raises `ModelError` unless the head can run beside the model, and has all its weights."""
-    if head is None:
-        return None
     if model.config.is_traced or not block_layout(model.config, 16, 2).groups.has_full:
         raise ModelError(
             f"A prediction head needs a native family with a layer of full attention, which "

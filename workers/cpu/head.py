@@ -64,7 +64,7 @@ class CpuHeadModel(CpuModel, HeadBuilder[Input]):
             own = self._inputs.fuse([tap[:count] for tap in taps])
         else:
             own = self._model.compute_hidden_states(np.arange(count, dtype=np.int32))
-        self._run(plan.for_head(), states.shift(plan, own), _NO_ROWS)
+        self._run(states.plan_to_store(plan), states.shift(plan, own), _NO_ROWS)
 
     def draft(self, plan: StepPlan, states: StateStore) -> None:
         """Runs a draft pass up to the logits."""

@@ -24,7 +24,7 @@ from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS, kv_type, pool_layout
 from warmfleet.workers.runner.base import FinishedLaunch, HostBlocks, Launch, RunnerInfo
-from warmfleet.workers.runner.head import RING_STATES, HeadLayout, StateStore
+from warmfleet.workers.runner.head import RING_STATES, HeadLayout, StateStore, blank_head
 from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
     NO_ADAPTER,
@@ -147,6 +147,7 @@ class CpuRunner:
     def _forward(self, plan: StepPlan) -> None:
         if self._head is None or plan.head is None:
             self._model.forward(plan, plan.wanted_rows())
+            blank_head(self._blocks, plan, self._info.spec, upload=lambda *arrays: arrays)
             return
         every_row = np.arange(len(plan.token_ids), dtype=np.int32)  # MTP reads the last states.
         self._model.forward(plan, plan.wanted_rows() if self._taps else every_row)

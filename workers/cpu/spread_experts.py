@@ -41,6 +41,8 @@ class CpuSpreadExperts:
         def exchange_rows() -> None:
             experts, _, sizes = groups.blocks[: groups.num_blocks[0]].T
             counts = np.bincount(experts, sizes, count).astype(np.int64)
+            if not counts.any():  # A prediction head that only stores its keys needs no round.
+                return
             rows = x[sources[: counts.sum()], :width]
             out[: len(rows), :width] = run_all(torch.from_numpy(rows), counts).numpy()
 

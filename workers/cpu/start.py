@@ -67,6 +67,8 @@ def start_cpu(setup: RankSetup) -> Started:
     )
     max_num_seqs = setup.options.max_num_seqs
     needs = with_head(needs, head, layout_of, weight_item_bytes, 4, max_num_seqs)
+    if head is not None and head.is_missing:
+        head = None
     numerics = cpu_numerics(arithmetic_name(settings.dtype))
     spec = setup.agreed_spec(
         settings.kv_dtype,
@@ -77,14 +79,18 @@ def start_cpu(setup: RankSetup) -> Started:
         head_bytes=needs.block_bytes - layout.block_bytes,
     )
     pool = agree_on_pool(setup, needs)
+    description = sizing.describe(settings.kv_dtype, num_threads)
+    if head is not None:
+        description += ", prediction head"
     info = RunnerInfo(
         spec=spec,
         vocab_size=weights.config.vocab_size,
         num_blocks=pool.num_blocks,
         block_bytes=needs.block_bytes,
         max_num_batched_tokens=settings.num_tokens,
-        description=sizing.describe(settings.kv_dtype, num_threads),
+        description=description,
         adapters=setup.adapters,
+        has_head=head is not None,
     )
     info = with_adapter_limits(info, setup, pool.spare_bytes)
     peers = _join_peers(setup.links, info.vocab_size)

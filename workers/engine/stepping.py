@@ -179,7 +179,7 @@ class Stepper:
 
 def head_passes(runner: Runner, clock: Callable[[], float]) -> RunHead | None:
     """Returns what runs and times a pass of the runner's prediction head, if it has one."""
-    if not runner.info.spec.head_digest:
+    if not runner.info.has_head:
         return None
 
     def run_pass(plan: StepPlan) -> DraftPass | None:

@@ -5,7 +5,7 @@ import importlib.util
 import logging
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -36,6 +36,7 @@ from warmfleet.workers.torch.reference import PlainKernels
 from warmfleet.workers.torch.runner import KV_LAYOUT, TorchRunner
 
 if TYPE_CHECKING:
+    from warmfleet.workers.gpu.head import HeadKernels
     from warmfleet.workers.gpu.tuning import Tuner
 
 _log = logging.getLogger(__name__)
@@ -98,6 +99,8 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     )
     head = setup.head_weights()
     needs = with_head(needs, head, layout_of, dtype.itemsize, dtype.itemsize, options.max_num_seqs)
+    if head is not None and head.is_missing:
+        head = None
     head_bytes = needs.block_bytes - layout.block_bytes
     gpu_blocks(needs, budget)  # Refuses what cannot fit before it is loaded.
     numerics = gpu_numerics(gpu.name, config.is_traced, options.exact)
@@ -109,6 +112,7 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
         max_num_batched_tokens=options.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS,
         description="",
         finishes_late=True,
+        has_head=head is not None,
     )
     placing = gpu.where, dtype, max(setup.max_model_len, PROBED_POSITIONS), kv_dtype
     if weights is None:
@@ -150,6 +154,8 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
     parts = [gpu.name, dtype_name, *(tuner.kernels.names() if tuner else ["plain torch"])]
     if tuner and tuner.add_graphs(runner.state):
         parts.append("CUDA graphs")
+    if info.has_head:
+        parts.append("prediction head")
     runner.info = replace(runner.info, description=", ".join(parts))
     spare_bytes = measured.spare_bytes(free_at_start, runner.info.num_blocks) - _ADAPTER_STEP_BYTES
     runner.info = with_adapter_limits(runner.info, setup, spare_bytes)
@@ -222,8 +228,9 @@ def _profile(
     run_step(runner, probe_step(info, [1], [1], np.zeros((1, 1), np.int32)))
     plan, rules = largest_step(info, options.max_num_seqs)
     step_bytes = gpu.peak_bytes(lambda: run_step(runner, plan, rules))
-    if head is not None:  # It has no graphs, so its kernels compile here.
-        run_step(runner, draft_pass(info, 1))
+    if head is not None:
+        if tuner:
+            cast("HeadKernels", head).compile(runner, options.max_num_seqs)
         widest = draft_pass(info, min(options.max_num_seqs, info.max_num_batched_tokens))
         step_bytes = max(step_bytes, gpu.peak_bytes(lambda: run_step(runner, widest)))
     return step_bytes + (tuner.graph_bytes(runner.state) if tuner else 0)

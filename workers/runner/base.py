@@ -81,6 +81,7 @@ class RunnerInfo:
     description: str  # device, dtype and back end, for people
     finishes_late: bool = False  # `launch` returns while the step runs, so steps can overlap
     adapters: AdapterRoom | None = None  # with `--enable-lora`
+    has_head: bool = False  # whether it runs a prediction head
 
 
 class Launch(Protocol):

@@ -26,16 +26,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats
+from warmfleet.core.spec import FleetSpec
 from warmfleet.models.config import ModelConfig
-from warmfleet.models.heads import HeadParts, HeadWeights
+from warmfleet.models.heads import HeadParts, HeadWeights, PlannedHead
 from warmfleet.models.layout import BlockLayout
 from warmfleet.models.matrix import Matrix
+from warmfleet.models.sizes import GpuEstimate
 from warmfleet.workers.runner.memory import MemoryNeeds
 from warmfleet.workers.runner.plan import MAX_DRAFT_TOKENS, StepPlan
 
 # The states of a step with the longest draft, and the one before it, in case all are rejected.
 RING_STATES = MAX_DRAFT_TOKENS + 2
 _ALIGNMENT = 64
+_GPU_ITEM_BYTES = 2
 
 Rows: TypeAlias = Any  # [tokens, width] on a device: a NumPy array or a tensor
 RowFunction: TypeAlias = Callable[[Rows], Rows]
@@ -76,6 +79,31 @@ def with_head(
         working_bytes=needs.working_bytes + max_num_seqs * RING_STATES * state_bytes,
         block_bytes=needs.block_bytes + layout.num_bytes,
     )
+
+
+def estimate_with_head(model: GpuEstimate, head: PlannedHead, layer: GpuEstimate) -> GpuEstimate:
+    """Does for a plan from configs alone what `with_head` does. `layer` is for the head's layer."""
+    state_bytes = _GPU_ITEM_BYTES * head.layer.hidden_size
+    other_bytes = _GPU_ITEM_BYTES * head.num_other_weights
+    model_bytes = model.layout.block_bytes
+    place = HeadLayout.after(model_bytes, layer.layout.block_bytes, state_bytes)
+    return GpuEstimate(
+        weight_bytes=model.weight_bytes + layer.weight_bytes + other_bytes,
+        layout=replace(model.layout, block_bytes=model_bytes + place.num_bytes),
+    )
+
+
+def blank_head(
+    blocks: Rows, plan: StepPlan, spec: FleetSpec, upload: Callable[..., Sequence[Rows]]
+) -> None:
+    """Zeroes the head's part of the blocks that a step has filled without running a head.
+
+    A worker whose weights lack the fleet's head lends blocks to others that still have it. They
+    must not find there what an earlier sequence left.
+    """
+    if spec.head_bytes and len(filled := plan.filled_blocks(spec.block_size)):
+        (block_ids,) = upload(filled)
+        blocks[block_ids, -spec.head_bytes :] = 0
 
 
 def _aligned(num_bytes: int) -> int:
@@ -142,6 +170,19 @@ class StateStore:
         self._block_size = block_size
         self._upload = upload
 
+    def plan_to_store(self, plan: StepPlan) -> StepPlan:
+        """Returns a step of the model as the head runs it, only to write its keys and values.
+
+        A wholly cached prompt runs its last token again, and no ring has the state before that. Its
+        entry is then wrong, and must stay out of the shared block. Its KV slot already points
+        elsewhere, but sparse attention writes by the block tables, so those are made to agree.
+        """
+        firsts = plan.query_starts[:-1]
+        tables = plan.block_tables.copy()
+        columns = plan.positions[firsts] // self._block_size
+        tables[np.arange(len(firsts)), columns] = plan.kv_slots[firsts] // self._block_size
+        return replace(plan.for_head(), block_tables=tables)
+
     def shift(self, plan: StepPlan, states: Rows) -> Rows:
         """Keeps a step's states, and returns for each token the state of the one before."""
         assert plan.head is not None
@@ -152,7 +193,7 @@ class StateStore:
 
         # A sequence may start from a block that another fills in this step, so those come first.
         ends = np.flatnonzero(plan.positions % size == size - 1)
-        self._move(states, ends, self._block_states, plan.kv_slots[ends] // size)
+        self._move(states, ends, self._block_states, plan.filled_blocks(size))
         (before,) = self._upload(np.arange(-1, len(states) - 1).clip(0))
         previous = states[before]
         self.read_into(previous, plan)

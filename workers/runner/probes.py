@@ -158,7 +158,7 @@ def largest_step(info: RunnerInfo, max_num_seqs: int) -> tuple[StepPlan, LogitRu
     plan = probe_step(info, query_lens, [longest, *query_lens[1:]], tables)
     if info.adapters:
         plan = with_adapters(plan, info.adapters.num_slots)
-    if info.spec.head_digest:
+    if info.has_head:
         plan = with_head_plan(plan)
     rows: Ints = np.arange(count, dtype=np.int32)
     sampling = replace(

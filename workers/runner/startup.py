@@ -59,7 +59,7 @@ class RankSetup:
 
     def head_weights(self) -> HeadWeights | None:
         """Returns this rank's part of the prediction head, if there is one."""
-        return HeadWeights(self.head, self.shard) if self.head else None
+        return HeadWeights(self.head, self.shard, self.expert_peers) if self.head else None
 
     def agreed_spec(
         self,

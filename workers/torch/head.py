@@ -64,11 +64,9 @@ class TorchHeadModel(TorchModel, HeadBuilder[_Value]):
         self.peers = self.target.peers
         stream, pair = self.inputs.enter(self.summed(ops.embed()), self.previous)
         run = ForwardPass(ops, stream, wanted=None, kept={"pair": pair})
-        if self.only_stores:
-            return self._mixed(run)
-        for stage in self._stages:
+        for stage in self._stages_before_mixer if self.only_stores else self._stages:
             stage(run)
-        return run.hidden
+        return self._mixed(run) if self.only_stores else run.hidden
 
     def draft_logits(self, normed: Tensor) -> Tensor | None:
         """Returns [rows, vocabulary] on rank 0, from outputs that have had the final norm."""
@@ -94,6 +92,7 @@ class TorchHeadModel(TorchModel, HeadBuilder[_Value]):
         self.final_norm = self.load_norm(x.weight)
 
     def _mixer(self, layer: int, mixed: _Value) -> _Value:
+        self._stages_before_mixer = list(self._stages)  # such as a latent's projection
         self._mixed = mixed
         return mixed
 
@@ -135,7 +134,8 @@ class TorchHead:
         count = len(plan.token_ids)
         taps = [model.target.taps[layer][:count] for layer in model.taps_read]
         own = model.inputs.fuse(taps) if taps else last_states()
-        self._forward(plan.for_head(), self._states.shift(plan, own), only_stores=True)
+        previous = self._states.shift(plan, own)
+        self._forward(self._states.plan_to_store(plan), previous, only_stores=True)
 
     def draft(self, plan: StepPlan) -> "_DraftLaunch":
         """Queues a draft pass up to the logits."""

@@ -14,7 +14,7 @@ from warmfleet.models.lora import Adapter
 from warmfleet.models.lora_replacements import ABSENT_TOKEN_LOGIT
 from warmfleet.wire.generation import Logprobs
 from warmfleet.workers.runner.base import Launch, RunnerInfo
-from warmfleet.workers.runner.head import RING_STATES, HeadLayout, StateStore
+from warmfleet.workers.runner.head import RING_STATES, HeadLayout, StateStore, blank_head
 from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
     MIN_SAMPLED_ROWS,
@@ -119,6 +119,9 @@ class TorchRunner:
             launch = _TorchLaunch(self, plan, wanted, hidden)
             if head is not None:
                 head.store(plan, lambda: launch.final_states(wanted))
+            else:
+                blocks = self.state.pool.view(torch.uint8)
+                blank_head(blocks, plan, self.info.spec, self._device.upload)
             return launch
 
     def load_adapter(self, lora_slot: int, adapter: Adapter) -> None:

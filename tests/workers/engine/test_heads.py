@@ -1,18 +1,23 @@
 """Prediction heads as drafters, from the engine down to each device's kernels."""
 
+import contextlib
 import functools
 import shutil
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from llguidance import LLMatcher
 from safetensors.torch import load_file
 
 from support.adapters import adapter_folder
 from support.engines import Driver
-from support.families import edit_tensors, trained
+from support.families import VOCAB_SIZE, edit_config, edit_tensors, trained
+from support.fp4 import FORMATS
 from support.heads import (
     SEQS,
     Eagle,
@@ -21,18 +26,27 @@ from support.heads import (
     assert_drafts_well,
     assert_same_answers,
     converse,
+    drop_head,
     options_of,
+    use_plain_torch,
     with_head,
     without_head,
 )
+from support.shapes import write_tokenizer
 from support.stepping import random_prompts, small_options
 from support.towers import ask_about_images, load_tower, logprobs_of, tower_folder
+from support.wired import Wired, submission_of, submit_to, until
 from warmfleet.cache.hashing import hash_blocks
 from warmfleet.core.ownership import ForgetOrder
+from warmfleet.models import open_checkpoint
 from warmfleet.models.lora import read_adapter
-from warmfleet.workers.parallel.links import RankGroup
+from warmfleet.wire.generation import Sampling
+from warmfleet.wire.placement import PullSource
+from warmfleet.workers.engine.grammar import Grammars
+from warmfleet.workers.parallel.experts import ExpertExchange
+from warmfleet.workers.parallel.links import ExpertsMeeting, RankGroup
 from warmfleet.workers.runner.machine import MachineShare
-from warmfleet.workers.start.build import build_runner
+from warmfleet.workers.start.build import build_runner, start_runner
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 MTP_FAMILIES = [
@@ -42,6 +56,8 @@ MTP_FAMILIES = [
     "deepseek-v3",
     "glm-4.7-flash",
     "nemotron-3",
+    "deepseek-v3.2",
+    "glm-5",
 ]
 EAGLES = {
     "original": (Eagle, "llama-3", "original"),
@@ -70,8 +86,43 @@ def test_a_head_guesses_as_its_paper_does_and_changes_no_answer_and_no_hit(heads
     assert_same_answers(found, expected)
     assert [each.report for each in found] == [each.report for each in expected]
     assert found[-1].report.num_cached_tokens == 48
+    assert "prediction head" in driver.runner.info.description
     assert_drafts_well(driver)
     assert driver.worst_error(head, most=25) < 1e-3
+
+
+def test_a_head_changes_no_answer_that_a_grammar_or_a_rule_shapes(heads, tmp_path):
+    head = heads("glm-4.5")
+    write_tokenizer(VOCAB_SIZE, tmp_path)
+    grammars = Grammars(tmp_path, VOCAB_SIZE, [1])
+    cases = [
+        {"grammar": LLMatcher.grammar_from_regex("[ -~]{30}"), "n": 2},
+        {"frequency_penalty": 2.0, "repetition_penalty": 1.5, "logit_bias": ((7, 3.0),)},
+        {"allowed_token_ids": tuple(range(50, 250)), "stop_token_ids": tuple(range(60, 70))},
+        {"prompt_logprobs": 2},
+    ]
+    answers = []
+    for speculation in ("off", "auto"):
+        runner = build_runner(options_of(head, speculation=speculation))
+        driver = WatchedDriver(runner, grammars=grammars, speculation=speculation, **SEQS)
+        compiled = threading.Event()
+        driver.engine.wake = compiled.set
+        settings = {"temperature": 1.0, "logprobs": 2, "stop_token_ids": (1,)}
+        answers.append([driver.submit([3, 4, 5], 40, **settings | case) for case in cases])
+        assert compiled.wait(30)
+        driver.run()
+    assert_same_answers(*answers)
+    assert [each.ends for each in answers[0]] == [each.ends for each in answers[1]]
+    assert_drafts_well(driver)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5", "deepseek-v3"])
+def test_a_head_drafts_from_an_fp8_cache(heads, name):
+    driver = with_head(heads(name), kv_cache_dtype="fp8")
+    expected = converse(without_head(heads(name), kv_cache_dtype="fp8"))
+    assert_same_answers(converse(driver), expected)
+    assert_drafts_well(driver)
 
 
 def cached_blocks(driver, text):
@@ -95,6 +146,17 @@ def test_a_blocks_bytes_do_not_depend_on_how_it_was_computed(heads, name):
             found = cached_blocks(driver, text)
             assert len(found) == len(text) // 16
             np.testing.assert_array_equal(found, cached_blocks(at_once, text))
+
+
+@pytest.mark.parametrize("name", ["glm-4.5", slow("glm-5")])
+def test_a_wholly_cached_prompt_leaves_its_shared_blocks_as_they_are(heads, name):
+    driver = with_head(heads(name))
+    prompt, other = random_prompts(32, 50)
+    driver.generate(prompt, 1)
+    before = cached_blocks(driver, prompt)
+    driver.generate(other[::-1], 1)  # Its states fill the ring.
+    assert driver.generate(prompt, 1).report.num_cached_tokens == 31
+    np.testing.assert_array_equal(cached_blocks(driver, prompt), before)
 
 
 def test_a_head_goes_on_rightly_after_preemption_and_from_host_memory(heads):
@@ -138,6 +200,65 @@ def test_files_on_disk_are_hits_with_the_head_that_wrote_them_with_another_and_w
     assert not list(tmp_path.glob("disk/*/*.kv"))
 
 
+@pytest.mark.slow
+async def test_a_peer_drafts_from_pulled_blocks_and_takes_over_a_lost_stream(heads, monkeypatch):
+    head = heads("glm-4.5")
+    monkeypatch.setattr("support.wired.FakeRunner", lambda **_: build_runner(options_of(head)))
+    (prompt,) = random_prompts(70)
+    sampling = Sampling(max_tokens=200, temperature=1.0, seed=3)
+    expected = without_head(head).generate(prompt, 200, temperature=1.0, seed=3).tokens[0]
+
+    async with Wired(max_num_seqs=8) as fleet:
+        await submit_to(fleet.router, 0, submission_of(fleet.spec, prompt, sampling))
+        (lender,) = (each for each in fleet.state.members() if each.worker_id == 0)
+        submission = submission_of(fleet.spec, prompt, sampling)
+        pulled = await submit_to(fleet.router, 1, submission, source=PullSource(lender.address, 4))
+        assert (pulled.tokens, pulled.report.hit_peer) == ([expected], 64)
+        blocks = []
+        for worker_id, runner in fleet.runners.items():
+            ids = await fleet.ask_engine(worker_id, lambda e: e.pool.lookup(submission.hashes))
+            blocks.append(runner.blocks.in_host[ids])
+        np.testing.assert_array_equal(*blocks)
+        assert blocks[0][:, -fleet.spec.head_bytes :].any(1).all()
+
+        lost = submit_to(fleet.router, 0, submission_of(fleet.spec, prompt, sampling))
+        await until(lambda: lost.tokens[0])
+        await fleet.stop_worker(0)
+        assert (await lost).tokens == [expected]
+        (of_survivor,) = await fleet.stats()
+        assert of_survivor.accepted_tokens
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_worker_whose_weights_lack_the_fleets_head_has_its_blocks_with_that_part_blank(
+    heads, tmp_path, device, monkeypatch
+):
+    if device == "cuda":
+        use_plain_torch(monkeypatch)
+    head = heads("glm-4.5")
+    folder = shutil.copytree(head.folder, tmp_path / "model")
+    edit_tensors(folder, drop_head)
+    asked = {"method": "mtp", "allow_missing_head": True}
+    runner = build_runner(
+        options_of(head, model=str(folder), speculative_config=asked, device=device)
+    )
+    fleets = with_head(head, device=device).spec
+    assert all(
+        "fingerprint" in each or "arithmetic" in each
+        for each in fleets.differences(runner.info.spec)
+    )
+
+    every_block = np.arange(runner.info.num_blocks, dtype=np.int32)
+    data = np.full((len(every_block), runner.info.block_bytes), 0x3C, np.uint8)
+    runner.blocks.write(every_block, data, every_block)
+    driver = Driver(runner, **SEQS)
+    (prompt,) = random_prompts(40)
+    answer = driver.generate(prompt, 10)
+    assert answer.tokens == without_head(head).generate(prompt, 10).tokens
+    runner.blocks.read(every_block, data, every_block)
+    assert np.count_nonzero(~data[:, -fleets.head_bytes :].any(1)) == 3
+
+
 def test_workers_with_different_heads_cannot_join_one_fleet(heads):
     ours = with_head(heads("speculators")).spec
     plain = without_head(heads("speculators")).spec
@@ -153,6 +274,14 @@ def test_a_head_that_is_always_wrong_is_soon_hardly_asked(tmp_path):
     num_early = driver.num_passes
     driver.generate([2], 100, temperature=0.7)
     assert 0 < driver.num_passes - num_early < 10 < num_early
+
+
+def test_a_head_whose_numbers_overflow_changes_no_answer(tmp_path):
+    head = Mtp(tmp_path, "glm-4.5")
+    edit_tensors(tmp_path, lambda each: each["model.layers.2.eh_proj.weight"].fill_(np.nan))
+    driver = with_head(head)
+    assert_same_answers(converse(driver), converse(without_head(head)))
+    assert driver.num_passes
 
 
 @pytest.mark.parametrize("fails_draft", [True, False])
@@ -225,3 +354,75 @@ def test_a_head_drafts_after_images(heads, tmp_path):
         _, asked = ask_about_images(runner, folder, load_tower(folder), chunk_tokens=23)
         found.append([(each.tokens, logprobs_of(each).tolist(), each.report) for *_, each in asked])
     assert found[0] == found[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_workers_that_share_experts_share_the_heads_too(heads, device, monkeypatch):
+    if device == "cuda":
+        use_plain_torch(monkeypatch)
+    head = heads("deepseek-v3")
+    options = options_of(head, device=device)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        host, port = probe.getsockname()
+    with ThreadPoolExecutor(4) as threads, contextlib.ExitStack() as stack:
+        drivers = []
+        for rank in range(2):
+            exchange = ExpertExchange(RankGroup(rank, 2, host, 0, secret="secret"))
+            started = start_runner(options, MachineShare(2, 1), None, exchange)
+            assert len(exchange._layers) == num_expert_layers(head.folder) + 1
+            exchange.meet_at(ExpertsMeeting(host, port))
+            threads.submit(exchange.serve_while_idle)
+            stack.callback(exchange.close)
+            drivers.append(WatchedDriver(started.runner, **SEQS))
+        # One goes on alone, after the other has become idle.
+        found = list(threads.map(converse, drivers, (8, 20), timeout=300))
+    assert [each.tokens for each in found[1]] == [
+        each.tokens for each in converse(without_head(head))
+    ]
+    assert_drafts_well(drivers[1])
+    assert all(each.worst_error(head, most=10) < 1e-3 for each in drivers)
+
+
+def num_expert_layers(folder):
+    return sum(bool(layer.experts) for layer in open_checkpoint(folder).config.layers)
+
+
+def fp8_in_blocks(weight):
+    scales = torch.nn.functional.max_pool2d(weight.abs()[None], 8)[0] / 448
+    each = scales.repeat_interleave(8, 0).repeat_interleave(8, 1)
+    values = (weight / each).to(torch.float8_e4m3fn)
+    return {"weight": values, "weight_scale_inv": scales}, values.float() * each
+
+
+BLOCK_FP8 = ({"quant_method": "fp8", "weight_block_size": [8, 8]}, fp8_in_blocks, fp8_in_blocks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("form", "is_head_wide"), [(BLOCK_FP8, False), (FORMATS["modelopt"], True)], ids=["fp8", "fp4"]
+)
+def test_a_head_of_a_quantized_checkpoint_guesses_as_that_of_its_wide_twin(
+    tmp_path, form, is_head_wide
+):
+    head = Mtp(tmp_path / "wide", "glm-4.5", moe_intermediate_size=32, intermediate_size=64)
+    narrow = shutil.copytree(head.folder, tmp_path / "narrow")
+    keys, of_attention, of_others = form
+    widened = {}
+
+    def quantize(tensors):
+        for key in [key for key in tensors if key.endswith("_proj.weight")]:
+            if "eh_proj" not in key and not (is_head_wide and key.startswith("model.layers.2.")):
+                store = of_attention if "self_attn" in key else of_others
+                stored, widened[key] = store(tensors.pop(key).float())
+                tensors |= {key.removesuffix("weight") + end: t for end, t in stored.items()}
+
+    edit_tensors(narrow, quantize)
+    edit_config(narrow, quantization_config=keys)
+    edit_tensors(tmp_path / "wide", lambda tensors: tensors.update(widened))
+    drivers = with_head(head, model=str(narrow)), with_head(head)
+    for driver in drivers:
+        driver.generate(random_prompts(20)[0], 24, temperature=1.0, seed=1)
+    found, expected = (each.guesses() for each in drivers)
+    assert len(found) > 10
+    np.testing.assert_allclose(found, expected, atol=1e-3)

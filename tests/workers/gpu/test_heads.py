@@ -4,28 +4,39 @@ import pytest
 
 from support.families import edit_tensors
 from support.gpu_doubles import HAS_GPU, pretend_gpu
-from support.heads import Eagle, Mtp, assert_drafts_well, converse, with_head
+from support.heads import (
+    Eagle,
+    Mtp,
+    assert_drafts_well,
+    converse,
+    drop_head,
+    use_plain_torch,
+    with_head,
+)
 from support.stepping import random_prompts
 from warmfleet.models import open_checkpoint
 from warmfleet.workers.gpu import checks
-from warmfleet.workers.gpu import start as start_gpu
 from warmfleet.workers.runner.startup import Deviation
 
 ON_GPU = {"device": "cuda", "max_model_len": 128}
 HEADS = {
     "mtp": lambda folder: Mtp(folder, "qwen3.5", num_hidden_layers=2),
     "eagle": lambda folder: Eagle(folder, "llama-3", "original", num_hidden_layers=3),
+    "latent": lambda folder: Mtp(folder, "deepseek-v3"),
+    "sparse": lambda folder: Mtp(folder, "glm-5"),
+    "nemotron": lambda folder: Mtp(folder, "nemotron-3"),
 }
 
 
 @pytest.fixture
 def in_plain_torch(monkeypatch):
-    if not HAS_GPU:
-        pretend_gpu(monkeypatch)
-    monkeypatch.setattr(start_gpu, "_tune", lambda *_: None)
+    use_plain_torch(monkeypatch)
 
 
-@pytest.mark.parametrize("kind", ["mtp", pytest.param("eagle", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=[] if kind == "latent" else pytest.mark.slow) for kind in HEADS],
+)
 @pytest.mark.usefixtures("in_plain_torch")
 def test_a_head_in_plain_torch_guesses_as_its_paper_does(tmp_path, kind):
     head = HEADS[kind](tmp_path)
@@ -36,7 +47,9 @@ def test_a_head_in_plain_torch_guesses_as_its_paper_does(tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "exact"), [("mtp", False), ("eagle", False)])
+@pytest.mark.parametrize(
+    ("kind", "exact"), [("mtp", False), ("eagle", True), ("latent", False), ("sparse", False)]
+)
 def test_a_head_in_our_kernels_guesses_as_its_paper_does(tmp_path, monkeypatch, kind, exact):
     head = HEADS[kind](tmp_path)
     if not HAS_GPU:  # The interpreter is too slow for the checks, which other tests run.
@@ -65,10 +78,6 @@ def test_new_weights_bring_their_head_or_keep_the_old_one(tmp_path, device):
     driver.runner.stage_weights(open_checkpoint(new.folder))()
     converse(driver, num_tokens=8)
     assert driver.worst_error(new, most=8) < 1e-3 < driver.worst_error(old, most=8)
-
-    def drop_head(tensors):
-        for name in [name for name in tensors if name.startswith("model.layers.2.")]:
-            del tensors[name]
 
     edit_tensors(tmp_path / "new", drop_head)
     driver.runner.stage_weights(open_checkpoint(new.folder))()
