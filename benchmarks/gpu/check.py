@@ -24,6 +24,8 @@ from stages import FAILED, Launch, Record, Stage, run_stages, write_whole  # noq
 from support.shapes import SHAPES  # noqa: E402
 
 SERVED_WORKLOADS = ("one-stream", "sampled", "fan-out", "agents")
+# These sample, so n-grams draft nothing, and what shows is the cost of a head that guesses badly.
+HEAD_WORKLOADS = ("sampled", "classify")
 VLLM_SETTINGS = {"vLLM": {}, "vLLM, cascade": {"disable_cascade_attn": False}}
 _PYTEST = ("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 _WHOLE_WORKERS = "tests/workers/gpu/test_on_gpu.py"  # They measure the GPU's free memory.
@@ -60,6 +62,7 @@ class Plan:
             yield self.engine("warmfleet, exact", "warmfleet", shape, _EXACT)
         yield self.tests()
         yield self.sanitizer(f"{dense}+int4")
+        yield self.engine("warmfleet, random head", "warmfleet", main, "--head", *HEAD_WORKLOADS)
         yield self.engine("warmfleet, flash-attn", "warmfleet", main, needs=["flash-attn"])
         yield self.engine("served", "served", main, *SERVED_WORKLOADS, needs=["serve"])
         yield self.vllm("vLLM, cascade", main)
@@ -125,7 +128,7 @@ class Plan:
         return self.script("tests", 300, *_PYTEST, workers, "--dist=load", *folders, *left_out)
 
     def sanitizer(self, shape):
-        """A worker's start launches every kernel, here with each address checked."""
+        """A worker's start launches every kernel, a head's too, here with each address checked."""
         path = os.pathsep.join([os.environ["PATH"], "/usr/local/cuda/bin"])
         program = shutil.which("compute-sanitizer", path=path)
         options = {"enforce_eager": True, "max_num_batched_tokens": 256, "num_blocks": 700}
@@ -135,6 +138,7 @@ class Plan:
             "doctor",
             shape,
             f"--options={json.dumps(options)}",
+            "--head",
             prefix=[
                 program,
                 "--tool=memcheck",

@@ -23,7 +23,7 @@ sys.path.append(str(Path(__file__).parents[2] / "tests"))
 import agreement
 from workloads import ENGINE_OPTIONS, NAMES, workloads_of
 
-from support.shapes import shape_named, write_model
+from support.shapes import shape_named, write_head, write_model
 
 # What keeps a start in Triton's interpreter short.
 REHEARSAL_OPTIONS = {
@@ -88,11 +88,13 @@ def run_doctor(arguments):
 
 
 def options_of(arguments):
-    return (REHEARSAL_OPTIONS if arguments.rehearse else {}) | json.loads(arguments.options)
+    options = (REHEARSAL_OPTIONS if arguments.rehearse else {}) | json.loads(arguments.options)
+    return options | arguments.head_options
 
 
 def as_flags(options):
     names = {f"--{key.replace('_', '-')}": value for key, value in options.items()}
+    names |= {name: json.dumps(value) for name, value in names.items() if isinstance(value, dict)}
     return [name if value is True else f"{name}={value}" for name, value in names.items()]
 
 
@@ -255,6 +257,7 @@ def main():
     parser.add_argument("--others", help="a JSON file of other engines' answers, by their names")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--head", action="store_true", help="draft with a random EAGLE-3 head")
     parser.add_argument("--rehearse", action="store_true", help="on a CPU, with little work")
     arguments = parser.parse_args()
     if arguments.job != "vllm" and not arguments.rehearse:
@@ -263,6 +266,10 @@ def main():
         count_gpus("cuda")  # It says what is missing, where a worker would go on without a GPU.
     if arguments.job not in ("card", "real"):
         write_model(shape_named(arguments.shape), arguments.folder)
+    arguments.head_options = {}
+    if arguments.head:
+        head_folder = f"{Path(arguments.folder)}-head"
+        arguments.head_options = write_head(shape_named(arguments.shape), head_folder)
     JOBS[arguments.job](arguments)
 
 

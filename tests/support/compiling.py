@@ -4,8 +4,9 @@
 
 A case is a shape from `support.shapes`, on which a whole worker starts and then runs steps of many
 sizes. With `:ours` after it, torch's special products fail, so that our kernel stands in, and with
-`:exact` it starts with `--exact`. The other cases are parts of other published models, with their
-widths: `PARTS` here, and in each file `compiling_*.py` beside this one.
+`:exact` it starts with `--exact`. With `:head` it drafts with an EAGLE-3 head. The other cases are
+parts of other published models, with their widths: `PARTS` here, and in each file `compiling_*.py`
+beside this one.
 
 Each kernel is a line of JSON.
 """
@@ -25,7 +26,7 @@ from torch.nn import functional
 from support import absent_gpu, machine_code
 from support.attention import attention_shape
 from support.matrices import random_matrix
-from support.shapes import shape_named, write_model
+from support.shapes import shape_named, write_head, write_model
 from warmfleet.core.options import EngineOptions
 from warmfleet.models.builder import SILU, Activation
 from warmfleet.models.config import DeltaNetShape, LatentShape, QueryTemperature, Rope
@@ -39,6 +40,7 @@ from warmfleet.workers.gpu.exact_attention import ExactAttention
 from warmfleet.workers.gpu.launch import Launcher
 from warmfleet.workers.gpu.rotary import LayerPool
 from warmfleet.workers.runner.base import run_step
+from warmfleet.workers.runner.probes import draft_pass, with_head_plan
 from warmfleet.workers.start.build import MachineShare, start_runner
 from warmfleet.workers.torch.lora_slots import TorchAdapters
 from warmfleet.workers.torch.matrix import TorchMatrix
@@ -57,23 +59,36 @@ _STEP_SIZES = (1, 3, 16, 17, 50, 64, 65, 129, 600, 2049, 8192)
 
 def whole_worker(name, stub):
     """Starts as `serve` would. No later step may need a kernel that start-up did not compile."""
-    shape, _, mode = name.partition(":")
-    is_ours = mode == "ours"
+    shape, *modes = name.split(":")
+    is_ours = "ours" in modes
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
         if is_ours:
             monkeypatch.delattr(functional, "scaled_mm")
             monkeypatch.delattr(functional, "grouped_mm")
             monkeypatch.delattr(torch, "_scaled_grouped_mm")
         write_model(shape_named(shape), folder, is_hollow=True)
-        options = EngineOptions(model=folder, exact=mode == "exact")
+        of_head = {}
+        if "head" in modes:
+            of_head = write_head(shape_named(shape), Path(folder) / "head", is_hollow=True)
+        options = EngineOptions(model=folder, exact="exact" in modes, **of_head)
         started = start_runner(options, MachineShare(), None)
         failed = [check for check in started.checks if check.passed is False]
         assert len(failed) == bool(is_ours), failed
         runner, num_loaded = started.runner, len(stub.loaded)
         runner.kernels.drop_graphs()  # A replay launches nothing from Python.
         for size in _STEP_SIZES:
-            run_step(runner, probe_steps.plan_of(runner.info, probe_steps.of_size(size)))
-        assert stub.loaded[num_loaded:] == []
+            plan = probe_steps.plan_of(runner.info, probe_steps.of_size(size))
+            run_step(runner, with_head_plan(plan) if of_head else plan)
+            if of_head and size <= options.max_num_seqs:
+                run_step(runner, draft_pass_over_one_prefix(runner.info, size))
+        assert [each.name for each in stub.loaded[num_loaded:]] == []
+
+
+def draft_pass_over_one_prefix(info, num_seqs):
+    """Its attention has every kind of task."""
+    plan = probe_steps.plan_of(info, [(1, 4096, 4200)] * num_seqs)
+    usual = draft_pass(info, num_seqs)
+    return replace(plan, sampling=usual.sampling, head=usual.head)
 
 
 def absent(dtype, *shape):

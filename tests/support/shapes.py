@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 GROUP = 128  # the columns that share a scale, in the formats that have groups
 WEIGHT_STD = 0.02
-_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "I32": 4, "U8": 1}
+_DRAFT_VOCAB_SIZE = 32000
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "I32": 4, "I64": 8, "U8": 1}
 _ROW_SCALES = {"type": "float", "num_bits": 8, "strategy": "channel"}
 _QUANTIZATION_CONFIGS = {
     "fp8": {
@@ -137,6 +138,35 @@ def write_model(shape, folder, is_hollow=False):
     )
 
 
+def write_head(shape, folder, is_hollow=False):
+    """Writes an EAGLE-3 head for a model of this shape. Returns the options that ask for it."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    own = replace(shape, family="llama", num_layers=1, experts=None, weight_format="bfloat16")
+    hidden = shape.hidden_size
+    num_predicted = min(_DRAFT_VOCAB_SIZE, shape.vocab_size)
+    taps = [0, shape.num_layers // 2, shape.num_layers - 1]
+    keys = {"draft_vocab_size": num_predicted, "eagle_aux_hidden_state_layer_ids": taps}
+    (folder / "config.json").write_text(json.dumps(config_of(own) | keys))
+
+    tensors = {
+        "fc.weight": ("BF16", (hidden, len(taps) * hidden)),
+        "midlayer.hidden_norm.weight": ("BF16", (hidden,)),
+        "norm.weight": ("BF16", (hidden,)),
+        "lm_head.weight": ("BF16", (num_predicted, hidden)),
+        "d2t": ("I64", (num_predicted,)),
+    }
+    for name, (kind, sizes) in _layer_tensors(own, 0).items():
+        reads_embedding_too = name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
+        stored = (sizes[0], 2 * hidden) if reads_embedding_too else sizes
+        tensors[name.replace("model.layers.0", "midlayer")] = (kind, stored)
+    if is_hollow:
+        _write_hollow(tensors, folder / "model.safetensors")
+    else:
+        _write_random(tensors, folder / "model.safetensors", seed=0)
+    return {"speculation": "auto", "speculative_config": {"method": "eagle3", "model": str(folder)}}
+
+
 def write_tokenizer(vocab_size, folder):
     """Every token past the bytes is a word of its own."""
     import tokenizers
@@ -244,6 +274,8 @@ def _write_random(tensors, path, seed):
     def draw(name, kind, sizes):
         if name.endswith("qzeros"):  # Each zero is 7 or 8, so that weights have a mean of 0.
             return torch.full(sizes, 0x78787878, dtype=torch.int32)
+        if name == "d2t":  # A head then predicts the vocabulary's first tokens.
+            return torch.zeros(sizes, dtype=torch.int64)
         if kind == "I32":
             return torch.randint(-(2**31), 2**31, sizes, dtype=torch.int32, **drawing)
         if kind == "F8_E4M3":

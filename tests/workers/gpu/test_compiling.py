@@ -89,6 +89,14 @@ def test_those_of_other_families_do_not_race_and_hardly_spill(capability, cases)
 
 
 @pytest.mark.slow
+def test_nor_do_those_of_sparse_attention():
+    kinds = ("indexed", "compressed")
+    cases = [f"{kind}{pool}-attention" for kind in kinds for pool in ("", "-fp8")]
+    kernels = scanned(90, *cases, "hyper-connection", may_spill={"_pick_rows": 16})
+    assert {kernel["case"] for kernel in kernels} == {*cases, "hyper-connection"}
+
+
+@pytest.mark.slow
 def test_exact_kernels_neither_race_nor_spill_and_attention_has_one_form():
     kernels = scanned(90, "llama-8b+short:exact", "exact-gemma-4-attention", "exact-delta-net")
     names = [kernel["name"] for kernel in kernels if kernel["case"].endswith(":exact")]
@@ -98,6 +106,12 @@ def test_exact_kernels_neither_race_nor_spill_and_attention_has_one_form():
     for kernel in kernels:
         if kernel["name"].endswith("_parts"):
             assert "FFMA" not in kernel["instructions"], kernel
+
+
+@pytest.mark.slow
+def test_a_prediction_heads_kernels_compile_at_start_up_and_neither_race_nor_spill():
+    kernels = scanned(90, "llama-8b+short:exact", "llama-8b+short:exact:head")
+    assert any(each["name"] == "_project" and each["case"].endswith(":head") for each in kernels)
 
 
 @pytest.mark.slow
