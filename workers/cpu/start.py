@@ -69,7 +69,8 @@ def start_cpu(setup: RankSetup) -> Started:
     needs = with_head(needs, head, layout_of, weight_item_bytes, 4, max_num_seqs)
     if head is not None and head.is_missing:
         head = None
-    numerics = cpu_numerics(arithmetic_name(settings.dtype))
+    has_tower = setup.checkpoint.config.vision is not None
+    numerics = cpu_numerics(arithmetic_name(settings.dtype), has_tower)
     spec = setup.agreed_spec(
         settings.kv_dtype,
         sizing.KV_LAYOUT,

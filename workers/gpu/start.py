@@ -103,7 +103,7 @@ def _start(setup: RankSetup, gpu: Gpu) -> Started:
         head = None
     head_bytes = needs.block_bytes - layout.block_bytes
     gpu_blocks(needs, budget)  # Refuses what cannot fit before it is loaded.
-    numerics = gpu_numerics(gpu.name, config.is_traced, options.exact)
+    numerics = gpu_numerics(gpu.name, config.is_traced, options.exact, config.vision is not None)
     info = RunnerInfo(
         spec=setup.agreed_spec(kv_name, KV_LAYOUT, block_size, layout.groups, numerics, head_bytes),
         vocab_size=config.vocab_size,
