@@ -3,6 +3,7 @@
 import shutil
 import socket
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -133,6 +134,13 @@ def test_the_tower_is_in_the_memory_plan_unless_no_images_are_allowed():
     added = seeing.memory.fixed_bytes - blind.memory.fixed_bytes
     assert added == KEPT_OUTPUT_BYTES + sum(each.nbytes for each in weights)
     assert blind.tower is None and blind.runner.info.spec == seeing.runner.info.spec
+
+
+def test_a_workers_kind_names_the_libraries_that_encode_its_images():
+    started = start(tower_folder("smolvlm"))
+    [kind] = started.runner.info.spec.numerics.kinds
+    for library in ("torch", "transformers", "pillow"):
+        assert f"{library} {metadata.version(library)}" in kind
 
 
 def without_projection(folder, target):
