@@ -126,15 +126,16 @@ def time_five_shot(lm_eval, folder, model, url, num_questions):
     began_s = time.perf_counter()
     requests_began_s = requests_ended_s = None
     output = []
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=folder, env=offline(folder), **pipes) as process:
-        for line in process.stdout:
-            output.append(line)
-            if "Requesting API" in line:  # its progress bar
+        # Its progress bar ends no line, so reading by lines would miss the first request's time.
+        while data := process.stdout.read1():
+            output.append(data)
+            if b"Requesting API" in data:
                 requests_ended_s = time.perf_counter()
                 requests_began_s = requests_began_s or requests_ended_s
     if process.returncode or requests_began_s is None:
-        sys.exit("".join(output))
+        sys.exit(b"".join(output).decode(errors="replace"))
     reporting.figure(
         f"lm-eval, five-shot, {num_questions} questions of 4 choices: its requests take "
         f"{requests_ended_s - requests_began_s:.1f} s, and all of it "
