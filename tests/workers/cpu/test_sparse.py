@@ -82,5 +82,14 @@ def test_every_way_to_a_prefix_gives_the_bits_of_computing_it(name, tmp_path):
     assert bits_of(tight, "hit_host") == (tokens, [cold])
 
 
+def test_the_last_token_of_a_wholly_cached_prompt_runs_again_with_the_same_bits():
+    """It writes its rows to the shared block once more. A model with windows computes that block."""
+    driver = Driver(start(family_folder("glm-5")), speculation="off")
+    (prompt,) = random_prompts(48)
+    answers = [driver.generate(prompt, 3, logprobs=3) for _ in range(3)]
+    cold, *warm = ([each.top.tobytes() for each in answer.logprobs[0]] for answer in answers)
+    assert answers[-1].report.hit_local >= 47 and warm == [cold, cold]
+
+
 def test_a_prediction_heads_layer_sees_nothing_of_position_0(monkeypatch):
     assert_hides_the_first_token(start, monkeypatch)
