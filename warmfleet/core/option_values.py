@@ -57,9 +57,9 @@ class SpeculativeConfig(BaseModel):
     method: str | None = None
     model: str | None = None  # of an EAGLE-3 head. vLLM also takes a lookup method's name here.
     revision: str | None = None
-    num_speculative_tokens: int | None = Field(None, ge=1, lt=2**31)
-    prompt_lookup_min: int | None = Field(None, ge=1)
-    prompt_lookup_max: int | None = Field(None, ge=1)
+    num_speculative_tokens: int | None = Field(default=None, ge=1, lt=2**31)
+    prompt_lookup_min: int | None = Field(default=None, ge=1)
+    prompt_lookup_max: int | None = Field(default=None, ge=1)
     # A fleet sets this when its weights are updated, since a trainer often drops the MTP head.
     allow_missing_head: bool = False
 
