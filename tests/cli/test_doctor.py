@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 import typer
 from typer.testing import CliRunner
 
@@ -149,3 +150,20 @@ def test_a_plan_for_other_gpus_needs_only_the_config(tmp_path):
     billions, num_tokens, result = plan("-dp", "8")
     assert (round(billions, 1), num_tokens) == (46.7, None)
     assert "No KV pool fits" in str(result.exception)
+
+
+def test_a_plan_counts_the_checkpoints_prediction_head_unless_it_is_off(tmp_path):
+    """DeepSeek V3's head has 11.6 billion weights beside its tables."""
+    keys = transformers.DeepseekV3Config().to_dict() | {"num_nextn_predict_layers": 1}
+    keys["architectures"] = ["DeepseekV3ForCausalLM"]
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    app = typer.Typer()
+    app.command()(doctor)
+
+    def plan(*flags):
+        output = CliRunner().invoke(app, [str(tmp_path), "--gpu-memory-gb", "1500", *flags]).output
+        return float(re.search(r"weights +([\d.,]+) GiB", output)[1].replace(",", "")), output
+
+    (with_gib, counted), (without_gib, _) = plan(), plan("--speculation", "off")
+    assert re.search("prediction head +counted", counted)
+    assert (with_gib - without_gib) * 2**30 / 2e9 == pytest.approx(11.6, rel=0.02)

@@ -101,6 +101,8 @@ class ExactAttention:
     ) -> None:
         """Fills `out`. `queries` has as many rows as the words were padded to."""
         assert launch.is_exact
+        if not counts[NARROW]:  # A prediction head only stores its keys and values.
+            return
         tile = self._tile
         outputs = out, *partials, sinks, len(queries)
         launch(

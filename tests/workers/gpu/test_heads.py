@@ -16,6 +16,7 @@ from support.heads import (
 from support.stepping import random_prompts
 from warmfleet.models import open_checkpoint
 from warmfleet.workers.gpu import checks
+from warmfleet.workers.gpu.proof import Proof
 from warmfleet.workers.runner.startup import Deviation
 
 ON_GPU = {"device": "cuda", "max_model_len": 128}
@@ -57,6 +58,7 @@ def test_a_head_in_our_kernels_guesses_as_its_paper_does(tmp_path, monkeypatch, 
         cuda.runs_kernels = False
         for name in ("kernel_deviation", "sampler_deviation", "graph_deviation"):
             monkeypatch.setattr(checks, name, lambda *_: Deviation(0.0, 0.1))
+        monkeypatch.setattr(Proof, "find_inequality", lambda *_: None)
     driver = with_head(head, exact=exact, **ON_GPU)
     assert "Triton" in driver.runner.info.description
     if not HAS_GPU:
