@@ -21,7 +21,7 @@ from warmfleet import LLM
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How does Python look up an attribute that the instance does not have?"
-BATCH_SIZES = (8, 16, 32, 64)  # Its default is 32.
+BATCH_SIZES = (4, 8, 16, 32)  # Its default is 32.
 NUM_TRIAL_TEXTS = 200
 OURS = {"truncate_prompt_tokens": -1, "use_tqdm": False}
 
