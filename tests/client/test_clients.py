@@ -131,7 +131,7 @@ async def test_a_wrong_request_is_a_typed_error_that_names_its_field_and_place(g
         ("a" * MAX_MESSAGE_BYTES, None, f"prompt: .*{MAX_MESSAGE_BYTES}"),
         ("a", SamplingParams(seed=2**64), "seed: "),
         (["a", "b"], [SamplingParams()], "sampling_params: 1 given for 2"),
-        ({"prompt": "a", "multi_modal_data": {}}, None, "multi_modal_data: is not implemented"),
+        ({"prompt": "a", "multi_modal_data": {"image": b"a"}}, None, "multi_modal_data: is only"),
         (["a", [49152]], None, "prompt: .* 49151 .at index 1"),
     ]:
         with pytest.raises(InvalidRequestError, match=message):
