@@ -12,13 +12,27 @@ from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.wire.generation import Pooling, Sampling
 from warmfleet.workers.engine.local import LocalBackend
+from warmfleet.workers.gpu import checks
+from warmfleet.workers.runner.startup import Deviation
 from warmfleet.workers.start.build import build_runner
 
 
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
-    if not HAS_GPU:
-        pretend_gpu(monkeypatch)
+    return None if HAS_GPU else pretend_gpu(monkeypatch)
+
+
+def start_decoder(folder, pretended, monkeypatch):
+    """Without a GPU it skips the start's own launches, which take minutes in the interpreter."""
+    options = small_options(str(folder), device="cuda", dtype="float32")
+    if pretended is None:
+        return LocalBackend.start(options)
+    for name in ("kernel_deviation", "sampler_deviation", "graph_deviation"):
+        monkeypatch.setattr(checks, name, lambda *_: Deviation(0.0, 0.1))
+    pretended.runs_kernels = False
+    backend = LocalBackend.start(options)
+    pretended.runs_kernels = True
+    return backend
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("auto", 2e-2)])
@@ -37,9 +51,9 @@ def test_an_encoder_refuses_to_promise_exact_results(tmp_path):
 
 
 @pytest.mark.slow
-async def test_a_decoder_embeds_also_when_only_its_last_token_runs(tmp_path):
+async def test_a_decoder_embeds_also_when_only_its_last_token_runs(tmp_path, gpu, monkeypatch):
     model = write_qwen3(tmp_path, "Qwen3Model", with_tokenizer=False)
-    backend = LocalBackend.start(small_options(str(tmp_path), device="cuda", dtype="float32"))
+    backend = start_decoder(tmp_path, gpu, monkeypatch)
     pooling = Pooling(dimensions=64, use_activation=False)
     prompts = [list(range(32)), list(range(37)), [5]]
     try:
