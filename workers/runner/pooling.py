@@ -93,7 +93,7 @@ def _pool(mode: str, states: Floats, num_skipped: int) -> Floats:
         pooled = (kept * weights[:, None]).sum(axis=0) / weights.sum()
     else:
         pooled = kept.sum(axis=0) / (len(kept) if mode == "mean" else math.sqrt(len(kept)))
-    return pooled
+    return np.asarray(pooled, np.float32)
 
 
 def _read_head(checkpoint: Checkpoint, head: Head) -> list[_HeadLayer]:
