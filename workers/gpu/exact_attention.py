@@ -253,6 +253,8 @@ def _attend_parts(
             total, peak, mass = _fold(total, peak, mass, part_total, part_peak, part_mass)
             first = stop
 
+        # Read again, since keeping these addresses through the loop would spill registers.
+        members = words + tl.load(task, volatile=True) + lanes // GROUP * _MEMBER
         targets = tl.load(members + 2, live, 0)
         is_partial = live & (targets >= num_rows)
         at = (targets - num_rows).to(tl.int64) * HEADS + heads
