@@ -49,7 +49,7 @@ def _product(
     multiply(c, c_stride, a, a_stride, b, rows, depth, adds)
 
 
-class _Round(NamedTuple):
+class _KeyRound(NamedTuple):
     """Points to a round of keys, and to the room for their scores."""
 
     offsets: Longs  # [ROUND_KEYS]: where each lies in the pool
@@ -59,7 +59,7 @@ class _Round(NamedTuple):
 
 
 @subroutine
-def _score(table: PoolRows, keys: _Round, queries: Floats, num_heads: int, adds: bool) -> None:
+def _score(table: PoolRows, keys: _KeyRound, queries: Floats, num_heads: int, adds: bool) -> None:
     """Multiplies queries, [heads, the table's width], by a round of keys."""
     # Kernels take whole vectors of keys. The pool may hold anything elsewhere, even NaN.
     for key in range(keys.num_keys, ROUND_KEYS):
@@ -150,7 +150,7 @@ def _rank_part(op: Selecting, token: int, rows: range, heap: Longs, scratch: Flo
         num_keys = min(ROUND_KEYS, rows.stop - first)
         for key in range(num_keys):
             offsets[key] = find_row(op.step[0], table, token, first + key)
-        _score(table, _Round(offsets, num_keys, panel, scores), queries, op.num_heads, False)
+        _score(table, _KeyRound(offsets, num_keys, panel, scores), queries, op.num_heads, False)
         for key in range(0, num_keys, LANES):
             total = splat(0)
             for head in range(op.num_heads):
@@ -276,7 +276,7 @@ def _start_band(op: Attending, token: int, heads: range, scratch: Floats) -> _Ba
 @subroutine
 def _attend_round(op: Attending, band: _Band, table: PoolRows, num_keys: int) -> None:
     """Adds the round at the band's offsets to its records. Any extra columns are already scored."""
-    keys = _Round(band.offsets, num_keys, band.panels, band.scores)
+    keys = _KeyRound(band.offsets, num_keys, band.panels, band.scores)
     _score(table, keys, band.queries, band.num_heads, op.extra[0].width > 0)
     record_floats = SUMS + op.width
     for head in range(band.num_heads):
@@ -323,7 +323,7 @@ def _attend_band(op: Attending, token: int, band: _Band) -> None:
         num_keys = min(ROUND_KEYS, num_distant - first)
         if op.extra[0].width:
             _find_distant(op, op.extra[0], token, range(first, first + num_keys), band.offsets)
-            keys = _Round(band.offsets, num_keys, band.panels, band.scores)
+            keys = _KeyRound(band.offsets, num_keys, band.panels, band.scores)
             _score(op.extra[0], keys, band.extra_queries, band.num_heads, False)
         _find_distant(op, op.distant[0], token, range(first, first + num_keys), band.offsets)
         _attend_round(op, band, op.distant[0], num_keys)

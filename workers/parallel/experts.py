@@ -53,7 +53,7 @@ class _Demand(NamedTuple):
     counts: list[int]  # its rows for each of the layer's experts
 
 
-class _Connection(NamedTuple):
+class _ExpertLinks(NamedTuple):
     """Holds a worker's links to the others, from when they meet until one of them leaves."""
 
     links: Links
@@ -75,7 +75,7 @@ class ExpertExchange:
         self._layers: list[OwnExperts] = []
         self._is_rehearsing = True
         self._is_closed = False
-        self._connection: _Connection | None = None
+        self._connection: _ExpertLinks | None = None
         self._device_lock = threading.RLock()  # is held by whichever thread may take part in rounds
         self._last_step_s = 0.0
 
@@ -150,7 +150,7 @@ class ExpertExchange:
                     return results
         raise RunnerBrokenError("This worker has left the others that share its experts.")
 
-    def _connect(self) -> _Connection | None:
+    def _connect(self) -> _ExpertLinks | None:
         """Makes one attempt to meet all the other workers."""
         self.on_waiting()
         meeting = self._meeting
@@ -163,7 +163,7 @@ class ExpertExchange:
         except StartupError:
             return None
         try:
-            self._connection = _Connection(links, Collectives(links, self._no_rows.device))
+            self._connection = _ExpertLinks(links, Collectives(links, self._no_rows.device))
         except (RankLostError, RuntimeError) as error:  # torch raises the second
             _log.debug("The workers that share the experts did not meet: %s", error)
             links.close()
@@ -176,7 +176,7 @@ class ExpertExchange:
             connection.links.close()
 
     def _try_round(
-        self, connection: _Connection, demand: _Demand | None, rows: Tensor | None
+        self, connection: _ExpertLinks, demand: _Demand | None, rows: Tensor | None
     ) -> Tensor | None:
         """Runs a round. Returns the results of `rows`, or None if they need another round."""
         try:
@@ -191,7 +191,7 @@ class ExpertExchange:
             raise
 
     def _round(
-        self, connection: _Connection, own: _Demand | None, rows: Tensor | None
+        self, connection: _ExpertLinks, own: _Demand | None, rows: Tensor | None
     ) -> Tensor | None:
         demands = _gather_demands(connection.links, own)
         layers = {demand.layer for demand in demands.values()}

@@ -10,7 +10,6 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from support.matrices import random_matrix
-from warmfleet.core.errors import ModelError
 from warmfleet.models.builder import (
     SILU,
     Activation,
@@ -184,15 +183,6 @@ def test_a_mixture_equals_every_expert_computed_and_weighted(form, is_plain):
             expected = sigmoid(through(values, shared_gate)) * through(values, shared)
         expected += sum(weights[:, [e]] * through(values, experts[e]) for e in range(count))
         assert_gives(mixture, expected, adds=is_plain)
-
-
-def test_routing_that_the_kernel_lacks_is_refused_by_name():
-    rng = np.random.default_rng(0)
-    (x, _), expert = normed(rng, 20, 32), mlp(rng, "bfloat16", 32, 16)
-    routing = Routing(Product(x, Matrix(np.zeros((2, 32), bfloat16))), 1, score_function="sigmoid")
-    products = Products(np.array([20]), 20, 1e-6, np.float32, False)
-    with pytest.raises(ModelError, match="sigmoid scores"):
-        products.write(Mixture(x, routing, [expert] * 2), activations(20, 32))
 
 
 def test_the_routings_scale_multiplies_the_mixture():

@@ -156,8 +156,6 @@ def test_the_real_gpt2_is_chosen_by_itself():
     [
         ({"model_type": "mamba2"}, "layers of the type|recurrent"),
         ({"model_type": "bloom"}, "registered attention"),
-        ({"model_type": "llama4_text"}, "chunked_attention"),
-        ({"model_type": "llama4_text", "no_rope_layers": [0] * 48}, "attn_temperature_tuning"),
         ({"model_type": "t5"}, "no decoder"),
         ({"model_type": "electra", "num_hidden_layers": 1}, "not causal"),
         ({"model_type": "gpt2", "architectures": ["GPT2ForTokenClassification"]}, "no decoder"),
@@ -169,6 +167,16 @@ def test_what_cannot_be_served_is_refused_from_its_config_alone(config, cause, t
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match=rf"model_type {config['model_type']}\).*({cause})"):
         open_checkpoint(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [({}, "chunked_attention"), ({"no_rope_layers": [0] * 48}, "attn_temperature_tuning")],
+)
+def test_what_only_our_family_can_serve_is_refused_to_transformers(keys, cause, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama4_text", **keys}))
+    with pytest.raises(ModelError, match=cause):
+        open_checkpoint(str(tmp_path), impl="transformers")
 
 
 def test_our_own_implementation_can_be_insisted_on(tmp_path):
