@@ -2,16 +2,18 @@
 
 import contextlib
 import json
+import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from support.cluster import Cluster
-from support.families import family_folder
+from support.families import write_family
 from support.reference import assert_greedy
 from support.served import FREE_PORTS, START_TIMEOUT_S, WARMFLEET, Served, eventually, warmfleet
 
@@ -202,8 +204,12 @@ def test_a_detached_fleet_outlives_a_gateway_and_a_node_until_it_is_stopped(clus
     assert "has no fleet 'chat'" in missing.stderr
 
 
-def test_experts_spread_over_two_nodes_give_one_workers_answer_though_a_node_is_cut_off(cluster):
-    model = family_folder("mixtral")
+def test_experts_spread_over_two_nodes_give_one_workers_answer_though_a_node_is_cut_off(
+    cluster, tiny_model, tmp_path
+):
+    model = write_family(tmp_path, "mixtral", vocab_size=49152)
+    for name in ["tokenizer.json", "tokenizer_config.json"]:
+        shutil.copy(Path(tiny_model) / name, model)
 
     def answer(*source):
         return json.loads(cluster.head.run(sys.executable, "-c", SAMPLED, *source).stdout)
@@ -231,6 +237,8 @@ def test_experts_spread_over_two_nodes_give_one_workers_answer_though_a_node_is_
             cluster.nodes = [host for host in cluster.nodes if host is not lost]
             cluster.nodes.append(cluster.add_node())
             assert waiting.result() == [96, expected]
+        command_of(served).terminate()
+        assert served.process.wait(60) == 0
     eventually(lambda: not worker_processes(cluster))
 
 
