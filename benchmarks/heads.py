@@ -43,7 +43,7 @@ TINY = SHAPE | {"vocab_size": 2000, "hidden_size": 128, "num_hidden_layers": 4}
 # Sequences, and each one's tokens in and out.
 WORKLOADS = {"one stream": (1, 16, 64), "8 streams": (8, 16, 32), "a prompt": (1, 512, 1)}
 # How much of the state a head mixes into the embedding that decides the model's next token.
-NOISES = {"good head": 0.25, "useless head": 30.0}
+NOISES = {"good head": 0.1, "fair head": 0.25, "useless head": 30.0}
 ENGINE = {"max_num_seqs": 8}
 
 
@@ -104,7 +104,10 @@ class TimedDriver(Driver):
 def start(folder, speculation):
     sizes = {"max_model_len": 1024, "num_blocks": 2000, "device": "cpu"}
     options = EngineOptions(model=str(folder), speculation=speculation, **sizes, **ENGINE)
-    driver = TimedDriver(build_runner(options), speculation=speculation, **ENGINE)
+    runner = build_runner(options)
+    # A pool takes memory as it is first written, which a worker that has run for a while is past.
+    runner.blocks.in_host.fill(0)
+    driver = TimedDriver(runner, speculation=speculation, **ENGINE)
     driver.run_batch([[1, 2, 3]], 24)
     return driver
 
