@@ -28,6 +28,7 @@ _LEAST_GAIN = 1.03  # the factor by which drafts must raise a step's tokens a se
 _FRESH_STEPS = 8  # for which a plain step's time is one to compare with
 _MAX_SAMPLES = 8  # that a cost is the mean of
 _MAX_SURPRISE = 1.5  # One slow step counts as at most so many times the expected cost.
+_DRAFTS_TO_EXTRAPOLATE = 8  # With fewer, much of their cost is one that any draft has.
 _DOUBT = 0.002  # the share by which a cost returns to its first guess, each time that it refuses
 _NUM_LEVELS = 64  # Guesses are sorted by their chances, in so many steps.
 _HOPED_PASS = 0.05  # the first guess of what a pass of the head costs
@@ -93,6 +94,10 @@ class StepCosts:
             for knot, weight in ((below, 1 - share), (below + 1, share)):
                 samples[knot] = min(samples[knot] + weight, _MAX_SAMPLES)
                 costs[knot] += (measured - expected) * weight / max(1, samples[knot])
+            if num_drafts >= _DRAFTS_TO_EXTRAPOLATE:
+                # Otherwise ever longer drafts would look cheap, each until it had been paid for.
+                untried = (samples == 0) & (num_drafts < _KNOTS)
+                costs[untried] = 1 + (measured - 1) * _KNOTS[untried] / num_drafts
 
     def is_like_plain(self, num_seqs: int) -> bool:
         """Says whether the last plain step had about so many sequences."""
