@@ -121,9 +121,10 @@ def test_without_its_store_a_gateway_answers_and_says_so_until_it_is_back(
         return None
 
     lost = client.responses.create(input="Hi")
-    site.call(site.stop_store())
     with monkeypatch.context() as patch:
+        # First, or else the link for advice could have a new store started in between.
         patch.setattr(site, "locate_store", starting)
+        site.call(site.stop_store())
         patch.setattr(link, "STORE_TIMEOUT_S", 0.05)
         response = client.responses.create(input="Hi")
         assert (response.output_text, response.store) == ("Hello there.", False)
