@@ -157,9 +157,9 @@ def test_without_a_store_requests_end_and_only_the_first_waits(engine, gateway, 
 
     assert ask() is None and ask()
     known = engine.call(gateway.frontend.adviser.causes())
-    engine.call(engine.stop_store())
     with monkeypatch.context() as patch:
         patch.setattr(engine, "locate_store", starting)
+        engine.call(engine.stop_store())
         patch.setattr(link, "_RANK_S", 0.01)
         patch.setattr(link, "WAIT_S", 0.01)
         assert ask() is None
