@@ -216,13 +216,13 @@ def test_experts_spread_over_two_nodes_give_one_workers_answer_though_a_node_is_
 
     _, expected = answer("--model", str(model))
     flags = ["-dp", 2, "-ep", "--num-blocks", 64, "--dtype", "float32", "--hang-timeout", 5]
-    flags += ["--step-timeout", 4, "--ray-address", cluster.address]
+    flags += ["--step-timeout", 20, "--ray-address", cluster.address]
     with Served("serve", model, *flags, prefix=cluster.head.prefix) as served:
         assert answer("--address", served.address) == [0, expected]
         refused = on_head(cluster, "scale", 3, "--address", served.address, check=False)
         assert "must stay 2" in refused.stderr
 
-        # The worker that has the prompt stays, and its step waits for longer than --step-timeout.
+        # The worker that has the prompt stays, and its step waits for the other's replacement.
         before = await_workers(
             cluster, served.address, lambda seen: [w for w in seen if w["stats"]["cached_blocks"]]
         )

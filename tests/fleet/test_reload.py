@@ -44,6 +44,7 @@ def test_every_gateway_process_and_a_replacement_take_the_new_keys(tiny_model, t
         served.process.send_signal(signal.SIGHUP)
         eventually(lambda: logged(served, "Reloaded."))
         assert accepted() == {"new"}
+        eventually(lambda: len(logged(served, "Serving.")) >= 2)  # Ray forwards lines late.
         assert len(logged(served, "Serving.")) == 2  # Neither had to be replaced.
 
         def is_gateway(process):
