@@ -219,6 +219,7 @@ def head_of(options: EngineOptions, checkpoint: Checkpoint) -> PredictionHead | 
 
 
 def _may_use_head(options: EngineOptions, checkpoint: Checkpoint) -> bool:
+    """Says whether the options allow a head. Asking for one on a pooling model is an error."""
     asked = options.speculative_config
     if options.speculation == "off" or (asked and asked.kind == "ngram"):
         return False
@@ -247,6 +248,7 @@ def _why_no_head(checkpoint: Checkpoint) -> str:
 
 
 def _names_a_head(checkpoint: Checkpoint) -> bool:
+    """Says whether config.json counts any MTP heads, whose weights may still be missing."""
     keys = text_keys(read_json(checkpoint.name, checkpoint.folder / "config.json") or {})
     return any(map(keys.get, _COUNT_KEYS))
 
@@ -278,7 +280,9 @@ def find_mtp_head(checkpoint: Checkpoint) -> PredictionHead | None:
 def _unnested(name: str) -> str:
     """Returns the name that a tensor would have in a checkpoint with no vision tower."""
     _, mtp, rest = name.partition("mtp.")
-    return mtp + rest if mtp else text_model_name(name) or name
+    if mtp:
+        return mtp + rest
+    return text_model_name(name) or name
 
 
 class PlannedHead(NamedTuple):

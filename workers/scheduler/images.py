@@ -250,10 +250,13 @@ class ImagePlanner:
             yield _ImageNeed(sequence, image, name, self._count_rows(submission, image, start))
 
     def _name_of(self, submission: Submission, image: ImageSpan) -> ImageName:
+        """Returns the name under which this request may find an image's output."""
         prefix = b""
         if not submission.is_private:
             block = image.start // self._limits.block_size
-            prefix = submission.hashes[block : block + 1].tobytes() or b"%d" % submission.key
+            block_hash = submission.hashes[block : block + 1].tobytes()
+            # A last, partial block has no hash. The request's key then keeps the output to itself.
+            prefix = block_hash or b"%d" % submission.key
         return ImageName(submission.owner, image.digest, prefix, submission.num_updates)
 
     def _count_rows(self, submission: Submission, image: ImageSpan, start: int = 0) -> int:

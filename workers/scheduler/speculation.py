@@ -28,11 +28,12 @@ _LEAST_GAIN = 1.03  # the factor by which drafts must raise a step's tokens a se
 _FRESH_STEPS = 8  # for which a plain step's time is one to compare with
 _MAX_SAMPLES = 8  # that a cost is the mean of
 _MAX_SURPRISE = 1.5  # One slow step counts as at most so many times the expected cost.
-_DRAFTS_TO_EXTRAPOLATE = 8  # With fewer, much of their cost is one that any draft has.
+# A step with fewer drafts mostly shows drafting's fixed cost, and says little about longer drafts.
+_DRAFTS_TO_EXTRAPOLATE = 8
 _DOUBT = 0.002  # the share by which a cost returns to its first guess, each time that it refuses
 _NUM_LEVELS = 64  # Guesses are sorted by their chances, in so many steps.
 _HOPED_PASS = 0.05  # the first guess of what a pass of the head costs
-_PLAIN_EVERY = 48  # steps, with a head
+_PLAIN_EVERY = 48  # With a head, one step in so many has no drafts, to compare the others with.
 
 
 class StepCosts:
@@ -95,7 +96,8 @@ class StepCosts:
                 samples[knot] = min(samples[knot] + weight, _MAX_SAMPLES)
                 costs[knot] += (measured - expected) * weight / max(1, samples[knot])
             if num_drafts >= _DRAFTS_TO_EXTRAPOLATE:
-                # Otherwise ever longer drafts would look cheap, each until it had been paid for.
+                # Larger counts that were never timed get this step's cost for each draft. At their
+                # optimistic first guess, each would be tried in turn, at the price of a slow step.
                 untried = (samples == 0) & (num_drafts < _KNOTS)
                 costs[untried] = 1 + (measured - 1) * _KNOTS[untried] / num_drafts
 

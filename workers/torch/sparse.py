@@ -329,9 +329,8 @@ class PlainSparseStep(SparseStep):
         else:
             to_column = table.column * self.words[row_tables.COLUMN_STRIDE]
             starts = self._tokens[tokens, row_tables.WINDOW_TABLE] + to_column
-        last_tokens = (
-            self._tokens[tokens, row_tables.NUM_SKIPPED, None] + (rows + 1) * table.rate - 1
-        )
+        num_skipped = self._tokens[tokens, row_tables.NUM_SKIPPED, None]
+        last_tokens = num_skipped + (rows + 1) * table.rate - 1
         blocks = self.words[starts[:, None] + last_tokens // table.block_size]
         return blocks, last_tokens % table.block_size // table.rate
 

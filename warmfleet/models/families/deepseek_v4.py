@@ -71,11 +71,10 @@ class DeepseekV4(Family):
         size = keys.get("moe_intermediate_size")
         if size and keys.get("intermediate_size") not in (None, size):
             raise invalid("intermediate_size (it is another name for moe_intermediate_size)")
-        # Their configs may leave out a key in which Pro differs from the default, which is Flash's.
+        # SGLang's configs may leave out the routing's scale. The default is right only for Flash.
         is_flash = keys.get("n_routed_experts") == cls.model_fields["n_routed_experts"].default
-        if keys.get("model_type") == _SGLANG and not (
-            is_flash or keys.get("routed_scaling_factor")
-        ):
+        knows_scale = is_flash or keys.get("routed_scaling_factor")
+        if keys.get("model_type") == _SGLANG and not knows_scale:
             raise invalid("routed_scaling_factor (it is 2.5 in DeepSeek V4 Pro)")
         if keys.get("partial_rotary_factor"):
             keys = without_key(keys, "qk_rope_head_dim")
