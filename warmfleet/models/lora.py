@@ -217,9 +217,7 @@ def unpack_adapter(data: bytes | bytearray) -> Adapter:
         for name, (number, is_copy) in outline["saved"].items()
     }
     added_tokens = dict(outline["added_tokens"])
-    # An adapter that an earlier release packed may come back from Ray's archive.
-    changes_tower = outline.get("changes_tower", False)
-    return Adapter(outline["digest"], modules, saved, added_tokens, changes_tower)
+    return Adapter(outline["digest"], modules, saved, added_tokens, outline["changes_tower"])
 
 
 def _folder_of(source: str) -> Path:
