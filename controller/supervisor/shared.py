@@ -52,7 +52,8 @@ class Shared:
         self.desired = desired
         self.runtime = runtime
         self.controller_address: str | None = None
-        self.experts_meeting: ExpertsMeeting | None = None  # with `--enable-expert-parallel`
+        # With `--enable-expert-parallel`, the host and port at which worker 0 awaits the others.
+        self.experts_address: tuple[str, int] | None = None
         self.runner_description = ""
         self.adapters: FleetAdapters | None = None  # set if LoRA is on
         self.has_loaded = asyncio.Event()  # set once any worker has loaded the model
@@ -61,6 +62,8 @@ class Shared:
         self.nodes: dict[int, list[str]] = {}
         self._first_spec: FleetSpec | None = None
         self._last_epoch = 0
+        self._workers_up: set[int] = set()
+        self._num_workers_lost = 0
 
     @property
     def spec(self) -> FleetSpec | None:
@@ -76,6 +79,26 @@ class Shared:
     def engine_options(self) -> EngineOptions:
         """The options with which a worker loads the fleet's present weights."""
         return self.desired.record.updated or EngineOptions.part_of(self.plan.options)
+
+    @property
+    def experts_meeting(self) -> ExpertsMeeting | None:
+        """What the workers that share a model's experts must know of each other, if any do."""
+        if self.experts_address is None:
+            return None
+        is_whole = len(self._workers_up) == self.plan.options.workers
+        return ExpertsMeeting(*self.experts_address, self._num_workers_lost, is_whole)
+
+    def note_worker_up(self, worker_id: int) -> None:
+        """Notes that a worker has started, and is watched from now on."""
+        self._workers_up.add(worker_id)
+        self.announce()
+
+    def note_worker_lost(self, worker_id: int) -> None:
+        """Notes that a run of a worker has ended, whether or not it was up."""
+        self._workers_up.discard(worker_id)
+        self._num_workers_lost += 1
+        self.nodes.pop(worker_id, None)
+        self.announce()
 
     def options_for(self, spec: FleetSpec, model: str, revision: str | None) -> EngineOptions:
         """Returns the options with which a worker loads other weights, into the fleet's blocks."""

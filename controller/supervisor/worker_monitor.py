@@ -27,7 +27,6 @@ from warmfleet.wire.actor import ActorLocation, call
 from warmfleet.wire.generation import Submission
 from warmfleet.wire.placement import WorkerId
 from warmfleet.wire.status import WorkerState, WorkerStatus
-from warmfleet.workers.parallel.links import ExpertsMeeting
 from warmfleet.workers.serving.actor import LoadedRank, LoadOrder
 
 NEIGHBOUR_WAIT_S = 10.0
@@ -114,7 +113,7 @@ class WorkerMonitor(Monitor):
         self._shared.nodes[self.worker_id] = []
         trial = self._trial
         try:
-            await first_of(self._start(trial), self._end_if_outdated())
+            await first_of(self._start(trial), self._keep_meeting(), self._end_if_outdated())
         except Exception as error:
             if not self._run.is_outdated.is_set():
                 self.cannot_start = True
@@ -122,18 +121,18 @@ class WorkerMonitor(Monitor):
                 self._fail_trial(trial, error)
             raise
         self.ready_since = time.monotonic()
+        self._shared.note_worker_up(self.worker_id)
         checks = [watch(rank.check, self._options.hang_timeout) for rank in self._run.ranks.handles]
-        await first_of(self._keep_informed(), self._end_if_outdated(), *checks)
+        await first_of(
+            self._keep_informed(), self._keep_meeting(), self._end_if_outdated(), *checks
+        )
 
     def kill_actors(self) -> None:
         if self._shared.adapters is not None:
             self._shared.adapters.leave(self)
         self._shared.runtime.kill_ranks(self._run.ranks)
-        if (meeting := self._shared.experts_meeting) is not None:
-            self._shared.experts_meeting = meeting._replace(num_lost=meeting.num_lost + 1)
         self._run = _WorkerRun()
-        self._shared.nodes.pop(self.worker_id, None)
-        self._shared.announce()
+        self._shared.note_worker_lost(self.worker_id)
 
     async def drain(self) -> None:
         """Waits until the worker has finished its requests and handed its cache over."""
@@ -288,11 +287,11 @@ class WorkerMonitor(Monitor):
         self.cannot_start = False
         run.address = loaded[0].address
         if self.worker_id == 0 and self._options.spreads_experts:
-            self._shared.experts_meeting = ExpertsMeeting(*meeting)
-            self._shared.announce()
+            self._shared.experts_address = meeting
         await call(run.leader.start_serving, self.worker_id, self._epoch, num_updates)
         # Nothing is awaited between these two lines, so it gets each order in one way or the other.
         run.is_serving = True
+        self._shared.announce()
         if past_forgets := self._shared.desired.record.forgets:
             await call(run.leader.forget_on_disk, past_forgets)
         # It gets no request before it knows the controller, so it will have every adapter by then.
@@ -327,15 +326,29 @@ class WorkerMonitor(Monitor):
         return list(await asyncio.gather(*loading))
 
     async def _keep_informed(self) -> None:
-        """Tells the worker, at each change, where its partners are and who shares its machines."""
+        """Tells the worker, at each change, where the controller is and who shares its machines."""
         told = None
         while True:
             changed = self._shared.changed  # Taken first, so that a change during the call counts.
-            shared = self._shared
-            news = (shared.controller_address, self._count_neighbours(), shared.experts_meeting)
+            news = (self._shared.controller_address, self._count_neighbours())
             if news != told:
                 told = news
                 await call(self._run.leader.inform_worker, *news)
+            await changed.wait()
+
+    async def _keep_meeting(self) -> None:
+        """Tells the worker, at each change, of the others that share its experts.
+
+        This begins before the worker is up. The rest of its start may wait for a call to another
+        worker, such as one that loads an adapter, whose step in turn waits for this one's experts.
+        """
+        told = None
+        while True:
+            changed = self._shared.changed
+            meeting = self._shared.experts_meeting
+            if self._run.is_serving and meeting != told:
+                told = meeting
+                await call(self._run.leader.meet_at, meeting)
             await changed.wait()
 
     def _count_neighbours(self) -> list[int]:

@@ -81,6 +81,42 @@ async def test_one_failed_rank_restarts_its_whole_worker_and_no_other(cluster, c
     assert view.status.workers[1].epoch > max(worker.epoch for worker in before.status.workers)
 
 
+async def test_workers_that_share_experts_hear_of_a_loss_and_of_when_all_are_up(cluster):
+    await cluster.start(enable_expert_parallel=True)
+    await cluster.whole()
+    (survivor,) = cluster.ranks[0]
+    await until(lambda: survivor.meeting.is_whole)
+    cluster.has_room.clear()
+    cluster.ranks[1][0].dead.set()
+    await until(lambda: survivor.meeting.num_lost == 1)
+    assert not survivor.meeting.is_whole
+    cluster.has_room.set()
+    await until(lambda: survivor.meeting.is_whole and cluster.ranks[1][0].meeting.is_whole)
+
+
+async def test_a_replacement_brings_its_experts_to_a_step_that_holds_up_an_adapter(cluster):
+    supervisor = await cluster.start(enable_expert_parallel=True, enable_lora=True)
+    await cluster.whole()
+    cluster.has_room.clear()
+    (lost,) = cluster.ranks[1]
+    lost.dead.set()
+    await until(lambda: cluster.ranks[1] != [lost])
+    (replacement,) = cluster.ranks[1]
+    is_asked = asyncio.Event()
+
+    async def add_after_the_step(packed):
+        is_asked.set()
+        await until(lambda: replacement.meeting)
+
+    cluster.ranks[0][0].add_adapter = add_after_the_step
+    adding = asyncio.ensure_future(supervisor.add_adapter(AdapterInfo("sql", "1"), PACKED, False))
+    await is_asked.wait()
+    cluster.has_room.set()
+    await adding
+    await cluster.whole(restarts=[0, 1])
+    assert replacement.adapters_when_listed == {PACKED}
+
+
 async def test_a_worker_that_finds_other_weights_in_the_folder_cannot_join(cluster):
     await cluster.start()
     await cluster.whole()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -115,11 +116,6 @@ def finish(stream):
     return json.loads(stream.communicate(timeout=200)[0])
 
 
-def command_of(served):
-    """The `warmfleet` process itself, below the one that entered its host."""
-    return psutil.Process(served.process.pid).children()[0]
-
-
 def processes_on(host, name):
     found = []
     for process in psutil.Process(host.pid).children(recursive=True):
@@ -156,7 +152,7 @@ def test_a_worker_spans_two_nodes_and_sigkill_of_its_serve_leaves_no_actor(clust
         silent = f"Fleet 'default' on the Ray cluster at {cluster.address} did not answer in 1 s"
         assert (listing.returncode, listing.stderr) == (1, f"error: {silent}.\n")
 
-        command_of(served).kill()
+        served.send_signal(signal.SIGKILL)
         eventually(lambda: not worker_processes(cluster))
     eventually(lambda: fleets(cluster) == [])
 
@@ -178,7 +174,7 @@ def test_a_detached_fleet_outlives_a_gateway_and_a_node_until_it_is_stopped(clus
 
     with Served("gateway", "--name", "chat", *ray, prefix=cluster.head.prefix) as second:
         undisturbed = finish(begin_stream(cluster, second.address))
-        command_of(second).kill()
+        second.send_signal(signal.SIGKILL)
     assert [worker["pid"] for worker in workers(cluster, address)] == [w["pid"] for w in before]
 
     # The busy worker's link is cut: it closes no connection, it just says nothing more.
@@ -216,7 +212,7 @@ def test_experts_spread_over_two_nodes_give_one_workers_answer_though_a_node_is_
 
     _, expected = answer("--model", str(model))
     flags = ["-dp", 2, "-ep", "--num-blocks", 64, "--dtype", "float32", "--hang-timeout", 5]
-    flags += ["--step-timeout", 20, "--ray-address", cluster.address]
+    flags += ["--step-timeout", 4, "--ray-address", cluster.address]
     with Served("serve", model, *flags, prefix=cluster.head.prefix) as served:
         assert answer("--address", served.address) == [0, expected]
         refused = on_head(cluster, "scale", 3, "--address", served.address, check=False)
@@ -237,8 +233,7 @@ def test_experts_spread_over_two_nodes_give_one_workers_answer_though_a_node_is_
             cluster.nodes = [host for host in cluster.nodes if host is not lost]
             cluster.nodes.append(cluster.add_node())
             assert waiting.result() == [96, expected]
-        command_of(served).terminate()
-        assert served.process.wait(60) == 0
+        assert served.stop() == 0
     eventually(lambda: not worker_processes(cluster))
 
 
@@ -248,7 +243,7 @@ def test_sigterm_ends_a_command_whose_head_has_frozen_since_it_joined(cluster, t
     with Served("serve", tiny_model, *flags, prefix=cluster.head.prefix, wait=False) as served:
         eventually(lambda: "waiting for" in served.log, START_TIMEOUT_S)
         processes_on(cluster.head, "gcs_server")[0].suspend()
-        command_of(served).terminate()
+        served.send_signal(signal.SIGTERM)
         assert served.process.wait(50) == 1  # Ray itself gives up after 60 s.
         assert f"error: The Ray cluster at {cluster.address} did not answer" in served.log
         assert "Traceback" not in served.log

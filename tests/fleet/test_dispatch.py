@@ -53,10 +53,11 @@ class Worker:
 
 
 class World:
-    def __init__(self, num_workers, seed=0):
+    def __init__(self, num_workers, seed=0, num_needed=0):
         self.rng, self.up, self.questions, self.epoch = random.Random(seed), True, [], 0
         self.placed, self.deaths = set(), 0
-        self.dispatcher = Dispatcher(self, lambda: 0.0)
+        self.now_s = 0.0
+        self.dispatcher = Dispatcher(self, lambda: self.now_s, num_needed=num_needed)
         for worker_id in range(num_workers):
             self.start(worker_id)
 
@@ -176,3 +177,28 @@ async def test_idle_work_is_dropped_without_the_controller_but_not_inside_submit
     world.dispatcher.expire(600)
     assert isinstance(heard.done.exception(), UnavailableError)
     assert not heard.ticket.attempts
+
+
+async def test_requests_wait_for_a_worker_whose_experts_all_need_but_not_for_ever():
+    world = World(2, num_needed=2)
+    stalled = world.submit(1)
+    world.tick()
+    lost, survivor = sorted(world.dispatcher.workers.values(), key=lambda each: len(each.running))
+    world.now_s = 1000
+    world.kill(lost)
+    assert not world.dispatcher.usable_workers()
+    early = world.submit(2)
+
+    world.now_s += 599
+    late = world.submit(3)
+    world.dispatcher.expire(600)
+    assert not (stalled.done.done() or early.done.done())
+    world.now_s += 2
+    world.dispatcher.expire(600)
+    for heard in (stalled, early):
+        assert "holds experts has been down for 600 s" in str(heard.done.exception())
+    assert not survivor.running
+
+    for _ in range(14):
+        world.tick()
+    assert (await late).tokens == late.expected

@@ -93,7 +93,7 @@ class Rank(Actor, Holder):
     def __init__(self, cluster):
         Actor.__init__(self, cluster)
         Holder.__init__(self)
-        self.model = self.staged = self.problem = self.controller = None
+        self.model = self.staged = self.problem = self.controller = self.meeting = None
         self.adapters, self.has_flushed, self.can_swap = set(), False, True
         self.num_blocks, self.past_orders = 5, []
         self.drained = asyncio.Event()
@@ -119,7 +119,10 @@ class Rank(Actor, Holder):
         await self.heartbeat(hold_s)
         return self.problem
 
-    async def inform_worker(self, controller_address, num_neighbours, experts_meeting):
+    async def meet_at(self, meeting):
+        self.meeting = meeting
+
+    async def inform_worker(self, controller_address, num_neighbours):
         if self.controller is None:
             self.adapters_when_listed = set(self.adapters)
         self.controller, self.num_neighbours = controller_address, num_neighbours

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -65,6 +66,7 @@ class Served:
     ):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         command = [*prefix, *program, *map(str, arguments), *FREE_PORTS]
+        self._is_wrapped = bool(prefix)
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, **popen)
         if wait:
             try:
@@ -85,13 +87,20 @@ class Served:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def send_signal(self, number):
+        """Signals the command itself, since a `prefix` such as nsenter passes nothing on."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            started = psutil.Process(self.process.pid)
+            below = started.children() if self._is_wrapped else []
+            (below or [started])[0].send_signal(number)
+
     def stop(self):
         if self.process.poll() is None:
-            self.process.terminate()
+            self.send_signal(signal.SIGTERM)
             try:
                 self.process.wait(60)
             except subprocess.TimeoutExpired:
-                self.process.kill()
+                self.send_signal(signal.SIGKILL)
                 raise
         return self.process.returncode
 

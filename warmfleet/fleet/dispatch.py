@@ -65,7 +65,7 @@ class Dispatcher:
 
         asking      The controller has been asked where it should run.
         running     A worker has it.
-        parked      No worker is up.
+        parked      No worker is up, or too few for any to finish a step.
         suspect     It may be what kills workers, and waits for its turn to run.
 
     Work of `Priority.IDLE` is of use only on the worker that has its prefix. So it is never parked,
@@ -73,14 +73,21 @@ class Dispatcher:
     """
 
     def __init__(
-        self, controller: ControllerStream, clock: Callable[[], float], num_prefill_workers: int = 0
+        self,
+        controller: ControllerStream,
+        clock: Callable[[], float],
+        num_prefill_workers: int = 0,
+        num_needed: int = 0,
     ) -> None:
+        """No step ends unless `num_needed` workers are up, as when each holds some experts."""
         self.controller = controller
         self.workers: dict[Member, WorkerStream] = {}  # Call `on_workers_changed` after a change.
         self.on_failover: Callable[[], None] = lambda: None
         self.on_placed: Callable[[float], None] = lambda seconds: None
         self._clock = clock
         self._num_prefill_workers = num_prefill_workers
+        self._num_needed = num_needed
+        self._short_since_s = clock() if num_needed else None  # while fewer than that are up
         self._usable: list[WorkerStream] = []
         self._unusable: tuple[WorkerId, ...] = ()  # which the controller must not choose
         # Each of these is by the route's key. A float is when the route got there.
@@ -94,7 +101,7 @@ class Dispatcher:
         self._load: Counter[WorkerId] = Counter()  # its running routes, but for idle work
 
     def usable_workers(self) -> list[WorkerStream]:
-        """Returns the workers that are up and not draining."""
+        """Returns the workers that are up and not draining, or none while too few are up."""
         return self._usable
 
     def submit(self, submission: Submission, sink: Sink) -> Route:
@@ -129,7 +136,14 @@ class Dispatcher:
 
     def on_workers_changed(self) -> None:
         """Notes which workers are usable, and places the requests that waited for one."""
-        self._usable = [each for each in self.workers.values() if each.up and not each.draining]
+        up = [each for each in self.workers.values() if each.up]
+        if len({each.member.worker_id for each in up}) >= self._num_needed:
+            self._short_since_s = None
+            self._usable = [each for each in up if not each.draining]
+        else:
+            self._usable = []
+            if self._short_since_s is None:
+                self._short_since_s = self._clock()
         usable = {worker.member.worker_id for worker in self._usable}
         self._unusable = tuple({member.worker_id for member in self.workers} - usable)
         if usable:
@@ -163,11 +177,18 @@ class Dispatcher:
             self._try_next_suspect()
 
     def expire(self, timeout_s: float) -> None:
-        """Fails what has waited too long for any worker to be up."""
-        parked_before = self._clock() - timeout_s
-        for route, since in list(self._parked.values()):
-            if since < parked_before:
-                self._fail(route, UnavailableError(f"No worker has been up for {timeout_s:g} s."))
+        """Fails what has waited too long for enough workers to be up."""
+        too_early_s = self._clock() - timeout_s
+        expired = [route for route, since in self._parked.values() if since < too_early_s]
+        problem = f"No worker has been up for {timeout_s:g} s."
+        if self._short_since_s is not None and self._short_since_s < too_early_s:
+            problem = f"A worker that holds experts has been down for {timeout_s:g} s."
+            for route in list(self._running.values()):  # Their steps wait for it.
+                if route.attempts[-1].sent_s < too_early_s:
+                    self._worker_of[route.key].cancel(route.key, None)
+                    expired.append(route)
+        for route in expired:
+            self._fail(route, UnavailableError(problem))
         self._fail_dropped()
         self._try_next_suspect()
 

@@ -37,7 +37,10 @@ class Router:
         self.enable_prefix_caching = options.enable_prefix_caching
         self.adapters: AdapterRegistry = NoAdapters()
         self.dispatcher = Dispatcher(
-            self._new_controller_link(), time.monotonic, options.prefill_workers
+            self._new_controller_link(),
+            time.monotonic,
+            options.prefill_workers,
+            num_needed=options.workers if options.spreads_experts else 0,
         )
         self._options = options
         self._credentials = credentials

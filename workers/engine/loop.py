@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from warmfleet.core.arrays import Floats, Hashes
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, Owner
+from warmfleet.core.work_clock import WorkClock
 from warmfleet.models.lora import unpack_adapter
 from warmfleet.wire.generation import ImageName, RequestKey, StepOutput, Submission
 from warmfleet.wire.reports import EngineNews, WorkerStats
@@ -49,7 +49,9 @@ class EngineLoop:
         on_news: Callable[[EngineNews], object],
         *,
         on_thread_start: Callable[[], None] | None = None,
+        step_clock: WorkClock | None = None,
     ) -> None:
+        """Pass a `step_clock` that the runner pauses, if its steps wait for other workers."""
         self._engine = engine
         self._on_output = on_output
         self._on_news = on_news
@@ -58,8 +60,7 @@ class EngineLoop:
         self._lock = threading.Lock()
         self._is_open = True
         self._awake = threading.Event()
-        self._step_began_s: float | None = None
-        self._waited_until_s = 0.0
+        self._step_clock = step_clock or WorkClock()
         self._last_stats: WorkerStats | None = None
         self._thread = threading.Thread(target=self._run, name="warmfleet-engine", daemon=True)
         self.done: Future[None] = Future()  # holds the exception, if the thread died of one
@@ -81,13 +82,8 @@ class EngineLoop:
 
     @property
     def step_age_s(self) -> float:
-        """How long the current step has run; 0 while the engine is idle."""
-        began_s = self._step_began_s
-        return 0.0 if began_s is None else time.monotonic() - max(began_s, self._waited_until_s)
-
-    def restart_step_clock(self) -> None:
-        """Counts the current step's age from now, since it has only waited for other workers."""
-        self._waited_until_s = time.monotonic()
+        """How long the current step has run, less its waits for other workers; 0 while idle."""
+        return self._step_clock.age_s
 
     def submit(self, *submissions: Submission) -> None:
         """Queues submissions, all between the same two steps."""
@@ -249,7 +245,7 @@ class EngineLoop:
             self._awake.clear()
             if not self._is_open:
                 return
-            self._step_began_s = time.monotonic()
+            self._step_clock.start()
             if self._inbox:
                 # Only what is there now, so that a flood of input cannot hold off the step.
                 for _ in range(len(self._inbox)):
@@ -257,7 +253,7 @@ class EngineLoop:
                 self._tell(engine.take_output())
             self._tell(engine.step(self._tell_news))
             if not engine.is_busy:
-                self._step_began_s = None
+                self._step_clock.stop()
                 self._awake.wait(engine.idle_timeout_s)
 
     def _tell(self, output: StepOutput) -> None:
@@ -276,7 +272,7 @@ class EngineLoop:
     def _shut(self) -> None:
         with self._lock:
             self._is_open = False
-        self._step_began_s = None
+        self._step_clock.stop()
         while self._inbox:
             _refuse(self._inbox.popleft().future)
         self._engine.close()

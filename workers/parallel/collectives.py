@@ -3,8 +3,10 @@
 The group is a private object and not torch's global one, so a process can join another later.
 """
 
+import contextlib
 import os
 import tempfile
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -19,13 +21,19 @@ from warmfleet.models.shard import Shard
 from warmfleet.workers.parallel.links import Links, RankGroup, RankLostError, listen
 
 _TIMEOUT = timedelta(minutes=10)  # for one collective; no rank idles in one
+_POLL = timedelta(seconds=0.1)  # how soon an all-to-all on CPUs sees that its group has ended
 
 
 class Collectives:
     """Combines the ranks' partial results. All ranks must make the same calls in one order."""
 
     def __init__(
-        self, links: Links, device: torch.device, vocab_size: int = 0, is_exact: bool = True
+        self,
+        links: Links,
+        device: torch.device,
+        vocab_size: int = 0,
+        is_exact: bool = True,
+        timeout: timedelta = _TIMEOUT,
     ) -> None:
         """With `is_exact`, the bits of a sum do not depend on what is summed beside it."""
         group = links.group
@@ -36,7 +44,7 @@ class Collectives:
         self._rank = group.rank
         self._widths = [len(Shard(rank, group.size).part(vocab_size)) for rank in range(group.size)]
         join = _join_nccl if device.type == "cuda" else _join_gloo
-        self._group: Any = join(links, group)
+        self._group: Any = join(links, group, timeout)
         links.on_leaving(self._abort)
 
     def all_reduce(self, values: Tensor) -> None:
@@ -66,14 +74,31 @@ class Collectives:
     def all_to_all(self, rows: Tensor, num_sent: list[int], num_received: list[int]) -> Tensor:
         """Sends each rank its run of `rows`. Returns the runs that they sent, in rank order."""
         received = rows.new_empty((sum(num_received), rows.shape[1]))
+        group = self._live()
         try:
-            self._live().alltoall_base(received, rows, num_received, num_sent).wait()
+            work = group.alltoall_base(received, rows, num_received, num_sent)
+            if not rows.is_cuda:
+                self._await_gloo(group, work)
+            work.wait()
         except RuntimeError as error:  # which is all that torch says of a connection that broke
             raise RankLostError from error
         if rows.is_cuda:  # NCCL's `wait` does not wait, and an aborted call leaves any bytes.
             torch.cuda.current_stream().synchronize()
             self._live()
         return received
+
+    def _await_gloo(self, group: Any, work: Any) -> None:
+        """Returns once `work` has ended in any way, or raises `RankLostError` if the group has.
+
+        Gloo's `abort` interrupts nothing, and a node that vanishes closes no connection. The
+        group's destructor waits for the collective too, so a thread keeps it until that times out.
+        """
+        while not work.is_completed():
+            if self._group is None:
+                threading.Thread(target=_outlast, args=(group, work), daemon=True).start()
+                raise RankLostError
+            with contextlib.suppress(RuntimeError):  # for a timeout too, after which it goes on
+                work.wait(_POLL)
 
     def _abort(self) -> None:
         """Drops the connections, which fails any collective that a peer waits in."""
@@ -105,6 +130,12 @@ class ArrayPeers:
         return None if whole is None else whole.numpy()
 
 
+def _outlast(_group: Any, work: Any) -> None:
+    """Holds a reference to a gloo group until the collective that was left in it has ended."""
+    with contextlib.suppress(RuntimeError):
+        work.wait()
+
+
 def _tcp_store(links: Links, group: RankGroup) -> Store:
     """Returns the store in which ranks on several machines find each other. Rank 0 serves it."""
     if group.rank:
@@ -119,12 +150,12 @@ def _tcp_store(links: Links, group: RankGroup) -> Store:
     return store
 
 
-def _join_gloo(links: Links, group: RankGroup) -> Any:
+def _join_gloo(links: Links, group: RankGroup, timeout: timedelta) -> Any:
     """Returns a gloo process group that is bound to this rank's address alone."""
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=group.host)]
-    options._timeout = _TIMEOUT
+    options._timeout = timeout
     # Ranks on one machine meet in a file: a TCP store looks each client up in DNS, and can stall.
     with tempfile.TemporaryDirectory(prefix="warmfleet-ranks-") as own:
         folder = links.share(own)[0]
@@ -139,7 +170,7 @@ def _join_gloo(links: Links, group: RankGroup) -> Any:
     return joined
 
 
-def _join_nccl(links: Links, group: RankGroup) -> Any:
+def _join_nccl(links: Links, group: RankGroup, timeout: timedelta) -> Any:
     """Returns an NCCL process group of the worker's ranks."""
     # Keep NCCL to the interface that has this rank's address, unless the user has named one.
     for interface, addresses in psutil.net_if_addrs().items():
@@ -147,5 +178,5 @@ def _join_nccl(links: Links, group: RankGroup) -> Any:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     nccl: Any = distributed.ProcessGroupNCCL
     options = nccl.Options()
-    options._timeout = _TIMEOUT
+    options._timeout = timeout
     return nccl(_tcp_store(links, group), group.rank, group.size, options)

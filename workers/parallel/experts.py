@@ -13,6 +13,9 @@ as on one worker.
 
 A round changes no state. So when a worker dies, the others keep their caches and their requests,
 wait for its replacement, and do the round again.
+
+Only the worker at fault must be replaced. So the step timeout applies to a worker's own work, on
+either thread, and its clock stands while the worker waits for the others. `stalls` bounds that.
 """
 
 import contextlib
@@ -24,6 +27,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from datetime import timedelta
 from typing import NamedTuple
 
 import numpy as np
@@ -32,9 +36,13 @@ from torch import Tensor
 
 from warmfleet.core.arrays import Longs
 from warmfleet.core.errors import RunnerBrokenError, StartupError
+from warmfleet.core.options import FleetOptions
+from warmfleet.core.tasks import in_daemon_thread
+from warmfleet.core.work_clock import WorkClock
 from warmfleet.models.shard import OwnExperts, RunExperts, Shard
 from warmfleet.workers.parallel.collectives import Collectives
 from warmfleet.workers.parallel.links import ExpertsMeeting, Links, RankGroup, RankLostError
+from warmfleet.workers.parallel.stalls import Remedy, StallWatch
 
 # A worker counts as idle this long after a step. If it served others in the short gap between two
 # steps, they would get a layer ahead, and their rows could not share its reads of the weights.
@@ -42,6 +50,7 @@ IDLE_AFTER_S = 0.02
 _JOIN_S = 2.0  # one attempt to meet the others
 _PAUSE_S = 0.05  # between attempts
 _POLL_S = 0.5  # how soon the idle thread sees that it should stop
+_MAX_COLLECTIVE_S = 1e6  # A timeout may be infinite, and a `timedelta` may not.
 
 _log = logging.getLogger(__name__)
 
@@ -63,18 +72,30 @@ class _ExpertLinks(NamedTuple):
 class ExpertExchange:
     """Carries rows to the workers that hold their experts. It is the model's `ExpertPeers`."""
 
-    def __init__(self, group: RankGroup) -> None:
+    def __init__(
+        self,
+        group: RankGroup,
+        options: FleetOptions | None = None,
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """Of the `options`, only the timeouts matter. They run by `now`."""
+        options = options or FleetOptions()
         self.shard = Shard(group.rank, group.size)
-        self.on_waiting: Callable[[], None] = lambda: None  # is called while the group is not whole
+        self.step_clock = WorkClock(now)  # The engine starts and stops it, and the rounds pause it.
+        self._now = now
+        self._idle_clock = WorkClock(now)  # of the round that the idle thread serves
+        self._clock = self.step_clock  # that of the thread which holds `_device_lock`
+        self._step_timeout_s = options.step_timeout
+        self._stalls = StallWatch(options.step_timeout, options.hang_timeout)
         self._group = group
         self._meeting: ExpertsMeeting | None = None
-        self._no_rows = torch.empty(
-            0
-        )  # Start-up's probes give it the rows' width, type and device.
+        # Start-up's probes give it the rows' width, type and device.
+        self._no_rows = torch.empty(0)
         self._max_step_tokens = 0
         self._layers: list[OwnExperts] = []
         self._is_rehearsing = True
         self._is_closed = False
+        self._links: Links | None = None  # from before `_connection`, while the collectives join
         self._connection: _ExpertLinks | None = None
         self._device_lock = threading.RLock()  # is held by whichever thread may take part in rounds
         self._last_step_s = 0.0
@@ -90,19 +111,42 @@ class ExpertExchange:
         self._is_rehearsing = False
 
     def meet_at(self, meeting: ExpertsMeeting) -> None:
-        """Takes note of where to meet. If that is news, it leaves the group and meets anew."""
-        if meeting != self._meeting:
-            self._meeting = meeting
+        """Takes note of where to meet. If that has moved, or a worker is lost, it meets anew."""
+        before = self._meeting
+        if meeting == before:
+            return
+        self._meeting = meeting
+        self._stalls.note_news(meeting.is_whole, self._now())
+        if not _is_same_group(before, meeting):
             self._disconnect()
+
+    def check(self) -> str | None:
+        """Returns why this worker should be replaced, if it should. Call it every few seconds.
+
+        It also breaks off a wait that has lasted too long, so that the workers meet again.
+        """
+        if self._idle_clock.age_s > self._step_timeout_s:
+            return f"its experts ran for more than {self._step_timeout_s:g} s"
+        remedy = self._stalls.remedy(self._now())
+        if remedy is Remedy.RESTART:
+            waited = f"it waited {2 * self._stalls.patience_s:g} s for the other workers"
+            return f"{waited}, though all are up; check the network between their nodes"
+        if remedy is Remedy.MEET_AGAIN:
+            _log.warning("The workers that share the experts wait for each other. They meet again.")
+            self._disconnect()
+        return None
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
         """Keeps the idle thread out of the rounds while the engine's thread runs the model."""
-        with self._device_lock:
-            try:
-                yield
-            finally:
-                self._last_step_s = time.monotonic()
+        # The idle thread may hold the lock through a wait. Its own clock times the rest.
+        with self.step_clock.paused():
+            self._device_lock.acquire()
+        try:
+            yield
+        finally:
+            self._last_step_s = time.monotonic()
+            self._device_lock.release()
 
     def serve_while_idle(self) -> None:
         """Takes part in the rounds that come while this worker has no step, until `close`."""
@@ -115,7 +159,8 @@ class ExpertExchange:
             with self._device_lock, torch.inference_mode():
                 wait_s = self._last_step_s + IDLE_AFTER_S - time.monotonic()
                 if wait_s <= 0 and not self._is_closed:
-                    wait_s = self._serve_once()
+                    with self._timing_idle_work():
+                        wait_s = self._serve_once()
             time.sleep(max(0.0, wait_s))
 
     def close(self) -> None:
@@ -123,11 +168,35 @@ class ExpertExchange:
         self._is_closed = True
         self._disconnect()
 
+    @contextlib.contextmanager
+    def _timing_idle_work(self) -> Iterator[None]:
+        """Times the idle thread. Its waits must not pause a step that is stuck meanwhile."""
+        self._clock = self._idle_clock
+        self._idle_clock.start()
+        try:
+            yield
+        finally:
+            self._idle_clock.stop()
+            self._clock = self.step_clock
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """Surrounds whatever takes as long as the other workers make it take."""
+        if self._no_rows.is_cuda:  # Or a kernel of its own that hangs would pass for a wait.
+            torch.cuda.current_stream().synchronize()
+        self._stalls.begin(self._now())
+        with self._clock.paused():
+            yield
+
     def _serve_once(self) -> float:
         """Meets the others or joins their round. Returns how long to pause afterwards."""
         connection = self._connection
         if connection is None:
-            return 0.0 if self._connect() else _PAUSE_S
+            with self._waiting():
+                if self._connect() is None:
+                    return _PAUSE_S
+            self._stalls.end()
+            return 0.0
         # The engine's thread may have taken the message while this one waited for the lock.
         if connection.links.has_message(0):
             self._try_round(connection, None, None)
@@ -141,9 +210,11 @@ class ExpertExchange:
         demand = _Demand(layer, counts.tolist())
         with self.in_step():
             while not self._is_closed:
-                connection = self._connection or self._connect()
+                connection = self._connection
                 if connection is None:
-                    time.sleep(_PAUSE_S)
+                    with self._waiting():
+                        if self._connect() is None:
+                            time.sleep(_PAUSE_S)
                     continue
                 results = self._try_round(connection, demand, rows)
                 if results is not None:
@@ -152,7 +223,7 @@ class ExpertExchange:
 
     def _connect(self) -> _ExpertLinks | None:
         """Makes one attempt to meet all the other workers."""
-        self.on_waiting()
+        self._disconnect()
         meeting = self._meeting
         if meeting is None:
             return None
@@ -162,18 +233,43 @@ class ExpertExchange:
             )
         except StartupError:
             return None
+        self._links = links
+        if self._is_closed or not _is_same_group(self._meeting, meeting):
+            links.close()  # The news came while there were no links to close.
+            return None
         try:
-            self._connection = _ExpertLinks(links, Collectives(links, self._no_rows.device))
+            self._connection = _ExpertLinks(links, self._join_collectives(links))
         except (RankLostError, RuntimeError) as error:  # torch raises the second
             _log.debug("The workers that share the experts did not meet: %s", error)
             links.close()
         return self._connection
 
+    def _join_collectives(self, links: Links) -> Collectives:
+        """Raises `RankLostError` as soon as the links end, though torch's join waits for long."""
+        # No collective may time out before `_stalls` has had its say: NCCL would end the process.
+        timeout = timedelta(seconds=min(3 * self._stalls.patience_s, _MAX_COLLECTIVE_S))
+        device = self._no_rows.device
+
+        def join() -> Collectives:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            return Collectives(links, device, timeout=timeout)
+
+        is_over = threading.Event()
+        links.on_leaving(is_over.set)
+        joining = in_daemon_thread(join)
+        joining.add_done_callback(lambda _: is_over.set())
+        is_over.wait()
+        if not joining.done():
+            raise RankLostError
+        return joining.result()
+
     def _disconnect(self) -> None:
-        connection = self._connection
+        """Ends the group, which frees a thread that waits for it. Any thread may call it."""
+        links = self._links
         self._connection = None
-        if connection is not None:
-            connection.links.close()
+        if links is not None:
+            links.close()
 
     def _try_round(
         self, connection: _ExpertLinks, demand: _Demand | None, rows: Tensor | None
@@ -193,7 +289,8 @@ class ExpertExchange:
     def _round(
         self, connection: _ExpertLinks, own: _Demand | None, rows: Tensor | None
     ) -> Tensor | None:
-        demands = _gather_demands(connection.links, own)
+        with self._waiting():
+            demands = _gather_demands(connection.links, own)
         layers = {demand.layer for demand in demands.values()}
         # A step that begins waits for those under way to end. Then all go through the layers
         # together, and each expert's weights are read once for all of their tokens.
@@ -211,6 +308,7 @@ class ExpertExchange:
                 own_results = self._exchange(connection.collectives, layer, counts, rows)
             else:
                 self._exchange(connection.collectives, layer, counts, self._no_rows)
+        self._stalls.end()
         return own_results
 
     def _exchange(
@@ -241,13 +339,20 @@ class ExpertExchange:
             num_received = (stops - starts)[:, rank].tolist()
 
             sent = torch.cat([rows_to[to][part] for to, part in enumerate(outgoing)])
-            received = collectives.all_to_all(sent, num_sent, num_received)
+            with self._waiting():
+                received = collectives.all_to_all(sent, num_sent, num_received)
             experts = [experts_of_rows[source][part] for source, part in enumerate(incoming)]
             computed = _run_in_any_order(layer, len(own), received, np.concatenate(experts))
-            returned = collectives.all_to_all(computed, num_received, num_sent).split(num_sent)
+            with self._waiting():
+                returned = collectives.all_to_all(computed, num_received, num_sent).split(num_sent)
             for source, part in enumerate(outgoing):
                 results_from[source][part] = returned[source]
         return results
+
+
+def _is_same_group(one: ExpertsMeeting | None, other: ExpertsMeeting) -> bool:
+    """Returns whether links that were made for one meeting are still good for the other."""
+    return one is not None and one._replace(is_whole=other.is_whole) == other
 
 
 def _gather_demands(links: Links, own: _Demand | None) -> dict[int, _Demand]:

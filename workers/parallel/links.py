@@ -63,6 +63,7 @@ class ExpertsMeeting(NamedTuple):
     host: str
     port: int
     num_lost: int = 0  # workers so far. A node that vanishes hangs up on nobody, so this tells.
+    is_whole: bool = False  # Every worker is up, and the supervisor would notice if one failed.
 
 
 class _LinkId(NamedTuple):
@@ -85,6 +86,7 @@ class Links:
         self._closing = False
         self._cleanups: list[Callable[[], None]] = []
         self._cleanup_lock = threading.Lock()
+        self._has_ended = False
 
         joined = _join(group, deadline_s=time.monotonic() + timeout_s)
         for link in joined.values():
@@ -102,6 +104,8 @@ class Links:
     def on_leaving(self, cleanup: Callable[[], None]) -> None:
         """Has `cleanup` called once, from any thread, when the group ends. The last goes first."""
         self._cleanups.append(cleanup)
+        if self._has_ended:
+            self._run_cleanups()
 
     def share(self, value: Any) -> list[Any]:
         """Returns every rank's value (as JSON carries it), in rank order. All must call it."""
@@ -161,6 +165,7 @@ class Links:
             self.close()  # This passes the death on to the other ranks.
 
     def _run_cleanups(self) -> None:
+        self._has_ended = True
         with self._cleanup_lock:
             while self._cleanups:
                 cleanup = self._cleanups.pop()

@@ -91,6 +91,8 @@ class WorkerActor(FleetActor):
         """Waits as `heartbeat` does, but ends early with a reason to replace the worker."""
         if self._serving_experts is not None and self._serving_experts.done():
             return f"it stopped serving its experts: {self._serving_experts.exception()!r}"
+        if self._experts is not None and (problem := self._experts.check()):
+            return problem
         if self._server is not None:
             return await self._server.await_problem(hold_s)
         await asyncio.wait([self._following], timeout=hold_s)
@@ -110,22 +112,25 @@ class WorkerActor(FleetActor):
         """Starts the engine, once every rank has loaded."""
         settle_heap()
         await self._worker.start(
-            worker_id, epoch, checkpoint=self._first_model, num_updates=num_updates
+            worker_id,
+            epoch,
+            checkpoint=self._first_model,
+            num_updates=num_updates,
+            step_clock=self._experts.step_clock if self._experts else None,
         )
         if self._experts is not None:
-            self._experts.on_waiting = self._worker.engine.restart_step_clock
             serving = in_daemon_thread(self._experts.serve_while_idle)
             self._serving_experts = asyncio.wrap_future(serving)
 
+    async def meet_at(self, meeting: ExpertsMeeting) -> None:
+        """Takes note of where the workers that share the experts meet, and whether all are up."""
+        assert self._experts is not None
+        self._experts.meet_at(meeting)
+
     async def inform_worker(
-        self,
-        controller_address: str | None,
-        num_neighbours: list[int],
-        experts_meeting: ExpertsMeeting | None,
+        self, controller_address: str | None, num_neighbours: list[int]
     ) -> None:
-        """Takes note of where its partners are, and of how many ranks each rank's machine has."""
-        if self._experts is not None and experts_meeting is not None:
-            self._experts.meet_at(experts_meeting)
+        """Takes note of where the controller is, and of how many ranks each rank's machine has."""
         self._worker.follow(controller_address)
         await self._worker.share_machines(num_neighbours)
 
@@ -203,10 +208,9 @@ class WorkerActor(FleetActor):
     def _open_exchange(self, worker_id: WorkerId) -> "ExpertExchange":
         from warmfleet.workers.parallel.experts import ExpertExchange
 
-        secret = self.credentials.secret
-        return ExpertExchange(
-            RankGroup(worker_id, self.options.workers, self.host, 0, secret=secret)
-        )
+        options = self.options
+        group = RankGroup(worker_id, options.workers, self.host, 0, secret=self.credentials.secret)
+        return ExpertExchange(group, options)
 
     def _start_trial_runner(self, options: EngineOptions, group: RankGroup | None) -> Started:
         """Starts a runner, and refuses weights that could not update the fleet's first model."""

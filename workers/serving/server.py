@@ -12,6 +12,7 @@ from warmfleet.core.options import FAREWELL_S, FleetOptions
 from warmfleet.core.ownership import ForgetOrder, ForgottenCounts, PastForget
 from warmfleet.core.spec import FleetSpec
 from warmfleet.core.tasks import Tasks, first_of, heartbeat_s, wait_until
+from warmfleet.core.work_clock import WorkClock
 from warmfleet.models import Checkpoint
 from warmfleet.proto.internal_pb2_grpc import add_WorkerServiceServicer_to_server
 from warmfleet.wire.channels import Credentials
@@ -72,6 +73,7 @@ class WorkerServer:
         epoch: int,
         checkpoint: Checkpoint | None = None,
         num_updates: int = 0,
+        step_clock: WorkClock | None = None,
     ) -> None:
         """Starts to serve. Without a checkpoint, whose tokenizer they need, it refuses grammars."""
         await self._rank.start()
@@ -86,6 +88,7 @@ class WorkerServer:
             engine,
             on_output=functools.partial(on_loop, self._streams.deliver),
             on_news=lambda news: on_loop(self._reporter.post, news),
+            step_clock=step_clock,
         )
         self._member = Member(worker_id, epoch, self.address)
         beat_s = heartbeat_s(self._options.hang_timeout)
