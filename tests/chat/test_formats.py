@@ -1,6 +1,7 @@
 """Each format, from its template through a worker's masks to what a client reads."""
 
 import functools
+import json
 import random
 import re
 
@@ -8,6 +9,7 @@ import jsonschema
 import pytest
 
 import support.speakers
+from support.arguments import random_call
 from support.speakers import HELLO, MARKERS, TEMPLATES, calls_of, tool, turn
 from warmfleet import InvalidRequestError, StructuredOutputsParams
 from warmfleet.chat.formats import Formats, numbered_id
@@ -44,7 +46,7 @@ every_format = pytest.mark.parametrize("name", TEMPLATES)
 
 def calls_for(name):
     calls = [("trip", ARGUMENTS), ("clock", {})]
-    return calls[:1] if name in ("llama", "channels") else calls
+    return calls[:1] if name in ("llama", "llama 4 json", "channels") else calls
 
 
 written = functools.partial(support.speakers.written, tools=TOOLS)
@@ -67,6 +69,30 @@ def test_a_turn_as_the_template_writes_it_is_read_back_and_may_be_enforced(speak
             assert (output.content, calls_of(output)) == ("", calls)
             assert output.reasoning == ("Hm.\n\nSo." if name in THINKERS else "")
             assert speaker.accepts(prepared, text + "\n" * (name == "xml"))
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if "gemma" not in name])
+def test_any_arguments_as_the_template_writes_them_are_allowed_and_read_back(speakers, name):
+    """Gemma is left out, since it has no way to write most of these keys."""
+    for seed, speaker in enumerate(speakers):
+        arguments, schema = random_call(random.Random(f"{name} {seed}"), num_arguments=16)
+        tools = [tool("f", **schema)]
+        text = written(speaker, name, turn([("f", arguments)], reasoning="Hm."), tools=tools)
+        free = speaker.prepare(name, tools=tools)
+        enforced = speaker.prepare(name, tools=[tool("f", True, **schema)], tool_choice="required")
+        assert speaker.accepts(enforced, text), text
+        for prepared in (free, enforced):
+            # As JSON, in which `True` is not `1`.
+            read_back = json.dumps(calls_of(speaker.read(prepared, text)))
+            assert read_back == json.dumps([("f", arguments)]), text
+
+
+@every_format
+def test_a_string_may_have_a_generous_limit_on_its_length(speakers, name):
+    tools = [tool("f", True, properties={"a": {"type": "string", "maxLength": 10**6}})]
+    for speaker in speakers:
+        text = written(speaker, name, turn([("f", {"a": "it's"})], reasoning="Hm."), tools=tools)
+        assert speaker.accepts(speaker.prepare(name, tools=tools, tool_choice="required"), text)
 
 
 @every_format
@@ -172,6 +198,7 @@ def test_an_enforced_call_has_only_the_stated_keys_unless_more_are_allowed(speak
         ("xml", tool("f", properties={"a>": {}}), "cannot spell the key 'a>'"),
         ("lfm2", tool("f(", properties={}), "cannot spell the name"),
         ("lfm2", tool("f", properties={"a=": {}}), "cannot spell the key 'a='"),
+        ("gemma", tool("f", properties={"a": {"const": {"b}": 1}}}), "cannot spell the key 'b}'"),
         ("gemma", tool("f", properties={"a": {"$ref": "#/no"}}), "'/no' does not exist"),
         ("gemma", tool("f", properties={"a": {"$ref": "#/properties/a"}}), "refers to itself"),
         ("gemma", tool("f", properties={"a": {"enum": list(range(2000))}}), "more than 1024"),

@@ -27,7 +27,7 @@ MARKERS = """<think> </think> <tool_call> </tool_call> <|python_tag|> <|tool_cal
 <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜> <|tool_calls_section_begin|>
 <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_end|>
 <|tool_call_argument_begin|> <seed:think> </seed:think>
-<seed:tool_call> </seed:tool_call> <|tool_call_start|> <|python_start|> <|eom|>
+<seed:tool_call> </seed:tool_call> <|tool_call_start|> <|python_start|> <|python_end|> <|eom|>
 <TOOLCALL> </TOOLCALL>""".split()  # noqa: SIM905
 
 
@@ -76,6 +76,25 @@ def _dsml(group):
     )
 
 
+def _lfm2(value):
+    """`value` spells `x`, an argument."""
+    arguments = _each_argument("{{ ', ' if not loop.first }}{{ k }}=" + value)
+    return _template(
+        "{{ f.name }}(" + arguments + ")",
+        before="<|tool_call_start|>[",
+        gap=", ",
+        after="]<|tool_call_end|>",
+        thought=_TIGHT_THINK,
+        head="{# <|im_start|>List of tools: #}",
+    )
+
+
+def _unescaped(quote):
+    """A string stands raw in its quotes, a dict is JSON, and the rest is as Python prints it."""
+    other = "{{ x | tojson if x is mapping else x }}"
+    return f"{{% if x is string %}}{quote}{{{{ x }}}}{quote}{{% else %}}{other}{{% endif %}}"
+
+
 def _deepseek(call, gap=""):
     call = f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>"
     return _template(call, "<｜tool▁calls▁begin｜>", gap, "<｜tool▁calls▁end｜>", _TIGHT_THINK)
@@ -99,6 +118,16 @@ TEMPLATES = {
         "</function>\n</tool_call>",
         gap="\n",
         thought=_THINK,
+        prompt="{{ '<think>\n' }}",
+    ),
+    "nemotron 3": _template(  # Python prints its scalars.
+        "<tool_call>\n<function={{ f.name }}>\n"
+        + _each_argument(
+            "<parameter={{ k }}>\n{{ x | tojson if x is iterable and x is not string else x }}\n"
+            "</parameter>\n"
+        )
+        + "</function>\n</tool_call>\n",
+        thought=_thought("reasoning_content", "<think>\n", "\n</think>\n"),
         prompt="{{ '<think>\n' }}",
     ),
     "llama": _template("{{ dict(name=f.name, parameters=f.arguments) | tojson }}{# ipython #}"),
@@ -135,7 +164,7 @@ TEMPLATES = {
     ),
     "seed": _template(
         "{{ '\n' }}<seed:tool_call>\n<function={{ f.name }}>\n"
-        + _each_argument("<parameter={{ k }}>VALUE</parameter>\n")
+        + _each_argument("<parameter={{ k }}>{{ x }}</parameter>\n")
         + "</function>\n</seed:tool_call>",
         thought=_thought("reasoning_content", "<seed:think>", "</seed:think>"),
     ),
@@ -155,13 +184,12 @@ TEMPLATES = {
     "deepseek 3.2": _dsml("function_calls"),
     "deepseek 4": _dsml("tool_calls"),
     "nemotron 2": _template(_OBJECT, "<TOOLCALL>[", ", ", "]</TOOLCALL>", _THINK),
-    "lfm2": _template(
-        _PYTHON,
-        before="<|tool_call_start|>[",
-        gap=", ",
-        after="]<|tool_call_end|>",
-        thought=_TIGHT_THINK,
-        head="{# <|im_start|>List of tools: #}",
+    "lfm2": _lfm2("{{ x | tojson }}"),
+    "lfm2.5": _lfm2(_unescaped("'")),
+    "lfm2.5 vl": _lfm2(_unescaped('"')),
+    "llama 4 json": _template(
+        "{{ dict(name=f.name, parameters=f.arguments) | tojson }}",
+        before="<|python_start|><|python_end|>",
     ),
     "llama 4": _template(_PYTHON, "[", ", ", "]", head="{# <|header_start|> #}"),
     "kimi": _template(

@@ -128,12 +128,17 @@ def _body(
         text_opener = rules.spell(shape.formats.thinking.answer_opener)
     if tools is None:
         return f"{text_opener} @{ANSWER}"
+    if tools.required and form.block_end:
+        return _bare_calls(rules, form, tools)
     if tools.required:
         return _calls(rules, form, tools)
     if answer is None:
         return _text_or_calls(rules, shape, tools, text_opener)
     if form.is_bare and form.syntax is Syntax.OBJECT:
-        return rules.add(f"%json {_call_or_answer(tools, answer)}")
+        unmarked = rules.add(f"%json {_call_or_answer(tools, answer)}")
+        if not form.block_end:
+            return unmarked
+        return f"{unmarked} | {_bare_calls(rules, form, tools, needs_opener=True)}"
     return f"{_calls(rules, form, tools)} | {text_opener} @{ANSWER}"
 
 
@@ -173,11 +178,23 @@ def _text_or_calls(
     if form.is_bare:
         call_start = _BARE_PYTHON_START if form.syntax is Syntax.PYTHON else _BARE_CALL_START
         text = rules.free([form.opener], [*not_first, call_start])
-        tag = rules.spell(form.opener)
-        return f"{text} | ({tag})? {_calls(rules, form, tools)}"
+        return f"{text} | {_bare_calls(rules, form, tools)}"
     starts = [form.opener, form.name_tag] if form.may_skip_opener else [form.opener]
     text = rules.free(starts, not_first)
     return f"{text} | {_calls(rules, form, tools, text)}"
+
+
+def _bare_calls(
+    rules: GrammarRules, form: CallFormat, tools: ToolUse, needs_opener: bool = False
+) -> str:
+    """Returns the symbols for the calls of a bare format, with the markers that they may have."""
+    openers = [rules.spell(form.opener)]
+    end = ""
+    if form.block_end:
+        openers.append(rules.spell(form.opener + form.block_end))
+        end = f"({rules.spell(form.block_end)})?"
+    opener = either(openers) if needs_opener else f"{either(openers)}?"
+    return f"{opener} {_calls(rules, form, tools)} {end}"
 
 
 def _calls(rules: GrammarRules, form: CallFormat, tools: ToolUse, text: str = "") -> str:

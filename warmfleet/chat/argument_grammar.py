@@ -1,6 +1,6 @@
 """Writes the grammar of one tool's arguments, in the syntax of a model's calls.
 
-llguidance enforces a schema on JSON by itself. Raw strings, Python's keywords and all of Gemma's
+llguidance enforces a schema on JSON by itself. Raw strings, and Python's and Gemma's
 values are not JSON, so their rules are written here.
 """
 
@@ -10,11 +10,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from warmfleet.chat import formats
+from warmfleet.chat import formats, python_strings
+from warmfleet.chat.call_arguments import write_json
 from warmfleet.chat.formats import CallFormat, Syntax
 from warmfleet.chat.grammar_rules import ANY_TEXT, GrammarRules, either, literal, regex
 from warmfleet.chat.loose_schemas import FORMAT_PATTERNS, is_plain_pattern
-from warmfleet.chat.schemas import alternatives, closed, constants
+from warmfleet.chat.schemas import INEXACT, alternatives, closed, constants, types_of
 from warmfleet.chat.tools import Schema
 
 # As templates print JSON.
@@ -36,9 +37,9 @@ class _Rest:
 
 @dataclass(frozen=True, slots=True)
 class _MemberStyle:
-    """Says how the members of an object are written, where its keys have no quotes."""
+    """Says how the members of an object are written."""
 
-    key_pattern: str  # of a key that the schema states
+    key_pattern: str | None  # of a key that the schema states; None if keys are Python's strings
     assign: str  # between a key and its value
     separator: str
     is_sorted: bool  # The keys are in the alphabet's order, and else in the schema's.
@@ -46,6 +47,7 @@ class _MemberStyle:
 
 _GEMMA_MEMBERS = _MemberStyle(r'[^,:{}\[\]<"]+', assign=":", separator=",", is_sorted=True)
 _KEYWORDS = _MemberStyle(formats.PYTHON_NAME.pattern, assign="=", separator=", ", is_sorted=False)
+_DICT_MEMBERS = _MemberStyle(None, assign=": ", separator=", ", is_sorted=False)
 
 
 class ArgumentRules:
@@ -56,6 +58,7 @@ class ArgumentRules:
         self._form = form
         self._root = closed(schema)
         self._values: dict[int, str] = {}  # by the id of a part of `_root`
+        self._strings: dict[tuple[str, str], str] = {}  # by the arguments of `_escaped_string`
         self._pending: list[tuple[str, object]] = []  # rules that are named, but not written
 
     def write(self) -> str:
@@ -66,15 +69,15 @@ class ArgumentRules:
             return f"{self._json(self._root)} {call_end}"
         wholes = alternatives(self._root, self._root)
         if form.syntax is Syntax.XML:
-            return either([self._tagged(each) for each in wholes])
-        if form.syntax is Syntax.PYTHON:
-            return f"{either([self._keywords(each) for each in wholes])} {call_end}"
-        arguments = either([self._quoted(each) for each in wholes])
+            symbols = either([self._tagged(each) for each in wholes])
+        else:
+            arguments = self._keywords if form.syntax is Syntax.PYTHON else self._quoted
+            symbols = f"{either([arguments(each) for each in wholes])} {call_end}"
+        write_value = self._quoted_value if form.syntax is Syntax.QUOTED else self._literal
         while self._pending:
             name, schema = self._pending.pop()
-            options = [self._quoted(each) for each in alternatives(schema, self._root)]
-            self._rules.define(name, either(options))
-        return f"{arguments} {call_end}"
+            self._rules.define(name, write_value(schema))
+        return symbols
 
     def _json(self, schema: Schema) -> str:
         """Returns a rule that leaves a JSON value to llguidance."""
@@ -130,6 +133,12 @@ class ArgumentRules:
         assert tags
         closer = self._form.value_endings().closed
         following = f"{rules.spell(tags.gap)} {self._following(rest)}"
+        # The reader takes a value for a literal only where it cannot be a raw string.
+        types = types_of(key, self._root)
+        if tags.prints_python and types and "string" not in types:
+            head = rules.spell(formats.NAME + tags.key_closer + tags.value_opener + tags.pad, key)
+            return f"{head} {self._value(schema)} {rules.spell(closer)} {following}"
+
         # Each option is a value with all that follows it. Some formats open strings differently.
         texts: list[str] = []
         others: list[str] = []
@@ -175,23 +184,68 @@ class ArgumentRules:
 
     def _keywords(self, schema: Schema) -> str:
         """Returns the symbols for the arguments of a Python call."""
-        return self._members(schema, _KEYWORDS, self._literal)
 
-    def _literal(self, schema: object) -> str:
-        """Returns the rule for a value of a Python call: JSON, or a scalar as Python prints it."""
-        rules = self._rules
-        options = []
-        for each in alternatives(schema, self._root):
-            kind = _type_of(each)
-            options.append(self._json({"type": kind, **each} if kind else each))
-            values = constants(each) or _ALL_VALUES.get(str(kind))
-            if values is not None:
-                scalars = [one for one in values if one is None or isinstance(one, str | bool)]
-                options += [literal(repr(value)) for value in scalars]
-            elif kind == "string":
-                text = rules.free(["'", "\\", "\n"], pattern=_string_pattern(each))
-                options.append(rules.add(f'"\'" {text} "\'"', "T"))
-        return rules.add(either(options))
+        def value(schema: object) -> str:
+            return self._rules.add(self._literal(schema, self._form.raw_quote))
+
+        return self._members(schema, _KEYWORDS, value)
+
+    def _literal(self, schema: object, raw_quote: str = "") -> str:
+        """Returns the symbols for a value in Python's spelling, or in JSON's."""
+        options = list(alternatives(schema, self._root))
+        if any(INEXACT in each for each in options):  # Only llguidance can join such parts.
+            assert isinstance(schema, Mapping)
+            return self._json(schema)
+        return either([self._typed_literal(each, raw_quote) for each in options])
+
+    def _typed_literal(self, schema: Schema, raw_quote: str) -> str:
+        """Does as `_literal`, for one of the `alternatives`."""
+        kind = _type_of(schema)
+        values = constants(schema) or _ALL_VALUES.get(str(kind))
+        if values is not None:
+            return either([_python_constant(value, raw_quote) for value in values])
+        match kind:
+            case "string":
+                return self._python_string(schema, raw_quote)
+            case "integer" | "number":
+                return self._number(kind, schema)
+            case "array":
+                return self._array(schema, separator=", ")
+            case "object" if schema.keys() & _ONLY_FOR_JSON:
+                return self._json({"type": kind, **schema})
+            case "object":
+                return f'"{{" {self._members(schema, _DICT_MEMBERS, self._value)} "}}"'
+            case None:
+                typed = [self._typed_literal({**schema, "type": t}, raw_quote) for t in _TYPES]
+                return self._rules.add(either(typed))
+        raise ValueError("a schema has an unknown type")
+
+    def _python_string(self, schema: Schema, raw_quote: str = "") -> str:
+        """Returns the symbols for a string in either kind of Python's quotes."""
+        if "pattern" not in schema and "format" not in schema:
+            return self._escaped_string(_lengths(schema), raw_quote)
+        # A pattern knows nothing of escapes. Only in JSON can llguidance see through them.
+        options = [self._json({"type": "string", **schema})]
+        for quote in python_strings.QUOTES:
+            is_raw = quote == raw_quote
+            text = f"{python_strings.plain_text(quote, is_raw)} & {_string_pattern(schema)}"
+            options.append(self._rules.add(python_strings.in_quotes(text, quote, is_raw), "T"))
+        return either(options)
+
+    def _escaped_string(self, lengths: str, raw_quote: str) -> str:
+        """Returns the terminal for a string that may have escapes. It is long, so it is reused."""
+        if (lengths, raw_quote) not in self._strings:
+            options = []
+            for quote in python_strings.QUOTES:
+                is_raw = quote == raw_quote
+                text = python_strings.escaped_text(quote, is_raw, lengths)
+                options.append(python_strings.in_quotes(text, quote, is_raw))
+            self._strings[lengths, raw_quote] = self._rules.add(either(options), "T")
+        return self._strings[lengths, raw_quote]
+
+    def _number(self, kind: object, schema: Schema) -> str:
+        """Returns the rule for a number, which every syntax spells as JSON does."""
+        return self._json({"type": kind, **{key: schema[key] for key in _BOUNDS if key in schema}})
 
     def _value(self, schema: object) -> str:
         """Names a rule that is written later, so that a schema may refer to itself."""
@@ -201,8 +255,12 @@ class ArgumentRules:
             self._pending.append((name, schema))
         return self._values[id(schema)]
 
+    def _quoted_value(self, schema: object) -> str:
+        """Returns the symbols for a value in Gemma's style."""
+        return either([self._quoted(each) for each in alternatives(schema, self._root)])
+
     def _quoted(self, schema: Schema) -> str:
-        """Returns the symbols for a value in Gemma's style, given one of the `alternatives`."""
+        """Does as `_quoted_value`, for one of the `alternatives`."""
         rules = self._rules
         quote = self._form.quote
         values = constants(schema)
@@ -213,13 +271,13 @@ class ArgumentRules:
                 text = rules.free([quote], pattern=_string_pattern(schema))
                 return rules.through(text, quote, quote)
             case "integer" | "number" as kind:
-                return self._json({"type": kind, **{k: schema[k] for k in _BOUNDS if k in schema}})
+                return self._number(kind, schema)
             case "boolean":
                 return '("true" | "false")'
             case "null":
                 return self._constant(None)
             case "array":
-                return self._quoted_array(schema)
+                return self._array(schema, separator=",")
             case "object":
                 return f'"{{" {self._members(schema, _GEMMA_MEMBERS, self._value)} "}}"'
             case None:
@@ -235,30 +293,37 @@ class ArgumentRules:
             return '"[" ' + ' "," '.join(map(self._constant, value)) + ' "]"'
         if isinstance(value, dict):
             keys = sorted(value, key=str.lower)
-            members = (f"{literal(key + ':')} {self._constant(value[key])}" for key in keys)
+            members = (f"{_stated_key(k, _GEMMA_MEMBERS)} {self._constant(value[k])}" for k in keys)
             return '"{" ' + ' "," '.join(members) + ' "}"'
         return '("null" | "None")' if value is None else literal(json.dumps(value))
 
-    def _quoted_array(self, schema: Schema) -> str:
-        """Returns the symbols for a list in Gemma's style: its `prefixItems`, then its `items`."""
+    def _array(self, schema: Schema, separator: str) -> str:
+        """Returns the symbols for a list: its `prefixItems`, then its `items`."""
         fixed = schema.get("prefixItems", [])
+        more = schema.get("items", True)
+        if isinstance(more, list):  # a tuple, as drafts before 2020 write it
+            fixed = more
+            more = schema.get("additionalItems", True)
         low = schema.get("minItems", 0)
         high = schema.get("maxItems")
         if not (isinstance(fixed, list) and type(low) is int and type(high) in (int, type(None))):
             raise ValueError("prefixItems must be a list, and minItems and maxItems integers")
-        more = schema.get("items", True)
         if more is False:
             high = len(fixed) if high is None else min(high, len(fixed))
         if high == 0:
             return '"[" "]"'
         first = [self._value(each) for each in fixed[:high] or [more]]
-        items = ' "," '.join(first)
+        comma = literal(separator)
+        items = ""
         if high is None or high > len(first):
             fewest = max(low - len(first), 0)
             most = "" if high is None else high - len(first)
-            items += f' ("," {self._value(more)}){{{fewest},{most}}}'
-        may_be_empty = "" if low else "?"
-        return f'"[" ({items}){may_be_empty} "]"'
+            items = f"({comma} {self._value(more)}){{{fewest},{most}}}"
+        # From the last of `first` back: the list may end before any item that it need not have.
+        for index in reversed(range(len(first))):
+            rule = self._rules.add(f"{comma if index else ''} {first[index]} {items}")
+            items = rule if index < low else f"{rule}?"
+        return f'"[" {items} "]"'
 
     def _members(self, schema: Schema, style: _MemberStyle, value: Callable[[object], str]) -> str:
         """Returns the symbols for an object's members: stated keys, then any others."""
@@ -266,14 +331,25 @@ class ArgumentRules:
         may_be_empty = "" if schema.get("required") else "?"
         more = schema.get("additionalProperties", True)
         if more is not False:
-            other_key = _other_key(schema, r"/[A-Za-z0-9_.-]+/")
-            key = self._rules.add(f"{other_key} {literal(style.assign)}", "T")
-            other = self._rules.add(f"{key} {value(more)}")
+            other = self._rules.add(f"{self._unstated_key(schema, style)} {value(more)}")
             first = [members] if members else []
             if may_be_empty:  # With no key required, one that is not stated may come first.
                 first.append(other)
             members = f"{either(first)} ({literal(style.separator)} {other})*"
         return f"({members}){may_be_empty}" if members else '""'
+
+    def _unstated_key(self, schema: Schema, style: _MemberStyle) -> str:
+        """Returns the symbols for a key that the schema does not state, up to its value."""
+        assign = literal(style.assign)
+        if style.key_pattern is not None:
+            return self._rules.add(f"{_other_key(schema, '/[A-Za-z0-9_.-]+/')} {assign}", "T")
+        if not _stated(schema):
+            return f"{self._python_string({})} {assign}"
+        keys = []
+        for quote in python_strings.QUOTES:  # With an escape it could be a stated key after all.
+            text = _other_key(schema, python_strings.plain_text(quote, is_raw=False))
+            keys.append(self._rules.add(python_strings.in_quotes(text, quote, is_raw=False), "T"))
+        return f"{either(keys)} {assign}"
 
     def _stated_members(
         self, schema: Schema, style: _MemberStyle, value: Callable[[object], str]
@@ -288,10 +364,10 @@ class ArgumentRules:
         first = ""
         later = ""
         for key in reversed(keys):
-            _check_key(key, style.key_pattern)
+            spelled_key = _stated_key(key, style)
             if stated[key] is False and key not in required:
                 continue
-            own = self._rules.add(f"{literal(key + style.assign)} {value(stated[key])}")
+            own = self._rules.add(f"{spelled_key} {value(stated[key])}")
             if key in required:
                 first = f"{own} {later}"
                 later = f"{separator} {own} {later}"
@@ -320,13 +396,33 @@ def _spellings(value: object) -> list[str]:
     return [as_json, str(value)] if value is None or isinstance(value, bool) else [as_json]
 
 
-def _string_pattern(schema: Schema) -> str:
-    """Returns the terminal for a raw string of a schema's length, pattern and format."""
+def _python_constant(value: Any, raw_quote: str = "") -> str:
+    """Returns the symbols for one fixed value of a Python call."""
+    if isinstance(value, list):
+        return '"[" ' + ' ", " '.join(map(_python_constant, value)) + ' "]"'
+    if isinstance(value, dict):
+        members = (f'{_python_constant(key)} ": " {_python_constant(value[key])}' for key in value)
+        return '"{" ' + ' ", " '.join(members) + ' "}"'
+    spellings = {repr(value), write_json(value)}
+    if raw_quote and isinstance(value, str):
+        text = python_strings.escape_for_raw_quotes(value, raw_quote)
+        spellings.add(raw_quote + text + raw_quote)
+    return either([literal(each) for each in sorted(spellings)])
+
+
+def _lengths(schema: Schema) -> str:
+    """Returns a string's least and greatest length as a regex counts them, if it has either."""
     low = schema.get("minLength", 0)
     high = schema.get("maxLength", "")
     if not (type(low) is int and (high == "" or type(high) is int)):
         raise ValueError("minLength and maxLength must be integers")
-    parts = [f"/(?s:.{{{low},{high}}})/" if low or high != "" else ANY_TEXT]
+    return f"{{{low},{high}}}" if low or high != "" else ""
+
+
+def _string_pattern(schema: Schema) -> str:
+    """Returns the terminal for a raw string of a schema's length, pattern and format."""
+    lengths = _lengths(schema)
+    parts = [f"/(?s:.{lengths})/" if lengths else ANY_TEXT]
     pattern = schema.get("pattern")
     if isinstance(pattern, str):
         parts.append(regex(_as_full_match(pattern)))
@@ -364,6 +460,14 @@ def _stated(schema: Schema) -> Schema:
     if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
         raise ValueError("required must be a list of strings")
     return {**stated, **{key: more for key in required if key not in stated}}
+
+
+def _stated_key(key: str, style: _MemberStyle) -> str:
+    """Returns the symbols for a key that the schema states, up to its value."""
+    if style.key_pattern is None:
+        return f"{_python_constant(key)} {literal(style.assign)}"
+    _check_key(key, style.key_pattern)
+    return literal(key + style.assign)
 
 
 def _other_key(schema: Schema, pattern: str) -> str:

@@ -56,6 +56,7 @@ def _all_repairs(form: CallFormat) -> dict[str, Repair]:
         "shorten_ids": repairs.shorten_ids,
         "name_results": repairs.name_results,
         "arguments_as_objects": repairs.arguments_as_objects,
+        "escape_strings": functools.partial(repairs.escape_strings, form.raw_quote),
         "arguments_as_text": repairs.arguments_as_text,
         "copy_reasoning": repairs.copy_reasoning,
         "text_into_reasoning": repairs.text_into_reasoning,

@@ -73,6 +73,7 @@ class ParameterTags:
     json_opener: str = ""  # replaces `value_opener` where the value is not a string
     pad: str = ""
     gap: str = "\n"
+    prints_python: bool = False  # lists and dicts are Python's literals, and may still be JSON
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +121,8 @@ class CallFormat:
     tags: ParameterTags | None = None  # for `Syntax.XML`
     is_grouped: bool = False
     lead: str = ""  # line breaks that the template puts before reasoning or the first call
+    raw_quote: str = ""  # the template leaves it unescaped in a Python call: see `python_strings`
+    block_end: str = ""  # may end what a bare call's opener began: before the call, or after it
     ends_reasoning: bool = False  # the model may go from reasoning to a call without closing it
 
     @property
@@ -160,7 +163,7 @@ class CallFormat:
 
     def texts(self) -> list[str]:
         """Returns all the fixed text of this format."""
-        texts = [self.opener, self.head, self.tail, self.closer, self.quote]
+        texts = [self.opener, self.head, self.tail, self.closer, self.quote, self.block_end]
         if tags := self.tags:
             texts += [tags.opener, tags.key_closer, tags.value_opener, tags.closer]
         return [*texts, *self.ends, *self.other_heads]
@@ -215,7 +218,7 @@ _SEED_OSS = replace(
     _QWEN_XML,
     clue="<seed:tool_call>",
     opener="<seed:tool_call>",
-    tags=ParameterTags("<parameter=", ">", "</parameter>"),
+    tags=ParameterTags("<parameter=", ">", "</parameter>", prints_python=True),
     closer="</seed:tool_call>",
     lead="\n",
 )
@@ -352,7 +355,13 @@ _LFM2 = CallFormat(
     bracket="[",
 )
 # Llama 4 has templates of two kinds, and the model takes after the one that it is given.
-_LLAMA_4_JSON = replace(BARE, clue="<|python_start|>", opener="<|python_start|>", ends=("<|eom|>",))
+_LLAMA_4_JSON = replace(
+    BARE,
+    clue="<|python_start|>",
+    opener="<|python_start|>",
+    block_end="<|python_end|>",  # Its template writes this before a call, and the model after it.
+    ends=("<|eom|>",),
+)
 _LLAMA_4_PYTHON = replace(
     _LLAMA_4_JSON,
     clue="<|header_start|>",

@@ -16,6 +16,9 @@ from warmfleet.api.limits import MAX_CALL_GRAMMAR_CHARS
 from warmfleet.chat import formats
 
 ANY_TEXT = "/(?s:.*)/"
+# This is "all but nothing". A barred text ends in it, so that llguidance sees at once that no more
+# text can help. With `ANY_TEXT` there, it would try each length up to a `maxLength`, and give up.
+ANY_BYTES = r"(~/[^\s\S]/)"
 
 _REGEX_ESCAPES = {"/": r"\/", "\n": r"\n"}
 _PLACEHOLDERS = {
@@ -98,7 +101,7 @@ class GrammarRules:
     ) -> str:
         """Adds a terminal for text without `markers`, that begins with none of `not_first`."""
         barred = either([literal(marker) for marker in markers])
-        parts = [pattern, f"~({ANY_TEXT} {barred} {ANY_TEXT})"]
+        parts = [pattern, f"~({ANY_TEXT} {barred} {ANY_BYTES})"]
         parts += [f"~(/\\s*/ {start} {ANY_TEXT})" for start in not_first]
         return self.add(" & ".join(parts), "T")
 

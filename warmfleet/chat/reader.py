@@ -111,7 +111,7 @@ class AnswerReader:
             return
         self._cursor.passed = []
         if (yield from self._read_list(calls, only_known=True)):
-            yield from self._skip(TAGGED.closer)
+            yield from self._skip(calls.block_end or TAGGED.closer)
         yield from self._settle()
 
     def _read_text_and_calls(self) -> Step[None]:
@@ -223,11 +223,11 @@ class AnswerReader:
     def _read_calls(self, form: CallFormat, only_known: bool) -> Step[None]:
         """Reads the calls that follow one opener, and then the closer."""
         cursor = self._cursor
-        yield from cursor.run()
+        yield from cursor.take_after_space(form.block_end)
         strays_to_json = form.opener == TAGGED.opener and (yield from cursor.peek()) == "{"
         if form.syntax in (Syntax.OBJECT, Syntax.PYTHON) or strays_to_json:
             if (yield from self._read_list(form, only_known=False)):
-                yield from self._skip(form.closer)
+                yield from self._skip(form.closer or form.block_end)
             return
         while name := (yield from self._read_head(form, only_known)):
             if not (yield from self._read_arguments(form, name)):
@@ -305,17 +305,19 @@ class AnswerReader:
         if not self._shape.is_enforced and (is_python or form.is_bare):
             is_python = (yield from cursor.peek()) != "{"
         if is_python:
-            return is_list and (yield from self._read_python_calls(only_known))
+            return is_list and (yield from self._read_python_calls(form, only_known))
         return (yield from self._read_objects(is_list, only_known))
 
-    def _read_python_calls(self, only_known: bool) -> Step[bool]:
+    def _read_python_calls(self, form: CallFormat, only_known: bool) -> Step[bool]:
         """Reads `name(key=value), name()]`, and returns whether all the calls were whole."""
         cursor = self._cursor
         while True:
             name = yield from cursor.run(PYTHON_NAME)
             if not ((yield from cursor.take("(")) and self._expect_call(name, only_known)):
                 return False
-            is_whole = yield from python_arguments.read_keywords(cursor, self._parts.add_arguments)
+            is_whole = yield from python_arguments.read_keywords(
+                cursor, self._parts.add_arguments, form.raw_quote, self._shape.is_enforced
+            )
             # A quote that was not escaped may close the call early, and then its rest follows.
             yield from cursor.run()
             if not (is_whole and (yield from cursor.peek()) in (",", "]", "<", "")):

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 from warmfleet.api.conversation import REASONING_KEYS, MessageDict
 from warmfleet.chat.formats import ID_CHARS, numbered_id
 from warmfleet.chat.pairing import missing_result
+from warmfleet.chat.python_strings import escape_for_raw_quotes
 
 History: TypeAlias = Sequence[MessageDict]
 Repair: TypeAlias = Callable[[History], Iterable[MessageDict]]
@@ -208,6 +209,24 @@ def arguments_as_objects(messages: History) -> Iterator[MessageDict]:
         return {"arguments": {"unparsed": arguments}} if isinstance(arguments, str) else {}
 
     return _with_functions(messages, wrap)
+
+
+def escape_strings(raw_quote: str, messages: History) -> Iterator[MessageDict]:
+    """Escapes what would be misread in a Python call, for a template that escapes nothing.
+
+    The model takes after its earlier calls, so each must mean what we would read it as.
+    """
+
+    def escape(value: object) -> object:
+        return escape_for_raw_quotes(value, raw_quote) if isinstance(value, str) else value
+
+    def escape_all(function: Mapping[str, Any]) -> Mapping[str, Any]:
+        arguments = function["arguments"]
+        if isinstance(arguments, str):
+            return {}
+        return {"arguments": {key: escape(value) for key, value in arguments.items()}}
+
+    return _with_functions(messages, escape_all)
 
 
 # System messages

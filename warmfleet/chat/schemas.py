@@ -26,6 +26,12 @@ _JOINING = ("allOf", "anyOf", "oneOf", "$ref")
 _CONDITIONAL = ("then", "else", "dependentSchemas", "dependencies")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_ANNOTATIONS = ("title", "description", "default", "examples")
+_ADDED_UP = ("properties", "required", "allOf")
+
+# A keyword of ours, in one of `alternatives` whose parts each limit the same thing. It has only one
+# of those limits, so it may allow more than they do together.
+INEXACT = "x-inexact"
 
 
 def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> Iterator[Schema]:
@@ -69,13 +75,23 @@ def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> I
 def _merged(outer: Schema, inner: Schema) -> dict[str, Any]:
     """Returns one schema with the keywords of both. Keys and lists add up; else `inner` wins."""
     merged = {**outer, **inner}
+    if _differ(outer, inner, ignored=_ANNOTATIONS + _ADDED_UP):
+        merged[INEXACT] = True
     for key, kind in (("properties", dict), ("required", list), ("allOf", list)):
         if type(outer.get(key)) is not kind or type(inner.get(key)) is not kind:
             continue
         if len(outer[key]) + len(inner[key]) > MAX_SCHEMA_WIDTH:
             raise ValueError(f"a schema joins more than {MAX_SCHEMA_WIDTH} {key}")
         merged[key] = outer[key] | inner[key] if kind is dict else outer[key] + inner[key]
+        if kind is dict and _differ(outer[key], inner[key]):
+            merged[INEXACT] = True
     return merged
+
+
+def _differ(first: Schema, second: Schema, ignored: tuple[str, ...] = ()) -> bool:
+    """Tells whether two mappings may have different values for a key. It does not look deep."""
+    pairs = ((first[key], second[key]) for key in first.keys() & second.keys() - set(ignored))
+    return any(isinstance(one, Mapping | list) or one != other for one, other in pairs)
 
 
 def resolve(reference: object, root: Schema) -> object:

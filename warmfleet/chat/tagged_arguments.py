@@ -23,6 +23,7 @@ from typing import TypeAlias
 from warmfleet.chat.call_arguments import NOT_JSON, escape, parse_json, read_json, write_json
 from warmfleet.chat.cursor import Cursor, Emit, Ending, Step
 from warmfleet.chat.formats import KEY, TOOL_NAME, CallFormat
+from warmfleet.chat.python_arguments import read_literal
 from warmfleet.chat.schemas import JSON_TYPES, allows_key, types_of
 from warmfleet.chat.tools import ToolUse
 
@@ -186,7 +187,8 @@ class TaggedArguments:
         cursor = self._cursor
         tags = self._tags
         if types and "string" not in types:  # JSON can hold any tag, inside its quotes.
-            yield from read_json(cursor, value.add)
+            read_value = read_literal if tags.prints_python else read_json
+            yield from read_value(cursor, value.add)
         endings = self._form.value_endings()
         marker = yield from self._read_up_to(endings.all(), value)
         if not marker:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
@@ -11,9 +11,10 @@ import jinja2.nodes
 
 from warmfleet.api.conversation import EFFORTS, MessageDict
 from warmfleet.chat.fitting import PLAIN_TURNS, Fitter
-from warmfleet.chat.formats import CHANNELS, Formats
+from warmfleet.chat.formats import CHANNELS, Formats, Syntax
 from warmfleet.chat.images import images_as_parts, stand_in
 from warmfleet.chat.jinja import compile_template, run_template
+from warmfleet.chat.python_strings import QUOTES
 from warmfleet.chat.repairs import History
 from warmfleet.core.errors import InvalidRequestError
 
@@ -100,6 +101,8 @@ def learn_traits(source: str) -> TemplateTraits:
     except jinja2.TemplateSyntaxError:  # Every chat will report it.
         variables = frozenset()
     formats = Formats.of(source)
+    if formats.calls.syntax is Syntax.PYTHON:
+        formats = replace(formats, calls=replace(formats.calls, raw_quote=_raw_quote(source)))
 
     # transformers passes None for no tools, which fails a template that takes their number.
     prober = _Prober(source, tools=None)
@@ -145,6 +148,15 @@ def learn_image_roles(source: str, marker: str) -> frozenset[str]:
     return frozenset(roles)
 
 
+def _raw_quote(source: str) -> str:
+    """Returns the quote that a template puts around an argument without escaping it, if any."""
+    text = "a'b\"c\\d"
+    history = _history("user call result")
+    history[1]["tool_calls"][0]["function"]["arguments"] = {"word": text}
+    prompt = _Prober(source, tools=[_PROBE_TOOL]).render(history)
+    return next((quote for quote in QUOTES if f"word={quote}{text}{quote}" in prompt), "")
+
+
 def _repairs_of_format(formats: Formats) -> set[str]:
     """Lists the repairs that follow from how the model writes, whatever its template accepts."""
     needed = {"copy_reasoning"}
@@ -154,6 +166,8 @@ def _repairs_of_format(formats: Formats) -> set[str]:
         needed |= {"give_ids", "shorten_ids"}
     if formats.calls.has_numbered_ids:
         needed.add("number_ids")
+    if formats.calls.raw_quote:
+        needed.add("escape_strings")
     if formats.calls is CHANNELS:
         needed.add("text_into_reasoning")
     return needed
