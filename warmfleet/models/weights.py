@@ -218,12 +218,14 @@ class LayerWeights:
         height = sum(count * size for count, size in groups)
         return joined([self.inward(name, height, rows, bias) for rows in self.shard.runs(groups)])
 
-    def qkv(self, names: Sequence[str] = "qkv", bias: bool = False) -> Linear:
+    def qkv(
+        self, names: Sequence[str] = "qkv", bias: bool = False, module: str = "self_attn"
+    ) -> Linear:
         """Reads `q_proj`, `k_proj` and `v_proj`, or those in `names`, as one projection."""
         shape = self._weights.whole.attentions[self.index]
         counts = {"q": shape.num_heads, "k": shape.num_kv_heads, "v": shape.num_kv_heads}
         parts = [
-            self.fused(f"self_attn.{name}_proj", [(counts[name], shape.head_size)], bias)
+            self.fused(f"{module}.{name}_proj", [(counts[name], shape.head_size)], bias)
             for name in names
         ]
         return joined(parts)
@@ -234,10 +236,10 @@ class LayerWeights:
         queries, keys = (self.floats(f"self_attn.{name}_norm.weight", size) for name in names)
         return queries, keys
 
-    def out(self, bias: bool = False) -> Linear:
+    def out(self, bias: bool = False, name: str = "self_attn.o_proj") -> Linear:
         """Reads attention's output projection."""
         shape = self._weights.whole.attentions[self.index]
-        return self.outward("self_attn.o_proj", shape.num_heads * shape.output_size, bias)
+        return self.outward(name, shape.num_heads * shape.output_size, bias)
 
     def mlp(
         self,

@@ -67,8 +67,7 @@ class Lfm2Base(Family):
         key_norm = layer.floats("self_attn.k_layernorm.weight", size)
         spec = AttentionSpec(layer.index, shape, head_norms=(query_norm, key_norm))
         heads = ops.attention(ops.linear(x, layer.qkv()), spec)
-        out = layer.outward("self_attn.out_proj", self.num_attention_heads * size)
-        return ops.linear(heads, out)
+        return ops.linear(heads, layer.out(name="self_attn.out_proj"))
 
 
 class Lfm2(Lfm2Base):

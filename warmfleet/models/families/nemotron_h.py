@@ -13,17 +13,16 @@ from warmfleet.models.builder import (
     Activation,
     AttentionSpec,
     Builder,
-    ExpertGroups,
     LatentProjections,
     Linear,
     Mixture,
     Normed,
-    Routing,
     Term,
     V,
 )
 from warmfleet.models.config import LayerShape, ModelConfig, Rope
-from warmfleet.models.family import FULL, Family, experts_shape
+from warmfleet.models.families.routed import SigmoidRouter
+from warmfleet.models.family import FULL, experts_shape
 from warmfleet.models.keys import Json, invalid
 from warmfleet.models.mixers.recurrent import (
     NO_STEP_LIMIT,
@@ -32,7 +31,7 @@ from warmfleet.models.mixers.recurrent import (
     StepLimits,
     mamba2,
 )
-from warmfleet.models.weights import LayerWeights, Weights, joined
+from warmfleet.models.weights import LayerWeights, Weights
 
 _RELU2 = Activation("relu2")
 _MLP_NAMES = ("up_proj", "down_proj")
@@ -41,7 +40,7 @@ _MAMBA = "linear_attention"
 _KINDS = {"M": _MAMBA, "*": FULL, "-": "mlp", "E": "moe", "mamba": _MAMBA, "attention": FULL}
 
 
-class NemotronH(Family):
+class NemotronH(SigmoidRouter):
     """Nemotron-H, Nemotron Nano 2, and Nemotron 3."""
 
     ARCHITECTURES: ClassVar = {"nemotron_h": "NemotronHForCausalLM"}
@@ -75,7 +74,6 @@ class NemotronH(Family):
     moe_latent_size: PositiveInt | None = None
     n_group: PositiveInt = 1
     topk_group: PositiveInt = 1
-    norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 1.0
 
     @classmethod
@@ -91,10 +89,6 @@ class NemotronH(Family):
         if "mamba_conv_bias" in keys:  # An alias would be passed over where it is false.
             own["use_conv_bias"] = keys["mamba_conv_bias"]
         return super().keys_in_effect({**keys, **own})
-
-    @property
-    def groups(self) -> ExpertGroups | None:
-        return ExpertGroups(self.n_group, self.topk_group) if self.n_group > 1 else None
 
     def shape(self) -> ModelConfig:
         return replace(super().shape(), norm_eps=self.layer_norm_epsilon)
@@ -155,24 +149,12 @@ class NemotronH(Family):
         return [branch]
 
     def _attend(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Term[V]:
-        whole = self.attention_shape(layer.index)
-        size = whole.head_size
-        counts = {"q": whole.num_heads, "k": whole.num_kv_heads, "v": whole.num_kv_heads}
-        qkv = [layer.fused(f"mixer.{name}_proj", [(n, size)]) for name, n in counts.items()]
         spec = AttentionSpec(layer.index, layer.config.attentions[layer.index])
-        heads = ops.attention(ops.linear(x, joined(qkv)), spec)
-        return ops.linear(heads, layer.outward("mixer.o_proj", whole.num_heads * size))
+        heads = ops.attention(ops.linear(x, layer.qkv(module="mixer")), spec)
+        return ops.linear(heads, layer.out(name="mixer.o_proj"))
 
     def _mixture(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> Mixture[V]:
-        routing = Routing(
-            ops.linear(x, layer.router("mixer.gate")),
-            per_token=self.num_experts_per_tok,
-            renormalizes=self.norm_topk_prob,
-            score_function="sigmoid",
-            groups=self.groups,
-            bias=layer.floats("mixer.gate.e_score_correction_bias", self.n_routed_experts),
-            scale=self.routed_scaling_factor,
-        )
+        routing = self.routing(ops, layer, x, "mixer.gate")
         latent = None
         if size := self.moe_latent_size:
             outward = Linear(layer.matrix("mixer.fc2_latent_proj", (self.hidden_size, size)))

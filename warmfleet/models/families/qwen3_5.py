@@ -13,7 +13,6 @@ from warmfleet.models.builder import (
     SILU,
     AttentionSpec,
     Builder,
-    DeltaNetSpec,
     Linear,
     Mixture,
     Normed,
@@ -24,6 +23,7 @@ from warmfleet.models.builder import (
 from warmfleet.models.config import DeltaNetShape, LayerShape
 from warmfleet.models.family import FULL, Family, experts_shape
 from warmfleet.models.keys import invalid
+from warmfleet.models.mixers.recurrent import delta_net
 from warmfleet.models.weights import LayerWeights, Weights, joined
 
 
@@ -116,24 +116,8 @@ class Qwen35(Family):
         """Returns the branch of a layer whose mixer is gated DeltaNet."""
         whole = layer.whole.mixer
         assert isinstance(whole, DeltaNetShape)
-        shape = layer.config.delta_nets[layer.index]  # with this rank's heads
-        count = whole.num_value_heads
-        heads = layer.shard.heads(count)
-        keys = (whole.num_key_heads, whole.key_size)  # Queries have the same heads.
-        values = (count, whole.value_size)
-
         qkvz, ba = self.delta_projections(layer, whole)
-        conv = layer.floats("linear_attn.conv1d.weight", whole.num_channels, 1, whole.conv_size)
-        spec = DeltaNetSpec(
-            layer.index,
-            shape,
-            conv=conv[np.concatenate(layer.shard.runs([keys, keys, values])), 0],
-            decay=np.exp(layer.floats("linear_attn.A_log", count)[heads]),
-            decay_bias=layer.floats("linear_attn.dt_bias", count)[heads],
-            norm=layer.floats("linear_attn.norm.weight", whole.value_size),
-        )
-        mixed = ops.recurrent(ops.linear(x, qkvz), ops.linear(x, ba), spec)
-        return ops.linear(mixed, layer.outward("linear_attn.out_proj", count * whole.value_size))
+        return delta_net(ops, layer, x, "linear_attn", qkvz=qkvz, ba=ba)
 
 
 class Qwen35Moe(Qwen35):

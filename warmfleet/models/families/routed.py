@@ -1,4 +1,4 @@
-"""DeepSeek V3's experts, which GLM-4.5 and the families with latent attention share."""
+"""DeepSeek V3's router and experts, which GLM-4.5, Nemotron and the latent families share."""
 
 from typing import ClassVar, Literal, Self
 
@@ -7,16 +7,45 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from warmfleet.models.builder import Builder, ExpertGroups, Mixture, Normed, Routing, Term, V
 from warmfleet.models.config import LayerShape
 from warmfleet.models.families.llama import Llama
-from warmfleet.models.family import FULL, experts_shape
+from warmfleet.models.family import FULL, Family, experts_shape
 from warmfleet.models.weights import LayerWeights
 
 
-class SigmoidRouted(Llama):
-    """A few dense layers, and then experts beside a shared one that every token takes.
+class SigmoidRouter(Family):
+    """Scores experts by a sigmoid, and chooses within groups by that score plus a learned bias.
 
-    Experts are scored by a sigmoid, and chosen within groups by that score plus a learned bias.
     The defaults are DeepSeek V3's.
     """
+
+    n_routed_experts: PositiveInt = 256
+    num_experts_per_tok: PositiveInt = 8
+    n_group: PositiveInt = 8
+    topk_group: PositiveInt = 4
+    norm_topk_prob: bool = True
+    routed_scaling_factor: PositiveFloat = 2.5
+
+    @property
+    def groups(self) -> ExpertGroups | None:
+        """The groups of experts, unless a token may choose from all of them."""
+        if self.n_group == self.topk_group:
+            return None
+        return ExpertGroups(self.n_group, self.topk_group)
+
+    def routing(self, ops: Builder[V], layer: LayerWeights, x: Normed[V], gate: str) -> Routing[V]:
+        """Returns the choice of experts that the module `gate` makes."""
+        return Routing(
+            ops.linear(x, layer.router(gate)),
+            per_token=self.num_experts_per_tok,
+            renormalizes=self.norm_topk_prob,
+            score_function="sigmoid",
+            groups=self.groups,
+            bias=layer.floats(f"{gate}.e_score_correction_bias", self.n_routed_experts),
+            scale=self.routed_scaling_factor,
+        )
+
+
+class SigmoidRouted(SigmoidRouter, Llama):
+    """A few dense layers, and then experts beside a shared one that every token takes."""
 
     LAYER_TYPES: ClassVar[tuple[str, ...]] = (FULL,)
     ALIASES: ClassVar = {"num_local_experts": "n_routed_experts"}
@@ -25,22 +54,9 @@ class SigmoidRouted(Llama):
     first_k_dense_replace: NonNegativeInt = 3
     moe_layer_freq: Literal[1] = 1
     moe_intermediate_size: PositiveInt = 2048
-    n_routed_experts: PositiveInt = 256
     n_shared_experts: NonNegativeInt = 1
-    num_experts_per_tok: PositiveInt = 8
-    n_group: PositiveInt = 8
-    topk_group: PositiveInt = 4
-    norm_topk_prob: bool = True
-    routed_scaling_factor: PositiveFloat = 2.5
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
-
-    @property
-    def groups(self) -> ExpertGroups | None:
-        """The groups of experts, unless a token may choose from all of them."""
-        if self.n_group == self.topk_group:
-            return None
-        return ExpertGroups(self.n_group, self.topk_group)
 
     def has_experts(self, index: int) -> bool:
         """Says whether a layer has experts, and not a plain MLP."""
@@ -59,15 +75,7 @@ class SigmoidRouted(Llama):
     def feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> list[Term[V]]:
         if layer.whole.experts is None:
             return super().feed_forward(ops, layer, x)
-        routing = Routing(
-            ops.linear(x, layer.router("mlp.gate")),
-            per_token=self.num_experts_per_tok,
-            renormalizes=self.norm_topk_prob,
-            score_function="sigmoid",
-            groups=self.groups,
-            bias=layer.floats("mlp.gate.e_score_correction_bias", self.n_routed_experts),
-            scale=self.routed_scaling_factor,
-        )
+        routing = self.routing(ops, layer, x, "mlp.gate")
         terms: list[Term[V]] = [Mixture(x, routing, layer.experts("mlp.experts", self.activation))]
         if self.n_shared_experts:
             terms.append(ops.gated_mlp(x, layer.mlp("mlp.shared_experts", self.activation)))

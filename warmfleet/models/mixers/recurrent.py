@@ -1,9 +1,9 @@
 """Mamba-2 and the gated short convolution: their shapes, their arithmetic and their tensors.
 
-Like gated DeltaNet, each runs a causal convolution over its channels, and keeps a state for each
-sequence in place of keys and values. A state is rows of float32. First come `num_matrices` rows,
-one for each head. The other rows, read as one run, begin with the convolution's last inputs,
-[conv size - 1, channels], the oldest first.
+Like gated DeltaNet, whose tensors are also read here, each runs a causal convolution over its
+channels, and keeps a state for each sequence in place of keys and values. A state is rows of
+float32. First come `num_matrices` rows, one for each head. The other rows, read as one run, begin
+with the convolution's last inputs, [conv size - 1, channels], the oldest first.
 """
 
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from warmfleet.core.arrays import Floats
-from warmfleet.models.builder import Builder, Normed, Product, V
+from warmfleet.models.builder import Builder, DeltaNetSpec, Linear, Normed, Product, V
 from warmfleet.models.config import DeltaNetShape, HeadCounts, RecurrentMixer
 from warmfleet.models.keys import invalid
 from warmfleet.models.weights import LayerWeights
@@ -244,6 +244,29 @@ def short_conv(
     inward = layer.fused(f"{module}.in_proj", [(whole.num_channels, 1)] * 3, has_bias)
     mixed = ops.mixer(spec, ops.linear(x, inward))
     return ops.linear(mixed, layer.outward(f"{module}.out_proj", whole.num_channels, has_bias))
+
+
+def delta_net(
+    ops: Builder[V], layer: LayerWeights, x: Normed[V], module: str, *, qkvz: Linear, ba: Linear
+) -> Product[V]:
+    """Returns the branch of a layer whose `module` is gated DeltaNet, given its two projections."""
+    whole = layer.whole.mixer
+    assert isinstance(whole, DeltaNetShape)
+    count = whole.num_value_heads
+    heads = layer.shard.heads(count)
+    keys = (whole.num_key_heads, whole.key_size)  # Queries have the same heads.
+    values = (count, whole.value_size)
+    conv, _ = _convolution(layer, f"{module}.conv1d", whole, has_bias=False)
+    spec = DeltaNetSpec(
+        layer.index,
+        layer.config.delta_nets[layer.index],
+        conv=conv[np.concatenate(layer.shard.runs([keys, keys, values]))],
+        decay=np.exp(layer.floats(f"{module}.A_log", count)[heads]),
+        decay_bias=layer.floats(f"{module}.dt_bias", count)[heads],
+        norm=layer.floats(f"{module}.norm.weight", whole.value_size),
+    )
+    mixed = ops.recurrent(ops.linear(x, qkvz), ops.linear(x, ba), spec)
+    return ops.linear(mixed, layer.outward(f"{module}.out_proj", count * whole.value_size))
 
 
 def _convolution(
