@@ -226,12 +226,14 @@ def test_experts_spread_over_two_nodes_give_one_workers_answer_though_a_node_is_
         lost.run("ip", "link", "set", "eth0", "down")
         with ThreadPoolExecutor(1) as thread:
             waiting = thread.submit(answer, "--address", served.address)
-            await_workers(
-                cluster, served.address, lambda seen: seen[0]["state"] != seen[1]["state"]
-            )
-            lost.stop()
-            cluster.nodes = [host for host in cluster.nodes if host is not lost]
-            cluster.nodes.append(cluster.add_node())
+            try:
+                await_workers(
+                    cluster, served.address, lambda seen: seen[0]["state"] != seen[1]["state"]
+                )
+            finally:  # Or a failure would leave the request waiting, and the cluster a node short.
+                lost.stop()
+                cluster.nodes = [host for host in cluster.nodes if host is not lost]
+                cluster.nodes.append(cluster.add_node())
             assert waiting.result() == [96, expected]
         assert served.stop() == 0
     eventually(lambda: not worker_processes(cluster))
